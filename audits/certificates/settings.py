@@ -1,7 +1,7 @@
 """A task's or a ceiling's settings, one by one, spelt alike in every checkout.
 
-Fields are walked and not listed, so that a new key cannot be left unbound by oversight. Free text
-may hold a secret: it is shown only for the keys named here, and its digest is salted.
+Every part of the stored form is walked, so that a new key cannot be left unbound by oversight. Free
+text may hold a secret: it is shown only for the keys named here, and its digest is salted.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import hmac
 import json
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, is_dataclass
 from enum import Enum
 from pathlib import Path
 from typing import Any
@@ -32,16 +32,11 @@ from tightbox.netpolicy.task import (
     Tool,
     UpstreamProxy,
 )
+from tightbox.netpolicy.taskfile.digest import wire_form
 
 _SECTIONS = (Task, Ceiling, SandboxSpec, Setup, Grader, Limits, Production)
-_PLACES = ("line", "label")
 # These say where things are, or what they are called. The content of the folders is bound instead.
 _UNBOUND = ("path", "name", "digest", "ceiling", "sandbox.workspace")
-# Rules and mocks that do not use these keep the digests that earlier certificates hold.
-_BOUND_IF_SET = (
-    *("ask", "faults", "match", "require_credential"),
-    *("answer", "forward", "item_path", "host_files"),
-)
 _SHOWN_TEXT = ("backend", "user", "score", "artifacts", "tools", "image", "runtime")
 _AS_WRITTEN = {
     "policy": "network",
@@ -153,11 +148,5 @@ class _Reader:
 def _parts(value: Any) -> dict[str, Any]:
     if isinstance(value, Mapping):
         return dict(value)
-    if isinstance(value, Policy):
-        return {name: part for name, part in vars(value).items() if not name.startswith("_")}
-    parts = {each.name: getattr(value, each.name) for each in fields(value)}
-    return {
-        name: part
-        for name, part in parts.items()
-        if name not in _PLACES and (part or name not in _BOUND_IF_SET)
-    }
+    # A label says where a rule stands in its list.
+    return {name: part for name, part in wire_form(value).items() if name != "label"}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tightbox.evidence.alarms.errors import SinkError
@@ -14,6 +14,7 @@ from tightbox.evidence.folders import user_alarms_file
 from tightbox.netpolicy.errors import TaskError
 from tightbox.netpolicy.sinks import BadAddress, Sink, SinkKind, check_url
 from tightbox.netpolicy.taskfile.alarms import load_sinks
+from tightbox.netpolicy.taskfile.digest import wire_form
 
 Send = Callable[[Message], None]
 
@@ -33,7 +34,13 @@ class Outlet:
 
 
 def fingerprint(sink: Sink, *values: str) -> str:
-    return hashlib.sha256(ascii((astuple(replace(sink, line=0)), values)).encode()).hexdigest()[:20]
+    """Outboxes hold these, so the text that is hashed keeps its first spelling, names and all."""
+    parts = {name: ascii(part) for name, part in wire_form(sink).items()} | {
+        "kind": f"<SinkKind.{sink.kind.upper()}: '{sink.kind}'>",
+        "min_severity": f"<Severity.{sink.min_severity.upper()}: '{sink.min_severity}'>",
+    }
+    text = f"(({', '.join(parts.values())}, 0), {values!a})"
+    return hashlib.sha256(text.encode()).hexdigest()[:20]
 
 
 def open_outlets(sinks: Iterable[Sink] = (), origin: Path = Path()) -> list[Outlet]:

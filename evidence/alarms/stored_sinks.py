@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,13 @@ from tightbox.netpolicy.decision import Severity
 from tightbox.netpolicy.errors import TaskError
 from tightbox.netpolicy.sinks import Sink, SinkKind
 from tightbox.netpolicy.taskfile.alarms import load_sinks
+from tightbox.netpolicy.taskfile.digest import wire_form
 
 
 def store(outlet: Outlet) -> dict[str, Any]:
     sink = outlet.sink
-    return asdict(sink) | {
+    return wire_form(sink) | {
+        "line": sink.line,
         "url": None if sink.kind.has_secret_url else sink.url,
         "path": sink.path and str(sink.path),
         "origin": str(outlet.origin.absolute()),

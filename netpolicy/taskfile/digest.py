@@ -1,66 +1,105 @@
-"""The digest of what a task means, whatever its comments, layout, encoding or folder."""
+"""The stored form of a task's parts, and the digest of what a task means.
+
+Users hold digests, certificates and outboxes made from the names in `_FORMS`, so no stored name or
+mark may change. A class or an attribute that the table lacks is an error, never a new digest.
+"""
 
 from __future__ import annotations
 
-import dataclasses
 import hashlib
 import json
 from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
+from functools import cache
 from pathlib import Path
+from typing import Any
 
-# These count only when set, so that a task which does not use them keeps its first digest.
-_COUNTED_IF_SET = frozenset(
-    {
-        "protocol",
-        "on_leak",
-        "preset",
-        "budget",
-        "upstream_proxy",
-        "on_deny",
-        "idle_timeout",
-        "use_at",
-        "real_from_env",
-        "limits",
-        "rootfs",
-        "tools",
-        "services",
-        "image",
-        "build",
-        "runtime",
-        "recipe",
-        "is_offline",
-        "volumes",
-        "volume_folders",
-        "tmpfs",
-        "host_inputs",
-        "faults",
-        "match",
-        "require_credential",
-        "answer",
-        "forward",
-        "item_path",
-        "host_files",
-        "mock_files",
-        "mock_handlers",
-        "mock_forwards",
-        "ask",
-        "ask_timeout",
+# By class, so that nothing need be imported. Each word is one attribute; `line` is never stored.
+#   name       The attribute, stored under its own name.
+#   name=attr  An attribute that has been renamed since.
+#   name?      Left out of a digest while it has its default.
+#   name??     Left out of a certificate then too. Add new attributes this way.
+_FORMS = {
+    "Task": "path name digest sandbox policy extra_ca credentials production upstream_proxy setup "
+    "artifacts grader ceiling responses patterns alarms compose",
+    "SandboxSpec": "backend workspace user env mounts time_limit limits? rootfs? tools? services? "
+    "image? build? runtime? recipe? volumes? tmpfs? host_inputs?",
+    "Mount": "source target writable",
+    "Volume": "name target writable",
+    "Recipe": "dockerfile args target is_offline?",
+    "Limits": "cpus memory disk processes output artifacts",
+    "Tool": "name",
+    "Service": "run ready user timeout",
+    "Setup": "run allow deny user time_limit limits?",
+    "Grader": "run source score time_limit limits?",
+    "Production": "hosts ranges paths",
+    "CredentialSpec": "name kind env file use_at? real_from_env?",
+    "Response": "action severity count pattern hold label",
+    "Thresholds": "host_scan port_scan dns_data loop",
+    "Sink": "kind url url_from_env path secret_from_env extra_ca format min_severity heartbeat",
+    "NetworkSection": "allow deny extra_ca upstream_proxy? budget? on_deny? idle_timeout? "
+    "ask_timeout?",
+    "Policy": "allow deny mocks production_ranges budget on_deny idle_timeout ask_timeout "
+    "asks_unlisted replay",
+    "UpstreamProxy": "host port auth_from_env resolves",
+    "Rule": "host ports methods paths addresses severity label protocol? on_leak? preset? budget? "
+    "ask?? faults??",
+    "HostPattern": "name wildcard",
+    "PathPattern": "text forms loose_forms",
+    "Preset": "name repos tools? deny_packages",
+    "Budget": "requests rate bytes_sent",
+    "Rate": "count seconds",
+    "Fault": "kind rate seconds status after",
+    "Mock": "host method path status headers body label ports ask?? match?? require_credential?? "
+    "answer?? forward?? faults?? item_path?? host_files??",
+    "Conditions": "query headers json",
+    "FixedReply": "status headers body",
+    "ReplySequence": "replies",
+    "EventStream": "events",
+    "Template": "text",
+    "Collection": "name id_field items",
+    "Handler": "path function source timeout",
+    "Forward": "address port",
+    "ComposeService": "name sandbox host_names entrypoint command working_dir user healthcheck "
+    "needs ports restart keeps_input_open volume_folders? is_cut_off",
+    "Healthcheck": "test interval timeout retries start_period",
+    "Ceiling": "path digest production shared waivers allow deny budget? setup_allow setup_deny "
+    "mounts workspace rootfs? grader_source tools? credentials extra_ca upstream_proxy? "
+    "mock_files? mock_handlers? mock_forwards?",
+    "Waiver": "finding reason owner expires",
+    "MountGrant": "source target writable",
+    "SecretGrant": "real_from_env use_at",
+}
+
+
+def wire_form(value: Any, *, optional: tuple[str, ...] = ("??",)) -> dict[str, Any]:
+    """Its parts by their stored names, less those with an `optional` mark and their default."""
+    defaults = {f.name: f.default for f in fields(value)} if is_dataclass(value) else vars(value)
+    return {
+        name: getattr(value, attribute)
+        for name, attribute, mark in _form_of(type(value).__name__, tuple(defaults))
+        if not (mark in optional and getattr(value, attribute) == defaults[attribute])
     }
-)
+
+
+@cache
+def _form_of(kind: str, attributes: tuple[str, ...]) -> list[tuple[str, str, str]]:
+    form = []
+    for word in _FORMS.get(kind, "").split():
+        name, _, attribute = word.rstrip("?").partition("=")
+        form.append((name, attribute or name, "?" * word.count("?")))
+    actual = {each for each in attributes if each != "line" and not each.startswith("_")}
+    if odd := actual ^ {attribute for _, attribute, _ in form}:
+        raise TypeError(f"{kind} and its stored form in {__name__} differ in {sorted(odd)}.")
+    return form
 
 
 def digest_of(content: Mapping[str, object], folder: Path) -> str:
+    """The same whatever the file's comments, layout, encoding or folder."""
+
     def plain(value: object) -> object:
-        # Walking the fields means that a new key cannot be left out of the digest by oversight.
-        if dataclasses.is_dataclass(value):
-            return {
-                field.name: getattr(value, field.name)
-                for field in dataclasses.fields(value)
-                if field.name != "line"
-                and not (
-                    field.name in _COUNTED_IF_SET and getattr(value, field.name) == field.default
-                )
-            }
+        if is_dataclass(value):
+            return wire_form(value, optional=("?", "??"))
         if isinstance(value, Path) and value.is_relative_to(folder):
             return f"./{value.relative_to(folder)}"
         return value.hex() if isinstance(value, bytes) else str(value)
