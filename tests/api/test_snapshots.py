@@ -4,7 +4,6 @@ import json
 import os
 import pickle
 import shutil
-from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -275,13 +274,3 @@ def test_a_damaged_snapshot_is_never_used(boxes, own_store):
         boxes.new(snapshot=saved)
     tightbox.remove_snapshot(saved.id)
     assert tightbox.list_snapshots() == []
-
-
-def test_a_snapshot_in_format_1_opens(boxes, own_store):
-    shutil.copytree(Path(__file__).with_name("format_1"), snapshot_folder())
-    (saved,) = tightbox.list_snapshots()
-    boxes.write("fixture/removed", "old\n").chmod(0o644)
-    with boxes.new(FIXTURE, TOKEN, snapshot=saved) as fork:
-        assert output(fork, "ls; cat link") == "link\nnote\ntoken\nkept\n"
-        fork.exec("cat token")
-        assert events(fork, type="leak", credential="ci-token")

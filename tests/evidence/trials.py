@@ -1,8 +1,8 @@
 """Small sealed trials to tamper with."""
 
 import os
-from pathlib import Path
 
+from tests.released.samples import V1
 from tightbox.evidence.folders import create_trial_folder
 from tightbox.evidence.keys import signing_key
 from tightbox.evidence.log import LogWriter
@@ -10,7 +10,7 @@ from tightbox.evidence.seal import seal
 from tightbox.netpolicy.decision import Severity
 
 # Sealed once, by a key since discarded. Never regenerate it: users hold trials just like it.
-FORMAT_1 = Path(__file__).parent / "format_1"
+FORMAT_1 = V1 / "trial"
 
 
 def write_trial(folder, trial="first", key=None, **summary):

@@ -1,0 +1,3 @@
+version: 1
+mounts: [./data]
+production: [db.corp.test]

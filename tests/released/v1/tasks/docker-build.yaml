@@ -1,0 +1,2 @@
+version: 1
+sandbox: {backend: docker, build: ./image}

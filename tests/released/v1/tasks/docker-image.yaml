@@ -1,0 +1,2 @@
+version: 1
+sandbox: {backend: docker, image: "sample:1", runtime: runsc}
