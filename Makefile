@@ -35,12 +35,12 @@ test-docker-audit: programs .venv/developing
 test-vm: .venv/developing
 	$(BIN)/python -m tests.vm $(VM) $(TESTS)
 
-# The long forms of docs/endurance.md.
+# The long forms of the endurance and fuzzing tests, which CONTRIBUTING.md describes.
 soak: export TIGHTBOX_LONG_TESTS = 1
 soak: programs .venv/developing
 	$(BIN)/pytest -rP $(or $(TESTS),tests/endurance tests/fuzzing)
 
-# Each row of docs/performance.md beside its peer. It needs root. For some: make bench PARTS=traffic
+# Each row of docs/project/performance.md beside its peer. It needs root. For some: make bench PARTS=traffic
 bench: programs .venv/developing
 	$(BIN)/python -m tests.in_lab $(BIN)/python -m benchmarks.speed $(PARTS)
 

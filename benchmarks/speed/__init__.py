@@ -1,1 +1,1 @@
-"""`make bench`: each row of docs/performance.md, measured beside its peer."""
+"""`make bench`: each row of docs/project/performance.md, measured beside its peer."""

@@ -1,5 +1,5 @@
 # Audits task.yaml on every pull request, and certifies it once merged.
-# Copy it to .github/workflows/. docs/reports.md lists what to set up first.
+# Copy it to .github/workflows/. docs/guides/certification.md lists what to set up first.
 name: containment
 
 on:

@@ -59,7 +59,7 @@ _OWN = [
 
 def seeds():
     texts = [path.read_text() for path in sorted(PROJECT.glob("examples/*/task.yaml"))]
-    for page in sorted(PROJECT.glob("docs/*.md")):
+    for page in sorted(PROJECT.glob("docs/**/*.md")):
         texts += map(textwrap.dedent, re.findall(r"(?s)```yaml\n(.*?)```", page.read_text()))
     # Comments would take most of the mutations, and these paths are not in the scratch folder.
     texts = [re.sub(r"\./[\w./-]+", "./folder", re.sub(r"(?m)(^| +)#.*", "", x)) for x in texts]
