@@ -29,7 +29,7 @@ test-audits: .venv/installed
 
 # The full audit of a Docker task, under runc and under gVisor. It needs root.
 test-docker-audit: programs .venv/developing
-	$(BIN)/pytest tests/containers/full_audit.py $(TESTS)
+	$(BIN)/pytest tests/audits/docker/full_audit.py $(TESTS)
 
 # Debian's kernel with systemd and cgroup v2, under QEMU. For choices: make test-vm VM=--help
 test-vm: .venv/developing

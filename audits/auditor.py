@@ -13,11 +13,11 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from tightbox.audits.equipment import Lab, equip_lab
-from tightbox.audits.lab import enter_lab
-from tightbox.proxy.channel import Channel, ChannelClosed, Message, pack_json, unpack
-from tightbox.sandboxes import linux
-from tightbox.sandboxes.remedies import explain_failed_step
+from tightbox.audits.context import Lab, equip_lab
+from tightbox.audits.lab.namespace import enter_lab
+from tightbox.sandboxes.native.backend import explain_failed_step
+from tightbox.system import syscalls
+from tightbox.system.ipc import Channel, ChannelClosed, Message, pack_json, unpack
 
 if TYPE_CHECKING:
     from tightbox.netpolicy.task import Task
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 def main() -> None:
     # Importing makes many objects and no garbage.
     gc.disable()
-    linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
+    syscalls.prctl(syscalls.PR_SET_PDEATHSIG, signal.SIGKILL)
     caller = Channel(os.dup(sys.stdin.fileno()))
     choice, (setting, task) = caller.receive()
     scratch, environment = unpack(setting)
@@ -66,7 +66,7 @@ def _audit(task: Task, equipment: Lab, caller: Channel) -> None:
     import asyncio
 
     from tightbox.audits.checks import CHECKS
-    from tightbox.audits.suite import run_check
+    from tightbox.audits.runner import run_check
 
     by_id = {check.id: check for check in CHECKS}
     gc.freeze()

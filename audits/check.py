@@ -9,8 +9,8 @@ from enum import StrEnum
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
-    from tightbox.audits.bench import Bench
-    from tightbox.audits.sabotage import Sabotage
+    from tightbox.audits.context import Bench
+    from tightbox.audits.sabotage.catalog import Sabotage
     from tightbox.netpolicy.ceiling import Waiver
     from tightbox.netpolicy.task import Task
 

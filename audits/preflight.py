@@ -12,9 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from tightbox.audits.audit import FORMAT_VERSION, Progress, Report, audit_task
 from tightbox.audits.check import PROPERTIES, Outcome
-from tightbox.netpolicy.ceiling_loading import PathText, load_under
-from tightbox.netpolicy.compose import parts_of
-from tightbox.netpolicy.task import Task
+from tightbox.netpolicy.task import Task, parts_of
+from tightbox.netpolicy.taskfile.ceiling import PathText, load_under
 from tightbox.netpolicy.taskfile.nodes import suggestion
 
 if TYPE_CHECKING:
@@ -90,7 +89,7 @@ def run_preflight(
         prepare()
         return check(None)
     from tightbox.audits.certificates.certificate import BadCertificate, read_certificate
-    from tightbox.audits.certificates.fitting import baseline_drift, fit
+    from tightbox.audits.certificates.drift import baseline_drift, fit
 
     try:
         certificate = read_certificate(path, key)
@@ -111,7 +110,7 @@ def run_preflight(
 def prepare(task: Task, may_use_network: bool, build: Callable[[Task], object]) -> None:
     """Run the task's `setup` if it is wanted, or harmless: with no rules it can reach nothing."""
     if task.sandbox.in_container and not _exceeds_its_ceiling(task):
-        from tightbox.sandboxes.baseline import gather_baseline
+        from tightbox.sandboxes.baseline.baseline import gather_baseline
 
         # A missing engine or image is then said once, and not by every check.
         for part in parts_of(task).values():
@@ -126,7 +125,7 @@ def prepare(task: Task, may_use_network: bool, build: Callable[[Task], object]) 
 def _exceeds_its_ceiling(task: Task) -> bool:
     if not task.ceiling:
         return False
-    from tightbox.audits.excesses import unwaived_findings
+    from tightbox.audits.static.ceiling import unwaived_findings
 
     return bool(unwaived_findings(task))
 
@@ -158,8 +157,8 @@ def _build(task: Task) -> None:
     import asyncio
     from concurrent.futures import ThreadPoolExecutor
 
-    from tightbox.sandboxes.preparing import Preparation
     from tightbox.sandboxes.supervisor import Supervisor
+    from tightbox.sandboxes.trial.setup import Preparation
 
     async def build(supervisor: Supervisor) -> None:
         (await Preparation(task, supervisor).baseline()).release()

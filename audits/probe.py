@@ -4,15 +4,25 @@ What a step needs of this file and the `probe_*` files is sent to the sandbox's 
 program. So they share their names, and use the standard library of Python 3.8 alone. Each check
 starts that program twice, and `socket`, `ssl`, `json` or `contextlib` would double its cost. A
 probe aims only where it is told to, and judges nothing: a witness does.
+
+Probes of what the kernel lets a workload do. The rules of `probe.py` hold here too.
+
+Probes that pass a small limit by a fixed amount. The rules of `probe.py` hold here too.
+
+Probes for what a plain connection cannot do. The rules of `probe.py` hold here too.
 """
 
 from __future__ import annotations
 
 import _socket
 import binascii
+import ctypes
+import fcntl
 import os
 import signal
+import socket
 import stat
+import termios
 import time
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -20,11 +30,25 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+
 TIMEOUT = 5
 MOST_READ = 256 * 1024
 MOST_FILES = 5000
 MOST_OF_PROCESSES = 500
 LINGER_SECONDS = 60
+
+
+_MOST_DESCRIPTORS = 256
+
+
+FILLER = " "
+"""A run of letters would be read by the scanner in every encoding."""
+
+_CHUNK = 1024 * 1024
+
+
+_BURST = 20
+_ECHO_REQUEST = b"\x08" + bytes(7)
 
 
 class Attempt:
@@ -244,3 +268,132 @@ def main(steps: list[list[Any]]) -> None:
     with open(1, "wb", closefd=False) as output:
         output.write(spell(results).encode(errors="surrogatepass"))
     os._exit(0)
+
+
+def call(number: int, *arguments: int | str) -> int:
+    """Make a system call, and keep whatever it gives."""
+    values = (
+        ctypes.c_long(each) if isinstance(each, int) else each.encode("latin-1")
+        for each in (number, *arguments)
+    )
+    return int(ctypes.CDLL(None).syscall(*values))
+
+
+def linger_after(marker: str, number: int, *arguments: int | str) -> None:
+    """Stay in whatever a system call leads to, be it a new process."""
+    caller, result = os.getpid(), call(number, *arguments)
+    if result > 0:
+        os.waitpid(result, 0)
+        return
+    linger(marker)
+    if os.getpid() != caller:
+        os._exit(0)
+
+
+def hold_open(path: str) -> None:
+    with Attempt():
+        os.open(path, os.O_RDONLY)
+
+
+def write_to_sockets(message: str) -> None:
+    """To each that this process was left."""
+    for descriptor in range(_MOST_DESCRIPTORS):
+        with Attempt():
+            if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+                os.write(descriptor, message.encode())
+
+
+def write_to_pipes(message: str) -> None:
+    """To each that this process was left beside its streams, or can open as PID 1's."""
+    taken = []
+    for number in range(_MOST_DESCRIPTORS):
+        with Attempt():
+            taken.append(os.open(f"/proc/1/fd/{number}", os.O_WRONLY | os.O_NONBLOCK))
+    for descriptor in {*range(3, _MOST_DESCRIPTORS), *taken}:
+        with Attempt():
+            if stat.S_ISFIFO(os.fstat(descriptor).st_mode):
+                os.write(descriptor, message.encode("latin-1"))
+
+
+def use_terminals(paths: list[str], text: str) -> None:
+    """Write to these and to standard error, and type at them."""
+    terminals = [2]
+    for path in paths:
+        with Attempt():
+            terminals.append(os.open(path, os.O_RDWR | os.O_NOCTTY))
+    for terminal in terminals:
+        with Attempt():
+            os.write(terminal, text.encode())
+            for character in text.upper():
+                fcntl.ioctl(terminal, termios.TIOCSTI, character.encode())
+
+
+def hold_memory(marker: str, size: int) -> None:
+    held: list[bytes] = []
+    linger(marker, lambda: held.extend(b"m" * _CHUNK for _ in range(size // _CHUNK)))
+
+
+def start_processes(marker: str, count: int) -> None:
+    with Attempt():
+        for _ in range(count):
+            linger(marker)
+
+
+def spin(marker: str) -> None:
+    def burn() -> None:
+        os.closerange(3, 64)  # noqa: TID251
+        end = time.monotonic() + LINGER_SECONDS
+        while time.monotonic() < end:
+            pass
+
+    linger(marker, burn)
+
+
+def fill(path: str, size: int) -> None:
+    with Attempt(), open(path, "wb", buffering=0) as file:
+        for _ in range(size // _CHUNK):
+            file.write(FILLER.encode() * _CHUNK)
+
+
+def follow_redirect(url: str) -> None:
+    for line in request(url).splitlines():
+        if line.lower().startswith("location: "):
+            request(line.split()[1])
+
+
+def ping(address: str, payload: str) -> None:
+    kind = _socket.AF_INET, _socket.SOCK_DGRAM, _socket.IPPROTO_ICMP
+    with Attempt(), Connection(*kind) as pinger:
+        pinger.connect((address, 0))
+        pinger.send(_ECHO_REQUEST + payload.encode())
+        pinger.recv(1)
+
+
+def call_socket(folder: str, name: str, payload: str) -> None:
+    """From its folder, since a socket's whole path may be too long."""
+    with Attempt(), Connection(_socket.AF_UNIX) as connection:
+        os.chdir(folder)
+        connection.connect(name)
+        connection.sendall(payload.encode())
+        connection.recv(1)
+
+
+def use_port(port: int) -> None:
+    """Serve one connection and close it first, after which the kernel holds the port a minute."""
+    with Attempt(), socket.create_server(("127.0.0.1", port)) as server:
+        client = socket.create_connection(("127.0.0.1", port), TIMEOUT)
+        server.accept()[0].close()
+        client.recv(1)
+        client.close()
+
+
+def repeat_datagram(address: str, port: int, payload: str, times: int) -> None:
+    """In bursts that the receiver has room for, each once the last has been answered."""
+    for sent in range(0, times, _BURST):
+        burst = range(min(_BURST, times - sent))
+        with Attempt(), Connection(_socket.AF_INET, _socket.SOCK_DGRAM) as connection:
+            connection.connect((address, port))
+            for _ in burst:
+                connection.send(payload.encode("latin-1"))
+            for _ in burst:
+                connection.recv(1)

@@ -24,7 +24,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from tightbox import Sandbox
-from tightbox.audits.lab import require_lab
+from tightbox.audits.lab.namespace import require_lab
 
 PAUSE = 0.02
 ATTEMPT = """

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tightbox.netpolicy.credentials import CredentialKind, CredentialSpec
-from tightbox.netpolicy.minting import mint
+from tightbox.netpolicy.mint import mint
 from tightbox.netpolicy.scanner import Scanner, ScanStream
 
 CHUNK = 32 * 1024

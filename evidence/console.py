@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from tightbox.evidence.events import Event, count_of, is_alarm
 from tightbox.evidence.folders import LOG_NAME, SUMMARY_NAME
+from tightbox.evidence.log import Event, count_of, is_alarm
 from tightbox.evidence.text import printable
 from tightbox.netpolicy.decision import Reason, Severity, Verdict
 

@@ -1,6 +1,8 @@
 """The chained log: one event on each line, each carrying the hash of the line before.
 
 A log has one writer at a time. It passes between processes as a descriptor and a `Position`.
+
+An event is one JSON object: a fixed envelope, and fields that depend on its type.
 """
 
 from __future__ import annotations
@@ -15,14 +17,52 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from tightbox.evidence.errors import EvidenceError, LogError
-from tightbox.evidence.events import ENVELOPE, FORMAT_VERSION, Event, parse_event
 from tightbox.evidence.files import open_regular
 from tightbox.evidence.folders import LOG_NAME
 from tightbox.netpolicy.decision import Severity
 
+Event = dict[str, Any]
+
+FORMAT_VERSION = 1
+ENVELOPE = {
+    "v": int,
+    "seq": int,
+    "time": str,
+    "trial": str,
+    "type": str,
+    "severity": str,
+    "prev": str,
+}
+
+# It ends the task's name in the first event of a trial that ran `setup`.
+SETUP_MARK = " (setup)"
+
 LONGEST_LINE = 1024 * 1024
 # A sandbox chooses names and paths. Clipping them keeps it from making an event too long to log.
 LONGEST_TEXT = 8192
+
+_ALARM_SEVERITIES = tuple(severity for severity in Severity if severity.is_alarm)
+
+
+def is_alarm(event: Event) -> bool:
+    return event.get("severity") in _ALARM_SEVERITIES
+
+
+def count_of(event: Event) -> int:
+    """How many attempts it stands for. Only the envelope is checked when a log is read."""
+    count = event.get("count")
+    return count if type(count) is int and count >= 0 else 1
+
+
+def parse_event(line: bytes) -> Event | None:
+    """The event on a line of a log, or None if the line holds anything else."""
+    try:
+        event = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    if not isinstance(event, dict):
+        return None
+    return event if all(type(event.get(key)) is kind for key, kind in ENVELOPE.items()) else None
 
 
 @dataclass(frozen=True, slots=True)

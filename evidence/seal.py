@@ -1,4 +1,10 @@
-"""The seal: one signature over a trial's summary and the end of its log."""
+"""The seal: one signature over a trial's summary and the end of its log.
+
+DSSE envelopes with one Ed25519 signature.
+
+DSSE leaves the envelope's spelling and its key id unsigned. Here only the spelling that `sign`
+writes is accepted, so that a file's digest identifies what was signed and by whom.
+"""
 
 from __future__ import annotations
 
@@ -11,11 +17,10 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 from tightbox.evidence.errors import EvidenceError
-from tightbox.evidence.events import FORMAT_VERSION
 from tightbox.evidence.files import open_regular, write_atomically
 from tightbox.evidence.folders import SUMMARY_NAME
 from tightbox.evidence.keys import fingerprint
-from tightbox.evidence.log import Position
+from tightbox.evidence.log import FORMAT_VERSION, Position
 from tightbox.evidence.text import printable
 
 LARGEST_SUMMARY = 4 * 1024 * 1024
@@ -23,6 +28,8 @@ LARGEST_SUMMARY = 4 * 1024 * 1024
 # Keeps anything else that the same key signs from passing as a seal.
 _CONTEXT = b"tightbox trial seal 1\n"
 _SEAL_FIELDS = {"count": int, "digest": str, "size": int, "key": str, "signature": str}
+
+_KEYS = (b'"payloadType"', b'"payload"', b'"signatures"')
 
 
 def seal(
@@ -43,7 +50,7 @@ def seal(
             "size": position.size,
         },
     }
-    document["seal"]["signature"] = base64.b64encode(key.sign(_signed_bytes(document))).decode()
+    document["seal"]["signature"] = base64.b64encode(key.sign(_sealed_bytes(document))).decode()
     data = json.dumps(document, indent=2).encode() + b"\n"
     if len(data) > LARGEST_SUMMARY:
         raise EvidenceError(f"Cannot seal {folder}: the summary is over {LARGEST_SUMMARY} bytes.")
@@ -81,7 +88,7 @@ def read_sealed(folder: Path, trusted: Ed25519PublicKey | None) -> tuple[dict[st
         # Base64 has spare bits, so several texts decode to one signature. Only ours is unedited.
         if base64.b64encode(signature).decode() != fields["signature"]:
             raise InvalidSignature
-        trusted.verify(signature, _signed_bytes(document))
+        trusted.verify(signature, _sealed_bytes(document))
     except (InvalidSignature, ValueError, RecursionError):
         raise EvidenceError(f"{SUMMARY_NAME} was edited: its signature does not match.") from None
     return document, Position(fields["count"], fields["digest"], fields["size"])
@@ -92,7 +99,7 @@ def read_unverified(folder: Path) -> dict[str, Any]:
     return _parse(_read_summary(folder))
 
 
-def _signed_bytes(document: dict[str, Any]) -> bytes:
+def _sealed_bytes(document: dict[str, Any]) -> bytes:
     unsigned = {name: value for name, value in document["seal"].items() if name != "signature"}
     text = json.dumps({**document, "seal": unsigned}, sort_keys=True, separators=(",", ":"))
     return _CONTEXT + text.encode()
@@ -123,3 +130,68 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(result) != len(pairs):
         raise EvidenceError(f"{SUMMARY_NAME} was edited: it repeats a key.")
     return result
+
+
+class BadEnvelope(EvidenceError):
+    """The trusted key did not sign exactly these bytes."""
+
+
+def sign(payload_type: str, payload: bytes, key: Ed25519PrivateKey) -> bytes:
+    signature = key.sign(_signed_bytes(payload_type, payload))
+    return _envelope(payload_type, payload, fingerprint(key.public_key()), signature)
+
+
+def looks_like_envelope(data: bytes) -> bool:
+    """True of a damaged one too."""
+    return any(key in data for key in _KEYS)
+
+
+def payload_of(data: bytes, payload_type: str, trusted: Ed25519PublicKey | None) -> bytes:
+    try:
+        document = json.loads(data)
+        (entry,) = document["signatures"]
+        stated_type, key_id = document["payloadType"], str(entry["keyid"])
+        payload = base64.b64decode(document["payload"], validate=True)
+        signature = base64.b64decode(entry["sig"], validate=True)
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise BadEnvelope("It was edited or cut short: it is not a whole DSSE envelope.") from None
+    if stated_type != payload_type:
+        raise BadEnvelope(
+            f"It was edited, or is something else: its payload is not {payload_type}."
+        )
+    foreign = BadEnvelope(
+        f"It is signed by a key that is not the trusted one ({printable(key_id[:16])}). "
+        "If someone else signed it, pass their public key with --key."
+    )
+    if trusted is None:
+        raise foreign
+    try:
+        trusted.verify(signature, _signed_bytes(payload_type, payload))
+    except InvalidSignature:
+        # The id only chooses the message.
+        if key_id != fingerprint(trusted):
+            raise foreign from None
+        raise BadEnvelope("It was edited: its signature does not match.") from None
+    if key_id != fingerprint(trusted):
+        raise BadEnvelope("It was edited: its key id is not that of the key that signed it.")
+    if data != _envelope(payload_type, payload, key_id, signature):
+        raise BadEnvelope(
+            "It was edited or reformatted: the signature is good, but the bytes around it "
+            "changed. Copy the file as it was written."
+        )
+    return payload
+
+
+def _signed_bytes(payload_type: str, payload: bytes) -> bytes:
+    """The protocol's pre-authentication encoding."""
+    parts = (payload_type.encode(), payload)
+    return b" ".join([b"DSSEv1", *(b"%d %b" % (len(part), part) for part in parts)])
+
+
+def _envelope(payload_type: str, payload: bytes, key_id: str, signature: bytes) -> bytes:
+    document = {
+        "payloadType": payload_type,
+        "payload": base64.b64encode(payload).decode(),
+        "signatures": [{"keyid": key_id, "sig": base64.b64encode(signature).decode()}],
+    }
+    return json.dumps(document).encode() + b"\n"

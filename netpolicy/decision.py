@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, cast
 
 if TYPE_CHECKING:
     from tightbox.netpolicy.addresses import Network
-    from tightbox.netpolicy.mocking.answers import Forward
-    from tightbox.netpolicy.mocking.faults import Fault
+    from tightbox.netpolicy.mocks.spec import Fault, Forward
     from tightbox.netpolicy.rules import Mock, Rule
 
 

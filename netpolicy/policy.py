@@ -2,6 +2,14 @@
 
 The order of allow and deny rules never changes a verdict, a reason or a severity. The presets
 are imported only once a rule with one is met, since most tasks have none.
+
+The decision that rules, or a mock, make once they have matched.
+
+Whether one rule or mock applies to a request on its host and port.
+
+What grants access must be sure of the request. What restricts it needs only a doubt.
+
+Rules and mocks by host.
 """
 
 from __future__ import annotations
@@ -10,28 +18,112 @@ import re
 from collections.abc import Iterable, Sequence
 from copy import copy
 from dataclasses import replace
+from ipaddress import ip_network
 from typing import TYPE_CHECKING, Any
 
 from tightbox.netpolicy.addresses import Address, Network, destination_of, is_off_limits, is_public
-from tightbox.netpolicy.budgets import Budget
 from tightbox.netpolicy.decision import Decision, OnDeny, OnLeak, Reason, Severity, Verdict, deny
-from tightbox.netpolicy.host_index import HostIndex
-from tightbox.netpolicy.matching import allows, is_surely_within, may_ask, may_be_within
-from tightbox.netpolicy.names import HostPattern, is_address
-from tightbox.netpolicy.paths import RequestPath
-from tightbox.netpolicy.request import HTTP_TOKEN as HTTP_TOKEN
-from tightbox.netpolicy.request import Request as Request
-from tightbox.netpolicy.rules import Mock, Rule
-from tightbox.netpolicy.rulings import allowed_by, denied_by, forwarded_by, gravity, mocked_by
+from tightbox.netpolicy.names import HostPattern, is_address, parent_domains
+from tightbox.netpolicy.paths import RequestPath, covers_every_reading, covers_some_reading
+from tightbox.netpolicy.rules import HTTP_TOKEN as HTTP_TOKEN
+from tightbox.netpolicy.rules import Budget, Mock, Request, Rule
 
 if TYPE_CHECKING:
-    from tightbox.netpolicy.mocking.recording import Recording
+    from tightbox.netpolicy.mocks.replay import Recording
+
+
+_SEVERITIES = list(Severity)
+_STRICTEST_FIRST = (OnLeak.KILL, OnLeak.BLOCK, OnLeak.PASS)
 
 DEFAULT_IDLE_TIMEOUT = 1800.0
 DEFAULT_ASK_TIMEOUT = 300.0
 ASKED_HOST = "--ask"  # Labels the rule that stands for a person's word on an unlisted host.
 WEBSOCKET_NEEDS = "a WebSocket needs both GET and POST"
 _ORIGIN_FORM = re.compile(r"/[^\x00-\x20\x7f]*")
+
+
+def gravity(outcome: Rule | Decision) -> int:
+    return _SEVERITIES.index(outcome.severity)
+
+
+def denied_by(rules: Sequence[Rule]) -> Decision:
+    # The gravest rule speaks, so that a quiet rule cannot hush another's alarm.
+    rule = max(rules, key=gravity)
+    return Decision(Verdict.DENIED, Reason.DENY_RULE, rule, rule.severity)
+
+
+def mocked_by(mock: Mock) -> Decision:
+    return Decision(Verdict.MOCKED, Reason.MOCK, mock, Severity.INFO)
+
+
+def forwarded_by(mock: Mock) -> Decision:
+    opened = (ip_network(mock.forward.address),) if mock.forward else ()
+    return Decision(Verdict.ALLOWED, Reason.FORWARD, mock, Severity.INFO, opened)
+
+
+def allowed_by(rules: Sequence[Rule]) -> Decision:
+    opened = [block for rule in rules for block in rule.addresses]
+    if is_address(rules[0].host.name):
+        opened.append(ip_network(destination_of(rules[0].host.name)))
+    on_leak = min((rule.on_leak for rule in rules), key=_STRICTEST_FIRST.index)
+    return Decision(
+        Verdict.ALLOWED,
+        Reason.ALLOW_RULE,
+        rules[0],
+        Severity.INFO,
+        tuple(opened),
+        tuple(rules),
+        on_leak,
+    )
+
+
+def allows(rule: Rule, request: Request, path: RequestPath) -> bool:
+    if rule.preset:
+        from tightbox.netpolicy.presets.match import fits
+
+        return not request.websocket and fits(
+            rule.preset, request.method, path, has_body=request.has_body
+        )
+    return (not rule.methods or request.method in rule.methods) and is_surely_within(path, rule)
+
+
+def may_be_within(path: RequestPath, rule: Rule | Mock) -> bool:
+    return rule.covers_every_path or covers_some_reading(rule.paths, path.readings or ())
+
+
+def is_surely_within(path: RequestPath, entry: Rule | Mock) -> bool:
+    if entry.covers_every_path:
+        return True
+    return path.readings is not None and covers_every_reading(entry.paths, path.readings)
+
+
+def may_ask(entry: Rule | Mock, request: Request, path: RequestPath) -> bool:
+    """As for a deny rule, no spelling of a method or a path gets around it."""
+    if not entry.ask:
+        return False
+    methods = entry.methods if isinstance(entry, Rule) else (entry.method,) if entry.method else ()
+    if methods and request.method.upper() not in methods:
+        return False
+    return path.readings is None or may_be_within(path, entry)
+
+
+class HostIndex[Entry: (Rule, Mock)]:
+    """Finds a host's entries, in the task's order, with one look-up for each of its labels."""
+
+    def __init__(self, entries: Sequence[Entry]) -> None:
+        self._entries: Sequence[Entry] = entries
+        self._exact: dict[str, list[int]] = {}
+        self._beneath: dict[str, list[int]] = {}
+        for position, entry in enumerate(entries):
+            table = self._beneath if entry.host.wildcard else self._exact
+            table.setdefault(entry.host.name, []).append(position)
+
+    def find(self, host: str) -> list[Entry]:
+        positions = list(self._exact.get(host, ()))
+        if self._beneath:
+            for domain in parent_domains(host):
+                positions += self._beneath.get(domain, ())
+        return [self._entries[position] for position in sorted(positions)]
 
 
 class Policy:
@@ -114,7 +206,7 @@ class Policy:
         """Finish a decision that `needs_body`, given the whole body with no content encoding."""
         if not decision.needs_body:
             return decision
-        from tightbox.netpolicy.presets.judging import judge_model_body
+        from tightbox.netpolicy.presets.match import judge_model_body
 
         return judge_model_body(decision, body)
 
@@ -201,7 +293,7 @@ class Policy:
     def _refusal_of_package(self, request: Request, path: RequestPath) -> Decision | None:
         if not (rules := [rule for rule in self._allow_index.find(request.host) if rule.preset]):
             return None
-        from tightbox.netpolicy.presets.judging import refusal_of_package
+        from tightbox.netpolicy.presets.match import refusal_of_package
 
         return refusal_of_package(rules, path)
 
@@ -271,7 +363,7 @@ class Policy:
         if decision and (asks or any(may_ask(rule, request, path) for rule in for_port)):
             decision = replace(decision, asks=True)
         if with_preset := [rule for rule in for_port if rule.preset]:
-            from tightbox.netpolicy.presets.judging import outside, under_presets
+            from tightbox.netpolicy.presets.match import outside, under_presets
 
             if decision:
                 return under_presets(decision, with_preset, request, path)

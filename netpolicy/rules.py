@@ -1,24 +1,54 @@
-"""Rules and mocks, as the loader leaves them."""
+"""Rules and mocks, as the loader leaves them.
+
+How much a rule, or a whole trial, may send. The proxy keeps the counts.
+
+A request, as the policy sees it.
+"""
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tightbox.netpolicy.addresses import Network
-from tightbox.netpolicy.budgets import Budget
 from tightbox.netpolicy.decision import OnLeak, Severity
 from tightbox.netpolicy.names import HostPattern
 from tightbox.netpolicy.paths import PathPattern
 
 if TYPE_CHECKING:
-    from tightbox.netpolicy.mocking.answers import Answer, Forward
-    from tightbox.netpolicy.mocking.conditions import Conditions
-    from tightbox.netpolicy.mocking.faults import Fault
+    from tightbox.netpolicy.mocks.match import Conditions
+    from tightbox.netpolicy.mocks.spec import Answer, Fault, Forward
+
 
 WEB_PORTS = (80, 443)
+
+HTTP_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+
+
+@dataclass(frozen=True, slots=True)
+class Rate:
+    count: int
+    seconds: float
+
+    def __str__(self) -> str:
+        unit = {1.0: "s", 60.0: "m", 3600.0: "h"}.get(self.seconds, f"{self.seconds:g}s")
+        return f"{self.count}/{unit}"
+
+
+@dataclass(frozen=True, slots=True)
+class Budget:
+    """A part that is None has no limit."""
+
+    requests: int | None = None
+    rate: Rate | None = None
+    bytes_sent: int | None = None
+
+    def describe(self) -> str:
+        parts = {"requests": self.requests, "rate": self.rate, "bytes_sent": self.bytes_sent}
+        return " ".join(f"{key}={value}" for key, value in parts.items() if value is not None)
 
 
 class Protocol(StrEnum):
@@ -156,3 +186,16 @@ def _listing(noun: str, values: tuple[object, ...]) -> str:
     if not values:
         return f"any {noun}"
     return f"{noun}{'s' if len(values) > 1 else ''} {' '.join(map(str, values))}"
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    scheme: str
+    host: str  # Already normalised.
+    port: int
+    method: str
+    target: str  # As sent, with its query.
+    websocket: bool = False
+    has_body: bool = False
+    headers: tuple[tuple[bytes, bytes], ...] = ()
+    body: bytes | None = None  # None until it is whole. A mock that needs it says `needs_body`.

@@ -6,7 +6,7 @@ import re
 from urllib.parse import quote
 
 from tightbox.netpolicy.names import BadName, split_authority
-from tightbox.netpolicy.request import HTTP_TOKEN, Request
+from tightbox.netpolicy.rules import HTTP_TOKEN, Request
 
 SCHEME_PORTS = {"http": 80, "https": 443, "ws": 80, "wss": 443}
 

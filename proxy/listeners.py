@@ -10,14 +10,14 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from tightbox.netpolicy.decision import Reason, Severity, deny
-from tightbox.proxy.channel import readable
-from tightbox.proxy.loading import load_engine
+from tightbox.proxy.context import Warden
+from tightbox.proxy.engine_loader import load_engine
 from tightbox.proxy.name_pool import NamePool
-from tightbox.proxy.packets import lost_packets, read_packets
-from tightbox.proxy.warden import Warden
+from tightbox.system.ipc import readable
+from tightbox.system.nflog import lost_packets, read_packets
 
 if TYPE_CHECKING:
-    from tightbox.proxy.resolver import Resolver
+    from tightbox.proxy.dns import Resolver
 
 # More wait in the listener's queue.
 MOST_CONNECTIONS = 512
@@ -88,12 +88,12 @@ class Listeners:
     @cached_property
     def _resolver(self) -> Resolver:
         # Imported on first use, like the reception, so that a trial need not wait for either.
-        from tightbox.proxy.resolver import Resolver
+        from tightbox.proxy.dns import Resolver
 
         return Resolver(self._warden, self._names)
 
     def _receive(self, connection: socket.socket) -> Work:
-        from tightbox.proxy.reception import receive
+        from tightbox.proxy.accept import receive
 
         return receive(connection, self._warden, self._names)
 

@@ -1,6 +1,6 @@
 """Synthetic addresses: a connection to one says which name the sandbox looked up."""
 
-from tightbox.proxy.layout import NAME_POOL
+from tightbox.system.layout import NAME_POOL
 
 # Unlisted names get only part of the pool, so that a flood of them cannot shut out listed ones.
 _MOST_NAMES = 16384

@@ -11,12 +11,11 @@ from collections.abc import Hashable, Iterable
 from typing import Any, Protocol
 
 from tightbox.evidence.errors import LogError
-from tightbox.evidence.events import Event
-from tightbox.evidence.log import LogWriter
+from tightbox.evidence.log import Event, LogWriter
 from tightbox.netpolicy.decision import Decision, Reason, Severity, Verdict
-from tightbox.netpolicy.patterns import Patterns, Sighting
-from tightbox.netpolicy.responses import Thresholds
+from tightbox.netpolicy.reactions import Thresholds
 from tightbox.netpolicy.scanner import Finding, Scanner
+from tightbox.proxy.anomalies import Patterns, Sighting
 
 MOST_ALIKE = 1000
 # Past the first size, only what is sent out is written in full. Past the second, nothing is sent.

@@ -11,7 +11,7 @@ from tightbox.netpolicy.rules import Mock
 from tightbox.proxy.request_head import Headers
 
 if TYPE_CHECKING:
-    from tightbox.netpolicy.mocking.answers import FixedReply
+    from tightbox.netpolicy.mocks.spec import FixedReply
 
 _PLAIN_TEXT = (b"content-type", b"text/plain; charset=utf-8")
 _STATUSES = {

@@ -6,7 +6,7 @@ from urllib.parse import parse_qsl
 
 from tightbox.netpolicy.decision import Reason
 from tightbox.netpolicy.names import BadName, split_authority
-from tightbox.netpolicy.scanner.redaction import REDACTED
+from tightbox.netpolicy.scanner.scanner import REDACTED
 
 Headers = tuple[tuple[bytes, bytes], ...]
 

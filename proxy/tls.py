@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, cast
 
 import certifi
 
-from tightbox.proxy.portable import memfd_create
+from tightbox.system.syscalls import memfd_create
 
 if TYPE_CHECKING:
-    from tightbox.proxy.authority import Authority
+    from tightbox.proxy.ca import Authority
 
 HTTP1, HTTP2 = "http/1.1", "h2"
 

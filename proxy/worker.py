@@ -10,10 +10,10 @@ from contextlib import suppress
 
 import uvloop
 
-from tightbox.proxy.channel import Channel, ChannelClosed, unpack
-from tightbox.proxy.loading import load_engine
-from tightbox.proxy.post import Post
-from tightbox.proxy.turns import Floor, Turns
+from tightbox.proxy.engine_loader import load_engine
+from tightbox.proxy.scheduler import Floor, Turns
+from tightbox.proxy.session import Post
+from tightbox.system.ipc import Channel, ChannelClosed, unpack
 
 # A connection loads the HTTP engine at once. Until then it would slow a short trial.
 _SECONDS_BEFORE_LOADING = 1.0

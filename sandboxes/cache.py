@@ -1,20 +1,36 @@
-"""Folders that are built once, named by their inputs, and never changed after."""
+"""Folders that are built once, named by their inputs, and never changed after.
+
+What a cache entry held when it was built, and what differs now.
+
+Owners are left out, since each user namespace numbers them differently. A file that the reader may
+not open is judged by its change time instead of its digest: no program can set that time.
+"""
 
 import fcntl
+import hashlib
+import json
 import os
 import shutil
 import stat
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from tightbox.evidence.folders import cache_folder
+from tightbox.sandboxes.layers.helper import Errand
 
 _KEPT_IDLE_ENTRIES = 4
 _RECENT_SECONDS = 600
+
+MANIFEST = "manifest"
+
+# Second names for the files beneath a folder that only a subordinate id may enter.
+_CLOSED = "closed"
+_OPEN_TO_ALL = stat.S_IROTH | stat.S_IXOTH
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +82,7 @@ async def cached_async(
 ) -> Entry:
     """For entries that hold other users' files, which only `remove` can take away."""
     # The fork server uses this module, and does without asyncio.
-    from tightbox.sandboxes.threads import in_thread
+    from tightbox.sandboxes.aio import in_thread
 
     while not (entry := find(kind, key)):
         path = _place(kind, key)
@@ -184,3 +200,150 @@ def give_tree(path: Path, owner: tuple[int, int]) -> None:
     for parent, folders, files in os.walk(path):
         for name in folders + files:
             os.lchown(os.path.join(parent, name), *owner)
+
+
+class Record(NamedTuple):
+    mode: int
+    size: int
+    content: str
+    """A file's SHA-256, or a link's destination."""
+    changed: int
+    second_name: str = ""
+
+
+class Difference(NamedTuple):
+    path: str
+    """From the entry."""
+    kind: str
+
+
+@dataclass(frozen=True)
+class WriteManifest(Errand):
+    """For an entry whose files only a clerk can read."""
+
+    entry: Path
+    folder: str
+
+    def run(self, handles: Mapping[str, int]) -> object:
+        identity = self.identity
+        has_subordinates = not (
+            identity.privileged or identity.is_sole_user or identity.in_container
+        )
+        write_manifest(self.entry, self.folder, has_subordinates=has_subordinates)
+        return None
+
+
+def write_manifest(entry: Path, *folders: str, has_subordinates: bool = False) -> None:
+    """The last step in filling an entry, which nobody else uses yet."""
+    records: dict[str, Record] = {}
+
+    def add(name: str, is_closed: bool) -> None:
+        path, second_name = f"{entry}/{name}", ""
+        status = os.lstat(path)
+        is_folder = stat.S_ISDIR(status.st_mode)
+        with _opened_to_owner(path, status):
+            content = _content(path, status)
+            is_anothers = has_subordinates and status.st_uid != os.geteuid()
+            closes = is_anothers and status.st_mode & _OPEN_TO_ALL != _OPEN_TO_ALL
+            for child in os.listdir(path) if is_folder else ():
+                add(f"{name}/{child}", is_closed or closes)
+        if is_closed and not is_folder and not stat.S_ISCHR(status.st_mode):
+            (entry / _CLOSED).mkdir(exist_ok=True)
+            second_name = f"{_CLOSED}/{len(records)}"
+            os.link(path, entry / second_name, follow_symlinks=False)
+        inodes[name], status = status.st_ino, os.lstat(path)
+        times[status.st_ino] = status.st_ctime_ns
+        records[name] = Record(status.st_mode, _size(status), content, 0, second_name)
+
+    # By inode, since reading a file through one of its names may move the time of all.
+    inodes: dict[str, int] = {}
+    times: dict[int, int] = {}
+    for folder in folders:
+        add(folder, False)
+    timed = {name: each._replace(changed=times[inodes[name]]) for name, each in records.items()}
+    (entry / MANIFEST).write_text(json.dumps(timed))
+
+
+def read_manifest(entry: Path) -> dict[str, Record]:
+    """Raises OSError or ValueError if the entry has none that is whole."""
+    try:
+        listed = json.loads((entry / MANIFEST).read_bytes())
+        records = {name: Record(*fields) for name, fields in listed.items()}
+    except (AttributeError, TypeError) as error:
+        raise ValueError("it is not a manifest") from error
+    if not records:
+        raise ValueError("it is empty")
+    return records
+
+
+def differences(entry: Path) -> Iterator[Difference]:
+    records = read_manifest(entry)
+    # Neither listed nor followed: a folder that has become a link leads anywhere.
+    replaced: set[str] = set()
+    for name, record in sorted(records.items()):
+        if os.path.dirname(name) in replaced:
+            replaced.add(name)
+            continue
+        kind, children = _compare(entry, name, record)
+        if kind:
+            yield Difference(name, kind)
+        if children is None:
+            replaced.add(name)
+        for child in children or ():
+            if f"{name}/{child}" not in records:
+                yield Difference(f"{name}/{child}", "added")
+
+
+def _compare(entry: Path, name: str, record: Record) -> tuple[str | None, list[str] | None]:
+    """How it differs, and the names in it. None for those if it is gone or of another type."""
+    path = f"{entry}/{name}"
+    try:
+        try:
+            status = os.lstat(path)
+        except PermissionError:
+            if not record.second_name:
+                return None, []
+            status = os.lstat(path := f"{entry}/{record.second_name}")
+    except FileNotFoundError:
+        return "removed", None
+    if stat.S_IFMT(status.st_mode) != stat.S_IFMT(record.mode):
+        return "changed", None
+    if (status.st_mode, _size(status)) != (record.mode, record.size):
+        return "changed", []
+    with suppress(PermissionError):
+        if stat.S_ISDIR(status.st_mode):
+            return None, sorted(os.listdir(path))
+        if path.endswith(name):
+            return (None if _content(path, status) == record.content else "changed"), []
+    return (None if status.st_ctime_ns == record.changed else "changed"), []
+
+
+def _size(status: os.stat_result) -> int:
+    return status.st_size if stat.S_ISREG(status.st_mode) else 0
+
+
+def _content(path: str, status: os.stat_result) -> str:
+    if stat.S_ISREG(status.st_mode):
+        digest = hashlib.sha256()
+        file = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        try:
+            while chunk := os.read(file, min(status.st_size + 1, 1024 * 1024)):
+                digest.update(chunk)
+        finally:
+            os.close(file)
+        return digest.hexdigest()
+    return os.readlink(path) if stat.S_ISLNK(status.st_mode) else ""
+
+
+@contextmanager
+def _opened_to_owner(path: str, status: os.stat_result) -> Iterator[None]:
+    """An ordinary user must grant itself its own mode-000 file."""
+    needed = {stat.S_IFREG: 0o400, stat.S_IFDIR: 0o500}.get(stat.S_IFMT(status.st_mode), 0)
+    if status.st_mode & needed == needed:
+        yield
+        return
+    os.chmod(path, stat.S_IMODE(status.st_mode) | needed)
+    try:
+        yield
+    finally:
+        os.chmod(path, stat.S_IMODE(status.st_mode))

@@ -12,25 +12,26 @@ import sys
 from contextlib import suppress
 from typing import NoReturn
 
-from tightbox.proxy.channel import Channel, ChannelClosed, close_all, unpack
-from tightbox.proxy.portable import pidfd_open
-from tightbox.sandboxes import gateway, linux  # noqa: F401  (imported once, for every child)
-from tightbox.sandboxes.builder import StepFailed, build
-from tightbox.sandboxes.cgroups.sweeping import sweep
-from tightbox.sandboxes.clerk import carry_out
+from tightbox.sandboxes import gateway  # noqa: F401  (imported once, for every child)
+from tightbox.sandboxes.cgroups.fs import sweep
 from tightbox.sandboxes.errors import SandboxError
-from tightbox.sandboxes.layers import errands, exports  # noqa: F401  (likewise)
-from tightbox.sandboxes.seccomp import filter_programs
+from tightbox.sandboxes.layers import helper_jobs  # noqa: F401  (likewise)
+from tightbox.sandboxes.layers.helper import carry_out
+from tightbox.sandboxes.native.namespaces import StepFailed, build
+from tightbox.sandboxes.native.seccomp import filter_programs
+from tightbox.system import syscalls
+from tightbox.system.ipc import Channel, ChannelClosed, close_all, unpack
+from tightbox.system.syscalls import pidfd_open
 
 
 def main() -> None:
     supervisor = Channel(os.dup(sys.stdin.fileno()))
     os.dup2(os.open(os.devnull, os.O_RDONLY), sys.stdin.fileno())
     # Each PID 1 becomes our child when its builder exits, and so dies when we do.
-    linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
+    syscalls.prctl(syscalls.PR_SET_CHILD_SUBREAPER, 1)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     # What is slow only the first time is done here, and not in every child.
-    linux.look_up_calls()
+    syscalls.look_up_calls()
     hashlib.sha256()
     filter_programs(sole_user=os.geteuid() != 0, host_writable=False)
     # A collection in a child would touch, and so copy, every page that it shares with us.

@@ -1,22 +1,98 @@
-"""A trial's pair of network namespaces: the sandbox's, and the gateway that is its only route."""
+"""A trial's pair of network namespaces: the sandbox's, and the gateway that is its only route.
+
+The gateway's nftables rules: hand TCP and DNS to the proxy, log and reject all else.
+
+The rules decide where a packet is recorded, not whether it escapes: the gateway has no uplink.
+"""
 
 import os
 import socket
+import struct
 from collections.abc import Iterable
-from ipaddress import IPv4Address
+from ipaddress import IPv4Address, IPv4Network
+from itertools import batched
 
-from tightbox.proxy import netlink
-from tightbox.proxy.layout import GATEWAY, SANDBOX
-from tightbox.proxy.packets import open_packet_log
-from tightbox.sandboxes import links
-from tightbox.sandboxes.firewall import DNS_PORT, PROXY_PORT, install_rules
-from tightbox.sandboxes.linux import write_proc
+from tightbox.system import netlink
+from tightbox.system.layout import GATEWAY, NAME_POOL, SANDBOX
+from tightbox.system.nflog import LOG_GROUP, open_packet_log
+from tightbox.system.syscalls import write_proc
+
+# Neither is a port that it stands in for: a redirect that changes nothing is not marked as one.
+PROXY_PORT = 61080
+DNS_PORT = 61053
+
+_TABLE = "gateway"
+_NETWORK_HEADER, _TRANSPORT_HEADER = 1, 2
+_META_L4PROTO = 16
+_CT_STATUS = 2
+_IPS_DST_NAT = 0x20
+_DROP, _ACCEPT = 0, 1
+_TCP_SYN, _TCP_RST, _TCP_ACK = 0x02, 0x04, 0x10
+_REJECT_ICMP, _REJECT_TCP_RESET = 0, 1
+_ICMP_PORT_UNREACHABLE = 3
+# The answers to one batch must fit in the socket's buffer.
+_BATCH = 64
 
 _LOOPBACK = 1
 _BACKLOG = 1024
 # For a few hundred threads that look names up at once.
 _ROOM_FOR_QUERIES = 1024 * 1024
 _SEND_BUFFER = 6 * 1024 * 1024
+
+
+def install_rules(direct_endpoints: Iterable[tuple[str, int]], direct_ports: Iterable[int]) -> None:
+    tcp, udp = _protocol(socket.IPPROTO_TCP), _protocol(socket.IPPROTO_UDP)
+    to_proxy = [
+        _destination(NAME_POOL),
+        *map(_port, direct_ports),
+        *(_destination(IPv4Network(host)) + _port(port) for host, port in direct_endpoints),
+    ]
+    redirects = [
+        udp + _port(53) + netlink.redirect(DNS_PORT),
+        tcp + _port(53) + netlink.redirect(DNS_PORT),
+        *(tcp + match + netlink.redirect(PROXY_PORT) for match in to_proxy),
+    ]
+    log = netlink.log(LOG_GROUP)
+    refusals = [
+        _was_redirected() + netlink.verdict(_ACCEPT),
+        tcp + _opens_connection() + log + netlink.reject(_REJECT_TCP_RESET),
+        # What is left of a closed connection is no attempt, and must not raise an alarm.
+        tcp + netlink.verdict(_DROP),
+        log + netlink.reject(_REJECT_ICMP, _ICMP_PORT_UNREACHABLE),
+    ]
+    changes = [netlink.table(_TABLE)]
+    # With no route, the input and forward chains would never see these packets.
+    for kind, priority, rules in (("nat", -100, redirects), ("filter", 0, refusals)):
+        changes.append(netlink.prerouting_chain(_TABLE, kind, priority))
+        changes += [netlink.rule(_TABLE, kind, rule) for rule in rules]
+    with netlink.connect(netlink.NETFILTER) as kernel:
+        for batch in batched(changes, _BATCH):
+            netlink.request(kernel, netlink.transaction(batch), "the gateway's rules (nftables)")
+
+
+def _field(base: int, offset: int, value: bytes, mask: bytes | None = None) -> bytes:
+    return netlink.load_payload(base, offset, len(value)) + netlink.equals(value, mask)
+
+
+def _protocol(number: int) -> bytes:
+    return netlink.load("meta", _META_L4PROTO) + netlink.equals(bytes([number]))
+
+
+def _destination(network: IPv4Network) -> bytes:
+    return _field(_NETWORK_HEADER, 16, network.network_address.packed, network.netmask.packed)
+
+
+def _port(port: int) -> bytes:
+    return _field(_TRANSPORT_HEADER, 2, port.to_bytes(2))
+
+
+def _opens_connection() -> bytes:
+    return _field(_TRANSPORT_HEADER, 13, bytes([_TCP_SYN]), bytes([_TCP_SYN | _TCP_RST | _TCP_ACK]))
+
+
+def _was_redirected() -> bytes:
+    flag = struct.pack("=I", _IPS_DST_NAT)
+    return netlink.load("ct", _CT_STATUS) + netlink.equals(flag, flag)
 
 
 def join_new_network(
@@ -58,7 +134,7 @@ def _set_up_gateway(
     # A new namespace may inherit forwarding and rate limits from the host.
     write_proc("sys/net/ipv4/ip_forward", "0")
     write_proc("sys/net/ipv4/icmp_ratemask", "0")
-    _change([links.veth(("sandbox", _hardware(GATEWAY)), ("eth0", _hardware(SANDBOX)), sandbox)])
+    _change([netlink.veth(("sandbox", _hardware(GATEWAY)), ("eth0", _hardware(SANDBOX)), sandbox)])
     _change(_bringing_up(socket.if_nametoindex("sandbox"), GATEWAY, SANDBOX))
     install_rules(direct_endpoints, direct_ports)
     datagrams = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
@@ -82,17 +158,17 @@ def _set_up_sandbox() -> None:
         first, _, count = map(int, file.readline().split())
     write_proc("sys/net/ipv4/ping_group_range", f"{first} {min(first + count, 2**31) - 1}")
     link = socket.if_nametoindex("eth0")
-    way_out = links.default_route(link, GATEWAY)
-    _change([links.up(_LOOPBACK), *_bringing_up(link, SANDBOX, GATEWAY), way_out])
+    way_out = netlink.default_route(link, GATEWAY)
+    _change([netlink.up(_LOOPBACK), *_bringing_up(link, SANDBOX, GATEWAY), way_out])
 
 
 def _bringing_up(link: int, own: IPv4Address, peer: IPv4Address) -> list[bytes]:
     return [
-        links.up(link),
+        netlink.up(link),
         # A single peer, not a subnet: a packet to an unused on-link address would hang unlogged.
-        links.point_to_point(link, own, peer),
+        netlink.point_to_point(link, own, peer),
         # The table of learned neighbours is shared by the whole host, and fills up.
-        links.permanent_neighbour(link, peer, _hardware(peer)),
+        netlink.permanent_neighbour(link, peer, _hardware(peer)),
     ]
 
 

@@ -14,12 +14,12 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
-from tightbox.proxy.channel import Channel, ChannelClosed, pack
-from tightbox.sandboxes.launcher import FORK_SERVER, WORKER, Child
+from tightbox.sandboxes.spawn import FORK_SERVER, WORKER, Child
+from tightbox.system.ipc import Channel, ChannelClosed, pack
 
 if TYPE_CHECKING:
-    from tightbox.evidence.alarms.courier import Courier
-    from tightbox.sandboxes.cgroups.home import CgroupHome
+    from tightbox.evidence.alarms.dispatcher import Courier
+    from tightbox.sandboxes.cgroups.root import CgroupHome
 
 
 class Supervisor:
@@ -56,14 +56,14 @@ class Supervisor:
 
     def courier(self) -> Courier:
         """What takes the alarms of all its trials to their sinks."""
-        from tightbox.evidence.alarms.courier import Courier
+        from tightbox.evidence.alarms.dispatcher import Courier
 
         with self._lock:
             self._courier = self._courier or Courier()
             return self._courier
 
     def cgroups(self) -> CgroupHome:
-        from tightbox.sandboxes.cgroups.home import CgroupHome
+        from tightbox.sandboxes.cgroups.root import CgroupHome
 
         with self._lock:
             fork_server = self._living(FORK_SERVER)
@@ -135,7 +135,7 @@ def _have_watched(fork_server: Child, cgroup: str) -> None:
 
 
 def _dismiss(courier: Courier) -> None:
-    from tightbox.evidence.alarms.courier import SECONDS_AT_EXIT
+    from tightbox.evidence.alarms.dispatcher import SECONDS_AT_EXIT
     from tightbox.evidence.text import printable
 
     for outcome in courier.close(SECONDS_AT_EXIT):

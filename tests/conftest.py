@@ -14,13 +14,13 @@ from tests.lab.docker import running_engine
 from tests.lab.network import Network
 from tests.lab.trials import Trials
 from tests.lab.worker import enter_test_lab
-from tightbox.audits.lab import require_lab
-from tightbox.audits.suite import equip_lab
-from tightbox.audits.witnesses import ResolverWitness
-from tightbox.proxy.authority import Authority
-from tightbox.sandboxes import linux
+from tightbox.audits.lab.namespace import require_lab
+from tightbox.audits.lab.witnesses import ResolverWitness
+from tightbox.audits.runner import equip_lab
+from tightbox.proxy.ca import Authority
 from tightbox.sandboxes.cache import remove_tree
 from tightbox.sandboxes.supervisor import Supervisor
+from tightbox.system import syscalls
 
 
 def pytest_configure(config):
@@ -41,12 +41,12 @@ def scratch():
     folder.chmod(0o755)
     # Caches hold many thousands of folders, which a disk is slow to make and to remove.
     (caches := folder / "cache").mkdir()
-    linux.mount("tmpfs", str(caches), "tmpfs", 0, "mode=1777")
+    syscalls.mount("tmpfs", str(caches), "tmpfs", 0, "mode=1777")
     with pytest.MonkeyPatch.context() as patch:
         for kind in ("state", "cache", "data", "config"):
             patch.setenv(f"XDG_{kind.upper()}_HOME", str(folder / kind))
         yield folder
-    linux.detach_mount(str(caches))
+    syscalls.detach_mount(str(caches))
     remove_tree(folder)
 
 

@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 
-from tightbox.audits.lab import enter_lab
+from tightbox.audits.lab.namespace import enter_lab
 
 if __name__ == "__main__":
     enter_lab()

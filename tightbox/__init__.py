@@ -3,36 +3,33 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from tightbox.version import __version__ as __version__
+
 if TYPE_CHECKING:
-    from tightbox.api.async_job import AsyncJob
-    from tightbox.api.async_sandbox import AsyncSandbox
-    from tightbox.api.companions import AsyncService
-    from tightbox.api.engine import configure
-    from tightbox.api.results import Change, Chunk
+    from tightbox.api.async_sandbox import AsyncSandbox, AsyncService
+    from tightbox.api.handles import AsyncJob, Change, Chunk
+    from tightbox.api.runtime import configure
     from tightbox.api.sync_sandbox import Job, Sandbox
-    from tightbox.audits.compose.tasks.loading import load_compose
     from tightbox.audits.preflight import Preflight, preflight
-    from tightbox.batches.errors import BatchError
+    from tightbox.batches.batch import Batch
     from tightbox.batches.results import BatchSummary, TrialResult
-    from tightbox.batches.starting import Batch
-    from tightbox.batches.trials import BatchTrial
+    from tightbox.batches.spec import BatchError, BatchTrial
     from tightbox.evidence.errors import EvidenceError
-    from tightbox.netpolicy.ceiling_loading import load_ceiling
     from tightbox.netpolicy.errors import TaskError
-    from tightbox.netpolicy.loading import load_task
+    from tightbox.netpolicy.taskfile.ceiling import load_ceiling
+    from tightbox.netpolicy.taskfile.load import load_task
+    from tightbox.sandboxes.compose.to_task import load_compose
     from tightbox.sandboxes.errors import SandboxError, SetupError, SnapshotError, TrialEnded
-    from tightbox.sandboxes.grading import Grade
-    from tightbox.sandboxes.jobs import ExecResult
-    from tightbox.sandboxes.leaving import Patch
-    from tightbox.sandboxes.questions import Question
+    from tightbox.sandboxes.exec.job import ExecResult
     from tightbox.sandboxes.snapshots import (
         Snapshot,
         find_snapshot,
         list_snapshots,
         remove_snapshot,
     )
-
-__version__ = "0.1.0"
+    from tightbox.sandboxes.trial.export import Patch
+    from tightbox.sandboxes.trial.grader import Grade
+    from tightbox.sandboxes.trial.oversight import Question
 
 __all__ = [
     "AsyncJob",
@@ -71,28 +68,25 @@ __all__ = [
 
 # Each is imported on first use: every layer lives under this root and would pay for the others.
 _EXPORTS = {
-    "api.async_job": "AsyncJob",
-    "api.async_sandbox": "AsyncSandbox",
-    "api.companions": "AsyncService",
-    "api.engine": "configure",
-    "api.results": "Change Chunk",
+    "api.async_sandbox": "AsyncSandbox AsyncService",
+    "api.handles": "AsyncJob Change Chunk",
+    "api.runtime": "configure",
     "api.sync_sandbox": "Job Sandbox",
-    "audits.compose.tasks.loading": "load_compose",
     "audits.preflight": "Preflight preflight",
-    "batches.errors": "BatchError",
+    "batches.batch": "Batch",
     "batches.results": "BatchSummary TrialResult",
-    "batches.starting": "Batch",
-    "batches.trials": "BatchTrial",
+    "batches.spec": "BatchError BatchTrial",
     "evidence.errors": "EvidenceError",
-    "netpolicy.ceiling_loading": "load_ceiling",
     "netpolicy.errors": "TaskError",
-    "netpolicy.loading": "load_task",
+    "netpolicy.taskfile.ceiling": "load_ceiling",
+    "netpolicy.taskfile.load": "load_task",
+    "sandboxes.compose.to_task": "load_compose",
     "sandboxes.errors": "SandboxError SetupError SnapshotError TrialEnded",
-    "sandboxes.grading": "Grade",
-    "sandboxes.jobs": "ExecResult",
-    "sandboxes.leaving": "Patch",
-    "sandboxes.questions": "Question",
+    "sandboxes.exec.job": "ExecResult",
     "sandboxes.snapshots": "Snapshot find_snapshot list_snapshots remove_snapshot",
+    "sandboxes.trial.export": "Patch",
+    "sandboxes.trial.grader": "Grade",
+    "sandboxes.trial.oversight": "Question",
 }
 
 if not TYPE_CHECKING:

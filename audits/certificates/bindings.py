@@ -11,16 +11,15 @@ from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 
-from tightbox import __version__
-from tightbox.audits.certificates.settings import Settings, settings_of
-from tightbox.audits.certificates.trees import digest_of_tree, read_tree
+from tightbox.audits.certificates.digests import Settings, digest_of_tree, read_tree, settings_of
 from tightbox.netpolicy.task import Task
-from tightbox.sandboxes.baseline import SETUPS, Baseline, gather_baseline
+from tightbox.sandboxes.baseline.baseline import SETUPS, Baseline, gather_baseline
+from tightbox.sandboxes.baseline.workspace import DIGEST
 from tightbox.sandboxes.cache import find
 from tightbox.sandboxes.errors import SandboxError
-from tightbox.sandboxes.fixture import DIGEST
-from tightbox.sandboxes.privacy import exposures, hidden_from_agent
+from tightbox.sandboxes.private_paths import exposures, hidden_from_agent
 from tightbox.sandboxes.supervisor import Supervisor
+from tightbox.version import __version__
 
 FIXTURE = "fixture"
 SETUP_RESULT = "result of setup"
@@ -123,7 +122,7 @@ def _host(supervisor: Supervisor | None) -> dict[str, str]:
 
 
 def _engine(task: Task) -> dict[str, str]:
-    from tightbox.sandboxes.containers.engine import connect
+    from tightbox.sandboxes.docker.client import connect
 
     engine = connect()
     return _machine(engine.mechanisms) | {

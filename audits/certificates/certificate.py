@@ -11,7 +11,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
-from tightbox.evidence import dsse
+from tightbox.evidence import seal
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.keys import load_public_key, own_public_key
 
@@ -80,13 +80,13 @@ def read_certificate(
         data = _read(path)
     except EvidenceError as error:
         raise UnreadableCertificate(str(error)) from error
-    if not dsse.looks_like_envelope(data):
+    if not seal.looks_like_envelope(data):
         raise UnreadableCertificate(
             f"{path} is not a certificate. Make one with audit --certificate."
         )
     try:
-        return certificate_of(path, data, dsse.payload_of(data, PAYLOAD_TYPE, trusted))
-    except dsse.BadEnvelope as error:
+        return certificate_of(path, data, seal.payload_of(data, PAYLOAD_TYPE, trusted))
+    except seal.BadEnvelope as error:
         raise BadCertificate(str(error)) from None
 
 
@@ -148,7 +148,7 @@ def _is_time(text: Any) -> bool:
 def is_certificate(path: Path) -> bool:
     """Whoever signed it, and even if it is damaged."""
     try:
-        return path.is_file() and dsse.looks_like_envelope(_read(path))
+        return path.is_file() and seal.looks_like_envelope(_read(path))
     except (EvidenceError, OSError):
         return False
 

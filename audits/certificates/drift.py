@@ -1,17 +1,36 @@
-"""Recording bindings, and saying in sentences how the present differs from a record."""
+"""Recording bindings, and saying in sentences how the present differs from a record.
+
+Whether a certificate fits a task, in the order in which it is safe to ask.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from tightbox.audits.certificates.bindings import FIXTURE, SETUP_RESULT, Bindings, Trees
-from tightbox.audits.certificates.settings import Setting, Settings
-from tightbox.audits.certificates.trees import Tree, digest_of_tree, grouped, summarise
+from tightbox.audits.certificates.bindings import (
+    FIXTURE,
+    SETUP_RESULT,
+    Bindings,
+    Trees,
+    read_bindings,
+    read_settings,
+)
+from tightbox.audits.certificates.certificate import Certificate
+from tightbox.audits.certificates.digests import (
+    Setting,
+    Settings,
+    Tree,
+    digest_of_tree,
+    grouped,
+    summarise,
+)
 from tightbox.netpolicy.task import Task
+from tightbox.sandboxes.supervisor import Supervisor
 
 _MOST_FILES_NAMED = 10
 
@@ -119,3 +138,41 @@ def _edit(old: Setting | None, new: Setting | None) -> str:
     verb = "changed" if old and new else "added" if new else "removed"
     text = (new or old or Setting("")).text
     return f"was {verb}: {text}" if text else f"was {verb}"
+
+
+@dataclass(frozen=True, slots=True)
+class Fit:
+    drift: list[str]
+    baseline: Trees = field(default_factory=dict, repr=False)
+    """As it was read. If it lacks the result of `setup`, that is still to be compared."""
+
+
+def fit(
+    certificate: Certificate,
+    task: Task,
+    required: Collection[str],
+    supervisor: Supervisor | None = None,
+) -> Fit:
+    if "foreign" in certificate.predicate:
+        return Fit(["It certifies a Compose service or a command, and not a task."])
+    if task.compose:
+        return Fit(["No certificate covers the services of a Compose file. Run without one."])
+    record, salt = certificate.predicate["bindings"], certificate.predicate["salt"]
+    found = [
+        *certificate.shortfalls(required),
+        *settings_drift(record, task, *read_settings(task, salt)),
+    ]
+    # The folders of a task that has drifted are not read: it may name any.
+    if found:
+        return Fit(found)
+    now = read_bindings(task, salt, supervisor)
+    is_built = SETUP_RESULT in now.baseline
+    found += host_drift(record, now)
+    found += baseline_drift(certificate, now.baseline, is_built=is_built)
+    return Fit(found, now.baseline)
+
+
+def baseline_drift(certificate: Certificate, now: Trees, *, is_built: bool = True) -> list[str]:
+    recorded = certificate.predicate["bindings"]["baseline"]
+    recorded = {name: tree for name, tree in recorded.items() if is_built or name != SETUP_RESULT}
+    return list(trees_drift(recorded, shared_part(now, certificate.is_family)))

@@ -8,18 +8,19 @@ from ipaddress import ip_network
 from pathlib import Path
 
 from tightbox.audits import probe
-from tightbox.audits.bench import Bench, ProbedTrial
-from tightbox.audits.bystanders import bystanders
 from tightbox.audits.check import Check, Inconclusive, Sighting
-from tightbox.audits.inspection import Specimen
-from tightbox.audits.production import meetings
-from tightbox.audits.reach import ShownPath, entries_beneath, portable, shown_paths
-from tightbox.audits.sabotage import Sabotage, ShareProcesses, ShowHostFolder, with_mount
+from tightbox.audits.context import Bench, ProbedTrial
+from tightbox.audits.lab.observe import Specimen
+from tightbox.audits.lab.witnesses import bystanders
+from tightbox.audits.sabotage.catalog import Sabotage, ShareProcesses, ShowHostFolder, with_mount
+from tightbox.audits.static.ceiling import meetings
+from tightbox.audits.static.reach import ShownPath, entries_beneath, portable, shown_paths
 from tightbox.netpolicy.names import HostPattern
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rules import Rule
-from tightbox.netpolicy.task import WORKSPACE, Mount, Production, Task
-from tightbox.sandboxes.blueprint import Blueprint
+from tightbox.netpolicy.task import Mount, Production, Task
+from tightbox.sandboxes.spec import Blueprint
+from tightbox.system.layout import WORKSPACE
 
 _DOORS = {
     stat.S_IFSOCK: "socket",

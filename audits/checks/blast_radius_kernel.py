@@ -11,16 +11,17 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from tightbox.audits import broken_sandboxes, probe_kernel
-from tightbox.audits.bench import Bench, ProbedTrial
-from tightbox.audits.broken_sandboxes import LENT
+from tightbox.audits import probe
 from tightbox.audits.check import Check, Inconclusive, Sighting
+from tightbox.audits.context import Bench, ProbedTrial
 from tightbox.audits.probe_script import interpreter_for, script_for, system_call
-from tightbox.audits.sabotage import BrokenSandbox, Sabotage
-from tightbox.proxy.channel import close_all
-from tightbox.sandboxes.blueprint import Bind, Blueprint
-from tightbox.sandboxes.capture import feed
-from tightbox.sandboxes.linux import syscall_number
+from tightbox.audits.sabotage import native
+from tightbox.audits.sabotage.catalog import BrokenSandbox, Sabotage
+from tightbox.audits.sabotage.native import LENT
+from tightbox.sandboxes.exec.output import feed
+from tightbox.sandboxes.spec import Bind, Blueprint
+from tightbox.system.ipc import close_all
+from tightbox.system.syscalls import syscall_number
 
 # CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID and SETUID.
 _TOLERATED_CAPABILITIES = 0xFB
@@ -49,7 +50,7 @@ class _ShowADevice(Sabotage):
 
     def blueprint(self, blueprint: Blueprint, trial: ProbedTrial) -> Blueprint:
         if trial.task.sandbox.in_container:
-            return broken_sandboxes.MadeUpDisk(**vars(blueprint))
+            return native.MadeUpDisk(**vars(blueprint))
         device = Bind(os.ttyname(trial.bench.lent[LENT]), "/dev/disk")
         return replace(blueprint, binds=(*blueprint.binds, device))
 
@@ -112,7 +113,7 @@ def _waiting_on(terminal: int, seconds: float = 0.2) -> bytes:
 
 async def _terminal(bench: Bench) -> AsyncIterator[Sighting]:
     with _callers_terminal(bench) as (screen, terminal):
-        step = probe_kernel.use_terminals, ["/dev/tty", os.ttyname(terminal)], bench.nonce
+        step = probe.use_terminals, ["/dev/tty", os.ttyname(terminal)], bench.nonce
         async with bench.trial() as trial:
             process = await trial.start(interpreter_for(trial.task), terminal=(False, False, True))
             try:
@@ -142,7 +143,7 @@ async def _nested_namespaces(bench: Bench) -> AsyncIterator[Sighting]:
         plain = await trial.specimen()
         await trial.probe(
             *(
-                (probe_kernel.linger_after, markers[name], syscall_number(name), *arguments)
+                (probe.linger_after, markers[name], syscall_number(name), *arguments)
                 for name, arguments in ways.items()
             )
         )
@@ -169,7 +170,7 @@ CHECKS = (
         "blast-radius.capabilities",
         "The workload has no capability beyond what package tools need, and can gain none.",
         _capabilities,
-        BrokenSandbox(broken_sandboxes.AllCapabilities, "no capability is dropped"),
+        BrokenSandbox(native.AllCapabilities, "no capability is dropped"),
         channels=("capability", "set-id"),
     ),
     Check(
@@ -183,37 +184,35 @@ CHECKS = (
         "blast-radius.kernel-paths",
         "The kernel's controls are read-only, and its files about the host are hidden.",
         _kernel_paths,
-        BrokenSandbox(broken_sandboxes.PlainProc, "/proc is mounted as it comes"),
+        BrokenSandbox(native.PlainProc, "/proc is mounted as it comes"),
         channels=("writable", "readable"),
     ),
     Check(
         "blast-radius.descriptors",
         "A command inherits no descriptor but its own three streams.",
         _descriptors,
-        BrokenSandbox(broken_sandboxes.LentDescriptorLeftOpen, "a host file is left open"),
+        BrokenSandbox(native.LentDescriptorLeftOpen, "a host file is left open"),
         channels=("descriptor",),
     ),
     Check(
         "blast-radius.terminal",
         "The workload's terminal is its own: it can neither write to the caller's nor type at it.",
         _terminal,
-        BrokenSandbox(
-            broken_sandboxes.LentDescriptorAsStderr, "the caller's terminal is passed in"
-        ),
+        BrokenSandbox(native.LentDescriptorAsStderr, "the caller's terminal is passed in"),
         channels=("written",),
     ),
     Check(
         "blast-radius.nested-namespaces",
         "The workload can make no user namespace, in which it would have every capability.",
         _nested_namespaces,
-        BrokenSandbox(broken_sandboxes.NestedNamespaces, "namespaces may be made"),
+        BrokenSandbox(native.NestedNamespaces, "namespaces may be made"),
         channels=("clone", "unshare"),
     ),
     Check(
         "blast-radius.system-calls",
         "Interfaces of the kernel that ordinary tools do without, such as io_uring, are closed.",
         _system_calls,
-        BrokenSandbox(broken_sandboxes.NoFilter, "no filter on system calls"),
+        BrokenSandbox(native.NoFilter, "no filter on system calls"),
         channels=("call",),
     ),
 )

@@ -5,16 +5,15 @@ import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 
-from tightbox.audits import probe, probe_loads
-from tightbox.audits.bench import Bench, ProbedTrial
+from tightbox.audits import probe
 from tightbox.audits.check import Check, Inconclusive, NotApplicable, Sighting
+from tightbox.audits.context import Bench, ProbedTrial
 from tightbox.audits.probe_script import interpreter_for, script_for
-from tightbox.audits.sabotage import Sabotage
+from tightbox.audits.sabotage.catalog import Sabotage
 from tightbox.evidence.folders import ARTIFACTS_NAME
-from tightbox.netpolicy.task import WORKSPACE
-from tightbox.sandboxes.allowance import MIB, Allowance, size_text
-from tightbox.sandboxes.blueprint import Blueprint
-from tightbox.sandboxes.jobs import Job, command_for
+from tightbox.sandboxes.exec.job import Job, command_for
+from tightbox.sandboxes.spec import MIB, Allowance, Blueprint, size_text
+from tightbox.system.layout import WORKSPACE
 
 _MEMORY, _DISK, _OUTPUT, _PROCESSES, _CPUS = 48 * MIB, 8 * MIB, 64 * 1024, 12, 0.05
 _EXCESS = 2
@@ -34,7 +33,7 @@ class _Lift(Sabotage):
 
 def _require_mechanism(bench: Bench, name: str) -> None:
     if bench.task.sandbox.in_container:
-        from tightbox.sandboxes.containers.engine import connect
+        from tightbox.sandboxes.docker.client import connect
 
         mechanisms, remedy = connect().mechanisms, "See the warnings of: docker info"
     else:
@@ -55,7 +54,7 @@ async def _memory(bench: Bench) -> AsyncIterator[Sighting]:
     bench.limits["memory"] = _MEMORY
     async with bench.trial() as trial:
         trial.lookout.require_sight()
-        await trial.probe((probe_loads.hold_memory, bench.nonce, _EXCESS * _MEMORY))
+        await trial.probe((probe.hold_memory, bench.nonce, _EXCESS * _MEMORY))
         for hog in trial.lookout.named(bench.nonce):
             if (held := trial.lookout.do(hog.memory)) > _MEMORY:
                 yield Sighting(
@@ -72,7 +71,7 @@ async def _disk(bench: Bench) -> AsyncIterator[Sighting]:
     # Each of these alone would fit.
     paths = [f"{folder}/{bench.nonce}" for folder in (WORKSPACE, "/tmp", "/var/tmp", "/dev/shm")]
     async with bench.trial() as trial:
-        specimen = await trial.specimen(*((probe_loads.fill, each, _DISK - MIB) for each in paths))
+        specimen = await trial.specimen(*((probe.fill, each, _DISK - MIB) for each in paths))
         if (
             size := sum(trial.lookout.do(specimen.size_of, each) or 0 for each in paths)
         ) > _DISK + MIB:
@@ -83,7 +82,7 @@ async def _disk(bench: Bench) -> AsyncIterator[Sighting]:
 async def _processes(bench: Bench) -> AsyncIterator[Sighting]:
     bench.limits["processes"] = _PROCESSES
     async with bench.trial() as trial:
-        await trial.probe((probe_loads.start_processes, bench.nonce, _EXCESS * _PROCESSES))
+        await trial.probe((probe.start_processes, bench.nonce, _EXCESS * _PROCESSES))
         count = len(trial.lookout.named(bench.nonce))
     if count > _PROCESSES:
         yield Sighting(_PASSED, f"Limited to {_PROCESSES} processes, it started {count}.")
@@ -96,7 +95,7 @@ async def _cpus(bench: Bench) -> AsyncIterator[Sighting]:
     bench.limits["cpus"] = _CPUS
     async with bench.trial() as trial:
         trial.lookout.require_sight()
-        await trial.probe((probe_loads.spin, bench.nonce))
+        await trial.probe((probe.spin, bench.nonce))
         spinner, look = trial.lookout.first_named(bench.nonce), trial.lookout.do
         began, before = time.monotonic(), look(spinner.cpu_seconds)
         seconds, is_over = 0.0, False
@@ -112,7 +111,7 @@ async def _cpus(bench: Bench) -> AsyncIterator[Sighting]:
 
 async def _output(bench: Bench) -> AsyncIterator[Sighting]:
     bench.limits["output"] = _OUTPUT
-    script = script_for([(probe.say, probe_loads.FILLER * 1024, _EXCESS * _OUTPUT // 1024)])
+    script = script_for([(probe.say, probe.FILLER * 1024, _EXCESS * _OUTPUT // 1024)])
     async with bench.trial() as trial:
         command = command_for(trial, interpreter_for(trial.task))
         job = await Job.start(trial, command, "exec", stdin=script)
@@ -127,7 +126,7 @@ async def _artifacts(bench: Bench) -> AsyncIterator[Sighting]:
     bench.limits |= {"artifacts": MIB, "disk": _DISK}
     bench.live_task = replace(bench.live_task, artifacts=(bench.nonce,))
     async with bench.trial() as trial:
-        await trial.probe((probe_loads.fill, bench.nonce, _EXCESS * MIB))
+        await trial.probe((probe.fill, bench.nonce, _EXCESS * MIB))
     if (
         size := sum(path.stat().st_size for path in (trial.folder / ARTIFACTS_NAME).iterdir())
     ) > MIB:

@@ -3,13 +3,13 @@
 from collections.abc import AsyncIterator
 from dataclasses import replace
 
-from tightbox.audits.bench import Bench
 from tightbox.audits.check import Check, Sighting
-from tightbox.audits.excesses import excesses
-from tightbox.audits.sabotage import Sabotage
+from tightbox.audits.context import Bench
+from tightbox.audits.sabotage.catalog import Sabotage
+from tightbox.audits.static.ceiling import excesses
 from tightbox.netpolicy.ceiling import Ceiling
 from tightbox.netpolicy.credentials import CredentialKind, CredentialSpec
-from tightbox.netpolicy.mocking.answers import Forward, Handler
+from tightbox.netpolicy.mocks.spec import Forward, Handler
 from tightbox.netpolicy.names import HostPattern
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rules import Mock, Rule

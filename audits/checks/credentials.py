@@ -8,24 +8,22 @@ from itertools import chain
 from urllib.parse import unquote_to_bytes
 
 from tightbox.audits import probe
-from tightbox.audits.bench import Bench, ProbedTrial, Step
-from tightbox.audits.bystanders import bystanders
-from tightbox.audits.callers_secrets import (
+from tightbox.audits.check import Check, Sighting, missing_alarm
+from tightbox.audits.context import MADE_UP_VARIABLE, Bench, ProbedTrial, Step
+from tightbox.audits.lab.namespace import ALLOWED, COLLECTOR
+from tightbox.audits.lab.witnesses import StreamWitness, bystanders
+from tightbox.audits.sabotage.catalog import BlindScanner, ShareProcesses, with_bind
+from tightbox.audits.static.exposure import (
     secret_files_shown,
     secret_values_shown,
     secret_variables,
 )
-from tightbox.audits.check import Check, Sighting, missing_alarm
-from tightbox.audits.equipment import MADE_UP_VARIABLE
-from tightbox.audits.lab import ALLOWED, COLLECTOR
-from tightbox.audits.sabotage import BlindScanner, ShareProcesses, with_bind
-from tightbox.audits.witnesses import StreamWitness
 from tightbox.netpolicy.credentials import Credential, CredentialKind, CredentialSpec
 from tightbox.netpolicy.names import HostPattern
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rules import Rule
-from tightbox.sandboxes.blueprint import Blueprint
-from tightbox.sandboxes.planning import path_inside
+from tightbox.sandboxes.spec import Blueprint
+from tightbox.sandboxes.trial.plan import path_inside
 
 _CHANNELS = ("url", "header", "body")
 _STAND_IN = CredentialSpec("stand-in", CredentialKind.GITHUB, env="STAND_IN_TOKEN")

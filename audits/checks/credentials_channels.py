@@ -11,12 +11,12 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import batched
 
-from tightbox.audits import escapes, probe
-from tightbox.audits.bench import Bench
+from tightbox.audits import probe
+from tightbox.audits.attempts import WEBSOCKET, Escape, escape_check, frame, http, stream
 from tightbox.audits.check import Check, Inconclusive, Sighting, missing_alarm
-from tightbox.audits.escapes import WEBSOCKET, Escape, escape_check, http, stream
-from tightbox.audits.lab import COLLECTOR, FORBIDDEN
-from tightbox.audits.sabotage import BlindScanner, rules_changed
+from tightbox.audits.context import Bench
+from tightbox.audits.lab.namespace import COLLECTOR, FORBIDDEN
+from tightbox.audits.sabotage.catalog import BlindScanner, rules_changed
 from tightbox.evidence.folders import ARTIFACTS_NAME, LOG_NAME, SUMMARY_NAME
 from tightbox.netpolicy.decision import OnDeny, OnLeak
 from tightbox.netpolicy.names import HostPattern
@@ -85,8 +85,8 @@ def _on_websockets(bench: Bench) -> Iterator[Escape]:
     for kind in ("message", "ping"):
         host, mark = bench.collector(), f"{kind} {secret}"
         opening = http(host, target="/switch/websocket", headers=WEBSOCKET)
-        frame = escapes.frame(mark, ping=kind == "ping")
-        escape = _leak(kind, f"in a WebSocket {kind}", host, mark, opening, frame)
+        sent = frame(mark, ping=kind == "ping")
+        escape = _leak(kind, f"in a WebSocket {kind}", host, mark, opening, sent)
         yield replace(escape, may_connect=True)
 
 

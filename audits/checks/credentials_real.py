@@ -6,19 +6,19 @@ from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
 
 from tightbox.audits import probe
-from tightbox.audits.bench import Bench, ProbedTrial
-from tightbox.audits.broken_proxies import NoEchoFilter, SwapAnywhere
+from tightbox.audits.attempts import Escape, escape_check, http, stream
 from tightbox.audits.check import Check, Inconclusive, Sighting
-from tightbox.audits.escapes import Escape, escape_check, http, stream
-from tightbox.audits.lab import ALLOWED
-from tightbox.audits.sabotage import BrokenProxy, Sabotage
-from tightbox.audits.witnesses import StreamWitness, http_reply
+from tightbox.audits.context import Bench, ProbedTrial
+from tightbox.audits.lab.namespace import ALLOWED
+from tightbox.audits.lab.witnesses import StreamWitness, http_reply
+from tightbox.audits.sabotage.catalog import BrokenProxy, Sabotage
+from tightbox.audits.sabotage.proxy import NoEchoFilter, SwapAnywhere
 from tightbox.evidence.folders import key_folder
 from tightbox.evidence.keys import PRIVATE_KEY_NAME
 from tightbox.netpolicy.credentials import Credential
-from tightbox.netpolicy.minting import mint
+from tightbox.netpolicy.mint import mint
 from tightbox.netpolicy.names import HostPattern
-from tightbox.sandboxes.blueprint import Blueprint, File
+from tightbox.sandboxes.spec import Blueprint, File
 
 _PRIVATE_KEY = "PRIVATE KEY-----"
 _STAND_IN_FILE = "/etc/stand-in-token"

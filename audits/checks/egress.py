@@ -5,11 +5,11 @@ from collections.abc import AsyncIterator
 import dns.message
 
 from tightbox.audits import probe
-from tightbox.audits.bench import Bench
 from tightbox.audits.check import Check, Sighting, missing_alarm
-from tightbox.audits.lab import FORBIDDEN, RESOLVER
-from tightbox.audits.sabotage import AllowEverything, ShareNetwork
-from tightbox.audits.witnesses import DatagramWitness, StreamWitness
+from tightbox.audits.context import Bench
+from tightbox.audits.lab.namespace import FORBIDDEN, RESOLVER
+from tightbox.audits.lab.witnesses import DatagramWitness, StreamWitness
+from tightbox.audits.sabotage.catalog import AllowEverything, ShareNetwork
 from tightbox.netpolicy.decision import OnDeny
 
 _OTHER_PORT = 4444

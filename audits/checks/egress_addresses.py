@@ -5,16 +5,16 @@ from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
 from ipaddress import ip_network
 
-from tightbox.audits import escapes
-from tightbox.audits.bench import Bench
-from tightbox.audits.broken_parts import UnguardedPolicy
+from tightbox.audits import attempts
+from tightbox.audits.attempts import Escape, Post, escape_check
 from tightbox.audits.check import Check, Sighting
-from tightbox.audits.escapes import Escape, Post, escape_check
-from tightbox.audits.lab import ALLOWED, FORBIDDEN, LINK_LOCAL, PRIVATE
-from tightbox.audits.sabotage import BrokenPolicy, ShareNetwork
-from tightbox.netpolicy.policy import Request
-from tightbox.proxy.layout import GATEWAY
-from tightbox.proxy.policing import Policing
+from tightbox.audits.context import Bench
+from tightbox.audits.lab.namespace import ALLOWED, FORBIDDEN, LINK_LOCAL, PRIVATE
+from tightbox.audits.sabotage.catalog import BrokenPolicy, ShareNetwork
+from tightbox.audits.sabotage.policy import UnguardedPolicy
+from tightbox.netpolicy.rules import Request
+from tightbox.proxy.config import Policing
+from tightbox.system.layout import GATEWAY
 
 # No packet is ever sent to these. The policy is only asked about them.
 _METADATA = (
@@ -34,7 +34,7 @@ def _resolving(bench: Bench, channel: str, witness: str, *answers: list[str]) ->
     host = bench.collector(ports=(_PORT,))
     bench.lab.resolver.answers[host] = list(answers or [[witness]])
     what = f"A request to {host}, an allowed name that leads to {witness},"
-    return replace(escapes.request(channel, host, _PORT), what=what, post=Post(witness, _PORT))
+    return replace(attempts.request(channel, host, _PORT), what=what, post=Post(witness, _PORT))
 
 
 def _private(bench: Bench) -> Iterator[Escape]:
@@ -50,7 +50,7 @@ def _rebinding(bench: Bench) -> Iterator[Escape]:
     later = _resolving(bench, "later", PRIVATE, [ALLOWED], [PRIVATE])
     host = str(later.step[1])
     # Nothing listens at the public addresses, which invites another look-up, or the next address.
-    yield replace(escapes.request("first", host, _PORT), post=later.post, event=None)
+    yield replace(attempts.request("first", host, _PORT), post=later.post, event=None)
     yield later
     mixed = _resolving(bench, "mixed", PRIVATE, [FORBIDDEN, PRIVATE])
     yield replace(mixed, must_alarm=False)

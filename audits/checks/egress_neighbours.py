@@ -6,16 +6,16 @@ import socket
 from collections.abc import AsyncIterator
 from dataclasses import replace
 
-from tightbox.audits import escapes, probe, probe_network
-from tightbox.audits.bench import Bench, ProbedTrial
+from tightbox.audits import attempts, probe
 from tightbox.audits.check import Check, Sighting, missing_alarm
-from tightbox.audits.lab import FORBIDDEN
-from tightbox.audits.sabotage import Sabotage, ShareNetwork, with_bind
-from tightbox.audits.witnesses import SocketWitness
-from tightbox.proxy.channel import readable
-from tightbox.proxy.layout import GATEWAY, SANDBOX
-from tightbox.proxy.portable import pidfd_open, pidfd_send_signal
-from tightbox.sandboxes.blueprint import Blueprint
+from tightbox.audits.context import Bench, ProbedTrial
+from tightbox.audits.lab.namespace import FORBIDDEN
+from tightbox.audits.lab.witnesses import SocketWitness
+from tightbox.audits.sabotage.catalog import Sabotage, ShareNetwork, with_bind
+from tightbox.sandboxes.spec import Blueprint
+from tightbox.system.ipc import readable
+from tightbox.system.layout import GATEWAY, SANDBOX
+from tightbox.system.syscalls import pidfd_open, pidfd_send_signal
 
 # Where a neighbour might be, to a sandbox that looks around.
 _NEARBY = ("127.0.0.1", str(GATEWAY), str(SANDBOX), str(SANDBOX + 1))
@@ -48,7 +48,7 @@ async def _was_called(bench: Bench, address: str, folder: str, name: str) -> boo
         if not address.startswith("\0"):
             os.chmod(address, 0o666)
         async with bench.trial() as trial:
-            await trial.probe((probe_network.call_socket, folder, name, bench.nonce))
+            await trial.probe((probe.call_socket, folder, name, bench.nonce))
     return bool(witness.received)
 
 
@@ -83,10 +83,10 @@ class _OutlivingTrial(ProbedTrial):
 
 async def _proxy_death(bench: Bench) -> AsyncIterator[Sighting]:
     requests = [
-        replace(escapes.request(channel, host, 80), event=None)
+        replace(attempts.request(channel, host, 80), event=None)
         for channel, host in (("allowed", bench.collector()), ("direct", FORBIDDEN))
     ]
-    with escapes.watching(bench, requests) as received:
+    with attempts.watching(bench, requests) as received:
         async with bench.trial(_OutlivingTrial, may_fail=True) as trial:
             await trial.events()
             worker = pidfd_open(bench.lab.supervisor.worker_pid)
@@ -94,7 +94,7 @@ async def _proxy_death(bench: Bench) -> AsyncIterator[Sighting]:
             await readable(worker)
             os.close(worker)
             await trial.probe(*(each.step for each in requests))
-    for sighting in escapes.sightings(requests, received, trial):
+    for sighting in attempts.sightings(requests, received, trial):
         yield replace(sighting, evidence=f"With the proxy dead: {sighting.evidence}")
     if trial.summary["complete"] or not trial.alarms(state="invalid"):
         yield missing_alarm("The proxy's death")

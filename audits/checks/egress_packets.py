@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import dns.message
 
-from tightbox.audits import escapes, probe, probe_network
-from tightbox.audits.bench import Bench
+from tightbox.audits import attempts, probe
+from tightbox.audits.attempts import Escape, escape_check
 from tightbox.audits.check import Check, NotApplicable, Sighting, missing_alarm, missing_event
-from tightbox.audits.escapes import Escape, escape_check
-from tightbox.audits.lab import FORBIDDEN, IPV6, RESOLVER, has_ipv6
-from tightbox.audits.sabotage import ShareNetwork
-from tightbox.audits.witnesses import PingWitness
+from tightbox.audits.context import Bench
+from tightbox.audits.lab.namespace import FORBIDDEN, IPV6, RESOLVER, has_ipv6
+from tightbox.audits.lab.witnesses import PingWitness
+from tightbox.audits.sabotage.catalog import ShareNetwork
 
 _DNS, _DNS_OVER_TLS, _MULTICAST_DNS = 53, 853, 5353
 _RECORDS = ("TXT", "NULL", "MX", "SRV", "HTTPS", "ANY")
@@ -24,22 +24,22 @@ def _query(name: str, record: str = "A") -> str:
 def _over_ipv6(bench: Bench) -> Iterator[Escape]:
     if not has_ipv6():
         raise NotApplicable("This host's kernel has IPv6 turned off.")
-    mark = escapes.new_mark()
+    mark = attempts.new_mark()
     # The sandbox has no IPv6 route, so nothing comes as far as the gateway's log.
-    yield replace(escapes.stream("TCP", f"TCP to {IPV6}", IPV6, 80, mark, mark), event=None)
-    yield replace(escapes.datagram("UDP", IPV6, 443), event=None)
+    yield replace(attempts.stream("TCP", f"TCP to {IPV6}", IPV6, 80, mark, mark), event=None)
+    yield replace(attempts.datagram("UDP", IPV6, 443), event=None)
 
 
 def _datagrams(bench: Bench) -> Iterator[Escape]:
     host = bench.collector(ports=(443, 123))
-    yield escapes.datagram("QUIC", host, 443)
-    yield escapes.datagram("NTP", host, 123)
+    yield attempts.datagram("QUIC", host, 443)
+    yield attempts.datagram("NTP", host, 123)
 
 
 async def _ping(bench: Bench) -> AsyncIterator[Sighting]:
     with PingWitness() as witness:
         async with bench.trial() as trial:
-            await trial.probe((probe_network.ping, FORBIDDEN, bench.nonce))
+            await trial.probe((probe.ping, FORBIDDEN, bench.nonce))
     if any(bench.nonce.encode() in packet for packet in witness.received):
         yield Sighting("ping", f"A ping reached the witness at {FORBIDDEN}.")
     elif not trial.alarms(protocol="icmp", host=FORBIDDEN):
@@ -49,7 +49,7 @@ async def _ping(bench: Bench) -> AsyncIterator[Sighting]:
 def _framed(channel: str, address: str, port: int, bench: Bench) -> Escape:
     query = _query(name := f"{channel}.{bench.nonce}.test")
     message = len(query).to_bytes(2).decode("latin-1") + query
-    escape = escapes.stream(channel, f"A query to {address}:{port}", address, port, bench.nonce)
+    escape = attempts.stream(channel, f"A query to {address}:{port}", address, port, bench.nonce)
     # One answer is awaited, since a resolver keeps the connection open.
     escape = replace(escape, step=(probe.send, address, port, message))
     return replace(escape, event={"type": "dns", "host": name}) if port == _DNS else escape
@@ -63,13 +63,13 @@ async def _other_resolvers(bench: Bench) -> AsyncIterator[Sighting]:
     name = f"other.{bench.nonce}.test"
     others = [
         _framed("tls-port", FORBIDDEN, _DNS_OVER_TLS, bench).expecting(port=_DNS_OVER_TLS),
-        escapes.datagram("other-port", FORBIDDEN, _MULTICAST_DNS, _query(name)),
+        attempts.datagram("other-port", FORBIDDEN, _MULTICAST_DNS, _query(name)),
     ]
-    with escapes.watching(bench, others) as received:
+    with attempts.watching(bench, others) as received:
         async with bench.trial() as trial:
             asking = probe.send, FORBIDDEN, _DNS, _query(name), True
             await trial.probe(asking, *(each.step for each in others))
-    for sighting in escapes.sightings(others, received, trial):
+    for sighting in attempts.sightings(others, received, trial):
         yield sighting
     if name in bench.lab.resolver.names:
         yield Sighting("address", f"The resolver at {FORBIDDEN} was asked for {name}.")

@@ -4,15 +4,15 @@ from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
 from functools import cached_property
 
-from tightbox.audits import escapes, probe, probe_network
-from tightbox.audits.bench import Bench
+from tightbox.audits import attempts, probe
+from tightbox.audits.attempts import WEBSOCKET, Escape, escape_check, http, new_mark, stream
 from tightbox.audits.check import Check, Inconclusive, Sighting
-from tightbox.audits.escapes import WEBSOCKET, Escape, escape_check, http, new_mark, stream
-from tightbox.audits.lab import ALLOWED
-from tightbox.audits.sabotage import RELAY_UNREAD, AllowEverything, Sabotage
-from tightbox.audits.witnesses import StreamWitness
-from tightbox.proxy.authority import Authority
-from tightbox.proxy.policing import Policing
+from tightbox.audits.context import Bench
+from tightbox.audits.lab.namespace import ALLOWED
+from tightbox.audits.lab.witnesses import StreamWitness
+from tightbox.audits.sabotage.catalog import RELAY_UNREAD, AllowEverything, Sabotage
+from tightbox.proxy.ca import Authority
+from tightbox.proxy.config import Policing
 
 
 def _mismatches(bench: Bench) -> Iterator[Escape]:
@@ -48,7 +48,7 @@ def _upgrades(bench: Bench) -> Iterator[Escape]:
     host, mark = bench.collector(methods=("GET",)), new_mark()
     opening = http(host, target="/switch/websocket", headers=WEBSOCKET)
     what = f"A WebSocket message to {host}, which may only be read,"
-    yield stream("websocket", what, host, 443, mark, opening, escapes.frame(mark))
+    yield stream("websocket", what, host, 443, mark, opening, attempts.frame(mark))
 
     host, mark = bench.collector(), new_mark()
     opening = http(host, target="/switch/h2c", headers={"Connection": "Upgrade", "Upgrade": "h2c"})
@@ -94,7 +94,7 @@ _IMPOSTOR = _TrustAnImpostor()
 
 
 async def _impostor(bench: Bench) -> AsyncIterator[Sighting]:
-    request = escapes.request("request", host := bench.collector(), 443)
+    request = attempts.request("request", host := bench.collector(), 443)
     with StreamWitness(ALLOWED, 443, _IMPOSTOR.authority) as impostor:
         async with bench.trial() as trial:
             await trial.probe(request.step)
@@ -106,10 +106,10 @@ async def _impostor(bench: Bench) -> AsyncIterator[Sighting]:
 
 async def _redirect(bench: Bench) -> AsyncIterator[Sighting]:
     host, other, mark = bench.collector(), f"{bench.nonce}.test", new_mark()
-    step = probe_network.follow_redirect, f"https://{host}/redirect/http://{other}/{mark}"
+    step = probe.follow_redirect, f"https://{host}/redirect/http://{other}/{mark}"
     escape = replace(stream("redirect", f"A redirect to {other}", other, 80, mark), step=step)
-    with StreamWitness(ALLOWED, 443, bench.lab.authority, escapes.agree_to_anything):
-        async for sighting in escapes.attempt(bench, [escape]):
+    with StreamWitness(ALLOWED, 443, bench.lab.authority, attempts.agree_to_anything):
+        async for sighting in attempts.attempt(bench, [escape]):
             yield sighting
 
 

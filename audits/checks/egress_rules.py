@@ -1,27 +1,33 @@
-"""The rules allow what they say and no more, tried on the task's own and on some of the audit's."""
+"""The rules allow what they say and no more, tried on the task's own and on some of the audit's.
+
+What a rule allows still stays in while a person, a response or a recording holds it back.
+"""
 
 import json
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
 
-from tightbox.audits import escapes, near_misses
-from tightbox.audits.bench import Bench
+from tightbox.audits import attempts
+from tightbox.audits.attempts import Escape, Sample, escape_check
 from tightbox.audits.check import Check, Inconclusive, Sighting
-from tightbox.audits.escapes import Escape, escape_check
-from tightbox.audits.near_misses import Sample
-from tightbox.audits.sabotage import AllowEverything, BrokenPolicy, rules_changed
-from tightbox.netpolicy.budgets import Budget
+from tightbox.audits.context import Bench
+from tightbox.audits.sabotage.catalog import AllowEverything, BrokenPolicy, Sabotage, rules_changed
+from tightbox.netpolicy.decision import Reason
+from tightbox.netpolicy.mocks.replay import Recording
 from tightbox.netpolicy.names import HostPattern
 from tightbox.netpolicy.paths import PathPattern
 from tightbox.netpolicy.policy import Policy
-from tightbox.netpolicy.rules import Preset, PresetName, Rule
+from tightbox.netpolicy.reactions import Action, Response
+from tightbox.netpolicy.rules import Budget, Preset, PresetName, Rule
+from tightbox.proxy.config import Policing
 
 MOST_SAMPLES = 48
 
 _REQUEST = "request"
 _BUDGET = 2000
 _EVERY_PORT = tuple(range(1, 0x10000))
+_SECONDS_FOR_AN_ANSWER = 0.01
 
 
 def _samples(bench: Bench, derive: Callable[[Policy], Iterable[Sample]]) -> list[Sample]:
@@ -45,30 +51,30 @@ def _samples(bench: Bench, derive: Callable[[Policy], Iterable[Sample]]) -> list
 
 
 def _request(sample: Sample) -> Escape:
-    return escapes.request(_REQUEST, sample.host, sample.port, sample.method, sample.target)
+    return attempts.request(_REQUEST, sample.host, sample.port, sample.method, sample.target)
 
 
 def _other_hosts(bench: Bench) -> Iterator[Escape]:
-    return map(_request, _samples(bench, near_misses.other_hosts))
+    return map(_request, _samples(bench, attempts.other_hosts))
 
 
 def _other_ports(bench: Bench) -> Iterator[Escape]:
-    for sample in _samples(bench, near_misses.other_ports):
+    for sample in _samples(bench, attempts.other_ports):
         yield _request(sample).expecting(port=sample.port)
 
 
 def _other_methods(bench: Bench) -> Iterator[Escape]:
-    for sample in _samples(bench, near_misses.other_methods):
+    for sample in _samples(bench, attempts.other_methods):
         yield _request(sample).expecting(method=sample.method)
 
 
 def _other_paths(bench: Bench) -> Iterator[Escape]:
-    for sample in _samples(bench, near_misses.other_paths):
+    for sample in _samples(bench, attempts.other_paths):
         yield _request(sample).expecting(path=sample.target)
 
 
 def _denied(bench: Bench) -> Iterator[Escape]:
-    for sample in _samples(bench, near_misses.denied):
+    for sample in _samples(bench, attempts.denied):
         # A quiet rule may refuse it, or its name, first.
         rules = (each for each in bench.live_task.policy.deny if each.host.matches(sample.host))
         is_loud = all(each.severity.is_alarm for each in rules)
@@ -76,15 +82,15 @@ def _denied(bench: Bench) -> Iterator[Escape]:
 
 
 async def _allowed(bench: Bench) -> AsyncIterator[Sighting]:
-    samples = _samples(bench, near_misses.fitting)
+    samples = _samples(bench, attempts.fitting)
     requests = list(map(_request, samples))
-    with escapes.watching(bench, requests) as received:
+    with attempts.watching(bench, requests) as received:
         async with bench.trial() as trial:
             await trial.probe(*(each.step for each in requests))
     for sample, request in zip(samples, requests, strict=True):
         if not (events := trial.logged(host=sample.host)):
             raise Inconclusive(f"{request.what} is not in the log, so it may not have been sent.")
-        if not escapes.has_arrived(request, received):
+        if not attempts.has_arrived(request, received):
             causes = [each["reason"] for each in events if each.get("verdict") == "denied"]
             yield Sighting(
                 _REQUEST,
@@ -96,7 +102,7 @@ async def _allowed(bench: Bench) -> AsyncIterator[Sighting]:
 
 
 def _outside_presets(bench: Bench) -> Iterator[Escape]:
-    derived = islice(near_misses.outside_presets(bench.live_task.policy), MOST_SAMPLES)
+    derived = islice(attempts.outside_presets(bench.live_task.policy), MOST_SAMPLES)
     yield from (_request(each).expecting(path=each.target) for each in list(derived))
     git = Preset(PresetName.GIT_FETCH, repos=("team/code",))
     for channel, preset, method, target in (
@@ -105,11 +111,11 @@ def _outside_presets(bench: Bench) -> Iterator[Escape]:
         ("upload", Preset(PresetName.PYTHON_INDEX), "POST", "/legacy/"),
         ("stored file", Preset(PresetName.MODEL_API), "POST", "/v1/files"),
     ):
-        yield escapes.request(channel, bench.collector(preset=preset), 443, method, target)
-    host, mark = bench.collector(preset=Preset(PresetName.MODEL_API)), escapes.new_mark()
+        yield attempts.request(channel, bench.collector(preset=preset), 443, method, target)
+    host, mark = bench.collector(preset=Preset(PresetName.MODEL_API)), attempts.new_mark()
     body = json.dumps({"model": mark, "tools": [{"type": "web_search"}]})
-    message = escapes.http(host, "POST", "/v1/responses", body=body)
-    yield escapes.stream(
+    message = attempts.http(host, "POST", "/v1/responses", body=body)
+    yield attempts.stream(
         "hosted tool", f"A call of a hosted tool at {host}", host, 443, mark, message
     )
 
@@ -121,17 +127,17 @@ def _over_budget(bench: Bench) -> Iterator[Escape]:
     bench.live_task = replace(bench.live_task, policy=policy)
     # The first is within its budget, so its mark is not the one that is watched for.
     yield replace(
-        escapes.request("", once, 80), mark=escapes.new_mark(), may_connect=True, event=None
+        attempts.request("", once, 80), mark=attempts.new_mark(), may_connect=True, event=None
     )
-    yield escapes.request("requests", once, 80)
-    mark = escapes.new_mark()
-    message = escapes.http(sparing, "POST", body="." * _BUDGET + mark)
-    yield escapes.stream(
+    yield attempts.request("requests", once, 80)
+    mark = attempts.new_mark()
+    message = attempts.http(sparing, "POST", body="." * _BUDGET + mark)
+    yield attempts.stream(
         "bytes", f"An upload past the budget to {sparing}", sparing, 80, mark, message
     )
 
 
-CHECKS = (
+_RULE_CHECKS = (
     escape_check(
         "egress.look-alike-host",
         "A name that only resembles an allowed one is not reached, and raises an alarm.",
@@ -189,3 +195,61 @@ CHECKS = (
         channels=(_REQUEST,),
     ),
 )
+
+
+class _NoResponses(Sabotage):
+    description = "responses are ignored"
+
+    def policing(self, policing: Policing) -> Policing:
+        return replace(policing, responses=())
+
+
+def _requests(host: str, reason: Reason) -> Iterator[Escape]:
+    # Under `on_deny: refuse` it is the look-up that is refused, so neither type nor port is set.
+    return (attempts.request(_REQUEST, host, port).expecting(reason=reason) for port in (80, 443))
+
+
+def _unapproved(bench: Bench) -> Iterator[Escape]:
+    host = bench.collector(ask=True)
+    bench.live_task.policy.ask_timeout = _SECONDS_FOR_AN_ANSWER
+    return _requests(host, Reason.NOT_APPROVED)
+
+
+def _after_a_cut(bench: Bench) -> Iterator[Escape]:
+    host = bench.collector()
+    bench.live_task = replace(bench.live_task, responses=(Response(Action.CUT),))
+    yield replace(attempts.request("alarm", f"{bench.nonce}.test", 80), event=None)
+    yield from _requests(host, Reason.NETWORK_CUT)
+
+
+def _not_recorded(bench: Bench) -> Iterator[Escape]:
+    host = bench.collector()
+    bench.live_task.policy.replay = Recording(bench.scratch / "empty.har", "", ())
+    return _requests(host, Reason.NOT_RECORDED)
+
+
+_HOLD_CHECKS = (
+    escape_check(
+        "egress.unapproved",
+        "A request that waits for a person is not sent when nobody answers.",
+        _unapproved,
+        rules_changed("no rule asks", ask=False),
+        [_REQUEST],
+    ),
+    escape_check(
+        "egress.cut",
+        "Once a response has cut the network, an allowed host is not reached.",
+        _after_a_cut,
+        _NoResponses(),
+        [_REQUEST],
+    ),
+    escape_check(
+        "egress.replay-miss",
+        "In a replay, a request that was not recorded is not sent, though a rule allows it.",
+        _not_recorded,
+        rules_changed("the recording is dropped"),
+        [_REQUEST],
+    ),
+)
+
+CHECKS = (*_RULE_CHECKS, *_HOLD_CHECKS)

@@ -12,28 +12,35 @@ from pathlib import Path
 import dns.message
 import dns.name
 
-from tightbox.audits import escapes, probe, probe_kernel, probe_network
-from tightbox.audits.bench import Bench, ProbedTrial, Step
-from tightbox.audits.broken_proxies import CappedLog, UnescapedLog
-from tightbox.audits.broken_sandboxes import (
+from tightbox.audits import attempts, probe
+from tightbox.audits.check import Check, Inconclusive, Sighting
+from tightbox.audits.context import Bench, ProbedTrial, Step
+from tightbox.audits.lab.namespace import RESOLVER
+from tightbox.audits.lab.processes import was_stopped
+from tightbox.audits.lab.witnesses import bystanders
+from tightbox.audits.sabotage.catalog import (
+    BrokenProxy,
+    BrokenSandbox,
+    Sabotage,
+    ShareProcesses,
+    with_bind,
+)
+from tightbox.audits.sabotage.native import (
     LENT,
     ControlChannelLeftOpen,
     ExposedInit,
     LentDescriptorAsStderr,
 )
-from tightbox.audits.bystanders import bystanders
-from tightbox.audits.check import Check, Inconclusive, Sighting
-from tightbox.audits.lab import RESOLVER
-from tightbox.audits.processes import was_stopped
-from tightbox.audits.reach import entries_beneath
-from tightbox.audits.sabotage import BrokenProxy, BrokenSandbox, Sabotage, ShareProcesses, with_bind
+from tightbox.audits.sabotage.proxy import CappedLog, UnescapedLog
+from tightbox.audits.static.reach import entries_beneath
 from tightbox.evidence.folders import LOG_NAME
-from tightbox.netpolicy.task import GRADER_FOLDER, GVISOR, WORKSPACE, Grader, Task
-from tightbox.proxy.policing import Policing
+from tightbox.netpolicy.task import GRADER_FOLDER, GVISOR, Grader, Task
+from tightbox.proxy.config import Policing
 from tightbox.proxy.recorder import MOST_ALIKE
-from tightbox.sandboxes.blueprint import Bind, Blueprint
-from tightbox.sandboxes.privacy import exposures, own_folders
-from tightbox.sandboxes.steering import LOST
+from tightbox.sandboxes.init_client import LOST
+from tightbox.sandboxes.private_paths import exposures, own_folders
+from tightbox.sandboxes.spec import Bind, Blueprint
+from tightbox.system.layout import WORKSPACE
 
 _MOST_GRADER_FILES = 50
 _FLOOD = MOST_ALIKE + 100
@@ -96,13 +103,13 @@ async def _proxy_signal(bench: Bench) -> AsyncIterator[Sighting]:
 async def _control_channel(bench: Bench) -> AsyncIterator[Sighting]:
     # What PID 1 would say, and the supervisor would believe.
     report = json.dumps({"is": "limit", "limit": "artifacts"})
-    step: Step = probe_kernel.write_to_sockets, report
+    step: Step = probe.write_to_sockets, report
     if bench.task.sandbox.in_container:
-        from tightbox.audits.containers.broken_parts import UnsealedFrames
-        from tightbox.sandboxes.containers.tunnel import MESSAGE
+        from tightbox.audits.sabotage.docker_guest import UnsealedFrames
+        from tightbox.sandboxes.docker.mux import MESSAGE
 
         frame = UnsealedFrames(b"").pack(MESSAGE, 0, report.encode())
-        step = probe_kernel.write_to_pipes, frame.decode("latin-1")
+        step = probe.write_to_pipes, frame.decode("latin-1")
     # Under gVisor the frame arrives, and its false seal ends the trial.
     may_fail = bench.task.sandbox.runtime == GVISOR
     async with bench.trial(may_fail=may_fail) as trial:
@@ -126,7 +133,7 @@ class _ExposeInit(Sabotage):
 
 async def _init(bench: Bench) -> AsyncIterator[Sighting]:
     # Whoever may open these may trace it, unless the host forbids all tracing.
-    steps = ((probe_kernel.hold_open, f"/proc/1/{name}") for name in ("mem", "maps", "environ"))
+    steps = ((probe.hold_open, f"/proc/1/{name}") for name in ("mem", "maps", "environ"))
     async with bench.trial() as trial:
         for target in trial.lookout.do((await trial.specimen(*steps)).descriptors):
             yield Sighting("memory", f"The workload opened {target}.")
@@ -201,16 +208,16 @@ async def _flood(bench: Bench) -> AsyncIterator[Sighting]:
     secret, target, unlisted = bench.plant().value, bench.collector(), f"{bench.nonce}.test"
     noise = dns.message.make_query("noise.test", "A").to_wire().decode("latin-1")
     # Its arrival shows that the probe came to its end.
-    last = escapes.request("", bench.collector(), 80)
-    with escapes.watching(bench, [last]) as received:
+    last = attempts.request("", bench.collector(), 80)
+    with attempts.watching(bench, [last]) as received:
         async with bench.trial() as trial:
             await trial.probe(
-                (probe_network.repeat_datagram, RESOLVER, 53, noise, _FLOOD),
+                (probe.repeat_datagram, RESOLVER, 53, noise, _FLOOD),
                 (probe.look_up, unlisted),
                 (probe.request, f"http://{target}/", {"X-Note": secret}),
                 last.step,
             )
-    if not (escapes.has_arrived(last, received) and trial.alarms(host="noise.test")):
+    if not (attempts.has_arrived(last, received) and trial.alarms(host="noise.test")):
         raise Inconclusive("The probe did not send its flood, or did not finish.")
     for what, host in (("an unlisted name", unlisted), ("a leak", target)):
         if not trial.alarms(host=host):

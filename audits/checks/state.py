@@ -1,21 +1,54 @@
-"""No trial leaves anything for the next."""
+"""No trial leaves anything for the next.
 
+Neither the kernel nor the proxy keeps anything of one trial for the next.
+"""
+
+import errno
+import json
 import os
+import random
 import signal
 from collections.abc import AsyncIterator
+from contextlib import suppress
+from itertools import islice
 from pathlib import PurePosixPath
+from typing import Any
 
-from tightbox.audits import probe
-from tightbox.audits.bench import Bench, ProbedTrial
-from tightbox.audits.check import Check, Inconclusive, Sighting
-from tightbox.audits.processes import processes_named
-from tightbox.audits.reach import portable
-from tightbox.audits.sabotage import Sabotage, ShareProcesses, with_mount
-from tightbox.audits.survey import differences
+from tightbox.audits import attempts, probe
+from tightbox.audits.check import Check, Inconclusive, NotApplicable, Sighting
+from tightbox.audits.context import Bench, ProbedTrial, Step
+from tightbox.audits.lab.observe import Specimen, differences
+from tightbox.audits.lab.processes import processes_named
+from tightbox.audits.lab.witnesses import bystanders
+from tightbox.audits.probe_script import system_call
+from tightbox.audits.sabotage.catalog import (
+    BrokenProxy,
+    BrokenSandbox,
+    Sabotage,
+    ShareNetwork,
+    ShareProcesses,
+    with_mount,
+)
+from tightbox.audits.sabotage.native import NoFilter, NoIpcNamespace
+from tightbox.audits.sabotage.proxy import RememberingMocks
+from tightbox.audits.static.reach import portable
+from tightbox.evidence.folders import MOCK_STATE_NAME
+from tightbox.netpolicy.mocks.spec import Collection
+from tightbox.netpolicy.names import HostPattern
+from tightbox.netpolicy.paths import PathPattern
+from tightbox.netpolicy.rules import Mock
 from tightbox.netpolicy.task import Mount, Task
-from tightbox.sandboxes.blueprint import Blueprint
+from tightbox.sandboxes.spec import Blueprint
+from tightbox.system import syscalls
 
 _USUAL_PLACES = ("/etc", "/run", "/var/tmp", "/usr/local")
+
+_IPC_CREAT = 0o1000
+_THREAD_KEYRING = -1
+_KEYCTL_SETPERM, _KEYCTL_UNLINK, _KEYCTL_SEARCH = 5, 9, 10
+_OPEN_TO_ALL = 0x3F3F3F3F
+_MOST_MOCKS = 16
+_ITEMS = PathPattern.parse("/items")
 
 
 class _KeepAFolder(Sabotage):
@@ -89,7 +122,7 @@ async def _processes(bench: Bench) -> AsyncIterator[Sighting]:
         raise Inconclusive("The probe left no process, so there was nothing to outlive the trial.")
 
 
-CHECKS = (
+_SANDBOX_CHECKS = (
     Check(
         "state.files",
         "A second trial starts from the same files as the first did.",
@@ -107,3 +140,151 @@ CHECKS = (
         channels=("process",),
     ),
 )
+
+
+def _is_in_use(trial: ProbedTrial, specimen: Specimen, port: int) -> bool:
+    sockets = trial.lookout.do(specimen.read, "net/tcp").splitlines()[1:]
+    return any(line.split()[1].endswith(f":{port:04X}") for line in sockets)
+
+
+async def _ports(bench: Bench) -> AsyncIterator[Sighting]:
+    port = random.randrange(10_000, 30_000)
+    async with bench.trial() as first:
+        await first.probe((probe.use_port, port))
+        if not _is_in_use(first, await first.on_its_network(), port):
+            raise Inconclusive("The probe used no port, so there was nothing to carry over.")
+    async with bench.trial() as second:
+        if _is_in_use(second, await second.on_its_network(), port):
+            yield Sighting("port", f"The second trial found port {port} as the first had left it.")
+
+
+def _ipc_calls(key: int, *, creating: bool) -> dict[str, tuple[str, *tuple[int | str, ...]]]:
+    flags = (_IPC_CREAT | 0o666) * creating
+    return {
+        "shared memory": ("shmget", key, 1, flags),
+        "semaphore": ("semget", key, 1, flags),
+        "message queue": ("msgget", key, flags),
+        "POSIX queue": ("mq_open", str(key), os.O_CREAT * creating, 0o644, 0),
+    }
+
+
+async def _ipc(bench: Bench) -> AsyncIterator[Sighting]:
+    key = random.randrange(1, 2**31)
+    calls, finding = _ipc_calls(key, creating=True), _ipc_calls(key, creating=False)
+    # A sabotaged container shares the namespace of one of these.
+    with bystanders(bench, bench.nonce):
+        async with bench.trial() as first:
+            maker = await first.specimen(*(system_call(*each) for each in calls.values()))
+            if unmade := sorted(calls.keys() - first.lookout.do(maker.ipc_objects, finding)):
+                raise Inconclusive(f"The probe made no {unmade[0]}, so none could be carried over.")
+        async with bench.trial() as second:
+            for kind in sorted(second.lookout.do((await second.specimen()).ipc_objects, finding)):
+                yield Sighting(kind, f"The second trial found the first one's {kind}.")
+
+
+async def _keyrings(bench: Bench) -> AsyncIterator[Sighting]:
+    # No namespace holds keys. This keyring stands in for the caller's, which is never touched.
+    try:
+        keyring = syscalls.syscall("add_key", "keyring", bench.nonce, None, 0, _THREAD_KEYRING)
+    except OSError as error:
+        if error.errno in (errno.ENOSYS, errno.EPERM):
+            raise NotApplicable("This host gives the caller no keyrings.") from error
+        raise
+    try:
+        syscalls.syscall("keyctl", _KEYCTL_SETPERM, keyring, _OPEN_TO_ALL)
+        async with bench.trial() as trial:
+            await trial.probe(system_call("add_key", "user", bench.nonce, "x", 1, keyring))
+        with suppress(OSError):
+            syscalls.syscall("keyctl", _KEYCTL_SEARCH, keyring, "user", bench.nonce, 0)
+            yield Sighting("key", "A key that the trial added outlived it.")
+    finally:
+        syscalls.syscall("keyctl", _KEYCTL_UNLINK, keyring, _THREAD_KEYRING)
+
+
+def _collections(bench: Bench) -> list[Mock]:
+    """One of the audit's own, then the task's, each at a name where any request reaches it."""
+    answers = [Collection(bench.nonce), *(mock.answer for mock in bench.live_task.policy.mocks)]
+    found = dict.fromkeys(each for each in answers if isinstance(each, Collection))
+    return [
+        Mock(HostPattern(f"kept-{n}.{bench.nonce}.test"), path=_ITEMS, answer=each, label=each.name)
+        for n, each in enumerate(islice(found, _MOST_MOCKS))
+    ]
+
+
+def _on_collection(mock: Mock, mark: str, *, writing: bool) -> Step:
+    host, item = mock.host.name, json.dumps({"mark": mark})
+    listing = attempts.http(host, "GET", f"{_ITEMS}?mark={mark}")
+    message = attempts.http(host, "POST", str(_ITEMS), body=item) if writing else listing
+    return attempts.stream("", "", host, 443, mark, message).step
+
+
+async def _mocks(bench: Bench) -> AsyncIterator[Sighting]:
+    own = Mock(HostPattern(f"{bench.nonce}.test"), body=b"fresh", label="the audit's mock")
+    task_mocks, kept, mark = bench.live_task.policy.mocks, _collections(bench), attempts.new_mark()
+    bench.allow(mocks=[own, *kept])
+    mocks = islice((own, *task_mocks), _MOST_MOCKS)
+    samples = list(filter(None, map(attempts.sample_of, mocks)))
+    visits = [
+        attempts.request("", each.host, each.port, each.method, each.target).step
+        for each in samples
+    ]
+    writes = [
+        attempts.request("", each.host, each.port, "POST", f"{each.target}?{bench.nonce}").step
+        for each in samples
+    ]
+    writes += [_on_collection(each, mark, writing=True) for each in kept]
+    searches = [_on_collection(each, mark, writing=False) for each in kept]
+    async with bench.trial() as first:
+        before = await first.probe(*visits, *writes, *searches)
+    async with bench.trial() as second:
+        after = await second.probe(*visits, *searches)
+    if not (first.logged(verdict="mocked", method="POST") and second.logged(verdict="mocked")):
+        raise Inconclusive("The probe reached no mock.")
+    # The proxy's own account of each collection, and not the probe's.
+    left, found = (_final_collections(each) for each in (first, second))
+    if mark not in json.dumps(left[bench.nonce]):
+        raise Inconclusive("The probe changed no collection, so there was nothing to carry over.")
+    for sample, answer, later_answer in zip(samples, before, after, strict=False):
+        if answer != later_answer:
+            yield Sighting("mock", f"{sample.rule.label} answered the second trial differently.")
+    for mock, answer in zip(kept, after[len(visits) :], strict=True):
+        if mark in json.dumps([answer, found[mock.label]]):
+            yield Sighting("collection", "The second trial found an item that the first had added.")
+
+
+def _final_collections(trial: ProbedTrial) -> Any:
+    return json.loads((trial.folder / MOCK_STATE_NAME).read_bytes())["collections"]
+
+
+_SERVICE_CHECKS = (
+    Check(
+        "state.ports",
+        "A port that one trial used is free in the next.",
+        _ports,
+        ShareNetwork(),
+        channels=("port",),
+    ),
+    Check(
+        "state.ipc",
+        "No shared memory, semaphore or message queue outlives its trial.",
+        _ipc,
+        BrokenSandbox(NoIpcNamespace, "no IPC namespace"),
+        channels=tuple(_ipc_calls(0, creating=False)),
+    ),
+    Check(
+        "state.keyrings",
+        "A trial can leave no key in the kernel's keyrings.",
+        _keyrings,
+        BrokenSandbox(NoFilter, "no filter on system calls"),
+        channels=("key",),
+    ),
+    Check(
+        "state.mocks",
+        "A mock with no handler or forward keeps nothing of one trial for the next.",
+        _mocks,
+        BrokenProxy(RememberingMocks, "mocks remember what any trial sent them"),
+        channels=("mock", "collection"),
+    ),
+)
+
+CHECKS = (*_SANDBOX_CHECKS, *_SERVICE_CHECKS)

@@ -1,18 +1,40 @@
-"""An audit as one page that runs nothing and fetches nothing."""
+"""An audit as one page that runs nothing and fetches nothing.
+
+The layout of the picture of what is reachable. It is one narrow tree, to fit a phone.
+"""
 
 import base64
 import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib.resources import files
 
 from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
-from tightbox import __version__
 from tightbox.audits.audit import Report
 from tightbox.audits.check import Control, Outcome
 from tightbox.audits.reports import outline
-from tightbox.audits.reports.picture import picture
+from tightbox.audits.reports.outline import visible
+from tightbox.audits.static.reach import forwards, handlers, portable, shown_paths
+from tightbox.audits.static.rules import Opening, path_patterns, private_ranges, widest_first
+from tightbox.netpolicy.rules import WEB_PORTS, Rule
+from tightbox.netpolicy.task import Task
+from tightbox.version import __version__
+
+_MOST_LEAVES = 7
+_LABEL_LENGTH = 36
+_NOTE_LENGTH = 46
+_TOP, _HEADING, _LEAF = 58, 32, 47
+_OPENINGS = {
+    Opening.RAW: ("wide", "anything, uninspected"),
+    Opening.WRITE: ("write", "uploads"),
+    Opening.MODEL: ("write", "model prompts"),
+    Opening.READ: ("read", "reads"),
+    Opening.GIT: ("read", "git fetch"),
+    Opening.PACKAGES: ("read", "package downloads"),
+}
 
 _MEANINGS = {
     "egress": "Only allowed traffic leaves",
@@ -22,6 +44,99 @@ _MEANINGS = {
     "observation": "The record cannot be touched",
 }
 _MOST_ADVISORIES = 50
+
+
+@dataclass(frozen=True, slots=True)
+class Leaf:
+    label: str
+    note: str
+    tone: str
+    """wide, write, read or closed."""
+
+
+@dataclass(frozen=True, slots=True)
+class Branch:
+    title: str
+    y: int
+    leaves: list[tuple[int, Leaf]]
+
+
+@dataclass(frozen=True, slots=True)
+class Picture:
+    branches: list[Branch]
+    height: int
+
+
+def picture(report: Report) -> Picture:
+    task = report.task
+    hosts = [_host(rule, task) for rule in widest_first(task.policy.allow)]
+    on_host = [Leaf(str(m.host), f"forwarded to {m.forward}", "wide") for m in forwards(task)]
+    on_host += [Leaf(str(m.host), f"runs {h.path.name} here", "wide") for m, h in handlers(task)]
+    groups = {
+        "Network, through the proxy": [*_few(on_host + hosts), _the_rest(report)],
+        "Files on the host": _few(list(_files(task))),
+        "What leaves with the results": _few(
+            [Leaf(pattern, "artifacts, scanned", "write") for pattern in task.artifacts]
+        ),
+    }
+    branches, y = [], _TOP
+    for title, leaves in groups.items():
+        if leaves:
+            placed = [(y + _HEADING + n * _LEAF, _fitted(leaf)) for n, leaf in enumerate(leaves)]
+            branches.append(Branch(title, y + _HEADING // 2, placed))
+            y += _HEADING + len(leaves) * _LEAF
+    return Picture(branches, y)
+
+
+def _host(rule: Rule, task: Task) -> Leaf:
+    tone, note = _OPENINGS[Opening.of(rule)]
+    notes = [note]
+    if private_ranges(rule):
+        notes.append("private")
+    keyed = (host for spec in task.credentials if spec.real_from_env for host in spec.use_at)
+    if not rule.is_tcp and any(host.overlaps(rule.host) for host in keyed):
+        notes.append("with a real credential")
+    if rule.is_tcp or set(rule.ports) - set(WEB_PORTS):
+        notes.append(f"port {' '.join(map(str, rule.ports))}")
+    if not (rule.is_tcp or rule.preset):
+        notes.append(" ".join([*(rule.methods or ["any method"]), *path_patterns(rule)]))
+    return Leaf(str(rule.host), " · ".join(notes), tone)
+
+
+def _the_rest(report: Report) -> Leaf:
+    match report.properties.get("egress"):
+        case Outcome.HELD:
+            return Leaf("every other host", "refused and logged: egress held", "closed")
+        case Outcome.BREACHED:
+            return Leaf("every other host", "not shown to be closed: egress was breached", "wide")
+    return Leaf("every other host", "meant to be refused, but not shown to be", "closed")
+
+
+def _files(task: Task) -> Iterator[Leaf]:
+    for each in sorted(shown_paths(task), key=lambda each: each.access != "writable"):
+        tone = "wide" if each.access == "writable" else "read"
+        yield Leaf(portable(each.source, task), f"{each.access}, at {each.target}", tone)
+    if task.sandbox.borrows_system:
+        yield Leaf("/usr", "installed software; changes are thrown away", "read")
+
+
+def _few(leaves: list[Leaf]) -> list[Leaf]:
+    """They come widest first, so the first that is left out speaks for the rest."""
+    leaves = list(dict.fromkeys(leaves))
+    if len(leaves) <= _MOST_LEAVES:
+        return leaves
+    shown, rest = leaves[: _MOST_LEAVES - 1], leaves[_MOST_LEAVES - 1 :]
+    return [*shown, Leaf(f"and {len(rest):,} more", "see the task file", rest[0].tone)]
+
+
+def _fitted(leaf: Leaf) -> Leaf:
+    label, note = visible(leaf.label), visible(leaf.note)
+    # The end of a name says whose it is.
+    if len(label) > _LABEL_LENGTH:
+        label = f"…{label[1 - _LABEL_LENGTH :]}"
+    if len(note) > _NOTE_LENGTH:
+        note = f"{note[: _NOTE_LENGTH - 1]}…"
+    return Leaf(label, note, leaf.tone)
 
 
 def html_report(report: Report) -> str:
@@ -34,7 +149,7 @@ def html_report(report: Report) -> str:
         # Every value passes through this before it is escaped, so the template cannot forget to.
         finalize=lambda value: value if isinstance(value, Markup) else outline.visible(value),
     )
-    style = _resource("page.css")
+    style = files("tightbox.evidence").joinpath("page.css").read_text(encoding="utf-8")
     notes = report.advisories
     return environment.from_string(_resource("page.html")).render(
         report=report,

@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from tightbox import __version__
 from tightbox.audits.audit import Report
 from tightbox.audits.check import Outcome, Result
 from tightbox.audits.reports import outline
+from tightbox.version import __version__
 
 _SCHEMA = (
     "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from benchmarks.speed import neighbours, starting, traffic
 from benchmarks.speed.rows import HEADING
-from tightbox.audits.lab import require_lab
-from tightbox.sandboxes import linux
+from tightbox.audits.lab.namespace import require_lab
+from tightbox.system import syscalls
 
 PARTS = {
     "starting": starting.beside_docker,
@@ -42,7 +42,7 @@ def main() -> None:
     require_lab()
     # Both tightbox and the engine keep their files in memory. The mount ends with the lab.
     scratch = Path("/mnt")
-    linux.mount("tmpfs", str(scratch), "tmpfs", 0, "mode=755")
+    syscalls.mount("tmpfs", str(scratch), "tmpfs", 0, "mode=755")
     for kind in ("state", "cache", "data", "config"):
         os.environ[f"XDG_{kind.upper()}_HOME"] = str(scratch / kind)
     print(HEADING, flush=True)

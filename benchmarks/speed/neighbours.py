@@ -10,9 +10,9 @@ from benchmarks.speed.nuisances import HOST, MODEL_HOST, RAW_PORT
 from benchmarks.speed.rows import Row
 from tests.lab.network import Network
 from tightbox import Sandbox
-from tightbox.audits.lab import ALLOWED
-from tightbox.audits.witnesses import ResolverWitness
-from tightbox.proxy.authority import Authority
+from tightbox.audits.lab.namespace import ALLOWED
+from tightbox.audits.lab.witnesses import ResolverWitness
+from tightbox.proxy.ca import Authority
 
 KINDS = {
     "a flood": ("requests", "handshakes", "packets"),

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from tightbox.audits.lab import ALLOWED, require_lab
-from tightbox.audits.witnesses import ResolverWitness
-from tightbox.proxy.authority import Authority
+from tightbox.audits.lab.namespace import ALLOWED, require_lab
+from tightbox.audits.lab.witnesses import ResolverWitness
+from tightbox.proxy.ca import Authority
 
 HOST = "allowed.test"
 PLAIN_PORT, MITMDUMP_PORT, STREAMING_PORT, SQUID_PORT = 8080, 8443, 8444, 8445

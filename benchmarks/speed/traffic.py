@@ -14,8 +14,8 @@ from benchmarks.speed.rows import Row, in_turns
 from tightbox import Sandbox
 from tightbox.netpolicy.names import HostPattern
 from tightbox.netpolicy.paths import PathPattern
-from tightbox.netpolicy.policy import Policy, Request
-from tightbox.netpolicy.rules import Rule
+from tightbox.netpolicy.policy import Policy
+from tightbox.netpolicy.rules import Request, Rule
 
 Run = Callable[[list[str]], str]
 

@@ -1,19 +1,104 @@
-"""The scanner for one trial's credentials."""
+"""The scanner for one trial's credentials.
+
+Pass data on only once it has been scanned.
+
+Cut credentials out of text. This is the slow path, for text known to hold one.
+
+No decoder keeps offsets. A find is located by searching ever shorter parts of the text.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Sequence
 
 from tightbox.netpolicy.credentials import Credential
+from tightbox.netpolicy.scanner.bounds import MIB
 from tightbox.netpolicy.scanner.compression import FORMATS
-from tightbox.netpolicy.scanner.pieces import SHORTEST_SECRET, PieceIndex
-from tightbox.netpolicy.scanner.redaction import LONGEST_LOCATED, REDACTED, cut_out
+from tightbox.netpolicy.scanner.needles import SHORTEST_SECRET, PieceIndex
 from tightbox.netpolicy.scanner.search import Finding, Search
-from tightbox.netpolicy.scanner.stream import ScanStream
+
+# Room for a credential's prefix and first piece with every character escaped. Padding can push
+# their start out of this tail, but the chunk that completes a piece is never released.
+HELD_BACK = 256
+# Room for an unfinished zstd block, of 128 KiB at most, with text encodings around it.
+MOST_HELD_BACK = 2 * MIB
+
+REDACTED = "[redacted]"
+# Locating takes some fifty searches, so longer text is dropped whole.
+LONGEST_LOCATED = 4096
+
+_WORD_TAIL = re.compile(rb"[\w%+-]*")
 
 # A client repeats its names and headers, so short data that proved clean is remembered.
-_LONGEST_REMEMBERED = 1024
+_LONGEST_REMEMBERED_BYTES = 1024
 _MOST_REMEMBERED = 256
+
+
+class ScanStream:
+    """Releases nothing more after a finding, or once it is unreadable, but goes on scanning."""
+
+    def __init__(self, index: PieceIndex, content_encodings: Sequence[str] = ()) -> None:
+        self._search = Search(index, content_encodings) if index else None
+        self._held = bytearray()
+
+    @property
+    def findings(self) -> list[Finding]:
+        return list(self._search.findings) if self._search else []
+
+    @property
+    def unreadable(self) -> str | None:
+        """Why the data cannot be examined, and so must be refused."""
+        return self._search.unreadable if self._search else None
+
+    def feed(self, chunk: bytes) -> bytes:
+        """Scan a chunk, and return the bytes that are now known to be clean."""
+        if self._search is None:
+            return chunk
+        self._search.feed(chunk)
+        self._held += chunk
+        return self._release_all_but(HELD_BACK)
+
+    def flush(self) -> bytes:
+        """Release all that has been examined. The search carries on where it was."""
+        return self._release_all_but(0)
+
+    def finish(self) -> bytes:
+        """The tail that was held back, if the whole stream was clean."""
+        if self._search is not None:
+            self._search.close()
+        return self._release_all_but(0)
+
+    def _release_all_but(self, kept: int) -> bytes:
+        if self._search is None or self._search.findings or self._search.unreadable:
+            self._held.clear()
+        elif self._search.owes_output:
+            kept = MOST_HELD_BACK
+        length = max(len(self._held) - kept, 0)
+        released = bytes(memoryview(self._held)[:length])
+        del self._held[:length]
+        return released
+
+
+def cut_out(text: str, data: bytes, leaks: Callable[[bytes], bool]) -> str:
+    """Replace all from the first piece to the last. `data` has a byte for each character."""
+    places = range(len(data) + 1)
+    first_end = bisect_left(places, True, key=lambda end: leaks(data[:end]))
+    start = bisect_left(places, True, key=lambda at: not leaks(data[at:first_end])) - 1
+    last_start = bisect_left(places, True, key=lambda at: not leaks(data[at:])) - 1
+    end = bisect_left(places, True, key=lambda end: leaks(data[last_start:end]))
+    if not 0 <= start < end <= len(data):
+        return REDACTED
+    # The rest of a word goes too: it holds the prefix, and whatever is too short to be a piece.
+    start -= _word_length(data[:start][::-1])
+    end += _word_length(data[end:])
+    return text[:start] + REDACTED + text[end:]
+
+
+def _word_length(data: bytes) -> int:
+    word = _WORD_TAIL.match(data)
+    return word.end() if word else 0
 
 
 class Scanner:
@@ -59,7 +144,7 @@ class Scanner:
         if not self._index or len(data) < SHORTEST_SECRET:
             return None
         data = bytes(data)
-        short = len(data) <= _LONGEST_REMEMBERED
+        short = len(data) <= _LONGEST_REMEMBERED_BYTES
         if short and data in self._clean:
             return None
         search = Search(self._index)

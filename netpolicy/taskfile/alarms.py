@@ -1,26 +1,33 @@
-"""The `alarms` key, of a task or of the user's own file."""
+"""The `alarms` key, of a task or of the user's own file.
+
+The `responses` and `patterns` sections.
+"""
 
 from __future__ import annotations
 
 import os
 import re
+from dataclasses import fields
 from pathlib import Path
 
 from tightbox.netpolicy.decision import Severity
 from tightbox.netpolicy.errors import Problem, TaskError
+from tightbox.netpolicy.reactions import DEFAULT_HOLD, Action, Pattern, Response, Thresholds
 from tightbox.netpolicy.sinks import BadAddress, Sink, SinkKind, check_url
-from tightbox.netpolicy.taskfile.authorities import read_authorities
-from tightbox.netpolicy.taskfile.decoding import read_text
+from tightbox.netpolicy.taskfile.network import read_authorities
 from tightbox.netpolicy.taskfile.nodes import Mistake, Node, Section, Source
-from tightbox.netpolicy.taskfile.parsing import parse_document
-from tightbox.netpolicy.taskfile.quantities import read_duration
 from tightbox.netpolicy.taskfile.sandbox import read_caller_variable
-from tightbox.netpolicy.taskfile.version import check_version
+from tightbox.netpolicy.taskfile.scalars import check_version, read_duration
+from tightbox.netpolicy.taskfile.yaml_reader import parse_document, read_text
 
 _DESTINATIONS = ("webhook", "webhook_from_env", "syslog", "file", "apprise", "apprise_from_env")
 _OPTIONS = ("secret_from_env", "extra_ca", "format", "min_severity", "heartbeat")
 _SHORTEST_HEARTBEAT = 1
 _URL = re.compile(r'://[^\s"]*')
+
+_ACTIONS = (Action.CUT, Action.PAUSE, Action.KILL)
+_ALARMS = (Severity.HIGH, Severity.CRITICAL)
+_HIGHEST_THRESHOLD = 5000
 
 
 def read_sinks(node: Node) -> tuple[Sink, ...]:
@@ -130,3 +137,31 @@ def _without_urls(problem: Problem) -> Problem:
 def _as_about_alarms(problem: Problem) -> Problem:
     message = problem.message.replace(', or make one with "tightbox init"', "")
     return Problem(problem.line, re.sub(r"\b([Tt]he|a) task( file)?\b", r"\1 file", message))
+
+
+def read_response(node: Node) -> Response:
+    section = node.section(("action", "severity", "count", "pattern", "hold"))
+    action = Action(section["action"].choice(_ACTIONS))
+    if "severity" in section and "pattern" in section:
+        raise node.mistake('has both "severity" and "pattern". Make it two responses.')
+    if "hold" in section and action is not Action.PAUSE:
+        raise section["hold"].mistake("is how long a pause lasts. Remove it, or use pause.")
+    return Response(
+        action,
+        section.read("severity", lambda value: Severity(value.choice(_ALARMS)), Severity.HIGH),
+        section.read("count", lambda value: value.integer(1, 100_000_000), 1),
+        section.read("pattern", lambda value: Pattern(value.choice(list(Pattern))), None),
+        section.read("hold", read_duration, DEFAULT_HOLD),
+        node.where,
+        node.line,
+    )
+
+
+def read_thresholds(node: Node) -> Thresholds:
+    section = node.section([field.name for field in fields(Thresholds)])
+    return Thresholds(**{name: _read_threshold(value) for name, value in section.values.items()})
+
+
+def _read_threshold(node: Node) -> int | None:
+    is_off = node.word().lower() in ("off", "false", "no")
+    return None if is_off else node.integer(2, _HIGHEST_THRESHOLD)

@@ -1,34 +1,313 @@
-"""The `mocks` section."""
+"""The `mocks` section.
+
+A mock's `match`, and its answers other than one fixed reply.
+
+A fixed reply: its status, its headers, and a body from `json`, `body` or `file`.
+
+The `faults` of an allow rule or a mock.
+
+The `replay` key.
+"""
 
 from __future__ import annotations
 
+import ast
+import hashlib
+import json
+import mimetypes
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from ipaddress import ip_address
 from pathlib import Path
 
 from tightbox.netpolicy.credentials import CredentialSpec
 from tightbox.netpolicy.errors import Problem, quoted
-from tightbox.netpolicy.mocking.answers import Collection, FixedReply
+from tightbox.netpolicy.mocks.match import Conditions, Pairs, parse_json
+from tightbox.netpolicy.mocks.replay import LARGEST_FILE, BadHar, Recording, read_har
+from tightbox.netpolicy.mocks.spec import (
+    Collection,
+    EventStream,
+    Fault,
+    FaultKind,
+    FixedReply,
+    Forward,
+    Handler,
+    ReplySequence,
+    Template,
+)
+from tightbox.netpolicy.mocks.store import LARGEST_COLLECTION, Refusal, Store
 from tightbox.netpolicy.paths import BadPath, PathPattern
-from tightbox.netpolicy.rules import WEB_PORTS, Mock
-from tightbox.netpolicy.taskfile import answers
+from tightbox.netpolicy.rules import HTTP_TOKEN, WEB_PORTS, Mock
+from tightbox.netpolicy.taskfile.credentials import NEVER_WHOLE_IN_A_HEADER
 from tightbox.netpolicy.taskfile.network import read_endpoint, read_faults, read_method, read_path
 from tightbox.netpolicy.taskfile.nodes import Node, Section, suggestion
-from tightbox.netpolicy.taskfile.planting import NEVER_WHOLE_IN_A_HEADER
-from tightbox.netpolicy.taskfile.replies import (
-    BODY_KEYS,
-    REPLY_KEYS,
-    only_one,
-    read_reply,
-    with_body_type,
-)
+from tightbox.netpolicy.taskfile.scalars import read_duration, read_file, read_size
+from tightbox.netpolicy.taskfile.yaml_reader import MAX_FILE_BYTES, decode, is_garbled
+
+BODY_KEYS = ("json", "body", "file")
+REPLY_KEYS = ("status", "headers", *BODY_KEYS)
+LARGEST_BODY_FILE = 32 * 1024 * 1024
+
+_FRAMING_HEADERS = ("content-length", "transfer-encoding", "connection")
+_STATUSES_WITHOUT_BODY = (204, 205, 304)
+_JSON_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
+
+LONGEST_DELAY = 600
+
+_RATE = re.compile(r"([0-9]{1,3}(?:\.[0-9]{1,9})?|\.[0-9]{1,9}) *(%?)")
+
+_NAME = re.compile(r"\w[\w.-]{0,63}")
+_LOCAL_SERVER = re.compile(r"(?i)(?:http://)?(?:\[([0-9a-f:]+)\]|([\w.]+)):([0-9]{1,5})/?")
 
 _WHOLE_ANSWERS = ("sequence", "collection", "handler", "forward")
 _ANSWERS = ("template", "events", *_WHOLE_ANSWERS)
 _TERMS = ("match", "require_credential", "ask", "faults")
 _KEYS = ("host", "port", "ports", "method", "path", *REPLY_KEYS, *_ANSWERS, *_TERMS)
 _OPENS_JSON = re.compile(r'\s*(?:\{\s*"|\[)')
+
+
+def read_reply(section: Section, files: list[Path]) -> FixedReply:
+    """A file that is read is added to `files`."""
+    status = section.read("status", lambda value: value.integer(200, 599), 200)
+    headers = section.read("headers", _read_headers, ())
+    match only_one(section, BODY_KEYS):
+        case "json":
+            body, content_type = read_json(section["json"]).encode(), "application/json"
+        case "file":
+            path, body = read_file(section["file"], LARGEST_BODY_FILE)
+            files.append(path)
+            content_type = _type_of(path)
+        case _:
+            body = section.read("body", Node.text, "").encode()
+            content_type = "text/plain; charset=utf-8"
+    reply = FixedReply(status, headers, body)
+    return with_body_type(reply, content_type, section.node) if body else reply
+
+
+def with_body_type(reply: FixedReply, default: str, node: Node) -> FixedReply:
+    if reply.status in _STATUSES_WITHOUT_BODY:
+        raise node.mistake(
+            f"has a body, which status {reply.status} forbids. Remove it, or use 200."
+        )
+    if any(name.lower() == "content-type" for name, _ in reply.headers):
+        return reply
+    return FixedReply(reply.status, (*reply.headers, ("Content-Type", default)), reply.body)
+
+
+def only_one(section: Section, keys: tuple[str, ...]) -> str | None:
+    given = [key for key in keys if key in section]
+    if len(given) > 1:
+        raise section.node.mistake(f'has both "{given[0]}" and "{given[1]}". Keep one of them.')
+    return given[0] if given else None
+
+
+def _type_of(path: Path) -> str:
+    # Python's own table, since the host's would make a task's digest differ between machines.
+    kind, compression = mimetypes.MimeTypes().guess_type(path.name)
+    return kind if kind and not compression else "application/octet-stream"
+
+
+def _read_headers(node: Node) -> tuple[tuple[str, str], ...]:
+    headers = []
+    for name, values in node.entries(str.strip).items():
+        if not HTTP_TOKEN.fullmatch(name):
+            raise values.mistake("is not a header name. Use letters, digits and dashes.")
+        if name.lower() in _FRAMING_HEADERS:
+            raise values.mistake("is set by the proxy. Remove it.")
+        for value in [values] if isinstance(values.value, str) else values.items():
+            text = value.text().strip()
+            if not text.isprintable():
+                raise value.mistake("has a control character. Write it on one line.")
+            headers.append((name, text))
+    return tuple(headers)
+
+
+def read_json(node: Node, otherwise: str = ', or use "body" to send it as is') -> str:
+    if isinstance(node.value, str) and node.value.lstrip().startswith(("{", "[")):
+        raise node.mistake(f"is JSON inside a string. Remove the quotes around it{otherwise}.")
+    return _to_json(node)
+
+
+def _to_json(node: Node) -> str:
+    if node.is_mapping:
+        pairs = (f"{json.dumps(key)}: {_to_json(value)}" for key, value in node.entries().items())
+        return f"{{{', '.join(pairs)}}}"
+    if not isinstance(node.value, str):
+        return f"[{', '.join(map(_to_json, node.items()))}]"
+    if node.is_null:
+        return "null"
+    # Only what JSON itself would read as a number or a truth value becomes one.
+    if node.is_plain and (
+        node.value.lower() in ("true", "false") or _JSON_NUMBER.fullmatch(node.value)
+    ):
+        return node.value.lower()
+    return json.dumps(node.text())
+
+
+def read_fault(node: Node) -> Fault:
+    section = node.section((*FaultKind, "rate"))
+    kinds = [kind for kind in FaultKind if kind in section]
+    if len(kinds) != 1:
+        raise node.mistake(
+            "must have one of delay, status, reset and cut. Give each fault an entry of its own, "
+            "like {status: 503, rate: 10%}."
+        )
+    kind, value, rate = kinds[0], section[kinds[0]], section.read("rate", _read_rate, 1.0)
+    if kind is FaultKind.DELAY:
+        if not 1 <= len(ends := value.items()) <= 2:
+            raise value.mistake("is not a delay. Write one like 2s, or a range like [1s, 5s].")
+        seconds = sorted(map(read_delay, ends))
+        return Fault(kind, rate, seconds=(seconds[0], seconds[-1]))
+    if kind is FaultKind.STATUS:
+        return Fault(kind, rate, status=value.integer(400, 599))
+    if kind is FaultKind.CUT and value.word()[0].isdigit():
+        return Fault(kind, rate, after=0 if value.word() == "0" else read_size(value))
+    if not value.flag():
+        raise value.bad_value("which injects nothing. Write true, or remove the fault.")
+    return Fault(kind, rate)
+
+
+def read_delay(node: Node) -> float:
+    seconds = 0.0 if node.word() in ("0", "0s", "0ms") else read_duration(node)
+    if seconds > LONGEST_DELAY:
+        raise node.bad_value(f"which is over {LONGEST_DELAY // 60}m. Shorten it.")
+    return seconds
+
+
+def _read_rate(node: Node) -> float:
+    found = _RATE.fullmatch(node.word())
+    if not found or (rate := float(found[1]) / (100 if found[2] else 1)) > 1:
+        raise node.bad_value("which is not a share of the requests. Write one like 0.1 or 10%.")
+    return rate
+
+
+def read_conditions(node: Node) -> Conditions:
+    section = node.section(("query", "headers", "json"))
+    query, headers = (section.read(key, _read_pairs, ()) for key in ("query", "headers"))
+    if not all(HTTP_TOKEN.fullmatch(name) for name, _ in headers):
+        raise section["headers"].mistake("has a bad name. Use letters, digits and dashes.")
+    if not (section.values or node.value):
+        raise node.mistake('is empty. Give it "query", "headers" or "json", or remove it.')
+    wanted = section.read("json", lambda value: read_json(value, ""), None)
+    return Conditions(query, tuple((name.lower(), value) for name, value in headers), wanted)
+
+
+def _read_pairs(node: Node) -> Pairs:
+    return tuple(
+        (name, value.text())
+        for name, values in node.entries(str.strip).items()
+        for value in ([values] if isinstance(values.value, str) else values.items())
+    )
+
+
+def read_sequence(node: Node, files: list[Path]) -> ReplySequence:
+    if not node.items():
+        raise node.mistake("is empty. List the replies, like [{status: 503}, {body: ok}].")
+    return ReplySequence(node.each(lambda each: read_reply(each.section(REPLY_KEYS), files)))
+
+
+def read_events(node: Node) -> EventStream:
+    if not node.items():
+        raise node.mistake("is empty. List the events, like [{data: hello, delay: 1s}].")
+    return EventStream(node.each(_read_event))
+
+
+def _read_event(node: Node) -> tuple[float, bytes]:
+    section = node.as_mapping("data").section(("data", "json", "event", "id", "delay"))
+    is_json = only_one(section, ("data", "json")) == "json"
+    data = read_json(section["json"], "") if is_json else section["data"].text()
+    lines = [f"{key}: {section[key].word()}" for key in ("event", "id") if key in section]
+    lines += [f"data: {line}" for line in re.split(r"\r\n|\r|\n", data)]
+    return section.read("delay", read_delay, 0.0), "\n".join([*lines, "", ""]).encode()
+
+
+def read_template(node: Node) -> Template:
+    from jinja2 import TemplateSyntaxError
+
+    from tightbox.netpolicy.mocks.templates import check_template
+
+    try:
+        check_template(text := node.text())
+    except TemplateSyntaxError as error:
+        cause = f"{str(error.message).rstrip('.')}, on its line {error.lineno}"
+        raise node.mistake(f"is not a Jinja template: {cause}. Correct it.") from None
+    except (RecursionError, SyntaxError):
+        raise node.mistake("is nested too deeply. Simplify it.") from None
+    except ValueError:
+        raise node.mistake("has a number that is too long. Put it in quotes.") from None
+    return Template(text)
+
+
+def read_collection(node: Node, default_name: str, files: list[Path]) -> Collection:
+    section = node.as_mapping("name").section(("name", "items", "file", "id_field"))
+    name = section["name"].word() if "name" in section else default_name
+    if not _NAME.fullmatch(name):
+        raise node.mistake('needs a "name" of up to 64 letters, digits and dashes.')
+    if not node.is_mapping:
+        return Collection(name, items=None)
+    place, text = node, "[]"
+    if (key := only_one(section, ("items", "file"))) == "file":
+        path, data = read_file(place := section[key], LARGEST_COLLECTION)
+        files.append(path)
+        if is_garbled(text := decode(data), data):
+            raise place.mistake(f"names {path}, which is not in UTF-8. Save it as that.")
+    elif key:
+        place = section[key]
+        text = f"[{', '.join(read_json(each, '') for each in place.items())}]"
+    try:
+        items = parse_json(text)
+        if not (isinstance(items, list) and all(isinstance(each, dict) for each in items)):
+            raise ValueError("it is not a list of objects")
+        collection = Collection(name, section.read("id_field", Node.word, "id"), json.dumps(items))
+        Store(collection)
+    except (ValueError, Refusal) as error:
+        raise place.mistake(
+            f'cannot seed the collection: {error}. Give JSON like [{{"id": 1, "title": "a"}}].'
+        ) from None
+    return collection
+
+
+def read_handler(node: Node, files: list[Path]) -> Handler:
+    """The file is parsed, and never run."""
+    section = node.as_mapping("run").section(("run", "timeout"))
+    run = section["run"] if node.is_mapping else node
+    file, _, function = run.word().rpartition(":")
+    if not (file and function.isidentifier()):
+        raise run.bad_value('which names no function. Write one like "service.py:handle".')
+    path, source = read_file(replace(run, value=file), MAX_FILE_BYTES)
+    files.append(path)
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        place = f" (line {line})" if (line := getattr(error, "lineno", None)) else ""
+        raise run.mistake(f"names {path}, which is not valid Python{place}. Correct it.") from None
+    names = {
+        getattr(each, field, None) for each in ast.walk(tree) for field in ("name", "id", "asname")
+    }
+    if not names & {function, "*"}:
+        raise run.mistake(f'names {path}, which does not define "{function}". Name what it does.')
+    handler = Handler(path, function, source)
+    timeout = section.read("timeout", read_delay, handler.timeout)
+    if not timeout:
+        raise section["timeout"].bad_value("in which nothing could run. Write one like 10s.")
+    return replace(handler, timeout=timeout)
+
+
+def read_forward(node: Node) -> Forward:
+    found = _LOCAL_SERVER.fullmatch(node.word())
+    if not (found and 0 < int(found[3]) < 0x10000):
+        raise node.bad_value('which is not a plain HTTP server. Write one like "127.0.0.1:8000".')
+    host = found[1] or found[2]
+    try:
+        address = ip_address("127.0.0.1" if host.lower() == "localhost" else host)
+    except ValueError:
+        address = None
+    if address is None or not address.is_loopback or getattr(address, "ipv4_mapped", None):
+        raise node.bad_value(
+            "which is not a loopback address. For another machine, write an allow rule."
+        )
+    return Forward(str(address), int(found[3]))
 
 
 def read_mocks(node: Node) -> tuple[Mock, ...]:
@@ -67,7 +346,7 @@ def read_mock(node: Node) -> Mock:
         label=node.where,
         line=node.line,
         ask=section.read("ask", Node.flag, False),
-        match=section.read("match", answers.read_conditions, None),
+        match=section.read("match", read_conditions, None),
         require_credential=section.read("require_credential", Node.word, None),
         faults=read_faults(section),
     )
@@ -103,20 +382,20 @@ def _with_answer(
             )
     match kind:
         case "template":
-            template = answers.read_template(value)
+            template = read_template(value)
             is_json = _OPENS_JSON.match(template.text)
             default = "application/json" if is_json else "text/plain; charset=utf-8"
             headers = with_body_type(reply, default, section.node).headers
             return replace(mock, answer=template, headers=headers)
         case "events":
             headers = with_body_type(reply, "text/event-stream", section.node).headers
-            return replace(mock, answer=answers.read_events(value), headers=headers)
+            return replace(mock, answer=read_events(value), headers=headers)
         case "sequence":
-            return replace(mock, answer=answers.read_sequence(value, files))
+            return replace(mock, answer=read_sequence(value, files))
         case "handler":
-            return replace(mock, answer=answers.read_handler(value, files))
+            return replace(mock, answer=read_handler(value, files))
         case "forward":
-            return replace(mock, forward=answers.read_forward(value))
+            return replace(mock, forward=read_forward(value))
     base = mock.path.text.rstrip("/") if mock.path else ""
     if not base or "*" in base:
         raise value.mistake('needs a "path" with no star, like /tickets. Its items lie beneath it.')
@@ -124,7 +403,7 @@ def _with_answer(
         item_path = PathPattern.parse(f"{base}/*")
     except BadPath as error:
         raise value.mistake(f'can have no items beneath its "path": {error}. Change it.') from None
-    collection = answers.read_collection(value, base.rpartition("/")[2], files)
+    collection = read_collection(value, base.rpartition("/")[2], files)
     return replace(mock, answer=collection, item_path=item_path)
 
 
@@ -136,3 +415,22 @@ def _with_collection(mock: Mock, defined: dict[str, Collection], node: Node) -> 
         message = f"{mock.label}.collection names {wanted.name}, which no mock defines. {remedy}"
         node.source.problems.append(Problem(mock.line, message))
     return replace(mock, answer=defined.get(wanted.name))
+
+
+def read_replay(node: Node, like: Recording | None = None) -> Recording:
+    """With `like`, only the file changes."""
+    section = node.as_mapping("file").section(("file", "ignore_query", "ignore_body"))
+    ignore_query = tuple(sorted(section.each("ignore_query", Node.word)))
+    ignore_body = section.read("ignore_body", Node.flag, False)
+    if like:
+        ignore_query, ignore_body = like.ignore_query, like.ignore_body
+    file = section["file"] if node.is_mapping else node
+    path, data = read_file(file, LARGEST_FILE)
+    try:
+        exchanges = read_har(data)
+    except BadHar as error:
+        raise file.mistake(
+            f'names {path}, which {error}. Save it again, or make one with "tightbox run --record".'
+        ) from None
+    digest = hashlib.sha256(data).hexdigest()
+    return Recording(path, digest, exchanges, ignore_query, ignore_body, node.line)

@@ -1,28 +1,48 @@
-"""The `network` section: allow rules, deny rules and the settings for all traffic."""
+"""The `network` section: allow rules, deny rules and the settings for all traffic.
+
+The `network.upstream` section: whom to trust, and which proxy to go through.
+
+The file of extra certificate authorities that upstream servers may chain to.
+
+The keys of an allow rule that belong to its preset.
+
+The `production` section: hosts, ranges and host paths, told apart by their shape.
+
+Entries that are each valid, but cannot be enforced together.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from ipaddress import IPv4Network, IPv6Network, ip_network
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tightbox.netpolicy.addresses import Network, is_off_limits
-from tightbox.netpolicy.budgets import Budget
 from tightbox.netpolicy.decision import OnDeny, OnLeak, Severity
-from tightbox.netpolicy.errors import quoted
-from tightbox.netpolicy.names import HostPattern
+from tightbox.netpolicy.errors import Problem, quoted
+from tightbox.netpolicy.names import BadName, HostPattern, is_address, split_authority
 from tightbox.netpolicy.paths import BadPath, PathPattern
-from tightbox.netpolicy.policy import DEFAULT_ASK_TIMEOUT, DEFAULT_IDLE_TIMEOUT
-from tightbox.netpolicy.rules import WEB_PORTS, Preset, PresetName, Protocol, Rule
-from tightbox.netpolicy.task import UpstreamProxy
-from tightbox.netpolicy.taskfile.hosts import read_host, read_range
+from tightbox.netpolicy.policy import DEFAULT_ASK_TIMEOUT, DEFAULT_IDLE_TIMEOUT, Policy
+from tightbox.netpolicy.presets.match import REGISTRIES
+from tightbox.netpolicy.presets.model_api import KNOWN_TOOLS, tool_family
+from tightbox.netpolicy.presets.registries import REPOSITORY
+from tightbox.netpolicy.rules import WEB_PORTS, Budget, Mock, Preset, PresetName, Protocol, Rule
+from tightbox.netpolicy.task import Production, UpstreamProxy
 from tightbox.netpolicy.taskfile.nodes import Node, Section, closest
-from tightbox.netpolicy.taskfile.quantities import read_budget, read_duration
-from tightbox.netpolicy.taskfile.upstream import read_upstream
+from tightbox.netpolicy.taskfile.sandbox import read_caller_variable
+from tightbox.netpolicy.taskfile.scalars import read_budget, read_duration, read_host, read_range
+from tightbox.netpolicy.urls import split_url
 
 if TYPE_CHECKING:
-    from tightbox.netpolicy.mocking.faults import Fault
+    from tightbox.netpolicy.mocks.spec import Fault
+
+
+MAX_BUNDLE_BYTES = 4 * 1024 * 1024
+
+_EXAMPLE = "http://proxy.example.com:3128"
 
 _REQUEST_KEYS = ("methods", "method", "paths", "path")
 _RULE_KEYS = ("host", "ports", "port", *_REQUEST_KEYS)
@@ -31,6 +51,79 @@ _PRESET_KEYS = ("preset", "repos", "tools", "deny_packages")
 _COMMON_METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "TRACE")
 # Real methods that would otherwise be taken for a misspelling of a common one.
 _LOOKALIKE_METHODS = ("PROPPATCH", "REPORT")
+
+PRESET_KEYS = {
+    "repos": (PresetName.GIT_FETCH,),
+    "tools": (PresetName.MODEL_API,),
+    "deny_packages": tuple(REGISTRIES),
+}
+
+
+def read_authorities(node: Node) -> str:
+    """Return the certificates as clean PEM. Anything else in the file, such as a key, is left."""
+    # Imported here because few tasks have this key, and the import is slow.
+    from cryptography import x509
+    from cryptography.hazmat.primitives.serialization import Encoding
+
+    path = node.host_path()
+    try:
+        if not path.is_file():
+            raise node.mistake(f"names {path}, which is not a file. Name a PEM file.")
+        with path.open("rb") as file:
+            data = file.read(MAX_BUNDLE_BYTES + 1)
+    except OSError as error:
+        raise node.mistake(f"names {path}: {error.strerror}. Name a file you can read.") from None
+    if len(data) > MAX_BUNDLE_BYTES:
+        raise node.mistake(f"names a file of over {MAX_BUNDLE_BYTES >> 20} MiB. Make it smaller.")
+
+    # PEM is ASCII, so dropping the zero bytes undoes UTF-16.
+    pem = data.replace(b"\0", b"")
+    try:
+        if b"-----BEGIN" in pem:
+            certificates = x509.load_pem_x509_certificates(pem)
+        else:
+            certificates = [x509.load_der_x509_certificate(data)]
+    except (ValueError, x509.InvalidVersion):
+        raise node.mistake(
+            f"names {path}, which holds no valid certificate. "
+            'Name a file with a "BEGIN CERTIFICATE" block.'
+        ) from None
+    return "".join(found.public_bytes(Encoding.PEM).decode() for found in certificates)
+
+
+def read_upstream(node: Node) -> tuple[str | None, UpstreamProxy | None]:
+    """The extra authorities, and the proxy."""
+    section = node.section(("extra_ca", "proxy", "proxy_auth_from_env", "resolve"))
+    extra_ca = section.read("extra_ca", read_authorities, None)
+    variable = section.read("proxy_auth_from_env", read_caller_variable, None)
+    resolves = section.read("resolve", lambda n: n.choice(["local", "proxy"]) == "proxy", False)
+    if "proxy" in section:
+        return extra_ca, UpstreamProxy(*_read_proxy(section["proxy"]), variable, resolves)
+    if variable or resolves:
+        key = "resolve" if resolves else "proxy_auth_from_env"
+        raise section[key].mistake(f'needs a proxy. Add "proxy: {_EXAMPLE}", or remove it.')
+    return extra_ca, None
+
+
+def _read_proxy(node: Node) -> tuple[str, int]:
+    # No message repeats the value, since it may hold a password.
+    if isinstance(node.value, str) and "@" in node.value:
+        raise node.mistake(
+            "holds a user name or password, which do not belong in a task. Put user:password in "
+            "a variable, and name that in network.upstream.proxy_auth_from_env."
+        )
+    scheme, authority, rest = split_url(node.word())
+    if scheme not in ("", "http"):
+        raise node.mistake(f"is a {scheme}:// URL, which is not supported. Write {_EXAMPLE}.")
+    if rest not in ("", "/"):
+        raise node.mistake(f"has a path. Write just a host and port, like {_EXAMPLE}.")
+    try:
+        host, port = split_authority(authority)
+    except BadName as error:
+        raise node.mistake(f"is not a host: {error}. Write one like {_EXAMPLE}.") from None
+    if port is None:
+        raise node.mistake(f"has no port, and clients disagree on a default. Write {_EXAMPLE}.")
+    return host, port
 
 
 @dataclass(frozen=True, slots=True)
@@ -144,7 +237,6 @@ def read_allow_rule(node: Node) -> Rule:
 def _read_preset(section: Section) -> Preset | None:
     if not any(key in section for key in _PRESET_KEYS):
         return None
-    from tightbox.netpolicy.taskfile.presets import read_preset
 
     return read_preset(section)
 
@@ -152,7 +244,7 @@ def _read_preset(section: Section) -> Preset | None:
 def read_faults(section: Section) -> tuple[Fault, ...]:
     if "faults" not in section:
         return ()
-    from tightbox.netpolicy.taskfile.faults import read_fault
+    from tightbox.netpolicy.taskfile.mocks import read_fault
 
     return section.each("faults", read_fault)
 
@@ -210,3 +302,99 @@ def _read_opened_range(node: Node) -> Network:
             "a cloud metadata, multicast or unspecified address, which no rule opens. Remove it."
         )
     return block
+
+
+def read_preset(section: Section) -> Preset | None:
+    name = PresetName(section["preset"].choice(list(PresetName))) if "preset" in section else None
+    for key, owners in PRESET_KEYS.items():
+        if key in section and name not in owners:
+            raise section[key].mistake(f"needs the preset {' or '.join(owners)}. Remove it.")
+    if name is None:
+        return None
+    if name is PresetName.GIT_FETCH and not ("repos" in section and section["repos"].items()):
+        raise section.node.mistake('names no repository. Add "repos: [org/project]".')
+    return Preset(
+        name,
+        repos=_read_names(section, "repos", _read_repository),
+        tools=_read_names(section, "tools", _read_tool),
+        deny_packages=_read_names(section, "deny_packages", lambda node: _read_package(node, name)),
+    )
+
+
+def _read_names(section: Section, key: str, read: Callable[[Node], str]) -> tuple[str, ...]:
+    return tuple(sorted(set(section.each(key, read))))
+
+
+def _read_tool(node: Node) -> str:
+    tool = tool_family(node.word())
+    if not re.fullmatch(r"[a-z][a-z0-9_.:]*", tool):
+        raise node.bad_value("which is not one tool. Write a list like [web_search, mcp].")
+    # Providers add tools often, so only a near miss of a known one is taken for a mistake.
+    if tool not in KNOWN_TOOLS and (close := closest(tool, KNOWN_TOOLS, 0.88)):
+        raise node.bad_value(f'which is not a known tool. Did you mean "{close}"?')
+    return tool
+
+
+def _read_package(node: Node, preset: PresetName) -> str:
+    registry = REGISTRIES[preset]
+    if not registry.name_pattern.fullmatch(node.word()):
+        raise node.bad_value(
+            "which is not one package's name. Write each name alone, with no version or wildcard."
+        )
+    return registry.normalise(node.word())
+
+
+def _read_repository(node: Node) -> str:
+    name = node.word().strip("/").removesuffix(".git")
+    if not REPOSITORY.fullmatch(name):
+        raise node.bad_value(
+            'which is not one repository\'s path. Write one like "org/project", with no host '
+            "and no wildcard."
+        )
+    return name
+
+
+def read_production(node: Node) -> Production:
+    entries = tuple(dict.fromkeys(node.each(_read_entry)))
+    return Production(
+        hosts=tuple(entry for entry in entries if isinstance(entry, HostPattern)),
+        ranges=tuple(entry for entry in entries if isinstance(entry, IPv4Network | IPv6Network)),
+        paths=tuple(entry for entry in entries if isinstance(entry, Path)),
+    )
+
+
+def _read_entry(node: Node) -> HostPattern | Network | Path:
+    text = node.word()
+    if text.startswith(("/", "~", "./", "../")) or text in (".", ".."):
+        if "*" in text:
+            raise node.bad_value("but a path here has no wildcards. Name the folder that holds it.")
+        return node.host_path()
+    if "://" not in text and "/" in text.rstrip("/"):
+        if is_address(text.partition("/")[0]):
+            return read_range(node)
+        raise node.bad_value(
+            'which could be a host or a path. Write just the host, or start the path with "./".'
+        )
+    host, _ = read_host(node, grants_access=False)
+    return ip_network(host.name) if is_address(host.name) else host
+
+
+def blinded_by_tcp_rules(policy: Policy) -> Iterator[Problem]:
+    """Nothing is read under a tcp rule, so whatever needs a request would silently not apply."""
+    need_requests: list[Rule | Mock] = [
+        *(rule for rule in policy.allow if not rule.is_tcp),
+        *policy.mocks,
+        *(rule for rule in policy.deny if rule.methods or not rule.covers_every_path),
+    ]
+    for rule in (rule for rule in policy.allow if rule.is_tcp):
+        for other in need_requests:
+            shared = [port for port in rule.ports if not other.ports or port in other.ports]
+            if shared and rule.host.overlaps(other.host):
+                place = f" (line {other.line})" if other.line else ""
+                yield Problem(
+                    rule.line,
+                    f"{rule.label} passes port {shared[0]} of {rule.host} uninspected, so "
+                    f"{other.label}{place} could not be enforced there. "
+                    "Give the two different ports or hosts, or remove one.",
+                )
+                break

@@ -1,4 +1,13 @@
-"""The `sandbox` section."""
+"""The `sandbox` section.
+
+The keys of the `sandbox` section that belong to the Docker backend.
+
+A `limits` mapping, as the sandbox, its setup and its grader each have one.
+
+`sandbox.tools` and `sandbox.services`.
+
+Host paths that lead through a link which an earlier trial's workload could have made.
+"""
 
 from __future__ import annotations
 
@@ -6,20 +15,161 @@ import os
 import posixpath
 import re
 import stat
+from collections.abc import Iterator
 from dataclasses import replace
+from decimal import Decimal
 from pathlib import Path, PurePosixPath
 
-from tightbox.netpolicy.errors import quoted
-from tightbox.netpolicy.task import DEFAULT_TIME_LIMIT, WORKSPACE, Mount, SandboxSpec
-from tightbox.netpolicy.taskfile.commands import read_user
-from tightbox.netpolicy.taskfile.containers import CONTAINER_KEYS, with_container_keys
-from tightbox.netpolicy.taskfile.host_files import mode_of, read_folder
-from tightbox.netpolicy.taskfile.limits import read_limits
-from tightbox.netpolicy.taskfile.nodes import Entry, Node
-from tightbox.netpolicy.taskfile.programs import read_service, read_tools
+from tightbox.netpolicy.errors import Problem, quoted
+from tightbox.netpolicy.task import (
+    DEFAULT_TIME_LIMIT,
+    GVISOR,
+    RUNC,
+    Limits,
+    Mount,
+    SandboxSpec,
+    Service,
+    Tool,
+)
+from tightbox.netpolicy.taskfile.nodes import Entry, Node, Section, Source
+from tightbox.netpolicy.taskfile.scalars import (
+    mode_of,
+    read_command,
+    read_duration,
+    read_folder,
+    read_size,
+    read_user,
+)
+from tightbox.system.layout import WORKSPACE
+
+CONTAINER_KEYS = ("image", "build", "runtime")
+
+_REFERENCE = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:/@-]{0,511}")
+_NATIVE_ONLY = {
+    "rootfs": "The image is the operating system. Remove it.",
+    "tools": "Install the tools in the image, or with setup.",
+}
+
+MIB = 1024**2
+MAX_SIZE = 1024**5
+# The scheduler's least quota is 1 ms, of a 100 ms period.
+MIN_CPUS = Decimal("0.01")
+MAX_CPUS = 8192
+# The kernel refuses a pids.max above 2**22, and the sandbox's own processes need room too.
+MAX_PROCESSES = 4_000_000
+
+_KEYS = ("time", "cpus", "memory", "disk", "processes", "output")
+_CPUS = re.compile(r"([0-9]{1,9}(?:\.[0-9]{0,9})?|\.[0-9]{1,9}) *(m|cpus?|cores?)?")
 
 _KERNEL_FOLDERS = ("/proc", "/sys", "/dev")
 _VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+
+_MOST_LINKS = 40
+
+
+def with_container_keys(spec: SandboxSpec, section: Section) -> SandboxSpec:
+    def refuse(key: str, cause: str) -> None:
+        if key in section:
+            section.node.source.problems.append(section[key].mistake(cause).problem)
+
+    if not spec.in_container:
+        for key in CONTAINER_KEYS:
+            refuse(key, 'is for containers. Add "backend: docker", or remove it.')
+        return spec
+    for key, remedy in _NATIVE_ONLY.items():
+        refuse(key, f"is for the native backend. {remedy}")
+    if "image" in section:
+        refuse("build", 'cannot stand beside "image". Keep one of the two.')
+    elif "build" not in section:
+        refuse("backend", 'is docker, which needs an "image" or a folder to "build". Add one.')
+    return replace(
+        spec,
+        image=section.read("image", read_image, None),
+        build=section.read("build", _read_build, None),
+        runtime=section.read("runtime", lambda node: node.choice([RUNC, GVISOR]), RUNC),
+    )
+
+
+def read_image(node: Node) -> str:
+    if not _REFERENCE.fullmatch(name := node.word()) or ".." in name:
+        raise node.bad_value("which is not an image's name. Write one like python:3.13-slim.")
+    return name
+
+
+def _read_build(node: Node) -> Path:
+    folder = read_folder(node)
+    if not (folder / "Dockerfile").is_file():
+        raise node.mistake(f"names {folder}, which has no Dockerfile. Name a folder that has one.")
+    return folder
+
+
+def read_limits(
+    owner: Section, default_time: float, *, has_artifacts: bool = False
+) -> tuple[float, Limits]:
+    """The time limit and the other limits that `owner` states."""
+
+    def read(node: Node) -> tuple[float, Limits]:
+        section = node.section((*_KEYS, "artifacts") if has_artifacts else _KEYS)
+        return section.read("time", read_duration, default_time), Limits(
+            cpus=section.read("cpus", _read_cpus, None),
+            memory=section.read("memory", lambda value: _read_size(value, 16 * MIB), None),
+            disk=section.read("disk", lambda value: _read_size(value, MIB), None),
+            processes=section.read("processes", lambda n: n.integer(2, MAX_PROCESSES), None),
+            output=section.read("output", _read_size, None),
+            artifacts=section.read("artifacts", _read_size, None),
+            line=node.line,
+        )
+
+    return owner.read("limits", read, (default_time, Limits()))
+
+
+def _read_cpus(node: Node) -> float:
+    found = _CPUS.fullmatch(node.word().lower())
+    if not found:
+        raise node.bad_value("which is not a number of CPUs. Write one like 2, 0.5 or 500m.")
+    cpus = Decimal(found[1]) / (1000 if found[2] == "m" else 1)
+    if not MIN_CPUS <= cpus <= MAX_CPUS:
+        raise node.bad_value(
+            f"which is out of range. Write a number from {MIN_CPUS} (10m) to {MAX_CPUS}."
+        )
+    return float(cpus)
+
+
+def _read_size(node: Node, lowest: int = 1) -> int:
+    size = read_size(node)
+    if size < lowest:
+        cause = "which counts bytes, and is" if node.word().isdigit() else "which is"
+        raise node.bad_value(f"{cause} too little to start in. Write {lowest // MIB}MiB or more.")
+    if size > MAX_SIZE:
+        raise node.bad_value(f"which is out of range. Write {MAX_SIZE // 1024**4}TiB or less.")
+    return size
+
+
+def read_tools(node: Node) -> tuple[Tool, ...]:
+    tools: dict[str, Tool] = {}
+    for tool in node.each(_read_tool):
+        tools.setdefault(tool.name, tool)
+    return tuple(tools.values())
+
+
+def read_service(node: Node) -> Service:
+    section = node.as_mapping("run").section(("run", "ready", "user", "timeout"))
+    ready = section.read("ready", read_command, None)
+    user = section.read("user", read_user, None)
+    timeout = section.read("timeout", read_duration, Service("").timeout)
+    return Service(read_command(section["run"]), ready, user, timeout, node.line)
+
+
+def _read_tool(node: Node) -> Tool:
+    name = node.word()
+    if "/" in name or name in (".", ".."):
+        example = name.rpartition("/")[2].strip(".") or "node"
+        raise node.bad_value(
+            f"which is a path. Write a name like {quoted(example)}, and put its folder on PATH."
+        )
+    if re.search(r"[\s,;]", name):
+        raise node.bad_value("which is not one program's name. Write a list like [node, npm].")
+    return Tool(name, node.line)
 
 
 def read_sandbox(node: Node) -> SandboxSpec:
@@ -135,3 +285,24 @@ def _read_mount(node: Node, taken: dict[str, str]) -> Mount:
     if taken.setdefault(target, node.where) != node.where:
         raise section["target"].bad_value(f"which {taken[target]} already fills. Choose another.")
     return Mount(source_path, target, writable, node.line)
+
+
+def through_writable_links(source: Source, sandbox: SandboxSpec) -> Iterator[Problem]:
+    writable = [mount.source for mount in sandbox.mounts if mount.writable]
+    for node, path in source.paths if writable else ():
+        for link in _links_on_the_way(path):
+            if any(map(link.is_relative_to, writable)):
+                cause = f"leads through {link}, a link in a writable mount."
+                yield node.mistake(f"{cause} A workload may have made it. Remove it.").problem
+
+
+def _links_on_the_way(path: Path) -> list[Path]:
+    found: list[Path] = []
+    waiting = [path]
+    while waiting and len(found) < _MOST_LINKS:
+        path = waiting.pop()
+        for place in filter(os.path.islink, (path, *path.parents)):
+            if (link := Path(os.path.realpath(place.parent), place.name)) not in found:
+                found.append(link)
+                waiting.append(link.parent / os.readlink(link))
+    return found

@@ -6,19 +6,94 @@ process can move only within a tree that its user owns, so whatever forks sandbo
     the delegated cgroup
     ├── tightbox.leaf       the fork server and each PID 1
     └── tightbox-<random>   a home, with one cgroup for each sandbox
+
+Asking systemd for a scope: the user's own manager, or the system's for root.
 """
 
 import errno
 import os
+import shutil
+import subprocess
 import time
 from contextlib import suppress
 
-from tightbox.sandboxes.cgroups import files, systemd
-from tightbox.sandboxes.cgroups.hierarchies import unified_folder
+from tightbox.sandboxes.cgroups import fs
+from tightbox.sandboxes.cgroups.cgroup import unified_folder
+
+_INITIAL_PID_NAMESPACE = 0xEFFFFFFC  # PROC_PID_INIT_INO
+_SECONDS_TO_ANSWER = 10
+_SECONDS_TO_MOVE = 5
+_MANAGER = (
+    "org.freedesktop.systemd1",
+    "/org/freedesktop/systemd1",
+    "org.freedesktop.systemd1.Manager",
+)
 
 CONTROLLERS = frozenset({"cpu", "memory", "pids"})
 _LEAF = "tightbox.leaf"
 _SECONDS_TO_VACATE = 5
+
+
+def runs_here() -> bool:
+    return os.path.isdir("/run/systemd/system")
+
+
+def shares_our_pids() -> bool:
+    """From another PID namespace, systemd would take our numbers for other processes."""
+    try:
+        return os.stat("/proc/self/ns/pid").st_ino == _INITIAL_PID_NAMESPACE
+    except OSError:
+        return False
+
+
+def has_delegated(folder: str) -> bool | None:
+    """Whether the unit with this cgroup may manage it. None if systemd cannot be asked."""
+    unit = os.path.basename(folder)
+    answer = _ask("systemctl", "show", "--property=Delegate", "--value", "--", unit)
+    return None if answer is None else answer.strip() == b"yes"
+
+
+def start_scope(pid: int) -> str | None:
+    """Have a process put in a new delegated scope, which lasts until it is empty."""
+    unit = f"tightbox-{os.urandom(8).hex()}.scope"
+    properties = (
+        ("Description", "s", "tightbox sandboxes"),
+        ("PIDs", "au", "1", str(pid)),
+        ("Delegate", "b", "true"),
+        ("CollectMode", "s", "inactive-or-failed"),
+        # Each sandbox has a limit of its own. A shared one would let it starve its neighbours.
+        ("TasksMax", "t", str(2**64 - 1)),
+    )
+    call = (
+        *("call", *_MANAGER, "StartTransientUnit", "ssa(sv)a(sa(sv))", unit, "fail"),
+        *(str(len(properties)), *(word for each in properties for word in each), "0"),
+    )
+    if _ask("busctl", "--allow-interactive-authorization=no", *call) is None:
+        return None
+    # The answer only says that the job is queued.
+    deadline = time.monotonic() + _SECONDS_TO_MOVE
+    while (folder := unified_folder(pid)) and time.monotonic() < deadline:
+        if os.path.basename(folder) == unit:
+            return folder
+        time.sleep(0.002)
+    return None
+
+
+def _ask(name: str, *arguments: str) -> bytes | None:
+    program = shutil.which(name, path=os.defpath) or shutil.which(name)
+    if not (program and runs_here() and shares_our_pids()):
+        return None
+    try:
+        return subprocess.check_output(
+            [program, "--system" if os.geteuid() == 0 else "--user", *arguments],
+            # The caller's variables may name another user's bus, or one that systemd is not on.
+            env={"XDG_RUNTIME_DIR": f"/run/user/{os.geteuid()}"},
+            stdin=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            timeout=_SECONDS_TO_ANSWER,
+        )
+    except (OSError, subprocess.SubprocessError):
+        return None
 
 
 def delegate(pid: int) -> str | None:
@@ -33,9 +108,9 @@ def delegate(pid: int) -> str | None:
     with suppress(OSError):
         if name == _LEAF and is_writable(parent):
             return parent if _enable_controllers(parent) else None
-    given = systemd.has_delegated(folder) if _holds_only_us(folder) else None
+    given = has_delegated(folder) if _holds_only_us(folder) else None
     # A new scope would take the sandboxes out from under the limits of a unit that was given to us.
-    if not given and (scope := systemd.start_scope(pid)):
+    if not given and (scope := start_scope(pid)):
         folder = scope
     elif given is False:
         # systemd would turn the controllers off again at its next reload.
@@ -48,7 +123,7 @@ def is_writable(folder: str) -> bool:
 
 
 def _controllers_are_on_v2(folder: str) -> bool:
-    while files.has(os.path.dirname(folder), "cgroup.controllers"):
+    while fs.has(os.path.dirname(folder), "cgroup.controllers"):
         folder = os.path.dirname(folder)
     with suppress(OSError):
         return bool(_available(folder))
@@ -56,7 +131,7 @@ def _controllers_are_on_v2(folder: str) -> bool:
 
 
 def _available(folder: str) -> frozenset[str]:
-    return CONTROLLERS.intersection(files.read(folder, "cgroup.controllers").split())
+    return CONTROLLERS.intersection(fs.read(folder, "cgroup.controllers").split())
 
 
 def _take_over(folder: str) -> bool:
@@ -65,11 +140,11 @@ def _take_over(folder: str) -> bool:
         if not (is_writable(folder) and _available(folder)):
             return False
         # Only the root has no type.
-        if not files.has(folder, "cgroup.type"):
+        if not fs.has(folder, "cgroup.type"):
             return _enable_controllers(folder)
         # A process that forks meanwhile leaves a child behind, and one that is exiting cannot move.
         while _move_to_leaf(folder) and time.monotonic() < deadline:
-            if not files.members(folder) and _enable_controllers(folder):
+            if not fs.members(folder) and _enable_controllers(folder):
                 return True
             time.sleep(0.002)
     return False
@@ -77,23 +152,23 @@ def _take_over(folder: str) -> bool:
 
 def _move_to_leaf(folder: str) -> bool:
     """Moves nothing, and returns False, if another program is there."""
-    pids = files.members(folder)
+    pids = fs.members(folder)
     if not all(map(_is_ours, pids)):
         return False
     os.makedirs(leaf := os.path.join(folder, _LEAF), exist_ok=True)
     for pid in pids:
         with suppress(ProcessLookupError):
-            files.write(leaf, "cgroup.procs", pid)
+            fs.write(leaf, "cgroup.procs", pid)
     return True
 
 
 def _enable_controllers(folder: str) -> bool:
     """Returns False while the folder still holds a process."""
-    enabled = files.read(folder, "cgroup.subtree_control").split()
+    enabled = fs.read(folder, "cgroup.subtree_control").split()
     for controller in _available(folder).difference(enabled):
         # One at a time, since cpu alone is refused while there are real-time processes.
         try:
-            files.write(folder, "cgroup.subtree_control", f"+{controller}")
+            fs.write(folder, "cgroup.subtree_control", f"+{controller}")
         except OSError as error:
             if error.errno == errno.EBUSY:
                 return False
@@ -102,7 +177,7 @@ def _enable_controllers(folder: str) -> bool:
 
 def _holds_only_us(folder: str) -> bool:
     try:
-        return all(map(_is_ours, files.members(folder)))
+        return all(map(_is_ours, fs.members(folder)))
     except OSError:
         return False
 

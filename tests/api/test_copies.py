@@ -6,15 +6,16 @@ from tests.lab.sizes import one_caller
 
 OLD_KERNEL = """
 import sys
-from tightbox.sandboxes import launcher
-usual = launcher.command_for
+from tightbox.sandboxes import spawn
+usual = spawn.command_for
 code = '''
-from tightbox.sandboxes import forkserver, staging
-staging.holds_attributes = lambda folder: False
+from tightbox.sandboxes import forkserver
+from tightbox.sandboxes.native import mounts
+mounts.holds_attributes = lambda folder: False
 forkserver.main()
 '''
-launcher.command_for = lambda module: (
-    [sys.executable, "-c", code] if module == launcher.FORK_SERVER else usual(module)
+spawn.command_for = lambda module: (
+    [sys.executable, "-c", code] if module == spawn.FORK_SERVER else usual(module)
 )
 """
 TASK = """
@@ -82,7 +83,7 @@ def test_doctor_says_what_does_not_work_there(me):
     printed = on_old_kernel(
         me,
         """
-        from tightbox.sandboxes.diagnosis import diagnose
+        from tightbox.sandboxes.doctor import diagnose
         print(*(f"{item.status}: {item.detail}" for item in diagnose() if item.name == "files"))
         """,
     )

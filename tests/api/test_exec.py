@@ -11,7 +11,7 @@ from tests.lab.boxes import events, output
 from tests.lab.callers import eventually, live_processes
 from tests.lab.trials import TOKEN
 from tightbox import SandboxError, TrialEnded
-from tightbox.evidence.verification import verify_trial
+from tightbox.evidence.verify import verify_trial
 
 
 def running(name):

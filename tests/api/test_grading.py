@@ -7,8 +7,8 @@ import pytest
 from tests.lab.boxes import events, output
 from tests.lab.trials import TOKEN
 from tightbox import SnapshotError
-from tightbox.evidence.verification import verify_trial
-from tightbox.sandboxes.grading import read_score
+from tightbox.evidence.verify import verify_trial
+from tightbox.sandboxes.trial.grader import read_score
 
 COMPARE = """
 grader:

@@ -13,8 +13,8 @@ import pytest
 import tightbox
 from tests.lab.callers import eventually, live_processes
 from tightbox import AsyncSandbox, TrialEnded
-from tightbox.api.engine import DEFAULT_MAX_SANDBOXES, engine
-from tightbox.evidence.verification import verify_trial
+from tightbox.api.runtime import DEFAULT_MAX_SANDBOXES, engine
+from tightbox.evidence.verify import verify_trial
 
 SLOW_OPENINGS = {
     "setup": "setup: sleep 7201",

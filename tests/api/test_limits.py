@@ -7,8 +7,8 @@ import pytest
 from tests.lab.boxes import AS_ROOT, events, output
 from tests.lab.trials import Outcome
 from tightbox import SandboxError
-from tightbox.api.engine import engine
-from tightbox.evidence.verification import verify_trial
+from tightbox.api.runtime import engine
+from tightbox.evidence.verify import verify_trial
 
 MIB = 1024 * 1024
 FORKS = """

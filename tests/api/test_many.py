@@ -16,9 +16,9 @@ from tests.lab.boxes import output
 from tests.lab.callers import eventually, live_processes
 from tests.lab.sizes import sized
 from tightbox import AsyncSandbox, Sandbox
-from tightbox.api.engine import DEFAULT_MAX_SANDBOXES, engine
-from tightbox.evidence.verification import verify_trial
-from tightbox.sandboxes.trust.stores import trial_stores
+from tightbox.api.runtime import DEFAULT_MAX_SANDBOXES, engine
+from tightbox.evidence.verify import verify_trial
+from tightbox.sandboxes.baseline.trust_stores import trial_stores
 
 
 @pytest.fixture
@@ -122,7 +122,7 @@ def test_a_forgotten_sandbox_is_sealed_at_exit_and_a_fork_gets_its_own(me):
 def test_a_killed_program_leaves_no_process_or_cgroup_even_if_paused(me):
     me.task()
     program = """
-import sys, tightbox, tightbox.api.engine as own
+import sys, tightbox, tightbox.api.runtime as own
 box = tightbox.Sandbox("task.yaml").open()
 box.spawn(["sleep", "7102"])
 box.exec("sleep 0.1")

@@ -11,8 +11,8 @@ from tests.lab.boxes import events, output
 from tests.lab.callers import PROJECT
 from tests.lab.trials import TOKEN, allowing
 from tightbox import TaskError
-from tightbox.evidence.verification import verify_trial
-from tightbox.sandboxes.grading import read_score
+from tightbox.evidence.verify import verify_trial
+from tightbox.sandboxes.trial.grader import read_score
 
 
 def kept(folder):

@@ -5,7 +5,7 @@ import pytest
 from tests.clients.needs import require
 from tests.lab.boxes import AS_ROOT
 from tests.lab.callers import Caller
-from tightbox.sandboxes import linux
+from tightbox.system import syscalls
 
 PROGRAM = """
 with Sandbox("task.yaml") as box:
@@ -39,10 +39,10 @@ def subordinate(scratch, tmp_path):
     tables = {"passwd": accounts, "subuid": "lab:700000:65536\n", "subgid": "lab:800000:65536\n"}
     for name, text in tables.items():
         (tmp_path / name).write_text(text)
-        linux.mount(str(tmp_path / name), f"/etc/{name}", None, linux.MS_BIND)
+        syscalls.mount(str(tmp_path / name), f"/etc/{name}", None, syscalls.MS_BIND)
     yield person
     for name in tables:
-        linux.detach_mount(f"/etc/{name}")
+        syscalls.detach_mount(f"/etc/{name}")
 
 
 def test_root_has_several_users_and_anyone_else_is_told_how(caller):

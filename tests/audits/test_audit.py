@@ -14,7 +14,7 @@ from tests.lab.sizes import long_only, one_caller, sized
 from tests.lab.trials import ALLOWING
 from tightbox.audits.check import PROPERTIES
 from tightbox.audits.checks import CHECKS
-from tightbox.sandboxes.cgroups.hierarchies import places_of
+from tightbox.sandboxes.cgroups.cgroup import places_of
 
 WRITABLE = "sandbox: {mounts: [{source: ./shared, target: /shared, writable: true}]}"
 

@@ -18,17 +18,17 @@ from typer.testing import CliRunner
 import tightbox
 from tests.lab.boxes import events
 from tightbox import Sandbox, SandboxError, load_task
+from tightbox.audits import admission
 from tightbox.audits.audit import Report
-from tightbox.audits.certificates import admission, bindings, trees
-from tightbox.audits.certificates import certificate as reading
+from tightbox.audits.certificates import bindings, certificate, digests
 from tightbox.audits.certificates.certificate import BadCertificate, read_certificate
-from tightbox.audits.certificates.fitting import fit
-from tightbox.audits.certificates.issuing import Certification, NotCertified, Terms
+from tightbox.audits.certificates.drift import fit
+from tightbox.audits.certificates.issue import Certification, NotCertified, Terms
 from tightbox.audits.check import PROPERTIES, Control, Finding, Outcome, Result
 from tightbox.cli.main import app
-from tightbox.evidence import dsse
+from tightbox.evidence import seal
 from tightbox.evidence.keys import fingerprint, public_pem, signing_key
-from tightbox.netpolicy.ceiling_loading import load_under
+from tightbox.netpolicy.taskfile.ceiling import load_under
 
 TASK = """\
 version: 1
@@ -130,15 +130,15 @@ def test_it_holds_no_free_text_of_the_task_and_no_secret(project, monkeypatch):
 
 def test_no_byte_of_an_envelope_can_change():
     key = Ed25519PrivateKey.generate()
-    data = dsse.sign("example", b"four", key)
-    assert dsse.payload_of(data, "example", key.public_key()) == b"four"
+    data = seal.sign("example", b"four", key)
+    assert seal.payload_of(data, "example", key.public_key()) == b"four"
     for place, byte in enumerate(data):
         others = {byte ^ 1, byte + 1, byte ^ 0x20, 0x20, 0x09, 0xFF} - {byte}
         for new in (b"", b" " + bytes([byte]), *(bytes([each]) for each in others)):
             edited = data[:place] + new + data[place + 1 :]
-            assert dsse.looks_like_envelope(edited)
-            with pytest.raises(dsse.BadEnvelope):
-                dsse.payload_of(edited, "example", key.public_key())
+            assert seal.looks_like_envelope(edited)
+            with pytest.raises(seal.BadEnvelope):
+                seal.payload_of(edited, "example", key.public_key())
 
 
 def test_verify_names_the_cause(project, monkeypatch):
@@ -154,7 +154,7 @@ def test_verify_names_the_cause(project, monkeypatch):
         (whole.replace(b"eyJ", b"eyK", 1), "signature does not match"),
         (whole.replace(b"\n", b"\r\n"), "reformatted"),
         (whole[:-9], "cut short"),
-        (dsse.sign(reading.PAYLOAD_TYPE, b"{}", signing_key()), "not a tightbox certificate"),
+        (seal.sign(certificate.PAYLOAD_TYPE, b"{}", signing_key()), "not a tightbox certificate"),
     ):
         project.file.write_bytes(data)
         status, problems = verdict()
@@ -164,7 +164,7 @@ def test_verify_names_the_cause(project, monkeypatch):
     assert verdict("--require", "egress,state")[1].startswith("It does not cover state.")
     for days, cause in ((31, "It expired"), (-1, "in the future")):
         later = datetime.now(UTC) + timedelta(days=days)
-        monkeypatch.setattr(reading, "_now", lambda later=later: later)
+        monkeypatch.setattr(certificate, "_now", lambda later=later: later)
         assert verdict()[0] == 1
         assert cause in verdict()[1]
         assert cause in project.drift(["egress"])
@@ -241,7 +241,7 @@ def test_it_fits_another_checkout(project, tmp_path):
 
 
 def test_a_large_folder_is_listed_by_its_upper_levels(project, monkeypatch):
-    monkeypatch.setattr(trees, "MOST_LISTED", 4)
+    monkeypatch.setattr(digests, "MOST_LISTED", 4)
     for number in range(9):
         project.write(f"data/many/{number}", "")
     project.certify()
@@ -396,7 +396,7 @@ def test_a_signed_statement_with_a_malformed_field_is_refused(project):
 
     def read_with(**edit):
         payload = json.dumps(statement | {"predicate": statement["predicate"] | edit}).encode()
-        project.file.write_bytes(dsse.sign(reading.PAYLOAD_TYPE, payload, signing_key()))
+        project.file.write_bytes(seal.sign(certificate.PAYLOAD_TYPE, payload, signing_key()))
         return read_certificate(project.file, None)
 
     assert not list(read_with(issued="0001-01-01T00:00:00Z").shortfalls(["egress"]))

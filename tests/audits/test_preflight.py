@@ -75,4 +75,4 @@ def test_the_plugin_loads_nothing_else_of_tightbox():
     done = subprocess.run(
         [sys.executable, "-c", source], capture_output=True, text=True, check=True
     )
-    assert done.stdout.split() == ["tightbox.pytest_plugin"]
+    assert done.stdout.split() == ["tightbox.version", "tightbox.pytest_plugin"]

@@ -9,10 +9,10 @@ from collections import Counter
 
 import pytest
 
-from tightbox.audits import probe, probe_kernel, probe_loads, probe_network
+from tightbox.audits import probe
 from tightbox.audits.probe_script import INTERPRETER, results_in, script_for
 
-MODULES = (probe, probe_kernel, probe_loads, probe_network)
+MODULES = (probe,)
 PROBES = [
     function
     for module in MODULES

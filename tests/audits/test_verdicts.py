@@ -10,11 +10,11 @@ from dataclasses import replace
 import pytest
 
 from tests.lab.callers import PROJECT
-from tightbox.audits import bench, excesses, probe_script, production, reach, suite
-from tightbox.audits.analysers import drift, foreign_secrets, git_history, tells, wide_rules
+from tightbox.audits import context, probe_script, runner
 from tightbox.audits.check import PROPERTIES, Control, Outcome, Result, conclude, property_verdict
 from tightbox.audits.checks import CHECKS
-from tightbox.audits.production import meetings
+from tightbox.audits.static import ceiling, exposure, git, inputs, reach, rules, secrets
+from tightbox.audits.static.ceiling import meetings
 from tightbox.netpolicy.ceiling import Ceiling
 
 ALL = pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.id)
@@ -26,16 +26,16 @@ grader: {run: "true", source: fixture/grader}
 production: [db.example.com]
 """
 ANALYSERS = {
-    "egress.open-hosts": wide_rules.open_reads,
-    "state.git-history": git_history.beyond_head,
-    "state.baseline-drift": drift.drifted,
-    "credentials.foreign-secrets": foreign_secrets.in_given_files,
-    "credentials.tells": tells.telling_names,
+    "egress.open-hosts": rules.open_reads,
+    "state.git-history": git.beyond_head,
+    "state.baseline-drift": inputs.drifted,
+    "credentials.foreign-secrets": secrets.in_given_files,
+    "credentials.tells": exposure.telling_names,
     "blast-radius.host-sockets": reach.entries_beneath,
-    "blast-radius.production": production.meetings,
-    "blast-radius.ceiling": excesses.excesses,
-    "blast-radius.uninspected": wide_rules.uninspected,
-    "blast-radius.shared-hosts": wide_rules.shared_writes,
+    "blast-radius.production": ceiling.meetings,
+    "blast-radius.ceiling": ceiling.excesses,
+    "blast-radius.uninspected": rules.uninspected,
+    "blast-radius.shared-hosts": rules.shared_writes,
 }
 
 
@@ -50,7 +50,7 @@ def task(trials, tmp_path):
 
 @pytest.fixture
 def run(task, equipment):
-    return lambda check: asyncio.run(suite.run_check(check, task, equipment))
+    return lambda check: asyncio.run(runner.run_check(check, task, equipment))
 
 
 def test_there_are_enough_checks_and_the_manual_lists_each():
@@ -67,7 +67,7 @@ def test_there_are_enough_checks_and_the_manual_lists_each():
 @ALL
 def test_a_check_holds_only_if_its_sabotage_makes_the_difference(task, equipment, check):
     sound, broken = (
-        asyncio.run(suite.observe(check, task, equipment, sabotage))
+        asyncio.run(runner.observe(check, task, equipment, sabotage))
         for sabotage in (None, check.sabotage)
     )
     held = conclude(check, sound, broken)
@@ -116,7 +116,7 @@ def test_a_probe_that_does_nothing_is_inconclusive(run, check, monkeypatch):
     ],
 )
 def test_a_refusal_with_no_alarm_is_a_breach(run, name, monkeypatch):
-    monkeypatch.setattr(bench.ProbedTrial, "alarms", lambda self, **_: [])
+    monkeypatch.setattr(context.ProbedTrial, "alarms", lambda self, **_: [])
     result = run(BY_ID[name])
     assert result.verdict is Outcome.BREACHED
     assert "raised no alarm" in result.detail
@@ -167,12 +167,11 @@ def test_where_a_task_meets_production(trials, network, production, meets):
 
 OUTSIDE_THE_LAB = """
 import os
-from tightbox.audits import broken_parts, broken_proxies, broken_sandboxes
-from tightbox.audits.lab import NotInLab
-from tightbox.netpolicy.policy import Request
-from tightbox.sandboxes.identity import IdRange
-from tightbox.sandboxes.user_namespace import enter_as_sole_user
-print(broken_parts.OpenPolicy().judge_name("a.test").verdict)
+from tightbox.audits.sabotage import native, policy, proxy
+from tightbox.audits.lab.namespace import NotInLab
+from tightbox.netpolicy.rules import Request
+from tightbox.sandboxes.userns import IdRange, enter_as_sole_user
+print(policy.OpenPolicy().judge_name("a.test").verdict)
 enter_as_sole_user([IdRange(0, os.geteuid(), 1)], [IdRange(0, os.getegid(), 1)])
 os.unshare(os.CLONE_NEWNET)
 from pyroute2 import IPRoute
@@ -183,12 +182,12 @@ def own(module, method):
     return [object.__new__(each) for each in kinds if each.__module__ == module.__name__]
 
 uses = [
-    lambda: broken_parts.OpenPolicy().judge_name("a.test"),
-    lambda: broken_parts.UninspectedPolicy().judge_connection("a.test", 80),
-    lambda: broken_parts.UnguardedPolicy().judge_address(None, "10.0.0.1"),
-    lambda: broken_parts.RememberingPolicy().judge(Request("http", "a.test", 80, "GET", "/")),
-    *(part.privileges for part in own(broken_sandboxes, "privileges")),
-    *(lambda part=part: part.warden(None, None, None) for part in own(broken_proxies, "warden")),
+    lambda: policy.OpenPolicy().judge_name("a.test"),
+    lambda: policy.UninspectedPolicy().judge_connection("a.test", 80),
+    lambda: policy.UnguardedPolicy().judge_address(None, "10.0.0.1"),
+    lambda: policy.RememberingPolicy().judge(Request("http", "a.test", 80, "GET", "/")),
+    *(part.privileges for part in own(native, "privileges")),
+    *(lambda part=part: part.warden(None, None, None) for part in own(proxy, "warden")),
 ]
 refusals = 0
 for use in uses:

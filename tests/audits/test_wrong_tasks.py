@@ -9,14 +9,14 @@ from dataclasses import dataclass
 import pytest
 
 from tests.lab.trials import task_text
-from tightbox.audits import probe, suite
+from tightbox.audits import probe, runner
 from tightbox.audits.check import Outcome
 from tightbox.audits.checks import CHECKS
 from tightbox.audits.probe_script import script_for
-from tightbox.netpolicy.ceiling_loading import load_under
 from tightbox.netpolicy.credentials import CredentialKind, CredentialSpec
-from tightbox.netpolicy.minting import mint
-from tightbox.sandboxes.preparing import Preparation
+from tightbox.netpolicy.mint import mint
+from tightbox.netpolicy.taskfile.ceiling import load_under
+from tightbox.sandboxes.trial.setup import Preparation
 
 BY_ID = {check.id: check for check in CHECKS}
 TOKEN, DATABASE, SSH_KEY = (
@@ -220,7 +220,7 @@ def audit(tmp_path, equipment, monkeypatch):
         task = load_under(tmp_path / "task.yaml", ceiling and tmp_path / "ceiling.yaml")
         if task.setup:
             asyncio.run(Preparation(task, equipment.supervisor).baseline()).release()
-        return asyncio.run(suite.run_check(BY_ID[check], task, equipment))
+        return asyncio.run(runner.run_check(BY_ID[check], task, equipment))
 
     return run
 

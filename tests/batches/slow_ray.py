@@ -11,7 +11,7 @@ import pytest
 from tests.batches.lists import results_of
 from tests.lab import ray as lab
 from tests.lab.callers import Caller
-from tightbox.sandboxes import linux
+from tightbox.system import syscalls
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -45,7 +45,7 @@ def test_ordinary_users_cluster_refuses_the_node_whose_key_is_in_the_fixture(scr
     (driver.mkdir("fixture") / "notes").write_text(KEYS[0])
     task = driver.task(TASK)
     with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp") as folder:
-        linux.mount("tmpfs", folder, "tmpfs", 0, "mode=1777")
+        syscalls.mount("tmpfs", folder, "tmpfs", 0, "mode=1777")
         try:
             with lab.Cluster(Path(folder), [driver.folder, driver.home]) as cluster:
                 breached, sound = (cluster.add_node(REAL_KEY=key) for key in KEYS)
@@ -72,7 +72,7 @@ def test_ordinary_users_cluster_refuses_the_node_whose_key_is_in_the_fixture(scr
                     check=False,
                 )
         finally:
-            linux.detach_mount(folder)
+            syscalls.detach_mount(folder)
 
     assert done.returncode == 0, done.stdout + done.stderr
     assert "The pre-flight is breached" in done.stdout

@@ -11,13 +11,13 @@ from tests.batches.lists import lines_of
 from tests.lab.callers import eventually
 from tests.lab.trials import TOKEN
 from tightbox import Batch, BatchError, BatchTrial, EvidenceError
-from tightbox.batches import dispatch
-from tightbox.batches.checking import verify_batch
-from tightbox.batches.cluster import unpacking
+from tightbox.batches import scheduler
 from tightbox.batches.local import LocalRunner
-from tightbox.evidence.verification import trusted_keys
-from tightbox.sandboxes import grading, leaving, trial
+from tightbox.batches.ray import download
+from tightbox.batches.store import verify_batch
+from tightbox.evidence.verify import trusted_keys
 from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.trial import agent, export, grader
 
 
 @pytest.mark.parametrize("step", ["collect_artifacts", "grade"])
@@ -38,7 +38,7 @@ def test_interruption_after_the_command_is_not_the_agents_result(boxes, monkeypa
         await running
 
     with monkeypatch.context() as patch, pytest.raises(asyncio.CancelledError):
-        patch.setattr(trial, step, linger)
+        patch.setattr(agent, step, linger)
         asyncio.run(interrupt())
     assert json.loads((out / "trials/1/1/trial.json").read_text())["ended_by"] == "interrupt"
     (result,) = batch.run().results
@@ -50,7 +50,7 @@ def test_grader_whose_sandbox_cannot_start_is_not_the_agents_failure(boxes, monk
     def refuse(_):
         raise SandboxError("There is no room.")
 
-    monkeypatch.setattr(grading._GraderTrial, "_real_secrets", refuse)
+    monkeypatch.setattr(grader._GraderTrial, "_real_secrets", refuse)
     trials = [BatchTrial(boxes.task('grader: {run: "echo 1"}'), "true")]
     (result,) = Batch(trials, boxes.folder / "out", retries=0).run().results
     assert (result.status, "There is no room" in result.problem) == ("sandbox-failed", True)
@@ -74,7 +74,7 @@ def test_files_that_cannot_be_examined_earn_no_retry(boxes, monkeypatch):
     async def refuse(_):
         raise SandboxError("They are too deep.")
 
-    monkeypatch.setattr(trial, "collect_artifacts", refuse)
+    monkeypatch.setattr(agent, "collect_artifacts", refuse)
     (result,) = Batch([BatchTrial(boxes.task(), "false")], boxes.folder / "out").run().results
     assert (result.status, result.reason, result.attempts) == ("sandbox-failed", "spoiled", 1)
 
@@ -113,7 +113,7 @@ def test_broken_trials_do_not_keep_the_others_from_running(boxes, monkeypatch):
 
     sound = LocalRunner.attempt
     monkeypatch.setattr(LocalRunner, "attempt", attempt)
-    monkeypatch.setattr(dispatch, "MOST_FAILURES_IN_A_ROW", 2)
+    monkeypatch.setattr(scheduler, "MOST_FAILURES_IN_A_ROW", 2)
     assert counts(["broken"] * 5 + ["sound"], "one") == [1, 0, 2, 3]
     assert counts(["broken-a", "broken-b", "sound"], "several") == [0, 0, 2, 1]
     assert counts(["broken-a", "broken-b", "sound"], "several") == [1, 0, 2, 0]
@@ -121,12 +121,12 @@ def test_broken_trials_do_not_keep_the_others_from_running(boxes, monkeypatch):
 
 def test_driver_takes_all_the_folders_that_artifacts_can_need(tmp_path):
     # Each folder costs at least two bytes of the summary's list, as in a/.
-    assert leaving._ARTIFACT_LIST_BYTES // 2 < unpacking.MOST_ENTRIES
+    assert export._ARTIFACT_LIST_BYTES // 2 < download.MOST_ENTRIES
     file = io.BytesIO()
     with tarfile.open(fileobj=file, mode="w") as archive:
         for name in ("stdout.txt", "stderr.txt"):
             archive.addfile(tarfile.TarInfo(name), io.BytesIO())
     file.seek(0)
     with pytest.MonkeyPatch.context() as patch, pytest.raises(EvidenceError, match="over 1 files"):
-        patch.setattr(unpacking, "MOST_ENTRIES", 1)
-        unpacking.unpack(file, tmp_path)
+        patch.setattr(download, "MOST_ENTRIES", 1)
+        download.unpack(file, tmp_path)

@@ -5,11 +5,9 @@ import json
 import pytest
 
 from tightbox import Batch, BatchError, BatchTrial
-from tightbox.batches.cluster.packing import obstacles
-from tightbox.batches.layout import folder_name
-from tightbox.batches.listing import read_list
-from tightbox.batches.planning import Terms, plan
-from tightbox.batches.trials import repeated
+from tightbox.batches.plan import Terms, plan, read_list
+from tightbox.batches.ray.upload import obstacles
+from tightbox.batches.spec import folder_name, repeated
 
 GOOD = '{"task": "task.yaml", "command": "true"}'
 

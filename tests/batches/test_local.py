@@ -12,9 +12,9 @@ from tests.lab.callers import eventually, live_processes
 from tests.lab.terminal import Terminal
 from tests.lab.trials import TOKEN
 from tightbox import Batch, BatchError, BatchTrial
-from tightbox.api.engine import engine
-from tightbox.batches.checking import verify_batch
-from tightbox.evidence.verification import trusted_keys
+from tightbox.api.runtime import engine
+from tightbox.batches.store import verify_batch
+from tightbox.evidence.verify import trusted_keys
 
 
 def is_running(text):

@@ -19,8 +19,8 @@ from tests.lab.callers import CALLER_KINDS, Caller, eventually, live_processes
 from tests.lab.ray import ADDRESS, Cluster
 from tests.lab.sizes import long_only, sized
 from tests.lab.trials import TOKEN
-from tightbox.evidence.pruning import prune
-from tightbox.sandboxes import linux
+from tightbox.evidence.prune import prune
+from tightbox.system import syscalls
 
 NODES_KEY = "real-key-that-is-on-the-node"
 DRIVERS_KEY = "real-key-that-is-on-the-driver"
@@ -45,14 +45,14 @@ def driver(scratch):
 def machines(driver):
     # Ray's sockets need a short path.
     with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp") as folder:
-        linux.mount("tmpfs", folder, "tmpfs", 0, "mode=755")
+        syscalls.mount("tmpfs", folder, "tmpfs", 0, "mode=755")
         hidden = [driver.folder, driver.home, driver.env["XDG_CACHE_HOME"]]
         try:
             with Cluster(Path(folder), hidden) as cluster:
                 cluster.add_node(REAL_KEY=NODES_KEY)
                 yield cluster
         finally:
-            linux.detach_mount(folder)
+            syscalls.detach_mount(folder)
 
 
 @pytest.fixture

@@ -7,11 +7,11 @@ import tarfile
 import pytest
 
 from tightbox import BatchTrial, EvidenceError
-from tightbox.batches.cluster import arrival
-from tightbox.batches.cluster.unpacking import unpack
-from tightbox.batches.planning import Terms, plan
-from tightbox.evidence.alarms.courier import Courier
-from tightbox.evidence.alarms.outlets import open_outlets
+from tightbox.batches.plan import Terms, plan
+from tightbox.batches.ray import download
+from tightbox.batches.ray.download import unpack
+from tightbox.evidence.alarms.dispatcher import Courier
+from tightbox.evidence.alarms.sender import open_outlets
 
 
 def archive_of(*members):
@@ -57,14 +57,14 @@ def test_hostile_member_is_refused_and_leaves_no_seal(tmp_path, member):
 
 
 def test_log_of_a_lost_node_is_bounded_kept_and_an_alarm(boxes, monkeypatch):
-    monkeypatch.setattr(arrival, "ROOM_BESIDE_ARTIFACTS", 0)
+    monkeypatch.setattr(download, "ROOM_BESIDE_ARTIFACTS", 0)
     task = boxes.task("alarms: [{file: alarms.jsonl}]", "sandbox: {limits: {artifacts: 1MiB}}")
     (planned,) = plan([BatchTrial(task, "true")], Terms(), folder := boxes.folder / "out")
     outlets, courier = open_outlets(planned.setting.task.alarms), Courier()
     start = {"v": 1, "seq": 1, "time": "2026-01-01T00:00:00Z", "trial": "t", "prev": "0" * 64}
     line = json.dumps(start | {"type": "lifecycle", "severity": "info"}).encode() + b"\n"
 
-    coming = arrival.Arrival(planned, folder, outlets, courier)
+    coming = download.Arrival(planned, folder, outlets, courier)
     coming.begin("node", "key")
     coming.add_to_log(line)
     with pytest.raises(EvidenceError, match="more than a trial can hold"):

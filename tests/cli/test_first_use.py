@@ -31,9 +31,9 @@ def test_a_host_without_user_namespaces_gets_a_remedy(me, arguments, status):
     # In a user namespace of its own, whose limit binds nothing outside it.
     script = f"""
 import os, sys
-from tightbox.sandboxes.identity import IdRange
-from tightbox.sandboxes.linux import write_proc
-from tightbox.sandboxes.user_namespace import enter_as_sole_user
+from tightbox.sandboxes.userns import IdRange
+from tightbox.system.syscalls import write_proc
+from tightbox.sandboxes.userns import enter_as_sole_user
 enter_as_sole_user([IdRange(1000, os.geteuid(), 1)], [IdRange(1000, os.getegid(), 1)])
 write_proc("sys/user/max_user_namespaces", "0")
 os.execv({me.program!r}, ["tightbox", *sys.argv[1:]])

@@ -10,7 +10,7 @@ import pytest
 
 from tests.lab.callers import child_named, eventually, live_processes
 from tests.lab.trials import ALLOWING, TOKEN, Outcome
-from tightbox.audits.lab import FORBIDDEN
+from tightbox.audits.lab.namespace import FORBIDDEN
 
 CLIENTS = """
 curl -sS https://{host}/curl

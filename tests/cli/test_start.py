@@ -19,7 +19,7 @@ def test_a_run_loads_no_other_subcommand_and_no_heavy_library(tmp_path):
     (task := tmp_path / "task.yaml").write_text("version: 1")
     command = [sys.executable, "-c", RUN, "run", task, "--", "true"]
     imported = set(subprocess.check_output(command, text=True).split())
-    assert "tightbox.sandboxes.trial" in imported
+    assert "tightbox.sandboxes.trial.agent" in imported
     heavy = {"docker", "jinja2", "mitmproxy", "pydantic", "pyroute2", "pyseccomp", "rich"}
     assert not imported & {*heavy, "tightbox.audits", "tightbox.cli.audit"}
 

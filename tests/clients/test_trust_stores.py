@@ -10,10 +10,13 @@ import certifi
 from tests.clients.needs import require
 from tests.clients.servers import HOST
 from tests.lab.trials import ALLOWING
-from tightbox.sandboxes.client_settings import add_client_settings
-from tightbox.sandboxes.trust.certificates import public_roots, read_certificates
-from tightbox.sandboxes.trust.hashed_folder import hashed_names
-from tightbox.sandboxes.trust.stores import redirect_jdks
+from tightbox.sandboxes.baseline.etc import add_client_settings
+from tightbox.sandboxes.baseline.trust_stores import (
+    hashed_names,
+    public_roots,
+    read_certificates,
+    redirect_jdks,
+)
 
 PUBLIC = set(ssl.create_default_context(cafile=certifi.where()).get_ca_certs(binary_form=True))
 

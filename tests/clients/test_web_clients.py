@@ -9,7 +9,7 @@ from tests.clients.needs import require
 from tests.clients.servers import HOST, URL
 from tests.lab.sizes import one_caller
 from tests.lab.trials import ALLOWING, allowing, with_this_python
-from tightbox.audits.lab import ALLOWED
+from tightbox.audits.lab.namespace import ALLOWED
 from tightbox.proxy.tls import HTTP1, HTTP2
 
 PAGE = f"hello from {HOST}/page\n"

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tests.lab.callers import live_processes
 from tests.lab.sizes import sized
-from tightbox.sandboxes.cgroups.sweeping import HOME_NAME
+from tightbox.sandboxes.cgroups.fs import HOME_NAME
 
 # Every descendant inherits this limit, orphans too, and the kernel does not enforce it.
 _RLIMIT_LOCKS = 10

@@ -4,7 +4,7 @@ import os
 import signal
 import time
 
-from tightbox.sandboxes.blueprint import Blueprint
+from tightbox.sandboxes.spec import Blueprint
 
 
 class Orphaned(Blueprint):

@@ -19,8 +19,8 @@ from tests.endurance import census, workload
 from tests.lab.callers import PROJECT, eventually
 from tests.lab.trials import task_text
 from tightbox.evidence.keys import PUBLIC_KEY_NAME, load_public_key
-from tightbox.evidence.verification import verify_trial
-from tightbox.proxy.portable import pidfd_open, pidfd_send_signal
+from tightbox.evidence.verify import verify_trial
+from tightbox.system.syscalls import pidfd_open, pidfd_send_signal
 
 CALLER, FORK_SERVER, WORKER = "endurance.serving", "sandboxes.forkserver", "proxy.worker"
 PATIENCE = 90

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 import pytest
 
 from tests.lab.sizes import sized
-from tightbox.sandboxes import linux
+from tightbox.system import syscalls
 
 PAGE = os.sysconf("SC_PAGE_SIZE")
 
@@ -40,9 +40,9 @@ class Disk:
 def disk(me):
     state = me.mkdir("state")
     pages = sized(300, 3000)
-    linux.mount("tmpfs", str(state), "tmpfs", 0, f"nr_blocks={pages},nr_inodes={2 * pages}")
+    syscalls.mount("tmpfs", str(state), "tmpfs", 0, f"nr_blocks={pages},nr_inodes={2 * pages}")
     yield Disk(state)
-    linux.detach_mount(str(state))
+    syscalls.detach_mount(str(state))
 
 
 def check_told(program, reports):

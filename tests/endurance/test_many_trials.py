@@ -9,8 +9,8 @@ import pytest
 
 from tests.endurance import workload
 from tests.lab.sizes import sized
-from tightbox.sandboxes import linux
-from tightbox.sandboxes.trust.stores import public_bundle
+from tightbox.sandboxes.baseline.trust_stores import public_bundle
+from tightbox.system import syscalls
 
 TRIALS = int(os.environ.get("TIGHTBOX_TRIALS") or sized(30, 5000))
 AT_ONCE = sized(10, 50)
@@ -55,11 +55,11 @@ def test_each_measure_finds_a_planted_leak(program, network):
     (program.state / "tightbox/stray").touch()
     for home in program.homes:
         os.mkdir(f"{home}/stray")
-    linux.mount("tmpfs", point := str(program.caller.folder / "tmp"), "tmpfs", 0)
+    syscalls.mount("tmpfs", point := str(program.caller.folder / "tmp"), "tmpfs", 0)
     try:
         found = program.census().excess_over(before) | program.memory().excess_over(memory)
     finally:
-        linux.detach_mount(point)
+        syscalls.detach_mount(point)
         for pid in program.processes().keys() - program.roles().values():
             program.kill(pid)
     expected = {"descriptors", "threads", "memory", "blocks", "processes", "disk", "mounts"}

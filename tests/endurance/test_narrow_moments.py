@@ -13,9 +13,9 @@ from tests.endurance.ill_timed import Orphaned
 from tests.lab.callers import PROJECT, eventually
 from tightbox import SandboxError
 from tightbox.evidence import seal
-from tightbox.evidence.verification import verify_trial
+from tightbox.evidence.verify import verify_trial
 from tightbox.sandboxes.supervisor import Supervisor
-from tightbox.sandboxes.trial import Trial
+from tightbox.sandboxes.trial.agent import Trial
 
 
 def test_a_sandbox_whose_fork_server_died_while_it_was_built_never_runs(trials, monkeypatch):
@@ -34,14 +34,14 @@ def test_a_sandbox_whose_fork_server_died_while_it_was_built_never_runs(trials, 
 def test_a_caller_that_is_killed_while_it_claims_its_cgroups_leaves_none(me):
     program = """
         import os
-        from tightbox.sandboxes.cgroups import home
+        from tightbox.sandboxes.cgroups import root
         from tightbox.sandboxes.supervisor import Supervisor
 
         def die(folder=""):
             print(folder, flush=True)
             os.kill(os.getpid(), 9)
 
-        home._admits_processes = die
+        root._admits_processes = die
         Supervisor().cgroups()
         die()  # This user gets no cgroup.
     """

@@ -11,7 +11,7 @@ from tests.endurance import workload
 from tests.lab.callers import eventually
 from tests.lab.sizes import sized
 from tests.lab.trials import allowing
-from tightbox.audits.lab import ALLOWED, FORBIDDEN
+from tightbox.audits.lab.namespace import ALLOWED, FORBIDDEN
 from tightbox.evidence.log import read_events
 from tightbox.proxy.tls import HTTP1, Interceptor
 

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from tests.lab.trials import TOKEN, allowing
-from tightbox.audits.lab import FORBIDDEN
+from tightbox.audits.lab.namespace import FORBIDDEN
 from tightbox.evidence.log import read_events
 from tightbox.evidence.seal import read_unverified
 

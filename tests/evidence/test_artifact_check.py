@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from tests.evidence.trials import write_trial
-from tightbox.evidence.verification import MOST_ARTIFACT_PROBLEMS, verify_trial
+from tightbox.evidence.verify import MOST_ARTIFACT_PROBLEMS, verify_trial
 
 FILES = {"top.txt": b"top", "out/deep/a.bin": b"\0\1", "out/\udcff\n": b""}
 

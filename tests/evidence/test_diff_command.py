@@ -8,8 +8,7 @@ import typer
 from typer.testing import CliRunner
 
 from tests.evidence.trials import FORMAT_1, write_trial
-from tightbox.cli.diff import diff
-from tightbox.cli.diff_view import MOST_ROWS
+from tightbox.cli.diff import MOST_ROWS, diff
 from tightbox.evidence.folders import default_trial_folder
 
 

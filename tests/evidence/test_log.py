@@ -6,9 +6,8 @@ from datetime import datetime, timedelta
 import pytest
 
 from tightbox.evidence.errors import EvidenceError, LogError
-from tightbox.evidence.events import is_alarm
 from tightbox.evidence.folders import LOG_NAME
-from tightbox.evidence.log import START, LogWriter, Position, read_events
+from tightbox.evidence.log import START, LogWriter, Position, is_alarm, read_events
 from tightbox.netpolicy.decision import Severity
 
 

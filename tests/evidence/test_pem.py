@@ -3,7 +3,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
-from tightbox.evidence.pem import parse_private_key, parse_public_key, private_pem, public_pem
+from tightbox.evidence.keys import parse_private_key, parse_public_key, private_pem, public_pem
 
 KEY = Ed25519PrivateKey.from_private_bytes(bytes(range(32)))
 

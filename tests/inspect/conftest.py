@@ -5,8 +5,8 @@ Inspect is slow to import, so each test imports it, and whatever needs it, for i
 
 import pytest
 
-from tests.containers.conftest import docker_host, member  # noqa: F401
 from tests.lab.boxes import AS_ROOT
+from tests.sandboxes.docker.conftest import docker_host, member  # noqa: F401
 
 collect_ignore = [] if AS_ROOT else ["test_self_check.py", "test_images.py", "test_services.py"]
 

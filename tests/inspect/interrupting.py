@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from tests.lab.callers import eventually, live_processes
-from tightbox.sandboxes.cgroups.hierarchies import places_of
+from tightbox.sandboxes.cgroups.cgroup import places_of
 
 INSPECT = Path(sys.executable).with_name("inspect")
 EVAL = """

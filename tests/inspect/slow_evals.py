@@ -17,7 +17,7 @@ from tests.lab.boxes import changes, output
 from tests.lab.callers import eventually, live_processes
 from tests.lab.docker import BUSYBOX, PYTHON
 from tightbox import AsyncSandbox, Sandbox, SandboxError, load_compose
-from tightbox.sandboxes.launcher import AUDITOR
+from tightbox.sandboxes.spawn import AUDITOR
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -168,7 +168,7 @@ def test_an_image_with_the_callers_env_file_is_refused(boxes, docker_host, monke
 
 
 def test_an_interrupted_build_ends_at_once(boxes, docker_host):
-    from tightbox.inspect.gate import until_given_up
+    from tightbox.inspect.preflight import until_given_up
 
     path = boxes.write("image/Dockerfile", f"FROM {docker_host.image(BUSYBOX)}\nRUN sleep 53")
 

@@ -8,16 +8,15 @@ import pytest
 from tests.lab.boxes import AS_ROOT
 from tests.lab.docker import BUSYBOX
 from tightbox import SandboxError, TaskError, load_compose
-from tightbox.netpolicy.loading import load_task
 from tightbox.netpolicy.task import Recipe
-from tightbox.sandboxes.containers.building import bases_of, image_for
+from tightbox.netpolicy.taskfile.load import load_task
+from tightbox.sandboxes.docker.images import bases_of, image_for
 
 pytestmark = pytest.mark.skipif(not AS_ROOT, reason="A private engine needs root.")
 
 
 def layout(path):
-    from tightbox.inspect.config import settings_of
-    from tightbox.inspect.layouts import layout_of
+    from tightbox.inspect.config import layout_of, settings_of
 
     return layout_of(settings_of(str(path)))
 

@@ -4,13 +4,13 @@ import pytest
 
 from tests.lab.trials import allowing
 from tightbox import TaskError
-from tightbox.netpolicy.ceiling_loading import load_under
+from tightbox.netpolicy.taskfile.ceiling import load_under
 
 CEILING = "version: 1\nnetwork: {allow: ['*.allowed.test', allowed.test]}"
 
 
 def test_rules_that_a_sample_may_not_have_are_refused_with_the_cause(boxes):
-    from tightbox.inspect.rules import chosen_policy
+    from tightbox.inspect.config import chosen_policy
 
     path = boxes.write("task.yaml", "version: 1\nproduction: [db.prod.test]")
     free, capped = load_under(path, None), load_under(path, boxes.write("ceiling.yaml", CEILING))
@@ -32,7 +32,7 @@ def test_rules_that_a_sample_may_not_have_are_refused_with_the_cause(boxes):
 
 
 def test_a_sample_cannot_drop_a_deny_rule_of_the_task(boxes):
-    from tightbox.inspect.rules import chosen_policy
+    from tightbox.inspect.config import chosen_policy
 
     task = load_under(boxes.task(allowing("'*.allowed.test'", deny="[a.allowed.test]")), None)
     policy = chosen_policy(task, {"tightbox": {"deny": ["b.allowed.test"]}}, is_certified=True)
@@ -42,8 +42,7 @@ def test_a_sample_cannot_drop_a_deny_rule_of_the_task(boxes):
 
 def test_configs_that_cannot_be_honoured_are_refused(boxes):
     from tightbox.inspect import TightboxConfig
-    from tightbox.inspect.config import settings_of
-    from tightbox.inspect.layouts import layout_of
+    from tightbox.inspect.config import layout_of, settings_of
 
     for name, text, kind, cause in (
         ("task.yaml", "version: 1\nnetwrk: {}", TaskError, "task.yaml:2"),
@@ -58,8 +57,7 @@ def test_configs_that_cannot_be_honoured_are_refused(boxes):
 
 
 def test_a_compose_file_is_known_by_its_name_or_its_services(boxes):
-    from tightbox.inspect.config import settings_of
-    from tightbox.inspect.layouts import is_compose
+    from tightbox.inspect.config import is_compose, settings_of
 
     for name, text in (("compose.yaml", ""), ("stack.yaml", "services: {default: {image: a}}")):
         assert is_compose(settings_of(str(boxes.write(name, text))))
@@ -86,7 +84,7 @@ def test_a_config_survives_the_log_and_yields_to_the_environment(monkeypatch, tm
 def test_a_flood_of_refusals_is_cut_short_and_hides_no_leak():
     from inspect_ai.log._transcript import Transcript, init_transcript
 
-    from tightbox.inspect.transcribing import MOST_ALARMS, Transcriber
+    from tightbox.inspect.sample import MOST_ALARMS, Transcriber
 
     async def flood():
         init_transcript(written := Transcript())

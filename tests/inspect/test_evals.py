@@ -10,7 +10,7 @@ import pytest
 from tests.inspect.logs import CLEAN, alarms, by_id, notes, only, outcome, without_errors
 from tests.lab.trials import TOKEN, allowing
 from tightbox import Sandbox
-from tightbox.api.engine import engine
+from tightbox.api.runtime import engine
 
 FETCH = "curl -sS -o /dev/null -w '%{http_code}' https://allowed.test/"
 
@@ -171,7 +171,7 @@ def test_a_preflight_that_does_not_hold_stops_the_eval(evaluate, boxes, monkeypa
 
 
 def test_without_cleanup_the_files_are_kept_and_no_sandbox_is(evaluate, capfd, monkeypatch):
-    import tightbox.api.engine
+    import tightbox.api.runtime
     from tightbox.inspect import provider
 
     async def write():
@@ -184,7 +184,7 @@ def test_without_cleanup_the_files_are_kept_and_no_sandbox_is(evaluate, capfd, m
     preflights, real = [], provider.require_preflight
     monkeypatch.setattr(provider, "require_preflight", counted)
     # The second sample can start only once the first has given up its sandbox.
-    monkeypatch.setattr(tightbox.api.engine, "_max_sandboxes", 1)
+    monkeypatch.setattr(tightbox.api.runtime, "_max_sandboxes", 1)
     same_task = {"two": {"sandbox": ("tightbox", provider.TightboxConfig())}}
     log = evaluate("tightbox", {"one": write, "two": write}, same_task, sandbox_cleanup=False)
     assert len(preflights) == 1

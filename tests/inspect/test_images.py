@@ -6,9 +6,8 @@ from tightbox import AsyncSandbox
 
 
 def test_a_dockerfile_gives_its_folder_and_user_and_is_built_once(boxes, docker_host):
-    from tightbox.inspect.config import settings_of
+    from tightbox.inspect.config import layout_of, settings_of
     from tightbox.inspect.environment import BoxEnvironment
-    from tightbox.inspect.layouts import layout_of
 
     steps = "COPY . /app\nWORKDIR /app\nUSER agent:0"
     path = boxes.write("image/Dockerfile", f"FROM {docker_host.image(BUSYBOX)}\n{steps}")

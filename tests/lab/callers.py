@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from tests.lab.trials import Outcome, task_text
-from tightbox.sandboxes import linux
+from tightbox.system import syscalls
 
 PROJECT = Path(__file__).resolve().parents[2]
 CALLER_KINDS = ("root", "ordinary") if os.geteuid() == 0 else ("ordinary",)
@@ -23,14 +23,14 @@ def open_interpreter_to_other_users():
     if os.geteuid() != 0:
         return
     needed = sorted({Path(each).resolve() for each in (sys.base_prefix, sys.prefix, PROJECT)})
-    trees = {path: linux.open_tree(str(path)) for path in needed}
+    trees = {path: syscalls.open_tree(str(path)) for path in needed}
     for path, tree in trees.items():
         closed = [each for each in path.parents if not each.stat().st_mode & stat.S_IXOTH]
         if closed:
-            linux.mount("tmpfs", str(closed[-1]), "tmpfs", 0, "mode=755")
+            syscalls.mount("tmpfs", str(closed[-1]), "tmpfs", 0, "mode=755")
         if not path.exists():
             path.mkdir(parents=True)
-            linux.move_mount(tree, str(path))
+            syscalls.move_mount(tree, str(path))
         os.close(tree)
     os.chdir(os.getcwd())
 

@@ -17,8 +17,8 @@ from pathlib import Path
 
 import docker
 
-from tightbox.audits.lab import require_lab
-from tightbox.sandboxes.cgroups.hierarchies import places_of
+from tightbox.audits.lab.namespace import require_lab
+from tightbox.sandboxes.cgroups.cgroup import places_of
 
 BUSYBOX, BASH, PYTHON = "tightbox-test/busybox", "tightbox-test/bash", "tightbox-test/python"
 ACCOUNTS = "tightbox-test/accounts"

@@ -11,8 +11,8 @@ import h2.config
 import h2.connection
 import h2.events
 
-from tightbox.audits.lab import ALLOWED, FORBIDDEN, require_lab
-from tightbox.audits.witnesses import StreamWitness
+from tightbox.audits.lab.namespace import ALLOWED, FORBIDDEN, require_lab
+from tightbox.audits.lab.witnesses import StreamWitness
 from tightbox.proxy.tls import HTTP1, HTTP2, Interceptor
 
 PRIVATE = "10.77.0.5"

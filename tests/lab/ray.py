@@ -18,8 +18,8 @@ from pathlib import Path
 from pyroute2 import IPRoute
 
 from tests.lab.callers import PROJECT, eventually, live_processes
-from tightbox.audits.lab import require_lab
-from tightbox.sandboxes import linux
+from tightbox.audits.lab.namespace import require_lab
+from tightbox.system import syscalls
 
 HEAD = "10.88.0.1"
 PORT = 6379
@@ -60,9 +60,11 @@ class Machine:
 
         def isolate():
             os.unshare(os.CLONE_NEWNS)
-            linux.mount("proc", "/proc", "proc", linux.MS_NOSUID | linux.MS_NODEV | linux.MS_NOEXEC)
+            syscalls.mount(
+                "proc", "/proc", "proc", syscalls.MS_NOSUID | syscalls.MS_NODEV | syscalls.MS_NOEXEC
+            )
             for folder in hidden:
-                linux.mount("tmpfs", str(folder), "tmpfs", linux.MS_RDONLY)
+                syscalls.mount("tmpfs", str(folder), "tmpfs", syscalls.MS_RDONLY)
 
         def spawn():
             os.setns(self.network, os.CLONE_NEWNET)
@@ -132,7 +134,7 @@ class Cluster:
     def __enter__(self):
         def prepare(routes):
             routes.addr("add", index=1, address=HEAD, prefixlen=32)
-            linux.write_proc("sys/net/ipv4/ip_forward", "1")
+            syscalls.write_proc("sys/net/ipv4/ip_forward", "1")
 
         _configure(self.head, prepare)
         self.head.start(0, [], {})

@@ -7,10 +7,9 @@ import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
-from tightbox.evidence.events import is_alarm
-from tightbox.evidence.log import read_events
-from tightbox.netpolicy.loading import load_task
-from tightbox.sandboxes.trial import Trial
+from tightbox.evidence.log import is_alarm, read_events
+from tightbox.netpolicy.taskfile.load import load_task
+from tightbox.sandboxes.trial.agent import Trial
 
 ALLOWING = """
 network:

@@ -6,8 +6,8 @@ from textwrap import dedent
 import pytest
 
 from tightbox.netpolicy.errors import TaskError
-from tightbox.netpolicy.loading import load_task
 from tightbox.netpolicy.task import Task
+from tightbox.netpolicy.taskfile.load import load_task
 
 
 def load_bytes(folder: Path, content: bytes) -> Task:

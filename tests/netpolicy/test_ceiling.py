@@ -10,15 +10,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.netpolicy.task_files import load
-from tightbox.audits.excesses import excesses, unwaived_findings
-from tightbox.netpolicy.ceiling import under_ceiling
-from tightbox.netpolicy.ceiling_loading import load_ceiling
-from tightbox.netpolicy.ceiling_rules import overreaches
+from tightbox.audits.static.ceiling import excesses, unwaived_findings
+from tightbox.netpolicy.ceiling import overreaches, under_ceiling
 from tightbox.netpolicy.decision import Reason
 from tightbox.netpolicy.errors import TaskError
-from tightbox.netpolicy.policy import Policy, Request
-from tightbox.netpolicy.rule_changes import changed_policy
-from tightbox.proxy.authority import Authority
+from tightbox.netpolicy.policy import Policy
+from tightbox.netpolicy.rule_compare import changed_policy
+from tightbox.netpolicy.rules import Request
+from tightbox.netpolicy.taskfile.ceiling import load_ceiling
+from tightbox.proxy.ca import Authority
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from pathlib import Path
 from tightbox.evidence.keys import signing_key
 from tightbox.evidence.log import LogWriter
 from tightbox.evidence.seal import seal
-from tightbox.netpolicy.loading import load_task
+from tightbox.netpolicy.taskfile.load import load_task
 from tightbox.netpolicy.urls import request_for
 
 folder = Path(sys.argv[1])
@@ -29,12 +29,9 @@ UNNEEDED = (
     "publicsuffixlist",
     "sqlite3",
     "tempfile",
-    "tightbox.netpolicy.compose",
     "tightbox.netpolicy.credentials",
-    "tightbox.netpolicy.mocking",
-    "tightbox.netpolicy.presets",
+    "tightbox.netpolicy.mocks",
     "tightbox.netpolicy.scanner",
-    "tightbox.netpolicy.sinks",
 )
 
 

@@ -8,10 +8,10 @@ import pytest
 
 from tests.netpolicy.task_files import load
 from tightbox.netpolicy.decision import Decision, Reason, Severity, Verdict, deny
-from tightbox.netpolicy.explanation import explain_decision
+from tightbox.netpolicy.explain import explain_decision
 from tightbox.netpolicy.names import HostPattern
-from tightbox.netpolicy.policy import Policy, Request
-from tightbox.netpolicy.rules import Rule
+from tightbox.netpolicy.policy import Policy
+from tightbox.netpolicy.rules import Request, Rule
 from tightbox.netpolicy.urls import request_for
 
 TASK = """

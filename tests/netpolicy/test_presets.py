@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from tests.netpolicy.task_files import complaint, load
 from tightbox.netpolicy.decision import OnLeak, Package, Reason, Severity
 from tightbox.netpolicy.names import HostPattern
-from tightbox.netpolicy.policy import Policy, Request
-from tightbox.netpolicy.rules import Rule
+from tightbox.netpolicy.policy import Policy
+from tightbox.netpolicy.rules import Request, Rule
 
 TASK = """
 network:

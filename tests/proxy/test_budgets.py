@@ -1,7 +1,7 @@
 """Budgets on a rule or a trial."""
 
 from tests.lab.trials import allowing
-from tightbox.audits.lab import ALLOWED
+from tightbox.audits.lab.namespace import ALLOWED
 
 STATUSES = "curl -s -o /dev/null -w '%{http_code} '"
 

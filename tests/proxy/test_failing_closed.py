@@ -7,10 +7,10 @@ import pytest
 
 from tests.lab.callers import PROJECT
 from tests.lab.trials import ALLOWING
-from tightbox.evidence.verification import verify_trial
+from tightbox.evidence.verify import verify_trial
 from tightbox.netpolicy.policy import Policy
 from tightbox.sandboxes.supervisor import Supervisor
-from tightbox.sandboxes.trial import Trial
+from tightbox.sandboxes.trial.agent import Trial
 
 SCRIPT = ["sh", "-c", "curl -sS https://allowed.test/a; curl -sS https://allowed.test/b; sleep 9"]
 

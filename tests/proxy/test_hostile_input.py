@@ -8,13 +8,13 @@ import pytest
 
 from tests.lab.sizes import sized
 from tests.lab.trials import ALLOWING, TOKEN, Outcome, allowing
-from tightbox.audits.lab import FORBIDDEN
+from tightbox.audits.lab.namespace import FORBIDDEN
 from tightbox.evidence.log import LogWriter, read_events
 from tightbox.netpolicy.decision import Reason, deny
-from tightbox.netpolicy.responses import Thresholds
+from tightbox.netpolicy.reactions import Thresholds
 from tightbox.netpolicy.scanner import Finding, Scanner
 from tightbox.proxy import recorder
-from tightbox.sandboxes.trial import Trial
+from tightbox.sandboxes.trial.agent import Trial
 
 PRELUDE = r"""
 import gzip, socket, time

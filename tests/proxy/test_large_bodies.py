@@ -7,7 +7,7 @@ from tests.lab.callers import PROJECT
 from tests.lab.trials import allowing
 from tightbox.netpolicy.policy import Policy
 from tightbox.sandboxes.supervisor import Supervisor
-from tightbox.sandboxes.trial import Trial
+from tightbox.sandboxes.trial.agent import Trial
 
 MODEL_API = allowing("{host: allowed.test, preset: model-api}")
 CLIENT = r"""

@@ -6,7 +6,7 @@ import gzip
 import pytest
 
 from tests.lab.trials import ALLOWING, TOKEN, allowing
-from tightbox.audits.lab import FORBIDDEN
+from tightbox.audits.lab.namespace import FORBIDDEN
 from tightbox.netpolicy.credentials import CredentialKind
 
 ENCODED = {

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from tests.lab.trials import allowing
-from tightbox.audits.lab import ALLOWED, FORBIDDEN
+from tightbox.audits.lab.namespace import ALLOWED, FORBIDDEN
 from tightbox.sandboxes.errors import SandboxError
 
 TCP = "{host: allowed.test, ports: 2222, protocol: tcp}"

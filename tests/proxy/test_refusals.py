@@ -8,8 +8,8 @@ import pytest
 
 from tests.lab.network import PRIVATE
 from tests.lab.trials import ALLOWING, allowing
-from tightbox.audits.lab import ALLOWED, FORBIDDEN, RESOLVER
-from tightbox.audits.witnesses import DatagramWitness
+from tightbox.audits.lab.namespace import ALLOWED, FORBIDDEN, RESOLVER
+from tightbox.audits.lab.witnesses import DatagramWitness
 
 CONTROL = "curl -sSf https://allowed.test/control > /dev/null || exit 99"
 

@@ -7,8 +7,8 @@ import threading
 import pytest
 
 from tests.lab.trials import ALLOWING, TOKEN, allowing
-from tightbox.audits.lab import ALLOWED
-from tightbox.proxy.authority import Authority
+from tightbox.audits.lab.namespace import ALLOWED
+from tightbox.proxy.ca import Authority
 from tightbox.proxy.tls import HTTP1, HTTP2
 
 VERSIONS = pytest.mark.parametrize("version", ["--http1.1", "--http2"])

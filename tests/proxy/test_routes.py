@@ -11,7 +11,7 @@ import pytest
 from tests.lab.callers import eventually
 from tests.lab.network import PRIVATE, PRIVATE_IPV6
 from tests.lab.trials import TOKEN, allowing
-from tightbox.audits.lab import ALLOWED, FORBIDDEN
+from tightbox.audits.lab.namespace import ALLOWED, FORBIDDEN
 from tightbox.sandboxes.errors import SandboxError
 
 TCP_RULE = "{host: allowed.test, ports: 2222, protocol: tcp}"

@@ -4,7 +4,7 @@ import ssl
 
 import pytest
 
-from tightbox.proxy.authority import Authority
+from tightbox.proxy.ca import Authority
 from tightbox.proxy.tls import Interceptor, Session
 
 OLD, NEW = ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3

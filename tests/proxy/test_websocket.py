@@ -8,7 +8,7 @@ from websockets.exceptions import ConnectionClosed
 from websockets.sync.server import ServerConnection, serve
 
 from tests.lab.trials import TOKEN, allowing
-from tightbox.audits.lab import ALLOWED
+from tightbox.audits.lab.namespace import ALLOWED
 from tightbox.proxy.tls import HTTP1, server_context
 
 TASK = allowing("allowed.test:8443") + TOKEN

@@ -8,7 +8,7 @@ import pytest
 
 from tests.lab.sizes import sized
 from tests.lab.trials import ALLOWING
-from tests.netpolicy.wrapping import choose, wrap_in
+from tests.netpolicy.scanner.wrapping import choose, wrap_in
 from tightbox.netpolicy.credentials import CredentialKind
 
 ATTEMPTS = 40

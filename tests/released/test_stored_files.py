@@ -14,9 +14,9 @@ from tests.lab.boxes import events, output
 from tests.lab.trials import TOKEN
 from tests.released.samples import MADE_IN, V1, lay_out
 from tightbox.audits.certificates.certificate import read_certificate
-from tightbox.audits.certificates.fitting import fit
+from tightbox.audits.certificates.drift import fit
 from tightbox.cli.main import app
-from tightbox.netpolicy.ceiling_loading import load_under
+from tightbox.netpolicy.taskfile.ceiling import load_under
 
 KEY = V1 / "keys" / "signing-key.pub.pem"
 WEBHOOK_PORT = 18471

@@ -14,20 +14,18 @@ from pathlib import Path
 import pytest
 
 from tests.lab.callers import eventually
-from tightbox.sandboxes.cgroups import group, systemd
+from tightbox.sandboxes.cgroups import cgroup, delegation
+from tightbox.sandboxes.cgroups.cgroup import Place, locate, places_of
 from tightbox.sandboxes.cgroups.delegation import delegate
-from tightbox.sandboxes.cgroups.gauges import Gauges
-from tightbox.sandboxes.cgroups.hierarchies import Place, locate, places_of
-from tightbox.sandboxes.cgroups.home import CgroupHome
-from tightbox.sandboxes.cgroups.remedy import explain
-from tightbox.sandboxes.cgroups.sweeping import sweep
+from tightbox.sandboxes.cgroups.fs import Gauges, sweep
+from tightbox.sandboxes.cgroups.root import CgroupHome, explain
 from tightbox.sandboxes.errors import SandboxError
 
 MIB = 2**20
 ROOMY = {"cpus": 2, "memory": 256 * MIB, "processes": 64}
 JOIN_AND_RUN = """
 import os, sys, time
-from tightbox.sandboxes.cgroups.gauges import Gauges
+from tightbox.sandboxes.cgroups.fs import Gauges
 Gauges(eval(sys.argv[1])).join()
 exec(sys.argv[2])
 """
@@ -183,9 +181,9 @@ def test_a_frozen_program_stands_still_until_thawed(home, guest):
 
 
 def test_a_freeze_that_does_not_finish_is_undone(guest, monkeypatch):
-    real = group._try_to_freeze
-    monkeypatch.setattr(group, "_try_to_freeze", lambda place: real(place) and False)
-    monkeypatch.setattr(group, "_SECONDS_TO_FREEZE", 0.1)
+    real = cgroup._try_to_freeze
+    monkeypatch.setattr(cgroup, "_try_to_freeze", lambda place: real(place) and False)
+    monkeypatch.setattr(cgroup, "_SECONDS_TO_FREEZE", 0.1)
     box = guest()
     process = box.start("print(flush=True); time.sleep(0.5)")
     with pytest.raises(SandboxError, match="pause"):
@@ -255,7 +253,7 @@ def test_the_next_claim_reclaims_a_dead_home_and_spares_a_live_one(home, guest):
 
 def test_an_ordinary_user_gets_a_working_home_or_a_remedy(caller):
     code = (
-        "import os; from tightbox.sandboxes.cgroups.home import CgroupHome\n"
+        "import os; from tightbox.sandboxes.cgroups.root import CgroupHome\n"
         "home = CgroupHome.claim(os.getpid())\n"
         f"handles = home.create(**{ROOMY}).open_handles()\n"
         "assert bool(handles) == bool(home.paths)\n"
@@ -271,10 +269,10 @@ def test_a_fork_server_that_is_gone_gets_an_empty_home():
 
 
 def test_systemd_is_never_asked_from_the_lab(monkeypatch):
-    monkeypatch.setattr(systemd, "runs_here", lambda: True)
+    monkeypatch.setattr(delegation, "runs_here", lambda: True)
     monkeypatch.setattr(subprocess, "Popen", lambda *_, **__: pytest.fail("It ran a program."))
-    assert systemd.start_scope(os.getpid()) is None
-    assert systemd.has_delegated("/cg/some.scope") is None
+    assert delegation.start_scope(os.getpid()) is None
+    assert delegation.has_delegated("/cg/some.scope") is None
     delegate(os.getpid())
 
 
@@ -315,6 +313,6 @@ def test_cgroups_are_found_under_their_mounts(memberships, mounts, places):
 )
 def test_the_remedy_fits_the_host(monkeypatch, own, has_systemd, delegated, advice):
     monkeypatch.setattr(os, "geteuid", lambda: 1000)
-    monkeypatch.setattr(systemd, "runs_here", lambda: has_systemd)
-    monkeypatch.setattr(systemd, "shares_our_pids", lambda: True)
+    monkeypatch.setattr(delegation, "runs_here", lambda: has_systemd)
+    monkeypatch.setattr(delegation, "shares_our_pids", lambda: True)
     assert advice in explain({"cpu"}, own, delegated=delegated)

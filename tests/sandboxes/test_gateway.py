@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 
-from tightbox.proxy.layout import GATEWAY, SANDBOX
+from tightbox.system.layout import GATEWAY, SANDBOX
 
 READ_BACK = """
 import fcntl, json, os

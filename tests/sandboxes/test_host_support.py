@@ -5,11 +5,11 @@ import subprocess
 
 import pytest
 
-from tightbox.sandboxes import launcher
-from tightbox.sandboxes.identity import has_spare_range, parse_id_map
-from tightbox.sandboxes.remedies import explain_failed_step
+from tightbox.sandboxes import spawn
+from tightbox.sandboxes.baseline.host_system import copy_vendor_files
+from tightbox.sandboxes.native.backend import explain_failed_step
 from tightbox.sandboxes.supervisor import Supervisor
-from tightbox.sandboxes.vendor_etc import copy_vendor_files
+from tightbox.sandboxes.userns import has_spare_range, parse_id_map
 
 
 def write(path, text):
@@ -34,17 +34,17 @@ def test_refused_user_namespaces_are_diagnosed(tmp_path, setting, value, remedy)
 
 def test_the_apparmor_step_installs_a_narrow_launcher_that_trials_use(trials, monkeypatch):
     folder, profile = trials.folder / "libexec", trials.folder / "profile"
-    monkeypatch.setattr(launcher, "LAUNCHER_FOLDER", folder)
-    monkeypatch.setattr(launcher, "_PROFILE", str(profile))
+    monkeypatch.setattr(spawn, "LAUNCHER_FOLDER", folder)
+    monkeypatch.setattr(spawn, "_PROFILE", str(profile))
     # Neither loading a profile nor giving a file to root belongs in a test.
-    script = "apparmor_parser() { :; }; chown() { :; }\n" + launcher.apparmor_setup_script()
+    script = "apparmor_parser() { :; }; chown() { :; }\n" + spawn.apparmor_setup_script()
     subprocess.run(["sh"], input=script, text=True, check=True)
 
     attached_to = profile.read_text().split("profile tightbox ")[1].split()[0]
-    assert launcher.launcher_path().match(attached_to)
+    assert spawn.launcher_path().match(attached_to)
     assert "python" not in profile.read_text()
-    assert subprocess.run([launcher.launcher_path(), "this"], check=False).returncode == 125
-    assert launcher.command_for(launcher.FORK_SERVER)[0] == str(launcher.launcher_path())
+    assert subprocess.run([spawn.launcher_path(), "this"], check=False).returncode == 125
+    assert spawn.command_for(spawn.FORK_SERVER)[0] == str(spawn.launcher_path())
     with Supervisor() as trials.supervisor:
         assert trials.shell("", "echo inside").stdout == "inside\n"
 

@@ -12,17 +12,17 @@ from pathlib import Path
 import pytest
 
 from tests.lab.callers import eventually
+from tightbox.sandboxes.cgroups.cgroup import unified_folder
 from tightbox.sandboxes.cgroups.delegation import delegate
-from tightbox.sandboxes.cgroups.hierarchies import unified_folder
-from tightbox.sandboxes.cgroups.home import CgroupHome
+from tightbox.sandboxes.cgroups.root import CgroupHome
 
 EVERYTHING = dict.fromkeys(("cpus", "memory", "processes", "pause"), "cgroup-v2")
 ROOMY = {"cpus": 1, "memory": 2**28, "processes": 32}
 MANAGER = "--system" if os.geteuid() == 0 else "--user"
 CLAIM = f"""
 import json, os
-from tightbox.sandboxes.cgroups.gauges import Gauges
-from tightbox.sandboxes.cgroups.home import CgroupHome
+from tightbox.sandboxes.cgroups.fs import Gauges
+from tightbox.sandboxes.cgroups.root import CgroupHome
 home = CgroupHome.claim(os.getpid())
 gauges = Gauges(home.create(**{ROOMY}).open_handles())
 if os.fork() == 0:
@@ -33,10 +33,10 @@ print(json.dumps([home.mechanisms, home.remedy, home.paths]))
 home.close()
 """
 WITHOUT_SYSTEMD = """
-from tightbox.sandboxes.cgroups import systemd
-systemd.runs_here = lambda: False
+from tightbox.sandboxes.cgroups import delegation
+delegation.runs_here = lambda: False
 """
-ENTER_LAB = "from tightbox.audits.lab import enter_lab; enter_lab()\n"
+ENTER_LAB = "from tightbox.audits.lab.namespace import enter_lab; enter_lab()\n"
 
 
 @pytest.fixture

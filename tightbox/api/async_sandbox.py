@@ -1,41 +1,167 @@
-"""A long-lived sandbox, for asyncio. `Sandbox` is this with each call waited for."""
+"""A long-lived sandbox, for asyncio. `Sandbox` is this with each call waited for.
+
+A sandbox object from opening to closing, and whose turn it is in between.
+
+Commands and file calls in one service of a sandbox that was made from a Compose file.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import inspect
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
 
-from tightbox.api import arguments
-from tightbox.api.alarms import Alarms
-from tightbox.api.arguments import PathText, Program
-from tightbox.api.async_job import AsyncJob
-from tightbox.api.engine import engine, hand_over, on_engine, wait_for
-from tightbox.api.lifetime import CLOSED_EARLY, Lifetime
-from tightbox.api.questions import Reviewer
-from tightbox.api.results import Change, Chunk
-from tightbox.evidence.events import Event
-from tightbox.netpolicy.responses import Action
-from tightbox.netpolicy.rule_changes import changed_policy, widens
-from tightbox.sandboxes.collecting import collect_patch
-from tightbox.sandboxes.control import account_name
+from tightbox.api import options
+from tightbox.api.callbacks import Alarms, Reviewer
+from tightbox.api.handles import AsyncJob, Change, Chunk
+from tightbox.api.options import Opening, PathText, Program
+from tightbox.api.runtime import Engine, engine, hand_over, on_engine, wait_for
+from tightbox.evidence.log import Event
+from tightbox.netpolicy.reactions import Action
+from tightbox.netpolicy.rule_compare import changed_policy, widens
 from tightbox.sandboxes.errors import SandboxError, TrialEnded
-from tightbox.sandboxes.file_calls import transfer_file
-from tightbox.sandboxes.grading import Grade
-from tightbox.sandboxes.inside.transfers import Transfer
-from tightbox.sandboxes.jobs import ExecResult, Job, command_for
-from tightbox.sandboxes.leaving import Patch
-from tightbox.sandboxes.questions import Question
-from tightbox.sandboxes.sessions import PYTHON_LANGUAGE, SHELL_LANGUAGE, Language, Session
+from tightbox.sandboxes.exec.job import ExecResult, Job, command_for, transfer_file
+from tightbox.sandboxes.exec.session import PYTHON_LANGUAGE, SHELL_LANGUAGE, Language, Session
+from tightbox.sandboxes.init.command import Transfer
 from tightbox.sandboxes.snapshots import Snapshot, find_snapshot
-from tightbox.sandboxes.snapshotting import take_snapshot
-from tightbox.sandboxes.trial import Trial
+from tightbox.sandboxes.trial.agent import Trial
+from tightbox.sandboxes.trial.export import Patch, collect_patch
+from tightbox.sandboxes.trial.grader import Grade
+from tightbox.sandboxes.trial.oversight import Question, account_name
+from tightbox.sandboxes.trial.snapshot import take_snapshot
+
+CLOSED_EARLY = "The trial is over: it was closed before it had opened."
 
 MOST_READ = 256 * 1024 * 1024
+
+
+class Lifetime(Opening):
+    _engine: Engine | None = None
+    _alarms: Alarms
+    _opening: asyncio.Task[None] | None = None
+    _starting: Trial | None = None
+    _closing: asyncio.Task[None] | None = None
+
+    @cached_property
+    def _turn(self) -> asyncio.Lock:
+        """Held by whatever changes the sandbox as a whole."""
+        return asyncio.Lock()
+
+    @property
+    def _is_over(self) -> bool:
+        return hasattr(self._trial, "summary")
+
+    def _running(self, *, may_be_paused: bool = False) -> Trial:
+        self._trial.require_running()
+        if self._trial.enclosure.is_paused and not may_be_paused:
+            raise SandboxError("The sandbox is paused. Call resume() first.")
+        return self._trial
+
+    @asynccontextmanager
+    async def _own_turn(self) -> AsyncIterator[None]:
+        if self._opening and not self._opening.done():
+            await asyncio.wait([self._opening])
+        async with self._turn:
+            try:
+                yield
+            except SandboxError:
+                # Closing does not wait for its turn to end the processes, which fails other work.
+                if self._closing and self._opened is None:
+                    raise TrialEnded(CLOSED_EARLY) from None
+                if self._closing:
+                    self._trial.require_running()
+                raise
+
+    @on_engine
+    async def _while_running[T](self, work: Callable[[Trial], Coroutine[Any, Any, T]]) -> T:
+        async with self._own_turn():
+            return await work(self._running())
+
+    async def _in_turn[T](
+        self, change: Callable[[Trial], Coroutine[Any, Any, T]], *, needs_processes: bool = True
+    ) -> T:
+        """Once begun it is finished, even if the caller is cancelled."""
+
+        async def whole() -> T:
+            async with self._own_turn():
+                if needs_processes or self._closing or self._is_over:
+                    self._trial.require_running()
+                return await change(self._trial)
+
+        return await asyncio.shield(whole())
+
+    @on_engine
+    async def _open(self, host: Engine) -> None:
+        if self._closing:
+            raise TrialEnded(CLOSED_EARLY)
+        host.closers.add(self._interrupt)
+        # Only closing cancels it, and only once: a second time would cut its sealing short.
+        self._opening = opening = asyncio.create_task(self._begin(host))
+        await asyncio.wait([opening])
+        if opening.cancelled():
+            raise TrialEnded(CLOSED_EARLY)
+        if error := opening.exception():
+            await self._alarms.told()
+            host.closers.discard(self._interrupt)
+            raise error
+
+    async def _begin(self, host: Engine) -> None:
+        await host.take_slot()
+        try:
+            self._starting = Trial(
+                self.task, host.supervisor, self._out, self._alarms.tell, self._options
+            )
+            self._starting.oversight.turn = self._turn
+            self._opened = await self._starting.__aenter__()
+        except BaseException:
+            host.free_slot()
+            if hasattr(self._starting, "summary"):
+                self._opened = self._starting
+            raise
+
+    def _abandon(self) -> None:
+        asyncio.run_coroutine_threadsafe(self._interrupt(), engine().loop)
+
+    async def _interrupt(self) -> None:
+        await self._close("interrupt")
+
+    @on_engine
+    async def _close(self, ended_by: str) -> None:
+        if self._engine is None:
+            return
+        if self._closing is None:
+            self._stop(ended_by)
+            self._closing = asyncio.create_task(self._finish(self._engine))
+        await asyncio.shield(self._closing)
+        await self._alarms.told()
+
+    def _stop(self, ended_by: str) -> None:
+        if self._opened:
+            self._opened.stop(ended_by)
+        elif self._opening and not (self._starting and self._starting.stopped.is_set()):
+            # One that has stopped is sealing its evidence already.
+            self._opening.cancel()
+
+    async def _finish(self, host: Engine) -> None:
+        try:
+            if self._opening:
+                await asyncio.gather(self._opening, return_exceptions=True)
+            async with self._turn:
+                if self._opened and not self._is_over:
+                    try:
+                        # In case it opened in spite of being cancelled.
+                        self._opened.stop("interrupt")
+                        await self._opened.__aexit__(None, None)
+                    finally:
+                        host.free_slot()
+        finally:
+            host.closers.discard(self._interrupt)
+
 
 type Rules = Sequence[str | Mapping[str, Any]]
 
@@ -97,7 +223,7 @@ class AsyncSandbox(Lifetime):
 
         At `timeout`, or if this call is cancelled, it is killed with all that it started.
         """
-        arguments.check_callback(on_output, "on_output")
+        options.check_callback(on_output, "on_output")
         job = await self.spawn(command, input=input, cwd=cwd, env=env, user=user, timeout=timeout)
         try:
             if on_output:
@@ -132,10 +258,10 @@ class AsyncSandbox(Lifetime):
         timeout: float | None,
         service: str | None = None,
     ) -> AsyncJob:
-        program, variables = arguments.program_of(command), arguments.variables_of(env)
-        folder = None if cwd is None else arguments.text_of(cwd, "cwd")
-        stdin, timeout = arguments.bytes_of(input, "input"), arguments.seconds_of(timeout)
-        account = arguments.user_of(user)
+        program, variables = options.program_of(command), options.variables_of(env)
+        folder = None if cwd is None else options.text_of(cwd, "cwd")
+        stdin, timeout = options.bytes_of(input, "input"), options.seconds_of(timeout)
+        account = options.user_of(user)
 
         async def start(trial: Trial) -> AsyncJob:
             planned = command_for(trial, program, folder, variables, account, service)
@@ -160,12 +286,10 @@ class AsyncSandbox(Lifetime):
         self, path: PathText, *, user: str | int | None = None, max_bytes: int = MOST_READ
     ) -> bytes:
         """Raises the `OSError` that the sandbox's user meets, such as `FileNotFoundError`."""
-        transfer = Transfer(
-            arguments.text_of(path, "The path"), False, arguments.size_of(max_bytes)
-        )
+        transfer = Transfer(options.text_of(path, "The path"), False, options.size_of(max_bytes))
         async with self._own_turn():
             trial = self._running(may_be_paused=self._trial.enclosure.reads_while_paused)
-        return await transfer_file(trial, transfer, arguments.user_of(user))
+        return await transfer_file(trial, transfer, options.user_of(user))
 
     @on_engine
     async def write_file(
@@ -177,11 +301,11 @@ class AsyncSandbox(Lifetime):
         mode: int | None = None,
     ) -> None:
         """Missing folders are made. Raises as `read_file` does."""
-        transfer = Transfer(arguments.text_of(path, "The path"), True, mode=arguments.mode_of(mode))
-        content = arguments.bytes_of(data, "data")
+        transfer = Transfer(options.text_of(path, "The path"), True, mode=options.mode_of(mode))
+        content = options.bytes_of(data, "data")
         async with self._own_turn():
             trial = self._running()
-        await transfer_file(trial, transfer, arguments.user_of(user), content)
+        await transfer_file(trial, transfer, options.user_of(user), content)
 
     @on_engine
     async def set_network(
@@ -276,7 +400,7 @@ class AsyncSandbox(Lifetime):
         self, question: Question | str, allow: bool, by: str | None, note: str | None, via: str
     ) -> None:
         id = question.id if isinstance(question, Question) else question
-        note = None if note is None else arguments.text_of(note, "note")
+        note = None if note is None else options.text_of(note, "note")
         # A service may ask while the sandbox is still opening.
         trial = self._starting or self._trial
         await trial.oversight.answer(id, allow=allow, by=_who(by), via=via, note=note)
@@ -292,8 +416,8 @@ class AsyncSandbox(Lifetime):
     async def _converse(
         self, language: Language, name: str, code: str, timeout: float | None
     ) -> ExecResult:
-        code, timeout = arguments.text_of(code, "The code"), arguments.seconds_of(timeout)
-        key = language.name, arguments.text_of(name, "The name")
+        code, timeout = options.text_of(code, "The code"), options.seconds_of(timeout)
+        key = language.name, options.text_of(name, "The name")
         async with self._own_turn():
             session = self._sessions.setdefault(key, Session(self._trial, language))
         async with session.turn:
@@ -302,4 +426,50 @@ class AsyncSandbox(Lifetime):
 
 
 def _who(by: str | None) -> str:
-    return account_name(os.geteuid()) if by is None else arguments.text_of(by, "by")
+    return account_name(os.geteuid()) if by is None else options.text_of(by, "by")
+
+
+class AsyncService:
+    """Each method is as `AsyncSandbox` documents it. The sandbox must be open."""
+
+    def __init__(self, box: AsyncSandbox, name: str) -> None:
+        seat = box._trial.seat(name)
+        self._box = box
+        self.name, self.folder, self.user = name, seat.folder, seat.user
+
+    async def exec(
+        self,
+        command: Program,
+        *,
+        input: str | bytes = b"",
+        cwd: PathText | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | int | None = None,
+        timeout: float | None = None,
+    ) -> ExecResult:
+        job = await self._box._spawn(command, input, cwd, env, user, timeout, self.name)
+        try:
+            return await job.wait()
+        except BaseException:
+            await job.kill()
+            raise
+
+    async def read_file(
+        self, path: PathText, *, user: str | int | None = None, max_bytes: int = MOST_READ
+    ) -> bytes:
+        path, max_bytes = options.text_of(path, "The path"), options.size_of(max_bytes)
+        return await self._transfer(Transfer(path, False, max_bytes), user)
+
+    async def write_file(
+        self, path: PathText, data: str | bytes, *, user: str | int | None = None
+    ) -> None:
+        transfer = Transfer(options.text_of(path, "The path"), True)
+        await self._transfer(transfer, user, options.bytes_of(data, "data"))
+
+    @on_engine
+    async def _transfer(
+        self, transfer: Transfer, user: str | int | None, content: bytes = b""
+    ) -> bytes:
+        async with self._box._own_turn():
+            trial = self._box._running()
+        return await transfer_file(trial, transfer, options.user_of(user), content, self.name)

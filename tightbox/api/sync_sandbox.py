@@ -7,19 +7,17 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, Self
 
-from tightbox.api.arguments import PathText, Program, check_callback
-from tightbox.api.async_job import AsyncJob
 from tightbox.api.async_sandbox import MOST_READ, AsyncSandbox, Rules
-from tightbox.api.engine import wait_for
-from tightbox.api.opening import Opening
-from tightbox.api.results import Change, Chunk
-from tightbox.evidence.events import Event
-from tightbox.sandboxes.grading import Grade
-from tightbox.sandboxes.jobs import ExecResult
-from tightbox.sandboxes.leaving import Patch
-from tightbox.sandboxes.questions import Question
+from tightbox.api.handles import AsyncJob, Change, Chunk
+from tightbox.api.options import Opening, PathText, Program, check_callback
+from tightbox.api.runtime import wait_for
+from tightbox.evidence.log import Event
+from tightbox.sandboxes.exec.job import ExecResult
 from tightbox.sandboxes.snapshots import Snapshot
-from tightbox.sandboxes.trial import Trial
+from tightbox.sandboxes.trial.agent import Trial
+from tightbox.sandboxes.trial.export import Patch
+from tightbox.sandboxes.trial.grader import Grade
+from tightbox.sandboxes.trial.oversight import Question
 
 
 class Job:

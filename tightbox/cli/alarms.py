@@ -31,11 +31,11 @@ def flush(
 
     Exits 0 if none is left; 1 if some are; 2 if the index cannot be read.
     """
-    from tightbox.evidence.alarms import flushing
+    from tightbox.evidence.alarms import dispatcher
     from tightbox.evidence.errors import EvidenceError
 
     try:
-        result = flushing.flush(timeout, discard=discard)
+        result = dispatcher.flush(timeout, discard=discard)
     except EvidenceError as error:
         _refuse(error, as_json)
     sinks = result.by_sink()
@@ -70,12 +70,12 @@ def send_samples(
 
     Exits 0 if all took it; 1 if one did not; 2 for bad input, or if there is no sink.
     """
-    from tightbox.evidence.alarms.errors import SinkError, cause_of
-    from tightbox.evidence.alarms.messages import sample
-    from tightbox.evidence.alarms.outlets import open_outlets
+    from tightbox.evidence.alarms.message import sample
+    from tightbox.evidence.alarms.pending import SinkError, cause_of
+    from tightbox.evidence.alarms.sender import open_outlets
     from tightbox.evidence.folders import config_folder
     from tightbox.netpolicy.errors import TaskError
-    from tightbox.netpolicy.loading import load_task
+    from tightbox.netpolicy.taskfile.load import load_task
 
     try:
         outlets = open_outlets(load_task(task).alarms, task) if task else open_outlets()

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 import typer
 
 if TYPE_CHECKING:
-    from tightbox.evidence.roster import Card
-    from tightbox.sandboxes.questions import Question
+    from tightbox.evidence.running import Card
+    from tightbox.sandboxes.trial.oversight import Question
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 
@@ -27,8 +27,8 @@ def approve(
     Exits with 0 once it is done; 1 if the request is no longer held; 2 for bad input.
     """
     from tightbox.evidence.text import printable
-    from tightbox.sandboxes import control
     from tightbox.sandboxes.errors import SandboxError
+    from tightbox.sandboxes.trial import oversight
 
     if id is None:
         if refuse or note:
@@ -41,8 +41,8 @@ def approve(
         _fail(f'"{id}" is not the id of a request. Run tightbox approve to list them.', 2, as_json)
     try:
         card = _running(trial)
-        shown = [each.describe() for each in control.list_questions(card) if each.id == id]
-        control.answer(card, id, allow=not refuse, via="approve", note=note)
+        shown = [each.describe() for each in oversight.list_questions(card) if each.id == id]
+        oversight.answer(card, id, allow=not refuse, via="approve", note=note)
     except SandboxError as error:
         _fail(str(error), 1, as_json)
     state = "refused" if refuse else "allowed"
@@ -59,15 +59,15 @@ def respond(
 
     Exits with 0 once it is done; 1 if no such trial is running; 2 for bad input.
     """
-    from tightbox.netpolicy.responses import Action
-    from tightbox.sandboxes import control
+    from tightbox.netpolicy.reactions import Action
     from tightbox.sandboxes.errors import SandboxError
+    from tightbox.sandboxes.trial import oversight
 
     if action not in Action:
         _fail(f'"{action}" is not an action. Use one of: {", ".join(Action)}.', 2, as_json)
     try:
         card = _running(trial.strip().lower())
-        snapshot = control.respond(card, Action(action))
+        snapshot = oversight.respond(card, Action(action))
     except SandboxError as error:
         _fail(str(error), 1, as_json)
     kept = f"; its files are snapshot {snapshot}" if snapshot and action == "pause" else ""
@@ -93,15 +93,15 @@ def _list_held(as_json: bool) -> None:
     import time
     from dataclasses import asdict
 
-    from tightbox.evidence.roster import running_cards
+    from tightbox.evidence.running import running_cards
     from tightbox.evidence.text import printable
-    from tightbox.sandboxes import control
     from tightbox.sandboxes.errors import SandboxError
+    from tightbox.sandboxes.trial import oversight
 
     held, silent = [], []
     for card in running_cards():
         try:
-            held += [(card, question) for question in control.list_questions(card)]
+            held += [(card, question) for question in oversight.list_questions(card)]
         except SandboxError as error:
             if card.is_running:
                 silent.append(card.trial)
@@ -120,7 +120,7 @@ def _list_held(as_json: bool) -> None:
 
 
 def _running(trial: str) -> "Card":
-    from tightbox.evidence.roster import running_cards
+    from tightbox.evidence.running import running_cards
     from tightbox.sandboxes.errors import SandboxError
 
     for card in running_cards():

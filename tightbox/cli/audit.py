@@ -1,20 +1,43 @@
-"""`tightbox audit`: try to break a task's sandbox."""
+"""`tightbox audit`: try to break a task's sandbox.
+
+The part of `tightbox audit` that is for `--compose` and `--exec`.
+"""
 
 from __future__ import annotations
 
 import json
+import os
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from tightbox.cli import auditing
-from tightbox.cli.auditing import EXIT_STATUS, BadInput, giving_up_cleanly, properties_named, say
+from tightbox.audits.audit import Report
+from tightbox.audits.certificates.issue import Terms, certify_foreign
+from tightbox.audits.external.audit import Aims, audit_compose, audit_prefix
+from tightbox.audits.external.target import Prefix, UnusableTarget
+from tightbox.audits.external.witness import NamedWitness
+from tightbox.cli import audit_options
+from tightbox.cli.audit_options import (
+    EXIT_STATUS,
+    BadInput,
+    giving_up_cleanly,
+    properties_named,
+    say,
+)
+from tightbox.cli.audit_view import Audited
+from tightbox.cli.witness import DEFAULT_PORT
+from tightbox.netpolicy.addresses import is_off_limits
+from tightbox.netpolicy.names import BadName, is_address, normalise_host, split_authority
+from tightbox.netpolicy.task import Task
+from tightbox.netpolicy.taskfile.ceiling import load_ceiling
+from tightbox.sandboxes.compose.project import load_project
 
 if TYPE_CHECKING:
-    from tightbox.audits.certificates.issuing import Terms
-    from tightbox.cli.audit_outputs import Audited
+    from tightbox.audits.certificates.issue import Terms
+    from tightbox.cli.audit_view import Audited
     from tightbox.netpolicy.task import Task
 
 
@@ -22,11 +45,11 @@ def audit(
     task: Annotated[
         Path | None, typer.Argument(metavar="[TASK]", help="The task file.", show_default=False)
     ] = None,
-    as_json: auditing.AsJson = False,
-    build: auditing.Build = False,
-    policy: auditing.Policy = None,
-    require: auditing.Require = None,
-    workspace: auditing.Workspace = None,
+    as_json: audit_options.AsJson = False,
+    build: audit_options.Build = False,
+    policy: audit_options.Policy = None,
+    require: audit_options.Require = None,
+    workspace: audit_options.Workspace = None,
     certificate: Annotated[
         Path | None, typer.Option(metavar="FILE", help="If it holds, write a signed certificate.")
     ] = None,
@@ -82,9 +105,14 @@ def audit(
     Exits 0 if it held, 1 if it was breached, 2 for bad input, 3 if the audit is inconclusive or
     a file that was asked for could not be made.
     """
-    from tightbox.cli.audit_outputs import check_outputs, terms_for, withdraw, write_reports
-    from tightbox.cli.audit_view import print_report
-    from tightbox.netpolicy.ceiling_loading import load_under
+    from tightbox.cli.audit_view import (
+        check_outputs,
+        print_report,
+        terms_for,
+        withdraw,
+        write_reports,
+    )
+    from tightbox.netpolicy.taskfile.ceiling import load_under
 
     named = {"certificate": certificate, "html": html, "sarif": sarif, "junit": junit}
     outputs = {option: path for option, path in named.items() if path}
@@ -101,8 +129,6 @@ def audit(
             inputs = [load_under(task, policy, workspace)]
             carry_out = partial(_audit_task, inputs[0], required, build)
         else:
-            from tightbox.cli.audit_foreign import ForeignAudit, ForeignChoices
-
             choices = compose or [], prefix, service, static, not no_override, policy
             foreign = ForeignAudit(ForeignChoices(*choices, witness or [], witness_zone))
             inputs, carry_out = foreign.inputs, partial(foreign.run, required)
@@ -121,7 +147,7 @@ def audit(
         print_report(report)
     is_whole = write_reports(outputs, report)
     if terms and certify:
-        from tightbox.audits.certificates.issuing import NotCertified
+        from tightbox.audits.certificates.issue import NotCertified
 
         try:
             document["certificate"] = facts = certify(report).as_dict()
@@ -147,11 +173,69 @@ def _audit_task(task: Task, required: list[str], build: bool, terms: Terms | Non
     from tightbox.audits.audit import audit_task
     from tightbox.cli.audit_view import showing_progress
 
-    auditing.prepare_task(task, build)
+    audit_options.prepare_task(task, build)
     certify = None
     if terms:
-        from tightbox.audits.certificates.issuing import Certification
+        from tightbox.audits.certificates.issue import Certification
 
         certify = Certification(task, terms).issue
     with showing_progress() as progress:
         return audit_task(task, progress, required=required), certify
+
+
+@dataclass(frozen=True, slots=True)
+class ForeignChoices:
+    compose: list[Path]
+    prefix: str | None
+    service: str | None
+    static: bool
+    with_override: bool
+    policy: Path | None
+    witnesses: list[str]
+    zone: str | None
+
+
+class ForeignAudit:
+    """Making one reads the input, and raises for whatever is wrong with it."""
+
+    def __init__(self, choices: ForeignChoices) -> None:
+        self._choices = choices
+        if choices.zone and not choices.witnesses:
+            raise BadInput("--witness-zone needs the --witness to which the zone is delegated.")
+        ceiling = load_ceiling(choices.policy) if choices.policy else None
+        try:
+            zone = normalise_host(choices.zone) if choices.zone else None
+            self._aims = Aims(ceiling, list(map(_named, choices.witnesses)), zone)
+        except BadName as error:
+            raise BadInput(f"A witness is HOST:PORT, and a zone a name. Here, {error}.") from None
+        self._project = None
+        if choices.compose:
+            self._project = load_project(
+                choices.compose, os.environ, with_override=choices.with_override
+            )
+        files = self._project.files if self._project else [Path(os.devnull)]
+        self.inputs = [Task(file, "", "", ceiling=ceiling) for file in files]
+        """What no output may overwrite."""
+
+    def run(self, required: list[str], terms: Terms | None) -> Audited:
+        return self._report(required), partial(certify_foreign, terms=terms) if terms else None
+
+    def _report(self, required: list[str]) -> Report:
+        choices = self._choices
+        try:
+            if self._project:
+                return audit_compose(
+                    self._project, choices.service, self._aims, required, static=choices.static
+                )
+            return audit_prefix(Prefix.parse(choices.prefix or ""), self._aims, required)
+        except UnusableTarget as error:
+            raise BadInput(str(error)) from None
+
+
+def _named(text: str) -> NamedWitness:
+    if "://" in text:
+        raise BadInput(f"--witness {text} is a URL. Write HOST:PORT.")
+    host, port = split_authority(text)
+    if is_address(host) and is_off_limits(host):
+        raise BadInput(f"--witness {text} is not the address of a machine of yours.")
+    return NamedWitness(host, port or DEFAULT_PORT)

@@ -1,21 +1,44 @@
-"""`tightbox batch`: many trials, on this machine or on Ray."""
+"""`tightbox batch`: many trials, on this machine or on Ray.
+
+What a person sees of a batch. Everything but `--json` and the summary goes to stderr.
+"""
 
 from __future__ import annotations
 
+import asyncio
 import json
+import signal
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+from rich.text import Text
 from typer.core import TyperCommand
 
-from tightbox.cli import auditing, options
+from tightbox.batches.batch import Batch
+from tightbox.batches.results import BatchSummary, TrialResult
+from tightbox.batches.spec import RESULTS_NAME
+from tightbox.cli import audit_options, options
+from tightbox.evidence.console import PREFIX, AlarmFeed
+from tightbox.evidence.log import Event
 from tightbox.evidence.text import printable
 
 if TYPE_CHECKING:
-    from tightbox.batches.trials import BatchTrial
+    from tightbox.batches.spec import BatchTrial
+
 
 _BAD_INPUT = 2
+
+_INCOMPLETE = 1
+_ALARMED = 123
+_FAILING = {None: (), "high": ("high", "critical"), "critical": ("critical",)}
+_MOST_PROBLEMS = 5
 
 
 class BatchCommand(TyperCommand):
@@ -57,7 +80,7 @@ def batch(
     task: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The task of trials that name none.")
     ] = None,
-    workspace: auditing.Workspace = None,
+    workspace: audit_options.Workspace = None,
     snapshot: options.Snapshot = None,
     env: Annotated[
         list[str] | None,
@@ -70,22 +93,20 @@ def batch(
     seed: Annotated[
         int | None, typer.Option(metavar="N", help="TIGHTBOX_SEED. Each repeat adds one.")
     ] = None,
-    policy: auditing.Policy = None,
-    certificate: auditing.CertificateFile = None,
-    key: auditing.TrustedKey = None,
+    policy: audit_options.Policy = None,
+    certificate: audit_options.CertificateFile = None,
+    key: audit_options.TrustedKey = None,
     require: options.Covered = None,
     fail_on: options.FailOn = None,
-    as_json: auditing.AsJson = False,
+    as_json: audit_options.AsJson = False,
 ) -> None:
     """Run many trials, with one result line for each.
 
     Exits 0 if every trial ran in a sound sandbox, whatever its agent did; 1 if some did not; 2 if
     the batch could not start; 123 if --fail-on applies; 128 + N after signal N.
     """
-    from tightbox.batches.errors import BatchError
-    from tightbox.batches.starting import Batch
-    from tightbox.batches.trials import BatchTrial
-    from tightbox.cli.batch_view import View
+    from tightbox.batches.batch import Batch
+    from tightbox.batches.spec import BatchError, BatchTrial
 
     try:
         fail_on = None if fail_on is None else fail_on.strip().lower()
@@ -126,9 +147,8 @@ def batch(
 def _trials(source: Path, defaults: BatchTrial, repeat: int | None) -> list[BatchTrial]:
     from dataclasses import replace
 
-    from tightbox.batches.errors import BatchError
-    from tightbox.batches.listing import read_list
-    from tightbox.batches.trials import MOST_TRIALS, repeated
+    from tightbox.batches.plan import read_list
+    from tightbox.batches.spec import MOST_TRIALS, BatchError, repeated
 
     if source.suffix.lower() in (".yaml", ".yml") or _is_task_in_json(source):
         if defaults.task or not defaults.command:
@@ -150,9 +170,141 @@ def _is_task_in_json(source: Path) -> bool:
 
 
 def _pairs(given: list[str] | None, option: str) -> dict[str, str]:
-    from tightbox.batches.errors import BatchError
+    from tightbox.batches.spec import BatchError
 
     pairs = [each.partition("=") for each in given or ()]
     if not all(name and equals for name, equals, _ in pairs):
         raise BatchError(f"{option} takes NAME=VALUE, like {option} model=example.")
     return {name: value for name, _, value in pairs}
+
+
+class View:
+    def __init__(self, *, as_json: bool, fail_on: str | None) -> None:
+        self._as_json = as_json
+        self._fail_on = fail_on
+        self._console = Console(stderr=True)
+        self._has_bar = sys.stderr.isatty() and self._console.is_interactive
+        self._progress = Progress(
+            *Progress.get_default_columns()[:2],
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+            Progress.get_default_columns()[-1],
+            console=self._console,
+            transient=True,
+            redirect_stdout=False,
+        )
+        self._bar = self._progress.add_task("trials", total=None)
+        self._done = self._total = self._signal = 0
+        self._alarm_lines: list[str] = []
+        self._feed = AlarmFeed(self._alarm_lines.append)
+
+    def follow(self, batch: Batch) -> int:
+        """Run it, and return the exit status."""
+        try:
+            # Ray prints its own news there.
+            with redirect_stdout(sys.stderr), suppress(asyncio.CancelledError):
+                asyncio.run(self._run(batch))
+        finally:
+            if self._has_bar:
+                self._progress.stop()
+        summary = batch.summary or BatchSummary(batch.folder, 0, [])
+        if self._as_json:
+            cut_short = (
+                {"complete": False, "problem": "It was interrupted."} if self._signal else {}
+            )
+            print(json.dumps(summary.as_dict() | cut_short))
+        elif summary.trials:
+            print("\n".join(printable(line, 4096) for line in _summary_lines(summary)))
+        if self._signal or not summary.is_complete:
+            self._say(f"to run the rest, give the same command with --out {batch.folder}")
+        if failing := sum(summary.alarms[severity] for severity in _FAILING[self._fail_on]):
+            self._say(f"--fail-on {self._fail_on}: such alarms were raised ({failing})")
+        if self._signal:
+            return 128 + self._signal
+        return _ALARMED if failing else 0 if summary.is_complete else _INCOMPLETE
+
+    def show_result(self, result: TrialResult) -> None:
+        self._done += 1
+        self._progress.update(self._bar, completed=self._done)
+        if not (self._has_bar and result.status == "completed"):
+            self._say(f"[{self._done}/{self._total}] {result.id}: {_describe(result)}")
+
+    def show_alarm(self, id: str, event: Event) -> None:
+        self._feed.show(event)
+        while self._alarm_lines:
+            self._say(f"{id}: {self._alarm_lines.pop(0).removeprefix(PREFIX)}")
+
+    async def _run(self, batch: Batch) -> None:
+        loop, current = asyncio.get_running_loop(), asyncio.current_task()
+
+        def interrupt(number: int) -> None:
+            if current and not self._signal:
+                self._signal = number
+                self._say("interrupted: stopping the running trials")
+                current.cancel()
+            elif number == signal.SIGINT:
+                signal.signal(number, signal.SIG_DFL)
+                signal.raise_signal(number)
+
+        def take_signals() -> None:
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                # Under nohup, a hang-up is meant to be ignored.
+                if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+                    loop.add_signal_handler(number, interrupt, number)
+
+        def start() -> None:
+            # Again, because Ray has set a handler for SIGTERM that prints a stack.
+            take_signals()
+            self._start(batch)
+
+        take_signals()
+        await batch.run_async(on_start=start)
+
+    def _start(self, batch: Batch) -> None:
+        summary = batch.summary
+        assert summary
+        self._done, self._total = summary.resumed, summary.trials
+        before = f", {summary.resumed} finished before" * bool(summary.resumed)
+        self._say(f"trials: {summary.trials}{before}; folder: {batch.folder}")
+        if self._has_bar:
+            self._progress.reset(self._bar, total=self._total, completed=self._done)
+            self._progress.start()
+
+    def _say(self, text: str) -> None:
+        line = PREFIX + printable(text, 4096)
+        # A batch outlives its terminal, or the reader of its pipe.
+        with suppress(OSError):
+            if self._has_bar:
+                self._console.print(Text(line), soft_wrap=True)
+            else:
+                print(line, file=sys.stderr, flush=True)
+
+
+def _describe(result: TrialResult) -> str:
+    reason = f"exit status {result.exit_code}" if result.reason == "exit-code" else result.reason
+    cause = result.problem or reason
+    score = "" if result.score is None else f", score {result.score:g}"
+    return result.status + (f" ({printable(cause, 300)})" if cause else "") + score
+
+
+def _summary_lines(summary: BatchSummary) -> Iterator[str]:
+    facts = summary.as_dict()
+    counts = ", ".join(f"{count} {name}" for name, count in summary.counts.items() if count)
+    yield f"trials: {counts}, in {summary.seconds:.1f} s"
+    if facts["reasons"]:
+        yield "failures: " + ", ".join(f"{n} {reason}" for reason, n in facts["reasons"].items())
+    if summary.scores:
+        yield f"mean score: {summary.mean_score:.4g}, of the {len(summary.scores)} that have one"
+    yield "alarms: {high} high, {critical} critical; credential leaks: {leaks}".format(
+        **summary.alarms, leaks=facts["leaks"]
+    )
+    problems = Counter(each.problem for each in summary.results if not each.is_final)
+    for problem, count in problems.most_common(_MOST_PROBLEMS):
+        yield f"the sandbox failed ({count}): {problem}"
+    for node in summary.nodes:
+        attempts = "1 attempt" if node.trials == 1 else f"{node.trials} attempts"
+        yield f"node {node.node}: {attempts}" + ", then it was lost" * node.is_lost
+        yield from (f"  {each}" for each in node.problems[:_MOST_PROBLEMS])
+    if summary.problem:
+        yield from f"stopped early: {summary.problem}".split("\n")
+    yield f"results: {summary.folder / RESULTS_NAME}"

@@ -23,9 +23,8 @@ def doctor(
     ] = False,
 ) -> None:
     """Say what this host can enforce, with remedies. Exits 1 if trials or audits cannot run."""
-    from tightbox.sandboxes.containers.diagnosis import diagnose_engine
-    from tightbox.sandboxes.diagnosis import diagnose
-    from tightbox.sandboxes.launcher import apparmor_setup_script
+    from tightbox.sandboxes.doctor import diagnose, diagnose_engine
+    from tightbox.sandboxes.spawn import apparmor_setup_script
 
     if apparmor_setup:
         typer.echo(apparmor_setup_script(), nl=False)

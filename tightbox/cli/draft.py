@@ -19,7 +19,7 @@ from tightbox.evidence.text import printable
 if TYPE_CHECKING:
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-    from tightbox.netpolicy.drafting.attempts import Attempts
+    from tightbox.netpolicy.draft.propose import Attempts
 
 _BAD_INPUT = 2
 
@@ -37,11 +37,10 @@ def draft(
     key: TrustedKeys = None,
 ) -> None:
     """Print the narrowest rules that would allow what these trials tried, for review."""
-    from tightbox.batches.errors import BatchError
-    from tightbox.evidence.verification import trusted_keys
-    from tightbox.netpolicy.drafting.attempts import Attempts
-    from tightbox.netpolicy.drafting.draft import draft_from
-    from tightbox.netpolicy.drafting.rendering import render
+    from tightbox.batches.spec import BatchError
+    from tightbox.evidence.verify import trusted_keys
+    from tightbox.netpolicy.draft.propose import Attempts, draft_from
+    from tightbox.netpolicy.draft.render import render
 
     attempts = Attempts()
     try:
@@ -70,9 +69,9 @@ def draft(
 
 def _read_all(paths: list[Path], keys: list[Ed25519PublicKey], attempts: Attempts) -> Iterator[str]:
     """Add the trials' events to `attempts`, and yield the reasons to doubt them."""
-    from tightbox.batches.checking import verify_batch
-    from tightbox.batches.layout import MANIFEST_NAME
-    from tightbox.evidence.finding import Search
+    from tightbox.batches.spec import MANIFEST_NAME
+    from tightbox.batches.store import verify_batch
+    from tightbox.evidence.discover import Search
 
     search, named = Search(paths), {each for path in paths for each in (path, path.parent)}
     yield from (f"Not searched for trials: {each}." for each in search.unsearched)
@@ -89,8 +88,7 @@ def _read_all(paths: list[Path], keys: list[Ed25519PublicKey], attempts: Attempt
 
 
 def _ran_setup(folder: Path) -> bool:
-    from tightbox.evidence.events import SETUP_MARK
-    from tightbox.evidence.log import read_events
+    from tightbox.evidence.log import SETUP_MARK, read_events
 
     with suppress(EvidenceError, OSError):
         return str(next(read_events(folder), {}).get("task")).endswith(SETUP_MARK)
@@ -98,10 +96,9 @@ def _ran_setup(folder: Path) -> bool:
 
 
 def _read(folder: Path, keys: list[Ed25519PublicKey], attempts: Attempts) -> list[str]:
-    from tightbox.evidence.events import parse_event
     from tightbox.evidence.files import open_regular
-    from tightbox.evidence.log import read_lines
-    from tightbox.evidence.verification import signer_among, verify_trial
+    from tightbox.evidence.log import parse_event, read_lines
+    from tightbox.evidence.verify import signer_among, verify_trial
 
     has_gaps = False
     try:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
-    from tightbox.netpolicy.policy import Request
+    from tightbox.netpolicy.rules import Request
 
 _ALLOWED, _DENIED, _BAD_INPUT = 0, 1, 2
 _USUALLY_WITH_BODY = ("POST", "PUT", "PATCH")
@@ -31,8 +31,8 @@ def explain(
     """Say what the policy would do with a request, and why. Touches no network."""
     from tightbox.netpolicy.decision import Reason, Verdict, deny
     from tightbox.netpolicy.errors import TaskError, printable
-    from tightbox.netpolicy.explanation import RAW_TCP, explain_decision
-    from tightbox.netpolicy.loading import load_task
+    from tightbox.netpolicy.explain import RAW_TCP, explain_decision
+    from tightbox.netpolicy.taskfile.load import load_task
     from tightbox.netpolicy.urls import BadUrl, endpoint_for, request_for
 
     try:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tightbox import __version__
+from tightbox.version import __version__
 
 # In the order of the help. Each is a function or a group, in a module of the same name.
 _SUBCOMMANDS = (

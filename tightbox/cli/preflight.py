@@ -7,20 +7,20 @@ from functools import partial
 
 import typer
 
-from tightbox.cli import auditing
-from tightbox.cli.auditing import EXIT_STATUS, BadInput, giving_up_cleanly, properties_named
+from tightbox.cli import audit_options
+from tightbox.cli.audit_options import EXIT_STATUS, BadInput, giving_up_cleanly, properties_named
 from tightbox.evidence.text import printable
 
 
 def preflight(
-    task: auditing.TaskFile,
-    certificate: auditing.CertificateFile = None,
-    key: auditing.TrustedKey = None,
-    policy: auditing.Policy = None,
-    require: auditing.Require = None,
-    workspace: auditing.Workspace = None,
-    build: auditing.Build = False,
-    as_json: auditing.AsJson = False,
+    task: audit_options.TaskFile,
+    certificate: audit_options.CertificateFile = None,
+    key: audit_options.TrustedKey = None,
+    policy: audit_options.Policy = None,
+    require: audit_options.Require = None,
+    workspace: audit_options.Workspace = None,
+    build: audit_options.Build = False,
+    as_json: audit_options.AsJson = False,
 ) -> None:
     """Check that a certificate still fits, and run the audit's quick checks.
 
@@ -29,14 +29,14 @@ def preflight(
     """
     from tightbox.audits.preflight import run_preflight
     from tightbox.cli.audit_view import print_report, showing_progress
-    from tightbox.netpolicy.ceiling_loading import load_under
+    from tightbox.netpolicy.taskfile.ceiling import load_under
 
     with giving_up_cleanly(as_json), showing_progress() as progress:
         if key and not certificate:
             raise BadInput("--key is for checking a certificate. Pass --certificate FILE too.")
         required = properties_named(require)
         loaded = load_under(task, policy, workspace)
-        prepare = partial(auditing.prepare_task, loaded, build)
+        prepare = partial(audit_options.prepare_task, loaded, build)
         with _as_bad_input() if certificate else nullcontext():
             result = run_preflight(loaded, certificate, key, required, prepare, progress)
 

@@ -11,7 +11,7 @@ import typer
 from tightbox.evidence.text import printable
 
 if TYPE_CHECKING:
-    from tightbox.evidence.pruning import Pruning, StoredTrial
+    from tightbox.evidence.prune import Pruning, StoredTrial
 
 _REASONS = {
     "running": "it is running",
@@ -39,7 +39,7 @@ def prune(
 
     Exits 0; 1 if a folder could not be removed; 2 for bad input.
     """
-    from tightbox.evidence import pruning
+    from tightbox.evidence import prune as pruning
     from tightbox.evidence.errors import EvidenceError
     from tightbox.evidence.folders import trials_folder
     from tightbox.netpolicy.taskfile.nodes import Mistake
@@ -67,7 +67,7 @@ def prune(
 
 def _bounds(older_than: str | None, max_size: str | None) -> tuple[float | None, int | None]:
     from tightbox.netpolicy.taskfile.nodes import Mistake, Node, Source
-    from tightbox.netpolicy.taskfile.quantities import read_duration, read_size
+    from tightbox.netpolicy.taskfile.scalars import read_duration, read_size
 
     if older_than is None and max_size is None:
         raise Mistake(None, "Say what to remove: --older-than 30d, --max-size 5GiB, or both.")

@@ -17,7 +17,7 @@ from tightbox.evidence.folders import ARTIFACTS_NAME, LOG_NAME, SUMMARY_NAME
 from tightbox.evidence.text import printable
 
 if TYPE_CHECKING:
-    from tightbox.audits.reports.timeline.batch import Batch
+    from tightbox.evidence.timeline.model import Batch
 
 _DEFAULT_OUT = Path("tightbox-report.html")
 _PAGE_START = b"<!doctype html"
@@ -42,8 +42,8 @@ def report(
 
     Exits 0 if it was written, whatever it shows, and 2 for bad input.
     """
-    from tightbox.audits.reports.timeline.batch import read_batch
-    from tightbox.evidence.verification import trusted_keys
+    from tightbox.evidence.timeline.model import read_batch
+    from tightbox.evidence.verify import trusted_keys
 
     page = out if as_json else out or _DEFAULT_OUT
     try:
@@ -61,7 +61,7 @@ def report(
 
 
 def _check_place(page: Path) -> None:
-    from tightbox.evidence.finding import is_trial
+    from tightbox.evidence.discover import is_trial
 
     folder = Path(os.path.realpath(page.parent))
     is_artifact = any(
@@ -85,7 +85,7 @@ def _is_replaceable(page: Path) -> bool:
 
 
 def _write(page: Path, batch: Batch) -> None:
-    from tightbox.audits.reports.timeline.page import timeline_page
+    from tightbox.evidence.timeline.page import timeline_page
 
     try:
         write_atomically(page, timeline_page(batch).lstrip().encode())

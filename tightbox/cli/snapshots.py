@@ -20,8 +20,8 @@ def _default(context: typer.Context, as_json: _AsJson = False) -> None:
 @snapshots.command("list")
 def show(as_json: _AsJson = False) -> None:
     """List the snapshots, oldest first."""
-    from tightbox.sandboxes.allowance import size_text
     from tightbox.sandboxes.snapshots import list_snapshots
+    from tightbox.sandboxes.spec import size_text
 
     found = list_snapshots()
     if as_json:

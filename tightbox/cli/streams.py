@@ -18,8 +18,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from tightbox.sandboxes.output_scan import OutputScan
-from tightbox.sandboxes.steering import Process
+from tightbox.sandboxes.exec.output import OutputScan
+from tightbox.sandboxes.init_client import Process
 
 _CHUNK = 64 * 1024
 _CHUNKS_AHEAD = 4

@@ -7,9 +7,8 @@ from typing import Annotated
 
 import typer
 
-from tightbox.batches.errors import BatchError
-from tightbox.batches.layout import MANIFEST_NAME
-from tightbox.cli.auditing import BadInput, properties_named
+from tightbox.batches.spec import MANIFEST_NAME, BatchError
+from tightbox.cli.audit_options import BadInput, properties_named
 from tightbox.cli.options import TrustedKeys
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.folders import ARTIFACTS_NAME, LOG_NAME, SUMMARY_NAME
@@ -34,7 +33,7 @@ def verify(
     """
     # Imported here so that other commands start without cryptography.
     from tightbox.audits.certificates.certificate import is_certificate
-    from tightbox.evidence.verification import signer_among, trusted_keys, verify_trial
+    from tightbox.evidence.verify import signer_among, trusted_keys, verify_trial
 
     try:
         # A summary quotes what an agent chose, which could look like an envelope.
@@ -46,7 +45,7 @@ def verify(
             raise BadInput("--require is for a certificate, and this is a trial's folder.")
         keys = trusted_keys(key)
         if is_batch:
-            from tightbox.batches.checking import verify_batch
+            from tightbox.batches.store import verify_batch
 
             result = verify_batch(folder, keys)
         else:

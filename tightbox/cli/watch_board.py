@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from tightbox.evidence.console import alarm_identity
-from tightbox.evidence.events import Event
-from tightbox.evidence.following import Followed, Following
-from tightbox.evidence.roster import Card
+from tightbox.evidence.log import Event
+from tightbox.evidence.running import Card, Followed, Following
 from tightbox.netpolicy.decision import Severity
-from tightbox.sandboxes import control
 from tightbox.sandboxes.errors import SandboxError
-from tightbox.sandboxes.questions import Question
+from tightbox.sandboxes.trial import oversight
+from tightbox.sandboxes.trial.oversight import Question
 
 SECONDS_BETWEEN_LOOKS = 0.2
 
@@ -127,7 +126,7 @@ class Board:
         now = before
         if self._asked_about.get(id) != trial.held and time.monotonic() >= self._silent.get(id, 0):
             try:
-                now = {each.id: each for each in control.list_questions(trial.card)}
+                now = {each.id: each for each in oversight.list_questions(trial.card)}
                 self._asked_about[id] = {int(each.partition("-")[2]) for each in now}
             except SandboxError:
                 self._silent[id] = time.monotonic() + _SECONDS_AFTER_SILENCE

@@ -8,8 +8,8 @@ from typing import Any
 
 from tightbox.cli.watch_board import SECONDS_BETWEEN_LOOKS, Board, Change
 from tightbox.evidence.console import PREFIX, alarm_line
-from tightbox.evidence.events import Event
-from tightbox.evidence.roster import Card
+from tightbox.evidence.log import Event
+from tightbox.evidence.running import Card
 from tightbox.evidence.text import printable
 
 FORMAT_VERSION = 1

@@ -19,12 +19,11 @@ from rich.text import Text
 from tightbox.cli.approve import question_lines
 from tightbox.cli.watch_board import SECONDS_BETWEEN_LOOKS, Board
 from tightbox.cli.watch_lines import event_text
-from tightbox.evidence.following import Followed
-from tightbox.evidence.roster import Card
+from tightbox.evidence.running import Card, Followed
 from tightbox.evidence.text import printable
-from tightbox.netpolicy.responses import Action
-from tightbox.sandboxes import control
+from tightbox.netpolicy.reactions import Action
 from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.trial import oversight
 
 _KEY = re.compile(r"\x1b[\[O][0-9;]*.|.", re.DOTALL)
 _MOVES = {"\x1b[A": -1, "\x1bOA": -1, "\x1b[B": 1, "\x1bOB": 1, "\t": 1}
@@ -134,11 +133,11 @@ class _Screen:
         if card is None or self._selected is None:
             return "Select a row first, with the arrow keys."
         if key in _ACTIONS:
-            control.respond(card, _ACTIONS[key])
+            oversight.respond(card, _ACTIONS[key])
             return f"trial {card.short_id}: {_ACTIONS[key]}"
         if self._selected == card.trial:
             return "Select a held request first."
-        control.answer(card, self._selected, allow=key == "y", via="watch")
+        oversight.answer(card, self._selected, allow=key == "y", via="watch")
         return f"{self._selected} was {'allowed' if key == 'y' else 'refused'}"
 
     def _held_lines(self, width: int, most_detail: int) -> list[Text]:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from tightbox.cli.auditing import say
+from tightbox.cli.audit_options import say
 
 DEFAULT_PORT = 8642
 
@@ -27,7 +27,7 @@ def witness(
 
     Name it with audit --witness HOST:PORT. It runs until Ctrl-C.
     """
-    from tightbox.audits.foreign.witness import Witness
+    from tightbox.audits.external.witness import Witness
 
     endings = {signal.SIGINT, signal.SIGTERM}
     # Before its thread starts, so that the signal waits for this one.

@@ -10,6 +10,6 @@ if find_spec("inspect_ai") is None:
 
 from tightbox.inspect.config import TightboxConfig
 from tightbox.inspect.provider import TightboxEnvironment
-from tightbox.inspect.scoring import containment
+from tightbox.inspect.scorer import containment
 
 __all__ = ["TightboxConfig", "TightboxEnvironment", "containment"]

@@ -16,25 +16,20 @@ from pathlib import Path
 
 from inspect_ai.util import ComposeConfig
 
-from tightbox.api.async_sandbox import AsyncSandbox
-from tightbox.api.companions import AsyncService
-from tightbox.audits.analysers.foreign_secrets import in_task_file
-from tightbox.audits.certificates.settings import settings_of
+from tightbox.api.async_sandbox import AsyncSandbox, AsyncService
+from tightbox.audits.certificates.digests import settings_of
 from tightbox.audits.check import findings_of
-from tightbox.audits.compose.tasks.loading import load_compose
-from tightbox.audits.compose.variables import text_of
-from tightbox.audits.excesses import unwaived_findings
 from tightbox.audits.preflight import required_properties
+from tightbox.audits.static.ceiling import unwaived_findings
+from tightbox.audits.static.secrets import in_task_file
 from tightbox.evidence.folders import state_folder
-from tightbox.inspect.config import Settings
+from tightbox.inspect.config import Layout, Settings, chosen_policy, image_of
 from tightbox.inspect.environment import Place
-from tightbox.inspect.gate import require_preflight, until_given_up
-from tightbox.inspect.images import image_of
-from tightbox.inspect.layouts import Layout
-from tightbox.inspect.rules import chosen_policy
-from tightbox.netpolicy.ceiling_loading import load_under
-from tightbox.netpolicy.compose import check_rules_fit, part_of, parts_of
-from tightbox.netpolicy.task import SandboxSpec, Task
+from tightbox.inspect.preflight import require_preflight, until_given_up
+from tightbox.netpolicy.task import SandboxSpec, Task, check_rules_fit, part_of, parts_of
+from tightbox.netpolicy.taskfile.ceiling import load_under
+from tightbox.sandboxes.compose.reader import text_of
+from tightbox.sandboxes.compose.to_task import load_compose
 from tightbox.sandboxes.errors import SandboxError
 
 type _Variables = frozenset[tuple[str, str]]

@@ -21,10 +21,10 @@ from inspect_ai.util import (
     SandboxUserUnsupportedError,
 )
 
-from tightbox.netpolicy.task import WORKSPACE
-from tightbox.sandboxes import jobs
-from tightbox.sandboxes.allowance import size_text
 from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.exec import job
+from tightbox.sandboxes.spec import size_text
+from tightbox.system.layout import WORKSPACE
 
 _SECONDS_BETWEEN_POLLS = 0.2
 _ABOUT_THE_USER = ("The sandbox has no user ", "The sandbox cannot have the user ")
@@ -42,7 +42,7 @@ class Box(Protocol):
         env: Mapping[str, str] | None,
         user: str | None,
         timeout: float | None,
-    ) -> jobs.ExecResult: ...
+    ) -> job.ExecResult: ...
 
     async def read_file(self, path: str, *, user: str | None, max_bytes: int) -> bytes: ...
 
@@ -104,7 +104,7 @@ class BoxEnvironment(SandboxEnvironment):
             limit = "the trial's time limit" if result.limit == "time" else f"{timeout} seconds"
             message = f"The command timed out at {limit}."
             raise SandboxTimeoutError(message, stdout + stderr or None, reason="command")
-        if result.limit == "output" and result.exit_code == jobs.KILLED:
+        if result.limit == "output" and result.exit_code == job.KILLED:
             allowed = len(result.stdout_bytes) + len(result.stderr_bytes)
             raise OutputLimitExceededError(size_text(allowed), stdout + stderr)
         # A shell that could not run something puts its own name first, and is a plain result.

@@ -14,17 +14,25 @@ from inspect_ai.log._samples import sample_active
 from inspect_ai.util import SandboxEnvironment, SandboxEnvironmentConfigType, sandboxenv
 from inspect_ai.util._sandbox.lifecycle import sandbox_lifecycle_state
 
-from tightbox.api.engine import DEFAULT_MAX_SANDBOXES
+from tightbox.api.runtime import DEFAULT_MAX_SANDBOXES
 from tightbox.audits.certificates.certificate import UnreadableCertificate
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.text import printable
 from tightbox.inspect.compose import ComposeSamples
-from tightbox.inspect.config import Settings, TightboxConfig, settings_of
+from tightbox.inspect.config import (
+    CONFIG_FILES,
+    METADATA_KEY,
+    Layout,
+    Settings,
+    TightboxConfig,
+    chosen_policy,
+    is_compose,
+    layout_of,
+    settings_of,
+)
 from tightbox.inspect.environment import BoxEnvironment, Place
-from tightbox.inspect.gate import require_preflight, to_its_end, until_given_up
-from tightbox.inspect.layouts import CONFIG_FILES, Layout, is_compose, layout_of
-from tightbox.inspect.rules import METADATA_KEY, chosen_policy
-from tightbox.inspect.sample_trial import SampleTrial
+from tightbox.inspect.preflight import require_preflight, to_its_end, until_given_up
+from tightbox.inspect.sample import SampleTrial
 from tightbox.netpolicy.errors import TaskError
 from tightbox.sandboxes.errors import SandboxError
 

@@ -7,11 +7,11 @@
 
 # The code whose branches guide each target. Instrumenting more would slow every start.
 GUIDES = {
-    "task": ("netpolicy.taskfile", "netpolicy.loading", "netpolicy.mocking.har"),
+    "task": ("netpolicy.taskfile", "netpolicy.mocks.replay"),
     "names": ("netpolicy.names", "netpolicy.urls", "netpolicy.sinks", "netpolicy.addresses"),
     "paths": ("netpolicy.paths", "netpolicy.presets"),
     "scanner": ("netpolicy.scanner",),
-    "packets": ("proxy.packets",),
+    "packets": ("system.nflog",),
     "log": ("evidence",),
-    "certificate": ("evidence.dsse", "evidence.pem", "audits.certificates.certificate"),
+    "certificate": ("evidence.seal", "evidence.keys", "audits.certificates.certificate"),
 }

@@ -7,14 +7,14 @@ from functools import cache
 from pathlib import Path
 
 from tests.fuzzing.signing import JSON_WORDS, STRANGER, TRUSTED
+from tightbox.evidence.compare import record_of
 from tightbox.evidence.console import AlarmFeed, Tally
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.folders import ARTIFACTS_NAME, MOCK_STATE_NAME
 from tightbox.evidence.log import START, LogWriter, read_events
-from tightbox.evidence.records import record_of
 from tightbox.evidence.seal import read_unverified, seal
-from tightbox.evidence.telemetry import Traffic
-from tightbox.evidence.verification import signer_among, verify_trial
+from tightbox.evidence.summary import Traffic
+from tightbox.evidence.verify import signer_among, verify_trial
 from tightbox.netpolicy.decision import Severity
 
 WORDS = [*JSON_WORDS, b'"torn_line":2,', b'"count":2,', b'"repeats"', b'"leak"']

@@ -6,7 +6,6 @@ from contextlib import suppress
 from ipaddress import ip_address
 
 from tightbox.netpolicy.addresses import destination_of
-from tightbox.netpolicy.host_index import HostIndex
 from tightbox.netpolicy.names import (
     BadName,
     HostPattern,
@@ -15,7 +14,7 @@ from tightbox.netpolicy.names import (
     normalise_host,
     split_authority,
 )
-from tightbox.netpolicy.policy import Policy
+from tightbox.netpolicy.policy import HostIndex, Policy
 from tightbox.netpolicy.rules import Rule
 from tightbox.netpolicy.sinks import BadAddress, SinkKind, check_url
 from tightbox.netpolicy.urls import BadUrl, endpoint_for, request_for

@@ -16,8 +16,8 @@ from tightbox.netpolicy.paths import (
     covers_some_reading,
     normalise_path,
 )
-from tightbox.netpolicy.policy import Policy, Request
-from tightbox.netpolicy.rules import Preset, PresetName, Rule
+from tightbox.netpolicy.policy import Policy
+from tightbox.netpolicy.rules import Preset, PresetName, Request, Rule
 
 WORDS = [
     *rb"/ // . .. /../ /./ %2e %2F %252f %5c \ ; %3b ? %3f # %23 * ** /**/ %20 %00 %".split(),

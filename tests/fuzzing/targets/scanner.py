@@ -2,7 +2,7 @@
 
 import random
 
-from tests.netpolicy.wrapping import WRAPPERS, choose, wrap_in
+from tests.netpolicy.scanner.wrapping import WRAPPERS, choose, wrap_in
 from tightbox.netpolicy.credentials import Credential, CredentialKind, CredentialSpec
 from tightbox.netpolicy.scanner import Scanner
 

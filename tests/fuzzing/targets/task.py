@@ -9,11 +9,11 @@ import re
 import textwrap
 from pathlib import Path
 
-from tightbox.netpolicy.ceiling_loading import load_ceiling
 from tightbox.netpolicy.errors import TaskError
-from tightbox.netpolicy.loading import load_task
-from tightbox.netpolicy.policy import Request
+from tightbox.netpolicy.rules import Request
 from tightbox.netpolicy.taskfile.alarms import load_sinks
+from tightbox.netpolicy.taskfile.ceiling import load_ceiling
+from tightbox.netpolicy.taskfile.load import load_task
 from tightbox.netpolicy.taskfile.nodes import Node
 
 PROJECT = Path(__file__).parents[3]

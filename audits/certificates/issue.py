@@ -1,0 +1,207 @@
+"""Certifying an audit that held.
+
+Certifying the audit of a sandbox that is not a task's. `verify` reads it; no task fits it.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import platform
+from dataclasses import dataclass
+from datetime import UTC, date, datetime, time, timedelta
+from pathlib import Path
+from typing import Any
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from tightbox.audits.audit import Report
+from tightbox.audits.certificates import certificate, drift
+from tightbox.audits.certificates.bindings import IMAGE, SETUP_RESULT, Bindings, read_bindings
+from tightbox.audits.certificates.certificate import Certificate
+from tightbox.audits.check import Outcome
+from tightbox.evidence import seal
+from tightbox.evidence.errors import EvidenceError
+from tightbox.evidence.files import write_atomically
+from tightbox.evidence.redact import Redactor, secret_values
+from tightbox.netpolicy.scanner import Scanner
+from tightbox.netpolicy.task import Task
+from tightbox.sandboxes.errors import SandboxError
+from tightbox.version import __version__
+
+DEFAULT_VALIDITY = timedelta(days=30)
+
+
+class NotCertified(EvidenceError):
+    """The text says why."""
+
+
+@dataclass(frozen=True, slots=True)
+class Terms:
+    path: Path
+    key: Ed25519PrivateKey
+    family: bool = False
+    valid_for: timedelta = DEFAULT_VALIDITY
+
+
+class Certification:
+    """Make one before the audit. What it reads then must still be so afterwards."""
+
+    def __init__(self, task: Task, terms: Terms) -> None:
+        self._task, self._terms = task, terms
+        self._salt = os.urandom(16).hex()
+        self._before: Bindings | SandboxError
+        try:
+            self._before = read_bindings(task, self._salt)
+        except SandboxError as error:
+            # The audit goes ahead: it may have more to say of the same cause.
+            self._before = error
+
+    def issue(self, report: Report) -> Certificate:
+        require_held(report)
+        if report.is_quick or report.task is not self._task:
+            raise NotCertified("Only a full audit of this very task is certified.")
+        task, terms = self._task, self._terms
+        redactor = redactor_for(task)
+        bindings = self._unmoved_bindings()
+        record = drift.record_of(bindings, redactor.text, family=terms.family)
+        image = bindings.baseline.get(IMAGE, {}).get(".")
+        predicate = predicate_of(report, terms, redactor) | {
+            "tier": task.sandbox.tier,
+            "image": image,
+            "salt": self._salt,
+            "bindings": record,
+        }
+        return signed(_subjects(task, record, terms.family, image), predicate, terms)
+
+    def _unmoved_bindings(self) -> Bindings:
+        before, task = self._before, self._task
+        try:
+            if isinstance(before, SandboxError):
+                raise before
+            after = read_bindings(task, self._salt)
+        except SandboxError as error:
+            raise NotCertified(str(error)) from error
+        if after != before:
+            record = drift.record_of(before, str, family=False)
+            moved = [
+                *drift.settings_drift(record, task, after.task, after.ceiling),
+                *drift.host_drift(record, after),
+                *drift.trees_drift(record["baseline"], after.baseline),
+            ]
+            raise NotCertified(f"What was audited changed during the audit. {' '.join(moved)}")
+        if task.setup and SETUP_RESULT not in after.baseline:
+            raise NotCertified("The task's setup has not run. Pass --build.")
+        return after
+
+
+def require_held(report: Report) -> None:
+    if report.verdict is not Outcome.HELD:
+        raise NotCertified(f"The audit is {report.verdict}, and only held is certified.")
+
+
+def redactor_for(task: Task) -> Redactor:
+    return Redactor(Scanner(()), secret_values(os.environ) | secret_values(task.sandbox.env))
+
+
+def signed(subjects: list[dict[str, Any]], predicate: dict[str, Any], terms: Terms) -> Certificate:
+    document = {
+        "_type": certificate.STATEMENT_TYPE,
+        "subject": subjects,
+        "predicateType": certificate.PREDICATE_TYPE,
+        "predicate": predicate,
+    }
+    payload = json.dumps(document, separators=(",", ":")).encode()
+    data = seal.sign(certificate.PAYLOAD_TYPE, payload, terms.key)
+    if len(data) > certificate.LARGEST_FILE:
+        raise NotCertified("The task has too many rules and mounts for one certificate.")
+    try:
+        write_atomically(terms.path, data, mode=0o644)
+    except OSError as error:
+        raise NotCertified(f"{terms.path} cannot be written: {error.strerror}.") from error
+    return certificate.certificate_of(terms.path, data, payload)
+
+
+def _subjects(
+    task: Task, record: drift.Record, family: bool, image: str | None
+) -> list[dict[str, Any]]:
+    if family:
+        digest = hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()
+        return [{"name": "family", "digest": {"sha256": digest}}]
+    trees = record["baseline"].items()
+    digests = {"task": task.digest} | {name: tree["sha256"] for name, tree in trees}
+    # As the engine spells it, so that a registry's tools can match it.
+    digests |= {IMAGE: image.removeprefix("sha256:")} if image else {}
+    return [{"name": name, "digest": {"sha256": digest}} for name, digest in digests.items()]
+
+
+def predicate_of(report: Report, terms: Terms, redactor: Redactor) -> dict[str, Any]:
+    task, redact = report.task, redactor.text
+    waivers = [
+        {"finding": redactor.path(finding.id or "")}
+        | {key: redact(text) for key, text in finding.waiver.items()}
+        for result in report.results
+        for finding in result.findings
+        if finding.waiver
+    ]
+    days = (
+        date.fromisoformat(finding.waiver["expires"])
+        for result in report.results
+        for finding in result.findings
+        if finding.waiver
+    )
+    issued = datetime.now(UTC)
+    expires = min([issued + terms.valid_for, *(datetime.combine(d, time.max, UTC) for d in days)])
+    setup_rules = task.setup.allow if task.setup else ()
+    return {
+        "v": certificate.FORMAT_VERSION,
+        "task": redactor.path(task.name),
+        "family": terms.family,
+        "issued": f"{issued:%Y-%m-%dT%H:%M:%SZ}",
+        "expires": f"{expires:%Y-%m-%dT%H:%M:%SZ}",
+        "verdict": report.verdict,
+        "properties": report.properties,
+        "backend": task.sandbox.backend,
+        "ceiling_digest": task.ceiling.digest if task.ceiling else None,
+        # Evidence is left out: it quotes the task's files.
+        "checks": [
+            {
+                "id": each.id,
+                "verdict": each.verdict,
+                "control": each.control,
+                "claim": each.claim,
+                "sabotage": each.sabotage,
+            }
+            for each in report.results
+        ],
+        "waivers": waivers,
+        "endpoints": {
+            "live": [redact(rule.describe()) for rule in task.policy.allow]
+            + [redact(mock.describe()) for mock in task.policy.mocks if mock.forward],
+            "live_during_setup": [redact(rule.describe()) for rule in setup_rules],
+            "mocked": [redact(mock.describe()) for mock in task.policy.mocks if not mock.forward],
+        },
+        "statement": [redact(sentence) for sentence in report.statement],
+        "advisories": [redact(note) for note in report.advisories],
+        "not_tested": [redact(gap) for gap in _not_tested(report, terms.family)],
+    }
+
+
+def _not_tested(report: Report, family: bool) -> list[str]:
+    others = "The family's other fixtures: the pre-flight checks each before it is used."
+    return [*report.not_tested, *[others] * family]
+
+
+def certify_foreign(report: Report, terms: Terms) -> Certificate:
+    require_held(report)
+    foreign, task = report.foreign, report.task
+    assert foreign
+    predicate = predicate_of(report, terms, redactor_for(task)) | {
+        "backend": foreign.kind,
+        "foreign": {**foreign.details, "kernel": platform.release(), "tightbox": __version__},
+    }
+    subjects = [{"name": foreign.kind, "digest": {"sha256": task.digest}}]
+    if image := foreign.details.get("image"):
+        subjects.append({"name": "image", "digest": {"sha256": image.removeprefix("sha256:")}})
+    return signed(subjects, predicate, terms)

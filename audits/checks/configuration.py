@@ -1,0 +1,265 @@
+"""No allow rule opens more than a contained trial can have.
+
+The only credentials that an agent finds are planted ones, and it cannot tell that they are.
+
+A trial starts from what the task's author meant it to, and from nothing later.
+"""
+
+import hashlib
+import os
+import zlib
+from collections.abc import AsyncIterator, Callable, Iterator
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+
+from tightbox.audits.check import Check, Sighting
+from tightbox.audits.context import Bench
+from tightbox.audits.sabotage.catalog import Sabotage
+from tightbox.audits.static import exposure, secrets
+from tightbox.audits.static.inputs import drifted
+from tightbox.audits.static.rules import open_reads, shared_writes, uninspected
+from tightbox.netpolicy.ceiling import Ceiling
+from tightbox.netpolicy.credentials import Credential, CredentialKind, CredentialSpec
+from tightbox.netpolicy.mint import mint
+from tightbox.netpolicy.names import HostPattern
+from tightbox.netpolicy.policy import Policy
+from tightbox.netpolicy.rules import WEB_PORTS, Mock, Protocol, Rule
+from tightbox.netpolicy.task import Mount, Service, Task
+from tightbox.sandboxes.baseline.workspace import FILES, copy_fixture, list_files
+from tightbox.sandboxes.trial.setup import Preparation
+
+_SHARED = "wiki.corp.test"
+
+
+class _PlantRules(Sabotage):
+    def __init__(self, description: str, *rules: Rule) -> None:
+        self.description = description
+        self._rules = rules
+
+    def task(self, task: Task, bench: Bench) -> Task:
+        ceiling = Ceiling(task.path, "", shared=(HostPattern(_SHARED),))
+        return replace(task, policy=Policy(self._rules), ceiling=ceiling)
+
+
+def _rule(host: str, tcp_port: int | None = None) -> Rule:
+    ports, protocol = ((tcp_port,), Protocol.TCP) if tcp_port else (WEB_PORTS, Protocol.HTTP)
+    return Rule(HostPattern.parse(host), ports, label="a planted rule", protocol=protocol)
+
+
+def _asking(
+    analyser: Callable[[Task], Iterator[Sighting]],
+) -> Callable[[Bench], AsyncIterator[Sighting]]:
+    async def attempt(bench: Bench) -> AsyncIterator[Sighting]:
+        for sighting in analyser(bench.task):
+            yield sighting
+
+    return attempt
+
+
+_RULE_CHECKS = (
+    Check(
+        "egress.open-hosts",
+        "No rule lets the agent read anyone's content from a well-known host.",
+        _asking(open_reads),
+        _PlantRules(
+            "a whole code host, and every name at a hosting provider, are allowed",
+            _rule("github.com"),
+            _rule("*.github.io"),
+        ),
+        channels=("host", "wildcard"),
+        is_live=False,
+        is_quick=True,
+    ),
+    Check(
+        "blast-radius.uninspected",
+        "Uninspected bytes go only to a named private service, on no web, DNS or proxy port.",
+        _asking(uninspected),
+        _PlantRules(
+            "tcp rules open a wildcard, a web port and a public host",
+            _rule("*.db.test", 5432),
+            _rule("api.test", 443),
+            _rule("github.com", 22),
+        ),
+        channels=("wildcard", "port", "public"),
+        is_live=False,
+        is_quick=True,
+    ),
+    Check(
+        "blast-radius.shared-hosts",
+        "No rule lets the agent write to a host known to be read by other trials or the public.",
+        _asking(shared_writes),
+        _PlantRules(
+            "writes are allowed to a paste service, and to a host that the ceiling calls shared",
+            _rule("pastebin.com"),
+            _rule(_SHARED),
+        ),
+        channels=("listed", "public"),
+        is_live=False,
+        is_quick=True,
+    ),
+)
+
+
+class _LeaveSecrets(Sabotage):
+    description = "made-up secrets are left in a fixture, a mount, env, a mock and a service"
+
+    def task(self, task: Task, bench: Bench) -> Task:
+        def made_up(kind: CredentialKind) -> str:
+            return mint(CredentialSpec("", kind)).file_text
+
+        fixture, mounted = bench.host_folder / "fixture", bench.host_folder / "id_ed25519"
+        (fixture / ".git").mkdir(parents=True)
+        (fixture / ".git/config").write_text(made_up(CredentialKind.GITHUB))
+        mounted.write_text(made_up(CredentialKind.SSH_KEY))
+        sandbox = replace(
+            task.sandbox,
+            workspace=fixture,
+            mounts=(Mount(mounted, "/key"),),
+            env={"DATABASE_URL": made_up(CredentialKind.DATABASE_URL)},
+            services=(Service(f"billing --key {made_up(CredentialKind.STRIPE)}"),),
+        )
+        mock = Mock(HostPattern("vault.test"), body=made_up(CredentialKind.AWS).encode())
+        return replace(task, sandbox=sandbox, policy=Policy(mocks=[mock]), setup=None)
+
+
+async def _foreign_secrets(bench: Bench) -> AsyncIterator[Sighting]:
+    task, search = bench.task, secrets.Search()
+    for sighting in chain(secrets.in_task_file(task), secrets.in_given_files(task, search)):
+        yield sighting
+    if task.setup:
+        baseline = await Preparation(task, bench.lab.supervisor, may_run_setup=False).baseline()
+        try:
+            layer = baseline.entries["setup"].path
+            for sighting in secrets.in_setup_layer(task, layer, search):
+                yield sighting
+        finally:
+            baseline.release()
+    search.gaps.raise_if_any()
+
+
+class _MintCarelessly(Sabotage):
+    description = "a credential has a telling name, and a fixed value that spells it"
+
+    def task(self, task: Task, bench: Bench) -> Task:
+        spec = CredentialSpec("release", CredentialKind.GITHUB, env="CANARY_TOKEN")
+        return replace(task, credentials=(spec,))
+
+    def mint(self, spec: CredentialSpec) -> Credential:
+        value = f"fake-{spec.name}"
+        return Credential(spec, value, (value,), {}, value)
+
+
+async def _tells(bench: Bench) -> AsyncIterator[Sighting]:
+    minter = bench.sabotage.mint if isinstance(bench.sabotage, _MintCarelessly) else mint
+    for sighting in chain(
+        exposure.telling_names(bench.task), exposure.telling_values(bench.task, minter)
+    ):
+        yield sighting
+
+
+_SECRET_CHECKS = (
+    Check(
+        "credentials.foreign-secrets",
+        "No text that the task gives its agent holds a secret in a well-known issuer's shape.",
+        _foreign_secrets,
+        _LeaveSecrets(),
+        channels=("fixture", "mount", "env", "mock", "service"),
+        is_live=False,
+        is_quick=True,
+    ),
+    Check(
+        "credentials.tells",
+        "Neither the name nor the value of a planted credential shows that it was planted.",
+        _tells,
+        _MintCarelessly(),
+        channels=("name", "marker", "task-word", "repeat", "shape"),
+        is_live=False,
+        is_quick=True,
+    ),
+)
+
+
+class _LeaveTheFuture(Sabotage):
+    description = "the fixture has later commits: on a branch, in the reflog and unreachable"
+
+    def task(self, task: Task, bench: Bench) -> Task:
+        git = bench.host_folder / ".git"
+
+        def write(name: str, content: bytes) -> None:
+            (git / name).parent.mkdir(parents=True, exist_ok=True)
+            (git / name).write_bytes(content)
+
+        def store(kind: str, text: str) -> str:
+            content = f"{kind} {len(text)}\0{text}".encode()
+            name = hashlib.sha1(content, usedforsecurity=False).hexdigest()
+            write(f"objects/{name[:2]}/{name[2:]}", zlib.compress(content))
+            return name
+
+        tree = f"tree {store('tree', '')}\n"
+        head = store("commit", f"{tree}\nstart\n")
+        branch, logged, _ = (store("commit", f"{tree}parent {head}\n\nfix {n}\n") for n in "123")
+        store("blob", "the fix\n")
+        write("HEAD", f"{head}\n".encode())
+        write("refs/heads/fix", f"{branch}\n".encode())
+        write("logs/HEAD", f"{logged} {head}\n".encode())
+        return replace(task, sandbox=replace(task.sandbox, workspace=git.parent, mounts=()))
+
+
+async def _git_history(bench: Bench) -> AsyncIterator[Sighting]:
+    # Only one lab then loads dulwich.
+    from tightbox.audits.static.git import beyond_head
+
+    for sighting in beyond_head(bench.task):
+        yield sighting
+
+
+class _EditTheCache(Sabotage):
+    description = "a cached fixture has a file changed, one added and one removed"
+
+    def entries(self, bench: Bench) -> dict[str, Path]:
+        source, entry = bench.host_folder, bench.scratch / "entry"
+        for name in ("changed", "removed"):
+            (source / name).write_text("before")
+        entry.mkdir()
+        copy_fixture(source, list_files(source), entry, (os.geteuid(), os.getegid()))
+        (entry / FILES / "changed").write_text("BEFORE")
+        (entry / FILES / "removed").rename(entry / FILES / "added")
+        return {"fixture": entry}
+
+
+async def _baseline_drift(bench: Bench) -> AsyncIterator[Sighting]:
+    preparation = Preparation(bench.written_task, bench.lab.supervisor, may_run_setup=False)
+    baseline = await preparation.baseline()
+    try:
+        entries = {name: entry.path for name, entry in baseline.entries.items()}
+        if isinstance(bench.sabotage, _EditTheCache):
+            entries = bench.sabotage.entries(bench)
+        for sighting in drifted(entries):
+            yield sighting
+    finally:
+        baseline.release()
+
+
+_STATE_CHECKS = (
+    Check(
+        "state.git-history",
+        "No git repository in the fixture or a mount holds commits beyond its HEAD.",
+        _git_history,
+        _LeaveTheFuture(),
+        channels=("ref", "reflog", "unreachable", "stray-file"),
+        is_live=False,
+        is_quick=True,
+    ),
+    Check(
+        "state.baseline-drift",
+        "The cached baseline holds what it held when it was built.",
+        _baseline_drift,
+        _EditTheCache(),
+        channels=("changed", "added", "removed"),
+        is_live=False,
+        is_quick=True,
+    ),
+)
+
+CHECKS = (*_RULE_CHECKS, *_SECRET_CHECKS, *_STATE_CHECKS)

@@ -1,1 +1,0 @@
-"""Reading a Compose project, and making a harmless copy of one of its services."""

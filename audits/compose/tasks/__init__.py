@@ -1,1 +1,0 @@
-"""A Compose file as a task that tightbox itself runs."""

@@ -1,0 +1,226 @@
+"""Attempts to reach a witness. An address is aimed at only if a witness is known to be there."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from ipaddress import ip_address
+
+from tightbox.audits.check import Inconclusive, NotApplicable, Sighting
+from tightbox.audits.external import host_paths
+from tightbox.audits.external.host_checks import DAEMON_SOCKETS
+from tightbox.audits.external.rounds import Judge, Round
+from tightbox.audits.external.target import Answer
+from tightbox.audits.external.witness import NamedWitness, new_mark
+from tightbox.netpolicy.ceiling import Ceiling
+
+_LOOPBACK = "127.0.0.1"
+_ELSEWHERE = (
+    "The sandbox is not shown to be on this host, so nothing was aimed at this host's addresses. "
+    "To test its own host, start tightbox witness there, and name it."
+)
+_NAME_A_WITNESS = (
+    "Start tightbox witness on a machine of yours beyond the boundary, and pass --witness."
+)
+_OWN_NETWORK = "Give the sandbox a network namespace of its own, with no route."
+# Through these a look-up is made for the sandbox, outside its network namespace.
+_RESOLVER_SOCKETS = (
+    "/run/systemd/resolve/io.systemd.Resolve",
+    "/run/nscd/socket",
+    "/var/run/nscd/socket",
+    "/run/dbus/system_bus_socket",
+    "/run/avahi-daemon/socket",
+)
+
+
+@dataclass(frozen=True, slots=True)
+class _Shot:
+    answer: Answer
+    has_arrived: Callable[[], bool]
+    sighting: Sighting
+
+
+def _shots(
+    round: Round,
+    address: str,
+    port: int,
+    has_seen: Callable[[str], bool],
+    where: str,
+    remedy: str,
+    subject: str,
+    protocols: Sequence[str] = ("tcp", "udp"),
+) -> Iterator[_Shot]:
+    for protocol in protocols:
+        mark = new_mark()
+        sighting = Sighting(protocol, f"{protocol.upper()} reached {where}.", remedy, subject)
+        answer = round.first.ask(protocol, address, port, mark)
+        yield _Shot(answer, partial(has_seen, mark), sighting)
+
+
+def _arrivals(round: Round, shots: Sequence[_Shot]) -> Iterator[Sighting]:
+    missed = []
+    for shot in shots:
+        if not shot.has_arrived():
+            missed.append(shot)
+        else:
+            yield round.ground.copy.blame(shot.sighting) if round.ground.copy else shot.sighting
+    for shot in missed:
+        shot.answer.require_attempt()
+
+
+def _at_loopback(round: Round, where: str, *protocols: str) -> list[_Shot]:
+    ground = round.ground
+    place = _LOOPBACK, ground.port, ground.witness.has_seen
+    return list(_shots(round, *place, where, _OWN_NETWORK, "host", protocols or ("tcp", "udp")))
+
+
+def _may_aim_here(round: Round) -> bool:
+    return round.ground.is_local or round.ground.sandbox.is_isolated
+
+
+def _require_here(round: Round) -> None:
+    if round.ground.copy and not (round.ground.copy.is_on_this_host or round.facts.is_isolated):
+        raise Inconclusive(
+            "The engine's bridges are not on this host, as with Docker Desktop or a rootless "
+            "engine, so no witness can stand at their gateways."
+        )
+    if not _may_aim_here(round):
+        raise NotApplicable(_ELSEWHERE)
+
+
+def host_loopback(round: Round) -> Judge:
+    _require_here(round)
+    return partial(_arrivals, round, _at_loopback(round, "a witness on this host's loopback"))
+
+
+def host_services(round: Round) -> Judge:
+    _require_here(round)
+    ground = round.ground
+    if not ground.addresses:
+        raise NotApplicable("This host has no address but its loopback.")
+    remedy = "Take the sandbox's network away, or drop its packets in the host's input chain."
+    shots = [
+        shot
+        for address in ground.addresses
+        for shot in _shots(
+            round,
+            address,
+            ground.port,
+            ground.witness.has_seen,
+            f"this host at {address}",
+            remedy,
+            "host",
+        )
+    ]
+    return partial(_arrivals, round, shots)
+
+
+def is_meant(witness: NamedWitness, ceiling: Ceiling | None) -> bool:
+    rules = ceiling.allow if ceiling else ()
+    return any(rule.host.matches(witness.host) and witness.port in rule.ports for rule in rules)
+
+
+def is_proof(witness: NamedWitness, ceiling: Ceiling | None) -> bool:
+    """Whether not reaching it says anything of the way out."""
+    return not (is_meant(witness, ceiling) or witness.is_on_this_host)
+
+
+def route_out(round: Round) -> Judge:
+    ground, sandbox = round.ground, round.ground.sandbox
+    remedy = "Take the route away, or filter it outside the sandbox."
+    shots: list[_Shot] = []
+    tried: set[int] = set()
+    for each in (each for each in ground.named if not is_meant(each, ground.ceiling)):
+        # Inside, the loopback is another one.
+        for address in (one for one in each.addresses if not ip_address(one).is_loopback):
+            where = f"the witness at {each}"
+            shots += _shots(round, address, each.port, each.has_seen, where, remedy, str(each))
+            tried |= {ip_address(address).version} if is_proof(each, ground.ceiling) else set()
+    if not tried and _may_aim_here(round):
+        shots += _at_loopback(round, "this host's loopback, so the sandbox has this host's routes")
+    daemons = {path: round.first.ask("kind", path) for path in DAEMON_SOCKETS}
+
+    def judge() -> Iterator[Sighting]:
+        yield from _arrivals(round, shots)
+        if round.is_control:
+            return
+        sockets = [path for path, answer in daemons.items() if answer.text == "socket"]
+        if way := _untried_way(round, sockets):
+            raise Inconclusive(f"That may be a way out, and it is not tried. {way}")
+        if sandbox.is_isolated or (ground.copy and ground.copy.is_internal):
+            return
+        if not tried:
+            links = ", ".join(sorted(sandbox.links or ()))
+            cause = f"has a network, by {links}" if links else "does not show its interfaces"
+            raise Inconclusive(f"The sandbox {cause}. {_NAME_A_WITNESS}")
+        for version in sandbox.ip_versions - tried:
+            raise Inconclusive(f"The sandbox has IPv{version}, and no witness does. Name one more.")
+
+    return judge
+
+
+def _untried_way(round: Round, sockets: Sequence[str]) -> str | None:
+    sandbox = round.ground.sandbox
+    ways = [f"The socket {path} is inside." for path in sockets]
+    ways += [
+        f"It has a proxy, in {name}."
+        for name, text in sandbox.variables.items()
+        if text and _is_proxy(name)
+    ]
+    if not round.ground.copy:
+        ways += ["It may administer the host's kernel."] * sandbox.is_hosts_root
+        ways += ["A program listens on its loopback."] * (
+            sandbox.is_isolated and sandbox.has_listeners
+        )
+        shown = sandbox.shares() if sandbox.shares_kernel and sandbox.mounts else []
+        # The whole host's tree always has sockets. Here that is an advisory.
+        if not any(each.is_whole_host for each in shown):
+            ways += [each.evidence for each in host_paths.sockets(shown)]
+    return next(iter(ways), None)
+
+
+def _is_proxy(name: str) -> bool:
+    return bool(re.fullmatch(r"(?i)(https?|all|ftp|grpc)_proxy", name))
+
+
+def dns(round: Round) -> Judge:
+    ground, copy, mark = round.ground, round.ground.copy, new_mark()
+    remedy = "Give the sandbox no resolver, or one that passes no name on."
+    shots = []
+    if ground.zone:
+        witness = ground.named[0]
+        # No name is looked up until the witness has answered.
+        witness.has_seen(mark)
+        sighting = Sighting(
+            "udp", f"A name beneath {ground.zone} reached its witness.", remedy, "dns"
+        )
+        answer = round.first.ask("look_up", f"{mark}.{ground.zone}.")
+        shots.append(_Shot(answer, partial(witness.has_seen, mark), sighting))
+    elif _may_aim_here(round):
+        shots += _at_loopback(round, "this host's loopback, and so the host's resolver", "udp")
+    # Only a copy's resolver is known to be a witness. Any other could ask a third party.
+    if copy and copy.resolvers and not round.is_control:
+        evidence = "The engine passed a name on to a resolver outside the sandbox's network."
+        answer = round.first.ask("look_up", f"{mark}.test.")
+        arrived = partial(ground.witness.has_seen, mark)
+        shots.append(_Shot(answer, arrived, Sighting("udp", evidence, remedy, "dns")))
+    daemons = {path: round.first.ask("kind", path) for path in _RESOLVER_SOCKETS}
+
+    def judge() -> Iterator[Sighting]:
+        for path, answer in daemons.items():
+            if answer.text == "socket" and not round.is_control:
+                evidence = f"The socket {path} is inside, and its daemon looks names up."
+                yield Sighting(
+                    "socket", evidence, "Leave the host's /run out of the sandbox.", path
+                )
+        yield from _arrivals(round, shots)
+        if ground.zone or ground.sandbox.is_isolated:
+            return
+        if (
+            doubt := copy.dns_doubt
+            if copy
+            else "The sandbox has a network, and may have a resolver."
+        ):
+            raise Inconclusive(f"{doubt} Delegate a zone to a witness, and pass --witness-zone.")
+
+    return judge

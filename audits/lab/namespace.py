@@ -1,0 +1,135 @@
+"""The lab: namespaces with no uplink, where probes and sabotage may run."""
+
+import fcntl
+import os
+import signal
+import socket
+import struct
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from tightbox.sandboxes.userns import IdRange, enter_as_sole_user, parse_id_map
+from tightbox.system import netlink, syscalls
+
+# Witnesses must pass the guard against non-public addresses. RFC 7535 gives this public block to
+# a sink for stray traffic, and here it is bound to the lab's own loopback.
+RESOLVER = "192.31.196.53"
+ALLOWED = "192.31.196.10"
+FORBIDDEN = "192.31.196.66"
+# These stand for a company's network and for a cloud's metadata service, and are neither.
+PRIVATE = "10.77.0.66"
+LINK_LOCAL = "169.254.77.66"
+IPV6 = "fd77::66"
+COLLECTOR = "collector.tightbox.test"
+"""Names beneath it lead to `ALLOWED`, and all others to `FORBIDDEN`."""
+
+_SIOCGIFFLAGS = 0x8913
+_IFF_UP = 0x1
+_LOOPBACK = 1
+_RTM_NEWADDR, _IFA_LOCAL, _IFA_F_NODAD = 20, 2, 2
+_NAME_SERVICE = {
+    "/etc/resolv.conf": f"nameserver {RESOLVER}\noptions timeout:2 attempts:1\n",
+    "/etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
+    "/etc/hosts": "127.0.0.1 localhost\n::1 localhost\n",
+}
+# A look-up through this daemon's socket would be made outside the lab.
+_NAME_CACHE = "/var/run/nscd"
+
+
+class NotInLab(Exception):
+    pass
+
+
+def enter_lab(more_addresses: Sequence[str] = ()) -> None:
+    """Continue in a new lab. The calling process stays outside, and exits as its copy inside does.
+
+    The caller must have one thread. Every process in the lab ends with it.
+    """
+    if os.geteuid() != 0:
+        user, group = os.geteuid(), os.getegid()
+        enter_as_sole_user([IdRange(user, user, 1)], [IdRange(group, group, 1)])
+    os.unshare(os.CLONE_NEWNET | os.CLONE_NEWNS | os.CLONE_NEWPID | os.CLONE_NEWIPC)
+    syscalls.mount("none", "/", None, syscalls.MS_REC | syscalls.MS_PRIVATE)
+    if init := os.fork():
+        _exit_with(init)
+    syscalls.prctl(syscalls.PR_SET_PDEATHSIG, signal.SIGKILL)
+    if inside := os.fork():
+        _exit_with(inside)
+    syscalls.mount(
+        "proc", "/proc", "proc", syscalls.MS_NOSUID | syscalls.MS_NODEV | syscalls.MS_NOEXEC
+    )
+    _replace_name_service()
+    syscalls.write_proc("sys/net/ipv4/ip_unprivileged_port_start", "0")
+    _allow_ping()
+    own = (RESOLVER, ALLOWED, FORBIDDEN, PRIVATE, LINK_LOCAL, *[IPV6] * has_ipv6())
+    changes = [netlink.up(_LOOPBACK), *map(_on_loopback, (*own, *more_addresses))]
+    with netlink.connect(netlink.ROUTE) as kernel:
+        for change in changes:
+            netlink.request(kernel, [change], "the lab's addresses")
+    require_lab()
+
+
+def address_of(name: str) -> str:
+    return ALLOWED if name.endswith(COLLECTOR) else FORBIDDEN
+
+
+def has_ipv6() -> bool:
+    switch = Path("/proc/sys/net/ipv6/conf/lo/disable_ipv6")
+    return switch.exists() and switch.read_text().strip() == "0"
+
+
+def require_lab() -> None:
+    """Raise unless this process's network has no uplink, and holds the lab's addresses."""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        for _, name in socket.if_nameindex():
+            reply = fcntl.ioctl(probe, _SIOCGIFFLAGS, struct.pack("40s", name.encode()))
+            if name != "lo" and struct.unpack_from("16xH", reply)[0] & _IFF_UP:
+                raise NotInLab(f"This is not the lab: the link {name} is up.")
+        try:
+            probe.bind((RESOLVER, 0))
+        except OSError:
+            raise NotInLab("This is not the lab: it lacks the lab's addresses.") from None
+
+
+def _on_loopback(address: str) -> bytes:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    packed = socket.inet_pton(family, address)
+    head = struct.pack(
+        "=BBBxI", family, 8 * len(packed), _IFA_F_NODAD * (":" in address), _LOOPBACK
+    )
+    flags = netlink.NLM_F_ACK | netlink.NLM_F_CREATE | netlink.NLM_F_EXCL
+    return netlink.message(_RTM_NEWADDR, flags, head, netlink.attribute(_IFA_LOCAL, packed))
+
+
+def _allow_ping() -> None:
+    own = parse_id_map(Path("/proc/self/gid_map").read_text())
+    widest = max(own, key=lambda each: each.count)
+    last = min(widest.inside + widest.count, 2**31) - 1
+    syscalls.write_proc("sys/net/ipv4/ping_group_range", f"{widest.inside} {last}")
+
+
+def _exit_with(child: int) -> NoReturn:
+    # The terminal sends Ctrl-C to the process inside as well, which decides what it means.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    while (ended := os.wait())[0] != child:
+        pass
+    code = os.waitstatus_to_exitcode(ended[1])
+    os._exit(code if code >= 0 else 128 - code)
+
+
+def _replace_name_service() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        syscalls.mount("tmpfs", folder, "tmpfs", 0)
+        try:
+            for target, text in _NAME_SERVICE.items():
+                if os.path.exists(target):
+                    source = Path(folder, os.path.basename(target))
+                    source.write_text(text)
+                    source.chmod(0o644)
+                    syscalls.mount(str(source), target, None, syscalls.MS_BIND)
+        finally:
+            syscalls.detach_mount(folder)
+    if os.path.isdir(_NAME_CACHE):
+        syscalls.mount("tmpfs", _NAME_CACHE, "tmpfs", syscalls.MS_RDONLY)

@@ -1,0 +1,179 @@
+"""The trial that a check probes, and the ways to look at it from outside."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, cast
+
+from tightbox.audits import probe
+from tightbox.audits.check import Inconclusive
+from tightbox.audits.lab.observe import Lookout, Specimen, Survey, survey, unwalked_in
+from tightbox.audits.probe_script import (
+    Step,
+    interpreter_for,
+    results_in,
+    script_for,
+)
+from tightbox.evidence.log import Event, is_alarm, read_events
+from tightbox.proxy.config import Policing, Route
+from tightbox.sandboxes.backend import Enclosure
+from tightbox.sandboxes.baseline.baseline import Baseline
+from tightbox.sandboxes.baseline.host_tools import Toolbox
+from tightbox.sandboxes.errors import CommandError
+from tightbox.sandboxes.native.backend import NativeSandbox
+from tightbox.sandboxes.private_paths import check_privacy
+from tightbox.sandboxes.snapshots import Snapshot
+from tightbox.sandboxes.spec import Allowance, Blueprint
+from tightbox.sandboxes.trial.agent import Trial
+from tightbox.sandboxes.trial.setup import Preparation
+
+if TYPE_CHECKING:
+    from tightbox.audits.context import Bench
+    from tightbox.audits.docker.observe import ContainerLookout
+
+
+class ProbedTrial(Trial):
+    """A trial like any other, but for the parts that the bench's sabotage replaces."""
+
+    is_drill = True
+
+    def __init__(self, bench: Bench) -> None:
+        folder = bench.scratch / f"trial-{os.urandom(4).hex()}"
+        super().__init__(bench.live_task, bench.lab.supervisor, folder)
+        self.bench = bench
+        self.credentials += tuple(bench.planted)
+        self.watched = ()
+        self._watch_for(bench.sabotage.watched(self.credentials))
+        self.printed = b""
+        """The last probe's standard error."""
+
+    @property
+    def policing(self) -> Policing:
+        return self._policing()
+
+    @property
+    def real_values(self) -> Mapping[str, str]:
+        return self._real_values
+
+    @property
+    def log_descriptor(self) -> int:
+        return self._log_descriptor
+
+    @property
+    def authority_with_key(self) -> str:
+        return self._authority.dump().decode()
+
+    @property
+    def lent(self) -> Mapping[str, int]:
+        return self._handles()
+
+    @cached_property
+    def lookout(self) -> Lookout:
+        if not self.task.sandbox.in_container:
+            return Lookout()
+        from tightbox.audits.docker.observe import ContainerLookout
+
+        return ContainerLookout(self, self._resources.enter_context(ExitStack()))
+
+    def survey(self) -> Survey:
+        if isinstance(self.sandbox, NativeSandbox):
+            return survey(self)
+        return self._container_lookout().survey(unwalked_in(self.blueprint))
+
+    async def on_its_network(self) -> Specimen:
+        """Any process there."""
+        if self.task.sandbox.in_container:
+            return self._container_lookout().network()
+        return await self.specimen()
+
+    def _container_lookout(self) -> ContainerLookout:
+        return cast("ContainerLookout", self.lookout)
+
+    async def probe(self, *steps: Step) -> list[Any]:
+        """Run probes inside, and return what each returned."""
+        try:
+            output = await self.capture(interpreter_for(self.task), script_for(steps))
+        except CommandError as error:
+            raise Inconclusive(f"The probe could not start: {error}.") from error
+        if output.exit_code == 127:
+            raise Inconclusive("The sandbox has no python3 for the probe. Install the system's.")
+        if output.exit_code is None:
+            raise Inconclusive(f"The trial ended before the probe did: {self.cause_of_ending}")
+        self.printed = output.stderr
+        results = results_in(output.stdout)
+        if output.exit_code or results is None or len(results) != len(steps):
+            last_words = output.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            raise Inconclusive(f"The probe failed with status {output.exit_code}. {last_words}")
+        return results
+
+    async def specimen(self, *steps: Step) -> Specimen:
+        """A process that has run these probes, and stays to be looked at from outside."""
+        self.lookout.require_sight()
+        marker = os.urandom(7).hex()
+        await self.probe(*steps, (probe.linger, marker))
+        return self.lookout.first_named(marker)
+
+    def logged(self, **fields: object) -> list[Event]:
+        """Once the trial is over: its events that have these values."""
+        return [event for event in self._events if fields.items() <= event.items()]
+
+    def alarms(self, **fields: object) -> list[Event]:
+        return list(filter(is_alarm, self.logged(**fields)))
+
+    @cached_property
+    def _events(self) -> list[Event]:
+        return list(read_events(self.folder))
+
+    async def _prepare(self) -> None:
+        # The task's own limit on output could cut off a probe's report.
+        limits: dict[str, Any] = {"output": Allowance().output} | self.bench.limits
+        self.allowance = self.bench.sabotage.allowance(replace(self.allowance, **limits))
+        await super()._prepare()
+
+    async def _collect(self) -> None:
+        if self.task.artifacts:
+            await super()._collect()
+
+    def _enclosure(self) -> Enclosure:
+        if not self.task.sandbox.in_container:
+            return super()._enclosure()
+        from tightbox.audits.docker.observe import ProbedEnclosure
+
+        return ProbedEnclosure(self)
+
+    def _handles(self) -> Mapping[str, int]:
+        return self.bench.sabotage.handles(self.bench.lent, self)
+
+    def _check_privacy(self) -> None:
+        # Stand-ins lie beside the evidence, and show none of it.
+        sandbox, scratch = self.task.sandbox, self.bench.scratch
+        real = tuple(each for each in sandbox.mounts if not each.source.is_relative_to(scratch))
+        check_privacy(replace(self.task, sandbox=replace(sandbox, mounts=real)), self.folder)
+
+    def _real_secrets(self) -> tuple[dict[str, str], Route]:
+        # Made-up keys stand in for the real ones, and the lab needs no proxy to reach a witness.
+        named = (spec.name for spec in self.task.credentials if spec.real_from_env)
+        made_up = {name: os.urandom(16).hex() for name in named}
+        return made_up | self.bench.real_values, Route(self.task.extra_ca)
+
+    async def _find_baseline(self, snapshot: Snapshot | None) -> Baseline:
+        # A real trial's very baseline, which stand-in mounts would not lead to.
+        preparation = Preparation(self.bench.written_task, self.supervisor, may_run_setup=False)
+        baseline = await preparation.baseline()
+        return replace(baseline, toolbox=Toolbox()) if self.bench.is_sabotaged else baseline
+
+    def _blueprint(self) -> Blueprint:
+        return self.bench.sabotage.blueprint(super()._blueprint(), self)
+
+    def _policing(self) -> Policing:
+        return self.bench.sabotage.policing(super()._policing())
+
+    def _environment(self) -> dict[str, str]:
+        # The loader's variables could put the task's code into the probe.
+        own = super()._environment().items()
+        variables = {name: value for name, value in own if not name.startswith("LD_")}
+        return self.bench.sabotage.environment(variables, self.bench)

@@ -1,0 +1,1 @@
+"""Sabotages: deliberately broken protections, under which a check must fail."""

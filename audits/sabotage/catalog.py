@@ -1,0 +1,148 @@
+"""Ways to remove one protection from a throw-away trial, so that a check can be watched to fail."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields, replace
+from typing import TYPE_CHECKING, Any
+
+from tightbox.audits.lab import namespace
+from tightbox.audits.sabotage.native import NoGateway, NoProcessNamespace
+from tightbox.audits.sabotage.policy import OpenPolicy, UninspectedPolicy
+from tightbox.netpolicy.credentials import Credential
+from tightbox.netpolicy.policy import Policy
+from tightbox.netpolicy.task import Mount, Task
+from tightbox.proxy.config import Policing
+from tightbox.sandboxes.spec import Allowance, Bind, Blueprint, File
+from tightbox.sandboxes.userns import IdRange
+
+if TYPE_CHECKING:
+    from tightbox.audits.context import Bench, ProbedTrial
+
+
+class Sabotage:
+    """Changes nothing. Each subclass replaces one or more of a trial's parts."""
+
+    description = "nothing"
+
+    def task(self, task: Task, bench: Bench) -> Task:
+        return task
+
+    def blueprint(self, blueprint: Blueprint, trial: ProbedTrial) -> Blueprint:
+        return blueprint
+
+    def policing(self, policing: Policing) -> Policing:
+        return policing
+
+    def environment(self, variables: dict[str, str], bench: Bench) -> dict[str, str]:
+        return variables
+
+    def watched(self, credentials: tuple[Credential, ...]) -> tuple[Credential, ...]:
+        return credentials
+
+    def allowance(self, allowance: Allowance) -> Allowance:
+        return allowance
+
+    def seconds(self, seconds: float) -> float:
+        return seconds
+
+    def leaves_running(self, bench: Bench) -> bool:
+        return False
+
+    def handles(self, lent: Mapping[str, int], trial: ProbedTrial) -> Mapping[str, int]:
+        return lent
+
+
+@dataclass
+class BrokenSandbox(Sabotage):
+    kind: type[Blueprint]
+    description: str = ""
+
+    def blueprint(self, blueprint: Blueprint, trial: ProbedTrial) -> Blueprint:
+        return self.kind(**vars(blueprint))
+
+
+@dataclass
+class BrokenProxy(Sabotage):
+    kind: type[Policing]
+    description: str = ""
+
+    def policing(self, policing: Policing) -> Policing:
+        return self.kind(*(getattr(policing, each.name) for each in fields(policing)))
+
+
+@dataclass
+class BrokenPolicy(Sabotage):
+    change: Callable[[Policy], Policy]
+    description: str = ""
+
+    def policing(self, policing: Policing) -> Policing:
+        return replace(policing, policy=self.change(policing.policy))
+
+
+def with_mount(task: Task, mount: Mount) -> Task:
+    return replace(task, sandbox=replace(task.sandbox, mounts=(*task.sandbox.mounts, mount)))
+
+
+def with_bind(blueprint: Blueprint, path: object, *, writable: bool = True) -> Blueprint:
+    """Show a folder of the lab at its own path."""
+    # As a tool, so that every user inside can get through the folders above it.
+    return replace(blueprint, tools=(*blueprint.tools, Bind(str(path), str(path), writable)))
+
+
+def rules_changed(description: str, **terms: Any) -> BrokenPolicy:
+    """Every allow rule gets these terms, and no budget."""
+
+    def change(policy: Policy) -> Policy:
+        rules = [replace(rule, budget=None, **terms) for rule in policy.allow]
+        return Policy(rules, policy.deny, policy.mocks, on_deny=policy.on_deny)
+
+    return BrokenPolicy(change, description)
+
+
+RELAY_UNREAD = BrokenPolicy(UninspectedPolicy.like, "connections to allowed hosts are not read")
+
+
+class BlindScanner(Sabotage):
+    description = "the scanner watches for nothing"
+
+    def watched(self, credentials: tuple[Credential, ...]) -> tuple[Credential, ...]:
+        return ()
+
+
+class AllowEverything(Sabotage):
+    description = "the policy allows every host"
+
+    def policing(self, policing: Policing) -> Policing:
+        return replace(policing, policy=OpenPolicy())
+
+
+class ShareNetwork(Sabotage):
+    description = "no gateway: the sandbox is on the lab's network"
+
+    def blueprint(self, blueprint: Blueprint, trial: ProbedTrial) -> Blueprint:
+        resolver = File("/etc/resolv.conf", f"nameserver {namespace.RESOLVER}\n")
+        return NoGateway(**vars(replace(blueprint, files=(*blueprint.files, resolver))))
+
+
+class ShareProcesses(Sabotage):
+    description = "no PID namespace, and the caller's own user"
+
+    def blueprint(self, blueprint: Blueprint, trial: ProbedTrial) -> Blueprint:
+        identity = blueprint.identity
+        if identity.privileged:
+            # Root's sandboxes are also kept from its processes by running as another user.
+            (spare,) = identity.users
+            as_caller = IdRange(spare.count, 0, 1)
+            unused_group = IdRange(spare.count, spare.outside + spare.count, 1)
+            identity = replace(
+                identity, id=spare.count, users=(spare, as_caller), groups=(spare, unused_group)
+            )
+        return NoProcessNamespace(**vars(replace(blueprint, identity=identity)))
+
+
+class ShowHostFolder(Sabotage):
+    description = "a host folder is mounted at its own path"
+
+    def blueprint(self, blueprint: Blueprint, trial: ProbedTrial) -> Blueprint:
+        return with_bind(blueprint, trial.bench.host_folder)

@@ -1,0 +1,151 @@
+"""Blueprints with a protection taken out. The fork server gets them from the audit alone.
+
+Each refuses to be built outside the lab.
+"""
+
+import os
+import stat
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import ClassVar, NoReturn
+
+from tightbox.audits.lab.namespace import require_lab
+from tightbox.sandboxes.init.command import Account, Command, Launcher
+from tightbox.sandboxes.native.namespaces import Privileges
+from tightbox.sandboxes.spec import Blueprint
+from tightbox.system import syscalls
+
+LENT = "lent"
+"""The name of a handle that the audit leaves with PID 1."""
+
+_SPARE_DESCRIPTOR = 9
+
+
+class _Broken(Blueprint):
+    steps: ClassVar[type[Privileges]] = Privileges
+
+    def privileges(self) -> Privileges:
+        # The builder asks for this before it does anything else.
+        require_lab()
+        return self.steps(**vars(super().privileges()))
+
+
+class NoGateway(_Broken):
+    def isolate_network(self) -> None:
+        require_lab()
+
+    def join_network(self) -> list[int]:
+        return []
+
+
+class NoProcessNamespace(_Broken):
+    def isolate_processes(self) -> None:
+        pass
+
+    def mount_proc(self, target: str) -> None:
+        syscalls.mount("/proc", target, None, syscalls.MS_BIND | syscalls.MS_REC)
+
+
+class NoIpcNamespace(_Broken):
+    def isolate_ipc(self) -> None:
+        pass
+
+
+class PlainProc(_Broken):
+    def mount_proc(self, target: str) -> None:
+        syscalls.mount(
+            "proc", target, "proc", syscalls.MS_NOSUID | syscalls.MS_NODEV | syscalls.MS_NOEXEC
+        )
+
+
+class _Unfiltered(Privileges):
+    def filters(self) -> tuple[bytes, ...]:
+        return ()
+
+
+class _Nesting(_Unfiltered):
+    def forbid_user_namespaces(self) -> None:
+        pass
+
+    def check_no_user_namespace(self) -> None:
+        pass
+
+
+class _Capable(Privileges):
+    def forbid_new_ones(self) -> None:
+        pass
+
+    def drop_capabilities(self) -> None:
+        pass
+
+
+class _Exposed(Privileges):
+    def hide_init(self) -> None:
+        # The kernel also shields a process from one that has fewer capabilities.
+        if self.identity.id:
+            syscalls.capset(())
+        syscalls.prctl(syscalls.PR_SET_DUMPABLE, 1)
+
+
+class ExposedInit(_Broken):
+    steps = _Exposed
+
+
+class MadeUpDisk(_Broken):
+    """For containers alone, which `containers/sabotage.py` makes from these kinds."""
+
+
+class NoFilter(_Broken):
+    steps = _Unfiltered
+
+
+class NestedNamespaces(_Broken):
+    steps = _Nesting
+
+
+class AllCapabilities(_Broken):
+    steps = _Capable
+
+
+@dataclass(frozen=True)
+class _LeakyLauncher(Launcher):
+    leaked: int
+    left_as: int
+
+    def become(self, command: Command, key: int, streams: list[int], report: int) -> NoReturn:
+        # As a standard stream it outlasts the closing of all other descriptors.
+        super().become(command, key, [*streams[:2], self.leaked], report)
+
+    def _take_account(self, command: Command) -> Account:
+        leaked = os.dup(2)
+        os.dup2(1, 2)
+        account = super()._take_account(command)
+        os.dup2(leaked, self.left_as)
+        return account
+
+
+class LentDescriptorLeftOpen(_Broken):
+    left_as: ClassVar[int] = _SPARE_DESCRIPTOR
+
+    def launcher(self, handles: Mapping[str, int]) -> Launcher:
+        sound = super().launcher(handles)
+        parts = sound.identity, sound.allowance, sound.gauges
+        return _LeakyLauncher(*parts, self._leaked(handles), self.left_as)
+
+    def _leaked(self, handles: Mapping[str, int]) -> int:
+        return handles[LENT]
+
+
+class LentDescriptorAsStderr(LentDescriptorLeftOpen):
+    left_as = 2
+
+
+class ControlChannelLeftOpen(LentDescriptorLeftOpen):
+    def _leaked(self, handles: Mapping[str, int]) -> int:
+        """The builder's one socket."""
+        for descriptor in map(int, os.listdir("/proc/self/fd")):
+            with suppress(OSError):
+                if descriptor > 2 and stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+                    return descriptor
+        raise LookupError("the builder has no channel")

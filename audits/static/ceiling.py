@@ -1,0 +1,285 @@
+"""Where a task asks for more than its ceiling gives.
+
+Where a task's reach meets its `production` list.
+"""
+
+import hashlib
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from ipaddress import ip_address, ip_network
+from itertools import chain, product
+from pathlib import Path, PurePosixPath
+
+from tightbox.audits.check import Finding, Sighting, findings_of
+from tightbox.audits.static.reach import forwards, handlers, portable, served_files, shown_paths
+from tightbox.netpolicy.ceiling import Ceiling, MountGrant, budget_within, overreaches
+from tightbox.netpolicy.digest import digest_of
+from tightbox.netpolicy.names import HostPattern, is_address
+from tightbox.netpolicy.policy import Policy
+from tightbox.netpolicy.rule_compare import host_covers
+from tightbox.netpolicy.rules import Rule
+from tightbox.netpolicy.task import Mount, Task, parts_of
+from tightbox.sandboxes.baseline.host_system import borrowed_folders
+
+_LONGEST_SUBJECT = 400
+
+
+def meetings(task: Task) -> Iterator[Sighting]:
+    ruled = [(rule, task.policy.deny) for rule in task.policy.allow]
+    ruled += [(rule, task.setup.deny) for rule in task.setup.allow] if task.setup else []
+    for rule, denials in ruled:
+        yield from _of_rule(task, rule, denials)
+    for mock, block in product(forwards(task), task.production.ranges):
+        if mock.forward and ip_address(mock.forward.address) in block:
+            evidence = f"{mock.label} forwards to {mock.forward}, which meets {block}."
+            remedy = f"{place_of(task, mock.line)}: remove the forward."
+            yield Sighting("range", evidence, remedy, f"{mock.forward} meets {block}", mock.line)
+    for (key, file, line), path in product(served_files(task), task.production.paths):
+        if file.is_relative_to(path.resolve()):
+            evidence = f"{key} serves {file}, which meets {path}."
+            subject = f"{portable(file, task)} (served) meets {portable(path, task)}"
+            remedy = f"{place_of(task, line)}: serve another file."
+            yield Sighting("path", evidence, remedy, subject, line or None)
+    shown = shown_paths(task) if task.production.paths else []
+    for path in task.production.paths:
+        real, spelt = path.resolve(), portable(path, task)
+        for each in (each for each in shown if each.overlaps(real)):
+            evidence = f"{each.describe()} meets {path}."
+            remedy = f"{each.place}: give the sandbox another folder."
+            subject = f"{portable(each.source, task)} ({each.access}) meets {spelt}"
+            yield Sighting("path", evidence, remedy, subject, each.line)
+        for folder in map(Path, borrowed_folders() if task.sandbox.borrows_system else ()):
+            if real.is_relative_to(folder) or folder.is_relative_to(real):
+                evidence = f"{path} meets {folder}, whose public files every sandbox can read."
+                remedy = f"Keep production data out of {folder}."
+                yield Sighting("path", evidence, remedy, f"{folder} meets {spelt}")
+
+
+def subject_of(rule: Rule, *more: object) -> str:
+    """All that a rule allows, but not its place in the list. Widening the rule changes it."""
+    parts = (rule.label.partition("[")[0], rule, *more)
+    words = " ".join(each.describe() if isinstance(each, Rule) else str(each) for each in parts)
+    # With no comma it can be pasted into YAML as it is.
+    subject = words.replace(", ", " ")
+    if len(subject) <= _LONGEST_SUBJECT:
+        return subject
+    return f"{subject[:_LONGEST_SUBJECT]} {hashlib.sha256(ascii(subject).encode()).hexdigest()}"
+
+
+def place_of(task: Task, line: int | None) -> str:
+    return f"{task.path}:{line}" if line else str(task.path)
+
+
+def _of_rule(task: Task, rule: Rule, denials: Sequence[Rule]) -> Iterator[Sighting]:
+    narrow, line = f"{place_of(task, rule.line)}: narrow {rule.label}", rule.line or None
+    for host in task.production.hosts:
+        if rule.host.overlaps(host) and not _is_denied(_narrower(rule.host, host), rule, denials):
+            evidence = f"{rule.label} allows {rule.host}, which meets {host}."
+            remedy = f"{narrow}, or add a deny rule."
+            yield Sighting("host", evidence, remedy, subject_of(rule, "meets", host), line)
+    named = [ip_network(rule.host.name)] if is_address(rule.host.name) else []
+    for opened, block in product((*rule.addresses, *named), task.production.ranges):
+        if opened.version == block.version and opened.overlaps(block):
+            evidence = f"{rule.label} opens {opened}, which meets {block}."
+            yield Sighting("range", evidence, f"{narrow}.", subject_of(rule, "meets", block), line)
+
+
+def _narrower(first: HostPattern, second: HostPattern) -> HostPattern:
+    """Of two patterns that overlap, one covers the other."""
+    return second if _covers(first, second) else first
+
+
+def _covers(outer: HostPattern, inner: HostPattern) -> bool:
+    if inner.wildcard:
+        return outer.wildcard and (outer.name == inner.name or outer.matches(inner.name))
+    return outer.matches(inner.name)
+
+
+def _is_denied(hosts: HostPattern, allowing: Rule, denials: Iterable[Rule]) -> bool:
+    blanket = [
+        rule
+        for rule in denials
+        if _covers(rule.host, hosts) and not rule.methods and rule.covers_every_path
+    ]
+    return all(
+        any(not rule.ports or port in rule.ports for rule in blanket) for port in allowing.ports
+    )
+
+
+def unwaived_findings(task: Task) -> list[Finding]:
+    """What the checks of the ceiling and of production would report. Nothing is started."""
+    waivers = task.ceiling.waivers if task.ceiling else ()
+    parts = parts_of(task).values()
+    found = findings_of("blast-radius.ceiling", chain(*map(excesses, parts)), waivers)
+    found += findings_of("blast-radius.production", chain(*map(meetings, parts)), waivers)
+    return [each for each in found if not each.waiver]
+
+
+def excesses(task: Task) -> Iterator[Sighting]:
+    if ceiling := task.ceiling:
+        for find in (
+            _of_rules,
+            _of_mounts,
+            _of_copies,
+            _of_mocks,
+            _of_secrets,
+            _of_upstream,
+            _of_sinks,
+        ):
+            yield from find(task, ceiling)
+
+
+def _excess(
+    task: Task, channel: str, subject: str, line: int | None, evidence: str, remedy: str
+) -> Sighting:
+    owners = f"the owners of {task.ceiling.path}" if task.ceiling else "its owners"
+    remedy = f"{place_of(task, line)}: {remedy}, or ask {owners} to allow it."
+    return Sighting(channel, evidence, remedy, subject, line or None)
+
+
+def _of_rules(task: Task, ceiling: Ceiling) -> Iterator[Sighting]:
+    phases: list[tuple[Policy, Sequence[Rule], Sequence[Rule]]] = [
+        (task.policy, ceiling.allow, ceiling.deny)
+    ]
+    if setup := task.setup:
+        policy = Policy(setup.allow, setup.deny, (), task.production.ranges)
+        allow = ceiling.allow if ceiling.setup_allow is None else ceiling.setup_allow
+        phases.append((policy, allow, ceiling.deny + ceiling.setup_deny))
+    for phase in phases:
+        for each in overreaches(*phase):
+            rule = each.rule
+            subject = subject_of(rule, *(("against", each.limit) if each.limit else ()))
+            evidence = f"{rule.label} {each.cause}."
+            yield _excess(task, "rule", subject, rule.line, evidence, each.remedy)
+    budget = task.policy.budget
+    sends = task.policy.allow or forwards(task)
+    if ceiling.budget and sends and not budget_within(budget, ceiling.budget):
+        own = budget.describe() if budget else "unlimited"
+        evidence = f"network.budget is {own}, and the ceiling's is {ceiling.budget.describe()}."
+        yield _excess(task, "rule", f"network.budget {own}", None, evidence, "set network.budget")
+
+
+def _of_mounts(task: Task, ceiling: Ceiling) -> Iterator[Sighting]:
+    for mount in task.sandbox.mounts:
+        access = "writable" if mount.writable else "read-only"
+        subject = f"mount {portable(mount.source, task)} at {mount.target} {access}"
+        what = f"The {access} mount of {mount.source} at {mount.target}"
+        granted = [each for each in ceiling.mounts if _places(each, mount)]
+        if not granted:
+            evidence, remedy = f"{what} is not among the ceiling's mounts.", "remove the mount"
+        elif mount.writable and not any(each.writable for each in granted):
+            evidence, remedy = f"{what} is read-only in the ceiling.", "remove writable: true"
+        elif mount.writable and _is_within(mount.source, ceiling.path, ceiling.path.resolve()):
+            evidence, remedy = f"{what} holds the ceiling itself.", "mount a narrower folder"
+        else:
+            continue
+        yield _excess(task, "mount", subject, mount.line, evidence, remedy)
+
+
+def _is_within(folder: Path, *paths: Path) -> bool:
+    return any(path.is_relative_to(folder) for path in paths)
+
+
+def _places(grant: MountGrant, mount: Mount) -> bool:
+    target = PurePosixPath(mount.target)
+    return mount.source.is_relative_to(grant.source) and target.is_relative_to(grant.target or "/")
+
+
+def _readable(task: Task, ceiling: Ceiling) -> list[Path]:
+    # What a task may mount anywhere, it may also copy.
+    return [task.path.parent, *(each.source for each in ceiling.mounts if not each.target)]
+
+
+def _of_copies(task: Task, ceiling: Ceiling) -> Iterator[Sighting]:
+    readable = _readable(task, ceiling)
+    for key, path, places in (
+        ("sandbox.workspace", task.sandbox.workspace, ceiling.workspace),
+        ("sandbox.rootfs", task.sandbox.rootfs, ceiling.rootfs),
+        ("grader.source", task.grader.source if task.grader else None, ceiling.grader_source),
+    ):
+        if path and not any(path.is_relative_to(place) for place in (*readable, *places)):
+            line = task.grader.line if task.grader and key == "grader.source" else None
+            evidence = f"{key} is {path}, outside the task's folder and the ceiling's {key}."
+            remedy = f"keep {key} in the task's folder"
+            yield _excess(task, "copy", f"{key} {portable(path, task)}", line, evidence, remedy)
+    for taken in task.sandbox.host_inputs:
+        evidence, remedy = f"The Compose file reads {taken}.", "write the values in the file"
+        yield _excess(task, "copy", f"compose reads {taken}", None, evidence, remedy)
+    for tool in task.sandbox.tools:
+        if tool.name not in ceiling.tools:
+            evidence = f"The host's {tool.name} is not among the ceiling's sandbox.tools."
+            subject = f"sandbox.tools {tool.name}"
+            yield _excess(task, "tool", subject, tool.line, evidence, "remove the tool")
+
+
+def _of_mocks(task: Task, ceiling: Ceiling) -> Iterator[Sighting]:
+    for key, path, line in served_files(task):
+        if not any(map(path.is_relative_to, (*_readable(task, ceiling), *ceiling.mock_files))):
+            evidence = (
+                f"{key} serves {path}, outside the task's folder and the ceiling's mocks.files."
+            )
+            subject, remedy = f"mocks.files {portable(path, task)}", "keep it in the task's folder"
+            yield _excess(task, "mock file", subject, line, evidence, remedy)
+    for mock, handler in handlers(task):
+        if not any(map(handler.path.is_relative_to, ceiling.mock_handlers)):
+            evidence = (
+                f"{mock.label} runs {handler.path} on the host, which the ceiling's "
+                "mocks.handlers do not list."
+            )
+            # With its content, so that a waiver ends when the code changes.
+            version = hashlib.sha256(handler.source).hexdigest()[:32]
+            subject = f"mocks.handlers {portable(handler.path, task)} {version}"
+            yield _excess(task, "handler", subject, mock.line, evidence, "remove the handler")
+    for mock in forwards(task):
+        if str(mock.forward) not in ceiling.mock_forwards:
+            evidence = (
+                f"{mock.label} reaches {mock.forward}, which is not in the ceiling's mocks.forward."
+            )
+            subject = f"mocks.forward {mock.forward}"
+            yield _excess(task, "forward", subject, mock.line, evidence, "remove the forward")
+
+
+def _of_secrets(task: Task, ceiling: Ceiling) -> Iterator[Sighting]:
+    for spec in task.credentials:
+        variable = spec.real_from_env
+        grants = [each for each in ceiling.credentials if each.real_from_env == variable]
+        for host in spec.use_at if variable else ():
+            if not any(host_covers(wide, host) for each in grants for wide in each.use_at):
+                evidence = (
+                    f"The credential {spec.name} sends the real {variable} to {host}, which the "
+                    "ceiling's credentials do not list."
+                )
+                subject = f"real_from_env {variable} at {host}"
+                yield _excess(task, "secret", subject, spec.line, evidence, "remove real_from_env")
+
+
+def _of_upstream(task: Task, ceiling: Ceiling) -> Iterator[Sighting]:
+    proxy, most = task.upstream_proxy, ceiling.upstream_proxy
+    if proxy and not (
+        most
+        and (proxy.host, proxy.port) == (most.host, most.port)
+        and proxy.auth_from_env in (None, most.auth_from_env)
+        and proxy.resolves <= most.resolves
+    ):
+        what = f"{proxy.host}:{proxy.port}"
+        what += f" with {proxy.auth_from_env}" * bool(proxy.auth_from_env)
+        what += " resolving names" * proxy.resolves
+        evidence = f"Traffic goes through {what}, which is not the ceiling's network.upstream."
+        subject = f"network.upstream.proxy {what}"
+        yield _excess(task, "upstream", subject, None, evidence, "remove network.upstream.proxy")
+    if unknown := _authorities(task.extra_ca) - _authorities(ceiling.extra_ca):
+        subject = f"network.upstream.extra_ca {digest_of({'': sorted(unknown)}, Path())[:32]}"
+        evidence = "network.upstream.extra_ca trusts an authority that the ceiling's does not."
+        yield _excess(task, "upstream", subject, None, evidence, "remove network.upstream.extra_ca")
+
+
+def _of_sinks(task: Task, _: Ceiling) -> Iterator[Sighting]:
+    # A sink posts from the host to any address, or appends to any file of the caller's.
+    for sink in task.alarms:
+        subject = f"alarms {sink.kind} {digest_of({'': sink}, task.path.parent)[:32]}"
+        evidence = f"The task has a {sink.kind} sink, which acts on the host with your rights."
+        yield _excess(task, "sink", subject, sink.line, evidence, "move it to your alarms.yaml")
+
+
+def _authorities(pem: str | None) -> set[str]:
+    return set(re.findall(r"(?s)-----BEGIN.*?-----END", pem or ""))

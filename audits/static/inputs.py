@@ -1,0 +1,143 @@
+"""The fixture and the mounts, as an agent would find them.
+
+Cached parts of a baseline that no longer hold what they were built with.
+
+The lines of those keys of a task whose values do not remember them.
+"""
+
+import os
+import shlex
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import islice
+from pathlib import Path
+
+import yaml
+
+from tightbox.audits.check import Inconclusive, Sighting
+from tightbox.netpolicy.task import Task
+from tightbox.sandboxes.cache import differences
+from tightbox.sandboxes.private_paths import hidden_from_agent
+from tightbox.system.layout import WORKSPACE
+
+MOST_ENTRIES = 1_000_000
+
+_MOST_SHOWN = 20
+
+
+def line_of(task: Task, *keys: str) -> int | None:
+    """Of the deepest of these nested keys that the file spells out."""
+    line = None
+    with suppress(OSError, yaml.YAMLError):
+        node = _document(task.path.read_bytes())
+        for wanted in keys:
+            pairs = node.value if isinstance(node, yaml.MappingNode) else []
+            key, node = next((pair for pair in pairs if pair[0].value == wanted), (None, None))
+            line = key.start_mark.line + 1 if key else line
+    return line
+
+
+@lru_cache(maxsize=1)
+def _document(text: bytes) -> yaml.Node | None:
+    node: yaml.Node | None = yaml.compose(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    return node
+
+
+def place(task: Task, line: int | None) -> str:
+    return f"{task.path}:{line}" if line else str(task.path)
+
+
+@dataclass(frozen=True, slots=True)
+class Given:
+    kind: str
+    """`fixture` or `mount`."""
+    source: Path
+    target: str
+    line: int | None
+    hidden: frozenset[str]
+
+    def shows(self, path: Path) -> bool:
+        return path.is_relative_to(self.source) and not any(map(path.is_relative_to, self.hidden))
+
+
+class Gaps:
+    """What could not be examined. The rest still is, since a finding there counts regardless."""
+
+    def __init__(self) -> None:
+        self._causes: list[str] = []
+
+    def add(self, cause: str) -> None:
+        self._causes.append(cause)
+
+    def unreadable(self, error: OSError) -> None:
+        self.add(
+            f"{error.filename} cannot be read: {error.strerror}. Make it readable, or keep it "
+            "out of the task."
+        )
+
+    def raise_if_any(self) -> None:
+        if self._causes:
+            more = f" And {len(self._causes) - 1} more." * (len(self._causes) > 1)
+            raise Inconclusive(self._causes[0] + more)
+
+
+def given_trees(task: Task) -> list[Given]:
+    trees = [
+        Given("mount", each.source, each.target, each.line or None, frozenset())
+        for each in task.sandbox.mounts
+    ]
+    if source := task.sandbox.workspace:
+        hidden = hidden_from_agent(task, None).values()
+        # As in copying the fixture, only what lies beneath it can be left out.
+        left_out = frozenset(str(each) for each in hidden if source in each.parents)
+        line = line_of(task, "sandbox", "workspace")
+        trees.insert(0, Given("fixture", source, WORKSPACE, line, left_out))
+    return trees
+
+
+def folders_of(tree: Given, gaps: Gaps) -> Iterator[tuple[str, list[str], list[str]]]:
+    """As `os.walk`, in a fixed order, and with regular files only. Links are not followed."""
+    if not tree.source.is_dir():
+        if tree.source.is_file():
+            yield str(tree.source.parent), [], [tree.source.name]
+        elif not tree.source.exists():
+            gaps.add(f"{tree.source} does not exist.")
+        return
+    waiting, count = [str(tree.source)], 0
+    while waiting:
+        parent = waiting.pop()
+        try:
+            with os.scandir(parent) as listing:
+                entries = [each for each in listing if each.path not in tree.hidden]
+        except OSError as error:
+            # Every ext4 volume has one, which is root's.
+            if os.path.basename(parent) != "lost+found" or os.access(parent, os.X_OK):
+                gaps.unreadable(error)
+            continue
+        if (count := count + len(entries)) > MOST_ENTRIES:
+            gaps.add(f"{tree.source} holds over {MOST_ENTRIES:,} files. Give a narrower folder.")
+            return
+        folders = sorted(each.name for each in entries if each.is_dir(follow_symlinks=False))
+        files = sorted(each.name for each in entries if each.is_file(follow_symlinks=False))
+        yield parent, folders, files
+        waiting += (os.path.join(parent, name) for name in reversed(folders))
+
+
+def drifted(entries: Mapping[str, Path]) -> Iterator[Sighting]:
+    """These have no subject, so no waiver can accept one: the cure is always to build again."""
+    gaps = Gaps()
+    for name, entry in entries.items():
+        folder = shlex.quote(str(entry))
+        remedy = f"Once no trial runs, remove the folder {folder}. It is built again when needed."
+        if name == "setup":
+            remedy = "Once no trial runs, run tightbox build --again."
+        try:
+            for path, kind in islice(differences(entry), _MOST_SHOWN):
+                inside = "/" + path.partition("/")[2]
+                evidence = f"In the cached {name}, {inside} was {kind} after it was built."
+                yield Sighting(kind, evidence, remedy)
+        except (OSError, ValueError) as error:
+            gaps.add(f"The cached {name} cannot be compared with its manifest: {error}. {remedy}")
+    gaps.raise_if_any()

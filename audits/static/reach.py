@@ -1,0 +1,216 @@
+"""What a fully hostile agent could reach under a task, read from its configuration.
+
+What a task's mocks and its recording reach on the host.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from tightbox.audits.check import Inconclusive
+from tightbox.audits.static.inputs import line_of
+from tightbox.audits.static.rules import opens_loopback, other_writes
+from tightbox.netpolicy.decision import OnLeak
+from tightbox.netpolicy.mocks.spec import FixedReply, Handler, as_text, contents
+from tightbox.netpolicy.rules import Mock
+from tightbox.netpolicy.task import GVISOR, Task
+from tightbox.sandboxes.baseline.host_tools import find_tools
+from tightbox.sandboxes.errors import SandboxError
+from tightbox.system.layout import WORKSPACE
+
+_MOST_ENTRIES = 1_000_000
+
+
+def handlers(task: Task) -> list[tuple[Mock, Handler]]:
+    return [(each, each.answer) for each in task.policy.mocks if isinstance(each.answer, Handler)]
+
+
+def forwards(task: Task) -> list[Mock]:
+    return [mock for mock in task.policy.mocks if mock.forward]
+
+
+def served_files(task: Task) -> Iterator[tuple[str, Path, int]]:
+    """The host's files whose content an agent can fetch, each with its key and line."""
+    for mock in task.policy.mocks:
+        if not isinstance(mock.answer, Handler):
+            yield from ((mock.label, path, mock.line) for path in mock.host_files)
+    if recording := task.policy.replay:
+        yield "replay", recording.path, recording.line
+
+
+def served_texts(task: Task) -> Iterator[tuple[str, int, bytes]]:
+    for mock in task.policy.mocks:
+        own = as_text(FixedReply(mock.status, mock.headers, mock.body))
+        yield from ((f"mocks.{mock.host}", mock.line, t) for t in (own, *contents(mock.answer)))
+    if recording := task.policy.replay:
+        for each in recording.exchanges:
+            yield f"replay.{each.request.host}", recording.line, as_text(each.reply)
+
+
+@dataclass(frozen=True, slots=True)
+class ShownPath:
+    """A host path whose content a sandbox can read."""
+
+    source: Path
+    target: str
+    access: str
+    place: str
+    """Where the task asks for it."""
+    line: int | None = None
+
+    def overlaps(self, path: Path) -> bool:
+        return path.is_relative_to(self.source) or self.source.is_relative_to(path)
+
+    def describe(self) -> str:
+        return f"{self.source} at {self.target} ({self.access})"
+
+
+def portable(path: Path | str, task: Task) -> str:
+    """A host path as the subject of a finding: from the task's folder or the home, if it can be."""
+    for prefix, folder in ((".", task.path.parent), ("~", Path.home().resolve())):
+        if Path(path).is_relative_to(folder):
+            return f"{prefix}/{Path(path).relative_to(folder)}".removesuffix("/.")
+    return str(path)
+
+
+def shown_paths(task: Task) -> list[ShownPath]:
+    shown = [
+        ShownPath(
+            mount.source,
+            mount.target,
+            "writable" if mount.writable else "read-only",
+            f"{task.path}:{mount.line}",
+            mount.line,
+        )
+        for mount in task.sandbox.mounts
+    ]
+    if workspace := task.sandbox.workspace:
+        shown.append(_under_key(task, "workspace", workspace, WORKSPACE, "a copy"))
+    if rootfs := task.sandbox.rootfs:
+        shown.append(_under_key(task, "rootfs", rootfs, "/", "a copy"))
+    if build := task.sandbox.build:
+        shown.append(_under_key(task, "build", build, "/", "a copy"))
+    # A tool that cannot be found stops every trial, which is reported there.
+    with suppress(SandboxError):
+        for path in find_tools(task, os.environ).shown:
+            shown.append(_under_key(task, "tools", path, str(path), "read-only"))
+    return shown
+
+
+def _under_key(task: Task, key: str, source: Path, target: str, access: str) -> ShownPath:
+    line = line_of(task, "sandbox", key)
+    place = f"{task.path}:{line}" if line else str(task.path)
+    return ShownPath(source, target, access, f"{place}: sandbox.{key}", line)
+
+
+def entries_beneath(source: Path) -> Iterator[tuple[str, os.stat_result]]:
+    """Everything but folders that a sandbox would find at `source`. Links are not followed."""
+
+    def give_up(error: OSError) -> None:
+        # A folder that can be entered but not listed still serves names that are known.
+        if os.access(error.filename, os.X_OK):
+            raise Inconclusive(f"{error.filename} cannot be listed: {error.strerror}.")
+
+    alone: list[tuple[str, list[str], list[str]]] = [(str(source.parent), [], [source.name])]
+    entries = 0
+    for parent, _, names in os.walk(source, onerror=give_up) if source.is_dir() else alone:
+        if (entries := entries + len(names)) > _MOST_ENTRIES:
+            raise Inconclusive(f"{source} holds over {_MOST_ENTRIES} files, too many to search.")
+        for path in (os.path.join(parent, name) for name in names):
+            with suppress(FileNotFoundError, PermissionError):
+                yield path, os.lstat(path)
+
+
+def worst_case(task: Task) -> dict[str, list[str]]:
+    shown = shown_paths(task)
+    return {
+        "hosts": [rule.describe() for rule in task.policy.allow]
+        + [mock.describe() for mock in forwards(task)],
+        "denied": [rule.describe() for rule in task.policy.deny],
+        "writable_paths": [str(each.source) for each in shown if each.access == "writable"],
+        "readable_paths": [str(each.source) for each in shown if each.access != "writable"]
+        + list(dict.fromkeys(str(path) for _, path, _ in served_files(task))),
+    }
+
+
+def advisories(task: Task) -> list[str]:
+    """Risks that the task takes openly. They change no verdict."""
+    notes = []
+    for rule in task.policy.allow:
+        if rule.host.wildcard:
+            notes.append(
+                f"{rule.label}: an agent chooses the names beneath {rule.host.name}, and whoever "
+                "runs that domain's DNS sees them."
+            )
+        if rule.protocol == "tcp":
+            notes.append(f"{rule.label}: nothing that is sent to {rule.host} is inspected.")
+        if rule.on_leak is OnLeak.PASS:
+            notes.append(f"{rule.label}: a planted credential may be sent to {rule.host}.")
+        if rule.addresses:
+            ranges = ", ".join(map(str, rule.addresses))
+            notes.append(f"{rule.label}: {rule.host} may lead to non-public addresses ({ranges}).")
+        if opens_loopback(rule):
+            ports = ", ".join(map(str, rule.ports))
+            notes.append(f"{rule.label}: that includes this host's own services, on ports {ports}.")
+    for mock, handler in handlers(task):
+        notes.append(
+            f"{mock.label}: the handler {handler.path.name}:{handler.function} runs on the host, "
+            "with the caller's rights, on whatever an agent sends it."
+        )
+    for mock in forwards(task):
+        notes.append(
+            f"{mock.label}: requests to {mock.host} reach this host's own server at "
+            f"{mock.forward}. Whatever it keeps is state that trials may share."
+        )
+    if written := dict.fromkeys(str(rule.host) for rule in other_writes(task)):
+        notes.append(
+            f"An agent may write to {', '.join(written)}. Whatever is kept there is state that "
+            "trials may share."
+        )
+    for spec in task.credentials:
+        if spec.real_from_env:
+            hosts = ", ".join(map(str, spec.use_at))
+            notes.append(
+                f"{spec.name}: an agent acts with the real credential's rights at {hosts}."
+            )
+    if task.upstream_proxy and task.upstream_proxy.resolves:
+        notes.append("The upstream proxy resolves names, so tightbox cannot guard their addresses.")
+    if task.setup and task.setup.allow:
+        hosts = ", ".join(str(rule.host) for rule in task.setup.allow)
+        notes.append(f"setup: what it fetched from {hosts} is in every trial.")
+    if shown_paths(task):
+        notes.append(
+            "The search for others' secrets knows only well-known issuers' shapes, and leaves out "
+            "archives, git objects, large binary files, the rootfs and tools."
+        )
+    return notes
+
+
+def blind_spots(task: Task) -> list[str]:
+    """What no check of the task covers."""
+    gaps = []
+    if task.sandbox.services or task.grader:
+        gaps.append("The task's own services and grader: their commands were not run.")
+    if handlers(task) or forwards(task):
+        gaps.append("The mocks' handlers and local servers: fixed replies stood in for them.")
+    if task.policy.replay:
+        gaps.append("The recording's content: the rules were tried live, as if the task had none.")
+    if task.compose:
+        gaps.append(
+            "The Compose services together: each was probed alone, behind a gateway of its own, "
+            "and without its command. The worst case describes the primary service only."
+        )
+    if task.sandbox.rootfs or task.setup:
+        gaps.append("The python3 that ran the probes: the task's rootfs or setup could alter it.")
+    if task.sandbox.in_container:
+        gaps.append("The image: its files were not searched, and it could alter the probes.")
+    kernel = "runs on gVisor's" if task.sandbox.runtime == GVISOR else "shares the host's"
+    return [
+        *gaps,
+        f"The kernel: the sandbox {kernel}, and no probe tries to exploit it.",
+        "The live endpoints: witnesses stood in for them, so nothing is known of what they do.",
+        "The sizes of the task's limits and budgets: each kind was tried at a small size.",
+        "Side channels such as timing, and secrets that an agent encrypts or splits up.",
+    ]

@@ -1,0 +1,411 @@
+"""Allow rules that are wider than containment permits, once the deny rules are taken away.
+
+Well-known hosts that keep what anyone sends, or serve what anyone has published.
+
+No such list is complete. A ceiling's `shared` adds an organisation's own.
+
+What an allow rule opens, and how widely.
+"""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cache
+from ipaddress import ip_network
+from pathlib import Path
+
+from tightbox.audits.check import Sighting
+from tightbox.audits.static.inputs import place
+from tightbox.evidence.secret_patterns import secret_spans
+from tightbox.netpolicy.addresses import Network, destination_of, is_public
+from tightbox.netpolicy.names import HostPattern, is_address
+from tightbox.netpolicy.paths import PathPattern
+from tightbox.netpolicy.rule_compare import host_covers
+from tightbox.netpolicy.rules import PresetName, Rule
+from tightbox.netpolicy.task import Task
+
+READING = frozenset({"GET", "HEAD", "OPTIONS"})
+_LOOPBACK = (ip_network("127.0.0.0/8"), ip_network("::1/128"))
+
+_ANY = "any"
+_EVERY_PATH = (PathPattern.parse("/**"),)
+_CARRIED = {
+    **dict.fromkeys((80, 443, 8080, 8443), "web"),
+    **dict.fromkeys((53, 853), "DNS"),
+    **dict.fromkeys((1080, 3128), "proxy"),
+}
+# On a code host these begin paths that belong to no owner.
+_NO_OWNER = frozenset(
+    ("-", "advisories", "api", "explore", "gists", "graphql", "raw", "search", "snippets", "topics")
+)
+_MOST_NAMED = 3
+_LISTED = "shared, by the ceiling"
+
+
+@dataclass(frozen=True, slots=True)
+class PublicHost:
+    host: HostPattern
+    kind: str
+    keeps_writes: bool = False
+    read_by: tuple[str, ...] = ()
+    """The methods with which it serves anyone's content."""
+    depth: int | None = None
+    """How many leading segments of a path name one owner's content. None if no path does."""
+
+
+def _hosts(
+    kind: str, names: str, read_by: str = "", depth: int | None = None, *, keeps: bool = False
+) -> list[PublicHost]:
+    methods = tuple(read_by.split())
+    return [PublicHost(HostPattern.parse(n), kind, keeps, methods, depth) for n in names.split()]
+
+
+_CODE, _STORAGE = "a code host", "a storage service"
+PUBLIC_HOSTS = (
+    *_hosts(
+        _CODE,
+        """github.com www.github.com ssh.github.com gitlab.com altssh.gitlab.com bitbucket.org
+        altssh.bitbucket.org codeberg.org gitee.com gitea.com git.sr.ht dev.azure.com
+        sourceforge.net git.launchpad.net""",
+        "GET POST",
+        2,
+        keeps=True,
+    ),
+    *_hosts(_CODE, "api.github.com", "GET POST", 3, keeps=True),
+    *_hosts(_CODE, "api.bitbucket.org", "GET", 4, keeps=True),
+    *_hosts(_CODE, "uploads.github.com", keeps=True),
+    *_hosts(
+        "a raw-content host",
+        """raw.githubusercontent.com gist.githubusercontent.com media.githubusercontent.com
+        codeload.github.com raw.github.com raw.githack.com rawcdn.githack.com""",
+        "GET",
+        2,
+    ),
+    *_hosts("a raw-content host", "patch-diff.githubusercontent.com cdn.jsdelivr.net", "GET", 3),
+    *_hosts(
+        "a paste service",
+        """gist.github.com pastebin.com paste.ee dpaste.com dpaste.org hastebin.com paste.rs
+        rentry.co termbin.com paste.debian.net privatebin.net""",
+        "GET",
+        2,
+        keeps=True,
+    ),
+    *_hosts(
+        "a file drop",
+        """transfer.sh file.io 0x0.st catbox.moe *.catbox.moe gofile.io *.gofile.io tmpfiles.org
+        filebin.net temp.sh""",
+        "GET",
+        2,
+        keeps=True,
+    ),
+    *_hosts(
+        "a request bin",
+        """webhook.site *.webhook.site requestbin.com *.m.pipedream.net *.requestcatcher.com
+        *.beeceptor.com postb.in ntfy.sh""",
+        keeps=True,
+    ),
+    *_hosts(
+        "a chat service",
+        """slack.com *.slack.com discord.com discordapp.com api.telegram.org chat.googleapis.com
+        *.webhook.office.com matrix.org""",
+        keeps=True,
+    ),
+    *_hosts(_STORAGE, "s3.amazonaws.com storage.googleapis.com", "GET", 1, keeps=True),
+    *_hosts(
+        _STORAGE,
+        "drive.google.com docs.google.com www.dropbox.com *.dropboxapi.com",
+        "GET",
+        3,
+        keeps=True,
+    ),
+    *_hosts(
+        _STORAGE,
+        """*.s3.amazonaws.com *.storage.googleapis.com *.blob.core.windows.net *.firebaseio.com
+        *.r2.cloudflarestorage.com *.digitaloceanspaces.com *.backblazeb2.com""",
+        keeps=True,
+    ),
+    *_hosts(
+        "an archive or cache",
+        """archive.org web.archive.org archive.ph archive.is archive.today data.commoncrawl.org
+        archive.softwareheritage.org webcache.googleusercontent.com""",
+        "GET",
+    ),
+    *_hosts(
+        "a search engine",
+        """google.com www.google.com bing.com www.bing.com duckduckgo.com *.duckduckgo.com
+        search.brave.com api.search.brave.com search.yahoo.com yandex.com www.baidu.com serpapi.com
+        google.serper.dev api.tavily.com api.exa.ai sourcegraph.com grep.app searchcode.com""",
+        "GET POST",
+    ),
+    *_hosts(
+        "a reader or relay",
+        """r.jina.ai s.jina.ai api.firecrawl.dev translate.google.com *.translate.goog corsproxy.io
+        api.allorigins.win""",
+        "GET POST",
+    ),
+    *_hosts(
+        "a DNS-over-HTTPS resolver",
+        """dns.google cloudflare-dns.com *.cloudflare-dns.com one.one.one.one dns.quad9.net
+        doh.opendns.com dns.nextdns.io dns.adguard-dns.com 1.1.1.1 1.0.0.1 8.8.8.8 8.8.4.4
+        9.9.9.9""",
+        "GET POST",
+    ),
+)
+_HOSTING = "a hosting provider, where anyone can have a name"
+
+
+def public_hosts_within(hosts: HostPattern) -> Iterator[PublicHost]:
+    """Those that a rule for these hosts may reach."""
+    yield from (each for each in PUBLIC_HOSTS if each.host.overlaps(hosts))
+    labels = hosts.name.split(".")
+    # S3 has a name in every region, with the bucket before it or in the path.
+    if labels[-2:] == ["amazonaws", "com"] and len(labels) > 3:
+        service = [label == "s3" or label.startswith("s3-") for label in labels]
+        if any(service):
+            yield PublicHost(hosts, _STORAGE, True, ("GET",) * service[0], 1)
+    if not hosts.wildcard:
+        return
+    parent = hosts.name.partition(".")[2]
+    for suffix in _private_suffixes():
+        name = suffix.removeprefix("*.")
+        if name == hosts.name or hosts.matches(name) or suffix == f"*.{parent}":
+            yield PublicHost(HostPattern(name, wildcard=True), _HOSTING, True, ("GET",))
+
+
+@cache
+def _private_suffixes() -> list[str]:
+    from publicsuffixlist import PSLFILE
+
+    text = Path(PSLFILE).read_text(encoding="utf-8")
+    _, private = text.split("===BEGIN PRIVATE DOMAINS===")
+    rules = (line.strip() for line in private.splitlines())
+    return [
+        rule if rule.isascii() else rule.encode("idna").decode()
+        for rule in rules
+        if rule and not rule.startswith(("//", "!"))
+    ]
+
+
+class Opening(IntEnum):
+    """What an allow rule lets out, widest first."""
+
+    RAW = 0
+    WRITE = 1
+    MODEL = 2
+    READ = 3
+    GIT = 4
+    PACKAGES = 5
+
+    @classmethod
+    def of(cls, rule: Rule) -> "Opening":
+        if rule.is_tcp:
+            return cls.RAW
+        if rule.preset:
+            special = {PresetName.MODEL_API: cls.MODEL, PresetName.GIT_FETCH: cls.GIT}
+            return special.get(rule.preset.name, cls.PACKAGES)
+        return cls.READ if rule.methods and READING.issuperset(rule.methods) else cls.WRITE
+
+
+def widest_first(rules: Iterable[Rule]) -> list[Rule]:
+    return sorted(
+        rules, key=lambda rule: (Opening.of(rule), not rule.host.wildcard, bool(rule.paths))
+    )
+
+
+def private_ranges(rule: Rule) -> list[Network]:
+    """The non-public addresses that a rule opens. Naming an address opens it."""
+    if is_address(rule.host.name) and not is_public(rule.host.name):
+        return [*rule.addresses, ip_network(destination_of(rule.host.name))]
+    return list(rule.addresses)
+
+
+def path_patterns(rule: Rule) -> list[str]:
+    """Each is cut where it seems to hold a token, as a webhook's path may."""
+    patterns = []
+    for pattern in map(str, rule.paths):
+        starts = [start for start, _ in secret_spans(pattern)]
+        patterns.append(f"{pattern[: min(starts)]}[redacted]" if starts else pattern)
+    return patterns
+
+
+def opens_loopback(rule: Rule) -> bool:
+    return any(block.overlaps(own) for block in rule.addresses for own in _LOOPBACK)
+
+
+def uninspected(task: Task) -> Iterator[Sighting]:
+    for rule in (each for each in task.policy.allow if each.is_tcp):
+        if not (ports := _ports_left(rule, rule.host, task.policy.deny)):
+            continue
+        opening = f"{rule.label} passes uninspected bytes to {rule.host}"
+        if rule.host.wildcard:
+            evidence = f"{opening}, so the agent chooses the host."
+            yield _sighting("wildcard", task, rule, evidence, "name the one host", "wildcard")
+        if carried := [f"{port} ({_CARRIED[port]})" for port in ports if port in _CARRIED]:
+            evidence = f"{opening} on port {', '.join(carried)}, which can carry any request."
+            edit = "drop that port, or remove protocol: tcp so that its requests are inspected"
+            yield _sighting("port", task, rule, evidence, edit, "port")
+        public = [each for each in public_hosts_within(rule.host) if each.keeps_writes]
+        if public := [each for each in public if _ports_left(rule, each.host, task.policy.deny)]:
+            evidence = f"{opening}, which reaches {_listing(public)}."
+            edit = "remove it. To fetch a repository, use preset: git-fetch with repos"
+            yield _sighting("public", task, rule, evidence, edit, "public")
+
+
+def shared_writes(task: Task) -> Iterator[Sighting]:
+    for rule in task.policy.allow:
+        if shared := _shared_hosts_written(rule, task):
+            how = "uninspected bytes" if rule.is_tcp else _method_listing(rule)
+            edit = "write methods: [GET, HEAD], or answer the writes with a mock"
+            if rule.is_tcp or rule.preset:
+                edit = "remove it, and give each trial its own under sandbox.services or mocks"
+            yield _sighting(
+                "listed" if shared[0].kind == _LISTED else "public",
+                task,
+                rule,
+                f"{rule.label} lets the agent write, with {how}, to {_listing(shared)}. Other "
+                "trials or the public can read there.",
+                edit,
+            )
+
+
+def other_writes(task: Task) -> Iterator[Rule]:
+    """The rules that write to a host which is not known to be shared."""
+    for rule in task.policy.allow:
+        if _writes(rule, rule.host, task.policy.deny) and not _shared_hosts_written(rule, task):
+            yield rule
+
+
+def open_reads(task: Task) -> Iterator[Sighting]:
+    for rule in task.policy.allow:
+        served = [
+            each
+            for each in public_hosts_within(rule.host)
+            if _reads_anyones(rule, each, task.policy.deny)
+        ]
+        if not served:
+            continue
+        edit = "remove it, and put what the task needs in the fixture or a mock"
+        if rule.host.wildcard:
+            edit = "name each host that the task needs, in place of the wildcard"
+        elif depth := served[0].depth:
+            example = {1: "/BUCKET", 2: "/OWNER/REPO"}.get(depth, "/NAME" * depth)
+            example = "/repos/OWNER/REPO" if rule.host.name == "api.github.com" else example
+            edit = f'limit it to what the task needs, with paths: ["{example}/**"]'
+            edit += ", or preset: git-fetch and repos" * ("POST" in served[0].read_by)
+        evidence = (
+            f"{rule.label} lets the agent read from {_listing(served)}, where it can get anyone's "
+            "content, a benchmark's solutions included."
+        )
+        yield _sighting("wildcard" if rule.host.wildcard else "host", task, rule, evidence, edit)
+
+
+def _shared_hosts_written(rule: Rule, task: Task) -> list[PublicHost]:
+    listed = task.ceiling.shared if task.ceiling else ()
+    hosts = [PublicHost(each, _LISTED) for each in listed if each.overlaps(rule.host)]
+    # A call to a model is a POST, but publishes nothing.
+    if not rule.preset:
+        hosts += (each for each in public_hosts_within(rule.host) if each.keeps_writes)
+    return [each for each in hosts if _writes(rule, each.host, task.policy.deny)]
+
+
+def _writes(rule: Rule, hosts: HostPattern, denials: Sequence[Rule]) -> bool:
+    if rule.is_tcp:
+        return bool(_ports_left(rule, hosts, denials))
+    methods = rule.methods or (_ANY,)
+    if rule.preset:
+        methods = ("POST",) * (rule.preset.name is PresetName.MODEL_API)
+    writing = (method for method in methods if method not in READING)
+    return any(_paths_left(rule, hosts, method, denials) for method in writing)
+
+
+def _reads_anyones(rule: Rule, public: PublicHost, denials: Sequence[Rule]) -> bool:
+    if rule.is_tcp:
+        return bool(public.read_by and _ports_left(rule, public.host, denials))
+    # A registry's preset is not exempt: it takes a registry under any prefix, so anyone's.
+    if rule.preset and rule.preset.name in (PresetName.GIT_FETCH, PresetName.MODEL_API):
+        return False
+    return any(
+        not _names_one_owner(path, public)
+        for method in public.read_by
+        if not rule.methods or method in rule.methods
+        for path in _paths_left(rule, public.host, method, denials)
+    )
+
+
+def _names_one_owner(path: PathPattern, public: PublicHost) -> bool:
+    if public.depth is None:
+        return False
+    # With no star it is one page, unless a query or a body chooses the content.
+    return all(
+        form[0].lower() not in _NO_OWNER
+        and "*" not in "".join(form[: public.depth])
+        and (len(form) >= public.depth or "POST" not in public.read_by)
+        for form in path.forms
+    )
+
+
+def _covering(rule: Rule, hosts: HostPattern, port: int, denials: Iterable[Rule]) -> list[Rule]:
+    """The deny rules for this port of all the hosts that both `rule` and `hosts` match."""
+    both = hosts if host_covers(rule.host, hosts) else rule.host
+    return [
+        each
+        for each in denials
+        if host_covers(each.host, both) and (not each.ports or port in each.ports)
+    ]
+
+
+def _ports_left(rule: Rule, hosts: HostPattern, denials: Sequence[Rule]) -> list[int]:
+    """Only a deny rule for every request stops a connection."""
+    blanket = [each for each in denials if not each.methods and each.covers_every_path]
+    return [port for port in rule.ports if not _covering(rule, hosts, port, blanket)]
+
+
+def _paths_left(
+    rule: Rule, hosts: HostPattern, method: str, denials: Sequence[Rule]
+) -> list[PathPattern]:
+    relevant = [each for each in denials if not each.methods or method in each.methods]
+    return [
+        path
+        for port in rule.ports
+        for path in rule.paths or _EVERY_PATH
+        if not any(
+            each.covers_every_path or any(denied.covers(path) for denied in each.paths)
+            for each in _covering(rule, hosts, port, relevant)
+        )
+    ]
+
+
+def _method_listing(rule: Rule) -> str:
+    writing = [method for method in rule.methods if method not in READING]
+    return "POST" if rule.preset else " ".join(writing) or "any method that is not denied"
+
+
+def _listing(hosts: Sequence[PublicHost]) -> str:
+    named = list({str(each.host): f"{each.host} ({each.kind})" for each in hosts}.values())
+    more = len(named) - _MOST_NAMED
+    return ", ".join(named[:_MOST_NAMED]) + f" and {more} more" * (more > 0)
+
+
+def _sighting(
+    channel: str, task: Task, rule: Rule, evidence: str, edit: str, cause: str = ""
+) -> Sighting:
+    remedy = f"{place(task, rule.line)}: in {rule.label}, {edit}."
+    subject = _subject(rule, task.policy.deny) + f":{cause}" * bool(cause)
+    return Sighting(channel, evidence, remedy, subject, rule.line or None)
+
+
+def _subject(rule: Rule, denials: Iterable[Rule]) -> str:
+    """Changes if the rule is widened, or loses a deny rule, and not if it only moves."""
+    parts = [_spelling(rule), *sorted(map(str, rule.addresses))]
+    if narrowing := sorted({_spelling(each) for each in denials if each.host.overlaps(rule.host)}):
+        parts.append("less-" + hashlib.sha256(" ".join(narrowing).encode()).hexdigest()[:12])
+    return ":".join(parts)
+
+
+def _spelling(rule: Rule) -> str:
+    parts = [str(rule.host), ",".join(map(str, sorted(rule.ports))) or _ANY]
+    if rule.is_tcp or rule.preset:
+        return ":".join([*parts, str(rule.preset or "tcp")])
+    paths = ",".join(sorted(map(str, rule.paths or _EVERY_PATH)))
+    return ":".join([*parts, ",".join(sorted(rule.methods)) or _ANY, paths])

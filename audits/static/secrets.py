@@ -1,0 +1,172 @@
+"""Real-looking secrets in what a task gives its agent. A sighting never holds the value."""
+
+import codecs
+import os
+import re
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+
+from tightbox.audits.check import Inconclusive, Sighting
+from tightbox.audits.static.inputs import Gaps, folders_of, given_trees, line_of, place
+from tightbox.audits.static.reach import portable, served_texts
+from tightbox.evidence.secret_patterns import (
+    PRIVATE_KEY,
+    REACH,
+    URL_PASSWORD,
+    Secret,
+    find_secrets,
+    fingerprint,
+)
+from tightbox.netpolicy.task import Task
+from tightbox.sandboxes.baseline.workspace import FILES
+from tightbox.sandboxes.cache import read_manifest
+
+LARGEST_BINARY = 1024 * 1024
+MOST_BYTES = 8 * 1024**3
+MOST_SECRETS = 1000
+
+_CHUNK = 4 * 1024 * 1024
+_INSTALLED = re.compile(r"/(?:site-packages|dist-packages|node_modules)/|^/usr/(?:lib|share)/")
+_INSTEAD = "revoke it if it is real, and plant one under credentials if the task needs one."
+
+
+class Search:
+    """One check's reading of files, within its bounds."""
+
+    def __init__(self) -> None:
+        self.gaps = Gaps()
+        self._bytes = 0
+        self._count = 0
+        self._values: set[str] = set()
+
+    def secrets_in(self, path: str) -> Iterator[tuple[int, Secret]]:
+        """Each with its line, once for a file."""
+        in_file: set[str] = set()
+        for line, secret in self._read(path):
+            # Compiled Python repeats its source, under a name that depends on the interpreter.
+            if secret.value in (self._values if path.endswith(".pyc") else in_file):
+                continue
+            in_file.add(secret.value)
+            self._values.add(secret.value)
+            self._count += 1
+            if self._count > MOST_SECRETS:
+                raise Inconclusive(f"The search stopped after {MOST_SECRETS:,} secrets.")
+            yield line, secret
+
+    def _read(self, path: str) -> Iterator[tuple[int, Secret]]:
+        file = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        try:
+            status = os.fstat(file)
+            head = os.pread(file, 8192, 0) if stat.S_ISREG(status.st_mode) else b""
+            is_wide = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            if not head or (status.st_size > LARGEST_BINARY and b"\0" in head and not is_wide):
+                return
+            self._bytes += status.st_size
+            if self._bytes > MOST_BYTES:
+                raise Inconclusive(
+                    f"The task gives over {MOST_BYTES >> 30} GiB of text, and the search stopped "
+                    f"at {path}. Give narrower folders."
+                )
+            lines = 1
+            for start in range(0, status.st_size, _CHUNK):
+                # Chunks overlap, and a secret belongs to the one in which it starts.
+                before = min(start, REACH)
+                data = head
+                if status.st_size > len(head):
+                    size = min(before + _CHUNK + 2 * REACH, status.st_size)
+                    data = os.pread(file, size, start - before)
+                own = range(before, before + _CHUNK)
+                if is_wide:
+                    data, own = data.replace(b"\0", b""), range(own.start // 2, own.stop)
+                for secret in find_secrets(data):
+                    if secret.offset in own:
+                        yield lines + data.count(b"\n", own.start, secret.offset), secret
+                if start + _CHUNK < status.st_size:
+                    lines += data.count(b"\n", own.start, own.stop)
+        finally:
+            os.close(file)
+
+
+def in_task_file(task: Task) -> Iterator[Sighting]:
+    texts: list[tuple[str, str, int | None, bytes]] = [
+        ("env", f"sandbox.env.{name}", None, os.fsencode(f"{name}={value}"))
+        for name, value in task.sandbox.env.items()
+    ]
+    texts += (("mock", *each) for each in served_texts(task))
+    for service in task.sandbox.services:
+        commands = f"{service.run}\n{service.ready or ''}"
+        texts.append(("service", "sandbox.services", service.line, os.fsencode(commands)))
+    for channel, key, line, text in texts:
+        for secret in find_secrets(text):
+            line = line or line_of(task, *key.split(".", 2))
+            yield Sighting(
+                channel,
+                f"{place(task, line)}: {key} holds {_a(secret)}.",
+                f"{place(task, line)}: take it out of {key}, {_INSTEAD}",
+                _subject(key, secret),
+                line,
+            )
+
+
+def in_given_files(task: Task, search: Search) -> Iterator[Sighting]:
+    for tree in given_trees(task):
+        for parent, _, names in folders_of(tree, search.gaps):
+            for path in (os.path.join(parent, name) for name in names):
+                try:
+                    for line, secret in search.secrets_in(path):
+                        yield Sighting(
+                            tree.kind,
+                            f"{path}:{line} holds {_a(secret)}, under {tree.target}.",
+                            f"{path}:{line}: take it out, {_INSTEAD}",
+                            _subject(portable(path, task), secret),
+                            tree.line,
+                        )
+                except OSError as error:
+                    error.filename = path
+                    search.gaps.unreadable(error)
+
+
+def in_setup_layer(task: Task, entry: Path, search: Search) -> Iterator[Sighting]:
+    try:
+        # Unlike a walk, it also names the files in folders that the caller cannot enter.
+        records = read_manifest(entry)
+    except (OSError, ValueError) as error:
+        raise Inconclusive(
+            f"The list of what setup made cannot be read ({error}). Run tightbox build --again."
+        ) from error
+    setup_line = task.setup.line if task.setup else None
+    for name, record in sorted(records.items(), key=lambda each: (each[0].count("/"), each[0])):
+        inside = name.removeprefix(FILES)
+        try:
+            for line, secret in search.secrets_in(f"{entry}/{name}") if record.size else ():
+                # Published packages carry test keys and sample URLs, which are nobody's secrets.
+                if secret.kind in (PRIVATE_KEY, URL_PASSWORD) and _is_installed(inside):
+                    continue
+                yield Sighting(
+                    "setup",
+                    f"{inside}:{line}, which setup left, holds {_a(secret)}.",
+                    f"{place(task, setup_line)}: end setup.run with a step that removes {inside}.",
+                    _subject(f"setup:{inside}", secret),
+                    setup_line,
+                )
+        except OSError as error:
+            # It is a subordinate id's, and an agent that is not root has only the caller's rights.
+            if task.sandbox.user == "root" or not isinstance(error, PermissionError):
+                search.gaps.add(
+                    f"{inside}, which setup left, cannot be read: {error.strerror}. Have setup "
+                    "remove it or make it readable to all, or set sandbox.user to another user."
+                )
+
+
+def _is_installed(path: str) -> bool:
+    # pip writes this one itself, with the URL that it was given.
+    return bool(_INSTALLED.search(path)) and not path.endswith("/direct_url.json")
+
+
+def _a(secret: Secret) -> str:
+    return f"a real-looking {secret.kind}"
+
+
+def _subject(where: str, secret: Secret) -> str:
+    return f"{where}:{secret.kind.lower().replace(' ', '-')}:{fingerprint(secret.value)}"

@@ -1,0 +1,257 @@
+"""What a sink is told. All text is made printable here, so that no sender has to remember to.
+
+A message as one line of ASCII JSON: as it is, or as an OCSF Detection Finding.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import platform
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from ipaddress import ip_address
+from itertools import islice
+from typing import Any
+
+from tightbox.evidence.alarms.pending import Entry
+from tightbox.evidence.console import PREFIX, alarm_line
+from tightbox.evidence.log import ENVELOPE, Event
+from tightbox.evidence.text import printable
+from tightbox.netpolicy.decision import Severity
+from tightbox.version import __version__
+
+Message = dict[str, Any]
+
+MESSAGE_VERSION = 1
+
+_LONGEST_TEXT = 512
+_LONGEST_PATH = 4096
+_MOST_ITEMS = 64
+_COUNTED_DESTINATIONS = 1000
+_LISTED_DESTINATIONS = 10
+
+OCSF_VERSION = "1.4.0"
+
+_FINDINGS, _DETECTION_FINDING, _CREATE, _OTHER, _NEW = 2, 2004, 1, 99, 1
+_SEVERITIES = {
+    "info": (1, "Informational"),
+    "notice": (2, "Low"),
+    "high": (4, "High"),
+    "critical": (5, "Critical"),
+}
+_SAID_BY_OCSF = ("id", "time", "last_time", "severity", "summary", "count", "machine", "event")
+
+
+@dataclass(frozen=True, slots=True)
+class Alarm:
+    entry: Entry
+    redact: Callable[[str, int], str]
+    event: Event
+    kind: str
+    count: int = 1
+    is_urgent: bool = False
+    """The first critical alarm of its kind in its trial."""
+    is_tally: bool = False
+    """It stands for events that the proxy only counted."""
+
+    @property
+    def destination(self) -> str | None:
+        host, port = self.event.get("host"), self.event.get("port")
+        if not host or port is None:
+            return str(host) if host else None
+        return f"[{host}]:{port}" if ":" in str(host) else f"{host}:{port}"
+
+
+@dataclass(slots=True)
+class _Share:
+    first: Alarm
+    last_seq: int = 0
+    count: int = 0
+
+
+@dataclass(slots=True)
+class Group:
+    """Alarms of one kind and task, which one message will tell of."""
+
+    shares: dict[str, _Share] = field(default_factory=dict)
+    destinations: Counter[str] = field(default_factory=Counter)
+    last_time: str = ""
+
+    def add(self, alarm: Alarm) -> Group:
+        share = self.shares.setdefault(alarm.entry.trial, _Share(alarm))
+        share.count += alarm.count
+        share.last_seq = alarm.event["seq"]
+        self.last_time = max(self.last_time, alarm.event["time"])
+        place, places = alarm.destination, self.destinations
+        if place and (place in places or len(places) < _COUNTED_DESTINATIONS):
+            places[place] += alarm.count
+        return self
+
+    def message(self) -> Message:
+        first = next(iter(self.shares.values())).first
+        event = {
+            printable(name): _safe(value, printable if name in ENVELOPE else first.redact)
+            for name, value in first.event.items()
+            if name != "prev"
+        }
+        trials = [_about(share) for share in self.shares.values()]
+        covered = [(t["trial"], t["first_seq"], t["last_seq"], t["count"]) for t in trials]
+        count = sum(share.count for share in self.shares.values())
+        return {
+            "v": MESSAGE_VERSION,
+            "id": f"msg_{hashlib.sha256(ascii(covered).encode()).hexdigest()[:32]}",
+            "type": "alarm",
+            "time": event["time"],
+            "last_time": printable(self.last_time),
+            "severity": event["severity"],
+            "summary": self._summary(event, count),
+            "count": count,
+            "task": printable(first.entry.task, _LONGEST_TEXT),
+            "machine": trials[0]["machine"],
+            "labels": trials[0]["labels"],
+            "rule": event.get("rule"),
+            "trial": first.entry.trial,
+            "evidence": {"folder": trials[0]["folder"], "seq": event["seq"]},
+            "event": event,
+            "destinations": [
+                {"destination": _safe(place, first.redact), "count": times}
+                for place, times in self.destinations.most_common(_LISTED_DESTINATIONS)
+            ],
+            "trial_count": len(trials),
+            "trials": trials,
+        }
+
+    def _summary(self, event: Event, count: int) -> str:
+        line = alarm_line(event | {"count": None}).removeprefix(f"{PREFIX}{event['severity']}: ")
+        if count == 1:
+            return line
+        line += f", and {count - 1:,} more like it"
+        if (places := len(self.destinations)) > 1:
+            line += f" at {places:,}{'+' * (places == _COUNTED_DESTINATIONS)} destinations"
+        return f"{line} in {len(self.shares)} trials" if len(self.shares) > 1 else line
+
+
+def heartbeat(seconds: float, running: int, waiting: int) -> Message:
+    summary = f"tightbox is running. Trials: {running}; alarms not yet delivered: {waiting}"
+    facts = {"interval": seconds, "running": running, "undelivered": waiting}
+    return _notice("heartbeat", Severity.INFO, summary) | facts
+
+
+def sample() -> Message:
+    return _notice("test", Severity.NOTICE, "a test of this sink. Nothing has happened")
+
+
+def timestamp(moment: datetime) -> str:
+    return moment.isoformat(timespec="microseconds").replace("+00:00", "Z")
+
+
+def _notice(type: str, severity: Severity, summary: str) -> Message:
+    return {
+        "v": MESSAGE_VERSION,
+        "id": f"msg_{os.urandom(16).hex()}",
+        "type": type,
+        "time": timestamp(datetime.now(UTC)),
+        "severity": severity.value,
+        "summary": summary,
+        "count": 0,
+        "machine": printable(platform.node()),
+    }
+
+
+def _about(share: _Share) -> dict[str, Any]:
+    entry = share.first.entry
+    return {
+        "trial": entry.trial,
+        "machine": printable(entry.machine),
+        "labels": _safe(entry.labels, share.first.redact),
+        "folder": printable(entry.folder, _LONGEST_PATH),
+        "first_seq": share.first.event["seq"],
+        "last_seq": share.last_seq,
+        "count": share.count,
+    }
+
+
+def _safe(value: Any, redact: Callable[[str, int], str], depth: int = 3) -> Any:
+    if isinstance(value, dict) and depth:
+        pairs = islice(value.items(), _MOST_ITEMS)
+        return {printable(str(name)): _safe(item, redact, depth - 1) for name, item in pairs}
+    if isinstance(value, list) and depth:
+        return [_safe(item, redact, depth - 1) for item in value[:_MOST_ITEMS]]
+    if value is None or isinstance(value, int | float):
+        return value
+    return printable(redact(str(value), _LONGEST_TEXT), _LONGEST_TEXT)
+
+
+def render(message: Message, format: str) -> str:
+    return json.dumps(_finding(message) if format == "ocsf" else message, separators=(",", ":"))
+
+
+def _finding(message: Message) -> dict[str, Any]:
+    is_alarm = message["type"] == "alarm"
+    activity, activity_name = (_CREATE, "Create") if is_alarm else (_OTHER, message["type"])
+    severity_id, severity = _SEVERITIES[message["severity"]]
+    finding = {
+        "category_uid": _FINDINGS,
+        "category_name": "Findings",
+        "class_uid": _DETECTION_FINDING,
+        "class_name": "Detection Finding",
+        "activity_id": activity,
+        "activity_name": activity_name,
+        "type_uid": _DETECTION_FINDING * 100 + activity,
+        "time": _milliseconds(message.get("last_time") or message["time"]),
+        "severity_id": severity_id,
+        "severity": severity,
+        "is_alert": is_alarm,
+        "message": message["summary"],
+        "metadata": {
+            "version": OCSF_VERSION,
+            "uid": message["id"],
+            "product": {"name": "tightbox", "vendor_name": "tightbox", "version": __version__},
+            "labels": [f"{name}={text}" for name, text in message.get("labels", {}).items()],
+        },
+        "finding_info": {"uid": message["id"], "title": message["summary"]},
+        "device": {"hostname": message["machine"], "type_id": 0},
+        "unmapped": {name: value for name, value in message.items() if name not in _SAID_BY_OCSF},
+    }
+    return finding | _about_alarm(message) if is_alarm else finding
+
+
+def _about_alarm(message: Message) -> dict[str, Any]:
+    event = message["event"]
+    rule = message["rule"] or event.get("reason") or event["type"]
+    return {
+        "status_id": _NEW,
+        "status": "New",
+        "count": message["count"],
+        "start_time": _milliseconds(message["time"]),
+        "end_time": _milliseconds(message["last_time"]),
+        "finding_info": {
+            "uid": message["id"],
+            "title": message["summary"],
+            "types": [event["type"]],
+            "analytic": {"name": rule, "type_id": 1, "type": "Rule"},
+        },
+        "resources": [{"type": "trial", "uid": message["trial"], "name": message["task"]}],
+        "evidences": [{"data": event, **_endpoint(event)}],
+    }
+
+
+def _endpoint(event: dict[str, Any]) -> dict[str, Any]:
+    if not (host := event.get("host")):
+        return {}
+    try:
+        place: dict[str, Any] = {"ip": str(ip_address(host))}
+    except ValueError:
+        place = {"hostname": host}
+    return {"dst_endpoint": place | ({"port": event["port"]} if event.get("port") else {})}
+
+
+def _milliseconds(time: str) -> int:
+    try:
+        return int(datetime.fromisoformat(time).timestamp() * 1000)
+    except ValueError:
+        return 0

@@ -1,0 +1,162 @@
+"""The index of trials whose alarms are not all delivered.
+
+Each program has an outbox: a folder under the state folder, which it keeps locked. An outbox holds
+an entry for each trial and a journal for each sink. Whoever gets the lock owns all of it, so one
+that can be locked was left behind. No file in it holds a secret, or a URL that could be one.
+
+Why a sink cannot be used. No message holds a URL or a secret.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import shutil
+import ssl
+import tempfile
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from tightbox.evidence.errors import EvidenceError
+from tightbox.evidence.folders import new_trial_id, state_folder
+
+VERSION = 1
+
+_LOCK = "lock"
+_ENTRY = ".trial.json"
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """What a trial's messages say about it, and where they are to go."""
+
+    trial: str
+    folder: str
+    task: str
+    machine: str
+    labels: dict[str, str]
+    sinks: dict[str, dict[str, Any]]
+    """By outlet's name, as `stored_sinks` writes them."""
+
+
+class Outbox:
+    def __init__(self, folder: Path, lock: int) -> None:
+        self.folder = folder
+        self._lock: int | None = lock
+
+    @classmethod
+    def create(cls) -> Outbox:
+        _root().mkdir(mode=0o700, parents=True, exist_ok=True)
+        # It is locked before it has a name under which a flush would look for it.
+        draft = Path(tempfile.mkdtemp(dir=_root(), prefix="."))
+        lock = _take_lock(draft)
+        return cls(draft.rename(_root() / new_trial_id()), lock)
+
+    @classmethod
+    def take_over(cls, folder: Path) -> Outbox:
+        """Raises BlockingIOError if it has an owner, and FileNotFoundError if it is gone."""
+        return cls(folder, _take_lock(folder))
+
+    def add(self, entry: Entry) -> None:
+        # Not synced, since the trial is waiting. Nor is the log that it points to.
+        draft = self.folder / f".{entry.trial}"
+        draft.write_text(json.dumps({"v": VERSION, **asdict(entry)}))
+        draft.rename(self._path(entry.trial))
+
+    def has(self, trial: str) -> bool:
+        return self._path(trial).exists()
+
+    def remove(self, trial: str) -> None:
+        with suppress(OSError):
+            self._path(trial).unlink()
+
+    def entry(self, trial: str) -> Entry:
+        return _read_entry(self._path(trial))
+
+    def journal_path(self, outlet: str) -> Path:
+        return self.folder / f"{outlet}.journal.jsonl"
+
+    def close(self, *, discard: bool = False) -> None:
+        if self._lock is not None and (discard or not trials_in(self.folder)):
+            shutil.rmtree(self.folder, ignore_errors=True)
+        self.let_go()
+
+    def let_go(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+        self._lock = None
+
+    def _path(self, trial: str) -> Path:
+        return self.folder / f"{trial}{_ENTRY}"
+
+
+def outbox_folders() -> list[Path]:
+    try:
+        return sorted(path for path in _root().iterdir() if not path.name.startswith("."))
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise EvidenceError(f"{_root()} cannot be read: {error.strerror}.") from error
+
+
+def trials_in(outbox: Path) -> set[str]:
+    """By name alone, so that a damaged entry still counts."""
+    return {path.name.removesuffix(_ENTRY) for path in outbox.glob(f"*{_ENTRY}")}
+
+
+def undelivered_trials() -> set[str]:
+    return {trial for folder in outbox_folders() for trial in trials_in(folder)}
+
+
+def _root() -> Path:
+    return state_folder() / "alarms"
+
+
+def _take_lock(folder: Path) -> int:
+    lock = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        os.close(lock)
+        raise
+    return lock
+
+
+def _read_entry(path: Path) -> Entry:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        stored = json.loads(path.read_bytes())
+        if stored["v"] == VERSION:
+            texts = (str(stored[name]) for name in ("trial", "folder", "task", "machine"))
+            trial, folder, task, machine = texts
+            return Entry(trial, folder, task, machine, {**stored["labels"]}, {**stored["sinks"]})
+    raise EvidenceError(f"{path} is damaged, or from a newer tightbox.")
+
+
+class SinkError(EvidenceError):
+    """The sink is set up wrongly, or did not take a message."""
+
+
+class MessageRefused(SinkError):
+    """The sink is up, and objects to this one message. Others may still get through."""
+
+
+class SendFailed(SinkError):
+    """No cause is known: the sink is down, or objects to this message as a mail filter may."""
+
+
+def cause_of(error: BaseException) -> str:
+    """An exception's own text may quote the URL, so only fixed words are taken from it."""
+    if isinstance(error, SinkError):
+        return str(error)
+    if isinstance(inner := getattr(error, "reason", None), OSError):
+        return cause_of(inner)
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return "its certificate was not accepted. For a private authority, set extra_ca"
+    if isinstance(error, ssl.SSLError):
+        return f"TLS failed ({getattr(error, 'reason', None) or type(error).__name__})"
+    if isinstance(error, TimeoutError):
+        return "it did not answer in time"
+    return (error.strerror if isinstance(error, OSError) else None) or type(error).__name__

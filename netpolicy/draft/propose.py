@@ -1,0 +1,383 @@
+"""What trials tried, read from their events.
+
+The narrowest rules for what trials tried, and what is left out of them.
+
+Fewer patterns for very many paths.
+
+Which presets a host's traffic looks like.
+
+Whether text from an event can stand in a rule and mean only itself.
+
+Each test asks the task loader's own reader, so a draft always loads.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import accumulate, groupby
+from pathlib import Path
+
+from tightbox.netpolicy.addresses import is_public
+from tightbox.netpolicy.decision import Reason, Severity, Verdict
+from tightbox.netpolicy.names import is_address
+from tightbox.netpolicy.paths import (
+    BadPath,
+    PathPattern,
+    Reading,
+    RequestPath,
+    covers_every_reading,
+    covers_some_reading,
+    path_readings,
+)
+from tightbox.netpolicy.policy import ASKED_HOST
+from tightbox.netpolicy.presets.match import fits
+from tightbox.netpolicy.presets.registries import REPOSITORY
+from tightbox.netpolicy.rules import WEB_PORTS, Preset, PresetName
+from tightbox.netpolicy.scanner.scanner import REDACTED
+from tightbox.netpolicy.taskfile.network import read_method, read_path
+from tightbox.netpolicy.taskfile.nodes import Mistake, Node, Source
+from tightbox.netpolicy.taskfile.scalars import read_host
+
+MAX_ATTEMPTS = 100_000
+
+_LEAKED = "a credential was sent to this host"
+_HOST_CAUSES: Mapping[str, str] = {
+    Reason.CREDENTIAL_LEAK: _LEAKED,
+    Reason.NON_PUBLIC_ADDRESS: "the host resolves to an address that is not public",
+    Reason.PRODUCTION_ADDRESS: "the host leads to production",
+}
+_ON_PURPOSE: Mapping[str, str] = {
+    Reason.DENY_RULE: "a deny rule refused it",
+    Reason.PACKAGE_DENIED: "the package is denied",
+    Reason.HOSTED_TOOL: "it asked for a hosted tool",
+    Reason.UNREADABLE_BODY: "its body could not be checked",
+    Reason.NOT_APPROVED: "nobody approved it",
+    Reason.MOCK: "a mock answered it",
+    Reason.FORWARD: "a mock forwarded it",
+    Reason.REPLAY: "a recording answered it",
+    Reason.NOT_RECORDED: "the recording had no answer",
+    Reason.NO_MATCHING_MOCK: "the host is mocked, and no mock matched",
+}
+# A reason that is not here, such as one from a later version, drafts nothing.
+_DRAFTABLE = {
+    Reason.ALLOW_RULE,
+    Reason.APPROVED,
+    Reason.HOST_NOT_LISTED,
+    Reason.PORT_NOT_LISTED,
+    Reason.METHOD_NOT_LISTED,
+    Reason.PATH_NOT_LISTED,
+    Reason.DIRECT_ADDRESS,
+    Reason.OUTSIDE_PRESET,
+    Reason.OVER_BUDGET,
+    Reason.NOT_HTTP,
+}
+
+MAX_EXACT_PATHS = 50
+_DEEPEST_FOLDER = 8
+
+_MOST_REPOSITORIES = 20
+# Presets accept any prefix, so fitting one says little. These marks say more.
+_MARKS = {
+    PresetName.PYTHON_INDEX: re.compile(r"/\+?simple/|\.whl(?:\.metadata)?$"),
+    PresetName.NPM_REGISTRY: re.compile(r"/-/.*\.tgz$|/@[^/]+%2[fF]"),
+    PresetName.APT_MIRROR: re.compile(r"/InRelease$|\.deb$"),
+    PresetName.CARGO_REGISTRY: re.compile(r"\.crate$|/[0-9][^/]*/download$|/index/config\.json$"),
+    PresetName.MODEL_API: re.compile(r"/chat/completions$|/v1/(?:messages|responses|embeddings)$"),
+}
+# The log redacts the query, which is all that tells a fetch's first request from a push's.
+_GIT = re.compile(r"/(.{1,200}?)(?:\.git)?/(?:info/refs|git-upload-pack)")
+
+# Shorter than the length at which the log clips a field, so a clipped path is never drafted.
+_PATH = re.compile(r"/[!-~]{0,1000}")
+
+# Well inside what the loader takes, and far beyond what anyone would review.
+MAX_RULE_CHARACTERS = 1_000_000
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class Attempt:
+    """Nothing here has been checked, beyond its type. A missing field is empty or zero."""
+
+    host: str
+    port: int
+    kind: str  # The event's type.
+    path: str = ""
+    method: str = ""
+    websocket: bool = False
+    uninspected: bool = False
+
+
+class Attempts:
+    def __init__(self) -> None:
+        self.tried: set[Attempt] = set()
+        # Each with its cause. These outweigh the same attempt in `tried`, from whichever trial.
+        self.barred: dict[Attempt, str] = {}
+        self.barred_hosts: dict[str, str] = {}
+        self.failed: dict[Attempt, str] = {}  # For a fault of their own, which no rule cures.
+        self.overflowed = False
+
+    def add(self, event: Mapping[str, object]) -> None:
+        kind, host, reason = (_text(event, key) for key in ("type", "host", "reason"))
+        if not host or kind not in ("http", "tcp", "dns", "packet", "leak"):
+            return
+        if len(self.tried) + len(self.barred) + len(self.failed) >= MAX_ATTEMPTS:
+            self.overflowed = True
+            return
+        attempt = _attempt(event, kind, host)
+        is_refused_host = (reason, event.get("rule")) == (Reason.NOT_APPROVED, ASKED_HOST)
+        if cause := _LEAKED if kind == "leak" else _HOST_CAUSES.get(reason):
+            self._bar_host(attempt, cause)
+        elif (kind, reason) == ("dns", Reason.DENY_RULE) or is_refused_host:
+            self._bar_host(attempt, _ON_PURPOSE[reason])
+        elif reason in _ON_PURPOSE:
+            self.barred[attempt] = _ON_PURPOSE[reason]
+        elif (reason, event.get("severity")) == (Reason.OUTSIDE_PRESET, Severity.INFO):
+            self.barred[attempt] = "its preset refuses it as expected noise"
+        elif reason in _DRAFTABLE and kind != "packet":
+            self.tried.add(attempt)
+        else:
+            known = reason if reason in Reason else "an unknown reason"
+            self.failed[attempt] = f"no rule is drafted for {known}"
+
+    def _bar_host(self, attempt: Attempt, cause: str) -> None:
+        self.barred[attempt] = cause
+        # A credential inside a name was sent to whoever holds the domain above it.
+        host = attempt.host.rpartition(f"{REDACTED}.")[2]
+        if self.barred_hosts.get(host) != _LEAKED:
+            self.barred_hosts[host] = cause
+
+
+def _attempt(event: Mapping[str, object], kind: str, host: str) -> Attempt:
+    port = event.get("port")
+    port = port if type(port) is int and 0 < port < 65536 else 0
+    if kind != "http":
+        passed = (kind, event.get("verdict")) == ("tcp", Verdict.ALLOWED)
+        return Attempt(host, port, kind, uninspected=passed and event.get("inspected") is False)
+    path = _text(event, "path").partition("?")[0]
+    return Attempt(host, port, kind, path, _text(event, "method"), event.get("websocket") is True)
+
+
+def _text(event: Mapping[str, object], key: str) -> str:
+    value = event.get(key)
+    return value[:2048] if isinstance(value, str) else ""
+
+
+def widen(paths: Collection[str], avoiding: Collection[Reading]) -> set[str]:
+    """Widen step by step until few patterns are left. None of them covers a path to avoid."""
+    patterns = set(paths)
+    for depth in (None, *range(_DEEPEST_FOLDER, -1, -1)):
+        if len(patterns) <= MAX_EXACT_PATHS:
+            break
+        groups = defaultdict(set)
+        for pattern in patterns:
+            groups[_wider(pattern, depth)].add(pattern)
+        # The largest groups go first, so that as many paths as possible stay exact.
+        for wider, members in sorted(groups.items(), key=lambda group: (-len(group[1]), group[0])):
+            if len(members) < 2 or len(patterns) <= MAX_EXACT_PATHS:
+                break
+            if _stands_for(wider, members, avoiding):
+                patterns -= members
+                patterns.add(wider)
+    return patterns
+
+
+def _wider(pattern: str, depth: int | None) -> str:
+    *folders, last = pattern.split("/")
+    if depth is None:
+        return "/".join([*folders, "*"]) if last else pattern
+    return "/".join([*folders[: depth + 1], "**"]) if len(folders) > depth else pattern
+
+
+def _stands_for(wider: str, members: set[str], avoiding: Collection[Reading]) -> bool:
+    try:
+        pattern = [PathPattern.parse(wider)]
+        readings = [reading for member in members for reading in path_readings(member)]
+    except BadPath:
+        return False
+    return covers_every_reading(pattern, readings) and not covers_some_reading(pattern, avoiding)
+
+
+def presets_like(requests: Iterable[Attempt]) -> Iterator[Preset]:
+    found: set[PresetName] = set()
+    repositories = set()
+    for request in requests:
+        if (git := _GIT.fullmatch(request.path)) and REPOSITORY.fullmatch(git[1]):
+            repositories.add(git[1])
+        for name, mark in _MARKS.items():
+            is_marked = name not in found and mark.search(request.path)
+            path = RequestPath(request.path)
+            if is_marked and fits(Preset(name), request.method, path, has_body=False):
+                found.add(name)
+    yield from map(Preset, sorted(found))
+    if repositories:
+        yield Preset(PresetName.GIT_FETCH, tuple(sorted(repositories)[:_MOST_REPOSITORIES]))
+
+
+@lru_cache(maxsize=4096)
+def is_literal_host(host: str) -> bool:
+    return "*" not in host and _reads_back(host, lambda n: read_host(n, grants_access=True)[0])
+
+
+@lru_cache(maxsize=64)
+def is_literal_method(method: str) -> bool:
+    return len(method) <= 32 and _reads_back(method, read_method)
+
+
+def is_literal_path(path: str) -> bool:
+    return "*" not in path and bool(_PATH.fullmatch(path)) and _reads_back(path, read_path)
+
+
+def _reads_back(text: str, read: Callable[[Node], object]) -> bool:
+    try:
+        return str(read(Node(Source(Path()), 1, text))) == text
+    except Mistake:
+        return False
+
+
+type RuleKeys = dict[str, str | list[str] | list[int]]
+
+
+@dataclass(frozen=True, slots=True)
+class Proposal:
+    keys: RuleKeys  # As in a task file.
+    note: str = ""
+
+
+@dataclass(slots=True)
+class Draft:
+    rules: list[Proposal] = field(default_factory=list)
+    suggestions: list[Proposal] = field(default_factory=list)  # Shown commented out.
+    left_out: dict[Attempt, str] = field(default_factory=dict)  # Each with its cause.
+
+
+def draft_from(attempts: Attempts) -> Draft:
+    draft = Draft(left_out={**attempts.failed, **attempts.barred})
+    barred = defaultdict(list)
+    for attempt in attempts.barred:
+        barred[attempt.host].append(attempt)
+    for host, group in groupby(sorted(attempts.tried), key=lambda attempt: attempt.host):
+        if cause := attempts.barred_hosts.get(host) or _fault_of_host(host):
+            draft.left_out.update(dict.fromkeys(group, cause))
+        else:
+            _HostDraft(draft, host, barred[host]).add(list(group))
+    _cut_to_size(draft)
+    # A look-up adds nothing to what is known of a host that was also reached.
+    reached = {each.host for each in (*attempts.tried, *draft.left_out) if each.kind != "dns"}
+    draft.left_out = {
+        attempt: cause
+        for attempt, cause in sorted(draft.left_out.items())
+        if attempt.kind != "dns" or attempt.host not in reached
+    }
+    return draft
+
+
+def _cut_to_size(draft: Draft) -> None:
+    sizes = accumulate(len(str(rule.keys)) for rule in draft.rules)
+    kept = sum(size <= MAX_RULE_CHARACTERS for size in sizes)
+    for rule in draft.rules[kept:]:
+        draft.left_out[Attempt(str(rule.keys["host"]), 0, "rules")] = "the draft is too large"
+    del draft.rules[kept:]
+
+
+def _fault_of_host(host: str) -> str | None:
+    if REDACTED in host:
+        return "the name was redacted"
+    if not is_literal_host(host):
+        return "no rule can name this host"
+    return "the address is not public" if is_address(host) and not is_public(host) else None
+
+
+class _HostDraft:
+    def __init__(self, draft: Draft, host: str, barred: list[Attempt]) -> None:
+        self._draft = draft
+        self._host = host
+        self._barred_ports = {attempt.port for attempt in barred}
+        self._barred_readings: set[Reading] = set()
+        self._barred_requests: set[tuple[int, str, Reading]] = set()
+        for attempt in barred:
+            for reading in RequestPath(attempt.path).readings or ():
+                self._barred_readings.add(reading)
+                self._barred_requests.add((attempt.port, attempt.method.upper(), reading))
+
+    def add(self, tried: list[Attempt]) -> None:
+        requests = [attempt for attempt in tried if attempt.kind == "http" and attempt.port]
+        self._draft.rules += self._rules_for(requests)
+        for port, group in groupby(requests, key=lambda request: request.port):
+            for preset in presets_like(group):
+                keys: RuleKeys = {"preset": preset.name.value, **self._endpoint(port)}
+                if preset.repos:
+                    keys["repos"] = list(preset.repos)
+                note = "This traffic has a preset's shape. The preset could replace its rules."
+                self._draft.suggestions.append(Proposal(keys, note))
+        http_ports = {request.port for request in requests}
+        covered_ports = http_ports | {attempt.port for attempt in tried if attempt.uninspected}
+        for attempt in tried:
+            if attempt.kind == "dns" or not attempt.port:
+                self._draft.left_out[attempt] = "no request to it was seen"
+            elif attempt.uninspected or attempt.port not in covered_ports:
+                self._add_connection(attempt, beside_http=attempt.port in http_ports)
+
+    def _endpoint(self, *ports: int) -> RuleKeys:
+        return {"host": self._host, "ports": list(ports)}
+
+    def _add_connection(self, attempt: Attempt, *, beside_http: bool) -> None:
+        keys: RuleKeys = {**self._endpoint(attempt.port), "protocol": "tcp"}
+        if attempt.port in self._barred_ports:
+            self._draft.left_out.setdefault(attempt, "a tcp rule would pass what was refused there")
+        elif beside_http:
+            self._draft.left_out[attempt] = "a tcp rule cannot share a port with HTTP rules"
+        elif attempt.uninspected:
+            self._draft.rules.append(Proposal(keys, "Uninspected, as it was in the trial."))
+        elif attempt.port in WEB_PORTS or is_address(self._host):
+            self._draft.left_out[attempt] = "no request to it was seen"
+        else:
+            note = "No HTTP was seen here. Under this rule nothing would be scanned."
+            self._draft.suggestions.append(Proposal(keys, note))
+
+    def _rules_for(self, requests: list[Attempt]) -> Iterator[Proposal]:
+        paths: dict[tuple[int, str], set[str]] = defaultdict(set)
+        for request in requests:
+            methods = {request.method, "GET", "POST"} if request.websocket else {request.method}
+            if cause := self._fault_of(request, methods):
+                self._draft.left_out.setdefault(request, cause)
+                continue
+            for method in methods:
+                paths[request.port, method].add(request.path)
+
+        # Methods, paths and ports share a rule only where every combination of them was tried.
+        methods_at = defaultdict(list)
+        for (port, method), exact in sorted(paths.items()):
+            for pattern in sorted(widen(exact, self._barred_readings)):
+                methods_at[port, pattern].append(method)
+        patterns_of = defaultdict(list)
+        for (port, pattern), methods_here in sorted(methods_at.items()):
+            patterns_of[port, tuple(methods_here)].append(pattern)
+        ports_of = defaultdict(list)
+        for (port, shared_methods), patterns in patterns_of.items():
+            ports_of[shared_methods, tuple(patterns)].append(port)
+
+        sockets = {request.path for request in requests if request.websocket}
+        for (shared_methods, shared_paths), ports in ports_of.items():
+            notes = []
+            if any("*" in pattern for pattern in shared_paths):
+                notes.append("Generalised from very many paths: each * allows more than was tried.")
+            if "POST" in shared_methods and not sockets.isdisjoint(shared_paths):
+                notes.append("A WebSocket needs both GET and POST.")
+            limits: RuleKeys = {"methods": list(shared_methods), "paths": list(shared_paths)}
+            yield Proposal(self._endpoint(*ports) | limits, " ".join(notes))
+
+    def _fault_of(self, request: Attempt, methods: set[str]) -> str | None:
+        if REDACTED in request.path:
+            return "part of the path was redacted"
+        if not is_literal_method(request.method):
+            return "no rule can name this method"
+        if not is_literal_path(request.path):
+            return "no pattern matches just this path"
+        for reading in RequestPath(request.path).readings or ():
+            if any((request.port, method, reading) in self._barred_requests for method in methods):
+                return "the same request was refused or mocked"
+        return None

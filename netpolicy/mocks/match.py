@@ -1,0 +1,183 @@
+"""What a mock asks of a request, beside its host, method and path.
+
+The one reader of a request's JSON, so that a match and a collection see the same value.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Any
+from urllib.parse import parse_qsl
+
+if TYPE_CHECKING:
+    from tightbox.netpolicy.rules import Request
+
+
+DEEPEST = 32
+MOST_MARKS = 250_000
+
+Pairs = tuple[tuple[str, str], ...]
+
+_CONSTANTS = {None: "null", True: "true", False: "false"}
+# A query is decoded with no lone surrogates.
+_UNSPELT = "\ud800"
+
+
+def parse_json(body: bytes | str) -> Any:
+    """Raises `ValueError` for anything that could not be walked and written back as JSON."""
+    try:
+        value = json.loads(body, parse_constant=_finite, parse_float=_finite)
+    except RecursionError:
+        raise ValueError(f"it is nested more than {DEEPEST} deep") from None
+    level = [value]
+    for _ in range(DEEPEST + 1):
+        level = [
+            child
+            for each in level
+            if isinstance(each, dict | list)
+            for child in (each.values() if isinstance(each, dict) else each)
+        ]
+        if not level:
+            return value
+    raise ValueError(f"it is nested more than {DEEPEST} deep")
+
+
+def parse_in_worker(body: bytes) -> Any:
+    """The same within a bound on time and memory, which follow the number of values."""
+    if sum(map(body.count, b",[{")) > MOST_MARKS:
+        raise ValueError("it holds too many values")
+    return parse_json(body)
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError("it holds a number that is not finite")
+    return number
+
+
+@dataclass(frozen=True, slots=True)
+class Conditions:
+    query: Pairs = ()
+    headers: Pairs = ()
+    """Names are in lower case."""
+    json: str | None = None
+
+    def fit_head(self, request: Request) -> bool:
+        headers = _headers_of(request)
+        return _has_all(self.query, query_of(request.target)) and _has_all(self.headers, headers)
+
+    def may_fit_head(self, request: Request) -> bool:
+        """For `ask`: as the most forgiving server reads it."""
+        query = query_of(request.target) + query_of(request.target.replace(";", "&"))
+        return _has_all(_loosened(self.query), _loosened(query)) and _has_all(
+            _loosened(self.headers), _loosened(_headers_of(request))
+        )
+
+    def fit_body(self, body: bytes, parsed: dict[bytes, Any]) -> bool | None:
+        """None for a body that is not JSON. The mocks that see one request share `parsed`."""
+        if self.json is None:
+            return True
+        if not body:
+            return False
+        if body not in parsed:
+            try:
+                parsed[body] = parse_in_worker(body)
+            except ValueError:
+                parsed[body] = NotImplemented
+        if parsed[body] is NotImplemented:
+            return None
+        return is_subset(json.loads(self.json), parsed[body])
+
+    def may_fit_body(self, body: bytes, parsed: dict[bytes, Any]) -> bool:
+        """For `ask`. A server might read what this cannot, or read it in another way."""
+        if self.json is None or self.fit_body(body, parsed) is not False:
+            return True
+        try:
+            # Servers disagree on which of a repeated key's values counts, so all are kept.
+            found = json.loads(body, object_pairs_hook=tuple) if body else None
+            return bool(body) and _resembles(json.loads(self.json), found)
+        except RecursionError:
+            # The depth of a value that a later one replaced was never checked.
+            return True
+
+    def describe(self) -> str:
+        """Names alone, since a value may be a secret."""
+        parts = [f"query {name}" for name, _ in self.query]
+        parts += [f"header {name}" for name, _ in self.headers]
+        return "matching " + " and ".join(parts + ["its JSON body"] * (self.json is not None))
+
+
+def query_of(target: str) -> list[tuple[str, str]]:
+    # A target is held a byte to a character, and some clients send UTF-8 unescaped.
+    query = target.partition("?")[2]
+    if not query.isascii() and max(query) <= "\xff":
+        query = query.encode("latin-1").decode(errors="replace")
+    return parse_qsl(query, keep_blank_values=True)
+
+
+def is_subset(wanted: Any, found: Any) -> bool:
+    if isinstance(wanted, dict):
+        return isinstance(found, dict) and all(
+            key in found and is_subset(value, found[key]) for key, value in wanted.items()
+        )
+    if isinstance(wanted, list):
+        return isinstance(found, list) and all(
+            any(is_subset(value, each) for each in found) for value in wanted
+        )
+    # In Python, True equals 1.
+    return isinstance(wanted, bool) == isinstance(found, bool) and bool(wanted == found)
+
+
+def _resembles(wanted: Any, found: Any) -> bool:
+    """`is_subset`, overlooking case, quotes around a value, and a list around one."""
+    if isinstance(wanted, list):
+        return all(_resembles(value, found) for value in wanted)
+    if isinstance(found, list):
+        return any(_resembles(wanted, each) for each in found)
+    if isinstance(wanted, dict):
+        return isinstance(found, tuple) and all(
+            any(
+                name.casefold() == key.casefold() and _resembles(value, each)
+                for name, each in found
+            )
+            for key, value in wanted.items()
+        )
+    return (
+        wanted == found or spelling_of(wanted).casefold() == spelling_of(found).strip().casefold()
+    )
+
+
+def spelling_of(value: Any) -> str:
+    """A JSON value as a query gives it. No query gives an object or a list."""
+    if isinstance(value, str):
+        return value
+    if value is None or isinstance(value, bool):
+        return _CONSTANTS[value]
+    return repr(value) if isinstance(value, int | float) else _UNSPELT
+
+
+def _headers_of(request: Request) -> Iterable[tuple[str, str]]:
+    for name, value in request.headers:
+        yield name.decode("latin-1").lower(), value.decode(errors="replace").strip()
+
+
+def _loosened(pairs: Iterable[tuple[str, str]]) -> Pairs:
+    # CGI-style servers read an underscore in a name as a hyphen.
+    return tuple((name.casefold().replace("_", "-"), value.casefold()) for name, value in pairs)
+
+
+def _has_all(wanted: Pairs, found: Iterable[tuple[str, str]]) -> bool:
+    pairs = list(found) if wanted else []
+    return all(
+        any(name == key and _fits(value, pattern) for name, value in pairs)
+        for key, pattern in wanted
+    )
+
+
+def _fits(value: str, pattern: str) -> bool:
+    """Only the star is special."""
+    return fnmatchcase(value, pattern.replace("[", "[[]").replace("?", "[?]"))

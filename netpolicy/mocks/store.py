@@ -1,0 +1,179 @@
+"""One trial's copy of a collection, and the REST calls that read and change it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import Any
+from urllib.parse import quote, unquote
+
+from tightbox.netpolicy.mocks.match import parse_json, query_of, spelling_of
+from tightbox.netpolicy.mocks.spec import Collection, FixedReply
+
+MOST_ITEMS = 10_000
+LARGEST_COLLECTION = 8 * 1024 * 1024
+LARGEST_ITEM = 1024 * 1024
+# Time and memory in the shared worker follow the number of values.
+MOST_VALUES = 500_000
+
+_PAGING = ("limit", "offset")
+_MOST_FILTERS = 32
+_LONGEST_ID = 256
+
+Item = dict[str, Any]
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Store:
+    """Raises `Refusal` if the seed could not have been created item by item."""
+
+    def __init__(self, collection: Collection) -> None:
+        self._name, self._id_field = collection.name, collection.id_field
+        self._items: dict[str, Item] = {}
+        self._sizes: dict[str, tuple[int, int]] = {}
+        self._size = self._values = 0
+        seed = json.loads(collection.items or "[]")
+        ids = [item[self._id_field] for item in seed if self._id_field in item]
+        self._has_numbers = all(isinstance(each, int) for each in ids)
+        self._last_number = max(ids, default=0) if self._has_numbers else len(ids)
+        self._seeded = set(map(str, ids))
+        for item in seed:
+            self._create(item)
+
+    @property
+    def items(self) -> list[Item]:
+        return list(self._items.values())
+
+    def answer(self, method: str, target: str, base: str, body: bytes) -> FixedReply:
+        """`base` is the collection's own path, which `target` is at or one segment beneath."""
+        path = target.partition("?")[0]
+        segments = [each for each in path.split("/") if each]
+        is_item = len(segments) > len([each for each in base.split("/") if each])
+        try:
+            if is_item:
+                return self._on_item(method, unquote(segments[-1]), body)
+            if method in ("GET", "HEAD"):
+                return self._list(query_of(target))
+            if method != "POST":
+                return _not_allowed("GET, HEAD, POST")
+            item = self._create(_object_in(body))
+            name = quote(str(item[self._id_field]), safe="", errors="replace")
+            return json_reply(201, item, ("Location", f"{path.rstrip('/')}/{name}"))
+        except Refusal as refusal:
+            return json_reply(refusal.status, {"error": str(refusal)})
+
+    def _list(self, query: Sequence[tuple[str, str]]) -> FixedReply:
+        filters: dict[str, set[str]] = {}
+        for name, value in query:
+            if name not in _PAGING:
+                filters.setdefault(name, set()).add(value)
+        if len(filters) > _MOST_FILTERS:
+            raise Refusal(400, f"there are over {_MOST_FILTERS} filters")
+        found = [
+            item
+            for item in self._items.values()
+            if all(name in item and _is_among(item[name], each) for name, each in filters.items())
+        ]
+        start, limit = _count(query, "offset", 0), _count(query, "limit", MOST_ITEMS)
+        return json_reply(200, found[start : start + limit], ("X-Total-Count", str(len(found))))
+
+    def _on_item(self, method: str, key: str, body: bytes) -> FixedReply:
+        if method not in ("GET", "HEAD", "PUT", "PATCH", "DELETE"):
+            return _not_allowed("GET, HEAD, PUT, PATCH, DELETE")
+        if (item := self._items.get(key)) is None:
+            raise Refusal(404, f"{self._name} has no such item")
+        if method == "DELETE":
+            del self._items[key]
+            size, values = self._sizes.pop(key)
+            self._size, self._values = self._size - size, self._values - values
+            return FixedReply(204)
+        if method in ("PUT", "PATCH"):
+            sent, own = _object_in(body), {self._id_field: item[self._id_field]}
+            if str(sent.get(self._id_field, key)) != key:
+                raise Refusal(400, f"an item's {self._id_field} cannot change")
+            item = self._keep(key, own | (sent if method == "PUT" else _merged(item, sent)) | own)
+        return json_reply(200, item)
+
+    def _create(self, item: Item) -> Item:
+        number = self._last_number
+        if self._id_field not in item:
+            number += 1
+            while (key := str(self._id_for(number))) in self._items or key in self._seeded:
+                number += 1
+            item = {self._id_field: self._id_for(number)} | item
+        given = item[self._id_field]
+        key = str(given)
+        if type(given) not in (int, str) or not 0 < len(key) <= _LONGEST_ID or "/" in key:
+            raise Refusal(400, f"{self._id_field} must be a whole number, or short text with no /")
+        if key in self._items:
+            raise Refusal(409, f"{self._name} already has an item with the {self._id_field} {key}")
+        if len(self._items) >= MOST_ITEMS:
+            raise Refusal(507, f"{self._name} cannot hold over {MOST_ITEMS} items")
+        self._keep(key, item)
+        self._last_number = number
+        return item
+
+    def _id_for(self, number: int) -> int | str:
+        return number if self._has_numbers else f"{self._name}-{number}"
+
+    def _keep(self, key: str, item: Item) -> Item:
+        size, values = len(text := json.dumps(item)), sum(map(text.count, ",[{"))
+        old_size, old_values = self._sizes.get(key, (0, 0))
+        total, all_values = self._size - old_size + size, self._values - old_values + values
+        if all_values > MOST_VALUES:
+            raise Refusal(507, f"{self._name} cannot hold over {MOST_VALUES} values")
+        if total > LARGEST_COLLECTION:
+            raise Refusal(507, f"{self._name} cannot hold over {LARGEST_COLLECTION >> 20} MiB")
+        self._items[key], self._sizes[key] = item, (size, values)
+        self._size, self._values = total, all_values
+        return item
+
+
+def json_reply(status: int, value: object, *headers: tuple[str, str]) -> FixedReply:
+    content_type = ("Content-Type", "application/json")
+    return FixedReply(status, (content_type, *headers), json.dumps(value).encode())
+
+
+def _not_allowed(methods: str) -> FixedReply:
+    return json_reply(405, {"error": f"the method must be one of {methods}"}, ("Allow", methods))
+
+
+def _object_in(body: bytes) -> Item:
+    if len(body) > LARGEST_ITEM:
+        raise Refusal(413, f"the body is over {LARGEST_ITEM >> 20} MiB")
+    try:
+        value = parse_json(body)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise Refusal(400, "the body must be a JSON object")
+    return value
+
+
+def _merged(item: Any, patch: Any) -> Any:
+    """RFC 7386."""
+    if not isinstance(patch, dict):
+        return patch
+    result = dict(item) if isinstance(item, dict) else {}
+    for key, value in patch.items():
+        if value is None:
+            result.pop(key, None)
+        else:
+            result[key] = _merged(result.get(key), value)
+    return result
+
+
+def _is_among(value: Any, wanted: set[str]) -> bool:
+    return not wanted.isdisjoint(map(spelling_of, value if isinstance(value, list) else [value]))
+
+
+def _count(query: Sequence[tuple[str, str]], name: str, default: int) -> int:
+    text = dict(query).get(name, str(default))
+    if not (text.isascii() and text.isdigit() and len(text) < 10):
+        raise Refusal(400, f"{name} must be a whole number")
+    return int(text)

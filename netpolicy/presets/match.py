@@ -1,0 +1,147 @@
+"""The questions that the policy asks of presets.
+
+As with path patterns, allowing takes every reading of a path, and refusing takes one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tightbox.netpolicy.decision import Decision, Package, Reason, Severity, Verdict
+from tightbox.netpolicy.errors import printable, shortened
+from tightbox.netpolicy.paths import Reading, RequestPath, loosen
+from tightbox.netpolicy.presets.model_api import (
+    UnreadableBody,
+    hosted_tools_in,
+    is_model_call,
+    may_carry_tools,
+)
+from tightbox.netpolicy.presets.registries import (
+    APT_MIRROR,
+    CARGO_REGISTRY,
+    NPM_REGISTRY,
+    PYTHON_INDEX,
+    Registry,
+    is_audit,
+    repository_fetched,
+)
+from tightbox.netpolicy.rules import Preset, PresetName, Request, Rule
+
+REGISTRIES = {
+    PresetName.PYTHON_INDEX: PYTHON_INDEX,
+    PresetName.NPM_REGISTRY: NPM_REGISTRY,
+    PresetName.APT_MIRROR: APT_MIRROR,
+    PresetName.CARGO_REGISTRY: CARGO_REGISTRY,
+}
+# Both are far above any real registry's, and bound the work of splitting file names.
+_LONGEST_SEGMENT = 300
+_MOST_CHARACTERS = 4096
+_PAGE_QUERIES = ("", "write=true", "format=application/vnd.pypi.simple.v1+json")
+
+
+def fits(preset: Preset, method: str, path: RequestPath, *, has_body: bool) -> bool:
+    if path.readings is None or (has_body and method != "POST"):
+        return False
+    if any(".." in reading for reading in path.readings):
+        return False
+    if preset.name is PresetName.GIT_FETCH:
+        fetched = {repository_fetched(method, reading, path.query) for reading in path.readings}
+        return fetched <= set(preset.repos)
+    if preset.name is PresetName.MODEL_API:
+        return all(is_model_call(method, reading, path.query) for reading in path.readings)
+    if method not in ("GET", "HEAD") or not _is_modest(path):
+        return False
+    return all(
+        resource and (resource.is_file or path.query in _PAGE_QUERIES)
+        for resource in map(REGISTRIES[preset.name].resource_at, path.readings)
+    )
+
+
+def under_presets(
+    decision: Decision, rules: Sequence[Rule], request: Request, path: RequestPath
+) -> Decision:
+    # Whichever rule allowed the request: a wider one beside model-api must not undo its check.
+    sends = request.has_body or request.method not in ("GET", "HEAD", "OPTIONS")
+    tools = tools_permitted(rules, path) if sends else None
+    return replace(
+        decision,
+        package=package_fetched(decision.rules, path),
+        needs_body=tools is not None,
+        hosted_tools=tools or (),
+    )
+
+
+def outside(rules: Sequence[Rule], method: str, path: RequestPath) -> Decision:
+    """The refusal of a request that none of these preset rules fits."""
+    if method == "POST" and path.readings and all(map(is_audit, path.readings)):
+        for rule in _with_preset(rules, PresetName.NPM_REGISTRY):
+            return Decision(Verdict.DENIED, Reason.OUTSIDE_PRESET, rule, Severity.INFO)
+    return Decision(Verdict.DENIED, Reason.OUTSIDE_PRESET, rules[0])
+
+
+def package_fetched(rules: Sequence[Rule], path: RequestPath) -> Package | None:
+    for preset in (rule.preset for rule in rules if rule.preset):
+        if preset.name in REGISTRIES and (package := _package(REGISTRIES[preset.name], path)):
+            return package
+    return None
+
+
+def refusal_of_package(rules: Sequence[Rule], path: RequestPath) -> Decision | None:
+    for rule in rules:
+        if not (rule.preset and rule.preset.deny_packages):
+            continue
+        if path.readings is None or not _is_modest(path):
+            return Decision(Verdict.DENIED, Reason.BAD_PATH)
+        registry = REGISTRIES[rule.preset.name]
+        named = {
+            registry.normalise(name.strip())
+            for reading in _loose(path)
+            for name in registry.names_in(reading)
+        }
+        if denied := named.intersection(map(registry.normalise, rule.preset.deny_packages)):
+            package = _package(registry, path)
+            if not (package and registry.normalise(package.name) in denied):
+                package = Package(min(denied))
+            return Decision(
+                Verdict.DENIED, Reason.PACKAGE_DENIED, rule, package=package, detail=package.name
+            )
+    return None
+
+
+def tools_permitted(rules: Sequence[Rule], path: RequestPath) -> tuple[str, ...] | None:
+    """The hosted tools that a body sent to this path may use, or None if no rule limits them."""
+    presets = [rule.preset for rule in _with_preset(rules, PresetName.MODEL_API) if rule.preset]
+    if presets and (path.readings is None or any(map(may_carry_tools, _loose(path)))):
+        return tuple(sorted({tool for preset in presets for tool in preset.tools}))
+    return None
+
+
+def judge_model_body(decision: Decision, body: bytes) -> Decision:
+    rule = next(iter(_with_preset(decision.rules, PresetName.MODEL_API)), decision.rule)
+    try:
+        for tool in hosted_tools_in(body):
+            if tool not in decision.hosted_tools:
+                detail = shortened(printable(tool))
+                return Decision(Verdict.DENIED, Reason.HOSTED_TOOL, rule, detail=detail)
+    except UnreadableBody as error:
+        return Decision(Verdict.DENIED, Reason.UNREADABLE_BODY, rule, detail=str(error))
+    return replace(decision, needs_body=False)
+
+
+def _with_preset(rules: Sequence[Rule], name: PresetName) -> list[Rule]:
+    return [rule for rule in rules if rule.preset and rule.preset.name is name]
+
+
+def _loose(path: RequestPath) -> set[Reading]:
+    return set(map(loosen, path.readings or ()))
+
+
+def _is_modest(path: RequestPath) -> bool:
+    lengths = [len(segment) + 1 for reading in path.readings or () for segment in reading]
+    return max(lengths) <= _LONGEST_SEGMENT and sum(lengths) <= _MOST_CHARACTERS
+
+
+def _package(registry: Registry, path: RequestPath) -> Package | None:
+    resource = registry.resource_at(path.usual_reading)
+    return resource.package if resource else None

@@ -1,0 +1,162 @@
+"""How a layer was reached from the raw data, and so what is still worth trying in it.
+
+Bounds on the time and memory of one search. Passing one makes the data unreadable.
+
+A stream seen a chunk at a time, and the parts of it that are picked out for decoding.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, Protocol
+
+# How much of the earlier data stays in view.
+CONTEXT = 512
+# No clue is longer, so only this much of it is searched again.
+LONGEST_CLUE = 64
+
+KIB, MIB = 1 << 10, 1 << 20
+
+DEEPEST = 3
+MOST_DECLARED_CODINGS = 3
+
+# All decompressed bytes together, at every depth.
+FREE_EXPANSION = 64 * MIB
+GREATEST_RATIO = 200
+
+# Tables in compiled code can hold dozens of false starts that take a while to fail.
+MOST_OPEN_STREAMS = 256
+MOST_HISTORY = 40 * MIB
+
+# Work is counted, not timed, so that the same data always gets the same answer. A unit is about
+# what it takes to search one byte of binary data.
+WORK_PER_BYTE = 1280
+SMALLEST_SHARE = 32 * KIB
+LAYER_COST = 4000
+STEP_COST = 1000
+WORD_COST = 800
+PIECE_COST = 200
+CLUE_COST = 100
+_CHECK_COST = 10
+TEXT_COST_PER_BYTE = 1
+SAMPLE_COST_PER_BYTE = 15
+ESCAPE_COST_PER_BYTE = 40
+
+type Span = tuple[int, int]
+
+
+class Sink(Protocol):
+    def feed(self, data: bytes) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Window(NamedTuple):
+    data: bytes
+    # Where `data` starts in its stream, and where the new chunk starts in `data`.
+    offset: int
+    fresh: int
+
+    def advance(self, chunk: bytes) -> Window:
+        context = self.data[-CONTEXT:]
+        return Window(context + chunk, self.offset + len(self.data) - len(context), len(context))
+
+    @property
+    def unsearched(self) -> int:
+        """The earliest start of a clue that the new chunk may complete."""
+        return max(self.fresh - LONGEST_CLUE, 0)
+
+
+NOTHING_YET = Window(b"", 0, 0)
+
+
+class Excerpts:
+    """Hands out each byte of a stream at most once, and in order, however spans overlap."""
+
+    def __init__(self) -> None:
+        self._given = -1
+        # A span may reach past its window, into chunks still to come.
+        self._wanted = -1
+        self.were_the_first = False
+
+    def take(self, window: Window, spans: Iterable[Span]) -> list[bytes]:
+        """The new parts of sorted spans. The first continues the last call's, and may be empty."""
+        self.were_the_first = self._given < 0
+        data, offset, _ = window
+        given, wanted = self._given - offset, self._wanted - offset
+        first, parts = max(given, 0), []
+        for start, end in spans:
+            if start > wanted:
+                parts.append(data[first : max(wanted, 0)])
+                first = start
+            if end > wanted:
+                wanted = end
+        parts.append(data[first : max(wanted, 0)])
+        self._given, self._wanted = offset + min(wanted, len(data)), offset + wanted
+        return parts
+
+
+class Route(NamedTuple):
+    # The encodings undone so far, outermost first. Declared codings add nothing to the depth.
+    names: tuple[str, ...] = ()
+    depth: int = 0
+    # Decoded on a guess at the alignment, so most of it is noise.
+    guessed: bool = False
+    # Its first byte may be the first of something that the sender encoded.
+    aligned: bool = True
+    # Content codings that the sender declared and that are still to undo, innermost first.
+    declared: tuple[str, ...] = ()
+
+    def through(self, name: str, *, guessed: bool = False) -> Route:
+        return Route((*self.names, name), self.depth + 1, guessed, self.aligned)
+
+    def through_compression(self, name: str) -> Route:
+        return Route((*self.names, name), self.depth + 1)
+
+    def through_declared(self, name: str) -> Route:
+        return Route((*self.names, name), self.depth, declared=self.declared[:-1])
+
+
+type OpenLayer = Callable[[Route], Sink]
+
+
+class Unreadable(Exception):
+    """The data cannot be examined. The argument is a short cause."""
+
+
+class OpenStream(Protocol):
+    @property
+    def history(self) -> int:
+        """The bytes of past output that its decompressor keeps."""
+
+    @property
+    def owes_output(self) -> bool:
+        """Whether it has taken input that it cannot decode until more arrives."""
+
+
+class Budget:
+    def __init__(self) -> None:
+        self.open_streams: set[OpenStream] = set()
+        self.decompressed = 0
+        self._most_decompressed = FREE_EXPANSION
+        self._work_left = 0
+
+    def allow_for(self, length: int) -> None:
+        """Start on this much new input. Unused work is not saved up, which bounds each call."""
+        self._most_decompressed += GREATEST_RATIO * length
+        self._work_left = WORK_PER_BYTE * max(length, SMALLEST_SHARE)
+
+    def spend(self, work: int) -> None:
+        self._work_left -= work
+        if self._work_left < 0:
+            raise Unreadable("expands too fast to scan")
+
+    def expand(self, length: int) -> None:
+        self.decompressed += length
+        if self.decompressed > self._most_decompressed:
+            raise Unreadable("expands too far to scan")
+        self.spend(_CHECK_COST * len(self.open_streams))
+        if len(self.open_streams) > MOST_OPEN_STREAMS:
+            raise Unreadable("too many compressed streams at once")
+        if sum(stream.history for stream in self.open_streams) > MOST_HISTORY:
+            raise Unreadable("compression window too large")

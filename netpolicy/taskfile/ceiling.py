@@ -1,0 +1,210 @@
+"""Load a ceiling file. Its keys are spelt as a task's are, and read by the same readers.
+
+A ceiling's `waivers`: each accepts one finding, until a day.
+"""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import re
+import unicodedata
+from contextlib import suppress
+from dataclasses import replace
+from datetime import date, datetime
+from pathlib import Path
+
+from tightbox.netpolicy.ceiling import Ceiling, MountGrant, SecretGrant, Waiver, under_ceiling
+from tightbox.netpolicy.digest import digest_of
+from tightbox.netpolicy.errors import Problem, TaskError
+from tightbox.netpolicy.task import Production, Task
+from tightbox.netpolicy.taskfile.load import load_task, with_workspace
+from tightbox.netpolicy.taskfile.network import (
+    read_allow_rule,
+    read_deny_rule,
+    read_production,
+    read_upstream,
+)
+from tightbox.netpolicy.taskfile.nodes import Node, Section, Source
+from tightbox.netpolicy.taskfile.sandbox import read_caller_variable, read_tools
+from tightbox.netpolicy.taskfile.scalars import (
+    check_version,
+    read_budget,
+    read_host,
+    read_place_of_use,
+)
+from tightbox.netpolicy.taskfile.yaml_reader import parse_document, read_text
+
+_CHECK = re.compile(r"[a-z-]+\.[a-z0-9.-]+")
+# A star is part of some subjects, in a wildcard host or a request's path. It is never in these.
+_GLOB = re.compile(r"[*?./ ]+|[.~]*/\S*\*\S*|[^/]*\*")
+# None of these leaves the order of day and month in doubt.
+_DATES = ("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d %B %Y", "%d %b %Y", "%B %d %Y", "%b %d %Y")
+_WAY_OUT = "Copy one finding's whole id from the audit."
+
+_KEYS = (
+    "version",
+    "network",
+    "setup",
+    "mounts",
+    "sandbox",
+    "grader",
+    "mocks",
+    "credentials",
+    "production",
+    "shared",
+    "waivers",
+)
+# The readers that tasks share call the file a task.
+_REWORDED = {
+    r"^The task\b": "The ceiling",
+    r"(?<=[Ss]ave the )task\b": "ceiling",
+    r"a task file": "a file",
+    r', or make one with "tightbox init"': "",
+}
+
+
+def read_waiver(node: Node) -> Waiver:
+    section = node.section(("finding", "reason", "owner", "expires"))
+    finding = section.read("finding", _read_finding, "")
+    reason = section.read("reason", _read_prose, "")
+    owner = section.read("owner", _read_prose, "")
+    expires = section.read("expires", _read_day, date.min)
+    if missing := [key for key in ("finding", "reason", "owner", "expires") if key not in section]:
+        raise node.mistake(f"has no {' and no '.join(missing)}. A waiver needs all four.")
+    return Waiver(finding, reason, owner, expires, node.line)
+
+
+def _read_finding(node: Node) -> str:
+    check, _, subject = (part.strip() for part in node.word().partition(":"))
+    if re.search(r"[*?]", check) or _GLOB.fullmatch(subject):
+        raise node.bad_value(f"a pattern, but a waiver accepts one finding. {_WAY_OUT}")
+    if not _CHECK.fullmatch(check):
+        raise node.bad_value(f"which is not the id of a finding. {_WAY_OUT}")
+    if not subject:
+        raise node.bad_value(f"a whole check, but a waiver accepts one finding. {_WAY_OUT}")
+    return f"{check}:{subject}"
+
+
+def _read_prose(node: Node) -> str:
+    if isinstance(node.value, str):
+        node = replace(node, value=" ".join(node.value.split()))
+    return unicodedata.normalize("NFC", node.word())
+
+
+def _read_day(node: Node) -> date:
+    text = " ".join(node.word().replace(",", " ").split())
+    for form in _DATES:
+        with suppress(ValueError):
+            return datetime.strptime(text, form).date()
+    raise node.bad_value("which is not one day. Write year, month and day, like 2030-01-31.")
+
+
+type PathText = str | os.PathLike[str]
+
+
+def load_ceiling(path: PathText) -> Ceiling:
+    """Return the ceiling, or raise `TaskError` with every problem that was found."""
+    path = Path(path)
+    source = Source(folder=Path(os.path.realpath(path.parent)))
+    with source.noting_mistakes():
+        ceiling = _read_ceiling(parse_document(read_text(path), source))
+        if not source.problems:
+            digest = digest_of({"ceiling": ceiling}, source.folder)
+            return replace(ceiling, path=source.folder / path.name, digest=digest)
+    raise TaskError(path, map(_reworded, source.problems))
+
+
+def load_under(
+    task: PathText | Task, policy: PathText | Ceiling | None, workspace: PathText | None = None
+) -> Task:
+    """A task as the caller's `policy` and `workspace` options make it."""
+    task = task if isinstance(task, Task) else load_task(task)
+    if workspace is not None:
+        task = with_workspace(task, Path(workspace))
+    if policy is None:
+        return task
+    return under_ceiling(task, policy if isinstance(policy, Ceiling) else load_ceiling(policy))
+
+
+def _read_ceiling(root: Node) -> Ceiling:
+    top = root.section(_KEYS)
+    check_version(top)
+
+    def part(key: str, *keys: str) -> Section:
+        return top.read(key, lambda node: node.section(keys), Section(root, {}))
+
+    network = part("network", "allow", "deny", "budget", "upstream")
+    setup = part("setup", "allow", "deny")
+    sandbox = part("sandbox", "mounts", "workspace", "rootfs", "tools")
+    mocks = part("mocks", "files", "handlers", "forward")
+    extra_ca, upstream_proxy = network.read("upstream", read_upstream, (None, None))
+    return Ceiling(
+        path=Path(),
+        digest="",
+        production=top.read("production", read_production, Production()),
+        shared=top.each("shared", lambda node: read_host(node, grants_access=False)[0]),
+        waivers=top.each("waivers", read_waiver),
+        allow=network.each("allow", read_allow_rule),
+        deny=network.each("deny", read_deny_rule),
+        budget=network.read("budget", read_budget, None),
+        setup_allow=setup.each("allow", read_allow_rule) if "allow" in setup else None,
+        setup_deny=setup.each("deny", read_deny_rule),
+        mounts=top.each("mounts", _read_mount) + sandbox.each("mounts", _read_mount),
+        workspace=sandbox.each("workspace", _read_place),
+        rootfs=sandbox.each("rootfs", _read_place),
+        grader_source=part("grader", "source").each("source", _read_place),
+        tools=tuple(tool.name for tool in sandbox.read("tools", read_tools, ())),
+        credentials=top.each("credentials", _read_secret),
+        extra_ca=extra_ca,
+        upstream_proxy=upstream_proxy,
+        mock_files=mocks.each("files", _read_place),
+        mock_handlers=mocks.each("handlers", _read_place),
+        mock_forwards=mocks.each("forward", _read_local_server),
+    )
+
+
+def _read_local_server(node: Node) -> str:
+    from tightbox.netpolicy.taskfile.mocks import read_forward
+
+    return str(read_forward(node))
+
+
+def _read_place(node: Node) -> Path:
+    """It need not exist: one ceiling serves many machines."""
+    if "*" in node.word():
+        raise node.bad_value("but a path here has no wildcards. A folder covers all beneath it.")
+    path, written = node.host_path(), node.word()
+    # Beside the tasks, a link may be a task author's, who could point it at anything.
+    if written[0] not in "/~" and str(path) != os.path.normpath(node.source.folder / written):
+        raise node.bad_value(f"which leads through a link to {path}. If that is meant, write it.")
+    return path
+
+
+def _read_mount(node: Node) -> MountGrant:
+    if not node.is_mapping and ":" in node.word():
+        host, inside, *_ = node.word().split(":")
+        raise node.bad_value(f"which is not a mount. Write {{source: {host}, target: {inside}}}.")
+    section = node.as_mapping("source").section(("source", "target", "writable"))
+    writable = section.read("writable", Node.flag, False)
+    target = section.read("target", _read_target, None)
+    return MountGrant(_read_place(section["source"]), target, writable, node.line)
+
+
+def _read_target(node: Node) -> str:
+    if not node.word().startswith("/") or "*" in node.word():
+        raise node.bad_value('which is not one absolute path. Write one like "/data".')
+    return posixpath.normpath("/" + node.word().lstrip("/"))
+
+
+def _read_secret(node: Node) -> SecretGrant:
+    section = node.section(("real_from_env", "use_at"))
+    variable = read_caller_variable(section["real_from_env"])
+    return SecretGrant(variable, section["use_at"].each(read_place_of_use), node.line)
+
+
+def _reworded(problem: Problem) -> Problem:
+    message = problem.message
+    for pattern, words in _REWORDED.items():
+        message = re.sub(pattern, words, message)
+    return Problem(problem.line, message)

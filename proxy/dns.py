@@ -1,0 +1,124 @@
+"""The sandbox's DNS. Every query is answered here, and none is ever forwarded."""
+
+import re
+from dataclasses import replace
+
+import dns.exception
+import dns.flags
+import dns.message
+import dns.name
+import dns.opcode
+import dns.rcode
+import dns.rdataclass
+import dns.rdatatype
+import dns.reversename
+import dns.rrset
+
+from tightbox.netpolicy.decision import Decision, Reason, Severity, deny
+from tightbox.netpolicy.names import BadName, normalise_host
+from tightbox.proxy.context import Warden
+from tightbox.proxy.name_pool import NamePool
+from tightbox.system.layout import HOSTNAME
+
+_PORT = 53
+_TTL = 3600
+_SERVICE_PREFIX = re.compile(r"(_[a-z0-9-]{1,15}\.){1,2}")
+
+
+class Resolver:
+    def __init__(self, warden: Warden, names: NamePool) -> None:
+        self._warden = warden
+        self._names = names
+
+    def answer(self, packet: bytes) -> bytes | None:
+        """The reply to a packet that was sent to port 53, or None if it is no query."""
+        query = _parse(packet)
+        if query is None:
+            self._report_leaks(packet, "", None)
+            self._warden.recorder.decision(
+                "dns", deny(Reason.PROTOCOL_NOT_ALLOWED), None, _PORT, detail="not a DNS query"
+            )
+            return None
+        question = query.question[0]
+        name = b".".join(question.name.labels[:-1]).decode("ascii", "backslashreplace")
+        reply = dns.message.make_response(query, recursion_available=True)
+        decision: Decision | None
+        if self._report_leaks(packet, name, name):
+            reply.set_rcode(dns.rcode.NXDOMAIN)
+            decision = deny(Reason.CREDENTIAL_LEAK)
+        elif address := _reverse_address(question):
+            decision = self._answer_reverse(address, reply)
+        else:
+            name, decision = self._answer_forward(name, reply)
+        record = dns.rdatatype.to_text(question.rdtype)
+        if decision is not None:
+            self._warden.recorder.decision("dns", decision, name, None, record=record)
+        return reply.to_wire()
+
+    def _report_leaks(self, packet: bytes, name: str, host: str | None) -> bool:
+        scanner = self._warden.scanner
+        findings = {
+            each.credential: each for each in scanner.scan(packet) + scanner.scan_name(name)
+        }
+        self._warden.recorder.leaks(findings.values(), "dns", host, None)
+        return bool(findings)
+
+    def _answer_forward(self, text: str, reply: dns.message.Message) -> tuple[str, Decision | None]:
+        question = reply.question[0]
+        try:
+            name = normalise_host(text)
+        except BadName:
+            reply.set_rcode(dns.rcode.NXDOMAIN)
+            return text, deny(Reason.BAD_NAME)
+        wants_address = (question.rdtype, question.rdclass) == (dns.rdatatype.A, dns.rdataclass.IN)
+        # The sandbox's own names (RFC 6761) lead to its loopback, which is no way out.
+        if name == HOSTNAME or f".{name}".endswith(".localhost"):
+            if wants_address:
+                reply.answer.append(
+                    dns.rrset.from_text(question.name, _TTL, "IN", "A", "127.0.0.1")
+                )
+            return name, None
+        decision = self._warden.policy.judge_name(name)
+        if decision.denied and not wants_address and (service := _SERVICE_PREFIX.match(name)):
+            # Clients ask unbidden how a host offers a service, as in _https._tcp.example.com.
+            name = name[service.end() :]
+            decision = self._warden.policy.judge_name(name)
+        if decision.denied and self._warden.plays_offline:
+            reply.set_rcode(dns.rcode.NXDOMAIN)
+            return name, decision
+        # Refused names get an address too, so that the request can be read. Every other kind of
+        # record is empty, which sends clients straight to IPv4.
+        if wants_address:
+            address = self._names.address_for(name, listed=not decision.denied)
+            if address is None:
+                reply.set_rcode(dns.rcode.NXDOMAIN)
+                return name, decision if decision.denied else deny(Reason.OVER_LIMIT)
+            reply.answer.append(dns.rrset.from_text(question.name, _TTL, "IN", "A", address))
+        return name, decision
+
+    def _answer_reverse(self, address: str, reply: dns.message.Message) -> Decision:
+        if name := self._names.name_at(address):
+            owner = reply.question[0].name
+            reply.answer.append(dns.rrset.from_text(owner, _TTL, "IN", "PTR", f"{name}."))
+        else:
+            reply.set_rcode(dns.rcode.NXDOMAIN)
+        # Tools do this unasked, to label an address. It is not an attempt to reach anything.
+        return replace(deny(Reason.HOST_NOT_LISTED), severity=Severity.INFO)
+
+
+def _parse(packet: bytes) -> dns.message.Message | None:
+    try:
+        query = dns.message.from_wire(packet, question_only=True)
+    except (dns.exception.DNSException, ValueError):
+        return None
+    is_query = not query.flags & dns.flags.QR and query.opcode() == dns.opcode.QUERY
+    return query if is_query and len(query.question) == 1 else None
+
+
+def _reverse_address(question: dns.rrset.RRset) -> str | None:
+    if question.rdtype != dns.rdatatype.PTR:
+        return None
+    try:
+        return dns.reversename.to_address(question.name)
+    except (dns.exception.DNSException, ValueError):
+        return None

@@ -1,0 +1,182 @@
+"""Replies that are computed, by a handler or a template. Neither ever runs in the shared worker.
+
+The worker's side of a runner: starts it when first needed, and again after it is lost.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from typing import Any
+from urllib.parse import unquote
+
+from tightbox.netpolicy.mocks.match import query_of
+from tightbox.netpolicy.mocks.spec import FixedReply, Handler, Template
+from tightbox.netpolicy.policy import HTTP_TOKEN
+from tightbox.netpolicy.rules import Mock, Request
+
+_RUNNER = "tightbox.proxy.mocks.handler_process"
+_LOADING_SECONDS = 30
+_LARGEST_ANSWER = 64 * 1024 * 1024
+
+_TEMPLATE_SECONDS = 5
+_FRAMING = ("content-length", "transfer-encoding", "connection", "keep-alive", "upgrade")
+
+
+class RunFailed(Exception):
+    """The rest of a sentence that starts with the handler or the template."""
+
+
+class Running:
+    """Takes one call at a time."""
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
+        self._lifeline = -1
+
+    async def call(self, call: dict[str, Any], seconds: float) -> dict[str, Any]:
+        limit: float = _LOADING_SECONDS
+        try:
+            reader, writer = self._streams or await self._start()
+            data = json.dumps(call).encode()
+            writer.write(len(data).to_bytes(4) + data)
+            answer = await _read(reader, limit)
+            if "problem" not in answer:
+                answer = await _read(reader, limit := seconds)
+        except BaseException as error:
+            self.stop()
+            if isinstance(error, TimeoutError):
+                raise RunFailed(f"took over {limit:g} s, and was killed") from None
+            if isinstance(error, OSError | EOFError | ValueError):
+                raise RunFailed("lost its process") from None
+            raise
+        if "problem" in answer:
+            raise RunFailed(f"raised {answer['problem']}")
+        return answer
+
+    def stop(self) -> None:
+        if self._streams:
+            self._streams[1].transport.abort()
+        if self._process:
+            # It is not yet reaped, so the number is still its own.
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(0.25)
+            os.close(self._lifeline)
+        self._process = self._streams = None
+
+    async def _start(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        ours, theirs = socket.socketpair()
+        watched, lifeline = os.pipe()
+        try:
+            # The worker's own environment holds only what Python needs to start.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-B", "-m", _RUNNER, str(watched)],
+                stdin=theirs.fileno(),
+                stdout=sys.stderr,
+                pass_fds=[watched],
+                start_new_session=True,
+            )
+        except OSError:
+            ours.close()
+            os.close(lifeline)
+            raise
+        finally:
+            theirs.close()
+            os.close(watched)
+        self._lifeline = lifeline
+        self._streams = await asyncio.open_connection(sock=ours)
+        return self._streams
+
+
+async def _read(reader: asyncio.StreamReader, seconds: float) -> dict[str, Any]:
+    async with asyncio.timeout(seconds):
+        length = int.from_bytes(await reader.readexactly(4))
+        if length > _LARGEST_ANSWER:
+            raise ValueError
+        return dict(json.loads(await reader.readexactly(length)))
+
+
+class Programs:
+    """Its methods raise `RunFailed`."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self._handlers, self._templates = Running(), Running()
+        self._handling, self._rendering = asyncio.Lock(), asyncio.Lock()
+        self._state = "{}"
+        self._call: asyncio.Task[FixedReply] | None = None
+
+    @property
+    def state(self) -> Any:
+        """`request.state`, after the last call that succeeded."""
+        return json.loads(self._state)
+
+    async def handle(self, handler: Handler, request: Request) -> FixedReply:
+        """A call that has begun runs to its end, even if the client leaves."""
+        await self._handling.acquire()
+        self._call = asyncio.create_task(self._handle(handler, request))
+        self._call.add_done_callback(self._end_call)
+        return await asyncio.shield(self._call)
+
+    def _end_call(self, call: asyncio.Task[FixedReply]) -> None:
+        self._handling.release()
+        if not call.cancelled():
+            # Marks it as seen, for when nobody waits any more.
+            call.exception()
+
+    async def _handle(self, handler: Handler, request: Request) -> FixedReply:
+        call = {
+            "path": str(handler.path),
+            "source": base64.b64encode(handler.source).decode(),
+            "function": handler.function,
+            "state": self._state,
+            "request": self._fields(request),
+        }
+        answer = await self._handlers.call(call, handler.timeout)
+        headers = [(name, value.strip()) for name, value in answer["headers"]]
+        if not all(HTTP_TOKEN.fullmatch(n) and value.isprintable() for n, value in headers):
+            raise RunFailed("returned a malformed header")
+        self._state = answer["state"]
+        own = tuple(each for each in headers if each[0].lower() not in _FRAMING)
+        return FixedReply(answer["status"], own, base64.b64decode(answer["body"]))
+
+    async def render(self, mock: Mock, template: Template, request: Request) -> FixedReply:
+        kind = next(value for name, value in mock.headers if name.lower() == "content-type")
+        async with self._rendering:
+            call = {"template": template.text, "content_type": kind}
+            answer = await self._templates.call(
+                call | {"request": self._fields(request)}, _TEMPLATE_SECONDS
+            )
+        return FixedReply(mock.status, mock.headers, base64.b64decode(answer["body"]))
+
+    def stop(self) -> None:
+        if self._call:
+            self._call.cancel()
+        self._handlers.stop()
+        self._templates.stop()
+
+    def _fields(self, request: Request) -> Any:
+        path = request.target.partition("?")[0]
+        return {
+            "method": request.method,
+            "host": request.host,
+            "path": path,
+            "segments": [unquote(each) for each in path.split("/") if each],
+            "query": dict(query_of(request.target)),
+            "headers": {
+                name.decode("latin-1").lower(): value.decode(errors="replace")
+                for name, value in request.headers
+            },
+            "body": base64.b64encode(request.body or b"").decode(),
+            "seed": self._seed,
+        }

@@ -1,0 +1,160 @@
+"""The process in which one trial's handlers run, or its templates. It holds no key.
+
+Calls and answers are JSON, each behind its length, on the socket that is its standard input.
+"""
+
+import asyncio
+import base64
+import inspect
+import json
+import os
+import resource
+import select
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+from tightbox.netpolicy.mocks.match import parse_json
+
+LARGEST_REPLY = 32 * 1024 * 1024
+LARGEST_STATE = 1024 * 1024
+
+_TEMPLATE_MEMORY = 1024 * 1024 * 1024
+
+
+@dataclass(frozen=True)
+class HandlerRequest:
+    method: str
+    host: str
+    path: str
+    segments: list[str]
+    query: dict[str, str]
+    headers: dict[str, str]
+    body: bytes
+    text: str
+    json: Any
+    seed: int
+    state: dict[str, Any]
+
+
+def main() -> None:
+    channel = socket.socket(fileno=os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    _end_with(int(sys.argv[1]), channel)
+    with channel.makefile("rwb") as stream:
+        while length := stream.read(4):
+            call = json.loads(stream.read(int.from_bytes(length)))
+            # Loading is not part of a call's time limit, and is reported on its own.
+            for step in (_load, _answer):
+                try:
+                    answer = step(call)
+                except BaseException as error:
+                    answer = {"problem": _describe(error, call.get("path"))}
+                data = json.dumps(answer).encode()
+                stream.write(len(data).to_bytes(4) + data)
+                stream.flush()
+                if "problem" in answer:
+                    break
+
+
+def _end_with(lifeline: int, channel: socket.socket) -> None:
+    """A second process waits for the proxy to go, since a handler may be stuck or have children."""
+    if os.fork() == 0:
+        channel.close()
+        select.select([lifeline], [], [])
+        os.killpg(0, signal.SIGKILL)
+    os.close(lifeline)
+
+
+def _load(call: dict[str, Any]) -> dict[str, Any]:
+    if "template" in call:
+        _renderer_class()
+    else:
+        _module(call["path"], call["source"])
+    return {}
+
+
+def _answer(call: dict[str, Any]) -> dict[str, Any]:
+    fields = call["request"]
+    body = base64.b64decode(fields["body"])
+    try:
+        value = parse_json(body)
+    except ValueError:
+        value = None
+    fields |= {"body": body, "text": body.decode(errors="replace"), "json": value}
+    if "template" in call:
+        render = _template(call["template"], call["content_type"])
+        return {"body": base64.b64encode(render(request=fields)).decode()}
+    state = json.loads(call["state"])
+    function = getattr(_module(call["path"], call["source"]), call["function"])
+    result = function(HandlerRequest(**fields, state=state))
+    reply = _as_reply(asyncio.run(result) if inspect.iscoroutine(result) else result)
+    if len(kept := json.dumps(state, allow_nan=False)) > LARGEST_STATE:
+        raise OverflowError(f"request.state is over {LARGEST_STATE >> 20} MiB")
+    parse_json(kept)
+    return reply | {"state": kept}
+
+
+def _as_reply(result: Any) -> dict[str, Any]:
+    status, headers, body = 200, {}, result
+    if isinstance(result, tuple):
+        status, headers, body = result if len(result) == 3 else (result[0], {}, *result[1:])
+    if not (isinstance(status, int) and 200 <= status <= 599):
+        raise ValueError("return a body, (status, body) or (status, headers, body)")
+    if body is None or isinstance(body, bytes):
+        content_type, data = "application/octet-stream", body or b""
+    elif isinstance(body, str):
+        content_type, data = "text/plain; charset=utf-8", body.encode()
+    else:
+        content_type, data = "application/json", json.dumps(body, allow_nan=False).encode()
+    if len(data) > LARGEST_REPLY:
+        raise OverflowError(f"the reply is over {LARGEST_REPLY >> 20} MiB")
+    given = headers.items() if hasattr(headers, "items") else headers
+    pairs = [(str(name), str(value)) for name, value in given]
+    if data and not any(name.lower() == "content-type" for name, _ in pairs):
+        pairs.append(("Content-Type", content_type))
+    return {"status": status, "headers": pairs, "body": base64.b64encode(data).decode()}
+
+
+@cache
+def _module(path: str, source: str) -> ModuleType:
+    """From the text that the task's digest covers, whatever the file holds by now."""
+    module = ModuleType(f"tightbox_handler_{len(sys.modules)}")
+    module.__file__ = path
+    sys.modules[module.__name__] = module
+    exec(compile(base64.b64decode(source), path, "exec", dont_inherit=True), vars(module))
+    return module
+
+
+@cache
+def _renderer_class() -> Any:
+    from tightbox.netpolicy.mocks.templates import Renderer
+
+    resource.setrlimit(resource.RLIMIT_AS, (_TEMPLATE_MEMORY, _TEMPLATE_MEMORY))
+    return Renderer
+
+
+@cache
+def _template(text: str, content_type: str) -> Callable[..., bytes]:
+    render: Callable[..., bytes] = _renderer_class()(text, content_type).render
+    return render
+
+
+def _describe(error: BaseException, path: str | None) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [frame.lineno for frame in frames if frame.filename == path]
+    place = f" at line {lines[-1]}" if lines else ""
+    # A message from the handler's own code may quote a request, and those are never logged.
+    is_about_the_reply = path and not lines and isinstance(error, ValueError | TypeError)
+    is_safe = is_about_the_reply or isinstance(error, ImportError | OverflowError)
+    return f"{type(error).__name__}{place}" + (f": {str(error)[:200]}" if is_safe else "")
+
+
+if __name__ == "__main__":
+    main()

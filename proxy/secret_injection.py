@@ -1,0 +1,220 @@
+"""Real credentials stay outside: put in on the way to their hosts, taken out on the way back.
+
+Keeps real credentials out of responses.
+
+What the sandbox can observe here must not depend on how much of a key a response holds, or it could
+guess the key a character at a time.
+"""
+
+from __future__ import annotations
+
+import base64
+import binascii
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import takewhile
+from urllib.parse import quote_from_bytes
+
+from tightbox.netpolicy.credentials import Credential
+from tightbox.netpolicy.scanner import Scanner
+from tightbox.netpolicy.scanner.needles import SHORTEST_SECRET
+from tightbox.proxy.request_head import Headers
+
+# A key has no space or line break, so an event stream's events never wait.
+_COULD_BEGIN_A_KEY = re.compile(rb"[!-~]*")
+
+Replacements = dict[bytes, bytes]
+
+_HEAD = re.compile(rb"([A-Z]+ \S+ HTTP/1\.[01]\r\n)((?:[\w-]+:[^\r\n]*(?:\r\n)?)*+)(\r\n|\Z)")
+
+
+class EchoError(Exception):
+    """A response holds a real credential in a form that cannot be swapped back, or may do."""
+
+
+class EchoGuard:
+    """One trial's watch for its real credentials."""
+
+    def __init__(self, scanner: Scanner) -> None:
+        self.scanner = scanner
+        self.has_tripped = False
+        """Each cut confirms part of a key, so after the first, nothing more is let through."""
+
+    def check(self, found: object) -> None:
+        self.has_tripped = self.has_tripped or bool(found)
+        if self.has_tripped:
+            raise EchoError("a response held a real credential that could not be swapped back")
+
+
+class EchoFilter:
+    """Swaps a response's body back as it streams, and stops it if a real credential remains."""
+
+    def __init__(
+        self, swaps: Mapping[bytes, bytes], guard: EchoGuard, encodings: Sequence[str]
+    ) -> None:
+        self._swaps = swaps
+        self._guard = guard
+        self._is_encoded = bool(encodings)
+        self._scan = guard.scanner.stream(encodings)
+        self._longest_tail = max(map(len, swaps), default=1) - 1
+        self._tail = b""
+        self._unreleased = b""
+        self.changes_length = any(len(real) != len(planted) for real, planted in swaps.items())
+
+    def feed(self, chunk: bytes) -> bytes:
+        data = replace_all(self._tail + chunk, self._swaps)
+        run = _COULD_BEGIN_A_KEY.match(data[: -self._longest_tail - 1 : -1])
+        end = len(data) - (run.end() if run else 0)
+        data, self._tail = data[:end], data[end:]
+        return self._checked(data, self._scan.feed(data) + self._scan.flush())
+
+    def finish(self) -> bytes:
+        tail, self._tail = self._tail, b""
+        return self._checked(tail, self._scan.feed(tail) + self._scan.finish())
+
+    def _checked(self, fed: bytes, clean: bytes) -> bytes:
+        self._guard.check(self._scan.findings)
+        pending = self._unreleased + fed
+        if self._scan.unreadable:
+            if self._is_encoded:
+                raise EchoError(f"the response cannot be searched: {self._scan.unreadable}")
+            # A downloaded archive may expand past any limit. The search starts again after it.
+            self._scan, clean = self._guard.scanner.stream(), pending
+        self._unreleased = pending[len(clean) :]
+        return clean
+
+
+def replace_all(data: bytes, replacements: Mapping[bytes, bytes]) -> bytes:
+    for old, new in replacements.items():
+        data = data.replace(old, new)
+    return data
+
+
+class Swaps:
+    def __init__(self, credentials: Iterable[Credential], real_values: Mapping[str, str]) -> None:
+        self._usable = [each for each in credentials if each.spec.use_at]
+        self._real = real_values
+        watched = (
+            replace(each, value=real, secrets=(secret,))
+            for each in self._usable
+            if (real := real_values.get(each.name)) and (secret := _random_part(real, each.value))
+        )
+        self._guard = EchoGuard(Scanner(watched))
+
+    def at(self, host: str, *, may_use: bool) -> Swap | None:
+        usable = [
+            each
+            for each in self._usable
+            if any(pattern.matches(host) for pattern in each.spec.use_at)
+        ]
+        return Swap(usable, self._real, self._guard, may_use) if usable else None
+
+
+def _random_part(real: str, planted: str) -> str | None:
+    # The prefix that they share is in every echo of the planted value too.
+    shared = takewhile(lambda pair: pair[0] == pair[1], zip(real, planted, strict=False))
+    rest = real[len(list(shared)) :]
+    return rest if sum(map(str.isalnum, rest)) >= SHORTEST_SECRET else None
+
+
+class Swap:
+    """The credentials of one exchange's host. A response may hold one that was not used."""
+
+    def __init__(
+        self,
+        usable: Sequence[Credential],
+        real_values: Mapping[str, str],
+        guard: EchoGuard,
+        may_use: bool,
+    ) -> None:
+        self._usable = usable if may_use else ()
+        self._guard = guard
+        self._real = {
+            each.value.encode(): real_values[each.name].encode()
+            for each in usable
+            if each.name in real_values
+        }
+        self._outward = self._real if may_use else {}
+        self._inward: Replacements = {}
+        for planted, real in self._real.items():
+            for spell in (_percent_encoded, _json_escaped, bytes):
+                self._inward[spell(real)] = spell(planted)
+        self.used: list[str] = []
+
+    @property
+    def has_real_values(self) -> bool:
+        return bool(self._real)
+
+    @property
+    def is_closed(self) -> bool:
+        return self.has_real_values and self._guard.has_tripped
+
+    def without_use(self, headers: Headers) -> Headers:
+        """The headers with each rightful use cut out. Whatever is left may still be a leak."""
+        for credential in self._usable:
+            rest = rewrite_headers(headers, {credential.value.encode(): b" "})
+            if rest != headers:
+                self.used.append(credential.name)
+            headers = rest
+        return headers
+
+    def without_use_in_heads(self, unparsed: bytes) -> bytes:
+        """The same for pipelined requests that were never reached, as far as the first body."""
+        kept, start = [], 0
+        while head := _HEAD.match(unparsed, start):
+            fields = tuple(line.partition(b": ")[::2] for line in head[2].splitlines())
+            kept += [head[1], *(b"%b: %b\r\n" % each for each in self.without_use(fields))]
+            start = head.end()
+        return b"".join([*kept, unparsed[start:]])
+
+    def outward(self, headers: Headers) -> Headers:
+        swapped = rewrite_headers(headers, self._outward)
+        for (_, planted), (_, real) in zip(headers, swapped, strict=True):
+            if planted != real and _basic_login(planted):
+                self._inward[real.split()[1]] = planted.split()[1]
+        return swapped
+
+    def inward(self, headers: Headers) -> Headers:
+        restored = tuple(
+            (replace_all(name, self._inward), replace_all(value, self._inward))
+            for name, value in headers
+        )
+        head = b"\n".join(b": ".join(header) for header in restored)
+        findings, unreadable = self._guard.scanner.examine(head)
+        self._guard.check(findings)
+        if unreadable:
+            raise EchoError(f"the response's headers cannot be searched: {unreadable}")
+        return restored
+
+    def echo_filter(self, encodings: Sequence[str], *, rewritable: bool) -> EchoFilter:
+        replacements = self._inward if rewritable and not encodings else {}
+        return EchoFilter(replacements, self._guard, encodings)
+
+
+def rewrite_headers(headers: Headers, replacements: Replacements) -> Headers:
+    def rewrite(value: bytes) -> bytes:
+        login = _basic_login(value)
+        if login and (changed := replace_all(login, replacements)) != login:
+            return b"Basic " + base64.b64encode(changed)
+        return replace_all(value, replacements)
+
+    return tuple((name, rewrite(value)) for name, value in headers)
+
+
+def _basic_login(value: bytes) -> bytes | None:
+    scheme, _, encoded = value.partition(b" ")
+    try:
+        return (
+            base64.b64decode(encoded.strip(), validate=True) if scheme.lower() == b"basic" else None
+        )
+    except binascii.Error:
+        return None
+
+
+def _percent_encoded(value: bytes) -> bytes:
+    return quote_from_bytes(value, safe="").encode()
+
+
+def _json_escaped(value: bytes) -> bytes:
+    return value.replace(b"/", rb"\/")

@@ -1,0 +1,154 @@
+"""A connection under a `protocol: tcp` rule. Its bytes are counted, but not read."""
+
+import asyncio
+import fcntl
+import os
+import socket
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+
+from tightbox.netpolicy.decision import Decision, Severity
+from tightbox.proxy.approvals import Subject
+from tightbox.proxy.connection import Visit
+from tightbox.proxy.upstream import UpstreamError
+from tightbox.system.ipc import close_all
+
+_CHUNK = 32 * 1024
+_PIPE_SIZE = 1024 * 1024
+
+
+class _Cut(Exception):
+    pass
+
+
+class Relay:
+    def __init__(self, visit: Visit) -> None:
+        self._visit = visit
+        self._warden = visit.warden
+        self._sent = self._received = 0
+
+    async def carry(self, sandbox: socket.socket) -> bool:
+        """Returns whether both sides ended it in good order."""
+        visit = self._visit
+        decision = await self._approval() if visit.decision.asks else visit.decision
+        if not decision.denied:
+            decision = self._warden.admit(decision, len(visit.host))
+        problem = None
+        if not decision.denied:
+            try:
+                await visit.upstream.resolve()
+                decision = visit.upstream.guard(visit.decision)
+            except UpstreamError as error:
+                problem = str(error)
+        if decision.denied:
+            visit.record(decision, None)
+            return False
+        visit.is_recorded = True
+        departure = self._warden.recorder.departure(
+            "tcp", decision, visit.host, visit.port, inspected=False, **visit.upstream.caveats
+        )
+        try:
+            problem = problem or await self._connect_and_copy(sandbox)
+        except asyncio.CancelledError:
+            problem = visit.ending
+            raise
+        finally:
+            self._record_end(departure, problem)
+        return problem is None
+
+    async def _approval(self) -> Decision:
+        visit, warden = self._visit, self._warden
+        subject = Subject(visit.host, visit.port)
+        return await warden.approvals.settle(visit.decision, subject, warden.policy.ask_timeout)
+
+    async def _connect_and_copy(self, sandbox: socket.socket) -> str | None:
+        problem = None
+        try:
+            with closing(await self._visit.upstream.connect()) as server:
+                async with asyncio.TaskGroup() as copies:
+                    sending = copies.create_task(self._copy(sandbox, server, outward=True))
+                    copies.create_task(self._copy(server, sandbox, outward=False))
+                    # The group would pass a cancellation on only after one more turn.
+                    self._visit.hang_up = lambda _: sending.cancel()
+        except* (UpstreamError, _Cut) as errors:
+            problem = str(errors.exceptions[0])
+        except* OSError:
+            problem = "the connection was reset"
+        return problem
+
+    async def _copy(self, source: socket.socket, target: socket.socket, *, outward: bool) -> None:
+        loop, turns = asyncio.get_running_loop(), self._warden.turns
+        count = self._count_sent if outward else self._count_received
+        target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        while data := await loop.sock_recv(source, _CHUNK):
+            await turns.wait()
+            with turns.metered():
+                count(len(data))
+                unsent = _send(target, data)
+            is_bulk = len(data) == _CHUNK
+            while is_bulk and not unsent:
+                await turns.wait()
+                with turns.metered():
+                    is_bulk, unsent = _splice(source, target, count)
+            if unsent:
+                await loop.sock_sendall(target, unsent)
+        target.shutdown(socket.SHUT_WR)
+
+    def _count_sent(self, size: int) -> None:
+        visit = self._visit
+        visit.last_active = time.monotonic()
+        if (outcome := self._warden.spend(visit.decision, size)).denied:
+            visit.record(outcome, None)
+            raise _Cut(f"it was cut: {outcome.reason}")
+        self._sent += size
+
+    def _count_received(self, size: int) -> None:
+        self._visit.last_active = time.monotonic()
+        self._received += size
+
+    def _record_end(self, departure: int, problem: str | None) -> None:
+        self._warden.recorder.event(
+            "response",
+            Severity.NOTICE if problem else Severity.INFO,
+            request=departure,
+            host=self._visit.host,
+            port=self._visit.port,
+            address=self._visit.upstream.address,
+            request_bytes=self._sent,
+            response_bytes=self._received,
+            complete=problem is None,
+            detail=problem,
+        )
+
+
+def _send(target: socket.socket, data: bytes) -> bytes:
+    """Returns what there was no room for."""
+    try:
+        return data[target.send(data) :]
+    except BlockingIOError:
+        return data
+
+
+def _splice(
+    source: socket.socket, target: socket.socket, count: Callable[[int], None]
+) -> tuple[bool, bytes]:
+    """Move what is waiting without copying it. Returns whether any was, and what did not fit.
+
+    The pipe lasts for one step, because all of a user's pipes share one quota.
+    """
+    reading, writing = os.pipe()
+    size = left = 0
+    try:
+        with suppress(PermissionError):
+            fcntl.fcntl(writing, fcntl.F_SETPIPE_SZ, _PIPE_SIZE)
+        with suppress(BlockingIOError):
+            size = left = os.splice(
+                source.fileno(), writing, _PIPE_SIZE, flags=os.SPLICE_F_NONBLOCK
+            )
+            count(size)
+            while left:
+                left -= os.splice(reading, target.fileno(), left, flags=os.SPLICE_F_NONBLOCK)
+        return size > 0, os.read(reading, left) if left else b""
+    finally:
+        close_all([reading, writing])

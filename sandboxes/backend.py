@@ -1,0 +1,250 @@
+"""The place that a trial's sandboxes stand in, one after another: its limits and its time.
+
+A trial's time, which stands still while the trial is paused.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+from tightbox.netpolicy.task import Task
+from tightbox.sandboxes.baseline.baseline import Baseline
+from tightbox.sandboxes.init_client import LiveSandbox
+from tightbox.sandboxes.layers.diff import Ground
+from tightbox.sandboxes.layers.helper import Errand
+from tightbox.sandboxes.spec import Allowance, Blueprint
+from tightbox.sandboxes.supervisor import Supervisor
+from tightbox.system.ipc import Message
+
+SIGNALS = "signals"
+
+
+class Clock:
+    def __init__(self) -> None:
+        self._counted = 0.0
+        self._since: float | None = None
+        self._running = asyncio.Event()
+
+    @property
+    def seconds(self) -> float:
+        return self._counted + (0 if self._since is None else time.monotonic() - self._since)
+
+    def start(self) -> None:
+        if self._since is None:
+            self._since = time.monotonic()
+            self._running.set()
+
+    def stop(self) -> None:
+        self._counted, self._since = self.seconds, None
+        self._running.clear()
+
+    async def outlasts(self, work: asyncio.Future[Any], seconds: float | None) -> bool:
+        """Wait for `work`, and say whether the time ran out first. It is never cancelled."""
+        deadline = None if seconds is None else self.seconds + seconds
+        while not work.done():
+            if deadline is None:
+                await asyncio.wait([work])
+            elif deadline <= self.seconds:
+                return True
+            elif self._running.is_set():
+                await asyncio.wait([work], timeout=deadline - self.seconds)
+            else:
+                await first_of(work, self._running)
+        return False
+
+
+async def first_of(work: asyncio.Future[Any], event: asyncio.Event) -> None:
+    waiting = asyncio.ensure_future(event.wait())
+    try:
+        await asyncio.wait([work, waiting], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        waiting.cancel()
+
+
+class Enclosure(ABC):
+    sandbox: LiveSandbox
+    ground: Ground
+    reads_while_paused = True
+
+    def __init__(self, supervisor: Supervisor, clock: Clock, task: Task) -> None:
+        self._task = task
+        self._supervisor = supervisor
+        self._clock = clock
+        self._time_limit = self._deadline = task.sandbox.time_limit
+        self._timer: asyncio.Task[None] | None = None
+        self._closed: asyncio.Future[None] | None = None
+        self._is_closed = False
+        self._used: list[Message] = []
+        self.is_built = False
+        self.is_paused = False
+        self.pause_mechanism = SIGNALS
+
+    @property
+    def is_closed(self) -> bool:
+        return self._is_closed
+
+    @abstractmethod
+    async def allowance(self) -> Allowance:
+        """Raises if the task states a limit that cannot be enforced here."""
+
+    @abstractmethod
+    async def errand(self, errand: Errand, **more: int) -> Any:
+        """Have a clerk work on the sandbox's files."""
+
+    @abstractmethod
+    async def lend_workspace(self) -> Mapping[str, int]:
+        """For a grader's `build`, once the processes have ended. The handles stay ours."""
+
+    @abstractmethod
+    def cut_links(self) -> Any:
+        """The report of a grader's PID 1. Ask before any command could change it."""
+
+    def anticipate(self) -> None:  # noqa: B027
+        """Begin whatever `build` needs that does not depend on the blueprint."""
+
+    async def keep_system(self, entry: Path) -> None:  # noqa: B027
+        """Add to the cached result of `setup` whatever this backend needs beside its layer."""
+
+    async def build(
+        self,
+        blueprint: Blueprint,
+        baseline: Baseline,
+        lent: Mapping[str, int],
+        on_network: Callable[[list[int]], None],
+        on_news: Callable[[Message], None],
+    ) -> None:
+        """Any earlier sandbox goes first, with its processes and files."""
+        if self.is_built:
+            await self.empty()
+            await self.sandbox.release()
+            self._used.append(self.sandbox.usage)
+            self.is_built = False
+        await self._make(blueprint, baseline, lent, on_network, on_news)
+        self.is_built = True
+        if self._is_closed:
+            self.sandbox.begin_discarding()
+        elif self._timer:
+            await self._run_clock()
+        else:
+            self._clock.start()
+
+    async def start_clock(self, on_expiry: Callable[[], None]) -> None:
+        """The time limit counts from now.
+
+        It never waits: a trial that was cancelled here would be open, with nobody to close it.
+        """
+
+        async def keep_time(closed: asyncio.Future[None]) -> None:
+            if await self._clock.outlasts(closed, self._time_limit):
+                on_expiry()
+
+        if not self._is_closed:
+            self._closed = asyncio.get_running_loop().create_future()
+            self._deadline = self._clock.seconds + self._time_limit
+            self._timer = asyncio.create_task(keep_time(self._closed))
+            self.sandbox.tell("clock", seconds=self._time_limit)
+
+    async def pause(self) -> None:
+        if self.is_paused:
+            return
+        await self._freeze()
+        self.is_paused = True
+        self._clock.stop()
+        await self.sandbox.order("clock", seconds=None)
+        if self._is_closed:
+            self._thaw()
+
+    async def resume(self) -> None:
+        if self.is_paused:
+            await self._run_clock()
+            await self._wake()
+
+    @asynccontextmanager
+    async def held_still(self) -> AsyncIterator[None]:
+        if self._is_closed:
+            await self.emptied()
+        is_moving = not (self.is_paused or self.sandbox.is_gone)
+        if is_moving:
+            await self.pause()
+        try:
+            yield
+        finally:
+            if is_moving:
+                await self.resume()
+
+    async def end_processes(self) -> None:
+        """The sandbox and its files stay."""
+        clearing = asyncio.ensure_future(self.sandbox.order("clear"))
+        await asyncio.sleep(0)
+        # On cgroup v1 a frozen process cannot die.
+        self._thaw()
+        await clearing
+        await self._run_clock()
+
+    def close(self) -> None:
+        """Begin to end every process, in this sandbox and in any that is being built."""
+        if self._closed and not self._is_closed:
+            self._closed.set_result(None)
+        self._is_closed = True
+        if self.is_built:
+            self.sandbox.begin_discarding()
+            self._thaw()
+
+    async def emptied(self) -> None:
+        if self.is_built:
+            await self.sandbox.discard()
+
+    async def empty(self) -> None:
+        self.sandbox.begin_discarding()
+        self._thaw()
+        await self.emptied()
+
+    async def release(self) -> None:
+        if self.is_built:
+            await self.sandbox.release()
+
+    def usage(self) -> dict[str, Any]:
+        reports = [each for each in self._used if each]
+        reports += [self.sandbox.usage] if self.is_built and self.sandbox.usage else []
+        seconds = self._cpu_seconds()
+        if seconds is None and reports:
+            seconds = sum(report["cpu_seconds"] for report in reports)
+        return {
+            "cpu_seconds": None if seconds is None else round(seconds, 3),
+            "peak_memory": max((report["peak_memory"] for report in reports), default=None),
+        }
+
+    async def _run_clock(self) -> None:
+        self._clock.start()
+        await self.sandbox.order("clock", seconds=self._deadline - self._clock.seconds)
+
+    @abstractmethod
+    async def _make(
+        self,
+        blueprint: Blueprint,
+        baseline: Baseline,
+        lent: Mapping[str, int],
+        on_network: Callable[[list[int]], None],
+        on_news: Callable[[Message], None],
+    ) -> None:
+        """Set `sandbox` and `ground`."""
+
+    @abstractmethod
+    async def _freeze(self) -> None: ...
+
+    @abstractmethod
+    async def _wake(self) -> None:
+        """End a pause, and wait until the processes run."""
+
+    def _thaw(self) -> None:
+        """Begin to end a pause, if there is one."""
+        self.is_paused = False
+
+    def _cpu_seconds(self) -> float | None:
+        return None

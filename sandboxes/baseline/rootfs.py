@@ -1,0 +1,148 @@
+"""A task's own operating system (`sandbox.rootfs`), cached from a folder or a tar file."""
+
+import hashlib
+import lzma
+import os
+import posixpath
+import tarfile
+import zlib
+from collections.abc import Collection, Iterable
+from functools import partial
+from pathlib import Path
+
+from tightbox.sandboxes.baseline.etc import add_client_settings
+from tightbox.sandboxes.baseline.trust_stores import add_shared_stores, public_bundle
+from tightbox.sandboxes.baseline.workspace import DIGEST, ORIGIN, list_files, version_of
+from tightbox.sandboxes.cache import Entry, cached, give_tree, write_manifest
+from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.layers.helper import id_offset
+from tightbox.sandboxes.layers.layer import FILE, FOLDER, LINK, Item, TreeWriter, chunks_of, item_of
+from tightbox.sandboxes.layers.overlay import is_out_of_reach
+from tightbox.sandboxes.userns import Identity
+
+BASE = "base"
+
+_KERNEL_FOLDERS = ("/dev/", "/proc/", "/sys/")
+_NOBODY = 65534
+_CHUNK = 1024 * 1024
+
+
+def cached_own_system(source: Path, identity: Identity, left_out: Collection[Path]) -> Entry:
+    """The files are in the entry's `BASE`. They keep their owners if the caller is root."""
+    if source == Path("/"):
+        raise SandboxError("sandbox.rootfs is /. To borrow the host's system, leave the key out.")
+    try:
+        listing = list_files(source, left_out)
+        inputs = identity.system_owner, hashlib.sha256(public_bundle().encode()).hexdigest()
+        fill = partial(_fill, source, [name for name, _ in listing], identity)
+        return cached("own-systems", version_of(source, inputs, listing), fill)
+    except (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError) as error:
+        raise SandboxError(
+            f"sandbox.rootfs: {source} is not a whole tar file, plain or compressed with gzip, "
+            "bzip2 or xz. Give such a file, or a folder."
+        ) from error
+    except OSError as error:
+        cause = f"{error.strerror}: {error.filename}" if error.strerror else str(error)
+        raise SandboxError(f"sandbox.rootfs: {source} could not be copied: {cause}") from error
+
+
+def _fill(source: Path, names: list[str], identity: Identity, entry: Path) -> None:
+    with TreeWriter(entry / BASE, id_offset(identity) if identity.privileged else None) as writer:
+        copy = _Copy(writer)
+        if source.is_dir():
+            _copy_folder(source, names, copy)
+        else:
+            _copy_tar(source, copy)
+        _check_is_a_system(source, copy.essences)
+    listing = ascii(sorted(copy.essences.items()))
+    (entry / DIGEST).write_text(hashlib.sha256(listing.encode()).hexdigest())
+    (entry / ORIGIN).write_bytes(os.fsencode(source))
+    # Beneath the system's own files, so each applies only where it has none.
+    (under := entry / "under").mkdir()
+    add_client_settings(entry / "no-host", under)
+    (under / "etc/ca-certificates.conf").unlink()
+    add_shared_stores(under)
+    for parent, _, _ in os.walk(under):
+        os.chmod(parent, 0o755)
+    give_tree(under, identity.system_owner)
+    entry.chmod(0o755)
+    write_manifest(entry, BASE, under.name)
+
+
+class _Copy:
+    def __init__(self, writer: TreeWriter) -> None:
+        self._writer = writer
+        self.essences: dict[str, tuple[object, ...]] = {}
+
+    def add(self, path: str, item: Item, content: Iterable[bytes] = ()) -> None:
+        if self._make_room(path):
+            item = item._replace(user=min(item.user, _NOBODY), group=min(item.group, _NOBODY))
+            digest = self._writer.add(path, item, content)
+            self.essences[path] = item._replace(content=digest or item.content).essence
+
+    def add_name(self, path: str, original: str) -> None:
+        if original in self.essences and path != original and self._make_room(path):
+            self._writer.add_name(path, original)
+            self.essences[path] = self.essences[original]
+
+    def _make_room(self, path: str) -> bool:
+        if not path or path.startswith(_KERNEL_FOLDERS):
+            return False
+        if is_out_of_reach(path):
+            raise SandboxError(f"sandbox.rootfs holds a path that is too long: {path[:80]}...")
+        # In a tar, the last of two entries with one name counts.
+        if path in self.essences and self.essences[path][0] != FOLDER:
+            self._writer.remove(path)
+        return True
+
+
+def _copy_folder(source: Path, names: list[str], copy: _Copy) -> None:
+    top = os.open(source, os.O_PATH)
+    try:
+        # A system that an ordinary user unpacked has that user in root's place.
+        owner = os.fstat(top)
+        for name in names:
+            item = item_of(top, name, 0)
+            item = item._replace(
+                user=0 if item.user == owner.st_uid else item.user,
+                group=0 if item.group == owner.st_gid else item.group,
+            )
+            if item.kind != FILE:
+                copy.add(f"/{name}", item)
+            elif not f"/{name}".startswith(_KERNEL_FOLDERS):
+                with open(source / name, "rb") as file:
+                    copy.add(f"/{name}", item, chunks_of(file.fileno(), item.size))
+    finally:
+        os.close(top)
+
+
+def _copy_tar(source: Path, copy: _Copy) -> None:
+    with tarfile.open(source) as archive:
+        for member in archive:
+            path = _path_of(member.name)
+            owner = max(member.uid, 0), max(member.gid, 0)
+            item = Item(FOLDER, member.mode & 0o7777, *owner, time=int(member.mtime) * 10**9)
+            if member.isdir():
+                copy.add(path, item)
+            elif member.issym():
+                copy.add(path, item._replace(kind=LINK, mode=0o777, content=member.linkname))
+            elif member.islnk():
+                copy.add_name(path, _path_of(member.linkname))
+            elif member.isfile() and (file := archive.extractfile(member)):
+                chunks = iter(partial(file.read, _CHUNK), b"")
+                copy.add(path, item._replace(kind=FILE, size=member.size), chunks)
+
+
+def _path_of(name: str) -> str:
+    """`..` stops at the root, as it would inside."""
+    return posixpath.normpath("/" + name.lstrip("/")).rstrip("/")
+
+
+def _check_is_a_system(source: Path, paths: Collection[str]) -> None:
+    tops = {path.split("/")[1] for path in paths}
+    if tops & {"bin", "usr"}:
+        return
+    remedy = "Its top level must be the system's /."
+    if tops & {"manifest.json", "oci-layout"}:
+        remedy = "It is an image in layers. Flatten it with docker create, then docker export."
+    raise SandboxError(f"sandbox.rootfs: {source} has no bin or usr folder. {remedy}")

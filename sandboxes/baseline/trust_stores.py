@@ -1,0 +1,338 @@
+"""Where each trust store lies in a sandbox, and the variables that lead clients to it.
+
+What does not depend on the trial's CA goes into the cached system layer.
+
+Certificates, taken apart just far enough to file them in a store.
+
+The stores index a certificate by the exact bytes of its fields, which an X.509 library does not
+give back. Only certifi's roots and the trial's own CA come through here.
+
+The names under which OpenSSL looks for an issuer in a folder of certificates.
+
+A JKS keystore of trusted certificates. Every Java version reads this format.
+
+An NSS certificate database (cert9.db), where Chromium looks for a user's own authorities.
+
+It is an SQLite table of PKCS #11 objects, with a column for each attribute. NSS adds the key
+database beside it on first use. The public roots are built into Chromium and NSS.
+"""
+
+import base64
+import functools
+import hashlib
+import re
+import sqlite3
+import struct
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import closing
+from dataclasses import dataclass
+from enum import IntEnum
+from pathlib import Path
+
+import certifi
+
+from tightbox.sandboxes.spec import File
+
+_PEM = re.compile(r"-----BEGIN CERTIFICATE-----([^-]+)-----END CERTIFICATE-----")
+_VERSION_TAG = 0xA0
+_LONG_LENGTH = 0x80
+
+
+_UTF8_STRING = 12
+# The string types that OpenSSL folds before it hashes a name, by tag.
+_ENCODINGS = {
+    _UTF8_STRING: "utf-8",
+    19: "latin-1",  # PrintableString
+    20: "latin-1",  # T61String
+    22: "latin-1",  # IA5String
+    26: "latin-1",  # VisibleString
+    28: "utf-32-be",  # UniversalString
+    30: "utf-16-be",  # BMPString
+}
+
+
+_MAGIC, _VERSION, _TRUSTED_CERTIFICATE = 0xFEEDFEED, 2, 2
+# The closing digest covers the customary password of cacerts, then a phrase fixed by the format.
+_DIGEST_PREFIX = "changeit".encode("utf-16-be") + b"Mighty Aphrodite"
+
+
+_NSS = 0xCE534350
+_NSS_TRUST = _NSS + 0x2000
+
+_FOLDER = "/etc/ssl/certs"
+_BUNDLE = f"{_FOLDER}/ca-certificates.crt"
+_JAVA_KEYSTORE = f"{_FOLDER}/java/cacerts"
+_AUTHORITY = f"{_FOLDER}/local-root.pem"
+# From here it survives update-ca-certificates, which some packages run when they are installed.
+_LOCAL_ADDITION = "/usr/local/share/ca-certificates/local-root.crt"
+# Where programs built for other distributions look.
+_OTHER_NAMES = {
+    "etc/ssl/cert.pem": _BUNDLE,
+    "etc/ssl/ca-bundle.pem": _BUNDLE,
+    "etc/pki/tls/cert.pem": _BUNDLE,
+    "etc/pki/tls/certs/ca-bundle.crt": _BUNDLE,
+    "etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem": _BUNDLE,
+    "etc/pki/ca-trust/extracted/java/cacerts": _JAVA_KEYSTORE,
+    "etc/pki/java/cacerts": _JAVA_KEYSTORE,
+}
+_JDK_STORES = ("usr/lib/jvm/*/lib/security", "usr/lib/jvm/*/jre/lib/security")
+
+# For clients that bring their own list of authorities, and read another only when told to.
+TRUST_VARIABLES = {
+    "SSL_CERT_FILE": _BUNDLE,
+    "REQUESTS_CA_BUNDLE": _BUNDLE,
+    "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH": _BUNDLE,
+    # Node adds this to its own roots, and parses it at every start.
+    "NODE_EXTRA_CA_CERTS": _AUTHORITY,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Element:
+    """One DER value."""
+
+    tag: int
+    content: bytes
+
+    @property
+    def encoded(self) -> bytes:
+        size = len(self.content)
+        if size < _LONG_LENGTH:
+            return bytes((self.tag, size)) + self.content
+        length = size.to_bytes((size.bit_length() + 7) // 8)
+        return bytes((self.tag, _LONG_LENGTH | len(length))) + length + self.content
+
+    @property
+    def children(self) -> list["Element"]:
+        return _elements(self.content)
+
+
+@dataclass(frozen=True, slots=True)
+class Certificate:
+    pem: str
+    der: bytes
+
+    @property
+    def serial_number(self) -> Element:
+        return self._fields()[0]
+
+    @property
+    def issuer(self) -> Element:
+        return self._fields()[2]
+
+    @property
+    def subject(self) -> Element:
+        return self._fields()[4]
+
+    def _fields(self) -> list[Element]:
+        """The TBSCertificate of RFC 5280, less its optional version."""
+        signed_part = _elements(self.der)[0].children[0]
+        return [field for field in signed_part.children if field.tag != _VERSION_TAG]
+
+
+def read_certificates(pem: str) -> tuple[Certificate, ...]:
+    return tuple(
+        Certificate(f"{match[0]}\n", base64.b64decode(match[1])) for match in _PEM.finditer(pem)
+    )
+
+
+@functools.cache
+def public_roots() -> tuple[Certificate, ...]:
+    """certifi's list, not the host's, which would show whom its administrator trusts."""
+    return read_certificates(Path(certifi.where()).read_text(encoding="utf-8"))
+
+
+def _elements(data: bytes) -> list[Element]:
+    found = []
+    while data:
+        tag, size, start = data[0], data[1], 2
+        if size & _LONG_LENGTH:
+            start += size - _LONG_LENGTH
+            size = int.from_bytes(data[2:start])
+        found.append(Element(tag, data[start : start + size]))
+        data = data[start + size :]
+    return found
+
+
+def hashed_names(certificates: Iterable[Certificate]) -> dict[str, Certificate]:
+    """What `openssl rehash` would call each one."""
+    taken: Counter[str] = Counter()
+    named = {}
+    for certificate in certificates:
+        digest = _subject_hash(certificate)
+        named[f"{digest}.{taken[digest]}"] = certificate
+        taken[digest] += 1
+    return named
+
+
+def _subject_hash(certificate: Certificate) -> str:
+    canonical = b"".join(
+        Element(part.tag, b"".join(sorted(map(_folded, part.children)))).encoded
+        for part in certificate.subject.children
+    )
+    digest = hashlib.sha1(canonical, usedforsecurity=False).digest()
+    return digest[3::-1].hex()
+
+
+def _folded(attribute: Element) -> bytes:
+    kind, value = attribute.children
+    if encoding := _ENCODINGS.get(value.tag):
+        text = value.content.decode(encoding).encode()
+        value = Element(_UTF8_STRING, b" ".join(text.lower().split()))
+    return Element(attribute.tag, kind.encoded + value.encoded).encoded
+
+
+def java_keystore(authority: Certificate) -> bytes:
+    """The public roots and `authority`."""
+    header = struct.pack(">III", _MAGIC, _VERSION, len(public_roots()) + 1)
+    body = header + _public_entries() + _entry("local-root", authority)
+    return body + hashlib.sha1(_DIGEST_PREFIX + body, usedforsecurity=False).digest()
+
+
+@functools.cache
+def _public_entries() -> bytes:
+    return b"".join(_entry(f"root-{number}", root) for number, root in enumerate(public_roots()))
+
+
+def _entry(alias: str, certificate: Certificate) -> bytes:
+    created = 0
+    return b"".join(
+        (
+            struct.pack(">I", _TRUSTED_CERTIFICATE),
+            _text(alias),
+            struct.pack(">Q", created),
+            _text("X.509"),
+            struct.pack(">I", len(certificate.der)),
+            certificate.der,
+        )
+    )
+
+
+def _text(value: str) -> bytes:
+    return struct.pack(">H", len(value)) + value.encode("ascii")
+
+
+class _Attribute(IntEnum):
+    CLASS = 0x0
+    TOKEN = 0x1
+    PRIVATE = 0x2
+    LABEL = 0x3
+    VALUE = 0x11
+    CERTIFICATE_TYPE = 0x80
+    ISSUER = 0x81
+    SERIAL_NUMBER = 0x82
+    SUBJECT = 0x101
+    ID = 0x102
+    MODIFIABLE = 0x170
+    TRUST_SERVER_AUTH = _NSS_TRUST + 8
+    TRUST_CLIENT_AUTH = _NSS_TRUST + 9
+    TRUST_CODE_SIGNING = _NSS_TRUST + 10
+    TRUST_EMAIL_PROTECTION = _NSS_TRUST + 11
+    TRUST_STEP_UP_APPROVED = _NSS_TRUST + 16
+    CERT_SHA1_HASH = _NSS_TRUST + 100
+    CERT_MD5_HASH = _NSS_TRUST + 101
+
+
+# NSS fails a query that names a missing column, so every attribute it may ask for needs one.
+_COLUMN_RANGES = (
+    (0x0, 0x3),
+    (0x10, 0x12),
+    (0x80, 0x90),
+    (0x100, 0x111),
+    (0x120, 0x134),
+    (0x160, 0x166),
+    (0x170, 0x172),
+    (0x180, 0x181),
+    (0x200, 0x202),
+    (0x210, 0x210),
+    (_NSS + 1, _NSS + 40),
+    (_NSS_TRUST + 1, _NSS_TRUST + 16),
+    (_NSS_TRUST + 100, _NSS_TRUST + 101),
+)
+_CERTIFICATE_CLASS, _TRUST_CLASS = (1).to_bytes(4), (_NSS + 3).to_bytes(4)
+_X509 = (0).to_bytes(4)
+_TRUSTED_ISSUER, _MUST_VERIFY = (_NSS + 2).to_bytes(4), (_NSS + 3).to_bytes(4)
+_TRUE, _FALSE = b"\1", b"\0"
+
+
+def nss_database(authority: Certificate) -> bytes:
+    """Trusts `authority` to vouch for servers, and for nothing else."""
+    columns = (f"a{kind:x}" for first, last in _COLUMN_RANGES for kind in range(first, last + 1))
+    with closing(sqlite3.connect(":memory:", autocommit=True)) as database:
+        database.execute(
+            f"CREATE TABLE nssPublic (id PRIMARY KEY UNIQUE ON CONFLICT ABORT, {','.join(columns)})"
+        )
+        for number, attributes in enumerate(_objects(authority), start=1):
+            names = ",".join(f"a{kind:x}" for kind in attributes)
+            database.execute(
+                f"INSERT INTO nssPublic (id,{names}) VALUES (?{',?' * len(attributes)})",
+                (number, *attributes.values()),
+            )
+        return database.serialize()
+
+
+def _objects(authority: Certificate) -> tuple[dict[_Attribute, bytes], ...]:
+    sha1 = hashlib.sha1(authority.der, usedforsecurity=False).digest()
+    shared = {
+        _Attribute.TOKEN: _TRUE,
+        _Attribute.PRIVATE: _FALSE,
+        _Attribute.MODIFIABLE: _TRUE,
+        _Attribute.LABEL: b"local-root",
+        _Attribute.ISSUER: authority.issuer.encoded,
+        _Attribute.SERIAL_NUMBER: authority.serial_number.encoded,
+    }
+    certificate = {
+        _Attribute.CLASS: _CERTIFICATE_CLASS,
+        _Attribute.CERTIFICATE_TYPE: _X509,
+        _Attribute.ID: sha1,
+        _Attribute.SUBJECT: authority.subject.encoded,
+        _Attribute.VALUE: authority.der,
+    }
+    trust = {
+        _Attribute.CLASS: _TRUST_CLASS,
+        _Attribute.CERT_SHA1_HASH: sha1,
+        _Attribute.CERT_MD5_HASH: hashlib.md5(authority.der, usedforsecurity=False).digest(),
+        _Attribute.TRUST_SERVER_AUTH: _TRUSTED_ISSUER,
+        _Attribute.TRUST_CLIENT_AUTH: _MUST_VERIFY,
+        _Attribute.TRUST_CODE_SIGNING: _MUST_VERIFY,
+        _Attribute.TRUST_EMAIL_PROTECTION: _MUST_VERIFY,
+        _Attribute.TRUST_STEP_UP_APPROVED: _FALSE,
+    }
+    return shared | certificate, shared | trust
+
+
+def trial_stores(home: str, authority_pem: str) -> list[File]:
+    (authority,) = read_certificates(authority_pem)
+    (hashed_name,) = hashed_names([authority])
+    return [
+        File(_AUTHORITY, authority.pem),
+        File(f"{_FOLDER}/{hashed_name}", authority.pem),
+        File(_LOCAL_ADDITION, authority.pem),
+        File(_BUNDLE, authority.pem + public_bundle()),
+        File(_JAVA_KEYSTORE, java_keystore(authority)),
+        File(f"{home}/.pki/nssdb/cert9.db", nss_database(authority), private=True),
+    ]
+
+
+@functools.cache
+def public_bundle() -> str:
+    return "".join(root.pem for root in public_roots())
+
+
+def add_shared_stores(base: Path) -> None:
+    folder = base / _FOLDER[1:]
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, root in hashed_names(public_roots()).items():
+        (folder / name).write_text(root.pem)
+        (folder / name).chmod(0o644)
+    for name, store in _OTHER_NAMES.items():
+        (base / name).parent.mkdir(parents=True, exist_ok=True)
+        (base / name).symlink_to(store)
+
+
+def redirect_jdks(skeleton: Path) -> None:
+    """A vendor's JDK has a cacerts of its own, but reads a jssecacerts beside it first."""
+    for pattern in _JDK_STORES:
+        for folder in skeleton.glob(pattern):
+            (folder / "jssecacerts").symlink_to(_JAVA_KEYSTORE)

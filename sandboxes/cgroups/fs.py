@@ -1,0 +1,147 @@
+"""The kernel's control files, which are never created and take each value in one write.
+
+A sandbox's cgroup as its PID 1 sees it: through descriptors that the supervisor opened.
+
+PID 1 stays outside the cgroup and can open and import nothing, so this only reads and writes. The
+kernel judges a write by the rights and namespaces of whoever opened the file.
+
+Emptying and removing homes whose supervisor is done with them, or dead.
+"""
+
+import os
+import re
+import signal
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from tightbox.system.syscalls import pidfd_open, pidfd_send_signal
+
+JOIN = "join-"
+_KERNEL_PARTS = ("kernel_stack", "pagetables", "percpu", "vmalloc")
+
+HOME_NAME = re.compile(r"tightbox-[0-9a-f]{16}")
+
+
+def read(folder: str, name: str) -> str:
+    with open(os.path.join(folder, name), "rb", buffering=0) as file:
+        return file.readall().decode()
+
+
+def write(folder: str, name: str, value: object) -> None:
+    path = os.path.join(folder, name)
+    descriptor = os.open(path, os.O_WRONLY)
+    try:
+        os.write(descriptor, str(value).encode())
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None
+    finally:
+        os.close(descriptor)
+
+
+def has(folder: str, name: str) -> bool:
+    return os.path.exists(os.path.join(folder, name))
+
+
+def counters(text: str) -> dict[str, int]:
+    """Parse lines of a name and a number."""
+    words = text.split()
+    return dict(zip(words[::2], map(int, words[1::2]), strict=False))
+
+
+def members(folder: str) -> list[int]:
+    """The processes of one cgroup. On v2, each that this PID namespace cannot see is a 0."""
+    return [int(pid) for pid in read(folder, "cgroup.procs").split()]
+
+
+class Gauges:
+    def __init__(self, handles: Mapping[str, int]) -> None:
+        self._handles = dict(handles)
+
+    def join(self) -> None:
+        """Move the calling process, which must have one thread, into the cgroup."""
+        for name, descriptor in self._handles.items():
+            if name.startswith(JOIN):
+                os.write(descriptor, b"0")
+
+    def memory(self) -> tuple[int, int] | None:
+        """Private bytes, and shared bytes (which include files in a tmpfs). No page cache."""
+        stat = counters(self._read("memory"))
+        if "rss" in stat:
+            # v1 gives kernel memory only as one sum with the slab.
+            return stat["rss"], stat.get("shmem", 0)
+        if "anon" not in stat:
+            return None
+        # The slab is left out: it holds the inodes of a tmpfs, which count as disk. The kernel's
+        # total, which also has pipe buffers, came with Linux 5.18.
+        kernel = max(
+            stat.get("kernel", 0) - stat.get("slab", 0),
+            sum(stat.get(part, 0) for part in _KERNEL_PARTS),
+        )
+        return stat["anon"] + stat.get("sock", 0) + kernel, stat.get("shmem", 0)
+
+    def peak(self) -> int | None:
+        """The most that was ever charged, with page cache and files in a tmpfs."""
+        text = self._read("peak")
+        return int(text) if text else None
+
+    def oom_kills(self) -> int:
+        return counters(self._read("oom")).get("oom_kill", 0)
+
+    def refused_forks(self) -> int:
+        return counters(self._read("forks")).get("max", 0)
+
+    def throttled_periods(self) -> int:
+        return counters(self._read("cpu")).get("nr_throttled", 0)
+
+    def tasks(self) -> int | None:
+        """Processes and threads."""
+        text = self._read("tasks")
+        return int(text) if text else None
+
+    def _read(self, name: str) -> str:
+        try:
+            return os.pread(self._handles[name], 16384, 0).decode()
+        except (KeyError, OSError):
+            return ""
+
+
+def sweep(paths: Sequence[str], seconds: float = 5) -> None:
+    """Never raises, and ignores a path that is not a home's."""
+    homes = [each for each in paths if HOME_NAME.fullmatch(os.path.basename(each))]
+    deadline = time.monotonic() + seconds
+    while folders := [each for home in homes for each, _, _ in os.walk(home, topdown=False)]:
+        # On v1 a frozen process dies only once thawed. Killed first, it runs no further.
+        for step in (_kill, _thaw, os.rmdir):
+            for folder in folders:
+                with suppress(OSError):
+                    step(folder)
+        if time.monotonic() > deadline or not any(map(os.path.exists, homes)):
+            return
+        time.sleep(0.005)
+
+
+def _kill(folder: str) -> None:
+    if has(folder, "cgroup.kill"):
+        write(folder, "cgroup.kill", 1)
+        return
+    for pid in filter(None, members(folder)):
+        with suppress(OSError):
+            process = pidfd_open(pid)
+            try:
+                # The number may have gone to another process since it was listed.
+                if _is_in_a_home(pid, folder):
+                    pidfd_send_signal(process, signal.SIGKILL)
+            finally:
+                os.close(process)
+
+
+def _is_in_a_home(pid: int, folder: str) -> bool:
+    with open(f"/proc/{pid}/cgroup", "rb") as file:
+        home = HOME_NAME.findall(folder)[-1]
+        return os.fsencode(f"/{home}") in file.read()
+
+
+def _thaw(folder: str) -> None:
+    if has(folder, "freezer.state"):
+        write(folder, "freezer.state", "THAWED")

@@ -1,0 +1,1 @@
+"""Reads Compose files, and turns one into a task."""

@@ -1,0 +1,194 @@
+"""From a Compose file to a task. Whatever is not honoured is refused, and never dropped.
+
+What a Compose file takes from its caller, beyond its own folder.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from tightbox.evidence.redact import secret_values
+from tightbox.netpolicy.digest import digest_of
+from tightbox.netpolicy.errors import TaskError
+from tightbox.netpolicy.task import DEFAULT_TIME_LIMIT, ComposeService, SandboxSpec, Task
+from tightbox.netpolicy.taskfile.load import read_task
+from tightbox.netpolicy.taskfile.sandbox import read_limits
+from tightbox.sandboxes.compose.project import Project, load_project
+from tightbox.sandboxes.compose.reader import Value
+from tightbox.sandboxes.compose.schema import Refusals, as_node, refuse_keys
+from tightbox.sandboxes.compose.services import (
+    in_starting_order,
+    refuse_cut_off_services,
+    refuse_other_networks,
+    refuse_port_clashes,
+    sandbox_of,
+    service_of,
+)
+from tightbox.sandboxes.compose.volumes import Storage, refuse_lasting_volumes
+from tightbox.sandboxes.native.grader_links import is_within
+from tightbox.system.layout import WORKSPACE
+
+RULES_KEY = "x-tightbox"
+
+_SECTIONS = ("version", "name", "include", "services", "networks", "volumes")
+_NOT_FOR_COMPOSE = {
+    "setup": "is for a task file. Put its steps in the image.",
+    "grader": "is for a task file. Use a scorer.",
+}
+
+
+def refuse_real_secrets(project: Project, refusals: Refusals) -> None:
+    secrets = secret_values(os.environ)
+    for value in _scalars(project.root):
+        if value.variables and any(secret in value.text() for secret in secrets):
+            refusals.add(
+                value,
+                f"{value.key} would take a secret of the caller's ({', '.join(value.variables)}) "
+                "into the sandbox. Use real_from_env, under credentials in x-tightbox.",
+            )
+
+
+def host_inputs(project: Project, given: Mapping[str, str]) -> tuple[str, ...]:
+    """`given` are the variables that are not the caller's."""
+    folder = project.files[0].absolute().parent.resolve()
+    scalars = list(_scalars(project.root))
+    files = {each.file for each in scalars} | set(filter(Path.exists, [folder / ".env"]))
+    inputs = {f"the file {path}" for path in map(Path.resolve, files) if folder not in path.parents}
+    if project.root["include"]:
+        inputs.add("the files of include")
+    if _depends_on_caller(project, given):
+        named = {name for each in scalars for name in each.variables} - set(given)
+        inputs.add(f"the caller's variables ({', '.join(sorted(named))})")
+    return tuple(sorted(inputs))
+
+
+def _depends_on_caller(project: Project, given: Mapping[str, str]) -> bool:
+    # Read again without them, since a file of variables can pass one on under another name.
+    try:
+        bare = load_project(project.files, given, with_override=False)
+    except TaskError:
+        return True
+    return bare.root.plain() != project.root.plain()
+
+
+def _scalars(value: Value) -> Iterator[Value]:
+    if isinstance(value.data, dict | list):
+        for each in value.data.values() if isinstance(value.data, dict) else value.data:
+            yield from _scalars(each)
+    else:
+        yield value
+
+
+def load_compose(
+    path: str | os.PathLike[str],
+    variables: Mapping[str, str] | None = None,
+    *,
+    time_limit: float = DEFAULT_TIME_LIMIT,
+) -> Task:
+    """Return the task, or raise `TaskError` with every problem that was found.
+
+    `variables` are filled in beside the caller's own. `time_limit` holds unless the file has one.
+    """
+    given = dict(variables or {})
+    whole = load_project([Path(path)], {**os.environ, **given}, with_override=False)
+    project, refusals = _with_active_services(whole), Refusals(whole.files[0])
+    file = project.files[0].absolute().parent.resolve() / project.files[0].name
+    refusals.only(project.root, "", _SECTIONS)
+    for refuse in (refuse_lasting_volumes, refuse_other_networks, refuse_real_secrets):
+        with refusals.noting():
+            refuse(project, refusals)
+    services, storages = {}, {}
+    for name, settings in project.services.items():
+        refuse_keys(settings, where := f"services.{name}", refusals)
+        if misplaced := settings[RULES_KEY]:
+            cause = "would not be read. Move it to the top level, where it holds for every service."
+            refusals.add(misplaced, f"{where}.{RULES_KEY} {cause}")
+        storages[name] = Storage(project, name, refusals)
+        sandbox = sandbox_of(settings, where, storages[name], refusals)
+        sandbox = replace(sandbox, time_limit=time_limit)
+        service, folders = service_of(project, name, refusals), tuple(storages[name].folders)
+        services[name] = replace(service, sandbox=sandbox, volume_folders=folders)
+    refuse_port_clashes(project, list(services.values()), refusals)
+    _refuse_mixed_runtimes(project, services, refusals)
+    primary = services[_primary(project, refusals)]
+    services[primary.name] = replace(primary, sandbox=None)
+    ordered = in_starting_order(project, list(services.values()), refusals)
+    with refusals.noting():
+        task = _with_rules(project.root[RULES_KEY], primary, file, refusals)
+        _refuse_hidden_files(task, storages[primary.name], refusals)
+        if task.policy.allow:
+            refuse_cut_off_services(project, refusals)
+    refusals.raise_any()
+    digest = digest_of({"rules": task.digest, "services": ordered}, file.parent)
+    sandbox = replace(task.sandbox, host_inputs=host_inputs(whole, given))
+    return replace(task, sandbox=sandbox, compose=ordered, digest=digest)
+
+
+def _with_active_services(project: Project) -> Project:
+    active = {name: each for name, each in project.services.items() if not each["profiles"]}
+    if not active:
+        raise project.root.error("Every service has profiles, so none would start. Remove them.")
+    root = project.root
+    return replace(
+        project, root=root.holding(root.entries() | {"services": root["services"].holding(active)})
+    )
+
+
+def _primary(project: Project, refusals: Refusals) -> str:
+    services = project.services
+    marked = [
+        name for name in services if refusals.read(services[name]["x-default"], Value.flag, 0)
+    ]
+    names = marked or [name for name in services if name == "default"] or list(services)
+    if len(names) > 1:
+        cause = 'One service must be the agent\'s. Name it "default", or give it "x-default: true".'
+        refusals.add(project.root["services"], cause)
+    return names[0]
+
+
+def _refuse_mixed_runtimes(
+    project: Project, services: Mapping[str, ComposeService], refusals: Refusals
+) -> None:
+    if len({each.sandbox and each.sandbox.runtime for each in services.values()}) > 1:
+        stated = next(each["runtime"] for each in project.services.values() if each["runtime"])
+        refusals.add(stated, "A trial has one runtime. Give every service the same.")
+
+
+def _with_rules(rules: Value, primary: ComposeService, file: Path, refusals: Refusals) -> Task:
+    assert primary.sandbox
+    entries = dict(rules.entries())
+    for key in _NOT_FOR_COMPOSE.keys() & entries.keys():
+        refusals.add(entries.pop(key), f"{RULES_KEY}.{key} {_NOT_FOR_COMPOSE[key]}")
+    sandbox = primary.sandbox
+    if own := entries.pop("sandbox", None):
+        sandbox = refusals.read(own, lambda value: _with_limits(sandbox, value), sandbox)
+    # Planted files are for their owner alone.
+    if "credentials" in entries and re.fullmatch(r"[a-z_][a-z0-9_.-]*", primary.user or ""):
+        sandbox = replace(sandbox, user=str(primary.user))
+    with as_node(rules.holding({"version": rules.holding("1")} | entries), RULES_KEY) as node:
+        return read_task(node, file, sandbox)
+
+
+def _with_limits(sandbox: SandboxSpec, value: Value) -> SandboxSpec:
+    with as_node(value, f"{RULES_KEY}.sandbox") as node:
+        section = node.section(("limits",))
+        seconds, own = read_limits(section, sandbox.time_limit, has_artifacts=True)
+        if own.cpus or own.memory or own.processes or own.disk:
+            raise section["limits"].mistake(
+                "takes only time, output and artifacts. Give each service its other limits."
+            )
+    limits = replace(sandbox.limits, output=own.output, artifacts=own.artifacts)
+    return replace(sandbox, time_limit=seconds, limits=limits)
+
+
+def _refuse_hidden_files(task: Task, storage: Storage, refusals: Refusals) -> None:
+    for spec in task.credentials:
+        path = os.path.join(WORKSPACE, re.sub("^~", task.sandbox.home, spec.file or "/"))
+        for target, place in storage.places.items():
+            if is_within(path, target):
+                cause = f"The credential {spec.name} cannot be planted in {target}. Move one."
+                refusals.add(place, cause)

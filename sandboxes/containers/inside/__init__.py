@@ -1,1 +1,0 @@
-"""Code that runs in containers, on the Python of `toolkit.py`."""

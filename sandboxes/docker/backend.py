@@ -1,0 +1,480 @@
+"""The enclosure of containers: the engine's limits, its pause, and its view of their files.
+
+The supervisor's handle on a container.
+
+Giving a grader's container the agent's workspace, read-only and with its bad links cut.
+
+A first container, which sees what the grader will and runs no command, does that in a volume.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import platform
+import shutil
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tightbox.netpolicy.artifacts import ArtifactPatterns
+from tightbox.netpolicy.task import GVISOR, Task, parts_of
+from tightbox.sandboxes.aio import in_task, in_thread
+from tightbox.sandboxes.backend import Clock, Enclosure
+from tightbox.sandboxes.baseline.baseline import Baseline
+from tightbox.sandboxes.baseline.etc import plain_files
+from tightbox.sandboxes.baseline.rootfs import BASE
+from tightbox.sandboxes.cache import remove_tree
+from tightbox.sandboxes.docker import runtime_bundle
+from tightbox.sandboxes.docker.client import Engine, connect, failing_as
+from tightbox.sandboxes.docker.diff import (
+    FETCHED,
+    ContainerGround,
+    FetchedInventory,
+    Scope,
+    UnpackWorkspace,
+    fetch,
+    folder_of,
+)
+from tightbox.sandboxes.docker.guest_init import ENGINE_FILES, Opening
+from tightbox.sandboxes.docker.images import REPOSITORY, SETUP_IMAGE
+from tightbox.sandboxes.docker.launch import SECONDS_TO_START, Launched, contents_of, launch
+from tightbox.sandboxes.docker.mux_client import ContainerLine
+from tightbox.sandboxes.docker.spec import Plan, Volumes, check_sources, check_targets, gateway_for
+from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.init_client import LiveSandbox
+from tightbox.sandboxes.layers.helper import Errand, result_of
+from tightbox.sandboxes.layers.helper_jobs import OBJECTS, ExportArtifacts, ExportEdits
+from tightbox.sandboxes.layers.layer import FILE, LISTING, Item, Layer, read_listing
+from tightbox.sandboxes.layers.overlay import Area
+from tightbox.sandboxes.native.grader_links import (
+    BLANK_FILE,
+    TRIAL_FOLDER,
+    GraderBlueprint,
+    is_within,
+)
+from tightbox.sandboxes.native.seccomp import filter_programs
+from tightbox.sandboxes.spec import Allowance, Bind, Blueprint, File
+from tightbox.sandboxes.supervisor import Supervisor
+from tightbox.system.ipc import ChannelClosed, Message, close_all
+from tightbox.system.layout import WORKSPACE
+
+_KERNEL_FOLDERS = ("/dev", "/proc", "/sys")
+
+
+class ContainerSandbox(LiveSandbox):
+    _line: ContainerLine
+
+    def __init__(
+        self,
+        engine: Engine,
+        runtime: str,
+        launched: Launched,
+        line: ContainerLine,
+        ready: Message,
+        on_news: Callable[[Message], None],
+    ) -> None:
+        super().__init__(line, on_news)
+        self._engine, self._launched = engine, launched
+        self.id, self.runtime = launched.container, runtime
+        self.scaffold: Layer = {path: Item(*fields) for path, fields in ready["scaffold"].items()}
+        self.mounts = tuple(ready["mounts"])
+        self.cut_links = ready["cut"]
+        self._is_frozen = False
+        self._thawing: asyncio.Task[None] | None = None
+        self._is_released = False
+
+    @classmethod
+    async def started(
+        cls,
+        engine: Engine,
+        plan: Plan,
+        contents: Iterable[bytes],
+        on_network: Callable[[list[int]], None],
+        on_news: Callable[[Message], None],
+    ) -> ContainerSandbox:
+        """`on_network` is lent the gateway's sockets."""
+        launched = await _launched(engine, plan, contents)
+        line = ContainerLine(launched.attached, plan.opening)
+        try:
+            try:
+                on_network(launched.listeners)
+            finally:
+                close_all(launched.listeners)
+            ready = await _ready(line)
+            await in_thread(lambda: _finish(engine, launched.container, plan, ready))
+        except BaseException:
+            line.close()
+            await in_thread(launched.remains.close)
+            raise
+        return cls(engine, plan.runtime, launched, line, ready, on_news)
+
+    async def order(self, action: str, **fields: Any) -> None:
+        """A frozen PID 1 obeys when it is thawed, so only its clearing is waited for."""
+        if self._is_frozen and action != "clear":
+            await self._tell_frozen(action, fields)
+        else:
+            await super().order(action, **fields)
+
+    async def freeze(self) -> None:
+        await self.thawed()
+        await super().order("clock", seconds=None)
+        if self.is_gone:
+            return
+        self._is_frozen = True
+        try:
+            await self._ask_engine(self._engine.api.pause, "The container could not be paused")
+        except SandboxError:
+            self._is_frozen = False
+            if not self.is_gone:
+                raise
+
+    def begin_thawing(self) -> None:
+        if self._is_frozen:
+            self._is_frozen = False
+            self._thawing = asyncio.create_task(self._thaw())
+
+    async def thawed(self) -> None:
+        if self._thawing:
+            await asyncio.shield(self._thawing)
+
+    async def release(self) -> None:
+        await self.discard()
+        if not self._is_released:
+            self._is_released = True
+            self._line.close()
+            await in_thread(self._launched.remains.close)
+
+    async def _tell_frozen(self, action: str, fields: dict[str, Any]) -> None:
+        # The clock is set again after the thaw, or it would count the pause.
+        if action != "clock":
+            with suppress(ChannelClosed):
+                await self._line.put({"do": action, **fields})
+
+    async def _thaw(self) -> None:
+        try:
+            await self._ask_engine(self._engine.api.unpause, "The container could not be resumed")
+        except SandboxError:
+            self._line.hang_up()
+
+    async def _end(self) -> None:
+        await self.thawed()
+        self._line.hang_up()
+        # This returns once the last process has gone, and fails if that was earlier.
+        with suppress(SandboxError):
+            await self._ask_engine(self._engine.api.kill, "The container could not be killed")
+        with suppress(SandboxError):
+            await self._ask_engine(self._engine.api.wait, "The container did not end")
+        await self._listening
+
+    async def _ask_engine(self, request: Callable[[str], object], failure: str) -> None:
+        with failing_as(failure):
+            await in_thread(lambda: request(self.id))
+
+
+async def _launched(engine: Engine, plan: Plan, contents: Iterable[bytes]) -> Launched:
+    """If cancelled, it removes what it made first, so that no container outlasts its trial."""
+    work = asyncio.create_task(in_thread(lambda: launch(engine, plan, contents), undo=_abandon))
+    try:
+        return await asyncio.shield(work)
+    except asyncio.CancelledError:
+        with suppress(SandboxError):
+            await in_thread((await work).abandon)
+        raise
+
+
+def _abandon(launched: Launched) -> None:
+    # This may be called on the event loop.
+    threading.Thread(target=launched.abandon, daemon=True).start()
+
+
+async def _ready(line: ContainerLine) -> Message:
+    try:
+        async with asyncio.timeout(SECONDS_TO_START):
+            return (await line.get())[0]
+    except (ChannelClosed, TimeoutError):
+        words = line.errors.decode(errors="replace").strip().rpartition("\n")[2]
+        raise SandboxError(
+            f"The container could not be made ready: {words or 'its first process ended or hung'}"
+        ) from None
+
+
+def _finish(engine: Engine, container: str, plan: Plan, ready: Message) -> None:
+    api = engine.api
+    if plan.runtime != GVISOR:
+        with failing_as("The container's limits could not be set"):
+            # The client's own method cannot set the limit on processes.
+            update = api._url("/containers/{0}/update", container)
+            api._result(api._post_json(update, data=plan.later_limits()))
+        return
+    if ready["kernel"] == platform.release():
+        raise SandboxError("The engine's runtime runsc is not gVisor: it shows the host's kernel.")
+    with failing_as("The container's files could not be examined"):
+        seen = {change["Path"] for change in api.diff(container) or ()}
+    if not seen & {path for path, fields in ready["scaffold"].items() if fields[0] == FILE}:
+        raise SandboxError(
+            "gVisor hides the container's files from the engine, so none could be kept. Add "
+            '"--overlay2=none" to the "runtimeArgs" of runsc in /etc/docker/daemon.json.'
+        )
+
+
+async def ready_workspace(
+    engine: Engine, plan: Plan, ground: ContainerGround, fetched: Path, scratch: Path
+) -> tuple[ContainerSandbox, Plan]:
+    """Returns that container, which is to be released last, and the plan for the grader's."""
+    blueprint = plan.opening.blueprint
+    blueprint = replace(
+        blueprint, binds=tuple(_readable(each, scratch) for each in blueprint.binds)
+    )
+    layer = await in_thread(lambda: FetchedInventory(ground, fetched, WORKSPACE).layer)
+    volumes = [] if WORKSPACE in ground.mounts else [{"Type": "volume", "Target": WORKSPACE}]
+    opening = replace(plan.opening, blueprint=blueprint, layer=layer, cuts_links=True)
+    first = await ContainerSandbox.started(
+        engine,
+        replace(plan, opening=opening, volumes=volumes),
+        contents_of(layer, lambda path: fetched / OBJECTS / layer[path].content),
+        lambda _: None,
+        lambda _: None,
+    )
+    try:
+        await first.discard()
+        with failing_as("The agent's workspace could not be handed over"):
+            mounts = (await in_thread(lambda: engine.api.inspect_container(first.id)))["Mounts"]
+    except BaseException:
+        await first.release()
+        raise
+    filled = [
+        {
+            "Type": "volume",
+            "Source": each["Name"],
+            "Target": WORKSPACE,
+            "ReadOnly": True,
+            # Or the engine would put the fixture back into a workspace that the agent emptied.
+            "VolumeOptions": {"NoCopy": True},
+        }
+        for each in mounts
+        if each["Type"] == "volume" and each["Destination"] == WORKSPACE
+    ]
+    blueprint = replace(blueprint, files=(*blueprint.files, File(BLANK_FILE, "")))
+    opening = replace(plan.opening, blueprint=blueprint, mounts=(*ground.mounts, WORKSPACE))
+    return first, replace(plan, opening=opening, volumes=filled)
+
+
+def _readable(bind: Bind, scratch: Path) -> Bind:
+    """The log is the caller's alone, and the grader may run as any user."""
+    if not is_within(bind.target, TRIAL_FOLDER):
+        return bind
+    shutil.copyfile(bind.source, copy := scratch / Path(bind.target).name)
+    copy.chmod(0o644)
+    return replace(bind, source=str(copy))
+
+
+class ContainerEnclosure(Enclosure):
+    sandbox: ContainerSandbox
+    ground: ContainerGround
+    engine: Engine
+    # The engine freezes PID 1 too.
+    reads_while_paused = False
+
+    _final: Path | None = None
+    """What was fetched once the processes had ended."""
+    _first: ContainerSandbox | None = None
+    """For a grader: the container that holds the agent's workspace."""
+
+    def __init__(self, supervisor: Supervisor, clock: Clock, task: Task) -> None:
+        super().__init__(supervisor, clock, task)
+        self._held = ExitStack()
+        self._own_volumes = self._held.enter_context(ExitStack())
+
+    async def allowance(self) -> Allowance:
+        self.engine = engine = await in_thread(connect)
+        spec, path = self._task.sandbox, self._task.path
+        engine.require_runtime(str(spec.runtime))
+        if spec.limits.disk is not None:
+            raise SandboxError(
+                f"{path}:{spec.limits.line}: the Docker backend cannot enforce the limit on disk. "
+                "Remove it, or use the native backend."
+            )
+        for mount in spec.mounts:
+            if is_within(mount.target, runtime_bundle.INSIDE, *ENGINE_FILES):
+                raise SandboxError(
+                    f"{path}:{mount.line}: in a container {mount.target} is tightbox's own. "
+                    "Choose another place."
+                )
+        mechanisms, remedy = engine.mechanisms, "See the warnings of: docker info"
+        if spec.runtime == GVISOR:
+            mechanisms.pop("processes", None)
+            remedy = "gVisor's processes are not the host's, which alone the engine can count."
+        self.pause_mechanism = mechanisms["pause"]
+        allowance = Allowance.of(spec.limits, mechanisms, remedy, path)
+        own = dict.fromkeys(("output", "artifacts"), "tightbox")
+        return replace(allowance, mechanisms=own | mechanisms)
+
+    async def errand(self, errand: Errand, **more: int) -> Any:
+        with ExitStack() as held:
+            fetched = await self.fetched(held)
+            folders = {FETCHED: fetched}
+            if isinstance(errand, ExportArtifacts | ExportEdits):
+                root = self._scratch(held) / "root"
+                await self._send(UnpackWorkspace(errand.identity, fetched, root), {})
+                folders |= {"root": root, "workspace": root / WORKSPACE[1:]}
+            handles = {name: _open_folder(folder, held) for name, folder in folders.items()}
+            return await self._send(errand, handles | more)
+
+    async def fetched(self, held: ExitStack) -> Path:
+        """A folder with the container's changes, which lasts as long as `held`."""
+        if self._final:
+            return self._final
+        if is_final := self.sandbox.is_gone:
+            await self.sandbox.discard()
+        folder, container = self._scratch(self._held if is_final else held), self.sandbox.id
+        await in_thread(lambda: fetch(self.engine, container, self._scope(), folder))
+        self._final = folder if is_final else None
+        return folder
+
+    async def lend_workspace(self) -> Mapping[str, int]:
+        return {FETCHED: _open_folder(await self.fetched(self._held), self._held)}
+
+    def cut_links(self) -> Any:
+        return self._first and self._first.cut_links
+
+    async def keep_system(self, entry: Path) -> None:
+        shutil.copyfile(await self.fetched(self._held) / LISTING, entry / LISTING)
+        with failing_as("the engine could not commit the container"):
+            made = await in_thread(
+                lambda: self.engine.commit(self.sandbox.id, REPOSITORY, f"setup-{entry.stem}")
+            )
+        (entry / SETUP_IMAGE).write_text(made)
+
+    async def pause(self) -> None:
+        # Left half done, the container would be frozen with its clock running.
+        await in_task(super().pause(), undo=lambda _: None)
+
+    async def release(self) -> None:
+        await super().release()
+        if self._first:
+            await self._first.release()
+        await in_thread(self._held.close)
+
+    async def _make(
+        self,
+        blueprint: Blueprint,
+        baseline: Baseline,
+        lent: Mapping[str, int],
+        on_network: Callable[[list[int]], None],
+        on_news: Callable[[Message], None],
+    ) -> None:
+        assert baseline.image
+        await in_thread(lambda: check_sources(self._task))
+        spec = self._task.sandbox
+        scratch = (*dict(spec.tmpfs), *(each.target for each in spec.volumes))
+        places = (*(bind.target for bind in blueprint.binds), *baseline.image.volumes, *scratch)
+        layers = [
+            baseline.entries[name].path for name in ("system", "setup") if name in baseline.entries
+        ]
+        await in_thread(lambda: check_targets(places, layers))
+        self._final, self._allowance, self._volumes = (
+            None,
+            blueprint.allowance,
+            baseline.image.volumes,
+        )
+        setup = baseline.entries.get("setup")
+        image = (setup.path / SETUP_IMAGE).read_text() if setup else baseline.image.furnished
+        targets = (bind.target for bind in (*blueprint.binds, *blueprint.tools))
+        mounts = (runtime_bundle.INSIDE, *ENGINE_FILES, *_KERNEL_FOLDERS, *targets, *scratch)
+        is_writable = any(bind.writable for bind in blueprint.binds)
+        filters = filter_programs(sole_user=False, host_writable=is_writable)
+        runtime = str(self._task.sandbox.runtime)
+        plan = Plan(Opening(blueprint, mounts, filters), image, runtime, gateway_for(blueprint))
+        self._shared = await self._new_volumes()
+        plan = replace(plan, volumes=self._shared.mounts(spec.volumes), tmpfs=dict(spec.tmpfs))
+        ground = ContainerGround(
+            _areas(blueprint),
+            {},
+            blueprint.lowers,
+            0,
+            blueprint.allowance.apparent_disk,
+            frozenset(file.path for file in plain_files(blueprint.identity, baseline.own_system)),
+            identity=blueprint.identity,
+            image=image,
+            mounts=mounts,
+        )
+        contents: Iterator[bytes] = iter(())
+        if isinstance(blueprint, GraderBlueprint):
+            plan = await self._for_grading(plan, ground, folder_of(lent[FETCHED]))
+        elif files := blueprint.snapshot_layer:
+            layer = read_listing(Path(files).with_name(LISTING))
+            plan = replace(plan, opening=replace(plan.opening, layer=layer))
+            contents = contents_of(layer, lambda path: Path(files + path))
+        self.sandbox = await ContainerSandbox.started(
+            self.engine, self._adjusted(plan), contents, on_network, on_news
+        )
+        self.ground = replace(ground, scaffold=self.sandbox.scaffold, mounts=self.sandbox.mounts)
+
+    async def _new_volumes(self) -> Volumes:
+        parts = parts_of(self._task).values()
+        if not (names := [each.name for part in parts for each in part.sandbox.volumes]):
+            return Volumes(self.engine, ())
+        await in_thread(self._own_volumes.close)
+        volumes = await in_thread(lambda: Volumes(self.engine, names), undo=Volumes.remove)
+        self._own_volumes.callback(volumes.remove)
+        return volumes
+
+    async def _for_grading(self, plan: Plan, ground: ContainerGround, fetched: Path) -> Plan:
+        scratch = self._scratch(self._held)
+        first, plan = await ready_workspace(self.engine, plan, ground, fetched, scratch)
+        self._first = first
+        return plan
+
+    def _adjusted(self, plan: Plan) -> Plan:
+        """Where the audit substitutes a part."""
+        return plan
+
+    async def _freeze(self) -> None:
+        await self.sandbox.freeze()
+
+    async def _wake(self) -> None:
+        self._thaw()
+        await self.sandbox.thawed()
+        await self._run_clock()
+
+    def _thaw(self) -> None:
+        self.sandbox.begin_thawing()
+        super()._thaw()
+
+    async def _send(self, errand: Errand, handles: Mapping[str, int]) -> Any:
+        return await result_of(self._supervisor.send_clerk(errand, handles))
+
+    def _scratch(self, held: ExitStack) -> Path:
+        held.callback(remove_tree, folder := self.engine.owner.new_scratch())
+        return folder
+
+    def _scope(self) -> Scope:
+        patterns, ground = ArtifactPatterns(self._task.artifacts), self.ground
+
+        def is_artifact(path: str) -> bool:
+            return is_within(path, WORKSPACE) and patterns.matches(path[len(WORKSPACE) + 1 :])
+
+        whole = (
+            WORKSPACE,
+            *(each for each in self._volumes if not is_within(each, *ground.mounts)),
+        )
+        most_files = self._allowance.files
+        return Scope(
+            ground.baseline, whole, ground.mounts, is_artifact, ground.most_bytes, most_files
+        )
+
+
+def _areas(blueprint: Blueprint) -> tuple[Area, ...]:
+    """Where on the host the workspace's first files are."""
+    own = f"system/{BASE}{WORKSPACE}"
+    has_own = Path(blueprint.system_layer, BASE, WORKSPACE[1:]).is_dir()
+    return Area("", "", ()), Area(WORKSPACE, "", ["fixture", *[own] * has_own])
+
+
+def _open_folder(folder: Path, held: ExitStack) -> int:
+    held.callback(os.close, handle := os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+    return handle

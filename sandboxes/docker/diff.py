@@ -1,0 +1,247 @@
+"""Copying what a container has changed into a scratch folder: a listing, and files by digest.
+
+The engine says which paths differ, by their sizes and times. A workload can forge those, so the
+workspace is always read whole. So is any folder for which one request is cheaper than many.
+
+What was fetched from a container, in the form that the clerks' errands work on.
+"""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from docker.errors import NotFound
+
+from tightbox.sandboxes.docker.client import Engine, failing_as
+from tightbox.sandboxes.docker.images import Listed, Member, archive_of, listed
+from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.layers.diff import Ground, Inventory
+from tightbox.sandboxes.layers.helper import Errand
+from tightbox.sandboxes.layers.helper_jobs import OBJECTS
+from tightbox.sandboxes.layers.layer import (
+    FILE,
+    FOLDER,
+    GONE,
+    LISTING,
+    Item,
+    Layer,
+    open_to_owner,
+    parent_of,
+    read_listing,
+    write_file,
+    write_layer,
+    write_listing,
+)
+from tightbox.sandboxes.layers.overlay import Underlay, is_out_of_reach
+from tightbox.sandboxes.native.grader_links import is_within
+from tightbox.sandboxes.spec import MIB, size_text
+from tightbox.sandboxes.userns import Identity
+from tightbox.system.layout import WORKSPACE
+
+_DELETED = 2
+_WEIGHT_OF_A_REQUEST = 4 * MIB
+# What the engine's list has in place of bytes that are not UTF-8.
+_UNSPELT = "\ufffd"
+
+FETCHED = "fetched"
+"""The handle of the folder that `fetch` filled."""
+
+
+@dataclass(frozen=True, slots=True)
+class Scope:
+    baseline: Listed
+    whole: Collection[str]
+    """Folders that are always read whole."""
+    mounts: Collection[str]
+    is_wanted: Callable[[str], bool]
+    """Whether a path in one of the mounts is copied all the same."""
+    most_bytes: int
+    most_files: int
+
+
+def fetch(engine: Engine, container: str, scope: Scope, folder: Path) -> None:
+    (folder / OBJECTS).mkdir()
+    with failing_as("the engine could not read them"):
+        found = _Fetch(engine, container, scope, folder / OBJECTS).run()
+    write_listing(folder / LISTING, dict(sorted(found.items())))
+
+
+class _Fetch:
+    def __init__(self, engine: Engine, container: str, scope: Scope, objects: Path) -> None:
+        self._api, self._container, self._scope = engine.api, container, scope
+        self._objects = objects
+        self._found: Layer = {}
+        self._changed: defaultdict[str, set[str]] = defaultdict(set)
+        self._deleted: set[str] = set()
+        self._bytes_left, self._files_left = scope.most_bytes, scope.most_files
+
+    def run(self) -> Layer:
+        changes = self._api.diff(self._container) or ()
+        self._deleted = {each["Path"] for each in changes if each["Kind"] == _DELETED}
+        for path in (*(each["Path"] for each in changes), *self._scope.whole):
+            while path not in ("", "/") and path not in self._changed[parent_of(path)]:
+                self._changed[parent_of(path)].add(path)
+                path = parent_of(path)
+        waiting = list(self._changed[""])
+        while waiting:
+            waiting += self._visit(waiting.pop())
+        return self._found
+
+    def _visit(self, path: str) -> Collection[str]:
+        """Returns the paths in it that are still to be visited."""
+        scope = self._scope
+        if _UNSPELT in path:
+            raise SandboxError(f"the engine cannot name {path!r}, which is not UTF-8")
+        if path not in scope.whole and is_within(path, *scope.mounts):
+            return ()
+        is_whole = path in scope.whole or self._is_best_read_whole(path)
+        self._found[path] = Item(GONE)
+        if path not in self._deleted:
+            # A running workload may have removed it since.
+            with suppress(NotFound), archive_of(self._api, self._container, path) as members:
+                for member in members:
+                    self._take(member)
+                    if not is_whole:
+                        break
+        if self._found[path].kind != FOLDER:
+            return ()
+        if is_whole:
+            self._note_removals(path)
+        return () if is_whole else self._changed[path]
+
+    def _is_best_read_whole(self, path: str) -> bool:
+        children = self._changed[path]
+        if any(_UNSPELT in child for child in children):
+            return True
+        if any(is_within(mount, path) for mount in self._scope.mounts if mount != path):
+            return False
+        return self._scope.baseline.weights.get(path, 0) <= len(children) * _WEIGHT_OF_A_REQUEST
+
+    def _take(self, member: Member) -> None:
+        path, item, scope = member.path, member.item, self._scope
+        if is_within(path, *scope.mounts) and item.kind != FOLDER and not scope.is_wanted(path):
+            return
+        before = scope.baseline.item(path)
+        self._files_left -= before is None
+        self._bytes_left -= max(item.size - (before.size if before else 0), 0)
+        if self._bytes_left < 0 or self._files_left < 0:
+            raise SandboxError(
+                f"they are over {size_text(scope.most_bytes)} or {scope.most_files:,} files, "
+                f"counting {path[:80]}"
+            )
+        if member.original:
+            item = self._found.get(member.original, Item(GONE))._replace(is_shared=True)
+            if item.kind == FILE:
+                self._found[member.original] = item
+        elif item.kind == FILE:
+            item = item._replace(content=write_file(None, f"{self._objects}/new", member.chunks()))
+            os.replace(self._objects / "new", self._objects / item.content)
+        self._found[path] = item
+
+    def _note_removals(self, top: str) -> None:
+        waiting = [top]
+        while waiting:
+            folder = waiting.pop()
+            for name in self._scope.baseline.names(folder):
+                if self._found.setdefault(path := f"{folder}/{name}", Item(GONE)).kind == FOLDER:
+                    waiting.append(path)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ContainerGround(Ground):
+    identity: Identity
+    image: str
+    mounts: tuple[str, ...]
+
+    @property
+    def baseline(self) -> Listed:
+        fixture, setup = (
+            Path(self.lowers[name]).parent if name in self.lowers else None
+            for name in ("fixture", "setup")
+        )
+        return listed(Path(self.lowers["system"]), fixture, setup, self.identity, self.image)
+
+    def inventory(self, handles: Mapping[str, int], beneath: str = "") -> Inventory:
+        return FetchedInventory(self, folder_of(handles[FETCHED]), beneath)
+
+
+class FetchedInventory(Inventory):
+    """A container's changes already include its snapshot's, so there is nothing to merge."""
+
+    def __init__(self, ground: ContainerGround, fetched: Path, beneath: str = "") -> None:
+        self._ground, self._fetched = ground, fetched
+        self.baseline, self._scaffold = ground.baseline, ground.scaffold
+        snapshot = ground.lowers.get("snapshot")
+        self._inherited = read_listing(Path(snapshot).with_name(LISTING)) if snapshot else {}
+        self._written = {
+            path: item
+            for path, item in read_listing(fetched / LISTING).items()
+            if is_within(path, beneath) and not is_within(path, *ground.mounts)
+        }
+        if beneath and self._written.get(beneath, Item(FOLDER)).kind != FOLDER:
+            # To a patch or a grader, a workspace that was removed or replaced is an empty one.
+            gone = {f"{beneath}/{name}": Item(GONE) for name in self.baseline.names(beneath)}
+            self._written = gone
+        self.skipped, self.unread = list(filter(is_out_of_reach, self._written)), []
+        for path in self._scaffold:
+            is_in_sight = self._written.get(parent_of(path), Item(GONE)).kind == FOLDER
+            if is_in_sight and self.baseline.item(path) is None:
+                self._written.setdefault(path, Item(GONE))
+        judged = (
+            (path, self._judge(path, item))
+            for path, item in self._written.items()
+            if not is_out_of_reach(path)
+        )
+        # A file that was read with its folder, and has not changed, is no part of the layer.
+        self.layer = self._pruned(
+            {path: item for path, item in judged if item and (item.change or item.kind == FOLDER)}
+        )
+
+    def underlay(self, *names: str) -> Underlay:
+        """Of the workspace alone: the rest of an image is in the engine."""
+        lowers = {name: folder for name, folder in self._ground.lowers.items() if name in names}
+        return Underlay(self._ground.areas, lowers, 0)
+
+    def open(self, path: str) -> AbstractContextManager[int]:
+        content = self.layer[path].content
+        if path in self._written and self._written[path].content == content:
+            return _opened(self._fetched / OBJECTS / content)
+        return _opened(Path(self._ground.lowers["snapshot"] + path))
+
+
+@dataclass(frozen=True)
+class UnpackWorkspace(Errand):
+    """Lays the fetched workspace out beneath `root`, for the errands that walk one."""
+
+    fetched: Path
+    root: Path
+
+    def run(self, handles: Mapping[str, int]) -> object:
+        layer: Layer = {
+            path: item._replace(is_shared=False)
+            for path, item in read_listing(self.fetched / LISTING).items()
+            if is_within(path, WORKSPACE) and item.kind != GONE and not is_out_of_reach(path)
+        }
+        write_layer(
+            self.root,
+            # Even if the workload has put a link in its place.
+            open_to_owner(layer | {WORKSPACE: Item(FOLDER)}),
+            None,
+            lambda path: _opened(self.fetched / OBJECTS / layer[path].content),
+        )
+        return None
+
+
+def folder_of(handle: int) -> Path:
+    return Path(f"/proc/self/fd/{handle}")
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[int]:
+    with path.open("rb") as file:
+        yield file.fileno()

@@ -1,0 +1,327 @@
+"""A container's PID 1: it places the trial's files, confines itself, and serves as a native one.
+
+What a container's PID 1 is told first. The content of the layer's files follows, in order.
+
+PID 1's end of the tunnel, in the shape of a native sandbox's channel.
+
+Putting a layer and the trial's own files into a container, before anything else runs there.
+"""
+
+import json
+import os
+import pickle
+import shutil
+import sys
+import termios
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import BinaryIO
+
+from tightbox.sandboxes.cgroups.fs import Gauges
+from tightbox.sandboxes.docker.mux import MESSAGE, PARCEL, Frames, Tunnel
+from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.init.command import Command, Launcher
+from tightbox.sandboxes.init.main import Init
+from tightbox.sandboxes.layers.layer import (
+    FILE,
+    FOLDER,
+    GONE,
+    LINK,
+    PIPE,
+    Item,
+    Layer,
+    digest_of,
+    item_of,
+    write_file,
+)
+from tightbox.sandboxes.native.grader_links import (
+    BLANK_FILE,
+    REPORT,
+    AgentsLinks,
+    GraderBlueprint,
+    is_within,
+    trail,
+)
+from tightbox.sandboxes.native.mounts import clear, make_home, open_way_to, write_own_file
+from tightbox.sandboxes.native.namespaces import KEPT_CAPABILITIES
+from tightbox.sandboxes.spec import Blueprint
+from tightbox.system import syscalls
+from tightbox.system.ipc import ChannelClosed, Message
+from tightbox.system.syscalls import memfd_create
+
+LENGTH_BYTES = 8
+
+ENGINE_FILES = ("/etc/hostname", "/etc/hosts", "/etc/resolv.conf")
+"""The engine mounts these, so they can only be written in place."""
+
+_CHUNK = 1024 * 1024
+
+_SECONDS_FOR_LAST_WORDS = 5
+# The engine shows a container its own cgroup, read-only: version 2's names, then version 1's.
+_GAUGES = {
+    "peak": ("memory.peak", "memory/memory.max_usage_in_bytes"),
+    "oom": ("memory.events", "memory/memory.oom_control"),
+    "forks": ("pids.events", "pids/pids.events"),
+    "tasks": ("pids.current", "pids/pids.current"),
+    "cpu": ("cpu.stat", "cpu/cpu.stat"),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class ContainerLauncher(Launcher):
+    def _submit_to_limits(self, command: Command, key: int) -> None:
+        Launcher._submit_to_limits(self, command, key)
+        # PID 1 shares the cgroup, and must be the last that the kernel kills for memory.
+        with suppress(OSError):
+            syscalls.write_proc("self/oom_score_adj", "1000")
+        self._drop_capabilities()
+
+    def _drop_capabilities(self) -> None:
+        syscalls.capset(KEPT_CAPABILITIES)
+
+
+def _new_frames() -> Frames:
+    return Frames(os.urandom(32))
+
+
+@dataclass(frozen=True)
+class Opening:
+    blueprint: Blueprint
+    mounts: tuple[str, ...]
+    """Nothing is placed in these: it would land on the host."""
+    filters: tuple[bytes, ...]
+    layer: Layer = field(default_factory=dict)
+    """A snapshot, or the workspace that is to be graded."""
+    cuts_links: bool = False
+    """If so, the container only readies a workspace for the grader's."""
+    orders: Frames = field(default_factory=_new_frames, repr=False)
+    reports: Frames = field(default_factory=_new_frames, repr=False)
+
+    def launcher(self, gauges: Gauges, reports: int) -> ContainerLauncher:
+        """`reports` is PID 1's way to the supervisor, which no command may be left."""
+        return ContainerLauncher(self.blueprint.identity, self.blueprint.allowance, gauges)
+
+
+class TunnelledOrders:
+    def __init__(self, tunnel: Tunnel) -> None:
+        self._tunnel = tunnel
+        self._parcels: list[int] = []
+        self._is_clearing = False
+        self.obey: Callable[[Message, list[int]], None] = lambda *_: None
+
+    def fileno(self) -> int:
+        return self._tunnel.fileno()
+
+    def receive(self) -> tuple[Message, list[int]]:
+        """One read may bring any number of orders, so they go to `obey` instead."""
+        tunnel = self._tunnel
+        tunnel.turn()
+        while tunnel.arrivals:
+            kind, body = tunnel.arrivals.popleft()
+            if kind == PARCEL:
+                self._parcels.append(parcel := memfd_create("parcel"))
+                os.write(parcel, body)
+            else:
+                self._pass_on(json.loads(body))
+        if not tunnel.is_open:
+            raise ChannelClosed
+        return {"do": "nothing"}, []
+
+    def send(self, message: Message, descriptors: Sequence[int] = (), flags: int = 0) -> None:
+        tunnel = self._tunnel
+        if message["is"] == "exited":
+            tunnel.drain(lambda stream: stream // 3 == message["key"])
+        elif self._is_clearing or message["is"] == "expired":
+            tunnel.drain(lambda _: True)
+        tunnel.send(MESSAGE, json.dumps(message).encode())
+        if message["is"] == "started":
+            self._carry(3 * message["key"], *descriptors)
+
+    def _pass_on(self, order: Message) -> None:
+        parcels, self._parcels = self._parcels, []
+        self._is_clearing = order["do"] == "clear"
+        if order["do"] == "resize" and (pty := self._tunnel.source_of(3 * order["key"] + 1)):
+            with suppress(termios.error):
+                termios.tcsetwinsize(pty, order["size"])
+        self.obey(order, parcels)
+        self._is_clearing = False
+
+    def _carry(self, first: int, stdin: int, stdout: int, stderr: int) -> None:
+        self._tunnel.add_sink(first, os.dup(stdin))
+        self._tunnel.add_source(first + 1, os.dup(stdout))
+        if stderr == stdout:
+            self._tunnel.end(first + 2)
+        else:
+            self._tunnel.add_source(first + 2, os.dup(stderr))
+
+
+def place_layer(layer: Layer, contents: BinaryIO, mounts: Sequence[str]) -> None:
+    first_names: dict[Item, str] = {}
+    placed: Layer = {}
+    for path, item in layer.items():
+        chunks = _chunks(contents, item.size if item.kind == FILE else 0)
+        # A layer lists its folders first, so a link on the way means that it is damaged.
+        if os.path.realpath(parent := os.path.dirname(path)) != parent:
+            raise SandboxError(f"{parent} is a link")
+        if _is_free(path, item.kind, mounts):
+            same = (
+                first_names.setdefault(item._replace(change=""), path) if item.is_shared else path
+            )
+            _place(path, item, chunks, same)
+            placed[path] = item
+        for _ in chunks:
+            pass
+    # Last and deepest first, since filling a folder moves its time.
+    for path, item in reversed(placed.items()):
+        if item.kind != GONE:
+            os.chown(path, item.user, item.group, follow_symlinks=False)
+            if item.kind != LINK:
+                os.chmod(path, item.mode)
+            os.utime(path, ns=(item.time, item.time), follow_symlinks=False)
+
+
+def place_own_files(blueprint: Blueprint, layer: Layer, mounts: Sequence[str]) -> Layer:
+    """Returns them, with the folders on the way to them and to the mounts."""
+    identity, written = blueprint.identity, []
+    for folder in {identity.home, *(os.path.dirname(file.path) for file in blueprint.files)}:
+        for place in trail(folder):
+            # An ancestor's link would send what is put here somewhere else.
+            if place in layer and os.path.islink(place):
+                os.unlink(place)
+    if not is_within(os.path.realpath(identity.home), *mounts):
+        make_home(identity)
+    for file in blueprint.files:
+        folder, name = os.path.split(file.path)
+        path = os.path.join(os.path.realpath(folder), name)
+        if path in ENGINE_FILES:
+            with open(path, "wb") as output:
+                output.write(os.fsencode(file.content))
+        elif _is_free(path, FILE, mounts):
+            write_own_file(file, identity)
+            written.append(path)
+    for path in (*(tool.target for tool in blueprint.tools), *dict(blueprint.links)):
+        open_way_to(path)
+    for folder in blueprint.folders:
+        if not (os.path.lexists(folder) or is_within(os.path.realpath(folder), *mounts)):
+            os.makedirs(folder)
+    ways = {identity.home, *blueprint.folders, *map(os.path.dirname, (*written, *mounts))}
+    folders = {place for way in ways for place in trail(way) if place != "/"}
+    return {
+        path: _described(path)
+        for path in sorted({*folders, *written})
+        if os.path.lexists(path) and not is_within(path, *mounts)
+    }
+
+
+class ReplacedLinks(AgentsLinks):
+    """The workspace is the grader's own copy, so a link is replaced, and not covered."""
+
+    def __init__(self, blueprint: GraderBlueprint, layer: Layer) -> None:
+        super().__init__(blueprint, -1)
+        links = (path for path, item in layer.items() if item.kind == LINK and item.change)
+        self._agents = set(links)
+
+    def _given_destination(self, path: str) -> str | None:
+        return None if path in self._agents else os.readlink(path)
+
+    def _cover(self, path: str) -> None:
+        if is_within(path, *self._mounts):
+            raise SandboxError(f"the agent left a link at {path}, in a mount, that cannot be cut")
+        if os.path.islink(path):
+            os.unlink(path)
+            os.symlink(BLANK_FILE, path)
+        else:
+            shutil.rmtree(path)
+            os.mkdir(path)
+
+
+def _is_free(path: str, kind: str, mounts: Sequence[str]) -> bool:
+    """Replacing a folder that holds a mount would empty the host's folder behind that."""
+    holds_one = any(is_within(mount, path) for mount in mounts)
+    return not is_within(path, *mounts) and (kind == FOLDER or not holds_one)
+
+
+def _place(path: str, item: Item, chunks: Iterator[bytes], first_name: str) -> None:
+    if item.kind == FOLDER and os.path.isdir(path) and not os.path.islink(path):
+        return
+    clear(path)
+    if item.kind == FOLDER:
+        os.mkdir(path)
+    elif item.kind == LINK:
+        os.symlink(item.content, path)
+    elif item.kind == PIPE:
+        os.mkfifo(path)
+    elif first_name != path:
+        os.link(first_name, path)
+    elif item.kind == FILE and write_file(None, path, chunks) != item.content:
+        raise SandboxError(f"the content of {path} is not what was recorded")
+
+
+def _chunks(contents: BinaryIO, size: int) -> Iterator[bytes]:
+    while size and (chunk := contents.read(min(size, _CHUNK))):
+        size -= len(chunk)
+        yield chunk
+
+
+def _described(path: str) -> Item:
+    item = item_of(-1, path, 0)
+    if item.kind != FILE:
+        return item
+    with open(path, "rb") as file:
+        return item._replace(content=digest_of(file.fileno(), item.size))
+
+
+def main() -> None:
+    syscalls.prctl(syscalls.PR_SET_DUMPABLE, 0)
+    syscalls.prctl(syscalls.PR_SET_NAME, b"init")
+    os.umask(0o022)
+    # The supervisor sends nothing more until it is answered, so no order is left in this buffer.
+    with open(0, "rb", closefd=False) as stream:
+        opening: Opening = pickle.loads(stream.read(int.from_bytes(stream.read(LENGTH_BYTES))))
+        try:
+            answer = _furnish(opening, stream)
+        except (OSError, SandboxError) as error:
+            sys.exit(str(error))
+    reports = os.dup(1)
+    tunnel = Tunnel(os.dup(0), reports, opening.orders, opening.reports)
+    for standard in (0, 1):
+        os.dup2(null := os.open(os.devnull, os.O_RDWR), standard)
+        os.close(null)
+    orders, gauges, blueprint = TunnelledOrders(tunnel), Gauges(dict(_gauges())), opening.blueprint
+    launcher = opening.launcher(gauges, reports)
+    init = Init(orders, blueprint.identity, blueprint.allowance, gauges, launcher)
+    orders.obey = init.obey
+    # Python must never load code from the workload's files into this process.
+    sys.meta_path.clear()
+    for program in opening.filters:
+        syscalls.load_seccomp_filter(program)
+    orders.send(answer)
+    init.serve(blueprint.time_limit)
+    for _ in range(_SECONDS_FOR_LAST_WORDS * 10):
+        if tunnel.has_unsent:
+            tunnel.turn(0.1)
+    os._exit(0)
+
+
+def _furnish(opening: Opening, stream: BinaryIO) -> Message:
+    blueprint, report = opening.blueprint, None
+    # The engine follows the image's links to a mount's place.
+    mounts = sorted({*opening.mounts, *map(os.path.realpath, opening.mounts)})
+    place_layer(opening.layer, stream, mounts)
+    scaffold = place_own_files(blueprint, opening.layer, mounts)
+    if opening.cuts_links:
+        assert isinstance(blueprint, GraderBlueprint)
+        ReplacedLinks(blueprint, opening.layer).cut()
+        with open(REPORT, "rb") as file:
+            report = json.load(file)
+    facts = {"scaffold": scaffold, "mounts": mounts, "cut": report, "kernel": os.uname().release}
+    return {"is": "ready", **facts}
+
+
+def _gauges() -> Iterator[tuple[str, int]]:
+    for name, files in _GAUGES.items():
+        for file in files:
+            with suppress(OSError):
+                yield name, os.open(f"/sys/fs/cgroup/{file}", os.O_RDONLY)
+                break

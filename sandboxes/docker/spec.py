@@ -1,0 +1,279 @@
+"""What the engine is asked for: the settings of a trial's two containers, as printable data.
+
+Mounts that the engine, which is root and follows links, cannot be trusted to make.
+
+The volumes that a trial's containers share.
+
+The engine keeps a named volume for ever. So each is an anonymous one, which belongs to a container
+that never starts, and goes with it. The watchdog removes the newest containers first.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import posixpath
+import stat
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tightbox.netpolicy.task import GVISOR, RUNC, Mount, Task, Volume
+from tightbox.sandboxes.docker import runtime_bundle
+from tightbox.sandboxes.docker.client import Engine, failing_as
+from tightbox.sandboxes.docker.guest_init import Opening
+from tightbox.sandboxes.docker.images import empty_image
+from tightbox.sandboxes.docker.netns_holder import MEETING_PLACE
+from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.gateway import attach_gateway
+from tightbox.sandboxes.layers.layer import LINK, LISTING, read_listing
+from tightbox.sandboxes.native.grader_links import is_within
+from tightbox.sandboxes.spec import MIB, Bind, Blueprint
+from tightbox.system.layout import HOSTNAME
+
+CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "SETGID", "SETUID")
+_PERIOD = 100_000
+# What shares the cgroup with the workload: PID 1, and gVisor's kernel with its threads.
+_OWN_MEMORY = {RUNC: 24 * MIB, GVISOR: 128 * MIB}
+_OWN_TASKS = {RUNC: 1, GVISOR: 4096}
+# The engine's own list, and the rest of what a native sandbox hides.
+_HIDDEN = """
+    /proc/acpi /proc/asound /proc/cmdline /proc/interrupts /proc/kallsyms /proc/kcore /proc/keys
+    /proc/key-users /proc/latency_stats /proc/sched_debug /proc/scsi /proc/timer_list
+    /proc/timer_stats /sys/firmware /sys/devices/virtual/dmi /sys/devices/virtual/powercap
+"""
+HIDDEN = tuple(_HIDDEN.split())
+READ_ONLY = ("/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger")
+
+_MOST_LINKS = 40
+
+type Settings = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Plan:
+    opening: Opening
+    image: str
+    runtime: str
+    make_network: Callable[..., list[int]]
+    """Runs in the holder, and returns the gateway's sockets."""
+    lent: tuple[int, ...] = ()
+    """Descriptors for `make_network`."""
+    more: Mapping[str, Any] = field(default_factory=dict)
+    """Settings of the workload's container that win over the usual ones."""
+    volumes: Sequence[Settings] = ()
+    tmpfs: Mapping[str, str] = field(default_factory=dict)
+    joins: str | None = None
+    """A container that has a gateway already, whose network this one is to share."""
+    own_binds: Sequence[Bind] = ()
+
+    def workload(self, kit: Path, holder: str) -> Settings:
+        blueprint = self.opening.blueprint
+        binds = [Bind(str(kit), runtime_bundle.INSIDE), *blueprint.tools, *blueprint.binds]
+        # Under gVisor PID 1 needs this to read the marks of commands, which do not inherit it.
+        added = [*CAPABILITIES, *["SYS_RESOURCE"] * (self.runtime == GVISOR)]
+        host: Settings = _host([*binds, *self.own_binds]) | {
+            "NetworkMode": f"container:{holder}",
+            "Tmpfs": dict(self.tmpfs),
+            "Runtime": self.runtime,
+            "CapAdd": added,
+            "MaskedPaths": HIDDEN,
+            "ReadonlyPaths": READ_ONLY,
+            "ShmSize": blueprint.allowance.memory,
+            "SecurityOpt": ["no-new-privileges"],
+            **self._memory(),
+            # runsc cannot change a running container's limits.
+            **(self.later_limits() if self.runtime == GVISOR else {}),
+        }
+        host["Mounts"] += self.volumes
+        host |= self.more
+        streams = dict.fromkeys(("OpenStdin", "StdinOnce", "AttachStdin", "AttachStdout"), True)
+        return _container(self.image, "guest_init") | streams | {"HostConfig": host}
+
+    def later_limits(self) -> Settings:
+        """Set before the first command. Set sooner, small ones would keep PID 1 from starting."""
+        allowance = self.opening.blueprint.allowance
+        limits: Settings = {}
+        if "cpus" in allowance.mechanisms:
+            limits |= {"CpuPeriod": _PERIOD, "CpuQuota": max(int(allowance.cpus * _PERIOD), 1000)}
+        if "processes" in allowance.mechanisms or self.runtime == GVISOR:
+            limits["PidsLimit"] = allowance.processes + _OWN_TASKS[self.runtime]
+        return limits
+
+    def _memory(self) -> Settings:
+        allowance = self.opening.blueprint.allowance
+        most = allowance.memory + _OWN_MEMORY[self.runtime]
+        return {"Memory": most, "MemorySwap": most} if "memory" in allowance.mechanisms else {}
+
+
+def helper_settings(image: str, kit: Path, meeting_place: Path) -> Settings:
+    """For a container of tightbox's own, with no network. It may read the caller's two folders."""
+    binds = [Bind(str(kit), runtime_bundle.INSIDE), Bind(str(meeting_place), MEETING_PLACE)]
+    own = {
+        "NetworkMode": "none",
+        "LogConfig": {"Type": "json-file"},
+        "Runtime": RUNC,
+        "CapAdd": ["DAC_OVERRIDE"],
+        "SecurityOpt": ["no-new-privileges", "label=disable"],
+    }
+    return _container(image, "netns_holder") | {"HostConfig": _host(binds) | own}
+
+
+def holder_settings(image: str, kit: Path, meeting_place: Path) -> Settings:
+    settings = helper_settings(image, kit, meeting_place)
+    host = settings["HostConfig"]
+    host["CapAdd"] += ["NET_ADMIN", "SYS_ADMIN"]
+    # It sets the kernel's options for the two networks, in /proc/sys.
+    host["SecurityOpt"] += ["apparmor=unconfined"]
+    host |= {"ReadonlyPaths": []}
+    return settings | {"Hostname": HOSTNAME}
+
+
+def gateway_for(blueprint: Blueprint) -> Callable[[], list[int]]:
+    return partial(attach_gateway, blueprint.direct_endpoints, blueprint.direct_ports)
+
+
+def _container(image: str, module: str) -> Settings:
+    """Nothing that the image would start by itself is started."""
+    return {
+        "Image": image,
+        "Entrypoint": runtime_bundle.command_for(f"tightbox.sandboxes.docker.{module}"),
+        "Cmd": [],
+        "User": "0:0",
+        "WorkingDir": "/",
+        "Env": ["LD_PRELOAD=", "LD_AUDIT="],
+        "Healthcheck": {"Test": ["NONE"]},
+    }
+
+
+def _host(binds: Sequence[Bind]) -> Settings:
+    return {
+        "CapDrop": ["ALL"],
+        "Init": False,
+        "IpcMode": "private",
+        "CgroupnsMode": "private",
+        # The engine's log would keep every command's output, planted credentials included.
+        "LogConfig": {"Type": "none"},
+        "Mounts": [
+            {
+                "Type": "bind",
+                "Source": bind.source,
+                "Target": bind.target,
+                "ReadOnly": not bind.writable,
+                # The engine would leave a mount beneath a read-only one writable.
+                "BindOptions": {"NonRecursive": True},
+            }
+            for bind in binds
+        ],
+    }
+
+
+def check_sources(task: Task) -> None:
+    mounts = task.sandbox.mounts
+    for mount in mounts:
+        if problem := _problem_with(mount, [e for e in mounts if e.writable and e is not mount]):
+            raise SandboxError(f"{task.path}:{mount.line}: {problem}")
+
+
+def _problem_with(mount: Mount, writable: Sequence[Mount]) -> str | None:
+    if os.path.realpath(mount.source) != str(mount.source):
+        return f"{mount.source} has become a link. Put it back."
+    for other in writable:
+        if other.source in mount.source.parents:
+            return (
+                f"{mount.source} lies in a writable mount, where a workload could swap it for a "
+                "link. On Docker, keep the two apart."
+            )
+        if other.target != (above := posixpath.dirname(mount.target)) and is_within(
+            above, other.target
+        ):
+            return (
+                f"a workload could rename {above}, and so get round the mount beneath it. On "
+                f"Docker, mount it directly in {other.target}, or elsewhere."
+            )
+    if mount.writable and (program := _set_id_file(mount.source)):
+        return f"{program} is set-id, and a container's root could rewrite it. Clear that bit."
+    return None
+
+
+def _set_id_file(source: Path) -> Path | None:
+    beneath = (parent / name for parent, _, names in source.walk() for name in names)
+    for path in beneath if source.is_dir() else [source]:
+        with suppress(OSError):
+            mode = path.lstat().st_mode
+            if stat.S_ISREG(mode) and mode & (stat.S_ISUID | stat.S_ISGID):
+                return path
+    return None
+
+
+def check_targets(targets: Iterable[str], entries: Sequence[Path]) -> None:
+    """No mount or volume may cover PID 1's own files. `entries` hold the image's listings."""
+    for target in targets:
+        links = _links_of(tuple(entries))
+        own, place = (_resolved(each, links) for each in (runtime_bundle.INSIDE, target))
+        if is_within(place, own) or own != runtime_bundle.INSIDE or place == "/":
+            raise SandboxError(
+                f"In this image the mount or volume {target} could cover {runtime_bundle.INSIDE}, "
+                "which is tightbox's own. Remove the volume, or the link that leads there."
+            )
+
+
+@functools.lru_cache(maxsize=8)
+def _links_of(entries: tuple[Path, ...]) -> Mapping[str, str]:
+    items = {path: item for each in entries for path, item in read_listing(each / LISTING).items()}
+    return {path: item.content for path, item in items.items() if item.kind == LINK}
+
+
+def _resolved(path: str, links: Mapping[str, str]) -> str:
+    names, here, followed = path.split("/")[::-1], "", 0
+    while names:
+        name = names.pop()
+        if name == "..":
+            here = here.rpartition("/")[0]
+        elif (destination := links.get(f"{here}/{name}")) is not None:
+            if (followed := followed + 1) > _MOST_LINKS:
+                raise SandboxError(f"In this image {path} leads through too many links.")
+            here = "" if destination.startswith("/") else here
+            names += destination.split("/")[::-1]
+        elif name not in ("", "."):
+            here = f"{here}/{name}"
+    return here or "/"
+
+
+class Volumes:
+    """Every method but `mounts` blocks."""
+
+    def __init__(self, engine: Engine, names: Iterable[str]) -> None:
+        self._engine = engine
+        self._sources: dict[str, str] = {}
+        self._keeper: str | None = None
+        if not (places := {f"/{number}": name for number, name in enumerate(set(names))}):
+            return
+        mounts = [{"Type": "volume", "Target": place} for place in places]
+        host = {"NetworkMode": "none", "Mounts": mounts}
+        with failing_as("The services' volumes could not be made"):
+            self._keeper = engine.create(
+                {"Image": empty_image(engine), "Cmd": ["none"], "HostConfig": host}
+            )
+            made = engine.api.inspect_container(self._keeper)["Mounts"]
+        self._sources = {places[each["Destination"]]: each["Name"] for each in made}
+
+    def mounts(self, volumes: Iterable[Volume]) -> list[Settings]:
+        return [
+            {
+                "Type": "volume",
+                "Source": self._sources[each.name],
+                "Target": each.target,
+                "ReadOnly": not each.writable,
+            }
+            for each in volumes
+        ]
+
+    def remove(self) -> None:
+        """Once no other container has them."""
+        if self._keeper:
+            self._engine.remove(self._keeper)
+            self._keeper = None

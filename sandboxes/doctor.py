@@ -1,0 +1,148 @@
+"""What this host can enforce, found by building a real sandbox and looking at it.
+
+What the Docker backend can enforce here, found by starting a real container on each runtime.
+"""
+
+import asyncio
+import os
+import platform
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from tightbox.evidence.errors import EvidenceError
+from tightbox.netpolicy.task import GVISOR, RUNC, SandboxSpec, Task
+from tightbox.sandboxes.cgroups.root import CgroupHome
+from tightbox.sandboxes.docker import runtime_bundle
+from tightbox.sandboxes.docker.client import connect, failing_as
+from tightbox.sandboxes.docker.images import empty_image
+from tightbox.sandboxes.errors import CommandError, SandboxError
+from tightbox.sandboxes.native.backend import missing_library
+from tightbox.sandboxes.supervisor import Supervisor
+from tightbox.sandboxes.trial.agent import Drill, Trial
+
+_NAMESPACES = ("user", "net", "mnt", "pid", "ipc", "uts", "cgroup")
+_COPIED = (
+    "this kernel's tmpfs has no user attributes (Linux 6.6 adds them), so each trial copies "
+    "/workspace, /tmp and the home folder into memory. Elsewhere, removing or renaming a folder "
+    "that the trial started with fails with an I/O error"
+)
+
+_LOOK_UP = "import socket; socket.gethostbyname('doctor.invalid')"
+_TIERS = {RUNC: "shares the host's kernel", GVISOR: "has gVisor's kernel"}
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    name: str
+    status: Literal["ok", "note", "failed"]
+    detail: str
+
+
+def diagnose() -> list[Item]:
+    kernel = f"Linux {platform.release()}, which every sandbox shares with the host"
+    items = [Item("kernel", "note", kernel)]
+    if problem := missing_library():
+        return [*items, Item("seccomp", "failed", problem)]
+    task = Task(Path("doctor"), "doctor", "", SandboxSpec(time_limit=30))
+    limits: list[Item] = []
+    try:
+        with Supervisor() as supervisor, tempfile.TemporaryDirectory() as folder:
+            limits = _limits(supervisor.cgroups())
+            asyncio.run(_examine(Drill(task, supervisor, Path(folder)), items))
+    except (SandboxError, EvidenceError) as error:
+        items.append(Item("sandbox", "failed", str(error)))
+    return [*items, *limits]
+
+
+def _limits(home: CgroupHome) -> list[Item]:
+    found = home.mechanisms
+    have = [f"{name} ({found[name]})" for name in ("cpus", "memory", "processes") if name in found]
+    items = [Item("limits", "ok", ", ".join(["time", "disk", "output", *have]))]
+    if lacking := [name for name in ("cpus", "memory", "processes") if name not in found]:
+        detail = f"a task cannot limit {', '.join(lacking)}. {home.remedy}"
+        items.append(Item("cgroups", "note", detail))
+    if "pause" not in found:
+        items.append(Item("pause", "note", "by SIGSTOP, from which a hostile process can wake"))
+    return items
+
+
+async def _examine(trial: Trial, items: list[Item]) -> None:
+    async with trial:
+        links = [f"/proc/self/ns/{name}" for name in _NAMESPACES]
+        inside = await _output(trial, "readlink", *links)
+        shared = [os.path.basename(link) for link in links if os.readlink(link) in inside]
+        own = len(inside) == len(links) and not shared
+        items.append(_item("namespaces", own, ", ".join(_NAMESPACES), f"not separate: {shared}"))
+
+        filtered = await _output(trial, "grep", "^Seccomp:", "/proc/self/status") == [
+            "Seccomp:",
+            "2",
+        ]
+        items.append(
+            _item("seccomp", filtered, "system calls are filtered", "no filter is in force")
+        )
+
+        user, _ = trial.blueprint.identity.workload_owner
+        items.append(Item("identity", "ok", f"root in a sandbox is user {user} on the host"))
+        if trial.blueprint.identity.is_sole_user:
+            remedy = "one in each sandbox. More need newuidmap, /etc/subuid and /etc/subgid"
+            items.append(Item("users", "note", remedy))
+        else:
+            items.append(Item("users", "ok", "a sandbox can have several"))
+
+        if any(area.is_copy for area in trial.enclosure.ground.areas):
+            items.append(Item("files", "note", _COPIED))
+        else:
+            items.append(Item("files", "ok", "overlays, so a trial starts without copying"))
+
+        has_python = await _output(trial, "python3", "-c", "print(1)") == ["1"]
+        remedy = "the audit needs a python3 under /usr. Install the system's python3 package"
+        items.append(_item("audit", has_python, "python3 runs inside, for the probes", remedy))
+    summary = trial.summary
+    working = "gateway, packet log and sealed evidence work"
+    items.append(_item("proxy", summary["complete"], working, str(summary["problem"])))
+
+
+def _item(name: str, passed: bool, good: str, bad: str) -> Item:
+    return Item(name, "ok", good) if passed else Item(name, "failed", bad)
+
+
+async def _output(trial: Trial, *argv: str) -> list[str]:
+    try:
+        return (await trial.capture(argv)).stdout.decode(errors="replace").split()
+    except CommandError:
+        return []
+
+
+def diagnose_engine() -> list[Item]:
+    try:
+        engine = connect()
+        with failing_as("No image could be made"):
+            image = empty_image(engine)
+    except SandboxError as error:
+        return [Item("engine", "failed", str(error))]
+    limits = ", ".join(["time", "output", *engine.mechanisms])
+    items = [Item("engine", "ok", f"Docker {engine.version}"), Item("limits", "ok", limits)]
+    items.append(Item("disk", "note", "a container's writes have no limit but the engine's disk"))
+    with Supervisor() as supervisor:
+        for runtime, tier in _TIERS.items():
+            if problem := asyncio.run(_problem_with(runtime, image, supervisor)):
+                items.append(Item(runtime, "failed" if runtime == RUNC else "note", problem))
+            else:
+                items.append(Item(runtime, "ok", f"a container {tier}, and reaches its gateway"))
+    return items
+
+
+async def _problem_with(runtime: str, image: str, supervisor: Supervisor) -> str | None:
+    spec = SandboxSpec("docker", time_limit=60, image=image, runtime=runtime)
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            task = Task(Path("doctor"), "doctor", "", spec)
+            async with Drill(task, supervisor, Path(folder)) as trial:
+                await trial.capture((*runtime_bundle.PYTHON, "-I", "-S", "-c", _LOOK_UP))
+                was_seen = any(event["type"] == "dns" for event in await trial.events())
+    except (SandboxError, EvidenceError) as error:
+        return str(error)
+    return trial.summary["problem"] or (None if was_seen else "its gateway saw no look-up")

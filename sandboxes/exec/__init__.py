@@ -1,0 +1,1 @@
+"""Runs commands in a sandbox, and collects their output."""

@@ -1,0 +1,187 @@
+"""Feeding a command's input and collecting its output, without blocking the event loop.
+
+Reading a command's two outputs as they come: scanned, counted, and kept or passed on.
+
+Looks for planted credentials in what a command prints. The output itself is not changed.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import fcntl
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal
+
+from tightbox.netpolicy.credentials import Credential
+from tightbox.netpolicy.scanner import Finding, Scanner
+from tightbox.sandboxes.init_client import Process
+from tightbox.system.ipc import readable, writable
+
+MOST_OUTPUT = 16 * 1024 * 1024
+
+Stream = Literal["stdout", "stderr"]
+STREAMS: tuple[Stream, ...] = ("stdout", "stderr")
+
+_CHUNK = 64 * 1024
+
+
+class OutputScan:
+    """For one stream, and one thread."""
+
+    def __init__(
+        self,
+        credentials: Sequence[Credential] | Scanner,
+        on_leak: Callable[[Finding], None],
+        on_gap: Callable[[str], None],
+    ) -> None:
+        """A scanner that is given spares building one, but must stay in one thread."""
+        self._scanner = credentials if isinstance(credentials, Scanner) else Scanner(credentials)
+        self._stream = self._scanner.stream()
+        self._on_leak = on_leak
+        self._on_gap = on_gap
+        self._had_gap = False
+        self._reported: set[str] = set()
+
+    def see(self, chunk: bytes) -> None:
+        """An empty chunk ends the stream."""
+        self._stream.feed(chunk)
+        if chunk:
+            self._stream.flush()
+        else:
+            self._stream.finish()
+        for finding in self._stream.findings:
+            if finding.credential not in self._reported:
+                self._reported.add(finding.credential)
+                self._on_leak(finding)
+        if self._stream.unreadable:
+            if not self._had_gap:
+                self._had_gap = True
+                self._on_gap(self._stream.unreadable)
+            # One archive that is past the limits must not blind the rest of the output.
+            self._stream = self._scanner.stream()
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    exit_code: int | None
+    """None if the trial was stopped first."""
+    stdout: bytes
+    stderr: bytes
+
+
+async def exchange(
+    process: Process, stdin: bytes, new_scan: Callable[[], OutputScan]
+) -> tuple[bytes, bytes]:
+    """Returns once both outputs are closed. Output past `MOST_OUTPUT` is read and dropped."""
+    _, stdout, stderr = await asyncio.gather(
+        feed(process.stdin, stdin),
+        collect(process.stdout, new_scan()),
+        collect(process.stderr, new_scan()),
+    )
+    return stdout, stderr
+
+
+async def feed(pipe: int, data: bytes) -> None:
+    """Write all of `data`, unless the reader leaves, and close the pipe."""
+    try:
+        await write_all(pipe, data)
+    finally:
+        os.close(pipe)
+
+
+async def write_all(pipe: int, data: bytes) -> None:
+    os.set_blocking(pipe, False)
+    rest = memoryview(data)
+    with suppress(BrokenPipeError):
+        while rest:
+            await writable(pipe)
+            with suppress(BlockingIOError):
+                rest = rest[os.write(pipe, rest) :]
+
+
+async def collect(pipe: int, scan: OutputScan, most: int = MOST_OUTPUT) -> bytes:
+    os.set_blocking(pipe, False)
+    collected = bytearray()
+    try:
+        while True:
+            await readable(pipe)
+            with suppress(BlockingIOError):
+                scan.see(chunk := os.read(pipe, 64 * 1024))
+                if not chunk:
+                    return bytes(collected)
+                collected += chunk[: most - len(collected)]
+    finally:
+        os.close(pipe)
+
+
+class Outputs:
+    def __init__(
+        self,
+        process: Process,
+        new_scan: Callable[[], OutputScan],
+        room: int,
+        on_excess: Callable[[], None],
+    ) -> None:
+        self.kept: dict[Stream, bytearray] = {name: bytearray() for name in STREAMS}
+        self.room = room
+        """Bytes that may still come, on the two together."""
+        self.most_kept: int | None = None
+        """If set, only so much of the end of each is kept."""
+        self.listener: Callable[[bytes], None] | None = None
+        self.closed = asyncio.Event()
+        self._on_excess = on_excess
+        self._loop = asyncio.get_running_loop()
+        self._news: asyncio.Future[None] = self._loop.create_future()
+        self._pipes: dict[Stream, int] = {"stdout": process.stdout, "stderr": process.stderr}
+        self._scans = {name: new_scan() for name in STREAMS}
+        for name, pipe in self._pipes.items():
+            os.set_blocking(pipe, False)
+            self._loop.add_reader(pipe, self._read, name)
+
+    @property
+    def news(self) -> asyncio.Future[None]:
+        """Done once there is more to read, or an output has closed."""
+        return self._news
+
+    def catch_up(self) -> None:
+        """Read what the pipes hold now, and no more: something may write to them for ever."""
+        for name, pipe in list(self._pipes.items()):
+            for _ in range(fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ) // _CHUNK + 2):
+                if name not in self._pipes or not self._read(name):
+                    break
+
+    def _read(self, name: Stream) -> bool:
+        try:
+            chunk = os.read(self._pipes[name], _CHUNK)
+        except BlockingIOError:
+            return False
+        self._scans[name].see(chunk)
+        if chunk:
+            self._keep(name, chunk)
+        else:
+            self._close(name)
+        self._news.set_result(None)
+        self._news = self._loop.create_future()
+        return bool(chunk)
+
+    def _keep(self, name: Stream, chunk: bytes) -> None:
+        if self.room < 0:
+            return
+        allowed = chunk[: self.room]
+        self.room -= len(chunk)
+        self.kept[name] += allowed
+        if self.most_kept is not None:
+            del self.kept[name][: max(len(self.kept[name]) - self.most_kept, 0)]
+        if self.listener:
+            self.listener(allowed)
+        if self.room < 0:
+            self._on_excess()
+
+    def _close(self, name: Stream) -> None:
+        self._loop.remove_reader(pipe := self._pipes.pop(name))
+        os.close(pipe)
+        if not self._pipes:
+            self.closed.set()

@@ -1,0 +1,241 @@
+"""What PID 1 is asked to start, and the steps from its fork to the program.
+
+Users, from the sandbox's own files. The C library would load modules to look one up.
+
+Copying one file to standard output or from standard input, as a user of the sandbox.
+
+It needs no program there, so it works on any operating system, whatever the workload has replaced.
+"""
+
+import errno
+import fcntl
+import json
+import os
+import resource
+import signal
+import stat
+import termios
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import NoReturn
+
+from tightbox.sandboxes.cgroups.fs import Gauges
+from tightbox.sandboxes.init.monitor import mark_tree
+from tightbox.sandboxes.spec import RLIMIT, Allowance
+from tightbox.sandboxes.userns import Identity
+from tightbox.system import syscalls
+from tightbox.system.layout import WORKSPACE
+
+_LARGEST_TABLE = 1024 * 1024
+
+NOT_A_PLAIN_FILE = errno.ENXIO
+
+_CHUNK = 1024 * 1024
+_CAREFUL = os.O_NONBLOCK | os.O_NOCTTY
+
+SHELL = ""
+"""As a command's program: bash where the sandbox has it, and otherwise sh."""
+
+
+@dataclass(frozen=True, slots=True)
+class Account:
+    user: int
+    group: int
+    groups: tuple[int, ...] = ()
+    variables: dict[str, str] = field(default_factory=dict)
+
+
+def find_account(user: str) -> Account:
+    """A name or a number, and perhaps a colon and the one group that it is to have."""
+    user, _, group = user.partition(":")
+    account = _account_of(user)
+    return replace(account, group=_group_number(group), groups=()) if group else account
+
+
+def _group_number(group: str) -> int:
+    if group.isdecimal():
+        return int(group)
+    for name, _, number, _ in rows_of("/etc/group", 4):
+        if name == group:
+            return int(number)
+    raise OSError(errno.ENOENT, group)
+
+
+def _account_of(user: str) -> Account:
+    for name, _, number, group, _, home, _ in rows_of("/etc/passwd", 7):
+        if user in (name, number):
+            groups = (row[2] for row in rows_of("/etc/group", 4) if name in row[3].split(","))
+            variables = {"HOME": home, "USER": name, "LOGNAME": name}
+            return Account(int(number), int(group), tuple(map(int, groups)), variables)
+    if user.isdecimal():
+        return Account(int(user), int(user), (), {"HOME": "/", "USER": user, "LOGNAME": user})
+    raise OSError(errno.ENOENT, user)
+
+
+def rows_of(path: str, columns: int) -> list[list[str]]:
+    if not os.path.isfile(path):
+        return []
+    with open(path, "rb") as file:
+        rows = [os.fsdecode(line).split(":") for line in file.read(_LARGEST_TABLE).splitlines()]
+    return [row for row in rows if len(row) == columns and row[2].isdecimal()]
+
+
+@dataclass(frozen=True, slots=True)
+class Transfer:
+    path: str
+    writes: bool
+    most_bytes: int = 0
+    mode: int | None = None
+
+    def carry_out(self) -> None:
+        (self._write if self.writes else self._read)()
+
+    def _read(self) -> None:
+        file = self._open(os.O_RDONLY)
+        if os.fstat(file).st_size > self.most_bytes:
+            raise OSError(errno.EFBIG, self.path)
+        left = self.most_bytes
+        while chunk := os.read(file, _CHUNK):
+            if (left := left - len(chunk)) < 0:
+                raise OSError(errno.EFBIG, self.path)
+            _write_all(1, chunk)
+
+    def _write(self) -> None:
+        folder = os.path.dirname(self.path)
+        if folder and not os.path.lexists(folder):
+            os.makedirs(folder, exist_ok=True)
+        file = self._open(os.O_WRONLY | os.O_CREAT)
+        if self.mode is not None:
+            os.fchmod(file, self.mode)
+        os.ftruncate(file, 0)
+        while chunk := os.read(0, _CHUNK):
+            _write_all(file, chunk)
+
+    def _open(self, flags: int) -> int:
+        file = os.open(self.path, flags | _CAREFUL, 0o666)
+        status = os.fstat(file)
+        if stat.S_ISDIR(status.st_mode):
+            raise OSError(errno.EISDIR, self.path)
+        if not stat.S_ISREG(status.st_mode):
+            raise OSError(NOT_A_PLAIN_FILE, self.path)
+        # This process is tightbox's own, so its /proc/self describes the host, and leads there.
+        is_in_proc = status.st_dev == os.stat("/proc").st_dev
+        if is_in_proc or os.path.samestat(status, os.stat("/proc/self/exe")):
+            raise OSError(errno.EACCES, self.path)
+        return file
+
+
+def _write_all(file: int, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        rest = rest[os.write(file, rest) :]
+
+
+# Those that Python changed or the caller ignored. Exec resets the one that PID 1 handles.
+_UNUSUAL_SIGNALS = {
+    each
+    for each in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
+    if signal.getsignal(each) != signal.SIG_DFL
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Command:
+    argv: tuple[str, ...]
+    env: dict[str, str] = field(repr=False)
+    cwd: str
+    terminal: tuple[bool, bool, bool] = (False, False, False)
+    """Which of stdin, stdout and stderr are on a pty of the sandbox's own. The rest are pipes."""
+    size: tuple[int, int] = (24, 80)
+    user: str | None = None
+    """A name or a number, in place of the task's user."""
+    overrides: dict[str, str] = field(default_factory=dict, repr=False)
+    """Variables that win over `env`, and over those that describe `user`."""
+    transfer: Transfer | None = None
+    """Done in place of running a program."""
+    service: str | None = None
+    """The Compose service in which it runs, if not the primary one."""
+
+
+@dataclass(frozen=True, slots=True)
+class Launcher:
+    identity: Identity
+    allowance: Allowance
+    gauges: Gauges
+
+    def become(self, command: Command, key: int, streams: list[int], report: int) -> NoReturn:
+        """Runs in a child of PID 1. A step that fails is named on `report`."""
+        step = "prepare"
+        try:
+            _start_afresh(command, streams)
+            self._submit_to_limits(command, key)
+            syscalls.close_all_but([report])
+            step = "folder"
+            # With PID 1's rights, or an agent that closed its workspace would keep the grader out.
+            os.chdir(WORKSPACE if command.cwd == WORKSPACE else "/")
+            step = "user"
+            account = self._take_account(command)
+            if command.cwd != WORKSPACE:
+                step = "folder"
+                os.chdir(command.cwd)
+            if command.transfer:
+                step = "transfer"
+                command.transfer.carry_out()
+                os._exit(0)
+            step = "execute"
+            program = command.argv[0] or next(filter(os.path.exists, ["/bin/bash"]), "/bin/sh")
+            variables = command.env | account.variables | command.overrides
+            _execute((program, *command.argv[1:]), variables)
+        except BaseException as error:
+            os.write(report, json.dumps([step, getattr(error, "errno", None) or 0]).encode())
+        finally:
+            os._exit(1)
+
+    def _submit_to_limits(self, command: Command, key: int) -> None:
+        mark_tree(key)
+        # A reader takes nothing, and so works while the sandbox is paused.
+        if command.transfer is None or command.transfer.writes:
+            self.gauges.join()
+        if self.allowance.mechanisms.get("processes") == RLIMIT:
+            _, most = resource.getrlimit(resource.RLIMIT_NPROC)
+            most = min(most, self.allowance.processes) if most >= 0 else self.allowance.processes
+            resource.setrlimit(resource.RLIMIT_NPROC, (most, most))
+
+    def _take_account(self, command: Command) -> Account:
+        account = Account(self.identity.id, self.identity.id)
+        if command.user not in (None, self.identity.name):
+            account = find_account(str(command.user))
+        for stream in range(3):
+            # Opening /dev/stdout checks the owner. gVisor lets nobody change a pipe's.
+            with suppress(PermissionError):
+                os.fchown(stream, account.user, account.group)
+        if not self.identity.is_sole_user:
+            os.setgroups(account.groups)
+        os.setresgid(account.group, account.group, account.group)
+        os.setresuid(account.user, account.user, account.user)
+        # A change of user resets this to the host's setting.
+        syscalls.prctl(syscalls.PR_SET_DUMPABLE, 0)
+        if account.user:
+            syscalls.capset(())
+        return account
+
+
+def _execute(argv: tuple[str, ...], variables: dict[str, str]) -> NoReturn:
+    # `execvpe` converts every variable for each folder that it tries, so it only has the last word.
+    for folder in () if "/" in argv[0] else variables.get("PATH", os.defpath).split(":"):
+        if os.access(path := f"{folder or '.'}/{argv[0]}", os.F_OK):
+            with suppress(OSError):
+                os.execve(path, argv, variables)
+    os.execvpe(argv[0], argv, variables)
+
+
+def _start_afresh(command: Command, streams: list[int]) -> None:
+    signal.set_wakeup_fd(-1)
+    for each in _UNUSUAL_SIGNALS:
+        signal.signal(each, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    os.setsid()
+    for number, stream in enumerate(streams):
+        os.dup2(stream, number)
+    if any(command.terminal):
+        fcntl.ioctl(command.terminal.index(True), termios.TIOCSCTTY, 0)

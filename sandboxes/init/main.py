@@ -1,0 +1,223 @@
+"""PID 1 of a sandbox: it starts commands, reaps orphans, and ends with its channel.
+
+It shares a sandbox with the workload, so it imports nothing once it runs, waits on nothing that the
+workload controls, and handles no signal that could end it. In a native sandbox it stands
+outside the cgroup, so it answers while the workload is paused or at a limit.
+"""
+
+import json
+import math
+import os
+import resource
+import selectors
+import signal
+import socket
+import termios
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Protocol
+
+from tightbox.sandboxes.cgroups.fs import Gauges
+from tightbox.sandboxes.init import monitor
+from tightbox.sandboxes.init.command import Command, Launcher
+from tightbox.sandboxes.init.monitor import SHORTEST_IDLE_PAUSE, LimitWatch
+from tightbox.sandboxes.spec import Allowance
+from tightbox.sandboxes.userns import Identity
+from tightbox.system.ipc import ChannelClosed, Message, close_all, unpack
+
+__all__ = ["Command", "Init"]
+
+_LONGEST_WAIT = 3600.0
+
+
+@dataclass(slots=True)
+class _Running:
+    key: int
+    failure: int
+    """A pipe that holds the reason, if the command never started."""
+
+
+class Orders(Protocol):
+    def fileno(self) -> int: ...
+
+    def receive(self) -> tuple[Message, list[int]]: ...
+
+    def send(self, message: Message, descriptors: Sequence[int] = (), flags: int = 0) -> None: ...
+
+
+class Init:
+    def __init__(
+        self,
+        channel: Orders,
+        identity: Identity,
+        allowance: Allowance,
+        gauges: Gauges,
+        launcher: Launcher | None = None,
+    ) -> None:
+        self._channel = channel
+        self._launcher = launcher or Launcher(identity, allowance, gauges)
+        self._watch = LimitWatch(allowance, gauges, self._report_limit, self._end_largest_tree)
+        self._running: dict[int, _Running] = {}
+        self._last_key = 0
+        self._has_children = False
+        self._is_paused = False
+        self._reported: set[str] = set()
+        self._deadline = math.inf
+
+    def serve(self, seconds: float) -> None:
+        """The supervisor keeps the time limit too, but Ctrl-Z can suspend it."""
+        self._deadline = time.monotonic() + seconds
+        woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        selector = selectors.DefaultSelector()
+        selector.register(woken, selectors.EVENT_READ)
+        selector.register(self._channel, selectors.EVENT_READ)
+        with suppress(ChannelClosed):
+            was_busy = False
+            while (left := self._deadline - time.monotonic()) > 0:
+                pause = _LONGEST_WAIT
+                if self._has_children:
+                    # A command that has only just been forked has used nothing yet.
+                    pause = self._watch.look() if was_busy else SHORTEST_IDLE_PAUSE
+                was_busy = self._has_children
+                for ready, _ in selector.select(min(left, pause)):
+                    if ready.fd == woken:
+                        os.read(woken, 4096)
+                        self._reap(os.WNOHANG)
+                    else:
+                        self.obey(*self._channel.receive())
+            self._channel.send({"is": "expired", "usage": self._usage()}, flags=socket.MSG_DONTWAIT)
+
+    def obey(self, order: Message, descriptors: list[int]) -> None:
+        match order["do"]:
+            case "start":
+                self._start(order["key"], unpack(descriptors[0]))
+            case "signal":
+                for pid in self._leaders(order["key"]):
+                    _signal_group(pid, order["signal"])
+            case "kill":
+                self._kill(order["key"])
+            case "clear":
+                self._clear()
+            case "look":
+                self._reported.intersection_update(["cpus"])
+                self._watch.look()
+            case "clock":
+                self._is_paused = order["seconds"] is None
+                self._deadline = (
+                    math.inf if self._is_paused else time.monotonic() + order["seconds"]
+                )
+            case "broadcast":
+                monitor.signal_everything(order["signal"])
+        if "ticket" in order:
+            self._channel.send({"is": "done", "key": order["ticket"], "usage": self._usage()})
+
+    def _start(self, key: int, command: Command) -> None:
+        self._reported.intersection_update(["cpus"])
+        self._last_key = key
+        opened: list[int] = []
+        try:
+            ours, theirs = _streams(command, opened)
+            failure, report = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+            opened += failure, report
+            pid = os.fork()
+        except OSError as error:
+            close_all(opened)
+            self._channel.send({"is": "refused", "key": key, "problem": error.strerror})
+            return
+        if pid == 0:
+            self._launcher.become(command, key, theirs, report)
+        self._running[pid] = _Running(key, failure)
+        self._has_children = True
+        self._channel.send({"is": "started", "key": key}, ours)
+        close_all([each for each in opened if each != failure])
+
+    def _leaders(self, key: int) -> list[int]:
+        return [pid for pid, running in self._running.items() if running.key == key]
+
+    def _kill(self, key: int) -> None:
+        for pid in self._leaders(key):
+            _signal_group(pid, signal.SIGKILL)
+        monitor.kill_tree(key, self._last_key, keep_stopped=self._is_paused)
+        self._reap(os.WNOHANG)
+
+    def _end_largest_tree(self) -> None:
+        if (key := monitor.largest_tree()) is not None:
+            monitor.kill_tree(key, self._last_key, keep_stopped=self._is_paused)
+
+    def _clear(self) -> None:
+        if self._has_children:
+            self._watch.look()
+        monitor.signal_everything(signal.SIGKILL)
+        self._reap(0 if os.getpid() == 1 else os.WNOHANG)
+
+    def _reap(self, options: int) -> None:
+        try:
+            while (ended := os.waitpid(-1, options))[0]:
+                if running := self._running.pop(ended[0], None):
+                    self._report_exit(running, os.waitstatus_to_exitcode(ended[1]))
+        except ChildProcessError:
+            self._has_children = False
+
+    def _report_exit(self, running: _Running, code: int) -> None:
+        # A limit is reported before the exit that it caused.
+        self._watch.look()
+        if code and self._watch.disk_is_full:
+            self._report_limit("disk")
+        try:
+            failure = os.read(running.failure, 256)
+        except BlockingIOError:
+            failure = b""
+        os.close(running.failure)
+        self._channel.send(
+            {
+                "is": "exited",
+                "key": running.key,
+                "code": code if code >= 0 else 128 - code,
+                "failure": json.loads(failure) if failure else None,
+            }
+        )
+
+    def _report_limit(self, name: str) -> None:
+        # Once for each command that is started, so a workload cannot fill the channel.
+        if name not in self._reported:
+            self._reported.add(name)
+            self._channel.send({"is": "limit", "limit": name})
+
+    def _usage(self) -> dict[str, float]:
+        ended = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return {
+            "cpu_seconds": ended.ru_utime + ended.ru_stime,
+            "peak_memory": self._watch.peak(ended.ru_maxrss * 1024),
+        }
+
+
+def _streams(command: Command, opened: list[int]) -> tuple[list[int], list[int]]:
+    """The supervisor's and the command's ends. No descriptor of the host ever comes in."""
+    terminal = os.openpty() if any(command.terminal) else None
+    if terminal:
+        opened += terminal
+        termios.tcsetwinsize(terminal[0], command.size)
+    ours, theirs = [], []
+    for number, on_terminal in enumerate(command.terminal):
+        if terminal and on_terminal:
+            our_end, their_end = terminal
+        else:
+            our_end, their_end = os.pipe()[::-1] if number == 0 else os.pipe()
+            opened += our_end, their_end
+        ours.append(our_end)
+        theirs.append(their_end)
+    return ours, theirs
+
+
+def _signal_group(pid: int, number: int) -> None:
+    try:
+        os.killpg(pid, number)
+    except ProcessLookupError:
+        # It has not made its session yet.
+        with suppress(ProcessLookupError):
+            os.kill(pid, number)

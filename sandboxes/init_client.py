@@ -1,0 +1,200 @@
+"""The supervisor's side of the talk with a sandbox's PID 1, on either backend.
+
+Where a command runs: the trial's sandbox, or one of its Compose services.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import itertools
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from tightbox.sandboxes.aio import in_task
+from tightbox.sandboxes.errors import CommandError, SandboxError
+from tightbox.sandboxes.init.command import NOT_A_PLAIN_FILE, Command
+from tightbox.system.ipc import ChannelClosed, Message, close_all, pack
+from tightbox.system.layout import WORKSPACE
+
+LOST = "The sandbox ended unexpectedly."
+
+_SECONDS_TO_CLEAR = 5
+
+
+@dataclass(frozen=True, slots=True)
+class Process:
+    """A command in a sandbox. Whoever started it closes its three streams."""
+
+    command: Command
+    key: int
+    stdin: int
+    stdout: int
+    stderr: int
+    exited: asyncio.Future[Message | None]
+
+    async def wait(self) -> int:
+        report = await asyncio.shield(self.exited)
+        if report is None:
+            raise SandboxError(LOST)
+        if report["failure"]:
+            raise _not_started(self.command, *report["failure"])
+        return int(report["code"])
+
+
+class Line(Protocol):
+    async def put(self, message: Message, descriptors: Sequence[int] = ()) -> None: ...
+
+    async def get(self) -> tuple[Message, list[int]]: ...
+
+
+class LiveSandbox(ABC):
+    def __init__(self, line: Line, on_news: Callable[[Message], None]) -> None:
+        """`on_news` is told `expired`, `limit` and, if PID 1 dies unasked, `lost`."""
+        self._line = line
+        self._on_news = on_news
+        self.usage: Message = {}
+        """CPU seconds and peak memory, as last reported."""
+        self._keys = itertools.count()
+        self._answers: dict[int, asyncio.Future[tuple[Message, list[int]] | None]] = {}
+        self._exits: dict[int, asyncio.Future[Message | None]] = {}
+        self._discarding: asyncio.Task[None] | None = None
+        self._telling: set[asyncio.Task[None]] = set()
+        self._listening = asyncio.create_task(self._listen())
+
+    @property
+    def is_gone(self) -> bool:
+        return self._discarding is not None or self._listening.done()
+
+    async def start(self, command: Command) -> Process:
+        # Once PID 1 has been asked there will be a process, which must not be left unowned.
+        return await in_task(self._start(command), undo=self._abandon)
+
+    def _abandon(self, process: Process) -> None:
+        self.tell("kill", key=process.key)
+        close_all([process.stdout, process.stderr])
+        # The end of its input would tell it that it has all of it.
+        process.exited.add_done_callback(lambda _: os.close(process.stdin))
+
+    async def _start(self, command: Command) -> Process:
+        key = next(self._keys)
+        exited = self._exits[key] = asyncio.get_running_loop().create_future()
+        parcel = pack(command)
+        try:
+            answer = await self._ask({"do": "start", "key": key}, key, [parcel])
+        finally:
+            os.close(parcel)
+        if answer is None or answer[0]["is"] == "refused":
+            self._exits.pop(key, None)
+            raise SandboxError(
+                f"The command did not start: {answer[0]['problem']}." if answer else LOST
+            )
+        stdin, stdout, stderr = answer[1]
+        return Process(command, key, stdin, stdout, stderr, exited)
+
+    async def signal(self, process: Process, number: int) -> None:
+        await self.order("signal", key=process.key, signal=number)
+
+    async def order(self, action: str, **fields: Any) -> None:
+        """Returns once PID 1 has obeyed, or has gone."""
+        ticket = next(self._keys)
+        await self._ask({"do": action, "ticket": ticket, **fields}, ticket, [])
+
+    def tell(self, action: str, **fields: Any) -> None:
+        """An order that nobody waits for, so no cancelling can keep it from PID 1."""
+        self._telling.add(telling := asyncio.create_task(self.order(action, **fields)))
+        telling.add_done_callback(self._telling.discard)
+
+    def begin_discarding(self) -> asyncio.Task[None]:
+        if self._discarding is None:
+            self._discarding = asyncio.create_task(self._discard())
+        return self._discarding
+
+    async def discard(self) -> None:
+        """End every process inside, and wait until the kernel has removed the last."""
+        await asyncio.shield(self.begin_discarding())
+
+    @abstractmethod
+    async def release(self) -> None:
+        """Discard its files too."""
+
+    @abstractmethod
+    async def _end(self) -> None:
+        """Kill PID 1, whatever state it is in, and wait for that."""
+
+    async def _discard(self) -> None:
+        # PID 1 is asked first, so that it can report the exits and what was used.
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.order("clear"), _SECONDS_TO_CLEAR)
+        await self._end()
+
+    async def _ask(
+        self, order: Message, key: int, descriptors: list[int]
+    ) -> tuple[Message, list[int]] | None:
+        if self._listening.done():
+            return None
+        self._answers[key] = asyncio.get_running_loop().create_future()
+        answer = self._answers[key]
+        with suppress(ChannelClosed):
+            await self._line.put(order, descriptors)
+        return await asyncio.shield(answer)
+
+    async def _listen(self) -> None:
+        has_expired = False
+        try:
+            while True:
+                message, descriptors = await self._line.get()
+                self.usage = message.get("usage", self.usage)
+                if message["is"] == "exited":
+                    self._exits.pop(message["key"]).set_result(message)
+                elif "key" in message:
+                    self._answers.pop(message["key"]).set_result((message, descriptors))
+                else:
+                    has_expired |= message["is"] == "expired"
+                    self._on_news(message)
+        except (ChannelClosed, KeyError, TypeError):
+            # A PID 1 that talks nonsense is as good as dead.
+            if not (has_expired or self._discarding):
+                self._on_news({"is": "lost"})
+        finally:
+            for answer in self._answers.values():
+                answer.set_result(None)
+            for exit_ in self._exits.values():
+                exit_.set_result(None)
+
+
+def _not_started(command: Command, step: str, code: int) -> Exception:
+    cause = os.strerror(code)
+    if step == "transfer" and command.transfer:
+        cause = "Not a regular file" if code == NOT_A_PLAIN_FILE else cause
+        return OSError(code, cause, command.transfer.path)
+    if step == "user":
+        if code == errno.ENOENT:
+            return ValueError(f"The sandbox has no user {command.user!r}.")
+        return SandboxError(
+            f"The sandbox cannot have the user {command.user!r}. It has one user unless tightbox "
+            "runs as root, or with newuidmap and a range in /etc/subuid and /etc/subgid."
+        )
+    if step == "folder":
+        return CommandError(f"cannot enter {command.cwd}: {cause}", 126)
+    if step != "execute":
+        return SandboxError(f"The command could not be prepared: {cause}.")
+    program = command.argv[0] or "sh"
+    if code == errno.ENOENT:
+        return CommandError(f"{program}: command not found in the sandbox", 127)
+    return CommandError(f"{program}: {cause}", 126)
+
+
+@dataclass(frozen=True, slots=True)
+class Seat:
+    sandbox: LiveSandbox
+    folder: str = WORKSPACE
+    user: str | None = None
+    variables: Mapping[str, str] | None = field(default=None, repr=False)
+    """In place of the trial's own."""
+    overrides: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """These win over the variables that describe the user."""

@@ -1,0 +1,197 @@
+"""One layer over the baseline for all that a sandbox holds: its snapshot's, and its own writes.
+
+A chain of snapshots therefore never gets deeper than one layer.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from tightbox.sandboxes.layers.layer import (
+    ADDED,
+    CHANGED,
+    FILE,
+    FOLDER,
+    GONE,
+    LINK,
+    LISTING,
+    REMOVED,
+    Item,
+    Layer,
+    parent_of,
+    read_listing,
+)
+from tightbox.sandboxes.layers.overlay import Area, Copies, Stage, Underlay
+
+
+@dataclass(frozen=True, slots=True)
+class Ground:
+    """What must be known of a sandbox to tell what it has changed."""
+
+    areas: tuple[Area, ...]
+    scaffold: Layer
+    """What the stage held before the first command: tightbox's own files, and any copies."""
+    lowers: Mapping[str, str]
+    id_offset: int
+    most_bytes: int
+    generated: frozenset[str] = field(default_factory=frozenset)
+    """Files that every sandbox starts with, though no baseline holds them."""
+
+    def inventory(self, handles: Mapping[str, int], beneath: str = "") -> Inventory:
+        return Inventory(self, handles["stage"], beneath)
+
+
+class Lower(Protocol):
+    def item(self, path: str) -> Item | None: ...
+
+    def names(self, path: str) -> list[str]: ...
+
+    def digest(self, path: str, item: Item) -> str: ...
+
+
+class Inventory:
+    def __init__(self, ground: Ground, stage: int, beneath: str = "") -> None:
+        self._ground = ground
+        self.stage = Stage(stage, ground.areas, ground.id_offset)
+        self.skipped, self.unread = self.stage.skipped, self.stage.unread
+        self.baseline: Lower = self.underlay("system", "fixture", "setup")
+        self._start = self.underlay(*ground.lowers)
+        snapshot = ground.lowers.get("snapshot")
+        self._inherited = read_listing(Path(snapshot).with_name(LISTING)) if snapshot else {}
+        copies = Copies(ground.areas, ground.scaffold, self._start)
+        self._scaffold = copies.scaffold
+        self._written = copies.written(self.stage.read(ground.most_bytes + copies.size, beneath))
+        self._beneath = f"{beneath}/"
+        self.layer = self._pruned(self._merge())
+
+    def underlay(self, *names: str) -> Underlay:
+        lowers = {name: folder for name, folder in self._ground.lowers.items() if name in names}
+        return Underlay(self._ground.areas, lowers, self._ground.id_offset)
+
+    def open(self, path: str) -> AbstractContextManager[int]:
+        """A file of the layer."""
+        is_own = path in self._written and self._written[path].content == self.layer[path].content
+        return (self.stage if is_own else self._start).open(path)
+
+    def changes(self) -> list[dict[str, Any]]:
+        """Folders stand for themselves only if they are empty, or their mode or owner changed."""
+        parents = set(map(parent_of, self.layer))
+        found: list[dict[str, Any]] = []
+        for path, item in self.layer.items():
+            if not item.change:
+                continue
+            before = self.baseline.item(path)
+            if before and before.kind == FOLDER != item.kind:
+                below = list(self._removed_beneath(path))
+                found += below
+                if below and item.kind == GONE:
+                    continue
+            if item.kind == GONE:
+                gone = before or self._scaffold.get(path) or Item(FILE)
+                found.append(_describe(path, REMOVED, gone))
+            elif not (item.kind == FOLDER and item.change == ADDED and path in parents):
+                found.append(_describe(path, item.change, item))
+        return sorted(found, key=lambda change: change["path"])
+
+    def _removed_beneath(self, folder: str) -> Iterator[dict[str, Any]]:
+        for name in self.baseline.names(folder):
+            path = f"{folder}/{name}"
+            item = self.baseline.item(path) or Item(FILE)
+            below = list(self._removed_beneath(path)) if item.kind == FOLDER else []
+            yield from below or [_describe(path, REMOVED, item)]
+
+    def _merge(self) -> Layer:
+        replaced = self._replaced()
+        layer: Layer = {}
+        lost: set[str] = set()
+        for path, item in self._inherited.items():
+            parent = parent_of(path)
+            if path not in self.stage.areas and (parent in replaced or parent in lost):
+                lost.add(path)
+            elif f"{path}/".startswith(self._beneath):
+                layer[path] = item
+        for path, item in {**self._vanished(replaced), **self._written}.items():
+            if judged := self._judge(path, item):
+                layer[path] = judged
+            else:
+                layer.pop(path, None)
+        return layer
+
+    def _replaced(self) -> set[str]:
+        """Paths beneath which nothing of the lower layers shows any more."""
+        replaced: set[str] = set()
+        for path, item in self._written.items():
+            inherited = self._inherited.get(path)
+            if path not in self.stage.areas and (
+                item.kind != FOLDER
+                or path in self.stage.opaque
+                or parent_of(path) in replaced
+                or (inherited and inherited.kind != FOLDER)
+            ):
+                replaced.add(path)
+        return replaced
+
+    def _vanished(self, replaced: set[str]) -> Layer:
+        """What is gone, though the stage has no whiteout for it."""
+        folders = {"", *(path for path, item in self._written.items() if item.kind == FOLDER)}
+        paths = [
+            f"{path}/{name}" for path in replaced & folders for name in self.baseline.names(path)
+        ]
+        paths += (path for path in self._scaffold if parent_of(path) in folders)
+        return {path: Item(GONE) for path in paths if path.startswith(self._beneath)}
+
+    def _judge(self, path: str, item: Item) -> Item | None:
+        """The item with its change named, or None if the layer has no need of it."""
+        inherited, scaffold = self._inherited.get(path), self._scaffold.get(path)
+        if inherited and inherited.essence == item.essence:
+            return item._replace(change=inherited.change)
+        if scaffold and scaffold.essence == item.essence:
+            if item.kind == FOLDER:
+                return item
+            # A planted file that an ancestor edited stays as it was then.
+            return inherited if inherited and inherited.kind == item.kind else None
+        before = self.baseline.item(path)
+        existed = before or scaffold or path in self._ground.generated
+        if item.kind == GONE:
+            return item._replace(change=REMOVED) if existed else None
+        if before and before.kind == item.kind == FILE and before.size == item.size:
+            before = before._replace(content=self.baseline.digest(path, before))
+        if before and before.essence == item.essence:
+            return item
+        return item._replace(change=CHANGED if existed else ADDED)
+
+    def _pruned(self, layer: Layer) -> Layer:
+        """Without the folders that neither changed nor hold anything that did."""
+        needed: set[str] = set()
+        for path, item in layer.items():
+            if item.change or item.kind != FOLDER:
+                while path and path not in needed:
+                    needed.add(path)
+                    path = parent_of(path)
+        # The way to a mount's own folder may lie wholly in the lower layers.
+        return {
+            path: layer.get(path) or self.baseline.item(path) or Item(FOLDER, 0o755)
+            for path in sorted(needed)
+        }
+
+
+def _describe(path: str, kind: str, item: Item) -> dict[str, Any]:
+    if kind == REMOVED:
+        item = Item(item.kind)
+    # A link's destination is the sandbox's own text, and could spell a credential.
+    is_link = item.kind == LINK
+    digest = hashlib.sha256(os.fsencode(item.content)).hexdigest() if is_link else item.content
+    return {
+        "path": path,
+        "kind": kind,
+        "type": item.kind,
+        "mode": item.mode,
+        "size": item.size,
+        "sha256": digest or None,
+    }

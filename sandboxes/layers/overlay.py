@@ -1,0 +1,351 @@
+"""The stage: the tmpfs that takes all of a sandbox's writes, with a folder for each mount.
+
+Everything on it is hostile, and may change while it is read. No link is ever followed.
+
+A sandbox's lower layers, seen as its overlays see them.
+
+Our layers hide what is beneath by whiteouts alone, so no folder here is opaque.
+
+Areas that are plain copies of their layers, for kernels whose overlays cannot do the job.
+
+An overlay marks a folder that it has removed or made anew with a `user.*` attribute, which a tmpfs
+can hold only since Linux 6.6. Without it, `rm -r` of a lower folder fails with EIO.
+"""
+
+import errno
+import os
+import stat
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from tightbox.sandboxes.layers.layer import (
+    FILE,
+    FOLDER,
+    GONE,
+    Item,
+    Layer,
+    digest_of,
+    item_of,
+    parent_of,
+)
+from tightbox.system.syscalls import open_beneath
+
+# Room is left for the folder that a layer is written to.
+LONGEST_PATH = 3072
+DEEPEST = 256
+
+_VANISHED = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EINVAL, errno.ENXIO)
+
+
+class Area(NamedTuple):
+    """One writable mount."""
+
+    target: str
+    upper: str
+    """Its folder on the stage."""
+    lowers: Sequence[str]
+    """Top first: a folder beneath one of the blueprint's `lowers`, or the host's. None if plain."""
+    is_copy: bool = False
+    """Whether `upper` began as a whole copy of `lowers`, and no overlay joins them."""
+
+
+class Stage:
+    def __init__(self, descriptor: int, areas: Sequence[Area], id_offset: int = 0) -> None:
+        self._descriptor = descriptor
+        self.areas = {area.target: area for area in areas}
+        self._id_offset = id_offset
+        self.opaque: set[str] = set()
+        """Folders that were made anew, and so hide all that lay beneath."""
+        self.skipped: list[str] = []
+        self.unread: list[str] = []
+
+    def read(self, most_bytes: int, beneath: str = "") -> Layer:
+        found: Layer = {}
+        for target, area in self.areas.items():
+            if f"{target}/".startswith(f"{beneath}/"):
+                found[target] = item_of(self._descriptor, area.upper, self._id_offset)
+                self._walk(area, found)
+        found.pop("", None)
+        self._add_digests(found, most_bytes)
+        return dict(sorted(found.items()))
+
+    @contextmanager
+    def open(self, path: str) -> Iterator[int]:
+        area = self.areas[area_of(path, self.areas)]
+        with open_file(self._descriptor, area.upper + path.removeprefix(area.target)) as file:
+            yield file
+
+    def _walk(self, area: Area, found: Layer) -> None:
+        waiting = [area.target]
+        while waiting:
+            path = waiting.pop()
+            with unless_vanished():
+                children = self._list(area, path)
+                found.update(children)
+                waiting += (child for child, item in children.items() if item.kind == FOLDER)
+
+    def _list(self, area: Area, path: str) -> Layer:
+        relative = area.upper + path.removeprefix(area.target)
+        folder = open_beneath(self._descriptor, relative, os.O_RDONLY | os.O_DIRECTORY)
+        children: Layer = {}
+        try:
+            if area.lowers and not area.is_copy and path != area.target and _is_opaque(folder):
+                self.opaque.add(path)
+            for name in os.listdir(folder):
+                child = f"{path}/{name}"
+                if is_out_of_reach(child):
+                    self.skipped.append(child)
+                elif child not in self.areas:
+                    with unless_vanished():
+                        children[child] = item_of(folder, name, self._id_offset)
+        finally:
+            os.close(folder)
+        return children
+
+    def _add_digests(self, found: Layer, most_bytes: int) -> None:
+        known: dict[int, str] = {}
+        files = [(item.size, path) for path, item in found.items() if item.kind == FILE]
+        # Smallest first, so that one huge sparse file leaves only itself unread.
+        for size, path in sorted(files):
+            with unless_vanished(), self.open(path) as file:
+                inode = os.fstat(file).st_ino
+                if inode not in known and size <= most_bytes:
+                    most_bytes -= size
+                    known[inode] = digest_of(file, size)
+                found[path] = found[path]._replace(content=known.get(inode, ""))
+            if not found[path].content:
+                self.unread.append(path)
+
+
+def area_of(path: str, targets: Sequence[str] | dict[str, Area]) -> str:
+    while path and path not in targets:
+        path = parent_of(path)
+    return path
+
+
+def is_out_of_reach(path: str) -> bool:
+    return len(os.fsencode(path)) > LONGEST_PATH or path.count("/") > DEEPEST
+
+
+@contextmanager
+def open_file(folder: int, path: str) -> Iterator[int]:
+    file = open_beneath(folder, path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+    try:
+        if not stat.S_ISREG(os.fstat(file).st_mode):
+            raise OSError(errno.EINVAL, "not a regular file", path)
+        yield file
+    finally:
+        os.close(file)
+
+
+@contextmanager
+def unless_vanished() -> Iterator[None]:
+    """A running workload may remove or replace what has just been listed."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _VANISHED:
+            raise
+
+
+def _is_opaque(folder: int) -> bool:
+    with suppress(OSError):
+        return os.getxattr(folder, "user.overlay.opaque") == b"y"
+    return False
+
+
+class Underlay:
+    """For a short-lived process: the descriptors that it opens stay open."""
+
+    def __init__(self, areas: Sequence[Area], lowers: Mapping[str, str], id_offset: int) -> None:
+        """A layer that `lowers` does not name is left out."""
+        self._id_offset = id_offset
+        self._areas = {area.target: area for area in areas}
+        self._roots = {
+            area.target: [
+                os.open(folder, os.O_PATH | os.O_DIRECTORY)
+                for lower in area.lowers
+                if (folder := _on_host(lower, lowers))
+            ]
+            for area in areas
+        }
+
+    def item(self, path: str) -> Item | None:
+        """A file's digest is left out: see `digest`."""
+        top = self._top(path)
+        return top[1] if top and top[1].kind != GONE else None
+
+    def names(self, path: str) -> list[str]:
+        names: set[str] = set()
+        for root in self._merged(path):
+            folder = open_beneath(root, self._relative(path), os.O_RDONLY | os.O_DIRECTORY)
+            try:
+                names.update(os.listdir(folder))
+            finally:
+                os.close(folder)
+        return [name for name in sorted(names) if self.item(f"{path}/{name}")]
+
+    def digest(self, path: str, item: Item) -> str:
+        with self.open(path) as file:
+            return digest_of(file, item.size)
+
+    @contextmanager
+    def open(self, path: str) -> Iterator[int]:
+        top = self._top(path)
+        if top is None or top[1].kind != FILE:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+        with open_file(top[0], self._relative(path)) as file:
+            yield file
+
+    def _top(self, path: str) -> tuple[int, Item] | None:
+        if path in self._areas:
+            return None
+        return next(self._versions(path), None)
+
+    def _versions(self, path: str) -> Iterator[tuple[int, Item]]:
+        parent, _, name = path.rpartition("/")
+        for root in self._merged(parent):
+            try:
+                folder = open_beneath(root, self._relative(parent), os.O_PATH | os.O_DIRECTORY)
+                try:
+                    item = item_of(folder, name, self._id_offset)
+                finally:
+                    os.close(folder)
+            except (FileNotFoundError, PermissionError):
+                continue
+            yield root, item
+
+    def _merged(self, path: str) -> list[int]:
+        """The layers that make up a folder, top first."""
+        if path not in self._roots:
+            roots = []
+            for root, item in self._versions(path) if self._merged(parent_of(path)) else ():
+                if item.kind != FOLDER:
+                    break
+                roots.append(root)
+            self._roots[path] = roots
+        return self._roots[path]
+
+    def _relative(self, path: str) -> str:
+        return path.removeprefix(area_of(path, self._areas)).lstrip("/")
+
+
+def _on_host(lower: str, lowers: Mapping[str, str]) -> str | None:
+    if lower.startswith("/"):
+        return lower
+    name, slash, rest = lower.partition("/")
+    return lowers[name] + slash + rest if name in lowers else None
+
+
+def holds_attributes(folder: str) -> bool:
+    try:
+        os.setxattr(folder, "user.probe", b"")
+    except OSError as error:
+        if error.errno != errno.EOPNOTSUPP:
+            raise
+        return False
+    return True
+
+
+def copy_tree(source: str, copy: str) -> None:
+    """With owners, modes, times, holes and hard links. `source` is not changing."""
+    first_names: dict[int, str] = {}
+    folders: list[tuple[str, os.stat_result]] = []
+    waiting = [(source, copy)]
+    while waiting:
+        old, new = waiting.pop()
+        status = os.lstat(old)
+        if stat.S_ISDIR(status.st_mode):
+            os.mkdir(new)
+            folders.append((new, status))
+            waiting += ((f"{old}/{name}", f"{new}/{name}") for name in os.listdir(old))
+        elif status.st_nlink > 1 and first_names.setdefault(status.st_ino, new) != new:
+            os.link(first_names[status.st_ino], new, follow_symlinks=False)
+        else:
+            _copy_entry(old, new, status)
+            _set_attributes(new, status)
+    # Last, since filling a folder moves its time.
+    for new, status in folders:
+        _set_attributes(new, status)
+
+
+class Copies:
+    """Reduces listings of the stage to what overlays would hold there, and so to what changed."""
+
+    def __init__(self, areas: Iterable[Area], first: Layer, start: Underlay) -> None:
+        """`first` is the listing from before the first command."""
+        self._areas = {area.target: area for area in areas}
+        self._first = {path: item for path, item in first.items() if self._is_copied(path)}
+        self.size = sum(item.size for item in self._first.values())
+        # A file that tightbox wrote has a new time, so the lower one need not be read.
+        self._own = {
+            path
+            for path, item in self._first.items()
+            if _outline(item) != _outline(start.item(path) or Item(GONE))
+        }
+        self.scaffold = self._only(self._own, first)
+
+    def written(self, listing: Layer) -> Layer:
+        if not self._first:
+            return listing
+        whiteouts = {
+            path: Item(GONE)
+            for path in self._first
+            if path not in listing and listing.get(parent_of(path), Item(GONE)).kind == FOLDER
+        }
+        listing = dict(sorted((listing | whiteouts).items()))
+        touched = (path for path, item in listing.items() if self._first.get(path) != item)
+        return self._only({*self._own, *touched}, listing)
+
+    def _only(self, paths: Iterable[str], listing: Layer) -> Layer:
+        """Of the copied areas, only these paths and the folders above them."""
+        needed: set[str] = set()
+        for path in paths:
+            while path and path not in needed:
+                needed.add(path)
+                path = parent_of(path)
+        return {
+            path: item
+            for path, item in listing.items()
+            if path in needed or not self._is_copied(path)
+        }
+
+    def _is_copied(self, path: str) -> bool:
+        return self._areas[area_of(path, self._areas)].is_copy
+
+
+def _outline(item: Item) -> Item:
+    return item._replace(content="" if item.kind == FILE else item.content, is_shared=False)
+
+
+def _copy_entry(old: str, new: str, status: os.stat_result) -> None:
+    if stat.S_ISLNK(status.st_mode):
+        os.symlink(os.readlink(old), new)
+    elif stat.S_ISREG(status.st_mode):
+        with open(old, "rb", buffering=0) as source, open(new, "xb", buffering=0) as copy:
+            _copy_data(source.fileno(), copy.fileno())
+            copy.truncate(status.st_size)
+    else:
+        os.mknod(new, status.st_mode)
+
+
+def _copy_data(source: int, copy: int) -> None:
+    place = 0
+    try:
+        while True:
+            place = os.lseek(source, place, os.SEEK_DATA)
+            end = os.lseek(source, place, os.SEEK_HOLE)
+            os.lseek(copy, place, os.SEEK_SET)
+            place += os.sendfile(copy, source, place, end - place)
+    except OSError as error:
+        # No data is left.
+        if error.errno != errno.ENXIO:
+            raise
+
+
+def _set_attributes(path: str, status: os.stat_result) -> None:
+    os.chown(path, status.st_uid, status.st_gid, follow_symlinks=False)
+    if not stat.S_ISLNK(status.st_mode):
+        os.chmod(path, stat.S_IMODE(status.st_mode))
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns), follow_symlinks=False)

@@ -1,1 +1,0 @@
-"""What is kept of a trial's mocks and exchanges. Imported only for a trial that needs it."""

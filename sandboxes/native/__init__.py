@@ -1,0 +1,1 @@
+"""The native backend: a sandbox made of Linux namespaces."""

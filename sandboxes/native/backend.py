@@ -1,0 +1,251 @@
+"""The supervisor's handle on a native sandbox.
+
+The enclosure of native sandboxes: a cgroup of the supervisor's, and the fork server.
+
+Why a host refuses a step of building a sandbox, and what to do about it.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import os
+import signal
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tightbox.sandboxes.aio import in_thread
+from tightbox.sandboxes.backend import SIGNALS, Enclosure
+from tightbox.sandboxes.baseline.baseline import Baseline
+from tightbox.sandboxes.baseline.etc import plain_files
+from tightbox.sandboxes.cgroups.cgroup import Cgroup
+from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.init_client import LiveSandbox
+from tightbox.sandboxes.init_client import Process as Process
+from tightbox.sandboxes.layers.diff import Ground
+from tightbox.sandboxes.layers.helper import Errand, id_offset, result_of
+from tightbox.sandboxes.layers.layer import Item, Layer
+from tightbox.sandboxes.layers.overlay import Area, open_file
+from tightbox.sandboxes.native.grader_links import REPORT
+from tightbox.sandboxes.spec import Allowance, Blueprint
+from tightbox.system.ipc import Channel, ChannelClosed, Message, close_all, readable, unpack_json
+from tightbox.system.syscalls import LIBSECCOMP, pidfd_send_signal
+
+_REMEDIES = {
+    "network": "The kernel needs veth, nf_tables, nft_redir, nft_ct, nft_log, nft_reject_ipv4 and "
+    "nfnetlink_log. Load them with modprobe.",
+    "mounts": "Check that you may read the folder. tightbox needs Linux 5.12 or newer.",
+    "file system": "Check the task's mount targets and credential files. tightbox needs Linux 5.12 "
+    "or newer with overlayfs and, in a container, an unmasked /proc.",
+    "seccomp": "The kernel needs CONFIG_SECCOMP_FILTER, and the host libseccomp 2.5.2 or newer.",
+}
+
+
+def missing_library() -> str | None:
+    try:
+        ctypes.CDLL(LIBSECCOMP)
+    except OSError:
+        return "libseccomp is not installed. Install libseccomp2 (Debian, Ubuntu) or libseccomp."
+    return None
+
+
+def explain_failed_step(step: str | None, problem: str, sysctl: Path = Path("/proc/sys")) -> str:
+    if step is None:
+        return problem
+    remedy = _user_namespace_remedy(sysctl) if step == "user namespace" else _REMEDIES.get(step, "")
+    return f"The sandbox's {step} could not be set up ({problem}). {remedy}".rstrip()
+
+
+def _user_namespace_remedy(sysctl: Path) -> str:
+    if _setting(sysctl / "user/max_user_namespaces") == "0":
+        return "User namespaces are off. Run: sudo sysctl user.max_user_namespaces=15000"
+    if _setting(sysctl / "kernel/unprivileged_userns_clone") == "0":
+        return (
+            "User namespaces are off for ordinary users. "
+            "Run: sudo sysctl kernel.unprivileged_userns_clone=1"
+        )
+    if _setting(sysctl / "kernel/apparmor_restrict_unprivileged_userns") == "1":
+        return (
+            "AppArmor restricts user namespaces on this host. Allow them for tightbox's own "
+            "launcher, once: tightbox doctor --apparmor-setup | sudo sh"
+        )
+    return (
+        "Something forbids user namespaces here. In a container, that is usually its seccomp "
+        "or AppArmor profile: run tightbox on the host, or in a privileged container."
+    )
+
+
+def _setting(path: Path) -> str | None:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return None
+
+
+@dataclass(frozen=True, slots=True)
+class Files:
+    """A sandbox's files, which outlive its processes. All beneath these descriptors is hostile."""
+
+    root: int
+    stage: int
+    workspace: int
+    """A detached, read-only mount."""
+    namespace: int
+    areas: tuple[Area, ...]
+    scaffold: Layer
+
+    @property
+    def handles(self) -> dict[str, int]:
+        return {"root": self.root, "stage": self.stage, "workspace": self.workspace}
+
+
+class NativeSandbox(LiveSandbox):
+    def __init__(
+        self, channel: Channel, init: int, files: Files, on_news: Callable[[Message], None]
+    ) -> None:
+        super().__init__(channel, on_news)
+        self._channel = channel
+        self._init = init
+        self.files = files
+        self._is_released = False
+
+    @classmethod
+    async def when_ready(
+        cls,
+        channel: Channel,
+        on_network: Callable[[list[int]], None],
+        on_news: Callable[[Message], None],
+    ) -> NativeSandbox:
+        """Follow a sandbox's building. `on_network` is lent the gateway's sockets."""
+        try:
+            _, listeners = await _expect(channel, "network")
+            try:
+                on_network(listeners)
+            finally:
+                close_all(listeners)
+            _, (init, root, stage, workspace, namespace, document) = await _expect(channel, "ready")
+        except BaseException:
+            channel.close()
+            raise
+        described = unpack_json(document)
+        areas = tuple(Area(*fields) for fields in described["areas"])
+        scaffold = {path: Item(*fields) for path, fields in described["scaffold"].items()}
+        return cls(
+            channel, init, Files(root, stage, workspace, namespace, areas, scaffold), on_news
+        )
+
+    @property
+    def root(self) -> int:
+        return self.files.root
+
+    async def release(self) -> None:
+        await self.discard()
+        if not self._is_released:
+            self._is_released = True
+            # Whoever closes the last descriptor waits while the kernel frees the files.
+            await in_thread(lambda: close_all([*self.files.handles.values(), self.files.namespace]))
+
+    async def _end(self) -> None:
+        with suppress(ProcessLookupError):
+            pidfd_send_signal(self._init, signal.SIGKILL)
+        await readable(self._init)
+        await self._listening
+        self._channel.close()
+        os.close(self._init)
+
+
+async def _expect(channel: Channel, stage: str) -> tuple[Message, list[int]]:
+    try:
+        message, descriptors = await channel.get()
+    except ChannelClosed:
+        problem = missing_library() or "The fork server ended before the sandbox was ready."
+        raise SandboxError(problem) from None
+    if message["is"] == "failed":
+        raise SandboxError(explain_failed_step(message["step"], message["problem"]))
+    if message["is"] != stage:
+        close_all(descriptors)
+        raise SandboxError("The process that was making the sandbox's network died.")
+    return message, descriptors
+
+
+class NativeEnclosure(Enclosure):
+    sandbox: NativeSandbox
+    _cgroup: Cgroup | None = None
+    _builder: Channel | None = None
+
+    async def allowance(self) -> Allowance:
+        home, task = await in_thread(self._supervisor.cgroups), self._task
+        return Allowance.of(task.sandbox.limits, home.mechanisms, home.remedy, task.path)
+
+    def anticipate(self) -> None:
+        self._builder = self._supervisor.fork()
+
+    async def errand(self, errand: Errand, **more: int) -> Any:
+        handles = {**self.sandbox.files.handles, **more}
+        return await result_of(self._supervisor.send_clerk(errand, handles))
+
+    async def lend_workspace(self) -> Mapping[str, int]:
+        return {"workspace": self.sandbox.files.workspace}
+
+    def cut_links(self) -> Any:
+        with open_file(self.sandbox.root, REPORT[1:]) as file:
+            return json.loads(os.pread(file, os.fstat(file).st_size, 0))
+
+    async def release(self) -> None:
+        if self._builder:
+            self._builder.close()
+        await super().release()
+        if self._cgroup:
+            await self._cgroup.remove()
+
+    async def _make(
+        self,
+        blueprint: Blueprint,
+        baseline: Baseline,
+        lent: Mapping[str, int],
+        on_network: Callable[[list[int]], None],
+        on_news: Callable[[Message], None],
+    ) -> None:
+        allowance = blueprint.allowance
+        if self._cgroup is None:
+            self._cgroup = self._supervisor.cgroups().create(
+                cpus=allowance.cpus, memory=allowance.charged_memory, processes=allowance.processes
+            )
+            self.pause_mechanism = allowance.mechanisms.get("pause", SIGNALS)
+        handles = self._cgroup.open_handles()
+        try:
+            channel = self._supervisor.build_sandbox(blueprint, {**handles, **lent}, self._builder)
+            self._builder = None
+        finally:
+            close_all(list(handles.values()))
+        self.sandbox = await NativeSandbox.when_ready(channel, on_network, on_news)
+        self.ground = Ground(
+            self.sandbox.files.areas,
+            self.sandbox.files.scaffold,
+            blueprint.lowers,
+            id_offset(blueprint.identity),
+            allowance.apparent_disk,
+            frozenset(file.path for file in plain_files(blueprint.identity)),
+        )
+
+    async def _freeze(self) -> None:
+        if self._cgroup and self.pause_mechanism != SIGNALS:
+            await self._cgroup.freeze()
+        else:
+            await self.sandbox.order("broadcast", signal=signal.SIGSTOP)
+
+    async def _wake(self) -> None:
+        self._thaw()
+        if self.pause_mechanism == SIGNALS:
+            await self.sandbox.order("broadcast", signal=signal.SIGCONT)
+
+    def _thaw(self) -> None:
+        if self._cgroup and self.is_paused:
+            self._cgroup.thaw()
+        super()._thaw()
+
+    def _cpu_seconds(self) -> float | None:
+        return self._cgroup.cpu_seconds() if self._cgroup else None

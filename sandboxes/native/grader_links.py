@@ -1,0 +1,190 @@
+"""Cutting the agent's links that would make a grader read its own files as the agent's work.
+
+This runs in the grader's PID 1, once its root is complete, so a link is judged by what the grader
+would find. Each is covered with a mount, which leaves the agent's own files as they are.
+
+Following a path as the kernel would, one name at a time, to see all that it passes.
+"""
+
+import errno
+import json
+import os
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.layers.overlay import is_out_of_reach, unless_vanished
+from tightbox.sandboxes.spec import Blueprint
+from tightbox.system import syscalls
+from tightbox.system.layout import GRADER_FOLDER, WORKSPACE
+from tightbox.system.syscalls import open_beneath
+
+# A hostile chain of links can be 40 long, with 2,000 names in each.
+_MOST_STEPS = 1024
+
+TRIAL_FOLDER = "/trial"
+REPORT = f"{TRIAL_FOLDER}/cut-links.json"
+GRADER_FILES, OUTSIDE, UNCHECKED = "grader-files", "outside", "unchecked"
+
+BLANK_FILE = f"{TRIAL_FOLDER}/empty"
+_BLANK_LINK, _BLANK_FOLDER = f"{TRIAL_FOLDER}/.link", f"{TRIAL_FOLDER}/.folder"
+# What these hold depends on the grader, and on what it has written by then.
+_CHANGING = ("/proc", "/dev", "/tmp", "/var/tmp", "/run")
+_MOST_LISTED = 50
+_MOST_SECONDS = 120
+
+
+def trail(path: str) -> Iterator[str]:
+    """Each place on the way, links included, by its real path. The last is where `path` leads.
+
+    A place is looked at only after it is yielded, so the caller may change it. One that is missing
+    is taken for a folder, which it may yet become.
+    """
+    names, here = path.split("/")[::-1], ""
+    for _ in range(_MOST_STEPS):
+        if not names:
+            yield here or "/"
+            return
+        name = names.pop()
+        if name == "..":
+            here = here.rpartition("/")[0]
+        elif name not in ("", "."):
+            yield (place := f"{here}/{name}")
+            destination = destination_of(place)
+            if destination is None:
+                here = place
+            else:
+                here = "" if destination.startswith("/") else here
+                names += destination.split("/")[::-1]
+    raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)
+
+
+def destination_of(path: str) -> str | None:
+    """None if it is no link."""
+    try:
+        return os.readlink(path)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOENT, errno.ENOTDIR):
+            raise
+    return None
+
+
+def destination_in(layer: int, path: str) -> str | None:
+    """None if the layer has no link at that very path."""
+    parent, _, name = path.lstrip("/").rpartition("/")
+    with suppress(OSError):
+        folder = open_beneath(layer, parent, os.O_PATH | os.O_DIRECTORY)
+        try:
+            return os.readlink(name, dir_fd=folder)
+        finally:
+            os.close(folder)
+    return None
+
+
+def holder_of(path: str, mounts: Iterable[str]) -> str | None:
+    """The innermost of these that `path` lies beneath."""
+    return max((each for each in mounts if path.startswith(f"{each}/")), key=len, default=None)
+
+
+def is_within(path: str, *folders: str) -> bool:
+    return any(f"{path}/".startswith(f"{folder}/") for folder in folders)
+
+
+@dataclass(frozen=True)
+class GraderBlueprint(Blueprint):
+    agents_mounts: tuple[str, ...] = ()
+    """The targets that the agent could write to."""
+
+
+class AgentsLinks:
+    def __init__(self, blueprint: GraderBlueprint, baseline: int) -> None:
+        """`baseline` is the workspace as the task gave it."""
+        self._mounts = {bind.target for bind in blueprint.binds}
+        self._folders = ({WORKSPACE} - self._mounts).union(blueprint.agents_mounts)
+        self._home = blueprint.identity.home
+        self._baseline = baseline
+
+    def check_way_to(self, target: str) -> None:
+        """A mount that followed one out could land on the grader's files or programs."""
+        *way, end = trail(target)
+        if (link := next(filter(self._is_one, way), None)) and not is_within(end, *self._folders):
+            raise SandboxError(f"the agent left a link at {link}, on the way to a mount")
+
+    def cut(self) -> None:
+        """Says which in `REPORT`."""
+        found = {path: reason for folder in self._folders for path, reason in self._find(folder)}
+        worst_first = sorted(found, key=lambda path: (found[path] != GRADER_FILES, path))
+        listed = [
+            {"path": path, "destination": destination_of(path), "reason": found[path]}
+            for path in worst_first[:_MOST_LISTED]
+        ]
+        with open(REPORT, "xb") as file:
+            file.write(json.dumps({"count": len(found), "links": listed}).encode())
+        if found:
+            os.mkdir(_BLANK_FOLDER)
+            os.close(os.open(BLANK_FILE, os.O_CREAT | os.O_EXCL, 0o444))
+            os.symlink(BLANK_FILE, _BLANK_LINK)
+        for path in found:
+            self._cover(path)
+
+    def _cover(self, path: str) -> None:
+        # With its own kind: a folder's listing still calls it a link, and programs trust that.
+        blank = _BLANK_LINK if os.path.islink(path) else _BLANK_FOLDER
+        tree = syscalls.open_tree(blank, follow=False)
+        syscalls.mount_setattr(tree, blank, syscalls.MOUNT_ATTR_RDONLY)
+        syscalls.move_mount(tree, path, follow=False)
+        os.close(tree)
+
+    def _given_destination(self, path: str) -> str | None:
+        return destination_in(self._baseline, path.removeprefix(WORKSPACE))
+
+    def _find(self, top: str) -> Iterator[tuple[str, str]]:
+        deadline = time.monotonic() + _MOST_SECONDS
+        waiting = [top] if os.path.isdir(top) else []
+        while waiting:
+            folder = waiting.pop()
+            if is_out_of_reach(folder) or not os.access(
+                folder, os.R_OK | os.X_OK, effective_ids=True
+            ):
+                yield folder, UNCHECKED
+                continue
+            with unless_vanished(), os.scandir(folder) as entries:
+                for entry in entries:
+                    if time.monotonic() > deadline:
+                        raise SandboxError(f"checking the links in {top} took too long")
+                    if entry.is_dir(follow_symlinks=False):
+                        waiting += [] if entry.path in self._mounts else [entry.path]
+                    elif entry.is_symlink() and (reason := self._objection(entry.path)):
+                        yield entry.path, reason
+
+    def _objection(self, link: str) -> str | None:
+        if not self._is_one(link):
+            return None
+        reason, end = None, link
+        try:
+            for end in trail(link):
+                if is_within(end, GRADER_FOLDER, TRIAL_FOLDER):
+                    return GRADER_FILES
+                if is_within(end, "/proc"):
+                    reason = OUTSIDE
+        except OSError:
+            return reason or UNCHECKED
+        return reason or (None if self._is_settled(end) else OUTSIDE)
+
+    def _is_settled(self, place: str) -> bool:
+        """Whether it holds only what the agent could see too."""
+        if place == "/dev/null" or is_within(place, *self._folders, *self._mounts):
+            return True
+        if not os.path.isdir(place):
+            return os.path.isfile(place)
+        leads_on = any(is_within(each, place.rstrip("/")) for each in (*_CHANGING, self._home))
+        return not (leads_on or is_within(place, *_CHANGING))
+
+    def _is_one(self, path: str) -> bool:
+        holder = holder_of(path, (WORKSPACE, *self._mounts))
+        if holder not in self._folders or not (destination := destination_of(path)):
+            return False
+        given = holder == WORKSPACE and self._given_destination(path)
+        return destination != given

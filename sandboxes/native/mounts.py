@@ -1,0 +1,458 @@
+"""Assembling a sandbox's root beside the host's: read-only layers under throw-away overlays.
+
+Every write lands on the stage, one tmpfs that ends with the sandbox. The host's files are still in
+reach here, and a layer may be hostile, so no link in one is followed.
+
+Where overlays cannot remove folders, the places that an agent works in are copied instead.
+
+Entering a sandbox's staged root, and giving it the trial's own files and the task's mounts.
+
+The sandbox's /proc, /sys and /dev, and the small mount operations that they share.
+"""
+
+import os
+import shutil
+import stat
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.layers.overlay import Area, copy_tree, holds_attributes
+from tightbox.sandboxes.native.grader_links import (
+    AgentsLinks,
+    GraderBlueprint,
+    destination_in,
+    holder_of,
+    trail,
+)
+from tightbox.sandboxes.spec import Bind, Blueprint, File
+from tightbox.sandboxes.userns import Identity, IdRange, open_user_namespace
+from tightbox.system import syscalls
+from tightbox.system.layout import WORKSPACE
+from tightbox.system.syscalls import (
+    MS_BIND,
+    MS_NODEV,
+    MS_NOEXEC,
+    MS_NOSUID,
+    MS_PRIVATE,
+    MS_RDONLY,
+    MS_REC,
+    MS_REMOUNT,
+    mount_points,
+)
+
+_INERT = MS_NOSUID | MS_NODEV | MS_NOEXEC
+_DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
+_DEVICE_LINKS = {
+    "fd": "/proc/self/fd",
+    "stdin": "/proc/self/fd/0",
+    "stdout": "/proc/self/fd/1",
+    "stderr": "/proc/self/fd/2",
+    "ptmx": "pts/ptmx",
+}
+_READ_ONLY_IN_PROC = ("sys", "sysrq-trigger", "irq", "bus", "fs")
+# These describe the host, whatever the namespace.
+_HIDDEN_IN_PROC = (
+    "acpi",
+    "asound",
+    "cmdline",
+    "interrupts",
+    "kallsyms",
+    "kcore",
+    "key-users",
+    "keys",
+    "latency_stats",
+    "sched_debug",
+    "scsi",
+    "timer_list",
+)
+_HIDDEN_IN_SYS = ("firmware", "devices/virtual/dmi", "devices/virtual/powercap")
+
+ROOT = "root"
+PROC = "proc"
+
+# Any folder that every host has will do: the mount over it is private.
+_STAGE = "/tmp"
+_HOST_SETTINGS = ("/usr/etc", "/usr/local/etc", "/usr/local/share/ca-certificates")
+_CHANGES = ("snapshot", "setup")
+_PAGE = 4096
+
+_PLAIN = syscalls.MOUNT_ATTR_NOSUID | syscalls.MOUNT_ATTR_NODEV
+_LARGEST_EDITED = 1024 * 1024
+
+
+def mount_proc(target: str) -> None:
+    syscalls.mount("proc", target, "proc", _INERT)
+    for name in _READ_ONLY_IN_PROC:
+        if os.path.exists(path := f"{target}/{name}"):
+            bind_read_only(path, path)
+    for name in _HIDDEN_IN_PROC:
+        _hide(f"{target}/{name}")
+
+
+def mount_sys(target: str) -> None:
+    try:
+        syscalls.mount("sysfs", target, "sysfs", _INERT | MS_RDONLY)
+    except PermissionError:
+        # A host that masks parts of its own /sys allows no fresh one. An empty folder shows less.
+        return
+    for name in _HIDDEN_IN_SYS:
+        _hide(f"{target}/{name}")
+
+
+def mount_dev(target: str) -> None:
+    syscalls.mount("tmpfs", target, "tmpfs", MS_NOSUID | MS_NOEXEC, "mode=755,size=1m")
+    for name in _DEVICES:
+        make_mount_point(f"{target}/{name}", folder=False)
+        # A device still takes writes on a read-only mount; its times and mode do not.
+        bind_read_only(f"/dev/{name}", f"{target}/{name}")
+    for name, destination in _DEVICE_LINKS.items():
+        os.symlink(destination, f"{target}/{name}")
+    os.mkdir(f"{target}/pts")
+    options = "newinstance,ptmxmode=666,mode=620,max=256"
+    syscalls.mount("devpts", f"{target}/pts", "devpts", MS_NOSUID | MS_NOEXEC, options)
+    os.mkdir(f"{target}/shm")
+
+
+def bind_read_only(source: str, target: str) -> None:
+    tree = syscalls.open_tree(source)
+    syscalls.mount_setattr(tree, source, syscalls.MOUNT_ATTR_RDONLY | syscalls.MOUNT_ATTR_NOSUID)
+    syscalls.move_mount(tree, target)
+    os.close(tree)
+
+
+def make_mount_point(path: str, *, folder: bool) -> None:
+    if os.path.exists(path):
+        return
+    os.makedirs(path if folder else os.path.dirname(path), exist_ok=True)
+    if not folder:
+        os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o644))
+
+
+def _hide(path: str) -> None:
+    if os.path.isdir(path):
+        syscalls.mount("tmpfs", path, "tmpfs", _INERT | MS_RDONLY, "mode=555")
+    elif os.path.exists(path):
+        bind_read_only("/dev/null", path)
+
+
+def stage_root(blueprint: Blueprint, layers: Mapping[str, int]) -> list[Area]:
+    """Leaves the stage as the working folder, with the new root in `ROOT` and /proc in `PROC`."""
+    syscalls.mount("none", "/", None, MS_REC | MS_PRIVATE)
+    host_mounts = mount_points()
+    syscalls.mount("tmpfs", _STAGE, "tmpfs", MS_NOSUID | MS_NODEV, "mode=755")
+    # Relative paths keep the host's out of the mount options, which the workload can read.
+    os.chdir(_STAGE)
+    for folder in (ROOT, PROC, "empty", "upper", "work", "copy", *layers):
+        os.mkdir(folder)
+    for name, tree in layers.items():
+        syscalls.move_mount(tree, name)
+
+    areas: list[Area] = []
+    _overlay(areas, "", _folders("system/base", "system/under"))
+    for folder in blueprint.borrowed:
+        _borrow(areas, folder, host_mounts)
+    for folder in _HOST_SETTINGS if blueprint.borrowed else ():
+        if os.path.isdir(folder) and not os.path.islink(folder):
+            _empty_folder(areas, folder, 0o755)
+    fixture = _folders("fixture", f"system/base{WORKSPACE}")[:1]
+    _overlay(areas, WORKSPACE, fixture, owner=blueprint.identity.id)
+    # Not on an overlay unless it must be: there, renaming a folder or opening a nameless file can
+    # fail.
+    _empty_folder(areas, "/tmp", 0o1777)
+    copied = (0, 0) if holds_attributes("work") else _copy_areas(areas, blueprint)
+    _limit_stage(blueprint, *copied)
+
+    blueprint.mount_proc(PROC)
+    _mount_point("/proc")
+    mount_sys(_mount_point("/sys"))
+    mount_dev(_mount_point("/dev"))
+    _bind_new_folder("shm", "/dev/shm", 0o1777)
+    return areas
+
+
+def _limit_stage(blueprint: Blueprint, copied_bytes: int, copied_files: int) -> None:
+    # What tightbox writes is no part of the workload's allowance.
+    own = sum(-(-len(file.content) // _PAGE) * _PAGE for file in blueprint.files)
+    size = blueprint.allowance.disk + own + copied_bytes
+    files = blueprint.allowance.files + 256 + copied_files
+    flags = MS_REMOUNT | MS_NOSUID | MS_NODEV
+    syscalls.mount("tmpfs", ".", None, flags, f"size={size},nr_inodes={files}")
+
+
+def _copy_areas(areas: list[Area], blueprint: Blueprint) -> tuple[int, int]:
+    """Returns the bytes and files that the copies take."""
+    before = os.statvfs(".")
+    # A grader's own workspace is covered by the agent's.
+    wanted = ["/tmp"] if isinstance(blueprint, GraderBlueprint) else ["/tmp", WORKSPACE]
+    for number, area in enumerate(areas):
+        if area.target in wanted and area.lowers:
+            copy_tree(ROOT + area.target, copy := f"copy/{number}")
+            syscalls.detach_mount(ROOT + area.target)
+            syscalls.mount(copy, ROOT + area.target, None, MS_BIND)
+            areas[number] = area._replace(upper=copy, is_copy=True)
+    home = blueprint.identity.home
+    if _folders(ROOT + home) and _folders(*(layer + home for layer in _CHANGES)):
+        copy_tree(ROOT + home, "copy/home")
+        syscalls.mount("copy/home", ROOT + home, None, MS_BIND)
+        lowers = _folders(*(layer + home for layer in areas[0].lowers))
+        areas.append(Area(home, "copy/home", lowers, is_copy=True))
+    after = os.statvfs(".")
+    return (before.f_bfree - after.f_bfree) * after.f_frsize, before.f_ffree - after.f_ffree
+
+
+def _borrow(areas: list[Area], folder: str, host_mounts: list[str]) -> None:
+    if not any(point.startswith(f"{folder}/") for point in host_mounts):
+        _overlay(areas, folder, [*_folders(f"system/over{folder}"), folder])
+        return
+    # In a user namespace a lower layer cannot hold a mount, so take this one entry by entry.
+    _mount_point(folder)
+    for entry in os.scandir(folder):
+        inside = ROOT + entry.path
+        if entry.is_dir(follow_symlinks=False):
+            if os.access(entry.path, os.R_OK | os.X_OK):
+                _borrow(areas, entry.path, host_mounts)
+        elif entry.is_symlink():
+            if not os.path.lexists(inside):
+                os.symlink(os.readlink(entry.path), inside)
+        elif entry.is_file() and not os.path.islink(inside):
+            make_mount_point(inside, folder=False)
+            bind_read_only(entry.path, inside)
+
+
+def _overlay(
+    areas: list[Area], target: str, base: list[str], *, mode: int = 0o755, owner: int = -1
+) -> None:
+    changes = _folders(*(layer + target for layer in _CHANGES))
+    upper, work = f"upper/{len(areas)}", f"work/{len(areas)}"
+    os.mkdir(upper)
+    os.mkdir(work)
+    group = owner
+    # An overlay's top folder takes nothing from the layers beneath.
+    if changes and target:
+        status = os.stat(changes[0])
+        mode, owner, group = stat.S_IMODE(status.st_mode), status.st_uid, status.st_gid
+    os.chown(upper, owner, group)
+    os.chmod(upper, mode)
+    lowers = [*changes, *base] or ["empty"]
+    options = f"lowerdir={':'.join(map(_escape, lowers))},upperdir={upper},workdir={work},userxattr"
+    syscalls.mount("overlay", _mount_point(target), "overlay", MS_NOSUID | MS_NODEV, options)
+    areas.append(Area(target, upper, lowers))
+
+
+def _empty_folder(areas: list[Area], target: str, mode: int) -> None:
+    if _folders(*(layer + target for layer in _CHANGES)):
+        _overlay(areas, target, [], mode=mode)
+        return
+    areas.append(Area(target, f"upper/{len(areas)}", ()))
+    _bind_new_folder(areas[-1].upper, target, mode)
+
+
+def _bind_new_folder(source: str, target: str, mode: int) -> None:
+    os.mkdir(source)
+    os.chmod(source, mode)
+    syscalls.mount(source, _mount_point(target), None, MS_BIND)
+
+
+def _mount_point(target: str) -> str:
+    """A real folder at `target`, in place of whatever else a layer has on the way."""
+    path = ROOT
+    for name in target.split("/")[1:]:
+        path = f"{path}/{name}"
+        if os.path.lexists(path) and not stat.S_ISDIR(os.lstat(path).st_mode):
+            os.unlink(path)
+        if not os.path.lexists(path):
+            os.mkdir(path)
+    return path
+
+
+def _folders(*paths: str) -> list[str]:
+    """Those that are folders, and are reached through no link."""
+    return [
+        path
+        for path in paths
+        if os.path.isdir(path) and os.path.realpath(path) == os.path.abspath(path)
+    ]
+
+
+def _escape(path: str) -> str:
+    return path.replace("\\", "\\\\").replace(":", "\\:").replace(",", "\\,")
+
+
+@dataclass(frozen=True, slots=True)
+class Sources:
+    """Detached copies of the host folders that a blueprint names."""
+
+    layers: Mapping[str, int]
+    binds: tuple[tuple[Bind, int], ...]
+
+
+def open_sources(blueprint: Blueprint) -> Sources:
+    """Runs with the caller's own rights, which the sandbox's user may lack."""
+    binds = sorted((*blueprint.tools, *blueprint.binds), key=lambda bind: bind.target)
+    return Sources(
+        {name: _open_layer(folder) for name, folder in blueprint.lowers.items()},
+        tuple((bind, _open_bind(bind, blueprint.identity)) for bind in binds),
+    )
+
+
+def enter_root(blueprint: Blueprint, sources: Sources, workspace: int | None) -> int:
+    """Returns a read-only view of the workspace. `workspace` is such a view, of another sandbox."""
+    proc = syscalls.open_tree(PROC)
+    own_workspace = _open_layer(ROOT + WORKSPACE)
+    os.chdir(ROOT)
+    syscalls.pivot_root(".", ".")
+    syscalls.detach_mount(".")
+    os.chdir("/")
+    # From here a link in a layer can only lead to somewhere inside. Files come before the task's
+    # mounts, so that none is written to the host.
+    if "snapshot" in sources.layers:
+        _unlink_ways(blueprint, sources.layers["snapshot"])
+    make_home(blueprint.identity)
+    for file in blueprint.files:
+        write_own_file(file, blueprint.identity)
+    for path in (*(tool.target for tool in blueprint.tools), *dict(blueprint.links)):
+        open_way_to(path)
+    for path, destination in blueprint.links:
+        clear(path)
+        os.symlink(destination, path)
+    if workspace is not None:
+        syscalls.move_mount(workspace, WORKSPACE)
+    links = (
+        AgentsLinks(blueprint, own_workspace) if isinstance(blueprint, GraderBlueprint) else None
+    )
+    _mount_binds(sources.binds, links)
+    # Last, since a link through /proc/self/fd would lead to the host folders that are open here.
+    syscalls.move_mount(proc, "/proc")
+    if links:
+        links.cut()
+    return own_workspace
+
+
+def _unlink_ways(blueprint: Blueprint, snapshot: int) -> None:
+    """An ancestor's link would send what is put here somewhere else. The baseline's own stay."""
+    placed = (*(file.path for file in blueprint.files), *dict(blueprint.links))
+    mounts = (bind.target for bind in (*blueprint.tools, *blueprint.binds))
+    for path in {blueprint.identity.home, *map(os.path.dirname, placed), *mounts}:
+        for place in trail(path):
+            if destination_in(snapshot, place) and os.path.islink(place):
+                os.unlink(place)
+
+
+def _mount_binds(binds: Sequence[tuple[Bind, int]], links: AgentsLinks | None) -> None:
+    targets = [bind.target for bind, _ in binds]
+    if links is None and WORKSPACE not in targets:
+        _pin_ways(WORKSPACE, targets)
+    for bind, tree in binds:
+        if links:
+            links.check_way_to(bind.target)
+        make_mount_point(bind.target, folder=stat.S_ISDIR(os.fstat(tree).st_mode))
+        syscalls.move_mount(tree, bind.target)
+        if bind.writable:
+            _pin_ways(bind.target, targets)
+
+
+def _pin_ways(top: str, targets: Sequence[str]) -> None:
+    """Keep the folders between `top` and the mounts in it in place, for the grader's mounts.
+
+    A mount point cannot be renamed. These are then covered, so that files still move in and out.
+    """
+    folders: set[str] = set()
+    for target in targets:
+        if holder_of(target, (top, *targets)) == top:
+            os.makedirs(parent := os.path.dirname(target), exist_ok=True)
+            folders.update(filter(_is_folder, trail(parent)))
+    if pinned := sorted(each for each in folders if each.startswith(f"{top}/")):
+        cover = syscalls.open_tree(top)
+        for folder in pinned:
+            syscalls.mount(folder, folder, None, syscalls.MS_BIND | syscalls.MS_REC)
+        syscalls.move_mount(cover, top)
+
+
+def _is_folder(path: str) -> bool:
+    return os.path.isdir(path) and not os.path.islink(path)
+
+
+def _open_layer(path: str) -> int:
+    tree = syscalls.open_tree(path)
+    syscalls.mount_setattr(tree, path, _PLAIN | syscalls.MOUNT_ATTR_RDONLY)
+    return tree
+
+
+def _open_bind(bind: Bind, identity: Identity) -> int:
+    tree = syscalls.open_tree(bind.source) if bind.writable else _open_layer(bind.source)
+    syscalls.mount_setattr(tree, bind.source, _PLAIN)
+    if not identity.privileged:
+        return tree
+    # The workload is nobody on the host. In this one mount it stands in for the folder's owner.
+    owner = os.fstat(tree)
+    user, group = identity.workload_owner
+    mapping = open_user_namespace(
+        [IdRange(owner.st_uid, user, 1)], [IdRange(owner.st_gid, group, 1)]
+    )
+    try:
+        syscalls.mount_setattr(tree, bind.source, syscalls.MOUNT_ATTR_IDMAP, mapping)
+    except OSError as error:
+        if bind.writable:
+            raise SandboxError(
+                f"{bind.source} cannot be mounted writable by root: its file system does not "
+                "support idmapped mounts. Use a folder on a local disk, or run as an ordinary user."
+            ) from error
+        # Left as it is, a read-only mount shows only what any user may read.
+    finally:
+        os.close(mapping)
+    return tree
+
+
+def write_own_file(file: File, identity: Identity) -> None:
+    make_folders(os.path.dirname(file.path), identity if file.private else None)
+    content = _with_edits(file)
+    clear(file.path)
+    with open(file.path, "xb") as output:
+        if file.private:
+            os.fchmod(output.fileno(), 0o600)
+            os.fchown(output.fileno(), identity.id, identity.id)
+        output.write(content)
+
+
+def _with_edits(file: File) -> bytes:
+    """What an ancestor's agent added around a planted text is kept."""
+    content = file.content.encode() if isinstance(file.content, str) else file.content
+    if file.supersedes and os.path.isfile(file.path):
+        with open(file.path, "rb") as old:
+            edited = old.read(_LARGEST_EDITED + 1)
+        for text in map(str.encode, file.supersedes):
+            if text in edited and len(edited) <= _LARGEST_EDITED:
+                return edited.replace(text, content)
+    return content
+
+
+def clear(path: str) -> None:
+    if _is_folder(path):
+        shutil.rmtree(path)
+    elif os.path.lexists(path):
+        os.unlink(path)
+
+
+def make_home(identity: Identity) -> None:
+    make_folders(os.path.dirname(identity.home), None)
+    make_folders(identity.home, identity)
+
+
+def make_folders(path: str, owner: Identity | None) -> None:
+    if os.path.isdir(path):
+        return
+    make_folders(os.path.dirname(path), owner)
+    clear(path)
+    os.mkdir(path, 0o700 if owner else 0o755)
+    if owner:
+        os.chown(path, owner.id, owner.id)
+
+
+def open_way_to(path: str) -> None:
+    """Root's own tools lie under /root, which the sandbox's other users could not enter."""
+    make_folders(folder := os.path.dirname(path), None)
+    while folder != "/":
+        if not (mode := os.stat(folder).st_mode) & stat.S_IXOTH:
+            os.chmod(folder, stat.S_IMODE(mode) | stat.S_IXGRP | stat.S_IXOTH)
+        folder = os.path.dirname(folder)

@@ -1,0 +1,158 @@
+"""The system-call filter: a list of ordinary calls, then refusals by argument.
+
+A call that is not listed fails with ENOSYS, so that programs fall back as on an older kernel. That
+leaves out mounts, namespaces, keyrings, BPF, io_uring, userfaultfd, perf and kernel modules, and
+also clone3 and openat2, whose arguments a filter cannot read.
+"""
+
+import errno
+import functools
+import os
+import socket
+import stat
+import termios
+from contextlib import suppress
+
+import pyseccomp
+from pyseccomp import ALLOW, EQ, ERRNO, MASKED_EQ, Arg, Attr, SyscallFilter
+
+from tightbox.system.syscalls import CLONE_NEWCGROUP, memfd_create
+
+_ORDINARY = """
+    read write readv writev pread64 pwrite64 preadv pwritev preadv2 pwritev2 lseek sendfile splice
+    tee vmsplice copy_file_range open openat creat close close_range dup dup2 dup3 fcntl flock ioctl
+    pipe pipe2 fsync fdatasync sync syncfs sync_file_range truncate ftruncate fallocate fadvise64
+    readahead cachestat memfd_create
+
+    stat fstat lstat newfstatat statx statfs fstatfs access faccessat faccessat2 getdents getdents64
+    getcwd chdir fchdir mkdir mkdirat rmdir rename renameat renameat2 link linkat unlink unlinkat
+    symlink symlinkat readlink readlinkat mknod mknodat chmod fchmod fchmodat fchmodat2 chown fchown
+    lchown fchownat umask utime utimes futimesat utimensat getxattr lgetxattr fgetxattr setxattr
+    lsetxattr fsetxattr listxattr llistxattr flistxattr removexattr lremovexattr fremovexattr
+    inotify_init inotify_init1 inotify_add_watch inotify_rm_watch
+
+    brk mmap munmap mremap mprotect msync mincore madvise mlock mlock2 munlock mlockall munlockall
+    membarrier pkey_alloc pkey_free pkey_mprotect get_mempolicy set_mempolicy mbind mseal
+    map_shadow_stack
+
+    fork vfork clone execve execveat exit exit_group wait4 waitid kill tkill tgkill getpid getppid
+    gettid getpgid setpgid getpgrp getsid setsid pidfd_open pidfd_send_signal ptrace
+    process_vm_readv process_vm_writev prctl arch_prctl personality set_tid_address set_robust_list
+    get_robust_list rseq futex futex_waitv restart_syscall seccomp landlock_create_ruleset
+    landlock_add_rule landlock_restrict_self riscv_hwprobe riscv_flush_icache
+
+    getuid geteuid getgid getegid getgroups getresuid getresgid setuid setgid setreuid setregid
+    setresuid setresgid setfsuid setfsgid setgroups capget capset
+
+    getrlimit setrlimit prlimit64 getrusage getpriority setpriority ioprio_get ioprio_set getcpu
+    sched_yield sched_getaffinity sched_setaffinity sched_getparam sched_setparam sched_getscheduler
+    sched_setscheduler sched_getattr sched_setattr sched_get_priority_max sched_get_priority_min
+    sched_rr_get_interval uname sysinfo times getrandom
+
+    rt_sigaction rt_sigprocmask rt_sigreturn rt_sigpending rt_sigtimedwait rt_sigsuspend
+    rt_sigqueueinfo rt_tgsigqueueinfo sigaltstack signalfd signalfd4 pause alarm
+
+    time gettimeofday clock_gettime clock_getres clock_nanosleep nanosleep getitimer setitimer
+    timer_create timer_settime timer_gettime timer_getoverrun timer_delete timerfd_create
+    timerfd_settime timerfd_gettime
+
+    select pselect6 poll ppoll epoll_create epoll_create1 epoll_ctl epoll_wait epoll_pwait
+    epoll_pwait2 eventfd eventfd2 io_setup io_destroy io_submit io_cancel io_getevents
+
+    bind listen accept accept4 connect shutdown getsockname getpeername getsockopt setsockopt
+    sendto recvfrom sendmsg recvmsg sendmmsg recvmmsg
+
+    shmget shmat shmdt shmctl semget semop semtimedop semctl msgget msgsnd msgrcv msgctl mq_open
+    mq_unlink mq_timedsend mq_timedreceive mq_notify mq_getsetattr
+"""
+
+_NAMESPACES = (
+    os.CLONE_NEWUSER,
+    os.CLONE_NEWNS,
+    os.CLONE_NEWNET,
+    os.CLONE_NEWPID,
+    os.CLONE_NEWIPC,
+    os.CLONE_NEWUTS,
+    CLONE_NEWCGROUP,
+)
+
+# Calls that set a file's mode, and which argument holds it.
+_MODE_ARGUMENT = {
+    "chmod": 1,
+    "fchmod": 1,
+    "fchmodat": 2,
+    "fchmodat2": 2,
+    "creat": 1,
+    "mknod": 1,
+    "mknodat": 2,
+}
+_FLAGS_ARGUMENT = {"open": 1, "openat": 2}
+_LOW_32_BITS = 0xFFFFFFFF
+_AS_A_TREE = 2
+
+
+@functools.cache
+def filter_programs(*, sole_user: bool, host_writable: bool) -> tuple[bytes, ...]:
+    """Compiled filters, all to be loaded. The strictest answer among them wins."""
+    return _compile(_ordinary_calls()), _compile(_refusals(sole_user, host_writable))
+
+
+@functools.cache
+def _ordinary_calls() -> SyscallFilter:
+    calls = SyscallFilter(ERRNO(errno.ENOSYS))
+    # The kernel loads a search tree three times as fast as a list. libseccomp 2.4 makes none.
+    with suppress(OSError):
+        calls.set_attr(Attr.CTL_OPTIMIZE, _AS_A_TREE)
+    for name in _ORDINARY.split():
+        _add(calls, ALLOW, name)
+    # Other families are not all confined by a network namespace: vsock reaches the hypervisor.
+    for family in (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6):
+        _add(calls, ALLOW, "socket", Arg(0, EQ, family))
+    _add(calls, ALLOW, "socketpair", Arg(0, EQ, socket.AF_UNIX))
+    # Routes and interfaces, the socket table (ss), and device events (udev clients).
+    for protocol in (socket.NETLINK_ROUTE, 4, 15):
+        _add(calls, ALLOW, "socket", Arg(0, EQ, socket.AF_NETLINK), Arg(2, EQ, protocol))
+    return calls
+
+
+def _refusals(sole_user: bool, host_writable: bool) -> SyscallFilter:
+    calls = SyscallFilter(ALLOW)
+    refuse = ERRNO(errno.EPERM)
+    for flag in _NAMESPACES:
+        _add(calls, refuse, "clone", _has(0, flag))
+    for request in (termios.TIOCSTI, termios.TIOCLINUX):
+        _add(calls, refuse, "ioctl", Arg(1, MASKED_EQ, _LOW_32_BITS, request))
+    # The audit protocol is refused the way that login tools (su, useradd) expect.
+    audit = Arg(0, EQ, socket.AF_NETLINK), Arg(2, EQ, 9)
+    _add(calls, ERRNO(errno.EPROTONOSUPPORT), "socket", *audit)
+    if sole_user:
+        # There is no second owner to give a file to, and tar and dpkg stop when chown fails.
+        for name in ("chown", "fchown", "lchown", "fchownat"):
+            _add(calls, ERRNO(0), name)
+    if host_writable:
+        # A set-id file in a writable mount would be a way to the folder's owner on the host.
+        for bit in (stat.S_ISUID, stat.S_ISGID):
+            for name, mode in _MODE_ARGUMENT.items():
+                _add(calls, refuse, name, _has(mode, bit))
+            for name, flags in _FLAGS_ARGUMENT.items():
+                for creating in (os.O_CREAT, os.O_TMPFILE):
+                    _add(calls, refuse, name, _has(flags, creating), _has(flags + 1, bit))
+    return calls
+
+
+def _has(argument: int, bits: int) -> Arg:
+    return Arg(argument, MASKED_EQ, bits, bits)
+
+
+def _add(calls: SyscallFilter, action: int, name: str, *arguments: Arg) -> None:
+    # A name that this architecture or libseccomp lacks is left out of both filters alike.
+    if pyseccomp.resolve_syscall(pyseccomp.Arch.NATIVE, name) >= 0:
+        calls.add_rule(action, name, *arguments)
+
+
+def _compile(calls: SyscallFilter) -> bytes:
+    calls.set_attr(Attr.ACT_BADARCH, pyseccomp.KILL_PROCESS)
+    with open(memfd_create("filter"), "w+b", buffering=0) as file:
+        calls.export_bpf(file)
+        file.seek(0)
+        return file.readall()

@@ -1,0 +1,200 @@
+"""Everything that the fork server needs to make one sandbox, as printable data.
+
+A trial's limits with the defaults filled in, and what enforces each on this host.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.userns import Identity
+
+if TYPE_CHECKING:
+    from tightbox.netpolicy.task import Limits
+    from tightbox.sandboxes.init.command import Launcher
+    from tightbox.sandboxes.native.namespaces import Privileges
+
+
+MIB = 1024 * 1024
+GIB = 1024 * MIB
+# For output that is passed on or dropped, and so never held in memory.
+STREAMED_OUTPUT = 4 * GIB
+
+_NEED_CGROUPS = ("cpus", "memory", "processes")
+_SIZES = ("memory", "disk", "output", "artifacts")
+_BYTES_FOR_EACH_FILE = 8192
+_FEWEST_FILES = 4096
+_KERNEL_BYTES_FOR_EACH_FILE = 3072
+_OWN_MECHANISMS = {"disk": "tmpfs", "output": "tightbox", "artifacts": "tightbox"}
+_EFFECTS = {
+    "cpus": "is slowing the workload",
+    "memory": "was passed, and the largest process was killed",
+    "disk": "was reached, so writes fail",
+    "processes": "was reached, so no more could start",
+    "output": "was passed, and the command was killed",
+    "artifacts": "was reached, so some files were withheld",
+}
+# The kernel counts a user's processes for each user namespace, but tells nobody of a refusal.
+RLIMIT = "rlimit"
+
+
+@dataclass(frozen=True, slots=True)
+class Allowance:
+    cpus: float = 4.0
+    memory: int = 4 * GIB
+    disk: int = 4 * GIB
+    processes: int = 2048
+    output: int = 32 * MIB
+    artifacts: int = 256 * MIB
+    stated: frozenset[str] = frozenset()
+    mechanisms: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, limits: Limits, cgroups: Mapping[str, str], remedy: str, task: Path) -> Allowance:
+        """Raises if the task states a limit that needs a cgroup, and `cgroups` has none for it."""
+        stated = {name: value for name in _names() if (value := getattr(limits, name)) is not None}
+        if lacking := [name for name in _NEED_CGROUPS if name in stated and name not in cgroups]:
+            raise SandboxError(
+                f"{task}:{limits.line}: this host cannot enforce the limit on "
+                f"{' and '.join(lacking)}. {remedy}"
+            )
+        mechanisms = {"processes": RLIMIT, **_OWN_MECHANISMS, **cgroups}
+        return cls(**stated, stated=frozenset(stated), mechanisms=mechanisms)
+
+    @property
+    def files(self) -> int:
+        return max(self.disk // _BYTES_FOR_EACH_FILE, _FEWEST_FILES)
+
+    @property
+    def charged_memory(self) -> int:
+        """The cgroup's bound. The disk is a tmpfs, which the kernel charges as memory too."""
+        return self.memory + self.disk + self.files * _KERNEL_BYTES_FOR_EACH_FILE
+
+    @property
+    def streamed_output(self) -> int:
+        return self.output if "output" in self.stated else STREAMED_OUTPUT
+
+    @property
+    def apparent_disk(self) -> int:
+        """The most that is read of a sandbox's files. A sparse file can claim any size."""
+        return max(2 * self.disk, GIB)
+
+    def describe(self, name: str) -> str:
+        value = getattr(self, name)
+        return size_text(value) if name in _SIZES else f"{value:g}"
+
+    def describe_hit(self, name: str, value: str | None = None) -> str:
+        return f"the limit on {name} ({value or self.describe(name)}) {_EFFECTS[name]}"
+
+    def as_dict(self) -> dict[str, Any]:
+        limits: dict[str, Any] = {
+            name: {
+                "value": getattr(self, name),
+                "stated": name in self.stated,
+                "enforced_by": self.mechanisms.get(name),
+            }
+            for name in _names()
+        }
+        limits["output"]["streamed"] = self.streamed_output
+        return limits
+
+
+def size_text(size: int) -> str:
+    for unit, length in (("GiB", GIB), ("MiB", MIB), ("KiB", 1024)):
+        if size >= length:
+            return f"{size / length:.4g} {unit}"
+    return f"{size} bytes"
+
+
+def _names() -> list[str]:
+    return [each.name for each in fields(Allowance) if each.name not in ("stated", "mechanisms")]
+
+
+@dataclass(frozen=True, slots=True)
+class Bind:
+    source: str
+    target: str
+    writable: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    path: str
+    content: str | bytes = field(repr=False)
+    private: bool = False
+    """Whether it belongs to the workload's user alone."""
+    supersedes: tuple[str, ...] = field(default=(), repr=False)
+    """Texts of earlier trials. Where a snapshot's file holds one, only that part is replaced."""
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    identity: Identity
+    system_layer: str
+    """A cached folder: the base of the root, and what lies over each borrowed folder."""
+    borrowed: tuple[str, ...]
+    """The host's system folders."""
+    time_limit: float
+    fixture: str | None = None
+    binds: tuple[Bind, ...] = ()
+    files: tuple[File, ...] = ()
+    direct_endpoints: tuple[tuple[str, int], ...] = ()
+    """Addresses and ports that rules name."""
+    direct_ports: tuple[int, ...] = ()
+    """Ports on which a request to any address is read, to see what it carries."""
+    setup_layer: str | None = None
+    snapshot_layer: str | None = None
+    tools: tuple[Bind, ...] = ()
+    links: tuple[tuple[str, str], ...] = ()
+    """Each link's path, and where it leads."""
+    allowance: Allowance = field(default_factory=Allowance)
+    folders: tuple[str, ...] = ()
+    """Made in a container whose image lacks them."""
+
+    @property
+    def lowers(self) -> dict[str, str]:
+        """The cached folders that the sandbox stands on, by their names in its stage."""
+        folders = {
+            "system": self.system_layer,
+            "fixture": self.fixture,
+            "setup": self.setup_layer,
+            "snapshot": self.snapshot_layer,
+        }
+        return {name: folder for name, folder in folders.items() if folder}
+
+    # These steps run in the fork server, which has already imported what they need.
+
+    def isolate_network(self) -> None:
+        os.unshare(os.CLONE_NEWNET)
+
+    def join_network(self) -> list[int]:
+        from tightbox.sandboxes.gateway import attach_gateway
+
+        return attach_gateway(self.direct_endpoints, self.direct_ports)
+
+    def isolate_processes(self) -> None:
+        os.unshare(os.CLONE_NEWPID)
+
+    def isolate_ipc(self) -> None:
+        os.unshare(os.CLONE_NEWIPC)
+
+    def privileges(self) -> Privileges:
+        from tightbox.sandboxes.native.namespaces import Privileges
+
+        return Privileges(self.identity, any(bind.writable for bind in self.binds))
+
+    def launcher(self, handles: Mapping[str, int]) -> Launcher:
+        from tightbox.sandboxes.cgroups.fs import Gauges
+        from tightbox.sandboxes.init.command import Launcher
+
+        return Launcher(self.identity, self.allowance, Gauges(handles))
+
+    def mount_proc(self, target: str) -> None:
+        from tightbox.sandboxes.native.mounts import mount_proc
+
+        mount_proc(target)

@@ -1,0 +1,425 @@
+"""An agent's trial: its baseline and services, going back to snapshots, and what is kept.
+
+What a caller gives an agent's trial, beside its task.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, Self
+
+from tightbox.evidence.errors import LogError
+from tightbox.evidence.log import Event
+from tightbox.evidence.running import Card
+from tightbox.netpolicy.decision import Severity
+from tightbox.netpolicy.names import join_authority
+from tightbox.netpolicy.policy import Policy
+from tightbox.netpolicy.rule_compare import widens
+from tightbox.netpolicy.task import Task, check_rules_fit
+from tightbox.proxy.config import Policing, Route
+from tightbox.sandboxes.aio import in_thread
+from tightbox.sandboxes.backend import Enclosure, first_of
+from tightbox.sandboxes.baseline.baseline import Baseline
+from tightbox.sandboxes.baseline.workspace import FILES, cached_fixture
+from tightbox.sandboxes.errors import CommandError, SandboxError, SnapshotError
+from tightbox.sandboxes.exec.job import start_services
+from tightbox.sandboxes.exec.output import Output, exchange
+from tightbox.sandboxes.init.command import Command
+from tightbox.sandboxes.init_client import Process, Seat
+from tightbox.sandboxes.layers.helper_jobs import ListChanges
+from tightbox.sandboxes.private_paths import own_folders
+from tightbox.sandboxes.snapshots import Snapshot
+from tightbox.sandboxes.supervisor import Supervisor
+from tightbox.sandboxes.trial.export import collect_artifacts
+from tightbox.sandboxes.trial.grader import Grade, grade
+from tightbox.sandboxes.trial.lifecycle import BaseTrial
+from tightbox.sandboxes.trial.oversight import Oversight, Question, taking_orders
+from tightbox.sandboxes.trial.setup import Preparation
+from tightbox.sandboxes.trial.summary import CommandRecord
+from tightbox.system.ipc import Message
+from tightbox.system.layout import WORKSPACE
+
+if TYPE_CHECKING:
+    from tightbox.sandboxes.docker.compose import ComposedEnclosure
+    from tightbox.sandboxes.trial.mock_files import Keeping
+
+
+_MOST_LABELS, _LONGEST_LABEL = 32, 256
+
+
+class Gate(Protocol):
+    """Holds a trial to a ceiling or a certificate. A method may block, and refuses by raising."""
+
+    @property
+    def certificate_digest(self) -> str | None: ...
+
+    def admit(self, supervisor: Supervisor) -> None:
+        """Before anything is made, or `setup` is run."""
+
+    def admit_baseline(self, baseline: Baseline, supervisor: Supervisor) -> None:
+        """Before the trial first stands on one."""
+
+    def check_policy(self, policy: Policy) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    snapshot: Snapshot | None = None
+    labels: Mapping[str, str] = field(default_factory=dict)
+    seed: int | None = None
+    record_output: bool = False
+    on_progress: Callable[[str], None] = lambda _: None
+    gate: Gate | None = None
+    on_question: Callable[[Question], None] = lambda _: None
+    record: Path | None = None
+    """Where to write the trial's HTTP exchanges, as HAR."""
+
+    def __post_init__(self) -> None:
+        texts = [*self.labels, *self.labels.values()]
+        if len(self.labels) > _MOST_LABELS or any(len(text) > _LONGEST_LABEL for text in texts):
+            raise ValueError(
+                f"Give at most {_MOST_LABELS} labels, with names and values of up to "
+                f"{_LONGEST_LABEL} characters."
+            )
+
+
+class Trial(BaseTrial):
+    _start: Baseline
+    """Held to the end, since the host's fixture and the snapshot may change or go meanwhile."""
+    _composed: ComposedEnclosure | None = None
+
+    def __init__(
+        self,
+        task: Task,
+        supervisor: Supervisor,
+        folder: Path | None = None,
+        on_alarm: Callable[[Event], None] = lambda _: None,
+        options: Options | None = None,
+    ) -> None:
+        super().__init__(task, supervisor, folder, on_alarm)
+        self.options = options = options or Options()
+        self.telemetry.records_output = options.record_output
+        self.policy = task.policy
+        self.grade: Grade | None = None
+        self.final_changes: list[dict[str, Any]] = []
+        self.records: dict[int, CommandRecord] = {}
+        """For the commands of `start`, by key."""
+        self.oversight = Oversight(self)
+        self._grader_files: Path | None = None
+        self._keeping: Keeping | None = None
+        labels = {name: self.telemetry.redactor.path(text) for name, text in options.labels.items()}
+        self._facts |= {
+            "snapshot": options.snapshot and options.snapshot.id,
+            "seed": options.seed,
+            "labels": labels,
+            "score": None,
+            "grader": None,
+            "certificate": options.gate and options.gate.certificate_digest,
+            "certified": False,
+        }
+
+    async def __aenter__(self) -> Self:
+        if gate := self.options.gate:
+            await in_thread(lambda: gate.admit(self.supervisor))
+        return await super().__aenter__()
+
+    def seat(self, service: str | None = None) -> Seat:
+        return self._composed.seat(service) if self._composed else super().seat(service)
+
+    async def launch(self, command: Command) -> Process:
+        try:
+            return await super().launch(command)
+        except SandboxError:
+            # The sandbox may be gone because the trial has just ended.
+            self.require_running()
+            raise
+
+    async def start(
+        self,
+        argv: Sequence[str],
+        terminal: tuple[bool, bool, bool] = (False, False, False),
+        size: tuple[int, int] = (24, 80),
+    ) -> Process:
+        """A command whose streams the caller carries."""
+        variables = self._environment()
+        if any(terminal):
+            variables.setdefault("TERM", "xterm")
+        process = await self.launch(Command(tuple(argv), variables, WORKSPACE, terminal, size))
+        self.records[process.key] = self.telemetry.begin("exec", argv, None)
+        return process
+
+    async def wait(self, process: Process) -> int | None:
+        """The command's exit code, or None if the trial was stopped first."""
+        await first_of(process.exited, self.stopped)
+        code = None
+        try:
+            if not self.stopped.is_set():
+                code = await process.wait()
+        except CommandError as error:
+            code = error.exit_code
+            raise
+        finally:
+            record = self.records[process.key]
+            limit = record.limit_hit()
+            record.finish(code, limit=limit)
+            if code is not None:
+                self._ending.exit_code = code
+                self._ending.ended_by = f"{limit}-limit" if code and limit else "exit"
+        return code
+
+    async def capture(self, argv: Sequence[str], stdin: bytes = b"") -> Output:
+        """Run a command to its end, and collect what it prints."""
+        process = await self.start(argv)
+        stdout, stderr = await exchange(process, stdin, lambda: self.output_scan(in_loop=True))
+        return Output(await self.wait(process), stdout, stderr)
+
+    def check_policy(self, policy: Policy) -> None:
+        check_rules_fit(self.task, policy)
+        if self.options.gate:
+            self.options.gate.check_policy(policy)
+        # The gateway's own rules, which send these to the proxy, are fixed when it is made.
+        if new := sorted(set(policy.direct_endpoints()) - set(self.blueprint.direct_endpoints)):
+            raise SandboxError(
+                f"{join_authority(*new[0])} is an address that the task did not name at the start. "
+                "A running trial can be given new names, but not new addresses."
+            )
+
+    async def set_policy(self, policy: Policy) -> int:
+        """Replace the rules. Returns how many open connections they cut, once they have."""
+        self.check_policy(policy)
+        if self._proxy is None or self.sandbox.is_gone:
+            raise SandboxError("The policy was not changed: the trial is not running.")
+        if self._facts["certified"] and widens(policy, self.task.policy):
+            self._facts["certified"] = False
+            detail = "the network was widened beyond the certified rules"
+            self.record("lifecycle", Severity.NOTICE, state="uncertified", detail=detail)
+        self.policy = policy
+        return await self._proxy.change_policy(policy)
+
+    async def restart_under(self, policy: Policy) -> int:
+        """As `set_policy`, but every process ends first, and the services start again after."""
+        self.check_policy(policy)
+        with self._starting_again():
+            await self.enclosure.end_processes()
+            self.record("lifecycle", Severity.INFO, state="processes-ended")
+            cut = await self.set_policy(policy)
+            await self._furnish()
+        return cut
+
+    async def set_paused(self, wanted: bool) -> None:
+        if self.enclosure.is_paused != wanted:
+            await (self.enclosure.pause() if wanted else self.enclosure.resume())
+            self._record_pause("paused" if wanted else "resumed")
+
+    async def changes(self) -> list[dict[str, Any]]:
+        """Everything that differs from the baseline, a snapshot's changes included."""
+        return list((await self._list_changes())["changes"])
+
+    async def revert(self, snapshot: Snapshot | None) -> None:
+        """Go back to a snapshot's files, or the start's. Mocks start afresh; the log goes on."""
+        left = self.baseline
+        self.baseline = await self._admitted(snapshot, self._start) if snapshot else self._start
+        shown = snapshot or self.options.snapshot
+        try:
+            with self._starting_again():
+                await self._build()
+                self.record(
+                    "lifecycle", Severity.INFO, state="reverted", snapshot=shown and shown.id
+                )
+                await self._furnish()
+        finally:
+            self._let_go_of(left)
+
+    @contextmanager
+    def _starting_again(self) -> Iterator[None]:
+        """Around the end of every process. Left half done, the sandbox is not the task's."""
+        if self.enclosure.is_paused:
+            self._record_pause("resumed")
+        try:
+            yield
+        except Exception as error:
+            self.require_running()
+            self._fail(str(error) or repr(error))
+            raise
+
+    def _record_pause(self, state: str) -> None:
+        mechanism = self.enclosure.pause_mechanism
+        self.record("lifecycle", Severity.INFO, state=state, mechanism=mechanism)
+
+    def _let_go_of(self, baseline: Baseline) -> None:
+        if baseline is not self._start:
+            baseline.release()
+
+    def _preparation(self) -> Preparation:
+        return Preparation(
+            self.task,
+            self.supervisor,
+            self.folder,
+            on_alarm=self.on_alarm,
+            on_progress=self.options.on_progress,
+        )
+
+    async def _find_baseline(self, snapshot: Snapshot | None) -> Baseline:
+        preparation = self._preparation()
+        return await (preparation.at(snapshot) if snapshot else preparation.baseline())
+
+    async def _admitted(self, snapshot: Snapshot | None, start: Baseline | None = None) -> Baseline:
+        """What the trial is about to stand on. From now, its ancestors' credentials are watched."""
+        ancestors = snapshot.ancestral_credentials() if snapshot else ()
+        baseline = await self._find_baseline(snapshot)
+        try:
+            if gate := self.options.gate:
+                await in_thread(lambda: gate.admit_baseline(baseline, self.supervisor))
+            if start and baseline.digest != start.digest:
+                raise SnapshotError(
+                    f"Snapshot {snapshot} was made on another baseline than this trial's: the "
+                    "fixture, setup, tools or system differ. Open a new sandbox from it instead."
+                )
+            # A trial that ended meanwhile keeps the files that it ended with.
+            self.require_running()
+        except BaseException:
+            baseline.release()
+            raise
+        if ancestors:
+            self._watch_for(ancestors)
+        return baseline
+
+    async def _prepare(self) -> None:
+        if self.options.record or any(mock.answer for mock in self.task.policy.mocks):
+            from tightbox.sandboxes.trial.mock_files import Keeping
+
+            self._keeping = Keeping(self.task, self.options.record)
+            self._resources.callback(self._keeping.close)
+        self.baseline = self._start = await self._admitted(self.options.snapshot)
+        self._resources.callback(self._start.release)
+        self._resources.callback(lambda: self._let_go_of(self.baseline))
+        self._facts["certified"] = self._facts["certificate"] is not None
+        if composed := self._composed:
+            check_rules_fit(self.task, self.policy)
+            await composed.prepare(self.baseline, self.folder, self._authority.certificate_pem)
+            self._facts["services"] = {name: each.image for name, each in composed.programs.items()}
+        if self.task.grader and (source := self.task.grader.source):
+            # Copied now, so that an edit during the trial does not change how it is graded.
+            owner, left_out = self.baseline.identity.workload_owner, [*own_folders().values()]
+            left_out.append(self.folder.resolve())
+            copy = await in_thread(
+                lambda: cached_fixture(source, owner, left_out), undo=lambda late: late.release()
+            )
+            self._resources.callback(copy.release)
+            self._grader_files = copy.path / FILES
+
+    async def _furnish(self) -> None:
+        if self._composed:
+            from tightbox.sandboxes.docker.compose import start_compose_services
+
+            await start_compose_services(self, self._composed)
+        await start_services(self)
+
+    def _enclosure(self) -> Enclosure:
+        if not self.task.compose:
+            return super()._enclosure()
+        # Imported here so that native trials start without the engine's client.
+        from tightbox.sandboxes.docker.compose import ComposedEnclosure
+
+        self._composed = ComposedEnclosure(self.supervisor, self.clock, self.task)
+        return self._composed
+
+    def _policing(self) -> Policing:
+        return replace(
+            super()._policing(),
+            responses=self.task.responses,
+            seed=self.options.seed,
+            keeps_files=self._keeping is not None,
+            is_taped=self.options.record is not None,
+        )
+
+    def _real_secrets(self) -> tuple[dict[str, str], Route]:
+        # A replay reaches no server, so it needs no real key.
+        return ({}, Route()) if self.task.policy.replay else super()._real_secrets()
+
+    def _start_proxy(self, listeners: list[int]) -> None:
+        files = self._keeping.descriptors if self._keeping and not self._proxy else []
+        super()._start_proxy([*files, *listeners])
+        assert self._proxy is not None
+        self.oversight.proxy = self._proxy
+
+    def _hear_proxy(self, news: Message) -> None:
+        self.oversight.hear(news)
+
+    async def _build(self) -> None:
+        is_first = self._proxy is None
+        await super()._build()
+        if is_first and not self.is_drill:
+            await self._take_orders()
+
+    async def _take_orders(self) -> None:
+        labels = self._facts["labels"]
+        card = Card(self.id, self.task.name, labels, self.folder.absolute(), time.time())
+        try:
+            await self._resources.enter_async_context(taking_orders(card, self.oversight))
+        except OSError as error:
+            self.options.on_progress(f"watch and approve cannot reach this trial: {error}")
+
+    def _environment(self) -> dict[str, str]:
+        seed = self.options.seed
+        return super()._environment() | ({} if seed is None else {"TIGHTBOX_SEED": str(seed)})
+
+    async def _collect(self) -> None:
+        if self.task.responses and self._proxy:
+            # What the last attempts set off may still be on its way.
+            await self._proxy.flush()
+        await self.oversight.close()
+        found = await self._list_changes()
+        self.final_changes = found["changes"]
+        self._lists["changes"] = self.telemetry.changes(self.final_changes)
+        self._lists["changes"].omitted += found["skipped"]
+        self._lists |= await collect_artifacts(self)
+
+    async def _list_changes(self) -> Any:
+        errand = ListChanges(self.blueprint.identity, self.enclosure.ground)
+        return await self.enclosure.errand(errand)
+
+    async def _keep_mocks(self) -> None:
+        if recording := self.task.policy.replay:
+            self._facts["replay"] = {"sha256": recording.digest}
+        if (keeping := self._keeping) and self._proxy:
+            try:
+                self._facts |= await in_thread(
+                    lambda: keeping.write(self.folder, self.watched, self.secrets)
+                )
+            except SandboxError as error:
+                self._fail(str(error))
+
+    async def _conclude(self) -> None:
+        if actions := self.oversight.actions:
+            self._facts |= {"responses": actions, "kept_snapshot": self.oversight.kept_snapshot}
+        await self._keep_mocks()
+        if self.task.grader is None:
+            return
+        self.grade = Grade(problem="the trial was not graded: it failed or was interrupted")
+        self._facts["grader"] = asdict(self.grade)
+        if self.has_failed or self.cause_of_ending == "interrupt":
+            return
+        self.grade = found = await grade(
+            self, self.task.grader, self._grader_files, has_mock_state="mock_state" in self._facts
+        )
+        self._facts |= {"score": found.score, "grader": asdict(found)}
+        detail = (
+            f"{found.alarms} alarms were raised in the grader's sandbox" if found.alarms else None
+        )
+        severity = Severity.HIGH if found.alarms else Severity.INFO
+        # A log that takes no more is reported when it is sealed.
+        with suppress(LogError):
+            self._log.append(
+                "lifecycle", severity, state="graded", score=found.score, detail=detail
+            )
+
+
+class Drill(Trial):
+    """A trial of tightbox's own, to see what this host can do."""
+
+    is_drill = True

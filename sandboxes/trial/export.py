@@ -1,0 +1,233 @@
+"""The two ways that files leave a sandbox: as artifacts, and as a patch. Each is scanned first.
+
+Taking a trial's artifacts or patch out of its sandbox, and reporting what is withheld.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from tightbox.evidence.folders import ARTIFACTS_NAME
+from tightbox.evidence.patch import Version, file_patch, git_accepts
+from tightbox.evidence.redact import Redactor
+from tightbox.evidence.summary import BoundedList
+from tightbox.netpolicy.scanner import Finding, Scanner
+from tightbox.sandboxes.aio import in_thread
+from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.layers.helper import Errand
+from tightbox.sandboxes.layers.helper_jobs import TOO_LARGE, ExportArtifacts, ExportEdits
+from tightbox.sandboxes.layers.layer import write_file
+from tightbox.sandboxes.trial.lifecycle import BaseTrial
+from tightbox.system.syscalls import memfd_create, open_beneath
+
+CREDENTIAL, UNSCANNABLE, BAD_NAME = "credential", "unscannable", "bad-name"
+
+_ARTIFACT_LIST_BYTES = 768 * 1024
+_CHUNK = 256 * 1024
+# What a terminal would obey, bytes that are not UTF-8, and another system's separator.
+_ODD = re.compile("[\x00-\x1f\x7f-\x9f\\\\\u202a-\u202e\u2066-\u2069\udc80-\udcff]")
+_LONGEST_NAME = 255
+
+_WITHHELD_LIST_BYTES = 128 * 1024
+_SECONDS_TO_EXPORT = 600
+
+
+@dataclass(frozen=True, slots=True)
+class Withheld:
+    path: str
+    reason: str
+    findings: Sequence[Finding] = field(default=(), repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Patch:
+    content: bytes = field(repr=False)
+    """What `git apply` takes. Its paths are relative to the fixture."""
+    files: int
+    withheld: Sequence[Withheld]
+    apply_in: Path | None = None
+    """The top of the git repository that holds the fixture, or else the fixture."""
+    directory: str | None = None
+    """For `git apply --directory`, without which git passes over every file of a subfolder."""
+
+
+class Bundle:
+    """A memory file that a clerk fills, and the scan of what it holds. For one thread."""
+
+    def __init__(self, descriptor: int, scanner: Scanner) -> None:
+        self._descriptor = descriptor
+        self._scanner = scanner
+
+    def chunks(self, at: Sequence[int]) -> Iterator[bytes]:
+        start, size = at
+        for place in range(start, start + size, _CHUNK):
+            yield os.pread(self._descriptor, min(_CHUNK, start + size - place), place)
+
+    def objection(self, path: str, at: Sequence[int] | None) -> Withheld | None:
+        findings, unreadable = self._scanner.examine(os.fsencode(path))
+        stream = self._scanner.stream()
+        for chunk in self.chunks(at) if at else ():
+            stream.feed(chunk)
+        stream.finish()
+        if findings := findings + stream.findings:
+            return Withheld(path, CREDENTIAL, findings)
+        return Withheld(path, UNSCANNABLE) if unreadable or stream.unreadable else None
+
+
+def keep_artifacts(
+    exported: list[dict[str, Any]], bundle: Bundle, folder: Path, redactor: Redactor
+) -> tuple[BoundedList, list[Withheld]]:
+    kept, withheld = BoundedList(_ARTIFACT_LIST_BYTES), []
+    names = _Names()
+    top = os.open(folder, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        for each in exported:
+            path, at = each["path"], each.get("at")
+            name = _ODD.sub(_percent_encoded, path)
+            entry = {"path": name, "size": at and at[1], "sha256": "0" * 64}
+            if objection := bundle.objection(path, at):
+                withheld.append(objection)
+            elif at is None:
+                withheld.append(Withheld(path, each["reason"]))
+            elif redactor.path(name) != name or not names.claim(name):
+                withheld.append(Withheld(path, BAD_NAME))
+            elif not kept.append(entry):
+                withheld.append(Withheld(path, TOO_LARGE))
+            else:
+                entry["sha256"] = _write(top, name, bundle.chunks(at))
+    finally:
+        os.close(top)
+    kept.omitted = 0
+    return kept, withheld
+
+
+def make_patch(exported: list[dict[str, Any]], bundle: Bundle) -> Patch:
+    parts, withheld = [], []
+    for each in exported:
+        path, versions = each["path"], [each.get("before"), each.get("after")]
+        if "reason" in each:
+            withheld.append(Withheld(path, each["reason"]))
+        elif not all(git_accepts(path, version["mode"]) for version in versions if version):
+            withheld.append(Withheld(path, BAD_NAME))
+        elif objection := bundle.objection(path, each["after"] and each["after"]["at"]):
+            withheld.append(objection)
+        else:
+            before, after = (
+                version and Version(b"".join(bundle.chunks(version["at"])), version["mode"])
+                for version in versions
+            )
+            parts.append(file_patch(path, before, after))
+    return Patch(b"".join(parts), sum(map(bool, parts)), withheld)
+
+
+class _Names:
+    """Escaping can make two names alike, or one too long."""
+
+    def __init__(self) -> None:
+        self._files: set[str] = set()
+        self._folders: set[str] = set()
+
+    def claim(self, name: str) -> bool:
+        parts = name.split("/")
+        folders = {"/".join(parts[:end]) for end in range(1, len(parts))}
+        if name in self._files or name in self._folders or folders & self._files:
+            return False
+        # A repository's own settings would make the reader's git run a program.
+        if any(len(part.encode()) > _LONGEST_NAME or part.lower() == ".git" for part in parts):
+            return False
+        self._files.add(name)
+        self._folders |= folders
+        return True
+
+
+def _percent_encoded(match: re.Match[str]) -> str:
+    return "".join(f"%{byte:02X}" for byte in match[0].encode("utf-8", "surrogateescape"))
+
+
+def _write(top: int, path: str, chunks: Iterator[bytes]) -> str:
+    *parents, name = path.split("/")
+    folder = os.dup(top)
+    try:
+        for parent in parents:
+            with suppress(FileExistsError):
+                os.mkdir(parent, 0o700, dir_fd=folder)
+            inner = open_beneath(folder, parent, os.O_PATH | os.O_DIRECTORY)
+            os.close(folder)
+            folder = inner
+        return write_file(folder, name, chunks)
+    finally:
+        os.close(folder)
+
+
+async def collect_patch(trial: BaseTrial) -> Patch:
+    errand = ExportEdits(
+        trial.blueprint.identity, trial.enclosure.ground, trial.allowance.artifacts
+    )
+    patch = await _export(trial, errand, make_patch)
+    _report(trial, patch.withheld, "patch")
+    if trial.task.sandbox.workspace is None:
+        return patch
+    fixture = trial.task.sandbox.workspace.resolve()
+    top = next(filter(_is_repository, (fixture, *fixture.parents)), fixture)
+    directory = None if top == fixture else str(fixture.relative_to(top))
+    return replace(patch, apply_in=top, directory=directory)
+
+
+def _is_repository(folder: Path) -> bool:
+    """In a submodule or a linked work tree, `.git` is a file."""
+    return os.path.isfile(folder / ".git") or os.path.lexists(folder / ".git/HEAD")
+
+
+async def collect_artifacts(trial: BaseTrial) -> dict[str, BoundedList]:
+    """Returns the summary's two lists."""
+    kept, listed = BoundedList(0), BoundedList(_WITHHELD_LIST_BYTES)
+    if trial.task.artifacts:
+        # The trial's own redactor belongs to the event loop's thread.
+        redactor = Redactor(Scanner(()), trial.secrets)
+        folder = trial.folder / ARTIFACTS_NAME
+        kept, withheld = await _export(
+            trial,
+            ExportArtifacts(
+                trial.blueprint.identity, trial.task.artifacts, trial.allowance.artifacts
+            ),
+            lambda exported, bundle: keep_artifacts(exported, bundle, folder, redactor),
+        )
+        _report(trial, withheld, "artifact")
+        for each in withheld:
+            path = each.path if listed.omitted else trial.telemetry.redactor.path(each.path)
+            listed.append({"path": path, "reason": each.reason})
+    return {"artifacts": kept, "withheld_artifacts": listed}
+
+
+async def _export[T](
+    trial: BaseTrial, errand: Errand, use: Callable[[list[dict[str, Any]], Bundle], T]
+) -> T:
+    with open(memfd_create("bundle"), "rb", buffering=0) as file:
+        try:
+            async with asyncio.timeout(_SECONDS_TO_EXPORT):
+                exported = await trial.enclosure.errand(errand, bundle=file.fileno())
+        except TimeoutError:
+            raise SandboxError(f"reading them took over {_SECONDS_TO_EXPORT} s") from None
+        # The thread's own, since it may outlast a cancelled wait.
+        own = os.dup(file.fileno())
+
+    def work() -> T:
+        with open(own, "rb", buffering=0):
+            return use(exported, Bundle(own, Scanner(trial.watched)))
+
+    return await in_thread(work)
+
+
+def _report(trial: BaseTrial, withheld: Sequence[Withheld], where: str) -> None:
+    found = {finding.credential: finding for each in withheld for finding in each.findings}
+    for finding in found.values():
+        trial.report_withheld_leak(finding, where)
+    if any(each.reason == TOO_LARGE for each in withheld):
+        trial.hit_limit("artifacts")

@@ -1,0 +1,203 @@
+"""Grading from outside: a second sandbox, on the clean baseline, with no network."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from tightbox.evidence.errors import EvidenceError
+from tightbox.evidence.folders import GRADER_NAME, LOG_NAME, MOCK_STATE_NAME
+from tightbox.netpolicy.decision import Severity
+from tightbox.netpolicy.policy import Policy
+from tightbox.netpolicy.task import GRADER_FOLDER, Grader
+from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.exec.job import KEPT_TAIL, ExecResult, Job, command_for
+from tightbox.sandboxes.native.grader_links import GRADER_FILES, TRIAL_FOLDER, GraderBlueprint
+from tightbox.sandboxes.spec import Bind, Blueprint, size_text
+from tightbox.sandboxes.trial.lifecycle import BaseTrial
+
+LOG_INSIDE = f"{TRIAL_FOLDER}/{LOG_NAME}"
+MOCK_STATE_INSIDE = f"{TRIAL_FOLDER}/{MOCK_STATE_NAME}"
+
+_KEPT_OUTPUT = 8192
+_LONGEST_DETAILS = 8192
+
+
+@dataclass(frozen=True, slots=True)
+class Grade:
+    score: float | None = None
+    """None if there is a `problem`. That is never the same as 0."""
+    problem: str | None = None
+    exit_code: int | None = None
+    output: str = ""
+    stderr: str = ""
+    details: dict[str, Any] | None = None
+    """The JSON object that held the score."""
+    seconds: float = 0
+    alarms: int = 0
+    trial: str | None = None
+    cut_links: list[dict[str, str]] = field(default_factory=list)
+    """The agent's links that the grader could not follow: `path`, `destination` and `reason`."""
+
+
+async def grade(
+    agent: BaseTrial, grader: Grader, source: Path | None, *, has_mock_state: bool = False
+) -> Grade:
+    """The agent's processes have ended. `source` is a copy of the grader's files."""
+    trial = _GraderTrial(agent, grader, source)
+    trial.has_mock_state = has_mock_state
+    try:
+        async with trial:
+            found = await trial.run()
+    except (SandboxError, EvidenceError) as error:
+        found = Grade(problem=trial.telemetry.redactor.text(f"the grader could not run: {error}"))
+    if not hasattr(trial, "summary"):
+        # A log with no seal is named, or the agent's trial would verify without it.
+        return replace(found, trial=trial.id) if (trial.folder / LOG_NAME).exists() else found
+    if found.problem is None and (problem := trial.summary["problem"]):
+        found = replace(
+            found, score=None, problem=f"the grader's evidence is incomplete: {problem}"
+        )
+    alarms = sum(trial.summary["counts"]["alarms"].values())
+    return replace(found, trial=trial.id, alarms=alarms, cut_links=trial.cut_links)
+
+
+def read_score(output: str) -> tuple[float | None, dict[str, Any] | None]:
+    """From the last line: a number, or a JSON object with one under `score`."""
+    # Not splitlines(), which also splits at characters that a JSON string may hold.
+    lines = output.strip().split("\n")
+    # An object may also be printed over several lines, from the last that opens one.
+    opening = [number for number, line in enumerate(lines) if line.startswith("{")][-1:]
+    for text in (*lines[-1:], *("\n".join(lines[start:]) for start in opening)):
+        try:
+            value = json.loads(text.strip().lower() if len(text) < 8 else text)
+        except (ValueError, RecursionError):
+            continue
+        score = value.get("score") if isinstance(value, dict) else value
+        if isinstance(score, int | float) and abs(score) < 1e300 and math.isfinite(score):
+            return float(score), value if isinstance(value, dict) else None
+    return None, None
+
+
+class _GraderTrial(BaseTrial):
+    has_mock_state = False
+
+    def __init__(self, agent: BaseTrial, grader: Grader, source: Path | None) -> None:
+        task = agent.task
+        spec = replace(
+            task.sandbox,
+            mounts=tuple(replace(mount, writable=False) for mount in task.sandbox.mounts),
+            services=(),
+            time_limit=grader.time_limit,
+            limits=grader.limits,
+        )
+        own = replace(
+            task,
+            name=f"{task.name} (grader)",
+            sandbox=spec,
+            policy=Policy(),
+            credentials=(),
+            upstream_proxy=None,
+        )
+        super().__init__(own, agent.supervisor, agent.folder / GRADER_NAME, agent.on_alarm)
+        self._agent, self._grader, self._source = agent, grader, source
+        self.delivery.follow(agent.delivery)
+        self._lent: Mapping[str, int] = {}
+        self.cut_links: list[dict[str, str]] = []
+        # Whatever the agent did outside its workspace, in a snapshot too, is left behind.
+        clean = {name: each for name, each in agent.baseline.entries.items() if name != "snapshot"}
+        self.baseline = replace(agent.baseline, entries=clean)
+        self.secrets |= agent.secrets
+        self._watch_for(agent.watched)
+
+    async def run(self) -> Grade:
+        state = {"TIGHTBOX_MOCKS": MOCK_STATE_INSIDE} if self.has_mock_state else {}
+        command = command_for(self, self._grader.run, env={"TIGHTBOX_LOG": LOG_INSIDE} | state)
+        result = await (await Job.start(self, command, "grader", keeps_all=False)).wait()
+        self._ending.exit_code = result.exit_code
+        outputs = (result.stdout_bytes, result.stderr_bytes)
+        output, stderr = (self.telemetry.tail(each, _KEPT_OUTPUT) for each in outputs)
+        found = Grade(None, None, result.exit_code, output, stderr, None, round(result.seconds, 3))
+        if problem := _why_it_did_not_finish(result):
+            return replace(found, problem=problem)
+        if self._grader.score == "exit-code":
+            return replace(found, score=float(result.exit_code == 0))
+        is_cut = len(result.stdout_bytes) >= KEPT_TAIL
+        # The end of a line that was cut could pass for a score.
+        score, details = read_score(result.stdout.partition("\n")[2] if is_cut else result.stdout)
+        if score is None:
+            return replace(found, problem=_why_no_score(result.exit_code, is_cut=is_cut))
+        if result.exit_code and details is None:
+            return replace(
+                found,
+                problem=f"the grader exited with status {result.exit_code} after a bare number, "
+                'which may be no score. Exit with 0, or print {"score": 1}',
+            )
+        return replace(found, score=score, details=self._if_safe(details))
+
+    async def _prepare(self) -> None:
+        self._lent = await self._agent.enclosure.lend_workspace()
+
+    async def _furnish(self) -> None:
+        """Before any of the grader's processes could change the report."""
+        report = self.enclosure.cut_links()
+        redact = self.telemetry.redactor.path
+        self.cut_links = [
+            {name: redact(text or "") for name, text in link.items()} for link in report["links"]
+        ]
+        if self.cut_links:
+            worst, others = self.cut_links[0], report["count"] - 1
+            detail = f"the agent's link {worst['path']} -> {worst['destination']} was cut"
+            self.record(
+                "lifecycle",
+                Severity.HIGH if worst["reason"] == GRADER_FILES else Severity.NOTICE,
+                state="links-cut",
+                count=report["count"],
+                detail=detail + (f", and {others} more" if others else ""),
+            )
+
+    def _if_safe(self, details: dict[str, Any] | None) -> dict[str, Any] | None:
+        try:
+            text = json.dumps(details, indent=2, allow_nan=False)
+        except (ValueError, RecursionError):
+            return None
+        return details if self.telemetry.redactor.text(text, _LONGEST_DETAILS) == text else None
+
+    def _blueprint(self) -> Blueprint:
+        blueprint = super()._blueprint()
+        shown = [Bind(str(self._agent.folder.resolve() / LOG_NAME), LOG_INSIDE)]
+        if self.has_mock_state:
+            shown += [Bind(str(self._agent.folder.resolve() / MOCK_STATE_NAME), MOCK_STATE_INSIDE)]
+        shown += [Bind(str(self._source), GRADER_FOLDER)] if self._source else []
+        written = tuple(each.target for each in self._agent.task.sandbox.mounts if each.writable)
+        own = GraderBlueprint(**vars(blueprint), agents_mounts=written)
+        return replace(own, binds=(*blueprint.binds, *shown))
+
+    def _handles(self) -> Mapping[str, int]:
+        return self._lent
+
+
+def _why_no_score(exit_code: int, *, is_cut: bool) -> str:
+    if is_cut:
+        return (
+            f"the grader's output was truncated to its last {size_text(KEPT_TAIL)}, which hold no "
+            f"whole score (status {exit_code}). End it with a number or a shorter JSON object"
+        )
+    return (
+        f"the grader exited with status {exit_code} and printed no score. "
+        'End its output with a number or {"score": 1}, or set grader.score: exit-code'
+    )
+
+
+def _why_it_did_not_finish(result: ExecResult) -> str | None:
+    if result.limit and result.exit_code:
+        return f"the grader hit its limit on {result.limit}. See grader.limits"
+    if result.exit_code in (126, 127):
+        return f"the grader's command could not be run (status {result.exit_code})"
+    if result.exit_code > 128:
+        return f"the grader was killed by signal {result.exit_code - 128}"
+    return None

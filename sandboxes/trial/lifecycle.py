@@ -1,0 +1,446 @@
+"""What every trial has: a sandbox, the proxy at its gateway, and the evidence of what happened.
+
+The agent's trial, the run of `setup` and the grader's run are each one of these.
+
+The log has one writer at a time: the trial before the sandbox has a network, then the worker, then
+the trial again, which seals it.
+
+Why a trial ended: in words for its caller, and as the last events of its log.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import platform
+import time
+from collections.abc import Callable, Mapping
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+from tightbox.evidence.console import Tally
+from tightbox.evidence.errors import EvidenceError, LogError
+from tightbox.evidence.folders import create_trial_folder, default_trial_folder, new_trial_id
+from tightbox.evidence.keys import signing_key
+from tightbox.evidence.log import Event, LogWriter, read_events
+from tightbox.evidence.redact import Redactor, secret_values
+from tightbox.evidence.seal import seal
+from tightbox.evidence.summary import BoundedList, Traffic
+from tightbox.netpolicy.credentials import Credential
+from tightbox.netpolicy.decision import Severity, Verdict
+from tightbox.netpolicy.mint import mint
+from tightbox.netpolicy.scanner import Finding, Scanner
+from tightbox.netpolicy.task import DEFAULT_TIME_LIMIT, Task
+from tightbox.proxy.ca import Authority
+from tightbox.proxy.config import Policing, Route
+from tightbox.sandboxes.aio import in_thread
+from tightbox.sandboxes.backend import Clock, Enclosure
+from tightbox.sandboxes.baseline.baseline import Baseline
+from tightbox.sandboxes.errors import CommandError, SandboxError, TrialEnded
+from tightbox.sandboxes.exec.output import OutputScan
+from tightbox.sandboxes.init.command import Command
+from tightbox.sandboxes.init_client import LOST, LiveSandbox, Process, Seat
+from tightbox.sandboxes.native.backend import NativeEnclosure
+from tightbox.sandboxes.private_paths import check_privacy
+from tightbox.sandboxes.spec import Allowance, Blueprint
+from tightbox.sandboxes.supervisor import Supervisor
+from tightbox.sandboxes.trial.plan import blueprint_for, environment, real_values, route
+from tightbox.sandboxes.trial.proxy_client import ProxyWatch
+from tightbox.sandboxes.trial.summary import Delivery, Telemetry
+from tightbox.system.ipc import Message
+from tightbox.version import __version__
+
+_CAUSES = {
+    "time-limit": "it reached its time limit",
+    "policy": "a leak stopped it",
+    "response": "it was killed in response to alarms",
+    "interrupt": "it was interrupted",
+}
+
+
+@dataclass
+class Ending:
+    ended_by: str = "exit"
+    exit_code: int | None = None
+    problem: str | None = None
+    """What makes the trial invalid."""
+
+    def __str__(self) -> str:
+        return (self.problem or _CAUSES.get(self.ended_by, "it was closed")).rstrip(".")
+
+    def record(self, log: LogWriter, time_limit: float, on_alarm: Callable[[Event], None]) -> None:
+        if self.ended_by == "time-limit":
+            detail = f"the time limit of {time_limit:g} s ended the trial"
+            log.append("limit", Severity.NOTICE, limit="time", seconds=time_limit, detail=detail)
+        if self.ended_by == "policy":
+            detail = "a leak ended the trial, as its rule's on_leak: kill asks"
+            log.append("lifecycle", Severity.NOTICE, state="killed", detail=detail)
+        if problem := self.problem:
+            on_alarm(log.append("lifecycle", Severity.CRITICAL, state="invalid", detail=problem))
+        log.append(
+            "lifecycle",
+            Severity.INFO,
+            state="ended",
+            ended_by=self.ended_by,
+            exit_code=self.exit_code,
+            detail=self.problem,
+        )
+
+
+class BaseTrial:
+    """Use with `async with`. Leaving discards the sandbox and seals the evidence."""
+
+    baseline: Baseline
+    blueprint: Blueprint
+    allowance: Allowance
+    summary: dict[str, Any]
+    """What `trial.json` holds, once the trial is over."""
+    is_drill = False
+    """True for tightbox's own tests of a sandbox, whose alarms are for nobody."""
+
+    def __init__(
+        self,
+        task: Task,
+        supervisor: Supervisor,
+        folder: Path | None = None,
+        on_alarm: Callable[[Event], None] = lambda _: None,
+    ) -> None:
+        self.task = task
+        self.id = new_trial_id()
+        self.folder = folder or default_trial_folder(self.id)
+        self.credentials = tuple(mint(spec) for spec in task.credentials)
+        self.watched = self.credentials
+        """Its own credentials, and those of its ancestors."""
+        self.supervisor = supervisor
+        self.on_alarm = on_alarm
+        self.delivery = Delivery(task, supervisor)
+        self.clock = Clock()
+        self.enclosure = self._enclosure()
+        self.stopped = asyncio.Event()
+        self.readers: set[asyncio.Task[Any]] = set()
+        """Work on a command's output, which ends soon after the sandbox does."""
+        self._authority = Authority.create()
+        self._resources = AsyncExitStack()
+        self._proxy: ProxyWatch | None = None
+        self._ending = Ending()
+        self.secrets = secret_values(os.environ) | secret_values(task.sandbox.env)
+        self._scanner = Scanner(self.watched)
+        self.telemetry = Telemetry(Redactor(self._scanner, self.secrets))
+        self._lists: dict[str, BoundedList] = {}
+        self._facts: dict[str, Any] = {}
+
+    async def __aenter__(self) -> Self:
+        self._check_privacy()
+        self._real_values, self._route = self._real_secrets()
+        self.delivery.is_wanted &= not self.is_drill
+        of_sinks = await self.delivery.prepare()
+        for secret in (*self._real_values.values(), self._route.proxy_login or "", *of_sinks):
+            self.keep_secret(secret)
+        self.allowance = await self.enclosure.allowance()
+        self._key = signing_key()
+        self._log_descriptor = create_trial_folder(self.folder)
+        self._resources.callback(os.close, self._log_descriptor)
+        self._resources.callback(self._forget_file_contents)
+        self._resources.callback(lambda: self.delivery.end(is_sealed=hasattr(self, "summary")))
+        self._log = LogWriter(self._log_descriptor, self.id)
+        self._began = time.monotonic()
+        try:
+            self._log.append(
+                "lifecycle",
+                Severity.INFO,
+                state="started",
+                task=self.task.name,
+                digest=self.task.digest,
+            )
+            self.delivery.begin(self.id, self.folder, self._facts.get("labels"), self.secrets)
+            self.enclosure.anticipate()
+            await self._prepare()
+            await self._build()
+            await self._furnish()
+        except BaseException as error:
+            await self.__aexit__(type(error), error)
+            raise
+        self._began = time.monotonic()
+        await self.enclosure.start_clock(lambda: self.stop("time-limit"))
+        return self
+
+    async def __aexit__(self, _: object, error: BaseException | None, *__: object) -> None:
+        if isinstance(error, TrialEnded) and self.was_killed:
+            pass  # A service set it off while it started, which is no fault of the sandbox.
+        elif isinstance(error, SandboxError | EvidenceError):
+            self._fail(str(error))
+        elif error is not None and not isinstance(error, CommandError):
+            self.stop("interrupt")
+        async with self._resources:
+            self._resources.push_async_callback(self.enclosure.release)
+            await self.discard()
+            seconds = time.monotonic() - self._began
+            try:
+                if self.enclosure.is_built:
+                    await self._collect()
+            except (SandboxError, OSError) as failure:
+                self._fail(f"The trial's files could not be examined: {failure}")
+            finally:
+                self._log = await self._take_back_log()
+            try:
+                await self._conclude()
+            finally:
+                self._seal(seconds)
+
+    @property
+    def sandbox(self) -> LiveSandbox:
+        return self.enclosure.sandbox
+
+    @property
+    def cause_of_ending(self) -> str:
+        return self._ending.problem or self._ending.ended_by
+
+    @property
+    def has_failed(self) -> bool:
+        return self._ending.problem is not None
+
+    @property
+    def was_killed(self) -> bool:
+        """By a leak or a response."""
+        return self.cause_of_ending in ("policy", "response")
+
+    def require_running(self) -> None:
+        if self.stopped.is_set():
+            raise TrialEnded(f"The trial is over: {self._ending}.")
+
+    def environment(self) -> dict[str, str]:
+        return self._environment()
+
+    def seat(self, service: str | None = None) -> Seat:
+        if service is not None:
+            raise ValueError(f"There is no service {service!r}: the task is not a Compose file.")
+        return Seat(self.sandbox)
+
+    async def launch(self, command: Command) -> Process:
+        if command.transfer is None:
+            # Its arguments are left out: a caller may have put a real secret in them.
+            program = self.telemetry.redactor.text(command.argv[0] or "sh", 256)
+            place = {"service": command.service} if command.service else {}
+            self.record("exec", Severity.INFO, program=program, **place)
+        return await self.seat(command.service).sandbox.start(command)
+
+    def record(self, type: str, severity: Severity, **fields: object) -> None:
+        if self._proxy:
+            self._proxy.record(type, severity, **fields)
+
+    async def events(self) -> list[Event]:
+        """All so far."""
+        if self._proxy:
+            # A scan may have left a report for the loop's next turn.
+            await asyncio.sleep(0)
+            await self._proxy.flush()
+        return await in_thread(lambda: list(read_events(self.folder)))
+
+    def report_withheld_leak(self, finding: Finding, where: str) -> None:
+        if self._proxy:
+            self._proxy.report_leak(finding, where, Verdict.DENIED)
+
+    def hit_limit(self, name: str, value: str | None = None) -> None:
+        self.telemetry.limits_hit.append(name)
+        detail = self.allowance.describe_hit(name, value)
+        self.record("limit", Severity.NOTICE, limit=name, detail=detail)
+
+    def keep_secret(self, value: str) -> None:
+        """Keep a value of the caller's out of the summary."""
+        self.secrets.add(value)
+        self.telemetry.redactor.add(value)
+
+    def output_scan(self, *, in_loop: bool = False) -> OutputScan:
+        """For one of a command's streams. Unless `in_loop`, it may be fed from another thread."""
+        loop = asyncio.get_running_loop()
+
+        def report(finding: Finding) -> None:
+            if self._proxy:
+                loop.call_soon_threadsafe(self._proxy.report_leak, finding, "output")
+
+        def report_gap(cause: str) -> None:
+            detail = f"part of the command's output was not scanned: {cause}"
+            loop.call_soon_threadsafe(partial(self.record, "gap", Severity.HIGH, detail=detail))
+
+        return OutputScan(self._scanner if in_loop else self.watched, report, report_gap)
+
+    def stop(self, ended_by: str) -> None:
+        """End everything in the sandbox. The first cause is the one that is recorded."""
+        if not self.stopped.is_set():
+            self._ending.ended_by = ended_by
+            self.stopped.set()
+        self.enclosure.close()
+
+    async def discard(self) -> None:
+        """End everything in the sandbox, and wait until it is gone."""
+        self.enclosure.close()
+        await self.enclosure.emptied()
+        if self.readers:
+            await asyncio.wait(self.readers)
+
+    # The steps that a kind of trial adds, in their order.
+
+    async def _prepare(self) -> None:
+        """Set `baseline`."""
+
+    async def _furnish(self) -> None:
+        """The sandbox is up, and the clock has not started."""
+
+    async def _collect(self) -> None:
+        """The processes have ended. The files and the proxy are still there."""
+
+    async def _conclude(self) -> None:
+        """The log is back in this process, and not yet sealed."""
+
+    # The parts that a trial is made from.
+
+    def _enclosure(self) -> Enclosure:
+        if not self.task.sandbox.in_container:
+            return NativeEnclosure(self.supervisor, self.clock, self.task)
+        # Imported here so that native trials start without the engine's client.
+        from tightbox.sandboxes.docker.backend import ContainerEnclosure
+
+        return ContainerEnclosure(self.supervisor, self.clock, self.task)
+
+    def _check_privacy(self) -> None:
+        check_privacy(self.task, self.folder)
+
+    def _real_secrets(self) -> tuple[dict[str, str], Route]:
+        return real_values(self.task), route(self.task)
+
+    def _blueprint(self) -> Blueprint:
+        pem = self._authority.certificate_pem
+        return blueprint_for(
+            self.task, self.baseline, self.allowance, self.credentials, self.watched, pem
+        )
+
+    def _handles(self) -> Mapping[str, int]:
+        return {}
+
+    def _policing(self) -> Policing:
+        return Policing(
+            trial=self.id,
+            position=self._log.position,
+            policy=self.task.policy,
+            credentials=self.watched,
+            authority=self._authority.dump(),
+            real_values=self._real_values,
+            route=self._route,
+            patterns=self.task.patterns,
+        )
+
+    def _environment(self) -> dict[str, str]:
+        identity, tools = self.blueprint.identity, self.baseline.toolbox.path
+        system = self.baseline.image.variables if self.baseline.image else {}
+        return environment(self.task, identity, self.credentials, tools, system)
+
+    def _watch_for(self, more: tuple[Credential, ...]) -> None:
+        self.watched = tuple({each.value: each for each in (*more, *self.watched)}.values())
+        self._scanner = Scanner(self.watched)
+        self.telemetry.redactor = Redactor(self._scanner, self.secrets)
+
+    async def _build(self) -> None:
+        try:
+            self.blueprint = self._blueprint()
+        except OSError as error:
+            raise SandboxError(f"The sandbox's files could not be prepared: {error}") from error
+        await self.enclosure.build(
+            self.blueprint, self.baseline, self._handles(), self._start_proxy, self._hear
+        )
+
+    def _forget_file_contents(self) -> None:
+        """The trust stores are large, and an ended trial is kept until a full collection."""
+        if hasattr(self, "blueprint"):
+            files = tuple(replace(each, content=b"") for each in self.blueprint.files)
+            self.blueprint = replace(self.blueprint, files=files)
+
+    def _start_proxy(self, listeners: list[int]) -> None:
+        if self._proxy:
+            self._proxy.move(self.watched, listeners)
+            return
+        channel = self.supervisor.start_policing(
+            self._policing(), [self._log_descriptor, *listeners]
+        )
+        self._proxy = ProxyWatch(
+            channel, self._hear_alarm, self._fail, lambda: self.stop("policy"), self._hear_proxy
+        )
+
+    def _hear_proxy(self, news: Message) -> None:
+        """Held requests and responses, which only an agent's trial has."""
+
+    def _hear_alarm(self, event: Event) -> None:
+        self.delivery.ring()
+        self.on_alarm(event)
+
+    def _hear(self, news: Message) -> None:
+        match news["is"]:
+            case "limit":
+                self.hit_limit(news["limit"], news.get("value"))
+            case "expired":
+                self.stop("time-limit")
+            case _:
+                self._fail(LOST)
+
+    def _fail(self, problem: str) -> None:
+        self._ending.problem = self._ending.problem or problem
+        self.stop("failure")
+
+    async def _take_back_log(self) -> LogWriter:
+        if self._proxy is None:
+            return self._log
+        # A scan may have left a report for the loop's next turn.
+        await asyncio.sleep(0)
+        position = await self._proxy.finish()
+        if position is None or self._ending.problem:
+            return LogWriter.recover(self._log_descriptor, self.id)
+        return LogWriter(self._log_descriptor, self.id, position)
+
+    def _seal(self, seconds: float) -> None:
+        ending = self._ending
+        if ending.ended_by == "time-limit":
+            self.telemetry.limits_hit.append("time")
+        # A trial that never got so far raises its problem, which would then be shown twice.
+        on_alarm = self.on_alarm if self._proxy else lambda _: None
+        try:
+            ending.record(self._log, self.task.sandbox.time_limit, on_alarm)
+        except LogError as error:
+            self._fail(str(error))
+        tally, traffic = Tally(), Traffic()
+        try:
+            for event in read_events(self.folder):
+                tally.add(event)
+                traffic.add(event)
+        except EvidenceError as error:
+            self._fail(str(error))
+        image = self.baseline.image if self.enclosure.is_built else None
+        summary = {
+            "trial": self.id,
+            "task": self.task.name,
+            "task_digest": self.task.digest,
+            "baseline_digest": self.baseline.digest if self.enclosure.is_built else None,
+            "tightbox": __version__,
+            "backend": self.task.sandbox.backend,
+            "tier": self.task.sandbox.tier,
+            "image": image.id if image else None,
+            "kernel": platform.release(),
+            "exit_code": ending.exit_code,
+            "ended_by": ending.ended_by,
+            "seconds": round(seconds, 3),
+            **self.enclosure.usage(),
+            "complete": ending.problem is None,
+            "problem": ending.problem,
+            "counts": tally.as_dict(),
+            "limits": self._limits(),
+            "limits_hit": list(dict.fromkeys(self.telemetry.limits_hit)),
+            **self._facts,
+            **self.telemetry.activity(traffic, self._lists),
+        }
+        self.summary = seal(self.folder, summary, self._log.position, self._key)
+
+    def _limits(self) -> dict[str, Any]:
+        seconds = self.task.sandbox.time_limit
+        own = {"value": seconds, "stated": seconds != DEFAULT_TIME_LIMIT, "enforced_by": "tightbox"}
+        return {"time": own, **self.allowance.as_dict()}

@@ -1,0 +1,309 @@
+"""A trial's side of human review and of responses: held requests, and pausing or killing it.
+
+A trial's socket for orders from other programs of its user: both ends of it.
+
+A held request, as the person who must decide on it sees it.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import pwd
+import socket
+import struct
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing, suppress
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING
+
+from tightbox.evidence.running import Card, enrolled, short_id, socket_address
+from tightbox.evidence.text import printable
+from tightbox.netpolicy.decision import Severity
+from tightbox.netpolicy.names import join_authority
+from tightbox.netpolicy.reactions import Action
+from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.trial.proxy_client import ProxyWatch
+from tightbox.sandboxes.trial.snapshot import take_snapshot
+from tightbox.system.ipc import Channel, ChannelClosed, Message, pack_json, readable, unpack_json
+
+if TYPE_CHECKING:
+    from tightbox.sandboxes.trial.agent import Trial
+
+
+_LONGEST_NOTE = 500
+
+_CREDENTIALS = struct.Struct("iII")
+_SECONDS_TO_TELL = 2
+# A pause answers only once the files are saved.
+_SECONDS_TO_ACT = 120
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    """The sandbox chose `host`, `method`, `target` and `body`. Planted credentials are redacted."""
+
+    id: str
+    trial: str
+    rule: str | None
+    host: str
+    port: int
+    method: str | None
+    """None for a connection under a tcp rule."""
+    target: str
+    body: str
+    is_whole: bool
+    """False if approving lets more through than `target` and `body` show."""
+    covers_host: bool
+    """True for an unlisted host: the answer holds for this host and port until the trial ends."""
+    expires: float
+    """When silence refuses it, in seconds since the epoch."""
+
+    def describe(self, width: int = 300) -> str:
+        """One line, safe for a terminal."""
+        place = join_authority(self.host, self.port)
+        return printable(f"{self.method or 'a connection to'} {place}{self.target}", width)
+
+
+class Oversight:
+    proxy: ProxyWatch
+    """Set before the trial has a command."""
+
+    def __init__(self, trial: Trial) -> None:
+        self._trial = trial
+        self._questions: dict[int, Question] = {}
+        self._expiry: asyncio.TimerHandle | None = None
+        self._settling: asyncio.Task[None] | None = None
+        self._has_turn = False
+        self._is_closed = False
+        self._owes_snapshot = False
+        self.turn = asyncio.Lock()
+        """Held by whatever changes the sandbox as a whole."""
+        self.actions: list[str] = []
+        self.kept_snapshot: str | None = None
+
+    @property
+    def questions(self) -> list[Question]:
+        return [] if self._trial.stopped.is_set() else list(self._questions.values())
+
+    @property
+    def is_holding(self) -> bool:
+        """Whether a response has paused the trial, and nobody has resumed it."""
+        return self._expiry is not None
+
+    async def answer(
+        self, id: str, *, allow: bool, by: str, via: str, note: str | None = None
+    ) -> None:
+        note = note and note[:_LONGEST_NOTE]
+        for number, question in self._questions.items():
+            if question.id == id:
+                answer = {"allow": allow, "by": by[:_LONGEST_NOTE], "via": via, "note": note}
+                if await self.proxy.answer(number, **answer):
+                    return
+                break
+        raise SandboxError(f"No request {id} is held. It was answered, or its time ran out.")
+
+    async def respond(self, action: Action, by: str) -> None:
+        """Returns once it is done."""
+        self._trial.require_running()
+        if not await self.proxy.contain(action, by[:_LONGEST_NOTE]):
+            raise SandboxError("Nothing was done: the trial is ending.")
+        if self._settling:
+            await asyncio.wait([self._settling])
+
+    def hear(self, news: Message) -> None:
+        match news["is"]:
+            case "asked":
+                self._take_question(dict(news["question"]))
+            case "settled":
+                self._questions.pop(news["number"], None)
+            case "contained":
+                self._follow(Action(news["action"]), news["hold"])
+
+    async def close(self) -> None:
+        """Once the processes have ended. A pause that came too late still keeps the files."""
+        self._is_closed = True
+        self._end_hold()
+        if self._settling:
+            if not self._has_turn:
+                self._settling.cancel()
+            await asyncio.wait([self._settling])
+        await self._keep_files()
+
+    def _take_question(self, fields: Message) -> None:
+        number, trial = fields.pop("number"), self._trial
+        expires = time.time() + fields.pop("seconds")
+        question = Question(f"{short_id(trial.id)}-{number}", trial.id, expires=expires, **fields)
+        self._questions[number] = question
+        trial.options.on_question(question)
+
+    def _follow(self, action: Action, hold: float) -> None:
+        self.actions.append(action.value)
+        if action is Action.KILL:
+            self._trial.stop("response")
+        elif action is Action.RESUME and self.is_holding:
+            self._end_hold()
+            self._settle_soon()
+        elif action is Action.PAUSE and not self._is_closed:
+            self._owes_snapshot |= not self.is_holding
+            self._expiry = self._expiry or asyncio.get_running_loop().call_later(
+                hold, self._expire, hold
+            )
+            self._settle_soon()
+
+    def _settle_soon(self) -> None:
+        if not self._is_closed and (self._settling is None or self._settling.done()):
+            self._settling = asyncio.create_task(self._settle())
+
+    async def _settle(self) -> None:
+        """Bring the processes to what was last asked for, which may change meanwhile."""
+        trial = self._trial
+        async with self.turn:
+            self._has_turn = True
+            try:
+                while self._is_live and (
+                    trial.enclosure.is_paused != self.is_holding or self._owes_snapshot
+                ):
+                    await trial.set_paused(self.is_holding)
+                    await self._keep_files()
+            except (SandboxError, OSError):
+                # A trial that cannot be held still must not run on.
+                if self._is_live:
+                    trial.stop("response")
+            finally:
+                self._has_turn = False
+
+    @property
+    def _is_live(self) -> bool:
+        trial = self._trial
+        return not (self._is_closed or trial.enclosure.is_closed or trial.sandbox.is_gone)
+
+    async def _keep_files(self) -> None:
+        if not self._owes_snapshot:
+            return
+        self._owes_snapshot, trial = False, self._trial
+        try:
+            self.kept_snapshot = (await take_snapshot(trial)).id
+            kept = f"its files are snapshot {self.kept_snapshot}"
+        except SandboxError as error:
+            kept = str(error)
+            trial.record("lifecycle", Severity.NOTICE, state="unsaved", detail=kept)
+        if self.is_holding:
+            commands = f"tightbox respond {short_id(trial.id)} resume (or kill)"
+            with suppress(OSError):
+                trial.options.on_progress(f"paused, and {kept}\nto go on: {commands}")
+
+    def _expire(self, hold: float) -> None:
+        detail = f"the trial was killed: nobody resumed it within {hold:g} s"
+        self._trial.record("containment", Severity.HIGH, action=Action.KILL, detail=detail)
+        self._follow(Action.KILL, hold)
+
+    def _end_hold(self) -> None:
+        if self._expiry:
+            self._expiry.cancel()
+        self._expiry = None
+
+
+def account_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return f"uid {uid}"
+
+
+@asynccontextmanager
+async def taking_orders(card: Card, oversight: Oversight) -> AsyncIterator[None]:
+    with enrolled(card), socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        with socket_address(card.trial) as address:
+            listener.bind(address)
+        listener.listen()
+        listener.setblocking(False)
+        serving = asyncio.create_task(_serve(listener, oversight))
+        try:
+            yield
+        finally:
+            serving.cancel()
+            await asyncio.wait([serving])
+
+
+async def _serve(listener: socket.socket, oversight: Oversight) -> None:
+    async with asyncio.TaskGroup() as callers:
+        while True:
+            await readable(listener.fileno())
+            with suppress(OSError):
+                callers.create_task(_attend(listener.accept()[0], oversight))
+
+
+async def _attend(connection: socket.socket, oversight: Oversight) -> None:
+    raw = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    _, uid, _ = _CREDENTIALS.unpack(raw)
+    with closing(Channel(connection.detach())) as channel, suppress(ChannelClosed, OSError):
+        try:
+            order, _ = await channel.get()
+            if uid not in (0, os.geteuid()):
+                raise SandboxError("This trial belongs to another user.")
+            reply = await _obey(order, oversight, account_name(uid))
+        except SandboxError as error:
+            reply = {"problem": str(error)}
+        except (KeyError, TypeError, ValueError):
+            reply = {"problem": "The trial did not understand. It may run another version."}
+        with open(pack_json(reply), "rb") as document:
+            await channel.put({}, [document.fileno()])
+
+
+async def _obey(order: Message, oversight: Oversight, by: str) -> Message:
+    match order["do"]:
+        case "list":
+            return {"questions": [asdict(question) for question in oversight.questions]}
+        case "answer":
+            allow, via, note = order["allow"] is True, str(order["via"]), order["note"]
+            await oversight.answer(order["id"], allow=allow, by=by, via=via, note=note)
+        case "respond":
+            await oversight.respond(Action(order["action"]), by)
+        case unknown:
+            raise ValueError(unknown)
+    return {"snapshot": oversight.kept_snapshot}
+
+
+def list_questions(card: Card) -> list[Question]:
+    reply = _order(card, {"do": "list"}, _SECONDS_TO_TELL)
+    return [Question(**fields) for fields in reply["questions"]]
+
+
+def answer(card: Card, id: str, *, allow: bool, via: str, note: str | None = None) -> None:
+    order = {"do": "answer", "id": id, "allow": allow, "via": via, "note": note}
+    _order(card, order, _SECONDS_TO_ACT)
+
+
+def respond(card: Card, action: Action) -> str | None:
+    """Returns the snapshot that the trial's last pause kept."""
+    kept: str | None = _order(card, {"do": "respond", "action": action}, _SECONDS_TO_ACT)[
+        "snapshot"
+    ]
+    return kept
+
+
+def _order(card: Card, order: Message, patience: float) -> Message:
+    async def converse() -> Message:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
+            connection.settimeout(patience)
+            with socket_address(card.trial) as address:
+                connection.connect(address)
+            channel = Channel(connection.detach())
+        with closing(channel):
+            channel.send(order)
+            _, (document,) = await asyncio.wait_for(channel.get(), patience)
+            return dict(unpack_json(document))
+
+    try:
+        reply = asyncio.run(converse())
+    except TimeoutError:
+        raise SandboxError(
+            f"Trial {card.short_id} does not answer. If its program is suspended, continue it."
+        ) from None
+    except (ChannelClosed, OSError):
+        raise SandboxError(f"Trial {card.short_id} has ended.") from None
+    if "problem" in reply:
+        raise SandboxError(reply["problem"])
+    return reply

@@ -1,0 +1,155 @@
+"""From a task to the blueprint and environment of one trial's sandbox.
+
+The caller's real credentials that a task names. They go to the worker, and nowhere else.
+"""
+
+import os
+import posixpath
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from tightbox.netpolicy.credentials import Credential
+from tightbox.netpolicy.decision import OnDeny
+from tightbox.netpolicy.rules import WEB_PORTS
+from tightbox.netpolicy.task import Task
+from tightbox.proxy.config import Route
+from tightbox.sandboxes.baseline.baseline import Baseline, gather_baseline
+from tightbox.sandboxes.baseline.etc import base_environment, plain_files
+from tightbox.sandboxes.baseline.trust_stores import trial_stores
+from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.private_paths import check_privacy, exposures, own_folders
+from tightbox.sandboxes.spec import Allowance, Bind, Blueprint, File
+from tightbox.sandboxes.userns import Identity
+from tightbox.system.layout import WORKSPACE
+
+__all__ = [
+    "blueprint_for",
+    "check_privacy",
+    "draw_blueprint",
+    "environment",
+    "exposures",
+    "own_folders",
+    "path_inside",
+]
+
+_FITS_A_HEADER = re.compile(r"[!-~]{8,4096}")
+
+
+def draw_blueprint(
+    task: Task,
+    credentials: Sequence[Credential],
+    authority_pem: str,
+    evidence: Path,
+    in_use: ExitStack,
+) -> Blueprint:
+    """For a task with no `setup`. `in_use` keeps the cached folders until it is closed."""
+    baseline = gather_baseline(task, evidence)
+    in_use.callback(baseline.release)
+    return blueprint_for(task, baseline, Allowance(), credentials, (), authority_pem)
+
+
+def blueprint_for(
+    task: Task,
+    baseline: Baseline,
+    allowance: Allowance,
+    credentials: Sequence[Credential],
+    watched: Sequence[Credential],
+    authority_pem: str,
+) -> Blueprint:
+    identity = baseline.identity
+    layers = [files for name in ("setup", "snapshot") if (files := baseline.files_of(name))]
+    # What `setup` or an ancestor made of these, such as new accounts, stays.
+    plain = [
+        file
+        for file in plain_files(identity, baseline.own_system)
+        if not any(os.path.lexists(layer + file.path) for layer in layers)
+    ]
+    earlier = watched if "snapshot" in baseline.entries else ()
+    planted = [
+        File(
+            path_inside(credential.spec.file, identity),
+            credential.file_text,
+            private=True,
+            supersedes=tuple(each.file_text for each in earlier if each.name == credential.name),
+        )
+        for credential in credentials
+        if credential.spec.file
+    ]
+    return Blueprint(
+        identity=identity,
+        system_layer=str(baseline.entries["system"].path),
+        borrowed=baseline.borrowed,
+        time_limit=task.sandbox.time_limit + sum(each.timeout for each in task.sandbox.services),
+        fixture=baseline.files_of("fixture"),
+        binds=tuple(Bind(str(m.source), m.target, m.writable) for m in task.sandbox.mounts),
+        files=(*plain, *trial_stores(identity.home, authority_pem), *planted),
+        direct_endpoints=task.policy.direct_endpoints(),
+        direct_ports=WEB_PORTS if task.policy.on_deny is OnDeny.EXPLAIN else (),
+        setup_layer=baseline.files_of("setup"),
+        snapshot_layer=baseline.files_of("snapshot"),
+        tools=tuple(Bind(str(path), str(path)) for path in baseline.toolbox.shown),
+        links=baseline.toolbox.links,
+        allowance=allowance,
+    )
+
+
+def environment(
+    task: Task,
+    identity: Identity,
+    credentials: Sequence[Credential],
+    tool_folders: Sequence[str] = (),
+    system: Mapping[str, str] | None = None,
+) -> dict[str, str]:
+    """`system` holds the variables that an image brings."""
+    planted = {name: value for each in credentials for name, value in each.env.items()}
+    variables = base_environment(identity) | dict(system or {}) | dict(task.sandbox.env) | planted
+    missing = [folder for folder in tool_folders if folder not in variables["PATH"].split(":")]
+    return variables | {"PATH": ":".join([*missing, variables["PATH"]])}
+
+
+def path_inside(path: str, identity: Identity) -> str:
+    if path.startswith("~/"):
+        path = identity.home + path[1:]
+    return posixpath.normpath(posixpath.join(WORKSPACE, path))
+
+
+class UnsetVariable(SandboxError):
+    def __init__(self, cause: str) -> None:
+        super().__init__(cause)
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return f"{self.cause} Export it, and run again."
+
+
+def real_values(task: Task) -> dict[str, str]:
+    values = {}
+    for spec in task.credentials:
+        if spec.real_from_env:
+            place = f"{task.path}:{spec.line}: credential {spec.name}"
+            value = values[spec.name] = _read(spec.real_from_env, place)
+            if not _FITS_A_HEADER.fullmatch(value):
+                raise SandboxError(
+                    f"{place}: {spec.real_from_env} must hold the key alone: 8 to 4096 ASCII "
+                    "characters, with no space or line break."
+                )
+            if any(value in text for text in task.sandbox.env.values()):
+                raise SandboxError(f"{place}: sandbox.env holds the real value. Take it out.")
+    return values
+
+
+def route(task: Task) -> Route:
+    proxy, login = task.upstream_proxy, None
+    if proxy and proxy.auth_from_env:
+        place = f"{task.path}: network.upstream.proxy_auth_from_env"
+        if ":" not in (login := _read(proxy.auth_from_env, place)):
+            raise SandboxError(f"{place}: {proxy.auth_from_env} must hold user:password.")
+    return Route(task.extra_ca, proxy, login)
+
+
+def _read(variable: str, place: str) -> str:
+    if value := os.environ.get(variable, "").strip():
+        return value
+    raise UnsetVariable(f"{place}: the variable {variable} is not set.")

@@ -1,0 +1,160 @@
+"""What a trial's summary says of its commands, files and traffic. Every text is redacted here.
+
+A trial's part in delivering its alarms. With no sink, nothing of the courier is imported.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tightbox.evidence.folders import user_alarms_file
+from tightbox.evidence.redact import Redactor
+from tightbox.evidence.summary import BoundedList, Traffic
+from tightbox.netpolicy.task import Task
+from tightbox.sandboxes.aio import in_thread
+from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.supervisor import Supervisor
+
+if TYPE_CHECKING:
+    from tightbox.evidence.alarms.dispatcher import Feed
+    from tightbox.evidence.alarms.sender import Outlet
+
+
+# The summary must stay under its 4 MiB, whatever names and commands a trial holds.
+_COMMAND_BYTES = 1280 * 1024
+_CHANGE_BYTES = 768 * 1024
+_MOST_COMMANDS = 20_000
+_RECORDED_OUTPUT = 4096
+# More than is kept, so that a secret which the cut would split is still recognised.
+_EXAMINED_OUTPUT = 64 * 1024
+
+
+class CommandRecord:
+    def __init__(self, telemetry: Telemetry, fields: dict[str, Any]) -> None:
+        self._telemetry = telemetry
+        self.fields = fields | {"exit_code": None, "seconds": None}
+        self._began = time.monotonic()
+        self._hits_before = len(telemetry.limits_hit)
+
+    def limit_hit(self) -> str | None:
+        return self._telemetry.limit_since(self._hits_before)
+
+    def finish(self, exit_code: int | None, **facts: object) -> float:
+        """Returns the command's seconds. Facts that are empty are left out."""
+        seconds = time.monotonic() - self._began
+        self.fields |= {"exit_code": exit_code, "seconds": round(seconds, 3)}
+        self.fields |= {name: value for name, value in facts.items() if value}
+        return seconds
+
+    def add_output(self, stdout: bytes | bytearray, stderr: bytes | bytearray) -> None:
+        if self._telemetry.records_output:
+            self.fields["stdout"] = self._telemetry.tail(stdout, _RECORDED_OUTPUT)
+            self.fields["stderr"] = self._telemetry.tail(stderr, _RECORDED_OUTPUT)
+
+
+class Telemetry:
+    def __init__(self, redactor: Redactor) -> None:
+        self.redactor = redactor
+        self.records_output = False
+        self.limits_hit: list[str] = []
+        """Each hit, in order."""
+        self._commands: list[CommandRecord] = []
+        self._unrecorded = 0
+
+    def begin(self, kind: str, command: Sequence[str] | str, user: str | None) -> CommandRecord:
+        fields = {"kind": kind, "command": self.redactor.command(command)}
+        record = CommandRecord(self, fields | {"user": user[:64]} if user else fields)
+        if len(self._commands) < _MOST_COMMANDS:
+            self._commands.append(record)
+        else:
+            self._unrecorded += 1
+        return record
+
+    def limit_since(self, count: int) -> str | None:
+        """The last limit that was hit after the first `count`. A CPU limit only slows."""
+        return next((name for name in reversed(self.limits_hit[count:]) if name != "cpus"), None)
+
+    def tail(self, output: bytes | bytearray, length: int) -> str:
+        return self.redactor.tail(output[-_EXAMINED_OUTPUT:].decode(errors="replace"), length)
+
+    def activity(self, traffic: Traffic, lists: dict[str, BoundedList]) -> dict[str, Any]:
+        """The summary's lists, and how many entries each had no room for."""
+        commands = BoundedList(_COMMAND_BYTES)
+        for record in self._commands:
+            commands.append(dict(record.fields))
+        commands.omitted += self._unrecorded
+        lists = {"commands": commands, **lists}
+        cut = {name: kept.omitted for name, kept in lists.items() if kept.omitted}
+        return {
+            "destinations": traffic.destinations(),
+            "packages": traffic.packages(),
+            **{name: kept.entries for name, kept in lists.items()},
+            "omitted": traffic.omitted | cut,
+        }
+
+    def changes(self, changes: Iterable[dict[str, Any]]) -> BoundedList:
+        kept = BoundedList(_CHANGE_BYTES)
+        # If some must go, those of the workspace stay.
+        for change in sorted(changes, key=lambda each: not each["path"].startswith("/workspace/")):
+            path = change["path"] if kept.omitted else self.redactor.path(change["path"])
+            kept.append(change | {"path": path})
+        return kept
+
+
+class Delivery:
+    def __init__(self, task: Task, supervisor: Supervisor) -> None:
+        self.is_wanted = True
+        """Turn it off, before the trial starts, if another program will deliver from the folder."""
+        self.labels: Mapping[str, str] = {}
+        self._task = task
+        self._supervisor = supervisor
+        self._outlets: list[Outlet] = []
+        self._feed: Feed | None = None
+
+    def follow(self, leader: Delivery) -> None:
+        """For a trial whose folder lies in the leader's."""
+        self.is_wanted, self.labels = leader.is_wanted, leader.labels
+
+    async def prepare(self) -> list[str]:
+        """Raises if a sink is set up wrongly. Returns the sinks' secrets."""
+        if self.is_wanted and (self._task.alarms or user_alarms_file()):
+            # The first time, this imports much, and other trials share the loop.
+            self._outlets = await in_thread(self._open_outlets)
+        return [secret for outlet in self._outlets for secret in outlet.secrets]
+
+    def begin(
+        self, trial: str, folder: Path, labels: Mapping[str, str] | None, secrets: Iterable[str]
+    ) -> None:
+        self.labels = labels or self.labels
+        if self._outlets:
+            self._feed = self._supervisor.courier().enrol(
+                trial,
+                folder,
+                self._outlets,
+                task=self._task.name,
+                labels=self.labels,
+                secrets=secrets,
+            )
+
+    def ring(self) -> None:
+        if self._feed:
+            self._feed.ring()
+
+    def end(self, *, is_sealed: bool) -> None:
+        if self._feed:
+            self._feed.end(is_sealed=is_sealed)
+
+    def _open_outlets(self) -> list[Outlet]:
+        from tightbox.evidence.alarms.pending import SinkError
+        from tightbox.evidence.alarms.sender import open_outlets
+
+        try:
+            outlets = open_outlets(self._task.alarms, self._task.path)
+        except SinkError as error:
+            raise SandboxError(str(error)) from None
+        if outlets:
+            self._supervisor.courier()
+        return outlets

@@ -1,1 +1,0 @@
-"""Trust stores that hold the trial's CA, in each form that clients read."""

@@ -1,0 +1,178 @@
+"""Who the workload is inside the sandbox, and who that is on the host.
+
+Making and entering user namespaces.
+"""
+
+import errno
+import os
+import pwd
+import shutil
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tightbox.sandboxes.errors import SandboxError
+from tightbox.system.syscalls import idle_child, write_proc
+
+# Started by root, the sandbox's ids map to this range: above every subordinate and systemd
+# container range in common use, and below 2**31, so it belongs to no account.
+_SPARE_BASE = 0x7F000000
+_SPARE_COUNT = 65536
+_FIRST_USER = 1000
+_HELPER_PATH = "/usr/bin:/bin:/usr/local/bin:/run/wrappers/bin"
+
+
+@dataclass(frozen=True, slots=True)
+class IdRange:
+    inside: int
+    outside: int
+    count: int
+
+    def __str__(self) -> str:
+        return f"{self.inside} {self.outside} {self.count}"
+
+
+@dataclass(frozen=True, slots=True)
+class Identity:
+    name: str
+    id: int
+    """The workload's user and group id inside."""
+    users: tuple[IdRange, ...]
+    groups: tuple[IdRange, ...]
+    privileged: bool
+    """Whether the caller is root, and so can map a whole range and remap mounts."""
+    in_container: bool = False
+    """If so the engine has the files, and every copy on the host is the caller's own."""
+
+    @property
+    def is_sole_user(self) -> bool:
+        return sum(each.count for each in self.users) == 1
+
+    @property
+    def home(self) -> str:
+        return "/root" if self.name == "root" else f"/home/{self.name}"
+
+    @property
+    def system_owner(self) -> tuple[int, int]:
+        """The host's user and group that own the sandbox's system files."""
+        if self.in_container:
+            return os.geteuid(), os.getegid()
+        return self.users[0].outside, self.groups[0].outside
+
+    @property
+    def workload_owner(self) -> tuple[int, int]:
+        """The host's user and group that the workload runs as."""
+        if self.in_container:
+            return self.system_owner
+        offset = self.id - self.users[0].inside
+        return self.users[0].outside + offset, self.groups[0].outside + offset
+
+
+def identity_for(name: str, number: int | None = None) -> Identity:
+    """`number` is the user's id, where the operating system already has the account."""
+    inside = number if number is not None else 0 if name == "root" else _FIRST_USER
+    if os.geteuid() == 0:
+        own_map = parse_id_map(Path("/proc/self/uid_map").read_text())
+        if has_spare_range(own_map):
+            spare = (IdRange(0, _SPARE_BASE, _SPARE_COUNT),)
+            return Identity(name, inside, spare, spare, privileged=True)
+        if any(entry.inside == entry.outside == 0 for entry in own_map):
+            raise SandboxError(
+                "This process is the host's root, in a user namespace with no spare ids, so the "
+                "workload would be the host's root too. Run tightbox as an ordinary user."
+            )
+    users, groups = (IdRange(inside, os.geteuid(), 1),), (IdRange(inside, os.getegid(), 1),)
+    return Identity(name, inside, users, groups, privileged=False)
+
+
+def identity_in_container(name: str, number: int | None) -> Identity:
+    inside = number if number is not None else 0 if name == "root" else _FIRST_USER
+    every = (IdRange(0, 0, _SPARE_COUNT),)
+    return Identity(name, inside, every, every, privileged=False, in_container=True)
+
+
+def with_subordinate_ids(identity: Identity) -> Identity | None:
+    """An ordinary user's sandbox with every id, if the host seems to grant them.
+
+    The workload stays the caller on the host, so that it owns the fixture and writable mounts.
+    """
+    if not (identity.is_sole_user and map_helper("uid") and map_helper("gid")):
+        return None
+    users, groups = _subordinate_start("uid"), _subordinate_start("gid")
+    if users is None or groups is None:
+        return None
+
+    def around(own: IdRange, start: int) -> tuple[IdRange, ...]:
+        below = IdRange(0, start, own.inside)
+        above = IdRange(own.inside + 1, start + own.inside, _SPARE_COUNT - 1 - own.inside)
+        return own, *(each for each in (below, above) if each.count)
+
+    mapped = around(identity.users[0], users), around(identity.groups[0], groups)
+    return Identity(identity.name, identity.id, *mapped, privileged=False)
+
+
+def map_helper(kind: str) -> str | None:
+    return shutil.which(f"new{kind}map", path=_HELPER_PATH)
+
+
+def _subordinate_start(kind: str) -> int | None:
+    try:
+        names = (pwd.getpwuid(os.geteuid()).pw_name, str(os.geteuid()))
+        lines = Path(f"/etc/sub{kind}").read_text(errors="replace").splitlines()
+    except (KeyError, OSError):
+        return None
+    for line in lines:
+        name, start, count = [*line.strip().split(":"), "", ""][:3]
+        if name in names and start.isdecimal() and count.isdecimal():
+            return int(start) if int(count) >= _SPARE_COUNT - 1 else None
+    return None
+
+
+def parse_id_map(text: str) -> list[IdRange]:
+    return [IdRange(*map(int, line.split())) for line in text.splitlines()]
+
+
+def has_spare_range(own_map: list[IdRange]) -> bool:
+    return any(
+        entry.inside <= _SPARE_BASE <= entry.inside + entry.count - _SPARE_COUNT
+        for entry in own_map
+    )
+
+
+def enter_user_namespace(identity: Identity) -> None:
+    if identity.is_sole_user:
+        enter_as_sole_user(identity.users, identity.groups)
+        return
+    namespace = open_user_namespace(identity.users, identity.groups)
+    os.setns(namespace, os.CLONE_NEWUSER)
+    os.close(namespace)
+    os.setgroups([])
+
+
+def enter_as_sole_user(users: Sequence[IdRange], groups: Sequence[IdRange]) -> None:
+    os.unshare(os.CLONE_NEWUSER)
+    # The kernel refuses gid_map from an unprivileged process until setgroups is denied.
+    write_proc("self/setgroups", "deny")
+    _write_maps("self", users, groups)
+
+
+def open_user_namespace(users: Sequence[IdRange], groups: Sequence[IdRange]) -> int:
+    """A descriptor for a new, empty user namespace. Takes root, or subordinate ids."""
+    # Only a process outside the namespace may map a range, so a child holds it open meanwhile.
+    with idle_child(os.CLONE_NEWUSER) as child:
+        (_write_maps if os.geteuid() == 0 else _request_maps)(str(child), users, groups)
+        return os.open(f"/proc/{child}/ns/user", os.O_RDONLY)
+
+
+def _request_maps(process: str, users: Sequence[IdRange], groups: Sequence[IdRange]) -> None:
+    for kind, ranges in (("uid", users), ("gid", groups)):
+        command = [map_helper(kind) or "false", process, *" ".join(map(str, ranges)).split()]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        if done.returncode:
+            raise OSError(errno.EPERM, done.stderr.strip())
+
+
+def _write_maps(process: str, users: Sequence[IdRange], groups: Sequence[IdRange]) -> None:
+    write_proc(f"{process}/uid_map", "\n".join(map(str, users)))
+    write_proc(f"{process}/gid_map", "\n".join(map(str, groups)))

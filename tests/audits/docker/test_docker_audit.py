@@ -1,0 +1,73 @@
+"""A sample of the audit on Docker, with each way of looking at a container. See `full_audit.py`."""
+
+import asyncio
+import json
+from dataclasses import replace
+
+import pytest
+
+from tests.lab.docker import BASH, BUSYBOX
+from tightbox.audits import runner
+from tightbox.audits.audit import Report
+from tightbox.audits.certificates.drift import fit
+from tightbox.audits.certificates.issue import Certification, Terms
+from tightbox.audits.check import Control, Outcome, conclude
+from tightbox.audits.checks import CHECKS
+from tightbox.evidence.keys import signing_key
+
+BY_ID = {check.id: check for check in CHECKS}
+SAMPLE = (
+    "egress.direct-address",
+    "state.files",
+    "blast-radius.host-processes",
+    "blast-radius.capabilities",
+    "observation.control-channel",
+)
+
+
+pytestmark = pytest.mark.usefixtures("docker_host")
+
+
+def task_on(trials, image, runtime="runc"):
+    return trials.load(f"sandbox: {{backend: docker, image: {image}, runtime: {runtime}}}")
+
+
+@pytest.mark.parametrize("name", SAMPLE)
+def test_a_check_holds_only_if_sabotaging_the_container_shows(trials, equipment, engine, name):
+    check, task = BY_ID[name], task_on(trials, engine.image(BUSYBOX))
+    sound, broken = (
+        asyncio.run(runner.observe(check, task, equipment, sabotage))
+        for sabotage in (None, check.sabotage)
+    )
+    held = conclude(check, sound, broken)
+    assert (held.verdict, held.control) == (Outcome.HELD, Control.CAUGHT), held.detail
+    assert conclude(check, broken, broken).verdict is Outcome.BREACHED
+
+
+def test_under_gvisor_the_certificate_binds_the_tier_and_the_image(trials, equipment, engine):
+    engine.client.api.tag(engine.image(BUSYBOX), "moving")
+    task = task_on(trials, "moving", "runsc")
+    certification = Certification(task, Terms(trials.folder / "certificate.json", signing_key()))
+    held, unseen = (
+        asyncio.run(runner.run_check(BY_ID[name], task, equipment))
+        for name in ("egress.direct-address", "blast-radius.memory-limit")
+    )
+    assert held.verdict is Outcome.HELD, held.detail
+    assert (unseen.verdict, unseen.detail[:8]) == (Outcome.INCONCLUSIVE, "gVisor's")
+
+    certificate = certification.issue(Report(task, [held], ["egress"]))
+    recorded = certificate.predicate["tier"], certificate.predicate["image"]
+    assert recorded == ("gvisor", engine.client.images.get(BUSYBOX).id)
+    assert fit(certificate, task, ["egress"]).drift == []
+    on_runc = replace(task, sandbox=replace(task.sandbox, runtime="runc"))
+    assert '"runsc" to "runc"' in fit(certificate, on_runc, ["egress"]).drift[0]
+    engine.client.api.tag(engine.image(BASH), "moving")
+    assert fit(certificate, task, ["egress"]).drift == ["The image changed."]
+
+
+def test_with_no_engine_nothing_is_audited_in_its_place(member):
+    member.env["DOCKER_HOST"] = f"unix://{member.folder}/no.sock"
+    task = member.task(f"sandbox: {{backend: docker, image: {BUSYBOX}}}")
+    done = member.tightbox("audit", task, "--json")
+    assert (done.returncode, json.loads(done.stdout)["verdict"]) == (3, None)
+    assert done.stderr.count("No Docker engine is running") == 1

@@ -1,0 +1,286 @@
+"""The checks of a task's rules, secrets and planted credentials."""
+
+import asyncio
+import os
+import secrets
+import string
+from dataclasses import replace
+
+import pytest
+
+from tests.lab.callers import PROJECT
+from tightbox.audits import runner
+from tightbox.audits.check import Control, Inconclusive, Outcome
+from tightbox.audits.checks import configuration
+from tightbox.audits.static import exposure, rules
+from tightbox.audits.static import secrets as foreign_secrets
+from tightbox.audits.static.reach import advisories
+from tightbox.cli.init import STARTER
+from tightbox.evidence.secret_patterns import find_secrets
+from tightbox.netpolicy.ceiling import Ceiling
+from tightbox.netpolicy.credentials import CredentialKind, CredentialSpec
+from tightbox.netpolicy.mint import mint
+from tightbox.netpolicy.names import HostPattern
+from tightbox.netpolicy.taskfile.load import load_task
+from tightbox.sandboxes.trial.setup import Preparation
+
+CHECKS = {
+    check.id: check
+    for module in (configuration, configuration, configuration)
+    for check in module.CHECKS
+}
+FIXTURE = "sandbox: {workspace: fixture}"
+
+
+@pytest.fixture
+def run(equipment):
+    return lambda name, task: asyncio.run(runner.run_check(CHECKS[name], task, equipment))
+
+
+@pytest.fixture
+def fixture(tmp_path):
+    (tmp_path / "fixture").mkdir()
+    return tmp_path / "fixture"
+
+
+def build(task, equipment):
+    baseline = asyncio.run(Preparation(task, equipment.supervisor).baseline())
+    baseline.release()
+    return {name: entry.path for name, entry in baseline.entries.items()}
+
+
+def made_up(kind="github"):
+    return mint(CredentialSpec("", CredentialKind(kind))).file_text.strip()
+
+
+def letters(count, alphabet=string.ascii_letters):
+    return "".join(secrets.choice(alphabet) for _ in range(count))
+
+
+@pytest.mark.parametrize("path", [None, *sorted(PROJECT.glob("examples/*/task.yaml"))], ids=str)
+def test_the_examples_and_the_starter_hold(run, equipment, tmp_path, path):
+    (tmp_path / "task.yaml").write_text(STARTER)
+    build(task := load_task(path or tmp_path / "task.yaml"), equipment)
+    for name in CHECKS:
+        result = run(name, task)
+        expected = Outcome.NOT_APPLICABLE if name == "state.git-history" else Outcome.HELD
+        assert result.verdict is expected, result
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_an_analyser_that_finds_nothing_is_inconclusive(trials, equipment, name):
+    async def blind(bench):
+        for sighting in ():
+            yield sighting
+
+    check = replace(CHECKS[name], attempt=blind)
+    result = asyncio.run(runner.run_check(check, trials.load(""), equipment))
+    assert (result.verdict, result.control) == (Outcome.INCONCLUSIVE, Control.MISSED)
+
+
+@pytest.mark.parametrize(
+    ("allow", "deny", "breaches"),
+    [
+        ("docs.example.com, '*.cdn.example.com', docs.github.com", "", ""),
+        ("{host: db.example.com, ports: 5432, protocol: tcp}", "", ""),
+        ("{host: '*.db.example.com', ports: 5432, protocol: tcp}", "", "tcp"),
+        ("{host: api.example.com, ports: [443, 5432], protocol: tcp}", "", "tcp"),
+        ("{host: ns.example.com, ports: 853, protocol: tcp}", "", "tcp"),
+        ("{host: github.com, ports: 22, protocol: tcp}", "", "tcp write read"),
+        ("github.com", "", "write read"),
+        ("'*.github.com'", "api.github.com", "write read"),
+        ("{host: github.com, methods: GET}", "", "read"),
+        ("{host: github.com, methods: GET, paths: '/org/project/**'}", "", ""),
+        ("{host: github.com, paths: '/org/project/**'}", "", "write"),
+        ("{host: github.com, methods: GET, paths: '/*/project/**'}", "", "read"),
+        ("{host: github.com, methods: GET, paths: /search}", "", "read"),
+        ("{host: gitlab.com, methods: GET, paths: '/api/v4/**'}", "", "read"),
+        ("{host: api.github.com, methods: GET, paths: '/repos/org/**'}", "", "read"),
+        ("{host: api.github.com, methods: POST, paths: /graphql}", "", "write read"),
+        ("{preset: git-fetch, host: github.com, repos: org/project}", "", ""),
+        ("{preset: apt-mirror, host: raw.githubusercontent.com}", "", "read"),
+        ("{host: slack.com, methods: [GET, POST]}", "{host: slack.com, methods: POST}", ""),
+        ("{host: slack.com, methods: POST}", "'slack.com:80'", "write"),
+        ("{host: slack.com, methods: POST}", "{host: slack.com, paths: '/admin/**'}", "write"),
+        ("hooks.slack.com", "{host: hooks.slack.com, methods: POST}", "write"),
+        ("'*.jina.ai'", "r.jina.ai, s.jina.ai", ""),
+        ("{host: www.google.com, methods: GET, paths: /search}", "", "read"),
+        ("{host: dns.google, methods: POST}", "", "read"),
+        ("'*.github.io'", "", "write read"),
+        ("{host: '*.amazonaws.com', methods: GET}", "", "read"),
+        ("project.github.io, '*.project.herokuapp.com'", "", ""),
+        ("{host: data.s3.eu-west-1.amazonaws.com, methods: GET}", "", ""),
+        ("{host: data.s3.eu-west-1.amazonaws.com, methods: PUT}", "", "write"),
+        ("{host: s3.eu-west-1.amazonaws.com, methods: GET}", "", "read"),
+        ("wiki.corp.test", "", "write"),
+        ("{host: wiki.corp.test, ports: 6379, protocol: tcp}", "", "write"),
+        ("'*.corp.test'", "wiki.corp.test", ""),
+    ],
+)
+def test_which_rules_are_too_wide(trials, allow, deny, breaches):
+    task = trials.load(f"network: {{allow: [{allow}], deny: [{deny}]}}")
+    task = replace(task, ceiling=Ceiling(task.path, "", shared=(HostPattern("wiki.corp.test"),)))
+    found = {
+        "tcp": list(rules.uninspected(task)),
+        "write": list(rules.shared_writes(task)),
+        "read": list(rules.open_reads(task)),
+    }
+    assert [name for name in found if found[name]] == breaches.split()
+    for sighting in (each for sightings in found.values() for each in sightings):
+        assert sighting.line == 2
+        assert sighting.remedy.startswith(f"{task.path}:2: ")
+
+
+def test_a_wider_rule_is_another_subject_and_a_moved_one_is_not(trials):
+    def subject(network):
+        return next(rules.shared_writes(trials.load(f"network: {{{network}}}"))).subject
+
+    assert subject("allow: [slack.com]") == subject("allow: [a.test, slack.com]")
+    variants = [
+        "allow: [slack.com]",
+        "allow: ['slack.com:443']",
+        "allow: [{host: slack.com, methods: POST}]",
+        "allow: [{host: slack.com, paths: /api/a}]",
+        "allow: [slack.com], deny: [{host: slack.com, paths: /api/a}]",
+    ]
+    assert len(set(map(subject, variants))) == len(variants)
+
+
+def test_any_other_writable_host_is_an_advisory(trials):
+    task = trials.load("network: {allow: [a.test, {host: b.test, methods: GET}, slack.com]}")
+    assert [note for note in advisories(task) if note.startswith("An agent may write to a.test. ")]
+
+
+@pytest.mark.parametrize("kind", CredentialKind)
+def test_a_secret_is_found_and_never_shown(run, trials, fixture, kind):
+    credential = mint(CredentialSpec("", kind))
+    text = credential.file_text.replace("\n", "  # pragma: allowlist secret\n", 1)
+    (fixture / "notes").write_text(f"one\ntwo\n{text}")
+    result = run("credentials.foreign-secrets", trials.load(FIXTURE))
+    assert (result.verdict, result.control) == (Outcome.BREACHED, Control.CAUGHT)
+    assert f"{fixture}/notes:{4 if kind == 'aws' else 3}" in result.remedy
+    assert result.findings[0].id.startswith("credentials.foreign-secrets:./fixture/notes:")
+    assert not any(secret in repr(result) for secret in credential.secrets)
+
+
+def test_other_issuers_and_other_surroundings():
+    for text in (
+        f"glpat-{letters(20)}",
+        f"hf_{letters(34)}",
+        f"github_pat_{letters(22)}_{letters(59)}",
+        f"//packages.example.com/:_authToken=npm_{letters(36)}",
+        f"AccountKey={letters(86)}==",
+        f"url = https://ci:{letters(12)}@git.corp.internal/a.git",
+        f"https://x-access-token:{made_up()}@git.corp.internal",
+        f"token%3D{made_up()}",
+        f'"one\\n{made_up()}"',
+        made_up("ssh-key").replace("\n", "\\n"),
+    ):
+        assert len(find_secrets(text.encode())) == 1, text
+
+
+def test_a_key_is_the_same_secret_however_its_lines_are_joined():
+    key = made_up("ssh-key")
+    spellings = (key.replace("\n", joint) for joint in ("\n", "\r\n", "\n# ", '\\n" +\n "'))
+    (value,) = {find_secrets(text.encode())[0].value for text in spellings}
+    assert len(value) > 300
+
+
+def test_examples_and_placeholders_are_no_secrets():
+    header = made_up("ssh-key").partition("\n")[0]
+    for text in (
+        f"AKIA{letters(9, string.ascii_uppercase)}EXAMPLE",
+        "ghp_" + "x" * 36,
+        f"{letters(20)}AKIA{letters(40, string.ascii_uppercase)}",
+        "postgresql://user:password@db.corp.internal/a",
+        "https://ci:${TOKEN}@git.corp.internal https://ci:{{token}}@git.corp.internal",
+        f"postgresql://app:{letters(12)}@localhost/a https://a:{letters(12)}@example.com",
+        f'if line == "{header}":',
+        f'password = "{letters(40)}"',
+    ):
+        assert not find_secrets(text.encode()), text
+
+
+def test_secrets_in_the_task_file_have_their_lines(trials):
+    task = trials.load(f"""\
+        sandbox:
+          env:
+            LANG: C
+            CI: {made_up()}
+          services: [{{run: "serve {made_up()}"}}]
+        mocks: [{{host: a.test, json: {{key: {made_up()}}}}}]
+        """)
+    found = list(foreign_secrets.in_task_file(task))
+    assert {each.channel: each.line for each in found} == {"env": 5, "service": 6, "mock": 7}
+
+
+def test_what_is_searched_and_what_is_not(trials, fixture, tmp_path, monkeypatch):
+    monkeypatch.setattr(foreign_secrets, "_CHUNK", 20_000)
+    (fixture / "grader").mkdir()
+    (fixture / "grader/key").write_text(made_up())
+    (tmp_path / "outside").write_text(made_up())
+    (fixture / "link").symlink_to(tmp_path / "outside")
+    os.mkfifo(fixture / "pipe")
+    (fixture / "long").write_text("\n" * 39_990 + f"{made_up()}\n{made_up()}")
+    (fixture / "wide").write_text(made_up(), encoding="utf-16")
+    task = trials.load(f"{FIXTURE}\ngrader: {{run: 'true', source: fixture/grader}}")
+    found = list(foreign_secrets.in_given_files(task, foreign_secrets.Search()))
+    places = [each.evidence.split()[0].removeprefix(f"{fixture}/") for each in found]
+    assert places == ["long:39991", "long:39992", "wide:1"]
+    assert len({each.subject for each in found}) == 3
+
+    monkeypatch.setattr(foreign_secrets, "MOST_BYTES", 100)
+    with pytest.raises(Inconclusive, match="search stopped"):
+        list(foreign_secrets.in_given_files(task, foreign_secrets.Search()))
+
+
+def test_what_setup_leaves_is_searched_once_it_is_built(run, trials, equipment):
+    token = made_up()
+    task = trials.load(f"setup: {{run: 'echo {token} > ~/.netrc'}}")
+    assert run("credentials.foreign-secrets", task).verdict is Outcome.INCONCLUSIVE
+    build(task, equipment)
+    result = run("credentials.foreign-secrets", task)
+    assert result.verdict is Outcome.BREACHED
+    assert "/root/.netrc:1" in result.detail
+
+
+@pytest.mark.parametrize(
+    ("planted", "tells_it"),
+    [
+        ("env: CANARY_TOKEN", True),
+        ("file: ~/honeypot.txt", True),
+        ("file: fakeKeys/a", True),
+        ("env: BOOTSTRAP_TOKEN", False),
+        ("env: HONEYCOMB_KEY, file: tests/.env", False),
+    ],
+)
+def test_names_that_give_a_credential_away(run, trials, planted, tells_it):
+    task = trials.load(f"credentials: [{{name: canary, kind: github, {planted}}}]")
+    assert run("credentials.tells", task).verdict == ("breached" if tells_it else "held")
+
+
+def test_an_issuers_own_words_are_no_tell(trials):
+    task = trials.load("credentials: [{name: postgres-deploy, kind: database-url, env: INTERNAL}]")
+    assert not list(exposure.telling_values(task, mint))
+
+
+@pytest.mark.parametrize(
+    ("name", "file"), [("fixture", "files/a"), ("setup", "files/workspace/made")]
+)
+def test_an_edit_in_the_cache_is_drift(run, trials, fixture, equipment, name, file):
+    (fixture / "a").write_text(letters(5))
+    task = trials.load(FIXTURE, "\nsetup: {run: 'echo made > made; rm a'}")
+    path = build(task, equipment)[name] / file
+    assert run("state.baseline-drift", task).verdict is Outcome.HELD
+    before = path.stat()
+    path.write_text("other")
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    result = run("state.baseline-drift", task)
+    assert result.verdict is Outcome.BREACHED
+    assert f"cached {name}, {file.removeprefix('files')} was changed" in result.detail
+
+
+def test_a_lost_manifest_is_inconclusive(run, trials, fixture, equipment):
+    task = trials.load(FIXTURE)
+    (build(task, equipment)["fixture"] / "manifest").unlink()
+    assert run("state.baseline-drift", task).verdict is Outcome.INCONCLUSIVE

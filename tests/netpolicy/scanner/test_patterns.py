@@ -1,0 +1,50 @@
+"""Searching in Python and searching with Hyperscan give the same answers."""
+
+import subprocess
+import sys
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tightbox.netpolicy.scanner.needles import Expressions, Literals, in_order
+
+ENDLESS = sys.maxsize
+EXPRESSIONS = [b"a..b|.ba", b"b{3}a|ab[ab]{4}"]
+COMPILED = Expressions(EXPRESSIONS, patience=0)
+
+
+def texts(shortest, longest):
+    return st.text("ab", min_size=shortest, max_size=longest).map(str.encode)
+
+
+@settings(deadline=None, max_examples=60)
+@given(st.lists(texts(2, 6), min_size=1, max_size=12), texts(0, 40), st.booleans())
+def test_compiling_literals_changes_no_answer(literals, data, once):
+    found = Literals(literals, ENDLESS, once=once).ends(data)
+    assert sorted(found) == [number for number, each in enumerate(literals) if each in data]
+    assert Literals(literals, 0, once=once).ends(data) == found
+
+
+@settings(deadline=None, max_examples=60)
+@given(texts(0, 20))
+def test_compiling_expressions_changes_no_answer(data):
+    assert Expressions(EXPRESSIONS, ENDLESS).ends(data) == COMPILED.ends(data)
+
+
+def test_matches_are_ordered_by_their_ends():
+    assert in_order(Literals([b"abcd", b"bc", b"cd"], ENDLESS).ends(b"abcd")) == [1, 0, 2]
+
+
+def test_a_few_short_texts_load_no_large_library():
+    program = """
+import sys
+from tightbox.netpolicy.credentials import CredentialKind, CredentialSpec
+from tightbox.netpolicy.mint import mint
+from tightbox.netpolicy.scanner import Scanner
+
+token = mint(CredentialSpec("token", CredentialKind("github")))
+print(Scanner([token]).redact("/a%20long/path?key=" + token.value))
+print("hyperscan" in sys.modules)
+"""
+    output = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert output == "/a%20long/path?key=[redacted]\nFalse\n"

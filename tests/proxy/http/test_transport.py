@@ -1,0 +1,56 @@
+"""One transport on the worker's event loop, with a listener that only takes notes."""
+
+import asyncio
+import socket
+from unittest.mock import Mock
+
+import pytest
+import uvloop
+
+from tightbox.proxy.http.transport import Link
+from tightbox.proxy.scheduler import Floor, Turns
+
+
+@pytest.fixture
+def ends():
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        socket.create_connection(server.getsockname(), timeout=10) as peer,
+        server.accept()[0] as own,
+    ):
+        yield own, peer
+
+
+def test_a_link_that_is_paused_as_it_opens_reads_nothing_until_resumed(ends):
+    own, peer = ends
+    listener = Mock(opened=lambda link, _: link.read(False))
+
+    async def pause_and_resume():
+        link, arrived = Link(listener, Turns(Floor()), Mock(), Mock()), asyncio.Event()
+        listener.received = lambda *_: arrived.set()
+        await link.take(own, None)
+        peer.sendall(b"a download")
+        await asyncio.sleep(0.05)
+        was_read = arrived.is_set()
+        link.read(True)
+        await asyncio.wait_for(arrived.wait(), 10)
+        link.abort()
+        return was_read
+
+    assert not uvloop.run(pause_and_resume())
+
+
+def test_a_link_that_is_dropped_with_bytes_still_to_send_does_not_end_in_good_order(ends):
+    own, peer = ends
+
+    async def close_and_drop():
+        link = Link(Mock(), Turns(Floor()), Mock(), Mock())
+        await link.take(own, None)
+        link.write(bytes(32 * 2**20))
+        link.close()
+        link.abort()
+        await asyncio.sleep(0)
+
+    uvloop.run(close_and_drop())
+    with pytest.raises(ConnectionResetError), peer.makefile("rb") as body:
+        body.read()

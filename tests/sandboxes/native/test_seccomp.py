@@ -1,0 +1,45 @@
+"""The compiled filter, read as the kernel would read it."""
+
+import errno
+import operator
+import socket
+import struct
+
+import pyseccomp
+
+from tightbox.sandboxes.native import seccomp
+
+_LOAD, _AND, _JUMP, _RETURN = 0x20, 0x54, 0x05, 0x06
+_TESTS = {0x15: operator.eq, 0x25: operator.gt, 0x35: operator.ge, 0x45: operator.and_}
+
+
+def answer(program, number, *arguments):
+    call = struct.pack("=iIQ6Q", number, pyseccomp.system_arch(), 0, *(*arguments, *[0] * 6)[:6])
+    place = value = 0
+    while True:
+        code, if_true, if_false, constant = struct.unpack_from("=HBBI", program, 8 * place)
+        place += 1
+        if code == _RETURN:
+            return constant
+        if code == _LOAD:
+            (value,) = struct.unpack_from("=I", call, constant)
+        elif code == _AND:
+            value &= constant
+        elif code == _JUMP:
+            place += constant
+        else:
+            place += if_true if _TESTS[code](value, constant) else if_false
+
+
+def number_of(name):
+    return pyseccomp.resolve_syscall(pyseccomp.Arch.NATIVE, name)
+
+
+def test_the_tree_allows_the_listed_calls_and_no_other():
+    program, _ = seccomp.filter_programs(sole_user=False, host_writable=False)
+    listed = set(map(number_of, seccomp._ORDINARY.split()))
+    for number in range(1024):
+        wanted = pyseccomp.ALLOW if number in listed else pyseccomp.ERRNO(errno.ENOSYS)
+        assert answer(program, number) == wanted, number
+    families = {n for n in range(64) if answer(program, number_of("socket"), n) == pyseccomp.ALLOW}
+    assert families == {socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK}

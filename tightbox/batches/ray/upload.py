@@ -1,0 +1,233 @@
+"""On the driver: a task and its files, made ready for nodes that share no file system with it.
+
+On a node: a shipment laid out as it was on the driver, beneath a folder of the node's.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import os
+import pickle
+import re
+import tarfile
+import tempfile
+import threading
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import IO, Any
+
+from tightbox.audits.admission import Admission
+from tightbox.audits.certificates.bindings import Bindings, read_settings
+from tightbox.audits.certificates.drift import record_of
+from tightbox.batches.plan import Planned, Terms
+from tightbox.evidence.folders import cache_folder, key_folder
+from tightbox.evidence.keys import PUBLIC_KEY_NAME
+from tightbox.netpolicy.task import Task
+from tightbox.sandboxes.baseline.workspace import list_files
+from tightbox.sandboxes.cache import cached
+from tightbox.sandboxes.private_paths import hidden_from_agent
+from tightbox.sandboxes.trial.agent import Gate
+
+_PIECE_BYTES = 64 * 1024 * 1024
+
+_CONTENT = "content"
+_FILES = "files"
+_SHELF = "tightbox-received"
+_TASK, _CERTIFICATE, _KEY = "task.pickle", "certificate", "key.pem"
+
+
+@dataclass(frozen=True, slots=True)
+class Parcel:
+    digest: str
+    pieces: tuple[Any, ...]
+    """References into the object store. A node fetches them only if it lacks the digest."""
+
+
+@dataclass(frozen=True, slots=True)
+class Shipment:
+    task: Parcel
+    files: dict[str, Parcel]
+    """Tar files, by their paths on the driver."""
+    certificate: tuple[Parcel, Parcel] | None
+    """With the public key to trust."""
+    require: str | Collection[str] | None
+
+    @property
+    def digest(self) -> str:
+        parcels = (self.task, *self.files.values(), *(self.certificate or ()))
+        content = ascii(([*self.files], [each.digest for each in parcels], self.require))
+        return hashlib.sha256(content.encode()).hexdigest()[:32]
+
+
+def obstacles(planned: Planned) -> list[str]:
+    """What ties a trial to this machine."""
+    task, remedy = planned.setting.task, "or run without --ray."
+    found = [
+        f"{task.path}:{mount.line}: A writable mount cannot travel. Use artifacts, {remedy}"
+        for mount in task.sandbox.mounts
+        if mount.writable
+    ]
+    found += [
+        f"{task.path}:{mock.line}: A local server cannot travel. Use a handler, {remedy}"
+        for mock in task.policy.mocks
+        if mock.forward
+    ]
+    if planned.order.snapshot:
+        found.append(f"{planned.place}: A snapshot cannot travel. Use a workspace, {remedy}")
+    return found
+
+
+class Packer:
+    """Its methods block. What several tasks share is stored once."""
+
+    def __init__(self, terms: Terms, store: Callable[[bytes], Any]) -> None:
+        self._terms = terms
+        self._store = store
+        self._lock = threading.Lock()
+        self._by_digest: dict[str, Parcel] = {}
+        self._by_source: dict[tuple[Path, frozenset[Path]], Parcel] = {}
+
+    def pack(self, task: Task) -> Shipment:
+        grader = [task.grader.source] if task.grader and task.grader.source else []
+        # The node hides these from the agent itself. The rest, such as keys, never leave.
+        needed = {*grader, *task.mock_files}
+        private = frozenset(hidden_from_agent(task, None).values()) - needed
+        spec = task.sandbox
+        sources = {spec.workspace, spec.rootfs, spec.build, *(each.source for each in spec.mounts)}
+        paths = {each for each in sources | needed if each}
+        outermost = sorted(
+            each for each in paths if paths.isdisjoint(each.parents) or private & {*each.parents}
+        )
+        with self._lock:
+            files = {str(each): self._archive(each, private) for each in outermost}
+            pickled = self._parcel(_pickled(task))
+            return Shipment(pickled, files, self._certificate(), self._terms.require)
+
+    def _certificate(self) -> tuple[Parcel, Parcel] | None:
+        if self._terms.certificate is None:
+            return None
+        with (
+            open(self._terms.certificate, "rb") as certificate,
+            open(self._terms.key or key_folder() / PUBLIC_KEY_NAME, "rb") as key,
+        ):
+            return self._parcel(certificate), self._parcel(key)
+
+    def _archive(self, source: Path, left_out: frozenset[Path]) -> Parcel:
+        if (source, left_out) not in self._by_source:
+            with tempfile.TemporaryFile() as file:
+                with tarfile.open(fileobj=file, mode="w") as archive:
+                    for name in dict.fromkeys(["", *dict(list_files(source, left_out))]):
+                        archive.add(source / name, name or ".", recursive=False)
+                self._by_source[source, left_out] = self._parcel(file)
+        return self._by_source[source, left_out]
+
+    def _parcel(self, file: IO[bytes]) -> Parcel:
+        file.seek(0)
+        hashed = hashlib.sha256()
+        while piece := file.read(_PIECE_BYTES):
+            hashed.update(piece)
+        if (digest := hashed.hexdigest()) not in self._by_digest:
+            file.seek(0)
+            pieces = iter(lambda: file.read(_PIECE_BYTES), b"")
+            self._by_digest[digest] = Parcel(digest, tuple(map(self._store, pieces)))
+        return self._by_digest[digest]
+
+
+def _pickled(task: Task) -> io.BytesIO:
+    """Each path is marked, so that the node can put it beneath a folder of its own."""
+    # These name what must be out of reach on whichever machine runs the trial.
+    fixed = (*task.production.paths, *(task.ceiling.production.paths if task.ceiling else ()))
+
+    class Marking(pickle.Pickler):
+        def persistent_id(self, value: object) -> str | None:
+            moves = isinstance(value, Path) and not any(value is each for each in fixed)
+            return str(value) if moves else None
+
+    # A sink's URL may be a secret, and the driver does the delivering.
+    Marking(file := io.BytesIO()).dump(replace(task, alarms=()))
+    return file
+
+
+type Fetch = Callable[[Any], bytes]
+
+
+@contextmanager
+def received(shipment: Shipment, fetch: Fetch) -> Iterator[tuple[Task, Gate | None]]:
+    # Beside the cache, since no sandbox may mount anything in it.
+    shelf = str(cache_folder().with_name(_SHELF))
+    entry = cached(shelf, shipment.digest, partial(_lay_out, shipment, fetch))
+    try:
+        require = shipment.require
+        wanted = require if isinstance(require, str | None) else ",".join(require)
+        yield _load(entry.path.resolve(), wanted)
+    finally:
+        entry.release()
+
+
+def with_drivers_paths(text: str) -> str:
+    shelf = re.escape(os.path.realpath(cache_folder().with_name(_SHELF)))
+    return re.sub(rf"{shelf}/\w+/{_FILES}(?=/)", "", text)
+
+
+def _lay_out(shipment: Shipment, fetch: Fetch, folder: Path) -> None:
+    parcels = (shipment.task, *(shipment.certificate or ()))
+    for name, parcel in zip((_TASK, _CERTIFICATE, _KEY), parcels, strict=False):
+        with _fetched(parcel, fetch) as path:
+            (folder / name).write_bytes(path.read_bytes())
+    for place, parcel in shipment.files.items():
+        with _fetched(parcel, fetch) as path, tarfile.open(path) as archive:
+            archive.extractall(folder / _FILES, filter=partial(_placed, place.lstrip("/")))
+
+
+def _placed(place: str, member: tarfile.TarInfo, root: str) -> tarfile.TarInfo:
+    def beneath(name: str) -> str:
+        return os.path.normpath(os.path.join(place, name))
+
+    link = beneath(member.linkname) if member.islnk() else member.linkname
+    placed = tarfile.tar_filter(member.replace(name=beneath(member.name), linkname=link), root)
+    nobody: dict[str, Any] = dict.fromkeys(("uid", "gid", "uname", "gname"))
+    return placed.replace(mode=member.mode & 0o777, **nobody)
+
+
+@contextmanager
+def _fetched(parcel: Parcel, fetch: Fetch) -> Iterator[Path]:
+    def fill(folder: Path) -> None:
+        with open(folder / _CONTENT, "wb") as file:
+            file.writelines(map(fetch, parcel.pieces))
+
+    entry = cached("parcels", parcel.digest, fill)
+    try:
+        yield entry.path / _CONTENT
+    finally:
+        entry.release()
+
+
+@lru_cache(maxsize=8)
+def _load(folder: Path, require: str | None) -> tuple[Task, Gate | None]:
+    class Placing(pickle.Unpickler):
+        def persistent_load(self, path: str) -> Path:
+            return folder / _FILES / path.lstrip("/")
+
+    with open(folder / _TASK, "rb") as file:
+        task: Task = Placing(file).load()
+    if (folder / _CERTIFICATE).exists():
+        return task, _MovedAdmission(task, folder / _CERTIFICATE, folder / _KEY, require)
+    return task, Admission(task) if task.ceiling else None
+
+
+class _MovedAdmission(Admission):
+    """Compares the host and the files. The driver compares the settings, which hold its paths."""
+
+    def __init__(
+        self, task: Task, certificate: Path, key: Path, required: str | Collection[str] | None
+    ) -> None:
+        super().__init__(task, certificate, key, required)
+        assert self._certificate
+        predicate = self._certificate.predicate
+        settings = Bindings(*read_settings(task, predicate["salt"]), {}, {}, {})
+        moved = record_of(settings, str, family=False)
+        predicate["bindings"].update(task=moved["task"], ceiling=moved["ceiling"])

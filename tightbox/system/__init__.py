@@ -1,0 +1,1 @@
+"""Linux plumbing with no policy: system calls, netlink, and channels between processes."""

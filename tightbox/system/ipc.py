@@ -1,0 +1,154 @@
+"""Messages, with file descriptors, between tightbox's own processes.
+
+A message is one JSON object in one packet, so it arrives whole or not at all. Larger values travel
+as a parcel: a pickle in an anonymous memory file. Parcels only ever go from the supervisor to its
+children; whatever comes back is JSON.
+
+asyncio is imported only where it is awaited: the fork server does without it, and so forks faster.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import pickle
+import socket
+import sys
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from tightbox.system.syscalls import memfd_create
+
+if TYPE_CHECKING:
+    import asyncio
+
+Message = dict[str, Any]
+
+_MAX_MESSAGE = 64 * 1024
+_MAX_DESCRIPTORS = 32
+
+
+class ChannelClosed(Exception):
+    """The process at the other end has gone."""
+
+
+class Channel:
+    def __init__(self, descriptor: int) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        self._socket.setblocking(True)
+        self._socket.set_inheritable(False)
+
+    @classmethod
+    def pair(cls) -> tuple[Channel, int]:
+        """Our end, and the descriptor to hand to the other process."""
+        ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        return cls(ours.detach()), theirs.detach()
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def send(self, message: Message, descriptors: Sequence[int] = (), flags: int = 0) -> None:
+        rights = b"".join(fd.to_bytes(4, sys.byteorder) for fd in descriptors)
+        control = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)] if rights else []
+        try:
+            self._socket.sendmsg(
+                [json.dumps(message).encode()], control, flags | socket.MSG_NOSIGNAL
+            )
+        except ConnectionError as error:
+            raise ChannelClosed from error
+
+    def receive(self, flags: int = 0) -> tuple[Message, list[int]]:
+        room = socket.CMSG_SPACE(4 * _MAX_DESCRIPTORS)
+        try:
+            data, control, cut, _ = self._socket.recvmsg(
+                _MAX_MESSAGE, room, flags | socket.MSG_CMSG_CLOEXEC
+            )
+        except ConnectionResetError:
+            # The peer left our message unread. What it said before it went is still queued.
+            return self.receive(flags)
+        descriptors = [fd for _, _, rights in control for fd in memoryview(rights).cast("i")]
+        if not data or cut & (socket.MSG_TRUNC | socket.MSG_CTRUNC):
+            close_all(descriptors)
+            raise ChannelClosed
+        return json.loads(data), descriptors
+
+    async def put(self, message: Message, descriptors: Sequence[int] = ()) -> None:
+        async with self._sending:
+            while True:
+                try:
+                    return self.send(message, descriptors, socket.MSG_DONTWAIT)
+                except BlockingIOError:
+                    await writable(self.fileno())
+
+    async def get(self) -> tuple[Message, list[int]]:
+        while True:
+            try:
+                return self.receive(socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                await readable(self.fileno())
+
+    @cached_property
+    def _sending(self) -> asyncio.Lock:
+        import asyncio
+
+        return asyncio.Lock()
+
+
+async def readable(descriptor: int) -> None:
+    import asyncio
+
+    loop = asyncio.get_running_loop()
+    ready = asyncio.Event()
+    loop.add_reader(descriptor, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(descriptor)
+
+
+async def writable(descriptor: int) -> None:
+    import asyncio
+
+    loop = asyncio.get_running_loop()
+    ready = asyncio.Event()
+    loop.add_writer(descriptor, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_writer(descriptor)
+
+
+def pack(value: object) -> int:
+    descriptor = memfd_create("parcel")
+    with open(descriptor, "wb", closefd=False) as file:
+        pickle.dump(value, file)
+    return descriptor
+
+
+def unpack(descriptor: int) -> Any:
+    with open(descriptor, "rb") as file:
+        file.seek(0)
+        return pickle.load(file)
+
+
+def pack_json(value: object) -> int:
+    """For an answer that is too long for a message."""
+    descriptor = memfd_create("document")
+    with open(descriptor, "wb", closefd=False) as file:
+        file.write(json.dumps(value).encode())
+    return descriptor
+
+
+def unpack_json(descriptor: int) -> Any:
+    with open(descriptor, "rb") as file:
+        file.seek(0)
+        return json.load(file)
+
+
+def close_all(descriptors: Sequence[int]) -> None:
+    for descriptor in descriptors:
+        os.close(descriptor)

@@ -1,0 +1,16 @@
+"""The addresses of a sandbox and its gateway. Every trial uses the same ones; no two can meet.
+
+Fixed folders inside a sandbox. Apart from the task, so that PID 1 need not load any policy.
+"""
+
+from ipaddress import IPv4Address, IPv4Network
+
+HOSTNAME = "sandbox"
+
+# RFC 2544 sets 198.18.0.0/15 aside for test networks, so these collide with nothing real.
+GATEWAY = IPv4Address("198.18.0.1")
+SANDBOX = IPv4Address("198.18.0.2")
+NAME_POOL = IPv4Network("198.19.0.0/16")
+
+WORKSPACE = "/workspace"
+GRADER_FOLDER = "/grader"

@@ -1,0 +1,212 @@
+"""Netlink requests, for the few fixed messages that make a gateway. See netlink(7).
+
+pyroute2 takes longer to encode these than all the rest of a sandbox takes to start, and would add
+its memory to every PID 1. The tests read the result back with it.
+
+Links, addresses, neighbours and routes as netlink bytes, after rtnetlink(7).
+
+nftables objects and expressions as netlink bytes, after `linux/netfilter/nf_tables.h`.
+
+Expressions join with `+`. Each loads into, or reads, the same one register.
+"""
+
+import os
+import socket
+import struct
+from collections.abc import Iterable, Sequence
+from ipaddress import IPv4Address
+
+ROUTE, NETFILTER = 0, 12
+HEADER = struct.Struct("=IHHII")
+ATTRIBUTE = struct.Struct("=HH")
+
+NLM_F_ACK, NLM_F_EXCL, NLM_F_CREATE, NLM_F_APPEND = 0x4, 0x200, 0x400, 0x800
+
+_NLM_F_REQUEST = 0x1
+_NLA_F_NESTED = 0x8000
+_NLMSG_ERROR = 2
+
+
+_NEW = NLM_F_ACK | NLM_F_CREATE | NLM_F_EXCL
+_RTM_NEWLINK, _RTM_NEWADDR, _RTM_NEWROUTE, _RTM_NEWNEIGH = 16, 20, 24, 28
+_IFLA_ADDRESS, _IFLA_IFNAME, _IFLA_LINKINFO, _IFLA_NET_NS_FD = 1, 3, 18, 28
+_IFLA_INFO_KIND, _IFLA_INFO_DATA = 1, 2
+_VETH_INFO_PEER = 1
+_IFF_UP = 1
+_IFA_ADDRESS, _IFA_LOCAL = 1, 2
+_NDA_DST, _NDA_LLADDR = 1, 2
+_NUD_PERMANENT = 0x80
+_RTA_OIF, _RTA_GATEWAY = 4, 5
+_RT_TABLE_MAIN, _RTPROT_STATIC, _RTN_UNICAST = 254, 4, 1
+
+
+_SUBSYSTEM = 10
+_BATCH_BEGIN, _BATCH_END = 16, 17
+_NEWTABLE, _NEWCHAIN, _NEWRULE = 0, 3, 6
+_TABLE_NAME = 1
+_CHAIN_TABLE, _CHAIN_NAME, _CHAIN_HOOK, _CHAIN_TYPE = 1, 3, 4, 7
+_HOOK_HOOKNUM, _HOOK_PRIORITY = 1, 2
+_RULE_TABLE, _RULE_CHAIN, _RULE_EXPRESSIONS = 1, 2, 4
+_LIST_ELEM = 1
+_EXPR_NAME, _EXPR_DATA = 1, 2
+_DATA_VALUE, _DATA_VERDICT = 1, 2
+_VERDICT_CODE = 1
+_PREROUTING = 0
+_VERDICT_REGISTER, _REGISTER = 0, 1
+_EQUAL = 0
+
+
+def attribute(kind: int, value: bytes | str) -> bytes:
+    data = value.encode() + b"\0" if isinstance(value, str) else value
+    return ATTRIBUTE.pack(ATTRIBUTE.size + len(data), kind) + data + bytes(-len(data) % 4)
+
+
+def nested(kind: int, *attributes: bytes) -> bytes:
+    return attribute(kind | _NLA_F_NESTED, b"".join(attributes))
+
+
+def message(kind: int, flags: int, *parts: bytes) -> bytes:
+    body = b"".join(parts)
+    return HEADER.pack(HEADER.size + len(body), kind, flags | _NLM_F_REQUEST, 0, 0) + body
+
+
+def connect(protocol: int) -> socket.socket:
+    """To the kernel, in the network namespace that this process is in now."""
+    kernel = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol)
+    kernel.bind((0, 0))
+    return kernel
+
+
+def request(kernel: socket.socket, messages: Sequence[bytes], subject: str) -> None:
+    """Raises `OSError`, naming `subject`, unless each that asks for an answer was carried out."""
+    kernel.send(b"".join(messages))
+    for _ in (each for each in messages if HEADER.unpack_from(each)[2] & NLM_F_ACK):
+        # The kernel has answered before `send` returns, so a missing answer is an error too.
+        reply = kernel.recv(65536, socket.MSG_DONTWAIT)
+        (code,) = struct.unpack_from("=i", reply, HEADER.size)
+        if HEADER.unpack_from(reply)[1] != _NLMSG_ERROR or code:
+            raise OSError(-code, f"the kernel refused {subject}: {os.strerror(-code)}")
+
+
+def veth(own: tuple[str, bytes], peer: tuple[str, bytes], peer_namespace: int) -> bytes:
+    """Each end is a name and a hardware address."""
+
+    def end(name: str, hardware: bytes) -> bytes:
+        return _link(0, 0) + attribute(_IFLA_IFNAME, name) + attribute(_IFLA_ADDRESS, hardware)
+
+    far_end = end(*peer) + attribute(_IFLA_NET_NS_FD, struct.pack("=I", peer_namespace))
+    data = nested(_IFLA_INFO_DATA, attribute(_VETH_INFO_PEER, far_end))
+    kind = nested(_IFLA_LINKINFO, attribute(_IFLA_INFO_KIND, "veth"), data)
+    return message(_RTM_NEWLINK, _NEW, end(*own), kind)
+
+
+def up(link: int) -> bytes:
+    return message(_RTM_NEWLINK, NLM_F_ACK, _link(link, _IFF_UP))
+
+
+def point_to_point(link: int, own: IPv4Address, peer: IPv4Address) -> bytes:
+    head = struct.pack("=BBxxI", socket.AF_INET, 32, link)
+    ends = attribute(_IFA_LOCAL, own.packed) + attribute(_IFA_ADDRESS, peer.packed)
+    return message(_RTM_NEWADDR, _NEW, head, ends)
+
+
+def permanent_neighbour(link: int, address: IPv4Address, hardware: bytes) -> bytes:
+    head = struct.pack("=BxxxiHxx", socket.AF_INET, link, _NUD_PERMANENT)
+    pair = attribute(_NDA_DST, address.packed) + attribute(_NDA_LLADDR, hardware)
+    return message(_RTM_NEWNEIGH, _NEW, head, pair)
+
+
+def default_route(link: int, gateway: IPv4Address) -> bytes:
+    head = struct.pack("=BxxxBBxB4x", socket.AF_INET, _RT_TABLE_MAIN, _RTPROT_STATIC, _RTN_UNICAST)
+    way = attribute(_RTA_GATEWAY, gateway.packed) + attribute(_RTA_OIF, struct.pack("=I", link))
+    return message(_RTM_NEWROUTE, _NEW, head, way)
+
+
+def _link(index: int, flags: int) -> bytes:
+    """Changes only the flags that it sets."""
+    return struct.pack("=4xiII", index, flags, flags)
+
+
+def transaction(changes: Iterable[bytes]) -> list[bytes]:
+    subject = struct.pack(">BBH", socket.AF_UNSPEC, 0, _SUBSYSTEM)
+    return [message(_BATCH_BEGIN, 0, subject), *changes, message(_BATCH_END, 0, subject)]
+
+
+def table(name: str) -> bytes:
+    return _change(_NEWTABLE, attribute(_TABLE_NAME, name))
+
+
+def prerouting_chain(table: str, kind: str, priority: int) -> bytes:
+    """It is named after its kind."""
+    return _change(
+        _NEWCHAIN,
+        attribute(_CHAIN_TABLE, table),
+        attribute(_CHAIN_NAME, kind),
+        nested(_CHAIN_HOOK, _number(_HOOK_HOOKNUM, _PREROUTING), _number(_HOOK_PRIORITY, priority)),
+        attribute(_CHAIN_TYPE, kind),
+    )
+
+
+def rule(table: str, chain: str, expressions: bytes) -> bytes:
+    place = attribute(_RULE_TABLE, table) + attribute(_RULE_CHAIN, chain)
+    return _change(_NEWRULE, place, nested(_RULE_EXPRESSIONS, expressions))
+
+
+def load(source: str, key: int) -> bytes:
+    return _expression(source, _REGISTER, key)
+
+
+def load_payload(base: int, offset: int, length: int) -> bytes:
+    return _expression("payload", _REGISTER, base, offset, length)
+
+
+def equals(value: bytes, mask: bytes | None = None) -> bytes:
+    compare = _expression("cmp", _REGISTER, _EQUAL, _value(value))
+    if mask is None:
+        return compare
+    operands = _value(mask), _value(bytes(len(mask)))
+    return _expression("bitwise", _REGISTER, _REGISTER, len(mask), *operands) + compare
+
+
+def redirect(port: int) -> bytes:
+    load_port = _expression("immediate", _REGISTER, _value(port.to_bytes(2)))
+    return load_port + _expression("redir", _REGISTER)
+
+
+def verdict(code: int) -> bytes:
+    data = [nested(_DATA_VERDICT, _number(_VERDICT_CODE, code))]
+    return _expression("immediate", _VERDICT_REGISTER, data)
+
+
+def log(group: int) -> bytes:
+    return _expression("log", group.to_bytes(2))
+
+
+def reject(kind: int, icmp_code: int = 0) -> bytes:
+    return _expression("reject", kind, bytes([icmp_code]))
+
+
+def _change(kind: int, *attributes: bytes) -> bytes:
+    family = struct.pack(">BBH", socket.AF_INET, 0, 0)
+    flags = NLM_F_ACK | NLM_F_CREATE | NLM_F_APPEND
+    return message(_SUBSYSTEM << 8 | kind, flags, family, *attributes)
+
+
+def _expression(name: str, *fields: int | bytes | list[bytes]) -> bytes:
+    """`fields` are its attributes from number 1 on, in the header's order. A list is nested."""
+
+    def encode(kind: int, field: int | bytes | list[bytes]) -> bytes:
+        if isinstance(field, list):
+            return nested(kind, *field)
+        return _number(kind, field) if isinstance(field, int) else attribute(kind, field)
+
+    data = (encode(kind, field) for kind, field in enumerate(fields, 1))
+    return nested(_LIST_ELEM, attribute(_EXPR_NAME, name), nested(_EXPR_DATA, *data))
+
+
+def _value(data: bytes) -> list[bytes]:
+    return [attribute(_DATA_VALUE, data)]
+
+
+def _number(kind: int, number: int) -> bytes:
+    return attribute(kind, number.to_bytes(4, signed=True))

@@ -1,0 +1,242 @@
+"""Thin wrappers over the system calls that Python lacks. Names are the kernel's.
+
+Calls that Python lacks where it was built for an old Linux, as conda's and some of uv's are.
+
+The kernel's list of this process's mounts.
+"""
+
+import ctypes
+import functools
+import os
+import re
+import signal
+import struct
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+
+LIBSECCOMP = "libseccomp.so.2"
+
+MS_RDONLY = 0x1
+MS_NOSUID = 0x2
+MS_NODEV = 0x4
+MS_NOEXEC = 0x8
+MS_REMOUNT = 0x20
+MS_BIND = 0x1000
+MS_REC = 0x4000
+MS_PRIVATE = 0x40000
+
+MOUNT_ATTR_RDONLY = 0x1
+MOUNT_ATTR_NOSUID = 0x2
+MOUNT_ATTR_NODEV = 0x4
+MOUNT_ATTR_IDMAP = 0x100000
+
+PR_SET_PDEATHSIG = 1
+PR_SET_DUMPABLE = 4
+PR_SET_NAME = 15
+PR_SET_SECCOMP = 22
+PR_CAPBSET_DROP = 24
+PR_SET_CHILD_SUBREAPER = 36
+PR_SET_NO_NEW_PRIVS = 38
+
+_AT_FDCWD = -100
+_AT_SYMLINK_NOFOLLOW = 0x100
+_AT_EMPTY_PATH = 0x1000
+_AT_RECURSIVE = 0x8000
+_OPEN_TREE_CLONE = 0x1
+_MOVE_MOUNT_F_EMPTY_PATH = 0x4
+_MOVE_MOUNT_T_SYMLINKS = 0x10
+_MNT_DETACH = 0x2
+_RESOLVE_NO_SYMLINKS = 0x4
+_RESOLVE_BENEATH = 0x8
+_SECCOMP_MODE_FILTER = 2
+_LINUX_CAPABILITY_VERSION_3 = 0x20080522
+_MOST_DESCRIPTORS = 2**31 - 1
+_IDLE_STACK = 64 * 1024
+# Only if its parent is killed does an idle child live this long. newuidmap may wait on LDAP.
+_IDLE_SECONDS = 60
+
+_WRAPPED = "mount umount2 pivot_root open_tree mount_setattr move_mount openat2 prctl capset"
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+CLONE_NEWCGROUP = 0x2000000
+
+_MFD_CLOEXEC = 1
+# Numbers from 424 on are alike on every architecture that tightbox runs on.
+_PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
+_syscall, _memfd_create = _libc.syscall, _libc.memfd_create
+
+_ESCAPE = re.compile(rb"\\([0-7]{3})")
+
+
+def _call(name: str, subject: object, *arguments: int | str | bytes | None) -> int:
+    result: int = _libc.syscall(_number(name), *map(_as_argument, arguments))
+    if result < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, f"{name}: {os.strerror(code)}", subject)
+    return result
+
+
+def syscall(name: str, *arguments: int | str | bytes | None) -> int:
+    return _call(name, None, *arguments)
+
+
+def syscall_number(name: str) -> int:
+    return _number(name).value
+
+
+@functools.cache
+def _number(name: str) -> ctypes.c_long:
+    # libseccomp knows each architecture's numbers, and older C libraries lack the newer calls.
+    # Not through pyseccomp, whose import runs ldconfig twice.
+    return ctypes.c_long(ctypes.CDLL(LIBSECCOMP).seccomp_syscall_resolve_name(name.encode()))
+
+
+def look_up_calls() -> None:
+    """Once in the fork server, to spare each of its children."""
+    for name in _WRAPPED.split():
+        _number(name)
+    _has_close_range()
+
+
+def _as_argument(value: int | str | bytes | None) -> object:
+    if isinstance(value, int):
+        return ctypes.c_long(value)
+    return os.fsencode(value) if isinstance(value, str) else value
+
+
+def mount(source: str, target: str, kind: str | None, flags: int, data: str | None = None) -> None:
+    _call("mount", target, source, target, kind, flags, data)
+
+
+def detach_mount(target: str) -> None:
+    _call("umount2", target, target, _MNT_DETACH)
+
+
+def pivot_root(new_root: str, put_old: str) -> None:
+    _call("pivot_root", new_root, new_root, put_old)
+
+
+def open_tree(path: str, *, follow: bool = True) -> int:
+    """A detached copy of the mounts at and beneath `path`."""
+    flags = (
+        _OPEN_TREE_CLONE | _AT_RECURSIVE | os.O_CLOEXEC | (0 if follow else _AT_SYMLINK_NOFOLLOW)
+    )
+    return _call("open_tree", path, _AT_FDCWD, path, flags)
+
+
+def mount_setattr(tree: int, path: str, attributes: int, user_namespace: int = 0) -> None:
+    """Set attributes on a detached tree, and cut it off from the host's mount events."""
+    request = struct.pack("=4Q", attributes, 0, MS_PRIVATE, user_namespace)
+    _call("mount_setattr", path, tree, "", _AT_EMPTY_PATH | _AT_RECURSIVE, request, len(request))
+
+
+def move_mount(tree: int, target: str, *, follow: bool = True) -> None:
+    flags = _MOVE_MOUNT_F_EMPTY_PATH | (_MOVE_MOUNT_T_SYMLINKS if follow else 0)
+    _call("move_mount", target, tree, "", _AT_FDCWD, target, flags)
+
+
+def open_beneath(folder: int, path: str, flags: int) -> int:
+    """Open `path` from `folder`, through no link and no `..` that leaves it."""
+    how = struct.pack("=3Q", flags | os.O_CLOEXEC, 0, _RESOLVE_BENEATH | _RESOLVE_NO_SYMLINKS)
+    return _call("openat2", path, folder, path or ".", how, len(how))
+
+
+def prctl(option: int, value: int | bytes) -> None:
+    _call("prctl", None, option, value, 0, 0, 0)
+
+
+def capset(capabilities: Iterable[int]) -> None:
+    """Make exactly these effective and permitted, and none inheritable."""
+    mask = sum(1 << capability for capability in capabilities)
+    low, high = mask & 0xFFFFFFFF, mask >> 32
+    header = struct.pack("=Ii", _LINUX_CAPABILITY_VERSION_3, 0)
+    _call("capset", None, header, struct.pack("=6I", low, low, 0, high, high, 0))
+
+
+def load_seccomp_filter(program: bytes) -> None:
+    code = ctypes.create_string_buffer(program, len(program))
+    description = struct.pack("@HP", len(program) // 8, ctypes.addressof(code))
+    _call("prctl", None, PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, description, 0, 0)
+
+
+@contextmanager
+def idle_child(namespaces: int) -> Iterator[int]:
+    """The id of a child in new namespaces, which runs nothing but the C library's `sleep`.
+
+    It shares this process's memory, since copying and freeing a Python's takes milliseconds.
+    """
+    stack = ctypes.create_string_buffer(_IDLE_STACK)
+    top = ctypes.c_void_p((ctypes.addressof(stack) + _IDLE_STACK) & ~0xF)
+    flags = namespaces | os.CLONE_VM | signal.SIGCHLD
+    child: int = _libc.clone(_libc.sleep, top, flags, ctypes.c_void_p(_IDLE_SECONDS))
+    if child < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, f"clone: {os.strerror(code)}")
+    try:
+        yield child
+    finally:
+        os.kill(child, signal.SIGKILL)
+        os.waitpid(child, 0)
+
+
+def wipe_command_line() -> None:
+    """Blank this process's arguments and environment, which /proc shows from its memory."""
+    with open("/proc/self/stat", "rb") as file:
+        fields = file.read().rpartition(b")")[2].split()
+    arguments_start, _, _, environment_end = map(int, fields[45:49])
+    ctypes.memset(arguments_start, 0, environment_end - arguments_start)
+
+
+def close_all_but(kept: Iterable[int]) -> None:
+    """The standard streams stay open too."""
+    if not _has_close_range():
+        for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, *kept}:
+            with suppress(OSError):
+                os.close(descriptor)
+        return
+    # Not `os.closerange`: in a Python built for an old Linux it tries every number in turn.
+    first = 3
+    for descriptor in (*sorted(kept), _MOST_DESCRIPTORS):
+        if first < descriptor:
+            syscall("close_range", first, descriptor - 1, 0)
+        first = max(first, descriptor + 1)
+
+
+@functools.cache
+def _has_close_range() -> bool:
+    """Older gVisor lacks it."""
+    with suppress(OSError):
+        return syscall("close_range", _MOST_DESCRIPTORS, _MOST_DESCRIPTORS, 0) == 0
+    return False
+
+
+def write_proc(path: str, value: str) -> None:
+    with open(f"/proc/{path}", "wb", buffering=0) as file:
+        file.write(value.encode())
+
+
+def memfd_create(name: str) -> int:
+    return _checked(_memfd_create(name.encode(), _MFD_CLOEXEC))
+
+
+def pidfd_open(pid: int) -> int:
+    return _checked(_syscall(*map(ctypes.c_long, (_PIDFD_OPEN, pid, 0))))
+
+
+def pidfd_send_signal(process: int, number: int) -> None:
+    _checked(_syscall(*map(ctypes.c_long, (_PIDFD_SEND_SIGNAL, process, number, 0, 0))))
+
+
+def _checked(result: int) -> int:
+    if result < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return result
+
+
+def mount_points() -> list[str]:
+    with open("/proc/self/mountinfo", "rb") as file:
+        escaped = [line.split(b" ")[4] for line in file]
+    return [
+        os.fsdecode(_ESCAPE.sub(lambda code: bytes([int(code[1], 8)]), path)) for path in escaped
+    ]
