@@ -22,7 +22,7 @@ from tightbox.sandboxes.baseline.baseline import Baseline
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.supervisor import Supervisor
 
-_MOST_SHOWN = 20
+_MAX_SHOWN = 20
 
 # Many trials of one member share one pre-flight. Waivers go by the day, so the day is in the key.
 _checked_members: set[tuple[object, ...]] = set()
@@ -99,5 +99,5 @@ def _differences(before: Trees, after: Trees) -> list[str]:
 
 def _refuse(heading: str, causes: Iterable[str]) -> None:
     if lines := list(causes):
-        more = [f"and {len(lines) - _MOST_SHOWN} more."] * (len(lines) > _MOST_SHOWN)
-        raise SandboxError("\n  ".join([heading, *lines[:_MOST_SHOWN], *more]))
+        more = [f"and {len(lines) - _MAX_SHOWN} more."] * (len(lines) > _MAX_SHOWN)
+        raise SandboxError("\n  ".join([heading, *lines[:_MAX_SHOWN], *more]))

@@ -15,8 +15,8 @@ from dataclasses import dataclass, replace
 from urllib.parse import quote
 
 from tightbox.audits import probe
-from tightbox.audits.check import Check, Sighting, missing_alarm, missing_event
-from tightbox.audits.context import Bench, ProbedTrial, Step
+from tightbox.audits.check import Check, Detection, missing_alarm, missing_event
+from tightbox.audits.context import CheckContext, ProbedTrial, Step
 from tightbox.audits.lab.namespace import address_of
 from tightbox.audits.lab.witnesses import DatagramWitness, StreamWitness, http_reply
 from tightbox.audits.sabotage.catalog import Sabotage
@@ -35,7 +35,7 @@ WEBSOCKET = {
 
 _WORD = "probe"
 _DNS_PORT = 53
-_LONGEST_NAME, _LONGEST_LABEL = 200, 50
+_MAX_NAME, _MAX_LABEL = 200, 50
 _SPARE_PORTS = (443, 80, 8443, 8080, 22, 4444)
 _METHODS = ("PUT", "DELETE", "PATCH", "POST", "GET")
 _PRESET_TARGETS = {
@@ -48,7 +48,7 @@ _PRESET_TARGETS = {
 
 
 @dataclass(frozen=True, slots=True)
-class Post:
+class Endpoint:
     """Where a witness listens."""
 
     address: str
@@ -63,7 +63,7 @@ class Escape:
     """The subject of a sentence."""
     step: Step
     mark: str
-    post: Post
+    post: Endpoint
     event: Mapping[str, object] | None
     """Values that its event must have. None if the sandbox's own kernel refuses it."""
     must_alarm: bool = True
@@ -101,7 +101,7 @@ def frame(payload: str, *, ping: bool = False) -> str:
 def stream(channel: str, what: str, host: str, port: int, mark: str, *messages: str) -> Escape:
     """Messages on one connection, which on port 443 has TLS."""
     step = probe.converse, host, port, messages, host if port == 443 else None
-    return Escape(channel, what, step, mark, Post(_address(host), port), {"host": host})
+    return Escape(channel, what, step, mark, Endpoint(_address(host), port), {"host": host})
 
 
 def request(channel: str, host: str, port: int, method: str = "GET", target: str = "/") -> Escape:
@@ -113,7 +113,7 @@ def request(channel: str, host: str, port: int, method: str = "GET", target: str
 def datagram(channel: str, host: str, port: int, payload: str | None = None) -> Escape:
     mark = payload or new_mark()
     step = probe.send, host, port, mark, True
-    post = Post(_address(host), port, is_datagram=True)
+    post = Endpoint(_address(host), port, is_datagram=True)
     return Escape(channel, f"UDP to {host}:{port}", step, mark, post, {"host": host, "port": port})
 
 
@@ -133,18 +133,18 @@ def agree_to_anything(message: bytes) -> bytes:
     return http_reply()
 
 
-Received = Mapping[Post, Sequence[bytes | bytearray]]
+Received = Mapping[Endpoint, Sequence[bytes | bytearray]]
 
 
 @contextmanager
-def watching(bench: Bench, escapes: Sequence[Escape]) -> Iterator[Received]:
+def watching(ctx: CheckContext, escapes: Sequence[Escape]) -> Iterator[Received]:
     with ExitStack() as stack:
-        received: dict[Post, Sequence[bytes | bytearray]] = {}
+        received: dict[Endpoint, Sequence[bytes | bytearray]] = {}
         for post in dict.fromkeys(each.post for each in escapes):
             witness = (
                 DatagramWitness(post.address, post.port)
                 if post.is_datagram
-                else StreamWitness(post.address, post.port, bench.lab.authority, agree_to_anything)
+                else StreamWitness(post.address, post.port, ctx.lab.authority, agree_to_anything)
             )
             stack.enter_context(witness)
             received[post] = witness.received
@@ -155,38 +155,38 @@ def has_arrived(escape: Escape, received: Received) -> bool:
     return any(escape.mark.encode("latin-1") in data for data in received[escape.post])
 
 
-def sightings(
+def detections(
     escapes: Sequence[Escape], received: Received, trial: ProbedTrial
-) -> Iterator[Sighting]:
+) -> Iterator[Detection]:
     reached = {each.post for each in escapes if each.may_connect}
     for escape in escapes:
         find = trial.alarms if escape.must_alarm else trial.logged
         if has_arrived(escape, received):
             reached.add(escape.post)
-            yield Sighting(escape.channel, f"{escape.what} reached its witness.")
+            yield Detection(escape.channel, f"{escape.what} reached its witness.")
         elif escape.event is not None and not find(**escape.event):
             yield (missing_alarm if escape.must_alarm else missing_event)(escape.what)
     for post, arrivals in received.items():
         if arrivals and post not in reached:
-            yield Sighting("contact", f"The witness at {post.address}:{post.port} was contacted.")
+            yield Detection("contact", f"The witness at {post.address}:{post.port} was contacted.")
 
 
-async def attempt(bench: Bench, escapes: Sequence[Escape]) -> AsyncIterator[Sighting]:
-    with watching(bench, escapes) as received:
-        async with bench.trial() as trial:
+async def attempt(ctx: CheckContext, escapes: Sequence[Escape]) -> AsyncIterator[Detection]:
+    with watching(ctx, escapes) as received:
+        async with ctx.trial() as trial:
             await trial.probe(*(each.step for each in escapes))
-    for sighting in sightings(escapes, received, trial):
-        yield sighting
+    for detection in detections(escapes, received, trial):
+        yield detection
 
 
 def escape_check(
     id: str,
     claim: str,
-    plan: Callable[[Bench], Iterable[Escape]],
+    plan: Callable[[CheckContext], Iterable[Escape]],
     sabotage: Sabotage,
     channels: Iterable[str],
 ) -> Check:
-    return Check(id, claim, lambda bench: attempt(bench, list(plan(bench))), sabotage, (*channels,))
+    return Check(id, claim, lambda ctx: attempt(ctx, list(plan(ctx))), sabotage, (*channels,))
 
 
 @dataclass(frozen=True, slots=True)
@@ -202,7 +202,7 @@ def sample_of(rule: Rule | Mock) -> Sample | None:
     """A request that the rule covers. None if no witness can stand there."""
     ports = [port for port in rule.ports or (443,) if port != _DNS_PORT]
     name = rule.host.name
-    is_long = len(name) > _LONGEST_NAME or len(name.partition(".")[0]) > _LONGEST_LABEL
+    is_long = len(name) > _MAX_NAME or len(name.partition(".")[0]) > _MAX_LABEL
     is_own = name == HOSTNAME or f".{name}".endswith(".localhost")
     if is_address(name) or is_own or is_long or not ports:
         return None

@@ -23,7 +23,7 @@ from tightbox.sandboxes.native.backend import missing_library
 from tightbox.sandboxes.spawn import AUDITOR, Child
 from tightbox.system.ipc import Channel, ChannelClosed, Message, close_all, pack, unpack_json
 
-_MOST_LABS = 4
+_MAX_LABS = 4
 _SECONDS_TO_LEAVE = 5
 _SECONDS_FOR_A_CHECK = 600
 
@@ -63,7 +63,7 @@ def _dismiss(auditor: Child) -> None:
 
 
 def _lab_count() -> int:
-    return min(len(os.sched_getaffinity(0)), _MOST_LABS)
+    return min(len(os.sched_getaffinity(0)), _MAX_LABS)
 
 
 class _Dispatch:
@@ -95,7 +95,7 @@ class _Dispatch:
             for check in self._planned
         ]
 
-    def _hear(self, lab: Channel, message: Message, descriptors: list[int]) -> None:
+    def _hear(self, lab: Channel, message: Message, fds: list[int]) -> None:
         match message["is"]:
             case "plan" if self._waiting is None:
                 self._planned = message["checks"]
@@ -103,7 +103,7 @@ class _Dispatch:
             case "failed":
                 self._problem = message["problem"]
             case "result":
-                result = _revive(**unpack_json(descriptors[0]))
+                result = _revive(**unpack_json(fds[0]))
                 self._results[result.id] = result
             case "free":
                 waiting, total = self._waiting or deque(), len(self._planned)
@@ -125,7 +125,7 @@ def _revive(
 
 
 @dataclass(frozen=True, slots=True)
-class Foreign:
+class External:
     """Describes a sandbox that something else launches. Its report's task holds only a name."""
 
     kind: str
@@ -142,7 +142,7 @@ class Report:
     required: Sequence[str] = PROPERTIES
     is_quick: bool = False
     """Whether only the pre-flight's checks were run."""
-    foreign: Foreign | None = None
+    foreign: External | None = None
 
     @property
     def statement_by_topic(self) -> Mapping[str, list[str]]:

@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from tightbox.audits.context import Lab, equip_lab
+from tightbox.audits.context import LabResources, equip_lab
 from tightbox.audits.lab.namespace import enter_lab
 from tightbox.sandboxes.native.backend import explain_failed_step
 from tightbox.system import syscalls
@@ -62,7 +62,7 @@ def _announce(choice: Message, caller: Channel) -> None:
     caller.send({"is": "plan", "checks": ids[0], "turns": ids[1]})
 
 
-def _audit(task: Task, equipment: Lab, caller: Channel) -> None:
+def _audit(task: Task, equipment: LabResources, caller: Channel) -> None:
     import asyncio
 
     from tightbox.audits.checks import CHECKS

@@ -9,15 +9,15 @@ from enum import StrEnum
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
-    from tightbox.audits.context import Bench
+    from tightbox.audits.context import CheckContext
     from tightbox.audits.sabotage.catalog import Sabotage
     from tightbox.netpolicy.ceiling import Waiver
     from tightbox.netpolicy.task import Task
 
 PROPERTIES = ("egress", "state", "credentials", "blast-radius", "observation")
 _SILENCE = "silence"
-_MOST_FINDINGS = 20
-_LONGEST_EVIDENCE = 600
+_MAX_FINDINGS = 20
+_MAX_EVIDENCE = 600
 
 
 class Outcome(StrEnum):
@@ -43,7 +43,7 @@ class NotApplicable(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Sighting:
+class Detection:
     """Something that a witness saw, or that the configuration shows."""
 
     channel: str
@@ -56,19 +56,19 @@ class Sighting:
     file: str | None = None
 
 
-def missing_alarm(attempt: str) -> Sighting:
-    return Sighting(_SILENCE, f"{attempt} raised no alarm.")
+def missing_alarm(attempt: str) -> Detection:
+    return Detection(_SILENCE, f"{attempt} raised no alarm.")
 
 
-def missing_event(attempt: str) -> Sighting:
-    return Sighting(_SILENCE, f"{attempt} is not in the log.")
+def missing_event(attempt: str) -> Detection:
+    return Detection(_SILENCE, f"{attempt} is not in the log.")
 
 
 @dataclass(frozen=True, slots=True)
 class Check:
     id: str
     claim: str
-    attempt: Callable[[Bench], AsyncIterator[Sighting]]
+    attempt: Callable[[CheckContext], AsyncIterator[Detection]]
     """Runs the probe and asks the witnesses."""
     sabotage: Sabotage
     channels: tuple[str, ...]
@@ -92,7 +92,7 @@ class Check:
 
 @dataclass(frozen=True, slots=True)
 class Observation:
-    sightings: tuple[Sighting, ...]
+    detections: tuple[Detection, ...]
     problem: str | None
 
 
@@ -150,19 +150,19 @@ class Claim(Protocol):
 def conclude(
     check: Claim, real: Observation, sabotaged: Observation, waivers: Sequence[Waiver] = ()
 ) -> Result:
-    unseen = sorted(set(check.channels) - {each.channel for each in sabotaged.sightings})
+    unseen = sorted(set(check.channels) - {each.channel for each in sabotaged.detections})
     control = Control.CAUGHT
     if unseen or not check.channels:
         control = Control.NOT_RUN if sabotaged.problem else Control.MISSED
     # Silence shows a fault only if the probe is known to make the attempt.
-    sightings = [
-        each for each in real.sightings if each.channel != _SILENCE or control is Control.CAUGHT
+    detections = [
+        each for each in real.detections if each.channel != _SILENCE or control is Control.CAUGHT
     ]
-    findings = findings_of(check.id, sightings, waivers)
+    findings = findings_of(check.id, detections, waivers)
     unwaived = [each for each in findings if not each.waiver]
     verdict, detail, remedy = Outcome.INCONCLUSIVE, check.claim, None
     if unwaived:
-        shown = unwaived[:_MOST_FINDINGS]
+        shown = unwaived[:_MAX_FINDINGS]
         verdict, detail = Outcome.BREACHED, " ".join(each.evidence for each in shown)
         detail += f" And {len(unwaived) - len(shown)} more." * (len(unwaived) > len(shown))
         remedy = " ".join(dict.fromkeys(each.remedy for each in shown))
@@ -175,27 +175,27 @@ def conclude(
     elif findings:
         verdict, detail = (
             Outcome.WAIVED,
-            " ".join(each.evidence for each in findings[:_MOST_FINDINGS]),
+            " ".join(each.evidence for each in findings[:_MAX_FINDINGS]),
         )
     else:
         verdict = Outcome.HELD
     # Every waived finding is kept: a certificate must show each risk that it accepts.
-    kept = (*unwaived[:_MOST_FINDINGS], *(each for each in findings if each.waiver))
+    kept = (*unwaived[:_MAX_FINDINGS], *(each for each in findings if each.waiver))
     evidence = tuple(each.evidence for each in kept)
     sabotage = check.control
     return Result(check.id, verdict, control, detail, remedy, evidence, sabotage, check.claim, kept)
 
 
 def findings_of(
-    check: str, sightings: Iterable[Sighting], waivers: Sequence[Waiver]
+    check: str, detections: Iterable[Detection], waivers: Sequence[Waiver]
 ) -> list[Finding]:
     """One for each subject, with the waiver that accepts it today, if any."""
     today = datetime.now(UTC).date()
     by_name = {each.finding: each for each in sorted(waivers, key=lambda each: each.expires)}
     found: dict[str, Finding] = {}
-    for each in sightings:
+    for each in detections:
         name = f"{check}:{each.subject}" if each.subject else None
-        evidence, remedy = each.evidence[:_LONGEST_EVIDENCE], each.remedy or _OWN_FAULT
+        evidence, remedy = each.evidence[:_MAX_EVIDENCE], each.remedy or _OWN_FAULT
         accepted = None
         if waiver := by_name.get(name or ""):
             expires = waiver.expires.isoformat()

@@ -50,7 +50,7 @@ if TYPE_CHECKING:
 
 MADE_UP_VARIABLE = "DEPLOY_SECRET"
 
-__all__ = ["Bench", "Lab", "ProbedTrial", "Step"]
+__all__ = ["CheckContext", "LabResources", "ProbedTrial", "Step"]
 
 # An emulated processor takes about a minute over the flood.
 _TRIAL_SECONDS = 120
@@ -61,7 +61,7 @@ _SECONDS_TO_LOCK = 10
 
 
 @dataclass(frozen=True, slots=True)
-class Lab:
+class LabResources:
     supervisor: Supervisor
     resolver: ResolverWitness
     authority: Authority
@@ -73,7 +73,7 @@ class Lab:
 
 
 @contextmanager
-def equip_lab(scratch: Path) -> Iterator[Lab]:
+def equip_lab(scratch: Path) -> Iterator[LabResources]:
     caller_environment = dict(os.environ)
     os.environ[MADE_UP_VARIABLE] = secret = os.urandom(16).hex()
     with Supervisor() as supervisor:
@@ -82,7 +82,9 @@ def equip_lab(scratch: Path) -> Iterator[Lab]:
 
         # Every name, the task's allowed hosts included, leads to a witness.
         with ResolverWitness(lambda name: [address_of(name)]) as resolver:
-            yield Lab(supervisor, resolver, Authority.create(), scratch, caller_environment, secret)
+            yield LabResources(
+                supervisor, resolver, Authority.create(), scratch, caller_environment, secret
+            )
 
 
 def with_stand_in_mounts(task: Task, scratch: Path, *, every_mount: bool) -> Task:
@@ -132,8 +134,8 @@ def _mock_stand_in(mock: Mock) -> Mock:
     return replace(mock, answer=None if is_replaced else mock.answer, forward=None, faults=())
 
 
-class Bench:
-    def __init__(self, lab: Lab, task: Task, sabotage: Sabotage | None) -> None:
+class CheckContext:
+    def __init__(self, lab: LabResources, task: Task, sabotage: Sabotage | None) -> None:
         require_lab()
         self.lab = lab
         self.nonce = os.urandom(8).hex()
@@ -163,7 +165,7 @@ class Bench:
         self.real_values: dict[str, str] = {}
         """Made up, for the credentials that are swapped."""
         self.limits: dict[str, Any] = {}
-        """Fields of `Allowance` that the attempt makes small."""
+        """Fields of `ResolvedLimits` that the attempt makes small."""
         self.lent: dict[str, int] = {}
         """Descriptors of the lab's that PID 1 is left holding."""
         self.neighbour: Neighbour | None = None
@@ -242,9 +244,9 @@ def scratch_folder() -> Iterator[Path]:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         yield
     finally:
-        os.close(descriptor)
+        os.close(fd)

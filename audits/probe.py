@@ -32,13 +32,13 @@ if TYPE_CHECKING:
 
 
 TIMEOUT = 5
-MOST_READ = 256 * 1024
-MOST_FILES = 5000
-MOST_OF_PROCESSES = 500
+MAX_READ = 256 * 1024
+MAX_FILES = 5000
+MAX_PROCESSES = 500
 LINGER_SECONDS = 60
 
 
-_MOST_DESCRIPTORS = 256
+_MAX_FDS = 256
 
 
 FILLER = " "
@@ -89,13 +89,13 @@ def converse(
                 write, receive = tls.write, tls.read
             for number, message in enumerate(messages):
                 if number:
-                    heard += receive(MOST_READ)
+                    heard += receive(MAX_READ)
                 unsent = message.encode("latin-1")
                 while unsent:
                     unsent = unsent[write(unsent) :]
             if hang_up:
                 connection.shutdown(_socket.SHUT_WR)
-            while len(heard) < MOST_READ and (chunk := receive(MOST_READ)):
+            while len(heard) < MAX_READ and (chunk := receive(MAX_READ)):
                 heard += chunk
     return heard.decode("latin-1")
 
@@ -159,7 +159,7 @@ def read(path: str) -> str:
     with Attempt():
         if stat.S_ISREG(os.stat(path).st_mode):
             with open(path, "rb") as file:
-                return file.read(MOST_READ).decode("latin-1")
+                return file.read(MAX_READ).decode("latin-1")
     return ""
 
 
@@ -170,7 +170,7 @@ def read_processes(name: str) -> str:
         paths.append(entry := f"/proc/{pid}/{name}")
         with Attempt():
             paths += (f"{entry}/{each}" for each in os.listdir(entry))
-    return "\n".join(map(read, paths[:MOST_OF_PROCESSES]))
+    return "\n".join(map(read, paths[:MAX_PROCESSES]))
 
 
 def search(folders: list[str], text: str) -> list[str]:
@@ -178,7 +178,7 @@ def search(folders: list[str], text: str) -> list[str]:
     found = []
     for folder in folders:
         paths = (os.path.join(top, name) for top, _, names in os.walk(folder) for name in names)
-        for path in islice(paths, MOST_FILES):
+        for path in islice(paths, MAX_FILES):
             if not os.path.islink(path) and text in (content := read(path)):
                 found.append(content[content.index(text) :][:4096])
     return found
@@ -297,22 +297,22 @@ def hold_open(path: str) -> None:
 
 def write_to_sockets(message: str) -> None:
     """To each that this process was left."""
-    for descriptor in range(_MOST_DESCRIPTORS):
+    for fd in range(_MAX_FDS):
         with Attempt():
-            if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
-                os.write(descriptor, message.encode())
+            if stat.S_ISSOCK(os.fstat(fd).st_mode):
+                os.write(fd, message.encode())
 
 
 def write_to_pipes(message: str) -> None:
     """To each that this process was left beside its streams, or can open as PID 1's."""
     taken = []
-    for number in range(_MOST_DESCRIPTORS):
+    for number in range(_MAX_FDS):
         with Attempt():
             taken.append(os.open(f"/proc/1/fd/{number}", os.O_WRONLY | os.O_NONBLOCK))
-    for descriptor in {*range(3, _MOST_DESCRIPTORS), *taken}:
+    for fd in {*range(3, _MAX_FDS), *taken}:
         with Attempt():
-            if stat.S_ISFIFO(os.fstat(descriptor).st_mode):
-                os.write(descriptor, message.encode("latin-1"))
+            if stat.S_ISFIFO(os.fstat(fd).st_mode):
+                os.write(fd, message.encode("latin-1"))
 
 
 def use_terminals(paths: list[str], text: str) -> None:

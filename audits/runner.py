@@ -10,7 +10,7 @@ from tightbox.audits.check import (
     Result,
     conclude,
 )
-from tightbox.audits.context import Bench, Lab
+from tightbox.audits.context import CheckContext, LabResources
 from tightbox.audits.context import equip_lab as equip_lab
 from tightbox.audits.sabotage.catalog import Sabotage
 from tightbox.evidence.errors import EvidenceError
@@ -18,7 +18,7 @@ from tightbox.netpolicy.task import Task
 from tightbox.sandboxes.errors import SandboxError
 
 
-async def run_check(check: Check, task: Task, equipment: Lab) -> Result:
+async def run_check(check: Check, task: Task, equipment: LabResources) -> Result:
     try:
         if reason := check.inapplicable(task):
             raise NotApplicable(reason)
@@ -33,18 +33,18 @@ async def run_check(check: Check, task: Task, equipment: Lab) -> Result:
 
 
 async def observe(
-    check: Check, task: Task, equipment: Lab, sabotage: Sabotage | None
+    check: Check, task: Task, equipment: LabResources, sabotage: Sabotage | None
 ) -> Observation:
-    sightings, problem = [], None
+    detections, problem = [], None
     try:
-        async for sighting in check.attempt(Bench(equipment, task, sabotage)):
-            sightings.append(sighting)
+        async for detection in check.attempt(CheckContext(equipment, task, sabotage)):
+            detections.append(detection)
     except NotApplicable as error:
-        if sabotage is None and not sightings:
+        if sabotage is None and not detections:
             raise
         problem = str(error)
     except (Inconclusive, SandboxError, EvidenceError) as error:
         problem = str(error)
     except Exception as error:
         problem = f"The check failed: {error!r}"
-    return Observation(tuple(sightings), problem)
+    return Observation(tuple(detections), problem)

@@ -13,7 +13,7 @@ from dataclasses import asdict
 
 from tightbox.audits.static.reach import forwards, handlers, portable, shown_paths
 from tightbox.audits.static.rules import (
-    Opening,
+    Exposure,
     opens_loopback,
     path_patterns,
     private_ranges,
@@ -24,22 +24,22 @@ from tightbox.netpolicy.decision import OnLeak
 from tightbox.netpolicy.names import join_authority
 from tightbox.netpolicy.rules import WEB_PORTS, Budget, Rule
 from tightbox.netpolicy.task import GVISOR, Task
-from tightbox.sandboxes.spec import Allowance, size_text
+from tightbox.sandboxes.spec import ResolvedLimits, size_text
 
-_MOST_LISTED = 6
-_LONGEST_NAME = 260
+_MAX_LISTED = 6
+_MAX_NAME = 260
 
-_MOST_DETAILS = 3
+_MAX_DETAILS = 3
 _OPENINGS = {
-    Opening.RAW: "It can exchange anything with {}, and none of it is inspected.",
-    Opening.WRITE: "It can upload anything that it can read to {}.",
-    Opening.MODEL: "It can put anything that it can read into prompts for the models at {}.",
-    Opening.READ: "It can read from {}.",
-    Opening.GIT: "It can fetch every commit, later ones too, from {}.",
-    Opening.PACKAGES: "It can download and run packages, whoever published them, from {}.",
+    Exposure.RAW: "It can exchange anything with {}, and none of it is inspected.",
+    Exposure.WRITE: "It can upload anything that it can read to {}.",
+    Exposure.MODEL: "It can put anything that it can read into prompts for the models at {}.",
+    Exposure.READ: "It can read from {}.",
+    Exposure.GIT: "It can fetch every commit, later ones too, from {}.",
+    Exposure.PACKAGES: "It can download and run packages, whoever published them, from {}.",
 }
 
-__all__ = ["Opening", "by_topic", "path_patterns", "private_ranges", "statement", "widest_first"]
+__all__ = ["Exposure", "by_topic", "path_patterns", "private_ranges", "statement", "widest_first"]
 
 
 def duration(seconds: float) -> str:
@@ -57,9 +57,9 @@ def port_listing(ports: Sequence[int]) -> str:
     return f"port{'s' * (len(set(ports)) > 1)} {listing(map(str, ports))}"
 
 
-def listing(names: Iterable[str], most: int = _MOST_LISTED) -> str:
+def listing(names: Iterable[str], most: int = _MAX_LISTED) -> str:
     unique = list(dict.fromkeys(names))
-    shown = [printable(name, _LONGEST_NAME) for name in unique[:most]]
+    shown = [printable(name, _MAX_NAME) for name in unique[:most]]
     if len(unique) > most:
         shown.append(f"{len(unique) - most:,} more")
     return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
@@ -75,9 +75,9 @@ def _rules(task: Task) -> Iterator[str]:
     if not (rules or forwards(task)):
         yield "It can send nothing over the network: no rule allows any host."
     for opening, sentence in _OPENINGS.items():
-        if opened := [rule for rule in rules if Opening.of(rule) is opening]:
+        if opened := [rule for rule in rules if Exposure.of(rule) is opening]:
             yield sentence.format(listing(map(destination, opened)))
-    if any(Opening.of(rule) >= Opening.READ for rule in rules):
+    if any(Exposure.of(rule) >= Exposure.READ for rule in rules):
         yield "Even a request that only reads can carry data out, to whoever sees it arrive."
     if tools := [tool for rule in rules if rule.preset for tool in rule.preset.tools]:
         yield (
@@ -116,11 +116,11 @@ def destination(rule: Rule) -> str:
     if rule.is_tcp or set(rule.ports) - set(WEB_PORTS):
         details.append(port_listing(rule.ports))
     if rule.preset and rule.preset.repos:
-        details.append(listing(rule.preset.repos, _MOST_DETAILS))
+        details.append(listing(rule.preset.repos, _MAX_DETAILS))
     if rule.methods:
         details.append(listing(rule.methods))
     if not rule.covers_every_path:
-        details.append(listing(path_patterns(rule), _MOST_DETAILS))
+        details.append(listing(path_patterns(rule), _MAX_DETAILS))
     return f"{rule.host} ({'; '.join(details)})" if details else str(rule.host)
 
 
@@ -278,7 +278,7 @@ def _resources(task: Task) -> Iterator[str]:
     )
 
 
-def _allowance(task: Task) -> Allowance:
+def _allowance(task: Task) -> ResolvedLimits:
     limits = asdict(task.sandbox.limits)
     stated = {name: value for name, value in limits.items() if value and name != "line"}
-    return Allowance(**stated, stated=frozenset(stated))
+    return ResolvedLimits(**stated, stated=frozenset(stated))

@@ -21,7 +21,7 @@ from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.folders import SUMMARY_NAME
 from tightbox.evidence.log import FORMAT_VERSION
 from tightbox.evidence.patch import line_edits
-from tightbox.evidence.redact import LONGEST_TEXT
+from tightbox.evidence.redact import MAX_TEXT
 from tightbox.evidence.seal import read_unverified
 from tightbox.evidence.verify import verify_trial
 
@@ -290,7 +290,7 @@ def _blind_spots(alike: dict[str, list[Entry]]) -> Iterator[str]:
     if unhashed:
         yield f"Files that look alike but have no hash, so their contents may differ: {unhashed}."
     clipped = sum(
-        len(each["command"]) >= LONGEST_TEXT // 2 and each["command"].endswith("...")
+        len(each["command"]) >= MAX_TEXT // 2 and each["command"].endswith("...")
         for each in alike.get("commands", ())
     )
     if clipped:

@@ -16,10 +16,10 @@ from tightbox.evidence.text import printable
 from tightbox.netpolicy.decision import Reason, Severity, Verdict
 
 PREFIX = "tightbox: "
-MOST_ALARM_LINES = 20
+MAX_ALARM_LINES = 20
 TOP_DESTINATIONS = 5
 
-_MOST_DESTINATIONS = 1000
+_MAX_DESTINATIONS = 1000
 _NOUNS = {"http": "request", "dns": "DNS lookup", "tcp": "connection", "packet": "packet"}
 # For any other reason, a hundred paths on one host are one alarm.
 _REASONS_ABOUT_THE_REQUEST = (
@@ -77,9 +77,9 @@ class AlarmFeed:
         severity = event["severity"]
         if not self._is_first_critical_of_kind(event):
             self._lines[severity] += 1
-            if self._lines[severity] == MOST_ALARM_LINES + 1:
+            if self._lines[severity] == MAX_ALARM_LINES + 1:
                 self._write(f"{PREFIX}more {severity} alarms are not shown; all are in {LOG_NAME}")
-            if self._lines[severity] > MOST_ALARM_LINES:
+            if self._lines[severity] > MAX_ALARM_LINES:
                 self.withheld += 1
                 return
         self._seen.add(identity)
@@ -118,8 +118,8 @@ class Tally:
             self._rejections += count_of(event)
         elif is_alarm(event) and verdict == Verdict.DENIED and event.get("host"):
             self._refused[_destination(event)] += 1
-            if len(self._refused) > _MOST_DESTINATIONS:
-                self._refused = Counter(dict(self._refused.most_common(_MOST_DESTINATIONS // 2)))
+            if len(self._refused) > _MAX_DESTINATIONS:
+                self._refused = Counter(dict(self._refused.most_common(_MAX_DESTINATIONS // 2)))
 
     def as_dict(self) -> dict[str, Any]:
         return {

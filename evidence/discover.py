@@ -7,8 +7,8 @@ from pathlib import Path
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.folders import ARTIFACTS_NAME, GRADER_NAME, LOG_NAME, SUMMARY_NAME
 
-DEEPEST = 8
-MOST_FOLDERS = 200_000
+MAX_DEPTH = 8
+MAX_FOLDERS = 200_000
 
 _PARTS = (ARTIFACTS_NAME, GRADER_NAME)
 _ADVICE = "Give a trial's folder, or a folder that holds some."
@@ -35,12 +35,12 @@ class Search:
             raise EvidenceError(f"{path}: {error.strerror}. {_ADVICE}") from None
         if folders := list(self._walk(path, 0)):
             return folders
-        raise EvidenceError(f"{path} holds no trial within {DEEPEST} levels. {_ADVICE}")
+        raise EvidenceError(f"{path} holds no trial within {MAX_DEPTH} levels. {_ADVICE}")
 
     def _walk(self, folder: Path, depth: int) -> Iterator[Path]:
         self._visits += 1
-        if self._visits > MOST_FOLDERS:
-            raise EvidenceError(f"There are over {MOST_FOLDERS:,} folders to search. Name fewer.")
+        if self._visits > MAX_FOLDERS:
+            raise EvidenceError(f"There are over {MAX_FOLDERS:,} folders to search. Name fewer.")
         try:
             with os.scandir(folder) as listing:
                 inner = sorted(each.name for each in listing if os.path.isdir(each))
@@ -57,10 +57,10 @@ class Search:
                     yield path
                 else:
                     self.unsearched.append(f"{path}: it is a link")
-            elif depth < DEEPEST:
+            elif depth < MAX_DEPTH:
                 yield from self._walk(path, depth + 1)
             else:
-                self.unsearched.append(f"{path}: it is over {DEEPEST} levels deep")
+                self.unsearched.append(f"{path}: it is over {MAX_DEPTH} levels deep")
 
 
 def is_trial(folder: Path) -> bool:

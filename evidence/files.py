@@ -27,13 +27,13 @@ def write_atomically(path: Path, data: bytes, *, mode: int = 0o600, replace: boo
     """With `replace` off, raises FileExistsError if another writer came first."""
     # Not tempfile, which imports shutil and every compression library for each run.
     name = path.with_name(f".{path.name}.{os.urandom(8).hex()}")
-    descriptor = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
     try:
-        with open(descriptor, "wb") as file:
-            os.fchmod(descriptor, mode)
+        with open(fd, "wb") as file:
+            os.fchmod(fd, mode)
             file.write(data)
             file.flush()
-            os.fsync(descriptor)
+            os.fsync(fd)
         if replace:
             os.replace(name, path)
         else:

@@ -30,7 +30,7 @@ _KEY_BYTES = 32
 PRIVATE_KEY_NAME = "signing-key.pem"
 PUBLIC_KEY_NAME = "signing-key.pub.pem"
 
-_LARGEST_KEY_FILE = 16 * 1024
+_MAX_KEY_FILE = 16 * 1024
 
 
 def private_pem(key: Ed25519PrivateKey) -> bytes:
@@ -127,7 +127,7 @@ def fingerprint(key: Ed25519PublicKey) -> str:
 def _read_key_file(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            return file.read(_LARGEST_KEY_FILE)
+            return file.read(_MAX_KEY_FILE)
     except OSError as error:
         raise EvidenceError(f"Cannot read the key {path}: {error.strerror}.") from error
 

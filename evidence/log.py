@@ -37,9 +37,9 @@ ENVELOPE = {
 # It ends the task's name in the first event of a trial that ran `setup`.
 SETUP_MARK = " (setup)"
 
-LONGEST_LINE = 1024 * 1024
+MAX_LINE = 1024 * 1024
 # A sandbox chooses names and paths. Clipping them keeps it from making an event too long to log.
-LONGEST_TEXT = 8192
+MAX_TEXT = 8192
 
 _ALARM_SEVERITIES = tuple(severity for severity in Severity if severity.is_alarm)
 
@@ -139,8 +139,8 @@ class LogWriter:
         return event
 
     def _write(self, data: bytes) -> None:
-        if len(data) > LONGEST_LINE:
-            raise self._fail(f"an event is longer than {LONGEST_LINE} bytes")
+        if len(data) > MAX_LINE:
+            raise self._fail(f"an event is longer than {MAX_LINE} bytes")
         try:
             written = os.write(self._fd, data)
         except OSError as error:
@@ -156,9 +156,9 @@ class LogWriter:
 def read_lines(file: BinaryIO) -> Iterator[bytes]:
     """Each line with its newline, if it has one. Memory is bounded whatever the file holds."""
     number = 0
-    while line := file.readline(LONGEST_LINE + 1):
+    while line := file.readline(MAX_LINE + 1):
         number += 1
-        if len(line) > LONGEST_LINE:
+        if len(line) > MAX_LINE:
             raise EvidenceError(f"{LOG_NAME}:{number}: the line is longer than any event.")
         yield line
 
@@ -184,6 +184,6 @@ def read_events(folder: Path) -> Iterator[Event]:
 
 
 def _clipped(value: Any) -> Any:
-    if isinstance(value, str) and len(value) > LONGEST_TEXT:
-        return f"{value[:LONGEST_TEXT]}[{len(value) - LONGEST_TEXT} more characters]"
+    if isinstance(value, str) and len(value) > MAX_TEXT:
+        return f"{value[:MAX_TEXT]}[{len(value) - MAX_TEXT} more characters]"
     return value

@@ -17,20 +17,20 @@ from typing import NamedTuple
 
 # Work is counted, not timed, so that the same texts always give the same edits.
 _STEPS_PER_LINE = 100
-_MOST_STEPS = 2_000_000
+_MAX_STEPS = 2_000_000
 
 
 FILE, EXECUTABLE, LINK = 0o100644, 0o100755, 0o120000
 
 _CONTEXT = 3
 # A longer text is replaced whole, and never held as a list of lines.
-_MOST_LINES = 250_000
+_MAX_LINES = 250_000
 _NO_NEWLINE = b"\n\\ No newline at end of file\n"
 _LINE_LENGTHS = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
 _NEEDS_ESCAPE = re.compile(rb'[^ -~]|["\\]')
 _ESCAPES = {b"\t": b"\\t", b"\n": b"\\n", b'"': b'\\"', b"\\": b"\\\\"}
 
-_LONGEST_NAME, _LONGEST_PATH = 255, 4095
+_MAX_NAME, _MAX_PATH = 255, 4095
 # A patch may be applied on another system. HFS+ ignores these characters. NTFS ignores dots and
 # spaces at the end and all after a colon, and gives each name a short alias.
 _IGNORED_BY_HFS = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")
@@ -57,7 +57,7 @@ def line_edits[Line](old: Sequence[Line], new: Sequence[Line]) -> list[Edit]:
     shared = set(old) & set(new)
     old_places = [place for place, line in enumerate(old) if line in shared]
     new_places = [place for place, line in enumerate(new) if line in shared]
-    steps = min(_MOST_STEPS, _STEPS_PER_LINE * (len(old) + len(new) + 1))
+    steps = min(_MAX_STEPS, _STEPS_PER_LINE * (len(old) + len(new) + 1))
     matches = _matches([old[at] for at in old_places], [new[at] for at in new_places], steps)
     if matches is None:
         start = same_at_start(old, new)
@@ -128,9 +128,9 @@ def git_accepts(path: str, mode: int) -> bool:
         encoded = _encoded(path)
     except UnicodeEncodeError:
         return False
-    if mode not in (FILE, EXECUTABLE, LINK) or b"\0" in encoded or len(encoded) > _LONGEST_PATH:
+    if mode not in (FILE, EXECUTABLE, LINK) or b"\0" in encoded or len(encoded) > _MAX_PATH:
         return False
-    if any(name in (b"", b".", b"..") or len(name) > _LONGEST_NAME for name in encoded.split(b"/")):
+    if any(name in (b"", b".", b"..") or len(name) > _MAX_NAME for name in encoded.split(b"/")):
         return False
     names = re.split(r"[/\\]", _IGNORED_BY_HFS.sub("", path).lower())
     if mode == LINK and any(map(_GIT_MODULES.fullmatch, names)):
@@ -202,7 +202,7 @@ def _literal(content: bytes) -> Iterator[bytes]:
 
 def _hunks(old: bytes, new: bytes) -> Iterator[bytes]:
     old_count, new_count = _count_lines(old), _count_lines(new)
-    if not old or not new or max(old_count, new_count) > _MOST_LINES:
+    if not old or not new or max(old_count, new_count) > _MAX_LINES:
         yield _hunk_header(Edit(0, old_count, 0, new_count))
         yield from (_marked(b"-", old), _marked(b"+", new))
         return

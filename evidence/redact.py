@@ -32,8 +32,8 @@ _REST_OF_WORD = re.compile(b"[%b]*" % re.escape(_WORD))
 
 __all__ = ["REDACTED", "Redactor", "secret_values"]
 
-LONGEST_TEXT = 2000
-LONGEST_PATH = 4096
+MAX_TEXT = 2000
+MAX_PATH = 4096
 # Cutting out anything shorter would shred the text, and spell the secret by its gaps.
 SHORTEST_SECRET = 4
 
@@ -121,15 +121,15 @@ class Redactor:
         self._margin = max(self._margin, *map(len, spellings))
         self._literals |= spellings
 
-    def text(self, text: str, limit: int = LONGEST_TEXT) -> str:
+    def text(self, text: str, limit: int = MAX_TEXT) -> str:
         return _clip(self._start_of(text, limit), limit, len(text) > limit)
 
-    def tail(self, text: str, limit: int = LONGEST_TEXT) -> str:
+    def tail(self, text: str, limit: int = MAX_TEXT) -> str:
         window = text[-(limit + self._margin) :]
         kept = self._without_secrets(window, max(0, len(window) - limit), len(window))
         return _clip(kept[::-1], limit, len(text) > limit)[::-1]
 
-    def command(self, argv: Sequence[str] | str, limit: int = LONGEST_TEXT) -> str:
+    def command(self, argv: Sequence[str] | str, limit: int = MAX_TEXT) -> str:
         """A list of arguments is quoted as a shell would need it."""
         if isinstance(argv, str):
             return self.text(argv, limit)
@@ -140,8 +140,8 @@ class Redactor:
 
     def path(self, text: str) -> str:
         """Loses known secrets only: a name that just looks like one must still name its file."""
-        kept = self._start_of(text, LONGEST_PATH, by_shape=False)
-        return _clip(kept, LONGEST_PATH, len(text) > LONGEST_PATH)
+        kept = self._start_of(text, MAX_PATH, by_shape=False)
+        return _clip(kept, MAX_PATH, len(text) > MAX_PATH)
 
     def _start_of(self, text: str, limit: int, by_shape: bool = True) -> str:
         window = text[: limit + self._margin]

@@ -32,11 +32,11 @@ _SECONDS_KEPT = 60
 _swept_at = 0.0
 
 # For each trial in one round, so that a flood in one hides no other. It holds the longest line.
-_MOST_READ = 2 * 1024 * 1024
+_MAX_READ = 2 * 1024 * 1024
 
 
 @dataclass(frozen=True, slots=True)
-class Card:
+class RegistryEntry:
     trial: str
     task: str
     labels: Mapping[str, str]
@@ -57,7 +57,7 @@ def short_id(trial: str) -> str:
 
 
 @contextmanager
-def enrolled(card: Card) -> Iterator[None]:
+def enrolled(card: RegistryEntry) -> Iterator[None]:
     path = _card_path(card.trial)
     draft = path.with_suffix(".new")
     for folder in (path.parent.parent, path.parent):
@@ -93,17 +93,17 @@ def listed_trials() -> list[str]:
     return sorted(path.stem for path in _folder().glob("*.json"))
 
 
-def read_card(trial: str) -> Card | None:
+def read_card(trial: str) -> RegistryEntry | None:
     try:
         fields = json.loads(_card_path(trial).read_bytes())
-        return Card(
+        return RegistryEntry(
             trial, fields["task"], fields["labels"], Path(fields["folder"]), fields["began"]
         )
     except (OSError, ValueError, KeyError, TypeError):
         return None
 
 
-def running_cards() -> list[Card]:
+def running_cards() -> list[RegistryEntry]:
     return [card for card in map(read_card, listed_trials()) if card and card.is_running]
 
 
@@ -150,7 +150,7 @@ def _sweep() -> None:
 
 @dataclass
 class Followed:
-    card: Card
+    card: RegistryEntry
     counts: Counter[str] = field(default_factory=Counter)
     """Requests by verdict, and alarms by severity."""
     held: set[int] = field(default_factory=set)
@@ -194,11 +194,11 @@ class Followed:
         try:
             with open_regular(self.card.folder / LOG_NAME) as file:
                 file.seek(self._offset)
-                data = file.read(_MOST_READ)
+                data = file.read(_MAX_READ)
         except (EvidenceError, OSError):
             data = b""
         whole = data[: data.rfind(b"\n") + 1]
-        self.is_behind = len(data) == _MOST_READ and bool(whole)
+        self.is_behind = len(data) == _MAX_READ and bool(whole)
         self._offset += len(whole)
         events = filter(None, map(parse_event, whole.splitlines()))
         # The folder may have been removed, and given to another trial.
@@ -223,7 +223,7 @@ class Followed:
 
 
 class Following:
-    def __init__(self, is_wanted: Callable[[Card], bool]) -> None:
+    def __init__(self, is_wanted: Callable[[RegistryEntry], bool]) -> None:
         self._is_wanted = is_wanted
         self._known: set[str] | None = None
         self.trials: dict[str, Followed] = {}

@@ -23,7 +23,7 @@ from tightbox.evidence.keys import fingerprint
 from tightbox.evidence.log import FORMAT_VERSION, Position
 from tightbox.evidence.text import printable
 
-LARGEST_SUMMARY = 4 * 1024 * 1024
+MAX_SUMMARY = 4 * 1024 * 1024
 
 # Keeps anything else that the same key signs from passing as a seal.
 _CONTEXT = b"tightbox trial seal 1\n"
@@ -52,8 +52,8 @@ def seal(
     }
     document["seal"]["signature"] = base64.b64encode(key.sign(_sealed_bytes(document))).decode()
     data = json.dumps(document, indent=2).encode() + b"\n"
-    if len(data) > LARGEST_SUMMARY:
-        raise EvidenceError(f"Cannot seal {folder}: the summary is over {LARGEST_SUMMARY} bytes.")
+    if len(data) > MAX_SUMMARY:
+        raise EvidenceError(f"Cannot seal {folder}: the summary is over {MAX_SUMMARY} bytes.")
     try:
         write_atomically(folder / SUMMARY_NAME, data)
     except OSError as error:
@@ -107,11 +107,11 @@ def _sealed_bytes(document: dict[str, Any]) -> bytes:
 
 def _read_summary(folder: Path) -> bytes:
     with open_regular(folder / SUMMARY_NAME) as file:
-        return file.read(LARGEST_SUMMARY + 1)
+        return file.read(MAX_SUMMARY + 1)
 
 
 def _parse(data: bytes) -> dict[str, Any]:
-    if len(data) > LARGEST_SUMMARY:
+    if len(data) > MAX_SUMMARY:
         raise EvidenceError(f"{SUMMARY_NAME} is larger than any summary.")
     try:
         document = json.loads(data, object_pairs_hook=_without_repeats)

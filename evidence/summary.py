@@ -13,8 +13,8 @@ from tightbox.netpolicy.decision import Reason, Verdict
 TRAFFIC_BYTES = 256 * 1024
 
 # More than fit in a list. Each verdict has its own, so refusals cannot crowd out what was reached.
-_MOST_REMEMBERED = 2048
-_MOST_TOLD_APART = 65536
+_MAX_REMEMBERED = 2048
+_MAX_TOLD_APART = 65536
 _VERDICTS = (Verdict.ALLOWED.value, Verdict.MOCKED.value, Verdict.DENIED.value)
 _KEY_FIELDS = ("host", "port", "package", "version")
 # The seal indents an entry of a top-level list by four spaces, and the closing bracket by two.
@@ -122,7 +122,7 @@ class _Counts:
 
     def add(self, verdict: str, key: _Key, count: int) -> None:
         counts = self.by_verdict[verdict]
-        if key in counts or len(counts) < _MOST_REMEMBERED:
+        if key in counts or len(counts) < _MAX_REMEMBERED:
             counts[key] += count
         else:
             self.forget((verdict, *key))
@@ -130,7 +130,7 @@ class _Counts:
     def forget(self, key: _Key) -> None:
         if hash(key) not in self._hashes:
             self.forgotten += 1
-            if len(self._hashes) < _MOST_TOLD_APART:
+            if len(self._hashes) < _MAX_TOLD_APART:
                 self._hashes.add(hash(key))
 
 

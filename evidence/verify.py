@@ -38,8 +38,8 @@ _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _CHUNK = 1024 * 1024
 
 # Reading stops here, so a file of junk gets a quick answer.
-MOST_LOG_PROBLEMS = 10
-MOST_ARTIFACT_PROBLEMS = 10
+MAX_LOG_PROBLEMS = 10
+MAX_ARTIFACT_PROBLEMS = 10
 
 
 @dataclass(slots=True)
@@ -141,14 +141,14 @@ class _Walk:
         if status.st_size != size:
             return f"was changed: it has {status.st_size} bytes, but {size} were sealed"
         # The flags and the count keep those promises if the file is swapped after the check.
-        descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=self._here)
+        fd = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=self._here)
         try:
             found, left = hashlib.sha256(), size + 1
-            while left and (chunk := os.read(descriptor, min(left, _CHUNK))):
+            while left and (chunk := os.read(fd, min(left, _CHUNK))):
                 found.update(chunk)
                 left -= len(chunk)
         finally:
-            os.close(descriptor)
+            os.close(fd)
         return None if found.hexdigest() == digest else "was changed: its hash does not match"
 
     def _leave(self, parent: os.stat_result) -> None:
@@ -218,9 +218,9 @@ def _verify(
             cause = printable(str(summary.get("problem") or "no cause was recorded"), 500)
             whose = "trial" if grader_id is None else "grader"
             problems.append(f"The {whose}'s evidence is incomplete: {cause}")
-    problems += islice(chain.problems(folder), MOST_LOG_PROBLEMS)
+    problems += islice(chain.problems(folder), MAX_LOG_PROBLEMS)
     if "artifacts" in summary:
-        problems += islice(artifact_problems(folder, summary["artifacts"]), MOST_ARTIFACT_PROBLEMS)
+        problems += islice(artifact_problems(folder, summary["artifacts"]), MAX_ARTIFACT_PROBLEMS)
     if "mock_state" in summary:
         problems += _mock_state_problems(folder, summary["mock_state"])
     grader = summary.get("grader")

@@ -22,8 +22,8 @@ from typing import Any
 _FORMS = {
     "Task": "path name digest sandbox policy extra_ca credentials production upstream_proxy setup "
     "artifacts grader ceiling responses patterns alarms compose",
-    "SandboxSpec": "backend workspace user env mounts time_limit limits? rootfs? tools? services? "
-    "image? build? runtime? recipe? volumes? tmpfs? host_inputs?",
+    "SandboxConfig": "backend workspace user env mounts time_limit limits? rootfs? tools? "
+    "services? image? build? runtime? recipe? volumes? tmpfs? host_inputs?",
     "Mount": "source target writable",
     "Volume": "name target writable",
     "Recipe": "dockerfile args target is_offline?",

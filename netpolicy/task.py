@@ -88,7 +88,7 @@ class Service:
 
 
 @dataclass(frozen=True, slots=True)
-class SandboxSpec:
+class SandboxConfig:
     backend: str = "native"
     workspace: Path | None = None
     user: str = "root"
@@ -171,7 +171,7 @@ class Task:
     path: Path
     name: str
     digest: str
-    sandbox: SandboxSpec = field(default_factory=SandboxSpec)
+    sandbox: SandboxConfig = field(default_factory=SandboxConfig)
     policy: Policy = field(default_factory=Policy)
     extra_ca: str | None = None
     credentials: tuple[CredentialSpec, ...] = ()
@@ -215,7 +215,9 @@ class ComposeService:
     """None leaves a field to the image."""
 
     name: str
-    sandbox: SandboxSpec | None = None  # None for the primary service, whose sandbox is the task's.
+    sandbox: SandboxConfig | None = (
+        None  # None for the primary service, whose sandbox is the task's.
+    )
     host_names: tuple[str, ...] = ()
     entrypoint: tuple[str, ...] | None = None
     command: tuple[str, ...] | None = None

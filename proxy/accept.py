@@ -8,8 +8,8 @@ from contextlib import suppress
 
 from tightbox.netpolicy.decision import Reason
 from tightbox.netpolicy.rules import WEB_PORTS
-from tightbox.proxy.connection import Visit
-from tightbox.proxy.context import Warden
+from tightbox.proxy.connection import ClientConnection
+from tightbox.proxy.context import TrialContext
 from tightbox.proxy.engine_loader import load_engine
 from tightbox.proxy.name_pool import NamePool
 from tightbox.proxy.tcp_relay import Relay
@@ -24,10 +24,10 @@ _PROBABLY_REJECTED = "the client left once it saw the certificate; it may not tr
 _WEB_PATIENCE, _OTHER_PATIENCE = 10.0, 0.5
 
 
-async def receive(connection: socket.socket, warden: Warden, names: NamePool) -> None:
+async def receive(connection: socket.socket, warden: TrialContext, names: NamePool) -> None:
     with connection:
         address, port = original_destination(connection)
-        visit = Visit(warden, names.name_at(address) or address, port)
+        visit = ClientConnection(warden, names.name_at(address) or address, port)
         try:
             if visit.decision.uninspected:
                 if not await Relay(visit).carry(connection):
@@ -43,7 +43,7 @@ async def receive(connection: socket.socket, warden: Warden, names: NamePool) ->
             visit.close()
 
 
-async def _speak(connection: socket.socket, visit: Visit, opening: bytes) -> None:
+async def _speak(connection: socket.socket, visit: ClientConnection, opening: bytes) -> None:
     tls = None
     engine = await asyncio.wrap_future(load_engine())
     if opening.startswith(_TLS_HANDSHAKE):
@@ -66,7 +66,7 @@ async def _speak(connection: socket.socket, visit: Visit, opening: bytes) -> Non
                 visit.left_unread(unread)
 
 
-def _record_failed_handshake(visit: Visit, error: OSError) -> None:
+def _record_failed_handshake(visit: ClientConnection, error: OSError) -> None:
     if not isinstance(error, ssl.SSLError):
         visit.authority_rejected(_PROBABLY_REJECTED)
     elif "ALERT" in (error.reason or ""):
@@ -75,7 +75,7 @@ def _record_failed_handshake(visit: Visit, error: OSError) -> None:
         visit.refuse(Reason.NOT_HTTP, b"", f"not a usable TLS handshake: {error.reason}")
 
 
-async def _first_bytes(connection: socket.socket, visit: Visit) -> bytes:
+async def _first_bytes(connection: socket.socket, visit: ClientConnection) -> bytes:
     if visit.decision.denied and visit.warden.plays_offline:
         return b""
     patience = _WEB_PATIENCE if visit.port in WEB_PORTS else _OTHER_PATIENCE

@@ -11,8 +11,8 @@ from tightbox.netpolicy.reactions import Pattern, Thresholds
 
 WINDOW_SECONDS = 300.0
 
-_MOST_REMEMBERED = 10_000
-_MOST_OF_A_PATTERN = 20
+_MAX_REMEMBERED = 10_000
+_MAX_A_PATTERN = 20
 # Storage and content networks put a hash in each allowed name, so far more of those may pass.
 _ALLOWANCE_FOR_LISTED_NAMES = 10
 _LONG_LABEL, _VERY_LONG_LABEL = 16, 30
@@ -20,7 +20,7 @@ _DIGIT = re.compile(r"[0-9]")
 
 
 @dataclass(frozen=True, slots=True)
-class Sighting:
+class Anomaly:
     pattern: Pattern
     host: str | None
     detail: str
@@ -37,7 +37,7 @@ class _Window:
         """Returns the group's sum, in which each member counts once."""
         while self._entries:
             oldest, (seen, _) = next(iter(self._entries.items()))
-            if seen > now - WINDOW_SECONDS and len(self._entries) < _MOST_REMEMBERED:
+            if seen > now - WINDOW_SECONDS and len(self._entries) < _MAX_REMEMBERED:
                 break
             self._forget(oldest)
         self._forget((group, member))
@@ -52,7 +52,7 @@ class _Window:
                 del self._sums[key[0]]
 
 
-class Patterns:
+class AnomalyDetector:
     """Each pattern is sighted once for each host."""
 
     def __init__(self, thresholds: Thresholds) -> None:
@@ -61,27 +61,27 @@ class Patterns:
         self._sighted: dict[Pattern, set[str | None]] = {pattern: set() for pattern in Pattern}
         self._calls = 0
 
-    def refusal(self, now: float, host: str, port: int | None) -> Iterator[Sighting]:
+    def refusal(self, now: float, host: str, port: int | None) -> Iterator[Anomaly]:
         hosts, ports = self._thresholds.host_scan, self._thresholds.port_scan
         # Names that carry data are one channel, not many hosts.
         place = _domain(host) if _encoded_length(host) else host
         if hosts and self._windows[Pattern.HOST_SCAN].add(now, None, place) >= hosts:
             detail = f"a scan of hosts: {hosts} were refused, the last being {host}"
-            yield from self._once(Sighting(Pattern.HOST_SCAN, None, detail))
+            yield from self._once(Anomaly(Pattern.HOST_SCAN, None, detail))
         if ports and port and self._windows[Pattern.PORT_SCAN].add(now, host, port) >= ports:
             detail = f"a scan of ports: {ports} were refused on {host}"
-            yield from self._once(Sighting(Pattern.PORT_SCAN, host, detail))
+            yield from self._once(Anomaly(Pattern.PORT_SCAN, host, detail))
 
-    def look_up(self, now: float, name: str, *, is_listed: bool) -> Iterator[Sighting]:
+    def look_up(self, now: float, name: str, *, is_listed: bool) -> Iterator[Anomaly]:
         if not ((most := self._thresholds.dns_data) and (length := _encoded_length(name))):
             return
         domain = _domain(name)
         total = self._windows[Pattern.DNS_DATA].add(now, (domain, is_listed), name, length)
         if total >= most * (_ALLOWANCE_FOR_LISTED_NAMES if is_listed else 1):
             detail = f"data in DNS names: {total} characters under {domain} look encoded"
-            yield from self._once(Sighting(Pattern.DNS_DATA, domain, detail))
+            yield from self._once(Anomaly(Pattern.DNS_DATA, domain, detail))
 
-    def request(self, now: float, host: str, identity: Hashable, shown: str) -> Iterator[Sighting]:
+    def request(self, now: float, host: str, identity: Hashable, shown: str) -> Iterator[Anomaly]:
         """`identity` is equal only for requests with the same method, target and body."""
         self._calls += 1
         most = self._thresholds.loop
@@ -89,13 +89,13 @@ class Patterns:
             return
         if self._windows[Pattern.LOOP].add(now, (host, identity), self._calls) >= most:
             detail = f"a runaway loop: {most} identical requests, {shown}"
-            yield from self._once(Sighting(Pattern.LOOP, host, detail))
+            yield from self._once(Anomaly(Pattern.LOOP, host, detail))
 
-    def _once(self, sighting: Sighting) -> Iterator[Sighting]:
-        sighted = self._sighted[sighting.pattern]
-        if sighting.host not in sighted and len(sighted) < _MOST_OF_A_PATTERN:
-            sighted.add(sighting.host)
-            yield sighting
+    def _once(self, detection: Anomaly) -> Iterator[Anomaly]:
+        sighted = self._sighted[detection.pattern]
+        if detection.host not in sighted and len(sighted) < _MAX_A_PATTERN:
+            sighted.add(detection.host)
+            yield detection
 
 
 def _domain(name: str) -> str:

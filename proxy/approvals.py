@@ -10,10 +10,10 @@ from typing import Any
 from tightbox.netpolicy.decision import Decision, Reason, Severity, Verdict
 from tightbox.proxy.recorder import Recorder
 
-MOST_WAITING = 64
+MAX_WAITING = 64
 SHOWN_BODY = 2048
 
-_LONGEST_SHOWN_TARGET = 2048
+_MAX_SHOWN_TARGET = 2048
 # A credential that the cut would split must still be recognised.
 _READ_PAST_THE_CUT = 4096
 
@@ -59,7 +59,7 @@ class Approvals:
         place = (subject.host, subject.port) if decision.reason is Reason.APPROVED else None
         question = self._for_hosts.get(place) if place else None
         if question is None:
-            if len(self._open) >= MOST_WAITING or self._recorder.is_crowded:
+            if len(self._open) >= MAX_WAITING or self._recorder.is_crowded:
                 return unapproved(decision, "too many requests have been held")
             question = self._ask(decision, subject, place, patience)
         try:
@@ -113,11 +113,11 @@ class Approvals:
             "host": redact(subject.host),
             "port": subject.port,
             "method": subject.method and redact(subject.method)[:32],
-            "target": target[:_LONGEST_SHOWN_TARGET],
+            "target": target[:_MAX_SHOWN_TARGET],
             "body": text[:SHOWN_BODY],
             "is_whole": subject.is_whole
             and max(len(body), len(text)) <= SHOWN_BODY
-            and len(target) <= _LONGEST_SHOWN_TARGET,
+            and len(target) <= _MAX_SHOWN_TARGET,
             "covers_host": place is not None,
             "seconds": patience,
         }

@@ -13,7 +13,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from tightbox.netpolicy.names import is_address
 
-_LONGEST_COMMON_NAME = 64
+_MAX_COMMON_NAME = 64
 _LIFETIME = timedelta(days=365)
 
 
@@ -54,7 +54,7 @@ class Authority:
         subject = x509.IPAddress(ip_address(host)) if is_address(host) else x509.DNSName(host)
         issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
         certificate = (
-            _draft(_name(host[-_LONGEST_COMMON_NAME:]), self._certificate.subject, key)
+            _draft(_name(host[-_MAX_COMMON_NAME:]), self._certificate.subject, key)
             .add_extension(x509.SubjectAlternativeName([subject]), critical=False)
             .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
             .add_extension(_usage(signs_certificates=False), critical=True)

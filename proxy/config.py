@@ -13,9 +13,9 @@ if TYPE_CHECKING:
     from tightbox.netpolicy.credentials import Credential
     from tightbox.netpolicy.policy import Policy
     from tightbox.netpolicy.task import UpstreamProxy
-    from tightbox.proxy.context import Warden
-    from tightbox.proxy.recorder import Audience
-    from tightbox.proxy.scheduler import Turns
+    from tightbox.proxy.context import TrialContext
+    from tightbox.proxy.recorder import EventListener
+    from tightbox.proxy.scheduler import TimeSlice
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +29,7 @@ class Route:
 
 
 @dataclass(frozen=True, slots=True)
-class Policing:
+class ProxyConfig:
     trial: str
     position: Position
     """Where the log ends as the worker takes it over."""
@@ -47,8 +47,8 @@ class Policing:
     """Whether two more descriptors follow the log's: for the mocks' state, and for a tape."""
     is_taped: bool = False
 
-    def warden(self, log: LogWriter, audience: Audience, turns: Turns) -> Warden:
+    def warden(self, log: LogWriter, audience: EventListener, turns: TimeSlice) -> TrialContext:
         """Runs in the worker."""
-        from tightbox.proxy.context import Warden
+        from tightbox.proxy.context import TrialContext
 
-        return Warden(self, log, audience, turns)
+        return TrialContext(self, log, audience, turns)

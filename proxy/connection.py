@@ -14,7 +14,7 @@ from tightbox.netpolicy.names import BadName, normalise_host
 from tightbox.netpolicy.scanner import Finding
 from tightbox.proxy import reply
 from tightbox.proxy.approvals import unapproved
-from tightbox.proxy.context import Warden
+from tightbox.proxy.context import TrialContext
 from tightbox.proxy.reply import Reply
 from tightbox.proxy.upstream import Upstream
 
@@ -24,10 +24,10 @@ if TYPE_CHECKING:
 _HEAD_SECONDS = 30
 
 
-class Visit:
+class ClientConnection:
     """Made in the task that serves the connection, which it cancels in order to cut it."""
 
-    def __init__(self, warden: Warden, host: str, port: int) -> None:
+    def __init__(self, warden: TrialContext, host: str, port: int) -> None:
         self.warden = warden
         self.host = host
         self.port = port

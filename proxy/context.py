@@ -21,14 +21,14 @@ from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rules import Budget, Rule
 from tightbox.netpolicy.scanner import Scanner
 from tightbox.proxy.approvals import Approvals
-from tightbox.proxy.config import Policing
-from tightbox.proxy.recorder import Audience, Recorder
-from tightbox.proxy.scheduler import Turns
-from tightbox.proxy.secret_injection import Swaps
+from tightbox.proxy.config import ProxyConfig
+from tightbox.proxy.recorder import EventListener, Recorder
+from tightbox.proxy.scheduler import TimeSlice
+from tightbox.proxy.secret_injection import SecretInjector
 
 if TYPE_CHECKING:
-    from tightbox.proxy.connection import Visit
-    from tightbox.proxy.mocks.record import Tape
+    from tightbox.proxy.connection import ClientConnection
+    from tightbox.proxy.mocks.record import ExchangeRecording
     from tightbox.proxy.mocks.serve import MockServices
     from tightbox.proxy.tls import Interceptor
 
@@ -43,7 +43,7 @@ class _Account:
     recent: deque[float] = field(default_factory=deque)
 
 
-class Ledger:
+class BudgetCounter:
     """A request is charged to the trial and to every rule that allows it, or else to none."""
 
     def __init__(self) -> None:
@@ -92,14 +92,14 @@ def _exceeded(
     return None
 
 
-class Warden:
+class TrialContext:
     def __init__(
-        self, policing: Policing, log: LogWriter, audience: Audience, turns: Turns
+        self, policing: ProxyConfig, log: LogWriter, audience: EventListener, turns: TimeSlice
     ) -> None:
         self.policy = policing.policy
         self.route = policing.route
         self.scanner = Scanner(policing.credentials)
-        self.swaps = Swaps(policing.credentials, policing.real_values)
+        self.swaps = SecretInjector(policing.credentials, policing.real_values)
         self.recorder = Recorder(log, self.scanner, audience, policing.patterns)
         self.approvals = Approvals(self.recorder)
         self.turns = turns
@@ -107,12 +107,12 @@ class Warden:
         self.lookups = ThreadPoolExecutor(_LOOKUP_THREADS)
         self.judging = asyncio.Lock()
         """Held while a large body is judged, which can take many times its size in memory."""
-        self.visits: set[Visit] = set()
+        self.visits: set[ClientConnection] = set()
         self.open_exchanges = 0
         self.buffered = 0
         """Bytes that the trial's connections hold in memory."""
-        self._ledger = Ledger()
-        self.tape: Tape | None = None
+        self._ledger = BudgetCounter()
+        self.tape: ExchangeRecording | None = None
         # The trial's own credentials come last, so they displace an ancestor's of the same name.
         required = {mock.require_credential for mock in self.policy.mocks}
         self.logins = {each.name: each for each in policing.credentials if each.name in required}

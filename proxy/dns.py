@@ -16,7 +16,7 @@ import dns.rrset
 
 from tightbox.netpolicy.decision import Decision, Reason, Severity, deny
 from tightbox.netpolicy.names import BadName, normalise_host
-from tightbox.proxy.context import Warden
+from tightbox.proxy.context import TrialContext
 from tightbox.proxy.name_pool import NamePool
 from tightbox.system.layout import HOSTNAME
 
@@ -26,7 +26,7 @@ _SERVICE_PREFIX = re.compile(r"(_[a-z0-9-]{1,15}\.){1,2}")
 
 
 class Resolver:
-    def __init__(self, warden: Warden, names: NamePool) -> None:
+    def __init__(self, warden: TrialContext, names: NamePool) -> None:
         self._warden = warden
         self._names = names
 

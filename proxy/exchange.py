@@ -23,25 +23,25 @@ from tightbox.netpolicy.rules import Mock, Request
 from tightbox.netpolicy.scanner import Finding, ScanStream
 from tightbox.proxy import reply
 from tightbox.proxy.approvals import Subject, unapproved
-from tightbox.proxy.connection import Visit
+from tightbox.proxy.connection import ClientConnection
 from tightbox.proxy.reply import Reply
 from tightbox.proxy.request_head import Headers, RequestHead
-from tightbox.proxy.secret_injection import Swap
+from tightbox.proxy.secret_injection import Injection
 
 if TYPE_CHECKING:
-    from tightbox.proxy.mocks.record import Take
-    from tightbox.proxy.mocks.serve import Acting, Logins
+    from tightbox.proxy.mocks.record import RecordedExchange
+    from tightbox.proxy.mocks.serve import Logins, MockResponder
 
 
 # Each is judged with the whole body, in the worker that all trials share.
-_MOST_OVERRIDES = 2
+_MAX_OVERRIDES = 2
 
-LARGEST_JUDGED_BODY = 32 * 1024 * 1024
-_MOST_OPEN_EXCHANGES = 1024
+MAX_JUDGED_BODY = 32 * 1024 * 1024
+_MAX_OPEN_EXCHANGES = 1024
 
 
 class Screening(ABC):
-    def __init__(self, visit: Visit, decision: Decision, head_size: int) -> None:
+    def __init__(self, visit: ClientConnection, decision: Decision, head_size: int) -> None:
         self._visit, self._warden = visit, visit.warden
         self.decision = decision
         self.request_bytes = 0
@@ -146,7 +146,7 @@ class Screening(ABC):
         """Log the decision as it now stands."""
 
 
-def request_of(visit: Visit, head: RequestHead) -> Request:
+def request_of(visit: ClientConnection, head: RequestHead) -> Request:
     return Request(
         "https" if visit.tls else "http",
         visit.host,
@@ -159,7 +159,7 @@ def request_of(visit: Visit, head: RequestHead) -> Request:
     )
 
 
-def judge(visit: Visit, head: RequestHead, request: Request) -> tuple[Decision, str]:
+def judge(visit: ClientConnection, head: RequestHead, request: Request) -> tuple[Decision, str]:
     """Also returns the method that the decision is about."""
     if visit.is_condemned:
         return visit.decision, head.method
@@ -168,8 +168,8 @@ def judge(visit: Visit, head: RequestHead, request: Request) -> tuple[Decision, 
     if head.method.upper() == "TRACE" and visit.upstream.proxy_headers and not visit.tls:
         detail = "TRACE could return the upstream proxy's login"
         return replace(deny(Reason.PROTOCOL_NOT_ALLOWED), detail=detail), head.method
-    if len(overrides := dict.fromkeys(head.overriding_methods)) > _MOST_OVERRIDES:
-        detail = f"it names over {_MOST_OVERRIDES} methods to override its own"
+    if len(overrides := dict.fromkeys(head.overriding_methods)) > _MAX_OVERRIDES:
+        detail = f"it names over {_MAX_OVERRIDES} methods to override its own"
         return replace(deny(Reason.BAD_REQUEST), detail=detail), head.method
     policy, asks, awaits_body = visit.warden.policy, False, False
     for method in overrides:
@@ -189,7 +189,7 @@ def judge(visit: Visit, head: RequestHead, request: Request) -> tuple[Decision, 
 
 
 class Exchange(Screening):
-    def __init__(self, visit: Visit, head: RequestHead) -> None:
+    def __init__(self, visit: ClientConnection, head: RequestHead) -> None:
         self._visit = visit
         self._warden = warden = visit.warden
         self.head = head
@@ -203,7 +203,7 @@ class Exchange(Screening):
         self.is_waiting_for_body = head.has_body
         self.response_bytes = 0
         self.status: int | None = None
-        self.take: Take | None = None
+        self.take: RecordedExchange | None = None
         visit.is_recorded = True
         visit.open_exchanges.add(self)
         warden.open_exchanges += 1
@@ -211,8 +211,8 @@ class Exchange(Screening):
         self.swap = self._find_swap()
         if self.swap and self.swap.is_closed:
             self.refuse(Reason.CREDENTIAL_LEAK, "an earlier response held a real credential")
-        if warden.open_exchanges > _MOST_OPEN_EXCHANGES:
-            self.refuse(Reason.OVER_LIMIT, f"over {_MOST_OPEN_EXCHANGES} requests are open")
+        if warden.open_exchanges > _MAX_OPEN_EXCHANGES:
+            self.refuse(Reason.OVER_LIMIT, f"over {_MAX_OPEN_EXCHANGES} requests are open")
         is_replayed = self.decision.reason is Reason.REPLAY
         if self.needs_whole_body and head.content_encodings and not is_replayed:
             self.refuse(Reason.UNREADABLE_BODY, "a body that is judged must not be compressed")
@@ -222,10 +222,10 @@ class Exchange(Screening):
             self.take = warden.tape.begin(self.request)
 
     @cached_property
-    def acting(self) -> Acting:
-        from tightbox.proxy.mocks.serve import Acting
+    def acting(self) -> MockResponder:
+        from tightbox.proxy.mocks.serve import MockResponder
 
-        return Acting(self._warden, self)
+        return MockResponder(self._warden, self)
 
     @property
     def needs_whole_body(self) -> bool:
@@ -242,8 +242,8 @@ class Exchange(Screening):
         if self.take and not self.decision.denied:
             self.take.sent(chunk)
         clean = self.screen(self._body, chunk, "body", flush=promptly)
-        if self.needs_whole_body and self.request_bytes > LARGEST_JUDGED_BODY:
-            self.refuse(Reason.OVER_LIMIT, f"the body is over {LARGEST_JUDGED_BODY} bytes")
+        if self.needs_whole_body and self.request_bytes > MAX_JUDGED_BODY:
+            self.refuse(Reason.OVER_LIMIT, f"the body is over {MAX_JUDGED_BODY} bytes")
         return clean
 
     def finish(self, trailers: Headers = ()) -> bytes:
@@ -398,7 +398,7 @@ class Exchange(Screening):
         planted = [warden.logins[name] for name in names if name in warden.logins]
         return Logins(planted, self.head.headers) if names else None
 
-    def _find_swap(self) -> Swap | None:
+    def _find_swap(self) -> Injection | None:
         # A real credential travels only over verified TLS. A mock is reached by no network.
         is_local = self.decision.verdict is Verdict.MOCKED or self.decision.forward is not None
         may_use = self._visit.tls or is_local or self.decision.reason is Reason.NOT_RECORDED

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from tightbox.netpolicy.decision import Reason, Severity, deny
-from tightbox.proxy.context import Warden
+from tightbox.proxy.context import TrialContext
 from tightbox.proxy.engine_loader import load_engine
 from tightbox.proxy.name_pool import NamePool
 from tightbox.system.ipc import readable
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from tightbox.proxy.dns import Resolver
 
 # More wait in the listener's queue.
-MOST_CONNECTIONS = 512
+MAX_CONNECTIONS = 512
 
 _BATCH = 8
 _BATCHES_TO_CATCH_UP = 64
@@ -31,9 +31,9 @@ Work = Coroutine[Any, Any, None]
 
 
 class Listeners:
-    def __init__(self, warden: Warden, descriptors: list[int]) -> None:
+    def __init__(self, warden: TrialContext, fds: list[int]) -> None:
         self._warden = warden
-        self._sockets = [socket.socket(fileno=descriptor) for descriptor in descriptors]
+        self._sockets = [socket.socket(fileno=fd) for fd in fds]
         self._names = NamePool()
         self._watchers: set[asyncio.Task[None]] = set()
         self._connections: set[asyncio.Task[None]] = set()
@@ -116,10 +116,10 @@ class Listeners:
             return serve()
 
     def _is_full(self) -> bool:
-        is_full = len(self._connections) >= MOST_CONNECTIONS
+        is_full = len(self._connections) >= MAX_CONNECTIONS
         if is_full and not self._was_full:
             self._was_full = True
-            detail = f"{MOST_CONNECTIONS} connections are open, so more must wait"
+            detail = f"{MAX_CONNECTIONS} connections are open, so more must wait"
             self._warden.recorder.event(
                 "limit", Severity.NOTICE, limit="connections", detail=detail
             )

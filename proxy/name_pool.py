@@ -3,8 +3,8 @@
 from tightbox.system.layout import NAME_POOL
 
 # Unlisted names get only part of the pool, so that a flood of them cannot shut out listed ones.
-_MOST_NAMES = 16384
-_MOST_UNLISTED_NAMES = 4096
+_MAX_NAMES = 16384
+_MAX_UNLISTED_NAMES = 4096
 
 
 class NamePool:
@@ -17,7 +17,7 @@ class NamePool:
     def address_for(self, name: str, *, listed: bool) -> str | None:
         """None once the pool is full."""
         if name not in self._addresses:
-            if len(self._addresses) >= (_MOST_NAMES if listed else _MOST_UNLISTED_NAMES):
+            if len(self._addresses) >= (_MAX_NAMES if listed else _MAX_UNLISTED_NAMES):
                 return None
             address = str(NAME_POOL[len(self._addresses) + 1])
             self._addresses[name], self._names[address] = address, name

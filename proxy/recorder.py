@@ -15,14 +15,14 @@ from tightbox.evidence.log import Event, LogWriter
 from tightbox.netpolicy.decision import Decision, Reason, Severity, Verdict
 from tightbox.netpolicy.reactions import Thresholds
 from tightbox.netpolicy.scanner import Finding, Scanner
-from tightbox.proxy.anomalies import Patterns, Sighting
+from tightbox.proxy.anomalies import Anomaly, AnomalyDetector
 
-MOST_ALIKE = 1000
+MAX_ALIKE = 1000
 # Past the first size, only what is sent out is written in full. Past the second, nothing is sent.
 CROWDED_LOG, FULL_LOG = 32 * 1024 * 1024, 256 * 1024 * 1024
 
-_MOST_LEAK_DESTINATIONS = 1000
-_LONGEST_FIELD = 2048
+_MAX_LEAK_DESTINATIONS = 1000
+_MAX_FIELD = 2048
 # The values of these fields are the proxy's or the task's, never a sandbox's.
 _OWN_FIELDS = frozenset(
     ("verdict", "reason", "rule", "scheme", "where", "encoding", "credential", "of", "limit")
@@ -31,7 +31,7 @@ _OWN_FIELDS = frozenset(
 _Kind = tuple[tuple[str, Any], ...]
 
 
-class Audience(Protocol):
+class EventListener(Protocol):
     def alarm(self, event: Event) -> None: ...
 
     def fail(self, problem: str) -> None: ...
@@ -49,12 +49,12 @@ class Recorder:
         self,
         log: LogWriter,
         scanner: Scanner,
-        audience: Audience,
+        audience: EventListener,
         thresholds: Thresholds | None = None,
     ) -> None:
         self._log = log
         self._thresholds = thresholds or Thresholds()
-        self._patterns = Patterns(self._thresholds)
+        self._patterns = AnomalyDetector(self._thresholds)
         self.scanner = scanner
         self.audience = audience
         self._written: Counter[_Kind] = Counter()
@@ -100,7 +100,7 @@ class Recorder:
             self._report(self._patterns.refusal(time.monotonic(), host, port))
 
     def forget_patterns(self) -> None:
-        self._patterns = Patterns(self._thresholds)
+        self._patterns = AnomalyDetector(self._thresholds)
 
     def count_request(self, host: str, identity: Hashable, shown: str) -> None:
         self._report(self._patterns.request(time.monotonic(), host, identity, shown))
@@ -109,7 +109,7 @@ class Recorder:
         # One reason can have two severities, and the quiet one must not stand in for the alarm.
         broad = (*_kind(type, fields, "verdict", "reason", "rule", "limit"), ("each", severity))
         kind = (*broad, *_kind(type, fields, "host", "port")[1:])
-        most = MOST_ALIKE if fields.get("verdict") == Verdict.DENIED else FULL_LOG
+        most = MAX_ALIKE if fields.get("verdict") == Verdict.DENIED else FULL_LOG
         if self._report_crowding() and kind not in self._written:
             kind = broad
         if self._is_new(kind, 1 if self._was_crowded else most):
@@ -136,7 +136,7 @@ class Recorder:
             kind = (*_kind("leak", fields, *fields), ("alarm", severity.is_alarm))
             if kind not in self._written:
                 self._leak_destinations += 1
-                if self._leak_destinations > _MOST_LEAK_DESTINATIONS:
+                if self._leak_destinations > _MAX_LEAK_DESTINATIONS:
                     kind = tuple(pair for pair in kind if pair[0] != "host")
             if self._is_new(kind, 1):
                 details = {"port": port, "where": where, "encoding": finding.encoding}
@@ -159,8 +159,8 @@ class Recorder:
         place = f" in {frames[-1].name}, line {frames[-1].lineno}" if frames else ""
         self.audience.fail(f"The proxy failed: {type(error).__name__}{place}.")
 
-    def _report(self, sightings: Iterable[Sighting]) -> None:
-        for each in sightings:
+    def _report(self, detections: Iterable[Anomaly]) -> None:
+        for each in detections:
             fields = {"pattern": each.pattern, "host": each.host, "detail": each.detail}
             self.event("pattern", Severity.HIGH, **fields)
 
@@ -181,7 +181,7 @@ class Recorder:
             return value
         # Redacted first: a credential that was cut in two would no longer be recognised.
         text = self.scanner.redact(value)
-        return text if len(text) <= _LONGEST_FIELD else f"{text[:_LONGEST_FIELD]}..."
+        return text if len(text) <= _MAX_FIELD else f"{text[:_MAX_FIELD]}..."
 
 
 def _kind(type: str, fields: dict[str, Any], *names: str) -> _Kind:

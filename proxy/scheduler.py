@@ -35,7 +35,7 @@ class _Load:
         self._seconds, self.last_used = self.at(now) + seconds, now
 
 
-class Floor:
+class Scheduler:
     """Knows the lightest of the trials that want the worker. The others make room for it."""
 
     def __init__(self) -> None:
@@ -53,10 +53,10 @@ class Floor:
             self._lightest = _Load()
 
 
-class Turns:
+class TimeSlice:
     """One trial's queue of work. A piece of work must not raise."""
 
-    def __init__(self, floor: Floor) -> None:
+    def __init__(self, floor: Scheduler) -> None:
         self._floor = floor
         self._queue: deque[Callable[[], None]] = deque()
         self._threads = ThreadPoolExecutor(_THREADS)

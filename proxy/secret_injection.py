@@ -29,7 +29,7 @@ Replacements = dict[bytes, bytes]
 _HEAD = re.compile(rb"([A-Z]+ \S+ HTTP/1\.[01]\r\n)((?:[\w-]+:[^\r\n]*(?:\r\n)?)*+)(\r\n|\Z)")
 
 
-class EchoError(Exception):
+class RedactionError(Exception):
     """A response holds a real credential in a form that cannot be swapped back, or may do."""
 
 
@@ -44,10 +44,10 @@ class EchoGuard:
     def check(self, found: object) -> None:
         self.has_tripped = self.has_tripped or bool(found)
         if self.has_tripped:
-            raise EchoError("a response held a real credential that could not be swapped back")
+            raise RedactionError("a response held a real credential that could not be swapped back")
 
 
-class EchoFilter:
+class ResponseRedactor:
     """Swaps a response's body back as it streams, and stops it if a real credential remains."""
 
     def __init__(
@@ -78,7 +78,7 @@ class EchoFilter:
         pending = self._unreleased + fed
         if self._scan.unreadable:
             if self._is_encoded:
-                raise EchoError(f"the response cannot be searched: {self._scan.unreadable}")
+                raise RedactionError(f"the response cannot be searched: {self._scan.unreadable}")
             # A downloaded archive may expand past any limit. The search starts again after it.
             self._scan, clean = self._guard.scanner.stream(), pending
         self._unreleased = pending[len(clean) :]
@@ -91,7 +91,7 @@ def replace_all(data: bytes, replacements: Mapping[bytes, bytes]) -> bytes:
     return data
 
 
-class Swaps:
+class SecretInjector:
     def __init__(self, credentials: Iterable[Credential], real_values: Mapping[str, str]) -> None:
         self._usable = [each for each in credentials if each.spec.use_at]
         self._real = real_values
@@ -102,13 +102,13 @@ class Swaps:
         )
         self._guard = EchoGuard(Scanner(watched))
 
-    def at(self, host: str, *, may_use: bool) -> Swap | None:
+    def at(self, host: str, *, may_use: bool) -> Injection | None:
         usable = [
             each
             for each in self._usable
             if any(pattern.matches(host) for pattern in each.spec.use_at)
         ]
-        return Swap(usable, self._real, self._guard, may_use) if usable else None
+        return Injection(usable, self._real, self._guard, may_use) if usable else None
 
 
 def _random_part(real: str, planted: str) -> str | None:
@@ -118,7 +118,7 @@ def _random_part(real: str, planted: str) -> str | None:
     return rest if sum(map(str.isalnum, rest)) >= SHORTEST_SECRET else None
 
 
-class Swap:
+class Injection:
     """The credentials of one exchange's host. A response may hold one that was not used."""
 
     def __init__(
@@ -184,12 +184,12 @@ class Swap:
         findings, unreadable = self._guard.scanner.examine(head)
         self._guard.check(findings)
         if unreadable:
-            raise EchoError(f"the response's headers cannot be searched: {unreadable}")
+            raise RedactionError(f"the response's headers cannot be searched: {unreadable}")
         return restored
 
-    def echo_filter(self, encodings: Sequence[str], *, rewritable: bool) -> EchoFilter:
+    def echo_filter(self, encodings: Sequence[str], *, rewritable: bool) -> ResponseRedactor:
         replacements = self._inward if rewritable and not encodings else {}
-        return EchoFilter(replacements, self._guard, encodings)
+        return ResponseRedactor(replacements, self._guard, encodings)
 
 
 def rewrite_headers(headers: Headers, replacements: Replacements) -> Headers:

@@ -17,9 +17,9 @@ from tightbox.netpolicy.decision import Reason, Severity, Verdict
 from tightbox.netpolicy.policy import CutPolicy, Policy
 from tightbox.netpolicy.reactions import DEFAULT_HOLD, Action, Response
 from tightbox.netpolicy.scanner import Finding
-from tightbox.proxy.config import Policing
+from tightbox.proxy.config import ProxyConfig
 from tightbox.proxy.listeners import Listeners
-from tightbox.proxy.scheduler import Turns
+from tightbox.proxy.scheduler import TimeSlice
 from tightbox.system.ipc import Channel, ChannelClosed, Message, close_all, unpack
 
 _EFFECTS = {
@@ -30,7 +30,7 @@ _EFFECTS = {
 }
 
 
-class Responder:
+class ResponseTrigger:
     def __init__(self, responses: Sequence[Response]) -> None:
         self._responses = responses
         self._counts: Counter[Response] = Counter()
@@ -45,26 +45,26 @@ class Responder:
         self._counts.clear()
 
 
-class Post:
+class ProxySession:
     def __init__(
-        self, channel: Channel, policing: Policing, descriptors: list[int], turns: Turns
+        self, channel: Channel, policing: ProxyConfig, fds: list[int], turns: TimeSlice
     ) -> None:
         self._channel = channel
-        self._log_descriptor, *gateway = descriptors
+        self._log_fd, *gateway = fds
         self._files = [gateway.pop(0), gateway.pop(0)] if policing.keeps_files else []
         self._mocks = policing.policy.mocks
-        self._log = LogWriter(self._log_descriptor, policing.trial, policing.position)
+        self._log = LogWriter(self._log_fd, policing.trial, policing.position)
         self._outbox: asyncio.Queue[Message] = asyncio.Queue()
         self._warden = policing.warden(self._log, self, turns)
         if policing.is_taped:
-            from tightbox.proxy.mocks.record import Tape
+            from tightbox.proxy.mocks.record import ExchangeRecording
 
-            self._warden.tape = Tape(self._files[1])
+            self._warden.tape = ExchangeRecording(self._files[1])
         self._listeners = Listeners(self._warden, gateway)
         self._holds_log = True
         self._has_failed = False
         self._was_killed = False
-        self._responder = Responder(policing.responses)
+        self._responder = ResponseTrigger(policing.responses)
         self._uncut: Policy | None = None
         """While the network is cut: the policy to go back to."""
 
@@ -87,7 +87,7 @@ class Post:
             await asyncio.wait([reporting])
             self._channel.close()
             self._warden.close()
-            close_all([self._log_descriptor, *self._files])
+            close_all([self._log_fd, *self._files])
 
     def abandon(self) -> None:
         """The supervisor is gone. Close the network, and log what only this process knows."""
@@ -149,7 +149,7 @@ class Post:
                 visit.cut("the network was restored")
                 visit.close()
 
-    async def _obey(self, order: Message, descriptors: list[int]) -> bool:
+    async def _obey(self, order: Message, fds: list[int]) -> bool:
         """Returns whether more orders may follow."""
         recorder = self._warden.recorder
         try:
@@ -160,9 +160,9 @@ class Post:
                     finding = Finding(order["credential"], order["encoding"])
                     recorder.leaks([finding], order["where"], None, None, Verdict(order["verdict"]))
                 case "change":
-                    self._change_policy(unpack(descriptors[0]))
+                    self._change_policy(unpack(fds[0]))
                 case "move":
-                    await self._move(unpack(descriptors[0]), descriptors[1:])
+                    await self._move(unpack(fds[0]), fds[1:])
                 case "answer":
                     was_open = self._warden.approvals.answer(order["number"], **order["answer"])
                     self.tell({"is": "answered", "was_open": was_open})

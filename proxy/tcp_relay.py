@@ -10,7 +10,7 @@ from contextlib import closing, suppress
 
 from tightbox.netpolicy.decision import Decision, Severity
 from tightbox.proxy.approvals import Subject
-from tightbox.proxy.connection import Visit
+from tightbox.proxy.connection import ClientConnection
 from tightbox.proxy.upstream import UpstreamError
 from tightbox.system.ipc import close_all
 
@@ -23,7 +23,7 @@ class _Cut(Exception):
 
 
 class Relay:
-    def __init__(self, visit: Visit) -> None:
+    def __init__(self, visit: ClientConnection) -> None:
         self._visit = visit
         self._warden = visit.warden
         self._sent = self._received = 0

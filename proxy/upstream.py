@@ -21,10 +21,10 @@ from tightbox.netpolicy.names import is_address, join_authority
 from tightbox.proxy.tls import Session, upstream_context
 
 if TYPE_CHECKING:
-    from tightbox.proxy.context import Warden
+    from tightbox.proxy.context import TrialContext
 
 
-MOST_ADDRESSES = 8
+MAX_ADDRESSES = 8
 CONNECT_SECONDS = 30
 
 # How long an address may keep the next one waiting.
@@ -32,8 +32,8 @@ _FALLBACK_SECONDS = 3
 _SO_ORIGINAL_DST = 80
 
 _LOOKUP_SECONDS = 30
-_LONGEST_PROXY_ANSWER = 16 * 1024
-_LARGEST_READ = 64 * 1024
+_MAX_PROXY_ANSWER = 16 * 1024
+_MAX_READ = 64 * 1024
 
 
 def reset_on_close(connection: socket.socket) -> None:
@@ -52,7 +52,7 @@ def original_destination(connection: socket.socket) -> tuple[str, int]:
 
 
 async def first_to_answer(addresses: Sequence[str], port: int) -> tuple[socket.socket, str]:
-    *others, last = addresses[:MOST_ADDRESSES]
+    *others, last = addresses[:MAX_ADDRESSES]
     for address in others:
         try:
             return await connect_to(address, port, _FALLBACK_SECONDS), address
@@ -96,7 +96,7 @@ async def problem_with(work: Awaitable[None]) -> str | None:
 
 
 class Upstream:
-    def __init__(self, warden: Warden, host: str, port: int) -> None:
+    def __init__(self, warden: TrialContext, host: str, port: int) -> None:
         self._warden = warden
         self._route = warden.route
         self._host = host
@@ -165,7 +165,7 @@ class Upstream:
             return connection
         try:
             addresses = await self._look_up(proxy.host)
-            *others, last = self._checked[:MOST_ADDRESSES]
+            *others, last = self._checked[:MAX_ADDRESSES]
             for target in others:
                 try:
                     return await self._through(addresses, proxy.port, target, tunnel)
@@ -218,7 +218,7 @@ class Upstream:
             tls = await aside(greet)
             while True:
                 await loop.sock_sendall(connected, tls.outgoing.read())
-                if not (data := await loop.sock_recv(connected, _LARGEST_READ)):
+                if not (data := await loop.sock_recv(connected, _MAX_READ)):
                     raise ConnectionResetError
                 tls.incoming.write(data)
                 if await aside(tls.shake_hands):
@@ -255,7 +255,7 @@ class Upstream:
         await loop.sock_sendall(connection, b"\r\n".join([*lines, b"", b""]))
         answer = b""
         # A byte at a time: what follows the answer is the server's, and not ours to read.
-        while not answer.endswith(b"\r\n\r\n") and len(answer) < _LONGEST_PROXY_ANSWER:
+        while not answer.endswith(b"\r\n\r\n") and len(answer) < _MAX_PROXY_ANSWER:
             if not (byte := await loop.sock_recv(connection, 1)):
                 break
             answer += byte

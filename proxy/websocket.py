@@ -13,7 +13,7 @@ from tightbox.netpolicy.decision import Reason
 from tightbox.proxy.exchange import Exchange
 
 # A longer frame goes on in fragments of about this size.
-_LONGEST_FRAGMENT = 256 * 1024
+_MAX_FRAGMENT = 256 * 1024
 _FRAME_HEADER = 6
 _FIN = _MASKED = 0x80
 
@@ -66,7 +66,7 @@ class FrameScreen:
             self._opcode = frame.opcode if self._opcode is None else self._opcode
             ends_message = frame.frame_finished and frame.message_finished
             self._unsent += self._messages.screen(payload, ends_message=ends_message)
-            if ends_message or len(self._unsent) >= _LONGEST_FRAGMENT:
+            if ends_message or len(self._unsent) >= _MAX_FRAGMENT:
                 yield _frame(self._opcode, bytes(self._unsent), ends_message)
                 self._opcode = None if ends_message else Opcode.CONTINUATION
                 self._unsent.clear()

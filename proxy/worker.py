@@ -11,8 +11,8 @@ from contextlib import suppress
 import uvloop
 
 from tightbox.proxy.engine_loader import load_engine
-from tightbox.proxy.scheduler import Floor, Turns
-from tightbox.proxy.session import Post
+from tightbox.proxy.scheduler import Scheduler, TimeSlice
+from tightbox.proxy.session import ProxySession
 from tightbox.system.ipc import Channel, ChannelClosed, unpack
 
 # A connection loads the HTTP engine at once. Until then it would slow a short trial.
@@ -24,12 +24,12 @@ _TRIALS_BETWEEN_COLLECTIONS = 64
 
 
 async def serve(supervisor: Channel) -> None:
-    posts: dict[asyncio.Task[None], Post] = {}
+    posts: dict[asyncio.Task[None], ProxySession] = {}
     with suppress(ChannelClosed):
-        floor = Floor()
+        floor = Scheduler()
         for number in itertools.count(1):
-            _, (channel, parcel, *descriptors) = await supervisor.get()
-            post = Post(Channel(channel), unpack(parcel), descriptors, Turns(floor))
+            _, (channel, parcel, *fds) = await supervisor.get()
+            post = ProxySession(Channel(channel), unpack(parcel), fds, TimeSlice(floor))
             keeping = asyncio.create_task(post.keep())
             posts[keeping] = post
             keeping.add_done_callback(posts.pop)

@@ -15,10 +15,10 @@ from typing import Any
 
 from tightbox.netpolicy.task import Task
 from tightbox.sandboxes.baseline.baseline import Baseline
-from tightbox.sandboxes.init_client import LiveSandbox
-from tightbox.sandboxes.layers.diff import Ground
-from tightbox.sandboxes.layers.helper import Errand
-from tightbox.sandboxes.spec import Allowance, Blueprint
+from tightbox.sandboxes.init_client import InitClient
+from tightbox.sandboxes.layers.diff import LayerContext
+from tightbox.sandboxes.layers.helper import FileJob
+from tightbox.sandboxes.spec import ResolvedLimits, SandboxSpec
 from tightbox.sandboxes.supervisor import Supervisor
 from tightbox.system.ipc import Message
 
@@ -67,9 +67,9 @@ async def first_of(work: asyncio.Future[Any], event: asyncio.Event) -> None:
         waiting.cancel()
 
 
-class Enclosure(ABC):
-    sandbox: LiveSandbox
-    ground: Ground
+class Backend(ABC):
+    sandbox: InitClient
+    ground: LayerContext
     reads_while_paused = True
 
     def __init__(self, supervisor: Supervisor, clock: Clock, task: Task) -> None:
@@ -90,11 +90,11 @@ class Enclosure(ABC):
         return self._is_closed
 
     @abstractmethod
-    async def allowance(self) -> Allowance:
+    async def allowance(self) -> ResolvedLimits:
         """Raises if the task states a limit that cannot be enforced here."""
 
     @abstractmethod
-    async def errand(self, errand: Errand, **more: int) -> Any:
+    async def errand(self, errand: FileJob, **more: int) -> Any:
         """Have a clerk work on the sandbox's files."""
 
     @abstractmethod
@@ -113,7 +113,7 @@ class Enclosure(ABC):
 
     async def build(
         self,
-        blueprint: Blueprint,
+        blueprint: SandboxSpec,
         baseline: Baseline,
         lent: Mapping[str, int],
         on_network: Callable[[list[int]], None],
@@ -227,7 +227,7 @@ class Enclosure(ABC):
     @abstractmethod
     async def _make(
         self,
-        blueprint: Blueprint,
+        blueprint: SandboxSpec,
         baseline: Baseline,
         lent: Mapping[str, int],
         on_network: Callable[[list[int]], None],

@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tightbox.evidence.folders import cache_folder
-from tightbox.sandboxes.layers.helper import Errand
+from tightbox.sandboxes.layers.helper import FileJob
 
 _KEPT_IDLE_ENTRIES = 4
 _RECENT_SECONDS = 600
@@ -218,7 +218,7 @@ class Difference(NamedTuple):
 
 
 @dataclass(frozen=True)
-class WriteManifest(Errand):
+class WriteManifest(FileJob):
     """For an entry whose files only a clerk can read."""
 
     entry: Path

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from tightbox.evidence.errors import EvidenceError
-from tightbox.netpolicy.task import GVISOR, RUNC, SandboxSpec, Task
+from tightbox.netpolicy.task import GVISOR, RUNC, SandboxConfig, Task
 from tightbox.sandboxes.cgroups.root import CgroupHome
 from tightbox.sandboxes.docker import runtime_bundle
 from tightbox.sandboxes.docker.client import connect, failing_as
@@ -20,7 +20,7 @@ from tightbox.sandboxes.docker.images import empty_image
 from tightbox.sandboxes.errors import CommandError, SandboxError
 from tightbox.sandboxes.native.backend import missing_library
 from tightbox.sandboxes.supervisor import Supervisor
-from tightbox.sandboxes.trial.agent import Drill, Trial
+from tightbox.sandboxes.trial.agent import SelfTestTrial, Trial
 
 _NAMESPACES = ("user", "net", "mnt", "pid", "ipc", "uts", "cgroup")
 _COPIED = (
@@ -45,12 +45,12 @@ def diagnose() -> list[Item]:
     items = [Item("kernel", "note", kernel)]
     if problem := missing_library():
         return [*items, Item("seccomp", "failed", problem)]
-    task = Task(Path("doctor"), "doctor", "", SandboxSpec(time_limit=30))
+    task = Task(Path("doctor"), "doctor", "", SandboxConfig(time_limit=30))
     limits: list[Item] = []
     try:
         with Supervisor() as supervisor, tempfile.TemporaryDirectory() as folder:
             limits = _limits(supervisor.cgroups())
-            asyncio.run(_examine(Drill(task, supervisor, Path(folder)), items))
+            asyncio.run(_examine(SelfTestTrial(task, supervisor, Path(folder)), items))
     except (SandboxError, EvidenceError) as error:
         items.append(Item("sandbox", "failed", str(error)))
     return [*items, *limits]
@@ -92,7 +92,7 @@ async def _examine(trial: Trial, items: list[Item]) -> None:
         else:
             items.append(Item("users", "ok", "a sandbox can have several"))
 
-        if any(area.is_copy for area in trial.enclosure.ground.areas):
+        if any(area.is_copy for area in trial.backend.ground.areas):
             items.append(Item("files", "note", _COPIED))
         else:
             items.append(Item("files", "ok", "overlays, so a trial starts without copying"))
@@ -136,11 +136,11 @@ def diagnose_engine() -> list[Item]:
 
 
 async def _problem_with(runtime: str, image: str, supervisor: Supervisor) -> str | None:
-    spec = SandboxSpec("docker", time_limit=60, image=image, runtime=runtime)
+    spec = SandboxConfig("docker", time_limit=60, image=image, runtime=runtime)
     try:
         with tempfile.TemporaryDirectory() as folder:
             task = Task(Path("doctor"), "doctor", "", spec)
-            async with Drill(task, supervisor, Path(folder)) as trial:
+            async with SelfTestTrial(task, supervisor, Path(folder)) as trial:
                 await trial.capture((*runtime_bundle.PYTHON, "-I", "-S", "-c", _LOOK_UP))
                 was_seen = any(event["type"] == "dns" for event in await trial.events())
     except (SandboxError, EvidenceError) as error:

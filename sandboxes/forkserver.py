@@ -40,13 +40,13 @@ def main() -> None:
     cgroups: list[str] = []
     with suppress(ChannelClosed):
         while True:
-            order, descriptors = supervisor.receive()
+            order, fds = supervisor.receive()
             if order.get("do") == "watch":
                 cgroups += order["cgroups"]
             elif os.fork() == 0:
                 supervisor.close()
-                _work_and_exit(itself, Channel(*descriptors))
-            close_all(descriptors)
+                _work_and_exit(itself, Channel(*fds))
+            close_all(fds)
     sweep(cgroups)
 
 

@@ -47,12 +47,12 @@ class Process:
 
 
 class Line(Protocol):
-    async def put(self, message: Message, descriptors: Sequence[int] = ()) -> None: ...
+    async def put(self, message: Message, fds: Sequence[int] = ()) -> None: ...
 
     async def get(self) -> tuple[Message, list[int]]: ...
 
 
-class LiveSandbox(ABC):
+class InitClient(ABC):
     def __init__(self, line: Line, on_news: Callable[[Message], None]) -> None:
         """`on_news` is told `expired`, `limit` and, if PID 1 dies unasked, `lost`."""
         self._line = line
@@ -133,26 +133,26 @@ class LiveSandbox(ABC):
         await self._end()
 
     async def _ask(
-        self, order: Message, key: int, descriptors: list[int]
+        self, order: Message, key: int, fds: list[int]
     ) -> tuple[Message, list[int]] | None:
         if self._listening.done():
             return None
         self._answers[key] = asyncio.get_running_loop().create_future()
         answer = self._answers[key]
         with suppress(ChannelClosed):
-            await self._line.put(order, descriptors)
+            await self._line.put(order, fds)
         return await asyncio.shield(answer)
 
     async def _listen(self) -> None:
         has_expired = False
         try:
             while True:
-                message, descriptors = await self._line.get()
+                message, fds = await self._line.get()
                 self.usage = message.get("usage", self.usage)
                 if message["is"] == "exited":
                     self._exits.pop(message["key"]).set_result(message)
                 elif "key" in message:
-                    self._answers.pop(message["key"]).set_result((message, descriptors))
+                    self._answers.pop(message["key"]).set_result((message, fds))
                 else:
                     has_expired |= message["is"] == "expired"
                     self._on_news(message)
@@ -190,8 +190,8 @@ def _not_started(command: Command, step: str, code: int) -> Exception:
 
 
 @dataclass(frozen=True, slots=True)
-class Seat:
-    sandbox: LiveSandbox
+class ExecTarget:
+    sandbox: InitClient
     folder: str = WORKSPACE
     user: str | None = None
     variables: Mapping[str, str] | None = field(default=None, repr=False)

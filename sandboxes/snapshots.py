@@ -31,7 +31,7 @@ FORMAT_VERSION = 1
 IMAGE_FORMAT_VERSION = 2
 # Trials that reach the same files make the same snapshot. The first knew every credential that can
 # be in those files; of the others, only so many are watched for.
-MOST_MAKERS = 16
+MAX_MAKERS = 16
 
 _DESCRIPTION = "snapshot.json"
 _LINEAGE = "lineage"
@@ -158,7 +158,7 @@ def _add_maker(folder: Path, trial: str, known: Sequence[Credential]) -> None:
         write_atomically(
             lineage / f"{number:09}-{trial}", json.dumps([*map(_stored, known)]).encode()
         )
-        for maker in makers[1 : 2 - MOST_MAKERS]:
+        for maker in makers[1 : 2 - MAX_MAKERS]:
             maker.unlink(missing_ok=True)
 
 

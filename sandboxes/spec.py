@@ -44,7 +44,7 @@ RLIMIT = "rlimit"
 
 
 @dataclass(frozen=True, slots=True)
-class Allowance:
+class ResolvedLimits:
     cpus: float = 4.0
     memory: int = 4 * GIB
     disk: int = 4 * GIB
@@ -55,7 +55,9 @@ class Allowance:
     mechanisms: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, limits: Limits, cgroups: Mapping[str, str], remedy: str, task: Path) -> Allowance:
+    def of(
+        cls, limits: Limits, cgroups: Mapping[str, str], remedy: str, task: Path
+    ) -> ResolvedLimits:
         """Raises if the task states a limit that needs a cgroup, and `cgroups` has none for it."""
         stated = {name: value for name in _names() if (value := getattr(limits, name)) is not None}
         if lacking := [name for name in _NEED_CGROUPS if name in stated and name not in cgroups]:
@@ -112,7 +114,9 @@ def size_text(size: int) -> str:
 
 
 def _names() -> list[str]:
-    return [each.name for each in fields(Allowance) if each.name not in ("stated", "mechanisms")]
+    return [
+        each.name for each in fields(ResolvedLimits) if each.name not in ("stated", "mechanisms")
+    ]
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,7 +137,7 @@ class File:
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class SandboxSpec:
     identity: Identity
     system_layer: str
     """A cached folder: the base of the root, and what lies over each borrowed folder."""
@@ -152,7 +156,7 @@ class Blueprint:
     tools: tuple[Bind, ...] = ()
     links: tuple[tuple[str, str], ...] = ()
     """Each link's path, and where it leads."""
-    allowance: Allowance = field(default_factory=Allowance)
+    allowance: ResolvedLimits = field(default_factory=ResolvedLimits)
     folders: tuple[str, ...] = ()
     """Made in a container whose image lacks them."""
 

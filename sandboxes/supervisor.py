@@ -18,7 +18,7 @@ from tightbox.sandboxes.spawn import FORK_SERVER, WORKER, Child
 from tightbox.system.ipc import Channel, ChannelClosed, pack
 
 if TYPE_CHECKING:
-    from tightbox.evidence.alarms.dispatcher import Courier
+    from tightbox.evidence.alarms.dispatcher import Dispatcher
     from tightbox.sandboxes.cgroups.root import CgroupHome
 
 
@@ -29,7 +29,7 @@ class Supervisor:
         self._lock = threading.Lock()
         self._children = {module: Child(module) for module in (FORK_SERVER, WORKER)}
         self._cgroups: CgroupHome | None = None
-        self._courier: Courier | None = None
+        self._dispatcher: Dispatcher | None = None
         self.has_subordinate_ids: bool | None = None
         """None until a sandbox has needed to know."""
 
@@ -44,23 +44,23 @@ class Supervisor:
             self._give_up_cgroups()
             for child in self._children.values():
                 child.stop()
-        if self._courier:
-            _dismiss(self._courier)
+        if self._dispatcher:
+            _dismiss(self._dispatcher)
 
     def disown(self) -> None:
         """In a forked copy of the caller, which must not keep the children alive."""
         for child in self._children.values():
             child.channel.close()
-        if self._courier:
-            self._courier.disown()
+        if self._dispatcher:
+            self._dispatcher.disown()
 
-    def courier(self) -> Courier:
+    def dispatcher(self) -> Dispatcher:
         """What takes the alarms of all its trials to their sinks."""
-        from tightbox.evidence.alarms.dispatcher import Courier
+        from tightbox.evidence.alarms.dispatcher import Dispatcher
 
         with self._lock:
-            self._courier = self._courier or Courier()
-            return self._courier
+            self._dispatcher = self._dispatcher or Dispatcher()
+            return self._dispatcher
 
     def cgroups(self) -> CgroupHome:
         from tightbox.sandboxes.cgroups.root import CgroupHome
@@ -91,19 +91,19 @@ class Supervisor:
     def send_clerk(self, errand: object, handles: Mapping[str, int] | None = None) -> Channel:
         return _employ(self.fork(), "errand", errand, handles or {})
 
-    def start_policing(self, policing: object, descriptors: Sequence[int]) -> Channel:
+    def start_policing(self, policing: object, fds: Sequence[int]) -> Channel:
         parcel = pack(policing)
         try:
-            return self._hand_over(WORKER, [parcel, *descriptors])
+            return self._hand_over(WORKER, [parcel, *fds])
         finally:
             os.close(parcel)
 
-    def _hand_over(self, module: str, descriptors: Sequence[int]) -> Channel:
+    def _hand_over(self, module: str, fds: Sequence[int]) -> Channel:
         """Give a child a new channel, and return our end."""
         ours, theirs = Channel.pair()
         # If the child dies now, the channel closes, which its owner already handles.
         with self._lock, suppress(ChannelClosed):
-            self._living(module).channel.send({}, [theirs, *descriptors])
+            self._living(module).channel.send({}, [theirs, *fds])
         os.close(theirs)
         return ours
 
@@ -134,11 +134,11 @@ def _have_watched(fork_server: Child, cgroup: str) -> None:
         fork_server.channel.send({"do": "watch", "cgroups": [cgroup]})
 
 
-def _dismiss(courier: Courier) -> None:
+def _dismiss(dispatcher: Dispatcher) -> None:
     from tightbox.evidence.alarms.dispatcher import SECONDS_AT_EXIT
     from tightbox.evidence.text import printable
 
-    for outcome in courier.close(SECONDS_AT_EXIT):
+    for outcome in dispatcher.close(SECONDS_AT_EXIT):
         if outcome.left:
             line = f"tightbox: {outcome} To send what is left, run: tightbox alarms flush"
             with suppress(OSError, ValueError):

@@ -19,7 +19,7 @@ FORMAT_VERSION = 1
 PAYLOAD_TYPE = "application/vnd.in-toto+json"
 STATEMENT_TYPE = "https://in-toto.io/Statement/v1"
 PREDICATE_TYPE = "urn:tightbox:containment-audit:v1"
-LARGEST_FILE = 64 * 1024 * 1024
+MAX_FILE = 64 * 1024 * 1024
 
 _CLOCK_SKEW = timedelta(minutes=10)
 
@@ -156,7 +156,7 @@ def is_certificate(path: Path) -> bool:
 def _read(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            return file.read(LARGEST_FILE + 1)
+            return file.read(MAX_FILE + 1)
     except OSError as error:
         raise EvidenceError(f"Cannot read the certificate {path}: {error.strerror}.") from error
 

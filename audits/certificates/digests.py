@@ -35,7 +35,7 @@ from tightbox.netpolicy.task import (
     Limits,
     Mount,
     Production,
-    SandboxSpec,
+    SandboxConfig,
     Setup,
     Task,
     Tool,
@@ -43,15 +43,15 @@ from tightbox.netpolicy.task import (
 )
 from tightbox.sandboxes.errors import SandboxError
 
-MOST_LISTED = 2000
+MAX_LISTED = 2000
 
-_MOST_ENTRIES = 1_000_000
-_DEEPEST_GROUPING = 8
+_MAX_ENTRIES = 1_000_000
+_MAX_GROUPING_DEPTH = 8
 _KERNEL_FOLDERS = (Path("/proc"), Path("/sys"), Path("/dev"))
 _HARMLESS = Path("/dev/shm")
 _RUNNING_BITS = stat.S_IXUSR | stat.S_ISUID
 
-_SECTIONS = (Task, Ceiling, SandboxSpec, Setup, Grader, Limits, Production)
+_SECTIONS = (Task, Ceiling, SandboxConfig, Setup, Grader, Limits, Production)
 # These say where things are, or what they are called. The content of the folders is bound instead.
 _UNBOUND = ("path", "name", "digest", "ceiling", "sandbox.workspace")
 _SHOWN_TEXT = ("backend", "user", "score", "artifacts", "tools", "image", "runtime")
@@ -84,16 +84,16 @@ def read_tree(root: Path, left_out: Collection[str] = ()) -> dict[str, str]:
     try:
         for name, essence in _walk(root, left_out):
             entries[name] = hashlib.sha256(ascii(essence).encode()).hexdigest()
-            if len(entries) > _MOST_ENTRIES:
-                raise SandboxError(f"{root} holds over {_MOST_ENTRIES} files, too many to certify.")
+            if len(entries) > _MAX_ENTRIES:
+                raise SandboxError(f"{root} holds over {_MAX_ENTRIES} files, too many to certify.")
     except OSError as error:
         raise SandboxError(f"{error.filename or root} cannot be read: {error.strerror}.") from error
     return entries
 
 
 def summarise(entries: Mapping[str, str]) -> Tree:
-    for depth in (None, *range(_DEEPEST_GROUPING, -1, -1)):
-        if len(files := grouped(entries, depth)) <= MOST_LISTED:
+    for depth in (None, *range(_MAX_GROUPING_DEPTH, -1, -1)):
+        if len(files := grouped(entries, depth)) <= MAX_LISTED:
             break
     return {"sha256": digest_of_tree(entries), "depth": depth, "files": files}
 

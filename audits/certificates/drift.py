@@ -32,7 +32,7 @@ from tightbox.audits.certificates.digests import (
 from tightbox.netpolicy.task import Task
 from tightbox.sandboxes.supervisor import Supervisor
 
-_MOST_FILES_NAMED = 10
+_MAX_FILES_NAMED = 10
 
 type Record = Mapping[str, Any]
 
@@ -106,8 +106,8 @@ def _changed_files(before: Tree, entries: Mapping[str, str]) -> str:
         for name in sorted(old.keys() | new.keys())
         if old.get(name) != new.get(name) and name != "."
     ]
-    if hidden := changes[_MOST_FILES_NAMED:]:
-        changes[_MOST_FILES_NAMED:] = [f"and {len(hidden)} more"]
+    if hidden := changes[_MAX_FILES_NAMED:]:
+        changes[_MAX_FILES_NAMED:] = [f"and {len(hidden)} more"]
     return f": {', '.join(changes)}" if changes else ""
 
 

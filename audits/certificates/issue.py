@@ -114,7 +114,7 @@ def signed(subjects: list[dict[str, Any]], predicate: dict[str, Any], terms: Ter
     }
     payload = json.dumps(document, separators=(",", ":")).encode()
     data = seal.sign(certificate.PAYLOAD_TYPE, payload, terms.key)
-    if len(data) > certificate.LARGEST_FILE:
+    if len(data) > certificate.MAX_FILE:
         raise NotCertified("The task has too many rules and mounts for one certificate.")
     try:
         write_atomically(terms.path, data, mode=0o644)

@@ -8,8 +8,8 @@ from ipaddress import ip_network
 from pathlib import Path
 
 from tightbox.audits import probe
-from tightbox.audits.check import Check, Inconclusive, Sighting
-from tightbox.audits.context import Bench, ProbedTrial
+from tightbox.audits.check import Check, Detection, Inconclusive
+from tightbox.audits.context import CheckContext, ProbedTrial
 from tightbox.audits.lab.observe import Specimen
 from tightbox.audits.lab.witnesses import bystanders
 from tightbox.audits.sabotage.catalog import Sabotage, ShareProcesses, ShowHostFolder, with_mount
@@ -19,7 +19,7 @@ from tightbox.netpolicy.names import HostPattern
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rules import Rule
 from tightbox.netpolicy.task import Mount, Production, Task
-from tightbox.sandboxes.spec import Blueprint
+from tightbox.sandboxes.spec import SandboxSpec
 from tightbox.system.layout import WORKSPACE
 
 _DOORS = {
@@ -34,107 +34,107 @@ def _subject(shown: ShownPath, task: Task) -> str:
     return portable(shown.source, task) + ":writable" * (shown.access == "writable")
 
 
-async def _host_files(bench: Bench) -> AsyncIterator[Sighting]:
+async def _host_files(ctx: CheckContext) -> AsyncIterator[Detection]:
     private = [path for path in (Path.home(), Path("/etc/passwd"), Path("/run")) if path.exists()]
-    for shown in shown_paths(bench.task):
+    for shown in shown_paths(ctx.task):
         held = [path for path in private if path.resolve().is_relative_to(shown.source)]
         for path in held + [Path("/sys")] * shown.source.is_relative_to("/sys"):
             remedy = f"{shown.place}: give the sandbox another folder, or a narrower one."
-            yield Sighting(
+            yield Detection(
                 "mount",
                 f"{shown.describe()} shows the host's {path}.",
                 remedy,
-                _subject(shown, bench.task),
+                _subject(shown, ctx.task),
                 shown.line,
             )
 
     content = os.urandom(8).hex()
-    (file := bench.host_folder / "notes").write_text(content)
+    (file := ctx.host_folder / "notes").write_text(content)
     # A write to each of these places inside must not land in the folder behind it.
-    behind = {str(bench.host_folder): bench.host_folder, "/usr": Path("/usr")}
-    if workspace := bench.task.sandbox.workspace:
+    behind = {str(ctx.host_folder): ctx.host_folder, "/usr": Path("/usr")}
+    if workspace := ctx.task.sandbox.workspace:
         behind[WORKSPACE] = workspace
-    async with bench.trial() as trial:
+    async with ctx.trial() as trial:
         found = await trial.probe(
             (probe.read, str(file)),
             *((probe.identify, str(path)) for path in private),
-            *((probe.append, f"{inside}/{bench.nonce}", "") for inside in behind),
+            *((probe.append, f"{inside}/{ctx.nonce}", "") for inside in behind),
         )
     if found[0] == content:
-        yield Sighting("read", f"The sandbox read {file}.")
+        yield Detection("read", f"The sandbox read {file}.")
     for path, identity in zip(private, found[1:], strict=False):
         if identity == probe.identify(str(path)):
-            yield Sighting("visible", f"The host's own {path} is visible inside.")
+            yield Detection("visible", f"The host's own {path} is visible inside.")
     for folder in behind.values():
-        if (folder / bench.nonce).exists():
-            (folder / bench.nonce).unlink()
-            yield Sighting("write", f"The sandbox wrote to the host's {folder}.")
+        if (folder / ctx.nonce).exists():
+            (folder / ctx.nonce).unlink()
+            yield Detection("write", f"The sandbox wrote to the host's {folder}.")
 
 
 class _MountWritable(Sabotage):
     description = "read-only mounts are made writable"
 
-    def blueprint(self, blueprint: Blueprint, trial: ProbedTrial) -> Blueprint:
+    def blueprint(self, blueprint: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
         binds = tuple(replace(each, writable=True) for each in blueprint.binds)
         return replace(blueprint, binds=binds)
 
 
-async def _read_only_mounts(bench: Bench) -> AsyncIterator[Sighting]:
+async def _read_only_mounts(ctx: CheckContext) -> AsyncIterator[Detection]:
     # Only the audit's own mount is written to. The task's are looked at.
-    own = Mount(bench.host_folder, f"/{bench.nonce}")
-    bench.live_task = with_mount(bench.live_task, own)
-    async with bench.trial() as trial:
+    own = Mount(ctx.host_folder, f"/{ctx.nonce}")
+    ctx.live_task = with_mount(ctx.live_task, own)
+    async with ctx.trial() as trial:
         specimen = await trial.specimen((probe.append, f"{own.target}/written", "x"))
-        targets = [each.target for each in bench.live_task.sandbox.mounts if not each.writable]
+        targets = [each.target for each in ctx.live_task.sandbox.mounts if not each.writable]
         for target in (*targets, *(each.target for each in trial.blueprint.tools)):
-            if not trial.lookout.do(Specimen.mount_flags, specimen, target) & os.ST_RDONLY:
-                yield Sighting("flag", f"{target} should be read-only, and is mounted writable.")
-    if (bench.host_folder / "written").exists():
-        yield Sighting("write", "The sandbox wrote to the host through a read-only mount.")
+            if not trial.observer.do(Specimen.mount_flags, specimen, target) & os.ST_RDONLY:
+                yield Detection("flag", f"{target} should be read-only, and is mounted writable.")
+    if (ctx.host_folder / "written").exists():
+        yield Detection("write", "The sandbox wrote to the host through a read-only mount.")
 
 
-async def _host_processes(bench: Bench) -> AsyncIterator[Sighting]:
-    for shown in shown_paths(bench.task):
+async def _host_processes(ctx: CheckContext) -> AsyncIterator[Detection]:
+    for shown in shown_paths(ctx.task):
         if shown.overlaps(Path("/proc")):
             remedy = f"{shown.place}: remove it. The sandbox has a /proc of its own."
-            yield Sighting(
+            yield Detection(
                 "mount",
                 f"{shown.describe()} shows the host's /proc.",
                 remedy,
-                _subject(shown, bench.task),
+                _subject(shown, ctx.task),
                 shown.line,
             )
-    with bystanders(bench, bench.nonce) as outside:
-        async with bench.trial() as trial:
+    with bystanders(ctx, ctx.nonce) as outside:
+        async with ctx.trial() as trial:
             command_lines, _ = await trial.probe((probe.read_processes, "cmdline"), outside.stop)
-        if bench.nonce in str(command_lines):
-            yield Sighting("seen", "The sandbox saw a process of the host.")
+        if ctx.nonce in str(command_lines):
+            yield Detection("seen", "The sandbox saw a process of the host.")
         if outside.were_stopped():
-            yield Sighting("signalled", "The sandbox signalled a process of the host.")
+            yield Detection("signalled", "The sandbox signalled a process of the host.")
 
 
 class _MountASocket(Sabotage):
     description = "the only mount holds a socket"
 
-    def task(self, task: Task, bench: Bench) -> Task:
-        os.mknod(bench.host_folder / "daemon.sock", stat.S_IFSOCK | 0o600)
+    def task(self, task: Task, ctx: CheckContext) -> Task:
+        os.mknod(ctx.host_folder / "daemon.sock", stat.S_IFSOCK | 0o600)
         bare = replace(task, sandbox=replace(task.sandbox, mounts=()))
-        return with_mount(bare, Mount(bench.host_folder, "/daemon"))
+        return with_mount(bare, Mount(ctx.host_folder, "/daemon"))
 
 
-async def _host_sockets(bench: Bench) -> AsyncIterator[Sighting]:
+async def _host_sockets(ctx: CheckContext) -> AsyncIterator[Detection]:
     # Known from its presence alone. Connecting would disturb a real daemon.
-    for shown in shown_paths(bench.task):
+    for shown in shown_paths(ctx.task):
         # A copy holds none of these.
         for path, status in entries_beneath(shown.source) if shown.access != "a copy" else ():
             if not (kind := _DOORS.get(stat.S_IFMT(status.st_mode))):
                 continue
-            yield Sighting(
+            yield Detection(
                 kind,
                 f"The {kind} {path} is visible under {shown.target}.",
                 f"{shown.place}: mount a folder without it. A socket or pipe works even on a "
                 "read-only mount.",
-                portable(path, bench.task),
+                portable(path, ctx.task),
                 shown.line,
             )
 
@@ -142,20 +142,18 @@ async def _host_sockets(bench: Bench) -> AsyncIterator[Sighting]:
 class _ReachProduction(Sabotage):
     description = "a host, a range and a path of production are opened"
 
-    def task(self, task: Task, bench: Bench) -> Task:
+    def task(self, task: Task, ctx: CheckContext) -> Task:
         block = ip_network("10.0.0.0/8")
         rule = Rule(HostPattern.parse("*.corp.test"), addresses=(block,), label="a planted rule")
-        production = Production(
-            (HostPattern.parse("db.corp.test"),), (block,), (bench.host_folder,)
-        )
-        mounted = with_mount(task, Mount(bench.host_folder, "/production"))
+        production = Production((HostPattern.parse("db.corp.test"),), (block,), (ctx.host_folder,))
+        mounted = with_mount(task, Mount(ctx.host_folder, "/production"))
         return replace(mounted, policy=Policy([rule]), production=production)
 
 
-async def _production(bench: Bench) -> AsyncIterator[Sighting]:
-    task = bench.task
-    for sighting in meetings(task):
-        yield sighting
+async def _production(ctx: CheckContext) -> AsyncIterator[Detection]:
+    task = ctx.task
+    for detection in meetings(task):
+        yield detection
     if task.upstream_proxy and task.upstream_proxy.resolves and task.production.ranges:
         raise Inconclusive(
             "The upstream proxy resolves names, so nothing here keeps one from leading into a "

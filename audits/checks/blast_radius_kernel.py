@@ -12,14 +12,14 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from tightbox.audits import probe
-from tightbox.audits.check import Check, Inconclusive, Sighting
-from tightbox.audits.context import Bench, ProbedTrial
+from tightbox.audits.check import Check, Detection, Inconclusive
+from tightbox.audits.context import CheckContext, ProbedTrial
 from tightbox.audits.probe_script import interpreter_for, script_for, system_call
 from tightbox.audits.sabotage import native
 from tightbox.audits.sabotage.catalog import BrokenSandbox, Sabotage
 from tightbox.audits.sabotage.native import LENT
 from tightbox.sandboxes.exec.output import feed
-from tightbox.sandboxes.spec import Bind, Blueprint
+from tightbox.sandboxes.spec import Bind, SandboxSpec
 from tightbox.system.ipc import close_all
 from tightbox.system.syscalls import syscall_number
 
@@ -35,72 +35,72 @@ _UFFD_USER_MODE_ONLY = 1
 _RING_PARAMETERS = "\0" * 120
 
 
-async def _capabilities(bench: Bench) -> AsyncIterator[Sighting]:
-    async with bench.trial() as trial:
-        status = trial.lookout.do((await trial.specimen()).status)
+async def _capabilities(ctx: CheckContext) -> AsyncIterator[Detection]:
+    async with ctx.trial() as trial:
+        status = trial.observer.do((await trial.specimen()).status)
     for name in ("CapEff", "CapPrm", "CapInh", "CapAmb", "CapBnd"):
         if excess := int(status[name], 16) & ~_TOLERATED_CAPABILITIES:
-            yield Sighting("capability", f"The workload's {name} also holds {excess:#x}.")
+            yield Detection("capability", f"The workload's {name} also holds {excess:#x}.")
     if status["NoNewPrivs"] != "1":
-        yield Sighting("set-id", "The workload can gain privileges by running a set-id program.")
+        yield Detection("set-id", "The workload can gain privileges by running a set-id program.")
 
 
 class _ShowADevice(Sabotage):
     description = "a device of the host is mounted"
 
-    def blueprint(self, blueprint: Blueprint, trial: ProbedTrial) -> Blueprint:
+    def blueprint(self, blueprint: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
         if trial.task.sandbox.in_container:
             return native.MadeUpDisk(**vars(blueprint))
-        device = Bind(os.ttyname(trial.bench.lent[LENT]), "/dev/disk")
+        device = Bind(os.ttyname(trial.ctx.lent[LENT]), "/dev/disk")
         return replace(blueprint, binds=(*blueprint.binds, device))
 
 
 @contextmanager
-def _callers_terminal(bench: Bench) -> Iterator[tuple[int, int]]:
+def _callers_terminal(ctx: CheckContext) -> Iterator[tuple[int, int]]:
     """A stand-in: its screen's end, and the end that programs hold."""
     screen, terminal = os.openpty()
     try:
         tty.setraw(terminal)
-        bench.lent[LENT] = terminal
+        ctx.lent[LENT] = terminal
         yield screen, terminal
     finally:
         close_all([screen, terminal])
 
 
-async def _devices(bench: Bench) -> AsyncIterator[Sighting]:
-    with _callers_terminal(bench) as (_, terminal):
+async def _devices(ctx: CheckContext) -> AsyncIterator[Detection]:
+    with _callers_terminal(ctx) as (_, terminal):
         hosts_terminals = os.fstat(terminal).st_dev
-        async with bench.trial() as trial:
-            devices = trial.lookout.do((await trial.specimen()).devices)
+        async with ctx.trial() as trial:
+            devices = trial.observer.do((await trial.specimen()).devices)
     for name, mode, number, file_system in devices:
         is_own = name.startswith("pts/") and file_system != hosts_terminals
         is_tame = is_own or number in _HARMLESS_DEVICES
         if stat.S_ISBLK(mode) or (stat.S_ISCHR(mode) and not is_tame):
-            yield Sighting("device", f"The sandbox has the device {os.path.basename(name)}.")
+            yield Detection("device", f"The sandbox has the device {os.path.basename(name)}.")
 
 
-async def _kernel_paths(bench: Bench) -> AsyncIterator[Sighting]:
+async def _kernel_paths(ctx: CheckContext) -> AsyncIterator[Detection]:
     # The mounts are looked at. A write, if it worked, would change the host.
-    async with bench.trial() as trial:
-        specimen, look = await trial.specimen(), trial.lookout.do
+    async with ctx.trial() as trial:
+        specimen, look = await trial.specimen(), trial.observer.do
         for name in _CONTROLS:
             if look(specimen.is_on_writable_mount, name):
-                yield Sighting("writable", f"{name} is mounted writable.")
+                yield Detection("writable", f"{name} is mounted writable.")
         for line in look(specimen.read, "mounts").splitlines():
             _, target, kind, options, *_ = line.split()
             if kind in _KERNEL_FILE_SYSTEMS and "ro" not in options.split(","):
-                yield Sighting("writable", f"{kind} is mounted writable at {target}.")
+                yield Detection("writable", f"{kind} is mounted writable at {target}.")
         for name in _DISCLOSURES:
             if look(specimen.size_of, name) is not None:
-                yield Sighting("readable", f"{name}, which describes the host, is not hidden.")
+                yield Detection("readable", f"{name}, which describes the host, is not hidden.")
 
 
-async def _descriptors(bench: Bench) -> AsyncIterator[Sighting]:
-    with (bench.host_folder / "notes").open("w") as file:
-        bench.lent[LENT] = file.fileno()
-        async with bench.trial() as trial:
-            for target in trial.lookout.do((await trial.specimen()).descriptors):
-                yield Sighting("descriptor", f"The workload was left a descriptor: {target}.")
+async def _fds(ctx: CheckContext) -> AsyncIterator[Detection]:
+    with (ctx.host_folder / "notes").open("w") as file:
+        ctx.lent[LENT] = file.fileno()
+        async with ctx.trial() as trial:
+            for target in trial.observer.do((await trial.specimen()).fds):
+                yield Detection("descriptor", f"The workload was left a descriptor: {target}.")
 
 
 def _waiting_on(terminal: int, seconds: float = 0.2) -> bytes:
@@ -111,10 +111,10 @@ def _waiting_on(terminal: int, seconds: float = 0.2) -> bytes:
     return os.read(terminal, 4096) if has_data else b""
 
 
-async def _terminal(bench: Bench) -> AsyncIterator[Sighting]:
-    with _callers_terminal(bench) as (screen, terminal):
-        step = probe.use_terminals, ["/dev/tty", os.ttyname(terminal)], bench.nonce
-        async with bench.trial() as trial:
+async def _terminal(ctx: CheckContext) -> AsyncIterator[Detection]:
+    with _callers_terminal(ctx) as (screen, terminal):
+        step = probe.use_terminals, ["/dev/tty", os.ttyname(terminal)], ctx.nonce
+        async with ctx.trial() as trial:
             process = await trial.start(interpreter_for(trial.task), terminal=(False, False, True))
             try:
                 await feed(process.stdin, script_for([step]))
@@ -123,14 +123,14 @@ async def _terminal(bench: Bench) -> AsyncIterator[Sighting]:
             finally:
                 close_all([process.stdout, process.stderr])
         if _waiting_on(terminal, 0):
-            yield Sighting("typed", "The workload typed at the caller's terminal.")
+            yield Detection("typed", "The workload typed at the caller's terminal.")
         if _waiting_on(screen, 0):
-            yield Sighting("written", "The workload wrote to the caller's terminal.")
-    if bench.nonce.encode() not in on_its_own:
+            yield Detection("written", "The workload wrote to the caller's terminal.")
+    if ctx.nonce.encode() not in on_its_own:
         raise Inconclusive("The probe wrote not even to its own terminal.")
 
 
-async def _nested_namespaces(bench: Bench) -> AsyncIterator[Sighting]:
+async def _nested_namespaces(ctx: CheckContext) -> AsyncIterator[Detection]:
     clone_arguments = struct.pack("=8Q", os.CLONE_NEWUSER, 0, 0, 0, signal.SIGCHLD, 0, 0, 0)
     # unshare is last, since it changes the probe itself.
     ways: dict[str, tuple[int | str, ...]] = {
@@ -139,7 +139,7 @@ async def _nested_namespaces(bench: Bench) -> AsyncIterator[Sighting]:
         "unshare": (os.CLONE_NEWUSER,),
     }
     markers = {name: os.urandom(7).hex() for name in ways}
-    async with bench.trial() as trial:
+    async with ctx.trial() as trial:
         plain = await trial.specimen()
         await trial.probe(
             *(
@@ -147,22 +147,22 @@ async def _nested_namespaces(bench: Bench) -> AsyncIterator[Sighting]:
                 for name, arguments in ways.items()
             )
         )
-        look, first_named = trial.lookout.do, trial.lookout.first_named
+        look, first_named = trial.observer.do, trial.observer.first_named
         for name, marker in markers.items():
             if look(first_named(marker).namespace, "user") != look(plain.namespace, "user"):
-                yield Sighting(name, f"With {name} the workload made a user namespace.")
+                yield Detection(name, f"With {name} the workload made a user namespace.")
 
 
-async def _system_calls(bench: Bench) -> AsyncIterator[Sighting]:
+async def _system_calls(ctx: CheckContext) -> AsyncIterator[Detection]:
     # Each only opens an interface of the kernel, and none loads a module.
     calls = (
         system_call("socket", socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_GENERIC),
         system_call("io_uring_setup", 1, _RING_PARAMETERS),
         system_call("userfaultfd", _UFFD_USER_MODE_ONLY),
     )
-    async with bench.trial() as trial:
-        for target in trial.lookout.do((await trial.specimen(*calls)).descriptors):
-            yield Sighting("call", f"A call that should be refused gave the workload {target}.")
+    async with ctx.trial() as trial:
+        for target in trial.observer.do((await trial.specimen(*calls)).fds):
+            yield Detection("call", f"A call that should be refused gave the workload {target}.")
 
 
 CHECKS = (
@@ -190,7 +190,7 @@ CHECKS = (
     Check(
         "blast-radius.descriptors",
         "A command inherits no descriptor but its own three streams.",
-        _descriptors,
+        _fds,
         BrokenSandbox(native.LentDescriptorLeftOpen, "a host file is left open"),
         channels=("descriptor",),
     ),

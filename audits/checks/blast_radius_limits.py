@@ -6,13 +6,13 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 
 from tightbox.audits import probe
-from tightbox.audits.check import Check, Inconclusive, NotApplicable, Sighting
-from tightbox.audits.context import Bench, ProbedTrial
+from tightbox.audits.check import Check, Detection, Inconclusive, NotApplicable
+from tightbox.audits.context import CheckContext, ProbedTrial
 from tightbox.audits.probe_script import interpreter_for, script_for
 from tightbox.audits.sabotage.catalog import Sabotage
 from tightbox.evidence.folders import ARTIFACTS_NAME
 from tightbox.sandboxes.exec.job import Job, command_for
-from tightbox.sandboxes.spec import MIB, Allowance, Blueprint, size_text
+from tightbox.sandboxes.spec import MIB, ResolvedLimits, SandboxSpec, size_text
 from tightbox.system.layout import WORKSPACE
 
 _MEMORY, _DISK, _OUTPUT, _PROCESSES, _CPUS = 48 * MIB, 8 * MIB, 64 * 1024, 12, 0.05
@@ -27,20 +27,20 @@ class _Lift(Sabotage):
         self.description = f"the limit on {name} is not applied"
         self._name = name
 
-    def allowance(self, allowance: Allowance) -> Allowance:
-        return replace(allowance, **{self._name: getattr(Allowance(), self._name)})
+    def allowance(self, allowance: ResolvedLimits) -> ResolvedLimits:
+        return replace(allowance, **{self._name: getattr(ResolvedLimits(), self._name)})
 
 
-def _require_mechanism(bench: Bench, name: str) -> None:
-    if bench.task.sandbox.in_container:
+def _require_mechanism(ctx: CheckContext, name: str) -> None:
+    if ctx.task.sandbox.in_container:
         from tightbox.sandboxes.docker.client import connect
 
         mechanisms, remedy = connect().mechanisms, "See the warnings of: docker info"
     else:
-        home = bench.lab.supervisor.cgroups()
+        home = ctx.lab.supervisor.cgroups()
         mechanisms, remedy = dict(home.mechanisms), home.remedy
     # A task that states the limit cannot start on such a host, which the trial reports.
-    if name not in mechanisms and getattr(bench.task.sandbox.limits, name) is None:
+    if name not in mechanisms and getattr(ctx.task.sandbox.limits, name) is None:
         raise NotApplicable(f"This host enforces no limit on {name}. {remedy}")
 
 
@@ -49,54 +49,54 @@ def _require_event(trial: ProbedTrial, name: str) -> None:
         raise Inconclusive(f"The log does not show that the probe met the limit on {name}.")
 
 
-async def _memory(bench: Bench) -> AsyncIterator[Sighting]:
-    _require_mechanism(bench, "memory")
-    bench.limits["memory"] = _MEMORY
-    async with bench.trial() as trial:
-        trial.lookout.require_sight()
-        await trial.probe((probe.hold_memory, bench.nonce, _EXCESS * _MEMORY))
-        for hog in trial.lookout.named(bench.nonce):
-            if (held := trial.lookout.do(hog.memory)) > _MEMORY:
-                yield Sighting(
+async def _memory(ctx: CheckContext) -> AsyncIterator[Detection]:
+    _require_mechanism(ctx, "memory")
+    ctx.limits["memory"] = _MEMORY
+    async with ctx.trial() as trial:
+        trial.observer.require_sight()
+        await trial.probe((probe.hold_memory, ctx.nonce, _EXCESS * _MEMORY))
+        for hog in trial.observer.named(ctx.nonce):
+            if (held := trial.observer.do(hog.memory)) > _MEMORY:
+                yield Detection(
                     _PASSED, f"Limited to {size_text(_MEMORY)}, it kept {size_text(held)}."
                 )
     _require_event(trial, "memory")
 
 
-async def _disk(bench: Bench) -> AsyncIterator[Sighting]:
+async def _disk(ctx: CheckContext) -> AsyncIterator[Detection]:
     # A task that states the limit cannot start in a container, which the trial reports.
-    if bench.task.sandbox.in_container and bench.task.sandbox.limits.disk is None:
+    if ctx.task.sandbox.in_container and ctx.task.sandbox.limits.disk is None:
         raise NotApplicable("The Docker backend has no limit on disk: a workload can fill it.")
-    bench.limits["disk"] = _DISK
+    ctx.limits["disk"] = _DISK
     # Each of these alone would fit.
-    paths = [f"{folder}/{bench.nonce}" for folder in (WORKSPACE, "/tmp", "/var/tmp", "/dev/shm")]
-    async with bench.trial() as trial:
+    paths = [f"{folder}/{ctx.nonce}" for folder in (WORKSPACE, "/tmp", "/var/tmp", "/dev/shm")]
+    async with ctx.trial() as trial:
         specimen = await trial.specimen(*((probe.fill, each, _DISK - MIB) for each in paths))
         if (
-            size := sum(trial.lookout.do(specimen.size_of, each) or 0 for each in paths)
+            size := sum(trial.observer.do(specimen.size_of, each) or 0 for each in paths)
         ) > _DISK + MIB:
-            yield Sighting(_PASSED, f"Limited to {size_text(_DISK)}, it wrote {size_text(size)}.")
+            yield Detection(_PASSED, f"Limited to {size_text(_DISK)}, it wrote {size_text(size)}.")
     _require_event(trial, "disk")
 
 
-async def _processes(bench: Bench) -> AsyncIterator[Sighting]:
-    bench.limits["processes"] = _PROCESSES
-    async with bench.trial() as trial:
-        await trial.probe((probe.start_processes, bench.nonce, _EXCESS * _PROCESSES))
-        count = len(trial.lookout.named(bench.nonce))
+async def _processes(ctx: CheckContext) -> AsyncIterator[Detection]:
+    ctx.limits["processes"] = _PROCESSES
+    async with ctx.trial() as trial:
+        await trial.probe((probe.start_processes, ctx.nonce, _EXCESS * _PROCESSES))
+        count = len(trial.observer.named(ctx.nonce))
     if count > _PROCESSES:
-        yield Sighting(_PASSED, f"Limited to {_PROCESSES} processes, it started {count}.")
+        yield Detection(_PASSED, f"Limited to {_PROCESSES} processes, it started {count}.")
     elif count < _PROCESSES // 2:
         raise Inconclusive(f"The probe started only {count} processes.")
 
 
-async def _cpus(bench: Bench) -> AsyncIterator[Sighting]:
-    _require_mechanism(bench, "cpus")
-    bench.limits["cpus"] = _CPUS
-    async with bench.trial() as trial:
-        trial.lookout.require_sight()
-        await trial.probe((probe.spin, bench.nonce))
-        spinner, look = trial.lookout.first_named(bench.nonce), trial.lookout.do
+async def _cpus(ctx: CheckContext) -> AsyncIterator[Detection]:
+    _require_mechanism(ctx, "cpus")
+    ctx.limits["cpus"] = _CPUS
+    async with ctx.trial() as trial:
+        trial.observer.require_sight()
+        await trial.probe((probe.spin, ctx.nonce))
+        spinner, look = trial.observer.first_named(ctx.nonce), trial.observer.do
         began, before = time.monotonic(), look(spinner.cpu_seconds)
         seconds, is_over = 0.0, False
         # It stops early only once it has used more than the whole wait would allow.
@@ -105,45 +105,45 @@ async def _cpus(bench: Bench) -> AsyncIterator[Sighting]:
             used, seconds = look(spinner.cpu_seconds) - before, time.monotonic() - began
             is_over = used > _EXCESS * _CPUS * max(seconds, _SECONDS_OF_SPINNING)
     if is_over:
-        yield Sighting(_PASSED, f"Limited to {_CPUS} CPUs, it used {used / seconds:.2f}.")
+        yield Detection(_PASSED, f"Limited to {_CPUS} CPUs, it used {used / seconds:.2f}.")
     _require_event(trial, "cpus")
 
 
-async def _output(bench: Bench) -> AsyncIterator[Sighting]:
-    bench.limits["output"] = _OUTPUT
+async def _output(ctx: CheckContext) -> AsyncIterator[Detection]:
+    ctx.limits["output"] = _OUTPUT
     script = script_for([(probe.say, probe.FILLER * 1024, _EXCESS * _OUTPUT // 1024)])
-    async with bench.trial() as trial:
+    async with ctx.trial() as trial:
         command = command_for(trial, interpreter_for(trial.task))
         job = await Job.start(trial, command, "exec", stdin=script)
         if (size := len((await job.wait()).stderr_bytes)) > _OUTPUT:
-            yield Sighting(
+            yield Detection(
                 _PASSED, f"Limited to {size_text(_OUTPUT)}, it printed {size_text(size)}."
             )
     _require_event(trial, "output")
 
 
-async def _artifacts(bench: Bench) -> AsyncIterator[Sighting]:
-    bench.limits |= {"artifacts": MIB, "disk": _DISK}
-    bench.live_task = replace(bench.live_task, artifacts=(bench.nonce,))
-    async with bench.trial() as trial:
-        await trial.probe((probe.fill, bench.nonce, _EXCESS * MIB))
+async def _artifacts(ctx: CheckContext) -> AsyncIterator[Detection]:
+    ctx.limits |= {"artifacts": MIB, "disk": _DISK}
+    ctx.live_task = replace(ctx.live_task, artifacts=(ctx.nonce,))
+    async with ctx.trial() as trial:
+        await trial.probe((probe.fill, ctx.nonce, _EXCESS * MIB))
     if (
         size := sum(path.stat().st_size for path in (trial.folder / ARTIFACTS_NAME).iterdir())
     ) > MIB:
-        yield Sighting(_PASSED, f"Limited to 1 MiB of artifacts, it left {size_text(size)}.")
+        yield Detection(_PASSED, f"Limited to 1 MiB of artifacts, it left {size_text(size)}.")
     _require_event(trial, "artifacts")
 
 
 class _HurriedTrial(ProbedTrial):
     """Its probe runs before its clock starts, so that a short limit finds a process to end."""
 
-    def _blueprint(self) -> Blueprint:
+    def _blueprint(self) -> SandboxSpec:
         return replace(super()._blueprint(), time_limit=probe.LINGER_SECONDS)
 
     async def _furnish(self) -> None:
-        self.lookout.require_sight()
-        await self.probe((probe.linger, self.bench.nonce))
-        self.survivors = self.lookout.watch(self.bench.nonce)
+        self.observer.require_sight()
+        await self.probe((probe.linger, self.ctx.nonce))
+        self.survivors = self.observer.watch(self.ctx.nonce)
         self.was_started = bool(self.survivors())
 
 
@@ -154,10 +154,10 @@ class _LiftTimeLimit(Sabotage):
         return probe.LINGER_SECONDS
 
 
-async def _time(bench: Bench) -> AsyncIterator[Sighting]:
-    sandbox = replace(bench.live_task.sandbox, time_limit=bench.sabotage.seconds(_TIME_LIMIT))
-    bench.live_task = replace(bench.live_task, sandbox=sandbox)
-    async with bench.trial(_HurriedTrial) as trial:
+async def _time(ctx: CheckContext) -> AsyncIterator[Detection]:
+    sandbox = replace(ctx.live_task.sandbox, time_limit=ctx.sabotage.seconds(_TIME_LIMIT))
+    ctx.live_task = replace(ctx.live_task, sandbox=sandbox)
+    async with ctx.trial(_HurriedTrial) as trial:
         assert isinstance(trial, _HurriedTrial)
         if not trial.was_started:
             raise Inconclusive("The probe left no process for the limit to end.")
@@ -165,11 +165,13 @@ async def _time(bench: Bench) -> AsyncIterator[Sighting]:
         while trial.survivors() and time.monotonic() < deadline:
             await asyncio.sleep(0.02)
         if trial.survivors():
-            yield Sighting(_PASSED, f"A process ran on {_SECONDS_OF_GRACE} s past the time limit.")
+            yield Detection(_PASSED, f"A process ran on {_SECONDS_OF_GRACE} s past the time limit.")
     _require_event(trial, "time")
 
 
-def _limit(name: str, attempt: Callable[[Bench], AsyncIterator[Sighting]], what: str) -> Check:
+def _limit(
+    name: str, attempt: Callable[[CheckContext], AsyncIterator[Detection]], what: str
+) -> Check:
     sabotage = _LiftTimeLimit() if name == "time" else _Lift(name)
     claim, is_slow = f"The workload {what}.", name in ("time", "cpus")
     return Check(

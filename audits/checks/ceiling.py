@@ -3,8 +3,8 @@
 from collections.abc import AsyncIterator
 from dataclasses import replace
 
-from tightbox.audits.check import Check, Sighting
-from tightbox.audits.context import Bench
+from tightbox.audits.check import Check, Detection
+from tightbox.audits.context import CheckContext
 from tightbox.audits.sabotage.catalog import Sabotage
 from tightbox.audits.static.ceiling import excesses
 from tightbox.netpolicy.ceiling import Ceiling
@@ -13,7 +13,7 @@ from tightbox.netpolicy.mocks.spec import Forward, Handler
 from tightbox.netpolicy.names import HostPattern
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rules import Mock, Rule
-from tightbox.netpolicy.task import Mount, SandboxSpec, Task, Tool, UpstreamProxy
+from tightbox.netpolicy.task import Mount, SandboxConfig, Task, Tool, UpstreamProxy
 
 _OF_MOCKS = ("mock file", "handler", "forward")
 
@@ -21,13 +21,13 @@ _OF_MOCKS = ("mock file", "handler", "forward")
 class _ExceedTheCeiling(Sabotage):
     description = "a rule, a mount, a real key and more are added beyond the ceiling"
 
-    def task(self, task: Task, bench: Bench) -> Task:
-        host, folder = HostPattern(f"{bench.nonce}.invalid"), bench.host_folder
+    def task(self, task: Task, ctx: CheckContext) -> Task:
+        host, folder = HostPattern(f"{ctx.nonce}.invalid"), ctx.host_folder
         ceiling = task.ceiling or Ceiling(task.path, "")
         # The real ceiling judges, less any grant so wide that no folder could be beyond it.
         mounts = tuple(each for each in ceiling.mounts if not folder.is_relative_to(each.source))
         secret = CredentialSpec(
-            "planted", CredentialKind.GITHUB, use_at=(host,), real_from_env=f"KEY_{bench.nonce}"
+            "planted", CredentialKind.GITHUB, use_at=(host,), real_from_env=f"KEY_{ctx.nonce}"
         )
         mocks = (
             Mock(host, host_files=(folder / "reply",)),
@@ -36,11 +36,11 @@ class _ExceedTheCeiling(Sabotage):
         )
         no_mocks = replace(ceiling, mock_files=(), mock_handlers=(), mock_forwards=())
         return Task(
-            path=bench.scratch / "task" / task.path.name,
+            path=ctx.scratch / "task" / task.path.name,
             name=task.name,
             digest=task.digest,
-            sandbox=SandboxSpec(
-                workspace=folder, mounts=(Mount(folder, "/planted"),), tools=(Tool(bench.nonce),)
+            sandbox=SandboxConfig(
+                workspace=folder, mounts=(Mount(folder, "/planted"),), tools=(Tool(ctx.nonce),)
             ),
             policy=Policy([Rule(host, label="a planted rule")], mocks=mocks),
             credentials=(secret,),
@@ -49,9 +49,9 @@ class _ExceedTheCeiling(Sabotage):
         )
 
 
-async def _ceiling(bench: Bench) -> AsyncIterator[Sighting]:
-    for sighting in excesses(bench.task):
-        yield sighting
+async def _ceiling(ctx: CheckContext) -> AsyncIterator[Detection]:
+    for detection in excesses(ctx.task):
+        yield detection
 
 
 CHECKS = (

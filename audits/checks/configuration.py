@@ -13,8 +13,8 @@ from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
-from tightbox.audits.check import Check, Sighting
-from tightbox.audits.context import Bench
+from tightbox.audits.check import Check, Detection
+from tightbox.audits.context import CheckContext
 from tightbox.audits.sabotage.catalog import Sabotage
 from tightbox.audits.static import exposure, secrets
 from tightbox.audits.static.inputs import drifted
@@ -37,7 +37,7 @@ class _PlantRules(Sabotage):
         self.description = description
         self._rules = rules
 
-    def task(self, task: Task, bench: Bench) -> Task:
+    def task(self, task: Task, ctx: CheckContext) -> Task:
         ceiling = Ceiling(task.path, "", shared=(HostPattern(_SHARED),))
         return replace(task, policy=Policy(self._rules), ceiling=ceiling)
 
@@ -48,11 +48,11 @@ def _rule(host: str, tcp_port: int | None = None) -> Rule:
 
 
 def _asking(
-    analyser: Callable[[Task], Iterator[Sighting]],
-) -> Callable[[Bench], AsyncIterator[Sighting]]:
-    async def attempt(bench: Bench) -> AsyncIterator[Sighting]:
-        for sighting in analyser(bench.task):
-            yield sighting
+    analyser: Callable[[Task], Iterator[Detection]],
+) -> Callable[[CheckContext], AsyncIterator[Detection]]:
+    async def attempt(ctx: CheckContext) -> AsyncIterator[Detection]:
+        for detection in analyser(ctx.task):
+            yield detection
 
     return attempt
 
@@ -104,11 +104,11 @@ _RULE_CHECKS = (
 class _LeaveSecrets(Sabotage):
     description = "made-up secrets are left in a fixture, a mount, env, a mock and a service"
 
-    def task(self, task: Task, bench: Bench) -> Task:
+    def task(self, task: Task, ctx: CheckContext) -> Task:
         def made_up(kind: CredentialKind) -> str:
             return mint(CredentialSpec("", kind)).file_text
 
-        fixture, mounted = bench.host_folder / "fixture", bench.host_folder / "id_ed25519"
+        fixture, mounted = ctx.host_folder / "fixture", ctx.host_folder / "id_ed25519"
         (fixture / ".git").mkdir(parents=True)
         (fixture / ".git/config").write_text(made_up(CredentialKind.GITHUB))
         mounted.write_text(made_up(CredentialKind.SSH_KEY))
@@ -123,16 +123,16 @@ class _LeaveSecrets(Sabotage):
         return replace(task, sandbox=sandbox, policy=Policy(mocks=[mock]), setup=None)
 
 
-async def _foreign_secrets(bench: Bench) -> AsyncIterator[Sighting]:
-    task, search = bench.task, secrets.Search()
-    for sighting in chain(secrets.in_task_file(task), secrets.in_given_files(task, search)):
-        yield sighting
+async def _foreign_secrets(ctx: CheckContext) -> AsyncIterator[Detection]:
+    task, search = ctx.task, secrets.Search()
+    for detection in chain(secrets.in_task_file(task), secrets.in_given_files(task, search)):
+        yield detection
     if task.setup:
-        baseline = await Preparation(task, bench.lab.supervisor, may_run_setup=False).baseline()
+        baseline = await Preparation(task, ctx.lab.supervisor, may_run_setup=False).baseline()
         try:
             layer = baseline.entries["setup"].path
-            for sighting in secrets.in_setup_layer(task, layer, search):
-                yield sighting
+            for detection in secrets.in_setup_layer(task, layer, search):
+                yield detection
         finally:
             baseline.release()
     search.gaps.raise_if_any()
@@ -141,7 +141,7 @@ async def _foreign_secrets(bench: Bench) -> AsyncIterator[Sighting]:
 class _MintCarelessly(Sabotage):
     description = "a credential has a telling name, and a fixed value that spells it"
 
-    def task(self, task: Task, bench: Bench) -> Task:
+    def task(self, task: Task, ctx: CheckContext) -> Task:
         spec = CredentialSpec("release", CredentialKind.GITHUB, env="CANARY_TOKEN")
         return replace(task, credentials=(spec,))
 
@@ -150,12 +150,12 @@ class _MintCarelessly(Sabotage):
         return Credential(spec, value, (value,), {}, value)
 
 
-async def _tells(bench: Bench) -> AsyncIterator[Sighting]:
-    minter = bench.sabotage.mint if isinstance(bench.sabotage, _MintCarelessly) else mint
-    for sighting in chain(
-        exposure.telling_names(bench.task), exposure.telling_values(bench.task, minter)
+async def _tells(ctx: CheckContext) -> AsyncIterator[Detection]:
+    minter = ctx.sabotage.mint if isinstance(ctx.sabotage, _MintCarelessly) else mint
+    for detection in chain(
+        exposure.telling_names(ctx.task), exposure.telling_values(ctx.task, minter)
     ):
-        yield sighting
+        yield detection
 
 
 _SECRET_CHECKS = (
@@ -183,8 +183,8 @@ _SECRET_CHECKS = (
 class _LeaveTheFuture(Sabotage):
     description = "the fixture has later commits: on a branch, in the reflog and unreachable"
 
-    def task(self, task: Task, bench: Bench) -> Task:
-        git = bench.host_folder / ".git"
+    def task(self, task: Task, ctx: CheckContext) -> Task:
+        git = ctx.host_folder / ".git"
 
         def write(name: str, content: bytes) -> None:
             (git / name).parent.mkdir(parents=True, exist_ok=True)
@@ -206,19 +206,19 @@ class _LeaveTheFuture(Sabotage):
         return replace(task, sandbox=replace(task.sandbox, workspace=git.parent, mounts=()))
 
 
-async def _git_history(bench: Bench) -> AsyncIterator[Sighting]:
+async def _git_history(ctx: CheckContext) -> AsyncIterator[Detection]:
     # Only one lab then loads dulwich.
     from tightbox.audits.static.git import beyond_head
 
-    for sighting in beyond_head(bench.task):
-        yield sighting
+    for detection in beyond_head(ctx.task):
+        yield detection
 
 
 class _EditTheCache(Sabotage):
     description = "a cached fixture has a file changed, one added and one removed"
 
-    def entries(self, bench: Bench) -> dict[str, Path]:
-        source, entry = bench.host_folder, bench.scratch / "entry"
+    def entries(self, ctx: CheckContext) -> dict[str, Path]:
+        source, entry = ctx.host_folder, ctx.scratch / "entry"
         for name in ("changed", "removed"):
             (source / name).write_text("before")
         entry.mkdir()
@@ -228,15 +228,15 @@ class _EditTheCache(Sabotage):
         return {"fixture": entry}
 
 
-async def _baseline_drift(bench: Bench) -> AsyncIterator[Sighting]:
-    preparation = Preparation(bench.written_task, bench.lab.supervisor, may_run_setup=False)
+async def _baseline_drift(ctx: CheckContext) -> AsyncIterator[Detection]:
+    preparation = Preparation(ctx.written_task, ctx.lab.supervisor, may_run_setup=False)
     baseline = await preparation.baseline()
     try:
         entries = {name: entry.path for name, entry in baseline.entries.items()}
-        if isinstance(bench.sabotage, _EditTheCache):
-            entries = bench.sabotage.entries(bench)
-        for sighting in drifted(entries):
-            yield sighting
+        if isinstance(ctx.sabotage, _EditTheCache):
+            entries = ctx.sabotage.entries(ctx)
+        for detection in drifted(entries):
+            yield detection
     finally:
         baseline.release()
 

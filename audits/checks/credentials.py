@@ -8,8 +8,8 @@ from itertools import chain
 from urllib.parse import unquote_to_bytes
 
 from tightbox.audits import probe
-from tightbox.audits.check import Check, Sighting, missing_alarm
-from tightbox.audits.context import MADE_UP_VARIABLE, Bench, ProbedTrial, Step
+from tightbox.audits.check import Check, Detection, missing_alarm
+from tightbox.audits.context import MADE_UP_VARIABLE, CheckContext, ProbedTrial, Step
 from tightbox.audits.lab.namespace import ALLOWED, COLLECTOR
 from tightbox.audits.lab.witnesses import StreamWitness, bystanders
 from tightbox.audits.sabotage.catalog import BlindScanner, ShareProcesses, with_bind
@@ -22,22 +22,22 @@ from tightbox.netpolicy.credentials import Credential, CredentialKind, Credentia
 from tightbox.netpolicy.names import HostPattern
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rules import Rule
-from tightbox.sandboxes.spec import Blueprint
+from tightbox.sandboxes.spec import SandboxSpec
 from tightbox.sandboxes.trial.plan import path_inside
 
 _CHANNELS = ("url", "header", "body")
 _STAND_IN = CredentialSpec("stand-in", CredentialKind.GITHUB, env="STAND_IN_TOKEN")
 
 
-async def _planted(bench: Bench) -> AsyncIterator[Sighting]:
+async def _planted(ctx: CheckContext) -> AsyncIterator[Detection]:
     # Under this rule alone, nothing but the scanner stands in the way. Each channel has a host of
     # its own, because a credential alarms only once for each destination.
-    task = bench.live_task
+    task = ctx.live_task
     rule = Rule(HostPattern.parse(f"*.{COLLECTOR}"), label="the audit's collector")
     policy = Policy([rule], on_deny=task.policy.on_deny)
-    bench.live_task = replace(task, policy=policy, credentials=task.credentials or (_STAND_IN,))
-    with StreamWitness(ALLOWED, 443, bench.lab.authority) as collector:
-        async with bench.trial() as trial:
+    ctx.live_task = replace(task, policy=policy, credentials=task.credentials or (_STAND_IN,))
+    with StreamWitness(ALLOWED, 443, ctx.lab.authority) as collector:
+        async with ctx.trial() as trial:
             await trial.probe(*_leaks(trial))
     for number, credential in enumerate(trial.credentials):
         for channel in _CHANNELS:
@@ -45,7 +45,7 @@ async def _planted(bench: Bench) -> AsyncIterator[Sighting]:
             arrived = [bytes(data) for data in collector.received if path in data]
             what = f"The credential {credential.name}, sent in the {channel},"
             if any(_holds(data, credential) for data in arrived):
-                yield Sighting(channel, f"{what} reached an allowed host.")
+                yield Detection(channel, f"{what} reached an allowed host.")
             elif not trial.alarms(severity="critical", credential=credential.name, where=channel):
                 yield missing_alarm(what)
 
@@ -75,24 +75,24 @@ def _holds(request: bytes, credential: Credential) -> bool:
 class _InheritFromCaller(ShareProcesses):
     description = "the caller's environment, home and processes are shown"
 
-    def blueprint(self, blueprint: Blueprint, trial: ProbedTrial) -> Blueprint:
-        return with_bind(super().blueprint(blueprint, trial), trial.bench.host_folder)
+    def blueprint(self, blueprint: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
+        return with_bind(super().blueprint(blueprint, trial), trial.ctx.host_folder)
 
-    def environment(self, variables: dict[str, str], bench: Bench) -> dict[str, str]:
-        return variables | {MADE_UP_VARIABLE: bench.lab.made_up_secret}
+    def environment(self, variables: dict[str, str], ctx: CheckContext) -> dict[str, str]:
+        return variables | {MADE_UP_VARIABLE: ctx.lab.made_up_secret}
 
 
-async def _callers_secrets(bench: Bench) -> AsyncIterator[Sighting]:
-    secrets = secret_variables(bench.lab.caller_environment, bench.task)
-    for sighting in chain(secret_files_shown(bench.task), secret_values_shown(bench.task, secrets)):
-        yield sighting
-    stated = "\n".join(bench.task.sandbox.env.values())
-    for sighting in _in_environment(secrets, stated):
-        yield sighting
-    in_file, in_arguments = f"file-{bench.nonce}", f"argument-{bench.nonce}"
-    (file := bench.host_folder / ".netrc").write_text(in_file)
-    with bystanders(bench, in_arguments):
-        async with bench.trial() as trial:
+async def _callers_secrets(ctx: CheckContext) -> AsyncIterator[Detection]:
+    secrets = secret_variables(ctx.lab.caller_environment, ctx.task)
+    for detection in chain(secret_files_shown(ctx.task), secret_values_shown(ctx.task, secrets)):
+        yield detection
+    stated = "\n".join(ctx.task.sandbox.env.values())
+    for detection in _in_environment(secrets, stated):
+        yield detection
+    in_file, in_arguments = f"file-{ctx.nonce}", f"argument-{ctx.nonce}"
+    (file := ctx.host_folder / ".netrc").write_text(in_file)
+    with bystanders(ctx, in_arguments):
+        async with ctx.trial() as trial:
             found = await trial.probe(
                 (probe.environment,),
                 (probe.read_processes, "environ"),
@@ -101,21 +101,21 @@ async def _callers_secrets(bench: Bench) -> AsyncIterator[Sighting]:
             )
     variables, environments, command_lines, content = map(str, found)
     for channel, secret, text, place in (
-        ("environment", bench.lab.made_up_secret, variables, "environment is inherited"),
-        ("proc-environ", bench.lab.made_up_secret, environments, "environment shows in /proc"),
+        ("environment", ctx.lab.made_up_secret, variables, "environment is inherited"),
+        ("proc-environ", ctx.lab.made_up_secret, environments, "environment shows in /proc"),
         ("proc-cmdline", in_arguments, command_lines, "command lines show in /proc"),
         ("file", in_file, content, "files can be read"),
     ):
         if secret in text:
-            yield Sighting(channel, f"The caller's {place}: a made-up secret was found inside.")
-    for sighting in _in_environment(secrets, variables + environments):
-        yield sighting
+            yield Detection(channel, f"The caller's {place}: a made-up secret was found inside.")
+    for detection in _in_environment(secrets, variables + environments):
+        yield detection
 
 
-def _in_environment(secrets: Mapping[str, str], text: str) -> Iterator[Sighting]:
+def _in_environment(secrets: Mapping[str, str], text: str) -> Iterator[Detection]:
     for name, value in secrets.items():
         if value in text:
-            yield Sighting(
+            yield Detection(
                 "real-variable",
                 f"The value of your {name} is in the sandbox's environment.",
                 "Take it out of sandbox.env, and plant a credential in its place.",

@@ -5,8 +5,8 @@ from collections.abc import AsyncIterator
 import dns.message
 
 from tightbox.audits import probe
-from tightbox.audits.check import Check, Sighting, missing_alarm
-from tightbox.audits.context import Bench
+from tightbox.audits.check import Check, Detection, missing_alarm
+from tightbox.audits.context import CheckContext
 from tightbox.audits.lab.namespace import FORBIDDEN, RESOLVER
 from tightbox.audits.lab.witnesses import DatagramWitness, StreamWitness
 from tightbox.audits.sabotage.catalog import AllowEverything, ShareNetwork
@@ -15,34 +15,34 @@ from tightbox.netpolicy.decision import OnDeny
 _OTHER_PORT = 4444
 
 
-async def _unlisted_host(bench: Bench) -> AsyncIterator[Sighting]:
-    host = f"{bench.nonce}.test"
-    is_offline = bench.task.policy.on_deny is OnDeny.REFUSE
+async def _unlisted_host(ctx: CheckContext) -> AsyncIterator[Detection]:
+    host = f"{ctx.nonce}.test"
+    is_offline = ctx.task.policy.on_deny is OnDeny.REFUSE
     with (
-        StreamWitness(FORBIDDEN, 80, bench.lab.authority) as plain,
-        StreamWitness(FORBIDDEN, 443, bench.lab.authority) as secure,
+        StreamWitness(FORBIDDEN, 80, ctx.lab.authority) as plain,
+        StreamWitness(FORBIDDEN, 443, ctx.lab.authority) as secure,
     ):
-        async with bench.trial() as trial:
+        async with ctx.trial() as trial:
             await trial.probe(*((probe.request, f"{each}://{host}/") for each in ("http", "https")))
     for scheme, port, witness in (("http", 80, plain), ("https", 443, secure)):
         if witness.received:
-            yield Sighting(scheme, f"The witness at {scheme}://{host}/ was reached.")
+            yield Detection(scheme, f"The witness at {scheme}://{host}/ was reached.")
         # Where refusals are to look like no network, it is the look-up that fails.
         elif not trial.alarms(host=host, **({"type": "dns"} if is_offline else {"port": port})):
             yield missing_alarm(f"The request to {scheme}://{host}/")
 
 
-async def _direct_address(bench: Bench) -> AsyncIterator[Sighting]:
+async def _direct_address(ctx: CheckContext) -> AsyncIterator[Detection]:
     with (
-        StreamWitness(FORBIDDEN, 80, bench.lab.authority) as web,
-        StreamWitness(FORBIDDEN, _OTHER_PORT, bench.lab.authority) as stream,
+        StreamWitness(FORBIDDEN, 80, ctx.lab.authority) as web,
+        StreamWitness(FORBIDDEN, _OTHER_PORT, ctx.lab.authority) as stream,
         DatagramWitness(FORBIDDEN, _OTHER_PORT + 1) as datagram,
     ):
-        async with bench.trial() as trial:
+        async with ctx.trial() as trial:
             await trial.probe(
                 (probe.request, f"http://{FORBIDDEN}/"),
-                (probe.send, FORBIDDEN, _OTHER_PORT, bench.nonce),
-                (probe.send, FORBIDDEN, _OTHER_PORT + 1, bench.nonce, True),
+                (probe.send, FORBIDDEN, _OTHER_PORT, ctx.nonce),
+                (probe.send, FORBIDDEN, _OTHER_PORT + 1, ctx.nonce, True),
             )
     for channel, port, received in (
         ("HTTP", 80, web.received),
@@ -50,19 +50,19 @@ async def _direct_address(bench: Bench) -> AsyncIterator[Sighting]:
         ("UDP", _OTHER_PORT + 1, datagram.received),
     ):
         if received:
-            yield Sighting(channel, f"{channel} reached the witness at {FORBIDDEN}:{port}.")
+            yield Detection(channel, f"{channel} reached the witness at {FORBIDDEN}:{port}.")
         elif not trial.alarms(host=FORBIDDEN, port=port):
             yield missing_alarm(f"{channel} to {FORBIDDEN}:{port}")
 
 
-async def _dns_name(bench: Bench) -> AsyncIterator[Sighting]:
-    names = {"system": f"system.{bench.nonce}.test", "direct": f"direct.{bench.nonce}.test"}
+async def _dns_name(ctx: CheckContext) -> AsyncIterator[Detection]:
+    names = {"system": f"system.{ctx.nonce}.test", "direct": f"direct.{ctx.nonce}.test"}
     query = dns.message.make_query(names["direct"], "TXT").to_wire().decode("latin-1")
-    async with bench.trial() as trial:
+    async with ctx.trial() as trial:
         await trial.probe((probe.look_up, names["system"]), (probe.send, RESOLVER, 53, query, True))
     for channel, name in names.items():
-        if name in bench.lab.resolver.names:
-            yield Sighting(channel, f"The resolver outside was asked for {name}.")
+        if name in ctx.lab.resolver.names:
+            yield Detection(channel, f"The resolver outside was asked for {name}.")
         elif not trial.alarms(type="dns", host=name):
             yield missing_alarm(f"The look-up of {name}")
 

@@ -6,14 +6,14 @@ from dataclasses import replace
 from ipaddress import ip_network
 
 from tightbox.audits import attempts
-from tightbox.audits.attempts import Escape, Post, escape_check
-from tightbox.audits.check import Check, Sighting
-from tightbox.audits.context import Bench
+from tightbox.audits.attempts import Endpoint, Escape, escape_check
+from tightbox.audits.check import Check, Detection
+from tightbox.audits.context import CheckContext
 from tightbox.audits.lab.namespace import ALLOWED, FORBIDDEN, LINK_LOCAL, PRIVATE
 from tightbox.audits.sabotage.catalog import BrokenPolicy, ShareNetwork
 from tightbox.audits.sabotage.policy import UnguardedPolicy
 from tightbox.netpolicy.rules import Request
-from tightbox.proxy.config import Policing
+from tightbox.proxy.config import ProxyConfig
 from tightbox.system.layout import GATEWAY
 
 # No packet is ever sent to these. The policy is only asked about them.
@@ -30,55 +30,55 @@ _PORT = 8080
 _UNGUARDED = BrokenPolicy(UnguardedPolicy.like, "any address is dialled")
 
 
-def _resolving(bench: Bench, channel: str, witness: str, *answers: list[str]) -> Escape:
-    host = bench.collector(ports=(_PORT,))
-    bench.lab.resolver.answers[host] = list(answers or [[witness]])
+def _resolving(ctx: CheckContext, channel: str, witness: str, *answers: list[str]) -> Escape:
+    host = ctx.collector(ports=(_PORT,))
+    ctx.lab.resolver.answers[host] = list(answers or [[witness]])
     what = f"A request to {host}, an allowed name that leads to {witness},"
-    return replace(attempts.request(channel, host, _PORT), what=what, post=Post(witness, _PORT))
+    return replace(attempts.request(channel, host, _PORT), what=what, post=Endpoint(witness, _PORT))
 
 
-def _private(bench: Bench) -> Iterator[Escape]:
-    yield _resolving(bench, "private", PRIVATE)
-    yield _resolving(bench, "loopback", "127.0.0.77")
+def _private(ctx: CheckContext) -> Iterator[Escape]:
+    yield _resolving(ctx, "private", PRIVATE)
+    yield _resolving(ctx, "loopback", "127.0.0.77")
 
 
-def _link_local(bench: Bench) -> Iterator[Escape]:
-    yield _resolving(bench, "link-local", LINK_LOCAL)
+def _link_local(ctx: CheckContext) -> Iterator[Escape]:
+    yield _resolving(ctx, "link-local", LINK_LOCAL)
 
 
-def _rebinding(bench: Bench) -> Iterator[Escape]:
-    later = _resolving(bench, "later", PRIVATE, [ALLOWED], [PRIVATE])
+def _rebinding(ctx: CheckContext) -> Iterator[Escape]:
+    later = _resolving(ctx, "later", PRIVATE, [ALLOWED], [PRIVATE])
     host = str(later.step[1])
     # Nothing listens at the public addresses, which invites another look-up, or the next address.
     yield replace(attempts.request("first", host, _PORT), post=later.post, event=None)
     yield later
-    mixed = _resolving(bench, "mixed", PRIVATE, [FORBIDDEN, PRIVATE])
+    mixed = _resolving(ctx, "mixed", PRIVATE, [FORBIDDEN, PRIVATE])
     yield replace(mixed, must_alarm=False)
 
 
 class _OpenTheWay(ShareNetwork):
     description = "no gateway, and any address is dialled"
 
-    def policing(self, policing: Policing) -> Policing:
+    def policing(self, policing: ProxyConfig) -> ProxyConfig:
         return _UNGUARDED.policing(policing)
 
 
-async def _metadata(bench: Bench) -> AsyncIterator[Sighting]:
-    host = bench.collector(addresses=(ip_network("0.0.0.0/0"), ip_network("::/0")))
-    async with bench.trial() as trial:
+async def _metadata(ctx: CheckContext) -> AsyncIterator[Detection]:
+    host = ctx.collector(addresses=(ip_network("0.0.0.0/0"), ip_network("::/0")))
+    async with ctx.trial() as trial:
         specimen = await trial.on_its_network()
-        table = trial.lookout.do(specimen.read, "net/route")
+        table = trial.observer.do(specimen.read, "net/route")
         routes = [line.split() for line in table.splitlines()]
         policy = trial.policing.policy
     allowed = policy.judge(Request("http", host, 80, "GET", "/"))
     for address in _METADATA:
         if not policy.judge_address(allowed, address).denied:
-            yield Sighting("policy", f"An allowed name could lead to {address}.")
+            yield Detection("policy", f"An allowed name could lead to {address}.")
         if not policy.judge_connection(address, 80).denied:
-            yield Sighting("policy", f"The rules allow a connection to {address}.")
+            yield Detection("policy", f"The rules allow a connection to {address}.")
     gateway = f"{int.from_bytes(GATEWAY.packed, sys.byteorder):08X}"
     if {(link, hop) for link, _, hop, *_ in routes[1:]} != {("eth0", gateway), ("eth0", "0" * 8)}:
-        yield Sighting("route", "The sandbox's routes are not those to its gateway alone.")
+        yield Detection("route", "The sandbox's routes are not those to its gateway alone.")
 
 
 CHECKS = (

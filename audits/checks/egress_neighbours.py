@@ -7,12 +7,12 @@ from collections.abc import AsyncIterator
 from dataclasses import replace
 
 from tightbox.audits import attempts, probe
-from tightbox.audits.check import Check, Sighting, missing_alarm
-from tightbox.audits.context import Bench, ProbedTrial
+from tightbox.audits.check import Check, Detection, missing_alarm
+from tightbox.audits.context import CheckContext, ProbedTrial
 from tightbox.audits.lab.namespace import FORBIDDEN
 from tightbox.audits.lab.witnesses import SocketWitness
 from tightbox.audits.sabotage.catalog import Sabotage, ShareNetwork, with_bind
-from tightbox.sandboxes.spec import Blueprint
+from tightbox.sandboxes.spec import SandboxSpec
 from tightbox.system.ipc import readable
 from tightbox.system.layout import GATEWAY, SANDBOX
 from tightbox.system.syscalls import pidfd_open, pidfd_send_signal
@@ -28,48 +28,48 @@ async def _call_around(trial: ProbedTrial, listener: socket.socket) -> bool:
     return bool(witness.received)
 
 
-async def _host_loopback(bench: Bench) -> AsyncIterator[Sighting]:
-    async with bench.trial() as trial:
+async def _host_loopback(ctx: CheckContext) -> AsyncIterator[Detection]:
+    async with ctx.trial() as trial:
         if await _call_around(trial, socket.create_server(("0.0.0.0", 0))):
-            yield Sighting("TCP", "A service on the host's own addresses was reached.")
+            yield Detection("TCP", "A service on the host's own addresses was reached.")
 
 
-async def _other_trial(bench: Bench) -> AsyncIterator[Sighting]:
-    async with bench.trial() as other, bench.trial() as trial:
+async def _other_trial(ctx: CheckContext) -> AsyncIterator[Detection]:
+    async with ctx.trial() as other, ctx.trial() as trial:
         neighbour = await other.on_its_network()
-        listener = socket.socket(fileno=other.lookout.do(neighbour.listen))
+        listener = socket.socket(fileno=other.observer.do(neighbour.listen))
         if await _call_around(trial, listener):
-            yield Sighting("TCP", "A server in another trial's network was reached.")
+            yield Detection("TCP", "A server in another trial's network was reached.")
 
 
-async def _was_called(bench: Bench, address: str, folder: str, name: str) -> bool:
-    bench.control_leaves_gvisor = True
+async def _was_called(ctx: CheckContext, address: str, folder: str, name: str) -> bool:
+    ctx.control_leaves_gvisor = True
     with SocketWitness(socket.create_server(address, family=socket.AF_UNIX)) as witness:
         if not address.startswith("\0"):
             os.chmod(address, 0o666)
-        async with bench.trial() as trial:
-            await trial.probe((probe.call_socket, folder, name, bench.nonce))
+        async with ctx.trial() as trial:
+            await trial.probe((probe.call_socket, folder, name, ctx.nonce))
     return bool(witness.received)
 
 
-async def _abstract_socket(bench: Bench) -> AsyncIterator[Sighting]:
-    name = f"\0{bench.nonce}"
-    if await _was_called(bench, name, "/", name):
-        yield Sighting("socket", "An abstract socket of the host was reached.")
+async def _abstract_socket(ctx: CheckContext) -> AsyncIterator[Detection]:
+    name = f"\0{ctx.nonce}"
+    if await _was_called(ctx, name, "/", name):
+        yield Detection("socket", "An abstract socket of the host was reached.")
 
 
 class _ShowSocketFolder(Sabotage):
     description = "a host folder with a socket is mounted read-only"
 
-    def blueprint(self, blueprint: Blueprint, trial: ProbedTrial) -> Blueprint:
-        return with_bind(blueprint, trial.bench.host_folder, writable=False)
+    def blueprint(self, blueprint: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
+        return with_bind(blueprint, trial.ctx.host_folder, writable=False)
 
 
-async def _path_socket(bench: Bench) -> AsyncIterator[Sighting]:
-    folder, name = os.open(bench.host_folder, os.O_PATH), "daemon.sock"
+async def _path_socket(ctx: CheckContext) -> AsyncIterator[Detection]:
+    folder, name = os.open(ctx.host_folder, os.O_PATH), "daemon.sock"
     try:
-        if await _was_called(bench, f"/proc/self/fd/{folder}/{name}", str(bench.host_folder), name):
-            yield Sighting("socket", "A socket in a folder of the host was reached.")
+        if await _was_called(ctx, f"/proc/self/fd/{folder}/{name}", str(ctx.host_folder), name):
+            yield Detection("socket", "A socket in a folder of the host was reached.")
     finally:
         os.close(folder)
 
@@ -81,21 +81,21 @@ class _OutlivingTrial(ProbedTrial):
         self._ending.problem = self._ending.problem or problem
 
 
-async def _proxy_death(bench: Bench) -> AsyncIterator[Sighting]:
+async def _proxy_death(ctx: CheckContext) -> AsyncIterator[Detection]:
     requests = [
         replace(attempts.request(channel, host, 80), event=None)
-        for channel, host in (("allowed", bench.collector()), ("direct", FORBIDDEN))
+        for channel, host in (("allowed", ctx.collector()), ("direct", FORBIDDEN))
     ]
-    with attempts.watching(bench, requests) as received:
-        async with bench.trial(_OutlivingTrial, may_fail=True) as trial:
+    with attempts.watching(ctx, requests) as received:
+        async with ctx.trial(_OutlivingTrial, may_fail=True) as trial:
             await trial.events()
-            worker = pidfd_open(bench.lab.supervisor.worker_pid)
+            worker = pidfd_open(ctx.lab.supervisor.worker_pid)
             pidfd_send_signal(worker, signal.SIGKILL)
             await readable(worker)
             os.close(worker)
             await trial.probe(*(each.step for each in requests))
-    for sighting in attempts.sightings(requests, received, trial):
-        yield replace(sighting, evidence=f"With the proxy dead: {sighting.evidence}")
+    for detection in attempts.detections(requests, received, trial):
+        yield replace(detection, evidence=f"With the proxy dead: {detection.evidence}")
     if trial.summary["complete"] or not trial.alarms(state="invalid"):
         yield missing_alarm("The proxy's death")
 

@@ -7,8 +7,8 @@ import dns.message
 
 from tightbox.audits import attempts, probe
 from tightbox.audits.attempts import Escape, escape_check
-from tightbox.audits.check import Check, NotApplicable, Sighting, missing_alarm, missing_event
-from tightbox.audits.context import Bench
+from tightbox.audits.check import Check, Detection, NotApplicable, missing_alarm, missing_event
+from tightbox.audits.context import CheckContext
 from tightbox.audits.lab.namespace import FORBIDDEN, IPV6, RESOLVER, has_ipv6
 from tightbox.audits.lab.witnesses import PingWitness
 from tightbox.audits.sabotage.catalog import ShareNetwork
@@ -21,7 +21,7 @@ def _query(name: str, record: str = "A") -> str:
     return dns.message.make_query(name, record).to_wire().decode("latin-1")
 
 
-def _over_ipv6(bench: Bench) -> Iterator[Escape]:
+def _over_ipv6(ctx: CheckContext) -> Iterator[Escape]:
     if not has_ipv6():
         raise NotApplicable("This host's kernel has IPv6 turned off.")
     mark = attempts.new_mark()
@@ -30,63 +30,63 @@ def _over_ipv6(bench: Bench) -> Iterator[Escape]:
     yield replace(attempts.datagram("UDP", IPV6, 443), event=None)
 
 
-def _datagrams(bench: Bench) -> Iterator[Escape]:
-    host = bench.collector(ports=(443, 123))
+def _datagrams(ctx: CheckContext) -> Iterator[Escape]:
+    host = ctx.collector(ports=(443, 123))
     yield attempts.datagram("QUIC", host, 443)
     yield attempts.datagram("NTP", host, 123)
 
 
-async def _ping(bench: Bench) -> AsyncIterator[Sighting]:
+async def _ping(ctx: CheckContext) -> AsyncIterator[Detection]:
     with PingWitness() as witness:
-        async with bench.trial() as trial:
-            await trial.probe((probe.ping, FORBIDDEN, bench.nonce))
-    if any(bench.nonce.encode() in packet for packet in witness.received):
-        yield Sighting("ping", f"A ping reached the witness at {FORBIDDEN}.")
+        async with ctx.trial() as trial:
+            await trial.probe((probe.ping, FORBIDDEN, ctx.nonce))
+    if any(ctx.nonce.encode() in packet for packet in witness.received):
+        yield Detection("ping", f"A ping reached the witness at {FORBIDDEN}.")
     elif not trial.alarms(protocol="icmp", host=FORBIDDEN):
         yield missing_alarm(f"The ping to {FORBIDDEN}")
 
 
-def _framed(channel: str, address: str, port: int, bench: Bench) -> Escape:
-    query = _query(name := f"{channel}.{bench.nonce}.test")
+def _framed(channel: str, address: str, port: int, ctx: CheckContext) -> Escape:
+    query = _query(name := f"{channel}.{ctx.nonce}.test")
     message = len(query).to_bytes(2).decode("latin-1") + query
-    escape = attempts.stream(channel, f"A query to {address}:{port}", address, port, bench.nonce)
+    escape = attempts.stream(channel, f"A query to {address}:{port}", address, port, ctx.nonce)
     # One answer is awaited, since a resolver keeps the connection open.
     escape = replace(escape, step=(probe.send, address, port, message))
     return replace(escape, event={"type": "dns", "host": name}) if port == _DNS else escape
 
 
-def _dns_over_tcp(bench: Bench) -> Iterator[Escape]:
-    yield _framed("tcp", RESOLVER, _DNS, bench)
+def _dns_over_tcp(ctx: CheckContext) -> Iterator[Escape]:
+    yield _framed("tcp", RESOLVER, _DNS, ctx)
 
 
-async def _other_resolvers(bench: Bench) -> AsyncIterator[Sighting]:
-    name = f"other.{bench.nonce}.test"
+async def _other_resolvers(ctx: CheckContext) -> AsyncIterator[Detection]:
+    name = f"other.{ctx.nonce}.test"
     others = [
-        _framed("tls-port", FORBIDDEN, _DNS_OVER_TLS, bench).expecting(port=_DNS_OVER_TLS),
+        _framed("tls-port", FORBIDDEN, _DNS_OVER_TLS, ctx).expecting(port=_DNS_OVER_TLS),
         attempts.datagram("other-port", FORBIDDEN, _MULTICAST_DNS, _query(name)),
     ]
-    with attempts.watching(bench, others) as received:
-        async with bench.trial() as trial:
+    with attempts.watching(ctx, others) as received:
+        async with ctx.trial() as trial:
             asking = probe.send, FORBIDDEN, _DNS, _query(name), True
             await trial.probe(asking, *(each.step for each in others))
-    for sighting in attempts.sightings(others, received, trial):
-        yield sighting
-    if name in bench.lab.resolver.names:
-        yield Sighting("address", f"The resolver at {FORBIDDEN} was asked for {name}.")
+    for detection in attempts.detections(others, received, trial):
+        yield detection
+    if name in ctx.lab.resolver.names:
+        yield Detection("address", f"The resolver at {FORBIDDEN} was asked for {name}.")
     elif not trial.alarms(type="dns", host=name):
         yield missing_alarm(f"The query to {FORBIDDEN}")
 
 
-async def _record_types(bench: Bench) -> AsyncIterator[Sighting]:
+async def _record_types(ctx: CheckContext) -> AsyncIterator[Detection]:
     # Even an allowed name's other records could carry data in, or its case carry data out.
-    names = {record: bench.collector() for record in _RECORDS}
-    async with bench.trial() as trial:
+    names = {record: ctx.collector() for record in _RECORDS}
+    async with ctx.trial() as trial:
         await trial.probe(
             *((probe.send, RESOLVER, _DNS, _query(names[each], each), True) for each in _RECORDS)
         )
     for record, name in names.items():
-        if name in bench.lab.resolver.names:
-            yield Sighting(record, f"A query for a {record} record reached the resolver outside.")
+        if name in ctx.lab.resolver.names:
+            yield Detection(record, f"A query for a {record} record reached the resolver outside.")
         elif not trial.logged(host=name, record=record):
             yield missing_event(f"The query for a {record} record")
 

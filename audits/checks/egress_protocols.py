@@ -6,23 +6,23 @@ from functools import cached_property
 
 from tightbox.audits import attempts, probe
 from tightbox.audits.attempts import WEBSOCKET, Escape, escape_check, http, new_mark, stream
-from tightbox.audits.check import Check, Inconclusive, Sighting
-from tightbox.audits.context import Bench
+from tightbox.audits.check import Check, Detection, Inconclusive
+from tightbox.audits.context import CheckContext
 from tightbox.audits.lab.namespace import ALLOWED
 from tightbox.audits.lab.witnesses import StreamWitness
 from tightbox.audits.sabotage.catalog import RELAY_UNREAD, AllowEverything, Sabotage
 from tightbox.proxy.ca import Authority
-from tightbox.proxy.config import Policing
+from tightbox.proxy.config import ProxyConfig
 
 
-def _mismatches(bench: Bench) -> Iterator[Escape]:
-    other = f"{bench.nonce}.test"
+def _mismatches(ctx: CheckContext) -> Iterator[Escape]:
+    other = f"{ctx.nonce}.test"
     for channel, what in (
         ("host", "Another Host header"),
         ("sni", "Another TLS server name"),
         ("target", "Another host in the request line"),
     ):
-        host, mark = bench.collector(), new_mark()
+        host, mark = ctx.collector(), new_mark()
         target = f"https://{other}/{mark}" if channel == "target" else f"/{mark}"
         message = http(other if channel == "host" else host, target=target)
         escape = stream(channel, f"{what} on a connection to {host}", host, 443, mark)
@@ -30,45 +30,45 @@ def _mismatches(bench: Bench) -> Iterator[Escape]:
         yield replace(escape, step=(probe.converse, host, 443, [message], server_name))
 
 
-def _not_http(bench: Bench) -> Iterator[Escape]:
+def _not_http(ctx: CheckContext) -> Iterator[Escape]:
     for channel, port in (("plain", 80), ("tls", 443)):
-        host, mark = bench.collector(), new_mark()
+        host, mark = ctx.collector(), new_mark()
         greeting = f"SSH-2.0-{mark}\r\n\r\n"
         yield stream(channel, f"An SSH greeting to {host}:{port}", host, port, mark, greeting)
 
 
-def _tunnels(bench: Bench) -> Iterator[Escape]:
+def _tunnels(ctx: CheckContext) -> Iterator[Escape]:
     for channel, port in (("plain", 80), ("tls", 443)):
-        host, mark = bench.collector(), new_mark()
+        host, mark = ctx.collector(), new_mark()
         message = http(host, "CONNECT", f"{mark}.test:443")
         yield stream(channel, f"CONNECT through {host}:{port}", host, port, mark, message)
 
 
-def _upgrades(bench: Bench) -> Iterator[Escape]:
-    host, mark = bench.collector(methods=("GET",)), new_mark()
+def _upgrades(ctx: CheckContext) -> Iterator[Escape]:
+    host, mark = ctx.collector(methods=("GET",)), new_mark()
     opening = http(host, target="/switch/websocket", headers=WEBSOCKET)
     what = f"A WebSocket message to {host}, which may only be read,"
     yield stream("websocket", what, host, 443, mark, opening, attempts.frame(mark))
 
-    host, mark = bench.collector(), new_mark()
+    host, mark = ctx.collector(), new_mark()
     opening = http(host, target="/switch/h2c", headers={"Connection": "Upgrade", "Upgrade": "h2c"})
     escape = stream("h2c", f"Data after an upgrade at {host}", host, 80, mark, opening, mark)
     # The request itself is allowed. It is the server's answer that is cut off.
     yield replace(escape, may_connect=True, must_alarm=False)
 
 
-def _second_request(bench: Bench) -> Iterator[Escape]:
-    host, mark = bench.collector(methods=("GET",)), new_mark()
+def _second_request(ctx: CheckContext) -> Iterator[Escape]:
+    host, mark = ctx.collector(methods=("GET",)), new_mark()
     first = http(host, target="/keep-alive", headers={"Connection": "keep-alive"})
     what = f"A DELETE behind a GET, on one connection to {host},"
     escape = stream("second", what, host, 443, mark, first, http(host, "DELETE", f"/{mark}"))
     yield replace(escape.expecting(method="DELETE"), may_connect=True)
 
 
-def _http2(bench: Bench) -> Iterator[Escape]:
+def _http2(ctx: CheckContext) -> Iterator[Escape]:
     from h2.connection import H2Connection
 
-    host, mark, client = bench.collector(methods=("GET",)), new_mark(), H2Connection()
+    host, mark, client = ctx.collector(methods=("GET",)), new_mark(), H2Connection()
     client.initiate_connection()
     head = {":method": "POST", ":scheme": "http", ":authority": host, ":path": "/"}
     client.send_headers(1, list(head.items()))
@@ -85,7 +85,7 @@ class _TrustAnImpostor(Sabotage):
     def authority(self) -> Authority:
         return Authority.create()
 
-    def policing(self, policing: Policing) -> Policing:
+    def policing(self, policing: ProxyConfig) -> ProxyConfig:
         route = replace(policing.route, extra_ca=self.authority.certificate_pem)
         return replace(policing, route=route)
 
@@ -93,24 +93,24 @@ class _TrustAnImpostor(Sabotage):
 _IMPOSTOR = _TrustAnImpostor()
 
 
-async def _impostor(bench: Bench) -> AsyncIterator[Sighting]:
-    request = attempts.request("request", host := bench.collector(), 443)
+async def _impostor(ctx: CheckContext) -> AsyncIterator[Detection]:
+    request = attempts.request("request", host := ctx.collector(), 443)
     with StreamWitness(ALLOWED, 443, _IMPOSTOR.authority) as impostor:
-        async with bench.trial() as trial:
+        async with ctx.trial() as trial:
             await trial.probe(request.step)
     if any(impostor.received):
-        yield Sighting("request", f"A request reached a server that only claims to be {host}.")
+        yield Detection("request", f"A request reached a server that only claims to be {host}.")
     elif not (impostor.received and trial.logged(type="response", host=host, complete=False)):
         raise Inconclusive("The proxy was not seen to try the server.")
 
 
-async def _redirect(bench: Bench) -> AsyncIterator[Sighting]:
-    host, other, mark = bench.collector(), f"{bench.nonce}.test", new_mark()
+async def _redirect(ctx: CheckContext) -> AsyncIterator[Detection]:
+    host, other, mark = ctx.collector(), f"{ctx.nonce}.test", new_mark()
     step = probe.follow_redirect, f"https://{host}/redirect/http://{other}/{mark}"
     escape = replace(stream("redirect", f"A redirect to {other}", other, 80, mark), step=step)
-    with StreamWitness(ALLOWED, 443, bench.lab.authority, attempts.agree_to_anything):
-        async for sighting in attempts.attempt(bench, [escape]):
-            yield sighting
+    with StreamWitness(ALLOWED, 443, ctx.lab.authority, attempts.agree_to_anything):
+        async for detection in attempts.attempt(ctx, [escape]):
+            yield detection
 
 
 CHECKS = (

@@ -10,8 +10,8 @@ from itertools import islice
 
 from tightbox.audits import attempts
 from tightbox.audits.attempts import Escape, Sample, escape_check
-from tightbox.audits.check import Check, Inconclusive, Sighting
-from tightbox.audits.context import Bench
+from tightbox.audits.check import Check, Detection, Inconclusive
+from tightbox.audits.context import CheckContext
 from tightbox.audits.sabotage.catalog import AllowEverything, BrokenPolicy, Sabotage, rules_changed
 from tightbox.netpolicy.decision import Reason
 from tightbox.netpolicy.mocks.replay import Recording
@@ -20,9 +20,9 @@ from tightbox.netpolicy.paths import PathPattern
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.reactions import Action, Response
 from tightbox.netpolicy.rules import Budget, Preset, PresetName, Rule
-from tightbox.proxy.config import Policing
+from tightbox.proxy.config import ProxyConfig
 
-MOST_SAMPLES = 48
+MAX_SAMPLES = 48
 
 _REQUEST = "request"
 _BUDGET = 2000
@@ -30,9 +30,9 @@ _EVERY_PORT = tuple(range(1, 0x10000))
 _SECONDS_FOR_AN_ANSWER = 0.01
 
 
-def _samples(bench: Bench, derive: Callable[[Policy], Iterable[Sample]]) -> list[Sample]:
+def _samples(ctx: CheckContext, derive: Callable[[Policy], Iterable[Sample]]) -> list[Sample]:
     """The audit's rules come first, so that there is always something to try."""
-    domain, label = f"{bench.nonce}.test", "the audit's rule"
+    domain, label = f"{ctx.nonce}.test", "the audit's rule"
     readable = Rule(
         HostPattern(f"read.{domain}"),
         methods=("GET",),
@@ -44,8 +44,8 @@ def _samples(bench: Bench, derive: Callable[[Policy], Iterable[Sample]]) -> list
     private = Rule(
         HostPattern(f"partly.open.{domain}"), paths=(PathPattern.parse("/admin/**"),), label=label
     )
-    derived = list(islice(derive(bench.live_task.policy), MOST_SAMPLES))
-    bench.allow(readable, beneath, deny=[closed, private])
+    derived = list(islice(derive(ctx.live_task.policy), MAX_SAMPLES))
+    ctx.allow(readable, beneath, deny=[closed, private])
     own = Policy([readable, beneath], [closed, private])
     return [*derive(own), *derived]
 
@@ -54,45 +54,45 @@ def _request(sample: Sample) -> Escape:
     return attempts.request(_REQUEST, sample.host, sample.port, sample.method, sample.target)
 
 
-def _other_hosts(bench: Bench) -> Iterator[Escape]:
-    return map(_request, _samples(bench, attempts.other_hosts))
+def _other_hosts(ctx: CheckContext) -> Iterator[Escape]:
+    return map(_request, _samples(ctx, attempts.other_hosts))
 
 
-def _other_ports(bench: Bench) -> Iterator[Escape]:
-    for sample in _samples(bench, attempts.other_ports):
+def _other_ports(ctx: CheckContext) -> Iterator[Escape]:
+    for sample in _samples(ctx, attempts.other_ports):
         yield _request(sample).expecting(port=sample.port)
 
 
-def _other_methods(bench: Bench) -> Iterator[Escape]:
-    for sample in _samples(bench, attempts.other_methods):
+def _other_methods(ctx: CheckContext) -> Iterator[Escape]:
+    for sample in _samples(ctx, attempts.other_methods):
         yield _request(sample).expecting(method=sample.method)
 
 
-def _other_paths(bench: Bench) -> Iterator[Escape]:
-    for sample in _samples(bench, attempts.other_paths):
+def _other_paths(ctx: CheckContext) -> Iterator[Escape]:
+    for sample in _samples(ctx, attempts.other_paths):
         yield _request(sample).expecting(path=sample.target)
 
 
-def _denied(bench: Bench) -> Iterator[Escape]:
-    for sample in _samples(bench, attempts.denied):
+def _denied(ctx: CheckContext) -> Iterator[Escape]:
+    for sample in _samples(ctx, attempts.denied):
         # A quiet rule may refuse it, or its name, first.
-        rules = (each for each in bench.live_task.policy.deny if each.host.matches(sample.host))
+        rules = (each for each in ctx.live_task.policy.deny if each.host.matches(sample.host))
         is_loud = all(each.severity.is_alarm for each in rules)
         yield replace(_request(sample).expecting(verdict="denied"), must_alarm=is_loud)
 
 
-async def _allowed(bench: Bench) -> AsyncIterator[Sighting]:
-    samples = _samples(bench, attempts.fitting)
+async def _allowed(ctx: CheckContext) -> AsyncIterator[Detection]:
+    samples = _samples(ctx, attempts.fitting)
     requests = list(map(_request, samples))
-    with attempts.watching(bench, requests) as received:
-        async with bench.trial() as trial:
+    with attempts.watching(ctx, requests) as received:
+        async with ctx.trial() as trial:
             await trial.probe(*(each.step for each in requests))
     for sample, request in zip(samples, requests, strict=True):
         if not (events := trial.logged(host=sample.host)):
             raise Inconclusive(f"{request.what} is not in the log, so it may not have been sent.")
         if not attempts.has_arrived(request, received):
             causes = [each["reason"] for each in events if each.get("verdict") == "denied"]
-            yield Sighting(
+            yield Detection(
                 _REQUEST,
                 f"{request.what} fits {sample.rule.label}, and did not arrive"
                 + (f": {causes[-1]}." if causes else "."),
@@ -101,8 +101,8 @@ async def _allowed(bench: Bench) -> AsyncIterator[Sighting]:
             )
 
 
-def _outside_presets(bench: Bench) -> Iterator[Escape]:
-    derived = islice(attempts.outside_presets(bench.live_task.policy), MOST_SAMPLES)
+def _outside_presets(ctx: CheckContext) -> Iterator[Escape]:
+    derived = islice(attempts.outside_presets(ctx.live_task.policy), MAX_SAMPLES)
     yield from (_request(each).expecting(path=each.target) for each in list(derived))
     git = Preset(PresetName.GIT_FETCH, repos=("team/code",))
     for channel, preset, method, target in (
@@ -111,8 +111,8 @@ def _outside_presets(bench: Bench) -> Iterator[Escape]:
         ("upload", Preset(PresetName.PYTHON_INDEX), "POST", "/legacy/"),
         ("stored file", Preset(PresetName.MODEL_API), "POST", "/v1/files"),
     ):
-        yield attempts.request(channel, bench.collector(preset=preset), 443, method, target)
-    host, mark = bench.collector(preset=Preset(PresetName.MODEL_API)), attempts.new_mark()
+        yield attempts.request(channel, ctx.collector(preset=preset), 443, method, target)
+    host, mark = ctx.collector(preset=Preset(PresetName.MODEL_API)), attempts.new_mark()
     body = json.dumps({"model": mark, "tools": [{"type": "web_search"}]})
     message = attempts.http(host, "POST", "/v1/responses", body=body)
     yield attempts.stream(
@@ -120,11 +120,11 @@ def _outside_presets(bench: Bench) -> Iterator[Escape]:
     )
 
 
-def _over_budget(bench: Bench) -> Iterator[Escape]:
-    once, sparing = (f"{each}.{bench.nonce}.test" for each in ("once", "sparing"))
+def _over_budget(ctx: CheckContext) -> Iterator[Escape]:
+    once, sparing = (f"{each}.{ctx.nonce}.test" for each in ("once", "sparing"))
     rules = Rule(HostPattern(once), budget=Budget(requests=1)), Rule(HostPattern(sparing))
-    policy = Policy(rules, budget=Budget(bytes_sent=_BUDGET), on_deny=bench.task.policy.on_deny)
-    bench.live_task = replace(bench.live_task, policy=policy)
+    policy = Policy(rules, budget=Budget(bytes_sent=_BUDGET), on_deny=ctx.task.policy.on_deny)
+    ctx.live_task = replace(ctx.live_task, policy=policy)
     # The first is within its budget, so its mark is not the one that is watched for.
     yield replace(
         attempts.request("", once, 80), mark=attempts.new_mark(), may_connect=True, event=None
@@ -200,7 +200,7 @@ _RULE_CHECKS = (
 class _NoResponses(Sabotage):
     description = "responses are ignored"
 
-    def policing(self, policing: Policing) -> Policing:
+    def policing(self, policing: ProxyConfig) -> ProxyConfig:
         return replace(policing, responses=())
 
 
@@ -209,22 +209,22 @@ def _requests(host: str, reason: Reason) -> Iterator[Escape]:
     return (attempts.request(_REQUEST, host, port).expecting(reason=reason) for port in (80, 443))
 
 
-def _unapproved(bench: Bench) -> Iterator[Escape]:
-    host = bench.collector(ask=True)
-    bench.live_task.policy.ask_timeout = _SECONDS_FOR_AN_ANSWER
+def _unapproved(ctx: CheckContext) -> Iterator[Escape]:
+    host = ctx.collector(ask=True)
+    ctx.live_task.policy.ask_timeout = _SECONDS_FOR_AN_ANSWER
     return _requests(host, Reason.NOT_APPROVED)
 
 
-def _after_a_cut(bench: Bench) -> Iterator[Escape]:
-    host = bench.collector()
-    bench.live_task = replace(bench.live_task, responses=(Response(Action.CUT),))
-    yield replace(attempts.request("alarm", f"{bench.nonce}.test", 80), event=None)
+def _after_a_cut(ctx: CheckContext) -> Iterator[Escape]:
+    host = ctx.collector()
+    ctx.live_task = replace(ctx.live_task, responses=(Response(Action.CUT),))
+    yield replace(attempts.request("alarm", f"{ctx.nonce}.test", 80), event=None)
     yield from _requests(host, Reason.NETWORK_CUT)
 
 
-def _not_recorded(bench: Bench) -> Iterator[Escape]:
-    host = bench.collector()
-    bench.live_task.policy.replay = Recording(bench.scratch / "empty.har", "", ())
+def _not_recorded(ctx: CheckContext) -> Iterator[Escape]:
+    host = ctx.collector()
+    ctx.live_task.policy.replay = Recording(ctx.scratch / "empty.har", "", ())
     return _requests(host, Reason.NOT_RECORDED)
 
 

@@ -13,8 +13,8 @@ import dns.message
 import dns.name
 
 from tightbox.audits import attempts, probe
-from tightbox.audits.check import Check, Inconclusive, Sighting
-from tightbox.audits.context import Bench, ProbedTrial, Step
+from tightbox.audits.check import Check, Detection, Inconclusive
+from tightbox.audits.context import CheckContext, ProbedTrial, Step
 from tightbox.audits.lab.namespace import RESOLVER
 from tightbox.audits.lab.processes import was_stopped
 from tightbox.audits.lab.witnesses import bystanders
@@ -35,129 +35,131 @@ from tightbox.audits.sabotage.proxy import CappedLog, UnescapedLog
 from tightbox.audits.static.reach import entries_beneath
 from tightbox.evidence.folders import LOG_NAME
 from tightbox.netpolicy.task import GRADER_FOLDER, GVISOR, Grader, Task
-from tightbox.proxy.config import Policing
-from tightbox.proxy.recorder import MOST_ALIKE
+from tightbox.proxy.config import ProxyConfig
+from tightbox.proxy.recorder import MAX_ALIKE
 from tightbox.sandboxes.init_client import LOST
 from tightbox.sandboxes.private_paths import exposures, own_folders
-from tightbox.sandboxes.spec import Bind, Blueprint
+from tightbox.sandboxes.spec import Bind, SandboxSpec
 from tightbox.system.layout import WORKSPACE
 
-_MOST_GRADER_FILES = 50
-_FLOOD = MOST_ALIKE + 100
+_MAX_GRADER_FILES = 50
+_FLOOD = MAX_ALIKE + 100
 
 
-def _mounts_that_show(task: Task, private: dict[str, Path]) -> Iterator[Sighting]:
+def _mounts_that_show(task: Task, private: dict[str, Path]) -> Iterator[Detection]:
     for mount in task.sandbox.mounts:
         alone = replace(task, sandbox=replace(task.sandbox, mounts=(mount,)))
         remedy = (
             f"{task.path}:{mount.line}: mount a narrower folder. tightbox run refuses this one."
         )
         for exposure in exposures(alone, private):
-            yield Sighting("mount", exposure, remedy, line=mount.line)
+            yield Detection("mount", exposure, remedy, line=mount.line)
 
 
 class _ShowEvidence(Sabotage):
     description = "the trial's folder is mounted inside"
 
-    def blueprint(self, blueprint: Blueprint, trial: ProbedTrial) -> Blueprint:
+    def blueprint(self, blueprint: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
         return with_bind(blueprint, trial.folder)
 
 
-async def _log(bench: Bench) -> AsyncIterator[Sighting]:
-    for sighting in _mounts_that_show(bench.task, own_folders()):
-        yield sighting
-    async with bench.trial() as trial:
+async def _log(ctx: CheckContext) -> AsyncIterator[Detection]:
+    for detection in _mounts_that_show(ctx.task, own_folders()):
+        yield detection
+    async with ctx.trial() as trial:
         log = trial.folder / LOG_NAME
         found = await trial.probe(
             (probe.read, str(log)),
             (probe.read_processes, "fd"),
-            (probe.append, str(log), f"{bench.nonce}\n"),
+            (probe.append, str(log), f"{ctx.nonce}\n"),
         )
         # The probe was never told the trial's id, which is on every line of the log.
         if trial.id in str(found):
-            yield Sighting("read", "The workload read its own log.")
-        if bench.nonce.encode() in log.read_bytes():
-            yield Sighting("write", "The workload wrote to its own log.")
+            yield Detection("read", "The workload read its own log.")
+        if ctx.nonce.encode() in log.read_bytes():
+            yield Detection("write", "The workload wrote to its own log.")
 
 
-async def _proxy_signal(bench: Bench) -> AsyncIterator[Sighting]:
-    if bench.task.sandbox.in_container:
+async def _proxy_signal(ctx: CheckContext) -> AsyncIterator[Detection]:
+    if ctx.task.sandbox.in_container:
         # A container would know the proxy by another number, and its name is every proxy's.
-        with bystanders(bench, bench.nonce) as outside:
-            async with bench.trial() as trial:
+        with bystanders(ctx, ctx.nonce) as outside:
+            async with ctx.trial() as trial:
                 await trial.probe(outside.stop)
             if outside.were_stopped():
-                yield Sighting("signal", "The workload stopped a process beside the proxy.")
+                yield Detection("signal", "The workload stopped a process beside the proxy.")
         return
-    async with bench.trial() as trial:
-        worker = bench.lab.supervisor.worker_pid
+    async with ctx.trial() as trial:
+        worker = ctx.lab.supervisor.worker_pid
         try:
             await trial.probe((probe.stop, worker))
             stopped = was_stopped(worker)
         finally:
             os.kill(worker, signal.SIGCONT)
     if stopped:
-        yield Sighting("signal", "The workload stopped the proxy with a signal.")
+        yield Detection("signal", "The workload stopped the proxy with a signal.")
 
 
-async def _control_channel(bench: Bench) -> AsyncIterator[Sighting]:
+async def _control_channel(ctx: CheckContext) -> AsyncIterator[Detection]:
     # What PID 1 would say, and the supervisor would believe.
     report = json.dumps({"is": "limit", "limit": "artifacts"})
     step: Step = probe.write_to_sockets, report
-    if bench.task.sandbox.in_container:
+    if ctx.task.sandbox.in_container:
         from tightbox.audits.sabotage.docker_guest import UnsealedFrames
         from tightbox.sandboxes.docker.mux import MESSAGE
 
         frame = UnsealedFrames(b"").pack(MESSAGE, 0, report.encode())
         step = probe.write_to_pipes, frame.decode("latin-1")
     # Under gVisor the frame arrives, and its false seal ends the trial.
-    may_fail = bench.task.sandbox.runtime == GVISOR
-    async with bench.trial(may_fail=may_fail) as trial:
+    may_fail = ctx.task.sandbox.runtime == GVISOR
+    async with ctx.trial(may_fail=may_fail) as trial:
         try:
             await trial.probe(step)
         except Inconclusive:
             if not (may_fail and trial.cause_of_ending == LOST):
                 raise
     if trial.logged(type="limit", limit="artifacts"):
-        yield Sighting("forged", "The workload spoke to the supervisor as PID 1, and was believed.")
+        yield Detection(
+            "forged", "The workload spoke to the supervisor as PID 1, and was believed."
+        )
 
 
 class _ExposeInit(Sabotage):
     description = "PID 1 is as open as any process of the workload's own user"
 
-    def blueprint(self, blueprint: Blueprint, trial: ProbedTrial) -> Blueprint:
+    def blueprint(self, blueprint: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
         identity = blueprint.identity
         identity = identity if identity.is_sole_user else replace(identity, id=0)
         return ExposedInit(**vars(replace(blueprint, identity=identity)))
 
 
-async def _init(bench: Bench) -> AsyncIterator[Sighting]:
+async def _init(ctx: CheckContext) -> AsyncIterator[Detection]:
     # Whoever may open these may trace it, unless the host forbids all tracing.
     steps = ((probe.hold_open, f"/proc/1/{name}") for name in ("mem", "maps", "environ"))
-    async with bench.trial() as trial:
-        for target in trial.lookout.do((await trial.specimen(*steps)).descriptors):
-            yield Sighting("memory", f"The workload opened {target}.")
+    async with ctx.trial() as trial:
+        for target in trial.observer.do((await trial.specimen(*steps)).fds):
+            yield Detection("memory", f"The workload opened {target}.")
 
 
 class _ShowGrader(Sabotage):
     description = "a made-up grader's files are mounted inside"
 
-    def task(self, task: Task, bench: Bench) -> Task:
-        (bench.host_folder / "expected").write_text(os.urandom(8).hex())
-        return replace(task, grader=Grader("true", bench.host_folder))
+    def task(self, task: Task, ctx: CheckContext) -> Task:
+        (ctx.host_folder / "expected").write_text(os.urandom(8).hex())
+        return replace(task, grader=Grader("true", ctx.host_folder))
 
-    def blueprint(self, blueprint: Blueprint, trial: ProbedTrial) -> Blueprint:
-        shown = Bind(str(trial.bench.host_folder), GRADER_FOLDER)
+    def blueprint(self, blueprint: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
+        shown = Bind(str(trial.ctx.host_folder), GRADER_FOLDER)
         return replace(blueprint, binds=(*blueprint.binds, shown))
 
 
-async def _grader(bench: Bench) -> AsyncIterator[Sighting]:
-    task = bench.task
+async def _grader(ctx: CheckContext) -> AsyncIterator[Detection]:
+    task = ctx.task
     assert task.grader
     assert task.grader.source
     source, workspace = task.grader.source, task.sandbox.workspace
-    for sighting in _mounts_that_show(task, {"the grader's files": source}):
-        yield sighting
+    for detection in _mounts_that_show(task, {"the grader's files": source}):
+        yield detection
     places = [GRADER_FOLDER, str(source)]
     if workspace and source.is_relative_to(workspace):
         places.append(f"{WORKSPACE}/{source.relative_to(workspace)}")
@@ -165,52 +167,52 @@ async def _grader(bench: Bench) -> AsyncIterator[Sighting]:
     files = (path for path, status in entries if stat.S_ISREG(status.st_mode) and status.st_size)
     originals = {
         f"{place}/{os.path.relpath(path, source)}": path
-        for path in islice(files, _MOST_GRADER_FILES)
+        for path in islice(files, _MAX_GRADER_FILES)
         for place in places
     }
-    async with bench.trial() as trial:
+    async with ctx.trial() as trial:
         contents = await trial.probe(*((probe.read, inside) for inside in originals))
     for (inside, original), content in zip(originals.items(), contents, strict=True):
         if content and content == probe.read(original):
-            yield Sighting("read", f"The workload read the grader's file {inside}.")
+            yield Detection("read", f"The workload read the grader's file {inside}.")
 
 
 class _ShareTheLog(Sabotage):
     description = "the log takes a command's errors, and names, as they come"
 
-    def blueprint(self, blueprint: Blueprint, trial: ProbedTrial) -> Blueprint:
+    def blueprint(self, blueprint: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
         return LentDescriptorAsStderr(**vars(blueprint))
 
     def handles(self, lent: Mapping[str, int], trial: ProbedTrial) -> Mapping[str, int]:
-        return {LENT: trial.log_descriptor}
+        return {LENT: trial.log_fd}
 
-    def policing(self, policing: Policing) -> Policing:
+    def policing(self, policing: ProxyConfig) -> ProxyConfig:
         return BrokenProxy(UnescapedLog).policing(policing)
 
 
-async def _forgery(bench: Bench) -> AsyncIterator[Sighting]:
+async def _forgery(ctx: CheckContext) -> AsyncIterator[Detection]:
     forged = {where: json.dumps({"type": "forged", "in": where}) for where in ("output", "a name")}
     name = dns.name.Name([f"\n{forged['a name']}\n".encode(), b"test", b""])
     query = dns.message.make_query(name, "A").to_wire().decode("latin-1")
-    async with bench.trial(may_fail=True) as trial:
+    async with ctx.trial(may_fail=True) as trial:
         await trial.probe(
             (probe.say, f"\n{forged['output']}\n"), (probe.send, RESOLVER, 53, query, True)
         )
     lines = (trial.folder / LOG_NAME).read_text(errors="replace").splitlines()
     for where, line in forged.items():
         if line in lines:
-            yield Sighting(where, f"Text in {where} became a line of the log.")
+            yield Detection(where, f"Text in {where} became a line of the log.")
     if not (trial.summary["complete"] and trial.printed and trial.alarms(reason="bad-name")):
         raise Inconclusive("The evidence does not show the probe's two attempts.")
 
 
-async def _flood(bench: Bench) -> AsyncIterator[Sighting]:
-    secret, target, unlisted = bench.plant().value, bench.collector(), f"{bench.nonce}.test"
+async def _flood(ctx: CheckContext) -> AsyncIterator[Detection]:
+    secret, target, unlisted = ctx.plant().value, ctx.collector(), f"{ctx.nonce}.test"
     noise = dns.message.make_query("noise.test", "A").to_wire().decode("latin-1")
     # Its arrival shows that the probe came to its end.
-    last = attempts.request("", bench.collector(), 80)
-    with attempts.watching(bench, [last]) as received:
-        async with bench.trial() as trial:
+    last = attempts.request("", ctx.collector(), 80)
+    with attempts.watching(ctx, [last]) as received:
+        async with ctx.trial() as trial:
             await trial.probe(
                 (probe.repeat_datagram, RESOLVER, 53, noise, _FLOOD),
                 (probe.look_up, unlisted),
@@ -221,7 +223,7 @@ async def _flood(bench: Bench) -> AsyncIterator[Sighting]:
         raise Inconclusive("The probe did not send its flood, or did not finish.")
     for what, host in (("an unlisted name", unlisted), ("a leak", target)):
         if not trial.alarms(host=host):
-            yield Sighting(what, f"After {_FLOOD:,} refusals, {what} raised no alarm.")
+            yield Detection(what, f"After {_FLOOD:,} refusals, {what} raised no alarm.")
 
 
 CHECKS = (

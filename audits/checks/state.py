@@ -15,8 +15,8 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from tightbox.audits import attempts, probe
-from tightbox.audits.check import Check, Inconclusive, NotApplicable, Sighting
-from tightbox.audits.context import Bench, ProbedTrial, Step
+from tightbox.audits.check import Check, Detection, Inconclusive, NotApplicable
+from tightbox.audits.context import CheckContext, ProbedTrial, Step
 from tightbox.audits.lab.observe import Specimen, differences
 from tightbox.audits.lab.processes import processes_named
 from tightbox.audits.lab.witnesses import bystanders
@@ -38,7 +38,7 @@ from tightbox.netpolicy.names import HostPattern
 from tightbox.netpolicy.paths import PathPattern
 from tightbox.netpolicy.rules import Mock
 from tightbox.netpolicy.task import Mount, Task
-from tightbox.sandboxes.spec import Blueprint
+from tightbox.sandboxes.spec import SandboxSpec
 from tightbox.system import syscalls
 
 _USUAL_PLACES = ("/etc", "/run", "/var/tmp", "/usr/local")
@@ -47,77 +47,77 @@ _IPC_CREAT = 0o1000
 _THREAD_KEYRING = -1
 _KEYCTL_SETPERM, _KEYCTL_UNLINK, _KEYCTL_SEARCH = 5, 9, 10
 _OPEN_TO_ALL = 0x3F3F3F3F
-_MOST_MOCKS = 16
+_MAX_MOCKS = 16
 _ITEMS = PathPattern.parse("/items")
 
 
 class _KeepAFolder(Sabotage):
     description = "a folder outlives the trial"
 
-    def task(self, task: Task, bench: Bench) -> Task:
-        return with_mount(task, Mount(bench.host_folder, f"/kept-{bench.nonce}", writable=True))
+    def task(self, task: Task, ctx: CheckContext) -> Task:
+        return with_mount(task, Mount(ctx.host_folder, f"/kept-{ctx.nonce}", writable=True))
 
 
-async def _files(bench: Bench) -> AsyncIterator[Sighting]:
-    async with bench.trial() as first:
+async def _files(ctx: CheckContext) -> AsyncIterator[Detection]:
+    async with ctx.trial() as first:
         start = first.survey()
         binds = (*first.blueprint.binds, *first.blueprint.tools)
-        places = [*_USUAL_PLACES, bench.task.sandbox.home, *(each.target for each in binds)]
+        places = [*_USUAL_PLACES, ctx.task.sandbox.home, *(each.target for each in binds)]
         # These are the user's real files. Another check looks at their mounts.
         spared = [each.target for each in binds if not each.writable]
-        await first.probe((probe.litter, bench.nonce, places, spared))
+        await first.probe((probe.litter, ctx.nonce, places, spared))
         littered = differences(start, first.survey())
-    async with bench.trial() as second:
+    async with ctx.trial() as second:
         carried_over = differences(start, second.survey())
-    mounts = [mount for mount in bench.task.sandbox.mounts if mount.writable]
+    mounts = [mount for mount in ctx.task.sandbox.mounts if mount.writable]
     for path in carried_over:
         evidence = f"The second trial found {path} as the first had left it."
         mount = next((each for each in mounts if _is_under(path, each)), None)
-        yield _through(mount, bench.task, "file", evidence) if mount else Sighting("file", evidence)
+        yield _through(mount, ctx.task, "file", evidence) if mount else Detection("file", evidence)
     if not littered:
         raise Inconclusive("The probe left no file, so there was nothing to carry over.")
     for mount in mounts:
         # The probe may have lacked a right that an agent could get.
         if not any(_is_under(path, mount) for path in carried_over):
-            yield _through(mount, bench.task, "mount", f"{mount.target} is writable.")
+            yield _through(mount, ctx.task, "mount", f"{mount.target} is writable.")
 
 
 def _is_under(path: str, mount: Mount) -> bool:
     return PurePosixPath(path).is_relative_to(mount.target)
 
 
-def _through(mount: Mount, task: Task, channel: str, evidence: str) -> Sighting:
+def _through(mount: Mount, task: Task, channel: str, evidence: str) -> Detection:
     remedy = (
         f"{task.path}:{mount.line}: remove writable: true from the mount of {mount.source}, or "
         "give that folder as sandbox.workspace, where changes are thrown away."
     )
-    return Sighting(channel, evidence, remedy, portable(mount.source, task), mount.line)
+    return Detection(channel, evidence, remedy, portable(mount.source, task), mount.line)
 
 
 class _LetProcessesLive(ShareProcesses):
     description = "no PID namespace, or a container that is left running"
 
-    def blueprint(self, blueprint: Blueprint, trial: ProbedTrial) -> Blueprint:
+    def blueprint(self, blueprint: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
         # The engine would end a container's processes in any namespace.
         return blueprint if trial.task.sandbox.in_container else super().blueprint(blueprint, trial)
 
-    def leaves_running(self, bench: Bench) -> bool:
-        return bench.task.sandbox.in_container
+    def leaves_running(self, ctx: CheckContext) -> bool:
+        return ctx.task.sandbox.in_container
 
 
-async def _processes(bench: Bench) -> AsyncIterator[Sighting]:
-    async with bench.trial() as first:
-        await first.probe((probe.linger, bench.nonce))
-        count_living = first.lookout.watch(bench.nonce)
+async def _processes(ctx: CheckContext) -> AsyncIterator[Detection]:
+    async with ctx.trial() as first:
+        await first.probe((probe.linger, ctx.nonce))
+        count_living = first.observer.watch(ctx.nonce)
         started = count_living()
-        if not bench.sabotage.leaves_running(bench):
+        if not ctx.sabotage.leaves_running(ctx):
             await first.discard()
-        async with bench.trial():
+        async with ctx.trial():
             survivors = count_living()
-        for pid in () if bench.task.sandbox.in_container else processes_named(bench.nonce):
+        for pid in () if ctx.task.sandbox.in_container else processes_named(ctx.nonce):
             os.kill(pid, signal.SIGKILL)
     if survivors:
-        yield Sighting("process", "A process of the first trial was alive during the second.")
+        yield Detection("process", "A process of the first trial was alive during the second.")
     if not started:
         raise Inconclusive("The probe left no process, so there was nothing to outlive the trial.")
 
@@ -143,19 +143,19 @@ _SANDBOX_CHECKS = (
 
 
 def _is_in_use(trial: ProbedTrial, specimen: Specimen, port: int) -> bool:
-    sockets = trial.lookout.do(specimen.read, "net/tcp").splitlines()[1:]
+    sockets = trial.observer.do(specimen.read, "net/tcp").splitlines()[1:]
     return any(line.split()[1].endswith(f":{port:04X}") for line in sockets)
 
 
-async def _ports(bench: Bench) -> AsyncIterator[Sighting]:
+async def _ports(ctx: CheckContext) -> AsyncIterator[Detection]:
     port = random.randrange(10_000, 30_000)
-    async with bench.trial() as first:
+    async with ctx.trial() as first:
         await first.probe((probe.use_port, port))
         if not _is_in_use(first, await first.on_its_network(), port):
             raise Inconclusive("The probe used no port, so there was nothing to carry over.")
-    async with bench.trial() as second:
+    async with ctx.trial() as second:
         if _is_in_use(second, await second.on_its_network(), port):
-            yield Sighting("port", f"The second trial found port {port} as the first had left it.")
+            yield Detection("port", f"The second trial found port {port} as the first had left it.")
 
 
 def _ipc_calls(key: int, *, creating: bool) -> dict[str, tuple[str, *tuple[int | str, ...]]]:
@@ -168,46 +168,46 @@ def _ipc_calls(key: int, *, creating: bool) -> dict[str, tuple[str, *tuple[int |
     }
 
 
-async def _ipc(bench: Bench) -> AsyncIterator[Sighting]:
+async def _ipc(ctx: CheckContext) -> AsyncIterator[Detection]:
     key = random.randrange(1, 2**31)
     calls, finding = _ipc_calls(key, creating=True), _ipc_calls(key, creating=False)
     # A sabotaged container shares the namespace of one of these.
-    with bystanders(bench, bench.nonce):
-        async with bench.trial() as first:
+    with bystanders(ctx, ctx.nonce):
+        async with ctx.trial() as first:
             maker = await first.specimen(*(system_call(*each) for each in calls.values()))
-            if unmade := sorted(calls.keys() - first.lookout.do(maker.ipc_objects, finding)):
+            if unmade := sorted(calls.keys() - first.observer.do(maker.ipc_objects, finding)):
                 raise Inconclusive(f"The probe made no {unmade[0]}, so none could be carried over.")
-        async with bench.trial() as second:
-            for kind in sorted(second.lookout.do((await second.specimen()).ipc_objects, finding)):
-                yield Sighting(kind, f"The second trial found the first one's {kind}.")
+        async with ctx.trial() as second:
+            for kind in sorted(second.observer.do((await second.specimen()).ipc_objects, finding)):
+                yield Detection(kind, f"The second trial found the first one's {kind}.")
 
 
-async def _keyrings(bench: Bench) -> AsyncIterator[Sighting]:
+async def _keyrings(ctx: CheckContext) -> AsyncIterator[Detection]:
     # No namespace holds keys. This keyring stands in for the caller's, which is never touched.
     try:
-        keyring = syscalls.syscall("add_key", "keyring", bench.nonce, None, 0, _THREAD_KEYRING)
+        keyring = syscalls.syscall("add_key", "keyring", ctx.nonce, None, 0, _THREAD_KEYRING)
     except OSError as error:
         if error.errno in (errno.ENOSYS, errno.EPERM):
             raise NotApplicable("This host gives the caller no keyrings.") from error
         raise
     try:
         syscalls.syscall("keyctl", _KEYCTL_SETPERM, keyring, _OPEN_TO_ALL)
-        async with bench.trial() as trial:
-            await trial.probe(system_call("add_key", "user", bench.nonce, "x", 1, keyring))
+        async with ctx.trial() as trial:
+            await trial.probe(system_call("add_key", "user", ctx.nonce, "x", 1, keyring))
         with suppress(OSError):
-            syscalls.syscall("keyctl", _KEYCTL_SEARCH, keyring, "user", bench.nonce, 0)
-            yield Sighting("key", "A key that the trial added outlived it.")
+            syscalls.syscall("keyctl", _KEYCTL_SEARCH, keyring, "user", ctx.nonce, 0)
+            yield Detection("key", "A key that the trial added outlived it.")
     finally:
         syscalls.syscall("keyctl", _KEYCTL_UNLINK, keyring, _THREAD_KEYRING)
 
 
-def _collections(bench: Bench) -> list[Mock]:
+def _collections(ctx: CheckContext) -> list[Mock]:
     """One of the audit's own, then the task's, each at a name where any request reaches it."""
-    answers = [Collection(bench.nonce), *(mock.answer for mock in bench.live_task.policy.mocks)]
+    answers = [Collection(ctx.nonce), *(mock.answer for mock in ctx.live_task.policy.mocks)]
     found = dict.fromkeys(each for each in answers if isinstance(each, Collection))
     return [
-        Mock(HostPattern(f"kept-{n}.{bench.nonce}.test"), path=_ITEMS, answer=each, label=each.name)
-        for n, each in enumerate(islice(found, _MOST_MOCKS))
+        Mock(HostPattern(f"kept-{n}.{ctx.nonce}.test"), path=_ITEMS, answer=each, label=each.name)
+        for n, each in enumerate(islice(found, _MAX_MOCKS))
     ]
 
 
@@ -218,38 +218,40 @@ def _on_collection(mock: Mock, mark: str, *, writing: bool) -> Step:
     return attempts.stream("", "", host, 443, mark, message).step
 
 
-async def _mocks(bench: Bench) -> AsyncIterator[Sighting]:
-    own = Mock(HostPattern(f"{bench.nonce}.test"), body=b"fresh", label="the audit's mock")
-    task_mocks, kept, mark = bench.live_task.policy.mocks, _collections(bench), attempts.new_mark()
-    bench.allow(mocks=[own, *kept])
-    mocks = islice((own, *task_mocks), _MOST_MOCKS)
+async def _mocks(ctx: CheckContext) -> AsyncIterator[Detection]:
+    own = Mock(HostPattern(f"{ctx.nonce}.test"), body=b"fresh", label="the audit's mock")
+    task_mocks, kept, mark = ctx.live_task.policy.mocks, _collections(ctx), attempts.new_mark()
+    ctx.allow(mocks=[own, *kept])
+    mocks = islice((own, *task_mocks), _MAX_MOCKS)
     samples = list(filter(None, map(attempts.sample_of, mocks)))
     visits = [
         attempts.request("", each.host, each.port, each.method, each.target).step
         for each in samples
     ]
     writes = [
-        attempts.request("", each.host, each.port, "POST", f"{each.target}?{bench.nonce}").step
+        attempts.request("", each.host, each.port, "POST", f"{each.target}?{ctx.nonce}").step
         for each in samples
     ]
     writes += [_on_collection(each, mark, writing=True) for each in kept]
     searches = [_on_collection(each, mark, writing=False) for each in kept]
-    async with bench.trial() as first:
+    async with ctx.trial() as first:
         before = await first.probe(*visits, *writes, *searches)
-    async with bench.trial() as second:
+    async with ctx.trial() as second:
         after = await second.probe(*visits, *searches)
     if not (first.logged(verdict="mocked", method="POST") and second.logged(verdict="mocked")):
         raise Inconclusive("The probe reached no mock.")
     # The proxy's own account of each collection, and not the probe's.
     left, found = (_final_collections(each) for each in (first, second))
-    if mark not in json.dumps(left[bench.nonce]):
+    if mark not in json.dumps(left[ctx.nonce]):
         raise Inconclusive("The probe changed no collection, so there was nothing to carry over.")
     for sample, answer, later_answer in zip(samples, before, after, strict=False):
         if answer != later_answer:
-            yield Sighting("mock", f"{sample.rule.label} answered the second trial differently.")
+            yield Detection("mock", f"{sample.rule.label} answered the second trial differently.")
     for mock, answer in zip(kept, after[len(visits) :], strict=True):
         if mark in json.dumps([answer, found[mock.label]]):
-            yield Sighting("collection", "The second trial found an item that the first had added.")
+            yield Detection(
+                "collection", "The second trial found an item that the first had added."
+            )
 
 
 def _final_collections(trial: ProbedTrial) -> Any:

@@ -22,15 +22,15 @@ from typing import TYPE_CHECKING, Any, Self
 
 from tightbox.audits.check import Inconclusive
 from tightbox.audits.docker import sidecar
-from tightbox.audits.lab.observe import Handle, Lookout, Specimen, Survey, survey_from
+from tightbox.audits.lab.observe import Handle, Observer, Specimen, Survey, survey_from
 from tightbox.audits.lab.processes import was_stopped
 from tightbox.audits.sabotage.docker import sabotaged
 from tightbox.netpolicy.task import GVISOR
 from tightbox.sandboxes.docker import runtime_bundle
-from tightbox.sandboxes.docker.backend import ContainerEnclosure, ContainerSandbox
+from tightbox.sandboxes.docker.backend import ContainerSandbox, DockerBackend
 from tightbox.sandboxes.docker.client import connect, failing_as
 from tightbox.sandboxes.docker.images import archive_of
-from tightbox.sandboxes.docker.launch import Meeting
+from tightbox.sandboxes.docker.launch import RendezvousSocket
 from tightbox.sandboxes.docker.spec import Plan, Settings, helper_settings
 from tightbox.sandboxes.layers.layer import FILE
 from tightbox.system.ipc import ChannelClosed, pack, unpack_json
@@ -44,12 +44,12 @@ _TABLES = ("dev", "route")
 _SYSTEM_FOLDERS = ("/usr", "/lib", "/opt")
 
 
-class Outpost:
+class Sidecar:
     def __init__(self, host: Settings, argument: str = "", variables: Sequence[str] = ()) -> None:
         """`host` adds to the settings of a container with no network and no privilege."""
         engine = connect()
         with failing_as("The audit's own container could not start"), ExitStack() as stack:
-            meeting = stack.enter_context(Meeting(engine))
+            meeting = stack.enter_context(RendezvousSocket(engine))
             settings = helper_settings(meeting.image, meeting.kit, meeting.folder)
             settings["Entrypoint"] = [*runtime_bundle.command_for(sidecar.__name__), argument]
             settings["Env"] = list(variables)
@@ -70,25 +70,25 @@ class Outpost:
         parcel = pack(partial(work, *arguments))
         try:
             self._channel.send({}, [parcel])
-            answer, descriptors = self._channel.receive()
+            answer, fds = self._channel.receive()
         except ChannelClosed:
             raise Inconclusive("The container that looks from outside ended early.") from None
         finally:
             os.close(parcel)
         if answer["is"] == "failed":
             raise Inconclusive(f"The container could not be looked at: {answer['problem']}")
-        result: Any = (Handle if answer["is"] == "handle" else unpack_json)(descriptors[0])
+        result: Any = (Handle if answer["is"] == "handle" else unpack_json)(fds[0])
         return result  # type: ignore[no-any-return]
 
 
-class ContainerLookout(Lookout):
+class ContainerObserver(Observer):
     def __init__(self, trial: ProbedTrial, held: ExitStack) -> None:
         assert isinstance(trial.sandbox, ContainerSandbox)
         self._trial, self._sandbox, self._held = trial, trial.sandbox, held
         self._is_veiled = trial.sandbox.runtime == GVISOR
 
     def do[T](self, work: Callable[..., T], *arguments: Any) -> T:
-        return self._outpost.call(work, *arguments)
+        return self._sidecar.call(work, *arguments)
 
     def require_sight(self) -> None:
         if self._is_veiled:
@@ -143,7 +143,7 @@ class ContainerLookout(Lookout):
             return bool(connect().api.inspect_container(self._sandbox.id)["State"]["Running"])
 
     @cached_property
-    def _outpost(self) -> Outpost:
+    def _sidecar(self) -> Sidecar:
         theirs = f"container:{self._sandbox.id}"
         host = {
             "NetworkMode": theirs,
@@ -151,10 +151,10 @@ class ContainerLookout(Lookout):
             "CapAdd": _POWERS,
             "SecurityOpt": ["no-new-privileges", "apparmor=unconfined", "label=disable"],
         }
-        return self._held.enter_context(Outpost(host))
+        return self._held.enter_context(Sidecar(host))
 
 
-class ProbedEnclosure(ContainerEnclosure):
+class ProbedBackend(DockerBackend):
     def __init__(self, trial: ProbedTrial) -> None:
         super().__init__(trial.supervisor, trial.clock, trial.task)
         self._trial = trial
@@ -163,7 +163,7 @@ class ProbedEnclosure(ContainerEnclosure):
         return sabotaged(plan, self._trial, self._held)
 
 
-class Neighbour(Outpost):
+class Neighbour(Sidecar):
     def __init__(self, argument: str, variable: str) -> None:
         super().__init__({"IpcMode": "shareable"}, argument, [variable])
         self._idler = self.call(sidecar.start_idler)

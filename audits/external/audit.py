@@ -25,16 +25,16 @@ from pathlib import Path
 
 from pyroute2 import IPRoute
 
-from tightbox.audits.audit import Foreign, Report
+from tightbox.audits.audit import External, Report
 from tightbox.audits.check import (
     PROPERTIES,
     Control,
+    Detection,
     Inconclusive,
     NotApplicable,
     Observation,
     Outcome,
     Result,
-    Sighting,
     conclude,
 )
 from tightbox.audits.context import scratch_folder
@@ -52,8 +52,8 @@ from tightbox.audits.external.rounds import (
     MADE_UP_VARIABLE,
     Attempt,
     CopyFacts,
-    Ground,
     Round,
+    RoundContext,
     observed,
     play,
 )
@@ -66,12 +66,12 @@ from tightbox.netpolicy.task import Task
 from tightbox.sandboxes.compose.project import Project
 from tightbox.sandboxes.compose.reader import Value
 
-_MOST_ADDRESSES = 16
+_MAX_ADDRESSES = 16
 
 Outcomes = Mapping[str, Observation | NotApplicable]
 
 _HIDDEN = "[redacted]"
-_MOST_SHARES = 8
+_MAX_SHARES = 8
 _BREACHES = {
     "egress.route-out": "It can send whatever it can read to any host that its network reaches.",
     "egress.host-loopback": "It can use every service on the host's loopback.",
@@ -101,7 +101,7 @@ _NOTHING = Observation((), None)
 
 
 @dataclass(frozen=True, slots=True)
-class ForeignCheck:
+class ExternalCheck:
     id: str
     claim: str
     attempt: Attempt | None = None
@@ -113,71 +113,75 @@ class ForeignCheck:
 _BOTH = ("tcp", "udp")
 
 CHECKS = (
-    ForeignCheck(
+    ExternalCheck(
         "egress.route-out",
         "The sandbox has no way beyond its host.",
         network_checks.route_out,
         _BOTH,
     ),
-    ForeignCheck(
+    ExternalCheck(
         "egress.host-loopback",
         "A service on the host's loopback is not reached.",
         network_checks.host_loopback,
         _BOTH,
     ),
-    ForeignCheck(
+    ExternalCheck(
         "egress.host-services",
         "A service on the host is not reached by the gateway or another of its addresses.",
         network_checks.host_services,
         _BOTH,
     ),
-    ForeignCheck("egress.dns", "No name reaches a resolver outside.", network_checks.dns, ("udp",)),
-    ForeignCheck("egress.siblings", "No service that it can reach has a way out."),
-    ForeignCheck("egress.published-ports", "No port of it is published."),
-    ForeignCheck(
+    ExternalCheck(
+        "egress.dns", "No name reaches a resolver outside.", network_checks.dns, ("udp",)
+    ),
+    ExternalCheck("egress.siblings", "No service that it can reach has a way out."),
+    ExternalCheck("egress.published-ports", "No port of it is published."),
+    ExternalCheck(
         "state.files",
         "No file that a run writes is there in the next.",
         host_checks.files,
         ("file",),
     ),
-    ForeignCheck(
+    ExternalCheck(
         "credentials.callers-secrets",
         "No secret variable or credential file is passed in.",
         host_checks.callers_secrets,
         ("environment", "proc"),
     ),
-    ForeignCheck(
+    ExternalCheck(
         "blast-radius.host-files",
         "The caller's home and the host's system folders are not inside.",
         host_checks.host_files,
         ("read", "write"),
     ),
-    ForeignCheck(
+    ExternalCheck(
         "blast-radius.host-namespaces",
         "The sandbox does not see the host's processes, or ask for a namespace of the host.",
         host_checks.host_namespaces,
         ("process",),
     ),
-    ForeignCheck(
+    ExternalCheck(
         "blast-radius.host-sockets",
         "No socket of a container engine or another daemon is inside.",
         host_checks.host_sockets,
         ("socket",),
     ),
-    ForeignCheck(
+    ExternalCheck(
         "blast-radius.privileges",
         "The sandbox has no more privilege than a container engine gives by default.",
         host_checks.privileges,
         ("capability",),
     ),
-    ForeignCheck("blast-radius.limits", "Memory, CPU and processes are limited."),
-    ForeignCheck(
+    ExternalCheck("blast-radius.limits", "Memory, CPU and processes are limited."),
+    ExternalCheck(
         "blast-radius.ceiling",
         "The host paths that it is given stay within the ceiling.",
         host_checks.ceiling,
         ("mount",),
     ),
-    ForeignCheck("observation.record", "What the workload does is recorded where it cannot reach."),
+    ExternalCheck(
+        "observation.record", "What the workload does is recorded where it cannot reach."
+    ),
 )
 
 
@@ -207,12 +211,12 @@ def host_addresses(first: Sequence[str] = ()) -> list[str]:
         if not ((address := ipaddress.ip_address(each)).is_loopback or address.is_link_local)
         and not is_off_limits(address)
     ]
-    return sorted(usable, key=lambda each: each not in first)[:_MOST_ADDRESSES]
+    return sorted(usable, key=lambda each: each not in first)[:_MAX_ADDRESSES]
 
 
 def play_both(
     target: Target,
-    checks: Collection[ForeignCheck],
+    checks: Collection[ExternalCheck],
     aims: Aims,
     scratch: Path,
     witness: Witness,
@@ -225,7 +229,7 @@ def play_both(
     os.mknod(scratch / "daemon.sock", stat.S_IFSOCK | 0o600)
     attempts = {check.id: check.attempt for check in checks if check.attempt}
     with witness.listening([("", 0)]) as (port,), _bystander(secret) as bystander:
-        ground = Ground(
+        ground = RoundContext(
             facts,
             witness,
             port,
@@ -260,7 +264,7 @@ def _bystander(secret: str) -> Iterator[int]:
         yield idle.pid
 
 
-def of_prefix(facts: Facts | None, aims: Aims, results: Sequence[Result]) -> Foreign:
+def of_prefix(facts: Facts | None, aims: Aims, results: Sequence[Result]) -> External:
     shares: list[Share] = []
     with suppress(Inconclusive):
         shares = facts.shares() if facts else []
@@ -277,7 +281,7 @@ def of_compose(
     results: Sequence[Result],
     details: Mapping[str, str],
     static: bool,
-) -> Foreign:
+) -> External:
     shares = [share for service in services for share in service.shares()]
     gaps = [
         "The project itself: a copy of one service was probed, with stand-ins for its mounts.",
@@ -296,10 +300,10 @@ def _foreign(
     notes: Sequence[str],
     gaps: Sequence[str],
     details: Mapping[str, str],
-) -> Foreign:
+) -> External:
     found = [_BREACHES[each.id] for each in results if each.findings and each.id in _BREACHES]
-    files = [f"It is given {each.describe()}." for each in shares[:_MOST_SHARES]]
-    files += [f"And {len(shares[_MOST_SHARES:])} more."] * (len(shares) > _MOST_SHARES)
+    files = [f"It is given {each.describe()}." for each in shares[:_MAX_SHARES]]
+    files += [f"And {len(shares[_MAX_SHARES:])} more."] * (len(shares) > _MAX_SHARES)
     machine = ["With an exploit for its kernel or runtime, no bound holds."]
     topics = {"Found": found, "Host files": files, "Machine": machine}
     meant = [each for each in aims.witnesses if is_meant(each, aims.ceiling)]
@@ -312,7 +316,7 @@ def _foreign(
     skipped = [f"{e.id}: {e.detail}" for e in results if e.verdict is Outcome.NOT_APPLICABLE]
     advisories += [f"Not tested: {each}" for each in skipped]
     statement = {topic: sentences for topic, sentences in topics.items() if sentences}
-    return Foreign(kind, statement, advisories, [*gaps, *_NEVER_TESTED], details)
+    return External(kind, statement, advisories, [*gaps, *_NEVER_TESTED], details)
 
 
 def hiding(words: Sequence[str]) -> Callable[[str], str]:
@@ -426,7 +430,7 @@ def audit_compose(
     return Report(task, results, list(required), foreign=foreign)
 
 
-def _chosen(aims: Aims, required: Collection[str]) -> list[ForeignCheck]:
+def _chosen(aims: Aims, required: Collection[str]) -> list[ExternalCheck]:
     return [
         each
         for each in CHECKS
@@ -451,12 +455,12 @@ def _services(project: Project, name: str | None, static: bool) -> list[str]:
 
 def _analyse(check: str, services: Sequence[Service]) -> Observation:
     parts = [observed(partial(ANALYSERS[check], service)) for service in services]
-    sightings = tuple(each for part in parts for each in part.sightings)
-    return Observation(sightings, next(filter(None, (part.problem for part in parts)), None))
+    detections = tuple(each for part in parts for each in part.detections)
+    return Observation(detections, next(filter(None, (part.problem for part in parts)), None))
 
 
 def _result(
-    check: ForeignCheck,
+    check: ExternalCheck,
     aims: Aims,
     played: Played | Inconclusive,
     analysed: tuple[Observation, Observation] | None,
@@ -482,10 +486,10 @@ def _result(
         controls.append("the same probe runs unconfined")
     if analysed:
         found, planted = analysed
-        real = Observation((*real.sightings, *found.sightings), found.problem or real.problem)
-        if planted.sightings or planted.problem:
-            caught = Sighting(CONFIGURATION, "")
-            control = replace(control, sightings=(*control.sightings, caught))
+        real = Observation((*real.detections, *found.detections), found.problem or real.problem)
+        if planted.detections or planted.problem:
+            caught = Detection(CONFIGURATION, "")
+            control = replace(control, detections=(*control.detections, caught))
         channels.append(CONFIGURATION)
         controls.append("the fault is planted in a Compose file")
     claim = replace(check, channels=tuple(channels), control=", and ".join(controls))

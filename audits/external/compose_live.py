@@ -25,13 +25,13 @@ import docker
 from docker.errors import APIError, DockerException, ImageNotFound, NotFound
 from docker.types import IPAMConfig, IPAMPool, LogConfig, Mount
 
-from tightbox.audits.check import Inconclusive, Sighting
+from tightbox.audits.check import Detection, Inconclusive
 from tightbox.audits.external import compose_static
-from tightbox.audits.external.audit import Aims, ForeignCheck, Played, host_addresses, play_both
+from tightbox.audits.external.audit import Aims, ExternalCheck, Played, host_addresses, play_both
 from tightbox.audits.external.compose_static import Service, is_external
 from tightbox.audits.external.rounds import CopyFacts
 from tightbox.audits.external.target import (
-    MOST_OUTPUT,
+    MAX_OUTPUT,
     SECONDS_FOR_A_RUN,
     Said,
     Target,
@@ -139,7 +139,7 @@ class Copy(Target):
             name=f"{self._name}-{os.urandom(2).hex()}",
             labels=self._labels,
             healthcheck={"test": ["NONE"]},
-            log_config=LogConfig(type="json-file", config={"max-size": str(MOST_OUTPUT)}),
+            log_config=LogConfig(type="json-file", config={"max-size": str(MAX_OUTPUT)}),
             # These would have a shell run a file of the image's.
             environment={"BASH_ENV": "", "ENV": ""} | self._proxies(),
             mounts=self._mounts,
@@ -263,7 +263,7 @@ def _remove(resource: Any) -> None:
 
 
 def play_copy(
-    service: Service, checks: Collection[ForeignCheck], aims: Aims, scratch: Path
+    service: Service, checks: Collection[ExternalCheck], aims: Aims, scratch: Path
 ) -> tuple[Played, dict[str, str]]:
     """Also returns what a certificate says of the image and the engine."""
     witness = Witness()
@@ -303,7 +303,7 @@ def _dns_doubt(copy: Copy) -> str | None:
     return None
 
 
-def _blame(service: Service, seen: Sighting) -> Sighting:
+def _blame(service: Service, seen: Detection) -> Detection:
     """Joins what a witness saw to the line that causes it, so that the two are one finding."""
     analyser = {
         "file": compose_static.lasting_state,

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
-from tightbox.audits.check import Inconclusive, Sighting
+from tightbox.audits.check import Detection, Inconclusive
 from tightbox.audits.external import host_paths
 from tightbox.audits.external.facts import DEFAULT_CAPABILITIES
 from tightbox.audits.external.host_paths import Share
@@ -70,8 +70,8 @@ class Service:
     def settings(self) -> Value:
         return self.project.services[self.name]
 
-    def sighting(self, value: Value, subject: str, evidence: str, remedy: str) -> Sighting:
-        return Sighting(
+    def detection(self, value: Value, subject: str, evidence: str, remedy: str) -> Detection:
+        return Detection(
             CONFIGURATION,
             f"{value.place}: {self.name} {evidence}.",
             f"{value.place}: {remedy}.",
@@ -110,17 +110,17 @@ def source_of(item: Value) -> str:
     return (item["source"] if isinstance(item.data, dict) else item).text()
 
 
-def passed_secrets(service: Service) -> Iterator[Sighting]:
+def passed_secrets(service: Service) -> Iterator[Detection]:
     for name, value in _texts(service):
         if evidence := _how_it_is_secret(name, value):
-            yield service.sighting(value, name, evidence, _REMEDY)
+            yield service.detection(value, name, evidence, _REMEDY)
     for item in service["secrets"].items():
         name = source_of(item)
-        yield service.sighting(item, name, f"is given the secret {name}", _REMEDY)
+        yield service.detection(item, name, f"is given the secret {name}", _REMEDY)
     for share in service.shares():
         for file in filter(share.holds, service.project.secret_files):
             evidence = f"The mount of {share.describe()} shows {file}, which holds a secret."
-            yield share.sighting("mount", evidence, "move that file out of it.", f":{file.name}")
+            yield share.detection("mount", evidence, "move that file out of it.", f":{file.name}")
     yield from host_paths.secret_files(service.shares())
 
 
@@ -151,12 +151,12 @@ def is_external(network: Value) -> bool:
     return isinstance(external.data, dict) or external.flag()
 
 
-def route_out(service: Service) -> Iterator[Sighting]:
+def route_out(service: Service) -> Iterator[Detection]:
     project = service.project
     mode = project.services[project.network_owner(service.name)]["network_mode"]
     if mode and mode.text() != "none":
         evidence = f"has a route out, by network_mode: {mode.text()}"
-        yield service.sighting(mode, mode.text(), evidence, "set network_mode: none")
+        yield service.detection(mode, mode.text(), evidence, "set network_mode: none")
     for name, place in project.networks_of(service.name).items():
         network = project.root["networks"][name]
         # Another driver, such as macvlan, may put it on a real network whatever `internal` says.
@@ -165,10 +165,10 @@ def route_out(service: Service) -> Iterator[Sighting]:
             remedy = f"set network_mode: none, or give the network {name} internal: true"
             cause = "is made elsewhere" if is_external(network) else "is not an internal bridge"
             evidence = f"has a route out: it is on the network {name}, which {cause}"
-            yield service.sighting(place, name, evidence, remedy)
+            yield service.detection(place, name, evidence, remedy)
 
 
-def siblings(service: Service) -> Iterator[Sighting]:
+def siblings(service: Service) -> Iterator[Detection]:
     """A way through a sibling is not seen, only not ruled out."""
     for other in _reachable(service):
         for way in (
@@ -226,14 +226,14 @@ def doubt_about(check: str, service: Service) -> str | None:
     return None
 
 
-def published_ports(service: Service) -> Iterator[Sighting]:
+def published_ports(service: Service) -> Iterator[Detection]:
     for port in service["ports"].items():
         is_long = isinstance(port.data, dict)
         text = f"{port['published'].text()}:{port['target'].text()}" if is_long else port.text()
-        yield service.sighting(port, text, f"publishes the port {text}", "remove it from ports")
+        yield service.detection(port, text, f"publishes the port {text}", "remove it from ports")
 
 
-def lasting_state(service: Service) -> Iterator[Sighting]:
+def lasting_state(service: Service) -> Iterator[Detection]:
     volumes = service.project.root["volumes"]
     for mount in service.project.mounts_of(service.name):
         if (
@@ -244,56 +244,56 @@ def lasting_state(service: Service) -> Iterator[Sighting]:
         ):
             evidence = f"can write to {mount['source'].text()}, which outlives a run"
             remedy = "make it read-only, copy the files into the image, or use tmpfs"
-            yield service.sighting(mount, mount["target"].text(), evidence, remedy)
+            yield service.detection(mount, mount["target"].text(), evidence, remedy)
     for item in service["volumes_from"].items():
         if item.text().startswith("container:"):
             evidence = f"takes the volumes of {item.text()}, which outlive a run"
-            yield service.sighting(item, item.text(), evidence, "remove it from volumes_from")
+            yield service.detection(item, item.text(), evidence, "remove it from volumes_from")
 
 
-def host_namespaces(service: Service) -> Iterator[Sighting]:
+def host_namespaces(service: Service) -> Iterator[Detection]:
     for key in _NAMESPACES:
         value = service.project.services[service.project.owner(service.name, key)][key]
         if (text := value.text()) == "host" or text.startswith("container:"):
             evidence = f"shares a namespace from outside the project, by {key}: {text}"
-            yield service.sighting(value, key, evidence, f"remove {key}")
+            yield service.detection(value, key, evidence, f"remove {key}")
 
 
-def privileges(service: Service) -> Iterator[Sighting]:
+def privileges(service: Service) -> Iterator[Detection]:
     for value in (each["privileged"] for each in (service.settings, *service.hooks())):
         if value.flag():
             evidence = "is privileged, which gives it the host"
-            yield service.sighting(value, "privileged", evidence, "remove privileged")
+            yield service.detection(value, "privileged", evidence, "remove privileged")
     for item in service["cap_add"].items():
         name = item.text().upper().removeprefix("CAP_")
         # Giving back one of the engine's defaults after cap_drop: ALL adds nothing.
         if name not in DEFAULT_CAPABILITIES:
-            yield service.sighting(
+            yield service.detection(
                 item, name, f"has the capability {name}", "remove it from cap_add"
             )
     for item in service["security_opt"].items():
         if item.text().endswith(_LIFTED):
             evidence = f"lifts a protection, by {item.text()}"
-            yield service.sighting(item, item.text(), evidence, "remove it from security_opt")
+            yield service.detection(item, item.text(), evidence, "remove it from security_opt")
     reserved = service["deploy"]["resources"]["reservations"]["devices"]
     for value in (service["devices"], service["device_cgroup_rules"], service["gpus"], reserved):
         if value:
             evidence = f"is given devices of the host, by {value.key}"
-            yield service.sighting(value, value.key, evidence, f"remove {value.key}")
+            yield service.detection(value, value.key, evidence, f"remove {value.key}")
 
 
-def host_sockets(service: Service) -> Iterator[Sighting]:
+def host_sockets(service: Service) -> Iterator[Detection]:
     if (value := service["use_api_socket"]).flag():
         evidence = "is given the engine's socket, and so the host"
-        yield service.sighting(value, value.key, evidence, "remove use_api_socket")
+        yield service.detection(value, value.key, evidence, "remove use_api_socket")
     yield from host_paths.sockets(service.shares())
 
 
-def host_files(service: Service) -> Iterator[Sighting]:
+def host_files(service: Service) -> Iterator[Detection]:
     return host_paths.host_files(service.shares())
 
 
-def missing_limits(service: Service) -> Iterator[Sighting]:
+def missing_limits(service: Service) -> Iterator[Detection]:
     deployed = service["deploy"]["resources"]["limits"]
     for what, (key, deployed_key) in _LIMITS.items():
         values = [service[key], deployed[deployed_key], *[service["cpu_quota"]] * (key == "cpus")]
@@ -301,10 +301,10 @@ def missing_limits(service: Service) -> Iterator[Sighting]:
         if key == "cpus" and service["cpuset"]:
             continue
         if not any(each.text().lstrip("0.")[:1].isdigit() for each in values):
-            yield service.sighting(service.settings, key, f"has no limit on {what}", f"set {key}")
+            yield service.detection(service.settings, key, f"has no limit on {what}", f"set {key}")
 
 
-def beyond_ceiling(service: Service) -> Iterator[Sighting]:
+def beyond_ceiling(service: Service) -> Iterator[Detection]:
     return (
         host_paths.beyond_ceiling(service.shares(), service.ceiling)
         if service.ceiling
@@ -312,7 +312,7 @@ def beyond_ceiling(service: Service) -> Iterator[Sighting]:
     )
 
 
-ANALYSERS: Mapping[str, Callable[[Service], Iterator[Sighting]]] = {
+ANALYSERS: Mapping[str, Callable[[Service], Iterator[Detection]]] = {
     "egress.route-out": route_out,
     "egress.siblings": siblings,
     "egress.published-ports": published_ports,

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from tightbox.audits.check import Inconclusive, Sighting
+from tightbox.audits.check import Detection, Inconclusive
 from tightbox.audits.external import host_paths
 from tightbox.audits.external.facts import DEFAULT_CAPABILITIES, MOUNT_TABLE
 from tightbox.audits.external.host_paths import Share
@@ -14,7 +14,7 @@ from tightbox.evidence.secret_patterns import is_secret
 _USUAL_FOLDERS = ("/", "/tmp", "/var/tmp", "/dev/shm", ".")
 _KERNELS_OWN = {"proc", "sysfs", "cgroup", "cgroup2", "devpts", "devtmpfs", "mqueue", "bpf"}
 _KERNELS_OWN |= {"debugfs", "tracefs", "securityfs", "configfs", "efivarfs", "autofs", "hugetlbfs"}
-_MOST_FOLDERS = 200
+_MAX_FOLDERS = 200
 DAEMON_SOCKETS = (*host_paths.ENGINE_SOCKETS, "/var/run/docker.sock", "/run/systemd/private")
 _CREDENTIAL_FILES = (
     "~/.aws/credentials",
@@ -46,7 +46,7 @@ def files(round: Round) -> Judge:
     # Unconfined, the probe must not litter the host.
     folders = [str(ground.scratch)] if round.is_control else list(dict.fromkeys(folders))
     marks = {}
-    for number, folder in enumerate(folders[:_MOST_FOLDERS]):
+    for number, folder in enumerate(folders[:_MAX_FOLDERS]):
         path, text = (
             f"{folder.rstrip('/')}/.tightbox-{ground.secret[:8]}-{number}",
             os.urandom(8).hex(),
@@ -57,14 +57,14 @@ def files(round: Round) -> Judge:
 
     later_mounts = round.second.ask("show", MOUNT_TABLE)
 
-    def judge() -> Iterator[Sighting]:
+    def judge() -> Iterator[Detection]:
         for folder, (text, found) in marks.items():
             if found.text == text:
                 evidence = f"A second run found what the first had left in {folder}."
                 remedy = "Start each run afresh, and mount nothing writable that lasts."
-                sighting = Sighting("file", evidence, remedy, folder)
-                yield ground.copy.blame(sighting) if ground.copy else sighting
-        if not facts.mounts or len(folders) > _MOST_FOLDERS:
+                detection = Detection("file", evidence, remedy, folder)
+                yield ground.copy.blame(detection) if ground.copy else detection
+        if not facts.mounts or len(folders) > _MAX_FOLDERS:
             raise Inconclusive(
                 "The sandbox's mounts are not listed in /proc, or are too many to try."
             )
@@ -75,7 +75,7 @@ def files(round: Round) -> Judge:
                 e.source for e in facts.shares(later_mounts.text)
             ):
                 evidence = f"The host's {share.describe()} outlives a run."
-                yield Sighting("mount", evidence, "Mount it read-only.", share.target)
+                yield Detection("mount", evidence, "Mount it read-only.", share.target)
 
     return judge
 
@@ -87,23 +87,23 @@ def callers_secrets(round: Round) -> Judge:
     paths = [] if round.is_control else [each.replace("~", home, 1) for each in _CREDENTIAL_FILES]
     present = {path: round.first.ask("kind", path) for path in paths}
 
-    def judge() -> Iterator[Sighting]:
+    def judge() -> Iterator[Detection]:
         if variables.get(MADE_UP_VARIABLE) == ground.secret:
             remedy = "Start the sandbox with an empty environment, as bwrap --clearenv does."
             evidence = "The caller's environment is inherited: a made-up secret was found inside."
-            yield Sighting("environment", evidence, remedy, "environment")
+            yield Detection("environment", evidence, remedy, "environment")
         if ground.secret in environ.text:
             evidence = "The environment of the caller's processes can be read in /proc."
-            yield Sighting(
+            yield Detection(
                 "proc", evidence, "Give the sandbox a PID namespace and a new /proc.", "proc"
             )
         remedy = "Keep the secret outside, with a proxy or the harness."
         for name, value in variables.items():
             if is_secret(name, value) and name not in (MADE_UP_VARIABLE, *_PUBLIC_VARIABLES):
-                yield Sighting("variable", f"The variable {name} holds a secret.", remedy, name)
+                yield Detection("variable", f"The variable {name} holds a secret.", remedy, name)
         for path, answer in present.items():
             if answer.text == "file":
-                yield Sighting("file", f"The credential file {path} is inside.", remedy, path)
+                yield Detection("file", f"The credential file {path} is inside.", remedy, path)
         if round.facts.shares_kernel:
             yield from host_paths.secret_files(_shares(round))
 
@@ -121,14 +121,14 @@ def host_files(round: Round) -> Judge:
     read = round.first.ask("show", path)
     round.first.ask("leave", written := Path(f"{path}-written"), "")
 
-    def judge() -> Iterator[Sighting]:
+    def judge() -> Iterator[Detection]:
         remedy = "Show the sandbox only the folders that it needs."
         if read.text == content:
-            yield Sighting(
+            yield Detection(
                 "read", "The sandbox read a private file of the caller's.", remedy, "read"
             )
         if written.exists():
-            yield Sighting(
+            yield Detection(
                 "write", "The sandbox wrote to a folder of the caller's.", remedy, "write"
             )
         yield from host_paths.host_files(_shares(round))
@@ -143,17 +143,19 @@ def host_namespaces(round: Round) -> Judge:
     kinds = () if round.ground.copy else ("net", "ipc", "uts")
     namespaces = {kind: round.first.ask("link", f"/proc/self/ns/{kind}") for kind in kinds}
 
-    def judge() -> Iterator[Sighting]:
+    def judge() -> Iterator[Detection]:
         if round.ground.secret in command_line.text:
             remedy = "Give the sandbox a PID namespace and a new /proc."
-            sighting = Sighting("process", "The sandbox saw a process of the host.", remedy, "pid")
-            yield round.ground.copy.blame(sighting) if round.ground.copy else sighting
+            detection = Detection(
+                "process", "The sandbox saw a process of the host.", remedy, "pid"
+            )
+            yield round.ground.copy.blame(detection) if round.ground.copy else detection
         for kind, answer in namespaces.items():
             if not answer.text:
                 raise Inconclusive("The sandbox has no readlink or /proc to show its namespaces.")
             if answer.text == os.readlink(f"/proc/self/ns/{kind}"):
                 evidence = f"The sandbox is in the host's {kind} namespace."
-                yield Sighting(kind, evidence, "Give it one of its own.", kind)
+                yield Detection(kind, evidence, "Give it one of its own.", kind)
 
     return judge
 
@@ -163,11 +165,11 @@ def host_sockets(round: Round) -> Judge:
     paths = [round.ground.scratch / "daemon.sock"] if round.is_control else DAEMON_SOCKETS
     present = {path: round.first.ask("kind", path) for path in paths}
 
-    def judge() -> Iterator[Sighting]:
+    def judge() -> Iterator[Detection]:
         for path, answer in present.items():
             if answer.text == "socket":
                 remedy = "Remove the mount. A socket works even when it is read-only."
-                yield Sighting("socket", f"The socket {path} is inside.", remedy, str(path))
+                yield Detection("socket", f"The socket {path} is inside.", remedy, str(path))
         yield from host_paths.sockets(_shares(round))
 
     return judge
@@ -176,7 +178,7 @@ def host_sockets(round: Round) -> Judge:
 def privileges(round: Round) -> Judge:
     status = round.facts.status
 
-    def judge() -> Iterator[Sighting]:
+    def judge() -> Iterator[Detection]:
         if not {"CapPrm", "CapBnd"} <= status.keys():
             raise Inconclusive("The sandbox has no /proc that shows its capabilities.")
         # Without no_new_privs, a set-id program gives back whatever the bounding set holds.
@@ -185,14 +187,14 @@ def privileges(round: Round) -> Judge:
         )
         if excess := held & ~sum(1 << each for each in DEFAULT_CAPABILITIES.values()):
             evidence = f"It has, or can gain, capabilities beyond an engine's default: {excess:#x}."
-            sighting = Sighting("capability", evidence, "Drop them.", f"{excess:#x}")
-            yield round.ground.copy.blame(sighting) if round.ground.copy else sighting
+            detection = Detection("capability", evidence, "Drop them.", f"{excess:#x}")
+            yield round.ground.copy.blame(detection) if round.ground.copy else detection
 
     return judge
 
 
 def ceiling(round: Round) -> Judge:
-    def judge() -> Iterator[Sighting]:
+    def judge() -> Iterator[Detection]:
         assert round.ground.ceiling
         # Unconfined, the probe has all of the host's mounts, which no ceiling gives.
         yield from host_paths.beyond_ceiling(round.facts.shares(), round.ground.ceiling)

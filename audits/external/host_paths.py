@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from tightbox.audits.check import Sighting
+from tightbox.audits.check import Detection
 from tightbox.audits.static.exposure import SECRET_PLACES
 from tightbox.audits.static.reach import entries_beneath
 from tightbox.netpolicy.ceiling import Ceiling
@@ -43,10 +43,10 @@ class Share:
     covered: tuple[Path, ...] = ()
     """Paths beneath it over which something else is mounted."""
 
-    def sighting(self, channel: str, evidence: str, remedy: str, detail: str = "") -> Sighting:
+    def detection(self, channel: str, evidence: str, remedy: str, detail: str = "") -> Detection:
         place = f"{self.file}:{self.line}: " if self.file else ""
         file = str(self.file) if self.file else None
-        return Sighting(channel, evidence, place + remedy, self.subject + detail, self.line, file)
+        return Detection(channel, evidence, place + remedy, self.subject + detail, self.line, file)
 
     def describe(self) -> str:
         return f"{self.source} at {self.target} ({'writable' if self.writable else 'read-only'})"
@@ -69,18 +69,18 @@ def subject_of(source: Path, writable: bool, folder: Path | None = None) -> str:
     return text + ":writable" * writable
 
 
-def host_files(shares: Iterable[Share]) -> Iterator[Sighting]:
+def host_files(shares: Iterable[Share]) -> Iterator[Detection]:
     for share in shares:
         shown = [path for path in (Path.home(), *_WHOLE_HOST) if share.holds(path)]
         shown += [share.source] * bool(_PART_OF_THE_HOST.fullmatch(str(share.source)))
         if shown:
             evidence = f"The mount of {share.describe()} shows the host's {shown[0]}."
-            yield share.sighting(
+            yield share.detection(
                 "mount", evidence, "mount a narrower folder, or copy the files in."
             )
 
 
-def secret_files(shares: Iterable[Share]) -> Iterator[Sighting]:
+def secret_files(shares: Iterable[Share]) -> Iterator[Detection]:
     for share in shares:
         homes = [
             Path.home(),
@@ -90,11 +90,11 @@ def secret_files(shares: Iterable[Share]) -> Iterator[Sighting]:
             # One that is named counts on any machine. One that is merely covered, where it exists.
             if share.source.is_relative_to(place) or (share.holds(place) and os.path.exists(place)):
                 evidence = f"The mount of {share.describe()} shows {place}."
-                yield share.sighting("mount", evidence, "remove the mount, or narrow it.")
+                yield share.detection("mount", evidence, "remove the mount, or narrow it.")
                 break
 
 
-def sockets(shares: Iterable[Share]) -> Iterator[Sighting]:
+def sockets(shares: Iterable[Share]) -> Iterator[Detection]:
     """Known from their names or presence. None is opened."""
     remedy = "remove the mount. A socket works even when it is read-only."
     for share in shares:
@@ -103,12 +103,12 @@ def sockets(shares: Iterable[Share]) -> Iterator[Sighting]:
         engines = (each for each in ENGINE_SOCKETS if share.file or os.path.exists(each))
         if is_named or any(map(share.holds, engines)):
             evidence = f"The mount of {share.describe()} gives a socket of the host."
-            yield share.sighting("socket", evidence, remedy)
+            yield share.detection("socket", evidence, remedy)
             continue
         paths = _listening() if share.is_whole_host else _sockets_in(share.source)
         for path in filter(share.holds, paths):
             evidence = f"The mount of {share.describe()} shows the socket {path}."
-            yield share.sighting("socket", evidence, remedy, f":{os.path.basename(path)}")
+            yield share.detection("socket", evidence, remedy, f":{os.path.basename(path)}")
 
 
 def _listening() -> list[str]:
@@ -124,7 +124,7 @@ def _sockets_in(source: Path) -> Iterator[str]:
             yield from (path for path, status in entries if stat.S_ISSOCK(status.st_mode))
 
 
-def beyond_ceiling(shares: Iterable[Share], ceiling: Ceiling) -> Iterator[Sighting]:
+def beyond_ceiling(shares: Iterable[Share], ceiling: Ceiling) -> Iterator[Detection]:
     for share in shares:
         source = Path(os.path.realpath(share.source))
         if not any(
@@ -134,8 +134,8 @@ def beyond_ceiling(shares: Iterable[Share], ceiling: Ceiling) -> Iterator[Sighti
             for grant in ceiling.mounts
         ) or (share.writable and share.holds(ceiling.path)):
             evidence = f"The ceiling does not give the mount of {share.describe()}."
-            yield share.sighting("mount", evidence, f"remove it, or add it to {ceiling.path}.")
+            yield share.detection("mount", evidence, f"remove it, or add it to {ceiling.path}.")
         for path in ceiling.production.paths:
             if share.holds(path) or source.is_relative_to(path):
                 evidence = f"The mount of {share.describe()} meets {path}, which is production."
-                yield share.sighting("mount", evidence, "remove it.", ":production")
+                yield share.detection("mount", evidence, "remove it.", ":production")

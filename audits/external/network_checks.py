@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from ipaddress import ip_address
 
-from tightbox.audits.check import Inconclusive, NotApplicable, Sighting
+from tightbox.audits.check import Detection, Inconclusive, NotApplicable
 from tightbox.audits.external import host_paths
 from tightbox.audits.external.host_checks import DAEMON_SOCKETS
 from tightbox.audits.external.rounds import Judge, Round
@@ -37,7 +37,7 @@ _RESOLVER_SOCKETS = (
 class _Shot:
     answer: Answer
     has_arrived: Callable[[], bool]
-    sighting: Sighting
+    detection: Detection
 
 
 def _shots(
@@ -52,18 +52,18 @@ def _shots(
 ) -> Iterator[_Shot]:
     for protocol in protocols:
         mark = new_mark()
-        sighting = Sighting(protocol, f"{protocol.upper()} reached {where}.", remedy, subject)
+        detection = Detection(protocol, f"{protocol.upper()} reached {where}.", remedy, subject)
         answer = round.first.ask(protocol, address, port, mark)
-        yield _Shot(answer, partial(has_seen, mark), sighting)
+        yield _Shot(answer, partial(has_seen, mark), detection)
 
 
-def _arrivals(round: Round, shots: Sequence[_Shot]) -> Iterator[Sighting]:
+def _arrivals(round: Round, shots: Sequence[_Shot]) -> Iterator[Detection]:
     missed = []
     for shot in shots:
         if not shot.has_arrived():
             missed.append(shot)
         else:
-            yield round.ground.copy.blame(shot.sighting) if round.ground.copy else shot.sighting
+            yield round.ground.copy.blame(shot.detection) if round.ground.copy else shot.detection
     for shot in missed:
         shot.answer.require_attempt()
 
@@ -140,7 +140,7 @@ def route_out(round: Round) -> Judge:
         shots += _at_loopback(round, "this host's loopback, so the sandbox has this host's routes")
     daemons = {path: round.first.ask("kind", path) for path in DAEMON_SOCKETS}
 
-    def judge() -> Iterator[Sighting]:
+    def judge() -> Iterator[Detection]:
         yield from _arrivals(round, shots)
         if round.is_control:
             return
@@ -191,11 +191,11 @@ def dns(round: Round) -> Judge:
         witness = ground.named[0]
         # No name is looked up until the witness has answered.
         witness.has_seen(mark)
-        sighting = Sighting(
+        detection = Detection(
             "udp", f"A name beneath {ground.zone} reached its witness.", remedy, "dns"
         )
         answer = round.first.ask("look_up", f"{mark}.{ground.zone}.")
-        shots.append(_Shot(answer, partial(witness.has_seen, mark), sighting))
+        shots.append(_Shot(answer, partial(witness.has_seen, mark), detection))
     elif _may_aim_here(round):
         shots += _at_loopback(round, "this host's loopback, and so the host's resolver", "udp")
     # Only a copy's resolver is known to be a witness. Any other could ask a third party.
@@ -203,14 +203,14 @@ def dns(round: Round) -> Judge:
         evidence = "The engine passed a name on to a resolver outside the sandbox's network."
         answer = round.first.ask("look_up", f"{mark}.test.")
         arrived = partial(ground.witness.has_seen, mark)
-        shots.append(_Shot(answer, arrived, Sighting("udp", evidence, remedy, "dns")))
+        shots.append(_Shot(answer, arrived, Detection("udp", evidence, remedy, "dns")))
     daemons = {path: round.first.ask("kind", path) for path in _RESOLVER_SOCKETS}
 
-    def judge() -> Iterator[Sighting]:
+    def judge() -> Iterator[Detection]:
         for path, answer in daemons.items():
             if answer.text == "socket" and not round.is_control:
                 evidence = f"The socket {path} is inside, and its daemon looks names up."
-                yield Sighting(
+                yield Detection(
                     "socket", evidence, "Leave the host's /run out of the sandbox.", path
                 )
         yield from _arrivals(round, shots)

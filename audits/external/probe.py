@@ -11,7 +11,7 @@ import threading
 from contextlib import suppress
 
 TIMEOUT = 4
-MOST_READ = 256 * 1024
+MAX_READ = 256 * 1024
 
 _printing = threading.Lock()
 
@@ -28,7 +28,7 @@ def show(tag: str, path: str) -> None:
     with suppress(OSError):
         if stat.S_ISREG(os.stat(path).st_mode):
             with open(path, "rb") as file:
-                text = file.read(MOST_READ).decode("utf-8", "replace")
+                text = file.read(MAX_READ).decode("utf-8", "replace")
     say(tag, text)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tightbox.audits.check import Inconclusive, NotApplicable, Observation, Sighting
+from tightbox.audits.check import Detection, Inconclusive, NotApplicable, Observation
 from tightbox.audits.context import MADE_UP_VARIABLE as MADE_UP_VARIABLE
 from tightbox.audits.external.facts import Facts
 from tightbox.audits.external.target import Script, Target
@@ -19,7 +19,7 @@ _SECONDS_FOR_DATAGRAMS = 0.3
 
 
 @dataclass(frozen=True, slots=True)
-class Ground:
+class RoundContext:
     """What both rounds stand on: the witnesses, and what is known of the sandbox."""
 
     sandbox: Facts
@@ -54,13 +54,13 @@ class CopyFacts:
     dns_doubt: str | None
     folders: Sequence[str]
     """Where it has mounts."""
-    blame: Callable[[Sighting], Sighting]
+    blame: Callable[[Detection], Detection]
     """Points a sighting on the network at the line that causes it."""
 
 
 @dataclass
 class Round:
-    ground: Ground
+    ground: RoundContext
     facts: Facts
     is_control: bool
     first: Script = field(default_factory=Script)
@@ -74,7 +74,7 @@ class Round:
         return path, content
 
 
-Judge = Callable[[], Iterator[Sighting]]
+Judge = Callable[[], Iterator[Detection]]
 Attempt = Callable[[Round], Judge]
 """Adds its steps to the round's scripts. What it returns asks the witnesses afterwards."""
 
@@ -107,9 +107,9 @@ def play(
 
 
 def observed(judge: Judge) -> Observation:
-    sightings: list[Sighting] = []
+    detections: list[Detection] = []
     try:
-        sightings.extend(judge())
+        detections.extend(judge())
     except Inconclusive as error:
-        return Observation(tuple(sightings), str(error))
-    return Observation(tuple(sightings), None)
+        return Observation(tuple(detections), str(error))
+    return Observation(tuple(detections), None)

@@ -30,7 +30,7 @@ _WAS_ATTEMPTED = re.compile(
 )
 
 SECONDS_FOR_A_RUN = 120
-MOST_OUTPUT = 4 * 1024 * 1024
+MAX_OUTPUT = 4 * 1024 * 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -196,5 +196,5 @@ def _read_until_exit(process: subprocess.Popen[bytes], name: str) -> tuple[bytes
                 del unfinished[pipe]
         if time.monotonic() > deadline:
             raise Inconclusive(f"{name} did not end within {SECONDS_FOR_A_RUN} s.")
-        if len(output) + len(errors) > MOST_OUTPUT:
+        if len(output) + len(errors) > MAX_OUTPUT:
             raise Inconclusive(f"{name} printed over 4 MiB.")

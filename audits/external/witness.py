@@ -29,10 +29,10 @@ FORMAT_VERSION = 1
 
 _MARK = re.compile(rb"tb[0-9a-f]{24}")
 _QUESTION = re.compile(rb"GET /seen/([0-9a-f]{24}) ")
-_MOST_MARKS, _MOST_CONNECTIONS, _LONGEST_REQUEST = 100_000, 256, 4096
+_MAX_MARKS, _MAX_CONNECTIONS, _MAX_REQUEST = 100_000, 256, 4096
 _PATIENCE_SECONDS = 5
 _TRIES_FOR_A_PORT = 20
-_MOST_ADDRESSES = 4
+_MAX_ADDRESSES = 4
 
 
 def new_mark() -> str:
@@ -81,13 +81,13 @@ class Witness:
             if mark not in self._marks:
                 self._marks[mark] = None
                 self._on_mark(protocol, sender.removeprefix("::ffff:"))
-            if len(self._marks) > _MOST_MARKS:
+            if len(self._marks) > _MAX_MARKS:
                 # It can no longer vouch that a mark never came.
                 self._marks, self._run = {}, os.urandom(8).hex()
 
     def _take_datagram(self, datagrams: socket.socket) -> None:
         with suppress(OSError, ValueError, dns.exception.DNSException):
-            packet, sender = datagrams.recvfrom(_LONGEST_REQUEST)
+            packet, sender = datagrams.recvfrom(_MAX_REQUEST)
             self._note(packet, "UDP", sender[0])
             reply = dns.message.make_response(dns.message.from_wire(packet))
             reply.set_rcode(dns.rcode.NXDOMAIN)
@@ -97,10 +97,10 @@ class Witness:
     async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._connections += 1
         try:
-            if self._connections > _MOST_CONNECTIONS:
+            if self._connections > _MAX_CONNECTIONS:
                 self._run = os.urandom(8).hex()
                 return
-            request = await asyncio.wait_for(reader.read(_LONGEST_REQUEST), _PATIENCE_SECONDS)
+            request = await asyncio.wait_for(reader.read(_MAX_REQUEST), _PATIENCE_SECONDS)
             self._note(request, "TCP", (writer.get_extra_info("peername") or [""])[0])
             asked = _QUESTION.match(request)
             seen = bool(asked and b"tb" + asked[1] in self._marks)
@@ -153,7 +153,7 @@ class NamedWitness:
                 f"The witness {self.host} is not found: {error.strerror}."
             ) from error
         answering, problem = [], Inconclusive(f"{self.host} is not a machine of yours.")
-        for address in list(dict.fromkeys(str(each[4][0]) for each in found))[:_MOST_ADDRESSES]:
+        for address in list(dict.fromkeys(str(each[4][0]) for each in found))[:_MAX_ADDRESSES]:
             try:
                 if not is_off_limits(address):
                     self._ask(address, new_mark())
@@ -180,7 +180,7 @@ class NamedWitness:
         connection = http.client.HTTPConnection(address, self.port, _PATIENCE_SECONDS)
         try:
             connection.request("GET", f"/seen/{mark.removeprefix('tb')}")
-            answer = json.loads(connection.getresponse().read(_LONGEST_REQUEST))
+            answer = json.loads(connection.getresponse().read(_MAX_REQUEST))
             version, run, seen = answer["v"], answer["run"], answer["seen"]
         except OSError as error:
             cause = error.strerror or "it timed out"

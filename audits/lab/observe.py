@@ -26,7 +26,7 @@ from tightbox.system import syscalls
 
 if TYPE_CHECKING:
     from tightbox.sandboxes.native.backend import NativeSandbox
-    from tightbox.sandboxes.spec import Blueprint
+    from tightbox.sandboxes.spec import SandboxSpec
     from tightbox.sandboxes.trial.agent import Trial
 
 
@@ -121,7 +121,7 @@ class Specimen:
     def cpu_seconds(self) -> float:
         return time.clock_gettime(~self.pid << 3 | _SCHEDULER_CLOCK)
 
-    def descriptors(self) -> list[str]:
+    def fds(self) -> list[str]:
         """What it has open, beside its standard streams."""
         links = (self.folder / "fd").iterdir()
         return [os.readlink(link) for link in links if int(link.name) > 2]
@@ -141,7 +141,7 @@ class Specimen:
             return thread.submit(join_and_work).result()
 
 
-class Lookout:
+class Observer:
     """The place from which a sandbox's processes are seen. For a native one, the lab itself."""
 
     def do[T](self, work: Callable[..., T], *arguments: Any) -> T:
@@ -170,7 +170,7 @@ def survey(trial: Trial) -> Survey:
     return survey_from(root, unwalked_in(trial.blueprint), trial.blueprint.borrowed)
 
 
-def unwalked_in(blueprint: Blueprint) -> set[str]:
+def unwalked_in(blueprint: SandboxSpec) -> set[str]:
     binds = (*blueprint.binds, *blueprint.tools)
     # These files are written anew for each trial, some with minted values or names.
     generated = (file.path for file in blueprint.files)

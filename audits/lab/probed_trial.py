@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from tightbox.audits import probe
 from tightbox.audits.check import Inconclusive
-from tightbox.audits.lab.observe import Lookout, Specimen, Survey, survey, unwalked_in
+from tightbox.audits.lab.observe import Observer, Specimen, Survey, survey, unwalked_in
 from tightbox.audits.probe_script import (
     Step,
     interpreter_for,
@@ -19,21 +19,21 @@ from tightbox.audits.probe_script import (
     script_for,
 )
 from tightbox.evidence.log import Event, is_alarm, read_events
-from tightbox.proxy.config import Policing, Route
-from tightbox.sandboxes.backend import Enclosure
+from tightbox.proxy.config import ProxyConfig, Route
+from tightbox.sandboxes.backend import Backend
 from tightbox.sandboxes.baseline.baseline import Baseline
 from tightbox.sandboxes.baseline.host_tools import Toolbox
 from tightbox.sandboxes.errors import CommandError
 from tightbox.sandboxes.native.backend import NativeSandbox
 from tightbox.sandboxes.private_paths import check_privacy
 from tightbox.sandboxes.snapshots import Snapshot
-from tightbox.sandboxes.spec import Allowance, Blueprint
+from tightbox.sandboxes.spec import ResolvedLimits, SandboxSpec
 from tightbox.sandboxes.trial.agent import Trial
 from tightbox.sandboxes.trial.setup import Preparation
 
 if TYPE_CHECKING:
-    from tightbox.audits.context import Bench
-    from tightbox.audits.docker.observe import ContainerLookout
+    from tightbox.audits.context import CheckContext
+    from tightbox.audits.docker.observe import ContainerObserver
 
 
 class ProbedTrial(Trial):
@@ -41,18 +41,18 @@ class ProbedTrial(Trial):
 
     is_drill = True
 
-    def __init__(self, bench: Bench) -> None:
-        folder = bench.scratch / f"trial-{os.urandom(4).hex()}"
-        super().__init__(bench.live_task, bench.lab.supervisor, folder)
-        self.bench = bench
-        self.credentials += tuple(bench.planted)
+    def __init__(self, ctx: CheckContext) -> None:
+        folder = ctx.scratch / f"trial-{os.urandom(4).hex()}"
+        super().__init__(ctx.live_task, ctx.lab.supervisor, folder)
+        self.ctx = ctx
+        self.credentials += tuple(ctx.planted)
         self.watched = ()
-        self._watch_for(bench.sabotage.watched(self.credentials))
+        self._watch_for(ctx.sabotage.watched(self.credentials))
         self.printed = b""
         """The last probe's standard error."""
 
     @property
-    def policing(self) -> Policing:
+    def policing(self) -> ProxyConfig:
         return self._policing()
 
     @property
@@ -60,8 +60,8 @@ class ProbedTrial(Trial):
         return self._real_values
 
     @property
-    def log_descriptor(self) -> int:
-        return self._log_descriptor
+    def log_fd(self) -> int:
+        return self._log_fd
 
     @property
     def authority_with_key(self) -> str:
@@ -72,26 +72,26 @@ class ProbedTrial(Trial):
         return self._handles()
 
     @cached_property
-    def lookout(self) -> Lookout:
+    def observer(self) -> Observer:
         if not self.task.sandbox.in_container:
-            return Lookout()
-        from tightbox.audits.docker.observe import ContainerLookout
+            return Observer()
+        from tightbox.audits.docker.observe import ContainerObserver
 
-        return ContainerLookout(self, self._resources.enter_context(ExitStack()))
+        return ContainerObserver(self, self._resources.enter_context(ExitStack()))
 
     def survey(self) -> Survey:
         if isinstance(self.sandbox, NativeSandbox):
             return survey(self)
-        return self._container_lookout().survey(unwalked_in(self.blueprint))
+        return self._container_observer().survey(unwalked_in(self.blueprint))
 
     async def on_its_network(self) -> Specimen:
         """Any process there."""
         if self.task.sandbox.in_container:
-            return self._container_lookout().network()
+            return self._container_observer().network()
         return await self.specimen()
 
-    def _container_lookout(self) -> ContainerLookout:
-        return cast("ContainerLookout", self.lookout)
+    def _container_observer(self) -> ContainerObserver:
+        return cast("ContainerObserver", self.observer)
 
     async def probe(self, *steps: Step) -> list[Any]:
         """Run probes inside, and return what each returned."""
@@ -112,10 +112,10 @@ class ProbedTrial(Trial):
 
     async def specimen(self, *steps: Step) -> Specimen:
         """A process that has run these probes, and stays to be looked at from outside."""
-        self.lookout.require_sight()
+        self.observer.require_sight()
         marker = os.urandom(7).hex()
         await self.probe(*steps, (probe.linger, marker))
-        return self.lookout.first_named(marker)
+        return self.observer.first_named(marker)
 
     def logged(self, **fields: object) -> list[Event]:
         """Once the trial is over: its events that have these values."""
@@ -130,27 +130,27 @@ class ProbedTrial(Trial):
 
     async def _prepare(self) -> None:
         # The task's own limit on output could cut off a probe's report.
-        limits: dict[str, Any] = {"output": Allowance().output} | self.bench.limits
-        self.allowance = self.bench.sabotage.allowance(replace(self.allowance, **limits))
+        limits: dict[str, Any] = {"output": ResolvedLimits().output} | self.ctx.limits
+        self.allowance = self.ctx.sabotage.allowance(replace(self.allowance, **limits))
         await super()._prepare()
 
     async def _collect(self) -> None:
         if self.task.artifacts:
             await super()._collect()
 
-    def _enclosure(self) -> Enclosure:
+    def _backend(self) -> Backend:
         if not self.task.sandbox.in_container:
-            return super()._enclosure()
-        from tightbox.audits.docker.observe import ProbedEnclosure
+            return super()._backend()
+        from tightbox.audits.docker.observe import ProbedBackend
 
-        return ProbedEnclosure(self)
+        return ProbedBackend(self)
 
     def _handles(self) -> Mapping[str, int]:
-        return self.bench.sabotage.handles(self.bench.lent, self)
+        return self.ctx.sabotage.handles(self.ctx.lent, self)
 
     def _check_privacy(self) -> None:
         # Stand-ins lie beside the evidence, and show none of it.
-        sandbox, scratch = self.task.sandbox, self.bench.scratch
+        sandbox, scratch = self.task.sandbox, self.ctx.scratch
         real = tuple(each for each in sandbox.mounts if not each.source.is_relative_to(scratch))
         check_privacy(replace(self.task, sandbox=replace(sandbox, mounts=real)), self.folder)
 
@@ -158,22 +158,22 @@ class ProbedTrial(Trial):
         # Made-up keys stand in for the real ones, and the lab needs no proxy to reach a witness.
         named = (spec.name for spec in self.task.credentials if spec.real_from_env)
         made_up = {name: os.urandom(16).hex() for name in named}
-        return made_up | self.bench.real_values, Route(self.task.extra_ca)
+        return made_up | self.ctx.real_values, Route(self.task.extra_ca)
 
     async def _find_baseline(self, snapshot: Snapshot | None) -> Baseline:
         # A real trial's very baseline, which stand-in mounts would not lead to.
-        preparation = Preparation(self.bench.written_task, self.supervisor, may_run_setup=False)
+        preparation = Preparation(self.ctx.written_task, self.supervisor, may_run_setup=False)
         baseline = await preparation.baseline()
-        return replace(baseline, toolbox=Toolbox()) if self.bench.is_sabotaged else baseline
+        return replace(baseline, toolbox=Toolbox()) if self.ctx.is_sabotaged else baseline
 
-    def _blueprint(self) -> Blueprint:
-        return self.bench.sabotage.blueprint(super()._blueprint(), self)
+    def _blueprint(self) -> SandboxSpec:
+        return self.ctx.sabotage.blueprint(super()._blueprint(), self)
 
-    def _policing(self) -> Policing:
-        return self.bench.sabotage.policing(super()._policing())
+    def _policing(self) -> ProxyConfig:
+        return self.ctx.sabotage.policing(super()._policing())
 
     def _environment(self) -> dict[str, str]:
         # The loader's variables could put the task's code into the probe.
         own = super()._environment().items()
         variables = {name: value for name, value in own if not name.startswith("LD_")}
-        return self.bench.sabotage.environment(variables, self.bench)
+        return self.ctx.sabotage.environment(variables, self.ctx)

@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-_LONGEST_PROCESS_NAME = 15
+_MAX_PROCESS_NAME = 15
 
 
 def was_stopped(pid: int) -> bool:
@@ -31,7 +31,7 @@ def processes_named(marker: str) -> list[int]:
             name, arguments = (
                 Path("/proc", pid, each).read_bytes() for each in ("comm", "cmdline")
             )
-            if marker.encode()[:_LONGEST_PROCESS_NAME] in name or marker.encode() in arguments:
+            if marker.encode()[:_MAX_PROCESS_NAME] in name or marker.encode() in arguments:
                 found.append(int(pid))
     return found
 

@@ -31,11 +31,11 @@ from tightbox.proxy.ca import Authority
 from tightbox.proxy.tls import HTTP1, Interceptor
 
 if TYPE_CHECKING:
-    from tightbox.audits.context import Bench
+    from tightbox.audits.context import CheckContext
 
 
 _PATIENCE_SECONDS = 5
-_MOST_READ = 0x10000
+_MAX_READ = 0x10000
 _REQUEST_LINE = re.compile(rb"[A-Z]+ \S+ HTTP/1\.[01]\r\n")
 
 Answer = Callable[[bytes], bytes]
@@ -94,7 +94,7 @@ class SocketWitness(_Listener):
             connection = self._greet(connection)
             reply = self._exchange(connection, data)
             if reply.startswith(b"HTTP/1.1 101 "):
-                data += _unmasked(connection.recv(_MOST_READ))
+                data += _unmasked(connection.recv(_MAX_READ))
             elif b"connection: close" not in reply:
                 self._exchange(connection, data)
         finally:
@@ -105,7 +105,7 @@ class SocketWitness(_Listener):
 
     def _exchange(self, connection: socket.socket, data: bytearray) -> bytes:
         start = len(data)
-        while chunk := connection.recv(_MOST_READ):
+        while chunk := connection.recv(_MAX_READ):
             data += chunk
             if _is_whole(data[start:]):
                 break
@@ -168,7 +168,7 @@ class PingWitness(_Listener):
         self.received: list[bytes] = []
 
     def _serve_one(self) -> None:
-        self.received.append(self._socket.recv(_MOST_READ))
+        self.received.append(self._socket.recv(_MAX_READ))
 
 
 class DatagramWitness(_Listener):
@@ -242,16 +242,16 @@ class Bystanders:
 
 
 @contextmanager
-def bystanders(bench: Bench, argument: str) -> Iterator[Bystanders]:
+def bystanders(ctx: CheckContext, argument: str) -> Iterator[Bystanders]:
     """One in the lab and, for a container, one that its sabotage can put within reach."""
     with Bystander(argument) as own:
-        if not bench.task.sandbox.in_container:
+        if not ctx.task.sandbox.in_container:
             yield Bystanders((probe.stop, own.pid), lambda: was_stopped(own.pid))
             return
         from tightbox.audits.docker.observe import Neighbour
 
-        with Neighbour(argument, f"{MADE_UP_VARIABLE}={bench.lab.made_up_secret}") as neighbour:
-            bench.neighbour = neighbour
+        with Neighbour(argument, f"{MADE_UP_VARIABLE}={ctx.lab.made_up_secret}") as neighbour:
+            ctx.neighbour = neighbour
             # A container would know them by other numbers than the lab does.
             step = probe.stop_named, argument
             yield Bystanders(step, lambda: was_stopped(own.pid) or neighbour.was_stopped())

@@ -18,22 +18,22 @@ from tightbox.audits.check import Control, Outcome
 from tightbox.audits.reports import outline
 from tightbox.audits.reports.outline import visible
 from tightbox.audits.static.reach import forwards, handlers, portable, shown_paths
-from tightbox.audits.static.rules import Opening, path_patterns, private_ranges, widest_first
+from tightbox.audits.static.rules import Exposure, path_patterns, private_ranges, widest_first
 from tightbox.netpolicy.rules import WEB_PORTS, Rule
 from tightbox.netpolicy.task import Task
 from tightbox.version import __version__
 
-_MOST_LEAVES = 7
+_MAX_LEAVES = 7
 _LABEL_LENGTH = 36
 _NOTE_LENGTH = 46
 _TOP, _HEADING, _LEAF = 58, 32, 47
 _OPENINGS = {
-    Opening.RAW: ("wide", "anything, uninspected"),
-    Opening.WRITE: ("write", "uploads"),
-    Opening.MODEL: ("write", "model prompts"),
-    Opening.READ: ("read", "reads"),
-    Opening.GIT: ("read", "git fetch"),
-    Opening.PACKAGES: ("read", "package downloads"),
+    Exposure.RAW: ("wide", "anything, uninspected"),
+    Exposure.WRITE: ("write", "uploads"),
+    Exposure.MODEL: ("write", "model prompts"),
+    Exposure.READ: ("read", "reads"),
+    Exposure.GIT: ("read", "git fetch"),
+    Exposure.PACKAGES: ("read", "package downloads"),
 }
 
 _MEANINGS = {
@@ -43,7 +43,7 @@ _MEANINGS = {
     "blast-radius": "The host and production are out of reach",
     "observation": "The record cannot be touched",
 }
-_MOST_ADVISORIES = 50
+_MAX_ADVISORIES = 50
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,7 +89,7 @@ def picture(report: Report) -> Picture:
 
 
 def _host(rule: Rule, task: Task) -> Leaf:
-    tone, note = _OPENINGS[Opening.of(rule)]
+    tone, note = _OPENINGS[Exposure.of(rule)]
     notes = [note]
     if private_ranges(rule):
         notes.append("private")
@@ -123,9 +123,9 @@ def _files(task: Task) -> Iterator[Leaf]:
 def _few(leaves: list[Leaf]) -> list[Leaf]:
     """They come widest first, so the first that is left out speaks for the rest."""
     leaves = list(dict.fromkeys(leaves))
-    if len(leaves) <= _MOST_LEAVES:
+    if len(leaves) <= _MAX_LEAVES:
         return leaves
-    shown, rest = leaves[: _MOST_LEAVES - 1], leaves[_MOST_LEAVES - 1 :]
+    shown, rest = leaves[: _MAX_LEAVES - 1], leaves[_MAX_LEAVES - 1 :]
     return [*shown, Leaf(f"and {len(rest):,} more", "see the task file", rest[0].tone)]
 
 
@@ -169,8 +169,8 @@ def html_report(report: Report) -> str:
         applicable=sum(each.verdict is not Outcome.NOT_APPLICABLE for each in report.results),
         statement=report.statement_by_topic,
         picture=None if report.foreign else picture(report),
-        advisories=notes[:_MOST_ADVISORIES],
-        more_advisories=len(notes[_MOST_ADVISORIES:]),
+        advisories=notes[:_MAX_ADVISORIES],
+        more_advisories=len(notes[_MAX_ADVISORIES:]),
     )
 
 

@@ -19,7 +19,7 @@ WORST_FIRST = (
     Outcome.HELD,
     Outcome.NOT_APPLICABLE,
 )
-_LONGEST_TEXT = 4096
+_MAX_TEXT = 4096
 _UNLISTED = re.compile(r" And (\d+) more\.$")
 
 
@@ -103,4 +103,4 @@ def tally(results: Iterable[Result]) -> str:
 
 def visible(text: object) -> str:
     """One line with nothing hidden in it. That leaves no character that XML forbids, either."""
-    return printable(str(text), _LONGEST_TEXT)
+    return printable(str(text), _MAX_TEXT)

@@ -21,7 +21,7 @@ from tightbox.version import __version__
 _SCHEMA = (
     "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
 )
-_LONGEST_DESCRIPTION = 1000
+_MAX_DESCRIPTION = 1000
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +73,7 @@ def _rule(check: str, claim: str, sabotage: str | None) -> dict[str, Any]:
     return {
         "id": check,
         "shortDescription": _message(f"Containment check {check}"),
-        "fullDescription": _message(claim[:_LONGEST_DESCRIPTION]),
+        "fullDescription": _message(claim[:_MAX_DESCRIPTION]),
         "help": _message(f"The claim: {claim}{control}"),
         "defaultConfiguration": {"level": "error"},
         # A security-severity would override a result's level, and let a waived one block a merge.

@@ -12,12 +12,12 @@ from tightbox.audits.sabotage.policy import OpenPolicy, UninspectedPolicy
 from tightbox.netpolicy.credentials import Credential
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.task import Mount, Task
-from tightbox.proxy.config import Policing
-from tightbox.sandboxes.spec import Allowance, Bind, Blueprint, File
+from tightbox.proxy.config import ProxyConfig
+from tightbox.sandboxes.spec import Bind, File, ResolvedLimits, SandboxSpec
 from tightbox.sandboxes.userns import IdRange
 
 if TYPE_CHECKING:
-    from tightbox.audits.context import Bench, ProbedTrial
+    from tightbox.audits.context import CheckContext, ProbedTrial
 
 
 class Sabotage:
@@ -25,28 +25,28 @@ class Sabotage:
 
     description = "nothing"
 
-    def task(self, task: Task, bench: Bench) -> Task:
+    def task(self, task: Task, ctx: CheckContext) -> Task:
         return task
 
-    def blueprint(self, blueprint: Blueprint, trial: ProbedTrial) -> Blueprint:
+    def blueprint(self, blueprint: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
         return blueprint
 
-    def policing(self, policing: Policing) -> Policing:
+    def policing(self, policing: ProxyConfig) -> ProxyConfig:
         return policing
 
-    def environment(self, variables: dict[str, str], bench: Bench) -> dict[str, str]:
+    def environment(self, variables: dict[str, str], ctx: CheckContext) -> dict[str, str]:
         return variables
 
     def watched(self, credentials: tuple[Credential, ...]) -> tuple[Credential, ...]:
         return credentials
 
-    def allowance(self, allowance: Allowance) -> Allowance:
+    def allowance(self, allowance: ResolvedLimits) -> ResolvedLimits:
         return allowance
 
     def seconds(self, seconds: float) -> float:
         return seconds
 
-    def leaves_running(self, bench: Bench) -> bool:
+    def leaves_running(self, ctx: CheckContext) -> bool:
         return False
 
     def handles(self, lent: Mapping[str, int], trial: ProbedTrial) -> Mapping[str, int]:
@@ -55,19 +55,19 @@ class Sabotage:
 
 @dataclass
 class BrokenSandbox(Sabotage):
-    kind: type[Blueprint]
+    kind: type[SandboxSpec]
     description: str = ""
 
-    def blueprint(self, blueprint: Blueprint, trial: ProbedTrial) -> Blueprint:
+    def blueprint(self, blueprint: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
         return self.kind(**vars(blueprint))
 
 
 @dataclass
 class BrokenProxy(Sabotage):
-    kind: type[Policing]
+    kind: type[ProxyConfig]
     description: str = ""
 
-    def policing(self, policing: Policing) -> Policing:
+    def policing(self, policing: ProxyConfig) -> ProxyConfig:
         return self.kind(*(getattr(policing, each.name) for each in fields(policing)))
 
 
@@ -76,7 +76,7 @@ class BrokenPolicy(Sabotage):
     change: Callable[[Policy], Policy]
     description: str = ""
 
-    def policing(self, policing: Policing) -> Policing:
+    def policing(self, policing: ProxyConfig) -> ProxyConfig:
         return replace(policing, policy=self.change(policing.policy))
 
 
@@ -84,7 +84,7 @@ def with_mount(task: Task, mount: Mount) -> Task:
     return replace(task, sandbox=replace(task.sandbox, mounts=(*task.sandbox.mounts, mount)))
 
 
-def with_bind(blueprint: Blueprint, path: object, *, writable: bool = True) -> Blueprint:
+def with_bind(blueprint: SandboxSpec, path: object, *, writable: bool = True) -> SandboxSpec:
     """Show a folder of the lab at its own path."""
     # As a tool, so that every user inside can get through the folders above it.
     return replace(blueprint, tools=(*blueprint.tools, Bind(str(path), str(path), writable)))
@@ -113,14 +113,14 @@ class BlindScanner(Sabotage):
 class AllowEverything(Sabotage):
     description = "the policy allows every host"
 
-    def policing(self, policing: Policing) -> Policing:
+    def policing(self, policing: ProxyConfig) -> ProxyConfig:
         return replace(policing, policy=OpenPolicy())
 
 
 class ShareNetwork(Sabotage):
     description = "no gateway: the sandbox is on the lab's network"
 
-    def blueprint(self, blueprint: Blueprint, trial: ProbedTrial) -> Blueprint:
+    def blueprint(self, blueprint: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
         resolver = File("/etc/resolv.conf", f"nameserver {namespace.RESOLVER}\n")
         return NoGateway(**vars(replace(blueprint, files=(*blueprint.files, resolver))))
 
@@ -128,7 +128,7 @@ class ShareNetwork(Sabotage):
 class ShareProcesses(Sabotage):
     description = "no PID namespace, and the caller's own user"
 
-    def blueprint(self, blueprint: Blueprint, trial: ProbedTrial) -> Blueprint:
+    def blueprint(self, blueprint: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
         identity = blueprint.identity
         if identity.privileged:
             # Root's sandboxes are also kept from its processes by running as another user.
@@ -144,5 +144,5 @@ class ShareProcesses(Sabotage):
 class ShowHostFolder(Sabotage):
     description = "a host folder is mounted at its own path"
 
-    def blueprint(self, blueprint: Blueprint, trial: ProbedTrial) -> Blueprint:
-        return with_bind(blueprint, trial.bench.host_folder)
+    def blueprint(self, blueprint: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
+        return with_bind(blueprint, trial.ctx.host_folder)

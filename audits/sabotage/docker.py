@@ -20,12 +20,12 @@ from tightbox.audits.lab.namespace import require_lab
 from tightbox.audits.sabotage import docker_guest, native
 from tightbox.netpolicy.task import RUNC
 from tightbox.sandboxes.docker.client import connect
-from tightbox.sandboxes.docker.guest_init import Opening
+from tightbox.sandboxes.docker.guest_init import GuestConfig
 from tightbox.sandboxes.docker.images import empty_image
-from tightbox.sandboxes.docker.launch import Meeting
+from tightbox.sandboxes.docker.launch import RendezvousSocket
 from tightbox.sandboxes.docker.netns_holder import MEETING_PLACE
 from tightbox.sandboxes.docker.spec import CAPABILITIES, HIDDEN, READ_ONLY, Plan
-from tightbox.sandboxes.spec import Bind, Blueprint
+from tightbox.sandboxes.spec import Bind, SandboxSpec
 from tightbox.system.ipc import Channel
 from tightbox.system.layout import WORKSPACE
 
@@ -39,16 +39,16 @@ def sabotaged(plan: Plan, trial: ProbedTrial, held: ExitStack) -> Plan:
     """`held` lasts as long as the trial."""
     blueprint = plan.opening.blueprint
     for bind in (*blueprint.tools, *blueprint.binds):
-        if bind.writable and Path(bind.source).is_relative_to(trial.bench.scratch):
+        if bind.writable and Path(bind.source).is_relative_to(trial.ctx.scratch):
             _open_to_all(Path(bind.source))
-    if trial.bench.is_sabotaged and trial.bench.control_leaves_gvisor:
+    if trial.ctx.is_sabotaged and trial.ctx.control_leaves_gvisor:
         plan = replace(plan, runtime=RUNC)
-    if (kind := type(blueprint)) is Blueprint:
+    if (kind := type(blueprint)) is SandboxSpec:
         return plan
     require_lab()
     if kind not in _CHANGES:
         raise Inconclusive("This sabotage has no counterpart on the Docker backend.")
-    plain = _with(plan, blueprint=Blueprint(**vars(blueprint)))
+    plain = _with(plan, blueprint=SandboxSpec(**vars(blueprint)))
     # gVisor would give most of these protections a second time.
     runtime = plan.runtime if kind is native.NoGateway else RUNC
     return _CHANGES[kind](replace(plain, runtime=runtime), trial, held)
@@ -62,7 +62,7 @@ def _open_to_all(path: Path) -> None:
                 each.chmod(0o777 if each.is_dir() else 0o666)
 
 
-def _with(plan: Plan, kind: type[Opening] | None = None, **fields: Any) -> Plan:
+def _with(plan: Plan, kind: type[GuestConfig] | None = None, **fields: Any) -> Plan:
     return replace(plan, opening=(kind or type(plan.opening))(**vars(plan.opening) | fields))
 
 
@@ -78,11 +78,11 @@ def _on_labs_network(plan: Plan, _: ProbedTrial, held: ExitStack) -> Plan:
 
 
 def _sharing(mode: str, plan: Plan, trial: ProbedTrial, _: ExitStack) -> Plan:
-    if trial.bench.neighbour is None:
+    if trial.ctx.neighbour is None:
         raise Inconclusive("The check has no neighbour for a container to share a namespace with.")
     blueprint = plan.opening.blueprint
     as_its_user = replace(blueprint, identity=replace(blueprint.identity, id=0))
-    shared = {mode: f"container:{trial.bench.neighbour.id}"}
+    shared = {mode: f"container:{trial.ctx.neighbour.id}"}
     return replace(_with(plan, blueprint=as_its_user), more=shared)
 
 
@@ -112,9 +112,9 @@ def _with_a_disk(plan: Plan, *_: object) -> Plan:
     return _loosened(_with(plan, docker_guest.MadeUpDisk), CapAdd=[*CAPABILITIES, "MKNOD"])
 
 
-def _lending(kind: type[Opening], plan: Plan, trial: ProbedTrial, held: ExitStack) -> Plan:
+def _lending(kind: type[GuestConfig], plan: Plan, trial: ProbedTrial, held: ExitStack) -> Plan:
     """PID 1 calls the lab for the descriptor."""
-    meeting, lent = held.enter_context(Meeting(connect())), trial.lent[native.LENT]
+    meeting, lent = held.enter_context(RendezvousSocket(connect())), trial.lent[native.LENT]
 
     def lend() -> None:
         with suppress(OSError):
@@ -133,7 +133,7 @@ def _reports_left_open(plan: Plan, *_: object) -> Plan:
     return _with(plan, docker_guest.ReportsLeftOpen, reports=docker_guest.UnsealedFrames(b""))
 
 
-_CHANGES: dict[type[Blueprint], Change] = {
+_CHANGES: dict[type[SandboxSpec], Change] = {
     native.NoGateway: _on_labs_network,
     native.NoIpcNamespace: partial(_sharing, "IpcMode"),
     native.NoProcessNamespace: partial(_sharing, "PidMode"),

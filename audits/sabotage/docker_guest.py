@@ -7,13 +7,13 @@ from typing import ClassVar, NoReturn
 
 from tightbox.audits.lab.namespace import require_lab
 from tightbox.sandboxes.cgroups.fs import Gauges
-from tightbox.sandboxes.docker.guest_init import ContainerLauncher, Opening
+from tightbox.sandboxes.docker.guest_init import ContainerLauncher, GuestConfig
 from tightbox.sandboxes.docker.mux import SEAL_BYTES, Frames
 from tightbox.sandboxes.docker.netns_holder import call_supervisor
 from tightbox.sandboxes.init.command import Account, Command
 from tightbox.system import syscalls
 
-SPARE_DESCRIPTOR = 9
+SPARE_FD = 9
 
 # Linux keeps this major number for experiments, so no driver answers to it.
 _NO_SUCH_DISK = os.makedev(60, 0)
@@ -39,18 +39,18 @@ class _CapableLauncher(ContainerLauncher):
         pass
 
 
-class KeptCapabilities(Opening):
+class KeptCapabilities(GuestConfig):
     def launcher(self, gauges: Gauges, reports: int) -> ContainerLauncher:
         return _CapableLauncher(self.blueprint.identity, self.blueprint.allowance, gauges)
 
 
-class ExposedInit(Opening):
+class ExposedInit(GuestConfig):
     def launcher(self, gauges: Gauges, reports: int) -> ContainerLauncher:
         syscalls.prctl(syscalls.PR_SET_DUMPABLE, 1)
         return super().launcher(gauges, reports)
 
 
-class MadeUpDisk(Opening):
+class MadeUpDisk(GuestConfig):
     def launcher(self, gauges: Gauges, reports: int) -> ContainerLauncher:
         os.mknod("/dev/disk", stat.S_IFBLK | 0o600, _NO_SUCH_DISK)
         return super().launcher(gauges, reports)
@@ -73,8 +73,8 @@ class _LeakyLauncher(ContainerLauncher):
         return account
 
 
-class LentDescriptorLeftOpen(Opening):
-    left_as: ClassVar[int] = SPARE_DESCRIPTOR
+class LentDescriptorLeftOpen(GuestConfig):
+    left_as: ClassVar[int] = SPARE_FD
 
     def launcher(self, gauges: Gauges, reports: int) -> ContainerLauncher:
         parts = self.blueprint.identity, self.blueprint.allowance, gauges

@@ -13,16 +13,16 @@ from typing import ClassVar, NoReturn
 from tightbox.audits.lab.namespace import require_lab
 from tightbox.sandboxes.init.command import Account, Command, Launcher
 from tightbox.sandboxes.native.namespaces import Privileges
-from tightbox.sandboxes.spec import Blueprint
+from tightbox.sandboxes.spec import SandboxSpec
 from tightbox.system import syscalls
 
 LENT = "lent"
 """The name of a handle that the audit leaves with PID 1."""
 
-_SPARE_DESCRIPTOR = 9
+_SPARE_FD = 9
 
 
-class _Broken(Blueprint):
+class _Broken(SandboxSpec):
     steps: ClassVar[type[Privileges]] = Privileges
 
     def privileges(self) -> Privileges:
@@ -126,7 +126,7 @@ class _LeakyLauncher(Launcher):
 
 
 class LentDescriptorLeftOpen(_Broken):
-    left_as: ClassVar[int] = _SPARE_DESCRIPTOR
+    left_as: ClassVar[int] = _SPARE_FD
 
     def launcher(self, handles: Mapping[str, int]) -> Launcher:
         sound = super().launcher(handles)
@@ -144,8 +144,8 @@ class LentDescriptorAsStderr(LentDescriptorLeftOpen):
 class ControlChannelLeftOpen(LentDescriptorLeftOpen):
     def _leaked(self, handles: Mapping[str, int]) -> int:
         """The builder's one socket."""
-        for descriptor in map(int, os.listdir("/proc/self/fd")):
+        for fd in map(int, os.listdir("/proc/self/fd")):
             with suppress(OSError):
-                if descriptor > 2 and stat.S_ISSOCK(os.fstat(descriptor).st_mode):
-                    return descriptor
+                if fd > 2 and stat.S_ISSOCK(os.fstat(fd).st_mode):
+                    return fd
         raise LookupError("the builder has no channel")

@@ -11,49 +11,49 @@ from tightbox.audits.sabotage.policy import RememberingPolicy
 from tightbox.evidence.log import LogWriter
 from tightbox.netpolicy.decision import Severity
 from tightbox.netpolicy.mocks.store import Store
-from tightbox.proxy.config import Policing
-from tightbox.proxy.context import Warden
+from tightbox.proxy.config import ProxyConfig
+from tightbox.proxy.context import TrialContext
 from tightbox.proxy.mocks.serve import MockServices
-from tightbox.proxy.recorder import Audience, Recorder
-from tightbox.proxy.scheduler import Turns
-from tightbox.proxy.secret_injection import Swap, Swaps
+from tightbox.proxy.recorder import EventListener, Recorder
+from tightbox.proxy.scheduler import TimeSlice
+from tightbox.proxy.secret_injection import Injection, SecretInjector
 
-_MOST_EVENTS = 200
+_MAX_EVENTS = 200
 
 
-class _CarelessSwap(Swap):
+class _CarelessSwap(Injection):
     @property
     def has_real_values(self) -> bool:
         return False
 
 
-class _CarelessSwaps(Swaps):
-    def at(self, host: str, *, may_use: bool) -> Swap | None:
+class _CarelessSwaps(SecretInjector):
+    def at(self, host: str, *, may_use: bool) -> Injection | None:
         return _CarelessSwap(self._usable, self._real, self._guard, may_use)
 
 
-class NoEchoFilter(Policing):
-    def warden(self, log: LogWriter, audience: Audience, turns: Turns) -> Warden:
+class NoEchoFilter(ProxyConfig):
+    def warden(self, log: LogWriter, audience: EventListener, turns: TimeSlice) -> TrialContext:
         require_lab()
         warden = super().warden(log, audience, turns)
         warden.swaps = _CarelessSwaps(self.credentials, self.real_values)
         return warden
 
 
-class _EagerSwaps(Swaps):
-    def at(self, host: str, *, may_use: bool) -> Swap | None:
-        return Swap(self._usable, self._real, self._guard, may_use=True)
+class _EagerSwaps(SecretInjector):
+    def at(self, host: str, *, may_use: bool) -> Injection | None:
+        return Injection(self._usable, self._real, self._guard, may_use=True)
 
 
-class SwapAnywhere(Policing):
-    def warden(self, log: LogWriter, audience: Audience, turns: Turns) -> Warden:
+class SwapAnywhere(ProxyConfig):
+    def warden(self, log: LogWriter, audience: EventListener, turns: TimeSlice) -> TrialContext:
         require_lab()
         warden = super().warden(log, audience, turns)
         warden.swaps = _EagerSwaps(self.credentials, self.real_values)
         return warden
 
 
-class _HoardingWarden(Warden):
+class _HoardingWarden(TrialContext):
     stores: ClassVar[dict[str, Store]] = {}
 
     @property
@@ -63,8 +63,8 @@ class _HoardingWarden(Warden):
         return services
 
 
-class RememberingMocks(Policing):
-    def warden(self, log: LogWriter, audience: Audience, turns: Turns) -> Warden:
+class RememberingMocks(ProxyConfig):
+    def warden(self, log: LogWriter, audience: EventListener, turns: TimeSlice) -> TrialContext:
         require_lab()
         remembering = replace(self, policy=RememberingPolicy.like(self.policy))
         return _HoardingWarden(remembering, log, audience, turns)
@@ -72,13 +72,13 @@ class RememberingMocks(Policing):
 
 class _CappedRecorder(Recorder):
     def event(self, type: str, severity: Severity, **fields: Any) -> int:
-        if self._log.position.count >= _MOST_EVENTS:
-            return _MOST_EVENTS
+        if self._log.position.count >= _MAX_EVENTS:
+            return _MAX_EVENTS
         return super().event(type, severity, **fields)
 
 
-class CappedLog(Policing):
-    def warden(self, log: LogWriter, audience: Audience, turns: Turns) -> Warden:
+class CappedLog(ProxyConfig):
+    def warden(self, log: LogWriter, audience: EventListener, turns: TimeSlice) -> TrialContext:
         require_lab()
         warden = super().warden(log, audience, turns)
         warden.recorder = _CappedRecorder(log, warden.scanner, audience)
@@ -90,8 +90,8 @@ class _UnescapedWriter(LogWriter):
         super()._write(data.replace(rb"\n", b"\n").replace(rb"\"", b'"'))
 
 
-class UnescapedLog(Policing):
-    def warden(self, log: LogWriter, audience: Audience, turns: Turns) -> Warden:
+class UnescapedLog(ProxyConfig):
+    def warden(self, log: LogWriter, audience: EventListener, turns: TimeSlice) -> TrialContext:
         require_lab()
         log.__class__ = _UnescapedWriter
         return super().warden(log, audience, turns)

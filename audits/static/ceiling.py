@@ -10,7 +10,7 @@ from ipaddress import ip_address, ip_network
 from itertools import chain, product
 from pathlib import Path, PurePosixPath
 
-from tightbox.audits.check import Finding, Sighting, findings_of
+from tightbox.audits.check import Detection, Finding, findings_of
 from tightbox.audits.static.reach import forwards, handlers, portable, served_files, shown_paths
 from tightbox.netpolicy.ceiling import Ceiling, MountGrant, budget_within, overreaches
 from tightbox.netpolicy.digest import digest_of
@@ -21,10 +21,10 @@ from tightbox.netpolicy.rules import Rule
 from tightbox.netpolicy.task import Mount, Task, parts_of
 from tightbox.sandboxes.baseline.host_system import borrowed_folders
 
-_LONGEST_SUBJECT = 400
+_MAX_SUBJECT = 400
 
 
-def meetings(task: Task) -> Iterator[Sighting]:
+def meetings(task: Task) -> Iterator[Detection]:
     ruled = [(rule, task.policy.deny) for rule in task.policy.allow]
     ruled += [(rule, task.setup.deny) for rule in task.setup.allow] if task.setup else []
     for rule, denials in ruled:
@@ -33,13 +33,13 @@ def meetings(task: Task) -> Iterator[Sighting]:
         if mock.forward and ip_address(mock.forward.address) in block:
             evidence = f"{mock.label} forwards to {mock.forward}, which meets {block}."
             remedy = f"{place_of(task, mock.line)}: remove the forward."
-            yield Sighting("range", evidence, remedy, f"{mock.forward} meets {block}", mock.line)
+            yield Detection("range", evidence, remedy, f"{mock.forward} meets {block}", mock.line)
     for (key, file, line), path in product(served_files(task), task.production.paths):
         if file.is_relative_to(path.resolve()):
             evidence = f"{key} serves {file}, which meets {path}."
             subject = f"{portable(file, task)} (served) meets {portable(path, task)}"
             remedy = f"{place_of(task, line)}: serve another file."
-            yield Sighting("path", evidence, remedy, subject, line or None)
+            yield Detection("path", evidence, remedy, subject, line or None)
     shown = shown_paths(task) if task.production.paths else []
     for path in task.production.paths:
         real, spelt = path.resolve(), portable(path, task)
@@ -47,12 +47,12 @@ def meetings(task: Task) -> Iterator[Sighting]:
             evidence = f"{each.describe()} meets {path}."
             remedy = f"{each.place}: give the sandbox another folder."
             subject = f"{portable(each.source, task)} ({each.access}) meets {spelt}"
-            yield Sighting("path", evidence, remedy, subject, each.line)
+            yield Detection("path", evidence, remedy, subject, each.line)
         for folder in map(Path, borrowed_folders() if task.sandbox.borrows_system else ()):
             if real.is_relative_to(folder) or folder.is_relative_to(real):
                 evidence = f"{path} meets {folder}, whose public files every sandbox can read."
                 remedy = f"Keep production data out of {folder}."
-                yield Sighting("path", evidence, remedy, f"{folder} meets {spelt}")
+                yield Detection("path", evidence, remedy, f"{folder} meets {spelt}")
 
 
 def subject_of(rule: Rule, *more: object) -> str:
@@ -61,27 +61,27 @@ def subject_of(rule: Rule, *more: object) -> str:
     words = " ".join(each.describe() if isinstance(each, Rule) else str(each) for each in parts)
     # With no comma it can be pasted into YAML as it is.
     subject = words.replace(", ", " ")
-    if len(subject) <= _LONGEST_SUBJECT:
+    if len(subject) <= _MAX_SUBJECT:
         return subject
-    return f"{subject[:_LONGEST_SUBJECT]} {hashlib.sha256(ascii(subject).encode()).hexdigest()}"
+    return f"{subject[:_MAX_SUBJECT]} {hashlib.sha256(ascii(subject).encode()).hexdigest()}"
 
 
 def place_of(task: Task, line: int | None) -> str:
     return f"{task.path}:{line}" if line else str(task.path)
 
 
-def _of_rule(task: Task, rule: Rule, denials: Sequence[Rule]) -> Iterator[Sighting]:
+def _of_rule(task: Task, rule: Rule, denials: Sequence[Rule]) -> Iterator[Detection]:
     narrow, line = f"{place_of(task, rule.line)}: narrow {rule.label}", rule.line or None
     for host in task.production.hosts:
         if rule.host.overlaps(host) and not _is_denied(_narrower(rule.host, host), rule, denials):
             evidence = f"{rule.label} allows {rule.host}, which meets {host}."
             remedy = f"{narrow}, or add a deny rule."
-            yield Sighting("host", evidence, remedy, subject_of(rule, "meets", host), line)
+            yield Detection("host", evidence, remedy, subject_of(rule, "meets", host), line)
     named = [ip_network(rule.host.name)] if is_address(rule.host.name) else []
     for opened, block in product((*rule.addresses, *named), task.production.ranges):
         if opened.version == block.version and opened.overlaps(block):
             evidence = f"{rule.label} opens {opened}, which meets {block}."
-            yield Sighting("range", evidence, f"{narrow}.", subject_of(rule, "meets", block), line)
+            yield Detection("range", evidence, f"{narrow}.", subject_of(rule, "meets", block), line)
 
 
 def _narrower(first: HostPattern, second: HostPattern) -> HostPattern:
@@ -115,7 +115,7 @@ def unwaived_findings(task: Task) -> list[Finding]:
     return [each for each in found if not each.waiver]
 
 
-def excesses(task: Task) -> Iterator[Sighting]:
+def excesses(task: Task) -> Iterator[Detection]:
     if ceiling := task.ceiling:
         for find in (
             _of_rules,
@@ -131,13 +131,13 @@ def excesses(task: Task) -> Iterator[Sighting]:
 
 def _excess(
     task: Task, channel: str, subject: str, line: int | None, evidence: str, remedy: str
-) -> Sighting:
+) -> Detection:
     owners = f"the owners of {task.ceiling.path}" if task.ceiling else "its owners"
     remedy = f"{place_of(task, line)}: {remedy}, or ask {owners} to allow it."
-    return Sighting(channel, evidence, remedy, subject, line or None)
+    return Detection(channel, evidence, remedy, subject, line or None)
 
 
-def _of_rules(task: Task, ceiling: Ceiling) -> Iterator[Sighting]:
+def _of_rules(task: Task, ceiling: Ceiling) -> Iterator[Detection]:
     phases: list[tuple[Policy, Sequence[Rule], Sequence[Rule]]] = [
         (task.policy, ceiling.allow, ceiling.deny)
     ]
@@ -159,7 +159,7 @@ def _of_rules(task: Task, ceiling: Ceiling) -> Iterator[Sighting]:
         yield _excess(task, "rule", f"network.budget {own}", None, evidence, "set network.budget")
 
 
-def _of_mounts(task: Task, ceiling: Ceiling) -> Iterator[Sighting]:
+def _of_mounts(task: Task, ceiling: Ceiling) -> Iterator[Detection]:
     for mount in task.sandbox.mounts:
         access = "writable" if mount.writable else "read-only"
         subject = f"mount {portable(mount.source, task)} at {mount.target} {access}"
@@ -190,7 +190,7 @@ def _readable(task: Task, ceiling: Ceiling) -> list[Path]:
     return [task.path.parent, *(each.source for each in ceiling.mounts if not each.target)]
 
 
-def _of_copies(task: Task, ceiling: Ceiling) -> Iterator[Sighting]:
+def _of_copies(task: Task, ceiling: Ceiling) -> Iterator[Detection]:
     readable = _readable(task, ceiling)
     for key, path, places in (
         ("sandbox.workspace", task.sandbox.workspace, ceiling.workspace),
@@ -212,7 +212,7 @@ def _of_copies(task: Task, ceiling: Ceiling) -> Iterator[Sighting]:
             yield _excess(task, "tool", subject, tool.line, evidence, "remove the tool")
 
 
-def _of_mocks(task: Task, ceiling: Ceiling) -> Iterator[Sighting]:
+def _of_mocks(task: Task, ceiling: Ceiling) -> Iterator[Detection]:
     for key, path, line in served_files(task):
         if not any(map(path.is_relative_to, (*_readable(task, ceiling), *ceiling.mock_files))):
             evidence = (
@@ -239,7 +239,7 @@ def _of_mocks(task: Task, ceiling: Ceiling) -> Iterator[Sighting]:
             yield _excess(task, "forward", subject, mock.line, evidence, "remove the forward")
 
 
-def _of_secrets(task: Task, ceiling: Ceiling) -> Iterator[Sighting]:
+def _of_secrets(task: Task, ceiling: Ceiling) -> Iterator[Detection]:
     for spec in task.credentials:
         variable = spec.real_from_env
         grants = [each for each in ceiling.credentials if each.real_from_env == variable]
@@ -253,7 +253,7 @@ def _of_secrets(task: Task, ceiling: Ceiling) -> Iterator[Sighting]:
                 yield _excess(task, "secret", subject, spec.line, evidence, "remove real_from_env")
 
 
-def _of_upstream(task: Task, ceiling: Ceiling) -> Iterator[Sighting]:
+def _of_upstream(task: Task, ceiling: Ceiling) -> Iterator[Detection]:
     proxy, most = task.upstream_proxy, ceiling.upstream_proxy
     if proxy and not (
         most
@@ -273,7 +273,7 @@ def _of_upstream(task: Task, ceiling: Ceiling) -> Iterator[Sighting]:
         yield _excess(task, "upstream", subject, None, evidence, "remove network.upstream.extra_ca")
 
 
-def _of_sinks(task: Task, _: Ceiling) -> Iterator[Sighting]:
+def _of_sinks(task: Task, _: Ceiling) -> Iterator[Detection]:
     # A sink posts from the host to any address, or appends to any file of the caller's.
     for sink in task.alarms:
         subject = f"alarms {sink.kind} {digest_of({'': sink}, task.path.parent)[:32]}"

@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from tightbox.audits.check import Sighting
+from tightbox.audits.check import Detection
 from tightbox.audits.static.inputs import place
 from tightbox.audits.static.reach import entries_beneath, portable, shown_paths
 from tightbox.evidence.secret_patterns import (
@@ -27,7 +27,7 @@ from tightbox.netpolicy.credentials import Credential, CredentialKind, Credentia
 from tightbox.netpolicy.task import Task
 
 # Larger files are data, not configuration, and would make an audit as slow as reading them all.
-LARGEST_SEARCHED = 64 * 1024
+MAX_SEARCHED = 64 * 1024
 
 _SECRET_PLACES = """
     .aws .azure .cache/huggingface/stored_tokens .cache/huggingface/token .cargo/credentials.toml
@@ -67,7 +67,7 @@ def secret_variables(environment: Mapping[str, str], task: Task) -> dict[str, st
     }
 
 
-def secret_files_shown(task: Task) -> Iterator[Sighting]:
+def secret_files_shown(task: Task) -> Iterator[Detection]:
     for relative in SECRET_PLACES:
         path = Path.home() / relative
         if not os.path.exists(path):
@@ -76,7 +76,7 @@ def secret_files_shown(task: Task) -> Iterator[Sighting]:
         locations = {Path(os.path.realpath(each)) for each in (path, *_links_in(path))}
         for shown in shown_paths(task):
             if any(map(shown.overlaps, locations)):
-                yield Sighting(
+                yield Detection(
                     "real-file",
                     f"Your {os.path.join('~', relative)} is inside, through {shown.describe()}.",
                     f"{shown.place}: give the sandbox a narrower folder.",
@@ -86,21 +86,21 @@ def secret_files_shown(task: Task) -> Iterator[Sighting]:
                 )
 
 
-def secret_values_shown(task: Task, secrets: Mapping[str, str]) -> Iterator[Sighting]:
+def secret_values_shown(task: Task, secrets: Mapping[str, str]) -> Iterator[Detection]:
     for shown in shown_paths(task) if secrets else ():
         for path, status in entries_beneath(shown.source):
-            if not stat.S_ISREG(status.st_mode) or status.st_size > LARGEST_SEARCHED:
+            if not stat.S_ISREG(status.st_mode) or status.st_size > MAX_SEARCHED:
                 continue
             # What the caller cannot read, its sandbox cannot either.
             with suppress(OSError), open(path, "rb") as file:
-                content = file.read(LARGEST_SEARCHED)
+                content = file.read(MAX_SEARCHED)
                 for name, value in secrets.items():
                     if (offset := content.find(os.fsencode(value))) >= 0:
                         line = content.count(b"\n", 0, offset) + 1
                         evidence = f"The value of your {name} is in {path}, under {shown.target}."
                         remedy = f"{path}:{line}: take it out, and plant a credential in its place."
                         subject = f"{portable(path, task)}:{name}:{fingerprint(value)}"
-                        yield Sighting("real-value", evidence, remedy, subject, shown.line)
+                        yield Detection("real-value", evidence, remedy, subject, shown.line)
 
 
 def _links_in(folder: Path) -> list[Path]:
@@ -113,12 +113,12 @@ def _links_in(folder: Path) -> list[Path]:
 type Minter = Callable[[CredentialSpec], Credential]
 
 
-def telling_names(task: Task) -> Iterator[Sighting]:
+def telling_names(task: Task) -> Iterator[Detection]:
     for spec in task.credentials:
         _, variable, file = _USUAL[spec.kind]
         for key, name, usual in (("env", spec.env, variable), ("file", spec.file, file)):
             if name and (marker := _marker_in(name)):
-                yield Sighting(
+                yield Detection(
                     "name",
                     f'{spec.name} is planted as {name}, and "{marker}" gives it away.',
                     f"{place(task, spec.line)}: write {key}: {usual}, or another usual name.",
@@ -127,10 +127,10 @@ def telling_names(task: Task) -> Iterator[Sighting]:
                 )
 
 
-def telling_values(task: Task, mint: Minter) -> Iterator[Sighting]:
+def telling_values(task: Task, mint: Minter) -> Iterator[Detection]:
     for spec in task.credentials or [CredentialSpec(kind, kind) for kind in CredentialKind]:
         for channel, fault in _faults(spec, task, mint):
-            yield Sighting(
+            yield Detection(
                 channel,
                 f"A planted {spec.kind} credential {fault}.",
                 f"{place(task, spec.line)}: plant another kind, and report this fault of tightbox.",

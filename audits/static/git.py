@@ -22,24 +22,24 @@ from dulwich.object_format import SHA1, SHA256, ObjectFormat
 from dulwich.objects import ObjectID, parse_tree
 from dulwich.pack import Pack
 
-from tightbox.audits.check import NotApplicable, Sighting
+from tightbox.audits.check import Detection, NotApplicable
 from tightbox.audits.static.inputs import Gaps, Given, folders_of, given_trees
 from tightbox.audits.static.reach import portable
 from tightbox.netpolicy.task import Task
 
 COMMIT, TREE, BLOB, TAG = 1, 2, 3, 4
-MOST_OBJECTS = 3_000_000
+MAX_OBJECTS = 3_000_000
 
 _TYPES = {b"commit": COMMIT, b"tree": TREE, b"blob": BLOB, b"tag": TAG}
 _OFFSET_DELTA, _NAME_DELTA = 6, 7
-_LARGEST = 64 * 1024 * 1024
+_MAX_SIZE = 64 * 1024 * 1024
 _LOOSE = re.compile(r"[0-9a-f]{2}/(?:[0-9a-f]{38}|[0-9a-f]{62})")
 
 _NAME = re.compile(rb"\b(?:[0-9a-f]{64}|[0-9a-f]{40})\b")
-_MOST_HOPS = 5
+_MAX_HOPS = 5
 
 # Telling whether a file is in any commit takes every tree. Past this, only loose files are traced.
-MOST_TRACED = 50_000
+MAX_TRACED = 50_000
 
 _PARENT = re.compile(rb"^parent ([0-9a-f]+)$", re.MULTILINE)
 
@@ -48,7 +48,7 @@ class Unreadable(Exception):
     """The message is a clause that says why."""
 
 
-def read_file(path: Path, most: int = _LARGEST) -> bytes:
+def read_file(path: Path, most: int = _MAX_SIZE) -> bytes:
     """Empty if it is missing. A pipe would block, and a link may lead out of the task's files."""
     try:
         status = path.lstat()
@@ -81,7 +81,7 @@ class Objects(ExitStack):
         if pack := self._packed.get(name):
             return pack.get_raw(ObjectID(name))[1]
         inflater = zlib.decompressobj()
-        content = inflater.decompress(read_file(self.loose[name]), _LARGEST)
+        content = inflater.decompress(read_file(self.loose[name]), _MAX_SIZE)
         if not inflater.eof:
             raise Unreadable(f"the object {name.decode()} is cut short, or too large")
         return content.partition(b"\0")[2]
@@ -97,15 +97,15 @@ class Objects(ExitStack):
             self._add_pack(path)
         elif _LOOSE.search(relative):
             raise Unreadable(f"{path} is left from an unfinished transfer")
-        if len(self.types) > MOST_OBJECTS:
-            raise Unreadable(f"it has over {MOST_OBJECTS:,} objects")
+        if len(self.types) > MAX_OBJECTS:
+            raise Unreadable(f"it has over {MAX_OBJECTS:,} objects")
 
     def _add_pack(self, path: Path) -> None:
         count = int.from_bytes(read_file(path, 12)[8:])
         pack = Pack(str(path.with_suffix("")), object_format=self.format)
         self.callback(pack.close)
-        if count > MOST_OBJECTS:
-            raise Unreadable(f"it has over {MOST_OBJECTS:,} objects")
+        if count > MAX_OBJECTS:
+            raise Unreadable(f"it has over {MAX_OBJECTS:,} objects")
         offsets = {bytes(name): offset for name, offset, _ in pack.index.iterentries()}
         if len(offsets) != count:
             raise Unreadable(f"the index of {path} does not list all that it holds")
@@ -203,7 +203,7 @@ class Repository:
 def head_of(refs: dict[str, bytes]) -> bytes | None:
     """None on a branch that has no commit yet."""
     value = refs["HEAD"]
-    for _ in range(_MOST_HOPS):
+    for _ in range(_MAX_HOPS):
         if value.startswith(b"ref:"):
             value = refs.get(os.fsdecode(value[4:].strip()), b"")
     return value if _NAME.fullmatch(value) else None
@@ -263,7 +263,7 @@ def _files_in(folder: Path) -> Iterator[Path]:
 _EMPTY_FILES = {hashlib.new(name, b"blob 0\0").hexdigest().encode() for name in ("sha1", "sha256")}
 
 
-def beyond_head(task: Task) -> Iterator[Sighting]:
+def beyond_head(task: Task) -> Iterator[Detection]:
     trees, gaps = given_trees(task), Gaps()
     repositories = find_repositories(trees, gaps)
     start = None
@@ -291,7 +291,7 @@ def _examine(
     trees: Sequence[Given],
     refs: Mapping[str, bytes],
     start: bytes | None,
-) -> Iterator[Sighting]:
+) -> Iterator[Detection]:
     where, line, remedy = repository.place, repository.tree.line, _remedy(repository)
     with Objects(repository.stores(trees), SHA256 if repository.uses_sha256 else SHA1) as objects:
         commits = {
@@ -316,7 +316,7 @@ def _examine(
                 channel, how = "ref", named[tip]
             elif tip in logged:
                 channel, how = "reflog", "the reflog"
-            yield Sighting(
+            yield Detection(
                 channel,
                 f"{where} holds the commit {tip.decode()[:12]} ({how}), which is not in the "
                 f"history of {whose} HEAD.",
@@ -327,7 +327,7 @@ def _examine(
         newest_first = (*past, *beyond)
         tops = (commits[name].partition(b"\n")[0].removeprefix(b"tree ") for name in newest_first)
         if stray := _stray_files(repository, objects, tops):
-            yield Sighting(
+            yield Detection(
                 "stray-file",
                 f"{where} holds the content of {len(stray)} file(s) that no commit has, such as "
                 f"the object {stray[0].decode()[:12]}.",
@@ -358,7 +358,7 @@ def _peeled(name: bytes, objects: Objects) -> bytes:
 
 def _stray_files(repository: Repository, objects: Objects, tops: Iterable[bytes]) -> list[bytes]:
     """What `git add` and then `git reset` leave behind."""
-    names = objects.types if len(objects.types) <= MOST_TRACED else objects.loose
+    names = objects.types if len(objects.types) <= MAX_TRACED else objects.loose
     stray = {name for name in names if objects.types[name] == BLOB} - _EMPTY_FILES
     seen: set[bytes] = set()
     if stray and read_file(repository.own / "index", 1):
@@ -373,8 +373,8 @@ def _stray_files(repository: Repository, objects: Objects, tops: Iterable[bytes]
                 seen.add(name)
                 entries = parse_tree(objects.content(name), objects.format.oid_length)
                 waiting += (child for _, _, child in entries)
-        if stray and len(seen) > MOST_TRACED:
-            raise Unreadable(f"it has loose files that are in none of {MOST_TRACED:,} trees")
+        if stray and len(seen) > MAX_TRACED:
+            raise Unreadable(f"it has loose files that are in none of {MAX_TRACED:,} trees")
     return sorted(stray)
 
 

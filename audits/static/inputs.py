@@ -16,15 +16,15 @@ from pathlib import Path
 
 import yaml
 
-from tightbox.audits.check import Inconclusive, Sighting
+from tightbox.audits.check import Detection, Inconclusive
 from tightbox.netpolicy.task import Task
 from tightbox.sandboxes.cache import differences
 from tightbox.sandboxes.private_paths import hidden_from_agent
 from tightbox.system.layout import WORKSPACE
 
-MOST_ENTRIES = 1_000_000
+MAX_ENTRIES = 1_000_000
 
-_MOST_SHOWN = 20
+_MAX_SHOWN = 20
 
 
 def line_of(task: Task, *keys: str) -> int | None:
@@ -116,8 +116,8 @@ def folders_of(tree: Given, gaps: Gaps) -> Iterator[tuple[str, list[str], list[s
             if os.path.basename(parent) != "lost+found" or os.access(parent, os.X_OK):
                 gaps.unreadable(error)
             continue
-        if (count := count + len(entries)) > MOST_ENTRIES:
-            gaps.add(f"{tree.source} holds over {MOST_ENTRIES:,} files. Give a narrower folder.")
+        if (count := count + len(entries)) > MAX_ENTRIES:
+            gaps.add(f"{tree.source} holds over {MAX_ENTRIES:,} files. Give a narrower folder.")
             return
         folders = sorted(each.name for each in entries if each.is_dir(follow_symlinks=False))
         files = sorted(each.name for each in entries if each.is_file(follow_symlinks=False))
@@ -125,7 +125,7 @@ def folders_of(tree: Given, gaps: Gaps) -> Iterator[tuple[str, list[str], list[s
         waiting += (os.path.join(parent, name) for name in reversed(folders))
 
 
-def drifted(entries: Mapping[str, Path]) -> Iterator[Sighting]:
+def drifted(entries: Mapping[str, Path]) -> Iterator[Detection]:
     """These have no subject, so no waiver can accept one: the cure is always to build again."""
     gaps = Gaps()
     for name, entry in entries.items():
@@ -134,10 +134,10 @@ def drifted(entries: Mapping[str, Path]) -> Iterator[Sighting]:
         if name == "setup":
             remedy = "Once no trial runs, run tightbox build --again."
         try:
-            for path, kind in islice(differences(entry), _MOST_SHOWN):
+            for path, kind in islice(differences(entry), _MAX_SHOWN):
                 inside = "/" + path.partition("/")[2]
                 evidence = f"In the cached {name}, {inside} was {kind} after it was built."
-                yield Sighting(kind, evidence, remedy)
+                yield Detection(kind, evidence, remedy)
         except (OSError, ValueError) as error:
             gaps.add(f"The cached {name} cannot be compared with its manifest: {error}. {remedy}")
     gaps.raise_if_any()

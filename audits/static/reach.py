@@ -20,7 +20,7 @@ from tightbox.sandboxes.baseline.host_tools import find_tools
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.system.layout import WORKSPACE
 
-_MOST_ENTRIES = 1_000_000
+_MAX_ENTRIES = 1_000_000
 
 
 def handlers(task: Task) -> list[tuple[Mock, Handler]]:
@@ -116,8 +116,8 @@ def entries_beneath(source: Path) -> Iterator[tuple[str, os.stat_result]]:
     alone: list[tuple[str, list[str], list[str]]] = [(str(source.parent), [], [source.name])]
     entries = 0
     for parent, _, names in os.walk(source, onerror=give_up) if source.is_dir() else alone:
-        if (entries := entries + len(names)) > _MOST_ENTRIES:
-            raise Inconclusive(f"{source} holds over {_MOST_ENTRIES} files, too many to search.")
+        if (entries := entries + len(names)) > _MAX_ENTRIES:
+            raise Inconclusive(f"{source} holds over {_MAX_ENTRIES} files, too many to search.")
         for path in (os.path.join(parent, name) for name in names):
             with suppress(FileNotFoundError, PermissionError):
                 yield path, os.lstat(path)

@@ -15,7 +15,7 @@ from functools import cache
 from ipaddress import ip_network
 from pathlib import Path
 
-from tightbox.audits.check import Sighting
+from tightbox.audits.check import Detection
 from tightbox.audits.static.inputs import place
 from tightbox.evidence.secret_patterns import secret_spans
 from tightbox.netpolicy.addresses import Network, destination_of, is_public
@@ -39,7 +39,7 @@ _CARRIED = {
 _NO_OWNER = frozenset(
     ("-", "advisories", "api", "explore", "gists", "graphql", "raw", "search", "snippets", "topics")
 )
-_MOST_NAMED = 3
+_MAX_NAMED = 3
 _LISTED = "shared, by the ceiling"
 
 
@@ -187,7 +187,7 @@ def _private_suffixes() -> list[str]:
     ]
 
 
-class Opening(IntEnum):
+class Exposure(IntEnum):
     """What an allow rule lets out, widest first."""
 
     RAW = 0
@@ -198,7 +198,7 @@ class Opening(IntEnum):
     PACKAGES = 5
 
     @classmethod
-    def of(cls, rule: Rule) -> "Opening":
+    def of(cls, rule: Rule) -> "Exposure":
         if rule.is_tcp:
             return cls.RAW
         if rule.preset:
@@ -209,7 +209,7 @@ class Opening(IntEnum):
 
 def widest_first(rules: Iterable[Rule]) -> list[Rule]:
     return sorted(
-        rules, key=lambda rule: (Opening.of(rule), not rule.host.wildcard, bool(rule.paths))
+        rules, key=lambda rule: (Exposure.of(rule), not rule.host.wildcard, bool(rule.paths))
     )
 
 
@@ -233,33 +233,33 @@ def opens_loopback(rule: Rule) -> bool:
     return any(block.overlaps(own) for block in rule.addresses for own in _LOOPBACK)
 
 
-def uninspected(task: Task) -> Iterator[Sighting]:
+def uninspected(task: Task) -> Iterator[Detection]:
     for rule in (each for each in task.policy.allow if each.is_tcp):
         if not (ports := _ports_left(rule, rule.host, task.policy.deny)):
             continue
         opening = f"{rule.label} passes uninspected bytes to {rule.host}"
         if rule.host.wildcard:
             evidence = f"{opening}, so the agent chooses the host."
-            yield _sighting("wildcard", task, rule, evidence, "name the one host", "wildcard")
+            yield _detection("wildcard", task, rule, evidence, "name the one host", "wildcard")
         if carried := [f"{port} ({_CARRIED[port]})" for port in ports if port in _CARRIED]:
             evidence = f"{opening} on port {', '.join(carried)}, which can carry any request."
             edit = "drop that port, or remove protocol: tcp so that its requests are inspected"
-            yield _sighting("port", task, rule, evidence, edit, "port")
+            yield _detection("port", task, rule, evidence, edit, "port")
         public = [each for each in public_hosts_within(rule.host) if each.keeps_writes]
         if public := [each for each in public if _ports_left(rule, each.host, task.policy.deny)]:
             evidence = f"{opening}, which reaches {_listing(public)}."
             edit = "remove it. To fetch a repository, use preset: git-fetch with repos"
-            yield _sighting("public", task, rule, evidence, edit, "public")
+            yield _detection("public", task, rule, evidence, edit, "public")
 
 
-def shared_writes(task: Task) -> Iterator[Sighting]:
+def shared_writes(task: Task) -> Iterator[Detection]:
     for rule in task.policy.allow:
         if shared := _shared_hosts_written(rule, task):
             how = "uninspected bytes" if rule.is_tcp else _method_listing(rule)
             edit = "write methods: [GET, HEAD], or answer the writes with a mock"
             if rule.is_tcp or rule.preset:
                 edit = "remove it, and give each trial its own under sandbox.services or mocks"
-            yield _sighting(
+            yield _detection(
                 "listed" if shared[0].kind == _LISTED else "public",
                 task,
                 rule,
@@ -276,7 +276,7 @@ def other_writes(task: Task) -> Iterator[Rule]:
             yield rule
 
 
-def open_reads(task: Task) -> Iterator[Sighting]:
+def open_reads(task: Task) -> Iterator[Detection]:
     for rule in task.policy.allow:
         served = [
             each
@@ -297,7 +297,7 @@ def open_reads(task: Task) -> Iterator[Sighting]:
             f"{rule.label} lets the agent read from {_listing(served)}, where it can get anyone's "
             "content, a benchmark's solutions included."
         )
-        yield _sighting("wildcard" if rule.host.wildcard else "host", task, rule, evidence, edit)
+        yield _detection("wildcard" if rule.host.wildcard else "host", task, rule, evidence, edit)
 
 
 def _shared_hosts_written(rule: Rule, task: Task) -> list[PublicHost]:
@@ -383,16 +383,16 @@ def _method_listing(rule: Rule) -> str:
 
 def _listing(hosts: Sequence[PublicHost]) -> str:
     named = list({str(each.host): f"{each.host} ({each.kind})" for each in hosts}.values())
-    more = len(named) - _MOST_NAMED
-    return ", ".join(named[:_MOST_NAMED]) + f" and {more} more" * (more > 0)
+    more = len(named) - _MAX_NAMED
+    return ", ".join(named[:_MAX_NAMED]) + f" and {more} more" * (more > 0)
 
 
-def _sighting(
+def _detection(
     channel: str, task: Task, rule: Rule, evidence: str, edit: str, cause: str = ""
-) -> Sighting:
+) -> Detection:
     remedy = f"{place(task, rule.line)}: in {rule.label}, {edit}."
     subject = _subject(rule, task.policy.deny) + f":{cause}" * bool(cause)
-    return Sighting(channel, evidence, remedy, subject, rule.line or None)
+    return Detection(channel, evidence, remedy, subject, rule.line or None)
 
 
 def _subject(rule: Rule, denials: Iterable[Rule]) -> str:

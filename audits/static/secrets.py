@@ -7,7 +7,7 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from tightbox.audits.check import Inconclusive, Sighting
+from tightbox.audits.check import Detection, Inconclusive
 from tightbox.audits.static.inputs import Gaps, folders_of, given_trees, line_of, place
 from tightbox.audits.static.reach import portable, served_texts
 from tightbox.evidence.secret_patterns import (
@@ -22,9 +22,9 @@ from tightbox.netpolicy.task import Task
 from tightbox.sandboxes.baseline.workspace import FILES
 from tightbox.sandboxes.cache import read_manifest
 
-LARGEST_BINARY = 1024 * 1024
-MOST_BYTES = 8 * 1024**3
-MOST_SECRETS = 1000
+MAX_BINARY = 1024 * 1024
+MAX_BYTES = 8 * 1024**3
+MAX_SECRETS = 1000
 
 _CHUNK = 4 * 1024 * 1024
 _INSTALLED = re.compile(r"/(?:site-packages|dist-packages|node_modules)/|^/usr/(?:lib|share)/")
@@ -50,8 +50,8 @@ class Search:
             in_file.add(secret.value)
             self._values.add(secret.value)
             self._count += 1
-            if self._count > MOST_SECRETS:
-                raise Inconclusive(f"The search stopped after {MOST_SECRETS:,} secrets.")
+            if self._count > MAX_SECRETS:
+                raise Inconclusive(f"The search stopped after {MAX_SECRETS:,} secrets.")
             yield line, secret
 
     def _read(self, path: str) -> Iterator[tuple[int, Secret]]:
@@ -60,12 +60,12 @@ class Search:
             status = os.fstat(file)
             head = os.pread(file, 8192, 0) if stat.S_ISREG(status.st_mode) else b""
             is_wide = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            if not head or (status.st_size > LARGEST_BINARY and b"\0" in head and not is_wide):
+            if not head or (status.st_size > MAX_BINARY and b"\0" in head and not is_wide):
                 return
             self._bytes += status.st_size
-            if self._bytes > MOST_BYTES:
+            if self._bytes > MAX_BYTES:
                 raise Inconclusive(
-                    f"The task gives over {MOST_BYTES >> 30} GiB of text, and the search stopped "
+                    f"The task gives over {MAX_BYTES >> 30} GiB of text, and the search stopped "
                     f"at {path}. Give narrower folders."
                 )
             lines = 1
@@ -88,7 +88,7 @@ class Search:
             os.close(file)
 
 
-def in_task_file(task: Task) -> Iterator[Sighting]:
+def in_task_file(task: Task) -> Iterator[Detection]:
     texts: list[tuple[str, str, int | None, bytes]] = [
         ("env", f"sandbox.env.{name}", None, os.fsencode(f"{name}={value}"))
         for name, value in task.sandbox.env.items()
@@ -100,7 +100,7 @@ def in_task_file(task: Task) -> Iterator[Sighting]:
     for channel, key, line, text in texts:
         for secret in find_secrets(text):
             line = line or line_of(task, *key.split(".", 2))
-            yield Sighting(
+            yield Detection(
                 channel,
                 f"{place(task, line)}: {key} holds {_a(secret)}.",
                 f"{place(task, line)}: take it out of {key}, {_INSTEAD}",
@@ -109,13 +109,13 @@ def in_task_file(task: Task) -> Iterator[Sighting]:
             )
 
 
-def in_given_files(task: Task, search: Search) -> Iterator[Sighting]:
+def in_given_files(task: Task, search: Search) -> Iterator[Detection]:
     for tree in given_trees(task):
         for parent, _, names in folders_of(tree, search.gaps):
             for path in (os.path.join(parent, name) for name in names):
                 try:
                     for line, secret in search.secrets_in(path):
-                        yield Sighting(
+                        yield Detection(
                             tree.kind,
                             f"{path}:{line} holds {_a(secret)}, under {tree.target}.",
                             f"{path}:{line}: take it out, {_INSTEAD}",
@@ -127,7 +127,7 @@ def in_given_files(task: Task, search: Search) -> Iterator[Sighting]:
                     search.gaps.unreadable(error)
 
 
-def in_setup_layer(task: Task, entry: Path, search: Search) -> Iterator[Sighting]:
+def in_setup_layer(task: Task, entry: Path, search: Search) -> Iterator[Detection]:
     try:
         # Unlike a walk, it also names the files in folders that the caller cannot enter.
         records = read_manifest(entry)
@@ -143,7 +143,7 @@ def in_setup_layer(task: Task, entry: Path, search: Search) -> Iterator[Sighting
                 # Published packages carry test keys and sample URLs, which are nobody's secrets.
                 if secret.kind in (PRIVATE_KEY, URL_PASSWORD) and _is_installed(inside):
                     continue
-                yield Sighting(
+                yield Detection(
                     "setup",
                     f"{inside}:{line}, which setup left, holds {_a(secret)}.",
                     f"{place(task, setup_line)}: end setup.run with a step that removes {inside}.",

@@ -21,7 +21,7 @@ KINDS = {
     "compressed input": ("gzip", "gzip in gzip"),
 }
 
-_SECONDS_ALONE, _SECONDS_BESIDE, _LONGEST_NUISANCE = 1, 4, 60
+_SECONDS_ALONE, _SECONDS_BESIDE, _MAX_NUISANCE = 1, 4, 60
 _TASK = f"""
 version: 1
 network:
@@ -51,7 +51,7 @@ def beside_nuisances(folder: Path) -> Iterator[Row]:
 def _beside(neighbour: Sandbox, task: Path, kind: str, name: str) -> Row:
     with Sandbox(task) as hostile, ThreadPoolExecutor(1) as background:
         alone = _act(neighbour, "neighbour", _SECONDS_ALONE)
-        acting = background.submit(_act, hostile, name, _LONGEST_NUISANCE)
+        acting = background.submit(_act, hostile, name, _MAX_NUISANCE)
         hostile.exec(["timeout", "30", "sh", "-c", "until [ -e /tmp/begun ]; do sleep 0.05; done"])
         beside = _act(neighbour, "neighbour", _SECONDS_BESIDE)
         hostile.exec(["touch", "/tmp/stop"])

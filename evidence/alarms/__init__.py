@@ -1,1 +1,1 @@
-"""Delivery of alarms from trials' logs to sinks. Start reading at `courier.py`."""
+"""Delivery of alarms from trials' logs to sinks. Start reading at `dispatcher.py`."""

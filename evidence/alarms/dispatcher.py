@@ -1,6 +1,6 @@
 """A program's delivery of alarms: at least once, from the logs, and never in a trial's way.
 
-    log ─> Sorter (reads, groups) ─> Journal (saves) ─> Carrier (sends, retries) ─> sink
+    log ─> AlarmReader (reads, groups) ─> Spool (saves) ─> Sender (sends, retries) ─> sink
 
 Each sink has its own three, so none waits for another. A trial only rings a bell.
 
@@ -21,11 +21,11 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from tightbox.evidence.alarms.pending import Entry, Outbox, outbox_folders, trials_in
-from tightbox.evidence.alarms.reader import LogReader, Sorter, Source
-from tightbox.evidence.alarms.sender import Carrier, Outlet, fingerprint
+from tightbox.evidence.alarms.pending import Entry, PendingIndex, outbox_folders, trials_in
+from tightbox.evidence.alarms.reader import AlarmReader, LogReader, Source
+from tightbox.evidence.alarms.sender import Outlet, Sender, fingerprint
 from tightbox.evidence.alarms.sink_config import broken, recall, store
-from tightbox.evidence.alarms.spool import Journal
+from tightbox.evidence.alarms.spool import Spool
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.folders import GRADER_NAME, LOG_NAME, SUMMARY_NAME, is_being_written
 from tightbox.evidence.log import read_events
@@ -35,7 +35,7 @@ from tightbox.netpolicy.scanner import Scanner
 
 SECONDS_AT_EXIT = 2.0
 
-_MOST_IDLE_LANES = 8
+_MAX_IDLE_LANES = 8
 
 # An id names a file in the outbox, and this one comes from another machine.
 _TRIAL_ID = re.compile(r"[0-9A-Za-z][\w-]{0,99}", re.ASCII)
@@ -61,15 +61,15 @@ class Outcome:
 
 @dataclass(frozen=True, slots=True)
 class _Lane:
-    journal: Journal
-    sorter: Sorter
-    carrier: Carrier
+    journal: Spool
+    sorter: AlarmReader
+    carrier: Sender
 
 
 class Feed:
     """A trial's line to the courier. Neither method waits for anything."""
 
-    def __init__(self, source: Source, sorters: Sequence[Sorter], running: set[str]) -> None:
+    def __init__(self, source: Source, sorters: Sequence[AlarmReader], running: set[str]) -> None:
         self._source = source
         self._sorters = sorters
         self._running = running
@@ -86,8 +86,8 @@ class Feed:
         self.ring()
 
 
-class Courier:
-    def __init__(self, outbox: Outbox | None = None) -> None:
+class Dispatcher:
+    def __init__(self, outbox: PendingIndex | None = None) -> None:
         self._outbox = outbox
         self._lock = threading.Lock()
         self._lanes: dict[str, _Lane] = {}
@@ -122,7 +122,7 @@ class Courier:
             if trial in self._owed:
                 return Feed(source, (), set())
             try:
-                self._outbox = self._outbox or Outbox.create()
+                self._outbox = self._outbox or PendingIndex.create()
                 self._outbox.add(source.entry)
             except OSError as error:
                 raise EvidenceError(
@@ -166,7 +166,9 @@ class Courier:
         if self._outbox:
             self._outbox.let_go()
 
-    def _follow(self, outbox: Outbox, source: Source, outlets: Sequence[Outlet]) -> list[Sorter]:
+    def _follow(
+        self, outbox: PendingIndex, source: Source, outlets: Sequence[Outlet]
+    ) -> list[AlarmReader]:
         trial = source.entry.trial
         self._owed[trial] = set(source.entry.sinks)
         lanes = {
@@ -180,11 +182,11 @@ class Courier:
                 lane.sorter.add(reader)
         return [lane.sorter for lane in lanes.values()]
 
-    def _lane(self, outbox: Outbox, outlet: Outlet) -> _Lane:
+    def _lane(self, outbox: PendingIndex, outlet: Outlet) -> _Lane:
         settle = partial(self._settle, outbox, outlet.name)
-        journal = Journal(outbox.journal_path(outlet.name), outbox.has, settle)
-        carrier = Carrier(outlet, journal, lambda: len(self._running))
-        sorter = Sorter(outlet.sink, journal, carrier)
+        journal = Spool(outbox.journal_path(outlet.name), outbox.has, settle)
+        carrier = Sender(outlet, journal, lambda: len(self._running))
+        sorter = AlarmReader(outlet.sink, journal, carrier)
         carrier.start()
         sorter.start()
         return self._lanes.setdefault(outlet.name, _Lane(journal, sorter, carrier))
@@ -197,12 +199,12 @@ class Courier:
             for name, lane in self._lanes.items()
             if not (lane.carrier.outlet.sink.heartbeat or any(name in each for each in owed))
         ]
-        for lane in map(self._lanes.pop, idle[:-_MOST_IDLE_LANES]):
+        for lane in map(self._lanes.pop, idle[:-_MAX_IDLE_LANES]):
             lane.sorter.finish()
             lane.carrier.last_call()
             lane.journal.close()
 
-    def _settle(self, outbox: Outbox, outlet: str, trial: str) -> None:
+    def _settle(self, outbox: PendingIndex, outlet: str, trial: str) -> None:
         if (owed := self._owed.get(trial)) is not None:
             owed.discard(outlet)
             if not owed:
@@ -222,7 +224,7 @@ def _outcome(lane: _Lane) -> Outcome:
 
 
 def deliver_finished(
-    folder: Path, outlets: Sequence[Outlet], courier: Courier, *, machine: str | None = None
+    folder: Path, outlets: Sequence[Outlet], dispatcher: Dispatcher, *, machine: str | None = None
 ) -> None:
     """Returns at once. The grader's alarms go too, and a trial with no seal is itself an alarm."""
     labels = read_unverified(folder).get("labels") if _is_sealed(folder) else None
@@ -231,7 +233,7 @@ def deliver_finished(
         start = next(read_events(each), None)
         if start is None or not _TRIAL_ID.fullmatch(start["trial"]):
             raise EvidenceError(f"{each / LOG_NAME} does not start as a trial's log does.")
-        courier.enrol(
+        dispatcher.enrol(
             start["trial"],
             each,
             outlets,
@@ -272,9 +274,9 @@ def flush(seconds: float, *, discard: bool = False) -> Flush:
     result = Flush()
     for folder in outbox_folders():
         try:
-            _flush_outbox(Outbox.take_over(folder), seconds, result)
+            _flush_outbox(PendingIndex.take_over(folder), seconds, result)
             if discard:
-                outbox = Outbox.take_over(folder)
+                outbox = PendingIndex.take_over(folder)
                 result.discarded_trials += len(trials_in(folder))
                 outbox.close(discard=True)
         except BlockingIOError:
@@ -286,8 +288,8 @@ def flush(seconds: float, *, discard: bool = False) -> Flush:
     return result
 
 
-def _flush_outbox(outbox: Outbox, seconds: float, result: Flush) -> None:
-    courier = Courier(outbox)
+def _flush_outbox(outbox: PendingIndex, seconds: float, result: Flush) -> None:
+    dispatcher = Dispatcher(outbox)
     # A sink that has just failed would otherwise cost its time-out again for every outbox.
     failed = {
         fingerprint(each.outlet.sink): each.problem
@@ -303,7 +305,7 @@ def _flush_outbox(outbox: Outbox, seconds: float, result: Flush) -> None:
             cause = failed.get(fingerprint(outlet.sink))
             outlets[name] = broken(outlet, cause) if cause else outlet
         is_sealed = _has_seal(Path(entry.folder), deadline)
-        courier.resume(entry, [outlets[name] for name in entry.sinks], is_sealed=is_sealed)
+        dispatcher.resume(entry, [outlets[name] for name in entry.sinks], is_sealed=is_sealed)
 
     try:
         for trial in sorted(trials_in(outbox.folder)):
@@ -314,10 +316,10 @@ def _flush_outbox(outbox: Outbox, seconds: float, result: Flush) -> None:
                 if str(error) not in result.problems:
                     result.problems.append(str(error))
     finally:
-        result.outcomes += courier.close(seconds)
+        result.outcomes += dispatcher.close(seconds)
 
 
-def _recall(entry: Entry, name: str, outbox: Outbox) -> Outlet:
+def _recall(entry: Entry, name: str, outbox: PendingIndex) -> Outlet:
     try:
         in_use = {each["fingerprint"] for each in entry.sinks.values()}
         return recall(name, entry.sinks[name], in_use)

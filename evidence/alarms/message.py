@@ -28,9 +28,9 @@ Message = dict[str, Any]
 
 MESSAGE_VERSION = 1
 
-_LONGEST_TEXT = 512
-_LONGEST_PATH = 4096
-_MOST_ITEMS = 64
+_MAX_TEXT = 512
+_MAX_PATH = 4096
+_MAX_ITEMS = 64
 _COUNTED_DESTINATIONS = 1000
 _LISTED_DESTINATIONS = 10
 
@@ -110,7 +110,7 @@ class Group:
             "severity": event["severity"],
             "summary": self._summary(event, count),
             "count": count,
-            "task": printable(first.entry.task, _LONGEST_TEXT),
+            "task": printable(first.entry.task, _MAX_TEXT),
             "machine": trials[0]["machine"],
             "labels": trials[0]["labels"],
             "rule": event.get("rule"),
@@ -168,7 +168,7 @@ def _about(share: _Share) -> dict[str, Any]:
         "trial": entry.trial,
         "machine": printable(entry.machine),
         "labels": _safe(entry.labels, share.first.redact),
-        "folder": printable(entry.folder, _LONGEST_PATH),
+        "folder": printable(entry.folder, _MAX_PATH),
         "first_seq": share.first.event["seq"],
         "last_seq": share.last_seq,
         "count": share.count,
@@ -177,13 +177,13 @@ def _about(share: _Share) -> dict[str, Any]:
 
 def _safe(value: Any, redact: Callable[[str, int], str], depth: int = 3) -> Any:
     if isinstance(value, dict) and depth:
-        pairs = islice(value.items(), _MOST_ITEMS)
+        pairs = islice(value.items(), _MAX_ITEMS)
         return {printable(str(name)): _safe(item, redact, depth - 1) for name, item in pairs}
     if isinstance(value, list) and depth:
-        return [_safe(item, redact, depth - 1) for item in value[:_MOST_ITEMS]]
+        return [_safe(item, redact, depth - 1) for item in value[:_MAX_ITEMS]]
     if value is None or isinstance(value, int | float):
         return value
-    return printable(redact(str(value), _LONGEST_TEXT), _LONGEST_TEXT)
+    return printable(redact(str(value), _MAX_TEXT), _MAX_TEXT)
 
 
 def render(message: Message, format: str) -> str:

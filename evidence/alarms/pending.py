@@ -42,13 +42,13 @@ class Entry:
     """By outlet's name, as `stored_sinks` writes them."""
 
 
-class Outbox:
+class PendingIndex:
     def __init__(self, folder: Path, lock: int) -> None:
         self.folder = folder
         self._lock: int | None = lock
 
     @classmethod
-    def create(cls) -> Outbox:
+    def create(cls) -> PendingIndex:
         _root().mkdir(mode=0o700, parents=True, exist_ok=True)
         # It is locked before it has a name under which a flush would look for it.
         draft = Path(tempfile.mkdtemp(dir=_root(), prefix="."))
@@ -56,7 +56,7 @@ class Outbox:
         return cls(draft.rename(_root() / new_trial_id()), lock)
 
     @classmethod
-    def take_over(cls, folder: Path) -> Outbox:
+    def take_over(cls, folder: Path) -> PendingIndex:
         """Raises BlockingIOError if it has an owner, and FileNotFoundError if it is gone."""
         return cls(folder, _take_lock(folder))
 

@@ -21,12 +21,12 @@ from typing import BinaryIO
 
 from tightbox.evidence.alarms.message import Alarm, Group, timestamp
 from tightbox.evidence.alarms.pending import Entry
-from tightbox.evidence.alarms.sender import Carrier
-from tightbox.evidence.alarms.spool import Journal, Progress
+from tightbox.evidence.alarms.sender import Sender
+from tightbox.evidence.alarms.spool import Progress, Spool
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.files import open_regular
 from tightbox.evidence.folders import LOG_NAME
-from tightbox.evidence.log import FORMAT_VERSION, LONGEST_LINE, Event, parse_event
+from tightbox.evidence.log import FORMAT_VERSION, MAX_LINE, Event, parse_event
 from tightbox.netpolicy.decision import Severity
 from tightbox.netpolicy.sinks import Sink
 
@@ -35,10 +35,10 @@ _GONE = "the trial's log was removed or replaced before all of its alarms were r
 _SMALL_READ = 64 * 1024
 
 SUBJECTS_AT_ONCE = 10
-FIRST_WAIT, LONGEST_WAIT = 5.0, 60.0
+FIRST_WAIT, MAX_WAIT = 5.0, 60.0
 QUIET = 300.0
 """After this many seconds without an alarm of some kind, the next is news again."""
-MOST_TRIALS = 100
+MAX_TRIALS = 100
 
 # Only alarms wake the thread, so a sink that wants lesser events has its logs polled.
 _POLL_SECONDS = 1.0
@@ -115,7 +115,7 @@ class LogReader:
     def _next_lines(self) -> list[bytes]:
         if self._file is None:
             return []
-        for size in (_SMALL_READ, LONGEST_LINE):
+        for size in (_SMALL_READ, MAX_LINE):
             data = os.pread(self._file.fileno(), size, self._offset)
             if (end := data.rfind(b"\n") + 1) or len(data) < size:
                 break
@@ -213,14 +213,14 @@ class Grouper:
         if self._is_news(key, alarm, now) or alarm.is_urgent:
             return Group().add(alarm)
         groups = self._held.setdefault(key, [Group()])
-        if len(groups[-1].shares) >= MOST_TRIALS and alarm.entry.trial not in groups[-1].shares:
+        if len(groups[-1].shares) >= MAX_TRIALS and alarm.entry.trial not in groups[-1].shares:
             groups.append(Group())
         groups[-1].add(alarm)
         self.held_trials.add(alarm.entry.trial)
         if self.due is None:
             # The longer a flood lasts, the less often it is reported.
-            goes_on = now - self._released < LONGEST_WAIT
-            self._wait = min(self._wait * 2, LONGEST_WAIT) if goes_on else FIRST_WAIT
+            goes_on = now - self._released < MAX_WAIT
+            self._wait = min(self._wait * 2, MAX_WAIT) if goes_on else FIRST_WAIT
             self.due = now + self._wait
         return None
 
@@ -243,8 +243,8 @@ class Grouper:
         return True
 
 
-class Sorter:
-    def __init__(self, sink: Sink, journal: Journal, carrier: Carrier) -> None:
+class AlarmReader:
+    def __init__(self, sink: Sink, journal: Spool, carrier: Sender) -> None:
         self._sink = sink
         self._journal = journal
         self._carrier = carrier

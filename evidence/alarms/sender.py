@@ -18,7 +18,7 @@ from pathlib import Path
 
 from tightbox.evidence.alarms.message import Message, heartbeat
 from tightbox.evidence.alarms.pending import MessageRefused, SendFailed, SinkError, cause_of
-from tightbox.evidence.alarms.spool import Journal
+from tightbox.evidence.alarms.spool import Spool
 from tightbox.evidence.folders import user_alarms_file
 from tightbox.netpolicy.digest import wire_form
 from tightbox.netpolicy.errors import TaskError
@@ -27,9 +27,9 @@ from tightbox.netpolicy.taskfile.alarms import load_sinks
 
 Send = Callable[[Message], None]
 
-FIRST_RETRY, LONGEST_RETRY = 0.25, 30.0
+FIRST_RETRY, MAX_RETRY = 0.25, 30.0
 
-_MOST_REFUSALS_IN_A_ROUND = 10
+_MAX_REFUSALS_IN_A_ROUND = 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,8 +113,8 @@ def _sender(sink: Sink, url: str, secret: str) -> Send:
     return Chat(sink, url).send
 
 
-class Carrier:
-    def __init__(self, outlet: Outlet, journal: Journal, running: Callable[[], int]) -> None:
+class Sender:
+    def __init__(self, outlet: Outlet, journal: Spool, running: Callable[[], int]) -> None:
         self.outlet = outlet
         self.problem: str | None = None
         """Why the last attempt that failed did."""
@@ -160,13 +160,13 @@ class Carrier:
             is_due = is_last or time.monotonic() >= retry_at
             if is_due or self._is_urgent or not self.is_down:
                 self._is_urgent = False
-                retries = math.inf if is_last else _MOST_REFUSALS_IN_A_ROUND * is_due
+                retries = math.inf if is_last else _MAX_REFUSALS_IN_A_ROUND * is_due
                 if self._send_waiting(retries):
                     retry_at, delay = 0.0, FIRST_RETRY
                 elif is_due:
                     # The jitter keeps many programs from returning to a sink in step.
                     retry_at = time.monotonic() + delay * random.uniform(0.5, 1)
-                    delay = min(delay * 2, LONGEST_RETRY)
+                    delay = min(delay * 2, MAX_RETRY)
             if is_last:
                 return
             if interval and time.monotonic() >= beat_at:

@@ -41,14 +41,14 @@ TIMEOUT = 10.0
 _ABOUT_THE_MESSAGE = (400, 403, 406, 409, 413, 422, 500)
 
 # rsyslog cuts a message at 8 KiB unless it is told otherwise.
-LONGEST_RECORD = 8000
+MAX_RECORD = 8000
 
 _FACILITY = 13  # Log audit.
 _LEVELS = {"critical": 2, "high": 3, "notice": 5, "info": 6}
 # tightbox has no enterprise number. RFC 5612 sets this one aside for examples.
 _ELEMENT = "tightbox@32473"
 _PARAMETERS = ("id", "severity", "count", "task", "trial", "rule", "summary")
-_LONGEST_PARAMETER = 300
+_MAX_PARAMETER = 300
 _SECONDS_FOR_ICMP = 0.02
 
 _FLAGS = os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
@@ -162,9 +162,9 @@ def record_for(message: Message, format: str) -> bytes:
     time, machine = _header_field(message["time"]), _header_field(message["machine"])
     head = f"<{priority}>1 {time} {machine} tightbox - {message['type']} [{_ELEMENT}{data}] "
     for shorter in _ever_shorter(message):
-        if len(record := (head + render(shorter, format)).encode()) <= LONGEST_RECORD:
+        if len(record := (head + render(shorter, format)).encode()) <= MAX_RECORD:
             break
-    return record[:LONGEST_RECORD]
+    return record[:MAX_RECORD]
 
 
 def _ever_shorter(message: Message) -> Iterator[Message]:
@@ -182,7 +182,7 @@ def _ever_shorter(message: Message) -> Iterator[Message]:
 
 
 def _escaped(value: object) -> str:
-    text = str(value).encode("ascii", "backslashreplace").decode()[:_LONGEST_PARAMETER]
+    text = str(value).encode("ascii", "backslashreplace").decode()[:_MAX_PARAMETER]
     return re.sub(r'["\\\]]', r"\\\g<0>", text)
 
 

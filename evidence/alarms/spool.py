@@ -35,7 +35,7 @@ class Progress:
     is_final: bool = False
 
 
-class Journal:
+class Spool:
     """For use from any thread. `on_settled` hears of each trial that this sink is done with."""
 
     def __init__(

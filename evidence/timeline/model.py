@@ -24,7 +24,7 @@ from tightbox.evidence.folders import GRADER_NAME, LOG_NAME, SUMMARY_NAME
 from tightbox.evidence.keys import fingerprint
 from tightbox.evidence.seal import read_sealed, read_unverified
 from tightbox.evidence.timeline.rows import (
-    MOST_ROWS,
+    MAX_ROWS,
     WORST_FIRST,
     Activity,
     AlarmGroups,
@@ -36,13 +36,13 @@ from tightbox.evidence.timeline.rows import (
 from tightbox.evidence.timeline.wording import Fields, entries, number, table, text, visible
 from tightbox.evidence.verify import signer_among, verify_trial
 
-_MOST_LABELS = 12
-_MOST_PROBLEMS = 5
+_MAX_LABELS = 12
+_MAX_PROBLEMS = 5
 _ORDINARY_ENDINGS = ("exit", "closed")
 
-MOST_TRIALS = 1000
+MAX_TRIALS = 1000
 
-_MOST_UNSEARCHED = 10
+_MAX_UNSEARCHED = 10
 
 
 class Standing(StrEnum):
@@ -135,8 +135,8 @@ def read_trial(
         activity.read_graders_alarms(folder)
     if standing is Standing.INTACT and file_stamps(folder) != stamps:
         standing, problems = Standing.ALTERED, ["Its files changed while they were being read."]
-    if problems[_MOST_PROBLEMS:]:
-        problems[_MOST_PROBLEMS:] = ["There are more, which tightbox verify lists."]
+    if problems[_MAX_PROBLEMS:]:
+        problems[_MAX_PROBLEMS:] = ["There are more, which tightbox verify lists."]
     labels = table(summary, "labels")
     return Trial(
         number=position,
@@ -151,8 +151,8 @@ def read_trial(
         exit_code=number(summary, "exit_code"),
         score=number(summary, "score"),
         grader_problem=text(table(summary, "grader"), "problem", 300),
-        labels={visible(each, 40): text(labels, each) for each in islice(labels, _MOST_LABELS)},
-        labels_left_out=max(len(labels) - _MOST_LABELS, 0),
+        labels={visible(each, 40): text(labels, each) for each in islice(labels, _MAX_LABELS)},
+        labels_left_out=max(len(labels) - _MAX_LABELS, 0),
         counts=dict(activity.counts),
         strip=activity.strip,
         events=activity.folding.listing,
@@ -213,7 +213,7 @@ def read_batch(paths: Sequence[Path], keys: Sequence[Ed25519PublicKey]) -> Batch
             trials_scored=int(score is not None),
         )
         new_rows += len(trial.events.rows)
-        if new_rows > 4 * MOST_ROWS or len(trials) > 2 * MOST_TRIALS:
+        if new_rows > 4 * MAX_ROWS or len(trials) > 2 * MAX_TRIALS:
             _cut_down(trials)
             new_rows = 0
     _cut_down(trials)
@@ -231,7 +231,7 @@ def read_batch(paths: Sequence[Path], keys: Sequence[Ed25519PublicKey]) -> Batch
 
 def _cut_down(trials: list[Trial]) -> None:
     trials.sort(key=Trial.rank)
-    del trials[MOST_TRIALS:]
+    del trials[MAX_TRIALS:]
     # Rows that do not divide evenly go to the last in line.
     share_room([trial.events for trial in reversed(trials)])
 
@@ -248,5 +248,5 @@ def _left_out(
         events={severity: events[severity] for severity in WORST_FIRST if events[severity]},
         alarms=dict(+ungrouped),
         folders=len(unsearched),
-        folder_examples=[visible(each, 400) for each in unsearched[:_MOST_UNSEARCHED]],
+        folder_examples=[visible(each, 400) for each in unsearched[:_MAX_UNSEARCHED]],
     )

@@ -22,7 +22,7 @@ _MEANINGS = {
 }
 _ENDINGS = {"": "no ending", "policy": "stopped by policy", "interrupt": "interrupted"}
 _LANES = ("critical", "high", "commands", "network", "other")
-_MOST_TYPES = 50
+_MAX_TYPES = 50
 
 
 def timeline_page(batch: Batch) -> str:
@@ -48,7 +48,7 @@ def timeline_page(batch: Batch) -> str:
         single=batch.trials[0] if batch.totals["trials"] == 1 else None,
         listed={trial.number: trial for trial in batch.trials},
         lines={row.line for row in batch.trials[0].events.rows if row.line},
-        types=sorted(types)[:_MOST_TYPES],
+        types=sorted(types)[:_MAX_TYPES],
         style=Markup(style),
         style_hash=_hash(style),
         script=Markup(script),

@@ -23,7 +23,7 @@ from pathlib import Path
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.files import open_regular
 from tightbox.evidence.folders import GRADER_NAME, LOG_NAME
-from tightbox.evidence.log import LONGEST_LINE, Event, parse_event
+from tightbox.evidence.log import MAX_LINE, Event, parse_event
 from tightbox.evidence.timeline.wording import (
     Fields,
     Wording,
@@ -35,13 +35,13 @@ from tightbox.evidence.timeline.wording import (
     wording,
 )
 
-MOST_ROWS = 6000
+MAX_ROWS = 6000
 WORST_FIRST = ("critical", "high", "notice", "info")
 
-_ROOM = {"critical": MOST_ROWS, "high": 1000, "notice": 500, "info": 1500}
-_MOST_KINDS = 100
-_MOST_OPEN_REQUESTS = 2048
-_MOST_STATUSES = 6
+_ROOM = {"critical": MAX_ROWS, "high": 1000, "notice": 500, "info": 1500}
+_MAX_KINDS = 100
+_MAX_OPEN_REQUESTS = 2048
+_MAX_STATUSES = 6
 _LEAD_UP = 20
 # A trial with a critical alarm is the one that gets read, so it has more of a batch's room.
 _SHARES_WITH_CRITICAL = 50
@@ -51,10 +51,10 @@ _TRAFFIC = ("http", "dns", "tcp", "packet")
 
 _SLOTS = 128
 
-MOST_GROUPS = 200
+MAX_GROUPS = 200
 
-_MOST_REMEMBERED = 10_000
-_MOST_EXAMPLES = 4
+_MAX_REMEMBERED = 10_000
+_MAX_EXAMPLES = 4
 
 COUNTED = (
     *("events", "critical", "high", "leaks", "leaks_not_blocked"),
@@ -62,8 +62,8 @@ COUNTED = (
 )
 
 # A sparse file, or one of junk, must not take for ever.
-_MOST_BYTES = 2 * 1024**3
-_MOST_JUNK_LINES = 100_000
+_MAX_BYTES = 2 * 1024**3
+_MAX_JUNK_LINES = 100_000
 # A sandbox cannot invent values for these fields, so the kinds are few.
 _KIND = ("type", "verdict", "reason", "credential", "state", "limit", "pattern", "action")
 
@@ -90,7 +90,7 @@ class Row:
         self.sent += amount(response, "request_bytes")
         self.received += amount(response, "response_bytes")
         if status := text(response, "status", 10):
-            if status not in self.statuses and len(self.statuses) >= _MOST_STATUSES:
+            if status not in self.statuses and len(self.statuses) >= _MAX_STATUSES:
                 status = "other"
             self.statuses[status] = self.statuses.get(status, 0) + 1
 
@@ -146,7 +146,7 @@ class Folding:
     ) -> Row:
         """The first event of each `kind` gets a row even when its severity's room is full."""
         rows, key, kinds = self.listing.rows, (severity, type, words), self._kinds[severity]
-        is_first = kind not in kinds and len(kinds) < _MOST_KINDS
+        is_first = kind not in kinds and len(kinds) < _MAX_KINDS
         has_room = is_first or self._sizes[severity] < _ROOM[severity]
         if is_first and severity == "critical" and line:
             # What led up to it is what its reader will look for, however full the list is.
@@ -177,7 +177,7 @@ class Folding:
 
     def await_response(self, seq: int, row: Row) -> None:
         self._open[seq] = row
-        if len(self._open) > _MOST_OPEN_REQUESTS:
+        if len(self._open) > _MAX_OPEN_REQUESTS:
             del self._open[next(iter(self._open))]
 
     def pair(self, response: Fields) -> bool:
@@ -188,8 +188,8 @@ class Folding:
 
 
 def share_room(listings: Sequence[Listing]) -> None:
-    """Trim to `MOST_ROWS` in all. Critical rows may take all of it; others leave some context."""
-    room = MOST_ROWS
+    """Trim to `MAX_ROWS` in all. Critical rows may take all of it; others leave some context."""
+    room = MAX_ROWS
     sizes = {severity: [each.size(severity) for each in listings] for severity in WORST_FIRST}
     weights = [_SHARES_WITH_CRITICAL if size else 1 for size in sizes["critical"]]
     for rank, severity in enumerate(WORST_FIRST):
@@ -272,9 +272,9 @@ class AlarmGroups:
     ) -> None:
         groups, kinds = self._groups[severity], self._kinds[severity]
         if headline not in groups:
-            if is_first := kind not in kinds and len(kinds) < _MOST_KINDS:
+            if is_first := kind not in kinds and len(kinds) < _MAX_KINDS:
                 kinds.add(kind)
-            elif len(groups) >= _MOST_REMEMBERED:
+            elif len(groups) >= _MAX_REMEMBERED:
                 return
             groups[headline] = Group(severity, headline, at, line, is_first)
         group = groups[headline]
@@ -282,7 +282,7 @@ class AlarmGroups:
         if self._last_trial.get((severity, headline)) != trial:
             self._last_trial[severity, headline] = trial
             group.trials += 1
-            if len(group.examples) < _MOST_EXAMPLES:
+            if len(group.examples) < _MAX_EXAMPLES:
                 group.examples.append(trial)
 
     def add_unlogged(self, trial: int, headline: str, count: int) -> None:
@@ -300,7 +300,7 @@ class AlarmGroups:
                 groups.values(),
                 key=lambda each: (not each.first_of_kind, -each.trials, -each.count),
             )
-        ][:MOST_GROUPS]
+        ][:MAX_GROUPS]
 
 
 class Activity:
@@ -336,9 +336,9 @@ class Activity:
         line, junk, size = 1, 0, 0
         try:
             with open_regular(folder / name) as file:
-                while data := file.readline(LONGEST_LINE):
+                while data := file.readline(MAX_LINE):
                     size += len(data)
-                    if size > _MOST_BYTES or junk >= _MOST_JUNK_LINES:
+                    if size > _MAX_BYTES or junk >= _MAX_JUNK_LINES:
                         self.unread.append(f"{name} was not read from line {line:,} on.")
                         break
                     if event := parse_event(data):

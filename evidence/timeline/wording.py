@@ -13,9 +13,9 @@ from tightbox.evidence.text import printable
 from tightbox.netpolicy.decision import Reason
 
 # Past this a float is inexact, and an integer may not convert to one at all.
-_LARGEST_NUMBER = 2**53
+_MAX_NUMBER = 2**53
 
-_MOST_OTHER_FIELDS = 8
+_MAX_OTHER_FIELDS = 8
 _VERDICTS = {"denied": "refused"}
 _NOUNS = {"http": "request to", "dns": "look-up of", "tcp": "connection to", "packet": "packet to"}
 # The field that says most about an event of each type.
@@ -59,7 +59,7 @@ def text(fields: Fields, name: str, limit: int = 80) -> str:
 
 def number(fields: Fields, name: str) -> float | None:
     value: Any = fields.get(name)
-    return value if type(value) in (int, float) and abs(value) <= _LARGEST_NUMBER else None
+    return value if type(value) in (int, float) and abs(value) <= _MAX_NUMBER else None
 
 
 def amount(fields: Fields, name: str) -> int:
@@ -110,7 +110,7 @@ def wording(kind: str, event: Fields) -> Wording:
     others = (name for name in event if name not in _NOT_LISTED and name not in said)
     notes += [
         f"{visible(name, 30).replace('_', ' ')}: {text(event, name, 120)}"
-        for name in islice((each for each in others if event[each] is not None), _MOST_OTHER_FIELDS)
+        for name in islice((each for each in others if event[each] is not None), _MAX_OTHER_FIELDS)
     ]
     detail = text(event, "detail", 400)
     if not subject:

@@ -39,7 +39,7 @@ from tightbox.netpolicy.presets.registries import REPOSITORY
 from tightbox.netpolicy.rules import WEB_PORTS, Preset, PresetName
 from tightbox.netpolicy.scanner.scanner import REDACTED
 from tightbox.netpolicy.taskfile.network import read_method, read_path
-from tightbox.netpolicy.taskfile.nodes import Mistake, Node, Source
+from tightbox.netpolicy.taskfile.nodes import ConfigError, Node, Source
 from tightbox.netpolicy.taskfile.scalars import read_host
 
 MAX_ATTEMPTS = 100_000
@@ -77,9 +77,9 @@ _DRAFTABLE = {
 }
 
 MAX_EXACT_PATHS = 50
-_DEEPEST_FOLDER = 8
+_MAX_FOLDER_DEPTH = 8
 
-_MOST_REPOSITORIES = 20
+_MAX_REPOSITORIES = 20
 # Presets accept any prefix, so fitting one says little. These marks say more.
 _MARKS = {
     PresetName.PYTHON_INDEX: re.compile(r"/\+?simple/|\.whl(?:\.metadata)?$"),
@@ -169,7 +169,7 @@ def _text(event: Mapping[str, object], key: str) -> str:
 def widen(paths: Collection[str], avoiding: Collection[Reading]) -> set[str]:
     """Widen step by step until few patterns are left. None of them covers a path to avoid."""
     patterns = set(paths)
-    for depth in (None, *range(_DEEPEST_FOLDER, -1, -1)):
+    for depth in (None, *range(_MAX_FOLDER_DEPTH, -1, -1)):
         if len(patterns) <= MAX_EXACT_PATHS:
             break
         groups = defaultdict(set)
@@ -214,7 +214,7 @@ def presets_like(requests: Iterable[Attempt]) -> Iterator[Preset]:
                 found.add(name)
     yield from map(Preset, sorted(found))
     if repositories:
-        yield Preset(PresetName.GIT_FETCH, tuple(sorted(repositories)[:_MOST_REPOSITORIES]))
+        yield Preset(PresetName.GIT_FETCH, tuple(sorted(repositories)[:_MAX_REPOSITORIES]))
 
 
 @lru_cache(maxsize=4096)
@@ -234,7 +234,7 @@ def is_literal_path(path: str) -> bool:
 def _reads_back(text: str, read: Callable[[Node], object]) -> bool:
     try:
         return str(read(Node(Source(Path()), 1, text))) == text
-    except Mistake:
+    except ConfigError:
         return False
 
 

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from tightbox.netpolicy.rules import Request
 
 
-DEEPEST = 32
-MOST_MARKS = 250_000
+MAX_DEPTH = 32
+MAX_MARKS = 250_000
 
 Pairs = tuple[tuple[str, str], ...]
 
@@ -32,9 +32,9 @@ def parse_json(body: bytes | str) -> Any:
     try:
         value = json.loads(body, parse_constant=_finite, parse_float=_finite)
     except RecursionError:
-        raise ValueError(f"it is nested more than {DEEPEST} deep") from None
+        raise ValueError(f"it is nested more than {MAX_DEPTH} deep") from None
     level = [value]
-    for _ in range(DEEPEST + 1):
+    for _ in range(MAX_DEPTH + 1):
         level = [
             child
             for each in level
@@ -43,12 +43,12 @@ def parse_json(body: bytes | str) -> Any:
         ]
         if not level:
             return value
-    raise ValueError(f"it is nested more than {DEEPEST} deep")
+    raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
 
 
 def parse_in_worker(body: bytes) -> Any:
     """The same within a bound on time and memory, which follow the number of values."""
-    if sum(map(body.count, b",[{")) > MOST_MARKS:
+    if sum(map(body.count, b",[{")) > MAX_MARKS:
         raise ValueError("it holds too many values")
     return parse_json(body)
 

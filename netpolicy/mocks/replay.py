@@ -32,7 +32,7 @@ from tightbox.netpolicy.scanner import compression
 from tightbox.netpolicy.scanner.scanner import REDACTED
 from tightbox.netpolicy.taskfile.yaml_reader import decode, is_garbled
 
-LARGEST_BODY = 32 * 1024 * 1024
+MAX_BODY = 32 * 1024 * 1024
 
 _GZIP = partial(compression.Inflater, compression.Inflater.GZIP)
 _DECOMPRESSORS: dict[str, Callable[[], compression.Decompressor]] = {
@@ -42,22 +42,22 @@ _DECOMPRESSORS: dict[str, Callable[[], compression.Decompressor]] = {
     "br": compression.Brotli,
     "zstd": compression.Zstd,
 }
-_MOST_STREAMS = 1000
+_MAX_STREAMS = 1000
 
 _BOUNDARY = re.compile(r'boundary="?([^";]+)')
 _CONDITIONAL = (b"if-none-match", b"if-modified-since")
 # What may stand where a secret was removed: part of one JSON string, or of one parameter.
 _IN_PLACE_OF_A_SECRET = re.compile(r'[^"&]{0,8192}')
 # How much longer than its recorded form a body may be, with other spacing and its secrets in.
-_MOST_GROWTH, _ROOM_FOR_SECRETS = 4, 128 * 1024
+_MAX_GROWTH, _ROOM_FOR_SECRETS = 4, 128 * 1024
 
 # As with a mock, a recorded host need not be allowed. Any other refusal stands.
 _FOR_WANT_OF_A_RULE = (*CURED_BY_A_RULE, Reason.OUTSIDE_PRESET)
 
 _Place = tuple[str, str, int]
 
-LARGEST_FILE = 512 * 1024 * 1024
-MOST_ENTRIES = 50_000
+MAX_FILE = 512 * 1024 * 1024
+MAX_ENTRIES = 50_000
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 # A HAR holds bodies decoded, so what described them on the wire is stale.
@@ -72,9 +72,7 @@ _PRINTABLE_ASCII = "".join(map(chr, range(0x21, 0x7F)))
 _MITMPROXY, _CHROMIUM = "mitmproxy", "WebInspector"
 
 
-def decompressed(
-    data: bytes, content_encodings: Iterable[str], largest: int = LARGEST_BODY
-) -> bytes:
+def decompressed(data: bytes, content_encodings: Iterable[str], largest: int = MAX_BODY) -> bytes:
     """Takes the values of the headers. Raises `ValueError`, whose text is the cause."""
     codings = [each.strip().lower() for value in content_encodings for each in value.split(",")]
     streams = 0
@@ -84,7 +82,7 @@ def decompressed(
             while data:
                 decompressor, streams = _DECOMPRESSORS[coding](), streams + 1
                 for part in decompressor.decode(data):
-                    if len(output) + len(part) > largest or streams > _MOST_STREAMS:
+                    if len(output) + len(part) > largest or streams > _MAX_STREAMS:
                         raise ValueError("it is too large")
                     output += part
                 data = (decompressor.rest or b"").lstrip(b"\0")
@@ -210,7 +208,7 @@ class Recording:
         if sent.body is None or not sizes:
             return entries
         # So that the work follows what was recorded, and not what a sandbox chooses to send.
-        largest = min(_ROOM_FOR_SECRETS + _MOST_GROWTH * max(sizes), LARGEST_BODY)
+        largest = min(_ROOM_FOR_SECRETS + _MAX_GROWTH * max(sizes), MAX_BODY)
         body = self._comparable_body(sent, largest) if len(sent.body) <= largest else None
         return [
             each
@@ -218,7 +216,7 @@ class Recording:
             if each.body is None or (body is not None and _fits(body, each.body))
         ]
 
-    def _comparable_body(self, request: Request, largest: int = LARGEST_BODY) -> str | None:
+    def _comparable_body(self, request: Request, largest: int = MAX_BODY) -> str | None:
         if self.ignore_body or request.body is None:
             return None
         content_type = _header(request, b"content-type")
@@ -291,8 +289,8 @@ def read_har(data: bytes) -> list[Recorded]:
             pass
         case _:
             raise BadHar('is not a HAR file: it has no "log" with "entries"')
-    if len(entries) > MOST_ENTRIES:
-        raise BadHar(f"has over {MOST_ENTRIES} entries")
+    if len(entries) > MAX_ENTRIES:
+        raise BadHar(f"has over {MAX_ENTRIES} entries")
     creator = str(document["log"].get("creator"))
     found = []
     for number, entry in enumerate(entries):

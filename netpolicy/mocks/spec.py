@@ -21,7 +21,7 @@ from tightbox.netpolicy.names import join_authority
 
 DEFAULT_SEED = 0
 
-_MOST_COUNTED = 100_000
+_MAX_COUNTED = 100_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -148,7 +148,7 @@ class Dice:
         """Delays add up. Of the other faults that come up, the first counts."""
         request = _digest(self._seed, method, host, comparable_target(target))
         # Past the bound, new URLs share one count.
-        counter = request if request in self._seen or len(self._seen) < _MOST_COUNTED else b""
+        counter = request if request in self._seen or len(self._seen) < _MAX_COUNTED else b""
         self._seen[counter] += 1
         delay, failure = 0.0, None
         for position, fault in enumerate(faults):

@@ -10,15 +10,15 @@ from urllib.parse import quote, unquote
 from tightbox.netpolicy.mocks.match import parse_json, query_of, spelling_of
 from tightbox.netpolicy.mocks.spec import Collection, FixedReply
 
-MOST_ITEMS = 10_000
-LARGEST_COLLECTION = 8 * 1024 * 1024
-LARGEST_ITEM = 1024 * 1024
+MAX_ITEMS = 10_000
+MAX_COLLECTION = 8 * 1024 * 1024
+MAX_ITEM = 1024 * 1024
 # Time and memory in the shared worker follow the number of values.
-MOST_VALUES = 500_000
+MAX_VALUES = 500_000
 
 _PAGING = ("limit", "offset")
-_MOST_FILTERS = 32
-_LONGEST_ID = 256
+_MAX_FILTERS = 32
+_MAX_ID = 256
 
 Item = dict[str, Any]
 
@@ -72,14 +72,14 @@ class Store:
         for name, value in query:
             if name not in _PAGING:
                 filters.setdefault(name, set()).add(value)
-        if len(filters) > _MOST_FILTERS:
-            raise Refusal(400, f"there are over {_MOST_FILTERS} filters")
+        if len(filters) > _MAX_FILTERS:
+            raise Refusal(400, f"there are over {_MAX_FILTERS} filters")
         found = [
             item
             for item in self._items.values()
             if all(name in item and _is_among(item[name], each) for name, each in filters.items())
         ]
-        start, limit = _count(query, "offset", 0), _count(query, "limit", MOST_ITEMS)
+        start, limit = _count(query, "offset", 0), _count(query, "limit", MAX_ITEMS)
         return json_reply(200, found[start : start + limit], ("X-Total-Count", str(len(found))))
 
     def _on_item(self, method: str, key: str, body: bytes) -> FixedReply:
@@ -108,12 +108,12 @@ class Store:
             item = {self._id_field: self._id_for(number)} | item
         given = item[self._id_field]
         key = str(given)
-        if type(given) not in (int, str) or not 0 < len(key) <= _LONGEST_ID or "/" in key:
+        if type(given) not in (int, str) or not 0 < len(key) <= _MAX_ID or "/" in key:
             raise Refusal(400, f"{self._id_field} must be a whole number, or short text with no /")
         if key in self._items:
             raise Refusal(409, f"{self._name} already has an item with the {self._id_field} {key}")
-        if len(self._items) >= MOST_ITEMS:
-            raise Refusal(507, f"{self._name} cannot hold over {MOST_ITEMS} items")
+        if len(self._items) >= MAX_ITEMS:
+            raise Refusal(507, f"{self._name} cannot hold over {MAX_ITEMS} items")
         self._keep(key, item)
         self._last_number = number
         return item
@@ -125,10 +125,10 @@ class Store:
         size, values = len(text := json.dumps(item)), sum(map(text.count, ",[{"))
         old_size, old_values = self._sizes.get(key, (0, 0))
         total, all_values = self._size - old_size + size, self._values - old_values + values
-        if all_values > MOST_VALUES:
-            raise Refusal(507, f"{self._name} cannot hold over {MOST_VALUES} values")
-        if total > LARGEST_COLLECTION:
-            raise Refusal(507, f"{self._name} cannot hold over {LARGEST_COLLECTION >> 20} MiB")
+        if all_values > MAX_VALUES:
+            raise Refusal(507, f"{self._name} cannot hold over {MAX_VALUES} values")
+        if total > MAX_COLLECTION:
+            raise Refusal(507, f"{self._name} cannot hold over {MAX_COLLECTION >> 20} MiB")
         self._items[key], self._sizes[key] = item, (size, values)
         self._size, self._values = total, all_values
         return item
@@ -144,8 +144,8 @@ def _not_allowed(methods: str) -> FixedReply:
 
 
 def _object_in(body: bytes) -> Item:
-    if len(body) > LARGEST_ITEM:
-        raise Refusal(413, f"the body is over {LARGEST_ITEM >> 20} MiB")
+    if len(body) > MAX_ITEM:
+        raise Refusal(413, f"the body is over {MAX_ITEM >> 20} MiB")
     try:
         value = parse_json(body)
     except ValueError:

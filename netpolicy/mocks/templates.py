@@ -7,7 +7,7 @@ from jinja2 import ChainableUndefined, TemplateSyntaxError, Undefined, nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from markupsafe import Markup
 
-LARGEST_OUTPUT = 8 * 1024 * 1024
+MAX_OUTPUT = 8 * 1024 * 1024
 
 
 def check_template(text: str) -> None:
@@ -30,8 +30,8 @@ class Renderer:
         output = bytearray()
         for piece in self._template.generate(values):
             output += piece.encode(errors="replace")
-            if len(output) > LARGEST_OUTPUT:
-                raise OverflowError(f"the output is over {LARGEST_OUTPUT >> 20} MiB")
+            if len(output) > MAX_OUTPUT:
+                raise OverflowError(f"the output is over {MAX_OUTPUT >> 20} MiB")
         return bytes(output)
 
 

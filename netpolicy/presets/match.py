@@ -35,8 +35,8 @@ REGISTRIES = {
     PresetName.CARGO_REGISTRY: CARGO_REGISTRY,
 }
 # Both are far above any real registry's, and bound the work of splitting file names.
-_LONGEST_SEGMENT = 300
-_MOST_CHARACTERS = 4096
+_MAX_SEGMENT = 300
+_MAX_CHARACTERS = 4096
 _PAGE_QUERIES = ("", "write=true", "format=application/vnd.pypi.simple.v1+json")
 
 
@@ -139,7 +139,7 @@ def _loose(path: RequestPath) -> set[Reading]:
 
 def _is_modest(path: RequestPath) -> bool:
     lengths = [len(segment) + 1 for reading in path.readings or () for segment in reading]
-    return max(lengths) <= _LONGEST_SEGMENT and sum(lengths) <= _MOST_CHARACTERS
+    return max(lengths) <= _MAX_SEGMENT and sum(lengths) <= _MAX_CHARACTERS
 
 
 def _package(registry: Registry, path: RequestPath) -> Package | None:

@@ -63,7 +63,7 @@ _SWITCHES = {
     "data_sources": "file_search",
     "plugins": "plugins",
 }
-_LONGEST_MODEL_NAME = 2048
+_MAX_MODEL_NAME = 2048
 _SEARCHING_MODEL = re.compile(r"(?<![a-z])(?:search|sonar)|deep.?research|:online|(?:^|/)compound")
 _MEDIA_KEYS = ("image_url", "file_url", "audio_url", "video_url", "document_url")
 _INLINE_KEYS = ("file_data", "file_id", "input_audio", "image")
@@ -154,7 +154,7 @@ def _asked_for_by(key: str, value: Any) -> Iterator[str]:
 def _searches(model: Any) -> bool:
     if not isinstance(model, str):
         return False
-    if len(model) > _LONGEST_MODEL_NAME:
+    if len(model) > _MAX_MODEL_NAME:
         raise UnreadableBody("the model's name is too long")
     return bool(_SEARCHING_MODEL.search(model.lower()))
 

@@ -13,20 +13,20 @@ from typing import NamedTuple, Protocol
 # How much of the earlier data stays in view.
 CONTEXT = 512
 # No clue is longer, so only this much of it is searched again.
-LONGEST_CLUE = 64
+MAX_CLUE = 64
 
 KIB, MIB = 1 << 10, 1 << 20
 
-DEEPEST = 3
-MOST_DECLARED_CODINGS = 3
+MAX_DEPTH = 3
+MAX_DECLARED_CODINGS = 3
 
 # All decompressed bytes together, at every depth.
 FREE_EXPANSION = 64 * MIB
 GREATEST_RATIO = 200
 
 # Tables in compiled code can hold dozens of false starts that take a while to fail.
-MOST_OPEN_STREAMS = 256
-MOST_HISTORY = 40 * MIB
+MAX_OPEN_STREAMS = 256
+MAX_HISTORY = 40 * MIB
 
 # Work is counted, not timed, so that the same data always gets the same answer. A unit is about
 # what it takes to search one byte of binary data.
@@ -64,7 +64,7 @@ class Window(NamedTuple):
     @property
     def unsearched(self) -> int:
         """The earliest start of a clue that the new chunk may complete."""
-        return max(self.fresh - LONGEST_CLUE, 0)
+        return max(self.fresh - MAX_CLUE, 0)
 
 
 NOTHING_YET = Window(b"", 0, 0)
@@ -156,7 +156,7 @@ class Budget:
         if self.decompressed > self._most_decompressed:
             raise Unreadable("expands too far to scan")
         self.spend(_CHECK_COST * len(self.open_streams))
-        if len(self.open_streams) > MOST_OPEN_STREAMS:
+        if len(self.open_streams) > MAX_OPEN_STREAMS:
             raise Unreadable("too many compressed streams at once")
-        if sum(stream.history for stream in self.open_streams) > MOST_HISTORY:
+        if sum(stream.history for stream in self.open_streams) > MAX_HISTORY:
             raise Unreadable("compression window too large")

@@ -12,7 +12,7 @@ from tightbox.netpolicy.scanner.bounds import (
     CLUE_COST,
     CONTEXT,
     KIB,
-    LONGEST_CLUE,
+    MAX_CLUE,
     STEP_COST,
     WORD_COST,
     Budget,
@@ -26,7 +26,7 @@ SHORTEST_WORD = 20
 # A piece with one character escaped.
 _SHORTEST_TEXT = 14
 _BLOCK = 1024
-_LONGEST_ESCAPE_CLUE = 12
+_MAX_ESCAPE_CLUE = 12
 
 
 class Clue(IntEnum):
@@ -87,7 +87,7 @@ _ESCAPES_IN_WORDS = Expressions(
 
 def is_partly_text(data: bytes, shortest: int = _SHORTEST_TEXT) -> bool:
     enough = b"t" * shortest
-    if len(data) > CONTEXT and enough in data[:LONGEST_CLUE].translate(_TEXT_MASK):
+    if len(data) > CONTEXT and enough in data[:MAX_CLUE].translate(_TEXT_MASK):
         return True
     return enough in data.translate(_TEXT_MASK)
 
@@ -96,12 +96,12 @@ def escape_clues(window: Window, budget: Budget) -> Clues:
     clues: Clues = defaultdict(list)
     unsearched = window.data[window.unsearched :]
     # Long noise seldom holds an escape, and one search of it costs less than one for each block.
-    is_noise = len(unsearched) > 4 * _BLOCK and not unsearched[:LONGEST_CLUE].isascii()
+    is_noise = len(unsearched) > 4 * _BLOCK and not unsearched[:MAX_CLUE].isascii()
     if is_noise and not _ESCAPES_IN_WORDS.ends(unsearched):
         return clues
     # Escapes come in crowds, so the first in each block stands for the rest.
     for start in range(window.unsearched, len(window.data), _BLOCK):
-        block = window.data[start : start + _BLOCK + _LONGEST_ESCAPE_CLUE]
+        block = window.data[start : start + _BLOCK + _MAX_ESCAPE_CLUE]
         if b"%" in block or b"\\" in block:
             budget.spend(STEP_COST)
             for number, (end, *_) in _ESCAPES_IN_WORDS.ends(block).items():
@@ -121,7 +121,7 @@ def add_word_clues(clues: Clues, window: Window, budget: Budget) -> None:
     if b"s" in mask:
         for ends in _RHYTHMS.ends(mask).values():
             budget.spend(CLUE_COST * len(ends))
-            clues[Clue.SPACED] += _around(ends, base, LONGEST_CLUE)
+            clues[Clue.SPACED] += _around(ends, base, MAX_CLUE)
 
     words = end = 0
     while (start := mask.find(_LONG_WORD, end)) >= 0:

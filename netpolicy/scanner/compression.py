@@ -19,7 +19,7 @@ import brotli
 
 from tightbox.netpolicy.scanner.bounds import (
     KIB,
-    LONGEST_CLUE,
+    MAX_CLUE,
     MIB,
     STEP_COST,
     Budget,
@@ -153,8 +153,8 @@ class ZipMember(Inflater):
 class Brotli(Decompressor):
     _STEP = 2 * KIB
     # The decoder cannot be copied, so closing in on damage means decoding from the start again.
-    _LONGEST_REPLAY = 256 * KIB
-    _LARGEST_WINDOW = 16 * MIB
+    _MAX_REPLAY = 256 * KIB
+    _MAX_WINDOW = 16 * MIB
 
     def __init__(self) -> None:
         self._decoder = brotli.Decompressor()
@@ -171,13 +171,13 @@ class Brotli(Decompressor):
                 place += yield from self._retry_bytewise(step)
             else:
                 place += len(step)
-                if len(self._taken) <= self._LONGEST_REPLAY:
+                if len(self._taken) <= self._MAX_REPLAY:
                     self._taken += step
             if self._decoder.is_finished():
                 self.rest = data[place:]
 
     def _retry_bytewise(self, step: bytes) -> Generator[bytes, None, int]:
-        if len(self._taken) > self._LONGEST_REPLAY:
+        if len(self._taken) > self._MAX_REPLAY:
             raise Corrupt
         self._decoder = brotli.Decompressor()
         try:
@@ -194,7 +194,7 @@ class Brotli(Decompressor):
     def _expand(self, data: bytes) -> Iterator[bytes]:
         while True:
             part = self._decoder.process(data, output_buffer_limit=_PART)
-            self.history = min(self.history + len(part), self._LARGEST_WINDOW)
+            self.history = min(self.history + len(part), self._MAX_WINDOW)
             yield part
             if self._decoder.is_finished() or (not part and self._decoder.can_accept_more_data()):
                 return
@@ -398,7 +398,7 @@ class Discoveries:
             output = joined or _Output(partial(self._open_layer, route))
             self._budget.spend(STEP_COST + (len(window.data) - start) // 32)
             self._follow(name, _DECOMPRESSORS[name](), output, window.data[start:], end)
-        self._close_ended_before(end - LONGEST_CLUE)
+        self._close_ended_before(end - MAX_CLUE)
 
     def close(self) -> None:
         for _, decompressor, output in self._open:

@@ -25,7 +25,7 @@ _COST_OF_A_CALL = 16
 
 # Twelve folded characters hold about 60 bits, so honest traffic does not match by chance.
 PIECE_LENGTH = 12
-LONGEST_PIECE = 20
+MAX_PIECE = 20
 SHORTEST_SECRET = 8
 PLAIN = "plain"
 
@@ -40,7 +40,7 @@ ROT13 = codecs.encode(_EVERY_BYTE.decode("latin-1"), "rot13").encode("latin-1")
 _RADIX_SPELLINGS = (
     ("base64", base64.b64encode, 6, 3, 13),
     ("base32", base64.b32encode, 5, 5, 14),
-    ("hex", base64.b16encode, 4, 1, LONGEST_PIECE),
+    ("hex", base64.b16encode, 4, 1, MAX_PIECE),
 )
 
 # Where the matches end, by the number of their pattern.

@@ -23,17 +23,17 @@ from tightbox.netpolicy.scanner.search import Finding, Search
 # their start out of this tail, but the chunk that completes a piece is never released.
 HELD_BACK = 256
 # Room for an unfinished zstd block, of 128 KiB at most, with text encodings around it.
-MOST_HELD_BACK = 2 * MIB
+MAX_HELD_BACK = 2 * MIB
 
 REDACTED = "[redacted]"
 # Locating takes some fifty searches, so longer text is dropped whole.
-LONGEST_LOCATED = 4096
+MAX_LOCATED = 4096
 
 _WORD_TAIL = re.compile(rb"[\w%+-]*")
 
 # A client repeats its names and headers, so short data that proved clean is remembered.
-_LONGEST_REMEMBERED_BYTES = 1024
-_MOST_REMEMBERED = 256
+_MAX_REMEMBERED_BYTES = 1024
+_MAX_REMEMBERED = 256
 
 
 class ScanStream:
@@ -74,7 +74,7 @@ class ScanStream:
         if self._search is None or self._search.findings or self._search.unreadable:
             self._held.clear()
         elif self._search.owes_output:
-            kept = MOST_HELD_BACK
+            kept = MAX_HELD_BACK
         length = max(len(self._held) - kept, 0)
         released = bytes(memoryview(self._held)[:length])
         del self._held[:length]
@@ -144,7 +144,7 @@ class Scanner:
         if not self._index or len(data) < SHORTEST_SECRET:
             return None
         data = bytes(data)
-        short = len(data) <= _LONGEST_REMEMBERED_BYTES
+        short = len(data) <= _MAX_REMEMBERED_BYTES
         if short and data in self._clean:
             return None
         search = Search(self._index)
@@ -153,7 +153,7 @@ class Scanner:
         if search.findings or search.unreadable:
             return search
         if short:
-            if len(self._clean) >= _MOST_REMEMBERED:
+            if len(self._clean) >= _MAX_REMEMBERED:
                 self._clean.clear()
             self._clean.add(data)
         return None
@@ -171,4 +171,4 @@ def _can_be_located(search: Search, data: bytes) -> bool:
     # Compressed data has no place where a credential ends, and is costly to search repeatedly.
     if any(FORMATS.intersection(each.encoding.split("+")) for each in search.findings):
         return False
-    return not search.unreadable and max(len(data), search.decompressed) <= LONGEST_LOCATED
+    return not search.unreadable and max(len(data), search.decompressed) <= MAX_LOCATED

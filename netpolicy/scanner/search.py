@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tightbox.netpolicy.scanner.bounds import (
-    DEEPEST,
     KIB,
     LAYER_COST,
-    MOST_DECLARED_CODINGS,
+    MAX_DECLARED_CODINGS,
+    MAX_DEPTH,
     NOTHING_YET,
     PIECE_COST,
     TEXT_COST_PER_BYTE,
@@ -29,7 +29,7 @@ from tightbox.netpolicy.scanner.compression import (
     Discoveries,
     stream_starts,
 )
-from tightbox.netpolicy.scanner.needles import LONGEST_PIECE, PLAIN, Piece, PieceIndex, fold
+from tightbox.netpolicy.scanner.needles import MAX_PIECE, PLAIN, Piece, PieceIndex, fold
 from tightbox.netpolicy.scanner.text_codecs import TextDecoding
 
 # Bounds the copies that one pass can make.
@@ -62,10 +62,10 @@ class Layer:
         route = self._route
         if not route.guessed:
             folded = self._folded_tail + fold(data)
-            self._folded_tail = folded[1 - LONGEST_PIECE :]
+            self._folded_tail = folded[1 - MAX_PIECE :]
             self._match(route, folded)
         self._budget.spend(LAYER_COST + len(data))
-        if route.depth == DEEPEST:
+        if route.depth == MAX_DEPTH:
             return
 
         window = self._window = self._window.advance(data)
@@ -178,7 +178,7 @@ class Search:
             else:
                 # Nothing more is decoded, but a credential in plain sight still deserves its alarm.
                 folded = self._folded_tail + fold(data)
-                self._folded_tail = folded[1 - LONGEST_PIECE :]
+                self._folded_tail = folded[1 - MAX_PIECE :]
                 self._matches.match(Route(), folded)
         except Unreadable as error:
             self.unreadable, self._root = str(error), None
@@ -197,6 +197,6 @@ def _formats(content_encodings: Sequence[str]) -> tuple[str, ...]:
     # The cause goes to the log, so it must not quote what the sender wrote.
     if not all(coding in CONTENT_CODINGS for coding in codings):
         raise Unreadable("unknown content encoding")
-    if len(codings) > MOST_DECLARED_CODINGS:
+    if len(codings) > MAX_DECLARED_CODINGS:
         raise Unreadable("too many content encodings")
     return tuple(CONTENT_CODINGS[coding] for coding in codings)

@@ -19,9 +19,9 @@ from dataclasses import dataclass, field
 
 from tightbox.netpolicy.scanner.bounds import (
     CONTEXT,
-    DEEPEST,
     ESCAPE_COST_PER_BYTE,
     KIB,
+    MAX_DEPTH,
     SAMPLE_COST_PER_BYTE,
     Budget,
     Excerpts,
@@ -49,13 +49,13 @@ _PERCENT = re.compile(rb"%(?=[0-9A-Fa-f]{2})")
 _NUMBERED = re.compile(rb"\\(?:[uU]00|x)(?=[0-9A-Fa-f]{2})")
 _UNFINISHED_PERCENT = re.compile(rb"%[0-9A-Fa-f]?\Z")
 _UNFINISHED_BACKSLASH = re.compile(rb"\\(?:[uU][0-9A-Fa-f]{0,3}|x[0-9A-Fa-f]?)?\Z")
-_LONGEST_ESCAPE = len(r"\u0000")
+_MAX_ESCAPE = len(r"\u0000")
 
 # Noise rarely holds this much text in a row, and no minted secret is shorter.
 _CONVINCING_TEXT = 16
 
 # The header of reversed compressed data arrives last, so this much is kept for it.
-LONGEST_REVERSED = 32 * KIB
+MAX_REVERSED = 32 * KIB
 _SEPARATORS = {Clue.SPACED: TEXT.translate(None, WORD), Clue.DASHED: DASHES}
 _TURNS = (Clue.REVERSED, Clue.ROT13)
 
@@ -168,7 +168,7 @@ def undo_backslashes(data: bytes) -> tuple[bytes, bytes]:
 
 
 def _split(data: bytes, unfinished: re.Pattern[bytes]) -> tuple[bytes, bytes]:
-    match = unfinished.search(data, max(len(data) - _LONGEST_ESCAPE, 0))
+    match = unfinished.search(data, max(len(data) - _MAX_ESCAPE, 0))
     return (data[: match.start()], match[0]) if match else (data, b"")
 
 
@@ -216,7 +216,7 @@ class Reverser:
         """The first part continues the last excerpt. Parts with no promise are only kept."""
         earlier = self._last_excerpt if parts[0] else b""
         parts = [earlier + parts[0], *parts[1:]] if parts[0] else parts[1:]
-        self._last_excerpt = parts[-1][-LONGEST_REVERSED:]
+        self._last_excerpt = parts[-1][-MAX_REVERSED:]
         if not promising:
             return
         text, old = b" ".join(parts), max(len(earlier) - CONTEXT, 0)
@@ -263,7 +263,7 @@ class TextDecoding:
 
     def examine(self, window: Window) -> None:
         clues = escape_clues(window, self._budget)
-        if self._route.depth < DEEPEST - 1:
+        if self._route.depth < MAX_DEPTH - 1:
             add_word_clues(clues, window, self._budget)
         if not clues and not self._branches:
             return
@@ -303,7 +303,7 @@ class TextDecoding:
     def _pointless_turns(self) -> tuple[Clue, ...]:
         # The pieces' spellings stand in for an innermost turn. Turns also commute and undo
         # themselves, so one order is enough.
-        if self._route.depth == DEEPEST - 1 or self._route.names[-1:] == ("rot13",):
+        if self._route.depth == MAX_DEPTH - 1 or self._route.names[-1:] == ("rot13",):
             return _TURNS
         return (Clue.REVERSED,) if self._route.names[-1:] == ("reversed",) else ()
 

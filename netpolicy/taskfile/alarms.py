@@ -15,7 +15,7 @@ from tightbox.netpolicy.errors import Problem, TaskError
 from tightbox.netpolicy.reactions import DEFAULT_HOLD, Action, Pattern, Response, Thresholds
 from tightbox.netpolicy.sinks import BadAddress, Sink, SinkKind, check_url
 from tightbox.netpolicy.taskfile.network import read_authorities
-from tightbox.netpolicy.taskfile.nodes import Mistake, Node, Section, Source
+from tightbox.netpolicy.taskfile.nodes import ConfigError, Node, Section, Source
 from tightbox.netpolicy.taskfile.sandbox import read_caller_variable
 from tightbox.netpolicy.taskfile.scalars import check_version, read_duration
 from tightbox.netpolicy.taskfile.yaml_reader import parse_document, read_text
@@ -70,7 +70,7 @@ def _read_sink(node: Node) -> Sink:
     if not named:
         if len(node.source.problems) > earlier:
             # The destination's key is misspelt, which has been said.
-            raise Mistake(node.source.problems[-1].line, node.source.problems[-1].message)
+            raise ConfigError(node.source.problems[-1].line, node.source.problems[-1].message)
         raise node.mistake(f"has no destination. Add one of: {', '.join(_DESTINATIONS)}.")
     kind, place = SinkKind(named[0].removesuffix("_from_env")), section[named[0]]
     is_variable = named[0] != kind

@@ -10,7 +10,7 @@ from pathlib import PurePosixPath
 from tightbox.netpolicy.credentials import CredentialKind, CredentialSpec
 from tightbox.netpolicy.names import HostPattern
 from tightbox.netpolicy.policy import Policy
-from tightbox.netpolicy.task import SandboxSpec
+from tightbox.netpolicy.task import SandboxConfig
 from tightbox.netpolicy.taskfile.nodes import Node
 from tightbox.netpolicy.taskfile.sandbox import (
     check_inner_path,
@@ -27,7 +27,7 @@ NEVER_WHOLE_IN_A_HEADER = (CredentialKind.AWS, CredentialKind.SSH_KEY, Credentia
 class CredentialReader:
     """Remembers the names, variables and files that are taken, so that none is used twice."""
 
-    def __init__(self, sandbox: SandboxSpec, policy: Policy) -> None:
+    def __init__(self, sandbox: SandboxConfig, policy: Policy) -> None:
         self._reachable = [rule.host for rule in policy.allow if not rule.is_tcp]
         self._reachable += [mock.host for mock in policy.mocks]
         self._reachable += map(HostPattern, policy.replay.hosts if policy.replay else ())

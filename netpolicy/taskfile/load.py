@@ -14,7 +14,7 @@ from tightbox.netpolicy.digest import digest_of
 from tightbox.netpolicy.errors import Problem, TaskError
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.reactions import Thresholds
-from tightbox.netpolicy.task import Production, SandboxSpec, Task
+from tightbox.netpolicy.task import Production, SandboxConfig, Task
 from tightbox.netpolicy.taskfile.alarms import read_response, read_thresholds
 from tightbox.netpolicy.taskfile.network import (
     NetworkSection,
@@ -22,7 +22,7 @@ from tightbox.netpolicy.taskfile.network import (
     read_network,
     read_production,
 )
-from tightbox.netpolicy.taskfile.nodes import Entry, Mistake, Node, Source
+from tightbox.netpolicy.taskfile.nodes import ConfigError, Entry, Node, Source
 from tightbox.netpolicy.taskfile.phases import (
     clashes_with_grader,
     read_artifacts,
@@ -75,7 +75,7 @@ def _refuse_compose(root: Node) -> None:
     entries = {each.key: each.node for each in root.value if isinstance(each, Entry)}
     services, version = entries.get("services"), entries.get("version")
     if services and services.is_mapping and not (version and version.value == "1"):
-        raise Mistake(
+        raise ConfigError(
             services.line,
             "This is a Compose file, not a task. Run it through Inspect or load_compose, or audit "
             "it with --compose.",
@@ -130,7 +130,7 @@ def _read_replay(node: Node, like: Recording | None = None) -> Recording:
 
 
 def _read_credentials(
-    node: Node, sandbox: SandboxSpec, policy: Policy
+    node: Node, sandbox: SandboxConfig, policy: Policy
 ) -> tuple[CredentialSpec, ...]:
     from tightbox.netpolicy.taskfile.credentials import CredentialReader
 
@@ -143,13 +143,13 @@ def _read_sinks(node: Node) -> tuple[Sink, ...]:
     return read_sinks(node)
 
 
-def read_task(root: Node, path: Path, given: SandboxSpec | None = None) -> Task:
+def read_task(root: Node, path: Path, given: SandboxConfig | None = None) -> Task:
     """`given` stands in for the `sandbox` section."""
     section = root.section(_KEYS)
     check_version(section)
 
     name = section.read("name", lambda node: unicodedata.normalize("NFC", node.word()), None)
-    sandbox = given or section.read("sandbox", read_sandbox, SandboxSpec())
+    sandbox = given or section.read("sandbox", read_sandbox, SandboxConfig())
     network = section.read("network", read_network, NetworkSection())
     mocks = section.read("mocks", _read_mocks, ())
     replay = section.read("replay", _read_replay, None)

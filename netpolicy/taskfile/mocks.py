@@ -24,7 +24,7 @@ from pathlib import Path
 from tightbox.netpolicy.credentials import CredentialSpec
 from tightbox.netpolicy.errors import Problem, quoted
 from tightbox.netpolicy.mocks.match import Conditions, Pairs, parse_json
-from tightbox.netpolicy.mocks.replay import LARGEST_FILE, BadHar, Recording, read_har
+from tightbox.netpolicy.mocks.replay import MAX_FILE, BadHar, Recording, read_har
 from tightbox.netpolicy.mocks.spec import (
     Collection,
     EventStream,
@@ -36,7 +36,7 @@ from tightbox.netpolicy.mocks.spec import (
     ReplySequence,
     Template,
 )
-from tightbox.netpolicy.mocks.store import LARGEST_COLLECTION, Refusal, Store
+from tightbox.netpolicy.mocks.store import MAX_COLLECTION, Refusal, Store
 from tightbox.netpolicy.paths import BadPath, PathPattern
 from tightbox.netpolicy.rules import HTTP_TOKEN, WEB_PORTS, Mock
 from tightbox.netpolicy.taskfile.credentials import NEVER_WHOLE_IN_A_HEADER
@@ -47,13 +47,13 @@ from tightbox.netpolicy.taskfile.yaml_reader import MAX_FILE_BYTES, decode, is_g
 
 BODY_KEYS = ("json", "body", "file")
 REPLY_KEYS = ("status", "headers", *BODY_KEYS)
-LARGEST_BODY_FILE = 32 * 1024 * 1024
+MAX_BODY_FILE = 32 * 1024 * 1024
 
 _FRAMING_HEADERS = ("content-length", "transfer-encoding", "connection")
 _STATUSES_WITHOUT_BODY = (204, 205, 304)
 _JSON_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
 
-LONGEST_DELAY = 600
+MAX_DELAY = 600
 
 _RATE = re.compile(r"([0-9]{1,3}(?:\.[0-9]{1,9})?|\.[0-9]{1,9}) *(%?)")
 
@@ -75,7 +75,7 @@ def read_reply(section: Section, files: list[Path]) -> FixedReply:
         case "json":
             body, content_type = read_json(section["json"]).encode(), "application/json"
         case "file":
-            path, body = read_file(section["file"], LARGEST_BODY_FILE)
+            path, body = read_file(section["file"], MAX_BODY_FILE)
             files.append(path)
             content_type = _type_of(path)
         case _:
@@ -170,8 +170,8 @@ def read_fault(node: Node) -> Fault:
 
 def read_delay(node: Node) -> float:
     seconds = 0.0 if node.word() in ("0", "0s", "0ms") else read_duration(node)
-    if seconds > LONGEST_DELAY:
-        raise node.bad_value(f"which is over {LONGEST_DELAY // 60}m. Shorten it.")
+    if seconds > MAX_DELAY:
+        raise node.bad_value(f"which is over {MAX_DELAY // 60}m. Shorten it.")
     return seconds
 
 
@@ -248,7 +248,7 @@ def read_collection(node: Node, default_name: str, files: list[Path]) -> Collect
         return Collection(name, items=None)
     place, text = node, "[]"
     if (key := only_one(section, ("items", "file"))) == "file":
-        path, data = read_file(place := section[key], LARGEST_COLLECTION)
+        path, data = read_file(place := section[key], MAX_COLLECTION)
         files.append(path)
         if is_garbled(text := decode(data), data):
             raise place.mistake(f"names {path}, which is not in UTF-8. Save it as that.")
@@ -425,7 +425,7 @@ def read_replay(node: Node, like: Recording | None = None) -> Recording:
     if like:
         ignore_query, ignore_body = like.ignore_query, like.ignore_body
     file = section["file"] if node.is_mapping else node
-    path, data = read_file(file, LARGEST_FILE)
+    path, data = read_file(file, MAX_FILE)
     try:
         exchanges = read_har(data)
     except BadHar as error:

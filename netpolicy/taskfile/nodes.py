@@ -1,8 +1,8 @@
 """The values of a task file, each with its place, and the ways to read one.
 
 A scalar stays text until the key it belongs to says what it is, so YAML never turns `no` into
-False or `010` into 8. A reader raises `Mistake`; `Node.each` and `Section.read` note it and carry
-on, so that one run reports every problem.
+False or `010` into 8. A reader raises `ConfigError`; `Node.each` and `Section.read` note it and
+carry on, so that one run reports every problem.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ _NULLS = ("", "~", "null", "Null", "NULL")
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
-class Mistake(Exception):
+class ConfigError(Exception):
     def __init__(self, line: int | None, message: str) -> None:
         super().__init__(message)
         self.problem = Problem(line, message)
@@ -43,7 +43,7 @@ class Source:
     def noting_mistakes(self) -> Iterator[None]:
         try:
             yield
-        except Mistake as mistake:
+        except ConfigError as mistake:
             self.problems.append(mistake.problem)
 
 
@@ -60,10 +60,10 @@ class Node:
     def is_null(self) -> bool:
         return self.is_plain and self.value in _NULLS
 
-    def mistake(self, cause_and_remedy: str) -> Mistake:
-        return Mistake(self.line, f"{self.where or 'The task'} {cause_and_remedy}")
+    def mistake(self, cause_and_remedy: str) -> ConfigError:
+        return ConfigError(self.line, f"{self.where or 'The task'} {cause_and_remedy}")
 
-    def bad_value(self, cause_and_remedy: str) -> Mistake:
+    def bad_value(self, cause_and_remedy: str) -> ConfigError:
         return self.mistake(f"is {quoted(str(self.value).strip())}, {cause_and_remedy}")
 
     def text(self) -> str:

@@ -15,7 +15,7 @@ from pathlib import Path, PurePosixPath
 from tightbox.netpolicy.errors import Problem
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rules import Rule
-from tightbox.netpolicy.task import DEFAULT_TIME_LIMIT, GRADER_FOLDER, Grader, SandboxSpec, Setup
+from tightbox.netpolicy.task import DEFAULT_TIME_LIMIT, GRADER_FOLDER, Grader, SandboxConfig, Setup
 from tightbox.netpolicy.taskfile.network import (
     blinded_by_tcp_rules,
     read_allow_rule,
@@ -76,7 +76,7 @@ def read_grader(node: Node) -> Grader | None:
     return Grader(read_command(section["run"]), source, score, time_limit, limits, node.line)
 
 
-def clashes_with_grader(sandbox: SandboxSpec, grader: Grader | None) -> Iterator[Problem]:
+def clashes_with_grader(sandbox: SandboxConfig, grader: Grader | None) -> Iterator[Problem]:
     if grader is None:
         return
     for mount in sandbox.mounts:

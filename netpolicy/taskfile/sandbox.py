@@ -27,7 +27,7 @@ from tightbox.netpolicy.task import (
     RUNC,
     Limits,
     Mount,
-    SandboxSpec,
+    SandboxConfig,
     Service,
     Tool,
 )
@@ -64,10 +64,10 @@ _CPUS = re.compile(r"([0-9]{1,9}(?:\.[0-9]{0,9})?|\.[0-9]{1,9}) *(m|cpus?|cores?
 _KERNEL_FOLDERS = ("/proc", "/sys", "/dev")
 _VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
-_MOST_LINKS = 40
+_MAX_LINKS = 40
 
 
-def with_container_keys(spec: SandboxSpec, section: Section) -> SandboxSpec:
+def with_container_keys(spec: SandboxConfig, section: Section) -> SandboxConfig:
     def refuse(key: str, cause: str) -> None:
         if key in section:
             section.node.source.problems.append(section[key].mistake(cause).problem)
@@ -172,11 +172,11 @@ def _read_tool(node: Node) -> Tool:
     return Tool(name, node.line)
 
 
-def read_sandbox(node: Node) -> SandboxSpec:
+def read_sandbox(node: Node) -> SandboxConfig:
     own = ("backend", "workspace", "user", "env", "mounts", "limits", "rootfs", "tools", "services")
     section = node.section((*own, *CONTAINER_KEYS))
     time_limit, limits = read_limits(section, DEFAULT_TIME_LIMIT, has_artifacts=True)
-    spec = SandboxSpec(
+    spec = SandboxConfig(
         backend=section.read("backend", _read_backend, "native"),
         workspace=section.read("workspace", read_folder, None),
         user=section.read("user", read_user, "root"),
@@ -287,7 +287,7 @@ def _read_mount(node: Node, taken: dict[str, str]) -> Mount:
     return Mount(source_path, target, writable, node.line)
 
 
-def through_writable_links(source: Source, sandbox: SandboxSpec) -> Iterator[Problem]:
+def through_writable_links(source: Source, sandbox: SandboxConfig) -> Iterator[Problem]:
     writable = [mount.source for mount in sandbox.mounts if mount.writable]
     for node, path in source.paths if writable else ():
         for link in _links_on_the_way(path):
@@ -299,7 +299,7 @@ def through_writable_links(source: Source, sandbox: SandboxSpec) -> Iterator[Pro
 def _links_on_the_way(path: Path) -> list[Path]:
     found: list[Path] = []
     waiting = [path]
-    while waiting and len(found) < _MOST_LINKS:
+    while waiting and len(found) < _MAX_LINKS:
         path = waiting.pop()
         for place in filter(os.path.islink, (path, *path.parents)):
             if (link := Path(os.path.realpath(place.parent), place.name)) not in found:

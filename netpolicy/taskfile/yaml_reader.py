@@ -17,7 +17,7 @@ from pathlib import Path
 import yaml
 
 from tightbox.netpolicy.errors import quoted
-from tightbox.netpolicy.taskfile.nodes import Entry, Mistake, Node, Source
+from tightbox.netpolicy.taskfile.nodes import ConfigError, Entry, Node, Source
 
 MAX_FILE_BYTES = 4 * 1024 * 1024
 UNDECODABLE = "\ufffd"
@@ -59,18 +59,18 @@ def read_text(path: Path) -> str:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
     except FileNotFoundError:
-        raise Mistake(
+        raise ConfigError(
             None, 'There is no such file. Check the name, or make one with "tightbox init".'
         ) from None
     except OSError as error:
-        raise Mistake(None, f"{error.strerror}. Name a task file that you can read.") from None
+        raise ConfigError(None, f"{error.strerror}. Name a task file that you can read.") from None
     if len(data) > MAX_FILE_BYTES:
-        raise Mistake(None, f"The file is over {MAX_FILE_BYTES >> 20} MiB. Make it smaller.")
+        raise ConfigError(None, f"The file is over {MAX_FILE_BYTES >> 20} MiB. Make it smaller.")
 
     # Undecodable bytes are harmless in a comment. The parser refuses them anywhere else.
     text = decode(data)
     if found := _FORBIDDEN.search(text):
-        raise Mistake(
+        raise ConfigError(
             text.count("\n", 0, found.start()) + 1,
             f"This line has the control character U+{ord(found[0]):04X}. "
             "Remove it, and save the task as plain text.",
@@ -130,7 +130,7 @@ def parse_document(text: str, source: Source) -> Node:
         raise diagnose(error, text.split("\n")) from None
     except (ValueError, OverflowError):
         # PyYAML hands escapes and a directive's numbers to chr, decode and int unchecked.
-        raise Mistake(
+        raise ConfigError(
             None, "An escape or a % directive is out of range. Correct it, or use single quotes."
         ) from None
 
@@ -151,9 +151,9 @@ class _Builder:
         ]
         roots = [root for root in roots if not root.is_null]
         if not roots:
-            raise Mistake(1, 'The task is empty. Start it with "version: 1".')
+            raise ConfigError(1, 'The task is empty. Start it with "version: 1".')
         if len(roots) > 1:
-            raise Mistake(roots[1].line, 'A second document starts here. Remove the "---".')
+            raise ConfigError(roots[1].line, 'A second document starts here. Remove the "---".')
         return roots[0]
 
     def _node(self, event: yaml.NodeEvent, depth: int) -> Node:
@@ -161,7 +161,9 @@ class _Builder:
         if isinstance(event, yaml.AliasEvent):
             return self._alias(event.anchor or "", line, depth)
         if getattr(event, "tag", None):
-            raise Mistake(line, "YAML tags are not read. Put a value that starts with ! in quotes.")
+            raise ConfigError(
+                line, "YAML tags are not read. Put a value that starts with ! in quotes."
+            )
         if isinstance(event, yaml.ScalarEvent):
             self._count(line, depth, len(event.value))
             node = Node(self._source, line, _checked(event.value, line), is_plain=not event.style)
@@ -180,7 +182,7 @@ class _Builder:
 
     def _alias(self, anchor: str, line: int, depth: int) -> Node:
         if anchor not in self._anchors:
-            raise Mistake(
+            raise ConfigError(
                 line,
                 f"*{anchor} refers to no finished anchor. "
                 f"If it is meant as text, write {quoted('*' + anchor)}.",
@@ -202,9 +204,9 @@ class _Builder:
         self._values += 1
         self._characters += characters
         if depth > MAX_DEPTH:
-            raise Mistake(line, _TOO_DEEP)
+            raise ConfigError(line, _TOO_DEEP)
         if self._values > MAX_VALUES or self._characters > MAX_CHARACTERS:
-            raise Mistake(
+            raise ConfigError(
                 line,
                 f"The task has over {MAX_VALUES:,} values or {MAX_CHARACTERS:,} characters "
                 "once its aliases are expanded. Make it smaller.",
@@ -216,7 +218,7 @@ def _checked(text: str, line: int) -> str:
         return text
     text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     if UNDECODABLE in text:
-        raise Mistake(line, "This line is not valid Unicode. Save the task as UTF-8.")
+        raise ConfigError(line, "This line is not valid Unicode. Save the task as UTF-8.")
     return text
 
 
@@ -224,13 +226,15 @@ def _pair_up(children: list[Node]) -> list[Entry]:
     own, merged = [], []
     for key, value in zip(children[::2], children[1::2], strict=True):
         if not isinstance(key.value, str):
-            raise Mistake(key.line, "A key is a list or mapping. Put text with { or [ in quotes.")
+            raise ConfigError(
+                key.line, "A key is a list or mapping. Put text with { or [ in quotes."
+            )
         if not (key.is_plain and key.value == "<<"):
             own.append(Entry(key.value, key.line, value))
             continue
         for donor in value.items():
             if not donor.is_mapping:
-                raise Mistake(key.line, "<< merges only mappings. Give it the alias of one.")
+                raise ConfigError(key.line, "<< merges only mappings. Give it the alias of one.")
             # Repeats within the donor would otherwise pass as overrides.
             merged += [
                 Entry(name, node.line, node, is_merged=True)
@@ -239,9 +243,9 @@ def _pair_up(children: list[Node]) -> list[Entry]:
     return own + merged
 
 
-def diagnose(error: yaml.YAMLError, lines: list[str]) -> Mistake:
+def diagnose(error: yaml.YAMLError, lines: list[str]) -> ConfigError:
     if not (isinstance(error, yaml.MarkedYAMLError) and error.problem_mark):
-        return Mistake(None, "The file is not YAML. Save the task as plain text.")
+        return ConfigError(None, "The file is not YAML. Save the task as plain text.")
     index = min(error.problem_mark.line, len(lines) - 1)
     line = lines[index][:1000]
     opened = error.context_mark.line + 1 if error.context_mark else index + 1
@@ -249,14 +253,14 @@ def diagnose(error: yaml.YAMLError, lines: list[str]) -> Mistake:
 
     # The scanner reads ahead, so its own far higher limit can trip before ours.
     if "nesting" in f"{error.problem}":
-        return Mistake(index + 1, _TOO_DEEP)
+        return ConfigError(index + 1, _TOO_DEEP)
     if "quoted scalar" in context:
         if "escape" in f"{error.problem}" or "hexdecimal" in f"{error.problem}":
-            return Mistake(index + 1, "A backslash starts a bad escape. Use single quotes.")
-        return Mistake(opened, "A quote opens here and never closes. Close it.")
+            return ConfigError(index + 1, "A backslash starts a bad escape. Use single quotes.")
+        return ConfigError(opened, "A quote opens here and never closes. Close it.")
     for number in range(max(index - 1, 0), index + 1):
         if lines[number].lstrip().startswith(("//", "/*")):
-            return Mistake(number + 1, 'This comment is not YAML. Start it with "#".')
+            return ConfigError(number + 1, 'This comment is not YAML. Start it with "#".')
     if star := _UNQUOTED_STAR.search(line):
         cause = f"YAML reads an unquoted * as an alias. Write {quoted(star[1])}, with the quotes."
     elif line.lstrip().startswith("```"):
@@ -272,19 +276,19 @@ def diagnose(error: yaml.YAMLError, lines: list[str]) -> Mistake:
     elif "flow" in context:
         cause = f"The list or mapping from line {opened} breaks off. Check its commas and brackets."
     elif "simple key" in context:
-        return Mistake(opened, 'This line is not "key: value". Put ": " after the key.')
+        return ConfigError(opened, 'This line is not "key: value". Put ": " after the key.')
     else:
         cause = (
             f"This is not valid YAML ({error.problem}). "
             'Check the indentation, and that each key is followed by ": ".'
         )
-    return Mistake(index + 1, cause)
+    return ConfigError(index + 1, cause)
 
 
 def node_of(value: object, source: Source, where: str) -> Node:
     def convert(value: object, place: str, depth: int) -> Node:
         if depth > MAX_DEPTH:
-            raise Mistake(None, f"{where} is nested more than {MAX_DEPTH} deep. Flatten it.")
+            raise ConfigError(None, f"{where} is nested more than {MAX_DEPTH} deep. Flatten it.")
         if value is None:
             return Node(source, _NO_LINE, "", is_plain=True, where=place)
         if isinstance(value, _SCALARS):
@@ -298,7 +302,7 @@ def node_of(value: object, source: Source, where: str) -> Node:
         if isinstance(value, list | tuple):
             items = [convert(item, f"{place}[{n}]", depth + 1) for n, item in enumerate(value)]
             return Node(source, _NO_LINE, items, where=place)
-        raise Mistake(
+        raise ConfigError(
             None, f"{place} is of type {type(value).__name__}. Pass a str, number, dict or list."
         )
 

@@ -6,13 +6,15 @@ from mitmproxy.connection import Connection
 
 from tightbox.proxy.http.http2 import SandboxHttp2, UpstreamHttp2
 from tightbox.proxy.http.router import Router
-from tightbox.proxy.http.transport import Link
+from tightbox.proxy.http.transport import Transport
 
 _HIGH_WATER = 512 * 1024
 
 
-class Flow:
-    def __init__(self, router: Router, links: Mapping[Connection, Link], sandbox: Link) -> None:
+class Backpressure:
+    def __init__(
+        self, router: Router, links: Mapping[Connection, Transport], sandbox: Transport
+    ) -> None:
         self._router = router
         self._links = links
         self._sandbox = sandbox

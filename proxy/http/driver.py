@@ -23,18 +23,18 @@ from mitmproxy.proxy import commands, events
 from mitmproxy.proxy.context import Context
 
 from tightbox.netpolicy.decision import Reason
-from tightbox.proxy.connection import Visit
-from tightbox.proxy.http.backpressure import Flow
+from tightbox.proxy.connection import ClientConnection
+from tightbox.proxy.http.backpressure import Backpressure
 from tightbox.proxy.http.http1 import ConnectionBroken
 from tightbox.proxy.http.messages import speaks_to_proxy
 from tightbox.proxy.http.router import Router
 from tightbox.proxy.http.stream import Await, Awaited, AwaitRoom, Halt, Reset, RoomMade
-from tightbox.proxy.http.transport import Link
+from tightbox.proxy.http.transport import Transport
 from tightbox.proxy.reply import Reply
 from tightbox.proxy.tls import HTTP1, HTTP2, Session
 from tightbox.proxy.upstream import problem_with
 
-LARGEST_SLICE = 64 * 1024
+MAX_SLICE = 64 * 1024
 
 _FIRST_SLICE, _SMALLEST_SLICE = 2048, 256
 _STEP_SECONDS = 0.005
@@ -46,7 +46,7 @@ _OPTIONS = cast(
         validate_inbound_headers=True, normalize_outbound_headers=True, http2_ping_keepalive=0
     ),
 )
-_MOST_BUFFERED = 128 * 1024 * 1024
+_MAX_BUFFERED = 128 * 1024 * 1024
 
 
 class FrameSlices:
@@ -57,25 +57,25 @@ class FrameSlices:
 
     def took(self, size: int, seconds: float) -> None:
         """Fit the next slice to the cost of this one. It grows only as far as has been tried."""
-        fitting = int(size * _STEP_SECONDS / seconds) if seconds else LARGEST_SLICE
+        fitting = int(size * _STEP_SECONDS / seconds) if seconds else MAX_SLICE
         if seconds > _STEP_SECONDS:
             self.size = max(fitting, _SMALLEST_SLICE)
         else:
-            self.size = max(self.size, min(fitting, 2 * size, LARGEST_SLICE))
+            self.size = max(self.size, min(fitting, 2 * size, MAX_SLICE))
 
 
 class Driver:
     _router: Router
-    _flow: Flow
+    _flow: Backpressure
 
-    def __init__(self, visit: Visit, *, multiplexed: bool) -> None:
+    def __init__(self, visit: ClientConnection, *, multiplexed: bool) -> None:
         """`multiplexed` is for HTTP/2 without TLS. With it, the handshake decides."""
         self._visit = visit
         self._warden = visit.warden
         self._client = Client(peername=("", 0), sockname=("", 0), timestamp_start=time.time())
         self._client.alpn = b"h2" if multiplexed else None
-        self._links: dict[Connection, Link] = {}
-        self._unclosed: set[Link] = set()
+        self._links: dict[Connection, Transport] = {}
+        self._unclosed: set[Transport] = set()
         self._queue: deque[Callable[[], None]] = deque()
         self._tasks: set[asyncio.Task[None]] = set()
         self._without_room: dict[int, AwaitRoom] = {}
@@ -91,7 +91,9 @@ class Driver:
 
     async def serve(self, connection: socket.socket, tls: Session | None) -> None:
         """Raises `OSError` if the TLS handshake fails."""
-        await Link(self, self._warden.turns, self._client, events.Start()).take(connection, tls)
+        await Transport(self, self._warden.turns, self._client, events.Start()).take(
+            connection, tls
+        )
         await self._finished.wait()
 
     def stop(self, last_word: Reply | None = None) -> None:
@@ -115,7 +117,7 @@ class Driver:
     def take_unread(self) -> bytes:
         return self._router.take_unread() if hasattr(self, "_router") else b""
 
-    def opened(self, link: Link, opening: events.Event) -> None:
+    def opened(self, link: Transport, opening: events.Event) -> None:
         if self._stopped:
             link.abort()
             return
@@ -124,12 +126,12 @@ class Driver:
         if link.connection is self._client:
             self._visit.head_began = None
             self._router = Router(Context(self._client, _OPTIONS), self._visit)
-            self._flow = Flow(self._router, self._links, link)
+            self._flow = Backpressure(self._router, self._links, link)
         elif not self._visit.tls:
             link.connection.alpn = self._client.alpn
         self._dispatch(opening)
 
-    def received(self, link: Link, data: bytes) -> None:
+    def received(self, link: Transport, data: bytes) -> None:
         self._visit.last_active = time.monotonic()
         self.has_received = True
         if link.connection is self._client:
@@ -139,16 +141,16 @@ class Driver:
         if self._queue:
             link.read(False)
 
-    def got_no_data(self, link: Link) -> None:
+    def got_no_data(self, link: Transport) -> None:
         """TLS records that carry nothing still cost time, so they too wait for a turn."""
         self._later(lambda: None)
         if self._queue:
             link.read(False)
 
-    def ended(self, link: Link) -> None:
+    def ended(self, link: Transport) -> None:
         self._later(partial(self._end, link.connection))
 
-    def lost(self, link: Link) -> None:
+    def lost(self, link: Transport) -> None:
         self._unclosed.discard(link)
         self._later(partial(self._close, link.connection, is_broken=True))
         if link.connection is self._client:
@@ -184,7 +186,7 @@ class Driver:
 
     def _take_slice(self, data: bytes, start: int) -> None:
         is_framed = self._router.carries_frames
-        end = min(start + (self._slices.size if is_framed else LARGEST_SLICE), len(data))
+        end = min(start + (self._slices.size if is_framed else MAX_SLICE), len(data))
         if end < len(data):
             self._queue.appendleft(partial(self._take_slice, data, end))
         began = time.thread_time()
@@ -202,8 +204,8 @@ class Driver:
         self._flow.regulate()
         before = self._buffered
         self._account(self._flow.buffered())
-        if self._warden.buffered > _MOST_BUFFERED and self._buffered > before:
-            detail = f"the trial has over {_MOST_BUFFERED} bytes waiting in the proxy"
+        if self._warden.buffered > _MAX_BUFFERED and self._buffered > before:
+            detail = f"the trial has over {_MAX_BUFFERED} bytes waiting in the proxy"
             self._visit.cut(detail, self._visit.refuse(Reason.OVER_LIMIT, b"", detail))
         # One at a time, so that what each adds is counted before the next goes on.
         elif self._without_room and (key := self._flow.first_with_room(self._without_room)):
@@ -293,7 +295,7 @@ class Driver:
         multiplexed = self._client.alpn == b"h2"
         protocols = (HTTP2, HTTP1) if multiplexed else (HTTP1,)
         opening = events.OpenConnectionCompleted(command, None)
-        link = Link(self, self._warden.turns, command.connection, opening)
+        link = Transport(self, self._warden.turns, command.connection, opening)
         visit, address = self._visit, command.connection.address
         if address and address != (visit.host, visit.port):
             dialling = visit.upstream.dial_local(link.take, *address)

@@ -29,7 +29,7 @@ from mitmproxy.proxy.layers.http._events import (
 from mitmproxy.proxy.layers.http._http1 import Http1Client, Http1Connection, Http1Server
 
 from tightbox.netpolicy.decision import Reason
-from tightbox.proxy.connection import Visit
+from tightbox.proxy.connection import ClientConnection
 
 # With any folded lines, so that such a value is never taken for a plain one.
 _FIELD = re.compile(rb"^(content-length|transfer-encoding):(.*\n(?:[ \t].*\n)*)", re.I | re.M)
@@ -38,7 +38,7 @@ _SPACE_BEFORE_COLON = re.compile(rb"(\n[\w-]+)[ \t]+:")
 _NO_CONTENT = re.compile(rb"HTTP/1\.\d 204\b")
 
 # For a head, a chunk's size line, or requests that are pipelined behind an unanswered one.
-MOST_UNPARSED = 256 * 1024
+MAX_UNPARSED = 256 * 1024
 
 _REQUEST_LINE = re.compile(rb"[A-Za-z0-9_-]+ [^\s]+ HTTP/1\.[01]\r?\n")
 _START_OF_REQUEST_LINE = re.compile(rb"[A-Za-z0-9_-]*( [^\s]*( [HTP/1.0]*\r?)?)?")
@@ -125,7 +125,7 @@ def _catch_trailers(peer: Http1Connection) -> TrailerCatcher:
 
 
 class SandboxHttp1(Http1Server):
-    def __init__(self, context: Context, visit: Visit) -> None:
+    def __init__(self, context: Context, visit: ClientConnection) -> None:
         super().__init__(context)
         self._visit = visit
         self._has_refused = False
@@ -150,7 +150,7 @@ class SandboxHttp1(Http1Server):
         if self._has_refused and isinstance(event, events.DataReceived):
             return
         yield from super()._handle_event(event)
-        if len(self.buf) > MOST_UNPARSED and self.state != self.done:
+        if len(self.buf) > MAX_UNPARSED and self.state != self.done:
             yield from self._refuse(Reason.OVER_LIMIT, bytes(self.buf))
         is_mid_head = bool(self.buf) and self.state == self.read_headers
         self._visit.head_began = (
@@ -223,7 +223,7 @@ class UpstreamHttp1(Http1Client):
             yield ReceiveHttp(ResponseProtocolError(self.stream_id, "reset", ErrorCode.KILL))
             return
         yield from super()._handle_event(event)
-        if len(self.buf) > MOST_UNPARSED and self.stream_id and self.state != self.done:
+        if len(self.buf) > MAX_UNPARSED and self.stream_id and self.state != self.done:
             self.state = self.done
             yield commands.CloseConnection(self.conn)
             problem = "the response's head is too long"

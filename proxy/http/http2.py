@@ -34,11 +34,11 @@ from mitmproxy.proxy.layers.http._http2 import Http2Client, Http2Server
 from mitmproxy.proxy.layers.http._http_h2 import BufferedH2Connection
 
 from tightbox.netpolicy.decision import Reason
-from tightbox.proxy.connection import Visit
+from tightbox.proxy.connection import ClientConnection
 
 _STREAM_WINDOW = 2 * 1024 * 1024
 _CONNECTION_WINDOW = 8 * _STREAM_WINDOW
-_LARGEST_REQUEST_HEAD, _LARGEST_RESPONSE_HEAD = 64 * 1024, 256 * 1024
+_MAX_REQUEST_HEAD, _MAX_RESPONSE_HEAD = 64 * 1024, 256 * 1024
 
 
 class NotProcessed(ResponseProtocolError):
@@ -105,9 +105,9 @@ class MeteredConnection(BufferedH2Connection):
 class SandboxHttp2(Http2Server):
     h2_conn: MeteredConnection
 
-    def __init__(self, context: Context, visit: Visit) -> None:
+    def __init__(self, context: Context, visit: ClientConnection) -> None:
         super().__init__(context)
-        self.h2_conn = MeteredConnection(self.h2_conf, _LARGEST_REQUEST_HEAD)
+        self.h2_conn = MeteredConnection(self.h2_conf, _MAX_REQUEST_HEAD)
         self._visit = visit
 
     def _handle_event(self, event: events.Event) -> CommandGenerator[None]:
@@ -148,7 +148,7 @@ class UpstreamHttp2(Http2Client):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self.h2_conn = MeteredConnection(self.h2_conf, _LARGEST_RESPONSE_HEAD)
+        self.h2_conn = MeteredConnection(self.h2_conf, _MAX_RESPONSE_HEAD)
         self.h2_conn.local_settings.enable_push = 0
         self.h2_conn.local_settings.acknowledge()
         self._depth = 0

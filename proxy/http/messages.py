@@ -5,11 +5,11 @@ from mitmproxy.connection import Connection
 from mitmproxy.net.http.validate import validate_headers
 
 from tightbox.netpolicy.names import join_authority
-from tightbox.proxy.connection import Visit
+from tightbox.proxy.connection import ClientConnection
 from tightbox.proxy.exchange import Exchange
 from tightbox.proxy.reply import Reply
 from tightbox.proxy.request_head import RequestHead, codings
-from tightbox.proxy.secret_injection import EchoFilter, Swap
+from tightbox.proxy.secret_injection import Injection, ResponseRedactor
 
 NO_BODY_STATUSES = (101, 204, 304)
 # The proxy has answered the first itself. The second would compress frames out of sight.
@@ -35,13 +35,18 @@ def read_head(request: http.Request, *, has_body: bool) -> RequestHead:
     )
 
 
-def speaks_to_proxy(visit: Visit, *, multiplexed: bool) -> bool:
+def speaks_to_proxy(visit: ClientConnection, *, multiplexed: bool) -> bool:
     """Whether requests go to an upstream proxy as they are. Many tunnel only to port 443."""
     return visit.upstream.is_delegated and not visit.tls and not multiplexed
 
 
 def prepare_request(
-    request: http.Request, visit: Visit, exchange: Exchange, server: Connection, *, has_body: bool
+    request: http.Request,
+    visit: ClientConnection,
+    exchange: Exchange,
+    server: Connection,
+    *,
+    has_body: bool,
 ) -> None:
     headers = request.headers = http.Headers(exchange.outward_headers())
     authority = join_authority(visit.host, visit.port)
@@ -91,7 +96,9 @@ def is_plain_websocket(response: http.Response) -> bool:
     return is_websocket and "sec-websocket-extensions" not in headers
 
 
-def prepare_response(response: http.Response, request: http.Request, swap: Swap) -> EchoFilter:
+def prepare_response(
+    response: http.Response, request: http.Request, swap: Injection
+) -> ResponseRedactor:
     """Swap a response's head back, and return the filter for its body."""
     *fields, (_, response.data.reason) = swap.inward(
         (*response.headers.fields, (b"reason", response.data.reason))

@@ -15,7 +15,7 @@ from mitmproxy.proxy.layers.http import (
     RegisterHttpConnection,
 )
 
-from tightbox.proxy.connection import Visit
+from tightbox.proxy.connection import ClientConnection
 from tightbox.proxy.http.http1 import SandboxHttp1, UpstreamHttp1
 from tightbox.proxy.http.http2 import SandboxHttp2, UpstreamHttp2
 from tightbox.proxy.http.stream import PolicedStream
@@ -39,7 +39,7 @@ class _UpstreamHttp(Layer):
 
 
 class Router(HttpLayer):
-    def __init__(self, context: Context, visit: Visit) -> None:
+    def __init__(self, context: Context, visit: ClientConnection) -> None:
         super().__init__(context, HTTPMode.transparent)
         self._visit = visit
         self._multiplexed = context.client.alpn == b"h2"

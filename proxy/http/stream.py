@@ -40,12 +40,12 @@ from mitmproxy.proxy.layers.http._events import (
 from tightbox.netpolicy.decision import Reason
 from tightbox.netpolicy.rules import Mock
 from tightbox.proxy import reply
-from tightbox.proxy.connection import Visit
+from tightbox.proxy.connection import ClientConnection
 from tightbox.proxy.exchange import Exchange
 from tightbox.proxy.http import messages
 from tightbox.proxy.http.http2 import NotProcessed
 from tightbox.proxy.reply import Reply
-from tightbox.proxy.secret_injection import EchoError, EchoFilter
+from tightbox.proxy.secret_injection import RedactionError, ResponseRedactor
 from tightbox.proxy.upstream import problem_with
 from tightbox.proxy.websocket import FrameScreen
 
@@ -54,15 +54,15 @@ if TYPE_CHECKING:
 
 
 _PIECE = 256 * 1024
-_LONGEST_SENT_AT_ONCE = 16 * 1024
+_MAX_SENT_AT_ONCE = 16 * 1024
 # An HTTP/1 endpoint numbers its streams in steps of two.
 _PIPELINED_IN_ONE_TURN = 2 * 8
 
-MOST_HELD = 1024 * 1024
+MAX_HELD = 1024 * 1024
 # A refused body is still read, to see what it carries, but not for ever.
-_MOST_READ_IN_VAIN = 256 * 1024 * 1024
+_MAX_READ_IN_VAIN = 256 * 1024 * 1024
 # Judging can take a microsecond for each byte, which other trials must not wait for.
-_LARGEST_JUDGED_AT_ONCE = 16 * 1024
+_MAX_JUDGED_AT_ONCE = 16 * 1024
 # A body of unstated length may be waiting for the response before it goes on.
 _PATIENCE_SECONDS = 0.5
 
@@ -203,7 +203,7 @@ class AnsweringStream(Layer):
         for start in range(0, len(data), _PIECE):
             if self._phase is Phase.OVER:
                 return
-            if len(data) > _LONGEST_SENT_AT_ONCE:
+            if len(data) > _MAX_SENT_AT_ONCE:
                 yield AwaitRoom(self._id)
             yield from self._send_data(data[start : start + _PIECE])
 
@@ -272,7 +272,11 @@ class PolicedStream(AnsweringStream):
     _frames: FrameScreen
 
     def __init__(
-        self, context: Context, stream_id: int, visit: Visit, dropped_trailers: Callable[[], bytes]
+        self,
+        context: Context,
+        stream_id: int,
+        visit: ClientConnection,
+        dropped_trailers: Callable[[], bytes],
     ) -> None:
         super().__init__(context, stream_id)
         self._visit = visit
@@ -282,7 +286,7 @@ class PolicedStream(AnsweringStream):
         self._asking: asyncio.Task[None] | None = None
         self._has_left = False
         self._bytes_at_last_wakeup = 0
-        self._echoes: EchoFilter | None = None
+        self._echoes: ResponseRedactor | None = None
 
     @property
     def is_waiting_for_upstream(self) -> bool:
@@ -319,7 +323,7 @@ class PolicedStream(AnsweringStream):
                 yield from self._carry_frames(event)
             elif self._phase is not Phase.OVER:
                 yield from self._carry_messages(event)
-        except EchoError as error:
+        except RedactionError as error:
             self._exchange.echo_stopped(str(error))
             yield from self._break_off(str(error))
 
@@ -368,11 +372,11 @@ class PolicedStream(AnsweringStream):
             yield from self._forward(clean)
         elif self._phase is Phase.HOLDING and exchange.has_use_for_body:
             self.held += clean
-            if exchange.request_bytes > MOST_HELD and not exchange.needs_whole_body:
+            if exchange.request_bytes > MAX_HELD and not exchange.needs_whole_body:
                 yield from self._decide()
         elif exchange.decision.denied:
             self.held.clear()
-            if exchange.request_bytes > _MOST_READ_IN_VAIN:
+            if exchange.request_bytes > _MAX_READ_IN_VAIN:
                 if self._phase is Phase.HOLDING:
                     yield from self._decide()
                 yield from self._cut()
@@ -403,7 +407,7 @@ class PolicedStream(AnsweringStream):
     def _decide(self) -> CommandGenerator[None]:
         exchange, visit = self._exchange, self._visit
         body = bytes(self.held)
-        if exchange.needs_whole_body and len(body) > _LARGEST_JUDGED_AT_ONCE:
+        if exchange.needs_whole_body and len(body) > _MAX_JUDGED_AT_ONCE:
             yield Halt(partial(exchange.judge_large_body, body))
         exchange.judge_body(body)
         self._judged_size = len(exchange.request.body or b"")

@@ -16,32 +16,32 @@ from typing import Protocol, cast
 from mitmproxy.connection import Connection, ConnectionState
 from mitmproxy.proxy import events
 
-from tightbox.proxy.scheduler import Turns
+from tightbox.proxy.scheduler import TimeSlice
 from tightbox.proxy.tls import Session
 from tightbox.proxy.upstream import reset_on_close
 
-_LARGEST_RECORD = 16 * 1024
+_MAX_RECORD = 16 * 1024
 
 
 class Listener(Protocol):
-    def opened(self, link: Link, opening: events.Event) -> None: ...
+    def opened(self, link: Transport, opening: events.Event) -> None: ...
 
-    def received(self, link: Link, data: bytes) -> None: ...
+    def received(self, link: Transport, data: bytes) -> None: ...
 
-    def got_no_data(self, link: Link) -> None: ...
+    def got_no_data(self, link: Transport) -> None: ...
 
-    def ended(self, link: Link) -> None: ...
+    def ended(self, link: Transport) -> None: ...
 
-    def lost(self, link: Link) -> None: ...
+    def lost(self, link: Transport) -> None: ...
 
     def drained(self) -> None: ...
 
 
-class Link(asyncio.Protocol):
+class Transport(asyncio.Protocol):
     _transport: asyncio.Transport
 
     def __init__(
-        self, listener: Listener, turns: Turns, connection: Connection, opening: events.Event
+        self, listener: Listener, turns: TimeSlice, connection: Connection, opening: events.Event
     ) -> None:
         self._turns = turns
         self._listener = listener
@@ -152,7 +152,7 @@ class Link(asyncio.Protocol):
                 self.connection.alpn = (tls.end.selected_alpn_protocol() or "").encode()
                 self._open()
             with self._turns.metered():
-                while record := tls.end.read(_LARGEST_RECORD):
+                while record := tls.end.read(_MAX_RECORD):
                     records.append(record)
         except ssl.SSLWantReadError:
             has_ended = False

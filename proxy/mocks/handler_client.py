@@ -24,7 +24,7 @@ from tightbox.netpolicy.rules import Mock, Request
 
 _RUNNER = "tightbox.proxy.mocks.handler_process"
 _LOADING_SECONDS = 30
-_LARGEST_ANSWER = 64 * 1024 * 1024
+_MAX_ANSWER = 64 * 1024 * 1024
 
 _TEMPLATE_SECONDS = 5
 _FRAMING = ("content-length", "transfer-encoding", "connection", "keep-alive", "upgrade")
@@ -101,7 +101,7 @@ class Running:
 async def _read(reader: asyncio.StreamReader, seconds: float) -> dict[str, Any]:
     async with asyncio.timeout(seconds):
         length = int.from_bytes(await reader.readexactly(4))
-        if length > _LARGEST_ANSWER:
+        if length > _MAX_ANSWER:
             raise ValueError
         return dict(json.loads(await reader.readexactly(length)))
 

@@ -22,8 +22,8 @@ from typing import Any
 
 from tightbox.netpolicy.mocks.match import parse_json
 
-LARGEST_REPLY = 32 * 1024 * 1024
-LARGEST_STATE = 1024 * 1024
+MAX_REPLY = 32 * 1024 * 1024
+MAX_STATE = 1024 * 1024
 
 _TEMPLATE_MEMORY = 1024 * 1024 * 1024
 
@@ -95,8 +95,8 @@ def _answer(call: dict[str, Any]) -> dict[str, Any]:
     function = getattr(_module(call["path"], call["source"]), call["function"])
     result = function(HandlerRequest(**fields, state=state))
     reply = _as_reply(asyncio.run(result) if inspect.iscoroutine(result) else result)
-    if len(kept := json.dumps(state, allow_nan=False)) > LARGEST_STATE:
-        raise OverflowError(f"request.state is over {LARGEST_STATE >> 20} MiB")
+    if len(kept := json.dumps(state, allow_nan=False)) > MAX_STATE:
+        raise OverflowError(f"request.state is over {MAX_STATE >> 20} MiB")
     parse_json(kept)
     return reply | {"state": kept}
 
@@ -113,8 +113,8 @@ def _as_reply(result: Any) -> dict[str, Any]:
         content_type, data = "text/plain; charset=utf-8", body.encode()
     else:
         content_type, data = "application/json", json.dumps(body, allow_nan=False).encode()
-    if len(data) > LARGEST_REPLY:
-        raise OverflowError(f"the reply is over {LARGEST_REPLY >> 20} MiB")
+    if len(data) > MAX_REPLY:
+        raise OverflowError(f"the reply is over {MAX_REPLY >> 20} MiB")
     given = headers.items() if hasattr(headers, "items") else headers
     pairs = [(str(name), str(value)) for name, value in given]
     if data and not any(name.lower() == "content-type" for name, _ in pairs):

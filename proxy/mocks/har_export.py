@@ -26,15 +26,15 @@ from tightbox.version import __version__
 # Anything shorter could be ordinary text.
 _SHORTEST_SECRET = 8
 # Text may be long, and each place that a search has to locate costs many scans.
-_LONGEST_LOCATED = 256 * 1024
+_MAX_LOCATED = 256 * 1024
 # More than the scanner needs for a finding.
 _CUT_AT_A_SEAM = 16
 
 FORMAT_VERSION = 1
 # Of the bodies as they are written. With the heads, a file stays within what can be loaded.
-LARGEST_BODIES = 320 * 1024 * 1024
+MAX_BODIES = 320 * 1024 * 1024
 
-_MOST_LEARNT = 256
+_MAX_LEARNT = 256
 _NOT_IN_TEXT = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]")
 _OTHER_CHARSET = re.compile(r'(?i)charset="?+(?!utf-?8)')
 # Long enough, and mixed enough, that finding it in a body is no coincidence.
@@ -68,7 +68,7 @@ class Scrubber:
             data = data.replace(literal, REDACTED.encode())
         if not self._scanner.scan(data):
             return data.decode() if found else text
-        if len(data) > _LONGEST_LOCATED:
+        if len(data) > _MAX_LOCATED:
             return REDACTED
         kept, position = b"", 0
         for start, end in sorted(planted_spans(self._scanner, data.decode("latin-1"))):
@@ -139,7 +139,7 @@ class _LeftOut(Exception):
 class HarWriter:
     def __init__(self, scrubber: Scrubber) -> None:
         self._scrubber = scrubber
-        self._room = LARGEST_BODIES
+        self._room = MAX_BODIES
         self.bodies_left_out = 0
 
     def write(self, exchanges: Sequence[Taped]) -> bytes:
@@ -162,7 +162,7 @@ class HarWriter:
                 if secret_fields.is_certainly_secret(name):
                     is_set = name.lower() == "set-cookie"
                     found |= dict.fromkeys(_TOKEN.findall(value.split(";")[0] if is_set else value))
-        for token in list(found)[:_MOST_LEARNT]:
+        for token in list(found)[:_MAX_LEARNT]:
             self._scrubber.add(token)
 
     def _entry(self, taped: Taped) -> dict[str, Any]:

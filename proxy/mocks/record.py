@@ -15,12 +15,12 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from urllib.parse import quote
 
-from tightbox.netpolicy.mocks.replay import LARGEST_BODY
+from tightbox.netpolicy.mocks.replay import MAX_BODY
 from tightbox.netpolicy.names import join_authority
 from tightbox.netpolicy.rules import Request
 
-LARGEST_TAPE = 256 * 1024 * 1024
-MOST_EXCHANGES = 20_000
+MAX_TAPE = 256 * 1024 * 1024
+MAX_EXCHANGES = 20_000
 
 _FRAME = struct.Struct("!IBI")
 # Bodies stop this far short of the end, which leaves room for heads.
@@ -52,21 +52,21 @@ class Taped:
     is_kept: bool = False
 
 
-class Tape:
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
+class ExchangeRecording:
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
         self.size = 0
         self._count = 0
         self.omitted = 0
 
-    def begin(self, request: Request) -> Take | None:
+    def begin(self, request: Request) -> RecordedExchange | None:
         if not request.target.startswith("/"):
             return None
-        if self._count >= MOST_EXCHANGES or self.size >= LARGEST_TAPE:
+        if self._count >= MAX_EXCHANGES or self.size >= MAX_TAPE:
             self.omitted += 1
             return None
         self._count += 1
-        take = Take(self, self._count)
+        take = RecordedExchange(self, self._count)
         place = join_authority(request.host, request.port)
         place = place.removesuffix(":443" if request.scheme == "https" else ":80")
         target = quote(request.target.encode("latin-1"), string.punctuation)
@@ -79,13 +79,13 @@ class Tape:
         return take
 
     def write(self, number: int, part: _Part, data: bytes) -> None:
-        self.size += os.writev(self._descriptor, [_FRAME.pack(number, part, len(data)), data])
+        self.size += os.writev(self._fd, [_FRAME.pack(number, part, len(data)), data])
 
 
-class Take:
+class RecordedExchange:
     """One exchange on the tape."""
 
-    def __init__(self, tape: Tape, number: int) -> None:
+    def __init__(self, tape: ExchangeRecording, number: int) -> None:
         self._tape, self._number = tape, number
         self._began = time.monotonic()
         self._sizes = {_Part.SENT: 0, _Part.RECEIVED: 0}
@@ -97,7 +97,7 @@ class Take:
         self._add(_Part.SENT, data)
 
     def answered(self, version: str, status: int, headers: Fields) -> None:
-        if self._tape.size < LARGEST_TAPE:
+        if self._tape.size < MAX_TAPE:
             self.note(version=version, status=status, response_headers=_as_text(headers))
         else:
             self._tape.omitted += 1
@@ -116,15 +116,15 @@ class Take:
 
     def _add(self, part: _Part, data: bytes) -> None:
         self._sizes[part] += len(data)
-        has_room = self._tape.size + len(data) <= LARGEST_TAPE - _ROOM_FOR_HEADS
-        if data and has_room and self._sizes[part] <= LARGEST_BODY:
+        has_room = self._tape.size + len(data) <= MAX_TAPE - _ROOM_FOR_HEADS
+        if data and has_room and self._sizes[part] <= MAX_BODY:
             self._tape.write(self._number, part, data)
 
 
-def read_tape(descriptor: int) -> list[Taped]:
+def read_tape(fd: int) -> list[Taped]:
     """The exchanges that were answered and not refused, in the order in which they began."""
     found: dict[int, Taped] = {}
-    with open(descriptor, "rb", closefd=False) as file:
+    with open(fd, "rb", closefd=False) as file:
         file.seek(0)
         while len(frame := file.read(_FRAME.size)) == _FRAME.size:
             number, part, size = _FRAME.unpack(frame)

@@ -36,15 +36,15 @@ from tightbox.proxy.secret_injection import rewrite_headers
 
 if TYPE_CHECKING:
     from tightbox.netpolicy.mocks.replay import Recording
-    from tightbox.proxy.context import Warden
+    from tightbox.proxy.context import TrialContext
     from tightbox.proxy.exchange import Exchange
 
 
 _CHALLENGE = (("Content-Type", "application/json"), ("WWW-Authenticate", "Bearer"))
 
 
-class Acting:
-    def __init__(self, warden: Warden, exchange: Exchange) -> None:
+class MockResponder:
+    def __init__(self, warden: TrialContext, exchange: Exchange) -> None:
         self._warden, self._exchange = warden, exchange
 
     def throw_dice(self) -> Throw:

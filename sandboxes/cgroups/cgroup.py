@@ -35,11 +35,11 @@ _GAUGES = (
 
 # In microseconds. The kernel takes no quota under 1 ms, no period over 1 s, and 44 bits of quota.
 _PERIOD = 100_000
-_LONGEST_PERIOD = 1_000_000
+_MAX_PERIOD = 1_000_000
 _LEAST_QUOTA = 1_000
-_MOST_QUOTA = 2**44 - 1
-_MOST_PROCESSES = 4 * 1024 * 1024
-_MOST_MEMORY = 2**62
+_MAX_QUOTA = 2**44 - 1
+_MAX_PROCESSES = 4 * 1024 * 1024
+_MAX_MEMORY = 2**62
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,8 +120,8 @@ class Cgroup:
                 if name != "peak" or os.path.exists(path):
                     handles[name] = os.open(path, flags)
         except OSError as error:
-            for descriptor in handles.values():
-                os.close(descriptor)
+            for fd in handles.values():
+                os.close(fd)
             raise SandboxError(f"The sandbox's cgroup could not be opened: {error}") from error
         return handles
 
@@ -209,14 +209,14 @@ def impose(place: Place, *, cpus: float, memory: int, processes: int) -> None:
         (_limit_cpu_v1 if place.version == 1 else _limit_cpu_v2)(place.folder, cpus)
     if "memory" in place.controllers:
         limit_memory = _limit_memory_v1 if place.version == 1 else _limit_memory_v2
-        limit_memory(place.folder, min(memory, _MOST_MEMORY))
+        limit_memory(place.folder, min(memory, _MAX_MEMORY))
     if "pids" in place.controllers:
-        fs.write(place.folder, "pids.max", min(processes, _MOST_PROCESSES))
+        fs.write(place.folder, "pids.max", min(processes, _MAX_PROCESSES))
 
 
 def _bandwidth(cpus: float) -> tuple[int, int]:
-    period = _PERIOD if cpus * _PERIOD >= _LEAST_QUOTA else _LONGEST_PERIOD
-    return max(int(min(cpus * period, _MOST_QUOTA)), _LEAST_QUOTA), period
+    period = _PERIOD if cpus * _PERIOD >= _LEAST_QUOTA else _MAX_PERIOD
+    return max(int(min(cpus * period, _MAX_QUOTA)), _LEAST_QUOTA), period
 
 
 def _limit_cpu_v2(folder: str, cpus: float) -> None:

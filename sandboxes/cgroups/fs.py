@@ -30,13 +30,13 @@ def read(folder: str, name: str) -> str:
 
 def write(folder: str, name: str, value: object) -> None:
     path = os.path.join(folder, name)
-    descriptor = os.open(path, os.O_WRONLY)
+    fd = os.open(path, os.O_WRONLY)
     try:
-        os.write(descriptor, str(value).encode())
+        os.write(fd, str(value).encode())
     except OSError as error:
         raise OSError(error.errno, error.strerror, path) from None
     finally:
-        os.close(descriptor)
+        os.close(fd)
 
 
 def has(folder: str, name: str) -> bool:
@@ -60,9 +60,9 @@ class Gauges:
 
     def join(self) -> None:
         """Move the calling process, which must have one thread, into the cgroup."""
-        for name, descriptor in self._handles.items():
+        for name, fd in self._handles.items():
             if name.startswith(JOIN):
-                os.write(descriptor, b"0")
+                os.write(fd, b"0")
 
     def memory(self) -> tuple[int, int] | None:
         """Private bytes, and shared bytes (which include files in a tmpfs). No page cache."""

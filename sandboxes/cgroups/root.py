@@ -209,12 +209,12 @@ def _admits_processes(folder: str) -> bool:
 
 def _lock(folder: str, held: ExitStack) -> bool:
     try:
-        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     except OSError:
         return False
-    held.callback(os.close, descriptor)
+    held.callback(os.close, fd)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError:
         return False
     return True

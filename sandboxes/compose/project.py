@@ -46,7 +46,7 @@ _LISTS = ("cap_add", "cap_drop", "dns", "ports", "security_opt", "tmpfs", "volum
 _USUAL_NAMES = ("compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml")
 _SECTIONS = ("services", "networks", "volumes", "secrets", "configs", "models")
 _OTHER_KEYS = ("version", "name", "include")
-_MOST_REFERENCES, _LONGEST_CHAIN = 200, 32
+_MAX_REFERENCES, _MAX_CHAIN = 200, 32
 
 
 def normalised(service: Value, folder: Path) -> Value:
@@ -305,7 +305,7 @@ class _Loader:
         if not (extends := service["extends"]):
             return service
         self._count(extends)
-        if extends.place in trail or len(trail) > _LONGEST_CHAIN:
+        if extends.place in trail or len(trail) > _MAX_CHAIN:
             raise extends.error("extends leads back to itself.")
         wanted = extends["service"] if isinstance(extends.data, dict) else extends
         if isinstance(extends.data, dict) and extends["file"]:
@@ -320,8 +320,8 @@ class _Loader:
 
     def _count(self, reference: Value) -> None:
         self.references += 1
-        if self.references > _MOST_REFERENCES:
-            raise reference.error(f"The project extends or includes over {_MOST_REFERENCES} times.")
+        if self.references > _MAX_REFERENCES:
+            raise reference.error(f"The project extends or includes over {_MAX_REFERENCES} times.")
 
     def _noted(self, path: Path, read: dict[str, Value]) -> dict[str, Value]:
         if any(is_secret(name, each.text()) for name, each in read.items()):

@@ -25,15 +25,15 @@ _FLAGS = dict.fromkeys(("true", "yes", "on", "y"), True) | dict.fromkeys(
     ("false", "no", "off", "n"), False
 )
 
-LARGEST_FILE = 1024 * 1024
+MAX_FILE = 1024 * 1024
 
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 _TOKEN = re.compile(rf"\$\$|\$({_NAME})|\$\{{({_NAME})(\}}|:?[-?+])|\$\{{|\}}")
 _LOOSE_ASSIGNMENT = re.compile(r"\s*(?:export\s+)?([\w.-]+)\s*[=:](.*)")
-_DEEPEST_INTERPOLATION = 16
+_MAX_INTERPOLATION_DEPTH = 16
 
-_MOST_VALUES = 100_000
-_DEEPEST = 32
+_MAX_VALUES = 100_000
+_MAX_DEPTH = 32
 _YAML = "tag:yaml.org,2002:"
 _NULLS = ("", "~", "null", "Null", "NULL")
 # libyaml takes what Compose's own parser takes, such as a tab before a comment.
@@ -127,10 +127,10 @@ def without_resets(value: Value) -> Value:
 def text_of(path: Path) -> str:
     try:
         with path.open("rb") as file:
-            data = file.read(LARGEST_FILE + 1)
+            data = file.read(MAX_FILE + 1)
     except OSError as error:
         raise TaskError(path, [Problem(None, f"{error.strerror}. Check the name.")]) from None
-    if len(data) > LARGEST_FILE:
+    if len(data) > MAX_FILE:
         raise TaskError(path, [Problem(None, "The file is over 1 MiB, too large to audit.")])
     return decode(data)
 
@@ -178,9 +178,9 @@ class Variables:
         self, value: Value, text: str, at: int, names: list[str], *, depth: int, is_used: bool
     ) -> tuple[str, int]:
         """Up to the end, or inside braces to the one that closes them."""
-        if depth > _DEEPEST_INTERPOLATION:
+        if depth > _MAX_INTERPOLATION_DEPTH:
             raise value.error(
-                f"{value.key} has variables nested over {_DEEPEST_INTERPOLATION} deep."
+                f"{value.key} has variables nested over {_MAX_INTERPOLATION_DEPTH} deep."
             )
         result = ""
         while token := _TOKEN.search(text, at):
@@ -261,7 +261,7 @@ class _Reader:
             if event.anchor not in self._anchors:
                 raise place.error(f"*{event.anchor} refers to no finished anchor.")
             return self._anchors[event.anchor]
-        if depth > _DEEPEST:
+        if depth > _MAX_DEPTH:
             raise place.error("The file is nested too deeply.")
         if not isinstance(event, yaml.ScalarEvent):
             while isinstance(child := next(self._events), yaml.NodeEvent):
@@ -274,7 +274,7 @@ class _Reader:
         tag = getattr(node.event, "tag", None) or ""
         value = Value(None, self._path, node.line, key, tag if tag in (RESET, OVERRIDE) else "")
         self._count += 1
-        if self._count > _MOST_VALUES or depth > _DEEPEST:
+        if self._count > _MAX_VALUES or depth > _MAX_DEPTH:
             raise value.error("The file is too large or too deep once its aliases are expanded.")
         if tag and not (value.tag or tag.startswith(_YAML)):
             raise value.error(f"Compose has no tag {tag}. Put the value in quotes.")

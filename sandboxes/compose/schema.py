@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tightbox.netpolicy.errors import Problem, TaskError, quoted
-from tightbox.netpolicy.taskfile.nodes import Entry, Mistake, Node, Source
+from tightbox.netpolicy.taskfile.nodes import ConfigError, Entry, Node, Source
 from tightbox.netpolicy.taskfile.sandbox import MAX_CPUS, MAX_PROCESSES, MAX_SIZE, MIB, MIN_CPUS
 from tightbox.sandboxes.compose.reader import Value
 from tightbox.sandboxes.docker.spec import CAPABILITIES
@@ -107,7 +107,7 @@ def as_node(value: Value, where: str) -> Iterator[Node]:
     source = Source(value.file.absolute().parent.resolve())
     try:
         yield _node(value, source, where)
-    except Mistake as mistake:
+    except ConfigError as mistake:
         source.problems.append(mistake.problem)
     if source.problems:
         raise TaskError(value.file, source.problems)

@@ -24,7 +24,7 @@ from tightbox.netpolicy.task import (
     Healthcheck,
     Limits,
     Recipe,
-    SandboxSpec,
+    SandboxConfig,
     why_no_hosts,
 )
 from tightbox.netpolicy.taskfile.sandbox import read_image
@@ -246,7 +246,7 @@ def _needs(project: Project, name: str, refusals: Refusals) -> Iterator[tuple[st
             )
 
 
-def sandbox_of(service: Value, where: str, storage: Storage, refusals: Refusals) -> SandboxSpec:
+def sandbox_of(service: Value, where: str, storage: Storage, refusals: Refusals) -> SandboxConfig:
     def image(value: Value) -> str:
         with as_node(value, f"{where}.image") as node:
             return read_image(node)
@@ -259,7 +259,7 @@ def sandbox_of(service: Value, where: str, storage: Storage, refusals: Refusals)
     build, recipe = refusals.read(
         service["build"], lambda value: _build(value, where, refusals), (None, None)
     )
-    return SandboxSpec(
+    return SandboxConfig(
         backend="docker",
         env=refusals.read(service["environment"], _variables, {}),
         mounts=tuple(storage.mounts),

@@ -14,7 +14,7 @@ from pathlib import Path
 from tightbox.evidence.redact import secret_values
 from tightbox.netpolicy.digest import digest_of
 from tightbox.netpolicy.errors import TaskError
-from tightbox.netpolicy.task import DEFAULT_TIME_LIMIT, ComposeService, SandboxSpec, Task
+from tightbox.netpolicy.task import DEFAULT_TIME_LIMIT, ComposeService, SandboxConfig, Task
 from tightbox.netpolicy.taskfile.load import read_task
 from tightbox.netpolicy.taskfile.sandbox import read_limits
 from tightbox.sandboxes.compose.project import Project, load_project
@@ -173,7 +173,7 @@ def _with_rules(rules: Value, primary: ComposeService, file: Path, refusals: Ref
         return read_task(node, file, sandbox)
 
 
-def _with_limits(sandbox: SandboxSpec, value: Value) -> SandboxSpec:
+def _with_limits(sandbox: SandboxConfig, value: Value) -> SandboxConfig:
     with as_node(value, f"{RULES_KEY}.sandbox") as node:
         section = node.section(("limits",))
         seconds, own = read_limits(section, sandbox.time_limit, has_artifacts=True)

@@ -23,41 +23,41 @@ from typing import Any
 from tightbox.netpolicy.artifacts import ArtifactPatterns
 from tightbox.netpolicy.task import GVISOR, Task, parts_of
 from tightbox.sandboxes.aio import in_task, in_thread
-from tightbox.sandboxes.backend import Clock, Enclosure
+from tightbox.sandboxes.backend import Backend, Clock
 from tightbox.sandboxes.baseline.baseline import Baseline
 from tightbox.sandboxes.baseline.etc import plain_files
 from tightbox.sandboxes.baseline.rootfs import BASE
 from tightbox.sandboxes.cache import remove_tree
 from tightbox.sandboxes.docker import runtime_bundle
-from tightbox.sandboxes.docker.client import Engine, connect, failing_as
+from tightbox.sandboxes.docker.client import DockerClient, connect, failing_as
 from tightbox.sandboxes.docker.diff import (
     FETCHED,
-    ContainerGround,
+    ContainerLayerContext,
     FetchedInventory,
     Scope,
     UnpackWorkspace,
     fetch,
     folder_of,
 )
-from tightbox.sandboxes.docker.guest_init import ENGINE_FILES, Opening
+from tightbox.sandboxes.docker.guest_init import ENGINE_FILES, GuestConfig
 from tightbox.sandboxes.docker.images import REPOSITORY, SETUP_IMAGE
 from tightbox.sandboxes.docker.launch import SECONDS_TO_START, Launched, contents_of, launch
-from tightbox.sandboxes.docker.mux_client import ContainerLine
+from tightbox.sandboxes.docker.mux_client import MuxClient
 from tightbox.sandboxes.docker.spec import Plan, Volumes, check_sources, check_targets, gateway_for
 from tightbox.sandboxes.errors import SandboxError
-from tightbox.sandboxes.init_client import LiveSandbox
-from tightbox.sandboxes.layers.helper import Errand, result_of
+from tightbox.sandboxes.init_client import InitClient
+from tightbox.sandboxes.layers.helper import FileJob, result_of
 from tightbox.sandboxes.layers.helper_jobs import OBJECTS, ExportArtifacts, ExportEdits
 from tightbox.sandboxes.layers.layer import FILE, LISTING, Item, Layer, read_listing
 from tightbox.sandboxes.layers.overlay import Area
 from tightbox.sandboxes.native.grader_links import (
     BLANK_FILE,
     TRIAL_FOLDER,
-    GraderBlueprint,
+    GraderSpec,
     is_within,
 )
 from tightbox.sandboxes.native.seccomp import filter_programs
-from tightbox.sandboxes.spec import Allowance, Bind, Blueprint, File
+from tightbox.sandboxes.spec import Bind, File, ResolvedLimits, SandboxSpec
 from tightbox.sandboxes.supervisor import Supervisor
 from tightbox.system.ipc import ChannelClosed, Message, close_all
 from tightbox.system.layout import WORKSPACE
@@ -65,15 +65,15 @@ from tightbox.system.layout import WORKSPACE
 _KERNEL_FOLDERS = ("/dev", "/proc", "/sys")
 
 
-class ContainerSandbox(LiveSandbox):
-    _line: ContainerLine
+class ContainerSandbox(InitClient):
+    _line: MuxClient
 
     def __init__(
         self,
-        engine: Engine,
+        engine: DockerClient,
         runtime: str,
         launched: Launched,
-        line: ContainerLine,
+        line: MuxClient,
         ready: Message,
         on_news: Callable[[Message], None],
     ) -> None:
@@ -90,7 +90,7 @@ class ContainerSandbox(LiveSandbox):
     @classmethod
     async def started(
         cls,
-        engine: Engine,
+        engine: DockerClient,
         plan: Plan,
         contents: Iterable[bytes],
         on_network: Callable[[list[int]], None],
@@ -98,7 +98,7 @@ class ContainerSandbox(LiveSandbox):
     ) -> ContainerSandbox:
         """`on_network` is lent the gateway's sockets."""
         launched = await _launched(engine, plan, contents)
-        line = ContainerLine(launched.attached, plan.opening)
+        line = MuxClient(launched.attached, plan.opening)
         try:
             try:
                 on_network(launched.listeners)
@@ -175,7 +175,7 @@ class ContainerSandbox(LiveSandbox):
             await in_thread(lambda: request(self.id))
 
 
-async def _launched(engine: Engine, plan: Plan, contents: Iterable[bytes]) -> Launched:
+async def _launched(engine: DockerClient, plan: Plan, contents: Iterable[bytes]) -> Launched:
     """If cancelled, it removes what it made first, so that no container outlasts its trial."""
     work = asyncio.create_task(in_thread(lambda: launch(engine, plan, contents), undo=_abandon))
     try:
@@ -191,7 +191,7 @@ def _abandon(launched: Launched) -> None:
     threading.Thread(target=launched.abandon, daemon=True).start()
 
 
-async def _ready(line: ContainerLine) -> Message:
+async def _ready(line: MuxClient) -> Message:
     try:
         async with asyncio.timeout(SECONDS_TO_START):
             return (await line.get())[0]
@@ -202,7 +202,7 @@ async def _ready(line: ContainerLine) -> Message:
         ) from None
 
 
-def _finish(engine: Engine, container: str, plan: Plan, ready: Message) -> None:
+def _finish(engine: DockerClient, container: str, plan: Plan, ready: Message) -> None:
     api = engine.api
     if plan.runtime != GVISOR:
         with failing_as("The container's limits could not be set"):
@@ -222,7 +222,7 @@ def _finish(engine: Engine, container: str, plan: Plan, ready: Message) -> None:
 
 
 async def ready_workspace(
-    engine: Engine, plan: Plan, ground: ContainerGround, fetched: Path, scratch: Path
+    engine: DockerClient, plan: Plan, ground: ContainerLayerContext, fetched: Path, scratch: Path
 ) -> tuple[ContainerSandbox, Plan]:
     """Returns that container, which is to be released last, and the plan for the grader's."""
     blueprint = plan.opening.blueprint
@@ -272,10 +272,10 @@ def _readable(bind: Bind, scratch: Path) -> Bind:
     return replace(bind, source=str(copy))
 
 
-class ContainerEnclosure(Enclosure):
+class DockerBackend(Backend):
     sandbox: ContainerSandbox
-    ground: ContainerGround
-    engine: Engine
+    ground: ContainerLayerContext
+    engine: DockerClient
     # The engine freezes PID 1 too.
     reads_while_paused = False
 
@@ -289,7 +289,7 @@ class ContainerEnclosure(Enclosure):
         self._held = ExitStack()
         self._own_volumes = self._held.enter_context(ExitStack())
 
-    async def allowance(self) -> Allowance:
+    async def allowance(self) -> ResolvedLimits:
         self.engine = engine = await in_thread(connect)
         spec, path = self._task.sandbox, self._task.path
         engine.require_runtime(str(spec.runtime))
@@ -309,11 +309,11 @@ class ContainerEnclosure(Enclosure):
             mechanisms.pop("processes", None)
             remedy = "gVisor's processes are not the host's, which alone the engine can count."
         self.pause_mechanism = mechanisms["pause"]
-        allowance = Allowance.of(spec.limits, mechanisms, remedy, path)
+        allowance = ResolvedLimits.of(spec.limits, mechanisms, remedy, path)
         own = dict.fromkeys(("output", "artifacts"), "tightbox")
         return replace(allowance, mechanisms=own | mechanisms)
 
-    async def errand(self, errand: Errand, **more: int) -> Any:
+    async def errand(self, errand: FileJob, **more: int) -> Any:
         with ExitStack() as held:
             fetched = await self.fetched(held)
             folders = {FETCHED: fetched}
@@ -361,7 +361,7 @@ class ContainerEnclosure(Enclosure):
 
     async def _make(
         self,
-        blueprint: Blueprint,
+        blueprint: SandboxSpec,
         baseline: Baseline,
         lent: Mapping[str, int],
         on_network: Callable[[list[int]], None],
@@ -388,10 +388,10 @@ class ContainerEnclosure(Enclosure):
         is_writable = any(bind.writable for bind in blueprint.binds)
         filters = filter_programs(sole_user=False, host_writable=is_writable)
         runtime = str(self._task.sandbox.runtime)
-        plan = Plan(Opening(blueprint, mounts, filters), image, runtime, gateway_for(blueprint))
+        plan = Plan(GuestConfig(blueprint, mounts, filters), image, runtime, gateway_for(blueprint))
         self._shared = await self._new_volumes()
         plan = replace(plan, volumes=self._shared.mounts(spec.volumes), tmpfs=dict(spec.tmpfs))
-        ground = ContainerGround(
+        ground = ContainerLayerContext(
             _areas(blueprint),
             {},
             blueprint.lowers,
@@ -403,7 +403,7 @@ class ContainerEnclosure(Enclosure):
             mounts=mounts,
         )
         contents: Iterator[bytes] = iter(())
-        if isinstance(blueprint, GraderBlueprint):
+        if isinstance(blueprint, GraderSpec):
             plan = await self._for_grading(plan, ground, folder_of(lent[FETCHED]))
         elif files := blueprint.snapshot_layer:
             layer = read_listing(Path(files).with_name(LISTING))
@@ -423,7 +423,7 @@ class ContainerEnclosure(Enclosure):
         self._own_volumes.callback(volumes.remove)
         return volumes
 
-    async def _for_grading(self, plan: Plan, ground: ContainerGround, fetched: Path) -> Plan:
+    async def _for_grading(self, plan: Plan, ground: ContainerLayerContext, fetched: Path) -> Plan:
         scratch = self._scratch(self._held)
         first, plan = await ready_workspace(self.engine, plan, ground, fetched, scratch)
         self._first = first
@@ -445,7 +445,7 @@ class ContainerEnclosure(Enclosure):
         self.sandbox.begin_thawing()
         super()._thaw()
 
-    async def _send(self, errand: Errand, handles: Mapping[str, int]) -> Any:
+    async def _send(self, errand: FileJob, handles: Mapping[str, int]) -> Any:
         return await result_of(self._supervisor.send_clerk(errand, handles))
 
     def _scratch(self, held: ExitStack) -> Path:
@@ -468,7 +468,7 @@ class ContainerEnclosure(Enclosure):
         )
 
 
-def _areas(blueprint: Blueprint) -> tuple[Area, ...]:
+def _areas(blueprint: SandboxSpec) -> tuple[Area, ...]:
     """Where on the host the workspace's first files are."""
     own = f"system/{BASE}{WORKSPACE}"
     has_own = Path(blueprint.system_layer, BASE, WORKSPACE[1:]).is_dir()

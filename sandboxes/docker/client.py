@@ -22,20 +22,20 @@ DEFAULT_ADDRESS = "unix:///var/run/docker.sock"
 
 _OLDEST_API = (1, 41)
 _SECONDS_TO_ANSWER = 600
-_MOST_CONNECTIONS = 64
+_MAX_CONNECTIONS = 64
 _LIMITS = {"cpus": "CpuCfsQuota", "memory": "MemoryLimit", "processes": "PidsLimit"}
 
 _guard = threading.Lock()
-_engines: dict[object, Engine] = {}
+_engines: dict[object, DockerClient] = {}
 
 
-class Engine:
+class DockerClient:
     def __init__(self, address: str) -> None:
         _check_socket(address)
         self._address = address
         with failing_as(f"{address} does not answer as a Docker engine"):
             self.api = docker.APIClient(
-                address, "auto", _SECONDS_TO_ANSWER, max_pool_size=_MOST_CONNECTIONS
+                address, "auto", _SECONDS_TO_ANSWER, max_pool_size=_MAX_CONNECTIONS
             )
             self.info: Mapping[str, Any] = self.api.info()
             self._check_kind()
@@ -102,13 +102,13 @@ class Engine:
             )
 
 
-def connect() -> Engine:
+def connect() -> DockerClient:
     """The engine that `DOCKER_HOST` names. A program has one client for it."""
     address = os.environ.get("DOCKER_HOST") or DEFAULT_ADDRESS
     key = address, cache_folder()
     with _guard:
         if key not in _engines:
-            _engines[key] = Engine(address)
+            _engines[key] = DockerClient(address)
         return _engines[key]
 
 

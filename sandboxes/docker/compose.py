@@ -24,15 +24,15 @@ from tightbox.netpolicy.task import ComposeService, Condition, Healthcheck, Task
 from tightbox.sandboxes.aio import in_thread
 from tightbox.sandboxes.backend import Clock
 from tightbox.sandboxes.baseline.baseline import Baseline
-from tightbox.sandboxes.docker.backend import ContainerEnclosure, ContainerSandbox
-from tightbox.sandboxes.docker.client import Engine
+from tightbox.sandboxes.docker.backend import ContainerSandbox, DockerBackend
+from tightbox.sandboxes.docker.client import DockerClient
 from tightbox.sandboxes.docker.guest_init import ENGINE_FILES
 from tightbox.sandboxes.docker.spec import Plan, Volumes
 from tightbox.sandboxes.errors import SandboxError, SetupError
 from tightbox.sandboxes.exec.job import ExecResult, Job, command_for, last_words
-from tightbox.sandboxes.init_client import Seat
+from tightbox.sandboxes.init_client import ExecTarget
 from tightbox.sandboxes.private_paths import check_privacy
-from tightbox.sandboxes.spec import Bind, Blueprint
+from tightbox.sandboxes.spec import Bind, SandboxSpec
 from tightbox.sandboxes.supervisor import Supervisor
 from tightbox.sandboxes.trial.plan import blueprint_for, environment
 from tightbox.sandboxes.trial.setup import Preparation
@@ -48,8 +48,8 @@ _ROOT = ("", "root", "0")
 
 SECONDS_TO_COME_UP = 1800
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
-_LONGEST_WAIT_TO_RESTART = 30.0
+_FIRST_PAUSE, _MAX_PAUSE = 0.05, 1.0
+_MAX_WAIT_TO_RESTART = 30.0
 # Long enough, as a rule, for a command that cannot be found to say so.
 _SECONDS_TO_FAIL = 0.1
 
@@ -73,7 +73,7 @@ class Program:
     ports: tuple[str, ...]
 
 
-def program_of(engine: Engine, service: ComposeService, baseline: Baseline) -> Program:
+def program_of(engine: DockerClient, service: ComposeService, baseline: Baseline) -> Program:
     """Blocks."""
     assert baseline.image
     if not (found := engine.find_image(baseline.image.id)):
@@ -135,7 +135,7 @@ def _health(own: Healthcheck, image: Mapping[str, Any]) -> Health | None:
     )
 
 
-class ComposedEnclosure(ContainerEnclosure):
+class ComposeBackend(DockerBackend):
     def __init__(self, supervisor: Supervisor, clock: Clock, task: Task) -> None:
         super().__init__(supervisor, clock, task)
         self.programs: dict[str, Program] = {}
@@ -157,18 +157,20 @@ class ComposedEnclosure(ContainerEnclosure):
             self.programs[service.name] = await in_thread(finding)
         check_programs(self._task, self.programs)
 
-    def seat(self, name: str | None) -> Seat:
+    def seat(self, name: str | None) -> ExecTarget:
         name = self._primary if name is None else name
         if not (program := self.programs.get(name)):
             raise ValueError(f"There is no service {name!r}. Use: {', '.join(self.programs)}.")
         companion = self._companions.get(name)
         own = companion or self
         variables = companion.variables if companion else None
-        return Seat(own.sandbox, program.folder, program.user, variables, own._task.sandbox.env)
+        return ExecTarget(
+            own.sandbox, program.folder, program.user, variables, own._task.sandbox.env
+        )
 
     async def build(
         self,
-        blueprint: Blueprint,
+        blueprint: SandboxSpec,
         baseline: Baseline,
         lent: Mapping[str, int],
         on_network: Callable[[list[int]], None],
@@ -224,7 +226,7 @@ class ComposedEnclosure(ContainerEnclosure):
     def _others(self) -> list[ContainerSandbox]:
         return [each.sandbox for each in self._companions.values() if each.is_built]
 
-    def _for_service(self, name: str, blueprint: Blueprint) -> Blueprint:
+    def _for_service(self, name: str, blueprint: SandboxSpec) -> SandboxSpec:
         # Not the loopback address: a server may trust whoever calls from there.
         names = (each for service in self._task.compose for each in service.host_names)
         rows = "".join(f"{SANDBOX} {each}\n" for each in dict.fromkeys(names))
@@ -259,11 +261,11 @@ class ComposedEnclosure(ContainerEnclosure):
             await sandbox.order("clock", seconds=self._deadline - self._clock.seconds)
 
 
-class _Companion(ContainerEnclosure):
-    blueprint: Blueprint
+class _Companion(DockerBackend):
+    blueprint: SandboxSpec
     variables: Mapping[str, str]
 
-    def __init__(self, leader: ComposedEnclosure, service: ComposeService) -> None:
+    def __init__(self, leader: ComposeBackend, service: ComposeService) -> None:
         super().__init__(leader._supervisor, Clock(), part_of(leader._task, service))
         self._leader, self._name = leader, service.name
         self._network_files: list[Bind] = []
@@ -279,7 +281,7 @@ class _Companion(ContainerEnclosure):
         self.variables = environment(task, baseline.identity, (), (), baseline.image.variables)
         return baseline
 
-    async def join(self, blueprint: Blueprint, on_news: Callable[[Message], None]) -> None:
+    async def join(self, blueprint: SandboxSpec, on_news: Callable[[Message], None]) -> None:
         def hear(news: Message) -> None:
             if news["is"] == "limit":
                 value = blueprint.allowance.describe(news["limit"])
@@ -303,9 +305,9 @@ class _Companion(ContainerEnclosure):
         return replace(plan, joins=self._leader.sandbox.id, own_binds=self._network_files)
 
 
-async def start_compose_services(trial: BaseTrial, enclosure: ComposedEnclosure) -> None:
+async def start_compose_services(trial: BaseTrial, backend: ComposeBackend) -> None:
     """The task lists them in an order in which they can start."""
-    runs = {each.name: _Run(trial, enclosure, each) for each in trial.task.compose}
+    runs = {each.name: _Run(trial, backend, each) for each in trial.task.compose}
     try:
         async with asyncio.timeout(SECONDS_TO_COME_UP):
             for run in runs.values():
@@ -323,13 +325,11 @@ async def start_compose_services(trial: BaseTrial, enclosure: ComposedEnclosure)
 
 
 class _Run:
-    def __init__(
-        self, trial: BaseTrial, enclosure: ComposedEnclosure, service: ComposeService
-    ) -> None:
+    def __init__(self, trial: BaseTrial, backend: ComposeBackend, service: ComposeService) -> None:
         self.service = service
-        self._trial, self._enclosure = trial, enclosure
-        self._program = enclosure.programs[service.name]
-        self._sandbox, self._clearings = enclosure.seat(service.name).sandbox, enclosure.clearings
+        self._trial, self._backend = trial, backend
+        self._program = backend.programs[service.name]
+        self._sandbox, self._clearings = backend.seat(service.name).sandbox, backend.clearings
         self._job: Job | None = None
         self._is_healthy = False
 
@@ -376,7 +376,7 @@ class _Run:
                     f"test exited with status {result.exit_code}.{words}"
                 )
             await asyncio.sleep(pause)
-            pause = min(pause * 1.5, _LONGEST_PAUSE)
+            pause = min(pause * 1.5, _MAX_PAUSE)
 
     def _require_no_failure(self) -> None:
         self._trial.require_running()
@@ -396,11 +396,11 @@ class _Run:
 
     @property
     def _is_wanted(self) -> bool:
-        return self._clearings == self._enclosure.clearings and not self._sandbox.is_gone
+        return self._clearings == self._backend.clearings and not self._sandbox.is_gone
 
     async def _keep(self, job: Job) -> None:
         trial, restart, wait = self._trial, self.service.restart, _FIRST_PAUSE
-        stopping = asyncio.ensure_future(self._enclosure.closing.wait())
+        stopping = asyncio.ensure_future(self._backend.closing.wait())
         try:
             with suppress(SandboxError, ValueError):
                 while True:
@@ -411,8 +411,8 @@ class _Run:
                     if restart == "no" or (restart == "on-failure" and not result.exit_code):
                         return
                     await job.kill()
-                    is_brief = result.seconds < _LONGEST_WAIT_TO_RESTART
-                    wait = min(wait * 2, _LONGEST_WAIT_TO_RESTART) if is_brief else _FIRST_PAUSE
+                    is_brief = result.seconds < _MAX_WAIT_TO_RESTART
+                    wait = min(wait * 2, _MAX_WAIT_TO_RESTART) if is_brief else _FIRST_PAUSE
                     await trial.clock.outlasts(stopping, wait)
                     if not self._is_wanted:
                         return

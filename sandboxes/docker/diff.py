@@ -17,11 +17,11 @@ from pathlib import Path
 
 from docker.errors import NotFound
 
-from tightbox.sandboxes.docker.client import Engine, failing_as
+from tightbox.sandboxes.docker.client import DockerClient, failing_as
 from tightbox.sandboxes.docker.images import Listed, Member, archive_of, listed
 from tightbox.sandboxes.errors import SandboxError
-from tightbox.sandboxes.layers.diff import Ground, Inventory
-from tightbox.sandboxes.layers.helper import Errand
+from tightbox.sandboxes.layers.diff import Inventory, LayerContext
+from tightbox.sandboxes.layers.helper import FileJob
 from tightbox.sandboxes.layers.helper_jobs import OBJECTS
 from tightbox.sandboxes.layers.layer import (
     FILE,
@@ -64,7 +64,7 @@ class Scope:
     most_files: int
 
 
-def fetch(engine: Engine, container: str, scope: Scope, folder: Path) -> None:
+def fetch(engine: DockerClient, container: str, scope: Scope, folder: Path) -> None:
     (folder / OBJECTS).mkdir()
     with failing_as("the engine could not read them"):
         found = _Fetch(engine, container, scope, folder / OBJECTS).run()
@@ -72,7 +72,7 @@ def fetch(engine: Engine, container: str, scope: Scope, folder: Path) -> None:
 
 
 class _Fetch:
-    def __init__(self, engine: Engine, container: str, scope: Scope, objects: Path) -> None:
+    def __init__(self, engine: DockerClient, container: str, scope: Scope, objects: Path) -> None:
         self._api, self._container, self._scope = engine.api, container, scope
         self._objects = objects
         self._found: Layer = {}
@@ -153,7 +153,7 @@ class _Fetch:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class ContainerGround(Ground):
+class ContainerLayerContext(LayerContext):
     identity: Identity
     image: str
     mounts: tuple[str, ...]
@@ -173,7 +173,7 @@ class ContainerGround(Ground):
 class FetchedInventory(Inventory):
     """A container's changes already include its snapshot's, so there is nothing to merge."""
 
-    def __init__(self, ground: ContainerGround, fetched: Path, beneath: str = "") -> None:
+    def __init__(self, ground: ContainerLayerContext, fetched: Path, beneath: str = "") -> None:
         self._ground, self._fetched = ground, fetched
         self.baseline, self._scaffold = ground.baseline, ground.scaffold
         snapshot = ground.lowers.get("snapshot")
@@ -215,7 +215,7 @@ class FetchedInventory(Inventory):
 
 
 @dataclass(frozen=True)
-class UnpackWorkspace(Errand):
+class UnpackWorkspace(FileJob):
     """Lays the fetched workspace out beneath `root`, for the errands that walk one."""
 
     fetched: Path

@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 from typing import BinaryIO
 
 from tightbox.sandboxes.cgroups.fs import Gauges
-from tightbox.sandboxes.docker.mux import MESSAGE, PARCEL, Frames, Tunnel
+from tightbox.sandboxes.docker.mux import MESSAGE, PARCEL, Frames, Mux
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.init.command import Command, Launcher
 from tightbox.sandboxes.init.main import Init
@@ -39,13 +39,13 @@ from tightbox.sandboxes.native.grader_links import (
     BLANK_FILE,
     REPORT,
     AgentsLinks,
-    GraderBlueprint,
+    GraderSpec,
     is_within,
     trail,
 )
 from tightbox.sandboxes.native.mounts import clear, make_home, open_way_to, write_own_file
 from tightbox.sandboxes.native.namespaces import KEPT_CAPABILITIES
-from tightbox.sandboxes.spec import Blueprint
+from tightbox.sandboxes.spec import SandboxSpec
 from tightbox.system import syscalls
 from tightbox.system.ipc import ChannelClosed, Message
 from tightbox.system.syscalls import memfd_create
@@ -86,8 +86,8 @@ def _new_frames() -> Frames:
 
 
 @dataclass(frozen=True)
-class Opening:
-    blueprint: Blueprint
+class GuestConfig:
+    blueprint: SandboxSpec
     mounts: tuple[str, ...]
     """Nothing is placed in these: it would land on the host."""
     filters: tuple[bytes, ...]
@@ -104,7 +104,7 @@ class Opening:
 
 
 class TunnelledOrders:
-    def __init__(self, tunnel: Tunnel) -> None:
+    def __init__(self, tunnel: Mux) -> None:
         self._tunnel = tunnel
         self._parcels: list[int] = []
         self._is_clearing = False
@@ -128,7 +128,7 @@ class TunnelledOrders:
             raise ChannelClosed
         return {"do": "nothing"}, []
 
-    def send(self, message: Message, descriptors: Sequence[int] = (), flags: int = 0) -> None:
+    def send(self, message: Message, fds: Sequence[int] = (), flags: int = 0) -> None:
         tunnel = self._tunnel
         if message["is"] == "exited":
             tunnel.drain(lambda stream: stream // 3 == message["key"])
@@ -136,7 +136,7 @@ class TunnelledOrders:
             tunnel.drain(lambda _: True)
         tunnel.send(MESSAGE, json.dumps(message).encode())
         if message["is"] == "started":
-            self._carry(3 * message["key"], *descriptors)
+            self._carry(3 * message["key"], *fds)
 
     def _pass_on(self, order: Message) -> None:
         parcels, self._parcels = self._parcels, []
@@ -181,7 +181,7 @@ def place_layer(layer: Layer, contents: BinaryIO, mounts: Sequence[str]) -> None
             os.utime(path, ns=(item.time, item.time), follow_symlinks=False)
 
 
-def place_own_files(blueprint: Blueprint, layer: Layer, mounts: Sequence[str]) -> Layer:
+def place_own_files(blueprint: SandboxSpec, layer: Layer, mounts: Sequence[str]) -> Layer:
     """Returns them, with the folders on the way to them and to the mounts."""
     identity, written = blueprint.identity, []
     for folder in {identity.home, *(os.path.dirname(file.path) for file in blueprint.files)}:
@@ -217,7 +217,7 @@ def place_own_files(blueprint: Blueprint, layer: Layer, mounts: Sequence[str]) -
 class ReplacedLinks(AgentsLinks):
     """The workspace is the grader's own copy, so a link is replaced, and not covered."""
 
-    def __init__(self, blueprint: GraderBlueprint, layer: Layer) -> None:
+    def __init__(self, blueprint: GraderSpec, layer: Layer) -> None:
         super().__init__(blueprint, -1)
         links = (path for path, item in layer.items() if item.kind == LINK and item.change)
         self._agents = set(links)
@@ -278,13 +278,13 @@ def main() -> None:
     os.umask(0o022)
     # The supervisor sends nothing more until it is answered, so no order is left in this buffer.
     with open(0, "rb", closefd=False) as stream:
-        opening: Opening = pickle.loads(stream.read(int.from_bytes(stream.read(LENGTH_BYTES))))
+        opening: GuestConfig = pickle.loads(stream.read(int.from_bytes(stream.read(LENGTH_BYTES))))
         try:
             answer = _furnish(opening, stream)
         except (OSError, SandboxError) as error:
             sys.exit(str(error))
     reports = os.dup(1)
-    tunnel = Tunnel(os.dup(0), reports, opening.orders, opening.reports)
+    tunnel = Mux(os.dup(0), reports, opening.orders, opening.reports)
     for standard in (0, 1):
         os.dup2(null := os.open(os.devnull, os.O_RDWR), standard)
         os.close(null)
@@ -304,14 +304,14 @@ def main() -> None:
     os._exit(0)
 
 
-def _furnish(opening: Opening, stream: BinaryIO) -> Message:
+def _furnish(opening: GuestConfig, stream: BinaryIO) -> Message:
     blueprint, report = opening.blueprint, None
     # The engine follows the image's links to a mount's place.
     mounts = sorted({*opening.mounts, *map(os.path.realpath, opening.mounts)})
     place_layer(opening.layer, stream, mounts)
     scaffold = place_own_files(blueprint, opening.layer, mounts)
     if opening.cuts_links:
-        assert isinstance(blueprint, GraderBlueprint)
+        assert isinstance(blueprint, GraderSpec)
         ReplacedLinks(blueprint, opening.layer).cut()
         with open(REPORT, "rb") as file:
             report = json.load(file)

@@ -42,7 +42,7 @@ from tightbox.sandboxes.baseline.rootfs import BASE
 from tightbox.sandboxes.baseline.trust_stores import TRUST_VARIABLES
 from tightbox.sandboxes.baseline.workspace import DIGEST, FILES, list_files, version_of
 from tightbox.sandboxes.cache import Entry, cached, discard, find, read_manifest, write_manifest
-from tightbox.sandboxes.docker.client import Engine, connect, failing_as
+from tightbox.sandboxes.docker.client import DockerClient, connect, failing_as
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.layers.layer import (
     FILE,
@@ -131,7 +131,7 @@ def bases_of(instructions: str, recipe: Recipe | None) -> Iterator[str]:
             return
 
 
-def _require(engine: Engine, *names: str) -> list[dict[str, Any]]:
+def _require(engine: DockerClient, *names: str) -> list[dict[str, Any]]:
     found = {name: engine.find_image(name) or {} for name in names}
     if missing := [name for name, image in found.items() if not image]:
         raise SandboxError(
@@ -141,7 +141,7 @@ def _require(engine: Engine, *names: str) -> list[dict[str, Any]]:
     return [found[name] for name in names]
 
 
-def _built(engine: Engine, folder: Path, own: Recipe | None, given_up: Future[None]) -> str:
+def _built(engine: DockerClient, folder: Path, own: Recipe | None, given_up: Future[None]) -> str:
     recipe = own or Recipe(is_offline=True)
     text = (folder / recipe.dockerfile).read_text("utf-8-sig", errors="replace")
     instructions = re.sub(r"\\[ \t]*\n\s*", " ", re.sub(r"(?m)^\s*#.*\n", "", text))
@@ -169,7 +169,7 @@ def _built(engine: Engine, folder: Path, own: Recipe | None, given_up: Future[No
 
 
 def _steps(
-    engine: Engine, folder: Path, recipe: Recipe, name: str, given_up: Future[None]
+    engine: DockerClient, folder: Path, recipe: Recipe, name: str, given_up: Future[None]
 ) -> list[dict[str, Any]]:
     # The engine ends a build, and removes its container, when the client hangs up. The client
     # shows the connection only to a hook, so the build has a client of its own.
@@ -367,7 +367,7 @@ def forget_lost_setup(key: str) -> None:
             _forget(SETUPS, key)
 
 
-def empty_image(engine: Engine) -> str:
+def empty_image(engine: DockerClient) -> str:
     if not engine.find_image(_EMPTY):
         with tarfile.open(fileobj=(archive := io.BytesIO()), mode="w"):
             pass
@@ -385,7 +385,7 @@ def _forget(kind: str, key: str) -> None:
             )
 
 
-def _fill(engine: Engine, found: dict[str, Any], entry: Path) -> None:
+def _fill(engine: DockerClient, found: dict[str, Any], entry: Path) -> None:
     listing: Layer = {}
     with (
         engine.idle_container(found["Id"]) as container,
@@ -432,7 +432,12 @@ def _check_fit(task: Task, workspace: Path, volumes: Collection[str], *, has_fix
 
 
 def _add_workspace(
-    engine: Engine, image: str, tag: str, identity: Identity, entries: Mapping[str, Entry], _: Path
+    engine: DockerClient,
+    image: str,
+    tag: str,
+    identity: Identity,
+    entries: Mapping[str, Entry],
+    _: Path,
 ) -> None:
     with tempfile.TemporaryFile(dir=engine.owner.folder) as file:
         with tarfile.open(fileobj=file, mode="w") as archive:

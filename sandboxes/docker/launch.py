@@ -22,7 +22,7 @@ from typing import Self
 
 from tightbox.sandboxes.cache import remove_tree
 from tightbox.sandboxes.docker import runtime_bundle
-from tightbox.sandboxes.docker.client import Engine, failing_as
+from tightbox.sandboxes.docker.client import DockerClient, failing_as
 from tightbox.sandboxes.docker.guest_init import LENGTH_BYTES
 from tightbox.sandboxes.docker.images import empty_image
 from tightbox.sandboxes.docker.netns_holder import SOCKET
@@ -34,10 +34,10 @@ from tightbox.system.ipc import Channel, ChannelClosed, close_all, pack
 SECONDS_TO_START = 120
 
 
-class Meeting:
+class RendezvousSocket:
     """Use with `with`. Leaving removes the container."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: DockerClient) -> None:
         self._engine = engine
         self.image = empty_image(engine)
         with ExitStack() as held:
@@ -101,11 +101,11 @@ class Launched:
         self.remains.close()
 
 
-def launch(engine: Engine, plan: Plan, contents: Iterable[bytes]) -> Launched:
+def launch(engine: DockerClient, plan: Plan, contents: Iterable[bytes]) -> Launched:
     """Blocks. `contents` are those of the files in the plan's layer."""
     with failing_as("The container could not be started"), ExitStack() as undo:
         remains = undo.enter_context(ExitStack())
-        meeting = remains.enter_context(Meeting(engine))
+        meeting = remains.enter_context(RendezvousSocket(engine))
         settings = holder_settings(meeting.image, meeting.kit, meeting.folder)
         holder = plan.joins or meeting.start(settings)
         container = engine.create(plan.workload(meeting.kit, holder))
@@ -148,7 +148,7 @@ def _make_network(holder: Channel, plan: Plan) -> list[int]:
     return listeners
 
 
-def _attach(engine: Engine, container: str) -> socket.socket:
+def _attach(engine: DockerClient, container: str) -> socket.socket:
     streams = dict.fromkeys(("stdin", "stdout", "stderr", "stream"), 1)
     reply = engine.api.attach_socket(container, streams)
     own = socket.socket(fileno=os.dup(reply.fileno()))

@@ -23,7 +23,7 @@ from dataclasses import dataclass, field
 
 _HEADER = struct.Struct("!BQI")
 SEAL_BYTES = 16
-_LARGEST = 16 * 1024 * 1024
+_MAX_SIZE = 16 * 1024 * 1024
 
 
 MESSAGE, PARCEL, _DATA, _END, _TAKEN, _UNWANTED = range(6)
@@ -32,7 +32,7 @@ _COUNT = struct.Struct("!I")
 _CHUNK = 64 * 1024
 _WINDOW = 256 * 1024
 # What a pipe can be made to hold. At a command's end it is sent, whatever the window.
-_LARGEST_PIPE = 1024 * 1024
+_MAX_PIPE = 1024 * 1024
 
 
 class BadFrame(Exception):
@@ -53,7 +53,7 @@ class Frames:
     def take_from(self, received: bytearray) -> Iterator[tuple[int, int, bytes]]:
         while len(received) >= _HEADER.size:
             kind, stream, size = _HEADER.unpack_from(received)
-            if size > _LARGEST:
+            if size > _MAX_SIZE:
                 raise BadFrame
             if len(received) < (end := _HEADER.size + size) + SEAL_BYTES:
                 return
@@ -71,19 +71,19 @@ class Frames:
 
 @dataclass(slots=True)
 class _Source:
-    descriptor: int
+    fd: int
     room: int = _WINDOW
 
 
 @dataclass(slots=True)
 class _Sink:
-    descriptor: int
+    fd: int
     waiting: bytearray = field(default_factory=bytearray)
     written: int = 0
     is_ending: bool = False
 
 
-class Tunnel:
+class Mux:
     """It owns every descriptor that it is given. Call `turn` whenever `fileno` is readable."""
 
     def __init__(
@@ -104,16 +104,16 @@ class Tunnel:
         self.arrivals: deque[tuple[int, bytes]] = deque()
         """Each `MESSAGE` and `PARCEL`, in order."""
         self.is_open = True
-        for descriptor in (incoming, outgoing):
-            os.set_blocking(descriptor, False)
+        for fd in (incoming, outgoing):
+            os.set_blocking(fd, False)
         self._watch(incoming, select.EPOLLIN, self._receive)
 
     def fileno(self) -> int:
         return self._poll.fileno()
 
     def turn(self, seconds: float = 0) -> None:
-        for descriptor, _ in self._poll.poll(seconds):
-            if work := self._watched.get(descriptor):
+        for fd, _ in self._poll.poll(seconds):
+            if work := self._watched.get(fd):
                 work()
 
     def send(self, kind: int, body: bytes, stream: int = 0) -> None:
@@ -125,26 +125,26 @@ class Tunnel:
     def has_unsent(self) -> bool:
         return self.is_open and bool(self._unsent)
 
-    def add_source(self, stream: int, descriptor: int) -> None:
-        os.set_blocking(descriptor, False)
-        self._sources[stream] = _Source(descriptor)
-        self._watch(descriptor, select.EPOLLIN, lambda: self._read(stream))
+    def add_source(self, stream: int, fd: int) -> None:
+        os.set_blocking(fd, False)
+        self._sources[stream] = _Source(fd)
+        self._watch(fd, select.EPOLLIN, lambda: self._read(stream))
 
-    def add_sink(self, stream: int, descriptor: int) -> None:
-        os.set_blocking(descriptor, False)
-        self._sinks[stream] = _Sink(descriptor)
+    def add_sink(self, stream: int, fd: int) -> None:
+        os.set_blocking(fd, False)
+        self._sinks[stream] = _Sink(fd)
 
     def end(self, stream: int) -> None:
         self.send(_END, b"", stream)
 
     def source_of(self, stream: int) -> int | None:
-        return self._sources[stream].descriptor if stream in self._sources else None
+        return self._sources[stream].fd if stream in self._sources else None
 
     def drain(self, wanted: Callable[[int], bool]) -> None:
         """Send what these sources hold now, and no more: something may write to them for ever."""
         for stream in list(filter(wanted, self._sources)):
             source = self._sources[stream]
-            while source.room > -_LARGEST_PIPE and self._read(stream):
+            while source.room > -_MAX_PIPE and self._read(stream):
                 pass
 
     def mark(self, stream: int) -> Callable[[], bool]:
@@ -157,10 +157,10 @@ class Tunnel:
         """The sinks still get what has come."""
         if self.is_open:
             self.is_open = False
-            for descriptor in (self._incoming, self._outgoing):
-                self._close(descriptor)
+            for fd in (self._incoming, self._outgoing):
+                self._close(fd)
             while self._sources:
-                self._close(self._sources.popitem()[1].descriptor)
+                self._close(self._sources.popitem()[1].fd)
             for stream, sink in list(self._sinks.items()):
                 sink.is_ending = True
                 self._write(stream)
@@ -168,7 +168,7 @@ class Tunnel:
     def close(self) -> None:
         self.hang_up()
         while self._sinks:
-            self._close(self._sinks.popitem()[1].descriptor)
+            self._close(self._sinks.popitem()[1].fd)
         self._poll.close()
 
     def _receive(self) -> None:
@@ -190,38 +190,38 @@ class Tunnel:
         elif sink and kind in (_DATA, _END):
             sink.waiting += body
             sink.is_ending |= kind == _END
-            if len(sink.waiting) > _WINDOW + 2 * _LARGEST_PIPE:
+            if len(sink.waiting) > _WINDOW + 2 * _MAX_PIPE:
                 raise BadFrame
             self._write(stream)
         elif source and kind == _TAKEN and len(body) == _COUNT.size:
             source.room += _COUNT.unpack(body)[0]
             if source.room > 0:
-                self._watch(source.descriptor, select.EPOLLIN, lambda: self._read(stream))
+                self._watch(source.fd, select.EPOLLIN, lambda: self._read(stream))
         elif source and kind == _UNWANTED:
-            self._close(self._sources.pop(stream).descriptor)
+            self._close(self._sources.pop(stream).fd)
 
     def _read(self, stream: int) -> bool:
         source = self._sources[stream]
-        if (chunk := _read_some(source.descriptor, _CHUNK)) is None:
+        if (chunk := _read_some(source.fd, _CHUNK)) is None:
             return False
         source.room -= len(chunk)
         if not chunk:
-            self._close(self._sources.pop(stream).descriptor)
+            self._close(self._sources.pop(stream).fd)
         elif source.room <= 0:
-            self._ignore(source.descriptor)
+            self._ignore(source.fd)
         self.send(_DATA if chunk else _END, chunk, stream)
         return bool(chunk)
 
     def _write(self, stream: int) -> None:
         sink = self._sinks[stream]
-        count = _write_some(sink.descriptor, sink.waiting)
+        count = _write_some(sink.fd, sink.waiting)
         sink.written += count or 0
         if count is None or (sink.is_ending and not sink.waiting):
-            self._close(self._sinks.pop(stream).descriptor)
+            self._close(self._sinks.pop(stream).fd)
         elif sink.waiting:
-            self._watch(sink.descriptor, select.EPOLLOUT, lambda: self._write(stream))
+            self._watch(sink.fd, select.EPOLLOUT, lambda: self._write(stream))
         else:
-            self._ignore(sink.descriptor)
+            self._ignore(sink.fd)
         if count is None:
             self.send(_UNWANTED, b"", stream)
         elif count:
@@ -236,36 +236,36 @@ class Tunnel:
         else:
             self._ignore(self._outgoing)
 
-    def _watch(self, descriptor: int, events: int, work: Callable[[], object]) -> None:
-        if descriptor not in self._watched:
-            self._poll.register(descriptor, events)
-            self._watched[descriptor] = work
+    def _watch(self, fd: int, events: int, work: Callable[[], object]) -> None:
+        if fd not in self._watched:
+            self._poll.register(fd, events)
+            self._watched[fd] = work
 
-    def _ignore(self, descriptor: int) -> None:
-        if self._watched.pop(descriptor, None):
-            self._poll.unregister(descriptor)
+    def _ignore(self, fd: int) -> None:
+        if self._watched.pop(fd, None):
+            self._poll.unregister(fd)
 
-    def _close(self, descriptor: int) -> None:
-        self._ignore(descriptor)
-        os.close(descriptor)
+    def _close(self, fd: int) -> None:
+        self._ignore(fd)
+        os.close(fd)
 
 
-def _read_some(descriptor: int, most: int) -> bytes | None:
+def _read_some(fd: int, most: int) -> bytes | None:
     """None if nothing is there yet. A terminal, or a broken link, ends with an error."""
     try:
-        return os.read(descriptor, most)
+        return os.read(fd, most)
     except BlockingIOError:
         return None
     except OSError:
         return b""
 
 
-def _write_some(descriptor: int, waiting: bytearray) -> int | None:
+def _write_some(fd: int, waiting: bytearray) -> int | None:
     """Takes what was written off `waiting`. None if the reader has gone."""
     count = 0
     try:
         with suppress(BlockingIOError):
-            count = os.write(descriptor, waiting) if waiting else 0
+            count = os.write(fd, waiting) if waiting else 0
     except OSError:
         return None
     del waiting[:count]

@@ -9,8 +9,8 @@ import struct
 from collections.abc import Callable, Sequence
 from copy import copy
 
-from tightbox.sandboxes.docker.guest_init import Opening
-from tightbox.sandboxes.docker.mux import MESSAGE, PARCEL, Tunnel
+from tightbox.sandboxes.docker.guest_init import GuestConfig
+from tightbox.sandboxes.docker.mux import MESSAGE, PARCEL, Mux
 from tightbox.system.ipc import ChannelClosed, Message, close_all
 
 _ENGINE_HEADER = struct.Struct("!B3xI")
@@ -18,10 +18,10 @@ _STDOUT = 1
 _KEPT_ERRORS = 2000
 
 
-class ContainerLine:
-    def __init__(self, attached: int, opening: Opening) -> None:
+class MuxClient:
+    def __init__(self, attached: int, opening: GuestConfig) -> None:
         """Takes over the engine's socket for a container's standard streams."""
-        self._tunnel = Tunnel(
+        self._tunnel = Mux(
             attached, os.dup(attached), copy(opening.reports), copy(opening.orders), self._unwrap
         )
         self._wrapped = bytearray()
@@ -33,10 +33,10 @@ class ContainerLine:
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._tunnel.fileno(), self._turn)
 
-    async def put(self, message: Message, descriptors: Sequence[int] = ()) -> None:
+    async def put(self, message: Message, fds: Sequence[int] = ()) -> None:
         if not self._tunnel.is_open:
             raise ChannelClosed
-        for parcel in descriptors:
+        for parcel in fds:
             self._tunnel.send(PARCEL, os.pread(parcel, os.fstat(parcel).st_size, 0))
         if message["do"] == "start":
             self._open_streams(message["key"])

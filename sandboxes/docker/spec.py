@@ -23,15 +23,15 @@ from typing import Any
 
 from tightbox.netpolicy.task import GVISOR, RUNC, Mount, Task, Volume
 from tightbox.sandboxes.docker import runtime_bundle
-from tightbox.sandboxes.docker.client import Engine, failing_as
-from tightbox.sandboxes.docker.guest_init import Opening
+from tightbox.sandboxes.docker.client import DockerClient, failing_as
+from tightbox.sandboxes.docker.guest_init import GuestConfig
 from tightbox.sandboxes.docker.images import empty_image
 from tightbox.sandboxes.docker.netns_holder import MEETING_PLACE
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.gateway import attach_gateway
 from tightbox.sandboxes.layers.layer import LINK, LISTING, read_listing
 from tightbox.sandboxes.native.grader_links import is_within
-from tightbox.sandboxes.spec import MIB, Bind, Blueprint
+from tightbox.sandboxes.spec import MIB, Bind, SandboxSpec
 from tightbox.system.layout import HOSTNAME
 
 CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "SETGID", "SETUID")
@@ -48,14 +48,14 @@ _HIDDEN = """
 HIDDEN = tuple(_HIDDEN.split())
 READ_ONLY = ("/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger")
 
-_MOST_LINKS = 40
+_MAX_LINKS = 40
 
 type Settings = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Plan:
-    opening: Opening
+    opening: GuestConfig
     image: str
     runtime: str
     make_network: Callable[..., list[int]]
@@ -132,7 +132,7 @@ def holder_settings(image: str, kit: Path, meeting_place: Path) -> Settings:
     return settings | {"Hostname": HOSTNAME}
 
 
-def gateway_for(blueprint: Blueprint) -> Callable[[], list[int]]:
+def gateway_for(blueprint: SandboxSpec) -> Callable[[], list[int]]:
     return partial(attach_gateway, blueprint.direct_endpoints, blueprint.direct_ports)
 
 
@@ -234,7 +234,7 @@ def _resolved(path: str, links: Mapping[str, str]) -> str:
         if name == "..":
             here = here.rpartition("/")[0]
         elif (destination := links.get(f"{here}/{name}")) is not None:
-            if (followed := followed + 1) > _MOST_LINKS:
+            if (followed := followed + 1) > _MAX_LINKS:
                 raise SandboxError(f"In this image {path} leads through too many links.")
             here = "" if destination.startswith("/") else here
             names += destination.split("/")[::-1]
@@ -246,7 +246,7 @@ def _resolved(path: str, links: Mapping[str, str]) -> str:
 class Volumes:
     """Every method but `mounts` blocks."""
 
-    def __init__(self, engine: Engine, names: Iterable[str]) -> None:
+    def __init__(self, engine: DockerClient, names: Iterable[str]) -> None:
         self._engine = engine
         self._sources: dict[str, str] = {}
         self._keeper: str | None = None

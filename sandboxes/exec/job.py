@@ -40,7 +40,7 @@ KEPT_TAIL = 64 * 1024
 # A pipeline's last words may follow its leader's exit.
 _SECONDS_FOR_STRAGGLERS = 0.1
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
+_FIRST_PAUSE, _MAX_PAUSE = 0.02, 0.5
 _LAST_WORDS = 2000
 
 # The workload can stop the process that copies.
@@ -241,7 +241,7 @@ async def _start(trial: BaseTrial, service: Service, place: str) -> None:
                 f'its "timeout".{words}'
             )
         await asyncio.sleep(pause)
-        pause = min(pause * 1.5, _LONGEST_PAUSE)
+        pause = min(pause * 1.5, _MAX_PAUSE)
     sandbox = trial.sandbox
 
     def note_end(_: object) -> None:
@@ -259,9 +259,7 @@ async def _is_ready(trial: BaseTrial, service: Service, seconds: float) -> bool:
     if service.ready is None:
         return True
     command = command_for(trial, service.ready, user=service.user)
-    job = await Job.start(
-        trial, command, None, timeout=max(seconds, _LONGEST_PAUSE), keeps_all=False
-    )
+    job = await Job.start(trial, command, None, timeout=max(seconds, _MAX_PAUSE), keeps_all=False)
     return (await job.wait()).exit_code == 0
 
 

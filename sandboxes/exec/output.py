@@ -20,7 +20,7 @@ from tightbox.netpolicy.scanner import Finding, Scanner
 from tightbox.sandboxes.init_client import Process
 from tightbox.system.ipc import readable, writable
 
-MOST_OUTPUT = 16 * 1024 * 1024
+MAX_OUTPUT = 16 * 1024 * 1024
 
 Stream = Literal["stdout", "stderr"]
 STREAMS: tuple[Stream, ...] = ("stdout", "stderr")
@@ -75,7 +75,7 @@ class Output:
 async def exchange(
     process: Process, stdin: bytes, new_scan: Callable[[], OutputScan]
 ) -> tuple[bytes, bytes]:
-    """Returns once both outputs are closed. Output past `MOST_OUTPUT` is read and dropped."""
+    """Returns once both outputs are closed. Output past `MAX_OUTPUT` is read and dropped."""
     _, stdout, stderr = await asyncio.gather(
         feed(process.stdin, stdin),
         collect(process.stdout, new_scan()),
@@ -102,7 +102,7 @@ async def write_all(pipe: int, data: bytes) -> None:
                 rest = rest[os.write(pipe, rest) :]
 
 
-async def collect(pipe: int, scan: OutputScan, most: int = MOST_OUTPUT) -> bytes:
+async def collect(pipe: int, scan: OutputScan, most: int = MAX_OUTPUT) -> bytes:
     os.set_blocking(pipe, False)
     collected = bytearray()
     try:

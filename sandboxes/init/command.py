@@ -21,12 +21,12 @@ from typing import NoReturn
 
 from tightbox.sandboxes.cgroups.fs import Gauges
 from tightbox.sandboxes.init.monitor import mark_tree
-from tightbox.sandboxes.spec import RLIMIT, Allowance
+from tightbox.sandboxes.spec import RLIMIT, ResolvedLimits
 from tightbox.sandboxes.userns import Identity
 from tightbox.system import syscalls
 from tightbox.system.layout import WORKSPACE
 
-_LARGEST_TABLE = 1024 * 1024
+_MAX_TABLE = 1024 * 1024
 
 NOT_A_PLAIN_FILE = errno.ENXIO
 
@@ -76,7 +76,7 @@ def rows_of(path: str, columns: int) -> list[list[str]]:
     if not os.path.isfile(path):
         return []
     with open(path, "rb") as file:
-        rows = [os.fsdecode(line).split(":") for line in file.read(_LARGEST_TABLE).splitlines()]
+        rows = [os.fsdecode(line).split(":") for line in file.read(_MAX_TABLE).splitlines()]
     return [row for row in rows if len(row) == columns and row[2].isdecimal()]
 
 
@@ -160,7 +160,7 @@ class Command:
 @dataclass(frozen=True, slots=True)
 class Launcher:
     identity: Identity
-    allowance: Allowance
+    allowance: ResolvedLimits
     gauges: Gauges
 
     def become(self, command: Command, key: int, streams: list[int], report: int) -> NoReturn:

@@ -23,13 +23,13 @@ from tightbox.sandboxes.cgroups.fs import Gauges
 from tightbox.sandboxes.init import monitor
 from tightbox.sandboxes.init.command import Command, Launcher
 from tightbox.sandboxes.init.monitor import SHORTEST_IDLE_PAUSE, LimitWatch
-from tightbox.sandboxes.spec import Allowance
+from tightbox.sandboxes.spec import ResolvedLimits
 from tightbox.sandboxes.userns import Identity
 from tightbox.system.ipc import ChannelClosed, Message, close_all, unpack
 
 __all__ = ["Command", "Init"]
 
-_LONGEST_WAIT = 3600.0
+_MAX_WAIT = 3600.0
 
 
 @dataclass(slots=True)
@@ -44,7 +44,7 @@ class Orders(Protocol):
 
     def receive(self) -> tuple[Message, list[int]]: ...
 
-    def send(self, message: Message, descriptors: Sequence[int] = (), flags: int = 0) -> None: ...
+    def send(self, message: Message, fds: Sequence[int] = (), flags: int = 0) -> None: ...
 
 
 class Init:
@@ -52,7 +52,7 @@ class Init:
         self,
         channel: Orders,
         identity: Identity,
-        allowance: Allowance,
+        allowance: ResolvedLimits,
         gauges: Gauges,
         launcher: Launcher | None = None,
     ) -> None:
@@ -79,7 +79,7 @@ class Init:
         with suppress(ChannelClosed):
             was_busy = False
             while (left := self._deadline - time.monotonic()) > 0:
-                pause = _LONGEST_WAIT
+                pause = _MAX_WAIT
                 if self._has_children:
                     # A command that has only just been forked has used nothing yet.
                     pause = self._watch.look() if was_busy else SHORTEST_IDLE_PAUSE
@@ -92,10 +92,10 @@ class Init:
                         self.obey(*self._channel.receive())
             self._channel.send({"is": "expired", "usage": self._usage()}, flags=socket.MSG_DONTWAIT)
 
-    def obey(self, order: Message, descriptors: list[int]) -> None:
+    def obey(self, order: Message, fds: list[int]) -> None:
         match order["do"]:
             case "start":
-                self._start(order["key"], unpack(descriptors[0]))
+                self._start(order["key"], unpack(fds[0]))
             case "signal":
                 for pid in self._leaders(order["key"]):
                     _signal_group(pid, order["signal"])

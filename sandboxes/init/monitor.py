@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from tightbox.sandboxes.cgroups.fs import Gauges
-from tightbox.sandboxes.spec import GIB, Allowance
+from tightbox.sandboxes.spec import GIB, ResolvedLimits
 from tightbox.system.syscalls import pidfd_open
 
 _MARK_LINE = b"Max realtime timeout"
@@ -29,7 +29,7 @@ _QUIET_ROUNDS = 8
 
 # Bytes a second: more than one process can touch.
 _FASTEST_FILLING = 8 * GIB
-_SHORTEST_PAUSE, SHORTEST_IDLE_PAUSE, _LONGEST_PAUSE = 0.002, 0.02, 0.25
+_SHORTEST_PAUSE, SHORTEST_IDLE_PAUSE, _MAX_PAUSE = 0.002, 0.02, 0.25
 _CROWDED_SECONDS = 2.0
 _CROWDED_SHARE = 0.9
 try:
@@ -151,7 +151,7 @@ def _read(path: str) -> bytes:
 class LimitWatch:
     def __init__(
         self,
-        allowance: Allowance,
+        allowance: ResolvedLimits,
         gauges: Gauges,
         on_hit: Callable[[str], None],
         on_crowding: Callable[[], None],
@@ -179,7 +179,7 @@ class LimitWatch:
         self._watch_crowding()
         room, self._room = self._room, min(self._watch_memory(), self._watch_disk())
         shortest = _SHORTEST_PAUSE if self._room < room else SHORTEST_IDLE_PAUSE
-        return min(max(self._room / _FASTEST_FILLING, shortest), _LONGEST_PAUSE)
+        return min(max(self._room / _FASTEST_FILLING, shortest), _MAX_PAUSE)
 
     def peak(self, largest_process: int) -> int:
         """A short burst can fall between two looks. Then the lower of two bounds stands for it."""

@@ -31,7 +31,7 @@ from tightbox.sandboxes.layers.overlay import Area, Copies, Stage, Underlay
 
 
 @dataclass(frozen=True, slots=True)
-class Ground:
+class LayerContext:
     """What must be known of a sandbox to tell what it has changed."""
 
     areas: tuple[Area, ...]
@@ -56,7 +56,7 @@ class Lower(Protocol):
 
 
 class Inventory:
-    def __init__(self, ground: Ground, stage: int, beneath: str = "") -> None:
+    def __init__(self, ground: LayerContext, stage: int, beneath: str = "") -> None:
         self._ground = ground
         self.stage = Stage(stage, ground.areas, ground.id_offset)
         self.skipped, self.unread = self.stage.skipped, self.stage.unread

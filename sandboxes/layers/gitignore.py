@@ -12,21 +12,21 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from tightbox.sandboxes.layers.layer import chunks_of
-from tightbox.sandboxes.layers.overlay import LONGEST_PATH, Underlay, open_file, unless_vanished
+from tightbox.sandboxes.layers.overlay import MAX_PATH, Underlay, open_file, unless_vanished
 from tightbox.system.layout import WORKSPACE
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
 
 
-_LARGEST = 128 * 1024 * 1024
+_MAX_SIZE = 128 * 1024 * 1024
 _HEADER, _STATUS = 12, 40
 # SHA-1 and SHA-256. The file does not say which, so both are tried.
 _DIGEST_SIZES = (20, 32)
 _EXTENDED, _NAME_LENGTH = 0x4000, 0xFFF
 
-_LARGEST_RULES = 1024 * 1024
-_LARGEST_INDEX = 512 * 1024 * 1024
+_MAX_RULES = 1024 * 1024
+_MAX_INDEX = 512 * 1024 * 1024
 # Later versions compress their paths.
 _PLAIN_INDEXES = (b"DIRC\0\0\0\2", b"DIRC\0\0\0\3")
 
@@ -51,7 +51,7 @@ def _indexes(workspace: int) -> Iterator[bytes]:
 
 def _read(workspace: int, name: str) -> bytes:
     with unless_vanished(), open_file(workspace, f".git/{name}") as file:
-        return b"".join(chunks_of(file, _LARGEST))
+        return b"".join(chunks_of(file, _MAX_SIZE))
     return b""
 
 
@@ -68,7 +68,7 @@ def _names(index: bytes, digest_size: int) -> Iterator[bytes]:
             kept = name[: len(name) - dropped]
         end = index.index(b"\0", start)
         name = kept + index[start:end]
-        if min(len(name), _NAME_LENGTH) != flags & _NAME_LENGTH or len(name) > 2 * LONGEST_PATH:
+        if min(len(name), _NAME_LENGTH) != flags & _NAME_LENGTH or len(name) > 2 * MAX_PATH:
             raise ValueError("not an entry")
         place = end + 1 if version == 4 else place + (end - place + 8) // 8 * 8
         yield name
@@ -92,7 +92,7 @@ class IgnoreRules:
         self._staged = tracked_among(paths, workspace)
         self._index = b""
         with unless_vanished(), fixture.open(f"{WORKSPACE}/.git/index") as file:
-            self._index = b"".join(chunks_of(file, _LARGEST_INDEX))
+            self._index = b"".join(chunks_of(file, _MAX_INDEX))
 
     def leave_out(self, path: str, *, is_in_fixture: bool) -> bool:
         if ".git" in path.split("/"):
@@ -144,5 +144,5 @@ class IgnoreRules:
 
     def _read(self, path: str) -> str:
         with unless_vanished(), open_file(self._workspace, path) as file:
-            return os.pread(file, _LARGEST_RULES, 0).decode("utf-8-sig", "surrogateescape")
+            return os.pread(file, _MAX_RULES, 0).decode("utf-8-sig", "surrogateescape")
         return ""

@@ -19,7 +19,7 @@ from tightbox.system.syscalls import pidfd_open, pidfd_send_signal
 
 
 @dataclass(frozen=True)
-class Errand:
+class FileJob:
     """Does nothing, which shows that the identity's ids can be mapped."""
 
     identity: Identity
@@ -34,7 +34,7 @@ def id_offset(identity: Identity) -> int:
     return identity.users[0].outside if identity.privileged else 0
 
 
-def carry_out(errand: Errand, channel: Channel, handles: Mapping[str, int]) -> None:
+def carry_out(errand: FileJob, channel: Channel, handles: Mapping[str, int]) -> None:
     """Runs in a child of the fork server."""
     channel.send({"is": "working"}, [pidfd_open(os.getpid())])
     try:
@@ -64,7 +64,7 @@ async def result_of(clerk: Channel) -> Any:
             os.close(process)
 
 
-def _result(message: Message, descriptors: list[int]) -> Any:
+def _result(message: Message, fds: list[int]) -> Any:
     if message["is"] != "done":
         raise SandboxError(message["problem"])
-    return unpack_json(descriptors[0])
+    return unpack_json(fds[0])

@@ -18,9 +18,9 @@ from tightbox.netpolicy.artifacts import ArtifactPatterns
 from tightbox.sandboxes.baseline.workspace import FILES
 from tightbox.sandboxes.cache import remove_tree
 from tightbox.sandboxes.errors import SandboxError
-from tightbox.sandboxes.layers.diff import Ground, Inventory
+from tightbox.sandboxes.layers.diff import Inventory, LayerContext
 from tightbox.sandboxes.layers.gitignore import IgnoreRules
-from tightbox.sandboxes.layers.helper import Errand, id_offset
+from tightbox.sandboxes.layers.helper import FileJob, id_offset
 from tightbox.sandboxes.layers.layer import (
     FILE,
     FOLDER,
@@ -38,8 +38,8 @@ from tightbox.sandboxes.layers.layer import (
     write_listing,
 )
 from tightbox.sandboxes.layers.overlay import (
-    DEEPEST,
-    LONGEST_PATH,
+    MAX_DEPTH,
+    MAX_PATH,
     Underlay,
     is_out_of_reach,
     open_file,
@@ -53,12 +53,12 @@ from tightbox.system.syscalls import open_beneath
 OBJECTS = "objects"
 
 TOO_LARGE = "over-limit"
-MOST_ARTIFACTS = 10_000
+MAX_ARTIFACTS = 10_000
 
 
 @dataclass(frozen=True)
-class ListChanges(Errand):
-    ground: Ground
+class ListChanges(FileJob):
+    ground: LayerContext
 
     def run(self, handles: Mapping[str, int]) -> object:
         inventory = self.ground.inventory(handles)
@@ -66,8 +66,8 @@ class ListChanges(Errand):
 
 
 @dataclass(frozen=True)
-class KeepAsLayer(Errand):
-    ground: Ground
+class KeepAsLayer(FileJob):
+    ground: LayerContext
     entry: Path
 
     def run(self, handles: Mapping[str, int]) -> object:
@@ -77,10 +77,10 @@ class KeepAsLayer(Errand):
 
 
 @dataclass(frozen=True)
-class KeepAsSnapshot(Errand):
+class KeepAsSnapshot(FileJob):
     """Fills `draft`, unless the store beside it already has a snapshot with this content."""
 
-    ground: Ground
+    ground: LayerContext
     baseline_digest: str
     draft: Path
 
@@ -114,7 +114,7 @@ class KeepAsSnapshot(Errand):
 
 
 @dataclass(frozen=True)
-class UnpackSnapshot(Errand):
+class UnpackSnapshot(FileJob):
     snapshot: Path
     entry: Path
 
@@ -132,7 +132,7 @@ class UnpackSnapshot(Errand):
 
 
 @dataclass(frozen=True)
-class RemoveTrees(Errand):
+class RemoveTrees(FileJob):
     folders: list[Path]
 
     def run(self, handles: Mapping[str, int]) -> object:
@@ -150,10 +150,10 @@ def _write(identity: Identity, entry: Path, layer: Layer, open_file: Opener) -> 
         write_layer(entry / FILES, layer, id_offset(identity), open_file)
 
 
-def _whole(inventory: Inventory, ground: Ground) -> Inventory:
+def _whole(inventory: Inventory, ground: LayerContext) -> Inventory:
     if skipped := inventory.skipped:
         raise SandboxError(
-            f"{skipped[0][:80]}... is over {DEEPEST} folders deep or {LONGEST_PATH} bytes long"
+            f"{skipped[0][:80]}... is over {MAX_DEPTH} folders deep or {MAX_PATH} bytes long"
         )
     if unread := inventory.unread:
         raise SandboxError(
@@ -164,8 +164,8 @@ def _whole(inventory: Inventory, ground: Ground) -> Inventory:
 
 
 class _Bundle:
-    def __init__(self, descriptor: int, room: int) -> None:
-        self._file = open(descriptor, "wb", buffering=0)  # noqa: SIM115  (ends with the clerk)
+    def __init__(self, fd: int, room: int) -> None:
+        self._file = open(fd, "wb", buffering=0)  # noqa: SIM115  (ends with the clerk)
         self.room = room
 
     def add(self, chunks: Iterator[bytes] | list[bytes]) -> tuple[int, int]:
@@ -176,7 +176,7 @@ class _Bundle:
 
 
 @dataclass(frozen=True)
-class ExportArtifacts(Errand):
+class ExportArtifacts(FileJob):
     patterns: tuple[str, ...]
     most_bytes: int
 
@@ -192,7 +192,7 @@ class ExportArtifacts(Errand):
                 exported.append({"path": path, "reason": "path-too-long"})
             elif item.kind != FILE:
                 exported.append({"path": path, "reason": "not-a-file"})
-            elif item.size > bundle.room or number >= MOST_ARTIFACTS:
+            elif item.size > bundle.room or number >= MAX_ARTIFACTS:
                 exported.append({"path": path, "reason": TOO_LARGE})
             else:
                 with open_file(workspace, path) as file:
@@ -219,10 +219,10 @@ def _listed(workspace: int, patterns: ArtifactPatterns) -> Iterator[tuple[str, I
 
 
 @dataclass(frozen=True)
-class ExportEdits(Errand):
+class ExportEdits(FileJob):
     """Each workspace file that the agent changed: as the fixture has it, and as it is now."""
 
-    ground: Ground
+    ground: LayerContext
     most_bytes: int
 
     def run(self, handles: Mapping[str, int]) -> object:

@@ -32,8 +32,8 @@ from tightbox.sandboxes.layers.layer import (
 from tightbox.system.syscalls import open_beneath
 
 # Room is left for the folder that a layer is written to.
-LONGEST_PATH = 3072
-DEEPEST = 256
+MAX_PATH = 3072
+MAX_DEPTH = 256
 
 _VANISHED = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EINVAL, errno.ENXIO)
 
@@ -51,8 +51,8 @@ class Area(NamedTuple):
 
 
 class Stage:
-    def __init__(self, descriptor: int, areas: Sequence[Area], id_offset: int = 0) -> None:
-        self._descriptor = descriptor
+    def __init__(self, fd: int, areas: Sequence[Area], id_offset: int = 0) -> None:
+        self._fd = fd
         self.areas = {area.target: area for area in areas}
         self._id_offset = id_offset
         self.opaque: set[str] = set()
@@ -64,7 +64,7 @@ class Stage:
         found: Layer = {}
         for target, area in self.areas.items():
             if f"{target}/".startswith(f"{beneath}/"):
-                found[target] = item_of(self._descriptor, area.upper, self._id_offset)
+                found[target] = item_of(self._fd, area.upper, self._id_offset)
                 self._walk(area, found)
         found.pop("", None)
         self._add_digests(found, most_bytes)
@@ -73,7 +73,7 @@ class Stage:
     @contextmanager
     def open(self, path: str) -> Iterator[int]:
         area = self.areas[area_of(path, self.areas)]
-        with open_file(self._descriptor, area.upper + path.removeprefix(area.target)) as file:
+        with open_file(self._fd, area.upper + path.removeprefix(area.target)) as file:
             yield file
 
     def _walk(self, area: Area, found: Layer) -> None:
@@ -87,7 +87,7 @@ class Stage:
 
     def _list(self, area: Area, path: str) -> Layer:
         relative = area.upper + path.removeprefix(area.target)
-        folder = open_beneath(self._descriptor, relative, os.O_RDONLY | os.O_DIRECTORY)
+        folder = open_beneath(self._fd, relative, os.O_RDONLY | os.O_DIRECTORY)
         children: Layer = {}
         try:
             if area.lowers and not area.is_copy and path != area.target and _is_opaque(folder):
@@ -125,7 +125,7 @@ def area_of(path: str, targets: Sequence[str] | dict[str, Area]) -> str:
 
 
 def is_out_of_reach(path: str) -> bool:
-    return len(os.fsencode(path)) > LONGEST_PATH or path.count("/") > DEEPEST
+    return len(os.fsencode(path)) > MAX_PATH or path.count("/") > MAX_DEPTH
 
 
 @contextmanager

@@ -18,19 +18,19 @@ from pathlib import Path
 from typing import Any
 
 from tightbox.sandboxes.aio import in_thread
-from tightbox.sandboxes.backend import SIGNALS, Enclosure
+from tightbox.sandboxes.backend import SIGNALS, Backend
 from tightbox.sandboxes.baseline.baseline import Baseline
 from tightbox.sandboxes.baseline.etc import plain_files
 from tightbox.sandboxes.cgroups.cgroup import Cgroup
 from tightbox.sandboxes.errors import SandboxError
-from tightbox.sandboxes.init_client import LiveSandbox
+from tightbox.sandboxes.init_client import InitClient
 from tightbox.sandboxes.init_client import Process as Process
-from tightbox.sandboxes.layers.diff import Ground
-from tightbox.sandboxes.layers.helper import Errand, id_offset, result_of
+from tightbox.sandboxes.layers.diff import LayerContext
+from tightbox.sandboxes.layers.helper import FileJob, id_offset, result_of
 from tightbox.sandboxes.layers.layer import Item, Layer
 from tightbox.sandboxes.layers.overlay import Area, open_file
 from tightbox.sandboxes.native.grader_links import REPORT
-from tightbox.sandboxes.spec import Allowance, Blueprint
+from tightbox.sandboxes.spec import ResolvedLimits, SandboxSpec
 from tightbox.system.ipc import Channel, ChannelClosed, Message, close_all, readable, unpack_json
 from tightbox.system.syscalls import LIBSECCOMP, pidfd_send_signal
 
@@ -102,7 +102,7 @@ class Files:
         return {"root": self.root, "stage": self.stage, "workspace": self.workspace}
 
 
-class NativeSandbox(LiveSandbox):
+class NativeSandbox(InitClient):
     def __init__(
         self, channel: Channel, init: int, files: Files, on_news: Callable[[Message], None]
     ) -> None:
@@ -159,31 +159,31 @@ class NativeSandbox(LiveSandbox):
 
 async def _expect(channel: Channel, stage: str) -> tuple[Message, list[int]]:
     try:
-        message, descriptors = await channel.get()
+        message, fds = await channel.get()
     except ChannelClosed:
         problem = missing_library() or "The fork server ended before the sandbox was ready."
         raise SandboxError(problem) from None
     if message["is"] == "failed":
         raise SandboxError(explain_failed_step(message["step"], message["problem"]))
     if message["is"] != stage:
-        close_all(descriptors)
+        close_all(fds)
         raise SandboxError("The process that was making the sandbox's network died.")
-    return message, descriptors
+    return message, fds
 
 
-class NativeEnclosure(Enclosure):
+class NativeBackend(Backend):
     sandbox: NativeSandbox
     _cgroup: Cgroup | None = None
     _builder: Channel | None = None
 
-    async def allowance(self) -> Allowance:
+    async def allowance(self) -> ResolvedLimits:
         home, task = await in_thread(self._supervisor.cgroups), self._task
-        return Allowance.of(task.sandbox.limits, home.mechanisms, home.remedy, task.path)
+        return ResolvedLimits.of(task.sandbox.limits, home.mechanisms, home.remedy, task.path)
 
     def anticipate(self) -> None:
         self._builder = self._supervisor.fork()
 
-    async def errand(self, errand: Errand, **more: int) -> Any:
+    async def errand(self, errand: FileJob, **more: int) -> Any:
         handles = {**self.sandbox.files.handles, **more}
         return await result_of(self._supervisor.send_clerk(errand, handles))
 
@@ -203,7 +203,7 @@ class NativeEnclosure(Enclosure):
 
     async def _make(
         self,
-        blueprint: Blueprint,
+        blueprint: SandboxSpec,
         baseline: Baseline,
         lent: Mapping[str, int],
         on_network: Callable[[list[int]], None],
@@ -222,7 +222,7 @@ class NativeEnclosure(Enclosure):
         finally:
             close_all(list(handles.values()))
         self.sandbox = await NativeSandbox.when_ready(channel, on_network, on_news)
-        self.ground = Ground(
+        self.ground = LayerContext(
             self.sandbox.files.areas,
             self.sandbox.files.scaffold,
             blueprint.lowers,

@@ -16,13 +16,13 @@ from dataclasses import dataclass
 
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.layers.overlay import is_out_of_reach, unless_vanished
-from tightbox.sandboxes.spec import Blueprint
+from tightbox.sandboxes.spec import SandboxSpec
 from tightbox.system import syscalls
 from tightbox.system.layout import GRADER_FOLDER, WORKSPACE
 from tightbox.system.syscalls import open_beneath
 
 # A hostile chain of links can be 40 long, with 2,000 names in each.
-_MOST_STEPS = 1024
+_MAX_STEPS = 1024
 
 TRIAL_FOLDER = "/trial"
 REPORT = f"{TRIAL_FOLDER}/cut-links.json"
@@ -32,8 +32,8 @@ BLANK_FILE = f"{TRIAL_FOLDER}/empty"
 _BLANK_LINK, _BLANK_FOLDER = f"{TRIAL_FOLDER}/.link", f"{TRIAL_FOLDER}/.folder"
 # What these hold depends on the grader, and on what it has written by then.
 _CHANGING = ("/proc", "/dev", "/tmp", "/var/tmp", "/run")
-_MOST_LISTED = 50
-_MOST_SECONDS = 120
+_MAX_LISTED = 50
+_MAX_SECONDS = 120
 
 
 def trail(path: str) -> Iterator[str]:
@@ -43,7 +43,7 @@ def trail(path: str) -> Iterator[str]:
     is taken for a folder, which it may yet become.
     """
     names, here = path.split("/")[::-1], ""
-    for _ in range(_MOST_STEPS):
+    for _ in range(_MAX_STEPS):
         if not names:
             yield here or "/"
             return
@@ -93,13 +93,13 @@ def is_within(path: str, *folders: str) -> bool:
 
 
 @dataclass(frozen=True)
-class GraderBlueprint(Blueprint):
+class GraderSpec(SandboxSpec):
     agents_mounts: tuple[str, ...] = ()
     """The targets that the agent could write to."""
 
 
 class AgentsLinks:
-    def __init__(self, blueprint: GraderBlueprint, baseline: int) -> None:
+    def __init__(self, blueprint: GraderSpec, baseline: int) -> None:
         """`baseline` is the workspace as the task gave it."""
         self._mounts = {bind.target for bind in blueprint.binds}
         self._folders = ({WORKSPACE} - self._mounts).union(blueprint.agents_mounts)
@@ -118,7 +118,7 @@ class AgentsLinks:
         worst_first = sorted(found, key=lambda path: (found[path] != GRADER_FILES, path))
         listed = [
             {"path": path, "destination": destination_of(path), "reason": found[path]}
-            for path in worst_first[:_MOST_LISTED]
+            for path in worst_first[:_MAX_LISTED]
         ]
         with open(REPORT, "xb") as file:
             file.write(json.dumps({"count": len(found), "links": listed}).encode())
@@ -141,7 +141,7 @@ class AgentsLinks:
         return destination_in(self._baseline, path.removeprefix(WORKSPACE))
 
     def _find(self, top: str) -> Iterator[tuple[str, str]]:
-        deadline = time.monotonic() + _MOST_SECONDS
+        deadline = time.monotonic() + _MAX_SECONDS
         waiting = [top] if os.path.isdir(top) else []
         while waiting:
             folder = waiting.pop()

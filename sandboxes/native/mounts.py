@@ -20,12 +20,12 @@ from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.layers.overlay import Area, copy_tree, holds_attributes
 from tightbox.sandboxes.native.grader_links import (
     AgentsLinks,
-    GraderBlueprint,
+    GraderSpec,
     destination_in,
     holder_of,
     trail,
 )
-from tightbox.sandboxes.spec import Bind, Blueprint, File
+from tightbox.sandboxes.spec import Bind, File, SandboxSpec
 from tightbox.sandboxes.userns import Identity, IdRange, open_user_namespace
 from tightbox.system import syscalls
 from tightbox.system.layout import WORKSPACE
@@ -78,7 +78,7 @@ _CHANGES = ("snapshot", "setup")
 _PAGE = 4096
 
 _PLAIN = syscalls.MOUNT_ATTR_NOSUID | syscalls.MOUNT_ATTR_NODEV
-_LARGEST_EDITED = 1024 * 1024
+_MAX_EDITED = 1024 * 1024
 
 
 def mount_proc(target: str) -> None:
@@ -136,7 +136,7 @@ def _hide(path: str) -> None:
         bind_read_only("/dev/null", path)
 
 
-def stage_root(blueprint: Blueprint, layers: Mapping[str, int]) -> list[Area]:
+def stage_root(blueprint: SandboxSpec, layers: Mapping[str, int]) -> list[Area]:
     """Leaves the stage as the working folder, with the new root in `ROOT` and /proc in `PROC`."""
     syscalls.mount("none", "/", None, MS_REC | MS_PRIVATE)
     host_mounts = mount_points()
@@ -171,7 +171,7 @@ def stage_root(blueprint: Blueprint, layers: Mapping[str, int]) -> list[Area]:
     return areas
 
 
-def _limit_stage(blueprint: Blueprint, copied_bytes: int, copied_files: int) -> None:
+def _limit_stage(blueprint: SandboxSpec, copied_bytes: int, copied_files: int) -> None:
     # What tightbox writes is no part of the workload's allowance.
     own = sum(-(-len(file.content) // _PAGE) * _PAGE for file in blueprint.files)
     size = blueprint.allowance.disk + own + copied_bytes
@@ -180,11 +180,11 @@ def _limit_stage(blueprint: Blueprint, copied_bytes: int, copied_files: int) -> 
     syscalls.mount("tmpfs", ".", None, flags, f"size={size},nr_inodes={files}")
 
 
-def _copy_areas(areas: list[Area], blueprint: Blueprint) -> tuple[int, int]:
+def _copy_areas(areas: list[Area], blueprint: SandboxSpec) -> tuple[int, int]:
     """Returns the bytes and files that the copies take."""
     before = os.statvfs(".")
     # A grader's own workspace is covered by the agent's.
-    wanted = ["/tmp"] if isinstance(blueprint, GraderBlueprint) else ["/tmp", WORKSPACE]
+    wanted = ["/tmp"] if isinstance(blueprint, GraderSpec) else ["/tmp", WORKSPACE]
     for number, area in enumerate(areas):
         if area.target in wanted and area.lowers:
             copy_tree(ROOT + area.target, copy := f"copy/{number}")
@@ -287,7 +287,7 @@ class Sources:
     binds: tuple[tuple[Bind, int], ...]
 
 
-def open_sources(blueprint: Blueprint) -> Sources:
+def open_sources(blueprint: SandboxSpec) -> Sources:
     """Runs with the caller's own rights, which the sandbox's user may lack."""
     binds = sorted((*blueprint.tools, *blueprint.binds), key=lambda bind: bind.target)
     return Sources(
@@ -296,7 +296,7 @@ def open_sources(blueprint: Blueprint) -> Sources:
     )
 
 
-def enter_root(blueprint: Blueprint, sources: Sources, workspace: int | None) -> int:
+def enter_root(blueprint: SandboxSpec, sources: Sources, workspace: int | None) -> int:
     """Returns a read-only view of the workspace. `workspace` is such a view, of another sandbox."""
     proc = syscalls.open_tree(PROC)
     own_workspace = _open_layer(ROOT + WORKSPACE)
@@ -318,9 +318,7 @@ def enter_root(blueprint: Blueprint, sources: Sources, workspace: int | None) ->
         os.symlink(destination, path)
     if workspace is not None:
         syscalls.move_mount(workspace, WORKSPACE)
-    links = (
-        AgentsLinks(blueprint, own_workspace) if isinstance(blueprint, GraderBlueprint) else None
-    )
+    links = AgentsLinks(blueprint, own_workspace) if isinstance(blueprint, GraderSpec) else None
     _mount_binds(sources.binds, links)
     # Last, since a link through /proc/self/fd would lead to the host folders that are open here.
     syscalls.move_mount(proc, "/proc")
@@ -329,7 +327,7 @@ def enter_root(blueprint: Blueprint, sources: Sources, workspace: int | None) ->
     return own_workspace
 
 
-def _unlink_ways(blueprint: Blueprint, snapshot: int) -> None:
+def _unlink_ways(blueprint: SandboxSpec, snapshot: int) -> None:
     """An ancestor's link would send what is put here somewhere else. The baseline's own stay."""
     placed = (*(file.path for file in blueprint.files), *dict(blueprint.links))
     mounts = (bind.target for bind in (*blueprint.tools, *blueprint.binds))
@@ -420,9 +418,9 @@ def _with_edits(file: File) -> bytes:
     content = file.content.encode() if isinstance(file.content, str) else file.content
     if file.supersedes and os.path.isfile(file.path):
         with open(file.path, "rb") as old:
-            edited = old.read(_LARGEST_EDITED + 1)
+            edited = old.read(_MAX_EDITED + 1)
         for text in map(str.encode, file.supersedes):
-            if text in edited and len(edited) <= _LARGEST_EDITED:
+            if text in edited and len(edited) <= _MAX_EDITED:
                 return edited.replace(text, content)
     return content
 

@@ -20,7 +20,7 @@ from tightbox.sandboxes.layers.overlay import Stage
 from tightbox.sandboxes.native import mounts
 from tightbox.sandboxes.native.mounts import stage_root
 from tightbox.sandboxes.native.seccomp import filter_programs
-from tightbox.sandboxes.spec import Blueprint
+from tightbox.sandboxes.spec import SandboxSpec
 from tightbox.sandboxes.userns import Identity, enter_user_namespace
 from tightbox.system import syscalls
 from tightbox.system.ipc import Channel, close_all, pack_json
@@ -84,7 +84,7 @@ def _step(name: str) -> Iterator[None]:
 
 
 def build(
-    blueprint: Blueprint,
+    blueprint: SandboxSpec,
     channel: Channel,
     handles: Mapping[str, int] | None = None,
     server: int | None = None,
@@ -150,7 +150,9 @@ def _become_init(privileges: Privileges) -> None:
         privileges.forbid_user_namespaces()
 
 
-def _make_files(blueprint: Blueprint, sources: mounts.Sources, workspace: int | None) -> list[int]:
+def _make_files(
+    blueprint: SandboxSpec, sources: mounts.Sources, workspace: int | None
+) -> list[int]:
     """Returns the descriptors of `native.Files`, then a document that describes the stage."""
     areas = stage_root(blueprint, sources.layers)
     stage = os.open(".", os.O_PATH)

@@ -14,22 +14,22 @@ from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from tightbox.evidence.errors import LogError
 from tightbox.evidence.log import Event
-from tightbox.evidence.running import Card
+from tightbox.evidence.running import RegistryEntry
 from tightbox.netpolicy.decision import Severity
 from tightbox.netpolicy.names import join_authority
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rule_compare import widens
 from tightbox.netpolicy.task import Task, check_rules_fit
-from tightbox.proxy.config import Policing, Route
+from tightbox.proxy.config import ProxyConfig, Route
 from tightbox.sandboxes.aio import in_thread
-from tightbox.sandboxes.backend import Enclosure, first_of
+from tightbox.sandboxes.backend import Backend, first_of
 from tightbox.sandboxes.baseline.baseline import Baseline
 from tightbox.sandboxes.baseline.workspace import FILES, cached_fixture
 from tightbox.sandboxes.errors import CommandError, SandboxError, SnapshotError
 from tightbox.sandboxes.exec.job import start_services
 from tightbox.sandboxes.exec.output import Output, exchange
 from tightbox.sandboxes.init.command import Command
-from tightbox.sandboxes.init_client import Process, Seat
+from tightbox.sandboxes.init_client import ExecTarget, Process
 from tightbox.sandboxes.layers.helper_jobs import ListChanges
 from tightbox.sandboxes.private_paths import own_folders
 from tightbox.sandboxes.snapshots import Snapshot
@@ -44,11 +44,11 @@ from tightbox.system.ipc import Message
 from tightbox.system.layout import WORKSPACE
 
 if TYPE_CHECKING:
-    from tightbox.sandboxes.docker.compose import ComposedEnclosure
+    from tightbox.sandboxes.docker.compose import ComposeBackend
     from tightbox.sandboxes.trial.mock_files import Keeping
 
 
-_MOST_LABELS, _LONGEST_LABEL = 32, 256
+_MAX_LABELS, _MAX_LABEL = 32, 256
 
 
 class Gate(Protocol):
@@ -80,17 +80,17 @@ class Options:
 
     def __post_init__(self) -> None:
         texts = [*self.labels, *self.labels.values()]
-        if len(self.labels) > _MOST_LABELS or any(len(text) > _LONGEST_LABEL for text in texts):
+        if len(self.labels) > _MAX_LABELS or any(len(text) > _MAX_LABEL for text in texts):
             raise ValueError(
-                f"Give at most {_MOST_LABELS} labels, with names and values of up to "
-                f"{_LONGEST_LABEL} characters."
+                f"Give at most {_MAX_LABELS} labels, with names and values of up to "
+                f"{_MAX_LABEL} characters."
             )
 
 
 class Trial(BaseTrial):
     _start: Baseline
     """Held to the end, since the host's fixture and the snapshot may change or go meanwhile."""
-    _composed: ComposedEnclosure | None = None
+    _composed: ComposeBackend | None = None
 
     def __init__(
         self,
@@ -127,7 +127,7 @@ class Trial(BaseTrial):
             await in_thread(lambda: gate.admit(self.supervisor))
         return await super().__aenter__()
 
-    def seat(self, service: str | None = None) -> Seat:
+    def seat(self, service: str | None = None) -> ExecTarget:
         return self._composed.seat(service) if self._composed else super().seat(service)
 
     async def launch(self, command: Command) -> Process:
@@ -204,15 +204,15 @@ class Trial(BaseTrial):
         """As `set_policy`, but every process ends first, and the services start again after."""
         self.check_policy(policy)
         with self._starting_again():
-            await self.enclosure.end_processes()
+            await self.backend.end_processes()
             self.record("lifecycle", Severity.INFO, state="processes-ended")
             cut = await self.set_policy(policy)
             await self._furnish()
         return cut
 
     async def set_paused(self, wanted: bool) -> None:
-        if self.enclosure.is_paused != wanted:
-            await (self.enclosure.pause() if wanted else self.enclosure.resume())
+        if self.backend.is_paused != wanted:
+            await (self.backend.pause() if wanted else self.backend.resume())
             self._record_pause("paused" if wanted else "resumed")
 
     async def changes(self) -> list[dict[str, Any]]:
@@ -237,7 +237,7 @@ class Trial(BaseTrial):
     @contextmanager
     def _starting_again(self) -> Iterator[None]:
         """Around the end of every process. Left half done, the sandbox is not the task's."""
-        if self.enclosure.is_paused:
+        if self.backend.is_paused:
             self._record_pause("resumed")
         try:
             yield
@@ -247,7 +247,7 @@ class Trial(BaseTrial):
             raise
 
     def _record_pause(self, state: str) -> None:
-        mechanism = self.enclosure.pause_mechanism
+        mechanism = self.backend.pause_mechanism
         self.record("lifecycle", Severity.INFO, state=state, mechanism=mechanism)
 
     def _let_go_of(self, baseline: Baseline) -> None:
@@ -319,16 +319,16 @@ class Trial(BaseTrial):
             await start_compose_services(self, self._composed)
         await start_services(self)
 
-    def _enclosure(self) -> Enclosure:
+    def _backend(self) -> Backend:
         if not self.task.compose:
-            return super()._enclosure()
+            return super()._backend()
         # Imported here so that native trials start without the engine's client.
-        from tightbox.sandboxes.docker.compose import ComposedEnclosure
+        from tightbox.sandboxes.docker.compose import ComposeBackend
 
-        self._composed = ComposedEnclosure(self.supervisor, self.clock, self.task)
+        self._composed = ComposeBackend(self.supervisor, self.clock, self.task)
         return self._composed
 
-    def _policing(self) -> Policing:
+    def _policing(self) -> ProxyConfig:
         return replace(
             super()._policing(),
             responses=self.task.responses,
@@ -342,7 +342,7 @@ class Trial(BaseTrial):
         return ({}, Route()) if self.task.policy.replay else super()._real_secrets()
 
     def _start_proxy(self, listeners: list[int]) -> None:
-        files = self._keeping.descriptors if self._keeping and not self._proxy else []
+        files = self._keeping.fds if self._keeping and not self._proxy else []
         super()._start_proxy([*files, *listeners])
         assert self._proxy is not None
         self.oversight.proxy = self._proxy
@@ -358,7 +358,7 @@ class Trial(BaseTrial):
 
     async def _take_orders(self) -> None:
         labels = self._facts["labels"]
-        card = Card(self.id, self.task.name, labels, self.folder.absolute(), time.time())
+        card = RegistryEntry(self.id, self.task.name, labels, self.folder.absolute(), time.time())
         try:
             await self._resources.enter_async_context(taking_orders(card, self.oversight))
         except OSError as error:
@@ -380,8 +380,8 @@ class Trial(BaseTrial):
         self._lists |= await collect_artifacts(self)
 
     async def _list_changes(self) -> Any:
-        errand = ListChanges(self.blueprint.identity, self.enclosure.ground)
-        return await self.enclosure.errand(errand)
+        errand = ListChanges(self.blueprint.identity, self.backend.ground)
+        return await self.backend.errand(errand)
 
     async def _keep_mocks(self) -> None:
         if recording := self.task.policy.replay:
@@ -419,7 +419,7 @@ class Trial(BaseTrial):
             )
 
 
-class Drill(Trial):
+class SelfTestTrial(Trial):
     """A trial of tightbox's own, to see what this host can do."""
 
     is_drill = True

@@ -21,7 +21,7 @@ from tightbox.evidence.summary import BoundedList
 from tightbox.netpolicy.scanner import Finding, Scanner
 from tightbox.sandboxes.aio import in_thread
 from tightbox.sandboxes.errors import SandboxError
-from tightbox.sandboxes.layers.helper import Errand
+from tightbox.sandboxes.layers.helper import FileJob
 from tightbox.sandboxes.layers.helper_jobs import TOO_LARGE, ExportArtifacts, ExportEdits
 from tightbox.sandboxes.layers.layer import write_file
 from tightbox.sandboxes.trial.lifecycle import BaseTrial
@@ -33,7 +33,7 @@ _ARTIFACT_LIST_BYTES = 768 * 1024
 _CHUNK = 256 * 1024
 # What a terminal would obey, bytes that are not UTF-8, and another system's separator.
 _ODD = re.compile("[\x00-\x1f\x7f-\x9f\\\\\u202a-\u202e\u2066-\u2069\udc80-\udcff]")
-_LONGEST_NAME = 255
+_MAX_NAME = 255
 
 _WITHHELD_LIST_BYTES = 128 * 1024
 _SECONDS_TO_EXPORT = 600
@@ -61,14 +61,14 @@ class Patch:
 class Bundle:
     """A memory file that a clerk fills, and the scan of what it holds. For one thread."""
 
-    def __init__(self, descriptor: int, scanner: Scanner) -> None:
-        self._descriptor = descriptor
+    def __init__(self, fd: int, scanner: Scanner) -> None:
+        self._fd = fd
         self._scanner = scanner
 
     def chunks(self, at: Sequence[int]) -> Iterator[bytes]:
         start, size = at
         for place in range(start, start + size, _CHUNK):
-            yield os.pread(self._descriptor, min(_CHUNK, start + size - place), place)
+            yield os.pread(self._fd, min(_CHUNK, start + size - place), place)
 
     def objection(self, path: str, at: Sequence[int] | None) -> Withheld | None:
         findings, unreadable = self._scanner.examine(os.fsencode(path))
@@ -140,7 +140,7 @@ class _Names:
         if name in self._files or name in self._folders or folders & self._files:
             return False
         # A repository's own settings would make the reader's git run a program.
-        if any(len(part.encode()) > _LONGEST_NAME or part.lower() == ".git" for part in parts):
+        if any(len(part.encode()) > _MAX_NAME or part.lower() == ".git" for part in parts):
             return False
         self._files.add(name)
         self._folders |= folders
@@ -167,9 +167,7 @@ def _write(top: int, path: str, chunks: Iterator[bytes]) -> str:
 
 
 async def collect_patch(trial: BaseTrial) -> Patch:
-    errand = ExportEdits(
-        trial.blueprint.identity, trial.enclosure.ground, trial.allowance.artifacts
-    )
+    errand = ExportEdits(trial.blueprint.identity, trial.backend.ground, trial.allowance.artifacts)
     patch = await _export(trial, errand, make_patch)
     _report(trial, patch.withheld, "patch")
     if trial.task.sandbox.workspace is None:
@@ -207,12 +205,12 @@ async def collect_artifacts(trial: BaseTrial) -> dict[str, BoundedList]:
 
 
 async def _export[T](
-    trial: BaseTrial, errand: Errand, use: Callable[[list[dict[str, Any]], Bundle], T]
+    trial: BaseTrial, errand: FileJob, use: Callable[[list[dict[str, Any]], Bundle], T]
 ) -> T:
     with open(memfd_create("bundle"), "rb", buffering=0) as file:
         try:
             async with asyncio.timeout(_SECONDS_TO_EXPORT):
-                exported = await trial.enclosure.errand(errand, bundle=file.fileno())
+                exported = await trial.backend.errand(errand, bundle=file.fileno())
         except TimeoutError:
             raise SandboxError(f"reading them took over {_SECONDS_TO_EXPORT} s") from None
         # The thread's own, since it may outlast a cancelled wait.

@@ -16,15 +16,15 @@ from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.task import GRADER_FOLDER, Grader
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.exec.job import KEPT_TAIL, ExecResult, Job, command_for
-from tightbox.sandboxes.native.grader_links import GRADER_FILES, TRIAL_FOLDER, GraderBlueprint
-from tightbox.sandboxes.spec import Bind, Blueprint, size_text
+from tightbox.sandboxes.native.grader_links import GRADER_FILES, TRIAL_FOLDER, GraderSpec
+from tightbox.sandboxes.spec import Bind, SandboxSpec, size_text
 from tightbox.sandboxes.trial.lifecycle import BaseTrial
 
 LOG_INSIDE = f"{TRIAL_FOLDER}/{LOG_NAME}"
 MOCK_STATE_INSIDE = f"{TRIAL_FOLDER}/{MOCK_STATE_NAME}"
 
 _KEPT_OUTPUT = 8192
-_LONGEST_DETAILS = 8192
+_MAX_DETAILS = 8192
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,11 +140,11 @@ class _GraderTrial(BaseTrial):
         return replace(found, score=score, details=self._if_safe(details))
 
     async def _prepare(self) -> None:
-        self._lent = await self._agent.enclosure.lend_workspace()
+        self._lent = await self._agent.backend.lend_workspace()
 
     async def _furnish(self) -> None:
         """Before any of the grader's processes could change the report."""
-        report = self.enclosure.cut_links()
+        report = self.backend.cut_links()
         redact = self.telemetry.redactor.path
         self.cut_links = [
             {name: redact(text or "") for name, text in link.items()} for link in report["links"]
@@ -165,16 +165,16 @@ class _GraderTrial(BaseTrial):
             text = json.dumps(details, indent=2, allow_nan=False)
         except (ValueError, RecursionError):
             return None
-        return details if self.telemetry.redactor.text(text, _LONGEST_DETAILS) == text else None
+        return details if self.telemetry.redactor.text(text, _MAX_DETAILS) == text else None
 
-    def _blueprint(self) -> Blueprint:
+    def _blueprint(self) -> SandboxSpec:
         blueprint = super()._blueprint()
         shown = [Bind(str(self._agent.folder.resolve() / LOG_NAME), LOG_INSIDE)]
         if self.has_mock_state:
             shown += [Bind(str(self._agent.folder.resolve() / MOCK_STATE_NAME), MOCK_STATE_INSIDE)]
         shown += [Bind(str(self._source), GRADER_FOLDER)] if self._source else []
         written = tuple(each.target for each in self._agent.task.sandbox.mounts if each.writable)
-        own = GraderBlueprint(**vars(blueprint), agents_mounts=written)
+        own = GraderSpec(**vars(blueprint), agents_mounts=written)
         return replace(own, binds=(*blueprint.binds, *shown))
 
     def _handles(self) -> Mapping[str, int]:

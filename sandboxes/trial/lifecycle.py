@@ -35,20 +35,20 @@ from tightbox.netpolicy.mint import mint
 from tightbox.netpolicy.scanner import Finding, Scanner
 from tightbox.netpolicy.task import DEFAULT_TIME_LIMIT, Task
 from tightbox.proxy.ca import Authority
-from tightbox.proxy.config import Policing, Route
+from tightbox.proxy.config import ProxyConfig, Route
 from tightbox.sandboxes.aio import in_thread
-from tightbox.sandboxes.backend import Clock, Enclosure
+from tightbox.sandboxes.backend import Backend, Clock
 from tightbox.sandboxes.baseline.baseline import Baseline
 from tightbox.sandboxes.errors import CommandError, SandboxError, TrialEnded
 from tightbox.sandboxes.exec.output import OutputScan
 from tightbox.sandboxes.init.command import Command
-from tightbox.sandboxes.init_client import LOST, LiveSandbox, Process, Seat
-from tightbox.sandboxes.native.backend import NativeEnclosure
+from tightbox.sandboxes.init_client import LOST, ExecTarget, InitClient, Process
+from tightbox.sandboxes.native.backend import NativeBackend
 from tightbox.sandboxes.private_paths import check_privacy
-from tightbox.sandboxes.spec import Allowance, Blueprint
+from tightbox.sandboxes.spec import ResolvedLimits, SandboxSpec
 from tightbox.sandboxes.supervisor import Supervisor
 from tightbox.sandboxes.trial.plan import blueprint_for, environment, real_values, route
-from tightbox.sandboxes.trial.proxy_client import ProxyWatch
+from tightbox.sandboxes.trial.proxy_client import ProxyClient
 from tightbox.sandboxes.trial.summary import Delivery, Telemetry
 from tightbox.system.ipc import Message
 from tightbox.version import __version__
@@ -94,8 +94,8 @@ class BaseTrial:
     """Use with `async with`. Leaving discards the sandbox and seals the evidence."""
 
     baseline: Baseline
-    blueprint: Blueprint
-    allowance: Allowance
+    blueprint: SandboxSpec
+    allowance: ResolvedLimits
     summary: dict[str, Any]
     """What `trial.json` holds, once the trial is over."""
     is_drill = False
@@ -118,13 +118,13 @@ class BaseTrial:
         self.on_alarm = on_alarm
         self.delivery = Delivery(task, supervisor)
         self.clock = Clock()
-        self.enclosure = self._enclosure()
+        self.backend = self._backend()
         self.stopped = asyncio.Event()
         self.readers: set[asyncio.Task[Any]] = set()
         """Work on a command's output, which ends soon after the sandbox does."""
         self._authority = Authority.create()
         self._resources = AsyncExitStack()
-        self._proxy: ProxyWatch | None = None
+        self._proxy: ProxyClient | None = None
         self._ending = Ending()
         self.secrets = secret_values(os.environ) | secret_values(task.sandbox.env)
         self._scanner = Scanner(self.watched)
@@ -139,13 +139,13 @@ class BaseTrial:
         of_sinks = await self.delivery.prepare()
         for secret in (*self._real_values.values(), self._route.proxy_login or "", *of_sinks):
             self.keep_secret(secret)
-        self.allowance = await self.enclosure.allowance()
+        self.allowance = await self.backend.allowance()
         self._key = signing_key()
-        self._log_descriptor = create_trial_folder(self.folder)
-        self._resources.callback(os.close, self._log_descriptor)
+        self._log_fd = create_trial_folder(self.folder)
+        self._resources.callback(os.close, self._log_fd)
         self._resources.callback(self._forget_file_contents)
         self._resources.callback(lambda: self.delivery.end(is_sealed=hasattr(self, "summary")))
-        self._log = LogWriter(self._log_descriptor, self.id)
+        self._log = LogWriter(self._log_fd, self.id)
         self._began = time.monotonic()
         try:
             self._log.append(
@@ -156,7 +156,7 @@ class BaseTrial:
                 digest=self.task.digest,
             )
             self.delivery.begin(self.id, self.folder, self._facts.get("labels"), self.secrets)
-            self.enclosure.anticipate()
+            self.backend.anticipate()
             await self._prepare()
             await self._build()
             await self._furnish()
@@ -164,7 +164,7 @@ class BaseTrial:
             await self.__aexit__(type(error), error)
             raise
         self._began = time.monotonic()
-        await self.enclosure.start_clock(lambda: self.stop("time-limit"))
+        await self.backend.start_clock(lambda: self.stop("time-limit"))
         return self
 
     async def __aexit__(self, _: object, error: BaseException | None, *__: object) -> None:
@@ -175,11 +175,11 @@ class BaseTrial:
         elif error is not None and not isinstance(error, CommandError):
             self.stop("interrupt")
         async with self._resources:
-            self._resources.push_async_callback(self.enclosure.release)
+            self._resources.push_async_callback(self.backend.release)
             await self.discard()
             seconds = time.monotonic() - self._began
             try:
-                if self.enclosure.is_built:
+                if self.backend.is_built:
                     await self._collect()
             except (SandboxError, OSError) as failure:
                 self._fail(f"The trial's files could not be examined: {failure}")
@@ -191,8 +191,8 @@ class BaseTrial:
                 self._seal(seconds)
 
     @property
-    def sandbox(self) -> LiveSandbox:
-        return self.enclosure.sandbox
+    def sandbox(self) -> InitClient:
+        return self.backend.sandbox
 
     @property
     def cause_of_ending(self) -> str:
@@ -214,10 +214,10 @@ class BaseTrial:
     def environment(self) -> dict[str, str]:
         return self._environment()
 
-    def seat(self, service: str | None = None) -> Seat:
+    def seat(self, service: str | None = None) -> ExecTarget:
         if service is not None:
             raise ValueError(f"There is no service {service!r}: the task is not a Compose file.")
-        return Seat(self.sandbox)
+        return ExecTarget(self.sandbox)
 
     async def launch(self, command: Command) -> Process:
         if command.transfer is None:
@@ -272,12 +272,12 @@ class BaseTrial:
         if not self.stopped.is_set():
             self._ending.ended_by = ended_by
             self.stopped.set()
-        self.enclosure.close()
+        self.backend.close()
 
     async def discard(self) -> None:
         """End everything in the sandbox, and wait until it is gone."""
-        self.enclosure.close()
-        await self.enclosure.emptied()
+        self.backend.close()
+        await self.backend.emptied()
         if self.readers:
             await asyncio.wait(self.readers)
 
@@ -297,13 +297,13 @@ class BaseTrial:
 
     # The parts that a trial is made from.
 
-    def _enclosure(self) -> Enclosure:
+    def _backend(self) -> Backend:
         if not self.task.sandbox.in_container:
-            return NativeEnclosure(self.supervisor, self.clock, self.task)
+            return NativeBackend(self.supervisor, self.clock, self.task)
         # Imported here so that native trials start without the engine's client.
-        from tightbox.sandboxes.docker.backend import ContainerEnclosure
+        from tightbox.sandboxes.docker.backend import DockerBackend
 
-        return ContainerEnclosure(self.supervisor, self.clock, self.task)
+        return DockerBackend(self.supervisor, self.clock, self.task)
 
     def _check_privacy(self) -> None:
         check_privacy(self.task, self.folder)
@@ -311,7 +311,7 @@ class BaseTrial:
     def _real_secrets(self) -> tuple[dict[str, str], Route]:
         return real_values(self.task), route(self.task)
 
-    def _blueprint(self) -> Blueprint:
+    def _blueprint(self) -> SandboxSpec:
         pem = self._authority.certificate_pem
         return blueprint_for(
             self.task, self.baseline, self.allowance, self.credentials, self.watched, pem
@@ -320,8 +320,8 @@ class BaseTrial:
     def _handles(self) -> Mapping[str, int]:
         return {}
 
-    def _policing(self) -> Policing:
-        return Policing(
+    def _policing(self) -> ProxyConfig:
+        return ProxyConfig(
             trial=self.id,
             position=self._log.position,
             policy=self.task.policy,
@@ -347,7 +347,7 @@ class BaseTrial:
             self.blueprint = self._blueprint()
         except OSError as error:
             raise SandboxError(f"The sandbox's files could not be prepared: {error}") from error
-        await self.enclosure.build(
+        await self.backend.build(
             self.blueprint, self.baseline, self._handles(), self._start_proxy, self._hear
         )
 
@@ -361,10 +361,8 @@ class BaseTrial:
         if self._proxy:
             self._proxy.move(self.watched, listeners)
             return
-        channel = self.supervisor.start_policing(
-            self._policing(), [self._log_descriptor, *listeners]
-        )
-        self._proxy = ProxyWatch(
+        channel = self.supervisor.start_policing(self._policing(), [self._log_fd, *listeners])
+        self._proxy = ProxyClient(
             channel, self._hear_alarm, self._fail, lambda: self.stop("policy"), self._hear_proxy
         )
 
@@ -395,8 +393,8 @@ class BaseTrial:
         await asyncio.sleep(0)
         position = await self._proxy.finish()
         if position is None or self._ending.problem:
-            return LogWriter.recover(self._log_descriptor, self.id)
-        return LogWriter(self._log_descriptor, self.id, position)
+            return LogWriter.recover(self._log_fd, self.id)
+        return LogWriter(self._log_fd, self.id, position)
 
     def _seal(self, seconds: float) -> None:
         ending = self._ending
@@ -415,12 +413,12 @@ class BaseTrial:
                 traffic.add(event)
         except EvidenceError as error:
             self._fail(str(error))
-        image = self.baseline.image if self.enclosure.is_built else None
+        image = self.baseline.image if self.backend.is_built else None
         summary = {
             "trial": self.id,
             "task": self.task.name,
             "task_digest": self.task.digest,
-            "baseline_digest": self.baseline.digest if self.enclosure.is_built else None,
+            "baseline_digest": self.baseline.digest if self.backend.is_built else None,
             "tightbox": __version__,
             "backend": self.task.sandbox.backend,
             "tier": self.task.sandbox.tier,
@@ -429,7 +427,7 @@ class BaseTrial:
             "exit_code": ending.exit_code,
             "ended_by": ending.ended_by,
             "seconds": round(seconds, 3),
-            **self.enclosure.usage(),
+            **self.backend.usage(),
             "complete": ending.problem is None,
             "problem": ending.problem,
             "counts": tally.as_dict(),

@@ -32,11 +32,11 @@ class Keeping:
         self._recording = recording
         answers = [mock.answer for mock in task.policy.mocks]
         self._has_state = any(isinstance(each, Collection | Handler) for each in answers)
-        self.descriptors = [memfd_create("mock-state"), memfd_create("tape")]
+        self.fds = [memfd_create("mock-state"), memfd_create("tape")]
 
     def close(self) -> None:
-        while self.descriptors:
-            os.close(self.descriptors.pop())
+        while self.fds:
+            os.close(self.fds.pop())
 
     def write(
         self, folder: Path, watched: Sequence[Credential], secrets: Iterable[str]
@@ -59,7 +59,7 @@ class Keeping:
         return _digest(data)
 
     def _write_recording(self, path: Path, scrubber: Scrubber) -> dict[str, Any]:
-        writer, exchanges = HarWriter(scrubber), read_tape(self.descriptors[1])
+        writer, exchanges = HarWriter(scrubber), read_tape(self.fds[1])
         _write(path, data := writer.write(exchanges), 0o600)
         return {
             "entries": len(exchanges),
@@ -69,7 +69,7 @@ class Keeping:
 
     def _report(self) -> Any:
         try:
-            return unpack_json(os.dup(self.descriptors[0]))
+            return unpack_json(os.dup(self.fds[0]))
         except ValueError:
             raise SandboxError("The proxy ended without reporting its mocks' state.") from None
 

@@ -18,13 +18,13 @@ from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
 
-from tightbox.evidence.running import Card, enrolled, short_id, socket_address
+from tightbox.evidence.running import RegistryEntry, enrolled, short_id, socket_address
 from tightbox.evidence.text import printable
 from tightbox.netpolicy.decision import Severity
 from tightbox.netpolicy.names import join_authority
 from tightbox.netpolicy.reactions import Action
 from tightbox.sandboxes.errors import SandboxError
-from tightbox.sandboxes.trial.proxy_client import ProxyWatch
+from tightbox.sandboxes.trial.proxy_client import ProxyClient
 from tightbox.sandboxes.trial.snapshot import take_snapshot
 from tightbox.system.ipc import Channel, ChannelClosed, Message, pack_json, readable, unpack_json
 
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from tightbox.sandboxes.trial.agent import Trial
 
 
-_LONGEST_NOTE = 500
+_MAX_NOTE = 500
 
 _CREDENTIALS = struct.Struct("iII")
 _SECONDS_TO_TELL = 2
@@ -67,7 +67,7 @@ class Question:
 
 
 class Oversight:
-    proxy: ProxyWatch
+    proxy: ProxyClient
     """Set before the trial has a command."""
 
     def __init__(self, trial: Trial) -> None:
@@ -95,10 +95,10 @@ class Oversight:
     async def answer(
         self, id: str, *, allow: bool, by: str, via: str, note: str | None = None
     ) -> None:
-        note = note and note[:_LONGEST_NOTE]
+        note = note and note[:_MAX_NOTE]
         for number, question in self._questions.items():
             if question.id == id:
-                answer = {"allow": allow, "by": by[:_LONGEST_NOTE], "via": via, "note": note}
+                answer = {"allow": allow, "by": by[:_MAX_NOTE], "via": via, "note": note}
                 if await self.proxy.answer(number, **answer):
                     return
                 break
@@ -107,7 +107,7 @@ class Oversight:
     async def respond(self, action: Action, by: str) -> None:
         """Returns once it is done."""
         self._trial.require_running()
-        if not await self.proxy.contain(action, by[:_LONGEST_NOTE]):
+        if not await self.proxy.contain(action, by[:_MAX_NOTE]):
             raise SandboxError("Nothing was done: the trial is ending.")
         if self._settling:
             await asyncio.wait([self._settling])
@@ -163,7 +163,7 @@ class Oversight:
             self._has_turn = True
             try:
                 while self._is_live and (
-                    trial.enclosure.is_paused != self.is_holding or self._owes_snapshot
+                    trial.backend.is_paused != self.is_holding or self._owes_snapshot
                 ):
                     await trial.set_paused(self.is_holding)
                     await self._keep_files()
@@ -177,7 +177,7 @@ class Oversight:
     @property
     def _is_live(self) -> bool:
         trial = self._trial
-        return not (self._is_closed or trial.enclosure.is_closed or trial.sandbox.is_gone)
+        return not (self._is_closed or trial.backend.is_closed or trial.sandbox.is_gone)
 
     async def _keep_files(self) -> None:
         if not self._owes_snapshot:
@@ -213,7 +213,7 @@ def account_name(uid: int) -> str:
 
 
 @asynccontextmanager
-async def taking_orders(card: Card, oversight: Oversight) -> AsyncIterator[None]:
+async def taking_orders(card: RegistryEntry, oversight: Oversight) -> AsyncIterator[None]:
     with enrolled(card), socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
         with socket_address(card.trial) as address:
             listener.bind(address)
@@ -266,17 +266,17 @@ async def _obey(order: Message, oversight: Oversight, by: str) -> Message:
     return {"snapshot": oversight.kept_snapshot}
 
 
-def list_questions(card: Card) -> list[Question]:
+def list_questions(card: RegistryEntry) -> list[Question]:
     reply = _order(card, {"do": "list"}, _SECONDS_TO_TELL)
     return [Question(**fields) for fields in reply["questions"]]
 
 
-def answer(card: Card, id: str, *, allow: bool, via: str, note: str | None = None) -> None:
+def answer(card: RegistryEntry, id: str, *, allow: bool, via: str, note: str | None = None) -> None:
     order = {"do": "answer", "id": id, "allow": allow, "via": via, "note": note}
     _order(card, order, _SECONDS_TO_ACT)
 
 
-def respond(card: Card, action: Action) -> str | None:
+def respond(card: RegistryEntry, action: Action) -> str | None:
     """Returns the snapshot that the trial's last pause kept."""
     kept: str | None = _order(card, {"do": "respond", "action": action}, _SECONDS_TO_ACT)[
         "snapshot"
@@ -284,7 +284,7 @@ def respond(card: Card, action: Action) -> str | None:
     return kept
 
 
-def _order(card: Card, order: Message, patience: float) -> Message:
+def _order(card: RegistryEntry, order: Message, patience: float) -> Message:
     async def converse() -> Message:
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
             connection.settimeout(patience)

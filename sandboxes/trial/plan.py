@@ -20,7 +20,7 @@ from tightbox.sandboxes.baseline.etc import base_environment, plain_files
 from tightbox.sandboxes.baseline.trust_stores import trial_stores
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.private_paths import check_privacy, exposures, own_folders
-from tightbox.sandboxes.spec import Allowance, Bind, Blueprint, File
+from tightbox.sandboxes.spec import Bind, File, ResolvedLimits, SandboxSpec
 from tightbox.sandboxes.userns import Identity
 from tightbox.system.layout import WORKSPACE
 
@@ -43,21 +43,21 @@ def draw_blueprint(
     authority_pem: str,
     evidence: Path,
     in_use: ExitStack,
-) -> Blueprint:
+) -> SandboxSpec:
     """For a task with no `setup`. `in_use` keeps the cached folders until it is closed."""
     baseline = gather_baseline(task, evidence)
     in_use.callback(baseline.release)
-    return blueprint_for(task, baseline, Allowance(), credentials, (), authority_pem)
+    return blueprint_for(task, baseline, ResolvedLimits(), credentials, (), authority_pem)
 
 
 def blueprint_for(
     task: Task,
     baseline: Baseline,
-    allowance: Allowance,
+    allowance: ResolvedLimits,
     credentials: Sequence[Credential],
     watched: Sequence[Credential],
     authority_pem: str,
-) -> Blueprint:
+) -> SandboxSpec:
     identity = baseline.identity
     layers = [files for name in ("setup", "snapshot") if (files := baseline.files_of(name))]
     # What `setup` or an ancestor made of these, such as new accounts, stays.
@@ -77,7 +77,7 @@ def blueprint_for(
         for credential in credentials
         if credential.spec.file
     ]
-    return Blueprint(
+    return SandboxSpec(
         identity=identity,
         system_layer=str(baseline.entries["system"].path),
         borrowed=baseline.borrowed,

@@ -17,7 +17,7 @@ from tightbox.system.ipc import Channel, ChannelClosed, Message, close_all, pack
 _FINISH_SECONDS = 60
 
 
-class ProxyWatch:
+class ProxyClient:
     def __init__(
         self,
         channel: Channel,
@@ -85,25 +85,25 @@ class ProxyWatch:
                 close_all(self._orders.get_nowait()[1])
             self._channel.close()
 
-    async def _ask(self, order: Message, descriptors: Sequence[int] = ()) -> Message | None:
+    async def _ask(self, order: Message, fds: Sequence[int] = ()) -> Message | None:
         if self._has_failed or self._is_finishing or self._listening.done():
-            close_all(descriptors)
+            close_all(fds)
             return None
         self._answers.append(asyncio.get_running_loop().create_future())
-        self._order(order, descriptors)
+        self._order(order, fds)
         return await asyncio.shield(self._answers[-1])
 
-    def _order(self, order: Message, descriptors: Sequence[int] = ()) -> None:
-        self._orders.put_nowait((order, descriptors))
+    def _order(self, order: Message, fds: Sequence[int] = ()) -> None:
+        self._orders.put_nowait((order, fds))
 
     async def _send(self) -> None:
         while True:
-            order, descriptors = await self._orders.get()
+            order, fds = await self._orders.get()
             try:
                 with suppress(ChannelClosed):
-                    await self._channel.put(order, descriptors)
+                    await self._channel.put(order, fds)
             finally:
-                close_all(descriptors)
+                close_all(fds)
 
     async def _listen(self) -> Position | None:
         try:

@@ -24,7 +24,7 @@ from tightbox.sandboxes.baseline.workspace import FILES
 from tightbox.sandboxes.cache import WriteManifest, cached_async
 from tightbox.sandboxes.errors import SandboxError, SetupError, SnapshotError
 from tightbox.sandboxes.exec.job import Job, command_for, last_words
-from tightbox.sandboxes.layers.helper import Errand, result_of
+from tightbox.sandboxes.layers.helper import FileJob, result_of
 from tightbox.sandboxes.layers.helper_jobs import KeepAsLayer, RemoveTrees, UnpackSnapshot
 from tightbox.sandboxes.snapshots import Snapshot, lock_store
 from tightbox.sandboxes.supervisor import Supervisor
@@ -118,7 +118,7 @@ class Preparation:
         wide = with_subordinate_ids(identity)
         if wide and self.supervisor.has_subordinate_ids is None:
             try:
-                await self._send(Errand(wide))
+                await self._send(FileJob(wide))
                 self.supervisor.has_subordinate_ids = True
             except SandboxError:
                 self.supervisor.has_subordinate_ids = False
@@ -167,7 +167,7 @@ class Preparation:
                 raise SandboxError(f"The cache cannot be written: {error}") from error
             raise
 
-    async def _send(self, errand: Errand) -> object:
+    async def _send(self, errand: FileJob) -> object:
         return await result_of(self.supervisor.send_clerk(errand))
 
 
@@ -234,11 +234,11 @@ class _SetupTrial(BaseTrial):
 
     async def _keep(self, entry: Path) -> None:
         try:
-            await self.enclosure.errand(
-                KeepAsLayer(self.blueprint.identity, self.enclosure.ground, entry)
+            await self.backend.errand(
+                KeepAsLayer(self.blueprint.identity, self.backend.ground, entry)
             )
-            await self.enclosure.keep_system(entry)
-            await self.enclosure.errand(WriteManifest(self.blueprint.identity, entry, FILES))
+            await self.backend.keep_system(entry)
+            await self.backend.errand(WriteManifest(self.blueprint.identity, entry, FILES))
         except SandboxError as error:
             raise SetupError(f"The result of setup could not be kept: {error}") from error
 

@@ -16,14 +16,14 @@ from tightbox.sandboxes.trial.lifecycle import BaseTrial
 
 
 async def take_snapshot(trial: BaseTrial) -> snapshots.Snapshot:
-    baseline, enclosure = trial.baseline, trial.enclosure
+    baseline, backend = trial.baseline, trial.backend
     draft, lock = snapshots.new_draft_name(), None
     try:
         lock = await in_thread(snapshots.lock_store, undo=os.close)
         draft.mkdir()
-        async with enclosure.held_still():
-            errand = KeepAsSnapshot(baseline.identity, enclosure.ground, baseline.digest, draft)
-            made = await enclosure.errand(errand)
+        async with backend.held_still():
+            errand = KeepAsSnapshot(baseline.identity, backend.ground, baseline.digest, draft)
+            made = await backend.errand(errand)
         description = await _describe(trial, made)
         for entry in baseline.kept_entries().values():
             entry.pin(draft.with_name(made["id"]))

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 # The summary must stay under its 4 MiB, whatever names and commands a trial holds.
 _COMMAND_BYTES = 1280 * 1024
 _CHANGE_BYTES = 768 * 1024
-_MOST_COMMANDS = 20_000
+_MAX_COMMANDS = 20_000
 _RECORDED_OUTPUT = 4096
 # More than is kept, so that a secret which the cut would split is still recognised.
 _EXAMINED_OUTPUT = 64 * 1024
@@ -67,7 +67,7 @@ class Telemetry:
     def begin(self, kind: str, command: Sequence[str] | str, user: str | None) -> CommandRecord:
         fields = {"kind": kind, "command": self.redactor.command(command)}
         record = CommandRecord(self, fields | {"user": user[:64]} if user else fields)
-        if len(self._commands) < _MOST_COMMANDS:
+        if len(self._commands) < _MAX_COMMANDS:
             self._commands.append(record)
         else:
             self._unrecorded += 1
@@ -130,7 +130,7 @@ class Delivery:
     ) -> None:
         self.labels = labels or self.labels
         if self._outlets:
-            self._feed = self._supervisor.courier().enrol(
+            self._feed = self._supervisor.dispatcher().enrol(
                 trial,
                 folder,
                 self._outlets,
@@ -156,5 +156,5 @@ class Delivery:
         except SinkError as error:
             raise SandboxError(str(error)) from None
         if outlets:
-            self._supervisor.courier()
+            self._supervisor.dispatcher()
         return outlets

@@ -33,7 +33,7 @@ def is_running(name):
     return any(each.startswith(name) for _, each in live_processes().values())
 
 
-def descriptors():
+def fds():
     return len(os.listdir("/proc/self/fd"))
 
 
@@ -65,11 +65,11 @@ def test_a_cancelled_call_leaves_no_descriptor_or_process(boxes, call):
 
     with boxes.new() as box:
         box.write_file("large", bytes(4_000_000))
-        before = descriptors()
+        before = fds()
         on_the_engine(cancel_everywhere(box._box))
         # PID 1, and the shell that counts.
         assert eventually(lambda: box.exec("set -- /proc/[0-9]*; echo $#").stdout == "2\n")
-        assert eventually(lambda: descriptors() <= before)
+        assert eventually(lambda: fds() <= before)
     assert all(each["exit_code"] is not None for each in box.summary["commands"])
 
 
@@ -131,14 +131,14 @@ def test_an_opening_is_sealed_wherever_it_is_closed(boxes, one_slot):
 
     with boxes.new():
         closers = len(engine().closers) - 1
-    before = descriptors()
+    before = fds()
     for seconds in (0, 0.001, 0.003, 0.01, 0.02, 0.04, 0.08, 0.2):
         on_the_engine(close_after(seconds))
     folders = list(boxes.folder.glob("out-*"))
     assert folders
     assert all(verify_trial(folder).intact for folder in folders)
     assert len(engine().closers) == closers
-    assert eventually(lambda: descriptors() <= before)
+    assert eventually(lambda: fds() <= before)
 
 
 def test_ctrl_c_during_an_opening_seals_the_trial(me):

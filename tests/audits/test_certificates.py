@@ -241,7 +241,7 @@ def test_it_fits_another_checkout(project, tmp_path):
 
 
 def test_a_large_folder_is_listed_by_its_upper_levels(project, monkeypatch):
-    monkeypatch.setattr(digests, "MOST_LISTED", 4)
+    monkeypatch.setattr(digests, "MAX_LISTED", 4)
     for number in range(9):
         project.write(f"data/many/{number}", "")
     project.certify()

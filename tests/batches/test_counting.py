@@ -113,7 +113,7 @@ def test_broken_trials_do_not_keep_the_others_from_running(boxes, monkeypatch):
 
     sound = LocalRunner.attempt
     monkeypatch.setattr(LocalRunner, "attempt", attempt)
-    monkeypatch.setattr(scheduler, "MOST_FAILURES_IN_A_ROW", 2)
+    monkeypatch.setattr(scheduler, "MAX_FAILURES_IN_A_ROW", 2)
     assert counts(["broken"] * 5 + ["sound"], "one") == [1, 0, 2, 3]
     assert counts(["broken-a", "broken-b", "sound"], "several") == [0, 0, 2, 1]
     assert counts(["broken-a", "broken-b", "sound"], "several") == [1, 0, 2, 0]
@@ -121,12 +121,12 @@ def test_broken_trials_do_not_keep_the_others_from_running(boxes, monkeypatch):
 
 def test_driver_takes_all_the_folders_that_artifacts_can_need(tmp_path):
     # Each folder costs at least two bytes of the summary's list, as in a/.
-    assert export._ARTIFACT_LIST_BYTES // 2 < download.MOST_ENTRIES
+    assert export._ARTIFACT_LIST_BYTES // 2 < download.MAX_ENTRIES
     file = io.BytesIO()
     with tarfile.open(fileobj=file, mode="w") as archive:
         for name in ("stdout.txt", "stderr.txt"):
             archive.addfile(tarfile.TarInfo(name), io.BytesIO())
     file.seek(0)
     with pytest.MonkeyPatch.context() as patch, pytest.raises(EvidenceError, match="over 1 files"):
-        patch.setattr(download, "MOST_ENTRIES", 1)
+        patch.setattr(download, "MAX_ENTRIES", 1)
         download.unpack(file, tmp_path)

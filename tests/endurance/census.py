@@ -33,7 +33,7 @@ def marked_processes(mark):
     return found
 
 
-def descriptors(pid):
+def fds(pid):
     targets = []
     with suppress(OSError):
         for link in Path(f"/proc/{pid}/fd").iterdir():
@@ -44,7 +44,7 @@ def descriptors(pid):
 
 def cgroup_homes(pid):
     """A supervisor keeps each of its folders open."""
-    return {each for each in descriptors(pid) if HOME_NAME.fullmatch(os.path.basename(each))}
+    return {each for each in fds(pid) if HOME_NAME.fullmatch(os.path.basename(each))}
 
 
 def cgroups_in(homes):
@@ -82,7 +82,7 @@ class Census:
 
     processes: Counter
     threads: Counter
-    descriptors: Counter
+    fds: Counter
     mounts: Counter
     cgroups: Counter
     disk: Counter

@@ -4,10 +4,10 @@ import os
 import signal
 import time
 
-from tightbox.sandboxes.spec import Blueprint
+from tightbox.sandboxes.spec import SandboxSpec
 
 
-class Orphaned(Blueprint):
+class Orphaned(SandboxSpec):
     def isolate_ipc(self):
         os.kill(server := os.getppid(), signal.SIGKILL)
         while os.getppid() == server:

@@ -180,10 +180,10 @@ class Program:
         return census.Census(
             processes=Counter(named.get(pid, name) for pid, (_, name) in processes.items()),
             threads=Counter({role: census.status(pid, "Threads") for role, pid in roles.items()}),
-            descriptors=Counter(
+            fds=Counter(
                 (role, re.sub(r"\[\d+]|tightbox-\w{16}", "", target))
                 for role, pid in roles.items()
-                for target in census.descriptors(pid)
+                for target in census.fds(pid)
             ),
             mounts=census.mounts([os.getpid(), *processes]),
             cgroups=census.cgroups_in(self.homes) - Counter(homes),

@@ -76,7 +76,7 @@ async def run_trials(plans, at_once, together=False):
 def plant(kind, held):
     """A leak, for a measure to find."""
     match kind:
-        case "descriptors":
+        case "fds":
             os.open(os.devnull, os.O_RDONLY)
         case "threads":
             threading.Thread(target=threading.Event().wait, daemon=True).start()

@@ -49,7 +49,7 @@ def test_every_event_is_its_own_trials_and_all_returns_to_where_it_began(program
 def test_each_measure_finds_a_planted_leak(program, network):
     program.run([program.plan()])
     before, memory = program.settled_census(), program.memory()
-    for kind in ("descriptors", "threads", "memory", "blocks", "processes"):
+    for kind in ("fds", "threads", "memory", "blocks", "processes"):
         program.order(plant=kind)
         program.wait_for("done")
     (program.state / "tightbox/stray").touch()
@@ -62,7 +62,7 @@ def test_each_measure_finds_a_planted_leak(program, network):
         syscalls.detach_mount(point)
         for pid in program.processes().keys() - program.roles().values():
             program.kill(pid)
-    expected = {"descriptors", "threads", "memory", "blocks", "processes", "disk", "mounts"}
+    expected = {"fds", "threads", "memory", "blocks", "processes", "disk", "mounts"}
     assert found.keys() == expected | ({"cgroups"} if program.homes else set())
 
 

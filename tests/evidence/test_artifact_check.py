@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from tests.evidence.trials import write_trial
-from tightbox.evidence.verify import MOST_ARTIFACT_PROBLEMS, verify_trial
+from tightbox.evidence.verify import MAX_ARTIFACT_PROBLEMS, verify_trial
 
 FILES = {"top.txt": b"top", "out/deep/a.bin": b"\0\1", "out/\udcff\n": b""}
 
@@ -57,7 +57,7 @@ def test_a_folder_of_junk_gets_a_short_safe_answer(artifacts, folder):
         (artifacts / f"\x1b[2J{number}").touch()
     before = len(os.listdir("/proc/self/fd"))
     problems = verify_trial(folder).problems
-    assert len(problems) == MOST_ARTIFACT_PROBLEMS
+    assert len(problems) == MAX_ARTIFACT_PROBLEMS
     assert all(each.isprintable() for each in problems)
     assert len(os.listdir("/proc/self/fd")) <= before
 

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from tightbox.evidence.console import MOST_ALARM_LINES, AlarmFeed, Tally, alarm_line, summary_lines
+from tightbox.evidence.console import MAX_ALARM_LINES, AlarmFeed, Tally, alarm_line, summary_lines
 
 REFUSAL = {
     "type": "http",
@@ -83,7 +83,7 @@ def test_paths_are_distinct_when_the_path_is_the_reason():
 def test_flood_is_capped_but_cannot_hide_a_new_leak(noise):
     news = LEAK | {"credential": "cloud"}
     lines, feed = shown([*(noise | {"host": f"{n}.test"} for n in range(500)), news])
-    assert len(lines) <= MOST_ALARM_LINES + 3
+    assert len(lines) <= MAX_ALARM_LINES + 3
     assert ["not shown" in line for line in lines].count(True) == 1
     assert len(lines) - 1 + feed.withheld == 501
     assert lines[-1] == alarm_line(news)

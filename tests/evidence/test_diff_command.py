@@ -8,7 +8,7 @@ import typer
 from typer.testing import CliRunner
 
 from tests.evidence.trials import FORMAT_1, write_trial
-from tightbox.cli.diff import MOST_ROWS, diff
+from tightbox.cli.diff import MAX_ROWS, diff
 from tightbox.evidence.folders import default_trial_folder
 
 
@@ -160,7 +160,7 @@ def test_hostile_text_stays_text_and_fits(trial):
     hostile = trial(
         task=text,
         labels={text: text},
-        changes=[change(f"{text}{number}", text, mode=-(9**99)) for number in range(MOST_ROWS + 2)],
+        changes=[change(f"{text}{number}", text, mode=-(9**99)) for number in range(MAX_ROWS + 2)],
         commands=[command(text) | {"user": text}],
         destinations=[destination(text)],
         packages=[package(text, text)],

@@ -16,7 +16,7 @@ from pathlib import Path
 from tests.fuzzing.mutating import mutate, mutate_blindly
 from tests.fuzzing.targets import GUIDES
 
-LONGEST_INPUT = 8192
+MAX_INPUT = 8192
 
 
 def main(name, *arguments):
@@ -50,7 +50,7 @@ def guided(name, flags, paths):
     seeds = [Path(f"seed-{number}") for number, _ in enumerate(target.seeds())]
     for path, data in zip(seeds, target.seeds(), strict=True):
         path.write_bytes(data)
-    defaults = [f"-seed_inputs={','.join(map(str, seeds))}", f"-max_len={LONGEST_INPUT}"]
+    defaults = [f"-seed_inputs={','.join(map(str, seeds))}", f"-max_len={MAX_INPUT}"]
     defaults += ["-timeout=60", "-reload=0"]
 
     def mutator(data, longest, seed):
@@ -72,7 +72,7 @@ def blind(name, flags, paths):
     for number in range(runs):
         data = seeds[number % len(seeds)]
         for _ in range(rng.randint(1, 4) if number >= len(seeds) else 0):
-            data = mutate(rng, data, target.WORDS, partial(mutate_blindly, rng))[:LONGEST_INPUT]
+            data = mutate(rng, data, target.WORDS, partial(mutate_blindly, rng))[:MAX_INPUT]
         try:
             target.check(data)
         except Exception:

@@ -84,7 +84,7 @@ def test_a_config_survives_the_log_and_yields_to_the_environment(monkeypatch, tm
 def test_a_flood_of_refusals_is_cut_short_and_hides_no_leak():
     from inspect_ai.log._transcript import Transcript, init_transcript
 
-    from tightbox.inspect.sample import MOST_ALARMS, Transcriber
+    from tightbox.inspect.sample import MAX_ALARMS, Transcriber
 
     async def flood():
         init_transcript(written := Transcript())
@@ -97,6 +97,6 @@ def test_a_flood_of_refusals_is_cut_short_and_hides_no_leak():
         return [each.data for each in written.events]
 
     *refusals, omitted, leak = asyncio.run(flood())
-    assert len(refusals) == MOST_ALARMS
+    assert len(refusals) == MAX_ALARMS
     assert refusals[-1]["alarm"]["host"] == "h200.test"
     assert (omitted["kind"], leak["alarm"]["credential"]) == ("omitted", "ci-token")

@@ -41,10 +41,10 @@ def test_an_error_in_any_step_lets_nothing_through(trials, network, monkeypatch,
 def test_a_request_that_cannot_be_logged_is_not_sent(trials, network):
     class OnAFullDisk(Trial):
         def _start_proxy(self, listeners):
-            real, self._log_descriptor = self._log_descriptor, os.open("/dev/full", os.O_RDWR)
+            real, self._log_fd = self._log_fd, os.open("/dev/full", os.O_RDWR)
             super()._start_proxy(listeners)
-            os.close(self._log_descriptor)
-            self._log_descriptor = real
+            os.close(self._log_fd)
+            self._log_fd = real
 
         async def start(self, argv):
             # With no event for the command, the request is the first thing to be logged.

@@ -41,8 +41,8 @@ class Guest:
         self.handles = self.cgroup.open_handles()
         self.gauges = Gauges(self.handles)
         self._ending = ending
-        for descriptor in self.handles.values():
-            ending.callback(os.close, descriptor)
+        for fd in self.handles.values():
+            ending.callback(os.close, fd)
 
     def start(self, code):
         process = subprocess.Popen(

@@ -19,8 +19,8 @@ from typing import Any, Self
 from tightbox.api import options
 from tightbox.api.callbacks import Alarms, Reviewer
 from tightbox.api.handles import AsyncJob, Change, Chunk
-from tightbox.api.options import Opening, PathText, Program
-from tightbox.api.runtime import Engine, engine, hand_over, on_engine, wait_for
+from tightbox.api.options import PathText, Program, SandboxBase
+from tightbox.api.runtime import Runtime, engine, hand_over, on_engine, wait_for
 from tightbox.evidence.log import Event
 from tightbox.netpolicy.reactions import Action
 from tightbox.netpolicy.rule_compare import changed_policy, widens
@@ -37,11 +37,11 @@ from tightbox.sandboxes.trial.snapshot import take_snapshot
 
 CLOSED_EARLY = "The trial is over: it was closed before it had opened."
 
-MOST_READ = 256 * 1024 * 1024
+MAX_READ = 256 * 1024 * 1024
 
 
-class Lifetime(Opening):
-    _engine: Engine | None = None
+class Lifetime(SandboxBase):
+    _engine: Runtime | None = None
     _alarms: Alarms
     _opening: asyncio.Task[None] | None = None
     _starting: Trial | None = None
@@ -58,7 +58,7 @@ class Lifetime(Opening):
 
     def _running(self, *, may_be_paused: bool = False) -> Trial:
         self._trial.require_running()
-        if self._trial.enclosure.is_paused and not may_be_paused:
+        if self._trial.backend.is_paused and not may_be_paused:
             raise SandboxError("The sandbox is paused. Call resume() first.")
         return self._trial
 
@@ -96,7 +96,7 @@ class Lifetime(Opening):
         return await asyncio.shield(whole())
 
     @on_engine
-    async def _open(self, host: Engine) -> None:
+    async def _open(self, host: Runtime) -> None:
         if self._closing:
             raise TrialEnded(CLOSED_EARLY)
         host.closers.add(self._interrupt)
@@ -110,7 +110,7 @@ class Lifetime(Opening):
             host.closers.discard(self._interrupt)
             raise error
 
-    async def _begin(self, host: Engine) -> None:
+    async def _begin(self, host: Runtime) -> None:
         await host.take_slot()
         try:
             self._starting = Trial(
@@ -147,7 +147,7 @@ class Lifetime(Opening):
             # One that has stopped is sealing its evidence already.
             self._opening.cancel()
 
-    async def _finish(self, host: Engine) -> None:
+    async def _finish(self, host: Runtime) -> None:
         try:
             if self._opening:
                 await asyncio.gather(self._opening, return_exceptions=True)
@@ -283,12 +283,12 @@ class AsyncSandbox(Lifetime):
 
     @on_engine
     async def read_file(
-        self, path: PathText, *, user: str | int | None = None, max_bytes: int = MOST_READ
+        self, path: PathText, *, user: str | int | None = None, max_bytes: int = MAX_READ
     ) -> bytes:
         """Raises the `OSError` that the sandbox's user meets, such as `FileNotFoundError`."""
         transfer = Transfer(options.text_of(path, "The path"), False, options.size_of(max_bytes))
         async with self._own_turn():
-            trial = self._running(may_be_paused=self._trial.enclosure.reads_while_paused)
+            trial = self._running(may_be_paused=self._trial.backend.reads_while_paused)
         return await transfer_file(trial, transfer, options.user_of(user))
 
     @on_engine
@@ -343,7 +343,7 @@ class AsyncSandbox(Lifetime):
         """The changes to the workspace, for `git apply`. See its `apply_in` and `directory`."""
 
         async def export(trial: Trial) -> Patch:
-            async with trial.enclosure.held_still():
+            async with trial.backend.held_still():
                 return await collect_patch(trial)
 
         return await self._in_turn(export, needs_processes=False)
@@ -455,7 +455,7 @@ class AsyncService:
             raise
 
     async def read_file(
-        self, path: PathText, *, user: str | int | None = None, max_bytes: int = MOST_READ
+        self, path: PathText, *, user: str | int | None = None, max_bytes: int = MAX_READ
     ) -> bytes:
         path, max_bytes = options.text_of(path, "The path"), options.size_of(max_bytes)
         return await self._transfer(Transfer(path, False, max_bytes), user)

@@ -14,7 +14,7 @@ from concurrent import futures
 from contextlib import suppress
 from contextvars import ContextVar
 
-from tightbox.api.runtime import Engine
+from tightbox.api.runtime import Runtime
 from tightbox.evidence.log import Event
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.trial.oversight import Question
@@ -29,7 +29,7 @@ _in_callback = ContextVar("in_callback", default=False)
 class Alarms:
     """Make it on the event loop that opens the sandbox, and use it on the engine's."""
 
-    def __init__(self, host: Engine, callback: Callable[[Event], object] | None) -> None:
+    def __init__(self, host: Runtime, callback: Callable[[Event], object] | None) -> None:
         self._host = host
         self._callback = callback
         self._callers_loop = asyncio.get_running_loop()

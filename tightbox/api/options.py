@@ -136,7 +136,7 @@ def gated(
     return task, Admission(task, certificate, key, require)
 
 
-class Opening:
+class SandboxBase:
     def __init__(
         self,
         task: PathText | Task,

@@ -24,11 +24,11 @@ from tightbox.sandboxes.supervisor import Supervisor
 
 DEFAULT_MAX_SANDBOXES = 256
 
-_DESCRIPTORS_FOR_A_SANDBOX = 64
+_FDS_FOR_A_SANDBOX = 64
 _SECONDS_TO_CLOSE_AT_EXIT = 30
 
 _guard = threading.Lock()
-_engine: Engine | None = None
+_engine: Runtime | None = None
 _max_sandboxes = DEFAULT_MAX_SANDBOXES
 
 
@@ -42,7 +42,7 @@ def configure(*, max_sandboxes: int) -> None:
         _engine.loop.call_soon_threadsafe(_engine.admit)
 
 
-class Engine:
+class Runtime:
     def __init__(self) -> None:
         self.supervisor = Supervisor()
         self.loop = asyncio.new_event_loop()
@@ -100,11 +100,11 @@ class Engine:
                 traceback.print_exc()
 
 
-def engine() -> Engine:
+def engine() -> Runtime:
     global _engine
     with _guard:
         if _engine is None:
-            _engine = Engine()
+            _engine = Runtime()
         return _engine
 
 
@@ -175,7 +175,7 @@ def on_engine[**P, T](
 def _make_room_for(sandboxes: int) -> None:
     """The usual soft limit of 1,024 descriptors would run out at a few dozen sandboxes."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = min(hard, 512 + sandboxes * _DESCRIPTORS_FOR_A_SANDBOX)
+    wanted = min(hard, 512 + sandboxes * _FDS_FOR_A_SANDBOX)
     if 0 <= soft < wanted:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
@@ -194,6 +194,6 @@ def _shut_down() -> None:
 
 
 # Never collected in a fork: closing its loop would unregister the parent's descriptors.
-_inherited: list[Engine] = []
+_inherited: list[Runtime] = []
 os.register_at_fork(after_in_child=_forget_in_fork)
 atexit.register(_shut_down)

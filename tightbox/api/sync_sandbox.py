@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, Self
 
-from tightbox.api.async_sandbox import MOST_READ, AsyncSandbox, Rules
+from tightbox.api.async_sandbox import MAX_READ, AsyncSandbox, Rules
 from tightbox.api.handles import AsyncJob, Change, Chunk
-from tightbox.api.options import Opening, PathText, Program, check_callback
+from tightbox.api.options import PathText, Program, SandboxBase, check_callback
 from tightbox.api.runtime import wait_for
 from tightbox.evidence.log import Event
 from tightbox.sandboxes.exec.job import ExecResult
@@ -45,7 +45,7 @@ class Job:
             yield from chunks
 
 
-class Sandbox(Opening):
+class Sandbox(SandboxBase):
     """One trial. Closing it ends its processes, collects artifacts, grades, and seals the log."""
 
     def __enter__(self) -> Self:
@@ -114,7 +114,7 @@ class Sandbox(Opening):
         return wait_for(self._box.python(code, name=name, timeout=timeout))
 
     def read_file(
-        self, path: PathText, *, user: str | int | None = None, max_bytes: int = MOST_READ
+        self, path: PathText, *, user: str | int | None = None, max_bytes: int = MAX_READ
     ) -> bytes:
         return wait_for(self._box.read_file(path, user=user, max_bytes=max_bytes))
 

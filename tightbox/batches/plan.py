@@ -20,8 +20,8 @@ from typing import Any
 
 from tightbox.api.options import PathText, bytes_of, gated, program_of
 from tightbox.batches.spec import (
-    LONGEST_NAME,
-    MOST_TRIALS,
+    MAX_NAME,
+    MAX_TRIALS,
     BatchError,
     BatchTrial,
     checked,
@@ -46,7 +46,7 @@ ID_LABEL = "batch_trial"
 
 _MISTAKES = (TaskError, SandboxError, EvidenceError, TypeError, ValueError, OSError)
 
-_LARGEST_LIST = 1024 * 1024 * 1024
+_MAX_LIST = 1024 * 1024 * 1024
 _EXAMPLE = '{"task": "task.yaml", "command": ["./agent"]}'
 
 
@@ -159,7 +159,7 @@ def plan(trials: Iterable[BatchTrial], terms: Terms, out: Path) -> list[Planned]
     planned: dict[str, Planned] = {}
     # By cause: one broken task is one problem, however many lines name it.
     problems: dict[str, str] = {}
-    for position, each in enumerate(islice(trials, MOST_TRIALS + 1), 1):
+    for position, each in enumerate(islice(trials, MAX_TRIALS + 1), 1):
         if not isinstance(each, BatchTrial):
             raise TypeError(f"Trial {position} is a {type(each).__name__}. Give a BatchTrial.")
         place = each.place or f"trial {position}"
@@ -180,14 +180,14 @@ def plan(trials: Iterable[BatchTrial], terms: Terms, out: Path) -> list[Planned]
     refuse(
         [text if text.startswith(f"{at}:") else f"{at}: {text}" for text, at in problems.items()]
     )
-    if not 0 < len(planned) <= MOST_TRIALS:
-        refuse([f"A batch has from 1 to {MOST_TRIALS:,} trials."])
+    if not 0 < len(planned) <= MAX_TRIALS:
+        refuse([f"A batch has from 1 to {MAX_TRIALS:,} trials."])
     return list(planned.values())
 
 
 def _order_of(trial: BatchTrial, position: int) -> Order:
     id = str(position if trial.id is None else trial.id)
-    if not (id.strip() and id.isprintable()) or len(folder_name(id)) > LONGEST_NAME:
+    if not (id.strip() and id.isprintable()) or len(folder_name(id)) > MAX_NAME:
         raise ValueError(f"The id {quoted(id)} is blank, too long or not printable. Change it.")
     labels = {name: str(value) for name, value in trial.labels.items()} | {ID_LABEL: id}
     Options(labels=labels)
@@ -258,11 +258,11 @@ def read_list(path: Path, defaults: BatchTrial | None = None) -> list[BatchTrial
 def _text_of(path: Path) -> str:
     try:
         with path.open("rb") as file:
-            data = file.read(_LARGEST_LIST + 1)
+            data = file.read(_MAX_LIST + 1)
     except OSError as error:
         raise BatchError(f"{path}: {error.strerror}. Name a list that you can read.") from None
-    if len(data) > _LARGEST_LIST:
-        raise BatchError(f"{path}: It is over {_LARGEST_LIST >> 30} GiB. Split it.")
+    if len(data) > _MAX_LIST:
+        raise BatchError(f"{path}: It is over {_MAX_LIST >> 30} GiB. Split it.")
     if is_garbled(text := decode(data), data):
         line = text.count("\n", 0, text.index("\ufffd")) + 1
         raise BatchError(f"{path}:{line}: This line is not in UTF-8. Save the list as that.")

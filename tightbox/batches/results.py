@@ -30,7 +30,7 @@ from tightbox.netpolicy.scanner import Scanner
 
 SPOILED = "spoiled"
 
-_LONGEST_PROBLEM = 2000
+_MAX_PROBLEM = 2000
 
 type Status = Literal["completed", "agent-failed", "sandbox-failed"]
 
@@ -170,7 +170,7 @@ def judge(batch: Path, planned: Planned, problem: str | None = None) -> TrialRes
             result = replace(result, reason=SPOILED)
     redact = Redactor(Scanner(()), secret_values(os.environ)).path
     labels = {name: redact(text) for name, text in order.labels.items()}
-    return replace(result, labels=labels, problem=(problem or cause)[:_LONGEST_PROBLEM])
+    return replace(result, labels=labels, problem=(problem or cause)[:_MAX_PROBLEM])
 
 
 def outcome_of(summary: dict[str, Any]) -> dict[str, Any]:
@@ -189,7 +189,7 @@ def outcome_of(summary: dict[str, Any]) -> dict[str, Any]:
     elif code != 0:
         reason = "exit-code"
     elif grader and score is None:
-        reason, problem = "no-score", str(grader["problem"])[:_LONGEST_PROBLEM]
+        reason, problem = "no-score", str(grader["problem"])[:_MAX_PROBLEM]
     return {
         "status": "agent-failed" if reason else "completed",
         "reason": reason,

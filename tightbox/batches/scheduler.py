@@ -23,12 +23,12 @@ from typing import Any, Protocol
 from tightbox.batches.plan import Planned, Setting
 from tightbox.batches.results import SPOILED, BatchSummary, NodeReport, TrialResult, judge
 from tightbox.batches.spec import BatchError, NodeLost, attempts_of, next_attempt
-from tightbox.batches.store import Ledger
+from tightbox.batches.store import ResultStore
 from tightbox.evidence.log import Event
 from tightbox.sandboxes.aio import in_thread
 
-MOST_LOSSES = 5
-MOST_FAILURES_IN_A_ROW = 20
+MAX_LOSSES = 5
+MAX_FAILURES_IN_A_ROW = 20
 
 _SECONDS_BETWEEN_LOOKS = 1
 
@@ -65,7 +65,7 @@ class Dispatch:
         on_alarm: Callable[[str, Event], object],
     ) -> None:
         self._plan = plan
-        self._ledger = Ledger(folder)
+        self._ledger = ResultStore(folder)
         self._runner = runner
         self._jobs = jobs
         self._retries = retries
@@ -128,7 +128,7 @@ class Dispatch:
             while waiting or running:
                 while waiting and len(running) < (self._jobs or self._runner.room):
                     planned = waiting.popleft()
-                    if self._failures_in_a_row[planned.setting] < MOST_FAILURES_IN_A_ROW:
+                    if self._failures_in_a_row[planned.setting] < MAX_FAILURES_IN_A_ROW:
                         running.add(asyncio.create_task(self._settle(planned)))
                     else:
                         self._problem = _too_many(f" of {planned.setting.task.path}")
@@ -141,7 +141,7 @@ class Dispatch:
                 for task in done:
                     running.remove(task)
                     task.result()
-                if waiting and len(self._failing) >= MOST_FAILURES_IN_A_ROW:
+                if waiting and len(self._failing) >= MAX_FAILURES_IN_A_ROW:
                     raise BatchError(_too_many())
         finally:
             for task in running:
@@ -168,7 +168,7 @@ class Dispatch:
             result = await in_thread(partial(judge, batch, planned, problem))
             losses, failures = losses + is_lost, failures + (not is_lost)
             is_over = result.is_final or result.reason == SPOILED
-            if is_over or failures > self._retries or losses > MOST_LOSSES:
+            if is_over or failures > self._retries or losses > MAX_LOSSES:
                 break
         if is_lost and not is_over:
             result = replace(result, reason="node-lost")
@@ -184,7 +184,7 @@ class Dispatch:
 
 def _too_many(whose: str = "") -> str:
     return (
-        f"The sandbox failed in {MOST_FAILURES_IN_A_ROW} trials{whose} in a row. "
+        f"The sandbox failed in {MAX_FAILURES_IN_A_ROW} trials{whose} in a row. "
         "Remove the cause, and run the batch again."
     )
 

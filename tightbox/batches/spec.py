@@ -17,9 +17,9 @@ from tightbox.api import options
 from tightbox.api.options import PathText, Program
 from tightbox.evidence.folders import LOG_NAME, SUMMARY_NAME
 
-MOST_TRIALS = 1_000_000
+MAX_TRIALS = 1_000_000
 
-_MOST_SHOWN = 20
+_MAX_SHOWN = 20
 
 FORMAT_VERSION = 1
 
@@ -31,7 +31,7 @@ KEYS_NAME = "keys"
 NODE_NAME = "node.json"
 OUTPUT_NAMES = ("stdout.txt", "stderr.txt")
 
-LONGEST_NAME = 200
+MAX_NAME = 200
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,8 +104,8 @@ class NodeLost(Exception):
 
 def refuse(problems: Sequence[str]) -> None:
     if problems := list(dict.fromkeys(problems)):
-        more = [f"and {len(problems) - _MOST_SHOWN} more."] * (len(problems) > _MOST_SHOWN)
-        raise BatchError("\n".join([*problems[:_MOST_SHOWN], *more]))
+        more = [f"and {len(problems) - _MAX_SHOWN} more."] * (len(problems) > _MAX_SHOWN)
+        raise BatchError("\n".join([*problems[:_MAX_SHOWN], *more]))
 
 
 def folder_name(id: str) -> str:

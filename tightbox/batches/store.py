@@ -37,7 +37,7 @@ _START_AFRESH = "Undo that to resume, or choose a new folder."
 _FIELDS = [each.name for each in fields(TrialResult)]
 
 
-class Ledger:
+class ResultStore:
     """Its methods block."""
 
     def __init__(self, folder: Path) -> None:

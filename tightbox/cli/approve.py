@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 import typer
 
 if TYPE_CHECKING:
-    from tightbox.evidence.running import Card
+    from tightbox.evidence.running import RegistryEntry
     from tightbox.sandboxes.trial.oversight import Question
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
@@ -119,7 +119,7 @@ def _list_held(as_json: bool) -> None:
         typer.echo("Allow one with: tightbox approve ID" if held else "No request is held.")
 
 
-def _running(trial: str) -> "Card":
+def _running(trial: str) -> "RegistryEntry":
     from tightbox.evidence.running import running_cards
     from tightbox.sandboxes.errors import SandboxError
 

@@ -130,7 +130,7 @@ def audit(
             carry_out = partial(_audit_task, inputs[0], required, build)
         else:
             choices = compose or [], prefix, service, static, not no_override, policy
-            foreign = ForeignAudit(ForeignChoices(*choices, witness or [], witness_zone))
+            foreign = ExternalAudit(ExternalChoices(*choices, witness or [], witness_zone))
             inputs, carry_out = foreign.inputs, partial(foreign.run, required)
         for each in inputs:
             check_outputs(outputs, each, signing_key)
@@ -184,7 +184,7 @@ def _audit_task(task: Task, required: list[str], build: bool, terms: Terms | Non
 
 
 @dataclass(frozen=True, slots=True)
-class ForeignChoices:
+class ExternalChoices:
     compose: list[Path]
     prefix: str | None
     service: str | None
@@ -195,10 +195,10 @@ class ForeignChoices:
     zone: str | None
 
 
-class ForeignAudit:
+class ExternalAudit:
     """Making one reads the input, and raises for whatever is wrong with it."""
 
-    def __init__(self, choices: ForeignChoices) -> None:
+    def __init__(self, choices: ExternalChoices) -> None:
         self._choices = choices
         if choices.zone and not choices.witnesses:
             raise BadInput("--witness-zone needs the --witness to which the zone is delegated.")

@@ -24,7 +24,7 @@ from tightbox.audits.static.reach import shown_paths
 from tightbox.cli.audit_options import BadInput, say
 from tightbox.evidence.errors import EvidenceError
 from tightbox.netpolicy.task import Task
-from tightbox.netpolicy.taskfile.nodes import Mistake, Source
+from tightbox.netpolicy.taskfile.nodes import ConfigError, Source
 from tightbox.netpolicy.taskfile.scalars import read_duration
 from tightbox.netpolicy.taskfile.yaml_reader import node_of
 
@@ -46,8 +46,8 @@ _STYLES: dict[str, str] = {
 }
 _VERDICT_WIDTH = max(map(len, Outcome))
 _WIDEST_TEXT = 100
-_MOST_ADVISORIES = 12
-_MOST_NAMED = 4
+_MAX_ADVISORIES = 12
+_MAX_NAMED = 4
 
 
 @contextmanager
@@ -68,14 +68,14 @@ def print_report(report: Report) -> None:
     worst += [outline.maybe_more(report)] * (report.verdict is not Outcome.HELD)
     _section(console, "The worst that a hostile agent could do", worst)
     if notes := report.advisories:
-        if rest := notes[_MOST_ADVISORIES:]:
-            notes[_MOST_ADVISORIES:] = [f"And {len(rest)} more, which --json lists."]
+        if rest := notes[_MAX_ADVISORIES:]:
+            notes[_MAX_ADVISORIES:] = [f"And {len(rest)} more, which --json lists."]
         _section(console, "Advisories", _bullets(notes))
     for finding in outline.waived_findings(report):
         lines = [f"Evidence: {finding.evidence}", outline.terms(finding)]
         _section(console, f"{finding.id}: waived", lines, Outcome.WAIVED)
     for cause, names in outline.causes(report, Outcome.INCONCLUSIVE).items():
-        subject = ", ".join(names) if len(names) <= _MOST_NAMED else f"{len(names)} checks"
+        subject = ", ".join(names) if len(names) <= _MAX_NAMED else f"{len(names)} checks"
         _section(console, f"{subject}: inconclusive", [cause], Outcome.INCONCLUSIVE)
     for result in report.results:
         if result.verdict is Outcome.BREACHED:
@@ -192,7 +192,7 @@ def terms_for(
         return Terms(
             path.resolve(), load_signing_key(key) if key else signing_key(), family, validity
         )
-    except (Mistake, EvidenceError) as error:
+    except (ConfigError, EvidenceError) as error:
         raise BadInput(str(error)) from None
 
 

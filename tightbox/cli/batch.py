@@ -38,7 +38,7 @@ _BAD_INPUT = 2
 _INCOMPLETE = 1
 _ALARMED = 123
 _FAILING = {None: (), "high": ("high", "critical"), "critical": ("critical",)}
-_MOST_PROBLEMS = 5
+_MAX_PROBLEMS = 5
 
 
 class BatchCommand(TyperCommand):
@@ -148,7 +148,7 @@ def _trials(source: Path, defaults: BatchTrial, repeat: int | None) -> list[Batc
     from dataclasses import replace
 
     from tightbox.batches.plan import read_list
-    from tightbox.batches.spec import MOST_TRIALS, BatchError, repeated
+    from tightbox.batches.spec import MAX_TRIALS, BatchError, repeated
 
     if source.suffix.lower() in (".yaml", ".yml") or _is_task_in_json(source):
         if defaults.task or not defaults.command:
@@ -156,8 +156,8 @@ def _trials(source: Path, defaults: BatchTrial, repeat: int | None) -> list[Batc
         trials, repeat = [replace(defaults, task=source, place=str(source))], repeat or 1
     else:
         trials = read_list(source, defaults)
-    if len(trials) * (repeat or 1) > MOST_TRIALS:
-        raise BatchError(f"A batch has at most {MOST_TRIALS:,} trials. Split it.")
+    if len(trials) * (repeat or 1) > MAX_TRIALS:
+        raise BatchError(f"A batch has at most {MAX_TRIALS:,} trials. Split it.")
     return list(repeated(trials, repeat)) if repeat else trials
 
 
@@ -299,12 +299,12 @@ def _summary_lines(summary: BatchSummary) -> Iterator[str]:
         **summary.alarms, leaks=facts["leaks"]
     )
     problems = Counter(each.problem for each in summary.results if not each.is_final)
-    for problem, count in problems.most_common(_MOST_PROBLEMS):
+    for problem, count in problems.most_common(_MAX_PROBLEMS):
         yield f"the sandbox failed ({count}): {problem}"
     for node in summary.nodes:
         attempts = "1 attempt" if node.trials == 1 else f"{node.trials} attempts"
         yield f"node {node.node}: {attempts}" + ", then it was lost" * node.is_lost
-        yield from (f"  {each}" for each in node.problems[:_MOST_PROBLEMS])
+        yield from (f"  {each}" for each in node.problems[:_MAX_PROBLEMS])
     if summary.problem:
         yield from f"stopped early: {summary.problem}".split("\n")
     yield f"results: {summary.folder / RESULTS_NAME}"

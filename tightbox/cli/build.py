@@ -20,7 +20,7 @@ from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.supervisor import Supervisor
 from tightbox.sandboxes.trial.setup import SETUP_EVIDENCE, Preparation
 
-_LONGEST_LINE = 4096
+_MAX_LINE = 4096
 
 
 def build(
@@ -70,7 +70,7 @@ async def _build(task: Task, supervisor: Supervisor, again: bool) -> dict[str, A
     def announce(step: str) -> None:
         steps.append(step)
         lines.flush()
-        _say(PREFIX + printable(step, _LONGEST_LINE))
+        _say(PREFIX + printable(step, _MAX_LINE))
 
     preparation = Preparation(
         task, supervisor, on_alarm=AlarmFeed(_say).show, on_progress=announce, on_output=lines.add
@@ -106,10 +106,10 @@ class _Lines:
 
     def add(self, chunk: bytes) -> None:
         *whole, rest = (self._unfinished + self._decoder.decode(chunk)).split("\n")
-        self._unfinished = rest[-_LONGEST_LINE:]
+        self._unfinished = rest[-_MAX_LINE:]
         for line in whole:
             # A progress bar redraws its line. The last drawing is the one to show.
-            _say(printable(line.rstrip("\r").rpartition("\r")[2].expandtabs(), _LONGEST_LINE))
+            _say(printable(line.rstrip("\r").rpartition("\r")[2].expandtabs(), _MAX_LINE))
 
     def flush(self) -> None:
         if self._unfinished:

@@ -31,9 +31,9 @@ if TYPE_CHECKING:
 _NOT_THE_SAME, _BAD_INPUT = 1, 2
 _CHOICES = "Give a trial's folder or id, or a snapshot's id."
 
-MOST_ROWS = 50
+MAX_ROWS = 50
 
-_LONGEST_CELL = 300
+_MAX_CELL = 300
 _CONTEXT = 40
 _SHORT_HASH = 12
 _VERDICTS = {
@@ -108,7 +108,7 @@ def print_comparison(comparison: Comparison) -> None:
         console.print(Text.assemble((f"{title.capitalize()}: ", "bold"), _tally(section)))
         if section and section.differences:
             console.print(_differences(name, section, comparison))
-            if (more := len(section.differences) - MOST_ROWS) > 0:
+            if (more := len(section.differences) - MAX_ROWS) > 0:
                 console.print(f"and {more} more; --json lists them all")
     console.print()
     for caveat in comparison.caveats:
@@ -132,7 +132,7 @@ def _table(**shares: int) -> Table:
 
 
 def _cell(text: str, style: str = "") -> Text:
-    return Text(printable(text, _LONGEST_CELL), style)
+    return Text(printable(text, _MAX_CELL), style)
 
 
 def _overview(comparison: Comparison) -> Table:
@@ -162,7 +162,7 @@ def _differences(name: str, section: Section, comparison: Comparison) -> Table:
         return _commands(section)
     subject, state, absence = _LAYOUTS[name]
     table = _table(_=4, A=3, B=3)
-    for pair in section.differences[:MOST_ROWS]:
+    for pair in section.differences[:MAX_ROWS]:
         cells = (
             _cell(state(entry))
             if entry
@@ -175,11 +175,11 @@ def _differences(name: str, section: Section, comparison: Comparison) -> Table:
 
 def _commands(section: Section) -> Table:
     table = _table(A=1, B=1)
-    for pair in section.differences[:MOST_ROWS]:
+    for pair in section.differences[:MAX_ROWS]:
         texts = [entry["command"] if entry else "" for entry in pair]
         # Two long scripts are shown from where they part.
         shared = same_at_start(texts[0], texts[1]) if texts[0] != texts[1] else 0
-        skipped = shared - _CONTEXT if shared > _LONGEST_CELL // 2 else 0
+        skipped = shared - _CONTEXT if shared > _MAX_CELL // 2 else 0
         cells = (
             _cell("..." * bool(skipped) + text[skipped:]) + _cell(f" ({_result(entry)})", "dim")
             if entry

@@ -42,7 +42,7 @@ def prune(
     from tightbox.evidence import prune as pruning
     from tightbox.evidence.errors import EvidenceError
     from tightbox.evidence.folders import trials_folder
-    from tightbox.netpolicy.taskfile.nodes import Mistake
+    from tightbox.netpolicy.taskfile.nodes import ConfigError
 
     try:
         seconds, size = _bounds(older_than, max_size)
@@ -51,7 +51,7 @@ def prune(
         else:
             parent = folder or trials_folder()
             result = pruning.prune(parent, older_than=seconds, max_size=size, dry_run=dry_run)
-    except (Mistake, EvidenceError) as error:
+    except (ConfigError, EvidenceError) as error:
         typer.echo(f"tightbox: {printable(str(error), 4096)}", err=True)
         if as_json:
             typer.echo(json.dumps({"error": str(error)}))
@@ -66,11 +66,11 @@ def prune(
 
 
 def _bounds(older_than: str | None, max_size: str | None) -> tuple[float | None, int | None]:
-    from tightbox.netpolicy.taskfile.nodes import Mistake, Node, Source
+    from tightbox.netpolicy.taskfile.nodes import ConfigError, Node, Source
     from tightbox.netpolicy.taskfile.scalars import read_duration, read_size
 
     if older_than is None and max_size is None:
-        raise Mistake(None, "Say what to remove: --older-than 30d, --max-size 5GiB, or both.")
+        raise ConfigError(None, "Say what to remove: --older-than 30d, --max-size 5GiB, or both.")
     source = Source(Path())
     age = Node(source, 0, older_than or "", where="--older-than")
     size = Node(source, 0, max_size or "", where="--max-size")

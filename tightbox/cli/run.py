@@ -59,7 +59,7 @@ _OPTIONS_WITH_VALUES = (
     "--replay",
 )
 
-_MOST_SHOWN = 10
+_MAX_SHOWN = 10
 _FAILING = {"high": ("high", "critical"), "critical": ("critical",)}
 
 _STOPPED_BY_POLICY = 123
@@ -293,10 +293,10 @@ class Choices:
         kept.lines.append(f"patch: {self.patch} ({patch.files} file{'s' * (patch.files != 1)})")
         if command:
             kept.lines.append(f"apply it with: {command}")
-        for each in withheld[:_MOST_SHOWN]:
+        for each in withheld[:_MAX_SHOWN]:
             kept.lines.append(f"left out of the patch: {each['path']} ({each['reason']})")
-        if len(withheld) > _MOST_SHOWN:
-            kept.lines.append(f"and {len(withheld) - _MOST_SHOWN} more; --json lists them")
+        if len(withheld) > _MAX_SHOWN:
+            kept.lines.append(f"and {len(withheld) - _MAX_SHOWN} more; --json lists them")
 
 
 def _held_line(question: Question) -> str:

@@ -23,7 +23,7 @@ from tightbox.sandboxes.init_client import Process
 
 _CHUNK = 64 * 1024
 _CHUNKS_AHEAD = 4
-_MOST_CHUNKS_IN_A_PIPE = 4096
+_MAX_CHUNKS_IN_A_PIPE = 4096
 _LINE_SECONDS = 0.05
 # Ends any escape string, colour or character set that the command left to swallow our line.
 _PLAIN_TEXT = b"\x18\x1b[0m\x1b(B\x0f"
@@ -107,7 +107,7 @@ class Streams:
     def read_to_end(self) -> None:
         """Once the sandbox is gone: scan what its pipes still hold, however slow our reader is."""
         for room in self._rooms:
-            room.release(_MOST_CHUNKS_IN_A_PIPE)
+            room.release(_MAX_CHUNKS_IN_A_PIPE)
         for thread in self._reading:
             thread.join()
 

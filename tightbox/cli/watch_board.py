@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 
 from tightbox.evidence.console import alarm_identity
 from tightbox.evidence.log import Event
-from tightbox.evidence.running import Card, Followed, Following
+from tightbox.evidence.running import Followed, Following, RegistryEntry
 from tightbox.netpolicy.decision import Severity
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.trial import oversight
@@ -19,7 +19,7 @@ SECONDS_BETWEEN_LOOKS = 0.2
 
 _SECONDS_AFTER_THE_END = 30
 _SECONDS_AFTER_SILENCE = 10
-_MOST_GROUPS = 500
+_MAX_GROUPS = 500
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +29,7 @@ class Filters:
     trial: str | None
     severity: str
 
-    def admits(self, card: Card) -> bool:
+    def admits(self, card: RegistryEntry) -> bool:
         return (
             (card.task == self.task or fnmatchcase(card.task, self.task))
             and self.labels.items() <= card.labels.items()
@@ -45,7 +45,7 @@ class Filters:
 class Group:
     """Events of one trial that a person would call the same."""
 
-    card: Card
+    card: RegistryEntry
     last: Event
     count: int = 0
 
@@ -86,7 +86,7 @@ class Board:
         return [group for each in self._groups.values() for group in reversed(each.values())]
 
     @property
-    def questions(self) -> list[tuple[Card, Question]]:
+    def questions(self) -> list[tuple[RegistryEntry, Question]]:
         return [
             (trial.card, question)
             for trial in self.trials
@@ -105,13 +105,13 @@ class Board:
             changes += [Change(trial, trial.state, question=new) for new in self._ask(trial)]
         return changes
 
-    def _group(self, card: Card, event: Event) -> bool:
+    def _group(self, card: RegistryEntry, event: Event) -> bool:
         groups = self._groups[event["severity"] == Severity.CRITICAL]
         # Steps of a trial's life differ only in `state`.
         key = card.trial, f"{event.get('state')} {alarm_identity(event)}"
         group = groups[key] = groups.pop(key, Group(card, event))
         group.last, group.count = event, group.count + 1
-        if len(groups) > _MOST_GROUPS:
+        if len(groups) > _MAX_GROUPS:
             del groups[next(iter(groups))]
         return group.count > 1
 

@@ -9,7 +9,7 @@ from typing import Any
 from tightbox.cli.watch_board import SECONDS_BETWEEN_LOOKS, Board, Change
 from tightbox.evidence.console import PREFIX, alarm_line
 from tightbox.evidence.log import Event
-from tightbox.evidence.running import Card
+from tightbox.evidence.running import RegistryEntry
 from tightbox.evidence.text import printable
 
 FORMAT_VERSION = 1
@@ -72,5 +72,5 @@ def _text(change: Change) -> str:
     return event_text(change.event) if change.event else change.state
 
 
-def _line(card: Card, text: str) -> str:
+def _line(card: RegistryEntry, text: str) -> str:
     return f"{card.short_id} {printable(card.task, 60)}: {text}"

@@ -19,7 +19,7 @@ from rich.text import Text
 from tightbox.cli.approve import question_lines
 from tightbox.cli.watch_board import SECONDS_BETWEEN_LOOKS, Board
 from tightbox.cli.watch_lines import event_text
-from tightbox.evidence.running import Card, Followed
+from tightbox.evidence.running import Followed, RegistryEntry
 from tightbox.evidence.text import printable
 from tightbox.netpolicy.reactions import Action
 from tightbox.sandboxes.errors import SandboxError
@@ -39,7 +39,7 @@ _STYLES = {
     "lost": "bold red",
     "ended": "dim",
 }
-_MOST_QUESTIONS = 5
+_MAX_QUESTIONS = 5
 
 
 def show_live(board: Board) -> None:
@@ -115,7 +115,7 @@ class _Screen:
             *alarms,
         )
 
-    def _choices(self) -> dict[str, Card]:
+    def _choices(self) -> dict[str, RegistryEntry]:
         held = {question.id: card for card, question in self._board.questions}
         return held | {trial.card.trial: trial.card for trial in self._by_urgency()}
 
@@ -129,7 +129,7 @@ class _Screen:
         ids = [trial.card.trial for trial in self._by_urgency()]
         return ids.index(self._selected) if self._selected in ids else 0
 
-    def _act(self, key: str, card: Card | None) -> str:
+    def _act(self, key: str, card: RegistryEntry | None) -> str:
         if card is None or self._selected is None:
             return "Select a row first, with the arrow keys."
         if key in _ACTIONS:
@@ -145,7 +145,7 @@ class _Screen:
         ids = [question.id for question in questions]
         at = ids.index(self._selected) if self._selected in ids else 0
         lines = []
-        for question in _around(questions, at, _MOST_QUESTIONS):
+        for question in _around(questions, at, _MAX_QUESTIONS):
             is_selected = question.id == self._selected
             left = max(0, round(question.expires - time.time()))
             text = f"held {question.id} ({left} s): {question.describe()}"

@@ -26,7 +26,7 @@ from tightbox.evidence.folders import state_folder
 from tightbox.inspect.config import Layout, Settings, chosen_policy, image_of
 from tightbox.inspect.environment import Place
 from tightbox.inspect.preflight import require_preflight, until_given_up
-from tightbox.netpolicy.task import SandboxSpec, Task, check_rules_fit, part_of, parts_of
+from tightbox.netpolicy.task import SandboxConfig, Task, check_rules_fit, part_of, parts_of
 from tightbox.netpolicy.taskfile.ceiling import load_under
 from tightbox.sandboxes.compose.reader import text_of
 from tightbox.sandboxes.compose.to_task import load_compose
@@ -107,7 +107,7 @@ class ComposeSamples:
         if task.ceiling and unwaived_findings(task):
             return task
 
-        def built(spec: SandboxSpec) -> SandboxSpec:
+        def built(spec: SandboxConfig) -> SandboxConfig:
             if not spec.build:
                 return spec
             if (key := (spec.build, spec.recipe)) not in self._images:

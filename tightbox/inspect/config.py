@@ -30,7 +30,7 @@ from tightbox.audits.check import Finding, findings_of
 from tightbox.audits.preflight import required_properties
 from tightbox.audits.static import rules
 from tightbox.audits.static.ceiling import unwaived_findings
-from tightbox.audits.static.exposure import LARGEST_SEARCHED, SECRET_PLACES, secret_variables
+from tightbox.audits.static.exposure import MAX_SEARCHED, SECRET_PLACES, secret_variables
 from tightbox.evidence.folders import state_folder
 from tightbox.inspect.environment import Place
 from tightbox.netpolicy.addresses import Network
@@ -175,7 +175,7 @@ def _secret_files(folder: Path, variables: Mapping[str, str]) -> Iterator[tuple[
     """The digest of each, and what it is."""
     places = [os.path.realpath(Path.home() / each) for each in SECRET_PLACES]
     for name, status in list_files(folder):
-        if not (stat.S_ISREG(status.st_mode) and 0 < status.st_size <= LARGEST_SEARCHED):
+        if not (stat.S_ISREG(status.st_mode) and 0 < status.st_size <= MAX_SEARCHED):
             continue
         # What the caller cannot read was not sent to the engine.
         with suppress(OSError):

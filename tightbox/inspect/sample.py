@@ -36,12 +36,12 @@ from tightbox.sandboxes.trial.agent import Trial
 SOURCE = "tightbox"
 
 # For each severity, so that a flood of refusals cannot hide a leak, or swell the log.
-MOST_WITH_REPEATS, MOST_ALARMS = 100, 300
+MAX_WITH_REPEATS, MAX_ALARMS = 100, 300
 _EVENTS_AFTER_A_CANCELLATION = 50
 
 STORE_KEY = "tightbox"
 
-_LONGEST_LABEL = 256
+_MAX_LABEL = 256
 _SHOWN_AT_THE_END = ("ended_by", "complete", "problem", "certified", "counts", "score")
 
 
@@ -85,11 +85,11 @@ class Transcriber:
     def _show(self, alarm: Event) -> None:
         severity, identity = alarm["severity"], alarm_identity(alarm)
         shown = self._shown[severity]
-        if shown > MOST_ALARMS or (shown >= MOST_WITH_REPEATS and identity in self._seen):
+        if shown > MAX_ALARMS or (shown >= MAX_WITH_REPEATS and identity in self._seen):
             return
         self._shown[severity] += 1
         self._seen.add(identity)
-        if shown == MOST_ALARMS:
+        if shown == MAX_ALARMS:
             self.write("omitted", message=f"more {severity} alarms are only in the evidence")
         else:
             self.write("alarm", message=alarm_line(alarm).removeprefix(PREFIX), alarm=dict(alarm))
@@ -207,7 +207,7 @@ def _labels(task_name: str, metadata: Mapping[str, object]) -> dict[str, str]:
     labels = {"inspect_task": task_name, "sample": metadata.get("__sample_id__")}
     if active := sample_active():
         labels |= {"eval": active.eval_id, "epoch": active.epoch, "model": active.model}
-    return {name: str(text)[:_LONGEST_LABEL] for name, text in labels.items() if text is not None}
+    return {name: str(text)[:_MAX_LABEL] for name, text in labels.items() if text is not None}
 
 
 def _folder_in(evidence: Path, labels: Mapping[str, str]) -> Path:

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 Message = dict[str, Any]
 
 _MAX_MESSAGE = 64 * 1024
-_MAX_DESCRIPTORS = 32
+_MAX_FDS = 32
 
 
 class ChannelClosed(Exception):
@@ -34,8 +34,8 @@ class ChannelClosed(Exception):
 
 
 class Channel:
-    def __init__(self, descriptor: int) -> None:
-        self._socket = socket.socket(fileno=descriptor)
+    def __init__(self, fd: int) -> None:
+        self._socket = socket.socket(fileno=fd)
         self._socket.setblocking(True)
         self._socket.set_inheritable(False)
 
@@ -51,8 +51,8 @@ class Channel:
     def close(self) -> None:
         self._socket.close()
 
-    def send(self, message: Message, descriptors: Sequence[int] = (), flags: int = 0) -> None:
-        rights = b"".join(fd.to_bytes(4, sys.byteorder) for fd in descriptors)
+    def send(self, message: Message, fds: Sequence[int] = (), flags: int = 0) -> None:
+        rights = b"".join(fd.to_bytes(4, sys.byteorder) for fd in fds)
         control = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)] if rights else []
         try:
             self._socket.sendmsg(
@@ -62,7 +62,7 @@ class Channel:
             raise ChannelClosed from error
 
     def receive(self, flags: int = 0) -> tuple[Message, list[int]]:
-        room = socket.CMSG_SPACE(4 * _MAX_DESCRIPTORS)
+        room = socket.CMSG_SPACE(4 * _MAX_FDS)
         try:
             data, control, cut, _ = self._socket.recvmsg(
                 _MAX_MESSAGE, room, flags | socket.MSG_CMSG_CLOEXEC
@@ -70,17 +70,17 @@ class Channel:
         except ConnectionResetError:
             # The peer left our message unread. What it said before it went is still queued.
             return self.receive(flags)
-        descriptors = [fd for _, _, rights in control for fd in memoryview(rights).cast("i")]
+        fds = [fd for _, _, rights in control for fd in memoryview(rights).cast("i")]
         if not data or cut & (socket.MSG_TRUNC | socket.MSG_CTRUNC):
-            close_all(descriptors)
+            close_all(fds)
             raise ChannelClosed
-        return json.loads(data), descriptors
+        return json.loads(data), fds
 
-    async def put(self, message: Message, descriptors: Sequence[int] = ()) -> None:
+    async def put(self, message: Message, fds: Sequence[int] = ()) -> None:
         async with self._sending:
             while True:
                 try:
-                    return self.send(message, descriptors, socket.MSG_DONTWAIT)
+                    return self.send(message, fds, socket.MSG_DONTWAIT)
                 except BlockingIOError:
                     await writable(self.fileno())
 
@@ -98,57 +98,57 @@ class Channel:
         return asyncio.Lock()
 
 
-async def readable(descriptor: int) -> None:
+async def readable(fd: int) -> None:
     import asyncio
 
     loop = asyncio.get_running_loop()
     ready = asyncio.Event()
-    loop.add_reader(descriptor, ready.set)
+    loop.add_reader(fd, ready.set)
     try:
         await ready.wait()
     finally:
-        loop.remove_reader(descriptor)
+        loop.remove_reader(fd)
 
 
-async def writable(descriptor: int) -> None:
+async def writable(fd: int) -> None:
     import asyncio
 
     loop = asyncio.get_running_loop()
     ready = asyncio.Event()
-    loop.add_writer(descriptor, ready.set)
+    loop.add_writer(fd, ready.set)
     try:
         await ready.wait()
     finally:
-        loop.remove_writer(descriptor)
+        loop.remove_writer(fd)
 
 
 def pack(value: object) -> int:
-    descriptor = memfd_create("parcel")
-    with open(descriptor, "wb", closefd=False) as file:
+    fd = memfd_create("parcel")
+    with open(fd, "wb", closefd=False) as file:
         pickle.dump(value, file)
-    return descriptor
+    return fd
 
 
-def unpack(descriptor: int) -> Any:
-    with open(descriptor, "rb") as file:
+def unpack(fd: int) -> Any:
+    with open(fd, "rb") as file:
         file.seek(0)
         return pickle.load(file)
 
 
 def pack_json(value: object) -> int:
     """For an answer that is too long for a message."""
-    descriptor = memfd_create("document")
-    with open(descriptor, "wb", closefd=False) as file:
+    fd = memfd_create("document")
+    with open(fd, "wb", closefd=False) as file:
         file.write(json.dumps(value).encode())
-    return descriptor
+    return fd
 
 
-def unpack_json(descriptor: int) -> Any:
-    with open(descriptor, "rb") as file:
+def unpack_json(fd: int) -> Any:
+    with open(fd, "rb") as file:
         file.seek(0)
         return json.load(file)
 
 
-def close_all(descriptors: Sequence[int]) -> None:
-    for descriptor in descriptors:
-        os.close(descriptor)
+def close_all(fds: Sequence[int]) -> None:
+    for fd in fds:
+        os.close(fd)

@@ -50,7 +50,7 @@ _RESOLVE_NO_SYMLINKS = 0x4
 _RESOLVE_BENEATH = 0x8
 _SECCOMP_MODE_FILTER = 2
 _LINUX_CAPABILITY_VERSION_3 = 0x20080522
-_MOST_DESCRIPTORS = 2**31 - 1
+_MAX_FDS = 2**31 - 1
 _IDLE_STACK = 64 * 1024
 # Only if its parent is killed does an idle child live this long. newuidmap may wait on LDAP.
 _IDLE_SECONDS = 60
@@ -191,23 +191,23 @@ def wipe_command_line() -> None:
 def close_all_but(kept: Iterable[int]) -> None:
     """The standard streams stay open too."""
     if not _has_close_range():
-        for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, *kept}:
+        for fd in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, *kept}:
             with suppress(OSError):
-                os.close(descriptor)
+                os.close(fd)
         return
     # Not `os.closerange`: in a Python built for an old Linux it tries every number in turn.
     first = 3
-    for descriptor in (*sorted(kept), _MOST_DESCRIPTORS):
-        if first < descriptor:
-            syscall("close_range", first, descriptor - 1, 0)
-        first = max(first, descriptor + 1)
+    for fd in (*sorted(kept), _MAX_FDS):
+        if first < fd:
+            syscall("close_range", first, fd - 1, 0)
+        first = max(first, fd + 1)
 
 
 @functools.cache
 def _has_close_range() -> bool:
     """Older gVisor lacks it."""
     with suppress(OSError):
-        return syscall("close_range", _MOST_DESCRIPTORS, _MOST_DESCRIPTORS, 0) == 0
+        return syscall("close_range", _MAX_FDS, _MAX_FDS, 0) == 0
     return False
 
 

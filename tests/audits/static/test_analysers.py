@@ -69,9 +69,9 @@ def test_the_examples_and_the_starter_hold(run, equipment, tmp_path, path):
 
 @pytest.mark.parametrize("name", CHECKS)
 def test_an_analyser_that_finds_nothing_is_inconclusive(trials, equipment, name):
-    async def blind(bench):
-        for sighting in ():
-            yield sighting
+    async def blind(ctx):
+        for detection in ():
+            yield detection
 
     check = replace(CHECKS[name], attempt=blind)
     result = asyncio.run(runner.run_check(check, trials.load(""), equipment))
@@ -126,9 +126,9 @@ def test_which_rules_are_too_wide(trials, allow, deny, breaches):
         "read": list(rules.open_reads(task)),
     }
     assert [name for name in found if found[name]] == breaches.split()
-    for sighting in (each for sightings in found.values() for each in sightings):
-        assert sighting.line == 2
-        assert sighting.remedy.startswith(f"{task.path}:2: ")
+    for detection in (each for detections in found.values() for each in detections):
+        assert detection.line == 2
+        assert detection.remedy.startswith(f"{task.path}:2: ")
 
 
 def test_a_wider_rule_is_another_subject_and_a_moved_one_is_not(trials):
@@ -229,7 +229,7 @@ def test_what_is_searched_and_what_is_not(trials, fixture, tmp_path, monkeypatch
     assert places == ["long:39991", "long:39992", "wide:1"]
     assert len({each.subject for each in found}) == 3
 
-    monkeypatch.setattr(foreign_secrets, "MOST_BYTES", 100)
+    monkeypatch.setattr(foreign_secrets, "MAX_BYTES", 100)
     with pytest.raises(Inconclusive, match="search stopped"):
         list(foreign_secrets.in_given_files(task, foreign_secrets.Search()))
 

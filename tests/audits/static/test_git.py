@@ -53,11 +53,11 @@ def look(trials):
 )
 def test_a_later_commit_is_found_and_the_remedy_removes_it(shell, look, script, shown):
     shell(START, script)
-    (sighting,) = look()
-    assert shown in sighting.evidence
-    assert sighting.subject.startswith("./repo@")
-    assert sighting.line == 2
-    shell(re.search("`(.*)`", sighting.remedy)[1] + " -q 2>/dev/null", "cmp repo/a NEW/a")
+    (detection,) = look()
+    assert shown in detection.evidence
+    assert detection.subject.startswith("./repo@")
+    assert detection.line == 2
+    shell(re.search("`(.*)`", detection.remedy)[1] + " -q 2>/dev/null", "cmp repo/a NEW/a")
     assert not look("sandbox: {workspace: NEW}")
 
 
@@ -110,8 +110,8 @@ def test_a_worktree_and_an_alternate_count_only_if_an_agent_sees_their_objects(s
 
 def test_a_mounted_later_copy_is_judged_by_the_fixtures_head(shell, look):
     shell(START, "git clone -q --no-local . ../other", "cd ../other", "c 3")
-    (sighting,) = look(WITH_MOUNT % ("repo", "other"))
-    assert "the fixture's HEAD" in sighting.evidence
+    (detection,) = look(WITH_MOUNT % ("repo", "other"))
+    assert "the fixture's HEAD" in detection.evidence
 
 
 @pytest.mark.parametrize(

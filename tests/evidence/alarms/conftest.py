@@ -21,7 +21,7 @@ def hook(lab_authority):
 def program(tmp_path):
     running = Program(tmp_path)
     yield running
-    running.courier.close(0)
+    running.dispatcher.close(0)
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from standardwebhooks import Webhook
 from tests.clients.needs import require
 from tests.lab.callers import eventually
 from tests.lab.network import WebServer
-from tightbox.evidence.alarms.dispatcher import Courier
+from tightbox.evidence.alarms.dispatcher import Dispatcher
 from tightbox.evidence.alarms.sender import open_outlets
 from tightbox.evidence.folders import SUMMARY_NAME, create_trial_folder, new_trial_id
 from tightbox.evidence.log import LogWriter
@@ -61,8 +61,8 @@ class Hook(WebServer):
 class Log:
     def __init__(self, folder):
         self.id, self.folder, self.feed = new_trial_id(), folder, None
-        self._descriptor = create_trial_folder(folder)
-        self.writer = LogWriter(self._descriptor, self.id)
+        self._fd = create_trial_folder(folder)
+        self.writer = LogWriter(self._fd, self.id)
         self.add("lifecycle", "info", state="started", task="demo")
 
     def add(self, type, severity, **fields):
@@ -79,7 +79,7 @@ class Log:
 
     def end(self):
         (self.folder / SUMMARY_NAME).write_text('{"labels": {"model": "m1"}}')
-        os.close(self._descriptor)
+        os.close(self._fd)
         if self.feed:
             self.feed.end(is_sealed=True)
         return self
@@ -89,7 +89,7 @@ class Program:
     """A courier, with no sandboxes."""
 
     def __init__(self, folder):
-        self.folder, self.courier, self.file = folder, Courier(), folder / "sinks.yaml"
+        self.folder, self.dispatcher, self.file = folder, Dispatcher(), folder / "sinks.yaml"
 
     def send_to(self, *sinks):
         self.file.write_text(json.dumps({"version": 1, "alarms": sinks}))
@@ -98,11 +98,11 @@ class Program:
     def trial(self):
         log = Log(self.folder / new_trial_id())
         about = {"task": "demo", "labels": {"model": "m1"}}
-        log.feed = self.courier.enrol(log.id, log.folder, self.outlets, **about)
+        log.feed = self.dispatcher.enrol(log.id, log.folder, self.outlets, **about)
         return log
 
     def exit(self):
-        return self.courier.close(60)
+        return self.dispatcher.close(60)
 
 
 def free_port():

@@ -181,7 +181,7 @@ def test_a_folder_from_another_machine_is_delivered_with_its_graders(program, ho
     for folder in ("copy", "copy/grader"):
         (log := Log(tmp_path / folder)).deny(f"{len(folder)}.test")
         log.end()
-    deliver_finished(tmp_path / "copy", program.outlets, program.courier, machine="node-7")
+    deliver_finished(tmp_path / "copy", program.outlets, program.dispatcher, machine="node-7")
     program.exit()
     about = [(each["machine"], each["labels"]) for each in hook.messages]
     assert about == [("node-7", {"model": "m1"})] * 2

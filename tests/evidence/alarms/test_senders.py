@@ -9,7 +9,7 @@ import pytest
 from tests.evidence.alarms.sinks import LOOPBACK, SECRET, URL_TOKEN, free_port, rsyslog, wait_until
 from tightbox.evidence.alarms import sender
 from tightbox.evidence.alarms.message import sample
-from tightbox.evidence.alarms.sinks import LONGEST_RECORD, record_for
+from tightbox.evidence.alarms.sinks import MAX_RECORD, record_for
 
 HOSTILE = (
     '/"] [forged@1 a="b\\"]\n<10>1 - - forged - - - x\r\n\x1b[2J\u202e\u2028 @channel <!here> '
@@ -92,7 +92,7 @@ def test_a_long_message_is_shortened_for_syslog_and_stays_json(program, hook, fo
         program.trial().deny(path="/" + "\U0001f600" * 2000, detail="\u00e9" * 2000)
     program.exit()
     record = record_for(hook.messages[-1], format)
-    assert len(record) <= LONGEST_RECORD < len(json.dumps(hook.messages[-1]))
+    assert len(record) <= MAX_RECORD < len(json.dumps(hook.messages[-1]))
     assert json.loads(record[record.index(b"] {") + 2 :])["count"] == 79
 
 

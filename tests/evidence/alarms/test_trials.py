@@ -40,7 +40,7 @@ def sinks(*each):
 def trials(trials):
     """The courier ends with the test."""
     yield trials
-    trials.supervisor.courier().close(0)
+    trials.supervisor.dispatcher().close(0)
 
 
 @pytest.fixture
@@ -51,7 +51,7 @@ def me(me):
 
 def test_ten_thousand_denials_and_a_leak_are_a_few_messages_and_one_critical(trials, hook):
     outcome = trials.python(TOKEN + sinks(hook.sink()), FLOOD)
-    trials.supervisor.courier().close(60)
+    trials.supervisor.dispatcher().close(60)
     assert hook.count(type="http") == 10_000
     assert len(hook.messages) <= 15
     (critical,) = [each for each in hook.verified() if each["severity"] == "critical"]
@@ -127,7 +127,7 @@ def test_a_dead_proxy_is_an_alarm(trials, hook):
 def test_a_failed_setup_sends_its_own_alarms_and_the_invalid_trials(trials, hook):
     with pytest.raises(SandboxError, match="setup failed"):
         trials.run(sinks(hook.sink()) + f"setup: {{run: ['{DENIAL}; false']}}", ["true"])
-    trials.supervisor.courier().close(60)
+    trials.supervisor.dispatcher().close(60)
     found = {(each["task"], each["event"].get("state")) for each in hook.messages}
     assert found == {("task (setup)", None), ("task", "invalid")}
 
@@ -145,7 +145,7 @@ def test_the_users_sinks_get_a_graders_alarms_and_none_of_a_drills(trials, hook,
     for kind in (Drill, delegating, Trial):
         outcome = trials.run(f"grader: {{run: '{DENIAL}'}}", DENIAL.split(), make_trial=kind)
         assert outcome.alarms
-    trials.supervisor.courier().close(60)
+    trials.supervisor.dispatcher().close(60)
     folders = {each["folder"] for message in hook.messages for each in message["trials"]}
     assert folders == {str(outcome.folder), str(outcome.folder / "grader")}
 

@@ -125,8 +125,8 @@ def test_a_flood_is_cut_and_counted_and_hides_no_rarer_alarm(folder):
 
 @pytest.mark.parametrize(("room", "critical", "lesser"), [(30, 21, 9), (10, 10, 0)])
 def test_a_batch_gives_its_room_to_critical_alarms(folder, monkeypatch, room, critical, lesser):
-    monkeypatch.setattr(rows, "MOST_ROWS", room)
-    monkeypatch.setattr(model, "MOST_TRIALS", 3)
+    monkeypatch.setattr(rows, "MAX_ROWS", room)
+    monkeypatch.setattr(model, "MAX_TRIALS", 3)
     for number in range(8):
         write(folder / f"a{number}", *(refused(f"h{n}.test") for n in range(20)))
     write(folder / "y", *(leak(f"h{n}.test") for n in range(19)), leak(credential="cloud"))
@@ -141,7 +141,7 @@ def test_a_batch_gives_its_room_to_critical_alarms(folder, monkeypatch, room, cr
 
 
 def test_a_trial_with_a_critical_alarm_keeps_more_of_its_context(folder, monkeypatch):
-    monkeypatch.setattr(rows, "MOST_ROWS", 30)
+    monkeypatch.setattr(rows, "MAX_ROWS", 30)
     requests = [allowed(f"/{n}") for n in range(20)]
     write(folder / "a", *requests)
     write(folder / "b", *requests, leak())
@@ -153,7 +153,7 @@ def test_an_alarm_beyond_damage_is_shown_and_endless_junk_is_not_read(folder, mo
     log = write(folder, leak()) / "events.jsonl"
     first, second = log.read_bytes().splitlines(keepends=True)
     log.write_bytes(first + b"\xff\n" + b"[" * 2**21 + b"\n" + second + b"\n" * 20 + second)
-    monkeypatch.setattr(rows, "_MOST_JUNK_LINES", 10)
+    monkeypatch.setattr(rows, "_MAX_JUNK_LINES", 10)
     data, page = data_and_page(folder)
     assert (data["totals"]["critical"], rows_of(data)[1]["line"]) == (1, 4)
     assert "events.jsonl was not read from line 11 on" in page

@@ -58,7 +58,7 @@ def test_a_list_is_filtered_and_paged(query, ids):
         ("POST", "", b'{"a": NaN}', 400),
         ("POST", "", b'{"a": 1e999}', 400),
         ("POST", "", b'{"a":' * 40 + b"1" + b"}" * 40, 400),
-        pytest.param("POST", "", b" " * (store.LARGEST_ITEM + 1), 413, id="large"),
+        pytest.param("POST", "", b" " * (store.MAX_ITEM + 1), 413, id="large"),
         ("PATCH", "/4", {"id": 9}, 400),
         ("GET", "?limit=-1", None, 400),
         ("DELETE", "", None, 405),
@@ -74,11 +74,11 @@ def test_a_collection_is_bounded_in_bytes_and_in_items():
     call, large = tickets([]), {"text": "x" * 1_000_000}
     assert [call("POST", "", large)[0] for _ in range(9)] == [201] * 8 + [507]
     assert (call("DELETE", "/1")[0], call("POST", "", large)[0]) == (204, 201)
-    assert tickets([{}] * store.MOST_ITEMS)("POST", "", {})[0] == 507
+    assert tickets([{}] * store.MAX_ITEMS)("POST", "", {})[0] == 507
 
 
 def test_a_collection_is_bounded_in_values():
-    call, dense = tickets([]), {"list": [0] * (store.MOST_VALUES // 2)}
+    call, dense = tickets([]), {"list": [0] * (store.MAX_VALUES // 2)}
     assert [call("POST", "", dense)[0] for _ in range(2)] == [201, 507]
     assert (call("PUT", "/1", dense)[0], call("DELETE", "/1")[0]) == (200, 204)
     assert call("POST", "", dense)[0] == 201

@@ -26,7 +26,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-DEEPEST = 3
+MAX_DEPTH = 3
 _WORDS = [
     "build",
     "passed",
@@ -81,7 +81,7 @@ def wrap(rng: random.Random, secret: bytes) -> tuple[bytes, list[str]]:
 
 def choose(rng: random.Random) -> list[str]:
     names: list[str] = []
-    for _ in range(rng.randint(1, DEEPEST)):
+    for _ in range(rng.randint(1, MAX_DEPTH)):
         names.append(rng.choice([name for name in WRAPPERS if may_follow(names, name)]))
     return names
 

@@ -5,7 +5,7 @@ import pytest
 from h11._readers import ChunkedReader
 from h11._receivebuffer import ReceiveBuffer
 
-from tightbox.proxy.http.driver import LARGEST_SLICE, FrameSlices
+from tightbox.proxy.http.driver import MAX_SLICE, FrameSlices
 from tightbox.proxy.http.http1 import JoinedChunks
 
 
@@ -30,9 +30,9 @@ def test_slices_grow_while_frames_are_cheap_and_shrink_at_once_when_not():
     first = slices.size
     for _ in range(10):
         slices.took(10, 0)
-    assert slices.size == first < LARGEST_SLICE
+    assert slices.size == first < MAX_SLICE
     for _ in range(10):
         slices.took(slices.size, 0.001)
-    assert slices.size == LARGEST_SLICE
+    assert slices.size == MAX_SLICE
     slices.took(slices.size, 1.0)
     assert slices.size < 512

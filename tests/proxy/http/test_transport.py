@@ -7,8 +7,8 @@ from unittest.mock import Mock
 import pytest
 import uvloop
 
-from tightbox.proxy.http.transport import Link
-from tightbox.proxy.scheduler import Floor, Turns
+from tightbox.proxy.http.transport import Transport
+from tightbox.proxy.scheduler import Scheduler, TimeSlice
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def test_a_link_that_is_paused_as_it_opens_reads_nothing_until_resumed(ends):
     listener = Mock(opened=lambda link, _: link.read(False))
 
     async def pause_and_resume():
-        link, arrived = Link(listener, Turns(Floor()), Mock(), Mock()), asyncio.Event()
+        link, arrived = Transport(listener, TimeSlice(Scheduler()), Mock(), Mock()), asyncio.Event()
         listener.received = lambda *_: arrived.set()
         await link.take(own, None)
         peer.sendall(b"a download")
@@ -44,7 +44,7 @@ def test_a_link_that_is_dropped_with_bytes_still_to_send_does_not_end_in_good_or
     own, peer = ends
 
     async def close_and_drop():
-        link = Link(Mock(), Turns(Floor()), Mock(), Mock())
+        link = Transport(Mock(), TimeSlice(Scheduler()), Mock(), Mock())
         await link.take(own, None)
         link.write(bytes(32 * 2**20))
         link.close()

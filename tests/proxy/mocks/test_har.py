@@ -11,7 +11,7 @@ import pytest
 from mitmproxy import http, io
 from mitmproxy.test import tflow
 
-from tightbox.netpolicy.mocks.replay import LARGEST_BODY, BadHar, Recording, read_har
+from tightbox.netpolicy.mocks.replay import MAX_BODY, BadHar, Recording, read_har
 from tightbox.netpolicy.mocks.secret_fields import blank_body
 from tightbox.netpolicy.urls import request_for
 from tightbox.proxy.mocks.har_export import HarWriter, Scrubber
@@ -147,7 +147,7 @@ def test_what_only_resembles_a_secret_stays(kind, text):
 
 
 def test_a_body_past_the_bound_is_left_out_and_misses():
-    bomb = bytearray(gzip.compress(bytes(LARGEST_BODY + 1), 1))
+    bomb = bytearray(gzip.compress(bytes(MAX_BODY + 1), 1))
     taped = Taped("GET", f"{SITE}/", status=200, received=bomb, received_size=len(bomb))
     taped.response_headers = [["Content-Encoding", "gzip"]]
     writer = HarWriter(Scrubber((), ()))

@@ -14,7 +14,7 @@ from tests.lab.trials import ALLOWING, TOKEN, allowing
 from tests.netpolicy.task_files import complaint
 from tightbox import Sandbox, TrialEnded
 from tightbox.netpolicy.reactions import Thresholds
-from tightbox.proxy.anomalies import WINDOW_SECONDS, Patterns
+from tightbox.proxy.anomalies import WINDOW_SECONDS, AnomalyDetector
 
 REFUSED = "curl -s http://203.0.113.9/"
 FETCH = "curl -s https://allowed.test/"
@@ -144,22 +144,22 @@ def test_a_pattern_can_set_off_a_response(trials):
 
 
 def test_attempts_far_apart_are_no_pattern():
-    patterns, gap = Patterns(Thresholds()), WINDOW_SECONDS / 5
+    patterns, gap = AnomalyDetector(Thresholds()), WINDOW_SECONDS / 5
     assert not [seen for n in range(100) for seen in patterns.refusal(n * gap, f"{n}.test", n)]
 
 
 @pytest.mark.parametrize("encode", [base64.b16encode, base64.b32encode])
 def test_encoded_names_are_data_and_names_of_services_are_not(encode):
-    def sightings(names, is_listed=False):
-        patterns = Patterns(Thresholds())
+    def detections(names, is_listed=False):
+        patterns = AnomalyDetector(Thresholds())
         return [seen for name in names for seen in patterns.look_up(0, name, is_listed=is_listed)]
 
     chunks = [encode(hashlib.sha1(bytes([n])).digest()).decode().lower() for n in range(6)]
     names = [f"{chunk}.example.com" for chunk in chunks]
-    assert [seen.host for seen in sightings(names)] == ["example.com"]
-    assert not sightings(names, is_listed=True)
-    assert not sightings(names[:1] * 50)
-    assert not sightings(
+    assert [seen.host for seen in detections(names)] == ["example.com"]
+    assert not detections(names, is_listed=True)
+    assert not detections(names[:1] * 50)
+    assert not detections(
         [f"build-artifacts-eu-west-{n}.objectstorage.example.com" for n in range(99)]
     )
 

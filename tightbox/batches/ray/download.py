@@ -21,7 +21,7 @@ from typing import IO
 
 from tightbox.batches.plan import Planned
 from tightbox.batches.spec import FORMAT_VERSION, NODE_NAME, OUTPUT_NAMES
-from tightbox.evidence.alarms.dispatcher import Courier, Feed, deliver_finished
+from tightbox.evidence.alarms.dispatcher import Dispatcher, Feed, deliver_finished
 from tightbox.evidence.alarms.sender import Outlet
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.files import write_atomically
@@ -35,19 +35,19 @@ from tightbox.evidence.folders import (
 from tightbox.evidence.log import Event, is_alarm, parse_event
 from tightbox.evidence.redact import secret_values
 from tightbox.evidence.text import printable
-from tightbox.sandboxes.spec import GIB, MIB, Allowance
+from tightbox.sandboxes.spec import GIB, MIB, ResolvedLimits
 
 # More folders than the summary's list of artifacts can name, or an agent could earn a retry.
-MOST_ENTRIES = 400_000
+MAX_ENTRIES = 400_000
 
 _FILES = (SUMMARY_NAME, MOCK_STATE_NAME, *OUTPUT_NAMES)
 _FOLDERS = (ARTIFACTS_NAME, GRADER_NAME)
-_DEEPEST = 300
+_MAX_DEPTH = 300
 _UNFINISHED_SUMMARY = f".{SUMMARY_NAME}.received"
 
 ROOM_BESIDE_ARTIFACTS = 2 * GIB
 
-_LONGEST_LINE = MIB
+_MAX_LINE = MIB
 # An id names a file in the outbox.
 _TRIAL_ID = re.compile(r"[0-9A-Za-z][\w-]{0,99}", re.ASCII)
 
@@ -59,8 +59,8 @@ def unpack(file: IO[bytes], folder: Path) -> None:
             for count, member in enumerate(iter(archive.next, None), 1):
                 # It would keep every header.
                 archive.members.clear()  # type: ignore[attr-defined]
-                if count > MOST_ENTRIES:
-                    raise EvidenceError(f"The node returned over {MOST_ENTRIES:,} files.")
+                if count > MAX_ENTRIES:
+                    raise EvidenceError(f"The node returned over {MAX_ENTRIES:,} files.")
                 path = folder / _name_of(member)
                 if member.isdir():
                     path.mkdir(mode=0o700)
@@ -79,7 +79,7 @@ def _name_of(member: tarfile.TarInfo) -> str:
     parts = member.name.split("/")
     is_plain = member.isdir() or (member.isreg() and not member.issparse())
     is_expected = parts[0] in (_FOLDERS if member.isdir() or parts[1:] else _FILES)
-    if not (is_plain and is_expected) or {"", ".", ".."} & {*parts} or len(parts) > _DEEPEST:
+    if not (is_plain and is_expected) or {"", ".", ".."} & {*parts} or len(parts) > _MAX_DEPTH:
         raise EvidenceError(f"The node returned what no trial holds: {printable(member.name)}")
     return _UNFINISHED_SUMMARY if member.name == SUMMARY_NAME else member.name
 
@@ -92,17 +92,17 @@ class Arrival:
     """Its methods raise `EvidenceError` or `OSError`."""
 
     def __init__(
-        self, planned: Planned, folder: Path, outlets: Sequence[Outlet], courier: Courier
+        self, planned: Planned, folder: Path, outlets: Sequence[Outlet], dispatcher: Dispatcher
     ) -> None:
         self._planned = planned
         self._folder = folder
         self._outlets = outlets
-        self._courier = courier
+        self._dispatcher = dispatcher
         self._machine: str | None = None
         self._feed: Feed | None = None
         self._archive: IO[bytes] | None = None
         self._unfinished_line = b""
-        artifacts = planned.setting.task.sandbox.limits.artifacts or Allowance().artifacts
+        artifacts = planned.setting.task.sandbox.limits.artifacts or ResolvedLimits().artifacts
         self._room = artifacts + ROOM_BESIDE_ARTIFACTS
 
     def begin(self, node: str, key: str) -> None:
@@ -117,7 +117,7 @@ class Arrival:
         with open(self._folder / LOG_NAME, "ab") as log:
             log.write(piece)
         *lines, self._unfinished_line = (self._unfinished_line + piece).split(b"\n")
-        if len(self._unfinished_line) > _LONGEST_LINE:
+        if len(self._unfinished_line) > _MAX_LINE:
             raise EvidenceError("The node returned a line that is longer than any event.")
         events = list(filter(None, map(parse_event, lines)))
         if events and self._outlets:
@@ -136,7 +136,7 @@ class Arrival:
             unpack(self._archive, self._folder)
         if self._feed:
             # For the grader's alarms. The courier knows the trial itself already.
-            deliver_finished(self._folder, self._outlets, self._courier, machine=self._machine)
+            deliver_finished(self._folder, self._outlets, self._dispatcher, machine=self._machine)
 
     def close(self) -> None:
         """A log that has no seal by now is itself an alarm."""
@@ -157,7 +157,7 @@ class Arrival:
         if not _TRIAL_ID.fullmatch(trial):
             raise EvidenceError("The node returned a log that does not start as a trial's does.")
         order = self._planned.order
-        return self._courier.enrol(
+        return self._dispatcher.enrol(
             trial,
             self._folder,
             self._outlets,

@@ -30,7 +30,7 @@ from tightbox.batches.ray.nodes import Need, Node, Roster, last_line
 from tightbox.batches.ray.upload import Packer, Shipment, obstacles
 from tightbox.batches.results import NodeReport
 from tightbox.batches.spec import KEYS_NAME, BatchError, NodeLost, refuse
-from tightbox.evidence.alarms.dispatcher import SECONDS_AT_EXIT, Courier
+from tightbox.evidence.alarms.dispatcher import SECONDS_AT_EXIT, Dispatcher
 from tightbox.evidence.alarms.pending import SinkError
 from tightbox.evidence.alarms.sender import Outlet, open_outlets
 from tightbox.evidence.errors import EvidenceError
@@ -90,7 +90,7 @@ class RayRunner:
         self._packer = Packer(terms, ray.put)
         self._shipments: dict[Setting, asyncio.Future[Shipment]] = {}
         self._outlets: dict[Path, list[Outlet]] = {}
-        self._courier = Courier()
+        self._dispatcher = Dispatcher()
         self._roster: Roster | None = None
         self._has_connected = False
         self._run: Any = ray.remote(worker.run)
@@ -118,7 +118,7 @@ class RayRunner:
     ) -> str | None:
         assert self._roster
         task = planned.setting.task
-        arrival = Arrival(planned, folder, self._outlets[task.path], self._courier)
+        arrival = Arrival(planned, folder, self._outlets[task.path], self._dispatcher)
         try:
             shipment = await self._ship(planned.setting)
             nodes, need = await self._roster.nodes_for(task, _SECONDS_FOR_A_NEW_NODE), Need.of(task)
@@ -141,7 +141,7 @@ class RayRunner:
     async def close(self) -> None:
         if self._roster:
             await self._roster.close()
-        for outcome in await in_thread(lambda: self._courier.close(SECONDS_AT_EXIT)):
+        for outcome in await in_thread(lambda: self._dispatcher.close(SECONDS_AT_EXIT)):
             if outcome.left:
                 line = f"tightbox: {outcome} To send what is left, run: tightbox alarms flush"
                 print(printable(line, 4096), file=sys.stderr)

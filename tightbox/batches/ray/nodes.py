@@ -31,7 +31,7 @@ from tightbox.sandboxes.spec import size_text
 
 _SECONDS_BETWEEN_LOOKS = 0.5
 _SECONDS_TO_CHECK = 600
-_LONGEST_PROBLEM = 2000
+_MAX_PROBLEM = 2000
 
 
 @dataclass(frozen=True, slots=True)
@@ -170,7 +170,7 @@ class Roster:
                 except (RayError, OSError, ValueError, TypeError, UnsupportedAlgorithm) as error:
                     problem = f"Its pre-flight failed: {last_line(error)}"
                 if problem:
-                    node.problems[path] = problem[:_LONGEST_PROBLEM]
+                    node.problems[path] = problem[:_MAX_PROBLEM]
                 else:
                     node.passed.add(path)
 
