@@ -4,7 +4,7 @@ BIN := .venv/bin
 LAYERS := netpolicy evidence proxy sandboxes audits
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 
-.PHONY: demo test test-long test-slow test-audits test-docker-audit test-vm soak bench lint programs
+.PHONY: demo test test-long test-slow test-audits test-docker-audit test-vm soak bench docs lint programs
 
 demo: .venv/installed
 	$(BIN)/tightbox run examples/demo/task.yaml -- python3 agent.py
@@ -47,6 +47,10 @@ bench: programs .venv/developing
 # Root gets what is missing installed. Anyone else is told how, and the tests that need it fail.
 programs: | $(BIN)/python
 	@$(BIN)/python tests/clients/programs.py || true
+
+# Rewrites the manual's tables that come from the code.
+docs: .venv/installed
+	$(BIN)/python -m scripts.reference
 
 lint: .venv/tools
 	$(BIN)/ruff check .
