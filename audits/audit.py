@@ -21,7 +21,7 @@ from tightbox.netpolicy.task import Task, parts_of
 from tightbox.sandboxes.cgroups.delegation import delegate
 from tightbox.sandboxes.native.backend import missing_library
 from tightbox.sandboxes.spawn import AUDITOR, Child
-from tightbox.system.ipc import Channel, ChannelClosed, Message, close_all, pack, unpack_json
+from tightbox.system.ipc import Channel, ChannelClosed, Message, close_all, pack_pickle, unpack_json
 
 _MAX_LABS = 4
 _SECONDS_TO_LEAVE = 5
@@ -42,11 +42,11 @@ def run_in_labs(task: Task, choice: Message, progress: Progress) -> list[Result]
         scratch = stack.enter_context(scratch_folder())
         labs = []
         for _ in range(1 if is_small else _lab_count()):
-            auditor = Child(AUDITOR)
+            auditor = Child[Any, Any](AUDITOR)
             stack.callback(_dismiss, auditor)
             # From inside its lab it could no longer ask for cgroups.
             delegate(auditor.process.pid)
-            parcels = [pack((scratch, dict(os.environ))), pack(task)]
+            parcels = [pack_pickle((scratch, dict(os.environ))), pack_pickle(task)]
             with suppress(ChannelClosed):
                 auditor.channel.send(choice, parcels)
             close_all(parcels)
@@ -54,7 +54,7 @@ def run_in_labs(task: Task, choice: Message, progress: Progress) -> list[Result]
         return _Dispatch(choice["properties"], progress).follow(labs)
 
 
-def _dismiss(auditor: Child) -> None:
+def _dismiss(auditor: Child[Any, Any]) -> None:
     """It ends after its present check. Killed, its lab could not remove its cgroups."""
     auditor.channel.close()
     with suppress(subprocess.TimeoutExpired):
@@ -76,7 +76,7 @@ class _Dispatch:
         self._results: dict[str, Result] = {}
         self._problem = missing_library() or "The audit's process ended before this check did."
 
-    def follow(self, labs: list[Channel]) -> list[Result]:
+    def follow(self, labs: list[Channel[Any, Any]]) -> list[Result]:
         with selectors.DefaultSelector() as selector:
             for lab in labs:
                 selector.register(lab, selectors.EVENT_READ, lab)
@@ -95,7 +95,7 @@ class _Dispatch:
             for check in self._planned
         ]
 
-    def _hear(self, lab: Channel, message: Message, fds: list[int]) -> None:
+    def _hear(self, lab: Channel[Any, Any], message: Message, fds: list[int]) -> None:
         match message["is"]:
             case "plan" if self._waiting is None:
                 self._planned = message["checks"]

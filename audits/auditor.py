@@ -11,13 +11,13 @@ import signal
 import sys
 from contextlib import suppress
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tightbox.audits.context import LabResources, equip_lab
 from tightbox.audits.lab.namespace import enter_lab
 from tightbox.sandboxes.native.backend import explain_failed_step
 from tightbox.system import syscalls
-from tightbox.system.ipc import Channel, ChannelClosed, Message, pack_json, unpack
+from tightbox.system.ipc import Channel, ChannelClosed, Message, pack_json, unpack_pickle
 
 if TYPE_CHECKING:
     from tightbox.netpolicy.task import Task
@@ -27,9 +27,9 @@ def main() -> None:
     # Importing makes many objects and no garbage.
     gc.disable()
     syscalls.prctl(syscalls.PR_SET_PDEATHSIG, signal.SIGKILL)
-    caller = Channel(os.dup(sys.stdin.fileno()))
+    caller = Channel[Any, Any](os.dup(sys.stdin.fileno()))
     choice, (setting, task) = caller.receive()
-    scratch, environment = unpack(setting)
+    scratch, environment = unpack_pickle(setting)
     # Trials then start from the same environment as the caller's own would.
     os.environ.update(environment)
     # What the audit plants must be readable to a sabotaged sandbox. Its scratch folder is private.
@@ -44,10 +44,10 @@ def main() -> None:
             return
         with equip_lab(scratch) as equipment:
             _announce(choice, caller)
-            _audit(unpack(task), equipment, caller)
+            _audit(unpack_pickle(task), equipment, caller)
 
 
-def _announce(choice: Message, caller: Channel) -> None:
+def _announce(choice: Message, caller: Channel[Any, Any]) -> None:
     from tightbox.audits.checks import CHECKS
 
     chosen = [
@@ -62,7 +62,7 @@ def _announce(choice: Message, caller: Channel) -> None:
     caller.send({"is": "plan", "checks": ids[0], "turns": ids[1]})
 
 
-def _audit(task: Task, equipment: LabResources, caller: Channel) -> None:
+def _audit(task: Task, equipment: LabResources, caller: Channel[Any, Any]) -> None:
     import asyncio
 
     from tightbox.audits.checks import CHECKS

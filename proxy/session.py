@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
+from typing import Any
 
 from tightbox.evidence.errors import LogError
 from tightbox.evidence.log import Event, LogWriter
@@ -20,7 +21,7 @@ from tightbox.netpolicy.scanner import Finding
 from tightbox.proxy.config import ProxyConfig
 from tightbox.proxy.listeners import Listeners
 from tightbox.proxy.scheduler import TimeSlice
-from tightbox.system.ipc import Channel, ChannelClosed, Message, close_all, unpack
+from tightbox.system.ipc import Channel, ChannelClosed, Message, close_all, unpack_pickle
 
 _EFFECTS = {
     Action.CUT: "the network was cut",
@@ -47,7 +48,7 @@ class ResponseTrigger:
 
 class ProxySession:
     def __init__(
-        self, channel: Channel, policing: ProxyConfig, fds: list[int], turns: TimeSlice
+        self, channel: Channel[Any, Any], policing: ProxyConfig, fds: list[int], turns: TimeSlice
     ) -> None:
         self._channel = channel
         self._log_fd, *gateway = fds
@@ -160,9 +161,9 @@ class ProxySession:
                     finding = Finding(order["credential"], order["encoding"])
                     recorder.leaks([finding], order["where"], None, None, Verdict(order["verdict"]))
                 case "change":
-                    self._change_policy(unpack(fds[0]))
+                    self._change_policy(unpack_pickle(fds[0]))
                 case "move":
-                    await self._move(unpack(fds[0]), fds[1:])
+                    await self._move(unpack_pickle(fds[0]), fds[1:])
                 case "answer":
                     was_open = self._warden.approvals.answer(order["number"], **order["answer"])
                     self.tell({"is": "answered", "was_open": was_open})

@@ -7,13 +7,14 @@ import os
 import resource
 import sys
 from contextlib import suppress
+from typing import Any
 
 import uvloop
 
 from tightbox.proxy.engine_loader import load_engine
 from tightbox.proxy.scheduler import Scheduler, TimeSlice
 from tightbox.proxy.session import ProxySession
-from tightbox.system.ipc import Channel, ChannelClosed, unpack
+from tightbox.system.ipc import Channel, ChannelClosed, unpack_pickle
 
 # A connection loads the HTTP engine at once. Until then it would slow a short trial.
 _SECONDS_BEFORE_LOADING = 1.0
@@ -23,13 +24,15 @@ _SWITCH_SECONDS = 0.0002
 _TRIALS_BETWEEN_COLLECTIONS = 64
 
 
-async def serve(supervisor: Channel) -> None:
+async def serve(supervisor: Channel[Any, Any]) -> None:
     posts: dict[asyncio.Task[None], ProxySession] = {}
     with suppress(ChannelClosed):
         floor = Scheduler()
         for number in itertools.count(1):
             _, (channel, parcel, *fds) = await supervisor.get()
-            post = ProxySession(Channel(channel), unpack(parcel), fds, TimeSlice(floor))
+            post = ProxySession(
+                Channel[Any, Any](channel), unpack_pickle(parcel), fds, TimeSlice(floor)
+            )
             keeping = asyncio.create_task(post.keep())
             posts[keeping] = post
             keeping.add_done_callback(posts.pop)
@@ -56,7 +59,7 @@ def main() -> None:
     sys.setswitchinterval(_SWITCH_SECONDS)
     # What was imported is never garbage, so no collection need look through it.
     gc.freeze()
-    uvloop.run(serve(Channel(os.dup(sys.stdin.fileno()))))
+    uvloop.run(serve(Channel[Any, Any](os.dup(sys.stdin.fileno()))))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import os
 import signal
 import sys
 from contextlib import suppress
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from tightbox.sandboxes import gateway  # noqa: F401  (imported once, for every child)
 from tightbox.sandboxes.cgroups.fs import sweep
@@ -20,12 +20,12 @@ from tightbox.sandboxes.layers.helper import carry_out
 from tightbox.sandboxes.native.namespaces import StepFailed, build
 from tightbox.sandboxes.native.seccomp import filter_programs
 from tightbox.system import syscalls
-from tightbox.system.ipc import Channel, ChannelClosed, close_all, unpack
+from tightbox.system.ipc import Channel, ChannelClosed, close_all, unpack_pickle
 from tightbox.system.syscalls import pidfd_open
 
 
 def main() -> None:
-    supervisor = Channel(os.dup(sys.stdin.fileno()))
+    supervisor = Channel[Any, Any](os.dup(sys.stdin.fileno()))
     os.dup2(os.open(os.devnull, os.O_RDONLY), sys.stdin.fileno())
     # Each PID 1 becomes our child when its builder exits, and so dies when we do.
     syscalls.prctl(syscalls.PR_SET_CHILD_SUBREAPER, 1)
@@ -45,21 +45,21 @@ def main() -> None:
                 cgroups += order["cgroups"]
             elif os.fork() == 0:
                 supervisor.close()
-                _work_and_exit(itself, Channel(*fds))
+                _work_and_exit(itself, Channel[Any, Any](*fds))
             close_all(fds)
     sweep(cgroups)
 
 
-def _work_and_exit(server: int, channel: Channel) -> NoReturn:
+def _work_and_exit(server: int, channel: Channel[Any, Any]) -> NoReturn:
     """The job comes on its own channel, so the fork need not wait until it has been drawn up."""
     try:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         order, (parcel, *more) = channel.receive()
         handles = dict(zip(order.get("handles", ()), more, strict=True))
         if order.get("do") == "errand":
-            carry_out(unpack(parcel), channel, handles)
+            carry_out(unpack_pickle(parcel), channel, handles)
         else:
-            build(unpack(parcel), channel, handles, server)
+            build(unpack_pickle(parcel), channel, handles, server)
     except StepFailed as error:
         channel.send({"is": "failed", "step": error.step, "problem": str(error)})
     except SandboxError as error:

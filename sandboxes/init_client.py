@@ -18,7 +18,7 @@ from typing import Any, Protocol
 from tightbox.sandboxes.aio import in_task
 from tightbox.sandboxes.errors import CommandError, SandboxError
 from tightbox.sandboxes.init.command import NOT_A_PLAIN_FILE, Command
-from tightbox.system.ipc import ChannelClosed, Message, close_all, pack
+from tightbox.system.ipc import ChannelClosed, Message, close_all, pack_pickle
 from tightbox.system.layout import WORKSPACE
 
 LOST = "The sandbox ended unexpectedly."
@@ -83,7 +83,7 @@ class InitClient(ABC):
     async def _start(self, command: Command) -> Process:
         key = next(self._keys)
         exited = self._exits[key] = asyncio.get_running_loop().create_future()
-        parcel = pack(command)
+        parcel = pack_pickle(command)
         try:
             answer = await self._ask({"do": "start", "key": key}, key, [parcel])
         finally:

@@ -11,6 +11,7 @@ import re
 import shlex
 import subprocess
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 from tightbox.system.ipc import Channel
@@ -27,11 +28,11 @@ _LOADER = re.compile(rb" (/\S*/ld[-0-9][^/\s]*\.so[.0-9]*)\n")
 _INTERPRETER_VARIABLES = ("PYTHONHOME", "PYTHONPATH", "PYTHONUSERBASE", "LD_LIBRARY_PATH")
 
 
-class Child:
+class Child[Sent: Mapping[str, object], Received: Mapping[str, object]]:
     """A process of ours, with a channel on its standard input."""
 
     def __init__(self, module: str) -> None:
-        self.channel, theirs = Channel.pair()
+        self.channel, theirs = Channel[Sent, Received].pair()
         try:
             # In a session of its own, so that the terminal's Ctrl-C is ours to pass on.
             self.process = subprocess.Popen(

@@ -12,10 +12,10 @@ import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tightbox.sandboxes.spawn import FORK_SERVER, WORKER, Child
-from tightbox.system.ipc import Channel, ChannelClosed, pack
+from tightbox.system.ipc import Channel, ChannelClosed, pack_pickle
 
 if TYPE_CHECKING:
     from tightbox.evidence.alarms.dispatcher import Dispatcher
@@ -27,7 +27,7 @@ class Supervisor:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._children = {module: Child(module) for module in (FORK_SERVER, WORKER)}
+        self._children = {module: Child[Any, Any](module) for module in (FORK_SERVER, WORKER)}
         self._cgroups: CgroupHome | None = None
         self._dispatcher: Dispatcher | None = None
         self.has_subordinate_ids: bool | None = None
@@ -76,7 +76,7 @@ class Supervisor:
     def worker_pid(self) -> int:
         return self._children[WORKER].process.pid
 
-    def fork(self) -> Channel:
+    def fork(self) -> Channel[Any, Any]:
         """A child of the fork server. It waits for one job, or for this channel to close."""
         return self._hand_over(FORK_SERVER, [])
 
@@ -84,33 +84,35 @@ class Supervisor:
         self,
         blueprint: object,
         handles: Mapping[str, int] | None = None,
-        builder: Channel | None = None,
-    ) -> Channel:
+        builder: Channel[Any, Any] | None = None,
+    ) -> Channel[Any, Any]:
         return _employ(builder or self.fork(), "build", blueprint, handles or {})
 
-    def send_clerk(self, errand: object, handles: Mapping[str, int] | None = None) -> Channel:
+    def send_clerk(
+        self, errand: object, handles: Mapping[str, int] | None = None
+    ) -> Channel[Any, Any]:
         return _employ(self.fork(), "errand", errand, handles or {})
 
-    def start_policing(self, policing: object, fds: Sequence[int]) -> Channel:
-        parcel = pack(policing)
+    def start_policing(self, policing: object, fds: Sequence[int]) -> Channel[Any, Any]:
+        parcel = pack_pickle(policing)
         try:
             return self._hand_over(WORKER, [parcel, *fds])
         finally:
             os.close(parcel)
 
-    def _hand_over(self, module: str, fds: Sequence[int]) -> Channel:
+    def _hand_over(self, module: str, fds: Sequence[int]) -> Channel[Any, Any]:
         """Give a child a new channel, and return our end."""
-        ours, theirs = Channel.pair()
+        ours, theirs = Channel[Any, Any].pair()
         # If the child dies now, the channel closes, which its owner already handles.
         with self._lock, suppress(ChannelClosed):
             self._living(module).channel.send({}, [theirs, *fds])
         os.close(theirs)
         return ours
 
-    def _living(self, module: str) -> Child:
+    def _living(self, module: str) -> Child[Any, Any]:
         if self._children[module].process.poll() is not None:
             self._children[module].stop()
-            self._children[module] = Child(module)
+            self._children[module] = Child[Any, Any](module)
             if module == FORK_SERVER:
                 self._give_up_cgroups()
         return self._children[module]
@@ -121,15 +123,17 @@ class Supervisor:
         self._cgroups = None
 
 
-def _employ(child: Channel, work: str, job: object, handles: Mapping[str, int]) -> Channel:
-    parcel = pack(job)
+def _employ(
+    child: Channel[Any, Any], work: str, job: object, handles: Mapping[str, int]
+) -> Channel[Any, Any]:
+    parcel = pack_pickle(job)
     with suppress(ChannelClosed):
         child.send({"do": work, "handles": list(handles)}, [parcel, *handles.values()])
     os.close(parcel)
     return child
 
 
-def _have_watched(fork_server: Child, cgroup: str) -> None:
+def _have_watched(fork_server: Child[Any, Any], cgroup: str) -> None:
     with suppress(ChannelClosed):
         fork_server.channel.send({"do": "watch", "cgroups": [cgroup]})
 

@@ -33,7 +33,7 @@ from tightbox.sandboxes.docker.images import archive_of
 from tightbox.sandboxes.docker.launch import RendezvousSocket
 from tightbox.sandboxes.docker.spec import Plan, Settings, helper_settings
 from tightbox.sandboxes.layers.layer import FILE
-from tightbox.system.ipc import ChannelClosed, pack, unpack_json
+from tightbox.system.ipc import ChannelClosed, pack_pickle, unpack_json
 
 if TYPE_CHECKING:
     from tightbox.audits.context import ProbedTrial
@@ -67,7 +67,7 @@ class Sidecar:
 
     def call[T](self, work: Callable[..., T], *arguments: Any) -> T:
         """`work` returns a `Handle`, or what JSON can hold."""
-        parcel = pack(partial(work, *arguments))
+        parcel = pack_pickle(partial(work, *arguments))
         try:
             self._channel.send({}, [parcel])
             answer, fds = self._channel.receive()

@@ -7,7 +7,7 @@ from contextlib import suppress
 from tightbox.audits.check import Inconclusive
 from tightbox.audits.lab.observe import Handle
 from tightbox.sandboxes.docker.netns_holder import call_supervisor
-from tightbox.system.ipc import ChannelClosed, pack_json, unpack
+from tightbox.system.ipc import ChannelClosed, pack_json, unpack_pickle
 from tightbox.system.syscalls import pidfd_open
 
 
@@ -17,7 +17,7 @@ def main() -> None:
         while True:
             _, (parcel,) = lab.receive()
             try:
-                result = unpack(parcel)()
+                result = unpack_pickle(parcel)()
             except (OSError, Inconclusive) as error:
                 lab.send({"is": "failed", "problem": str(error)})
                 continue

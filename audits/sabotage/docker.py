@@ -118,7 +118,7 @@ def _lending(kind: type[GuestConfig], plan: Plan, trial: ProbedTrial, held: Exit
 
     def lend() -> None:
         with suppress(OSError):
-            caller = Channel(meeting.server.accept()[0].detach())
+            caller = Channel[Any, Any](meeting.server.accept()[0].detach())
             caller.send({}, [lent])
             caller.close()
 

@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from tightbox.sandboxes.cache import remove_tree
 from tightbox.sandboxes.docker import runtime_bundle
@@ -29,7 +29,7 @@ from tightbox.sandboxes.docker.netns_holder import SOCKET
 from tightbox.sandboxes.docker.spec import Plan, Settings, holder_settings
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.layers.layer import FILE, Layer, chunks_of
-from tightbox.system.ipc import Channel, ChannelClosed, close_all, pack
+from tightbox.system.ipc import Channel, ChannelClosed, close_all, pack_pickle
 
 SECONDS_TO_START = 120
 
@@ -60,7 +60,7 @@ class RendezvousSocket:
         self._engine.api.start(self._container)
         return self._container
 
-    def accept(self) -> Channel:
+    def accept(self) -> Channel[Any, Any]:
         api, deadline = self._engine.api, time.monotonic() + SECONDS_TO_START
         while time.monotonic() < deadline:
             with suppress(TimeoutError):
@@ -134,8 +134,8 @@ def contents_of(layer: Layer, place_of: Callable[[str], Path]) -> Iterator[bytes
                 yield from chunks_of(file.fileno(), item.size)
 
 
-def _make_network(holder: Channel, plan: Plan) -> list[int]:
-    parcel = pack(plan.make_network)
+def _make_network(holder: Channel[Any, Any], plan: Plan) -> list[int]:
+    parcel = pack_pickle(plan.make_network)
     try:
         holder.send({}, [parcel, *plan.lent])
         answer, listeners = holder.receive()

@@ -5,14 +5,15 @@ It has the rights that a member of the docker group lacks, and runs nothing of t
 
 import socket
 from contextlib import suppress
+from typing import Any
 
-from tightbox.system.ipc import Channel, ChannelClosed, close_all, unpack
+from tightbox.system.ipc import Channel, ChannelClosed, close_all, unpack_pickle
 
 MEETING_PLACE = "/meeting"
 SOCKET = "socket"
 
 
-def call_supervisor() -> Channel:
+def call_supervisor() -> Channel[Any, Any]:
     connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     connection.connect(f"{MEETING_PLACE}/{SOCKET}")
     return Channel(connection.detach())
@@ -22,7 +23,7 @@ def main() -> None:
     supervisor = call_supervisor()
     _, (parcel, *lent) = supervisor.receive()
     try:
-        listeners = unpack(parcel)(*lent)
+        listeners = unpack_pickle(parcel)(*lent)
     except Exception as error:
         supervisor.send({"is": "failed", "problem": str(error) or repr(error)})
         return

@@ -47,7 +47,7 @@ class Owner:
         self._lock = os.open(unnamed, os.O_RDONLY)
         fcntl.flock(self._lock, fcntl.LOCK_EX)
         unnamed.rename(self.folder)
-        self._watchdog = Child(_WATCHDOG)
+        self._watchdog = Child[Any, Any](_WATCHDOG)
         self._watchdog.channel.send({"engine": address, "folder": str(self.folder)})
 
     def new_scratch(self) -> Path:
@@ -96,7 +96,7 @@ def _shelf(address: str) -> Path:
 def main() -> None:
     # Whoever reads the caller's errors must not have to wait for this process.
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
-    caller = Channel(os.dup(sys.stdin.fileno()))
+    caller = Channel[Any, Any](os.dup(sys.stdin.fileno()))
     order, _ = caller.receive()
     with suppress(ChannelClosed):
         caller.receive()

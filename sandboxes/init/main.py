@@ -25,7 +25,7 @@ from tightbox.sandboxes.init.command import Command, Launcher
 from tightbox.sandboxes.init.monitor import SHORTEST_IDLE_PAUSE, LimitWatch
 from tightbox.sandboxes.spec import ResolvedLimits
 from tightbox.sandboxes.userns import Identity
-from tightbox.system.ipc import ChannelClosed, Message, close_all, unpack
+from tightbox.system.ipc import ChannelClosed, Message, close_all, unpack_pickle
 
 __all__ = ["Command", "Init"]
 
@@ -95,7 +95,7 @@ class Init:
     def obey(self, order: Message, fds: list[int]) -> None:
         match order["do"]:
             case "start":
-                self._start(order["key"], unpack(fds[0]))
+                self._start(order["key"], unpack_pickle(fds[0]))
             case "signal":
                 for pid in self._leaders(order["key"]):
                     _signal_group(pid, order["signal"])

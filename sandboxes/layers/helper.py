@@ -34,7 +34,7 @@ def id_offset(identity: Identity) -> int:
     return identity.users[0].outside if identity.privileged else 0
 
 
-def carry_out(errand: FileJob, channel: Channel, handles: Mapping[str, int]) -> None:
+def carry_out(errand: FileJob, channel: Channel[Any, Any], handles: Mapping[str, int]) -> None:
     """Runs in a child of the fork server."""
     channel.send({"is": "working"}, [pidfd_open(os.getpid())])
     try:
@@ -48,7 +48,7 @@ def carry_out(errand: FileJob, channel: Channel, handles: Mapping[str, int]) -> 
     channel.send({"is": "done"}, [pack_json(result)])
 
 
-async def result_of(clerk: Channel) -> Any:
+async def result_of(clerk: Channel[Any, Any]) -> Any:
     """Cancelling this kills the clerk."""
     process = None
     try:

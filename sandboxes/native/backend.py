@@ -104,7 +104,11 @@ class Files:
 
 class NativeSandbox(InitClient):
     def __init__(
-        self, channel: Channel, init: int, files: Files, on_news: Callable[[Message], None]
+        self,
+        channel: Channel[Any, Any],
+        init: int,
+        files: Files,
+        on_news: Callable[[Message], None],
     ) -> None:
         super().__init__(channel, on_news)
         self._channel = channel
@@ -115,7 +119,7 @@ class NativeSandbox(InitClient):
     @classmethod
     async def when_ready(
         cls,
-        channel: Channel,
+        channel: Channel[Any, Any],
         on_network: Callable[[list[int]], None],
         on_news: Callable[[Message], None],
     ) -> NativeSandbox:
@@ -157,7 +161,7 @@ class NativeSandbox(InitClient):
         os.close(self._init)
 
 
-async def _expect(channel: Channel, stage: str) -> tuple[Message, list[int]]:
+async def _expect(channel: Channel[Any, Any], stage: str) -> tuple[Message, list[int]]:
     try:
         message, fds = await channel.get()
     except ChannelClosed:
@@ -174,7 +178,7 @@ async def _expect(channel: Channel, stage: str) -> tuple[Message, list[int]]:
 class NativeBackend(Backend):
     sandbox: NativeSandbox
     _cgroup: Cgroup | None = None
-    _builder: Channel | None = None
+    _builder: Channel[Any, Any] | None = None
 
     async def allowance(self) -> ResolvedLimits:
         home, task = await in_thread(self._supervisor.cgroups), self._task

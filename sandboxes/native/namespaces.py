@@ -13,6 +13,7 @@ import sys
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.init.main import Init
@@ -85,7 +86,7 @@ def _step(name: str) -> Iterator[None]:
 
 def build(
     blueprint: SandboxSpec,
-    channel: Channel,
+    channel: Channel[Any, Any],
     handles: Mapping[str, int] | None = None,
     server: int | None = None,
 ) -> None:

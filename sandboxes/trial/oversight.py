@@ -16,7 +16,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tightbox.evidence.running import RegistryEntry, enrolled, short_id, socket_address
 from tightbox.evidence.text import printable
@@ -238,7 +238,10 @@ async def _serve(listener: socket.socket, oversight: Oversight) -> None:
 async def _attend(connection: socket.socket, oversight: Oversight) -> None:
     raw = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     _, uid, _ = _CREDENTIALS.unpack(raw)
-    with closing(Channel(connection.detach())) as channel, suppress(ChannelClosed, OSError):
+    with (
+        closing(Channel[Any, Any](connection.detach())) as channel,
+        suppress(ChannelClosed, OSError),
+    ):
         try:
             order, _ = await channel.get()
             if uid not in (0, os.geteuid()):
@@ -290,7 +293,7 @@ def _order(card: RegistryEntry, order: Message, patience: float) -> Message:
             connection.settimeout(patience)
             with socket_address(card.trial) as address:
                 connection.connect(address)
-            channel = Channel(connection.detach())
+            channel = Channel[Any, Any](connection.detach())
         with closing(channel):
             channel.send(order)
             _, (document,) = await asyncio.wait_for(channel.get(), patience)

@@ -5,6 +5,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Any
 
 from tightbox.evidence.log import Event, Position
 from tightbox.netpolicy.credentials import Credential
@@ -12,7 +13,7 @@ from tightbox.netpolicy.decision import Severity, Verdict
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.scanner import Finding
 from tightbox.sandboxes.errors import SandboxError
-from tightbox.system.ipc import Channel, ChannelClosed, Message, close_all, pack
+from tightbox.system.ipc import Channel, ChannelClosed, Message, close_all, pack_pickle
 
 _FINISH_SECONDS = 60
 
@@ -20,7 +21,7 @@ _FINISH_SECONDS = 60
 class ProxyClient:
     def __init__(
         self,
-        channel: Channel,
+        channel: Channel[Any, Any],
         on_alarm: Callable[[Event], None],
         on_failure: Callable[[str], None],
         on_stop: Callable[[], None],
@@ -48,7 +49,7 @@ class ProxyClient:
 
     def move(self, watched: Sequence[Credential], listeners: Sequence[int]) -> None:
         """Police the trial's next sandbox."""
-        self._order({"do": "move"}, [pack(tuple(watched)), *map(os.dup, listeners)])
+        self._order({"do": "move"}, [pack_pickle(tuple(watched)), *map(os.dup, listeners)])
 
     async def flush(self) -> None:
         """Returns once all that was ordered so far is in the log."""
@@ -56,7 +57,7 @@ class ProxyClient:
 
     async def change_policy(self, policy: Policy) -> int:
         """Returns how many open connections were cut, once they have been."""
-        if answer := await self._ask({"do": "change"}, [pack(policy)]):
+        if answer := await self._ask({"do": "change"}, [pack_pickle(policy)]):
             return int(answer["cut"])
         raise SandboxError("The policy was not changed: the trial's network has closed.")
 

@@ -1,7 +1,7 @@
 """Messages, with file descriptors, between tightbox's own processes.
 
 A message is one JSON object in one packet, so it arrives whole or not at all. Larger values travel
-as a parcel: a pickle in an anonymous memory file. Parcels only ever go from the supervisor to its
+as a pickle in an anonymous memory file. Pickles only ever go from the supervisor to its
 children; whatever comes back is JSON.
 
 asyncio is imported only where it is awaited: the fork server does without it, and so forks faster.
@@ -14,9 +14,9 @@ import os
 import pickle
 import socket
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from tightbox.system.syscalls import memfd_create
 
@@ -33,14 +33,16 @@ class ChannelClosed(Exception):
     """The process at the other end has gone."""
 
 
-class Channel:
+class Channel[Sent: Mapping[str, object], Received: Mapping[str, object]]:
+    """One end of a socket pair. The types are for mypy: nothing checks what arrives."""
+
     def __init__(self, fd: int) -> None:
         self._socket = socket.socket(fileno=fd)
         self._socket.setblocking(True)
         self._socket.set_inheritable(False)
 
     @classmethod
-    def pair(cls) -> tuple[Channel, int]:
+    def pair(cls) -> tuple[Self, int]:
         """Our end, and the descriptor to hand to the other process."""
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         return cls(ours.detach()), theirs.detach()
@@ -51,7 +53,7 @@ class Channel:
     def close(self) -> None:
         self._socket.close()
 
-    def send(self, message: Message, fds: Sequence[int] = (), flags: int = 0) -> None:
+    def send(self, message: Sent, fds: Sequence[int] = (), flags: int = 0) -> None:
         rights = b"".join(fd.to_bytes(4, sys.byteorder) for fd in fds)
         control = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)] if rights else []
         try:
@@ -61,7 +63,7 @@ class Channel:
         except ConnectionError as error:
             raise ChannelClosed from error
 
-    def receive(self, flags: int = 0) -> tuple[Message, list[int]]:
+    def receive(self, flags: int = 0) -> tuple[Received, list[int]]:
         room = socket.CMSG_SPACE(4 * _MAX_FDS)
         try:
             data, control, cut, _ = self._socket.recvmsg(
@@ -76,7 +78,7 @@ class Channel:
             raise ChannelClosed
         return json.loads(data), fds
 
-    async def put(self, message: Message, fds: Sequence[int] = ()) -> None:
+    async def put(self, message: Sent, fds: Sequence[int] = ()) -> None:
         async with self._sending:
             while True:
                 try:
@@ -84,7 +86,7 @@ class Channel:
                 except BlockingIOError:
                     await writable(self.fileno())
 
-    async def get(self) -> tuple[Message, list[int]]:
+    async def get(self) -> tuple[Received, list[int]]:
         while True:
             try:
                 return self.receive(socket.MSG_DONTWAIT)
@@ -122,14 +124,14 @@ async def writable(fd: int) -> None:
         loop.remove_writer(fd)
 
 
-def pack(value: object) -> int:
-    fd = memfd_create("parcel")
+def pack_pickle(value: object) -> int:
+    fd = memfd_create("pickle")
     with open(fd, "wb", closefd=False) as file:
         pickle.dump(value, file)
     return fd
 
 
-def unpack(fd: int) -> Any:
+def unpack_pickle(fd: int) -> Any:
     with open(fd, "rb") as file:
         file.seek(0)
         return pickle.load(file)
