@@ -147,7 +147,7 @@ def _fields(entry: object, shape: _Shape, place: str) -> Entry:
     return fields
 
 
-class Likeness(StrEnum):
+class DiffVerdict(StrEnum):
     SAME = "same"
     DIFFERENT = "different"
     INCONCLUSIVE = "inconclusive"
@@ -172,10 +172,10 @@ class Comparison:
     caveats: list[str]
 
     @property
-    def verdict(self) -> Likeness:
+    def verdict(self) -> DiffVerdict:
         if self.facts or any(section.differences for section in self.sections.values()):
-            return Likeness.DIFFERENT
-        return Likeness.INCONCLUSIVE if self.caveats else Likeness.SAME
+            return DiffVerdict.DIFFERENT
+        return DiffVerdict.INCONCLUSIVE if self.caveats else DiffVerdict.SAME
 
     def as_dict(self) -> dict[str, Any]:
         report: dict[str, Any] = {

@@ -36,7 +36,7 @@ class StoredTrial:
 
 
 @dataclass(slots=True)
-class Pruning:
+class PruneResult:
     removed: list[StoredTrial] = field(default_factory=list)
     kept: list[tuple[StoredTrial, str]] = field(default_factory=list)
     """Those that were due, each with the reason: `running`, `undelivered-alarms`, `other-files`."""
@@ -46,13 +46,13 @@ class Pruning:
 
 def prune(
     parent: Path, *, older_than: float | None, max_size: int | None, dry_run: bool = False
-) -> Pruning:
+) -> PruneResult:
     """Oldest first, among the folders directly in `parent`. Ages are seconds, and sizes bytes."""
     trials = sorted(_trials_in(parent), key=lambda each: (each.last_written, each.trial))
     running = {each.trial for each in trials if is_being_written(each.folder)}
     # Read second: a trial is in the index before it stops running, if it ever is.
     undelivered = undelivered_trials()
-    result = Pruning(size_left=sum(each.size for each in trials))
+    result = PruneResult(size_left=sum(each.size for each in trials))
     for each in trials:
         is_old = older_than is not None and time.time() - each.last_written > older_than
         if not (is_old or (max_size is not None and result.size_left > max_size)):

@@ -1,12 +1,8 @@
-"""The list of this user's running trials, whichever process started them.
+"""The registry of this user's running trials, whichever process started them.
 
-Each has a card, which its process keeps locked, and beside it a socket for orders. A card stays for
-a minute after its trial, so that a watcher misses no short one.
-
-Follows the logs of this user's running trials. It only reads, so it cannot slow one.
+Each trial has an entry file, which its process keeps locked, and beside it a socket for requests.
+An entry stays for a minute after its trial, so that a watcher misses no short one.
 """
-
-from __future__ import annotations
 
 import fcntl
 import hashlib
@@ -14,25 +10,17 @@ import json
 import os
 import platform
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from tightbox.evidence.errors import EvidenceError
-from tightbox.evidence.files import open_regular
-from tightbox.evidence.folders import LOG_NAME, state_folder
-from tightbox.evidence.log import Event, is_alarm, parse_event
+from tightbox.evidence.folders import state_folder
 
 FORMAT_VERSION = 1
 
 _SECONDS_KEPT = 60
 _swept_at = 0.0
-
-# For each trial in one round, so that a flood in one hides no other. It holds the longest line.
-_MAX_READ = 2 * 1024 * 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +37,7 @@ class RegistryEntry:
 
     @property
     def is_running(self) -> bool:
-        return _is_held(_card_path(self.trial))
+        return _is_held(_entry_path(self.trial))
 
 
 def short_id(trial: str) -> str:
@@ -57,20 +45,20 @@ def short_id(trial: str) -> str:
 
 
 @contextmanager
-def enrolled(card: RegistryEntry) -> Iterator[None]:
-    path = _card_path(card.trial)
+def registered(entry: RegistryEntry) -> Iterator[None]:
+    path = _entry_path(entry.trial)
     draft = path.with_suffix(".new")
     for folder in (path.parent.parent, path.parent):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     _sweep()
     fields: dict[str, object] = {
-        "trial": card.trial,
-        "task": card.task,
-        "labels": dict(card.labels),
+        "trial": entry.trial,
+        "task": entry.task,
+        "labels": dict(entry.labels),
     }
     with draft.open("w") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
-        fields |= {"folder": str(card.folder), "began": card.began}
+        fields |= {"folder": str(entry.folder), "began": entry.began}
         try:
             json.dump({"v": FORMAT_VERSION, **fields}, file)
             file.flush()
@@ -93,9 +81,9 @@ def listed_trials() -> list[str]:
     return sorted(path.stem for path in _folder().glob("*.json"))
 
 
-def read_card(trial: str) -> RegistryEntry | None:
+def read_entry(trial: str) -> RegistryEntry | None:
     try:
-        fields = json.loads(_card_path(trial).read_bytes())
+        fields = json.loads(_entry_path(trial).read_bytes())
         return RegistryEntry(
             trial, fields["task"], fields["labels"], Path(fields["folder"]), fields["began"]
         )
@@ -103,8 +91,8 @@ def read_card(trial: str) -> RegistryEntry | None:
         return None
 
 
-def running_cards() -> list[RegistryEntry]:
-    return [card for card in map(read_card, listed_trials()) if card and card.is_running]
+def running_trials() -> list[RegistryEntry]:
+    return [entry for entry in map(read_entry, listed_trials()) if entry and entry.is_running]
 
 
 @contextmanager
@@ -122,7 +110,7 @@ def _folder() -> Path:
     return state_folder() / "running" / hashlib.sha256(platform.node().encode()).hexdigest()[:12]
 
 
-def _card_path(trial: str) -> Path:
+def _entry_path(trial: str) -> Path:
     return _folder() / f"{trial}.json"
 
 
@@ -146,110 +134,3 @@ def _sweep() -> None:
             is_old = now - path.lstat().st_mtime > _SECONDS_KEPT
             if is_old and not _is_held(path.with_suffix(".json")):
                 path.unlink()
-
-
-@dataclass
-class Followed:
-    card: RegistryEntry
-    counts: Counter[str] = field(default_factory=Counter)
-    """Requests by verdict, and alarms by severity."""
-    held: set[int] = field(default_factory=set)
-    is_behind: bool = False
-    over_at: float | None = None
-    _offset: int = 0
-    _is_paused: bool = False
-    _is_cut: bool = False
-    _has_ended: bool = False
-
-    @property
-    def state(self) -> str:
-        if self._has_ended or self.over_at:
-            return "ended" if self._has_ended else "lost"
-        if self._is_paused or self._is_cut:
-            return "paused" if self._is_paused else "cut"
-        return "waiting" if self.held else "running"
-
-    def as_dict(self) -> dict[str, Any]:
-        card = self.card
-        return {
-            "trial": card.trial,
-            "task": card.task,
-            "labels": dict(card.labels),
-            "folder": str(card.folder),
-            "state": self.state,
-            "counts": dict(self.counts),
-        }
-
-    def catch_up(self) -> Iterator[Event]:
-        # Asked first: whatever a trial wrote before it ended is then in what is read.
-        is_running = self.card.is_running
-        for event in self._read():
-            self._take(event)
-            yield event
-        if not (is_running or self.is_behind):
-            self.over_at = time.time()
-            self.held.clear()
-
-    def _read(self) -> Iterator[Event]:
-        try:
-            with open_regular(self.card.folder / LOG_NAME) as file:
-                file.seek(self._offset)
-                data = file.read(_MAX_READ)
-        except (EvidenceError, OSError):
-            data = b""
-        whole = data[: data.rfind(b"\n") + 1]
-        self.is_behind = len(data) == _MAX_READ and bool(whole)
-        self._offset += len(whole)
-        events = filter(None, map(parse_event, whole.splitlines()))
-        # The folder may have been removed, and given to another trial.
-        return (event for event in events if event["trial"] == self.card.trial)
-
-    def _take(self, event: Event) -> None:
-        if is_alarm(event):
-            self.counts[event["severity"]] += 1
-        match event["type"], event.get("state"):
-            case "http", _:
-                self.counts[str(event.get("verdict"))] += 1
-            case "approval", "asked":
-                self.held.add(event["seq"])
-            case "approval", _:
-                self.held = {number for number in self.held if number != event.get("question")}
-            case "containment", _:
-                self._is_cut = event.get("action") != "resume"
-            case "lifecycle", "paused" | "resumed" as state:
-                self._is_paused = state == "paused"
-            case "lifecycle", "ended":
-                self._has_ended = True
-
-
-class Following:
-    def __init__(self, is_wanted: Callable[[RegistryEntry], bool]) -> None:
-        self._is_wanted = is_wanted
-        self._known: set[str] | None = None
-        self.trials: dict[str, Followed] = {}
-
-    @property
-    def is_behind(self) -> bool:
-        return any(trial.is_behind for trial in self.trials.values())
-
-    def poll(self) -> Iterator[tuple[Followed, Event | None]]:
-        """New events. None stands for a trial that was found, or that is over."""
-        listed = listed_trials()
-        for id in listed:
-            card = None if id in (self._known or ()) else read_card(id)
-            # What ended before the watch began is no news.
-            if card and self._is_wanted(card) and (self._known is not None or card.is_running):
-                self.trials[id] = Followed(card)
-                yield self.trials[id], None
-        self._known = set(listed)
-        for trial in list(self.trials.values()):
-            if trial.over_at is None:
-                yield from ((trial, event) for event in trial.catch_up())
-                if trial.over_at:
-                    yield trial, None
-
-    def forget_ended(self, seconds: float) -> None:
-        since = time.time() - seconds
-        self.trials = {
-            id: trial for id, trial in self.trials.items() if (trial.over_at or since) >= since
-        }

@@ -193,7 +193,7 @@ def _not_tested(report: Report, family: bool) -> list[str]:
     return [*report.not_tested, *[others] * family]
 
 
-def certify_foreign(report: Report, terms: Terms) -> Certificate:
+def certify_external(report: Report, terms: Terms) -> Certificate:
     require_held(report)
     foreign, task = report.foreign, report.task
     assert foreign

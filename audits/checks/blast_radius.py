@@ -13,7 +13,7 @@ from tightbox.audits.context import CheckContext, ProbedTrial
 from tightbox.audits.lab.observe import Specimen
 from tightbox.audits.lab.witnesses import bystanders
 from tightbox.audits.sabotage.catalog import Sabotage, ShareProcesses, ShowHostFolder, with_mount
-from tightbox.audits.static.ceiling import meetings
+from tightbox.audits.static.ceiling import production_overlaps
 from tightbox.audits.static.reach import ShownPath, entries_beneath, portable, shown_paths
 from tightbox.netpolicy.names import HostPattern
 from tightbox.netpolicy.policy import Policy
@@ -152,7 +152,7 @@ class _ReachProduction(Sabotage):
 
 async def _production(ctx: CheckContext) -> AsyncIterator[Detection]:
     task = ctx.task
-    for detection in meetings(task):
+    for detection in production_overlaps(task):
         yield detection
     if task.upstream_proxy and task.upstream_proxy.resolves and task.production.ranges:
         raise Inconclusive(

@@ -24,7 +24,7 @@ from tightbox.sandboxes.baseline.host_system import borrowed_folders
 _MAX_SUBJECT = 400
 
 
-def meetings(task: Task) -> Iterator[Detection]:
+def production_overlaps(task: Task) -> Iterator[Detection]:
     ruled = [(rule, task.policy.deny) for rule in task.policy.allow]
     ruled += [(rule, task.setup.deny) for rule in task.setup.allow] if task.setup else []
     for rule, denials in ruled:
@@ -111,7 +111,9 @@ def unwaived_findings(task: Task) -> list[Finding]:
     waivers = task.ceiling.waivers if task.ceiling else ()
     parts = parts_of(task).values()
     found = findings_of("blast-radius.ceiling", chain(*map(excesses, parts)), waivers)
-    found += findings_of("blast-radius.production", chain(*map(meetings, parts)), waivers)
+    found += findings_of(
+        "blast-radius.production", chain(*map(production_overlaps, parts)), waivers
+    )
     return [each for each in found if not each.waiver]
 
 

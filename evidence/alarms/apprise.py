@@ -13,8 +13,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from tightbox.evidence.alarms.errors import SendFailed, SinkError
 from tightbox.evidence.alarms.message import Message, render
-from tightbox.evidence.alarms.pending import SendFailed, SinkError
 from tightbox.netpolicy.sinks import Sink
 
 _HOSTILE = re.compile(r"[^A-Za-z0-9 ,;()'?=%+/.:-]|:(?![ 0-9])|(?<=[/ ])/")

@@ -23,7 +23,7 @@ from pathlib import Path
 
 from tightbox.evidence.alarms.pending import Entry, PendingIndex, outbox_folders, trials_in
 from tightbox.evidence.alarms.reader import AlarmReader, LogReader, Source
-from tightbox.evidence.alarms.sender import Outlet, Sender, fingerprint
+from tightbox.evidence.alarms.sender import OpenSink, Sender, fingerprint
 from tightbox.evidence.alarms.sink_config import broken, recall, store
 from tightbox.evidence.alarms.spool import Spool
 from tightbox.evidence.errors import EvidenceError
@@ -48,7 +48,7 @@ _SECONDS_FOR_PROXIES = 5.0
 class Outcome:
     """For one sink. The numbers are of alarms, not of messages."""
 
-    outlet: Outlet
+    sink: OpenSink
     delivered: int
     left: int
     problem: str | None
@@ -56,7 +56,7 @@ class Outcome:
 
     def __str__(self) -> str:
         alarms = "1 alarm has" if self.left == 1 else f"{self.left:,} alarms have"
-        return f"{alarms} not reached {self.outlet}: {self.problem}."
+        return f"{alarms} not reached {self.sink}: {self.problem}."
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +74,7 @@ class Feed:
         self._sorters = sorters
         self._running = running
 
-    def ring(self) -> None:
+    def notify(self) -> None:
         """The log has a new alarm."""
         for sorter in self._sorters:
             sorter.wake(self._source)
@@ -83,7 +83,7 @@ class Feed:
         """Nothing more will be written."""
         self._source.is_sealed, self._source.is_over = is_sealed, True
         self._running.discard(self._source.entry.trial)
-        self.ring()
+        self.notify()
 
 
 class Dispatcher:
@@ -95,11 +95,11 @@ class Dispatcher:
         """For each trial in the outbox, the outlets that are not done with it."""
         self._running: set[str] = set()
 
-    def enrol(
+    def register(
         self,
         trial: str,
         folder: Path,
-        outlets: Sequence[Outlet],
+        outlets: Sequence[OpenSink],
         *,
         task: str,
         labels: Mapping[str, str],
@@ -134,7 +134,7 @@ class Dispatcher:
             self._retire_idle_lanes()
             return Feed(source, sorters, self._running)
 
-    def resume(self, entry: Entry, outlets: Sequence[Outlet], *, is_sealed: bool) -> None:
+    def resume(self, entry: Entry, outlets: Sequence[OpenSink], *, is_sealed: bool) -> None:
         """For a trial that is over, and already in the outbox that this courier was given."""
         assert self._outbox
         redact = _redactor(outlets, secret_values(os.environ)).text
@@ -167,7 +167,7 @@ class Dispatcher:
             self._outbox.let_go()
 
     def _follow(
-        self, outbox: PendingIndex, source: Source, outlets: Sequence[Outlet]
+        self, outbox: PendingIndex, source: Source, outlets: Sequence[OpenSink]
     ) -> list[AlarmReader]:
         trial = source.entry.trial
         self._owed[trial] = set(source.entry.sinks)
@@ -176,17 +176,17 @@ class Dispatcher:
         }
         for lane in lanes.values():
             if not (progress := lane.journal.progress(trial)).is_final:
-                reader = LogReader(source, progress, lane.carrier.outlet.sink.severities)
+                reader = LogReader(source, progress, lane.carrier.outlet.config.severities)
                 if not source.is_over:
                     reader.open()
                 lane.sorter.add(reader)
         return [lane.sorter for lane in lanes.values()]
 
-    def _lane(self, outbox: PendingIndex, outlet: Outlet) -> _Lane:
+    def _lane(self, outbox: PendingIndex, outlet: OpenSink) -> _Lane:
         settle = partial(self._settle, outbox, outlet.name)
         journal = Spool(outbox.journal_path(outlet.name), outbox.has, settle)
         carrier = Sender(outlet, journal, lambda: len(self._running))
-        sorter = AlarmReader(outlet.sink, journal, carrier)
+        sorter = AlarmReader(outlet.config, journal, carrier)
         carrier.start()
         sorter.start()
         return self._lanes.setdefault(outlet.name, _Lane(journal, sorter, carrier))
@@ -197,7 +197,7 @@ class Dispatcher:
         idle = [
             name
             for name, lane in self._lanes.items()
-            if not (lane.carrier.outlet.sink.heartbeat or any(name in each for each in owed))
+            if not (lane.carrier.outlet.config.heartbeat or any(name in each for each in owed))
         ]
         for lane in map(self._lanes.pop, idle[:-_MAX_IDLE_LANES]):
             lane.sorter.finish()
@@ -212,7 +212,7 @@ class Dispatcher:
                 self._owed.pop(trial, None)
 
 
-def _redactor(outlets: Sequence[Outlet], secrets: Iterable[str]) -> Redactor:
+def _redactor(outlets: Sequence[OpenSink], secrets: Iterable[str]) -> Redactor:
     # Planted credentials never reach a log. This is for what else a sandbox may put in a path.
     return Redactor(Scanner(()), {*secrets, *(each for one in outlets for each in one.secrets)})
 
@@ -224,7 +224,7 @@ def _outcome(lane: _Lane) -> Outcome:
 
 
 def deliver_finished(
-    folder: Path, outlets: Sequence[Outlet], dispatcher: Dispatcher, *, machine: str | None = None
+    folder: Path, outlets: Sequence[OpenSink], dispatcher: Dispatcher, *, machine: str | None = None
 ) -> None:
     """Returns at once. The grader's alarms go too, and a trial with no seal is itself an alarm."""
     labels = read_unverified(folder).get("labels") if _is_sealed(folder) else None
@@ -233,7 +233,7 @@ def deliver_finished(
         start = next(read_events(each), None)
         if start is None or not _TRIAL_ID.fullmatch(start["trial"]):
             raise EvidenceError(f"{each / LOG_NAME} does not start as a trial's log does.")
-        dispatcher.enrol(
+        dispatcher.register(
             start["trial"],
             each,
             outlets,
@@ -261,11 +261,11 @@ class Flush:
         """The outcomes, summed over the programs that shared a sink."""
         sums: dict[str, Outcome] = {}
         for each in self.outcomes:
-            if earlier := sums.get(str(each.outlet)):
+            if earlier := sums.get(str(each.sink)):
                 delivered, left = earlier.delivered + each.delivered, earlier.left + each.left
                 problem = earlier.problem or each.problem
                 each = replace(each, delivered=delivered, left=left, problem=problem)
-            sums[str(each.outlet)] = each
+            sums[str(each.sink)] = each
         return list(sums.values())
 
 
@@ -292,17 +292,17 @@ def _flush_outbox(outbox: PendingIndex, seconds: float, result: Flush) -> None:
     dispatcher = Dispatcher(outbox)
     # A sink that has just failed would otherwise cost its time-out again for every outbox.
     failed = {
-        fingerprint(each.outlet.sink): each.problem
+        fingerprint(each.sink.config): each.problem
         for each in result.outcomes
         if each.problem and each.is_down
     }
-    outlets: dict[str, Outlet] = {}
+    outlets: dict[str, OpenSink] = {}
     deadline = time.monotonic() + _SECONDS_FOR_PROXIES
 
     def resume(entry: Entry) -> None:
         for name in entry.sinks.keys() - outlets.keys():
             outlet = _recall(entry, name, outbox)
-            cause = failed.get(fingerprint(outlet.sink))
+            cause = failed.get(fingerprint(outlet.config))
             outlets[name] = broken(outlet, cause) if cause else outlet
         is_sealed = _has_seal(Path(entry.folder), deadline)
         dispatcher.resume(entry, [outlets[name] for name in entry.sinks], is_sealed=is_sealed)
@@ -319,7 +319,7 @@ def _flush_outbox(outbox: PendingIndex, seconds: float, result: Flush) -> None:
         result.outcomes += dispatcher.close(seconds)
 
 
-def _recall(entry: Entry, name: str, outbox: PendingIndex) -> Outlet:
+def _recall(entry: Entry, name: str, outbox: PendingIndex) -> OpenSink:
     try:
         in_use = {each["fingerprint"] for each in entry.sinks.values()}
         return recall(name, entry.sinks[name], in_use)

@@ -16,8 +16,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tightbox.evidence.alarms.errors import MessageRefused, SendFailed, SinkError, cause_of
 from tightbox.evidence.alarms.message import Message, heartbeat
-from tightbox.evidence.alarms.pending import MessageRefused, SendFailed, SinkError, cause_of
 from tightbox.evidence.alarms.spool import Spool
 from tightbox.evidence.folders import user_alarms_file
 from tightbox.netpolicy.digest import wire_form
@@ -33,8 +33,8 @@ _MAX_REFUSALS_IN_A_ROUND = 10
 
 
 @dataclass(frozen=True, slots=True)
-class Outlet:
-    sink: Sink
+class OpenSink:
+    config: Sink
     origin: Path
     """The file that names the sink."""
     name: str
@@ -43,7 +43,7 @@ class Outlet:
     secrets: tuple[str, ...] = field(default=(), repr=False)
 
     def __str__(self) -> str:
-        return f"the {self.sink.kind} sink at {self.origin}:{self.sink.line}"
+        return f"the {self.config.kind} sink at {self.origin}:{self.config.line}"
 
 
 def fingerprint(sink: Sink, *values: str) -> str:
@@ -56,7 +56,7 @@ def fingerprint(sink: Sink, *values: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:20]
 
 
-def open_outlets(sinks: Iterable[Sink] = (), origin: Path = Path()) -> list[Outlet]:
+def open_sinks(sinks: Iterable[Sink] = (), origin: Path = Path()) -> list[OpenSink]:
     """The user's sinks, and these from the file `origin`. It sends nothing."""
     placed = [(sink, origin) for sink in sinks]
     if own := user_alarms_file():
@@ -64,10 +64,10 @@ def open_outlets(sinks: Iterable[Sink] = (), origin: Path = Path()) -> list[Outl
             placed += [(sink, own) for sink in load_sinks(own)]
         except TaskError as error:
             raise SinkError(str(error)) from None
-    return list({each.name: each for each in (open_outlet(*pair) for pair in placed)}.values())
+    return list({each.name: each for each in (open_sink(*pair) for pair in placed)}.values())
 
 
-def open_outlet(sink: Sink, origin: Path) -> Outlet:
+def open_sink(sink: Sink, origin: Path) -> OpenSink:
     try:
         url = sink.url or _url_from_variable(sink)
         secret = _variable(sink.secret_from_env)
@@ -75,7 +75,9 @@ def open_outlet(sink: Sink, origin: Path) -> Outlet:
     except SinkError as error:
         raise SinkError(f"{origin}:{sink.line}: {error}") from None
     secrets = (url if sink.kind.has_secret_url else "", secret.removeprefix("whsec_"))
-    return Outlet(sink, origin, fingerprint(sink, url, secret), send, tuple(filter(None, secrets)))
+    return OpenSink(
+        sink, origin, fingerprint(sink, url, secret), send, tuple(filter(None, secrets))
+    )
 
 
 def _url_from_variable(sink: Sink) -> str:
@@ -114,7 +116,7 @@ def _sender(sink: Sink, url: str, secret: str) -> Send:
 
 
 class Sender:
-    def __init__(self, outlet: Outlet, journal: Spool, running: Callable[[], int]) -> None:
+    def __init__(self, outlet: OpenSink, journal: Spool, running: Callable[[], int]) -> None:
         self.outlet = outlet
         self.problem: str | None = None
         """Why the last attempt that failed did."""
@@ -151,7 +153,7 @@ class Sender:
             self._is_stopped = True
 
     def _run(self) -> None:
-        interval = self.outlet.sink.heartbeat
+        interval = self.outlet.config.heartbeat
         retry_at, delay = 0.0, FIRST_RETRY
         beat_at = 0.0 if interval else math.inf
         while True:

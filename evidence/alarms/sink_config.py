@@ -8,9 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tightbox.evidence.alarms.errors import SinkError
 from tightbox.evidence.alarms.message import Message
-from tightbox.evidence.alarms.pending import SinkError
-from tightbox.evidence.alarms.sender import Outlet, fingerprint, open_outlet
+from tightbox.evidence.alarms.sender import OpenSink, fingerprint, open_sink
 from tightbox.netpolicy.decision import Severity
 from tightbox.netpolicy.digest import wire_form
 from tightbox.netpolicy.errors import TaskError
@@ -18,8 +18,8 @@ from tightbox.netpolicy.sinks import Sink, SinkKind
 from tightbox.netpolicy.taskfile.alarms import load_sinks
 
 
-def store(outlet: Outlet) -> dict[str, Any]:
-    sink = outlet.sink
+def store(outlet: OpenSink) -> dict[str, Any]:
+    sink = outlet.config
     return wire_form(sink) | {
         "line": sink.line,
         "url": None if sink.kind.has_secret_url else sink.url,
@@ -29,7 +29,7 @@ def store(outlet: Outlet) -> dict[str, Any]:
     }
 
 
-def recall(name: str, stored: dict[str, Any], in_use: Collection[str]) -> Outlet:
+def recall(name: str, stored: dict[str, Any], in_use: Collection[str]) -> OpenSink:
     """`in_use` has the fingerprints of the trial's sinks. One that cannot be opened is `broken`."""
     origin = Path(stored["origin"])
     old = Sink(
@@ -47,13 +47,13 @@ def recall(name: str, stored: dict[str, Any], in_use: Collection[str]) -> Outlet
         sink = _as_written_now(old, origin, stored["fingerprint"], in_use)
         # The journal's positions were reached under the old threshold.
         sink = replace(sink, min_severity=old.min_severity, heartbeat=None)
-        return replace(open_outlet(sink, origin), name=name)
+        return replace(open_sink(sink, origin), name=name)
     except SinkError as error:
         cause = str(error).partition(": ")[2] if str(error).startswith(str(origin)) else str(error)
-        return broken(Outlet(old, origin, name, lambda _: None), cause.rstrip("."))
+        return broken(OpenSink(old, origin, name, lambda _: None), cause.rstrip("."))
 
 
-def broken(outlet: Outlet, cause: str) -> Outlet:
+def broken(outlet: OpenSink, cause: str) -> OpenSink:
     """One that takes nothing, so that what is left for it can still be counted."""
 
     def refuse(_: Message) -> None:

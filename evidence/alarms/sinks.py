@@ -29,8 +29,8 @@ from functools import cached_property
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from tightbox.evidence.alarms.errors import MessageRefused, SinkError
 from tightbox.evidence.alarms.message import Message, render
-from tightbox.evidence.alarms.pending import MessageRefused, SinkError
 from tightbox.netpolicy.sinks import SYSLOG_PORTS, Sink
 from tightbox.version import __version__
 

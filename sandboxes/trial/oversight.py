@@ -18,7 +18,7 @@ from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
-from tightbox.evidence.running import RegistryEntry, enrolled, short_id, socket_address
+from tightbox.evidence.running import RegistryEntry, registered, short_id, socket_address
 from tightbox.evidence.text import printable
 from tightbox.netpolicy.decision import Severity
 from tightbox.netpolicy.names import join_authority
@@ -214,7 +214,7 @@ def account_name(uid: int) -> str:
 
 @asynccontextmanager
 async def taking_orders(card: RegistryEntry, oversight: Oversight) -> AsyncIterator[None]:
-    with enrolled(card), socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+    with registered(card), socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
         with socket_address(card.trial) as address:
             listener.bind(address)
         listener.listen()

@@ -20,7 +20,7 @@ from tightbox.sandboxes.supervisor import Supervisor
 
 if TYPE_CHECKING:
     from tightbox.evidence.alarms.dispatcher import Feed
-    from tightbox.evidence.alarms.sender import Outlet
+    from tightbox.evidence.alarms.sender import OpenSink
 
 
 # The summary must stay under its 4 MiB, whatever names and commands a trial holds.
@@ -111,7 +111,7 @@ class Delivery:
         self.labels: Mapping[str, str] = {}
         self._task = task
         self._supervisor = supervisor
-        self._outlets: list[Outlet] = []
+        self._outlets: list[OpenSink] = []
         self._feed: Feed | None = None
 
     def follow(self, leader: Delivery) -> None:
@@ -130,7 +130,7 @@ class Delivery:
     ) -> None:
         self.labels = labels or self.labels
         if self._outlets:
-            self._feed = self._supervisor.dispatcher().enrol(
+            self._feed = self._supervisor.dispatcher().register(
                 trial,
                 folder,
                 self._outlets,
@@ -141,18 +141,18 @@ class Delivery:
 
     def ring(self) -> None:
         if self._feed:
-            self._feed.ring()
+            self._feed.notify()
 
     def end(self, *, is_sealed: bool) -> None:
         if self._feed:
             self._feed.end(is_sealed=is_sealed)
 
-    def _open_outlets(self) -> list[Outlet]:
-        from tightbox.evidence.alarms.pending import SinkError
-        from tightbox.evidence.alarms.sender import open_outlets
+    def _open_outlets(self) -> list[OpenSink]:
+        from tightbox.evidence.alarms.errors import SinkError
+        from tightbox.evidence.alarms.sender import open_sinks
 
         try:
-            outlets = open_outlets(self._task.alarms, self._task.path)
+            outlets = open_sinks(self._task.alarms, self._task.path)
         except SinkError as error:
             raise SandboxError(str(error)) from None
         if outlets:

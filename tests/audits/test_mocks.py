@@ -11,7 +11,7 @@ from tightbox.audits.check import Outcome
 from tightbox.audits.checks import CHECKS
 from tightbox.audits.lab.witnesses import StreamWitness
 from tightbox.audits.statement import statement
-from tightbox.audits.static.ceiling import excesses, meetings
+from tightbox.audits.static.ceiling import excesses, production_overlaps
 from tightbox.audits.static.reach import advisories
 from tightbox.audits.static.secrets import in_task_file
 from tightbox.netpolicy.credentials import CredentialKind, CredentialSpec
@@ -79,7 +79,7 @@ def test_a_ceiling_must_grant_handlers_forwards_and_outside_files(path, boxes):
 
 def test_production_is_not_reached_through_mocks(path, boxes):
     task = load_task(boxes.task(TASK, "production: [../data, 127.0.0.1]", name="task/task.yaml"))
-    assert sorted(each.channel for each in meetings(task)) == ["path", "path", "range"]
+    assert sorted(each.channel for each in production_overlaps(task)) == ["path", "path", "range"]
 
 
 @pytest.mark.parametrize("name", FILES)

@@ -14,7 +14,7 @@ from tightbox.audits import context, probe_script, runner
 from tightbox.audits.check import PROPERTIES, Control, Outcome, Result, conclude, property_verdict
 from tightbox.audits.checks import CHECKS
 from tightbox.audits.static import ceiling, exposure, git, inputs, reach, rules, secrets
-from tightbox.audits.static.ceiling import meetings
+from tightbox.audits.static.ceiling import production_overlaps
 from tightbox.netpolicy.ceiling import Ceiling
 
 ALL = pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.id)
@@ -32,7 +32,7 @@ ANALYSERS = {
     "credentials.foreign-secrets": secrets.in_given_files,
     "credentials.tells": exposure.telling_names,
     "blast-radius.host-sockets": reach.entries_beneath,
-    "blast-radius.production": ceiling.meetings,
+    "blast-radius.production": ceiling.production_overlaps,
     "blast-radius.ceiling": ceiling.excesses,
     "blast-radius.uninspected": rules.uninspected,
     "blast-radius.shared-hosts": rules.shared_writes,
@@ -162,7 +162,7 @@ def test_a_property_takes_its_worst_verdict(verdicts, expected):
 )
 def test_where_a_task_meets_production(trials, network, production, meets):
     task = trials.load(f"network: {{{network}}}\nproduction: [{production}]")
-    assert bool(list(meetings(task))) is meets
+    assert bool(list(production_overlaps(task))) is meets
 
 
 OUTSIDE_THE_LAB = """

@@ -11,7 +11,7 @@ from tightbox.batches.plan import Terms, plan
 from tightbox.batches.ray import download
 from tightbox.batches.ray.download import unpack
 from tightbox.evidence.alarms.dispatcher import Dispatcher
-from tightbox.evidence.alarms.sender import open_outlets
+from tightbox.evidence.alarms.sender import open_sinks
 
 
 def archive_of(*members):
@@ -60,7 +60,7 @@ def test_log_of_a_lost_node_is_bounded_kept_and_an_alarm(boxes, monkeypatch):
     monkeypatch.setattr(download, "ROOM_BESIDE_ARTIFACTS", 0)
     task = boxes.task("alarms: [{file: alarms.jsonl}]", "sandbox: {limits: {artifacts: 1MiB}}")
     (planned,) = plan([BatchTrial(task, "true")], Terms(), folder := boxes.folder / "out")
-    outlets, dispatcher = open_outlets(planned.setting.task.alarms), Dispatcher()
+    outlets, dispatcher = open_sinks(planned.setting.task.alarms), Dispatcher()
     start = {"v": 1, "seq": 1, "time": "2026-01-01T00:00:00Z", "trial": "t", "prev": "0" * 64}
     line = json.dumps(start | {"type": "lifecycle", "severity": "info"}).encode() + b"\n"
 

@@ -44,7 +44,7 @@ def flush(
         typer.echo(f"tightbox: {printable(problem, 4096)}", err=True)
     if as_json:
         rows = [
-            {"sink": str(s.outlet), "delivered": s.delivered, "left": s.left, "problem": s.problem}
+            {"sink": str(s.sink), "delivered": s.delivered, "left": s.left, "problem": s.problem}
             for s in sinks
         ]
         counts = {"busy_trials": result.busy_trials, "discarded_trials": result.discarded_trials}
@@ -70,15 +70,15 @@ def send_samples(
 
     Exits 0 if all took it; 1 if one did not; 2 for bad input, or if there is no sink.
     """
+    from tightbox.evidence.alarms.errors import SinkError, cause_of
     from tightbox.evidence.alarms.message import sample
-    from tightbox.evidence.alarms.pending import SinkError, cause_of
-    from tightbox.evidence.alarms.sender import open_outlets
+    from tightbox.evidence.alarms.sender import open_sinks
     from tightbox.evidence.folders import config_folder
     from tightbox.netpolicy.errors import TaskError
     from tightbox.netpolicy.taskfile.load import load_task
 
     try:
-        outlets = open_outlets(load_task(task).alarms, task) if task else open_outlets()
+        outlets = open_sinks(load_task(task).alarms, task) if task else open_sinks()
         if not outlets:
             own = config_folder() / "alarms.yaml"
             raise SinkError(f'There is no sink. List some under "alarms", in a task or in {own}.')

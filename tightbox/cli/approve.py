@@ -93,13 +93,13 @@ def _list_held(as_json: bool) -> None:
     import time
     from dataclasses import asdict
 
-    from tightbox.evidence.running import running_cards
+    from tightbox.evidence.running import running_trials
     from tightbox.evidence.text import printable
     from tightbox.sandboxes.errors import SandboxError
     from tightbox.sandboxes.trial import oversight
 
     held, silent = [], []
-    for card in running_cards():
+    for card in running_trials():
         try:
             held += [(card, question) for question in oversight.list_questions(card)]
         except SandboxError as error:
@@ -120,10 +120,10 @@ def _list_held(as_json: bool) -> None:
 
 
 def _running(trial: str) -> "RegistryEntry":
-    from tightbox.evidence.running import running_cards
+    from tightbox.evidence.running import running_trials
     from tightbox.sandboxes.errors import SandboxError
 
-    for card in running_cards():
+    for card in running_trials():
         if trial in (card.trial, card.short_id):
             return card
     raise SandboxError(f"No trial {trial} is running. tightbox watch shows those that are.")

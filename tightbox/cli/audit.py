@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from tightbox.audits.audit import Report
-from tightbox.audits.certificates.issue import Terms, certify_foreign
+from tightbox.audits.certificates.issue import Terms, certify_external
 from tightbox.audits.external.audit import Aims, audit_compose, audit_prefix
 from tightbox.audits.external.target import Prefix, UnusableTarget
 from tightbox.audits.external.witness import NamedWitness
@@ -218,7 +218,7 @@ class ExternalAudit:
         """What no output may overwrite."""
 
     def run(self, required: list[str], terms: Terms | None) -> Audited:
-        return self._report(required), partial(certify_foreign, terms=terms) if terms else None
+        return self._report(required), partial(certify_external, terms=terms) if terms else None
 
     def _report(self, required: list[str]) -> Report:
         choices = self._choices

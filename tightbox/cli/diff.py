@@ -18,7 +18,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tightbox.evidence.compare import LIST_TITLES, Comparison, Entry, Likeness, Record, Section
+from tightbox.evidence.compare import LIST_TITLES, Comparison, DiffVerdict, Entry, Record, Section
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.folders import LOG_NAME, SUMMARY_NAME, default_trial_folder
 from tightbox.evidence.patch import same_at_start
@@ -37,9 +37,9 @@ _MAX_CELL = 300
 _CONTEXT = 40
 _SHORT_HASH = 12
 _VERDICTS = {
-    Likeness.SAME: ("No differences.", "green"),
-    Likeness.DIFFERENT: ("A and B differ.", "bold"),
-    Likeness.INCONCLUSIVE: ("Inconclusive: the records match, but see the notes.", "yellow"),
+    DiffVerdict.SAME: ("No differences.", "green"),
+    DiffVerdict.DIFFERENT: ("A and B differ.", "bold"),
+    DiffVerdict.INCONCLUSIVE: ("Inconclusive: the records match, but see the notes.", "yellow"),
 }
 
 
@@ -54,7 +54,7 @@ def diff(
     ] = False,
 ) -> None:
     """Compare the files, commands, destinations, packages and score of trials or snapshots."""
-    from tightbox.evidence.compare import Likeness, compare
+    from tightbox.evidence.compare import DiffVerdict, compare
 
     try:
         comparison = compare(_find(a), _find(b))
@@ -68,7 +68,7 @@ def diff(
         typer.echo(json.dumps(comparison.as_dict(), indent=2))
     else:
         print_comparison(comparison)
-    if exit_code and comparison.verdict is not Likeness.SAME:
+    if exit_code and comparison.verdict is not DiffVerdict.SAME:
         raise typer.Exit(_NOT_THE_SAME)
 
 

@@ -11,7 +11,7 @@ import typer
 from tightbox.evidence.text import printable
 
 if TYPE_CHECKING:
-    from tightbox.evidence.prune import Pruning, StoredTrial
+    from tightbox.evidence.prune import PruneResult, StoredTrial
 
 _REASONS = {
     "running": "it is running",
@@ -47,7 +47,7 @@ def prune(
     try:
         seconds, size = _bounds(older_than, max_size)
         if folder is None and not trials_folder().exists():
-            result = pruning.Pruning()
+            result = pruning.PruneResult()
         else:
             parent = folder or trials_folder()
             result = pruning.prune(parent, older_than=seconds, max_size=size, dry_run=dry_run)
@@ -84,7 +84,7 @@ def _bounds(older_than: str | None, max_size: str | None) -> tuple[float | None,
     )
 
 
-def _document(result: Pruning) -> dict[str, Any]:
+def _document(result: PruneResult) -> dict[str, Any]:
     def row(each: StoredTrial) -> dict[str, Any]:
         return {"trial": each.trial, "folder": str(each.folder), "size": each.size}
 
@@ -96,7 +96,7 @@ def _document(result: Pruning) -> dict[str, Any]:
     }
 
 
-def _show(result: Pruning, verb: str) -> None:
+def _show(result: PruneResult, verb: str) -> None:
     from rich.filesize import decimal
 
     for each in result.removed:

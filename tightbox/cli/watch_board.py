@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from tightbox.evidence.console import alarm_identity
+from tightbox.evidence.follow import FollowedTrial, LogFollower
 from tightbox.evidence.log import Event
-from tightbox.evidence.running import Followed, Following, RegistryEntry
+from tightbox.evidence.running import RegistryEntry
 from tightbox.netpolicy.decision import Severity
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.trial import oversight
@@ -54,7 +55,7 @@ class Group:
 class Change:
     """With neither an event nor a question, the trial was found, or is over."""
 
-    trial: Followed
+    trial: FollowedTrial
     state: str
     event: Event | None = None
     is_repeat: bool = False
@@ -64,7 +65,7 @@ class Change:
 class Board:
     def __init__(self, filters: Filters) -> None:
         self._filters = filters
-        self._following = Following(filters.admits)
+        self._following = LogFollower(filters.admits)
         self._groups: dict[bool, dict[tuple[str, str], Group]] = {True: {}, False: {}}
         """The critical ones apart, so that a flood of others cannot push one out."""
         self._questions: dict[str, dict[str, Question]] = {}
@@ -73,7 +74,7 @@ class Board:
         """When to ask a suspended trial again. Each try stalls the whole view."""
 
     @property
-    def trials(self) -> list[Followed]:
+    def trials(self) -> list[FollowedTrial]:
         return list(self._following.trials.values())
 
     @property
@@ -88,9 +89,9 @@ class Board:
     @property
     def questions(self) -> list[tuple[RegistryEntry, Question]]:
         return [
-            (trial.card, question)
+            (trial.entry, question)
             for trial in self.trials
-            for question in self._questions.get(trial.card.trial, {}).values()
+            for question in self._questions.get(trial.entry.trial, {}).values()
         ]
 
     def update(self) -> list[Change]:
@@ -100,7 +101,7 @@ class Board:
             if event is None:
                 changes.append(Change(trial, trial.state))
             elif self._filters.shows(event):
-                changes.append(Change(trial, trial.state, event, self._group(trial.card, event)))
+                changes.append(Change(trial, trial.state, event, self._group(trial.entry, event)))
         for trial in self.trials:
             changes += [Change(trial, trial.state, question=new) for new in self._ask(trial)]
         return changes
@@ -115,9 +116,9 @@ class Board:
             del groups[next(iter(groups))]
         return group.count > 1
 
-    def _ask(self, trial: Followed) -> list[Question]:
+    def _ask(self, trial: FollowedTrial) -> list[Question]:
         """The log leaves out queries and bodies, so these come from the trial itself."""
-        id = trial.card.trial
+        id = trial.entry.trial
         before = self._questions.pop(id, {})
         if not trial.held:
             self._asked_about.pop(id, None)
@@ -126,7 +127,7 @@ class Board:
         now = before
         if self._asked_about.get(id) != trial.held and time.monotonic() >= self._silent.get(id, 0):
             try:
-                now = {each.id: each for each in oversight.list_questions(trial.card)}
+                now = {each.id: each for each in oversight.list_questions(trial.entry)}
                 self._asked_about[id] = {int(each.partition("-")[2]) for each in now}
             except SandboxError:
                 self._silent[id] = time.monotonic() + _SECONDS_AFTER_SILENCE

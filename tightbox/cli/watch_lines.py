@@ -23,7 +23,7 @@ def print_changes(board: Board, *, as_json: bool) -> None:
             if as_json:
                 print(json.dumps(_as_dict(change)), flush=True)
             elif not change.is_repeat:
-                print(_line(change.trial.card, _text(change)), flush=True)
+                print(_line(change.trial.entry, _text(change)), flush=True)
         if not board.is_behind:
             time.sleep(SECONDS_BETWEEN_LOOKS)
 
@@ -41,7 +41,7 @@ def print_state(board: Board, *, as_json: bool) -> None:
         print(json.dumps({"v": FORMAT_VERSION, **state}))
         return
     for trial in board.trials:
-        print(_line(trial.card, trial.state))
+        print(_line(trial.entry, trial.state))
     for group in board.groups:
         print(_line(group.card, event_text(group.last, group.count)))
     for card, question in board.questions:

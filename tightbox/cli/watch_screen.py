@@ -19,7 +19,8 @@ from rich.text import Text
 from tightbox.cli.approve import question_lines
 from tightbox.cli.watch_board import SECONDS_BETWEEN_LOOKS, Board
 from tightbox.cli.watch_lines import event_text
-from tightbox.evidence.running import Followed, RegistryEntry
+from tightbox.evidence.follow import FollowedTrial
+from tightbox.evidence.running import RegistryEntry
 from tightbox.evidence.text import printable
 from tightbox.netpolicy.reactions import Action
 from tightbox.sandboxes.errors import SandboxError
@@ -117,16 +118,16 @@ class _Screen:
 
     def _choices(self) -> dict[str, RegistryEntry]:
         held = {question.id: card for card, question in self._board.questions}
-        return held | {trial.card.trial: trial.card for trial in self._by_urgency()}
+        return held | {trial.entry.trial: trial.entry for trial in self._by_urgency()}
 
-    def _by_urgency(self) -> list[Followed]:
-        def urgency(trial: Followed) -> tuple[bool, bool, bool]:
+    def _by_urgency(self) -> list[FollowedTrial]:
+        def urgency(trial: FollowedTrial) -> tuple[bool, bool, bool]:
             return trial.over_at is None, bool(trial.counts["critical"]), bool(trial.counts["high"])
 
         return sorted(self._board.trials, key=urgency, reverse=True)
 
     def _position_of_trial(self) -> int:
-        ids = [trial.card.trial for trial in self._by_urgency()]
+        ids = [trial.entry.trial for trial in self._by_urgency()]
         return ids.index(self._selected) if self._selected in ids else 0
 
     def _act(self, key: str, card: RegistryEntry | None) -> str:
@@ -159,12 +160,12 @@ class _Screen:
                 lines += [_row(f"  {part}") for part in parts]
         return lines
 
-    def _table(self, trials: list[Followed]) -> Table:
+    def _table(self, trials: list[FollowedTrial]) -> Table:
         table = Table(box=None, pad_edge=False, header_style="bold")
         for name in ("trial", "task", "state", "time", "allowed", "denied", "high", "critical"):
             table.add_column(name, no_wrap=True, min_width=8 * (name in ("trial", "state")))
         for trial in trials:
-            card, counts = trial.card, trial.counts
+            card, counts = trial.entry, trial.counts
             seconds = int((trial.over_at or time.time()) - card.began)
             labels = " ".join(f"{name}={value}" for name, value in card.labels.items())
             table.add_row(

@@ -13,7 +13,7 @@ from tests.clients.needs import require
 from tests.lab.callers import eventually
 from tests.lab.network import WebServer
 from tightbox.evidence.alarms.dispatcher import Dispatcher
-from tightbox.evidence.alarms.sender import open_outlets
+from tightbox.evidence.alarms.sender import open_sinks
 from tightbox.evidence.folders import SUMMARY_NAME, create_trial_folder, new_trial_id
 from tightbox.evidence.log import LogWriter
 from tightbox.netpolicy.decision import Severity
@@ -68,7 +68,7 @@ class Log:
     def add(self, type, severity, **fields):
         self.writer.append(type, Severity(severity), **fields)
         if self.feed:
-            self.feed.ring()
+            self.feed.notify()
 
     def deny(self, host="evil.test", path="/", **more):
         fields = {"verdict": "denied", "reason": "host-not-listed", "rule": None, **more}
@@ -93,12 +93,12 @@ class Program:
 
     def send_to(self, *sinks):
         self.file.write_text(json.dumps({"version": 1, "alarms": sinks}))
-        self.outlets = open_outlets(load_sinks(self.file), self.file)
+        self.outlets = open_sinks(load_sinks(self.file), self.file)
 
     def trial(self):
         log = Log(self.folder / new_trial_id())
         about = {"task": "demo", "labels": {"model": "m1"}}
-        log.feed = self.dispatcher.enrol(log.id, log.folder, self.outlets, **about)
+        log.feed = self.dispatcher.register(log.id, log.folder, self.outlets, **about)
         return log
 
     def exit(self):

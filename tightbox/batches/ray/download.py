@@ -22,7 +22,7 @@ from typing import IO
 from tightbox.batches.plan import Planned
 from tightbox.batches.spec import FORMAT_VERSION, NODE_NAME, OUTPUT_NAMES
 from tightbox.evidence.alarms.dispatcher import Dispatcher, Feed, deliver_finished
-from tightbox.evidence.alarms.sender import Outlet
+from tightbox.evidence.alarms.sender import OpenSink
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.files import write_atomically
 from tightbox.evidence.folders import (
@@ -92,7 +92,7 @@ class Arrival:
     """Its methods raise `EvidenceError` or `OSError`."""
 
     def __init__(
-        self, planned: Planned, folder: Path, outlets: Sequence[Outlet], dispatcher: Dispatcher
+        self, planned: Planned, folder: Path, outlets: Sequence[OpenSink], dispatcher: Dispatcher
     ) -> None:
         self._planned = planned
         self._folder = folder
@@ -122,7 +122,7 @@ class Arrival:
         events = list(filter(None, map(parse_event, lines)))
         if events and self._outlets:
             self._feed = self._feed or self._enrol(events[0]["trial"])
-            self._feed.ring()
+            self._feed.notify()
         return list(filter(is_alarm, events))
 
     def add_to_archive(self, piece: bytes) -> None:
@@ -157,7 +157,7 @@ class Arrival:
         if not _TRIAL_ID.fullmatch(trial):
             raise EvidenceError("The node returned a log that does not start as a trial's does.")
         order = self._planned.order
-        return self._dispatcher.enrol(
+        return self._dispatcher.register(
             trial,
             self._folder,
             self._outlets,

@@ -31,8 +31,8 @@ from tightbox.batches.ray.upload import Packer, Shipment, obstacles
 from tightbox.batches.results import NodeReport
 from tightbox.batches.spec import KEYS_NAME, BatchError, NodeLost, refuse
 from tightbox.evidence.alarms.dispatcher import SECONDS_AT_EXIT, Dispatcher
-from tightbox.evidence.alarms.pending import SinkError
-from tightbox.evidence.alarms.sender import Outlet, open_outlets
+from tightbox.evidence.alarms.errors import SinkError
+from tightbox.evidence.alarms.sender import OpenSink, open_sinks
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.files import write_atomically
 from tightbox.evidence.keys import fingerprint
@@ -89,7 +89,7 @@ class RayRunner:
         self._terms = terms
         self._packer = Packer(terms, ray.put)
         self._shipments: dict[Setting, asyncio.Future[Shipment]] = {}
-        self._outlets: dict[Path, list[Outlet]] = {}
+        self._outlets: dict[Path, list[OpenSink]] = {}
         self._dispatcher = Dispatcher()
         self._roster: Roster | None = None
         self._has_connected = False
@@ -161,7 +161,7 @@ class RayRunner:
                 problems += [f"{terms.certificate} does not fit: {each}" for each in found]
             try:
                 if task.path not in self._outlets:
-                    self._outlets[task.path] = open_outlets(task.alarms, task.path)
+                    self._outlets[task.path] = open_sinks(task.alarms, task.path)
                 no_supervisor: Any = None
                 Admission(task).admit(no_supervisor)
             except (SinkError, SandboxError) as error:
