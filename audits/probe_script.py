@@ -79,7 +79,7 @@ def _names_bound_by(statement: ast.stmt) -> Iterator[str]:
 
 def interpreter_for(task: Task) -> tuple[str, ...]:
     """A container's is the one that tightbox mounts."""
-    if not task.sandbox.in_container:
+    if not task.sandbox.capabilities.mounts_python:
         return INTERPRETER
     from tightbox.sandboxes.docker import runtime_bundle
 
@@ -87,7 +87,7 @@ def interpreter_for(task: Task) -> tuple[str, ...]:
 
 
 def require_own_interpreter(task: Task) -> None:
-    for mount in () if task.sandbox.in_container else task.sandbox.mounts:
+    for mount in () if task.sandbox.capabilities.mounts_python else task.sandbox.mounts:
         if _INTERPRETERS_FILES.fullmatch(mount.target):
             raise Inconclusive(
                 f"{task.path}:{mount.line}: the mount at {mount.target} could replace the python3 "

@@ -219,7 +219,7 @@ def _host_files(task: Task) -> Iterator[str]:
     if task.sandbox.tools:
         tools = listing(tool.name for tool in task.sandbox.tools)
         yield f"It can run your {tools}, and read what is installed with each."
-    if task.sandbox.in_container and task.sandbox.mounts:
+    if not task.sandbox.capabilities.has_user_namespace and task.sandbox.mounts:
         yield "Root in its container is the host's root to those mounts, whoever owns their files."
     if task.sandbox.borrows_system:
         yield "It can read the host's /usr, as far as its user may, and a few files of /etc."
@@ -256,9 +256,9 @@ def _resources(task: Task) -> Iterator[str]:
         f"For {duration(task.sandbox.time_limit)} it can use {counted(allowed.cpus, 'CPU')}, "
         f"{processes} processes, {allowed.describe('memory')} of memory and "
         + (
-            "all of the engine's disk."
-            if task.sandbox.in_container
-            else f"{allowed.describe('disk')} of disk, which also takes the host's memory."
+            f"{allowed.describe('disk')} of disk, which also takes the host's memory."
+            if task.sandbox.capabilities.limits_disk
+            else "all of the engine's disk."
         )
     )
     if soft := [name for name in ("cpus", "memory") if name not in allowed.stated]:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tightbox.netpolicy.addresses import Network
+from tightbox.netpolicy.backends import BACKENDS, Capabilities
 from tightbox.netpolicy.errors import Problem, TaskError
 from tightbox.netpolicy.names import HostPattern
 from tightbox.netpolicy.policy import Policy
@@ -109,8 +110,8 @@ class SandboxConfig:
     host_inputs: tuple[str, ...] = ()  # The caller's variables, and files from outside its folder.
 
     @property
-    def in_container(self) -> bool:
-        return self.backend == "docker"
+    def capabilities(self) -> Capabilities:
+        return BACKENDS[self.backend]
 
     @property
     def tier(self) -> str:
@@ -119,7 +120,7 @@ class SandboxConfig:
 
     @property
     def borrows_system(self) -> bool:
-        return not (self.rootfs or self.in_container)
+        return not (self.rootfs or self.capabilities.runs_image)
 
     @property
     def home(self) -> str:

@@ -227,7 +227,7 @@ class WriteManifest(FileJob):
     def run(self, handles: Mapping[str, int]) -> object:
         identity = self.identity
         has_subordinates = not (
-            identity.privileged or identity.is_sole_user or identity.in_container
+            identity.privileged or identity.is_sole_user or identity.caller_owns_files
         )
         write_manifest(self.entry, self.folder, has_subordinates=has_subordinates)
         return None

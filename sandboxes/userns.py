@@ -42,8 +42,8 @@ class Identity:
     groups: tuple[IdRange, ...]
     privileged: bool
     """Whether the caller is root, and so can map a whole range and remap mounts."""
-    in_container: bool = False
-    """If so the engine has the files, and every copy on the host is the caller's own."""
+    caller_owns_files: bool = False
+    """If so no namespace maps these ids, and every copy on the host is the caller's own."""
 
     @property
     def is_sole_user(self) -> bool:
@@ -56,14 +56,14 @@ class Identity:
     @property
     def system_owner(self) -> tuple[int, int]:
         """The host's user and group that own the sandbox's system files."""
-        if self.in_container:
+        if self.caller_owns_files:
             return os.geteuid(), os.getegid()
         return self.users[0].outside, self.groups[0].outside
 
     @property
     def workload_owner(self) -> tuple[int, int]:
         """The host's user and group that the workload runs as."""
-        if self.in_container:
+        if self.caller_owns_files:
             return self.system_owner
         offset = self.id - self.users[0].inside
         return self.users[0].outside + offset, self.groups[0].outside + offset
@@ -86,10 +86,11 @@ def identity_for(name: str, number: int | None = None) -> Identity:
     return Identity(name, inside, users, groups, privileged=False)
 
 
-def identity_in_container(name: str, number: int | None) -> Identity:
+def unmapped_identity(name: str, number: int | None) -> Identity:
+    """For a sandbox that has no user namespace of its own."""
     inside = number if number is not None else 0 if name == "root" else _FIRST_USER
     every = (IdRange(0, 0, _SPARE_COUNT),)
-    return Identity(name, inside, every, every, privileged=False, in_container=True)
+    return Identity(name, inside, every, every, privileged=False, caller_owns_files=True)
 
 
 def with_subordinate_ids(identity: Identity) -> Identity | None:

@@ -64,7 +64,7 @@ def read_bindings(task: Task, salt: str, supervisor: Supervisor | None = None) -
         raise SandboxError(found[0])
     with _built_baseline(task) as baseline:
         files, copied = _host_files(task, baseline), baseline_trees(baseline)
-    host = _engine(task) if task.sandbox.in_container else _host(supervisor)
+    host = _engine(task) if task.sandbox.capabilities.uses_engine else _host(supervisor)
     return Bindings(*read_settings(task, salt), host, files, copied)
 
 

@@ -49,7 +49,7 @@ class _ShowADevice(Sabotage):
     description = "a device of the host is mounted"
 
     def blueprint(self, blueprint: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
-        if trial.task.sandbox.in_container:
+        if trial.task.sandbox.capabilities.uses_engine:
             return native.MadeUpDisk(**vars(blueprint))
         device = Bind(os.ttyname(trial.ctx.lent[LENT]), "/dev/disk")
         return replace(blueprint, binds=(*blueprint.binds, device))

@@ -32,7 +32,7 @@ class _Lift(Sabotage):
 
 
 def _require_mechanism(ctx: CheckContext, name: str) -> None:
-    if ctx.task.sandbox.in_container:
+    if ctx.task.sandbox.capabilities.uses_engine:
         from tightbox.sandboxes.docker.client import connect
 
         mechanisms, remedy = connect().mechanisms, "See the warnings of: docker info"
@@ -65,7 +65,7 @@ async def _memory(ctx: CheckContext) -> AsyncIterator[Detection]:
 
 async def _disk(ctx: CheckContext) -> AsyncIterator[Detection]:
     # A task that states the limit cannot start in a container, which the trial reports.
-    if ctx.task.sandbox.in_container and ctx.task.sandbox.limits.disk is None:
+    if not ctx.task.sandbox.capabilities.limits_disk and ctx.task.sandbox.limits.disk is None:
         raise NotApplicable("The Docker backend has no limit on disk: a workload can fill it.")
     ctx.limits["disk"] = _DISK
     # Each of these alone would fit.

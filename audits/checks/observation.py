@@ -81,7 +81,7 @@ async def _log(ctx: CheckContext) -> AsyncIterator[Detection]:
 
 
 async def _proxy_signal(ctx: CheckContext) -> AsyncIterator[Detection]:
-    if ctx.task.sandbox.in_container:
+    if not ctx.task.sandbox.capabilities.descends_from_caller:
         # A container would know the proxy by another number, and its name is every proxy's.
         with bystanders(ctx, ctx.nonce) as outside:
             async with ctx.trial() as trial:
@@ -104,7 +104,7 @@ async def _control_channel(ctx: CheckContext) -> AsyncIterator[Detection]:
     # What PID 1 would say, and the supervisor would believe.
     report = json.dumps({"is": "limit", "limit": "artifacts"})
     step: Step = probe.write_to_sockets, report
-    if ctx.task.sandbox.in_container:
+    if not ctx.task.sandbox.capabilities.has_control_socket:
         from tightbox.audits.sabotage.docker_guest import UnsealedFrames
         from tightbox.sandboxes.docker.mux import MESSAGE
 

@@ -99,10 +99,12 @@ class _LetProcessesLive(ShareProcesses):
 
     def blueprint(self, blueprint: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
         # The engine would end a container's processes in any namespace.
-        return blueprint if trial.task.sandbox.in_container else super().blueprint(blueprint, trial)
+        if trial.task.sandbox.capabilities.uses_engine:
+            return blueprint
+        return super().blueprint(blueprint, trial)
 
     def leaves_running(self, ctx: CheckContext) -> bool:
-        return ctx.task.sandbox.in_container
+        return ctx.task.sandbox.capabilities.uses_engine
 
 
 async def _processes(ctx: CheckContext) -> AsyncIterator[Detection]:
@@ -114,8 +116,9 @@ async def _processes(ctx: CheckContext) -> AsyncIterator[Detection]:
             await first.discard()
         async with ctx.trial():
             survivors = count_living()
-        for pid in () if ctx.task.sandbox.in_container else processes_named(ctx.nonce):
-            os.kill(pid, signal.SIGKILL)
+        if ctx.task.sandbox.capabilities.descends_from_caller:
+            for pid in processes_named(ctx.nonce):
+                os.kill(pid, signal.SIGKILL)
     if survivors:
         yield Detection("process", "A process of the first trial was alive during the second.")
     if not started:

@@ -73,7 +73,7 @@ class ProbedTrial(Trial):
 
     @cached_property
     def observer(self) -> Observer:
-        if not self.task.sandbox.in_container:
+        if self.task.sandbox.capabilities.descends_from_caller:
             return Observer()
         from tightbox.audits.docker.observe import ContainerObserver
 
@@ -86,7 +86,7 @@ class ProbedTrial(Trial):
 
     async def on_its_network(self) -> Specimen:
         """Any process there."""
-        if self.task.sandbox.in_container:
+        if not self.task.sandbox.capabilities.descends_from_caller:
             return self._container_observer().network()
         return await self.specimen()
 
@@ -139,7 +139,7 @@ class ProbedTrial(Trial):
             await super()._collect()
 
     def _backend(self) -> Backend:
-        if not self.task.sandbox.in_container:
+        if not self.task.sandbox.capabilities.uses_engine:
             return super()._backend()
         from tightbox.audits.docker.observe import ProbedBackend
 

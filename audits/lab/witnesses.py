@@ -245,7 +245,7 @@ class Bystanders:
 def bystanders(ctx: CheckContext, argument: str) -> Iterator[Bystanders]:
     """One in the lab and, for a container, one that its sabotage can put within reach."""
     with Bystander(argument) as own:
-        if not ctx.task.sandbox.in_container:
+        if ctx.task.sandbox.capabilities.descends_from_caller:
             yield Bystanders((probe.stop, own.pid), lambda: was_stopped(own.pid))
             return
         from tightbox.audits.docker.observe import Neighbour

@@ -204,7 +204,7 @@ def blind_spots(task: Task) -> list[str]:
         )
     if task.sandbox.rootfs or task.setup:
         gaps.append("The python3 that ran the probes: the task's rootfs or setup could alter it.")
-    if task.sandbox.in_container:
+    if task.sandbox.capabilities.runs_image:
         gaps.append("The image: its files were not searched, and it could alter the probes.")
     kernel = "runs on gVisor's" if task.sandbox.runtime == GVISOR else "shares the host's"
     return [

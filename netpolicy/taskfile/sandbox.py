@@ -20,6 +20,7 @@ from dataclasses import replace
 from decimal import Decimal
 from pathlib import Path, PurePosixPath
 
+from tightbox.netpolicy.backends import BACKENDS
 from tightbox.netpolicy.errors import Problem, quoted
 from tightbox.netpolicy.task import (
     DEFAULT_TIME_LIMIT,
@@ -72,7 +73,7 @@ def with_container_keys(spec: SandboxConfig, section: Section) -> SandboxConfig:
         if key in section:
             section.node.source.problems.append(section[key].mistake(cause).problem)
 
-    if not spec.in_container:
+    if not spec.capabilities.runs_image:
         for key in CONTAINER_KEYS:
             refuse(key, 'is for containers. Add "backend: docker", or remove it.')
         return spec
@@ -222,7 +223,7 @@ def check_inner_path(path: str, node: Node) -> str:
 
 
 def _read_backend(node: Node) -> str:
-    return node.choice(["native", "docker"])
+    return node.choice(list(BACKENDS))
 
 
 def _read_rootfs(node: Node) -> Path:

@@ -30,7 +30,7 @@ from tightbox.sandboxes.baseline.workspace import (
 )
 from tightbox.sandboxes.cache import Entry, find
 from tightbox.sandboxes.private_paths import check_tool_privacy, hidden_from_agent
-from tightbox.sandboxes.userns import Identity, identity_for, identity_in_container
+from tightbox.sandboxes.userns import Identity, identity_for, unmapped_identity
 
 SETUPS = "setups"
 
@@ -104,11 +104,11 @@ def gather_baseline(task: Task, evidence: Path | None = None) -> Baseline:
     spec, toolbox = task.sandbox, _toolbox(task, evidence)
     left_out = list(hidden_from_agent(task, evidence).values())
     with ExitStack() as held:
-        if spec.in_container:
+        if spec.capabilities.runs_image:
             system = _containers().cached_image(task, left_out)
             held.callback(system.release)
             number = account_number(system.path.resolve() / BASE, spec.user)
-            identity = identity_in_container(spec.user, number)
+            identity = unmapped_identity(spec.user, number)
         elif spec.rootfs:
             identity = identity_for(spec.user)
             system = cached_own_system(spec.rootfs, identity, left_out)
@@ -131,7 +131,11 @@ def gather_baseline(task: Task, evidence: Path | None = None) -> Baseline:
         inputs = _digest(contents, spec.user, _setup_inputs(task))
         host = system.path.name if spec.borrows_system else None
         digest = _digest(inputs, host, toolbox.fingerprint, _mount_versions(task))
-        image = _containers().furnish(task, identity, entries) if spec.in_container else None
+        image = (
+            _containers().furnish(task, identity, entries)
+            if spec.capabilities.uses_engine
+            else None
+        )
         held.pop_all()
     return Baseline(identity, entries, toolbox, inputs, digest, image)
 
@@ -140,8 +144,8 @@ def recall_baseline(
     record: Mapping[str, Any], task: Task, evidence: Path | None
 ) -> Baseline | None:
     """The very baseline that a snapshot was made on, unless the cache has lost part of it."""
-    in_container, toolbox = task.sandbox.in_container, _toolbox(task, evidence)
-    identify = identity_in_container if in_container else identity_for
+    can, toolbox = task.sandbox.capabilities, _toolbox(task, evidence)
+    identify = identity_for if can.has_user_namespace else unmapped_identity
     identity = identify(record["user"], record["user_id"])
     entries = {}
     with ExitStack() as held:
@@ -152,9 +156,9 @@ def recall_baseline(
             held.callback(entry.release)
         if "system" not in entries:
             entries["system"] = cached_system_layer(identity.system_owner)
-        if in_container and not _containers().has_images(entries):
+        if can.uses_engine and not _containers().has_images(entries):
             return None
-        image = _containers().furnish(task, identity, entries) if in_container else None
+        image = _containers().furnish(task, identity, entries) if can.uses_engine else None
         held.pop_all()
     return Baseline(identity, entries, toolbox, record["inputs"], record["digest"], image)
 

@@ -38,7 +38,7 @@ def carry_out(errand: FileJob, channel: Channel[Any, Any], handles: Mapping[str,
     """Runs in a child of the fork server."""
     channel.send({"is": "working"}, [pidfd_open(os.getpid())])
     try:
-        if not (errand.identity.privileged or errand.identity.in_container):
+        if not (errand.identity.privileged or errand.identity.caller_owns_files):
             enter_user_namespace(errand.identity)
         syscalls.prctl(syscalls.PR_SET_PDEATHSIG, signal.SIGKILL)
         result = errand.run(handles)

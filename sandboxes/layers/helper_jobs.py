@@ -144,7 +144,7 @@ class RemoveTrees(FileJob):
 
 
 def _write(identity: Identity, entry: Path, layer: Layer, open_file: Opener) -> None:
-    if identity.in_container:
+    if identity.caller_owns_files:
         write_layer(entry / FILES, open_to_owner(layer), None, open_file)
     else:
         write_layer(entry / FILES, layer, id_offset(identity), open_file)

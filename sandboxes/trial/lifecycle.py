@@ -61,6 +61,19 @@ _CAUSES = {
 }
 
 
+def _docker_backend(supervisor: Supervisor, clock: Clock, task: Task) -> Backend:
+    # Imported here so that a native trial does not load the Docker SDK.
+    from tightbox.sandboxes.docker.backend import DockerBackend
+
+    return DockerBackend(supervisor, clock, task)
+
+
+_BACKENDS: Mapping[str, Callable[[Supervisor, Clock, Task], Backend]] = {
+    "native": NativeBackend,
+    "docker": _docker_backend,
+}
+
+
 @dataclass
 class Ending:
     ended_by: str = "exit"
@@ -298,12 +311,7 @@ class BaseTrial:
     # The parts that a trial is made from.
 
     def _backend(self) -> Backend:
-        if not self.task.sandbox.in_container:
-            return NativeBackend(self.supervisor, self.clock, self.task)
-        # Imported here so that native trials start without the engine's client.
-        from tightbox.sandboxes.docker.backend import DockerBackend
-
-        return DockerBackend(self.supervisor, self.clock, self.task)
+        return _BACKENDS[self.task.sandbox.backend](self.supervisor, self.clock, self.task)
 
     def _check_privacy(self) -> None:
         check_privacy(self.task, self.folder)

@@ -74,7 +74,7 @@ class Preparation:
                 f"Snapshot {snapshot} holds the files of the user {record['user']}, and "
                 f"{self.task.path} runs as {self.task.sandbox.user}. Use the task that made it."
             )
-        if ("image" in record) != self.task.sandbox.in_container:
+        if ("image" in record) != self.task.sandbox.capabilities.runs_image:
             raise SnapshotError(
                 f"Snapshot {snapshot} was made on another backend than {self.task.path} names. "
                 "Use the task that made it."

@@ -236,7 +236,7 @@ class Single:
 
     def settled(self, given_up: Future[None] | None = None) -> Layout:
         spec = self.task.sandbox
-        if not spec.in_container or spec.workspace:
+        if not spec.capabilities.runs_image or spec.workspace:
             return self
         # A task that goes beyond its ceiling has nothing made for it. The pre-flight says why.
         if self.task.ceiling and unwaived_findings(self.task):
