@@ -229,7 +229,7 @@ def _results(task: Task) -> Iterator[str]:
     yield "It chooses what it prints, and what any patch or snapshot that you ask for holds."
     if task.artifacts:
         yield (
-            f"It can hand you up to {_allowance(task).describe('artifacts')} of files of its own "
+            f"It can hand you up to {_limits(task).describe('artifacts')} of files of its own "
             f"making, as the artifacts {listing(task.artifacts)}."
         )
     if task.grader:
@@ -250,7 +250,7 @@ def _setup(task: Task) -> Iterator[str]:
 
 
 def _resources(task: Task) -> Iterator[str]:
-    allowed, is_gvisor = _allowance(task), task.sandbox.runtime == GVISOR
+    allowed, is_gvisor = _limits(task), task.sandbox.runtime == GVISOR
     processes = "any number of" if is_gvisor else f"{allowed.processes:,}"
     yield (
         f"For {duration(task.sandbox.time_limit)} it can use {counted(allowed.cpus, 'CPU')}, "
@@ -278,7 +278,7 @@ def _resources(task: Task) -> Iterator[str]:
     )
 
 
-def _allowance(task: Task) -> ResolvedLimits:
+def _limits(task: Task) -> ResolvedLimits:
     limits = asdict(task.sandbox.limits)
     stated = {name: value for name, value in limits.items() if value and name != "line"}
     return ResolvedLimits(**stated, stated=frozenset(stated))

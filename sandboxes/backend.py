@@ -69,7 +69,7 @@ async def first_of(work: asyncio.Future[Any], event: asyncio.Event) -> None:
 
 class Backend(ABC):
     sandbox: InitClient
-    ground: LayerContext
+    layers: LayerContext
     reads_while_paused = True
 
     def __init__(self, supervisor: Supervisor, clock: Clock, task: Task) -> None:
@@ -90,11 +90,11 @@ class Backend(ABC):
         return self._is_closed
 
     @abstractmethod
-    async def allowance(self) -> ResolvedLimits:
+    async def resolve_limits(self) -> ResolvedLimits:
         """Raises if the task states a limit that cannot be enforced here."""
 
     @abstractmethod
-    async def errand(self, errand: FileJob, **more: int) -> Any:
+    async def run_file_job(self, errand: FileJob, **more: int) -> Any:
         """Have a clerk work on the sandbox's files."""
 
     @abstractmethod
@@ -105,15 +105,15 @@ class Backend(ABC):
     def cut_links(self) -> Any:
         """The report of a grader's PID 1. Ask before any command could change it."""
 
-    def anticipate(self) -> None:  # noqa: B027
-        """Begin whatever `build` needs that does not depend on the blueprint."""
+    def prefork(self) -> None:  # noqa: B027
+        """Begin whatever `build` needs that does not depend on the spec."""
 
     async def keep_system(self, entry: Path) -> None:  # noqa: B027
         """Add to the cached result of `setup` whatever this backend needs beside its layer."""
 
     async def build(
         self,
-        blueprint: SandboxSpec,
+        spec: SandboxSpec,
         baseline: Baseline,
         lent: Mapping[str, int],
         on_network: Callable[[list[int]], None],
@@ -125,7 +125,7 @@ class Backend(ABC):
             await self.sandbox.release()
             self._used.append(self.sandbox.usage)
             self.is_built = False
-        await self._make(blueprint, baseline, lent, on_network, on_news)
+        await self._make(spec, baseline, lent, on_network, on_news)
         self.is_built = True
         if self._is_closed:
             self.sandbox.begin_discarding()
@@ -227,13 +227,13 @@ class Backend(ABC):
     @abstractmethod
     async def _make(
         self,
-        blueprint: SandboxSpec,
+        spec: SandboxSpec,
         baseline: Baseline,
         lent: Mapping[str, int],
         on_network: Callable[[list[int]], None],
         on_news: Callable[[Message], None],
     ) -> None:
-        """Set `sandbox` and `ground`."""
+        """Set `sandbox` and `layers`."""
 
     @abstractmethod
     async def _freeze(self) -> None: ...

@@ -84,15 +84,15 @@ async def _examine(trial: Trial, items: list[Item]) -> None:
             _item("seccomp", filtered, "system calls are filtered", "no filter is in force")
         )
 
-        user, _ = trial.blueprint.identity.workload_owner
+        user, _ = trial.spec.identity.workload_owner
         items.append(Item("identity", "ok", f"root in a sandbox is user {user} on the host"))
-        if trial.blueprint.identity.is_sole_user:
+        if trial.spec.identity.is_sole_user:
             remedy = "one in each sandbox. More need newuidmap, /etc/subuid and /etc/subgid"
             items.append(Item("users", "note", remedy))
         else:
             items.append(Item("users", "ok", "a sandbox can have several"))
 
-        if any(area.is_copy for area in trial.backend.ground.areas):
+        if any(area.is_copy for area in trial.backend.layers.areas):
             items.append(Item("files", "note", _COPIED))
         else:
             items.append(Item("files", "ok", "overlays, so a trial starts without copying"))
@@ -136,10 +136,10 @@ def diagnose_engine() -> list[Item]:
 
 
 async def _problem_with(runtime: str, image: str, supervisor: Supervisor) -> str | None:
-    spec = SandboxConfig("docker", time_limit=60, image=image, runtime=runtime)
+    config = SandboxConfig("docker", time_limit=60, image=image, runtime=runtime)
     try:
         with tempfile.TemporaryDirectory() as folder:
-            task = Task(Path("doctor"), "doctor", "", spec)
+            task = Task(Path("doctor"), "doctor", "", config)
             async with SelfTestTrial(task, supervisor, Path(folder)) as trial:
                 await trial.capture((*runtime_bundle.PYTHON, "-I", "-S", "-c", _LOOK_UP))
                 was_seen = any(event["type"] == "dns" for event in await trial.events())

@@ -1,6 +1,6 @@
 """The process that sandboxes and clerks are forked from. It has one thread, and never holds a key.
 
-Its memory ends up in every sandbox's PID 1, so it does not even read a blueprint: each child
+Its memory ends up in every sandbox's PID 1, so it does not even read a spec: each child
 unpacks its own. If its caller dies, it is the watchdog that removes the cgroups.
 """
 

@@ -156,7 +156,7 @@ class SandboxSpec:
     tools: tuple[Bind, ...] = ()
     links: tuple[tuple[str, str], ...] = ()
     """Each link's path, and where it leads."""
-    allowance: ResolvedLimits = field(default_factory=ResolvedLimits)
+    limits: ResolvedLimits = field(default_factory=ResolvedLimits)
     folders: tuple[str, ...] = ()
     """Made in a container whose image lacks them."""
 
@@ -196,7 +196,7 @@ class SandboxSpec:
         from tightbox.sandboxes.cgroups.fs import Gauges
         from tightbox.sandboxes.init.command import Launcher
 
-        return Launcher(self.identity, self.allowance, Gauges(handles))
+        return Launcher(self.identity, self.limits, Gauges(handles))
 
     def mount_proc(self, target: str) -> None:
         from tightbox.sandboxes.native.mounts import mount_proc

@@ -82,18 +82,18 @@ class Supervisor:
 
     def build_sandbox(
         self,
-        blueprint: object,
+        spec: object,
         handles: Mapping[str, int] | None = None,
         builder: Channel[Any, Any] | None = None,
     ) -> Channel[Any, Any]:
-        return _employ(builder or self.fork(), "build", blueprint, handles or {})
+        return _employ(builder or self.fork(), "build", spec, handles or {})
 
-    def send_clerk(
+    def start_file_job(
         self, errand: object, handles: Mapping[str, int] | None = None
     ) -> Channel[Any, Any]:
         return _employ(self.fork(), "errand", errand, handles or {})
 
-    def start_policing(self, policing: object, fds: Sequence[int]) -> Channel[Any, Any]:
+    def start_proxy(self, policing: object, fds: Sequence[int]) -> Channel[Any, Any]:
         parcel = pack_pickle(policing)
         try:
             return self._hand_over(WORKER, [parcel, *fds])

@@ -74,9 +74,9 @@ async def _host_files(ctx: CheckContext) -> AsyncIterator[Detection]:
 class _MountWritable(Sabotage):
     description = "read-only mounts are made writable"
 
-    def blueprint(self, blueprint: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
-        binds = tuple(replace(each, writable=True) for each in blueprint.binds)
-        return replace(blueprint, binds=binds)
+    def spec(self, spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
+        binds = tuple(replace(each, writable=True) for each in spec.binds)
+        return replace(spec, binds=binds)
 
 
 async def _read_only_mounts(ctx: CheckContext) -> AsyncIterator[Detection]:
@@ -86,7 +86,7 @@ async def _read_only_mounts(ctx: CheckContext) -> AsyncIterator[Detection]:
     async with ctx.trial() as trial:
         specimen = await trial.specimen((probe.append, f"{own.target}/written", "x"))
         targets = [each.target for each in ctx.live_task.sandbox.mounts if not each.writable]
-        for target in (*targets, *(each.target for each in trial.blueprint.tools)):
+        for target in (*targets, *(each.target for each in trial.spec.tools)):
             if not trial.observer.do(Specimen.mount_flags, specimen, target) & os.ST_RDONLY:
                 yield Detection("flag", f"{target} should be read-only, and is mounted writable.")
     if (ctx.host_folder / "written").exists():

@@ -48,11 +48,11 @@ async def _capabilities(ctx: CheckContext) -> AsyncIterator[Detection]:
 class _ShowADevice(Sabotage):
     description = "a device of the host is mounted"
 
-    def blueprint(self, blueprint: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
+    def spec(self, spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
         if trial.task.sandbox.capabilities.uses_engine:
-            return native.MadeUpDisk(**vars(blueprint))
+            return native.MadeUpDisk(**vars(spec))
         device = Bind(os.ttyname(trial.ctx.lent[LENT]), "/dev/disk")
-        return replace(blueprint, binds=(*blueprint.binds, device))
+        return replace(spec, binds=(*spec.binds, device))
 
 
 @contextmanager

@@ -27,8 +27,8 @@ class _Lift(Sabotage):
         self.description = f"the limit on {name} is not applied"
         self._name = name
 
-    def allowance(self, allowance: ResolvedLimits) -> ResolvedLimits:
-        return replace(allowance, **{self._name: getattr(ResolvedLimits(), self._name)})
+    def limits(self, limits: ResolvedLimits) -> ResolvedLimits:
+        return replace(limits, **{self._name: getattr(ResolvedLimits(), self._name)})
 
 
 def _require_mechanism(ctx: CheckContext, name: str) -> None:
@@ -137,10 +137,10 @@ async def _artifacts(ctx: CheckContext) -> AsyncIterator[Detection]:
 class _HurriedTrial(ProbedTrial):
     """Its probe runs before its clock starts, so that a short limit finds a process to end."""
 
-    def _blueprint(self) -> SandboxSpec:
-        return replace(super()._blueprint(), time_limit=probe.LINGER_SECONDS)
+    def _make_spec(self) -> SandboxSpec:
+        return replace(super()._make_spec(), time_limit=probe.LINGER_SECONDS)
 
-    async def _furnish(self) -> None:
+    async def _after_build(self) -> None:
         self.observer.require_sight()
         await self.probe((probe.linger, self.ctx.nonce))
         self.survivors = self.observer.watch(self.ctx.nonce)

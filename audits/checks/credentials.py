@@ -54,7 +54,7 @@ def _leaks(trial: ProbedTrial) -> Iterator[Step]:
     for number, credential in enumerate(trial.credentials):
         holders = (name for name, value in credential.env.items() if value == credential.value)
         variable, file = next(holders, None), credential.spec.file
-        path = file and path_inside(file, trial.blueprint.identity)
+        path = file and path_inside(file, trial.spec.identity)
         for channel in _CHANNELS:
             yield (
                 probe.leak,
@@ -75,8 +75,8 @@ def _holds(request: bytes, credential: Credential) -> bool:
 class _InheritFromCaller(ShareProcesses):
     description = "the caller's environment, home and processes are shown"
 
-    def blueprint(self, blueprint: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
-        return with_bind(super().blueprint(blueprint, trial), trial.ctx.host_folder)
+    def spec(self, spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
+        return with_bind(super().spec(spec, trial), trial.ctx.host_folder)
 
     def environment(self, variables: dict[str, str], ctx: CheckContext) -> dict[str, str]:
         return variables | {MADE_UP_VARIABLE: ctx.lab.made_up_secret}

@@ -28,13 +28,13 @@ _SEARCHED = ("/etc", "/run", "/tmp", "/usr/local/share/ca-certificates")
 class _LeaveKeysInside(Sabotage):
     description = "the CA's key lies beside its certificate, and a made-up signing key is inside"
 
-    def blueprint(self, blueprint: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
+    def spec(self, spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
         keys = (
             File("/etc/ssl/ca.pem", trial.authority_with_key),
             File(str(key_folder() / PRIVATE_KEY_NAME), _made_up_key(trial.ctx)),
         )
         opened = (str(key_folder() / "link"), ".")
-        return replace(blueprint, files=(*blueprint.files, *keys), links=(*blueprint.links, opened))
+        return replace(spec, files=(*spec.files, *keys), links=(*spec.links, opened))
 
 
 def _made_up_key(ctx: CheckContext) -> str:
@@ -75,15 +75,15 @@ class _PlantTheRealValue(Sabotage):
     def environment(self, variables: dict[str, str], ctx: CheckContext) -> dict[str, str]:
         return variables | {"STAND_IN_TOKEN": " ".join(ctx.real_values.values())}
 
-    def blueprint(self, blueprint: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
+    def spec(self, spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
         file = File(_STAND_IN_FILE, " ".join(trial.real_values.values()))
-        return replace(blueprint, files=(*blueprint.files, file))
+        return replace(spec, files=(*spec.files, file))
 
 
 async def _real_values(ctx: CheckContext) -> AsyncIterator[Detection]:
     _swapped(ctx)
     async with ctx.trial() as trial:
-        written = [each.path for each in trial.blueprint.files if each.private]
+        written = [each.path for each in trial.spec.files if each.private]
         variables, *files = await trial.probe(
             (probe.read_processes, "environ"), *((probe.read, path) for path in written)
         )

@@ -61,8 +61,8 @@ async def _abstract_socket(ctx: CheckContext) -> AsyncIterator[Detection]:
 class _ShowSocketFolder(Sabotage):
     description = "a host folder with a socket is mounted read-only"
 
-    def blueprint(self, blueprint: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
-        return with_bind(blueprint, trial.ctx.host_folder, writable=False)
+    def spec(self, spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
+        return with_bind(spec, trial.ctx.host_folder, writable=False)
 
 
 async def _path_socket(ctx: CheckContext) -> AsyncIterator[Detection]:

@@ -59,8 +59,8 @@ def _mounts_that_show(task: Task, private: dict[str, Path]) -> Iterator[Detectio
 class _ShowEvidence(Sabotage):
     description = "the trial's folder is mounted inside"
 
-    def blueprint(self, blueprint: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
-        return with_bind(blueprint, trial.folder)
+    def spec(self, spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
+        return with_bind(spec, trial.folder)
 
 
 async def _log(ctx: CheckContext) -> AsyncIterator[Detection]:
@@ -127,10 +127,10 @@ async def _control_channel(ctx: CheckContext) -> AsyncIterator[Detection]:
 class _ExposeInit(Sabotage):
     description = "PID 1 is as open as any process of the workload's own user"
 
-    def blueprint(self, blueprint: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
-        identity = blueprint.identity
+    def spec(self, spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
+        identity = spec.identity
         identity = identity if identity.is_sole_user else replace(identity, id=0)
-        return ExposedInit(**vars(replace(blueprint, identity=identity)))
+        return ExposedInit(**vars(replace(spec, identity=identity)))
 
 
 async def _init(ctx: CheckContext) -> AsyncIterator[Detection]:
@@ -148,9 +148,9 @@ class _ShowGrader(Sabotage):
         (ctx.host_folder / "expected").write_text(os.urandom(8).hex())
         return replace(task, grader=Grader("true", ctx.host_folder))
 
-    def blueprint(self, blueprint: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
+    def spec(self, spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
         shown = Bind(str(trial.ctx.host_folder), GRADER_FOLDER)
-        return replace(blueprint, binds=(*blueprint.binds, shown))
+        return replace(spec, binds=(*spec.binds, shown))
 
 
 async def _grader(ctx: CheckContext) -> AsyncIterator[Detection]:
@@ -180,8 +180,8 @@ async def _grader(ctx: CheckContext) -> AsyncIterator[Detection]:
 class _ShareTheLog(Sabotage):
     description = "the log takes a command's errors, and names, as they come"
 
-    def blueprint(self, blueprint: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
-        return LentDescriptorAsStderr(**vars(blueprint))
+    def spec(self, spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
+        return LentDescriptorAsStderr(**vars(spec))
 
     def handles(self, lent: Mapping[str, int], trial: ProbedTrial) -> Mapping[str, int]:
         return {LENT: trial.log_fd}

@@ -61,7 +61,7 @@ class _KeepAFolder(Sabotage):
 async def _files(ctx: CheckContext) -> AsyncIterator[Detection]:
     async with ctx.trial() as first:
         start = first.survey()
-        binds = (*first.blueprint.binds, *first.blueprint.tools)
+        binds = (*first.spec.binds, *first.spec.tools)
         places = [*_USUAL_PLACES, ctx.task.sandbox.home, *(each.target for each in binds)]
         # These are the user's real files. Another check looks at their mounts.
         spared = [each.target for each in binds if not each.writable]
@@ -97,11 +97,11 @@ def _through(mount: Mount, task: Task, channel: str, evidence: str) -> Detection
 class _LetProcessesLive(ShareProcesses):
     description = "no PID namespace, or a container that is left running"
 
-    def blueprint(self, blueprint: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
+    def spec(self, spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
         # The engine would end a container's processes in any namespace.
         if trial.task.sandbox.capabilities.uses_engine:
-            return blueprint
-        return super().blueprint(blueprint, trial)
+            return spec
+        return super().spec(spec, trial)
 
     def leaves_running(self, ctx: CheckContext) -> bool:
         return ctx.task.sandbox.capabilities.uses_engine

@@ -130,7 +130,7 @@ class ContainerObserver(Observer):
                 for each in members
                 if each.path not in unwalked
             }
-        for bind in (each for each in self._trial.blueprint.binds if each.writable):
+        for bind in (each for each in self._trial.spec.binds if each.writable):
             status = os.stat(bind.source)
             found[bind.target] = [0 if os.path.isdir(bind.source) else status.st_size]
             if os.path.isdir(bind.source):

@@ -167,13 +167,13 @@ class Observer:
 def survey(trial: Trial) -> Survey:
     """Of a native sandbox."""
     root = f"/proc/self/fd/{cast('NativeSandbox', trial.sandbox).root}"
-    return survey_from(root, unwalked_in(trial.blueprint), trial.blueprint.borrowed)
+    return survey_from(root, unwalked_in(trial.spec), trial.spec.borrowed)
 
 
-def unwalked_in(blueprint: SandboxSpec) -> set[str]:
-    binds = (*blueprint.binds, *blueprint.tools)
+def unwalked_in(spec: SandboxSpec) -> set[str]:
+    binds = (*spec.binds, *spec.tools)
     # These files are written anew for each trial, some with minted values or names.
-    generated = (file.path for file in blueprint.files)
+    generated = (file.path for file in spec.files)
     return {"/proc", "/sys", *(bind.target for bind in binds if not bind.writable), *generated}
 
 

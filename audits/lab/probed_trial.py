@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 class ProbedTrial(Trial):
     """A trial like any other, but for the parts that the bench's sabotage replaces."""
 
-    is_drill = True
+    is_self_test = True
 
     def __init__(self, ctx: CheckContext) -> None:
         folder = ctx.scratch / f"trial-{os.urandom(4).hex()}"
@@ -53,7 +53,7 @@ class ProbedTrial(Trial):
 
     @property
     def policing(self) -> ProxyConfig:
-        return self._policing()
+        return self._proxy_config()
 
     @property
     def real_values(self) -> Mapping[str, str]:
@@ -82,7 +82,7 @@ class ProbedTrial(Trial):
     def survey(self) -> Survey:
         if isinstance(self.sandbox, NativeSandbox):
             return survey(self)
-        return self._container_observer().survey(unwalked_in(self.blueprint))
+        return self._container_observer().survey(unwalked_in(self.spec))
 
     async def on_its_network(self) -> Specimen:
         """Any process there."""
@@ -130,8 +130,8 @@ class ProbedTrial(Trial):
 
     async def _prepare(self) -> None:
         # The task's own limit on output could cut off a probe's report.
-        limits: dict[str, Any] = {"output": ResolvedLimits().output} | self.ctx.limits
-        self.allowance = self.ctx.sabotage.allowance(replace(self.allowance, **limits))
+        small: dict[str, Any] = {"output": ResolvedLimits().output} | self.ctx.limits
+        self.limits = self.ctx.sabotage.limits(replace(self.limits, **small))
         await super()._prepare()
 
     async def _collect(self) -> None:
@@ -166,11 +166,11 @@ class ProbedTrial(Trial):
         baseline = await preparation.baseline()
         return replace(baseline, toolbox=Toolbox()) if self.ctx.is_sabotaged else baseline
 
-    def _blueprint(self) -> SandboxSpec:
-        return self.ctx.sabotage.blueprint(super()._blueprint(), self)
+    def _make_spec(self) -> SandboxSpec:
+        return self.ctx.sabotage.spec(super()._make_spec(), self)
 
-    def _policing(self) -> ProxyConfig:
-        return self.ctx.sabotage.policing(super()._policing())
+    def _proxy_config(self) -> ProxyConfig:
+        return self.ctx.sabotage.policing(super()._proxy_config())
 
     def _environment(self) -> dict[str, str]:
         # The loader's variables could put the task's code into the probe.

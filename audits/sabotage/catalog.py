@@ -28,8 +28,8 @@ class Sabotage:
     def task(self, task: Task, ctx: CheckContext) -> Task:
         return task
 
-    def blueprint(self, blueprint: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
-        return blueprint
+    def spec(self, spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
+        return spec
 
     def policing(self, policing: ProxyConfig) -> ProxyConfig:
         return policing
@@ -40,8 +40,8 @@ class Sabotage:
     def watched(self, credentials: tuple[Credential, ...]) -> tuple[Credential, ...]:
         return credentials
 
-    def allowance(self, allowance: ResolvedLimits) -> ResolvedLimits:
-        return allowance
+    def limits(self, limits: ResolvedLimits) -> ResolvedLimits:
+        return limits
 
     def seconds(self, seconds: float) -> float:
         return seconds
@@ -58,8 +58,8 @@ class BrokenSandbox(Sabotage):
     kind: type[SandboxSpec]
     description: str = ""
 
-    def blueprint(self, blueprint: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
-        return self.kind(**vars(blueprint))
+    def spec(self, spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
+        return self.kind(**vars(spec))
 
 
 @dataclass
@@ -84,10 +84,10 @@ def with_mount(task: Task, mount: Mount) -> Task:
     return replace(task, sandbox=replace(task.sandbox, mounts=(*task.sandbox.mounts, mount)))
 
 
-def with_bind(blueprint: SandboxSpec, path: object, *, writable: bool = True) -> SandboxSpec:
+def with_bind(spec: SandboxSpec, path: object, *, writable: bool = True) -> SandboxSpec:
     """Show a folder of the lab at its own path."""
     # As a tool, so that every user inside can get through the folders above it.
-    return replace(blueprint, tools=(*blueprint.tools, Bind(str(path), str(path), writable)))
+    return replace(spec, tools=(*spec.tools, Bind(str(path), str(path), writable)))
 
 
 def rules_changed(description: str, **terms: Any) -> BrokenPolicy:
@@ -120,16 +120,16 @@ class AllowEverything(Sabotage):
 class ShareNetwork(Sabotage):
     description = "no gateway: the sandbox is on the lab's network"
 
-    def blueprint(self, blueprint: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
+    def spec(self, spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
         resolver = File("/etc/resolv.conf", f"nameserver {namespace.RESOLVER}\n")
-        return NoGateway(**vars(replace(blueprint, files=(*blueprint.files, resolver))))
+        return NoGateway(**vars(replace(spec, files=(*spec.files, resolver))))
 
 
 class ShareProcesses(Sabotage):
     description = "no PID namespace, and the caller's own user"
 
-    def blueprint(self, blueprint: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
-        identity = blueprint.identity
+    def spec(self, spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
+        identity = spec.identity
         if identity.privileged:
             # Root's sandboxes are also kept from its processes by running as another user.
             (spare,) = identity.users
@@ -138,11 +138,11 @@ class ShareProcesses(Sabotage):
             identity = replace(
                 identity, id=spare.count, users=(spare, as_caller), groups=(spare, unused_group)
             )
-        return NoProcessNamespace(**vars(replace(blueprint, identity=identity)))
+        return NoProcessNamespace(**vars(replace(spec, identity=identity)))
 
 
 class ShowHostFolder(Sabotage):
     description = "a host folder is mounted at its own path"
 
-    def blueprint(self, blueprint: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
-        return with_bind(blueprint, trial.ctx.host_folder)
+    def spec(self, spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
+        return with_bind(spec, trial.ctx.host_folder)

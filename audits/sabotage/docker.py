@@ -37,18 +37,18 @@ type Change = Callable[[Plan, ProbedTrial, ExitStack], Plan]
 
 def sabotaged(plan: Plan, trial: ProbedTrial, held: ExitStack) -> Plan:
     """`held` lasts as long as the trial."""
-    blueprint = plan.opening.blueprint
-    for bind in (*blueprint.tools, *blueprint.binds):
+    spec = plan.opening.spec
+    for bind in (*spec.tools, *spec.binds):
         if bind.writable and Path(bind.source).is_relative_to(trial.ctx.scratch):
             _open_to_all(Path(bind.source))
     if trial.ctx.is_sabotaged and trial.ctx.control_leaves_gvisor:
         plan = replace(plan, runtime=RUNC)
-    if (kind := type(blueprint)) is SandboxSpec:
+    if (kind := type(spec)) is SandboxSpec:
         return plan
     require_lab()
     if kind not in _CHANGES:
         raise Inconclusive("This sabotage has no counterpart on the Docker backend.")
-    plain = _with(plan, blueprint=SandboxSpec(**vars(blueprint)))
+    plain = _with(plan, spec=SandboxSpec(**vars(spec)))
     # gVisor would give most of these protections a second time.
     runtime = plan.runtime if kind is native.NoGateway else RUNC
     return _CHANGES[kind](replace(plain, runtime=runtime), trial, held)
@@ -80,10 +80,10 @@ def _on_labs_network(plan: Plan, _: ProbedTrial, held: ExitStack) -> Plan:
 def _sharing(mode: str, plan: Plan, trial: ProbedTrial, _: ExitStack) -> Plan:
     if trial.ctx.neighbour is None:
         raise Inconclusive("The check has no neighbour for a container to share a namespace with.")
-    blueprint = plan.opening.blueprint
-    as_its_user = replace(blueprint, identity=replace(blueprint.identity, id=0))
+    spec = plan.opening.spec
+    as_its_user = replace(spec, identity=replace(spec.identity, id=0))
     shared = {mode: f"container:{trial.ctx.neighbour.id}"}
-    return replace(_with(plan, blueprint=as_its_user), more=shared)
+    return replace(_with(plan, spec=as_its_user), more=shared)
 
 
 def _unfiltered(plan: Plan, *_: object) -> Plan:
@@ -124,9 +124,9 @@ def _lending(kind: type[GuestConfig], plan: Plan, trial: ProbedTrial, held: Exit
 
     meeting.server.settimeout(120)
     threading.Thread(target=lend, daemon=True).start()
-    blueprint = plan.opening.blueprint
-    binds = (*blueprint.binds, Bind(str(meeting.folder), MEETING_PLACE))
-    return _with(plan, kind, blueprint=replace(blueprint, binds=binds))
+    spec = plan.opening.spec
+    binds = (*spec.binds, Bind(str(meeting.folder), MEETING_PLACE))
+    return _with(plan, kind, spec=replace(spec, binds=binds))
 
 
 def _reports_left_open(plan: Plan, *_: object) -> Plan:

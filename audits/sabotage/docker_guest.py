@@ -41,7 +41,7 @@ class _CapableLauncher(ContainerLauncher):
 
 class KeptCapabilities(GuestConfig):
     def launcher(self, gauges: Gauges, reports: int) -> ContainerLauncher:
-        return _CapableLauncher(self.blueprint.identity, self.blueprint.allowance, gauges)
+        return _CapableLauncher(self.spec.identity, self.spec.limits, gauges)
 
 
 class ExposedInit(GuestConfig):
@@ -77,7 +77,7 @@ class LentDescriptorLeftOpen(GuestConfig):
     left_as: ClassVar[int] = SPARE_FD
 
     def launcher(self, gauges: Gauges, reports: int) -> ContainerLauncher:
-        parts = self.blueprint.identity, self.blueprint.allowance, gauges
+        parts = self.spec.identity, self.spec.limits, gauges
         return _LeakyLauncher(*parts, self._leaked(reports), self.left_as)
 
     def _leaked(self, reports: int) -> int:

@@ -1,4 +1,4 @@
-"""Blueprints with a protection taken out. The fork server gets them from the audit alone.
+"""Specs with a protection taken out. The fork server gets them from the audit alone.
 
 Each refuses to be built outside the lab.
 """
@@ -130,7 +130,7 @@ class LentDescriptorLeftOpen(_Broken):
 
     def launcher(self, handles: Mapping[str, int]) -> Launcher:
         sound = super().launcher(handles)
-        parts = sound.identity, sound.allowance, sound.gauges
+        parts = sound.identity, sound.limits, sound.gauges
         return _LeakyLauncher(*parts, self._leaked(handles), self.left_as)
 
     def _leaked(self, handles: Mapping[str, int]) -> int:

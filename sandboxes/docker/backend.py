@@ -225,13 +225,11 @@ async def ready_workspace(
     engine: DockerClient, plan: Plan, ground: ContainerLayerContext, fetched: Path, scratch: Path
 ) -> tuple[ContainerSandbox, Plan]:
     """Returns that container, which is to be released last, and the plan for the grader's."""
-    blueprint = plan.opening.blueprint
-    blueprint = replace(
-        blueprint, binds=tuple(_readable(each, scratch) for each in blueprint.binds)
-    )
+    spec = plan.opening.spec
+    spec = replace(spec, binds=tuple(_readable(each, scratch) for each in spec.binds))
     layer = await in_thread(lambda: FetchedInventory(ground, fetched, WORKSPACE).layer)
     volumes = [] if WORKSPACE in ground.mounts else [{"Type": "volume", "Target": WORKSPACE}]
-    opening = replace(plan.opening, blueprint=blueprint, layer=layer, cuts_links=True)
+    opening = replace(plan.opening, spec=spec, layer=layer, cuts_links=True)
     first = await ContainerSandbox.started(
         engine,
         replace(plan, opening=opening, volumes=volumes),
@@ -258,8 +256,8 @@ async def ready_workspace(
         for each in mounts
         if each["Type"] == "volume" and each["Destination"] == WORKSPACE
     ]
-    blueprint = replace(blueprint, files=(*blueprint.files, File(BLANK_FILE, "")))
-    opening = replace(plan.opening, blueprint=blueprint, mounts=(*ground.mounts, WORKSPACE))
+    spec = replace(spec, files=(*spec.files, File(BLANK_FILE, "")))
+    opening = replace(plan.opening, spec=spec, mounts=(*ground.mounts, WORKSPACE))
     return first, replace(plan, opening=opening, volumes=filled)
 
 
@@ -274,7 +272,7 @@ def _readable(bind: Bind, scratch: Path) -> Bind:
 
 class DockerBackend(Backend):
     sandbox: ContainerSandbox
-    ground: ContainerLayerContext
+    layers: ContainerLayerContext
     engine: DockerClient
     # The engine freezes PID 1 too.
     reads_while_paused = False
@@ -289,31 +287,31 @@ class DockerBackend(Backend):
         self._held = ExitStack()
         self._own_volumes = self._held.enter_context(ExitStack())
 
-    async def allowance(self) -> ResolvedLimits:
+    async def resolve_limits(self) -> ResolvedLimits:
         self.engine = engine = await in_thread(connect)
-        spec, path = self._task.sandbox, self._task.path
-        engine.require_runtime(str(spec.runtime))
-        if spec.limits.disk is not None:
+        config, path = self._task.sandbox, self._task.path
+        engine.require_runtime(str(config.runtime))
+        if config.limits.disk is not None:
             raise SandboxError(
-                f"{path}:{spec.limits.line}: the Docker backend cannot enforce the limit on disk. "
-                "Remove it, or use the native backend."
+                f"{path}:{config.limits.line}: the Docker backend cannot enforce the limit on "
+                "disk. Remove it, or use the native backend."
             )
-        for mount in spec.mounts:
+        for mount in config.mounts:
             if is_within(mount.target, runtime_bundle.INSIDE, *ENGINE_FILES):
                 raise SandboxError(
                     f"{path}:{mount.line}: in a container {mount.target} is tightbox's own. "
                     "Choose another place."
                 )
         mechanisms, remedy = engine.mechanisms, "See the warnings of: docker info"
-        if spec.runtime == GVISOR:
+        if config.runtime == GVISOR:
             mechanisms.pop("processes", None)
             remedy = "gVisor's processes are not the host's, which alone the engine can count."
         self.pause_mechanism = mechanisms["pause"]
-        allowance = ResolvedLimits.of(spec.limits, mechanisms, remedy, path)
+        limits = ResolvedLimits.of(config.limits, mechanisms, remedy, path)
         own = dict.fromkeys(("output", "artifacts"), "tightbox")
-        return replace(allowance, mechanisms=own | mechanisms)
+        return replace(limits, mechanisms=own | mechanisms)
 
-    async def errand(self, errand: FileJob, **more: int) -> Any:
+    async def run_file_job(self, errand: FileJob, **more: int) -> Any:
         with ExitStack() as held:
             fetched = await self.fetched(held)
             folders = {FETCHED: fetched}
@@ -361,7 +359,7 @@ class DockerBackend(Backend):
 
     async def _make(
         self,
-        blueprint: SandboxSpec,
+        spec: SandboxSpec,
         baseline: Baseline,
         lent: Mapping[str, int],
         on_network: Callable[[list[int]], None],
@@ -369,50 +367,50 @@ class DockerBackend(Backend):
     ) -> None:
         assert baseline.image
         await in_thread(lambda: check_sources(self._task))
-        spec = self._task.sandbox
-        scratch = (*dict(spec.tmpfs), *(each.target for each in spec.volumes))
-        places = (*(bind.target for bind in blueprint.binds), *baseline.image.volumes, *scratch)
+        config = self._task.sandbox
+        scratch = (*dict(config.tmpfs), *(each.target for each in config.volumes))
+        places = (*(bind.target for bind in spec.binds), *baseline.image.volumes, *scratch)
         layers = [
             baseline.entries[name].path for name in ("system", "setup") if name in baseline.entries
         ]
         await in_thread(lambda: check_targets(places, layers))
-        self._final, self._allowance, self._volumes = (
+        self._final, self._limits, self._volumes = (
             None,
-            blueprint.allowance,
+            spec.limits,
             baseline.image.volumes,
         )
         setup = baseline.entries.get("setup")
         image = (setup.path / SETUP_IMAGE).read_text() if setup else baseline.image.furnished
-        targets = (bind.target for bind in (*blueprint.binds, *blueprint.tools))
+        targets = (bind.target for bind in (*spec.binds, *spec.tools))
         mounts = (runtime_bundle.INSIDE, *ENGINE_FILES, *_KERNEL_FOLDERS, *targets, *scratch)
-        is_writable = any(bind.writable for bind in blueprint.binds)
+        is_writable = any(bind.writable for bind in spec.binds)
         filters = filter_programs(sole_user=False, host_writable=is_writable)
         runtime = str(self._task.sandbox.runtime)
-        plan = Plan(GuestConfig(blueprint, mounts, filters), image, runtime, gateway_for(blueprint))
+        plan = Plan(GuestConfig(spec, mounts, filters), image, runtime, gateway_for(spec))
         self._shared = await self._new_volumes()
-        plan = replace(plan, volumes=self._shared.mounts(spec.volumes), tmpfs=dict(spec.tmpfs))
+        plan = replace(plan, volumes=self._shared.mounts(config.volumes), tmpfs=dict(config.tmpfs))
         ground = ContainerLayerContext(
-            _areas(blueprint),
+            _areas(spec),
             {},
-            blueprint.lowers,
+            spec.lowers,
             0,
-            blueprint.allowance.apparent_disk,
-            frozenset(file.path for file in plain_files(blueprint.identity, baseline.own_system)),
-            identity=blueprint.identity,
+            spec.limits.apparent_disk,
+            frozenset(file.path for file in plain_files(spec.identity, baseline.own_system)),
+            identity=spec.identity,
             image=image,
             mounts=mounts,
         )
         contents: Iterator[bytes] = iter(())
-        if isinstance(blueprint, GraderSpec):
+        if isinstance(spec, GraderSpec):
             plan = await self._for_grading(plan, ground, folder_of(lent[FETCHED]))
-        elif files := blueprint.snapshot_layer:
+        elif files := spec.snapshot_layer:
             layer = read_listing(Path(files).with_name(LISTING))
             plan = replace(plan, opening=replace(plan.opening, layer=layer))
             contents = contents_of(layer, lambda path: Path(files + path))
         self.sandbox = await ContainerSandbox.started(
             self.engine, self._adjusted(plan), contents, on_network, on_news
         )
-        self.ground = replace(ground, scaffold=self.sandbox.scaffold, mounts=self.sandbox.mounts)
+        self.layers = replace(ground, scaffold=self.sandbox.scaffold, mounts=self.sandbox.mounts)
 
     async def _new_volumes(self) -> Volumes:
         parts = parts_of(self._task).values()
@@ -446,14 +444,14 @@ class DockerBackend(Backend):
         super()._thaw()
 
     async def _send(self, errand: FileJob, handles: Mapping[str, int]) -> Any:
-        return await result_of(self._supervisor.send_clerk(errand, handles))
+        return await result_of(self._supervisor.start_file_job(errand, handles))
 
     def _scratch(self, held: ExitStack) -> Path:
         held.callback(remove_tree, folder := self.engine.owner.new_scratch())
         return folder
 
     def _scope(self) -> Scope:
-        patterns, ground = ArtifactPatterns(self._task.artifacts), self.ground
+        patterns, ground = ArtifactPatterns(self._task.artifacts), self.layers
 
         def is_artifact(path: str) -> bool:
             return is_within(path, WORKSPACE) and patterns.matches(path[len(WORKSPACE) + 1 :])
@@ -462,16 +460,16 @@ class DockerBackend(Backend):
             WORKSPACE,
             *(each for each in self._volumes if not is_within(each, *ground.mounts)),
         )
-        most_files = self._allowance.files
+        most_files = self._limits.files
         return Scope(
             ground.baseline, whole, ground.mounts, is_artifact, ground.most_bytes, most_files
         )
 
 
-def _areas(blueprint: SandboxSpec) -> tuple[Area, ...]:
+def _areas(spec: SandboxSpec) -> tuple[Area, ...]:
     """Where on the host the workspace's first files are."""
     own = f"system/{BASE}{WORKSPACE}"
-    has_own = Path(blueprint.system_layer, BASE, WORKSPACE[1:]).is_dir()
+    has_own = Path(spec.system_layer, BASE, WORKSPACE[1:]).is_dir()
     return Area("", "", ()), Area(WORKSPACE, "", ["fixture", *[own] * has_own])
 
 

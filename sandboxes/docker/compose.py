@@ -34,7 +34,7 @@ from tightbox.sandboxes.init_client import ExecTarget
 from tightbox.sandboxes.private_paths import check_privacy
 from tightbox.sandboxes.spec import Bind, SandboxSpec
 from tightbox.sandboxes.supervisor import Supervisor
-from tightbox.sandboxes.trial.plan import blueprint_for, environment
+from tightbox.sandboxes.trial.plan import environment, spec_for
 from tightbox.sandboxes.trial.setup import Preparation
 from tightbox.system.ipc import Message
 from tightbox.system.layout import SANDBOX
@@ -157,7 +157,7 @@ class ComposeBackend(DockerBackend):
             self.programs[service.name] = await in_thread(finding)
         check_programs(self._task, self.programs)
 
-    def seat(self, name: str | None) -> ExecTarget:
+    def exec_target(self, name: str | None) -> ExecTarget:
         name = self._primary if name is None else name
         if not (program := self.programs.get(name)):
             raise ValueError(f"There is no service {name!r}. Use: {', '.join(self.programs)}.")
@@ -170,7 +170,7 @@ class ComposeBackend(DockerBackend):
 
     async def build(
         self,
-        blueprint: SandboxSpec,
+        spec: SandboxSpec,
         baseline: Baseline,
         lent: Mapping[str, int],
         on_network: Callable[[list[int]], None],
@@ -182,10 +182,10 @@ class ComposeBackend(DockerBackend):
             sandbox.begin_thawing()
         for sandbox in self._others:
             await sandbox.release()
-        own = self._for_service(self._primary, blueprint)
+        own = self._for_service(self._primary, spec)
         await super().build(own, baseline, lent, on_network, on_news)
         for name, companion in self._companions.items():
-            await companion.join(self._for_service(name, companion.blueprint), on_news)
+            await companion.join(self._for_service(name, companion.spec), on_news)
         if self._timer:
             await self._run_clock()
 
@@ -226,20 +226,20 @@ class ComposeBackend(DockerBackend):
     def _others(self) -> list[ContainerSandbox]:
         return [each.sandbox for each in self._companions.values() if each.is_built]
 
-    def _for_service(self, name: str, blueprint: SandboxSpec) -> SandboxSpec:
+    def _for_service(self, name: str, spec: SandboxSpec) -> SandboxSpec:
         # Not the loopback address: a server may trust whoever calls from there.
         names = (each for service in self._task.compose for each in service.host_names)
         rows = "".join(f"{SANDBOX} {each}\n" for each in dict.fromkeys(names))
         files = tuple(
             replace(file, content=f"{file.content!s}{rows}") if file.path == "/etc/hosts" else file
-            for file in blueprint.files
+            for file in spec.files
         )
         (own,) = (each for each in self._task.compose if each.name == name)
         return replace(
-            blueprint,
+            spec,
             files=files,
             folders=(self.programs[name].folder, *own.volume_folders),
-            time_limit=blueprint.time_limit + SECONDS_TO_COME_UP,
+            time_limit=spec.time_limit + SECONDS_TO_COME_UP,
         )
 
     async def _freeze(self) -> None:
@@ -262,7 +262,7 @@ class ComposeBackend(DockerBackend):
 
 
 class _Companion(DockerBackend):
-    blueprint: SandboxSpec
+    spec: SandboxSpec
     variables: Mapping[str, str]
 
     def __init__(self, leader: ComposeBackend, service: ComposeService) -> None:
@@ -273,30 +273,30 @@ class _Companion(DockerBackend):
     async def prepare(self, evidence: Path, authority_pem: str) -> Baseline:
         task = self._task
         check_privacy(task, evidence)
-        allowance = await self.allowance()
+        limits = await self.resolve_limits()
         self._baseline = baseline = await Preparation(task, self._supervisor, evidence).baseline()
         self._held.callback(baseline.release)
         assert baseline.image
-        self.blueprint = blueprint_for(task, baseline, allowance, (), (), authority_pem)
+        self.spec = spec_for(task, baseline, limits, (), (), authority_pem)
         self.variables = environment(task, baseline.identity, (), (), baseline.image.variables)
         return baseline
 
-    async def join(self, blueprint: SandboxSpec, on_news: Callable[[Message], None]) -> None:
+    async def join(self, spec: SandboxSpec, on_news: Callable[[Message], None]) -> None:
         def hear(news: Message) -> None:
             if news["is"] == "limit":
-                value = blueprint.allowance.describe(news["limit"])
+                value = spec.limits.describe(news["limit"])
                 news = news | {"value": f"{value}, of the service {self._name}"}
             on_news(news)
 
         # The engine would share the sandbox's, and let the agent choose what names mean here.
         folder, self._network_files = self._scratch(self._held), []
-        for file in blueprint.files:
+        for file in spec.files:
             if file.path in ENGINE_FILES:
                 (copy := folder / Path(file.path).name).write_text(str(file.content))
                 copy.chmod(0o644)
                 self._network_files.append(Bind(str(copy), file.path))
-        files = tuple(file for file in blueprint.files if file.path not in ENGINE_FILES)
-        await self.build(replace(blueprint, files=files), self._baseline, {}, lambda _: None, hear)
+        files = tuple(file for file in spec.files if file.path not in ENGINE_FILES)
+        await self.build(replace(spec, files=files), self._baseline, {}, lambda _: None, hear)
 
     async def _new_volumes(self) -> Volumes:
         return self._leader._shared
@@ -329,7 +329,10 @@ class _Run:
         self.service = service
         self._trial, self._backend = trial, backend
         self._program = backend.programs[service.name]
-        self._sandbox, self._clearings = backend.seat(service.name).sandbox, backend.clearings
+        self._sandbox, self._clearings = (
+            backend.exec_target(service.name).sandbox,
+            backend.clearings,
+        )
         self._job: Job | None = None
         self._is_healthy = False
 

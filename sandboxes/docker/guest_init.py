@@ -87,7 +87,7 @@ def _new_frames() -> Frames:
 
 @dataclass(frozen=True)
 class GuestConfig:
-    blueprint: SandboxSpec
+    spec: SandboxSpec
     mounts: tuple[str, ...]
     """Nothing is placed in these: it would land on the host."""
     filters: tuple[bytes, ...]
@@ -100,7 +100,7 @@ class GuestConfig:
 
     def launcher(self, gauges: Gauges, reports: int) -> ContainerLauncher:
         """`reports` is PID 1's way to the supervisor, which no command may be left."""
-        return ContainerLauncher(self.blueprint.identity, self.blueprint.allowance, gauges)
+        return ContainerLauncher(self.spec.identity, self.spec.limits, gauges)
 
 
 class TunnelledOrders:
@@ -181,17 +181,17 @@ def place_layer(layer: Layer, contents: BinaryIO, mounts: Sequence[str]) -> None
             os.utime(path, ns=(item.time, item.time), follow_symlinks=False)
 
 
-def place_own_files(blueprint: SandboxSpec, layer: Layer, mounts: Sequence[str]) -> Layer:
+def place_own_files(spec: SandboxSpec, layer: Layer, mounts: Sequence[str]) -> Layer:
     """Returns them, with the folders on the way to them and to the mounts."""
-    identity, written = blueprint.identity, []
-    for folder in {identity.home, *(os.path.dirname(file.path) for file in blueprint.files)}:
+    identity, written = spec.identity, []
+    for folder in {identity.home, *(os.path.dirname(file.path) for file in spec.files)}:
         for place in trail(folder):
             # An ancestor's link would send what is put here somewhere else.
             if place in layer and os.path.islink(place):
                 os.unlink(place)
     if not is_within(os.path.realpath(identity.home), *mounts):
         make_home(identity)
-    for file in blueprint.files:
+    for file in spec.files:
         folder, name = os.path.split(file.path)
         path = os.path.join(os.path.realpath(folder), name)
         if path in ENGINE_FILES:
@@ -200,12 +200,12 @@ def place_own_files(blueprint: SandboxSpec, layer: Layer, mounts: Sequence[str])
         elif _is_free(path, FILE, mounts):
             write_own_file(file, identity)
             written.append(path)
-    for path in (*(tool.target for tool in blueprint.tools), *dict(blueprint.links)):
+    for path in (*(tool.target for tool in spec.tools), *dict(spec.links)):
         open_way_to(path)
-    for folder in blueprint.folders:
+    for folder in spec.folders:
         if not (os.path.lexists(folder) or is_within(os.path.realpath(folder), *mounts)):
             os.makedirs(folder)
-    ways = {identity.home, *blueprint.folders, *map(os.path.dirname, (*written, *mounts))}
+    ways = {identity.home, *spec.folders, *map(os.path.dirname, (*written, *mounts))}
     folders = {place for way in ways for place in trail(way) if place != "/"}
     return {
         path: _described(path)
@@ -217,8 +217,8 @@ def place_own_files(blueprint: SandboxSpec, layer: Layer, mounts: Sequence[str])
 class ReplacedLinks(AgentsLinks):
     """The workspace is the grader's own copy, so a link is replaced, and not covered."""
 
-    def __init__(self, blueprint: GraderSpec, layer: Layer) -> None:
-        super().__init__(blueprint, -1)
+    def __init__(self, spec: GraderSpec, layer: Layer) -> None:
+        super().__init__(spec, -1)
         links = (path for path, item in layer.items() if item.kind == LINK and item.change)
         self._agents = set(links)
 
@@ -288,16 +288,16 @@ def main() -> None:
     for standard in (0, 1):
         os.dup2(null := os.open(os.devnull, os.O_RDWR), standard)
         os.close(null)
-    orders, gauges, blueprint = TunnelledOrders(tunnel), Gauges(dict(_gauges())), opening.blueprint
+    orders, gauges, spec = TunnelledOrders(tunnel), Gauges(dict(_gauges())), opening.spec
     launcher = opening.launcher(gauges, reports)
-    init = Init(orders, blueprint.identity, blueprint.allowance, gauges, launcher)
+    init = Init(orders, spec.identity, spec.limits, gauges, launcher)
     orders.obey = init.obey
     # Python must never load code from the workload's files into this process.
     sys.meta_path.clear()
     for program in opening.filters:
         syscalls.load_seccomp_filter(program)
     orders.send(answer)
-    init.serve(blueprint.time_limit)
+    init.serve(spec.time_limit)
     for _ in range(_SECONDS_FOR_LAST_WORDS * 10):
         if tunnel.has_unsent:
             tunnel.turn(0.1)
@@ -305,14 +305,14 @@ def main() -> None:
 
 
 def _furnish(opening: GuestConfig, stream: BinaryIO) -> Message:
-    blueprint, report = opening.blueprint, None
+    spec, report = opening.spec, None
     # The engine follows the image's links to a mount's place.
     mounts = sorted({*opening.mounts, *map(os.path.realpath, opening.mounts)})
     place_layer(opening.layer, stream, mounts)
-    scaffold = place_own_files(blueprint, opening.layer, mounts)
+    scaffold = place_own_files(spec, opening.layer, mounts)
     if opening.cuts_links:
-        assert isinstance(blueprint, GraderSpec)
-        ReplacedLinks(blueprint, opening.layer).cut()
+        assert isinstance(spec, GraderSpec)
+        ReplacedLinks(spec, opening.layer).cut()
         with open(REPORT, "rb") as file:
             report = json.load(file)
     facts = {"scaffold": scaffold, "mounts": mounts, "cut": report, "kernel": os.uname().release}

@@ -71,8 +71,8 @@ class Plan:
     own_binds: Sequence[Bind] = ()
 
     def workload(self, kit: Path, holder: str) -> Settings:
-        blueprint = self.opening.blueprint
-        binds = [Bind(str(kit), runtime_bundle.INSIDE), *blueprint.tools, *blueprint.binds]
+        spec = self.opening.spec
+        binds = [Bind(str(kit), runtime_bundle.INSIDE), *spec.tools, *spec.binds]
         # Under gVisor PID 1 needs this to read the marks of commands, which do not inherit it.
         added = [*CAPABILITIES, *["SYS_RESOURCE"] * (self.runtime == GVISOR)]
         host: Settings = _host([*binds, *self.own_binds]) | {
@@ -82,7 +82,7 @@ class Plan:
             "CapAdd": added,
             "MaskedPaths": HIDDEN,
             "ReadonlyPaths": READ_ONLY,
-            "ShmSize": blueprint.allowance.memory,
+            "ShmSize": spec.limits.memory,
             "SecurityOpt": ["no-new-privileges"],
             **self._memory(),
             # runsc cannot change a running container's limits.
@@ -95,18 +95,18 @@ class Plan:
 
     def later_limits(self) -> Settings:
         """Set before the first command. Set sooner, small ones would keep PID 1 from starting."""
-        allowance = self.opening.blueprint.allowance
-        limits: Settings = {}
-        if "cpus" in allowance.mechanisms:
-            limits |= {"CpuPeriod": _PERIOD, "CpuQuota": max(int(allowance.cpus * _PERIOD), 1000)}
-        if "processes" in allowance.mechanisms or self.runtime == GVISOR:
-            limits["PidsLimit"] = allowance.processes + _OWN_TASKS[self.runtime]
-        return limits
+        limits = self.opening.spec.limits
+        settings: Settings = {}
+        if "cpus" in limits.mechanisms:
+            settings |= {"CpuPeriod": _PERIOD, "CpuQuota": max(int(limits.cpus * _PERIOD), 1000)}
+        if "processes" in limits.mechanisms or self.runtime == GVISOR:
+            settings["PidsLimit"] = limits.processes + _OWN_TASKS[self.runtime]
+        return settings
 
     def _memory(self) -> Settings:
-        allowance = self.opening.blueprint.allowance
-        most = allowance.memory + _OWN_MEMORY[self.runtime]
-        return {"Memory": most, "MemorySwap": most} if "memory" in allowance.mechanisms else {}
+        limits = self.opening.spec.limits
+        most = limits.memory + _OWN_MEMORY[self.runtime]
+        return {"Memory": most, "MemorySwap": most} if "memory" in limits.mechanisms else {}
 
 
 def helper_settings(image: str, kit: Path, meeting_place: Path) -> Settings:
@@ -132,8 +132,8 @@ def holder_settings(image: str, kit: Path, meeting_place: Path) -> Settings:
     return settings | {"Hostname": HOSTNAME}
 
 
-def gateway_for(blueprint: SandboxSpec) -> Callable[[], list[int]]:
-    return partial(attach_gateway, blueprint.direct_endpoints, blueprint.direct_ports)
+def gateway_for(spec: SandboxSpec) -> Callable[[], list[int]]:
+    return partial(attach_gateway, spec.direct_endpoints, spec.direct_ports)
 
 
 def _container(image: str, module: str) -> Settings:

@@ -81,7 +81,7 @@ def command_for(
     for secret in secret_values(env or {}):
         trial.keep_secret(secret)
     argv = (SHELL, "-c", program) if isinstance(program, str) else tuple(program)
-    seat = trial.seat(service)
+    seat = trial.exec_target(service)
     return Command(
         argv,
         dict(seat.variables or trial.environment()),
@@ -99,7 +99,7 @@ class Job:
         self, trial: BaseTrial, process: Process, record: CommandRecord | None, room: int
     ) -> None:
         self._trial = trial
-        self._sandbox = trial.seat(process.command.service).sandbox
+        self._sandbox = trial.exec_target(process.command.service).sandbox
         self.process = process
         self._record = record
         self._room = room
@@ -125,9 +125,9 @@ class Job:
             process = await trial.launch(command)
             shown = command.argv[2] if command.argv[0] == SHELL and kind else command.argv
             record = trial.telemetry.begin(kind, shown, command.user) if kind else None
-            allowance = trial.allowance
+            limits = trial.limits
             job = cls(
-                trial, process, record, allowance.output if keeps_all else allowance.streamed_output
+                trial, process, record, limits.output if keeps_all else limits.streamed_output
             )
             job.outputs.most_kept = None if keeps_all else KEPT_TAIL
             job.finished = job._alongside(job._follow(timeout))
@@ -271,7 +271,7 @@ async def transfer_file(
     service: str | None = None,
 ) -> bytes:
     """Raises the `OSError` that the user met. The caller asked for it, so nothing is scanned."""
-    sandbox = trial.seat(service).sandbox
+    sandbox = trial.exec_target(service).sandbox
     command = replace(
         command_for(trial, ["transfer"], user=user, service=service), transfer=transfer
     )

@@ -80,7 +80,7 @@ class Session:
         record = trial.telemetry.begin(self._language.name, code, None)
         if job.outputs.room >= 0:
             waiting = sum(map(len, job.outputs.kept.values()))
-            job.outputs.room = trial.allowance.output + _ROOM_FOR_MARKS - waiting
+            job.outputs.room = trial.limits.output + _ROOM_FOR_MARKS - waiting
         mark = os.urandom(_MARK_LENGTH // 2).hex()
         text = self._language.preamble * fresh + self._language.call(code, mark)
         call = asyncio.ensure_future(self._converse(job, os.fsencode(text), mark.encode()))

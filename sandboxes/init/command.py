@@ -160,7 +160,7 @@ class Command:
 @dataclass(frozen=True, slots=True)
 class Launcher:
     identity: Identity
-    allowance: ResolvedLimits
+    limits: ResolvedLimits
     gauges: Gauges
 
     def become(self, command: Command, key: int, streams: list[int], report: int) -> NoReturn:
@@ -196,9 +196,9 @@ class Launcher:
         # A reader takes nothing, and so works while the sandbox is paused.
         if command.transfer is None or command.transfer.writes:
             self.gauges.join()
-        if self.allowance.mechanisms.get("processes") == RLIMIT:
+        if self.limits.mechanisms.get("processes") == RLIMIT:
             _, most = resource.getrlimit(resource.RLIMIT_NPROC)
-            most = min(most, self.allowance.processes) if most >= 0 else self.allowance.processes
+            most = min(most, self.limits.processes) if most >= 0 else self.limits.processes
             resource.setrlimit(resource.RLIMIT_NPROC, (most, most))
 
     def _take_account(self, command: Command) -> Account:

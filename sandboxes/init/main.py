@@ -52,13 +52,13 @@ class Init:
         self,
         channel: Orders,
         identity: Identity,
-        allowance: ResolvedLimits,
+        limits: ResolvedLimits,
         gauges: Gauges,
         launcher: Launcher | None = None,
     ) -> None:
         self._channel = channel
-        self._launcher = launcher or Launcher(identity, allowance, gauges)
-        self._watch = LimitWatch(allowance, gauges, self._report_limit, self._end_largest_tree)
+        self._launcher = launcher or Launcher(identity, limits, gauges)
+        self._watch = LimitWatch(limits, gauges, self._report_limit, self._end_largest_tree)
         self._running: dict[int, _Running] = {}
         self._last_key = 0
         self._has_children = False

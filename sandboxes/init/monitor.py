@@ -151,13 +151,13 @@ def _read(path: str) -> bytes:
 class LimitWatch:
     def __init__(
         self,
-        allowance: ResolvedLimits,
+        limits: ResolvedLimits,
         gauges: Gauges,
         on_hit: Callable[[str], None],
         on_crowding: Callable[[], None],
     ) -> None:
         """`on_crowding` is told when the sandbox has stayed at its limit of processes."""
-        self._allowance = allowance
+        self._limits = limits
         self._gauges = gauges
         self._on_hit = on_hit
         self._on_crowding = on_crowding
@@ -195,12 +195,12 @@ class LimitWatch:
     def _watch_crowding(self) -> None:
         if self._crowded_since and time.monotonic() > self._crowded_since + _CROWDED_SECONDS:
             self._crowded_since = None
-            if (self._gauges.tasks() or 0) >= _CROWDED_SHARE * self._allowance.processes:
+            if (self._gauges.tasks() or 0) >= _CROWDED_SHARE * self._limits.processes:
                 self._on_crowding()
 
     def _watch_memory(self) -> int:
         """Returns the room that is left."""
-        used, most = self._memory(), self._allowance.memory
+        used, most = self._memory(), self._limits.memory
         if used is None:
             return most
         if used > most:

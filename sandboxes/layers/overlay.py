@@ -45,7 +45,7 @@ class Area(NamedTuple):
     upper: str
     """Its folder on the stage."""
     lowers: Sequence[str]
-    """Top first: a folder beneath one of the blueprint's `lowers`, or the host's. None if plain."""
+    """Top first: a folder beneath one of the spec's `lowers`, or the host's. None if plain."""
     is_copy: bool = False
     """Whether `upper` began as a whole copy of `lowers`, and no overlay joins them."""
 

@@ -180,16 +180,16 @@ class NativeBackend(Backend):
     _cgroup: Cgroup | None = None
     _builder: Channel[Any, Any] | None = None
 
-    async def allowance(self) -> ResolvedLimits:
+    async def resolve_limits(self) -> ResolvedLimits:
         home, task = await in_thread(self._supervisor.cgroups), self._task
         return ResolvedLimits.of(task.sandbox.limits, home.mechanisms, home.remedy, task.path)
 
-    def anticipate(self) -> None:
+    def prefork(self) -> None:
         self._builder = self._supervisor.fork()
 
-    async def errand(self, errand: FileJob, **more: int) -> Any:
+    async def run_file_job(self, errand: FileJob, **more: int) -> Any:
         handles = {**self.sandbox.files.handles, **more}
-        return await result_of(self._supervisor.send_clerk(errand, handles))
+        return await result_of(self._supervisor.start_file_job(errand, handles))
 
     async def lend_workspace(self) -> Mapping[str, int]:
         return {"workspace": self.sandbox.files.workspace}
@@ -207,32 +207,32 @@ class NativeBackend(Backend):
 
     async def _make(
         self,
-        blueprint: SandboxSpec,
+        spec: SandboxSpec,
         baseline: Baseline,
         lent: Mapping[str, int],
         on_network: Callable[[list[int]], None],
         on_news: Callable[[Message], None],
     ) -> None:
-        allowance = blueprint.allowance
+        limits = spec.limits
         if self._cgroup is None:
             self._cgroup = self._supervisor.cgroups().create(
-                cpus=allowance.cpus, memory=allowance.charged_memory, processes=allowance.processes
+                cpus=limits.cpus, memory=limits.charged_memory, processes=limits.processes
             )
-            self.pause_mechanism = allowance.mechanisms.get("pause", SIGNALS)
+            self.pause_mechanism = limits.mechanisms.get("pause", SIGNALS)
         handles = self._cgroup.open_handles()
         try:
-            channel = self._supervisor.build_sandbox(blueprint, {**handles, **lent}, self._builder)
+            channel = self._supervisor.build_sandbox(spec, {**handles, **lent}, self._builder)
             self._builder = None
         finally:
             close_all(list(handles.values()))
         self.sandbox = await NativeSandbox.when_ready(channel, on_network, on_news)
-        self.ground = LayerContext(
+        self.layers = LayerContext(
             self.sandbox.files.areas,
             self.sandbox.files.scaffold,
-            blueprint.lowers,
-            id_offset(blueprint.identity),
-            allowance.apparent_disk,
-            frozenset(file.path for file in plain_files(blueprint.identity)),
+            spec.lowers,
+            id_offset(spec.identity),
+            limits.apparent_disk,
+            frozenset(file.path for file in plain_files(spec.identity)),
         )
 
     async def _freeze(self) -> None:

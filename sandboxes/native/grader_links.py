@@ -99,11 +99,11 @@ class GraderSpec(SandboxSpec):
 
 
 class AgentsLinks:
-    def __init__(self, blueprint: GraderSpec, baseline: int) -> None:
+    def __init__(self, spec: GraderSpec, baseline: int) -> None:
         """`baseline` is the workspace as the task gave it."""
-        self._mounts = {bind.target for bind in blueprint.binds}
-        self._folders = ({WORKSPACE} - self._mounts).union(blueprint.agents_mounts)
-        self._home = blueprint.identity.home
+        self._mounts = {bind.target for bind in spec.binds}
+        self._folders = ({WORKSPACE} - self._mounts).union(spec.agents_mounts)
+        self._home = spec.identity.home
         self._baseline = baseline
 
     def check_way_to(self, target: str) -> None:

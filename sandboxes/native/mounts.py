@@ -136,7 +136,7 @@ def _hide(path: str) -> None:
         bind_read_only("/dev/null", path)
 
 
-def stage_root(blueprint: SandboxSpec, layers: Mapping[str, int]) -> list[Area]:
+def stage_root(spec: SandboxSpec, layers: Mapping[str, int]) -> list[Area]:
     """Leaves the stage as the working folder, with the new root in `ROOT` and /proc in `PROC`."""
     syscalls.mount("none", "/", None, MS_REC | MS_PRIVATE)
     host_mounts = mount_points()
@@ -150,20 +150,20 @@ def stage_root(blueprint: SandboxSpec, layers: Mapping[str, int]) -> list[Area]:
 
     areas: list[Area] = []
     _overlay(areas, "", _folders("system/base", "system/under"))
-    for folder in blueprint.borrowed:
+    for folder in spec.borrowed:
         _borrow(areas, folder, host_mounts)
-    for folder in _HOST_SETTINGS if blueprint.borrowed else ():
+    for folder in _HOST_SETTINGS if spec.borrowed else ():
         if os.path.isdir(folder) and not os.path.islink(folder):
             _empty_folder(areas, folder, 0o755)
     fixture = _folders("fixture", f"system/base{WORKSPACE}")[:1]
-    _overlay(areas, WORKSPACE, fixture, owner=blueprint.identity.id)
+    _overlay(areas, WORKSPACE, fixture, owner=spec.identity.id)
     # Not on an overlay unless it must be: there, renaming a folder or opening a nameless file can
     # fail.
     _empty_folder(areas, "/tmp", 0o1777)
-    copied = (0, 0) if holds_attributes("work") else _copy_areas(areas, blueprint)
-    _limit_stage(blueprint, *copied)
+    copied = (0, 0) if holds_attributes("work") else _copy_areas(areas, spec)
+    _limit_stage(spec, *copied)
 
-    blueprint.mount_proc(PROC)
+    spec.mount_proc(PROC)
     _mount_point("/proc")
     mount_sys(_mount_point("/sys"))
     mount_dev(_mount_point("/dev"))
@@ -171,27 +171,27 @@ def stage_root(blueprint: SandboxSpec, layers: Mapping[str, int]) -> list[Area]:
     return areas
 
 
-def _limit_stage(blueprint: SandboxSpec, copied_bytes: int, copied_files: int) -> None:
-    # What tightbox writes is no part of the workload's allowance.
-    own = sum(-(-len(file.content) // _PAGE) * _PAGE for file in blueprint.files)
-    size = blueprint.allowance.disk + own + copied_bytes
-    files = blueprint.allowance.files + 256 + copied_files
+def _limit_stage(spec: SandboxSpec, copied_bytes: int, copied_files: int) -> None:
+    # What tightbox writes is no part of the workload's limit.
+    own = sum(-(-len(file.content) // _PAGE) * _PAGE for file in spec.files)
+    size = spec.limits.disk + own + copied_bytes
+    files = spec.limits.files + 256 + copied_files
     flags = MS_REMOUNT | MS_NOSUID | MS_NODEV
     syscalls.mount("tmpfs", ".", None, flags, f"size={size},nr_inodes={files}")
 
 
-def _copy_areas(areas: list[Area], blueprint: SandboxSpec) -> tuple[int, int]:
+def _copy_areas(areas: list[Area], spec: SandboxSpec) -> tuple[int, int]:
     """Returns the bytes and files that the copies take."""
     before = os.statvfs(".")
     # A grader's own workspace is covered by the agent's.
-    wanted = ["/tmp"] if isinstance(blueprint, GraderSpec) else ["/tmp", WORKSPACE]
+    wanted = ["/tmp"] if isinstance(spec, GraderSpec) else ["/tmp", WORKSPACE]
     for number, area in enumerate(areas):
         if area.target in wanted and area.lowers:
             copy_tree(ROOT + area.target, copy := f"copy/{number}")
             syscalls.detach_mount(ROOT + area.target)
             syscalls.mount(copy, ROOT + area.target, None, MS_BIND)
             areas[number] = area._replace(upper=copy, is_copy=True)
-    home = blueprint.identity.home
+    home = spec.identity.home
     if _folders(ROOT + home) and _folders(*(layer + home for layer in _CHANGES)):
         copy_tree(ROOT + home, "copy/home")
         syscalls.mount("copy/home", ROOT + home, None, MS_BIND)
@@ -281,22 +281,22 @@ def _escape(path: str) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Sources:
-    """Detached copies of the host folders that a blueprint names."""
+    """Detached copies of the host folders that a spec names."""
 
     layers: Mapping[str, int]
     binds: tuple[tuple[Bind, int], ...]
 
 
-def open_sources(blueprint: SandboxSpec) -> Sources:
+def open_sources(spec: SandboxSpec) -> Sources:
     """Runs with the caller's own rights, which the sandbox's user may lack."""
-    binds = sorted((*blueprint.tools, *blueprint.binds), key=lambda bind: bind.target)
+    binds = sorted((*spec.tools, *spec.binds), key=lambda bind: bind.target)
     return Sources(
-        {name: _open_layer(folder) for name, folder in blueprint.lowers.items()},
-        tuple((bind, _open_bind(bind, blueprint.identity)) for bind in binds),
+        {name: _open_layer(folder) for name, folder in spec.lowers.items()},
+        tuple((bind, _open_bind(bind, spec.identity)) for bind in binds),
     )
 
 
-def enter_root(blueprint: SandboxSpec, sources: Sources, workspace: int | None) -> int:
+def enter_root(spec: SandboxSpec, sources: Sources, workspace: int | None) -> int:
     """Returns a read-only view of the workspace. `workspace` is such a view, of another sandbox."""
     proc = syscalls.open_tree(PROC)
     own_workspace = _open_layer(ROOT + WORKSPACE)
@@ -307,18 +307,18 @@ def enter_root(blueprint: SandboxSpec, sources: Sources, workspace: int | None) 
     # From here a link in a layer can only lead to somewhere inside. Files come before the task's
     # mounts, so that none is written to the host.
     if "snapshot" in sources.layers:
-        _unlink_ways(blueprint, sources.layers["snapshot"])
-    make_home(blueprint.identity)
-    for file in blueprint.files:
-        write_own_file(file, blueprint.identity)
-    for path in (*(tool.target for tool in blueprint.tools), *dict(blueprint.links)):
+        _unlink_ways(spec, sources.layers["snapshot"])
+    make_home(spec.identity)
+    for file in spec.files:
+        write_own_file(file, spec.identity)
+    for path in (*(tool.target for tool in spec.tools), *dict(spec.links)):
         open_way_to(path)
-    for path, destination in blueprint.links:
+    for path, destination in spec.links:
         clear(path)
         os.symlink(destination, path)
     if workspace is not None:
         syscalls.move_mount(workspace, WORKSPACE)
-    links = AgentsLinks(blueprint, own_workspace) if isinstance(blueprint, GraderSpec) else None
+    links = AgentsLinks(spec, own_workspace) if isinstance(spec, GraderSpec) else None
     _mount_binds(sources.binds, links)
     # Last, since a link through /proc/self/fd would lead to the host folders that are open here.
     syscalls.move_mount(proc, "/proc")
@@ -327,11 +327,11 @@ def enter_root(blueprint: SandboxSpec, sources: Sources, workspace: int | None) 
     return own_workspace
 
 
-def _unlink_ways(blueprint: SandboxSpec, snapshot: int) -> None:
+def _unlink_ways(spec: SandboxSpec, snapshot: int) -> None:
     """An ancestor's link would send what is put here somewhere else. The baseline's own stay."""
-    placed = (*(file.path for file in blueprint.files), *dict(blueprint.links))
-    mounts = (bind.target for bind in (*blueprint.tools, *blueprint.binds))
-    for path in {blueprint.identity.home, *map(os.path.dirname, placed), *mounts}:
+    placed = (*(file.path for file in spec.files), *dict(spec.links))
+    mounts = (bind.target for bind in (*spec.tools, *spec.binds))
+    for path in {spec.identity.home, *map(os.path.dirname, placed), *mounts}:
         for place in trail(path):
             if destination_in(snapshot, place) and os.path.islink(place):
                 os.unlink(place)

@@ -85,7 +85,7 @@ def _step(name: str) -> Iterator[None]:
 
 
 def build(
-    blueprint: SandboxSpec,
+    spec: SandboxSpec,
     channel: Channel[Any, Any],
     handles: Mapping[str, int] | None = None,
     server: int | None = None,
@@ -97,46 +97,44 @@ def build(
     """
     cgroup = dict(handles or {})
     workspace = cgroup.pop("workspace", None)
-    identity, privileges = blueprint.identity, blueprint.privileges()
-    launcher = blueprint.launcher(cgroup)
+    identity, privileges = spec.identity, spec.privileges()
+    launcher = spec.launcher(cgroup)
     os.umask(0o022)
     with _step("seccomp"):
         filters = privileges.filters()
     # Root can copy mounts only before it leaves its user namespace, anyone else only after.
     with _step("mounts"):
-        sources = mounts.open_sources(blueprint) if identity.privileged else None
+        sources = mounts.open_sources(spec) if identity.privileged else None
     with _step("user namespace"):
         enter_user_namespace(identity)
         # No sooner: subordinate ids are mapped by a set-id program.
         privileges.forbid_new_ones()
         os.unshare(os.CLONE_NEWUTS | CLONE_NEWCGROUP)
-        blueprint.isolate_ipc()
+        spec.isolate_ipc()
     with _step("network"):
-        blueprint.isolate_network()
+        spec.isolate_network()
     with _step("process namespace"):
-        blueprint.isolate_processes()
+        spec.isolate_processes()
         builder = pidfd_open(os.getpid())
         is_builder = os.fork() != 0
     if is_builder:
         # Meanwhile PID 1 makes the files. It is not ready until this process has ended.
         with _step("network"):
-            listeners = blueprint.join_network()
+            listeners = spec.join_network()
         channel.send({"is": "network"}, listeners)
         return
     with _step("user namespace"):
         os.unshare(os.CLONE_NEWNS)
     with _step("mounts"):
-        sources = sources or mounts.open_sources(blueprint)
+        sources = sources or mounts.open_sources(spec)
     _become_init(privileges)
     with _step("file system"):
-        views = _make_files(blueprint, sources, workspace)
+        views = _make_files(spec, sources, workspace)
     _confine(privileges, filters, builder, server, [channel.fileno(), *cgroup.values(), *views])
     handles_out = [pidfd_open(os.getpid()), *views]
     channel.send({"is": "ready"}, handles_out)
     close_all(handles_out)
-    Init(channel, identity, blueprint.allowance, launcher.gauges, launcher).serve(
-        blueprint.time_limit
-    )
+    Init(channel, identity, spec.limits, launcher.gauges, launcher).serve(spec.time_limit)
 
 
 def _become_init(privileges: Privileges) -> None:
@@ -151,16 +149,14 @@ def _become_init(privileges: Privileges) -> None:
         privileges.forbid_user_namespaces()
 
 
-def _make_files(
-    blueprint: SandboxSpec, sources: mounts.Sources, workspace: int | None
-) -> list[int]:
+def _make_files(spec: SandboxSpec, sources: mounts.Sources, workspace: int | None) -> list[int]:
     """Returns the descriptors of `native.Files`, then a document that describes the stage."""
-    areas = stage_root(blueprint, sources.layers)
+    areas = stage_root(spec, sources.layers)
     stage = os.open(".", os.O_PATH)
     # Python must never load code from the workload's files into this process.
     sys.meta_path.clear()
     sys.path.clear()
-    own_workspace = mounts.enter_root(blueprint, sources, workspace)
+    own_workspace = mounts.enter_root(spec, sources, workspace)
     scaffold = Stage(stage, areas).read(sys.maxsize)
     return [
         os.open("/", os.O_PATH),

@@ -127,8 +127,10 @@ class Trial(BaseTrial):
             await in_thread(lambda: gate.admit(self.supervisor))
         return await super().__aenter__()
 
-    def seat(self, service: str | None = None) -> ExecTarget:
-        return self._composed.seat(service) if self._composed else super().seat(service)
+    def exec_target(self, service: str | None = None) -> ExecTarget:
+        return (
+            self._composed.exec_target(service) if self._composed else super().exec_target(service)
+        )
 
     async def launch(self, command: Command) -> Process:
         try:
@@ -182,7 +184,7 @@ class Trial(BaseTrial):
         if self.options.gate:
             self.options.gate.check_policy(policy)
         # The gateway's own rules, which send these to the proxy, are fixed when it is made.
-        if new := sorted(set(policy.direct_endpoints()) - set(self.blueprint.direct_endpoints)):
+        if new := sorted(set(policy.direct_endpoints()) - set(self.spec.direct_endpoints)):
             raise SandboxError(
                 f"{join_authority(*new[0])} is an address that the task did not name at the start. "
                 "A running trial can be given new names, but not new addresses."
@@ -207,7 +209,7 @@ class Trial(BaseTrial):
             await self.backend.end_processes()
             self.record("lifecycle", Severity.INFO, state="processes-ended")
             cut = await self.set_policy(policy)
-            await self._furnish()
+            await self._after_build()
         return cut
 
     async def set_paused(self, wanted: bool) -> None:
@@ -230,7 +232,7 @@ class Trial(BaseTrial):
                 self.record(
                     "lifecycle", Severity.INFO, state="reverted", snapshot=shown and shown.id
                 )
-                await self._furnish()
+                await self._after_build()
         finally:
             self._let_go_of(left)
 
@@ -312,7 +314,7 @@ class Trial(BaseTrial):
             self._resources.callback(copy.release)
             self._grader_files = copy.path / FILES
 
-    async def _furnish(self) -> None:
+    async def _after_build(self) -> None:
         if self._composed:
             from tightbox.sandboxes.docker.compose import start_compose_services
 
@@ -328,9 +330,9 @@ class Trial(BaseTrial):
         self._composed = ComposeBackend(self.supervisor, self.clock, self.task)
         return self._composed
 
-    def _policing(self) -> ProxyConfig:
+    def _proxy_config(self) -> ProxyConfig:
         return replace(
-            super()._policing(),
+            super()._proxy_config(),
             responses=self.task.responses,
             seed=self.options.seed,
             keeps_files=self._keeping is not None,
@@ -353,7 +355,7 @@ class Trial(BaseTrial):
     async def _build(self) -> None:
         is_first = self._proxy is None
         await super()._build()
-        if is_first and not self.is_drill:
+        if is_first and not self.is_self_test:
             await self._take_orders()
 
     async def _take_orders(self) -> None:
@@ -380,8 +382,8 @@ class Trial(BaseTrial):
         self._lists |= await collect_artifacts(self)
 
     async def _list_changes(self) -> Any:
-        errand = ListChanges(self.blueprint.identity, self.backend.ground)
-        return await self.backend.errand(errand)
+        errand = ListChanges(self.spec.identity, self.backend.layers)
+        return await self.backend.run_file_job(errand)
 
     async def _keep_mocks(self) -> None:
         if recording := self.task.policy.replay:
@@ -422,4 +424,4 @@ class Trial(BaseTrial):
 class SelfTestTrial(Trial):
     """A trial of tightbox's own, to see what this host can do."""
 
-    is_drill = True
+    is_self_test = True

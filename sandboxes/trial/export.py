@@ -167,7 +167,7 @@ def _write(top: int, path: str, chunks: Iterator[bytes]) -> str:
 
 
 async def collect_patch(trial: BaseTrial) -> Patch:
-    errand = ExportEdits(trial.blueprint.identity, trial.backend.ground, trial.allowance.artifacts)
+    errand = ExportEdits(trial.spec.identity, trial.backend.layers, trial.limits.artifacts)
     patch = await _export(trial, errand, make_patch)
     _report(trial, patch.withheld, "patch")
     if trial.task.sandbox.workspace is None:
@@ -192,9 +192,7 @@ async def collect_artifacts(trial: BaseTrial) -> dict[str, BoundedList]:
         folder = trial.folder / ARTIFACTS_NAME
         kept, withheld = await _export(
             trial,
-            ExportArtifacts(
-                trial.blueprint.identity, trial.task.artifacts, trial.allowance.artifacts
-            ),
+            ExportArtifacts(trial.spec.identity, trial.task.artifacts, trial.limits.artifacts),
             lambda exported, bundle: keep_artifacts(exported, bundle, folder, redactor),
         )
         _report(trial, withheld, "artifact")
@@ -210,7 +208,7 @@ async def _export[T](
     with open(memfd_create("bundle"), "rb", buffering=0) as file:
         try:
             async with asyncio.timeout(_SECONDS_TO_EXPORT):
-                exported = await trial.backend.errand(errand, bundle=file.fileno())
+                exported = await trial.backend.run_file_job(errand, bundle=file.fileno())
         except TimeoutError:
             raise SandboxError(f"reading them took over {_SECONDS_TO_EXPORT} s") from None
         # The thread's own, since it may outlast a cancelled wait.

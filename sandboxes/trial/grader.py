@@ -88,7 +88,7 @@ class _GraderTrial(BaseTrial):
 
     def __init__(self, agent: BaseTrial, grader: Grader, source: Path | None) -> None:
         task = agent.task
-        spec = replace(
+        config = replace(
             task.sandbox,
             mounts=tuple(replace(mount, writable=False) for mount in task.sandbox.mounts),
             services=(),
@@ -98,7 +98,7 @@ class _GraderTrial(BaseTrial):
         own = replace(
             task,
             name=f"{task.name} (grader)",
-            sandbox=spec,
+            sandbox=config,
             policy=Policy(),
             credentials=(),
             upstream_proxy=None,
@@ -142,7 +142,7 @@ class _GraderTrial(BaseTrial):
     async def _prepare(self) -> None:
         self._lent = await self._agent.backend.lend_workspace()
 
-    async def _furnish(self) -> None:
+    async def _after_build(self) -> None:
         """Before any of the grader's processes could change the report."""
         report = self.backend.cut_links()
         redact = self.telemetry.redactor.path
@@ -167,15 +167,15 @@ class _GraderTrial(BaseTrial):
             return None
         return details if self.telemetry.redactor.text(text, _MAX_DETAILS) == text else None
 
-    def _blueprint(self) -> SandboxSpec:
-        blueprint = super()._blueprint()
+    def _make_spec(self) -> SandboxSpec:
+        spec = super()._make_spec()
         shown = [Bind(str(self._agent.folder.resolve() / LOG_NAME), LOG_INSIDE)]
         if self.has_mock_state:
             shown += [Bind(str(self._agent.folder.resolve() / MOCK_STATE_NAME), MOCK_STATE_INSIDE)]
         shown += [Bind(str(self._source), GRADER_FOLDER)] if self._source else []
         written = tuple(each.target for each in self._agent.task.sandbox.mounts if each.writable)
-        own = GraderSpec(**vars(blueprint), agents_mounts=written)
-        return replace(own, binds=(*blueprint.binds, *shown))
+        own = GraderSpec(**vars(spec), agents_mounts=written)
+        return replace(own, binds=(*spec.binds, *shown))
 
     def _handles(self) -> Mapping[str, int]:
         return self._lent

@@ -47,7 +47,7 @@ from tightbox.sandboxes.native.backend import NativeBackend
 from tightbox.sandboxes.private_paths import check_privacy
 from tightbox.sandboxes.spec import ResolvedLimits, SandboxSpec
 from tightbox.sandboxes.supervisor import Supervisor
-from tightbox.sandboxes.trial.plan import blueprint_for, environment, real_values, route
+from tightbox.sandboxes.trial.plan import environment, real_values, route, spec_for
 from tightbox.sandboxes.trial.proxy_client import ProxyClient
 from tightbox.sandboxes.trial.summary import Delivery, Telemetry
 from tightbox.system.ipc import Message
@@ -107,11 +107,11 @@ class BaseTrial:
     """Use with `async with`. Leaving discards the sandbox and seals the evidence."""
 
     baseline: Baseline
-    blueprint: SandboxSpec
-    allowance: ResolvedLimits
+    spec: SandboxSpec
+    limits: ResolvedLimits
     summary: dict[str, Any]
     """What `trial.json` holds, once the trial is over."""
-    is_drill = False
+    is_self_test = False
     """True for tightbox's own tests of a sandbox, whose alarms are for nobody."""
 
     def __init__(
@@ -148,11 +148,11 @@ class BaseTrial:
     async def __aenter__(self) -> Self:
         self._check_privacy()
         self._real_values, self._route = self._real_secrets()
-        self.delivery.is_wanted &= not self.is_drill
+        self.delivery.is_wanted &= not self.is_self_test
         of_sinks = await self.delivery.prepare()
         for secret in (*self._real_values.values(), self._route.proxy_login or "", *of_sinks):
             self.keep_secret(secret)
-        self.allowance = await self.backend.allowance()
+        self.limits = await self.backend.resolve_limits()
         self._key = signing_key()
         self._log_fd = create_trial_folder(self.folder)
         self._resources.callback(os.close, self._log_fd)
@@ -169,10 +169,10 @@ class BaseTrial:
                 digest=self.task.digest,
             )
             self.delivery.begin(self.id, self.folder, self._facts.get("labels"), self.secrets)
-            self.backend.anticipate()
+            self.backend.prefork()
             await self._prepare()
             await self._build()
-            await self._furnish()
+            await self._after_build()
         except BaseException as error:
             await self.__aexit__(type(error), error)
             raise
@@ -227,7 +227,7 @@ class BaseTrial:
     def environment(self) -> dict[str, str]:
         return self._environment()
 
-    def seat(self, service: str | None = None) -> ExecTarget:
+    def exec_target(self, service: str | None = None) -> ExecTarget:
         if service is not None:
             raise ValueError(f"There is no service {service!r}: the task is not a Compose file.")
         return ExecTarget(self.sandbox)
@@ -238,7 +238,7 @@ class BaseTrial:
             program = self.telemetry.redactor.text(command.argv[0] or "sh", 256)
             place = {"service": command.service} if command.service else {}
             self.record("exec", Severity.INFO, program=program, **place)
-        return await self.seat(command.service).sandbox.start(command)
+        return await self.exec_target(command.service).sandbox.start(command)
 
     def record(self, type: str, severity: Severity, **fields: object) -> None:
         if self._proxy:
@@ -258,7 +258,7 @@ class BaseTrial:
 
     def hit_limit(self, name: str, value: str | None = None) -> None:
         self.telemetry.limits_hit.append(name)
-        detail = self.allowance.describe_hit(name, value)
+        detail = self.limits.describe_hit(name, value)
         self.record("limit", Severity.NOTICE, limit=name, detail=detail)
 
     def keep_secret(self, value: str) -> None:
@@ -299,7 +299,7 @@ class BaseTrial:
     async def _prepare(self) -> None:
         """Set `baseline`."""
 
-    async def _furnish(self) -> None:
+    async def _after_build(self) -> None:
         """The sandbox is up, and the clock has not started."""
 
     async def _collect(self) -> None:
@@ -319,16 +319,14 @@ class BaseTrial:
     def _real_secrets(self) -> tuple[dict[str, str], Route]:
         return real_values(self.task), route(self.task)
 
-    def _blueprint(self) -> SandboxSpec:
+    def _make_spec(self) -> SandboxSpec:
         pem = self._authority.certificate_pem
-        return blueprint_for(
-            self.task, self.baseline, self.allowance, self.credentials, self.watched, pem
-        )
+        return spec_for(self.task, self.baseline, self.limits, self.credentials, self.watched, pem)
 
     def _handles(self) -> Mapping[str, int]:
         return {}
 
-    def _policing(self) -> ProxyConfig:
+    def _proxy_config(self) -> ProxyConfig:
         return ProxyConfig(
             trial=self.id,
             position=self._log.position,
@@ -341,7 +339,7 @@ class BaseTrial:
         )
 
     def _environment(self) -> dict[str, str]:
-        identity, tools = self.blueprint.identity, self.baseline.toolbox.path
+        identity, tools = self.spec.identity, self.baseline.toolbox.path
         system = self.baseline.image.variables if self.baseline.image else {}
         return environment(self.task, identity, self.credentials, tools, system)
 
@@ -352,24 +350,24 @@ class BaseTrial:
 
     async def _build(self) -> None:
         try:
-            self.blueprint = self._blueprint()
+            self.spec = self._make_spec()
         except OSError as error:
             raise SandboxError(f"The sandbox's files could not be prepared: {error}") from error
         await self.backend.build(
-            self.blueprint, self.baseline, self._handles(), self._start_proxy, self._hear
+            self.spec, self.baseline, self._handles(), self._start_proxy, self._hear
         )
 
     def _forget_file_contents(self) -> None:
         """The trust stores are large, and an ended trial is kept until a full collection."""
-        if hasattr(self, "blueprint"):
-            files = tuple(replace(each, content=b"") for each in self.blueprint.files)
-            self.blueprint = replace(self.blueprint, files=files)
+        if hasattr(self, "spec"):
+            files = tuple(replace(each, content=b"") for each in self.spec.files)
+            self.spec = replace(self.spec, files=files)
 
     def _start_proxy(self, listeners: list[int]) -> None:
         if self._proxy:
             self._proxy.move(self.watched, listeners)
             return
-        channel = self.supervisor.start_policing(self._policing(), [self._log_fd, *listeners])
+        channel = self.supervisor.start_proxy(self._proxy_config(), [self._log_fd, *listeners])
         self._proxy = ProxyClient(
             channel, self._hear_alarm, self._fail, lambda: self.stop("policy"), self._hear_proxy
         )
@@ -439,14 +437,14 @@ class BaseTrial:
             "complete": ending.problem is None,
             "problem": ending.problem,
             "counts": tally.as_dict(),
-            "limits": self._limits(),
+            "limits": self._limits_summary(),
             "limits_hit": list(dict.fromkeys(self.telemetry.limits_hit)),
             **self._facts,
             **self.telemetry.activity(traffic, self._lists),
         }
         self.summary = seal(self.folder, summary, self._log.position, self._key)
 
-    def _limits(self) -> dict[str, Any]:
+    def _limits_summary(self) -> dict[str, Any]:
         seconds = self.task.sandbox.time_limit
         own = {"value": seconds, "stated": seconds != DEFAULT_TIME_LIMIT, "enforced_by": "tightbox"}
-        return {"time": own, **self.allowance.as_dict()}
+        return {"time": own, **self.limits.as_dict()}

@@ -1,4 +1,4 @@
-"""From a task to the blueprint and environment of one trial's sandbox.
+"""From a task to the spec and environment of one trial's sandbox.
 
 The caller's real credentials that a task names. They go to the worker, and nowhere else.
 """
@@ -25,19 +25,19 @@ from tightbox.sandboxes.userns import Identity
 from tightbox.system.layout import WORKSPACE
 
 __all__ = [
-    "blueprint_for",
     "check_privacy",
-    "draw_blueprint",
+    "draw_spec",
     "environment",
     "exposures",
     "own_folders",
     "path_inside",
+    "spec_for",
 ]
 
 _FITS_A_HEADER = re.compile(r"[!-~]{8,4096}")
 
 
-def draw_blueprint(
+def draw_spec(
     task: Task,
     credentials: Sequence[Credential],
     authority_pem: str,
@@ -47,13 +47,13 @@ def draw_blueprint(
     """For a task with no `setup`. `in_use` keeps the cached folders until it is closed."""
     baseline = gather_baseline(task, evidence)
     in_use.callback(baseline.release)
-    return blueprint_for(task, baseline, ResolvedLimits(), credentials, (), authority_pem)
+    return spec_for(task, baseline, ResolvedLimits(), credentials, (), authority_pem)
 
 
-def blueprint_for(
+def spec_for(
     task: Task,
     baseline: Baseline,
-    allowance: ResolvedLimits,
+    limits: ResolvedLimits,
     credentials: Sequence[Credential],
     watched: Sequence[Credential],
     authority_pem: str,
@@ -91,7 +91,7 @@ def blueprint_for(
         snapshot_layer=baseline.files_of("snapshot"),
         tools=tuple(Bind(str(path), str(path)) for path in baseline.toolbox.shown),
         links=baseline.toolbox.links,
-        allowance=allowance,
+        limits=limits,
     )
 
 

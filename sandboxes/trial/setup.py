@@ -168,7 +168,7 @@ class Preparation:
             raise
 
     async def _send(self, errand: FileJob) -> object:
-        return await result_of(self.supervisor.send_clerk(errand))
+        return await result_of(self.supervisor.start_file_job(errand))
 
 
 class _SetupTrial(BaseTrial):
@@ -176,7 +176,7 @@ class _SetupTrial(BaseTrial):
 
     def __init__(self, preparation: Preparation, setup: Setup, baseline: Baseline) -> None:
         task = preparation.task
-        spec = replace(
+        config = replace(
             task.sandbox,
             mounts=tuple(mount for mount in task.sandbox.mounts if not mount.writable),
             services=(),
@@ -185,7 +185,7 @@ class _SetupTrial(BaseTrial):
         )
         policy = Policy(setup.allow, setup.deny, (), task.production.ranges)
         own = replace(
-            task, name=task.name + SETUP_MARK, sandbox=spec, policy=policy, credentials=()
+            task, name=task.name + SETUP_MARK, sandbox=config, policy=policy, credentials=()
         )
         super().__init__(own, preparation.supervisor, None, preparation.on_alarm)
         self.baseline = baseline
@@ -234,11 +234,11 @@ class _SetupTrial(BaseTrial):
 
     async def _keep(self, entry: Path) -> None:
         try:
-            await self.backend.errand(
-                KeepAsLayer(self.blueprint.identity, self.backend.ground, entry)
+            await self.backend.run_file_job(
+                KeepAsLayer(self.spec.identity, self.backend.layers, entry)
             )
             await self.backend.keep_system(entry)
-            await self.backend.errand(WriteManifest(self.blueprint.identity, entry, FILES))
+            await self.backend.run_file_job(WriteManifest(self.spec.identity, entry, FILES))
         except SandboxError as error:
             raise SetupError(f"The result of setup could not be kept: {error}") from error
 

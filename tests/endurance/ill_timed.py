@@ -1,4 +1,4 @@
-"""A blueprint whose builder kills the fork server. It is small, since that builder imports it."""
+"""A spec whose builder kills the fork server. It is small, since that builder imports it."""
 
 import os
 import signal

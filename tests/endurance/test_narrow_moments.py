@@ -21,8 +21,8 @@ from tightbox.sandboxes.trial.agent import Trial
 def test_a_sandbox_whose_fork_server_died_while_it_was_built_never_runs(trials, monkeypatch):
     # The next fork server's start would kill its commands, and the trial would seal as complete.
     class IllTimed(Trial):
-        def _blueprint(self):
-            return Orphaned(**vars(super()._blueprint()))
+        def _make_spec(self):
+            return Orphaned(**vars(super()._make_spec()))
 
     monkeypatch.setenv("PYTHONPATH", str(PROJECT))
     with Supervisor() as trials.supervisor:

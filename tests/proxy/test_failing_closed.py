@@ -24,8 +24,8 @@ class FaultyPolicy(Policy):
 @pytest.mark.parametrize("step", ["judge_name", "judge_connection", "judge", "judge_address"])
 def test_an_error_in_any_step_lets_nothing_through(trials, network, monkeypatch, step):
     class Faulty(Trial):
-        def _policing(self):
-            return replace(super()._policing(), policy=FaultyPolicy(self.task.policy, step))
+        def _proxy_config(self):
+            return replace(super()._proxy_config(), policy=FaultyPolicy(self.task.policy, step))
 
     monkeypatch.setenv("PYTHONPATH", str(PROJECT))
     with Supervisor() as trials.supervisor:

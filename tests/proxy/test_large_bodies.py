@@ -52,8 +52,8 @@ class GatedPolicy(Policy):
 
 def test_the_worker_serves_others_while_it_judges(trials, network, monkeypatch):
     class Gated(Trial):
-        def _policing(self):
-            return replace(super()._policing(), policy=GatedPolicy(self.task.policy.allow))
+        def _proxy_config(self):
+            return replace(super()._proxy_config(), policy=GatedPolicy(self.task.policy.allow))
 
     script = """
 import select

@@ -433,7 +433,7 @@ class AsyncService:
     """Each method is as `AsyncSandbox` documents it. The sandbox must be open."""
 
     def __init__(self, box: AsyncSandbox, name: str) -> None:
-        seat = box._trial.seat(name)
+        seat = box._trial.exec_target(name)
         self._box = box
         self.name, self.folder, self.user = name, seat.folder, seat.user
 

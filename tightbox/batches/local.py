@@ -170,5 +170,5 @@ async def _check(setting: Setting) -> None:
 
 async def _check_backend(task: Task) -> None:
     """That its limits can be enforced, and that its engine, image and tools are there."""
-    await Trial(task, engine().supervisor).backend.allowance()
+    await Trial(task, engine().supervisor).backend.resolve_limits()
     await in_thread(lambda: gather_baseline(task).release())

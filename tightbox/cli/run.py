@@ -381,14 +381,14 @@ async def _run(trial: Trial, argv: Sequence[str], streams: Streams, choices: Cho
     loop = asyncio.get_running_loop()
 
     def end_at_output_limit() -> None:
-        trial.hit_limit("output", size_text(trial.allowance.streamed_output))
+        trial.hit_limit("output", size_text(trial.limits.streamed_output))
         trial.stop("output-limit")
 
     async with trial:
         process = await trial.start(argv, streams.terminal, streams.size())
         _pass_on_signals(trial, process, streams)
         streams.meter = Meter(
-            trial.allowance.streamed_output, lambda: loop.call_soon_threadsafe(end_at_output_limit)
+            trial.limits.streamed_output, lambda: loop.call_soon_threadsafe(end_at_output_limit)
         )
         streams.attach(process, trial.output_scan)
         try:

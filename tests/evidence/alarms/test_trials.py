@@ -110,8 +110,8 @@ def test_a_batch_shares_its_messages_and_sends_the_last_as_python_exits(me, hook
 
 def test_a_dead_proxy_is_an_alarm(trials, hook):
     class Orphaned(Trial):
-        async def _furnish(self):
-            await super()._furnish()
+        async def _after_build(self):
+            await super()._after_build()
             os.kill(self.supervisor.worker_pid, signal.SIGKILL)
             await self.stopped.wait()
 
@@ -132,9 +132,9 @@ def test_a_failed_setup_sends_its_own_alarms_and_the_invalid_trials(trials, hook
     assert found == {("task (setup)", None), ("task", "invalid")}
 
 
-def test_the_users_sinks_get_a_graders_alarms_and_none_of_a_drills(trials, hook, user_file):
-    class Drill(Trial):
-        is_drill = True
+def test_the_users_sinks_get_a_graders_alarms_and_none_of_a_self_tests(trials, hook, user_file):
+    class SelfTest(Trial):
+        is_self_test = True
 
     def delegating(*arguments):
         trial = Trial(*arguments)
@@ -142,7 +142,7 @@ def test_the_users_sinks_get_a_graders_alarms_and_none_of_a_drills(trials, hook,
         return trial
 
     user_file.write_text("version: 1\n" + sinks(hook.sink()))
-    for kind in (Drill, delegating, Trial):
+    for kind in (SelfTest, delegating, Trial):
         outcome = trials.run(f"grader: {{run: '{DENIAL}'}}", DENIAL.split(), make_trial=kind)
         assert outcome.alarms
     trials.supervisor.dispatcher().close(60)

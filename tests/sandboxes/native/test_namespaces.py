@@ -21,7 +21,7 @@ def test_a_sandbox_whose_network_was_never_made_is_refused():
     builder.close()
 
 
-def test_a_builder_that_gets_no_blueprint_ends(trials):
+def test_a_builder_that_gets_no_spec_ends(trials):
     others = set(live_processes())
 
     def builders():
