@@ -1,28 +1,16 @@
-"""Where each trust store lies in a sandbox, and the variables that lead clients to it.
+"""Builds the trust stores that make a sandbox's clients accept the trial's CA.
 
-What does not depend on the trial's CA goes into the cached system layer.
-
-Certificates, taken apart just far enough to file them in a store.
-
-The stores index a certificate by the exact bytes of its fields, which an X.509 library does not
-give back. Only certifi's roots and the trial's own CA come through here.
-
-The names under which OpenSSL looks for an issuer in a folder of certificates.
-
-A JKS keystore of trusted certificates. Every Java version reads this format.
-
-An NSS certificate database (cert9.db), where Chromium looks for a user's own authorities.
-
-It is an SQLite table of PKCS #11 objects, with a column for each attribute. NSS adds the key
-database beside it on first use. The public roots are built into Chromium and NSS.
+There is a PEM bundle, OpenSSL's folder of hashed names, a Java keystore and an NSS database. What
+does not depend on the trial's CA goes into the cached system layer. Only certifi's roots and the
+trial's own CA are parsed here.
 """
 
-import base64
 import functools
 import hashlib
-import re
 import sqlite3
 import struct
+import threading
+import warnings
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import closing
@@ -31,34 +19,12 @@ from enum import IntEnum
 from pathlib import Path
 
 import certifi
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import Encoding
+from cryptography.utils import CryptographyDeprecationWarning
+from cryptography.x509.name import _ASN1Type
 
 from tightbox.sandboxes.spec import File
-
-_PEM = re.compile(r"-----BEGIN CERTIFICATE-----([^-]+)-----END CERTIFICATE-----")
-_VERSION_TAG = 0xA0
-_LONG_LENGTH = 0x80
-
-
-_UTF8_STRING = 12
-# The string types that OpenSSL folds before it hashes a name, by tag.
-_ENCODINGS = {
-    _UTF8_STRING: "utf-8",
-    19: "latin-1",  # PrintableString
-    20: "latin-1",  # T61String
-    22: "latin-1",  # IA5String
-    26: "latin-1",  # VisibleString
-    28: "utf-32-be",  # UniversalString
-    30: "utf-16-be",  # BMPString
-}
-
-
-_MAGIC, _VERSION, _TRUSTED_CERTIFICATE = 0xFEEDFEED, 2, 2
-# The closing digest covers the customary password of cacerts, then a phrase fixed by the format.
-_DIGEST_PREFIX = "changeit".encode("utf-16-be") + b"Mighty Aphrodite"
-
-
-_NSS = 0xCE534350
-_NSS_TRUST = _NSS + 0x2000
 
 _FOLDER = "/etc/ssl/certs"
 _BUNDLE = f"{_FOLDER}/ca-certificates.crt"
@@ -88,52 +54,36 @@ TRUST_VARIABLES = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Element:
-    """One DER value."""
+_DER_INTEGER, _DER_LONG_LENGTH = 0x02, 0x80
 
-    tag: int
-    content: bytes
+_JKS_MAGIC, _JKS_VERSION, _JKS_TRUSTED_CERTIFICATE = 0xFEEDFEED, 2, 2
+# The closing digest covers the customary password of cacerts, then a phrase fixed by the format.
+_JKS_DIGEST_PREFIX = "changeit".encode("utf-16-be") + b"Mighty Aphrodite"
 
-    @property
-    def encoded(self) -> bytes:
-        size = len(self.content)
-        if size < _LONG_LENGTH:
-            return bytes((self.tag, size)) + self.content
-        length = size.to_bytes((size.bit_length() + 7) // 8)
-        return bytes((self.tag, _LONG_LENGTH | len(length))) + length + self.content
+_NSS = 0xCE534350
+_NSS_TRUST = _NSS + 0x2000
 
-    @property
-    def children(self) -> list["Element"]:
-        return _elements(self.content)
+# `catch_warnings` changes the whole process, so two threads must not overlap in it.
+_WARNINGS_LOCK = threading.Lock()
 
 
 @dataclass(frozen=True, slots=True)
 class Certificate:
+    """A parsed certificate, with both of its encodings."""
+
+    parsed: x509.Certificate
     pem: str
     der: bytes
 
-    @property
-    def serial_number(self) -> Element:
-        return self._fields()[0]
-
-    @property
-    def issuer(self) -> Element:
-        return self._fields()[2]
-
-    @property
-    def subject(self) -> Element:
-        return self._fields()[4]
-
-    def _fields(self) -> list[Element]:
-        """The TBSCertificate of RFC 5280, less its optional version."""
-        signed_part = _elements(self.der)[0].children[0]
-        return [field for field in signed_part.children if field.tag != _VERSION_TAG]
-
 
 def read_certificates(pem: str) -> tuple[Certificate, ...]:
+    # Some public roots have the serial number 0, which RFC 5280 forbids and cryptography warns of.
+    with _WARNINGS_LOCK, warnings.catch_warnings():
+        warnings.simplefilter("ignore", CryptographyDeprecationWarning)
+        parsed = x509.load_pem_x509_certificates(pem.encode())
     return tuple(
-        Certificate(f"{match[0]}\n", base64.b64decode(match[1])) for match in _PEM.finditer(pem)
+        Certificate(each, each.public_bytes(Encoding.PEM).decode(), each.public_bytes(Encoding.DER))
+        for each in parsed
     )
 
 
@@ -143,16 +93,42 @@ def public_roots() -> tuple[Certificate, ...]:
     return read_certificates(Path(certifi.where()).read_text(encoding="utf-8"))
 
 
-def _elements(data: bytes) -> list[Element]:
-    found = []
-    while data:
-        tag, size, start = data[0], data[1], 2
-        if size & _LONG_LENGTH:
-            start += size - _LONG_LENGTH
-            size = int.from_bytes(data[2:start])
-        found.append(Element(tag, data[start : start + size]))
-        data = data[start + size :]
-    return found
+def trial_stores(home: str, authority_pem: str) -> list[File]:
+    """The files that hold the trial's CA."""
+    (authority,) = read_certificates(authority_pem)
+    (hashed_name,) = hashed_names([authority])
+    return [
+        File(_AUTHORITY, authority.pem),
+        File(f"{_FOLDER}/{hashed_name}", authority.pem),
+        File(_LOCAL_ADDITION, authority.pem),
+        File(_BUNDLE, authority.pem + public_bundle()),
+        File(_JAVA_KEYSTORE, _java_keystore(authority)),
+        File(f"{home}/.pki/nssdb/cert9.db", _nss_database(authority), private=True),
+    ]
+
+
+@functools.cache
+def public_bundle() -> str:
+    return "".join(root.pem for root in public_roots())
+
+
+def add_shared_stores(base: Path) -> None:
+    """Add what is alike in every trial to the system layer at `base`."""
+    folder = base / _FOLDER[1:]
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, root in hashed_names(public_roots()).items():
+        (folder / name).write_text(root.pem)
+        (folder / name).chmod(0o644)
+    for name, store in _OTHER_NAMES.items():
+        (base / name).parent.mkdir(parents=True, exist_ok=True)
+        (base / name).symlink_to(store)
+
+
+def redirect_jdks(skeleton: Path) -> None:
+    """A vendor's JDK has a cacerts of its own, but reads a jssecacerts beside it first."""
+    for pattern in _JDK_STORES:
+        for folder in skeleton.glob(pattern):
+            (folder / "jssecacerts").symlink_to(_JAVA_KEYSTORE)
 
 
 def hashed_names(certificates: Iterable[Certificate]) -> dict[str, Certificate]:
@@ -160,57 +136,50 @@ def hashed_names(certificates: Iterable[Certificate]) -> dict[str, Certificate]:
     taken: Counter[str] = Counter()
     named = {}
     for certificate in certificates:
-        digest = _subject_hash(certificate)
+        digest = _subject_hash(certificate.parsed.subject)
         named[f"{digest}.{taken[digest]}"] = certificate
         taken[digest] += 1
     return named
 
 
-def _subject_hash(certificate: Certificate) -> str:
-    canonical = b"".join(
-        Element(part.tag, b"".join(sorted(map(_folded, part.children)))).encoded
-        for part in certificate.subject.children
-    )
-    digest = hashlib.sha1(canonical, usedforsecurity=False).digest()
-    return digest[3::-1].hex()
+def _subject_hash(subject: x509.Name) -> str:
+    """OpenSSL hashes the DER of the folded name, without the outer tag and length."""
+    parts = [x509.RelativeDistinguishedName(map(_folded, part)) for part in subject.rdns]
+    der = x509.Name(parts).public_bytes()
+    start = 2 + max(der[1] - _DER_LONG_LENGTH, 0)
+    return hashlib.sha1(der[start:], usedforsecurity=False).digest()[3::-1].hex()
 
 
-def _folded(attribute: Element) -> bytes:
-    kind, value = attribute.children
-    if encoding := _ENCODINGS.get(value.tag):
-        text = value.content.decode(encoding).encode()
-        value = Element(_UTF8_STRING, b" ".join(text.lower().split()))
-    return Element(attribute.tag, kind.encoded + value.encoded).encoded
+def _folded(attribute: "x509.NameAttribute[str | bytes]") -> "x509.NameAttribute[str | bytes]":
+    """Text becomes a UTF8String, in ASCII lower case and with single spaces."""
+    # cryptography has no public way to read or choose a string type.
+    if isinstance(attribute.value, bytes) or attribute._type is _ASN1Type.NumericString:
+        return attribute
+    text = b" ".join(attribute.value.encode().lower().split()).decode()
+    return x509.NameAttribute(attribute.oid, text, _ASN1Type.UTF8String, _validate=False)
 
 
-def java_keystore(authority: Certificate) -> bytes:
-    """The public roots and `authority`."""
-    header = struct.pack(">III", _MAGIC, _VERSION, len(public_roots()) + 1)
-    body = header + _public_entries() + _entry("local-root", authority)
-    return body + hashlib.sha1(_DIGEST_PREFIX + body, usedforsecurity=False).digest()
+def _java_keystore(authority: Certificate) -> bytes:
+    """The public roots and `authority` as JKS, the format that every Java version reads."""
+    header = struct.pack(">III", _JKS_MAGIC, _JKS_VERSION, len(public_roots()) + 1)
+    body = header + _public_jks_entries() + _jks_entry("local-root", authority)
+    return body + hashlib.sha1(_JKS_DIGEST_PREFIX + body, usedforsecurity=False).digest()
 
 
 @functools.cache
-def _public_entries() -> bytes:
-    return b"".join(_entry(f"root-{number}", root) for number, root in enumerate(public_roots()))
+def _public_jks_entries() -> bytes:
+    return b"".join(_jks_entry(f"root-{index}", root) for index, root in enumerate(public_roots()))
 
 
-def _entry(alias: str, certificate: Certificate) -> bytes:
+def _jks_entry(alias: str, certificate: Certificate) -> bytes:
     created = 0
     return b"".join(
         (
-            struct.pack(">I", _TRUSTED_CERTIFICATE),
-            _text(alias),
-            struct.pack(">Q", created),
-            _text("X.509"),
-            struct.pack(">I", len(certificate.der)),
-            certificate.der,
+            struct.pack(">IH", _JKS_TRUSTED_CERTIFICATE, len(alias)) + alias.encode("ascii"),
+            struct.pack(">QH", created, len("X.509")) + b"X.509",
+            struct.pack(">I", len(certificate.der)) + certificate.der,
         )
     )
-
-
-def _text(value: str) -> bytes:
-    return struct.pack(">H", len(value)) + value.encode("ascii")
 
 
 class _Attribute(IntEnum):
@@ -256,14 +225,18 @@ _TRUSTED_ISSUER, _MUST_VERIFY = (_NSS + 2).to_bytes(4), (_NSS + 3).to_bytes(4)
 _TRUE, _FALSE = b"\1", b"\0"
 
 
-def nss_database(authority: Certificate) -> bytes:
-    """Trusts `authority` to vouch for servers, and for nothing else."""
+def _nss_database(authority: Certificate) -> bytes:
+    """A cert9.db, for Chromium, that trusts `authority` to vouch for servers and nothing else.
+
+    It is an SQLite table of PKCS #11 objects, with a column for each attribute. NSS adds the key
+    database beside it on first use. The public roots are built into Chromium and NSS.
+    """
     columns = (f"a{kind:x}" for first, last in _COLUMN_RANGES for kind in range(first, last + 1))
     with closing(sqlite3.connect(":memory:", autocommit=True)) as database:
         database.execute(
             f"CREATE TABLE nssPublic (id PRIMARY KEY UNIQUE ON CONFLICT ABORT, {','.join(columns)})"
         )
-        for number, attributes in enumerate(_objects(authority), start=1):
+        for number, attributes in enumerate(_nss_objects(authority), start=1):
             names = ",".join(f"a{kind:x}" for kind in attributes)
             database.execute(
                 f"INSERT INTO nssPublic (id,{names}) VALUES (?{',?' * len(attributes)})",
@@ -272,21 +245,23 @@ def nss_database(authority: Certificate) -> bytes:
         return database.serialize()
 
 
-def _objects(authority: Certificate) -> tuple[dict[_Attribute, bytes], ...]:
+def _nss_objects(authority: Certificate) -> tuple[dict[_Attribute, bytes], ...]:
     sha1 = hashlib.sha1(authority.der, usedforsecurity=False).digest()
+    number = authority.parsed.serial_number
+    serial = number.to_bytes(number.bit_length() // 8 + 1)
     shared = {
         _Attribute.TOKEN: _TRUE,
         _Attribute.PRIVATE: _FALSE,
         _Attribute.MODIFIABLE: _TRUE,
         _Attribute.LABEL: b"local-root",
-        _Attribute.ISSUER: authority.issuer.encoded,
-        _Attribute.SERIAL_NUMBER: authority.serial_number.encoded,
+        _Attribute.ISSUER: authority.parsed.issuer.public_bytes(),
+        _Attribute.SERIAL_NUMBER: bytes((_DER_INTEGER, len(serial))) + serial,
     }
     certificate = {
         _Attribute.CLASS: _CERTIFICATE_CLASS,
         _Attribute.CERTIFICATE_TYPE: _X509,
         _Attribute.ID: sha1,
-        _Attribute.SUBJECT: authority.subject.encoded,
+        _Attribute.SUBJECT: authority.parsed.subject.public_bytes(),
         _Attribute.VALUE: authority.der,
     }
     trust = {
@@ -300,39 +275,3 @@ def _objects(authority: Certificate) -> tuple[dict[_Attribute, bytes], ...]:
         _Attribute.TRUST_STEP_UP_APPROVED: _FALSE,
     }
     return shared | certificate, shared | trust
-
-
-def trial_stores(home: str, authority_pem: str) -> list[File]:
-    (authority,) = read_certificates(authority_pem)
-    (hashed_name,) = hashed_names([authority])
-    return [
-        File(_AUTHORITY, authority.pem),
-        File(f"{_FOLDER}/{hashed_name}", authority.pem),
-        File(_LOCAL_ADDITION, authority.pem),
-        File(_BUNDLE, authority.pem + public_bundle()),
-        File(_JAVA_KEYSTORE, java_keystore(authority)),
-        File(f"{home}/.pki/nssdb/cert9.db", nss_database(authority), private=True),
-    ]
-
-
-@functools.cache
-def public_bundle() -> str:
-    return "".join(root.pem for root in public_roots())
-
-
-def add_shared_stores(base: Path) -> None:
-    folder = base / _FOLDER[1:]
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, root in hashed_names(public_roots()).items():
-        (folder / name).write_text(root.pem)
-        (folder / name).chmod(0o644)
-    for name, store in _OTHER_NAMES.items():
-        (base / name).parent.mkdir(parents=True, exist_ok=True)
-        (base / name).symlink_to(store)
-
-
-def redirect_jdks(skeleton: Path) -> None:
-    """A vendor's JDK has a cacerts of its own, but reads a jssecacerts beside it first."""
-    for pattern in _JDK_STORES:
-        for folder in skeleton.glob(pattern):
-            (folder / "jssecacerts").symlink_to(_JAVA_KEYSTORE)
