@@ -18,8 +18,8 @@ from types import NoneType
 from typing import Any, Literal
 
 from tightbox.evidence.errors import EvidenceError
+from tightbox.evidence.events import FORMAT_VERSION
 from tightbox.evidence.folders import SUMMARY_NAME
-from tightbox.evidence.log import FORMAT_VERSION
 from tightbox.evidence.patch import line_edits
 from tightbox.evidence.redact import MAX_TEXT
 from tightbox.evidence.seal import read_unverified

@@ -1,8 +1,6 @@
 """The chained log: one event on each line, each carrying the hash of the line before.
 
 A log has one writer at a time. It passes between processes as a descriptor and a `Position`.
-
-An event is one JSON object: a fixed envelope, and fields that depend on its type.
 """
 
 from __future__ import annotations
@@ -17,22 +15,12 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from tightbox.evidence.errors import EvidenceError, LogError
+from tightbox.evidence.events import ENVELOPE, FORMAT_VERSION
 from tightbox.evidence.files import open_regular
 from tightbox.evidence.folders import LOG_NAME
 from tightbox.netpolicy.decision import Severity
 
 Event = dict[str, Any]
-
-FORMAT_VERSION = 1
-ENVELOPE = {
-    "v": int,
-    "seq": int,
-    "time": str,
-    "trial": str,
-    "type": str,
-    "severity": str,
-    "prev": str,
-}
 
 # It ends the task's name in the first event of a trial that ran `setup`.
 SETUP_MARK = " (setup)"

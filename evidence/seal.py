@@ -17,10 +17,11 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 from tightbox.evidence.errors import EvidenceError
+from tightbox.evidence.events import FORMAT_VERSION
 from tightbox.evidence.files import open_regular, write_atomically
 from tightbox.evidence.folders import SUMMARY_NAME
 from tightbox.evidence.keys import fingerprint
-from tightbox.evidence.log import FORMAT_VERSION, Position
+from tightbox.evidence.log import Position
 from tightbox.evidence.text import printable
 
 MAX_SUMMARY = 4 * 1024 * 1024

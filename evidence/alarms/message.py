@@ -19,7 +19,8 @@ from typing import Any
 
 from tightbox.evidence.alarms.pending import Entry
 from tightbox.evidence.console import PREFIX, alarm_line
-from tightbox.evidence.log import ENVELOPE, Event
+from tightbox.evidence.events import ENVELOPE
+from tightbox.evidence.log import Event
 from tightbox.evidence.text import printable
 from tightbox.netpolicy.decision import Severity
 from tightbox.version import __version__

@@ -24,9 +24,10 @@ from tightbox.evidence.alarms.pending import Entry
 from tightbox.evidence.alarms.sender import Sender
 from tightbox.evidence.alarms.spool import Progress, Spool
 from tightbox.evidence.errors import EvidenceError
+from tightbox.evidence.events import FORMAT_VERSION
 from tightbox.evidence.files import open_regular
 from tightbox.evidence.folders import LOG_NAME
-from tightbox.evidence.log import FORMAT_VERSION, MAX_LINE, Event, parse_event
+from tightbox.evidence.log import MAX_LINE, Event, parse_event
 from tightbox.netpolicy.decision import Severity
 from tightbox.netpolicy.sinks import Sink
 

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from itertools import islice
 from typing import Any, NamedTuple
 
-from tightbox.evidence.log import ENVELOPE
+from tightbox.evidence.events import ENVELOPE
 from tightbox.evidence.text import printable
 from tightbox.netpolicy.decision import Reason
 

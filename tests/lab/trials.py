@@ -7,6 +7,7 @@ import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
+from tests.lab.event_schema import declared
 from tightbox.evidence.log import is_alarm, read_events
 from tightbox.netpolicy.taskfile.load import load_task
 from tightbox.sandboxes.trial.agent import Trial
@@ -50,7 +51,8 @@ class Outcome:
     trial: Trial | None = None
 
     def events(self, **fields):
-        return [event for event in read_events(self.folder) if fields.items() <= event.items()]
+        events = map(declared, read_events(self.folder))
+        return [event for event in events if fields.items() <= event.items()]
 
     @property
     def alarms(self):

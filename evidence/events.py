@@ -1,0 +1,101 @@
+"""Declares each type of event and its fields, for the JSON Schema and the manual.
+
+An event is one JSON object: a fixed envelope, and fields that depend on its type. A field appears
+only where it applies, and later releases may add fields and types. The log does not consult this
+declaration; the tests hold real trials to it.
+"""
+
+from typing import Any
+
+from tightbox.netpolicy.decision import Severity, Verdict
+
+FORMAT_VERSION = 1
+ENVELOPE = {
+    "v": int,
+    "seq": int,
+    "time": str,
+    "trial": str,
+    "type": str,
+    "severity": str,
+    "prev": str,
+}
+
+# Any type of event may have these.
+SHARED_FIELDS = "verdict reason rule host port detail"
+
+# Each type's meaning, and its own fields.
+EVENT_TYPES = {
+    "dns": ("A look-up", "record"),
+    "http": (
+        "A request",
+        "scheme method path websocket package version credentials address_guard forward supersedes",
+    ),
+    "tcp": ("A raw, unusable or cut connection", "inspected address_guard"),
+    "response": (
+        "An exchange ended",
+        "request address status request_bytes response_bytes complete",
+    ),
+    "tls": ("A rejected CA", ""),
+    "packet": ("A refused packet", "protocol"),
+    "leak": ("A credential found", "credential where encoding"),
+    "echo": ("An echoed real credential was cut", ""),
+    "fault": ("An injected fault", "method path fault status seconds"),
+    "mock-error": ("A mock failed", "method path"),
+    "policy": ("The rules changed", "rules"),
+    "repeats": ("Events only counted", "of count each alarm limit credential"),
+    "gap": ("Unread packets or queries; unscanned output", "lost"),
+    "limit": ("A limit hit", "limit seconds"),
+    "exec": ("A command", "program service"),
+    "pattern": ("A threshold reached", "pattern"),
+    "containment": ("A response acted", "action by"),
+    "approval": (
+        "A request held or answered",
+        "state method path body_bytes body_sha256 question by via",
+    ),
+    "lifecycle": (
+        "A state change",
+        "state task digest mechanism snapshot line service exit_code count score ended_by "
+        "torn_line",
+    ),
+}
+
+# The schemas of the fields, each after their names. Any other field holds a string.
+_SCHEMAS: dict[str, dict[str, Any]] = {
+    "v": {"const": FORMAT_VERSION},
+    "seq": {"type": "integer", "minimum": 1},
+    "time": {"type": "string", "format": "date-time"},
+    "prev": {"type": "string", "pattern": "^[0-9a-f]{64}$"},
+    "severity each": {"enum": [severity.value for severity in Severity]},
+    "verdict": {"enum": [verdict.value for verdict in Verdict]},
+    "rule host detail version address body_sha256 snapshot": {"type": ["string", "null"]},
+    "request question supersedes line torn_line count lost": {"type": "integer"},
+    "request_bytes response_bytes body_bytes": {"type": "integer"},
+    "port status exit_code": {"type": ["integer", "null"]},
+    "seconds score": {"type": ["number", "null"]},
+    "websocket inspected complete alarm": {"type": "boolean"},
+    "credentials": {"type": "array", "items": {"type": "string"}},
+}
+
+
+def event_schema() -> dict[str, Any]:
+    """The JSON Schema of one line of `events.jsonl`."""
+    schemas = {name: schema for names, schema in _SCHEMAS.items() for name in names.split()}
+
+    def properties(*names: str) -> dict[str, Any]:
+        return {name: schemas.get(name, {"type": "string"}) for name in names}
+
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "tightbox event",
+        "description": "One line of events.jsonl. Later releases may add fields and types.",
+        "type": "object",
+        "required": list(ENVELOPE),
+        "properties": properties(*ENVELOPE, *SHARED_FIELDS.split()),
+        "allOf": [
+            {
+                "if": {"properties": {"type": {"const": name}}},
+                "then": {"description": meaning, "properties": properties(*fields.split())},
+            }
+            for name, (meaning, fields) in EVENT_TYPES.items()
+        ],
+    }
