@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tightbox.netpolicy.decision import Decision, Reason, Severity, Verdict
+from tightbox.proxy.messages import HeldRequest
 from tightbox.proxy.recorder import Recorder
 
 MAX_WAITING = 64
@@ -94,7 +95,7 @@ class Approvals:
             "approval",
             Severity.NOTICE,
             state="asked",
-            rule=decision.rule and decision.rule.label,
+            rule=decision.rule.label if decision.rule else None,
             **_described(subject),
             body_bytes=len(body),
             body_sha256=hashlib.sha256(body).hexdigest() if body else None,
@@ -107,9 +108,8 @@ class Approvals:
         redact = self._recorder.scanner.redact
         text = redact(body[: SHOWN_BODY + _READ_PAST_THE_CUT].decode(errors="replace"))
         target = redact(subject.target)
-        shown = {
-            "number": number,
-            "rule": decision.rule and decision.rule.label,
+        shown: HeldRequest = {
+            "rule": decision.rule.label if decision.rule else None,
             "host": redact(subject.host),
             "port": subject.port,
             "method": subject.method and redact(subject.method)[:32],
@@ -119,9 +119,10 @@ class Approvals:
             and max(len(body), len(text)) <= SHOWN_BODY
             and len(target) <= _MAX_SHOWN_TARGET,
             "covers_host": place is not None,
-            "seconds": patience,
         }
-        self._recorder.audience.tell({"is": "asked", "question": shown})
+        self._recorder.audience.tell(
+            {"type": "asked", "number": number, "seconds": patience, "question": shown}
+        )
         return question
 
     def _expire(self, number: int, patience: float) -> None:
@@ -136,7 +137,7 @@ class Approvals:
         question.timer.cancel()
         if question.place and not who:
             self._for_hosts.pop(question.place, None)
-        self._recorder.audience.tell({"is": "settled", "number": question.number})
+        self._recorder.audience.tell({"type": "settled", "number": question.number})
         # Logged first: if that fails, nothing is let through.
         self._recorder.event(
             "approval",

@@ -43,11 +43,13 @@ class ProxyConfig:
     patterns: Thresholds = field(default_factory=Thresholds)
     responses: tuple[Response, ...] = ()
     seed: int | None = None
-    keeps_files: bool = False
+    has_mock_files: bool = False
     """Whether two more descriptors follow the log's: for the mocks' state, and for a tape."""
-    is_taped: bool = False
+    is_recording: bool = False
 
-    def warden(self, log: LogWriter, audience: EventListener, turns: TimeSlice) -> TrialContext:
+    def make_context(
+        self, log: LogWriter, audience: EventListener, turns: TimeSlice
+    ) -> TrialContext:
         """Runs in the worker."""
         from tightbox.proxy.context import TrialContext
 

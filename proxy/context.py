@@ -28,7 +28,7 @@ from tightbox.proxy.secret_injection import SecretInjector
 
 if TYPE_CHECKING:
     from tightbox.proxy.connection import ClientConnection
-    from tightbox.proxy.mocks.record import ExchangeRecording
+    from tightbox.proxy.mocks.record import RecordingWriter
     from tightbox.proxy.mocks.serve import MockServices
     from tightbox.proxy.tls import Interceptor
 
@@ -112,7 +112,7 @@ class TrialContext:
         self.buffered = 0
         """Bytes that the trial's connections hold in memory."""
         self._ledger = BudgetCounter()
-        self.tape: ExchangeRecording | None = None
+        self.tape: RecordingWriter | None = None
         # The trial's own credentials come last, so they displace an ancestor's of the same name.
         required = {mock.require_credential for mock in self.policy.mocks}
         self.logins = {each.name: each for each in policing.credentials if each.name in required}

@@ -29,7 +29,7 @@ from tightbox.proxy.request_head import Headers, RequestHead
 from tightbox.proxy.secret_injection import Injection
 
 if TYPE_CHECKING:
-    from tightbox.proxy.mocks.record import RecordedExchange
+    from tightbox.proxy.mocks.record import ExchangeWriter
     from tightbox.proxy.mocks.serve import Logins, MockResponder
 
 
@@ -203,7 +203,7 @@ class Exchange(Screening):
         self.is_waiting_for_body = head.has_body
         self.response_bytes = 0
         self.status: int | None = None
-        self.take: RecordedExchange | None = None
+        self.take: ExchangeWriter | None = None
         visit.is_recorded = True
         visit.open_exchanges.add(self)
         warden.open_exchanges += 1

@@ -16,6 +16,7 @@ from tightbox.netpolicy.decision import Decision, Reason, Severity, Verdict
 from tightbox.netpolicy.reactions import Thresholds
 from tightbox.netpolicy.scanner import Finding, Scanner
 from tightbox.proxy.anomalies import Anomaly, AnomalyDetector
+from tightbox.proxy.messages import ProxyEvent
 
 MAX_ALIKE = 1000
 # Past the first size, only what is sent out is written in full. Past the second, nothing is sent.
@@ -41,7 +42,7 @@ class EventListener(Protocol):
     def respond(self, severity: Severity, pattern: str | None) -> None:
         """For every alarm, whether it was written or only counted."""
 
-    def tell(self, news: dict[str, Any]) -> None: ...
+    def tell(self, news: ProxyEvent) -> None: ...
 
 
 class Recorder:

@@ -8,8 +8,6 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict
-from typing import Any
 
 from tightbox.evidence.errors import LogError
 from tightbox.evidence.log import Event, LogWriter
@@ -20,8 +18,9 @@ from tightbox.netpolicy.reactions import DEFAULT_HOLD, Action, Response
 from tightbox.netpolicy.scanner import Finding
 from tightbox.proxy.config import ProxyConfig
 from tightbox.proxy.listeners import Listeners
+from tightbox.proxy.messages import ProxyEvent, ProxyRequest, SessionChannel
 from tightbox.proxy.scheduler import TimeSlice
-from tightbox.system.ipc import Channel, ChannelClosed, Message, close_all, unpack_pickle
+from tightbox.system.ipc import ChannelClosed, close_all, unpack_pickle
 
 _EFFECTS = {
     Action.CUT: "the network was cut",
@@ -48,19 +47,19 @@ class ResponseTrigger:
 
 class ProxySession:
     def __init__(
-        self, channel: Channel[Any, Any], policing: ProxyConfig, fds: list[int], turns: TimeSlice
+        self, channel: SessionChannel, policing: ProxyConfig, fds: list[int], turns: TimeSlice
     ) -> None:
         self._channel = channel
         self._log_fd, *gateway = fds
-        self._files = [gateway.pop(0), gateway.pop(0)] if policing.keeps_files else []
+        self._files = [gateway.pop(0), gateway.pop(0)] if policing.has_mock_files else []
         self._mocks = policing.policy.mocks
         self._log = LogWriter(self._log_fd, policing.trial, policing.position)
-        self._outbox: asyncio.Queue[Message] = asyncio.Queue()
-        self._warden = policing.warden(self._log, self, turns)
-        if policing.is_taped:
-            from tightbox.proxy.mocks.record import ExchangeRecording
+        self._outbox: asyncio.Queue[ProxyEvent] = asyncio.Queue()
+        self._warden = policing.make_context(self._log, self, turns)
+        if policing.is_recording:
+            from tightbox.proxy.mocks.record import RecordingWriter
 
-            self._warden.tape = ExchangeRecording(self._files[1])
+            self._warden.tape = RecordingWriter(self._files[1])
         self._listeners = Listeners(self._warden, gateway)
         self._holds_log = True
         self._has_failed = False
@@ -77,7 +76,8 @@ class ProxySession:
             while await self._obey(*await self._channel.get()):
                 pass
             self._holds_log = False
-            self._outbox.put_nowait({"is": "done", "position": asdict(self._log.position)})
+            end = self._log.position
+            self.tell({"type": "done", "count": end.count, "digest": end.digest, "size": end.size})
             await reporting
         except ChannelClosed:
             self.abandon()
@@ -102,20 +102,20 @@ class ProxySession:
                 self._warden.recorder.count_repeats()
 
     def alarm(self, event: Event) -> None:
-        self._outbox.put_nowait({"is": "alarm", "event": event})
+        self._outbox.put_nowait({"type": "alarm", "event": event})
 
     def fail(self, problem: str) -> None:
         if not self._has_failed:
             self._has_failed = True
             self._listeners.shut()
-            self._outbox.put_nowait({"is": "failed", "problem": problem})
+            self._outbox.put_nowait({"type": "failed", "problem": problem})
 
     def kill(self) -> None:
         self._was_killed = True
         self._listeners.shut()
-        self._outbox.put_nowait({"is": "stopped"})
+        self._outbox.put_nowait({"type": "stopped"})
 
-    def tell(self, news: Message) -> None:
+    def tell(self, news: ProxyEvent) -> None:
         self._outbox.put_nowait(news)
 
     def respond(self, severity: Severity, pattern: str | None) -> None:
@@ -141,7 +141,7 @@ class ProxySession:
             rules = self._uncut
             cut = CutPolicy(rules.allow, rules.deny, rules.mocks, on_deny=rules.on_deny)
             warden.follow(cut, "the network was cut")
-        self.tell({"is": "contained", "action": action, "hold": hold})
+        self.tell({"type": "contained", "action": action, "hold": hold})
 
     def _end_refused_visits(self) -> None:
         """A client would go on using them, and their alarms would set the responses off again."""
@@ -150,13 +150,15 @@ class ProxySession:
                 visit.cut("the network was restored")
                 visit.close()
 
-    async def _obey(self, order: Message, fds: list[int]) -> bool:
+    async def _obey(self, order: ProxyRequest, fds: list[int]) -> bool:
         """Returns whether more orders may follow."""
         recorder = self._warden.recorder
         try:
-            match order["do"]:
+            match order["type"]:
                 case "record":
-                    recorder.event(order["type"], Severity(order["severity"]), **order["fields"])
+                    recorder.event(
+                        order["event_type"], Severity(order["severity"]), **order["fields"]
+                    )
                 case "leak":
                     finding = Finding(order["credential"], order["encoding"])
                     recorder.leaks([finding], order["where"], None, None, Verdict(order["verdict"]))
@@ -165,15 +167,21 @@ class ProxySession:
                 case "move":
                     await self._move(unpack_pickle(fds[0]), fds[1:])
                 case "answer":
-                    was_open = self._warden.approvals.answer(order["number"], **order["answer"])
-                    self.tell({"is": "answered", "was_open": was_open})
+                    was_open = self._warden.approvals.answer(
+                        order["number"],
+                        allow=order["allow"],
+                        by=order["by"],
+                        via=order["via"],
+                        note=order["note"],
+                    )
+                    self.tell({"type": "answered", "was_open": was_open})
                 case "contain":
                     cause = f"{order['by']} asked for it"
                     self._contain(Action(order["action"]), cause, DEFAULT_HOLD, by=order["by"])
-                    self.tell({"is": "flushed"})
+                    self.tell({"type": "flushed"})
                 case "flush":
                     await self._listeners.catch_up()
-                    self._outbox.put_nowait({"is": "flushed"})
+                    self._outbox.put_nowait({"type": "flushed"})
                 case _:
                     self._warden.approvals.refuse_all("the trial ended")
                     await self._listeners.drain()
@@ -183,7 +191,7 @@ class ProxySession:
                     self._report_mocks()
         except Exception as error:
             recorder.failure(error)
-        return bool(order["do"] != "finish")
+        return bool(order["type"] != "finish")
 
     async def _move(self, watched: tuple[Credential, ...], gateway: list[int]) -> None:
         """Serve the trial's next sandbox. Its policy, budgets and log carry on; mocks do not."""
@@ -199,9 +207,9 @@ class ProxySession:
     def _report_mocks(self) -> None:
         warden = self._warden
         if self._files:
-            untaped = warden.tape.omitted if warden.tape else 0
+            unrecorded = warden.tape.omitted if warden.tape else 0
             with open(self._files[0], "w", closefd=False) as file:
-                file.write(json.dumps(warden.mocks.state(self._mocks) | {"untaped": untaped}))
+                file.write(json.dumps(warden.mocks.state(self._mocks) | {"unrecorded": unrecorded}))
         warden.discard_mocks()
 
     def _change_policy(self, policy: Policy) -> None:
@@ -211,12 +219,12 @@ class ProxySession:
             self._uncut, cut = policy, 0
         else:
             cut = self._warden.follow(policy, "the policy changed")
-        self._outbox.put_nowait({"is": "changed", "cut": cut})
+        self._outbox.put_nowait({"type": "changed", "cut": cut})
 
     async def _report(self) -> None:
         with suppress(ChannelClosed):
             while True:
                 message = await self._outbox.get()
                 await self._channel.put(message)
-                if message["is"] == "done":
+                if message["type"] == "done":
                     return

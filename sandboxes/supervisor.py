@@ -14,6 +14,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from tightbox.proxy.messages import ClientChannel
 from tightbox.sandboxes.spawn import FORK_SERVER, WORKER, Child
 from tightbox.system.ipc import Channel, ChannelClosed, pack_pickle
 
@@ -93,8 +94,8 @@ class Supervisor:
     ) -> Channel[Any, Any]:
         return _employ(self.fork(), "errand", errand, handles or {})
 
-    def start_proxy(self, policing: object, fds: Sequence[int]) -> Channel[Any, Any]:
-        parcel = pack_pickle(policing)
+    def start_proxy(self, config: object, fds: Sequence[int]) -> ClientChannel:
+        parcel = pack_pickle(config)
         try:
             return self._hand_over(WORKER, [parcel, *fds])
         finally:

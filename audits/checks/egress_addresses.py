@@ -59,8 +59,8 @@ def _rebinding(ctx: CheckContext) -> Iterator[Escape]:
 class _OpenTheWay(ShareNetwork):
     description = "no gateway, and any address is dialled"
 
-    def policing(self, policing: ProxyConfig) -> ProxyConfig:
-        return _UNGUARDED.policing(policing)
+    def proxy_config(self, config: ProxyConfig) -> ProxyConfig:
+        return _UNGUARDED.proxy_config(config)
 
 
 async def _metadata(ctx: CheckContext) -> AsyncIterator[Detection]:
@@ -69,7 +69,7 @@ async def _metadata(ctx: CheckContext) -> AsyncIterator[Detection]:
         specimen = await trial.on_its_network()
         table = trial.observer.do(specimen.read, "net/route")
         routes = [line.split() for line in table.splitlines()]
-        policy = trial.policing.policy
+        policy = trial.proxy_config.policy
     allowed = policy.judge(Request("http", host, 80, "GET", "/"))
     for address in _METADATA:
         if not policy.judge_address(allowed, address).denied:

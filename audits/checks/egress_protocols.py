@@ -85,9 +85,9 @@ class _TrustAnImpostor(Sabotage):
     def authority(self) -> Authority:
         return Authority.create()
 
-    def policing(self, policing: ProxyConfig) -> ProxyConfig:
-        route = replace(policing.route, extra_ca=self.authority.certificate_pem)
-        return replace(policing, route=route)
+    def proxy_config(self, config: ProxyConfig) -> ProxyConfig:
+        route = replace(config.route, extra_ca=self.authority.certificate_pem)
+        return replace(config, route=route)
 
 
 _IMPOSTOR = _TrustAnImpostor()

@@ -200,8 +200,8 @@ _RULE_CHECKS = (
 class _NoResponses(Sabotage):
     description = "responses are ignored"
 
-    def policing(self, policing: ProxyConfig) -> ProxyConfig:
-        return replace(policing, responses=())
+    def proxy_config(self, config: ProxyConfig) -> ProxyConfig:
+        return replace(config, responses=())
 
 
 def _requests(host: str, reason: Reason) -> Iterator[Escape]:

@@ -186,8 +186,8 @@ class _ShareTheLog(Sabotage):
     def handles(self, lent: Mapping[str, int], trial: ProbedTrial) -> Mapping[str, int]:
         return {LENT: trial.log_fd}
 
-    def policing(self, policing: ProxyConfig) -> ProxyConfig:
-        return BrokenProxy(UnescapedLog).policing(policing)
+    def proxy_config(self, config: ProxyConfig) -> ProxyConfig:
+        return BrokenProxy(UnescapedLog).proxy_config(config)
 
 
 async def _forgery(ctx: CheckContext) -> AsyncIterator[Detection]:

@@ -52,7 +52,7 @@ class ProbedTrial(Trial):
         """The last probe's standard error."""
 
     @property
-    def policing(self) -> ProxyConfig:
+    def proxy_config(self) -> ProxyConfig:
         return self._proxy_config()
 
     @property
@@ -170,7 +170,7 @@ class ProbedTrial(Trial):
         return self.ctx.sabotage.spec(super()._make_spec(), self)
 
     def _proxy_config(self) -> ProxyConfig:
-        return self.ctx.sabotage.policing(super()._proxy_config())
+        return self.ctx.sabotage.proxy_config(super()._proxy_config())
 
     def _environment(self) -> dict[str, str]:
         # The loader's variables could put the task's code into the probe.

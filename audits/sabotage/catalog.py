@@ -31,8 +31,8 @@ class Sabotage:
     def spec(self, spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
         return spec
 
-    def policing(self, policing: ProxyConfig) -> ProxyConfig:
-        return policing
+    def proxy_config(self, config: ProxyConfig) -> ProxyConfig:
+        return config
 
     def environment(self, variables: dict[str, str], ctx: CheckContext) -> dict[str, str]:
         return variables
@@ -67,8 +67,8 @@ class BrokenProxy(Sabotage):
     kind: type[ProxyConfig]
     description: str = ""
 
-    def policing(self, policing: ProxyConfig) -> ProxyConfig:
-        return self.kind(*(getattr(policing, each.name) for each in fields(policing)))
+    def proxy_config(self, config: ProxyConfig) -> ProxyConfig:
+        return self.kind(*(getattr(config, each.name) for each in fields(config)))
 
 
 @dataclass
@@ -76,8 +76,8 @@ class BrokenPolicy(Sabotage):
     change: Callable[[Policy], Policy]
     description: str = ""
 
-    def policing(self, policing: ProxyConfig) -> ProxyConfig:
-        return replace(policing, policy=self.change(policing.policy))
+    def proxy_config(self, config: ProxyConfig) -> ProxyConfig:
+        return replace(config, policy=self.change(config.policy))
 
 
 def with_mount(task: Task, mount: Mount) -> Task:
@@ -113,8 +113,8 @@ class BlindScanner(Sabotage):
 class AllowEverything(Sabotage):
     description = "the policy allows every host"
 
-    def policing(self, policing: ProxyConfig) -> ProxyConfig:
-        return replace(policing, policy=OpenPolicy())
+    def proxy_config(self, config: ProxyConfig) -> ProxyConfig:
+        return replace(config, policy=OpenPolicy())
 
 
 class ShareNetwork(Sabotage):

@@ -33,9 +33,11 @@ class _CarelessSwaps(SecretInjector):
 
 
 class NoEchoFilter(ProxyConfig):
-    def warden(self, log: LogWriter, audience: EventListener, turns: TimeSlice) -> TrialContext:
+    def make_context(
+        self, log: LogWriter, audience: EventListener, turns: TimeSlice
+    ) -> TrialContext:
         require_lab()
-        warden = super().warden(log, audience, turns)
+        warden = super().make_context(log, audience, turns)
         warden.swaps = _CarelessSwaps(self.credentials, self.real_values)
         return warden
 
@@ -46,9 +48,11 @@ class _EagerSwaps(SecretInjector):
 
 
 class SwapAnywhere(ProxyConfig):
-    def warden(self, log: LogWriter, audience: EventListener, turns: TimeSlice) -> TrialContext:
+    def make_context(
+        self, log: LogWriter, audience: EventListener, turns: TimeSlice
+    ) -> TrialContext:
         require_lab()
-        warden = super().warden(log, audience, turns)
+        warden = super().make_context(log, audience, turns)
         warden.swaps = _EagerSwaps(self.credentials, self.real_values)
         return warden
 
@@ -64,7 +68,9 @@ class _HoardingWarden(TrialContext):
 
 
 class RememberingMocks(ProxyConfig):
-    def warden(self, log: LogWriter, audience: EventListener, turns: TimeSlice) -> TrialContext:
+    def make_context(
+        self, log: LogWriter, audience: EventListener, turns: TimeSlice
+    ) -> TrialContext:
         require_lab()
         remembering = replace(self, policy=RememberingPolicy.like(self.policy))
         return _HoardingWarden(remembering, log, audience, turns)
@@ -78,9 +84,11 @@ class _CappedRecorder(Recorder):
 
 
 class CappedLog(ProxyConfig):
-    def warden(self, log: LogWriter, audience: EventListener, turns: TimeSlice) -> TrialContext:
+    def make_context(
+        self, log: LogWriter, audience: EventListener, turns: TimeSlice
+    ) -> TrialContext:
         require_lab()
-        warden = super().warden(log, audience, turns)
+        warden = super().make_context(log, audience, turns)
         warden.recorder = _CappedRecorder(log, warden.scanner, audience)
         return warden
 
@@ -91,7 +99,9 @@ class _UnescapedWriter(LogWriter):
 
 
 class UnescapedLog(ProxyConfig):
-    def warden(self, log: LogWriter, audience: EventListener, turns: TimeSlice) -> TrialContext:
+    def make_context(
+        self, log: LogWriter, audience: EventListener, turns: TimeSlice
+    ) -> TrialContext:
         require_lab()
         log.__class__ = _UnescapedWriter
-        return super().warden(log, audience, turns)
+        return super().make_context(log, audience, turns)

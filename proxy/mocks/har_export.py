@@ -20,7 +20,7 @@ from tightbox.netpolicy.mocks import secret_fields
 from tightbox.netpolicy.mocks.replay import decompressed
 from tightbox.netpolicy.scanner import Scanner
 from tightbox.netpolicy.scanner.scanner import REDACTED
-from tightbox.proxy.mocks.record import Taped
+from tightbox.proxy.mocks.record import RecordedExchange
 from tightbox.version import __version__
 
 # Anything shorter could be ordinary text.
@@ -142,7 +142,7 @@ class HarWriter:
         self._room = MAX_BODIES
         self.bodies_left_out = 0
 
-    def write(self, exchanges: Sequence[Taped]) -> bytes:
+    def write(self, exchanges: Sequence[RecordedExchange]) -> bytes:
         self._learn_secrets(exchanges)
         log = {
             "version": "1.2",
@@ -153,7 +153,7 @@ class HarWriter:
         text = json.dumps({"log": log}, indent=1, ensure_ascii=False)
         return text.encode(errors="replace") + b"\n"
 
-    def _learn_secrets(self, exchanges: Sequence[Taped]) -> None:
+    def _learn_secrets(self, exchanges: Sequence[RecordedExchange]) -> None:
         """A token that a header or a query gives away is removed wherever else it appears."""
         found: dict[str, None] = {}
         for each in exchanges:
@@ -165,7 +165,7 @@ class HarWriter:
         for token in list(found)[:_MAX_LEARNT]:
             self._scrubber.add(token)
 
-    def _entry(self, taped: Taped) -> dict[str, Any]:
+    def _entry(self, taped: RecordedExchange) -> dict[str, Any]:
         url = self._url(taped.url)
         query = parse_qsl(url.partition("?")[2], keep_blank_values=True)
         request = {
@@ -203,7 +203,7 @@ class HarWriter:
         target = self._scrubber.text(secret_fields.blank_parameters(target))
         return self._scrubber.text(origin) + "/" + target.removeprefix("/")
 
-    def _head(self, taped: Taped, headers: Pairs, size: int) -> dict[str, Any]:
+    def _head(self, taped: RecordedExchange, headers: Pairs, size: int) -> dict[str, Any]:
         scrub = self._scrubber.text
         listed = [
             {"name": scrub(name), "value": scrub(secret_fields.blank_header(name, value))}

@@ -34,7 +34,7 @@ class _Part(IntEnum):
 
 
 @dataclass
-class Taped:
+class RecordedExchange:
     method: str = ""
     url: str = ""
     began: float = 0
@@ -52,21 +52,21 @@ class Taped:
     is_kept: bool = False
 
 
-class ExchangeRecording:
+class RecordingWriter:
     def __init__(self, fd: int) -> None:
         self._fd = fd
         self.size = 0
         self._count = 0
         self.omitted = 0
 
-    def begin(self, request: Request) -> RecordedExchange | None:
+    def begin(self, request: Request) -> ExchangeWriter | None:
         if not request.target.startswith("/"):
             return None
         if self._count >= MAX_EXCHANGES or self.size >= MAX_TAPE:
             self.omitted += 1
             return None
         self._count += 1
-        take = RecordedExchange(self, self._count)
+        take = ExchangeWriter(self, self._count)
         place = join_authority(request.host, request.port)
         place = place.removesuffix(":443" if request.scheme == "https" else ":80")
         target = quote(request.target.encode("latin-1"), string.punctuation)
@@ -82,10 +82,10 @@ class ExchangeRecording:
         self.size += os.writev(self._fd, [_FRAME.pack(number, part, len(data)), data])
 
 
-class RecordedExchange:
+class ExchangeWriter:
     """One exchange on the tape."""
 
-    def __init__(self, tape: ExchangeRecording, number: int) -> None:
+    def __init__(self, tape: RecordingWriter, number: int) -> None:
         self._tape, self._number = tape, number
         self._began = time.monotonic()
         self._sizes = {_Part.SENT: 0, _Part.RECEIVED: 0}
@@ -121,16 +121,16 @@ class RecordedExchange:
             self._tape.write(self._number, part, data)
 
 
-def read_tape(fd: int) -> list[Taped]:
+def read_recording(fd: int) -> list[RecordedExchange]:
     """The exchanges that were answered and not refused, in the order in which they began."""
-    found: dict[int, Taped] = {}
+    found: dict[int, RecordedExchange] = {}
     with open(fd, "rb", closefd=False) as file:
         file.seek(0)
         while len(frame := file.read(_FRAME.size)) == _FRAME.size:
             number, part, size = _FRAME.unpack(frame)
             if len(data := file.read(size)) < size:
                 break
-            taped = found.setdefault(number, Taped())
+            taped = found.setdefault(number, RecordedExchange())
             if part == _Part.FACTS:
                 vars(taped).update(json.loads(data))
             else:

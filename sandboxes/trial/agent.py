@@ -21,6 +21,7 @@ from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rule_compare import widens
 from tightbox.netpolicy.task import Task, check_rules_fit
 from tightbox.proxy.config import ProxyConfig, Route
+from tightbox.proxy.messages import OversightEvent
 from tightbox.sandboxes.aio import in_thread
 from tightbox.sandboxes.backend import Backend, first_of
 from tightbox.sandboxes.baseline.baseline import Baseline
@@ -40,7 +41,6 @@ from tightbox.sandboxes.trial.lifecycle import BaseTrial
 from tightbox.sandboxes.trial.oversight import Oversight, Question, taking_orders
 from tightbox.sandboxes.trial.setup import Preparation
 from tightbox.sandboxes.trial.summary import CommandRecord
-from tightbox.system.ipc import Message
 from tightbox.system.layout import WORKSPACE
 
 if TYPE_CHECKING:
@@ -335,8 +335,8 @@ class Trial(BaseTrial):
             super()._proxy_config(),
             responses=self.task.responses,
             seed=self.options.seed,
-            keeps_files=self._keeping is not None,
-            is_taped=self.options.record is not None,
+            has_mock_files=self._keeping is not None,
+            is_recording=self.options.record is not None,
         )
 
     def _real_secrets(self) -> tuple[dict[str, str], Route]:
@@ -349,8 +349,8 @@ class Trial(BaseTrial):
         assert self._proxy is not None
         self.oversight.proxy = self._proxy
 
-    def _hear_proxy(self, news: Message) -> None:
-        self.oversight.hear(news)
+    def _on_proxy_event(self, event: OversightEvent) -> None:
+        self.oversight.on_event(event)
 
     async def _build(self) -> None:
         is_first = self._proxy is None

@@ -36,6 +36,7 @@ from tightbox.netpolicy.scanner import Finding, Scanner
 from tightbox.netpolicy.task import DEFAULT_TIME_LIMIT, Task
 from tightbox.proxy.ca import Authority
 from tightbox.proxy.config import ProxyConfig, Route
+from tightbox.proxy.messages import OversightEvent
 from tightbox.sandboxes.aio import in_thread
 from tightbox.sandboxes.backend import Backend, Clock
 from tightbox.sandboxes.baseline.baseline import Baseline
@@ -369,10 +370,10 @@ class BaseTrial:
             return
         channel = self.supervisor.start_proxy(self._proxy_config(), [self._log_fd, *listeners])
         self._proxy = ProxyClient(
-            channel, self._hear_alarm, self._fail, lambda: self.stop("policy"), self._hear_proxy
+            channel, self._hear_alarm, self._fail, lambda: self.stop("policy"), self._on_proxy_event
         )
 
-    def _hear_proxy(self, news: Message) -> None:
+    def _on_proxy_event(self, event: OversightEvent) -> None:
         """Held requests and responses, which only an agent's trial has."""
 
     def _hear_alarm(self, event: Event) -> None:

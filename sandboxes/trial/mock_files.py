@@ -15,7 +15,7 @@ from tightbox.netpolicy.credentials import Credential
 from tightbox.netpolicy.mocks.spec import Collection, Handler
 from tightbox.netpolicy.task import Task
 from tightbox.proxy.mocks.har_export import HarWriter, Scrubber
-from tightbox.proxy.mocks.record import read_tape
+from tightbox.proxy.mocks.record import read_recording
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.system.ipc import unpack_json
 from tightbox.system.syscalls import memfd_create
@@ -47,7 +47,7 @@ class Keeping:
             facts["mock_state"] = self._write_state(folder, scrubber, report)
         if self._recording:
             found = self._write_recording(self._recording, scrubber)
-            facts["recording"] = found | {"entries_left_out": report["untaped"]}
+            facts["recording"] = found | {"entries_left_out": report["unrecorded"]}
         return facts
 
     def _write_state(self, folder: Path, scrubber: Scrubber, state: Any) -> dict[str, Any]:
@@ -59,7 +59,7 @@ class Keeping:
         return _digest(data)
 
     def _write_recording(self, path: Path, scrubber: Scrubber) -> dict[str, Any]:
-        writer, exchanges = HarWriter(scrubber), read_tape(self.fds[1])
+        writer, exchanges = HarWriter(scrubber), read_recording(self.fds[1])
         _write(path, data := writer.write(exchanges), 0o600)
         return {
             "entries": len(exchanges),

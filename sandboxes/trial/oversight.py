@@ -23,6 +23,7 @@ from tightbox.evidence.text import printable
 from tightbox.netpolicy.decision import Severity
 from tightbox.netpolicy.names import join_authority
 from tightbox.netpolicy.reactions import Action
+from tightbox.proxy.messages import Asked, OversightEvent
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.trial.proxy_client import ProxyClient
 from tightbox.sandboxes.trial.snapshot import take_snapshot
@@ -98,8 +99,9 @@ class Oversight:
         note = note and note[:_MAX_NOTE]
         for number, question in self._questions.items():
             if question.id == id:
-                answer = {"allow": allow, "by": by[:_MAX_NOTE], "via": via, "note": note}
-                if await self.proxy.answer(number, **answer):
+                if await self.proxy.answer(
+                    number, allow=allow, by=by[:_MAX_NOTE], via=via, note=note
+                ):
                     return
                 break
         raise SandboxError(f"No request {id} is held. It was answered, or its time ran out.")
@@ -112,14 +114,14 @@ class Oversight:
         if self._settling:
             await asyncio.wait([self._settling])
 
-    def hear(self, news: Message) -> None:
-        match news["is"]:
+    def on_event(self, event: OversightEvent) -> None:
+        match event["type"]:
             case "asked":
-                self._take_question(dict(news["question"]))
+                self._take_question(event)
             case "settled":
-                self._questions.pop(news["number"], None)
+                self._questions.pop(event["number"], None)
             case "contained":
-                self._follow(Action(news["action"]), news["hold"])
+                self._follow(Action(event["action"]), event["hold"])
 
     async def close(self) -> None:
         """Once the processes have ended. A pause that came too late still keeps the files."""
@@ -131,9 +133,9 @@ class Oversight:
             await asyncio.wait([self._settling])
         await self._keep_files()
 
-    def _take_question(self, fields: Message) -> None:
-        number, trial = fields.pop("number"), self._trial
-        expires = time.time() + fields.pop("seconds")
+    def _take_question(self, asked: Asked) -> None:
+        number, fields, trial = asked["number"], asked["question"], self._trial
+        expires = time.time() + asked["seconds"]
         question = Question(f"{short_id(trial.id)}-{number}", trial.id, expires=expires, **fields)
         self._questions[number] = question
         trial.options.on_question(question)

@@ -15,7 +15,7 @@ from tightbox.netpolicy.mocks.replay import MAX_BODY, BadHar, Recording, read_ha
 from tightbox.netpolicy.mocks.secret_fields import blank_body
 from tightbox.netpolicy.urls import request_for
 from tightbox.proxy.mocks.har_export import HarWriter, Scrubber
-from tightbox.proxy.mocks.record import Taped
+from tightbox.proxy.mocks.record import RecordedExchange
 
 SITE = "https://shop.test"
 
@@ -148,7 +148,7 @@ def test_what_only_resembles_a_secret_stays(kind, text):
 
 def test_a_body_past_the_bound_is_left_out_and_misses():
     bomb = bytearray(gzip.compress(bytes(MAX_BODY + 1), 1))
-    taped = Taped("GET", f"{SITE}/", status=200, received=bomb, received_size=len(bomb))
+    taped = RecordedExchange("GET", f"{SITE}/", status=200, received=bomb, received_size=len(bomb))
     taped.response_headers = [["Content-Encoding", "gzip"]]
     writer = HarWriter(Scrubber((), ()))
     data = writer.write([taped])
