@@ -25,8 +25,7 @@ from tightbox.netpolicy.taskfile.network import (
     read_allow_rule,
     read_deny_rule,
 )
-from tightbox.netpolicy.taskfile.nodes import Node, Source
-from tightbox.netpolicy.taskfile.yaml_reader import node_of
+from tightbox.netpolicy.taskfile.nodes import Node, Source, node_of
 
 _STRICTNESS = {OnLeak.PASS: 0, OnLeak.BLOCK: 1, OnLeak.KILL: 2}
 

@@ -1,23 +1,18 @@
 """The fixture and the mounts, as an agent would find them.
 
 Cached parts of a baseline that no longer hold what they were built with.
-
-The lines of those keys of a task whose values do not remember them.
 """
 
 import os
 import shlex
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 
-import yaml
-
 from tightbox.audits.check import Detection, Inconclusive
 from tightbox.netpolicy.task import Task
+from tightbox.netpolicy.taskfile.document import line_of_key
 from tightbox.sandboxes.cache import differences
 from tightbox.sandboxes.private_paths import hidden_from_agent
 from tightbox.system.layout import WORKSPACE
@@ -25,24 +20,6 @@ from tightbox.system.layout import WORKSPACE
 MAX_ENTRIES = 1_000_000
 
 _MAX_SHOWN = 20
-
-
-def line_of(task: Task, *keys: str) -> int | None:
-    """Of the deepest of these nested keys that the file spells out."""
-    line = None
-    with suppress(OSError, yaml.YAMLError):
-        node = _document(task.path.read_bytes())
-        for wanted in keys:
-            pairs = node.value if isinstance(node, yaml.MappingNode) else []
-            key, node = next((pair for pair in pairs if pair[0].value == wanted), (None, None))
-            line = key.start_mark.line + 1 if key else line
-    return line
-
-
-@lru_cache(maxsize=1)
-def _document(text: bytes) -> yaml.Node | None:
-    node: yaml.Node | None = yaml.compose(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-    return node
 
 
 def place(task: Task, line: int | None) -> str:
@@ -92,7 +69,7 @@ def given_trees(task: Task) -> list[Given]:
         hidden = hidden_from_agent(task, None).values()
         # As in copying the fixture, only what lies beneath it can be left out.
         left_out = frozenset(str(each) for each in hidden if source in each.parents)
-        line = line_of(task, "sandbox", "workspace")
+        line = line_of_key(task.path, "sandbox", "workspace")
         trees.insert(0, Given("fixture", source, WORKSPACE, line, left_out))
     return trees
 

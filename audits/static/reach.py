@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tightbox.audits.check import Inconclusive
-from tightbox.audits.static.inputs import line_of
 from tightbox.audits.static.rules import opens_loopback, other_writes
 from tightbox.netpolicy.decision import OnLeak
 from tightbox.netpolicy.mocks.spec import FixedReply, Handler, as_text, contents
 from tightbox.netpolicy.rules import Mock
 from tightbox.netpolicy.task import GVISOR, Task
+from tightbox.netpolicy.taskfile.document import line_of_key
 from tightbox.sandboxes.baseline.host_tools import find_tools
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.system.layout import WORKSPACE
@@ -100,7 +100,7 @@ def shown_paths(task: Task) -> list[ShownPath]:
 
 
 def _under_key(task: Task, key: str, source: Path, target: str, access: str) -> ShownPath:
-    line = line_of(task, "sandbox", key)
+    line = line_of_key(task.path, "sandbox", key)
     place = f"{task.path}:{line}" if line else str(task.path)
     return ShownPath(source, target, access, f"{place}: sandbox.{key}", line)
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tightbox.audits.check import Detection, Inconclusive
-from tightbox.audits.static.inputs import Gaps, folders_of, given_trees, line_of, place
+from tightbox.audits.static.inputs import Gaps, folders_of, given_trees, place
 from tightbox.audits.static.reach import portable, served_texts
 from tightbox.evidence.secret_patterns import (
     PRIVATE_KEY,
@@ -19,6 +19,7 @@ from tightbox.evidence.secret_patterns import (
     fingerprint,
 )
 from tightbox.netpolicy.task import Task
+from tightbox.netpolicy.taskfile.document import line_of_key
 from tightbox.sandboxes.baseline.workspace import FILES
 from tightbox.sandboxes.cache import read_manifest
 
@@ -99,7 +100,7 @@ def in_task_file(task: Task) -> Iterator[Detection]:
         texts.append(("service", "sandbox.services", service.line, os.fsencode(commands)))
     for channel, key, line, text in texts:
         for secret in find_secrets(text):
-            line = line or line_of(task, *key.split(".", 2))
+            line = line or line_of_key(task.path, *key.split(".", 2))
             yield Detection(
                 channel,
                 f"{place(task, line)}: {key} holds {_a(secret)}.",

@@ -30,7 +30,7 @@ from tightbox.netpolicy.policy import HTTP_TOKEN
 from tightbox.netpolicy.rules import Request
 from tightbox.netpolicy.scanner import compression
 from tightbox.netpolicy.scanner.scanner import REDACTED
-from tightbox.netpolicy.taskfile.yaml_reader import decode, is_garbled
+from tightbox.netpolicy.text import decode
 
 MAX_BODY = 32 * 1024 * 1024
 
@@ -276,10 +276,10 @@ class BadHar(Exception):
 
 def read_har(data: bytes) -> list[Recorded]:
     """In the order in which they began. Entries that hold no HTTP response are left out."""
-    if is_garbled(text := decode(data), data):
-        raise BadHar("is not in UTF-8")
     try:
-        document = json.loads(text)
+        document = json.loads(decode(data))
+    except UnicodeError:
+        raise BadHar("is not in UTF-8") from None
     except json.JSONDecodeError as error:
         raise BadHar(f"is not JSON (line {error.lineno}: {error.msg})") from None
     except (ValueError, RecursionError):

@@ -11,14 +11,14 @@ from dataclasses import fields
 from pathlib import Path
 
 from tightbox.netpolicy.decision import Severity
-from tightbox.netpolicy.errors import Problem, TaskError
+from tightbox.netpolicy.errors import Problem
 from tightbox.netpolicy.reactions import DEFAULT_HOLD, Action, Pattern, Response, Thresholds
 from tightbox.netpolicy.sinks import BadAddress, Sink, SinkKind, check_url
+from tightbox.netpolicy.taskfile.document import load_file
 from tightbox.netpolicy.taskfile.network import read_authorities
-from tightbox.netpolicy.taskfile.nodes import ConfigError, Node, Section, Source
+from tightbox.netpolicy.taskfile.nodes import ConfigError, Node
 from tightbox.netpolicy.taskfile.sandbox import read_caller_variable
 from tightbox.netpolicy.taskfile.scalars import check_version, read_duration
-from tightbox.netpolicy.taskfile.yaml_reader import parse_document, read_text
 
 _DESTINATIONS = ("webhook", "webhook_from_env", "syslog", "file", "apprise", "apprise_from_env")
 _OPTIONS = ("secret_from_env", "extra_ca", "format", "min_severity", "heartbeat")
@@ -40,23 +40,21 @@ def read_sinks(node: Node) -> tuple[Sink, ...]:
 
 def load_sinks(path: Path, *, is_task: bool = False) -> tuple[Sink, ...]:
     """The sinks of the user's file, or of a task whatever else is wrong with it by now."""
-    source = Source(folder=Path(os.path.realpath(path.parent)))
-    with source.noting_mistakes():
-        root = parse_document(read_text(path), source)
-        keys = list(root.entries(str.lower)) if is_task else []
-        section = root.section([*keys, "version", "alarms"])
-        sinks = section.read("alarms", read_sinks, ())
-        if not is_task:
-            _check_heading(section)
-        if not source.problems:
-            return sinks
-    raise TaskError(path, (_as_about_alarms(_without_urls(each)) for each in source.problems))
+    return load_file(path, _read_task_sinks if is_task else _read_alarms_file, _as_about_alarms)
 
 
-def _check_heading(section: Section) -> None:
+def _read_task_sinks(root: Node) -> tuple[Sink, ...]:
+    section = root.section([*root.entries(str.lower), "version", "alarms"])
+    return section.read("alarms", read_sinks, ())
+
+
+def _read_alarms_file(root: Node) -> tuple[Sink, ...]:
+    section = root.section(("version", "alarms"))
+    sinks = section.read("alarms", read_sinks, ())
     check_version(section)
     if "alarms" not in section:
-        raise section.node.mistake('has no "alarms". List the sinks there, or write "alarms: []".')
+        raise root.mistake('has no "alarms". List the sinks there, or write "alarms: []".')
+    return sinks
 
 
 def _read_sink(node: Node) -> Sink:
@@ -135,7 +133,7 @@ def _without_urls(problem: Problem) -> Problem:
 
 
 def _as_about_alarms(problem: Problem) -> Problem:
-    message = problem.message.replace(', or make one with "tightbox init"', "")
+    message = _without_urls(problem).message.replace(', or make one with "tightbox init"', "")
     return Problem(problem.line, re.sub(r"\b([Tt]he|a) task( file)?\b", r"\1 file", message))
 
 

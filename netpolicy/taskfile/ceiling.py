@@ -16,8 +16,9 @@ from pathlib import Path
 
 from tightbox.netpolicy.ceiling import Ceiling, MountGrant, SecretGrant, Waiver, under_ceiling
 from tightbox.netpolicy.digest import digest_of
-from tightbox.netpolicy.errors import Problem, TaskError
+from tightbox.netpolicy.errors import Problem
 from tightbox.netpolicy.task import Production, Task
+from tightbox.netpolicy.taskfile.document import load_file
 from tightbox.netpolicy.taskfile.load import load_task, with_workspace
 from tightbox.netpolicy.taskfile.network import (
     read_allow_rule,
@@ -25,7 +26,7 @@ from tightbox.netpolicy.taskfile.network import (
     read_production,
     read_upstream,
 )
-from tightbox.netpolicy.taskfile.nodes import Node, Section, Source
+from tightbox.netpolicy.taskfile.nodes import Node, Section
 from tightbox.netpolicy.taskfile.sandbox import read_caller_variable, read_tools
 from tightbox.netpolicy.taskfile.scalars import (
     check_version,
@@ -33,7 +34,6 @@ from tightbox.netpolicy.taskfile.scalars import (
     read_host,
     read_place_of_use,
 )
-from tightbox.netpolicy.taskfile.yaml_reader import parse_document, read_text
 
 _CHECK = re.compile(r"[a-z-]+\.[a-z0-9.-]+")
 # A star is part of some subjects, in a wildcard host or a request's path. It is never in these.
@@ -105,14 +105,10 @@ type PathText = str | os.PathLike[str]
 
 def load_ceiling(path: PathText) -> Ceiling:
     """Return the ceiling, or raise `TaskError` with every problem that was found."""
-    path = Path(path)
-    source = Source(folder=Path(os.path.realpath(path.parent)))
-    with source.noting_mistakes():
-        ceiling = _read_ceiling(parse_document(read_text(path), source))
-        if not source.problems:
-            digest = digest_of({"ceiling": ceiling}, source.folder)
-            return replace(ceiling, path=source.folder / path.name, digest=digest)
-    raise TaskError(path, map(_reworded, source.problems))
+    file = Path(path)
+    ceiling = load_file(file, _read_ceiling, _reworded)
+    folder = Path(os.path.realpath(file.parent))
+    return replace(ceiling, path=folder / file.name, digest=digest_of({"ceiling": ceiling}, folder))
 
 
 def load_under(

@@ -16,13 +16,14 @@ from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.reactions import Thresholds
 from tightbox.netpolicy.task import Production, SandboxConfig, Task
 from tightbox.netpolicy.taskfile.alarms import read_response, read_thresholds
+from tightbox.netpolicy.taskfile.document import load_file
 from tightbox.netpolicy.taskfile.network import (
     NetworkSection,
     blinded_by_tcp_rules,
     read_network,
     read_production,
 )
-from tightbox.netpolicy.taskfile.nodes import ConfigError, Entry, Node, Source
+from tightbox.netpolicy.taskfile.nodes import ConfigError, Entry, Node, Source, node_of
 from tightbox.netpolicy.taskfile.phases import (
     clashes_with_grader,
     read_artifacts,
@@ -31,7 +32,6 @@ from tightbox.netpolicy.taskfile.phases import (
 )
 from tightbox.netpolicy.taskfile.sandbox import read_sandbox, through_writable_links
 from tightbox.netpolicy.taskfile.scalars import check_version
-from tightbox.netpolicy.taskfile.yaml_reader import node_of, parse_document, read_text
 from tightbox.system.layout import WORKSPACE
 
 if TYPE_CHECKING:
@@ -60,15 +60,13 @@ _KEYS = (
 
 def load_task(path: str | os.PathLike[str]) -> Task:
     """Return the task, or raise `TaskError` with every problem that was found."""
-    path = Path(path)
-    source = Source(folder=Path(os.path.realpath(path.parent)))
-    with source.noting_mistakes():
-        root = parse_document(read_text(path), source)
+    file = Path(path)
+
+    def read(root: Node) -> Task:
         _refuse_compose(root)
-        task = read_task(root, source.folder / path.name)
-        if not source.problems:
-            return task
-    raise TaskError(path, source.problems)
+        return read_task(root, root.source.folder / file.name)
+
+    return load_file(file, read)
 
 
 def _refuse_compose(root: Node) -> None:

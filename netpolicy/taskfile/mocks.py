@@ -40,10 +40,11 @@ from tightbox.netpolicy.mocks.store import MAX_COLLECTION, Refusal, Store
 from tightbox.netpolicy.paths import BadPath, PathPattern
 from tightbox.netpolicy.rules import HTTP_TOKEN, WEB_PORTS, Mock
 from tightbox.netpolicy.taskfile.credentials import NEVER_WHOLE_IN_A_HEADER
+from tightbox.netpolicy.taskfile.document import MAX_FILE_BYTES
 from tightbox.netpolicy.taskfile.network import read_endpoint, read_faults, read_method, read_path
 from tightbox.netpolicy.taskfile.nodes import Node, Section, suggestion
 from tightbox.netpolicy.taskfile.scalars import read_duration, read_file, read_size
-from tightbox.netpolicy.taskfile.yaml_reader import MAX_FILE_BYTES, decode, is_garbled
+from tightbox.netpolicy.text import decode
 
 BODY_KEYS = ("json", "body", "file")
 REPLY_KEYS = ("status", "headers", *BODY_KEYS)
@@ -250,8 +251,10 @@ def read_collection(node: Node, default_name: str, files: list[Path]) -> Collect
     if (key := only_one(section, ("items", "file"))) == "file":
         path, data = read_file(place := section[key], MAX_COLLECTION)
         files.append(path)
-        if is_garbled(text := decode(data), data):
-            raise place.mistake(f"names {path}, which is not in UTF-8. Save it as that.")
+        try:
+            text = decode(data)
+        except UnicodeError:
+            raise place.mistake(f"names {path}, which is not in UTF-8. Save it as that.") from None
     elif key:
         place = section[key]
         text = f"[{', '.join(read_json(each, '') for each in place.items())}]"

@@ -10,17 +10,21 @@ from __future__ import annotations
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from pathlib import Path
 
 from tightbox.netpolicy.errors import Problem, quoted, shortened
 
+MAX_DEPTH = 32
 MAX_WORD_LENGTH = 4096
 
 _CURLY_QUOTED = re.compile("[\u2018\u2019\u201c-\u201e](.*)[\u2018\u2019\u201c\u201d]", re.DOTALL)
-_NULLS = ("", "~", "null", "Null", "NULL")
+NULLS = ("", "~", "null", "Null", "NULL")
+_NO_LINE = 0
+_SCALARS = (str, int, float, IPv4Address, IPv4Network, IPv6Address, IPv6Network)
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -58,7 +62,7 @@ class Node:
 
     @property
     def is_null(self) -> bool:
-        return self.is_plain and self.value in _NULLS
+        return self.is_plain and self.value in NULLS
 
     def mistake(self, cause_and_remedy: str) -> ConfigError:
         return ConfigError(self.line, f"{self.where or 'The task'} {cause_and_remedy}")
@@ -234,3 +238,29 @@ def _tidy(text: str) -> str:
 
 def _fold(key: str) -> str:
     return unicodedata.normalize("NFKC", _tidy(key)).lower().replace("-", "_")
+
+
+def node_of(value: object, source: Source, where: str) -> Node:
+    """Convert what a program passes, so that it is read as a task file would be."""
+
+    def convert(value: object, place: str, depth: int) -> Node:
+        if depth > MAX_DEPTH:
+            raise ConfigError(None, f"{where} is nested more than {MAX_DEPTH} deep. Flatten it.")
+        if value is None:
+            return Node(source, _NO_LINE, "", is_plain=True, where=place)
+        if isinstance(value, _SCALARS):
+            return Node(source, _NO_LINE, str(value), where=place)
+        if isinstance(value, Mapping):
+            entries = [
+                Entry(str(key), _NO_LINE, convert(item, f"{place}.{key}", depth + 1))
+                for key, item in value.items()
+            ]
+            return Node(source, _NO_LINE, entries, is_mapping=True, where=place)
+        if isinstance(value, list | tuple):
+            items = [convert(item, f"{place}[{n}]", depth + 1) for n, item in enumerate(value)]
+            return Node(source, _NO_LINE, items, where=place)
+        raise ConfigError(
+            None, f"{place} is of type {type(value).__name__}. Pass a str, number, dict or list."
+        )
+
+    return convert(value, where, 1)

@@ -1,8 +1,6 @@
-"""One Compose file as values: anchors expanded, variables filled in, nothing constructed.
+"""Reads one Compose file, or one file of variables, into values that know their place.
 
-The values of a Compose file, each with its place. A scalar stays text until it is read.
-
-Compose's interpolation, and its files of variables.
+Anchors and merges are expanded and variables are filled in. A scalar stays text until it is read.
 """
 
 from __future__ import annotations
@@ -10,14 +8,16 @@ from __future__ import annotations
 import io
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-import yaml
 from dotenv.parser import parse_stream
 
 from tightbox.netpolicy.errors import Problem, TaskError, quoted
-from tightbox.netpolicy.taskfile.yaml_reader import decode, diagnose
+from tightbox.netpolicy.taskfile.nodes import NULLS, ConfigError
+from tightbox.netpolicy.taskfile.yaml_reader import Element, parse_yaml
+from tightbox.netpolicy.text import UNDECODABLE, decode
 
 RESET, OVERRIDE = "!reset", "!override"
 
@@ -35,9 +35,7 @@ _MAX_INTERPOLATION_DEPTH = 16
 _MAX_VALUES = 100_000
 _MAX_DEPTH = 32
 _YAML = "tag:yaml.org,2002:"
-_NULLS = ("", "~", "null", "Null", "NULL")
-# libyaml takes what Compose's own parser takes, such as a tab before a comment.
-_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_NOT_UNICODE = "This line is not valid Unicode. Save the file as UTF-8."
 
 type Data = str | list[Value] | dict[str, Value] | None
 
@@ -132,7 +130,7 @@ def text_of(path: Path) -> str:
         raise TaskError(path, [Problem(None, f"{error.strerror}. Check the name.")]) from None
     if len(data) > MAX_FILE:
         raise TaskError(path, [Problem(None, "The file is over 1 MiB, too large to audit.")])
-    return decode(data)
+    return decode(data, errors="replace")
 
 
 def _assignments(path: Path, raw: bool) -> Iterator[tuple[Value, bool]]:
@@ -145,6 +143,8 @@ def _assignments(path: Path, raw: bool) -> Iterator[tuple[Value, bool]]:
             name, text = loose[1], loose[2] if raw else loose[2].strip().strip("\"'")
         elif binding.error:
             raise TaskError(path, [Problem(line, "This line is not NAME=VALUE.")])
+        if UNDECODABLE in f"{name}{text}":
+            raise TaskError(path, [Problem(line, _NOT_UNICODE)])
         if name:
             is_literal = raw or written.partition("=")[2].lstrip().startswith("'")
             text = text if is_literal or not text else text.replace("\\$", "$$")
@@ -212,95 +212,100 @@ class Variables:
         return result + text[at:], len(text)
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class _Node:
-    event: yaml.NodeEvent
-    children: list[_Node] = field(default_factory=list)
+    """An alias is the very node that it stands for, so nothing is expanded yet."""
 
-    @property
-    def line(self) -> int:
-        return self.event.start_mark.line + 1 if self.event.start_mark else 1
+    element: Element
+    children: list[_Node]
 
     def is_plain(self, *texts: str) -> bool:
-        event = self.event
-        return isinstance(event, yaml.ScalarEvent) and not event.style and event.value in texts
+        return self.element.is_plain and self.element.text in texts
+
+    def pairs(self) -> Iterator[tuple[_Node, _Node]]:
+        return zip(self.children[::2], self.children[1::2], strict=True)
+
+
+class _Builder:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def node(self, element: Element, children: Iterator[_Node], depth: int) -> _Node:
+        if depth - 1 > _MAX_DEPTH:
+            raise TaskError(self._path, [Problem(element.line, "The file is nested too deeply.")])
+        if UNDECODABLE in (element.text or ""):
+            raise TaskError(self._path, [Problem(element.line, _NOT_UNICODE)])
+        return _Node(element, list(children))
+
+    def alias(self, anchor: str, target: _Node | None, line: int, depth: int) -> _Node:
+        if target is None:
+            raise TaskError(self._path, [Problem(line, f"*{anchor} refers to no finished anchor.")])
+        return target
+
+
+def has_services(path: Path) -> bool:
+    """Whether it looks like a Compose file. If not, the task's reader names whatever is wrong."""
+    with suppress(TaskError, ConfigError):
+        match list(parse_yaml(text_of(path), _Builder(path))):
+            case [root] if root.element.is_mapping:
+                pairs = root.pairs()
+                return any(k.element.text == "services" and v.element.is_mapping for k, v in pairs)
+    return False
 
 
 def read_file(path: Path, variables: Variables) -> list[Value]:
-    """Its documents. Compose merges them as it does files."""
-    text = text_of(path)
-    reader = _Reader(path, variables, yaml.parse(text, Loader=_LOADER))
+    """Return its documents. Compose merges them as it does files."""
+    text, expander = text_of(path), _Expander(path, variables)
     try:
-        return list(filter(None, reader.documents()))
-    except yaml.YAMLError as error:
-        problem = diagnose(error, text.split("\n")).problem
-        problem = replace(problem, message=problem.message.replace(" task ", " file "))
+        documents = (expander.value(root, "", 0) for root in parse_yaml(text, _Builder(path)))
+        return list(filter(None, documents))
+    except ConfigError as error:
+        problem = replace(error.problem, message=error.problem.message.replace(" task ", " file "))
         if (at := text.find("\u00a0")) >= 0:
             cause = "This line has a non-breaking space, which YAML takes for text. Retype it."
             problem = Problem(text.count("\n", 0, at) + 1, cause)
         raise TaskError(path, [problem]) from None
 
 
-class _Reader:
-    def __init__(self, path: Path, variables: Variables, events: Iterator[yaml.Event]) -> None:
+class _Expander:
+    """Expands aliases, merges and variables, and limits the size of the result."""
+
+    def __init__(self, path: Path, variables: Variables) -> None:
         self._path = path
         self._variables = variables
-        self._events = events
-        self._anchors: dict[str, _Node] = {}
         self._count = 0
 
-    def documents(self) -> Iterator[Value]:
-        for event in self._events:
-            if isinstance(event, yaml.NodeEvent):
-                yield self._value(self._node(event, 0), "", 0)
-
-    def _node(self, event: yaml.NodeEvent, depth: int) -> _Node:
-        node = _Node(event)
-        place = Value(None, self._path, node.line)
-        if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self._anchors:
-                raise place.error(f"*{event.anchor} refers to no finished anchor.")
-            return self._anchors[event.anchor]
-        if depth > _MAX_DEPTH:
-            raise place.error("The file is nested too deeply.")
-        if not isinstance(event, yaml.ScalarEvent):
-            while isinstance(child := next(self._events), yaml.NodeEvent):
-                node.children.append(self._node(child, depth + 1))
-        if event.anchor:
-            self._anchors[event.anchor] = node
-        return node
-
-    def _value(self, node: _Node, key: str, depth: int) -> Value:
-        tag = getattr(node.event, "tag", None) or ""
-        value = Value(None, self._path, node.line, key, tag if tag in (RESET, OVERRIDE) else "")
+    def value(self, node: _Node, key: str, depth: int) -> Value:
+        element, tag = node.element, node.element.tag
+        value = Value(None, self._path, element.line, key, tag if tag in (RESET, OVERRIDE) else "")
         self._count += 1
         if self._count > _MAX_VALUES or depth > _MAX_DEPTH:
             raise value.error("The file is too large or too deep once its aliases are expanded.")
         if tag and not (value.tag or tag.startswith(_YAML)):
             raise value.error(f"Compose has no tag {tag}. Put the value in quotes.")
-        if tag == RESET or node.is_plain(*_NULLS):
+        if tag == RESET or node.is_plain(*NULLS):
             return value
-        if isinstance(node.event, yaml.ScalarEvent):
-            scalar = replace(value, data=node.event.value, is_plain=not node.event.style)
+        if element.text is not None:
+            scalar = replace(value, data=element.text, is_plain=element.is_plain)
             return self._variables.interpolated(scalar)
-        if isinstance(node.event, yaml.SequenceStartEvent):
-            return value.holding([self._value(each, key, depth + 1) for each in node.children])
+        if not element.is_mapping:
+            return value.holding([self.value(each, key, depth + 1) for each in node.children])
         return value.holding(self._entries(node, value, depth + 1))
 
     def _entries(self, node: _Node, mapping: Value, depth: int) -> dict[str, Value]:
         own: dict[str, Value] = {}
         inherited: dict[str, Value] = {}
-        for key, child in zip(node.children[::2], node.children[1::2], strict=True):
-            place = replace(mapping, line=key.line)
-            if not isinstance(key.event, yaml.ScalarEvent):
+        for key, child in node.pairs():
+            place = replace(mapping, line=key.element.line)
+            if (name := key.element.text) is None:
                 raise place.error("A key is a list or a mapping. Put text with { or [ in quotes.")
-            if (name := key.event.value) in own:
+            if name in own:
                 raise place.error(f"{name} is repeated from line {own[name].line}.")
-            value = self._value(child, name, depth)
+            value = self.value(child, name, depth)
             if key.is_plain("<<"):
                 for donor in value.items():
                     inherited = donor.entries() | inherited
             else:
                 # A block starts on the line after its key, but people look for the key.
-                own[name] = replace(value, line=key.line)
+                own[name] = replace(value, line=key.element.line)
         return inherited | own

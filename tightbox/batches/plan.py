@@ -35,7 +35,7 @@ from tightbox.netpolicy.task import Task
 from tightbox.netpolicy.taskfile.ceiling import load_ceiling
 from tightbox.netpolicy.taskfile.load import load_task
 from tightbox.netpolicy.taskfile.nodes import suggestion
-from tightbox.netpolicy.taskfile.yaml_reader import decode, is_garbled
+from tightbox.netpolicy.text import UNDECODABLE, decode
 from tightbox.sandboxes.baseline.workspace import list_files, version_of
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.private_paths import check_privacy, hidden_from_agent, own_folders
@@ -263,10 +263,11 @@ def _text_of(path: Path) -> str:
         raise BatchError(f"{path}: {error.strerror}. Name a list that you can read.") from None
     if len(data) > _MAX_LIST:
         raise BatchError(f"{path}: It is over {_MAX_LIST >> 30} GiB. Split it.")
-    if is_garbled(text := decode(data), data):
-        line = text.count("\n", 0, text.index("\ufffd")) + 1
-        raise BatchError(f"{path}:{line}: This line is not in UTF-8. Save the list as that.")
-    return text
+    try:
+        return decode(data)
+    except UnicodeError:
+        line = decode(data, errors="replace").partition(UNDECODABLE)[0].count("\n") + 1
+    raise BatchError(f"{path}:{line}: This line is not in UTF-8. Save the list as that.")
 
 
 def _object_of(line: str) -> dict[str, Any]:

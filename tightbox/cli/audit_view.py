@@ -24,9 +24,8 @@ from tightbox.audits.static.reach import shown_paths
 from tightbox.cli.audit_options import BadInput, say
 from tightbox.evidence.errors import EvidenceError
 from tightbox.netpolicy.task import Task
-from tightbox.netpolicy.taskfile.nodes import ConfigError, Source
+from tightbox.netpolicy.taskfile.nodes import ConfigError, Source, node_of
 from tightbox.netpolicy.taskfile.scalars import read_duration
-from tightbox.netpolicy.taskfile.yaml_reader import node_of
 
 if TYPE_CHECKING:
     from tightbox.audits.certificates.certificate import Certificate

@@ -21,7 +21,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
-import yaml
 from inspect_ai.util import ComposeConfig, is_compose_yaml, is_dockerfile
 from pydantic import BaseModel, field_validator
 
@@ -43,6 +42,7 @@ from tightbox.netpolicy.task import Recipe, Task
 from tightbox.netpolicy.taskfile.ceiling import load_under
 from tightbox.sandboxes.baseline.baseline import gather_baseline
 from tightbox.sandboxes.baseline.workspace import list_files
+from tightbox.sandboxes.compose.reader import has_services
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.layers.layer import FILE, LISTING, read_listing
 from tightbox.sandboxes.private_paths import hidden_from_agent
@@ -279,17 +279,7 @@ class FromDockerfile:
 def is_compose(settings: Settings) -> bool:
     if not isinstance(path := settings.source, Path):
         return isinstance(path, ComposeConfig)
-    if is_compose_yaml(str(path)):
-        return True
-    # Nodes are not expanded, as values would be. The task's reader names whatever is wrong.
-    with suppress(OSError, yaml.YAMLError, RecursionError):
-        root = yaml.compose(path.read_bytes(), yaml.SafeLoader) if path.is_file() else None
-        if isinstance(root, yaml.MappingNode):
-            return any(
-                key.value == "services" and isinstance(value, yaml.MappingNode)
-                for key, value in root.value
-            )
-    return False
+    return is_compose_yaml(str(path)) or (path.is_file() and has_services(path))
 
 
 def chosen_policy(
