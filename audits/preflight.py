@@ -110,7 +110,7 @@ def run_preflight(
 def prepare(task: Task, may_use_network: bool, build: Callable[[Task], object]) -> None:
     """Run the task's `setup` if it is wanted, or harmless: with no rules it can reach nothing."""
     if task.sandbox.capabilities.runs_image and not _exceeds_its_ceiling(task):
-        from tightbox.sandboxes.baseline.baseline import gather_baseline
+        from tightbox.sandboxes.trial.gather import gather_baseline
 
         # A missing engine or image is then said once, and not by every check.
         for part in parts_of(task).values():

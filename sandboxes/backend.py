@@ -10,6 +10,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +68,19 @@ async def first_of(work: asyncio.Future[Any], event: asyncio.Event) -> None:
         waiting.cancel()
 
 
+@dataclass(frozen=True, slots=True)
+class Build:
+    """What a backend makes one sandbox from."""
+
+    spec: SandboxSpec
+    baseline: Baseline
+    lent: Mapping[str, int]
+    """Fds for the process that builds it, by name. They stay the caller's."""
+    on_network: Callable[[list[int]], None]
+    """Is lent the gateway's sockets."""
+    on_event: Callable[[Message], None]
+
+
 class Backend(ABC):
     sandbox: InitClient
     layers: LayerContext
@@ -111,21 +125,14 @@ class Backend(ABC):
     async def keep_system(self, entry: Path) -> None:  # noqa: B027
         """Add to the cached result of `setup` whatever this backend needs beside its layer."""
 
-    async def build(
-        self,
-        spec: SandboxSpec,
-        baseline: Baseline,
-        lent: Mapping[str, int],
-        on_network: Callable[[list[int]], None],
-        on_news: Callable[[Message], None],
-    ) -> None:
+    async def build(self, build: Build) -> None:
         """Any earlier sandbox goes first, with its processes and files."""
         if self.is_built:
             await self.empty()
             await self.sandbox.release()
             self._used.append(self.sandbox.usage)
             self.is_built = False
-        await self._make(spec, baseline, lent, on_network, on_news)
+        await self._make(build)
         self.is_built = True
         if self._is_closed:
             self.sandbox.begin_discarding()
@@ -225,14 +232,7 @@ class Backend(ABC):
         await self.sandbox.order("clock", seconds=self._deadline - self._clock.seconds)
 
     @abstractmethod
-    async def _make(
-        self,
-        spec: SandboxSpec,
-        baseline: Baseline,
-        lent: Mapping[str, int],
-        on_network: Callable[[list[int]], None],
-        on_news: Callable[[Message], None],
-    ) -> None:
+    async def _make(self, build: Build) -> None:
         """Set `sandbox` and `layers`."""
 
     @abstractmethod

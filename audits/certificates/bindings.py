@@ -13,12 +13,13 @@ from pathlib import Path
 
 from tightbox.audits.certificates.digests import Settings, digest_of_tree, read_tree, settings_of
 from tightbox.netpolicy.task import Task
-from tightbox.sandboxes.baseline.baseline import SETUPS, Baseline, gather_baseline
+from tightbox.sandboxes.baseline.baseline import SETUPS, Baseline
 from tightbox.sandboxes.baseline.workspace import DIGEST
 from tightbox.sandboxes.cache import find
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.private_paths import exposures, hidden_from_agent
 from tightbox.sandboxes.supervisor import Supervisor
+from tightbox.sandboxes.trial.gather import gather_baseline
 from tightbox.version import __version__
 
 FIXTURE = "fixture"

@@ -50,7 +50,7 @@ class Sidecar:
         engine = connect()
         with failing_as("The audit's own container could not start"), ExitStack() as stack:
             meeting = stack.enter_context(RendezvousSocket(engine))
-            settings = helper_settings(meeting.image, meeting.kit, meeting.folder)
+            settings = helper_settings(meeting.image, meeting.bundle, meeting.folder)
             settings["Entrypoint"] = [*runtime_bundle.command_for(sidecar.__name__), argument]
             settings["Env"] = list(variables)
             settings["HostConfig"] |= host

@@ -37,7 +37,7 @@ type Change = Callable[[Plan, ProbedTrial, ExitStack], Plan]
 
 def sabotaged(plan: Plan, trial: ProbedTrial, held: ExitStack) -> Plan:
     """`held` lasts as long as the trial."""
-    spec = plan.opening.spec
+    spec = plan.guest.spec
     for bind in (*spec.tools, *spec.binds):
         if bind.writable and Path(bind.source).is_relative_to(trial.ctx.scratch):
             _open_to_all(Path(bind.source))
@@ -63,11 +63,11 @@ def _open_to_all(path: Path) -> None:
 
 
 def _with(plan: Plan, kind: type[GuestConfig] | None = None, **fields: Any) -> Plan:
-    return replace(plan, opening=(kind or type(plan.opening))(**vars(plan.opening) | fields))
+    return replace(plan, guest=(kind or type(plan.guest))(**vars(plan.guest) | fields))
 
 
 def _loosened(plan: Plan, **settings: Any) -> Plan:
-    has_workspace = WORKSPACE in plan.opening.mounts
+    has_workspace = WORKSPACE in plan.guest.mounts
     volumes = [] if has_workspace else [{"Type": "tmpfs", "Target": WORKSPACE}]
     return replace(plan, image=empty_image(connect()), volumes=volumes, more=settings)
 
@@ -80,7 +80,7 @@ def _on_labs_network(plan: Plan, _: ProbedTrial, held: ExitStack) -> Plan:
 def _sharing(mode: str, plan: Plan, trial: ProbedTrial, _: ExitStack) -> Plan:
     if trial.ctx.neighbour is None:
         raise Inconclusive("The check has no neighbour for a container to share a namespace with.")
-    spec = plan.opening.spec
+    spec = plan.guest.spec
     as_its_user = replace(spec, identity=replace(spec.identity, id=0))
     shared = {mode: f"container:{trial.ctx.neighbour.id}"}
     return replace(_with(plan, spec=as_its_user), more=shared)
@@ -124,7 +124,7 @@ def _lending(kind: type[GuestConfig], plan: Plan, trial: ProbedTrial, held: Exit
 
     meeting.server.settimeout(120)
     threading.Thread(target=lend, daemon=True).start()
-    spec = plan.opening.spec
+    spec = plan.guest.spec
     binds = (*spec.binds, Bind(str(meeting.folder), MEETING_PLACE))
     return _with(plan, kind, spec=replace(spec, binds=binds))
 

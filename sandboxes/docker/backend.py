@@ -23,8 +23,7 @@ from typing import Any
 from tightbox.netpolicy.artifacts import ArtifactPatterns
 from tightbox.netpolicy.task import GVISOR, Task, parts_of
 from tightbox.sandboxes.aio import in_task, in_thread
-from tightbox.sandboxes.backend import Backend, Clock
-from tightbox.sandboxes.baseline.baseline import Baseline
+from tightbox.sandboxes.backend import Backend, Build, Clock
 from tightbox.sandboxes.baseline.etc import plain_files
 from tightbox.sandboxes.baseline.rootfs import BASE
 from tightbox.sandboxes.cache import remove_tree
@@ -98,7 +97,7 @@ class ContainerSandbox(InitClient):
     ) -> ContainerSandbox:
         """`on_network` is lent the gateway's sockets."""
         launched = await _launched(engine, plan, contents)
-        line = MuxClient(launched.attached, plan.opening)
+        line = MuxClient(launched.attached, plan.guest)
         try:
             try:
                 on_network(launched.listeners)
@@ -225,14 +224,14 @@ async def ready_workspace(
     engine: DockerClient, plan: Plan, ground: ContainerLayerContext, fetched: Path, scratch: Path
 ) -> tuple[ContainerSandbox, Plan]:
     """Returns that container, which is to be released last, and the plan for the grader's."""
-    spec = plan.opening.spec
+    spec = plan.guest.spec
     spec = replace(spec, binds=tuple(_readable(each, scratch) for each in spec.binds))
     layer = await in_thread(lambda: FetchedInventory(ground, fetched, WORKSPACE).layer)
     volumes = [] if WORKSPACE in ground.mounts else [{"Type": "volume", "Target": WORKSPACE}]
-    opening = replace(plan.opening, spec=spec, layer=layer, cuts_links=True)
+    opening = replace(plan.guest, spec=spec, layer=layer, cuts_links=True)
     first = await ContainerSandbox.started(
         engine,
-        replace(plan, opening=opening, volumes=volumes),
+        replace(plan, guest=opening, volumes=volumes),
         contents_of(layer, lambda path: fetched / OBJECTS / layer[path].content),
         lambda _: None,
         lambda _: None,
@@ -257,8 +256,8 @@ async def ready_workspace(
         if each["Type"] == "volume" and each["Destination"] == WORKSPACE
     ]
     spec = replace(spec, files=(*spec.files, File(BLANK_FILE, "")))
-    opening = replace(plan.opening, spec=spec, mounts=(*ground.mounts, WORKSPACE))
-    return first, replace(plan, opening=opening, volumes=filled)
+    opening = replace(plan.guest, spec=spec, mounts=(*ground.mounts, WORKSPACE))
+    return first, replace(plan, guest=opening, volumes=filled)
 
 
 def _readable(bind: Bind, scratch: Path) -> Bind:
@@ -357,14 +356,8 @@ class DockerBackend(Backend):
             await self._first.release()
         await in_thread(self._held.close)
 
-    async def _make(
-        self,
-        spec: SandboxSpec,
-        baseline: Baseline,
-        lent: Mapping[str, int],
-        on_network: Callable[[list[int]], None],
-        on_news: Callable[[Message], None],
-    ) -> None:
+    async def _make(self, build: Build) -> None:
+        spec, baseline = build.spec, build.baseline
         assert baseline.image
         await in_thread(lambda: check_sources(self._task))
         config = self._task.sandbox
@@ -380,7 +373,7 @@ class DockerBackend(Backend):
             baseline.image.volumes,
         )
         setup = baseline.entries.get("setup")
-        image = (setup.path / SETUP_IMAGE).read_text() if setup else baseline.image.furnished
+        image = (setup.path / SETUP_IMAGE).read_text() if setup else baseline.image.with_workspace
         targets = (bind.target for bind in (*spec.binds, *spec.tools))
         mounts = (runtime_bundle.INSIDE, *ENGINE_FILES, *_KERNEL_FOLDERS, *targets, *scratch)
         is_writable = any(bind.writable for bind in spec.binds)
@@ -402,13 +395,13 @@ class DockerBackend(Backend):
         )
         contents: Iterator[bytes] = iter(())
         if isinstance(spec, GraderSpec):
-            plan = await self._for_grading(plan, ground, folder_of(lent[FETCHED]))
+            plan = await self._for_grading(plan, ground, folder_of(build.lent[FETCHED]))
         elif files := spec.snapshot_layer:
             layer = read_listing(Path(files).with_name(LISTING))
-            plan = replace(plan, opening=replace(plan.opening, layer=layer))
+            plan = replace(plan, guest=replace(plan.guest, layer=layer))
             contents = contents_of(layer, lambda path: Path(files + path))
         self.sandbox = await ContainerSandbox.started(
-            self.engine, self._adjusted(plan), contents, on_network, on_news
+            self.engine, self._adjusted(plan), contents, build.on_network, build.on_event
         )
         self.layers = replace(ground, scaffold=self.sandbox.scaffold, mounts=self.sandbox.mounts)
 

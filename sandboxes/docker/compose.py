@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING, Any
 from tightbox.netpolicy.decision import Severity
 from tightbox.netpolicy.task import ComposeService, Condition, Healthcheck, Task, part_of
 from tightbox.sandboxes.aio import in_thread
-from tightbox.sandboxes.backend import Clock
+from tightbox.sandboxes.backend import Build, Clock
 from tightbox.sandboxes.baseline.baseline import Baseline
 from tightbox.sandboxes.docker.backend import ContainerSandbox, DockerBackend
 from tightbox.sandboxes.docker.client import DockerClient
@@ -168,24 +168,17 @@ class ComposeBackend(DockerBackend):
             own.sandbox, program.folder, program.user, variables, own._task.sandbox.env
         )
 
-    async def build(
-        self,
-        spec: SandboxSpec,
-        baseline: Baseline,
-        lent: Mapping[str, int],
-        on_network: Callable[[list[int]], None],
-        on_news: Callable[[Message], None],
-    ) -> None:
+    async def build(self, build: Build) -> None:
         self.clearings += 1
         for sandbox in self._others:
             sandbox.begin_discarding()
             sandbox.begin_thawing()
         for sandbox in self._others:
             await sandbox.release()
-        own = self._for_service(self._primary, spec)
-        await super().build(own, baseline, lent, on_network, on_news)
+        own = self._for_service(self._primary, build.spec)
+        await super().build(replace(build, spec=own))
         for name, companion in self._companions.items():
-            await companion.join(self._for_service(name, companion.spec), on_news)
+            await companion.join(self._for_service(name, companion.spec), build.on_event)
         if self._timer:
             await self._run_clock()
 
@@ -296,7 +289,9 @@ class _Companion(DockerBackend):
                 copy.chmod(0o644)
                 self._network_files.append(Bind(str(copy), file.path))
         files = tuple(file for file in spec.files if file.path not in ENGINE_FILES)
-        await self.build(replace(spec, files=files), self._baseline, {}, lambda _: None, hear)
+        await self.build(
+            Build(replace(spec, files=files), self._baseline, {}, lambda _: None, hear)
+        )
 
     async def _new_volumes(self) -> Volumes:
         return self._leader._shared

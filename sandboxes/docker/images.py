@@ -333,7 +333,7 @@ def cached_image(task: Task, left_out: Collection[Path]) -> Entry:
         return cached("images", key, partial(_fill, engine, found))
 
 
-def furnish(task: Task, identity: Identity, entries: Mapping[str, Entry]) -> Image:
+def with_workspace(task: Task, identity: Identity, entries: Mapping[str, Entry]) -> Image:
     engine, system, fixture = connect(), entries["system"].path, entries.get("fixture")
     own, settings = (system / DIGEST).read_text(), json.loads((system / _SETTINGS).read_text())
     volumes = tuple(sorted(f"/{each.strip('/')}" for each in settings["volumes"]))

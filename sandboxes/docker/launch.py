@@ -41,9 +41,12 @@ class RendezvousSocket:
         self._engine = engine
         self.image = empty_image(engine)
         with ExitStack() as held:
-            entry = runtime_bundle.cached_toolkit()
+            entry = runtime_bundle.cached_bundle()
             held.callback(entry.release)
-            self.kit, self.folder = entry.path / runtime_bundle.FOLDER, engine.owner.new_scratch()
+            self.bundle, self.folder = (
+                entry.path / runtime_bundle.FOLDER,
+                engine.owner.new_scratch(),
+            )
             held.callback(remove_tree, self.folder)
             self.server = held.enter_context(_listen(self.folder))
             self._held = held.pop_all()
@@ -106,9 +109,9 @@ def launch(engine: DockerClient, plan: Plan, contents: Iterable[bytes]) -> Launc
     with failing_as("The container could not be started"), ExitStack() as undo:
         remains = undo.enter_context(ExitStack())
         meeting = remains.enter_context(RendezvousSocket(engine))
-        settings = holder_settings(meeting.image, meeting.kit, meeting.folder)
+        settings = holder_settings(meeting.image, meeting.bundle, meeting.folder)
         holder = plan.joins or meeting.start(settings)
-        container = engine.create(plan.workload(meeting.kit, holder))
+        container = engine.create(plan.workload(meeting.bundle, holder))
         remains.callback(engine.remove, container)
         listeners = []
         # The holder ends when this closes. Its namespace then lives on with the workload.
@@ -159,7 +162,7 @@ def _attach(engine: DockerClient, container: str) -> socket.socket:
 
 
 def _send_opening(stream: socket.socket, plan: Plan, contents: Iterable[bytes]) -> None:
-    opening = pickle.dumps(plan.opening)
+    opening = pickle.dumps(plan.guest)
     # If PID 1 has failed, it has said why.
     with suppress(ConnectionError):
         stream.sendall(len(opening).to_bytes(LENGTH_BYTES) + opening)

@@ -50,7 +50,7 @@ def command_for(module: str) -> list[str]:
     return [*PYTHON, "-I", "-S", "-B", "-X", "utf8", "-m", "start", module]
 
 
-def cached_toolkit() -> Entry:
+def cached_bundle() -> Entry:
     try:
         return cached("toolkits", _version(), _fill)
     except (OSError, subprocess.SubprocessError) as error:

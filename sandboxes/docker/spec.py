@@ -55,7 +55,7 @@ type Settings = dict[str, Any]
 
 @dataclass(frozen=True)
 class Plan:
-    opening: GuestConfig
+    guest: GuestConfig
     image: str
     runtime: str
     make_network: Callable[..., list[int]]
@@ -70,9 +70,9 @@ class Plan:
     """A container that has a gateway already, whose network this one is to share."""
     own_binds: Sequence[Bind] = ()
 
-    def workload(self, kit: Path, holder: str) -> Settings:
-        spec = self.opening.spec
-        binds = [Bind(str(kit), runtime_bundle.INSIDE), *spec.tools, *spec.binds]
+    def workload(self, bundle: Path, holder: str) -> Settings:
+        spec = self.guest.spec
+        binds = [Bind(str(bundle), runtime_bundle.INSIDE), *spec.tools, *spec.binds]
         # Under gVisor PID 1 needs this to read the marks of commands, which do not inherit it.
         added = [*CAPABILITIES, *["SYS_RESOURCE"] * (self.runtime == GVISOR)]
         host: Settings = _host([*binds, *self.own_binds]) | {
@@ -95,7 +95,7 @@ class Plan:
 
     def later_limits(self) -> Settings:
         """Set before the first command. Set sooner, small ones would keep PID 1 from starting."""
-        limits = self.opening.spec.limits
+        limits = self.guest.spec.limits
         settings: Settings = {}
         if "cpus" in limits.mechanisms:
             settings |= {"CpuPeriod": _PERIOD, "CpuQuota": max(int(limits.cpus * _PERIOD), 1000)}
@@ -104,14 +104,14 @@ class Plan:
         return settings
 
     def _memory(self) -> Settings:
-        limits = self.opening.spec.limits
+        limits = self.guest.spec.limits
         most = limits.memory + _OWN_MEMORY[self.runtime]
         return {"Memory": most, "MemorySwap": most} if "memory" in limits.mechanisms else {}
 
 
-def helper_settings(image: str, kit: Path, meeting_place: Path) -> Settings:
+def helper_settings(image: str, bundle: Path, meeting_place: Path) -> Settings:
     """For a container of tightbox's own, with no network. It may read the caller's two folders."""
-    binds = [Bind(str(kit), runtime_bundle.INSIDE), Bind(str(meeting_place), MEETING_PLACE)]
+    binds = [Bind(str(bundle), runtime_bundle.INSIDE), Bind(str(meeting_place), MEETING_PLACE)]
     own = {
         "NetworkMode": "none",
         "LogConfig": {"Type": "json-file"},
@@ -122,8 +122,8 @@ def helper_settings(image: str, kit: Path, meeting_place: Path) -> Settings:
     return _container(image, "netns_holder") | {"HostConfig": _host(binds) | own}
 
 
-def holder_settings(image: str, kit: Path, meeting_place: Path) -> Settings:
-    settings = helper_settings(image, kit, meeting_place)
+def holder_settings(image: str, bundle: Path, meeting_place: Path) -> Settings:
+    settings = helper_settings(image, bundle, meeting_place)
     host = settings["HostConfig"]
     host["CapAdd"] += ["NET_ADMIN", "SYS_ADMIN"]
     # It sets the kernel's options for the two networks, in /proc/sys.

@@ -18,8 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from tightbox.sandboxes.aio import in_thread
-from tightbox.sandboxes.backend import SIGNALS, Backend
-from tightbox.sandboxes.baseline.baseline import Baseline
+from tightbox.sandboxes.backend import SIGNALS, Backend, Build
 from tightbox.sandboxes.baseline.etc import plain_files
 from tightbox.sandboxes.cgroups.cgroup import Cgroup
 from tightbox.sandboxes.errors import SandboxError
@@ -30,7 +29,7 @@ from tightbox.sandboxes.layers.helper import FileJob, id_offset, result_of
 from tightbox.sandboxes.layers.layer import Item, Layer
 from tightbox.sandboxes.layers.overlay import Area, open_file
 from tightbox.sandboxes.native.grader_links import REPORT
-from tightbox.sandboxes.spec import ResolvedLimits, SandboxSpec
+from tightbox.sandboxes.spec import ResolvedLimits
 from tightbox.system.ipc import Channel, ChannelClosed, Message, close_all, readable, unpack_json
 from tightbox.system.syscalls import LIBSECCOMP, pidfd_send_signal
 
@@ -205,15 +204,8 @@ class NativeBackend(Backend):
         if self._cgroup:
             await self._cgroup.remove()
 
-    async def _make(
-        self,
-        spec: SandboxSpec,
-        baseline: Baseline,
-        lent: Mapping[str, int],
-        on_network: Callable[[list[int]], None],
-        on_news: Callable[[Message], None],
-    ) -> None:
-        limits = spec.limits
+    async def _make(self, build: Build) -> None:
+        spec, lent, limits = build.spec, build.lent, build.spec.limits
         if self._cgroup is None:
             self._cgroup = self._supervisor.cgroups().create(
                 cpus=limits.cpus, memory=limits.charged_memory, processes=limits.processes
@@ -225,7 +217,7 @@ class NativeBackend(Backend):
             self._builder = None
         finally:
             close_all(list(handles.values()))
-        self.sandbox = await NativeSandbox.when_ready(channel, on_network, on_news)
+        self.sandbox = await NativeSandbox.when_ready(channel, build.on_network, build.on_event)
         self.layers = LayerContext(
             self.sandbox.files.areas,
             self.sandbox.files.scaffold,

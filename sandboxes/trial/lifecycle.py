@@ -38,7 +38,7 @@ from tightbox.proxy.ca import Authority
 from tightbox.proxy.config import ProxyConfig, Route
 from tightbox.proxy.messages import OversightEvent
 from tightbox.sandboxes.aio import in_thread
-from tightbox.sandboxes.backend import Backend, Clock
+from tightbox.sandboxes.backend import Backend, Build, Clock
 from tightbox.sandboxes.baseline.baseline import Baseline
 from tightbox.sandboxes.errors import CommandError, SandboxError, TrialEnded
 from tightbox.sandboxes.exec.output import OutputScan
@@ -355,7 +355,7 @@ class BaseTrial:
         except OSError as error:
             raise SandboxError(f"The sandbox's files could not be prepared: {error}") from error
         await self.backend.build(
-            self.spec, self.baseline, self._handles(), self._start_proxy, self._hear
+            Build(self.spec, self.baseline, self._handles(), self._start_proxy, self._hear)
         )
 
     def _forget_file_contents(self) -> None:

@@ -7,47 +7,21 @@ import os
 import posixpath
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from pathlib import Path
 
 from tightbox.netpolicy.credentials import Credential
 from tightbox.netpolicy.decision import OnDeny
 from tightbox.netpolicy.rules import WEB_PORTS
 from tightbox.netpolicy.task import Task
 from tightbox.proxy.config import Route
-from tightbox.sandboxes.baseline.baseline import Baseline, gather_baseline
+from tightbox.sandboxes.baseline.baseline import Baseline
 from tightbox.sandboxes.baseline.etc import base_environment, plain_files
 from tightbox.sandboxes.baseline.trust_stores import trial_stores
 from tightbox.sandboxes.errors import SandboxError
-from tightbox.sandboxes.private_paths import check_privacy, exposures, own_folders
 from tightbox.sandboxes.spec import Bind, File, ResolvedLimits, SandboxSpec
 from tightbox.sandboxes.userns import Identity
 from tightbox.system.layout import WORKSPACE
 
-__all__ = [
-    "check_privacy",
-    "draw_spec",
-    "environment",
-    "exposures",
-    "own_folders",
-    "path_inside",
-    "spec_for",
-]
-
 _FITS_A_HEADER = re.compile(r"[!-~]{8,4096}")
-
-
-def draw_spec(
-    task: Task,
-    credentials: Sequence[Credential],
-    authority_pem: str,
-    evidence: Path,
-    in_use: ExitStack,
-) -> SandboxSpec:
-    """For a task with no `setup`. `in_use` keeps the cached folders until it is closed."""
-    baseline = gather_baseline(task, evidence)
-    in_use.callback(baseline.release)
-    return spec_for(task, baseline, ResolvedLimits(), credentials, (), authority_pem)
 
 
 def spec_for(

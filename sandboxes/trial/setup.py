@@ -13,13 +13,7 @@ from tightbox.evidence.log import SETUP_MARK, Event
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.task import Setup, Task
 from tightbox.sandboxes.aio import in_thread
-from tightbox.sandboxes.baseline.baseline import (
-    SETUPS,
-    Baseline,
-    gather_baseline,
-    grader_files_in,
-    recall_baseline,
-)
+from tightbox.sandboxes.baseline.baseline import SETUPS, Baseline, grader_files_in
 from tightbox.sandboxes.baseline.workspace import FILES
 from tightbox.sandboxes.cache import WriteManifest, cached_async
 from tightbox.sandboxes.errors import SandboxError, SetupError, SnapshotError
@@ -28,6 +22,7 @@ from tightbox.sandboxes.layers.helper import FileJob, result_of
 from tightbox.sandboxes.layers.helper_jobs import KeepAsLayer, RemoveTrees, UnpackSnapshot
 from tightbox.sandboxes.snapshots import Snapshot, lock_store
 from tightbox.sandboxes.supervisor import Supervisor
+from tightbox.sandboxes.trial.gather import gather_baseline, recall_baseline
 from tightbox.sandboxes.trial.lifecycle import BaseTrial
 from tightbox.sandboxes.userns import Identity, with_subordinate_ids
 

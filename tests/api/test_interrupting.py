@@ -13,7 +13,7 @@ import pytest
 import tightbox
 from tests.lab.callers import eventually, live_processes
 from tightbox import AsyncSandbox, TrialEnded
-from tightbox.api.runtime import DEFAULT_MAX_SANDBOXES, engine
+from tightbox.api.runtime import DEFAULT_MAX_SANDBOXES, get_runtime
 from tightbox.evidence.verify import verify_trial
 
 SLOW_OPENINGS = {
@@ -37,9 +37,9 @@ def fds():
     return len(os.listdir("/proc/self/fd"))
 
 
-def on_the_engine(work):
+def on_the_runtime(work):
     """There, a number of turns of the loop is an exact place in a call."""
-    return asyncio.run_coroutine_threadsafe(work, engine().loop).result(60)
+    return asyncio.run_coroutine_threadsafe(work, get_runtime().loop).result(60)
 
 
 async def turns(count):
@@ -66,7 +66,7 @@ def test_a_cancelled_call_leaves_no_descriptor_or_process(boxes, call):
     with boxes.new() as box:
         box.write_file("large", bytes(4_000_000))
         before = fds()
-        on_the_engine(cancel_everywhere(box._box))
+        on_the_runtime(cancel_everywhere(box._box))
         # PID 1, and the shell that counts.
         assert eventually(lambda: box.exec("set -- /proc/[0-9]*; echo $#").stdout == "2\n")
         assert eventually(lambda: fds() <= before)
@@ -130,14 +130,14 @@ def test_an_opening_is_sealed_wherever_it_is_closed(boxes, one_slot):
         assert isinstance((await opening)[0], TrialEnded | AsyncSandbox)
 
     with boxes.new():
-        closers = len(engine().closers) - 1
+        closers = len(get_runtime().closers) - 1
     before = fds()
     for seconds in (0, 0.001, 0.003, 0.01, 0.02, 0.04, 0.08, 0.2):
-        on_the_engine(close_after(seconds))
+        on_the_runtime(close_after(seconds))
     folders = list(boxes.folder.glob("out-*"))
     assert folders
     assert all(verify_trial(folder).intact for folder in folders)
-    assert len(engine().closers) == closers
+    assert len(get_runtime().closers) == closers
     assert eventually(lambda: fds() <= before)
 
 
@@ -176,7 +176,7 @@ def test_a_call_that_races_closing_is_done_or_raises_trial_ended(boxes, call):
         assert (summary["ended_by"], summary["complete"]) == ("closed", True)
         return (await calling)[0]
 
-    outcomes = [on_the_engine(race(count)) for count in (0, 1, 3)]
+    outcomes = [on_the_runtime(race(count)) for count in (0, 1, 3)]
     assert {type(each) for each in outcomes if isinstance(each, BaseException)} == {TrialEnded}
 
 

@@ -7,7 +7,7 @@ import pytest
 from tests.lab.boxes import AS_ROOT, events, output
 from tests.lab.trials import Outcome
 from tightbox import SandboxError
-from tightbox.api.runtime import engine
+from tightbox.api.runtime import get_runtime
 from tightbox.evidence.verify import verify_trial
 
 MIB = 1024 * 1024
@@ -27,7 +27,7 @@ NEIGHBOUR = "until [ -e stop ]; do head -c 1M /dev/zero > file; sleep 0.05; done
 
 def can_enforce(limit):
     return limit not in ("cpus", "memory", "processes") or (
-        limit in engine().supervisor.cgroups().mechanisms
+        limit in get_runtime().supervisor.cgroups().mechanisms
     )
 
 
@@ -35,7 +35,7 @@ def refuses(boxes, task, *limits):
     """On a host that cannot enforce these, the right outcome is that the run stops."""
     if all(map(can_enforce, limits)):
         return False
-    assert not AS_ROOT, engine().supervisor.cgroups().remedy
+    assert not AS_ROOT, get_runtime().supervisor.cgroups().remedy
     with pytest.raises(SandboxError, match="cannot enforce"):
         boxes.new(task).open()
     return True

@@ -16,7 +16,7 @@ from tests.lab.boxes import output
 from tests.lab.callers import eventually, live_processes
 from tests.lab.sizes import sized
 from tightbox import AsyncSandbox, Sandbox
-from tightbox.api.runtime import DEFAULT_MAX_SANDBOXES, engine
+from tightbox.api.runtime import DEFAULT_MAX_SANDBOXES, get_runtime
 from tightbox.evidence.verify import verify_trial
 from tightbox.sandboxes.baseline.trust_stores import trial_stores
 
@@ -59,12 +59,12 @@ def test_threads_and_tasks_share_one_supervisor_under_the_cap(boxes, at_most_two
     async def all_tasks():
         return await asyncio.gather(*map(in_task, range(6)))
 
-    worker, expected = engine().supervisor.worker_pid, [f"{number}\n" for number in range(6)]
+    worker, expected = get_runtime().supervisor.worker_pid, [f"{number}\n" for number in range(6)]
     with ThreadPoolExecutor(6) as pool:
         assert list(pool.map(in_thread, range(6))) == expected
     assert asyncio.run(all_tasks()) == expected
     assert max(most_open) == 2
-    assert engine().supervisor.worker_pid == worker
+    assert get_runtime().supervisor.worker_pid == worker
 
 
 def test_cancelling_kills_a_command_and_frees_a_slot(boxes, at_most_two):
@@ -127,7 +127,7 @@ box = tightbox.Sandbox("task.yaml").open()
 box.spawn(["sleep", "7102"])
 box.exec("sleep 0.1")
 box.pause()
-print(*own.engine().supervisor.cgroups().paths, flush=True)
+print(*own.get_runtime().supervisor.cgroups().paths, flush=True)
 sys.stdin.read()
 """
     before = set(live_processes())

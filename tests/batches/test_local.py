@@ -12,7 +12,7 @@ from tests.lab.callers import eventually, live_processes
 from tests.lab.terminal import Terminal
 from tests.lab.trials import TOKEN
 from tightbox import Batch, BatchError, BatchTrial
-from tightbox.api.runtime import engine
+from tightbox.api.runtime import get_runtime
 from tightbox.batches.store import verify_batch
 from tightbox.evidence.verify import trusted_keys
 
@@ -92,7 +92,7 @@ def test_retry_keeps_the_alarms_of_the_failed_attempt(boxes):
     def kill_the_proxy(*_):
         if (marker := boxes.folder / "shared/first").exists():
             marker.unlink()
-            os.kill(engine().supervisor.worker_pid, signal.SIGKILL)
+            os.kill(get_runtime().supervisor.worker_pid, signal.SIGKILL)
 
     batch = Batch([BatchTrial(task, command)], boxes.folder / "out", on_alarm=kill_the_proxy)
     (result,) = batch.run().results

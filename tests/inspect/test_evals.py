@@ -10,7 +10,7 @@ import pytest
 from tests.inspect.logs import CLEAN, alarms, by_id, notes, only, outcome, without_errors
 from tests.lab.trials import TOKEN, allowing
 from tightbox import Sandbox
-from tightbox.api.runtime import engine
+from tightbox.api.runtime import get_runtime
 
 FETCH = "curl -sS -o /dev/null -w '%{http_code}' https://allowed.test/"
 
@@ -126,7 +126,7 @@ def test_a_trial_whose_proxy_dies_before_or_after_scoring_is_never_clean(evaluat
     async def before():
         started.set()
         await scored.wait()
-        os.kill(engine().supervisor.worker_pid, signal.SIGKILL)
+        os.kill(get_runtime().supervisor.worker_pid, signal.SIGKILL)
         killed.set()
         with pytest.raises(SandboxUnavailableError, match="proxy died"):
             for _ in range(600):

@@ -13,7 +13,7 @@ from tightbox.audits.certificates.drift import record_of
 from tightbox.batches.plan import Terms, plan
 from tightbox.evidence.alarms.sender import fingerprint
 from tightbox.netpolicy.digest import wire_form
-from tightbox.sandboxes.baseline.baseline import gather_baseline
+from tightbox.sandboxes.trial.gather import gather_baseline
 
 LOADERS = {"ceiling": tightbox.load_ceiling, "compose": tightbox.load_compose}
 

@@ -20,7 +20,7 @@ from tightbox.api import options
 from tightbox.api.callbacks import Alarms, Reviewer
 from tightbox.api.handles import AsyncJob, Change, Chunk
 from tightbox.api.options import PathText, Program, SandboxBase
-from tightbox.api.runtime import Runtime, engine, hand_over, on_engine, wait_for
+from tightbox.api.runtime import Runtime, get_runtime, hand_over, on_runtime, wait_for
 from tightbox.evidence.log import Event
 from tightbox.netpolicy.reactions import Action
 from tightbox.netpolicy.rule_compare import changed_policy, widens
@@ -41,7 +41,7 @@ MAX_READ = 256 * 1024 * 1024
 
 
 class Lifetime(SandboxBase):
-    _engine: Runtime | None = None
+    _runtime: Runtime | None = None
     _alarms: Alarms
     _opening: asyncio.Task[None] | None = None
     _starting: Trial | None = None
@@ -77,7 +77,7 @@ class Lifetime(SandboxBase):
                     self._trial.require_running()
                 raise
 
-    @on_engine
+    @on_runtime
     async def _while_running[T](self, work: Callable[[Trial], Coroutine[Any, Any, T]]) -> T:
         async with self._own_turn():
             return await work(self._running())
@@ -95,7 +95,7 @@ class Lifetime(SandboxBase):
 
         return await asyncio.shield(whole())
 
-    @on_engine
+    @on_runtime
     async def _open(self, host: Runtime) -> None:
         if self._closing:
             raise TrialEnded(CLOSED_EARLY)
@@ -125,18 +125,18 @@ class Lifetime(SandboxBase):
             raise
 
     def _abandon(self) -> None:
-        asyncio.run_coroutine_threadsafe(self._interrupt(), engine().loop)
+        asyncio.run_coroutine_threadsafe(self._interrupt(), get_runtime().loop)
 
     async def _interrupt(self) -> None:
         await self._close("interrupt")
 
-    @on_engine
+    @on_runtime
     async def _close(self, ended_by: str) -> None:
-        if self._engine is None:
+        if self._runtime is None:
             return
         if self._closing is None:
             self._stop(ended_by)
-            self._closing = asyncio.create_task(self._finish(self._engine))
+            self._closing = asyncio.create_task(self._finish(self._runtime))
         await asyncio.shield(self._closing)
         await self._alarms.told()
 
@@ -178,15 +178,15 @@ class AsyncSandbox(Lifetime):
 
     async def open(self) -> Self:
         """Waits for a slot, and builds the baseline if it is the first to need it."""
-        if self._engine:
+        if self._runtime:
             raise SandboxError("A sandbox object is one trial. Make a new one for the next.")
-        self._alarms = Alarms(engine(), self._on_alarm)
+        self._alarms = Alarms(get_runtime(), self._on_alarm)
         if self._on_ask:
             reviewer = Reviewer(self._on_ask, self._answer_for_callback)
             self._options = replace(self._options, on_question=reviewer.ask)
-        self._engine = engine()
+        self._runtime = get_runtime()
         try:
-            await self._open(self._engine)
+            await self._open(self._runtime)
         except asyncio.CancelledError:
             self._abandon()
             raise
@@ -281,7 +281,7 @@ class AsyncSandbox(Lifetime):
         """Run code in a `python3` that keeps its variables between calls."""
         return await self._converse(PYTHON_LANGUAGE, name, code, timeout)
 
-    @on_engine
+    @on_runtime
     async def read_file(
         self, path: PathText, *, user: str | int | None = None, max_bytes: int = MAX_READ
     ) -> bytes:
@@ -291,7 +291,7 @@ class AsyncSandbox(Lifetime):
             trial = self._running(may_be_paused=self._trial.backend.reads_while_paused)
         return await transfer_file(trial, transfer, options.user_of(user))
 
-    @on_engine
+    @on_runtime
     async def write_file(
         self,
         path: PathText,
@@ -307,7 +307,7 @@ class AsyncSandbox(Lifetime):
             trial = self._running()
         await transfer_file(trial, transfer, options.user_of(user), content)
 
-    @on_engine
+    @on_runtime
     async def set_network(
         self, allow: Rules, deny: Rules | None = None, *, keep_processes: bool = False
     ) -> int:
@@ -325,12 +325,12 @@ class AsyncSandbox(Lifetime):
 
         return await self._in_turn(change)
 
-    @on_engine
+    @on_runtime
     async def events(self) -> list[Event]:
         """The log so far. It can be read after closing too."""
         return await self._trial.events()
 
-    @on_engine
+    @on_runtime
     async def diff(self) -> list[Change]:
         """What differs from the baseline. After closing, what did at the end."""
         async with self._own_turn():
@@ -338,7 +338,7 @@ class AsyncSandbox(Lifetime):
             changes = trial.final_changes if self._is_over else await trial.changes()
         return [Change.of(fields) for fields in changes]
 
-    @on_engine
+    @on_runtime
     async def patch(self) -> Patch:
         """The changes to the workspace, for `git apply`. See its `apply_in` and `directory`."""
 
@@ -348,12 +348,12 @@ class AsyncSandbox(Lifetime):
 
         return await self._in_turn(export, needs_processes=False)
 
-    @on_engine
+    @on_runtime
     async def snapshot(self) -> Snapshot:
         """Save the files. Processes are held still meanwhile, and are not saved."""
         return await self._in_turn(take_snapshot, needs_processes=False)
 
-    @on_engine
+    @on_runtime
     async def revert(self, snapshot: Snapshot | str | None = None) -> None:
         """End every process, and go back to a snapshot's files or, with none, to the start.
 
@@ -363,16 +363,16 @@ class AsyncSandbox(Lifetime):
             lambda trial: trial.revert(None if snapshot is None else find_snapshot(snapshot))
         )
 
-    @on_engine
+    @on_runtime
     async def pause(self) -> None:
         """Hold every process still. The time limit and time-outs stand still too."""
         await self._in_turn(lambda trial: trial.set_paused(True))
 
-    @on_engine
+    @on_runtime
     async def resume(self) -> None:
         await self._in_turn(lambda trial: trial.set_paused(False))
 
-    @on_engine
+    @on_runtime
     async def held(self) -> list[Question]:
         """The requests that wait for a person."""
         return self._trial.oversight.questions
@@ -388,14 +388,14 @@ class AsyncSandbox(Lifetime):
     ) -> None:
         await self._answer(question, False, by, note, "api")
 
-    @on_engine
+    @on_runtime
     async def respond(self, action: str, *, by: str | None = None) -> None:
         """`cut`, `pause` or `kill`, as a task's responses do, or `resume` after one of those."""
         if action not in Action:
             raise ValueError(f"The action is {action!r}. Use one of: {', '.join(Action)}.")
         await self._trial.oversight.respond(Action(action), _who(by))
 
-    @on_engine
+    @on_runtime
     async def _answer(
         self, question: Question | str, allow: bool, by: str | None, note: str | None, via: str
     ) -> None:
@@ -412,7 +412,7 @@ class AsyncSandbox(Lifetime):
     def _sessions(self) -> dict[tuple[str, str], Session]:
         return {}
 
-    @on_engine
+    @on_runtime
     async def _converse(
         self, language: Language, name: str, code: str, timeout: float | None
     ) -> ExecResult:
@@ -466,7 +466,7 @@ class AsyncService:
         transfer = Transfer(options.text_of(path, "The path"), True)
         await self._transfer(transfer, user, options.bytes_of(data, "data"))
 
-    @on_engine
+    @on_runtime
     async def _transfer(
         self, transfer: Transfer, user: str | int | None, content: bytes = b""
     ) -> bytes:

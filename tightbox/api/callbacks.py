@@ -1,4 +1,4 @@
-"""Giving a sandbox's alarms to the caller's `on_alarm`: in order, and off the engine's loop.
+"""Giving a sandbox's alarms to the caller's `on_alarm`: in order, and off the runtime's loop.
 
 Putting held requests to the caller's `on_ask`. A slow answer holds up nothing else.
 """
@@ -27,7 +27,7 @@ _in_callback = ContextVar("in_callback", default=False)
 
 
 class Alarms:
-    """Make it on the event loop that opens the sandbox, and use it on the engine's."""
+    """Make it on the event loop that opens the sandbox, and use it on the runtime's."""
 
     def __init__(self, host: Runtime, callback: Callable[[Event], object] | None) -> None:
         self._host = host

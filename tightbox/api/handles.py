@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from tightbox.api.options import patience_of
-from tightbox.api.runtime import engine, on_engine
+from tightbox.api.runtime import get_runtime, on_runtime
 from tightbox.sandboxes.exec.job import ExecResult, Job
 from tightbox.sandboxes.exec.output import STREAMS
 
@@ -41,25 +41,25 @@ class Chunk:
 
 class AsyncJob:
     def __init__(self, job: Job) -> None:
-        self._engine = engine()
+        self._runtime = get_runtime()
         self._job = job
 
     @property
     def done(self) -> bool:
         return self._job.finished.done()
 
-    @on_engine
+    @on_runtime
     async def wait(self, timeout: float | None = None) -> ExecResult:
         """Raises `TimeoutError` if it is still running then, and leaves it running."""
         seconds = patience_of(timeout)
         return await asyncio.wait_for(self._job.wait(), seconds)
 
-    @on_engine
+    @on_runtime
     async def signal(self, number: int) -> None:
         """Send a signal to the command's process group."""
         await self._job.signal(signal.Signals(number))
 
-    @on_engine
+    @on_runtime
     async def kill(self) -> None:
         """End the command, and all that it started."""
         await self._job.kill()
@@ -88,7 +88,7 @@ class Reader:
             name: codecs.getincrementaldecoder("utf-8")("replace") for name in STREAMS
         }
 
-    @on_engine
+    @on_runtime
     async def read(self) -> list[Chunk]:
         """Empty at the end."""
         job = self._job

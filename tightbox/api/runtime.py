@@ -28,7 +28,7 @@ _FDS_FOR_A_SANDBOX = 64
 _SECONDS_TO_CLOSE_AT_EXIT = 30
 
 _guard = threading.Lock()
-_engine: Runtime | None = None
+_runtime: Runtime | None = None
 _max_sandboxes = DEFAULT_MAX_SANDBOXES
 
 
@@ -38,8 +38,8 @@ def configure(*, max_sandboxes: int) -> None:
     if isinstance(max_sandboxes, bool) or not isinstance(max_sandboxes, int) or max_sandboxes < 1:
         raise ValueError(f"max_sandboxes is {max_sandboxes!r}. Give a whole number from 1.")
     _max_sandboxes = max_sandboxes
-    if _engine:
-        _engine.loop.call_soon_threadsafe(_engine.admit)
+    if _runtime:
+        _runtime.loop.call_soon_threadsafe(_runtime.admit)
 
 
 class Runtime:
@@ -100,16 +100,16 @@ class Runtime:
                 traceback.print_exc()
 
 
-def engine() -> Runtime:
-    global _engine
+def get_runtime() -> Runtime:
+    global _runtime
     with _guard:
-        if _engine is None:
-            _engine = Runtime()
-        return _engine
+        if _runtime is None:
+            _runtime = Runtime()
+        return _runtime
 
 
 def wait_for[T](work: Coroutine[Any, Any, T], undo: Callable[[T], object] | None = None) -> T:
-    """Block until the engine has done `work`. Ctrl-C cancels it or, if too late, calls `undo`."""
+    """Block until the runtime has done `work`. Ctrl-C cancels it or, if too late, calls `undo`."""
     with _submitted(work, undo) as future:
         return future.result()
 
@@ -118,7 +118,7 @@ async def hand_over[T](
     work: Coroutine[Any, Any, T], undo: Callable[[T], object] | None = None
 ) -> T:
     """As `wait_for`, from any event loop."""
-    if asyncio.get_running_loop() is engine().loop:
+    if asyncio.get_running_loop() is get_runtime().loop:
         return await work
     with _submitted(work, undo) as future:
         return await asyncio.wrap_future(future)
@@ -128,7 +128,7 @@ async def hand_over[T](
 def _submitted[T](
     work: Coroutine[Any, Any, T], undo: Callable[[T], object] | None
 ) -> Iterator[Future[T]]:
-    loop = engine().loop
+    loop = get_runtime().loop
     given_up: Future[None] = Future()
     begun: Future[asyncio.Task[Any] | None] = Future()
 
@@ -158,14 +158,14 @@ def _submitted[T](
         raise
 
 
-def on_engine[**P, T](
+def on_runtime[**P, T](
     method: Callable[P, Coroutine[Any, Any, T]],
 ) -> Callable[P, Coroutine[Any, Any, T]]:
-    """Make a coroutine function run on the engine's loop, and be awaitable from any other."""
+    """Make a coroutine function run on the runtime's loop, and be awaitable from any other."""
 
     @functools.wraps(method)
     async def hop(*arguments: P.args, **options: P.kwargs) -> T:
-        if getattr(arguments[0], "_engine", None) not in (None, engine()):
+        if getattr(arguments[0], "_runtime", None) not in (None, get_runtime()):
             raise SandboxError("This sandbox belongs to the process that opened it, not to a fork.")
         return await hand_over(method(*arguments, **options))
 
@@ -181,16 +181,16 @@ def _make_room_for(sandboxes: int) -> None:
 
 
 def _forget_in_fork() -> None:
-    global _engine, _guard
-    if _engine:
-        _engine.supervisor.disown()
-        _inherited.append(_engine)
-    _engine, _guard = None, threading.Lock()
+    global _runtime, _guard
+    if _runtime:
+        _runtime.supervisor.disown()
+        _inherited.append(_runtime)
+    _runtime, _guard = None, threading.Lock()
 
 
 def _shut_down() -> None:
-    if _engine:
-        _engine.shut_down()
+    if _runtime:
+        _runtime.shut_down()
 
 
 # Never collected in a fork: closing its loop would unregister the parent's descriptors.

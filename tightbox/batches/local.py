@@ -10,7 +10,7 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from tightbox.api.runtime import engine, hand_over
+from tightbox.api.runtime import get_runtime, hand_over
 from tightbox.batches.plan import Contents, Order, Planned, Setting
 from tightbox.batches.results import NodeReport
 from tightbox.batches.scheduler import Background
@@ -19,11 +19,11 @@ from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.log import Event
 from tightbox.netpolicy.task import Task
 from tightbox.sandboxes.aio import in_thread
-from tightbox.sandboxes.baseline.baseline import gather_baseline
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.exec.job import Job, command_for
 from tightbox.sandboxes.snapshots import find_snapshot
 from tightbox.sandboxes.trial.agent import Gate, Options, Trial
+from tightbox.sandboxes.trial.gather import gather_baseline
 from tightbox.sandboxes.trial.plan import real_values, route
 from tightbox.sandboxes.trial.summary import Delivery
 
@@ -48,7 +48,9 @@ class Attempt:
     ) -> None:
         self.folder = folder
         self._contents = contents
-        self.running = Background(self._run(task, gate, order, on_alarm, delivers), engine().loop)
+        self.running = Background(
+            self._run(task, gate, order, on_alarm, delivers), get_runtime().loop
+        )
         """Its outcome is the sandbox's problem, if one was raised."""
 
     async def _run(
@@ -59,7 +61,7 @@ class Attempt:
         on_alarm: Callable[[Event], None],
         delivers: bool,
     ) -> str | None:
-        host = engine()
+        host = get_runtime()
         await host.take_slot()
         try:
             snapshot = None if order.snapshot is None else find_snapshot(order.snapshot)
@@ -160,7 +162,7 @@ class LocalRunner:
 
 async def _check(setting: Setting) -> None:
     """What would fail every trial of it alike."""
-    task, supervisor = setting.task, engine().supervisor
+    task, supervisor = setting.task, get_runtime().supervisor
     real_values(task)
     route(task)
     await Delivery(task, supervisor).prepare()
@@ -170,5 +172,5 @@ async def _check(setting: Setting) -> None:
 
 async def _check_backend(task: Task) -> None:
     """That its limits can be enforced, and that its engine, image and tools are there."""
-    await Trial(task, engine().supervisor).backend.resolve_limits()
+    await Trial(task, get_runtime().supervisor).backend.resolve_limits()
     await in_thread(lambda: gather_baseline(task).release())

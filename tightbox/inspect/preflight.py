@@ -11,7 +11,7 @@ from contextlib import suppress
 import anyio
 from inspect_ai.util import display_type
 
-from tightbox.api.runtime import engine
+from tightbox.api.runtime import get_runtime
 from tightbox.audits.preflight import prepare, required_properties, run_preflight
 from tightbox.evidence.text import printable
 from tightbox.inspect.config import Settings
@@ -31,7 +31,7 @@ async def require_preflight(task: Task, settings: Settings) -> None:
             raise CancelledError
 
     def build(task: Task) -> None:
-        building = asyncio.run_coroutine_threadsafe(_build(task), engine().loop)
+        building = asyncio.run_coroutine_threadsafe(_build(task), get_runtime().loop)
         given_up.add_done_callback(lambda _: building.cancel())
         building.result()
 
@@ -70,4 +70,4 @@ async def to_its_end[T](work: Callable[[], T], hurry: Callable[[], None] = lambd
 
 
 async def _build(task: Task) -> None:
-    (await Preparation(task, engine().supervisor).baseline()).release()
+    (await Preparation(task, get_runtime().supervisor).baseline()).release()

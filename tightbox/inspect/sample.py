@@ -23,7 +23,7 @@ from inspect_ai.log._samples import sample_active
 from inspect_ai.util import current_span_id, store
 
 from tightbox.api.async_sandbox import AsyncSandbox
-from tightbox.api.runtime import on_engine
+from tightbox.api.runtime import on_runtime
 from tightbox.evidence.console import PREFIX, alarm_identity, alarm_line
 from tightbox.evidence.log import Event
 from tightbox.inspect.config import Layout, Settings, chosen_policy
@@ -107,7 +107,7 @@ class SampleSandbox(AsyncSandbox):
         """Why the trial is invalid, as soon as that is known."""
         return self._trial.cause_of_ending if self._trial.has_failed else self.failure_to_close
 
-    @on_engine
+    @on_runtime
     async def adopt(self, policy: Policy) -> None:
         """As `set_network`, for rules that have been read already."""
 

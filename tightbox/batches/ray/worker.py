@@ -15,7 +15,7 @@ from typing import Any
 
 import ray
 
-from tightbox.api.runtime import engine
+from tightbox.api.runtime import get_runtime
 from tightbox.audits.preflight import preflight
 from tightbox.batches.local import Attempt
 from tightbox.batches.plan import Order
@@ -45,7 +45,7 @@ def _check(shipment: Shipment) -> tuple[bytes, list[str]]:
             real_values(task)
             route(task)
             if gate:
-                gate.admit(engine().supervisor)
+                gate.admit(get_runtime().supervisor)
             result = preflight(task, require=shipment.require, build=True)
     except UnsetVariable as error:
         return b"", [f"{error.cause} Export it where Ray is started on this node."]
