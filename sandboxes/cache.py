@@ -7,7 +7,6 @@ not open is judged by its change time instead of its digest: no program can set 
 """
 
 import fcntl
-import hashlib
 import json
 import os
 import shutil
@@ -22,6 +21,7 @@ from typing import NamedTuple
 
 from tightbox.evidence.folders import cache_folder
 from tightbox.sandboxes.layers.helper import FileJob
+from tightbox.system.trees import content_of
 
 _KEPT_IDLE_ENTRIES = 4
 _RECENT_SECONDS = 600
@@ -242,7 +242,7 @@ def write_manifest(entry: Path, *folders: str, has_subordinates: bool = False) -
         status = os.lstat(path)
         is_folder = stat.S_ISDIR(status.st_mode)
         with _opened_to_owner(path, status):
-            content = _content(path, status)
+            content = content_of(path, status.st_mode)
             is_anothers = has_subordinates and status.st_uid != os.geteuid()
             closes = is_anothers and status.st_mode & _OPEN_TO_ALL != _OPEN_TO_ALL
             for child in os.listdir(path) if is_folder else ():
@@ -314,25 +314,12 @@ def _compare(entry: Path, name: str, record: Record) -> tuple[str | None, list[s
         if stat.S_ISDIR(status.st_mode):
             return None, sorted(os.listdir(path))
         if path.endswith(name):
-            return (None if _content(path, status) == record.content else "changed"), []
+            return (None if content_of(path, status.st_mode) == record.content else "changed"), []
     return (None if status.st_ctime_ns == record.changed else "changed"), []
 
 
 def _size(status: os.stat_result) -> int:
     return status.st_size if stat.S_ISREG(status.st_mode) else 0
-
-
-def _content(path: str, status: os.stat_result) -> str:
-    if stat.S_ISREG(status.st_mode):
-        digest = hashlib.sha256()
-        file = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-        try:
-            while chunk := os.read(file, min(status.st_size + 1, 1024 * 1024)):
-                digest.update(chunk)
-        finally:
-            os.close(file)
-        return digest.hexdigest()
-    return os.readlink(path) if stat.S_ISLNK(status.st_mode) else ""
 
 
 @contextmanager

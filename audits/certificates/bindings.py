@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 
-from tightbox.audits.certificates.digests import Settings, digest_of_tree, read_tree, settings_of
+from tightbox.audits.certificates.digests import digest_of_tree, read_tree
+from tightbox.audits.certificates.settings import Settings, settings_of
 from tightbox.netpolicy.task import Task
 from tightbox.sandboxes.baseline.baseline import SETUPS, Baseline
 from tightbox.sandboxes.baseline.workspace import DIGEST

@@ -1,47 +1,21 @@
-"""The digest of a folder's content, with enough of a listing to name what changed.
+"""Digests a folder for a certificate, with enough of a listing to name what changed.
 
 Names, kinds, bytes and the bits that make a file run count. Times, owners and the caller's umask do
 not, so two checkouts agree.
-
-A task's or a ceiling's settings, one by one, spelt alike in every checkout.
-
-Every part of the stored form is walked, so that a new key cannot be left unbound by oversight. Free
-text may hold a secret: it is shown only for the keys named here, and its digest is salted.
 """
 
-from __future__ import annotations
-
 import hashlib
-import hmac
-import json
 import os
 import stat
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, is_dataclass
-from enum import Enum
+from collections.abc import Collection, Mapping
 from functools import lru_cache
+from os.path import basename
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import TypedDict
 
-from tightbox.netpolicy.ceiling import Ceiling, MountGrant, SecretGrant, Waiver
-from tightbox.netpolicy.credentials import CredentialSpec
-from tightbox.netpolicy.digest import wire_form
-from tightbox.netpolicy.names import HostPattern, join_authority
-from tightbox.netpolicy.policy import Policy
-from tightbox.netpolicy.rules import Budget, Mock, Rule
-from tightbox.netpolicy.task import (
-    Grader,
-    Limits,
-    Mount,
-    Production,
-    SandboxConfig,
-    Setup,
-    Task,
-    Tool,
-    UpstreamProxy,
-)
 from tightbox.sandboxes.errors import SandboxError
+from tightbox.system.trees import FileReplaced, content_of, walk
 
 MAX_LISTED = 2000
 
@@ -51,23 +25,10 @@ _KERNEL_FOLDERS = (Path("/proc"), Path("/sys"), Path("/dev"))
 _HARMLESS = Path("/dev/shm")
 _RUNNING_BITS = stat.S_IXUSR | stat.S_ISUID
 
-_SECTIONS = (Task, Ceiling, SandboxConfig, Setup, Grader, Limits, Production)
-# These say where things are, or what they are called. The content of the folders is bound instead.
-_UNBOUND = ("path", "name", "digest", "ceiling", "sandbox.workspace")
-_SHOWN_TEXT = ("backend", "user", "score", "artifacts", "tools", "image", "runtime")
-_AS_WRITTEN = {
-    "policy": "network",
-    "network.mocks": "mocks",
-    "network.replay": "replay",
-    "extra_ca": "network.upstream.extra_ca",
-    "upstream_proxy": "network.upstream.proxy",
-    "sandbox.time_limit": "sandbox.limits.time",
-    "setup.time_limit": "setup.limits.time",
-    "grader.time_limit": "grader.limits.time",
-}
-
 
 class Tree(TypedDict):
+    """A folder as a certificate records it."""
+
     sha256: str
     depth: int | None
     """If set, each name in `files` stands for everything beneath it too."""
@@ -80,18 +41,34 @@ def read_tree(root: Path, left_out: Collection[str] = ()) -> dict[str, str]:
         # Reading some of these files blocks, or takes what another reader waits for.
         if root.is_relative_to(folder) or folder.is_relative_to(root):
             raise SandboxError(f"{root} shows the host's {folder}, which has no fixed content.")
-    entries: dict[str, str] = {}
+    top, entries = os.path.normpath(root), {}
+
+    def add(name: str, essence: object) -> None:
+        entries[name or "."] = hashlib.sha256(ascii(essence).encode()).hexdigest()
+        if len(entries) > _MAX_ENTRIES:
+            raise SandboxError(f"{root} holds over {_MAX_ENTRIES} files, too many to certify.")
+
+    def add_unreadable(name: str, error: PermissionError) -> None:
+        # A folder that can be entered but not listed still serves names that are known.
+        if os.path.isdir(path := Path(top, name)) and os.access(path, os.X_OK):
+            raise error
+        add(name, "unreadable")
+
     try:
-        for name, essence in _walk(root, left_out):
-            entries[name] = hashlib.sha256(ascii(essence).encode()).hexdigest()
-            if len(entries) > _MAX_ENTRIES:
-                raise SandboxError(f"{root} holds over {_MAX_ENTRIES} files, too many to certify.")
+        for name, status in walk(top, lambda path: basename(path) in left_out, add_unreadable):
+            try:
+                add(name, _essence(os.path.normpath(f"{top}/{name}"), status))
+            except PermissionError as error:
+                add_unreadable(name, error)
+    except FileReplaced as error:
+        raise SandboxError(f"{error.filename} changed while it was read.") from None
     except OSError as error:
         raise SandboxError(f"{error.filename or root} cannot be read: {error.strerror}.") from error
     return entries
 
 
 def summarise(entries: Mapping[str, str]) -> Tree:
+    """Lists the entries as deeply as `MAX_LISTED` names allow."""
     for depth in (None, *range(_MAX_GROUPING_DEPTH, -1, -1)):
         if len(files := grouped(entries, depth)) <= MAX_LISTED:
             break
@@ -110,24 +87,6 @@ def grouped(entries: Mapping[str, str], depth: int | None) -> dict[str, str]:
     return {name: digest_of_tree(group)[:16] for name, group in sorted(groups.items())}
 
 
-def _walk(root: Path, left_out: Collection[str]) -> Iterator[tuple[str, object]]:
-    waiting = ["."]
-    while waiting:
-        name = waiting.pop()
-        path = os.path.normpath(os.path.join(root, name))
-        try:
-            status = os.lstat(path)
-            if stat.S_ISDIR(status.st_mode):
-                children = [each for each in os.listdir(path) if each not in left_out]
-                waiting += [f"{name}/{child}".removeprefix("./") for child in children]
-            yield name, _essence(path, status)
-        except PermissionError:
-            # A folder that can be entered but not listed still serves names that are known.
-            if os.path.isdir(path) and os.access(path, os.X_OK):
-                raise
-            yield name, "unreadable"
-
-
 def _essence(path: str, status: os.stat_result) -> object:
     kind = stat.S_IFMT(status.st_mode)
     if kind == stat.S_IFLNK:
@@ -141,111 +100,4 @@ def _essence(path: str, status: os.stat_result) -> object:
 @lru_cache(maxsize=65536)
 def _content(path: str, version: object) -> str:
     """Read once for all of a program's trials. No edit leaves a file's change time as it was."""
-    with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
-        if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-            raise SandboxError(f"{path} changed while it was read.")
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-_AS_WRITTEN_IN_A_CEILING = _AS_WRITTEN | {
-    **{key: f"network.{key}" for key in ("allow", "deny", "budget")},
-    **{key: f"sandbox.{key}" for key in ("workspace", "rootfs", "tools")},
-    "mock_files": "mocks.files",
-    "mock_handlers": "mocks.handlers",
-    "mock_forwards": "mocks.forward",
-    **{key: key.replace("_", ".") for key in ("setup_allow", "setup_deny", "grader_source")},
-}
-
-
-@dataclass(frozen=True, slots=True)
-class Setting:
-    digest: str
-    text: str | None = None
-    line: int = 0
-
-
-type Settings = dict[str, list[Setting]]
-"""By key: a list's entries, or the one value."""
-
-
-def settings_of(whole: Task | Ceiling, salt: str) -> Settings:
-    return dict(_Reader(whole, salt).walk("", whole))
-
-
-class _Reader:
-    def __init__(self, whole: Task | Ceiling, salt: str) -> None:
-        self._salt = salt.encode()
-        self._whole = whole
-        self._names = _AS_WRITTEN if isinstance(whole, Task) else _AS_WRITTEN_IN_A_CEILING
-        self._folder = folder = whole.path.parent
-        roots = (each for each in (folder, *folder.parents) if os.path.lexists(each / ".git"))
-        self._checkout = next(roots, folder)
-
-    def walk(self, key: str, value: Any) -> Iterator[tuple[str, list[Setting]]]:
-        if key in _UNBOUND or value is None or self._is_derived(key, value):
-            return
-        key = self._names.get(key, key)
-        if isinstance(value, (*_SECTIONS, Policy, Mapping)):
-            for name, part in _parts(value).items():
-                yield from self.walk(f"{key}.{name}".removeprefix("."), part)
-        elif not isinstance(value, tuple):
-            yield key, [self._setting(key, value)]
-        elif value:
-            yield key, [self._setting(key, each) for each in value]
-        elif key == "setup.allow" and isinstance(self._whole, Ceiling):
-            # Narrower than leaving the key out.
-            yield key, [Setting("", "nothing")]
-
-    def _is_derived(self, key: str, value: object) -> bool:
-        return key == "network.production_ranges" and value == self._whole.production.ranges
-
-    def _setting(self, key: str, value: object) -> Setting:
-        content = json.dumps([key, value], default=self._plain, sort_keys=True)
-        digest = hmac.new(self._salt, content.encode(), "sha256").hexdigest()
-        return Setting(digest, self._text(key, value), getattr(value, "line", 0))
-
-    def _plain(self, value: object) -> object:
-        if is_dataclass(value):
-            return _parts(value)
-        if isinstance(value, Path):
-            return self._spelt(value)
-        return value.hex() if isinstance(value, bytes) else str(value)
-
-    def _spelt(self, path: Path) -> str:
-        if path.is_relative_to(self._checkout):
-            return os.path.join(".", os.path.relpath(path, self._folder)).replace("./..", "..", 1)
-        home = Path.home().resolve()
-        return f"~/{path.relative_to(home)}" if path.is_relative_to(home) else str(path)
-
-    def _text(self, key: str, value: object) -> str | None:
-        match value:
-            case Rule() | Mock() | Budget():
-                return value.describe()
-            case Mount() | MountGrant():
-                access = "writable" if value.writable else "read-only"
-                return f"{self._spelt(value.source)} at {value.target or 'any path'}, {access}"
-            case CredentialSpec():
-                return f"{value.name} ({value.kind})"
-            case SecretGrant():
-                return f"{value.real_from_env} at {' '.join(map(str, value.use_at))}"
-            case Waiver():
-                return f"{value.finding}, until {value.expires}"
-            case UpstreamProxy():
-                return join_authority(value.host, value.port)
-            case Tool():
-                return value.name
-            case Path():
-                return self._spelt(value)
-            case float():
-                return f"{value:g}"
-            case Enum() | int() | HostPattern():
-                return str(value)
-        is_shown = key.rpartition(".")[2] in _SHOWN_TEXT and not key.startswith("sandbox.env.")
-        return str(value) if is_shown or key == "production.ranges" else None
-
-
-def _parts(value: Any) -> dict[str, Any]:
-    if isinstance(value, Mapping):
-        return dict(value)
-    # A label says where a rule stands in its list.
-    return {name: part for name, part in wire_form(value).items() if name != "label"}
+    return content_of(path, stat.S_IFREG)

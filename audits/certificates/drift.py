@@ -21,14 +21,8 @@ from tightbox.audits.certificates.bindings import (
     read_settings,
 )
 from tightbox.audits.certificates.certificate import Certificate
-from tightbox.audits.certificates.digests import (
-    Setting,
-    Settings,
-    Tree,
-    digest_of_tree,
-    grouped,
-    summarise,
-)
+from tightbox.audits.certificates.digests import Tree, digest_of_tree, grouped, summarise
+from tightbox.audits.certificates.settings import Setting, Settings
 from tightbox.netpolicy.task import Task
 from tightbox.sandboxes.supervisor import Supervisor
 

@@ -26,8 +26,9 @@ from tightbox.netpolicy.names import HostPattern
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rules import WEB_PORTS, Mock, Protocol, Rule
 from tightbox.netpolicy.task import Mount, Service, Task
-from tightbox.sandboxes.baseline.workspace import FILES, copy_fixture, list_files
+from tightbox.sandboxes.baseline.workspace import FILES, copy_fixture
 from tightbox.sandboxes.trial.setup import Preparation
+from tightbox.system.trees import list_files
 
 _SHARED = "wiki.corp.test"
 

@@ -12,13 +12,14 @@ from pathlib import Path
 
 from tightbox.sandboxes.baseline.etc import add_client_settings
 from tightbox.sandboxes.baseline.trust_stores import add_shared_stores, public_bundle
-from tightbox.sandboxes.baseline.workspace import DIGEST, ORIGIN, list_files, version_of
+from tightbox.sandboxes.baseline.workspace import DIGEST, ORIGIN
 from tightbox.sandboxes.cache import Entry, cached, give_tree, write_manifest
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.layers.helper import id_offset
 from tightbox.sandboxes.layers.layer import FILE, FOLDER, LINK, Item, TreeWriter, chunks_of, item_of
 from tightbox.sandboxes.layers.overlay import is_out_of_reach
 from tightbox.sandboxes.userns import Identity
+from tightbox.system.trees import list_files, version_of
 
 BASE = "base"
 

@@ -40,7 +40,7 @@ from tightbox.netpolicy.task import Recipe, Task
 from tightbox.sandboxes.baseline.baseline import SETUPS, Image
 from tightbox.sandboxes.baseline.rootfs import BASE
 from tightbox.sandboxes.baseline.trust_stores import TRUST_VARIABLES
-from tightbox.sandboxes.baseline.workspace import DIGEST, FILES, list_files, version_of
+from tightbox.sandboxes.baseline.workspace import DIGEST, FILES
 from tightbox.sandboxes.cache import Entry, cached, discard, find, read_manifest, write_manifest
 from tightbox.sandboxes.docker.client import DockerClient, connect, failing_as
 from tightbox.sandboxes.errors import SandboxError
@@ -62,6 +62,7 @@ from tightbox.sandboxes.layers.layer import (
 from tightbox.sandboxes.native.grader_links import is_within
 from tightbox.sandboxes.userns import Identity
 from tightbox.system.layout import WORKSPACE
+from tightbox.system.trees import list_files, version_of
 
 _FLAGS = re.IGNORECASE | re.MULTILINE
 _FROM = re.compile(r"^\s*FROM\s+(?:--\S+\s+)*(\S+)(?:\s+AS\s+(\S+))?", _FLAGS)

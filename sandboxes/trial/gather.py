@@ -17,15 +17,11 @@ from tightbox.sandboxes.baseline.etc import account_number
 from tightbox.sandboxes.baseline.host_system import cached_system_layer
 from tightbox.sandboxes.baseline.host_tools import Toolbox, find_tools
 from tightbox.sandboxes.baseline.rootfs import BASE, cached_own_system
-from tightbox.sandboxes.baseline.workspace import (
-    DIGEST,
-    cached_fixture,
-    list_files,
-    version_of,
-)
+from tightbox.sandboxes.baseline.workspace import DIGEST, cached_fixture
 from tightbox.sandboxes.cache import Entry, find
 from tightbox.sandboxes.private_paths import check_tool_privacy, hidden_from_agent
 from tightbox.sandboxes.userns import Identity, identity_for, unmapped_identity
+from tightbox.system.trees import list_files, version_of
 
 
 def gather_baseline(task: Task, evidence: Path | None = None) -> Baseline:

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from tightbox.audits import runner
-from tightbox.audits.certificates.digests import settings_of
+from tightbox.audits.certificates.settings import settings_of
 from tightbox.audits.check import Outcome
 from tightbox.audits.checks import CHECKS
 from tightbox.audits.lab.witnesses import StreamWitness

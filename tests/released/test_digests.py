@@ -8,8 +8,8 @@ import pytest
 import tightbox
 from tests.released.samples import SALT, V1, expected, lay_out
 from tightbox.audits.certificates.bindings import read_bindings
-from tightbox.audits.certificates.digests import settings_of
 from tightbox.audits.certificates.drift import record_of
+from tightbox.audits.certificates.settings import settings_of
 from tightbox.batches.plan import Terms, plan
 from tightbox.evidence.alarms.sender import fingerprint
 from tightbox.netpolicy.digest import wire_form

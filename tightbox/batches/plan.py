@@ -36,11 +36,11 @@ from tightbox.netpolicy.taskfile.ceiling import load_ceiling
 from tightbox.netpolicy.taskfile.load import load_task
 from tightbox.netpolicy.taskfile.nodes import suggestion
 from tightbox.netpolicy.text import UNDECODABLE, decode
-from tightbox.sandboxes.baseline.workspace import list_files, version_of
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.private_paths import check_privacy, hidden_from_agent, own_folders
 from tightbox.sandboxes.snapshots import find_snapshot
 from tightbox.sandboxes.trial.agent import Gate, Options
+from tightbox.system.trees import content_digest, list_files, version_of
 
 ID_LABEL = "batch_trial"
 
@@ -79,15 +79,9 @@ class Contents:
         version = version_of(folder, None, listing)
         if (seen := self._seen.get(folder)) and seen[0] == version:
             return seen[1]
-        digest = hashlib.sha256()
-        for name, status in listing:
-            content = os.readlink(folder / name) if stat.S_ISLNK(status.st_mode) else ""
-            if stat.S_ISREG(status.st_mode):
-                with open(folder / name, "rb") as file:
-                    content = hashlib.file_digest(file, "sha256").hexdigest()
-            digest.update(ascii((name, status.st_mode & stat.S_IXUSR, content)).encode())
-        self._seen[folder] = version, digest.hexdigest()
-        return digest.hexdigest()
+        digest = content_digest(folder, listing, stat.S_IXUSR)
+        self._seen[folder] = version, digest
+        return digest
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,7 +17,7 @@ from pathlib import Path
 from inspect_ai.util import ComposeConfig
 
 from tightbox.api.async_sandbox import AsyncSandbox, AsyncService
-from tightbox.audits.certificates.digests import settings_of
+from tightbox.audits.certificates.settings import settings_of
 from tightbox.audits.check import findings_of
 from tightbox.audits.preflight import required_properties
 from tightbox.audits.static.ceiling import unwaived_findings

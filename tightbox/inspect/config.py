@@ -40,13 +40,13 @@ from tightbox.netpolicy.rule_compare import changed_policy, covers, pieces, wide
 from tightbox.netpolicy.rules import Rule
 from tightbox.netpolicy.task import Recipe, Task
 from tightbox.netpolicy.taskfile.ceiling import load_under
-from tightbox.sandboxes.baseline.workspace import list_files
 from tightbox.sandboxes.compose.reader import has_services
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.layers.layer import FILE, LISTING, read_listing
 from tightbox.sandboxes.private_paths import hidden_from_agent
 from tightbox.sandboxes.trial.gather import gather_baseline
 from tightbox.system.layout import WORKSPACE
+from tightbox.system.trees import list_files
 
 _PATHS = ("policy", "certificate", "key", "evidence")
 

@@ -27,10 +27,10 @@ from tightbox.batches.plan import Planned, Terms
 from tightbox.evidence.folders import cache_folder, key_folder
 from tightbox.evidence.keys import PUBLIC_KEY_NAME
 from tightbox.netpolicy.task import Task
-from tightbox.sandboxes.baseline.workspace import list_files
 from tightbox.sandboxes.cache import cached
 from tightbox.sandboxes.private_paths import hidden_from_agent
 from tightbox.sandboxes.trial.agent import Gate
+from tightbox.system.trees import list_files
 
 _PIECE_BYTES = 64 * 1024 * 1024
 
