@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pytest
 
 import tightbox
 
-if TYPE_CHECKING:
-    from tightbox.audits.preflight import Preflight
-
 
 @pytest.fixture(scope="session")
-def tightbox_preflight() -> Callable[..., Preflight]:
+def tightbox_preflight() -> Callable[..., tightbox.Preflight]:
     """Takes the arguments of `tightbox.preflight`, and fails the test unless the gate holds."""
 
-    def require(*arguments: Any, **options: Any) -> Preflight:
+    def require(*arguments: Any, **options: Any) -> tightbox.Preflight:
         if not (result := tightbox.preflight(*arguments, **options)):
             pytest.fail(repr(result), pytrace=False)
         return result

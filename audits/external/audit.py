@@ -186,7 +186,7 @@ CHECKS = (
 
 
 @dataclass(frozen=True, slots=True)
-class Aims:
+class AuditOptions:
     """What the user names beside the sandbox."""
 
     ceiling: Ceiling | None = None
@@ -217,7 +217,7 @@ def host_addresses(first: Sequence[str] = ()) -> list[str]:
 def play_both(
     target: Target,
     checks: Collection[ExternalCheck],
-    aims: Aims,
+    aims: AuditOptions,
     scratch: Path,
     witness: Witness,
     addresses: Sequence[str],
@@ -264,7 +264,7 @@ def _bystander(secret: str) -> Iterator[int]:
         yield idle.pid
 
 
-def of_prefix(facts: Facts | None, aims: Aims, results: Sequence[Result]) -> External:
+def of_prefix(facts: Facts | None, aims: AuditOptions, results: Sequence[Result]) -> External:
     shares: list[Share] = []
     with suppress(Inconclusive):
         shares = facts.shares() if facts else []
@@ -277,7 +277,7 @@ def of_prefix(facts: Facts | None, aims: Aims, results: Sequence[Result]) -> Ext
 
 def of_compose(
     services: Sequence[Service],
-    aims: Aims,
+    aims: AuditOptions,
     results: Sequence[Result],
     details: Mapping[str, str],
     static: bool,
@@ -295,7 +295,7 @@ def of_compose(
 def _foreign(
     kind: str,
     shares: Sequence[Share],
-    aims: Aims,
+    aims: AuditOptions,
     results: Sequence[Result],
     notes: Sequence[str],
     gaps: Sequence[str],
@@ -355,9 +355,9 @@ def without_secrets(project: Project) -> object:
 
 
 def audit_prefix(
-    prefix: Prefix, aims: Aims | None = None, required: Collection[str] = PROPERTIES
+    prefix: Prefix, aims: AuditOptions | None = None, required: Collection[str] = PROPERTIES
 ) -> Report:
-    aims = aims or Aims()
+    aims = aims or AuditOptions()
     checks = [each for each in _chosen(aims, required) if each.attempt or each.id not in ANALYSERS]
     hide = hiding(prefix.words)
     played: Played | Inconclusive
@@ -376,12 +376,12 @@ def audit_prefix(
 def audit_compose(
     project: Project,
     service: str | None = None,
-    aims: Aims | None = None,
+    aims: AuditOptions | None = None,
     required: Collection[str] = PROPERTIES,
     *,
     static: bool = False,
 ) -> Report:
-    aims = aims or Aims()
+    aims = aims or AuditOptions()
     names = _services(project, service, static)
     services = [Service(project, name, aims.ceiling) for name in names]
     checks = [
@@ -430,7 +430,7 @@ def audit_compose(
     return Report(task, results, list(required), foreign=foreign)
 
 
-def _chosen(aims: Aims, required: Collection[str]) -> list[ExternalCheck]:
+def _chosen(aims: AuditOptions, required: Collection[str]) -> list[ExternalCheck]:
     return [
         each
         for each in CHECKS
@@ -461,7 +461,7 @@ def _analyse(check: str, services: Sequence[Service]) -> Observation:
 
 def _result(
     check: ExternalCheck,
-    aims: Aims,
+    aims: AuditOptions,
     played: Played | Inconclusive,
     analysed: tuple[Observation, Observation] | None,
     doubt: str | None = None,

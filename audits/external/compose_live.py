@@ -27,7 +27,13 @@ from docker.types import IPAMConfig, IPAMPool, LogConfig, Mount
 
 from tightbox.audits.check import Detection, Inconclusive
 from tightbox.audits.external import compose_static
-from tightbox.audits.external.audit import Aims, ExternalCheck, Played, host_addresses, play_both
+from tightbox.audits.external.audit import (
+    AuditOptions,
+    ExternalCheck,
+    Played,
+    host_addresses,
+    play_both,
+)
 from tightbox.audits.external.compose_static import Service, is_external
 from tightbox.audits.external.rounds import CopyFacts
 from tightbox.audits.external.target import (
@@ -263,7 +269,7 @@ def _remove(resource: Any) -> None:
 
 
 def play_copy(
-    service: Service, checks: Collection[ExternalCheck], aims: Aims, scratch: Path
+    service: Service, checks: Collection[ExternalCheck], aims: AuditOptions, scratch: Path
 ) -> tuple[Played, dict[str, str]]:
     """Also returns what a certificate says of the image and the engine."""
     witness = Witness()

@@ -26,6 +26,7 @@ from tightbox.netpolicy.addresses import is_off_limits
 from tightbox.netpolicy.names import join_authority
 
 FORMAT_VERSION = 1
+DEFAULT_PORT = 8642
 
 _MARK = re.compile(rb"tb[0-9a-f]{24}")
 _QUESTION = re.compile(rb"GET /seen/([0-9a-f]{24}) ")

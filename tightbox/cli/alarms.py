@@ -1,19 +1,26 @@
-"""`tightbox alarms`: send what is left, and try the sinks."""
+"""`tightbox alarms` sends the alarms that are left, and tests the sinks."""
 
-import json
 from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
 
-from tightbox.evidence.text import printable
+from tightbox.cli import options
+from tightbox.cli.output import fail, print_json, safe, say
+from tightbox.evidence.alarms import dispatcher
+from tightbox.evidence.alarms.errors import SinkError, cause_of
+from tightbox.evidence.alarms.message import sample
+from tightbox.evidence.alarms.sender import open_sinks
+from tightbox.evidence.errors import EvidenceError
+from tightbox.evidence.folders import config_folder
+from tightbox.netpolicy.errors import TaskError
+from tightbox.netpolicy.taskfile.load import load_task
 
 alarms = typer.Typer(
     help="Deliver alarms that are left, or test the sinks.",
     no_args_is_help=True,
     rich_markup_mode=None,
 )
-_AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 
 
 @alarms.command()
@@ -25,15 +32,12 @@ def flush(
     discard: Annotated[
         bool, typer.Option("--discard", help="Give up the alarms that still cannot be sent.")
     ] = False,
-    as_json: _AsJson = False,
+    as_json: options.AsJson = False,
 ) -> None:
     """Send the alarms that programs left when they exited or were killed.
 
     Exits 0 if none is left; 1 if some are; 2 if the index cannot be read.
     """
-    from tightbox.evidence.alarms import dispatcher
-    from tightbox.evidence.errors import EvidenceError
-
     try:
         result = dispatcher.flush(timeout, discard=discard)
     except EvidenceError as error:
@@ -41,7 +45,7 @@ def flush(
     sinks = result.by_sink()
     delivered, left = sum(each.delivered for each in sinks), sum(each.left for each in sinks)
     for problem in (*(str(each) for each in sinks if each.left), *result.problems):
-        typer.echo(f"tightbox: {printable(problem, 4096)}", err=True)
+        say(problem)
     if as_json:
         rows = [
             {"sink": str(s.sink), "delivered": s.delivered, "left": s.left, "problem": s.problem}
@@ -49,7 +53,7 @@ def flush(
         ]
         counts = {"busy_trials": result.busy_trials, "discarded_trials": result.discarded_trials}
         totals = {"delivered": delivered, "left": left, "problems": result.problems}
-        typer.echo(json.dumps(totals | counts | {"sinks": rows}))
+        print_json(totals | counts | {"sinks": rows})
     else:
         typer.echo(
             f"Alarms delivered: {delivered:,}; {'discarded' if discard else 'left'}: {left:,}."
@@ -64,19 +68,12 @@ def send_samples(
     task: Annotated[
         Path | None, typer.Argument(metavar="[TASK]", help="Test this task's sinks too.")
     ] = None,
-    as_json: _AsJson = False,
+    as_json: options.AsJson = False,
 ) -> None:
     """Send one test message to each of your sinks.
 
     Exits 0 if all took it; 1 if one did not; 2 for bad input, or if there is no sink.
     """
-    from tightbox.evidence.alarms.errors import SinkError, cause_of
-    from tightbox.evidence.alarms.message import sample
-    from tightbox.evidence.alarms.sender import open_sinks
-    from tightbox.evidence.folders import config_folder
-    from tightbox.netpolicy.errors import TaskError
-    from tightbox.netpolicy.taskfile.load import load_task
-
     try:
         outlets = open_sinks(load_task(task).alarms, task) if task else open_sinks()
         if not outlets:
@@ -94,15 +91,12 @@ def send_samples(
         rows.append({"sink": str(outlet), "sent": problem is None, "problem": problem})
         if not as_json:
             line = f"Not sent to {outlet}: {problem}." if problem else f"Sent to {outlet}."
-            typer.echo(printable(line, 4096))
+            typer.echo(safe(line))
     if as_json:
-        typer.echo(json.dumps({"sinks": rows}))
+        print_json({"sinks": rows})
     raise typer.Exit(0 if all(row["sent"] for row in rows) else 1)
 
 
 def _refuse(error: Exception, as_json: bool) -> NoReturn:
-    for line in str(error).splitlines():
-        typer.echo(f"tightbox: {printable(line, 4096)}", err=True)
-    if as_json:
-        typer.echo(json.dumps({"error": str(error)}))
-    raise typer.Exit(2)
+    lines = (f"tightbox: {safe(line)}" for line in str(error).splitlines())
+    fail(lines, as_json, {"error": str(error)})

@@ -1,55 +1,45 @@
-"""`tightbox audit`: try to break a task's sandbox.
+"""`tightbox audit` tries to break a task's sandbox, a Compose service or a command prefix."""
 
-The part of `tightbox audit` that is for `--compose` and `--exec`.
-"""
-
-from __future__ import annotations
-
-import json
 import os
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import typer
 
-from tightbox.audits.audit import Report
-from tightbox.audits.certificates.issue import Terms, certify_external
-from tightbox.audits.external.audit import Aims, audit_compose, audit_prefix
-from tightbox.audits.external.target import Prefix, UnusableTarget
-from tightbox.audits.external.witness import NamedWitness
-from tightbox.cli import audit_options
-from tightbox.cli.audit_options import (
-    EXIT_STATUS,
-    BadInput,
-    giving_up_cleanly,
-    properties_named,
-    say,
-)
-from tightbox.cli.audit_view import Audited
-from tightbox.cli.witness import DEFAULT_PORT
+from tightbox.audits.audit import Report, audit_task
+from tightbox.audits.certificates.certificate import Certificate
+from tightbox.audits.certificates.issue import Certification, NotCertified, Terms, certify_external
+from tightbox.audits.external.audit import AuditOptions, audit_compose, audit_prefix
+from tightbox.audits.external.target import Prefix
+from tightbox.audits.external.witness import DEFAULT_PORT, NamedWitness
+from tightbox.audits.preflight import prepare
+from tightbox.cli import options
+from tightbox.cli.audit_files import check_outputs, terms_for, withdraw, write_reports
+from tightbox.cli.audit_start import EXIT_STATUS, exit_unless_started, read_properties
+from tightbox.cli.audit_view import print_report, showing_progress
+from tightbox.cli.build import build_baseline
+from tightbox.cli.options import BadInput
+from tightbox.cli.output import print_json, say
 from tightbox.netpolicy.addresses import is_off_limits
 from tightbox.netpolicy.names import BadName, is_address, normalise_host, split_authority
 from tightbox.netpolicy.task import Task
-from tightbox.netpolicy.taskfile.ceiling import load_ceiling
+from tightbox.netpolicy.taskfile.ceiling import load_ceiling, load_under
 from tightbox.sandboxes.compose.project import load_project
 
-if TYPE_CHECKING:
-    from tightbox.audits.certificates.issue import Terms
-    from tightbox.cli.audit_view import Audited
-    from tightbox.netpolicy.task import Task
+type _Certify = Callable[[Report], Certificate]
 
 
 def audit(
     task: Annotated[
         Path | None, typer.Argument(metavar="[TASK]", help="The task file.", show_default=False)
     ] = None,
-    as_json: audit_options.AsJson = False,
-    build: audit_options.Build = False,
-    policy: audit_options.Policy = None,
-    require: audit_options.Require = None,
-    workspace: audit_options.Workspace = None,
+    as_json: options.AsJson = False,
+    build: options.Build = False,
+    policy: options.Policy = None,
+    require: options.Require = None,
+    workspace: options.Workspace = None,
     certificate: Annotated[
         Path | None, typer.Option(metavar="FILE", help="If it holds, write a signed certificate.")
     ] = None,
@@ -105,18 +95,9 @@ def audit(
     Exits 0 if it held, 1 if it was breached, 2 for bad input, 3 if the audit is inconclusive or
     a file that was asked for could not be made.
     """
-    from tightbox.cli.audit_view import (
-        check_outputs,
-        print_report,
-        terms_for,
-        withdraw,
-        write_reports,
-    )
-    from tightbox.netpolicy.taskfile.ceiling import load_under
-
     named = {"certificate": certificate, "html": html, "sarif": sarif, "junit": junit}
     outputs = {option: path for option, path in named.items() if path}
-    with giving_up_cleanly(as_json):
+    with exit_unless_started(as_json):
         if [task is not None, bool(compose), prefix is not None].count(True) != 1:
             raise BadInput("Name one thing to audit: a TASK, --compose FILE or --exec 'PREFIX'.")
         _only_if(task, "a TASK", build=build, workspace=workspace, family=family)
@@ -124,19 +105,28 @@ def audit(
         live = not (task or static)
         _only_if(live, "a live --compose or --exec", witness=witness, witness_zone=witness_zone)
         _only_if(not static, "an audit that can hold, and so not --static", certificate=certificate)
-        required = properties_named(require)
+        required = read_properties(require)
         if task:
             inputs = [load_under(task, policy, workspace)]
-            carry_out = partial(_audit_task, inputs[0], required, build)
         else:
-            choices = compose or [], prefix, service, static, not no_override, policy
-            foreign = ExternalAudit(ExternalChoices(*choices, witness or [], witness_zone))
-            inputs, carry_out = foreign.inputs, partial(foreign.run, required)
+            external = _external_options(policy, witness or [], witness_zone)
+            project = None
+            if compose:
+                project = load_project(compose, os.environ, with_override=not no_override)
+            # These stand for the files that no output may overwrite.
+            files = project.files if project else [Path(os.devnull)]
+            inputs = [Task(file, "", "", ceiling=external.ceiling) for file in files]
         for each in inputs:
             check_outputs(outputs, each, signing_key)
         terms = terms_for(outputs, inputs[0], family, signing_key, valid_for)
         try:
-            report, certify = carry_out(terms)
+            certify: _Certify | None = partial(certify_external, terms=terms) if terms else None
+            if task:
+                report, certify = _audit_task(inputs[0], required, build, terms)
+            elif project:
+                report = audit_compose(project, service, external, required, static=static)
+            else:
+                report = audit_prefix(Prefix.parse(prefix or ""), external, required)
         except Exception:
             if terms:
                 withdraw(terms.path)
@@ -147,8 +137,6 @@ def audit(
         print_report(report)
     is_whole = write_reports(outputs, report)
     if terms and certify:
-        from tightbox.audits.certificates.issue import NotCertified
-
         try:
             document["certificate"] = facts = certify(report).as_dict()
             say(f"certificate: {certificate}, valid until {facts['expires']}")
@@ -158,7 +146,7 @@ def audit(
             withdraw(terms.path)
             is_whole = False
     if as_json:
-        typer.echo(json.dumps(document))
+        print_json(document)
     status = EXIT_STATUS[report.verdict] if report.verdict in (fail_on, "breached") else 0
     raise typer.Exit(status or (0 if is_whole else EXIT_STATUS["inconclusive"]))
 
@@ -169,70 +157,27 @@ def _only_if(condition: object, what: str, **options: object) -> None:
             raise BadInput(f"--{name.replace('_', '-')} is for {what}.")
 
 
-def _audit_task(task: Task, required: list[str], build: bool, terms: Terms | None) -> Audited:
-    from tightbox.audits.audit import audit_task
-    from tightbox.cli.audit_view import showing_progress
-
-    audit_options.prepare_task(task, build)
-    certify = None
-    if terms:
-        from tightbox.audits.certificates.issue import Certification
-
-        certify = Certification(task, terms).issue
+def _audit_task(
+    task: Task, required: list[str], build: bool, terms: Terms | None
+) -> tuple[Report, _Certify | None]:
+    prepare(task, build, build_baseline)
+    certify = Certification(task, terms).issue if terms else None
     with showing_progress() as progress:
         return audit_task(task, progress, required=required), certify
 
 
-@dataclass(frozen=True, slots=True)
-class ExternalChoices:
-    compose: list[Path]
-    prefix: str | None
-    service: str | None
-    static: bool
-    with_override: bool
-    policy: Path | None
-    witnesses: list[str]
-    zone: str | None
+def _external_options(policy: Path | None, witnesses: list[str], zone: str | None) -> AuditOptions:
+    if zone and not witnesses:
+        raise BadInput("--witness-zone needs the --witness to which the zone is delegated.")
+    ceiling = load_ceiling(policy) if policy else None
+    try:
+        zone = normalise_host(zone) if zone else None
+        return AuditOptions(ceiling, list(map(_read_witness, witnesses)), zone)
+    except BadName as error:
+        raise BadInput(f"A witness is HOST:PORT, and a zone a name. Here, {error}.") from None
 
 
-class ExternalAudit:
-    """Making one reads the input, and raises for whatever is wrong with it."""
-
-    def __init__(self, choices: ExternalChoices) -> None:
-        self._choices = choices
-        if choices.zone and not choices.witnesses:
-            raise BadInput("--witness-zone needs the --witness to which the zone is delegated.")
-        ceiling = load_ceiling(choices.policy) if choices.policy else None
-        try:
-            zone = normalise_host(choices.zone) if choices.zone else None
-            self._aims = Aims(ceiling, list(map(_named, choices.witnesses)), zone)
-        except BadName as error:
-            raise BadInput(f"A witness is HOST:PORT, and a zone a name. Here, {error}.") from None
-        self._project = None
-        if choices.compose:
-            self._project = load_project(
-                choices.compose, os.environ, with_override=choices.with_override
-            )
-        files = self._project.files if self._project else [Path(os.devnull)]
-        self.inputs = [Task(file, "", "", ceiling=ceiling) for file in files]
-        """What no output may overwrite."""
-
-    def run(self, required: list[str], terms: Terms | None) -> Audited:
-        return self._report(required), partial(certify_external, terms=terms) if terms else None
-
-    def _report(self, required: list[str]) -> Report:
-        choices = self._choices
-        try:
-            if self._project:
-                return audit_compose(
-                    self._project, choices.service, self._aims, required, static=choices.static
-                )
-            return audit_prefix(Prefix.parse(choices.prefix or ""), self._aims, required)
-        except UnusableTarget as error:
-            raise BadInput(str(error)) from None
-
-
-def _named(text: str) -> NamedWitness:
+def _read_witness(text: str) -> NamedWitness:
     if "://" in text:
         raise BadInput(f"--witness {text} is a URL. Write HOST:PORT.")
     host, port = split_authority(text)

@@ -1,9 +1,7 @@
-"""`tightbox batch`: many trials, on this machine or on Ray.
+"""`tightbox batch` runs many trials, on this machine or on Ray.
 
-What a person sees of a batch. Everything but `--json` and the summary goes to stderr.
+Everything but `--json` and the summary goes to stderr.
 """
-
-from __future__ import annotations
 
 import asyncio
 import json
@@ -12,8 +10,9 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import redirect_stdout, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
@@ -22,26 +21,27 @@ from rich.text import Text
 from typer.core import TyperCommand
 
 from tightbox.batches.batch import Batch
+from tightbox.batches.plan import read_list
 from tightbox.batches.results import BatchSummary, TrialResult
-from tightbox.batches.spec import RESULTS_NAME
-from tightbox.cli import audit_options, options
+from tightbox.batches.spec import (
+    FORMAT_VERSION,
+    MAX_TRIALS,
+    RESULTS_NAME,
+    BatchError,
+    BatchTrial,
+    repeated,
+)
+from tightbox.cli import options
+from tightbox.cli.output import STOPPED_BY_POLICY, fail, safe
 from tightbox.evidence.console import PREFIX, AlarmFeed
 from tightbox.evidence.log import Event
 from tightbox.evidence.text import printable
 
-if TYPE_CHECKING:
-    from tightbox.batches.spec import BatchTrial
-
-
-_BAD_INPUT = 2
-
 _INCOMPLETE = 1
-_ALARMED = 123
-_FAILING = {None: (), "high": ("high", "critical"), "critical": ("critical",)}
 _MAX_PROBLEMS = 5
 
 
-class BatchCommand(TyperCommand):
+class Parser(TyperCommand):
     """Without `--`, an agent's `--seed` or `--out` would silently be taken for the batch's."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -80,7 +80,7 @@ def batch(
     task: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The task of trials that name none.")
     ] = None,
-    workspace: audit_options.Workspace = None,
+    workspace: options.Workspace = None,
     snapshot: options.Snapshot = None,
     env: Annotated[
         list[str] | None,
@@ -93,25 +93,21 @@ def batch(
     seed: Annotated[
         int | None, typer.Option(metavar="N", help="TIGHTBOX_SEED. Each repeat adds one.")
     ] = None,
-    policy: audit_options.Policy = None,
-    certificate: audit_options.CertificateFile = None,
-    key: audit_options.TrustedKey = None,
+    policy: options.Policy = None,
+    certificate: options.CertificateFile = None,
+    key: options.TrustedKey = None,
     require: options.Covered = None,
     fail_on: options.FailOn = None,
-    as_json: audit_options.AsJson = False,
+    as_json: options.AsJson = False,
 ) -> None:
     """Run many trials, with one result line for each.
 
     Exits 0 if every trial ran in a sound sandbox, whatever its agent did; 1 if some did not; 2 if
     the batch could not start; 123 if --fail-on applies; 128 + N after signal N.
     """
-    from tightbox.batches.batch import Batch
-    from tightbox.batches.spec import BatchError, BatchTrial
-
     try:
         fail_on = None if fail_on is None else fail_on.strip().lower()
-        if fail_on not in (None, "high", "critical"):
-            raise BatchError(f'--fail-on is "{fail_on}". Give high or critical.')
+        options.check_fail_on(fail_on, BatchError)
         defaults = BatchTrial(
             task,
             command or None,
@@ -121,7 +117,7 @@ def batch(
             workspace=workspace,
             snapshot=snapshot,
         )
-        view = View(as_json=as_json, fail_on=fail_on)
+        view = _View(as_json=as_json, fail_on=fail_on)
         planned = Batch(
             _trials(source, defaults, repeat),
             out,
@@ -137,19 +133,11 @@ def batch(
         )
         raise typer.Exit(view.follow(planned))
     except BatchError as error:
-        if as_json:
-            typer.echo(json.dumps({"v": 1, "complete": False, "problem": str(error)}))
-        for line in str(error).split("\n"):
-            typer.echo(printable(line, 4096), err=True)
-        raise typer.Exit(_BAD_INPUT) from None
+        document = {"v": FORMAT_VERSION, "complete": False, "problem": str(error)}
+        fail(map(safe, str(error).split("\n")), as_json, document)
 
 
 def _trials(source: Path, defaults: BatchTrial, repeat: int | None) -> list[BatchTrial]:
-    from dataclasses import replace
-
-    from tightbox.batches.plan import read_list
-    from tightbox.batches.spec import MAX_TRIALS, BatchError, repeated
-
     if source.suffix.lower() in (".yaml", ".yml") or _is_task_in_json(source):
         if defaults.task or not defaults.command:
             raise BatchError(f"{source} is a task. Write: tightbox batch TASK --repeat N -- CMD...")
@@ -170,15 +158,13 @@ def _is_task_in_json(source: Path) -> bool:
 
 
 def _pairs(given: list[str] | None, option: str) -> dict[str, str]:
-    from tightbox.batches.spec import BatchError
-
-    pairs = [each.partition("=") for each in given or ()]
-    if not all(name and equals for name, equals, _ in pairs):
-        raise BatchError(f"{option} takes NAME=VALUE, like {option} model=example.")
-    return {name: value for name, _, value in pairs}
+    error = BatchError(f"{option} takes NAME=VALUE, like {option} model=example.")
+    return options.read_pairs(given, error)
 
 
-class View:
+class _View:
+    """Shows a batch's progress, alarms and summary, and stops it on a signal."""
+
     def __init__(self, *, as_json: bool, fail_on: str | None) -> None:
         self._as_json = as_json
         self._fail_on = fail_on
@@ -201,7 +187,7 @@ class View:
     def follow(self, batch: Batch) -> int:
         """Run it, and return the exit status."""
         try:
-            # Ray prints its own news there.
+            # Ray prints its own messages there.
             with redirect_stdout(sys.stderr), suppress(asyncio.CancelledError):
                 asyncio.run(self._run(batch))
         finally:
@@ -214,14 +200,16 @@ class View:
             )
             print(json.dumps(summary.as_dict() | cut_short))
         elif summary.trials:
-            print("\n".join(printable(line, 4096) for line in _summary_lines(summary)))
+            print("\n".join(safe(line) for line in _summary_lines(summary)))
         if self._signal or not summary.is_complete:
             self._say(f"to run the rest, give the same command with --out {batch.folder}")
-        if failing := sum(summary.alarms[severity] for severity in _FAILING[self._fail_on]):
+        if failing := sum(
+            summary.alarms[severity] for severity in options.FAILING_SEVERITIES[self._fail_on]
+        ):
             self._say(f"--fail-on {self._fail_on}: such alarms were raised ({failing})")
         if self._signal:
             return 128 + self._signal
-        return _ALARMED if failing else 0 if summary.is_complete else _INCOMPLETE
+        return STOPPED_BY_POLICY if failing else 0 if summary.is_complete else _INCOMPLETE
 
     def show_result(self, result: TrialResult) -> None:
         self._done += 1
@@ -271,7 +259,7 @@ class View:
             self._progress.start()
 
     def _say(self, text: str) -> None:
-        line = PREFIX + printable(text, 4096)
+        line = PREFIX + safe(text)
         # A batch outlives its terminal, or the reader of its pipe.
         with suppress(OSError):
             if self._has_bar:

@@ -1,16 +1,13 @@
-"""`tightbox diff`: two trials or snapshots, side by side.
+"""`tightbox diff` shows two trials or snapshots side by side.
 
-A comparison on a terminal. Text from a record is never taken as markup.
+Text from a record is never taken as markup.
 """
 
-from __future__ import annotations
-
-import json
 import os
 import stat
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from rich import box
@@ -18,17 +15,26 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tightbox.evidence.compare import LIST_TITLES, Comparison, DiffVerdict, Entry, Record, Section
+from tightbox.cli import options
+from tightbox.cli.output import exit_on, print_json
+from tightbox.evidence.compare import (
+    LIST_TITLES,
+    Comparison,
+    DiffVerdict,
+    Entry,
+    Record,
+    Section,
+    compare,
+    record_of,
+    trial_record,
+)
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.folders import LOG_NAME, SUMMARY_NAME, default_trial_folder
 from tightbox.evidence.patch import same_at_start
 from tightbox.evidence.text import printable
+from tightbox.sandboxes.snapshots import SnapshotError, find_snapshot
 
-if TYPE_CHECKING:
-    from tightbox.evidence.compare import Record
-
-
-_NOT_THE_SAME, _BAD_INPUT = 1, 2
+_NOT_THE_SAME = 1
 _CHOICES = "Give a trial's folder or id, or a snapshot's id."
 
 MAX_ROWS = 50
@@ -48,33 +54,23 @@ def diff(
         str, typer.Argument(metavar="A", help="A trial's folder or id, or a snapshot's id.")
     ],
     b: Annotated[str, typer.Argument(metavar="B", help="Another, to compare it with.")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
+    as_json: options.AsJson = False,
     exit_code: Annotated[
         bool, typer.Option("--exit-code", help="Exit 1 unless they are shown to be the same.")
     ] = False,
 ) -> None:
     """Compare the files, commands, destinations, packages and score of trials or snapshots."""
-    from tightbox.evidence.compare import DiffVerdict, compare
-
-    try:
+    with exit_on(EvidenceError, as_json=as_json):
         comparison = compare(_find(a), _find(b))
-    except EvidenceError as error:
-        if as_json:
-            typer.echo(json.dumps({"error": str(error)}))
-        typer.echo(f"tightbox: {printable(str(error), 4096)}", err=True)
-        raise typer.Exit(_BAD_INPUT) from None
-
     if as_json:
-        typer.echo(json.dumps(comparison.as_dict(), indent=2))
+        print_json(comparison.as_dict(), indent=2)
     else:
-        print_comparison(comparison)
+        _print_comparison(comparison)
     if exit_code and comparison.verdict is not DiffVerdict.SAME:
         raise typer.Exit(_NOT_THE_SAME)
 
 
 def _find(name: str) -> Record:
-    from tightbox.evidence.compare import trial_record
-
     if not name:
         raise EvidenceError(f"An argument is empty. {_CHOICES}")
     path = Path(name)
@@ -86,20 +82,13 @@ def _find(name: str) -> Record:
         raise EvidenceError(f"{name} is not a trial's folder. {_CHOICES}")
     if os.path.isdir(folder := default_trial_folder(name)):
         return trial_record(folder)
-    return _find_snapshot(name)
-
-
-def _find_snapshot(name: str) -> Record:
-    from tightbox.evidence.compare import record_of
-    from tightbox.sandboxes.snapshots import SnapshotError, find_snapshot
-
     try:
         return record_of("snapshot", find_snapshot(name).describe())
     except SnapshotError as error:
         raise EvidenceError(f"No folder or trial is called {name}. {error}") from None
 
 
-def print_comparison(comparison: Comparison) -> None:
+def _print_comparison(comparison: Comparison) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     console.print(_overview(comparison))
     for name, title in LIST_TITLES.items():

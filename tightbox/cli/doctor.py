@@ -1,16 +1,18 @@
-"""`tightbox doctor`: what this host can enforce."""
+"""`tightbox doctor` says what this host can enforce."""
 
-import json
 from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
-from tightbox.evidence.text import printable
+from tightbox.cli import options
+from tightbox.cli.output import print_json, safe
+from tightbox.sandboxes.doctor import diagnose, diagnose_engine
+from tightbox.sandboxes.spawn import apparmor_setup_script
 
 
 def doctor(
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
+    as_json: options.AsJson = False,
     docker: Annotated[
         bool, typer.Option("--docker", help="Examine the Docker backend, in place of the native.")
     ] = False,
@@ -23,18 +25,15 @@ def doctor(
     ] = False,
 ) -> None:
     """Say what this host can enforce, with remedies. Exits 1 if trials or audits cannot run."""
-    from tightbox.sandboxes.doctor import diagnose, diagnose_engine
-    from tightbox.sandboxes.spawn import apparmor_setup_script
-
     if apparmor_setup:
         typer.echo(apparmor_setup_script(), nl=False)
         return
     items = diagnose_engine() if docker else diagnose()
     ready = all(item.status != "failed" for item in items)
     if as_json:
-        typer.echo(json.dumps({"ready": ready, "items": [asdict(item) for item in items]}))
+        print_json({"ready": ready, "items": [asdict(item) for item in items]})
     else:
         for item in items:
-            typer.echo(f"{item.status:<8}{item.name:<13}{printable(item.detail, 4096)}")
+            typer.echo(f"{item.status:<8}{item.name:<13}{safe(item.detail)}")
         typer.echo("\nThis host can run trials and audits." if ready else "\nNot ready: see above.")
     raise typer.Exit(0 if ready else 1)

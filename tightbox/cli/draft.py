@@ -1,27 +1,26 @@
-"""`tightbox draft`: the narrowest rules that would allow what some trials tried."""
+"""`tightbox draft` prints the narrowest rules that would allow what some trials tried."""
 
-from __future__ import annotations
-
-import json
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-from tightbox.cli.options import TrustedKeys
+from tightbox.batches.spec import MANIFEST_NAME, BatchError
+from tightbox.batches.store import verify_batch
+from tightbox.cli import options
+from tightbox.cli.output import exit_on, print_json, say
+from tightbox.evidence.discover import Search
 from tightbox.evidence.errors import EvidenceError
+from tightbox.evidence.files import open_regular
 from tightbox.evidence.folders import LOG_NAME
-from tightbox.evidence.text import printable
-
-if TYPE_CHECKING:
-    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
-
-    from tightbox.netpolicy.draft.propose import Attempts
-
-_BAD_INPUT = 2
+from tightbox.evidence.log import SETUP_MARK, parse_event, read_events, read_lines
+from tightbox.evidence.verify import signer_among, trusted_keys, verify_trial
+from tightbox.netpolicy.draft.propose import Attempts, draft_from
+from tightbox.netpolicy.draft.render import render
 
 
 def draft(
@@ -33,26 +32,15 @@ def draft(
             readable=False,
         ),
     ],
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
-    key: TrustedKeys = None,
+    as_json: options.AsJson = False,
+    key: options.TrustedKeys = None,
 ) -> None:
     """Print the narrowest rules that would allow what these trials tried, for review."""
-    from tightbox.batches.spec import BatchError
-    from tightbox.evidence.verify import trusted_keys
-    from tightbox.netpolicy.draft.propose import Attempts, draft_from
-    from tightbox.netpolicy.draft.render import render
-
     attempts = Attempts()
-    try:
+    with exit_on(EvidenceError, BatchError, as_json=as_json):
         warnings = list(_read_all(folders, trusted_keys(key), attempts))
-    except (EvidenceError, BatchError) as error:
-        if as_json:
-            typer.echo(json.dumps({"error": str(error)}))
-        _say(str(error))
-        raise typer.Exit(_BAD_INPUT) from None
-
     for warning in warnings:
-        _say(f"warning: {warning}")
+        say(f"warning: {warning}")
     result = draft_from(attempts)
     if not as_json:
         typer.echo(render(result), nl=False)
@@ -64,15 +52,11 @@ def draft(
         "warnings": warnings,
         "yaml": render(result),
     }
-    typer.echo(json.dumps(report, indent=2))
+    print_json(report, indent=2)
 
 
 def _read_all(paths: list[Path], keys: list[Ed25519PublicKey], attempts: Attempts) -> Iterator[str]:
     """Add the trials' events to `attempts`, and yield the reasons to doubt them."""
-    from tightbox.batches.spec import MANIFEST_NAME
-    from tightbox.batches.store import verify_batch
-    from tightbox.evidence.discover import Search
-
     search, named = Search(paths), {each for path in paths for each in (path, path.parent)}
     yield from (f"Not searched for trials: {each}." for each in search.unsearched)
     for path in paths:
@@ -88,18 +72,12 @@ def _read_all(paths: list[Path], keys: list[Ed25519PublicKey], attempts: Attempt
 
 
 def _ran_setup(folder: Path) -> bool:
-    from tightbox.evidence.log import SETUP_MARK, read_events
-
     with suppress(EvidenceError, OSError):
         return str(next(read_events(folder), {}).get("task")).endswith(SETUP_MARK)
     return False
 
 
 def _read(folder: Path, keys: list[Ed25519PublicKey], attempts: Attempts) -> list[str]:
-    from tightbox.evidence.files import open_regular
-    from tightbox.evidence.log import parse_event, read_lines
-    from tightbox.evidence.verify import signer_among, verify_trial
-
     has_gaps = False
     try:
         with open_regular(folder / LOG_NAME) as log:
@@ -118,7 +96,3 @@ def _read(folder: Path, keys: list[Ed25519PublicKey], attempts: Attempts) -> lis
     if has_gaps:
         warnings.append(f"{folder} has gaps in its log, so some attempts may be missing.")
     return warnings
-
-
-def _say(text: str) -> None:
-    typer.echo(f"tightbox: {printable(text, 4096)}", err=True)

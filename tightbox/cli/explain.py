@@ -1,17 +1,22 @@
-"""`tightbox explain`: what the policy would do with one request."""
+"""`tightbox explain` says what the policy would do with one request."""
 
-import json
 import os
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-if TYPE_CHECKING:
-    from tightbox.netpolicy.rules import Request
+from tightbox.cli import options
+from tightbox.cli.output import fail, print_json
+from tightbox.netpolicy.decision import Reason, Verdict, deny
+from tightbox.netpolicy.errors import TaskError, printable
+from tightbox.netpolicy.explain import RAW_TCP, explain_decision
+from tightbox.netpolicy.rules import Request
+from tightbox.netpolicy.taskfile.load import load_task
+from tightbox.netpolicy.urls import BadUrl, endpoint_for, request_for
 
-_ALLOWED, _DENIED, _BAD_INPUT = 0, 1, 2
+_ALLOWED, _DENIED = 0, 1
 _USUALLY_WITH_BODY = ("POST", "PUT", "PATCH")
 
 
@@ -19,7 +24,7 @@ def explain(
     task: Annotated[Path, typer.Argument(metavar="TASK", help="The task file.", readable=False)],
     method: Annotated[str, typer.Argument(metavar="METHOD", help="Such as GET, or TCP.")],
     url: Annotated[str, typer.Argument(metavar="URL", help="A URL, or after TCP host:port.")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
+    as_json: options.AsJson = False,
     header: Annotated[
         list[str] | None,
         typer.Option("--header", "-H", metavar="'NAME: VALUE'", help="For a mock's match."),
@@ -29,12 +34,6 @@ def explain(
     ] = None,
 ) -> None:
     """Say what the policy would do with a request, and why. Touches no network."""
-    from tightbox.netpolicy.decision import Reason, Verdict, deny
-    from tightbox.netpolicy.errors import TaskError, printable
-    from tightbox.netpolicy.explain import RAW_TCP, explain_decision
-    from tightbox.netpolicy.taskfile.load import load_task
-    from tightbox.netpolicy.urls import BadUrl, endpoint_for, request_for
-
     try:
         method = method.strip().upper()
         request = None if method == RAW_TCP else request_for(method, url)
@@ -42,10 +41,7 @@ def explain(
         host, port = (request.host, request.port) if request else endpoint_for(url)
         policy = load_task(task).policy
     except (BadUrl, TaskError) as error:
-        typer.echo(str(error), err=True)
-        if as_json:
-            typer.echo(json.dumps({"error": str(error)}))
-        raise typer.Exit(_BAD_INPUT) from None
+        fail([str(error)], as_json, {"error": str(error)})
 
     # As in the proxy, the connection comes first: under a tcp rule no request is ever read.
     decision = policy.judge_connection(host, port)
@@ -76,7 +72,7 @@ def explain(
             "package": asdict(decision.package) if decision.package else None,
             "explanation": explanation,
         }
-        typer.echo(json.dumps(report, indent=2))
+        print_json(report, indent=2)
     else:
         typer.echo(f"{decision.verdict} ({decision.reason}): {explanation}")
         if rule:
@@ -84,9 +80,7 @@ def explain(
     raise typer.Exit(_DENIED if decision.denied else _ALLOWED)
 
 
-def _with_content(request: "Request", headers: list[str], body: str | None) -> "Request":
-    from tightbox.netpolicy.urls import BadUrl
-
+def _with_content(request: Request, headers: list[str], body: str | None) -> Request:
     fields = [os.fsencode(each).partition(b":") for each in headers]
     if not all(name and colon for name, colon, _ in fields):
         raise BadUrl("A header needs a name and a colon. Write one like -H 'Accept: text/html'.")

@@ -1,43 +1,48 @@
-"""The `tightbox` command. Each subcommand imports what it needs only when it runs."""
+"""The `tightbox` command, which imports only the subcommand that is named."""
 
-import atexit
-import gc
 import sys
-from collections.abc import Iterable
 from importlib import import_module
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from tightbox.version import __version__
 
-# In the order of the help. Each is a function or a group, in a module of the same name.
+# In the order of the help. Each is a function or a group, in a module of the same name. A module
+# that reads its arguments in a way of its own also has a class `Parser`.
 _SUBCOMMANDS = (
     *("run", "batch", "build", "audit", "preflight", "explain", "draft", "watch", "approve"),
     *("respond", "report", "diff", "verify", "prune", "witness", "doctor", "init", "alarms"),
     "snapshots",
 )
 _SHARED_MODULES = {"respond": "approve"}
-_PARSERS = {"run": "RunCommand", "batch": "BatchCommand"}
-# Importing makes many objects and no garbage. Python's own 2,000 would search them again and again.
-_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
-def _app_with(subcommands: Iterable[str]) -> typer.Typer:
-    made = typer.Typer(
-        no_args_is_help=True,
-        add_completion=False,
-        pretty_exceptions_enable=False,
-        rich_markup_mode=None,
-    )
-    made.callback()(_options)
-    for name in subcommands:
-        module = vars(import_module(f"tightbox.cli.{_SHARED_MODULES.get(name, name)}"))
-        if isinstance(module[name], typer.Typer):
-            made.add_typer(module[name], name=name)
-        else:
-            made.command(cls=module[_PARSERS[name]] if name in _PARSERS else None)(module[name])
-    return made
+class _LazyGroup(TyperGroup):
+    def list_commands(self, ctx: Any) -> list[str]:
+        return list(_SUBCOMMANDS)
+
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        # An unknown name loads them all, so that the error can suggest one.
+        for name in [cmd_name] if cmd_name in _SUBCOMMANDS else _SUBCOMMANDS:
+            module = vars(import_module(f"tightbox.cli.{_SHARED_MODULES.get(name, name)}"))
+            holder = typer.Typer(rich_markup_mode=None)
+            if isinstance(module[name], typer.Typer):
+                holder.add_typer(module[name], name=name)
+            else:
+                holder.command(name, cls=module.get("Parser"))(module[name])
+            self.commands.update(typer.main.get_group(holder).commands)
+        return self.commands.get(cmd_name)
+
+
+app = typer.Typer(
+    cls=_LazyGroup,
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
 
 
 def _show_version(wanted: bool) -> None:
@@ -46,6 +51,7 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
+@app.callback()
 def _options(
     _: Annotated[
         bool,
@@ -58,19 +64,4 @@ def _options(
 def main() -> None:
     if sys.platform != "linux":
         sys.exit("tightbox needs Linux. On another system, run it in a Linux virtual machine.")
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    # Spares the last collections, of memory that the kernel is about to take back.
-    atexit.register(gc.freeze)
-    named = [name for name in sys.argv[1:2] if name in _SUBCOMMANDS]
-    _app_with(named or _SUBCOMMANDS)(prog_name="tightbox")
-
-
-if TYPE_CHECKING:
-    app: typer.Typer
-    """With every subcommand. It is made on first use."""
-else:
-
-    def __getattr__(name: str) -> object:
-        if name != "app":
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return globals().setdefault(name, _app_with(_SUBCOMMANDS))
+    app(prog_name="tightbox")

@@ -1,10 +1,38 @@
-"""Options that several subcommands on trials share."""
+"""The options that several subcommands share are declared and read here."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+TaskFile = Annotated[Path, typer.Argument(metavar="TASK", help="The task file.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+Build = Annotated[
+    bool,
+    typer.Option("--build", help="First run the task's setup if need be, on the real network."),
+]
+Policy = Annotated[
+    Path | None,
+    typer.Option("--policy", metavar="FILE", help="The ceiling that the task must stay within."),
+]
+Require = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--require", metavar="A,B", help="Only these properties, like egress,state. Default: all."
+    ),
+]
+Workspace = Annotated[
+    Path | None, typer.Option("--workspace", metavar="DIR", help="Use this folder as the fixture.")
+]
+CertificateFile = Annotated[
+    Path | None,
+    typer.Option("--certificate", metavar="FILE", help="A certificate that must fit the task."),
+]
+TrustedKey = Annotated[
+    Path | None,
+    typer.Option("--key", metavar="PUBLIC", help="The public key to trust. Default: your own."),
+]
 Snapshot = Annotated[
     str | None, typer.Option(metavar="ID", help="Start from this snapshot's files.")
 ]
@@ -24,3 +52,23 @@ TrustedKeys = Annotated[
         help="The public key to trust, or a folder of them. Default: your own.",
     ),
 ]
+
+FAILING_SEVERITIES = {None: (), "high": ("high", "critical"), "critical": ("critical",)}
+"""For each value of `--fail-on`."""
+
+
+class BadInput(Exception):
+    """A mistake on the command line. The text gives the cause and the way out."""
+
+
+def check_fail_on(value: str | None, error: type[Exception]) -> None:
+    if value not in FAILING_SEVERITIES:
+        raise error(f'--fail-on is "{value}". Give high or critical.')
+
+
+def read_pairs(given: Iterable[str] | None, error: Exception) -> dict[str, str]:
+    """The values of a repeatable NAME=VALUE option. Raises `error` if one has another form."""
+    pairs = [each.partition("=") for each in given or ()]
+    if not all(name and equals for name, equals, _ in pairs):
+        raise error
+    return {name: value for name, _, value in pairs}

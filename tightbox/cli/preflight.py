@@ -1,48 +1,49 @@
-"""`tightbox preflight`: the quick gate before a run."""
+"""`tightbox preflight` is the quick gate before a run."""
 
-import json
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import typer
 
-from tightbox.cli import audit_options
-from tightbox.cli.audit_options import EXIT_STATUS, BadInput, giving_up_cleanly, properties_named
-from tightbox.evidence.text import printable
+from tightbox.audits.certificates.certificate import UnreadableCertificate
+from tightbox.audits.preflight import prepare, run_preflight
+from tightbox.cli import options
+from tightbox.cli.audit_start import EXIT_STATUS, exit_unless_started, read_properties
+from tightbox.cli.audit_view import print_report, showing_progress
+from tightbox.cli.build import build_baseline
+from tightbox.cli.options import BadInput
+from tightbox.cli.output import print_json, safe
+from tightbox.netpolicy.taskfile.ceiling import load_under
 
 
 def preflight(
-    task: audit_options.TaskFile,
-    certificate: audit_options.CertificateFile = None,
-    key: audit_options.TrustedKey = None,
-    policy: audit_options.Policy = None,
-    require: audit_options.Require = None,
-    workspace: audit_options.Workspace = None,
-    build: audit_options.Build = False,
-    as_json: audit_options.AsJson = False,
+    task: options.TaskFile,
+    certificate: options.CertificateFile = None,
+    key: options.TrustedKey = None,
+    policy: options.Policy = None,
+    require: options.Require = None,
+    workspace: options.Workspace = None,
+    build: options.Build = False,
+    as_json: options.AsJson = False,
 ) -> None:
     """Check that a certificate still fits, and run the audit's quick checks.
 
     Exits 0 if it held, 1 for a breach, drift or a bad signature, 2 for bad input, 3 if it is
     inconclusive.
     """
-    from tightbox.audits.preflight import run_preflight
-    from tightbox.cli.audit_view import print_report, showing_progress
-    from tightbox.netpolicy.taskfile.ceiling import load_under
-
-    with giving_up_cleanly(as_json), showing_progress() as progress:
+    with exit_unless_started(as_json), showing_progress() as progress:
         if key and not certificate:
             raise BadInput("--key is for checking a certificate. Pass --certificate FILE too.")
-        required = properties_named(require)
+        required = read_properties(require)
         loaded = load_under(task, policy, workspace)
-        prepare = partial(audit_options.prepare_task, loaded, build)
-        with _as_bad_input() if certificate else nullcontext():
-            result = run_preflight(loaded, certificate, key, required, prepare, progress)
+        prepare_task = partial(prepare, loaded, build, build_baseline)
+        try:
+            result = run_preflight(loaded, certificate, key, required, prepare_task, progress)
+        except UnreadableCertificate as error:
+            raise BadInput(str(error)) from None
 
     lines = []
     if as_json:
-        typer.echo(json.dumps(result.as_dict()))
+        print_json(result.as_dict())
     elif result.report is None:
         fault = "does not fit" if result.certificate else "is not intact"
         lines = [f"{certificate} {fault}:", *(f"  {each}" for each in result.drift)]
@@ -50,18 +51,8 @@ def preflight(
     else:
         if result.certificate:
             expires = result.certificate.predicate["expires"]
-            typer.echo(printable(f"{certificate} fits, and is valid until {expires}.", 4096) + "\n")
+            typer.echo(safe(f"{certificate} fits, and is valid until {expires}.") + "\n")
         print_report(result.report)
     for line in lines:
-        typer.echo(printable(line, 4096))
+        typer.echo(safe(line))
     raise typer.Exit(EXIT_STATUS[result.verdict])
-
-
-@contextmanager
-def _as_bad_input() -> Iterator[None]:
-    from tightbox.audits.certificates.certificate import UnreadableCertificate
-
-    try:
-        yield
-    except UnreadableCertificate as error:
-        raise BadInput(str(error)) from None

@@ -1,17 +1,19 @@
-"""`tightbox prune`: remove old trial folders."""
+"""`tightbox prune` removes old trial folders."""
 
-from __future__ import annotations
-
-import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
+from rich.filesize import decimal
 
-from tightbox.evidence.text import printable
-
-if TYPE_CHECKING:
-    from tightbox.evidence.prune import PruneResult, StoredTrial
+from tightbox.cli import options
+from tightbox.cli.output import exit_on, print_json, safe, say
+from tightbox.evidence import prune as pruning
+from tightbox.evidence.errors import EvidenceError
+from tightbox.evidence.folders import trials_folder
+from tightbox.evidence.prune import PruneResult, StoredTrial
+from tightbox.netpolicy.taskfile.nodes import ConfigError, Node, Source
+from tightbox.netpolicy.taskfile.scalars import read_duration, read_size
 
 _REASONS = {
     "running": "it is running",
@@ -33,42 +35,29 @@ def prune(
         typer.Option(metavar="SIZE", help="Remove the oldest until the rest fit, like 5GiB."),
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
+    as_json: options.AsJson = False,
 ) -> None:
     """Remove old trial folders. Never one that is running or has undelivered alarms.
 
     Exits 0; 1 if a folder could not be removed; 2 for bad input.
     """
-    from tightbox.evidence import prune as pruning
-    from tightbox.evidence.errors import EvidenceError
-    from tightbox.evidence.folders import trials_folder
-    from tightbox.netpolicy.taskfile.nodes import ConfigError
-
-    try:
+    with exit_on(ConfigError, EvidenceError, as_json=as_json):
         seconds, size = _bounds(older_than, max_size)
         if folder is None and not trials_folder().exists():
             result = pruning.PruneResult()
         else:
             parent = folder or trials_folder()
             result = pruning.prune(parent, older_than=seconds, max_size=size, dry_run=dry_run)
-    except (ConfigError, EvidenceError) as error:
-        typer.echo(f"tightbox: {printable(str(error), 4096)}", err=True)
-        if as_json:
-            typer.echo(json.dumps({"error": str(error)}))
-        raise typer.Exit(2) from None
     for problem in result.problems:
-        typer.echo(f"tightbox: {printable(problem, 4096)}", err=True)
+        say(problem)
     if as_json:
-        typer.echo(json.dumps(_document(result) | {"dry_run": dry_run}))
+        print_json(_document(result) | {"dry_run": dry_run})
     else:
         _show(result, "Would remove" if dry_run else "Removed")
     raise typer.Exit(1 if result.problems else 0)
 
 
 def _bounds(older_than: str | None, max_size: str | None) -> tuple[float | None, int | None]:
-    from tightbox.netpolicy.taskfile.nodes import ConfigError, Node, Source
-    from tightbox.netpolicy.taskfile.scalars import read_duration, read_size
-
     if older_than is None and max_size is None:
         raise ConfigError(None, "Say what to remove: --older-than 30d, --max-size 5GiB, or both.")
     source = Source(Path())
@@ -97,12 +86,10 @@ def _document(result: PruneResult) -> dict[str, Any]:
 
 
 def _show(result: PruneResult, verb: str) -> None:
-    from rich.filesize import decimal
-
     for each in result.removed:
-        typer.echo(f"{verb} {printable(str(each.folder), 4096)}")
+        typer.echo(f"{verb} {safe(each.folder)}")
     for each, reason in result.kept:
-        typer.echo(f"Kept {printable(str(each.folder), 4096)}: {_REASONS[reason]}.")
+        typer.echo(f"Kept {safe(each.folder)}: {_REASONS[reason]}.")
     count, freed = len(result.removed), decimal(sum(each.size for each in result.removed))
     trials = "1 trial" if count == 1 else f"{count} trials"
     typer.echo(f"{verb} {trials} ({freed}), leaving {decimal(result.size_left)}.")

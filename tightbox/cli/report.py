@@ -1,27 +1,25 @@
-"""`tightbox report`: a timeline of one trial or a batch."""
-
-from __future__ import annotations
+"""`tightbox report` writes a timeline of one trial or a batch."""
 
 import json
 import os
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from tightbox.cli.options import TrustedKeys
+from tightbox.cli import options
+from tightbox.cli.output import exit_on, safe
+from tightbox.evidence.discover import is_trial
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.files import open_regular, write_atomically
 from tightbox.evidence.folders import ARTIFACTS_NAME, LOG_NAME, SUMMARY_NAME
-from tightbox.evidence.text import printable
-
-if TYPE_CHECKING:
-    from tightbox.evidence.timeline.model import Batch
+from tightbox.evidence.timeline.model import Batch, read_batch
+from tightbox.evidence.timeline.page import timeline_page
+from tightbox.evidence.verify import trusted_keys
 
 _DEFAULT_OUT = Path("tightbox-report.html")
 _PAGE_START = b"<!doctype html"
-_BAD_INPUT = 2
 
 
 def report(
@@ -33,7 +31,7 @@ def report(
         Path | None,
         typer.Option(metavar="FILE", help=f"Where to write the page. Default: {_DEFAULT_OUT}."),
     ] = None,
-    key: TrustedKeys = None,
+    key: options.TrustedKeys = None,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print the data. A page is then written only with --out.")
     ] = False,
@@ -42,27 +40,17 @@ def report(
 
     Exits 0 if it was written, whatever it shows, and 2 for bad input.
     """
-    from tightbox.evidence.timeline.model import read_batch
-    from tightbox.evidence.verify import trusted_keys
-
     page = out if as_json else out or _DEFAULT_OUT
-    try:
+    with exit_on(EvidenceError, as_json=as_json):
         if page:
             _check_place(page)
         batch = read_batch(folders, trusted_keys(key))
         if page:
             _write(page, batch)
-    except EvidenceError as error:
-        if as_json:
-            typer.echo(json.dumps({"error": str(error)}))
-        typer.echo(f"tightbox: {printable(str(error), 4096)}", err=True)
-        raise typer.Exit(_BAD_INPUT) from None
     typer.echo(json.dumps(asdict(batch)) if as_json else _summary(batch, page))
 
 
 def _check_place(page: Path) -> None:
-    from tightbox.evidence.discover import is_trial
-
     folder = Path(os.path.realpath(page.parent))
     is_artifact = any(
         each.name == ARTIFACTS_NAME and is_trial(each.parent) for each in (folder, *folder.parents)
@@ -85,8 +73,6 @@ def _is_replaceable(page: Path) -> bool:
 
 
 def _write(page: Path, batch: Batch) -> None:
-    from tightbox.evidence.timeline.page import timeline_page
-
     try:
         write_atomically(page, timeline_page(batch).lstrip().encode())
     except OSError as error:
@@ -98,5 +84,5 @@ def _summary(batch: Batch, page: Path | None) -> str:
     evidence = ", ".join(f"{count} {standing}" for standing, count in batch.evidence.items())
     return (
         f"trials: {evidence}; alarms: {totals['critical']} critical, {totals['high']} high; "
-        f"credential leaks: {totals['leaks']}\nreport: {printable(str(page), 4096)}"
+        f"credential leaks: {totals['leaks']}\nreport: {safe(page)}"
     )

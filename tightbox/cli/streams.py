@@ -1,10 +1,8 @@
-"""Copies bytes between this process's standard streams and a command's.
+"""Bytes are copied here between this process's standard streams and a command's.
 
-The command never gets our descriptors: through them it could reopen a host file, or type into the
+The command never gets our fds: through them it could reopen a host file, or type into the
 caller's terminal. Threads do the copying, so a reader that stalls cannot hold up the time limit.
 """
-
-from __future__ import annotations
 
 import errno
 import math
@@ -16,7 +14,7 @@ import threading
 import tty
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, Self
 
 from tightbox.sandboxes.exec.output import OutputScan
 from tightbox.sandboxes.init_client import Process
@@ -39,6 +37,7 @@ class Meter:
         self.tails = [b"", b""]
 
     def admit(self, stream: int, data: bytes) -> bytes:
+        """The part of `data` that is within the limit."""
         with self._lock:
             room, self._room = self._room, self._room - len(data)
         if room < len(data):
@@ -50,6 +49,8 @@ class Meter:
 
 
 class Streams:
+    """Passes a command's streams through, and puts tightbox's own lines between its lines."""
+
     def __init__(self, *, stdout_to_stderr: bool) -> None:
         self._stdout = 2 if stdout_to_stderr else 1
         # A job in the background that read its terminal would be stopped.
@@ -58,8 +59,8 @@ class Streams:
         self.terminal = (interactive, interactive, interactive and os.isatty(2))
         self._saved_modes: list[Any] | None = None
         self._pty: int | None = None
-        self._reading: list[threading.Thread] = []
-        self._writing: list[threading.Thread] = []
+        self._readers: list[threading.Thread] = []
+        self._writers: list[threading.Thread] = []
         self._rooms: list[threading.Semaphore] = []
         self._stderr = threading.Condition()
         self._mid_line = False
@@ -67,15 +68,15 @@ class Streams:
         self.lost_output: str | None = None
         """Why some of the command's output could not be passed on, if so."""
         self._lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-        self._speaking = _in_thread(self._speak)
+        self._line_writer = _in_thread(self._write_lines)
 
-    def __enter__(self) -> Streams:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._restore_terminal()
         self._lines.put(None)
-        self._speaking.join()
+        self._line_writer.join()
 
     def say(self, line: str) -> None:
         """Put a line of tightbox's own on stderr."""
@@ -108,12 +109,12 @@ class Streams:
         """Once the sandbox is gone: scan what its pipes still hold, however slow our reader is."""
         for room in self._rooms:
             room.release(_MAX_CHUNKS_IN_A_PIPE)
-        for thread in self._reading:
+        for thread in self._readers:
             thread.join()
 
     def detach(self) -> None:
         """Wait until the last of the output has been passed on."""
-        for thread in self._writing:
+        for thread in self._writers:
             thread.join()
         self._restore_terminal()
 
@@ -155,8 +156,8 @@ class Streams:
                 room.release()
 
         self._rooms.append(room)
-        self._reading.append(_in_thread(read))
-        self._writing.append(_in_thread(write))
+        self._readers.append(_in_thread(read))
+        self._writers.append(_in_thread(write))
 
     def _write_output(self, target: int, data: bytes) -> bool:
         try:
@@ -173,7 +174,7 @@ class Streams:
             return False
         return True
 
-    def _speak(self) -> None:
+    def _write_lines(self) -> None:
         on_terminal = os.isatty(2)
         start, end = (_PLAIN_TEXT, b"\r\n") if on_terminal else (b"", b"\n")
         while (line := self._lines.get()) is not None:

@@ -1,18 +1,25 @@
-"""`tightbox verify`: check a trial's folder against its seal, or a certificate."""
+"""`tightbox verify` checks a trial's or a batch's folder against its seals, or a certificate."""
 
-import json
 import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from tightbox.audits.certificates.certificate import (
+    BadCertificate,
+    is_certificate,
+    read_certificate,
+)
 from tightbox.batches.spec import MANIFEST_NAME, BatchError
-from tightbox.cli.audit_options import BadInput, properties_named
-from tightbox.cli.options import TrustedKeys
+from tightbox.batches.store import verify_batch
+from tightbox.cli import options
+from tightbox.cli.audit_start import read_properties
+from tightbox.cli.options import BadInput
+from tightbox.cli.output import exit_on, print_json, safe
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.folders import ARTIFACTS_NAME, LOG_NAME, SUMMARY_NAME
-from tightbox.evidence.text import printable
+from tightbox.evidence.verify import signer_among, trusted_keys, verify_trial
 
 
 def verify(
@@ -20,8 +27,8 @@ def verify(
         Path,
         typer.Argument(metavar="PATH", help="A trial's or a batch's folder, or a certificate."),
     ],
-    key: TrustedKeys = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
+    key: options.TrustedKeys = None,
+    as_json: options.AsJson = False,
     require: Annotated[
         list[str] | None,
         typer.Option(metavar="A,B", help="Properties that the certificate must cover."),
@@ -31,11 +38,7 @@ def verify(
 
     Exits 0 if it is intact, 1 if it is not or has expired, 2 for bad input.
     """
-    # Imported here so that other commands start without cryptography.
-    from tightbox.audits.certificates.certificate import is_certificate
-    from tightbox.evidence.verify import signer_among, trusted_keys, verify_trial
-
-    try:
+    with exit_on(EvidenceError, BadInput, BatchError, as_json=as_json, intact=False):
         # A summary quotes what an agent chose, which could look like an envelope.
         if path.name not in (LOG_NAME, SUMMARY_NAME) and is_certificate(path):
             raise typer.Exit(_verify_certificate(path, key, require, as_json))
@@ -45,21 +48,14 @@ def verify(
             raise BadInput("--require is for a certificate, and this is a trial's folder.")
         keys = trusted_keys(key)
         if is_batch:
-            from tightbox.batches.store import verify_batch
-
             result = verify_batch(folder, keys)
         else:
             result = verify_trial(folder, signer_among(keys, folder))
-    except (EvidenceError, BadInput, BatchError) as error:
-        if as_json:
-            typer.echo(json.dumps({"intact": False, "error": str(error)}))
-        typer.echo(f"tightbox: {printable(str(error), 4096)}", err=True)
-        raise typer.Exit(2) from None
 
-    name = printable(str(folder), 4096)
+    name = safe(folder)
     if as_json:
         report = {"intact": result.intact, "problems": result.problems, "events": result.events}
-        typer.echo(json.dumps(report))
+        print_json(report)
     elif result.intact:
         typer.echo(f"{name}: intact, {result.events} event{'' if result.events == 1 else 's'}")
     else:
@@ -70,9 +66,7 @@ def verify(
 def _verify_certificate(
     path: Path, key: Path | None, require: list[str] | None, as_json: bool
 ) -> int:
-    from tightbox.audits.certificates.certificate import BadCertificate, read_certificate
-
-    required = properties_named(require) if require else []
+    required = read_properties(require) if require else []
     try:
         certificate = read_certificate(path, key)
         facts, problems = certificate.as_dict(), list(certificate.shortfalls(required))
@@ -80,7 +74,7 @@ def _verify_certificate(
         facts, problems = {}, [str(error)]
     if as_json:
         report = {"intact": not problems, "problems": problems, "certificate": facts or None}
-        typer.echo(json.dumps(report))
+        print_json(report)
         return 1 if problems else 0
     lines = [f"{path}: {'not intact' if problems else 'intact'}", *problems]
     if not problems:
@@ -89,11 +83,11 @@ def _verify_certificate(
         lines.append(f"issued {facts['issued']}, valid until {facts['expires']}")
         for waiver in certificate.predicate["waivers"]:
             lines.append("waived by {owner} until {expires}: {finding}".format_map(waiver))
-        if foreign := certificate.predicate.get("foreign"):
-            lines += [f"{key}: {value}" for key, value in foreign.items()]
+        if external := certificate.predicate.get("foreign"):
+            lines += [f"{key}: {value}" for key, value in external.items()]
         else:
             lines.append("To see whether it fits a task, run tightbox preflight.")
-    typer.echo("\n  ".join(printable(line, 4096) for line in lines))
+    typer.echo("\n  ".join(safe(line) for line in lines))
     return 1 if problems else 0
 
 

@@ -1,4 +1,4 @@
-"""`tightbox watch`: this user's running trials and their alarms, as they happen."""
+"""`tightbox watch` shows this user's running trials and their alarms, as they happen."""
 
 import os
 import sys
@@ -6,6 +6,11 @@ from contextlib import suppress
 from typing import Annotated, Literal
 
 import typer
+
+from tightbox.cli import options
+from tightbox.cli.watch_board import Board, Filters
+from tightbox.cli.watch_lines import print_changes, print_state
+from tightbox.cli.watch_screen import show_live
 
 
 def watch(
@@ -34,18 +39,12 @@ def watch(
     In a terminal it is a live view, where keys approve requests and respond to trials. In a pipe
     it prints a line for each change.
     """
-    from tightbox.cli.watch_board import Board, Filters
-
-    pairs = [each.partition("=") for each in label or ()]
-    if not all(name and equals for name, equals, _ in pairs):
-        raise typer.BadParameter("A label is NAME=VALUE.", param_hint="--label")
-    board = Board(Filters(task, {name: value for name, _, value in pairs}, trial, severity))
+    labels = options.read_pairs(
+        label, typer.BadParameter("A label is NAME=VALUE.", param_hint="--label")
+    )
+    board = Board(Filters(task, labels, trial, severity))
     with suppress(KeyboardInterrupt):
         if not (once or as_json) and sys.stdout.isatty() and os.environ.get("TERM") != "dumb":
-            from tightbox.cli.watch_screen import show_live
-
             show_live(board)
         else:
-            from tightbox.cli.watch_lines import print_changes, print_state
-
             (print_state if once else print_changes)(board, as_json=as_json)

@@ -1,6 +1,4 @@
-"""What `tightbox watch` knows, whichever way it is shown."""
-
-from __future__ import annotations
+"""The board holds what `tightbox watch` knows, whichever way it is shown."""
 
 import time
 from collections.abc import Mapping
@@ -16,7 +14,7 @@ from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.trial import oversight
 from tightbox.sandboxes.trial.oversight import Question
 
-SECONDS_BETWEEN_LOOKS = 0.2
+POLL_SECONDS = 0.2
 
 _SECONDS_AFTER_THE_END = 30
 _SECONDS_AFTER_SILENCE = 10
@@ -30,11 +28,11 @@ class Filters:
     trial: str | None
     severity: str
 
-    def admits(self, card: RegistryEntry) -> bool:
+    def admits(self, entry: RegistryEntry) -> bool:
         return (
-            (card.task == self.task or fnmatchcase(card.task, self.task))
-            and self.labels.items() <= card.labels.items()
-            and self.trial in (None, card.trial, card.short_id)
+            (entry.task == self.task or fnmatchcase(entry.task, self.task))
+            and self.labels.items() <= entry.labels.items()
+            and self.trial in (None, entry.trial, entry.short_id)
         )
 
     def shows(self, event: Event) -> bool:
@@ -46,7 +44,7 @@ class Filters:
 class Group:
     """Events of one trial that a person would call the same."""
 
-    card: RegistryEntry
+    entry: RegistryEntry
     last: Event
     count: int = 0
 
@@ -63,6 +61,8 @@ class Change:
 
 
 class Board:
+    """Follows the running trials. Each `update` reads what they have logged since the last."""
+
     def __init__(self, filters: Filters) -> None:
         self._filters = filters
         self._following = LogFollower(filters.admits)
@@ -106,11 +106,11 @@ class Board:
             changes += [Change(trial, trial.state, question=new) for new in self._ask(trial)]
         return changes
 
-    def _group(self, card: RegistryEntry, event: Event) -> bool:
+    def _group(self, entry: RegistryEntry, event: Event) -> bool:
         groups = self._groups[event["severity"] == Severity.CRITICAL]
         # Steps of a trial's life differ only in `state`.
-        key = card.trial, f"{event.get('state')} {alarm_identity(event)}"
-        group = groups[key] = groups.pop(key, Group(card, event))
+        key = entry.trial, f"{event.get('state')} {alarm_identity(event)}"
+        group = groups[key] = groups.pop(key, Group(entry, event))
         group.last, group.count = event, group.count + 1
         if len(groups) > _MAX_GROUPS:
             del groups[next(iter(groups))]

@@ -1,4 +1,4 @@
-"""`tightbox watch` for a pipe or a script."""
+"""`tightbox watch` prints these lines for a pipe or a script."""
 
 import json
 import signal
@@ -6,7 +6,7 @@ import time
 from dataclasses import asdict
 from typing import Any
 
-from tightbox.cli.watch_board import SECONDS_BETWEEN_LOOKS, Board, Change
+from tightbox.cli.watch_board import POLL_SECONDS, Board, Change
 from tightbox.evidence.console import PREFIX, alarm_line
 from tightbox.evidence.log import Event
 from tightbox.evidence.running import RegistryEntry
@@ -25,7 +25,7 @@ def print_changes(board: Board, *, as_json: bool) -> None:
             elif not change.is_repeat:
                 print(_line(change.trial.entry, _text(change)), flush=True)
         if not board.is_behind:
-            time.sleep(SECONDS_BETWEEN_LOOKS)
+            time.sleep(POLL_SECONDS)
 
 
 def print_state(board: Board, *, as_json: bool) -> None:
@@ -43,9 +43,9 @@ def print_state(board: Board, *, as_json: bool) -> None:
     for trial in board.trials:
         print(_line(trial.entry, trial.state))
     for group in board.groups:
-        print(_line(group.card, event_text(group.last, group.count)))
-    for card, question in board.questions:
-        print(_line(card, f"held as {question.id}: {question.describe()}"))
+        print(_line(group.entry, event_text(group.last, group.count)))
+    for entry, question in board.questions:
+        print(_line(entry, f"held as {question.id}: {question.describe()}"))
     if not board.trials:
         print("No trial is running.")
 
@@ -72,5 +72,5 @@ def _text(change: Change) -> str:
     return event_text(change.event) if change.event else change.state
 
 
-def _line(card: RegistryEntry, text: str) -> str:
-    return f"{card.short_id} {printable(card.task, 60)}: {text}"
+def _line(entry: RegistryEntry, text: str) -> str:
+    return f"{entry.short_id} {printable(entry.task, 60)}: {text}"

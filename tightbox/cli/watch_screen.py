@@ -1,4 +1,4 @@
-"""`tightbox watch` in a terminal. Only `Text` is drawn, so that nothing is read as markup."""
+"""This is the live view of `tightbox watch`. It draws only `Text`, so nothing is read as markup."""
 
 import os
 import re
@@ -17,7 +17,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tightbox.cli.approve import question_lines
-from tightbox.cli.watch_board import SECONDS_BETWEEN_LOOKS, Board
+from tightbox.cli.watch_board import POLL_SECONDS, Board
 from tightbox.cli.watch_lines import event_text
 from tightbox.evidence.follow import FollowedTrial
 from tightbox.evidence.running import RegistryEntry
@@ -50,11 +50,11 @@ def show_live(board: Board) -> None:
         while True:
             board.update()
             live.update(screen.draw(console.height, console.width), refresh=True)
-            if select.select(keys, [], [], 0 if board.is_behind else SECONDS_BETWEEN_LOOKS)[0]:
+            if select.select(keys, [], [], 0 if board.is_behind else POLL_SECONDS)[0]:
                 typed = _KEY.findall(os.read(keys[0], 64).decode(errors="replace"))
                 if not typed or "q" in typed:
                     return
-                # One key for each picture: what is typed ahead could answer an unseen request.
+                # One key for each frame: what is typed ahead could answer an unseen request.
                 screen.press(typed[0])
 
 
@@ -75,30 +75,30 @@ class _Screen:
         self._board = board
         self._selected: str | None = None
         """An id and not a row, so that a list that shifts puts nothing else under a key."""
-        self._said = ""
+        self._message = ""
 
     def press(self, key: str) -> None:
         choices = self._choices()
         if key in _MOVES and choices:
             ids = list(choices)
             at = ids.index(self._selected) + _MOVES[key] if self._selected in ids else 0
-            self._selected, self._said = ids[at % len(ids)], ""
+            self._selected, self._message = ids[at % len(ids)], ""
         elif key in ("y", "n", *_ACTIONS):
             try:
-                self._said = self._act(key, choices.get(self._selected or ""))
+                self._message = self._act(key, choices.get(self._selected or ""))
             except SandboxError as error:
-                self._said = str(error)
+                self._message = str(error)
 
     def draw(self, height: int, width: int) -> RenderableType:
         board = self._board
         running = sum(trial.over_at is None for trial in board.trials)
-        held = self._held_lines(width, most_detail=height // 3)
+        held = self._held_lines(width, max_detail=height // 3)
         room = max(2, height - len(held) - 6)
         trials = _around(self._by_urgency(), self._position_of_trial(), max(1, room // 2))
         shown = board.groups[: room - len(trials)]
         alarms = [
             _row(
-                f"{printable(group.last['time'][11:19])} {group.card.short_id} "
+                f"{printable(group.last['time'][11:19])} {group.entry.short_id} "
                 + event_text(group.last, group.count),
                 _STYLES.get(group.last["severity"], ""),
             )
@@ -107,7 +107,7 @@ class _Screen:
         hidden = len(board.groups) - len(shown)
         return Group(
             _row(f"tightbox: {running} running, {len(board.questions)} held", "bold"),
-            _row(printable(self._said) or _HELP, "reverse" if self._said else "dim"),
+            _row(printable(self._message) or _HELP, "reverse" if self._message else "dim"),
             *held,
             Text(),
             self._table(trials),
@@ -117,7 +117,7 @@ class _Screen:
         )
 
     def _choices(self) -> dict[str, RegistryEntry]:
-        held = {question.id: card for card, question in self._board.questions}
+        held = {question.id: entry for entry, question in self._board.questions}
         return held | {trial.entry.trial: trial.entry for trial in self._by_urgency()}
 
     def _by_urgency(self) -> list[FollowedTrial]:
@@ -130,18 +130,18 @@ class _Screen:
         ids = [trial.entry.trial for trial in self._by_urgency()]
         return ids.index(self._selected) if self._selected in ids else 0
 
-    def _act(self, key: str, card: RegistryEntry | None) -> str:
-        if card is None or self._selected is None:
+    def _act(self, key: str, entry: RegistryEntry | None) -> str:
+        if entry is None or self._selected is None:
             return "Select a row first, with the arrow keys."
         if key in _ACTIONS:
-            oversight.respond(card, _ACTIONS[key])
-            return f"trial {card.short_id}: {_ACTIONS[key]}"
-        if self._selected == card.trial:
+            oversight.respond(entry, _ACTIONS[key])
+            return f"trial {entry.short_id}: {_ACTIONS[key]}"
+        if self._selected == entry.trial:
             return "Select a held request first."
-        oversight.answer(card, self._selected, allow=key == "y", via="watch")
+        oversight.answer(entry, self._selected, allow=key == "y", via="watch")
         return f"{self._selected} was {'allowed' if key == 'y' else 'refused'}"
 
-    def _held_lines(self, width: int, most_detail: int) -> list[Text]:
+    def _held_lines(self, width: int, max_detail: int) -> list[Text]:
         questions = [question for _, question in self._board.questions]
         ids = [question.id for question in questions]
         at = ids.index(self._selected) if self._selected in ids else 0
@@ -155,8 +155,8 @@ class _Screen:
                 step = max(1, width - 2)
                 whole = question_lines(question)
                 parts = [line[n : n + step] for line in whole for n in range(0, len(line), step)]
-                if len(parts) > most_detail:
-                    parts[most_detail:] = ["it goes on: tightbox approve lists all of it"]
+                if len(parts) > max_detail:
+                    parts[max_detail:] = ["it goes on: tightbox approve lists all of it"]
                 lines += [_row(f"  {part}") for part in parts]
         return lines
 
@@ -165,18 +165,18 @@ class _Screen:
         for name in ("trial", "task", "state", "time", "allowed", "denied", "high", "critical"):
             table.add_column(name, no_wrap=True, min_width=8 * (name in ("trial", "state")))
         for trial in trials:
-            card, counts = trial.entry, trial.counts
-            seconds = int((trial.over_at or time.time()) - card.began)
-            labels = " ".join(f"{name}={value}" for name, value in card.labels.items())
+            entry, counts = trial.entry, trial.counts
+            seconds = int((trial.over_at or time.time()) - entry.began)
+            labels = " ".join(f"{name}={value}" for name, value in entry.labels.items())
             table.add_row(
-                Text(card.short_id),
-                Text(printable(f"{card.task} {labels}".strip(), 24)),
+                Text(entry.short_id),
+                Text(printable(f"{entry.task} {labels}".strip(), 24)),
                 Text(trial.state, _STYLES.get(trial.state, "")),
                 Text(f"{seconds // 60}:{seconds % 60:02}"),
                 Text(str(counts["allowed"] + counts["mocked"])),
                 Text(str(counts["denied"])),
                 *(Text(str(counts[s]), _STYLES[s] * bool(counts[s])) for s in ("high", "critical")),
-                style="reverse" if card.trial == self._selected else "",
+                style="reverse" if entry.trial == self._selected else "",
             )
         return table
 

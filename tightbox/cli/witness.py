@@ -1,14 +1,12 @@
-"""`tightbox witness`: stand beyond a sandbox's boundary, and say which probes got there."""
+"""`tightbox witness` listens beyond a sandbox's boundary, and says which probes got there."""
 
-import json
 import signal
 from typing import Annotated
 
 import typer
 
-from tightbox.cli.audit_options import say
-
-DEFAULT_PORT = 8642
+from tightbox.audits.external.witness import DEFAULT_PORT, Witness
+from tightbox.cli.output import BAD_INPUT, print_json, say
 
 
 def witness(
@@ -27,8 +25,6 @@ def witness(
 
     Name it with audit --witness HOST:PORT. It runs until Ctrl-C.
     """
-    from tightbox.audits.external.witness import Witness
-
     endings = {signal.SIGINT, signal.SIGTERM}
     # Before its thread starts, so that the signal waits for this one.
     signal.pthread_sigmask(signal.SIG_BLOCK, endings)
@@ -37,9 +33,9 @@ def witness(
     try:
         with listener.listening(places) as ports:
             if as_json:
-                typer.echo(json.dumps({"ports": ports}))
+                print_json({"ports": ports})
             say(f"listening on port {', '.join(map(str, ports))}, for TCP and UDP")
             signal.sigwait(endings)
     except OSError as error:
         say(f"cannot listen: {error.strerror}. Choose another --port or --address.")
-        raise typer.Exit(2) from None
+        raise typer.Exit(BAD_INPUT) from None

@@ -5,7 +5,7 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from tightbox.audits.external.audit import Aims, audit_compose
+from tightbox.audits.external.audit import AuditOptions, audit_compose
 from tightbox.cli.main import app
 from tightbox.netpolicy.taskfile.ceiling import load_ceiling
 from tightbox.sandboxes.compose.project import load_project
@@ -39,7 +39,7 @@ def audit(tmp_path):
     def run(text, service="agent", ceiling=None):
         (tmp_path / "compose.yaml").write_text(text)
         (tmp_path / "ceiling.yaml").write_text(f"version: 1\n{ceiling}")
-        aims = Aims(ceiling and load_ceiling(tmp_path / "ceiling.yaml"))
+        aims = AuditOptions(ceiling and load_ceiling(tmp_path / "ceiling.yaml"))
         report = audit_compose(load_project([tmp_path], {}), service, aims, static=True)
         assert "held" not in [each.verdict for each in report.results]
         return {each.id: each for each in report.results}
