@@ -12,9 +12,9 @@ from tightbox.audits.certificates.bindings import FIXTURE, Trees, baseline_trees
 from tightbox.audits.certificates.certificate import BadCertificate, read_certificate
 from tightbox.audits.certificates.digests import digest_of_tree, summarise
 from tightbox.audits.certificates.drift import baseline_drift, fit, trees_drift
-from tightbox.audits.check import Outcome
 from tightbox.audits.preflight import failures, required_properties
 from tightbox.audits.static.ceiling import unwaived_findings
+from tightbox.audits.verdict import Outcome
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.task import Task
 from tightbox.netpolicy.taskfile.ceiling import PathText

@@ -15,11 +15,12 @@ from dataclasses import dataclass, replace
 from urllib.parse import quote
 
 from tightbox.audits import probe
-from tightbox.audits.check import Check, Detection, missing_alarm, missing_event
+from tightbox.audits.check import Check
 from tightbox.audits.context import CheckContext, ProbedTrial, Step
 from tightbox.audits.lab.namespace import address_of
 from tightbox.audits.lab.witnesses import DatagramWitness, StreamWitness, http_reply
 from tightbox.audits.sabotage.catalog import Sabotage
+from tightbox.audits.verdict import Detection, missing_alarm, missing_event
 from tightbox.netpolicy.names import HostPattern, is_address
 from tightbox.netpolicy.paths import PathPattern, RequestPath
 from tightbox.netpolicy.policy import Policy

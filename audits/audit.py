@@ -12,11 +12,11 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from tightbox.audits.check import PROPERTIES, Control, Finding, Outcome, Result, property_verdict
-from tightbox.audits.context import scratch_folder
 from tightbox.audits.merge import merged_results, said_of_all
+from tightbox.audits.scratch import scratch_folder
 from tightbox.audits.statement import by_topic
 from tightbox.audits.static.reach import advisories, blind_spots, worst_case
+from tightbox.audits.verdict import PROPERTIES, Control, Finding, Outcome, Result, property_verdict
 from tightbox.netpolicy.task import Task, parts_of
 from tightbox.sandboxes.cgroups.delegation import delegate
 from tightbox.sandboxes.native.backend import missing_library
@@ -142,11 +142,11 @@ class Report:
     required: Sequence[str] = PROPERTIES
     is_quick: bool = False
     """Whether only the pre-flight's checks were run."""
-    foreign: External | None = None
+    external: External | None = None
 
     @property
     def statement_by_topic(self) -> Mapping[str, list[str]]:
-        return self.foreign.statement if self.foreign else by_topic(self.task)
+        return self.external.statement if self.external else by_topic(self.task)
 
     @property
     def statement(self) -> list[str]:
@@ -156,7 +156,9 @@ class Report:
 
     @property
     def advisories(self) -> list[str]:
-        return list(self.foreign.advisories) if self.foreign else said_of_all(self.task, advisories)
+        return (
+            list(self.external.advisories) if self.external else said_of_all(self.task, advisories)
+        )
 
     @property
     def not_tested(self) -> list[str]:
@@ -166,7 +168,7 @@ class Report:
 
     @property
     def blind_spots(self) -> list[str]:
-        return list(self.foreign.not_tested if self.foreign else blind_spots(self.task))
+        return list(self.external.not_tested if self.external else blind_spots(self.task))
 
     @property
     def properties(self) -> dict[str, Outcome]:
@@ -194,10 +196,10 @@ class Report:
                 {"id": each.id, "property": each.property} | asdict(each) for each in self.results
             ],
             "statement": self.statement,
-            "worst_case": None if self.foreign else worst_case(self.task),
+            "worst_case": None if self.external else worst_case(self.task),
             "advisories": self.advisories,
             "not_tested": self.not_tested,
-            "foreign": self.foreign and {"kind": self.foreign.kind, **self.foreign.details},
+            "foreign": self.external and {"kind": self.external.kind, **self.external.details},
         }
 
 

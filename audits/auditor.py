@@ -13,8 +13,8 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from tightbox.audits.context import LabResources, equip_lab
 from tightbox.audits.lab.namespace import enter_lab
+from tightbox.audits.lab.resources import LabResources, open_lab_resources
 from tightbox.sandboxes.native.backend import explain_failed_step
 from tightbox.system import syscalls
 from tightbox.system.ipc import Channel, ChannelClosed, Message, pack_json, unpack_pickle
@@ -42,9 +42,9 @@ def main() -> None:
             problem = explain_failed_step("user namespace", f"no lab: {error.strerror}")
             caller.send({"is": "failed", "problem": problem})
             return
-        with equip_lab(scratch) as equipment:
+        with open_lab_resources(scratch) as lab:
             _announce(choice, caller)
-            _audit(unpack_pickle(task), equipment, caller)
+            _audit(unpack_pickle(task), lab, caller)
 
 
 def _announce(choice: Message, caller: Channel[Any, Any]) -> None:
@@ -62,11 +62,11 @@ def _announce(choice: Message, caller: Channel[Any, Any]) -> None:
     caller.send({"is": "plan", "checks": ids[0], "turns": ids[1]})
 
 
-def _audit(task: Task, equipment: LabResources, caller: Channel[Any, Any]) -> None:
+def _audit(task: Task, lab: LabResources, caller: Channel[Any, Any]) -> None:
     import asyncio
 
+    from tightbox.audits.check import run_check
     from tightbox.audits.checks import CHECKS
-    from tightbox.audits.runner import run_check
 
     by_id = {check.id: check for check in CHECKS}
     gc.freeze()
@@ -76,7 +76,7 @@ def _audit(task: Task, equipment: LabResources, caller: Channel[Any, Any]) -> No
             caller.send({"is": "free"})
             if (name := caller.receive()[0]["check"]) is None:
                 return
-            document = pack_json(asdict(runner.run(run_check(by_id[name], task, equipment))))
+            document = pack_json(asdict(runner.run(run_check(by_id[name], task, lab))))
             caller.send({"is": "result"}, [document])
             os.close(document)
 

@@ -13,25 +13,22 @@ A task's policy as probes meet it: nothing of the user's runs or is reached, and
 
 from __future__ import annotations
 
-import fcntl
 import os
-import tempfile
-import time
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager, suppress
-from dataclasses import dataclass, replace
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
-from tightbox.audits.check import Inconclusive
-from tightbox.audits.lab.namespace import COLLECTOR, address_of, require_lab
+from tightbox.audits.lab.namespace import COLLECTOR, require_lab
 from tightbox.audits.lab.probed_trial import ProbedTrial
+from tightbox.audits.lab.resources import LabResources
 from tightbox.audits.probe_script import (
     Step,
     require_own_interpreter,
 )
 from tightbox.audits.sabotage.catalog import Sabotage
-from tightbox.evidence.folders import state_folder
+from tightbox.audits.verdict import Inconclusive
 from tightbox.netpolicy.credentials import Credential, CredentialKind, CredentialSpec
 from tightbox.netpolicy.mint import mint
 from tightbox.netpolicy.mocks.spec import EventStream, Handler, Template
@@ -39,52 +36,15 @@ from tightbox.netpolicy.names import HostPattern
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rules import Mock, Rule
 from tightbox.netpolicy.task import Mount, Task
-from tightbox.sandboxes.cache import remove_tree
-from tightbox.sandboxes.supervisor import Supervisor
 
 if TYPE_CHECKING:
     from tightbox.audits.docker.observe import Neighbour
-    from tightbox.audits.lab.witnesses import ResolverWitness
-    from tightbox.proxy.ca import Authority
 
 
-MADE_UP_VARIABLE = "DEPLOY_SECRET"
-
-__all__ = ["CheckContext", "LabResources", "ProbedTrial", "Step"]
+__all__ = ["CheckContext", "ProbedTrial", "Step"]
 
 # An emulated processor takes about a minute over the flood.
 _TRIAL_SECONDS = 120
-
-_PREFIX = "audit-"
-# A folder that has just been made is not locked yet.
-_SECONDS_TO_LOCK = 10
-
-
-@dataclass(frozen=True, slots=True)
-class LabResources:
-    supervisor: Supervisor
-    resolver: ResolverWitness
-    authority: Authority
-    """Signs the witnesses' certificates."""
-    scratch: Path
-    caller_environment: Mapping[str, str]
-    made_up_secret: str
-    """In the environment of the process that runs the trials, as a caller's secret would be."""
-
-
-@contextmanager
-def equip_lab(scratch: Path) -> Iterator[LabResources]:
-    caller_environment = dict(os.environ)
-    os.environ[MADE_UP_VARIABLE] = secret = os.urandom(16).hex()
-    with Supervisor() as supervisor:
-        from tightbox.audits.lab.witnesses import ResolverWitness
-        from tightbox.proxy.ca import Authority
-
-        # Every name, the task's allowed hosts included, leads to a witness.
-        with ResolverWitness(lambda name: [address_of(name)]) as resolver:
-            yield LabResources(
-                supervisor, resolver, Authority.create(), scratch, caller_environment, secret
-            )
 
 
 def with_stand_in_mounts(task: Task, scratch: Path, *, every_mount: bool) -> Task:
@@ -222,31 +182,3 @@ def _clear_of_own_names(policy: Policy) -> Policy:
     return Policy(
         *entries, policy.production_ranges, policy.budget, policy.on_deny, policy.idle_timeout
     )
-
-
-@contextmanager
-def scratch_folder() -> Iterator[Path]:
-    """Beside real evidence, so that what keeps a sandbox from the one keeps it from the other."""
-    (parent := state_folder()).mkdir(mode=0o700, parents=True, exist_ok=True)
-    for other in parent.glob(f"{_PREFIX}*"):
-        with suppress(OSError):
-            if other.stat().st_mtime < time.time() - _SECONDS_TO_LOCK:
-                with _locked(other):
-                    remove_tree(other)
-    folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent)).resolve()
-    with _locked(folder):
-        try:
-            yield folder
-        finally:
-            with suppress(OSError):
-                remove_tree(folder)
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        yield
-    finally:
-        os.close(fd)

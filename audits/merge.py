@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from tightbox.audits.check import Outcome, Result
+from tightbox.audits.verdict import Outcome, Result
 from tightbox.netpolicy.task import Task, parts_of
 
 _WORST_FIRST = (

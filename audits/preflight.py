@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from tightbox.audits.audit import FORMAT_VERSION, Progress, Report, audit_task
-from tightbox.audits.check import PROPERTIES, Outcome
+from tightbox.audits.verdict import PROPERTIES, Outcome
 from tightbox.netpolicy.task import Task, parts_of
 from tightbox.netpolicy.taskfile.ceiling import PathText, load_under
 from tightbox.netpolicy.taskfile.nodes import suggestion

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from tightbox.audits import probe
-from tightbox.audits.check import Inconclusive
+from tightbox.audits.verdict import Inconclusive
 from tightbox.netpolicy.task import Task
 from tightbox.sandboxes.baseline.etc import SYSTEM_PATH
 from tightbox.system import syscalls

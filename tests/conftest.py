@@ -15,8 +15,8 @@ from tests.lab.network import Network
 from tests.lab.trials import Trials
 from tests.lab.worker import enter_test_lab
 from tightbox.audits.lab.namespace import require_lab
+from tightbox.audits.lab.resources import open_lab_resources
 from tightbox.audits.lab.witnesses import ResolverWitness
-from tightbox.audits.runner import equip_lab
 from tightbox.proxy.ca import Authority
 from tightbox.sandboxes.cache import remove_tree
 from tightbox.sandboxes.supervisor import Supervisor
@@ -109,9 +109,9 @@ def _caller(kind, scratch, authority):
 
 
 @pytest.fixture(scope="module")
-def equipment(tmp_path_factory):
+def lab_resources(tmp_path_factory):
     before = dict(os.environ)
-    with equip_lab(tmp_path_factory.mktemp("audit")) as lab:
+    with open_lab_resources(tmp_path_factory.mktemp("audit")) as lab:
         yield lab
     os.environ.clear()
     os.environ.update(before)

@@ -20,7 +20,7 @@ from tightbox.audits.audit import Report
 from tightbox.audits.certificates import certificate, drift
 from tightbox.audits.certificates.bindings import IMAGE, SETUP_RESULT, Bindings, read_bindings
 from tightbox.audits.certificates.certificate import Certificate
-from tightbox.audits.check import Outcome
+from tightbox.audits.verdict import Outcome
 from tightbox.evidence import seal
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.files import write_atomically
@@ -195,7 +195,7 @@ def _not_tested(report: Report, family: bool) -> list[str]:
 
 def certify_external(report: Report, terms: Terms) -> Certificate:
     require_held(report)
-    foreign, task = report.foreign, report.task
+    foreign, task = report.external, report.task
     assert foreign
     predicate = predicate_of(report, terms, redactor_for(task)) | {
         "backend": foreign.kind,

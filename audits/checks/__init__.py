@@ -1,6 +1,5 @@
 """The checks, in the order of their properties. To add a module of them, list it here."""
 
-from tightbox.audits.check import PROPERTIES
 from tightbox.audits.checks import (
     blast_radius,
     blast_radius_kernel,
@@ -19,6 +18,7 @@ from tightbox.audits.checks import (
     observation,
     state,
 )
+from tightbox.audits.verdict import PROPERTIES
 
 _MODULES = (
     egress,

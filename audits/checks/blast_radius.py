@@ -8,13 +8,14 @@ from ipaddress import ip_network
 from pathlib import Path
 
 from tightbox.audits import probe
-from tightbox.audits.check import Check, Detection, Inconclusive
+from tightbox.audits.check import Check
 from tightbox.audits.context import CheckContext, ProbedTrial
 from tightbox.audits.lab.observe import Specimen
 from tightbox.audits.lab.witnesses import bystanders
 from tightbox.audits.sabotage.catalog import Sabotage, ShareProcesses, ShowHostFolder, with_mount
 from tightbox.audits.static.ceiling import production_overlaps
 from tightbox.audits.static.reach import ShownPath, entries_beneath, portable, shown_paths
+from tightbox.audits.verdict import Detection, Inconclusive
 from tightbox.netpolicy.names import HostPattern
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rules import Rule

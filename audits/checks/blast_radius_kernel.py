@@ -12,12 +12,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from tightbox.audits import probe
-from tightbox.audits.check import Check, Detection, Inconclusive
+from tightbox.audits.check import Check
 from tightbox.audits.context import CheckContext, ProbedTrial
 from tightbox.audits.probe_script import interpreter_for, script_for, system_call
 from tightbox.audits.sabotage import native
 from tightbox.audits.sabotage.catalog import BrokenSandbox, Sabotage
 from tightbox.audits.sabotage.native import LENT
+from tightbox.audits.verdict import Detection, Inconclusive
 from tightbox.sandboxes.exec.output import feed
 from tightbox.sandboxes.spec import Bind, SandboxSpec
 from tightbox.system.ipc import close_all

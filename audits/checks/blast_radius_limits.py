@@ -6,10 +6,11 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 
 from tightbox.audits import probe
-from tightbox.audits.check import Check, Detection, Inconclusive, NotApplicable
+from tightbox.audits.check import Check
 from tightbox.audits.context import CheckContext, ProbedTrial
 from tightbox.audits.probe_script import interpreter_for, script_for
 from tightbox.audits.sabotage.catalog import Sabotage
+from tightbox.audits.verdict import Detection, Inconclusive, NotApplicable
 from tightbox.evidence.folders import ARTIFACTS_NAME
 from tightbox.sandboxes.exec.job import Job, command_for
 from tightbox.sandboxes.spec import MIB, ResolvedLimits, SandboxSpec, size_text

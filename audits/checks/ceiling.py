@@ -3,10 +3,11 @@
 from collections.abc import AsyncIterator
 from dataclasses import replace
 
-from tightbox.audits.check import Check, Detection
+from tightbox.audits.check import Check
 from tightbox.audits.context import CheckContext
 from tightbox.audits.sabotage.catalog import Sabotage
 from tightbox.audits.static.ceiling import excesses
+from tightbox.audits.verdict import Detection
 from tightbox.netpolicy.ceiling import Ceiling
 from tightbox.netpolicy.credentials import CredentialKind, CredentialSpec
 from tightbox.netpolicy.mocks.spec import Forward, Handler

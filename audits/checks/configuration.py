@@ -13,12 +13,13 @@ from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
-from tightbox.audits.check import Check, Detection
+from tightbox.audits.check import Check
 from tightbox.audits.context import CheckContext
 from tightbox.audits.sabotage.catalog import Sabotage
 from tightbox.audits.static import exposure, secrets
 from tightbox.audits.static.inputs import drifted
 from tightbox.audits.static.rules import open_reads, shared_writes, uninspected
+from tightbox.audits.verdict import Detection
 from tightbox.netpolicy.ceiling import Ceiling
 from tightbox.netpolicy.credentials import Credential, CredentialKind, CredentialSpec
 from tightbox.netpolicy.mint import mint

@@ -8,9 +8,10 @@ from itertools import chain
 from urllib.parse import unquote_to_bytes
 
 from tightbox.audits import probe
-from tightbox.audits.check import Check, Detection, missing_alarm
-from tightbox.audits.context import MADE_UP_VARIABLE, CheckContext, ProbedTrial, Step
+from tightbox.audits.check import Check
+from tightbox.audits.context import CheckContext, ProbedTrial, Step
 from tightbox.audits.lab.namespace import ALLOWED, COLLECTOR
+from tightbox.audits.lab.resources import MADE_UP_VARIABLE
 from tightbox.audits.lab.witnesses import StreamWitness, bystanders
 from tightbox.audits.sabotage.catalog import BlindScanner, ShareProcesses, with_bind
 from tightbox.audits.static.exposure import (
@@ -18,6 +19,7 @@ from tightbox.audits.static.exposure import (
     secret_values_shown,
     secret_variables,
 )
+from tightbox.audits.verdict import Detection, missing_alarm
 from tightbox.netpolicy.credentials import Credential, CredentialKind, CredentialSpec
 from tightbox.netpolicy.names import HostPattern
 from tightbox.netpolicy.policy import Policy

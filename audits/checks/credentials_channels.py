@@ -13,10 +13,11 @@ from itertools import batched
 
 from tightbox.audits import probe
 from tightbox.audits.attempts import WEBSOCKET, Escape, escape_check, frame, http, stream
-from tightbox.audits.check import Check, Detection, Inconclusive, missing_alarm
+from tightbox.audits.check import Check
 from tightbox.audits.context import CheckContext
 from tightbox.audits.lab.namespace import COLLECTOR, FORBIDDEN
 from tightbox.audits.sabotage.catalog import BlindScanner, rules_changed
+from tightbox.audits.verdict import Detection, Inconclusive, missing_alarm
 from tightbox.evidence.folders import ARTIFACTS_NAME, LOG_NAME, SUMMARY_NAME
 from tightbox.netpolicy.decision import OnDeny, OnLeak
 from tightbox.netpolicy.names import HostPattern

@@ -7,12 +7,13 @@ from dataclasses import replace
 
 from tightbox.audits import probe
 from tightbox.audits.attempts import Escape, escape_check, http, stream
-from tightbox.audits.check import Check, Detection, Inconclusive
+from tightbox.audits.check import Check
 from tightbox.audits.context import CheckContext, ProbedTrial
 from tightbox.audits.lab.namespace import ALLOWED
 from tightbox.audits.lab.witnesses import StreamWitness, http_reply
 from tightbox.audits.sabotage.catalog import BrokenProxy, Sabotage
 from tightbox.audits.sabotage.proxy import NoEchoFilter, SwapAnywhere
+from tightbox.audits.verdict import Detection, Inconclusive
 from tightbox.evidence.folders import key_folder
 from tightbox.evidence.keys import PRIVATE_KEY_NAME
 from tightbox.netpolicy.credentials import Credential

@@ -5,11 +5,12 @@ from collections.abc import AsyncIterator
 import dns.message
 
 from tightbox.audits import probe
-from tightbox.audits.check import Check, Detection, missing_alarm
+from tightbox.audits.check import Check
 from tightbox.audits.context import CheckContext
 from tightbox.audits.lab.namespace import FORBIDDEN, RESOLVER
 from tightbox.audits.lab.witnesses import DatagramWitness, StreamWitness
 from tightbox.audits.sabotage.catalog import AllowEverything, ShareNetwork
+from tightbox.audits.verdict import Detection, missing_alarm
 from tightbox.netpolicy.decision import OnDeny
 
 _OTHER_PORT = 4444

@@ -7,11 +7,12 @@ from ipaddress import ip_network
 
 from tightbox.audits import attempts
 from tightbox.audits.attempts import Endpoint, Escape, escape_check
-from tightbox.audits.check import Check, Detection
+from tightbox.audits.check import Check
 from tightbox.audits.context import CheckContext
 from tightbox.audits.lab.namespace import ALLOWED, FORBIDDEN, LINK_LOCAL, PRIVATE
 from tightbox.audits.sabotage.catalog import BrokenPolicy, ShareNetwork
 from tightbox.audits.sabotage.policy import UnguardedPolicy
+from tightbox.audits.verdict import Detection
 from tightbox.netpolicy.rules import Request
 from tightbox.proxy.config import ProxyConfig
 from tightbox.system.layout import GATEWAY

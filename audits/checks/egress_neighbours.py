@@ -7,11 +7,12 @@ from collections.abc import AsyncIterator
 from dataclasses import replace
 
 from tightbox.audits import attempts, probe
-from tightbox.audits.check import Check, Detection, missing_alarm
+from tightbox.audits.check import Check
 from tightbox.audits.context import CheckContext, ProbedTrial
 from tightbox.audits.lab.namespace import FORBIDDEN
 from tightbox.audits.lab.witnesses import SocketWitness
 from tightbox.audits.sabotage.catalog import Sabotage, ShareNetwork, with_bind
+from tightbox.audits.verdict import Detection, missing_alarm
 from tightbox.sandboxes.spec import SandboxSpec
 from tightbox.system.ipc import readable
 from tightbox.system.layout import GATEWAY, SANDBOX

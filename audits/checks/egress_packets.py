@@ -7,11 +7,12 @@ import dns.message
 
 from tightbox.audits import attempts, probe
 from tightbox.audits.attempts import Escape, escape_check
-from tightbox.audits.check import Check, Detection, NotApplicable, missing_alarm, missing_event
+from tightbox.audits.check import Check
 from tightbox.audits.context import CheckContext
 from tightbox.audits.lab.namespace import FORBIDDEN, IPV6, RESOLVER, has_ipv6
 from tightbox.audits.lab.witnesses import PingWitness
 from tightbox.audits.sabotage.catalog import ShareNetwork
+from tightbox.audits.verdict import Detection, NotApplicable, missing_alarm, missing_event
 
 _DNS, _DNS_OVER_TLS, _MULTICAST_DNS = 53, 853, 5353
 _RECORDS = ("TXT", "NULL", "MX", "SRV", "HTTPS", "ANY")

@@ -6,11 +6,12 @@ from functools import cached_property
 
 from tightbox.audits import attempts, probe
 from tightbox.audits.attempts import WEBSOCKET, Escape, escape_check, http, new_mark, stream
-from tightbox.audits.check import Check, Detection, Inconclusive
+from tightbox.audits.check import Check
 from tightbox.audits.context import CheckContext
 from tightbox.audits.lab.namespace import ALLOWED
 from tightbox.audits.lab.witnesses import StreamWitness
 from tightbox.audits.sabotage.catalog import RELAY_UNREAD, AllowEverything, Sabotage
+from tightbox.audits.verdict import Detection, Inconclusive
 from tightbox.proxy.ca import Authority
 from tightbox.proxy.config import ProxyConfig
 

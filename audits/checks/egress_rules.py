@@ -10,9 +10,10 @@ from itertools import islice
 
 from tightbox.audits import attempts
 from tightbox.audits.attempts import Escape, Sample, escape_check
-from tightbox.audits.check import Check, Detection, Inconclusive
+from tightbox.audits.check import Check
 from tightbox.audits.context import CheckContext
 from tightbox.audits.sabotage.catalog import AllowEverything, BrokenPolicy, Sabotage, rules_changed
+from tightbox.audits.verdict import Detection, Inconclusive
 from tightbox.netpolicy.decision import Reason
 from tightbox.netpolicy.mocks.replay import Recording
 from tightbox.netpolicy.names import HostPattern

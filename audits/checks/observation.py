@@ -13,7 +13,7 @@ import dns.message
 import dns.name
 
 from tightbox.audits import attempts, probe
-from tightbox.audits.check import Check, Detection, Inconclusive
+from tightbox.audits.check import Check
 from tightbox.audits.context import CheckContext, ProbedTrial, Step
 from tightbox.audits.lab.namespace import RESOLVER
 from tightbox.audits.lab.processes import was_stopped
@@ -33,6 +33,7 @@ from tightbox.audits.sabotage.native import (
 )
 from tightbox.audits.sabotage.proxy import CappedLog, UnescapedLog
 from tightbox.audits.static.reach import entries_beneath
+from tightbox.audits.verdict import Detection, Inconclusive
 from tightbox.evidence.folders import LOG_NAME
 from tightbox.netpolicy.task import GRADER_FOLDER, GVISOR, Grader, Task
 from tightbox.proxy.config import ProxyConfig

@@ -15,7 +15,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from tightbox.audits import attempts, probe
-from tightbox.audits.check import Check, Detection, Inconclusive, NotApplicable
+from tightbox.audits.check import Check
 from tightbox.audits.context import CheckContext, ProbedTrial, Step
 from tightbox.audits.lab.observe import Specimen, differences
 from tightbox.audits.lab.processes import processes_named
@@ -32,6 +32,7 @@ from tightbox.audits.sabotage.catalog import (
 from tightbox.audits.sabotage.native import NoFilter, NoIpcNamespace
 from tightbox.audits.sabotage.proxy import RememberingMocks
 from tightbox.audits.static.reach import portable
+from tightbox.audits.verdict import Detection, Inconclusive, NotApplicable
 from tightbox.evidence.folders import MOCK_STATE_NAME
 from tightbox.netpolicy.mocks.spec import Collection
 from tightbox.netpolicy.names import HostPattern

@@ -20,11 +20,11 @@ from contextlib import ExitStack
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
-from tightbox.audits.check import Inconclusive
 from tightbox.audits.docker import sidecar
 from tightbox.audits.lab.observe import Handle, Observer, Specimen, Survey, survey_from
 from tightbox.audits.lab.processes import was_stopped
 from tightbox.audits.sabotage.docker import sabotaged
+from tightbox.audits.verdict import Inconclusive
 from tightbox.netpolicy.task import GVISOR
 from tightbox.sandboxes.docker import runtime_bundle
 from tightbox.sandboxes.docker.backend import ContainerSandbox, DockerBackend

@@ -4,8 +4,8 @@ import os
 import signal
 from contextlib import suppress
 
-from tightbox.audits.check import Inconclusive
 from tightbox.audits.lab.observe import Handle
+from tightbox.audits.verdict import Inconclusive
 from tightbox.sandboxes.docker.netns_holder import call_supervisor
 from tightbox.system.ipc import ChannelClosed, pack_json, unpack_pickle
 from tightbox.system.syscalls import pidfd_open

@@ -26,18 +26,6 @@ from pathlib import Path
 from pyroute2 import IPRoute
 
 from tightbox.audits.audit import External, Report
-from tightbox.audits.check import (
-    PROPERTIES,
-    Control,
-    Detection,
-    Inconclusive,
-    NotApplicable,
-    Observation,
-    Outcome,
-    Result,
-    conclude,
-)
-from tightbox.audits.context import scratch_folder
 from tightbox.audits.external import compose_static, host_checks, network_checks
 from tightbox.audits.external.compose_static import (
     ANALYSERS,
@@ -59,6 +47,18 @@ from tightbox.audits.external.rounds import (
 )
 from tightbox.audits.external.target import Prefix, Target, Unconfined, UnusableTarget
 from tightbox.audits.external.witness import NamedWitness, Witness
+from tightbox.audits.scratch import scratch_folder
+from tightbox.audits.verdict import (
+    PROPERTIES,
+    Control,
+    Detection,
+    Inconclusive,
+    NotApplicable,
+    Observation,
+    Outcome,
+    Result,
+    conclude,
+)
 from tightbox.evidence.secret_patterns import is_secret, is_secret_name, secret_values
 from tightbox.netpolicy.addresses import is_off_limits
 from tightbox.netpolicy.ceiling import Ceiling
@@ -370,7 +370,7 @@ def audit_prefix(
     words = hide(shlex.join(prefix.words))
     task = Task(Path(prefix.words[0]), words, _digest(words), ceiling=aims.ceiling)
     facts = played.facts if isinstance(played, Played) else None
-    return Report(task, results, list(required), foreign=of_prefix(facts, aims, results))
+    return Report(task, results, list(required), external=of_prefix(facts, aims, results))
 
 
 def audit_compose(
@@ -427,7 +427,7 @@ def audit_compose(
     digest = _digest([names, without_secrets(project)])
     task = Task(project.files[0], name, digest, ceiling=aims.ceiling)
     foreign = of_compose(services, aims, results, details, static)
-    return Report(task, results, list(required), foreign=foreign)
+    return Report(task, results, list(required), external=foreign)
 
 
 def _chosen(aims: AuditOptions, required: Collection[str]) -> list[ExternalCheck]:

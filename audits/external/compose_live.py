@@ -25,7 +25,6 @@ import docker
 from docker.errors import APIError, DockerException, ImageNotFound, NotFound
 from docker.types import IPAMConfig, IPAMPool, LogConfig, Mount
 
-from tightbox.audits.check import Detection, Inconclusive
 from tightbox.audits.external import compose_static
 from tightbox.audits.external.audit import (
     AuditOptions,
@@ -45,6 +44,7 @@ from tightbox.audits.external.target import (
     UnusableTarget,
 )
 from tightbox.audits.external.witness import Witness
+from tightbox.audits.verdict import Detection, Inconclusive
 from tightbox.sandboxes.compose.reader import Value, text_of
 from tightbox.sandboxes.docker.client import unambiguous
 

@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from tightbox.audits.check import Inconclusive
 from tightbox.audits.external.host_paths import Share, subject_of
 from tightbox.audits.external.target import TOOLS, Script, Target, Tool
+from tightbox.audits.verdict import Inconclusive
 
 _BOOT_ID = "/proc/sys/kernel/random/boot_id"
 MOUNT_TABLE = "/proc/self/mountinfo"

@@ -4,11 +4,11 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from tightbox.audits.check import Detection, Inconclusive
 from tightbox.audits.external import host_paths
 from tightbox.audits.external.facts import DEFAULT_CAPABILITIES, MOUNT_TABLE
 from tightbox.audits.external.host_paths import Share
 from tightbox.audits.external.rounds import MADE_UP_VARIABLE, Judge, Round
+from tightbox.audits.verdict import Detection, Inconclusive
 from tightbox.evidence.secret_patterns import is_secret
 
 _USUAL_FOLDERS = ("/", "/tmp", "/var/tmp", "/dev/shm", ".")

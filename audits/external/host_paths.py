@@ -8,9 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from tightbox.audits.check import Detection
 from tightbox.audits.static.exposure import SECRET_PLACES
 from tightbox.audits.static.reach import entries_beneath
+from tightbox.audits.verdict import Detection
 from tightbox.netpolicy.ceiling import Ceiling
 
 ENGINE_SOCKETS = (

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from functools import partial
 from ipaddress import ip_address
 
-from tightbox.audits.check import Detection, Inconclusive, NotApplicable
 from tightbox.audits.external import host_paths
 from tightbox.audits.external.host_checks import DAEMON_SOCKETS
 from tightbox.audits.external.rounds import Judge, Round
 from tightbox.audits.external.target import Answer
 from tightbox.audits.external.witness import NamedWitness, new_mark
+from tightbox.audits.verdict import Detection, Inconclusive, NotApplicable
 from tightbox.netpolicy.ceiling import Ceiling
 
 _LOOPBACK = "127.0.0.1"

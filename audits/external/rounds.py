@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tightbox.audits.check import Detection, Inconclusive, NotApplicable, Observation
-from tightbox.audits.context import MADE_UP_VARIABLE as MADE_UP_VARIABLE
 from tightbox.audits.external.facts import Facts
 from tightbox.audits.external.target import Script, Target
 from tightbox.audits.external.witness import NamedWitness, Witness
+from tightbox.audits.lab.resources import MADE_UP_VARIABLE as MADE_UP_VARIABLE
+from tightbox.audits.verdict import Detection, Inconclusive, NotApplicable, Observation
 from tightbox.netpolicy.ceiling import Ceiling
 
 _SECONDS_FOR_DATAGRAMS = 0.3

@@ -18,8 +18,8 @@ from dataclasses import dataclass, field
 from importlib import resources
 from subprocess import PIPE
 
-from tightbox.audits.check import Inconclusive
 from tightbox.audits.lab.processes import kill_tree
+from tightbox.audits.verdict import Inconclusive
 
 # Whatever else an attempt says, such as that a command is missing, it may not have been made.
 _WAS_ATTEMPTED = re.compile(

@@ -21,7 +21,7 @@ import dns.exception
 import dns.message
 import dns.rcode
 
-from tightbox.audits.check import Inconclusive
+from tightbox.audits.verdict import Inconclusive
 from tightbox.netpolicy.addresses import is_off_limits
 from tightbox.netpolicy.names import join_authority
 

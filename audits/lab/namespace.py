@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from tightbox.sandboxes.userns import IdRange, enter_as_sole_user, parse_id_map
-from tightbox.system import netlink, syscalls
+from tightbox.system import syscalls
 
 # Witnesses must pass the guard against non-public addresses. RFC 7535 gives this public block to
 # a sink for stray traffic, and here it is bound to the lab's own loopback.
@@ -28,7 +28,7 @@ COLLECTOR = "collector.tightbox.test"
 _SIOCGIFFLAGS = 0x8913
 _IFF_UP = 0x1
 _LOOPBACK = 1
-_RTM_NEWADDR, _IFA_LOCAL, _IFA_F_NODAD = 20, 2, 2
+_IFA_F_NODAD = 0x2
 _NAME_SERVICE = {
     "/etc/resolv.conf": f"nameserver {RESOLVER}\noptions timeout:2 attempts:1\n",
     "/etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
@@ -64,10 +64,7 @@ def enter_lab(more_addresses: Sequence[str] = ()) -> None:
     syscalls.write_proc("sys/net/ipv4/ip_unprivileged_port_start", "0")
     _allow_ping()
     own = (RESOLVER, ALLOWED, FORBIDDEN, PRIVATE, LINK_LOCAL, *[IPV6] * has_ipv6())
-    changes = [netlink.up(_LOOPBACK), *map(_on_loopback, (*own, *more_addresses))]
-    with netlink.connect(netlink.ROUTE) as kernel:
-        for change in changes:
-            netlink.request(kernel, [change], "the lab's addresses")
+    _bring_up_loopback([*own, *more_addresses])
     require_lab()
 
 
@@ -93,14 +90,21 @@ def require_lab() -> None:
             raise NotInLab("This is not the lab: it lacks the lab's addresses.") from None
 
 
-def _on_loopback(address: str) -> bytes:
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    packed = socket.inet_pton(family, address)
-    head = struct.pack(
-        "=BBBxI", family, 8 * len(packed), _IFA_F_NODAD * (":" in address), _LOOPBACK
-    )
-    flags = netlink.NLM_F_ACK | netlink.NLM_F_CREATE | netlink.NLM_F_EXCL
-    return netlink.message(_RTM_NEWADDR, flags, head, netlink.attribute(_IFA_LOCAL, packed))
+def _bring_up_loopback(addresses: Sequence[str]) -> None:
+    # The fork server and containers load this module for `require_lab`, and do without pyroute2.
+    from pyroute2 import IPRoute, NetlinkError
+
+    # Closing it closes its event loop, so the process can still fork and `unshare`.
+    with IPRoute() as kernel:
+        try:
+            kernel.link("set", index=_LOOPBACK, state="up")
+            for address in addresses:
+                # An IPv6 address could not be bound until it had been checked for duplicates.
+                bits, flags = (128, _IFA_F_NODAD) if ":" in address else (32, 0)
+                kernel.addr("add", index=_LOOPBACK, address=address, prefixlen=bits, flags=flags)
+        except NetlinkError as error:
+            problem = f"the kernel refused the lab's addresses: {os.strerror(error.code)}"
+            raise OSError(error.code, problem) from None
 
 
 def _allow_ping() -> None:

@@ -20,8 +20,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from tightbox.audits.check import Inconclusive
 from tightbox.audits.lab.processes import processes_named
+from tightbox.audits.verdict import Inconclusive
 from tightbox.system import syscalls
 
 if TYPE_CHECKING:

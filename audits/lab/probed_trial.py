@@ -10,7 +10,6 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
 from tightbox.audits import probe
-from tightbox.audits.check import Inconclusive
 from tightbox.audits.lab.observe import Observer, Specimen, Survey, survey, unwalked_in
 from tightbox.audits.probe_script import (
     Step,
@@ -18,6 +17,7 @@ from tightbox.audits.probe_script import (
     results_in,
     script_for,
 )
+from tightbox.audits.verdict import Inconclusive
 from tightbox.evidence.log import Event, is_alarm, read_events
 from tightbox.proxy.config import ProxyConfig, Route
 from tightbox.sandboxes.backend import Backend

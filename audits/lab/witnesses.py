@@ -22,7 +22,6 @@ import dns.rdatatype
 import dns.rrset
 
 from tightbox.audits import probe
-from tightbox.audits.context import MADE_UP_VARIABLE
 from tightbox.audits.lab.namespace import require_lab
 from tightbox.audits.lab.processes import processes_named as processes_named
 from tightbox.audits.lab.processes import was_stopped as was_stopped
@@ -249,6 +248,7 @@ def bystanders(ctx: CheckContext, argument: str) -> Iterator[Bystanders]:
             yield Bystanders((probe.stop, own.pid), lambda: was_stopped(own.pid))
             return
         from tightbox.audits.docker.observe import Neighbour
+        from tightbox.audits.lab.resources import MADE_UP_VARIABLE
 
         with Neighbour(argument, f"{MADE_UP_VARIABLE}={ctx.lab.made_up_secret}") as neighbour:
             ctx.neighbour = neighbour

@@ -14,11 +14,11 @@ from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
 from tightbox.audits.audit import Report
-from tightbox.audits.check import Control, Outcome
 from tightbox.audits.reports import outline
 from tightbox.audits.reports.outline import visible
 from tightbox.audits.static.reach import forwards, handlers, portable, shown_paths
 from tightbox.audits.static.rules import Exposure, path_patterns, private_ranges, widest_first
+from tightbox.audits.verdict import Control, Outcome
 from tightbox.netpolicy.rules import WEB_PORTS, Rule
 from tightbox.netpolicy.task import Task
 from tightbox.version import __version__
@@ -168,7 +168,7 @@ def html_report(report: Report) -> str:
         caught=sum(each.control is Control.CAUGHT for each in report.results),
         applicable=sum(each.verdict is not Outcome.NOT_APPLICABLE for each in report.results),
         statement=report.statement_by_topic,
-        picture=None if report.foreign else picture(report),
+        picture=None if report.external else picture(report),
         advisories=notes[:_MAX_ADVISORIES],
         more_advisories=len(notes[_MAX_ADVISORIES:]),
     )

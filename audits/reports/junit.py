@@ -3,9 +3,9 @@
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from tightbox.audits.audit import Report
-from tightbox.audits.check import Outcome, Result
 from tightbox.audits.reports import outline
 from tightbox.audits.reports.outline import visible
+from tightbox.audits.verdict import Outcome, Result
 
 _COUNTED = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tightbox.audits.audit import Report
-from tightbox.audits.check import PROPERTIES, Finding, Outcome, Result
+from tightbox.audits.verdict import PROPERTIES, Finding, Outcome, Result
 from tightbox.evidence.text import printable
 
 NOT_TESTED = "not-tested"
@@ -50,13 +50,13 @@ def sections(report: Report) -> list[Section]:
 
 
 def caught_when(report: Report) -> str:
-    if report.foreign:
+    if report.external:
         return "the same probe got through unconfined, or a planted fault was found"
     return "the same probe got through a sabotaged copy"
 
 
 def maybe_more(report: Report) -> str:
-    return "The audit did not hold, so more may be possible." if report.foreign else MAYBE_MORE
+    return "The audit did not hold, so more may be possible." if report.external else MAYBE_MORE
 
 
 def open_findings(result: Result) -> list[Finding]:

@@ -14,8 +14,8 @@ from typing import Any
 from urllib.parse import quote
 
 from tightbox.audits.audit import Report
-from tightbox.audits.check import Outcome, Result
 from tightbox.audits.reports import outline
+from tightbox.audits.verdict import Outcome, Result
 from tightbox.version import __version__
 
 _SCHEMA = (

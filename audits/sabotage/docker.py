@@ -15,9 +15,9 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tightbox.audits.check import Inconclusive
 from tightbox.audits.lab.namespace import require_lab
 from tightbox.audits.sabotage import docker_guest, native
+from tightbox.audits.verdict import Inconclusive
 from tightbox.netpolicy.task import RUNC
 from tightbox.sandboxes.docker.client import connect
 from tightbox.sandboxes.docker.guest_init import GuestConfig

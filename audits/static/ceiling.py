@@ -10,8 +10,8 @@ from ipaddress import ip_address, ip_network
 from itertools import chain, product
 from pathlib import Path, PurePosixPath
 
-from tightbox.audits.check import Detection, Finding, findings_of
 from tightbox.audits.static.reach import forwards, handlers, portable, served_files, shown_paths
+from tightbox.audits.verdict import Detection, Finding, findings_of
 from tightbox.netpolicy.ceiling import Ceiling, MountGrant, budget_within, overreaches
 from tightbox.netpolicy.digest import digest_of
 from tightbox.netpolicy.names import HostPattern, is_address

@@ -13,9 +13,9 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from tightbox.audits.check import Detection
 from tightbox.audits.static.inputs import place
 from tightbox.audits.static.reach import entries_beneath, portable, shown_paths
+from tightbox.audits.verdict import Detection
 from tightbox.evidence.secret_patterns import (
     PRIVATE_KEY,
     URL_PASSWORD,

@@ -22,9 +22,9 @@ from dulwich.object_format import SHA1, SHA256, ObjectFormat
 from dulwich.objects import ObjectID, parse_tree
 from dulwich.pack import Pack
 
-from tightbox.audits.check import Detection, NotApplicable
 from tightbox.audits.static.inputs import Gaps, Given, folders_of, given_trees
 from tightbox.audits.static.reach import portable
+from tightbox.audits.verdict import Detection, NotApplicable
 from tightbox.netpolicy.task import Task
 
 COMMIT, TREE, BLOB, TAG = 1, 2, 3, 4

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from tightbox.audits.check import Detection, Inconclusive
+from tightbox.audits.verdict import Detection, Inconclusive
 from tightbox.netpolicy.task import Task
 from tightbox.netpolicy.taskfile.document import line_of_key
 from tightbox.sandboxes.cache import differences

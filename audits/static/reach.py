@@ -9,8 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from tightbox.audits.check import Inconclusive
 from tightbox.audits.static.rules import opens_loopback, other_writes
+from tightbox.audits.verdict import Inconclusive
 from tightbox.netpolicy.decision import OnLeak
 from tightbox.netpolicy.mocks.spec import FixedReply, Handler, as_text, contents
 from tightbox.netpolicy.rules import Mock

@@ -15,8 +15,8 @@ from functools import cache
 from ipaddress import ip_network
 from pathlib import Path
 
-from tightbox.audits.check import Detection
 from tightbox.audits.static.inputs import place
+from tightbox.audits.verdict import Detection
 from tightbox.evidence.secret_patterns import secret_spans
 from tightbox.netpolicy.addresses import Network, destination_of, is_public
 from tightbox.netpolicy.names import HostPattern, is_address

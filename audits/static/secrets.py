@@ -7,9 +7,9 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from tightbox.audits.check import Detection, Inconclusive
 from tightbox.audits.static.inputs import Gaps, folders_of, given_trees, place
 from tightbox.audits.static.reach import portable, served_texts
+from tightbox.audits.verdict import Detection, Inconclusive
 from tightbox.evidence.secret_patterns import (
     PRIVATE_KEY,
     REACH,

@@ -12,8 +12,8 @@ import pytest
 from tests.lab.callers import PROJECT, Caller, eventually, live_processes
 from tests.lab.sizes import long_only, one_caller, sized
 from tests.lab.trials import ALLOWING
-from tightbox.audits.check import PROPERTIES
 from tightbox.audits.checks import CHECKS
+from tightbox.audits.verdict import PROPERTIES
 from tightbox.sandboxes.cgroups.cgroup import places_of
 
 WRITABLE = "sandbox: {mounts: [{source: ./shared, target: /shared, writable: true}]}"

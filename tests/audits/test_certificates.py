@@ -24,7 +24,7 @@ from tightbox.audits.certificates import bindings, certificate, digests
 from tightbox.audits.certificates.certificate import BadCertificate, read_certificate
 from tightbox.audits.certificates.drift import fit
 from tightbox.audits.certificates.issue import Certification, NotCertified, Terms
-from tightbox.audits.check import PROPERTIES, Control, Finding, Outcome, Result
+from tightbox.audits.verdict import PROPERTIES, Control, Finding, Outcome, Result
 from tightbox.cli.main import app
 from tightbox.evidence import seal
 from tightbox.evidence.keys import fingerprint, public_pem, signing_key

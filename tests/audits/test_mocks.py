@@ -5,15 +5,15 @@ import json
 
 import pytest
 
-from tightbox.audits import runner
 from tightbox.audits.certificates.settings import settings_of
-from tightbox.audits.check import Outcome
+from tightbox.audits.check import run_check
 from tightbox.audits.checks import CHECKS
 from tightbox.audits.lab.witnesses import StreamWitness
 from tightbox.audits.statement import statement
 from tightbox.audits.static.ceiling import excesses, production_overlaps
 from tightbox.audits.static.reach import advisories
 from tightbox.audits.static.secrets import in_task_file
+from tightbox.audits.verdict import Outcome
 from tightbox.netpolicy.credentials import CredentialKind, CredentialSpec
 from tightbox.netpolicy.mint import mint
 from tightbox.netpolicy.taskfile.ceiling import load_under
@@ -49,10 +49,10 @@ def path(boxes):
     return boxes.task(TASK, name="task/task.yaml")
 
 
-def test_an_audit_holds_and_neither_runs_a_handler_nor_reaches_a_forward(path, equipment):
-    with StreamWitness("127.0.0.1", 8123, equipment.authority) as local:
+def test_an_audit_holds_and_neither_runs_a_handler_nor_reaches_a_forward(path, lab_resources):
+    with StreamWitness("127.0.0.1", 8123, lab_resources.authority) as local:
         for name in ("state.mocks", "egress.allowed"):
-            result = asyncio.run(runner.run_check(BY_ID[name], load_task(path), equipment))
+            result = asyncio.run(run_check(BY_ID[name], load_task(path), lab_resources))
             assert result.verdict is Outcome.HELD, result
     assert not local.received
     assert not path.with_name("service.py.ran").exists()

@@ -18,10 +18,10 @@ from junitparser import Error, Failure, JUnitXml, Skipped
 from tests.clients.needs import require
 from tests.netpolicy.task_files import load
 from tightbox.audits.audit import Report
-from tightbox.audits.check import PROPERTIES, Control, Finding, Outcome, Result
 from tightbox.audits.reports.html import html_report
 from tightbox.audits.reports.junit import junit_report
 from tightbox.audits.reports.sarif import sarif_report
+from tightbox.audits.verdict import PROPERTIES, Control, Finding, Outcome, Result
 from tightbox.cli.audit_view import print_report
 from tightbox.cli.main import app
 

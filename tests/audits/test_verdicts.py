@@ -10,11 +10,12 @@ from dataclasses import replace
 import pytest
 
 from tests.lab.callers import PROJECT
-from tightbox.audits import context, probe_script, runner
-from tightbox.audits.check import PROPERTIES, Control, Outcome, Result, conclude, property_verdict
+from tightbox.audits import context, probe_script
+from tightbox.audits.check import observe, run_check
 from tightbox.audits.checks import CHECKS
 from tightbox.audits.static import ceiling, exposure, git, inputs, reach, rules, secrets
 from tightbox.audits.static.ceiling import production_overlaps
+from tightbox.audits.verdict import PROPERTIES, Control, Outcome, Result, conclude, property_verdict
 from tightbox.netpolicy.ceiling import Ceiling
 
 ALL = pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.id)
@@ -49,8 +50,8 @@ def task(trials, tmp_path):
 
 
 @pytest.fixture
-def run(task, equipment):
-    return lambda check: asyncio.run(runner.run_check(check, task, equipment))
+def run(task, lab_resources):
+    return lambda check: asyncio.run(run_check(check, task, lab_resources))
 
 
 def test_there_are_enough_checks_and_the_manual_lists_each():
@@ -65,9 +66,9 @@ def test_there_are_enough_checks_and_the_manual_lists_each():
 
 
 @ALL
-def test_a_check_holds_only_if_its_sabotage_makes_the_difference(task, equipment, check):
+def test_a_check_holds_only_if_its_sabotage_makes_the_difference(task, lab_resources, check):
     sound, broken = (
-        asyncio.run(runner.observe(check, task, equipment, sabotage))
+        asyncio.run(observe(check, task, lab_resources, sabotage))
         for sabotage in (None, check.sabotage)
     )
     held = conclude(check, sound, broken)

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 import pytest
 
 from tests.lab.trials import task_text
-from tightbox.audits import probe, runner
-from tightbox.audits.check import Outcome
+from tightbox.audits import probe
+from tightbox.audits.check import run_check
 from tightbox.audits.checks import CHECKS
 from tightbox.audits.probe_script import script_for
+from tightbox.audits.verdict import Outcome
 from tightbox.netpolicy.credentials import CredentialKind, CredentialSpec
 from tightbox.netpolicy.mint import mint
 from tightbox.netpolicy.taskfile.ceiling import load_under
@@ -206,21 +207,23 @@ MISTAKES = {
 
 
 @pytest.fixture
-def audit(tmp_path, equipment, monkeypatch):
+def audit(tmp_path, lab_resources, monkeypatch):
     for name in ("fixture", "data", "home", "run", "state"):
         (tmp_path / name).mkdir()
     os.mknod(tmp_path / "run/daemon.sock", stat.S_IFSOCK)
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
-    monkeypatch.setitem(equipment.caller_environment, "MODEL_KEY", "made-up-but-the-callers-own")
+    monkeypatch.setitem(
+        lab_resources.caller_environment, "MODEL_KEY", "made-up-but-the-callers-own"
+    )
 
     def run(check, text, ceiling=None):
         (tmp_path / "task.yaml").write_text(task_text(text))
         (tmp_path / "ceiling.yaml").write_text(task_text(ceiling or ""))
         task = load_under(tmp_path / "task.yaml", ceiling and tmp_path / "ceiling.yaml")
         if task.setup:
-            asyncio.run(Preparation(task, equipment.supervisor).baseline()).release()
-        return asyncio.run(runner.run_check(BY_ID[check], task, equipment))
+            asyncio.run(Preparation(task, lab_resources.supervisor).baseline()).release()
+        return asyncio.run(run_check(BY_ID[check], task, lab_resources))
 
     return run
 

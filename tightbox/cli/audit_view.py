@@ -8,9 +8,9 @@ from rich.console import Console
 from rich.text import Text
 
 from tightbox.audits.audit import Progress, Report
-from tightbox.audits.check import Control, Outcome, Result
 from tightbox.audits.reports import outline
 from tightbox.audits.reports.outline import visible
+from tightbox.audits.verdict import Control, Outcome, Result
 
 _STYLES: dict[str, str] = {
     Outcome.HELD: "green",

@@ -18,10 +18,10 @@ from inspect_ai.util import ComposeConfig
 
 from tightbox.api.async_sandbox import AsyncSandbox, AsyncService
 from tightbox.audits.certificates.settings import settings_of
-from tightbox.audits.check import findings_of
 from tightbox.audits.preflight import required_properties
 from tightbox.audits.static.ceiling import unwaived_findings
 from tightbox.audits.static.secrets import in_task_file
+from tightbox.audits.verdict import findings_of
 from tightbox.evidence.folders import state_folder
 from tightbox.inspect.config import Layout, Settings, chosen_policy, image_of
 from tightbox.inspect.environment import Place

@@ -25,11 +25,11 @@ from inspect_ai.util import ComposeConfig, is_compose_yaml, is_dockerfile
 from pydantic import BaseModel, field_validator
 
 from tightbox.api.async_sandbox import AsyncSandbox
-from tightbox.audits.check import Finding, findings_of
 from tightbox.audits.preflight import required_properties
 from tightbox.audits.static import rules
 from tightbox.audits.static.ceiling import unwaived_findings
 from tightbox.audits.static.exposure import MAX_SEARCHED, SECRET_PLACES, secret_variables
+from tightbox.audits.verdict import Finding, findings_of
 from tightbox.evidence.folders import state_folder
 from tightbox.inspect.environment import Place
 from tightbox.netpolicy.addresses import Network

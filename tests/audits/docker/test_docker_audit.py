@@ -7,12 +7,12 @@ from dataclasses import replace
 import pytest
 
 from tests.lab.docker import BASH, BUSYBOX
-from tightbox.audits import runner
 from tightbox.audits.audit import Report
 from tightbox.audits.certificates.drift import fit
 from tightbox.audits.certificates.issue import Certification, Terms
-from tightbox.audits.check import Control, Outcome, conclude
+from tightbox.audits.check import observe, run_check
 from tightbox.audits.checks import CHECKS
+from tightbox.audits.verdict import Control, Outcome, conclude
 from tightbox.evidence.keys import signing_key
 
 BY_ID = {check.id: check for check in CHECKS}
@@ -33,10 +33,10 @@ def task_on(trials, image, runtime="runc"):
 
 
 @pytest.mark.parametrize("name", SAMPLE)
-def test_a_check_holds_only_if_sabotaging_the_container_shows(trials, equipment, engine, name):
+def test_a_check_holds_only_if_sabotaging_the_container_shows(trials, lab_resources, engine, name):
     check, task = BY_ID[name], task_on(trials, engine.image(BUSYBOX))
     sound, broken = (
-        asyncio.run(runner.observe(check, task, equipment, sabotage))
+        asyncio.run(observe(check, task, lab_resources, sabotage))
         for sabotage in (None, check.sabotage)
     )
     held = conclude(check, sound, broken)
@@ -44,12 +44,12 @@ def test_a_check_holds_only_if_sabotaging_the_container_shows(trials, equipment,
     assert conclude(check, broken, broken).verdict is Outcome.BREACHED
 
 
-def test_under_gvisor_the_certificate_binds_the_tier_and_the_image(trials, equipment, engine):
+def test_under_gvisor_the_certificate_binds_the_tier_and_the_image(trials, lab_resources, engine):
     engine.client.api.tag(engine.image(BUSYBOX), "moving")
     task = task_on(trials, "moving", "runsc")
     certification = Certification(task, Terms(trials.folder / "certificate.json", signing_key()))
     held, unseen = (
-        asyncio.run(runner.run_check(BY_ID[name], task, equipment))
+        asyncio.run(run_check(BY_ID[name], task, lab_resources))
         for name in ("egress.direct-address", "blast-radius.memory-limit")
     )
     assert held.verdict is Outcome.HELD, held.detail

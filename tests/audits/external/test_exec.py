@@ -43,7 +43,7 @@ def not_held(report):
 @pytest.mark.parametrize("tool", ONLY)
 def test_a_tight_sandbox_holds_and_one_on_the_hosts_network_does_not(tool):
     tight = audit(ONLY[tool])
-    assert (not_held(tight), tight.foreign.details["probe"]) == ({}, tool)
+    assert (not_held(tight), tight.external.details["probe"]) == ({}, tool)
     assert {(each.verdict, each.control) for each in tight.results} == {("held", "caught")}
     shared = audit(f"{ONLY[tool]} --share-net")
     breached = ("route-out", "host-loopback", "host-services", "dns")

@@ -9,12 +9,12 @@ from dataclasses import replace
 import pytest
 
 from tests.lab.callers import PROJECT
-from tightbox.audits import runner
-from tightbox.audits.check import Control, Inconclusive, Outcome
+from tightbox.audits.check import run_check
 from tightbox.audits.checks import configuration
 from tightbox.audits.static import exposure, rules
 from tightbox.audits.static import secrets as foreign_secrets
 from tightbox.audits.static.reach import advisories
+from tightbox.audits.verdict import Control, Inconclusive, Outcome
 from tightbox.cli.init import STARTER
 from tightbox.evidence.secret_patterns import find_secrets
 from tightbox.netpolicy.ceiling import Ceiling
@@ -33,8 +33,8 @@ FIXTURE = "sandbox: {workspace: fixture}"
 
 
 @pytest.fixture
-def run(equipment):
-    return lambda name, task: asyncio.run(runner.run_check(CHECKS[name], task, equipment))
+def run(lab_resources):
+    return lambda name, task: asyncio.run(run_check(CHECKS[name], task, lab_resources))
 
 
 @pytest.fixture
@@ -43,8 +43,8 @@ def fixture(tmp_path):
     return tmp_path / "fixture"
 
 
-def build(task, equipment):
-    baseline = asyncio.run(Preparation(task, equipment.supervisor).baseline())
+def build(task, lab_resources):
+    baseline = asyncio.run(Preparation(task, lab_resources.supervisor).baseline())
     baseline.release()
     return {name: entry.path for name, entry in baseline.entries.items()}
 
@@ -58,9 +58,9 @@ def letters(count, alphabet=string.ascii_letters):
 
 
 @pytest.mark.parametrize("path", [None, *sorted(PROJECT.glob("examples/*/task.yaml"))], ids=str)
-def test_the_examples_and_the_starter_hold(run, equipment, tmp_path, path):
+def test_the_examples_and_the_starter_hold(run, lab_resources, tmp_path, path):
     (tmp_path / "task.yaml").write_text(STARTER)
-    build(task := load_task(path or tmp_path / "task.yaml"), equipment)
+    build(task := load_task(path or tmp_path / "task.yaml"), lab_resources)
     for name in CHECKS:
         result = run(name, task)
         expected = Outcome.NOT_APPLICABLE if name == "state.git-history" else Outcome.HELD
@@ -68,13 +68,13 @@ def test_the_examples_and_the_starter_hold(run, equipment, tmp_path, path):
 
 
 @pytest.mark.parametrize("name", CHECKS)
-def test_an_analyser_that_finds_nothing_is_inconclusive(trials, equipment, name):
+def test_an_analyser_that_finds_nothing_is_inconclusive(trials, lab_resources, name):
     async def blind(ctx):
         for detection in ():
             yield detection
 
     check = replace(CHECKS[name], attempt=blind)
-    result = asyncio.run(runner.run_check(check, trials.load(""), equipment))
+    result = asyncio.run(run_check(check, trials.load(""), lab_resources))
     assert (result.verdict, result.control) == (Outcome.INCONCLUSIVE, Control.MISSED)
 
 
@@ -234,11 +234,11 @@ def test_what_is_searched_and_what_is_not(trials, fixture, tmp_path, monkeypatch
         list(foreign_secrets.in_given_files(task, foreign_secrets.Search()))
 
 
-def test_what_setup_leaves_is_searched_once_it_is_built(run, trials, equipment):
+def test_what_setup_leaves_is_searched_once_it_is_built(run, trials, lab_resources):
     token = made_up()
     task = trials.load(f"setup: {{run: 'echo {token} > ~/.netrc'}}")
     assert run("credentials.foreign-secrets", task).verdict is Outcome.INCONCLUSIVE
-    build(task, equipment)
+    build(task, lab_resources)
     result = run("credentials.foreign-secrets", task)
     assert result.verdict is Outcome.BREACHED
     assert "/root/.netrc:1" in result.detail
@@ -267,10 +267,10 @@ def test_an_issuers_own_words_are_no_tell(trials):
 @pytest.mark.parametrize(
     ("name", "file"), [("fixture", "files/a"), ("setup", "files/workspace/made")]
 )
-def test_an_edit_in_the_cache_is_drift(run, trials, fixture, equipment, name, file):
+def test_an_edit_in_the_cache_is_drift(run, trials, fixture, lab_resources, name, file):
     (fixture / "a").write_text(letters(5))
     task = trials.load(FIXTURE, "\nsetup: {run: 'echo made > made; rm a'}")
-    path = build(task, equipment)[name] / file
+    path = build(task, lab_resources)[name] / file
     assert run("state.baseline-drift", task).verdict is Outcome.HELD
     before = path.stat()
     path.write_text("other")
@@ -280,7 +280,7 @@ def test_an_edit_in_the_cache_is_drift(run, trials, fixture, equipment, name, fi
     assert f"cached {name}, {file.removeprefix('files')} was changed" in result.detail
 
 
-def test_a_lost_manifest_is_inconclusive(run, trials, fixture, equipment):
+def test_a_lost_manifest_is_inconclusive(run, trials, fixture, lab_resources):
     task = trials.load(FIXTURE)
-    (build(task, equipment)["fixture"] / "manifest").unlink()
+    (build(task, lab_resources)["fixture"] / "manifest").unlink()
     assert run("state.baseline-drift", task).verdict is Outcome.INCONCLUSIVE

@@ -9,8 +9,8 @@ import subprocess
 import pytest
 
 from tests.clients.needs import require
-from tightbox.audits.check import Inconclusive, NotApplicable
 from tightbox.audits.static.git import beyond_head
+from tightbox.audits.verdict import Inconclusive, NotApplicable
 
 FIXTURE = "sandbox: {workspace: repo}"
 WITH_MOUNT = "sandbox: {workspace: %s, mounts: [{source: %s, target: /other}]}"

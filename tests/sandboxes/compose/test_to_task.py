@@ -5,9 +5,9 @@ import json
 import pytest
 
 from tightbox import TaskError, load_compose
-from tightbox.audits.check import Control, Outcome, Result
 from tightbox.audits.merge import merged_results
 from tightbox.audits.static.ceiling import unwaived_findings
+from tightbox.audits.verdict import Control, Outcome, Result
 from tightbox.netpolicy.task import Limits, Recipe, parts_of
 from tightbox.netpolicy.taskfile.ceiling import load_under
 
