@@ -19,9 +19,9 @@ from tightbox.sandboxes.baseline.baseline import Baseline
 from tightbox.sandboxes.init_client import InitClient
 from tightbox.sandboxes.layers.diff import LayerContext
 from tightbox.sandboxes.layers.helper import FileJob
+from tightbox.sandboxes.messages import SandboxEvent, Usage
 from tightbox.sandboxes.spec import ResolvedLimits, SandboxSpec
 from tightbox.sandboxes.supervisor import Supervisor
-from tightbox.system.ipc import Message
 
 SIGNALS = "signals"
 
@@ -78,7 +78,7 @@ class Build:
     """Fds for the process that builds it, by name. They stay the caller's."""
     on_network: Callable[[list[int]], None]
     """Is lent the gateway's sockets."""
-    on_event: Callable[[Message], None]
+    on_event: Callable[[SandboxEvent], None]
 
 
 class Backend(ABC):
@@ -94,7 +94,7 @@ class Backend(ABC):
         self._timer: asyncio.Task[None] | None = None
         self._closed: asyncio.Future[None] | None = None
         self._is_closed = False
-        self._used: list[Message] = []
+        self._used: list[Usage | None] = []
         self.is_built = False
         self.is_paused = False
         self.pause_mechanism = SIGNALS
@@ -108,7 +108,7 @@ class Backend(ABC):
         """Raises if the task states a limit that cannot be enforced here."""
 
     @abstractmethod
-    async def run_file_job(self, errand: FileJob, **more: int) -> Any:
+    async def run_file_job[T](self, job: FileJob[T], **more: int) -> T:
         """Have a clerk work on the sandbox's files."""
 
     @abstractmethod
@@ -155,7 +155,7 @@ class Backend(ABC):
             self._closed = asyncio.get_running_loop().create_future()
             self._deadline = self._clock.seconds + self._time_limit
             self._timer = asyncio.create_task(keep_time(self._closed))
-            self.sandbox.tell("clock", seconds=self._time_limit)
+            self.sandbox.send({"type": "clock", "seconds": self._time_limit})
 
     async def pause(self) -> None:
         if self.is_paused:
@@ -163,7 +163,7 @@ class Backend(ABC):
         await self._freeze()
         self.is_paused = True
         self._clock.stop()
-        await self.sandbox.order("clock", seconds=None)
+        await self.sandbox.request({"type": "clock", "seconds": None})
         if self._is_closed:
             self._thaw()
 
@@ -187,7 +187,7 @@ class Backend(ABC):
 
     async def end_processes(self) -> None:
         """The sandbox and its files stay."""
-        clearing = asyncio.ensure_future(self.sandbox.order("clear"))
+        clearing = asyncio.ensure_future(self.sandbox.request({"type": "clear"}))
         await asyncio.sleep(0)
         # On cgroup v1 a frozen process cannot die.
         self._thaw()
@@ -229,7 +229,9 @@ class Backend(ABC):
 
     async def _run_clock(self) -> None:
         self._clock.start()
-        await self.sandbox.order("clock", seconds=self._deadline - self._clock.seconds)
+        await self.sandbox.request(
+            {"type": "clock", "seconds": self._deadline - self._clock.seconds}
+        )
 
     @abstractmethod
     async def _make(self, build: Build) -> None:

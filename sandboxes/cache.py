@@ -12,7 +12,7 @@ import os
 import shutil
 import stat
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -20,12 +20,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tightbox.evidence.folders import cache_folder
-from tightbox.sandboxes.layers.helper import FileJob
 from tightbox.system.trees import content_of
 
 _KEPT_IDLE_ENTRIES = 4
 _RECENT_SECONDS = 600
 
+FILES = "files"
+"""The folder of an entry that holds a layer or a workspace."""
 MANIFEST = "manifest"
 
 # Second names for the files beneath a folder that only a subordinate id may enter.
@@ -215,22 +216,6 @@ class Difference(NamedTuple):
     path: str
     """From the entry."""
     kind: str
-
-
-@dataclass(frozen=True)
-class WriteManifest(FileJob):
-    """For an entry whose files only a clerk can read."""
-
-    entry: Path
-    folder: str
-
-    def run(self, handles: Mapping[str, int]) -> object:
-        identity = self.identity
-        has_subordinates = not (
-            identity.privileged or identity.is_sole_user or identity.caller_owns_files
-        )
-        write_manifest(self.entry, self.folder, has_subordinates=has_subordinates)
-        return None
 
 
 def write_manifest(entry: Path, *folders: str, has_subordinates: bool = False) -> None:

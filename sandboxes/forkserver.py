@@ -10,13 +10,14 @@ import os
 import signal
 import sys
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Never, NoReturn
 
 from tightbox.sandboxes import gateway  # noqa: F401  (imported once, for every child)
 from tightbox.sandboxes.cgroups.fs import sweep
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.layers import helper_jobs  # noqa: F401  (likewise)
-from tightbox.sandboxes.layers.helper import carry_out
+from tightbox.sandboxes.layers.helper import run_job
+from tightbox.sandboxes.messages import ChildEvent, ChildRequest, ForkServerRequest
 from tightbox.sandboxes.native.namespaces import StepFailed, build
 from tightbox.sandboxes.native.seccomp import filter_programs
 from tightbox.system import syscalls
@@ -25,7 +26,7 @@ from tightbox.system.syscalls import pidfd_open
 
 
 def main() -> None:
-    supervisor = Channel[Any, Any](os.dup(sys.stdin.fileno()))
+    supervisor = Channel[Never, ForkServerRequest](os.dup(sys.stdin.fileno()))
     os.dup2(os.open(os.devnull, os.O_RDONLY), sys.stdin.fileno())
     # Each PID 1 becomes our child when its builder exits, and so dies when we do.
     syscalls.prctl(syscalls.PR_SET_CHILD_SUBREAPER, 1)
@@ -40,32 +41,32 @@ def main() -> None:
     cgroups: list[str] = []
     with suppress(ChannelClosed):
         while True:
-            order, fds = supervisor.receive()
-            if order.get("do") == "watch":
-                cgroups += order["cgroups"]
+            request, fds = supervisor.receive()
+            if request["type"] == "watch":
+                cgroups.append(request["cgroup"])
             elif os.fork() == 0:
                 supervisor.close()
-                _work_and_exit(itself, Channel[Any, Any](*fds))
+                _work_and_exit(itself, Channel(*fds))
             close_all(fds)
     sweep(cgroups)
 
 
-def _work_and_exit(server: int, channel: Channel[Any, Any]) -> NoReturn:
+def _work_and_exit(server: int, channel: Channel[ChildEvent, ChildRequest]) -> NoReturn:
     """The job comes on its own channel, so the fork need not wait until it has been drawn up."""
     try:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        order, (parcel, *more) = channel.receive()
-        handles = dict(zip(order.get("handles", ()), more, strict=True))
-        if order.get("do") == "errand":
-            carry_out(unpack_pickle(parcel), channel, handles)
+        request, (pickled, *more) = channel.receive()
+        handles = dict(zip(request["handles"], more, strict=True))
+        if request["type"] == "file_job":
+            run_job(unpack_pickle(pickled), channel, handles)
         else:
-            build(unpack_pickle(parcel), channel, handles, server)
+            build(unpack_pickle(pickled), channel, handles, server)
     except StepFailed as error:
-        channel.send({"is": "failed", "step": error.step, "problem": str(error)})
+        channel.send({"type": "failed", "step": error.step, "problem": str(error)})
     except SandboxError as error:
-        channel.send({"is": "failed", "step": None, "problem": str(error)})
+        channel.send({"type": "failed", "step": None, "problem": str(error)})
     except Exception as error:
-        channel.send({"is": "failed", "step": "sandbox", "problem": repr(error)})
+        channel.send({"type": "failed", "step": "sandbox", "problem": repr(error)})
     finally:
         os._exit(0)
 

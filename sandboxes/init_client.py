@@ -1,9 +1,4 @@
-"""The supervisor's side of the talk with a sandbox's PID 1, on either backend.
-
-Where a command runs: the trial's sandbox, or one of its Compose services.
-"""
-
-from __future__ import annotations
+"""The supervisor's client for a sandbox's PID 1, on either backend."""
 
 import asyncio
 import errno
@@ -13,17 +8,29 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 from tightbox.sandboxes.aio import in_task
 from tightbox.sandboxes.errors import CommandError, SandboxError
 from tightbox.sandboxes.init.command import NOT_A_PLAIN_FILE, Command
-from tightbox.system.ipc import ChannelClosed, Message, close_all, pack_pickle
+from tightbox.sandboxes.messages import (
+    Done,
+    Exited,
+    InitEvent,
+    InitRequest,
+    Refused,
+    SandboxEvent,
+    Started,
+    Usage,
+)
+from tightbox.system.ipc import ChannelClosed, close_all, pack_pickle
 from tightbox.system.layout import WORKSPACE
 
 LOST = "The sandbox ended unexpectedly."
 
 _SECONDS_TO_CLEAR = 5
+
+type _Answer = tuple[Started | Refused | Done, list[int]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +42,7 @@ class Process:
     stdin: int
     stdout: int
     stderr: int
-    exited: asyncio.Future[Message | None]
+    exited: asyncio.Future[Exited | None]
 
     async def wait(self) -> int:
         report = await asyncio.shield(self.exited)
@@ -46,24 +53,27 @@ class Process:
         return int(report["code"])
 
 
-class Line(Protocol):
-    async def put(self, message: Message, fds: Sequence[int] = ()) -> None: ...
+class ClientChannel(Protocol):
+    """The supervisor's link to PID 1: a `Channel`, or a container's mux."""
 
-    async def get(self) -> tuple[Message, list[int]]: ...
+    async def put(self, message: InitRequest, fds: Sequence[int] = ()) -> None: ...
+
+    async def get(self) -> tuple[InitEvent, list[int]]: ...
 
 
 class InitClient(ABC):
-    def __init__(self, line: Line, on_news: Callable[[Message], None]) -> None:
-        """`on_news` is told `expired`, `limit` and, if PID 1 dies unasked, `lost`."""
-        self._line = line
-        self._on_news = on_news
-        self.usage: Message = {}
-        """CPU seconds and peak memory, as last reported."""
+    """Starts and signals a sandbox's commands. Each backend adds how the sandbox is ended."""
+
+    def __init__(self, channel: ClientChannel, on_event: Callable[[SandboxEvent], None]) -> None:
+        self._channel = channel
+        self._on_event = on_event
+        self.usage: Usage | None = None
+        """As last reported."""
         self._keys = itertools.count()
-        self._answers: dict[int, asyncio.Future[tuple[Message, list[int]] | None]] = {}
-        self._exits: dict[int, asyncio.Future[Message | None]] = {}
+        self._answers: dict[int, asyncio.Future[_Answer | None]] = {}
+        self._exits: dict[int, asyncio.Future[Exited | None]] = {}
         self._discarding: asyncio.Task[None] | None = None
-        self._telling: set[asyncio.Task[None]] = set()
+        self._sending: set[asyncio.Task[None]] = set()
         self._listening = asyncio.create_task(self._listen())
 
     @property
@@ -75,7 +85,7 @@ class InitClient(ABC):
         return await in_task(self._start(command), undo=self._abandon)
 
     def _abandon(self, process: Process) -> None:
-        self.tell("kill", key=process.key)
+        self.send({"type": "kill", "key": process.key})
         close_all([process.stdout, process.stderr])
         # The end of its input would tell it that it has all of it.
         process.exited.add_done_callback(lambda _: os.close(process.stdin))
@@ -83,31 +93,31 @@ class InitClient(ABC):
     async def _start(self, command: Command) -> Process:
         key = next(self._keys)
         exited = self._exits[key] = asyncio.get_running_loop().create_future()
-        parcel = pack_pickle(command)
+        pickled = pack_pickle(command)
         try:
-            answer = await self._ask({"do": "start", "key": key}, key, [parcel])
+            answer = await self._ask({"type": "start", "key": key}, key, [pickled])
         finally:
-            os.close(parcel)
-        if answer is None or answer[0]["is"] == "refused":
+            os.close(pickled)
+        event, streams = answer or (None, [])
+        if event is None or event["type"] == "refused":
             self._exits.pop(key, None)
-            raise SandboxError(
-                f"The command did not start: {answer[0]['problem']}." if answer else LOST
-            )
-        stdin, stdout, stderr = answer[1]
+            raise SandboxError(f"The command did not start: {event['problem']}." if event else LOST)
+        stdin, stdout, stderr = streams
         return Process(command, key, stdin, stdout, stderr, exited)
 
     async def signal(self, process: Process, number: int) -> None:
-        await self.order("signal", key=process.key, signal=number)
+        await self.request({"type": "signal", "key": process.key, "signal": number})
 
-    async def order(self, action: str, **fields: Any) -> None:
-        """Returns once PID 1 has obeyed, or has gone."""
-        ticket = next(self._keys)
-        await self._ask({"do": action, "ticket": ticket, **fields}, ticket, [])
+    async def request(self, request: InitRequest) -> None:
+        """Returns once PID 1 has handled it, or has gone."""
+        request = request.copy()
+        ticket = request["ticket"] = next(self._keys)
+        await self._ask(request, ticket, [])
 
-    def tell(self, action: str, **fields: Any) -> None:
-        """An order that nobody waits for, so no cancelling can keep it from PID 1."""
-        self._telling.add(telling := asyncio.create_task(self.order(action, **fields)))
-        telling.add_done_callback(self._telling.discard)
+    def send(self, request: InitRequest) -> None:
+        """A request that nobody waits for, so no cancelling can keep it from PID 1."""
+        self._sending.add(sending := asyncio.create_task(self.request(request)))
+        sending.add_done_callback(self._sending.discard)
 
     def begin_discarding(self) -> asyncio.Task[None]:
         if self._discarding is None:
@@ -129,37 +139,37 @@ class InitClient(ABC):
     async def _discard(self) -> None:
         # PID 1 is asked first, so that it can report the exits and what was used.
         with suppress(TimeoutError):
-            await asyncio.wait_for(self.order("clear"), _SECONDS_TO_CLEAR)
+            await asyncio.wait_for(self.request({"type": "clear"}), _SECONDS_TO_CLEAR)
         await self._end()
 
-    async def _ask(
-        self, order: Message, key: int, fds: list[int]
-    ) -> tuple[Message, list[int]] | None:
+    async def _ask(self, request: InitRequest, key: int, fds: list[int]) -> _Answer | None:
         if self._listening.done():
             return None
         self._answers[key] = asyncio.get_running_loop().create_future()
         answer = self._answers[key]
         with suppress(ChannelClosed):
-            await self._line.put(order, fds)
+            await self._channel.put(request, fds)
         return await asyncio.shield(answer)
 
     async def _listen(self) -> None:
         has_expired = False
         try:
             while True:
-                message, fds = await self._line.get()
-                self.usage = message.get("usage", self.usage)
-                if message["is"] == "exited":
-                    self._exits.pop(message["key"]).set_result(message)
-                elif "key" in message:
-                    self._answers.pop(message["key"]).set_result((message, fds))
-                else:
-                    has_expired |= message["is"] == "expired"
-                    self._on_news(message)
+                event, fds = await self._channel.get()
+                if event["type"] == "done" or event["type"] == "expired":
+                    self.usage = event["usage"]
+                match event["type"]:
+                    case "exited":
+                        self._exits.pop(event["key"]).set_result(event)
+                    case "started" | "refused" | "done":
+                        self._answers.pop(event["key"]).set_result((event, fds))
+                    case _:
+                        has_expired |= event["type"] == "expired"
+                        self._on_event(event)
         except (ChannelClosed, KeyError, TypeError):
             # A PID 1 that talks nonsense is as good as dead.
             if not (has_expired or self._discarding):
-                self._on_news({"is": "lost"})
+                self._on_event({"type": "lost"})
         finally:
             for answer in self._answers.values():
                 answer.set_result(None)
@@ -191,6 +201,8 @@ def _not_started(command: Command, step: str, code: int) -> Exception:
 
 @dataclass(frozen=True, slots=True)
 class ExecTarget:
+    """Where a command runs: the trial's sandbox, or one of its Compose services."""
+
     sandbox: InitClient
     folder: str = WORKSPACE
     user: str | None = None

@@ -12,9 +12,10 @@ import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from tightbox.proxy.messages import ClientChannel
+from tightbox.sandboxes.messages import ChildChannel, Fork, ForkServerRequest
 from tightbox.sandboxes.spawn import FORK_SERVER, WORKER, Child
 from tightbox.system.ipc import Channel, ChannelClosed, pack_pickle
 
@@ -77,36 +78,38 @@ class Supervisor:
     def worker_pid(self) -> int:
         return self._children[WORKER].process.pid
 
-    def fork(self) -> Channel[Any, Any]:
+    def fork(self) -> ChildChannel:
         """A child of the fork server. It waits for one job, or for this channel to close."""
-        return self._hand_over(FORK_SERVER, [])
+        return self._hand_over(FORK_SERVER, Fork(type="fork"), [])
 
     def build_sandbox(
         self,
         spec: object,
         handles: Mapping[str, int] | None = None,
-        builder: Channel[Any, Any] | None = None,
-    ) -> Channel[Any, Any]:
+        builder: ChildChannel | None = None,
+    ) -> ChildChannel:
         return _employ(builder or self.fork(), "build", spec, handles or {})
 
     def start_file_job(
         self, errand: object, handles: Mapping[str, int] | None = None
-    ) -> Channel[Any, Any]:
-        return _employ(self.fork(), "errand", errand, handles or {})
+    ) -> ChildChannel:
+        return _employ(self.fork(), "file_job", errand, handles or {})
 
     def start_proxy(self, config: object, fds: Sequence[int]) -> ClientChannel:
         parcel = pack_pickle(config)
         try:
-            return self._hand_over(WORKER, [parcel, *fds])
+            return self._hand_over(WORKER, {}, [parcel, *fds])
         finally:
             os.close(parcel)
 
-    def _hand_over(self, module: str, fds: Sequence[int]) -> Channel[Any, Any]:
+    def _hand_over(
+        self, module: str, request: Mapping[str, object], fds: Sequence[int]
+    ) -> Channel[Any, Any]:
         """Give a child a new channel, and return our end."""
         ours, theirs = Channel[Any, Any].pair()
         # If the child dies now, the channel closes, which its owner already handles.
         with self._lock, suppress(ChannelClosed):
-            self._living(module).channel.send({}, [theirs, *fds])
+            self._living(module).channel.send(request, [theirs, *fds])
         os.close(theirs)
         return ours
 
@@ -125,18 +128,18 @@ class Supervisor:
 
 
 def _employ(
-    child: Channel[Any, Any], work: str, job: object, handles: Mapping[str, int]
-) -> Channel[Any, Any]:
+    child: ChildChannel, work: Literal["build", "file_job"], job: object, handles: Mapping[str, int]
+) -> ChildChannel:
     parcel = pack_pickle(job)
     with suppress(ChannelClosed):
-        child.send({"do": work, "handles": list(handles)}, [parcel, *handles.values()])
+        child.send({"type": work, "handles": list(handles)}, [parcel, *handles.values()])
     os.close(parcel)
     return child
 
 
-def _have_watched(fork_server: Child[Any, Any], cgroup: str) -> None:
+def _have_watched(fork_server: Child[ForkServerRequest, Any], cgroup: str) -> None:
     with suppress(ChannelClosed):
-        fork_server.channel.send({"do": "watch", "cgroups": [cgroup]})
+        fork_server.channel.send({"type": "watch", "cgroup": cgroup})
 
 
 def _dismiss(dispatcher: Dispatcher) -> None:

@@ -27,7 +27,8 @@ from tightbox.netpolicy.names import HostPattern
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rules import WEB_PORTS, Mock, Protocol, Rule
 from tightbox.netpolicy.task import Mount, Service, Task
-from tightbox.sandboxes.baseline.workspace import FILES, copy_fixture
+from tightbox.sandboxes.baseline.workspace import copy_fixture
+from tightbox.sandboxes.cache import FILES
 from tightbox.sandboxes.trial.setup import Preparation
 from tightbox.system.trees import list_files
 

@@ -103,7 +103,7 @@ async def _proxy_signal(ctx: CheckContext) -> AsyncIterator[Detection]:
 
 async def _control_channel(ctx: CheckContext) -> AsyncIterator[Detection]:
     # What PID 1 would say, and the supervisor would believe.
-    report = json.dumps({"is": "limit", "limit": "artifacts"})
+    report = json.dumps({"type": "limit", "limit": "artifacts"})
     step: Step = probe.write_to_sockets, report
     if not ctx.task.sandbox.capabilities.has_control_socket:
         from tightbox.audits.sabotage.docker_guest import UnsealedFrames

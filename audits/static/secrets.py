@@ -20,8 +20,7 @@ from tightbox.evidence.secret_patterns import (
 )
 from tightbox.netpolicy.task import Task
 from tightbox.netpolicy.taskfile.document import line_of_key
-from tightbox.sandboxes.baseline.workspace import FILES
-from tightbox.sandboxes.cache import read_manifest
+from tightbox.sandboxes.cache import FILES, read_manifest
 
 MAX_BINARY = 1024 * 1024
 MAX_BYTES = 8 * 1024**3

@@ -16,10 +16,9 @@ from tightbox.sandboxes.baseline.host_tools import Toolbox
 from tightbox.sandboxes.baseline.rootfs import BASE
 from tightbox.sandboxes.baseline.workspace import (
     DIGEST,
-    FILES,
     ORIGIN,
 )
-from tightbox.sandboxes.cache import Entry
+from tightbox.sandboxes.cache import FILES, Entry
 from tightbox.sandboxes.userns import Identity
 
 SETUPS = "setups"

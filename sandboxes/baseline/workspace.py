@@ -10,11 +10,10 @@ import stat
 from collections.abc import Collection
 from pathlib import Path
 
-from tightbox.sandboxes.cache import Entry, cached, give_tree, write_manifest
+from tightbox.sandboxes.cache import FILES, Entry, cached, give_tree, write_manifest
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.system.trees import Listing, content_digest, list_files, version_of
 
-FILES = "files"
 DIGEST = "digest"
 ORIGIN = "origin"
 """A file in a cache's entry, which names the host's folder that it is a copy of."""

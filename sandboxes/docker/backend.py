@@ -45,10 +45,11 @@ from tightbox.sandboxes.docker.mux_client import MuxClient
 from tightbox.sandboxes.docker.spec import Plan, Volumes, check_sources, check_targets, gateway_for
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.init_client import InitClient
-from tightbox.sandboxes.layers.helper import FileJob, result_of
+from tightbox.sandboxes.layers.helper import FileJob
 from tightbox.sandboxes.layers.helper_jobs import OBJECTS, ExportArtifacts, ExportEdits
 from tightbox.sandboxes.layers.layer import FILE, LISTING, Item, Layer, read_listing
 from tightbox.sandboxes.layers.overlay import Area
+from tightbox.sandboxes.messages import ContainerReady, InitRequest, SandboxEvent
 from tightbox.sandboxes.native.grader_links import (
     BLANK_FILE,
     TRIAL_FOLDER,
@@ -58,14 +59,14 @@ from tightbox.sandboxes.native.grader_links import (
 from tightbox.sandboxes.native.seccomp import filter_programs
 from tightbox.sandboxes.spec import Bind, File, ResolvedLimits, SandboxSpec
 from tightbox.sandboxes.supervisor import Supervisor
-from tightbox.system.ipc import ChannelClosed, Message, close_all
+from tightbox.system.ipc import ChannelClosed, close_all
 from tightbox.system.layout import WORKSPACE
 
 _KERNEL_FOLDERS = ("/dev", "/proc", "/sys")
 
 
 class ContainerSandbox(InitClient):
-    _line: MuxClient
+    _channel: MuxClient
 
     def __init__(
         self,
@@ -73,10 +74,10 @@ class ContainerSandbox(InitClient):
         runtime: str,
         launched: Launched,
         line: MuxClient,
-        ready: Message,
-        on_news: Callable[[Message], None],
+        ready: ContainerReady,
+        on_event: Callable[[SandboxEvent], None],
     ) -> None:
-        super().__init__(line, on_news)
+        super().__init__(line, on_event)
         self._engine, self._launched = engine, launched
         self.id, self.runtime = launched.container, runtime
         self.scaffold: Layer = {path: Item(*fields) for path, fields in ready["scaffold"].items()}
@@ -93,7 +94,7 @@ class ContainerSandbox(InitClient):
         plan: Plan,
         contents: Iterable[bytes],
         on_network: Callable[[list[int]], None],
-        on_news: Callable[[Message], None],
+        on_event: Callable[[SandboxEvent], None],
     ) -> ContainerSandbox:
         """`on_network` is lent the gateway's sockets."""
         launched = await _launched(engine, plan, contents)
@@ -109,18 +110,18 @@ class ContainerSandbox(InitClient):
             line.close()
             await in_thread(launched.remains.close)
             raise
-        return cls(engine, plan.runtime, launched, line, ready, on_news)
+        return cls(engine, plan.runtime, launched, line, ready, on_event)
 
-    async def order(self, action: str, **fields: Any) -> None:
+    async def request(self, request: InitRequest) -> None:
         """A frozen PID 1 obeys when it is thawed, so only its clearing is waited for."""
-        if self._is_frozen and action != "clear":
-            await self._tell_frozen(action, fields)
+        if self._is_frozen and request["type"] != "clear":
+            await self._tell_frozen(request)
         else:
-            await super().order(action, **fields)
+            await super().request(request)
 
     async def freeze(self) -> None:
         await self.thawed()
-        await super().order("clock", seconds=None)
+        await super().request({"type": "clock", "seconds": None})
         if self.is_gone:
             return
         self._is_frozen = True
@@ -144,24 +145,24 @@ class ContainerSandbox(InitClient):
         await self.discard()
         if not self._is_released:
             self._is_released = True
-            self._line.close()
+            self._channel.close()
             await in_thread(self._launched.remains.close)
 
-    async def _tell_frozen(self, action: str, fields: dict[str, Any]) -> None:
+    async def _tell_frozen(self, request: InitRequest) -> None:
         # The clock is set again after the thaw, or it would count the pause.
-        if action != "clock":
+        if request["type"] != "clock":
             with suppress(ChannelClosed):
-                await self._line.put({"do": action, **fields})
+                await self._channel.put(request)
 
     async def _thaw(self) -> None:
         try:
             await self._ask_engine(self._engine.api.unpause, "The container could not be resumed")
         except SandboxError:
-            self._line.hang_up()
+            self._channel.hang_up()
 
     async def _end(self) -> None:
         await self.thawed()
-        self._line.hang_up()
+        self._channel.hang_up()
         # This returns once the last process has gone, and fails if that was earlier.
         with suppress(SandboxError):
             await self._ask_engine(self._engine.api.kill, "The container could not be killed")
@@ -190,10 +191,10 @@ def _abandon(launched: Launched) -> None:
     threading.Thread(target=launched.abandon, daemon=True).start()
 
 
-async def _ready(line: MuxClient) -> Message:
+async def _ready(line: MuxClient) -> ContainerReady:
     try:
         async with asyncio.timeout(SECONDS_TO_START):
-            return (await line.get())[0]
+            return await line.ready()
     except (ChannelClosed, TimeoutError):
         words = line.errors.decode(errors="replace").strip().rpartition("\n")[2]
         raise SandboxError(
@@ -201,7 +202,7 @@ async def _ready(line: MuxClient) -> Message:
         ) from None
 
 
-def _finish(engine: DockerClient, container: str, plan: Plan, ready: Message) -> None:
+def _finish(engine: DockerClient, container: str, plan: Plan, ready: ContainerReady) -> None:
     api = engine.api
     if plan.runtime != GVISOR:
         with failing_as("The container's limits could not be set"):
@@ -310,16 +311,16 @@ class DockerBackend(Backend):
         own = dict.fromkeys(("output", "artifacts"), "tightbox")
         return replace(limits, mechanisms=own | mechanisms)
 
-    async def run_file_job(self, errand: FileJob, **more: int) -> Any:
+    async def run_file_job[T](self, job: FileJob[T], **more: int) -> T:
         with ExitStack() as held:
             fetched = await self.fetched(held)
             folders = {FETCHED: fetched}
-            if isinstance(errand, ExportArtifacts | ExportEdits):
+            if isinstance(job, ExportArtifacts | ExportEdits):
                 root = self._scratch(held) / "root"
-                await self._send(UnpackWorkspace(errand.identity, fetched, root), {})
+                await self._send(UnpackWorkspace(job.identity, fetched, root), {})
                 folders |= {"root": root, "workspace": root / WORKSPACE[1:]}
             handles = {name: _open_folder(folder, held) for name, folder in folders.items()}
-            return await self._send(errand, handles | more)
+            return await self._send(job, handles | more)
 
     async def fetched(self, held: ExitStack) -> Path:
         """A folder with the container's changes, which lasts as long as `held`."""
@@ -436,8 +437,8 @@ class DockerBackend(Backend):
         self.sandbox.begin_thawing()
         super()._thaw()
 
-    async def _send(self, errand: FileJob, handles: Mapping[str, int]) -> Any:
-        return await result_of(self._supervisor.start_file_job(errand, handles))
+    async def _send[T](self, job: FileJob[T], handles: Mapping[str, int]) -> T:
+        return await job.result_from(self._supervisor.start_file_job(job, handles))
 
     def _scratch(self, held: ExitStack) -> Path:
         held.callback(remove_tree, folder := self.engine.owner.new_scratch())

@@ -31,12 +31,12 @@ from tightbox.sandboxes.docker.spec import Plan, Volumes
 from tightbox.sandboxes.errors import SandboxError, SetupError
 from tightbox.sandboxes.exec.job import ExecResult, Job, command_for, last_words
 from tightbox.sandboxes.init_client import ExecTarget
+from tightbox.sandboxes.messages import SandboxEvent
 from tightbox.sandboxes.private_paths import check_privacy
 from tightbox.sandboxes.spec import Bind, SandboxSpec
 from tightbox.sandboxes.supervisor import Supervisor
 from tightbox.sandboxes.trial.plan import environment, spec_for
 from tightbox.sandboxes.trial.setup import Preparation
-from tightbox.system.ipc import Message
 from tightbox.system.layout import SANDBOX
 
 if TYPE_CHECKING:
@@ -185,11 +185,11 @@ class ComposeBackend(DockerBackend):
     async def start_clock(self, on_expiry: Callable[[], None]) -> None:
         await super().start_clock(on_expiry)
         for sandbox in self._others:
-            sandbox.tell("clock", seconds=self._time_limit)
+            sandbox.send({"type": "clock", "seconds": self._time_limit})
 
     async def end_processes(self) -> None:
         self.clearings += 1
-        clearing = asyncio.gather(*(each.order("clear") for each in self._others))
+        clearing = asyncio.gather(*(each.request({"type": "clear"}) for each in self._others))
         await super().end_processes()
         await clearing
 
@@ -251,7 +251,9 @@ class ComposeBackend(DockerBackend):
         await super()._run_clock()
         for sandbox in self._others:
             await sandbox.thawed()
-            await sandbox.order("clock", seconds=self._deadline - self._clock.seconds)
+            await sandbox.request(
+                {"type": "clock", "seconds": self._deadline - self._clock.seconds}
+            )
 
 
 class _Companion(DockerBackend):
@@ -274,12 +276,12 @@ class _Companion(DockerBackend):
         self.variables = environment(task, baseline.identity, (), (), baseline.image.variables)
         return baseline
 
-    async def join(self, spec: SandboxSpec, on_news: Callable[[Message], None]) -> None:
-        def hear(news: Message) -> None:
-            if news["is"] == "limit":
+    async def join(self, spec: SandboxSpec, on_event: Callable[[SandboxEvent], None]) -> None:
+        def hear(news: SandboxEvent) -> None:
+            if news["type"] == "limit":
                 value = spec.limits.describe(news["limit"])
-                news = news | {"value": f"{value}, of the service {self._name}"}
-            on_news(news)
+                news["value"] = f"{value}, of the service {self._name}"
+            on_event(news)
 
         # The engine would share the sandbox's, and let the agent choose what names mean here.
         folder, self._network_files = self._scratch(self._held), []

@@ -215,13 +215,13 @@ class FetchedInventory(Inventory):
 
 
 @dataclass(frozen=True)
-class UnpackWorkspace(FileJob):
+class UnpackWorkspace(FileJob[None]):
     """Lays the fetched workspace out beneath `root`, for the errands that walk one."""
 
     fetched: Path
     root: Path
 
-    def run(self, handles: Mapping[str, int]) -> object:
+    def run(self, handles: Mapping[str, int]) -> None:
         layer: Layer = {
             path: item._replace(is_shared=False)
             for path, item in read_listing(self.fetched / LISTING).items()
@@ -234,7 +234,6 @@ class UnpackWorkspace(FileJob):
             None,
             lambda path: _opened(self.fetched / OBJECTS / layer[path].content),
         )
-        return None
 
 
 def folder_of(handle: int) -> Path:

@@ -2,7 +2,7 @@
 
 What a container's PID 1 is told first. The content of the layer's files follows, in order.
 
-PID 1's end of the tunnel, in the shape of a native sandbox's channel.
+PID 1's end of the mux, in the shape of a native sandbox's channel.
 
 Putting a layer and the trial's own files into a container, before anything else runs there.
 """
@@ -13,13 +13,13 @@ import pickle
 import shutil
 import sys
 import termios
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
 from tightbox.sandboxes.cgroups.fs import Gauges
-from tightbox.sandboxes.docker.mux import MESSAGE, PARCEL, Frames, Mux
+from tightbox.sandboxes.docker.mux import MESSAGE, PICKLE, Frames, Mux
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.init.command import Command, Launcher
 from tightbox.sandboxes.init.main import Init
@@ -35,6 +35,7 @@ from tightbox.sandboxes.layers.layer import (
     item_of,
     write_file,
 )
+from tightbox.sandboxes.messages import ContainerReady, InitEvent, InitRequest
 from tightbox.sandboxes.native.grader_links import (
     BLANK_FILE,
     REPORT,
@@ -47,7 +48,7 @@ from tightbox.sandboxes.native.mounts import clear, make_home, open_way_to, writ
 from tightbox.sandboxes.native.namespaces import KEPT_CAPABILITIES
 from tightbox.sandboxes.spec import SandboxSpec
 from tightbox.system import syscalls
-from tightbox.system.ipc import ChannelClosed, Message
+from tightbox.system.ipc import ChannelClosed
 from tightbox.system.syscalls import memfd_create
 
 LENGTH_BYTES = 8
@@ -103,57 +104,55 @@ class GuestConfig:
         return ContainerLauncher(self.spec.identity, self.spec.limits, gauges)
 
 
-class TunnelledOrders:
-    def __init__(self, tunnel: Mux) -> None:
-        self._tunnel = tunnel
-        self._parcels: list[int] = []
+class _MuxChannel:
+    """PID 1's end of the mux, in the shape of a native sandbox's channel."""
+
+    def __init__(self, mux: Mux) -> None:
+        self._mux = mux
+        self._pickles: list[int] = []
         self._is_clearing = False
-        self.obey: Callable[[Message, list[int]], None] = lambda *_: None
 
     def fileno(self) -> int:
-        return self._tunnel.fileno()
+        return self._mux.fileno()
 
-    def receive(self) -> tuple[Message, list[int]]:
-        """One read may bring any number of orders, so they go to `obey` instead."""
-        tunnel = self._tunnel
-        tunnel.turn()
-        while tunnel.arrivals:
-            kind, body = tunnel.arrivals.popleft()
-            if kind == PARCEL:
-                self._parcels.append(parcel := memfd_create("parcel"))
-                os.write(parcel, body)
-            else:
-                self._pass_on(json.loads(body))
-        if not tunnel.is_open:
+    def pending(self) -> Iterator[tuple[InitRequest, list[int]]]:
+        """One read may bring any number of requests. Handle each before asking for the next."""
+        mux = self._mux
+        mux.turn()
+        while mux.arrivals:
+            kind, body = mux.arrivals.popleft()
+            if kind == PICKLE:
+                self._pickles.append(pickled := memfd_create("pickle"))
+                os.write(pickled, body)
+                continue
+            request: InitRequest = json.loads(body)
+            if request["type"] == "resize" and (pty := mux.source_of(3 * request["key"] + 1)):
+                with suppress(termios.error):
+                    termios.tcsetwinsize(pty, request["size"])
+            pickles, self._pickles = self._pickles, []
+            self._is_clearing = request["type"] == "clear"
+            yield request, pickles
+            self._is_clearing = False
+        if not mux.is_open:
             raise ChannelClosed
-        return {"do": "nothing"}, []
 
-    def send(self, message: Message, fds: Sequence[int] = (), flags: int = 0) -> None:
-        tunnel = self._tunnel
-        if message["is"] == "exited":
-            tunnel.drain(lambda stream: stream // 3 == message["key"])
-        elif self._is_clearing or message["is"] == "expired":
-            tunnel.drain(lambda _: True)
-        tunnel.send(MESSAGE, json.dumps(message).encode())
-        if message["is"] == "started":
+    def send(self, message: InitEvent, fds: Sequence[int] = (), flags: int = 0) -> None:
+        mux = self._mux
+        if message["type"] == "exited":
+            mux.drain(lambda stream: stream // 3 == message["key"])
+        elif self._is_clearing or message["type"] == "expired":
+            mux.drain(lambda _: True)
+        mux.send(MESSAGE, json.dumps(message).encode())
+        if message["type"] == "started":
             self._carry(3 * message["key"], *fds)
 
-    def _pass_on(self, order: Message) -> None:
-        parcels, self._parcels = self._parcels, []
-        self._is_clearing = order["do"] == "clear"
-        if order["do"] == "resize" and (pty := self._tunnel.source_of(3 * order["key"] + 1)):
-            with suppress(termios.error):
-                termios.tcsetwinsize(pty, order["size"])
-        self.obey(order, parcels)
-        self._is_clearing = False
-
     def _carry(self, first: int, stdin: int, stdout: int, stderr: int) -> None:
-        self._tunnel.add_sink(first, os.dup(stdin))
-        self._tunnel.add_source(first + 1, os.dup(stdout))
+        self._mux.add_sink(first, os.dup(stdin))
+        self._mux.add_source(first + 1, os.dup(stdout))
         if stderr == stdout:
-            self._tunnel.end(first + 2)
+            self._mux.end(first + 2)
         else:
-            self._tunnel.add_source(first + 2, os.dup(stderr))
+            self._mux.add_source(first + 2, os.dup(stderr))
 
 
 def place_layer(layer: Layer, contents: BinaryIO, mounts: Sequence[str]) -> None:
@@ -280,31 +279,29 @@ def main() -> None:
     with open(0, "rb", closefd=False) as stream:
         opening: GuestConfig = pickle.loads(stream.read(int.from_bytes(stream.read(LENGTH_BYTES))))
         try:
-            answer = _furnish(opening, stream)
+            answer = _place_files(opening, stream)
         except (OSError, SandboxError) as error:
             sys.exit(str(error))
     reports = os.dup(1)
-    tunnel = Mux(os.dup(0), reports, opening.orders, opening.reports)
+    mux = Mux(os.dup(0), reports, opening.orders, opening.reports)
     for standard in (0, 1):
         os.dup2(null := os.open(os.devnull, os.O_RDWR), standard)
         os.close(null)
-    orders, gauges, spec = TunnelledOrders(tunnel), Gauges(dict(_gauges())), opening.spec
-    launcher = opening.launcher(gauges, reports)
-    init = Init(orders, spec.identity, spec.limits, gauges, launcher)
-    orders.obey = init.obey
+    channel = _MuxChannel(mux)
+    init = Init(channel, opening.launcher(Gauges(dict(_gauges())), reports))
     # Python must never load code from the workload's files into this process.
     sys.meta_path.clear()
     for program in opening.filters:
         syscalls.load_seccomp_filter(program)
-    orders.send(answer)
-    init.serve(spec.time_limit)
+    channel.send(answer)
+    init.serve(opening.spec.time_limit)
     for _ in range(_SECONDS_FOR_LAST_WORDS * 10):
-        if tunnel.has_unsent:
-            tunnel.turn(0.1)
+        if mux.has_unsent:
+            mux.turn(0.1)
     os._exit(0)
 
 
-def _furnish(opening: GuestConfig, stream: BinaryIO) -> Message:
+def _place_files(opening: GuestConfig, stream: BinaryIO) -> ContainerReady:
     spec, report = opening.spec, None
     # The engine follows the image's links to a mount's place.
     mounts = sorted({*opening.mounts, *map(os.path.realpath, opening.mounts)})
@@ -315,8 +312,8 @@ def _furnish(opening: GuestConfig, stream: BinaryIO) -> Message:
         ReplacedLinks(spec, opening.layer).cut()
         with open(REPORT, "rb") as file:
             report = json.load(file)
-    facts = {"scaffold": scaffold, "mounts": mounts, "cut": report, "kernel": os.uname().release}
-    return {"is": "ready", **facts}
+    kernel = os.uname().release
+    return ContainerReady(type="ready", scaffold=scaffold, mounts=mounts, cut=report, kernel=kernel)
 
 
 def _gauges() -> Iterator[tuple[str, int]]:

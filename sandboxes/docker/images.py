@@ -40,8 +40,16 @@ from tightbox.netpolicy.task import Recipe, Task
 from tightbox.sandboxes.baseline.baseline import SETUPS, Image
 from tightbox.sandboxes.baseline.rootfs import BASE
 from tightbox.sandboxes.baseline.trust_stores import TRUST_VARIABLES
-from tightbox.sandboxes.baseline.workspace import DIGEST, FILES
-from tightbox.sandboxes.cache import Entry, cached, discard, find, read_manifest, write_manifest
+from tightbox.sandboxes.baseline.workspace import DIGEST
+from tightbox.sandboxes.cache import (
+    FILES,
+    Entry,
+    cached,
+    discard,
+    find,
+    read_manifest,
+    write_manifest,
+)
 from tightbox.sandboxes.docker.client import DockerClient, connect, failing_as
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.layers.layer import (

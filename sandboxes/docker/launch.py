@@ -25,10 +25,11 @@ from tightbox.sandboxes.docker import runtime_bundle
 from tightbox.sandboxes.docker.client import DockerClient, failing_as
 from tightbox.sandboxes.docker.guest_init import LENGTH_BYTES
 from tightbox.sandboxes.docker.images import empty_image
-from tightbox.sandboxes.docker.netns_holder import SOCKET
+from tightbox.sandboxes.docker.netns_holder import SOCKET, MakeNetwork
 from tightbox.sandboxes.docker.spec import Plan, Settings, holder_settings
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.layers.layer import FILE, Layer, chunks_of
+from tightbox.sandboxes.messages import ChildEvent
 from tightbox.system.ipc import Channel, ChannelClosed, close_all, pack_pickle
 
 SECONDS_TO_START = 120
@@ -137,16 +138,16 @@ def contents_of(layer: Layer, place_of: Callable[[str], Path]) -> Iterator[bytes
                 yield from chunks_of(file.fileno(), item.size)
 
 
-def _make_network(holder: Channel[Any, Any], plan: Plan) -> list[int]:
+def _make_network(holder: Channel[MakeNetwork, ChildEvent], plan: Plan) -> list[int]:
     parcel = pack_pickle(plan.make_network)
     try:
-        holder.send({}, [parcel, *plan.lent])
+        holder.send({"type": "make_network"}, [parcel, *plan.lent])
         answer, listeners = holder.receive()
     except ChannelClosed:
         raise SandboxError("The container that makes the gateway ended early.") from None
     finally:
         os.close(parcel)
-    if answer["is"] != "network":
+    if answer["type"] == "failed":
         raise SandboxError(f"The container's gateway could not be made: {answer['problem']}")
     return listeners
 

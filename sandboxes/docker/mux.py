@@ -26,7 +26,7 @@ SEAL_BYTES = 16
 _MAX_SIZE = 16 * 1024 * 1024
 
 
-MESSAGE, PARCEL, _DATA, _END, _TAKEN, _UNWANTED = range(6)
+MESSAGE, PICKLE, _DATA, _END, _TAKEN, _UNWANTED = range(6)
 
 _COUNT = struct.Struct("!I")
 _CHUNK = 64 * 1024
@@ -102,7 +102,7 @@ class Mux:
         self._sources: dict[int, _Source] = {}
         self._sinks: dict[int, _Sink] = {}
         self.arrivals: deque[tuple[int, bytes]] = deque()
-        """Each `MESSAGE` and `PARCEL`, in order."""
+        """Each `MESSAGE` and `PICKLE`, in order."""
         self.is_open = True
         for fd in (incoming, outgoing):
             os.set_blocking(fd, False)
@@ -185,7 +185,7 @@ class Mux:
 
     def _take(self, kind: int, stream: int, body: bytes) -> None:
         source, sink = self._sources.get(stream), self._sinks.get(stream)
-        if kind in (MESSAGE, PARCEL):
+        if kind in (MESSAGE, PICKLE):
             self.arrivals.append((kind, body))
         elif sink and kind in (_DATA, _END):
             sink.waiting += body

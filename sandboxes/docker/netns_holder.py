@@ -5,12 +5,19 @@ It has the rights that a member of the docker group lacks, and runs nothing of t
 
 import socket
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal, TypedDict
 
+from tightbox.sandboxes.messages import ChildEvent
 from tightbox.system.ipc import Channel, ChannelClosed, close_all, unpack_pickle
 
 MEETING_PLACE = "/meeting"
 SOCKET = "socket"
+
+
+class MakeNetwork(TypedDict):
+    """Comes with a pickled function, and then the descriptors that it is to be called with."""
+
+    type: Literal["make_network"]
 
 
 def call_supervisor() -> Channel[Any, Any]:
@@ -20,14 +27,14 @@ def call_supervisor() -> Channel[Any, Any]:
 
 
 def main() -> None:
-    supervisor = call_supervisor()
-    _, (parcel, *lent) = supervisor.receive()
+    supervisor: Channel[ChildEvent, MakeNetwork] = call_supervisor()
+    _, (pickled, *lent) = supervisor.receive()
     try:
-        listeners = unpack_pickle(parcel)(*lent)
+        listeners = unpack_pickle(pickled)(*lent)
     except Exception as error:
-        supervisor.send({"is": "failed", "problem": str(error) or repr(error)})
+        supervisor.send({"type": "failed", "step": "network", "problem": str(error) or repr(error)})
         return
-    supervisor.send({"is": "network"}, listeners)
+    supervisor.send({"type": "network"}, listeners)
     close_all(listeners)
     with suppress(ChannelClosed):
         supervisor.receive()

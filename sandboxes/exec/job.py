@@ -150,7 +150,7 @@ class Job:
 
     async def kill(self) -> None:
         """End the command, and all that it started."""
-        await self._sandbox.order("kill", key=self.process.key)
+        await self._sandbox.request({"type": "kill", "key": self.process.key})
 
     def abandon(self) -> None:
         self._alongside(self.kill())
@@ -286,7 +286,7 @@ async def transfer_file(
         await trial.clock.outlasts(copying, _SECONDS)
     finally:
         if not copying.done():
-            sandbox.tell("kill", key=process.key)
+            sandbox.send({"type": "kill", "key": process.key})
     await asyncio.shield(process.exited)
     trial.require_running()
     try:

@@ -96,7 +96,7 @@ class Session:
                 self._job = None
                 job.abandon()
         result = await call
-        await trial.sandbox.order("look")
+        await trial.sandbox.request({"type": "check_limits"})
         limit = record.limit_hit() or ("time" if result.timed_out else None)
         timed_out |= result.timed_out
         exit_code = TIMED_OUT if timed_out else result.exit_code

@@ -14,20 +14,16 @@ import signal
 import socket
 import termios
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Protocol
 
-from tightbox.sandboxes.cgroups.fs import Gauges
 from tightbox.sandboxes.init import monitor
 from tightbox.sandboxes.init.command import Command, Launcher
 from tightbox.sandboxes.init.monitor import SHORTEST_IDLE_PAUSE, LimitWatch
-from tightbox.sandboxes.spec import ResolvedLimits
-from tightbox.sandboxes.userns import Identity
-from tightbox.system.ipc import ChannelClosed, Message, close_all, unpack_pickle
-
-__all__ = ["Command", "Init"]
+from tightbox.sandboxes.messages import InitEvent, InitRequest, Usage
+from tightbox.system.ipc import ChannelClosed, close_all, unpack_pickle
 
 _MAX_WAIT = 3600.0
 
@@ -39,26 +35,25 @@ class _Running:
     """A pipe that holds the reason, if the command never started."""
 
 
-class Orders(Protocol):
+class InitChannel(Protocol):
+    """PID 1's link to the supervisor: a `Channel`, or a container's mux."""
+
     def fileno(self) -> int: ...
 
-    def receive(self) -> tuple[Message, list[int]]: ...
+    def pending(self) -> Iterator[tuple[InitRequest, list[int]]]: ...
 
-    def send(self, message: Message, fds: Sequence[int] = (), flags: int = 0) -> None: ...
+    def send(self, message: InitEvent, fds: Sequence[int] = (), flags: int = 0) -> None: ...
 
 
 class Init:
-    def __init__(
-        self,
-        channel: Orders,
-        identity: Identity,
-        limits: ResolvedLimits,
-        gauges: Gauges,
-        launcher: Launcher | None = None,
-    ) -> None:
+    """The main loop of PID 1."""
+
+    def __init__(self, channel: InitChannel, launcher: Launcher) -> None:
         self._channel = channel
-        self._launcher = launcher or Launcher(identity, limits, gauges)
-        self._watch = LimitWatch(limits, gauges, self._report_limit, self._end_largest_tree)
+        self._launcher = launcher
+        self._watch = LimitWatch(
+            launcher.limits, launcher.gauges, self._report_limit, self._end_largest_tree
+        )
         self._running: dict[int, _Running] = {}
         self._last_key = 0
         self._has_children = False
@@ -89,32 +84,34 @@ class Init:
                         os.read(woken, 4096)
                         self._reap(os.WNOHANG)
                     else:
-                        self.obey(*self._channel.receive())
-            self._channel.send({"is": "expired", "usage": self._usage()}, flags=socket.MSG_DONTWAIT)
+                        for request, fds in self._channel.pending():
+                            self._handle(request, fds)
+            self._channel.send(
+                {"type": "expired", "usage": self._usage()}, flags=socket.MSG_DONTWAIT
+            )
 
-    def obey(self, order: Message, fds: list[int]) -> None:
-        match order["do"]:
+    def _handle(self, request: InitRequest, fds: list[int]) -> None:
+        match request["type"]:
             case "start":
-                self._start(order["key"], unpack_pickle(fds[0]))
+                self._start(request["key"], unpack_pickle(fds[0]))
             case "signal":
-                for pid in self._leaders(order["key"]):
-                    _signal_group(pid, order["signal"])
+                for pid in self._leaders(request["key"]):
+                    _signal_group(pid, request["signal"])
             case "kill":
-                self._kill(order["key"])
+                self._kill(request["key"])
             case "clear":
                 self._clear()
-            case "look":
+            case "check_limits":
                 self._reported.intersection_update(["cpus"])
                 self._watch.look()
             case "clock":
-                self._is_paused = order["seconds"] is None
-                self._deadline = (
-                    math.inf if self._is_paused else time.monotonic() + order["seconds"]
-                )
+                seconds = request["seconds"]
+                self._is_paused = seconds is None
+                self._deadline = math.inf if seconds is None else time.monotonic() + seconds
             case "broadcast":
-                monitor.signal_everything(order["signal"])
-        if "ticket" in order:
-            self._channel.send({"is": "done", "key": order["ticket"], "usage": self._usage()})
+                monitor.signal_everything(request["signal"])
+        if "ticket" in request:
+            self._channel.send({"type": "done", "key": request["ticket"], "usage": self._usage()})
 
     def _start(self, key: int, command: Command) -> None:
         self._reported.intersection_update(["cpus"])
@@ -127,13 +124,13 @@ class Init:
             pid = os.fork()
         except OSError as error:
             close_all(opened)
-            self._channel.send({"is": "refused", "key": key, "problem": error.strerror})
+            self._channel.send({"type": "refused", "key": key, "problem": error.strerror})
             return
         if pid == 0:
             self._launcher.become(command, key, theirs, report)
         self._running[pid] = _Running(key, failure)
         self._has_children = True
-        self._channel.send({"is": "started", "key": key}, ours)
+        self._channel.send({"type": "started", "key": key}, ours)
         close_all([each for each in opened if each != failure])
 
     def _leaders(self, key: int) -> list[int]:
@@ -175,7 +172,7 @@ class Init:
         os.close(running.failure)
         self._channel.send(
             {
-                "is": "exited",
+                "type": "exited",
                 "key": running.key,
                 "code": code if code >= 0 else 128 - code,
                 "failure": json.loads(failure) if failure else None,
@@ -186,9 +183,9 @@ class Init:
         # Once for each command that is started, so a workload cannot fill the channel.
         if name not in self._reported:
             self._reported.add(name)
-            self._channel.send({"is": "limit", "limit": name})
+            self._channel.send({"type": "limit", "limit": name})
 
-    def _usage(self) -> dict[str, float]:
+    def _usage(self) -> Usage:
         ended = resource.getrusage(resource.RUSAGE_CHILDREN)
         return {
             "cpu_seconds": ended.ru_utime + ended.ru_stime,

@@ -1,70 +1,70 @@
-"""Clerks: short-lived children of the fork server that work on a sandbox's files.
+"""The file helper: a short-lived child of the fork server that runs one job on a sandbox's files.
 
 An ordinary user can read and own those files only from a user namespace with the sandbox's ids.
-A clerk also keeps hostile trees away from the caller's process, and can be killed.
+The helper also keeps hostile trees away from the caller's process, and can be killed.
 """
 
 import os
 import signal
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.messages import ChildChannel, ChildEvent, ChildRequest
 from tightbox.sandboxes.userns import Identity, enter_user_namespace
 from tightbox.system import syscalls
-from tightbox.system.ipc import Channel, ChannelClosed, Message, pack_json, unpack_json
+from tightbox.system.ipc import Channel, ChannelClosed, pack_json, unpack_json
 from tightbox.system.syscalls import pidfd_open, pidfd_send_signal
 
 
 @dataclass(frozen=True)
-class FileJob:
-    """Does nothing, which shows that the identity's ids can be mapped."""
+class FileJob[Result](ABC):
+    """Work that is pickled and sent to a file helper. Its result must be what JSON can hold."""
 
     identity: Identity
 
-    def run(self, handles: Mapping[str, int]) -> object:
-        """Returns what JSON can hold."""
-        return None
+    @abstractmethod
+    def run(self, handles: Mapping[str, int]) -> Result:
+        """Runs in the helper."""
+
+    async def result_from(self, helper: ChildChannel) -> Result:
+        """Wait for the helper that was given this job. Cancelling this kills it."""
+        process = None
+        try:
+            _, (process,) = await helper.get()
+            event, fds = await helper.get()
+            if event["type"] == "failed":
+                raise SandboxError(event["problem"])
+            result: Result = unpack_json(fds[0])
+            return result
+        except ChannelClosed:
+            raise SandboxError("the process that was reading them died") from None
+        finally:
+            helper.close()
+            if process is not None:
+                with suppress(ProcessLookupError):
+                    pidfd_send_signal(process, signal.SIGKILL)
+                os.close(process)
 
 
 def id_offset(identity: Identity) -> int:
-    """What a clerk sees of the sandbox's id 0. Root's clerk stays in root's own namespace."""
+    """What a helper sees of the sandbox's id 0. Root's helper stays in root's own namespace."""
     return identity.users[0].outside if identity.privileged else 0
 
 
-def carry_out(errand: FileJob, channel: Channel[Any, Any], handles: Mapping[str, int]) -> None:
+def run_job(
+    job: FileJob[object], channel: Channel[ChildEvent, ChildRequest], handles: Mapping[str, int]
+) -> None:
     """Runs in a child of the fork server."""
-    channel.send({"is": "working"}, [pidfd_open(os.getpid())])
+    channel.send({"type": "working"}, [pidfd_open(os.getpid())])
     try:
-        if not (errand.identity.privileged or errand.identity.caller_owns_files):
-            enter_user_namespace(errand.identity)
+        if not (job.identity.privileged or job.identity.caller_owns_files):
+            enter_user_namespace(job.identity)
         syscalls.prctl(syscalls.PR_SET_PDEATHSIG, signal.SIGKILL)
-        result = errand.run(handles)
+        result = job.run(handles)
     except OSError as error:
         where = f": {error.filename}" if error.filename else ""
         raise SandboxError(f"{error.strerror}{where}") from error
-    channel.send({"is": "done"}, [pack_json(result)])
-
-
-async def result_of(clerk: Channel[Any, Any]) -> Any:
-    """Cancelling this kills the clerk."""
-    process = None
-    try:
-        _, (process,) = await clerk.get()
-        return _result(*await clerk.get())
-    except ChannelClosed:
-        raise SandboxError("the process that was reading them died") from None
-    finally:
-        clerk.close()
-        if process is not None:
-            with suppress(ProcessLookupError):
-                pidfd_send_signal(process, signal.SIGKILL)
-            os.close(process)
-
-
-def _result(message: Message, fds: list[int]) -> Any:
-    if message["is"] != "done":
-        raise SandboxError(message["problem"])
-    return unpack_json(fds[0])
+    channel.send({"type": "done"}, [pack_json(result)])

@@ -12,11 +12,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from tightbox.netpolicy.artifacts import ArtifactPatterns
-from tightbox.sandboxes.baseline.workspace import FILES
-from tightbox.sandboxes.cache import remove_tree
+from tightbox.sandboxes.cache import FILES, remove_tree, write_manifest
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.layers.diff import Inventory, LayerContext
 from tightbox.sandboxes.layers.gitignore import IgnoreRules
@@ -56,35 +55,52 @@ TOO_LARGE = "over-limit"
 MAX_ARTIFACTS = 10_000
 
 
+class ChangeList(TypedDict):
+    changes: list[dict[str, Any]]
+    skipped: int
+
+
+class SnapshotMade(TypedDict):
+    id: str
+    size: int
+    changes: list[dict[str, Any]]
+
+
+class CheckIdMapping(FileJob[None]):
+    """Does nothing, which shows that the identity's ids can be mapped."""
+
+    def run(self, handles: Mapping[str, int]) -> None:
+        pass
+
+
 @dataclass(frozen=True)
-class ListChanges(FileJob):
+class ListChanges(FileJob[ChangeList]):
     ground: LayerContext
 
-    def run(self, handles: Mapping[str, int]) -> object:
+    def run(self, handles: Mapping[str, int]) -> ChangeList:
         inventory = self.ground.inventory(handles)
         return {"changes": inventory.changes(), "skipped": len(inventory.skipped)}
 
 
 @dataclass(frozen=True)
-class KeepAsLayer(FileJob):
+class KeepAsLayer(FileJob[None]):
     ground: LayerContext
     entry: Path
 
-    def run(self, handles: Mapping[str, int]) -> object:
+    def run(self, handles: Mapping[str, int]) -> None:
         inventory = _whole(self.ground.inventory(handles), self.ground)
         _write(self.identity, self.entry, inventory.layer, inventory.open)
-        return None
 
 
 @dataclass(frozen=True)
-class KeepAsSnapshot(FileJob):
+class KeepAsSnapshot(FileJob[SnapshotMade]):
     """Fills `draft`, unless the store beside it already has a snapshot with this content."""
 
     ground: LayerContext
     baseline_digest: str
     draft: Path
 
-    def run(self, handles: Mapping[str, int]) -> object:
+    def run(self, handles: Mapping[str, int]) -> SnapshotMade:
         inventory = _whole(self.ground.inventory(handles), self.ground)
         layer = inventory.layer
         content = [(path, item.essence) for path, item in layer.items() if item.change]
@@ -114,11 +130,11 @@ class KeepAsSnapshot(FileJob):
 
 
 @dataclass(frozen=True)
-class UnpackSnapshot(FileJob):
+class UnpackSnapshot(FileJob[None]):
     snapshot: Path
     entry: Path
 
-    def run(self, handles: Mapping[str, int]) -> object:
+    def run(self, handles: Mapping[str, int]) -> None:
         layer = read_listing(self.snapshot / LISTING)
 
         @contextmanager
@@ -128,19 +144,32 @@ class UnpackSnapshot(FileJob):
 
         _write(self.identity, self.entry, layer, open_object)
         write_listing(self.entry / LISTING, layer)
-        return None
 
 
 @dataclass(frozen=True)
-class RemoveTrees(FileJob):
+class WriteManifest(FileJob[None]):
+    """For an entry whose files only the file helper can read."""
+
+    entry: Path
+    folder: str
+
+    def run(self, handles: Mapping[str, int]) -> None:
+        identity = self.identity
+        has_subordinates = not (
+            identity.privileged or identity.is_sole_user or identity.caller_owns_files
+        )
+        write_manifest(self.entry, self.folder, has_subordinates=has_subordinates)
+
+
+@dataclass(frozen=True)
+class RemoveTrees(FileJob[None]):
     folders: list[Path]
 
-    def run(self, handles: Mapping[str, int]) -> object:
+    def run(self, handles: Mapping[str, int]) -> None:
         for folder in self.folders:
             # Another process may be at the same work. What is left is tried again later.
             with suppress(OSError):
                 remove_tree(folder)
-        return None
 
 
 def _write(identity: Identity, entry: Path, layer: Layer, open_file: Opener) -> None:
@@ -176,11 +205,11 @@ class _Bundle:
 
 
 @dataclass(frozen=True)
-class ExportArtifacts(FileJob):
+class ExportArtifacts(FileJob[list[dict[str, Any]]]):
     patterns: tuple[str, ...]
     most_bytes: int
 
-    def run(self, handles: Mapping[str, int]) -> object:
+    def run(self, handles: Mapping[str, int]) -> list[dict[str, Any]]:
         workspace = open_beneath(handles["root"], WORKSPACE[1:], os.O_PATH | os.O_DIRECTORY)
         bundle = _Bundle(handles["bundle"], self.most_bytes)
         listed = _listed(workspace, ArtifactPatterns(self.patterns))
@@ -219,13 +248,13 @@ def _listed(workspace: int, patterns: ArtifactPatterns) -> Iterator[tuple[str, I
 
 
 @dataclass(frozen=True)
-class ExportEdits(FileJob):
+class ExportEdits(FileJob[list[dict[str, Any]]]):
     """Each workspace file that the agent changed: as the fixture has it, and as it is now."""
 
     ground: LayerContext
     most_bytes: int
 
-    def run(self, handles: Mapping[str, int]) -> object:
+    def run(self, handles: Mapping[str, int]) -> list[dict[str, Any]]:
         inventory = self.ground.inventory(handles, WORKSPACE)
         fixture = inventory.underlay("system", "fixture")
         bundle = _Bundle(handles["bundle"], self.most_bytes)

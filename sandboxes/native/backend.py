@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from tightbox.sandboxes.aio import in_thread
 from tightbox.sandboxes.backend import SIGNALS, Backend, Build
@@ -25,12 +25,13 @@ from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.init_client import InitClient
 from tightbox.sandboxes.init_client import Process as Process
 from tightbox.sandboxes.layers.diff import LayerContext
-from tightbox.sandboxes.layers.helper import FileJob, id_offset, result_of
+from tightbox.sandboxes.layers.helper import FileJob, id_offset
 from tightbox.sandboxes.layers.layer import Item, Layer
 from tightbox.sandboxes.layers.overlay import Area, open_file
+from tightbox.sandboxes.messages import ChildChannel, InitEvent, InitRequest, SandboxEvent
 from tightbox.sandboxes.native.grader_links import REPORT
 from tightbox.sandboxes.spec import ResolvedLimits
-from tightbox.system.ipc import Channel, ChannelClosed, Message, close_all, readable, unpack_json
+from tightbox.system.ipc import Channel, ChannelClosed, close_all, readable, unpack_json
 from tightbox.system.syscalls import LIBSECCOMP, pidfd_send_signal
 
 _REMEDIES = {
@@ -102,15 +103,18 @@ class Files:
 
 
 class NativeSandbox(InitClient):
+    """The supervisor's handle on a native sandbox."""
+
+    _channel: Channel[InitRequest, InitEvent]
+
     def __init__(
         self,
-        channel: Channel[Any, Any],
+        channel: Channel[InitRequest, InitEvent],
         init: int,
         files: Files,
-        on_news: Callable[[Message], None],
+        on_event: Callable[[SandboxEvent], None],
     ) -> None:
-        super().__init__(channel, on_news)
-        self._channel = channel
+        super().__init__(channel, on_event)
         self._init = init
         self.files = files
         self._is_released = False
@@ -118,27 +122,27 @@ class NativeSandbox(InitClient):
     @classmethod
     async def when_ready(
         cls,
-        channel: Channel[Any, Any],
+        channel: ChildChannel,
         on_network: Callable[[list[int]], None],
-        on_news: Callable[[Message], None],
+        on_event: Callable[[SandboxEvent], None],
     ) -> NativeSandbox:
         """Follow a sandbox's building. `on_network` is lent the gateway's sockets."""
         try:
-            _, listeners = await _expect(channel, "network")
+            listeners = await _expect(channel, "network")
             try:
                 on_network(listeners)
             finally:
                 close_all(listeners)
-            _, (init, root, stage, workspace, namespace, document) = await _expect(channel, "ready")
+            init, root, stage, workspace, namespace, document = await _expect(channel, "ready")
         except BaseException:
             channel.close()
             raise
         described = unpack_json(document)
         areas = tuple(Area(*fields) for fields in described["areas"])
         scaffold = {path: Item(*fields) for path, fields in described["scaffold"].items()}
-        return cls(
-            channel, init, Files(root, stage, workspace, namespace, areas, scaffold), on_news
-        )
+        files = Files(root, stage, workspace, namespace, areas, scaffold)
+        # PID 1 has taken over the builder's channel.
+        return cls(cast("Channel[InitRequest, InitEvent]", channel), init, files, on_event)
 
     @property
     def root(self) -> int:
@@ -160,24 +164,24 @@ class NativeSandbox(InitClient):
         os.close(self._init)
 
 
-async def _expect(channel: Channel[Any, Any], stage: str) -> tuple[Message, list[int]]:
+async def _expect(channel: ChildChannel, stage: str) -> list[int]:
     try:
         message, fds = await channel.get()
     except ChannelClosed:
         problem = missing_library() or "The fork server ended before the sandbox was ready."
         raise SandboxError(problem) from None
-    if message["is"] == "failed":
+    if message["type"] == "failed":
         raise SandboxError(explain_failed_step(message["step"], message["problem"]))
-    if message["is"] != stage:
+    if message["type"] != stage:
         close_all(fds)
         raise SandboxError("The process that was making the sandbox's network died.")
-    return message, fds
+    return fds
 
 
 class NativeBackend(Backend):
     sandbox: NativeSandbox
     _cgroup: Cgroup | None = None
-    _builder: Channel[Any, Any] | None = None
+    _builder: ChildChannel | None = None
 
     async def resolve_limits(self) -> ResolvedLimits:
         home, task = await in_thread(self._supervisor.cgroups), self._task
@@ -186,9 +190,9 @@ class NativeBackend(Backend):
     def prefork(self) -> None:
         self._builder = self._supervisor.fork()
 
-    async def run_file_job(self, errand: FileJob, **more: int) -> Any:
+    async def run_file_job[T](self, job: FileJob[T], **more: int) -> T:
         handles = {**self.sandbox.files.handles, **more}
-        return await result_of(self._supervisor.start_file_job(errand, handles))
+        return await job.result_from(self._supervisor.start_file_job(job, handles))
 
     async def lend_workspace(self) -> Mapping[str, int]:
         return {"workspace": self.sandbox.files.workspace}
@@ -231,12 +235,12 @@ class NativeBackend(Backend):
         if self._cgroup and self.pause_mechanism != SIGNALS:
             await self._cgroup.freeze()
         else:
-            await self.sandbox.order("broadcast", signal=signal.SIGSTOP)
+            await self.sandbox.request({"type": "broadcast", "signal": signal.SIGSTOP})
 
     async def _wake(self) -> None:
         self._thaw()
         if self.pause_mechanism == SIGNALS:
-            await self.sandbox.order("broadcast", signal=signal.SIGCONT)
+            await self.sandbox.request({"type": "broadcast", "signal": signal.SIGCONT})
 
     def _thaw(self) -> None:
         if self._cgroup and self.is_paused:

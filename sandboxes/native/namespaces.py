@@ -13,11 +13,12 @@ import sys
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.init.main import Init
 from tightbox.sandboxes.layers.overlay import Stage
+from tightbox.sandboxes.messages import ChildEvent, ChildRequest, InitEvent, InitRequest
 from tightbox.sandboxes.native import mounts
 from tightbox.sandboxes.native.mounts import stage_root
 from tightbox.sandboxes.native.seccomp import filter_programs
@@ -86,7 +87,7 @@ def _step(name: str) -> Iterator[None]:
 
 def build(
     spec: SandboxSpec,
-    channel: Channel[Any, Any],
+    channel: Channel[ChildEvent, ChildRequest],
     handles: Mapping[str, int] | None = None,
     server: int | None = None,
 ) -> None:
@@ -121,7 +122,7 @@ def build(
         # Meanwhile PID 1 makes the files. It is not ready until this process has ended.
         with _step("network"):
             listeners = spec.join_network()
-        channel.send({"is": "network"}, listeners)
+        channel.send({"type": "network"}, listeners)
         return
     with _step("user namespace"):
         os.unshare(os.CLONE_NEWNS)
@@ -132,9 +133,9 @@ def build(
         views = _make_files(spec, sources, workspace)
     _confine(privileges, filters, builder, server, [channel.fileno(), *cgroup.values(), *views])
     handles_out = [pidfd_open(os.getpid()), *views]
-    channel.send({"is": "ready"}, handles_out)
+    channel.send({"type": "ready"}, handles_out)
     close_all(handles_out)
-    Init(channel, identity, spec.limits, launcher.gauges, launcher).serve(spec.time_limit)
+    Init(cast("Channel[InitEvent, InitRequest]", channel), launcher).serve(spec.time_limit)
 
 
 def _become_init(privileges: Privileges) -> None:

@@ -25,7 +25,8 @@ from tightbox.proxy.messages import OversightEvent
 from tightbox.sandboxes.aio import in_thread
 from tightbox.sandboxes.backend import Backend, first_of
 from tightbox.sandboxes.baseline.baseline import Baseline
-from tightbox.sandboxes.baseline.workspace import FILES, cached_fixture
+from tightbox.sandboxes.baseline.workspace import cached_fixture
+from tightbox.sandboxes.cache import FILES
 from tightbox.sandboxes.errors import CommandError, SandboxError, SnapshotError
 from tightbox.sandboxes.exec.job import start_services
 from tightbox.sandboxes.exec.output import Output, exchange

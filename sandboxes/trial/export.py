@@ -203,7 +203,9 @@ async def collect_artifacts(trial: BaseTrial) -> dict[str, BoundedList]:
 
 
 async def _export[T](
-    trial: BaseTrial, errand: FileJob, use: Callable[[list[dict[str, Any]], Bundle], T]
+    trial: BaseTrial,
+    errand: FileJob[list[dict[str, Any]]],
+    use: Callable[[list[dict[str, Any]], Bundle], T],
 ) -> T:
     with open(memfd_create("bundle"), "rb", buffering=0) as file:
         try:

@@ -44,6 +44,7 @@ from tightbox.sandboxes.errors import CommandError, SandboxError, TrialEnded
 from tightbox.sandboxes.exec.output import OutputScan
 from tightbox.sandboxes.init.command import Command
 from tightbox.sandboxes.init_client import LOST, ExecTarget, InitClient, Process
+from tightbox.sandboxes.messages import SandboxEvent
 from tightbox.sandboxes.native.backend import NativeBackend
 from tightbox.sandboxes.private_paths import check_privacy
 from tightbox.sandboxes.spec import ResolvedLimits, SandboxSpec
@@ -51,7 +52,6 @@ from tightbox.sandboxes.supervisor import Supervisor
 from tightbox.sandboxes.trial.plan import environment, real_values, route, spec_for
 from tightbox.sandboxes.trial.proxy_client import ProxyClient
 from tightbox.sandboxes.trial.summary import Delivery, Telemetry
-from tightbox.system.ipc import Message
 from tightbox.version import __version__
 
 _CAUSES = {
@@ -380,8 +380,8 @@ class BaseTrial:
         self.delivery.ring()
         self.on_alarm(event)
 
-    def _hear(self, news: Message) -> None:
-        match news["is"]:
+    def _hear(self, news: SandboxEvent) -> None:
+        match news["type"]:
             case "limit":
                 self.hit_limit(news["limit"], news.get("value"))
             case "expired":

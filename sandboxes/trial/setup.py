@@ -14,12 +14,17 @@ from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.task import Setup, Task
 from tightbox.sandboxes.aio import in_thread
 from tightbox.sandboxes.baseline.baseline import SETUPS, Baseline, grader_files_in
-from tightbox.sandboxes.baseline.workspace import FILES
-from tightbox.sandboxes.cache import WriteManifest, cached_async
+from tightbox.sandboxes.cache import FILES, cached_async
 from tightbox.sandboxes.errors import SandboxError, SetupError, SnapshotError
 from tightbox.sandboxes.exec.job import Job, command_for, last_words
-from tightbox.sandboxes.layers.helper import FileJob, result_of
-from tightbox.sandboxes.layers.helper_jobs import KeepAsLayer, RemoveTrees, UnpackSnapshot
+from tightbox.sandboxes.layers.helper import FileJob
+from tightbox.sandboxes.layers.helper_jobs import (
+    CheckIdMapping,
+    KeepAsLayer,
+    RemoveTrees,
+    UnpackSnapshot,
+    WriteManifest,
+)
 from tightbox.sandboxes.snapshots import Snapshot, lock_store
 from tightbox.sandboxes.supervisor import Supervisor
 from tightbox.sandboxes.trial.gather import gather_baseline, recall_baseline
@@ -113,7 +118,7 @@ class Preparation:
         wide = with_subordinate_ids(identity)
         if wide and self.supervisor.has_subordinate_ids is None:
             try:
-                await self._send(FileJob(wide))
+                await self._send(CheckIdMapping(wide))
                 self.supervisor.has_subordinate_ids = True
             except SandboxError:
                 self.supervisor.has_subordinate_ids = False
@@ -162,8 +167,8 @@ class Preparation:
                 raise SandboxError(f"The cache cannot be written: {error}") from error
             raise
 
-    async def _send(self, errand: FileJob) -> object:
-        return await result_of(self.supervisor.start_file_job(errand))
+    async def _send[T](self, errand: FileJob[T]) -> T:
+        return await errand.result_from(self.supervisor.start_file_job(errand))
 
 
 class _SetupTrial(BaseTrial):

@@ -11,7 +11,7 @@ from tightbox.sandboxes import snapshots
 from tightbox.sandboxes.aio import in_thread
 from tightbox.sandboxes.cache import remove_tree
 from tightbox.sandboxes.errors import SandboxError, SnapshotError
-from tightbox.sandboxes.layers.helper_jobs import KeepAsSnapshot
+from tightbox.sandboxes.layers.helper_jobs import KeepAsSnapshot, SnapshotMade
 from tightbox.sandboxes.trial.lifecycle import BaseTrial
 
 
@@ -40,7 +40,7 @@ async def take_snapshot(trial: BaseTrial) -> snapshots.Snapshot:
     return saved
 
 
-async def _describe(trial: BaseTrial, made: dict[str, Any]) -> dict[str, Any]:
+async def _describe(trial: BaseTrial, made: SnapshotMade) -> dict[str, Any]:
     traffic = Traffic()
     for event in await trial.events():
         traffic.add(event)

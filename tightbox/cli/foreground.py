@@ -278,7 +278,7 @@ def _pass_on_signals(trial: Trial, process: Process, streams: Streams) -> None:
     def resize() -> None:
         streams.resize()
         # A container's terminal is not the one that `streams` holds.
-        trial.sandbox.tell("resize", key=process.key, size=streams.size())
+        trial.sandbox.send({"type": "resize", "key": process.key, "size": streams.size()})
 
     for number in _PASSED_ON:
         # Under nohup, a hang-up is meant to be ignored.

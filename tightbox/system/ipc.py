@@ -14,7 +14,7 @@ import os
 import pickle
 import socket
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
@@ -77,6 +77,10 @@ class Channel[Sent: Mapping[str, object], Received: Mapping[str, object]]:
             close_all(fds)
             raise ChannelClosed
         return json.loads(data), fds
+
+    def pending(self) -> Iterator[tuple[Received, list[int]]]:
+        """The messages that can be had without waiting, once `fileno` is readable."""
+        yield self.receive()
 
     async def put(self, message: Sent, fds: Sequence[int] = ()) -> None:
         async with self._sending:

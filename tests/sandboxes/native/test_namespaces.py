@@ -15,7 +15,7 @@ from tightbox.system.ipc import Channel
 
 def test_a_sandbox_whose_network_was_never_made_is_refused():
     ours, theirs = Channel.pair()
-    (builder := Channel(theirs)).send({"is": "ready"})
+    (builder := Channel(theirs)).send({"type": "ready"})
     with pytest.raises(SandboxError, match="network died"):
         asyncio.run(NativeSandbox.when_ready(ours, pytest.fail, pytest.fail))
     builder.close()
