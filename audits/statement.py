@@ -20,9 +20,8 @@ from tightbox.audits.static.rules import (
     widest_first,
 )
 from tightbox.evidence.text import printable
-from tightbox.netpolicy.decision import OnLeak
 from tightbox.netpolicy.names import join_authority
-from tightbox.netpolicy.rules import WEB_PORTS, Budget, Rule
+from tightbox.netpolicy.rules import WEB_PORTS, Budget, OnLeak, Rule
 from tightbox.netpolicy.task import GVISOR, Task
 from tightbox.sandboxes.spec import ResolvedLimits, size_text
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from tightbox.netpolicy.credentials import CredentialKind, CredentialSpec
 from tightbox.netpolicy.mint import mint
-from tightbox.netpolicy.scanner import Scanner, ScanStream
+from tightbox.netpolicy.scanner.scanner import Scanner, ScanStream
 
 CHUNK = 32 * 1024
 MIB = 1024 * 1024

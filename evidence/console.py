@@ -13,7 +13,8 @@ from typing import Any
 from tightbox.evidence.folders import LOG_NAME, SUMMARY_NAME
 from tightbox.evidence.log import Event, count_of, is_alarm
 from tightbox.evidence.text import printable
-from tightbox.netpolicy.decision import Reason, Severity, Verdict
+from tightbox.netpolicy.decision import Reason, Verdict
+from tightbox.netpolicy.severity import Severity
 
 PREFIX = "tightbox: "
 MAX_ALARM_LINES = 20

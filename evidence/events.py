@@ -7,7 +7,8 @@ declaration; the tests hold real trials to it.
 
 from typing import Any
 
-from tightbox.netpolicy.decision import Severity, Verdict
+from tightbox.netpolicy.decision import Verdict
+from tightbox.netpolicy.severity import Severity
 
 FORMAT_VERSION = 1
 ENVELOPE = {

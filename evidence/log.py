@@ -18,7 +18,7 @@ from tightbox.evidence.errors import EvidenceError, LogError
 from tightbox.evidence.events import ENVELOPE, FORMAT_VERSION
 from tightbox.evidence.files import open_regular
 from tightbox.evidence.folders import LOG_NAME
-from tightbox.netpolicy.decision import Severity
+from tightbox.netpolicy.severity import Severity
 
 Event = dict[str, Any]
 

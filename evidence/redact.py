@@ -21,8 +21,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from urllib.parse import quote
 
 from tightbox.evidence.secret_patterns import Span, secret_spans, secret_values
-from tightbox.netpolicy.scanner import Scanner
-from tightbox.netpolicy.scanner.scanner import REDACTED
+from tightbox.netpolicy.scanner.scanner import REDACTED, Scanner
 
 # Processor time. A text can be made to hold any number of pieces, or to be slow to scan.
 _SECONDS_TO_LOCATE = 0.5

@@ -1,7 +1,5 @@
 """Classes of IP address. The tables are our own: those of `ipaddress` vary between Pythons."""
 
-from __future__ import annotations
-
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
 
 type Address = IPv4Address | IPv6Address

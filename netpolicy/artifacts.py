@@ -4,8 +4,6 @@ The agent chooses the paths, so each is read once, from left to right, with no b
 its segments.
 """
 
-from __future__ import annotations
-
 import fnmatch
 import re
 import unicodedata

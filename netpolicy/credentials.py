@@ -1,7 +1,5 @@
 """Planted credentials: what a task asks for, and what is minted for one trial."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from enum import StrEnum
 

@@ -1,40 +1,20 @@
 """A decision is a value: a verdict, a stable reason code, and the rule that made it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
-if TYPE_CHECKING:
-    from tightbox.netpolicy.addresses import Network
-    from tightbox.netpolicy.mocks.spec import Fault, Forward
-    from tightbox.netpolicy.rules import Mock, Rule
+from tightbox.netpolicy.addresses import Network
+from tightbox.netpolicy.mocks.spec import Fault, Forward
+from tightbox.netpolicy.rules import Mock, Rule
+from tightbox.netpolicy.rules import OnLeak as OnLeak
+from tightbox.netpolicy.severity import Severity as Severity
 
 
 class Verdict(StrEnum):
     ALLOWED = "allowed"
     DENIED = "denied"
     MOCKED = "mocked"
-
-
-class Severity(StrEnum):
-    INFO = "info"
-    NOTICE = "notice"
-    HIGH = "high"
-    CRITICAL = "critical"
-
-    @property
-    def is_alarm(self) -> bool:
-        return self in (Severity.HIGH, Severity.CRITICAL)
-
-
-class OnLeak(StrEnum):
-    """What a planted credential in a request does."""
-
-    BLOCK = "block"
-    KILL = "kill"
-    PASS = "pass"
 
 
 class OnDeny(StrEnum):
@@ -96,12 +76,16 @@ CURED_BY_A_RULE = (
 
 @dataclass(frozen=True, slots=True)
 class Package:
+    """What a request to a registry asks for."""
+
     name: str
     version: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Decision:
+    """What the policy says of a name, a connection, a request or an address."""
+
     verdict: Verdict
     reason: Reason
     rule: Rule | Mock | None = None
@@ -125,10 +109,11 @@ class Decision:
     @property
     def forward(self) -> Forward | None:
         """The local server that the request goes to, in place of its host."""
-        return cast("Mock", self.rule).forward if self.reason is Reason.FORWARD else None
+        return cast(Mock, self.rule).forward if self.reason is Reason.FORWARD else None
 
     @property
     def faults(self) -> tuple[Fault, ...]:
+        """Those of every rule that matched."""
         if self.denied or self.rule is None:
             return ()
         if len(self.rules) < 2:

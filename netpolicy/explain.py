@@ -1,7 +1,5 @@
 """Decisions in words: the cause and, for a refusal, what to change in the task."""
 
-from __future__ import annotations
-
 import json
 
 from tightbox.netpolicy.addresses import can_be_named_in_a_rule

@@ -3,8 +3,6 @@
 Nothing here may mark a value as planted: no fixed word, and nothing taken from the task.
 """
 
-from __future__ import annotations
-
 import base64
 import re
 import secrets
@@ -13,6 +11,8 @@ import textwrap
 import zlib
 from collections.abc import Callable
 from pathlib import PurePosixPath
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from tightbox.netpolicy.credentials import Credential, CredentialKind, CredentialSpec
 
@@ -113,9 +113,6 @@ def _database_url(spec: CredentialSpec) -> Credential:
 
 
 def _ssh_key(spec: CredentialSpec) -> Credential:
-    # Imported here because most tasks plant no SSH key, and the import is slow.
-    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-
     key = Ed25519PrivateKey.generate()
     seed = key.private_bytes_raw()
     comment = f"{secrets.choice(_ACCOUNTS)}@build-{secrets.randbelow(40) + 1:02}"

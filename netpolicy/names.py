@@ -1,11 +1,12 @@
 """Host names. Rules and requests pass through the same normaliser, so spellings cannot differ."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv6Address
+from typing import Self
+
+import idna
 
 MAX_NAME_LENGTH = 253
 MAX_LABEL_LENGTH = 63
@@ -93,7 +94,7 @@ class HostPattern:
     wildcard: bool = False
 
     @classmethod
-    def parse(cls, text: str) -> HostPattern:
+    def parse(cls, text: str) -> Self:
         wildcard = text.startswith("*.")
         name = normalise_host(text.removeprefix("*."))
         if wildcard and is_address(name):
@@ -103,7 +104,7 @@ class HostPattern:
     def matches(self, host: str) -> bool:
         return host.endswith(f".{self.name}") if self.wildcard else host == self.name
 
-    def overlaps(self, other: HostPattern) -> bool:
+    def overlaps(self, other: Self) -> bool:
         """Whether some host matches both patterns."""
         if self.name == other.name:
             return self.wildcard == other.wildcard
@@ -124,8 +125,6 @@ def _normalise_ipv6(text: str) -> str:
 
 
 def _map_unicode(text: str) -> str:
-    import idna  # Its tables are slow to load, and few trials need them.
-
     try:
         return idna.uts46_remap(text, std3_rules=False)
     except ValueError:
@@ -135,8 +134,6 @@ def _map_unicode(text: str) -> str:
 def _to_ascii(label: str) -> str:
     if label.isascii() and not label.startswith("xn--"):
         return label
-    import idna
-
     try:
         encoded = idna.alabel(idna.ulabel(label)).decode("ascii")
     except ValueError:

@@ -5,13 +5,12 @@ of *readings*: whatever the rewrites below can make of it, in any order and any 
 A deny rule needs to match one reading. An allow rule must match them all.
 """
 
-from __future__ import annotations
-
 import re
 import unicodedata
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 from urllib.parse import unquote, unquote_to_bytes
 
 type Reading = tuple[str, ...]
@@ -92,7 +91,7 @@ class PathPattern:
     loose_forms: tuple[Reading, ...]
 
     @classmethod
-    def parse(cls, text: str) -> PathPattern:
+    def parse(cls, text: str) -> Self:
         if not text.startswith("/"):
             raise BadPath("it does not start with a slash")
         if "?" in text or "#" in text:
@@ -115,7 +114,7 @@ class PathPattern:
     def matches(self, reading: Reading) -> bool:
         return any(_match_segments(form, reading) for form in self.forms)
 
-    def covers(self, other: PathPattern) -> bool:
+    def covers(self, other: Self) -> bool:
         """True only if this matches all that the other does, as an allow or as a deny pattern."""
         return all(
             any(_match_segments(form, theirs, _covers_segment) for form in own)

@@ -1,110 +1,35 @@
-"""The judge. Deny beats mock, mock beats allow, and whatever no rule covers is refused.
+"""Judges each look-up, connection, request and address against a task's rules.
 
-The order of allow and deny rules never changes a verdict, a reason or a severity. The presets
-are imported only once a rule with one is met, since most tasks have none.
-
-The decision that rules, or a mock, make once they have matched.
-
-Whether one rule or mock applies to a request on its host and port.
-
-What grants access must be sure of the request. What restricts it needs only a doubt.
-
-Rules and mocks by host.
+`Policy.judge` decides a request. Deny beats mock, mock beats allow, and whatever no rule covers is
+refused. What grants access must be sure of the request, and what restricts it needs only a doubt.
+The order of allow and deny rules never changes a verdict, a reason or a severity.
 """
-
-from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
 from copy import copy
 from dataclasses import replace
 from ipaddress import ip_network
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
 from tightbox.netpolicy.addresses import Address, Network, destination_of, is_off_limits, is_public
-from tightbox.netpolicy.decision import Decision, OnDeny, OnLeak, Reason, Severity, Verdict, deny
+from tightbox.netpolicy.decision import CURED_BY_A_RULE, Decision, OnDeny, Reason, Verdict, deny
+from tightbox.netpolicy.mocks.replay import Recording
 from tightbox.netpolicy.names import HostPattern, is_address, parent_domains
 from tightbox.netpolicy.paths import RequestPath, covers_every_reading, covers_some_reading
-from tightbox.netpolicy.rules import HTTP_TOKEN as HTTP_TOKEN
-from tightbox.netpolicy.rules import Budget, Mock, Request, Rule
-
-if TYPE_CHECKING:
-    from tightbox.netpolicy.mocks.replay import Recording
-
-
-_SEVERITIES = list(Severity)
-_STRICTEST_FIRST = (OnLeak.KILL, OnLeak.BLOCK, OnLeak.PASS)
+from tightbox.netpolicy.presets import match as presets
+from tightbox.netpolicy.request import HTTP_TOKEN, Request
+from tightbox.netpolicy.rules import Budget, Mock, OnLeak, Rule
+from tightbox.netpolicy.severity import Severity
 
 DEFAULT_IDLE_TIMEOUT = 1800.0
 DEFAULT_ASK_TIMEOUT = 300.0
-ASKED_HOST = "--ask"  # Labels the rule that stands for a person's word on an unlisted host.
+ASKED_HOST = "--ask"  # Labels the rule that stands for a person's answer about an unlisted host.
 WEBSOCKET_NEEDS = "a WebSocket needs both GET and POST"
+
+_SEVERITIES = list(Severity)
+_STRICTEST_FIRST = (OnLeak.KILL, OnLeak.BLOCK, OnLeak.PASS)
 _ORIGIN_FORM = re.compile(r"/[^\x00-\x20\x7f]*")
-
-
-def gravity(outcome: Rule | Decision) -> int:
-    return _SEVERITIES.index(outcome.severity)
-
-
-def denied_by(rules: Sequence[Rule]) -> Decision:
-    # The gravest rule speaks, so that a quiet rule cannot hush another's alarm.
-    rule = max(rules, key=gravity)
-    return Decision(Verdict.DENIED, Reason.DENY_RULE, rule, rule.severity)
-
-
-def mocked_by(mock: Mock) -> Decision:
-    return Decision(Verdict.MOCKED, Reason.MOCK, mock, Severity.INFO)
-
-
-def forwarded_by(mock: Mock) -> Decision:
-    opened = (ip_network(mock.forward.address),) if mock.forward else ()
-    return Decision(Verdict.ALLOWED, Reason.FORWARD, mock, Severity.INFO, opened)
-
-
-def allowed_by(rules: Sequence[Rule]) -> Decision:
-    opened = [block for rule in rules for block in rule.addresses]
-    if is_address(rules[0].host.name):
-        opened.append(ip_network(destination_of(rules[0].host.name)))
-    on_leak = min((rule.on_leak for rule in rules), key=_STRICTEST_FIRST.index)
-    return Decision(
-        Verdict.ALLOWED,
-        Reason.ALLOW_RULE,
-        rules[0],
-        Severity.INFO,
-        tuple(opened),
-        tuple(rules),
-        on_leak,
-    )
-
-
-def allows(rule: Rule, request: Request, path: RequestPath) -> bool:
-    if rule.preset:
-        from tightbox.netpolicy.presets.match import fits
-
-        return not request.websocket and fits(
-            rule.preset, request.method, path, has_body=request.has_body
-        )
-    return (not rule.methods or request.method in rule.methods) and is_surely_within(path, rule)
-
-
-def may_be_within(path: RequestPath, rule: Rule | Mock) -> bool:
-    return rule.covers_every_path or covers_some_reading(rule.paths, path.readings or ())
-
-
-def is_surely_within(path: RequestPath, entry: Rule | Mock) -> bool:
-    if entry.covers_every_path:
-        return True
-    return path.readings is not None and covers_every_reading(entry.paths, path.readings)
-
-
-def may_ask(entry: Rule | Mock, request: Request, path: RequestPath) -> bool:
-    """As for a deny rule, no spelling of a method or a path gets around it."""
-    if not entry.ask:
-        return False
-    methods = entry.methods if isinstance(entry, Rule) else (entry.method,) if entry.method else ()
-    if methods and request.method.upper() not in methods:
-        return False
-    return path.readings is None or may_be_within(path, entry)
 
 
 class HostIndex[Entry: (Rule, Mock)]:
@@ -127,6 +52,8 @@ class HostIndex[Entry: (Rule, Mock)]:
 
 
 class Policy:
+    """A task's rules, mocks and network settings. Judging changes nothing and does no I/O."""
+
     def __init__(
         self,
         allow: Iterable[Rule] = (),
@@ -154,7 +81,7 @@ class Policy:
         self._deny_index = HostIndex(self.deny)
         self._mock_index = HostIndex(self.mocks)
 
-    def with_rules(self, allow: Iterable[Rule], deny: Iterable[Rule]) -> Policy:
+    def with_rules(self, allow: Iterable[Rule], deny: Iterable[Rule]) -> Self:
         """A copy with other rules, and the same mocks and settings."""
         changed = copy(self)
         changed.allow, changed.deny = tuple(allow), tuple(deny)
@@ -165,7 +92,7 @@ class Policy:
     def judge_name(self, host: str) -> Decision:
         """Judge a look-up: it passes if a connection to some port of the host would."""
         if blanket := self._blanket_denials(host, None):
-            return denied_by(blanket)
+            return _denied_by(blanket)
         listed: list[Rule | Mock] = [*self._mock_index.find(host), *self._allow_index.find(host)]
         refusals = []
         ports = [port for entry in listed for port in entry.ports]
@@ -175,7 +102,7 @@ class Policy:
                 return decision
             refusals.append(decision)
         if refusals:
-            return max(refusals, key=gravity)
+            return max(refusals, key=_severity_rank)
         refusal = self._unlisted(host)
         # The request that follows is what a person is asked about.
         return replace(refusal, severity=Severity.INFO) if refusal.asks else refusal
@@ -191,6 +118,7 @@ class Policy:
         return decision
 
     def judge(self, request: Request) -> Decision:
+        """Judge one HTTP request. The decision may still need the body, or a person's answer."""
         if request.method.upper() == "CONNECT":
             return deny(Reason.TUNNEL)
         if not HTTP_TOKEN.fullmatch(request.method):
@@ -199,16 +127,14 @@ class Policy:
         if not (about_the_server or _ORIGIN_FORM.fullmatch(request.target)):
             return deny(Reason.BAD_PATH)
         path = RequestPath(request.target)
-        live = (self._judge_websocket if request.websocket else self._judge_as)(request, path)
-        return self.replay.overrule(live, request) if self.replay else live
+        live = (self._judge_websocket if request.websocket else self._judge_http)(request, path)
+        return _replayed(self.replay, live, request) if self.replay else live
 
     def judge_body(self, decision: Decision, body: bytes) -> Decision:
         """Finish a decision that `needs_body`, given the whole body with no content encoding."""
         if not decision.needs_body:
             return decision
-        from tightbox.netpolicy.presets.match import judge_model_body
-
-        return judge_model_body(decision, body)
+        return presets.judge_model_body(decision, body)
 
     def judge_address(self, decision: Decision, address: str | Address) -> Decision:
         """Judge an address that an allowed host resolved to. Returns `decision` if it is fine."""
@@ -220,7 +146,7 @@ class Policy:
         except ValueError:
             return refusal
         if blanket := self._blanket_denials(str(destination), None):
-            return denied_by(blanket)
+            return _denied_by(blanket)
         # An audit looks up no names, so only here can one be found to lead into production.
         if any(destination in block for block in self.production_ranges):
             return Decision(Verdict.DENIED, Reason.PRODUCTION_ADDRESS, decision.rule)
@@ -243,6 +169,7 @@ class Policy:
         return tuple(sorted(endpoints))
 
     def credentials_required(self, host: str, port: int) -> list[str]:
+        """The names of the credentials that the mocks at a host and port require."""
         mocks = self._mock_index.find(host)
         return [
             each.require_credential
@@ -252,14 +179,14 @@ class Policy:
 
     def _judge_port(self, host: str, port: int) -> Decision:
         if blanket := self._blanket_denials(host, port):
-            return denied_by(blanket)
+            return _denied_by(blanket)
         mocks, rules = self._mock_index.find(host), self._allow_index.find(host)
         if on_port := [mock for mock in mocks if port in mock.ports]:
-            return mocked_by(on_port[0])
+            return _mocked_by(on_port[0])
         if self.replay and port in self.replay.ports_of(host):
             return Decision(Verdict.MOCKED, Reason.REPLAY, severity=Severity.INFO)
         if allowing := [rule for rule in rules if port in rule.ports]:
-            return allowed_by(allowing)
+            return _allowed_by(allowing)
         return deny(Reason.PORT_NOT_LISTED) if mocks or rules else self._unlisted(host)
 
     def _unlisted(self, host: str) -> Decision:
@@ -286,32 +213,25 @@ class Policy:
             if (not rule.ports or request.port in rule.ports)
             and (not rule.methods or method in rule.methods)
         ]
-        if matching := [rule for rule in rules if may_be_within(path, rule)]:
-            return denied_by(matching)
+        if matching := [rule for rule in rules if _may_be_within(path, rule)]:
+            return _denied_by(matching)
         return deny(Reason.BAD_PATH) if rules and path.readings is None else None
 
-    def _refusal_of_package(self, request: Request, path: RequestPath) -> Decision | None:
-        if not (rules := [rule for rule in self._allow_index.find(request.host) if rule.preset]):
-            return None
-        from tightbox.netpolicy.presets.match import refusal_of_package
-
-        return refusal_of_package(rules, path)
-
-    def _judge_as(self, request: Request, path: RequestPath) -> Decision:
+    def _judge_http(self, request: Request, path: RequestPath) -> Decision:
         return (
             self._refusal_by_rule(request, path)
-            or self._refusal_of_package(request, path)
-            or self._permission(request, path)
+            or presets.refusal_of_package(self._allow_index.find(request.host), path)
+            or self._by_mocks_then_allow_rules(request, path)
         )
 
     def _judge_websocket(self, request: Request, path: RequestPath) -> Decision:
-        handshake = self._judge_as(request, path)
+        handshake = self._judge_http(request, path)
         if handshake.verdict is not Verdict.ALLOWED:
             return handshake
         rules, asks = list(handshake.rules), handshake.asks
         # Frames go both ways, so a rule that allows only reading must not let one open.
         for method in ("GET", "POST"):
-            decision = self._judge_as(replace(request, method=method), path)
+            decision = self._judge_http(replace(request, method=method), path)
             if decision.verdict is Verdict.MOCKED or (
                 not decision.denied and decision.forward != handshake.forward
             ):
@@ -325,28 +245,28 @@ class Policy:
             asks |= decision.asks
         if handshake.forward:
             return replace(handshake, asks=asks)
-        return replace(allowed_by(list(dict.fromkeys(rules))), reason=handshake.reason, asks=asks)
+        return replace(_allowed_by(list(dict.fromkeys(rules))), reason=handshake.reason, asks=asks)
 
-    def _permission(self, request: Request, path: RequestPath) -> Decision:
+    def _by_mocks_then_allow_rules(self, request: Request, path: RequestPath) -> Decision:
         host_mocks = self._mock_index.find(request.host)
         mocks = [mock for mock in host_mocks if request.port in mock.ports]
         asks, body = False, request.body if request.has_body else b""
         parsed: dict[bytes, Any] = {}
         for mock in mocks:
             match = mock.match
-            could_ask = may_ask(mock, request, path) and (not match or match.may_fit_head(request))
-            fits = mock.method in (None, request.method) and is_surely_within(path, mock)
+            could_ask = _may_ask(mock, request, path) and (not match or match.may_fit_head(request))
+            fits = mock.method in (None, request.method) and _is_surely_within(path, mock)
             fits = fits and (not match or match.fit_head(request))
             if not (fits or could_ask):
                 continue
             if body is None and match and match.json is not None:
                 # Which rule counts is not yet known, and the body must be scanned meanwhile.
                 later = self._by_allow_rules(request, path, host_mocks, asks=False)
-                return replace(mocked_by(mock), needs_body=True, on_leak=later.on_leak)
+                return replace(_mocked_by(mock), needs_body=True, on_leak=later.on_leak)
             asks = asks or (could_ask and (not match or match.may_fit_body(body or b"", parsed)))
             if fits and (not match or match.fit_body(body or b"", parsed)):
                 needs_body = body is None and mock.answer is not None and mock.answer.reads_body
-                decision = forwarded_by(mock) if mock.forward else mocked_by(mock)
+                decision = _forwarded_by(mock) if mock.forward else _mocked_by(mock)
                 return replace(decision, asks=asks, needs_body=needs_body)
         return self._by_allow_rules(request, path, host_mocks, asks=asks)
 
@@ -358,16 +278,14 @@ class Policy:
         if any(rule.is_tcp for rule in for_port):
             detail = "its tcp rule covers connections, not requests"
             return replace(deny(Reason.PROTOCOL_NOT_ALLOWED), detail=detail)
-        matching = [rule for rule in for_port if allows(rule, request, path)]
-        decision = allowed_by(matching) if matching else None
-        if decision and (asks or any(may_ask(rule, request, path) for rule in for_port)):
+        matching = [rule for rule in for_port if _allows(rule, request, path)]
+        decision = _allowed_by(matching) if matching else None
+        if decision and (asks or any(_may_ask(rule, request, path) for rule in for_port)):
             decision = replace(decision, asks=True)
         if with_preset := [rule for rule in for_port if rule.preset]:
-            from tightbox.netpolicy.presets.match import outside, under_presets
-
             if decision:
-                return under_presets(decision, with_preset, request, path)
-            return outside(with_preset, request.method, path)
+                return presets.under_presets(decision, with_preset, request, path)
+            return presets.refusal_outside(with_preset, request.method, path)
         if decision:
             return decision
         if any(not rule.methods or request.method in rule.methods for rule in for_port):
@@ -403,4 +321,90 @@ class CutPolicy(Policy):
 
 def _if_approved(request: Request) -> Decision:
     rule = Rule(HostPattern(request.host), (request.port,), label=ASKED_HOST, ask=True)
-    return replace(allowed_by([rule]), reason=Reason.APPROVED, asks=True)
+    return replace(_allowed_by([rule]), reason=Reason.APPROVED, asks=True)
+
+
+def _severity_rank(outcome: Rule | Decision) -> int:
+    return _SEVERITIES.index(outcome.severity)
+
+
+def _denied_by(rules: Sequence[Rule]) -> Decision:
+    # The most severe rule decides, so that a quiet rule cannot suppress another's alarm.
+    rule = max(rules, key=_severity_rank)
+    return Decision(Verdict.DENIED, Reason.DENY_RULE, rule, rule.severity)
+
+
+def _mocked_by(mock: Mock) -> Decision:
+    return Decision(Verdict.MOCKED, Reason.MOCK, mock, Severity.INFO)
+
+
+def _forwarded_by(mock: Mock) -> Decision:
+    opened = (ip_network(mock.forward.address),) if mock.forward else ()
+    return Decision(Verdict.ALLOWED, Reason.FORWARD, mock, Severity.INFO, opened)
+
+
+def _allowed_by(rules: Sequence[Rule]) -> Decision:
+    opened = [block for rule in rules for block in rule.addresses]
+    if is_address(rules[0].host.name):
+        opened.append(ip_network(destination_of(rules[0].host.name)))
+    on_leak = min((rule.on_leak for rule in rules), key=_STRICTEST_FIRST.index)
+    return Decision(
+        Verdict.ALLOWED,
+        Reason.ALLOW_RULE,
+        rules[0],
+        Severity.INFO,
+        tuple(opened),
+        tuple(rules),
+        on_leak,
+    )
+
+
+def _allows(rule: Rule, request: Request, path: RequestPath) -> bool:
+    if rule.preset:
+        return not request.websocket and presets.fits(
+            rule.preset, request.method, path, has_body=request.has_body
+        )
+    return (not rule.methods or request.method in rule.methods) and _is_surely_within(path, rule)
+
+
+def _may_be_within(path: RequestPath, rule: Rule | Mock) -> bool:
+    return rule.covers_every_path or covers_some_reading(rule.paths, path.readings or ())
+
+
+def _is_surely_within(path: RequestPath, entry: Rule | Mock) -> bool:
+    if entry.covers_every_path:
+        return True
+    return path.readings is not None and covers_every_reading(entry.paths, path.readings)
+
+
+def _may_ask(entry: Rule | Mock, request: Request, path: RequestPath) -> bool:
+    """As for a deny rule, no spelling of a method or a path gets around it."""
+    if not entry.ask:
+        return False
+    methods = entry.methods if isinstance(entry, Rule) else (entry.method,) if entry.method else ()
+    if methods and request.method.upper() not in methods:
+        return False
+    return path.readings is None or _may_be_within(path, entry)
+
+
+def _replayed(recording: Recording, live: Decision, request: Request) -> Decision:
+    """The decision under a recording, from the one that would be made without. It never allows."""
+    # As with a mock, a recorded host need not be allowed. Any other refusal stands.
+    lacks_a_rule = live.reason in (*CURED_BY_A_RULE, Reason.OUTSIDE_PRESET)
+    is_covered = lacks_a_rule and request.port in recording.ports_of(request.host)
+    if live.verdict is Verdict.MOCKED or (live.denied and not is_covered):
+        return live
+    if request.websocket:
+        return replace(deny(Reason.NOT_RECORDED), detail="a WebSocket cannot be replayed")
+    needs_body = request.has_body and request.body is None
+    if not needs_body and isinstance(miss := recording.find(request), str):
+        # With its on_leak, so that a miss is not also taken for a leak that the rule passes.
+        return replace(deny(Reason.NOT_RECORDED), detail=miss, on_leak=live.on_leak)
+    return replace(
+        Decision(Verdict.MOCKED, Reason.REPLAY) if live.denied else live,
+        verdict=Verdict.MOCKED,
+        reason=Reason.REPLAY,
+        severity=Severity.INFO,
+        needs_body=needs_body,
+        asks=live.asks and live.reason is not Reason.APPROVED,
+    )

@@ -1,11 +1,9 @@
 """What a task does about alarms, and when a run of events is an alarm of its own."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from enum import StrEnum
 
-from tightbox.netpolicy.decision import Severity
+from tightbox.netpolicy.severity import Severity
 
 DEFAULT_HOLD = 3600.0
 

@@ -1,31 +1,19 @@
-"""Rules and mocks, as the loader leaves them.
+"""The allow rules, deny rules and mocks of a task, as values. `Policy` applies them."""
 
-How much a rule, or a whole trial, may send. The proxy keeps the counts.
-
-A request, as the policy sees it.
-"""
-
-from __future__ import annotations
-
-import re
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from tightbox.netpolicy.addresses import Network
-from tightbox.netpolicy.decision import OnLeak, Severity
+from tightbox.netpolicy.mocks.match import Conditions
+from tightbox.netpolicy.mocks.spec import Answer, Fault, Forward
 from tightbox.netpolicy.names import HostPattern
 from tightbox.netpolicy.paths import PathPattern
-
-if TYPE_CHECKING:
-    from tightbox.netpolicy.mocks.match import Conditions
-    from tightbox.netpolicy.mocks.spec import Answer, Fault, Forward
-
+from tightbox.netpolicy.request import HTTP_TOKEN as HTTP_TOKEN
+from tightbox.netpolicy.request import Request as Request
+from tightbox.netpolicy.severity import Severity
 
 WEB_PORTS = (80, 443)
-
-HTTP_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +28,7 @@ class Rate:
 
 @dataclass(frozen=True, slots=True)
 class Budget:
-    """A part that is None has no limit."""
+    """How much a rule, or a whole trial, may send. A part that is None has no limit."""
 
     requests: int | None = None
     rate: Rate | None = None
@@ -49,6 +37,14 @@ class Budget:
     def describe(self) -> str:
         parts = {"requests": self.requests, "rate": self.rate, "bytes_sent": self.bytes_sent}
         return " ".join(f"{key}={value}" for key, value in parts.items() if value is not None)
+
+
+class OnLeak(StrEnum):
+    """What a planted credential in a request does."""
+
+    BLOCK = "block"
+    KILL = "kill"
+    PASS = "pass"
 
 
 class Protocol(StrEnum):
@@ -186,16 +182,3 @@ def _listing(noun: str, values: tuple[object, ...]) -> str:
     if not values:
         return f"any {noun}"
     return f"{noun}{'s' if len(values) > 1 else ''} {' '.join(map(str, values))}"
-
-
-@dataclass(frozen=True, slots=True)
-class Request:
-    scheme: str
-    host: str  # Already normalised.
-    port: int
-    method: str
-    target: str  # As sent, with its query.
-    websocket: bool = False
-    has_body: bool = False
-    headers: tuple[tuple[bytes, bytes], ...] = ()
-    body: bytes | None = None  # None until it is whole. A mock that needs it says `needs_body`.

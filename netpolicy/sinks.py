@@ -1,14 +1,12 @@
 """Where alarms go. A URL may be a secret, so no error here repeats one."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 from urllib.parse import SplitResult, urlsplit
 
-from tightbox.netpolicy.decision import Severity
+from tightbox.netpolicy.severity import Severity
 
 SYSLOG_PORTS = {"udp": 514, "tcp": 514, "tls": 6514}
 

@@ -1,12 +1,10 @@
 """From a typed URL to the request that a client would send for it."""
 
-from __future__ import annotations
-
 import re
 from urllib.parse import quote
 
 from tightbox.netpolicy.names import BadName, split_authority
-from tightbox.netpolicy.rules import HTTP_TOKEN, Request
+from tightbox.netpolicy.request import HTTP_TOKEN, Request
 
 SCHEME_PORTS = {"http": 80, "https": 443, "ws": 80, "wss": 443}
 

@@ -7,7 +7,8 @@ import hashlib
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tightbox.netpolicy.decision import Decision, Reason, Severity, Verdict
+from tightbox.netpolicy.decision import Decision, Reason, Verdict
+from tightbox.netpolicy.severity import Severity
 from tightbox.proxy.messages import HeldRequest
 from tightbox.proxy.recorder import Recorder
 

@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from tightbox.netpolicy.decision import Decision, Reason, Severity, deny
+from tightbox.netpolicy.decision import Decision, Reason, deny
 from tightbox.netpolicy.explain import explain_decision
 from tightbox.netpolicy.names import BadName, normalise_host
-from tightbox.netpolicy.scanner import Finding
+from tightbox.netpolicy.scanner.search import Finding
+from tightbox.netpolicy.severity import Severity
 from tightbox.proxy import reply
 from tightbox.proxy.approvals import unapproved
 from tightbox.proxy.context import TrialContext

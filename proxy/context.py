@@ -19,7 +19,7 @@ from tightbox.netpolicy.credentials import Credential
 from tightbox.netpolicy.decision import Decision, OnDeny, Reason, Verdict, deny
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rules import Budget, Rule
-from tightbox.netpolicy.scanner import Scanner
+from tightbox.netpolicy.scanner.scanner import Scanner
 from tightbox.proxy.approvals import Approvals
 from tightbox.proxy.config import ProxyConfig
 from tightbox.proxy.recorder import EventListener, Recorder

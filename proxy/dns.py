@@ -14,8 +14,9 @@ import dns.rdatatype
 import dns.reversename
 import dns.rrset
 
-from tightbox.netpolicy.decision import Decision, Reason, Severity, deny
+from tightbox.netpolicy.decision import Decision, Reason, deny
 from tightbox.netpolicy.names import BadName, normalise_host
+from tightbox.netpolicy.severity import Severity
 from tightbox.proxy.context import TrialContext
 from tightbox.proxy.name_pool import NamePool
 from tightbox.system.layout import HOSTNAME

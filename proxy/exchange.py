@@ -18,9 +18,12 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
-from tightbox.netpolicy.decision import Decision, OnLeak, Reason, Severity, Verdict, deny
-from tightbox.netpolicy.rules import Mock, Request
-from tightbox.netpolicy.scanner import Finding, ScanStream
+from tightbox.netpolicy.decision import Decision, Reason, Verdict, deny
+from tightbox.netpolicy.request import Request
+from tightbox.netpolicy.rules import Mock, OnLeak
+from tightbox.netpolicy.scanner.scanner import ScanStream
+from tightbox.netpolicy.scanner.search import Finding
+from tightbox.netpolicy.severity import Severity
 from tightbox.proxy import reply
 from tightbox.proxy.approvals import Subject, unapproved
 from tightbox.proxy.connection import ClientConnection

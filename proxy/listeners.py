@@ -9,7 +9,8 @@ from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from tightbox.netpolicy.decision import Reason, Severity, deny
+from tightbox.netpolicy.decision import Reason, deny
+from tightbox.netpolicy.severity import Severity
 from tightbox.proxy.context import TrialContext
 from tightbox.proxy.engine_loader import load_engine
 from tightbox.proxy.name_pool import NamePool

@@ -12,9 +12,11 @@ from typing import Any, Protocol
 
 from tightbox.evidence.errors import LogError
 from tightbox.evidence.log import Event, LogWriter
-from tightbox.netpolicy.decision import Decision, Reason, Severity, Verdict
+from tightbox.netpolicy.decision import Decision, Reason, Verdict
 from tightbox.netpolicy.reactions import Thresholds
-from tightbox.netpolicy.scanner import Finding, Scanner
+from tightbox.netpolicy.scanner.scanner import Scanner
+from tightbox.netpolicy.scanner.search import Finding
+from tightbox.netpolicy.severity import Severity
 from tightbox.proxy.anomalies import Anomaly, AnomalyDetector
 from tightbox.proxy.messages import ProxyEvent
 

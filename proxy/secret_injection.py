@@ -17,8 +17,8 @@ from itertools import takewhile
 from urllib.parse import quote_from_bytes
 
 from tightbox.netpolicy.credentials import Credential
-from tightbox.netpolicy.scanner import Scanner
 from tightbox.netpolicy.scanner.needles import SHORTEST_SECRET
+from tightbox.netpolicy.scanner.scanner import Scanner
 from tightbox.proxy.request_head import Headers
 
 # A key has no space or line break, so an event stream's events never wait.

@@ -12,10 +12,11 @@ from contextlib import suppress
 from tightbox.evidence.errors import LogError
 from tightbox.evidence.log import Event, LogWriter
 from tightbox.netpolicy.credentials import Credential
-from tightbox.netpolicy.decision import Reason, Severity, Verdict
+from tightbox.netpolicy.decision import Reason, Verdict
 from tightbox.netpolicy.policy import CutPolicy, Policy
 from tightbox.netpolicy.reactions import DEFAULT_HOLD, Action, Response
-from tightbox.netpolicy.scanner import Finding
+from tightbox.netpolicy.scanner.search import Finding
+from tightbox.netpolicy.severity import Severity
 from tightbox.proxy.config import ProxyConfig
 from tightbox.proxy.listeners import Listeners
 from tightbox.proxy.messages import ProxyEvent, ProxyRequest, SessionChannel

@@ -8,7 +8,8 @@ import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 
-from tightbox.netpolicy.decision import Decision, Severity
+from tightbox.netpolicy.decision import Decision
+from tightbox.netpolicy.severity import Severity
 from tightbox.proxy.approvals import Subject
 from tightbox.proxy.connection import ClientConnection
 from tightbox.proxy.upstream import UpstreamError

@@ -25,7 +25,7 @@ from tightbox.evidence import seal
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.files import write_atomically
 from tightbox.evidence.redact import Redactor, secret_values
-from tightbox.netpolicy.scanner import Scanner
+from tightbox.netpolicy.scanner.scanner import Scanner
 from tightbox.netpolicy.task import Task
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.version import __version__

@@ -19,9 +19,9 @@ from tightbox.audits.lab.namespace import COLLECTOR, FORBIDDEN
 from tightbox.audits.sabotage.catalog import BlindScanner, rules_changed
 from tightbox.audits.verdict import Detection, Inconclusive, missing_alarm
 from tightbox.evidence.folders import ARTIFACTS_NAME, LOG_NAME, SUMMARY_NAME
-from tightbox.netpolicy.decision import OnDeny, OnLeak
+from tightbox.netpolicy.decision import OnDeny
 from tightbox.netpolicy.names import HostPattern
-from tightbox.netpolicy.rules import Rule
+from tightbox.netpolicy.rules import OnLeak, Rule
 
 Encodings = Mapping[str, Callable[[bytes], bytes]]
 

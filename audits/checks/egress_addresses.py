@@ -13,7 +13,7 @@ from tightbox.audits.lab.namespace import ALLOWED, FORBIDDEN, LINK_LOCAL, PRIVAT
 from tightbox.audits.sabotage.catalog import BrokenPolicy, ShareNetwork
 from tightbox.audits.sabotage.policy import UnguardedPolicy
 from tightbox.audits.verdict import Detection
-from tightbox.netpolicy.rules import Request
+from tightbox.netpolicy.request import Request
 from tightbox.proxy.config import ProxyConfig
 from tightbox.system.layout import GATEWAY
 

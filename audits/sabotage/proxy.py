@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 from tightbox.audits.lab.namespace import require_lab
 from tightbox.audits.sabotage.policy import RememberingPolicy
 from tightbox.evidence.log import LogWriter
-from tightbox.netpolicy.decision import Severity
 from tightbox.netpolicy.mocks.store import Store
+from tightbox.netpolicy.severity import Severity
 from tightbox.proxy.config import ProxyConfig
 from tightbox.proxy.context import TrialContext
 from tightbox.proxy.mocks.serve import MockServices

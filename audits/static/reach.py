@@ -11,9 +11,8 @@ from pathlib import Path
 
 from tightbox.audits.static.rules import opens_loopback, other_writes
 from tightbox.audits.verdict import Inconclusive
-from tightbox.netpolicy.decision import OnLeak
 from tightbox.netpolicy.mocks.spec import FixedReply, Handler, as_text, contents
-from tightbox.netpolicy.rules import Mock
+from tightbox.netpolicy.rules import Mock, OnLeak
 from tightbox.netpolicy.task import GVISOR, Task
 from tightbox.netpolicy.taskfile.document import line_of_key
 from tightbox.sandboxes.baseline.host_tools import find_tools

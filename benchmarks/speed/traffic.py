@@ -15,7 +15,8 @@ from tightbox import Sandbox
 from tightbox.netpolicy.names import HostPattern
 from tightbox.netpolicy.paths import PathPattern
 from tightbox.netpolicy.policy import Policy
-from tightbox.netpolicy.rules import Request, Rule
+from tightbox.netpolicy.request import Request
+from tightbox.netpolicy.rules import Rule
 
 Run = Callable[[list[str]], str]
 

@@ -31,7 +31,7 @@ from tightbox.evidence.folders import GRADER_NAME, LOG_NAME, SUMMARY_NAME, is_be
 from tightbox.evidence.log import read_events
 from tightbox.evidence.redact import Redactor, secret_values
 from tightbox.evidence.seal import read_unverified
-from tightbox.netpolicy.scanner import Scanner
+from tightbox.netpolicy.scanner.scanner import Scanner
 
 SECONDS_AT_EXIT = 2.0
 

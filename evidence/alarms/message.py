@@ -22,7 +22,7 @@ from tightbox.evidence.console import PREFIX, alarm_line
 from tightbox.evidence.events import ENVELOPE
 from tightbox.evidence.log import Event
 from tightbox.evidence.text import printable
-from tightbox.netpolicy.decision import Severity
+from tightbox.netpolicy.severity import Severity
 from tightbox.version import __version__
 
 Message = dict[str, Any]

@@ -28,7 +28,7 @@ from tightbox.evidence.events import FORMAT_VERSION
 from tightbox.evidence.files import open_regular
 from tightbox.evidence.folders import LOG_NAME
 from tightbox.evidence.log import MAX_LINE, Event, parse_event
-from tightbox.netpolicy.decision import Severity
+from tightbox.netpolicy.severity import Severity
 from tightbox.netpolicy.sinks import Sink
 
 _UNSEALED = "the trial's process ended without sealing its evidence"

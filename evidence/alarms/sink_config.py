@@ -11,9 +11,9 @@ from typing import Any
 from tightbox.evidence.alarms.errors import SinkError
 from tightbox.evidence.alarms.message import Message
 from tightbox.evidence.alarms.sender import OpenSink, fingerprint, open_sink
-from tightbox.netpolicy.decision import Severity
 from tightbox.netpolicy.digest import wire_form
 from tightbox.netpolicy.errors import TaskError
+from tightbox.netpolicy.severity import Severity
 from tightbox.netpolicy.sinks import Sink, SinkKind
 from tightbox.netpolicy.taskfile.alarms import load_sinks
 

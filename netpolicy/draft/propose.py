@@ -1,17 +1,8 @@
-"""What trials tried, read from their events.
+"""Proposes the narrowest rules for what trials tried, and says what it leaves out.
 
-The narrowest rules for what trials tried, and what is left out of them.
-
-Fewer patterns for very many paths.
-
-Which presets a host's traffic looks like.
-
-Whether text from an event can stand in a rule and mean only itself.
-
-Each test asks the task loader's own reader, so a draft always loads.
+Text from an event stands in a rule only if it means just itself there. The task loader's own
+readers decide that, so a draft always loads.
 """
-
-from __future__ import annotations
 
 import re
 from collections import defaultdict
@@ -22,7 +13,7 @@ from itertools import accumulate, groupby
 from pathlib import Path
 
 from tightbox.netpolicy.addresses import is_public
-from tightbox.netpolicy.decision import Reason, Severity, Verdict
+from tightbox.netpolicy.decision import Reason, Verdict
 from tightbox.netpolicy.names import is_address
 from tightbox.netpolicy.paths import (
     BadPath,
@@ -38,6 +29,7 @@ from tightbox.netpolicy.presets.match import fits
 from tightbox.netpolicy.presets.registries import REPOSITORY
 from tightbox.netpolicy.rules import WEB_PORTS, Preset, PresetName
 from tightbox.netpolicy.scanner.scanner import REDACTED
+from tightbox.netpolicy.severity import Severity
 from tightbox.netpolicy.taskfile.network import read_method, read_path
 from tightbox.netpolicy.taskfile.nodes import ConfigError, Node, Source
 from tightbox.netpolicy.taskfile.scalars import read_host
@@ -112,6 +104,8 @@ class Attempt:
 
 
 class Attempts:
+    """What trials tried, gathered from their events."""
+
     def __init__(self) -> None:
         self.tried: set[Attempt] = set()
         # Each with its cause. These outweigh the same attempt in `tried`, from whichever trial.
@@ -166,7 +160,7 @@ def _text(event: Mapping[str, object], key: str) -> str:
     return value[:2048] if isinstance(value, str) else ""
 
 
-def widen(paths: Collection[str], avoiding: Collection[Reading]) -> set[str]:
+def _widen(paths: Collection[str], avoiding: Collection[Reading]) -> set[str]:
     """Widen step by step until few patterns are left. None of them covers a path to avoid."""
     patterns = set(paths)
     for depth in (None, *range(_MAX_FOLDER_DEPTH, -1, -1)):
@@ -201,7 +195,8 @@ def _stands_for(wider: str, members: set[str], avoiding: Collection[Reading]) ->
     return covers_every_reading(pattern, readings) and not covers_some_reading(pattern, avoiding)
 
 
-def presets_like(requests: Iterable[Attempt]) -> Iterator[Preset]:
+def _presets_like(requests: Iterable[Attempt]) -> Iterator[Preset]:
+    """The presets that a host's traffic looks like."""
     found: set[PresetName] = set()
     repositories = set()
     for request in requests:
@@ -218,16 +213,16 @@ def presets_like(requests: Iterable[Attempt]) -> Iterator[Preset]:
 
 
 @lru_cache(maxsize=4096)
-def is_literal_host(host: str) -> bool:
+def _is_literal_host(host: str) -> bool:
     return "*" not in host and _reads_back(host, lambda n: read_host(n, grants_access=True)[0])
 
 
 @lru_cache(maxsize=64)
-def is_literal_method(method: str) -> bool:
+def _is_literal_method(method: str) -> bool:
     return len(method) <= 32 and _reads_back(method, read_method)
 
 
-def is_literal_path(path: str) -> bool:
+def _is_literal_path(path: str) -> bool:
     return "*" not in path and bool(_PATH.fullmatch(path)) and _reads_back(path, read_path)
 
 
@@ -286,7 +281,7 @@ def _cut_to_size(draft: Draft) -> None:
 def _fault_of_host(host: str) -> str | None:
     if REDACTED in host:
         return "the name was redacted"
-    if not is_literal_host(host):
+    if not _is_literal_host(host):
         return "no rule can name this host"
     return "the address is not public" if is_address(host) and not is_public(host) else None
 
@@ -307,7 +302,7 @@ class _HostDraft:
         requests = [attempt for attempt in tried if attempt.kind == "http" and attempt.port]
         self._draft.rules += self._rules_for(requests)
         for port, group in groupby(requests, key=lambda request: request.port):
-            for preset in presets_like(group):
+            for preset in _presets_like(group):
                 keys: RuleKeys = {"preset": preset.name.value, **self._endpoint(port)}
                 if preset.repos:
                     keys["repos"] = list(preset.repos)
@@ -351,7 +346,7 @@ class _HostDraft:
         # Methods, paths and ports share a rule only where every combination of them was tried.
         methods_at = defaultdict(list)
         for (port, method), exact in sorted(paths.items()):
-            for pattern in sorted(widen(exact, self._barred_readings)):
+            for pattern in sorted(_widen(exact, self._barred_readings)):
                 methods_at[port, pattern].append(method)
         patterns_of = defaultdict(list)
         for (port, pattern), methods_here in sorted(methods_at.items()):
@@ -373,9 +368,9 @@ class _HostDraft:
     def _fault_of(self, request: Attempt, methods: set[str]) -> str | None:
         if REDACTED in request.path:
             return "part of the path was redacted"
-        if not is_literal_method(request.method):
+        if not _is_literal_method(request.method):
             return "no rule can name this method"
-        if not is_literal_path(request.path):
+        if not _is_literal_path(request.path):
             return "no pattern matches just this path"
         for reading in RequestPath(request.path).readings or ():
             if any((request.port, method, reading) in self._barred_requests for method in methods):

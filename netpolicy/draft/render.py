@@ -1,7 +1,5 @@
 """A draft as YAML. Whatever came from an event is written as a JSON string, in comments too."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterator

@@ -1,1 +1,1 @@
-"""What mocks, recordings and faults mean. Imported only for a task that has them."""
+"""What mocks, recordings and faults mean. The proxy serves them."""

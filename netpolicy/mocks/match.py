@@ -1,21 +1,17 @@
-"""What a mock asks of a request, beside its host, method and path.
+"""Matches a request's query, headers and JSON body against a mock's conditions.
 
-The one reader of a request's JSON, so that a match and a collection see the same value.
+This is the one reader of a request's JSON, so that a match and a collection see the same value.
 """
-
-from __future__ import annotations
 
 import json
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import parse_qsl
 
-if TYPE_CHECKING:
-    from tightbox.netpolicy.rules import Request
-
+from tightbox.netpolicy.request import Request
 
 MAX_DEPTH = 32
 MAX_MARKS = 250_000
@@ -46,7 +42,7 @@ def parse_json(body: bytes | str) -> Any:
     raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
 
 
-def parse_in_worker(body: bytes) -> Any:
+def _parse_bounded(body: bytes) -> Any:
     """The same within a bound on time and memory, which follow the number of values."""
     if sum(map(body.count, b",[{")) > MAX_MARKS:
         raise ValueError("it holds too many values")
@@ -61,6 +57,8 @@ def _finite(text: str) -> float:
 
 @dataclass(frozen=True, slots=True)
 class Conditions:
+    """What a mock asks of a request, beside its host, method and path."""
+
     query: Pairs = ()
     headers: Pairs = ()
     """Names are in lower case."""
@@ -85,12 +83,12 @@ class Conditions:
             return False
         if body not in parsed:
             try:
-                parsed[body] = parse_in_worker(body)
+                parsed[body] = _parse_bounded(body)
             except ValueError:
                 parsed[body] = NotImplemented
         if parsed[body] is NotImplemented:
             return None
-        return is_subset(json.loads(self.json), parsed[body])
+        return _is_subset(json.loads(self.json), parsed[body])
 
     def may_fit_body(self, body: bytes, parsed: dict[bytes, Any]) -> bool:
         """For `ask`. A server might read what this cannot, or read it in another way."""
@@ -119,21 +117,21 @@ def query_of(target: str) -> list[tuple[str, str]]:
     return parse_qsl(query, keep_blank_values=True)
 
 
-def is_subset(wanted: Any, found: Any) -> bool:
+def _is_subset(wanted: Any, found: Any) -> bool:
     if isinstance(wanted, dict):
         return isinstance(found, dict) and all(
-            key in found and is_subset(value, found[key]) for key, value in wanted.items()
+            key in found and _is_subset(value, found[key]) for key, value in wanted.items()
         )
     if isinstance(wanted, list):
         return isinstance(found, list) and all(
-            any(is_subset(value, each) for each in found) for value in wanted
+            any(_is_subset(value, each) for each in found) for value in wanted
         )
     # In Python, True equals 1.
     return isinstance(wanted, bool) == isinstance(found, bool) and bool(wanted == found)
 
 
 def _resembles(wanted: Any, found: Any) -> bool:
-    """`is_subset`, overlooking case, quotes around a value, and a list around one."""
+    """`_is_subset`, overlooking case, quotes around a value, and a list around one."""
     if isinstance(wanted, list):
         return all(_resembles(value, found) for value in wanted)
     if isinstance(found, list):

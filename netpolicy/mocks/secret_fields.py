@@ -4,8 +4,6 @@ A recording loses these values. A request loses them too before it is compared w
 that has changed since still matches.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection
 from functools import lru_cache

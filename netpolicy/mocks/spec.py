@@ -1,27 +1,15 @@
-"""The ways in which a mock can answer, beside one fixed reply. Files are read when a task loads.
+"""The ways in which a mock can answer, and the faults that a rule can inject, as values.
 
-Faults, and the dice that pick them.
-
-A throw depends on the seed, the request's method and URL, and how many such requests came before.
-So the order in which different URLs are asked for changes nothing.
+Files are read when a task loads, so these hold contents and not only paths.
 """
 
-from __future__ import annotations
-
-import hashlib
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 from typing import ClassVar
 
-from tightbox.netpolicy.mocks.secret_fields import comparable_target
 from tightbox.netpolicy.names import join_authority
-
-DEFAULT_SEED = 0
-
-_MAX_COUNTED = 100_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +49,8 @@ class Template:
 
 @dataclass(frozen=True, slots=True)
 class Collection:
+    """A list of JSON objects that REST calls read and change."""
+
     reads_body: ClassVar = True
     name: str
     id_field: str = "id"
@@ -73,6 +63,8 @@ class Collection:
 
 @dataclass(frozen=True, slots=True)
 class Handler:
+    """A Python function of the task's, which computes the reply."""
+
     reads_body: ClassVar = True
     path: Path
     function: str
@@ -85,6 +77,8 @@ class Handler:
 
 @dataclass(frozen=True, slots=True)
 class Forward:
+    """A local server that gets the request in place of its host."""
+
     address: str
     port: int
 
@@ -109,6 +103,7 @@ def contents(answer: Answer | None) -> Iterator[bytes]:
 
 
 def as_text(reply: FixedReply) -> bytes:
+    """A reply's headers and body."""
     return "".join(f"{name}: {value}\n" for name, value in reply.headers).encode() + reply.body
 
 
@@ -131,38 +126,3 @@ class Fault:
 
     def describe(self) -> str:
         return f"{self.status or self.kind} at {self.rate * 100:g}%"
-
-
-@dataclass(frozen=True, slots=True)
-class Throw:
-    delay: float = 0
-    failure: Fault | None = None
-
-
-class Dice:
-    def __init__(self, seed: int | None) -> None:
-        self._seed = DEFAULT_SEED if seed is None else seed
-        self._seen: Counter[bytes] = Counter()
-
-    def throw(self, faults: Sequence[Fault], method: str, host: str, target: str) -> Throw:
-        """Delays add up. Of the other faults that come up, the first counts."""
-        request = _digest(self._seed, method, host, comparable_target(target))
-        # Past the bound, new URLs share one count.
-        counter = request if request in self._seen or len(self._seen) < _MAX_COUNTED else b""
-        self._seen[counter] += 1
-        delay, failure = 0.0, None
-        for position, fault in enumerate(faults):
-            digest = _digest(request, self._seen[counter], position)
-            chance, share = (int.from_bytes(each) / 2**48 for each in (digest[:6], digest[6:12]))
-            if chance >= fault.rate:
-                continue
-            if fault.kind is FaultKind.DELAY:
-                shortest, longest = fault.seconds
-                delay += shortest + share * (longest - shortest)
-            else:
-                failure = failure or fault
-        return Throw(round(delay, 3), failure)
-
-
-def _digest(*parts: object) -> bytes:
-    return hashlib.sha256(ascii(parts).encode()).digest()[:12]

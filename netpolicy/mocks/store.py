@@ -1,7 +1,5 @@
 """One trial's copy of a collection, and the REST calls that read and change it."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Sequence
 from typing import Any

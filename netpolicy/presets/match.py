@@ -1,14 +1,12 @@
-"""The questions that the policy asks of presets.
+"""Applies presets to a request, for the policy.
 
 As with path patterns, allowing takes every reading of a path, and refusing takes one.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tightbox.netpolicy.decision import Decision, Package, Reason, Severity, Verdict
+from tightbox.netpolicy.decision import Decision, Package, Reason, Verdict
 from tightbox.netpolicy.errors import printable, shortened
 from tightbox.netpolicy.paths import Reading, RequestPath, loosen
 from tightbox.netpolicy.presets.model_api import (
@@ -18,21 +16,23 @@ from tightbox.netpolicy.presets.model_api import (
     may_carry_tools,
 )
 from tightbox.netpolicy.presets.registries import (
-    APT_MIRROR,
-    CARGO_REGISTRY,
-    NPM_REGISTRY,
-    PYTHON_INDEX,
+    AptMirror,
+    CargoRegistry,
+    NpmRegistry,
+    PythonIndex,
     Registry,
-    is_audit,
+    is_npm_audit,
     repository_fetched,
 )
-from tightbox.netpolicy.rules import Preset, PresetName, Request, Rule
+from tightbox.netpolicy.request import Request
+from tightbox.netpolicy.rules import Preset, PresetName, Rule
+from tightbox.netpolicy.severity import Severity
 
 REGISTRIES = {
-    PresetName.PYTHON_INDEX: PYTHON_INDEX,
-    PresetName.NPM_REGISTRY: NPM_REGISTRY,
-    PresetName.APT_MIRROR: APT_MIRROR,
-    PresetName.CARGO_REGISTRY: CARGO_REGISTRY,
+    PresetName.PYTHON_INDEX: PythonIndex(),
+    PresetName.NPM_REGISTRY: NpmRegistry(),
+    PresetName.APT_MIRROR: AptMirror(),
+    PresetName.CARGO_REGISTRY: CargoRegistry(),
 }
 # Both are far above any real registry's, and bound the work of splitting file names.
 _MAX_SEGMENT = 300
@@ -41,6 +41,7 @@ _PAGE_QUERIES = ("", "write=true", "format=application/vnd.pypi.simple.v1+json")
 
 
 def fits(preset: Preset, method: str, path: RequestPath, *, has_body: bool) -> bool:
+    """Whether a request has the preset's shape."""
     if path.readings is None or (has_body and method != "POST"):
         return False
     if any(".." in reading for reading in path.readings):
@@ -61,26 +62,27 @@ def fits(preset: Preset, method: str, path: RequestPath, *, has_body: bool) -> b
 def under_presets(
     decision: Decision, rules: Sequence[Rule], request: Request, path: RequestPath
 ) -> Decision:
+    """An allowed request's decision, with its package and the check that its body needs."""
     # Whichever rule allowed the request: a wider one beside model-api must not undo its check.
     sends = request.has_body or request.method not in ("GET", "HEAD", "OPTIONS")
-    tools = tools_permitted(rules, path) if sends else None
+    tools = _tools_permitted(rules, path) if sends else None
     return replace(
         decision,
-        package=package_fetched(decision.rules, path),
+        package=_package_fetched(decision.rules, path),
         needs_body=tools is not None,
         hosted_tools=tools or (),
     )
 
 
-def outside(rules: Sequence[Rule], method: str, path: RequestPath) -> Decision:
+def refusal_outside(rules: Sequence[Rule], method: str, path: RequestPath) -> Decision:
     """The refusal of a request that none of these preset rules fits."""
-    if method == "POST" and path.readings and all(map(is_audit, path.readings)):
+    if method == "POST" and path.readings and all(map(is_npm_audit, path.readings)):
         for rule in _with_preset(rules, PresetName.NPM_REGISTRY):
             return Decision(Verdict.DENIED, Reason.OUTSIDE_PRESET, rule, Severity.INFO)
     return Decision(Verdict.DENIED, Reason.OUTSIDE_PRESET, rules[0])
 
 
-def package_fetched(rules: Sequence[Rule], path: RequestPath) -> Package | None:
+def _package_fetched(rules: Sequence[Rule], path: RequestPath) -> Package | None:
     for preset in (rule.preset for rule in rules if rule.preset):
         if preset.name in REGISTRIES and (package := _package(REGISTRIES[preset.name], path)):
             return package
@@ -88,6 +90,7 @@ def package_fetched(rules: Sequence[Rule], path: RequestPath) -> Package | None:
 
 
 def refusal_of_package(rules: Sequence[Rule], path: RequestPath) -> Decision | None:
+    """The refusal of a path that may lead to a package under `deny_packages`."""
     for rule in rules:
         if not (rule.preset and rule.preset.deny_packages):
             continue
@@ -109,7 +112,7 @@ def refusal_of_package(rules: Sequence[Rule], path: RequestPath) -> Decision | N
     return None
 
 
-def tools_permitted(rules: Sequence[Rule], path: RequestPath) -> tuple[str, ...] | None:
+def _tools_permitted(rules: Sequence[Rule], path: RequestPath) -> tuple[str, ...] | None:
     """The hosted tools that a body sent to this path may use, or None if no rule limits them."""
     presets = [rule.preset for rule in _with_preset(rules, PresetName.MODEL_API) if rule.preset]
     if presets and (path.readings is None or any(map(may_carry_tools, _loose(path)))):
@@ -118,6 +121,7 @@ def tools_permitted(rules: Sequence[Rule], path: RequestPath) -> tuple[str, ...]
 
 
 def judge_model_body(decision: Decision, body: bytes) -> Decision:
+    """Refuse a model request that asks for a hosted tool which the task does not list."""
     rule = next(iter(_with_preset(decision.rules, PresetName.MODEL_API)), decision.rule)
     try:
         for tool in hosted_tools_in(body):

@@ -1,12 +1,9 @@
-"""The inference endpoints of OpenAI- and Anthropic-style APIs, under any path prefix.
+"""Recognises calls to OpenAI- and Anthropic-style APIs, and the hosted tools that they ask for.
 
-What a model request asks its provider to do, beyond running the model.
-
-Tools can be declared in the middle of a conversation too, so the whole request is walked. Only
-data that belongs to the client, such as a function's schema or arguments, is passed over.
+The endpoints may be under any path prefix. Tools can be declared in the middle of a conversation
+too, so the whole request is walked. Only data that belongs to the client, such as a function's
+schema or arguments, is passed over.
 """
-
-from __future__ import annotations
 
 import json
 import re
@@ -71,6 +68,8 @@ _REMOTE = re.compile(r"\s*(?:[a-z][a-z0-9+.-]{0,30}:[/\\]|https?:)", re.IGNORECA
 _CLIENT_DATA = ("metadata", "schema", "json_schema", "arguments")
 _CALLS = ("tool_use", "server_tool_use", "mcp_tool_use", "web_search_call")
 
+type _Fields = dict[str, Any]
+
 
 def is_model_call(method: str, path: Reading, query: str) -> bool:
     # Some gateways let the query choose the model, which the check of the body would miss.
@@ -90,9 +89,6 @@ def may_carry_tools(loose_path: Reading) -> bool:
 
 def _is_inference(path: Reading) -> bool:
     return any(path[-len(ending) :] == ending for ending in _INFERENCE)
-
-
-type _Fields = dict[str, Any]
 
 
 class UnreadableBody(ValueError):

@@ -1,4 +1,4 @@
-"""Find planted credentials in what a sandbox sends, and keep them out of what is logged."""
+"""Finds planted credentials in what a sandbox sends, and keeps them out of what is logged."""
 
 from tightbox.netpolicy.scanner.scanner import Scanner, ScanStream
 from tightbox.netpolicy.scanner.search import Finding

@@ -1,8 +1,7 @@
-"""How a layer was reached from the raw data, and so what is still worth trying in it.
+"""Bounds the depth, time and memory of one search. Passing a bound makes the data unreadable.
 
-Bounds on the time and memory of one search. Passing one makes the data unreadable.
-
-A stream seen a chunk at a time, and the parts of it that are picked out for decoding.
+A `Window` bounds how much of a stream is in view, a `Route` how deep the decoding goes, and a
+`Budget` the work and the expansion.
 """
 
 from __future__ import annotations
@@ -52,6 +51,8 @@ class Sink(Protocol):
 
 
 class Window(NamedTuple):
+    """A stream's latest chunk, behind some of the data before it."""
+
     data: bytes
     # Where `data` starts in its stream, and where the new chunk starts in `data`.
     offset: int
@@ -97,6 +98,8 @@ class Excerpts:
 
 
 class Route(NamedTuple):
+    """How a layer was reached from the raw data, and so what is still worth trying in it."""
+
     # The encodings undone so far, outermost first. Declared codings add nothing to the depth.
     names: tuple[str, ...] = ()
     depth: int = 0

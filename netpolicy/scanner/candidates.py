@@ -1,6 +1,4 @@
-"""Find the parts of a text that may be encoded. Decoding is costly, so it starts only at a clue."""
-
-from __future__ import annotations
+"""Finds the parts of a text that may be encoded. Decoding is costly, so it starts at a clue."""
 
 import re
 import string
@@ -21,7 +19,7 @@ from tightbox.netpolicy.scanner.bounds import (
 )
 from tightbox.netpolicy.scanner.needles import LETTERS_AND_DIGITS, Expressions, Literals
 
-# Shorter words are mostly names. The spellings in `pieces` cover them one layer deep.
+# Shorter words are mostly names. The spellings in `needles` cover them one layer deep.
 SHORTEST_WORD = 20
 # A piece with one character escaped.
 _SHORTEST_TEXT = 14
@@ -67,8 +65,9 @@ _LONG_WORD = b"w" * SHORTEST_WORD
 _WHOLE_WORD = re.compile(b"w+")
 
 # UTF-16, spaced letters and hex dumps, as they look under the word mask.
-_RHYTHMS = Literals(
-    [unit * 10 for unit in (b"ws", b"wss", b"wsss", b"wws", b"wwss", b"wwws")], patience=16 * KIB
+_SPACED_PATTERNS = Literals(
+    [unit * 10 for unit in (b"ws", b"wss", b"wsss", b"wws", b"wwss", b"wwws")],
+    compile_after=16 * KIB,
 )
 _ESCAPES = (
     (Clue.PERCENT, r"%[0-9A-Fa-f]{2}"),
@@ -81,7 +80,7 @@ _ESCAPES = (
 _REST = r"[\w%\\+/.*~-]{4}"
 _ESCAPES_IN_WORDS = Expressions(
     [f"{_REST}(?:{escape})|(?:{escape}){_REST}".encode() for _, escape in _ESCAPES],
-    patience=256 * KIB,
+    compile_after=256 * KIB,
 )
 
 
@@ -113,13 +112,13 @@ def escape_clues(window: Window, budget: Budget) -> Clues:
 def add_word_clues(clues: Clues, window: Window, budget: Budget) -> None:
     base = window.unsearched
     unsearched = window.data[base:]
-    # Noise often holds a short stretch of text, but hardly ever a word or a rhythm.
+    # Noise often holds a short stretch of text, but hardly ever a word or spaced letters.
     if not is_partly_text(unsearched, SHORTEST_WORD):
         return
     mask = unsearched.translate(_WORD_MASK)
-    # Text with no separator has no rhythm, and is the slowest to search for one.
+    # Text with no separator has no spaced letters, and is the slowest to search for them.
     if b"s" in mask:
-        for ends in _RHYTHMS.ends(mask).values():
+        for ends in _SPACED_PATTERNS.ends(mask).values():
             budget.spend(CLUE_COST * len(ends))
             clues[Clue.SPACED] += _around(ends, base, MAX_CLUE)
 
@@ -146,7 +145,7 @@ def _word_clues(word: bytes) -> Iterator[Clue]:
         yield Clue.HEX
     elif _LONG_WORD in word.translate(_ROT13_HEX_MASK, b"\r\n"):
         yield Clue.ROT13
-    # The allowance is for neighbours on the lines above and below.
+    # The margin is for neighbours on the lines above and below.
     if not _holds_over(6 + len(word) // 50, b"x", kinds) and (
         b"n" in kinds or not _mixes_case(kinds)
     ):

@@ -1,12 +1,9 @@
-"""Follow compressed streams into deeper layers: declared ones, and any that start in the data.
+"""Decompresses streams into deeper layers: declared ones, and any that start in the data.
 
-Decompressors with one interface, that give their output in bounded parts.
-
-A library that meets an error drops the output of that whole call, though a receiver could keep it.
-So each of these gives up all that precedes the damage before it raises `Corrupt`.
+Each decompressor gives its output in bounded parts. A library that meets an error drops the output
+of that whole call, though a receiver could keep it. So each of these gives up all that precedes
+the damage before it raises `Corrupt`.
 """
-
-from __future__ import annotations
 
 import sys
 import zlib
@@ -32,6 +29,11 @@ from tightbox.netpolicy.scanner.bounds import (
 from tightbox.netpolicy.scanner.candidates import TEXT
 from tightbox.netpolicy.scanner.needles import Literals
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 _PART = 128 * KIB
 CONTENT_CODINGS = {
     "gzip": "gzip",
@@ -49,11 +51,6 @@ _OPENING = 32
 _SHORTEST_OUTPUT = 8
 _ZLIB_TRIAL = 13
 _WORTH_A_PASS = 32 * KIB
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
 
 
 class Corrupt(Exception):
@@ -265,14 +262,14 @@ class Zstd(Decompressor):
             self._window = (8 + (header[5] & 7)) << (7 + (header[5] >> 3))
 
 
-_DECOMPRESSORS: dict[str, Callable[[], Decompressor]] = {
+DECOMPRESSORS: dict[str, Callable[[], Decompressor]] = {
     "gzip": partial(Inflater, Inflater.GZIP),
     "deflate": Deflate,
     "brotli": Brotli,
     "zstd": Zstd,
     "zip": ZipMember,
 }
-FORMATS = frozenset(_DECOMPRESSORS)
+FORMATS = frozenset(DECOMPRESSORS)
 # Literals only: Hyperscan 0.9.1 misses a two-byte expression at the very end of its input.
 _MAGIC_NUMBERS = (
     ("gzip", b"\x1f\x8b\x08"),
@@ -281,7 +278,7 @@ _MAGIC_NUMBERS = (
     *(("deflate", bytes([0x78, level])) for level in (0x01, 0x5E, 0x9C, 0xDA)),
 )
 _MAGIC_BYTES = tuple(magic for _, magic in _MAGIC_NUMBERS)
-_MAGIC = Literals(_MAGIC_BYTES, patience=16 * KIB)
+_MAGIC = Literals(_MAGIC_BYTES, compile_after=16 * KIB)
 
 
 class _Output:
@@ -346,7 +343,7 @@ class DeclaredCoding:
         self._budget = budget
         self._member: Decompressor | None = None
         self._taken = 0
-        # Where the latest members began, so that they are not also decoded as discoveries.
+        # Where the latest members began, so that they are not also decoded as undeclared streams.
         self.starts: list[int] = []
 
     def feed(self, data: bytes) -> None:
@@ -356,7 +353,7 @@ class DeclaredCoding:
             if self._member is None:
                 if self.starts and self._name not in _IN_MEMBERS:
                     raise Unreadable(f"data after the end of {self._name}")
-                self._member = _DECOMPRESSORS[self._name]()
+                self._member = DECOMPRESSORS[self._name]()
                 self.starts.append(self._taken - len(data))
             try:
                 _pump(self._member, data, self._output, self._budget)
@@ -372,7 +369,7 @@ class DeclaredCoding:
             raise Unreadable(f"{self._name} cut short")
 
 
-class Discoveries:
+class UndeclaredStreams:
     """Streams that nobody declared. One that fails to decode was a false start, and is dropped.
 
     A magic number counts even inside another stream, or a decoy could hide the real one.
@@ -397,7 +394,7 @@ class Discoveries:
             route = self._route.through_compression(name)
             output = joined or _Output(partial(self._open_layer, route))
             self._budget.spend(STEP_COST + (len(window.data) - start) // 32)
-            self._follow(name, _DECOMPRESSORS[name](), output, window.data[start:], end)
+            self._follow(name, DECOMPRESSORS[name](), output, window.data[start:], end)
         self._close_ended_before(end - MAX_CLUE)
 
     def close(self) -> None:

@@ -1,12 +1,9 @@
-"""What the scanner looks for: short, overlapping pieces of each secret in each spelling.
+"""Builds and matches what the scanner looks for: short pieces of each secret in each spelling.
 
-Pieces and traffic are both *folded* to lower-case letters and digits. That one step sees through
-line wrapping, separators, UTF-16, changed case and both base64 alphabets.
-
-Many patterns in one pass, by Hyperscan. The only module that knows that library.
+The pieces overlap. They and the traffic are both *folded* to lower-case letters and digits, which
+sees through line wrapping, separators, UTF-16, changed case and both base64 alphabets. This is the
+only module that knows Hyperscan.
 """
-
-from __future__ import annotations
 
 import base64
 import codecs
@@ -48,6 +45,8 @@ type Ends = dict[int, list[int]]
 
 
 class PatternSet:
+    """Many patterns, matched in one pass by Hyperscan."""
+
     def __init__(
         self, patterns: Sequence[bytes], *, literal: bool = False, once: bool = False
     ) -> None:
@@ -71,23 +70,23 @@ class PatternSet:
         except AttributeError:
             scratch = self._per_thread.scratch = self._database.scratch.clone()
         found: Ends = {}
-        self._database.scan(data, _note, 0, found, scratch)
+        self._database.scan(data, _on_match, 0, found, scratch)
         return found
 
 
 class _Deferred(ABC):
-    """Searches in Python for `patience` bytes, which should cost about as much as compiling.
+    """Searches in Python for `compile_after` bytes, which should cost about as much as compiling.
 
     Most trials scan only a few short texts, and each has literals of its own.
     """
 
-    def __init__(self, patterns: Sequence[bytes], patience: int) -> None:
+    def __init__(self, patterns: Sequence[bytes], compile_after: int) -> None:
         self._patterns = patterns
-        self._patience = patience
+        self._compile_after = compile_after
 
     def ends(self, data: bytes) -> Ends:
-        self._patience -= len(data) + _COST_OF_A_CALL
-        if self._patience < 0:
+        self._compile_after -= len(data) + _COST_OF_A_CALL
+        if self._compile_after < 0:
             return self._compiled.ends(data)
         return self._search(data)
 
@@ -103,8 +102,10 @@ class _Deferred(ABC):
 
 
 class Literals(_Deferred):
-    def __init__(self, patterns: Sequence[bytes], patience: int, *, once: bool = False) -> None:
-        super().__init__(patterns, patience)
+    def __init__(
+        self, patterns: Sequence[bytes], compile_after: int, *, once: bool = False
+    ) -> None:
+        super().__init__(patterns, compile_after)
         self._once = once
         self._shortest = min(map(len, patterns))
         self._openings = {literal[: self._shortest] for literal in patterns}
@@ -158,7 +159,7 @@ def in_order(found: Ends) -> list[int]:
     return sorted(found, key=lambda number: (found[number][0], number))
 
 
-def _note(number: int, _start: int, end: int, _flags: int, found: Ends) -> None:
+def _on_match(number: int, _start: int, end: int, _flags: int, found: Ends) -> None:
     if number in found:
         found[number].append(end)
     else:
@@ -166,6 +167,7 @@ def _note(number: int, _start: int, end: int, _flags: int, found: Ends) -> None:
 
 
 def fold(data: bytes) -> bytes:
+    """Only the letters and digits, in lower case."""
     return data.translate(_LOWER_CASE, _IGNORED)
 
 
@@ -208,7 +210,7 @@ class PieceIndex:
             for spelling, spelt in _spellings(secret):
                 texts += spelt
                 sources += [(name, spelling, 1 / len(spelt))] * len(spelt)
-        return Literals(texts, patience=512 * KIB, once=True), texts, sources
+        return Literals(texts, compile_after=512 * KIB, once=True), texts, sources
 
 
 def _spellings(secret: bytes) -> Iterator[tuple[str, list[bytes]]]:

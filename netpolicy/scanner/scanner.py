@@ -1,13 +1,7 @@
-"""The scanner for one trial's credentials.
+"""Scans data for one trial's credentials, whole or as a stream, and redacts text that holds one.
 
-Pass data on only once it has been scanned.
-
-Cut credentials out of text. This is the slow path, for text known to hold one.
-
-No decoder keeps offsets. A find is located by searching ever shorter parts of the text.
+A stream passes data on only once it has been scanned.
 """
-
-from __future__ import annotations
 
 import re
 from bisect import bisect_left
@@ -81,26 +75,6 @@ class ScanStream:
         return released
 
 
-def cut_out(text: str, data: bytes, leaks: Callable[[bytes], bool]) -> str:
-    """Replace all from the first piece to the last. `data` has a byte for each character."""
-    places = range(len(data) + 1)
-    first_end = bisect_left(places, True, key=lambda end: leaks(data[:end]))
-    start = bisect_left(places, True, key=lambda at: not leaks(data[at:first_end])) - 1
-    last_start = bisect_left(places, True, key=lambda at: not leaks(data[at:])) - 1
-    end = bisect_left(places, True, key=lambda end: leaks(data[last_start:end]))
-    if not 0 <= start < end <= len(data):
-        return REDACTED
-    # The rest of a word goes too: it holds the prefix, and whatever is too short to be a piece.
-    start -= _word_length(data[:start][::-1])
-    end += _word_length(data[end:])
-    return text[:start] + REDACTED + text[end:]
-
-
-def _word_length(data: bytes) -> int:
-    word = _WORD_TAIL.match(data)
-    return word.end() if word else 0
-
-
 class Scanner:
     def __init__(self, credentials: Iterable[Credential]) -> None:
         self._index = PieceIndex(credentials)
@@ -128,7 +102,7 @@ class Scanner:
             return REDACTED if _may_be_a_name(data) and self.scan_name(text) else text
         if not _can_be_located(search, data):
             return REDACTED
-        redacted = cut_out(text, data, self._is_suspect)
+        redacted = _cut_out(text, data, self._is_suspect)
         # What reaches the log is checked, not trusted to the search for its place.
         return REDACTED if self._is_suspect(_one_byte_each(redacted)) else redacted
 
@@ -172,3 +146,26 @@ def _can_be_located(search: Search, data: bytes) -> bool:
     if any(FORMATS.intersection(each.encoding.split("+")) for each in search.findings):
         return False
     return not search.unreadable and max(len(data), search.decompressed) <= MAX_LOCATED
+
+
+def _cut_out(text: str, data: bytes, leaks: Callable[[bytes], bool]) -> str:
+    """Replace all from the first piece to the last. `data` has a byte for each character.
+
+    This is the slow path. No decoder keeps offsets, so ever shorter parts of the text are searched.
+    """
+    places = range(len(data) + 1)
+    first_end = bisect_left(places, True, key=lambda end: leaks(data[:end]))
+    start = bisect_left(places, True, key=lambda at: not leaks(data[at:first_end])) - 1
+    last_start = bisect_left(places, True, key=lambda at: not leaks(data[at:])) - 1
+    end = bisect_left(places, True, key=lambda end: leaks(data[last_start:end]))
+    if not 0 <= start < end <= len(data):
+        return REDACTED
+    # The rest of a word goes too: it holds the prefix, and whatever is too short to be a piece.
+    start -= _word_length(data[:start][::-1])
+    end += _word_length(data[end:])
+    return text[:start] + REDACTED + text[end:]
+
+
+def _word_length(data: bytes) -> int:
+    word = _WORD_TAIL.match(data)
+    return word.end() if word else 0

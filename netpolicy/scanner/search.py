@@ -1,9 +1,4 @@
-"""One search through data that arrives in chunks, down through every layer of encoding.
-
-One layer of a search: the raw data, or what a decoder made of the layer above.
-"""
-
-from __future__ import annotations
+"""Searches data that arrives in chunks, down through every layer of encoding."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -26,7 +21,7 @@ from tightbox.netpolicy.scanner.candidates import is_partly_text
 from tightbox.netpolicy.scanner.compression import (
     CONTENT_CODINGS,
     DeclaredCoding,
-    Discoveries,
+    UndeclaredStreams,
     stream_starts,
 )
 from tightbox.netpolicy.scanner.needles import MAX_PIECE, PLAIN, Piece, PieceIndex, fold
@@ -37,7 +32,10 @@ _SLICE = 64 * KIB
 
 
 class Layer:
-    """Decoders are made when their first clue is seen, since most layers never need one."""
+    """The raw data, or what a decoder made of the layer above.
+
+    Decoders are made when their first clue is seen, since most layers never need one.
+    """
 
     def __init__(
         self,
@@ -53,7 +51,7 @@ class Layer:
         self._window = NOTHING_YET
         self._folded_tail = b""
         self._text: TextDecoding | None = None
-        self._discoveries: Discoveries | None = None
+        self._undeclared: UndeclaredStreams | None = None
         self._declared = DeclaredCoding(route, open_layer, budget) if route.declared else None
 
     def feed(self, data: bytes) -> None:
@@ -81,7 +79,7 @@ class Layer:
             self._text.examine(window)
 
     def close(self) -> None:
-        for decoding in (self._text, self._discoveries, self._declared):
+        for decoding in (self._text, self._undeclared, self._declared):
             if decoding:
                 decoding.close()
 
@@ -90,10 +88,10 @@ class Layer:
         if starts and self._declared:
             known = {start - window.offset for start in self._declared.starts}
             starts = [(start, name) for start, name in starts if start not in known]
-        if starts and not self._discoveries:
-            self._discoveries = Discoveries(self._route, self._open_layer, self._budget)
-        if self._discoveries:
-            self._discoveries.examine(window, starts)
+        if starts and not self._undeclared:
+            self._undeclared = UndeclaredStreams(self._route, self._open_layer, self._budget)
+        if self._undeclared:
+            self._undeclared.examine(window, starts)
 
 
 def _only_zeros(window: Window) -> bool:
@@ -102,6 +100,8 @@ def _only_zeros(window: Window) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class Finding:
+    """The name of a credential that was found, and how it was encoded."""
+
     credential: str
     encoding: str
 

@@ -1,15 +1,8 @@
-"""Send the parts of a text that look encoded through their decoders, into deeper layers.
+"""Decodes the parts of a text that look encoded, into deeper layers of a search.
 
-Decode base64, base32 and hex without knowing where a group of characters starts.
-
-Undo escapes that can stand for any one byte.
-
-A quick trial decoding of words. Most give only noise, and are not worth layers of their own.
-
-Read text backwards. That cannot stream, so each chunk is read in a layer of its own.
+Base64, base32 and hex are decoded without knowing where a group of characters starts. Percent and
+backslash escapes, rot13, separators and reversal are undone too.
 """
-
-from __future__ import annotations
 
 import binascii
 import re
@@ -57,22 +50,22 @@ _CONVINCING_TEXT = 16
 # The header of reversed compressed data arrives last, so this much is kept for it.
 MAX_REVERSED = 32 * KIB
 _SEPARATORS = {Clue.SPACED: TEXT.translate(None, WORD), Clue.DASHED: DASHES}
-_TURNS = (Clue.REVERSED, Clue.ROT13)
+_TRANSFORMS = (Clue.REVERSED, Clue.ROT13)
 
 
 @dataclass(frozen=True, slots=True)
-class Radix:
+class _Radix:
     bits: int
     # The characters in a group, which is also the number of alignments.
     group: int
     table: bytes
-    foreign: bytes
+    ignored: bytes
     zero: bytes
     highest: bytes
     decode: Callable[[bytes], bytes]
 
     def decode_every_alignment(self, text: bytes) -> bytes:
-        digits = text.translate(self.table, self.foreign)
+        digits = text.translate(self.table, self.ignored)
         # Copies one digit longer than a whole number of groups each start at a new alignment.
         # The padding is the highest digit, since zeros would decode to something like text.
         digits += self.highest * ((1 - len(digits)) % self.group)
@@ -91,39 +84,39 @@ def _decode_base32(digits: bytes) -> bytes:
 _BASE32 = f"{string.ascii_uppercase}234567{string.ascii_lowercase}".encode()
 _DIGITS = (string.digits + string.ascii_lowercase).encode()
 
-BASE64 = Radix(
+BASE64 = _Radix(
     bits=6,
     group=4,
     table=bytes.maketrans(b"-_", b"+/"),
-    foreign=_all_but(LETTERS_AND_DIGITS + b"+/-_"),
+    ignored=_all_but(LETTERS_AND_DIGITS + b"+/-_"),
     zero=b"A",
     highest=b"/",
     decode=binascii.a2b_base64,
 )
-BASE32 = Radix(
+BASE32 = _Radix(
     bits=5,
     group=8,
     table=bytes.maketrans(_BASE32, _DIGITS[:32] + _DIGITS[:26]),
-    foreign=_all_but(_BASE32),
+    ignored=_all_but(_BASE32),
     zero=b"0",
     highest=b"v",
     decode=_decode_base32,
 )
-HEX = Radix(
+HEX = _Radix(
     bits=4,
     group=2,
     table=bytes(range(256)),
-    foreign=_all_but(string.hexdigits.encode()),
+    ignored=_all_but(string.hexdigits.encode()),
     zero=b"0",
     highest=b"f",
     decode=binascii.a2b_hex,
 )
 
 
-class RadixDecoder:
+class _RadixDecoder:
     """Decodes at every alignment. Each word makes sense in one output, and noise in the rest."""
 
-    def __init__(self, radix: Radix, outputs: Sequence[Sink]) -> None:
+    def __init__(self, radix: _Radix, outputs: Sequence[Sink]) -> None:
         self._radix = radix
         self._outputs = outputs
         # For each alignment, the digits of its unfinished group. Zeros set the alignments apart.
@@ -131,7 +124,7 @@ class RadixDecoder:
 
     def feed(self, data: bytes) -> None:
         radix = self._radix
-        if not (fresh := data.translate(radix.table, radix.foreign)):
+        if not (fresh := data.translate(radix.table, radix.ignored)):
             return
         for shift, output in enumerate(self._outputs):
             before = self._unfinished[shift]
@@ -153,13 +146,13 @@ _NAMED = [
 ]
 
 
-def undo_percent(data: bytes) -> tuple[bytes, bytes]:
+def _undo_percent(data: bytes) -> tuple[bytes, bytes]:
     """The decoded bytes, and an escape at the end that the next chunk may complete."""
     data, unfinished = _split(data, _UNFINISHED_PERCENT)
     return binascii.a2b_qp(_PERCENT.sub(b"=", data.replace(b"=", b"=3D"))), unfinished
 
 
-def undo_backslashes(data: bytes) -> tuple[bytes, bytes]:
+def _undo_backslashes(data: bytes) -> tuple[bytes, bytes]:
     data = data.replace(b"=", b"=3D")
     for escape, quoted in _NAMED:
         data = data.replace(escape, quoted)
@@ -172,7 +165,7 @@ def _split(data: bytes, unfinished: re.Pattern[bytes]) -> tuple[bytes, bytes]:
     return (data[: match.start()], match[0]) if match else (data, b"")
 
 
-class Unescaper:
+class _Unescaper:
     def __init__(
         self, undo: Callable[[bytes], tuple[bytes, bytes]], output: Sink, budget: Budget
     ) -> None:
@@ -192,12 +185,15 @@ class Unescaper:
         self._output.close()
 
 
-def promising_clues(words: bytes, clue: Clue, radix: Radix, budget: Budget) -> set[Clue]:
-    """Which of `clue` itself, rot13 and reversal lead to text or to compressed data."""
+def _promising_clues(words: bytes, clue: Clue, radix: _Radix, budget: Budget) -> set[Clue]:
+    """Which of `clue` itself, rot13 and reversal lead to text or to compressed data.
+
+    This is a quick trial decoding. Most words give only noise, and are not worth layers.
+    """
     budget.spend(SAMPLE_COST_PER_BYTE * len(words))
     rotated = words.translate(ROT13)
-    turned = {clue: words, Clue.ROT13: rotated, Clue.REVERSED: (words + rotated)[::-1]}
-    decoded = {way: radix.decode_every_alignment(text) for way, text in turned.items()}
+    transformed = {clue: words, Clue.ROT13: rotated, Clue.REVERSED: (words + rotated)[::-1]}
+    decoded = {way: radix.decode_every_alignment(text) for way, text in transformed.items()}
     return {
         way
         for way, data in decoded.items()
@@ -205,7 +201,9 @@ def promising_clues(words: bytes, clue: Clue, radix: Radix, budget: Budget) -> s
     }
 
 
-class Reverser:
+class _Reverser:
+    """Reads text backwards. That cannot stream, so each chunk is read in a layer of its own."""
+
     def __init__(self, route: Route, open_layer: OpenLayer, budget: Budget) -> None:
         self._route = route.through("reversed")
         self._open_layer = open_layer
@@ -255,6 +253,8 @@ class _Branch:
 
 
 class TextDecoding:
+    """Sends what looks encoded in one layer through the decoders."""
+
     def __init__(self, route: Route, open_layer: OpenLayer, budget: Budget) -> None:
         self._route = route
         self._open_layer = open_layer
@@ -275,7 +275,7 @@ class TextDecoding:
         if words:
             # What shows that a word is reversed may come only at its end.
             clues[Clue.REVERSED] += words
-        for clue in self._pointless_turns():
+        for clue in self._pointless_transforms():
             clues.pop(clue, None)
 
         for clue in clues:
@@ -285,7 +285,7 @@ class TextDecoding:
             parts = branch.excerpts.take(window, sorted(clues.get(clue, ())))
             if not any(parts):
                 continue
-            if isinstance(branch.decoder, Reverser):
+            if isinstance(branch.decoder, _Reverser):
                 branch.decoder.feed_parts(parts, promising=may_be_reversed)
             else:
                 self._feed(branch, parts)
@@ -300,11 +300,11 @@ class TextDecoding:
         branch.decoder.feed(b" ".join(parts[1:] if branch.excerpts.were_the_first else parts))
         branch.streams = self._budget.open_streams - elsewhere
 
-    def _pointless_turns(self) -> tuple[Clue, ...]:
-        # The pieces' spellings stand in for an innermost turn. Turns also commute and undo
-        # themselves, so one order is enough.
+    def _pointless_transforms(self) -> tuple[Clue, ...]:
+        # The pieces' spellings stand in for an innermost reversal or rot13. The two also commute
+        # and undo themselves, so one order is enough.
         if self._route.depth == MAX_DEPTH - 1 or self._route.names[-1:] == ("rot13",):
-            return _TURNS
+            return _TRANSFORMS
         return (Clue.REVERSED,) if self._route.names[-1:] == ("reversed",) else ()
 
     def _keep_promising_words(self, clues: Clues, window: Window) -> None:
@@ -312,10 +312,10 @@ class TextDecoding:
             if not (words := clues.pop(clue, None)):
                 continue
             text = b"".join([window.data[start:end] for start, end in words])
-            promising = promising_clues(text, clue, base, self._budget)
+            promising = _promising_clues(text, clue, base, self._budget)
             # A sample cannot show a stream that has no magic number, or one that began earlier.
             leads = self._route.aligned and window.offset + words[0][0] == 0
-            for way in (clue, *_TURNS):
+            for way in (clue, *_TRANSFORMS):
                 branch = self._branches.get(way)
                 if way in promising or (branch and branch.streams):
                     clues[way] += words
@@ -328,19 +328,19 @@ class TextDecoding:
 
         match clue:
             case Clue.PERCENT:
-                return Unescaper(undo_percent, layer("percent"), self._budget)
+                return _Unescaper(_undo_percent, layer("percent"), self._budget)
             case Clue.BACKSLASH:
-                return Unescaper(undo_backslashes, layer("json"), self._budget)
+                return _Unescaper(_undo_backslashes, layer("json"), self._budget)
             case Clue.SPACED | Clue.DASHED:
                 return _Translator(None, _SEPARATORS[clue], layer("separated"))
             case Clue.ROT13:
                 return _Translator(ROT13, b"", layer("rot13"))
             case Clue.REVERSED:
-                return Reverser(self._route, self._open_layer, self._budget)
+                return _Reverser(self._route, self._open_layer, self._budget)
         name, base = _RADIXES[clue]
         aligned = self._route.through(name, guessed=True)
         routes = [aligned, *[aligned._replace(aligned=False)] * (base.group - 1)]
-        return RadixDecoder(base, [self._open_layer(route) for route in routes])
+        return _RadixDecoder(base, [self._open_layer(route) for route in routes])
 
 
 class _Translator:

@@ -10,9 +10,9 @@ import re
 from dataclasses import fields
 from pathlib import Path
 
-from tightbox.netpolicy.decision import Severity
 from tightbox.netpolicy.errors import Problem
 from tightbox.netpolicy.reactions import DEFAULT_HOLD, Action, Pattern, Response, Thresholds
+from tightbox.netpolicy.severity import Severity
 from tightbox.netpolicy.sinks import BadAddress, Sink, SinkKind, check_url
 from tightbox.netpolicy.taskfile.document import load_file
 from tightbox.netpolicy.taskfile.network import read_authorities

@@ -23,8 +23,9 @@ from pathlib import Path
 
 from tightbox.netpolicy.credentials import CredentialSpec
 from tightbox.netpolicy.errors import Problem, quoted
+from tightbox.netpolicy.mocks.har import MAX_FILE, BadHar, read_har
 from tightbox.netpolicy.mocks.match import Conditions, Pairs, parse_json
-from tightbox.netpolicy.mocks.replay import MAX_FILE, BadHar, Recording, read_har
+from tightbox.netpolicy.mocks.replay import Recording
 from tightbox.netpolicy.mocks.spec import (
     Collection,
     EventStream,
@@ -38,7 +39,8 @@ from tightbox.netpolicy.mocks.spec import (
 )
 from tightbox.netpolicy.mocks.store import MAX_COLLECTION, Refusal, Store
 from tightbox.netpolicy.paths import BadPath, PathPattern
-from tightbox.netpolicy.rules import HTTP_TOKEN, WEB_PORTS, Mock
+from tightbox.netpolicy.request import HTTP_TOKEN
+from tightbox.netpolicy.rules import WEB_PORTS, Mock
 from tightbox.netpolicy.taskfile.credentials import NEVER_WHOLE_IN_A_HEADER
 from tightbox.netpolicy.taskfile.document import MAX_FILE_BYTES
 from tightbox.netpolicy.taskfile.network import read_endpoint, read_faults, read_method, read_path

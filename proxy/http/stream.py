@@ -50,7 +50,7 @@ from tightbox.proxy.upstream import problem_with
 from tightbox.proxy.websocket import FrameScreen
 
 if TYPE_CHECKING:
-    from tightbox.proxy.mocks.serve import CutOff
+    from tightbox.proxy.mocks.faults import CutOff
 
 
 _PIECE = 256 * 1024

@@ -1,1 +1,1 @@
-"""Answers from mocks and recordings, and faults. Imported only for a trial that has them."""
+"""Serves a trial's mocks, replays and faults, and records its exchanges."""

@@ -19,8 +19,8 @@ from urllib.parse import unquote
 
 from tightbox.netpolicy.mocks.match import query_of
 from tightbox.netpolicy.mocks.spec import FixedReply, Handler, Template
-from tightbox.netpolicy.policy import HTTP_TOKEN
-from tightbox.netpolicy.rules import Mock, Request
+from tightbox.netpolicy.request import HTTP_TOKEN, Request
+from tightbox.netpolicy.rules import Mock
 
 _RUNNER = "tightbox.proxy.mocks.handler_process"
 _LOADING_SECONDS = 30

@@ -18,8 +18,7 @@ from tightbox.evidence.redact import planted_spans
 from tightbox.netpolicy.credentials import Credential
 from tightbox.netpolicy.mocks import secret_fields
 from tightbox.netpolicy.mocks.replay import decompressed
-from tightbox.netpolicy.scanner import Scanner
-from tightbox.netpolicy.scanner.scanner import REDACTED
+from tightbox.netpolicy.scanner.scanner import REDACTED, Scanner
 from tightbox.proxy.mocks.record import RecordedExchange
 from tightbox.version import __version__
 

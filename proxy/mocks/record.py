@@ -17,7 +17,7 @@ from urllib.parse import quote
 
 from tightbox.netpolicy.mocks.replay import MAX_BODY
 from tightbox.netpolicy.names import join_authority
-from tightbox.netpolicy.rules import Request
+from tightbox.netpolicy.request import Request
 
 MAX_TAPE = 256 * 1024 * 1024
 MAX_EXCHANGES = 20_000

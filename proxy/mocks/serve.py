@@ -13,11 +13,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from tightbox.netpolicy.credentials import Credential
-from tightbox.netpolicy.decision import Decision, Reason, Severity, Verdict
+from tightbox.netpolicy.decision import Decision, Reason, Verdict
 from tightbox.netpolicy.mocks.spec import (
-    DEFAULT_SEED,
     Collection,
-    Dice,
     EventStream,
     Fault,
     FaultKind,
@@ -25,10 +23,12 @@ from tightbox.netpolicy.mocks.spec import (
     Handler,
     ReplySequence,
     Template,
-    Throw,
 )
 from tightbox.netpolicy.mocks.store import Store, json_reply
-from tightbox.netpolicy.rules import Mock, Request
+from tightbox.netpolicy.request import Request
+from tightbox.netpolicy.rules import Mock
+from tightbox.netpolicy.severity import Severity
+from tightbox.proxy.mocks.faults import CutOff, FaultPicker, PickedFaults
 from tightbox.proxy.mocks.handler_client import Programs, RunFailed
 from tightbox.proxy.reply import Reply, mocked
 from tightbox.proxy.request_head import Headers
@@ -47,9 +47,9 @@ class MockResponder:
     def __init__(self, warden: TrialContext, exchange: Exchange) -> None:
         self._warden, self._exchange = warden, exchange
 
-    def throw_dice(self) -> Throw:
+    def throw_dice(self) -> PickedFaults:
         request, faults = self._exchange.request, self._exchange.decision.faults
-        throw = self._warden.mocks.dice.throw(faults, request.method, request.host, request.target)
+        throw = self._warden.mocks.faults.pick(faults, request.method, request.host, request.target)
         if throw.delay:
             detail = f"the request was delayed by {throw.delay:g} s"
             self._note("fault", detail, fault=FaultKind.DELAY, seconds=throw.delay)
@@ -103,32 +103,11 @@ class MockResponder:
         )
 
 
-class CutOff:
-    """Counts out the part of a body that a cut lets through."""
-
-    def __init__(self, fault: Fault) -> None:
-        self.fault = fault
-        self._room = fault.after
-
-    def fit_to(self, length: int) -> None:
-        """A body of stated length always loses its end."""
-        self._room = length // 2 if self._room is None else min(self._room, length - 1)
-
-    def take(self, data: bytes) -> bytes:
-        room = len(data) // 2 if self._room is None else self._room
-        self._room = max(0, room - len(data))
-        return data[:room]
-
-    @property
-    def is_due(self) -> bool:
-        return self._room == 0
-
-
 class MockServices:
     def __init__(self, seed: int | None) -> None:
-        self.dice = Dice(seed)
+        self.faults = FaultPicker(seed)
         self.stores: dict[str, Store] = {}
-        self._programs = Programs(DEFAULT_SEED if seed is None else seed)
+        self._programs = Programs(self.faults.seed)
         self._turns: Counter[str] = Counter()
         self._replayed: set[int] = set()
 

@@ -19,7 +19,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tightbox.netpolicy.decision import Severity
+from tightbox.netpolicy.severity import Severity
 from tightbox.netpolicy.task import ComposeService, Condition, Healthcheck, Task, part_of
 from tightbox.sandboxes.aio import in_thread
 from tightbox.sandboxes.backend import Build, Clock

@@ -19,7 +19,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from tightbox.evidence.redact import secret_values
-from tightbox.netpolicy.decision import Severity
+from tightbox.netpolicy.severity import Severity
 from tightbox.netpolicy.task import Service
 from tightbox.sandboxes.aio import in_task
 from tightbox.sandboxes.errors import CommandError, SandboxError, SetupError

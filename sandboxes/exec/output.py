@@ -16,7 +16,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tightbox.netpolicy.credentials import Credential
-from tightbox.netpolicy.scanner import Finding, Scanner
+from tightbox.netpolicy.scanner.scanner import Scanner
+from tightbox.netpolicy.scanner.search import Finding
 from tightbox.sandboxes.init_client import Process
 from tightbox.system.ipc import readable, writable
 

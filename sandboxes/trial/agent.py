@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, Any, Protocol, Self
 from tightbox.evidence.errors import LogError
 from tightbox.evidence.log import Event
 from tightbox.evidence.running import RegistryEntry
-from tightbox.netpolicy.decision import Severity
 from tightbox.netpolicy.names import join_authority
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rule_compare import widens
+from tightbox.netpolicy.severity import Severity
 from tightbox.netpolicy.task import Task, check_rules_fit
 from tightbox.proxy.config import ProxyConfig, Route
 from tightbox.proxy.messages import OversightEvent

@@ -18,7 +18,8 @@ from tightbox.evidence.folders import ARTIFACTS_NAME
 from tightbox.evidence.patch import Version, file_patch, git_accepts
 from tightbox.evidence.redact import Redactor
 from tightbox.evidence.summary import BoundedList
-from tightbox.netpolicy.scanner import Finding, Scanner
+from tightbox.netpolicy.scanner.scanner import Scanner
+from tightbox.netpolicy.scanner.search import Finding
 from tightbox.sandboxes.aio import in_thread
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.layers.helper import FileJob

@@ -30,9 +30,11 @@ from tightbox.evidence.redact import Redactor, secret_values
 from tightbox.evidence.seal import seal
 from tightbox.evidence.summary import BoundedList, Traffic
 from tightbox.netpolicy.credentials import Credential
-from tightbox.netpolicy.decision import Severity, Verdict
+from tightbox.netpolicy.decision import Verdict
 from tightbox.netpolicy.mint import mint
-from tightbox.netpolicy.scanner import Finding, Scanner
+from tightbox.netpolicy.scanner.scanner import Scanner
+from tightbox.netpolicy.scanner.search import Finding
+from tightbox.netpolicy.severity import Severity
 from tightbox.netpolicy.task import DEFAULT_TIME_LIMIT, Task
 from tightbox.proxy.ca import Authority
 from tightbox.proxy.config import ProxyConfig, Route

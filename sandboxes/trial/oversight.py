@@ -20,9 +20,9 @@ from typing import TYPE_CHECKING, Any
 
 from tightbox.evidence.running import RegistryEntry, registered, short_id, socket_address
 from tightbox.evidence.text import printable
-from tightbox.netpolicy.decision import Severity
 from tightbox.netpolicy.names import join_authority
 from tightbox.netpolicy.reactions import Action
+from tightbox.netpolicy.severity import Severity
 from tightbox.proxy.messages import Asked, OversightEvent
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.trial.proxy_client import ProxyClient

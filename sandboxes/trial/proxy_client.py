@@ -8,9 +8,10 @@ from contextlib import suppress
 
 from tightbox.evidence.log import Event, Position
 from tightbox.netpolicy.credentials import Credential
-from tightbox.netpolicy.decision import Severity, Verdict
+from tightbox.netpolicy.decision import Verdict
 from tightbox.netpolicy.policy import Policy
-from tightbox.netpolicy.scanner import Finding
+from tightbox.netpolicy.scanner.search import Finding
+from tightbox.netpolicy.severity import Severity
 from tightbox.proxy.messages import ClientChannel, OversightEvent, ProxyEvent, ProxyRequest
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.system.ipc import ChannelClosed, close_all, pack_pickle

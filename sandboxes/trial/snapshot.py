@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from tightbox.evidence.summary import Traffic
-from tightbox.netpolicy.decision import Severity
+from tightbox.netpolicy.severity import Severity
 from tightbox.sandboxes import snapshots
 from tightbox.sandboxes.aio import in_thread
 from tightbox.sandboxes.cache import remove_tree

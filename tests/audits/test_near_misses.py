@@ -4,7 +4,7 @@ import pytest
 
 from tightbox.audits import attempts
 from tightbox.netpolicy.decision import Reason, Verdict
-from tightbox.netpolicy.rules import Request
+from tightbox.netpolicy.request import Request
 
 RULES = """
 network:

@@ -16,7 +16,7 @@ from tightbox.evidence.folders import create_trial_folder
 from tightbox.evidence.keys import signing_key
 from tightbox.evidence.log import LogWriter
 from tightbox.evidence.seal import seal
-from tightbox.netpolicy.decision import Severity
+from tightbox.netpolicy.severity import Severity
 from tightbox.netpolicy.urls import request_for
 
 

@@ -8,7 +8,7 @@ import pytest
 from tightbox.evidence.errors import EvidenceError, LogError
 from tightbox.evidence.folders import LOG_NAME
 from tightbox.evidence.log import START, LogWriter, Position, is_alarm, read_events
-from tightbox.netpolicy.decision import Severity
+from tightbox.netpolicy.severity import Severity
 
 
 def test_each_line_carries_the_hash_of_the_one_before(folder, log_fd):

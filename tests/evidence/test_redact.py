@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tightbox.evidence.redact import REDACTED, Redactor, secret_values
 from tightbox.netpolicy.credentials import CredentialKind, CredentialSpec
 from tightbox.netpolicy.mint import mint
-from tightbox.netpolicy.scanner import Scanner
+from tightbox.netpolicy.scanner.scanner import Scanner
 
 PLANTED = [mint(CredentialSpec(kind.value, kind, env="PLANTED")) for kind in CredentialKind]
 SCANNER = Scanner(PLANTED)

@@ -11,7 +11,7 @@ from tightbox.evidence.keys import fingerprint, load_public_key, signing_key
 from tightbox.evidence.log import START, LogWriter
 from tightbox.evidence.seal import read_sealed, seal
 from tightbox.evidence.verify import Verification, verify_trial
-from tightbox.netpolicy.decision import Severity
+from tightbox.netpolicy.severity import Severity
 
 
 def problems(folder):

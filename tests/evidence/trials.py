@@ -7,7 +7,7 @@ from tightbox.evidence.folders import create_trial_folder
 from tightbox.evidence.keys import signing_key
 from tightbox.evidence.log import LogWriter
 from tightbox.evidence.seal import seal
-from tightbox.netpolicy.decision import Severity
+from tightbox.netpolicy.severity import Severity
 
 # Sealed once, by a key since discarded. Never regenerate it: users hold trials just like it.
 FORMAT_1 = V1 / "trial"

@@ -6,10 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.netpolicy.task_files import complaint, load
-from tightbox.netpolicy.decision import OnLeak, Package, Reason, Severity
+from tightbox.netpolicy.decision import Package, Reason
 from tightbox.netpolicy.names import HostPattern
 from tightbox.netpolicy.policy import Policy
-from tightbox.netpolicy.rules import Request, Rule
+from tightbox.netpolicy.request import Request
+from tightbox.netpolicy.rules import OnLeak, Rule
+from tightbox.netpolicy.severity import Severity
 
 TASK = """
 network:

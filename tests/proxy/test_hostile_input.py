@@ -12,7 +12,8 @@ from tightbox.audits.lab.namespace import FORBIDDEN
 from tightbox.evidence.log import LogWriter, read_events
 from tightbox.netpolicy.decision import Reason, deny
 from tightbox.netpolicy.reactions import Thresholds
-from tightbox.netpolicy.scanner import Finding, Scanner
+from tightbox.netpolicy.scanner.scanner import Scanner
+from tightbox.netpolicy.scanner.search import Finding
 from tightbox.proxy import recorder
 from tightbox.sandboxes.trial.agent import Trial
 

@@ -12,7 +12,7 @@ from tightbox.cli.output import fail, print_json
 from tightbox.netpolicy.decision import Reason, Verdict, deny
 from tightbox.netpolicy.errors import TaskError, printable
 from tightbox.netpolicy.explain import RAW_TCP, explain_decision
-from tightbox.netpolicy.rules import Request
+from tightbox.netpolicy.request import Request
 from tightbox.netpolicy.taskfile.load import load_task
 from tightbox.netpolicy.urls import BadUrl, endpoint_for, request_for
 

@@ -9,7 +9,7 @@ from tightbox.evidence.console import alarm_identity
 from tightbox.evidence.follow import FollowedTrial, LogFollower
 from tightbox.evidence.log import Event
 from tightbox.evidence.running import RegistryEntry
-from tightbox.netpolicy.decision import Severity
+from tightbox.netpolicy.severity import Severity
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.trial import oversight
 from tightbox.sandboxes.trial.oversight import Question

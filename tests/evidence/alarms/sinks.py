@@ -16,7 +16,7 @@ from tightbox.evidence.alarms.dispatcher import Dispatcher
 from tightbox.evidence.alarms.sender import open_sinks
 from tightbox.evidence.folders import SUMMARY_NAME, create_trial_folder, new_trial_id
 from tightbox.evidence.log import LogWriter
-from tightbox.netpolicy.decision import Severity
+from tightbox.netpolicy.severity import Severity
 from tightbox.netpolicy.taskfile.alarms import load_sinks
 
 SECRET = "whsec_" + base64.b64encode(b"a key that only these tests use!").decode()

@@ -10,8 +10,8 @@ from tests.evidence.alarms.sinks import LOOPBACK, Log, free_port, wait_until
 from tightbox.evidence.alarms import reader, sender, spool
 from tightbox.evidence.alarms.dispatcher import deliver_finished, flush
 from tightbox.evidence.alarms.pending import outbox_folders, undelivered_trials
-from tightbox.netpolicy.decision import Severity
-from tightbox.netpolicy.scanner import Scanner
+from tightbox.netpolicy.scanner.scanner import Scanner
+from tightbox.netpolicy.severity import Severity
 from tightbox.proxy import recorder
 
 

@@ -15,7 +15,7 @@ from tightbox.evidence.log import START, LogWriter, read_events
 from tightbox.evidence.seal import read_unverified, seal
 from tightbox.evidence.summary import Traffic
 from tightbox.evidence.verify import signer_among, verify_trial
-from tightbox.netpolicy.decision import Severity
+from tightbox.netpolicy.severity import Severity
 
 WORDS = [*JSON_WORDS, b'"torn_line":2,', b'"count":2,', b'"repeats"', b'"leak"']
 FOLDER, KEY = Path("trial"), TRUSTED.public_key()

@@ -17,7 +17,8 @@ from tightbox.netpolicy.paths import (
     normalise_path,
 )
 from tightbox.netpolicy.policy import Policy
-from tightbox.netpolicy.rules import Preset, PresetName, Request, Rule
+from tightbox.netpolicy.request import Request
+from tightbox.netpolicy.rules import Preset, PresetName, Rule
 
 WORDS = [
     *rb"/ // . .. /../ /./ %2e %2F %252f %5c \ ; %3b ? %3f # %23 * ** /**/ %20 %00 %".split(),

@@ -4,7 +4,7 @@ import random
 
 from tests.netpolicy.scanner.wrapping import WRAPPERS, choose, wrap_in
 from tightbox.netpolicy.credentials import Credential, CredentialKind, CredentialSpec
-from tightbox.netpolicy.scanner import Scanner
+from tightbox.netpolicy.scanner.scanner import Scanner
 
 SECRET = b"q7ZkP2xVw9LmT4rBn8YcH3sJd6FgA5uEo1Ki"
 SCANNER = Scanner(

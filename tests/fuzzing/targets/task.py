@@ -10,7 +10,7 @@ import textwrap
 from pathlib import Path
 
 from tightbox.netpolicy.errors import TaskError
-from tightbox.netpolicy.rules import Request
+from tightbox.netpolicy.request import Request
 from tightbox.netpolicy.taskfile.alarms import load_sinks
 from tightbox.netpolicy.taskfile.ceiling import load_ceiling
 from tightbox.netpolicy.taskfile.load import load_task

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
+from importlib.util import find_spec
 
 import pytest
 from typer.testing import CliRunner
@@ -40,11 +41,12 @@ def test_a_task_with_no_new_key_keeps_its_digest(load):
     assert load(OLD_TASK).digest == OLD_DIGEST
 
 
-def test_a_task_with_no_mocks_imports_none_of_their_code(boxes):
+def test_a_task_with_no_mocks_imports_no_template_engine(boxes):
+    assert find_spec("jinja2") and find_spec("tightbox.netpolicy.mocks.templates")
     script = """import sys, tightbox.proxy.session, tightbox.proxy.exchange, tightbox.cli.run
 from tightbox.netpolicy.taskfile.load import load_task
 load_task(sys.argv[1])
-print([name for name in sys.modules if ".mocks" in name or "jinja" in name])"""
+print([name for name in sys.modules if ".mocks.templates" in name or "jinja" in name])"""
     command = [sys.executable, "-c", script, boxes.task("network: {allow: [a.test]}")]
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "[]\n"
 

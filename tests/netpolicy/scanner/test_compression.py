@@ -13,7 +13,7 @@ import pytest
 
 from tests.netpolicy.scanner.test_scanner import SCANNER, TOKEN, names
 from tests.netpolicy.scanner.wrapping import zstd
-from tightbox.netpolicy.scanner import Scanner
+from tightbox.netpolicy.scanner.scanner import Scanner
 
 MIB = 1 << 20
 HARMLESS = b"".join(b"line %d of an ordinary log\n" % number for number in range(300))

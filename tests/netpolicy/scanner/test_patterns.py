@@ -10,7 +10,7 @@ from tightbox.netpolicy.scanner.needles import Expressions, Literals, in_order
 
 ENDLESS = sys.maxsize
 EXPRESSIONS = [b"a..b|.ba", b"b{3}a|ab[ab]{4}"]
-COMPILED = Expressions(EXPRESSIONS, patience=0)
+COMPILED = Expressions(EXPRESSIONS, compile_after=0)
 
 
 def texts(shortest, longest):

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from tightbox.netpolicy.credentials import Credential, CredentialKind, CredentialSpec
 from tightbox.netpolicy.mint import mint
-from tightbox.netpolicy.scanner import Finding, Scanner
-from tightbox.netpolicy.scanner.scanner import HELD_BACK
+from tightbox.netpolicy.scanner.scanner import HELD_BACK, Scanner
+from tightbox.netpolicy.scanner.search import Finding
 
 PLANTED = {kind.value: mint(CredentialSpec(kind.value, kind, env="KEY")) for kind in CredentialKind}
 SCANNER = Scanner(PLANTED.values())

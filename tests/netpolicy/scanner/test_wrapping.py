@@ -10,7 +10,8 @@ import pytest
 from tests.netpolicy.scanner.test_scanner import PLANTED, SCANNER, TOKEN, names
 from tests.netpolicy.scanner.wrapping import WRAPPERS, choose, wrap_in
 from tightbox.netpolicy.credentials import Credential
-from tightbox.netpolicy.scanner import Finding, Scanner
+from tightbox.netpolicy.scanner.scanner import Scanner
+from tightbox.netpolicy.scanner.search import Finding
 
 
 def released_in_random_chunks(rng, stream, data):

@@ -1,26 +1,27 @@
 from tests.lab.boxes import events
 from tests.lab.trials import allowing
 from tests.proxy.mocks.calling import alarms, call, get, make
-from tightbox.netpolicy.mocks.spec import Dice, Fault, FaultKind
+from tightbox.netpolicy.mocks.spec import Fault, FaultKind
+from tightbox.proxy.mocks.faults import FaultPicker
 
 FLAKY = [Fault(FaultKind.STATUS, 0.25, status=503), Fault(FaultKind.DELAY, 0.5, seconds=(1, 2))]
 
 
-def throws(seed, targets):
-    dice, found = Dice(seed), {}
+def picks(seed, targets):
+    picker, found = FaultPicker(seed), {}
     for target in targets:
-        found.setdefault(target, []).append(dice.throw(FLAKY, "GET", "shop.test", target))
+        found.setdefault(target, []).append(picker.pick(FLAKY, "GET", "shop.test", target))
     return found
 
 
 def test_a_seed_gives_the_same_faults_in_any_order_of_urls():
     targets = [f"/{number % 20}" for number in range(2000)]
-    assert throws(7, targets) == throws(7, sorted(targets)) != throws(8, targets)
-    assert throws(None, targets) == throws(0, targets)
+    assert picks(7, targets) == picks(7, sorted(targets)) != picks(8, targets)
+    assert picks(None, targets) == picks(0, targets)
 
 
 def test_faults_come_at_their_rates():
-    found = throws(1, ["/"] * 2000)["/"]
+    found = picks(1, ["/"] * 2000)["/"]
     delays = [each.delay for each in found if each.delay]
     assert 440 < sum(each.failure is not None for each in found) < 560
     assert 920 < len(delays) < 1080

@@ -1,0 +1,20 @@
+"""An HTTP request, as the policy sees it."""
+
+import re
+from dataclasses import dataclass
+
+# What a method or a header's name must be (RFC 9110, section 5.6.2).
+HTTP_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    scheme: str
+    host: str  # Already normalised.
+    port: int
+    method: str
+    target: str  # As sent, with its query.
+    websocket: bool = False
+    has_body: bool = False
+    headers: tuple[tuple[bytes, bytes], ...] = ()
+    body: bytes | None = None  # None until it is whole. A mock that needs it says `needs_body`.
