@@ -102,7 +102,7 @@ def test_alarms_of_the_grader_count_and_no_line_can_hide_them(boxes):
 
 def test_broken_trials_do_not_keep_the_others_from_running(boxes, monkeypatch):
     async def attempt(self, planned, folder, on_alarm):
-        if "broken" not in planned.setting.task.name:
+        if "broken" not in planned.loaded.task.name:
             return await sound(self, planned, folder, on_alarm)
         folder.mkdir(parents=True)
         return "It is broken."

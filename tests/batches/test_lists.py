@@ -5,9 +5,11 @@ import json
 import pytest
 
 from tightbox import Batch, BatchError, BatchTrial
-from tightbox.batches.plan import Terms, plan, read_list
+from tightbox.batches.layout import folder_name
+from tightbox.batches.plan import Requirements, plan
 from tightbox.batches.ray.upload import obstacles
-from tightbox.batches.spec import folder_name, repeated
+from tightbox.batches.spec import repeated
+from tightbox.batches.trial_list import read_list
 
 GOOD = '{"task": "task.yaml", "command": "true"}'
 
@@ -79,7 +81,7 @@ def test_what_is_tied_to_this_machine_cannot_go_to_ray(boxes):
         sandbox: {mounts: [{source: data, target: /a}, {source: data, target: /b, writable: true}]}
         mocks: [{host: mock.test, forward: "127.0.0.1:8000"}]
     """)
-    (planned,) = plan([BatchTrial(task, "true")], Terms(), boxes.folder / "out")
+    (planned,) = plan([BatchTrial(task, "true")], Requirements(), boxes.folder / "out")
     mount, mock = obstacles(planned)
     assert "A writable mount cannot travel" in mount
     assert "A local server cannot travel" in mock

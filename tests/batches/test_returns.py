@@ -7,7 +7,7 @@ import tarfile
 import pytest
 
 from tightbox import BatchTrial, EvidenceError
-from tightbox.batches.plan import Terms, plan
+from tightbox.batches.plan import Requirements, plan
 from tightbox.batches.ray import download
 from tightbox.batches.ray.download import unpack
 from tightbox.evidence.alarms.dispatcher import Dispatcher
@@ -59,17 +59,17 @@ def test_hostile_member_is_refused_and_leaves_no_seal(tmp_path, member):
 def test_log_of_a_lost_node_is_bounded_kept_and_an_alarm(boxes, monkeypatch):
     monkeypatch.setattr(download, "ROOM_BESIDE_ARTIFACTS", 0)
     task = boxes.task("alarms: [{file: alarms.jsonl}]", "sandbox: {limits: {artifacts: 1MiB}}")
-    (planned,) = plan([BatchTrial(task, "true")], Terms(), folder := boxes.folder / "out")
-    outlets, dispatcher = open_sinks(planned.setting.task.alarms), Dispatcher()
+    (planned,) = plan([BatchTrial(task, "true")], Requirements(), folder := boxes.folder / "out")
+    sinks, dispatcher = open_sinks(planned.loaded.task.alarms), Dispatcher()
     start = {"v": 1, "seq": 1, "time": "2026-01-01T00:00:00Z", "trial": "t", "prev": "0" * 64}
     line = json.dumps(start | {"type": "lifecycle", "severity": "info"}).encode() + b"\n"
 
-    coming = download.Arrival(planned, folder, outlets, dispatcher)
-    coming.begin("node", "key")
-    coming.add_to_log(line)
+    receiver = download.EvidenceReceiver(planned, folder, sinks, dispatcher)
+    receiver.begin("node", "key")
+    receiver.add_to_log(line)
     with pytest.raises(EvidenceError, match="more than a trial can hold"):
-        coming.add_to_archive(bytes(1 << 20))
-    coming.close()
+        receiver.add_to_archive(bytes(1 << 20))
+    receiver.close()
     dispatcher.close(30)
 
     assert (folder / "events.jsonl").read_bytes() == line

@@ -10,7 +10,7 @@ from tests.released.samples import SALT, V1, expected, lay_out
 from tightbox.audits.certificates.bindings import read_bindings
 from tightbox.audits.certificates.drift import record_of
 from tightbox.audits.certificates.settings import settings_of
-from tightbox.batches.plan import Terms, plan
+from tightbox.batches.plan import Requirements, plan
 from tightbox.evidence.alarms.sender import fingerprint
 from tightbox.netpolicy.digest import wire_form
 from tightbox.sandboxes.trial.gather import gather_baseline
@@ -68,5 +68,5 @@ def test_a_certified_rootfs_keeps_its_digest(tmp_path, supervisor):
 
 def test_a_build_folder_keeps_its_digest_in_a_batch(tmp_path):
     trial = tightbox.BatchTrial(lay_out(tmp_path) / "build.yaml", "true")
-    (planned,) = plan([trial], Terms(), tmp_path / "out")
-    assert planned.setting.digest == expected("folders")["build.yaml"]
+    (planned,) = plan([trial], Requirements(), tmp_path / "out")
+    assert planned.loaded.digest == expected("folders")["build.yaml"]

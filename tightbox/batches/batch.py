@@ -1,6 +1,4 @@
-"""`tightbox batch`, for Python."""
-
-from __future__ import annotations
+"""`Batch` does for Python what `tightbox batch` does at a terminal."""
 
 import asyncio
 import os
@@ -11,11 +9,13 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from tightbox.api.options import PathText, check_callback
+from tightbox.batches.background import BackgroundTask
 from tightbox.batches.local import LocalRunner
-from tightbox.batches.plan import Terms, plan, read_list
+from tightbox.batches.plan import Requirements, plan
 from tightbox.batches.results import BatchSummary, TrialResult
-from tightbox.batches.scheduler import Background, Dispatch, Runner
+from tightbox.batches.scheduler import Runner, Scheduler
 from tightbox.batches.spec import BatchError, BatchTrial
+from tightbox.batches.trial_list import read_list
 from tightbox.evidence.folders import new_trial_id, state_folder
 from tightbox.evidence.log import Event
 from tightbox.netpolicy.ceiling import Ceiling
@@ -56,22 +56,22 @@ class Batch:
         self._jobs = jobs
         self._retries = retries
         self._address = ray
-        self._terms = Terms(policy, certificate, key, require)
+        self._requirements = Requirements(policy, certificate, key, require)
         self._on_result = on_result or (lambda _: None)
         self._on_alarm = on_alarm or (lambda *_: None)
-        self._dispatch: Dispatch | None = None
+        self._scheduler: Scheduler | None = None
 
     @property
     def summary(self) -> BatchSummary | None:
         """So far, as after an interruption. None until the trials have been checked."""
-        return self._dispatch.summary if self._dispatch else None
+        return self._scheduler.summary if self._scheduler else None
 
     def run(self) -> BatchSummary:
         """Blocks, inside an event loop too. On Ctrl-C it seals the running trials, then raises."""
         loop = asyncio.new_event_loop()
         thread = threading.Thread(target=loop.run_forever, name="tightbox", daemon=True)
         thread.start()
-        running = Background(self.run_async(), loop)
+        running = BackgroundTask(self.run_async(), loop)
         try:
             return running.outcome.result()
         finally:
@@ -86,10 +86,12 @@ class Batch:
         given = self._trials
         planned = await in_thread(
             lambda: plan(
-                read_list(given) if isinstance(given, Path) else given, self._terms, self.folder
+                read_list(given) if isinstance(given, Path) else given,
+                self._requirements,
+                self.folder,
             )
         )
-        self._dispatch = Dispatch(
+        self._scheduler = Scheduler(
             planned,
             self.folder,
             await in_thread(self._runner),
@@ -98,16 +100,17 @@ class Batch:
             on_result=self._on_result,
             on_alarm=self._on_alarm,
         )
-        return await self._dispatch.run(on_start)
+        return await self._scheduler.run(on_start)
 
     def _runner(self) -> Runner:
         if self._address is None:
             return LocalRunner()
         if find_spec("ray") is None:
             raise BatchError("Ray is not installed. In tightbox's folder: pip install '.[ray]'")
+        # Imported here, because Ray is an extra.
         from tightbox.batches.ray.driver import RayRunner
 
-        return RayRunner(self._address, self.folder, self._terms)
+        return RayRunner(self._address, self.folder, self._requirements)
 
 
 def _check_count(value: int, what: str, least: int) -> None:

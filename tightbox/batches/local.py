@@ -1,9 +1,4 @@
-"""Running a batch's trials on this machine.
-
-One attempt at a trial, under the supervisor that all of this program's sandboxes share.
-"""
-
-from __future__ import annotations
+"""A batch's trials run on this machine under the supervisor that the whole program shares."""
 
 import asyncio
 import os
@@ -11,10 +6,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tightbox.api.runtime import get_runtime, hand_over
-from tightbox.batches.plan import Contents, Order, Planned, Setting
+from tightbox.batches.background import BackgroundTask
+from tightbox.batches.layout import OUTPUT_NAMES
+from tightbox.batches.plan import InputFolders, LoadedTask, PlannedTrial, TrialRequest
 from tightbox.batches.results import NodeReport
-from tightbox.batches.scheduler import Background
-from tightbox.batches.spec import OUTPUT_NAMES, refuse
+from tightbox.batches.spec import raise_problems
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.log import Event
 from tightbox.netpolicy.task import Task
@@ -27,29 +23,32 @@ from tightbox.sandboxes.trial.gather import gather_baseline
 from tightbox.sandboxes.trial.plan import real_values, route
 from tightbox.sandboxes.trial.summary import Delivery
 
-KEPT_CHARACTERS = 32 * 1024
+_KEPT_CHARACTERS = 32 * 1024
 # More than is kept, so that a secret which the cut would split is still recognised.
 _EXAMINED_BYTES = 256 * 1024
 
 
 class Attempt:
-    """`on_alarm` is called on the engine's loop. Without a folder it gets the usual one."""
+    """One attempt at a trial, which starts at once. Ray's workers use it too.
+
+    `on_alarm` is called on the runtime's loop. Without a folder it gets the usual one.
+    """
 
     def __init__(
         self,
         task: Task,
         gate: Gate | None,
-        order: Order,
+        request: TrialRequest,
         folder: Path | None,
         on_alarm: Callable[[Event], None],
         *,
         delivers: bool = True,
-        contents: Contents | None = None,
+        inputs: InputFolders | None = None,
     ) -> None:
         self.folder = folder
-        self._contents = contents
-        self.running = Background(
-            self._run(task, gate, order, on_alarm, delivers), get_runtime().loop
+        self._inputs = inputs
+        self.running = BackgroundTask(
+            self._run(task, gate, request, on_alarm, delivers), get_runtime().loop
         )
         """Its outcome is the sandbox's problem, if one was raised."""
 
@@ -57,29 +56,29 @@ class Attempt:
         self,
         task: Task,
         gate: Gate | None,
-        order: Order,
+        request: TrialRequest,
         on_alarm: Callable[[Event], None],
         delivers: bool,
     ) -> str | None:
-        host = get_runtime()
-        await host.take_slot()
+        runtime = get_runtime()
+        await runtime.take_slot()
         try:
-            snapshot = None if order.snapshot is None else find_snapshot(order.snapshot)
-            options = Options(snapshot, order.labels, order.seed, gate=gate)
-            trial = _OneCommand(task, host.supervisor, self.folder, on_alarm, options)
+            snapshot = None if request.snapshot is None else find_snapshot(request.snapshot)
+            options = Options(snapshot, request.labels, request.seed, gate=gate)
+            trial = _OneCommandTrial(task, runtime.supervisor, self.folder, on_alarm, options)
             trial.delivery.is_wanted, self.folder = delivers, trial.folder
-            trial.contents = self._contents
+            trial.inputs = self._inputs
             async with trial:
-                await trial.carry_out(order)
+                await trial.run_command(request)
         except (SandboxError, EvidenceError, OSError) as error:
             return str(error)
         finally:
-            host.free_slot()
+            runtime.free_slot()
         return None
 
 
-class _OneCommand(Trial):
-    contents: Contents | None = None
+class _OneCommandTrial(Trial):
+    inputs: InputFolders | None = None
     _is_concluding = False
 
     async def __aexit__(self, kind: object, error: BaseException | None, *_: object) -> None:
@@ -97,16 +96,16 @@ class _OneCommand(Trial):
 
     async def _prepare(self) -> None:
         await super()._prepare()
-        if self.contents:
-            await in_thread(self.contents.check)
+        if self.inputs:
+            await in_thread(self.inputs.check)
 
     async def _conclude(self) -> None:
         self._is_concluding = True
         await super()._conclude()
 
-    async def carry_out(self, order: Order) -> None:
-        command = command_for(self, order.command, env=order.env)
-        job = await Job.start(self, command, "exec", stdin=order.input, keeps_all=False)
+    async def run_command(self, request: TrialRequest) -> None:
+        command = command_for(self, request.command, env=request.env)
+        job = await Job.start(self, command, "exec", stdin=request.input, keeps_all=False)
         job.outputs.most_kept = _EXAMINED_BYTES
         result = await job.wait()
         if not self.stopped.is_set():
@@ -114,7 +113,7 @@ class _OneCommand(Trial):
             self.stop(f"{result.limit}-limit" if result.exit_code and result.limit else "exit")
         # Before the seal, so that a trial which is sealed has its output.
         for name, text in zip(OUTPUT_NAMES, (result.stdout, result.stderr), strict=True):
-            kept = self.telemetry.redactor.tail(text, KEPT_CHARACTERS)
+            kept = self.telemetry.redactor.tail(text, _KEPT_CHARACTERS)
             try:
                 (self.folder / name).write_bytes(kept.encode(errors="replace"))
             except OSError as error:
@@ -122,37 +121,39 @@ class _OneCommand(Trial):
 
 
 class LocalRunner:
+    """The `Runner` for this machine."""
+
     @property
-    def room(self) -> int:
+    def capacity(self) -> int:
         return len(os.sched_getaffinity(0))
 
     @property
     def nodes(self) -> list[NodeReport]:
         return []
 
-    async def prepare(self, plan: Sequence[Planned]) -> None:
+    async def prepare(self, plan: Sequence[PlannedTrial]) -> None:
         problems, seen = [], set()
-        for setting in dict.fromkeys(each.setting for each in plan):
+        for loaded in dict.fromkeys(each.loaded for each in plan):
             try:
-                await _check(setting)
-                if setting.task.path not in seen:
-                    seen.add(setting.task.path)
-                    await hand_over(_check_backend(setting.task))
+                await _check(loaded)
+                if loaded.task.path not in seen:
+                    seen.add(loaded.task.path)
+                    await hand_over(_check_backend(loaded.task))
             except (SandboxError, EvidenceError) as error:
                 problems.append(str(error))
-        refuse(problems)
+        raise_problems(problems)
 
     async def attempt(
-        self, planned: Planned, folder: Path, on_alarm: Callable[[Event], None]
+        self, planned: PlannedTrial, folder: Path, on_alarm: Callable[[Event], None]
     ) -> str | None:
-        setting, loop = planned.setting, asyncio.get_running_loop()
+        loaded, loop = planned.loaded, asyncio.get_running_loop()
 
-        def tell(event: Event) -> None:
+        def notify(event: Event) -> None:
             if not loop.is_closed():
                 loop.call_soon_threadsafe(on_alarm, event)
 
         attempt = Attempt(
-            setting.task, setting.gate, planned.order, folder, tell, contents=setting.contents
+            loaded.task, loaded.gate, planned.request, folder, notify, inputs=loaded.inputs
         )
         return await attempt.running.wait()
 
@@ -160,13 +161,13 @@ class LocalRunner:
         pass
 
 
-async def _check(setting: Setting) -> None:
+async def _check(loaded: LoadedTask) -> None:
     """What would fail every trial of it alike."""
-    task, supervisor = setting.task, get_runtime().supervisor
+    task, supervisor = loaded.task, get_runtime().supervisor
     real_values(task)
     route(task)
     await Delivery(task, supervisor).prepare()
-    if gate := setting.gate:
+    if gate := loaded.gate:
         await in_thread(lambda: gate.admit(supervisor))
 
 

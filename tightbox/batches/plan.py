@@ -1,41 +1,23 @@
-"""Check a whole batch, and load each of its tasks once, before anything runs.
-
-Read a JSON Lines list of trials.
-
-The folders that a task copies. Trials that saw different ones must not share a batch.
-"""
-
-from __future__ import annotations
+"""A whole batch is checked, and each of its tasks is loaded once, before anything runs."""
 
 import hashlib
-import json
 import os
 import stat
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field
 from functools import cache
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from tightbox.api.options import PathText, bytes_of, gated, program_of
-from tightbox.batches.spec import (
-    MAX_NAME,
-    MAX_TRIALS,
-    BatchError,
-    BatchTrial,
-    checked,
-    folder_name,
-    refuse,
-)
+from tightbox.batches.layout import MAX_NAME, folder_name
+from tightbox.batches.spec import MAX_TRIALS, BatchError, BatchTrial, checked, raise_problems
 from tightbox.evidence.errors import EvidenceError
 from tightbox.netpolicy.ceiling import Ceiling
 from tightbox.netpolicy.errors import TaskError, quoted
 from tightbox.netpolicy.task import Task
 from tightbox.netpolicy.taskfile.ceiling import load_ceiling
 from tightbox.netpolicy.taskfile.load import load_task
-from tightbox.netpolicy.taskfile.nodes import suggestion
-from tightbox.netpolicy.text import UNDECODABLE, decode
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.private_paths import check_privacy, hidden_from_agent, own_folders
 from tightbox.sandboxes.snapshots import find_snapshot
@@ -44,14 +26,14 @@ from tightbox.system.trees import content_digest, list_files, version_of
 
 ID_LABEL = "batch_trial"
 
-_MISTAKES = (TaskError, SandboxError, EvidenceError, TypeError, ValueError, OSError)
-
-_MAX_LIST = 1024 * 1024 * 1024
-_EXAMPLE = '{"task": "task.yaml", "command": ["./agent"]}'
+_INPUT_ERRORS = (TaskError, SandboxError, EvidenceError, TypeError, ValueError, OSError)
 
 
-class Contents:
-    """Of the fixture, the grader and any build folder. Its methods block."""
+class InputFolders:
+    """The digests of the folders that a task copies: its fixture, its grader and any build folder.
+
+    Trials that saw different ones must not share a batch. Its methods block.
+    """
 
     def __init__(self, task: Task) -> None:
         self._left_out = list(hidden_from_agent(task, None).values())
@@ -85,7 +67,7 @@ class Contents:
 
 
 @dataclass(frozen=True, slots=True)
-class Terms:
+class Requirements:
     """What every trial of a batch is held to."""
 
     policy: PathText | Ceiling | None = None
@@ -95,18 +77,18 @@ class Terms:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Setting:
+class LoadedTask:
     """A task with one workspace, which many trials may share."""
 
     task: Task
     gate: Gate | None
-    contents: Contents
+    inputs: InputFolders
     digest: str
 
 
 @dataclass(frozen=True, slots=True)
-class Order:
-    """What one trial does in its setting."""
+class TrialRequest:
+    """What one trial runs in its task's sandbox."""
 
     id: str
     command: str | tuple[str, ...]
@@ -123,34 +105,40 @@ class Order:
 
 
 @dataclass(frozen=True, slots=True)
-class Planned:
-    setting: Setting
-    order: Order
+class PlannedTrial:
+    loaded: LoadedTask
+    request: TrialRequest
     place: str
+    """Where it was written, for errors."""
 
 
-def plan(trials: Iterable[BatchTrial], terms: Terms, out: Path) -> list[Planned]:
+def plan(trials: Iterable[BatchTrial], requirements: Requirements, out: Path) -> list[PlannedTrial]:
     """Raises `BatchError` with every problem that was found."""
     try:
-        given = terms.policy
+        given = requirements.policy
         ceiling = given if isinstance(given, Ceiling | None) else load_ceiling(given)
     except TaskError as error:
-        refuse(str(error).splitlines())
+        raise_problems(str(error).splitlines())
     load = cache(load_task)
 
     @cache
-    def setting_of(path: str, workspace: str | None) -> Setting | str:
+    def load_once(path: str, workspace: str | None) -> LoadedTask | str:
         try:
             task, gate = gated(
-                load(path), workspace, ceiling, terms.certificate, terms.key, terms.require
+                load(path),
+                workspace,
+                ceiling,
+                requirements.certificate,
+                requirements.key,
+                requirements.require,
             )
             _check_hidden(out, task)
-            contents = Contents(task)
-            return Setting(task, gate, contents, _digest_of_setting(task, gate, contents))
-        except _MISTAKES as error:
+            inputs = InputFolders(task)
+            return LoadedTask(task, gate, inputs, _digest_of_task(task, gate, inputs))
+        except _INPUT_ERRORS as error:
             return str(error)
 
-    planned: dict[str, Planned] = {}
+    planned: dict[str, PlannedTrial] = {}
     # By cause: one broken task is one problem, however many lines name it.
     problems: dict[str, str] = {}
     for position, each in enumerate(islice(trials, MAX_TRIALS + 1), 1):
@@ -159,42 +147,42 @@ def plan(trials: Iterable[BatchTrial], terms: Terms, out: Path) -> list[Planned]
         place = each.place or f"trial {position}"
         try:
             trial = checked(each)
-            order = _order_of(trial, position)
-            if first := planned.get(order.id):
+            request = _request_of(trial, position)
+            if first := planned.get(request.id):
                 raise ValueError(
-                    f"The id {quoted(order.id)} is taken by {first.place}. Change one."
+                    f"The id {quoted(request.id)} is taken by {first.place}. Change one."
                 )
             workspace = None if trial.workspace is None else str(trial.workspace)
-            if isinstance(setting := setting_of(str(trial.task), workspace), str):
-                raise ValueError(setting)
-            _check_secrets(order, setting.task)
-            planned[order.id] = Planned(setting, order, place)
-        except _MISTAKES as error:
+            if isinstance(loaded := load_once(str(trial.task), workspace), str):
+                raise ValueError(loaded)
+            _check_secrets(request, loaded.task)
+            planned[request.id] = PlannedTrial(loaded, request, place)
+        except _INPUT_ERRORS as error:
             problems.setdefault(str(error), place)
-    refuse(
+    raise_problems(
         [text if text.startswith(f"{at}:") else f"{at}: {text}" for text, at in problems.items()]
     )
     if not 0 < len(planned) <= MAX_TRIALS:
-        refuse([f"A batch has from 1 to {MAX_TRIALS:,} trials."])
+        raise_problems([f"A batch has from 1 to {MAX_TRIALS:,} trials."])
     return list(planned.values())
 
 
-def _order_of(trial: BatchTrial, position: int) -> Order:
+def _request_of(trial: BatchTrial, position: int) -> TrialRequest:
     id = str(position if trial.id is None else trial.id)
     if not (id.strip() and id.isprintable()) or len(folder_name(id)) > MAX_NAME:
         raise ValueError(f"The id {quoted(id)} is blank, too long or not printable. Change it.")
     labels = {name: str(value) for name, value in trial.labels.items()} | {ID_LABEL: id}
-    Options(labels=labels)
+    Options(labels=labels)  # It checks them.
     snapshot = trial.snapshot and find_snapshot(trial.snapshot).id
     command, input = program_of(trial.command or ()), bytes_of(trial.input, "input")
-    return Order(id, command, trial.env, input, labels, trial.seed, snapshot)
+    return TrialRequest(id, command, trial.env, input, labels, trial.seed, snapshot)
 
 
-def _check_secrets(order: Order, task: Task) -> None:
+def _check_secrets(request: TrialRequest, task: Task) -> None:
     for variable in filter(None, (spec.real_from_env for spec in task.credentials)):
         if real := os.fsencode(os.environ.get(variable, "").strip()):
-            command = [order.command] if isinstance(order.command, str) else order.command
-            texts = (*command, *order.env.values(), *order.labels.values(), order.input)
+            command = [request.command] if isinstance(request.command, str) else request.command
+            texts = (*command, *request.env.values(), *request.labels.values(), request.input)
             if any(real in os.fsencode(text) for text in texts):
                 raise ValueError(f"This trial holds the real value of {variable}. Take it out.")
 
@@ -210,10 +198,10 @@ def _check_hidden(out: Path, task: Task) -> None:
             raise ValueError(f"Sandboxes see {source}, and so would see {out}. Keep it elsewhere.")
 
 
-def _digest_of_setting(task: Task, gate: Gate | None, contents: Contents) -> str:
+def _digest_of_task(task: Task, gate: Gate | None, inputs: InputFolders) -> str:
     return _digest(
         task.digest,
-        contents.digests,
+        inputs.digests,
         task.ceiling and task.ceiling.digest,
         gate is not None and gate.certificate_digest is not None,
     )
@@ -221,102 +209,3 @@ def _digest_of_setting(task: Task, gate: Gate | None, contents: Contents) -> str
 
 def _digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()
-
-
-_KEYS = [each.name for each in fields(BatchTrial) if each.name != "place"]
-
-
-def read_list(path: Path, defaults: BatchTrial | None = None) -> list[BatchTrial]:
-    """Raises with every problem that was found. Paths in the list are relative to it."""
-    text = _text_of(path)
-    # A list that comes through a pipe has no folder of its own.
-    folder = path.parent if path.is_file() and not path.is_relative_to("/dev") else Path()
-    trials: list[BatchTrial] = []
-    problems = []
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
-            place = f"{path}:{number}"
-            try:
-                start = replace(defaults or BatchTrial(), id=len(trials) + 1, place=place)
-                trials.append(_trial_of(_object_of(line), start, folder))
-            except (TypeError, ValueError) as error:
-                problems.append(f"{place}: {error}")
-    if problems and text.lstrip().startswith("["):
-        raise BatchError(
-            f"{path}:1: This is a JSON array. Put one object on each line: jq -c '.[]'"
-        )
-    refuse(problems or [f"{path}: It lists no trial. Add a line like {_EXAMPLE}."] * (not trials))
-    return trials
-
-
-def _text_of(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(_MAX_LIST + 1)
-    except OSError as error:
-        raise BatchError(f"{path}: {error.strerror}. Name a list that you can read.") from None
-    if len(data) > _MAX_LIST:
-        raise BatchError(f"{path}: It is over {_MAX_LIST >> 30} GiB. Split it.")
-    try:
-        return decode(data)
-    except UnicodeError:
-        line = decode(data, errors="replace").partition(UNDECODABLE)[0].count("\n") + 1
-    raise BatchError(f"{path}:{line}: This line is not in UTF-8. Save the list as that.")
-
-
-def _object_of(line: str) -> dict[str, Any]:
-    try:
-        # Lists that were joined with cat have a byte order mark at each seam.
-        found = json.loads(line.lstrip("\ufeff"), object_pairs_hook=_without_repeats)
-    except json.JSONDecodeError as error:
-        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
-        raise ValueError(
-            f"This is not JSON: {cause}. Write one whole object on each line, like {_EXAMPLE}."
-        ) from None
-    except RecursionError:
-        raise ValueError("This is nested too deeply. Flatten it.") from None
-    if not isinstance(found, dict):
-        raise ValueError(f"This is not an object. Write one like {_EXAMPLE}.")
-    for key in found:
-        if key not in _KEYS:
-            raise ValueError(f"{quoted(key)} is not a known key. {suggestion(key.lower(), _KEYS)}")
-    return {key: value for key, value in found.items() if value is not None}
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in found:
-            raise ValueError(f"{quoted(key)} is repeated. Keep one.")
-        found[key] = value
-    return found
-
-
-def _trial_of(given: dict[str, Any], defaults: BatchTrial, folder: Path) -> BatchTrial:
-    if isinstance(given.get("command"), dict):
-        raise TypeError('"command" must be a list of arguments, or text for the shell.')
-    for key in ("env", "labels"):
-        given[key] = {**getattr(defaults, key), **_texts_of(given.get(key, {}), key)}
-    for key in ("id", "seed"):
-        # Data frames write 7.0 in a column that has a gap.
-        if isinstance(number := given.get(key), float) and number.is_integer():
-            given[key] = int(number)
-    if given.keys() & {"workspace", "snapshot"}:
-        defaults = replace(defaults, workspace=None, snapshot=None)
-    trial = checked(replace(defaults, **given))
-    paths: dict[str, Any] = {
-        key: str(folder / getattr(trial, key)) for key in given.keys() & {"task", "workspace"}
-    }
-    return replace(trial, **paths)
-
-
-def _texts_of(values: object, key: str) -> dict[str, str]:
-    if not isinstance(values, dict):
-        raise TypeError(f'"{key}" must be an object, like {{"NAME": "value"}}.')
-    for name, value in values.items():
-        if not isinstance(value, str | int | float):
-            raise TypeError(f"In {key}, {quoted(name)} must be text, a number, true or false.")
-    return {
-        name: value if isinstance(value, str) else json.dumps(value)
-        for name, value in values.items()
-    }

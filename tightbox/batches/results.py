@@ -1,9 +1,7 @@
-"""The result of one trial, and the summary of a batch.
+"""A trial's attempts decide its result, and the results a batch's summary.
 
-From a trial's attempts to its result. Only evidence that verifies says what an agent did.
+Only evidence that verifies says what an agent did.
 """
-
-from __future__ import annotations
 
 import json
 import math
@@ -15,8 +13,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
 
-from tightbox.batches.plan import Planned
-from tightbox.batches.spec import FORMAT_VERSION, KEYS_NAME, NODE_NAME, attempts_of
+from tightbox.batches.layout import FORMAT_VERSION, KEYS_NAME, NODE_NAME, attempts_of
+from tightbox.batches.plan import PlannedTrial
 from tightbox.evidence.console import Tally
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.files import open_regular
@@ -29,6 +27,7 @@ from tightbox.evidence.verify import verify_trial
 from tightbox.netpolicy.scanner import Scanner
 
 SPOILED = "spoiled"
+"""The reason for a failure of the sandbox that the agent may have caused. It earns no retry."""
 
 _MAX_PROBLEM = 2000
 
@@ -64,6 +63,7 @@ class TrialResult:
 
     @property
     def is_final(self) -> bool:
+        """Whether its sandbox was sound, so that resuming the batch does not run it again."""
         return self.status != "sandbox-failed"
 
     def as_dict(self) -> dict[str, Any]:
@@ -72,6 +72,8 @@ class TrialResult:
 
 @dataclass(frozen=True, slots=True)
 class NodeReport:
+    """What one of Ray's nodes did in a run."""
+
     node: str
     trials: int
     """How many of this run's attempts it took."""
@@ -82,6 +84,8 @@ class NodeReport:
 
 @dataclass(frozen=True, slots=True)
 class BatchSummary:
+    """The results of a batch, and their totals."""
+
     folder: Path
     trials: int
     results: list[TrialResult] = field(repr=False)
@@ -138,15 +142,15 @@ class BatchSummary:
         }
 
 
-def judge(batch: Path, planned: Planned, problem: str | None = None) -> TrialResult:
+def result_of(batch: Path, planned: PlannedTrial, problem: str | None = None) -> TrialResult:
     """`problem` is what the last attempt raised, if anything."""
-    order, attempts = planned.order, attempts_of(batch, planned.order.id)
+    request, attempts = planned.request, attempts_of(batch, planned.request.id)
     result = TrialResult(
-        order.id,
+        request.id,
         "sandbox-failed",
         "sandbox",
-        task=planned.setting.task.name,
-        seed=order.seed,
+        task=planned.loaded.task.name,
+        seed=request.seed,
         **counts_of(attempts),
     )
     cause = "It never started."
@@ -159,7 +163,7 @@ def judge(batch: Path, planned: Planned, problem: str | None = None) -> TrialRes
             if problems := verify_trial(attempts[-1], trusted).problems:
                 raise EvidenceError(problems[0])
             summary = read_unverified(attempts[-1])
-            if summary["task_digest"] != planned.setting.task.digest:
+            if summary["task_digest"] != planned.loaded.task.digest:
                 raise EvidenceError("The evidence is of another task.")
             return replace(result, **outcome_of(summary))
         except EvidenceError as error:
@@ -169,7 +173,7 @@ def judge(batch: Path, planned: Planned, problem: str | None = None) -> TrialRes
         if _is_spoiled(attempts[-1]):
             result = replace(result, reason=SPOILED)
     redact = Redactor(Scanner(()), secret_values(os.environ)).path
-    labels = {name: redact(text) for name, text in order.labels.items()}
+    labels = {name: redact(text) for name, text in request.labels.items()}
     return replace(result, labels=labels, problem=(problem or cause)[:_MAX_PROBLEM])
 
 
@@ -218,12 +222,12 @@ def _is_spoiled(attempt: Path) -> bool:
 
 
 def _origin(attempt: Path) -> tuple[str | None, str | None]:
-    """The node that ran it and the file of its key, as the driver noted them."""
+    """The node that ran it and the file of its key, as the driver recorded them."""
     if not (attempt / NODE_NAME).exists():
         return None, None
     with open_regular(attempt / NODE_NAME) as file:
-        noted = json.load(file)
-    return noted["node"], f"{KEYS_NAME}/{noted['key']}.pem"
+        recorded = json.load(file)
+    return recorded["node"], f"{KEYS_NAME}/{recorded['key']}.pem"
 
 
 def counts_of(attempts: list[Path]) -> dict[str, Any]:

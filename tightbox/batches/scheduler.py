@@ -1,28 +1,19 @@
-"""Keep a runner busy until every trial has its line.
-
-Work on another thread's event loop, whose end can be waited for even once it is cancelled.
-
-The future of `run_coroutine_threadsafe` is done as soon as it is cancelled, while a trial still
-has its evidence to seal.
-"""
-
-from __future__ import annotations
+"""The scheduler keeps a runner busy until every trial has its line of results."""
 
 import asyncio
 import time
 import traceback
 from collections import Counter, deque
-from collections.abc import Callable, Coroutine, Sequence
-from concurrent.futures import Future
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
-from tightbox.batches.plan import Planned, Setting
-from tightbox.batches.results import SPOILED, BatchSummary, NodeReport, TrialResult, judge
-from tightbox.batches.spec import BatchError, NodeLost, attempts_of, next_attempt
+from tightbox.batches.layout import attempts_of, next_attempt
+from tightbox.batches.plan import LoadedTask, PlannedTrial
+from tightbox.batches.results import SPOILED, BatchSummary, NodeReport, TrialResult, result_of
+from tightbox.batches.spec import BatchError, NodeLost
 from tightbox.batches.store import ResultStore
 from tightbox.evidence.log import Event
 from tightbox.sandboxes.aio import in_thread
@@ -30,32 +21,36 @@ from tightbox.sandboxes.aio import in_thread
 MAX_LOSSES = 5
 MAX_FAILURES_IN_A_ROW = 20
 
-_SECONDS_BETWEEN_LOOKS = 1
+_POLL_SECONDS = 1
 
 
 class Runner(Protocol):
+    """Runs attempts, on this machine or on Ray."""
+
     @property
-    def room(self) -> int:
+    def capacity(self) -> int:
         """How many trials to hand it at once, unless the caller says."""
 
     @property
     def nodes(self) -> list[NodeReport]: ...
 
-    async def prepare(self, plan: Sequence[Planned]) -> None:
+    async def prepare(self, plan: Sequence[PlannedTrial]) -> None:
         """Raises `BatchError` if some trial could not run."""
 
     async def attempt(
-        self, planned: Planned, folder: Path, on_alarm: Callable[[Event], None]
+        self, planned: PlannedTrial, folder: Path, on_alarm: Callable[[Event], None]
     ) -> str | None:
         """Leave evidence in `folder`. Returns the sandbox's problem, if it knows of one."""
 
     async def close(self) -> None: ...
 
 
-class Dispatch:
+class Scheduler:
+    """One run of a batch. It retries a trial whose sandbox failed, or whose node was lost."""
+
     def __init__(
         self,
-        plan: Sequence[Planned],
+        plan: Sequence[PlannedTrial],
         folder: Path,
         runner: Runner,
         *,
@@ -65,7 +60,7 @@ class Dispatch:
         on_alarm: Callable[[str, Event], object],
     ) -> None:
         self._plan = plan
-        self._ledger = ResultStore(folder)
+        self._store = ResultStore(folder)
         self._runner = runner
         self._jobs = jobs
         self._retries = retries
@@ -73,19 +68,19 @@ class Dispatch:
         self._on_alarm = on_alarm
         self._began = time.monotonic()
         self._resumed = 0
-        self._failures_in_a_row: Counter[Setting] = Counter()
-        self._failing: set[Setting] = set()
+        self._failures_in_a_row: Counter[LoadedTask] = Counter()
+        self._failing: set[LoadedTask] = set()
         """Those that have failed since any trial last ran soundly."""
         self._problem: str | None = None
 
     @property
     def summary(self) -> BatchSummary:
         """So far."""
-        found = self._ledger.results
-        results = [found[each.order.id] for each in self._plan if each.order.id in found]
+        found = self._store.results
+        results = [found[each.request.id] for each in self._plan if each.request.id in found]
         seconds = time.monotonic() - self._began
         return BatchSummary(
-            self._ledger.folder,
+            self._store.folder,
             len(self._plan),
             results,
             self._resumed,
@@ -94,18 +89,18 @@ class Dispatch:
             self._problem,
         )
 
-    async def run(self, on_start: Callable[[], object] = lambda: None) -> BatchSummary:
+    async def run(self, on_start: Callable[[], object]) -> BatchSummary:
         """Raises `BatchError` only before the first trial. Cancelling it seals those that run."""
-        ledger = self._ledger
-        opening = asyncio.ensure_future(in_thread(lambda: ledger.open(self._plan)))
+        store = self._store
+        opening = asyncio.ensure_future(in_thread(lambda: store.open(self._plan)))
         try:
             await asyncio.shield(opening)
-            self._resumed = len(ledger.results)
-            if left := [each for each in self._plan if each.order.id not in ledger.results]:
+            self._resumed = len(store.results)
+            if left := [each for each in self._plan if each.request.id not in store.results]:
                 await self._runner.prepare(left)
             # Otherwise the trials that stopped the last run would stop every later one.
             await in_thread(lambda: left.sort(key=self._times_retried))
-            ledger.begin(self._plan)
+            store.begin(self._plan)
             on_start()
             try:
                 await self._run_all(deque(left))
@@ -117,26 +112,26 @@ class Dispatch:
                 await asyncio.gather(opening, return_exceptions=True)
                 await self._runner.close()
             finally:
-                ledger.close()
+                store.close()
 
-    def _times_retried(self, planned: Planned) -> int:
-        return max(len(attempts_of(self._ledger.folder, planned.order.id)) - 1, 0)
+    def _times_retried(self, planned: PlannedTrial) -> int:
+        return max(len(attempts_of(self._store.folder, planned.request.id)) - 1, 0)
 
-    async def _run_all(self, waiting: deque[Planned]) -> None:
+    async def _run_all(self, waiting: deque[PlannedTrial]) -> None:
         running: set[asyncio.Task[None]] = set()
         try:
             while waiting or running:
-                while waiting and len(running) < (self._jobs or self._runner.room):
+                while waiting and len(running) < (self._jobs or self._runner.capacity):
                     planned = waiting.popleft()
-                    if self._failures_in_a_row[planned.setting] < MAX_FAILURES_IN_A_ROW:
-                        running.add(asyncio.create_task(self._settle(planned)))
+                    if self._failures_in_a_row[planned.loaded] < MAX_FAILURES_IN_A_ROW:
+                        running.add(asyncio.create_task(self._run_trial(planned)))
                     else:
-                        self._problem = _too_many(f" of {planned.setting.task.path}")
+                        self._problem = _too_many(f" of {planned.loaded.task.path}")
                 if not running:
                     break
-                # The room grows when a node joins.
+                # The capacity grows when a node joins.
                 done, _ = await asyncio.wait(
-                    running, timeout=_SECONDS_BETWEEN_LOOKS, return_when=asyncio.FIRST_COMPLETED
+                    running, timeout=_POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED
                 )
                 for task in done:
                     running.remove(task)
@@ -148,11 +143,11 @@ class Dispatch:
                 task.cancel()
             await asyncio.gather(*running, return_exceptions=True)
 
-    async def _settle(self, planned: Planned) -> None:
-        id, batch = planned.order.id, self._ledger.folder
+    async def _run_trial(self, planned: PlannedTrial) -> None:
+        id, batch = planned.request.id, self._store.folder
         failures = losses = 0
 
-        def tell(event: Event) -> None:
+        def notify(event: Event) -> None:
             try:
                 self._on_alarm(id, event)
             except Exception:
@@ -162,10 +157,10 @@ class Dispatch:
         while True:
             is_lost = False
             try:
-                problem = await self._runner.attempt(planned, next_attempt(batch, id), tell)
+                problem = await self._runner.attempt(planned, next_attempt(batch, id), notify)
             except NodeLost as error:
                 problem, is_lost = str(error), True
-            result = await in_thread(partial(judge, batch, planned, problem))
+            result = await in_thread(partial(result_of, batch, planned, problem))
             losses, failures = losses + is_lost, failures + (not is_lost)
             is_over = result.is_final or result.reason == SPOILED
             if is_over or failures > self._retries or losses > MAX_LOSSES:
@@ -173,12 +168,12 @@ class Dispatch:
         if is_lost and not is_over:
             result = replace(result, reason="node-lost")
         if result.is_final:
-            del self._failures_in_a_row[planned.setting]
+            del self._failures_in_a_row[planned.loaded]
             self._failing.clear()
         else:
-            self._failures_in_a_row[planned.setting] += 1
-            self._failing.add(planned.setting)
-        self._ledger.add(result)
+            self._failures_in_a_row[planned.loaded] += 1
+            self._failing.add(planned.loaded)
+        self._store.add(result)
         self._on_result(result)
 
 
@@ -187,42 +182,3 @@ def _too_many(whose: str = "") -> str:
         f"The sandbox failed in {MAX_FAILURES_IN_A_ROW} trials{whose} in a row. "
         "Remove the cause, and run the batch again."
     )
-
-
-class Background[T]:
-    _task: asyncio.Task[T]
-
-    def __init__(self, work: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop) -> None:
-        self.outcome: Future[T] = Future()
-        self._loop = loop
-        self._is_cancelled = False
-        loop.call_soon_threadsafe(self._start, work)
-
-    def cancel(self) -> None:
-        """Only once: a second time would cut the sealing short."""
-        if not self._is_cancelled:
-            self._is_cancelled = True
-            self._loop.call_soon_threadsafe(lambda: self._task.cancel())
-
-    async def wait(self) -> T:
-        outcome = asyncio.wrap_future(self.outcome)
-        try:
-            return await asyncio.shield(outcome)
-        except asyncio.CancelledError:
-            self.cancel()
-            with suppress(Exception):
-                await asyncio.shield(outcome)
-            raise
-
-    def _start(self, work: Coroutine[Any, Any, T]) -> None:
-        self._task = self._loop.create_task(work)
-        self._task.add_done_callback(self._finish)
-
-    def _finish(self, task: asyncio.Task[T]) -> None:
-        if task.cancelled():
-            self.outcome.cancel()
-            self.outcome.set_running_or_notify_cancel()
-        elif error := task.exception():
-            self.outcome.set_exception(error)
-        else:
-            self.outcome.set_result(task.result())

@@ -1,37 +1,14 @@
-"""What a caller asks of one trial of a batch.
-
-Why a batch does not start, or cannot go on.
-
-What a batch's folder holds.
-"""
-
-from __future__ import annotations
+"""A caller says what to run with `BatchTrial`s, and learns of a mistake by a `BatchError`."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from urllib.parse import quote
 
 from tightbox.api import options
 from tightbox.api.options import PathText, Program
-from tightbox.evidence.folders import LOG_NAME, SUMMARY_NAME
 
 MAX_TRIALS = 1_000_000
-
 _MAX_SHOWN = 20
-
-FORMAT_VERSION = 1
-
-MANIFEST_NAME = "batch.json"
-RESULTS_NAME = "results.jsonl"
-TRIALS_NAME = "trials"
-KEYS_NAME = "keys"
-# In an attempt's folder, beside its evidence.
-NODE_NAME = "node.json"
-OUTPUT_NAMES = ("stdout.txt", "stderr.txt")
-
-MAX_NAME = 200
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,26 +79,8 @@ class NodeLost(Exception):
     """An attempt's node went away. The trial is not to blame."""
 
 
-def refuse(problems: Sequence[str]) -> None:
+def raise_problems(problems: Sequence[str]) -> None:
+    """Raises one `BatchError` that lists them, if there are any."""
     if problems := list(dict.fromkeys(problems)):
         more = [f"and {len(problems) - _MAX_SHOWN} more."] * (len(problems) > _MAX_SHOWN)
         raise BatchError("\n".join([*problems[:_MAX_SHOWN], *more]))
-
-
-def folder_name(id: str) -> str:
-    name = quote(id, safe="")
-    # A folder that holds a log's name would be taken for a trial.
-    is_special = name.startswith(".") or name in (LOG_NAME, SUMMARY_NAME)
-    return name.replace(".", "%2E") if is_special else name
-
-
-def attempts_of(batch: Path, id: str) -> list[Path]:
-    """Oldest first."""
-    found = (batch / TRIALS_NAME / folder_name(id)).glob("*")
-    return sorted((each for each in found if each.name.isdecimal()), key=lambda at: int(at.name))
-
-
-def next_attempt(batch: Path, id: str) -> Path:
-    """It does not exist yet."""
-    number = max((int(each.name) for each in attempts_of(batch, id)), default=0) + 1
-    return batch / TRIALS_NAME / folder_name(id) / str(number)

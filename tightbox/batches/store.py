@@ -1,9 +1,4 @@
-"""A batch's manifest and results, held by one run at a time.
-
-Check a batch's folder: every trial has one line, and every line says what its seal says.
-"""
-
-from __future__ import annotations
+"""A batch's manifest and results are written, read and verified here."""
 
 import fcntl
 import json
@@ -15,16 +10,10 @@ from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-from tightbox.batches.plan import ID_LABEL, Planned
-from tightbox.batches.results import STATUSES, TrialResult, counts_of, judge, outcome_of
-from tightbox.batches.spec import (
-    FORMAT_VERSION,
-    MANIFEST_NAME,
-    RESULTS_NAME,
-    BatchError,
-    attempts_of,
-    refuse,
-)
+from tightbox.batches.layout import FORMAT_VERSION, MANIFEST_NAME, RESULTS_NAME, attempts_of
+from tightbox.batches.plan import ID_LABEL, PlannedTrial
+from tightbox.batches.results import STATUSES, TrialResult, counts_of, outcome_of, result_of
+from tightbox.batches.spec import BatchError, raise_problems
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.files import write_atomically
 from tightbox.evidence.seal import read_unverified
@@ -38,14 +27,14 @@ _FIELDS = [each.name for each in fields(TrialResult)]
 
 
 class ResultStore:
-    """Its methods block."""
+    """A batch's folder, which one run holds at a time. Its methods block."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.results: dict[str, TrialResult] = {}
         self._held = ExitStack()
 
-    def open(self, plan: Sequence[Planned]) -> None:
+    def open(self, plan: Sequence[PlannedTrial]) -> None:
         """Lock the folder, and find what has finished. Nothing in it changes yet."""
         with self._writing():
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -58,19 +47,20 @@ class ResultStore:
                     f"Another batch is running in {self.folder}. Wait, or choose a new folder."
                 ) from None
             self._compare(plan)
-            written = {each.id: each for each in read_results(self.folder) if each.is_final}
+            written = {each.id: each for each in _read_results(self.folder) if each.is_final}
             for planned in plan:
-                id = planned.order.id
+                id = planned.request.id
                 result = written.get(id)
                 # A run may have been killed between a trial's seal and its line.
                 if result is None and attempts_of(self.folder, id):
-                    result = judge(self.folder, planned)
+                    result = result_of(self.folder, planned)
                 if result and result.is_final:
                     self.results[id] = result
 
-    def begin(self, plan: Sequence[Planned]) -> None:
+    def begin(self, plan: Sequence[PlannedTrial]) -> None:
+        """Write the manifest, and the lines of the trials that have finished."""
         trials = {
-            each.order.id: {"task": each.setting.digest, "trial": each.order.digest}
+            each.request.id: {"task": each.loaded.digest, "trial": each.request.digest}
             for each in plan
         }
         manifest = json.dumps({"v": FORMAT_VERSION, "trials": trials}) + "\n"
@@ -88,24 +78,24 @@ class ResultStore:
     def close(self) -> None:
         self._held.close()
 
-    def _compare(self, plan: Sequence[Planned]) -> None:
+    def _compare(self, plan: Sequence[PlannedTrial]) -> None:
         if not (self.folder / MANIFEST_NAME).exists():
             if any(not name.startswith(".") for name in os.listdir(self.folder)):
                 raise BatchError(f"{self.folder} holds files, and no batch. Choose a new folder.")
             return
-        before, problems = read_manifest(self.folder), []
+        before, problems = _read_manifest(self.folder), []
         for each in plan:
-            if not (noted := before.pop(each.order.id, None)):
+            if not (recorded := before.pop(each.request.id, None)):
                 continue
-            if noted["task"] != each.setting.digest:
-                what = f"{each.setting.task.path}, its fixture, its grader or what it is held to"
-            elif noted["trial"] != each.order.digest:
-                what = f"{each.place}: the trial {quoted(each.order.id)}"
+            if recorded["task"] != each.loaded.digest:
+                what = f"{each.loaded.task.path}, its fixture, its grader or what it is held to"
+            elif recorded["trial"] != each.request.digest:
+                what = f"{each.place}: the trial {quoted(each.request.id)}"
             else:
                 continue
             problems.append(f"{what} has changed since {self.folder} began. {_START_AFRESH}")
         gone = [f"The trial {quoted(id)} of {self.folder} was removed." for id in before]
-        refuse([*problems, *(f"{each} {_START_AFRESH}" for each in gone)])
+        raise_problems([*problems, *(f"{each} {_START_AFRESH}" for each in gone)])
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -119,15 +109,15 @@ class ResultStore:
             ) from None
 
 
-def read_manifest(folder: Path) -> dict[str, dict[str, str]]:
+def _read_manifest(folder: Path) -> dict[str, dict[str, str]]:
     """The digests of each trial, by its id."""
     path = folder / MANIFEST_NAME
     try:
         manifest = json.loads(path.read_bytes())
         if manifest["v"] == FORMAT_VERSION:
             return {
-                id: {part: str(noted[part]) for part in ("task", "trial")}
-                for id, noted in manifest["trials"].items()
+                id: {part: str(recorded[part]) for part in ("task", "trial")}
+                for id, recorded in manifest["trials"].items()
             }
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
         pass
@@ -137,7 +127,7 @@ def read_manifest(folder: Path) -> dict[str, dict[str, str]]:
     )
 
 
-def read_results(folder: Path) -> Iterator[TrialResult]:
+def _read_results(folder: Path) -> Iterator[TrialResult]:
     """A line that is torn or damaged is passed over."""
     if not (folder / RESULTS_NAME).is_file():
         return
@@ -158,10 +148,13 @@ def _line_of(result: TrialResult) -> bytes:
 
 
 def verify_batch(folder: Path, keys: Sequence[Ed25519PublicKey]) -> Verification:
-    """Raises `BatchError` if it has no manifest."""
-    lines: dict[str, list[TrialResult]] = {id: [] for id in read_manifest(folder)}
+    """Whether every trial has one line, and every line says what its seal says.
+
+    Raises `BatchError` if the folder has no manifest.
+    """
+    lines: dict[str, list[TrialResult]] = {id: [] for id in _read_manifest(folder)}
     problems, events = [], 0
-    for result in read_results(folder):
+    for result in _read_results(folder):
         if result.id in lines:
             lines[result.id].append(result)
         else:

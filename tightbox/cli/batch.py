@@ -21,16 +21,10 @@ from rich.text import Text
 from typer.core import TyperCommand
 
 from tightbox.batches.batch import Batch
-from tightbox.batches.plan import read_list
+from tightbox.batches.layout import FORMAT_VERSION, RESULTS_NAME
 from tightbox.batches.results import BatchSummary, TrialResult
-from tightbox.batches.spec import (
-    FORMAT_VERSION,
-    MAX_TRIALS,
-    RESULTS_NAME,
-    BatchError,
-    BatchTrial,
-    repeated,
-)
+from tightbox.batches.spec import MAX_TRIALS, BatchError, BatchTrial, repeated
+from tightbox.batches.trial_list import read_list
 from tightbox.cli import options
 from tightbox.cli.output import STOPPED_BY_POLICY, fail, safe
 from tightbox.evidence.console import PREFIX, AlarmFeed

@@ -11,7 +11,8 @@ from tightbox.audits.certificates.certificate import (
     is_certificate,
     read_certificate,
 )
-from tightbox.batches.spec import MANIFEST_NAME, BatchError
+from tightbox.batches.layout import MANIFEST_NAME
+from tightbox.batches.spec import BatchError
 from tightbox.batches.store import verify_batch
 from tightbox.cli import options
 from tightbox.cli.audit_start import read_properties

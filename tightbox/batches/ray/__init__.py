@@ -1,1 +1,1 @@
-"""A batch on Ray. Only `roster`, `runner` and `node` use Ray itself."""
+"""A batch runs on Ray through these modules. Only `driver`, `nodes` and `worker` import Ray."""

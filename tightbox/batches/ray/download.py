@@ -1,12 +1,8 @@
-"""On the driver: one attempt's evidence as it comes in, and the delivery of its alarms.
+"""The driver stores an attempt's evidence as a node returns it, and delivers its alarms.
 
 The log is copied as it grows. So an alarm reaches its sinks while the trial runs, and what a lost
-node had logged is kept.
-
-Unpack the evidence that a node returns. Its names, kinds and sizes may be hostile.
+node had logged is kept. The names, kinds and sizes of what a node returns may be hostile.
 """
-
-from __future__ import annotations
 
 import json
 import os
@@ -19,8 +15,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from tightbox.batches.plan import Planned
-from tightbox.batches.spec import FORMAT_VERSION, NODE_NAME, OUTPUT_NAMES
+from tightbox.batches.layout import FORMAT_VERSION, NODE_NAME, OUTPUT_NAMES
+from tightbox.batches.plan import PlannedTrial
 from tightbox.evidence.alarms.dispatcher import Dispatcher, Feed, deliver_finished
 from tightbox.evidence.alarms.sender import OpenSink
 from tightbox.evidence.errors import EvidenceError
@@ -39,16 +35,14 @@ from tightbox.sandboxes.spec import GIB, MIB, ResolvedLimits
 
 # More folders than the summary's list of artifacts can name, or an agent could earn a retry.
 MAX_ENTRIES = 400_000
+ROOM_BESIDE_ARTIFACTS = 2 * GIB
 
 _FILES = (SUMMARY_NAME, MOCK_STATE_NAME, *OUTPUT_NAMES)
 _FOLDERS = (ARTIFACTS_NAME, GRADER_NAME)
 _MAX_DEPTH = 300
 _UNFINISHED_SUMMARY = f".{SUMMARY_NAME}.received"
-
-ROOM_BESIDE_ARTIFACTS = 2 * GIB
-
 _MAX_LINE = MIB
-# An id names a file in the outbox.
+# An id names a file in the pending index.
 _TRIAL_ID = re.compile(r"[0-9A-Za-z][\w-]{0,99}", re.ASCII)
 
 
@@ -88,45 +82,45 @@ def _open_privately(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
-class Arrival:
-    """Its methods raise `EvidenceError` or `OSError`."""
+class EvidenceReceiver:
+    """Takes in the evidence of one attempt. Its methods raise `EvidenceError` or `OSError`."""
 
     def __init__(
-        self, planned: Planned, folder: Path, outlets: Sequence[OpenSink], dispatcher: Dispatcher
+        self, planned: PlannedTrial, folder: Path, sinks: Sequence[OpenSink], dispatcher: Dispatcher
     ) -> None:
         self._planned = planned
         self._folder = folder
-        self._outlets = outlets
+        self._sinks = sinks
         self._dispatcher = dispatcher
         self._machine: str | None = None
         self._feed: Feed | None = None
         self._archive: IO[bytes] | None = None
         self._unfinished_line = b""
-        artifacts = planned.setting.task.sandbox.limits.artifacts or ResolvedLimits().artifacts
-        self._room = artifacts + ROOM_BESIDE_ARTIFACTS
+        artifacts = planned.loaded.task.sandbox.limits.artifacts or ResolvedLimits().artifacts
+        self._bytes_left = artifacts + ROOM_BESIDE_ARTIFACTS
 
     def begin(self, node: str, key: str) -> None:
         self._folder.mkdir(mode=0o700, parents=True)
-        noted = {"v": FORMAT_VERSION, "node": node, "key": key}
-        write_atomically(self._folder / NODE_NAME, json.dumps(noted).encode() + b"\n")
+        recorded = {"v": FORMAT_VERSION, "node": node, "key": key}
+        write_atomically(self._folder / NODE_NAME, json.dumps(recorded).encode() + b"\n")
         self._machine = node
 
     def add_to_log(self, piece: bytes) -> list[Event]:
         """Returns the alarms in it."""
-        self._make_room(piece)
+        self._count(piece)
         with open(self._folder / LOG_NAME, "ab") as log:
             log.write(piece)
         *lines, self._unfinished_line = (self._unfinished_line + piece).split(b"\n")
         if len(self._unfinished_line) > _MAX_LINE:
             raise EvidenceError("The node returned a line that is longer than any event.")
         events = list(filter(None, map(parse_event, lines)))
-        if events and self._outlets:
-            self._feed = self._feed or self._enrol(events[0]["trial"])
+        if events and self._sinks:
+            self._feed = self._feed or self._register(events[0]["trial"])
             self._feed.notify()
         return list(filter(is_alarm, events))
 
     def add_to_archive(self, piece: bytes) -> None:
-        self._make_room(piece)
+        self._count(piece)
         self._archive = self._archive or tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
         self._archive.write(piece)
 
@@ -135,8 +129,8 @@ class Arrival:
             self._archive.seek(0)
             unpack(self._archive, self._folder)
         if self._feed:
-            # For the grader's alarms. The courier knows the trial itself already.
-            deliver_finished(self._folder, self._outlets, self._dispatcher, machine=self._machine)
+            # For the grader's alarms. The dispatcher knows the trial itself already.
+            deliver_finished(self._folder, self._sinks, self._dispatcher, machine=self._machine)
 
     def close(self) -> None:
         """A log that has no seal by now is itself an alarm."""
@@ -146,23 +140,23 @@ class Arrival:
             with suppress(OSError):
                 self._archive.close()
 
-    def _make_room(self, piece: bytes) -> None:
+    def _count(self, piece: bytes) -> None:
         if self._machine is None:
             raise EvidenceError("A node returned evidence without saying which node it is.")
-        self._room -= len(piece)
-        if self._room < 0:
+        self._bytes_left -= len(piece)
+        if self._bytes_left < 0:
             raise EvidenceError("The node returned more than a trial can hold.")
 
-    def _enrol(self, trial: str) -> Feed:
+    def _register(self, trial: str) -> Feed:
         if not _TRIAL_ID.fullmatch(trial):
             raise EvidenceError("The node returned a log that does not start as a trial's does.")
-        order = self._planned.order
+        request = self._planned.request
         return self._dispatcher.register(
             trial,
             self._folder,
-            self._outlets,
-            task=self._planned.setting.task.name,
-            labels=order.labels,
+            self._sinks,
+            task=self._planned.loaded.task.name,
+            labels=request.labels,
             machine=self._machine,
-            secrets=secret_values(os.environ) | secret_values(order.env),
+            secrets=secret_values(os.environ) | secret_values(request.env),
         )

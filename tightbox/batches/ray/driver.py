@@ -1,9 +1,7 @@
-"""Running a batch's trials on Ray: each attempt is one of Ray's tasks, which Ray never retries.
+"""A batch's driver runs each attempt as one of Ray's tasks.
 
-Joining a Ray cluster that exists. None is ever started.
+It joins a cluster that exists, and never starts one.
 """
-
-from __future__ import annotations
 
 import asyncio
 import logging
@@ -23,13 +21,14 @@ from tightbox.audits.admission import Admission
 from tightbox.audits.certificates import drift
 from tightbox.audits.certificates.bindings import read_settings
 from tightbox.audits.certificates.certificate import read_certificate
-from tightbox.batches.plan import Planned, Setting, Terms
+from tightbox.batches.layout import KEYS_NAME
+from tightbox.batches.plan import LoadedTask, PlannedTrial, Requirements
 from tightbox.batches.ray import worker
-from tightbox.batches.ray.download import Arrival
-from tightbox.batches.ray.nodes import Need, Node, Roster, last_line
-from tightbox.batches.ray.upload import Packer, Shipment, obstacles
+from tightbox.batches.ray.download import EvidenceReceiver
+from tightbox.batches.ray.nodes import Node, NodeRegistry, Resources, last_line, remote_call
+from tightbox.batches.ray.upload import Packer, TaskBundle, obstacles
 from tightbox.batches.results import NodeReport
-from tightbox.batches.spec import KEYS_NAME, BatchError, NodeLost, refuse
+from tightbox.batches.spec import BatchError, NodeLost, raise_problems
 from tightbox.evidence.alarms.dispatcher import SECONDS_AT_EXIT, Dispatcher
 from tightbox.evidence.alarms.errors import SinkError
 from tightbox.evidence.alarms.sender import OpenSink, open_sinks
@@ -43,13 +42,13 @@ from tightbox.sandboxes.aio import in_thread
 from tightbox.sandboxes.errors import SandboxError
 
 _SECONDS_TO_CONNECT = 10
-
 _SECONDS_FOR_A_NEW_NODE = 60
 _SECONDS_TO_STOP = 15
-_SECONDS_BETWEEN_LOOKS = 1
+_POLL_SECONDS = 1
+_NOT_EVIDENCE = "The node returned something other than evidence."
 
 
-def connect(address: str) -> bool:
+def _connect(address: str) -> bool:
     """Returns False if this program had joined one already, which is then used."""
     if ray.is_initialized():
         return False
@@ -83,52 +82,57 @@ def _reach(address: str) -> None:
 
 
 class RayRunner:
-    def __init__(self, address: str, folder: Path, terms: Terms) -> None:
+    """The `Runner` for a Ray cluster."""
+
+    def __init__(self, address: str, folder: Path, requirements: Requirements) -> None:
         self._address = address
         self._folder = folder
-        self._terms = terms
-        self._packer = Packer(terms, ray.put)
-        self._shipments: dict[Setting, asyncio.Future[Shipment]] = {}
-        self._outlets: dict[Path, list[OpenSink]] = {}
+        self._requirements = requirements
+        self._packer = Packer(requirements, ray.put)
+        self._bundles: dict[LoadedTask, asyncio.Future[TaskBundle]] = {}
+        self._sinks: dict[Path, list[OpenSink]] = {}
         self._dispatcher = Dispatcher()
-        self._roster: Roster | None = None
+        self._registry: NodeRegistry | None = None
         self._has_connected = False
-        self._run: Any = ray.remote(worker.run)
 
     @property
-    def room(self) -> int:
-        return self._roster.room if self._roster else 1
+    def capacity(self) -> int:
+        return self._registry.capacity if self._registry else 1
 
     @property
     def nodes(self) -> list[NodeReport]:
-        return self._roster.reports if self._roster else []
+        return self._registry.reports if self._registry else []
 
-    async def prepare(self, plan: Sequence[Planned]) -> None:
-        refuse([problem for each in plan for problem in obstacles(each)])
-        settings = [*dict.fromkeys(each.setting for each in plan)]
-        await in_thread(lambda: self._check_here(settings))
+    async def prepare(self, plan: Sequence[PlannedTrial]) -> None:
+        raise_problems([problem for each in plan for problem in obstacles(each)])
+        tasks = [*dict.fromkeys(each.loaded for each in plan)]
+        await in_thread(lambda: self._check_here(tasks))
         self._has_connected = await in_thread(
-            lambda: connect(self._address), undo=lambda is_ours: is_ours and ray.shutdown()
+            lambda: _connect(self._address), undo=lambda is_ours: is_ours and ray.shutdown()
         )
-        self._roster = Roster(settings, self._ship)
-        await self._roster.open()
+        self._registry = NodeRegistry(tasks, self._bundle_of)
+        await self._registry.open()
 
     async def attempt(
-        self, planned: Planned, folder: Path, on_alarm: Callable[[Event], None]
+        self, planned: PlannedTrial, folder: Path, on_alarm: Callable[[Event], None]
     ) -> str | None:
-        assert self._roster
-        task = planned.setting.task
-        arrival = Arrival(planned, folder, self._outlets[task.path], self._dispatcher)
+        assert self._registry
+        task = planned.loaded.task
+        receiver = EvidenceReceiver(planned, folder, self._sinks[task.path], self._dispatcher)
         try:
-            shipment = await self._ship(planned.setting)
-            nodes, need = await self._roster.nodes_for(task, _SECONDS_FOR_A_NEW_NODE), Need.of(task)
-            stream = self._run.options(
+            bundle = await self._bundle_of(planned.loaded)
+            nodes, need = (
+                await self._registry.nodes_for(task, _SECONDS_FOR_A_NEW_NODE),
+                Resources.of(task),
+            )
+            stream = remote_call(
+                worker.run,
                 num_cpus=need.cpus,
                 memory=need.memory or None,
-                max_retries=0,
                 label_selector={"ray.io/node-id": f"in({','.join(each.id for each in nodes)})"},
-            ).remote(shipment, planned.order)
-            return await _follow(stream, self._receive(stream, nodes, arrival, on_alarm), nodes)
+            )(bundle, planned.request)
+            receiving = asyncio.create_task(self._receive(stream, nodes, receiver, on_alarm))
+            return await _follow(stream, receiving, nodes)
         except RayTaskError as error:
             return f"It failed on its node: {last_line(error)}"
         except RayError as error:
@@ -136,11 +140,11 @@ class RayRunner:
         except (EvidenceError, OSError) as error:
             return str(error)
         finally:
-            arrival.close()
+            receiver.close()
 
     async def close(self) -> None:
-        if self._roster:
-            await self._roster.close()
+        if self._registry:
+            await self._registry.close()
         for outcome in await in_thread(lambda: self._dispatcher.close(SECONDS_AT_EXIT)):
             if outcome.left:
                 line = f"tightbox: {outcome} To send what is left, run: tightbox alarms flush"
@@ -148,57 +152,64 @@ class RayRunner:
         if self._has_connected:
             await in_thread(ray.shutdown)
 
-    def _check_here(self, settings: Sequence[Setting]) -> None:
+    def _check_here(self, tasks: Sequence[LoadedTask]) -> None:
         """The sinks, and what depends on this machine's paths. The nodes check the rest."""
-        terms, problems = self._terms, []
-        certificate = terms.certificate and read_certificate(terms.certificate, terms.key)
-        for task in (each.task for each in settings):
+        path, problems = self._requirements.certificate, []
+        certificate = path and read_certificate(path, self._requirements.key)
+        for task in (each.task for each in tasks):
             if certificate and "foreign" in certificate.predicate:
-                refuse([f"{terms.certificate} certifies a service or a command, and not a task."])
+                raise BatchError(f"{path} certifies a service or a command, and not a task.")
             if certificate:
                 record, salt = certificate.predicate["bindings"], certificate.predicate["salt"]
                 found = drift.settings_drift(record, task, *read_settings(task, salt))
-                problems += [f"{terms.certificate} does not fit: {each}" for each in found]
+                problems += [f"{path} does not fit: {each}" for each in found]
             try:
-                if task.path not in self._outlets:
-                    self._outlets[task.path] = open_sinks(task.alarms, task.path)
+                if task.path not in self._sinks:
+                    self._sinks[task.path] = open_sinks(task.alarms, task.path)
                 no_supervisor: Any = None
                 Admission(task).admit(no_supervisor)
             except (SinkError, SandboxError) as error:
                 problems.append(str(error))
-        refuse(problems)
+        raise_problems(problems)
 
-    async def _ship(self, setting: Setting) -> Shipment:
-        def pack() -> Shipment:
-            shipment = self._packer.pack(setting.task)
-            setting.contents.check()
-            return shipment
+    async def _bundle_of(self, loaded: LoadedTask) -> TaskBundle:
+        def pack() -> TaskBundle:
+            bundle = self._packer.pack(loaded.task)
+            loaded.inputs.check()
+            return bundle
 
-        if setting not in self._shipments:
-            self._shipments[setting] = asyncio.ensure_future(in_thread(pack))
-        return await asyncio.shield(self._shipments[setting])
+        if loaded not in self._bundles:
+            self._bundles[loaded] = asyncio.ensure_future(in_thread(pack))
+        return await asyncio.shield(self._bundles[loaded])
 
     async def _receive(
-        self, stream: Any, nodes: list[Node], arrival: Arrival, on_alarm: Callable[[Event], None]
+        self,
+        stream: Any,
+        nodes: list[Node],
+        receiver: EvidenceReceiver,
+        on_alarm: Callable[[Event], None],
     ) -> str | None:
         """Narrows `nodes` to the one that took the trial."""
         problem = None
         async for reference in stream:
-            match await reference:
-                case ("node", bytes(id)) if named := [n for n in nodes if n.id.encode() == id]:
-                    nodes[:] = named
-                    named[0].trials += 1
-                    arrival.begin(named[0].name, self._keep_key(named[0]))
-                case ("log", bytes(piece)):
-                    for alarm in arrival.add_to_log(piece):
-                        on_alarm(alarm)
-                case ("archive", bytes(piece)):
-                    arrival.add_to_archive(piece)
-                case ("problem", bytes(text)):
-                    problem = text.decode(errors="replace")
-                case _:
-                    raise EvidenceError("The node returned something other than evidence.")
-        await in_thread(arrival.finish)
+            event: worker.NodeEvent = await reference
+            if not (isinstance(event, dict) and isinstance(event.get("data"), bytes)):
+                raise EvidenceError(_NOT_EVIDENCE)
+            kind, data = event.get("type"), event["data"]
+            if kind == "node" and (named := [each for each in nodes if each.id.encode() == data]):
+                nodes[:] = named
+                named[0].trials += 1
+                receiver.begin(named[0].name, self._keep_key(named[0]))
+            elif kind == "log":
+                for alarm in receiver.add_to_log(data):
+                    on_alarm(alarm)
+            elif kind == "archive":
+                receiver.add_to_archive(data)
+            elif kind == "problem":
+                problem = data.decode(errors="replace")
+            else:
+                raise EvidenceError(_NOT_EVIDENCE)
+        await in_thread(receiver.finish)
         return problem
 
     def _keep_key(self, node: Node) -> str:
@@ -210,10 +221,12 @@ class RayRunner:
         return path.stem
 
 
-async def _follow(stream: Any, receive: Any, nodes: list[Node]) -> str | None:
-    receiving: asyncio.Task[str | None] = asyncio.create_task(receive)
+async def _follow(
+    stream: Any, receiving: asyncio.Task[str | None], nodes: list[Node]
+) -> str | None:
+    """Wait for the attempt, and cancel it if its node is lost or the wait is cancelled."""
     try:
-        while not (await asyncio.wait([receiving], timeout=_SECONDS_BETWEEN_LOOKS))[0]:
+        while not (await asyncio.wait([receiving], timeout=_POLL_SECONDS))[0]:
             # Ray would keep it waiting for ever.
             if all(each.is_lost for each in nodes):
                 raise NodeLost("Its node was lost.")

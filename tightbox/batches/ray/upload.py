@@ -1,9 +1,7 @@
-"""On the driver: a task and its files, made ready for nodes that share no file system with it.
+"""A task and its files travel as a bundle, since nodes share no file system with the driver.
 
-On a node: a shipment laid out as it was on the driver, beneath a folder of the node's.
+The driver packs it. A node unpacks it beneath a folder of its own, with the driver's layout.
 """
-
-from __future__ import annotations
 
 import hashlib
 import io
@@ -18,12 +16,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from tightbox.audits.admission import Admission
 from tightbox.audits.certificates.bindings import Bindings, read_settings
 from tightbox.audits.certificates.drift import record_of
-from tightbox.batches.plan import Planned, Terms
+from tightbox.batches.plan import PlannedTrial, Requirements
 from tightbox.evidence.folders import cache_folder, key_folder
 from tightbox.evidence.keys import PUBLIC_KEY_NAME
 from tightbox.netpolicy.task import Task
@@ -36,36 +34,41 @@ _PIECE_BYTES = 64 * 1024 * 1024
 
 _CONTENT = "content"
 _FILES = "files"
-_SHELF = "tightbox-received"
+_RECEIVED = "tightbox-received"
 _TASK, _CERTIFICATE, _KEY = "task.pickle", "certificate", "key.pem"
+
+type _Fetch = Callable[[Any], bytes]
 
 
 @dataclass(frozen=True, slots=True)
-class Parcel:
+class Blob:
+    """A file's content, in Ray's object store."""
+
     digest: str
     pieces: tuple[Any, ...]
     """References into the object store. A node fetches them only if it lacks the digest."""
 
 
 @dataclass(frozen=True, slots=True)
-class Shipment:
-    task: Parcel
-    files: dict[str, Parcel]
+class TaskBundle:
+    task: Blob
+    """Pickled."""
+    files: dict[str, Blob]
     """Tar files, by their paths on the driver."""
-    certificate: tuple[Parcel, Parcel] | None
+    certificate: tuple[Blob, Blob] | None
     """With the public key to trust."""
     require: str | Collection[str] | None
 
     @property
     def digest(self) -> str:
-        parcels = (self.task, *self.files.values(), *(self.certificate or ()))
-        content = ascii(([*self.files], [each.digest for each in parcels], self.require))
+        blobs = (self.task, *self.files.values(), *(self.certificate or ()))
+        content = ascii(([*self.files], [each.digest for each in blobs], self.require))
         return hashlib.sha256(content.encode()).hexdigest()[:32]
 
 
-def obstacles(planned: Planned) -> list[str]:
+def obstacles(planned: PlannedTrial) -> list[str]:
     """What ties a trial to this machine."""
-    task, remedy = planned.setting.task, "or run without --ray."
+    task, remedy = planned.loaded.task, "or run without --ray."
     found = [
         f"{task.path}:{mount.line}: A writable mount cannot travel. Use artifacts, {remedy}"
         for mount in task.sandbox.mounts
@@ -76,22 +79,22 @@ def obstacles(planned: Planned) -> list[str]:
         for mock in task.policy.mocks
         if mock.forward
     ]
-    if planned.order.snapshot:
+    if planned.request.snapshot:
         found.append(f"{planned.place}: A snapshot cannot travel. Use a workspace, {remedy}")
     return found
 
 
 class Packer:
-    """Its methods block. What several tasks share is stored once."""
+    """Makes bundles, on the driver. Its methods block. What several tasks share is stored once."""
 
-    def __init__(self, terms: Terms, store: Callable[[bytes], Any]) -> None:
-        self._terms = terms
+    def __init__(self, requirements: Requirements, store: Callable[[bytes], Any]) -> None:
+        self._requirements = requirements
         self._store = store
         self._lock = threading.Lock()
-        self._by_digest: dict[str, Parcel] = {}
-        self._by_source: dict[tuple[Path, frozenset[Path]], Parcel] = {}
+        self._by_digest: dict[str, Blob] = {}
+        self._by_source: dict[tuple[Path, frozenset[Path]], Blob] = {}
 
-    def pack(self, task: Task) -> Shipment:
+    def pack(self, task: Task) -> TaskBundle:
         grader = [task.grader.source] if task.grader and task.grader.source else []
         # The node hides these from the agent itself. The rest, such as keys, never leave.
         needed = {*grader, *task.mock_files}
@@ -104,36 +107,33 @@ class Packer:
         )
         with self._lock:
             files = {str(each): self._archive(each, private) for each in outermost}
-            pickled = self._parcel(_pickled(task))
-            return Shipment(pickled, files, self._certificate(), self._terms.require)
+            pickled = self._blob(_pickled(task))
+            return TaskBundle(pickled, files, self._certificate(), self._requirements.require)
 
-    def _certificate(self) -> tuple[Parcel, Parcel] | None:
-        if self._terms.certificate is None:
+    def _certificate(self) -> tuple[Blob, Blob] | None:
+        if self._requirements.certificate is None:
             return None
         with (
-            open(self._terms.certificate, "rb") as certificate,
-            open(self._terms.key or key_folder() / PUBLIC_KEY_NAME, "rb") as key,
+            open(self._requirements.certificate, "rb") as certificate,
+            open(self._requirements.key or key_folder() / PUBLIC_KEY_NAME, "rb") as key,
         ):
-            return self._parcel(certificate), self._parcel(key)
+            return self._blob(certificate), self._blob(key)
 
-    def _archive(self, source: Path, left_out: frozenset[Path]) -> Parcel:
+    def _archive(self, source: Path, left_out: frozenset[Path]) -> Blob:
         if (source, left_out) not in self._by_source:
             with tempfile.TemporaryFile() as file:
                 with tarfile.open(fileobj=file, mode="w") as archive:
                     for name in dict.fromkeys(["", *dict(list_files(source, left_out))]):
                         archive.add(source / name, name or ".", recursive=False)
-                self._by_source[source, left_out] = self._parcel(file)
+                self._by_source[source, left_out] = self._blob(file)
         return self._by_source[source, left_out]
 
-    def _parcel(self, file: IO[bytes]) -> Parcel:
+    def _blob(self, file: io.BufferedIOBase) -> Blob:
         file.seek(0)
-        hashed = hashlib.sha256()
-        while piece := file.read(_PIECE_BYTES):
-            hashed.update(piece)
-        if (digest := hashed.hexdigest()) not in self._by_digest:
+        if (digest := hashlib.file_digest(file, "sha256").hexdigest()) not in self._by_digest:
             file.seek(0)
             pieces = iter(lambda: file.read(_PIECE_BYTES), b"")
-            self._by_digest[digest] = Parcel(digest, tuple(map(self._store, pieces)))
+            self._by_digest[digest] = Blob(digest, tuple(map(self._store, pieces)))
         return self._by_digest[digest]
 
 
@@ -152,16 +152,14 @@ def _pickled(task: Task) -> io.BytesIO:
     return file
 
 
-type Fetch = Callable[[Any], bytes]
-
-
 @contextmanager
-def received(shipment: Shipment, fetch: Fetch) -> Iterator[tuple[Task, Gate | None]]:
+def received(bundle: TaskBundle, fetch: _Fetch) -> Iterator[tuple[Task, Gate | None]]:
+    """On a node: the bundle's task, whose files stay unpacked until the block ends."""
     # Beside the cache, since no sandbox may mount anything in it.
-    shelf = str(cache_folder().with_name(_SHELF))
-    entry = cached(shelf, shipment.digest, partial(_lay_out, shipment, fetch))
+    root = str(cache_folder().with_name(_RECEIVED))
+    entry = cached(root, bundle.digest, partial(_unpack, bundle, fetch))
     try:
-        require = shipment.require
+        require = bundle.require
         wanted = require if isinstance(require, str | None) else ",".join(require)
         yield _load(entry.path.resolve(), wanted)
     finally:
@@ -169,17 +167,18 @@ def received(shipment: Shipment, fetch: Fetch) -> Iterator[tuple[Task, Gate | No
 
 
 def with_drivers_paths(text: str) -> str:
-    shelf = re.escape(os.path.realpath(cache_folder().with_name(_SHELF)))
-    return re.sub(rf"{shelf}/\w+/{_FILES}(?=/)", "", text)
+    """A node's message, with each unpacked path as it is on the driver."""
+    root = re.escape(os.path.realpath(cache_folder().with_name(_RECEIVED)))
+    return re.sub(rf"{root}/\w+/{_FILES}(?=/)", "", text)
 
 
-def _lay_out(shipment: Shipment, fetch: Fetch, folder: Path) -> None:
-    parcels = (shipment.task, *(shipment.certificate or ()))
-    for name, parcel in zip((_TASK, _CERTIFICATE, _KEY), parcels, strict=False):
-        with _fetched(parcel, fetch) as path:
+def _unpack(bundle: TaskBundle, fetch: _Fetch, folder: Path) -> None:
+    blobs = (bundle.task, *(bundle.certificate or ()))
+    for name, blob in zip((_TASK, _CERTIFICATE, _KEY), blobs, strict=False):
+        with _fetched(blob, fetch) as path:
             (folder / name).write_bytes(path.read_bytes())
-    for place, parcel in shipment.files.items():
-        with _fetched(parcel, fetch) as path, tarfile.open(path) as archive:
+    for place, blob in bundle.files.items():
+        with _fetched(blob, fetch) as path, tarfile.open(path) as archive:
             archive.extractall(folder / _FILES, filter=partial(_placed, place.lstrip("/")))
 
 
@@ -194,12 +193,12 @@ def _placed(place: str, member: tarfile.TarInfo, root: str) -> tarfile.TarInfo:
 
 
 @contextmanager
-def _fetched(parcel: Parcel, fetch: Fetch) -> Iterator[Path]:
+def _fetched(blob: Blob, fetch: _Fetch) -> Iterator[Path]:
     def fill(folder: Path) -> None:
         with open(folder / _CONTENT, "wb") as file:
-            file.writelines(map(fetch, parcel.pieces))
+            file.writelines(map(fetch, blob.pieces))
 
-    entry = cached("parcels", parcel.digest, fill)
+    entry = cached("parcels", blob.digest, fill)
     try:
         yield entry.path / _CONTENT
     finally:

@@ -1,9 +1,7 @@
-"""What runs in Ray's workers. Ray reuses a worker, and with it the imports and the supervisor.
+"""These functions run in Ray's workers. Ray reuses a worker, with its imports and its supervisor.
 
-Only bytes and text go back to the driver.
+Only bytes and text, in plain containers, go back to the driver.
 """
-
-from __future__ import annotations
 
 import tarfile
 import tempfile
@@ -11,16 +9,16 @@ import threading
 from collections.abc import Iterator
 from concurrent import futures
 from pathlib import Path
-from typing import Any
+from typing import Literal, TypedDict
 
 import ray
 
 from tightbox.api.runtime import get_runtime
 from tightbox.audits.preflight import preflight
+from tightbox.batches.layout import OUTPUT_NAMES
 from tightbox.batches.local import Attempt
-from tightbox.batches.plan import Order
-from tightbox.batches.ray.upload import Shipment, received, with_drivers_paths
-from tightbox.batches.spec import OUTPUT_NAMES
+from tightbox.batches.plan import TrialRequest
+from tightbox.batches.ray.upload import TaskBundle, received, with_drivers_paths
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.folders import LOG_NAME
 from tightbox.evidence.keys import public_pem, signing_key
@@ -28,61 +26,64 @@ from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.trial.plan import UnsetVariable, real_values, route
 
 _PIECE_BYTES = 8 * 1024 * 1024
-_SECONDS_BETWEEN_LOOKS = 0.5
+_POLL_SECONDS = 0.5
 _SECONDS_TO_SEAL = 30
 
 
-def check(shipment: Shipment) -> tuple[bytes, list[str]]:
+class NodeEvent(TypedDict):
+    """What a node sends of an attempt, in this order.
+
+    First comes its id as `node`, then the `log` as it grows, an `archive` of the rest of the
+    evidence, and any `problem`.
+    """
+
+    type: Literal["node", "log", "archive", "problem"]
+    data: bytes
+
+
+def check(bundle: TaskBundle) -> tuple[bytes, list[str]]:
     """This node's public key, and why it must not run the task."""
-    key, problems = _check(shipment)
-    return key, list(map(with_drivers_paths, problems))
-
-
-def _check(shipment: Shipment) -> tuple[bytes, list[str]]:
     try:
         key = public_pem(signing_key().public_key())
-        with received(shipment, _fetch) as (task, gate):
+        with received(bundle, ray.get) as (task, gate):
             real_values(task)
             route(task)
             if gate:
                 gate.admit(get_runtime().supervisor)
-            result = preflight(task, require=shipment.require, build=True)
+            result = preflight(task, require=bundle.require, build=True)
     except UnsetVariable as error:
-        return b"", [f"{error.cause} Export it where Ray is started on this node."]
+        problem = f"{error.cause} Export it where Ray is started on this node."
+        return b"", [with_drivers_paths(problem)]
     except (SandboxError, EvidenceError, OSError) as error:
-        return b"", [str(error)]
-    return key, [] if result else [f"The pre-flight is {result.verdict}:", *result.problems]
+        return b"", [with_drivers_paths(str(error))]
+    problems = [] if result else [f"The pre-flight is {result.verdict}:", *result.problems]
+    return key, list(map(with_drivers_paths, problems))
 
 
-def run(shipment: Shipment, order: Order) -> Iterator[tuple[str, bytes]]:
-    """Yields `node`, the `log` as it grows, an `archive` of the rest, and any `problem`."""
-    yield "node", ray.get_runtime_context().get_node_id().encode()
-    news, sent = threading.Event(), 0
-    with received(shipment, _fetch) as (task, gate):
-        attempt = Attempt(task, gate, order, None, lambda _: news.set(), delivers=False)
+def run(bundle: TaskBundle, request: TrialRequest) -> Iterator[NodeEvent]:
+    """Make one attempt at a trial."""
+    yield NodeEvent(type="node", data=ray.get_runtime_context().get_node_id().encode())
+    changed, sent = threading.Event(), 0
+    with received(bundle, ray.get) as (task, gate):
+        attempt = Attempt(task, gate, request, None, lambda _: changed.set(), delivers=False)
         outcome, is_over = attempt.running.outcome, False
-        outcome.add_done_callback(lambda _: news.set())
+        outcome.add_done_callback(lambda _: changed.set())
         try:
             while not is_over:
-                news.wait(_SECONDS_BETWEEN_LOOKS)
-                news.clear()
+                changed.wait(_POLL_SECONDS)
+                changed.clear()
                 is_over = outcome.done()
                 while piece := _read_log(attempt.folder, sent):
                     sent += len(piece)
-                    yield "log", piece
+                    yield NodeEvent(type="log", data=piece)
         finally:
             # Ray cancels with KeyboardInterrupt, and then keeps the worker.
             attempt.running.cancel()
             futures.wait([outcome], _SECONDS_TO_SEAL)
     if attempt.folder and sent:
-        yield from (("archive", piece) for piece in _archive(attempt.folder))
+        yield from (NodeEvent(type="archive", data=piece) for piece in _archive(attempt.folder))
     if problem := outcome.result():
-        yield "problem", with_drivers_paths(problem).encode(errors="replace")
-
-
-def _fetch(reference: Any) -> bytes:
-    piece: bytes = ray.get(reference)
-    return piece
+        yield NodeEvent(type="problem", data=with_drivers_paths(problem).encode(errors="replace"))
 
 
 def _read_log(folder: Path | None, start: int) -> bytes:
