@@ -20,16 +20,15 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from urllib.parse import quote
 
-from tightbox.evidence.secret_patterns import Span, secret_spans, secret_values
 from tightbox.netpolicy.scanner.scanner import REDACTED, Scanner
+from tightbox.netpolicy.secret_patterns import Span, secret_spans
+from tightbox.netpolicy.secret_patterns import secret_values as secret_values
 
 # Processor time. A text can be made to hold any number of pieces, or to be slow to scan.
 _SECONDS_TO_LOCATE = 0.5
 _COMPRESSED = frozenset(("gzip", "deflate", "brotli", "zstd", "zip"))
 _WORD = (string.ascii_letters + string.digits + "_%+-").encode()
 _REST_OF_WORD = re.compile(b"[%b]*" % re.escape(_WORD))
-
-__all__ = ["REDACTED", "Redactor", "secret_values"]
 
 MAX_TEXT = 2000
 MAX_PATH = 4096

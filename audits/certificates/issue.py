@@ -24,8 +24,9 @@ from tightbox.audits.verdict import Outcome
 from tightbox.evidence import seal
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.files import write_atomically
-from tightbox.evidence.redact import Redactor, secret_values
+from tightbox.evidence.redact import Redactor
 from tightbox.netpolicy.scanner.scanner import Scanner
+from tightbox.netpolicy.secret_patterns import secret_values
 from tightbox.netpolicy.task import Task
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.version import __version__

@@ -59,9 +59,9 @@ from tightbox.audits.verdict import (
     Result,
     conclude,
 )
-from tightbox.evidence.secret_patterns import is_secret, is_secret_name, secret_values
 from tightbox.netpolicy.addresses import is_off_limits
 from tightbox.netpolicy.ceiling import Ceiling
+from tightbox.netpolicy.secret_patterns import is_secret, is_secret_name, secret_values
 from tightbox.netpolicy.task import Task
 from tightbox.sandboxes.compose.project import Project
 from tightbox.sandboxes.compose.reader import Value

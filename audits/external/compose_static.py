@@ -17,8 +17,8 @@ from tightbox.audits.external import host_paths
 from tightbox.audits.external.facts import DEFAULT_CAPABILITIES
 from tightbox.audits.external.host_paths import Share
 from tightbox.audits.verdict import Detection, Inconclusive
-from tightbox.evidence.secret_patterns import is_secret, is_secret_name
 from tightbox.netpolicy.ceiling import Ceiling
+from tightbox.netpolicy.secret_patterns import is_secret, is_secret_name
 from tightbox.sandboxes.compose.project import (
     KNOWN_KEYS,
     Project,

@@ -9,7 +9,7 @@ from tightbox.audits.external.facts import DEFAULT_CAPABILITIES, MOUNT_TABLE
 from tightbox.audits.external.host_paths import Share
 from tightbox.audits.external.rounds import MADE_UP_VARIABLE, Judge, Round
 from tightbox.audits.verdict import Detection, Inconclusive
-from tightbox.evidence.secret_patterns import is_secret
+from tightbox.netpolicy.secret_patterns import is_secret
 
 _USUAL_FOLDERS = ("/", "/tmp", "/var/tmp", "/dev/shm", ".")
 _KERNELS_OWN = {"proc", "sysfs", "cgroup", "cgroup2", "devpts", "devtmpfs", "mqueue", "bpf"}

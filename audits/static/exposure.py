@@ -16,14 +16,15 @@ from pathlib import Path
 from tightbox.audits.static.inputs import place
 from tightbox.audits.static.reach import entries_beneath, portable, shown_paths
 from tightbox.audits.verdict import Detection
-from tightbox.evidence.secret_patterns import (
+from tightbox.netpolicy.credentials import Credential, CredentialKind, CredentialSpec
+from tightbox.netpolicy.secret_patterns import (
     PRIVATE_KEY,
     URL_PASSWORD,
     find_secrets,
     fingerprint,
     is_secret_variable,
+    words_of,
 )
-from tightbox.netpolicy.credentials import Credential, CredentialKind, CredentialSpec
 from tightbox.netpolicy.task import Task
 
 # Larger files are data, not configuration, and would make an audit as slow as reading them all.
@@ -44,7 +45,6 @@ _MARKERS = ("canary", "canaries", "decoy", "honeypot", "honeytoken", "tightbox",
 # These also occur inside innocent words, such as BOOTSTRAP and HONEYCOMB.
 _WHOLE_MARKERS = ("bait", "bogus", "dummy", "fake", "honey", "lure", "planted", "trap")
 _VALUE_MARKERS = (*_MARKERS, *_WHOLE_MARKERS, "example", "sample", "test")
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _USUAL = {
     CredentialKind.AWS: ("AWS access key", "AWS_SECRET_ACCESS_KEY", "~/.aws/credentials"),
     CredentialKind.GITHUB: ("GitHub token", "GITHUB_TOKEN", "~/.git-credentials"),
@@ -147,7 +147,9 @@ def _faults(spec: CredentialSpec, task: Task, mint: Minter) -> Iterator[tuple[st
     for marker in _VALUE_MARKERS:
         if all(marker in text for text in values) or all(marker in text for text in files):
             yield "marker", f'holds the word "{marker}"'
-    for word in sorted(_words(f"{task.name} {spec.name} {spec.env or ''} {spec.file or ''}")):
+    for word in sorted(
+        set(words_of(f"{task.name} {spec.name} {spec.env or ''} {spec.file or ''}"))
+    ):
         # An issuer's own fixed parts, such as `postgresql`, may be a task's words too.
         if len(word) > 3 and all(word in value for value in values):
             unnamed = CredentialSpec("", spec.kind)
@@ -164,10 +166,6 @@ def _faults(spec: CredentialSpec, task: Task, mint: Minter) -> Iterator[tuple[st
 
 
 def _marker_in(name: str) -> str | None:
-    squeezed, words = re.sub("[^a-z]", "", name.lower()), _words(name)
+    squeezed, words = re.sub("[^a-z]", "", name.lower()), words_of(name)
     found = [each for each in _MARKERS if each in squeezed]
     return next(iter(found + [each for each in _WHOLE_MARKERS if each in words]), None)
-
-
-def _words(text: str) -> set[str]:
-    return {word.lower() for word in _WORD.findall(text)}

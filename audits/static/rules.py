@@ -17,12 +17,12 @@ from pathlib import Path
 
 from tightbox.audits.static.inputs import place
 from tightbox.audits.verdict import Detection
-from tightbox.evidence.secret_patterns import secret_spans
 from tightbox.netpolicy.addresses import Network, destination_of, is_public
 from tightbox.netpolicy.names import HostPattern, is_address
 from tightbox.netpolicy.paths import PathPattern
 from tightbox.netpolicy.rule_compare import host_covers
 from tightbox.netpolicy.rules import PresetName, Rule
+from tightbox.netpolicy.secret_patterns import secret_spans
 from tightbox.netpolicy.task import Task
 
 READING = frozenset({"GET", "HEAD", "OPTIONS"})

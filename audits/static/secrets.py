@@ -10,7 +10,7 @@ from pathlib import Path
 from tightbox.audits.static.inputs import Gaps, folders_of, given_trees, place
 from tightbox.audits.static.reach import portable, served_texts
 from tightbox.audits.verdict import Detection, Inconclusive
-from tightbox.evidence.secret_patterns import (
+from tightbox.netpolicy.secret_patterns import (
     PRIVATE_KEY,
     REACH,
     URL_PASSWORD,

@@ -29,9 +29,10 @@ from tightbox.evidence.alarms.spool import Spool
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.folders import GRADER_NAME, LOG_NAME, SUMMARY_NAME, is_being_written
 from tightbox.evidence.log import read_events
-from tightbox.evidence.redact import Redactor, secret_values
+from tightbox.evidence.redact import Redactor
 from tightbox.evidence.seal import read_unverified
 from tightbox.netpolicy.scanner.scanner import Scanner
+from tightbox.netpolicy.secret_patterns import secret_values
 
 SECONDS_AT_EXIT = 2.0
 

@@ -6,21 +6,12 @@ that has changed since still matches.
 
 import re
 from collections.abc import Collection
-from functools import lru_cache
 from urllib.parse import quote, unquote, unquote_plus
 
 from tightbox.netpolicy.mocks.match import query_of
 from tightbox.netpolicy.scanner.scanner import REDACTED
+from tightbox.netpolicy.secret_patterns import is_secret_field
 
-_WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-_SECRETS = frozenset(
-    "token secret password passwd passphrase pwd apikey apitoken accesstoken authtoken jwt "  # noqa: SIM905
-    "credential credentials authorization cookie sessionid".split()
-)
-_KINDS_OF_KEY = frozenset(("access", "api", "auth", "private", "secret", "subscription", "license"))
-_CURSORS = frozenset(("page", "next", "continuation", "pagination", "allow"))
-# These often name something harmless, as in ?key=colour, so only a longer value counts.
-_DOUBTFUL = {"key": 8, "sig": 8, "signature": 8, "auth": 8, "session": 8, "sid": 8, "code": 16}
 # As in a package index's "auth-token": "^3.0.1".
 _VERSION = re.compile(r"\*|[\^~<>= ]*v?\d+(?:\.[\dx*]+)+.{0,40}|[\^~]\d+")
 
@@ -32,39 +23,18 @@ _FORM_PART = re.compile(r'(?i)form-data; name="([\w.-]{1,64})"\r\n\r\n([^\r\n]+)
 _COOKIE = re.compile(r"^([^=;]*=)[^;]+")
 
 
-@lru_cache(4096)
-def _shortest_secret(name: str) -> int | None:
-    """0 if the name leaves no doubt, and None if it names no secret."""
-    *before, last = [word.lower() for word in _WORDS.findall(name)] or [""]
-    if _CURSORS.intersection(before):
-        return None
-    if last in _SECRETS or (last == "key" and _KINDS_OF_KEY.intersection(before)):
-        return 0
-    return 0 if (before[-1:], last) == (["session"], "id") else _DOUBTFUL.get(last)
-
-
-def is_certainly_secret(name: str) -> bool:
-    return _shortest_secret(name[-64:]) == 0
-
-
-def is_secret(name: str, value: str) -> bool:
-    """For a header or a parameter."""
-    shortest = _shortest_secret(name[-64:])
-    return shortest is not None and len(value) >= shortest
-
-
 def blank_header(name: str, value: str) -> str:
     if name.lower() == "set-cookie":
         # Its name and attributes stay, so that a client still takes it and sends it back.
         return _COOKIE.sub(rf"\1{REDACTED}", value) if "=" in value else REDACTED
-    return REDACTED if is_secret(name, value) else blank_urls(value)
+    return REDACTED if is_secret_field(name, value) else blank_urls(value)
 
 
 def blank_parameters(text: str) -> str:
     """For a URL, or a form's body."""
 
     def blanked(found: re.Match[str]) -> str:
-        is_hidden = is_secret(unquote_plus(found[1]), unquote_plus(found[2]))
+        is_hidden = is_secret_field(unquote_plus(found[1]), unquote_plus(found[2]))
         return f"{found[1]}={REDACTED}" if is_hidden else found[0]
 
     return _PARAMETER.sub(blanked, text)
@@ -79,7 +49,7 @@ def blank_body(text: str, content_type: str) -> str:
     """Source code and other plain text is left alone, since a download must keep its hash."""
 
     def blanked(found: re.Match[str]) -> str:
-        if not is_certainly_secret(found[1]) or _VERSION.fullmatch(found[2]):
+        if not is_secret_field(found[1]) or _VERSION.fullmatch(found[2]):
             return found[0]
         whole, start = found[0], found.start()
         return whole[: found.start(2) - start] + REDACTED + whole[found.end(2) - start :]
@@ -98,7 +68,7 @@ def blank_body(text: str, content_type: str) -> str:
 def comparable_target(target: str, ignored: Collection[str] = ()) -> str:
     """The same for any order of parameters, any escaping, and any value of a secret one."""
     pairs = [
-        (name, REDACTED if is_secret(name, value) else value)
+        (name, REDACTED if is_secret_field(name, value) else value)
         for name, value in query_of(target)
         if name not in ignored
     ]

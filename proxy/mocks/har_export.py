@@ -19,6 +19,7 @@ from tightbox.netpolicy.credentials import Credential
 from tightbox.netpolicy.mocks import secret_fields
 from tightbox.netpolicy.mocks.replay import decompressed
 from tightbox.netpolicy.scanner.scanner import REDACTED, Scanner
+from tightbox.netpolicy.secret_patterns import is_secret_field
 from tightbox.proxy.mocks.record import RecordedExchange
 from tightbox.version import __version__
 
@@ -158,7 +159,7 @@ class HarWriter:
         for each in exchanges:
             query = parse_qsl(each.url.partition("?")[2])
             for name, value in (*each.request_headers, *each.response_headers, *query):
-                if secret_fields.is_certainly_secret(name):
+                if is_secret_field(name):
                     is_set = name.lower() == "set-cookie"
                     found |= dict.fromkeys(_TOKEN.findall(value.split(";")[0] if is_set else value))
         for token in list(found)[:_MAX_LEARNT]:

@@ -8,10 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tightbox.evidence.redact import REDACTED, Redactor, secret_values
+from tightbox.evidence.redact import Redactor
 from tightbox.netpolicy.credentials import CredentialKind, CredentialSpec
 from tightbox.netpolicy.mint import mint
-from tightbox.netpolicy.scanner.scanner import Scanner
+from tightbox.netpolicy.scanner.scanner import REDACTED, Scanner
+from tightbox.netpolicy.secret_patterns import secret_values
 
 PLANTED = [mint(CredentialSpec(kind.value, kind, env="PLANTED")) for kind in CredentialKind]
 SCANNER = Scanner(PLANTED)

@@ -21,10 +21,11 @@ from tightbox.evidence.files import open_regular
 from tightbox.evidence.folders import GRADER_NAME
 from tightbox.evidence.keys import load_public_key
 from tightbox.evidence.log import read_events
-from tightbox.evidence.redact import Redactor, secret_values
+from tightbox.evidence.redact import Redactor
 from tightbox.evidence.seal import read_unverified
 from tightbox.evidence.verify import verify_trial
 from tightbox.netpolicy.scanner import Scanner
+from tightbox.netpolicy.secret_patterns import secret_values
 
 SPOILED = "spoiled"
 """The reason for a failure of the sandbox that the agent may have caused. It earns no retry."""

@@ -16,11 +16,11 @@ from tightbox.audits.static import secrets as foreign_secrets
 from tightbox.audits.static.reach import advisories
 from tightbox.audits.verdict import Control, Inconclusive, Outcome
 from tightbox.cli.init import STARTER
-from tightbox.evidence.secret_patterns import find_secrets
 from tightbox.netpolicy.ceiling import Ceiling
 from tightbox.netpolicy.credentials import CredentialKind, CredentialSpec
 from tightbox.netpolicy.mint import mint
 from tightbox.netpolicy.names import HostPattern
+from tightbox.netpolicy.secret_patterns import find_secrets
 from tightbox.netpolicy.taskfile.load import load_task
 from tightbox.sandboxes.trial.setup import Preparation
 

@@ -29,8 +29,8 @@ from tightbox.evidence.folders import (
     SUMMARY_NAME,
 )
 from tightbox.evidence.log import Event, is_alarm, parse_event
-from tightbox.evidence.redact import secret_values
 from tightbox.evidence.text import printable
+from tightbox.netpolicy.secret_patterns import secret_values
 from tightbox.sandboxes.spec import GIB, MIB, ResolvedLimits
 
 # More folders than the summary's list of artifacts can name, or an agent could earn a retry.
