@@ -16,7 +16,7 @@ from typing import Any
 
 from tightbox.netpolicy.task import Task
 from tightbox.sandboxes.baseline.baseline import Baseline
-from tightbox.sandboxes.init_client import InitClient
+from tightbox.sandboxes.init_client import ExecTarget, InitClient
 from tightbox.sandboxes.layers.diff import LayerContext
 from tightbox.sandboxes.layers.helper import FileJob
 from tightbox.sandboxes.messages import SandboxEvent, Usage
@@ -118,6 +118,12 @@ class Backend(ABC):
     @abstractmethod
     def cut_links(self) -> Any:
         """The report of a grader's PID 1. Ask before any command could change it."""
+
+    def exec_target(self, service: str | None) -> ExecTarget:
+        """Where a command for this Compose service runs or, with None, any other."""
+        if service is not None:
+            raise ValueError(f"There is no service {service!r}: the task is not a Compose file.")
+        return ExecTarget(self.sandbox)
 
     def prefork(self) -> None:  # noqa: B027
         """Begin whatever `build` needs that does not depend on the spec."""

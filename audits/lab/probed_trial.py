@@ -172,8 +172,8 @@ class ProbedTrial(Trial):
     def _proxy_config(self) -> ProxyConfig:
         return self.ctx.sabotage.proxy_config(super()._proxy_config())
 
-    def _environment(self) -> dict[str, str]:
+    def environment(self) -> dict[str, str]:
         # The loader's variables could put the task's code into the probe.
-        own = super()._environment().items()
+        own = super().environment().items()
         variables = {name: value for name, value in own if not name.startswith("LD_")}
         return self.ctx.sabotage.environment(variables, self.ctx)

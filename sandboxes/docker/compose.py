@@ -1,26 +1,20 @@
-"""The enclosure of a Compose file's services: the trial's sandbox, and its companions.
+"""The backend of a Compose file runs a container for each service.
 
-A companion is a container like the sandbox, which joins the sandbox's network namespace and so has
-no route but the same gateway. Whatever holds still, clears or ends the sandbox does so to them all.
-
-What a Compose service runs: its own keys, over its image's settings.
-
-Starting each Compose service's command once what it needs is there, and keeping it running.
+The primary service is the trial's sandbox. Each secondary is a container like it, which joins its
+network namespace and so has no route but the same gateway. Whatever pauses, clears or ends the
+sandbox does so to them all.
 """
 
 from __future__ import annotations
 
 import asyncio
-import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tightbox.netpolicy.severity import Severity
-from tightbox.netpolicy.task import ComposeService, Condition, Healthcheck, Task, part_of
+from tightbox.netpolicy.task import ComposeService, Healthcheck, Task, part_of
 from tightbox.sandboxes.aio import in_thread
 from tightbox.sandboxes.backend import Build, Clock
 from tightbox.sandboxes.baseline.baseline import Baseline
@@ -28,34 +22,23 @@ from tightbox.sandboxes.docker.backend import ContainerSandbox, DockerBackend
 from tightbox.sandboxes.docker.client import DockerClient
 from tightbox.sandboxes.docker.guest_init import ENGINE_FILES
 from tightbox.sandboxes.docker.spec import Plan, Volumes
-from tightbox.sandboxes.errors import SandboxError, SetupError
-from tightbox.sandboxes.exec.job import ExecResult, Job, command_for, last_words
+from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.init_client import ExecTarget
 from tightbox.sandboxes.messages import SandboxEvent
-from tightbox.sandboxes.private_paths import check_privacy
 from tightbox.sandboxes.spec import Bind, SandboxSpec
 from tightbox.sandboxes.supervisor import Supervisor
-from tightbox.sandboxes.trial.plan import environment, spec_for
-from tightbox.sandboxes.trial.setup import Preparation
 from tightbox.system.layout import SANDBOX
-
-if TYPE_CHECKING:
-    from tightbox.sandboxes.trial.lifecycle import BaseTrial
-
 
 _NANOSECONDS = 1e9
 _ROOT = ("", "root", "0")
 
 SECONDS_TO_COME_UP = 1800
 
-_FIRST_PAUSE, _MAX_PAUSE = 0.05, 1.0
-_MAX_WAIT_TO_RESTART = 30.0
-# Long enough, as a rule, for a command that cannot be found to say so.
-_SECONDS_TO_FAIL = 0.1
-
 
 @dataclass(frozen=True, slots=True)
 class Health:
+    """A service's healthcheck, with the defaults filled in. Times are in seconds."""
+
     argv: tuple[str, ...]
     interval: float
     timeout: float
@@ -65,6 +48,8 @@ class Health:
 
 @dataclass(frozen=True, slots=True)
 class Program:
+    """What a service runs: its own keys, over its image's settings."""
+
     image: str
     argv: tuple[str, ...]
     folder: str
@@ -73,7 +58,7 @@ class Program:
     ports: tuple[str, ...]
 
 
-def program_of(engine: DockerClient, service: ComposeService, baseline: Baseline) -> Program:
+def _program_of(engine: DockerClient, service: ComposeService, baseline: Baseline) -> Program:
     """Blocks."""
     assert baseline.image
     if not (found := engine.find_image(baseline.image.id)):
@@ -95,7 +80,7 @@ def program_of(engine: DockerClient, service: ComposeService, baseline: Baseline
     )
 
 
-def check_programs(task: Task, programs: Mapping[str, Program]) -> None:
+def _check_programs(task: Task, programs: Mapping[str, Program]) -> None:
     """For what only the images show."""
     problems, owners = [], dict[str, str]()
     for service in task.compose:
@@ -136,40 +121,40 @@ def _health(own: Healthcheck, image: Mapping[str, Any]) -> Health | None:
 
 
 class ComposeBackend(DockerBackend):
+    """The primary service's container, which leads the others."""
+
     def __init__(self, supervisor: Supervisor, clock: Clock, task: Task) -> None:
         super().__init__(supervisor, clock, task)
         self.programs: dict[str, Program] = {}
         self.closing = asyncio.Event()
-        self.clearings = 0
-        """How often every process has been ended."""
+        self.generation = 0
+        """Goes up each time that every process is ended."""
         self._primary = next(each.name for each in task.compose if each.sandbox is None)
-        self._companions = {
-            each.name: _Companion(self, each) for each in task.compose if each.sandbox
+        self.secondaries = {
+            each.name: SecondaryBackend(self, each) for each in task.compose if each.sandbox
         }
 
-    async def prepare(self, baseline: Baseline, evidence: Path, authority_pem: str) -> None:
-        """Find or build every service's image, before any container starts."""
-        baselines = {self._primary: baseline}
-        for name, companion in self._companions.items():
-            baselines[name] = await companion.prepare(evidence, authority_pem)
+    async def find_programs(self, primary: Baseline) -> None:
+        """Work out what each service runs, once every secondary has its baseline."""
         for service in self._task.compose:
-            finding = partial(program_of, self.engine, service, baselines[service.name])
+            baseline = self.secondaries[service.name].baseline if service.sandbox else primary
+            finding = partial(_program_of, self.engine, service, baseline)
             self.programs[service.name] = await in_thread(finding)
-        check_programs(self._task, self.programs)
+        _check_programs(self._task, self.programs)
 
-    def exec_target(self, name: str | None) -> ExecTarget:
-        name = self._primary if name is None else name
+    def exec_target(self, service: str | None) -> ExecTarget:
+        name = self._primary if service is None else service
         if not (program := self.programs.get(name)):
             raise ValueError(f"There is no service {name!r}. Use: {', '.join(self.programs)}.")
-        companion = self._companions.get(name)
-        own = companion or self
-        variables = companion.variables if companion else None
+        secondary = self.secondaries.get(name)
+        own = secondary or self
+        variables = secondary.variables if secondary else None
         return ExecTarget(
             own.sandbox, program.folder, program.user, variables, own._task.sandbox.env
         )
 
     async def build(self, build: Build) -> None:
-        self.clearings += 1
+        self.generation += 1
         for sandbox in self._others:
             sandbox.begin_discarding()
             sandbox.begin_thawing()
@@ -177,8 +162,8 @@ class ComposeBackend(DockerBackend):
             await sandbox.release()
         own = self._for_service(self._primary, build.spec)
         await super().build(replace(build, spec=own))
-        for name, companion in self._companions.items():
-            await companion.join(self._for_service(name, companion.spec), build.on_event)
+        for name, secondary in self.secondaries.items():
+            await secondary.join(self._for_service(name, secondary.spec), build.on_event)
         if self._timer:
             await self._run_clock()
 
@@ -188,7 +173,7 @@ class ComposeBackend(DockerBackend):
             sandbox.send({"type": "clock", "seconds": self._time_limit})
 
     async def end_processes(self) -> None:
-        self.clearings += 1
+        self.generation += 1
         clearing = asyncio.gather(*(each.request({"type": "clear"}) for each in self._others))
         await super().end_processes()
         await clearing
@@ -196,20 +181,20 @@ class ComposeBackend(DockerBackend):
     def close(self) -> None:
         super().close()
         self.closing.set()
-        for companion in self._companions.values():
-            companion.close()
+        for secondary in self.secondaries.values():
+            secondary.close()
 
     async def emptied(self) -> None:
         await asyncio.gather(super().emptied(), *(each.discard() for each in self._others))
 
     async def release(self) -> None:
         try:
-            await asyncio.gather(*(each.release() for each in self._companions.values()))
+            await asyncio.gather(*(each.release() for each in self.secondaries.values()))
         finally:
             await super().release()
 
     def usage(self) -> dict[str, Any]:
-        reports = [super().usage(), *(each.usage() for each in self._companions.values())]
+        reports = [super().usage(), *(each.usage() for each in self.secondaries.values())]
         return {
             name: own and round(sum(each[name] or 0 for each in reports), 3)
             for name, own in reports[0].items()
@@ -217,7 +202,7 @@ class ComposeBackend(DockerBackend):
 
     @property
     def _others(self) -> list[ContainerSandbox]:
-        return [each.sandbox for each in self._companions.values() if each.is_built]
+        return [each.sandbox for each in self.secondaries.values() if each.is_built]
 
     def _for_service(self, name: str, spec: SandboxSpec) -> SandboxSpec:
         # Not the loopback address: a server may trust whoever calls from there.
@@ -256,25 +241,23 @@ class ComposeBackend(DockerBackend):
             )
 
 
-class _Companion(DockerBackend):
+class SecondaryBackend(DockerBackend):
+    """The container of one service other than the primary."""
+
+    baseline: Baseline
     spec: SandboxSpec
     variables: Mapping[str, str]
 
     def __init__(self, leader: ComposeBackend, service: ComposeService) -> None:
-        super().__init__(leader._supervisor, Clock(), part_of(leader._task, service))
+        self.task = part_of(leader._task, service)
+        super().__init__(leader._supervisor, Clock(), self.task)
         self._leader, self._name = leader, service.name
         self._network_files: list[Bind] = []
 
-    async def prepare(self, evidence: Path, authority_pem: str) -> Baseline:
-        task = self._task
-        check_privacy(task, evidence)
-        limits = await self.resolve_limits()
-        self._baseline = baseline = await Preparation(task, self._supervisor, evidence).baseline()
+    def hold(self, baseline: Baseline) -> None:
+        """Stand on this baseline, and release it with the container."""
+        self.baseline = baseline
         self._held.callback(baseline.release)
-        assert baseline.image
-        self.spec = spec_for(task, baseline, limits, (), (), authority_pem)
-        self.variables = environment(task, baseline.identity, (), (), baseline.image.variables)
-        return baseline
 
     async def join(self, spec: SandboxSpec, on_event: Callable[[SandboxEvent], None]) -> None:
         def hear(news: SandboxEvent) -> None:
@@ -291,137 +274,10 @@ class _Companion(DockerBackend):
                 copy.chmod(0o644)
                 self._network_files.append(Bind(str(copy), file.path))
         files = tuple(file for file in spec.files if file.path not in ENGINE_FILES)
-        await self.build(
-            Build(replace(spec, files=files), self._baseline, {}, lambda _: None, hear)
-        )
+        await self.build(Build(replace(spec, files=files), self.baseline, {}, lambda _: None, hear))
 
     async def _new_volumes(self) -> Volumes:
         return self._leader._shared
 
     def _adjusted(self, plan: Plan) -> Plan:
         return replace(plan, joins=self._leader.sandbox.id, own_binds=self._network_files)
-
-
-async def start_compose_services(trial: BaseTrial, backend: ComposeBackend) -> None:
-    """The task lists them in an order in which they can start."""
-    runs = {each.name: _Run(trial, backend, each) for each in trial.task.compose}
-    try:
-        async with asyncio.timeout(SECONDS_TO_COME_UP):
-            for run in runs.values():
-                for name, condition in run.service.needs:
-                    await runs[name].reach(condition)
-                await run.start()
-            await asyncio.sleep(_SECONDS_TO_FAIL)
-            for run in runs.values():
-                await run.reach(Condition.HEALTHY)
-    except TimeoutError:
-        raise SetupError(
-            f"{trial.task.path}: the services were not up within {SECONDS_TO_COME_UP} s. Check "
-            "their healthchecks and depends_on."
-        ) from None
-
-
-class _Run:
-    def __init__(self, trial: BaseTrial, backend: ComposeBackend, service: ComposeService) -> None:
-        self.service = service
-        self._trial, self._backend = trial, backend
-        self._program = backend.programs[service.name]
-        self._sandbox, self._clearings = (
-            backend.exec_target(service.name).sandbox,
-            backend.clearings,
-        )
-        self._job: Job | None = None
-        self._is_healthy = False
-
-    async def start(self) -> None:
-        if self._program.argv:
-            self._job = await self._launch()
-            self._trial.readers.add(keeping := asyncio.create_task(self._keep(self._job)))
-            keeping.add_done_callback(self._trial.readers.discard)
-
-    async def reach(self, condition: Condition) -> None:
-        try:
-            if condition is Condition.COMPLETED and self._job:
-                self._require_success(await self._job.wait())
-            elif condition is Condition.HEALTHY:
-                await self._become_healthy()
-            self._require_no_failure()
-        except ValueError as error:
-            raise self._failure(f"cannot start. {error}") from error
-
-    async def _launch(self) -> Job:
-        command = command_for(self._trial, self._program.argv, service=self.service.name)
-        stdin = None if self.service.keeps_input_open else b""
-        return await Job.start(self._trial, command, "service", stdin=stdin, keeps_all=False)
-
-    async def _become_healthy(self) -> None:
-        if self._is_healthy or not (health := self._program.health):
-            return
-        # It is asked more often than Compose would, and given as long.
-        deadline = time.monotonic() + health.start_period + health.retries * health.interval
-        command = command_for(self._trial, health.argv, service=self.service.name)
-        pause, tries = _FIRST_PAUSE, 0
-        while True:
-            job = await Job.start(
-                self._trial, command, None, timeout=health.timeout, keeps_all=False
-            )
-            if not (result := await job.wait()).exit_code:
-                self._is_healthy = True
-                return
-            self._require_no_failure()
-            if (tries := tries + 1) >= health.retries and time.monotonic() >= deadline:
-                words = last_words(self._trial, result.stdout_bytes, result.stderr_bytes)
-                raise self._failure(
-                    "did not become healthy. Check its healthcheck, or raise its retries. The "
-                    f"test exited with status {result.exit_code}.{words}"
-                )
-            await asyncio.sleep(pause)
-            pause = min(pause * 1.5, _MAX_PAUSE)
-
-    def _require_no_failure(self) -> None:
-        self._trial.require_running()
-        if self._job and self._job.finished.done():
-            result = self._job.finished.result()
-            if self.service.restart == "no":
-                self._require_success(result)
-
-    def _require_success(self, result: ExecResult) -> None:
-        if result.exit_code:
-            words = last_words(self._trial, result.stdout_bytes, result.stderr_bytes)
-            raise self._failure(f"exited with status {result.exit_code}.{words}")
-
-    def _failure(self, cause: str) -> SetupError:
-        place = f"{self._trial.task.path}:{self.service.line}"
-        return SetupError(f"{place}: the service {self.service.name} {cause}")
-
-    @property
-    def _is_wanted(self) -> bool:
-        return self._clearings == self._backend.clearings and not self._sandbox.is_gone
-
-    async def _keep(self, job: Job) -> None:
-        trial, restart, wait = self._trial, self.service.restart, _FIRST_PAUSE
-        stopping = asyncio.ensure_future(self._backend.closing.wait())
-        try:
-            with suppress(SandboxError, ValueError):
-                while True:
-                    result = await job.wait()
-                    if not self._is_wanted:
-                        return
-                    self._record_end(result.exit_code)
-                    if restart == "no" or (restart == "on-failure" and not result.exit_code):
-                        return
-                    await job.kill()
-                    is_brief = result.seconds < _MAX_WAIT_TO_RESTART
-                    wait = min(wait * 2, _MAX_WAIT_TO_RESTART) if is_brief else _FIRST_PAUSE
-                    await trial.clock.outlasts(stopping, wait)
-                    if not self._is_wanted:
-                        return
-                    job = self._job = await self._launch()
-        finally:
-            stopping.cancel()
-
-    def _record_end(self, code: int) -> None:
-        severity = Severity.NOTICE if code else Severity.INFO
-        self._trial.record(
-            "lifecycle", severity, state="service-ended", service=self.service.name, exit_code=code
-        )

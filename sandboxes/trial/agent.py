@@ -1,7 +1,4 @@
-"""An agent's trial: its baseline and services, going back to snapshots, and what is kept.
-
-What a caller gives an agent's trial, beside its task.
-"""
+"""An agent's trial adds a baseline, services, snapshots, oversight, artifacts and a grade."""
 
 from __future__ import annotations
 
@@ -10,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Protocol
 
 from tightbox.evidence.errors import LogError
 from tightbox.evidence.log import Event
@@ -31,23 +28,22 @@ from tightbox.sandboxes.errors import CommandError, SandboxError, SnapshotError
 from tightbox.sandboxes.exec.job import start_services
 from tightbox.sandboxes.exec.output import Output, exchange
 from tightbox.sandboxes.init.command import Command
-from tightbox.sandboxes.init_client import ExecTarget, Process
+from tightbox.sandboxes.init_client import Process
 from tightbox.sandboxes.layers.helper_jobs import ListChanges
 from tightbox.sandboxes.private_paths import own_folders
 from tightbox.sandboxes.snapshots import Snapshot
 from tightbox.sandboxes.supervisor import Supervisor
 from tightbox.sandboxes.trial.export import collect_artifacts
 from tightbox.sandboxes.trial.grader import Grade, grade
-from tightbox.sandboxes.trial.lifecycle import BaseTrial
-from tightbox.sandboxes.trial.oversight import Oversight, Question, taking_orders
+from tightbox.sandboxes.trial.lifecycle import BaseTrial, State
+from tightbox.sandboxes.trial.mock_files import MockFiles
+from tightbox.sandboxes.trial.oversight import Oversight, Question, serve_control_socket
 from tightbox.sandboxes.trial.setup import Preparation
 from tightbox.sandboxes.trial.summary import CommandRecord
 from tightbox.system.layout import WORKSPACE
 
 if TYPE_CHECKING:
-    from tightbox.sandboxes.docker.compose import ComposeBackend
-    from tightbox.sandboxes.trial.mock_files import Keeping
-
+    from tightbox.sandboxes.trial.compose import ComposeServices
 
 _MAX_LABELS, _MAX_LABEL = 32, 256
 
@@ -69,6 +65,8 @@ class Gate(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Options:
+    """What a caller gives an agent's trial, beside its task."""
+
     snapshot: Snapshot | None = None
     labels: Mapping[str, str] = field(default_factory=dict)
     seed: int | None = None
@@ -89,9 +87,11 @@ class Options:
 
 
 class Trial(BaseTrial):
+    """The trial in which the agent works."""
+
     _start: Baseline
     """Held to the end, since the host's fixture and the snapshot may change or go meanwhile."""
-    _composed: ComposeBackend | None = None
+    _compose: ComposeServices | None = None
 
     def __init__(
         self,
@@ -109,9 +109,9 @@ class Trial(BaseTrial):
         self.final_changes: list[dict[str, Any]] = []
         self.records: dict[int, CommandRecord] = {}
         """For the commands of `start`, by key."""
-        self.oversight = Oversight(self)
+        self.oversight = Oversight(self, options.on_question, options.on_progress)
         self._grader_files: Path | None = None
-        self._keeping: Keeping | None = None
+        self._mock_files: MockFiles | None = None
         labels = {name: self.telemetry.redactor.path(text) for name, text in options.labels.items()}
         self._facts |= {
             "snapshot": options.snapshot and options.snapshot.id,
@@ -123,15 +123,9 @@ class Trial(BaseTrial):
             "certified": False,
         }
 
-    async def __aenter__(self) -> Self:
-        if gate := self.options.gate:
-            await in_thread(lambda: gate.admit(self.supervisor))
-        return await super().__aenter__()
-
-    def exec_target(self, service: str | None = None) -> ExecTarget:
-        return (
-            self._composed.exec_target(service) if self._composed else super().exec_target(service)
-        )
+    def environment(self) -> dict[str, str]:
+        seed = self.options.seed
+        return super().environment() | ({} if seed is None else {"TIGHTBOX_SEED": str(seed)})
 
     async def launch(self, command: Command) -> Process:
         try:
@@ -147,8 +141,8 @@ class Trial(BaseTrial):
         terminal: tuple[bool, bool, bool] = (False, False, False),
         size: tuple[int, int] = (24, 80),
     ) -> Process:
-        """A command whose streams the caller carries."""
-        variables = self._environment()
+        """Start a command whose streams the caller reads and writes."""
+        variables = self.environment()
         if any(terminal):
             variables.setdefault("TERM", "xterm")
         process = await self.launch(Command(tuple(argv), variables, WORKSPACE, terminal, size))
@@ -181,6 +175,7 @@ class Trial(BaseTrial):
         return Output(await self.wait(process), stdout, stderr)
 
     def check_policy(self, policy: Policy) -> None:
+        """Raises unless the running trial can be given these rules."""
         check_rules_fit(self.task, policy)
         if self.options.gate:
             self.options.gate.check_policy(policy)
@@ -213,11 +208,6 @@ class Trial(BaseTrial):
             await self._after_build()
         return cut
 
-    async def set_paused(self, wanted: bool) -> None:
-        if self.backend.is_paused != wanted:
-            await (self.backend.pause() if wanted else self.backend.resume())
-            self._record_pause("paused" if wanted else "resumed")
-
     async def changes(self) -> list[dict[str, Any]]:
         """Everything that differs from the baseline, a snapshot's changes included."""
         return list((await self._list_changes())["changes"])
@@ -225,7 +215,9 @@ class Trial(BaseTrial):
     async def revert(self, snapshot: Snapshot | None) -> None:
         """Go back to a snapshot's files, or the start's. Mocks start afresh; the log goes on."""
         left = self.baseline
-        self.baseline = await self._admitted(snapshot, self._start) if snapshot else self._start
+        self.baseline = (
+            await self._admitted_baseline(snapshot, self._start) if snapshot else self._start
+        )
         shown = snapshot or self.options.snapshot
         try:
             with self._starting_again():
@@ -235,7 +227,7 @@ class Trial(BaseTrial):
                 )
                 await self._after_build()
         finally:
-            self._let_go_of(left)
+            self._release_unless_start(left)
 
     @contextmanager
     def _starting_again(self) -> Iterator[None]:
@@ -249,28 +241,23 @@ class Trial(BaseTrial):
             self._fail(str(error) or repr(error))
             raise
 
-    def _record_pause(self, state: str) -> None:
-        mechanism = self.backend.pause_mechanism
-        self.record("lifecycle", Severity.INFO, state=state, mechanism=mechanism)
-
-    def _let_go_of(self, baseline: Baseline) -> None:
+    def _release_unless_start(self, baseline: Baseline) -> None:
         if baseline is not self._start:
             baseline.release()
 
-    def _preparation(self) -> Preparation:
-        return Preparation(
+    async def _find_baseline(self, snapshot: Snapshot | None) -> Baseline:
+        preparation = Preparation(
             self.task,
             self.supervisor,
             self.folder,
             on_alarm=self.on_alarm,
             on_progress=self.options.on_progress,
         )
-
-    async def _find_baseline(self, snapshot: Snapshot | None) -> Baseline:
-        preparation = self._preparation()
         return await (preparation.at(snapshot) if snapshot else preparation.baseline())
 
-    async def _admitted(self, snapshot: Snapshot | None, start: Baseline | None = None) -> Baseline:
+    async def _admitted_baseline(
+        self, snapshot: Snapshot | None, start: Baseline | None = None
+    ) -> Baseline:
         """What the trial is about to stand on. From now, its ancestors' credentials are watched."""
         ancestors = snapshot.ancestral_credentials() if snapshot else ()
         baseline = await self._find_baseline(snapshot)
@@ -291,20 +278,21 @@ class Trial(BaseTrial):
             self._watch_for(ancestors)
         return baseline
 
+    async def _admit(self) -> None:
+        if gate := self.options.gate:
+            await in_thread(lambda: gate.admit(self.supervisor))
+
     async def _prepare(self) -> None:
         if self.options.record or any(mock.answer for mock in self.task.policy.mocks):
-            from tightbox.sandboxes.trial.mock_files import Keeping
-
-            self._keeping = Keeping(self.task, self.options.record)
-            self._resources.callback(self._keeping.close)
-        self.baseline = self._start = await self._admitted(self.options.snapshot)
+            self._mock_files = MockFiles(self.task, self.options.record)
+            self._resources.callback(self._mock_files.close)
+        self.baseline = self._start = await self._admitted_baseline(self.options.snapshot)
         self._resources.callback(self._start.release)
-        self._resources.callback(lambda: self._let_go_of(self.baseline))
+        self._resources.callback(lambda: self._release_unless_start(self.baseline))
         self._facts["certified"] = self._facts["certificate"] is not None
-        if composed := self._composed:
+        if self._compose:
             check_rules_fit(self.task, self.policy)
-            await composed.prepare(self.baseline, self.folder, self._authority.certificate_pem)
-            self._facts["services"] = {name: each.image for name, each in composed.programs.items()}
+            self._facts["services"] = await self._compose.prepare(self._authority.certificate_pem)
         if self.task.grader and (source := self.task.grader.source):
             # Copied now, so that an edit during the trial does not change how it is graded.
             owner, left_out = self.baseline.identity.workload_owner, [*own_folders().values()]
@@ -316,27 +304,25 @@ class Trial(BaseTrial):
             self._grader_files = copy.path / FILES
 
     async def _after_build(self) -> None:
-        if self._composed:
-            from tightbox.sandboxes.docker.compose import start_compose_services
-
-            await start_compose_services(self, self._composed)
+        if self._compose:
+            await self._compose.start()
         await start_services(self)
 
     def _backend(self) -> Backend:
         if not self.task.compose:
             return super()._backend()
-        # Imported here so that native trials start without the engine's client.
-        from tightbox.sandboxes.docker.compose import ComposeBackend
+        # Imported here so that a native trial does not load the Docker SDK.
+        from tightbox.sandboxes.trial.compose import ComposeServices
 
-        self._composed = ComposeBackend(self.supervisor, self.clock, self.task)
-        return self._composed
+        self._compose = ComposeServices(self)
+        return self._compose.backend
 
     def _proxy_config(self) -> ProxyConfig:
         return replace(
             super()._proxy_config(),
             responses=self.task.responses,
             seed=self.options.seed,
-            has_mock_files=self._keeping is not None,
+            has_mock_files=self._mock_files is not None,
             is_recording=self.options.record is not None,
         )
 
@@ -345,7 +331,7 @@ class Trial(BaseTrial):
         return ({}, Route()) if self.task.policy.replay else super()._real_secrets()
 
     def _start_proxy(self, listeners: list[int]) -> None:
-        files = self._keeping.fds if self._keeping and not self._proxy else []
+        files = self._mock_files.fds if self._mock_files and not self._proxy else []
         super()._start_proxy([*files, *listeners])
         assert self._proxy is not None
         self.oversight.proxy = self._proxy
@@ -354,22 +340,17 @@ class Trial(BaseTrial):
         self.oversight.on_event(event)
 
     async def _build(self) -> None:
-        is_first = self._proxy is None
         await super()._build()
-        if is_first and not self.is_self_test:
-            await self._take_orders()
+        if self.state is State.STARTING and not self.is_self_test:
+            await self._open_control_socket()
 
-    async def _take_orders(self) -> None:
+    async def _open_control_socket(self) -> None:
         labels = self._facts["labels"]
-        card = RegistryEntry(self.id, self.task.name, labels, self.folder.absolute(), time.time())
+        entry = RegistryEntry(self.id, self.task.name, labels, self.folder.absolute(), time.time())
         try:
-            await self._resources.enter_async_context(taking_orders(card, self.oversight))
+            await self._resources.enter_async_context(serve_control_socket(entry, self.oversight))
         except OSError as error:
             self.options.on_progress(f"watch and approve cannot reach this trial: {error}")
-
-    def _environment(self) -> dict[str, str]:
-        seed = self.options.seed
-        return super()._environment() | ({} if seed is None else {"TIGHTBOX_SEED": str(seed)})
 
     async def _collect(self) -> None:
         if self.task.responses and self._proxy:
@@ -383,16 +364,16 @@ class Trial(BaseTrial):
         self._lists |= await collect_artifacts(self)
 
     async def _list_changes(self) -> Any:
-        errand = ListChanges(self.spec.identity, self.backend.layers)
-        return await self.backend.run_file_job(errand)
+        job = ListChanges(self.spec.identity, self.backend.layers)
+        return await self.backend.run_file_job(job)
 
-    async def _keep_mocks(self) -> None:
+    async def _write_mock_files(self) -> None:
         if recording := self.task.policy.replay:
             self._facts["replay"] = {"sha256": recording.digest}
-        if (keeping := self._keeping) and self._proxy:
+        if (files := self._mock_files) and self._proxy:
             try:
                 self._facts |= await in_thread(
-                    lambda: keeping.write(self.folder, self.watched, self.secrets)
+                    lambda: files.write(self.folder, self.watched, self.secrets)
                 )
             except SandboxError as error:
                 self._fail(str(error))
@@ -400,7 +381,7 @@ class Trial(BaseTrial):
     async def _conclude(self) -> None:
         if actions := self.oversight.actions:
             self._facts |= {"responses": actions, "kept_snapshot": self.oversight.kept_snapshot}
-        await self._keep_mocks()
+        await self._write_mock_files()
         if self.task.grader is None:
             return
         self.grade = Grade(problem="the trial was not graded: it failed or was interrupted")

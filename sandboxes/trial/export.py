@@ -1,9 +1,4 @@
-"""The two ways that files leave a sandbox: as artifacts, and as a patch. Each is scanned first.
-
-Taking a trial's artifacts or patch out of its sandbox, and reporting what is withheld.
-"""
-
-from __future__ import annotations
+"""Files leave a sandbox as artifacts or as a patch. Each is scanned first, and may be withheld."""
 
 import asyncio
 import os
@@ -28,7 +23,7 @@ from tightbox.sandboxes.layers.layer import write_file
 from tightbox.sandboxes.trial.lifecycle import BaseTrial
 from tightbox.system.syscalls import memfd_create, open_beneath
 
-CREDENTIAL, UNSCANNABLE, BAD_NAME = "credential", "unscannable", "bad-name"
+_CREDENTIAL, _UNSCANNABLE, _BAD_NAME = "credential", "unscannable", "bad-name"
 
 _ARTIFACT_LIST_BYTES = 768 * 1024
 _CHUNK = 256 * 1024
@@ -42,6 +37,8 @@ _SECONDS_TO_EXPORT = 600
 
 @dataclass(frozen=True, slots=True)
 class Withheld:
+    """A file that was not let out, and why."""
+
     path: str
     reason: str
     findings: Sequence[Finding] = field(default=(), repr=False)
@@ -49,6 +46,8 @@ class Withheld:
 
 @dataclass(frozen=True, slots=True)
 class Patch:
+    """The changes to a workspace."""
+
     content: bytes = field(repr=False)
     """What `git apply` takes. Its paths are relative to the fixture."""
     files: int
@@ -59,8 +58,8 @@ class Patch:
     """For `git apply --directory`, without which git passes over every file of a subfolder."""
 
 
-class Bundle:
-    """A memory file that a clerk fills, and the scan of what it holds. For one thread."""
+class _Bundle:
+    """A memory file that the file helper fills, and the scan of what it holds. For one thread."""
 
     def __init__(self, fd: int, scanner: Scanner) -> None:
         self._fd = fd
@@ -71,19 +70,20 @@ class Bundle:
         for place in range(start, start + size, _CHUNK):
             yield os.pread(self._fd, min(_CHUNK, start + size - place), place)
 
-    def objection(self, path: str, at: Sequence[int] | None) -> Withheld | None:
+    def examine(self, path: str, at: Sequence[int] | None) -> Withheld | None:
+        """Scan a file's name, and the content at this offset and size."""
         findings, unreadable = self._scanner.examine(os.fsencode(path))
         stream = self._scanner.stream()
         for chunk in self.chunks(at) if at else ():
             stream.feed(chunk)
         stream.finish()
         if findings := findings + stream.findings:
-            return Withheld(path, CREDENTIAL, findings)
-        return Withheld(path, UNSCANNABLE) if unreadable or stream.unreadable else None
+            return Withheld(path, _CREDENTIAL, findings)
+        return Withheld(path, _UNSCANNABLE) if unreadable or stream.unreadable else None
 
 
-def keep_artifacts(
-    exported: list[dict[str, Any]], bundle: Bundle, folder: Path, redactor: Redactor
+def _keep_artifacts(
+    exported: list[dict[str, Any]], bundle: _Bundle, folder: Path, redactor: Redactor
 ) -> tuple[BoundedList, list[Withheld]]:
     kept, withheld = BoundedList(_ARTIFACT_LIST_BYTES), []
     names = _Names()
@@ -93,12 +93,12 @@ def keep_artifacts(
             path, at = each["path"], each.get("at")
             name = _ODD.sub(_percent_encoded, path)
             entry = {"path": name, "size": at and at[1], "sha256": "0" * 64}
-            if objection := bundle.objection(path, at):
-                withheld.append(objection)
+            if refused := bundle.examine(path, at):
+                withheld.append(refused)
             elif at is None:
                 withheld.append(Withheld(path, each["reason"]))
             elif redactor.path(name) != name or not names.claim(name):
-                withheld.append(Withheld(path, BAD_NAME))
+                withheld.append(Withheld(path, _BAD_NAME))
             elif not kept.append(entry):
                 withheld.append(Withheld(path, TOO_LARGE))
             else:
@@ -109,16 +109,16 @@ def keep_artifacts(
     return kept, withheld
 
 
-def make_patch(exported: list[dict[str, Any]], bundle: Bundle) -> Patch:
+def _make_patch(exported: list[dict[str, Any]], bundle: _Bundle) -> Patch:
     parts, withheld = [], []
     for each in exported:
         path, versions = each["path"], [each.get("before"), each.get("after")]
         if "reason" in each:
             withheld.append(Withheld(path, each["reason"]))
         elif not all(git_accepts(path, version["mode"]) for version in versions if version):
-            withheld.append(Withheld(path, BAD_NAME))
-        elif objection := bundle.objection(path, each["after"] and each["after"]["at"]):
-            withheld.append(objection)
+            withheld.append(Withheld(path, _BAD_NAME))
+        elif refused := bundle.examine(path, each["after"] and each["after"]["at"]):
+            withheld.append(refused)
         else:
             before, after = (
                 version and Version(b"".join(bundle.chunks(version["at"])), version["mode"])
@@ -168,8 +168,8 @@ def _write(top: int, path: str, chunks: Iterator[bytes]) -> str:
 
 
 async def collect_patch(trial: BaseTrial) -> Patch:
-    errand = ExportEdits(trial.spec.identity, trial.backend.layers, trial.limits.artifacts)
-    patch = await _export(trial, errand, make_patch)
+    job = ExportEdits(trial.spec.identity, trial.backend.layers, trial.limits.artifacts)
+    patch = await _export(trial, job, _make_patch)
     _report(trial, patch.withheld, "patch")
     if trial.task.sandbox.workspace is None:
         return patch
@@ -185,7 +185,7 @@ def _is_repository(folder: Path) -> bool:
 
 
 async def collect_artifacts(trial: BaseTrial) -> dict[str, BoundedList]:
-    """Returns the summary's two lists."""
+    """Copy the artifacts into the trial's folder. Returns the summary's two lists."""
     kept, listed = BoundedList(0), BoundedList(_WITHHELD_LIST_BYTES)
     if trial.task.artifacts:
         # The trial's own redactor belongs to the event loop's thread.
@@ -194,7 +194,7 @@ async def collect_artifacts(trial: BaseTrial) -> dict[str, BoundedList]:
         kept, withheld = await _export(
             trial,
             ExportArtifacts(trial.spec.identity, trial.task.artifacts, trial.limits.artifacts),
-            lambda exported, bundle: keep_artifacts(exported, bundle, folder, redactor),
+            lambda exported, bundle: _keep_artifacts(exported, bundle, folder, redactor),
         )
         _report(trial, withheld, "artifact")
         for each in withheld:
@@ -205,13 +205,13 @@ async def collect_artifacts(trial: BaseTrial) -> dict[str, BoundedList]:
 
 async def _export[T](
     trial: BaseTrial,
-    errand: FileJob[list[dict[str, Any]]],
-    use: Callable[[list[dict[str, Any]], Bundle], T],
+    job: FileJob[list[dict[str, Any]]],
+    use: Callable[[list[dict[str, Any]], _Bundle], T],
 ) -> T:
     with open(memfd_create("bundle"), "rb", buffering=0) as file:
         try:
             async with asyncio.timeout(_SECONDS_TO_EXPORT):
-                exported = await trial.backend.run_file_job(errand, bundle=file.fileno())
+                exported = await trial.backend.run_file_job(job, bundle=file.fileno())
         except TimeoutError:
             raise SandboxError(f"reading them took over {_SECONDS_TO_EXPORT} s") from None
         # The thread's own, since it may outlast a cancelled wait.
@@ -219,7 +219,7 @@ async def _export[T](
 
     def work() -> T:
         with open(own, "rb", buffering=0):
-            return use(exported, Bundle(own, Scanner(trial.watched)))
+            return use(exported, _Bundle(own, Scanner(trial.watched)))
 
     return await in_thread(work)
 

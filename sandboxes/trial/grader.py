@@ -1,6 +1,4 @@
-"""Grading from outside: a second sandbox, on the clean baseline, with no network."""
-
-from __future__ import annotations
+"""A grader runs in a second sandbox, on the clean baseline, with no network."""
 
 import json
 import math
@@ -18,10 +16,10 @@ from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.exec.job import KEPT_TAIL, ExecResult, Job, command_for
 from tightbox.sandboxes.native.grader_links import GRADER_FILES, TRIAL_FOLDER, GraderSpec
 from tightbox.sandboxes.spec import Bind, SandboxSpec, size_text
-from tightbox.sandboxes.trial.lifecycle import BaseTrial
+from tightbox.sandboxes.trial.lifecycle import BaseTrial, State
 
-LOG_INSIDE = f"{TRIAL_FOLDER}/{LOG_NAME}"
-MOCK_STATE_INSIDE = f"{TRIAL_FOLDER}/{MOCK_STATE_NAME}"
+_LOG_INSIDE = f"{TRIAL_FOLDER}/{LOG_NAME}"
+_MOCK_STATE_INSIDE = f"{TRIAL_FOLDER}/{MOCK_STATE_NAME}"
 
 _KEPT_OUTPUT = 8192
 _MAX_DETAILS = 8192
@@ -29,6 +27,8 @@ _MAX_DETAILS = 8192
 
 @dataclass(frozen=True, slots=True)
 class Grade:
+    """What a task's grader found."""
+
     score: float | None = None
     """None if there is a `problem`. That is never the same as 0."""
     problem: str | None = None
@@ -55,7 +55,7 @@ async def grade(
             found = await trial.run()
     except (SandboxError, EvidenceError) as error:
         found = Grade(problem=trial.telemetry.redactor.text(f"the grader could not run: {error}"))
-    if not hasattr(trial, "summary"):
+    if trial.state is not State.SEALED:
         # A log with no seal is named, or the agent's trial would verify without it.
         return replace(found, trial=trial.id) if (trial.folder / LOG_NAME).exists() else found
     if found.problem is None and (problem := trial.summary["problem"]):
@@ -115,8 +115,8 @@ class _GraderTrial(BaseTrial):
         self._watch_for(agent.watched)
 
     async def run(self) -> Grade:
-        state = {"TIGHTBOX_MOCKS": MOCK_STATE_INSIDE} if self.has_mock_state else {}
-        command = command_for(self, self._grader.run, env={"TIGHTBOX_LOG": LOG_INSIDE} | state)
+        state = {"TIGHTBOX_MOCKS": _MOCK_STATE_INSIDE} if self.has_mock_state else {}
+        command = command_for(self, self._grader.run, env={"TIGHTBOX_LOG": _LOG_INSIDE} | state)
         result = await (await Job.start(self, command, "grader", keeps_all=False)).wait()
         self._ending.exit_code = result.exit_code
         outputs = (result.stdout_bytes, result.stderr_bytes)
@@ -169,9 +169,9 @@ class _GraderTrial(BaseTrial):
 
     def _make_spec(self) -> SandboxSpec:
         spec = super()._make_spec()
-        shown = [Bind(str(self._agent.folder.resolve() / LOG_NAME), LOG_INSIDE)]
+        shown = [Bind(str(self._agent.folder.resolve() / LOG_NAME), _LOG_INSIDE)]
         if self.has_mock_state:
-            shown += [Bind(str(self._agent.folder.resolve() / MOCK_STATE_NAME), MOCK_STATE_INSIDE)]
+            shown += [Bind(str(self._agent.folder.resolve() / MOCK_STATE_NAME), _MOCK_STATE_INSIDE)]
         shown += [Bind(str(self._source), GRADER_FOLDER)] if self._source else []
         written = tuple(each.target for each in self._agent.task.sandbox.mounts if each.writable)
         own = GraderSpec(**vars(spec), agents_mounts=written)

@@ -1,14 +1,10 @@
-"""What every trial has: a sandbox, the proxy at its gateway, and the evidence of what happened.
+"""Every trial has a sandbox, a proxy session at its gateway, and evidence of what happened.
 
-The agent's trial, the run of `setup` and the grader's run are each one of these.
+The agent's trial, the run of `setup` and the grader's run are each a `BaseTrial`.
 
 The log has one writer at a time: the trial before the sandbox has a network, then the worker, then
 the trial again, which seals it.
-
-Why a trial ended: in words for its caller, and as the last events of its log.
 """
-
-from __future__ import annotations
 
 import asyncio
 import os
@@ -17,6 +13,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -51,9 +48,10 @@ from tightbox.sandboxes.native.backend import NativeBackend
 from tightbox.sandboxes.private_paths import check_privacy
 from tightbox.sandboxes.spec import ResolvedLimits, SandboxSpec
 from tightbox.sandboxes.supervisor import Supervisor
+from tightbox.sandboxes.trial.delivery import Delivery
 from tightbox.sandboxes.trial.plan import environment, real_values, route, spec_for
 from tightbox.sandboxes.trial.proxy_client import ProxyClient
-from tightbox.sandboxes.trial.summary import Delivery, Telemetry
+from tightbox.sandboxes.trial.summary import Telemetry
 from tightbox.version import __version__
 
 _CAUSES = {
@@ -77,8 +75,24 @@ _BACKENDS: Mapping[str, Callable[[Supervisor, Clock, Task], Backend]] = {
 }
 
 
+class State(Enum):
+    """How far a trial has got. It only moves down this list, and ends in one of the last two."""
+
+    NEW = auto()
+    STARTING = auto()
+    RUNNING = auto()
+    """Until its owner leaves it. If it is stopped sooner, its files can still be read."""
+    CLOSING = auto()
+    """A trial that fails while starting comes here too, once it has a log."""
+    SEALED = auto()
+    UNSEALED = auto()
+    """It is over and has no summary: it failed before it had a log, or could not seal that."""
+
+
 @dataclass
-class Ending:
+class _Ending:
+    """Why a trial ended: in words for its caller, and as the last events of its log."""
+
     ended_by: str = "exit"
     exit_code: int | None = None
     problem: str | None = None
@@ -113,7 +127,7 @@ class BaseTrial:
     spec: SandboxSpec
     limits: ResolvedLimits
     summary: dict[str, Any]
-    """What `trial.json` holds, once the trial is over."""
+    """What `trial.json` holds, once the state is `SEALED`."""
     is_self_test = False
     """True for tightbox's own tests of a sandbox, whose alarms are for nobody."""
 
@@ -125,6 +139,7 @@ class BaseTrial:
         on_alarm: Callable[[Event], None] = lambda _: None,
     ) -> None:
         self.task = task
+        self.state = State.NEW
         self.id = new_trial_id()
         self.folder = folder or default_trial_folder(self.id)
         self.credentials = tuple(mint(spec) for spec in task.credentials)
@@ -141,7 +156,7 @@ class BaseTrial:
         self._authority = Authority.create()
         self._resources = AsyncExitStack()
         self._proxy: ProxyClient | None = None
-        self._ending = Ending()
+        self._ending = _Ending()
         self.secrets = secret_values(os.environ) | secret_values(task.sandbox.env)
         self._scanner = Scanner(self.watched)
         self.telemetry = Telemetry(Redactor(self._scanner, self.secrets))
@@ -149,19 +164,12 @@ class BaseTrial:
         self._facts: dict[str, Any] = {}
 
     async def __aenter__(self) -> Self:
-        self._check_privacy()
-        self._real_values, self._route = self._real_secrets()
-        self.delivery.is_wanted &= not self.is_self_test
-        of_sinks = await self.delivery.prepare()
-        for secret in (*self._real_values.values(), self._route.proxy_login or "", *of_sinks):
-            self.keep_secret(secret)
-        self.limits = await self.backend.resolve_limits()
-        self._key = signing_key()
-        self._log_fd = create_trial_folder(self.folder)
-        self._resources.callback(os.close, self._log_fd)
-        self._resources.callback(self._forget_file_contents)
-        self._resources.callback(lambda: self.delivery.end(is_sealed=hasattr(self, "summary")))
-        self._log = LogWriter(self._log_fd, self.id)
+        self.state = State.STARTING
+        try:
+            await self._open_log()
+        except BaseException:
+            self.state = State.UNSEALED
+            raise
         self._began = time.monotonic()
         try:
             self._log.append(
@@ -179,11 +187,12 @@ class BaseTrial:
         except BaseException as error:
             await self.__aexit__(type(error), error)
             raise
-        self._began = time.monotonic()
+        self.state, self._began = State.RUNNING, time.monotonic()
         await self.backend.start_clock(lambda: self.stop("time-limit"))
         return self
 
     async def __aexit__(self, _: object, error: BaseException | None, *__: object) -> None:
+        self.state = State.CLOSING
         if isinstance(error, TrialEnded) and self.was_killed:
             pass  # A service set it off while it started, which is no fault of the sandbox.
         elif isinstance(error, SandboxError | EvidenceError):
@@ -228,14 +237,16 @@ class BaseTrial:
             raise TrialEnded(f"The trial is over: {self._ending}.")
 
     def environment(self) -> dict[str, str]:
-        return self._environment()
+        """The variables that a command starts with."""
+        identity, tools = self.spec.identity, self.baseline.toolbox.path
+        system = self.baseline.image.variables if self.baseline.image else {}
+        return environment(self.task, identity, self.credentials, tools, system)
 
     def exec_target(self, service: str | None = None) -> ExecTarget:
-        if service is not None:
-            raise ValueError(f"There is no service {service!r}: the task is not a Compose file.")
-        return ExecTarget(self.sandbox)
+        return self.backend.exec_target(service)
 
     async def launch(self, command: Command) -> Process:
+        """Log a command, and start it."""
         if command.transfer is None:
             # Its arguments are left out: a caller may have put a real secret in them.
             program = self.telemetry.redactor.text(command.argv[0] or "sh", 256)
@@ -244,11 +255,12 @@ class BaseTrial:
         return await self.exec_target(command.service).sandbox.start(command)
 
     def record(self, type: str, severity: Severity, **fields: object) -> None:
+        """Have the worker, which holds the log, write an event."""
         if self._proxy:
             self._proxy.record(type, severity, **fields)
 
     async def events(self) -> list[Event]:
-        """All so far."""
+        """Every event of the log so far."""
         if self._proxy:
             # A scan may have left a report for the loop's next turn.
             await asyncio.sleep(0)
@@ -283,6 +295,11 @@ class BaseTrial:
 
         return OutputScan(self._scanner if in_loop else self.watched, report, report_gap)
 
+    async def set_paused(self, wanted: bool) -> None:
+        if self.backend.is_paused != wanted:
+            await (self.backend.pause() if wanted else self.backend.resume())
+            self._record_pause("paused" if wanted else "resumed")
+
     def stop(self, ended_by: str) -> None:
         """End everything in the sandbox. The first cause is the one that is recorded."""
         if not self.stopped.is_set():
@@ -298,6 +315,9 @@ class BaseTrial:
             await asyncio.wait(self.readers)
 
     # The steps that a kind of trial adds, in their order.
+
+    async def _admit(self) -> None:
+        """Nothing has been made yet. Raise to refuse the trial."""
 
     async def _prepare(self) -> None:
         """Set `baseline`."""
@@ -327,6 +347,7 @@ class BaseTrial:
         return spec_for(self.task, self.baseline, self.limits, self.credentials, self.watched, pem)
 
     def _handles(self) -> Mapping[str, int]:
+        """Fds to lend to the process that builds the sandbox."""
         return {}
 
     def _proxy_config(self) -> ProxyConfig:
@@ -341,30 +362,49 @@ class BaseTrial:
             patterns=self.task.patterns,
         )
 
-    def _environment(self) -> dict[str, str]:
-        identity, tools = self.spec.identity, self.baseline.toolbox.path
-        system = self.baseline.image.variables if self.baseline.image else {}
-        return environment(self.task, identity, self.credentials, tools, system)
+    # The steps that are the same for all.
 
     def _watch_for(self, more: tuple[Credential, ...]) -> None:
         self.watched = tuple({each.value: each for each in (*more, *self.watched)}.values())
         self._scanner = Scanner(self.watched)
         self.telemetry.redactor = Redactor(self._scanner, self.secrets)
 
+    async def _open_log(self) -> None:
+        """First come the checks whose failure leaves no evidence."""
+        await self._admit()
+        self._check_privacy()
+        self._real_values, self._route = self._real_secrets()
+        self.delivery.is_wanted &= not self.is_self_test
+        of_sinks = await self.delivery.prepare()
+        for secret in (*self._real_values.values(), self._route.proxy_login or "", *of_sinks):
+            self.keep_secret(secret)
+        self.limits = await self.backend.resolve_limits()
+        self._key = signing_key()
+        self._log_fd = create_trial_folder(self.folder)
+        self._resources.callback(os.close, self._log_fd)
+        self._resources.callback(self._after_closing)
+        self._log = LogWriter(self._log_fd, self.id)
+
+    def _after_closing(self) -> None:
+        if self.state is not State.SEALED:
+            self.state = State.UNSEALED
+        self.delivery.end(is_sealed=self.state is State.SEALED)
+
     async def _build(self) -> None:
         try:
             self.spec = self._make_spec()
         except OSError as error:
             raise SandboxError(f"The sandbox's files could not be prepared: {error}") from error
+        if self.state is State.STARTING:
+            self._resources.callback(self._forget_file_contents)
         await self.backend.build(
             Build(self.spec, self.baseline, self._handles(), self._start_proxy, self._hear)
         )
 
     def _forget_file_contents(self) -> None:
         """The trust stores are large, and an ended trial is kept until a full collection."""
-        if hasattr(self, "spec"):
-            files = tuple(replace(each, content=b"") for each in self.spec.files)
-            self.spec = replace(self.spec, files=files)
+        files = tuple(replace(each, content=b"") for each in self.spec.files)
+        self.spec = replace(self.spec, files=files)
 
     def _start_proxy(self, listeners: list[int]) -> None:
         if self._proxy:
@@ -372,14 +412,18 @@ class BaseTrial:
             return
         channel = self.supervisor.start_proxy(self._proxy_config(), [self._log_fd, *listeners])
         self._proxy = ProxyClient(
-            channel, self._hear_alarm, self._fail, lambda: self.stop("policy"), self._on_proxy_event
+            channel,
+            self._deliver_alarm,
+            self._fail,
+            lambda: self.stop("policy"),
+            self._on_proxy_event,
         )
 
     def _on_proxy_event(self, event: OversightEvent) -> None:
         """Held requests and responses, which only an agent's trial has."""
 
-    def _hear_alarm(self, event: Event) -> None:
-        self.delivery.ring()
+    def _deliver_alarm(self, event: Event) -> None:
+        self.delivery.notify()
         self.on_alarm(event)
 
     def _hear(self, news: SandboxEvent) -> None:
@@ -390,6 +434,10 @@ class BaseTrial:
                 self.stop("time-limit")
             case _:
                 self._fail(LOST)
+
+    def _record_pause(self, state: str) -> None:
+        mechanism = self.backend.pause_mechanism
+        self.record("lifecycle", Severity.INFO, state=state, mechanism=mechanism)
 
     def _fail(self, problem: str) -> None:
         self._ending.problem = self._ending.problem or problem
@@ -446,6 +494,7 @@ class BaseTrial:
             **self.telemetry.activity(traffic, self._lists),
         }
         self.summary = seal(self.folder, summary, self._log.position, self._key)
+        self.state = State.SEALED
 
     def _limits_summary(self) -> dict[str, Any]:
         seconds = self.task.sandbox.time_limit

@@ -1,6 +1,4 @@
-"""The files in memory that a worker fills for one trial, and what becomes of them at its end."""
-
-from __future__ import annotations
+"""The worker fills two memory files for a trial's mocks, which are written out when it ends."""
 
 import hashlib
 import json
@@ -20,11 +18,11 @@ from tightbox.sandboxes.errors import SandboxError
 from tightbox.system.ipc import unpack_json
 from tightbox.system.syscalls import memfd_create
 
-STATE_FORMAT = 1
+_STATE_FORMAT = 1
 
 
-class Keeping:
-    """Its methods block, and raise `SandboxError`."""
+class MockFiles:
+    """The mocks' state and the recording. Its methods block, and raise `SandboxError`."""
 
     def __init__(self, task: Task, recording: Path | None) -> None:
         if recording:
@@ -53,7 +51,7 @@ class Keeping:
     def _write_state(self, folder: Path, scrubber: Scrubber, state: Any) -> dict[str, Any]:
         kept = {part: scrubber.value(state[part]) for part in ("collections", "handlers")}
         # Not indented: deep nesting would then multiply its size.
-        data = json.dumps({"v": STATE_FORMAT, **kept}).encode() + b"\n"
+        data = json.dumps({"v": _STATE_FORMAT, **kept}).encode() + b"\n"
         # The grader may be another user. The trial's folder is what keeps others out.
         _write(folder / MOCK_STATE_NAME, data, 0o644)
         return _digest(data)

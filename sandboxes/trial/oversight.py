@@ -1,11 +1,7 @@
-"""A trial's side of human review and of responses: held requests, and pausing or killing it.
+"""Lets a person or a task's responses oversee a running trial: answer, pause or kill it.
 
-A trial's socket for orders from other programs of its user: both ends of it.
-
-A held request, as the person who must decide on it sees it.
+Other programs of the same user do so through the trial's control socket, whose two ends are here.
 """
-
-from __future__ import annotations
 
 import asyncio
 import os
@@ -13,10 +9,10 @@ import pwd
 import socket
 import struct
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal, TypedDict, cast
 
 from tightbox.evidence.running import RegistryEntry, registered, short_id, socket_address
 from tightbox.evidence.text import printable
@@ -25,25 +21,25 @@ from tightbox.netpolicy.reactions import Action
 from tightbox.netpolicy.severity import Severity
 from tightbox.proxy.messages import Asked, OversightEvent
 from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.trial.lifecycle import BaseTrial
 from tightbox.sandboxes.trial.proxy_client import ProxyClient
 from tightbox.sandboxes.trial.snapshot import take_snapshot
-from tightbox.system.ipc import Channel, ChannelClosed, Message, pack_json, readable, unpack_json
-
-if TYPE_CHECKING:
-    from tightbox.sandboxes.trial.agent import Trial
-
+from tightbox.system.ipc import Channel, ChannelClosed, pack_json, readable, unpack_json
 
 _MAX_NOTE = 500
 
 _CREDENTIALS = struct.Struct("iII")
-_SECONDS_TO_TELL = 2
+_SECONDS_TO_LIST = 2
 # A pause answers only once the files are saved.
 _SECONDS_TO_ACT = 120
 
 
 @dataclass(frozen=True, slots=True)
 class Question:
-    """The sandbox chose `host`, `method`, `target` and `body`. Planted credentials are redacted."""
+    """A held request, as the person who must decide on it sees it.
+
+    The sandbox chose `host`, `method`, `target` and `body`. Planted credentials are redacted.
+    """
 
     id: str
     trial: str
@@ -68,18 +64,25 @@ class Question:
 
 
 class Oversight:
+    """A trial's held requests, and the responses that pause, resume or kill it."""
+
     proxy: ProxyClient
     """Set before the trial has a command."""
 
-    def __init__(self, trial: Trial) -> None:
-        self._trial = trial
+    def __init__(
+        self,
+        trial: BaseTrial,
+        on_question: Callable[[Question], None],
+        on_progress: Callable[[str], None],
+    ) -> None:
+        self._trial, self._on_question, self._on_progress = trial, on_question, on_progress
         self._questions: dict[int, Question] = {}
         self._expiry: asyncio.TimerHandle | None = None
         self._settling: asyncio.Task[None] | None = None
-        self._has_turn = False
+        self._has_lock = False
         self._is_closed = False
         self._owes_snapshot = False
-        self.turn = asyncio.Lock()
+        self.lock = asyncio.Lock()
         """Held by whatever changes the sandbox as a whole."""
         self.actions: list[str] = []
         self.kept_snapshot: str | None = None
@@ -121,26 +124,26 @@ class Oversight:
             case "settled":
                 self._questions.pop(event["number"], None)
             case "contained":
-                self._follow(Action(event["action"]), event["hold"])
+                self._apply(Action(event["action"]), event["hold"])
 
     async def close(self) -> None:
         """Once the processes have ended. A pause that came too late still keeps the files."""
         self._is_closed = True
         self._end_hold()
         if self._settling:
-            if not self._has_turn:
+            if not self._has_lock:
                 self._settling.cancel()
             await asyncio.wait([self._settling])
-        await self._keep_files()
+        await self._take_owed_snapshot()
 
     def _take_question(self, asked: Asked) -> None:
         number, fields, trial = asked["number"], asked["question"], self._trial
         expires = time.time() + asked["seconds"]
         question = Question(f"{short_id(trial.id)}-{number}", trial.id, expires=expires, **fields)
         self._questions[number] = question
-        trial.options.on_question(question)
+        self._on_question(question)
 
-    def _follow(self, action: Action, hold: float) -> None:
+    def _apply(self, action: Action, hold: float) -> None:
         self.actions.append(action.value)
         if action is Action.KILL:
             self._trial.stop("response")
@@ -161,27 +164,27 @@ class Oversight:
     async def _settle(self) -> None:
         """Bring the processes to what was last asked for, which may change meanwhile."""
         trial = self._trial
-        async with self.turn:
-            self._has_turn = True
+        async with self.lock:
+            self._has_lock = True
             try:
                 while self._is_live and (
                     trial.backend.is_paused != self.is_holding or self._owes_snapshot
                 ):
                     await trial.set_paused(self.is_holding)
-                    await self._keep_files()
+                    await self._take_owed_snapshot()
             except (SandboxError, OSError):
                 # A trial that cannot be held still must not run on.
                 if self._is_live:
                     trial.stop("response")
             finally:
-                self._has_turn = False
+                self._has_lock = False
 
     @property
     def _is_live(self) -> bool:
         trial = self._trial
         return not (self._is_closed or trial.backend.is_closed or trial.sandbox.is_gone)
 
-    async def _keep_files(self) -> None:
+    async def _take_owed_snapshot(self) -> None:
         if not self._owes_snapshot:
             return
         self._owes_snapshot, trial = False, self._trial
@@ -194,12 +197,12 @@ class Oversight:
         if self.is_holding:
             commands = f"tightbox respond {short_id(trial.id)} resume (or kill)"
             with suppress(OSError):
-                trial.options.on_progress(f"paused, and {kept}\nto go on: {commands}")
+                self._on_progress(f"paused, and {kept}\nto go on: {commands}")
 
     def _expire(self, hold: float) -> None:
         detail = f"the trial was killed: nobody resumed it within {hold:g} s"
         self._trial.record("containment", Severity.HIGH, action=Action.KILL, detail=detail)
-        self._follow(Action.KILL, hold)
+        self._apply(Action.KILL, hold)
 
     def _end_hold(self) -> None:
         if self._expiry:
@@ -214,10 +217,43 @@ def account_name(uid: int) -> str:
         return f"uid {uid}"
 
 
+class _List(TypedDict):
+    type: Literal["list"]
+
+
+class _Answer(TypedDict):
+    type: Literal["answer"]
+    id: str
+    allow: bool
+    via: str
+    note: str | None
+
+
+class _Respond(TypedDict):
+    type: Literal["respond"]
+    action: str
+
+
+type _Request = _List | _Answer | _Respond
+
+
+class _Replied(TypedDict):
+    """The control socket's only event. Its fd holds a `_Reply`, which may outgrow a message."""
+
+    type: Literal["replied"]
+
+
+class _Reply(TypedDict, total=False):
+    questions: list[dict[str, Any]]
+    snapshot: str | None
+    problem: str
+
+
 @asynccontextmanager
-async def taking_orders(card: RegistryEntry, oversight: Oversight) -> AsyncIterator[None]:
-    with registered(card), socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
-        with socket_address(card.trial) as address:
+async def serve_control_socket(entry: RegistryEntry, oversight: Oversight) -> AsyncIterator[None]:
+    """List the trial among those that are running, and take requests for it meanwhile."""
+    with registered(entry), socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        with socket_address(entry.trial) as address:
             listener.bind(address)
         listener.listen()
         listener.setblocking(False)
@@ -234,81 +270,79 @@ async def _serve(listener: socket.socket, oversight: Oversight) -> None:
         while True:
             await readable(listener.fileno())
             with suppress(OSError):
-                callers.create_task(_attend(listener.accept()[0], oversight))
+                callers.create_task(_serve_one(listener.accept()[0], oversight))
 
 
-async def _attend(connection: socket.socket, oversight: Oversight) -> None:
+async def _serve_one(connection: socket.socket, oversight: Oversight) -> None:
     raw = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     _, uid, _ = _CREDENTIALS.unpack(raw)
-    with (
-        closing(Channel[Any, Any](connection.detach())) as channel,
-        suppress(ChannelClosed, OSError),
-    ):
+    channel = Channel[_Replied, _Request](connection.detach())
+    with closing(channel), suppress(ChannelClosed, OSError):
         try:
-            order, _ = await channel.get()
+            request, _ = await channel.get()
             if uid not in (0, os.geteuid()):
                 raise SandboxError("This trial belongs to another user.")
-            reply = await _obey(order, oversight, account_name(uid))
+            reply = await _handle(request, oversight, account_name(uid))
         except SandboxError as error:
             reply = {"problem": str(error)}
         except (KeyError, TypeError, ValueError):
             reply = {"problem": "The trial did not understand. It may run another version."}
         with open(pack_json(reply), "rb") as document:
-            await channel.put({}, [document.fileno()])
+            await channel.put({"type": "replied"}, [document.fileno()])
 
 
-async def _obey(order: Message, oversight: Oversight, by: str) -> Message:
-    match order["do"]:
+async def _handle(request: _Request, oversight: Oversight, by: str) -> _Reply:
+    match request["type"]:
         case "list":
             return {"questions": [asdict(question) for question in oversight.questions]}
         case "answer":
-            allow, via, note = order["allow"] is True, str(order["via"]), order["note"]
-            await oversight.answer(order["id"], allow=allow, by=by, via=via, note=note)
+            allow, via, note = request["allow"] is True, str(request["via"]), request["note"]
+            await oversight.answer(request["id"], allow=allow, by=by, via=via, note=note)
         case "respond":
-            await oversight.respond(Action(order["action"]), by)
-        case unknown:
-            raise ValueError(unknown)
+            await oversight.respond(Action(request["action"]), by)
+        case _:
+            raise ValueError(request)
     return {"snapshot": oversight.kept_snapshot}
 
 
-def list_questions(card: RegistryEntry) -> list[Question]:
-    reply = _order(card, {"do": "list"}, _SECONDS_TO_TELL)
+def list_questions(entry: RegistryEntry) -> list[Question]:
+    """The requests that another program's trial holds."""
+    reply = _call(entry, {"type": "list"}, _SECONDS_TO_LIST)
     return [Question(**fields) for fields in reply["questions"]]
 
 
-def answer(card: RegistryEntry, id: str, *, allow: bool, via: str, note: str | None = None) -> None:
-    order = {"do": "answer", "id": id, "allow": allow, "via": via, "note": note}
-    _order(card, order, _SECONDS_TO_ACT)
+def answer(
+    entry: RegistryEntry, id: str, *, allow: bool, via: str, note: str | None = None
+) -> None:
+    """Approve or refuse a request that another program's trial holds."""
+    _call(entry, _Answer(type="answer", id=id, allow=allow, via=via, note=note), _SECONDS_TO_ACT)
 
 
-def respond(card: RegistryEntry, action: Action) -> str | None:
-    """Returns the snapshot that the trial's last pause kept."""
-    kept: str | None = _order(card, {"do": "respond", "action": action}, _SECONDS_TO_ACT)[
-        "snapshot"
-    ]
-    return kept
+def respond(entry: RegistryEntry, action: Action) -> str | None:
+    """Act on another program's trial. Returns the snapshot that its last pause kept."""
+    return _call(entry, {"type": "respond", "action": action}, _SECONDS_TO_ACT)["snapshot"]
 
 
-def _order(card: RegistryEntry, order: Message, patience: float) -> Message:
-    async def converse() -> Message:
+def _call(entry: RegistryEntry, request: _Request, timeout: float) -> _Reply:
+    async def exchange() -> _Reply:
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
-            connection.settimeout(patience)
-            with socket_address(card.trial) as address:
+            connection.settimeout(timeout)
+            with socket_address(entry.trial) as address:
                 connection.connect(address)
-            channel = Channel[Any, Any](connection.detach())
+            channel = Channel[_Request, _Replied](connection.detach())
         with closing(channel):
-            channel.send(order)
-            _, (document,) = await asyncio.wait_for(channel.get(), patience)
-            return dict(unpack_json(document))
+            channel.send(request)
+            _, (document,) = await asyncio.wait_for(channel.get(), timeout)
+            return cast("_Reply", unpack_json(document))
 
     try:
-        reply = asyncio.run(converse())
+        reply = asyncio.run(exchange())
     except TimeoutError:
         raise SandboxError(
-            f"Trial {card.short_id} does not answer. If its program is suspended, continue it."
+            f"Trial {entry.short_id} does not answer. If its program is suspended, continue it."
         ) from None
     except (ChannelClosed, OSError):
-        raise SandboxError(f"Trial {card.short_id} has ended.") from None
+        raise SandboxError(f"Trial {entry.short_id} has ended.") from None
     if "problem" in reply:
         raise SandboxError(reply["problem"])
     return reply

@@ -1,6 +1,6 @@
-"""From a task to the spec and environment of one trial's sandbox.
+"""Works out from a task what a trial needs: its sandbox's spec, its variables and its secrets.
 
-The caller's real credentials that a task names. They go to the worker, and nowhere else.
+The caller's real credentials, which a task names, go to the worker and nowhere else.
 """
 
 import os
@@ -32,6 +32,7 @@ def spec_for(
     watched: Sequence[Credential],
     authority_pem: str,
 ) -> SandboxSpec:
+    """`credentials` are planted. `watched` also has those that a snapshot's files may hold."""
     identity = baseline.identity
     layers = [files for name in ("setup", "snapshot") if (files := baseline.files_of(name))]
     # What `setup` or an ancestor made of these, such as new accounts, stays.
@@ -84,12 +85,15 @@ def environment(
 
 
 def path_inside(path: str, identity: Identity) -> str:
+    """The absolute form of a path that may be relative to the workspace or the home folder."""
     if path.startswith("~/"):
         path = identity.home + path[1:]
     return posixpath.normpath(posixpath.join(WORKSPACE, path))
 
 
 class UnsetVariable(SandboxError):
+    """The caller's environment lacks a variable that the task names."""
+
     def __init__(self, cause: str) -> None:
         super().__init__(cause)
         self.cause = cause
@@ -99,6 +103,7 @@ class UnsetVariable(SandboxError):
 
 
 def real_values(task: Task) -> dict[str, str]:
+    """The real value of each credential that has one, by its name."""
     values = {}
     for spec in task.credentials:
         if spec.real_from_env:
@@ -115,6 +120,7 @@ def real_values(task: Task) -> dict[str, str]:
 
 
 def route(task: Task) -> Route:
+    """How the worker reaches upstream servers."""
     proxy, login = task.upstream_proxy, None
     if proxy and proxy.auth_from_env:
         place = f"{task.path}: network.upstream.proxy_auth_from_env"

@@ -1,6 +1,4 @@
-"""Getting a trial's baseline: from the cache, by running `setup`, or from a snapshot."""
-
-from __future__ import annotations
+"""A trial gets its baseline from the cache, by running `setup`, or from a snapshot."""
 
 import asyncio
 import os
@@ -37,7 +35,7 @@ SETUP_EVIDENCE = "evidence"
 
 @dataclass(frozen=True, slots=True)
 class Preparation:
-    """The baselines that it returns are the caller's to release."""
+    """Gets a task's baselines, which are the caller's to release."""
 
     task: Task
     supervisor: Supervisor
@@ -58,7 +56,7 @@ class Preparation:
         async def unpack(entry: Path) -> None:
             lock = await in_thread(lock_store, undo=os.close)
             try:
-                await self._send(UnpackSnapshot(identity, snapshot.folder, entry))
+                await self._run_file_job(UnpackSnapshot(identity, snapshot.folder, entry))
             except SandboxError as error:
                 raise SnapshotError(f"Snapshot {snapshot} cannot be read: {error}") from error
             finally:
@@ -118,7 +116,7 @@ class Preparation:
         wide = with_subordinate_ids(identity)
         if wide and self.supervisor.has_subordinate_ids is None:
             try:
-                await self._send(CheckIdMapping(wide))
+                await self._run_file_job(CheckIdMapping(wide))
                 self.supervisor.has_subordinate_ids = True
             except SandboxError:
                 self.supervisor.has_subordinate_ids = False
@@ -138,6 +136,7 @@ class Preparation:
             await _SetupTrial(self, setup, baseline).fill(entry)
 
         if baseline.image:
+            # Imported here so that a native trial does not load the Docker SDK.
             from tightbox.sandboxes.docker.images import forget_lost_setup
 
             try:
@@ -157,7 +156,7 @@ class Preparation:
     ) -> Baseline:
         async def remove(folders: list[Path]) -> None:
             with suppress(SandboxError):
-                await self._send(RemoveTrees(baseline.identity, folders))
+                await self._run_file_job(RemoveTrees(baseline.identity, folders))
 
         try:
             return baseline.with_entry(name, await cached_async(kind, key, fill, remove))
@@ -167,8 +166,8 @@ class Preparation:
                 raise SandboxError(f"The cache cannot be written: {error}") from error
             raise
 
-    async def _send[T](self, errand: FileJob[T]) -> T:
-        return await errand.result_from(self.supervisor.start_file_job(errand))
+    async def _run_file_job[T](self, job: FileJob[T]) -> T:
+        return await job.result_from(self.supervisor.start_file_job(job))
 
 
 class _SetupTrial(BaseTrial):

@@ -1,4 +1,4 @@
-"""Making a snapshot of a live trial."""
+"""Saves a live trial's files as a snapshot, while its processes are held still."""
 
 import os
 from contextlib import suppress
@@ -22,8 +22,8 @@ async def take_snapshot(trial: BaseTrial) -> snapshots.Snapshot:
         lock = await in_thread(snapshots.lock_store, undo=os.close)
         draft.mkdir()
         async with backend.held_still():
-            errand = KeepAsSnapshot(baseline.identity, backend.layers, baseline.digest, draft)
-            made = await backend.run_file_job(errand)
+            job = KeepAsSnapshot(baseline.identity, backend.layers, baseline.digest, draft)
+            made = await backend.run_file_job(job)
         description = await _describe(trial, made)
         for entry in baseline.kept_entries().values():
             entry.pin(draft.with_name(made["id"]))

@@ -1,27 +1,13 @@
-"""What a trial's summary says of its commands, files and traffic. Every text is redacted here.
-
-A trial's part in delivering its alarms. With no sink, nothing of the courier is imported.
-"""
+"""Collects what a trial's summary says of commands, files and traffic, and redacts each text."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Sequence
+from typing import Any
 
-from tightbox.evidence.folders import user_alarms_file
 from tightbox.evidence.redact import Redactor
 from tightbox.evidence.summary import BoundedList, Traffic
-from tightbox.netpolicy.task import Task
-from tightbox.sandboxes.aio import in_thread
-from tightbox.sandboxes.errors import SandboxError
-from tightbox.sandboxes.supervisor import Supervisor
-
-if TYPE_CHECKING:
-    from tightbox.evidence.alarms.dispatcher import Feed
-    from tightbox.evidence.alarms.sender import OpenSink
-
 
 # The summary must stay under its 4 MiB, whatever names and commands a trial holds.
 _COMMAND_BYTES = 1280 * 1024
@@ -102,59 +88,3 @@ class Telemetry:
             path = change["path"] if kept.omitted else self.redactor.path(change["path"])
             kept.append(change | {"path": path})
         return kept
-
-
-class Delivery:
-    def __init__(self, task: Task, supervisor: Supervisor) -> None:
-        self.is_wanted = True
-        """Turn it off, before the trial starts, if another program will deliver from the folder."""
-        self.labels: Mapping[str, str] = {}
-        self._task = task
-        self._supervisor = supervisor
-        self._outlets: list[OpenSink] = []
-        self._feed: Feed | None = None
-
-    def follow(self, leader: Delivery) -> None:
-        """For a trial whose folder lies in the leader's."""
-        self.is_wanted, self.labels = leader.is_wanted, leader.labels
-
-    async def prepare(self) -> list[str]:
-        """Raises if a sink is set up wrongly. Returns the sinks' secrets."""
-        if self.is_wanted and (self._task.alarms or user_alarms_file()):
-            # The first time, this imports much, and other trials share the loop.
-            self._outlets = await in_thread(self._open_outlets)
-        return [secret for outlet in self._outlets for secret in outlet.secrets]
-
-    def begin(
-        self, trial: str, folder: Path, labels: Mapping[str, str] | None, secrets: Iterable[str]
-    ) -> None:
-        self.labels = labels or self.labels
-        if self._outlets:
-            self._feed = self._supervisor.dispatcher().register(
-                trial,
-                folder,
-                self._outlets,
-                task=self._task.name,
-                labels=self.labels,
-                secrets=secrets,
-            )
-
-    def ring(self) -> None:
-        if self._feed:
-            self._feed.notify()
-
-    def end(self, *, is_sealed: bool) -> None:
-        if self._feed:
-            self._feed.end(is_sealed=is_sealed)
-
-    def _open_outlets(self) -> list[OpenSink]:
-        from tightbox.evidence.alarms.errors import SinkError
-        from tightbox.evidence.alarms.sender import open_sinks
-
-        try:
-            outlets = open_sinks(self._task.alarms, self._task.path)
-        except SinkError as error:
-            raise SandboxError(str(error)) from None
-        if outlets:
-            self._supervisor.dispatcher()
-        return outlets

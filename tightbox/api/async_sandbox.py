@@ -1,14 +1,9 @@
-"""A long-lived sandbox, for asyncio. `Sandbox` is this with each call waited for.
+"""A long-lived sandbox for asyncio, whose calls all run on the runtime's loop.
 
-A sandbox object from opening to closing, and whose turn it is in between.
-
-Commands and file calls in one service of a sandbox that was made from a Compose file.
+Whatever changes the sandbox as a whole holds its lock. Closing stops the processes without it.
 """
 
-from __future__ import annotations
-
 import asyncio
-import inspect
 import os
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from contextlib import asynccontextmanager
@@ -17,10 +12,10 @@ from functools import cached_property
 from typing import Any, Self
 
 from tightbox.api import options
-from tightbox.api.callbacks import Alarms, Reviewer
+from tightbox.api.callbacks import AlarmCallback, AskCallback
 from tightbox.api.handles import AsyncJob, Change, Chunk
 from tightbox.api.options import PathText, Program, SandboxBase
-from tightbox.api.runtime import Runtime, get_runtime, hand_over, on_runtime, wait_for
+from tightbox.api.runtime import Runtime, RuntimeBound, get_runtime, hand_over, on_runtime, wait_for
 from tightbox.evidence.log import Event
 from tightbox.netpolicy.reactions import Action
 from tightbox.netpolicy.rule_compare import changed_policy, widens
@@ -32,142 +27,24 @@ from tightbox.sandboxes.snapshots import Snapshot, find_snapshot
 from tightbox.sandboxes.trial.agent import Trial
 from tightbox.sandboxes.trial.export import Patch, collect_patch
 from tightbox.sandboxes.trial.grader import Grade
+from tightbox.sandboxes.trial.lifecycle import State
 from tightbox.sandboxes.trial.oversight import Question, account_name
 from tightbox.sandboxes.trial.snapshot import take_snapshot
 
-CLOSED_EARLY = "The trial is over: it was closed before it had opened."
-
+_CLOSED_EARLY = "The trial is over: it was closed before it had opened."
 MAX_READ = 256 * 1024 * 1024
-
-
-class Lifetime(SandboxBase):
-    _runtime: Runtime | None = None
-    _alarms: Alarms
-    _opening: asyncio.Task[None] | None = None
-    _starting: Trial | None = None
-    _closing: asyncio.Task[None] | None = None
-
-    @cached_property
-    def _turn(self) -> asyncio.Lock:
-        """Held by whatever changes the sandbox as a whole."""
-        return asyncio.Lock()
-
-    @property
-    def _is_over(self) -> bool:
-        return hasattr(self._trial, "summary")
-
-    def _running(self, *, may_be_paused: bool = False) -> Trial:
-        self._trial.require_running()
-        if self._trial.backend.is_paused and not may_be_paused:
-            raise SandboxError("The sandbox is paused. Call resume() first.")
-        return self._trial
-
-    @asynccontextmanager
-    async def _own_turn(self) -> AsyncIterator[None]:
-        if self._opening and not self._opening.done():
-            await asyncio.wait([self._opening])
-        async with self._turn:
-            try:
-                yield
-            except SandboxError:
-                # Closing does not wait for its turn to end the processes, which fails other work.
-                if self._closing and self._opened is None:
-                    raise TrialEnded(CLOSED_EARLY) from None
-                if self._closing:
-                    self._trial.require_running()
-                raise
-
-    @on_runtime
-    async def _while_running[T](self, work: Callable[[Trial], Coroutine[Any, Any, T]]) -> T:
-        async with self._own_turn():
-            return await work(self._running())
-
-    async def _in_turn[T](
-        self, change: Callable[[Trial], Coroutine[Any, Any, T]], *, needs_processes: bool = True
-    ) -> T:
-        """Once begun it is finished, even if the caller is cancelled."""
-
-        async def whole() -> T:
-            async with self._own_turn():
-                if needs_processes or self._closing or self._is_over:
-                    self._trial.require_running()
-                return await change(self._trial)
-
-        return await asyncio.shield(whole())
-
-    @on_runtime
-    async def _open(self, host: Runtime) -> None:
-        if self._closing:
-            raise TrialEnded(CLOSED_EARLY)
-        host.closers.add(self._interrupt)
-        # Only closing cancels it, and only once: a second time would cut its sealing short.
-        self._opening = opening = asyncio.create_task(self._begin(host))
-        await asyncio.wait([opening])
-        if opening.cancelled():
-            raise TrialEnded(CLOSED_EARLY)
-        if error := opening.exception():
-            await self._alarms.told()
-            host.closers.discard(self._interrupt)
-            raise error
-
-    async def _begin(self, host: Runtime) -> None:
-        await host.take_slot()
-        try:
-            self._starting = Trial(
-                self.task, host.supervisor, self._out, self._alarms.tell, self._options
-            )
-            self._starting.oversight.turn = self._turn
-            self._opened = await self._starting.__aenter__()
-        except BaseException:
-            host.free_slot()
-            if hasattr(self._starting, "summary"):
-                self._opened = self._starting
-            raise
-
-    def _abandon(self) -> None:
-        asyncio.run_coroutine_threadsafe(self._interrupt(), get_runtime().loop)
-
-    async def _interrupt(self) -> None:
-        await self._close("interrupt")
-
-    @on_runtime
-    async def _close(self, ended_by: str) -> None:
-        if self._runtime is None:
-            return
-        if self._closing is None:
-            self._stop(ended_by)
-            self._closing = asyncio.create_task(self._finish(self._runtime))
-        await asyncio.shield(self._closing)
-        await self._alarms.told()
-
-    def _stop(self, ended_by: str) -> None:
-        if self._opened:
-            self._opened.stop(ended_by)
-        elif self._opening and not (self._starting and self._starting.stopped.is_set()):
-            # One that has stopped is sealing its evidence already.
-            self._opening.cancel()
-
-    async def _finish(self, host: Runtime) -> None:
-        try:
-            if self._opening:
-                await asyncio.gather(self._opening, return_exceptions=True)
-            async with self._turn:
-                if self._opened and not self._is_over:
-                    try:
-                        # In case it opened in spite of being cancelled.
-                        self._opened.stop("interrupt")
-                        await self._opened.__aexit__(None, None)
-                    finally:
-                        host.free_slot()
-        finally:
-            host.closers.discard(self._interrupt)
-
 
 type Rules = Sequence[str | Mapping[str, Any]]
 
 
-class AsyncSandbox(Lifetime):
+class AsyncSandbox(SandboxBase, RuntimeBound):
     """One trial. Closing it ends its processes, collects artifacts, grades, and seals the log."""
+
+    _alarms: AlarmCallback
+    _opening: asyncio.Task[None] | None = None
+    _starting: Trial | None = None
+    """The trial from when it is made. `_opened` has it once it has started, or been sealed."""
+    _closing: asyncio.Task[None] | None = None
 
     async def __aenter__(self) -> Self:
         return await self.open()
@@ -180,10 +57,10 @@ class AsyncSandbox(Lifetime):
         """Waits for a slot, and builds the baseline if it is the first to need it."""
         if self._runtime:
             raise SandboxError("A sandbox object is one trial. Make a new one for the next.")
-        self._alarms = Alarms(get_runtime(), self._on_alarm)
+        self._alarms = AlarmCallback(get_runtime(), self._on_alarm)
         if self._on_ask:
-            reviewer = Reviewer(self._on_ask, self._answer_for_callback)
-            self._options = replace(self._options, on_question=reviewer.ask)
+            on_ask = AskCallback(self._on_ask, self._answer_for_callback)
+            self._options = replace(self._options, on_question=on_ask.ask)
         self._runtime = get_runtime()
         try:
             await self._open(self._runtime)
@@ -205,7 +82,7 @@ class AsyncSandbox(Lifetime):
         if self.task.grader is None:
             raise SandboxError(f"{self.task.path} has no grader.")
         if not await self.close():
-            raise TrialEnded(CLOSED_EARLY)
+            raise TrialEnded(_CLOSED_EARLY)
         return self._trial.grade or Grade(problem=self.summary["problem"])
 
     async def exec(
@@ -225,15 +102,7 @@ class AsyncSandbox(Lifetime):
         """
         options.check_callback(on_output, "on_output")
         job = await self.spawn(command, input=input, cwd=cwd, env=env, user=user, timeout=timeout)
-        try:
-            if on_output:
-                async for chunk in job.output():
-                    if inspect.isawaitable(shown := on_output(chunk)):
-                        await shown
-            return await job.wait()
-        except BaseException:
-            await job.kill()
-            raise
+        return await job._run_to_end(on_output)
 
     async def spawn(
         self,
@@ -273,25 +142,21 @@ class AsyncSandbox(Lifetime):
         self, code: str, *, name: str = "default", timeout: float | None = None
     ) -> ExecResult:
         """Run text in a shell that keeps its folder, variables and functions between calls."""
-        return await self._converse(SHELL_LANGUAGE, name, code, timeout)
+        return await self._run_in_session(SHELL_LANGUAGE, name, code, timeout)
 
     async def python(
         self, code: str, *, name: str = "default", timeout: float | None = None
     ) -> ExecResult:
         """Run code in a `python3` that keeps its variables between calls."""
-        return await self._converse(PYTHON_LANGUAGE, name, code, timeout)
+        return await self._run_in_session(PYTHON_LANGUAGE, name, code, timeout)
 
-    @on_runtime
     async def read_file(
         self, path: PathText, *, user: str | int | None = None, max_bytes: int = MAX_READ
     ) -> bytes:
         """Raises the `OSError` that the sandbox's user meets, such as `FileNotFoundError`."""
         transfer = Transfer(options.text_of(path, "The path"), False, options.size_of(max_bytes))
-        async with self._own_turn():
-            trial = self._running(may_be_paused=self._trial.backend.reads_while_paused)
-        return await transfer_file(trial, transfer, options.user_of(user))
+        return await self._transfer(transfer, user)
 
-    @on_runtime
     async def write_file(
         self,
         path: PathText,
@@ -302,10 +167,7 @@ class AsyncSandbox(Lifetime):
     ) -> None:
         """Missing folders are made. Raises as `read_file` does."""
         transfer = Transfer(options.text_of(path, "The path"), True, mode=options.mode_of(mode))
-        content = options.bytes_of(data, "data")
-        async with self._own_turn():
-            trial = self._running()
-        await transfer_file(trial, transfer, options.user_of(user), content)
+        await self._transfer(transfer, user, options.bytes_of(data, "data"))
 
     @on_runtime
     async def set_network(
@@ -333,10 +195,10 @@ class AsyncSandbox(Lifetime):
     @on_runtime
     async def diff(self) -> list[Change]:
         """What differs from the baseline. After closing, what did at the end."""
-        async with self._own_turn():
+        async with self._locked():
             trial = self._trial
-            changes = trial.final_changes if self._is_over else await trial.changes()
-        return [Change.of(fields) for fields in changes]
+            changes = trial.final_changes if self._is_sealed else await trial.changes()
+        return [Change(each["path"], each["kind"], each["type"], each["size"]) for each in changes]
 
     @on_runtime
     async def patch(self) -> Patch:
@@ -408,21 +270,150 @@ class AsyncSandbox(Lifetime):
     def _answer_for_callback(self, question: Question, allow: bool, note: str | None) -> None:
         wait_for(self._answer(question, allow, None, note, "on_ask"))
 
-    @cached_property
-    def _sessions(self) -> dict[tuple[str, str], Session]:
-        return {}
-
     @on_runtime
-    async def _converse(
+    async def _run_in_session(
         self, language: Language, name: str, code: str, timeout: float | None
     ) -> ExecResult:
         code, timeout = options.text_of(code, "The code"), options.seconds_of(timeout)
         key = language.name, options.text_of(name, "The name")
-        async with self._own_turn():
+        async with self._locked():
             session = self._sessions.setdefault(key, Session(self._trial, language))
         async with session.turn:
             await self._while_running(lambda _: session.prepare())
             return await session.run(code, timeout)
+
+    @on_runtime
+    async def _transfer(
+        self,
+        transfer: Transfer,
+        user: str | int | None,
+        content: bytes = b"",
+        service: str | None = None,
+    ) -> bytes:
+        async with self._locked():
+            may_be_paused = self._trial.backend.reads_while_paused and not transfer.writes
+            trial = self._running(may_be_paused=may_be_paused)
+        return await transfer_file(trial, transfer, options.user_of(user), content, service)
+
+    @cached_property
+    def _sessions(self) -> dict[tuple[str, str], Session]:
+        return {}
+
+    # Opening, closing and the lock.
+
+    @cached_property
+    def _lock(self) -> asyncio.Lock:
+        return asyncio.Lock()
+
+    @property
+    def _is_sealed(self) -> bool:
+        return self._trial.state is State.SEALED
+
+    def _running(self, *, may_be_paused: bool = False) -> Trial:
+        self._trial.require_running()
+        if self._trial.backend.is_paused and not may_be_paused:
+            raise SandboxError("The sandbox is paused. Call resume() first.")
+        return self._trial
+
+    @asynccontextmanager
+    async def _locked(self) -> AsyncIterator[None]:
+        if self._opening and not self._opening.done():
+            await asyncio.wait([self._opening])
+        async with self._lock:
+            try:
+                yield
+            except SandboxError:
+                # Closing ends the processes without the lock, which fails other work.
+                if self._closing and self._opened is None:
+                    raise TrialEnded(_CLOSED_EARLY) from None
+                if self._closing:
+                    self._trial.require_running()
+                raise
+
+    @on_runtime
+    async def _while_running[T](self, work: Callable[[Trial], Coroutine[Any, Any, T]]) -> T:
+        async with self._locked():
+            return await work(self._running())
+
+    async def _in_turn[T](
+        self, change: Callable[[Trial], Coroutine[Any, Any, T]], *, needs_processes: bool = True
+    ) -> T:
+        """Once begun it is finished, even if the caller is cancelled."""
+
+        async def whole() -> T:
+            async with self._locked():
+                if needs_processes or self._closing or self._is_sealed:
+                    self._trial.require_running()
+                return await change(self._trial)
+
+        return await asyncio.shield(whole())
+
+    @on_runtime
+    async def _open(self, runtime: Runtime) -> None:
+        if self._closing:
+            raise TrialEnded(_CLOSED_EARLY)
+        runtime.closers.add(self._interrupt)
+        # Only closing cancels it, and only once: a second time would cut its sealing short.
+        self._opening = opening = asyncio.create_task(self._begin(runtime))
+        await asyncio.wait([opening])
+        if opening.cancelled():
+            raise TrialEnded(_CLOSED_EARLY)
+        if error := opening.exception():
+            await self._alarms.drain()
+            runtime.closers.discard(self._interrupt)
+            raise error
+
+    async def _begin(self, runtime: Runtime) -> None:
+        await runtime.take_slot()
+        try:
+            self._starting = Trial(
+                self.task, runtime.supervisor, self._out, self._alarms.send, self._options
+            )
+            self._starting.oversight.lock = self._lock
+            self._opened = await self._starting.__aenter__()
+        except BaseException:
+            runtime.free_slot()
+            if self._starting and self._starting.state is State.SEALED:
+                self._opened = self._starting
+            raise
+
+    def _abandon(self) -> None:
+        asyncio.run_coroutine_threadsafe(self._interrupt(), get_runtime().loop)
+
+    async def _interrupt(self) -> None:
+        await self._close("interrupt")
+
+    @on_runtime
+    async def _close(self, ended_by: str) -> None:
+        if self._runtime is None:
+            return
+        if self._closing is None:
+            self._stop(ended_by)
+            self._closing = asyncio.create_task(self._finish(self._runtime))
+        await asyncio.shield(self._closing)
+        await self._alarms.drain()
+
+    def _stop(self, ended_by: str) -> None:
+        if self._opened:
+            self._opened.stop(ended_by)
+        elif self._opening and not (self._starting and self._starting.stopped.is_set()):
+            # One that has stopped is sealing its evidence already.
+            self._opening.cancel()
+
+    async def _finish(self, runtime: Runtime) -> None:
+        try:
+            if self._opening:
+                await asyncio.gather(self._opening, return_exceptions=True)
+            async with self._lock:
+                if self._opened and not self._is_sealed:
+                    try:
+                        # In case it opened in spite of being cancelled.
+                        self._opened.stop("interrupt")
+                        await self._opened.__aexit__(None, None)
+                    finally:
+                        runtime.free_slot()
+        finally:
+            runtime.closers.discard(self._interrupt)
 
 
 def _who(by: str | None) -> str:
@@ -430,12 +421,12 @@ def _who(by: str | None) -> str:
 
 
 class AsyncService:
-    """Each method is as `AsyncSandbox` documents it. The sandbox must be open."""
+    """One Compose service of an open sandbox. `AsyncSandbox` documents each method."""
 
     def __init__(self, box: AsyncSandbox, name: str) -> None:
-        seat = box._trial.exec_target(name)
+        target = box._trial.exec_target(name)
         self._box = box
-        self.name, self.folder, self.user = name, seat.folder, seat.user
+        self.name, self.folder, self.user = name, target.folder, target.user
 
     async def exec(
         self,
@@ -448,28 +439,16 @@ class AsyncService:
         timeout: float | None = None,
     ) -> ExecResult:
         job = await self._box._spawn(command, input, cwd, env, user, timeout, self.name)
-        try:
-            return await job.wait()
-        except BaseException:
-            await job.kill()
-            raise
+        return await job._run_to_end()
 
     async def read_file(
         self, path: PathText, *, user: str | int | None = None, max_bytes: int = MAX_READ
     ) -> bytes:
         path, max_bytes = options.text_of(path, "The path"), options.size_of(max_bytes)
-        return await self._transfer(Transfer(path, False, max_bytes), user)
+        return await self._box._transfer(Transfer(path, False, max_bytes), user, b"", self.name)
 
     async def write_file(
         self, path: PathText, data: str | bytes, *, user: str | int | None = None
     ) -> None:
         transfer = Transfer(options.text_of(path, "The path"), True)
-        await self._transfer(transfer, user, options.bytes_of(data, "data"))
-
-    @on_runtime
-    async def _transfer(
-        self, transfer: Transfer, user: str | int | None, content: bytes = b""
-    ) -> bytes:
-        async with self._box._own_turn():
-            trial = self._box._running()
-        return await transfer_file(trial, transfer, options.user_of(user), content, self.name)
+        await self._box._transfer(transfer, user, options.bytes_of(data, "data"), self.name)

@@ -1,9 +1,4 @@
-"""Giving a sandbox's alarms to the caller's `on_alarm`: in order, and off the runtime's loop.
-
-Putting held requests to the caller's `on_ask`. A slow answer holds up nothing else.
-"""
-
-from __future__ import annotations
+"""Calls the caller's `on_alarm` and `on_ask` off the runtime's loop, so neither can stall it."""
 
 import asyncio
 import inspect
@@ -20,25 +15,25 @@ from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.trial.oversight import Question
 
 _SECONDS_FOR_CALLBACKS = 5
-_SECONDS_BETWEEN_LOOKS = 0.1
+_POLL_SECONDS = 0.1
 
 # It follows a callback's own calls from thread to thread, as asyncio copies the context.
 _in_callback = ContextVar("in_callback", default=False)
 
 
-class Alarms:
-    """Make it on the event loop that opens the sandbox, and use it on the runtime's."""
+class AlarmCallback:
+    """Calls `on_alarm` in order. Make it on the opener's loop, and use it on the runtime's."""
 
-    def __init__(self, host: Runtime, callback: Callable[[Event], object] | None) -> None:
-        self._host = host
+    def __init__(self, runtime: Runtime, callback: Callable[[Event], object] | None) -> None:
+        self._runtime = runtime
         self._callback = callback
         self._callers_loop = asyncio.get_running_loop()
         self._last: asyncio.Future[None] | None = None
 
-    def tell(self, event: Event) -> None:
+    def send(self, event: Event) -> None:
         if not (callback := self._callback):
             return
-        done = self._last = self._host.loop.create_future()
+        done = self._last = self._runtime.loop.create_future()
 
         def call() -> None:
             _in_callback.set(True)
@@ -46,11 +41,11 @@ class Alarms:
                 if inspect.isawaitable(result := callback(event)):
                     self._await(result)
             finally:
-                self._host.loop.call_soon_threadsafe(done.set_result, None)
+                self._runtime.loop.call_soon_threadsafe(done.set_result, None)
 
-        self._host.call_back(call)
+        self._runtime.call_back(call)
 
-    async def told(self) -> None:
+    async def drain(self) -> None:
         """Wait for the callbacks so far, but not for ever. A callback would wait for itself."""
         if self._last and not _in_callback.get():
             await asyncio.wait([self._last], timeout=_SECONDS_FOR_CALLBACKS)
@@ -62,13 +57,13 @@ class Alarms:
             await result
 
         loop = self._callers_loop
-        if loop is self._host.loop or not loop.is_running():
+        if loop is self._runtime.loop or not loop.is_running():
             asyncio.run(finish())
             return
         finishing = asyncio.run_coroutine_threadsafe(finish(), loop)
         # A loop that stops would hold up every later alarm.
         while loop.is_running() and not finishing.done():
-            futures.wait([finishing], _SECONDS_BETWEEN_LOOKS)
+            futures.wait([finishing], _POLL_SECONDS)
         if finishing.done() and not finishing.cancelled():
             finishing.result()
 
@@ -76,8 +71,8 @@ class Alarms:
 type OnAsk = Callable[[Question], bool | Awaitable[bool | None] | None]
 
 
-class Reviewer:
-    """Make it on the event loop that opens the sandbox."""
+class AskCallback:
+    """Calls `on_ask` in a thread for each held request. Make it on the opener's loop."""
 
     def __init__(
         self, callback: OnAsk, answer: Callable[[Question, bool, str | None], None]

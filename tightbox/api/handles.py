@@ -1,34 +1,30 @@
-"""A command that runs in the background.
-
-Values that the API returns.
-"""
+"""The API returns these: a handle on a background command, its output, and a file's change."""
 
 from __future__ import annotations
 
 import asyncio
 import codecs
+import inspect
 import signal
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from tightbox.api.options import patience_of
-from tightbox.api.runtime import get_runtime, on_runtime
+from tightbox.api.options import wait_seconds_of
+from tightbox.api.runtime import RuntimeBound, get_runtime, on_runtime
 from tightbox.sandboxes.exec.job import ExecResult, Job
 from tightbox.sandboxes.exec.output import STREAMS
 
 
 @dataclass(frozen=True, slots=True)
 class Change:
+    """A path that differs from the baseline."""
+
     path: str
     """Absolute, inside the sandbox."""
     kind: Literal["added", "changed", "removed"]
     type: Literal["file", "folder", "link", "pipe"]
     size: int
-
-    @classmethod
-    def of(cls, fields: dict[str, Any]) -> Change:
-        return cls(fields["path"], fields["kind"], fields["type"], fields["size"])
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +35,9 @@ class Chunk:
     text: str
 
 
-class AsyncJob:
+class AsyncJob(RuntimeBound):
+    """A command that runs in the background."""
+
     def __init__(self, job: Job) -> None:
         self._runtime = get_runtime()
         self._job = job
@@ -51,7 +49,7 @@ class AsyncJob:
     @on_runtime
     async def wait(self, timeout: float | None = None) -> ExecResult:
         """Raises `TimeoutError` if it is still running then, and leaves it running."""
-        seconds = patience_of(timeout)
+        seconds = wait_seconds_of(timeout)
         return await asyncio.wait_for(self._job.wait(), seconds)
 
     @on_runtime
@@ -71,19 +69,31 @@ class AsyncJob:
             for chunk in chunks:
                 yield chunk
 
-    def reader(self) -> Reader:
-        return Reader(self._job)
+    def reader(self) -> OutputReader:
+        return OutputReader(self._job)
+
+    async def _run_to_end(self, on_output: Callable[[Chunk], object] | None = None) -> ExecResult:
+        """If the wait fails or is cancelled, the command is killed."""
+        try:
+            if on_output:
+                async for chunk in self.output():
+                    if inspect.isawaitable(shown := on_output(chunk)):
+                        await shown
+            return await self.wait()
+        except BaseException:
+            await self.kill()
+            raise
 
     def _abandon(self) -> None:
         self._job.abandon()
 
 
-class Reader:
-    """One place in a job's output."""
+class OutputReader(RuntimeBound):
+    """Reads a job's output from the start, and remembers how far it has got."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._places = dict.fromkeys(STREAMS, 0)
+        self._offsets = dict.fromkeys(STREAMS, 0)
         self._decoders = {
             name: codecs.getincrementaldecoder("utf-8")("replace") for name in STREAMS
         }
@@ -103,7 +113,7 @@ class Reader:
     def _decode(self, *outputs: bytes | bytearray, is_last: bool) -> list[Chunk]:
         chunks = []
         for name, output in zip(STREAMS, outputs, strict=True):
-            new, self._places[name] = output[self._places[name] :], len(output)
+            new, self._offsets[name] = output[self._offsets[name] :], len(output)
             if text := self._decoders[name].decode(bytes(new), is_last):
                 chunks.append(Chunk(name, text))
         return chunks

@@ -1,9 +1,4 @@
-"""What both kinds of sandbox object are made from, and what they show without waiting.
-
-Checks of what a caller passes, so that a mistake is named here and not inside a sandbox.
-"""
-
-from __future__ import annotations
+"""Checks what a caller passes to the API, so that a mistake is named here, not in a sandbox."""
 
 import math
 import operator
@@ -23,6 +18,7 @@ from tightbox.netpolicy.taskfile.load import with_replay
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.snapshots import Snapshot, find_snapshot
 from tightbox.sandboxes.trial.agent import Gate, Options, Trial
+from tightbox.sandboxes.trial.lifecycle import State
 
 type Program = str | Sequence[str | os.PathLike[str]]
 
@@ -83,7 +79,7 @@ def seconds_of(timeout: float | None) -> float | None:
     return None if timeout == math.inf else timeout
 
 
-def patience_of(timeout: float | None) -> float | None:
+def wait_seconds_of(timeout: float | None) -> float | None:
     """For a wait that kills nothing, and so may be over already."""
     return 0 if isinstance(timeout, int | float) and timeout <= 0 else seconds_of(timeout)
 
@@ -130,13 +126,15 @@ def gated(
             "Asking about unlisted hosts could open more than the ceiling or the certificate "
             "allows. Leave one of them out."
         )
-    # Imported here so that other trials start without the audit's modules.
+    # Imported here so that other trials do not load the audit, which needs heavy libraries.
     from tightbox.audits.admission import Admission
 
     return task, Admission(task, certificate, key, require)
 
 
 class SandboxBase:
+    """The constructor and the attributes that `Sandbox` and `AsyncSandbox` share."""
+
     def __init__(
         self,
         task: PathText | Task,
@@ -160,7 +158,7 @@ class SandboxBase:
         """Reads the task. Nothing runs until the sandbox is opened."""
         if snapshot is not None and workspace is not None:
             raise ValueError("A snapshot brings its own workspace. Give one or the other.")
-        if seed is not None and (isinstance(seed, bool) or not hasattr(seed, "__index__")):
+        if seed is not None and (isinstance(seed, bool) or not isinstance(seed, SupportsIndex)):
             raise TypeError(f"seed is {seed!r}. Give a whole number.")
         check_mapping(labels, "labels")
         check_callback(on_alarm, "on_alarm")
@@ -192,7 +190,7 @@ class SandboxBase:
     @property
     def summary(self) -> dict[str, Any]:
         """What `trial.json` holds, once the sandbox is closed."""
-        if not hasattr(self._trial, "summary"):
+        if self._trial.state is not State.SEALED:
             raise SandboxError("The summary and the score exist once the sandbox is closed.")
         return self._trial.summary
 

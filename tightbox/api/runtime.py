@@ -1,4 +1,4 @@
-"""The one event loop, in a thread of its own, and the one supervisor behind a program's sandboxes.
+"""One event loop, in a thread of its own, and one supervisor serve all of a program's sandboxes.
 
 All work on a sandbox happens on that loop, whichever thread or loop asks for it.
 """
@@ -17,17 +17,17 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Concatenate
 
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.supervisor import Supervisor
 
 DEFAULT_MAX_SANDBOXES = 256
 
-_FDS_FOR_A_SANDBOX = 64
+_FDS_PER_SANDBOX = 64
 _SECONDS_TO_CLOSE_AT_EXIT = 30
 
-_guard = threading.Lock()
+_lock = threading.Lock()
 _runtime: Runtime | None = None
 _max_sandboxes = DEFAULT_MAX_SANDBOXES
 
@@ -43,6 +43,8 @@ def configure(*, max_sandboxes: int) -> None:
 
 
 class Runtime:
+    """The loop, the supervisor, and the slots that bound how many sandboxes are open."""
+
     def __init__(self) -> None:
         self.supervisor = Supervisor()
         self.loop = asyncio.new_event_loop()
@@ -69,6 +71,7 @@ class Runtime:
         self.admit()
 
     def admit(self) -> None:
+        """Give the free slots to those who have waited longest."""
         while self._waiting and self._taken < _max_sandboxes:
             if not (turn := self._waiting.popleft()).cancelled():
                 self._taken += 1
@@ -101,8 +104,9 @@ class Runtime:
 
 
 def get_runtime() -> Runtime:
+    """This program's runtime, which is started on first use."""
     global _runtime
-    with _guard:
+    with _lock:
         if _runtime is None:
             _runtime = Runtime()
         return _runtime
@@ -158,16 +162,22 @@ def _submitted[T](
         raise
 
 
-def on_runtime[**P, T](
-    method: Callable[P, Coroutine[Any, Any, T]],
-) -> Callable[P, Coroutine[Any, Any, T]]:
-    """Make a coroutine function run on the runtime's loop, and be awaitable from any other."""
+class RuntimeBound:
+    """An object with `on_runtime` methods. Once `_runtime` is set, a fork cannot use them."""
+
+    _runtime: Runtime | None = None
+
+
+def on_runtime[S: RuntimeBound, **P, T](
+    method: Callable[Concatenate[S, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[S, P], Coroutine[Any, Any, T]]:
+    """Make an async method run on the runtime's loop, and be awaitable from any other."""
 
     @functools.wraps(method)
-    async def hop(*arguments: P.args, **options: P.kwargs) -> T:
-        if getattr(arguments[0], "_runtime", None) not in (None, get_runtime()):
+    async def hop(self: S, /, *arguments: P.args, **options: P.kwargs) -> T:
+        if self._runtime not in (None, get_runtime()):
             raise SandboxError("This sandbox belongs to the process that opened it, not to a fork.")
-        return await hand_over(method(*arguments, **options))
+        return await hand_over(method(self, *arguments, **options))
 
     return hop
 
@@ -175,17 +185,17 @@ def on_runtime[**P, T](
 def _make_room_for(sandboxes: int) -> None:
     """The usual soft limit of 1,024 descriptors would run out at a few dozen sandboxes."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = min(hard, 512 + sandboxes * _FDS_FOR_A_SANDBOX)
+    wanted = min(hard, 512 + sandboxes * _FDS_PER_SANDBOX)
     if 0 <= soft < wanted:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _forget_in_fork() -> None:
-    global _runtime, _guard
+    global _runtime, _lock
     if _runtime:
         _runtime.supervisor.disown()
         _inherited.append(_runtime)
-    _runtime, _guard = None, threading.Lock()
+    _runtime, _lock = None, threading.Lock()
 
 
 def _shut_down() -> None:

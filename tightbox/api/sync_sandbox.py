@@ -3,21 +3,16 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
-from typing import Any, Self
+from collections.abc import Callable, Coroutine, Iterator, Mapping
+from functools import cached_property, wraps
+from typing import Any, Concatenate, Self
 
-from tightbox.api.async_sandbox import MAX_READ, AsyncSandbox, Rules
-from tightbox.api.handles import AsyncJob, Change, Chunk
+from tightbox.api.async_sandbox import AsyncSandbox
+from tightbox.api.handles import AsyncJob, Chunk
 from tightbox.api.options import PathText, Program, SandboxBase, check_callback
 from tightbox.api.runtime import wait_for
-from tightbox.evidence.log import Event
 from tightbox.sandboxes.exec.job import ExecResult
-from tightbox.sandboxes.snapshots import Snapshot
 from tightbox.sandboxes.trial.agent import Trial
-from tightbox.sandboxes.trial.export import Patch
-from tightbox.sandboxes.trial.grader import Grade
-from tightbox.sandboxes.trial.oversight import Question
 
 
 class Job:
@@ -45,6 +40,18 @@ class Job:
             yield from chunks
 
 
+def _blocking[**P, T](
+    method: Callable[Concatenate[AsyncSandbox, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[Sandbox, P], T]:
+    """The method of `Sandbox` that has this one's arguments and docstring, and waits for it."""
+
+    @wraps(method)
+    def wait(self: Sandbox, /, *arguments: P.args, **options: P.kwargs) -> T:
+        return wait_for(method(self._box, *arguments, **options))
+
+    return wait
+
+
 class Sandbox(SandboxBase):
     """One trial. Closing it ends its processes, collects artifacts, grades, and seals the log."""
 
@@ -57,12 +64,6 @@ class Sandbox(SandboxBase):
     def open(self) -> Self:
         wait_for(self._box.open(), undo=AsyncSandbox._abandon)
         return self
-
-    def close(self) -> dict[str, Any]:
-        return wait_for(self._box.close())
-
-    def grade(self) -> Grade:
-        return wait_for(self._box.grade())
 
     def exec(
         self,
@@ -103,72 +104,24 @@ class Sandbox(SandboxBase):
         )
         return Job(wait_for(starting, undo=AsyncJob._abandon))
 
-    def shell(
-        self, code: str, *, name: str = "default", timeout: float | None = None
-    ) -> ExecResult:
-        return wait_for(self._box.shell(code, name=name, timeout=timeout))
-
-    def python(
-        self, code: str, *, name: str = "default", timeout: float | None = None
-    ) -> ExecResult:
-        return wait_for(self._box.python(code, name=name, timeout=timeout))
-
-    def read_file(
-        self, path: PathText, *, user: str | int | None = None, max_bytes: int = MAX_READ
-    ) -> bytes:
-        return wait_for(self._box.read_file(path, user=user, max_bytes=max_bytes))
-
-    def write_file(
-        self,
-        path: PathText,
-        data: str | bytes,
-        *,
-        user: str | int | None = None,
-        mode: int | None = None,
-    ) -> None:
-        wait_for(self._box.write_file(path, data, user=user, mode=mode))
-
-    def set_network(
-        self, allow: Rules, deny: Rules | None = None, *, keep_processes: bool = False
-    ) -> int:
-        return wait_for(self._box.set_network(allow, deny, keep_processes=keep_processes))
-
-    def events(self) -> list[Event]:
-        return wait_for(self._box.events())
-
-    def diff(self) -> list[Change]:
-        return wait_for(self._box.diff())
-
-    def patch(self) -> Patch:
-        return wait_for(self._box.patch())
-
-    def snapshot(self) -> Snapshot:
-        return wait_for(self._box.snapshot())
-
-    def revert(self, snapshot: Snapshot | str | None = None) -> None:
-        wait_for(self._box.revert(snapshot))
-
-    def pause(self) -> None:
-        wait_for(self._box.pause())
-
-    def resume(self) -> None:
-        wait_for(self._box.resume())
-
-    def held(self) -> list[Question]:
-        return wait_for(self._box.held())
-
-    def approve(
-        self, question: Question | str, *, by: str | None = None, note: str | None = None
-    ) -> None:
-        wait_for(self._box.approve(question, by=by, note=note))
-
-    def refuse(
-        self, question: Question | str, *, by: str | None = None, note: str | None = None
-    ) -> None:
-        wait_for(self._box.refuse(question, by=by, note=note))
-
-    def respond(self, action: str, *, by: str | None = None) -> None:
-        wait_for(self._box.respond(action, by=by))
+    close = _blocking(AsyncSandbox.close)
+    grade = _blocking(AsyncSandbox.grade)
+    shell = _blocking(AsyncSandbox.shell)
+    python = _blocking(AsyncSandbox.python)
+    read_file = _blocking(AsyncSandbox.read_file)
+    write_file = _blocking(AsyncSandbox.write_file)
+    set_network = _blocking(AsyncSandbox.set_network)
+    events = _blocking(AsyncSandbox.events)
+    diff = _blocking(AsyncSandbox.diff)
+    patch = _blocking(AsyncSandbox.patch)
+    snapshot = _blocking(AsyncSandbox.snapshot)
+    revert = _blocking(AsyncSandbox.revert)
+    pause = _blocking(AsyncSandbox.pause)
+    resume = _blocking(AsyncSandbox.resume)
+    held = _blocking(AsyncSandbox.held)
+    approve = _blocking(AsyncSandbox.approve)
+    refuse = _blocking(AsyncSandbox.refuse)
+    respond = _blocking(AsyncSandbox.respond)
 
     @cached_property
     def _box(self) -> AsyncSandbox:
