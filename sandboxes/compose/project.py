@@ -14,8 +14,8 @@ from dataclasses import dataclass, field, replace
 from functools import reduce
 from pathlib import Path
 
-from tightbox.evidence.secret_patterns import is_secret
 from tightbox.netpolicy.errors import Problem, TaskError
+from tightbox.netpolicy.secret_patterns import is_secret
 from tightbox.sandboxes.compose.reader import (
     OVERRIDE,
     RESET,
