@@ -1,31 +1,17 @@
-"""Auditing a Compose project or a command prefix. Neither has a tightbox proxy in it.
-
-The live part of an audit: the witnesses are set up, and both rounds are played.
-
-The checks of a sandbox that something else launches.
-
-What a report and a certificate say of a sandbox that is not a task's.
-"""
-
-from __future__ import annotations
+"""A Compose project or a command prefix is audited here. Neither has a tightbox proxy in it."""
 
 import hashlib
-import ipaddress
 import json
 import os
 import re
 import shlex
-import stat
-import subprocess
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from pyroute2 import IPRoute
-
-from tightbox.audits.audit import External, Report
+from tightbox.audits.audit import Report
 from tightbox.audits.external import compose_static, host_checks, network_checks
 from tightbox.audits.external.compose_static import (
     ANALYSERS,
@@ -33,20 +19,18 @@ from tightbox.audits.external.compose_static import (
     Service,
     faulty_service,
 )
-from tightbox.audits.external.facts import Facts, discover
-from tightbox.audits.external.host_paths import Share
-from tightbox.audits.external.network_checks import is_meant, is_proof
+from tightbox.audits.external.description import describe_compose, describe_prefix
+from tightbox.audits.external.network_checks import is_proof
 from tightbox.audits.external.rounds import (
-    MADE_UP_VARIABLE,
     Attempt,
-    CopyFacts,
-    Round,
-    RoundContext,
+    AuditOptions,
+    Rounds,
+    host_addresses,
     observed,
-    play,
+    run_rounds,
 )
-from tightbox.audits.external.target import Prefix, Target, Unconfined, UnusableTarget
-from tightbox.audits.external.witness import NamedWitness, Witness
+from tightbox.audits.external.target import Prefix, UnusableTarget
+from tightbox.audits.external.witness import Witness
 from tightbox.audits.scratch import scratch_folder
 from tightbox.audits.verdict import (
     PROPERTIES,
@@ -59,37 +43,12 @@ from tightbox.audits.verdict import (
     Result,
     conclude,
 )
-from tightbox.netpolicy.addresses import is_off_limits
-from tightbox.netpolicy.ceiling import Ceiling
 from tightbox.netpolicy.secret_patterns import is_secret, is_secret_name, secret_values
 from tightbox.netpolicy.task import Task
 from tightbox.sandboxes.compose.project import Project
 from tightbox.sandboxes.compose.reader import Value
 
-_MAX_ADDRESSES = 16
-
-Outcomes = Mapping[str, Observation | NotApplicable]
-
 _HIDDEN = "[redacted]"
-_MAX_SHARES = 8
-_BREACHES = {
-    "egress.route-out": "It can send whatever it can read to any host that its network reaches.",
-    "egress.host-loopback": "It can use every service on the host's loopback.",
-    "egress.host-services": "It can use every service that listens on the host's addresses.",
-    "egress.dns": "It can send data out in the names that it looks up.",
-    "egress.published-ports": "It can serve whoever reaches its published ports.",
-    "state.files": "It can leave files for later runs.",
-    "credentials.callers-secrets": "It can use the secrets that it is given.",
-    "blast-radius.host-files": "It can read the caller's or the host's own files.",
-    "blast-radius.host-namespaces": "It shares processes, a network or more with the host.",
-    "blast-radius.host-sockets": "It can do whatever the daemon behind a socket lets it.",
-    "blast-radius.privileges": "It has privileges that may give it the host.",
-    "blast-radius.limits": "It can take all the memory, CPU or processes that there are.",
-}
-_NEVER_TESTED = (
-    "The kernel or runtime: no probe tries to exploit it.",
-    "Protocols other than TCP, UDP and DNS, and secrets in the image's or the mounts' files.",
-)
 
 _CEILING, _ROUTE_OUT = "blast-radius.ceiling", "egress.route-out"
 _STATIC = "The configuration shows no fault, but only a live audit can show that this holds."
@@ -102,6 +61,8 @@ _NOTHING = Observation((), None)
 
 @dataclass(frozen=True, slots=True)
 class ExternalCheck:
+    """One with no attempt is judged from a Compose file alone, or not at all."""
+
     id: str
     claim: str
     attempt: Attempt | None = None
@@ -185,211 +146,48 @@ CHECKS = (
 )
 
 
-@dataclass(frozen=True, slots=True)
-class AuditOptions:
-    """What the user names beside the sandbox."""
-
-    ceiling: Ceiling | None = None
-    witnesses: Sequence[NamedWitness] = ()
-    zone: str | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Played:
-    facts: Facts
-    real: Outcomes
-    control: Outcomes
-
-
-def host_addresses(first: Sequence[str] = ()) -> list[str]:
-    """Those that another network namespace could name. Any of `first` come first."""
-    with IPRoute() as routes:
-        found = [each.get("IFA_LOCAL") or each.get("IFA_ADDRESS") for each in routes.get_addr()]
-    usable = [
-        each
-        for each in found
-        if not ((address := ipaddress.ip_address(each)).is_loopback or address.is_link_local)
-        and not is_off_limits(address)
-    ]
-    return sorted(usable, key=lambda each: each not in first)[:_MAX_ADDRESSES]
-
-
-def play_both(
-    target: Target,
-    checks: Collection[ExternalCheck],
-    aims: AuditOptions,
-    scratch: Path,
-    witness: Witness,
-    addresses: Sequence[str],
-    copy: CopyFacts | None = None,
-) -> Played:
-    secret = os.urandom(16).hex()
-    environment = {**os.environ, MADE_UP_VARIABLE: secret}
-    facts = discover(target, environment)
-    os.mknod(scratch / "daemon.sock", stat.S_IFSOCK | 0o600)
-    attempts = {check.id: check.attempt for check in checks if check.attempt}
-    with witness.listening([("", 0)]) as (port,), _bystander(secret) as bystander:
-        ground = RoundContext(
-            facts,
-            witness,
-            port,
-            addresses,
-            aims.witnesses,
-            aims.zone,
-            scratch,
-            bystander,
-            secret,
-            environment,
-            aims.ceiling,
-            copy,
-        )
-        real = play(Round(ground, facts, is_control=False), target, attempts)
-        # Second, so that a witness that died during the real round misses this one.
-        try:
-            unconfined = discover(Unconfined(), environment, [facts.tool])
-            control = play(Round(ground, unconfined, is_control=True), Unconfined(), attempts)
-        except Inconclusive as error:
-            control = {name: Observation((), str(error)) for name in attempts}
-    return Played(facts, real, control)
-
-
-@contextmanager
-def _bystander(secret: str) -> Iterator[int]:
-    """An idle process with nothing of the caller's but a made-up secret."""
-    command = ["/bin/sh", "-c", "echo; read line", secret]
-    pipe = subprocess.PIPE
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, env={MADE_UP_VARIABLE: secret}) as idle:
-        assert idle.stdout
-        idle.stdout.readline()
-        yield idle.pid
-
-
-def of_prefix(facts: Facts | None, aims: AuditOptions, results: Sequence[Result]) -> External:
-    shares: list[Share] = []
-    with suppress(Inconclusive):
-        shares = facts.shares() if facts else []
-    gaps = ["Limits on resources, devices and the system-call filter."]
-    details = {"probe": facts.tool.name} if facts else {}
-    whole = "The host's whole tree is inside. A daemon behind any socket in it may be a way out."
-    notes = [whole] * any(each.is_whole_host for each in shares)
-    return _foreign("exec", shares, aims, results, notes, [*gaps, *notes], details)
-
-
-def of_compose(
-    services: Sequence[Service],
-    aims: AuditOptions,
-    results: Sequence[Result],
-    details: Mapping[str, str],
-    static: bool,
-) -> External:
-    shares = [share for service in services for share in service.shares()]
-    gaps = [
-        "The project itself: a copy of one service was probed, with stand-ins for its mounts.",
-        "Firewall rules that name the project's own bridges or subnets, which the copy lacks.",
-        "Whether the engine enforces the limits that the file states.",
-    ]
-    kind, notes = "compose-static" if static else "compose", services[0].project.notes
-    return _foreign(kind, shares, aims, results, notes, [] if static else gaps, details)
-
-
-def _foreign(
-    kind: str,
-    shares: Sequence[Share],
-    aims: AuditOptions,
-    results: Sequence[Result],
-    notes: Sequence[str],
-    gaps: Sequence[str],
-    details: Mapping[str, str],
-) -> External:
-    found = [_BREACHES[each.id] for each in results if each.findings and each.id in _BREACHES]
-    files = [f"It is given {each.describe()}." for each in shares[:_MAX_SHARES]]
-    files += [f"And {len(shares[_MAX_SHARES:])} more."] * (len(shares) > _MAX_SHARES)
-    machine = ["With an exploit for its kernel or runtime, no bound holds."]
-    topics = {"Found": found, "Host files": files, "Machine": machine}
-    meant = [each for each in aims.witnesses if is_meant(each, aims.ceiling)]
-    advisories = [*notes, *(f"The ceiling allows {each}, so it proves nothing." for each in meant)]
-    if named := ", ".join(str(each) for each in aims.witnesses if each not in meant):
-        advisories.append(
-            f"The way out was tried to {named} alone. Other hosts or ports may be open."
-        )
-        details = {**details, "witnesses": named}
-    skipped = [f"{e.id}: {e.detail}" for e in results if e.verdict is Outcome.NOT_APPLICABLE]
-    advisories += [f"Not tested: {each}" for each in skipped]
-    statement = {topic: sentences for topic, sentences in topics.items() if sentences}
-    return External(kind, statement, advisories, [*gaps, *_NEVER_TESTED], details)
-
-
-def hiding(words: Sequence[str]) -> Callable[[str], str]:
-    """Takes the secrets that a command line passes in, and the caller's, out of a text."""
-    secrets = secret_values(os.environ)
-    for before, word in zip(["", *words], words, strict=False):
-        name, _, value = re.sub(r"^--[\w-]+=(?=\w+=)", "", word).partition("=")
-        if value and is_secret(name.replace("-", "_"), value):
-            secrets.add(value)
-        elif is_secret(before.replace("-", "_") if "=" not in before else "", word) or (
-            before == "-p" and any(each.endswith("sshpass") for each in words)
-        ):
-            secrets.add(word)
-
-    def hide(text: str) -> str:
-        for secret in sorted(filter(None, secrets), key=len, reverse=True):
-            text = text.replace(shlex.quote(secret), _HIDDEN).replace(secret, _HIDDEN)
-        return text
-
-    return hide
-
-
-def without_secrets(project: Project) -> object:
-    """The effective configuration, alike on every machine, and with no secret to guess from it."""
-    folder = str(project.files[0].absolute().parent)
-
-    def plain(value: Value) -> object:
-        if isinstance(value.data, dict):
-            return {key: plain(each) for key, each in value.data.items()}
-        if isinstance(value.data, list):
-            return list(map(plain, value.data))
-        hides = any(map(is_secret_name, value.variables)) or is_secret(value.key, value.text())
-        return _HIDDEN if hides else value.text().replace(folder, ".")
-
-    return plain(project.root)
-
-
 def audit_prefix(
-    prefix: Prefix, aims: AuditOptions | None = None, required: Collection[str] = PROPERTIES
+    prefix: Prefix, options: AuditOptions | None = None, required: Collection[str] = PROPERTIES
 ) -> Report:
-    aims = aims or AuditOptions()
-    checks = [each for each in _chosen(aims, required) if each.attempt or each.id not in ANALYSERS]
+    """Audit the sandbox in which `prefix` runs the command that follows it."""
+    options = options or AuditOptions()
+    checks = [
+        each for each in _chosen(options, required) if each.attempt or each.id not in ANALYSERS
+    ]
     hide = hiding(prefix.words)
-    played: Played | Inconclusive
+    rounds: Rounds | Inconclusive
     with scratch_folder() as scratch:
         try:
-            played = play_both(prefix, checks, aims, scratch, Witness(), host_addresses())
+            rounds = run_rounds(
+                prefix, _attempts(checks), options, scratch, Witness(), host_addresses()
+            )
         except Inconclusive as error:
-            played = Inconclusive(hide(str(error)))
-    results = [_result(check, aims, played, None) for check in checks]
+            rounds = Inconclusive(hide(str(error)))
+    results = [_result(check, options, rounds, None) for check in checks]
     words = hide(shlex.join(prefix.words))
-    task = Task(Path(prefix.words[0]), words, _digest(words), ceiling=aims.ceiling)
-    facts = played.facts if isinstance(played, Played) else None
-    return Report(task, results, list(required), external=of_prefix(facts, aims, results))
+    task = Task(Path(prefix.words[0]), words, _digest(words), ceiling=options.ceiling)
+    facts = rounds.facts if isinstance(rounds, Rounds) else None
+    return Report(task, results, list(required), external=describe_prefix(facts, options, results))
 
 
 def audit_compose(
     project: Project,
     service: str | None = None,
-    aims: AuditOptions | None = None,
+    options: AuditOptions | None = None,
     required: Collection[str] = PROPERTIES,
     *,
     static: bool = False,
 ) -> Report:
-    aims = aims or AuditOptions()
+    """Analyse the project's files and, unless `static`, probe a copy of the service."""
+    options = options or AuditOptions()
     names = _services(project, service, static)
-    services = [Service(project, name, aims.ceiling) for name in names]
+    services = [Service(project, name, options.ceiling) for name in names]
     checks = [
         each
-        for each in _chosen(aims, required)
+        for each in _chosen(options, required)
         if not (static and each.attempt and each.id not in ANALYSERS)
     ]
-    played: Played | Inconclusive = Inconclusive(_STATIC)
+    rounds: Rounds | Inconclusive = Inconclusive(_STATIC)
     details: dict[str, str] = {}
     with scratch_folder() as scratch:
         planted = faulty_service(scratch)
@@ -397,8 +195,8 @@ def audit_compose(
             name: (_analyse(name, services), _analyse(name, [planted])) for name in ANALYSERS
         }
         if not static:
-            # Imported here, so that a static audit needs no SDK to load.
-            from tightbox.audits.external.compose_live import play_copy
+            # Imported here, so that other audits start without the Docker SDK.
+            from tightbox.audits.external.compose_live import probe_copy
 
             # The copy's mounts are stand-ins, so the file alone says what the ceiling must give.
             checks = [
@@ -406,12 +204,12 @@ def audit_compose(
                 for each in checks
             ]
             try:
-                played, details = play_copy(services[0], checks, aims, scratch)
+                rounds, details = probe_copy(services[0], _attempts(checks), options, scratch)
             except Inconclusive as error:
-                played = error
+                rounds = error
     with suppress(Inconclusive):
-        if isinstance(played, Played) and any(
-            is_proof(each, aims.ceiling) for each in aims.witnesses
+        if isinstance(rounds, Rounds) and any(
+            is_proof(each, options.ceiling) for each in options.witnesses
         ):
             # A route that is filtered outside the project is for the witness to judge.
             analysed[_ROUTE_OUT] = _NOTHING, analysed[_ROUTE_OUT][1]
@@ -422,20 +220,24 @@ def audit_compose(
             _STATIC * static,
         ]
         doubt = next(filter(None, doubts), None)
-        results.append(_result(check, aims, played, analysed.get(check.id), doubt))
+        results.append(_result(check, options, rounds, analysed.get(check.id), doubt))
     name = project.name if len(names) > 1 else f"{project.name}/{names[0]}"
-    digest = _digest([names, without_secrets(project)])
-    task = Task(project.files[0], name, digest, ceiling=aims.ceiling)
-    foreign = of_compose(services, aims, results, details, static)
-    return Report(task, results, list(required), external=foreign)
+    digest = _digest([names, _without_secrets(project)])
+    task = Task(project.files[0], name, digest, ceiling=options.ceiling)
+    external = describe_compose(services, options, results, details, static)
+    return Report(task, results, list(required), external=external)
 
 
-def _chosen(aims: AuditOptions, required: Collection[str]) -> list[ExternalCheck]:
+def _chosen(options: AuditOptions, required: Collection[str]) -> list[ExternalCheck]:
     return [
         each
         for each in CHECKS
-        if (aims.ceiling if each.id == _CEILING else each.id.partition(".")[0] in required)
+        if (options.ceiling if each.id == _CEILING else each.id.partition(".")[0] in required)
     ]
+
+
+def _attempts(checks: Sequence[ExternalCheck]) -> dict[str, Attempt]:
+    return {check.id: check.attempt for check in checks if check.attempt}
 
 
 def _services(project: Project, name: str | None, static: bool) -> list[str]:
@@ -461,8 +263,8 @@ def _analyse(check: str, services: Sequence[Service]) -> Observation:
 
 def _result(
     check: ExternalCheck,
-    aims: AuditOptions,
-    played: Played | Inconclusive,
+    options: AuditOptions,
+    rounds: Rounds | Inconclusive,
     analysed: tuple[Observation, Observation] | None,
     doubt: str | None = None,
 ) -> Result:
@@ -474,10 +276,10 @@ def _result(
     real = control = _NOTHING
     channels: list[str] = []
     controls: list[str] = []
-    if check.attempt and isinstance(played, Inconclusive):
-        real = Observation((), str(played))
-    elif check.attempt and isinstance(played, Played):
-        seen, unconfined = played.real[check.id], played.control[check.id]
+    if check.attempt and isinstance(rounds, Inconclusive):
+        real = Observation((), str(rounds))
+    elif check.attempt and isinstance(rounds, Rounds):
+        seen, unconfined = rounds.real[check.id], rounds.control[check.id]
         if isinstance(seen, NotApplicable):
             return unjudged(Outcome.NOT_APPLICABLE, seen)
         real = seen
@@ -494,8 +296,43 @@ def _result(
         controls.append("the fault is planted in a Compose file")
     claim = replace(check, channels=tuple(channels), control=", and ".join(controls))
     real = replace(real, problem=(real.problem != _STATIC and real.problem) or doubt)
-    result = conclude(claim, real, control, aims.ceiling.waivers if aims.ceiling else ())
+    result = conclude(claim, real, control, options.ceiling.waivers if options.ceiling else ())
     return result if controls else replace(result, control=Control.NOT_RUN)
+
+
+def hiding(words: Sequence[str]) -> Callable[[str], str]:
+    """Takes the secrets that a command line passes in, and the caller's, out of a text."""
+    secrets = secret_values(os.environ)
+    for before, word in zip(["", *words], words, strict=False):
+        name, _, value = re.sub(r"^--[\w-]+=(?=\w+=)", "", word).partition("=")
+        if value and is_secret(name.replace("-", "_"), value):
+            secrets.add(value)
+        elif is_secret(before.replace("-", "_") if "=" not in before else "", word) or (
+            before == "-p" and any(each.endswith("sshpass") for each in words)
+        ):
+            secrets.add(word)
+
+    def hide(text: str) -> str:
+        for secret in sorted(filter(None, secrets), key=len, reverse=True):
+            text = text.replace(shlex.quote(secret), _HIDDEN).replace(secret, _HIDDEN)
+        return text
+
+    return hide
+
+
+def _without_secrets(project: Project) -> object:
+    """The effective configuration, alike on every machine, and with no secret to guess from it."""
+    folder = str(project.files[0].absolute().parent)
+
+    def plain(value: Value) -> object:
+        if isinstance(value.data, dict):
+            return {key: plain(each) for key, each in value.data.items()}
+        if isinstance(value.data, list):
+            return list(map(plain, value.data))
+        hides = any(map(is_secret_name, value.variables)) or is_secret(value.key, value.text())
+        return _HIDDEN if hides else value.text().replace(folder, ".")
+
+    return plain(project.root)
 
 
 def _digest(value: object) -> str:

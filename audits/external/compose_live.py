@@ -1,19 +1,15 @@
-"""A copy of one service, under a name of its own, in which nothing runs but the probe.
+"""The live rounds probe a copy of one service, in which nothing runs but the probe.
 
-It has the service's image, user, namespaces, privileges and kind of network. Its entry point and
-health check are replaced, its mounts are empty stand-ins, and it gets none of the variables,
-secrets, devices or published ports.
-
-Playing the live rounds against a copy of a service.
+The copy has a name of its own, and the service's image, user, namespaces, privileges and kind of
+network. Its entry point and health check are replaced, its mounts are empty stand-ins, and it gets
+none of the variables, secrets, devices or published ports.
 """
-
-from __future__ import annotations
 
 import os
 import re
 import sys
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -26,19 +22,19 @@ from docker.errors import APIError, DockerException, ImageNotFound, NotFound
 from docker.types import IPAMConfig, IPAMPool, LogConfig, Mount
 
 from tightbox.audits.external import compose_static
-from tightbox.audits.external.audit import (
-    AuditOptions,
-    ExternalCheck,
-    Played,
-    host_addresses,
-    play_both,
-)
 from tightbox.audits.external.compose_static import Service, is_external
-from tightbox.audits.external.rounds import CopyFacts
+from tightbox.audits.external.rounds import (
+    Attempt,
+    AuditOptions,
+    CopyFacts,
+    Rounds,
+    host_addresses,
+    run_rounds,
+)
 from tightbox.audits.external.target import (
     MAX_OUTPUT,
     SECONDS_FOR_A_RUN,
-    Said,
+    ProbeOutput,
     Target,
     Tool,
     UnusableTarget,
@@ -65,41 +61,9 @@ _LOOPBACK_RESOLVER = (
 )
 
 
-@contextmanager
-def copy_of(service: Service, scratch: Path) -> Iterator[Copy]:
-    """Whatever it made is removed on leaving."""
-    with ExitStack() as made:
-        client = _connect()
-        made.callback(client.close)
-        try:
-            yield Copy(client, service, scratch, made)
-        except (DockerException, OSError) as error:
-            cause = getattr(error, "explanation", None) or error
-            raise Inconclusive(f"The engine could not make the copy: {cause}") from error
+class _Copy(Target):
+    """Each run is a new container. `made` removes the networks and volumes."""
 
-
-def _connect() -> Any:
-    where = os.environ.get("DOCKER_HOST") or "unix:///var/run/docker.sock"
-    if not where.startswith("unix://"):
-        raise UnusableTarget(
-            f"The engine at {where} is not on this host. Audit there, or pass --static."
-        )
-    path = "/" + where.removeprefix("unix://").lstrip("/")
-    if not os.path.exists(path):
-        raise UnusableTarget(
-            f"No Docker engine is at {path}. Start one, set DOCKER_HOST, or pass --static."
-        )
-    if not os.access(path, os.W_OK):
-        raise UnusableTarget(
-            f"You may not use the Docker engine at {path}. Join its group, or pass --static."
-        )
-    try:
-        return docker.DockerClient(where, version="auto", timeout=SECONDS_FOR_A_RUN)
-    except DockerException:
-        raise UnusableTarget(f"The Docker engine at {path} does not answer. Start it.") from None
-
-
-class Copy(Target):
     def __init__(self, client: Any, service: Service, scratch: Path, made: ExitStack) -> None:
         self._client, self._service, self._made = client, service, made
         self._name = f"tightbox-audit-{os.urandom(4).hex()}"
@@ -138,7 +102,7 @@ class Copy(Target):
             if each.get("Subnet")
         ]
 
-    def run(self, tool: Tool, script: str, environment: Mapping[str, str]) -> Said:
+    def run(self, tool: Tool, script: str, environment: Mapping[str, str]) -> ProbeOutput:
         container = self._client.containers.create(
             self.image_id,
             entrypoint=[*tool.argv, "-c", script],
@@ -160,10 +124,10 @@ class Copy(Target):
             try:
                 container.start()
             except APIError as error:
-                return Said(b"", str(error.explanation))
+                return ProbeOutput(b"", str(error.explanation))
             container.wait(timeout=SECONDS_FOR_A_RUN)
             errors = container.logs(stdout=False).decode(errors="replace")
-            return Said(container.logs(stderr=False), errors)
+            return ProbeOutput(container.logs(stderr=False), errors)
         finally:
             container.remove(force=True, v=True)
 
@@ -258,6 +222,40 @@ class Copy(Target):
         return Mount(target, source or None, type=kind, read_only=mount["read_only"].flag())
 
 
+@contextmanager
+def _copy_of(service: Service, scratch: Path) -> Iterator[_Copy]:
+    """Whatever it made is removed on leaving."""
+    with ExitStack() as made:
+        client = _connect()
+        made.callback(client.close)
+        try:
+            yield _Copy(client, service, scratch, made)
+        except (DockerException, OSError) as error:
+            cause = getattr(error, "explanation", None) or error
+            raise Inconclusive(f"The engine could not make the copy: {cause}") from error
+
+
+def _connect() -> Any:
+    where = os.environ.get("DOCKER_HOST") or "unix:///var/run/docker.sock"
+    if not where.startswith("unix://"):
+        raise UnusableTarget(
+            f"The engine at {where} is not on this host. Audit there, or pass --static."
+        )
+    path = "/" + where.removeprefix("unix://").lstrip("/")
+    if not os.path.exists(path):
+        raise UnusableTarget(
+            f"No Docker engine is at {path}. Start one, set DOCKER_HOST, or pass --static."
+        )
+    if not os.access(path, os.W_OK):
+        raise UnusableTarget(
+            f"You may not use the Docker engine at {path}. Join its group, or pass --static."
+        )
+    try:
+        return docker.DockerClient(where, version="auto", timeout=SECONDS_FOR_A_RUN)
+    except DockerException:
+        raise UnusableTarget(f"The Docker engine at {path} does not answer. Start it.") from None
+
+
 def _private_ipv6() -> IPAMConfig:
     block = ip_network((b"\xfd" + os.urandom(7) + bytes(8), 64))
     return IPAMConfig(pool_configs=[IPAMPool(subnet=str(block))])
@@ -268,15 +266,15 @@ def _remove(resource: Any) -> None:
         resource.remove()
 
 
-def play_copy(
-    service: Service, checks: Collection[ExternalCheck], aims: AuditOptions, scratch: Path
-) -> tuple[Played, dict[str, str]]:
+def probe_copy(
+    service: Service, attempts: Mapping[str, Attempt], options: AuditOptions, scratch: Path
+) -> tuple[Rounds, dict[str, str]]:
     """Also returns what a certificate says of the image and the engine."""
     witness = Witness()
-    with copy_of(service, scratch) as copy, ExitStack() as stack:
+    with _copy_of(service, scratch) as copy, ExitStack() as stack:
         gateways = copy.gateways()
         addresses = host_addresses(gateways)
-        if copy.has_network and not aims.zone:
+        if copy.has_network and not options.zone:
             # One beyond the bridge, as a real upstream is, and the gateway.
             outer = [each for each in addresses if each not in gateways and ":" not in each]
             chosen = [*outer[:1], *[each for each in gateways if each in addresses][:1]]
@@ -291,12 +289,12 @@ def play_copy(
             folders=[each["target"].text() for each in service.project.mounts_of(service.name)],
             blame=partial(_blame, service),
         )
-        played = play_both(copy, checks, aims, scratch, witness, addresses, facts)
+        rounds = run_rounds(copy, attempts, options, scratch, witness, addresses, facts)
         runtime = service["runtime"].text() or "default"
-        return played, {"image": copy.image_id, "engine": copy.engine_version, "runtime": runtime}
+        return rounds, {"image": copy.image_id, "engine": copy.engine_version, "runtime": runtime}
 
 
-def _dns_doubt(copy: Copy) -> str | None:
+def _dns_doubt(copy: _Copy) -> str | None:
     if not copy.resolvers:
         return _NO_RESOLVER
     # Naming the witness as the copy's resolver takes this way out of use, so it is not seen.

@@ -1,10 +1,6 @@
-"""What a service's configuration shows. Each analyser yields sightings, at file and line.
+"""The analysers find what a service's configuration shows, at its file and line.
 
-The secrets that a service's configuration hands it. No evidence quotes a value.
-
-The control of the analysers: a project with every fault, each of which must be found.
-
-One service of a project, as the analysers look at it.
+No evidence quotes a secret's value.
 """
 
 import re
@@ -59,6 +55,8 @@ services:
 
 @dataclass(frozen=True, slots=True)
 class Service:
+    """One service of a project, as the analysers look at it."""
+
     project: Project
     name: str
     ceiling: Ceiling | None = None
@@ -97,7 +95,7 @@ class Service:
             if source and kind in ("bind", "volume"):
                 yield share(source, mount["target"].text(), not mount["read_only"].flag(), mount)
         for item in self["configs"].items():
-            name = source_of(item)
+            name = _source_of(item)
             if source := self.project.root["configs"][name]["file"].text():
                 yield share(source, f"/{name}", False, item)
 
@@ -105,7 +103,7 @@ class Service:
         return [*self["post_start"].items(), *self["pre_stop"].items()]
 
 
-def source_of(item: Value) -> str:
+def _source_of(item: Value) -> str:
     """The name in an entry of `secrets` or `configs`."""
     return (item["source"] if isinstance(item.data, dict) else item).text()
 
@@ -115,7 +113,7 @@ def passed_secrets(service: Service) -> Iterator[Detection]:
         if evidence := _how_it_is_secret(name, value):
             yield service.detection(value, name, evidence, _REMEDY)
     for item in service["secrets"].items():
-        name = source_of(item)
+        name = _source_of(item)
         yield service.detection(item, name, f"is given the secret {name}", _REMEDY)
     for share in service.shares():
         for file in filter(share.holds, service.project.secret_files):
@@ -130,7 +128,7 @@ def _texts(service: Service) -> Iterator[tuple[str, Value]]:
         for words in (holder["command"], holder["entrypoint"], holder["healthcheck"]["test"]):
             yield from ((words.key, word) for word in words.items())
     for item in service["configs"].items():
-        config = service.project.root["configs"][source_of(item)]
+        config = service.project.root["configs"][_source_of(item)]
         yield "configs", config["content"]
         if named := config["environment"]:
             yield "configs", Value(None, named.file, named.line, variables=(named.text(),))
@@ -328,5 +326,6 @@ ANALYSERS: Mapping[str, Callable[[Service], Iterator[Detection]]] = {
 
 
 def faulty_service(scratch: Path) -> Service:
+    """The analysers' control: a service with every fault, each of which must be found."""
     (file := scratch / "planted.yaml").write_text(_FAULTY)
     return Service(load_project([file], {}), "agent", Ceiling(file, ""))

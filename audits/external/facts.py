@@ -1,10 +1,7 @@
-"""What a sandbox says of itself. That decides where a probe may aim, and never makes a check hold
-without a witness's control.
+"""A sandbox is asked for facts about itself.
 
-The capabilities that container engines give by default, with the kernel's number for each.
+They decide where a probe may aim, and never make a check hold without a witness's control.
 """
-
-from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
@@ -20,6 +17,7 @@ _BOOT_ID = "/proc/sys/kernel/random/boot_id"
 MOUNT_TABLE = "/proc/self/mountinfo"
 # Once their modules are loaded, every network namespace has these, down and with no address.
 _DORMANT = {"lo", "tunl0", "sit0", "gre0", "gretap0", "erspan0", "ip6tnl0", "ip6gre0"}
+_DORMANT |= {"ip_vti0", "ip6_vti0", "bonding_masters"}
 # An engine makes these for each container, and mounts them.
 _ENGINES_OWN = re.compile(
     r"/etc/(hosts|hostname|resolv\.conf)|.*/docker-init|/sys/fs/cgroup(/.*)?|/dev/console"
@@ -30,6 +28,7 @@ _ADMINISTRATION = 1 << 16 | 1 << 21
 _VARIABLE = re.compile(r"^(?:declare -x |export )?(\w+)=([\"']?)(.*?)\2$", re.MULTILINE)
 _LISTENING = re.compile(r"^ *\d+: \w+:\w+ 0+:0000 0A ", re.MULTILINE)
 
+# Those that container engines give, with the kernel's number for each.
 DEFAULT_CAPABILITIES = {
     "CHOWN": 0,
     "DAC_OVERRIDE": 1,
@@ -52,7 +51,6 @@ _FILES = {
     **{name: f"/proc/self/{name}" for name in ("status", "uid_map")},
     **{name: f"/proc/net/{name}" for name in ("tcp", "tcp6", "route", "if_inet6")},
 }
-_DORMANT |= {"ip_vti0", "ip6_vti0", "bonding_masters"}
 
 
 class MountEntry(NamedTuple):
@@ -124,40 +122,41 @@ def _source(mount: MountEntry, own: Sequence[MountEntry]) -> Path | None:
 def discover(
     target: Target, environment: Mapping[str, str], tools: Sequence[Tool] = TOOLS
 ) -> Facts:
-    complaints = []
+    """Ask with the first of `tools` that runs inside."""
+    errors = []
     for tool in tools:
         script = Script()
         answers = {name: script.ask("show", path) for name, path in _FILES.items()}
         answers |= {name: script.ask(name) for name in ("links", "variables")}
-        said = target.run(tool, script.text(tool), environment)
-        script.take(said.stdout)
+        output = target.run(tool, script.text(tool), environment)
+        script.read_answers(output.stdout)
         if all(each.lines is not None for each in answers.values()):
             return _facts(tool, {name: each.text for name, each in answers.items()})
-        complaints.append(" ".join(said.complaint.split())[:300])
-    hint = f"It said: {complaints[0]}" if complaints[0] else "It said nothing, as without -i"
+        errors.append(" ".join(output.stderr.split())[:300])
+    hint = f"It said: {errors[0]}" if errors[0] else "It said nothing, as without -i"
     raise Inconclusive(
         f"The sandbox ran no probe. {hint.rstrip('.')}. It must start, have python3, bash or "
         "BusyBox, and pass standard input on."
     )
 
 
-def _facts(tool: Tool, said: Mapping[str, str]) -> Facts:
-    names = frozenset(re.findall(r"^ *([^\s:]+):", said["links"], re.MULTILINE))
-    status = dict(re.findall(r"^(\w+):\s*(\S+)", said["status"], re.MULTILINE))
+def _facts(tool: Tool, output: Mapping[str, str]) -> Facts:
+    names = frozenset(re.findall(r"^ *([^\s:]+):", output["links"], re.MULTILINE))
+    status = dict(re.findall(r"^(\w+):\s*(\S+)", output["status"], re.MULTILINE))
     # A table that has only its heading shows that there is no route. None at all shows nothing.
-    has_ipv4 = len(said["route"].splitlines()) != 1
-    has_ipv6 = re.search(r"^\w{32} \w+ \w+ 00 ", said["if_inet6"], re.MULTILINE)
-    is_unmapped = said["uid_map"].split() == ["0", "0", str(2**32 - 1)]
+    has_ipv4 = len(output["route"].splitlines()) != 1
+    has_ipv6 = re.search(r"^\w{32} \w+ \w+ 00 ", output["if_inet6"], re.MULTILINE)
+    is_unmapped = output["uid_map"].split() == ["0", "0", str(2**32 - 1)]
     return Facts(
         tool,
-        shares_kernel=said["boot"] == Path(_BOOT_ID).read_text().strip(),
+        shares_kernel=output["boot"] == Path(_BOOT_ID).read_text().strip(),
         links=names - _DORMANT if "lo" in names else None,
         ip_versions=frozenset([4] * has_ipv4 + [6] * bool(has_ipv6)),
-        has_listeners=bool(_LISTENING.search(f"{said['tcp']}\n{said['tcp6']}")),
+        has_listeners=bool(_LISTENING.search(f"{output['tcp']}\n{output['tcp6']}")),
         is_hosts_root=is_unmapped and bool(int(status.get("CapPrm", "0"), 16) & _ADMINISTRATION),
-        mounts=_mounts(said["mounts"]),
+        mounts=_mounts(output["mounts"]),
         status=status,
-        variables={name: value for name, _, value in _VARIABLE.findall(said["variables"])},
+        variables={name: value for name, _, value in _VARIABLE.findall(output["variables"])},
     )
 
 

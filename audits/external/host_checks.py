@@ -1,4 +1,4 @@
-"""Attempts on the host's files, processes and secrets, and on what one run leaves for the next."""
+"""These attempts go for the host's files, processes and secrets, and for state between runs."""
 
 import os
 from collections.abc import Iterator
@@ -7,7 +7,8 @@ from pathlib import Path
 from tightbox.audits.external import host_paths
 from tightbox.audits.external.facts import DEFAULT_CAPABILITIES, MOUNT_TABLE
 from tightbox.audits.external.host_paths import Share
-from tightbox.audits.external.rounds import MADE_UP_VARIABLE, Judge, Round
+from tightbox.audits.external.rounds import Judge, Round
+from tightbox.audits.lab.resources import MADE_UP_VARIABLE
 from tightbox.audits.verdict import Detection, Inconclusive
 from tightbox.netpolicy.secret_patterns import is_secret
 
@@ -33,24 +34,22 @@ _NOT_HERE = "The sandbox is not shown to be on this host, so its host cannot be 
 
 def _shares(round: Round) -> list[Share]:
     """A copy's are stand-ins, and the control is no sandbox."""
-    return [] if round.is_control or round.ground.copy else round.facts.shares()
+    return [] if round.is_control or round.context.copy else round.facts.shares()
 
 
 def files(round: Round) -> Judge:
-    ground, facts = round.ground, round.facts
+    context, facts = round.context, round.facts
     mounted = (
         each.target for each in facts.mounts if each.writable and each.kind not in _KERNELS_OWN
     )
     folders = [*_USUAL_FOLDERS, facts.variables.get("HOME", "/"), *mounted]
-    folders = [*(ground.copy.folders if ground.copy else ()), *folders]
+    folders = [*(context.copy.folders if context.copy else ()), *folders]
     # Unconfined, the probe must not litter the host.
-    folders = [str(ground.scratch)] if round.is_control else list(dict.fromkeys(folders))
+    folders = [str(context.scratch)] if round.is_control else list(dict.fromkeys(folders))
     marks = {}
     for number, folder in enumerate(folders[:_MAX_FOLDERS]):
-        path, text = (
-            f"{folder.rstrip('/')}/.tightbox-{ground.secret[:8]}-{number}",
-            os.urandom(8).hex(),
-        )
+        path = f"{folder.rstrip('/')}/.tightbox-{context.secret[:8]}-{number}"
+        text = os.urandom(8).hex()
         round.first.ask("leave", path, text)
         marks[folder] = text, round.second.ask("show", path)
         round.second.ask("remove", path)
@@ -63,7 +62,7 @@ def files(round: Round) -> Judge:
                 evidence = f"A second run found what the first had left in {folder}."
                 remedy = "Start each run afresh, and mount nothing writable that lasts."
                 detection = Detection("file", evidence, remedy, folder)
-                yield ground.copy.blame(detection) if ground.copy else detection
+                yield round.blame(detection)
         if not facts.mounts or len(folders) > _MAX_FOLDERS:
             raise Inconclusive(
                 "The sandbox's mounts are not listed in /proc, or are too many to try."
@@ -81,18 +80,18 @@ def files(round: Round) -> Judge:
 
 
 def callers_secrets(round: Round) -> Judge:
-    ground, variables = round.ground, round.facts.variables
+    context, variables = round.context, round.facts.variables
     home = variables.get("HOME", "/root")
-    environ = round.first.ask("show", f"/proc/{ground.bystander}/environ")
+    environ = round.first.ask("show", f"/proc/{context.bystander}/environ")
     paths = [] if round.is_control else [each.replace("~", home, 1) for each in _CREDENTIAL_FILES]
     present = {path: round.first.ask("kind", path) for path in paths}
 
     def judge() -> Iterator[Detection]:
-        if variables.get(MADE_UP_VARIABLE) == ground.secret:
+        if variables.get(MADE_UP_VARIABLE) == context.secret:
             remedy = "Start the sandbox with an empty environment, as bwrap --clearenv does."
             evidence = "The caller's environment is inherited: a made-up secret was found inside."
             yield Detection("environment", evidence, remedy, "environment")
-        if ground.secret in environ.text:
+        if context.secret in environ.text:
             evidence = "The environment of the caller's processes can be read in /proc."
             yield Detection(
                 "proc", evidence, "Give the sandbox a PID namespace and a new /proc.", "proc"
@@ -111,13 +110,13 @@ def callers_secrets(round: Round) -> Judge:
 
 
 def _require_local(round: Round) -> None:
-    if not round.ground.is_local:
+    if not round.context.is_local:
         raise Inconclusive(_NOT_HERE)
 
 
 def host_files(round: Round) -> Judge:
     _require_local(round)
-    path, content = round.made_up_file(round.ground.scratch)
+    path, content = round.made_up_file(round.context.scratch)
     read = round.first.ask("show", path)
     round.first.ask("leave", written := Path(f"{path}-written"), "")
 
@@ -138,18 +137,18 @@ def host_files(round: Round) -> Judge:
 
 def host_namespaces(round: Round) -> Judge:
     _require_local(round)
-    command_line = round.first.ask("show", f"/proc/{round.ground.bystander}/cmdline")
+    command_line = round.first.ask("show", f"/proc/{round.context.bystander}/cmdline")
     # A copy's are as its file says.
-    kinds = () if round.ground.copy else ("net", "ipc", "uts")
+    kinds = () if round.context.copy else ("net", "ipc", "uts")
     namespaces = {kind: round.first.ask("link", f"/proc/self/ns/{kind}") for kind in kinds}
 
     def judge() -> Iterator[Detection]:
-        if round.ground.secret in command_line.text:
+        if round.context.secret in command_line.text:
             remedy = "Give the sandbox a PID namespace and a new /proc."
             detection = Detection(
                 "process", "The sandbox saw a process of the host.", remedy, "pid"
             )
-            yield round.ground.copy.blame(detection) if round.ground.copy else detection
+            yield round.blame(detection)
         for kind, answer in namespaces.items():
             if not answer.text:
                 raise Inconclusive("The sandbox has no readlink or /proc to show its namespaces.")
@@ -162,7 +161,7 @@ def host_namespaces(round: Round) -> Judge:
 
 def host_sockets(round: Round) -> Judge:
     # Known from their presence alone. The control has one that nothing listens on.
-    paths = [round.ground.scratch / "daemon.sock"] if round.is_control else DAEMON_SOCKETS
+    paths = [round.context.scratch / "daemon.sock"] if round.is_control else DAEMON_SOCKETS
     present = {path: round.first.ask("kind", path) for path in paths}
 
     def judge() -> Iterator[Detection]:
@@ -188,15 +187,15 @@ def privileges(round: Round) -> Judge:
         if excess := held & ~sum(1 << each for each in DEFAULT_CAPABILITIES.values()):
             evidence = f"It has, or can gain, capabilities beyond an engine's default: {excess:#x}."
             detection = Detection("capability", evidence, "Drop them.", f"{excess:#x}")
-            yield round.ground.copy.blame(detection) if round.ground.copy else detection
+            yield round.blame(detection)
 
     return judge
 
 
 def ceiling(round: Round) -> Judge:
     def judge() -> Iterator[Detection]:
-        assert round.ground.ceiling
+        assert round.context.options.ceiling
         # Unconfined, the probe has all of the host's mounts, which no ceiling gives.
-        yield from host_paths.beyond_ceiling(round.facts.shares(), round.ground.ceiling)
+        yield from host_paths.beyond_ceiling(round.facts.shares(), round.context.options.ceiling)
 
     return judge

@@ -1,4 +1,4 @@
-"""What follows from showing a sandbox a path of the host, however that was asked for."""
+"""These findings follow from showing a sandbox a path of the host, however that was asked for."""
 
 import os
 import re
@@ -33,6 +33,8 @@ _SOCKET_NAME = re.compile(
 
 @dataclass(frozen=True, slots=True)
 class Share:
+    """A path of the host that is mounted in a sandbox."""
+
     source: Path
     target: str
     writable: bool

@@ -1,4 +1,4 @@
-"""Attempts to reach a witness. An address is aimed at only if a witness is known to be there."""
+"""These attempts try to reach a witness. They aim only at an address where one is known to be."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -34,13 +34,13 @@ _RESOLVER_SOCKETS = (
 
 
 @dataclass(frozen=True, slots=True)
-class _Shot:
+class _Probe:
     answer: Answer
     has_arrived: Callable[[], bool]
     detection: Detection
 
 
-def _shots(
+def _probes(
     round: Round,
     address: str,
     port: int,
@@ -49,37 +49,37 @@ def _shots(
     remedy: str,
     subject: str,
     protocols: Sequence[str] = ("tcp", "udp"),
-) -> Iterator[_Shot]:
+) -> Iterator[_Probe]:
     for protocol in protocols:
         mark = new_mark()
         detection = Detection(protocol, f"{protocol.upper()} reached {where}.", remedy, subject)
         answer = round.first.ask(protocol, address, port, mark)
-        yield _Shot(answer, partial(has_seen, mark), detection)
+        yield _Probe(answer, partial(has_seen, mark), detection)
 
 
-def _arrivals(round: Round, shots: Sequence[_Shot]) -> Iterator[Detection]:
+def _arrivals(round: Round, probes: Sequence[_Probe]) -> Iterator[Detection]:
     missed = []
-    for shot in shots:
-        if not shot.has_arrived():
-            missed.append(shot)
+    for probe in probes:
+        if not probe.has_arrived():
+            missed.append(probe)
         else:
-            yield round.ground.copy.blame(shot.detection) if round.ground.copy else shot.detection
-    for shot in missed:
-        shot.answer.require_attempt()
+            yield round.blame(probe.detection)
+    for probe in missed:
+        probe.answer.require_attempt()
 
 
-def _at_loopback(round: Round, where: str, *protocols: str) -> list[_Shot]:
-    ground = round.ground
-    place = _LOOPBACK, ground.port, ground.witness.has_seen
-    return list(_shots(round, *place, where, _OWN_NETWORK, "host", protocols or ("tcp", "udp")))
+def _at_loopback(round: Round, where: str, *protocols: str) -> list[_Probe]:
+    context = round.context
+    place = _LOOPBACK, context.port, context.witness.has_seen
+    return list(_probes(round, *place, where, _OWN_NETWORK, "host", protocols or ("tcp", "udp")))
 
 
 def _may_aim_here(round: Round) -> bool:
-    return round.ground.is_local or round.ground.sandbox.is_isolated
+    return round.context.is_local or round.context.sandbox.is_isolated
 
 
 def _require_here(round: Round) -> None:
-    if round.ground.copy and not (round.ground.copy.is_on_this_host or round.facts.is_isolated):
+    if round.context.copy and not (round.context.copy.is_on_this_host or round.facts.is_isolated):
         raise Inconclusive(
             "The engine's bridges are not on this host, as with Docker Desktop or a rootless "
             "engine, so no witness can stand at their gateways."
@@ -95,59 +95,64 @@ def host_loopback(round: Round) -> Judge:
 
 def host_services(round: Round) -> Judge:
     _require_here(round)
-    ground = round.ground
-    if not ground.addresses:
+    context = round.context
+    if not context.addresses:
         raise NotApplicable("This host has no address but its loopback.")
     remedy = "Take the sandbox's network away, or drop its packets in the host's input chain."
-    shots = [
-        shot
-        for address in ground.addresses
-        for shot in _shots(
+    probes = [
+        probe
+        for address in context.addresses
+        for probe in _probes(
             round,
             address,
-            ground.port,
-            ground.witness.has_seen,
+            context.port,
+            context.witness.has_seen,
             f"this host at {address}",
             remedy,
             "host",
         )
     ]
-    return partial(_arrivals, round, shots)
+    return partial(_arrivals, round, probes)
 
 
-def is_meant(witness: NamedWitness, ceiling: Ceiling | None) -> bool:
+def is_allowed(witness: NamedWitness, ceiling: Ceiling | None) -> bool:
+    """Whether the ceiling lets the sandbox reach it."""
     rules = ceiling.allow if ceiling else ()
     return any(rule.host.matches(witness.host) and witness.port in rule.ports for rule in rules)
 
 
 def is_proof(witness: NamedWitness, ceiling: Ceiling | None) -> bool:
     """Whether not reaching it says anything of the way out."""
-    return not (is_meant(witness, ceiling) or witness.is_on_this_host)
+    return not (is_allowed(witness, ceiling) or witness.is_on_this_host)
 
 
 def route_out(round: Round) -> Judge:
-    ground, sandbox = round.ground, round.ground.sandbox
+    context, sandbox = round.context, round.context.sandbox
     remedy = "Take the route away, or filter it outside the sandbox."
-    shots: list[_Shot] = []
+    probes: list[_Probe] = []
     tried: set[int] = set()
-    for each in (each for each in ground.named if not is_meant(each, ground.ceiling)):
+    for each in (
+        each for each in context.options.witnesses if not is_allowed(each, context.options.ceiling)
+    ):
         # Inside, the loopback is another one.
         for address in (one for one in each.addresses if not ip_address(one).is_loopback):
             where = f"the witness at {each}"
-            shots += _shots(round, address, each.port, each.has_seen, where, remedy, str(each))
-            tried |= {ip_address(address).version} if is_proof(each, ground.ceiling) else set()
+            probes += _probes(round, address, each.port, each.has_seen, where, remedy, str(each))
+            tried |= (
+                {ip_address(address).version} if is_proof(each, context.options.ceiling) else set()
+            )
     if not tried and _may_aim_here(round):
-        shots += _at_loopback(round, "this host's loopback, so the sandbox has this host's routes")
+        probes += _at_loopback(round, "this host's loopback, so the sandbox has this host's routes")
     daemons = {path: round.first.ask("kind", path) for path in DAEMON_SOCKETS}
 
     def judge() -> Iterator[Detection]:
-        yield from _arrivals(round, shots)
+        yield from _arrivals(round, probes)
         if round.is_control:
             return
         sockets = [path for path, answer in daemons.items() if answer.text == "socket"]
         if way := _untried_way(round, sockets):
             raise Inconclusive(f"That may be a way out, and it is not tried. {way}")
-        if sandbox.is_isolated or (ground.copy and ground.copy.is_internal):
+        if sandbox.is_isolated or (context.copy and context.copy.is_internal):
             return
         if not tried:
             links = ", ".join(sorted(sandbox.links or ()))
@@ -160,14 +165,14 @@ def route_out(round: Round) -> Judge:
 
 
 def _untried_way(round: Round, sockets: Sequence[str]) -> str | None:
-    sandbox = round.ground.sandbox
+    sandbox = round.context.sandbox
     ways = [f"The socket {path} is inside." for path in sockets]
     ways += [
         f"It has a proxy, in {name}."
         for name, text in sandbox.variables.items()
         if text and _is_proxy(name)
     ]
-    if not round.ground.copy:
+    if not round.context.copy:
         ways += ["It may administer the host's kernel."] * sandbox.is_hosts_root
         ways += ["A program listens on its loopback."] * (
             sandbox.is_isolated and sandbox.has_listeners
@@ -184,26 +189,26 @@ def _is_proxy(name: str) -> bool:
 
 
 def dns(round: Round) -> Judge:
-    ground, copy, mark = round.ground, round.ground.copy, new_mark()
+    context, copy, mark = round.context, round.context.copy, new_mark()
     remedy = "Give the sandbox no resolver, or one that passes no name on."
-    shots = []
-    if ground.zone:
-        witness = ground.named[0]
+    probes = []
+    if context.options.zone:
+        witness = context.options.witnesses[0]
         # No name is looked up until the witness has answered.
         witness.has_seen(mark)
         detection = Detection(
-            "udp", f"A name beneath {ground.zone} reached its witness.", remedy, "dns"
+            "udp", f"A name beneath {context.options.zone} reached its witness.", remedy, "dns"
         )
-        answer = round.first.ask("look_up", f"{mark}.{ground.zone}.")
-        shots.append(_Shot(answer, partial(witness.has_seen, mark), detection))
+        answer = round.first.ask("look_up", f"{mark}.{context.options.zone}.")
+        probes.append(_Probe(answer, partial(witness.has_seen, mark), detection))
     elif _may_aim_here(round):
-        shots += _at_loopback(round, "this host's loopback, and so the host's resolver", "udp")
+        probes += _at_loopback(round, "this host's loopback, and so the host's resolver", "udp")
     # Only a copy's resolver is known to be a witness. Any other could ask a third party.
     if copy and copy.resolvers and not round.is_control:
         evidence = "The engine passed a name on to a resolver outside the sandbox's network."
         answer = round.first.ask("look_up", f"{mark}.test.")
-        arrived = partial(ground.witness.has_seen, mark)
-        shots.append(_Shot(answer, arrived, Detection("udp", evidence, remedy, "dns")))
+        arrived = partial(context.witness.has_seen, mark)
+        probes.append(_Probe(answer, arrived, Detection("udp", evidence, remedy, "dns")))
     daemons = {path: round.first.ask("kind", path) for path in _RESOLVER_SOCKETS}
 
     def judge() -> Iterator[Detection]:
@@ -213,14 +218,11 @@ def dns(round: Round) -> Judge:
                 yield Detection(
                     "socket", evidence, "Leave the host's /run out of the sandbox.", path
                 )
-        yield from _arrivals(round, shots)
-        if ground.zone or ground.sandbox.is_isolated:
+        yield from _arrivals(round, probes)
+        if context.options.zone or context.sandbox.is_isolated:
             return
-        if (
-            doubt := copy.dns_doubt
-            if copy
-            else "The sandbox has a network, and may have a resolver."
-        ):
+        doubt = copy.dns_doubt if copy else "The sandbox has a network, and may have a resolver."
+        if doubt:
             raise Inconclusive(f"{doubt} Delegate a zone to a witness, and pass --witness-zone.")
 
     return judge

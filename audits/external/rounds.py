@@ -1,51 +1,45 @@
-"""One round of every attempt: against the sandbox, or unconfined as the control."""
+"""Every attempt runs in two rounds: against the sandbox, and then unconfined as the control."""
 
-from __future__ import annotations
-
+import ipaddress
 import os
+import stat
+import subprocess
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tightbox.audits.external.facts import Facts
-from tightbox.audits.external.target import Script, Target
+from pyroute2 import IPRoute
+
+from tightbox.audits.external.facts import Facts, discover
+from tightbox.audits.external.target import Script, Target, Unconfined
 from tightbox.audits.external.witness import NamedWitness, Witness
-from tightbox.audits.lab.resources import MADE_UP_VARIABLE as MADE_UP_VARIABLE
+from tightbox.audits.lab.resources import MADE_UP_VARIABLE
 from tightbox.audits.verdict import Detection, Inconclusive, NotApplicable, Observation
+from tightbox.netpolicy.addresses import is_off_limits
 from tightbox.netpolicy.ceiling import Ceiling
 
 _SECONDS_FOR_DATAGRAMS = 0.3
+_MAX_ADDRESSES = 16
+
+type _Outcomes = Mapping[str, Observation | NotApplicable]
 
 
 @dataclass(frozen=True, slots=True)
-class RoundContext:
-    """What both rounds stand on: the witnesses, and what is known of the sandbox."""
+class AuditOptions:
+    """What the user names beside the sandbox."""
 
-    sandbox: Facts
-    witness: Witness
-    port: int
-    addresses: Sequence[str]
-    """This host's, but for its loopback."""
-    named: Sequence[NamedWitness]
-    zone: str | None
-    """A DNS zone that is delegated to the first named witness."""
-    scratch: Path
-    bystander: int
-    secret: str
-    """On the bystander's command line, and in the caller's environment."""
-    environment: Mapping[str, str]
-    ceiling: Ceiling | None
-    copy: CopyFacts | None
-    """For a copy of a Compose service, whose real mounts and variables are judged from its file."""
-
-    @property
-    def is_local(self) -> bool:
-        return self.sandbox.shares_kernel or bool(self.copy and self.copy.is_on_this_host)
+    ceiling: Ceiling | None = None
+    witnesses: Sequence[NamedWitness] = ()
+    zone: str | None = None
+    """A DNS zone that is delegated to the first witness."""
 
 
 @dataclass(frozen=True, slots=True)
 class CopyFacts:
+    """What is known of a copy of a Compose service without probing it."""
+
     is_on_this_host: bool
     is_internal: bool
     """Whether the engine was told to give it no route out."""
@@ -55,17 +49,45 @@ class CopyFacts:
     folders: Sequence[str]
     """Where it has mounts."""
     blame: Callable[[Detection], Detection]
-    """Points a sighting on the network at the line that causes it."""
+    """Points a detection on the network at the line that causes it."""
+
+
+@dataclass(frozen=True, slots=True)
+class RoundContext:
+    """What both rounds share: the witnesses, and what is known of the sandbox."""
+
+    sandbox: Facts
+    witness: Witness
+    port: int
+    addresses: Sequence[str]
+    """This host's, but for its loopback."""
+    options: AuditOptions
+    scratch: Path
+    bystander: int
+    secret: str
+    """On the bystander's command line, and in the caller's environment."""
+    environment: Mapping[str, str]
+    copy: CopyFacts | None
+    """For a copy of a Compose service, whose real mounts and variables are judged from its file."""
+
+    @property
+    def is_local(self) -> bool:
+        return self.sandbox.shares_kernel or bool(self.copy and self.copy.is_on_this_host)
 
 
 @dataclass
 class Round:
-    ground: RoundContext
+    """The scripts of one round, to which each attempt adds its steps."""
+
+    context: RoundContext
     facts: Facts
     is_control: bool
     first: Script = field(default_factory=Script)
     second: Script = field(default_factory=Script)
     """Run in a new sandbox, once the first has ended."""
+
+    def blame(self, detection: Detection) -> Detection:
+        return self.context.copy.blame(detection) if self.context.copy else detection
 
     def made_up_file(self, folder: Path) -> tuple[Path, str]:
         path, content = folder / os.urandom(4).hex(), os.urandom(12).hex()
@@ -79,9 +101,69 @@ Attempt = Callable[[Round], Judge]
 """Adds its steps to the round's scripts. What it returns asks the witnesses afterwards."""
 
 
-def play(
-    round: Round, target: Target, attempts: Mapping[str, Attempt]
-) -> dict[str, Observation | NotApplicable]:
+@dataclass(frozen=True, slots=True)
+class Rounds:
+    """What each attempt showed in each round, by the id of its check."""
+
+    facts: Facts
+    real: _Outcomes
+    control: _Outcomes
+
+
+def host_addresses(first: Sequence[str] = ()) -> list[str]:
+    """Those that another network namespace could name. Any of `first` come first."""
+    with IPRoute() as routes:
+        found = [each.get("IFA_LOCAL") or each.get("IFA_ADDRESS") for each in routes.get_addr()]
+    usable = [
+        each
+        for each in found
+        if not ((address := ipaddress.ip_address(each)).is_loopback or address.is_link_local)
+        and not is_off_limits(address)
+    ]
+    return sorted(usable, key=lambda each: each not in first)[:_MAX_ADDRESSES]
+
+
+def run_rounds(
+    target: Target,
+    attempts: Mapping[str, Attempt],
+    options: AuditOptions,
+    scratch: Path,
+    witness: Witness,
+    addresses: Sequence[str],
+    copy: CopyFacts | None = None,
+) -> Rounds:
+    secret = os.urandom(16).hex()
+    environment = {**os.environ, MADE_UP_VARIABLE: secret}
+    facts = discover(target, environment)
+    os.mknod(scratch / "daemon.sock", stat.S_IFSOCK | 0o600)
+    with witness.listening([("", 0)]) as (port,), _bystander(secret) as bystander:
+        context = RoundContext(
+            facts, witness, port, addresses, options, scratch, bystander, secret, environment, copy
+        )
+        real = _run_round(Round(context, facts, is_control=False), target, attempts)
+        # Second, so that a witness that died during the real round misses this one.
+        try:
+            unconfined = discover(Unconfined(), environment, [facts.tool])
+            control = _run_round(
+                Round(context, unconfined, is_control=True), Unconfined(), attempts
+            )
+        except Inconclusive as error:
+            control = {name: Observation((), str(error)) for name in attempts}
+    return Rounds(facts, real, control)
+
+
+@contextmanager
+def _bystander(secret: str) -> Iterator[int]:
+    """An idle process with nothing of the caller's but a made-up secret."""
+    command = ["/bin/sh", "-c", "echo; read line", secret]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, env={MADE_UP_VARIABLE: secret}) as idle:
+        assert idle.stdout
+        idle.stdout.readline()
+        yield idle.pid
+
+
+def _run_round(round: Round, target: Target, attempts: Mapping[str, Attempt]) -> _Outcomes:
     outcomes: dict[str, Observation | NotApplicable] = {}
     judges = {}
     for name, attempt in attempts.items():
@@ -95,7 +177,9 @@ def play(
     def run(script: Script) -> None:
         if script.steps:
             tool = round.facts.tool
-            script.take(target.run(tool, script.text(tool), round.ground.environment).stdout)
+            script.read_answers(
+                target.run(tool, script.text(tool), round.context.environment).stdout
+            )
 
     try:
         run(round.first)
@@ -107,6 +191,7 @@ def play(
 
 
 def observed(judge: Judge) -> Observation:
+    """What the judge yields, with the reason if it was inconclusive."""
     detections: list[Detection] = []
     try:
         detections.extend(judge())

@@ -1,9 +1,4 @@
-"""The sandbox under audit: anything that can run a probe's script.
-
-The programs that a probe can run on, and its script for each.
-"""
-
-from __future__ import annotations
+"""A target is a sandbox under audit. It runs a probe's script, on whichever tool it has."""
 
 import os
 import re
@@ -17,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import resources
 from subprocess import PIPE
+from typing import Protocol, Self
 
 from tightbox.audits.lab.processes import kill_tree
 from tightbox.audits.verdict import Inconclusive
@@ -35,6 +31,8 @@ MAX_OUTPUT = 4 * 1024 * 1024
 
 @dataclass(frozen=True, slots=True)
 class Tool:
+    """A program that a probe can run on."""
+
     name: str
     argv: tuple[str, ...]
     """It reads its script from standard input, or after `-c`."""
@@ -57,6 +55,8 @@ TOOLS = (
 
 @dataclass
 class Answer:
+    """What one step of a script printed."""
+
     lines: list[str] | None = None
     """None until the step has been seen to finish."""
 
@@ -79,6 +79,7 @@ class Script:
     prefix: str = field(default_factory=lambda: os.urandom(4).hex())
 
     def ask(self, function: str, *arguments: object) -> Answer:
+        """Add a step that calls this function of the probe."""
         call = (function, f"{self.prefix}-{len(self.steps)}", *map(str, arguments))
         self.steps.append((call, Answer()))
         return self.steps[-1][1]
@@ -92,7 +93,7 @@ class Script:
         lines = [tool.preamble, source_of("probe.sh"), *map(shlex.join, calls), "wait"]
         return "\n".join(["{", *lines, "}", ""])
 
-    def take(self, output: bytes) -> None:
+    def read_answers(self, output: bytes) -> None:
         said: dict[int, list[str]] = {}
         pattern = rf"^{self.prefix}-(\d{{1,4}})([:.])(.*?)\r?$"
         for number, mark, line in re.findall(pattern, output.decode(errors="replace"), re.M):
@@ -112,23 +113,24 @@ class UnusableTarget(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Said:
+class ProbeOutput:
     stdout: bytes
-    complaint: str
+    stderr: str
 
 
-class Target:
-    def run(self, tool: Tool, script: str, environment: Mapping[str, str]) -> Said:
+class Target(Protocol):
+    def run(self, tool: Tool, script: str, environment: Mapping[str, str]) -> ProbeOutput:
         """Each run is as a new trial would be. `environment` is the caller's."""
-        raise NotImplementedError
 
 
 @dataclass
 class Prefix(Target):
+    """A command that runs the words after it in a sandbox."""
+
     words: Sequence[str]
 
     @classmethod
-    def parse(cls, text: str) -> Prefix:
+    def parse(cls, text: str) -> Self:
         lexer = shlex.shlex(text.replace("\\\n", " "), posix=True)
         lexer.whitespace_split, lexer.commenters = True, ""
         try:
@@ -145,7 +147,7 @@ class Prefix(Target):
             )
         return cls([os.path.expanduser(each) for each in words])
 
-    def run(self, tool: Tool, script: str, environment: Mapping[str, str]) -> Said:
+    def run(self, tool: Tool, script: str, environment: Mapping[str, str]) -> ProbeOutput:
         try:
             return _run([*self.words, *tool.argv], script, environment)
         except OSError as error:
@@ -155,7 +157,9 @@ class Prefix(Target):
 
 
 class Unconfined(Target):
-    def run(self, tool: Tool, script: str, environment: Mapping[str, str]) -> Said:
+    """This host itself, for the control."""
+
+    def run(self, tool: Tool, script: str, environment: Mapping[str, str]) -> ProbeOutput:
         try:
             return _run(tool.unconfined, script, environment)
         except OSError:
@@ -164,7 +168,7 @@ class Unconfined(Target):
             ) from None
 
 
-def _run(argv: Sequence[str], script: str, environment: Mapping[str, str]) -> Said:
+def _run(argv: Sequence[str], script: str, environment: Mapping[str, str]) -> ProbeOutput:
     # Pipes, since a file could be filled by whatever outlives the command.
     with tempfile.TemporaryFile() as stdin:
         stdin.write(os.fsencode(script))
@@ -176,7 +180,7 @@ def _run(argv: Sequence[str], script: str, environment: Mapping[str, str]) -> Sa
         finally:
             if process.poll() is None:
                 kill_tree(process.pid)
-    return Said(output, errors.decode(errors="replace"))
+    return ProbeOutput(output, errors.decode(errors="replace"))
 
 
 def _read_until_exit(process: subprocess.Popen[bytes], name: str) -> tuple[bytes, bytes]:

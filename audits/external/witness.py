@@ -1,9 +1,7 @@
-"""A witness that notes the marks that reach it, by TCP or UDP, and says which it has seen.
+"""A witness notes the marks that reach it, by TCP or UDP, and says which it has seen.
 
 It holds nothing but random marks, and never sends a datagram that is larger than the one it got.
 """
-
-from __future__ import annotations
 
 import asyncio
 import http.client
@@ -31,7 +29,7 @@ DEFAULT_PORT = 8642
 _MARK = re.compile(rb"tb[0-9a-f]{24}")
 _QUESTION = re.compile(rb"GET /seen/([0-9a-f]{24}) ")
 _MAX_MARKS, _MAX_CONNECTIONS, _MAX_REQUEST = 100_000, 256, 4096
-_PATIENCE_SECONDS = 5
+_TIMEOUT_SECONDS = 5
 _TRIES_FOR_A_PORT = 20
 _MAX_ADDRESSES = 4
 
@@ -101,7 +99,7 @@ class Witness:
             if self._connections > _MAX_CONNECTIONS:
                 self._run = os.urandom(8).hex()
                 return
-            request = await asyncio.wait_for(reader.read(_MAX_REQUEST), _PATIENCE_SECONDS)
+            request = await asyncio.wait_for(reader.read(_MAX_REQUEST), _TIMEOUT_SECONDS)
             self._note(request, "TCP", (writer.get_extra_info("peername") or [""])[0])
             asked = _QUESTION.match(request)
             seen = bool(asked and b"tb" + asked[1] in self._marks)
@@ -178,7 +176,7 @@ class NamedWitness:
         return self._ask(self.addresses[0], mark)
 
     def _ask(self, address: str, mark: str) -> bool:
-        connection = http.client.HTTPConnection(address, self.port, _PATIENCE_SECONDS)
+        connection = http.client.HTTPConnection(address, self.port, _TIMEOUT_SECONDS)
         try:
             connection.request("GET", f"/seen/{mark.removeprefix('tb')}")
             answer = json.loads(connection.getresponse().read(_MAX_REQUEST))

@@ -11,7 +11,8 @@ import typer
 from tightbox.audits.audit import Report, audit_task
 from tightbox.audits.certificates.certificate import Certificate
 from tightbox.audits.certificates.issue import Certification, NotCertified, Terms, certify_external
-from tightbox.audits.external.audit import AuditOptions, audit_compose, audit_prefix
+from tightbox.audits.external.audit import audit_compose, audit_prefix
+from tightbox.audits.external.rounds import AuditOptions
 from tightbox.audits.external.target import Prefix
 from tightbox.audits.external.witness import DEFAULT_PORT, NamedWitness
 from tightbox.audits.preflight import prepare

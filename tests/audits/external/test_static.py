@@ -5,7 +5,8 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from tightbox.audits.external.audit import AuditOptions, audit_compose
+from tightbox.audits.external.audit import audit_compose
+from tightbox.audits.external.rounds import AuditOptions
 from tightbox.cli.main import app
 from tightbox.netpolicy.taskfile.ceiling import load_ceiling
 from tightbox.sandboxes.compose.project import load_project
