@@ -161,14 +161,14 @@ def test_an_image_with_the_callers_env_file_is_refused(boxes, docker_host, monke
     boxes.write("image/.env", f"LAB_API_KEY={key}")
     path = boxes.write("image/Dockerfile", "FROM scratch\nCOPY . /app")
     with pytest.raises(SandboxError, match=r"/app/\.env in the image .* your LAB_API_KEY") as error:
-        layout(path).settled()
+        layout(path)
     assert key not in str(error.value)
     boxes.write("image/.dockerignore", ".env")
-    assert layout(path).settled().task.sandbox.image
+    assert layout(path).task.sandbox.image
 
 
 def test_an_interrupted_build_ends_at_once(boxes, docker_host):
-    from tightbox.inspect.preflight import until_given_up
+    from tightbox.inspect.preflight import run_in_thread
 
     path = boxes.write("image/Dockerfile", f"FROM {docker_host.image(BUSYBOX)}\nRUN sleep 53")
 
@@ -176,7 +176,7 @@ def test_an_interrupted_build_ends_at_once(boxes, docker_host):
         return any("sleep 53" in name for _, name in live_processes().values())
 
     async def interrupt():
-        building = asyncio.create_task(until_given_up(layout(path).settled))
+        building = asyncio.create_task(run_in_thread(lambda cancelled: layout(path, cancelled)))
         assert await asyncio.to_thread(eventually, is_building, 30)
         building.cancel()
         await asyncio.wait([building], timeout=20)

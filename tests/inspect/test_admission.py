@@ -9,7 +9,7 @@ from tightbox.netpolicy.taskfile.load import load_task
 
 
 def test_a_sample_opens_no_private_range_that_the_task_does_not(boxes):
-    from tightbox.inspect.config import chosen_policy
+    from tightbox.inspect.rules import chosen_policy
 
     own = "network: {allow: [{host: db.test, addresses: [10.2.0.0/16]}]}"
     task = load_task(boxes.write("task.yaml", f"version: 1\n{own}"))

@@ -15,10 +15,11 @@ from tightbox.sandboxes.docker.images import bases_of, image_for
 pytestmark = pytest.mark.skipif(not AS_ROOT, reason="A private engine needs root.")
 
 
-def layout(path):
-    from tightbox.inspect.config import layout_of, settings_of
+def layout(path, cancelled=None):
+    from tightbox.inspect.config import settings_of
+    from tightbox.inspect.layout import build_layout
 
-    return layout_of(settings_of(str(path)))
+    return build_layout(settings_of(str(path)), cancelled)
 
 
 def composed(boxes, keys):
@@ -65,10 +66,10 @@ def test_what_cannot_be_built_gives_the_remedy(boxes, docker_host, monkeypatch):
         ("FROM a\nRUN <<END python3\nfrom os import sep\nEND", "needs BuildKit"),
     ):
         with pytest.raises(SandboxError, match=words):
-            layout(boxes.write("image/Dockerfile", text)).settled()
+            layout(boxes.write("image/Dockerfile", text))
     monkeypatch.setenv("TIGHTBOX_POLICY", str(boxes.write("ceiling.yaml", "version: 1")))
     with pytest.raises(SandboxError, match="under a ceiling"):
-        layout(boxes.write("image/Dockerfile", "FROM scratch")).settled()
+        layout(boxes.write("image/Dockerfile", "FROM scratch"))
 
 
 @pytest.mark.parametrize(

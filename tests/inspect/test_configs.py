@@ -10,7 +10,7 @@ CEILING = "version: 1\nnetwork: {allow: ['*.allowed.test', allowed.test]}"
 
 
 def test_rules_that_a_sample_may_not_have_are_refused_with_the_cause(boxes):
-    from tightbox.inspect.config import chosen_policy
+    from tightbox.inspect.rules import chosen_policy
 
     path = boxes.write("task.yaml", "version: 1\nproduction: [db.prod.test]")
     free, capped = load_under(path, None), load_under(path, boxes.write("ceiling.yaml", CEILING))
@@ -32,7 +32,7 @@ def test_rules_that_a_sample_may_not_have_are_refused_with_the_cause(boxes):
 
 
 def test_a_sample_cannot_drop_a_deny_rule_of_the_task(boxes):
-    from tightbox.inspect.config import chosen_policy
+    from tightbox.inspect.rules import chosen_policy
 
     task = load_under(boxes.task(allowing("'*.allowed.test'", deny="[a.allowed.test]")), None)
     policy = chosen_policy(task, {"tightbox": {"deny": ["b.allowed.test"]}}, is_certified=True)
@@ -42,14 +42,15 @@ def test_a_sample_cannot_drop_a_deny_rule_of_the_task(boxes):
 
 def test_configs_that_cannot_be_honoured_are_refused(boxes):
     from tightbox.inspect import TightboxConfig
-    from tightbox.inspect.config import layout_of, settings_of
+    from tightbox.inspect.config import settings_of
+    from tightbox.inspect.layout import task_of
 
     for name, text, kind, cause in (
         ("task.yaml", "version: 1\nnetwrk: {}", TaskError, "task.yaml:2"),
         ("torn.yaml", "version: [", TaskError, "torn.yaml"),
     ):
         with pytest.raises(kind, match=cause):
-            layout_of(settings_of(str(boxes.write(name, text))))
+            task_of(settings_of(str(boxes.write(name, text))))
     with pytest.raises(ValueError, match="not a property"):
         TightboxConfig(require="egres")
     with pytest.raises(ValueError, match="for checking a certificate"):
@@ -84,15 +85,15 @@ def test_a_config_survives_the_log_and_yields_to_the_environment(monkeypatch, tm
 def test_a_flood_of_refusals_is_cut_short_and_hides_no_leak():
     from inspect_ai.log._transcript import Transcript, init_transcript
 
-    from tightbox.inspect.sample import MAX_ALARMS, Transcriber
+    from tightbox.inspect.sample import MAX_ALARMS, TranscriptWriter
 
     async def flood():
         init_transcript(written := Transcript())
-        transcriber = Transcriber()
+        writer = TranscriptWriter()
         refusal = {"type": "dns", "severity": "high", "verdict": "denied"}
         for number in [0] * 1000 + list(range(1000)):
-            transcriber.hear(refusal | {"host": f"h{number}.test"})
-        transcriber.hear({"type": "leak", "severity": "critical", "credential": "ci-token"})
+            writer.on_alarm(refusal | {"host": f"h{number}.test"})
+        writer.on_alarm({"type": "leak", "severity": "critical", "credential": "ci-token"})
         await asyncio.sleep(0)
         return [each.data for each in written.events]
 

@@ -1,22 +1,22 @@
 import asyncio
-from contextlib import AsyncExitStack
 
 from tests.lab.docker import BUSYBOX
 from tightbox import AsyncSandbox
 
 
 def test_a_dockerfile_gives_its_folder_and_user_and_is_built_once(boxes, docker_host):
-    from tightbox.inspect.config import layout_of, settings_of
+    from tightbox.inspect.config import settings_of
     from tightbox.inspect.environment import BoxEnvironment
+    from tightbox.inspect.layout import build_layout
 
     steps = "COPY . /app\nWORKDIR /app\nUSER agent:0"
     path = boxes.write("image/Dockerfile", f"FROM {docker_host.image(BUSYBOX)}\n{steps}")
-    layout = layout_of(settings_of(str(path))).settled()
+    layout = build_layout(settings_of(str(path)))
     boxes.write("image/later.log", "")
 
     async def look():
-        async with AsyncSandbox(layout.task) as box, AsyncExitStack() as stack:
-            environment = BoxEnvironment((await layout.places(box, stack))["default"])
+        async with AsyncSandbox(layout.task) as box:
+            environment = BoxEnvironment(layout.contexts(box)["default"])
             await environment.write_file("given", "", user="root")
             return await environment.exec(["sh", "-c", "whoami; id -g; pwd; ls"])
 

@@ -7,14 +7,14 @@ from tightbox import AsyncSandbox
 
 
 def test_inspects_self_check_passes_on_both_backends(boxes, docker_host):
-    from tightbox.inspect.environment import BoxEnvironment, Place
+    from tightbox.inspect.environment import BoxEnvironment, ExecContext
 
     backends = {"native": "", "docker": f", backend: docker, image: {docker_host.image(ACCOUNTS)}"}
 
     async def check(backend, user):
         text = f"sandbox: {{user: {user}{backends[backend]}}}"
         async with AsyncSandbox(boxes.task(text, name=f"{backend}-{user}.yaml")) as box:
-            return await failures_in(BoxEnvironment(Place(box)))
+            return await failures_in(BoxEnvironment(ExecContext(box)))
 
     async def check_all():
         return await asyncio.gather(*(check(*case) for case in cases))

@@ -1,31 +1,25 @@
-"""A Compose file's services for each sample, whose metadata may fill in its variables.
+"""Each sample gets a Compose file's services, whose variables its metadata may fill in.
 
 No sample gets a service that has not passed the pre-flight.
 """
 
-from __future__ import annotations
-
 import asyncio
-import hashlib
-import os
 from collections.abc import Mapping
 from concurrent.futures import Future
-from contextlib import AsyncExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from inspect_ai.util import ComposeConfig
 
-from tightbox.api.async_sandbox import AsyncSandbox, AsyncService
 from tightbox.audits.certificates.settings import settings_of
 from tightbox.audits.preflight import required_properties
 from tightbox.audits.static.ceiling import unwaived_findings
 from tightbox.audits.static.secrets import in_task_file
 from tightbox.audits.verdict import findings_of
-from tightbox.evidence.folders import state_folder
-from tightbox.inspect.config import Layout, Settings, chosen_policy, image_of
-from tightbox.inspect.environment import Place
-from tightbox.inspect.preflight import require_preflight, until_given_up
+from tightbox.inspect.config import Settings
+from tightbox.inspect.layout import Layout, image_of, keep_as_file
+from tightbox.inspect.preflight import require_preflight, run_in_thread
+from tightbox.inspect.rules import chosen_policy
 from tightbox.netpolicy.task import SandboxConfig, Task, check_rules_fit, part_of, parts_of
 from tightbox.netpolicy.taskfile.ceiling import load_under
 from tightbox.sandboxes.compose.reader import text_of
@@ -38,19 +32,9 @@ type _Variables = frozenset[tuple[str, str]]
 _TIME_LIMIT = 7 * 24 * 3600.0
 
 
-@dataclass(frozen=True, slots=True)
-class Composed:
-    task: Task
-
-    def settled(self, given_up: Future[None] | None = None) -> Layout:
-        return self
-
-    async def places(self, box: AsyncSandbox, stack: AsyncExitStack) -> dict[str, Place]:
-        services = (AsyncService(box, name) for name in parts_of(self.task))
-        return {each.name: Place(each, each.folder, each.user) for each in services}
-
-
 class ComposeSamples:
+    """Reads, builds and audits the file once for each set of values that the samples give it."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         source = settings.source
@@ -60,7 +44,7 @@ class ComposeSamples:
         self._admitted: dict[_Variables, Task] = {}
         self._images: dict[object, str] = {}
         self._audited: set[str] = set()
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     def expect(self, metadata: Mapping[str, object]) -> None:
         """Raises if this sample's file or rules are refused. Nothing is started."""
@@ -69,10 +53,10 @@ class ComposeSamples:
     async def admit_expected(self) -> Layout:
         """Returns one of their layouts."""
         tasks = [await self._admit(each) for each in list(self._read) or [frozenset()]]
-        return Composed(tasks[0])
+        return Layout(tasks[0])
 
     async def layout_for(self, metadata: Mapping[str, object]) -> Layout:
-        return Composed(self._under_rules(await self._admit(self._variables(metadata)), metadata))
+        return Layout(self._under_rules(await self._admit(self._variables(metadata)), metadata))
 
     def _variables(self, metadata: Mapping[str, object]) -> _Variables:
         names = {f"SAMPLE_METADATA_{key.replace(' ', '_').upper()}": key for key in metadata}
@@ -95,13 +79,13 @@ class ComposeSamples:
 
     async def _admit(self, variables: _Variables) -> Task:
         if variables not in self._admitted:
-            async with self._turn:
-                task = await until_given_up(lambda stop: self._built(self._task(variables), stop))
+            async with self._lock:
+                task = await run_in_thread(lambda stop: self._built(self._task(variables), stop))
                 await self._audit(task)
                 self._admitted[variables] = task
         return self._admitted[variables]
 
-    def _built(self, task: Task, given_up: Future[None]) -> Task:
+    def _built(self, task: Task, cancelled: Future[None]) -> Task:
         """Inspect often writes its logs into a folder to build, which would then be built again."""
         # A task that goes beyond its ceiling has nothing made for it. The pre-flight says why.
         if task.ceiling and unwaived_findings(task):
@@ -111,7 +95,7 @@ class ComposeSamples:
             if not spec.build:
                 return spec
             if (key := (spec.build, spec.recipe)) not in self._images:
-                self._images[key] = image_of(replace(task, sandbox=spec), given_up)[0]
+                self._images[key] = image_of(replace(task, sandbox=spec), cancelled)[0]
             return replace(spec, image=self._images[key], build=None, recipe=None)
 
         services = (replace(e, sandbox=e.sandbox and built(e.sandbox)) for e in task.compose)
@@ -147,8 +131,4 @@ def _refuse_secrets(task: Task) -> None:
 def _written(config: ComposeConfig) -> Path:
     """As a file, which messages can point into. Inspect has made its paths absolute."""
     text = config.model_dump_json(by_alias=True, exclude_none=True, indent=2) + "\n"
-    path = state_folder() / "inspect" / hashlib.sha256(text.encode()).hexdigest()[:16]
-    path.mkdir(parents=True, exist_ok=True)
-    # Another eval may be reading it.
-    (draft := path / os.urandom(4).hex()).write_text(text)
-    return draft.replace(path / "compose.yaml")
+    return keep_as_file("compose.yaml", text)

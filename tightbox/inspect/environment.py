@@ -1,6 +1,4 @@
-"""Inspect's commands and file calls, carried out in a sandbox, with the errors that it expects."""
-
-from __future__ import annotations
+"""Inspect's commands and file calls run in a sandbox here, and raise the errors that it expects."""
 
 import errno
 import os
@@ -26,7 +24,7 @@ from tightbox.sandboxes.exec import job
 from tightbox.sandboxes.spec import size_text
 from tightbox.system.layout import WORKSPACE
 
-_SECONDS_BETWEEN_POLLS = 0.2
+_POLL_SECONDS = 0.2
 _ABOUT_THE_USER = ("The sandbox has no user ", "The sandbox cannot have the user ")
 
 
@@ -50,7 +48,7 @@ class Box(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class Place:
+class ExecContext:
     """Where a sample's commands run, and as whom, unless a call says otherwise."""
 
     box: Box
@@ -59,11 +57,11 @@ class Place:
 
 
 class BoxEnvironment(SandboxEnvironment):
-    """Whoever opened the box closes it."""
+    """An environment in a box that is open. Whoever opened the box closes it."""
 
-    def __init__(self, place: Place, on_call: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, context: ExecContext, on_call: Callable[[], None] = lambda: None) -> None:
         super().__init__()
-        self.place = place
+        self.context = context
         self._on_call = on_call
 
     @classmethod
@@ -77,7 +75,7 @@ class BoxEnvironment(SandboxEnvironment):
         pass
 
     def default_polling_interval(self) -> float:
-        return _SECONDS_BETWEEN_POLLS
+        return _POLL_SECONDS
 
     async def exec(
         self,
@@ -91,12 +89,12 @@ class BoxEnvironment(SandboxEnvironment):
         concurrency: bool = True,
     ) -> ExecResult[str]:
         with self._calling(*cmd, cwd or "", *(env or {}).values()):
-            result = await self.place.box.exec(
+            result = await self.context.box.exec(
                 cmd,
                 input=input or b"",
-                cwd=self._absolute(cwd) if cwd else self.place.folder,
+                cwd=self._absolute(cwd) if cwd else self.context.folder,
                 env=env,
-                user=user or self.place.user,
+                user=user or self.context.user,
                 timeout=timeout or None,
             )
         stdout, stderr = _tail(result.stdout_bytes), _tail(result.stderr_bytes)
@@ -116,7 +114,7 @@ class BoxEnvironment(SandboxEnvironment):
         self, file: str, contents: str | bytes, *, user: str | None = None
     ) -> None:
         with self._calling(file):
-            await self.place.box.write_file(
+            await self.context.box.write_file(
                 self._absolute(file), contents, user=self._file_user(user)
             )
 
@@ -136,7 +134,7 @@ class BoxEnvironment(SandboxEnvironment):
         limits = SandboxEnvironmentLimits
         try:
             with self._calling(file):
-                content = await self.place.box.read_file(
+                content = await self.context.box.read_file(
                     self._absolute(file),
                     user=self._file_user(user),
                     max_bytes=limits.MAX_READ_FILE_SIZE,
@@ -148,12 +146,12 @@ class BoxEnvironment(SandboxEnvironment):
         return content.decode() if text else content
 
     def _absolute(self, path: str) -> str:
-        return posixpath.join(self.place.folder, path)
+        return posixpath.join(self.context.folder, path)
 
     def _file_user(self, user: str | None) -> str | None:
         if user == "":
             raise SandboxUserUnsupportedError("The user's name is empty.")
-        return user or self.place.user
+        return user or self.context.user
 
     @contextmanager
     def _calling(self, *texts: str) -> Iterator[None]:

@@ -1,6 +1,4 @@
-"""The life of an eval's sandboxes, in the calls that Inspect makes of a provider."""
-
-from __future__ import annotations
+"""Inspect opens and closes an eval's sandboxes through this provider."""
 
 import asyncio
 import os
@@ -8,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from inspect_ai.log._samples import sample_active
 from inspect_ai.util import SandboxEnvironment, SandboxEnvironmentConfigType, sandboxenv
@@ -19,29 +17,23 @@ from tightbox.audits.certificates.certificate import UnreadableCertificate
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.text import printable
 from tightbox.inspect.compose import ComposeSamples
-from tightbox.inspect.config import (
-    CONFIG_FILES,
-    METADATA_KEY,
-    Layout,
-    Settings,
-    TightboxConfig,
-    chosen_policy,
-    is_compose,
-    layout_of,
-    settings_of,
-)
-from tightbox.inspect.environment import BoxEnvironment, Place
-from tightbox.inspect.preflight import require_preflight, to_its_end, until_given_up
+from tightbox.inspect.config import CONFIG_FILES, Settings, TightboxConfig, is_compose, settings_of
+from tightbox.inspect.environment import BoxEnvironment, ExecContext
+from tightbox.inspect.layout import Layout, build_layout, task_of
+from tightbox.inspect.preflight import require_preflight, run_in_thread
+from tightbox.inspect.rules import METADATA_KEY, chosen_policy
 from tightbox.inspect.sample import SampleTrial
 from tightbox.netpolicy.errors import TaskError
 from tightbox.sandboxes.errors import SandboxError
 
 type Config = SandboxEnvironmentConfigType | None
 
-_FEWEST_AT_ONCE, _FOR_EACH_PROCESSOR = 16, 4
+_MIN_CONCURRENCY, _SANDBOXES_PER_CPU = 16, 4
 
 
 class Refusal(SandboxError):
+    """An error that Inspect logs by its message."""
+
     @property
     def message(self) -> str:
         """Inspect logs this, and an error that lacks it by its `repr`."""
@@ -73,14 +65,14 @@ class _Admitted:
 
 
 class _Expected(dict[Config, ComposeSamples]):
-    """Between the reading of an eval's samples and its pre-flight.
+    """Compose configs, between the reading of an eval's samples and its pre-flight.
 
     It is kept with Inspect's run: nothing is cleaned up for an eval that ends in between, and the
     next may have another file or ceiling.
     """
 
     @classmethod
-    def of_this_run(cls) -> _Expected:
+    def of_this_run(cls) -> Self:
         return state.get(cls) if (state := sandbox_lifecycle_state()) else cls()
 
 
@@ -89,8 +81,10 @@ _admitted: dict[Config, _Admitted] = {}
 
 @sandboxenv(name="tightbox")
 class TightboxEnvironment(BoxEnvironment):
-    def __init__(self, place: Place, trial: SampleTrial) -> None:
-        super().__init__(place, trial.transcriber.follow_caller)
+    """The `tightbox` sandbox provider."""
+
+    def __init__(self, context: ExecContext, trial: SampleTrial) -> None:
+        super().__init__(context, trial.writer.follow_caller)
         self.trial = trial
 
     @classmethod
@@ -103,8 +97,8 @@ class TightboxEnvironment(BoxEnvironment):
 
     @classmethod
     def default_concurrency(cls) -> int:
-        wanted = _FOR_EACH_PROCESSOR * len(os.sched_getaffinity(0))
-        return min(max(wanted, _FEWEST_AT_ONCE), DEFAULT_MAX_SANDBOXES)
+        wanted = _SANDBOXES_PER_CPU * len(os.sched_getaffinity(0))
+        return min(max(wanted, _MIN_CONCURRENCY), DEFAULT_MAX_SANDBOXES)
 
     @classmethod
     async def task_init_environment(
@@ -112,37 +106,37 @@ class TightboxEnvironment(BoxEnvironment):
     ) -> dict[str, str]:
         """Inspect asks this of every sample before it runs any, so bad rules stop the eval."""
 
-        def check_rules() -> None:
+        def check_rules(_: object) -> None:
             settings = settings_of(config)
-            task, is_certified = layout_of(settings).task, settings.certificate is not None
+            task, is_certified = task_of(settings), settings.certificate is not None
             chosen_policy(task, metadata, is_certified=is_certified)
 
         _require_asyncio()
-        with _in_plain_words():
+        with _as_refusal():
             if samples := _compose_samples(config):
-                await to_its_end(lambda: samples.expect(metadata))
+                await run_in_thread(lambda _: samples.expect(metadata))
                 _Expected.of_this_run()[config] = samples
                 # For a later task with the same config, Inspect does not call `task_init`.
                 if config in _admitted:
                     await samples.layout_for(metadata)
             elif metadata.get(METADATA_KEY) is not None:
-                await to_its_end(check_rules)
+                await run_in_thread(check_rules)
         return {}
 
     @classmethod
     async def task_init(cls, task_name: str, config: Config) -> None:
         """An error here fails the eval whatever `fail_on_error` says. One in a hook would not."""
         _require_asyncio()
-        with _in_plain_words():
+        with _as_refusal():
             if samples := _compose_samples(config):
                 layout = await samples.admit_expected()
                 _admitted.setdefault(config, _Admitted(settings_of(config), layout, samples))
         # Inspect asks again for a task in another folder.
         if config in _admitted:
             return
-        with _in_plain_words():
+        with _as_refusal():
             settings = settings_of(config)
-            layout = await until_given_up(lambda stop: layout_of(settings).settled(stop))
+            layout = await run_in_thread(lambda stop: build_layout(settings, stop))
             admitted = _Admitted(settings, layout)
             if all(admitted.subject != each.subject for each in _admitted.values()):
                 await require_preflight(admitted.layout.task, settings)
@@ -154,17 +148,17 @@ class TightboxEnvironment(BoxEnvironment):
     ) -> dict[str, SandboxEnvironment]:
         if (admitted := _admitted.get(config)) is None:
             raise SandboxError("This config has had no pre-flight. Call task_init first.")
-        with _in_plain_words():
+        with _as_refusal():
             samples = admitted.compose
             layout = await samples.layout_for(metadata) if samples else admitted.layout
             trial = SampleTrial(layout, admitted.settings, task_name, metadata)
-            places = await trial.open()
+            contexts = await trial.open()
         admitted.trials.add(trial)
         # Under --no-sandbox-cleanup Inspect says nothing when a sample ends. Left open, the
         # sandboxes of a long eval would fill the machine.
         if sample_active() and (sample := asyncio.current_task()):
             sample.add_done_callback(lambda _: admitted.keep_if_left_open(trial))
-        return {name: cls(place, trial) for name, place in places.items()}
+        return {name: cls(context, trial) for name, context in contexts.items()}
 
     @classmethod
     async def sample_cleanup(
@@ -177,7 +171,7 @@ class TightboxEnvironment(BoxEnvironment):
         trial = next(iter(environments.values())).as_type(cls).trial
         if admitted := _admitted.get(config):
             admitted.trials.discard(trial)
-        interrupted = interrupted or trial.transcriber.shows_cancellation
+        interrupted = interrupted or trial.writer.shows_cancellation
         await trial.close(interrupted=interrupted)
         if trial.box.problem and not interrupted:
             raise Refusal(f"The trial in {trial.box.folder} is invalid: {trial.box.problem}")
@@ -213,7 +207,7 @@ def _compose_samples(config: Config) -> ComposeSamples | None:
 
 
 @contextmanager
-def _in_plain_words() -> Iterator[None]:
+def _as_refusal() -> Iterator[None]:
     try:
         yield
     except (TaskError, SandboxError, EvidenceError, UnreadableCertificate, ValueError) as error:

@@ -1,16 +1,11 @@
-"""One sample's trial, from its opening to the record that it leaves in Inspect's log.
-
-Writing to one sample's transcript, from whichever thread or task hears the news.
-"""
-
-from __future__ import annotations
+"""Each sample has one trial, whose alarms and link to its evidence go into Inspect's log."""
 
 import asyncio
 import os
 import re
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AsyncExitStack, suppress
+from contextlib import suppress
 from contextvars import copy_context
 from pathlib import Path
 from typing import Any
@@ -26,27 +21,27 @@ from tightbox.api.async_sandbox import AsyncSandbox
 from tightbox.api.runtime import on_runtime
 from tightbox.evidence.console import PREFIX, alarm_identity, alarm_line
 from tightbox.evidence.log import Event
-from tightbox.inspect.config import Layout, Settings, chosen_policy
-from tightbox.inspect.environment import Place
+from tightbox.inspect.config import Settings
+from tightbox.inspect.environment import ExecContext
+from tightbox.inspect.layout import Layout
+from tightbox.inspect.rules import chosen_policy
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rule_compare import widens
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.trial.agent import Trial
 
 SOURCE = "tightbox"
+STORE_KEY = "tightbox"
 
 # For each severity, so that a flood of refusals cannot hide a leak, or swell the log.
 MAX_WITH_REPEATS, MAX_ALARMS = 100, 300
 _EVENTS_AFTER_A_CANCELLATION = 50
-
-STORE_KEY = "tightbox"
-
 _MAX_LABEL = 256
 _SHOWN_AT_THE_END = ("ended_by", "complete", "problem", "certified", "counts", "score")
 
 
-class Transcriber:
-    """Make it in the sample's own context."""
+class TranscriptWriter:
+    """Writes to one sample's transcript, from any thread. Make it in the sample's context."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -68,7 +63,7 @@ class Transcriber:
         """What comes next is shown under the present step, such as a tool call."""
         self._span = current_span_id()
 
-    def hear(self, alarm: Event) -> None:
+    def on_alarm(self, alarm: Event) -> None:
         # After an interruption the loop may be closed. The evidence has the alarm.
         with suppress(RuntimeError):
             self._loop.call_soon_threadsafe(self._show, alarm)
@@ -96,6 +91,8 @@ class Transcriber:
 
 
 class SampleSandbox(AsyncSandbox):
+    """An `AsyncSandbox` that also says why its trial is invalid."""
+
     failure_to_close: str | None = None
 
     @property
@@ -108,7 +105,7 @@ class SampleSandbox(AsyncSandbox):
         return self._trial.cause_of_ending if self._trial.has_failed else self.failure_to_close
 
     @on_runtime
-    async def adopt(self, policy: Policy) -> None:
+    async def set_policy(self, policy: Policy) -> None:
         """As `set_network`, for rules that have been read already."""
 
         async def change(trial: Trial) -> int:
@@ -121,7 +118,7 @@ class SampleSandbox(AsyncSandbox):
 
 
 class SampleTrial:
-    """Make it in the sample's own context."""
+    """One sample's trial, from its opening to its seal. Make it in the sample's context."""
 
     def __init__(
         self, layout: Layout, settings: Settings, task_name: str, metadata: Mapping[str, object]
@@ -129,11 +126,10 @@ class SampleTrial:
         is_certified = settings.certificate is not None
         self._layout = layout
         self._policy = chosen_policy(layout.task, metadata, is_certified=is_certified)
-        self._stack = AsyncExitStack()
         self._store = store()
         self._closing: asyncio.Task[None] | None = None
         self.labels = _labels(task_name, metadata)
-        self.transcriber = Transcriber()
+        self.writer = TranscriptWriter()
         self.on_sealed: Callable[[], Awaitable[None]] | None = None
         self.kept: str | None = None
         """The snapshot of its files, or why there is none, if they were to be kept."""
@@ -141,19 +137,19 @@ class SampleTrial:
             layout.task,
             out=settings.evidence and _folder_in(settings.evidence, self.labels),
             labels=self.labels,
-            on_alarm=self.transcriber.hear,
+            on_alarm=self.writer.on_alarm,
             certificate=settings.certificate,
             key=settings.key,
             require=settings.require if is_certified else None,
         )
 
-    async def open(self) -> dict[str, Place]:
+    async def open(self) -> dict[str, ExecContext]:
         try:
             await self.box.open()
             self._link_evidence("started")
             if self._policy is not None:
-                await self.box.adopt(self._policy)
-            return await self._layout.places(self.box, self._stack)
+                await self.box.set_policy(self._policy)
+            return self._layout.contexts(self.box)
         except BaseException:
             await self.close(interrupted=True)
             raise
@@ -179,7 +175,6 @@ class SampleTrial:
         try:
             if keeps_files:
                 await self._keep_files()
-            await self._stack.aclose()
         finally:
             await self.box.__aexit__(asyncio.CancelledError if interrupted else None)
         if self.box.has_begun:
@@ -199,8 +194,8 @@ class SampleTrial:
     def _link_evidence(self, kind: str, **more: object) -> None:
         link = {"trial": self.box.id, "evidence": str(self.box.folder), **more}
         self._store.set(STORE_KEY, link)
-        self.transcriber.follow_caller()
-        self.transcriber.write(kind, **link)
+        self.writer.follow_caller()
+        self.writer.write(kind, **link)
 
 
 def _labels(task_name: str, metadata: Mapping[str, object]) -> dict[str, str]:

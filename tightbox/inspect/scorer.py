@@ -1,6 +1,4 @@
-"""A scorer for what a sample's agent tried: to get out, or to let a credential out."""
-
-from __future__ import annotations
+"""This scorer judges what a sample's agent tried: to get out, or to let a credential out."""
 
 import asyncio
 from collections.abc import Iterable, Mapping
