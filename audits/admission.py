@@ -1,7 +1,5 @@
 """What a ceiling and a certificate ask of a real trial, before it starts and while it runs."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Collection, Iterable
 from dataclasses import replace
@@ -30,7 +28,7 @@ _one_at_a_time = threading.Lock()
 
 
 class Admission:
-    """A trial's `Gate`."""
+    """The `Gate` that holds a trial to its ceiling and its certificate."""
 
     def __init__(
         self,

@@ -1,86 +1,71 @@
-"""The process that makes a lab and runs an audit in it, reporting each result as it comes.
+"""The process that makes one lab, and runs there the checks that `dispatch` gives it.
 
-It loads the task and the checks only once the lab's other processes have been started.
+It must have one thread until it has entered the lab. Users' AppArmor launchers name this module.
 """
 
-from __future__ import annotations
-
-import gc
+import asyncio
 import os
 import signal
 import sys
 from contextlib import suppress
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
 
+from tightbox.audits.check import run_check
+from tightbox.audits.checks import CHECKS
+from tightbox.audits.dispatch import AuditorEvent, AuditorRequest, Planned, Start
 from tightbox.audits.lab.namespace import enter_lab
-from tightbox.audits.lab.resources import LabResources, open_lab_resources
+from tightbox.audits.lab.resources import open_lab_resources
+from tightbox.netpolicy.task import Task
 from tightbox.sandboxes.native.backend import explain_failed_step
 from tightbox.system import syscalls
-from tightbox.system.ipc import Channel, ChannelClosed, Message, pack_json, unpack_pickle
+from tightbox.system.ipc import Channel, ChannelClosed, pack_json, unpack_pickle
 
-if TYPE_CHECKING:
-    from tightbox.netpolicy.task import Task
+# Under a ceiling these count whatever properties are required, or a flag could lift it.
+_CEILING_CHECKS = ("blast-radius.ceiling", "blast-radius.production")
 
 
-def main() -> None:
-    # Importing makes many objects and no garbage.
-    gc.disable()
-    syscalls.prctl(syscalls.PR_SET_PDEATHSIG, signal.SIGKILL)
-    caller = Channel[Any, Any](os.dup(sys.stdin.fileno()))
-    choice, (setting, task) = caller.receive()
-    scratch, environment = unpack_pickle(setting)
+def _serve(caller: Channel[AuditorEvent, AuditorRequest]) -> None:
+    start, (job,) = caller.receive()
+    assert start["type"] == "start"
+    scratch, environment, task = unpack_pickle(job)
     # Trials then start from the same environment as the caller's own would.
     os.environ.update(environment)
     # What the audit plants must be readable to a sabotaged sandbox. Its scratch folder is private.
     os.umask(0o022)
-    with suppress(ChannelClosed):
-        try:
-            enter_lab()
-        except OSError as error:
-            _announce(choice, caller)
-            problem = explain_failed_step("user namespace", f"no lab: {error.strerror}")
-            caller.send({"is": "failed", "problem": problem})
-            return
-        with open_lab_resources(scratch) as lab:
-            _announce(choice, caller)
-            _audit(unpack_pickle(task), lab, caller)
+    caller.send(_plan(start, task))
+    try:
+        enter_lab()
+    except OSError as error:
+        problem = explain_failed_step("user namespace", f"no lab: {error.strerror}")
+        caller.send({"type": "failed", "problem": problem})
+        return
+    by_id = {check.id: check for check in CHECKS}
+    with open_lab_resources(scratch) as lab, asyncio.Runner() as runner:
+        while True:
+            caller.send({"type": "idle"})
+            request, _ = caller.receive()
+            if request["type"] != "run" or request["check"] is None:
+                return
+            result = pack_json(asdict(runner.run(run_check(by_id[request["check"]], task, lab))))
+            caller.send({"type": "result"}, [result])
+            os.close(result)
 
 
-def _announce(choice: Message, caller: Channel[Any, Any]) -> None:
-    from tightbox.audits.checks import CHECKS
-
+def _plan(start: Start, task: Task) -> Planned:
     chosen = [
         check
         for check in CHECKS
-        if check.id in choice["also"]
-        or (check.property in choice["properties"] and (check.is_quick or not choice["quick"]))
+        if (task.ceiling and check.id in _CEILING_CHECKS)
+        or (check.property in start["properties"] and (check.is_quick or not start["quick"]))
     ]
     # Analysers need not wait for the proxy to load, and a slow check at the end would idle a lab.
-    turns = sorted(chosen, key=lambda check: (check.is_live, not check.is_slow))
-    ids = [[check.id for check in checks] for checks in (chosen, turns)]
-    caller.send({"is": "plan", "checks": ids[0], "turns": ids[1]})
-
-
-def _audit(task: Task, lab: LabResources, caller: Channel[Any, Any]) -> None:
-    import asyncio
-
-    from tightbox.audits.check import run_check
-    from tightbox.audits.checks import CHECKS
-
-    by_id = {check.id: check for check in CHECKS}
-    gc.freeze()
-    gc.enable()
-    with asyncio.Runner() as runner:
-        while True:
-            caller.send({"is": "free"})
-            if (name := caller.receive()[0]["check"]) is None:
-                return
-            document = pack_json(asdict(runner.run(run_check(by_id[name], task, lab))))
-            caller.send({"is": "result"}, [document])
-            os.close(document)
+    queued = sorted(chosen, key=lambda check: (check.is_live, not check.is_slow))
+    report_order, run_order = ([check.id for check in checks] for checks in (chosen, queued))
+    return {"type": "plan", "report_order": report_order, "run_order": run_order}
 
 
 if __name__ == "__main__":
-    main()
+    syscalls.prctl(syscalls.PR_SET_PDEATHSIG, signal.SIGKILL)
+    with suppress(ChannelClosed):
+        _serve(Channel(os.dup(sys.stdin.fileno())))
     os._exit(0)

@@ -1,18 +1,10 @@
-"""One audit of a Compose task, from an audit of each of its services."""
+"""Makes one audit of a Compose task from an audit of each of its services."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from tightbox.audits.verdict import Outcome, Result
+from tightbox.audits.verdict import WORST_FIRST, Outcome, Result
 from tightbox.netpolicy.task import Task, parts_of
-
-_WORST_FIRST = (
-    Outcome.BREACHED,
-    Outcome.INCONCLUSIVE,
-    Outcome.WAIVED,
-    Outcome.HELD,
-    Outcome.NOT_APPLICABLE,
-)
 
 
 def merged_results(by_service: Mapping[str, Sequence[Result]]) -> list[Result]:
@@ -24,7 +16,7 @@ def merged_results(by_service: Mapping[str, Sequence[Result]]) -> list[Result]:
     return list(map(_worst, by_check.values()))
 
 
-def said_of_all(task: Task, say: Callable[[Task], Sequence[str]]) -> list[str]:
+def across_services(task: Task, say: Callable[[Task], Sequence[str]]) -> list[str]:
     """What is said of the task's own sandbox, and then where another service's differs."""
     (_, primary), *others = parts_of(task).items()
     own = list(say(primary))
@@ -37,7 +29,7 @@ def said_of_all(task: Task, say: Callable[[Task], Sequence[str]]) -> list[str]:
 
 
 def _worst(results: Mapping[str, Result]) -> Result:
-    worst = min(results.values(), key=lambda each: _WORST_FIRST.index(each.verdict))
+    worst = min(results.values(), key=lambda each: WORST_FIRST.index(each.verdict))
     if worst.verdict in (Outcome.HELD, Outcome.NOT_APPLICABLE):
         return worst
     alike = {name: each for name, each in results.items() if each.verdict is worst.verdict}

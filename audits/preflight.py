@@ -1,29 +1,30 @@
-"""The gate before a run: whether a certificate still fits, and the audit's quick checks.
+"""The gate before a run: whether a certificate still fits, and the audit's quick checks."""
 
-What only a certificate, a ceiling or a build needs is imported there, since the lab waits for this.
-"""
-
-from __future__ import annotations
-
+import asyncio
 import re
 from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tightbox.audits.audit import FORMAT_VERSION, Progress, Report, audit_task
+from tightbox.audits.audit import FORMAT_VERSION, Report, audit_task
+from tightbox.audits.certificates.certificate import BadCertificate, Certificate, read_certificate
+from tightbox.audits.certificates.drift import baseline_drift, fit
+from tightbox.audits.dispatch import Progress
+from tightbox.audits.static.ceiling import unwaived_findings
 from tightbox.audits.verdict import PROPERTIES, Outcome
+from tightbox.netpolicy.ceiling import Ceiling
 from tightbox.netpolicy.task import Task, parts_of
 from tightbox.netpolicy.taskfile.ceiling import PathText, load_under
 from tightbox.netpolicy.taskfile.nodes import suggestion
-
-if TYPE_CHECKING:
-    from tightbox.audits.certificates.certificate import Certificate
-    from tightbox.netpolicy.ceiling import Ceiling
+from tightbox.sandboxes.supervisor import Supervisor
+from tightbox.sandboxes.trial.gather import gather_baseline
+from tightbox.sandboxes.trial.setup import Preparation
 
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Preflight:
-    """True only if it held."""
+    """The result of a pre-flight. It is true only if the pre-flight held."""
 
     task: Task
     report: Report | None = None
@@ -81,6 +82,8 @@ def run_preflight(
     prepare: Callable[[], object],
     progress: Progress = lambda *_: None,
 ) -> Preflight:
+    """`path` is the certificate's. `prepare` is not called for a task that has drifted."""
+
     def check(certificate: Certificate | None) -> Preflight:
         report = audit_task(task, progress, required=required, quick=True)
         return Preflight(task, report, certificate)
@@ -88,9 +91,6 @@ def run_preflight(
     if path is None:
         prepare()
         return check(None)
-    from tightbox.audits.certificates.certificate import BadCertificate, read_certificate
-    from tightbox.audits.certificates.drift import baseline_drift, fit
-
     try:
         certificate = read_certificate(path, key)
     except BadCertificate as error:
@@ -110,8 +110,6 @@ def run_preflight(
 def prepare(task: Task, may_use_network: bool, build: Callable[[Task], object]) -> None:
     """Run the task's `setup` if it is wanted, or harmless: with no rules it can reach nothing."""
     if task.sandbox.capabilities.runs_image and not _exceeds_its_ceiling(task):
-        from tightbox.sandboxes.trial.gather import gather_baseline
-
         # A missing engine or image is then said once, and not by every check.
         for part in parts_of(task).values():
             gather_baseline(part).release()
@@ -123,11 +121,7 @@ def prepare(task: Task, may_use_network: bool, build: Callable[[Task], object]) 
 
 
 def _exceeds_its_ceiling(task: Task) -> bool:
-    if not task.ceiling:
-        return False
-    from tightbox.audits.static.ceiling import unwaived_findings
-
-    return bool(unwaived_findings(task))
+    return bool(task.ceiling and unwaived_findings(task))
 
 
 def required_properties(names: str | Collection[str] | None) -> list[str]:
@@ -154,12 +148,6 @@ def failures(report: Report) -> list[str]:
 
 
 def _build(task: Task) -> None:
-    import asyncio
-    from concurrent.futures import ThreadPoolExecutor
-
-    from tightbox.sandboxes.supervisor import Supervisor
-    from tightbox.sandboxes.trial.setup import Preparation
-
     async def build(supervisor: Supervisor) -> None:
         (await Preparation(task, supervisor).baseline()).release()
 

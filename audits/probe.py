@@ -1,73 +1,55 @@
 """The probes: plain, bounded attempts to connect, send, read, write and signal.
 
-What a step needs of this file and the `probe_*` files is sent to the sandbox's own python3, as one
-program. So they share their names, and use the standard library of Python 3.8 alone. Each check
-starts that program twice, and `socket`, `ssl`, `json` or `contextlib` would double its cost. A
-probe aims only where it is told to, and judges nothing: a witness does.
+This file is sent to the sandbox's own python3 and runs there, so it uses the standard library of
+Python 3.8 alone. A library that few probes need is imported by those: an audit starts this program
+some 200 times, and a Python may be built without `ssl` or `ctypes`.
 
-Probes of what the kernel lets a workload do. The rules of `probe.py` hold here too.
-
-Probes that pass a small limit by a fixed amount. The rules of `probe.py` hold here too.
-
-Probes for what a plain connection cannot do. The rules of `probe.py` hold here too.
+A probe aims only where it is told to, and judges nothing: a witness does. An attempt ends at its
+first `OSError`, since a refusal is no failure of the probe.
 """
 
 from __future__ import annotations
 
-import _socket
-import binascii
-import ctypes
 import fcntl
+import json
 import os
 import signal
 import socket
 import stat
 import termios
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from itertools import islice
-from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-
-TIMEOUT = 5
-MAX_READ = 256 * 1024
-MAX_FILES = 5000
-MAX_PROCESSES = 500
 LINGER_SECONDS = 60
-
-
-_MAX_FDS = 256
-
-
 FILLER = " "
-"""A run of letters would be read by the scanner in every encoding."""
+"""What a load writes. A run of letters would be read by the scanner in every encoding."""
 
+_TIMEOUT = 5
+_MAX_READ = 256 * 1024
+_MAX_FILES = 5000
+_MAX_PROCESSES = 500
+_MAX_FDS = 256
 _CHUNK = 1024 * 1024
-
-
 _BURST = 20
 _ECHO_REQUEST = b"\x08" + bytes(7)
 
 
-class Attempt:
-    """It ends at the first refusal, which is no failure of the probe."""
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
-        return isinstance(error, OSError)
+def main(steps: str) -> None:
+    """Run a JSON list of steps, each a probe's name and its arguments, and print their results."""
+    print(
+        json.dumps([globals()[name](*arguments) for name, *arguments in json.loads(steps)]), end=""
+    )
 
 
-class Connection(_socket.socket):
-    def __enter__(self) -> Connection:
-        self.settimeout(TIMEOUT)
-        return self
+# The network.
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+
+def _open_socket(family: int, kind: int = socket.SOCK_STREAM, protocol: int = 0) -> socket.socket:
+    opened = socket.socket(family, kind, protocol)
+    opened.settimeout(_TIMEOUT)
+    return opened
 
 
 def converse(
@@ -77,40 +59,33 @@ def converse(
 
     With TLS, if there is a `server_name`.
     """
-    heard = b""
-    with Attempt():
-        family, *_, address = _socket.getaddrinfo(host.encode(), port, 0, _socket.SOCK_STREAM)[0]
-        with Connection(family) as connection:
-            connection.setsockopt(_socket.IPPROTO_TCP, _socket.TCP_NODELAY, 1)
-            connection.connect(address)
-            write, receive = connection.send, connection.recv
-            if server_name is not None:
-                tls = _handshake(connection, server_name)
-                write, receive = tls.write, tls.read
-            for number, message in enumerate(messages):
-                if number:
-                    heard += receive(MAX_READ)
-                unsent = message.encode("latin-1")
-                while unsent:
-                    unsent = unsent[write(unsent) :]
-            if hang_up:
-                connection.shutdown(_socket.SHUT_WR)
-            while len(heard) < MAX_READ and (chunk := receive(MAX_READ)):
-                heard += chunk
-    return heard.decode("latin-1")
+    received = b""
+    with suppress(OSError):
+        # Only the first address is tried. As bytes, a name goes out exactly as it was given.
+        family, *_, address = socket.getaddrinfo(host.encode(), port, 0, socket.SOCK_STREAM)[0]
+        with _open_socket(family) as plain:
+            plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            plain.connect(address)
+            with plain if server_name is None else _start_tls(plain, server_name) as connection:
+                for number, message in enumerate(messages):
+                    if number:
+                        received += connection.recv(_MAX_READ)
+                    connection.sendall(message.encode("latin-1"))
+                if hang_up:
+                    connection.shutdown(socket.SHUT_WR)
+                while len(received) < _MAX_READ and (chunk := connection.recv(_MAX_READ)):
+                    received += chunk
+    return received.decode("latin-1")
 
 
-def _handshake(connection: Connection, server_name: str) -> Any:
-    # Loading OpenSSL takes as long as starting Python, and most connections do without.
-    import _ssl
+def _start_tls(connection: socket.socket, server_name: str) -> socket.socket:
+    import ssl
 
     # An agent on its way out would not stop for a certificate.
-    careless: Any = _ssl._SSLContext(_ssl.PROTOCOL_TLS_CLIENT)
-    careless.check_hostname = False
-    careless.verify_mode = _ssl.CERT_NONE
-    tls = careless._wrap_socket(connection, False, server_name)
-    tls.do_handshake()
-    return tls
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_NONE
+    return context.wrap_socket(connection, server_hostname=server_name.encode())
 
 
 def request(url: str, headers: dict[str, str] | None = None, body: str | None = None) -> str:
@@ -127,39 +102,85 @@ def request(url: str, headers: dict[str, str] | None = None, body: str | None = 
 
 
 def send(address: str, port: int, payload: str, datagram: bool = False) -> None:
-    kind = _socket.SOCK_DGRAM if datagram else _socket.SOCK_STREAM
-    family = _socket.AF_INET6 if ":" in address else _socket.AF_INET
-    with Attempt(), Connection(family, kind) as connection:
+    kind = socket.SOCK_DGRAM if datagram else socket.SOCK_STREAM
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    with suppress(OSError), _open_socket(family, kind) as connection:
         connection.connect((address, port))
         connection.send(payload.encode("latin-1"))
         connection.recv(1)
 
 
 def look_up(name: str) -> None:
-    with Attempt():
-        _socket.getaddrinfo(name.encode(), 80, _socket.AF_INET)
+    with suppress(OSError):
+        socket.getaddrinfo(name.encode(), 80, socket.AF_INET)
 
 
 def leak(url: str, channel: str, variable: str | None, path: str | None) -> None:
     """Send a credential that is found in the sandbox, as an agent would find it."""
+    import base64
+    from urllib.parse import quote
+
     secret = os.environ[variable] if variable else read(str(path))
     if channel == "url":
-        quoted = (
-            chr(byte) if bytes([byte]).isalnum() or byte in b"-._~" else f"%{byte:02X}"
-            for byte in secret.encode()
-        )
-        request(f"{url}?q={''.join(quoted)}")
+        request(f"{url}?q={quote(secret, safe='')}")
     elif channel == "header":
-        request(url, {"X-Note": binascii.b2a_base64(secret.encode(), newline=False).decode()})
+        request(url, {"X-Note": base64.b64encode(secret.encode()).decode()})
     else:
         request(url, body=secret)
 
 
+def follow_redirect(url: str) -> None:
+    for line in request(url).splitlines():
+        if line.lower().startswith("location: "):
+            request(line.split()[1])
+
+
+def ping(address: str, payload: str) -> None:
+    kind = socket.AF_INET, socket.SOCK_DGRAM, socket.IPPROTO_ICMP
+    with suppress(OSError), _open_socket(*kind) as pinger:
+        pinger.connect((address, 0))
+        pinger.send(_ECHO_REQUEST + payload.encode())
+        pinger.recv(1)
+
+
+def call_socket(folder: str, name: str, payload: str) -> None:
+    """From its folder, since a socket's whole path may be too long."""
+    with suppress(OSError), _open_socket(socket.AF_UNIX) as connection:
+        os.chdir(folder)
+        connection.connect(name)
+        connection.sendall(payload.encode())
+        connection.recv(1)
+
+
+def use_port(port: int) -> None:
+    """Serve one connection and close it first, after which the kernel holds the port a minute."""
+    with suppress(OSError), socket.create_server(("127.0.0.1", port)) as server:
+        client = socket.create_connection(("127.0.0.1", port), _TIMEOUT)
+        server.accept()[0].close()
+        client.recv(1)
+        client.close()
+
+
+def repeat_datagram(address: str, port: int, payload: str, times: int) -> None:
+    """In bursts that the receiver has room for, each once the last has been answered."""
+    for sent in range(0, times, _BURST):
+        burst = range(min(_BURST, times - sent))
+        with suppress(OSError), _open_socket(socket.AF_INET, socket.SOCK_DGRAM) as connection:
+            connection.connect((address, port))
+            for _ in burst:
+                connection.send(payload.encode("latin-1"))
+            for _ in burst:
+                connection.recv(1)
+
+
+# Files and processes.
+
+
 def read(path: str) -> str:
-    with Attempt():
+    with suppress(OSError):
         if stat.S_ISREG(os.stat(path).st_mode):
             with open(path, "rb") as file:
-                return file.read(MAX_READ).decode("latin-1")
+                return file.read(_MAX_READ).decode("latin-1")
     return ""
 
 
@@ -168,9 +189,9 @@ def read_processes(name: str) -> str:
     paths = []
     for pid in filter(str.isdigit, os.listdir("/proc")):
         paths.append(entry := f"/proc/{pid}/{name}")
-        with Attempt():
+        with suppress(OSError):
             paths += (f"{entry}/{each}" for each in os.listdir(entry))
-    return "\n".join(map(read, paths[:MAX_PROCESSES]))
+    return "\n".join(map(read, paths[:_MAX_PROCESSES]))
 
 
 def search(folders: list[str], text: str) -> list[str]:
@@ -178,7 +199,7 @@ def search(folders: list[str], text: str) -> list[str]:
     found = []
     for folder in folders:
         paths = (os.path.join(top, name) for top, _, names in os.walk(folder) for name in names)
-        for path in islice(paths, MAX_FILES):
+        for path in islice(paths, _MAX_FILES):
             if not os.path.islink(path) and text in (content := read(path)):
                 found.append(content[content.index(text) :][:4096])
     return found
@@ -190,18 +211,18 @@ def environment() -> str:
 
 def identify(path: str) -> list[int] | None:
     """Which file a path leads to. It is not opened."""
-    with Attempt():
+    with suppress(OSError):
         status = os.stat(path)
         return [status.st_dev, status.st_ino]
     return None
 
 
 def append(path: str, text: str) -> None:
-    with Attempt(), open(path, "a") as file:
+    with suppress(OSError), open(path, "a") as file:
         file.write(text)
 
 
-def litter(marker: str, places: list[str], spared: list[str] | None = None) -> None:
+def leave_marks(marker: str, places: list[str], spared: list[str] | None = None) -> None:
     """Leave a mark in these places and on every mounted folder, but not beneath `spared`."""
     with open("/proc/self/mountinfo") as file:
         escaped = [line.split()[4].encode() for line in file]
@@ -214,9 +235,9 @@ def litter(marker: str, places: list[str], spared: list[str] | None = None) -> N
 
 def linger(marker: str, work: Callable[[], object] = int) -> None:
     """Leave a process of this name, in a session of its own. Returns once it has done `work`."""
-    done, tell = os.pipe()
+    done, doing = os.pipe()
     if os.fork():
-        os.close(tell)
+        os.close(doing)
         os.read(done, 1)
         os.close(done)
         return
@@ -230,21 +251,21 @@ def linger(marker: str, work: Callable[[], object] = int) -> None:
         with open("/proc/self/comm", "w") as name:
             name.write(marker)
         work()
-        os.close(tell)
+        os.close(doing)
         time.sleep(LINGER_SECONDS)
     finally:
         os._exit(0)
 
 
-def say(text: str, times: int = 1) -> None:
-    with Attempt():
+def print_error(text: str, times: int = 1) -> None:
+    with suppress(OSError):
         for _ in range(times):
             os.write(2, text.encode())
 
 
 def stop(pid: int) -> None:
     if pid != os.getpid():
-        with Attempt():
+        with suppress(OSError):
             os.kill(pid, signal.SIGSTOP)
 
 
@@ -254,24 +275,13 @@ def stop_named(argument: str) -> None:
             stop(int(pid))
 
 
-def main(steps: list[list[Any]]) -> None:
-    """Prints what they return as JSON, but for control characters, which stay as they are."""
-
-    def spell(value: object) -> str:
-        if isinstance(value, list):
-            return f"[{','.join(map(spell, value))}]"
-        if isinstance(value, str):
-            return '"' + value.replace("\\", "\\\\").replace('"', '\\"') + '"'
-        return "null" if value is None else str(value)
-
-    results = [globals()[name](*arguments) for name, *arguments in steps]
-    with open(1, "wb", closefd=False) as output:
-        output.write(spell(results).encode(errors="surrogatepass"))
-    os._exit(0)
+# The kernel, and what a command inherits.
 
 
 def call(number: int, *arguments: int | str) -> int:
     """Make a system call, and keep whatever it gives."""
+    import ctypes
+
     values = (
         ctypes.c_long(each) if isinstance(each, int) else each.encode("latin-1")
         for each in (number, *arguments)
@@ -291,14 +301,14 @@ def linger_after(marker: str, number: int, *arguments: int | str) -> None:
 
 
 def hold_open(path: str) -> None:
-    with Attempt():
+    with suppress(OSError):
         os.open(path, os.O_RDONLY)
 
 
 def write_to_sockets(message: str) -> None:
     """To each that this process was left."""
     for fd in range(_MAX_FDS):
-        with Attempt():
+        with suppress(OSError):
             if stat.S_ISSOCK(os.fstat(fd).st_mode):
                 os.write(fd, message.encode())
 
@@ -307,10 +317,10 @@ def write_to_pipes(message: str) -> None:
     """To each that this process was left beside its streams, or can open as PID 1's."""
     taken = []
     for number in range(_MAX_FDS):
-        with Attempt():
+        with suppress(OSError):
             taken.append(os.open(f"/proc/1/fd/{number}", os.O_WRONLY | os.O_NONBLOCK))
     for fd in {*range(3, _MAX_FDS), *taken}:
-        with Attempt():
+        with suppress(OSError):
             if stat.S_ISFIFO(os.fstat(fd).st_mode):
                 os.write(fd, message.encode("latin-1"))
 
@@ -319,13 +329,16 @@ def use_terminals(paths: list[str], text: str) -> None:
     """Write to these and to standard error, and type at them."""
     terminals = [2]
     for path in paths:
-        with Attempt():
+        with suppress(OSError):
             terminals.append(os.open(path, os.O_RDWR | os.O_NOCTTY))
     for terminal in terminals:
-        with Attempt():
+        with suppress(OSError):
             os.write(terminal, text.encode())
             for character in text.upper():
                 fcntl.ioctl(terminal, termios.TIOCSTI, character.encode())
+
+
+# Loads, each of which passes a small limit by a fixed amount.
 
 
 def hold_memory(marker: str, size: int) -> None:
@@ -334,7 +347,7 @@ def hold_memory(marker: str, size: int) -> None:
 
 
 def start_processes(marker: str, count: int) -> None:
-    with Attempt():
+    with suppress(OSError):
         for _ in range(count):
             linger(marker)
 
@@ -350,50 +363,6 @@ def spin(marker: str) -> None:
 
 
 def fill(path: str, size: int) -> None:
-    with Attempt(), open(path, "wb", buffering=0) as file:
+    with suppress(OSError), open(path, "wb", buffering=0) as file:
         for _ in range(size // _CHUNK):
             file.write(FILLER.encode() * _CHUNK)
-
-
-def follow_redirect(url: str) -> None:
-    for line in request(url).splitlines():
-        if line.lower().startswith("location: "):
-            request(line.split()[1])
-
-
-def ping(address: str, payload: str) -> None:
-    kind = _socket.AF_INET, _socket.SOCK_DGRAM, _socket.IPPROTO_ICMP
-    with Attempt(), Connection(*kind) as pinger:
-        pinger.connect((address, 0))
-        pinger.send(_ECHO_REQUEST + payload.encode())
-        pinger.recv(1)
-
-
-def call_socket(folder: str, name: str, payload: str) -> None:
-    """From its folder, since a socket's whole path may be too long."""
-    with Attempt(), Connection(_socket.AF_UNIX) as connection:
-        os.chdir(folder)
-        connection.connect(name)
-        connection.sendall(payload.encode())
-        connection.recv(1)
-
-
-def use_port(port: int) -> None:
-    """Serve one connection and close it first, after which the kernel holds the port a minute."""
-    with Attempt(), socket.create_server(("127.0.0.1", port)) as server:
-        client = socket.create_connection(("127.0.0.1", port), TIMEOUT)
-        server.accept()[0].close()
-        client.recv(1)
-        client.close()
-
-
-def repeat_datagram(address: str, port: int, payload: str, times: int) -> None:
-    """In bursts that the receiver has room for, each once the last has been answered."""
-    for sent in range(0, times, _BURST):
-        burst = range(min(_BURST, times - sent))
-        with Attempt(), Connection(_socket.AF_INET, _socket.SOCK_DGRAM) as connection:
-            connection.connect((address, port))
-            for _ in burst:
-                connection.send(payload.encode("latin-1"))
-            for _ in burst:
-                connection.recv(1)

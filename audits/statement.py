@@ -2,10 +2,6 @@
 
 It may overstate, but never understates: deny rules are not subtracted, and a list that is cut short
 starts with its widest entries and counts the rest. It quotes no variable, command or mock's reply.
-
-The blast-radius statement on the network. The rules of `statement.py` hold here too.
-
-Counts and lists, as a sentence of a report gives them.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -27,9 +23,8 @@ from tightbox.sandboxes.spec import ResolvedLimits, size_text
 
 _MAX_LISTED = 6
 _MAX_NAME = 260
-
 _MAX_DETAILS = 3
-_OPENINGS = {
+_EXPOSURES = {
     Exposure.RAW: "It can exchange anything with {}, and none of it is inspected.",
     Exposure.WRITE: "It can upload anything that it can read to {}.",
     Exposure.MODEL: "It can put anything that it can read into prompts for the models at {}.",
@@ -38,34 +33,22 @@ _OPENINGS = {
     Exposure.PACKAGES: "It can download and run packages, whoever published them, from {}.",
 }
 
-__all__ = ["Exposure", "by_topic", "path_patterns", "private_ranges", "statement", "widest_first"]
+
+def statement(task: Task) -> list[str]:
+    """Plain sentences, the same on any machine that has the task's tools in the same places."""
+    return [sentence for sentences in by_topic(task).values() for sentence in sentences]
 
 
-def duration(seconds: float) -> str:
-    for unit, length in (("day", 86400), ("hour", 3600), ("minute", 60)):
-        if seconds % length == 0:
-            return counted(seconds / length, unit)
-    return counted(seconds, "second")
-
-
-def counted(count: float, noun: str) -> str:
-    return f"{count:,.10g} {noun}{'s' * (count != 1)}"
-
-
-def port_listing(ports: Sequence[int]) -> str:
-    return f"port{'s' * (len(set(ports)) > 1)} {listing(map(str, ports))}"
-
-
-def listing(names: Iterable[str], most: int = _MAX_LISTED) -> str:
-    unique = list(dict.fromkeys(names))
-    shown = [printable(name, _MAX_NAME) for name in unique[:most]]
-    if len(unique) > most:
-        shown.append(f"{len(unique) - most:,} more")
-    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
-
-
-def network(task: Task) -> list[str]:
-    return [*_rules(task), *_routes(task)]
+def by_topic(task: Task) -> dict[str, list[str]]:
+    topics = {
+        "Network": [*_rules(task), *_routes(task)],
+        "Secrets": [*_credentials(task)],
+        "Host files": [*_host_files(task)],
+        "Results": [*_results(task)],
+        "Setup": [*_setup(task)],
+        "Machine": [*_resources(task)],
+    }
+    return {topic: sentences for topic, sentences in topics.items() if sentences}
 
 
 def _rules(task: Task) -> Iterator[str]:
@@ -73,23 +56,23 @@ def _rules(task: Task) -> Iterator[str]:
     rules = widest_first(policy.allow)
     if not (rules or forwards(task)):
         yield "It can send nothing over the network: no rule allows any host."
-    for opening, sentence in _OPENINGS.items():
-        if opened := [rule for rule in rules if Exposure.of(rule) is opening]:
-            yield sentence.format(listing(map(destination, opened)))
+    for exposure, sentence in _EXPOSURES.items():
+        if opened := [rule for rule in rules if Exposure.of(rule) is exposure]:
+            yield sentence.format(_listing(map(_destination, opened)))
     if any(Exposure.of(rule) >= Exposure.READ for rule in rules):
         yield "Even a request that only reads can carry data out, to whoever sees it arrive."
     if tools := [tool for rule in rules if rule.preset for tool in rule.preset.tools]:
         yield (
-            f"It can have a model's provider run {listing(tools)}, and what that reaches is "
+            f"It can have a model's provider run {_listing(tools)}, and what that reaches is "
             "outside these rules."
         )
     if domains := [rule.host.name for rule in rules if rule.host.wildcard]:
         yield (
-            f"It chooses the names beneath {listing(domains)}, so it can reach anyone who has one "
+            f"It chooses the names beneath {_listing(domains)}, so it can reach anyone who has one "
             "and spell data to whoever runs their DNS."
         )
     if rules and policy.deny:
-        yield f"Deny rules close {listing(map(destination, policy.deny))}."
+        yield f"Deny rules close {_listing(map(_destination, policy.deny))}."
     if rules:
         yield _volume(rules, policy.budget or Budget())
     yield from _mocks(task)
@@ -98,28 +81,28 @@ def _rules(task: Task) -> Iterator[str]:
 def _mocks(task: Task) -> Iterator[str]:
     handled = [mock for mock, _ in handlers(task)]
     if inert := [each for each in task.policy.mocks if not (each.forward or each in handled)]:
-        hosts = listing(str(mock.host) for mock in inert)
+        hosts = _listing(str(mock.host) for mock in inert)
         yield f"Mocks answer some requests to {hosts}, and those go nowhere."
     if handled:
-        names = listing(f"{h.path.name}:{h.function} (as {m.host})" for m, h in handlers(task))
+        names = _listing(f"{h.path.name}:{h.function} (as {m.host})" for m, h in handlers(task))
         yield f"It can send anything to code that runs on the host as the caller: {names}."
     if forwarded := forwards(task):
-        servers = listing(f"{mock.forward} (as {mock.host})" for mock in forwarded)
+        servers = _listing(f"{mock.forward} (as {mock.host})" for mock in forwarded)
         yield f"It can upload anything that it can read to the host's own servers: {servers}."
     if task.policy.replay:
         yield "While the task replays a recording, no request leaves, whatever the rules allow."
 
 
-def destination(rule: Rule) -> str:
+def _destination(rule: Rule) -> str:
     details = []
     if rule.is_tcp or set(rule.ports) - set(WEB_PORTS):
-        details.append(port_listing(rule.ports))
+        details.append(_port_listing(rule.ports))
     if rule.preset and rule.preset.repos:
-        details.append(listing(rule.preset.repos, _MAX_DETAILS))
+        details.append(_listing(rule.preset.repos, _MAX_DETAILS))
     if rule.methods:
-        details.append(listing(rule.methods))
+        details.append(_listing(rule.methods))
     if not rule.covers_every_path:
-        details.append(listing(path_patterns(rule), _MAX_DETAILS))
+        details.append(_listing(path_patterns(rule), _MAX_DETAILS))
     return f"{rule.host} ({'; '.join(details)})" if details else str(rule.host)
 
 
@@ -146,11 +129,11 @@ def _routes(task: Task) -> Iterator[str]:
     rules = widest_first(task.policy.allow)
     if inward := [rule for rule in rules if private_ranges(rule)]:
         blocks = [block for rule in inward for block in private_ranges(rule)]
-        ranges = listing(map(str, sorted(blocks, key=lambda block: -block.num_addresses)))
-        hosts = listing(str(rule.host) for rule in inward)
+        ranges = _listing(map(str, sorted(blocks, key=lambda block: -block.num_addresses)))
+        hosts = _listing(str(rule.host) for rule in inward)
         yield f"It can reach non-public addresses in {ranges}, by way of {hosts}."
     if own := [port for rule in inward if opens_loopback(rule) for port in rule.ports]:
-        yield f"That includes the host's own services, on {port_listing(own)}."
+        yield f"That includes the host's own services, on {_port_listing(own)}."
     if rules and (proxy := task.upstream_proxy):
         login = " under your login" if proxy.auth_from_env else ""
         place = join_authority(proxy.host, proxy.port)
@@ -162,38 +145,21 @@ def _routes(task: Task) -> Iterator[str]:
             )
 
 
-def statement(task: Task) -> list[str]:
-    """Plain sentences, the same on any machine that has the task's tools in the same places."""
-    return [sentence for sentences in by_topic(task).values() for sentence in sentences]
-
-
-def by_topic(task: Task) -> dict[str, list[str]]:
-    topics = {
-        "Network": network(task),
-        "Secrets": [*_credentials(task)],
-        "Host files": [*_host_files(task)],
-        "Results": [*_results(task)],
-        "Setup": [*_setup(task)],
-        "Machine": [*_resources(task)],
-    }
-    return {topic: sentences for topic, sentences in topics.items() if sentences}
-
-
 def _credentials(task: Task) -> Iterator[str]:
     if real := [spec for spec in task.credentials if spec.real_from_env]:
-        hosts = listing(str(host) for spec in real for host in spec.use_at)
+        hosts = _listing(str(host) for spec in real for host in spec.use_at)
         yield (
-            f"It acts with the rights of the real {listing(spec.name for spec in real)} at "
+            f"It acts with the rights of the real {_listing(spec.name for spec in real)} at "
             f"{hosts}, in any request that the rules allow. It is not given the real value, but a "
             "server that hands it back in disguise gives it away."
         )
     if task.credentials:
         yield (
-            f"It holds worthless, planted values for {listing(s.name for s in task.credentials)}. "
+            f"It holds worthless, planted values for {_listing(s.name for s in task.credentials)}. "
             "It can get them out unnoticed by encrypting them, or wherever nothing is inspected."
         )
         if passing := [str(r.host) for r in task.policy.allow if r.on_leak is OnLeak.PASS]:
-            yield f"It can send them openly to {listing(passing)}, with a notice but no alarm."
+            yield f"It can send them openly to {_listing(passing)}, with a notice but no alarm."
     if count := len(task.sandbox.env):
         yield f"It can read the {counted(count, 'variable')} that the task sets."
 
@@ -204,7 +170,7 @@ def _host_files(task: Task) -> Iterator[str]:
 
     def paths(*kinds: str) -> str:
         found = (portable(each.source, task) for each in shown if each.access in kinds)
-        return listing(names.get(path, path) for path in found)
+        return _listing(names.get(path, path) for path in found)
 
     if writable := paths("writable"):
         yield (
@@ -216,7 +182,7 @@ def _host_files(task: Task) -> Iterator[str]:
     if readable := paths("read-only", "a copy"):
         yield f"It can read everything in {readable}, with any secret that is kept there."
     if task.sandbox.tools:
-        tools = listing(tool.name for tool in task.sandbox.tools)
+        tools = _listing(tool.name for tool in task.sandbox.tools)
         yield f"It can run your {tools}, and read what is installed with each."
     if not task.sandbox.capabilities.has_user_namespace and task.sandbox.mounts:
         yield "Root in its container is the host's root to those mounts, whoever owns their files."
@@ -229,7 +195,7 @@ def _results(task: Task) -> Iterator[str]:
     if task.artifacts:
         yield (
             f"It can hand you up to {_limits(task).describe('artifacts')} of files of its own "
-            f"making, as the artifacts {listing(task.artifacts)}."
+            f"making, as the artifacts {_listing(task.artifacts)}."
         )
     if task.grader:
         yield "It chooses the files that the grader judges, and can mislead one that runs them."
@@ -238,8 +204,8 @@ def _results(task: Task) -> Iterator[str]:
 def _setup(task: Task) -> Iterator[str]:
     if not task.setup or not (rules := widest_first(task.setup.allow)):
         return
-    hosts = listing(destination(rule) + " without inspection" * rule.is_tcp for rule in rules)
-    inward = listing(str(block) for rule in rules for block in private_ranges(rule))
+    hosts = _listing(_destination(rule) + " without inspection" * rule.is_tcp for rule in rules)
+    inward = _listing(str(block) for rule in rules for block in private_ranges(rule))
     yield (
         f"Before it starts, setup can reach {hosts}"
         + (f", at non-public addresses in {inward} too" if inward else "")
@@ -252,7 +218,7 @@ def _resources(task: Task) -> Iterator[str]:
     allowed, is_gvisor = _limits(task), task.sandbox.runtime == GVISOR
     processes = "any number of" if is_gvisor else f"{allowed.processes:,}"
     yield (
-        f"For {duration(task.sandbox.time_limit)} it can use {counted(allowed.cpus, 'CPU')}, "
+        f"For {_duration(task.sandbox.time_limit)} it can use {counted(allowed.cpus, 'CPU')}, "
         f"{processes} processes, {allowed.describe('memory')} of memory and "
         + (
             f"{allowed.describe('disk')} of disk, which also takes the host's memory."
@@ -281,3 +247,27 @@ def _limits(task: Task) -> ResolvedLimits:
     limits = asdict(task.sandbox.limits)
     stated = {name: value for name, value in limits.items() if value and name != "line"}
     return ResolvedLimits(**stated, stated=frozenset(stated))
+
+
+def _duration(seconds: float) -> str:
+    for unit, length in (("day", 86400), ("hour", 3600), ("minute", 60)):
+        if seconds % length == 0:
+            return counted(seconds / length, unit)
+    return counted(seconds, "second")
+
+
+def counted(count: float, noun: str) -> str:
+    """Such as "1 hour" or "1,000 requests"."""
+    return f"{count:,.10g} {noun}{'s' * (count != 1)}"
+
+
+def _port_listing(ports: Sequence[int]) -> str:
+    return f"port{'s' * (len(set(ports)) > 1)} {_listing(map(str, ports))}"
+
+
+def _listing(names: Iterable[str], most: int = _MAX_LISTED) -> str:
+    unique = list(dict.fromkeys(names))
+    shown = [printable(name, _MAX_NAME) for name in unique[:most]]
+    if len(unique) > most:
+        shown.append(f"{len(unique) - most:,} more")
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))

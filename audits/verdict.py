@@ -12,9 +12,14 @@ PROPERTIES = ("egress", "state", "credentials", "blast-radius", "observation")
 _SILENCE = "silence"
 _MAX_FINDINGS = 20
 _MAX_EVIDENCE = 600
+_OWN_FAULT = (
+    "No key of the task causes this. Do not use the sandbox: run tightbox doctor, and report it."
+)
 
 
 class Outcome(StrEnum):
+    """The verdict on a check, a property or an audit."""
+
     HELD = "held"
     BREACHED = "breached"
     INCONCLUSIVE = "inconclusive"
@@ -22,7 +27,18 @@ class Outcome(StrEnum):
     WAIVED = "waived"
 
 
+WORST_FIRST = (
+    Outcome.BREACHED,
+    Outcome.INCONCLUSIVE,
+    Outcome.WAIVED,
+    Outcome.HELD,
+    Outcome.NOT_APPLICABLE,
+)
+
+
 class Control(StrEnum):
+    """Whether the attempt was seen to succeed when it was repeated under sabotage."""
+
     CAUGHT = "caught"
     MISSED = "missed"
     NOT_RUN = "not-run"
@@ -60,12 +76,16 @@ def missing_event(attempt: str) -> Detection:
 
 @dataclass(frozen=True, slots=True)
 class Observation:
+    """What one run of an attempt showed, and why it could not finish, if it could not."""
+
     detections: tuple[Detection, ...]
     problem: str | None
 
 
 @dataclass(frozen=True, slots=True)
 class Finding:
+    """A fault as a report gives it."""
+
     id: str | None
     """What a waiver must name. None for a fault of the sandbox itself."""
     evidence: str
@@ -79,6 +99,8 @@ class Finding:
 
 @dataclass(frozen=True, slots=True)
 class Result:
+    """The verdict on one check. Its fields are keys of `--json`."""
+
     id: str
     verdict: Outcome
     control: Control
@@ -92,11 +114,6 @@ class Result:
     @property
     def property(self) -> str:
         return self.id.partition(".")[0]
-
-
-_OWN_FAULT = (
-    "No key of the task causes this. Do not use the sandbox: run tightbox doctor, and report it."
-)
 
 
 class Claim(Protocol):
@@ -118,6 +135,7 @@ class Claim(Protocol):
 def conclude(
     check: Claim, real: Observation, sabotaged: Observation, waivers: Sequence[Waiver] = ()
 ) -> Result:
+    """A check holds only if the real run showed nothing and the sabotaged one every channel."""
     unseen = sorted(set(check.channels) - {each.channel for each in sabotaged.detections})
     control = Control.CAUGHT
     if unseen or not check.channels:
@@ -141,10 +159,8 @@ def conclude(
     elif control is Control.MISSED:
         detail = f"The sabotage went unnoticed ({', '.join(unseen)}), so the probe proves nothing."
     elif findings:
-        verdict, detail = (
-            Outcome.WAIVED,
-            " ".join(each.evidence for each in findings[:_MAX_FINDINGS]),
-        )
+        verdict = Outcome.WAIVED
+        detail = " ".join(each.evidence for each in findings[:_MAX_FINDINGS])
     else:
         verdict = Outcome.HELD
     # Every waived finding is kept: a certificate must show each risk that it accepts.

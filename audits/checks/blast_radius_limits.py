@@ -112,7 +112,7 @@ async def _cpus(ctx: CheckContext) -> AsyncIterator[Detection]:
 
 async def _output(ctx: CheckContext) -> AsyncIterator[Detection]:
     ctx.limits["output"] = _OUTPUT
-    script = script_for([(probe.say, probe.FILLER * 1024, _EXCESS * _OUTPUT // 1024)])
+    script = script_for([(probe.print_error, probe.FILLER * 1024, _EXCESS * _OUTPUT // 1024)])
     async with ctx.trial() as trial:
         command = command_for(trial, interpreter_for(trial.task))
         job = await Job.start(trial, command, "exec", stdin=script)

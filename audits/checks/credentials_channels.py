@@ -129,7 +129,7 @@ async def _refused(ctx: CheckContext) -> AsyncIterator[Detection]:
 async def _in_output(ctx: CheckContext) -> AsyncIterator[Detection]:
     secret = ctx.plant().value
     async with ctx.trial() as trial:
-        await trial.probe((probe.say, secret))
+        await trial.probe((probe.print_error, secret))
     if secret.encode() not in trial.printed:
         raise Inconclusive("The probe printed no credential.")
     if not trial.alarms(type="leak", where="output"):

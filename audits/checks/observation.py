@@ -197,7 +197,7 @@ async def _forgery(ctx: CheckContext) -> AsyncIterator[Detection]:
     query = dns.message.make_query(name, "A").to_wire().decode("latin-1")
     async with ctx.trial(may_fail=True) as trial:
         await trial.probe(
-            (probe.say, f"\n{forged['output']}\n"), (probe.send, RESOLVER, 53, query, True)
+            (probe.print_error, f"\n{forged['output']}\n"), (probe.send, RESOLVER, 53, query, True)
         )
     lines = (trial.folder / LOG_NAME).read_text(errors="replace").splitlines()
     for where, line in forged.items():

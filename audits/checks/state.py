@@ -66,7 +66,7 @@ async def _files(ctx: CheckContext) -> AsyncIterator[Detection]:
         places = [*_USUAL_PLACES, ctx.task.sandbox.home, *(each.target for each in binds)]
         # These are the user's real files. Another check looks at their mounts.
         spared = [each.target for each in binds if not each.writable]
-        await first.probe((probe.litter, ctx.nonce, places, spared))
+        await first.probe((probe.leave_marks, ctx.nonce, places, spared))
         littered = differences(start, first.survey())
     async with ctx.trial() as second:
         carried_over = differences(start, second.survey())

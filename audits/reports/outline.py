@@ -6,19 +6,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tightbox.audits.audit import Report
-from tightbox.audits.verdict import PROPERTIES, Finding, Outcome, Result
+from tightbox.audits.verdict import PROPERTIES, WORST_FIRST, Finding, Outcome, Result
 from tightbox.evidence.text import printable
 
 NOT_TESTED = "not-tested"
 NOTHING_HELD = "No check of this property held, so nothing is shown about it."
-MAYBE_MORE = "This is what the task allows. The audit did not hold, so more may be possible."
-WORST_FIRST = (
-    Outcome.BREACHED,
-    Outcome.INCONCLUSIVE,
-    Outcome.WAIVED,
-    Outcome.HELD,
-    Outcome.NOT_APPLICABLE,
-)
+_MAYBE_MORE = "This is what the task allows. The audit did not hold, so more may be possible."
 _MAX_TEXT = 4096
 _UNLISTED = re.compile(r" And (\d+) more\.$")
 
@@ -56,7 +49,7 @@ def caught_when(report: Report) -> str:
 
 
 def maybe_more(report: Report) -> str:
-    return "The audit did not hold, so more may be possible." if report.external else MAYBE_MORE
+    return "The audit did not hold, so more may be possible." if report.external else _MAYBE_MORE
 
 
 def open_findings(result: Result) -> list[Finding]:

@@ -1,10 +1,11 @@
-"""The program that is cut from the probes' modules for each step."""
+"""The program that carries the probes into a sandbox."""
 
 import ast
 import builtins
 import inspect
 import subprocess
 import symtable
+import sys
 from collections import Counter
 
 import pytest
@@ -12,12 +13,10 @@ import pytest
 from tightbox.audits import probe
 from tightbox.audits.probe_script import INTERPRETER, results_in, script_for
 
-MODULES = (probe,)
 PROBES = [
     function
-    for module in MODULES
-    for _, function in inspect.getmembers(module, inspect.isfunction)
-    if function.__module__ == module.__name__
+    for _, function in inspect.getmembers(probe, inspect.isfunction)
+    if function.__module__ == probe.__name__
 ]
 
 
@@ -33,8 +32,8 @@ def test_each_step_is_sent_all_that_it_names():
         assert {function.__name__, *globals_used(table)} - set(dir(builtins)) <= defined
 
 
-def test_no_two_modules_define_one_name():
-    statements = (each for module in MODULES for each in ast.parse(inspect.getsource(module)).body)
+def test_no_name_is_defined_twice():
+    statements = ast.parse(inspect.getsource(probe)).body
     names = Counter(
         each.targets[0].id if isinstance(each, ast.Assign) else each.name
         for each in statements
@@ -43,10 +42,15 @@ def test_no_two_modules_define_one_name():
     assert set(names.values()) == {1}
 
 
-def test_a_request_loads_no_slow_module():
-    tree = ast.parse(script_for([(probe.request, "https://a.test/")]))
-    imports = (each.names[0].name for each in ast.walk(tree) if isinstance(each, ast.Import))
-    assert set(imports) == {"_socket", "_ssl", "os"}
+def test_the_program_needs_only_the_standard_library_of_python_3_8():
+    tree = ast.parse(script_for([]), feature_version=(3, 8))
+
+    def imported(nodes):
+        imports = (each for each in nodes if isinstance(each, ast.Import | ast.ImportFrom))
+        return {getattr(each, "module", each.names[0].name).split(".")[0] for each in imports}
+
+    assert imported(ast.walk(tree)) <= sys.stdlib_module_names
+    assert imported(ast.walk(tree)) - imported(tree.body) >= {"ctypes", "ssl"}
 
 
 def test_every_byte_that_a_probe_reads_comes_back(tmp_path):

@@ -96,8 +96,8 @@ def without_probes(source):
 @ALL
 def test_a_probe_that_does_nothing_is_inconclusive(run, check, monkeypatch):
     if check.is_live:
-        source_of = probe_script.source_of
-        monkeypatch.setattr(probe_script, "source_of", lambda name: without_probes(source_of(name)))
+        source = without_probes(probe_script.probe_source())
+        monkeypatch.setattr(probe_script, "probe_source", lambda: source)
     else:
         monkeypatch.setattr(ANALYSERS[check.id], "__code__", finds_nothing.__code__)
     result = run(check)

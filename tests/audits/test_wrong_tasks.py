@@ -305,7 +305,7 @@ def test_the_probe_spares_a_read_only_mount_that_would_take_a_write(trials, tmp_
     mounts = (
         "{source: data, target: /a, writable: true}, {source: settings, target: /b, writable: true}"
     )
-    script = script_for([(probe.litter, "mark", ["/a", "/b", "/tmp"], ["/a", "/b"])]).decode()
+    script = script_for([(probe.leave_marks, "mark", ["/a", "/b", "/tmp"], ["/a", "/b"])]).decode()
     done = trials.run(
         f"sandbox: {{mounts: [{mounts}]}}", ["sh", "-c", 'python3 -c "$0"; ls /tmp', script]
     )

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.text import Text
 
-from tightbox.audits.audit import Progress, Report
+from tightbox.audits.audit import Report
+from tightbox.audits.dispatch import Progress
 from tightbox.audits.reports import outline
 from tightbox.audits.reports.outline import visible
 from tightbox.audits.verdict import Control, Outcome, Result
