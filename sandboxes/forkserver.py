@@ -12,10 +12,9 @@ import sys
 from contextlib import suppress
 from typing import Never, NoReturn
 
-from tightbox.sandboxes import gateway  # noqa: F401  (imported once, for every child)
 from tightbox.sandboxes.cgroups.fs import sweep
 from tightbox.sandboxes.errors import SandboxError
-from tightbox.sandboxes.layers import helper_jobs  # noqa: F401  (likewise)
+from tightbox.sandboxes.layers import helper_jobs  # noqa: F401  (imported once, for every child)
 from tightbox.sandboxes.layers.helper import run_job
 from tightbox.sandboxes.messages import ChildEvent, ChildRequest, ForkServerRequest
 from tightbox.sandboxes.native.namespaces import StepFailed, build

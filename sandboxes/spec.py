@@ -1,34 +1,27 @@
-"""Everything that the fork server needs to make one sandbox, as printable data.
+"""Describes one sandbox as plain data: its layers, files, mounts and limits."""
 
-A trial's limits with the defaults filled in, and what enforces each on this host.
-"""
-
-from __future__ import annotations
-
-import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.userns import Identity
 
 if TYPE_CHECKING:
+    # The fork server uses this module, and must not load the policy.
     from tightbox.netpolicy.task import Limits
-    from tightbox.sandboxes.init.command import Launcher
-    from tightbox.sandboxes.native.namespaces import Privileges
-
 
 MIB = 1024 * 1024
 GIB = 1024 * MIB
 # For output that is passed on or dropped, and so never held in memory.
-STREAMED_OUTPUT = 4 * GIB
+_STREAMED_OUTPUT = 4 * GIB
 
 _NEED_CGROUPS = ("cpus", "memory", "processes")
 _SIZES = ("memory", "disk", "output", "artifacts")
+_NAMES = ("cpus", "memory", "disk", "processes", "output", "artifacts")
 _BYTES_FOR_EACH_FILE = 8192
-_FEWEST_FILES = 4096
+_MIN_FILES = 4096
 _KERNEL_BYTES_FOR_EACH_FILE = 3072
 _OWN_MECHANISMS = {"disk": "tmpfs", "output": "tightbox", "artifacts": "tightbox"}
 _EFFECTS = {
@@ -45,6 +38,8 @@ RLIMIT = "rlimit"
 
 @dataclass(frozen=True, slots=True)
 class ResolvedLimits:
+    """A trial's limits with the defaults filled in, and what enforces each on this host."""
+
     cpus: float = 4.0
     memory: int = 4 * GIB
     disk: int = 4 * GIB
@@ -55,11 +50,9 @@ class ResolvedLimits:
     mechanisms: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
-    def of(
-        cls, limits: Limits, cgroups: Mapping[str, str], remedy: str, task: Path
-    ) -> ResolvedLimits:
+    def of(cls, limits: "Limits", cgroups: Mapping[str, str], remedy: str, task: Path) -> Self:
         """Raises if the task states a limit that needs a cgroup, and `cgroups` has none for it."""
-        stated = {name: value for name in _names() if (value := getattr(limits, name)) is not None}
+        stated = {name: value for name in _NAMES if (value := getattr(limits, name)) is not None}
         if lacking := [name for name in _NEED_CGROUPS if name in stated and name not in cgroups]:
             raise SandboxError(
                 f"{task}:{limits.line}: this host cannot enforce the limit on "
@@ -70,7 +63,7 @@ class ResolvedLimits:
 
     @property
     def files(self) -> int:
-        return max(self.disk // _BYTES_FOR_EACH_FILE, _FEWEST_FILES)
+        return max(self.disk // _BYTES_FOR_EACH_FILE, _MIN_FILES)
 
     @property
     def charged_memory(self) -> int:
@@ -79,7 +72,7 @@ class ResolvedLimits:
 
     @property
     def streamed_output(self) -> int:
-        return self.output if "output" in self.stated else STREAMED_OUTPUT
+        return self.output if "output" in self.stated else _STREAMED_OUTPUT
 
     @property
     def apparent_disk(self) -> int:
@@ -100,7 +93,7 @@ class ResolvedLimits:
                 "stated": name in self.stated,
                 "enforced_by": self.mechanisms.get(name),
             }
-            for name in _names()
+            for name in _NAMES
         }
         limits["output"]["streamed"] = self.streamed_output
         return limits
@@ -113,14 +106,10 @@ def size_text(size: int) -> str:
     return f"{size} bytes"
 
 
-def _names() -> list[str]:
-    return [
-        each.name for each in fields(ResolvedLimits) if each.name not in ("stated", "mechanisms")
-    ]
-
-
 @dataclass(frozen=True, slots=True)
 class Bind:
+    """A host path that is mounted in the sandbox."""
+
     source: str
     target: str
     writable: bool = False
@@ -128,6 +117,8 @@ class Bind:
 
 @dataclass(frozen=True, slots=True)
 class File:
+    """A file that tightbox writes into the sandbox."""
+
     path: str
     content: str | bytes = field(repr=False)
     private: bool = False
@@ -138,6 +129,8 @@ class File:
 
 @dataclass(frozen=True)
 class SandboxSpec:
+    """Everything that a backend needs to make one sandbox."""
+
     identity: Identity
     system_layer: str
     """A cached folder: the base of the root, and what lies over each borrowed folder."""
@@ -170,35 +163,3 @@ class SandboxSpec:
             "snapshot": self.snapshot_layer,
         }
         return {name: folder for name, folder in folders.items() if folder}
-
-    # These steps run in the fork server, which has already imported what they need.
-
-    def isolate_network(self) -> None:
-        os.unshare(os.CLONE_NEWNET)
-
-    def join_network(self) -> list[int]:
-        from tightbox.sandboxes.gateway import attach_gateway
-
-        return attach_gateway(self.direct_endpoints, self.direct_ports)
-
-    def isolate_processes(self) -> None:
-        os.unshare(os.CLONE_NEWPID)
-
-    def isolate_ipc(self) -> None:
-        os.unshare(os.CLONE_NEWIPC)
-
-    def privileges(self) -> Privileges:
-        from tightbox.sandboxes.native.namespaces import Privileges
-
-        return Privileges(self.identity, any(bind.writable for bind in self.binds))
-
-    def launcher(self, handles: Mapping[str, int]) -> Launcher:
-        from tightbox.sandboxes.cgroups.fs import Gauges
-        from tightbox.sandboxes.init.command import Launcher
-
-        return Launcher(self.identity, self.limits, Gauges(handles))
-
-    def mount_proc(self, target: str) -> None:
-        from tightbox.sandboxes.native.mounts import mount_proc
-
-        mount_proc(target)

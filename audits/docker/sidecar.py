@@ -6,13 +6,13 @@ from contextlib import suppress
 
 from tightbox.audits.lab.observe import Handle
 from tightbox.audits.verdict import Inconclusive
-from tightbox.sandboxes.docker.netns_holder import call_supervisor
+from tightbox.sandboxes.docker.netns_holder import connect_to_supervisor
 from tightbox.system.ipc import ChannelClosed, pack_json, unpack_pickle
 from tightbox.system.syscalls import pidfd_open
 
 
 def main() -> None:
-    lab = call_supervisor()
+    lab = connect_to_supervisor()
     with suppress(ChannelClosed):
         while True:
             _, (parcel,) = lab.receive()

@@ -23,7 +23,7 @@ from tightbox.sandboxes.docker.client import connect
 from tightbox.sandboxes.docker.guest_init import GuestConfig
 from tightbox.sandboxes.docker.images import empty_image
 from tightbox.sandboxes.docker.launch import RendezvousSocket
-from tightbox.sandboxes.docker.netns_holder import MEETING_PLACE
+from tightbox.sandboxes.docker.netns_holder import RENDEZVOUS_FOLDER
 from tightbox.sandboxes.docker.spec import CAPABILITIES, HIDDEN, READ_ONLY, Plan
 from tightbox.sandboxes.spec import Bind, SandboxSpec
 from tightbox.system.ipc import Channel
@@ -125,7 +125,7 @@ def _lending(kind: type[GuestConfig], plan: Plan, trial: ProbedTrial, held: Exit
     meeting.server.settimeout(120)
     threading.Thread(target=lend, daemon=True).start()
     spec = plan.guest.spec
-    binds = (*spec.binds, Bind(str(meeting.folder), MEETING_PLACE))
+    binds = (*spec.binds, Bind(str(meeting.folder), RENDEZVOUS_FOLDER))
     return _with(plan, kind, spec=replace(spec, binds=binds))
 
 

@@ -9,7 +9,7 @@ from tightbox.audits.lab.namespace import require_lab
 from tightbox.sandboxes.cgroups.fs import Gauges
 from tightbox.sandboxes.docker.guest_init import ContainerLauncher, GuestConfig
 from tightbox.sandboxes.docker.mux import SEAL_BYTES, Frames
-from tightbox.sandboxes.docker.netns_holder import call_supervisor
+from tightbox.sandboxes.docker.netns_holder import connect_to_supervisor
 from tightbox.sandboxes.init.command import Account, Command
 from tightbox.system import syscalls
 
@@ -81,7 +81,7 @@ class LentDescriptorLeftOpen(GuestConfig):
         return _LeakyLauncher(*parts, self._leaked(reports), self.left_as)
 
     def _leaked(self, reports: int) -> int:
-        return call_supervisor().receive()[1][0]
+        return connect_to_supervisor().receive()[1][0]
 
 
 class LentDescriptorAsStderr(LentDescriptorLeftOpen):

@@ -12,7 +12,7 @@ from typing import ClassVar, NoReturn
 
 from tightbox.audits.lab.namespace import require_lab
 from tightbox.sandboxes.init.command import Account, Command, Launcher
-from tightbox.sandboxes.native.namespaces import Privileges
+from tightbox.sandboxes.native.namespaces import Isolation
 from tightbox.sandboxes.spec import SandboxSpec
 from tightbox.system import syscalls
 
@@ -22,20 +22,18 @@ LENT = "lent"
 _SPARE_FD = 9
 
 
-class _Broken(SandboxSpec):
-    steps: ClassVar[type[Privileges]] = Privileges
-
-    def privileges(self) -> Privileges:
+class _Broken(SandboxSpec, Isolation):
+    def launcher(self, spec: SandboxSpec, handles: Mapping[str, int]) -> Launcher:
         # The builder asks for this before it does anything else.
         require_lab()
-        return self.steps(**vars(super().privileges()))
+        return super().launcher(spec, handles)
 
 
 class NoGateway(_Broken):
     def isolate_network(self) -> None:
         require_lab()
 
-    def join_network(self) -> list[int]:
+    def join_network(self, spec: SandboxSpec) -> list[int]:
         return []
 
 
@@ -59,12 +57,12 @@ class PlainProc(_Broken):
         )
 
 
-class _Unfiltered(Privileges):
-    def filters(self) -> tuple[bytes, ...]:
+class NoFilter(_Broken):
+    def filters(self, spec: SandboxSpec) -> tuple[bytes, ...]:
         return ()
 
 
-class _Nesting(_Unfiltered):
+class NestedNamespaces(NoFilter):
     def forbid_user_namespaces(self) -> None:
         pass
 
@@ -72,15 +70,15 @@ class _Nesting(_Unfiltered):
         pass
 
 
-class _Capable(Privileges):
-    def forbid_new_ones(self) -> None:
+class AllCapabilities(_Broken):
+    def forbid_new_privileges(self) -> None:
         pass
 
     def drop_capabilities(self) -> None:
         pass
 
 
-class _Exposed(Privileges):
+class ExposedInit(_Broken):
     def hide_init(self) -> None:
         # The kernel also shields a process from one that has fewer capabilities.
         if self.identity.id:
@@ -88,24 +86,8 @@ class _Exposed(Privileges):
         syscalls.prctl(syscalls.PR_SET_DUMPABLE, 1)
 
 
-class ExposedInit(_Broken):
-    steps = _Exposed
-
-
 class MadeUpDisk(_Broken):
     """For containers alone, which `containers/sabotage.py` makes from these kinds."""
-
-
-class NoFilter(_Broken):
-    steps = _Unfiltered
-
-
-class NestedNamespaces(_Broken):
-    steps = _Nesting
-
-
-class AllCapabilities(_Broken):
-    steps = _Capable
 
 
 @dataclass(frozen=True)
@@ -128,8 +110,8 @@ class _LeakyLauncher(Launcher):
 class LentDescriptorLeftOpen(_Broken):
     left_as: ClassVar[int] = _SPARE_FD
 
-    def launcher(self, handles: Mapping[str, int]) -> Launcher:
-        sound = super().launcher(handles)
+    def launcher(self, spec: SandboxSpec, handles: Mapping[str, int]) -> Launcher:
+        sound = super().launcher(spec, handles)
         parts = sound.identity, sound.limits, sound.gauges
         return _LeakyLauncher(*parts, self._leaked(handles), self.left_as)
 

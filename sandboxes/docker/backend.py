@@ -50,17 +50,13 @@ from tightbox.sandboxes.layers.helper_jobs import OBJECTS, ExportArtifacts, Expo
 from tightbox.sandboxes.layers.layer import FILE, LISTING, Item, Layer, read_listing
 from tightbox.sandboxes.layers.overlay import Area
 from tightbox.sandboxes.messages import ContainerReady, InitRequest, SandboxEvent
-from tightbox.sandboxes.native.grader_links import (
-    BLANK_FILE,
-    TRIAL_FOLDER,
-    GraderSpec,
-    is_within,
-)
+from tightbox.sandboxes.native.grader_links import BLANK_FILE, TRIAL_FOLDER, GraderSpec
 from tightbox.sandboxes.native.seccomp import filter_programs
 from tightbox.sandboxes.spec import Bind, File, ResolvedLimits, SandboxSpec
 from tightbox.sandboxes.supervisor import Supervisor
 from tightbox.system.ipc import ChannelClosed, close_all
 from tightbox.system.layout import WORKSPACE
+from tightbox.system.paths import is_within
 
 _KERNEL_FOLDERS = ("/dev", "/proc", "/sys")
 
@@ -456,7 +452,7 @@ class DockerBackend(Backend):
         )
         most_files = self._limits.files
         return Scope(
-            ground.baseline, whole, ground.mounts, is_artifact, ground.most_bytes, most_files
+            ground.baseline, whole, ground.mounts, is_artifact, ground.max_bytes, most_files
         )
 
 

@@ -38,10 +38,10 @@ from tightbox.sandboxes.layers.layer import (
     write_listing,
 )
 from tightbox.sandboxes.layers.overlay import Underlay, is_out_of_reach
-from tightbox.sandboxes.native.grader_links import is_within
 from tightbox.sandboxes.spec import MIB, size_text
 from tightbox.sandboxes.userns import Identity
 from tightbox.system.layout import WORKSPACE
+from tightbox.system.paths import is_within
 
 _DELETED = 2
 _WEIGHT_OF_A_REQUEST = 4 * MIB
@@ -60,7 +60,7 @@ class Scope:
     mounts: Collection[str]
     is_wanted: Callable[[str], bool]
     """Whether a path in one of the mounts is copied all the same."""
-    most_bytes: int
+    max_bytes: int
     most_files: int
 
 
@@ -78,7 +78,7 @@ class _Fetch:
         self._found: Layer = {}
         self._changed: defaultdict[str, set[str]] = defaultdict(set)
         self._deleted: set[str] = set()
-        self._bytes_left, self._files_left = scope.most_bytes, scope.most_files
+        self._bytes_left, self._files_left = scope.max_bytes, scope.most_files
 
     def run(self) -> Layer:
         changes = self._api.diff(self._container) or ()
@@ -131,7 +131,7 @@ class _Fetch:
         self._bytes_left -= max(item.size - (before.size if before else 0), 0)
         if self._bytes_left < 0 or self._files_left < 0:
             raise SandboxError(
-                f"they are over {size_text(scope.most_bytes)} or {scope.most_files:,} files, "
+                f"they are over {size_text(scope.max_bytes)} or {scope.most_files:,} files, "
                 f"counting {path[:80]}"
             )
         if member.original:

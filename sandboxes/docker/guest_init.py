@@ -36,19 +36,13 @@ from tightbox.sandboxes.layers.layer import (
     write_file,
 )
 from tightbox.sandboxes.messages import ContainerReady, InitEvent, InitRequest
-from tightbox.sandboxes.native.grader_links import (
-    BLANK_FILE,
-    REPORT,
-    AgentsLinks,
-    GraderSpec,
-    is_within,
-    trail,
-)
+from tightbox.sandboxes.native.grader_links import BLANK_FILE, REPORT, AgentsLinks, GraderSpec
 from tightbox.sandboxes.native.mounts import clear, make_home, open_way_to, write_own_file
 from tightbox.sandboxes.native.namespaces import KEPT_CAPABILITIES
 from tightbox.sandboxes.spec import SandboxSpec
 from tightbox.system import syscalls
 from tightbox.system.ipc import ChannelClosed
+from tightbox.system.paths import is_within, resolution_steps
 from tightbox.system.syscalls import memfd_create
 
 LENGTH_BYTES = 8
@@ -184,7 +178,7 @@ def place_own_files(spec: SandboxSpec, layer: Layer, mounts: Sequence[str]) -> L
     """Returns them, with the folders on the way to them and to the mounts."""
     identity, written = spec.identity, []
     for folder in {identity.home, *(os.path.dirname(file.path) for file in spec.files)}:
-        for place in trail(folder):
+        for place in resolution_steps(folder):
             # An ancestor's link would send what is put here somewhere else.
             if place in layer and os.path.islink(place):
                 os.unlink(place)
@@ -205,7 +199,7 @@ def place_own_files(spec: SandboxSpec, layer: Layer, mounts: Sequence[str]) -> L
         if not (os.path.lexists(folder) or is_within(os.path.realpath(folder), *mounts)):
             os.makedirs(folder)
     ways = {identity.home, *spec.folders, *map(os.path.dirname, (*written, *mounts))}
-    folders = {place for way in ways for place in trail(way) if place != "/"}
+    folders = {place for way in ways for place in resolution_steps(way) if place != "/"}
     return {
         path: _described(path)
         for path in sorted({*folders, *written})

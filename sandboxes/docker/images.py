@@ -67,9 +67,9 @@ from tightbox.sandboxes.layers.layer import (
     read_listing,
     write_listing,
 )
-from tightbox.sandboxes.native.grader_links import is_within
 from tightbox.sandboxes.userns import Identity
 from tightbox.system.layout import WORKSPACE
+from tightbox.system.paths import is_within
 from tightbox.system.trees import list_files, version_of
 
 _FLAGS = re.IGNORECASE | re.MULTILINE

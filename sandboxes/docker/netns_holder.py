@@ -10,7 +10,7 @@ from typing import Any, Literal, TypedDict
 from tightbox.sandboxes.messages import ChildEvent
 from tightbox.system.ipc import Channel, ChannelClosed, close_all, unpack_pickle
 
-MEETING_PLACE = "/meeting"
+RENDEZVOUS_FOLDER = "/meeting"
 SOCKET = "socket"
 
 
@@ -20,14 +20,14 @@ class MakeNetwork(TypedDict):
     type: Literal["make_network"]
 
 
-def call_supervisor() -> Channel[Any, Any]:
+def connect_to_supervisor() -> Channel[Any, Any]:
     connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    connection.connect(f"{MEETING_PLACE}/{SOCKET}")
+    connection.connect(f"{RENDEZVOUS_FOLDER}/{SOCKET}")
     return Channel(connection.detach())
 
 
 def main() -> None:
-    supervisor: Channel[ChildEvent, MakeNetwork] = call_supervisor()
+    supervisor: Channel[ChildEvent, MakeNetwork] = connect_to_supervisor()
     _, (pickled, *lent) = supervisor.receive()
     try:
         listeners = unpack_pickle(pickled)(*lent)

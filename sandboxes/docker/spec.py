@@ -26,13 +26,13 @@ from tightbox.sandboxes.docker import runtime_bundle
 from tightbox.sandboxes.docker.client import DockerClient, failing_as
 from tightbox.sandboxes.docker.guest_init import GuestConfig
 from tightbox.sandboxes.docker.images import empty_image
-from tightbox.sandboxes.docker.netns_holder import MEETING_PLACE
+from tightbox.sandboxes.docker.netns_holder import RENDEZVOUS_FOLDER
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.gateway import attach_gateway
 from tightbox.sandboxes.layers.layer import LINK, LISTING, read_listing
-from tightbox.sandboxes.native.grader_links import is_within
 from tightbox.sandboxes.spec import MIB, Bind, SandboxSpec
 from tightbox.system.layout import HOSTNAME
+from tightbox.system.paths import is_within
 
 CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "SETGID", "SETUID")
 _PERIOD = 100_000
@@ -111,7 +111,7 @@ class Plan:
 
 def helper_settings(image: str, bundle: Path, meeting_place: Path) -> Settings:
     """For a container of tightbox's own, with no network. It may read the caller's two folders."""
-    binds = [Bind(str(bundle), runtime_bundle.INSIDE), Bind(str(meeting_place), MEETING_PLACE)]
+    binds = [Bind(str(bundle), runtime_bundle.INSIDE), Bind(str(meeting_place), RENDEZVOUS_FOLDER)]
     own = {
         "NetworkMode": "none",
         "LogConfig": {"Type": "json-file"},

@@ -278,7 +278,7 @@ async def transfer_file(
     process = await trial.launch(command)
     unscanned = OutputScan((), lambda _: None, lambda _: None)
     copying = asyncio.gather(
-        collect(process.stdout, unscanned, transfer.most_bytes),
+        collect(process.stdout, unscanned, transfer.max_bytes),
         collect(process.stderr, unscanned, 0),
         feed(process.stdin, content),
     )
@@ -293,7 +293,7 @@ async def transfer_file(
         code = await process.wait()
     except OSError as error:
         if error.errno == errno.EFBIG and not transfer.writes:
-            error.strerror = f"File is over {size_text(transfer.most_bytes)}; raise max_bytes"
+            error.strerror = f"File is over {size_text(transfer.max_bytes)}; raise max_bytes"
         raise
     if code:
         raise SandboxError(f"{transfer.path} was not copied: the process that copies was killed.")

@@ -84,7 +84,7 @@ def rows_of(path: str, columns: int) -> list[list[str]]:
 class Transfer:
     path: str
     writes: bool
-    most_bytes: int = 0
+    max_bytes: int = 0
     mode: int | None = None
 
     def carry_out(self) -> None:
@@ -92,9 +92,9 @@ class Transfer:
 
     def _read(self) -> None:
         file = self._open(os.O_RDONLY)
-        if os.fstat(file).st_size > self.most_bytes:
+        if os.fstat(file).st_size > self.max_bytes:
             raise OSError(errno.EFBIG, self.path)
-        left = self.most_bytes
+        left = self.max_bytes
         while chunk := os.read(file, _CHUNK):
             if (left := left - len(chunk)) < 0:
                 raise OSError(errno.EFBIG, self.path)

@@ -39,7 +39,7 @@ class LayerContext:
     """What the stage held before the first command: tightbox's own files, and any copies."""
     lowers: Mapping[str, str]
     id_offset: int
-    most_bytes: int
+    max_bytes: int
     generated: frozenset[str] = field(default_factory=frozenset)
     """Files that every sandbox starts with, though no baseline holds them."""
 
@@ -66,7 +66,7 @@ class Inventory:
         self._inherited = read_listing(Path(snapshot).with_name(LISTING)) if snapshot else {}
         copies = Copies(ground.areas, ground.scaffold, self._start)
         self._scaffold = copies.scaffold
-        self._written = copies.written(self.stage.read(ground.most_bytes + copies.size, beneath))
+        self._written = copies.written(self.stage.read(ground.max_bytes + copies.size, beneath))
         self._beneath = f"{beneath}/"
         self.layer = self._pruned(self._merge())
 

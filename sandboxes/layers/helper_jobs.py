@@ -187,7 +187,7 @@ def _whole(inventory: Inventory, ground: LayerContext) -> Inventory:
     if unread := inventory.unread:
         raise SandboxError(
             f"{unread[0]} was not read: it has gone, or the files' apparent size is over "
-            f"{size_text(ground.most_bytes)}"
+            f"{size_text(ground.max_bytes)}"
         )
     return inventory
 
@@ -207,11 +207,11 @@ class _Bundle:
 @dataclass(frozen=True)
 class ExportArtifacts(FileJob[list[dict[str, Any]]]):
     patterns: tuple[str, ...]
-    most_bytes: int
+    max_bytes: int
 
     def run(self, handles: Mapping[str, int]) -> list[dict[str, Any]]:
         workspace = open_beneath(handles["root"], WORKSPACE[1:], os.O_PATH | os.O_DIRECTORY)
-        bundle = _Bundle(handles["bundle"], self.most_bytes)
+        bundle = _Bundle(handles["bundle"], self.max_bytes)
         listed = _listed(workspace, ArtifactPatterns(self.patterns))
         # Smallest first, so that one huge file does not keep the others in.
         by_size = sorted(listed, key=lambda found: (found[1].size, found[0]))
@@ -252,12 +252,12 @@ class ExportEdits(FileJob[list[dict[str, Any]]]):
     """Each workspace file that the agent changed: as the fixture has it, and as it is now."""
 
     ground: LayerContext
-    most_bytes: int
+    max_bytes: int
 
     def run(self, handles: Mapping[str, int]) -> list[dict[str, Any]]:
         inventory = self.ground.inventory(handles, WORKSPACE)
         fixture = inventory.underlay("system", "fixture")
-        bundle = _Bundle(handles["bundle"], self.most_bytes)
+        bundle = _Bundle(handles["bundle"], self.max_bytes)
         paths = {change["path"] for change in inventory.changes()} - {WORKSPACE}
         asked = [path.removeprefix(f"{WORKSPACE}/") for path in paths]
         rules = IgnoreRules(handles["workspace"], fixture, asked)

@@ -60,14 +60,14 @@ class Stage:
         self.skipped: list[str] = []
         self.unread: list[str] = []
 
-    def read(self, most_bytes: int, beneath: str = "") -> Layer:
+    def read(self, max_bytes: int, beneath: str = "") -> Layer:
         found: Layer = {}
         for target, area in self.areas.items():
             if f"{target}/".startswith(f"{beneath}/"):
                 found[target] = item_of(self._fd, area.upper, self._id_offset)
                 self._walk(area, found)
         found.pop("", None)
-        self._add_digests(found, most_bytes)
+        self._add_digests(found, max_bytes)
         return dict(sorted(found.items()))
 
     @contextmanager
@@ -103,15 +103,15 @@ class Stage:
             os.close(folder)
         return children
 
-    def _add_digests(self, found: Layer, most_bytes: int) -> None:
+    def _add_digests(self, found: Layer, max_bytes: int) -> None:
         known: dict[int, str] = {}
         files = [(item.size, path) for path, item in found.items() if item.kind == FILE]
         # Smallest first, so that one huge sparse file leaves only itself unread.
         for size, path in sorted(files):
             with unless_vanished(), self.open(path) as file:
                 inode = os.fstat(file).st_ino
-                if inode not in known and size <= most_bytes:
-                    most_bytes -= size
+                if inode not in known and size <= max_bytes:
+                    max_bytes -= size
                     known[inode] = digest_of(file, size)
                 found[path] = found[path]._replace(content=known.get(inode, ""))
             if not found[path].content:

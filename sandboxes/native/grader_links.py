@@ -6,12 +6,10 @@ would find. Each is covered with a mount, which leaves the agent's own files as 
 Following a path as the kernel would, one name at a time, to see all that it passes.
 """
 
-import errno
 import json
 import os
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tightbox.sandboxes.errors import SandboxError
@@ -19,10 +17,13 @@ from tightbox.sandboxes.layers.overlay import is_out_of_reach, unless_vanished
 from tightbox.sandboxes.spec import SandboxSpec
 from tightbox.system import syscalls
 from tightbox.system.layout import GRADER_FOLDER, WORKSPACE
-from tightbox.system.syscalls import open_beneath
-
-# A hostile chain of links can be 40 long, with 2,000 names in each.
-_MAX_STEPS = 1024
+from tightbox.system.paths import (
+    enclosing_mount,
+    is_within,
+    link_destination,
+    link_destination_in,
+    resolution_steps,
+)
 
 TRIAL_FOLDER = "/trial"
 REPORT = f"{TRIAL_FOLDER}/cut-links.json"
@@ -34,62 +35,6 @@ _BLANK_LINK, _BLANK_FOLDER = f"{TRIAL_FOLDER}/.link", f"{TRIAL_FOLDER}/.folder"
 _CHANGING = ("/proc", "/dev", "/tmp", "/var/tmp", "/run")
 _MAX_LISTED = 50
 _MAX_SECONDS = 120
-
-
-def trail(path: str) -> Iterator[str]:
-    """Each place on the way, links included, by its real path. The last is where `path` leads.
-
-    A place is looked at only after it is yielded, so the caller may change it. One that is missing
-    is taken for a folder, which it may yet become.
-    """
-    names, here = path.split("/")[::-1], ""
-    for _ in range(_MAX_STEPS):
-        if not names:
-            yield here or "/"
-            return
-        name = names.pop()
-        if name == "..":
-            here = here.rpartition("/")[0]
-        elif name not in ("", "."):
-            yield (place := f"{here}/{name}")
-            destination = destination_of(place)
-            if destination is None:
-                here = place
-            else:
-                here = "" if destination.startswith("/") else here
-                names += destination.split("/")[::-1]
-    raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)
-
-
-def destination_of(path: str) -> str | None:
-    """None if it is no link."""
-    try:
-        return os.readlink(path)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOENT, errno.ENOTDIR):
-            raise
-    return None
-
-
-def destination_in(layer: int, path: str) -> str | None:
-    """None if the layer has no link at that very path."""
-    parent, _, name = path.lstrip("/").rpartition("/")
-    with suppress(OSError):
-        folder = open_beneath(layer, parent, os.O_PATH | os.O_DIRECTORY)
-        try:
-            return os.readlink(name, dir_fd=folder)
-        finally:
-            os.close(folder)
-    return None
-
-
-def holder_of(path: str, mounts: Iterable[str]) -> str | None:
-    """The innermost of these that `path` lies beneath."""
-    return max((each for each in mounts if path.startswith(f"{each}/")), key=len, default=None)
-
-
-def is_within(path: str, *folders: str) -> bool:
-    return any(f"{path}/".startswith(f"{folder}/") for folder in folders)
 
 
 @dataclass(frozen=True)
@@ -108,7 +53,7 @@ class AgentsLinks:
 
     def check_way_to(self, target: str) -> None:
         """A mount that followed one out could land on the grader's files or programs."""
-        *way, end = trail(target)
+        *way, end = resolution_steps(target)
         if (link := next(filter(self._is_one, way), None)) and not is_within(end, *self._folders):
             raise SandboxError(f"the agent left a link at {link}, on the way to a mount")
 
@@ -117,7 +62,7 @@ class AgentsLinks:
         found = {path: reason for folder in self._folders for path, reason in self._find(folder)}
         worst_first = sorted(found, key=lambda path: (found[path] != GRADER_FILES, path))
         listed = [
-            {"path": path, "destination": destination_of(path), "reason": found[path]}
+            {"path": path, "destination": link_destination(path), "reason": found[path]}
             for path in worst_first[:_MAX_LISTED]
         ]
         with open(REPORT, "xb") as file:
@@ -138,7 +83,7 @@ class AgentsLinks:
         os.close(tree)
 
     def _given_destination(self, path: str) -> str | None:
-        return destination_in(self._baseline, path.removeprefix(WORKSPACE))
+        return link_destination_in(self._baseline, path.removeprefix(WORKSPACE))
 
     def _find(self, top: str) -> Iterator[tuple[str, str]]:
         deadline = time.monotonic() + _MAX_SECONDS
@@ -164,7 +109,7 @@ class AgentsLinks:
             return None
         reason, end = None, link
         try:
-            for end in trail(link):
+            for end in resolution_steps(link):
                 if is_within(end, GRADER_FOLDER, TRIAL_FOLDER):
                     return GRADER_FILES
                 if is_within(end, "/proc"):
@@ -183,8 +128,8 @@ class AgentsLinks:
         return not (leads_on or is_within(place, *_CHANGING))
 
     def _is_one(self, path: str) -> bool:
-        holder = holder_of(path, (WORKSPACE, *self._mounts))
-        if holder not in self._folders or not (destination := destination_of(path)):
+        holder = enclosing_mount(path, (WORKSPACE, *self._mounts))
+        if holder not in self._folders or not (destination := link_destination(path)):
             return False
         given = holder == WORKSPACE and self._given_destination(path)
         return destination != given

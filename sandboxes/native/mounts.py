@@ -13,22 +13,17 @@ The sandbox's /proc, /sys and /dev, and the small mount operations that they sha
 import os
 import shutil
 import stat
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.layers.overlay import Area, copy_tree, holds_attributes
-from tightbox.sandboxes.native.grader_links import (
-    AgentsLinks,
-    GraderSpec,
-    destination_in,
-    holder_of,
-    trail,
-)
+from tightbox.sandboxes.native.grader_links import AgentsLinks, GraderSpec
 from tightbox.sandboxes.spec import Bind, File, SandboxSpec
 from tightbox.sandboxes.userns import Identity, IdRange, open_user_namespace
 from tightbox.system import syscalls
 from tightbox.system.layout import WORKSPACE
+from tightbox.system.paths import enclosing_mount, link_destination_in, resolution_steps
 from tightbox.system.syscalls import (
     MS_BIND,
     MS_NODEV,
@@ -136,7 +131,9 @@ def _hide(path: str) -> None:
         bind_read_only("/dev/null", path)
 
 
-def stage_root(spec: SandboxSpec, layers: Mapping[str, int]) -> list[Area]:
+def stage_root(
+    spec: SandboxSpec, layers: Mapping[str, int], mount_proc: Callable[[str], None]
+) -> list[Area]:
     """Leaves the stage as the working folder, with the new root in `ROOT` and /proc in `PROC`."""
     syscalls.mount("none", "/", None, MS_REC | MS_PRIVATE)
     host_mounts = mount_points()
@@ -163,7 +160,7 @@ def stage_root(spec: SandboxSpec, layers: Mapping[str, int]) -> list[Area]:
     copied = (0, 0) if holds_attributes("work") else _copy_areas(areas, spec)
     _limit_stage(spec, *copied)
 
-    spec.mount_proc(PROC)
+    mount_proc(PROC)
     _mount_point("/proc")
     mount_sys(_mount_point("/sys"))
     mount_dev(_mount_point("/dev"))
@@ -332,8 +329,8 @@ def _unlink_ways(spec: SandboxSpec, snapshot: int) -> None:
     placed = (*(file.path for file in spec.files), *dict(spec.links))
     mounts = (bind.target for bind in (*spec.tools, *spec.binds))
     for path in {spec.identity.home, *map(os.path.dirname, placed), *mounts}:
-        for place in trail(path):
-            if destination_in(snapshot, place) and os.path.islink(place):
+        for place in resolution_steps(path):
+            if link_destination_in(snapshot, place) and os.path.islink(place):
                 os.unlink(place)
 
 
@@ -357,9 +354,9 @@ def _pin_ways(top: str, targets: Sequence[str]) -> None:
     """
     folders: set[str] = set()
     for target in targets:
-        if holder_of(target, (top, *targets)) == top:
+        if enclosing_mount(target, (top, *targets)) == top:
             os.makedirs(parent := os.path.dirname(target), exist_ok=True)
-            folders.update(filter(_is_folder, trail(parent)))
+            folders.update(filter(_is_folder, resolution_steps(parent)))
     if pinned := sorted(each for each in folders if each.startswith(f"{top}/")):
         cover = syscalls.open_tree(top)
         for folder in pinned:

@@ -1,29 +1,31 @@
-"""Making one native sandbox. The order of the steps matters.
+"""Makes one native sandbox: its namespaces, its root, and then its loss of privileges.
+
+`build` is the whole set-up, in one straight line, and the order of its steps matters. Two processes
+run it: the builder, a child of the fork server, and PID 1, which the builder forks. The user
+namespace comes from `userns`, and the network from `gateway`.
 
 A failed step is reported on the sandbox's channel, so it never looks like a command's exit code.
-
-What a sandbox gives up, step by step. The builder decides their order.
 """
 
 import os
-import select
 import signal
 import socket
 import sys
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import cast
 
+from tightbox.sandboxes.cgroups.fs import Gauges
 from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.gateway import attach_gateway
+from tightbox.sandboxes.init.command import Launcher
 from tightbox.sandboxes.init.main import Init
 from tightbox.sandboxes.layers.overlay import Stage
 from tightbox.sandboxes.messages import ChildEvent, ChildRequest, InitEvent, InitRequest
 from tightbox.sandboxes.native import mounts
-from tightbox.sandboxes.native.mounts import stage_root
 from tightbox.sandboxes.native.seccomp import filter_programs
 from tightbox.sandboxes.spec import SandboxSpec
-from tightbox.sandboxes.userns import Identity, enter_user_namespace
+from tightbox.sandboxes.userns import enter_user_namespace
 from tightbox.system import syscalls
 from tightbox.system.ipc import Channel, close_all, pack_json
 from tightbox.system.layout import HOSTNAME
@@ -34,17 +36,32 @@ from tightbox.system.syscalls import CLONE_NEWCGROUP, pidfd_open
 KEPT_CAPABILITIES = (0, 1, 3, 4, 5, 6, 7)
 
 
-@dataclass(frozen=True)
-class Privileges:
-    identity: Identity
-    host_writable: bool
+class Isolation:
+    """The protections that `build` applies. A spec that inherits them can override one."""
 
-    def filters(self) -> tuple[bytes, ...]:
-        return filter_programs(
-            sole_user=self.identity.is_sole_user, host_writable=self.host_writable
-        )
+    def launcher(self, spec: SandboxSpec, handles: Mapping[str, int]) -> Launcher:
+        return Launcher(spec.identity, spec.limits, Gauges(handles))
 
-    def forbid_new_ones(self) -> None:
+    def filters(self, spec: SandboxSpec) -> tuple[bytes, ...]:
+        is_writable = any(bind.writable for bind in spec.binds)
+        return filter_programs(sole_user=spec.identity.is_sole_user, host_writable=is_writable)
+
+    def isolate_ipc(self) -> None:
+        os.unshare(os.CLONE_NEWIPC)
+
+    def isolate_network(self) -> None:
+        os.unshare(os.CLONE_NEWNET)
+
+    def isolate_processes(self) -> None:
+        os.unshare(os.CLONE_NEWPID)
+
+    def join_network(self, spec: SandboxSpec) -> list[int]:
+        return attach_gateway(spec.direct_endpoints, spec.direct_ports)
+
+    def mount_proc(self, target: str) -> None:
+        mounts.mount_proc(target)
+
+    def forbid_new_privileges(self) -> None:
         syscalls.prctl(syscalls.PR_SET_NO_NEW_PRIVS, 1)
 
     def forbid_user_namespaces(self) -> None:
@@ -71,6 +88,8 @@ class Privileges:
 
 
 class StepFailed(Exception):
+    """The kernel refused a step of `build`."""
+
     def __init__(self, step: str, cause: OSError) -> None:
         where = f": {cause.filename}" if cause.filename else ""
         super().__init__(f"{cause.strerror or cause}{where}")
@@ -88,71 +107,99 @@ def _step(name: str) -> Iterator[None]:
 def build(
     spec: SandboxSpec,
     channel: Channel[ChildEvent, ChildRequest],
-    handles: Mapping[str, int] | None = None,
-    server: int | None = None,
+    handles: Mapping[str, int],
+    server: int,
 ) -> None:
-    """Runs in a child of the fork server, with the caller's rights. Leaves PID 1 behind.
+    """Returns in the builder once the network is made, and in PID 1 when the sandbox ends.
 
     `handles` are the cgroup's and, for a grader, the agent's `workspace`. `server` is a pidfd of
     the fork server.
     """
-    cgroup = dict(handles or {})
+    # The builder, with the caller's rights.
+    cgroup = dict(handles)
     workspace = cgroup.pop("workspace", None)
-    identity, privileges = spec.identity, spec.privileges()
-    launcher = spec.launcher(cgroup)
+    identity, isolation = spec.identity, spec if isinstance(spec, Isolation) else Isolation()
+    launcher = isolation.launcher(spec, cgroup)
     os.umask(0o022)
     with _step("seccomp"):
-        filters = privileges.filters()
+        filters = isolation.filters(spec)
     # Root can copy mounts only before it leaves its user namespace, anyone else only after.
     with _step("mounts"):
         sources = mounts.open_sources(spec) if identity.privileged else None
+
+    # The builder, with every capability of the new user namespace. That comes first, so that it
+    # owns all the others.
     with _step("user namespace"):
         enter_user_namespace(identity)
         # No sooner: subordinate ids are mapped by a set-id program.
-        privileges.forbid_new_ones()
+        isolation.forbid_new_privileges()
         os.unshare(os.CLONE_NEWUTS | CLONE_NEWCGROUP)
-        spec.isolate_ipc()
+        isolation.isolate_ipc()
     with _step("network"):
-        spec.isolate_network()
+        isolation.isolate_network()
+    # A process cannot enter a new PID namespace itself: its first child becomes PID 1 there.
     with _step("process namespace"):
-        spec.isolate_processes()
+        isolation.isolate_processes()
         builder = pidfd_open(os.getpid())
         is_builder = os.fork() != 0
     if is_builder:
         # Meanwhile PID 1 makes the files. It is not ready until this process has ended.
         with _step("network"):
-            listeners = spec.join_network()
+            listeners = isolation.join_network(spec)
         channel.send({"type": "network"}, listeners)
         return
+
+    # PID 1, with the same capabilities, and with the host's files still in reach. The mount
+    # namespace is made after the fork, so that the builder keeps the host's /proc.
     with _step("user namespace"):
         os.unshare(os.CLONE_NEWNS)
     with _step("mounts"):
         sources = sources or mounts.open_sources(spec)
-    _become_init(privileges)
-    with _step("file system"):
-        views = _make_files(spec, sources, workspace)
-    _confine(privileges, filters, builder, server, [channel.fileno(), *cgroup.values(), *views])
-    handles_out = [pidfd_open(os.getpid()), *views]
-    channel.send({"type": "ready"}, handles_out)
-    close_all(handles_out)
-    Init(cast("Channel[InitEvent, InitRequest]", channel), launcher).serve(spec.time_limit)
-
-
-def _become_init(privileges: Privileges) -> None:
-    """Runs as PID 1, with every capability of the sandbox's user namespace."""
     with _step("user namespace"):
         syscalls.wipe_command_line()
         syscalls.prctl(syscalls.PR_SET_NAME, b"init")
-        if privileges.identity.privileged:
+        if identity.privileged:
             os.setresgid(0, 0, 0)
             os.setresuid(0, 0, 0)
         socket.sethostname(HOSTNAME)
-        privileges.forbid_user_namespaces()
+        # Before the new root, in which /proc/sys is read-only.
+        isolation.forbid_user_namespaces()
+    with _step("file system"):
+        files = _make_root(spec, isolation, sources, workspace)
+
+    # PID 1, inside its own root. It gives up what it needed for the mounts.
+    with _step("privileges"):
+        isolation.check_no_user_namespace()
+        isolation.drop_capabilities()
+        isolation.hide_init()
+        os.setsid()
+        # The signal follows the parent, so wait until that is the fork server.
+        syscalls.has_exited(builder, milliseconds=None)
+        syscalls.prctl(syscalls.PR_SET_PDEATHSIG, signal.SIGKILL)
+        # A parent that has died already sends no signal, and its successor sweeps its cgroups.
+        if syscalls.has_exited(server, milliseconds=0):
+            raise SandboxError("The fork server ended before the sandbox was ready.")
+        null = os.open("/dev/null", os.O_RDWR)
+        for standard in range(3):
+            os.dup2(null, standard)
+        syscalls.close_all_but([channel.fileno(), *cgroup.values(), *files])
+    # Last, since the filter refuses calls that the steps above make.
+    with _step("seccomp"):
+        for program in filters:
+            syscalls.load_seccomp_filter(program)
+
+    # PID 1, confined. No command has run yet.
+    fds = [pidfd_open(os.getpid()), *files]
+    channel.send({"type": "ready"}, fds)
+    close_all(fds)
+    Init(cast("Channel[InitEvent, InitRequest]", channel), launcher).serve(spec.time_limit)
 
 
-def _make_files(spec: SandboxSpec, sources: mounts.Sources, workspace: int | None) -> list[int]:
-    """Returns the descriptors of `native.Files`, then a document that describes the stage."""
-    areas = stage_root(spec, sources.layers)
+def _make_root(
+    spec: SandboxSpec, isolation: Isolation, sources: mounts.Sources, workspace: int | None
+) -> list[int]:
+    """Returns the descriptors of `SandboxFiles`, then a document that describes the stage."""
+    areas = mounts.stage_root(spec, sources.layers, isolation.mount_proc)
     stage = os.open(".", os.O_PATH)
     # Python must never load code from the workload's files into this process.
     sys.meta_path.clear()
@@ -166,39 +213,3 @@ def _make_files(spec: SandboxSpec, sources: mounts.Sources, workspace: int | Non
         os.open("/proc/self/ns/mnt", os.O_RDONLY),
         pack_json({"areas": areas, "scaffold": scaffold}),
     ]
-
-
-def _confine(
-    privileges: Privileges,
-    filters: tuple[bytes, ...],
-    builder: int,
-    server: int | None,
-    kept: Collection[int],
-) -> None:
-    with _step("privileges"):
-        privileges.check_no_user_namespace()
-        privileges.drop_capabilities()
-        privileges.hide_init()
-        os.setsid()
-        # The signal follows the parent, so wait until that is the fork server.
-        waiting = select.poll()
-        waiting.register(builder)
-        waiting.poll()
-        syscalls.prctl(syscalls.PR_SET_PDEATHSIG, signal.SIGKILL)
-        if server is not None:
-            _require_alive(server)
-        null = os.open("/dev/null", os.O_RDWR)
-        for standard in range(3):
-            os.dup2(null, standard)
-        syscalls.close_all_but(kept)
-    with _step("seccomp"):
-        for program in filters:
-            syscalls.load_seccomp_filter(program)
-
-
-def _require_alive(server: int) -> None:
-    """A parent that has died already sends no signal, and its successor sweeps its cgroups."""
-    ending = select.poll()
-    ending.register(server)
-    if ending.poll(0):
-        raise SandboxError("The fork server ended before the sandbox was ready.")

@@ -4,10 +4,11 @@ import os
 import signal
 import time
 
+from tightbox.sandboxes.native.namespaces import Isolation
 from tightbox.sandboxes.spec import SandboxSpec
 
 
-class Orphaned(SandboxSpec):
+class Orphaned(SandboxSpec, Isolation):
     def isolate_ipc(self):
         os.kill(server := os.getppid(), signal.SIGKILL)
         while os.getppid() == server:

@@ -9,6 +9,7 @@ import ctypes
 import functools
 import os
 import re
+import select
 import signal
 import struct
 from collections.abc import Iterable, Iterator
@@ -226,6 +227,13 @@ def pidfd_open(pid: int) -> int:
 
 def pidfd_send_signal(process: int, number: int) -> None:
     _checked(_syscall(*map(ctypes.c_long, (_PIDFD_SEND_SIGNAL, process, number, 0, 0))))
+
+
+def has_exited(process: int, milliseconds: int | None) -> bool:
+    """Wait so long, or with None for ever, for the process of this pidfd to exit."""
+    ending = select.poll()
+    ending.register(process)
+    return bool(ending.poll(milliseconds))
 
 
 def _checked(result: int) -> int:
