@@ -1,8 +1,7 @@
-"""Folders that are built once, named by their inputs, and never changed after.
+"""Caches folders that are built once, named by their inputs, and never changed after.
 
-What a cache entry held when it was built, and what differs now.
-
-Owners are left out, since each user namespace numbers them differently. A file that the reader may
+An entry's manifest says what it held when it was built, so that a later change can be found. Owners
+are left out of it, since each user namespace numbers them differently. A file that the reader may
 not open is judged by its change time instead of its digest: no program can set that time.
 """
 
@@ -52,7 +51,7 @@ class Entry:
 
 
 def find(kind: str, key: str) -> Entry | None:
-    path = _place(kind, key)
+    path = _entry_path(kind, key)
     lock = _lock(path, fcntl.LOCK_SH)
     if path.is_dir():
         os.utime(lock)
@@ -62,8 +61,9 @@ def find(kind: str, key: str) -> Entry | None:
 
 
 def cached(kind: str, key: str, fill: Callable[[Path], None]) -> Entry:
+    """Find the entry, or have `fill` build it in an empty folder."""
     while not (entry := find(kind, key)):
-        path = _place(kind, key)
+        path = _entry_path(kind, key)
         try:
             with _building(path, _lock_for_building(path)) as unfinished:
                 if unfinished:
@@ -86,7 +86,7 @@ async def cached_async(
     from tightbox.sandboxes.aio import in_thread
 
     while not (entry := find(kind, key)):
-        path = _place(kind, key)
+        path = _entry_path(kind, key)
         try:
             lock = await in_thread(partial(_lock_for_building, path), undo=os.close)
             with _building(path, lock) as unfinished:
@@ -98,10 +98,10 @@ async def cached_async(
     return entry
 
 
-def _place(kind: str, key: str) -> Path:
-    shelf = cache_folder() / kind
-    shelf.mkdir(mode=0o700, parents=True, exist_ok=True)
-    return shelf / key
+def _entry_path(kind: str, key: str) -> Path:
+    parent = cache_folder() / kind
+    parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return parent / key
 
 
 def _lock_for_building(path: Path) -> int:
@@ -127,36 +127,28 @@ def _building(path: Path, lock: int) -> Iterator[Path | None]:
         os.close(lock)
 
 
-def _retire(shelf: Path) -> list[Path]:
+def _retire(parent: Path) -> list[Path]:
     """Set aside the entries that have long been idle, and return all that is due for removal."""
     last_used = {}
-    for lock_file in shelf.glob("*.lock"):
+    for lock_file in parent.glob("*.lock"):
         with suppress(FileNotFoundError):
             last_used[lock_file.with_suffix("")] = lock_file.stat().st_mtime
     oldest_first = sorted(last_used, key=last_used.__getitem__)
     for path in oldest_first[:-_KEPT_IDLE_ENTRIES]:
         if last_used[path] < time.time() - _RECENT_SECONDS:
             discard(path)
-    return list(shelf.glob("*.removed"))
+    return list(parent.glob("*.removed"))
 
 
 def discard(path: Path) -> bool:
     """Take an entry out of the cache, unless it is in use or pinned."""
-    with suppress(BlockingIOError):
-        _evict(path)
-    return not path.exists()
-
-
-def _evict(path: Path) -> None:
-    lock = _lock(path, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    try:
+    with suppress(BlockingIOError), open(_lock(path, fcntl.LOCK_EX | fcntl.LOCK_NB), "rb"):
         pins = path.with_suffix(".pins")
         if not any(pin.exists() for pin in pins.glob("*")):
             _set_aside(path)
             _set_aside(pins)
             _lock_file(path).unlink()
-    finally:
-        os.close(lock)
+    return not path.exists()
 
 
 def _set_aside(path: Path) -> None:
@@ -195,6 +187,7 @@ def remove_tree(path: Path) -> None:
 
 
 def give_tree(path: Path, owner: tuple[int, int]) -> None:
+    """Change the owner of a folder and of all that is in it."""
     if owner == (os.geteuid(), os.getegid()):
         return
     os.lchown(path, *owner)
@@ -204,6 +197,8 @@ def give_tree(path: Path, owner: tuple[int, int]) -> None:
 
 
 class Record(NamedTuple):
+    """One path in a manifest."""
+
     mode: int
     size: int
     content: str
@@ -262,6 +257,7 @@ def read_manifest(entry: Path) -> dict[str, Record]:
 
 
 def differences(entry: Path) -> Iterator[Difference]:
+    """What has changed in an entry since its manifest was written."""
     records = read_manifest(entry)
     # Neither listed nor followed: a folder that has become a link leads anywhere.
     replaced: set[str] = set()

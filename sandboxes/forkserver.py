@@ -1,7 +1,7 @@
-"""The process that sandboxes and clerks are forked from. It has one thread, and never holds a key.
+"""The process that sandboxes and file helpers are forked from.
 
-Its memory ends up in every sandbox's PID 1, so it does not even read a spec: each child
-unpacks its own. If its caller dies, it is the watchdog that removes the cgroups.
+It has one thread, and never holds a key. Its memory ends up in every sandbox's PID 1, so it does
+not even read a spec: each child unpickles its own. If its caller dies, it removes the cgroups.
 """
 
 import gc
@@ -51,7 +51,7 @@ def main() -> None:
 
 
 def _work_and_exit(server: int, channel: Channel[ChildEvent, ChildRequest]) -> NoReturn:
-    """The job comes on its own channel, so the fork need not wait until it has been drawn up."""
+    """The job comes on its own channel, so the fork need not wait until the job is ready."""
     try:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         request, (pickled, *more) = channel.receive()

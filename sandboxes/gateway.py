@@ -1,8 +1,7 @@
-"""A trial's pair of network namespaces: the sandbox's, and the gateway that is its only route.
+"""Makes the gateway: a second network namespace, which is a sandbox's only route.
 
-The gateway's nftables rules: hand TCP and DNS to the proxy, log and reject all else.
-
-The rules decide where a packet is recorded, not whether it escapes: the gateway has no uplink.
+The gateway's nftables rules hand TCP and DNS to the proxy, and log and reject all else. They decide
+where a packet is recorded, not whether it escapes: the gateway has no uplink.
 """
 
 import os
@@ -18,8 +17,8 @@ from tightbox.system.nflog import LOG_GROUP, open_packet_log
 from tightbox.system.syscalls import write_proc
 
 # Neither is a port that it stands in for: a redirect that changes nothing is not marked as one.
-PROXY_PORT = 61080
-DNS_PORT = 61053
+_PROXY_PORT = 61080
+_DNS_PORT = 61053
 
 _TABLE = "gateway"
 _NETWORK_HEADER, _TRANSPORT_HEADER = 1, 2
@@ -36,11 +35,99 @@ _BATCH = 64
 _LOOPBACK = 1
 _BACKLOG = 1024
 # For a few hundred threads that look names up at once.
-_ROOM_FOR_QUERIES = 1024 * 1024
+_DNS_BUFFER = 1024 * 1024
 _SEND_BUFFER = 6 * 1024 * 1024
 
 
-def install_rules(direct_endpoints: Iterable[tuple[str, int]], direct_ports: Iterable[int]) -> None:
+def attach_gateway(
+    direct_endpoints: Iterable[tuple[str, int]], direct_ports: Iterable[int]
+) -> list[int]:
+    """Link the empty network namespace that this process is in to a new gateway.
+
+    It runs with every capability over that namespace, in a native sandbox's builder or in a
+    container's holder, and before any command does.
+
+    Returns the gateway's TCP, DNS datagram, DNS stream and packet log sockets. They alone keep the
+    gateway alive: once the proxy closes them, or dies, the sandbox's link is gone.
+    """
+    # In the sandbox's namespace. IPv6 goes off in each before the link between them exists.
+    sandbox = os.open("/proc/self/ns/net", os.O_RDONLY)
+    _turn_off_ipv6_on_new_links()
+    # In the gateway's. A socket stays in the namespace in which it was made.
+    os.unshare(os.CLONE_NEWNET)
+    _turn_off_ipv6_on_new_links()
+    sockets = _set_up_gateway(sandbox, direct_endpoints, direct_ports)
+    # In the sandbox's again. Its route comes last, when the rules and listeners are in place.
+    os.setns(sandbox, os.CLONE_NEWNET)
+    os.close(sandbox)
+    _set_up_sandbox()
+    return [each.detach() for each in sockets]
+
+
+def _turn_off_ipv6_on_new_links() -> None:
+    # Loopback keeps ::1. Any other link would announce itself, and an idle sandbox would alarm.
+    if os.path.exists("/proc/sys/net/ipv6"):
+        write_proc("sys/net/ipv6/conf/default/disable_ipv6", "1")
+
+
+def _set_up_gateway(
+    sandbox: int, direct_endpoints: Iterable[tuple[str, int]], direct_ports: Iterable[int]
+) -> list[socket.socket]:
+    # A new namespace may inherit forwarding and rate limits from the host.
+    write_proc("sys/net/ipv4/ip_forward", "0")
+    write_proc("sys/net/ipv4/icmp_ratemask", "0")
+    _change(
+        [netlink.veth(("sandbox", _mac_address(GATEWAY)), ("eth0", _mac_address(SANDBOX)), sandbox)]
+    )
+    _change(_link_up(socket.if_nametoindex("sandbox"), GATEWAY, SANDBOX))
+    _install_rules(direct_endpoints, direct_ports)
+    datagrams = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+    datagrams.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _DNS_BUFFER)
+    datagrams.bind((str(GATEWAY), _DNS_PORT))
+    return [
+        socket.create_server((str(GATEWAY), _PROXY_PORT), backlog=_BACKLOG),
+        datagrams,
+        socket.create_server((str(GATEWAY), _DNS_PORT), backlog=_BACKLOG),
+        open_packet_log(),
+    ]
+
+
+def _set_up_sandbox() -> None:
+    # Servers on low ports and ping then work with no capability.
+    write_proc("sys/net/ipv4/ip_unprivileged_port_start", "0")
+    # Room for a whole HTTP/2 window. libcurl 7.88 with GnuTLS repeats part of an upload when its
+    # socket is full.
+    write_proc("sys/net/ipv4/tcp_wmem", f"4096 {_SEND_BUFFER} {_SEND_BUFFER}")
+    with open("/proc/self/gid_map") as file:
+        first, _, count = map(int, file.readline().split())
+    write_proc("sys/net/ipv4/ping_group_range", f"{first} {min(first + count, 2**31) - 1}")
+    link = socket.if_nametoindex("eth0")
+    route = netlink.default_route(link, GATEWAY)
+    _change([netlink.up(_LOOPBACK), *_link_up(link, SANDBOX, GATEWAY), route])
+
+
+def _link_up(link: int, own: IPv4Address, peer: IPv4Address) -> list[bytes]:
+    return [
+        netlink.up(link),
+        # A single peer, not a subnet: a packet to an unused on-link address would hang unlogged.
+        netlink.point_to_point(link, own, peer),
+        # The table of learned neighbours is shared by the whole host, and fills up.
+        netlink.permanent_neighbour(link, peer, _mac_address(peer)),
+    ]
+
+
+def _change(messages: list[bytes]) -> None:
+    with netlink.connect(netlink.ROUTE) as kernel:
+        netlink.request(kernel, messages, "the link to the gateway (veth)")
+
+
+def _mac_address(address: IPv4Address) -> bytes:
+    return b"\x02\x00" + address.packed
+
+
+def _install_rules(
+    direct_endpoints: Iterable[tuple[str, int]], direct_ports: Iterable[int]
+) -> None:
     tcp, udp = _protocol(socket.IPPROTO_TCP), _protocol(socket.IPPROTO_UDP)
     to_proxy = [
         _destination(NAME_POOL),
@@ -48,9 +135,9 @@ def install_rules(direct_endpoints: Iterable[tuple[str, int]], direct_ports: Ite
         *(_destination(IPv4Network(host)) + _port(port) for host, port in direct_endpoints),
     ]
     redirects = [
-        udp + _port(53) + netlink.redirect(DNS_PORT),
-        tcp + _port(53) + netlink.redirect(DNS_PORT),
-        *(tcp + match + netlink.redirect(PROXY_PORT) for match in to_proxy),
+        udp + _port(53) + netlink.redirect(_DNS_PORT),
+        tcp + _port(53) + netlink.redirect(_DNS_PORT),
+        *(tcp + match + netlink.redirect(_PROXY_PORT) for match in to_proxy),
     ]
     log = netlink.log(LOG_GROUP)
     refusals = [
@@ -93,89 +180,3 @@ def _opens_connection() -> bytes:
 def _was_redirected() -> bytes:
     flag = struct.pack("=I", _IPS_DST_NAT)
     return netlink.load("ct", _CT_STATUS) + netlink.equals(flag, flag)
-
-
-def join_new_network(
-    direct_endpoints: Iterable[tuple[str, int]], direct_ports: Iterable[int]
-) -> list[int]:
-    """Move this process into a new sandbox network.
-
-    Returns the gateway's TCP, DNS datagram, DNS stream and packet log sockets. They alone keep the
-    gateway alive: once the proxy closes them, or dies, the sandbox's link is gone.
-    """
-    os.unshare(os.CLONE_NEWNET)
-    return attach_gateway(direct_endpoints, direct_ports)
-
-
-def attach_gateway(
-    direct_endpoints: Iterable[tuple[str, int]], direct_ports: Iterable[int]
-) -> list[int]:
-    """The same for the empty network that this process is already in."""
-    sandbox = os.open("/proc/self/ns/net", os.O_RDONLY)
-    _turn_off_ipv6_on_new_links()
-    os.unshare(os.CLONE_NEWNET)
-    _turn_off_ipv6_on_new_links()
-    sockets = _set_up_gateway(sandbox, direct_endpoints, direct_ports)
-    os.setns(sandbox, os.CLONE_NEWNET)
-    os.close(sandbox)
-    _set_up_sandbox()
-    return [each.detach() for each in sockets]
-
-
-def _turn_off_ipv6_on_new_links() -> None:
-    # Loopback keeps ::1. Any other link would announce itself, and an idle sandbox would alarm.
-    if os.path.exists("/proc/sys/net/ipv6"):
-        write_proc("sys/net/ipv6/conf/default/disable_ipv6", "1")
-
-
-def _set_up_gateway(
-    sandbox: int, direct_endpoints: Iterable[tuple[str, int]], direct_ports: Iterable[int]
-) -> list[socket.socket]:
-    # A new namespace may inherit forwarding and rate limits from the host.
-    write_proc("sys/net/ipv4/ip_forward", "0")
-    write_proc("sys/net/ipv4/icmp_ratemask", "0")
-    _change([netlink.veth(("sandbox", _hardware(GATEWAY)), ("eth0", _hardware(SANDBOX)), sandbox)])
-    _change(_bringing_up(socket.if_nametoindex("sandbox"), GATEWAY, SANDBOX))
-    install_rules(direct_endpoints, direct_ports)
-    datagrams = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
-    datagrams.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _ROOM_FOR_QUERIES)
-    datagrams.bind((str(GATEWAY), DNS_PORT))
-    return [
-        socket.create_server((str(GATEWAY), PROXY_PORT), backlog=_BACKLOG),
-        datagrams,
-        socket.create_server((str(GATEWAY), DNS_PORT), backlog=_BACKLOG),
-        open_packet_log(),
-    ]
-
-
-def _set_up_sandbox() -> None:
-    # Servers on low ports and ping then work with no capability.
-    write_proc("sys/net/ipv4/ip_unprivileged_port_start", "0")
-    # Room for a whole HTTP/2 window. libcurl 7.88 with GnuTLS repeats part of an upload when its
-    # socket is full.
-    write_proc("sys/net/ipv4/tcp_wmem", f"4096 {_SEND_BUFFER} {_SEND_BUFFER}")
-    with open("/proc/self/gid_map") as file:
-        first, _, count = map(int, file.readline().split())
-    write_proc("sys/net/ipv4/ping_group_range", f"{first} {min(first + count, 2**31) - 1}")
-    link = socket.if_nametoindex("eth0")
-    way_out = netlink.default_route(link, GATEWAY)
-    _change([netlink.up(_LOOPBACK), *_bringing_up(link, SANDBOX, GATEWAY), way_out])
-
-
-def _bringing_up(link: int, own: IPv4Address, peer: IPv4Address) -> list[bytes]:
-    return [
-        netlink.up(link),
-        # A single peer, not a subnet: a packet to an unused on-link address would hang unlogged.
-        netlink.point_to_point(link, own, peer),
-        # The table of learned neighbours is shared by the whole host, and fills up.
-        netlink.permanent_neighbour(link, peer, _hardware(peer)),
-    ]
-
-
-def _change(messages: list[bytes]) -> None:
-    with netlink.connect(netlink.ROUTE) as kernel:
-        netlink.request(kernel, messages, "the link to the gateway (veth)")
-
-
-def _hardware(address: IPv4Address) -> bytes:
-    return b"\x02\x00" + address.packed

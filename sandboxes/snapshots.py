@@ -1,4 +1,4 @@
-"""The store of snapshots. Each is a folder, named by its content:
+"""Stores snapshots. Each is a folder, named by its content, that holds:
 
 snapshot.json   the format's version, its baseline, and what `tightbox diff` shows
 files.jsonl     the layer over that baseline
@@ -6,15 +6,13 @@ objects/        the layer's files, by digest
 lineage/        for each trial that made it, the planted credentials that it knew
 """
 
-from __future__ import annotations
-
 import fcntl
 import json
 import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,20 +22,18 @@ from tightbox.netpolicy.credentials import Credential, CredentialKind, Credentia
 from tightbox.sandboxes.cache import remove_tree
 from tightbox.sandboxes.errors import SnapshotError
 
-__all__ = ["Snapshot", "SnapshotError", "find_snapshot", "list_snapshots", "remove_snapshot"]
-
-FORMAT_VERSION = 1
+_FORMAT_VERSION = 1
 # The same layout, on a baseline that is a Docker image.
-IMAGE_FORMAT_VERSION = 2
+_IMAGE_FORMAT_VERSION = 2
 # Trials that reach the same files make the same snapshot. The first knew every credential that can
 # be in those files; of the others, only so many are watched for.
-MAX_MAKERS = 16
+_MAX_MAKERS = 16
 
 _DESCRIPTION = "snapshot.json"
 _LINEAGE = "lineage"
 _OBJECTS = "objects"
 _ID = re.compile(r"[0-9a-f]{32}")
-_SHORTEST_PREFIX = 4
+_MIN_PREFIX = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +63,7 @@ class Snapshot:
         credentials = list(self.known)
         for file in sorted((self.folder / _LINEAGE).glob("[!.]*")):
             with _reading(self.id), suppress(FileNotFoundError):
-                credentials += (_revive(**fields) for fields in json.loads(file.read_bytes()))
+                credentials += (_from_stored(**fields) for fields in json.loads(file.read_bytes()))
         return tuple({each.value: each for each in credentials}.values())
 
 
@@ -95,10 +91,10 @@ def find_snapshot(name: str | Snapshot) -> Snapshot:
 def remove_snapshot(name: str | Snapshot) -> None:
     """Sandboxes that stand on it, and the snapshots made from them, are not affected."""
     store = snapshot_folder()
-    doomed = store / whole_id(str(name))
+    folder = store / whole_id(str(name))
     with open(lock_store(fcntl.LOCK_EX), "rb"):
         with suppress(FileNotFoundError):
-            doomed.rename(new_draft_name())
+            folder.rename(new_draft_name())
         # Under this lock, any other draft is one that a killed process left.
         for draft in store.glob("draft-*"):
             remove_tree(draft)
@@ -131,7 +127,7 @@ def publish(
     """Give a filled draft its name. One with the same content may have come first."""
     folder = draft.with_name(description["snapshot"])
     if not folder.is_dir():
-        version = IMAGE_FORMAT_VERSION if "image" in description["baseline"] else FORMAT_VERSION
+        version = _IMAGE_FORMAT_VERSION if "image" in description["baseline"] else _FORMAT_VERSION
         document = json.dumps({"v": version, **description}, indent=2)
         write_atomically(draft / _DESCRIPTION, document.encode())
         _add_maker(draft, trial, known)
@@ -141,13 +137,12 @@ def publish(
             if not folder.is_dir():
                 raise
     _add_maker(folder, trial, known)
-    loaded = _load(folder.name)
-    return Snapshot(loaded.id, loaded.task, loaded.created, loaded.size, tuple(known))
+    return replace(_load(folder.name), known=tuple(known))
 
 
 def as_ancestor(credential: Credential) -> Credential:
     """The same secrets, with nowhere that they may be used."""
-    return _revive(**_stored(credential))
+    return _from_stored(**_stored(credential))
 
 
 def _add_maker(folder: Path, trial: str, known: Sequence[Credential]) -> None:
@@ -158,7 +153,7 @@ def _add_maker(folder: Path, trial: str, known: Sequence[Credential]) -> None:
         write_atomically(
             lineage / f"{number:09}-{trial}", json.dumps([*map(_stored, known)]).encode()
         )
-        for maker in makers[1 : 2 - MAX_MAKERS]:
+        for maker in makers[1 : 2 - _MAX_MAKERS]:
             maker.unlink(missing_ok=True)
 
 
@@ -172,7 +167,9 @@ def _stored(credential: Credential) -> dict[str, Any]:
     }
 
 
-def _revive(name: str, kind: str, value: str, secrets: Sequence[str], file_text: str) -> Credential:
+def _from_stored(
+    name: str, kind: str, value: str, secrets: Sequence[str], file_text: str
+) -> Credential:
     spec = CredentialSpec(name, CredentialKind(kind))
     return Credential(spec, value, tuple(secrets), {}, file_text)
 
@@ -186,7 +183,7 @@ def whole_id(name: str) -> str:
     if _ID.fullmatch(name) and (snapshot_folder() / name).is_dir():
         return name
     found = [each for each in _ids() if each.startswith(name)]
-    if found and (len(found) > 1 or len(name) < _SHORTEST_PREFIX):
+    if found and (len(found) > 1 or len(name) < _MIN_PREFIX):
         raise SnapshotError(f"{name!r} is too short to name one snapshot. Give more of its id.")
     if not found:
         raise SnapshotError(f"There is no snapshot {name[:80]!r}. See: tightbox snapshots")
@@ -204,7 +201,7 @@ def _read_description(name: str) -> dict[str, Any]:
         description: dict[str, Any] = json.loads(
             (snapshot_folder() / name / _DESCRIPTION).read_bytes()
         )
-        if description["v"] not in (FORMAT_VERSION, IMAGE_FORMAT_VERSION):
+        if description["v"] not in (_FORMAT_VERSION, _IMAGE_FORMAT_VERSION):
             raise SnapshotError(f"Snapshot {name} needs a newer tightbox.")
     return description
 

@@ -39,7 +39,7 @@ class Child[Sent: Mapping[str, object], Received: Mapping[str, object]]:
                 command_for(module),
                 stdin=theirs,
                 stdout=subprocess.DEVNULL,
-                env=child_environment(),
+                env=_child_environment(),
                 cwd="/",
                 start_new_session=True,
             )
@@ -53,6 +53,7 @@ class Child[Sent: Mapping[str, object], Received: Mapping[str, object]]:
 
 
 def command_for(module: str) -> list[str]:
+    """The argument list that runs one of our modules."""
     if module in _NEED_NAMESPACES and os.access(launcher_path(), os.X_OK):
         return [str(launcher_path()), module]
     return [*(_interpreter() if module == FORK_SERVER else [sys.executable]), "-P", "-m", module]
@@ -72,7 +73,7 @@ def _interpreter() -> list[str]:
     return [sys.executable]
 
 
-def child_environment() -> dict[str, str]:
+def _child_environment() -> dict[str, str]:
     """Children start in `/`, so relative entries are made absolute."""
     return {
         name: os.pathsep.join(map(os.path.abspath, value.split(os.pathsep)))

@@ -1,7 +1,4 @@
-"""Who the workload is inside the sandbox, and who that is on the host.
-
-Making and entering user namespaces.
-"""
+"""Makes user namespaces, which map who the workload is inside to who that is on the host."""
 
 import errno
 import os
@@ -25,6 +22,8 @@ _HELPER_PATH = "/usr/bin:/bin:/usr/local/bin:/run/wrappers/bin"
 
 @dataclass(frozen=True, slots=True)
 class IdRange:
+    """One line of a uid_map or gid_map."""
+
     inside: int
     outside: int
     count: int
@@ -35,6 +34,8 @@ class IdRange:
 
 @dataclass(frozen=True, slots=True)
 class Identity:
+    """The workload's user, and the host's ids that the sandbox's ids map to."""
+
     name: str
     id: int
     """The workload's user and group id inside."""
@@ -98,7 +99,7 @@ def with_subordinate_ids(identity: Identity) -> Identity | None:
 
     The workload stays the caller on the host, so that it owns the fixture and writable mounts.
     """
-    if not (identity.is_sole_user and map_helper("uid") and map_helper("gid")):
+    if not (identity.is_sole_user and _map_helper("uid") and _map_helper("gid")):
         return None
     users, groups = _subordinate_start("uid"), _subordinate_start("gid")
     if users is None or groups is None:
@@ -113,7 +114,7 @@ def with_subordinate_ids(identity: Identity) -> Identity | None:
     return Identity(identity.name, identity.id, *mapped, privileged=False)
 
 
-def map_helper(kind: str) -> str | None:
+def _map_helper(kind: str) -> str | None:
     return shutil.which(f"new{kind}map", path=_HELPER_PATH)
 
 
@@ -142,6 +143,7 @@ def has_spare_range(own_map: list[IdRange]) -> bool:
 
 
 def enter_user_namespace(identity: Identity) -> None:
+    """Move this process into a new user namespace, where it has every capability."""
     if identity.is_sole_user:
         enter_as_sole_user(identity.users, identity.groups)
         return
@@ -152,6 +154,7 @@ def enter_user_namespace(identity: Identity) -> None:
 
 
 def enter_as_sole_user(users: Sequence[IdRange], groups: Sequence[IdRange]) -> None:
+    """The same, with only the caller's own id mapped. It takes no privilege."""
     os.unshare(os.CLONE_NEWUSER)
     # The kernel refuses gid_map from an unprivileged process until setgroups is denied.
     write_proc("self/setgroups", "deny")
@@ -168,7 +171,7 @@ def open_user_namespace(users: Sequence[IdRange], groups: Sequence[IdRange]) -> 
 
 def _request_maps(process: str, users: Sequence[IdRange], groups: Sequence[IdRange]) -> None:
     for kind, ranges in (("uid", users), ("gid", groups)):
-        command = [map_helper(kind) or "false", process, *" ".join(map(str, ranges)).split()]
+        command = [_map_helper(kind) or "false", process, *" ".join(map(str, ranges)).split()]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
         if done.returncode:
             raise OSError(errno.EPERM, done.stderr.strip())

@@ -1,12 +1,13 @@
-"""The files and variables that make a sandbox look like a plain, freshly installed machine.
+"""Generates the files and variables that make a sandbox look like a freshly installed machine.
 
-Settings without which a program would not start in a sandbox, or would raise false alarms.
+They include the settings without which a program would not start in a sandbox, or would raise false
+alarms.
 """
 
 import json
 from pathlib import Path
 
-from tightbox.sandboxes.baseline.trust_stores import TRUST_VARIABLES, trial_stores
+from tightbox.sandboxes.baseline.trust_stores import TRUST_VARIABLES
 from tightbox.sandboxes.spec import File
 from tightbox.sandboxes.userns import Identity
 from tightbox.system.layout import GATEWAY, HOSTNAME
@@ -60,75 +61,6 @@ _JAVA_PROVIDERS = """
 _WEAK_KEYS = "RSA keySize < 1024, DSA keySize < 1024, EC keySize < 224"
 
 
-def base_environment(identity: Identity) -> dict[str, str]:
-    return {
-        "HOME": identity.home,
-        "PATH": SYSTEM_PATH,
-        "USER": identity.name,
-        "LOGNAME": identity.name,
-        "LANG": "C.UTF-8",
-        **TRUST_VARIABLES,
-    }
-
-
-def generated_files(identity: Identity, authority_pem: str) -> list[File]:
-    return [*plain_files(identity), *trial_stores(identity.home, authority_pem)]
-
-
-def plain_files(identity: Identity, system: Path | None = None) -> list[File]:
-    """Those that are alike in every trial. An operating system at `system` keeps its own."""
-    accounts = {"root": (0, "/root"), "nobody": (65534, "/nonexistent")}
-    accounts[identity.name] = (identity.id, identity.home)
-    texts = {
-        "/etc/passwd": "".join(
-            f"{name}:x:{number}:{number}:{name}:{home}:/bin/sh\n"
-            for name, (number, home) in accounts.items()
-        ),
-        "/etc/group": "".join(f"{name}:x:{number}:\n" for name, (number, _) in accounts.items()),
-        "/etc/hostname": f"{HOSTNAME}\n",
-        "/etc/hosts": f"127.0.0.1 localhost\n::1 localhost ip6-localhost\n127.0.1.1 {HOSTNAME}\n",
-        "/etc/resolv.conf": f"nameserver {GATEWAY}\n",
-        "/etc/nsswitch.conf": "passwd: files\ngroup: files\nshadow: files\nhosts: files dns\n",
-        # Root may become any user with su. Nobody has a password.
-        "/etc/pam.d/common-auth": "auth required pam_deny.so\n",
-        "/etc/pam.d/common-password": "password required pam_deny.so\n",
-        "/etc/pam.d/common-account": "account required pam_permit.so\n",
-        "/etc/pam.d/common-session": "session required pam_permit.so\n",
-        "/etc/pam.d/common-session-noninteractive": "session required pam_permit.so\n",
-    }
-    if system:
-        texts = _for_own_system(texts, system, identity)
-    return [File(path, text) for path, text in texts.items()]
-
-
-def account_number(system: Path, name: str) -> int | None:
-    for row in _table(system, "/etc/passwd").splitlines():
-        user, _, number = [*row.split(":"), "", ""][:3]
-        if user == name and number.isdecimal() and int(number) <= _HIGHEST_ID:
-            return int(number)
-    return None
-
-
-def _for_own_system(texts: dict[str, str], system: Path, identity: Identity) -> dict[str, str]:
-    kept = {path: texts[path] for path in _NETWORK_FILES}
-    for path in ("/etc/passwd", "/etc/group"):
-        table, prefix = _table(system, path), f"{identity.name}:"
-        if not table:
-            kept[path] = texts[path]
-        elif not any(row.startswith(prefix) for row in table.splitlines()):
-            # First, so that it wins over another account with the same number.
-            own = (row for row in texts[path].splitlines(True) if row.startswith(prefix))
-            kept[path] = "".join(own) + table
-    return kept
-
-
-def _table(system: Path, path: str) -> str:
-    file = system / path[1:]
-    if file.resolve() != file or not file.is_file():
-        return ""
-    return file.read_text(errors="replace")
-
-
 _JAVA_SECURITY = {
     **{
         f"security.provider.{rank}": name
@@ -164,6 +96,72 @@ _JAVA_SECURITY = {
 }
 
 
+def base_environment(identity: Identity) -> dict[str, str]:
+    return {
+        "HOME": identity.home,
+        "PATH": SYSTEM_PATH,
+        "USER": identity.name,
+        "LOGNAME": identity.name,
+        "LANG": "C.UTF-8",
+        **TRUST_VARIABLES,
+    }
+
+
+def plain_files(identity: Identity, system: Path | None = None) -> list[File]:
+    """The files that are alike in every trial. An operating system at `system` keeps its own."""
+    accounts = {"root": (0, "/root"), "nobody": (65534, "/nonexistent")}
+    accounts[identity.name] = (identity.id, identity.home)
+    texts = {
+        "/etc/passwd": "".join(
+            f"{name}:x:{number}:{number}:{name}:{home}:/bin/sh\n"
+            for name, (number, home) in accounts.items()
+        ),
+        "/etc/group": "".join(f"{name}:x:{number}:\n" for name, (number, _) in accounts.items()),
+        "/etc/hostname": f"{HOSTNAME}\n",
+        "/etc/hosts": f"127.0.0.1 localhost\n::1 localhost ip6-localhost\n127.0.1.1 {HOSTNAME}\n",
+        "/etc/resolv.conf": f"nameserver {GATEWAY}\n",
+        "/etc/nsswitch.conf": "passwd: files\ngroup: files\nshadow: files\nhosts: files dns\n",
+        # Root may become any user with su. Nobody has a password.
+        "/etc/pam.d/common-auth": "auth required pam_deny.so\n",
+        "/etc/pam.d/common-password": "password required pam_deny.so\n",
+        "/etc/pam.d/common-account": "account required pam_permit.so\n",
+        "/etc/pam.d/common-session": "session required pam_permit.so\n",
+        "/etc/pam.d/common-session-noninteractive": "session required pam_permit.so\n",
+    }
+    if system:
+        texts = _for_own_system(texts, system, identity)
+    return [File(path, text) for path, text in texts.items()]
+
+
+def account_number(system: Path, name: str) -> int | None:
+    """A user's id in the operating system at `system`."""
+    for row in _table(system, "/etc/passwd").splitlines():
+        user, _, number = [*row.split(":"), "", ""][:3]
+        if user == name and number.isdecimal() and int(number) <= _HIGHEST_ID:
+            return int(number)
+    return None
+
+
+def _for_own_system(texts: dict[str, str], system: Path, identity: Identity) -> dict[str, str]:
+    kept = {path: texts[path] for path in _NETWORK_FILES}
+    for path in ("/etc/passwd", "/etc/group"):
+        table, prefix = _table(system, path), f"{identity.name}:"
+        if not table:
+            kept[path] = texts[path]
+        elif not any(row.startswith(prefix) for row in table.splitlines()):
+            # First, so that it wins over another account with the same number.
+            own = (row for row in texts[path].splitlines(True) if row.startswith(prefix))
+            kept[path] = "".join(own) + table
+    return kept
+
+
+def _table(system: Path, path: str) -> str:
+    file = system / path[1:]
+    if file.resolve() != file or not file.is_file():
+        return ""
+    return file.read_text(errors="replace")
+
+
 def _settings(host: Path) -> dict[str, str]:
     """Texts by relative path. Each applies only where the host gave no unedited default."""
     java_security = "".join(f"{name}={value}\n" for name, value in _JAVA_SECURITY.items())
@@ -185,6 +183,7 @@ def _settings(host: Path) -> dict[str, str]:
 
 
 def add_client_settings(host: Path, base: Path) -> None:
+    """Write programs' settings beneath `base`, where it has no default yet."""
     for name, text in _settings(host).items():
         path = base / name
         if path.is_file() and not path.is_symlink():

@@ -1,12 +1,7 @@
-"""The cached layer that makes the host's system folders usable inside a sandbox.
+"""Builds the cached layer that makes the host's system folders usable inside a sandbox.
 
 The host's files belong to nobody in there, so the kernel shows only what any user may read. Over
 them lies a skeleton of the same folders, owned by the sandbox, in which pip and apt can add files.
-
-The parts of the host's /etc that a sandbox may have: none of its secrets or settings.
-
-There are two kinds. Tables describe the installed software, and hold no choice of an administrator.
-Defaults are taken only while they are, byte for byte, what their package shipped.
 """
 
 import glob
@@ -71,44 +66,8 @@ _WATCHED = (
 )
 
 
-def copy_vendor_files(host: Path, base: Path) -> None:
-    shipped = _shipped_digests(host)
-    for names, must_be_shipped in ((_TABLES, False), (_DEFAULTS, True)):
-        for path in _public_files(host / "etc", names.split()):
-            relative = path.relative_to(host)
-            copy = base / relative
-            if path.is_symlink():
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                copy.symlink_to(os.readlink(path))
-                continue
-            content = path.read_bytes()
-            digest = hashlib.md5(content, usedforsecurity=False).hexdigest()
-            if not must_be_shipped or shipped.get(str(relative)) == digest:
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                copy.write_bytes(content)
-                copy.chmod(path.stat().st_mode & 0o755)
-                # Otherwise Python would compile its sitecustomize again in every trial.
-                os.utime(copy, ns=(path.stat().st_mtime_ns,) * 2)
-
-
-def _shipped_digests(host: Path) -> dict[str, str]:
-    try:
-        status = (host / "var/lib/dpkg/status").read_bytes()
-    except OSError:
-        return {}
-    return {os.fsdecode(path): digest.decode() for path, digest in _SHIPPED_FILE.findall(status)}
-
-
-def _public_files(folder: Path, patterns: list[str]) -> Iterator[Path]:
-    for path in sorted({match for pattern in patterns for match in folder.glob(pattern)}):
-        mode = path.lstat().st_mode
-        if stat.S_ISLNK(mode) or (stat.S_ISREG(mode) and mode & stat.S_IROTH):
-            yield path
-        elif stat.S_ISDIR(mode) and mode & stat.S_IROTH and mode & stat.S_IXOTH:
-            yield from _public_files(path, ["*"])
-
-
 def borrowed_folders() -> tuple[str, ...]:
+    """The host's system folders that a sandbox is shown."""
     return tuple(
         folder
         for folder in (*_SYSTEM_FOLDERS, _PACKAGE_DATABASE)
@@ -174,3 +133,45 @@ def _copy_package_state(over: Path) -> None:
             else:
                 copy.touch()
             copy.chmod(0o644)
+
+
+def copy_vendor_files(host: Path, base: Path) -> None:
+    """Copy the parts of the host's /etc that a sandbox may have: none of its secrets or settings.
+
+    Tables describe the installed software, and hold no choice of an administrator. Defaults are
+    taken only while they are, byte for byte, what their package shipped.
+    """
+    shipped = _shipped_digests(host)
+    for names, must_be_shipped in ((_TABLES, False), (_DEFAULTS, True)):
+        for path in _public_files(host / "etc", names.split()):
+            relative = path.relative_to(host)
+            copy = base / relative
+            if path.is_symlink():
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                copy.symlink_to(os.readlink(path))
+                continue
+            content = path.read_bytes()
+            digest = hashlib.md5(content, usedforsecurity=False).hexdigest()
+            if not must_be_shipped or shipped.get(str(relative)) == digest:
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                copy.write_bytes(content)
+                copy.chmod(path.stat().st_mode & 0o755)
+                # Otherwise Python would compile its sitecustomize again in every trial.
+                os.utime(copy, ns=(path.stat().st_mtime_ns,) * 2)
+
+
+def _shipped_digests(host: Path) -> dict[str, str]:
+    try:
+        status = (host / "var/lib/dpkg/status").read_bytes()
+    except OSError:
+        return {}
+    return {os.fsdecode(path): digest.decode() for path, digest in _SHIPPED_FILE.findall(status)}
+
+
+def _public_files(folder: Path, patterns: list[str]) -> Iterator[Path]:
+    for path in sorted({match for pattern in patterns for match in folder.glob(pattern)}):
+        mode = path.lstat().st_mode
+        if stat.S_ISLNK(mode) or (stat.S_ISREG(mode) and mode & stat.S_IROTH):
+            yield path
+        elif stat.S_ISDIR(mode) and mode & stat.S_IROTH and mode & stat.S_IXOTH:
+            yield from _public_files(path, ["*"])

@@ -1,10 +1,8 @@
-"""What a sandbox must be shown of the host for the programs in `sandbox.tools` to run.
+"""Finds what a sandbox must be shown of the host for the programs in `sandbox.tools` to run.
 
 A program is followed as the kernel would follow it, through links and interpreters. Each file on
 the way brings the installation that it belongs to, but never a folder that unrelated things share.
 Nothing is run except a version manager's `which`.
-
-Reading the host's programs as the kernel would: their links, interpreters and manifests.
 """
 
 import contextlib
@@ -55,79 +53,8 @@ _SHIM = re.compile(r'^exec "?([^"\n]*env)"? exec "\$program"', re.MULTILINE)
 _PNPM_LAUNCHER = re.compile(r'^ *exec node +"\$basedir/([^"]+)" "\$@"', re.MULTILINE)
 
 
-class Unusable(Exception):
+class _Unusable(Exception):
     """The cause and the remedy, as the rest of a sentence about the tool."""
-
-
-def walk(path: Path) -> tuple[dict[Path, str], list[Path]]:
-    """Every link on the way, and each name that the file has in turn. The last is the real one."""
-    links: dict[Path, str] = {}
-    hops: list[Path] = []
-    here, pending, followed = Path("/"), list(reversed(path.parts)), 0
-    while pending:
-        name = pending.pop()
-        step = here.parent if name == ".." else here / name
-        if not pending:
-            hops.append(step)
-        if not step.is_symlink():
-            step.stat()
-            here = step
-            continue
-        if (followed := followed + 1) > _MAX_LINKS:
-            raise Unusable(f"leads to a loop of links at {step}. Reinstall it.")
-        destination = os.readlink(step)
-        # A folder that the link only passes through, as in a/../b, will not be there inside.
-        detours = ".." in Path(destination).parts and os.path.normpath(destination) != destination
-        links[step] = os.path.realpath(step) if detours else destination
-        pending += reversed(Path(destination).parts or ["."])
-    return links, hops
-
-
-def interpreter_in(head: str, script: Path) -> str | None:
-    """A path, or a name that `env` looks up."""
-    words = head.partition("\n")[0][2:].split() if head.startswith("#!") else []
-    if not words:
-        return None
-    if Path(words[0]).name == "env":
-        return next(_operands_of_env(words[1:]), None)
-    if trick := _EXEC_TRICK.search(head):
-        if beside := _BESIDE_SCRIPT.search(trick[1]):
-            return str(script.parent / beside[1])
-        with contextlib.suppress(ValueError, IndexError):
-            return shlex.split(trick[1])[0]
-    return words[0]
-
-
-def _operands_of_env(words: list[str]) -> Iterator[str]:
-    remaining = iter(words)
-    for word in remaining:
-        word = re.sub(r"^(-[iv]*S|--split-string=)", "", word).strip("'\"")
-        if word in ("-u", "--unset", "-C", "--chdir"):
-            next(remaining, None)
-        elif word and not word.startswith("-") and "=" not in word:
-            yield word
-
-
-def dependencies_of(package: Path) -> list[str]:
-    try:
-        manifest = json.loads((package / "package.json").read_bytes())
-        kinds = ("dependencies", "optionalDependencies", "peerDependencies")
-        return [str(name) for kind in kinds for name in manifest.get(kind) or ()]
-    except (OSError, ValueError, AttributeError, TypeError):
-        return []
-
-
-def head_of(file: Path) -> str:
-    # A binary may be executable without being readable.
-    with contextlib.suppress(PermissionError):
-        if file.is_file():
-            with file.open("rb") as stream:
-                return os.fsdecode(stream.read(_HEAD_BYTES))
-    return ""
-
-
-def is_program(path: Path) -> bool:
-    return os.path.isfile(path) and os.access(path, os.X_OK)
 
 
 @dataclass(frozen=True, slots=True)
@@ -146,7 +73,7 @@ def find_tools(task: Task, environment: Mapping[str, str]) -> Toolbox:
     for tool in task.sandbox.tools:
         try:
             search.add_by_name(tool.name, depth=0)
-        except (Unusable, OSError) as error:
+        except (_Unusable, OSError) as error:
             cause = str(error)
             if isinstance(error, OSError):
                 cause = f"needs {error.filename}: {error.strerror}. Reinstall it."
@@ -192,10 +119,10 @@ class _Search:
 
     def add_by_name(self, name: str, depth: int, beside: Path | None = None) -> None:
         folders = [*self._callers_path, *([beside] if beside else [])]
-        program = next((folder / name for folder in folders if is_program(folder / name)), None)
+        program = next((folder / name for folder in folders if _is_program(folder / name)), None)
         if program is None:
             wanted = f"needs {name}, which is" if depth else "is"
-            raise Unusable(f"{wanted} not on PATH. Install it, or add its folder to PATH.")
+            raise _Unusable(f"{wanted} not on PATH. Install it, or add its folder to PATH.")
         rank = folders.index(program.parent)
         program = self._behind_shim(program)
         if ".." in program.parts:
@@ -209,12 +136,12 @@ class _Search:
 
     def _add_program(self, program: Path, depth: int) -> None:
         if depth > _MAX_INTERPRETERS:
-            raise Unusable(f"has interpreters that lead back to {program}. Reinstall it.")
+            raise _Unusable(f"has interpreters that lead back to {program}. Reinstall it.")
         hops = self._follow(program)
         real = hops[-1]
         self._note_version(real)
         if self._has_rootfs and (_is_system(real) or _is_system(program)):
-            raise Unusable(
+            raise _Unusable(
                 f"needs the host's {program}, which sandbox.rootfs replaces. Install the tool in "
                 "the rootfs or in setup, and remove it from sandbox.tools."
             )
@@ -228,8 +155,8 @@ class _Search:
         self._add_interpreter(real, depth)
 
     def _add_interpreter(self, script: Path, depth: int) -> None:
-        head = head_of(script)
-        if not (interpreter := interpreter_in(head, script)):
+        head = _head_of(script)
+        if not (interpreter := _interpreter_in(head, script)):
             return
         self._refuse_user_site(script, head)
         if (
@@ -253,17 +180,17 @@ class _Search:
         if settings in self._shown:
             return
         if self._is_shared(prefix):
-            raise Unusable(
+            raise _Unusable(
                 f"has all of {prefix} as its virtual environment. Give it one of its own."
             )
         self._add_prefix(prefix)
         self._note_version(settings)
         self._add_program(prefix / "bin/python", depth + 1)
         # An environment made with --copies is tied to its base by this line alone.
-        if home := re.search(r"^home *= *(/.*?)\s*$", head_of(settings), re.MULTILINE):
+        if home := re.search(r"^home *= *(/.*?)\s*$", _head_of(settings), re.MULTILINE):
             version = [path.name for path in prefix.glob("lib/py*")]
             bases = (Path(home[1], name) for name in (*version, "python3", "python"))
-            if base := next(filter(is_program, bases), None):
+            if base := next(filter(_is_program, bases), None):
                 self._add_program(base, depth + 1)
 
     def _add_runtime(self, program: Path) -> None:
@@ -302,7 +229,7 @@ class _Search:
         # A global install nests each package's dependencies in it. Any other may hoist them.
         is_nested = (modules.parent.name, modules.name) == ("lib", "node_modules") and not any(
             (modules / name).exists() and not (package / "node_modules" / name).exists()
-            for name in dependencies_of(package)
+            for name in _dependencies_of(package)
         )
         self._show(package if is_nested else modules)
 
@@ -321,7 +248,7 @@ class _Search:
             return
         for module in re.findall(r"^from (\w+)", head, re.MULTILINE):
             if any(local.glob(f"lib/python*/site-packages/{module}*")):
-                raise Unusable(
+                raise _Unusable(
                     "was installed with pip --user, among the packages of other programs. "
                     "Install it with pipx or uv tool."
                 )
@@ -330,12 +257,12 @@ class _Search:
         if program.parent.name != "shims":
             return program
         remedy = "Put the folder of the real program first on PATH."
-        if not (shim := _SHIM.search(head_of(program))):
-            raise Unusable(f"leads to {program}, a shim that cannot be followed. {remedy}")
+        if not (shim := _SHIM.search(_head_of(program))):
+            raise _Unusable(f"leads to {program}, a shim that cannot be followed. {remedy}")
         answer = _ask([shim[1], "which", program.name], self._environment)
         real = Path(answer)
-        if not (real.is_absolute() and is_program(real)) or real.parent.name == "shims":
-            raise Unusable(
+        if not (real.is_absolute() and _is_program(real)) or real.parent.name == "shims":
+            raise _Unusable(
                 f"leads to the shim {program}, and {Path(shim[1]).name} names no program for it "
                 f"({shortened(answer)}). Select a version that has it."
             )
@@ -351,13 +278,13 @@ class _Search:
         if _is_system(real) or not (real.is_dir() or real.is_file()):
             return
         if self._is_shared(real) or (real.name in _PREFIX_PARTS and self._is_shared(real.parent)):
-            raise Unusable(
+            raise _Unusable(
                 f"needs all of {real}, which holds other things too. Give it a folder of its own."
             )
         if taken := next((top for top in _SANDBOXS_OWN if real.is_relative_to(top)), None):
-            raise Unusable(f"needs {real}, but a sandbox has its own {taken}. Move the tool.")
+            raise _Unusable(f"needs {real}, but a sandbox has its own {taken}. Move the tool.")
         if self._grader and (real.is_relative_to(self._grader) or real in self._grader.parents):
-            raise Unusable(
+            raise _Unusable(
                 f"needs {real}, which would show the agent files of grader.source. "
                 "Keep the two in separate folders."
             )
@@ -371,6 +298,77 @@ class _Search:
             status = file.stat()
             # npm gives every file one modification time, and nobody can set the change time.
             self._versions.add(f"{file} {status.st_ino} {status.st_size} {status.st_ctime_ns}")
+
+
+def walk(path: Path) -> tuple[dict[Path, str], list[Path]]:
+    """Every link on the way, and each name that the file has in turn. The last is the real one."""
+    links: dict[Path, str] = {}
+    hops: list[Path] = []
+    here, pending, followed = Path("/"), list(reversed(path.parts)), 0
+    while pending:
+        name = pending.pop()
+        step = here.parent if name == ".." else here / name
+        if not pending:
+            hops.append(step)
+        if not step.is_symlink():
+            step.stat()
+            here = step
+            continue
+        if (followed := followed + 1) > _MAX_LINKS:
+            raise _Unusable(f"leads to a loop of links at {step}. Reinstall it.")
+        destination = os.readlink(step)
+        # A folder that the link only passes through, as in a/../b, will not be there inside.
+        detours = ".." in Path(destination).parts and os.path.normpath(destination) != destination
+        links[step] = os.path.realpath(step) if detours else destination
+        pending += reversed(Path(destination).parts or ["."])
+    return links, hops
+
+
+def _interpreter_in(head: str, script: Path) -> str | None:
+    """A path, or a name that `env` looks up."""
+    words = head.partition("\n")[0][2:].split() if head.startswith("#!") else []
+    if not words:
+        return None
+    if Path(words[0]).name == "env":
+        return next(_operands_of_env(words[1:]), None)
+    if trick := _EXEC_TRICK.search(head):
+        if beside := _BESIDE_SCRIPT.search(trick[1]):
+            return str(script.parent / beside[1])
+        with contextlib.suppress(ValueError, IndexError):
+            return shlex.split(trick[1])[0]
+    return words[0]
+
+
+def _operands_of_env(words: list[str]) -> Iterator[str]:
+    remaining = iter(words)
+    for word in remaining:
+        word = re.sub(r"^(-[iv]*S|--split-string=)", "", word).strip("'\"")
+        if word in ("-u", "--unset", "-C", "--chdir"):
+            next(remaining, None)
+        elif word and not word.startswith("-") and "=" not in word:
+            yield word
+
+
+def _dependencies_of(package: Path) -> list[str]:
+    try:
+        manifest = json.loads((package / "package.json").read_bytes())
+        kinds = ("dependencies", "optionalDependencies", "peerDependencies")
+        return [str(name) for kind in kinds for name in manifest.get(kind) or ()]
+    except (OSError, ValueError, AttributeError, TypeError):
+        return []
+
+
+def _head_of(file: Path) -> str:
+    # A binary may be executable without being readable.
+    with contextlib.suppress(PermissionError):
+        if file.is_file():
+            with file.open("rb") as stream:
+                return os.fsdecode(stream.read(_HEAD_BYTES))
+    return ""
+
+
+def _is_program(path: Path) -> bool:
+    return os.path.isfile(path) and os.access(path, os.X_OK)
 
 
 def _ask(command: list[str], environment: Mapping[str, str]) -> str:

@@ -1,14 +1,8 @@
-"""One sandbox's cgroup, as the supervisor holds it: a folder in each hierarchy.
-
-Writing hard limits into a new cgroup.
-
-Where a process's cgroups are in the file system.
-"""
+"""Limits, measures and pauses one sandbox's cgroup, which has a folder in each hierarchy."""
 
 import asyncio
 import errno
 import os
-import re
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
@@ -18,11 +12,13 @@ from pathlib import Path, PurePosixPath
 from tightbox.sandboxes.cgroups import fs
 from tightbox.sandboxes.cgroups.fs import JOIN
 from tightbox.sandboxes.errors import SandboxError
+from tightbox.system.ipc import close_all
+from tightbox.system.syscalls import unescape_mount_path
 
 _SECONDS_TO_FREEZE = 10
 _SECONDS_TO_EMPTY = 5
 # Moving one's own thread through `tasks` spares the host-wide lock that `cgroup.procs` takes.
-_ENTRANCE = {1: "tasks", 2: "cgroup.procs"}
+_JOIN_FILE = {1: "tasks", 2: "cgroup.procs"}
 # A handle's name, its controller, and its file by version.
 _GAUGES = (
     ("memory", "memory", {1: "memory.stat", 2: "memory.stat"}),
@@ -36,7 +32,7 @@ _GAUGES = (
 # In microseconds. The kernel takes no quota under 1 ms, no period over 1 s, and 44 bits of quota.
 _PERIOD = 100_000
 _MAX_PERIOD = 1_000_000
-_LEAST_QUOTA = 1_000
+_MIN_QUOTA = 1_000
 _MAX_QUOTA = 2**44 - 1
 _MAX_PROCESSES = 4 * 1024 * 1024
 _MAX_MEMORY = 2**62
@@ -56,6 +52,7 @@ class Place:
 
 
 def places_of(pid: int) -> list[Place]:
+    """Where a process's cgroups are in the file system."""
     try:
         memberships = Path(f"/proc/{pid}/cgroup").read_bytes()
         mounts = Path("/proc/self/mountinfo").read_bytes()
@@ -81,21 +78,20 @@ def locate(memberships: str, mounts: str) -> list[Place]:
         for _, _, _, root, point, *_, kind, _, options in table:
             if kind != ("cgroup" if controllers else "cgroup2"):
                 continue
-            if controllers <= set(options.split(",")) and path.is_relative_to(_unescape(root)):
-                rest = path.relative_to(_unescape(root))
+            root, point = unescape_mount_path(root), unescape_mount_path(point)
+            if controllers <= set(options.split(",")) and path.is_relative_to(root):
+                rest = path.relative_to(root)
                 # A cgroup outside this cgroup namespace is shown with "..".
                 if ".." not in rest.parts:
-                    folder = str(_unescape(point) / rest)
+                    folder = str(point / rest)
                     places.append(Place(folder, 1 if controllers else 2, controllers))
                     break
     return places
 
 
-def _unescape(field: str) -> str:
-    return re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), field)
-
-
 class Cgroup:
+    """One sandbox's cgroup, as the supervisor holds it."""
+
     def __init__(self, places: Sequence[Place]) -> None:
         self._places = tuple(places)
         self._cpu_seconds: float | None = None
@@ -107,7 +103,7 @@ class Cgroup:
     def open_handles(self) -> dict[str, int]:
         """New descriptors for `Gauges`. The caller closes them."""
         wanted = {
-            f"{JOIN}{number}": (f"{place.folder}/{_ENTRANCE[place.version]}", os.O_WRONLY)
+            f"{JOIN}{number}": (f"{place.folder}/{_JOIN_FILE[place.version]}", os.O_WRONLY)
             for number, place in enumerate(self._places)
         }
         for name, controller, file in _GAUGES:
@@ -120,8 +116,7 @@ class Cgroup:
                 if name != "peak" or os.path.exists(path):
                     handles[name] = os.open(path, flags)
         except OSError as error:
-            for fd in handles.values():
-                os.close(fd)
+            close_all(list(handles.values()))
             raise SandboxError(f"The sandbox's cgroup could not be opened: {error}") from error
         return handles
 
@@ -169,7 +164,7 @@ class Cgroup:
         self.thaw()
         async for _ in _attempts(_SECONDS_TO_EMPTY):
             self.cpu_seconds()
-            self._places = tuple(each for each in self._places if _stays(each.folder))
+            self._places = tuple(each for each in self._places if _is_still_busy(each.folder))
             if not self._places:
                 return
 
@@ -186,7 +181,7 @@ def _try_to_freeze(place: Place) -> bool:
     return fs.counters(fs.read(place.folder, "cgroup.events"))["frozen"] == 1
 
 
-def _stays(folder: str) -> bool:
+def _is_still_busy(folder: str) -> bool:
     try:
         os.rmdir(folder)
     except OSError as error:
@@ -204,7 +199,7 @@ async def _attempts(seconds: float) -> AsyncIterator[None]:
         yield
 
 
-def impose(place: Place, *, cpus: float, memory: int, processes: int) -> None:
+def write_limits(place: Place, *, cpus: float, memory: int, processes: int) -> None:
     if "cpu" in place.controllers:
         (_limit_cpu_v1 if place.version == 1 else _limit_cpu_v2)(place.folder, cpus)
     if "memory" in place.controllers:
@@ -215,8 +210,8 @@ def impose(place: Place, *, cpus: float, memory: int, processes: int) -> None:
 
 
 def _bandwidth(cpus: float) -> tuple[int, int]:
-    period = _PERIOD if cpus * _PERIOD >= _LEAST_QUOTA else _MAX_PERIOD
-    return max(int(min(cpus * period, _MAX_QUOTA)), _LEAST_QUOTA), period
+    period = _PERIOD if cpus * _PERIOD >= _MIN_QUOTA else _MAX_PERIOD
+    return max(int(min(cpus * period, _MAX_QUOTA)), _MIN_QUOTA), period
 
 
 def _limit_cpu_v2(folder: str, cpus: float) -> None:

@@ -1,4 +1,4 @@
-"""Getting a v2 cgroup whose children can have limits.
+"""Gets a v2 cgroup whose children can have limits, from systemd if need be.
 
 Such a cgroup may hold no process itself, unless it is the root, so ours move to a leaf in it. A
 process can move only within a tree that its user owns, so whatever forks sandboxes must be there.
@@ -6,8 +6,6 @@ process can move only within a tree that its user owns, so whatever forks sandbo
     the delegated cgroup
     ├── tightbox.leaf       the fork server and each PID 1
     └── tightbox-<random>   a home, with one cgroup for each sandbox
-
-Asking systemd for a scope: the user's own manager, or the system's for root.
 """
 
 import errno
@@ -35,6 +33,7 @@ _SECONDS_TO_VACATE = 5
 
 
 def runs_here() -> bool:
+    """Whether systemd does."""
     return os.path.isdir("/run/systemd/system")
 
 
@@ -49,7 +48,7 @@ def shares_our_pids() -> bool:
 def has_delegated(folder: str) -> bool | None:
     """Whether the unit with this cgroup may manage it. None if systemd cannot be asked."""
     unit = os.path.basename(folder)
-    answer = _ask("systemctl", "show", "--property=Delegate", "--value", "--", unit)
+    answer = _ask_systemd("systemctl", "show", "--property=Delegate", "--value", "--", unit)
     return None if answer is None else answer.strip() == b"yes"
 
 
@@ -68,7 +67,7 @@ def start_scope(pid: int) -> str | None:
         *("call", *_MANAGER, "StartTransientUnit", "ssa(sv)a(sa(sv))", unit, "fail"),
         *(str(len(properties)), *(word for each in properties for word in each), "0"),
     )
-    if _ask("busctl", "--allow-interactive-authorization=no", *call) is None:
+    if _ask_systemd("busctl", "--allow-interactive-authorization=no", *call) is None:
         return None
     # The answer only says that the job is queued.
     deadline = time.monotonic() + _SECONDS_TO_MOVE
@@ -79,7 +78,8 @@ def start_scope(pid: int) -> str | None:
     return None
 
 
-def _ask(name: str, *arguments: str) -> bytes | None:
+def _ask_systemd(name: str, *arguments: str) -> bytes | None:
+    """Asks the user's own manager, or the system's for root."""
     program = shutil.which(name, path=os.defpath) or shutil.which(name)
     if not (program and runs_here() and shares_our_pids()):
         return None
@@ -97,7 +97,7 @@ def _ask(name: str, *arguments: str) -> bytes | None:
 
 
 def delegate(pid: int) -> str | None:
-    """Settle this process or a child of it in such a cgroup, and return the cgroup's folder.
+    """Put this process or a child of it in such a cgroup, and return the cgroup's folder.
 
     Call it before that process forks. Where there is none to be had, it returns None.
     """

@@ -1,11 +1,6 @@
-"""The kernel's control files, which are never created and take each value in one write.
+"""Reads and writes cgroup files. It is all that the fork server and PID 1 need of cgroups.
 
-A sandbox's cgroup as its PID 1 sees it: through descriptors that the supervisor opened.
-
-PID 1 stays outside the cgroup and can open and import nothing, so this only reads and writes. The
-kernel judges a write by the rights and namespaces of whoever opened the file.
-
-Emptying and removing homes whose supervisor is done with them, or dead.
+The kernel's control files are never created, and take each value in one write.
 """
 
 import os
@@ -55,6 +50,12 @@ def members(folder: str) -> list[int]:
 
 
 class Gauges:
+    """A sandbox's cgroup as its PID 1 sees it: through descriptors that the supervisor opened.
+
+    PID 1 stays outside the cgroup and can open and import nothing, so this only reads and writes.
+    The kernel judges a write by the rights and namespaces of whoever opened the file.
+    """
+
     def __init__(self, handles: Mapping[str, int]) -> None:
         self._handles = dict(handles)
 
@@ -107,7 +108,7 @@ class Gauges:
 
 
 def sweep(paths: Sequence[str], seconds: float = 5) -> None:
-    """Never raises, and ignores a path that is not a home's."""
+    """Empty and remove supervisors' homes. Never raises, and ignores any other path."""
     homes = [each for each in paths if HOME_NAME.fullmatch(os.path.basename(each))]
     deadline = time.monotonic() + seconds
     while folders := [each for home in homes for each, _, _ in os.walk(home, topdown=False)]:

@@ -174,7 +174,7 @@ class FetchedInventory(Inventory):
     """A container's changes already include its snapshot's, so there is nothing to merge."""
 
     def __init__(self, ground: ContainerLayerContext, fetched: Path, beneath: str = "") -> None:
-        self._ground, self._fetched = ground, fetched
+        self._context, self._fetched = ground, fetched
         self.baseline, self._scaffold = ground.baseline, ground.scaffold
         snapshot = ground.lowers.get("snapshot")
         self._inherited = read_listing(Path(snapshot).with_name(LISTING)) if snapshot else {}
@@ -204,14 +204,14 @@ class FetchedInventory(Inventory):
 
     def underlay(self, *names: str) -> Underlay:
         """Of the workspace alone: the rest of an image is in the engine."""
-        lowers = {name: folder for name, folder in self._ground.lowers.items() if name in names}
-        return Underlay(self._ground.areas, lowers, 0)
+        lowers = {name: folder for name, folder in self._context.lowers.items() if name in names}
+        return Underlay(self._context.areas, lowers, 0)
 
     def open(self, path: str) -> AbstractContextManager[int]:
         content = self.layer[path].content
         if path in self._written and self._written[path].content == content:
             return _opened(self._fetched / OBJECTS / content)
-        return _opened(Path(self._ground.lowers["snapshot"] + path))
+        return _opened(Path(self._context.lowers["snapshot"] + path))
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,4 @@
-"""A container's PID 1: it places the trial's files, confines itself, and serves as a native one.
-
-What a container's PID 1 is told first. The content of the layer's files follows, in order.
-
-PID 1's end of the mux, in the shape of a native sandbox's channel.
-
-Putting a layer and the trial's own files into a container, before anything else runs there.
-"""
+"""A container's PID 1, which places the trial's files and then serves as a native one does."""
 
 import json
 import os
@@ -22,6 +15,7 @@ from tightbox.sandboxes.cgroups.fs import Gauges
 from tightbox.sandboxes.docker.mux import MESSAGE, PICKLE, Frames, Mux
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.init.command import Command, Launcher
+from tightbox.sandboxes.init.files import clear, make_home, open_way_to, write_own_file
 from tightbox.sandboxes.init.main import Init
 from tightbox.sandboxes.layers.layer import (
     FILE,
@@ -36,8 +30,7 @@ from tightbox.sandboxes.layers.layer import (
     write_file,
 )
 from tightbox.sandboxes.messages import ContainerReady, InitEvent, InitRequest
-from tightbox.sandboxes.native.grader_links import BLANK_FILE, REPORT, AgentsLinks, GraderSpec
-from tightbox.sandboxes.native.mounts import clear, make_home, open_way_to, write_own_file
+from tightbox.sandboxes.native.grader_links import BLANK_FILE, REPORT, GraderSpec, LinkSanitiser
 from tightbox.sandboxes.native.namespaces import KEPT_CAPABILITIES
 from tightbox.sandboxes.spec import SandboxSpec
 from tightbox.system import syscalls
@@ -52,7 +45,7 @@ ENGINE_FILES = ("/etc/hostname", "/etc/hosts", "/etc/resolv.conf")
 
 _CHUNK = 1024 * 1024
 
-_SECONDS_FOR_LAST_WORDS = 5
+_SECONDS_TO_FLUSH = 5
 # The engine shows a container its own cgroup, read-only: version 2's names, then version 1's.
 _GAUGES = {
     "peak": ("memory.peak", "memory/memory.max_usage_in_bytes"),
@@ -76,12 +69,10 @@ class ContainerLauncher(Launcher):
         syscalls.capset(KEPT_CAPABILITIES)
 
 
-def _new_frames() -> Frames:
-    return Frames(os.urandom(32))
-
-
 @dataclass(frozen=True)
 class GuestConfig:
+    """What a container's PID 1 is sent first. The content of the layer's files follows."""
+
     spec: SandboxSpec
     mounts: tuple[str, ...]
     """Nothing is placed in these: it would land on the host."""
@@ -90,12 +81,65 @@ class GuestConfig:
     """A snapshot, or the workspace that is to be graded."""
     cuts_links: bool = False
     """If so, the container only readies a workspace for the grader's."""
-    orders: Frames = field(default_factory=_new_frames, repr=False)
-    reports: Frames = field(default_factory=_new_frames, repr=False)
+    requests: Frames = field(default_factory=Frames, repr=False)
+    reports: Frames = field(default_factory=Frames, repr=False)
 
     def launcher(self, gauges: Gauges, reports: int) -> ContainerLauncher:
         """`reports` is PID 1's way to the supervisor, which no command may be left."""
         return ContainerLauncher(self.spec.identity, self.spec.limits, gauges)
+
+
+def main() -> None:
+    syscalls.prctl(syscalls.PR_SET_DUMPABLE, 0)
+    syscalls.prctl(syscalls.PR_SET_NAME, b"init")
+    os.umask(0o022)
+    # The supervisor sends nothing more until it is answered, so no request is left in this buffer.
+    with open(0, "rb", closefd=False) as stream:
+        config: GuestConfig = pickle.loads(stream.read(int.from_bytes(stream.read(LENGTH_BYTES))))
+        try:
+            answer = _place_files(config, stream)
+        except (OSError, SandboxError) as error:
+            sys.exit(str(error))
+    reports = os.dup(1)
+    mux = Mux(os.dup(0), reports, config.requests, config.reports)
+    for standard in (0, 1):
+        os.dup2(null := os.open(os.devnull, os.O_RDWR), standard)
+        os.close(null)
+    channel = _MuxChannel(mux)
+    init = Init(channel, config.launcher(Gauges(dict(_gauges())), reports))
+    # Python must never load code from the workload's files into this process.
+    sys.meta_path.clear()
+    for program in config.filters:
+        syscalls.load_seccomp_filter(program)
+    channel.send(answer)
+    init.serve(config.spec.time_limit)
+    for _ in range(_SECONDS_TO_FLUSH * 10):
+        if mux.has_unsent:
+            mux.poll(0.1)
+    os._exit(0)
+
+
+def _place_files(config: GuestConfig, stream: BinaryIO) -> ContainerReady:
+    spec, report = config.spec, None
+    # The engine follows the image's links to a mount's place.
+    mounts = sorted({*config.mounts, *map(os.path.realpath, config.mounts)})
+    _place_layer(config.layer, stream, mounts)
+    scaffold = _place_own_files(spec, config.layer, mounts)
+    if config.cuts_links:
+        assert isinstance(spec, GraderSpec)
+        _CopySanitiser(spec, config.layer).sanitise()
+        with open(REPORT, "rb") as file:
+            report = json.load(file)
+    kernel = os.uname().release
+    return ContainerReady(type="ready", scaffold=scaffold, mounts=mounts, cut=report, kernel=kernel)
+
+
+def _gauges() -> Iterator[tuple[str, int]]:
+    for name, files in _GAUGES.items():
+        for file in files:
+            with suppress(OSError):
+                yield name, os.open(f"/sys/fs/cgroup/{file}", os.O_RDONLY)
+                break
 
 
 class _MuxChannel:
@@ -112,7 +156,7 @@ class _MuxChannel:
     def pending(self) -> Iterator[tuple[InitRequest, list[int]]]:
         """One read may bring any number of requests. Handle each before asking for the next."""
         mux = self._mux
-        mux.turn()
+        mux.poll()
         while mux.arrivals:
             kind, body = mux.arrivals.popleft()
             if kind == PICKLE:
@@ -149,7 +193,7 @@ class _MuxChannel:
             self._mux.add_source(first + 2, os.dup(stderr))
 
 
-def place_layer(layer: Layer, contents: BinaryIO, mounts: Sequence[str]) -> None:
+def _place_layer(layer: Layer, contents: BinaryIO, mounts: Sequence[str]) -> None:
     first_names: dict[Item, str] = {}
     placed: Layer = {}
     for path, item in layer.items():
@@ -174,7 +218,7 @@ def place_layer(layer: Layer, contents: BinaryIO, mounts: Sequence[str]) -> None
             os.utime(path, ns=(item.time, item.time), follow_symlinks=False)
 
 
-def place_own_files(spec: SandboxSpec, layer: Layer, mounts: Sequence[str]) -> Layer:
+def _place_own_files(spec: SandboxSpec, layer: Layer, mounts: Sequence[str]) -> Layer:
     """Returns them, with the folders on the way to them and to the mounts."""
     identity, written = spec.identity, []
     for folder in {identity.home, *(os.path.dirname(file.path) for file in spec.files)}:
@@ -207,7 +251,7 @@ def place_own_files(spec: SandboxSpec, layer: Layer, mounts: Sequence[str]) -> L
     }
 
 
-class ReplacedLinks(AgentsLinks):
+class _CopySanitiser(LinkSanitiser):
     """The workspace is the grader's own copy, so a link is replaced, and not covered."""
 
     def __init__(self, spec: GraderSpec, layer: Layer) -> None:
@@ -263,56 +307,3 @@ def _described(path: str) -> Item:
         return item
     with open(path, "rb") as file:
         return item._replace(content=digest_of(file.fileno(), item.size))
-
-
-def main() -> None:
-    syscalls.prctl(syscalls.PR_SET_DUMPABLE, 0)
-    syscalls.prctl(syscalls.PR_SET_NAME, b"init")
-    os.umask(0o022)
-    # The supervisor sends nothing more until it is answered, so no order is left in this buffer.
-    with open(0, "rb", closefd=False) as stream:
-        opening: GuestConfig = pickle.loads(stream.read(int.from_bytes(stream.read(LENGTH_BYTES))))
-        try:
-            answer = _place_files(opening, stream)
-        except (OSError, SandboxError) as error:
-            sys.exit(str(error))
-    reports = os.dup(1)
-    mux = Mux(os.dup(0), reports, opening.orders, opening.reports)
-    for standard in (0, 1):
-        os.dup2(null := os.open(os.devnull, os.O_RDWR), standard)
-        os.close(null)
-    channel = _MuxChannel(mux)
-    init = Init(channel, opening.launcher(Gauges(dict(_gauges())), reports))
-    # Python must never load code from the workload's files into this process.
-    sys.meta_path.clear()
-    for program in opening.filters:
-        syscalls.load_seccomp_filter(program)
-    channel.send(answer)
-    init.serve(opening.spec.time_limit)
-    for _ in range(_SECONDS_FOR_LAST_WORDS * 10):
-        if mux.has_unsent:
-            mux.turn(0.1)
-    os._exit(0)
-
-
-def _place_files(opening: GuestConfig, stream: BinaryIO) -> ContainerReady:
-    spec, report = opening.spec, None
-    # The engine follows the image's links to a mount's place.
-    mounts = sorted({*opening.mounts, *map(os.path.realpath, opening.mounts)})
-    place_layer(opening.layer, stream, mounts)
-    scaffold = place_own_files(spec, opening.layer, mounts)
-    if opening.cuts_links:
-        assert isinstance(spec, GraderSpec)
-        ReplacedLinks(spec, opening.layer).cut()
-        with open(REPORT, "rb") as file:
-            report = json.load(file)
-    kernel = os.uname().release
-    return ContainerReady(type="ready", scaffold=scaffold, mounts=mounts, cut=report, kernel=kernel)
-
-
-def _gauges() -> Iterator[tuple[str, int]]:
-    for name, files in _GAUGES.items():
-        for file in files:
-            with suppress(OSError):
-                yield name, os.open(f"/sys/fs/cgroup/{file}", os.O_RDONLY)
-                break

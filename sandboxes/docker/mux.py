@@ -1,15 +1,12 @@
-"""Messages and many pipes over one byte stream: a container's standard input and output.
+"""Multiplexes messages and pipes over one byte stream: a container's standard input and output.
 
 gVisor lets no descriptor out of a container, so each pipe has a twin at the other end. A pipe may
 have only a window of bytes on their way, so one that nobody reads holds up no other. Nothing here
 blocks, and the peer may be hostile.
 
-The tunnel's frames. Each is sealed with its number, so none can be forged, dropped or replayed.
-
-Under gVisor a workload can open PID 1's streams in /proc, though it cannot read its memory.
+Under gVisor a workload can open PID 1's streams in /proc, though it cannot read its memory. So each
+frame is sealed with a key and its number, and none can be forged, dropped or replayed.
 """
-
-from __future__ import annotations
 
 import hashlib
 import hmac
@@ -25,7 +22,6 @@ _HEADER = struct.Struct("!BQI")
 SEAL_BYTES = 16
 _MAX_SIZE = 16 * 1024 * 1024
 
-
 MESSAGE, PICKLE, _DATA, _END, _TAKEN, _UNWANTED = range(6)
 
 _COUNT = struct.Struct("!I")
@@ -35,15 +31,15 @@ _WINDOW = 256 * 1024
 _MAX_PIPE = 1024 * 1024
 
 
-class BadFrame(Exception):
+class _BadFrame(Exception):
     pass
 
 
 @dataclass
 class Frames:
-    """One direction of one tunnel. Each end has a copy."""
+    """One direction of one mux. Each end has a copy."""
 
-    key: bytes
+    key: bytes = field(default_factory=lambda: os.urandom(32))
     count: int = 0
 
     def pack(self, kind: int, stream: int, body: bytes) -> bytes:
@@ -54,12 +50,12 @@ class Frames:
         while len(received) >= _HEADER.size:
             kind, stream, size = _HEADER.unpack_from(received)
             if size > _MAX_SIZE:
-                raise BadFrame
+                raise _BadFrame
             if len(received) < (end := _HEADER.size + size) + SEAL_BYTES:
                 return
             frame = bytes(received[:end])
             if not hmac.compare_digest(received[end : end + SEAL_BYTES], self._seal(frame)):
-                raise BadFrame
+                raise _BadFrame
             del received[: end + SEAL_BYTES]
             yield kind, stream, frame[_HEADER.size :]
 
@@ -84,19 +80,19 @@ class _Sink:
 
 
 class Mux:
-    """It owns every descriptor that it is given. Call `turn` whenever `fileno` is readable."""
+    """It owns every descriptor that it is given. Call `poll` whenever `fileno` is readable."""
 
     def __init__(
         self,
         incoming: int,
         outgoing: int,
-        heard: Frames,
-        said: Frames,
+        reader: Frames,
+        writer: Frames,
         unwrap: Callable[[bytes], bytes] = bytes,
     ) -> None:
-        self._heard, self._said = heard, said
+        self._reader, self._writer = reader, writer
         self._incoming, self._outgoing, self._unwrap = incoming, outgoing, unwrap
-        self._poll = select.epoll()
+        self._epoll = select.epoll()
         self._watched: dict[int, Callable[[], object]] = {}
         self._received, self._unsent = bytearray(), bytearray()
         self._sources: dict[int, _Source] = {}
@@ -109,16 +105,16 @@ class Mux:
         self._watch(incoming, select.EPOLLIN, self._receive)
 
     def fileno(self) -> int:
-        return self._poll.fileno()
+        return self._epoll.fileno()
 
-    def turn(self, seconds: float = 0) -> None:
-        for fd, _ in self._poll.poll(seconds):
+    def poll(self, seconds: float = 0) -> None:
+        for fd, _ in self._epoll.poll(seconds):
             if work := self._watched.get(fd):
                 work()
 
     def send(self, kind: int, body: bytes, stream: int = 0) -> None:
         if self.is_open:
-            self._unsent += self._said.pack(kind, stream, body)
+            self._unsent += self._writer.pack(kind, stream, body)
             self._flush()
 
     @property
@@ -169,16 +165,16 @@ class Mux:
         self.hang_up()
         while self._sinks:
             self._close(self._sinks.popitem()[1].fd)
-        self._poll.close()
+        self._epoll.close()
 
     def _receive(self) -> None:
         if (chunk := _read_some(self._incoming, _WINDOW)) is None:
             return
         self._received += self._unwrap(chunk)
         try:
-            for frame in self._heard.take_from(self._received):
+            for frame in self._reader.take_from(self._received):
                 self._take(*frame)
-        except BadFrame:
+        except _BadFrame:
             self.hang_up()
         if not chunk:
             self.hang_up()
@@ -191,7 +187,7 @@ class Mux:
             sink.waiting += body
             sink.is_ending |= kind == _END
             if len(sink.waiting) > _WINDOW + 2 * _MAX_PIPE:
-                raise BadFrame
+                raise _BadFrame
             self._write(stream)
         elif source and kind == _TAKEN and len(body) == _COUNT.size:
             source.room += _COUNT.unpack(body)[0]
@@ -228,7 +224,7 @@ class Mux:
             self.send(_TAKEN, _COUNT.pack(count), stream)
 
     def _flush(self) -> None:
-        # A peer that has gone may have left last words, so only reading ends the tunnel.
+        # A peer that has gone may have left data, so only reading ends the mux.
         if _write_some(self._outgoing, self._unsent) is None:
             self._unsent.clear()
         if self._unsent:
@@ -238,12 +234,12 @@ class Mux:
 
     def _watch(self, fd: int, events: int, work: Callable[[], object]) -> None:
         if fd not in self._watched:
-            self._poll.register(fd, events)
+            self._epoll.register(fd, events)
             self._watched[fd] = work
 
     def _ignore(self, fd: int) -> None:
         if self._watched.pop(fd, None):
-            self._poll.unregister(fd)
+            self._epoll.unregister(fd)
 
     def _close(self, fd: int) -> None:
         self._ignore(fd)

@@ -18,10 +18,10 @@ _KEPT_ERRORS = 2000
 
 
 class MuxClient:
-    def __init__(self, attached: int, opening: GuestConfig) -> None:
+    def __init__(self, attached: int, config: GuestConfig) -> None:
         """Takes over the engine's socket for a container's standard streams."""
         self._mux = Mux(
-            attached, os.dup(attached), copy(opening.reports), copy(opening.orders), self._unwrap
+            attached, os.dup(attached), copy(config.reports), copy(config.requests), self._unwrap
         )
         self._wrapped = bytearray()
         self.errors = b""
@@ -30,7 +30,7 @@ class MuxClient:
         self._events: asyncio.Queue[InitEvent | None] = asyncio.Queue()
         self._held: list[tuple[InitEvent, list[Callable[[], bool]]]] = []
         self._loop = asyncio.get_running_loop()
-        self._loop.add_reader(self._mux.fileno(), self._turn)
+        self._loop.add_reader(self._mux.fileno(), self._poll)
 
     async def put(self, message: InitRequest, fds: Sequence[int] = ()) -> None:
         if not self._mux.is_open:
@@ -59,7 +59,7 @@ class MuxClient:
 
     def hang_up(self) -> None:
         self._mux.hang_up()
-        self._sort_arrivals()
+        self._queue_arrivals()
 
     def close(self) -> None:
         self.hang_up()
@@ -75,11 +75,11 @@ class MuxClient:
         self._mux.add_sink(3 * key + 1, out)
         self._mux.add_sink(3 * key + 2, err)
 
-    def _turn(self) -> None:
-        self._mux.turn()
-        self._sort_arrivals()
+    def _poll(self) -> None:
+        self._mux.poll()
+        self._queue_arrivals()
 
-    def _sort_arrivals(self) -> None:
+    def _queue_arrivals(self) -> None:
         mux = self._mux
         while mux.arrivals:
             try:

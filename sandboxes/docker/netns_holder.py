@@ -21,6 +21,7 @@ class MakeNetwork(TypedDict):
 
 
 def connect_to_supervisor() -> Channel[Any, Any]:
+    """Connect to the rendezvous socket. The caller declares the channel's types."""
     connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     connection.connect(f"{RENDEZVOUS_FOLDER}/{SOCKET}")
     return Channel(connection.detach())

@@ -1,11 +1,4 @@
-"""What PID 1 is asked to start, and the steps from its fork to the program.
-
-Users, from the sandbox's own files. The C library would load modules to look one up.
-
-Copying one file to standard output or from standard input, as a user of the sandbox.
-
-It needs no program there, so it works on any operating system, whatever the workload has replaced.
-"""
+"""Takes a child of PID 1 from its fork to the program, or the file copy, that was asked for."""
 
 import errno
 import fcntl
@@ -31,63 +24,33 @@ _MAX_TABLE = 1024 * 1024
 NOT_A_PLAIN_FILE = errno.ENXIO
 
 _CHUNK = 1024 * 1024
-_CAREFUL = os.O_NONBLOCK | os.O_NOCTTY
+_OPEN_FLAGS = os.O_NONBLOCK | os.O_NOCTTY
 
 SHELL = ""
 """As a command's program: bash where the sandbox has it, and otherwise sh."""
 
 
-@dataclass(frozen=True, slots=True)
-class Account:
-    user: int
-    group: int
-    groups: tuple[int, ...] = ()
-    variables: dict[str, str] = field(default_factory=dict)
-
-
-def find_account(user: str) -> Account:
-    """A name or a number, and perhaps a colon and the one group that it is to have."""
-    user, _, group = user.partition(":")
-    account = _account_of(user)
-    return replace(account, group=_group_number(group), groups=()) if group else account
-
-
-def _group_number(group: str) -> int:
-    if group.isdecimal():
-        return int(group)
-    for name, _, number, _ in rows_of("/etc/group", 4):
-        if name == group:
-            return int(number)
-    raise OSError(errno.ENOENT, group)
-
-
-def _account_of(user: str) -> Account:
-    for name, _, number, group, _, home, _ in rows_of("/etc/passwd", 7):
-        if user in (name, number):
-            groups = (row[2] for row in rows_of("/etc/group", 4) if name in row[3].split(","))
-            variables = {"HOME": home, "USER": name, "LOGNAME": name}
-            return Account(int(number), int(group), tuple(map(int, groups)), variables)
-    if user.isdecimal():
-        return Account(int(user), int(user), (), {"HOME": "/", "USER": user, "LOGNAME": user})
-    raise OSError(errno.ENOENT, user)
-
-
-def rows_of(path: str, columns: int) -> list[list[str]]:
-    if not os.path.isfile(path):
-        return []
-    with open(path, "rb") as file:
-        rows = [os.fsdecode(line).split(":") for line in file.read(_MAX_TABLE).splitlines()]
-    return [row for row in rows if len(row) == columns and row[2].isdecimal()]
+# Those that Python changed or the caller ignored. Exec resets the one that PID 1 handles.
+_UNUSUAL_SIGNALS = {
+    each
+    for each in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
+    if signal.getsignal(each) != signal.SIG_DFL
+}
 
 
 @dataclass(frozen=True, slots=True)
 class Transfer:
+    """A copy of one file to standard output or from standard input, as a user of the sandbox.
+
+    It needs no program there, so it works on any operating system, whatever the workload replaced.
+    """
+
     path: str
     writes: bool
     max_bytes: int = 0
     mode: int | None = None
 
-    def carry_out(self) -> None:
+    def run(self) -> None:
         (self._write if self.writes else self._read)()
 
     def _read(self) -> None:
@@ -112,7 +75,7 @@ class Transfer:
             _write_all(file, chunk)
 
     def _open(self, flags: int) -> int:
-        file = os.open(self.path, flags | _CAREFUL, 0o666)
+        file = os.open(self.path, flags | _OPEN_FLAGS, 0o666)
         status = os.fstat(file)
         if stat.S_ISDIR(status.st_mode):
             raise OSError(errno.EISDIR, self.path)
@@ -131,16 +94,10 @@ def _write_all(file: int, data: bytes) -> None:
         rest = rest[os.write(file, rest) :]
 
 
-# Those that Python changed or the caller ignored. Exec resets the one that PID 1 handles.
-_UNUSUAL_SIGNALS = {
-    each
-    for each in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
-    if signal.getsignal(each) != signal.SIG_DFL
-}
-
-
 @dataclass(frozen=True, slots=True)
 class Command:
+    """What PID 1 is asked to start."""
+
     argv: tuple[str, ...]
     env: dict[str, str] = field(repr=False)
     cwd: str
@@ -158,7 +115,17 @@ class Command:
 
 
 @dataclass(frozen=True, slots=True)
+class Account:
+    user: int
+    group: int
+    groups: tuple[int, ...] = ()
+    variables: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
 class Launcher:
+    """Starts a sandbox's commands, under its limits and as the right user."""
+
     identity: Identity
     limits: ResolvedLimits
     gauges: Gauges
@@ -167,7 +134,7 @@ class Launcher:
         """Runs in a child of PID 1. A step that fails is named on `report`."""
         step = "prepare"
         try:
-            _start_afresh(command, streams)
+            _reset_process(command, streams)
             self._submit_to_limits(command, key)
             syscalls.close_all_but([report])
             step = "folder"
@@ -180,7 +147,7 @@ class Launcher:
                 os.chdir(command.cwd)
             if command.transfer:
                 step = "transfer"
-                command.transfer.carry_out()
+                command.transfer.run()
                 os._exit(0)
             step = "execute"
             program = command.argv[0] or next(filter(os.path.exists, ["/bin/bash"]), "/bin/sh")
@@ -204,7 +171,7 @@ class Launcher:
     def _take_account(self, command: Command) -> Account:
         account = Account(self.identity.id, self.identity.id)
         if command.user not in (None, self.identity.name):
-            account = find_account(str(command.user))
+            account = _find_account(str(command.user))
         for stream in range(3):
             # Opening /dev/stdout checks the owner. gVisor lets nobody change a pipe's.
             with suppress(PermissionError):
@@ -221,7 +188,7 @@ class Launcher:
 
 
 def _execute(argv: tuple[str, ...], variables: dict[str, str]) -> NoReturn:
-    # `execvpe` converts every variable for each folder that it tries, so it only has the last word.
+    # `execvpe` converts every variable for each folder that it tries, so it is only the fallback.
     for folder in () if "/" in argv[0] else variables.get("PATH", os.defpath).split(":"):
         if os.access(path := f"{folder or '.'}/{argv[0]}", os.F_OK):
             with suppress(OSError):
@@ -229,7 +196,7 @@ def _execute(argv: tuple[str, ...], variables: dict[str, str]) -> NoReturn:
     os.execvpe(argv[0], argv, variables)
 
 
-def _start_afresh(command: Command, streams: list[int]) -> None:
+def _reset_process(command: Command, streams: list[int]) -> None:
     signal.set_wakeup_fd(-1)
     for each in _UNUSUAL_SIGNALS:
         signal.signal(each, signal.SIG_DFL)
@@ -239,3 +206,41 @@ def _start_afresh(command: Command, streams: list[int]) -> None:
         os.dup2(stream, number)
     if any(command.terminal):
         fcntl.ioctl(command.terminal.index(True), termios.TIOCSCTTY, 0)
+
+
+def _find_account(user: str) -> Account:
+    """`user` is a name or a number, and perhaps a colon and the one group that it is to have.
+
+    It is looked up in the sandbox's own files, since the C library would load modules to do it.
+    """
+    user, _, group = user.partition(":")
+    account = _account_of(user)
+    return replace(account, group=_group_number(group), groups=()) if group else account
+
+
+def _group_number(group: str) -> int:
+    if group.isdecimal():
+        return int(group)
+    for name, _, number, _ in _read_table("/etc/group", 4):
+        if name == group:
+            return int(number)
+    raise OSError(errno.ENOENT, group)
+
+
+def _account_of(user: str) -> Account:
+    for name, _, number, group, _, home, _ in _read_table("/etc/passwd", 7):
+        if user in (name, number):
+            groups = (row[2] for row in _read_table("/etc/group", 4) if name in row[3].split(","))
+            variables = {"HOME": home, "USER": name, "LOGNAME": name}
+            return Account(int(number), int(group), tuple(map(int, groups)), variables)
+    if user.isdecimal():
+        return Account(int(user), int(user), (), {"HOME": "/", "USER": user, "LOGNAME": user})
+    raise OSError(errno.ENOENT, user)
+
+
+def _read_table(path: str, columns: int) -> list[list[str]]:
+    if not os.path.isfile(path):
+        return []
+    with open(path, "rb") as file:
+        rows = [os.fsdecode(line).split(":") for line in file.read(_MAX_TABLE).splitlines()]
+    return [row for row in rows if len(row) == columns and row[2].isdecimal()]

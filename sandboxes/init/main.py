@@ -21,7 +21,7 @@ from typing import Protocol
 
 from tightbox.sandboxes.init import monitor
 from tightbox.sandboxes.init.command import Command, Launcher
-from tightbox.sandboxes.init.monitor import SHORTEST_IDLE_PAUSE, LimitWatch
+from tightbox.sandboxes.init.monitor import MIN_IDLE_PAUSE, LimitMonitor
 from tightbox.sandboxes.messages import InitEvent, InitRequest, Usage
 from tightbox.system.ipc import ChannelClosed, close_all, unpack_pickle
 
@@ -51,8 +51,8 @@ class Init:
     def __init__(self, channel: InitChannel, launcher: Launcher) -> None:
         self._channel = channel
         self._launcher = launcher
-        self._watch = LimitWatch(
-            launcher.limits, launcher.gauges, self._report_limit, self._end_largest_tree
+        self._monitor = LimitMonitor(
+            launcher.limits, launcher.gauges, self._report_limit, self._kill_largest_tree
         )
         self._running: dict[int, _Running] = {}
         self._last_key = 0
@@ -77,7 +77,7 @@ class Init:
                 pause = _MAX_WAIT
                 if self._has_children:
                     # A command that has only just been forked has used nothing yet.
-                    pause = self._watch.look() if was_busy else SHORTEST_IDLE_PAUSE
+                    pause = self._monitor.check() if was_busy else MIN_IDLE_PAUSE
                 was_busy = self._has_children
                 for ready, _ in selector.select(min(left, pause)):
                     if ready.fd == woken:
@@ -95,7 +95,7 @@ class Init:
             case "start":
                 self._start(request["key"], unpack_pickle(fds[0]))
             case "signal":
-                for pid in self._leaders(request["key"]):
+                for pid in self._group_leaders(request["key"]):
                     _signal_group(pid, request["signal"])
             case "kill":
                 self._kill(request["key"])
@@ -103,7 +103,7 @@ class Init:
                 self._clear()
             case "check_limits":
                 self._reported.intersection_update(["cpus"])
-                self._watch.look()
+                self._monitor.check()
             case "clock":
                 seconds = request["seconds"]
                 self._is_paused = seconds is None
@@ -133,22 +133,22 @@ class Init:
         self._channel.send({"type": "started", "key": key}, ours)
         close_all([each for each in opened if each != failure])
 
-    def _leaders(self, key: int) -> list[int]:
+    def _group_leaders(self, key: int) -> list[int]:
         return [pid for pid, running in self._running.items() if running.key == key]
 
     def _kill(self, key: int) -> None:
-        for pid in self._leaders(key):
+        for pid in self._group_leaders(key):
             _signal_group(pid, signal.SIGKILL)
         monitor.kill_tree(key, self._last_key, keep_stopped=self._is_paused)
         self._reap(os.WNOHANG)
 
-    def _end_largest_tree(self) -> None:
+    def _kill_largest_tree(self) -> None:
         if (key := monitor.largest_tree()) is not None:
             monitor.kill_tree(key, self._last_key, keep_stopped=self._is_paused)
 
     def _clear(self) -> None:
         if self._has_children:
-            self._watch.look()
+            self._monitor.check()
         monitor.signal_everything(signal.SIGKILL)
         self._reap(0 if os.getpid() == 1 else os.WNOHANG)
 
@@ -162,8 +162,8 @@ class Init:
 
     def _report_exit(self, running: _Running, code: int) -> None:
         # A limit is reported before the exit that it caused.
-        self._watch.look()
-        if code and self._watch.disk_is_full:
+        self._monitor.check()
+        if code and self._monitor.disk_is_full:
             self._report_limit("disk")
         try:
             failure = os.read(running.failure, 256)
@@ -189,7 +189,7 @@ class Init:
         ended = resource.getrusage(resource.RUSAGE_CHILDREN)
         return {
             "cpu_seconds": ended.ru_utime + ended.ru_stime,
-            "peak_memory": self._watch.peak(ended.ru_maxrss * 1024),
+            "peak_memory": self._monitor.peak(ended.ru_maxrss * 1024),
         }
 
 

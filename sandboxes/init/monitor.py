@@ -1,18 +1,13 @@
-"""Noticing that a limit was hit, and keeping memory and disk apart.
+"""Watches a sandbox's limits from its PID 1, and kills process trees.
 
-The disk is a tmpfs, so the cgroup can bound only the sum of the two. PID 1, which stands outside
-the cgroup, holds memory to its own share, and looks more often as less of it is left.
-
-Finding and ending all that a command started, however it has detached itself.
-
-A command is marked by its limit on real-time CPU, which binds nothing in a sandbox. Every child
-inherits the mark, and none can raise it. Marks fall from one command to the next, so a process that
-lowers its own has one that was never issued, and is ended with any tree.
+A tree is all that a command started, however it has detached itself. A command is marked by its
+limit on real-time CPU, which binds nothing in a sandbox. Every child inherits the mark, and none
+can raise it. Marks fall from one command to the next, so a process that lowers its own has one that
+was never issued, and is killed with any tree.
 """
 
 import os
 import resource
-import select
 import signal
 import time
 from collections import Counter
@@ -21,17 +16,17 @@ from contextlib import suppress
 
 from tightbox.sandboxes.cgroups.fs import Gauges
 from tightbox.sandboxes.spec import GIB, ResolvedLimits
-from tightbox.system.syscalls import pidfd_open
+from tightbox.system.syscalls import has_exited, pidfd_open
 
 _MARK_LINE = b"Max realtime timeout"
 _DYING_MILLISECONDS = 2000
 _QUIET_ROUNDS = 8
 
 # Bytes a second: more than one process can touch.
-_FASTEST_FILLING = 8 * GIB
-_SHORTEST_PAUSE, SHORTEST_IDLE_PAUSE, _MAX_PAUSE = 0.002, 0.02, 0.25
-_CROWDED_SECONDS = 2.0
-_CROWDED_SHARE = 0.9
+_MAX_FILL_RATE = 8 * GIB
+_MIN_PAUSE, MIN_IDLE_PAUSE, _MAX_PAUSE = 0.002, 0.02, 0.25
+_AT_LIMIT_SECONDS = 2.0
+_AT_LIMIT_SHARE = 0.9
 try:
     resource.setrlimit(_MARK := resource.RLIMIT_RTTIME, resource.getrlimit(resource.RLIMIT_RTTIME))
 except (OSError, ValueError):
@@ -42,6 +37,7 @@ _FIRST_MARK = 2**62 if _HIGHEST < 0 else _HIGHEST
 
 
 def mark_tree(key: int) -> None:
+    """Mark this process, and all that it will start, as belonging to a command."""
     mark = max(_FIRST_MARK - key, 0)
     resource.setrlimit(_MARK, (mark, mark))
 
@@ -79,6 +75,7 @@ def kill_tree(key: int, last_key: int, *, keep_stopped: bool) -> None:
 
 
 def largest_tree() -> int | None:
+    """The key of the command whose tree has the most threads."""
     sizes: Counter[int] = Counter()
     for pid, key in _marks():
         with suppress(OSError):
@@ -86,7 +83,7 @@ def largest_tree() -> int | None:
     return max(sizes, key=sizes.__getitem__, default=None)
 
 
-def kill_largest_process() -> None:
+def _kill_largest_process() -> None:
     """As the kernel would, when memory runs out."""
     pages = {pid: _resident_pages(pid) for pid in _processes()}
     if pages:
@@ -106,7 +103,7 @@ def _resident_pages(pid: int) -> int:
 
 
 def _has_own_processes() -> bool:
-    # The audit's sabotage takes the PID namespace away. Then no stranger may be touched.
+    # Without a PID namespace, as under one sabotage, the other processes are the host's.
     return os.getpid() == 1
 
 
@@ -135,9 +132,7 @@ def _newest_process() -> bytes:
 
 def _wait_for(pid: int) -> None:
     with suppress(OSError), open(pidfd_open(pid), "rb", buffering=0) as process:
-        ending = select.poll()
-        ending.register(process)
-        ending.poll(_DYING_MILLISECONDS)
+        has_exited(process.fileno(), _DYING_MILLISECONDS)
 
 
 def _read(path: str) -> bytes:
@@ -148,42 +143,48 @@ def _read(path: str) -> bytes:
         return b""
 
 
-class LimitWatch:
+class LimitMonitor:
+    """Notices that a limit was hit, and keeps memory and disk apart.
+
+    The disk is a tmpfs, so the cgroup can bound only the sum of the two. PID 1, which stands
+    outside the cgroup, holds memory to its own share, and checks more often as less of it is left.
+    """
+
     def __init__(
         self,
         limits: ResolvedLimits,
         gauges: Gauges,
         on_hit: Callable[[str], None],
-        on_crowding: Callable[[], None],
+        on_process_limit: Callable[[], None],
     ) -> None:
-        """`on_crowding` is told when the sandbox has stayed at its limit of processes."""
+        """`on_process_limit` is told when the sandbox has stayed at its limit of processes."""
         self._limits = limits
         self._gauges = gauges
         self._on_hit = on_hit
-        self._on_crowding = on_crowding
+        self._on_process_limit = on_process_limit
         self._counts = self._read_counts()
         self._own_disk = self._disk()[0]
-        self._crowded_since: float | None = None
+        self._at_limit_since: float | None = None
         self._room = 0
         self.disk_is_full = False
-        self._most_seen = 0
+        self._max_seen = 0
 
-    def look(self) -> float:
-        """Returns the seconds until the next look is due."""
+    def check(self) -> float:
+        """Returns the seconds until the next check is due."""
         counts, self._counts = self._counts, self._read_counts()
         for name, count in self._counts.items():
             if count > counts[name]:
                 self._on_hit(name)
-                if name == "processes" and self._crowded_since is None:
-                    self._crowded_since = time.monotonic()
-        self._watch_crowding()
-        room, self._room = self._room, min(self._watch_memory(), self._watch_disk())
-        shortest = _SHORTEST_PAUSE if self._room < room else SHORTEST_IDLE_PAUSE
-        return min(max(self._room / _FASTEST_FILLING, shortest), _MAX_PAUSE)
+                if name == "processes" and self._at_limit_since is None:
+                    self._at_limit_since = time.monotonic()
+        self._check_processes()
+        room, self._room = self._room, min(self._check_memory(), self._check_disk())
+        shortest = _MIN_PAUSE if self._room < room else MIN_IDLE_PAUSE
+        return min(max(self._room / _MAX_FILL_RATE, shortest), _MAX_PAUSE)
 
     def peak(self, largest_process: int) -> int:
-        """A short burst can fall between two looks. Then the lower of two bounds stands for it."""
-        return max(self._most_seen, min(largest_process, self._gauges.peak() or largest_process))
+        """A short burst can fall between two checks. Then the lower of two bounds stands for it."""
+        return max(self._max_seen, min(largest_process, self._gauges.peak() or largest_process))
 
     def _read_counts(self) -> dict[str, int]:
         return {
@@ -192,13 +193,13 @@ class LimitWatch:
             "cpus": self._gauges.throttled_periods(),
         }
 
-    def _watch_crowding(self) -> None:
-        if self._crowded_since and time.monotonic() > self._crowded_since + _CROWDED_SECONDS:
-            self._crowded_since = None
-            if (self._gauges.tasks() or 0) >= _CROWDED_SHARE * self._limits.processes:
-                self._on_crowding()
+    def _check_processes(self) -> None:
+        if self._at_limit_since and time.monotonic() > self._at_limit_since + _AT_LIMIT_SECONDS:
+            self._at_limit_since = None
+            if (self._gauges.tasks() or 0) >= _AT_LIMIT_SHARE * self._limits.processes:
+                self._on_process_limit()
 
-    def _watch_memory(self) -> int:
+    def _check_memory(self) -> int:
         """Returns the room that is left."""
         used, most = self._memory(), self._limits.memory
         if used is None:
@@ -206,10 +207,10 @@ class LimitWatch:
         if used > most:
             # The two gauges are not read at one instant, so an excess must be seen twice.
             used = min(used, self._memory() or 0)
-        self._most_seen = max(self._most_seen, used)
+        self._max_seen = max(self._max_seen, used)
         if used > most:
             self._on_hit("memory")
-            kill_largest_process()
+            _kill_largest_process()
         return most - used
 
     def _memory(self) -> int | None:
@@ -221,7 +222,7 @@ class LimitWatch:
         files = max(max(before, self._disk()[0]) - self._own_disk, 0)
         return private + max(shared - files, 0)
 
-    def _watch_disk(self) -> int:
+    def _check_disk(self) -> int:
         _, room, files_left = self._disk()
         was_full, self.disk_is_full = self.disk_is_full, not (room and files_left)
         if self.disk_is_full and not was_full:

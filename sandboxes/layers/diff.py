@@ -1,6 +1,7 @@
-"""One layer over the baseline for all that a sandbox holds: its snapshot's, and its own writes.
+"""Works out one layer over the baseline for all that a sandbox holds.
 
-A chain of snapshots therefore never gets deeper than one layer.
+That takes in its snapshot's layer and its own writes, so a chain of snapshots never gets deeper
+than one layer.
 """
 
 from __future__ import annotations
@@ -26,6 +27,7 @@ from tightbox.sandboxes.layers.layer import (
     Layer,
     parent_of,
     read_listing,
+    with_parents,
 )
 from tightbox.sandboxes.layers.overlay import Area, Copies, Stage, Underlay
 
@@ -48,6 +50,8 @@ class LayerContext:
 
 
 class Lower(Protocol):
+    """The files that a sandbox started from."""
+
     def item(self, path: str) -> Item | None: ...
 
     def names(self, path: str) -> list[str]: ...
@@ -56,23 +60,25 @@ class Lower(Protocol):
 
 
 class Inventory:
-    def __init__(self, ground: LayerContext, stage: int, beneath: str = "") -> None:
-        self._ground = ground
-        self.stage = Stage(stage, ground.areas, ground.id_offset)
+    """A sandbox's `layer`, and the changes that it stands for."""
+
+    def __init__(self, context: LayerContext, stage: int, beneath: str = "") -> None:
+        self._context = context
+        self.stage = Stage(stage, context.areas, context.id_offset)
         self.skipped, self.unread = self.stage.skipped, self.stage.unread
         self.baseline: Lower = self.underlay("system", "fixture", "setup")
-        self._start = self.underlay(*ground.lowers)
-        snapshot = ground.lowers.get("snapshot")
+        self._start = self.underlay(*context.lowers)
+        snapshot = context.lowers.get("snapshot")
         self._inherited = read_listing(Path(snapshot).with_name(LISTING)) if snapshot else {}
-        copies = Copies(ground.areas, ground.scaffold, self._start)
+        copies = Copies(context.areas, context.scaffold, self._start)
         self._scaffold = copies.scaffold
-        self._written = copies.written(self.stage.read(ground.max_bytes + copies.size, beneath))
+        self._written = copies.written(self.stage.read(context.max_bytes + copies.size, beneath))
         self._beneath = f"{beneath}/"
         self.layer = self._pruned(self._merge())
 
     def underlay(self, *names: str) -> Underlay:
-        lowers = {name: folder for name, folder in self._ground.lowers.items() if name in names}
-        return Underlay(self._ground.areas, lowers, self._ground.id_offset)
+        lowers = {name: folder for name, folder in self._context.lowers.items() if name in names}
+        return Underlay(self._context.areas, lowers, self._context.id_offset)
 
     def open(self, path: str) -> AbstractContextManager[int]:
         """A file of the layer."""
@@ -117,8 +123,8 @@ class Inventory:
             elif f"{path}/".startswith(self._beneath):
                 layer[path] = item
         for path, item in {**self._vanished(replaced), **self._written}.items():
-            if judged := self._judge(path, item):
-                layer[path] = judged
+            if changed := self._judge(path, item):
+                layer[path] = changed
             else:
                 layer.pop(path, None)
         return layer
@@ -157,7 +163,7 @@ class Inventory:
             # A planted file that an ancestor edited stays as it was then.
             return inherited if inherited and inherited.kind == item.kind else None
         before = self.baseline.item(path)
-        existed = before or scaffold or path in self._ground.generated
+        existed = before or scaffold or path in self._context.generated
         if item.kind == GONE:
             return item._replace(change=REMOVED) if existed else None
         if before and before.kind == item.kind == FILE and before.size == item.size:
@@ -168,16 +174,11 @@ class Inventory:
 
     def _pruned(self, layer: Layer) -> Layer:
         """Without the folders that neither changed nor hold anything that did."""
-        needed: set[str] = set()
-        for path, item in layer.items():
-            if item.change or item.kind != FOLDER:
-                while path and path not in needed:
-                    needed.add(path)
-                    path = parent_of(path)
+        needed = (path for path, item in layer.items() if item.change or item.kind != FOLDER)
         # The way to a mount's own folder may lie wholly in the lower layers.
         return {
             path: layer.get(path) or self.baseline.item(path) or Item(FOLDER, 0o755)
-            for path in sorted(needed)
+            for path in sorted(with_parents(needed))
         }
 
 

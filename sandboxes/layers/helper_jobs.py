@@ -1,8 +1,8 @@
-"""What clerks do with layers. A sandbox's stage is the handle `stage`.
+"""The jobs that a file helper runs on a sandbox's files, and on cached layers.
 
-Errands that copy files out of a workspace, into the memory file that is the handle `bundle`.
-
-Nothing reaches a disk before the caller has scanned it. Each file is named by its place and size.
+A sandbox's stage is the handle `stage`. The exports copy files out of a workspace into the memory
+file that is the handle `bundle`, so that nothing reaches a disk before the caller has scanned it.
+Each file there is named by its offset and size.
 """
 
 import errno
@@ -52,7 +52,7 @@ from tightbox.system.syscalls import open_beneath
 OBJECTS = "objects"
 
 TOO_LARGE = "over-limit"
-MAX_ARTIFACTS = 10_000
+_MAX_ARTIFACTS = 10_000
 
 
 class ChangeList(TypedDict):
@@ -75,20 +75,22 @@ class CheckIdMapping(FileJob[None]):
 
 @dataclass(frozen=True)
 class ListChanges(FileJob[ChangeList]):
-    ground: LayerContext
+    layers: LayerContext
 
     def run(self, handles: Mapping[str, int]) -> ChangeList:
-        inventory = self.ground.inventory(handles)
+        inventory = self.layers.inventory(handles)
         return {"changes": inventory.changes(), "skipped": len(inventory.skipped)}
 
 
 @dataclass(frozen=True)
 class KeepAsLayer(FileJob[None]):
-    ground: LayerContext
+    """Writes the sandbox's changes into a cache entry."""
+
+    layers: LayerContext
     entry: Path
 
     def run(self, handles: Mapping[str, int]) -> None:
-        inventory = _whole(self.ground.inventory(handles), self.ground)
+        inventory = _require_complete(self.layers.inventory(handles), self.layers)
         _write(self.identity, self.entry, inventory.layer, inventory.open)
 
 
@@ -96,12 +98,12 @@ class KeepAsLayer(FileJob[None]):
 class KeepAsSnapshot(FileJob[SnapshotMade]):
     """Fills `draft`, unless the store beside it already has a snapshot with this content."""
 
-    ground: LayerContext
+    layers: LayerContext
     baseline_digest: str
     draft: Path
 
     def run(self, handles: Mapping[str, int]) -> SnapshotMade:
-        inventory = _whole(self.ground.inventory(handles), self.ground)
+        inventory = _require_complete(self.layers.inventory(handles), self.layers)
         layer = inventory.layer
         content = [(path, item.essence) for path, item in layer.items() if item.change]
         name = hashlib.sha256(ascii((self.baseline_digest, content)).encode()).hexdigest()[:32]
@@ -131,6 +133,8 @@ class KeepAsSnapshot(FileJob[SnapshotMade]):
 
 @dataclass(frozen=True)
 class UnpackSnapshot(FileJob[None]):
+    """Writes a snapshot's layer into a cache entry."""
+
     snapshot: Path
     entry: Path
 
@@ -179,7 +183,7 @@ def _write(identity: Identity, entry: Path, layer: Layer, open_file: Opener) -> 
         write_layer(entry / FILES, layer, id_offset(identity), open_file)
 
 
-def _whole(inventory: Inventory, ground: LayerContext) -> Inventory:
+def _require_complete(inventory: Inventory, layers: LayerContext) -> Inventory:
     if skipped := inventory.skipped:
         raise SandboxError(
             f"{skipped[0][:80]}... is over {MAX_DEPTH} folders deep or {MAX_PATH} bytes long"
@@ -187,14 +191,14 @@ def _whole(inventory: Inventory, ground: LayerContext) -> Inventory:
     if unread := inventory.unread:
         raise SandboxError(
             f"{unread[0]} was not read: it has gone, or the files' apparent size is over "
-            f"{size_text(ground.max_bytes)}"
+            f"{size_text(layers.max_bytes)}"
         )
     return inventory
 
 
 class _Bundle:
     def __init__(self, fd: int, room: int) -> None:
-        self._file = open(fd, "wb", buffering=0)  # noqa: SIM115  (ends with the clerk)
+        self._file = open(fd, "wb", buffering=0)  # noqa: SIM115  (ends with the helper)
         self.room = room
 
     def add(self, chunks: Iterator[bytes] | list[bytes]) -> tuple[int, int]:
@@ -206,6 +210,8 @@ class _Bundle:
 
 @dataclass(frozen=True)
 class ExportArtifacts(FileJob[list[dict[str, Any]]]):
+    """Each workspace file that the task's `artifacts` name, or why it is left out."""
+
     patterns: tuple[str, ...]
     max_bytes: int
 
@@ -221,7 +227,7 @@ class ExportArtifacts(FileJob[list[dict[str, Any]]]):
                 exported.append({"path": path, "reason": "path-too-long"})
             elif item.kind != FILE:
                 exported.append({"path": path, "reason": "not-a-file"})
-            elif item.size > bundle.room or number >= MAX_ARTIFACTS:
+            elif item.size > bundle.room or number >= _MAX_ARTIFACTS:
                 exported.append({"path": path, "reason": TOO_LARGE})
             else:
                 with open_file(workspace, path) as file:
@@ -251,11 +257,11 @@ def _listed(workspace: int, patterns: ArtifactPatterns) -> Iterator[tuple[str, I
 class ExportEdits(FileJob[list[dict[str, Any]]]):
     """Each workspace file that the agent changed: as the fixture has it, and as it is now."""
 
-    ground: LayerContext
+    layers: LayerContext
     max_bytes: int
 
     def run(self, handles: Mapping[str, int]) -> list[dict[str, Any]]:
-        inventory = self.ground.inventory(handles, WORKSPACE)
+        inventory = self.layers.inventory(handles, WORKSPACE)
         fixture = inventory.underlay("system", "fixture")
         bundle = _Bundle(handles["bundle"], self.max_bytes)
         paths = {change["path"] for change in inventory.changes()} - {WORKSPACE}

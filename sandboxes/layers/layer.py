@@ -1,6 +1,7 @@
-"""A layer: what differs from the baseline, by absolute path inside, parents before children.
+"""Defines a layer, and writes one into a folder of ours.
 
-Writing hostile names into a folder of ours. No link is followed, and nothing is set-id.
+A layer is what differs from the baseline, by absolute path inside, parents before children. Its
+names are hostile: no link is followed, and nothing is written set-id.
 """
 
 import errno
@@ -11,7 +12,7 @@ import stat
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from tightbox.system.syscalls import open_beneath
 
@@ -28,6 +29,8 @@ _ZEROS = bytes(1024 * 1024)
 
 
 class Item(NamedTuple):
+    """One path of a layer."""
+
     kind: str
     mode: int = 0
     user: int = 0
@@ -43,6 +46,7 @@ class Item(NamedTuple):
 
     @property
     def essence(self) -> tuple[object, ...]:
+        """What must differ for a path to count as changed."""
         return self[:6]
 
 
@@ -74,6 +78,15 @@ def item_of(folder: int, name: str, id_offset: int) -> Item:
 def parent_of(path: str) -> str:
     """The root is the empty text."""
     return path.rpartition("/")[0]
+
+
+def with_parents(paths: Iterable[str]) -> set[str]:
+    found: set[str] = set()
+    for path in paths:
+        while path and path not in found:
+            found.add(path)
+            path = parent_of(path)
+    return found
 
 
 def chunks_of(file: int, size: int) -> Iterator[bytes]:
@@ -114,7 +127,7 @@ class TreeWriter:
         self._id_offset = id_offset
         self._folders: Layer = {"": Item(FOLDER, 0o755)}
 
-    def __enter__(self) -> "TreeWriter":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, failure: object, *_: object) -> None:

@@ -1,22 +1,18 @@
-"""The stage: the tmpfs that takes all of a sandbox's writes, with a folder for each mount.
+"""Reads both sides of a sandbox's overlays: what it wrote, and the layers beneath.
 
+The stage is the tmpfs that takes all of a sandbox's writes, with a folder for each mount.
 Everything on it is hostile, and may change while it is read. No link is ever followed.
 
-A sandbox's lower layers, seen as its overlays see them.
-
-Our layers hide what is beneath by whiteouts alone, so no folder here is opaque.
-
-Areas that are plain copies of their layers, for kernels whose overlays cannot do the job.
-
 An overlay marks a folder that it has removed or made anew with a `user.*` attribute, which a tmpfs
-can hold only since Linux 6.6. Without it, `rm -r` of a lower folder fails with EIO.
+can hold only since Linux 6.6. Without it, `rm -r` of a lower folder fails with EIO, so on such
+kernels some areas are plain copies of their layers.
 """
 
 import errno
 import os
 import stat
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import NamedTuple
 
 from tightbox.sandboxes.layers.layer import (
@@ -28,6 +24,7 @@ from tightbox.sandboxes.layers.layer import (
     digest_of,
     item_of,
     parent_of,
+    with_parents,
 )
 from tightbox.system.syscalls import open_beneath
 
@@ -51,6 +48,8 @@ class Area(NamedTuple):
 
 
 class Stage:
+    """Lists and opens what a sandbox has written."""
+
     def __init__(self, fd: int, areas: Sequence[Area], id_offset: int = 0) -> None:
         self._fd = fd
         self.areas = {area.target: area for area in areas}
@@ -70,11 +69,9 @@ class Stage:
         self._add_digests(found, max_bytes)
         return dict(sorted(found.items()))
 
-    @contextmanager
-    def open(self, path: str) -> Iterator[int]:
-        area = self.areas[area_of(path, self.areas)]
-        with open_file(self._fd, area.upper + path.removeprefix(area.target)) as file:
-            yield file
+    def open(self, path: str) -> AbstractContextManager[int]:
+        area = self.areas[_area_of(path, self.areas)]
+        return open_file(self._fd, area.upper + path.removeprefix(area.target))
 
     def _walk(self, area: Area, found: Layer) -> None:
         waiting = [area.target]
@@ -118,13 +115,14 @@ class Stage:
                 self.unread.append(path)
 
 
-def area_of(path: str, targets: Sequence[str] | dict[str, Area]) -> str:
+def _area_of(path: str, targets: Mapping[str, Area]) -> str:
     while path and path not in targets:
         path = parent_of(path)
     return path
 
 
 def is_out_of_reach(path: str) -> bool:
+    """Whether a path is too long or too deep to be kept."""
     return len(os.fsencode(path)) > MAX_PATH or path.count("/") > MAX_DEPTH
 
 
@@ -156,7 +154,11 @@ def _is_opaque(folder: int) -> bool:
 
 
 class Underlay:
-    """For a short-lived process: the descriptors that it opens stay open."""
+    """A sandbox's lower layers, seen as its overlays see them.
+
+    Our layers hide what is beneath by whiteouts alone, so no folder here is opaque. It is for a
+    short-lived process: the descriptors that it opens stay open.
+    """
 
     def __init__(self, areas: Sequence[Area], lowers: Mapping[str, str], id_offset: int) -> None:
         """A layer that `lowers` does not name is left out."""
@@ -228,7 +230,7 @@ class Underlay:
         return self._roots[path]
 
     def _relative(self, path: str) -> str:
-        return path.removeprefix(area_of(path, self._areas)).lstrip("/")
+        return path.removeprefix(_area_of(path, self._areas)).lstrip("/")
 
 
 def _on_host(lower: str, lowers: Mapping[str, str]) -> str | None:
@@ -236,38 +238,6 @@ def _on_host(lower: str, lowers: Mapping[str, str]) -> str | None:
         return lower
     name, slash, rest = lower.partition("/")
     return lowers[name] + slash + rest if name in lowers else None
-
-
-def holds_attributes(folder: str) -> bool:
-    try:
-        os.setxattr(folder, "user.probe", b"")
-    except OSError as error:
-        if error.errno != errno.EOPNOTSUPP:
-            raise
-        return False
-    return True
-
-
-def copy_tree(source: str, copy: str) -> None:
-    """With owners, modes, times, holes and hard links. `source` is not changing."""
-    first_names: dict[int, str] = {}
-    folders: list[tuple[str, os.stat_result]] = []
-    waiting = [(source, copy)]
-    while waiting:
-        old, new = waiting.pop()
-        status = os.lstat(old)
-        if stat.S_ISDIR(status.st_mode):
-            os.mkdir(new)
-            folders.append((new, status))
-            waiting += ((f"{old}/{name}", f"{new}/{name}") for name in os.listdir(old))
-        elif status.st_nlink > 1 and first_names.setdefault(status.st_ino, new) != new:
-            os.link(first_names[status.st_ino], new, follow_symlinks=False)
-        else:
-            _copy_entry(old, new, status)
-            _set_attributes(new, status)
-    # Last, since filling a folder moves its time.
-    for new, status in folders:
-        _set_attributes(new, status)
 
 
 class Copies:
@@ -300,11 +270,7 @@ class Copies:
 
     def _only(self, paths: Iterable[str], listing: Layer) -> Layer:
         """Of the copied areas, only these paths and the folders above them."""
-        needed: set[str] = set()
-        for path in paths:
-            while path and path not in needed:
-                needed.add(path)
-                path = parent_of(path)
+        needed = with_parents(paths)
         return {
             path: item
             for path, item in listing.items()
@@ -312,11 +278,43 @@ class Copies:
         }
 
     def _is_copied(self, path: str) -> bool:
-        return self._areas[area_of(path, self._areas)].is_copy
+        return self._areas[_area_of(path, self._areas)].is_copy
 
 
 def _outline(item: Item) -> Item:
     return item._replace(content="" if item.kind == FILE else item.content, is_shared=False)
+
+
+def holds_attributes(folder: str) -> bool:
+    try:
+        os.setxattr(folder, "user.probe", b"")
+    except OSError as error:
+        if error.errno != errno.EOPNOTSUPP:
+            raise
+        return False
+    return True
+
+
+def copy_tree(source: str, copy: str) -> None:
+    """With owners, modes, times, holes and hard links. `source` is not changing."""
+    first_names: dict[int, str] = {}
+    folders: list[tuple[str, os.stat_result]] = []
+    waiting = [(source, copy)]
+    while waiting:
+        old, new = waiting.pop()
+        status = os.lstat(old)
+        if stat.S_ISDIR(status.st_mode):
+            os.mkdir(new)
+            folders.append((new, status))
+            waiting += ((f"{old}/{name}", f"{new}/{name}") for name in os.listdir(old))
+        elif status.st_nlink > 1 and first_names.setdefault(status.st_ino, new) != new:
+            os.link(first_names[status.st_ino], new, follow_symlinks=False)
+        else:
+            _copy_entry(old, new, status)
+            _set_attributes(new, status)
+    # Last, since filling a folder moves its time.
+    for new, status in folders:
+        _set_attributes(new, status)
 
 
 def _copy_entry(old: str, new: str, status: os.stat_result) -> None:

@@ -1,11 +1,4 @@
-"""The supervisor's handle on a native sandbox.
-
-The enclosure of native sandboxes: a cgroup of the supervisor's, and the fork server.
-
-Why a host refuses a step of building a sandbox, and what to do about it.
-"""
-
-from __future__ import annotations
+"""Runs a trial in a native sandbox, which the fork server makes in a cgroup of its own."""
 
 import ctypes
 import json
@@ -15,7 +8,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Self, cast
 
 from tightbox.sandboxes.aio import in_thread
 from tightbox.sandboxes.backend import SIGNALS, Backend, Build
@@ -23,7 +16,6 @@ from tightbox.sandboxes.baseline.etc import plain_files
 from tightbox.sandboxes.cgroups.cgroup import Cgroup
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.init_client import InitClient
-from tightbox.sandboxes.init_client import Process as Process
 from tightbox.sandboxes.layers.diff import LayerContext
 from tightbox.sandboxes.layers.helper import FileJob, id_offset
 from tightbox.sandboxes.layers.layer import Item, Layer
@@ -44,49 +36,8 @@ _REMEDIES = {
 }
 
 
-def missing_library() -> str | None:
-    try:
-        ctypes.CDLL(LIBSECCOMP)
-    except OSError:
-        return "libseccomp is not installed. Install libseccomp2 (Debian, Ubuntu) or libseccomp."
-    return None
-
-
-def explain_failed_step(step: str | None, problem: str, sysctl: Path = Path("/proc/sys")) -> str:
-    if step is None:
-        return problem
-    remedy = _user_namespace_remedy(sysctl) if step == "user namespace" else _REMEDIES.get(step, "")
-    return f"The sandbox's {step} could not be set up ({problem}). {remedy}".rstrip()
-
-
-def _user_namespace_remedy(sysctl: Path) -> str:
-    if _setting(sysctl / "user/max_user_namespaces") == "0":
-        return "User namespaces are off. Run: sudo sysctl user.max_user_namespaces=15000"
-    if _setting(sysctl / "kernel/unprivileged_userns_clone") == "0":
-        return (
-            "User namespaces are off for ordinary users. "
-            "Run: sudo sysctl kernel.unprivileged_userns_clone=1"
-        )
-    if _setting(sysctl / "kernel/apparmor_restrict_unprivileged_userns") == "1":
-        return (
-            "AppArmor restricts user namespaces on this host. Allow them for tightbox's own "
-            "launcher, once: tightbox doctor --apparmor-setup | sudo sh"
-        )
-    return (
-        "Something forbids user namespaces here. In a container, that is usually its seccomp "
-        "or AppArmor profile: run tightbox on the host, or in a privileged container."
-    )
-
-
-def _setting(path: Path) -> str | None:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return None
-
-
 @dataclass(frozen=True, slots=True)
-class Files:
+class SandboxFiles:
     """A sandbox's files, which outlive its processes. All beneath these descriptors is hostile."""
 
     root: int
@@ -111,7 +62,7 @@ class NativeSandbox(InitClient):
         self,
         channel: Channel[InitRequest, InitEvent],
         init: int,
-        files: Files,
+        files: SandboxFiles,
         on_event: Callable[[SandboxEvent], None],
     ) -> None:
         super().__init__(channel, on_event)
@@ -125,7 +76,7 @@ class NativeSandbox(InitClient):
         channel: ChildChannel,
         on_network: Callable[[list[int]], None],
         on_event: Callable[[SandboxEvent], None],
-    ) -> NativeSandbox:
+    ) -> Self:
         """Follow a sandbox's building. `on_network` is lent the gateway's sockets."""
         try:
             listeners = await _expect(channel, "network")
@@ -140,7 +91,7 @@ class NativeSandbox(InitClient):
         described = unpack_json(document)
         areas = tuple(Area(*fields) for fields in described["areas"])
         scaffold = {path: Item(*fields) for path, fields in described["scaffold"].items()}
-        files = Files(root, stage, workspace, namespace, areas, scaffold)
+        files = SandboxFiles(root, stage, workspace, namespace, areas, scaffold)
         # PID 1 has taken over the builder's channel.
         return cls(cast("Channel[InitRequest, InitEvent]", channel), init, files, on_event)
 
@@ -249,3 +200,46 @@ class NativeBackend(Backend):
 
     def _cpu_seconds(self) -> float | None:
         return self._cgroup.cpu_seconds() if self._cgroup else None
+
+
+def missing_library() -> str | None:
+    """The problem and its remedy, if libseccomp is not installed."""
+    try:
+        ctypes.CDLL(LIBSECCOMP)
+    except OSError:
+        return "libseccomp is not installed. Install libseccomp2 (Debian, Ubuntu) or libseccomp."
+    return None
+
+
+def explain_failed_step(step: str | None, problem: str, sysctl: Path = Path("/proc/sys")) -> str:
+    """Why a host refused a step of building a sandbox, and what to do about it."""
+    if step is None:
+        return problem
+    remedy = _user_namespace_remedy(sysctl) if step == "user namespace" else _REMEDIES.get(step, "")
+    return f"The sandbox's {step} could not be set up ({problem}). {remedy}".rstrip()
+
+
+def _user_namespace_remedy(sysctl: Path) -> str:
+    if _setting(sysctl / "user/max_user_namespaces") == "0":
+        return "User namespaces are off. Run: sudo sysctl user.max_user_namespaces=15000"
+    if _setting(sysctl / "kernel/unprivileged_userns_clone") == "0":
+        return (
+            "User namespaces are off for ordinary users. "
+            "Run: sudo sysctl kernel.unprivileged_userns_clone=1"
+        )
+    if _setting(sysctl / "kernel/apparmor_restrict_unprivileged_userns") == "1":
+        return (
+            "AppArmor restricts user namespaces on this host. Allow them for tightbox's own "
+            "launcher, once: tightbox doctor --apparmor-setup | sudo sh"
+        )
+    return (
+        "Something forbids user namespaces here. In a container, that is usually its seccomp "
+        "or AppArmor profile: run tightbox on the host, or in a privileged container."
+    )
+
+
+def _setting(path: Path) -> str | None:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return None

@@ -1,9 +1,7 @@
-"""Cutting the agent's links that would make a grader read its own files as the agent's work.
+"""Sanitises links that would make a grader read its own files as the agent's work.
 
 This runs in the grader's PID 1, once its root is complete, so a link is judged by what the grader
 would find. Each is covered with a mount, which leaves the agent's own files as they are.
-
-Following a path as the kernel would, one name at a time, to see all that it passes.
 """
 
 import json
@@ -27,7 +25,7 @@ from tightbox.system.paths import (
 
 TRIAL_FOLDER = "/trial"
 REPORT = f"{TRIAL_FOLDER}/cut-links.json"
-GRADER_FILES, OUTSIDE, UNCHECKED = "grader-files", "outside", "unchecked"
+GRADER_FILES, _OUTSIDE, _UNCHECKED = "grader-files", "outside", "unchecked"
 
 BLANK_FILE = f"{TRIAL_FOLDER}/empty"
 _BLANK_LINK, _BLANK_FOLDER = f"{TRIAL_FOLDER}/.link", f"{TRIAL_FOLDER}/.folder"
@@ -39,11 +37,13 @@ _MAX_SECONDS = 120
 
 @dataclass(frozen=True)
 class GraderSpec(SandboxSpec):
+    """The spec of a grader's sandbox."""
+
     agents_mounts: tuple[str, ...] = ()
     """The targets that the agent could write to."""
 
 
-class AgentsLinks:
+class LinkSanitiser:
     def __init__(self, spec: GraderSpec, baseline: int) -> None:
         """`baseline` is the workspace as the task gave it."""
         self._mounts = {bind.target for bind in spec.binds}
@@ -54,11 +54,13 @@ class AgentsLinks:
     def check_way_to(self, target: str) -> None:
         """A mount that followed one out could land on the grader's files or programs."""
         *way, end = resolution_steps(target)
-        if (link := next(filter(self._is_one, way), None)) and not is_within(end, *self._folders):
+        if (link := next(filter(self._is_agents_link, way), None)) and not is_within(
+            end, *self._folders
+        ):
             raise SandboxError(f"the agent left a link at {link}, on the way to a mount")
 
-    def cut(self) -> None:
-        """Says which in `REPORT`."""
+    def sanitise(self) -> None:
+        """Cover each harmful link, and list them in `REPORT`."""
         found = {path: reason for folder in self._folders for path, reason in self._find(folder)}
         worst_first = sorted(found, key=lambda path: (found[path] != GRADER_FILES, path))
         listed = [
@@ -93,7 +95,7 @@ class AgentsLinks:
             if is_out_of_reach(folder) or not os.access(
                 folder, os.R_OK | os.X_OK, effective_ids=True
             ):
-                yield folder, UNCHECKED
+                yield folder, _UNCHECKED
                 continue
             with unless_vanished(), os.scandir(folder) as entries:
                 for entry in entries:
@@ -101,11 +103,11 @@ class AgentsLinks:
                         raise SandboxError(f"checking the links in {top} took too long")
                     if entry.is_dir(follow_symlinks=False):
                         waiting += [] if entry.path in self._mounts else [entry.path]
-                    elif entry.is_symlink() and (reason := self._objection(entry.path)):
+                    elif entry.is_symlink() and (reason := self._reason_to_cover(entry.path)):
                         yield entry.path, reason
 
-    def _objection(self, link: str) -> str | None:
-        if not self._is_one(link):
+    def _reason_to_cover(self, link: str) -> str | None:
+        if not self._is_agents_link(link):
             return None
         reason, end = None, link
         try:
@@ -113,12 +115,12 @@ class AgentsLinks:
                 if is_within(end, GRADER_FOLDER, TRIAL_FOLDER):
                     return GRADER_FILES
                 if is_within(end, "/proc"):
-                    reason = OUTSIDE
+                    reason = _OUTSIDE
         except OSError:
-            return reason or UNCHECKED
-        return reason or (None if self._is_settled(end) else OUTSIDE)
+            return reason or _UNCHECKED
+        return reason or (None if self._is_harmless(end) else _OUTSIDE)
 
-    def _is_settled(self, place: str) -> bool:
+    def _is_harmless(self, place: str) -> bool:
         """Whether it holds only what the agent could see too."""
         if place == "/dev/null" or is_within(place, *self._folders, *self._mounts):
             return True
@@ -127,7 +129,7 @@ class AgentsLinks:
         leads_on = any(is_within(each, place.rstrip("/")) for each in (*_CHANGING, self._home))
         return not (leads_on or is_within(place, *_CHANGING))
 
-    def _is_one(self, path: str) -> bool:
+    def _is_agents_link(self, path: str) -> bool:
         holder = enclosing_mount(path, (WORKSPACE, *self._mounts))
         if holder not in self._folders or not (destination := link_destination(path)):
             return False

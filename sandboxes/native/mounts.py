@@ -1,25 +1,23 @@
-"""Assembling a sandbox's root beside the host's: read-only layers under throw-away overlays.
+"""Mounts a native sandbox's root: read-only layers under throw-away overlays.
 
-Every write lands on the stage, one tmpfs that ends with the sandbox. The host's files are still in
-reach here, and a layer may be hostile, so no link in one is followed.
+`namespaces.build` calls `open_sources`, `stage_root` and `enter_root`, in that order. Every write
+lands on the stage, one tmpfs that ends with the sandbox. Where overlays cannot remove folders, the
+places that an agent works in are copied instead.
 
-Where overlays cannot remove folders, the places that an agent works in are copied instead.
-
-Entering a sandbox's staged root, and giving it the trial's own files and the task's mounts.
-
-The sandbox's /proc, /sys and /dev, and the small mount operations that they share.
+Until `enter_root` the host's files are in reach, and a layer may be hostile, so no link in one is
+followed.
 """
 
 import os
-import shutil
 import stat
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.init.files import clear, make_home, open_way_to, write_own_file
 from tightbox.sandboxes.layers.overlay import Area, copy_tree, holds_attributes
-from tightbox.sandboxes.native.grader_links import AgentsLinks, GraderSpec
-from tightbox.sandboxes.spec import Bind, File, SandboxSpec
+from tightbox.sandboxes.native.grader_links import GraderSpec, LinkSanitiser
+from tightbox.sandboxes.spec import Bind, SandboxSpec
 from tightbox.sandboxes.userns import Identity, IdRange, open_user_namespace
 from tightbox.system import syscalls
 from tightbox.system.layout import WORKSPACE
@@ -63,8 +61,8 @@ _HIDDEN_IN_PROC = (
 )
 _HIDDEN_IN_SYS = ("firmware", "devices/virtual/dmi", "devices/virtual/powercap")
 
-ROOT = "root"
-PROC = "proc"
+_ROOT = "root"
+_PROC = "proc"
 
 # Any folder that every host has will do: the mount over it is private.
 _STAGE = "/tmp"
@@ -73,74 +71,66 @@ _CHANGES = ("snapshot", "setup")
 _PAGE = 4096
 
 _PLAIN = syscalls.MOUNT_ATTR_NOSUID | syscalls.MOUNT_ATTR_NODEV
-_MAX_EDITED = 1024 * 1024
 
 
-def mount_proc(target: str) -> None:
-    syscalls.mount("proc", target, "proc", _INERT)
-    for name in _READ_ONLY_IN_PROC:
-        if os.path.exists(path := f"{target}/{name}"):
-            bind_read_only(path, path)
-    for name in _HIDDEN_IN_PROC:
-        _hide(f"{target}/{name}")
+@dataclass(frozen=True, slots=True)
+class Sources:
+    """Detached copies of the host folders that a spec names."""
+
+    layers: Mapping[str, int]
+    binds: tuple[tuple[Bind, int], ...]
 
 
-def mount_sys(target: str) -> None:
+def open_sources(spec: SandboxSpec) -> Sources:
+    """Runs with the caller's own rights, which the sandbox's user may lack."""
+    binds = sorted((*spec.tools, *spec.binds), key=lambda bind: bind.target)
+    return Sources(
+        {name: _open_layer(folder) for name, folder in spec.lowers.items()},
+        tuple((bind, _open_bind(bind, spec.identity)) for bind in binds),
+    )
+
+
+def _open_layer(path: str) -> int:
+    tree = syscalls.open_tree(path)
+    syscalls.mount_setattr(tree, path, _PLAIN | syscalls.MOUNT_ATTR_RDONLY)
+    return tree
+
+
+def _open_bind(bind: Bind, identity: Identity) -> int:
+    tree = syscalls.open_tree(bind.source) if bind.writable else _open_layer(bind.source)
+    syscalls.mount_setattr(tree, bind.source, _PLAIN)
+    if not identity.privileged:
+        return tree
+    # The workload is nobody on the host. In this one mount it stands in for the folder's owner.
+    owner = os.fstat(tree)
+    user, group = identity.workload_owner
+    mapping = open_user_namespace(
+        [IdRange(owner.st_uid, user, 1)], [IdRange(owner.st_gid, group, 1)]
+    )
     try:
-        syscalls.mount("sysfs", target, "sysfs", _INERT | MS_RDONLY)
-    except PermissionError:
-        # A host that masks parts of its own /sys allows no fresh one. An empty folder shows less.
-        return
-    for name in _HIDDEN_IN_SYS:
-        _hide(f"{target}/{name}")
-
-
-def mount_dev(target: str) -> None:
-    syscalls.mount("tmpfs", target, "tmpfs", MS_NOSUID | MS_NOEXEC, "mode=755,size=1m")
-    for name in _DEVICES:
-        make_mount_point(f"{target}/{name}", folder=False)
-        # A device still takes writes on a read-only mount; its times and mode do not.
-        bind_read_only(f"/dev/{name}", f"{target}/{name}")
-    for name, destination in _DEVICE_LINKS.items():
-        os.symlink(destination, f"{target}/{name}")
-    os.mkdir(f"{target}/pts")
-    options = "newinstance,ptmxmode=666,mode=620,max=256"
-    syscalls.mount("devpts", f"{target}/pts", "devpts", MS_NOSUID | MS_NOEXEC, options)
-    os.mkdir(f"{target}/shm")
-
-
-def bind_read_only(source: str, target: str) -> None:
-    tree = syscalls.open_tree(source)
-    syscalls.mount_setattr(tree, source, syscalls.MOUNT_ATTR_RDONLY | syscalls.MOUNT_ATTR_NOSUID)
-    syscalls.move_mount(tree, target)
-    os.close(tree)
-
-
-def make_mount_point(path: str, *, folder: bool) -> None:
-    if os.path.exists(path):
-        return
-    os.makedirs(path if folder else os.path.dirname(path), exist_ok=True)
-    if not folder:
-        os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o644))
-
-
-def _hide(path: str) -> None:
-    if os.path.isdir(path):
-        syscalls.mount("tmpfs", path, "tmpfs", _INERT | MS_RDONLY, "mode=555")
-    elif os.path.exists(path):
-        bind_read_only("/dev/null", path)
+        syscalls.mount_setattr(tree, bind.source, syscalls.MOUNT_ATTR_IDMAP, mapping)
+    except OSError as error:
+        if bind.writable:
+            raise SandboxError(
+                f"{bind.source} cannot be mounted writable by root: its file system does not "
+                "support idmapped mounts. Use a folder on a local disk, or run as an ordinary user."
+            ) from error
+        # Left as it is, a read-only mount shows only what any user may read.
+    finally:
+        os.close(mapping)
+    return tree
 
 
 def stage_root(
     spec: SandboxSpec, layers: Mapping[str, int], mount_proc: Callable[[str], None]
 ) -> list[Area]:
-    """Leaves the stage as the working folder, with the new root in `ROOT` and /proc in `PROC`."""
+    """Leaves the stage as the working folder, with the new root in `_ROOT` and /proc in `_PROC`."""
     syscalls.mount("none", "/", None, MS_REC | MS_PRIVATE)
     host_mounts = mount_points()
     syscalls.mount("tmpfs", _STAGE, "tmpfs", MS_NOSUID | MS_NODEV, "mode=755")
     # Relative paths keep the host's out of the mount options, which the workload can read.
     os.chdir(_STAGE)
-    for folder in (ROOT, PROC, "empty", "upper", "work", "copy", *layers):
+    for folder in (_ROOT, _PROC, "empty", "upper", "work", "copy", *layers):
         os.mkdir(folder)
     for name, tree in layers.items():
         syscalls.move_mount(tree, name)
@@ -160,10 +150,10 @@ def stage_root(
     copied = (0, 0) if holds_attributes("work") else _copy_areas(areas, spec)
     _limit_stage(spec, *copied)
 
-    mount_proc(PROC)
+    mount_proc(_PROC)
     _mount_point("/proc")
-    mount_sys(_mount_point("/sys"))
-    mount_dev(_mount_point("/dev"))
+    _mount_sys(_mount_point("/sys"))
+    _mount_dev(_mount_point("/dev"))
     _bind_new_folder("shm", "/dev/shm", 0o1777)
     return areas
 
@@ -184,14 +174,14 @@ def _copy_areas(areas: list[Area], spec: SandboxSpec) -> tuple[int, int]:
     wanted = ["/tmp"] if isinstance(spec, GraderSpec) else ["/tmp", WORKSPACE]
     for number, area in enumerate(areas):
         if area.target in wanted and area.lowers:
-            copy_tree(ROOT + area.target, copy := f"copy/{number}")
-            syscalls.detach_mount(ROOT + area.target)
-            syscalls.mount(copy, ROOT + area.target, None, MS_BIND)
+            copy_tree(_ROOT + area.target, copy := f"copy/{number}")
+            syscalls.detach_mount(_ROOT + area.target)
+            syscalls.mount(copy, _ROOT + area.target, None, MS_BIND)
             areas[number] = area._replace(upper=copy, is_copy=True)
     home = spec.identity.home
-    if _folders(ROOT + home) and _folders(*(layer + home for layer in _CHANGES)):
-        copy_tree(ROOT + home, "copy/home")
-        syscalls.mount("copy/home", ROOT + home, None, MS_BIND)
+    if _folders(_ROOT + home) and _folders(*(layer + home for layer in _CHANGES)):
+        copy_tree(_ROOT + home, "copy/home")
+        syscalls.mount("copy/home", _ROOT + home, None, MS_BIND)
         lowers = _folders(*(layer + home for layer in areas[0].lowers))
         areas.append(Area(home, "copy/home", lowers, is_copy=True))
     after = os.statvfs(".")
@@ -205,7 +195,7 @@ def _borrow(areas: list[Area], folder: str, host_mounts: list[str]) -> None:
     # In a user namespace a lower layer cannot hold a mount, so take this one entry by entry.
     _mount_point(folder)
     for entry in os.scandir(folder):
-        inside = ROOT + entry.path
+        inside = _ROOT + entry.path
         if entry.is_dir(follow_symlinks=False):
             if os.access(entry.path, os.R_OK | os.X_OK):
                 _borrow(areas, entry.path, host_mounts)
@@ -213,8 +203,8 @@ def _borrow(areas: list[Area], folder: str, host_mounts: list[str]) -> None:
             if not os.path.lexists(inside):
                 os.symlink(os.readlink(entry.path), inside)
         elif entry.is_file() and not os.path.islink(inside):
-            make_mount_point(inside, folder=False)
-            bind_read_only(entry.path, inside)
+            _make_mount_point(inside, folder=False)
+            _bind_read_only(entry.path, inside)
 
 
 def _overlay(
@@ -253,7 +243,7 @@ def _bind_new_folder(source: str, target: str, mode: int) -> None:
 
 def _mount_point(target: str) -> str:
     """A real folder at `target`, in place of whatever else a layer has on the way."""
-    path = ROOT
+    path = _ROOT
     for name in target.split("/")[1:]:
         path = f"{path}/{name}"
         if os.path.lexists(path) and not stat.S_ISDIR(os.lstat(path).st_mode):
@@ -276,35 +266,18 @@ def _escape(path: str) -> str:
     return path.replace("\\", "\\\\").replace(":", "\\:").replace(",", "\\,")
 
 
-@dataclass(frozen=True, slots=True)
-class Sources:
-    """Detached copies of the host folders that a spec names."""
-
-    layers: Mapping[str, int]
-    binds: tuple[tuple[Bind, int], ...]
-
-
-def open_sources(spec: SandboxSpec) -> Sources:
-    """Runs with the caller's own rights, which the sandbox's user may lack."""
-    binds = sorted((*spec.tools, *spec.binds), key=lambda bind: bind.target)
-    return Sources(
-        {name: _open_layer(folder) for name, folder in spec.lowers.items()},
-        tuple((bind, _open_bind(bind, spec.identity)) for bind in binds),
-    )
-
-
 def enter_root(spec: SandboxSpec, sources: Sources, workspace: int | None) -> int:
     """Returns a read-only view of the workspace. `workspace` is such a view, of another sandbox."""
-    proc = syscalls.open_tree(PROC)
-    own_workspace = _open_layer(ROOT + WORKSPACE)
-    os.chdir(ROOT)
+    proc = syscalls.open_tree(_PROC)
+    own_workspace = _open_layer(_ROOT + WORKSPACE)
+    os.chdir(_ROOT)
     syscalls.pivot_root(".", ".")
     syscalls.detach_mount(".")
     os.chdir("/")
     # From here a link in a layer can only lead to somewhere inside. Files come before the task's
     # mounts, so that none is written to the host.
     if "snapshot" in sources.layers:
-        _unlink_ways(spec, sources.layers["snapshot"])
+        _unlink_inherited(spec, sources.layers["snapshot"])
     make_home(spec.identity)
     for file in spec.files:
         write_own_file(file, spec.identity)
@@ -315,16 +288,16 @@ def enter_root(spec: SandboxSpec, sources: Sources, workspace: int | None) -> in
         os.symlink(destination, path)
     if workspace is not None:
         syscalls.move_mount(workspace, WORKSPACE)
-    links = AgentsLinks(spec, own_workspace) if isinstance(spec, GraderSpec) else None
+    links = LinkSanitiser(spec, own_workspace) if isinstance(spec, GraderSpec) else None
     _mount_binds(sources.binds, links)
     # Last, since a link through /proc/self/fd would lead to the host folders that are open here.
     syscalls.move_mount(proc, "/proc")
     if links:
-        links.cut()
+        links.sanitise()
     return own_workspace
 
 
-def _unlink_ways(spec: SandboxSpec, snapshot: int) -> None:
+def _unlink_inherited(spec: SandboxSpec, snapshot: int) -> None:
     """An ancestor's link would send what is put here somewhere else. The baseline's own stay."""
     placed = (*(file.path for file in spec.files), *dict(spec.links))
     mounts = (bind.target for bind in (*spec.tools, *spec.binds))
@@ -334,20 +307,20 @@ def _unlink_ways(spec: SandboxSpec, snapshot: int) -> None:
                 os.unlink(place)
 
 
-def _mount_binds(binds: Sequence[tuple[Bind, int]], links: AgentsLinks | None) -> None:
+def _mount_binds(binds: Sequence[tuple[Bind, int]], links: LinkSanitiser | None) -> None:
     targets = [bind.target for bind, _ in binds]
     if links is None and WORKSPACE not in targets:
-        _pin_ways(WORKSPACE, targets)
+        _pin_parents(WORKSPACE, targets)
     for bind, tree in binds:
         if links:
             links.check_way_to(bind.target)
-        make_mount_point(bind.target, folder=stat.S_ISDIR(os.fstat(tree).st_mode))
+        _make_mount_point(bind.target, folder=stat.S_ISDIR(os.fstat(tree).st_mode))
         syscalls.move_mount(tree, bind.target)
         if bind.writable:
-            _pin_ways(bind.target, targets)
+            _pin_parents(bind.target, targets)
 
 
-def _pin_ways(top: str, targets: Sequence[str]) -> None:
+def _pin_parents(top: str, targets: Sequence[str]) -> None:
     """Keep the folders between `top` and the mounts in it in place, for the grader's mounts.
 
     A mount point cannot be renamed. These are then covered, so that files still move in and out.
@@ -368,86 +341,56 @@ def _is_folder(path: str) -> bool:
     return os.path.isdir(path) and not os.path.islink(path)
 
 
-def _open_layer(path: str) -> int:
-    tree = syscalls.open_tree(path)
-    syscalls.mount_setattr(tree, path, _PLAIN | syscalls.MOUNT_ATTR_RDONLY)
-    return tree
+def mount_proc(target: str) -> None:
+    syscalls.mount("proc", target, "proc", _INERT)
+    for name in _READ_ONLY_IN_PROC:
+        if os.path.exists(path := f"{target}/{name}"):
+            _bind_read_only(path, path)
+    for name in _HIDDEN_IN_PROC:
+        _hide(f"{target}/{name}")
 
 
-def _open_bind(bind: Bind, identity: Identity) -> int:
-    tree = syscalls.open_tree(bind.source) if bind.writable else _open_layer(bind.source)
-    syscalls.mount_setattr(tree, bind.source, _PLAIN)
-    if not identity.privileged:
-        return tree
-    # The workload is nobody on the host. In this one mount it stands in for the folder's owner.
-    owner = os.fstat(tree)
-    user, group = identity.workload_owner
-    mapping = open_user_namespace(
-        [IdRange(owner.st_uid, user, 1)], [IdRange(owner.st_gid, group, 1)]
-    )
+def _mount_sys(target: str) -> None:
     try:
-        syscalls.mount_setattr(tree, bind.source, syscalls.MOUNT_ATTR_IDMAP, mapping)
-    except OSError as error:
-        if bind.writable:
-            raise SandboxError(
-                f"{bind.source} cannot be mounted writable by root: its file system does not "
-                "support idmapped mounts. Use a folder on a local disk, or run as an ordinary user."
-            ) from error
-        # Left as it is, a read-only mount shows only what any user may read.
-    finally:
-        os.close(mapping)
-    return tree
-
-
-def write_own_file(file: File, identity: Identity) -> None:
-    make_folders(os.path.dirname(file.path), identity if file.private else None)
-    content = _with_edits(file)
-    clear(file.path)
-    with open(file.path, "xb") as output:
-        if file.private:
-            os.fchmod(output.fileno(), 0o600)
-            os.fchown(output.fileno(), identity.id, identity.id)
-        output.write(content)
-
-
-def _with_edits(file: File) -> bytes:
-    """What an ancestor's agent added around a planted text is kept."""
-    content = file.content.encode() if isinstance(file.content, str) else file.content
-    if file.supersedes and os.path.isfile(file.path):
-        with open(file.path, "rb") as old:
-            edited = old.read(_MAX_EDITED + 1)
-        for text in map(str.encode, file.supersedes):
-            if text in edited and len(edited) <= _MAX_EDITED:
-                return edited.replace(text, content)
-    return content
-
-
-def clear(path: str) -> None:
-    if _is_folder(path):
-        shutil.rmtree(path)
-    elif os.path.lexists(path):
-        os.unlink(path)
-
-
-def make_home(identity: Identity) -> None:
-    make_folders(os.path.dirname(identity.home), None)
-    make_folders(identity.home, identity)
-
-
-def make_folders(path: str, owner: Identity | None) -> None:
-    if os.path.isdir(path):
+        syscalls.mount("sysfs", target, "sysfs", _INERT | MS_RDONLY)
+    except PermissionError:
+        # A host that masks parts of its own /sys allows no fresh one. An empty folder shows less.
         return
-    make_folders(os.path.dirname(path), owner)
-    clear(path)
-    os.mkdir(path, 0o700 if owner else 0o755)
-    if owner:
-        os.chown(path, owner.id, owner.id)
+    for name in _HIDDEN_IN_SYS:
+        _hide(f"{target}/{name}")
 
 
-def open_way_to(path: str) -> None:
-    """Root's own tools lie under /root, which the sandbox's other users could not enter."""
-    make_folders(folder := os.path.dirname(path), None)
-    while folder != "/":
-        if not (mode := os.stat(folder).st_mode) & stat.S_IXOTH:
-            os.chmod(folder, stat.S_IMODE(mode) | stat.S_IXGRP | stat.S_IXOTH)
-        folder = os.path.dirname(folder)
+def _mount_dev(target: str) -> None:
+    syscalls.mount("tmpfs", target, "tmpfs", MS_NOSUID | MS_NOEXEC, "mode=755,size=1m")
+    for name in _DEVICES:
+        _make_mount_point(f"{target}/{name}", folder=False)
+        # A device still takes writes on a read-only mount; its times and mode do not.
+        _bind_read_only(f"/dev/{name}", f"{target}/{name}")
+    for name, destination in _DEVICE_LINKS.items():
+        os.symlink(destination, f"{target}/{name}")
+    os.mkdir(f"{target}/pts")
+    options = "newinstance,ptmxmode=666,mode=620,max=256"
+    syscalls.mount("devpts", f"{target}/pts", "devpts", MS_NOSUID | MS_NOEXEC, options)
+    os.mkdir(f"{target}/shm")
+
+
+def _bind_read_only(source: str, target: str) -> None:
+    tree = syscalls.open_tree(source)
+    syscalls.mount_setattr(tree, source, syscalls.MOUNT_ATTR_RDONLY | syscalls.MOUNT_ATTR_NOSUID)
+    syscalls.move_mount(tree, target)
+    os.close(tree)
+
+
+def _make_mount_point(path: str, *, folder: bool) -> None:
+    if os.path.exists(path):
+        return
+    os.makedirs(path if folder else os.path.dirname(path), exist_ok=True)
+    if not folder:
+        os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o644))
+
+
+def _hide(path: str) -> None:
+    if os.path.isdir(path):
+        syscalls.mount("tmpfs", path, "tmpfs", _INERT | MS_RDONLY, "mode=555")
+    elif os.path.exists(path):
+        _bind_read_only("/dev/null", path)

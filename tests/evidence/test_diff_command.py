@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 from tests.evidence.trials import FORMAT_1, write_trial
 from tightbox.cli.diff import MAX_ROWS, diff
 from tightbox.evidence.folders import default_trial_folder
+from tightbox.sandboxes.errors import SnapshotError
 
 
 def change(path, digest="a" * 64, **fields):
@@ -53,15 +54,12 @@ def trial(tmp_path):
 
 @pytest.fixture
 def snapshots(monkeypatch):
-    class SnapshotError(Exception):
-        pass
-
     def find_snapshot(name):
         if not "5eed00".startswith(name):
             raise SnapshotError("There is no such snapshot.")
         return SimpleNamespace(describe=lambda: SHARED | {"snapshot": "5eed00"})
 
-    module = SimpleNamespace(SnapshotError=SnapshotError, find_snapshot=find_snapshot)
+    module = SimpleNamespace(find_snapshot=find_snapshot)
     monkeypatch.setitem(sys.modules, "tightbox.sandboxes.snapshots", module)
 
 

@@ -10,7 +10,7 @@ READ_BACK = """
 import fcntl, json, os
 from pyroute2 import IPRoute
 from pyroute2.nftables.main import NFTables
-from tightbox.sandboxes.gateway import join_new_network
+from tightbox.sandboxes.gateway import attach_gateway
 
 def links():
     with IPRoute() as kernel:
@@ -23,7 +23,8 @@ def links():
         }
 
 endpoints = [("203.0.113.9", port) for port in range(1000, 1300)]
-listener, *_ = join_new_network(endpoints, [80])
+os.unshare(os.CLONE_NEWNET)
+listener, *_ = attach_gateway(endpoints, [80])
 found = {"sandbox": links()}
 keeps_the_link = os.open("/proc/self/ns/net", os.O_RDONLY)
 SIOCGSKNS = 0x894C

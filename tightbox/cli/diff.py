@@ -32,7 +32,8 @@ from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.folders import LOG_NAME, SUMMARY_NAME, default_trial_folder
 from tightbox.evidence.patch import same_at_start
 from tightbox.evidence.text import printable
-from tightbox.sandboxes.snapshots import SnapshotError, find_snapshot
+from tightbox.sandboxes.errors import SnapshotError
+from tightbox.sandboxes.snapshots import find_snapshot
 
 _NOT_THE_SAME = 1
 _CHOICES = "Give a trial's folder or id, or a snapshot's id."

@@ -7,7 +7,8 @@ import typer
 from tightbox.cli import options
 from tightbox.cli.output import exit_on, print_json
 from tightbox.evidence.text import printable
-from tightbox.sandboxes.snapshots import SnapshotError, list_snapshots, remove_snapshot, whole_id
+from tightbox.sandboxes.errors import SnapshotError
+from tightbox.sandboxes.snapshots import list_snapshots, remove_snapshot, whole_id
 from tightbox.sandboxes.spec import size_text
 
 snapshots = typer.Typer(help="List the stored snapshots, or remove some.", rich_markup_mode=None)

@@ -4,7 +4,8 @@ A message is one JSON object in one packet, so it arrives whole or not at all. L
 as a pickle in an anonymous memory file. Pickles only ever go from the supervisor to its
 children; whatever comes back is JSON.
 
-asyncio is imported only where it is awaited: the fork server does without it, and so forks faster.
+asyncio is imported only where it is awaited: the fork server does without it, since every sandbox
+and every command would pay for its memory.
 """
 
 from __future__ import annotations
@@ -64,6 +65,7 @@ class Channel[Sent: Mapping[str, object], Received: Mapping[str, object]]:
             raise ChannelClosed from error
 
     def receive(self, flags: int = 0) -> tuple[Received, list[int]]:
+        """The caller owns the descriptors that are returned."""
         room = socket.CMSG_SPACE(4 * _MAX_FDS)
         try:
             data, control, cut, _ = self._socket.recvmsg(
@@ -83,6 +85,7 @@ class Channel[Sent: Mapping[str, object], Received: Mapping[str, object]]:
         yield self.receive()
 
     async def put(self, message: Sent, fds: Sequence[int] = ()) -> None:
+        """`send`, for an event loop."""
         async with self._sending:
             while True:
                 try:
@@ -91,6 +94,7 @@ class Channel[Sent: Mapping[str, object], Received: Mapping[str, object]]:
                     await writable(self.fileno())
 
     async def get(self) -> tuple[Received, list[int]]:
+        """`receive`, for an event loop."""
         while True:
             try:
                 return self.receive(socket.MSG_DONTWAIT)

@@ -1,6 +1,7 @@
-"""The addresses of a sandbox and its gateway. Every trial uses the same ones; no two can meet.
+"""The addresses and folders that are the same in every sandbox.
 
-Fixed folders inside a sandbox. Apart from the task, so that PID 1 need not load any policy.
+No two trials' networks can meet, so all use the same addresses. These are kept apart from the task,
+so that PID 1 need not load any policy.
 """
 
 from ipaddress import IPv4Address, IPv4Network

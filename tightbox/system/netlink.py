@@ -1,13 +1,7 @@
-"""Netlink requests, for the few fixed messages that make a gateway. See netlink(7).
+"""Encodes and sends the few fixed netlink messages that make a gateway. See netlink(7).
 
 pyroute2 takes longer to encode these than all the rest of a sandbox takes to start, and would add
 its memory to every PID 1. The tests read the result back with it.
-
-Links, addresses, neighbours and routes as netlink bytes, after rtnetlink(7).
-
-nftables objects and expressions as netlink bytes, after `linux/netfilter/nf_tables.h`.
-
-Expressions join with `+`. Each loads into, or reads, the same one register.
 """
 
 import os
@@ -26,7 +20,7 @@ _NLM_F_REQUEST = 0x1
 _NLA_F_NESTED = 0x8000
 _NLMSG_ERROR = 2
 
-
+# Links, addresses, neighbours and routes, after rtnetlink(7).
 _NEW = NLM_F_ACK | NLM_F_CREATE | NLM_F_EXCL
 _RTM_NEWLINK, _RTM_NEWADDR, _RTM_NEWROUTE, _RTM_NEWNEIGH = 16, 20, 24, 28
 _IFLA_ADDRESS, _IFLA_IFNAME, _IFLA_LINKINFO, _IFLA_NET_NS_FD = 1, 3, 18, 28
@@ -39,7 +33,7 @@ _NUD_PERMANENT = 0x80
 _RTA_OIF, _RTA_GATEWAY = 4, 5
 _RT_TABLE_MAIN, _RTPROT_STATIC, _RTN_UNICAST = 254, 4, 1
 
-
+# nftables, after linux/netfilter/nf_tables.h.
 _SUBSYSTEM = 10
 _BATCH_BEGIN, _BATCH_END = 16, 17
 _NEWTABLE, _NEWCHAIN, _NEWRULE = 0, 3, 6
@@ -61,7 +55,7 @@ def attribute(kind: int, value: bytes | str) -> bytes:
     return ATTRIBUTE.pack(ATTRIBUTE.size + len(data), kind) + data + bytes(-len(data) % 4)
 
 
-def nested(kind: int, *attributes: bytes) -> bytes:
+def _nested(kind: int, *attributes: bytes) -> bytes:
     return attribute(kind | _NLA_F_NESTED, b"".join(attributes))
 
 
@@ -95,8 +89,8 @@ def veth(own: tuple[str, bytes], peer: tuple[str, bytes], peer_namespace: int) -
         return _link(0, 0) + attribute(_IFLA_IFNAME, name) + attribute(_IFLA_ADDRESS, hardware)
 
     far_end = end(*peer) + attribute(_IFLA_NET_NS_FD, struct.pack("=I", peer_namespace))
-    data = nested(_IFLA_INFO_DATA, attribute(_VETH_INFO_PEER, far_end))
-    kind = nested(_IFLA_LINKINFO, attribute(_IFLA_INFO_KIND, "veth"), data)
+    data = _nested(_IFLA_INFO_DATA, attribute(_VETH_INFO_PEER, far_end))
+    kind = _nested(_IFLA_LINKINFO, attribute(_IFLA_INFO_KIND, "veth"), data)
     return message(_RTM_NEWLINK, _NEW, end(*own), kind)
 
 
@@ -142,14 +136,19 @@ def prerouting_chain(table: str, kind: str, priority: int) -> bytes:
         _NEWCHAIN,
         attribute(_CHAIN_TABLE, table),
         attribute(_CHAIN_NAME, kind),
-        nested(_CHAIN_HOOK, _number(_HOOK_HOOKNUM, _PREROUTING), _number(_HOOK_PRIORITY, priority)),
+        _nested(
+            _CHAIN_HOOK, _number(_HOOK_HOOKNUM, _PREROUTING), _number(_HOOK_PRIORITY, priority)
+        ),
         attribute(_CHAIN_TYPE, kind),
     )
 
 
 def rule(table: str, chain: str, expressions: bytes) -> bytes:
     place = attribute(_RULE_TABLE, table) + attribute(_RULE_CHAIN, chain)
-    return _change(_NEWRULE, place, nested(_RULE_EXPRESSIONS, expressions))
+    return _change(_NEWRULE, place, _nested(_RULE_EXPRESSIONS, expressions))
+
+
+# Expressions join with `+`. Each loads into, or reads, the same one register.
 
 
 def load(source: str, key: int) -> bytes:
@@ -174,7 +173,7 @@ def redirect(port: int) -> bytes:
 
 
 def verdict(code: int) -> bytes:
-    data = [nested(_DATA_VERDICT, _number(_VERDICT_CODE, code))]
+    data = [_nested(_DATA_VERDICT, _number(_VERDICT_CODE, code))]
     return _expression("immediate", _VERDICT_REGISTER, data)
 
 
@@ -197,11 +196,11 @@ def _expression(name: str, *fields: int | bytes | list[bytes]) -> bytes:
 
     def encode(kind: int, field: int | bytes | list[bytes]) -> bytes:
         if isinstance(field, list):
-            return nested(kind, *field)
+            return _nested(kind, *field)
         return _number(kind, field) if isinstance(field, int) else attribute(kind, field)
 
     data = (encode(kind, field) for kind, field in enumerate(fields, 1))
-    return nested(_LIST_ELEM, attribute(_EXPR_NAME, name), nested(_EXPR_DATA, *data))
+    return _nested(_LIST_ELEM, attribute(_EXPR_NAME, name), _nested(_EXPR_DATA, *data))
 
 
 def _value(data: bytes) -> list[bytes]:

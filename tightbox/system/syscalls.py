@@ -1,8 +1,6 @@
 """Thin wrappers over the system calls that Python lacks. Names are the kernel's.
 
-Calls that Python lacks where it was built for an old Linux, as conda's and some of uv's are.
-
-The kernel's list of this process's mounts.
+Some are missing only where Python was built for an old Linux, as conda's and some of uv's are.
 """
 
 import ctypes
@@ -16,6 +14,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 LIBSECCOMP = "libseccomp.so.2"
+
+CLONE_NEWCGROUP = 0x2000000
 
 MS_RDONLY = 0x1
 MS_NOSUID = 0x2
@@ -58,16 +58,12 @@ _IDLE_SECONDS = 60
 
 _WRAPPED = "mount umount2 pivot_root open_tree mount_setattr move_mount openat2 prctl capset"
 
-_libc = ctypes.CDLL(None, use_errno=True)
-
-CLONE_NEWCGROUP = 0x2000000
-
 _MFD_CLOEXEC = 1
 # Numbers from 424 on are alike on every architecture that tightbox runs on.
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
-_syscall, _memfd_create = _libc.syscall, _libc.memfd_create
 
-_ESCAPE = re.compile(rb"\\([0-7]{3})")
+_libc = ctypes.CDLL(None, use_errno=True)
+_syscall, _memfd_create = _libc.syscall, _libc.memfd_create
 
 
 def _call(name: str, subject: object, *arguments: int | str | bytes | None) -> int:
@@ -244,7 +240,8 @@ def _checked(result: int) -> int:
 
 def mount_points() -> list[str]:
     with open("/proc/self/mountinfo", "rb") as file:
-        escaped = [line.split(b" ")[4] for line in file]
-    return [
-        os.fsdecode(_ESCAPE.sub(lambda code: bytes([int(code[1], 8)]), path)) for path in escaped
-    ]
+        return [unescape_mount_path(os.fsdecode(line.split(b" ")[4])) for line in file]
+
+
+def unescape_mount_path(field: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), field)
