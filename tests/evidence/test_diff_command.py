@@ -1,5 +1,4 @@
 import json
-import sys
 from itertools import count
 from types import SimpleNamespace
 
@@ -59,8 +58,7 @@ def snapshots(monkeypatch):
             raise SnapshotError("There is no such snapshot.")
         return SimpleNamespace(describe=lambda: SHARED | {"snapshot": "5eed00"})
 
-    module = SimpleNamespace(find_snapshot=find_snapshot)
-    monkeypatch.setitem(sys.modules, "tightbox.sandboxes.snapshots", module)
+    monkeypatch.setattr("tightbox.cli.diff.find_snapshot", find_snapshot)
 
 
 def run(*arguments):
