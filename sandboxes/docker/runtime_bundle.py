@@ -18,8 +18,6 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
-import pyseccomp  # noqa: F401  (loads libseccomp, so that it can be found)
-
 import tightbox
 from tightbox.sandboxes.cache import Entry, cached
 from tightbox.sandboxes.errors import SandboxError
@@ -80,6 +78,9 @@ def _dependencies() -> Iterator[Path]:
 
 
 def _libraries_in_use() -> list[Path]:
+    # Not at the top, since it raises on a host that lacks the library, which `doctor` must report.
+    import pyseccomp  # noqa: F401  (loads libseccomp, so that it can be found)
+
     maps = Path("/proc/self/maps").read_text(errors="surrogateescape")
     return sorted(map(Path, set(re.findall(r"(/\S*/libseccomp\.so[.0-9]*)\n", maps))))
 

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 
@@ -21,11 +22,30 @@ def test_a_run_loads_no_other_subcommand_and_no_heavy_library(tmp_path):
     imported = set(subprocess.check_output(command, text=True).split())
     assert "tightbox.sandboxes.trial.agent" in imported
     heavy = {"docker", "jinja2", "mitmproxy", "pydantic", "pyroute2", "pyseccomp", "rich"}
-    assert not imported & {*heavy, "tightbox.audits", "tightbox.cli.audit"}
+    absent = {*heavy, "tightbox.audits", "tightbox.cli.audit"}
+    assert all(map(find_spec, absent))
+    assert not imported & absent
+
+
+@pytest.mark.parametrize(
+    ("option", "absent"),
+    [
+        ("--version", {"tightbox.cli.run", "tightbox.netpolicy"}),
+        # It loads every subcommand. Importing pyseccomp fails on a host that lacks its library.
+        ("--help", {"inspect_ai", "mitmproxy", "pyseccomp", "ray"}),
+    ],
+)
+def test_an_option_of_the_command_itself_does_without(option, absent):
+    assert all(map(find_spec, absent))
+    output = subprocess.check_output([sys.executable, "-c", RUN, option], text=True)
+    imported = set(output.splitlines()[-1].split())
+    assert "tightbox.cli.main" in imported
+    assert not imported & absent
 
 
 @pytest.mark.parametrize("module", ["asyncio", "tightbox.netpolicy.policy"])
 def test_the_fork_server_does_without(module):
+    assert find_spec(module)
     code = "import sys, tightbox.sandboxes.forkserver; print(*sys.modules)"
     assert module not in subprocess.check_output([sys.executable, "-c", code], text=True).split()
 

@@ -121,10 +121,8 @@ class RayRunner:
         receiver = EvidenceReceiver(planned, folder, self._sinks[task.path], self._dispatcher)
         try:
             bundle = await self._bundle_of(planned.loaded)
-            nodes, need = (
-                await self._registry.nodes_for(task, _SECONDS_FOR_A_NEW_NODE),
-                Resources.of(task),
-            )
+            nodes = await self._registry.nodes_for(task, _SECONDS_FOR_A_NEW_NODE)
+            need = Resources.of(task)
             stream = remote_call(
                 worker.run,
                 num_cpus=need.cpus,
