@@ -1,4 +1,4 @@
-"""Work that cannot be stopped half way, and so is undone if its caller is cancelled.
+"""Runs work that cannot be stopped half way, and undoes it if its caller is cancelled.
 
 Blocking work gets a thread of its own. Work that waits for a lock could fill asyncio's pool, which
 also refuses work once a program's main thread has ended, when sandboxes may still be open.

@@ -1,9 +1,7 @@
-"""The place that a trial's sandboxes stand in, one after another: its limits and its time.
+"""A backend makes a trial's sandboxes, one after another, and keeps their limits and their time.
 
-A trial's time, which stands still while the trial is paused.
+What each backend can do is declared in `netpolicy/backends.py`.
 """
-
-from __future__ import annotations
 
 import asyncio
 import time
@@ -27,6 +25,8 @@ SIGNALS = "signals"
 
 
 class Clock:
+    """A trial's time, which stands still while the trial is paused."""
+
     def __init__(self) -> None:
         self._counted = 0.0
         self._since: float | None = None
@@ -61,6 +61,7 @@ class Clock:
 
 
 async def first_of(work: asyncio.Future[Any], event: asyncio.Event) -> None:
+    """Wait until the work is done or the event is set."""
     waiting = asyncio.ensure_future(event.wait())
     try:
         await asyncio.wait([work, waiting], return_when=asyncio.FIRST_COMPLETED)
@@ -82,6 +83,8 @@ class Build:
 
 
 class Backend(ABC):
+    """One trial's. It has at most one sandbox at a time."""
+
     sandbox: InitClient
     layers: LayerContext
     reads_while_paused = True
@@ -93,15 +96,11 @@ class Backend(ABC):
         self._time_limit = self._deadline = task.sandbox.time_limit
         self._timer: asyncio.Task[None] | None = None
         self._closed: asyncio.Future[None] | None = None
-        self._is_closed = False
+        self.is_closed = False
         self._used: list[Usage | None] = []
         self.is_built = False
         self.is_paused = False
         self.pause_mechanism = SIGNALS
-
-    @property
-    def is_closed(self) -> bool:
-        return self._is_closed
 
     @abstractmethod
     async def resolve_limits(self) -> ResolvedLimits:
@@ -109,7 +108,7 @@ class Backend(ABC):
 
     @abstractmethod
     async def run_file_job[T](self, job: FileJob[T], **more: int) -> T:
-        """Have a clerk work on the sandbox's files."""
+        """Have the file helper work on the sandbox's files."""
 
     @abstractmethod
     async def lend_workspace(self) -> Mapping[str, int]:
@@ -134,13 +133,15 @@ class Backend(ABC):
     async def build(self, build: Build) -> None:
         """Any earlier sandbox goes first, with its processes and files."""
         if self.is_built:
-            await self.empty()
+            self.sandbox.begin_discarding()
+            self._thaw()
+            await self.emptied()
             await self.sandbox.release()
             self._used.append(self.sandbox.usage)
             self.is_built = False
         await self._make(build)
         self.is_built = True
-        if self._is_closed:
+        if self.is_closed:
             self.sandbox.begin_discarding()
         elif self._timer:
             await self._run_clock()
@@ -157,7 +158,7 @@ class Backend(ABC):
             if await self._clock.outlasts(closed, self._time_limit):
                 on_expiry()
 
-        if not self._is_closed:
+        if not self.is_closed:
             self._closed = asyncio.get_running_loop().create_future()
             self._deadline = self._clock.seconds + self._time_limit
             self._timer = asyncio.create_task(keep_time(self._closed))
@@ -170,7 +171,7 @@ class Backend(ABC):
         self.is_paused = True
         self._clock.stop()
         await self.sandbox.request({"type": "clock", "seconds": None})
-        if self._is_closed:
+        if self.is_closed:
             self._thaw()
 
     async def resume(self) -> None:
@@ -180,7 +181,8 @@ class Backend(ABC):
 
     @asynccontextmanager
     async def held_still(self) -> AsyncIterator[None]:
-        if self._is_closed:
+        """No process runs meanwhile, so the files do not change."""
+        if self.is_closed:
             await self.emptied()
         is_moving = not (self.is_paused or self.sandbox.is_gone)
         if is_moving:
@@ -202,27 +204,25 @@ class Backend(ABC):
 
     def close(self) -> None:
         """Begin to end every process, in this sandbox and in any that is being built."""
-        if self._closed and not self._is_closed:
+        if self._closed and not self.is_closed:
             self._closed.set_result(None)
-        self._is_closed = True
+        self.is_closed = True
         if self.is_built:
             self.sandbox.begin_discarding()
             self._thaw()
 
     async def emptied(self) -> None:
+        """Wait until the last process has gone."""
         if self.is_built:
             await self.sandbox.discard()
 
-    async def empty(self) -> None:
-        self.sandbox.begin_discarding()
-        self._thaw()
-        await self.emptied()
-
     async def release(self) -> None:
+        """Discard the files too."""
         if self.is_built:
             await self.sandbox.release()
 
     def usage(self) -> dict[str, Any]:
+        """The summary's CPU seconds and peak memory, over all its sandboxes."""
         reports = [each for each in self._used if each]
         reports += [self.sandbox.usage] if self.is_built and self.sandbox.usage else []
         seconds = self._cpu_seconds()
@@ -235,9 +235,10 @@ class Backend(ABC):
 
     async def _run_clock(self) -> None:
         self._clock.start()
-        await self.sandbox.request(
-            {"type": "clock", "seconds": self._deadline - self._clock.seconds}
-        )
+        await self._set_clock_of(self.sandbox)
+
+    async def _set_clock_of(self, sandbox: InitClient) -> None:
+        await sandbox.request({"type": "clock", "seconds": self._deadline - self._clock.seconds})
 
     @abstractmethod
     async def _make(self, build: Build) -> None:

@@ -1,7 +1,4 @@
-"""What this host can enforce, found by building a real sandbox and looking at it.
-
-What the Docker backend can enforce here, found by starting a real container on each runtime.
-"""
+"""Finds what this host can enforce, by starting real sandboxes and looking at them."""
 
 import asyncio
 import os
@@ -35,12 +32,15 @@ _TIERS = {RUNC: "shares the host's kernel", GVISOR: "has gVisor's kernel"}
 
 @dataclass(frozen=True, slots=True)
 class Item:
+    """One line of `tightbox doctor`."""
+
     name: str
     status: Literal["ok", "note", "failed"]
     detail: str
 
 
 def diagnose() -> list[Item]:
+    """For the native backend."""
     kernel = f"Linux {platform.release()}, which every sandbox shares with the host"
     items = [Item("kernel", "note", kernel)]
     if problem := missing_library():
@@ -76,13 +76,9 @@ async def _examine(trial: Trial, items: list[Item]) -> None:
         own = len(inside) == len(links) and not shared
         items.append(_item("namespaces", own, ", ".join(_NAMESPACES), f"not separate: {shared}"))
 
-        filtered = await _output(trial, "grep", "^Seccomp:", "/proc/self/status") == [
-            "Seccomp:",
-            "2",
-        ]
-        items.append(
-            _item("seccomp", filtered, "system calls are filtered", "no filter is in force")
-        )
+        mode = await _output(trial, "grep", "^Seccomp:", "/proc/self/status")
+        is_on = mode == ["Seccomp:", "2"]
+        items.append(_item("seccomp", is_on, "system calls are filtered", "no filter is in force"))
 
         user, _ = trial.spec.identity.workload_owner
         items.append(Item("identity", "ok", f"root in a sandbox is user {user} on the host"))
@@ -117,6 +113,7 @@ async def _output(trial: Trial, *argv: str) -> list[str]:
 
 
 def diagnose_engine() -> list[Item]:
+    """For the Docker backend, on each runtime."""
     try:
         engine = connect()
         with failing_as("No image could be made"):

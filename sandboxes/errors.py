@@ -1,4 +1,4 @@
-"""Failures of tightbox's own, kept apart from the exit code of a command."""
+"""These are tightbox's own failures, kept apart from the exit code of a command."""
 
 
 class SandboxError(Exception):

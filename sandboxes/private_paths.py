@@ -1,4 +1,4 @@
-"""What no agent may see, and the parts of a task that would show it."""
+"""Lists the host's paths that no agent may see, and refuses a task that would show one."""
 
 import os
 from collections.abc import Iterable
@@ -33,6 +33,7 @@ def own_folders() -> dict[str, Path]:
 
 
 def hidden_from_agent(task: Task, evidence: Path | None) -> dict[str, Path]:
+    """What this task's agent may not see, by what it holds."""
     hidden = {"this trial's log": evidence.resolve()} if evidence else {}
     if task.grader and task.grader.source:
         hidden["the grader's files"] = task.grader.source
@@ -64,6 +65,7 @@ def exposures(task: Task, private: dict[str, Path]) -> list[str]:
 
 
 def check_privacy(task: Task, evidence: Path) -> None:
+    """Raises if a mount, or the borrowed system, would show a private path."""
     hidden = hidden_from_agent(task, evidence)
     if found := exposures(task, hidden):
         raise SandboxError(f"{found[0]} Mount a narrower folder, or keep that one elsewhere.")

@@ -1,10 +1,8 @@
-"""The owner of a program's fork server, proxy worker and courier.
+"""The supervisor owns a program's fork server, proxy worker and alarm dispatcher.
 
 Each child holds one end of a channel and exits when ours closes, so they end with this process
 however it ends, and the sandboxes end with them.
 """
-
-from __future__ import annotations
 
 import os
 import sys
@@ -12,20 +10,19 @@ import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, Self
 
+from tightbox.evidence.alarms.dispatcher import SECONDS_AT_EXIT, Dispatcher
+from tightbox.evidence.text import printable
 from tightbox.proxy.messages import ClientChannel
+from tightbox.sandboxes.cgroups.root import CgroupHome
 from tightbox.sandboxes.messages import ChildChannel, Fork, ForkServerRequest
 from tightbox.sandboxes.spawn import FORK_SERVER, WORKER, Child
 from tightbox.system.ipc import Channel, ChannelClosed, pack_pickle
 
-if TYPE_CHECKING:
-    from tightbox.evidence.alarms.dispatcher import Dispatcher
-    from tightbox.sandboxes.cgroups.root import CgroupHome
-
 
 class Supervisor:
-    """Starting one starts both children, which load while the caller does other work."""
+    """Making one starts both children. One that dies is replaced when it is next needed."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -35,7 +32,7 @@ class Supervisor:
         self.has_subordinate_ids: bool | None = None
         """None until a sandbox has needed to know."""
 
-    def __enter__(self) -> Supervisor:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -46,8 +43,11 @@ class Supervisor:
             self._give_up_cgroups()
             for child in self._children.values():
                 child.stop()
-        if self._dispatcher:
-            _dismiss(self._dispatcher)
+        for outcome in self._dispatcher.close(SECONDS_AT_EXIT) if self._dispatcher else ():
+            if outcome.left:
+                line = f"tightbox: {outcome} To send what is left, run: tightbox alarms flush"
+                with suppress(OSError, ValueError):
+                    print(printable(line, 4096), file=sys.stderr)
 
     def disown(self) -> None:
         """In a forked copy of the caller, which must not keep the children alive."""
@@ -57,20 +57,17 @@ class Supervisor:
             self._dispatcher.disown()
 
     def dispatcher(self) -> Dispatcher:
-        """What takes the alarms of all its trials to their sinks."""
-        from tightbox.evidence.alarms.dispatcher import Dispatcher
-
+        """The one that sends the alarms of all its trials to their sinks."""
         with self._lock:
             self._dispatcher = self._dispatcher or Dispatcher()
             return self._dispatcher
 
     def cgroups(self) -> CgroupHome:
-        from tightbox.sandboxes.cgroups.root import CgroupHome
-
+        """The place for its sandboxes' cgroups, which the first call claims."""
         with self._lock:
-            fork_server = self._living(FORK_SERVER)
+            fork_server = self._running_child(FORK_SERVER)
             if self._cgroups is None:
-                watch = partial(_have_watched, fork_server)
+                watch = partial(_ask_to_watch, fork_server)
                 self._cgroups = CgroupHome.claim(fork_server.process.pid, watch)
             return self._cgroups
 
@@ -80,7 +77,7 @@ class Supervisor:
 
     def fork(self) -> ChildChannel:
         """A child of the fork server. It waits for one job, or for this channel to close."""
-        return self._hand_over(FORK_SERVER, Fork(type="fork"), [])
+        return self._new_channel(FORK_SERVER, Fork(type="fork"), [])
 
     def build_sandbox(
         self,
@@ -88,32 +85,31 @@ class Supervisor:
         handles: Mapping[str, int] | None = None,
         builder: ChildChannel | None = None,
     ) -> ChildChannel:
-        return _employ(builder or self.fork(), "build", spec, handles or {})
+        return _send_job(builder or self.fork(), "build", spec, handles or {})
 
-    def start_file_job(
-        self, errand: object, handles: Mapping[str, int] | None = None
-    ) -> ChildChannel:
-        return _employ(self.fork(), "file_job", errand, handles or {})
+    def start_file_job(self, job: object, handles: Mapping[str, int] | None = None) -> ChildChannel:
+        return _send_job(self.fork(), "file_job", job, handles or {})
 
     def start_proxy(self, config: object, fds: Sequence[int]) -> ClientChannel:
-        parcel = pack_pickle(config)
+        """Have the worker open a session for one trial."""
+        payload = pack_pickle(config)
         try:
-            return self._hand_over(WORKER, {}, [parcel, *fds])
+            return self._new_channel(WORKER, {}, [payload, *fds])
         finally:
-            os.close(parcel)
+            os.close(payload)
 
-    def _hand_over(
+    def _new_channel(
         self, module: str, request: Mapping[str, object], fds: Sequence[int]
     ) -> Channel[Any, Any]:
         """Give a child a new channel, and return our end."""
         ours, theirs = Channel[Any, Any].pair()
         # If the child dies now, the channel closes, which its owner already handles.
         with self._lock, suppress(ChannelClosed):
-            self._living(module).channel.send(request, [theirs, *fds])
+            self._running_child(module).channel.send(request, [theirs, *fds])
         os.close(theirs)
         return ours
 
-    def _living(self, module: str) -> Child[Any, Any]:
+    def _running_child(self, module: str) -> Child[Any, Any]:
         if self._children[module].process.poll() is not None:
             self._children[module].stop()
             self._children[module] = Child[Any, Any](module)
@@ -127,27 +123,16 @@ class Supervisor:
         self._cgroups = None
 
 
-def _employ(
+def _send_job(
     child: ChildChannel, work: Literal["build", "file_job"], job: object, handles: Mapping[str, int]
 ) -> ChildChannel:
-    parcel = pack_pickle(job)
+    payload = pack_pickle(job)
     with suppress(ChannelClosed):
-        child.send({"type": work, "handles": list(handles)}, [parcel, *handles.values()])
-    os.close(parcel)
+        child.send({"type": work, "handles": list(handles)}, [payload, *handles.values()])
+    os.close(payload)
     return child
 
 
-def _have_watched(fork_server: Child[ForkServerRequest, Any], cgroup: str) -> None:
+def _ask_to_watch(fork_server: Child[ForkServerRequest, Any], cgroup: str) -> None:
     with suppress(ChannelClosed):
         fork_server.channel.send({"type": "watch", "cgroup": cgroup})
-
-
-def _dismiss(dispatcher: Dispatcher) -> None:
-    from tightbox.evidence.alarms.dispatcher import SECONDS_AT_EXIT
-    from tightbox.evidence.text import printable
-
-    for outcome in dispatcher.close(SECONDS_AT_EXIT):
-        if outcome.left:
-            line = f"tightbox: {outcome} To send what is left, run: tightbox alarms flush"
-            with suppress(OSError, ValueError):
-                print(printable(line, 4096), file=sys.stderr)

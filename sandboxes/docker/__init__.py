@@ -1,1 +1,1 @@
-"""The Docker backend. Start reading at `launching.py`."""
+"""The Docker backend. Start reading at `backend.py`, then `launch.py`."""

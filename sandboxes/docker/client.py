@@ -1,4 +1,4 @@
-"""The Docker engine: reaching it, what it can enforce, and its failures in plain words."""
+"""Connects to the Docker engine, says what it can enforce, and puts its failures plainly."""
 
 from __future__ import annotations
 
@@ -25,11 +25,13 @@ _SECONDS_TO_ANSWER = 600
 _MAX_CONNECTIONS = 64
 _LIMITS = {"cpus": "CpuCfsQuota", "memory": "MemoryLimit", "processes": "PidsLimit"}
 
-_guard = threading.Lock()
-_engines: dict[object, DockerClient] = {}
+_lock = threading.Lock()
+_clients: dict[object, DockerClient] = {}
 
 
 class DockerClient:
+    """A connection to one engine. Its methods block."""
+
     def __init__(self, address: str) -> None:
         _check_socket(address)
         self._address = address
@@ -48,6 +50,7 @@ class DockerClient:
 
     @property
     def mechanisms(self) -> dict[str, str]:
+        """What enforces each limit that the engine can."""
         limits = [name for name, feature in _LIMITS.items() if self.info.get(feature)]
         return dict.fromkeys([*limits, "pause"], "docker")
 
@@ -106,10 +109,10 @@ def connect() -> DockerClient:
     """The engine that `DOCKER_HOST` names. A program has one client for it."""
     address = os.environ.get("DOCKER_HOST") or DEFAULT_ADDRESS
     key = address, cache_folder()
-    with _guard:
-        if key not in _engines:
-            _engines[key] = DockerClient(address)
-        return _engines[key]
+    with _lock:
+        if key not in _clients:
+            _clients[key] = DockerClient(address)
+        return _clients[key]
 
 
 def unambiguous(image: str) -> str:
@@ -119,6 +122,7 @@ def unambiguous(image: str) -> str:
 
 @contextmanager
 def failing_as(what: str) -> Iterator[None]:
+    """Turn any failure of the engine into a `SandboxError` that begins with `what`."""
     try:
         yield
     except APIError as error:
@@ -148,11 +152,11 @@ def _check_socket(address: str) -> None:
 
 
 def _forget_in_fork() -> None:
-    global _guard
-    for engine in _engines.values():
+    global _lock
+    for engine in _clients.values():
         engine.owner.disown()
-    _engines.clear()
-    _guard = threading.Lock()
+    _clients.clear()
+    _lock = threading.Lock()
 
 
 os.register_at_fork(after_in_child=_forget_in_fork)

@@ -236,9 +236,7 @@ class ComposeBackend(DockerBackend):
         await super()._run_clock()
         for sandbox in self._others:
             await sandbox.thawed()
-            await sandbox.request(
-                {"type": "clock", "seconds": self._deadline - self._clock.seconds}
-            )
+            await self._set_clock_of(sandbox)
 
 
 class SecondaryBackend(DockerBackend):
@@ -260,11 +258,11 @@ class SecondaryBackend(DockerBackend):
         self._held.callback(baseline.release)
 
     async def join(self, spec: SandboxSpec, on_event: Callable[[SandboxEvent], None]) -> None:
-        def hear(news: SandboxEvent) -> None:
-            if news["type"] == "limit":
-                value = spec.limits.describe(news["limit"])
-                news["value"] = f"{value}, of the service {self._name}"
-            on_event(news)
+        def name_service(event: SandboxEvent) -> None:
+            if event["type"] == "limit":
+                value = spec.limits.describe(event["limit"])
+                event["value"] = f"{value}, of the service {self._name}"
+            on_event(event)
 
         # The engine would share the sandbox's, and let the agent choose what names mean here.
         folder, self._network_files = self._scratch(self._held), []
@@ -274,7 +272,9 @@ class SecondaryBackend(DockerBackend):
                 copy.chmod(0o644)
                 self._network_files.append(Bind(str(copy), file.path))
         files = tuple(file for file in spec.files if file.path not in ENGINE_FILES)
-        await self.build(Build(replace(spec, files=files), self.baseline, {}, lambda _: None, hear))
+        await self.build(
+            Build(replace(spec, files=files), self.baseline, {}, lambda _: None, name_service)
+        )
 
     async def _new_volumes(self) -> Volumes:
         return self._leader._shared

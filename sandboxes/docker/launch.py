@@ -1,14 +1,8 @@
-"""Starting one container, in one straight line. The order of the steps matters.
+"""Starts one container, in one straight line. The order of the steps matters.
 
 A holder with no network is given the gateway. The workload's container then joins the holder's
 namespace, so it is never on a Docker network, and takes no address from the engine's pools.
-
-Starting a container of tightbox's own, which calls back on a socket in a scratch folder.
-
-Unlike the workload's, it runs under runc, so descriptors can be passed to it and back.
 """
-
-from __future__ import annotations
 
 import os
 import pickle
@@ -36,7 +30,11 @@ SECONDS_TO_START = 120
 
 
 class RendezvousSocket:
-    """Use with `with`. Leaving removes the container."""
+    """Starts a container of tightbox's own, which calls back on a socket in a scratch folder.
+
+    Unlike the workload's, it runs under runc, so fds can be passed to it and back. Leaving the
+    `with` block removes it.
+    """
 
     def __init__(self, engine: DockerClient) -> None:
         self._engine = engine
@@ -79,7 +77,7 @@ class RendezvousSocket:
 
 
 def _listen(folder: Path) -> socket.socket:
-    # By descriptor, since a socket's whole path may be too long.
+    # By fd, since a socket's whole path may be too long.
     place = os.open(folder, os.O_PATH)
     server = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     try:
@@ -93,6 +91,8 @@ def _listen(folder: Path) -> socket.socket:
 
 @dataclass
 class Launched:
+    """A container that has been started, and is not yet ready."""
+
     container: str
     attached: int
     """The engine's socket for its standard streams. The caller takes it and the listeners over."""
@@ -109,27 +109,28 @@ def launch(engine: DockerClient, plan: Plan, contents: Iterable[bytes]) -> Launc
     """Blocks. `contents` are those of the files in the plan's layer."""
     with failing_as("The container could not be started"), ExitStack() as undo:
         remains = undo.enter_context(ExitStack())
-        meeting = remains.enter_context(RendezvousSocket(engine))
-        settings = holder_settings(meeting.image, meeting.bundle, meeting.folder)
-        holder = plan.joins or meeting.start(settings)
-        container = engine.create(plan.workload(meeting.bundle, holder))
+        rendezvous = remains.enter_context(RendezvousSocket(engine))
+        settings = holder_settings(rendezvous.image, rendezvous.bundle, rendezvous.folder)
+        holder = plan.joins or rendezvous.start(settings)
+        container = engine.create(plan.workload(rendezvous.bundle, holder))
         remains.callback(engine.remove, container)
         listeners = []
         # The holder ends when this closes. Its namespace then lives on with the workload.
         with ExitStack() as holding:
             if not plan.joins:
-                holding.callback((channel := meeting.accept()).close)
+                holding.callback((channel := rendezvous.accept()).close)
                 listeners = _make_network(channel, plan)
                 undo.callback(close_all, listeners)
             stream = undo.enter_context(_attach(engine, container))
             engine.api.start(container)
-        _send_opening(stream, plan, contents)
+        _send_config(stream, plan, contents)
         launched = Launched(container, stream.detach(), listeners, remains.pop_all())
         undo.pop_all()
         return launched
 
 
 def contents_of(layer: Layer, place_of: Callable[[str], Path]) -> Iterator[bytes]:
+    """The bytes of a layer's files, in the order in which the guest expects them."""
     for path, item in layer.items():
         if item.kind == FILE:
             with place_of(path).open("rb") as file:
@@ -139,14 +140,14 @@ def contents_of(layer: Layer, place_of: Callable[[str], Path]) -> Iterator[bytes
 
 
 def _make_network(holder: Channel[MakeNetwork, ChildEvent], plan: Plan) -> list[int]:
-    parcel = pack_pickle(plan.make_network)
+    payload = pack_pickle(plan.make_network)
     try:
-        holder.send({"type": "make_network"}, [parcel, *plan.lent])
+        holder.send({"type": "make_network"}, [payload, *plan.lent])
         answer, listeners = holder.receive()
     except ChannelClosed:
         raise SandboxError("The container that makes the gateway ended early.") from None
     finally:
-        os.close(parcel)
+        os.close(payload)
     if answer["type"] == "failed":
         raise SandboxError(f"The container's gateway could not be made: {answer['problem']}")
     return listeners
@@ -162,10 +163,10 @@ def _attach(engine: DockerClient, container: str) -> socket.socket:
     return own
 
 
-def _send_opening(stream: socket.socket, plan: Plan, contents: Iterable[bytes]) -> None:
-    opening = pickle.dumps(plan.guest)
+def _send_config(stream: socket.socket, plan: Plan, contents: Iterable[bytes]) -> None:
+    config = pickle.dumps(plan.guest)
     # If PID 1 has failed, it has said why.
     with suppress(ConnectionError):
-        stream.sendall(len(opening).to_bytes(LENGTH_BYTES) + opening)
+        stream.sendall(len(config).to_bytes(LENGTH_BYTES) + config)
         for chunk in contents:
             stream.sendall(chunk)

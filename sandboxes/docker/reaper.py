@@ -1,14 +1,10 @@
-"""Whose containers are whose.
+"""The reaper is a process that removes a program's containers once the program has gone.
+
+A container's PID 1 ends by itself when its caller does, but not while it is paused.
 
 A program labels its containers with the name of a folder that it keeps locked. A container is an
 orphan only if this user has that folder and nobody holds its lock, so no other is ever touched.
-
-The process that removes a program's containers once the program has gone, however it went.
-
-A container's PID 1 ends by itself when its caller does, but not while it is paused.
 """
-
-from __future__ import annotations
 
 import fcntl
 import hashlib
@@ -19,8 +15,9 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, Never, TypedDict
 
+from docker import APIClient
 from docker.errors import APIError, DockerException
 
 from tightbox.evidence.folders import cache_folder
@@ -30,25 +27,33 @@ from tightbox.system.ipc import Channel, ChannelClosed
 
 LABEL = "tightbox.owner"
 
-_WATCHDOG = "tightbox.sandboxes.docker.reaper"
-
 # The engine may still be making a container that was asked for just before the end.
 _SECONDS_TO_SETTLE = 1
 
 
+class _Watch(TypedDict):
+    """The reaper's only request. It acts when the channel closes, and sends no event."""
+
+    type: Literal["watch"]
+    engine: str
+    folder: str
+
+
 class Owner:
+    """This program's locked folder, whose name labels its containers, and its reaper."""
+
     def __init__(self, address: str) -> None:
-        shelf = _shelf(address)
-        shelf.mkdir(mode=0o700, parents=True, exist_ok=True)
+        owners = _owners_folder(address)
+        owners.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.name = os.urandom(16).hex()
-        self.folder = shelf / self.name
+        self.folder = owners / self.name
         # Locked before it has a name that would be reclaimed.
-        (unnamed := shelf / f".{self.name}").mkdir(mode=0o700)
+        (unnamed := owners / f".{self.name}").mkdir(mode=0o700)
         self._lock = os.open(unnamed, os.O_RDONLY)
         fcntl.flock(self._lock, fcntl.LOCK_EX)
         unnamed.rename(self.folder)
-        self._watchdog = Child[Any, Any](_WATCHDOG)
-        self._watchdog.channel.send({"engine": address, "folder": str(self.folder)})
+        self._reaper = Child[_Watch, Never](__name__)
+        self._reaper.channel.send({"type": "watch", "engine": address, "folder": str(self.folder)})
 
     def new_scratch(self) -> Path:
         """A private folder, which goes with the containers at the latest."""
@@ -56,22 +61,23 @@ class Owner:
 
     def disown(self) -> None:
         """In a forked copy of the caller, which must not keep the containers alive."""
-        self._watchdog.channel.close()
+        self._reaper.channel.close()
         os.close(self._lock)
 
 
 def reclaim_orphans(api: Any, address: str) -> None:
-    for folder in _shelf(address).glob("[!.]*"):
+    """Remove the containers of programs that died together with their reapers."""
+    for folder in _owners_folder(address).glob("[!.]*"):
         with suppress(BlockingIOError, FileNotFoundError):
             lock = os.open(folder, os.O_RDONLY)
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                reclaim(api, folder)
+                _reclaim(api, folder)
             finally:
                 os.close(lock)
 
 
-def reclaim(api: Any, folder: Path) -> None:
+def _reclaim(api: Any, folder: Path) -> None:
     """The folder stays for as long as any of its containers does."""
     own = {"label": f"{LABEL}={folder.name}"}
     for container in api.containers(all=True, filters=own):
@@ -82,12 +88,12 @@ def reclaim(api: Any, folder: Path) -> None:
 
 
 def remove_container(api: Any, container: str) -> None:
-    """With its anonymous volumes. One that resists is left for `reclaim`."""
+    """With its anonymous volumes. One that resists is left for the reaper."""
     with suppress(APIError, DockerException, OSError):
         api.remove_container(container, v=True, force=True)
 
 
-def _shelf(address: str) -> Path:
+def _owners_folder(address: str) -> Path:
     # A home folder may be shared between machines.
     engine = hashlib.sha256(os.fsencode(f"{socket.gethostname()} {address}")).hexdigest()[:16]
     return cache_folder() / "container-owners-1" / engine
@@ -96,15 +102,12 @@ def _shelf(address: str) -> Path:
 def main() -> None:
     # Whoever reads the caller's errors must not have to wait for this process.
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
-    caller = Channel[Any, Any](os.dup(sys.stdin.fileno()))
-    order, _ = caller.receive()
+    caller = Channel[Never, _Watch](os.dup(sys.stdin.fileno()))
+    request, _ = caller.receive()
     with suppress(ChannelClosed):
         caller.receive()
     time.sleep(_SECONDS_TO_SETTLE)
-
-    import docker
-
-    reclaim(docker.APIClient(order["engine"], "auto"), Path(order["folder"]))
+    _reclaim(APIClient(request["engine"], "auto"), Path(request["folder"]))
 
 
 if __name__ == "__main__":

@@ -1,9 +1,8 @@
-"""A cached copy of this Python, its libraries and tightbox, which every container gets read-only.
+"""Every container is shown a cached copy of this Python, its libraries and tightbox, read-only.
 
-It is started through its own loader, so it needs nothing of the image.
+It is started through its own loader, so it needs nothing of the image. Code that runs in a
+container can import no library but `DEPENDENCIES`.
 """
-
-from __future__ import annotations
 
 import compileall
 import functools
@@ -29,7 +28,7 @@ PYTHON = (f"{INSIDE}/bin/loader", "--library-path", f"{INSIDE}/lib", f"{INSIDE}/
 
 _LAYOUT = 1
 _OWN_PACKAGES = ("audits", "evidence", "netpolicy", "proxy", "sandboxes", "system")
-_DEPENDENCIES = ("idna", "pyseccomp")
+DEPENDENCIES = ("idna", "pyseccomp")
 _LEFT_OUT = shutil.ignore_patterns(
     *("site-packages", "dist-packages", "sitecustomize.py", "config-*", "*.opt-?.pyc"),
     *("test", "_test*", "idlelib", "*tkinter*", "turtle*", "ensurepip", "lib2to3", "pydoc_data"),
@@ -70,7 +69,7 @@ def _own_sources() -> Iterator[Path]:
 
 
 def _dependencies() -> Iterator[Path]:
-    for name in _DEPENDENCIES:
+    for name in DEPENDENCIES:
         spec = importlib.util.find_spec(name)
         assert spec
         assert spec.origin
