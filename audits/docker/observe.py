@@ -29,8 +29,8 @@ from tightbox.netpolicy.task import GVISOR
 from tightbox.sandboxes.docker import runtime_bundle
 from tightbox.sandboxes.docker.backend import ContainerSandbox, DockerBackend
 from tightbox.sandboxes.docker.client import connect, failing_as
-from tightbox.sandboxes.docker.images import archive_of
 from tightbox.sandboxes.docker.launch import RendezvousSocket
+from tightbox.sandboxes.docker.listing import archive_of
 from tightbox.sandboxes.docker.spec import Plan, Settings, helper_settings
 from tightbox.sandboxes.layers.layer import FILE
 from tightbox.system.ipc import ChannelClosed, pack_pickle, unpack_json

@@ -1,11 +1,4 @@
-"""The enclosure of containers: the engine's limits, its pause, and its view of their files.
-
-The supervisor's handle on a container.
-
-Giving a grader's container the agent's workspace, read-only and with its bad links cut.
-
-A first container, which sees what the grader will and runs no command, does that in a volume.
-"""
+"""The Docker backend runs a sandbox as a container, which the engine limits, pauses and reads."""
 
 from __future__ import annotations
 
@@ -17,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -41,9 +35,11 @@ from tightbox.sandboxes.docker.diff import (
 from tightbox.sandboxes.docker.guest_init import ENGINE_FILES, GuestConfig
 from tightbox.sandboxes.docker.images import REPOSITORY, SETUP_IMAGE
 from tightbox.sandboxes.docker.launch import SECONDS_TO_START, Launched, contents_of, launch
+from tightbox.sandboxes.docker.mounts import Volumes, check_sources, check_targets
 from tightbox.sandboxes.docker.mux_client import MuxClient
-from tightbox.sandboxes.docker.spec import Plan, Volumes, check_sources, check_targets, gateway_for
+from tightbox.sandboxes.docker.spec import Plan
 from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.gateway import attach_gateway
 from tightbox.sandboxes.init_client import InitClient
 from tightbox.sandboxes.layers.helper import FileJob
 from tightbox.sandboxes.layers.helper_jobs import OBJECTS, ExportArtifacts, ExportEdits
@@ -62,6 +58,8 @@ _KERNEL_FOLDERS = ("/dev", "/proc", "/sys")
 
 
 class ContainerSandbox(InitClient):
+    """The supervisor's handle on one container."""
+
     _channel: MuxClient
 
     def __init__(
@@ -69,11 +67,11 @@ class ContainerSandbox(InitClient):
         engine: DockerClient,
         runtime: str,
         launched: Launched,
-        line: MuxClient,
+        channel: MuxClient,
         ready: ContainerReady,
         on_event: Callable[[SandboxEvent], None],
     ) -> None:
-        super().__init__(line, on_event)
+        super().__init__(channel, on_event)
         self._engine, self._launched = engine, launched
         self.id, self.runtime = launched.container, runtime
         self.scaffold: Layer = {path: Item(*fields) for path, fields in ready["scaffold"].items()}
@@ -94,26 +92,28 @@ class ContainerSandbox(InitClient):
     ) -> ContainerSandbox:
         """`on_network` is lent the gateway's sockets."""
         launched = await _launched(engine, plan, contents)
-        line = MuxClient(launched.attached, plan.guest)
+        channel = MuxClient(launched.attached, plan.guest)
         try:
             try:
                 on_network(launched.listeners)
             finally:
                 close_all(launched.listeners)
-            ready = await _ready(line)
-            await in_thread(lambda: _finish(engine, launched.container, plan, ready))
+            ready = await _ready(channel)
+            await in_thread(lambda: _finish_starting(engine, launched.container, plan, ready))
         except BaseException:
-            line.close()
+            channel.close()
             await in_thread(launched.remains.close)
             raise
-        return cls(engine, plan.runtime, launched, line, ready, on_event)
+        return cls(engine, plan.runtime, launched, channel, ready, on_event)
 
     async def request(self, request: InitRequest) -> None:
-        """A frozen PID 1 obeys when it is thawed, so only its clearing is waited for."""
-        if self._is_frozen and request["type"] != "clear":
-            await self._tell_frozen(request)
-        else:
+        """A frozen PID 1 acts when it is thawed, so only its clearing is waited for."""
+        if not self._is_frozen or request["type"] == "clear":
             await super().request(request)
+        # The clock is set again after the thaw, or it would count the pause.
+        elif request["type"] != "clock":
+            with suppress(ChannelClosed):
+                await self._channel.put(request)
 
     async def freeze(self) -> None:
         await self.thawed()
@@ -143,12 +143,6 @@ class ContainerSandbox(InitClient):
             self._is_released = True
             self._channel.close()
             await in_thread(self._launched.remains.close)
-
-    async def _tell_frozen(self, request: InitRequest) -> None:
-        # The clock is set again after the thaw, or it would count the pause.
-        if request["type"] != "clock":
-            with suppress(ChannelClosed):
-                await self._channel.put(request)
 
     async def _thaw(self) -> None:
         try:
@@ -187,18 +181,21 @@ def _abandon(launched: Launched) -> None:
     threading.Thread(target=launched.abandon, daemon=True).start()
 
 
-async def _ready(line: MuxClient) -> ContainerReady:
+async def _ready(channel: MuxClient) -> ContainerReady:
     try:
         async with asyncio.timeout(SECONDS_TO_START):
-            return await line.ready()
+            return await channel.ready()
     except (ChannelClosed, TimeoutError):
-        words = line.errors.decode(errors="replace").strip().rpartition("\n")[2]
+        words = channel.errors.decode(errors="replace").strip().rpartition("\n")[2]
         raise SandboxError(
             f"The container could not be made ready: {words or 'its first process ended or hung'}"
         ) from None
 
 
-def _finish(engine: DockerClient, container: str, plan: Plan, ready: ContainerReady) -> None:
+def _finish_starting(
+    engine: DockerClient, container: str, plan: Plan, ready: ContainerReady
+) -> None:
+    """Set the remaining limits or, under gVisor, check the runtime."""
     api = engine.api
     if plan.runtime != GVISOR:
         with failing_as("The container's limits could not be set"):
@@ -217,18 +214,22 @@ def _finish(engine: DockerClient, container: str, plan: Plan, ready: ContainerRe
         )
 
 
-async def ready_workspace(
-    engine: DockerClient, plan: Plan, ground: ContainerLayerContext, fetched: Path, scratch: Path
+async def _hand_over_workspace(
+    engine: DockerClient, plan: Plan, context: ContainerLayerContext, fetched: Path, scratch: Path
 ) -> tuple[ContainerSandbox, Plan]:
-    """Returns that container, which is to be released last, and the plan for the grader's."""
+    """Give a grader the agent's workspace, read-only and with its bad links cut.
+
+    A first container, which sees what the grader will and runs no command, does that in a volume.
+    Returns that container, which is to be released last, and the plan for the grader's.
+    """
     spec = plan.guest.spec
     spec = replace(spec, binds=tuple(_readable(each, scratch) for each in spec.binds))
-    layer = await in_thread(lambda: FetchedInventory(ground, fetched, WORKSPACE).layer)
-    volumes = [] if WORKSPACE in ground.mounts else [{"Type": "volume", "Target": WORKSPACE}]
-    opening = replace(plan.guest, spec=spec, layer=layer, cuts_links=True)
+    layer = await in_thread(lambda: FetchedInventory(context, fetched, WORKSPACE).layer)
+    volumes = [] if WORKSPACE in context.mounts else [{"Type": "volume", "Target": WORKSPACE}]
+    guest = replace(plan.guest, spec=spec, layer=layer, cuts_links=True)
     first = await ContainerSandbox.started(
         engine,
-        replace(plan, guest=opening, volumes=volumes),
+        replace(plan, guest=guest, volumes=volumes),
         contents_of(layer, lambda path: fetched / OBJECTS / layer[path].content),
         lambda _: None,
         lambda _: None,
@@ -253,8 +254,8 @@ async def ready_workspace(
         if each["Type"] == "volume" and each["Destination"] == WORKSPACE
     ]
     spec = replace(spec, files=(*spec.files, File(BLANK_FILE, "")))
-    opening = replace(plan.guest, spec=spec, mounts=(*ground.mounts, WORKSPACE))
-    return first, replace(plan, guest=opening, volumes=filled)
+    guest = replace(plan.guest, spec=spec, mounts=(*context.mounts, WORKSPACE))
+    return first, replace(plan, guest=guest, volumes=filled)
 
 
 def _readable(bind: Bind, scratch: Path) -> Bind:
@@ -275,7 +276,7 @@ class DockerBackend(Backend):
 
     _final: Path | None = None
     """What was fetched once the processes had ended."""
-    _first: ContainerSandbox | None = None
+    _workspace_holder: ContainerSandbox | None = None
     """For a grader: the container that holds the agent's workspace."""
 
     def __init__(self, supervisor: Supervisor, clock: Clock, task: Task) -> None:
@@ -309,7 +310,7 @@ class DockerBackend(Backend):
 
     async def run_file_job[T](self, job: FileJob[T], **more: int) -> T:
         with ExitStack() as held:
-            fetched = await self.fetched(held)
+            fetched = await self._fetched(held)
             folders = {FETCHED: fetched}
             if isinstance(job, ExportArtifacts | ExportEdits):
                 root = self._scratch(held) / "root"
@@ -318,7 +319,7 @@ class DockerBackend(Backend):
             handles = {name: _open_folder(folder, held) for name, folder in folders.items()}
             return await self._send(job, handles | more)
 
-    async def fetched(self, held: ExitStack) -> Path:
+    async def _fetched(self, held: ExitStack) -> Path:
         """A folder with the container's changes, which lasts as long as `held`."""
         if self._final:
             return self._final
@@ -330,13 +331,13 @@ class DockerBackend(Backend):
         return folder
 
     async def lend_workspace(self) -> Mapping[str, int]:
-        return {FETCHED: _open_folder(await self.fetched(self._held), self._held)}
+        return {FETCHED: _open_folder(await self._fetched(self._held), self._held)}
 
     def cut_links(self) -> Any:
-        return self._first and self._first.cut_links
+        return self._workspace_holder and self._workspace_holder.cut_links
 
     async def keep_system(self, entry: Path) -> None:
-        shutil.copyfile(await self.fetched(self._held) / LISTING, entry / LISTING)
+        shutil.copyfile(await self._fetched(self._held) / LISTING, entry / LISTING)
         with failing_as("the engine could not commit the container"):
             made = await in_thread(
                 lambda: self.engine.commit(self.sandbox.id, REPOSITORY, f"setup-{entry.stem}")
@@ -349,8 +350,8 @@ class DockerBackend(Backend):
 
     async def release(self) -> None:
         await super().release()
-        if self._first:
-            await self._first.release()
+        if self._workspace_holder:
+            await self._workspace_holder.release()
         await in_thread(self._held.close)
 
     async def _make(self, build: Build) -> None:
@@ -364,22 +365,19 @@ class DockerBackend(Backend):
             baseline.entries[name].path for name in ("system", "setup") if name in baseline.entries
         ]
         await in_thread(lambda: check_targets(places, layers))
-        self._final, self._limits, self._volumes = (
-            None,
-            spec.limits,
-            baseline.image.volumes,
-        )
+        self._final, self._max_files = None, spec.limits.files
+        self._volumes = baseline.image.volumes
         setup = baseline.entries.get("setup")
         image = (setup.path / SETUP_IMAGE).read_text() if setup else baseline.image.with_workspace
         targets = (bind.target for bind in (*spec.binds, *spec.tools))
         mounts = (runtime_bundle.INSIDE, *ENGINE_FILES, *_KERNEL_FOLDERS, *targets, *scratch)
         is_writable = any(bind.writable for bind in spec.binds)
         filters = filter_programs(sole_user=False, host_writable=is_writable)
-        runtime = str(self._task.sandbox.runtime)
-        plan = Plan(GuestConfig(spec, mounts, filters), image, runtime, gateway_for(spec))
+        gateway = partial(attach_gateway, spec.direct_endpoints, spec.direct_ports)
+        plan = Plan(GuestConfig(spec, mounts, filters), image, str(config.runtime), gateway)
         self._shared = await self._new_volumes()
         plan = replace(plan, volumes=self._shared.mounts(config.volumes), tmpfs=dict(config.tmpfs))
-        ground = ContainerLayerContext(
+        context = ContainerLayerContext(
             _areas(spec),
             {},
             spec.lowers,
@@ -392,7 +390,10 @@ class DockerBackend(Backend):
         )
         contents: Iterator[bytes] = iter(())
         if isinstance(spec, GraderSpec):
-            plan = await self._for_grading(plan, ground, folder_of(build.lent[FETCHED]))
+            fetched, copies = folder_of(build.lent[FETCHED]), self._scratch(self._held)
+            self._workspace_holder, plan = await _hand_over_workspace(
+                self.engine, plan, context, fetched, copies
+            )
         elif files := spec.snapshot_layer:
             layer = read_listing(Path(files).with_name(LISTING))
             plan = replace(plan, guest=replace(plan.guest, layer=layer))
@@ -400,7 +401,7 @@ class DockerBackend(Backend):
         self.sandbox = await ContainerSandbox.started(
             self.engine, self._adjusted(plan), contents, build.on_network, build.on_event
         )
-        self.layers = replace(ground, scaffold=self.sandbox.scaffold, mounts=self.sandbox.mounts)
+        self.layers = replace(context, scaffold=self.sandbox.scaffold, mounts=self.sandbox.mounts)
 
     async def _new_volumes(self) -> Volumes:
         parts = parts_of(self._task).values()
@@ -410,12 +411,6 @@ class DockerBackend(Backend):
         volumes = await in_thread(lambda: Volumes(self.engine, names), undo=Volumes.remove)
         self._own_volumes.callback(volumes.remove)
         return volumes
-
-    async def _for_grading(self, plan: Plan, ground: ContainerLayerContext, fetched: Path) -> Plan:
-        scratch = self._scratch(self._held)
-        first, plan = await ready_workspace(self.engine, plan, ground, fetched, scratch)
-        self._first = first
-        return plan
 
     def _adjusted(self, plan: Plan) -> Plan:
         """Where the audit substitutes a part."""
@@ -441,18 +436,15 @@ class DockerBackend(Backend):
         return folder
 
     def _scope(self) -> Scope:
-        patterns, ground = ArtifactPatterns(self._task.artifacts), self.layers
+        patterns, context = ArtifactPatterns(self._task.artifacts), self.layers
 
         def is_artifact(path: str) -> bool:
             return is_within(path, WORKSPACE) and patterns.matches(path[len(WORKSPACE) + 1 :])
 
-        whole = (
-            WORKSPACE,
-            *(each for each in self._volumes if not is_within(each, *ground.mounts)),
-        )
-        most_files = self._limits.files
+        mounts = context.mounts
+        whole = WORKSPACE, *(each for each in self._volumes if not is_within(each, *mounts))
         return Scope(
-            ground.baseline, whole, ground.mounts, is_artifact, ground.max_bytes, most_files
+            context.baseline, whole, mounts, is_artifact, context.max_bytes, self._max_files
         )
 
 

@@ -1,12 +1,9 @@
-"""Copying what a container has changed into a scratch folder: a listing, and files by digest.
+"""Fetches what a container has changed into a scratch folder, for the file helper to work on.
 
-The engine says which paths differ, by their sizes and times. A workload can forge those, so the
-workspace is always read whole. So is any folder for which one request is cheaper than many.
-
-What was fetched from a container, in the form that the clerks' errands work on.
+The folder holds a listing, and files by digest. The engine says which paths differ, by their sizes
+and times. A workload can forge those, so the workspace is always read whole. So is any folder for
+which one request is cheaper than many.
 """
-
-from __future__ import annotations
 
 import os
 from collections import defaultdict
@@ -18,7 +15,7 @@ from pathlib import Path
 from docker.errors import NotFound
 
 from tightbox.sandboxes.docker.client import DockerClient, failing_as
-from tightbox.sandboxes.docker.images import Listed, Member, archive_of, listed
+from tightbox.sandboxes.docker.listing import Listed, Member, archive_of, listed
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.layers.diff import Inventory, LayerContext
 from tightbox.sandboxes.layers.helper import FileJob
@@ -37,7 +34,7 @@ from tightbox.sandboxes.layers.layer import (
     write_layer,
     write_listing,
 )
-from tightbox.sandboxes.layers.overlay import Underlay, is_out_of_reach
+from tightbox.sandboxes.layers.overlay import is_out_of_reach
 from tightbox.sandboxes.spec import MIB, size_text
 from tightbox.sandboxes.userns import Identity
 from tightbox.system.layout import WORKSPACE
@@ -54,6 +51,8 @@ FETCHED = "fetched"
 
 @dataclass(frozen=True, slots=True)
 class Scope:
+    """What to fetch, and how much at most."""
+
     baseline: Listed
     whole: Collection[str]
     """Folders that are always read whole."""
@@ -61,7 +60,7 @@ class Scope:
     is_wanted: Callable[[str], bool]
     """Whether a path in one of the mounts is copied all the same."""
     max_bytes: int
-    most_files: int
+    max_files: int
 
 
 def fetch(engine: DockerClient, container: str, scope: Scope, folder: Path) -> None:
@@ -78,7 +77,7 @@ class _Fetch:
         self._found: Layer = {}
         self._changed: defaultdict[str, set[str]] = defaultdict(set)
         self._deleted: set[str] = set()
-        self._bytes_left, self._files_left = scope.max_bytes, scope.most_files
+        self._bytes_left, self._files_left = scope.max_bytes, scope.max_files
 
     def run(self) -> Layer:
         changes = self._api.diff(self._container) or ()
@@ -131,7 +130,7 @@ class _Fetch:
         self._bytes_left -= max(item.size - (before.size if before else 0), 0)
         if self._bytes_left < 0 or self._files_left < 0:
             raise SandboxError(
-                f"they are over {size_text(scope.max_bytes)} or {scope.most_files:,} files, "
+                f"they are over {size_text(scope.max_bytes)} or {scope.max_files:,} files, "
                 f"counting {path[:80]}"
             )
         if member.original:
@@ -171,17 +170,20 @@ class ContainerLayerContext(LayerContext):
 
 
 class FetchedInventory(Inventory):
-    """A container's changes already include its snapshot's, so there is nothing to merge."""
+    """A container's changes already include its snapshot's, so there is nothing to merge.
 
-    def __init__(self, ground: ContainerLayerContext, fetched: Path, beneath: str = "") -> None:
-        self._context, self._fetched = ground, fetched
-        self.baseline, self._scaffold = ground.baseline, ground.scaffold
-        snapshot = ground.lowers.get("snapshot")
+    Its `underlay` is of the workspace alone: the rest of an image is in the engine.
+    """
+
+    def __init__(self, context: ContainerLayerContext, fetched: Path, beneath: str = "") -> None:
+        self._context, self._fetched = context, fetched
+        self.baseline, self._scaffold = context.baseline, context.scaffold
+        snapshot = context.lowers.get("snapshot")
         self._inherited = read_listing(Path(snapshot).with_name(LISTING)) if snapshot else {}
         self._written = {
             path: item
             for path, item in read_listing(fetched / LISTING).items()
-            if is_within(path, beneath) and not is_within(path, *ground.mounts)
+            if is_within(path, beneath) and not is_within(path, *context.mounts)
         }
         if beneath and self._written.get(beneath, Item(FOLDER)).kind != FOLDER:
             # To a patch or a grader, a workspace that was removed or replaced is an empty one.
@@ -202,11 +204,6 @@ class FetchedInventory(Inventory):
             {path: item for path, item in judged if item and (item.change or item.kind == FOLDER)}
         )
 
-    def underlay(self, *names: str) -> Underlay:
-        """Of the workspace alone: the rest of an image is in the engine."""
-        lowers = {name: folder for name, folder in self._context.lowers.items() if name in names}
-        return Underlay(self._context.areas, lowers, 0)
-
     def open(self, path: str) -> AbstractContextManager[int]:
         content = self.layer[path].content
         if path in self._written and self._written[path].content == content:
@@ -216,7 +213,7 @@ class FetchedInventory(Inventory):
 
 @dataclass(frozen=True)
 class UnpackWorkspace(FileJob[None]):
-    """Lays the fetched workspace out beneath `root`, for the errands that walk one."""
+    """Lays the fetched workspace out beneath `root`, for the jobs that walk one."""
 
     fetched: Path
     root: Path
@@ -236,8 +233,8 @@ class UnpackWorkspace(FileJob[None]):
         )
 
 
-def folder_of(handle: int) -> Path:
-    return Path(f"/proc/self/fd/{handle}")
+def folder_of(fd: int) -> Path:
+    return Path(f"/proc/self/fd/{fd}")
 
 
 @contextmanager

@@ -1,42 +1,21 @@
-"""A task's image: found or built, listed once, and furnished with the fixture.
+"""Keeps a task's image in the cache of baselines, and adds the workspace to it.
 
 The cache's entry for an image holds its listing, its settings, and in `BASE` its accounts and any
 workspace of its own.
-
-Finding a task's image in the engine, or having the engine build it.
-
-A build is its author's code, and is not policed. A task file's has no network. One with a recipe
-comes from Docker's own formats, and has the network that `docker build` would give it.
-
-What a container's image holds, path by path, worked out from the cache and not the engine.
-
-Reading the engine's tar streams. Their names, sizes and links are the workload's own.
 """
 
-from __future__ import annotations
-
-import functools
 import hashlib
 import io
 import json
-import posixpath
-import re
 import stat
 import tarfile
 import tempfile
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping
-from concurrent.futures import CancelledError, Future
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Collection, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from docker.types import CancellableStream
-from urllib3.exceptions import ProtocolError
-
-from tightbox.evidence.text import printable
-from tightbox.netpolicy.task import Recipe, Task
+from tightbox.netpolicy.task import Task
 from tightbox.sandboxes.baseline.baseline import SETUPS, Image
 from tightbox.sandboxes.baseline.rootfs import BASE
 from tightbox.sandboxes.baseline.trust_stores import TRUST_VARIABLES
@@ -47,51 +26,28 @@ from tightbox.sandboxes.cache import (
     cached,
     discard,
     find,
-    read_manifest,
     write_manifest,
 )
+from tightbox.sandboxes.docker.build import image_for
 from tightbox.sandboxes.docker.client import DockerClient, connect, failing_as
+from tightbox.sandboxes.docker.listing import archive_of, own_additions
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.layers.layer import (
     FILE,
     FOLDER,
     GONE,
-    LINK,
     LISTING,
-    PIPE,
-    Item,
     Layer,
     TreeWriter,
     open_to_owner,
-    parent_of,
-    read_listing,
     write_listing,
 )
 from tightbox.sandboxes.userns import Identity
 from tightbox.system.layout import WORKSPACE
 from tightbox.system.paths import is_within
-from tightbox.system.trees import list_files, version_of
-
-_FLAGS = re.IGNORECASE | re.MULTILINE
-_FROM = re.compile(r"^\s*FROM\s+(?:--\S+\s+)*(\S+)(?:\s+AS\s+(\S+))?", _FLAGS)
-_ARG = re.compile(r"^\s*ARG\s+(\w+)(?:=(\S*))?", _FLAGS)
-_VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::-([^${}]*))?\})")
-_BUILDKIT = re.compile(
-    r"^\s*(?:RUN\s+--|(?:RUN|COPY)\s+<<|(?:COPY|ADD)(?:\s+--\S+)*?\s+--(?:chmod|link)"
-    # Further along a line, << is a heredoc only if a later line ends it.
-    r"|RUN\s.*?<<-?[\"']?(\w+)[\"']?(?=(?s:.*)^\s*\1$))",
-    _FLAGS,
-)
-_ELSEWHERE = "run docker build yourself and name the image."
 
 SETUP_IMAGE = "image"
 """A file in the cached result of `setup`, with the id of the image that it made."""
-
-# What the engine spends on an entry of an archive, as if it were so many bytes.
-_WEIGHT_OF_AN_ENTRY = 16 * 1024
-_KINDS = {stat.S_IFREG: FILE, stat.S_IFDIR: FOLDER, stat.S_IFLNK: LINK}
-
-_CHUNK = 1024 * 1024
 
 REPOSITORY = "tightbox-baseline"
 
@@ -103,237 +59,6 @@ _KEPT = ("/etc/passwd", "/etc/group", WORKSPACE)
 _TRUST = dict.fromkeys(("CURL_CA_BUNDLE", "GIT_SSL_CAINFO"), TRUST_VARIABLES["SSL_CERT_FILE"])
 
 
-def image_for(
-    task: Task, left_out: Collection[Path], given_up: Future[None] | None = None
-) -> dict[str, Any]:
-    """As the engine describes it. Blocks. A build is broken off once `given_up` is done."""
-    engine, spec = connect(), task.sandbox
-    if not spec.build:
-        return _require(engine, str(spec.image))[0]
-    if task.ceiling:
-        raise SandboxError(
-            f"{task.path}: a Dockerfile can make the engine fetch from anywhere, so under a "
-            "ceiling sandbox.build is refused. Build the image, and name it in sandbox.image."
-        )
-    if shown := next((each for each in left_out if each.is_relative_to(spec.build)), None):
-        raise SandboxError(f"sandbox.build holds {shown}, which no sandbox may see. Move one.")
-    return _require(engine, _built(engine, spec.build, spec.recipe, given_up or Future()))[0]
-
-
-def bases_of(instructions: str, recipe: Recipe | None) -> Iterator[str]:
-    """The images that `FROM` names. With no recipe, not those that depend on a variable."""
-    first, given = _FROM.search(instructions), dict(recipe.args if recipe else ())
-    values: dict[str, str] = {}
-
-    def filled(text: str) -> str:
-        return _VARIABLE.sub(lambda use: values.get(use[1] or use[2]) or use[3] or use[0], text)
-
-    for name, default in _ARG.findall(instructions[: first.start() if first else 0]):
-        values[name] = given.get(name, filled(default.strip("\"'")))
-    stages = {"scratch"}
-    for written, stage in _FROM.findall(instructions):
-        base = filled(written).strip("\"'") if recipe else written
-        if base.lower() not in stages and "$" not in base:
-            yield base
-        stages.add(stage.lower())
-        if recipe and recipe.target and recipe.target.lower() in stages:
-            return
-
-
-def _require(engine: DockerClient, *names: str) -> list[dict[str, Any]]:
-    found = {name: engine.find_image(name) or {} for name in names}
-    if missing := [name for name, image in found.items() if not image]:
-        raise SandboxError(
-            f"The Docker engine has no image {', '.join(missing)}, and tightbox pulls none. Run: "
-            + " && ".join(f"docker pull {name}" for name in missing)
-        )
-    return [found[name] for name in names]
-
-
-def _built(engine: DockerClient, folder: Path, own: Recipe | None, given_up: Future[None]) -> str:
-    recipe = own or Recipe(is_offline=True)
-    text = (folder / recipe.dockerfile).read_text("utf-8-sig", errors="replace")
-    instructions = re.sub(r"\\[ \t]*\n\s*", " ", re.sub(r"(?m)^\s*#.*\n", "", text))
-    failure = f"{folder / recipe.dockerfile} could not be built"
-    # Before the bases are read: a heredoc may hold Python's "from".
-    if found := _BUILDKIT.search(instructions):
-        words = printable(found[0].strip())
-        raise SandboxError(f'{failure}: "{words}" needs BuildKit. Rewrite it, or {_ELSEWHERE}')
-    bases = [each["Id"] for each in _require(engine, *bases_of(instructions, own))]
-    bases += [repr(own)] * bool(own)
-    name = f"tightbox-build:{version_of(folder, bases, list_files(folder))}"
-    if engine.find_image(name):
-        return name
-    with failing_as(failure):
-        steps = _steps(engine, folder, recipe, name, given_up)
-    if given_up.done():
-        raise CancelledError
-    if errors := [step["error"] for step in steps if "error" in step]:
-        printed = " ".join("".join(step.get("stream", "") for step in steps).split())
-        may_be_offline = not own and "non-zero code" in errors[0]
-        hint = f" Its steps have no network: fetch in setup, or {_ELSEWHERE}" * may_be_offline
-        ending = printable(printed[-400:], 800)
-        raise SandboxError(f"{failure}: {errors[0].strip()}. It ended with: {ending}.{hint}")
-    return name
-
-
-def _steps(
-    engine: DockerClient, folder: Path, recipe: Recipe, name: str, given_up: Future[None]
-) -> list[dict[str, Any]]:
-    # The engine ends a build, and removes its container, when the client hangs up. The client
-    # shows the connection only to a hook, so the build has a client of its own.
-    with closing(engine.new_client()) as api:
-        responses: list[object] = []
-        api.hooks["response"].append(lambda response, **_: responses.append(response))
-        steps = api.build(
-            str(folder),
-            name,
-            forcerm=True,
-            rm=True,
-            decode=True,
-            network_mode="none" if recipe.is_offline else None,
-            dockerfile=recipe.dockerfile,
-            buildargs=dict(recipe.args),
-            target=recipe.target,
-        )
-        stream = CancellableStream(steps, responses[-1])
-
-        def hang_up(_: object) -> None:
-            # The build may be ending by itself.
-            with suppress(OSError, AttributeError):
-                stream.close()
-
-        given_up.add_done_callback(hang_up)
-        try:
-            # Not through `stream`, which would take the engine's refusal for the end.
-            return list(steps)
-        except (OSError, ProtocolError):
-            if given_up.done():
-                return []
-            raise
-
-
-class Listed:
-    def __init__(self, layers: list[Layer]) -> None:
-        """Lowest first."""
-        merged: Layer = {}
-        for layer in layers:
-            merged |= layer
-        self._items: Layer = {"": Item(FOLDER)}
-        self._names: defaultdict[str, list[str]] = defaultdict(list)
-        for path, item in sorted(merged.items()):
-            parent, _, name = path.rpartition("/")
-            if item.kind != GONE and self._items.get(parent, Item(GONE)).kind == FOLDER:
-                self._items[path] = item
-                self._names[parent].append(name)
-
-    def item(self, path: str) -> Item | None:
-        return self._items.get(path)
-
-    def names(self, path: str) -> list[str]:
-        return self._names.get(path, [])
-
-    def digest(self, path: str, item: Item) -> str:
-        return item.content
-
-    @functools.cached_property
-    def weights(self) -> Mapping[str, int]:
-        """For each path, the cost of an archive of all beneath it."""
-        weights: Counter[str] = Counter()
-        for path, item in reversed(self._items.items()):
-            weights[path] += item.size + _WEIGHT_OF_AN_ENTRY
-            if path:
-                weights[parent_of(path)] += weights[path]
-        return weights
-
-
-@functools.lru_cache(maxsize=2)
-def listed(
-    system: Path, fixture: Path | None, setup: Path | None, identity: Identity, image: str
-) -> Listed:
-    """From entries of the cache. `image` tells apart two runs of the same `setup`."""
-    layers = [_image_listing(system), own_additions(system, identity)]
-    if fixture:
-        layers.append(
-            {
-                WORKSPACE + name.removeprefix(FILES): Item(
-                    _KINDS[stat.S_IFMT(each.mode)],
-                    stat.S_IMODE(each.mode),
-                    identity.id,
-                    identity.id,
-                    each.size,
-                    each.content,
-                )
-                for name, each in read_manifest(fixture).items()
-                if name != FILES
-            }
-        )
-    return Listed([*layers, *([read_listing(setup / LISTING)] if setup else [])])
-
-
-def own_additions(system: Path, identity: Identity) -> Layer:
-    """The folders that every image is given."""
-    own = _image_listing(system)
-    added = {WORKSPACE: Item(FOLDER, 0o755, identity.id, identity.id)}
-    if own.get("/tmp", Item(FOLDER)).kind == FOLDER:
-        # gVisor would cover an empty /tmp with a file system that the engine cannot see.
-        added |= dict.fromkeys(("/tmp", "/tmp/.X11-unix"), Item(FOLDER, 0o1777))
-    return added
-
-
-@functools.lru_cache(maxsize=2)
-def _image_listing(system: Path) -> Layer:
-    return read_listing(system / LISTING)
-
-
-class Member:
-    def __init__(self, archive: tarfile.TarFile, info: tarfile.TarInfo, folder: str) -> None:
-        self._archive, self._info = archive, info
-        self.path = _path_of(folder, info.name)
-        self.original = _path_of(folder, info.linkname) if info.islnk() else None
-        """If set, this is another name of that earlier file."""
-        kind = {
-            tarfile.REGTYPE: FILE,
-            tarfile.DIRTYPE: FOLDER,
-            tarfile.SYMTYPE: LINK,
-            tarfile.FIFOTYPE: PIPE,
-        }.get(info.type, GONE)
-        self.item = Item(
-            kind,
-            info.mode & 0o7777,
-            info.uid,
-            info.gid,
-            info.size if kind == FILE else 0,
-            info.linkname if kind == LINK else "",
-            int(info.mtime) * 10**9,
-        )
-
-    def chunks(self) -> Iterator[bytes]:
-        file = self._archive.extractfile(self._info)
-        return iter(partial(file.read, _CHUNK), b"") if file else iter(())
-
-
-@contextmanager
-def archive_of(api: Any, container: str, path: str) -> Iterator[Iterator[Member]]:
-    """`path` and all beneath it, or with "" the whole image. Leaving early stops the engine too."""
-    # The client's own methods cannot close a stream that is not read to its end.
-    url = api._url("/containers/{0}/archive" if path else "/containers/{0}/export", container)
-    headers = {"Accept-Encoding": "identity"}
-    with api._get(url, params={"path": path}, stream=True, headers=headers) as response:
-        api._raise_for_status(response)
-        response.raw.auto_close = False
-        try:
-            with tarfile.open(fileobj=io.BufferedReader(response.raw), mode="r|") as archive:
-                yield (Member(archive, info, posixpath.dirname(path)) for info in archive)
-        except (tarfile.TarError, OverflowError) as error:
-            raise SandboxError(f"the engine's archive of {path or '/'} is damaged") from error
-
-
-def _path_of(folder: str, name: str) -> str:
-    """`..` stops at `folder`."""
-    return (folder.rstrip("/") + posixpath.normpath("/" + name.lstrip("/"))).rstrip("/")
-
-
 def cached_image(task: Task, left_out: Collection[Path]) -> Entry:
     engine, found = connect(), image_for(task, left_out)
     name = task.sandbox.image or f"of {task.sandbox.build}"
@@ -343,6 +68,7 @@ def cached_image(task: Task, left_out: Collection[Path]) -> Entry:
 
 
 def with_workspace(task: Task, identity: Identity, entries: Mapping[str, Entry]) -> Image:
+    """The task's image with the workspace and any fixture added, which is made once."""
     engine, system, fixture = connect(), entries["system"].path, entries.get("fixture")
     own, settings = (system / DIGEST).read_text(), json.loads((system / _SETTINGS).read_text())
     volumes = tuple(sorted(f"/{each.strip('/')}" for each in settings["volumes"]))
@@ -377,6 +103,7 @@ def forget_lost_setup(key: str) -> None:
 
 
 def empty_image(engine: DockerClient) -> str:
+    """An image with no files, for tightbox's own containers."""
     if not engine.find_image(_EMPTY):
         with tarfile.open(fileobj=(archive := io.BytesIO()), mode="w"):
             pass
@@ -457,13 +184,15 @@ def _add_workspace(
                 info.uid, info.gid = item.user, item.group
                 archive.addfile(info)
             for name in (entries["fixture"].path / FILES).iterdir() if "fixture" in entries else ():
-                archive.add(name, f"{WORKSPACE[1:]}/{name.name}", filter=partial(_given, identity))
+                archive.add(
+                    name, f"{WORKSPACE[1:]}/{name.name}", filter=partial(_owned_by, identity)
+                )
         file.seek(0)
         with engine.idle_container(image) as container:
             engine.api.put_archive(container, "/", file)
             engine.commit(container, REPOSITORY, tag)
 
 
-def _given(identity: Identity, info: tarfile.TarInfo) -> tarfile.TarInfo:
+def _owned_by(identity: Identity, info: tarfile.TarInfo) -> tarfile.TarInfo:
     owner: dict[str, Any] = {"uid": identity.id, "gid": identity.id, "uname": "", "gname": ""}
     return info.replace(mode=stat.S_IMODE(info.mode), deep=False, **owner)
