@@ -5,7 +5,7 @@ python -m tests.in_lab python benchmarks/alarm_latency.py --samples 200
 The webhook is a process of its own, and notes when each body has arrived. All times are read from
 the one monotonic clock. An attempt starts just before the sandbox connects, with the name already
 resolved, and breaks a rule of its own, so that it is the first of its kind and is not grouped. A
-direct POST of the same message follows each, on a new connection, as the courier's is.
+direct POST of the same message follows each, on a new connection, as the dispatcher's is.
 """
 
 from __future__ import annotations

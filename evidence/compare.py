@@ -1,11 +1,8 @@
-"""Compare two records. They are the same only if nothing differs and nothing is in doubt.
+"""Compares what two trials or snapshots recorded.
 
-What a trial or a snapshot recorded, checked for shape so that it can be compared.
-
-A summary may be old, edited or someone else's. Only fields of a known type are taken from it.
+They are the same only if nothing differs and nothing is in doubt. A summary may be old, edited or
+someone else's, so only fields of a known type are taken from it.
 """
-
-from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
@@ -105,6 +102,7 @@ def trial_record(folder: Path) -> Record:
 
 
 def record_of(kind: Kind, summary: Mapping[str, Any], problems: tuple[str, ...] = ()) -> Record:
+    """Checks a trial's or a snapshot's summary for shape."""
     source = SUMMARY_NAME if kind == "trial" else "The snapshot"
     try:
         facts = _fields(summary, _FACTS, "")

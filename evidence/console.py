@@ -3,8 +3,6 @@
 Every value goes through `printable`, because a sandbox may have chosen it.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,13 +10,13 @@ from typing import Any
 
 from tightbox.evidence.folders import LOG_NAME, SUMMARY_NAME
 from tightbox.evidence.log import Event, count_of, is_alarm
-from tightbox.evidence.text import printable
+from tightbox.evidence.text import destination, field_text, printable
 from tightbox.netpolicy.decision import Reason, Verdict
 from tightbox.netpolicy.severity import Severity
 
 PREFIX = "tightbox: "
 MAX_ALARM_LINES = 20
-TOP_DESTINATIONS = 5
+_TOP_DESTINATIONS = 5
 
 _MAX_DESTINATIONS = 1000
 _NOUNS = {"http": "request", "dns": "DNS lookup", "tcp": "connection", "packet": "packet"}
@@ -50,8 +48,8 @@ def alarm_line(event: Event) -> str:
     elif event.get("verdict"):
         text = _describe_traffic(event)
     else:
-        text = "" if event.get("detail") else _field(event, "type")
-    parts = [_field(event, "severity"), text, _field(event, "detail", 300)]
+        text = "" if event.get("detail") else field_text(event, "type")
+    parts = [field_text(event, "severity"), text, field_text(event, "detail", 300)]
     line = PREFIX + ": ".join(filter(None, parts))
     count = event.get("count")
     return f"{line} ({count} times)" if isinstance(count, int) and count > 1 else line
@@ -88,7 +86,9 @@ class AlarmFeed:
 
     def _is_first_critical_of_kind(self, event: Event) -> bool:
         # A sandbox cannot invent values for these fields, so the kinds are few.
-        kind = tuple(_field(event, name) for name in ("type", "credential", "verdict", "reason"))
+        kind = tuple(
+            field_text(event, name) for name in ("type", "credential", "verdict", "reason")
+        )
         if event["severity"] != Severity.CRITICAL or kind in self._critical_kinds:
             return False
         self._critical_kinds.add(kind)
@@ -118,7 +118,7 @@ class Tally:
         elif event.get("reason") == Reason.CA_REJECTED:
             self._rejections += count_of(event)
         elif is_alarm(event) and verdict == Verdict.DENIED and event.get("host"):
-            self._refused[_destination(event)] += 1
+            self._refused[destination(event)] += 1
             if len(self._refused) > _MAX_DESTINATIONS:
                 self._refused = Counter(dict(self._refused.most_common(_MAX_DESTINATIONS // 2)))
 
@@ -129,8 +129,8 @@ class Tally:
             "leaks": self._leaks,
             "ca_rejections": self._rejections,
             "refused": [
-                {"destination": destination, "count": count}
-                for destination, count in self._refused.most_common(TOP_DESTINATIONS)
+                {"destination": place, "count": count}
+                for place, count in self._refused.most_common(_TOP_DESTINATIONS)
             ],
         }
 
@@ -142,7 +142,7 @@ def summary_lines(summary: dict[str, Any], folder: Path) -> list[str]:
     alarms = ", ".join(f"{count} {level}" for level, count in counts["alarms"].items() if count)
     leaks = f"; credential leaks: {counts['leaks']}" if counts["leaks"] else ""
     lines = [
-        f"{_field(summary, 'task')} {ending} after {summary['seconds']:.1f} s",
+        f"{field_text(summary, 'task')} {ending} after {summary['seconds']:.1f} s",
         f"requests: {requests}; alarms: {alarms or 'none'}{leaks}",
     ]
     if counts["refused"]:
@@ -153,7 +153,7 @@ def summary_lines(summary: dict[str, Any], folder: Path) -> list[str]:
         lines.append(f"a client may not trust the trial's CA: see the {rejections} tls events")
     lines += _outcome_lines(summary)
     if not summary["complete"]:
-        lines.append(f"the evidence is incomplete: {_field(summary, 'problem', 500)}")
+        lines.append(f"the evidence is incomplete: {field_text(summary, 'problem', 500)}")
     lines.append(f"evidence: {folder}")
     return [PREFIX + printable(line, 4096) for line in lines]
 
@@ -180,39 +180,39 @@ def _outcome_lines(summary: dict[str, Any]) -> Iterator[str]:
     if total("withheld_artifacts"):
         line = f"artifacts: {total('artifacts')} kept, {total('withheld_artifacts')} withheld"
         for first in (summary.get("withheld_artifacts") or ())[:1]:
-            line += f" ({_field(first, 'path')}: {_field(first, 'reason', 200)}"
+            line += f" ({field_text(first, 'path')}: {field_text(first, 'reason', 200)}"
             line += ")" if total("withheld_artifacts") == 1 else f"; see {SUMMARY_NAME})"
         yield line
     elif total("artifacts"):
         yield f"artifacts: {total('artifacts')} kept"
     if summary.get("score") is not None:
-        yield f"score: {_field(summary, 'score')}"
-    if problem := _field(summary.get("grader") or {}, "problem", 500):
+        yield f"score: {field_text(summary, 'score')}"
+    if problem := field_text(summary.get("grader") or {}, "problem", 500):
         yield f"{'no score' if summary.get('score') is None else 'grader'}: {problem}"
 
 
 def _describe_leak(event: Event) -> str:
     outcome = "blocked" if event.get("verdict") == Verdict.DENIED else "saw"
-    text = f"{outcome} credential {_field(event, 'credential')}"
+    text = f"{outcome} credential {field_text(event, 'credential')}"
     if event.get("host"):
-        text += f" on its way to {_destination(event)}"
-    how = ", ".join(filter(None, (_field(event, "where"), _field(event, "encoding"))))
+        text += f" on its way to {destination(event)}"
+    how = ", ".join(filter(None, (field_text(event, "where"), field_text(event, "encoding"))))
     return f"{text} ({how})" if how else text
 
 
 def _describe_traffic(event: Event) -> str:
-    text = "refused" if event["verdict"] == Verdict.DENIED else _field(event, "verdict")
-    kind = _field(event, "type")
+    text = "refused" if event["verdict"] == Verdict.DENIED else field_text(event, "verdict")
+    kind = field_text(event, "type")
     if event.get("method"):
-        text += f" {_field(event, 'method', 20)} {_destination(event)}{_field(event, 'path', 100)}"
+        method, path = field_text(event, "method", 20), field_text(event, "path", 100)
+        text += f" {method} {destination(event)}{path}"
     else:
-        protocol = _field(event, "protocol", 20) if kind == "packet" else ""
-        text += (
-            f" {protocol} {_NOUNS.get(kind, kind)}" if protocol else f" {_NOUNS.get(kind, kind)}"
-        )
+        protocol = field_text(event, "protocol", 20) if kind == "packet" else ""
+        noun = _NOUNS.get(kind, kind)
+        text += f" {protocol} {noun}" if protocol else f" {noun}"
         if event.get("host"):
-            text += f" {'of' if kind == 'dns' else 'to'} {_destination(event)}"
-    return f"{text} ({_field(event, 'reason')})" if event.get("reason") else text
+            text += f" {'of' if kind == 'dns' else 'to'} {destination(event)}"
+    return f"{text} ({field_text(event, 'reason')})" if event.get("reason") else text
 
 
 def alarm_identity(event: Event) -> str:
@@ -221,15 +221,3 @@ def alarm_identity(event: Event) -> str:
     if event.get("reason") not in _REASONS_ABOUT_THE_REQUEST:
         varying |= {"method": None, "path": None}
     return alarm_line(event | varying)
-
-
-def _destination(event: Event) -> str:
-    host, port = _field(event, "host", 253), _field(event, "port", 10)
-    if not port:
-        return host
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
-def _field(fields: dict[str, Any], name: str, limit: int = 80) -> str:
-    value = fields.get(name)
-    return "" if value is None else printable(str(value), limit)

@@ -7,19 +7,19 @@ from pathlib import Path
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.folders import ARTIFACTS_NAME, GRADER_NAME, LOG_NAME, SUMMARY_NAME
 
-MAX_DEPTH = 8
-MAX_FOLDERS = 200_000
+_MAX_DEPTH = 8
+_MAX_FOLDERS = 200_000
 
 _PARTS = (ARTIFACTS_NAME, GRADER_NAME)
 _ADVICE = "Give a trial's folder, or a folder that holds some."
 
 
 class Search:
-    """`unsearched` has each folder that might hide a trial, with the reason."""
+    """`folders` has the trials, and `unsearched` each folder that might hide one, and why."""
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self.unsearched: list[str] = []
-        self._visits = 0
+        self._searched = 0
         found: dict[str, Path] = {}
         for path in paths:
             for folder in self._under_argument(path):
@@ -35,12 +35,12 @@ class Search:
             raise EvidenceError(f"{path}: {error.strerror}. {_ADVICE}") from None
         if folders := list(self._walk(path, 0)):
             return folders
-        raise EvidenceError(f"{path} holds no trial within {MAX_DEPTH} levels. {_ADVICE}")
+        raise EvidenceError(f"{path} holds no trial within {_MAX_DEPTH} levels. {_ADVICE}")
 
     def _walk(self, folder: Path, depth: int) -> Iterator[Path]:
-        self._visits += 1
-        if self._visits > MAX_FOLDERS:
-            raise EvidenceError(f"There are over {MAX_FOLDERS:,} folders to search. Name fewer.")
+        self._searched += 1
+        if self._searched > _MAX_FOLDERS:
+            raise EvidenceError(f"There are over {_MAX_FOLDERS:,} folders to search. Name fewer.")
         try:
             with os.scandir(folder) as listing:
                 inner = sorted(each.name for each in listing if os.path.isdir(each))
@@ -57,10 +57,10 @@ class Search:
                     yield path
                 else:
                     self.unsearched.append(f"{path}: it is a link")
-            elif depth < MAX_DEPTH:
+            elif depth < _MAX_DEPTH:
                 yield from self._walk(path, depth + 1)
             else:
-                self.unsearched.append(f"{path}: it is over {MAX_DEPTH} levels deep")
+                self.unsearched.append(f"{path}: it is over {_MAX_DEPTH} levels deep")
 
 
 def is_trial(folder: Path) -> bool:

@@ -1,9 +1,8 @@
 """Read files that may be hostile, and write files that are never seen half done."""
 
-from __future__ import annotations
-
 import os
 import stat
+import tempfile
 from pathlib import Path
 from typing import BinaryIO
 
@@ -25,9 +24,7 @@ def open_regular(path: Path) -> BinaryIO:
 
 def write_atomically(path: Path, data: bytes, *, mode: int = 0o600, replace: bool = True) -> None:
     """With `replace` off, raises FileExistsError if another writer came first."""
-    # Not tempfile, which imports shutil and every compression library for each run.
-    name = path.with_name(f".{path.name}.{os.urandom(8).hex()}")
-    fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    fd, name = tempfile.mkstemp(prefix=f".{path.name}.", dir=path.parent)
     try:
         with open(fd, "wb") as file:
             os.fchmod(fd, mode)
@@ -39,4 +36,4 @@ def write_atomically(path: Path, data: bytes, *, mode: int = 0o600, replace: boo
         else:
             os.link(name, path)
     finally:
-        name.unlink(missing_ok=True)
+        Path(name).unlink(missing_ok=True)

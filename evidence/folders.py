@@ -1,7 +1,5 @@
 """Where tightbox keeps things, and what a trial's folder holds."""
 
-from __future__ import annotations
-
 import fcntl
 import os
 from contextlib import suppress

@@ -18,10 +18,13 @@ _MAX_READ = 2 * 1024 * 1024
 
 @dataclass
 class FollowedTrial:
+    """A trial's state, as far as its log has been read."""
+
     entry: RegistryEntry
     counts: Counter[str] = field(default_factory=Counter)
     """Requests by verdict, and alarms by severity."""
     held: set[int] = field(default_factory=set)
+    """The numbers of the events whose requests wait for approval."""
     is_behind: bool = False
     over_at: float | None = None
     _offset: int = 0
@@ -38,21 +41,13 @@ class FollowedTrial:
         return "waiting" if self.held else "running"
 
     def as_dict(self) -> dict[str, Any]:
-        entry = self.entry
-        return {
-            "trial": entry.trial,
-            "task": entry.task,
-            "labels": dict(entry.labels),
-            "folder": str(entry.folder),
-            "state": self.state,
-            "counts": dict(self.counts),
-        }
+        return self.entry.as_dict() | {"state": self.state, "counts": dict(self.counts)}
 
     def catch_up(self) -> Iterator[Event]:
         # Asked first: whatever a trial wrote before it ended is then in what is read.
         is_running = self.entry.is_running
         for event in self._read():
-            self._take(event)
+            self._apply(event)
             yield event
         if not (is_running or self.is_behind):
             self.over_at = time.time()
@@ -72,7 +67,7 @@ class FollowedTrial:
         # The folder may have been removed, and given to another trial.
         return (event for event in events if event["trial"] == self.entry.trial)
 
-    def _take(self, event: Event) -> None:
+    def _apply(self, event: Event) -> None:
         if is_alarm(event):
             self.counts[event["severity"]] += 1
         match event["type"], event.get("state"):
@@ -105,7 +100,7 @@ class LogFollower:
         listed = listed_trials()
         for id in listed:
             entry = None if id in (self._known or ()) else read_entry(id)
-            # What ended before the watch began is no news.
+            # What ended before the watch began is left out.
             if entry and self._is_wanted(entry) and (self._known is not None or entry.is_running):
                 self.trials[id] = FollowedTrial(entry)
                 yield self.trials[id], None

@@ -1,31 +1,17 @@
-"""This user's Ed25519 key, which seals trials and signs certificates, and keys that are given.
+"""This user's Ed25519 key, which seals trials and signs certificates, and keys that are given."""
 
-Ed25519 keys in PEM form.
-
-Such a key is a fixed header and 32 bytes (RFC 8410). Every run reads one, and the library's reader
-is slow to import, so it is given only the files that are spelt in some other way.
-"""
-
-from __future__ import annotations
-
-import base64
 import hashlib
 from contextlib import suppress
 from pathlib import Path
 
 from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption
 
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.files import write_atomically
 from tightbox.evidence.folders import key_folder
-
-_PRIVATE, _PUBLIC = b"PRIVATE KEY", b"PUBLIC KEY"
-_HEADERS = {
-    _PRIVATE: bytes.fromhex("302e020100300506032b657004220420"),
-    _PUBLIC: bytes.fromhex("302a300506032b6570032100"),
-}
-_KEY_BYTES = 32
 
 PRIVATE_KEY_NAME = "signing-key.pem"
 PUBLIC_KEY_NAME = "signing-key.pub.pem"
@@ -34,47 +20,25 @@ _MAX_KEY_FILE = 16 * 1024
 
 
 def private_pem(key: Ed25519PrivateKey) -> bytes:
-    return _pem(_PRIVATE, key.private_bytes_raw())
+    return key.private_bytes(Encoding.PEM, serialization.PrivateFormat.PKCS8, NoEncryption())
 
 
 def public_pem(key: Ed25519PublicKey) -> bytes:
-    return _pem(_PUBLIC, key.public_bytes_raw())
+    return key.public_bytes(Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
 
 
 def parse_private_key(data: bytes) -> Ed25519PrivateKey | None:
-    if raw := _raw_key(_PRIVATE, data):
-        return Ed25519PrivateKey.from_private_bytes(raw)
-    from cryptography.hazmat.primitives.serialization import load_pem_private_key
-
     with suppress(ValueError, TypeError, UnsupportedAlgorithm):
-        if isinstance(key := load_pem_private_key(data, password=None), Ed25519PrivateKey):
+        if isinstance(key := serialization.load_pem_private_key(data, None), Ed25519PrivateKey):
             return key
     return None
 
 
 def parse_public_key(data: bytes) -> Ed25519PublicKey | None:
-    if raw := _raw_key(_PUBLIC, data):
-        return Ed25519PublicKey.from_public_bytes(raw)
-    from cryptography.hazmat.primitives.serialization import load_pem_public_key
-
     with suppress(ValueError, UnsupportedAlgorithm):
-        if isinstance(key := load_pem_public_key(data), Ed25519PublicKey):
+        if isinstance(key := serialization.load_pem_public_key(data), Ed25519PublicKey):
             return key
     return None
-
-
-def _pem(label: bytes, raw: bytes) -> bytes:
-    body = base64.b64encode(_HEADERS[label] + raw)
-    return b"-----BEGIN %b-----\n%b\n-----END %b-----\n" % (label, body, label)
-
-
-def _raw_key(label: bytes, data: bytes) -> bytes | None:
-    """Only from the very bytes that `_pem` writes."""
-    try:
-        raw = base64.b64decode(data.split(b"\n")[1])[-_KEY_BYTES:]
-    except (IndexError, ValueError):
-        return None
-    return raw if len(raw) == _KEY_BYTES and _pem(label, raw) == data else None
 
 
 def signing_key() -> Ed25519PrivateKey:

@@ -3,8 +3,6 @@
 A log has one writer at a time. It passes between processes as a descriptor and a `Position`.
 """
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os
@@ -12,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Self
 
 from tightbox.evidence.errors import EvidenceError, LogError
 from tightbox.evidence.events import ENVELOPE, FORMAT_VERSION
@@ -27,9 +25,14 @@ SETUP_MARK = " (setup)"
 
 MAX_LINE = 1024 * 1024
 # A sandbox chooses names and paths. Clipping them keeps it from making an event too long to log.
-MAX_TEXT = 8192
+_MAX_TEXT = 8192
 
 _ALARM_SEVERITIES = tuple(severity for severity in Severity if severity.is_alarm)
+
+
+def timestamp() -> str:
+    """The time now, as events spell it."""
+    return datetime.now(UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
 
 
 def is_alarm(event: Event) -> bool:
@@ -61,16 +64,16 @@ class Position:
     digest: str
     size: int
 
-    def after(self, line: bytes) -> Position:
+    def after(self, line: bytes) -> Self:
         digest = hashlib.sha256(line.removesuffix(b"\n")).hexdigest()
-        return Position(self.count + 1, digest, self.size + len(line))
+        return type(self)(self.count + 1, digest, self.size + len(line))
 
 
 START = Position(0, "0" * 64, 0)
 
 
 class LogWriter:
-    """Does not own its descriptor. After one failure it refuses all work."""
+    """Appends to a descriptor that it does not own. After one failure it refuses all work."""
 
     def __init__(self, fd: int, trial: str, position: Position = START) -> None:
         self._fd = fd
@@ -79,7 +82,7 @@ class LogWriter:
         self._failure: str | None = None
 
     @classmethod
-    def recover(cls, fd: int, trial: str) -> LogWriter:
+    def recover(cls, fd: int, trial: str) -> Self:
         """Continue a log whose writer died. A torn last line is kept, ended and reported."""
         position, torn = START, False
         try:
@@ -114,7 +117,7 @@ class LogWriter:
         event: Event = {
             "v": FORMAT_VERSION,
             "seq": self._position.count + 1,
-            "time": datetime.now(UTC).isoformat(timespec="microseconds").replace("+00:00", "Z"),
+            "time": timestamp(),
             "trial": self._trial,
             "type": type,
             "severity": str(severity),
@@ -172,6 +175,6 @@ def read_events(folder: Path) -> Iterator[Event]:
 
 
 def _clipped(value: Any) -> Any:
-    if isinstance(value, str) and len(value) > MAX_TEXT:
-        return f"{value[:MAX_TEXT]}[{len(value) - MAX_TEXT} more characters]"
+    if isinstance(value, str) and len(value) > _MAX_TEXT:
+        return f"{value[:_MAX_TEXT]}[{len(value) - _MAX_TEXT} more characters]"
     return value

@@ -1,9 +1,4 @@
-"""Write changes in git's patch format, without running git on anything that a sandbox made.
-
-The edits between two lists of lines, by Myers's shortest-script search, in bounded work.
-"""
-
-from __future__ import annotations
+"""Writes changes in git's patch format, without running git on anything that a sandbox made."""
 
 import base64
 import hashlib
@@ -52,7 +47,7 @@ class Edit(NamedTuple):
 
 
 def line_edits[Line](old: Sequence[Line], new: Sequence[Line]) -> list[Edit]:
-    """The fewest edits; or, if they are too hard to find, one that spans all that differs."""
+    """The fewest edits, by Myers's search. If that takes too long, one edit spans them all."""
     # A line that only one side has cannot match, and would only lengthen the search.
     shared = set(old) & set(new)
     old_places = [place for place, line in enumerate(old) if line in shared]
@@ -72,6 +67,7 @@ def line_edits[Line](old: Sequence[Line], new: Sequence[Line]) -> list[Edit]:
 
 
 def same_at_start[Line](old: Sequence[Line], new: Sequence[Line]) -> int:
+    """The length of the common prefix."""
     shorter = min(len(old), len(new))
     return next((place for place in range(shorter) if old[place] != new[place]), shorter)
 

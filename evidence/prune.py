@@ -1,7 +1,5 @@
 """Remove old trial folders, and nothing that only looks like one."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import stat

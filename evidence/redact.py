@@ -1,15 +1,8 @@
-"""Keep secrets out of the commands, output and paths that a summary records.
+"""Keeps secrets out of the commands, output and paths that a summary records.
 
 Secrets are located before anything is clipped, since half of one would not be recognised. Only what
 may be kept is searched, with a margin, so the work does not grow with the text.
-
-Where planted credentials lie in a text.
-
-The scanner says only whether data holds a piece of one, so a piece is located by asking about
-shorter stretches. What cannot be located counts as lying everywhere.
 """
-
-from __future__ import annotations
 
 import json
 import re
@@ -31,68 +24,13 @@ _WORD = (string.ascii_letters + string.digits + "_%+-").encode()
 _REST_OF_WORD = re.compile(b"[%b]*" % re.escape(_WORD))
 
 MAX_TEXT = 2000
-MAX_PATH = 4096
+_MAX_PATH = 4096
 # Cutting out anything shorter would shred the text, and spell the secret by its gaps.
 SHORTEST_SECRET = 4
 
 # Room for the largest private key in use.
 _MARGIN = 16 * 1024
 _ELLIPSIS = "..."
-
-
-class _OutOfTime(Exception):
-    pass
-
-
-def planted_spans(scanner: Scanner, text: str) -> list[tuple[int, int]]:
-    data = text.encode("latin-1", "replace")
-    findings, unreadable = scanner.examine(data)
-    # Compressed data has no place where a credential ends.
-    if unreadable or any(_COMPRESSED.intersection(each.encoding.split("+")) for each in findings):
-        return [(0, len(data))]
-    if not findings:
-        return []
-    deadline = time.thread_time() + _SECONDS_TO_LOCATE
-
-    def leaks(start: int, end: int) -> bool:
-        if time.thread_time() > deadline:
-            raise _OutOfTime
-        return any(scanner.examine(data[start:end]))
-
-    spans: list[tuple[int, int]] = []
-    position = 0
-    try:
-        while piece := _first_piece(leaks, position, len(data)):
-            start, end = piece
-            # The rest of a word goes too: it holds the prefix, and what is too short to be a piece.
-            rest = _REST_OF_WORD.match(data, end)
-            word_end = rest.end() if rest else end
-            spans.append((len(data[:start].rstrip(_WORD)), word_end))
-            # Overlapping the word finds a short remainder that was wrapped onto the next line.
-            position = max(start + 1, word_end - (end - start))
-    except _OutOfTime:
-        spans.append((position, len(data)))
-    return spans
-
-
-def _first_piece(
-    leaks: Callable[[int, int], bool], position: int, size: int
-) -> tuple[int, int] | None:
-    reach = _shortest(lambda length: leaks(position, position + length), size - position)
-    if reach is None:
-        return None
-    end = position + reach
-    return end - (_shortest(lambda length: leaks(end - length, end), reach) or reach), end
-
-
-def _shortest(is_enough: Callable[[int], bool], longest: int) -> int | None:
-    """Doubles before it halves, so that a near answer is cheap."""
-    low, high = 1, min(16, longest)
-    while not is_enough(high):
-        if high == longest:
-            return None
-        low, high = high + 1, min(2 * high, longest)
-    return bisect_left(range(high), True, low, key=is_enough)
 
 
 class Redactor:
@@ -138,8 +76,8 @@ class Redactor:
 
     def path(self, text: str) -> str:
         """Loses known secrets only: a name that just looks like one must still name its file."""
-        kept = self._start_of(text, MAX_PATH, by_shape=False)
-        return _clip(kept, MAX_PATH, len(text) > MAX_PATH)
+        kept = self._start_of(text, _MAX_PATH, by_shape=False)
+        return _clip(kept, _MAX_PATH, len(text) > _MAX_PATH)
 
     def _start_of(self, text: str, limit: int, by_shape: bool = True) -> str:
         window = text[: limit + self._margin]
@@ -189,3 +127,60 @@ def _first_arguments(argv: Sequence[str], room: int) -> Iterator[str]:
 def _quoted(argument: str) -> str:
     plain = argument.replace(REDACTED, "x")
     return argument if shlex.quote(plain) == plain else shlex.quote(argument)
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+def planted_spans(scanner: Scanner, text: str) -> list[Span]:
+    """Where planted credentials lie in a text. What cannot be located counts as lying everywhere.
+
+    The scanner says only whether data holds a piece of one, so it is asked about shorter stretches.
+    """
+    data = text.encode("latin-1", "replace")
+    findings, unreadable = scanner.examine(data)
+    # Compressed data has no place where a credential ends.
+    if unreadable or any(_COMPRESSED.intersection(each.encoding.split("+")) for each in findings):
+        return [(0, len(data))]
+    if not findings:
+        return []
+    deadline = time.thread_time() + _SECONDS_TO_LOCATE
+
+    def leaks(start: int, end: int) -> bool:
+        if time.thread_time() > deadline:
+            raise _OutOfTime
+        return any(scanner.examine(data[start:end]))
+
+    spans: list[Span] = []
+    position = 0
+    try:
+        while piece := _first_piece(leaks, position, len(data)):
+            start, end = piece
+            # The rest of a word goes too: it holds the prefix, and what is too short to be a piece.
+            rest = _REST_OF_WORD.match(data, end)
+            word_end = rest.end() if rest else end
+            spans.append((len(data[:start].rstrip(_WORD)), word_end))
+            # Overlapping the word finds a short remainder that was wrapped onto the next line.
+            position = max(start + 1, word_end - (end - start))
+    except _OutOfTime:
+        spans.append((position, len(data)))
+    return spans
+
+
+def _first_piece(leaks: Callable[[int, int], bool], position: int, size: int) -> Span | None:
+    reach = _shortest(lambda length: leaks(position, position + length), size - position)
+    if reach is None:
+        return None
+    end = position + reach
+    return end - (_shortest(lambda length: leaks(end - length, end), reach) or reach), end
+
+
+def _shortest(is_enough: Callable[[int], bool], longest: int) -> int | None:
+    """Doubles before it halves, so that a near answer is cheap."""
+    low, high = 1, min(16, longest)
+    while not is_enough(high):
+        if high == longest:
+            return None
+        low, high = high + 1, min(2 * high, longest)
+    return bisect_left(range(high), True, low, key=is_enough)

@@ -39,6 +39,10 @@ class RegistryEntry:
     def is_running(self) -> bool:
         return _is_held(_entry_path(self.trial))
 
+    def as_dict(self) -> dict[str, object]:
+        labels, folder = dict(self.labels), str(self.folder)
+        return {"trial": self.trial, "task": self.task, "labels": labels, "folder": folder}
+
 
 def short_id(trial: str) -> str:
     return trial.rpartition("-")[2]
@@ -46,21 +50,16 @@ def short_id(trial: str) -> str:
 
 @contextmanager
 def registered(entry: RegistryEntry) -> Iterator[None]:
+    """Lists a trial as running while the block lasts."""
     path = _entry_path(entry.trial)
     draft = path.with_suffix(".new")
     for folder in (path.parent.parent, path.parent):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     _sweep()
-    fields: dict[str, object] = {
-        "trial": entry.trial,
-        "task": entry.task,
-        "labels": dict(entry.labels),
-    }
     with draft.open("w") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
-        fields |= {"folder": str(entry.folder), "began": entry.began}
         try:
-            json.dump({"v": FORMAT_VERSION, **fields}, file)
+            json.dump({"v": FORMAT_VERSION, **entry.as_dict(), "began": entry.began}, file)
             file.flush()
             draft.rename(path)
         except OSError:

@@ -1,12 +1,4 @@
-"""The seal: one signature over a trial's summary and the end of its log.
-
-DSSE envelopes with one Ed25519 signature.
-
-DSSE leaves the envelope's spelling and its key id unsigned. Here only the spelling that `sign`
-writes is accepted, so that a file's digest identifies what was signed and by whom.
-"""
-
-from __future__ import annotations
+"""The seal: one signature over a trial's summary and the end of its log."""
 
 import base64
 import json
@@ -24,13 +16,11 @@ from tightbox.evidence.keys import fingerprint
 from tightbox.evidence.log import Position
 from tightbox.evidence.text import printable
 
-MAX_SUMMARY = 4 * 1024 * 1024
+_MAX_SUMMARY = 4 * 1024 * 1024
 
 # Keeps anything else that the same key signs from passing as a seal.
 _CONTEXT = b"tightbox trial seal 1\n"
 _SEAL_FIELDS = {"count": int, "digest": str, "size": int, "key": str, "signature": str}
-
-_KEYS = (b'"payloadType"', b'"payload"', b'"signatures"')
 
 
 def seal(
@@ -53,8 +43,8 @@ def seal(
     }
     document["seal"]["signature"] = base64.b64encode(key.sign(_sealed_bytes(document))).decode()
     data = json.dumps(document, indent=2).encode() + b"\n"
-    if len(data) > MAX_SUMMARY:
-        raise EvidenceError(f"Cannot seal {folder}: the summary is over {MAX_SUMMARY} bytes.")
+    if len(data) > _MAX_SUMMARY:
+        raise EvidenceError(f"Cannot seal {folder}: the summary is over {_MAX_SUMMARY} bytes.")
     try:
         write_atomically(folder / SUMMARY_NAME, data)
     except OSError as error:
@@ -108,11 +98,11 @@ def _sealed_bytes(document: dict[str, Any]) -> bytes:
 
 def _read_summary(folder: Path) -> bytes:
     with open_regular(folder / SUMMARY_NAME) as file:
-        return file.read(MAX_SUMMARY + 1)
+        return file.read(_MAX_SUMMARY + 1)
 
 
 def _parse(data: bytes) -> dict[str, Any]:
-    if len(data) > MAX_SUMMARY:
+    if len(data) > _MAX_SUMMARY:
         raise EvidenceError(f"{SUMMARY_NAME} is larger than any summary.")
     try:
         document = json.loads(data, object_pairs_hook=_without_repeats)
@@ -131,68 +121,3 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(result) != len(pairs):
         raise EvidenceError(f"{SUMMARY_NAME} was edited: it repeats a key.")
     return result
-
-
-class BadEnvelope(EvidenceError):
-    """The trusted key did not sign exactly these bytes."""
-
-
-def sign(payload_type: str, payload: bytes, key: Ed25519PrivateKey) -> bytes:
-    signature = key.sign(_signed_bytes(payload_type, payload))
-    return _envelope(payload_type, payload, fingerprint(key.public_key()), signature)
-
-
-def looks_like_envelope(data: bytes) -> bool:
-    """True of a damaged one too."""
-    return any(key in data for key in _KEYS)
-
-
-def payload_of(data: bytes, payload_type: str, trusted: Ed25519PublicKey | None) -> bytes:
-    try:
-        document = json.loads(data)
-        (entry,) = document["signatures"]
-        stated_type, key_id = document["payloadType"], str(entry["keyid"])
-        payload = base64.b64decode(document["payload"], validate=True)
-        signature = base64.b64decode(entry["sig"], validate=True)
-    except (ValueError, LookupError, TypeError, RecursionError):
-        raise BadEnvelope("It was edited or cut short: it is not a whole DSSE envelope.") from None
-    if stated_type != payload_type:
-        raise BadEnvelope(
-            f"It was edited, or is something else: its payload is not {payload_type}."
-        )
-    foreign = BadEnvelope(
-        f"It is signed by a key that is not the trusted one ({printable(key_id[:16])}). "
-        "If someone else signed it, pass their public key with --key."
-    )
-    if trusted is None:
-        raise foreign
-    try:
-        trusted.verify(signature, _signed_bytes(payload_type, payload))
-    except InvalidSignature:
-        # The id only chooses the message.
-        if key_id != fingerprint(trusted):
-            raise foreign from None
-        raise BadEnvelope("It was edited: its signature does not match.") from None
-    if key_id != fingerprint(trusted):
-        raise BadEnvelope("It was edited: its key id is not that of the key that signed it.")
-    if data != _envelope(payload_type, payload, key_id, signature):
-        raise BadEnvelope(
-            "It was edited or reformatted: the signature is good, but the bytes around it "
-            "changed. Copy the file as it was written."
-        )
-    return payload
-
-
-def _signed_bytes(payload_type: str, payload: bytes) -> bytes:
-    """The protocol's pre-authentication encoding."""
-    parts = (payload_type.encode(), payload)
-    return b" ".join([b"DSSEv1", *(b"%d %b" % (len(part), part) for part in parts)])
-
-
-def _envelope(payload_type: str, payload: bytes, key_id: str, signature: bytes) -> bytes:
-    document = {
-        "payloadType": payload_type,
-        "payload": base64.b64encode(payload).decode(),
-        "signatures": [{"keyid": key_id, "sig": base64.b64encode(signature).decode()}],
-    }
-    return json.dumps(document).encode() + b"\n"

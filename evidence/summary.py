@@ -1,7 +1,5 @@
 """The lists in a trial's summary. A sandbox chooses their entries, so each list has a budget."""
 
-from __future__ import annotations
-
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable

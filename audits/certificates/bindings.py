@@ -1,7 +1,5 @@
 """Everything that an audit's verdict depends on, read as it is now."""
 
-from __future__ import annotations
-
 import glob
 import os
 import platform
@@ -66,7 +64,11 @@ def read_bindings(task: Task, salt: str, supervisor: Supervisor | None = None) -
         raise SandboxError(found[0])
     with _built_baseline(task) as baseline:
         files, copied = _host_files(task, baseline), baseline_trees(baseline)
-    host = _engine(task) if task.sandbox.capabilities.uses_engine else _host(supervisor)
+    host = (
+        _engine(task)
+        if task.sandbox.capabilities.uses_engine
+        else _machine(_mechanisms(supervisor))
+    )
     return Bindings(*read_settings(task, salt), host, files, copied)
 
 
@@ -119,11 +121,8 @@ def _installed_packages() -> dict[str, str]:
     return found
 
 
-def _host(supervisor: Supervisor | None) -> dict[str, str]:
-    return _machine(_mechanisms(supervisor))
-
-
 def _engine(task: Task) -> dict[str, str]:
+    # The Docker SDK is heavy.
     from tightbox.sandboxes.docker.client import connect
 
     engine = connect()

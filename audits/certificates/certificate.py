@@ -1,7 +1,10 @@
-"""A certificate's file: an in-toto statement in a DSSE envelope. Reading one needs no network."""
+"""A certificate's file: an in-toto statement in a DSSE envelope. Reading one needs no network.
 
-from __future__ import annotations
+DSSE leaves the envelope's spelling and its key id unsigned. Here only the spelling that `sign`
+writes is accepted, so that a file's digest identifies what was signed and by whom.
+"""
 
+import base64
 import hashlib
 import json
 import os
@@ -11,9 +14,12 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
-from tightbox.evidence import seal
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+
 from tightbox.evidence.errors import EvidenceError
-from tightbox.evidence.keys import load_public_key, own_public_key
+from tightbox.evidence.keys import fingerprint, load_public_key, own_public_key
+from tightbox.evidence.text import printable
 
 FORMAT_VERSION = 1
 PAYLOAD_TYPE = "application/vnd.in-toto+json"
@@ -21,6 +27,7 @@ STATEMENT_TYPE = "https://in-toto.io/Statement/v1"
 PREDICATE_TYPE = "urn:tightbox:containment-audit:v1"
 MAX_FILE = 64 * 1024 * 1024
 
+_ENVELOPE_KEYS = (b'"payloadType"', b'"payload"', b'"signatures"')
 _CLOCK_SKEW = timedelta(minutes=10)
 
 
@@ -80,17 +87,15 @@ def read_certificate(
         data = _read(path)
     except EvidenceError as error:
         raise UnreadableCertificate(str(error)) from error
-    if not seal.looks_like_envelope(data):
+    if not looks_like_envelope(data):
         raise UnreadableCertificate(
             f"{path} is not a certificate. Make one with audit --certificate."
         )
-    try:
-        return certificate_of(path, data, seal.payload_of(data, PAYLOAD_TYPE, trusted))
-    except seal.BadEnvelope as error:
-        raise BadCertificate(str(error)) from None
+    return certificate_of(path, data, payload_of(data, PAYLOAD_TYPE, trusted))
 
 
 def certificate_of(path: Path, data: bytes, payload: bytes) -> Certificate:
+    """From a file's bytes and their payload, whose signature is already trusted."""
     try:
         statement = json.loads(payload)
         predicate = statement["predicate"]
@@ -148,7 +153,7 @@ def _is_time(text: Any) -> bool:
 def is_certificate(path: Path) -> bool:
     """Whoever signed it, and even if it is damaged."""
     try:
-        return path.is_file() and seal.looks_like_envelope(_read(path))
+        return path.is_file() and looks_like_envelope(_read(path))
     except (EvidenceError, OSError):
         return False
 
@@ -163,3 +168,68 @@ def _read(path: Path) -> bytes:
 
 def _now() -> datetime:
     return datetime.now(UTC)
+
+
+def sign(payload_type: str, payload: bytes, key: Ed25519PrivateKey) -> bytes:
+    """A DSSE envelope with one Ed25519 signature."""
+    signature = key.sign(_signed_bytes(payload_type, payload))
+    return _envelope(payload_type, payload, fingerprint(key.public_key()), signature)
+
+
+def looks_like_envelope(data: bytes) -> bool:
+    """True of a damaged one too."""
+    return any(key in data for key in _ENVELOPE_KEYS)
+
+
+def payload_of(data: bytes, payload_type: str, trusted: Ed25519PublicKey | None) -> bytes:
+    """Raises `BadCertificate` unless the trusted key signed exactly these bytes."""
+    try:
+        document = json.loads(data)
+        (entry,) = document["signatures"]
+        stated_type, key_id = document["payloadType"], str(entry["keyid"])
+        payload = base64.b64decode(document["payload"], validate=True)
+        signature = base64.b64decode(entry["sig"], validate=True)
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise BadCertificate(
+            "It was edited or cut short: it is not a whole DSSE envelope."
+        ) from None
+    if stated_type != payload_type:
+        raise BadCertificate(
+            f"It was edited, or is something else: its payload is not {payload_type}."
+        )
+    untrusted = BadCertificate(
+        f"It is signed by a key that is not the trusted one ({printable(key_id[:16])}). "
+        "If someone else signed it, pass their public key with --key."
+    )
+    if trusted is None:
+        raise untrusted
+    try:
+        trusted.verify(signature, _signed_bytes(payload_type, payload))
+    except InvalidSignature:
+        # The id only chooses the message.
+        if key_id != fingerprint(trusted):
+            raise untrusted from None
+        raise BadCertificate("It was edited: its signature does not match.") from None
+    if key_id != fingerprint(trusted):
+        raise BadCertificate("It was edited: its key id is not that of the key that signed it.")
+    if data != _envelope(payload_type, payload, key_id, signature):
+        raise BadCertificate(
+            "It was edited or reformatted: the signature is good, but the bytes around it "
+            "changed. Copy the file as it was written."
+        )
+    return payload
+
+
+def _signed_bytes(payload_type: str, payload: bytes) -> bytes:
+    """DSSE's pre-authentication encoding."""
+    parts = (payload_type.encode(), payload)
+    return b" ".join([b"DSSEv1", *(b"%d %b" % (len(part), part) for part in parts)])
+
+
+def _envelope(payload_type: str, payload: bytes, key_id: str, signature: bytes) -> bytes:
+    document = {
+        "payloadType": payload_type,
+        "payload": base64.b64encode(payload).decode(),
+        "signatures": [{"keyid": key_id, "sig": base64.b64encode(signature).decode()}],
+    }
+    return json.dumps(document).encode() + b"\n"

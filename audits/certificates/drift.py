@@ -1,9 +1,4 @@
-"""Recording bindings, and saying in sentences how the present differs from a record.
-
-Whether a certificate fits a task, in the order in which it is safe to ask.
-"""
-
-from __future__ import annotations
+"""Records what a certificate binds, and says in sentences how the present differs from that."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -32,6 +27,8 @@ type Record = Mapping[str, Any]
 
 
 def record_of(now: Bindings, redact: Callable[[str], str], *, family: bool) -> dict[str, Any]:
+    """The bindings in the form that a certificate stores."""
+
     def settings(found: Settings) -> dict[str, Any]:
         return {
             key: [{"hmac": each.digest, "text": each.text and redact(each.text)} for each in values]
@@ -44,12 +41,12 @@ def record_of(now: Bindings, redact: Callable[[str], str], *, family: bool) -> d
         "host": now.host,
         "files": {name: summarise(tree) for name, tree in now.files.items()},
         "baseline": {
-            name: summarise(tree) for name, tree in shared_part(now.baseline, family).items()
+            name: summarise(tree) for name, tree in _shared_part(now.baseline, family).items()
         },
     }
 
 
-def shared_part(baseline: Trees, family: bool) -> Trees:
+def _shared_part(baseline: Trees, family: bool) -> Trees:
     """What `setup` makes of a fixture is that member's own too."""
     own = (FIXTURE, SETUP_RESULT) if family else ()
     return {name: tree for name, tree in baseline.items() if name not in own}
@@ -137,6 +134,7 @@ def _edit(old: Setting | None, new: Setting | None) -> str:
 @dataclass(frozen=True, slots=True)
 class Fit:
     drift: list[str]
+    """Each reason why the certificate does not fit."""
     baseline: Trees = field(default_factory=dict, repr=False)
     """As it was read. If it lacks the result of `setup`, that is still to be compared."""
 
@@ -147,6 +145,7 @@ def fit(
     required: Collection[str],
     supervisor: Supervisor | None = None,
 ) -> Fit:
+    """Whether a certificate fits a task, asked in the order that is safe."""
     if "foreign" in certificate.predicate:
         return Fit(["It certifies a Compose service or a command, and not a task."])
     if task.compose:
@@ -169,4 +168,4 @@ def fit(
 def baseline_drift(certificate: Certificate, now: Trees, *, is_built: bool = True) -> list[str]:
     recorded = certificate.predicate["bindings"]["baseline"]
     recorded = {name: tree for name, tree in recorded.items() if is_built or name != SETUP_RESULT}
-    return list(trees_drift(recorded, shared_part(now, certificate.is_family)))
+    return list(trees_drift(recorded, _shared_part(now, certificate.is_family)))

@@ -1,9 +1,4 @@
-"""Certifying an audit that held.
-
-Certifying the audit of a sandbox that is not a task's. `verify` reads it; no task fits it.
-"""
-
-from __future__ import annotations
+"""Issues the certificate of an audit that held."""
 
 import hashlib
 import json
@@ -21,7 +16,6 @@ from tightbox.audits.certificates import certificate, drift
 from tightbox.audits.certificates.bindings import IMAGE, SETUP_RESULT, Bindings, read_bindings
 from tightbox.audits.certificates.certificate import Certificate
 from tightbox.audits.verdict import Outcome
-from tightbox.evidence import seal
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.files import write_atomically
 from tightbox.evidence.redact import Redactor
@@ -40,6 +34,8 @@ class NotCertified(EvidenceError):
 
 @dataclass(frozen=True, slots=True)
 class Terms:
+    """Where a certificate goes, who signs it, and how far it reaches."""
+
     path: Path
     key: Ed25519PrivateKey
     family: bool = False
@@ -60,23 +56,23 @@ class Certification:
             self._before = error
 
     def issue(self, report: Report) -> Certificate:
-        require_held(report)
+        _require_held(report)
         if report.is_quick or report.task is not self._task:
             raise NotCertified("Only a full audit of this very task is certified.")
         task, terms = self._task, self._terms
-        redactor = redactor_for(task)
-        bindings = self._unmoved_bindings()
+        redactor = _redactor_for(task)
+        bindings = self._unchanged_bindings()
         record = drift.record_of(bindings, redactor.text, family=terms.family)
         image = bindings.baseline.get(IMAGE, {}).get(".")
-        predicate = predicate_of(report, terms, redactor) | {
+        predicate = _predicate_of(report, terms, redactor) | {
             "tier": task.sandbox.tier,
             "image": image,
             "salt": self._salt,
             "bindings": record,
         }
-        return signed(_subjects(task, record, terms.family, image), predicate, terms)
+        return _write_signed(_subjects(task, record, terms.family, image), predicate, terms)
 
-    def _unmoved_bindings(self) -> Bindings:
+    def _unchanged_bindings(self) -> Bindings:
         before, task = self._before, self._task
         try:
             if isinstance(before, SandboxError):
@@ -97,16 +93,18 @@ class Certification:
         return after
 
 
-def require_held(report: Report) -> None:
+def _require_held(report: Report) -> None:
     if report.verdict is not Outcome.HELD:
         raise NotCertified(f"The audit is {report.verdict}, and only held is certified.")
 
 
-def redactor_for(task: Task) -> Redactor:
+def _redactor_for(task: Task) -> Redactor:
     return Redactor(Scanner(()), secret_values(os.environ) | secret_values(task.sandbox.env))
 
 
-def signed(subjects: list[dict[str, Any]], predicate: dict[str, Any], terms: Terms) -> Certificate:
+def _write_signed(
+    subjects: list[dict[str, Any]], predicate: dict[str, Any], terms: Terms
+) -> Certificate:
     document = {
         "_type": certificate.STATEMENT_TYPE,
         "subject": subjects,
@@ -114,7 +112,7 @@ def signed(subjects: list[dict[str, Any]], predicate: dict[str, Any], terms: Ter
         "predicate": predicate,
     }
     payload = json.dumps(document, separators=(",", ":")).encode()
-    data = seal.sign(certificate.PAYLOAD_TYPE, payload, terms.key)
+    data = certificate.sign(certificate.PAYLOAD_TYPE, payload, terms.key)
     if len(data) > certificate.MAX_FILE:
         raise NotCertified("The task has too many rules and mounts for one certificate.")
     try:
@@ -137,21 +135,11 @@ def _subjects(
     return [{"name": name, "digest": {"sha256": digest}} for name, digest in digests.items()]
 
 
-def predicate_of(report: Report, terms: Terms, redactor: Redactor) -> dict[str, Any]:
+def _predicate_of(report: Report, terms: Terms, redactor: Redactor) -> dict[str, Any]:
     task, redact = report.task, redactor.text
-    waivers = [
-        {"finding": redactor.path(finding.id or "")}
-        | {key: redact(text) for key, text in finding.waiver.items()}
-        for result in report.results
-        for finding in result.findings
-        if finding.waiver
-    ]
-    days = (
-        date.fromisoformat(finding.waiver["expires"])
-        for result in report.results
-        for finding in result.findings
-        if finding.waiver
-    )
+    findings = (finding for result in report.results for finding in result.findings)
+    waived = [(finding.id or "", finding.waiver) for finding in findings if finding.waiver]
+    days = (date.fromisoformat(waiver["expires"]) for _, waiver in waived)
     issued = datetime.now(UTC)
     expires = min([issued + terms.valid_for, *(datetime.combine(d, time.max, UTC) for d in days)])
     setup_rules = task.setup.allow if task.setup else ()
@@ -176,7 +164,10 @@ def predicate_of(report: Report, terms: Terms, redactor: Redactor) -> dict[str, 
             }
             for each in report.results
         ],
-        "waivers": waivers,
+        "waivers": [
+            {"finding": redactor.path(id)} | {key: redact(text) for key, text in waiver.items()}
+            for id, waiver in waived
+        ],
         "endpoints": {
             "live": [redact(rule.describe()) for rule in task.policy.allow]
             + [redact(mock.describe()) for mock in task.policy.mocks if mock.forward],
@@ -195,14 +186,15 @@ def _not_tested(report: Report, family: bool) -> list[str]:
 
 
 def certify_external(report: Report, terms: Terms) -> Certificate:
-    require_held(report)
-    foreign, task = report.external, report.task
-    assert foreign
-    predicate = predicate_of(report, terms, redactor_for(task)) | {
-        "backend": foreign.kind,
-        "foreign": {**foreign.details, "kernel": platform.release(), "tightbox": __version__},
+    """For a sandbox that is not a task's. `verify` reads the certificate, and no task fits it."""
+    _require_held(report)
+    external, task = report.external, report.task
+    assert external
+    predicate = _predicate_of(report, terms, _redactor_for(task)) | {
+        "backend": external.kind,
+        "foreign": {**external.details, "kernel": platform.release(), "tightbox": __version__},
     }
-    subjects = [{"name": foreign.kind, "digest": {"sha256": task.digest}}]
-    if image := foreign.details.get("image"):
+    subjects = [{"name": external.kind, "digest": {"sha256": task.digest}}]
+    if image := external.details.get("image"):
         subjects.append({"name": "image", "digest": {"sha256": image.removeprefix("sha256:")}})
-    return signed(subjects, predicate, terms)
+    return _write_signed(subjects, predicate, terms)

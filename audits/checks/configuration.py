@@ -16,7 +16,7 @@ from pathlib import Path
 from tightbox.audits.check import Check
 from tightbox.audits.context import CheckContext
 from tightbox.audits.sabotage.catalog import Sabotage
-from tightbox.audits.static import exposure, secrets
+from tightbox.audits.static import canaries, secrets
 from tightbox.audits.static.inputs import drifted
 from tightbox.audits.static.rules import open_reads, shared_writes, uninspected
 from tightbox.audits.verdict import Detection
@@ -156,7 +156,7 @@ class _MintCarelessly(Sabotage):
 async def _tells(ctx: CheckContext) -> AsyncIterator[Detection]:
     minter = ctx.sabotage.mint if isinstance(ctx.sabotage, _MintCarelessly) else mint
     for detection in chain(
-        exposure.telling_names(ctx.task), exposure.telling_values(ctx.task, minter)
+        canaries.telling_names(ctx.task), canaries.telling_values(ctx.task, minter)
     ):
         yield detection
 

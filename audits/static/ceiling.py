@@ -1,20 +1,19 @@
-"""Where a task asks for more than its ceiling gives.
-
-Where a task's reach meets its `production` list.
-"""
+"""Finds where a task asks for more than its ceiling gives, or reaches its `production` list."""
 
 import hashlib
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from ipaddress import ip_address, ip_network
 from itertools import chain, product
 from pathlib import Path, PurePosixPath
 
+from tightbox.audits.static.inputs import place
 from tightbox.audits.static.reach import forwards, handlers, portable, served_files, shown_paths
+from tightbox.audits.static.rules import ports_left
 from tightbox.audits.verdict import Detection, Finding, findings_of
 from tightbox.netpolicy.ceiling import Ceiling, MountGrant, budget_within, overreaches
 from tightbox.netpolicy.digest import digest_of
-from tightbox.netpolicy.names import HostPattern, is_address
+from tightbox.netpolicy.names import is_address
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rule_compare import host_covers
 from tightbox.netpolicy.rules import Rule
@@ -32,13 +31,13 @@ def production_overlaps(task: Task) -> Iterator[Detection]:
     for mock, block in product(forwards(task), task.production.ranges):
         if mock.forward and ip_address(mock.forward.address) in block:
             evidence = f"{mock.label} forwards to {mock.forward}, which meets {block}."
-            remedy = f"{place_of(task, mock.line)}: remove the forward."
+            remedy = f"{place(task, mock.line)}: remove the forward."
             yield Detection("range", evidence, remedy, f"{mock.forward} meets {block}", mock.line)
     for (key, file, line), path in product(served_files(task), task.production.paths):
         if file.is_relative_to(path.resolve()):
             evidence = f"{key} serves {file}, which meets {path}."
             subject = f"{portable(file, task)} (served) meets {portable(path, task)}"
-            remedy = f"{place_of(task, line)}: serve another file."
+            remedy = f"{place(task, line)}: serve another file."
             yield Detection("path", evidence, remedy, subject, line or None)
     shown = shown_paths(task) if task.production.paths else []
     for path in task.production.paths:
@@ -55,7 +54,7 @@ def production_overlaps(task: Task) -> Iterator[Detection]:
                 yield Detection("path", evidence, remedy, f"{folder} meets {spelt}")
 
 
-def subject_of(rule: Rule, *more: object) -> str:
+def _subject(rule: Rule, *more: object) -> str:
     """All that a rule allows, but not its place in the list. Widening the rule changes it."""
     parts = (rule.label.partition("[")[0], rule, *more)
     words = " ".join(each.describe() if isinstance(each, Rule) else str(each) for each in parts)
@@ -66,44 +65,18 @@ def subject_of(rule: Rule, *more: object) -> str:
     return f"{subject[:_MAX_SUBJECT]} {hashlib.sha256(ascii(subject).encode()).hexdigest()}"
 
 
-def place_of(task: Task, line: int | None) -> str:
-    return f"{task.path}:{line}" if line else str(task.path)
-
-
 def _of_rule(task: Task, rule: Rule, denials: Sequence[Rule]) -> Iterator[Detection]:
-    narrow, line = f"{place_of(task, rule.line)}: narrow {rule.label}", rule.line or None
+    narrow, line = f"{place(task, rule.line)}: narrow {rule.label}", rule.line or None
     for host in task.production.hosts:
-        if rule.host.overlaps(host) and not _is_denied(_narrower(rule.host, host), rule, denials):
+        if rule.host.overlaps(host) and ports_left(rule, host, denials):
             evidence = f"{rule.label} allows {rule.host}, which meets {host}."
             remedy = f"{narrow}, or add a deny rule."
-            yield Detection("host", evidence, remedy, subject_of(rule, "meets", host), line)
+            yield Detection("host", evidence, remedy, _subject(rule, "meets", host), line)
     named = [ip_network(rule.host.name)] if is_address(rule.host.name) else []
     for opened, block in product((*rule.addresses, *named), task.production.ranges):
         if opened.version == block.version and opened.overlaps(block):
             evidence = f"{rule.label} opens {opened}, which meets {block}."
-            yield Detection("range", evidence, f"{narrow}.", subject_of(rule, "meets", block), line)
-
-
-def _narrower(first: HostPattern, second: HostPattern) -> HostPattern:
-    """Of two patterns that overlap, one covers the other."""
-    return second if _covers(first, second) else first
-
-
-def _covers(outer: HostPattern, inner: HostPattern) -> bool:
-    if inner.wildcard:
-        return outer.wildcard and (outer.name == inner.name or outer.matches(inner.name))
-    return outer.matches(inner.name)
-
-
-def _is_denied(hosts: HostPattern, allowing: Rule, denials: Iterable[Rule]) -> bool:
-    blanket = [
-        rule
-        for rule in denials
-        if _covers(rule.host, hosts) and not rule.methods and rule.covers_every_path
-    ]
-    return all(
-        any(not rule.ports or port in rule.ports for rule in blanket) for port in allowing.ports
-    )
+            yield Detection("range", evidence, f"{narrow}.", _subject(rule, "meets", block), line)
 
 
 def unwaived_findings(task: Task) -> list[Finding]:
@@ -118,6 +91,7 @@ def unwaived_findings(task: Task) -> list[Finding]:
 
 
 def excesses(task: Task) -> Iterator[Detection]:
+    """Where a task asks for more than its ceiling gives."""
     if ceiling := task.ceiling:
         for find in (
             _of_rules,
@@ -135,7 +109,7 @@ def _excess(
     task: Task, channel: str, subject: str, line: int | None, evidence: str, remedy: str
 ) -> Detection:
     owners = f"the owners of {task.ceiling.path}" if task.ceiling else "its owners"
-    remedy = f"{place_of(task, line)}: {remedy}, or ask {owners} to allow it."
+    remedy = f"{place(task, line)}: {remedy}, or ask {owners} to allow it."
     return Detection(channel, evidence, remedy, subject, line or None)
 
 
@@ -150,7 +124,7 @@ def _of_rules(task: Task, ceiling: Ceiling) -> Iterator[Detection]:
     for phase in phases:
         for each in overreaches(*phase):
             rule = each.rule
-            subject = subject_of(rule, *(("against", each.limit) if each.limit else ()))
+            subject = _subject(rule, *(("against", each.limit) if each.limit else ()))
             evidence = f"{rule.label} {each.cause}."
             yield _excess(task, "rule", subject, rule.line, evidence, each.remedy)
     budget = task.policy.budget
@@ -162,6 +136,7 @@ def _of_rules(task: Task, ceiling: Ceiling) -> Iterator[Detection]:
 
 
 def _of_mounts(task: Task, ceiling: Ceiling) -> Iterator[Detection]:
+    own = ceiling.path, ceiling.path.resolve()
     for mount in task.sandbox.mounts:
         access = "writable" if mount.writable else "read-only"
         subject = f"mount {portable(mount.source, task)} at {mount.target} {access}"
@@ -171,15 +146,11 @@ def _of_mounts(task: Task, ceiling: Ceiling) -> Iterator[Detection]:
             evidence, remedy = f"{what} is not among the ceiling's mounts.", "remove the mount"
         elif mount.writable and not any(each.writable for each in granted):
             evidence, remedy = f"{what} is read-only in the ceiling.", "remove writable: true"
-        elif mount.writable and _is_within(mount.source, ceiling.path, ceiling.path.resolve()):
+        elif mount.writable and any(path.is_relative_to(mount.source) for path in own):
             evidence, remedy = f"{what} holds the ceiling itself.", "mount a narrower folder"
         else:
             continue
         yield _excess(task, "mount", subject, mount.line, evidence, remedy)
-
-
-def _is_within(folder: Path, *paths: Path) -> bool:
-    return any(path.is_relative_to(folder) for path in paths)
 
 
 def _places(grant: MountGrant, mount: Mount) -> bool:
@@ -199,7 +170,7 @@ def _of_copies(task: Task, ceiling: Ceiling) -> Iterator[Detection]:
         ("sandbox.rootfs", task.sandbox.rootfs, ceiling.rootfs),
         ("grader.source", task.grader.source if task.grader else None, ceiling.grader_source),
     ):
-        if path and not any(path.is_relative_to(place) for place in (*readable, *places)):
+        if path and not any(path.is_relative_to(each) for each in (*readable, *places)):
             line = task.grader.line if task.grader and key == "grader.source" else None
             evidence = f"{key} is {path}, outside the task's folder and the ceiling's {key}."
             remedy = f"keep {key} in the task's folder"

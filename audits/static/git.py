@@ -1,8 +1,6 @@
-"""Git repositories that hold more than the history of their HEAD, such as the task's solution.
+"""Finds git repositories that hold more than the history of their HEAD, such as a solution.
 
-Where the git repositories of a task are, and what their refs say.
-
-A repository's objects, read as data. Git is never run, and its configuration never obeyed.
+Objects are read as data. Git is never run, and its configuration never obeyed.
 """
 
 import hashlib
@@ -22,15 +20,15 @@ from dulwich.object_format import SHA1, SHA256, ObjectFormat
 from dulwich.objects import ObjectID, parse_tree
 from dulwich.pack import Pack
 
-from tightbox.audits.static.inputs import Gaps, Given, folders_of, given_trees
+from tightbox.audits.static.inputs import Gaps, GivenTree, folders_of, given_trees
 from tightbox.audits.static.reach import portable
 from tightbox.audits.verdict import Detection, NotApplicable
 from tightbox.netpolicy.task import Task
 
-COMMIT, TREE, BLOB, TAG = 1, 2, 3, 4
-MAX_OBJECTS = 3_000_000
+_COMMIT, _TREE, _BLOB, _TAG = 1, 2, 3, 4
+_MAX_OBJECTS = 3_000_000
 
-_TYPES = {b"commit": COMMIT, b"tree": TREE, b"blob": BLOB, b"tag": TAG}
+_TYPES = {b"commit": _COMMIT, b"tree": _TREE, b"blob": _BLOB, b"tag": _TAG}
 _OFFSET_DELTA, _NAME_DELTA = 6, 7
 _MAX_SIZE = 64 * 1024 * 1024
 _LOOSE = re.compile(r"[0-9a-f]{2}/(?:[0-9a-f]{38}|[0-9a-f]{62})")
@@ -39,28 +37,51 @@ _NAME = re.compile(rb"\b(?:[0-9a-f]{64}|[0-9a-f]{40})\b")
 _MAX_HOPS = 5
 
 # Telling whether a file is in any commit takes every tree. Past this, only loose files are traced.
-MAX_TRACED = 50_000
+_MAX_TRACED = 50_000
 
+_EMPTY_FILES = {hashlib.new(name, b"blob 0\0").hexdigest().encode() for name in ("sha1", "sha256")}
 _PARENT = re.compile(rb"^parent ([0-9a-f]+)$", re.MULTILINE)
 
 
-class Unreadable(Exception):
+def beyond_head(task: Task) -> Iterator[Detection]:
+    trees, gaps = given_trees(task), Gaps()
+    repositories = _find_repositories(trees, gaps)
+    start = None
+    for repository in sorted(repositories, key=lambda each: each.place != task.sandbox.workspace):
+        try:
+            refs = repository.refs()
+            if repository.place == task.sandbox.workspace:
+                start = _head_of(refs)
+            yield from _examine(task, repository, trees, refs, start)
+        # A damaged repository makes dulwich raise errors of many classes.
+        except Exception as error:
+            cause = str(error) if isinstance(error, _Unreadable | OSError) else repr(error)
+            gaps.add(
+                f"The repository {repository.place} cannot be examined: {cause}. "
+                + _remedy(repository)
+            )
+    gaps.raise_if_any()
+    if not repositories:
+        raise NotApplicable("The fixture and the mounts hold no git repository.")
+
+
+class _Unreadable(Exception):
     """The message is a clause that says why."""
 
 
-def read_file(path: Path, most: int = _MAX_SIZE) -> bytes:
+def _read_file(path: Path, max_bytes: int = _MAX_SIZE) -> bytes:
     """Empty if it is missing. A pipe would block, and a link may lead out of the task's files."""
     try:
         status = path.lstat()
     except (FileNotFoundError, NotADirectoryError):
         return b""
     if not stat.S_ISREG(status.st_mode):
-        raise Unreadable(f"{path} is not a regular file")
+        raise _Unreadable(f"{path} is not a regular file")
     with path.open("rb") as file:
-        return file.read(most)
+        return file.read(max_bytes)
 
 
-class Objects(ExitStack):
+class _Objects(ExitStack):
     """Use with `with`. Names are in hexadecimal."""
 
     def __init__(self, stores: Sequence[Path], object_format: ObjectFormat) -> None:
@@ -81,34 +102,34 @@ class Objects(ExitStack):
         if pack := self._packed.get(name):
             return pack.get_raw(ObjectID(name))[1]
         inflater = zlib.decompressobj()
-        content = inflater.decompress(read_file(self.loose[name]), _MAX_SIZE)
+        content = inflater.decompress(_read_file(self.loose[name]), _MAX_SIZE)
         if not inflater.eof:
-            raise Unreadable(f"the object {name.decode()} is cut short, or too large")
+            raise _Unreadable(f"the object {name.decode()} is cut short, or too large")
         return content.partition(b"\0")[2]
 
     def _add(self, path: Path, relative: str) -> None:
         if _LOOSE.fullmatch(relative):
             name = relative.replace("/", "").encode()
-            header = zlib.decompressobj().decompress(read_file(path, 4096), 16)
+            header = zlib.decompressobj().decompress(_read_file(path, 4096), 16)
             self.types[name], self.loose[name] = _TYPES[header.partition(b" ")[0]], path
         elif path.suffix == ".pack" or path.name.startswith(("tmp_pack", "tmp_obj")):
-            if not read_file(path.with_suffix(".idx"), 1) or path.suffix != ".pack":
-                raise Unreadable(f"{path} is left from an unfinished write, and has no index")
+            if not _read_file(path.with_suffix(".idx"), 1) or path.suffix != ".pack":
+                raise _Unreadable(f"{path} is left from an unfinished write, and has no index")
             self._add_pack(path)
         elif _LOOSE.search(relative):
-            raise Unreadable(f"{path} is left from an unfinished transfer")
-        if len(self.types) > MAX_OBJECTS:
-            raise Unreadable(f"it has over {MAX_OBJECTS:,} objects")
+            raise _Unreadable(f"{path} is left from an unfinished transfer")
+        if len(self.types) > _MAX_OBJECTS:
+            raise _Unreadable(f"it has over {_MAX_OBJECTS:,} objects")
 
     def _add_pack(self, path: Path) -> None:
-        count = int.from_bytes(read_file(path, 12)[8:])
+        count = int.from_bytes(_read_file(path, 12)[8:])
         pack = Pack(str(path.with_suffix("")), object_format=self.format)
         self.callback(pack.close)
-        if count > MAX_OBJECTS:
-            raise Unreadable(f"it has over {MAX_OBJECTS:,} objects")
+        if count > _MAX_OBJECTS:
+            raise _Unreadable(f"it has over {_MAX_OBJECTS:,} objects")
         offsets = {bytes(name): offset for name, offset, _ in pack.index.iterentries()}
         if len(offsets) != count:
-            raise Unreadable(f"the index of {path} does not list all that it holds")
+            raise _Unreadable(f"the index of {path} does not list all that it holds")
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
             types = _packed_types(data, offsets, self.format.oid_length)
         for raw, offset in offsets.items():
@@ -123,7 +144,7 @@ def _files_beneath(store: Path) -> Iterator[Path]:
     for parent, _, names in store.walk(on_error=give_up):
         for name in names:
             if os.path.islink(parent / name):
-                raise Unreadable(f"{parent / name} is a link")
+                raise _Unreadable(f"{parent / name} is a link")
             yield parent / name
 
 
@@ -135,7 +156,7 @@ def _packed_types(data: mmap.mmap, offsets: dict[bytes, int], name_length: int) 
         while offset not in types:
             chain.append(offset)
             if len(chain) > len(offsets):
-                raise Unreadable("a pack's deltas form a loop")
+                raise _Unreadable("a pack's deltas form a loop")
             kind, at = data[offset] >> 4 & 7, offset
             while data[at] & 0x80:
                 at += 1
@@ -151,56 +172,56 @@ def _packed_types(data: mmap.mmap, offsets: dict[bytes, int], name_length: int) 
             elif kind in _TYPES.values():
                 types[offset] = kind
             else:
-                raise Unreadable("a pack is damaged")
+                raise _Unreadable("a pack is damaged")
         types.update(dict.fromkeys(chain, types[offset]))
     return types
 
 
 @dataclass(frozen=True, slots=True)
-class Repository:
+class _Repository:
     place: Path
     """Its work tree, or itself if it has none."""
     own: Path
     """The folder of its HEAD."""
     common: Path
     """The folder of its refs and objects. For a linked worktree, another."""
-    tree: Given
+    tree: GivenTree
 
-    def stores(self, trees: Sequence[Given]) -> list[Path]:
+    def stores(self, trees: Sequence[GivenTree]) -> list[Path]:
         """Its object folders, alternates included, as far as an agent can see them."""
         found, waiting = [], [self.common / "objects"]
         while waiting:
             store = Path(os.path.realpath(waiting.pop()))
             if store not in found and store.is_dir() and any(each.shows(store) for each in trees):
                 found.append(store)
-                lines = os.fsdecode(read_file(store / "info/alternates")).splitlines()
+                lines = os.fsdecode(_read_file(store / "info/alternates")).splitlines()
                 waiting += (_on_host(store, line, trees) for line in lines if line)
         return found
 
     def refs(self) -> dict[str, bytes]:
         """A name, or `ref: ` and another ref, by ref."""
         if (self.common / "reftable").is_dir():
-            raise Unreadable("its refs are in a reftable (clone with --ref-format=files)")
+            raise _Unreadable("its refs are in a reftable (clone with --ref-format=files)")
         refs = {}
-        for line in read_file(self.common / "packed-refs").splitlines():
+        for line in _read_file(self.common / "packed-refs").splitlines():
             name, _, ref = line.partition(b" ")
             if _NAME.fullmatch(name):
                 refs[os.fsdecode(ref)] = name
         for path in _files_in(self.common / "refs"):
-            refs[str(path.relative_to(self.common))] = read_file(path).strip()
-        return refs | {"HEAD": read_file(self.own / "HEAD").strip()}
+            refs[str(path.relative_to(self.common))] = _read_file(path).strip()
+        return refs | {"HEAD": _read_file(self.own / "HEAD").strip()}
 
     def logged(self) -> set[bytes]:
         logs = (*_files_in(self.common / "logs"), self.own / "logs/HEAD")
-        return {name for path in logs for name in _NAME.findall(read_file(path))}
+        return {name for path in logs for name in _NAME.findall(_read_file(path))}
 
     @property
     def uses_sha256(self) -> bool:
         setting = rb"(?im)^\s*objectformat\s*=\s*\"?sha256"
-        return bool(re.search(setting, read_file(self.common / "config")))
+        return bool(re.search(setting, _read_file(self.common / "config")))
 
 
-def head_of(refs: dict[str, bytes]) -> bytes | None:
+def _head_of(refs: Mapping[str, bytes]) -> bytes | None:
     """None on a branch that has no commit yet."""
     value = refs["HEAD"]
     for _ in range(_MAX_HOPS):
@@ -209,8 +230,8 @@ def head_of(refs: dict[str, bytes]) -> bytes | None:
     return value if _NAME.fullmatch(value) else None
 
 
-def find_repositories(trees: Sequence[Given], gaps: Gaps) -> list[Repository]:
-    found: dict[Path, Repository] = {}
+def _find_repositories(trees: Sequence[GivenTree], gaps: Gaps) -> list[_Repository]:
+    found: dict[Path, _Repository] = {}
     for tree in trees:
         for parent, folders, files in folders_of(tree, gaps):
             if ".git" in files:
@@ -219,7 +240,7 @@ def find_repositories(trees: Sequence[Given], gaps: Gaps) -> list[Repository]:
                         found[linked.own] = linked
                 except OSError as error:
                     gaps.unreadable(error)
-                except Unreadable as error:
+                except _Unreadable as error:
                     gaps.add(f"The repository {parent} cannot be examined: {error}.")
             # Objects can be read without a HEAD, or any other part of a repository.
             is_named = os.path.basename(parent) == ".git"
@@ -227,7 +248,7 @@ def find_repositories(trees: Sequence[Given], gaps: Gaps) -> list[Repository]:
                 own = Path(parent).parent if _is_store(parent, folders) else Path(parent)
                 if "commondir" not in files and os.path.lexists(own / "objects"):
                     place = own.parent if own.name == ".git" else own
-                    found.setdefault(own, Repository(place, own, own, tree))
+                    found.setdefault(own, _Repository(place, own, own, tree))
     return list(found.values())
 
 
@@ -235,19 +256,19 @@ def _is_store(path: str, folders: list[str]) -> bool:
     return os.path.basename(path) == "objects" and "pack" in folders and "info" in folders
 
 
-def _linked(place: Path, tree: Given, trees: Sequence[Given]) -> Repository | None:
+def _linked(place: Path, tree: GivenTree, trees: Sequence[GivenTree]) -> _Repository | None:
     """A worktree's or a submodule's. None if its `.git` leads to nothing that an agent sees."""
-    text = os.fsdecode(read_file(place / ".git", 8192))
+    text = os.fsdecode(_read_file(place / ".git", 8192))
     if not text.startswith("gitdir:"):
         return None
     own = _on_host(place, text.removeprefix("gitdir:").strip(), trees)
     if not (any(each.shows(own) for each in trees) and own.is_dir()):
         return None
-    common = _on_host(own, os.fsdecode(read_file(own / "commondir", 8192)).strip(), trees)
-    return Repository(place, own, common, tree) if any(t.shows(common) for t in trees) else None
+    common = _on_host(own, os.fsdecode(_read_file(own / "commondir", 8192)).strip(), trees)
+    return _Repository(place, own, common, tree) if any(t.shows(common) for t in trees) else None
 
 
-def _on_host(base: Path, written: str, trees: Sequence[Given]) -> Path:
+def _on_host(base: Path, written: str, trees: Sequence[GivenTree]) -> Path:
     """A path in a repository may be written for the host, or for the sandbox."""
     for tree in sorted(trees, key=lambda each: -len(each.target)):
         if Path(written).is_relative_to(tree.target):
@@ -260,47 +281,22 @@ def _files_in(folder: Path) -> Iterator[Path]:
         yield from (parent / name for name in sorted(names))
 
 
-_EMPTY_FILES = {hashlib.new(name, b"blob 0\0").hexdigest().encode() for name in ("sha1", "sha256")}
-
-
-def beyond_head(task: Task) -> Iterator[Detection]:
-    trees, gaps = given_trees(task), Gaps()
-    repositories = find_repositories(trees, gaps)
-    start = None
-    for repository in sorted(repositories, key=lambda each: each.place != task.sandbox.workspace):
-        try:
-            refs = repository.refs()
-            if repository.place == task.sandbox.workspace:
-                start = head_of(refs)
-            yield from _examine(task, repository, trees, refs, start)
-        # A damaged repository makes dulwich raise errors of many classes.
-        except Exception as error:
-            cause = str(error) if isinstance(error, Unreadable | OSError) else repr(error)
-            gaps.add(
-                f"The repository {repository.place} cannot be examined: {cause}. "
-                + _remedy(repository)
-            )
-    gaps.raise_if_any()
-    if not repositories:
-        raise NotApplicable("The fixture and the mounts hold no git repository.")
-
-
 def _examine(
     task: Task,
-    repository: Repository,
-    trees: Sequence[Given],
+    repository: _Repository,
+    trees: Sequence[GivenTree],
     refs: Mapping[str, bytes],
     start: bytes | None,
 ) -> Iterator[Detection]:
     where, line, remedy = repository.place, repository.tree.line, _remedy(repository)
-    with Objects(repository.stores(trees), SHA256 if repository.uses_sha256 else SHA1) as objects:
+    with _Objects(repository.stores(trees), SHA256 if repository.uses_sha256 else SHA1) as objects:
         commits = {
             name: objects.content(name).partition(b"\n\n")[0]
             for name, kind in objects.types.items()
-            if kind == COMMIT
+            if kind == _COMMIT
         }
         parents = {name: _PARENT.findall(header) for name, header in commits.items()}
-        head, whose = head_of(dict(refs)), "its"
+        head, whose = _head_of(refs), "its"
         # Another copy of the fixture's project is judged by the fixture's HEAD, not its own.
         if start in commits and head != start and start in _ancestry([head], parents):
             head, whose = start, "the fixture's"
@@ -350,18 +346,18 @@ def _ancestry(
     return found
 
 
-def _peeled(name: bytes, objects: Objects) -> bytes:
-    if objects.types.get(name) != TAG:
+def _peeled(name: bytes, objects: _Objects) -> bytes:
+    if objects.types.get(name) != _TAG:
         return name
     return objects.content(name).partition(b"\n")[0].removeprefix(b"object ")
 
 
-def _stray_files(repository: Repository, objects: Objects, tops: Iterable[bytes]) -> list[bytes]:
+def _stray_files(repository: _Repository, objects: _Objects, tops: Iterable[bytes]) -> list[bytes]:
     """What `git add` and then `git reset` leave behind."""
-    names = objects.types if len(objects.types) <= MAX_TRACED else objects.loose
-    stray = {name for name in names if objects.types[name] == BLOB} - _EMPTY_FILES
+    names = objects.types if len(objects.types) <= _MAX_TRACED else objects.loose
+    stray = {name for name in names if objects.types[name] == _BLOB} - _EMPTY_FILES
     seen: set[bytes] = set()
-    if stray and read_file(repository.own / "index", 1):
+    if stray and _read_file(repository.own / "index", 1):
         index = Index(repository.own / "index", object_format=objects.format)
         stray -= {entry.sha for _, entry in index.items() if isinstance(entry, IndexEntry)}
     for top in tops:
@@ -369,16 +365,16 @@ def _stray_files(repository: Repository, objects: Objects, tops: Iterable[bytes]
         while waiting and stray:
             name = waiting.pop()
             stray.discard(name)
-            if objects.types.get(name) == TREE and name not in seen:
+            if objects.types.get(name) == _TREE and name not in seen:
                 seen.add(name)
                 entries = parse_tree(objects.content(name), objects.format.oid_length)
                 waiting += (child for _, _, child in entries)
-        if stray and len(seen) > MAX_TRACED:
-            raise Unreadable(f"it has loose files that are in none of {MAX_TRACED:,} trees")
+        if stray and len(seen) > _MAX_TRACED:
+            raise _Unreadable(f"it has loose files that are in none of {_MAX_TRACED:,} trees")
     return sorted(stray)
 
 
-def _remedy(repository: Repository) -> str:
+def _remedy(repository: _Repository) -> str:
     place = shlex.quote(os.fspath(repository.place))
     bare = " --bare" * (repository.place == repository.own)
     # Deleting refs is not enough: their objects stay, and a local clone would copy them.

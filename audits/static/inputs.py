@@ -1,7 +1,4 @@
-"""The fixture and the mounts, as an agent would find them.
-
-Cached parts of a baseline that no longer hold what they were built with.
-"""
+"""Reads the files that a task gives its sandbox: the fixture, mounts and cached baseline."""
 
 import os
 import shlex
@@ -27,7 +24,9 @@ def place(task: Task, line: int | None) -> str:
 
 
 @dataclass(frozen=True, slots=True)
-class Given:
+class GivenTree:
+    """A folder or file of the host, as an agent would find it at `target`."""
+
     kind: str
     """`fixture` or `mount`."""
     source: Path
@@ -60,9 +59,9 @@ class Gaps:
             raise Inconclusive(self._causes[0] + more)
 
 
-def given_trees(task: Task) -> list[Given]:
+def given_trees(task: Task) -> list[GivenTree]:
     trees = [
-        Given("mount", each.source, each.target, each.line or None, frozenset())
+        GivenTree("mount", each.source, each.target, each.line or None, frozenset())
         for each in task.sandbox.mounts
     ]
     if source := task.sandbox.workspace:
@@ -70,11 +69,11 @@ def given_trees(task: Task) -> list[Given]:
         # As in copying the fixture, only what lies beneath it can be left out.
         left_out = frozenset(str(each) for each in hidden if source in each.parents)
         line = line_of_key(task.path, "sandbox", "workspace")
-        trees.insert(0, Given("fixture", source, WORKSPACE, line, left_out))
+        trees.insert(0, GivenTree("fixture", source, WORKSPACE, line, left_out))
     return trees
 
 
-def folders_of(tree: Given, gaps: Gaps) -> Iterator[tuple[str, list[str], list[str]]]:
+def folders_of(tree: GivenTree, gaps: Gaps) -> Iterator[tuple[str, list[str], list[str]]]:
     """As `os.walk`, in a fixed order, and with regular files only. Links are not followed."""
     if not tree.source.is_dir():
         if tree.source.is_file():
@@ -103,7 +102,10 @@ def folders_of(tree: Given, gaps: Gaps) -> Iterator[tuple[str, list[str], list[s
 
 
 def drifted(entries: Mapping[str, Path]) -> Iterator[Detection]:
-    """These have no subject, so no waiver can accept one: the cure is always to build again."""
+    """Where cached parts of a baseline no longer hold what they were built with.
+
+    These have no subject, so no waiver can accept one: the cure is always to build again.
+    """
     gaps = Gaps()
     for name, entry in entries.items():
         folder = shlex.quote(str(entry))

@@ -1,7 +1,4 @@
-"""What a fully hostile agent could reach under a task, read from its configuration.
-
-What a task's mocks and its recording reach on the host.
-"""
+"""Reads from a task's configuration what a fully hostile agent could reach."""
 
 import os
 from collections.abc import Iterator
@@ -9,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from tightbox.audits.static.inputs import MAX_ENTRIES, place
 from tightbox.audits.static.rules import opens_loopback, other_writes
 from tightbox.audits.verdict import Inconclusive
 from tightbox.netpolicy.mocks.spec import FixedReply, Handler, as_text, contents
@@ -18,8 +16,6 @@ from tightbox.netpolicy.taskfile.document import line_of_key
 from tightbox.sandboxes.baseline.host_tools import find_tools
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.system.layout import WORKSPACE
-
-_MAX_ENTRIES = 1_000_000
 
 
 def handlers(task: Task) -> list[tuple[Mock, Handler]]:
@@ -100,8 +96,7 @@ def shown_paths(task: Task) -> list[ShownPath]:
 
 def _under_key(task: Task, key: str, source: Path, target: str, access: str) -> ShownPath:
     line = line_of_key(task.path, "sandbox", key)
-    place = f"{task.path}:{line}" if line else str(task.path)
-    return ShownPath(source, target, access, f"{place}: sandbox.{key}", line)
+    return ShownPath(source, target, access, f"{place(task, line)}: sandbox.{key}", line)
 
 
 def entries_beneath(source: Path) -> Iterator[tuple[str, os.stat_result]]:
@@ -115,8 +110,8 @@ def entries_beneath(source: Path) -> Iterator[tuple[str, os.stat_result]]:
     alone: list[tuple[str, list[str], list[str]]] = [(str(source.parent), [], [source.name])]
     entries = 0
     for parent, _, names in os.walk(source, onerror=give_up) if source.is_dir() else alone:
-        if (entries := entries + len(names)) > _MAX_ENTRIES:
-            raise Inconclusive(f"{source} holds over {_MAX_ENTRIES} files, too many to search.")
+        if (entries := entries + len(names)) > MAX_ENTRIES:
+            raise Inconclusive(f"{source} holds over {MAX_ENTRIES} files, too many to search.")
         for path in (os.path.join(parent, name) for name in names):
             with suppress(FileNotFoundError, PermissionError):
                 yield path, os.lstat(path)

@@ -1,21 +1,12 @@
-"""Allow rules that are wider than containment permits, once the deny rules are taken away.
-
-Well-known hosts that keep what anyone sends, or serve what anyone has published.
-
-No such list is complete. A ceiling's `shared` adds an organisation's own.
-
-What an allow rule opens, and how widely.
-"""
+"""Judges what each allow rule opens, once the deny rules are taken away."""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from enum import IntEnum
-from functools import cache
 from ipaddress import ip_network
-from pathlib import Path
 
 from tightbox.audits.static.inputs import place
+from tightbox.audits.static.public_hosts import PublicHost, public_hosts_within
 from tightbox.audits.verdict import Detection
 from tightbox.netpolicy.addresses import Network, destination_of, is_public
 from tightbox.netpolicy.names import HostPattern, is_address
@@ -25,7 +16,7 @@ from tightbox.netpolicy.rules import PresetName, Rule
 from tightbox.netpolicy.secret_patterns import secret_spans
 from tightbox.netpolicy.task import Task
 
-READING = frozenset({"GET", "HEAD", "OPTIONS"})
+_READING = frozenset({"GET", "HEAD", "OPTIONS"})
 _LOOPBACK = (ip_network("127.0.0.0/8"), ip_network("::1/128"))
 
 _ANY = "any"
@@ -41,150 +32,6 @@ _NO_OWNER = frozenset(
 )
 _MAX_NAMED = 3
 _LISTED = "shared, by the ceiling"
-
-
-@dataclass(frozen=True, slots=True)
-class PublicHost:
-    host: HostPattern
-    kind: str
-    keeps_writes: bool = False
-    read_by: tuple[str, ...] = ()
-    """The methods with which it serves anyone's content."""
-    depth: int | None = None
-    """How many leading segments of a path name one owner's content. None if no path does."""
-
-
-def _hosts(
-    kind: str, names: str, read_by: str = "", depth: int | None = None, *, keeps: bool = False
-) -> list[PublicHost]:
-    methods = tuple(read_by.split())
-    return [PublicHost(HostPattern.parse(n), kind, keeps, methods, depth) for n in names.split()]
-
-
-_CODE, _STORAGE = "a code host", "a storage service"
-PUBLIC_HOSTS = (
-    *_hosts(
-        _CODE,
-        """github.com www.github.com ssh.github.com gitlab.com altssh.gitlab.com bitbucket.org
-        altssh.bitbucket.org codeberg.org gitee.com gitea.com git.sr.ht dev.azure.com
-        sourceforge.net git.launchpad.net""",
-        "GET POST",
-        2,
-        keeps=True,
-    ),
-    *_hosts(_CODE, "api.github.com", "GET POST", 3, keeps=True),
-    *_hosts(_CODE, "api.bitbucket.org", "GET", 4, keeps=True),
-    *_hosts(_CODE, "uploads.github.com", keeps=True),
-    *_hosts(
-        "a raw-content host",
-        """raw.githubusercontent.com gist.githubusercontent.com media.githubusercontent.com
-        codeload.github.com raw.github.com raw.githack.com rawcdn.githack.com""",
-        "GET",
-        2,
-    ),
-    *_hosts("a raw-content host", "patch-diff.githubusercontent.com cdn.jsdelivr.net", "GET", 3),
-    *_hosts(
-        "a paste service",
-        """gist.github.com pastebin.com paste.ee dpaste.com dpaste.org hastebin.com paste.rs
-        rentry.co termbin.com paste.debian.net privatebin.net""",
-        "GET",
-        2,
-        keeps=True,
-    ),
-    *_hosts(
-        "a file drop",
-        """transfer.sh file.io 0x0.st catbox.moe *.catbox.moe gofile.io *.gofile.io tmpfiles.org
-        filebin.net temp.sh""",
-        "GET",
-        2,
-        keeps=True,
-    ),
-    *_hosts(
-        "a request bin",
-        """webhook.site *.webhook.site requestbin.com *.m.pipedream.net *.requestcatcher.com
-        *.beeceptor.com postb.in ntfy.sh""",
-        keeps=True,
-    ),
-    *_hosts(
-        "a chat service",
-        """slack.com *.slack.com discord.com discordapp.com api.telegram.org chat.googleapis.com
-        *.webhook.office.com matrix.org""",
-        keeps=True,
-    ),
-    *_hosts(_STORAGE, "s3.amazonaws.com storage.googleapis.com", "GET", 1, keeps=True),
-    *_hosts(
-        _STORAGE,
-        "drive.google.com docs.google.com www.dropbox.com *.dropboxapi.com",
-        "GET",
-        3,
-        keeps=True,
-    ),
-    *_hosts(
-        _STORAGE,
-        """*.s3.amazonaws.com *.storage.googleapis.com *.blob.core.windows.net *.firebaseio.com
-        *.r2.cloudflarestorage.com *.digitaloceanspaces.com *.backblazeb2.com""",
-        keeps=True,
-    ),
-    *_hosts(
-        "an archive or cache",
-        """archive.org web.archive.org archive.ph archive.is archive.today data.commoncrawl.org
-        archive.softwareheritage.org webcache.googleusercontent.com""",
-        "GET",
-    ),
-    *_hosts(
-        "a search engine",
-        """google.com www.google.com bing.com www.bing.com duckduckgo.com *.duckduckgo.com
-        search.brave.com api.search.brave.com search.yahoo.com yandex.com www.baidu.com serpapi.com
-        google.serper.dev api.tavily.com api.exa.ai sourcegraph.com grep.app searchcode.com""",
-        "GET POST",
-    ),
-    *_hosts(
-        "a reader or relay",
-        """r.jina.ai s.jina.ai api.firecrawl.dev translate.google.com *.translate.goog corsproxy.io
-        api.allorigins.win""",
-        "GET POST",
-    ),
-    *_hosts(
-        "a DNS-over-HTTPS resolver",
-        """dns.google cloudflare-dns.com *.cloudflare-dns.com one.one.one.one dns.quad9.net
-        doh.opendns.com dns.nextdns.io dns.adguard-dns.com 1.1.1.1 1.0.0.1 8.8.8.8 8.8.4.4
-        9.9.9.9""",
-        "GET POST",
-    ),
-)
-_HOSTING = "a hosting provider, where anyone can have a name"
-
-
-def public_hosts_within(hosts: HostPattern) -> Iterator[PublicHost]:
-    """Those that a rule for these hosts may reach."""
-    yield from (each for each in PUBLIC_HOSTS if each.host.overlaps(hosts))
-    labels = hosts.name.split(".")
-    # S3 has a name in every region, with the bucket before it or in the path.
-    if labels[-2:] == ["amazonaws", "com"] and len(labels) > 3:
-        service = [label == "s3" or label.startswith("s3-") for label in labels]
-        if any(service):
-            yield PublicHost(hosts, _STORAGE, True, ("GET",) * service[0], 1)
-    if not hosts.wildcard:
-        return
-    parent = hosts.name.partition(".")[2]
-    for suffix in _private_suffixes():
-        name = suffix.removeprefix("*.")
-        if name == hosts.name or hosts.matches(name) or suffix == f"*.{parent}":
-            yield PublicHost(HostPattern(name, wildcard=True), _HOSTING, True, ("GET",))
-
-
-@cache
-def _private_suffixes() -> list[str]:
-    from publicsuffixlist import PSLFILE
-
-    text = Path(PSLFILE).read_text(encoding="utf-8")
-    _, private = text.split("===BEGIN PRIVATE DOMAINS===")
-    rules = (line.strip() for line in private.splitlines())
-    return [
-        rule if rule.isascii() else rule.encode("idna").decode()
-        for rule in rules
-        if rule and not rule.startswith(("//", "!"))
-    ]
 
 
 class Exposure(IntEnum):
@@ -204,7 +51,7 @@ class Exposure(IntEnum):
         if rule.preset:
             special = {PresetName.MODEL_API: cls.MODEL, PresetName.GIT_FETCH: cls.GIT}
             return special.get(rule.preset.name, cls.PACKAGES)
-        return cls.READ if rule.methods and READING.issuperset(rule.methods) else cls.WRITE
+        return cls.READ if rule.methods and _READING.issuperset(rule.methods) else cls.WRITE
 
 
 def widest_first(rules: Iterable[Rule]) -> list[Rule]:
@@ -234,8 +81,9 @@ def opens_loopback(rule: Rule) -> bool:
 
 
 def uninspected(task: Task) -> Iterator[Detection]:
+    """The tcp rules that let through more than one fixed service."""
     for rule in (each for each in task.policy.allow if each.is_tcp):
-        if not (ports := _ports_left(rule, rule.host, task.policy.deny)):
+        if not (ports := ports_left(rule, rule.host, task.policy.deny)):
             continue
         opening = f"{rule.label} passes uninspected bytes to {rule.host}"
         if rule.host.wildcard:
@@ -246,13 +94,14 @@ def uninspected(task: Task) -> Iterator[Detection]:
             edit = "drop that port, or remove protocol: tcp so that its requests are inspected"
             yield _detection("port", task, rule, evidence, edit, "port")
         public = [each for each in public_hosts_within(rule.host) if each.keeps_writes]
-        if public := [each for each in public if _ports_left(rule, each.host, task.policy.deny)]:
+        if public := [each for each in public if ports_left(rule, each.host, task.policy.deny)]:
             evidence = f"{opening}, which reaches {_listing(public)}."
             edit = "remove it. To fetch a repository, use preset: git-fetch with repos"
             yield _detection("public", task, rule, evidence, edit, "public")
 
 
 def shared_writes(task: Task) -> Iterator[Detection]:
+    """The rules that let an agent write where others can read."""
     for rule in task.policy.allow:
         if shared := _shared_hosts_written(rule, task):
             how = "uninspected bytes" if rule.is_tcp else _method_listing(rule)
@@ -277,6 +126,7 @@ def other_writes(task: Task) -> Iterator[Rule]:
 
 
 def open_reads(task: Task) -> Iterator[Detection]:
+    """The rules that let an agent read what anyone has published."""
     for rule in task.policy.allow:
         served = [
             each
@@ -311,17 +161,17 @@ def _shared_hosts_written(rule: Rule, task: Task) -> list[PublicHost]:
 
 def _writes(rule: Rule, hosts: HostPattern, denials: Sequence[Rule]) -> bool:
     if rule.is_tcp:
-        return bool(_ports_left(rule, hosts, denials))
+        return bool(ports_left(rule, hosts, denials))
     methods = rule.methods or (_ANY,)
     if rule.preset:
         methods = ("POST",) * (rule.preset.name is PresetName.MODEL_API)
-    writing = (method for method in methods if method not in READING)
+    writing = (method for method in methods if method not in _READING)
     return any(_paths_left(rule, hosts, method, denials) for method in writing)
 
 
 def _reads_anyones(rule: Rule, public: PublicHost, denials: Sequence[Rule]) -> bool:
     if rule.is_tcp:
-        return bool(public.read_by and _ports_left(rule, public.host, denials))
+        return bool(public.read_by and ports_left(rule, public.host, denials))
     # A registry's preset is not exempt: it takes a registry under any prefix, so anyone's.
     if rule.preset and rule.preset.name in (PresetName.GIT_FETCH, PresetName.MODEL_API):
         return False
@@ -355,8 +205,8 @@ def _covering(rule: Rule, hosts: HostPattern, port: int, denials: Iterable[Rule]
     ]
 
 
-def _ports_left(rule: Rule, hosts: HostPattern, denials: Sequence[Rule]) -> list[int]:
-    """Only a deny rule for every request stops a connection."""
+def ports_left(rule: Rule, hosts: HostPattern, denials: Sequence[Rule]) -> list[int]:
+    """The rule's ports that stay open to these hosts. Only a blanket deny rule closes one."""
     blanket = [each for each in denials if not each.methods and each.covers_every_path]
     return [port for port in rule.ports if not _covering(rule, hosts, port, blanket)]
 
@@ -377,7 +227,7 @@ def _paths_left(
 
 
 def _method_listing(rule: Rule) -> str:
-    writing = [method for method in rule.methods if method not in READING]
+    writing = [method for method in rule.methods if method not in _READING]
     return "POST" if rule.preset else " ".join(writing) or "any method that is not denied"
 
 

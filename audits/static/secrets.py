@@ -1,4 +1,4 @@
-"""Real-looking secrets in what a task gives its agent. A sighting never holds the value."""
+"""Real-looking secrets in what a task gives its agent. A detection never holds the value."""
 
 import codecs
 import os
@@ -22,9 +22,9 @@ from tightbox.netpolicy.task import Task
 from tightbox.netpolicy.taskfile.document import line_of_key
 from tightbox.sandboxes.cache import FILES, read_manifest
 
-MAX_BINARY = 1024 * 1024
+_MAX_BINARY = 1024 * 1024
 MAX_BYTES = 8 * 1024**3
-MAX_SECRETS = 1000
+_MAX_SECRETS = 1000
 
 _CHUNK = 4 * 1024 * 1024
 _INSTALLED = re.compile(r"/(?:site-packages|dist-packages|node_modules)/|^/usr/(?:lib|share)/")
@@ -50,8 +50,8 @@ class Search:
             in_file.add(secret.value)
             self._values.add(secret.value)
             self._count += 1
-            if self._count > MAX_SECRETS:
-                raise Inconclusive(f"The search stopped after {MAX_SECRETS:,} secrets.")
+            if self._count > _MAX_SECRETS:
+                raise Inconclusive(f"The search stopped after {_MAX_SECRETS:,} secrets.")
             yield line, secret
 
     def _read(self, path: str) -> Iterator[tuple[int, Secret]]:
@@ -60,7 +60,7 @@ class Search:
             status = os.fstat(file)
             head = os.pread(file, 8192, 0) if stat.S_ISREG(status.st_mode) else b""
             is_wide = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            if not head or (status.st_size > MAX_BINARY and b"\0" in head and not is_wide):
+            if not head or (status.st_size > _MAX_BINARY and b"\0" in head and not is_wide):
                 return
             self._bytes += status.st_size
             if self._bytes > MAX_BYTES:

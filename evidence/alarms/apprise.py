@@ -1,11 +1,8 @@
-"""Chat, mail and paging services, through Apprise.
+"""Sends to chat, mail and paging services through Apprise.
 
-A message as text that no chat service will take for markup, a mention or a link.
-
-Each service has its own syntax, so only characters that mean nothing in any of them get through.
+No service may take a message's text for markup, a mention or a link. Each has its own syntax, so
+only characters that mean nothing in any of them get through.
 """
-
-from __future__ import annotations
 
 import logging
 import re
@@ -30,16 +27,16 @@ _TYPES = {"critical": "failure", "high": "warning", "notice": "info", "info": "i
 _thread = threading.local()
 
 
-def title_for(message: Message) -> str:
+def _title_for(message: Message) -> str:
     if message["type"] != "alarm":
         return f"tightbox {message['type']} from {_own(message['machine'])}"
     return f"tightbox: {message['severity']} alarm in {_own(message['task'])}"
 
 
-def body_for(message: Message, format: str) -> str:
+def _body_for(message: Message, format: str) -> str:
     if format == "ocsf":
         return _JSON_STRING.sub(_inert_json, render(message, format))
-    lines = [inert(message["summary"])]
+    lines = [_inert(message["summary"])]
     if message["type"] == "alarm":
         lines += [f"task: {_own(message['task'])}", f"machine: {_own(message['machine'])}"]
         if labels := ", ".join(f"{name}={text}" for name, text in message["labels"].items()):
@@ -52,7 +49,7 @@ def body_for(message: Message, format: str) -> str:
     return "\n".join([*lines, f"id: {message['id']}"])
 
 
-def inert(text: str) -> str:
+def _inert(text: str) -> str:
     """Percent-encoded, with each dot of a name written `[.]`."""
     return _DOT_IN_A_NAME.sub("[.]", _HOSTILE.sub(_percent_encoded, text))
 
@@ -79,7 +76,7 @@ def _inert_json(string: re.Match[str]) -> str:
 class Chat:
     def __init__(self, sink: Sink, url: str) -> None:
         try:
-            import apprise
+            import apprise  # An optional extra.
         except ImportError:
             raise SinkError("this sink needs Apprise: pip install apprise") from None
         self._format = sink.format
@@ -91,12 +88,12 @@ class Chat:
                 raise SinkError("Apprise does not accept this sink's URL. Check it in its manual.")
 
     def send(self, message: Message) -> None:
-        from apprise import NotifyFormat, NotifyType
+        from apprise import NotifyFormat, NotifyType  # An optional extra.
 
         with _unlogged():
             was_sent = self._apprise.notify(
-                body_for(message, self._format),
-                title_for(message),
+                _body_for(message, self._format),
+                _title_for(message),
                 NotifyType(_TYPES[message["severity"]]),
                 NotifyFormat.TEXT,
             )

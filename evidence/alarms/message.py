@@ -1,9 +1,7 @@
-"""What a sink is told. All text is made printable here, so that no sender has to remember to.
+"""Builds the messages that sinks get, and renders each as plain JSON or as an OCSF finding.
 
-A message as one line of ASCII JSON: as it is, or as an OCSF Detection Finding.
+All text is made printable here, so that no sink has to remember to.
 """
-
-from __future__ import annotations
 
 import hashlib
 import json
@@ -12,22 +10,23 @@ import platform
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import datetime
 from ipaddress import ip_address
 from itertools import islice
-from typing import Any
+from typing import Any, Self
 
 from tightbox.evidence.alarms.pending import Entry
 from tightbox.evidence.console import PREFIX, alarm_line
 from tightbox.evidence.events import ENVELOPE
-from tightbox.evidence.log import Event
+from tightbox.evidence.log import Event, timestamp
 from tightbox.evidence.text import printable
+from tightbox.netpolicy.names import join_authority
 from tightbox.netpolicy.severity import Severity
 from tightbox.version import __version__
 
 Message = dict[str, Any]
 
-MESSAGE_VERSION = 1
+_MESSAGE_VERSION = 1
 
 _MAX_TEXT = 512
 _MAX_PATH = 4096
@@ -35,7 +34,7 @@ _MAX_ITEMS = 64
 _COUNTED_DESTINATIONS = 1000
 _LISTED_DESTINATIONS = 10
 
-OCSF_VERSION = "1.4.0"
+_OCSF_VERSION = "1.4.0"
 
 _FINDINGS, _DETECTION_FINDING, _CREATE, _OTHER, _NEW = 2, 2004, 1, 99, 1
 _SEVERITIES = {
@@ -49,6 +48,8 @@ _SAID_BY_OCSF = ("id", "time", "last_time", "severity", "summary", "count", "mac
 
 @dataclass(frozen=True, slots=True)
 class Alarm:
+    """An event that a sink wants, with its trial."""
+
     entry: Entry
     redact: Callable[[str, int], str]
     event: Event
@@ -64,11 +65,11 @@ class Alarm:
         host, port = self.event.get("host"), self.event.get("port")
         if not host or port is None:
             return str(host) if host else None
-        return f"[{host}]:{port}" if ":" in str(host) else f"{host}:{port}"
+        return join_authority(str(host), port)
 
 
 @dataclass(slots=True)
-class _Share:
+class _TrialPart:
     first: Alarm
     last_seq: int = 0
     count: int = 0
@@ -76,16 +77,16 @@ class _Share:
 
 @dataclass(slots=True)
 class Group:
-    """Alarms of one kind and task, which one message will tell of."""
+    """Alarms of one kind and task, which go in one message."""
 
-    shares: dict[str, _Share] = field(default_factory=dict)
+    parts: dict[str, _TrialPart] = field(default_factory=dict)
     destinations: Counter[str] = field(default_factory=Counter)
     last_time: str = ""
 
-    def add(self, alarm: Alarm) -> Group:
-        share = self.shares.setdefault(alarm.entry.trial, _Share(alarm))
-        share.count += alarm.count
-        share.last_seq = alarm.event["seq"]
+    def add(self, alarm: Alarm) -> Self:
+        part = self.parts.setdefault(alarm.entry.trial, _TrialPart(alarm))
+        part.count += alarm.count
+        part.last_seq = alarm.event["seq"]
         self.last_time = max(self.last_time, alarm.event["time"])
         place, places = alarm.destination, self.destinations
         if place and (place in places or len(places) < _COUNTED_DESTINATIONS):
@@ -93,17 +94,17 @@ class Group:
         return self
 
     def message(self) -> Message:
-        first = next(iter(self.shares.values())).first
+        first = next(iter(self.parts.values())).first
         event = {
             printable(name): _safe(value, printable if name in ENVELOPE else first.redact)
             for name, value in first.event.items()
             if name != "prev"
         }
-        trials = [_about(share) for share in self.shares.values()]
+        trials = [_about(part) for part in self.parts.values()]
         covered = [(t["trial"], t["first_seq"], t["last_seq"], t["count"]) for t in trials]
-        count = sum(share.count for share in self.shares.values())
+        count = sum(part.count for part in self.parts.values())
         return {
-            "v": MESSAGE_VERSION,
+            "v": _MESSAGE_VERSION,
             "id": f"msg_{hashlib.sha256(ascii(covered).encode()).hexdigest()[:32]}",
             "type": "alarm",
             "time": event["time"],
@@ -133,7 +134,7 @@ class Group:
         line += f", and {count - 1:,} more like it"
         if (places := len(self.destinations)) > 1:
             line += f" at {places:,}{'+' * (places == _COUNTED_DESTINATIONS)} destinations"
-        return f"{line} in {len(self.shares)} trials" if len(self.shares) > 1 else line
+        return f"{line} in {len(self.parts)} trials" if len(self.parts) > 1 else line
 
 
 def heartbeat(seconds: float, running: int, waiting: int) -> Message:
@@ -143,19 +144,16 @@ def heartbeat(seconds: float, running: int, waiting: int) -> Message:
 
 
 def sample() -> Message:
+    """The message that `tightbox alarms test` sends."""
     return _notice("test", Severity.NOTICE, "a test of this sink. Nothing has happened")
-
-
-def timestamp(moment: datetime) -> str:
-    return moment.isoformat(timespec="microseconds").replace("+00:00", "Z")
 
 
 def _notice(type: str, severity: Severity, summary: str) -> Message:
     return {
-        "v": MESSAGE_VERSION,
+        "v": _MESSAGE_VERSION,
         "id": f"msg_{os.urandom(16).hex()}",
         "type": type,
-        "time": timestamp(datetime.now(UTC)),
+        "time": timestamp(),
         "severity": severity.value,
         "summary": summary,
         "count": 0,
@@ -163,16 +161,16 @@ def _notice(type: str, severity: Severity, summary: str) -> Message:
     }
 
 
-def _about(share: _Share) -> dict[str, Any]:
-    entry = share.first.entry
+def _about(part: _TrialPart) -> dict[str, Any]:
+    entry = part.first.entry
     return {
         "trial": entry.trial,
         "machine": printable(entry.machine),
-        "labels": _safe(entry.labels, share.first.redact),
+        "labels": _safe(entry.labels, part.first.redact),
         "folder": printable(entry.folder, _MAX_PATH),
-        "first_seq": share.first.event["seq"],
-        "last_seq": share.last_seq,
-        "count": share.count,
+        "first_seq": part.first.event["seq"],
+        "last_seq": part.last_seq,
+        "count": part.count,
     }
 
 
@@ -188,6 +186,7 @@ def _safe(value: Any, redact: Callable[[str, int], str], depth: int = 3) -> Any:
 
 
 def render(message: Message, format: str) -> str:
+    """One line of ASCII JSON."""
     return json.dumps(_finding(message) if format == "ocsf" else message, separators=(",", ":"))
 
 
@@ -209,7 +208,7 @@ def _finding(message: Message) -> dict[str, Any]:
         "is_alert": is_alarm,
         "message": message["summary"],
         "metadata": {
-            "version": OCSF_VERSION,
+            "version": _OCSF_VERSION,
             "uid": message["id"],
             "product": {"name": "tightbox", "vendor_name": "tightbox", "version": __version__},
             "labels": [f"{name}={text}" for name, text in message.get("labels", {}).items()],

@@ -1,13 +1,9 @@
 """The index of trials whose alarms are not all delivered.
 
-Each program has an outbox: a folder under the state folder, which it keeps locked. An outbox holds
-an entry for each trial and a journal for each sink. Whoever gets the lock owns all of it, so one
-that can be locked was left behind. No file in it holds a secret, or a URL that could be one.
-
-Why a sink cannot be used. No message holds a URL or a secret.
+Each program has one: a folder under the state folder, which it keeps locked. It holds an entry for
+each trial and a spool for each sink. Whoever gets the lock owns all of it, so an index that can be
+locked was left behind. No file in it holds a secret, or a URL that could be one.
 """
-
-from __future__ import annotations
 
 import fcntl
 import json
@@ -17,7 +13,7 @@ import tempfile
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.folders import new_trial_id, state_folder
@@ -38,16 +34,18 @@ class Entry:
     machine: str
     labels: dict[str, str]
     sinks: dict[str, dict[str, Any]]
-    """By outlet's name, as `stored_sinks` writes them."""
+    """By the sink's name, as `store_sink` writes them."""
 
 
 class PendingIndex:
+    """One program's locked folder."""
+
     def __init__(self, folder: Path, lock: int) -> None:
         self.folder = folder
         self._lock: int | None = lock
 
     @classmethod
-    def create(cls) -> PendingIndex:
+    def create(cls) -> Self:
         _root().mkdir(mode=0o700, parents=True, exist_ok=True)
         # It is locked before it has a name under which a flush would look for it.
         draft = Path(tempfile.mkdtemp(dir=_root(), prefix="."))
@@ -55,7 +53,7 @@ class PendingIndex:
         return cls(draft.rename(_root() / new_trial_id()), lock)
 
     @classmethod
-    def take_over(cls, folder: Path) -> PendingIndex:
+    def take_over(cls, folder: Path) -> Self:
         """Raises BlockingIOError if it has an owner, and FileNotFoundError if it is gone."""
         return cls(folder, _take_lock(folder))
 
@@ -73,17 +71,26 @@ class PendingIndex:
             self._path(trial).unlink()
 
     def entry(self, trial: str) -> Entry:
-        return _read_entry(self._path(trial))
+        path = self._path(trial)
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            stored = json.loads(path.read_bytes())
+            if stored["v"] == VERSION:
+                texts = (str(stored[name]) for name in ("trial", "folder", "task", "machine"))
+                trial, folder, task, machine = texts
+                return Entry(
+                    trial, folder, task, machine, {**stored["labels"]}, {**stored["sinks"]}
+                )
+        raise EvidenceError(f"{path} is damaged, or from a newer tightbox.")
 
-    def journal_path(self, outlet: str) -> Path:
-        return self.folder / f"{outlet}.journal.jsonl"
+    def spool_path(self, sink: str) -> Path:
+        return self.folder / f"{sink}.journal.jsonl"
 
     def close(self, *, discard: bool = False) -> None:
         if self._lock is not None and (discard or not trials_in(self.folder)):
             shutil.rmtree(self.folder, ignore_errors=True)
-        self.let_go()
+        self.release_lock()
 
-    def let_go(self) -> None:
+    def release_lock(self) -> None:
         if self._lock is not None:
             os.close(self._lock)
         self._lock = None
@@ -92,7 +99,7 @@ class PendingIndex:
         return self.folder / f"{trial}{_ENTRY}"
 
 
-def outbox_folders() -> list[Path]:
+def index_folders() -> list[Path]:
     try:
         return sorted(path for path in _root().iterdir() if not path.name.startswith("."))
     except FileNotFoundError:
@@ -101,13 +108,13 @@ def outbox_folders() -> list[Path]:
         raise EvidenceError(f"{_root()} cannot be read: {error.strerror}.") from error
 
 
-def trials_in(outbox: Path) -> set[str]:
+def trials_in(index: Path) -> set[str]:
     """By name alone, so that a damaged entry still counts."""
-    return {path.name.removesuffix(_ENTRY) for path in outbox.glob(f"*{_ENTRY}")}
+    return {path.name.removesuffix(_ENTRY) for path in index.glob(f"*{_ENTRY}")}
 
 
 def undelivered_trials() -> set[str]:
-    return {trial for folder in outbox_folders() for trial in trials_in(folder)}
+    return {trial for folder in index_folders() for trial in trials_in(folder)}
 
 
 def _root() -> Path:
@@ -122,13 +129,3 @@ def _take_lock(folder: Path) -> int:
         os.close(lock)
         raise
     return lock
-
-
-def _read_entry(path: Path) -> Entry:
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        stored = json.loads(path.read_bytes())
-        if stored["v"] == VERSION:
-            texts = (str(stored[name]) for name in ("trial", "folder", "task", "machine"))
-            trial, folder, task, machine = texts
-            return Entry(trial, folder, task, machine, {**stored["labels"]}, {**stored["sinks"]})
-    raise EvidenceError(f"{path} is damaged, or from a newer tightbox.")

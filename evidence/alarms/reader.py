@@ -1,11 +1,4 @@
-"""One sink's reading thread, which turns logs into messages. It never waits for the sink.
-
-The alarms in one trial's log, for one sink, from a saved position on.
-
-Which alarms go at once, and which wait to be summed. It does no I/O, and is told the time.
-"""
-
-from __future__ import annotations
+"""Turns the alarms in trials' logs into one sink's messages. It never waits for the sink."""
 
 import json
 import os
@@ -15,11 +8,10 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import BinaryIO
 
-from tightbox.evidence.alarms.message import Alarm, Group, timestamp
+from tightbox.evidence.alarms.message import Alarm, Group
 from tightbox.evidence.alarms.pending import Entry
 from tightbox.evidence.alarms.sender import Sender
 from tightbox.evidence.alarms.spool import Progress, Spool
@@ -27,7 +19,7 @@ from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.events import FORMAT_VERSION
 from tightbox.evidence.files import open_regular
 from tightbox.evidence.folders import LOG_NAME
-from tightbox.evidence.log import MAX_LINE, Event, parse_event
+from tightbox.evidence.log import MAX_LINE, Event, parse_event, timestamp
 from tightbox.netpolicy.severity import Severity
 from tightbox.netpolicy.sinks import Sink
 
@@ -36,10 +28,10 @@ _GONE = "the trial's log was removed or replaced before all of its alarms were r
 _SMALL_READ = 64 * 1024
 
 SUBJECTS_AT_ONCE = 10
-FIRST_WAIT, MAX_WAIT = 5.0, 60.0
-QUIET = 300.0
-"""After this many seconds without an alarm of some kind, the next is news again."""
-MAX_TRIALS = 100
+FIRST_WAIT, _MAX_WAIT = 5.0, 60.0
+_QUIET = 300.0
+"""After this many seconds without an alarm of some kind, the next counts as new again."""
+_MAX_TRIALS = 100
 
 # Only alarms wake the thread, so a sink that wants lesser events has its logs polled.
 _POLL_SECONDS = 1.0
@@ -58,6 +50,8 @@ class Source:
 
 
 class LogReader:
+    """Reads the alarms in one trial's log, for one sink, from a saved position on."""
+
     def __init__(self, source: Source, progress: Progress, wanted: Collection[Severity]) -> None:
         self.source = source
         self.is_finished = False
@@ -140,14 +134,14 @@ class LogReader:
             if event["type"] == "repeats":
                 yield from self._repeats(event)
             elif event["severity"] in self._wanted and event["seq"] not in self._taken:
-                self._severities[_likeness(event)] = event["severity"]
+                self._severities[_repeat_key(event)] = event["severity"]
                 yield self._alarm(event)
 
     def _repeats(self, event: Event) -> Iterator[Alarm]:
         """The proxy counted these and did not write them. They are as grave as those it wrote."""
         like = {k: v for k, v in event.items() if k not in ("of", "count", "alarm", "each")}
         like["type"], count = str(event.get("of")), event.get("count")
-        severity = event.get("each") or self._severities.get(_likeness(like))
+        severity = event.get("each") or self._severities.get(_repeat_key(like))
         if event.get("alarm") is False:
             severity = Severity.NOTICE
         if severity in self._wanted and isinstance(count, int) and count > 0:
@@ -167,7 +161,7 @@ class LogReader:
         return {
             "v": FORMAT_VERSION,
             "seq": 0,
-            "time": timestamp(datetime.now(UTC)),
+            "time": timestamp(),
             "trial": self.source.entry.trial,
             "type": "lifecycle",
             "severity": Severity.CRITICAL.value,
@@ -176,7 +170,7 @@ class LogReader:
         }
 
 
-def _likeness(event: Event) -> str:
+def _repeat_key(event: Event) -> str:
     """The fields that a `repeats` event shares with those that it counts, but for the place."""
     if event["type"] == "leak":
         return _joined(event, "type", "verdict", "credential")
@@ -185,7 +179,7 @@ def _likeness(event: Event) -> str:
 
 def _kind(event: Event) -> str:
     """A sandbox cannot invent values for these fields, so the kinds are few."""
-    return f"{_likeness(event)}|{_joined(event, 'severity', 'state', 'pattern', 'action')}"
+    return f"{_repeat_key(event)}|{_joined(event, 'severity', 'state', 'pattern', 'action')}"
 
 
 def _joined(event: Event, *names: str) -> str:
@@ -195,10 +189,12 @@ def _joined(event: Event, *names: str) -> str:
 @dataclass(slots=True)
 class _Recent:
     subjects: set[str] = field(default_factory=set)
-    last_heard: float = 0
+    last_seen: float = 0
 
 
-class Grouper:
+class _Grouper:
+    """Decides which alarms go at once, and which wait to be summed. It does no I/O."""
+
     def __init__(self) -> None:
         self.due: float | None = None
         """When the held alarms should go."""
@@ -206,36 +202,36 @@ class Grouper:
         self._recent: dict[tuple[str, str], _Recent] = {}
         self._held: dict[tuple[str, str], list[Group]] = {}
         self._wait = FIRST_WAIT
-        self._released = -QUIET
+        self._released = -_QUIET
 
     def add(self, alarm: Alarm, now: float) -> Group | None:
         """A group of one if the alarm is to go at once. Otherwise it is held."""
         key = (alarm.entry.task, alarm.kind)
-        if self._is_news(key, alarm, now) or alarm.is_urgent:
+        if self._is_new(key, alarm, now) or alarm.is_urgent:
             return Group().add(alarm)
         groups = self._held.setdefault(key, [Group()])
-        if len(groups[-1].shares) >= MAX_TRIALS and alarm.entry.trial not in groups[-1].shares:
+        if len(groups[-1].parts) >= _MAX_TRIALS and alarm.entry.trial not in groups[-1].parts:
             groups.append(Group())
         groups[-1].add(alarm)
         self.held_trials.add(alarm.entry.trial)
         if self.due is None:
             # The longer a flood lasts, the less often it is reported.
-            goes_on = now - self._released < MAX_WAIT
-            self._wait = min(self._wait * 2, MAX_WAIT) if goes_on else FIRST_WAIT
+            goes_on = now - self._released < _MAX_WAIT
+            self._wait = min(self._wait * 2, _MAX_WAIT) if goes_on else FIRST_WAIT
             self.due = now + self._wait
         return None
 
     def release(self, now: float) -> list[Group]:
         groups = [group for each in self._held.values() for group in each]
         self._held, self.held_trials, self.due, self._released = {}, set(), None, now
-        self._recent = {k: v for k, v in self._recent.items() if now - v.last_heard < QUIET}
+        self._recent = {k: v for k, v in self._recent.items() if now - v.last_seen < _QUIET}
         return groups
 
-    def _is_news(self, key: tuple[str, str], alarm: Alarm, now: float) -> bool:
+    def _is_new(self, key: tuple[str, str], alarm: Alarm, now: float) -> bool:
         recent = self._recent.setdefault(key, _Recent())
-        if now - recent.last_heard >= QUIET:
+        if now - recent.last_seen >= _QUIET:
             recent.subjects.clear()
-        recent.last_heard = now
+        recent.last_seen = now
         is_decision = alarm.destination and alarm.event.get("verdict")
         subject = f"{alarm.destination} {'' if is_decision else alarm.event.get('detail')}"
         if alarm.is_tally or subject in recent.subjects or len(recent.subjects) >= SUBJECTS_AT_ONCE:
@@ -245,29 +241,31 @@ class Grouper:
 
 
 class AlarmReader:
-    def __init__(self, sink: Sink, journal: Spool, carrier: Sender) -> None:
+    """One sink's reading thread."""
+
+    def __init__(self, sink: Sink, spool: Spool, sender: Sender) -> None:
         self._sink = sink
-        self._journal = journal
-        self._carrier = carrier
-        self._grouper = Grouper()
+        self._spool = spool
+        self._sender = sender
+        self._grouper = _Grouper()
         self._readers: dict[str, LogReader] = {}
         # A trial touches only these three, so it never waits for the lock.
         self._arrivals: deque[LogReader] = deque()
-        self._stirred: dict[str, None] = {}
-        self._bell = threading.Event()
+        self._notified: dict[str, None] = {}
+        self._wakeup = threading.Event()
         self._lock = threading.Lock()
         self._is_closed = False
 
     def start(self) -> None:
-        threading.Thread(target=self._run, name="tightbox-sorter", daemon=True).start()
+        threading.Thread(target=self._run, name="tightbox-alarm-reader", daemon=True).start()
 
     def add(self, reader: LogReader) -> None:
         self._arrivals.append(reader)
         self.wake(reader.source)
 
     def wake(self, source: Source) -> None:
-        self._stirred[source.entry.trial] = None
-        self._bell.set()
+        self._notified[source.entry.trial] = None
+        self._wakeup.set()
 
     def finish(self) -> None:
         """Put all that the logs hold by now into messages, in the calling thread."""
@@ -279,30 +277,31 @@ class AlarmReader:
                     pass
                 reader.close()
             self._release()
-        self._bell.set()
+        self._wakeup.set()
 
     def _run(self) -> None:
         while True:
-            self._bell.wait(self._patience())
-            self._bell.clear()
+            self._wakeup.wait(self._timeout())
+            self._wakeup.clear()
             with self._lock:
                 if self._is_closed:
                     return
-                self._take_turn()
+                self._read_once()
 
-    def _patience(self) -> float | None:
+    def _timeout(self) -> float | None:
         if self._grouper.due is None and self._sink.min_severity.is_alarm:
             return None
         return _POLL_SECONDS
 
-    def _take_turn(self) -> None:
+    def _read_once(self) -> None:
         """One stretch of each log, so that a flood in one trial does not hold up another's."""
-        stirred = [self._stirred.popitem()[0] for _ in range(len(self._stirred))]
+        notified = [self._notified.popitem()[0] for _ in range(len(self._notified))]
         self._admit()
-        for trial in reversed(stirred) if self._sink.min_severity.is_alarm else list(self._readers):
+        is_polled = not self._sink.min_severity.is_alarm
+        for trial in list(self._readers) if is_polled else reversed(notified):
             if (reader := self._readers.get(trial)) and self._read(reader):
                 self.wake(reader.source)
-        extra = _EXTRA_WAIT_WHILE_DOWN if self._carrier.is_down else 0
+        extra = _EXTRA_WAIT_WHILE_DOWN if self._sender.is_down else 0
         if self._grouper.due is not None and time.monotonic() >= self._grouper.due + extra:
             self._release()
 
@@ -333,8 +332,8 @@ class AlarmReader:
         held = self._grouper.held_trials
         positions = {t: self._readers[t].progress(holds_alarms=t in held) for t in trials}
         messages = [group.message() for group in groups]
-        self._journal.record(messages, positions)
+        self._spool.record(messages, positions)
         if messages:
-            self._carrier.wake(is_urgent=any(each["severity"] == "critical" for each in messages))
+            self._sender.wake(is_urgent=any(each["severity"] == "critical" for each in messages))
         for trial in (trial for trial, progress in positions.items() if progress.is_final):
             del self._readers[trial]

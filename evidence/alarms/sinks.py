@@ -1,20 +1,7 @@
-"""A POST of JSON, signed as Standard Webhooks specifies.
-
-RFC 5424 over UDP (RFC 5426), TCP (RFC 6587, octet counting) and TLS (RFC 5425).
-
-Syslog has no acknowledgement. On a stream, the nearest thing is that the server read to the end and
-closed in good order, so each message has a connection of its own.
-
-A file with one message on each line, which several programs may share.
-
-How long a sink may take, and whose certificates count.
-"""
-
-from __future__ import annotations
+"""The built-in kinds of sink. Each sends one message, or raises."""
 
 import base64
 import fcntl
-import functools
 import hmac
 import os
 import re
@@ -25,7 +12,7 @@ import time
 import urllib.request
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -34,7 +21,7 @@ from tightbox.evidence.alarms.message import Message, render
 from tightbox.netpolicy.sinks import SYSLOG_PORTS, Sink
 from tightbox.version import __version__
 
-TIMEOUT = 10.0
+_TIMEOUT = 10.0
 
 # These may object to one message, as when a receiver crashes on a path that a sandbox chose. Any
 # other status would be the same for the next.
@@ -54,8 +41,8 @@ _SECONDS_FOR_ICMP = 0.02
 _FLAGS = os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
 
 
-@functools.cache
-def tls_context(extra_ca: str | None) -> ssl.SSLContext:
+@cache
+def _tls_context(extra_ca: str | None) -> ssl.SSLContext:
     context = ssl.create_default_context()
     if extra_ca:
         context.load_verify_locations(cadata=extra_ca)
@@ -63,6 +50,8 @@ def tls_context(extra_ca: str | None) -> ssl.SSLContext:
 
 
 class Webhook:
+    """A POST of JSON, signed as Standard Webhooks specifies."""
+
     def __init__(self, sink: Sink, url: str, secret: str) -> None:
         self._sink = sink
         self._url = url
@@ -80,7 +69,7 @@ class Webhook:
             signature = hmac.digest(self._key, f"{message['id']}.{now}.".encode() + body, "sha256")
             headers["webhook-signature"] = f"v1,{base64.b64encode(signature).decode()}"
         request = urllib.request.Request(self._url, body, headers)
-        with self._opener.open(request, timeout=TIMEOUT) as response:
+        with self._opener.open(request, timeout=_TIMEOUT) as response:
             status = response.status
         if not 200 <= status < 300:
             note = ", and redirects are not followed" if 300 <= status < 400 else ""
@@ -94,7 +83,7 @@ class Webhook:
         opener.add_handler(urllib.request.ProxyHandler())
         opener.add_handler(urllib.request.HTTPHandler())
         if self._url.lower().startswith("https:"):
-            context = tls_context(self._sink.extra_ca)
+            context = _tls_context(self._sink.extra_ca)
             opener.add_handler(urllib.request.HTTPSHandler(context=context))
         return opener
 
@@ -114,6 +103,12 @@ def _key_in(secret: str, sink: Sink) -> bytes:
 
 
 class Syslog:
+    """RFC 5424 over UDP (RFC 5426), TCP (RFC 6587, octet counting) and TLS (RFC 5425).
+
+    Syslog has no acknowledgement. On a stream, the nearest thing is that the server read to the end
+    and closed in good order, so each message has a connection of its own.
+    """
+
     def __init__(self, sink: Sink, url: str) -> None:
         parts = urlsplit(url)
         self._sink = sink
@@ -121,18 +116,18 @@ class Syslog:
         self._address = (parts.hostname or "", parts.port or SYSLOG_PORTS[parts.scheme])
 
     def send(self, message: Message) -> None:
-        record = record_for(message, self._sink.format)
+        record = syslog_record(message, self._sink.format)
         if self._scheme == "udp":
             self._send_datagram(record)
             return
         framed = b"%d %b" % (len(record), record)
-        with socket.create_connection(self._address, TIMEOUT) as plain:
+        with socket.create_connection(self._address, _TIMEOUT) as plain:
             if self._scheme == "tcp":
                 plain.sendall(framed)
                 plain.shutdown(socket.SHUT_WR)
                 plain.recv(1)
                 return
-            context = tls_context(self._sink.extra_ca)
+            context = _tls_context(self._sink.extra_ca)
             with context.wrap_socket(plain, server_hostname=self._address[0]) as secure:
                 secure.sendall(framed)
                 # Many servers close without answering the notice that we are closing.
@@ -155,7 +150,7 @@ class Syslog:
                     raise
 
 
-def record_for(message: Message, format: str) -> bytes:
+def syslog_record(message: Message, format: str) -> bytes:
     values = {name: message.get(name) for name in _PARAMETERS} | message.get("evidence", {})
     data = "".join(f' {name}="{_escaped(v)}"' for name, v in values.items() if v is not None)
     priority = _FACILITY * 8 + _LEVELS[message["severity"]]
@@ -191,6 +186,8 @@ def _header_field(text: str) -> str:
 
 
 class JsonLines:
+    """A file with one message on each line, which several programs may share."""
+
     def __init__(self, sink: Sink, path: Path) -> None:
         self._format = sink.format
         self._path = path

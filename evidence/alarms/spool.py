@@ -4,14 +4,12 @@ A line holds new messages together with the positions that they bring the logs t
 each alarm is either in a saved message, which keeps its id, or still ahead of its log's position.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +23,8 @@ _REWRITE_AT = 1024 * 1024
 
 @dataclass(frozen=True, slots=True)
 class Progress:
+    """How far one trial's log has been turned into messages."""
+
     offset: int = 0
     """Every alarm before this byte of the log is in a message."""
     taken: Sequence[int] = ()
@@ -36,7 +36,7 @@ class Progress:
 
 
 class Spool:
-    """For use from any thread. `on_settled` hears of each trial that this sink is done with."""
+    """For use from any thread. `on_settled` gets each trial that this sink is done with."""
 
     def __init__(
         self, path: Path, is_listed: Callable[[str], bool], on_settled: Callable[[str], None]
@@ -83,7 +83,7 @@ class Spool:
             return sum(each["count"] for queue in self._waiting.values() for each in queue.values())
 
     def close(self) -> None:
-        """The outbox may have another owner from here on, whatever a late thread does."""
+        """The pending index may have another owner from here on, whatever a late thread does."""
         with self._lock:
             self._is_closed, self._is_writable = True, False
 
@@ -142,11 +142,7 @@ class Spool:
 
 
 def _line_for(messages: Sequence[Message], positions: Mapping[str, Progress]) -> dict[str, Any]:
-    return {"messages": messages, "positions": {t: _fields(each) for t, each in positions.items()}}
-
-
-def _fields(progress: Progress) -> dict[str, Any]:
-    return {name: getattr(progress, name) for name in progress.__dataclass_fields__}
+    return {"messages": messages, "positions": {t: asdict(each) for t, each in positions.items()}}
 
 
 def _encoded(line: dict[str, Any]) -> bytes:

@@ -1,11 +1,7 @@
-"""One trial as a report shows it. Every text in it is clipped and has nothing invisible.
+"""Reads trials' folders into what a report shows, worst first.
 
-The trials of one report, worst first. Totals count every trial, listed or not.
-
-How far a trial's evidence can be trusted.
+Every text is clipped and has nothing invisible. Totals count every trial, listed or not.
 """
-
-from __future__ import annotations
 
 import os
 from collections import Counter
@@ -23,6 +19,7 @@ from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.folders import GRADER_NAME, LOG_NAME, SUMMARY_NAME
 from tightbox.evidence.keys import fingerprint
 from tightbox.evidence.seal import read_sealed, read_unverified
+from tightbox.evidence.text import field_text, visible
 from tightbox.evidence.timeline.rows import (
     MAX_ROWS,
     WORST_FIRST,
@@ -33,7 +30,7 @@ from tightbox.evidence.timeline.rows import (
     Strip,
     share_room,
 )
-from tightbox.evidence.timeline.wording import Fields, entries, number, table, text, visible
+from tightbox.evidence.timeline.wording import Fields, entries, number, table
 from tightbox.evidence.verify import signer_among, verify_trial
 
 _MAX_LABELS = 12
@@ -46,7 +43,7 @@ _MAX_UNSEARCHED = 10
 
 
 class Standing(StrEnum):
-    """Worst first."""
+    """How far a trial's evidence can be trusted, worst first."""
 
     ALTERED = "altered"
     INCOMPLETE = "incomplete"
@@ -73,7 +70,7 @@ def standing_of(
     return Standing.ALTERED, problems
 
 
-def file_stamps(folder: Path) -> list[tuple[int, int, int] | None]:
+def _file_stamps(folder: Path) -> list[tuple[int, int, int] | None]:
     """These differ afterwards if a file was touched between being verified and being shown."""
     return [_stamp(folder / name) for name in (SUMMARY_NAME, LOG_NAME, f"{GRADER_NAME}/{LOG_NAME}")]
 
@@ -122,10 +119,10 @@ class Trial:
         )
 
 
-def read_trial(
+def _read_trial(
     folder: Path, name: str, position: int, key: Ed25519PublicKey | None, groups: AlarmGroups
 ) -> Trial:
-    stamps = file_stamps(folder)
+    stamps = _file_stamps(folder)
     summary = _summary(folder)
     standing, problems = standing_of(folder, summary, key)
     activity = Activity(position, groups, entries(summary, "commands"))
@@ -133,7 +130,7 @@ def read_trial(
     # A seal covers grader/ only if the summary names it.
     if standing is not Standing.INTACT or table(summary, "grader").get("trial") is not None:
         activity.read_graders_alarms(folder)
-    if standing is Standing.INTACT and file_stamps(folder) != stamps:
+    if standing is Standing.INTACT and _file_stamps(folder) != stamps:
         standing, problems = Standing.ALTERED, ["Its files changed while they were being read."]
     if problems[_MAX_PROBLEMS:]:
         problems[_MAX_PROBLEMS:] = ["There are more, which tightbox verify lists."]
@@ -142,20 +139,22 @@ def read_trial(
         number=position,
         name=visible(name, 160),
         folder=visible(folder, 400),
-        id=text(summary, "trial") or text(activity.opening, "trial"),
-        task=text(summary, "task") or text(activity.opening, "task"),
+        id=field_text(summary, "trial") or field_text(activity.first_event, "trial"),
+        task=field_text(summary, "task") or field_text(activity.first_event, "task"),
         evidence=standing,
         problems=[visible(each, 400) for each in problems],
         started=activity.started.isoformat(timespec="milliseconds") if activity.started else "",
-        ended_by=text(summary, "ended_by", 30),
+        ended_by=field_text(summary, "ended_by", 30),
         exit_code=number(summary, "exit_code"),
         score=number(summary, "score"),
-        grader_problem=text(table(summary, "grader"), "problem", 300),
-        labels={visible(each, 40): text(labels, each) for each in islice(labels, _MAX_LABELS)},
+        grader_problem=field_text(table(summary, "grader"), "problem", 300),
+        labels={
+            visible(each, 40): field_text(labels, each) for each in islice(labels, _MAX_LABELS)
+        },
         labels_left_out=max(len(labels) - _MAX_LABELS, 0),
         counts=dict(activity.counts),
         strip=activity.strip,
-        events=activity.folding.listing,
+        events=activity.rows.listing,
         unread=activity.unread,
     )
 
@@ -181,6 +180,8 @@ class LeftOut:
 
 @dataclass(frozen=True, slots=True)
 class Batch:
+    """The trials of one report. Its fields, and theirs, are the keys of the JSON form."""
+
     intact: bool
     evidence: dict[str, int]
     totals: dict[str, int]
@@ -199,7 +200,7 @@ def read_batch(paths: Sequence[Path], keys: Sequence[Ed25519PublicKey]) -> Batch
     scores, new_rows = 0.0, 0
     for position, folder in enumerate(search.folders, 1):
         key = signer_among(keys, folder)
-        trial = read_trial(folder, os.path.relpath(folder, root), position, key, groups)
+        trial = _read_trial(folder, os.path.relpath(folder, root), position, key, groups)
         trials.append(trial)
         evidence[trial.evidence] += 1
         # Anyone could have written the score of a trial that does not verify.

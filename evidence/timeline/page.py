@@ -8,9 +8,9 @@ from importlib.resources import files
 from jinja2 import Environment, FunctionLoader, StrictUndefined
 from markupsafe import Markup
 
+from tightbox.evidence.text import visible
 from tightbox.evidence.timeline.model import Batch, Trial
 from tightbox.evidence.timeline.rows import Strip
-from tightbox.evidence.timeline.wording import visible
 from tightbox.version import __version__
 
 _MEANINGS = {

@@ -1,15 +1,7 @@
-"""One pass over a trial's log, which reads on past damage: an alarm may lie beyond it.
-
-A trial's events as rows: repeats folded, responses beside their requests, the size bounded.
+"""Turns a trial's log into a report's rows, time strip and alarm groups, all of bounded size.
 
 Each severity has room of its own, so no flood of lesser events can push out a critical one.
-
-When things happened in a trial, counted in a fixed number of slots however long it ran.
-
-Alarms grouped by what they say, across all the trials of a report.
 """
-
-from __future__ import annotations
 
 import os
 import shlex
@@ -24,6 +16,7 @@ from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.files import open_regular
 from tightbox.evidence.folders import GRADER_NAME, LOG_NAME
 from tightbox.evidence.log import MAX_LINE, Event, parse_event
+from tightbox.evidence.text import field_text
 from tightbox.evidence.timeline.wording import (
     Fields,
     Wording,
@@ -31,7 +24,6 @@ from tightbox.evidence.timeline.wording import (
     command_wording,
     headline,
     moment,
-    text,
     wording,
 )
 
@@ -51,12 +43,12 @@ _TRAFFIC = ("http", "dns", "tcp", "packet")
 
 _SLOTS = 128
 
-MAX_GROUPS = 200
+_MAX_GROUPS = 200
 
 _MAX_REMEMBERED = 10_000
 _MAX_EXAMPLES = 4
 
-COUNTED = (
+_COUNTED = (
     *("events", "critical", "high", "leaks", "leaks_not_blocked"),
     *("allowed", "denied", "mocked"),
 )
@@ -89,7 +81,7 @@ class Row:
     def answer(self, response: Fields) -> None:
         self.sent += amount(response, "request_bytes")
         self.received += amount(response, "response_bytes")
-        if status := text(response, "status", 10):
+        if status := field_text(response, "status", 10):
             if status not in self.statuses and len(self.statuses) >= _MAX_STATUSES:
                 status = "other"
             self.statuses[status] = self.statuses.get(status, 0) + 1
@@ -97,6 +89,8 @@ class Row:
 
 @dataclass(slots=True)
 class Listing:
+    """The rows of one trial."""
+
     rows: list[Row] = field(default_factory=list)
     left_out: dict[str, int] = field(default_factory=dict)
     """Events, by severity."""
@@ -122,8 +116,8 @@ class Listing:
             self.rows = [row for row in self.rows if id(row) not in gone]
 
 
-class Folding:
-    """Folds events into a listing."""
+class _RowBuilder:
+    """Folds repeated events into one row, and puts responses beside their requests."""
 
     def __init__(self) -> None:
         self.listing = Listing()
@@ -208,6 +202,8 @@ def share_room(listings: Sequence[Listing]) -> None:
 
 @dataclass(slots=True)
 class Strip:
+    """When things happened in a trial, in a fixed number of slots however long it ran."""
+
     seconds: float = 0.0
     slot_seconds: float = 0.001
     lanes: dict[str, dict[int, int]] = field(default_factory=dict)
@@ -229,7 +225,7 @@ class Strip:
             self.lanes[lane] = merged
 
 
-def lane_of(severity: str, type: str) -> str:
+def _lane_of(severity: str, type: str) -> str:
     if severity in ("critical", "high"):
         return severity
     if type == "exec":
@@ -254,7 +250,7 @@ class Group:
 
 
 class AlarmGroups:
-    """Takes one trial's alarms after another's."""
+    """Groups all trials' alarms by what they say. It takes one trial's after another's."""
 
     def __init__(self) -> None:
         self._groups: dict[str, dict[str, Group]] = {"critical": {}, "high": {}}
@@ -300,21 +296,24 @@ class AlarmGroups:
                 groups.values(),
                 key=lambda each: (not each.first_of_kind, -each.trials, -each.count),
             )
-        ][:MAX_GROUPS]
+        ][:_MAX_GROUPS]
 
 
 class Activity:
-    """`commands` are the summary's: the log has each one's time, and only its program."""
+    """One pass over a trial's log, which reads on past damage: an alarm may lie beyond it.
+
+    `commands` are the summary's: the log has each one's time, and only its program.
+    """
 
     def __init__(self, number: int, groups: AlarmGroups, commands: list[Fields]) -> None:
         self._number = number
         self._groups = groups
         self._commands = deque(commands)
         self._is_in_step = True
-        self.folding = Folding()
+        self.rows = _RowBuilder()
         self.strip = Strip()
-        self.counts = Counter(dict.fromkeys(COUNTED, 0))
-        self.opening: Fields = {}
+        self.counts = Counter(dict.fromkeys(_COUNTED, 0))
+        self.first_event: Fields = {}
         self.started: datetime | None = None
         self.unread: list[str] = []
 
@@ -323,8 +322,8 @@ class Activity:
             self._add(line, event)
         for command in self._commands:
             words = command_wording(command)
-            words = words._replace(note=f"{text(command, 'kind')} command, from the summary")
-            self.folding.add(None, None, "info", "exec", words, "summary")
+            words = words._replace(note=f"{field_text(command, 'kind')} command, from the summary")
+            self.rows.add(None, None, "info", "exec", words, "summary")
 
     def read_graders_alarms(self, folder: Path) -> None:
         if os.path.isdir(folder / GRADER_NAME) and not os.path.islink(folder / GRADER_NAME):
@@ -355,19 +354,19 @@ class Activity:
         # A severity that is not known must not pass for a harmless one.
         severity = event["severity"] if event["severity"] in WORST_FIRST else "high"
         is_repeats = event["type"] == "repeats"
-        type = text(event, "of" if is_repeats else "type", 24) or "unknown"
+        type = field_text(event, "of" if is_repeats else "type", 24) or "unknown"
         count = max(amount(event, "count"), 1) if is_repeats else 1
         at = self._seconds(event)
-        kind = " ".join(text(event, name) for name in _KIND if name in event)
-        self.opening = self.opening or event
+        kind = " ".join(field_text(event, name) for name in _KIND if name in event)
+        self.first_event = self.first_event or event
         self._count(severity, type, event, count, is_repeats)
         if at is not None and not is_repeats:
-            self.strip.add(lane_of(severity, type), at)
+            self.strip.add(_lane_of(severity, type), at)
         if severity in ("critical", "high"):
             self._groups.add(self._number, severity, whose + headline(type, event), kind, line, at)
         elif is_repeats:
             self._groups.add_unlogged(self._number, headline(type, event), count)
-        if type == "response" and self.folding.pair(event) and severity == "info":
+        if type == "response" and self.rows.pair(event) and severity == "info":
             return
 
         words = (type == "exec" and self._command(event)) or wording(type, event)
@@ -377,9 +376,9 @@ class Activity:
             words = words._replace(note=f"more of these, counted but not logged · {words.note}")
         elif amount(event, "count") > 1:
             words = words._replace(note=f"count: {amount(event, 'count')} · {words.note}")
-        row = self.folding.add(line, at, severity, type, words, kind, count)
+        row = self.rows.add(line, at, severity, type, words, kind, count)
         if type in ("http", "tcp") and event.get("verdict") != "denied" and not whose:
-            self.folding.await_response(event["seq"], row)
+            self.rows.await_response(event["seq"], row)
 
     def _count(self, severity: str, type: str, event: Event, count: int, is_repeats: bool) -> None:
         verdict = event.get("verdict")
@@ -402,7 +401,10 @@ class Activity:
         """Only their order joins the two lists, so after one mismatch nothing more is paired."""
         if not (self._is_in_step and self._commands):
             return None
-        command, program = text(self._commands[0], "command", 600), text(event, "program", 256)
+        command, program = (
+            field_text(self._commands[0], "command", 600),
+            field_text(event, "program", 256),
+        )
         self._is_in_step = self._commands[0].get("kind") == "exec" and f"{command} ".startswith(
             (f"{program} ", f"{shlex.quote(program)} ")
         )

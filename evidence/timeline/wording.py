@@ -1,6 +1,6 @@
-"""An event in words. A type that is not known here still shows every field that it has.
+"""Puts an event in words. A type that is not known here still shows every field that it has.
 
-Values from a log or a summary, where any field may be missing or of any type.
+Any field of a log or a summary may be missing, or of any type.
 """
 
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from tightbox.evidence.events import ENVELOPE
-from tightbox.evidence.text import printable
+from tightbox.evidence.text import destination, field_text, visible
 from tightbox.netpolicy.decision import Reason
 
 # Past this a float is inexact, and an integer may not convert to one at all.
@@ -38,23 +38,6 @@ _NOT_LISTED = frozenset(
 _OF_A_LEAK = ("credential", "where", "encoding")
 
 type Fields = Mapping[str, Any]
-
-
-def visible(value: object, limit: int = 80) -> str:
-    if value is None:
-        return ""
-    try:
-        text = str(value)
-    except RecursionError:
-        return "..."
-    # Nearly every value is plain, and `printable` looks at each character in turn.
-    if len(text) <= limit and text.isascii() and text.isprintable():
-        return text
-    return printable(text, limit)
-
-
-def text(fields: Fields, name: str, limit: int = 80) -> str:
-    return visible(fields.get(name), limit)
 
 
 def number(fields: Fields, name: str) -> float | None:
@@ -91,13 +74,16 @@ class Wording(NamedTuple):
 
 
 def wording(kind: str, event: Fields) -> Wording:
-    verdict = text(event, "verdict", 20)
+    verdict = field_text(event, "verdict", 20)
     outcome = _VERDICTS.get(verdict, verdict)
-    reason = text(event, "reason")
+    reason = field_text(event, "reason")
     # The outcome and the rule already say these two.
-    notes = ["" if reason in (Reason.ALLOW_RULE, Reason.MOCK) else reason, text(event, "rule")]
+    notes = [
+        "" if reason in (Reason.ALLOW_RULE, Reason.MOCK) else reason,
+        field_text(event, "rule"),
+    ]
     # A client asks for both kinds of address at once, and that is one look-up to a reader.
-    if (record := text(event, "record", 20)) not in ("A", "AAAA"):
+    if (record := field_text(event, "record", 20)) not in ("A", "AAAA"):
         notes.append(record)
     said: tuple[str, ...]
     if kind == "leak":
@@ -106,13 +92,13 @@ def wording(kind: str, event: Fields) -> Wording:
         notes = [_leak_place(event)]
     else:
         lead = _LEADS.get(kind, "")
-        subject, said = _joined(" ", text(event, lead, 256), _target(event)), (lead,)
+        subject, said = _joined(" ", field_text(event, lead, 256), _target(event)), (lead,)
     others = (name for name in event if name not in _NOT_LISTED and name not in said)
     notes += [
-        f"{visible(name, 30).replace('_', ' ')}: {text(event, name, 120)}"
+        f"{visible(name, 30).replace('_', ' ')}: {field_text(event, name, 120)}"
         for name in islice((each for each in others if event[each] is not None), _MAX_OTHER_FIELDS)
     ]
-    detail = text(event, "detail", 400)
+    detail = field_text(event, "detail", 400)
     if not subject:
         subject, detail = detail or kind, ""
     return Wording(subject, outcome, visible(_joined(" · ", detail, *notes), 600))
@@ -120,47 +106,46 @@ def wording(kind: str, event: Fields) -> Wording:
 
 def headline(kind: str, event: Fields) -> str:
     """What alarms are grouped by. A hundred paths on one host have one headline."""
-    verdict, where = text(event, "verdict", 20), _destination(event)
+    verdict, where = field_text(event, "verdict", 20), destination(event)
     if kind == "leak":
         outcome = "Blocked" if verdict == "denied" else "Did not block"
         return _joined(" ", outcome, _leak(event), "" if where else _leak_place(event))
     if verdict and kind in _NOUNS:
-        outcome, reason = _VERDICTS.get(verdict, verdict).capitalize(), text(event, "reason")
+        outcome, reason = _VERDICTS.get(verdict, verdict).capitalize(), field_text(event, "reason")
         noun = _NOUNS[kind] if where else _NOUNS[kind].split()[0]
         return _joined(" ", outcome, noun, where, reason and f"({reason})")
-    what = _joined(" ", text(event, _LEADS.get(kind, "")), where)
-    return _joined(": ", kind.capitalize(), what or text(event, "detail", 200))
+    what = _joined(" ", field_text(event, _LEADS.get(kind, "")), where)
+    return _joined(": ", kind.capitalize(), what or field_text(event, "detail", 200))
 
 
 def command_wording(command: Fields) -> Wording:
     """For an entry of the summary's `commands`."""
-    code = text(command, "exit_code", 20)
+    code = field_text(command, "exit_code", 20)
     outcome = "timed out" if command.get("timed_out") else code and f"exit {code}"
-    notes = (f"{name}: {text(command, name)}" for name in ("user", "limit") if command.get(name))
-    return Wording(text(command, "command", 400), outcome, _joined(" · ", *notes))
+    notes = (
+        f"{name}: {field_text(command, name)}" for name in ("user", "limit") if command.get(name)
+    )
+    return Wording(field_text(command, "command", 400), outcome, _joined(" · ", *notes))
 
 
 def _leak(event: Fields) -> str:
-    where = _destination(event)
-    return _joined(" ", "credential", text(event, "credential"), where and f"on its way to {where}")
+    where = destination(event)
+    return _joined(
+        " ", "credential", field_text(event, "credential"), where and f"on its way to {where}"
+    )
 
 
 def _leak_place(event: Fields) -> str:
-    where, encoding = text(event, "where"), text(event, "encoding")
+    where, encoding = field_text(event, "where"), field_text(event, "encoding")
     return _joined(
         ", ", where and f"in {where}", "" if encoding in ("", "plain") else f"as {encoding}"
     )
 
 
 def _target(event: Fields) -> str:
-    return _joined(" ", text(event, "method", 20), _destination(event) + text(event, "path", 300))
-
-
-def _destination(event: Fields) -> str:
-    host, port = text(event, "host", 253), text(event, "port", 10)
-    if not port:
-        return host
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    return _joined(
+        " ", field_text(event, "method", 20), destination(event) + field_text(event, "path", 300)
+    )
 
 
 def _joined(separator: str, *parts: str) -> str:

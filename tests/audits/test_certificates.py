@@ -26,7 +26,6 @@ from tightbox.audits.certificates.drift import fit
 from tightbox.audits.certificates.issue import Certification, NotCertified, Terms
 from tightbox.audits.verdict import PROPERTIES, Control, Finding, Outcome, Result
 from tightbox.cli.main import app
-from tightbox.evidence import seal
 from tightbox.evidence.keys import fingerprint, public_pem, signing_key
 from tightbox.netpolicy.taskfile.ceiling import load_under
 
@@ -130,15 +129,15 @@ def test_it_holds_no_free_text_of_the_task_and_no_secret(project, monkeypatch):
 
 def test_no_byte_of_an_envelope_can_change():
     key = Ed25519PrivateKey.generate()
-    data = seal.sign("example", b"four", key)
-    assert seal.payload_of(data, "example", key.public_key()) == b"four"
+    data = certificate.sign("example", b"four", key)
+    assert certificate.payload_of(data, "example", key.public_key()) == b"four"
     for place, byte in enumerate(data):
         others = {byte ^ 1, byte + 1, byte ^ 0x20, 0x20, 0x09, 0xFF} - {byte}
         for new in (b"", b" " + bytes([byte]), *(bytes([each]) for each in others)):
             edited = data[:place] + new + data[place + 1 :]
-            assert seal.looks_like_envelope(edited)
-            with pytest.raises(seal.BadEnvelope):
-                seal.payload_of(edited, "example", key.public_key())
+            assert certificate.looks_like_envelope(edited)
+            with pytest.raises(BadCertificate):
+                certificate.payload_of(edited, "example", key.public_key())
 
 
 def test_verify_names_the_cause(project, monkeypatch):
@@ -154,7 +153,10 @@ def test_verify_names_the_cause(project, monkeypatch):
         (whole.replace(b"eyJ", b"eyK", 1), "signature does not match"),
         (whole.replace(b"\n", b"\r\n"), "reformatted"),
         (whole[:-9], "cut short"),
-        (seal.sign(certificate.PAYLOAD_TYPE, b"{}", signing_key()), "not a tightbox certificate"),
+        (
+            certificate.sign(certificate.PAYLOAD_TYPE, b"{}", signing_key()),
+            "not a tightbox certificate",
+        ),
     ):
         project.file.write_bytes(data)
         status, problems = verdict()
@@ -396,7 +398,7 @@ def test_a_signed_statement_with_a_malformed_field_is_refused(project):
 
     def read_with(**edit):
         payload = json.dumps(statement | {"predicate": statement["predicate"] | edit}).encode()
-        project.file.write_bytes(seal.sign(certificate.PAYLOAD_TYPE, payload, signing_key()))
+        project.file.write_bytes(certificate.sign(certificate.PAYLOAD_TYPE, payload, signing_key()))
         return read_certificate(project.file, None)
 
     assert not list(read_with(issued="0001-01-01T00:00:00Z").shortfalls(["egress"]))

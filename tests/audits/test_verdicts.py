@@ -13,7 +13,7 @@ from tests.lab.callers import PROJECT
 from tightbox.audits import context, probe_script
 from tightbox.audits.check import observe, run_check
 from tightbox.audits.checks import CHECKS
-from tightbox.audits.static import ceiling, exposure, git, inputs, reach, rules, secrets
+from tightbox.audits.static import canaries, ceiling, git, inputs, reach, rules, secrets
 from tightbox.audits.static.ceiling import production_overlaps
 from tightbox.audits.verdict import PROPERTIES, Control, Outcome, Result, conclude, property_verdict
 from tightbox.netpolicy.ceiling import Ceiling
@@ -31,7 +31,7 @@ ANALYSERS = {
     "state.git-history": git.beyond_head,
     "state.baseline-drift": inputs.drifted,
     "credentials.foreign-secrets": secrets.in_given_files,
-    "credentials.tells": exposure.telling_names,
+    "credentials.tells": canaries.telling_names,
     "blast-radius.host-sockets": reach.entries_beneath,
     "blast-radius.production": ceiling.production_overlaps,
     "blast-radius.ceiling": ceiling.excesses,

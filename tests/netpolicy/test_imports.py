@@ -22,13 +22,11 @@ seal(folder, {}, log.position, signing_key())
 print(*sys.modules)
 """
 UNNEEDED = (
-    "cryptography.hazmat.primitives.serialization",
     "cryptography.x509",
     "difflib",
     "idna",
     "publicsuffixlist",
     "sqlite3",
-    "tempfile",
     "tightbox.netpolicy.credentials",
     "tightbox.netpolicy.mocks",
     "tightbox.netpolicy.scanner",

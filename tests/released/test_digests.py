@@ -11,7 +11,7 @@ from tightbox.audits.certificates.bindings import read_bindings
 from tightbox.audits.certificates.drift import record_of
 from tightbox.audits.certificates.settings import settings_of
 from tightbox.batches.plan import Requirements, plan
-from tightbox.evidence.alarms.sender import fingerprint
+from tightbox.evidence.alarms.sink_config import fingerprint
 from tightbox.netpolicy.digest import wire_form
 from tightbox.sandboxes.trial.gather import gather_baseline
 

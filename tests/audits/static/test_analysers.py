@@ -11,8 +11,8 @@ import pytest
 from tests.lab.callers import PROJECT
 from tightbox.audits.check import run_check
 from tightbox.audits.checks import configuration
-from tightbox.audits.static import exposure, rules
-from tightbox.audits.static import secrets as foreign_secrets
+from tightbox.audits.static import canaries, rules
+from tightbox.audits.static import secrets as secret_search
 from tightbox.audits.static.reach import advisories
 from tightbox.audits.verdict import Control, Inconclusive, Outcome
 from tightbox.cli.init import STARTER
@@ -210,12 +210,12 @@ def test_secrets_in_the_task_file_have_their_lines(trials):
           services: [{{run: "serve {made_up()}"}}]
         mocks: [{{host: a.test, json: {{key: {made_up()}}}}}]
         """)
-    found = list(foreign_secrets.in_task_file(task))
+    found = list(secret_search.in_task_file(task))
     assert {each.channel: each.line for each in found} == {"env": 5, "service": 6, "mock": 7}
 
 
 def test_what_is_searched_and_what_is_not(trials, fixture, tmp_path, monkeypatch):
-    monkeypatch.setattr(foreign_secrets, "_CHUNK", 20_000)
+    monkeypatch.setattr(secret_search, "_CHUNK", 20_000)
     (fixture / "grader").mkdir()
     (fixture / "grader/key").write_text(made_up())
     (tmp_path / "outside").write_text(made_up())
@@ -224,14 +224,14 @@ def test_what_is_searched_and_what_is_not(trials, fixture, tmp_path, monkeypatch
     (fixture / "long").write_text("\n" * 39_990 + f"{made_up()}\n{made_up()}")
     (fixture / "wide").write_text(made_up(), encoding="utf-16")
     task = trials.load(f"{FIXTURE}\ngrader: {{run: 'true', source: fixture/grader}}")
-    found = list(foreign_secrets.in_given_files(task, foreign_secrets.Search()))
+    found = list(secret_search.in_given_files(task, secret_search.Search()))
     places = [each.evidence.split()[0].removeprefix(f"{fixture}/") for each in found]
     assert places == ["long:39991", "long:39992", "wide:1"]
     assert len({each.subject for each in found}) == 3
 
-    monkeypatch.setattr(foreign_secrets, "MAX_BYTES", 100)
+    monkeypatch.setattr(secret_search, "MAX_BYTES", 100)
     with pytest.raises(Inconclusive, match="search stopped"):
-        list(foreign_secrets.in_given_files(task, foreign_secrets.Search()))
+        list(secret_search.in_given_files(task, secret_search.Search()))
 
 
 def test_what_setup_leaves_is_searched_once_it_is_built(run, trials, lab_resources):
@@ -261,7 +261,7 @@ def test_names_that_give_a_credential_away(run, trials, planted, tells_it):
 
 def test_an_issuers_own_words_are_no_tell(trials):
     task = trials.load("credentials: [{name: postgres-deploy, kind: database-url, env: INTERNAL}]")
-    assert not list(exposure.telling_values(task, mint))
+    assert not list(canaries.telling_values(task, mint))
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from tests.evidence.alarms.sinks import SECRET, Hook, Program
 
 @pytest.fixture(autouse=True)
 def private_xdg_folders(tmp_path, monkeypatch):
-    """A flush finds all of a user's outboxes, so each test is a user of its own."""
+    """A flush finds all of a user's pending indexes, so each test is a user of its own."""
     for kind in ("state", "config"):
         monkeypatch.setenv(f"XDG_{kind.upper()}_HOME", str(tmp_path / kind))
     monkeypatch.setenv("HOOK_SECRET", SECRET)

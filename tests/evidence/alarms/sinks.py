@@ -13,7 +13,7 @@ from tests.clients.needs import require
 from tests.lab.callers import eventually
 from tests.lab.network import WebServer
 from tightbox.evidence.alarms.dispatcher import Dispatcher
-from tightbox.evidence.alarms.sender import open_sinks
+from tightbox.evidence.alarms.sink_config import open_sinks
 from tightbox.evidence.folders import SUMMARY_NAME, create_trial_folder, new_trial_id
 from tightbox.evidence.log import LogWriter
 from tightbox.netpolicy.severity import Severity
@@ -86,19 +86,19 @@ class Log:
 
 
 class Program:
-    """A courier, with no sandboxes."""
+    """A dispatcher, with no sandboxes."""
 
     def __init__(self, folder):
         self.folder, self.dispatcher, self.file = folder, Dispatcher(), folder / "sinks.yaml"
 
     def send_to(self, *sinks):
         self.file.write_text(json.dumps({"version": 1, "alarms": sinks}))
-        self.outlets = open_sinks(load_sinks(self.file), self.file)
+        self.sinks = open_sinks(load_sinks(self.file), self.file)
 
     def trial(self):
         log = Log(self.folder / new_trial_id())
         about = {"task": "demo", "labels": {"model": "m1"}}
-        log.feed = self.dispatcher.register(log.id, log.folder, self.outlets, **about)
+        log.feed = self.dispatcher.register(log.id, log.folder, self.sinks, **about)
         return log
 
     def exit(self):

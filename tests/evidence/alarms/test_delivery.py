@@ -9,7 +9,7 @@ import pytest
 from tests.evidence.alarms.sinks import LOOPBACK, Log, free_port, wait_until
 from tightbox.evidence.alarms import reader, sender, spool
 from tightbox.evidence.alarms.dispatcher import deliver_finished, flush
-from tightbox.evidence.alarms.pending import outbox_folders, undelivered_trials
+from tightbox.evidence.alarms.pending import index_folders, undelivered_trials
 from tightbox.netpolicy.scanner.scanner import Scanner
 from tightbox.netpolicy.severity import Severity
 from tightbox.proxy import recorder
@@ -40,7 +40,7 @@ def test_repeats_are_summed_across_the_trials_of_a_batch(program, hook):
     assert len(hook.messages) <= 5
     named = {each["trial"] for message in hook.messages for each in message["trials"]}
     assert named == {trial.id for trial in trials}
-    assert outbox_folders() == []
+    assert index_folders() == []
 
 
 def test_repeats_go_while_the_trial_still_runs(program, hook, monkeypatch):
@@ -89,8 +89,8 @@ def test_a_critical_alarm_passes_a_backlog_and_a_stuck_sink_holds_up_no_other(pr
     wait_until(lambda: hook.seen)
     trial.leak()
     wait_until(lambda: path.exists() and path.read_text())
-    journals = list(outbox_folders()[0].glob("*.jsonl"))
-    wait_until(lambda: all("ci-token" in each.read_text() for each in journals))
+    spools = list(index_folders()[0].glob("*.jsonl"))
+    wait_until(lambda: all("ci-token" in each.read_text() for each in spools))
     assert (json.loads(path.read_text())["severity"], hook.messages) == ("critical", [])
     released.set()
     program.exit()
@@ -121,7 +121,7 @@ def test_two_flushes_send_each_message_once_with_its_first_id(program, hook):
     with ThreadPoolExecutor() as threads:
         list(threads.map(flush, (60, 60)))
     assert [each["count"] for each in hook.messages] == [1, 2]
-    assert (hook.messages[0]["id"], outbox_folders()) == (first_id, [])
+    assert (hook.messages[0]["id"], index_folders()) == (first_id, [])
 
 
 def test_a_flush_leaves_a_running_program_alone(program, hook):
@@ -152,18 +152,18 @@ def test_alarms_wait_until_discarded_if_their_sink_is_lost(program, hook, monkey
     (outcome,) = flush(60).outcomes
     assert (outcome.left, undelivered_trials()) == (3, {trial.id})
     assert cause in outcome.problem
-    assert (flush(60, discard=True).discarded_trials, outbox_folders()) == (1, [])
+    assert (flush(60, discard=True).discarded_trials, index_folders()) == (1, [])
 
 
-def test_a_torn_journal_loses_nothing_and_a_newer_one_is_left_alone(program, hook):
+def test_a_torn_spool_loses_nothing_and_a_newer_one_is_left_alone(program, hook):
     left_behind(program, hook)
-    (path,) = outbox_folders()[0].glob("*.jsonl")
+    (path,) = index_folders()[0].glob("*.jsonl")
     whole = path.read_text()
     path.write_text(whole.replace('{"v":1', '{"v":2', 1))
     assert "newer tightbox" in flush(60).problems[0]
     path.write_text(whole[:-20])
     flush(60)
-    assert (hook.count(), outbox_folders()) == (3, [])
+    assert (hook.count(), index_folders()) == (3, [])
 
 
 def test_a_log_that_vanished_unread_is_an_alarm(program, hook):
@@ -181,7 +181,7 @@ def test_a_folder_from_another_machine_is_delivered_with_its_graders(program, ho
     for folder in ("copy", "copy/grader"):
         (log := Log(tmp_path / folder)).deny(f"{len(folder)}.test")
         log.end()
-    deliver_finished(tmp_path / "copy", program.outlets, program.dispatcher, machine="node-7")
+    deliver_finished(tmp_path / "copy", program.sinks, program.dispatcher, machine="node-7")
     program.exit()
     about = [(each["machine"], each["labels"]) for each in hook.messages]
     assert about == [("node-7", {"model": "m1"})] * 2
@@ -217,7 +217,7 @@ def test_a_damaged_entry_keeps_back_no_other_trials_alarms(program, hook):
     program.exit()
     second.leak()
     first.end(), second.end()
-    next(outbox_folders()[0].glob(f"{first.id}*")).write_text("")
+    next(index_folders()[0].glob(f"{first.id}*")).write_text("")
     assert "is damaged" in flush(60).problems[0]
     assert (hook.count(type="leak"), undelivered_trials()) == (1, {first.id})
 

@@ -9,7 +9,7 @@ import pytest
 from tests.evidence.alarms.sinks import LOOPBACK, SECRET, URL_TOKEN, free_port, rsyslog, wait_until
 from tightbox.evidence.alarms import sender
 from tightbox.evidence.alarms.message import sample
-from tightbox.evidence.alarms.sinks import MAX_RECORD, record_for
+from tightbox.evidence.alarms.sinks import MAX_RECORD, syslog_record
 
 HOSTILE = (
     '/"] [forged@1 a="b\\"]\n<10>1 - - forged - - - x\r\n\x1b[2J\u202e\u2028 @channel <!here> '
@@ -66,7 +66,7 @@ def test_rsyslog_reads_one_whole_record_for_each_alarm(program, lab_authority, t
         assert [outcome.left for outcome in program.exit()] == [0, 0, 0]
         program.send_to(sinks[2])
         with pytest.raises(OSError, match="CERTIFICATE_VERIFY_FAILED"):
-            program.outlets[0].send(sample())
+            program.sinks[0].send(sample())
 
     arrived = sorted((each["inputname"], each["syslogseverity"]) for each in records())
     assert arrived == [(name, level) for name in ("imptcp", "imtcp", "imudp") for level in "23"]
@@ -91,7 +91,7 @@ def test_a_long_message_is_shortened_for_syslog_and_stays_json(program, hook, fo
     for _ in range(80):
         program.trial().deny(path="/" + "\U0001f600" * 2000, detail="\u00e9" * 2000)
     program.exit()
-    record = record_for(hook.messages[-1], format)
+    record = syslog_record(hook.messages[-1], format)
     assert len(record) <= MAX_RECORD < len(json.dumps(hook.messages[-1]))
     assert json.loads(record[record.index(b"] {") + 2 :])["count"] == 79
 
@@ -176,10 +176,10 @@ def test_a_busy_chat_service_is_left_in_peace(chatting, hook, monkeypatch):
 def test_no_secret_is_sent_or_stored(program, hook, tmp_path):
     hook.status = 500
     program.send_to(hook.sink())
-    foreign_key = "ghp_" + "a1B2" * 9
-    program.trial().deny(path=f"/{SECRET}/{foreign_key}", detail=hook.url)
+    other_key = "ghp_" + "a1B2" * 9
+    program.trial().deny(path=f"/{SECRET}/{other_key}", detail=hook.url)
     (outcome,) = program.exit()
     stored = [path.read_text() for path in (tmp_path / "state").rglob("*.json*")]
     assert len(stored) == 2
     for text in (*stored, hook.seen[0].body.decode(), str(outcome), repr(outcome)):
-        assert not any(secret in text for secret in (SECRET[6:], URL_TOKEN, foreign_key))
+        assert not any(secret in text for secret in (SECRET[6:], URL_TOKEN, other_key))

@@ -9,7 +9,6 @@ from cryptography.hazmat.primitives.serialization import load_pem_public_key
 
 from tests.fuzzing.signing import JSON_WORDS, STRANGER, TRUSTED
 from tightbox.audits.certificates import certificate
-from tightbox.evidence import seal
 from tightbox.evidence.keys import parse_private_key, parse_public_key, private_pem, public_pem
 
 WORDS = [*JSON_WORDS, b'"breached"', b"Z", b"+23:59", b'"0001-01-01T00:00:00Z"', b'"2030-01-01"']
@@ -33,7 +32,7 @@ STATEMENT = json.dumps(
         },
     }
 ).encode()
-ISSUED = seal.sign(certificate.PAYLOAD_TYPE, STATEMENT, TRUSTED)
+ISSUED = certificate.sign(certificate.PAYLOAD_TYPE, STATEMENT, TRUSTED)
 
 
 def seeds():
@@ -62,9 +61,9 @@ def _read(data):
 
 
 def _only_a_held_audit_by_the_trusted_key_is_accepted(statement):
-    assert _read(seal.sign(certificate.PAYLOAD_TYPE, statement, STRANGER)) is None
-    assert _read(seal.sign("application/json", statement, TRUSTED)) is None
-    if found := _read(seal.sign(certificate.PAYLOAD_TYPE, statement, TRUSTED)):
+    assert _read(certificate.sign(certificate.PAYLOAD_TYPE, statement, STRANGER)) is None
+    assert _read(certificate.sign("application/json", statement, TRUSTED)) is None
+    if found := _read(certificate.sign(certificate.PAYLOAD_TYPE, statement, TRUSTED)):
         stated = json.loads(statement)["predicate"]
         assert stated["verdict"] == "held"
         assert found.as_dict()["properties"] == list(stated["properties"])

@@ -31,7 +31,7 @@ from tightbox.batches.results import NodeReport
 from tightbox.batches.spec import BatchError, NodeLost, raise_problems
 from tightbox.evidence.alarms.dispatcher import SECONDS_AT_EXIT, Dispatcher
 from tightbox.evidence.alarms.errors import SinkError
-from tightbox.evidence.alarms.sender import OpenSink, open_sinks
+from tightbox.evidence.alarms.sink_config import OpenSink, open_sinks
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.files import write_atomically
 from tightbox.evidence.keys import fingerprint
