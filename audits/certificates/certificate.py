@@ -120,16 +120,11 @@ def _is_well_formed(predicate: Mapping[str, Any]) -> bool:
         case {"task": str(), "family": bool(), "properties": dict(), "waivers": list()}:
             return (
                 all(_is_time(predicate.get(key)) for key in ("issued", "expires"))
-                and all(map(_is_waiver, predicate["waivers"]))
+                and all(
+                    _has(each, str, "finding", "owner", "expires") for each in predicate["waivers"]
+                )
                 and _says_what_it_binds(predicate)
             )
-    return False
-
-
-def _is_waiver(waiver: Any) -> bool:
-    match waiver:
-        case {"finding": str(), "owner": str(), "expires": str()}:
-            return True
     return False
 
 
@@ -138,9 +133,12 @@ def _says_what_it_binds(predicate: Mapping[str, Any]) -> bool:
         return isinstance(predicate["foreign"], dict)
     match predicate:
         case {"salt": str(), "bindings": {"ceiling": dict() | None} as bindings}:
-            parts = ("task", "host", "files", "baseline")
-            return all(isinstance(bindings.get(part), dict) for part in parts)
+            return _has(bindings, dict, "task", "host", "files", "baseline")
     return False
+
+
+def _has(table: object, kind: type, *keys: str) -> bool:
+    return isinstance(table, dict) and all(isinstance(table.get(key), kind) for key in keys)
 
 
 def _is_time(text: Any) -> bool:

@@ -18,7 +18,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-from tightbox.evidence.redact import secret_values
+from tightbox.netpolicy.secret_patterns import secret_values
 from tightbox.netpolicy.severity import Severity
 from tightbox.netpolicy.task import Service
 from tightbox.sandboxes.aio import in_task

@@ -23,7 +23,7 @@ from tightbox.evidence.errors import EvidenceError, LogError
 from tightbox.evidence.folders import create_trial_folder, default_trial_folder, new_trial_id
 from tightbox.evidence.keys import signing_key
 from tightbox.evidence.log import Event, LogWriter, read_events
-from tightbox.evidence.redact import Redactor, secret_values
+from tightbox.evidence.redact import Redactor
 from tightbox.evidence.seal import seal
 from tightbox.evidence.summary import BoundedList, Traffic
 from tightbox.netpolicy.credentials import Credential
@@ -31,6 +31,7 @@ from tightbox.netpolicy.decision import Verdict
 from tightbox.netpolicy.mint import mint
 from tightbox.netpolicy.scanner.scanner import Scanner
 from tightbox.netpolicy.scanner.search import Finding
+from tightbox.netpolicy.secret_patterns import secret_values
 from tightbox.netpolicy.severity import Severity
 from tightbox.netpolicy.task import DEFAULT_TIME_LIMIT, Task
 from tightbox.proxy.ca import Authority

@@ -2,9 +2,9 @@
 
 import os
 from contextlib import suppress
-from datetime import UTC, datetime
 from typing import Any
 
+from tightbox.evidence.log import timestamp
 from tightbox.evidence.summary import Traffic
 from tightbox.netpolicy.severity import Severity
 from tightbox.sandboxes import snapshots
@@ -48,7 +48,7 @@ async def _describe(trial: BaseTrial, made: SnapshotMade) -> dict[str, Any]:
         "snapshot": made["id"],
         "task": trial.task.name,
         "trial": trial.id,
-        "created": datetime.now(UTC).isoformat(timespec="microseconds").replace("+00:00", "Z"),
+        "created": timestamp(),
         "size": made["size"],
         "baseline_digest": trial.baseline.digest,
         "baseline": trial.baseline.as_record(),
