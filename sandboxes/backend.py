@@ -125,7 +125,7 @@ class Backend(ABC):
         return ExecTarget(self.sandbox)
 
     def prefork(self) -> None:  # noqa: B027
-        """Begin whatever `build` needs that does not depend on the spec."""
+        """Start any process that `build` will need, before the spec is known."""
 
     async def keep_system(self, entry: Path) -> None:  # noqa: B027
         """Add to the cached result of `setup` whatever this backend needs beside its layer."""

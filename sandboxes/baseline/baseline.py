@@ -1,14 +1,12 @@
 """A baseline is what a trial starts from: an operating system, a fixture and a `setup` result."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from tightbox.netpolicy.task import Task
 from tightbox.sandboxes.baseline.host_system import borrowed_folders
@@ -69,7 +67,7 @@ class Baseline:
     def files_of(self, name: str) -> str | None:
         return str(self.entries[name].path / FILES) if name in self.entries else None
 
-    def with_entry(self, name: str, entry: Entry) -> Baseline:
+    def with_entry(self, name: str, entry: Entry) -> Self:
         return replace(self, entries={**self.entries, name: entry})
 
     def release(self) -> None:

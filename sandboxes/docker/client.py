@@ -153,8 +153,8 @@ def _check_socket(address: str) -> None:
 
 def _forget_in_fork() -> None:
     global _lock
-    for engine in _clients.values():
-        engine.owner.disown()
+    for client in _clients.values():
+        client.owner.disown()
     _clients.clear()
     _lock = threading.Lock()
 

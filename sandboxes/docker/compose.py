@@ -5,8 +5,6 @@ network namespace and so has no route but the same gateway. Whatever pauses, cle
 sandbox does so to them all.
 """
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -37,7 +35,7 @@ SECONDS_TO_COME_UP = 1800
 
 
 @dataclass(frozen=True, slots=True)
-class Health:
+class _Health:
     """A service's healthcheck, with the defaults filled in. Times are in seconds."""
 
     argv: tuple[str, ...]
@@ -55,7 +53,7 @@ class Program:
     argv: tuple[str, ...]
     folder: str
     user: str | None
-    health: Health | None
+    health: _Health | None
     ports: tuple[str, ...]
 
 
@@ -108,11 +106,11 @@ def _check_programs(task: Task, programs: Mapping[str, Program]) -> None:
         raise SandboxError("\n".join(problems))
 
 
-def _health(own: Healthcheck, image: Mapping[str, Any]) -> Health | None:
+def _health(own: Healthcheck, image: Mapping[str, Any]) -> _Health | None:
     kind, *words = own.test or image.get("Test") or ["NONE"]
     if kind == "NONE":
         return None
-    return Health(
+    return _Health(
         ("/bin/sh", "-c", *words) if kind == "CMD-SHELL" else tuple(words),
         own.interval or image.get("Interval", 0) / _NANOSECONDS or 30,
         own.timeout or image.get("Timeout", 0) / _NANOSECONDS or 30,
@@ -132,7 +130,7 @@ class ComposeBackend(DockerBackend):
         """Goes up each time that every process is ended."""
         self._primary = next(each.name for each in task.compose if each.sandbox is None)
         self.secondaries = {
-            each.name: SecondaryBackend(self, each) for each in task.compose if each.sandbox
+            each.name: _SecondaryBackend(self, each) for each in task.compose if each.sandbox
         }
 
     async def find_programs(self, primary: Baseline) -> None:
@@ -240,7 +238,7 @@ class ComposeBackend(DockerBackend):
             await self._set_clock_of(sandbox)
 
 
-class SecondaryBackend(DockerBackend):
+class _SecondaryBackend(DockerBackend):
     """The container of one service other than the primary."""
 
     baseline: Baseline

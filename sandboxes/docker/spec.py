@@ -83,8 +83,8 @@ class Plan:
 
     def _memory(self) -> Settings:
         limits = self.guest.spec.limits
-        most = limits.memory + _OWN_MEMORY[self.runtime]
-        return {"Memory": most, "MemorySwap": most} if "memory" in limits.mechanisms else {}
+        total = limits.memory + _OWN_MEMORY[self.runtime]
+        return {"Memory": total, "MemorySwap": total} if "memory" in limits.mechanisms else {}
 
 
 def helper_settings(image: str, bundle: Path, rendezvous: Path) -> Settings:

@@ -399,7 +399,9 @@ class BaseTrial:
         if self.state is State.STARTING:
             self._resources.callback(self._forget_file_contents)
         await self.backend.build(
-            Build(self.spec, self.baseline, self._handles(), self._start_proxy, self._hear)
+            Build(
+                self.spec, self.baseline, self._handles(), self._start_proxy, self._on_sandbox_event
+            )
         )
 
     def _forget_file_contents(self) -> None:
@@ -427,10 +429,10 @@ class BaseTrial:
         self.delivery.notify()
         self.on_alarm(event)
 
-    def _hear(self, news: SandboxEvent) -> None:
-        match news["type"]:
+    def _on_sandbox_event(self, event: SandboxEvent) -> None:
+        match event["type"]:
             case "limit":
-                self.hit_limit(news["limit"], news.get("value"))
+                self.hit_limit(event["limit"], event.get("value"))
             case "expired":
                 self.stop("time-limit")
             case _:

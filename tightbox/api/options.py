@@ -94,11 +94,11 @@ def check_callback(value: object, what: str) -> None:
         raise TypeError(f"{what} must be a function, not {type(value).__name__}.")
 
 
-def _whole_number(value: object, what: str, wanted: str, most: float = math.inf) -> int:
+def _whole_number(value: object, what: str, wanted: str, maximum: float = math.inf) -> int:
     problem = f"{what} is {value!r}. Give {wanted}."
     if isinstance(value, bool) or not isinstance(value, SupportsIndex):
         raise TypeError(problem)
-    if not 0 <= (number := operator.index(value)) <= most:
+    if not 0 <= (number := operator.index(value)) <= maximum:
         raise ValueError(problem)
     return number
 

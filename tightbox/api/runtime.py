@@ -183,7 +183,7 @@ def on_runtime[S: RuntimeBound, **P, T](
 
 
 def _make_room_for(sandboxes: int) -> None:
-    """The usual soft limit of 1,024 descriptors would run out at a few dozen sandboxes."""
+    """The usual soft limit of 1,024 fds would run out at a few dozen sandboxes."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = min(hard, 512 + sandboxes * _FDS_PER_SANDBOX)
     if 0 <= soft < wanted:
@@ -203,7 +203,7 @@ def _shut_down() -> None:
         _runtime.shut_down()
 
 
-# Never collected in a fork: closing its loop would unregister the parent's descriptors.
+# Never collected in a fork: closing its loop would unregister the parent's fds.
 _inherited: list[Runtime] = []
 os.register_at_fork(after_in_child=_forget_in_fork)
 atexit.register(_shut_down)

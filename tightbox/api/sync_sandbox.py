@@ -1,4 +1,4 @@
-"""A long-lived sandbox, for plain code and threads. `AsyncSandbox` documents each method."""
+"""`Sandbox` serves plain code and threads: it waits for each call of an `AsyncSandbox`."""
 
 from __future__ import annotations
 
