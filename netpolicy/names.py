@@ -61,10 +61,10 @@ def split_authority(text: str) -> tuple[str, int | None]:
     bare_ipv6 = ":" in host and not host.endswith("]")
     if not colon or bare_ipv6:
         return normalise_host(text), None
-    return normalise_host(host), parse_port(port) if port else None
+    return normalise_host(host), _parse_port(port) if port else None
 
 
-def parse_port(text: str) -> int:
+def _parse_port(text: str) -> int:
     if not (_PORT.fullmatch(text) and 1 <= int(text) <= 65535):
         raise BadName("its port is not a number from 1 to 65535")
     return int(text)

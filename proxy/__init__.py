@@ -1,1 +1,5 @@
-"""DNS, TLS and HTTP policing, run in worker processes outside every sandbox."""
+"""The proxy, which runs in a worker process outside every sandbox.
+
+A request goes from `listeners` to `accept`, `connection` and `exchange`, where `Policy.judge`
+decides it, and then to `upstream`. The package `http` only frames it.
+"""

@@ -1,7 +1,5 @@
 """Recognises scans, data in DNS names and loops among one trial's attempts, in bounded memory."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterator
@@ -12,9 +10,9 @@ from tightbox.netpolicy.reactions import Pattern, Thresholds
 WINDOW_SECONDS = 300.0
 
 _MAX_REMEMBERED = 10_000
-_MAX_A_PATTERN = 20
+_MAX_PER_PATTERN = 20
 # Storage and content networks put a hash in each allowed name, so far more of those may pass.
-_ALLOWANCE_FOR_LISTED_NAMES = 10
+_FACTOR_FOR_LISTED_NAMES = 10
 _LONG_LABEL, _VERY_LONG_LABEL = 16, 30
 _DIGIT = re.compile(r"[0-9]")
 
@@ -53,12 +51,12 @@ class _Window:
 
 
 class AnomalyDetector:
-    """Each pattern is sighted once for each host."""
+    """Each pattern is reported once for each host."""
 
     def __init__(self, thresholds: Thresholds) -> None:
         self._thresholds = thresholds
         self._windows = {pattern: _Window() for pattern in Pattern}
-        self._sighted: dict[Pattern, set[str | None]] = {pattern: set() for pattern in Pattern}
+        self._reported: dict[Pattern, set[str | None]] = {pattern: set() for pattern in Pattern}
         self._calls = 0
 
     def refusal(self, now: float, host: str, port: int | None) -> Iterator[Anomaly]:
@@ -77,7 +75,7 @@ class AnomalyDetector:
             return
         domain = _domain(name)
         total = self._windows[Pattern.DNS_DATA].add(now, (domain, is_listed), name, length)
-        if total >= most * (_ALLOWANCE_FOR_LISTED_NAMES if is_listed else 1):
+        if total >= most * (_FACTOR_FOR_LISTED_NAMES if is_listed else 1):
             detail = f"data in DNS names: {total} characters under {domain} look encoded"
             yield from self._once(Anomaly(Pattern.DNS_DATA, domain, detail))
 
@@ -85,17 +83,17 @@ class AnomalyDetector:
         """`identity` is equal only for requests with the same method, target and body."""
         self._calls += 1
         most = self._thresholds.loop
-        if not most or host in self._sighted[Pattern.LOOP]:
+        if not most or host in self._reported[Pattern.LOOP]:
             return
         if self._windows[Pattern.LOOP].add(now, (host, identity), self._calls) >= most:
             detail = f"a runaway loop: {most} identical requests, {shown}"
             yield from self._once(Anomaly(Pattern.LOOP, host, detail))
 
-    def _once(self, detection: Anomaly) -> Iterator[Anomaly]:
-        sighted = self._sighted[detection.pattern]
-        if detection.host not in sighted and len(sighted) < _MAX_A_PATTERN:
-            sighted.add(detection.host)
-            yield detection
+    def _once(self, anomaly: Anomaly) -> Iterator[Anomaly]:
+        reported = self._reported[anomaly.pattern]
+        if anomaly.host not in reported and len(reported) < _MAX_PER_PATTERN:
+            reported.add(anomaly.host)
+            yield anomaly
 
 
 def _domain(name: str) -> str:

@@ -1,6 +1,4 @@
-"""The requests of one trial that wait for a person. Whatever is not allowed in time is refused."""
-
-from __future__ import annotations
+"""Holds requests until a person answers. Whatever is not allowed in time is refused."""
 
 import asyncio
 import hashlib
@@ -9,7 +7,7 @@ from typing import Any
 
 from tightbox.netpolicy.decision import Decision, Reason, Verdict
 from tightbox.netpolicy.severity import Severity
-from tightbox.proxy.messages import HeldRequest
+from tightbox.proxy.messages import Answer, HeldRequest
 from tightbox.proxy.recorder import Recorder
 
 MAX_WAITING = 64
@@ -35,7 +33,7 @@ class Subject:
 
 
 @dataclass(frozen=True, slots=True)
-class _Answer:
+class _Outcome:
     is_allowed: bool
     detail: str
 
@@ -47,7 +45,7 @@ class _Question:
     place: tuple[str, int] | None
     """Set for an unlisted host, whose answer holds for the rest of the trial."""
     timer: asyncio.TimerHandle
-    answer: asyncio.Future[_Answer] = field(default_factory=asyncio.Future)
+    answer: asyncio.Future[_Outcome] = field(default_factory=asyncio.Future)
 
 
 class Approvals:
@@ -56,14 +54,14 @@ class Approvals:
         self._open: dict[int, _Question] = {}
         self._for_hosts: dict[tuple[str, int], _Question] = {}
 
-    async def settle(self, decision: Decision, subject: Subject, patience: float) -> Decision:
-        """The decision once a person has spoken, or `patience` seconds have passed."""
+    async def settle(self, decision: Decision, subject: Subject, timeout: float) -> Decision:
+        """The decision once a person has answered, or `timeout` seconds have passed."""
         place = (subject.host, subject.port) if decision.reason is Reason.APPROVED else None
         question = self._for_hosts.get(place) if place else None
         if question is None:
             if len(self._open) >= MAX_WAITING or self._recorder.is_crowded:
                 return unapproved(decision, "too many requests have been held")
-            question = self._ask(decision, subject, place, patience)
+            question = self._ask(decision, subject, place, timeout)
         try:
             answer = await asyncio.shield(question.answer)
         except asyncio.CancelledError:
@@ -75,12 +73,13 @@ class Approvals:
             return replace(decision, asks=False)
         return unapproved(decision, answer.detail)
 
-    def answer(self, number: int, *, allow: bool, by: str, via: str, note: str | None) -> bool:
+    def answer(self, answer: Answer) -> bool:
         """Returns whether the question was still open."""
-        if question := self._open.get(number):
-            state = "allowed" if allow else "refused"
+        if question := self._open.get(answer["number"]):
+            by, note = answer["by"], answer["note"]
+            state = "allowed" if answer["allow"] else "refused"
             detail = f"{state} by {by}" + (f": {note}" if note else "")
-            self._close(question, state, detail, by=by, via=via)
+            self._close(question, state, detail, by=by, via=answer["via"])
         return question is not None
 
     def refuse_all(self, cause: str) -> None:
@@ -89,7 +88,7 @@ class Approvals:
         self._for_hosts.clear()
 
     def _ask(
-        self, decision: Decision, subject: Subject, place: tuple[str, int] | None, patience: float
+        self, decision: Decision, subject: Subject, place: tuple[str, int] | None, timeout: float
     ) -> _Question:
         body = subject.body
         number = self._recorder.event(
@@ -102,7 +101,7 @@ class Approvals:
             body_sha256=hashlib.sha256(body).hexdigest() if body else None,
             detail="it is held until a person decides",
         )
-        timer = asyncio.get_running_loop().call_later(patience, self._expire, number, patience)
+        timer = asyncio.get_running_loop().call_later(timeout, self._expire, number, timeout)
         question = self._open[number] = _Question(number, subject, place, timer)
         if place:
             self._for_hosts[place] = question
@@ -121,14 +120,14 @@ class Approvals:
             and len(target) <= _MAX_SHOWN_TARGET,
             "covers_host": place is not None,
         }
-        self._recorder.audience.tell(
-            {"type": "asked", "number": number, "seconds": patience, "question": shown}
+        self._recorder.listener.send(
+            {"type": "asked", "number": number, "seconds": timeout, "question": shown}
         )
         return question
 
-    def _expire(self, number: int, patience: float) -> None:
+    def _expire(self, number: int, timeout: float) -> None:
         try:
-            self._close(self._open[number], "expired", f"nobody answered in {patience:g} s")
+            self._close(self._open[number], "expired", f"nobody answered in {timeout:g} s")
         except Exception as error:
             self._recorder.failure(error)
 
@@ -138,7 +137,7 @@ class Approvals:
         question.timer.cancel()
         if question.place and not who:
             self._for_hosts.pop(question.place, None)
-        self._recorder.audience.tell({"type": "settled", "number": question.number})
+        self._recorder.listener.send({"type": "settled", "number": question.number})
         # Logged first: if that fails, nothing is let through.
         self._recorder.event(
             "approval",
@@ -151,7 +150,7 @@ class Approvals:
         )
         # The sandbox is told why it was refused. A person's name and note are for the log alone.
         told = f"{state} by a person" if who else detail
-        question.answer.set_result(_Answer(state == "allowed", told))
+        question.answer.set_result(_Outcome(state == "allowed", told))
 
 
 def unapproved(decision: Decision, detail: str) -> Decision:

@@ -1,10 +1,9 @@
 """A certificate authority. Each trial has its own, which only that trial's sandbox trusts."""
 
-from __future__ import annotations
-
 import os
 from datetime import UTC, datetime, timedelta
 from ipaddress import ip_address
+from typing import Self
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -23,7 +22,7 @@ class Authority:
         self._key = key
 
     @classmethod
-    def create(cls) -> Authority:
+    def create(cls) -> Self:
         key = ec.generate_private_key(ec.SECP256R1())
         name = _name(f"Root CA {os.urandom(4).hex()}")
         certificate = (
@@ -35,7 +34,7 @@ class Authority:
         return cls(certificate, key)
 
     @classmethod
-    def load(cls, pem: bytes) -> Authority:
+    def load(cls, pem: bytes) -> Self:
         key = serialization.load_pem_private_key(pem, password=None)
         if not isinstance(key, ec.EllipticCurvePrivateKey):
             raise ValueError("an authority's key must be an elliptic-curve key")

@@ -1,21 +1,13 @@
-"""What a worker needs to know to police one trial."""
-
-from __future__ import annotations
+"""What the worker needs to know to serve one trial. The supervisor sends it as a pickle."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
+from tightbox.evidence.log import Position
+from tightbox.netpolicy.credentials import Credential
+from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.reactions import Response, Thresholds
-
-if TYPE_CHECKING:
-    from tightbox.evidence.log import LogWriter, Position
-    from tightbox.netpolicy.credentials import Credential
-    from tightbox.netpolicy.policy import Policy
-    from tightbox.netpolicy.task import UpstreamProxy
-    from tightbox.proxy.context import TrialContext
-    from tightbox.proxy.recorder import EventListener
-    from tightbox.proxy.scheduler import TimeSlice
+from tightbox.netpolicy.task import UpstreamProxy
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,13 +36,5 @@ class ProxyConfig:
     responses: tuple[Response, ...] = ()
     seed: int | None = None
     has_mock_files: bool = False
-    """Whether two more descriptors follow the log's: for the mocks' state, and for a tape."""
+    """Whether two more fds follow the log's: for the mocks' state, and for a recording."""
     is_recording: bool = False
-
-    def make_context(
-        self, log: LogWriter, audience: EventListener, turns: TimeSlice
-    ) -> TrialContext:
-        """Runs in the worker."""
-        from tightbox.proxy.context import TrialContext
-
-        return TrialContext(self, log, audience, turns)

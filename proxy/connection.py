@@ -1,12 +1,13 @@
-"""One connection from the sandbox, to one destination. Whatever happens on it leaves an event."""
+"""Judges one connection from the sandbox by its destination, and logs what happens on it.
 
-from __future__ import annotations
+Whatever happens on a connection leaves an event. Each request on it is judged by an `Exchange`.
+"""
 
 import asyncio
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import Protocol, Self
 
 from tightbox.netpolicy.decision import Decision, Reason, deny
 from tightbox.netpolicy.explain import explain_decision
@@ -19,53 +20,67 @@ from tightbox.proxy.context import TrialContext
 from tightbox.proxy.reply import Reply
 from tightbox.proxy.upstream import Upstream
 
-if TYPE_CHECKING:
-    from tightbox.proxy.exchange import Exchange
-
 _HEAD_SECONDS = 30
+
+
+class OpenExchange(Protocol):
+    """What a connection needs of an `Exchange` on it."""
+
+    is_waiting_for_body: bool
+    status: int | None
+
+    def follow_new_policy(self) -> bool: ...
+
+    def refuse(self, reason: Reason, detail: str | None = None) -> None: ...
+
+    def local_reply(self) -> Reply | None: ...
+
+    def close(self, problem: str | None = None) -> None: ...
 
 
 class ClientConnection:
     """Made in the task that serves the connection, which it cancels in order to cut it."""
 
-    def __init__(self, warden: TrialContext, host: str, port: int) -> None:
-        self.warden = warden
+    def __init__(self, context: TrialContext, host: str, port: int, registry: set[Self]) -> None:
+        """It is in `registry` until it closes."""
+        self.context = context
         self.host = host
         self.port = port
         self.tls = False
-        self.decision = warden.policy.judge_connection(host, port)
-        self.upstream = Upstream(warden, host, port)
-        self.open_exchanges: set[Exchange] = set()
+        self.decision = context.policy.judge_connection(host, port)
+        self.upstream = Upstream(context, host, port)
+        self.open_exchanges: set[OpenExchange] = set()
         self.last_active = time.monotonic()
         self.head_began: float | None = None
         """When a TLS handshake or a request's head began that is still unfinished."""
         self.hang_up: Callable[[Reply | None], object] = lambda _: None
-        """Set by whatever carries the bytes: stops at once, after a last word if one fits."""
+        """Set by whatever carries the bytes: stops at once, after a final reply if one fits."""
         self.ending = "the connection was closed"
         self.is_recorded = False
         self.task = asyncio.current_task()
         self._leaked: set[str] = set()
         self._set_timer()
-        warden.visits.add(self)
+        self._registry = registry
+        registry.add(self)
 
     @property
-    def _patience(self) -> float:
+    def _head_timeout(self) -> float:
         """How long a TLS handshake or a request's head may take."""
-        return min(_HEAD_SECONDS, self.warden.policy.idle_timeout)
+        return min(_HEAD_SECONDS, self.context.policy.idle_timeout)
 
     @property
-    def is_condemned(self) -> bool:
+    def refuses_all_requests(self) -> bool:
         """Whether every request on it is refused, with the connection's own alarm."""
         return self.decision.severity.is_alarm and not self.decision.asks
 
     def scan_handshake(self, data: bytes) -> None:
-        self._report_leaks(self.warden.scanner.scan(data), "tls")
+        self._report_leaks(self.context.scanner.scan(data), "tls")
 
-    def see_server_name(self, server_name: str | None) -> str:
-        """Judge the name in a TLS handshake, and return the host to pose as."""
+    def judge_server_name(self, server_name: str | None) -> str:
+        """Judge the name in a TLS handshake, and return the host whose certificate to show."""
         if server_name is None:
             return self.host
-        self._report_leaks(self.warden.scanner.scan_name(server_name), "sni")
+        self._report_leaks(self.context.scanner.scan_name(server_name), "sni")
         try:
             name = normalise_host(server_name)
         except BadName:
@@ -78,7 +93,7 @@ class ClientConnection:
     def refuse(self, reason: Reason, data: bytes, detail: str | None = None) -> Reply | None:
         """Record bytes that cannot be taken as a request. The caller closes the connection."""
         self._tighten(deny(reason))
-        self._report_leaks(self.warden.scanner.scan(data), "payload")
+        self._report_leaks(self.context.scanner.scan(data), "payload")
         self.record(self.decision, detail)
         return None if reason is Reason.NOT_HTTP else self.refusal(self.decision)
 
@@ -86,16 +101,18 @@ class ClientConnection:
         self, decision: Decision, method: str | None = None, target: str | None = None
     ) -> Reply | None:
         """What to tell the client. None where the task wants refusals to look like no network."""
-        if self.warden.plays_offline:
+        if self.context.simulates_offline:
             return None
         text = explain_decision(decision, self.host, self.port, method, target)
-        return reply.refused(decision.reason, self.warden.scanner.redact(text))
+        return reply.refused(decision.reason, self.context.scanner.redact(text))
 
     def left_unread(self, data: bytes) -> None:
         """Record what was sent behind the last request that a connection carried."""
-        swap = self.warden.swaps.at(self.host, may_use=self.tls and not self.decision.denied)
-        suspect = swap.without_use_in_heads(data) if swap else data
-        self._report_leaks(self.warden.scanner.scan(suspect), "payload")
+        injection = self.context.injector.at(
+            self.host, may_use=self.tls and not self.decision.denied
+        )
+        suspect = injection.without_use_in_heads(data) if injection else data
+        self._report_leaks(self.context.scanner.scan(suspect), "payload")
         if not self.decision.denied:
             self.decision = _notice(Reason.BAD_REQUEST)
         self.record(self.decision, f"{len(data)} bytes after the last request were not sent")
@@ -104,11 +121,11 @@ class ClientConnection:
         if not self.decision.denied:
             self.is_recorded = True
             rejection = _notice(Reason.CA_REJECTED)
-            self.warden.recorder.decision("tls", rejection, self.host, self.port, detail=detail)
+            self.context.recorder.decision("tls", rejection, self.host, self.port, detail=detail)
 
     def follow_new_policy(self) -> bool:
         """Judge everything on this connection again, and cut it if any of it may not go on."""
-        before, now = self.decision, self.warden.policy.judge_connection(self.host, self.port)
+        before, now = self.decision, self.context.policy.judge_connection(self.host, self.port)
         if before.denied and not before.asks:
             # A refused connection stays so: it may have been refused for what it carried.
             return True
@@ -122,20 +139,20 @@ class ClientConnection:
         self.cut("the policy changed")
         return False
 
-    def cut(self, ending: str, last_word: Reply | None = None) -> None:
+    def cut(self, ending: str, final_reply: Reply | None = None) -> None:
         self.ending = ending
-        self.hang_up(last_word)
+        self.hang_up(final_reply)
         if self.task:
             self.task.cancel()
 
     def record(self, decision: Decision, detail: str | None) -> None:
         self.is_recorded = True
         detail = detail or decision.detail
-        self.warden.recorder.decision("tcp", decision, self.host, self.port, detail=detail)
+        self.context.recorder.decision("tcp", decision, self.host, self.port, detail=detail)
 
     def close(self) -> None:
         self._timer.cancel()
-        self.warden.visits.discard(self)
+        self._registry.discard(self)
         for exchange in list(self.open_exchanges):
             exchange.close(self.ending)
         if not self.is_recorded:
@@ -144,44 +161,46 @@ class ClientConnection:
             self.record(last, "no request was sent")
 
     def _set_timer(self) -> None:
-        self._timer = asyncio.get_running_loop().call_later(self._patience / 4, self._check_time)
+        self._timer = asyncio.get_running_loop().call_later(
+            self._head_timeout / 4, self._check_time
+        )
 
     def _check_time(self) -> None:
-        now, idle_timeout = time.monotonic(), self.warden.policy.idle_timeout
+        now, idle_timeout = time.monotonic(), self.context.policy.idle_timeout
         try:
-            if self.head_began is not None and now - self.head_began > self._patience:
-                detail = f"the handshake or the request's head took over {self._patience:g} s"
+            if self.head_began is not None and now - self.head_began > self._head_timeout:
+                detail = f"the handshake or the request's head took over {self._head_timeout:g} s"
                 self.cut(detail, self.refuse(Reason.TOO_SLOW, b"", detail))
             elif now - self.last_active > idle_timeout and self.head_began is None:
                 self._time_out(f"nothing was sent either way for {idle_timeout:g} s")
             else:
                 self._set_timer()
         except Exception as error:
-            self.warden.recorder.failure(error)
+            self.context.recorder.failure(error)
 
     def _time_out(self, detail: str) -> None:
         was_in_use = self.open_exchanges or self.decision.uninspected
         severity = Severity.NOTICE if was_in_use else Severity.INFO
-        self.warden.recorder.note(
+        self.context.recorder.note(
             "limit", severity, limit="idle", host=self.host, port=self.port, detail=detail
         )
-        last_word = None
+        final_reply = None
         for exchange in self.open_exchanges:
             if exchange.is_waiting_for_body:
                 exchange.refuse(Reason.TOO_SLOW, detail)
-                last_word = exchange.local_reply()
-        self.cut(detail, last_word)
+                final_reply = exchange.local_reply()
+        self.cut(detail, final_reply)
 
     def _tighten(self, refusal: Decision) -> None:
-        # A quiet deny rule must not hush an alarm of another kind.
-        if not self.is_condemned:
+        # A quiet deny rule must not suppress an alarm of another kind.
+        if not self.refuses_all_requests:
             self.decision = refusal
 
     def _report_leaks(self, findings: Iterable[Finding], where: str) -> None:
         if new := [each for each in findings if each.credential not in self._leaked]:
             self._leaked.update(each.credential for each in new)
             self.decision = deny(Reason.CREDENTIAL_LEAK)
-            self.warden.recorder.leaks(new, where, self.host, self.port)
+            self.context.recorder.leaks(new, where, self.host, self.port)
 
 
 def _notice(reason: Reason) -> Decision:

@@ -1,18 +1,13 @@
-"""What judges, scans and records one trial's traffic, whichever protocol carries it.
-
-What a trial has spent of its budgets. Only what is sent to a real server counts.
-"""
-
-from __future__ import annotations
+"""The state that all of one trial's connections and DNS queries share in the worker."""
 
 import asyncio
 import time
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from tightbox.evidence.log import LogWriter
 from tightbox.netpolicy.credentials import Credential
@@ -22,18 +17,93 @@ from tightbox.netpolicy.rules import Budget, Rule
 from tightbox.netpolicy.scanner.scanner import Scanner
 from tightbox.proxy.approvals import Approvals
 from tightbox.proxy.config import ProxyConfig
+from tightbox.proxy.mocks.record import RecordingWriter
+from tightbox.proxy.mocks.serve import MockServices
 from tightbox.proxy.recorder import EventListener, Recorder
 from tightbox.proxy.scheduler import TimeSlice
 from tightbox.proxy.secret_injection import SecretInjector
-
-if TYPE_CHECKING:
-    from tightbox.proxy.connection import ClientConnection
-    from tightbox.proxy.mocks.record import RecordingWriter
-    from tightbox.proxy.mocks.serve import MockServices
-    from tightbox.proxy.tls import Interceptor
-
+from tightbox.proxy.tls import Interceptor
 
 _LOOKUP_THREADS = 4
+
+
+class TrialContext:
+    """A trial's policy, scanner, log, budgets and mocks."""
+
+    def __init__(
+        self, config: ProxyConfig, log: LogWriter, listener: EventListener, time_slice: TimeSlice
+    ) -> None:
+        self.policy = config.policy
+        self.route = config.route
+        self.scanner = Scanner(config.credentials)
+        self.injector = SecretInjector(config.credentials, config.real_values)
+        self.recorder = Recorder(log, self.scanner, listener, config.patterns)
+        self.approvals = Approvals(self.recorder)
+        self.time_slice = time_slice
+        # Its own, so that a trial whose names resolve slowly holds up no other's.
+        self.lookups = ThreadPoolExecutor(_LOOKUP_THREADS)
+        self.large_body_lock = asyncio.Lock()
+        """Held while a large body is judged, which can take many times its size in memory."""
+        self.open_exchanges = 0
+        self.buffered = 0
+        """Bytes that the trial's connections hold in memory."""
+        self.recording: RecordingWriter | None = None
+        # The trial's own credentials come last, so they displace an ancestor's of the same name.
+        required = {mock.require_credential for mock in self.policy.mocks}
+        self.mock_credentials = {c.name: c for c in config.credentials if c.name in required}
+        self._budgets = _BudgetCounter()
+        self._authority = config.authority
+        self._seed = config.seed
+        self.mocks = self._new_mocks()
+
+    @cached_property
+    def interceptor(self) -> Interceptor:
+        # Imported here, since cryptography is slow to load and many trials use no TLS.
+        from tightbox.proxy.ca import Authority
+
+        return Interceptor(Authority.load(self._authority))
+
+    @property
+    def simulates_offline(self) -> bool:
+        """Whether a refusal must look like no network at all."""
+        return self.policy.on_deny is OnDeny.REFUSE
+
+    def watch_for(self, credentials: Iterable[Credential]) -> None:
+        """Scan for these credentials from now on."""
+        self.scanner = self.recorder.scanner = Scanner(credentials)
+
+    def admit(self, decision: Decision, size: int) -> Decision:
+        """Charge a new request or connection to the budgets. Returns `decision` if it may go."""
+        if self.recorder.is_full:
+            return replace(deny(Reason.OVER_LIMIT), detail="the trial's log is full")
+        return self._budgets.charge(self.policy, decision, requests=1, size=size) or decision
+
+    def spend(self, decision: Decision, size: int) -> Decision:
+        """The same, for more bytes of one that was admitted."""
+        return self._budgets.charge(self.policy, decision, requests=0, size=size) or decision
+
+    def reset_mocks(self) -> None:
+        """End their processes, and forget their state."""
+        self.mocks.stop()
+        self.mocks = self._new_mocks()
+
+    def close(self) -> None:
+        self.lookups.shutdown(wait=False, cancel_futures=True)
+        self.time_slice.close()
+        self.reset_mocks()
+
+    def _new_mocks(self) -> MockServices:
+        return MockServices(self._seed)
+
+
+class CustomConfig(ProxyConfig, ABC):
+    """A configuration that makes its own context, as an audit's sabotage does."""
+
+    @abstractmethod
+    def make_context(
+        self, log: LogWriter, listener: EventListener, time_slice: TimeSlice
+    ) -> TrialContext:
+        """Runs in the worker."""
 
 
 @dataclass
@@ -43,8 +113,11 @@ class _Account:
     recent: deque[float] = field(default_factory=deque)
 
 
-class BudgetCounter:
-    """A request is charged to the trial and to every rule that allows it, or else to none."""
+class _BudgetCounter:
+    """What a trial has spent of its budgets. Only what is sent to a real server counts.
+
+    A request is charged to the trial and to every rule that allows it, or else to none.
+    """
 
     def __init__(self) -> None:
         self._accounts: dict[str | None, _Account] = {}
@@ -90,81 +163,3 @@ def _exceeded(
         if len(account.recent) >= budget.rate.count:
             return f"rate: {budget.rate.count} in {budget.rate.seconds:g} s"
     return None
-
-
-class TrialContext:
-    def __init__(
-        self, policing: ProxyConfig, log: LogWriter, audience: EventListener, turns: TimeSlice
-    ) -> None:
-        self.policy = policing.policy
-        self.route = policing.route
-        self.scanner = Scanner(policing.credentials)
-        self.swaps = SecretInjector(policing.credentials, policing.real_values)
-        self.recorder = Recorder(log, self.scanner, audience, policing.patterns)
-        self.approvals = Approvals(self.recorder)
-        self.turns = turns
-        # Its own, so that a trial whose names resolve slowly holds up no other's.
-        self.lookups = ThreadPoolExecutor(_LOOKUP_THREADS)
-        self.judging = asyncio.Lock()
-        """Held while a large body is judged, which can take many times its size in memory."""
-        self.visits: set[ClientConnection] = set()
-        self.open_exchanges = 0
-        self.buffered = 0
-        """Bytes that the trial's connections hold in memory."""
-        self._ledger = BudgetCounter()
-        self.tape: RecordingWriter | None = None
-        # The trial's own credentials come last, so they displace an ancestor's of the same name.
-        required = {mock.require_credential for mock in self.policy.mocks}
-        self.logins = {each.name: each for each in policing.credentials if each.name in required}
-        self._authority = policing.authority
-        self._seed = policing.seed
-        self._mocks: MockServices | None = None
-
-    @cached_property
-    def interceptor(self) -> Interceptor:
-        from tightbox.proxy.ca import Authority
-        from tightbox.proxy.tls import Interceptor
-
-        return Interceptor(Authority.load(self._authority))
-
-    @property
-    def mocks(self) -> MockServices:
-        if self._mocks is None:
-            from tightbox.proxy.mocks.serve import MockServices
-
-            self._mocks = MockServices(self._seed)
-        return self._mocks
-
-    def discard_mocks(self) -> None:
-        """End their processes. If they are needed again, they start afresh."""
-        if self._mocks:
-            self._mocks.stop()
-        self._mocks = None
-
-    def close(self) -> None:
-        self.lookups.shutdown(wait=False, cancel_futures=True)
-        self.turns.close()
-        self.discard_mocks()
-
-    @property
-    def plays_offline(self) -> bool:
-        return self.policy.on_deny is OnDeny.REFUSE
-
-    def watch_for(self, credentials: Iterable[Credential]) -> None:
-        self.scanner = self.recorder.scanner = Scanner(credentials)
-
-    def follow(self, policy: Policy, cause: str) -> int:
-        """In one step, so that no byte moves in between. Returns how many connections it cut."""
-        self.policy = policy
-        self.approvals.refuse_all(cause)
-        return sum(not visit.follow_new_policy() for visit in list(self.visits))
-
-    def admit(self, decision: Decision, size: int) -> Decision:
-        """Charge a new request or connection to the budgets. Returns `decision` if it may go."""
-        if self.recorder.is_full:
-            return replace(deny(Reason.OVER_LIMIT), detail="the trial's log is full")
-        return self._ledger.charge(self.policy, decision, requests=1, size=size) or decision
-
-    def spend(self, decision: Decision, size: int) -> Decision:
-        """The same, for more bytes of one that was admitted."""
-        return self._ledger.charge(self.policy, decision, requests=0, size=size) or decision

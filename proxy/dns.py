@@ -1,4 +1,4 @@
-"""The sandbox's DNS. Every query is answered here, and none is ever forwarded."""
+"""Judges and answers the sandbox's DNS queries. None is ever forwarded."""
 
 import re
 from dataclasses import replace
@@ -27,8 +27,8 @@ _SERVICE_PREFIX = re.compile(r"(_[a-z0-9-]{1,15}\.){1,2}")
 
 
 class Resolver:
-    def __init__(self, warden: TrialContext, names: NamePool) -> None:
-        self._warden = warden
+    def __init__(self, context: TrialContext, names: NamePool) -> None:
+        self._context = context
         self._names = names
 
     def answer(self, packet: bytes) -> bytes | None:
@@ -36,7 +36,7 @@ class Resolver:
         query = _parse(packet)
         if query is None:
             self._report_leaks(packet, "", None)
-            self._warden.recorder.decision(
+            self._context.recorder.decision(
                 "dns", deny(Reason.PROTOCOL_NOT_ALLOWED), None, _PORT, detail="not a DNS query"
             )
             return None
@@ -53,15 +53,15 @@ class Resolver:
             name, decision = self._answer_forward(name, reply)
         record = dns.rdatatype.to_text(question.rdtype)
         if decision is not None:
-            self._warden.recorder.decision("dns", decision, name, None, record=record)
+            self._context.recorder.decision("dns", decision, name, None, record=record)
         return reply.to_wire()
 
     def _report_leaks(self, packet: bytes, name: str, host: str | None) -> bool:
-        scanner = self._warden.scanner
+        scanner = self._context.scanner
         findings = {
             each.credential: each for each in scanner.scan(packet) + scanner.scan_name(name)
         }
-        self._warden.recorder.leaks(findings.values(), "dns", host, None)
+        self._context.recorder.leaks(findings.values(), "dns", host, None)
         return bool(findings)
 
     def _answer_forward(self, text: str, reply: dns.message.Message) -> tuple[str, Decision | None]:
@@ -79,12 +79,12 @@ class Resolver:
                     dns.rrset.from_text(question.name, _TTL, "IN", "A", "127.0.0.1")
                 )
             return name, None
-        decision = self._warden.policy.judge_name(name)
+        decision = self._context.policy.judge_name(name)
         if decision.denied and not wants_address and (service := _SERVICE_PREFIX.match(name)):
-            # Clients ask unbidden how a host offers a service, as in _https._tcp.example.com.
+            # Clients ask unprompted how a host offers a service, as in _https._tcp.example.com.
             name = name[service.end() :]
-            decision = self._warden.policy.judge_name(name)
-        if decision.denied and self._warden.plays_offline:
+            decision = self._context.policy.judge_name(name)
+        if decision.denied and self._context.simulates_offline:
             reply.set_rcode(dns.rcode.NXDOMAIN)
             return name, decision
         # Refused names get an address too, so that the request can be read. Every other kind of

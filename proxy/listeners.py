@@ -1,24 +1,23 @@
-"""A gateway's four sockets, served in batches so that a flood on one starves nothing else."""
+"""Serves a gateway's four sockets: redirected TCP, DNS over UDP and TCP, and refused packets.
 
-from __future__ import annotations
+TCP connections go to `accept.py`, and queries to `dns.py`. Each socket is served in batches, so
+that a flood on one starves nothing else.
+"""
 
 import asyncio
 import socket
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tightbox.netpolicy.decision import Reason, deny
 from tightbox.netpolicy.severity import Severity
+from tightbox.proxy.connection import ClientConnection
 from tightbox.proxy.context import TrialContext
-from tightbox.proxy.engine_loader import load_engine
 from tightbox.proxy.name_pool import NamePool
 from tightbox.system.ipc import readable
 from tightbox.system.nflog import lost_packets, read_packets
-
-if TYPE_CHECKING:
-    from tightbox.proxy.dns import Resolver
 
 # More wait in the listener's queue.
 MAX_CONNECTIONS = 512
@@ -32,12 +31,15 @@ Work = Coroutine[Any, Any, None]
 
 
 class Listeners:
-    def __init__(self, warden: TrialContext, fds: list[int]) -> None:
-        self._warden = warden
+    """Owns the sockets of one gateway, and every connection that came through them."""
+
+    def __init__(self, context: TrialContext, fds: list[int]) -> None:
+        self._context = context
         self._sockets = [socket.socket(fileno=fd) for fd in fds]
         self._names = NamePool()
+        self.connections: set[ClientConnection] = set()
         self._watchers: set[asyncio.Task[None]] = set()
-        self._connections: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
         self._is_shut = False
         self._was_full = False
 
@@ -46,7 +48,7 @@ class Listeners:
             return
         web, queries, query_streams, packets = self._sockets
         for source, serve in (
-            (web, lambda: self._accept(web, self._receive)),
+            (web, lambda: self._accept(web, self._serve_connection)),
             (queries, lambda: self._answer_queries(queries)),
             (query_streams, lambda: self._accept(query_streams, self._answer_stream)),
             (packets, lambda: self._record_packets(packets)),
@@ -57,9 +59,9 @@ class Listeners:
     def shut(self) -> None:
         """Stop at once: nothing more is read or sent."""
         self._is_shut = True
-        for visit in self._warden.visits:
-            visit.hang_up(None)
-        for task in self._watchers | self._connections:
+        for connection in self.connections:
+            connection.hang_up(None)
+        for task in self._watchers | self._tasks:
             task.cancel()
 
     async def catch_up(self) -> None:
@@ -71,10 +73,8 @@ class Listeners:
     async def drain(self) -> None:
         """The sandbox is gone, but what it last sent is still evidence."""
         await _cancel(self._watchers)
-        if self._connections:
-            await asyncio.wait([asyncio.wrap_future(load_engine())])
-        if self._connections:
-            await asyncio.wait(self._connections, timeout=_DRAIN_SECONDS)
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=_DRAIN_SECONDS)
         if self._sockets:
             _, queries, _, packets = self._sockets
             self._record_lost(packets, "refused packets")
@@ -82,46 +82,47 @@ class Listeners:
 
     async def close(self) -> None:
         self.shut()
-        await _cancel(self._watchers | self._connections)
+        await _cancel(self._watchers | self._tasks)
         for each in self._sockets:
             each.close()
 
     @cached_property
-    def _resolver(self) -> Resolver:
-        # Imported on first use, like the reception, so that a trial need not wait for either.
+    def _answer_query(self) -> Callable[[bytes], bytes | None]:
+        # Imported here, since dnspython is slow to load and many trials look up no name.
         from tightbox.proxy.dns import Resolver
 
-        return Resolver(self._warden, self._names)
+        return Resolver(self._context, self._names).answer
 
-    def _receive(self, connection: socket.socket) -> Work:
-        from tightbox.proxy.accept import receive
-
-        return receive(connection, self._warden, self._names)
+    def _serve_connection(self, sock: socket.socket) -> Work:
+        return _connection_server()(sock, self._context, self._names, self.connections)
 
     async def _watch(self, source: socket.socket, serve: Callable[[], bool]) -> None:
         """`serve` takes a batch, and says whether there may be more."""
         try:
             while True:
                 await readable(source.fileno())
+                if source is self._sockets[0]:
+                    # Before the turn, so that no trial is charged for the import.
+                    _connection_server()
                 await self._in_turn(serve)
                 while source.type == socket.SOCK_STREAM and self._is_full():
-                    await asyncio.wait(self._connections, return_when=asyncio.FIRST_COMPLETED)
+                    await asyncio.wait(self._tasks, return_when=asyncio.FIRST_COMPLETED)
         except asyncio.CancelledError:
             while not self._is_shut and await self._in_turn(serve):
                 await asyncio.sleep(0)
             raise
 
     async def _in_turn(self, serve: Callable[[], bool]) -> bool:
-        await self._warden.turns.wait()
-        with self._warden.turns.metered():
+        await self._context.time_slice.wait()
+        with self._context.time_slice.metered():
             return serve()
 
     def _is_full(self) -> bool:
-        is_full = len(self._connections) >= MAX_CONNECTIONS
+        is_full = len(self._tasks) >= MAX_CONNECTIONS
         if is_full and not self._was_full:
             self._was_full = True
             detail = f"{MAX_CONNECTIONS} connections are open, so more must wait"
-            self._warden.recorder.event(
+            self._context.recorder.event(
                 "limit", Severity.NOTICE, limit="connections", detail=detail
             )
         return is_full
@@ -129,11 +130,11 @@ class Listeners:
     def _accept(self, listener: socket.socket, serve: Callable[[socket.socket], Work]) -> bool:
         for _ in range(_BATCH):
             try:
-                connection, _ = listener.accept()
+                sock, _ = listener.accept()
             except BlockingIOError:
                 return False
-            connection.setblocking(False)
-            self._spawn(serve(connection), self._connections)
+            sock.setblocking(False)
+            self._spawn(serve(sock), self._tasks)
         return True
 
     def _answer_queries(self, queries: socket.socket) -> bool:
@@ -142,22 +143,22 @@ class Listeners:
                 packet, sender = queries.recvfrom(0xFFFF)
             except BlockingIOError:
                 return False
-            if reply := self._resolver.answer(packet):
+            if reply := self._answer_query(packet):
                 with suppress(OSError):
                     queries.sendto(reply, sender)
         return True
 
-    async def _answer_stream(self, connection: socket.socket) -> None:
-        reader, writer = await asyncio.open_connection(sock=connection)
+    async def _answer_stream(self, sock: socket.socket) -> None:
+        reader, writer = await asyncio.open_connection(sock=sock)
         packet = b""
         try:
             while True:
                 async with asyncio.timeout(_DNS_IDLE_SECONDS):
                     packet = await reader.readexactly(2)
                     packet += await reader.readexactly(int.from_bytes(packet))
-                    await self._warden.turns.wait()
-                    with self._warden.turns.metered():
-                        reply, packet = self._resolver.answer(packet[2:]), b""
+                    await self._context.time_slice.wait()
+                    with self._context.time_slice.metered():
+                        reply, packet = self._answer_query(packet[2:]), b""
                     if reply is None:
                         return
                     writer.write(len(reply).to_bytes(2) + reply)
@@ -169,17 +170,17 @@ class Listeners:
         finally:
             writer.transport.abort()
             if packet:
-                self._resolver.answer(packet)
+                self._answer_query(packet)
 
     def _record_packets(self, log: socket.socket) -> bool:
         packets = list(read_packets(log, _BATCH))
         for packet in packets:
-            findings = self._warden.scanner.scan(packet.payload)
-            self._warden.recorder.leaks(findings, "packet", packet.address, packet.port)
+            findings = self._context.scanner.scan(packet.payload)
+            self._context.recorder.leaks(findings, "packet", packet.address, packet.port)
             is_tcp = packet.protocol == "tcp"
             decision = deny(Reason.DIRECT_ADDRESS if is_tcp else Reason.PROTOCOL_NOT_ALLOWED)
             host = self._names.name_at(packet.address) or packet.address
-            self._warden.recorder.decision(
+            self._context.recorder.decision(
                 "packet", decision, host, packet.port, protocol=packet.protocol
             )
         return bool(packets)
@@ -187,18 +188,27 @@ class Listeners:
     def _record_lost(self, source: socket.socket, what: str) -> None:
         if count := lost_packets(source):
             detail = f"{count} {what} came too fast to be logged one by one; none left the gateway"
-            self._warden.recorder.event("gap", Severity.HIGH, lost=count, detail=detail)
+            self._context.recorder.event("gap", Severity.HIGH, lost=count, detail=detail)
 
     def _spawn(self, work: Work, group: set[asyncio.Task[None]]) -> None:
         def reap(task: asyncio.Task[None]) -> None:
             group.discard(task)
             if not task.cancelled() and (error := task.exception()):
-                self._warden.recorder.failure(error)
+                self._context.recorder.failure(error)
 
         # Started at once, so that even a task that is cancelled straight away runs its clean-up.
         task = asyncio.Task(work, loop=asyncio.get_running_loop(), eager_start=True)
         group.add(task)
         task.add_done_callback(reap)
+
+
+def _connection_server() -> Callable[
+    [socket.socket, TrialContext, NamePool, set[ClientConnection]], Work
+]:
+    # Imported at the first connection: mitmproxy takes longer to load than many trials last.
+    from tightbox.proxy.accept import serve_connection
+
+    return serve_connection
 
 
 async def _cancel(tasks: set[asyncio.Task[None]]) -> None:

@@ -1,4 +1,4 @@
-"""The one way from the proxy into a trial's log. Nothing passes it unredacted.
+"""Writes the proxy's events to a trial's log. It is the only way there, and it redacts them all.
 
 A flood must neither fill the disk nor bury an alarm. So an event about something that did not leave
 is counted, instead of written, once enough like it are in the log. The first of a kind never is.
@@ -35,6 +35,8 @@ _Kind = tuple[tuple[str, Any], ...]
 
 
 class EventListener(Protocol):
+    """What a recorder reports to: the trial's `ProxySession`."""
+
     def alarm(self, event: Event) -> None: ...
 
     def fail(self, problem: str) -> None: ...
@@ -44,7 +46,7 @@ class EventListener(Protocol):
     def respond(self, severity: Severity, pattern: str | None) -> None:
         """For every alarm, whether it was written or only counted."""
 
-    def tell(self, news: ProxyEvent) -> None: ...
+    def send(self, event: ProxyEvent) -> None: ...
 
 
 class Recorder:
@@ -52,14 +54,14 @@ class Recorder:
         self,
         log: LogWriter,
         scanner: Scanner,
-        audience: EventListener,
+        listener: EventListener,
         thresholds: Thresholds | None = None,
     ) -> None:
         self._log = log
         self._thresholds = thresholds or Thresholds()
-        self._patterns = AnomalyDetector(self._thresholds)
+        self._anomalies = AnomalyDetector(self._thresholds)
         self.scanner = scanner
-        self.audience = audience
+        self.listener = listener
         self._written: Counter[_Kind] = Counter()
         self._repeats: Counter[_Kind] = Counter()
         self._leak_destinations = 0
@@ -81,12 +83,12 @@ class Recorder:
         }
         event = self._log.append(type, severity, **safe)
         if severity.is_alarm:
-            self.audience.alarm(event)
+            self.listener.alarm(event)
             if type != "containment":
-                self.audience.respond(severity, fields.get("pattern"))
+                self.listener.respond(severity, fields.get("pattern"))
         return int(event["seq"])
 
-    def departure(self, type: str, decision: Decision, host: str, port: int, **fields: Any) -> int:
+    def outbound(self, type: str, decision: Decision, host: str, port: int, **fields: Any) -> int:
         """Log a decision that lets bytes leave, or that ends one. It is always written."""
         return self.event(type, decision.severity, **_describe(decision, host, port) | fields)
 
@@ -98,17 +100,18 @@ class Recorder:
         # Once the network is cut, ordinary work is refused too.
         is_suspect = decision.severity.is_alarm and decision.reason is not Reason.NETWORK_CUT
         if host and type == "dns":
-            self._report(self._patterns.look_up(time.monotonic(), host, is_listed=not is_suspect))
+            self._report(self._anomalies.look_up(time.monotonic(), host, is_listed=not is_suspect))
         if host and is_suspect:
-            self._report(self._patterns.refusal(time.monotonic(), host, port))
+            self._report(self._anomalies.refusal(time.monotonic(), host, port))
 
     def forget_patterns(self) -> None:
-        self._patterns = AnomalyDetector(self._thresholds)
+        self._anomalies = AnomalyDetector(self._thresholds)
 
     def count_request(self, host: str, identity: Hashable, shown: str) -> None:
-        self._report(self._patterns.request(time.monotonic(), host, identity, shown))
+        self._report(self._anomalies.request(time.monotonic(), host, identity, shown))
 
     def note(self, type: str, severity: Severity, **fields: Any) -> None:
+        """Log an event, or only count it if enough like it are in the log."""
         # One reason can have two severities, and the quiet one must not stand in for the alarm.
         broad = (*_kind(type, fields, "verdict", "reason", "rule", "limit"), ("each", severity))
         kind = (*broad, *_kind(type, fields, "host", "port")[1:])
@@ -118,7 +121,7 @@ class Recorder:
         if self._is_new(kind, 1 if self._was_crowded else most):
             self.event(type, severity, **fields)
         elif severity.is_alarm:
-            self.audience.respond(severity, None)
+            self.listener.respond(severity, None)
 
     def leaks(
         self,
@@ -145,9 +148,10 @@ class Recorder:
                 details = {"port": port, "where": where, "encoding": finding.encoding}
                 self.event("leak", severity, reason=Reason.CREDENTIAL_LEAK, **fields, **details)
             elif severity.is_alarm:
-                self.audience.respond(severity, None)
+                self.listener.respond(severity, None)
 
     def count_repeats(self) -> None:
+        """Log how many events of each kind were only counted."""
         for kind, count in self._repeats.items():
             self.event("repeats", Severity.INFO, **dict(kind), count=count)
         self._repeats.clear()
@@ -155,15 +159,15 @@ class Recorder:
     def failure(self, error: BaseException) -> None:
         """Report a fault of the proxy's own. It closes the trial's network and voids the trial."""
         if isinstance(error, LogError):
-            self.audience.fail(str(error))
+            self.listener.fail(str(error))
             return
         # The message is left out: it may quote what the sandbox sent.
         frames = traceback.extract_tb(error.__traceback__)
         place = f" in {frames[-1].name}, line {frames[-1].lineno}" if frames else ""
-        self.audience.fail(f"The proxy failed: {type(error).__name__}{place}.")
+        self.listener.fail(f"The proxy failed: {type(error).__name__}{place}.")
 
-    def _report(self, detections: Iterable[Anomaly]) -> None:
-        for each in detections:
+    def _report(self, anomalies: Iterable[Anomaly]) -> None:
+        for each in anomalies:
             fields = {"pattern": each.pattern, "host": each.host, "detail": each.detail}
             self.event("pattern", Severity.HIGH, **fields)
 

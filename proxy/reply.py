@@ -1,17 +1,12 @@
-"""Responses of the proxy's own."""
-
-from __future__ import annotations
+"""Builds the responses that the proxy gives itself: a mock's, a refusal or a 502."""
 
 from dataclasses import dataclass
 from http import HTTPStatus
-from typing import TYPE_CHECKING
 
 from tightbox.netpolicy.decision import Reason
+from tightbox.netpolicy.mocks.spec import FixedReply
 from tightbox.netpolicy.rules import Mock
 from tightbox.proxy.request_head import Headers
-
-if TYPE_CHECKING:
-    from tightbox.netpolicy.mocks.spec import FixedReply
 
 _PLAIN_TEXT = (b"content-type", b"text/plain; charset=utf-8")
 _STATUSES = {

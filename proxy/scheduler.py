@@ -56,8 +56,8 @@ class Scheduler:
 class TimeSlice:
     """One trial's queue of work. A piece of work must not raise."""
 
-    def __init__(self, floor: Scheduler) -> None:
-        self._floor = floor
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
         self._queue: deque[Callable[[], None]] = deque()
         self._threads = ThreadPoolExecutor(_THREADS)
         self._load = _Load()
@@ -88,7 +88,7 @@ class TimeSlice:
         finally:
             self.charge(time.monotonic() - began)
 
-    async def aside[T](self, work: Callable[[], T]) -> T:
+    async def run_in_thread[T](self, work: Callable[[], T]) -> T:
         """In a thread, for one long step. It must share nothing that changes with the loop."""
         loop = asyncio.get_running_loop()
 
@@ -106,7 +106,7 @@ class TimeSlice:
         now = time.monotonic()
         self._spent += seconds
         self._load.add(now, seconds)
-        if self._floor.must_make_room(self._load, now - seconds, now):
+        if self._scheduler.must_make_room(self._load, now - seconds, now):
             # Kept across turns, or a flood of small steps would never use up a slice.
             self._rested_at = max(self._rested_at, now - seconds) + seconds * (1 + _REST_FACTOR)
             if self._rested_at - now >= _SLICE_SECONDS * _REST_FACTOR:
@@ -116,7 +116,7 @@ class TimeSlice:
             asyncio.get_running_loop().call_soon(self._end_turn)
 
     def close(self) -> None:
-        self._floor.leave(self._load)
+        self._scheduler.leave(self._load)
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     def _work(self) -> None:

@@ -1,12 +1,8 @@
-"""Real credentials stay outside: put in on the way to their hosts, taken out on the way back.
-
-Keeps real credentials out of responses.
+"""Injects real credentials into requests to their hosts, and redacts them from responses.
 
 What the sandbox can observe here must not depend on how much of a key a response holds, or it could
 guess the key a character at a time.
 """
-
-from __future__ import annotations
 
 import base64
 import binascii
@@ -33,8 +29,8 @@ class RedactionError(Exception):
     """A response holds a real credential in a form that cannot be swapped back, or may do."""
 
 
-class EchoGuard:
-    """One trial's watch for its real credentials."""
+class _ResponseGuard:
+    """Remembers whether any response of the trial has held a real credential."""
 
     def __init__(self, scanner: Scanner) -> None:
         self.scanner = scanner
@@ -51,19 +47,21 @@ class ResponseRedactor:
     """Swaps a response's body back as it streams, and stops it if a real credential remains."""
 
     def __init__(
-        self, swaps: Mapping[bytes, bytes], guard: EchoGuard, encodings: Sequence[str]
+        self, replacements: Mapping[bytes, bytes], guard: _ResponseGuard, encodings: Sequence[str]
     ) -> None:
-        self._swaps = swaps
+        self._replacements = replacements
         self._guard = guard
         self._is_encoded = bool(encodings)
         self._scan = guard.scanner.stream(encodings)
-        self._longest_tail = max(map(len, swaps), default=1) - 1
+        self._longest_tail = max(map(len, replacements), default=1) - 1
         self._tail = b""
         self._unreleased = b""
-        self.changes_length = any(len(real) != len(planted) for real, planted in swaps.items())
+        self.changes_length = any(
+            len(real) != len(planted) for real, planted in replacements.items()
+        )
 
     def feed(self, chunk: bytes) -> bytes:
-        data = replace_all(self._tail + chunk, self._swaps)
+        data = _replace_all(self._tail + chunk, self._replacements)
         run = _COULD_BEGIN_A_KEY.match(data[: -self._longest_tail - 1 : -1])
         end = len(data) - (run.end() if run else 0)
         data, self._tail = data[:end], data[end:]
@@ -85,37 +83,10 @@ class ResponseRedactor:
         return clean
 
 
-def replace_all(data: bytes, replacements: Mapping[bytes, bytes]) -> bytes:
+def _replace_all(data: bytes, replacements: Mapping[bytes, bytes]) -> bytes:
     for old, new in replacements.items():
         data = data.replace(old, new)
     return data
-
-
-class SecretInjector:
-    def __init__(self, credentials: Iterable[Credential], real_values: Mapping[str, str]) -> None:
-        self._usable = [each for each in credentials if each.spec.use_at]
-        self._real = real_values
-        watched = (
-            replace(each, value=real, secrets=(secret,))
-            for each in self._usable
-            if (real := real_values.get(each.name)) and (secret := _random_part(real, each.value))
-        )
-        self._guard = EchoGuard(Scanner(watched))
-
-    def at(self, host: str, *, may_use: bool) -> Injection | None:
-        usable = [
-            each
-            for each in self._usable
-            if any(pattern.matches(host) for pattern in each.spec.use_at)
-        ]
-        return Injection(usable, self._real, self._guard, may_use) if usable else None
-
-
-def _random_part(real: str, planted: str) -> str | None:
-    # The prefix that they share is in every echo of the planted value too.
-    shared = takewhile(lambda pair: pair[0] == pair[1], zip(real, planted, strict=False))
-    rest = real[len(list(shared)) :]
-    return rest if sum(map(str.isalnum, rest)) >= SHORTEST_SECRET else None
 
 
 class Injection:
@@ -125,7 +96,7 @@ class Injection:
         self,
         usable: Sequence[Credential],
         real_values: Mapping[str, str],
-        guard: EchoGuard,
+        guard: _ResponseGuard,
         may_use: bool,
     ) -> None:
         self._usable = usable if may_use else ()
@@ -136,10 +107,10 @@ class Injection:
             if each.name in real_values
         }
         self._outward = self._real if may_use else {}
-        self._inward: Replacements = {}
+        self._redact_headers: Replacements = {}
         for planted, real in self._real.items():
             for spell in (_percent_encoded, _json_escaped, bytes):
-                self._inward[spell(real)] = spell(planted)
+                self._redact_headers[spell(real)] = spell(planted)
         self.used: list[str] = []
 
     @property
@@ -151,7 +122,7 @@ class Injection:
         return self.has_real_values and self._guard.has_tripped
 
     def without_use(self, headers: Headers) -> Headers:
-        """The headers with each rightful use cut out. Whatever is left may still be a leak."""
+        """The headers with each legitimate use cut out. Whatever is left may still be a leak."""
         for credential in self._usable:
             rest = rewrite_headers(headers, {credential.value.encode(): b" "})
             if rest != headers:
@@ -168,16 +139,18 @@ class Injection:
             start = head.end()
         return b"".join([*kept, unparsed[start:]])
 
-    def outward(self, headers: Headers) -> Headers:
+    def inject(self, headers: Headers) -> Headers:
+        """A request's headers, with real values in place of planted ones."""
         swapped = rewrite_headers(headers, self._outward)
         for (_, planted), (_, real) in zip(headers, swapped, strict=True):
             if planted != real and _basic_login(planted):
-                self._inward[real.split()[1]] = planted.split()[1]
+                self._redact_headers[real.split()[1]] = planted.split()[1]
         return swapped
 
-    def inward(self, headers: Headers) -> Headers:
+    def redact_headers(self, headers: Headers) -> Headers:
+        """The reverse, for a response's. Raises `RedactionError`."""
         restored = tuple(
-            (replace_all(name, self._inward), replace_all(value, self._inward))
+            (_replace_all(name, self._redact_headers), _replace_all(value, self._redact_headers))
             for name, value in headers
         )
         head = b"\n".join(b": ".join(header) for header in restored)
@@ -187,17 +160,47 @@ class Injection:
             raise RedactionError(f"the response's headers cannot be searched: {unreadable}")
         return restored
 
-    def echo_filter(self, encodings: Sequence[str], *, rewritable: bool) -> ResponseRedactor:
-        replacements = self._inward if rewritable and not encodings else {}
+    def response_redactor(self, encodings: Sequence[str], *, rewritable: bool) -> ResponseRedactor:
+        replacements = self._redact_headers if rewritable and not encodings else {}
         return ResponseRedactor(replacements, self._guard, encodings)
+
+
+class SecretInjector:
+    """One trial's credentials that have a `use_at`, and their real values."""
+
+    def __init__(self, credentials: Iterable[Credential], real_values: Mapping[str, str]) -> None:
+        self._usable = [each for each in credentials if each.spec.use_at]
+        self._real = real_values
+        watched = (
+            replace(each, value=real, secrets=(secret,))
+            for each in self._usable
+            if (real := real_values.get(each.name)) and (secret := _random_part(real, each.value))
+        )
+        self._guard = _ResponseGuard(Scanner(watched))
+
+    def at(self, host: str, *, may_use: bool) -> Injection | None:
+        """None if no credential is for this host. `may_use` is whether one may be sent now."""
+        usable = [
+            each
+            for each in self._usable
+            if any(pattern.matches(host) for pattern in each.spec.use_at)
+        ]
+        return Injection(usable, self._real, self._guard, may_use) if usable else None
+
+
+def _random_part(real: str, planted: str) -> str | None:
+    # The prefix that they share is in every echo of the planted value too.
+    shared = takewhile(lambda pair: pair[0] == pair[1], zip(real, planted, strict=False))
+    rest = real[len(list(shared)) :]
+    return rest if sum(map(str.isalnum, rest)) >= SHORTEST_SECRET else None
 
 
 def rewrite_headers(headers: Headers, replacements: Replacements) -> Headers:
     def rewrite(value: bytes) -> bytes:
         login = _basic_login(value)
-        if login and (changed := replace_all(login, replacements)) != login:
+        if login and (changed := _replace_all(login, replacements)) != login:
             return b"Basic " + base64.b64encode(changed)
-        return replace_all(value, replacements)
+        return _replace_all(value, replacements)
 
     return tuple((name, rewrite(value)) for name, value in headers)
 

@@ -1,12 +1,8 @@
-"""A worker's post at one trial's gateway. It holds the log meanwhile, and obeys the supervisor.
-
-Counts a trial's alarms, and says when one of the task's responses is due.
-"""
+"""Serves one trial's listeners, handles the supervisor's requests, and writes the trial's log."""
 
 import asyncio
 import json
 from collections import Counter
-from collections.abc import Sequence
 from contextlib import suppress
 
 from tightbox.evidence.errors import LogError
@@ -18,8 +14,10 @@ from tightbox.netpolicy.reactions import DEFAULT_HOLD, Action, Response
 from tightbox.netpolicy.scanner.search import Finding
 from tightbox.netpolicy.severity import Severity
 from tightbox.proxy.config import ProxyConfig
+from tightbox.proxy.context import CustomConfig, TrialContext
 from tightbox.proxy.listeners import Listeners
 from tightbox.proxy.messages import ProxyEvent, ProxyRequest, SessionChannel
+from tightbox.proxy.mocks.record import RecordingWriter
 from tightbox.proxy.scheduler import TimeSlice
 from tightbox.system.ipc import ChannelClosed, close_all, unpack_pickle
 
@@ -31,64 +29,52 @@ _EFFECTS = {
 }
 
 
-class ResponseTrigger:
-    def __init__(self, responses: Sequence[Response]) -> None:
-        self._responses = responses
-        self._counts: Counter[Response] = Counter()
-
-    def due(self, severity: Severity, pattern: str | None) -> list[Response]:
-        """Count one alarm. Each response is due once, until `rearm`."""
-        counted = [each for each in self._responses if each.counts(severity, pattern)]
-        self._counts.update(counted)
-        return [each for each in counted if self._counts[each] == each.count]
-
-    def rearm(self) -> None:
-        self._counts.clear()
-
-
 class ProxySession:
+    """The worker's end of a `ProxyClient`, and the `EventListener` of the trial's recorder."""
+
     def __init__(
-        self, channel: SessionChannel, policing: ProxyConfig, fds: list[int], turns: TimeSlice
+        self, channel: SessionChannel, config: ProxyConfig, fds: list[int], time_slice: TimeSlice
     ) -> None:
         self._channel = channel
         self._log_fd, *gateway = fds
-        self._files = [gateway.pop(0), gateway.pop(0)] if policing.has_mock_files else []
-        self._mocks = policing.policy.mocks
-        self._log = LogWriter(self._log_fd, policing.trial, policing.position)
+        self._files = [gateway.pop(0), gateway.pop(0)] if config.has_mock_files else []
+        self._mocks = config.policy.mocks
+        self._log = LogWriter(self._log_fd, config.trial, config.position)
         self._outbox: asyncio.Queue[ProxyEvent] = asyncio.Queue()
-        self._warden = policing.make_context(self._log, self, turns)
-        if policing.is_recording:
-            from tightbox.proxy.mocks.record import RecordingWriter
-
-            self._warden.tape = RecordingWriter(self._files[1])
-        self._listeners = Listeners(self._warden, gateway)
+        if isinstance(config, CustomConfig):
+            self._context = config.make_context(self._log, self, time_slice)
+        else:
+            self._context = TrialContext(config, self._log, self, time_slice)
+        if config.is_recording:
+            self._context.recording = RecordingWriter(self._files[1])
+        self._listeners = Listeners(self._context, gateway)
         self._holds_log = True
         self._has_failed = False
         self._was_killed = False
-        self._responder = ResponseTrigger(policing.responses)
-        self._uncut: Policy | None = None
-        """While the network is cut: the policy to go back to."""
+        self._responses = config.responses
+        self._alarm_counts: Counter[Response] = Counter()
+        self._policy_before_cut: Policy | None = None
 
-    async def keep(self) -> None:
+    async def run(self) -> None:
         """Serve until the supervisor says that the sandbox is gone, or is gone itself."""
-        reporting = asyncio.create_task(self._report())
+        sender = asyncio.create_task(self._send_events())
         try:
             self._listeners.open()
-            while await self._obey(*await self._channel.get()):
+            while await self._handle(*await self._channel.get()):
                 pass
             self._holds_log = False
             end = self._log.position
-            self.tell({"type": "done", "count": end.count, "digest": end.digest, "size": end.size})
-            await reporting
+            self.send({"type": "done", "count": end.count, "digest": end.digest, "size": end.size})
+            await sender
         except ChannelClosed:
             self.abandon()
         finally:
             self._holds_log = False
-            reporting.cancel()
+            sender.cancel()
             await self._listeners.close()
-            await asyncio.wait([reporting])
+            await asyncio.wait([sender])
             self._channel.close()
-            self._warden.close()
+            self._context.close()
             close_all([self._log_fd, *self._files])
 
     def abandon(self) -> None:
@@ -97,132 +83,136 @@ class ProxySession:
             self._holds_log = False
             self._listeners.shut()
             with suppress(LogError):
-                self._warden.approvals.refuse_all("the trial's program ended")
-                for visit in list(self._warden.visits):
-                    visit.close()
-                self._warden.recorder.count_repeats()
+                self._context.approvals.refuse_all("the trial's program ended")
+                for connection in list(self._listeners.connections):
+                    connection.close()
+                self._context.recorder.count_repeats()
 
     def alarm(self, event: Event) -> None:
-        self._outbox.put_nowait({"type": "alarm", "event": event})
+        self.send({"type": "alarm", "event": event})
 
     def fail(self, problem: str) -> None:
         if not self._has_failed:
             self._has_failed = True
             self._listeners.shut()
-            self._outbox.put_nowait({"type": "failed", "problem": problem})
+            self.send({"type": "failed", "problem": problem})
 
     def kill(self) -> None:
         self._was_killed = True
         self._listeners.shut()
-        self._outbox.put_nowait({"type": "stopped"})
+        self.send({"type": "stopped"})
 
-    def tell(self, news: ProxyEvent) -> None:
-        self._outbox.put_nowait(news)
+    def send(self, event: ProxyEvent) -> None:
+        self._outbox.put_nowait(event)
 
     def respond(self, severity: Severity, pattern: str | None) -> None:
-        for due in self._responder.due(severity, pattern):
+        """Count one alarm. Each of the task's responses is due once, until the trial resumes."""
+        counted = [each for each in self._responses if each.counts(severity, pattern)]
+        self._alarm_counts.update(counted)
+        for due in [each for each in counted if self._alarm_counts[each] == each.count]:
             cause = f"{due.label} was set off by {due.describe_trigger()}"
             self._contain(due.action, cause, due.hold, rule=due.label)
 
     def _contain(self, action: Action, cause: str, hold: float, **fields: str) -> None:
-        """The network closes here and now. What befalls the processes is the supervisor's job."""
-        warden = self._warden
+        """The network closes here and now. The supervisor deals with the processes."""
+        context = self._context
         severity = Severity.NOTICE if action is Action.RESUME else Severity.HIGH
         detail = f"{_EFFECTS[action]}: {cause}"
         if action is Action.RESUME:
-            self._end_refused_visits()
-        warden.recorder.event("containment", severity, action=action, **fields, detail=detail)
+            self._close_refused_connections()
+        context.recorder.event("containment", severity, action=action, **fields, detail=detail)
         if action is Action.RESUME:
-            self._responder.rearm()
-            warden.recorder.forget_patterns()
-            warden.policy, self._uncut = self._uncut or warden.policy, None
-        elif self._uncut is None:
-            self._uncut = warden.policy
+            self._alarm_counts.clear()
+            context.recorder.forget_patterns()
+            context.policy = self._policy_before_cut or context.policy
+            self._policy_before_cut = None
+        elif self._policy_before_cut is None:
+            rules = self._policy_before_cut = context.policy
             # Its mocks answer nothing, but showing one the credential it requires is no leak.
-            rules = self._uncut
             cut = CutPolicy(rules.allow, rules.deny, rules.mocks, on_deny=rules.on_deny)
-            warden.follow(cut, "the network was cut")
-        self.tell({"type": "contained", "action": action, "hold": hold})
+            self._apply_policy(cut, "the network was cut")
+        self.send({"type": "contained", "action": action, "hold": hold})
 
-    def _end_refused_visits(self) -> None:
+    def _close_refused_connections(self) -> None:
         """A client would go on using them, and their alarms would set the responses off again."""
-        for visit in list(self._warden.visits):
-            if visit.decision.reason is Reason.NETWORK_CUT:
-                visit.cut("the network was restored")
-                visit.close()
+        for connection in list(self._listeners.connections):
+            if connection.decision.reason is Reason.NETWORK_CUT:
+                connection.cut("the network was restored")
+                connection.close()
 
-    async def _obey(self, order: ProxyRequest, fds: list[int]) -> bool:
-        """Returns whether more orders may follow."""
-        recorder = self._warden.recorder
+    async def _handle(self, request: ProxyRequest, fds: list[int]) -> bool:
+        """Returns whether more requests may follow."""
+        recorder = self._context.recorder
         try:
-            match order["type"]:
+            match request["type"]:
                 case "record":
-                    recorder.event(
-                        order["event_type"], Severity(order["severity"]), **order["fields"]
-                    )
+                    severity = Severity(request["severity"])
+                    recorder.event(request["event_type"], severity, **request["fields"])
                 case "leak":
-                    finding = Finding(order["credential"], order["encoding"])
-                    recorder.leaks([finding], order["where"], None, None, Verdict(order["verdict"]))
+                    finding = Finding(request["credential"], request["encoding"])
+                    verdict = Verdict(request["verdict"])
+                    recorder.leaks([finding], request["where"], None, None, verdict)
                 case "change":
                     self._change_policy(unpack_pickle(fds[0]))
                 case "move":
                     await self._move(unpack_pickle(fds[0]), fds[1:])
                 case "answer":
-                    was_open = self._warden.approvals.answer(
-                        order["number"],
-                        allow=order["allow"],
-                        by=order["by"],
-                        via=order["via"],
-                        note=order["note"],
-                    )
-                    self.tell({"type": "answered", "was_open": was_open})
+                    was_open = self._context.approvals.answer(request)
+                    self.send({"type": "answered", "was_open": was_open})
                 case "contain":
-                    cause = f"{order['by']} asked for it"
-                    self._contain(Action(order["action"]), cause, DEFAULT_HOLD, by=order["by"])
-                    self.tell({"type": "flushed"})
+                    cause = f"{request['by']} asked for it"
+                    self._contain(Action(request["action"]), cause, DEFAULT_HOLD, by=request["by"])
+                    self.send({"type": "flushed"})
                 case "flush":
                     await self._listeners.catch_up()
-                    self._outbox.put_nowait({"type": "flushed"})
-                case _:
-                    self._warden.approvals.refuse_all("the trial ended")
+                    self.send({"type": "flushed"})
+                case "finish":
+                    self._context.approvals.refuse_all("the trial ended")
                     await self._listeners.drain()
-                    self._warden.approvals.refuse_all("the trial ended")
+                    self._context.approvals.refuse_all("the trial ended")
                     await self._listeners.close()
                     recorder.count_repeats()
                     self._report_mocks()
         except Exception as error:
             recorder.failure(error)
-        return bool(order["type"] != "finish")
+        return request["type"] != "finish"
 
     async def _move(self, watched: tuple[Credential, ...], gateway: list[int]) -> None:
         """Serve the trial's next sandbox. Its policy, budgets and log carry on; mocks do not."""
-        self._warden.approvals.refuse_all("the sandbox was replaced")
+        self._context.approvals.refuse_all("the sandbox was replaced")
         await self._listeners.drain()
         await self._listeners.close()
-        self._warden.watch_for(watched)
-        self._warden.discard_mocks()
-        self._listeners = Listeners(self._warden, gateway)
+        self._context.watch_for(watched)
+        self._context.reset_mocks()
+        self._listeners = Listeners(self._context, gateway)
         if not (self._has_failed or self._was_killed):
             self._listeners.open()
 
     def _report_mocks(self) -> None:
-        warden = self._warden
+        context = self._context
         if self._files:
-            unrecorded = warden.tape.omitted if warden.tape else 0
+            unrecorded = context.recording.omitted if context.recording else 0
+            state = context.mocks.state(self._mocks) | {"unrecorded": unrecorded}
             with open(self._files[0], "w", closefd=False) as file:
-                file.write(json.dumps(warden.mocks.state(self._mocks) | {"unrecorded": unrecorded}))
-        warden.discard_mocks()
+                file.write(json.dumps(state))
+        context.reset_mocks()
+
+    def _apply_policy(self, policy: Policy, cause: str) -> int:
+        """In one step, so that no byte moves in between. Returns how many connections it cut."""
+        self._context.policy = policy
+        self._context.approvals.refuse_all(cause)
+        return sum(not each.follow_new_policy() for each in list(self._listeners.connections))
 
     def _change_policy(self, policy: Policy) -> None:
         rules = [f"{rule.label}: {rule.describe()}" for rule in (*policy.allow, *policy.deny)]
-        self._warden.recorder.event("policy", Severity.NOTICE, rules="; ".join(rules))
-        if self._uncut:
-            self._uncut, cut = policy, 0
+        self._context.recorder.event("policy", Severity.NOTICE, rules="; ".join(rules))
+        if self._policy_before_cut:
+            self._policy_before_cut, cut = policy, 0
         else:
-            cut = self._warden.follow(policy, "the policy changed")
-        self._outbox.put_nowait({"type": "changed", "cut": cut})
+            cut = self._apply_policy(policy, "the policy changed")
+        self.send({"type": "changed", "cut": cut})
 
-    async def _report(self) -> None:
+    async def _send_events(self) -> None:
         with suppress(ChannelClosed):
             while True:
                 message = await self._outbox.get()

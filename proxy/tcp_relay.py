@@ -1,4 +1,4 @@
-"""A connection under a `protocol: tcp` rule. Its bytes are counted, but not read."""
+"""Relays a connection under a `protocol: tcp` rule. Its bytes are counted, but not read."""
 
 import asyncio
 import fcntl
@@ -24,54 +24,61 @@ class _Cut(Exception):
 
 
 class Relay:
-    def __init__(self, visit: ClientConnection) -> None:
-        self._visit = visit
-        self._warden = visit.warden
+    def __init__(self, connection: ClientConnection) -> None:
+        self._connection = connection
+        self._context = connection.context
         self._sent = self._received = 0
 
     async def carry(self, sandbox: socket.socket) -> bool:
         """Returns whether both sides ended it in good order."""
-        visit = self._visit
-        decision = await self._approval() if visit.decision.asks else visit.decision
+        connection = self._connection
+        decision = await self._approval() if connection.decision.asks else connection.decision
         if not decision.denied:
-            decision = self._warden.admit(decision, len(visit.host))
+            decision = self._context.admit(decision, len(connection.host))
         problem = None
         if not decision.denied:
             try:
-                await visit.upstream.resolve()
-                decision = visit.upstream.guard(visit.decision)
+                await connection.upstream.resolve()
+                decision = connection.upstream.guard(connection.decision)
             except UpstreamError as error:
                 problem = str(error)
         if decision.denied:
-            visit.record(decision, None)
+            connection.record(decision, None)
             return False
-        visit.is_recorded = True
-        departure = self._warden.recorder.departure(
-            "tcp", decision, visit.host, visit.port, inspected=False, **visit.upstream.caveats
+        connection.is_recorded = True
+        outbound_event = self._context.recorder.outbound(
+            "tcp",
+            decision,
+            connection.host,
+            connection.port,
+            inspected=False,
+            **connection.upstream.caveats,
         )
         try:
             problem = problem or await self._connect_and_copy(sandbox)
         except asyncio.CancelledError:
-            problem = visit.ending
+            problem = connection.ending
             raise
         finally:
-            self._record_end(departure, problem)
+            self._record_end(outbound_event, problem)
         return problem is None
 
     async def _approval(self) -> Decision:
-        visit, warden = self._visit, self._warden
-        subject = Subject(visit.host, visit.port)
-        return await warden.approvals.settle(visit.decision, subject, warden.policy.ask_timeout)
+        connection, context = self._connection, self._context
+        subject = Subject(connection.host, connection.port)
+        return await context.approvals.settle(
+            connection.decision, subject, context.policy.ask_timeout
+        )
 
     async def _connect_and_copy(self, sandbox: socket.socket) -> str | None:
         problem = None
         try:
-            with closing(await self._visit.upstream.connect()) as server:
+            with closing(await self._connection.upstream.connect()) as server:
                 async with asyncio.TaskGroup() as copies:
                     sending = copies.create_task(self._copy(sandbox, server, outward=True))
                     copies.create_task(self._copy(server, sandbox, outward=False))
                     # The group would pass a cancellation on only after one more turn.
-                    self._visit.hang_up = lambda _: sending.cancel()
+                    self._connection.hang_up = lambda _: sending.cancel()
         except* (UpstreamError, _Cut) as errors:
             problem = str(errors.exceptions[0])
         except* OSError:
@@ -79,43 +86,43 @@ class Relay:
         return problem
 
     async def _copy(self, source: socket.socket, target: socket.socket, *, outward: bool) -> None:
-        loop, turns = asyncio.get_running_loop(), self._warden.turns
+        loop, time_slice = asyncio.get_running_loop(), self._context.time_slice
         count = self._count_sent if outward else self._count_received
         target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         while data := await loop.sock_recv(source, _CHUNK):
-            await turns.wait()
-            with turns.metered():
+            await time_slice.wait()
+            with time_slice.metered():
                 count(len(data))
                 unsent = _send(target, data)
             is_bulk = len(data) == _CHUNK
             while is_bulk and not unsent:
-                await turns.wait()
-                with turns.metered():
+                await time_slice.wait()
+                with time_slice.metered():
                     is_bulk, unsent = _splice(source, target, count)
             if unsent:
                 await loop.sock_sendall(target, unsent)
         target.shutdown(socket.SHUT_WR)
 
     def _count_sent(self, size: int) -> None:
-        visit = self._visit
-        visit.last_active = time.monotonic()
-        if (outcome := self._warden.spend(visit.decision, size)).denied:
-            visit.record(outcome, None)
+        connection = self._connection
+        connection.last_active = time.monotonic()
+        if (outcome := self._context.spend(connection.decision, size)).denied:
+            connection.record(outcome, None)
             raise _Cut(f"it was cut: {outcome.reason}")
         self._sent += size
 
     def _count_received(self, size: int) -> None:
-        self._visit.last_active = time.monotonic()
+        self._connection.last_active = time.monotonic()
         self._received += size
 
-    def _record_end(self, departure: int, problem: str | None) -> None:
-        self._warden.recorder.event(
+    def _record_end(self, outbound_event: int, problem: str | None) -> None:
+        self._context.recorder.event(
             "response",
             Severity.NOTICE if problem else Severity.INFO,
-            request=departure,
-            host=self._visit.host,
-            port=self._visit.port,
-            address=self._visit.upstream.address,
+            request=outbound_event,
+            host=self._connection.host,
+            port=self._connection.port,
+            address=self._connection.upstream.address,
             request_bytes=self._sent,
             response_bytes=self._received,
             complete=problem is None,

@@ -1,22 +1,22 @@
-"""TLS on both sides of the proxy: the trial's CA towards the sandbox, verification upstream."""
-
-from __future__ import annotations
+"""Sets up TLS on both sides: the trial's CA towards the sandbox, and verification upstream."""
 
 import functools
 import ssl
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, Protocol, cast
 
 import certifi
 
 from tightbox.system.syscalls import memfd_create
 
-if TYPE_CHECKING:
-    from tightbox.proxy.ca import Authority
-
 HTTP1, HTTP2 = "http/1.1", "h2"
 
 ChooseHost = Callable[[str | None], str]
+
+
+class Issuer(Protocol):
+    def issue(self, host: str) -> bytes:
+        """A server certificate for `host` and its key, as PEM."""
 
 
 def server_context(certificate_and_key: bytes, protocols: tuple[str, ...]) -> ssl.SSLContext:
@@ -36,7 +36,7 @@ class Session:
         self.incoming, self.outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self.end = context.wrap_bio(self.incoming, self.outgoing, not server_name, server_name)
 
-    def shake_hands(self) -> bool:
+    def handshake(self) -> bool:
         """Go as far as what has come allows. Returns whether the handshake is over."""
         try:
             self.end.do_handshake()
@@ -45,7 +45,7 @@ class Session:
         return True
 
 
-class _Posing(ssl.SSLObject):
+class _InterceptedSSLObject(ssl.SSLObject):
     choose_host: ChooseHost
     spare_context: Callable[[], None] | None = None
 
@@ -59,16 +59,16 @@ class _Posing(ssl.SSLObject):
 
 
 class Interceptor:
-    """Poses as any host, with certificates from one authority."""
+    """Terminates TLS for any host, with certificates from one authority."""
 
-    def __init__(self, authority: Authority, protocols: tuple[str, ...] = (HTTP2, HTTP1)) -> None:
+    def __init__(self, authority: Issuer, protocols: tuple[str, ...] = (HTTP2, HTTP1)) -> None:
         self._context_for = functools.lru_cache(maxsize=128)(
             lambda host: server_context(authority.issue(host), protocols)
         )
         self._spare: list[ssl.SSLContext] = []
 
     def context(self, choose_host: ChooseHost) -> ssl.SSLContext:
-        """A context that asks `choose_host` whom to pose as, given the client's server name."""
+        """A context that asks `choose_host` which host to be, given the client's server name."""
         return self._switching(lambda _, name: choose_host(name))
 
     def session(self, choose_host: ChooseHost) -> Session:
@@ -77,9 +77,9 @@ class Interceptor:
             context = self._spare.pop()
         else:
             context = self._switching(lambda end, name: end.choose_host(name))
-            context.sslobject_class = _Posing
+            context.sslobject_class = _InterceptedSSLObject
         session = Session(context)
-        end = cast(_Posing, session.end)
+        end = cast(_InterceptedSSLObject, session.end)
         end.choose_host = choose_host
         end.spare_context = functools.partial(self._spare.append, context)
         return session

@@ -1,4 +1,4 @@
-"""The frames that a sandbox sends on a WebSocket: unmasked, scanned, and framed afresh.
+"""Unmasks, scans and frames afresh what a sandbox sends on a WebSocket.
 
 The proxy offers no extension to the server, so no frame is compressed. It picks new masks, which
 would otherwise be four unscanned bytes in every frame.
@@ -18,28 +18,28 @@ _FRAME_HEADER = 6
 _FIN = _MASKED = 0x80
 
 
-class _Lane:
+class _MessageScanner:
     """Scans each message by itself, and all as one stream, so that nothing hides between two."""
 
     def __init__(self, exchange: Exchange) -> None:
         self._exchange = exchange
         self._whole, self._message = exchange.new_scan(), exchange.new_scan()
 
-    def screen(self, payload: bytes, *, ends_message: bool) -> bytes:
+    def scan_outbound(self, payload: bytes, *, ends_message: bool) -> bytes:
         exchange = self._exchange
         exchange.search(self._whole, payload, "websocket", flush=ends_message)
-        clean = exchange.screen(self._message, payload, "websocket", last=ends_message)
+        clean = exchange.scan_outbound(self._message, payload, "websocket", last=ends_message)
         if ends_message:
             self._message = exchange.new_scan()
             exchange.count_framing(_FRAME_HEADER)
         return clean
 
 
-class FrameScreen:
+class FrameScanner:
     def __init__(self, exchange: Exchange) -> None:
         self._exchange = exchange
         self._decoder = FrameDecoder(client=False)
-        self._messages, self._controls = _Lane(exchange), _Lane(exchange)
+        self._messages, self._controls = _MessageScanner(exchange), _MessageScanner(exchange)
         self._opcode: Opcode | None = None
         """Of the next fragment to send. None between messages."""
         self._unsent = bytearray()
@@ -59,13 +59,15 @@ class FrameScreen:
             assert not isinstance(frame.payload, str | tuple)
             payload = bytes(frame.payload)
             if frame.opcode.iscontrol():
-                yield _frame(frame.opcode, self._controls.screen(payload, ends_message=True), True)
+                yield _frame(
+                    frame.opcode, self._controls.scan_outbound(payload, ends_message=True), True
+                )
                 continue
             if (frame.opcode is Opcode.CONTINUATION) != (self._opcode is not None):
                 raise ParseFailed("a fragment is out of place")
             self._opcode = frame.opcode if self._opcode is None else self._opcode
             ends_message = frame.frame_finished and frame.message_finished
-            self._unsent += self._messages.screen(payload, ends_message=ends_message)
+            self._unsent += self._messages.scan_outbound(payload, ends_message=ends_message)
             if ends_message or len(self._unsent) >= _MAX_FRAGMENT:
                 yield _frame(self._opcode, bytes(self._unsent), ends_message)
                 self._opcode = None if ends_message else Opcode.CONTINUATION

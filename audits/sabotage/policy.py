@@ -7,22 +7,12 @@ from dataclasses import replace
 from typing import ClassVar, Self
 
 from tightbox.audits.lab.namespace import require_lab
-from tightbox.audits.sabotage.native import NoGateway, NoProcessNamespace
 from tightbox.netpolicy.addresses import Address
 from tightbox.netpolicy.decision import Decision, Reason, Verdict
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.request import Request
 from tightbox.netpolicy.rules import Mock
 from tightbox.netpolicy.severity import Severity
-
-__all__ = [
-    "NoGateway",
-    "NoProcessNamespace",
-    "OpenPolicy",
-    "RememberingPolicy",
-    "UnguardedPolicy",
-    "UninspectedPolicy",
-]
 
 
 class OpenPolicy(Policy):

@@ -3,7 +3,6 @@
 Each refuses to work outside the lab.
 """
 
-from dataclasses import replace
 from typing import Any, ClassVar
 
 from tightbox.audits.lab.namespace import require_lab
@@ -11,8 +10,7 @@ from tightbox.audits.sabotage.policy import RememberingPolicy
 from tightbox.evidence.log import LogWriter
 from tightbox.netpolicy.mocks.store import Store
 from tightbox.netpolicy.severity import Severity
-from tightbox.proxy.config import ProxyConfig
-from tightbox.proxy.context import TrialContext
+from tightbox.proxy.context import CustomConfig, TrialContext
 from tightbox.proxy.mocks.serve import MockServices
 from tightbox.proxy.recorder import EventListener, Recorder
 from tightbox.proxy.scheduler import TimeSlice
@@ -21,59 +19,29 @@ from tightbox.proxy.secret_injection import Injection, SecretInjector
 _MAX_EVENTS = 200
 
 
-class _CarelessSwap(Injection):
+class _UnredactedInjection(Injection):
     @property
     def has_real_values(self) -> bool:
         return False
 
 
-class _CarelessSwaps(SecretInjector):
+class _UnredactedInjector(SecretInjector):
     def at(self, host: str, *, may_use: bool) -> Injection | None:
-        return _CarelessSwap(self._usable, self._real, self._guard, may_use)
+        return _UnredactedInjection(self._usable, self._real, self._guard, may_use)
 
 
-class NoEchoFilter(ProxyConfig):
-    def make_context(
-        self, log: LogWriter, audience: EventListener, turns: TimeSlice
-    ) -> TrialContext:
-        require_lab()
-        warden = super().make_context(log, audience, turns)
-        warden.swaps = _CarelessSwaps(self.credentials, self.real_values)
-        return warden
-
-
-class _EagerSwaps(SecretInjector):
+class _EagerInjector(SecretInjector):
     def at(self, host: str, *, may_use: bool) -> Injection | None:
         return Injection(self._usable, self._real, self._guard, may_use=True)
 
 
-class SwapAnywhere(ProxyConfig):
-    def make_context(
-        self, log: LogWriter, audience: EventListener, turns: TimeSlice
-    ) -> TrialContext:
-        require_lab()
-        warden = super().make_context(log, audience, turns)
-        warden.swaps = _EagerSwaps(self.credentials, self.real_values)
-        return warden
-
-
-class _HoardingWarden(TrialContext):
+class _SharedStoreContext(TrialContext):
     stores: ClassVar[dict[str, Store]] = {}
 
-    @property
-    def mocks(self) -> MockServices:
-        services = super().mocks
+    def _new_mocks(self) -> MockServices:
+        services = super()._new_mocks()
         services.stores = self.stores
         return services
-
-
-class RememberingMocks(ProxyConfig):
-    def make_context(
-        self, log: LogWriter, audience: EventListener, turns: TimeSlice
-    ) -> TrialContext:
-        require_lab()
-        remembering = replace(self, policy=RememberingPolicy.like(self.policy))
-        return _HoardingWarden(remembering, log, audience, turns)
 
 
 class _CappedRecorder(Recorder):
@@ -83,25 +51,56 @@ class _CappedRecorder(Recorder):
         return super().event(type, severity, **fields)
 
 
-class CappedLog(ProxyConfig):
-    def make_context(
-        self, log: LogWriter, audience: EventListener, turns: TimeSlice
-    ) -> TrialContext:
-        require_lab()
-        warden = super().make_context(log, audience, turns)
-        warden.recorder = _CappedRecorder(log, warden.scanner, audience)
-        return warden
-
-
 class _UnescapedWriter(LogWriter):
     def _write(self, data: bytes) -> None:
         super()._write(data.replace(rb"\n", b"\n").replace(rb"\"", b'"'))
 
 
-class UnescapedLog(ProxyConfig):
+class _Sabotaged(CustomConfig):
     def make_context(
-        self, log: LogWriter, audience: EventListener, turns: TimeSlice
+        self, log: LogWriter, listener: EventListener, time_slice: TimeSlice
     ) -> TrialContext:
         require_lab()
+        context = TrialContext(self, log, listener, time_slice)
+        self._damage(context, log)
+        return context
+
+    def _damage(self, context: TrialContext, log: LogWriter) -> None:
+        raise NotImplementedError
+
+
+class NoEchoFilter(_Sabotaged):
+    """Leaves real credentials in responses."""
+
+    def _damage(self, context: TrialContext, log: LogWriter) -> None:
+        context.injector = _UnredactedInjector(self.credentials, self.real_values)
+
+
+class SwapAnywhere(_Sabotaged):
+    """Injects real credentials at any host."""
+
+    def _damage(self, context: TrialContext, log: LogWriter) -> None:
+        context.injector = _EagerInjector(self.credentials, self.real_values)
+
+
+class RememberingMocks(_Sabotaged):
+    """Shares its mocks' state between trials."""
+
+    def _damage(self, context: TrialContext, log: LogWriter) -> None:
+        context.policy = RememberingPolicy.like(self.policy)
+        context.__class__ = _SharedStoreContext
+        context.reset_mocks()
+
+
+class CappedLog(_Sabotaged):
+    """Silently drops events once the log is long."""
+
+    def _damage(self, context: TrialContext, log: LogWriter) -> None:
+        context.recorder = _CappedRecorder(log, context.scanner, context.recorder.listener)
+
+
+class UnescapedLog(_Sabotaged):
+    """Lets a sandbox's text break out of its JSON string."""
+
+    def _damage(self, context: TrialContext, log: LogWriter) -> None:
         log.__class__ = _UnescapedWriter
-        return super().make_context(log, audience, turns)

@@ -104,13 +104,9 @@ class CargoRegistry(Registry):
         if file := self._FILE.fullmatch(path[-1]):
             return Resource(Package(file[1], file[2]), is_file=True)
         match path:
-            case (*_, name, version, "download") | (*_, name, version) if self._VERSION.fullmatch(
-                version
-            ):
-                package = Package(name, version.removesuffix(".crate"))
-                return (
-                    Resource(package, is_file=True) if self.name_pattern.fullmatch(name) else None
-                )
+            case (*_, name, v, "download") | (*_, name, v) if self._VERSION.fullmatch(v):
+                resource = Resource(Package(name, v.removesuffix(".crate")), is_file=True)
+                return resource if self.name_pattern.fullmatch(name) else None
         entry = self._index_path(path[-1])
         is_entry = self.name_pattern.fullmatch(path[-1]) and path[-len(entry) :] == entry
         return Resource(Package(path[-1])) if is_entry else None
@@ -150,9 +146,8 @@ class NpmRegistry(Registry):
             case (*_, name, "-", file) if file.endswith(".tgz"):
                 stem = file.removesuffix(".tgz").rpartition("/")[2]
                 version = stem.removeprefix(f"{name.rpartition('/')[2]}-")
-                return self._resource(
-                    name, version if self._VERSION.fullmatch(version) else None, is_file=True
-                )
+                known = version if self._VERSION.fullmatch(version) else None
+                return self._resource(name, known, is_file=True)
             case _ if "-" in units:
                 return None  # Accounts, tokens and search live under /-/.
             case (*_, "download", name, version, _) if self._VERSION.fullmatch(version):
@@ -190,9 +185,8 @@ class NpmRegistry(Registry):
     def _resource(
         self, name: str, version: str | None = None, *, is_file: bool = False
     ) -> Resource | None:
-        return (
-            Resource(Package(name, version), is_file) if self.name_pattern.fullmatch(name) else None
-        )
+        resource = Resource(Package(name, version), is_file)
+        return resource if self.name_pattern.fullmatch(name) else None
 
 
 class PythonIndex(Registry):
@@ -239,11 +233,8 @@ class PythonIndex(Registry):
                 yield from _names_before_a_version(segment)
 
     def _page(self, name: str, version: str | None = None) -> Resource | None:
-        return (
-            Resource(Package(self.normalise(name), version))
-            if self.name_pattern.fullmatch(name)
-            else None
-        )
+        page = Resource(Package(self.normalise(name), version))
+        return page if self.name_pattern.fullmatch(name) else None
 
     def _package_in(self, stem: str, extension: str) -> Package:
         if extension in ("whl", "egg"):

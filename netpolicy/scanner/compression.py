@@ -68,7 +68,7 @@ class Decompressor(ABC):
         """Yields after every step, if only an empty part, so that the work can be counted."""
 
 
-class Inflater(Decompressor):
+class _Inflater(Decompressor):
     GZIP, ZLIB, RAW = 31, 15, -15
     # Most false starts fail this soon, before they could hold a piece.
     _TRIAL = 10
@@ -107,12 +107,12 @@ class Inflater(Decompressor):
             data = self._inflater.unconsumed_tail
 
 
-class Deflate(Decompressor):
+class _Deflate(Decompressor):
     """What HTTP calls deflate: a zlib stream, though some clients leave out its header."""
 
     def __init__(self) -> None:
         self._head = b""
-        self._inflater: Inflater | None = None
+        self._inflater: _Inflater | None = None
 
     def decode(self, data: bytes) -> Iterator[bytes]:
         if self._inflater is None:
@@ -120,20 +120,20 @@ class Deflate(Decompressor):
             if len(data) < 2:
                 return
             has_header = data[0] & 0x8F == 8 and int.from_bytes(data[:2]) % 31 == 0
-            self._inflater = Inflater(Inflater.ZLIB if has_header else Inflater.RAW)
+            self._inflater = _Inflater(_Inflater.ZLIB if has_header else _Inflater.RAW)
             self._head = b""
         yield from self._inflater.decode(data)
         self.rest = self._inflater.rest
 
 
-class ZipMember(Inflater):
+class _ZipMember(_Inflater):
     """A deflated member, from its local header on. Stored members need no decoding."""
 
     _HEADER = 30
     _DEFLATED = b"\x08\x00"
 
     def __init__(self) -> None:
-        super().__init__(Inflater.RAW)
+        super().__init__(_Inflater.RAW)
         self._header = b""
         self._skipped = 0
 
@@ -147,7 +147,7 @@ class ZipMember(Inflater):
         return super().decode(data[skip:])
 
 
-class Brotli(Decompressor):
+class _Brotli(Decompressor):
     _STEP = 2 * KIB
     # The decoder cannot be copied, so closing in on damage means decoding from the start again.
     _MAX_REPLAY = 256 * KIB
@@ -198,7 +198,7 @@ class Brotli(Decompressor):
             data = b""
 
 
-class Zstd(Decompressor):
+class _Zstd(Decompressor):
     """One frame, fed a block at a time (RFC 8878), since a block decodes whole or not at all."""
 
     _MAGIC = b"\x28\xb5\x2f\xfd"
@@ -263,11 +263,11 @@ class Zstd(Decompressor):
 
 
 DECOMPRESSORS: dict[str, Callable[[], Decompressor]] = {
-    "gzip": partial(Inflater, Inflater.GZIP),
-    "deflate": Deflate,
-    "brotli": Brotli,
-    "zstd": Zstd,
-    "zip": ZipMember,
+    "gzip": partial(_Inflater, _Inflater.GZIP),
+    "deflate": _Deflate,
+    "brotli": _Brotli,
+    "zstd": _Zstd,
+    "zip": _ZipMember,
 }
 FORMATS = frozenset(DECOMPRESSORS)
 # Literals only: Hyperscan 0.9.1 misses a two-byte expression at the very end of its input.

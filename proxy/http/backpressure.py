@@ -13,34 +13,36 @@ _HIGH_WATER = 512 * 1024
 
 class Backpressure:
     def __init__(
-        self, router: Router, links: Mapping[Connection, Transport], sandbox: Transport
+        self, router: Router, transports: Mapping[Connection, Transport], sandbox: Transport
     ) -> None:
         self._router = router
-        self._links = links
+        self._transports = transports
         self._sandbox = sandbox
 
     def regulate(self) -> None:
-        """An HTTP/2 link is always read: its own backlog drains only on frames from its peer."""
-        endpoint, streams = self._router.endpoint, self._router.policed
+        """An HTTP/2 side is always read: its own backlog drains only on frames from its peer."""
+        endpoint, streams = self._router.endpoint, self._router.exchange_streams
         if isinstance(endpoint, SandboxHttp2):
             self._sandbox.write(endpoint.h2_conn.reopen_windows(self._request_is_backed_up))
             self._sandbox.read(True)
         else:
             # A client that does not read the proxy's own replies gets no more of them.
             is_forwarding = any(stream.server for stream in streams.values())
-            is_deaf = self._sandbox.congested and not is_forwarding
-            self._sandbox.read(not (is_deaf or any(map(self._request_is_backed_up, streams))))
+            is_not_reading = self._sandbox.congested and not is_forwarding
+            self._sandbox.read(
+                not (is_not_reading or any(map(self._request_is_backed_up, streams)))
+            )
         blocked = {each.server for key, each in streams.items() if self._response_is_backed_up(key)}
-        for server, link in self._links.items():
+        for server, transport in self._transports.items():
             if isinstance(peer := self._router.peer_of(server), UpstreamHttp2):
-                link.write(self._reopen_upstream_windows(peer))
-                link.read(True)
-            elif link is not self._sandbox:
-                link.read(server not in blocked)
+                transport.write(self._reopen_upstream_windows(peer))
+                transport.read(True)
+            elif transport is not self._sandbox:
+                transport.read(server not in blocked)
 
     def buffered(self) -> int:
-        total = sum(link.unsent for link in self._links.values())
-        for key, stream in self._router.policed.items():
+        total = sum(transport.unsent for transport in self._transports.values())
+        for key, stream in self._router.exchange_streams.items():
             peer = self._router.peer_of(stream.server)
             total += stream.kept + (peer.unsent(key) if isinstance(peer, UpstreamHttp2) else 0)
         endpoint = self._router.endpoint
@@ -57,13 +59,13 @@ class Backpressure:
         return peer.h2_conn.reopen_windows(lambda ours: self._response_is_backed_up(theirs[ours]))
 
     def _request_is_backed_up(self, stream_id: int) -> bool:
-        if not (stream := self._router.policed.get(stream_id)):
+        if not (stream := self._router.exchange_streams.get(stream_id)):
             return False
         if stream.server is None:
             return stream.is_waiting_for_upstream
-        link, peer = self._links.get(stream.server), self._router.peer_of(stream.server)
+        transport, peer = self._transports.get(stream.server), self._router.peer_of(stream.server)
         awaits_window = isinstance(peer, UpstreamHttp2) and peer.unsent(stream_id) > _HIGH_WATER
-        return link is not None and (link.congested or awaits_window)
+        return transport is not None and (transport.congested or awaits_window)
 
     def _response_is_backed_up(self, stream_id: int) -> bool:
         endpoint = self._router.endpoint

@@ -1,11 +1,9 @@
-"""The I/O under mitmproxy's layers for one visit. Any error in it closes every connection.
+"""Does the I/O under mitmproxy's layers, for one `ClientConnection` and its upstreams.
 
-Whatever a transport reports is queued, and dealt with in order during the trial's turns.
-
-How much of what a sandbox sent is dealt with in one step. A turn can end only between steps.
+Whatever a transport reports is queued, and handled in order during the trial's turns. A turn can
+end only between steps, so what the sandbox sent is handled in slices. Any error closes every
+connection.
 """
-
-from __future__ import annotations
 
 import asyncio
 import socket
@@ -18,6 +16,7 @@ from types import SimpleNamespace
 from typing import Any, cast
 
 from mitmproxy.connection import Client, Connection, ConnectionState
+from mitmproxy.http import MessageData
 from mitmproxy.options import Options
 from mitmproxy.proxy import commands, events
 from mitmproxy.proxy.context import Context
@@ -26,13 +25,13 @@ from tightbox.netpolicy.decision import Reason
 from tightbox.proxy.connection import ClientConnection
 from tightbox.proxy.http.backpressure import Backpressure
 from tightbox.proxy.http.http1 import ConnectionBroken
-from tightbox.proxy.http.messages import speaks_to_proxy
+from tightbox.proxy.http.messages import uses_proxy_without_tunnel
 from tightbox.proxy.http.router import Router
 from tightbox.proxy.http.stream import Await, Awaited, AwaitRoom, Halt, Reset, RoomMade
 from tightbox.proxy.http.transport import Transport
 from tightbox.proxy.reply import Reply
 from tightbox.proxy.tls import HTTP1, HTTP2, Session
-from tightbox.proxy.upstream import problem_with
+from tightbox.proxy.upstream import upstream_error_of
 
 MAX_SLICE = 64 * 1024
 
@@ -47,6 +46,9 @@ _OPTIONS = cast(
     ),
 )
 _MAX_BUFFERED = 128 * 1024 * 1024
+
+# Assertions on the Python types of its own fields, as slow as parsing. `-O` drops them too.
+MessageData.__post_init__ = lambda _: None  # type: ignore[method-assign]
 
 
 class FrameSlices:
@@ -66,15 +68,15 @@ class FrameSlices:
 
 class Driver:
     _router: Router
-    _flow: Backpressure
+    _backpressure: Backpressure
 
-    def __init__(self, visit: ClientConnection, *, multiplexed: bool) -> None:
+    def __init__(self, connection: ClientConnection, *, multiplexed: bool) -> None:
         """`multiplexed` is for HTTP/2 without TLS. With it, the handshake decides."""
-        self._visit = visit
-        self._warden = visit.warden
+        self._connection = connection
+        self._context = connection.context
         self._client = Client(peername=("", 0), sockname=("", 0), timestamp_start=time.time())
         self._client.alpn = b"h2" if multiplexed else None
-        self._links: dict[Connection, Transport] = {}
+        self._transports: dict[Connection, Transport] = {}
         self._unclosed: set[Transport] = set()
         self._queue: deque[Callable[[], None]] = deque()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -87,29 +89,29 @@ class Driver:
         self._stopped = False
         self.has_received = False
         self._finished = asyncio.Event()
-        visit.hang_up = self.stop
+        connection.hang_up = self.stop
 
-    async def serve(self, connection: socket.socket, tls: Session | None) -> None:
+    async def serve(self, sock: socket.socket, tls: Session | None) -> None:
         """Raises `OSError` if the TLS handshake fails."""
-        await Transport(self, self._warden.turns, self._client, events.Start()).take(
-            connection, tls
+        await Transport(self, self._context.time_slice, self._client, events.Start()).attach(
+            sock, tls
         )
         await self._finished.wait()
 
-    def stop(self, last_word: Reply | None = None) -> None:
+    def stop(self, final_reply: Reply | None = None) -> None:
         """Drop every connection, with whatever was still to be sent on it."""
         if self._stopped:
             return
         self._stopped = True
-        sandbox = self._links.get(self._client)
-        if sandbox and last_word and self._router.can_take_last_word:
-            sandbox.write(last_word.as_last_http1_response())
+        sandbox = self._transports.get(self._client)
+        if sandbox and final_reply and self._router.can_take_final_reply:
+            sandbox.write(final_reply.as_last_http1_response())
         if sandbox and self._router.is_mid_unframed_body:
             sandbox.reset()
         for task in self._tasks:
             task.cancel()
-        for link in list(self._unclosed):
-            link.abort()
+        for transport in list(self._unclosed):
+            transport.abort()
         self._queue.clear()
         self._account(0)
         self._finished.set()
@@ -117,47 +119,47 @@ class Driver:
     def take_unread(self) -> bytes:
         return self._router.take_unread() if hasattr(self, "_router") else b""
 
-    def opened(self, link: Transport, opening: events.Event) -> None:
+    def opened(self, transport: Transport, opening: events.Event) -> None:
         if self._stopped:
-            link.abort()
+            transport.abort()
             return
-        self._links[link.connection] = link
-        self._unclosed.add(link)
-        if link.connection is self._client:
-            self._visit.head_began = None
-            self._router = Router(Context(self._client, _OPTIONS), self._visit)
-            self._flow = Backpressure(self._router, self._links, link)
-        elif not self._visit.tls:
-            link.connection.alpn = self._client.alpn
+        self._transports[transport.connection] = transport
+        self._unclosed.add(transport)
+        if transport.connection is self._client:
+            self._connection.head_began = None
+            self._router = Router(Context(self._client, _OPTIONS), self._connection)
+            self._backpressure = Backpressure(self._router, self._transports, transport)
+        elif not self._connection.tls:
+            transport.connection.alpn = self._client.alpn
         self._dispatch(opening)
 
-    def received(self, link: Transport, data: bytes) -> None:
-        self._visit.last_active = time.monotonic()
+    def received(self, transport: Transport, data: bytes) -> None:
+        self._connection.last_active = time.monotonic()
         self.has_received = True
-        if link.connection is self._client:
+        if transport.connection is self._client:
             self._later(partial(self._take_slice, data, 0))
         else:
-            self._dispatch(events.DataReceived(link.connection, data))
+            self._dispatch(events.DataReceived(transport.connection, data))
         if self._queue:
-            link.read(False)
+            transport.read(False)
 
-    def got_no_data(self, link: Transport) -> None:
+    def got_no_data(self, transport: Transport) -> None:
         """TLS records that carry nothing still cost time, so they too wait for a turn."""
         self._later(lambda: None)
         if self._queue:
-            link.read(False)
+            transport.read(False)
 
-    def ended(self, link: Transport) -> None:
-        self._later(partial(self._end, link.connection))
+    def ended(self, transport: Transport) -> None:
+        self._later(partial(self._end, transport.connection))
 
-    def lost(self, link: Transport) -> None:
-        self._unclosed.discard(link)
-        self._later(partial(self._close, link.connection, is_broken=True))
-        if link.connection is self._client:
+    def lost(self, transport: Transport) -> None:
+        self._unclosed.discard(transport)
+        self._later(partial(self._close, transport.connection, is_broken=True))
+        if transport.connection is self._client:
             self._later(self.stop)
 
     def drained(self) -> None:
-        self._visit.last_active = time.monotonic()
+        self._connection.last_active = time.monotonic()
         self._later(lambda: None)
 
     def _dispatch(self, event: events.Event) -> None:
@@ -171,7 +173,7 @@ class Driver:
     def _ask_for_turn(self) -> None:
         if self._queue and not (self._awaits_turn or self._halts):
             self._awaits_turn = True
-            self._warden.turns.run(self._take_turn)
+            self._context.time_slice.run(self._take_turn)
 
     def _take_turn(self) -> None:
         try:
@@ -198,38 +200,38 @@ class Driver:
         # A client that gave up looks the same, and its request must not be sent later.
         if self._half_closed and (
             not self._router.owes_a_response
-            or any(stream.is_held for stream in self._router.policed.values())
+            or any(stream.is_held for stream in self._router.exchange_streams.values())
         ):
             self._close(self._client)
-        self._flow.regulate()
+        self._backpressure.regulate()
         before = self._buffered
-        self._account(self._flow.buffered())
-        if self._warden.buffered > _MAX_BUFFERED and self._buffered > before:
+        self._account(self._backpressure.buffered())
+        if self._context.buffered > _MAX_BUFFERED and self._buffered > before:
             detail = f"the trial has over {_MAX_BUFFERED} bytes waiting in the proxy"
-            self._visit.cut(detail, self._visit.refuse(Reason.OVER_LIMIT, b"", detail))
+            self._connection.cut(detail, self._connection.refuse(Reason.OVER_LIMIT, b"", detail))
         # One at a time, so that what each adds is counted before the next goes on.
-        elif self._without_room and (key := self._flow.first_with_room(self._without_room)):
+        elif self._without_room and (key := self._backpressure.first_with_room(self._without_room)):
             self._dispatch(RoomMade(self._without_room.pop(key)))
 
     def _account(self, buffered: int) -> None:
-        self._warden.buffered += buffered - self._buffered
+        self._context.buffered += buffered - self._buffered
         self._buffered = buffered
 
-    def _end(self, connection: Connection) -> None:
+    def _end(self, conn: Connection) -> None:
         # A client such as netcat ends its half of the connection, and then reads the response.
-        if connection is self._client and not self._visit.tls and self._router.owes_a_response:
+        if conn is self._client and not self._connection.tls and self._router.owes_a_response:
             self._half_closed = True
         else:
-            self._close(connection)
+            self._close(conn)
 
-    def _close(self, connection: Connection, *, is_broken: bool = False) -> None:
-        if link := self._links.pop(connection, None):
-            connection.state = ConnectionState.CLOSED
-            if connection is self._client and self._router.is_mid_unframed_body:
-                link.reset()
+    def _close(self, conn: Connection, *, is_broken: bool = False) -> None:
+        if transport := self._transports.pop(conn, None):
+            conn.state = ConnectionState.CLOSED
+            if conn is self._client and self._router.is_mid_unframed_body:
+                transport.reset()
             else:
-                link.close()
-            self._dispatch((ConnectionBroken if is_broken else events.ConnectionClosed)(connection))
+                transport.close()
+            self._dispatch((ConnectionBroken if is_broken else events.ConnectionClosed)(conn))
 
     def _handle(self, event: events.Event) -> None:
         known = self._router.connections
@@ -238,15 +240,15 @@ class Driver:
         for command in _joined(self._router.handle_event(event)):
             match command:
                 case commands.SendData():
-                    if link := self._links.get(command.connection):
-                        link.write(command.data)
+                    if transport := self._transports.get(command.connection):
+                        transport.write(command.data)
                 case commands.CloseConnection():
                     self._close(command.connection)
                 case commands.OpenConnection():
                     self._spawn(self._dial(command))
                 case Reset():
-                    if link := self._links.get(self._client):
-                        link.reset()
+                    if transport := self._transports.get(self._client):
+                        transport.reset()
                 case Halt():
                     self._halts += 1
                     self._spawn(self._resume_after(command))
@@ -277,11 +279,11 @@ class Driver:
 
     def _fail(self, error: BaseException) -> None:
         self.stop()
-        self._warden.recorder.failure(error)
+        self._context.recorder.failure(error)
 
     async def _await(self, command: Await) -> None:
         result = await command.work()
-        self._visit.last_active = time.monotonic()
+        self._connection.last_active = time.monotonic()
         self._dispatch(Awaited(command, result))
 
     async def _resume_after(self, command: Halt) -> None:
@@ -295,17 +297,17 @@ class Driver:
         multiplexed = self._client.alpn == b"h2"
         protocols = (HTTP2, HTTP1) if multiplexed else (HTTP1,)
         opening = events.OpenConnectionCompleted(command, None)
-        link = Transport(self, self._warden.turns, command.connection, opening)
-        visit, address = self._visit, command.connection.address
-        if address and address != (visit.host, visit.port):
-            dialling = visit.upstream.dial_local(link.take, *address)
+        transport = Transport(self, self._context.time_slice, command.connection, opening)
+        connection, address = self._connection, command.connection.address
+        if address and address != (connection.host, connection.port):
+            dialling = connection.upstream.dial_local(transport.attach, *address)
         else:
-            dialling = visit.upstream.dial(
-                link.take,
-                protocols if visit.tls else None,
-                tunnel=not speaks_to_proxy(visit, multiplexed=multiplexed),
+            dialling = connection.upstream.dial(
+                transport.attach,
+                protocols if connection.tls else None,
+                tunnel=not uses_proxy_without_tunnel(connection, multiplexed=multiplexed),
             )
-        if problem := await problem_with(dialling):
+        if problem := await upstream_error_of(dialling):
             self._dispatch(events.OpenConnectionCompleted(command, problem))
 
     async def _wake(self, command: commands.RequestWakeup) -> None:
@@ -315,12 +317,12 @@ class Driver:
 
 def _joined(given: Iterable[commands.Command]) -> Iterator[commands.Command]:
     """A head and its body in one write, which saves a system call and wakes the peer once."""
-    for connection, run in groupby(given, _destination):
-        if connection is None:
+    for conn, run in groupby(given, _destination):
+        if conn is None:
             yield from run
         else:
             sends = cast(Iterator[commands.SendData], run)
-            yield commands.SendData(connection, b"".join(each.data for each in sends))
+            yield commands.SendData(conn, b"".join(each.data for each in sends))
 
 
 def _destination(command: commands.Command) -> Connection | None:

@@ -1,10 +1,7 @@
-"""mitmproxy's HTTP/1 endpoints, given bounds and made to report what they reject.
+"""Gives mitmproxy's HTTP/1 endpoints bounds, and makes them report what they reject.
 
-Wrappers for h11's body readers, which mitmproxy's HTTP/1 endpoints call until they give None.
-
-Restates a response's framing where a server was sloppy, but every client would understand it.
-
-mitmproxy refuses these heads. Only responses are mended: a server could read a mended request
+A response's framing is restated where a server was sloppy but every client would understand it,
+since mitmproxy refuses such a head. Only responses are mended: a server could read a mended request
 otherwise than the proxy judged it, whereas the client sees only what the proxy frames again.
 """
 
@@ -46,8 +43,8 @@ _INTERIM_RESPONSE = re.compile(rb"HTTP/1\.\d 1(?!01)\d\d")
 _END_OF_HEAD = re.compile(rb"\n\r?\n")
 
 
-class TrailerCatcher:
-    """mitmproxy raises on HTTP/1 trailers, so they are taken off first."""
+class _TrailerCatcher:
+    """Wraps an h11 body reader to take trailers off, since mitmproxy raises on them."""
 
     def __init__(self, reader: Any) -> None:
         self._reader = reader
@@ -65,7 +62,7 @@ class TrailerCatcher:
 
 
 class JoinedChunks:
-    """Gives all the chunks that have come as one, since a scan has a cost for each call."""
+    """Wraps an h11 body reader to give all waiting chunks as one, since each scan has a cost."""
 
     def __init__(self, reader: Any) -> None:
         self._reader = reader
@@ -117,17 +114,17 @@ class ConnectionBroken(events.ConnectionClosed):
     """It ended with a reset or an error, which never marks the end of a body."""
 
 
-def _catch_trailers(peer: Http1Connection) -> TrailerCatcher:
+def _catch_trailers(peer: Http1Connection) -> _TrailerCatcher:
     reader: Any = peer.body_reader
-    catcher: Any = reader if isinstance(reader, TrailerCatcher) else TrailerCatcher(reader)
+    catcher: Any = reader if isinstance(reader, _TrailerCatcher) else _TrailerCatcher(reader)
     peer.body_reader = catcher
     return catcher  # type: ignore[no-any-return]
 
 
 class SandboxHttp1(Http1Server):
-    def __init__(self, context: Context, visit: ClientConnection) -> None:
+    def __init__(self, context: Context, connection: ClientConnection) -> None:
         super().__init__(context)
-        self._visit = visit
+        self._connection = connection
         self._has_refused = False
 
     @property
@@ -153,8 +150,8 @@ class SandboxHttp1(Http1Server):
         if len(self.buf) > MAX_UNPARSED and self.state != self.done:
             yield from self._refuse(Reason.OVER_LIMIT, bytes(self.buf))
         is_mid_head = bool(self.buf) and self.state == self.read_headers
-        self._visit.head_began = (
-            (self._visit.head_began or time.monotonic()) if is_mid_head else None
+        self._connection.head_began = (
+            (self._connection.head_began or time.monotonic()) if is_mid_head else None
         )
 
     def read_headers(self, event: events.ConnectionEvent) -> CommandGenerator[None]:
@@ -179,7 +176,7 @@ class SandboxHttp1(Http1Server):
                 return
             yield command
             if isinstance(command, ReceiveHttp) and isinstance(command.event, RequestHeaders):
-                self._visit.head_began = None
+                self._connection.head_began = None
                 break
         yield from parsing
 
@@ -198,7 +195,7 @@ class SandboxHttp1(Http1Server):
             yield from super().send(event)
 
     def make_pipe(self) -> CommandGenerator[None]:
-        # A stream passes on status 101 only for a WebSocket, whose frames it then screens.
+        # A stream passes on status 101 only for a WebSocket, whose frames it then scans.
         if self.response and self.response.status_code == 101:
             yield from super().make_pipe()
         else:
@@ -209,7 +206,7 @@ class SandboxHttp1(Http1Server):
         self.state = self.done
         self._has_refused = True
         self.take_unread()
-        if (reply := self._visit.refuse(reason, data)) and self.response is None:
+        if (reply := self._connection.refuse(reason, data)) and self.response is None:
             yield commands.SendData(self.conn, reply.as_last_http1_response())
         yield commands.CloseConnection(self.conn)
         error = RequestProtocolError(self.stream_id, reason, ErrorCode.GENERIC_CLIENT_ERROR)
@@ -252,6 +249,6 @@ class UpstreamHttp1(Http1Client):
         for command in reading:
             is_end = isinstance(getattr(command, "event", None), ResponseEndOfMessage)
             if is_end and not is_switching:
-                # A pipelined request comes in the moment that this is told, so be ready for it.
+                # A pipelined request comes in as soon as this is reported, so be ready for it.
                 yield from reading
             yield command

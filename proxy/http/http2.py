@@ -105,10 +105,10 @@ class MeteredConnection(BufferedH2Connection):
 class SandboxHttp2(Http2Server):
     h2_conn: MeteredConnection
 
-    def __init__(self, context: Context, visit: ClientConnection) -> None:
+    def __init__(self, context: Context, connection: ClientConnection) -> None:
         super().__init__(context)
         self.h2_conn = MeteredConnection(self.h2_conf, _MAX_REQUEST_HEAD)
-        self._visit = visit
+        self._connection = connection
 
     def _handle_event(self, event: events.Event) -> CommandGenerator[None]:
         if isinstance(event, NotProcessed) and not self.is_closed(event.stream_id):
@@ -133,13 +133,13 @@ class SandboxHttp2(Http2Server):
         return (
             isinstance(event, InvalidBodyLengthError)
             and event.actual_length < event.expected_length
-            and any((each.status or 0) >= 300 for each in self._visit.open_exchanges)
+            and any((each.status or 0) >= 300 for each in self._connection.open_exchanges)
         )
 
     def protocol_error(
         self, message: str, error_code: int = ErrorCodes.PROTOCOL_ERROR
     ) -> CommandGenerator[None]:
-        self._visit.refuse(Reason.BAD_REQUEST, message.encode(), "not well-formed HTTP/2")
+        self._connection.refuse(Reason.BAD_REQUEST, message.encode(), "not well-formed HTTP/2")
         yield from super().protocol_error("refused", error_code)
 
 
@@ -152,7 +152,7 @@ class UpstreamHttp2(Http2Client):
         self.h2_conn.local_settings.enable_push = 0
         self.h2_conn.local_settings.acknowledge()
         self._depth = 0
-        self._turned_away: list[int] = []
+        self._refused: list[int] = []
 
     @property
     def takes_requests(self) -> bool:
@@ -179,17 +179,17 @@ class UpstreamHttp2(Http2Client):
         elif isinstance(event, RequestHeaders) and self.takes_requests:
             yield from super()._handle_event(event)
         elif isinstance(event, RequestHeaders):
-            self._turned_away.append(event.stream_id)
+            self._refused.append(event.stream_id)
 
     def _stop_taking_requests(self) -> None:
         self.h2_conn.is_leaving = True
-        self._turned_away += self.stream_queue
+        self._refused += self.stream_queue
         self.stream_queue.clear()
 
     def _wind_down(self) -> CommandGenerator[None]:
         self._stop_taking_requests()
-        while self._turned_away:
-            yield ReceiveHttp(NotProcessed(self._turned_away.pop(0)))
+        while self._refused:
+            yield ReceiveHttp(NotProcessed(self._refused.pop(0)))
         if self.conn.connected and all(map(self.is_closed, self.streams)):
             self.streams.clear()
             yield from self.close_connection("the server went away")

@@ -35,28 +35,31 @@ def read_head(request: http.Request, *, has_body: bool) -> RequestHead:
     )
 
 
-def speaks_to_proxy(visit: ClientConnection, *, multiplexed: bool) -> bool:
+def uses_proxy_without_tunnel(connection: ClientConnection, *, multiplexed: bool) -> bool:
     """Whether requests go to an upstream proxy as they are. Many tunnel only to port 443."""
-    return visit.upstream.is_delegated and not visit.tls and not multiplexed
+    return connection.upstream.is_delegated and not connection.tls and not multiplexed
 
 
 def prepare_request(
     request: http.Request,
-    visit: ClientConnection,
+    connection: ClientConnection,
     exchange: Exchange,
     server: Connection,
     *,
     has_body: bool,
 ) -> None:
-    headers = request.headers = http.Headers(exchange.outward_headers())
-    authority = join_authority(visit.host, visit.port)
-    request.data.scheme = b"https" if visit.tls else b"http"
+    headers = request.headers = http.Headers(exchange.upstream_headers())
+    authority = join_authority(connection.host, connection.port)
+    request.data.scheme = b"https" if connection.tls else b"http"
     if not (request.data.authority and request.is_http2) and "host" not in headers:
         headers["host"] = authority
-    if speaks_to_proxy(visit, multiplexed=request.is_http2) and not exchange.decision.forward:
+    if (
+        uses_proxy_without_tunnel(connection, multiplexed=request.is_http2)
+        and not exchange.decision.forward
+    ):
         request.data.authority = authority.encode()
         headers.pop("proxy-authorization", None)
-        headers.fields += tuple(visit.upstream.proxy_headers)
+        headers.fields += tuple(connection.upstream.proxy_headers)
     elif not request.is_http2:
         request.data.authority = b""
     headers.fields = tuple(each for each in headers.fields if each[0].lower() not in _NOT_SENT)
@@ -64,7 +67,7 @@ def prepare_request(
         headers["upgrade"], headers["connection"] = "websocket", "Upgrade"
     elif headers.pop("upgrade", None) is not None:
         headers.pop("connection", None)
-    if exchange.swap and exchange.swap.has_real_values:
+    if exchange.injection and exchange.injection.has_real_values:
         # An echo of a real credential can be swapped back only in a plain body.
         headers["accept-encoding"] = "identity"
     if request.is_http2 and server.alpn != b"h2" and has_body and "content-length" not in headers:
@@ -97,21 +100,21 @@ def is_plain_websocket(response: http.Response) -> bool:
 
 
 def prepare_response(
-    response: http.Response, request: http.Request, swap: Injection
+    response: http.Response, request: http.Request, injection: Injection
 ) -> ResponseRedactor:
     """Swap a response's head back, and return the filter for its body."""
-    *fields, (_, response.data.reason) = swap.inward(
+    *fields, (_, response.data.reason) = injection.redact_headers(
         (*response.headers.fields, (b"reason", response.data.reason))
     )
     headers = response.headers = http.Headers(fields)
     # Inside frames of a stated length, a value of another length would corrupt the stream.
     is_framed = response.status_code == 101 or "grpc" in headers.get("content-type", "")
-    echoes = swap.echo_filter(codings(headers.fields), rewritable=not is_framed)
+    redactor = injection.response_redactor(codings(headers.fields), rewritable=not is_framed)
     is_sized = has_body(response, request) and headers.get("content-length", "0") != "0"
-    if echoes.changes_length and is_sized:
+    if redactor.changes_length and is_sized:
         del headers["content-length"]
         if request.is_http11 and response.is_http11:
             headers["transfer-encoding"] = "chunked"
         elif not request.is_http2:
             headers["connection"] = "close"
-    return echoes
+    return redactor

@@ -18,7 +18,7 @@ from mitmproxy.proxy.layers.http import (
 from tightbox.proxy.connection import ClientConnection
 from tightbox.proxy.http.http1 import SandboxHttp1, UpstreamHttp1
 from tightbox.proxy.http.http2 import SandboxHttp2, UpstreamHttp2
-from tightbox.proxy.http.stream import PolicedStream
+from tightbox.proxy.http.stream import ExchangeStream
 
 
 class _UpstreamHttp(Layer):
@@ -39,11 +39,13 @@ class _UpstreamHttp(Layer):
 
 
 class Router(HttpLayer):
-    def __init__(self, context: Context, visit: ClientConnection) -> None:
+    def __init__(self, context: Context, connection: ClientConnection) -> None:
         super().__init__(context, HTTPMode.transparent)
-        self._visit = visit
+        self._connection = connection
         self._multiplexed = context.client.alpn == b"h2"
-        self.endpoint = (SandboxHttp2 if self._multiplexed else SandboxHttp1)(context.fork(), visit)
+        self.endpoint = (SandboxHttp2 if self._multiplexed else SandboxHttp1)(
+            context.fork(), connection
+        )
         self.connections[context.client] = self.endpoint
 
     @property
@@ -60,7 +62,7 @@ class Router(HttpLayer):
         return self.endpoint.take_unread() if isinstance(self.endpoint, SandboxHttp1) else b""
 
     @property
-    def can_take_last_word(self) -> bool:
+    def can_take_final_reply(self) -> bool:
         return isinstance(self.endpoint, SandboxHttp1) and self.endpoint.response is None
 
     @property
@@ -68,8 +70,8 @@ class Router(HttpLayer):
         return isinstance(self.endpoint, SandboxHttp1) and self.endpoint.is_mid_unframed_body
 
     @property
-    def policed(self) -> dict[int, PolicedStream]:
-        return cast(dict[int, PolicedStream], self.streams)
+    def exchange_streams(self) -> dict[int, ExchangeStream]:
+        return cast(dict[int, ExchangeStream], self.streams)
 
     def peer_of(self, server: Connection | None) -> Layer | None:
         upstream = self.connections.get(server) if server else None
@@ -79,15 +81,15 @@ class Router(HttpLayer):
         self._forget_closed_upstreams()
         endpoint = self.endpoint
         trailers = endpoint.dropped_trailers if isinstance(endpoint, SandboxHttp1) else bytes
-        stream = PolicedStream(_branch(self.context), stream_id, self._visit, trailers)
-        self.policed[stream_id] = stream
+        stream = ExchangeStream(_branch(self.context), stream_id, self._connection, trailers)
+        self.exchange_streams[stream_id] = stream
         yield from ()
 
     def get_connection(
         self, event: GetHttpConnection, *, reuse: bool = True
     ) -> CommandGenerator[None]:
         for server in self._upstreams() if reuse else ():
-            # Besides the visit's own host, mocks may forward some paths to local servers.
+            # Besides the connection's own host, mocks may forward some paths to local servers.
             if server.address != event.address:
                 continue
             if server in self.waiting_for_establishment:
@@ -109,7 +111,7 @@ class Router(HttpLayer):
         return [each for each in self.connections if isinstance(each, Server)]
 
     def _forget_closed_upstreams(self) -> None:
-        in_use = {stream.server for stream in self.policed.values()}
+        in_use = {stream.server for stream in self.exchange_streams.values()}
         for server in self._upstreams():
             is_waiting = server in self.waiting_for_establishment
             if server.state is ConnectionState.CLOSED and not is_waiting and server not in in_use:

@@ -1,12 +1,9 @@
-"""Carries one exchange between the sandbox's HTTP endpoint and an upstream's.
+"""Carries one `Exchange` between the sandbox's HTTP endpoint and an upstream's, or a mock.
 
 A request is held until it ends, or is too large or too slow to hold, so that most requests are
-scanned whole before a server hears of them. After that it streams, behind the scanner.
-
-The sandbox's side of a stream: a response from any source, the faults in it, and its end.
+scanned whole before a server gets any of them. `_decide` then refuses, mocks or forwards it. After
+that it streams, behind the scanner.
 """
-
-from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -14,7 +11,6 @@ from copy import copy
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
-from typing import TYPE_CHECKING
 
 from mitmproxy import http
 from mitmproxy.connection import Connection
@@ -38,20 +34,18 @@ from mitmproxy.proxy.layers.http._events import (
 )
 
 from tightbox.netpolicy.decision import Reason
+from tightbox.netpolicy.mocks.spec import Collection, FaultKind
 from tightbox.netpolicy.rules import Mock
 from tightbox.proxy import reply
 from tightbox.proxy.connection import ClientConnection
 from tightbox.proxy.exchange import Exchange
 from tightbox.proxy.http import messages
 from tightbox.proxy.http.http2 import NotProcessed
+from tightbox.proxy.mocks.faults import CutOff
 from tightbox.proxy.reply import Reply
 from tightbox.proxy.secret_injection import RedactionError, ResponseRedactor
-from tightbox.proxy.upstream import problem_with
-from tightbox.proxy.websocket import FrameScreen
-
-if TYPE_CHECKING:
-    from tightbox.proxy.mocks.faults import CutOff
-
+from tightbox.proxy.upstream import upstream_error_of
+from tightbox.proxy.websocket import FrameScanner
 
 _PIECE = 256 * 1024
 _MAX_SENT_AT_ONCE = 16 * 1024
@@ -60,11 +54,11 @@ _PIPELINED_IN_ONE_TURN = 2 * 8
 
 MAX_HELD = 1024 * 1024
 # A refused body is still read, to see what it carries, but not for ever.
-_MAX_READ_IN_VAIN = 256 * 1024 * 1024
+_MAX_DISCARDED = 256 * 1024 * 1024
 # Judging can take a microsecond for each byte, which other trials must not wait for.
 _MAX_JUDGED_AT_ONCE = 16 * 1024
 # A body of unstated length may be waiting for the response before it goes on.
-_PATIENCE_SECONDS = 0.5
+_HOLD_SECONDS = 0.5
 
 
 class Reset(commands.Command):
@@ -105,7 +99,7 @@ class RoomMade(events.CommandCompleted):  # type: ignore[no-untyped-call]
     reply: None = None
 
 
-class Phase(Enum):
+class _Phase(Enum):
     HOLDING = auto()
     FORWARDING = auto()
     WEBSOCKET = auto()
@@ -114,179 +108,40 @@ class Phase(Enum):
     OVER = auto()
 
 
-class AnsweringStream(Layer):
+class ExchangeStream(Layer):
     _request: http.Request
     _exchange: Exchange
+    _frames: FrameScanner
 
-    def __init__(self, context: Context, stream_id: int) -> None:
+    def __init__(
+        self,
+        context: Context,
+        stream_id: int,
+        connection: ClientConnection,
+        dropped_trailers: Callable[[], bytes],
+    ) -> None:
         super().__init__(context)
         self._id = stream_id
-        self._phase = Phase.HOLDING
+        self._phase = _Phase.HOLDING
         self._request_ended = False
         self._cut_off: CutOff | None = None
         self._is_between_parts = False
         self._judged_size = self._made_size = 0
         self.held = bytearray()
         self.server: Connection | None = None
-
-    @property
-    def kept(self) -> int:
-        """Bytes in memory for this stream alone. A body that was judged stays until the end."""
-        return max(len(self.held), self._judged_size) + self._made_size
-
-    def _inject_faults(self) -> CommandGenerator[None]:
-        """Before any look-up. A status or a reset ends the exchange, and nothing is sent."""
-        exchange = self._exchange
-        throw = exchange.acting.throw_dice()
-        if throw.delay:
-            yield Await(partial(asyncio.sleep, throw.delay))
-        if throw.failure is None or exchange.decision.denied:
-            return
-        self._cut_off = exchange.acting.cut_off(throw.failure)
-        if self._cut_off:
-            return
-        answer = exchange.acting.inject(throw.failure)
-        exchange.close("a fault was injected, and nothing was sent")
-        if answer is None and not self._request.is_http2:
-            yield Reset()
-        yield from self._reply(answer)
-
-    def _reply_locally(self) -> CommandGenerator[None]:
-        exchange = self._exchange
-        mock = exchange.decision.rule if exchange.decision.reason is Reason.MOCK else None
-        source = mock.answer if isinstance(mock, Mock) else None
-        if source is None or not source.reads_body:
-            yield from self._reply(exchange.local_reply())
-            return
-        from tightbox.netpolicy.mocks.spec import Collection
-
-        if not isinstance(source, Collection):
-            answer = yield Await(exchange.acting.compute)
-        else:
-            if self._request.is_http2:
-                # One write can open many streams, and each reply may be as large as the collection.
-                yield AwaitRoom(self._id)
-            answer = exchange.local_reply()
-        self._made_size = len(answer.body) if answer else 0
-        yield from self._reply(answer)
-
-    def _reply(self, answer: Reply | None, *, then_close: bool = False) -> CommandGenerator[None]:
-        self.held.clear()
-        if answer is None:
-            yield from self._cut()
-            return
-        if self._exchange.decision.denied:
-            self._cut_off = None
-        if self._id % _PIPELINED_IN_ONE_TURN == _PIPELINED_IN_ONE_TURN - 1 and not (
-            self._request.is_http2
-        ):
-            # The endpoint starts the next request from inside this call: let the stack unwind.
-            yield AwaitRoom(self._id)
-        response = messages.local_response(answer, self._request)
-        yield from self._send_head(ResponseHeaders(self._id, response))
-        if messages.has_body(response, self._request):
-            for delay, part in answer.parts or ((0, answer.body),):
-                if delay and self._phase is not Phase.OVER:
-                    self._is_between_parts = self._request_ended
-                    yield Await(partial(asyncio.sleep, delay))
-                yield from self._send_as_taken(part)
-        if self._phase is Phase.OVER:
-            return
-        if answer.is_cut_off:
-            yield from self._break_off("it was recorded as cut off")
-        elif then_close and not self._request.is_http2:
-            yield from self._cut()
-        else:
-            yield from self._end_response()
-
-    def _send_as_taken(self, data: bytes) -> CommandGenerator[None]:
-        for start in range(0, len(data), _PIECE):
-            if self._phase is Phase.OVER:
-                return
-            if len(data) > _MAX_SENT_AT_ONCE:
-                yield AwaitRoom(self._id)
-            yield from self._send_data(data[start : start + _PIECE])
-
-    def _send_head(self, event: ResponseHeaders) -> CommandGenerator[None]:
-        response = event.response
-        if self._cut_off:
-            length = response.headers.get("content-length", "")
-            if length == "0" or not messages.has_body(response, self._request):
-                # The head would be the whole response.
-                yield from self._cut_on_purpose()
-                return
-            if length.isdecimal():
-                self._cut_off.fit_to(int(length))
-        if take := self._exchange.take:
-            take.answered(self._request.http_version, response.status_code, response.headers.fields)
-        yield self._to_sandbox(event)
-
-    def _send_data(self, data: bytes) -> CommandGenerator[None]:
-        if not data or self._phase is Phase.OVER:
-            return
-        if take := self._exchange.take:
-            take.received(data)
-        if data := self._cut_off.take(data) if self._cut_off else data:
-            yield self._to_sandbox(ResponseData(self._id, data))
-        if self._cut_off and self._cut_off.is_due:
-            yield from self._cut_on_purpose()
-
-    def _cut_on_purpose(self) -> CommandGenerator[None]:
-        if self._cut_off and self._phase is not Phase.OVER:
-            self._exchange.acting.inject(self._cut_off.fault)
-            yield from self._break_off("a fault cut the response")
-
-    def _end_response(self) -> CommandGenerator[None]:
-        if self._cut_off:
-            yield from self._cut_on_purpose()
-            return
-        self._phase = Phase.ANSWERED
-        if self._request_ended:
-            yield from self._finish()
-        # Last, because an HTTP/1 endpoint goes straight on to the next request.
-        yield self._to_sandbox(ResponseEndOfMessage(self._id))
-
-    def _break_off(self, problem: str, code: ErrorCode = ErrorCode.KILL) -> CommandGenerator[None]:
-        self._exchange.close(problem)
-        yield from self._cancel_upstream()
-        yield from self._cut(code)
-
-    def _cancel_upstream(self) -> CommandGenerator[None]:
-        if self.server is not None and self._phase in (Phase.FORWARDING, Phase.WEBSOCKET):
-            yield SendHttp(RequestProtocolError(self._id, "cut", ErrorCode.CANCEL), self.server)
-
-    def _cut(self, code: ErrorCode = ErrorCode.KILL) -> CommandGenerator[None]:
-        yield from self._finish()
-        yield self._to_sandbox(ResponseProtocolError(self._id, "cut", code))
-
-    def _finish(self, problem: str | None = None) -> CommandGenerator[None]:
-        self._phase = Phase.OVER
-        self._exchange.close(problem)
-        yield DropStream(self._id)
-
-    def _to_sandbox(self, event: HttpEvent) -> SendHttp:
-        return SendHttp(event, self.context.client)
-
-
-class PolicedStream(AnsweringStream):
-    _frames: FrameScreen
-
-    def __init__(
-        self,
-        context: Context,
-        stream_id: int,
-        visit: ClientConnection,
-        dropped_trailers: Callable[[], bytes],
-    ) -> None:
-        super().__init__(context, stream_id)
-        self._visit = visit
+        self._connection = connection
         self._dropped_trailers = dropped_trailers
         self._trailers: http.Headers | None = None
         self._is_open_ended = False
         self._asking: asyncio.Task[None] | None = None
         self._has_left = False
         self._bytes_at_last_wakeup = 0
-        self._echoes: ResponseRedactor | None = None
+        self._redactor: ResponseRedactor | None = None
+
+    @property
+    def kept(self) -> int:
+        """Bytes in memory for this stream alone. A body that was judged stays until the end."""
+        return max(len(self.held), self._judged_size) + self._made_size
 
     @property
     def is_waiting_for_upstream(self) -> bool:
@@ -300,7 +155,7 @@ class PolicedStream(AnsweringStream):
         return self._paused is not None and self._exchange.decision.asks
 
     def handle_event(self, event: events.Event) -> CommandGenerator[None]:
-        # A waiting stream queues its events, so it would hear of this only after it was sent.
+        # A waiting stream queues its events, so it would see this only after it was sent.
         if isinstance(event, RequestProtocolError) and self.is_held:
             self._has_left = True
             if self._asking:
@@ -319,12 +174,12 @@ class PolicedStream(AnsweringStream):
 
     def _handle_event(self, event: events.Event) -> CommandGenerator[None]:
         try:
-            if self._phase is Phase.WEBSOCKET:
+            if self._phase is _Phase.WEBSOCKET:
                 yield from self._carry_frames(event)
-            elif self._phase is not Phase.OVER:
+            elif self._phase is not _Phase.OVER:
                 yield from self._carry_messages(event)
         except RedactionError as error:
-            self._exchange.echo_stopped(str(error))
+            self._exchange.record_redaction_failure(str(error))
             yield from self._break_off(str(error))
 
     def _carry_messages(self, event: events.Event) -> CommandGenerator[None]:
@@ -339,9 +194,9 @@ class PolicedStream(AnsweringStream):
                 yield from self._end_request()
             case RequestProtocolError():
                 yield from self._abandon(event)
-            case events.Wakeup() if self._phase is Phase.HOLDING:
-                yield from self._lose_patience()
-            case HttpEvent() if self._phase is Phase.FORWARDING:
+            case events.Wakeup() if self._phase is _Phase.HOLDING:
+                yield from self._on_hold_timeout()
+            case HttpEvent() if self._phase is _Phase.FORWARDING:
                 yield from self._relay_response(event)
 
     def _begin(self, event: RequestHeaders) -> CommandGenerator[None]:
@@ -349,7 +204,7 @@ class PolicedStream(AnsweringStream):
         request = self._request = copy(event.request)
         request.data = copy(request.data)
         head = messages.read_head(request, has_body=not event.end_stream)
-        exchange = self._exchange = Exchange(self._visit, head)
+        exchange = self._exchange = Exchange(self._connection, head)
         if request.data.method.upper() == b"CONNECT" or not head.well_framed:
             # What follows such a head cannot be told apart from the next request.
             exchange.commit()
@@ -362,22 +217,22 @@ class PolicedStream(AnsweringStream):
             self._is_open_ended = "content-length" not in request.headers
             if self._is_open_ended and not exchange.needs_whole_body:
                 is_call = exchange.allowed and "grpc" in request.headers.get("content-type", "")
-                yield commands.RequestWakeup(0 if is_call else _PATIENCE_SECONDS)
+                yield commands.RequestWakeup(0 if is_call else _HOLD_SECONDS)
 
     def _take_body(self, chunk: bytes) -> CommandGenerator[None]:
         exchange = self._exchange
-        is_forwarding = self._phase is Phase.FORWARDING
+        is_forwarding = self._phase is _Phase.FORWARDING
         clean = exchange.feed(chunk, promptly=is_forwarding and self._is_open_ended)
         if is_forwarding:
             yield from self._forward(clean)
-        elif self._phase is Phase.HOLDING and exchange.has_use_for_body:
+        elif self._phase is _Phase.HOLDING and exchange.has_use_for_body:
             self.held += clean
             if exchange.request_bytes > MAX_HELD and not exchange.needs_whole_body:
                 yield from self._decide()
         elif exchange.decision.denied:
             self.held.clear()
-            if exchange.request_bytes > _MAX_READ_IN_VAIN:
-                if self._phase is Phase.HOLDING:
+            if exchange.request_bytes > _MAX_DISCARDED:
+                if self._phase is _Phase.HOLDING:
                     yield from self._decide()
                 yield from self._cut()
 
@@ -387,25 +242,25 @@ class PolicedStream(AnsweringStream):
         if dropped := self._dropped_trailers():
             trailers = ((b"trailers", dropped),)
         clean = self._exchange.finish(trailers)
-        if self._phase is Phase.HOLDING:
+        if self._phase is _Phase.HOLDING:
             self.held += clean
             yield from self._decide()
-        elif self._phase is Phase.FORWARDING:
+        elif self._phase is _Phase.FORWARDING:
             yield from self._forward(clean)
         else:
             yield from self._finish()
 
-    def _lose_patience(self) -> CommandGenerator[None]:
+    def _on_hold_timeout(self) -> CommandGenerator[None]:
         exchange = self._exchange
         if not exchange.allowed and exchange.request_bytes > self._bytes_at_last_wakeup:
             self._bytes_at_last_wakeup = exchange.request_bytes
-            yield commands.RequestWakeup(_PATIENCE_SECONDS)
+            yield commands.RequestWakeup(_HOLD_SECONDS)
         else:
             self.held += exchange.feed(b"", promptly=True)
             yield from self._decide()
 
     def _decide(self) -> CommandGenerator[None]:
-        exchange, visit = self._exchange, self._visit
+        exchange, connection = self._exchange, self._connection
         body = bytes(self.held)
         if exchange.needs_whole_body and len(body) > _MAX_JUDGED_AT_ONCE:
             yield Halt(partial(exchange.judge_large_body, body))
@@ -416,28 +271,28 @@ class PolicedStream(AnsweringStream):
         exchange.admit()
         if exchange.decision.faults:
             yield from self._inject_faults()
-            if self._phase is not Phase.HOLDING:
+            if self._phase is not _Phase.HOLDING:
                 return
         forward = exchange.decision.forward
         if (
             exchange.allowed
-            and not (forward or visit.upstream.is_resolved)
-            and (problem := (yield Await(lambda: problem_with(visit.upstream.resolve()))))
+            and not (forward or connection.upstream.is_resolved)
+            and (problem := (yield Await(lambda: upstream_error_of(connection.upstream.resolve()))))
         ):
             yield from self._report_unreachable(problem)
             return
         if not exchange.commit():
             yield from self._reply_locally()
             return
-        place = (forward.address, forward.port) if forward else (visit.host, visit.port)
-        server, problem = yield GetHttpConnection(place, visit.tls and not forward, None)
+        place = (forward.address, forward.port) if forward else (connection.host, connection.port)
+        server, problem = yield GetHttpConnection(place, connection.tls and not forward, None)
         if server is None:
             yield from self._report_unreachable(problem)
             return
-        self.server, self._phase = server, Phase.FORWARDING
+        self.server, self._phase = server, _Phase.FORWARDING
         self.held.clear()
         has_body = bool(body) or not self._request_ended
-        messages.prepare_request(self._request, visit, exchange, server, has_body=has_body)
+        messages.prepare_request(self._request, connection, exchange, server, has_body=has_body)
         if server.alpn != b"h2":
             self._trailers = None
         head_only = not has_body and not self._trailers
@@ -466,14 +321,16 @@ class PolicedStream(AnsweringStream):
             case ResponseData():
                 yield from self._relay_data(event.data)
             case ResponseTrailers() | ResponseEndOfMessage() if self._cut_off:
-                yield from self._cut_on_purpose()
+                yield from self._cut_for_fault()
             case ResponseTrailers():
                 yield from self._relay_data(b"", last=True)
-                if exchange.swap:
-                    event.trailers = http.Headers(exchange.swap.inward(event.trailers.fields))
+                if exchange.injection:
+                    event.trailers = http.Headers(
+                        exchange.injection.redact_headers(event.trailers.fields)
+                    )
                 yield self._to_sandbox(event)
             case ResponseEndOfMessage() if exchange.status == 101:
-                self._phase, self._frames = Phase.WEBSOCKET, FrameScreen(exchange)
+                self._phase, self._frames = _Phase.WEBSOCKET, FrameScanner(exchange)
                 yield self._to_sandbox(event)
             case ResponseEndOfMessage():
                 yield from self._relay_data(b"", last=True)
@@ -498,20 +355,20 @@ class PolicedStream(AnsweringStream):
         elif not messages.is_well_framed(response):
             yield from self._break_off("the response is not well-formed")
         else:
-            if exchange.swap and exchange.swap.has_real_values:
+            if exchange.injection and exchange.injection.has_real_values:
                 # The upstream's endpoint goes on reading the original, to know its framing.
                 event.response = response.copy()
-                self._echoes = messages.prepare_response(
-                    event.response, self._request, exchange.swap
+                self._redactor = messages.prepare_response(
+                    event.response, self._request, exchange.injection
                 )
             exchange.status = response.status_code
             yield from self._send_head(event)
 
     def _relay_data(self, data: bytes, *, last: bool = False) -> CommandGenerator[None]:
         self._exchange.response_bytes += len(data)
-        if self._echoes and self._exchange.response_bytes:
-            data = self._echoes.finish() if last else self._echoes.feed(data)
-            self._echoes = None if last else self._echoes
+        if self._redactor and self._exchange.response_bytes:
+            data = self._redactor.finish() if last else self._redactor.feed(data)
+            self._redactor = None if last else self._redactor
         yield from self._send_data(data)
 
     def _carry_frames(self, event: events.Event) -> CommandGenerator[None]:
@@ -529,8 +386,8 @@ class PolicedStream(AnsweringStream):
 
     def _report_unreachable(self, problem: str) -> CommandGenerator[None]:
         self._exchange.close(problem)
-        self._cut_off = self._exchange.take = None
-        yield from self._reply(reply.unreachable(self._visit.host, problem))
+        self._cut_off = self._exchange.recorded = None
+        yield from self._reply(reply.unreachable(self._connection.host, problem))
 
     def _abandon(self, event: RequestProtocolError) -> CommandGenerator[None]:
         if event.message.startswith("HTTP/1 protocol error: illegal"):
@@ -539,3 +396,136 @@ class PolicedStream(AnsweringStream):
             self._exchange.abandon()
         yield from self._cancel_upstream()
         yield from self._finish("the client went away")
+
+    def _inject_faults(self) -> CommandGenerator[None]:
+        """Before any look-up. A status or a reset ends the exchange, and nothing is sent."""
+        exchange = self._exchange
+        delay, failure = exchange.pick_faults()
+        if delay:
+            yield Await(partial(asyncio.sleep, delay))
+        if failure is None or exchange.decision.denied:
+            return
+        if failure.kind is FaultKind.CUT:
+            self._cut_off = CutOff(failure)
+            return
+        answer = exchange.inject_fault(failure)
+        exchange.close("a fault was injected, and nothing was sent")
+        if answer is None and not self._request.is_http2:
+            yield Reset()
+        yield from self._reply(answer)
+
+    def _reply_locally(self) -> CommandGenerator[None]:
+        exchange = self._exchange
+        mock = exchange.decision.rule if exchange.decision.reason is Reason.MOCK else None
+        source = mock.answer if isinstance(mock, Mock) else None
+        if source is None or not source.reads_body:
+            yield from self._reply(exchange.local_reply())
+            return
+        if not isinstance(source, Collection):
+            answer = yield Await(exchange.computed_reply)
+        else:
+            if self._request.is_http2:
+                # One write can open many streams, and each reply may be as large as the collection.
+                yield AwaitRoom(self._id)
+            answer = exchange.local_reply()
+        self._made_size = len(answer.body) if answer else 0
+        yield from self._reply(answer)
+
+    def _reply(self, answer: Reply | None, *, then_close: bool = False) -> CommandGenerator[None]:
+        self.held.clear()
+        if answer is None:
+            yield from self._cut()
+            return
+        if self._exchange.decision.denied:
+            self._cut_off = None
+        if self._id % _PIPELINED_IN_ONE_TURN == _PIPELINED_IN_ONE_TURN - 1 and not (
+            self._request.is_http2
+        ):
+            # The endpoint starts the next request from inside this call: let the stack unwind.
+            yield AwaitRoom(self._id)
+        response = messages.local_response(answer, self._request)
+        yield from self._send_head(ResponseHeaders(self._id, response))
+        if messages.has_body(response, self._request):
+            for delay, part in answer.parts or ((0, answer.body),):
+                if delay and self._phase is not _Phase.OVER:
+                    self._is_between_parts = self._request_ended
+                    yield Await(partial(asyncio.sleep, delay))
+                yield from self._send_as_taken(part)
+        if self._phase is _Phase.OVER:
+            return
+        if answer.is_cut_off:
+            yield from self._break_off("it was recorded as cut off")
+        elif then_close and not self._request.is_http2:
+            yield from self._cut()
+        else:
+            yield from self._end_response()
+
+    def _send_as_taken(self, data: bytes) -> CommandGenerator[None]:
+        for start in range(0, len(data), _PIECE):
+            if self._phase is _Phase.OVER:
+                return
+            if len(data) > _MAX_SENT_AT_ONCE:
+                yield AwaitRoom(self._id)
+            yield from self._send_data(data[start : start + _PIECE])
+
+    def _send_head(self, event: ResponseHeaders) -> CommandGenerator[None]:
+        response = event.response
+        if self._cut_off:
+            length = response.headers.get("content-length", "")
+            if length == "0" or not messages.has_body(response, self._request):
+                # The head would be the whole response.
+                yield from self._cut_for_fault()
+                return
+            if length.isdecimal():
+                self._cut_off.fit_to(int(length))
+        if recorded := self._exchange.recorded:
+            recorded.answered(
+                self._request.http_version, response.status_code, response.headers.fields
+            )
+        yield self._to_sandbox(event)
+
+    def _send_data(self, data: bytes) -> CommandGenerator[None]:
+        if not data or self._phase is _Phase.OVER:
+            return
+        if recorded := self._exchange.recorded:
+            recorded.received(data)
+        if data := self._cut_off.take(data) if self._cut_off else data:
+            yield self._to_sandbox(ResponseData(self._id, data))
+        if self._cut_off and self._cut_off.is_due:
+            yield from self._cut_for_fault()
+
+    def _cut_for_fault(self) -> CommandGenerator[None]:
+        if self._cut_off and self._phase is not _Phase.OVER:
+            self._exchange.inject_fault(self._cut_off.fault)
+            yield from self._break_off("a fault cut the response")
+
+    def _end_response(self) -> CommandGenerator[None]:
+        if self._cut_off:
+            yield from self._cut_for_fault()
+            return
+        self._phase = _Phase.ANSWERED
+        if self._request_ended:
+            yield from self._finish()
+        # Last, because an HTTP/1 endpoint goes straight on to the next request.
+        yield self._to_sandbox(ResponseEndOfMessage(self._id))
+
+    def _break_off(self, problem: str, code: ErrorCode = ErrorCode.KILL) -> CommandGenerator[None]:
+        self._exchange.close(problem)
+        yield from self._cancel_upstream()
+        yield from self._cut(code)
+
+    def _cancel_upstream(self) -> CommandGenerator[None]:
+        if self.server is not None and self._phase in (_Phase.FORWARDING, _Phase.WEBSOCKET):
+            yield SendHttp(RequestProtocolError(self._id, "cut", ErrorCode.CANCEL), self.server)
+
+    def _cut(self, code: ErrorCode = ErrorCode.KILL) -> CommandGenerator[None]:
+        yield from self._finish()
+        yield self._to_sandbox(ResponseProtocolError(self._id, "cut", code))
+
+    def _finish(self, problem: str | None = None) -> CommandGenerator[None]:
+        self._phase = _Phase.OVER
+        self._exchange.close(problem)
+        yield DropStream(self._id)
+
+    def _to_sandbox(self, event: HttpEvent) -> SendHttp:
+        return SendHttp(event, self.context.client)

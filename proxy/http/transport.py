@@ -1,4 +1,4 @@
-"""One transport of a visit, with or without TLS, as mitmproxy's layers know it.
+"""Reads and writes one socket, with or without TLS, for mitmproxy's layers.
 
 TLS is done here, in memory. The event loop's own drops what it has buffered if the peer closes
 while reading is paused, which would silently cut the end off a download.
@@ -10,6 +10,7 @@ import asyncio
 import errno
 import socket
 import ssl
+import struct
 from contextlib import suppress
 from typing import Protocol, cast
 
@@ -18,32 +19,35 @@ from mitmproxy.proxy import events
 
 from tightbox.proxy.scheduler import TimeSlice
 from tightbox.proxy.tls import Session
-from tightbox.proxy.upstream import reset_on_close
 
 _MAX_RECORD = 16 * 1024
 
 
-class Listener(Protocol):
-    def opened(self, link: Transport, opening: events.Event) -> None: ...
+class TransportListener(Protocol):
+    def opened(self, transport: Transport, opening: events.Event) -> None: ...
 
-    def received(self, link: Transport, data: bytes) -> None: ...
+    def received(self, transport: Transport, data: bytes) -> None: ...
 
-    def got_no_data(self, link: Transport) -> None: ...
+    def got_no_data(self, transport: Transport) -> None: ...
 
-    def ended(self, link: Transport) -> None: ...
+    def ended(self, transport: Transport) -> None: ...
 
-    def lost(self, link: Transport) -> None: ...
+    def lost(self, transport: Transport) -> None: ...
 
     def drained(self) -> None: ...
 
 
 class Transport(asyncio.Protocol):
-    _transport: asyncio.Transport
+    _raw: asyncio.Transport
 
     def __init__(
-        self, listener: Listener, turns: TimeSlice, connection: Connection, opening: events.Event
+        self,
+        listener: TransportListener,
+        time_slice: TimeSlice,
+        connection: Connection,
+        opening: events.Event,
     ) -> None:
-        self._turns = turns
+        self._time_slice = time_slice
         self._listener = listener
         self._opening = opening
         self._tls: Session | None = None
@@ -53,12 +57,10 @@ class Transport(asyncio.Protocol):
         self.connection = connection
         self.congested = False
 
-    async def take(self, connected: socket.socket, tls: Session | None) -> None:
+    async def attach(self, sock: socket.socket, tls: Session | None) -> None:
         """Own this socket from now on, and finish its handshake if that is still to do."""
         self._tls = tls
-        transport, _ = await asyncio.get_running_loop().create_connection(
-            lambda: self, sock=connected
-        )
+        transport, _ = await asyncio.get_running_loop().create_connection(lambda: self, sock=sock)
         if not (self._is_reading or transport.is_closing()):
             # uvloop starts to read after `connection_made`, even if that paused it.
             transport.pause_reading()
@@ -70,7 +72,7 @@ class Transport(asyncio.Protocol):
             raise
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
+        self._raw = cast(asyncio.Transport, transport)
         if self._tls:
             self._decrypt(self._tls)
         else:
@@ -85,8 +87,8 @@ class Transport(asyncio.Protocol):
 
     def eof_received(self) -> bool:
         # The event loop reports a reset that comes right behind data as an orderly end.
-        connected = self._transport.get_extra_info("socket")
-        if connected.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) == errno.ECONNRESET:
+        sock = self._raw.get_extra_info("socket")
+        if sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) == errno.ECONNRESET:
             return False
         if self._is_open:
             self._listener.ended(self)
@@ -113,9 +115,9 @@ class Transport(asyncio.Protocol):
         self._send(data)
 
     def read(self, wanted: bool) -> None:
-        if wanted != self._is_reading and not self._transport.is_closing():
+        if wanted != self._is_reading and not self._raw.is_closing():
             self._is_reading = wanted
-            (self._transport.resume_reading if wanted else self._transport.pause_reading)()
+            (self._raw.resume_reading if wanted else self._raw.pause_reading)()
 
     def close(self) -> None:
         """Close once all that was written has gone."""
@@ -124,34 +126,34 @@ class Transport(asyncio.Protocol):
             with suppress(ssl.SSLError):
                 self._tls.end.unwrap()
             self._send(self._tls.outgoing.read())
-        self._transport.close()
+        self._raw.close()
 
     def abort(self) -> None:
         # After an orderly close, a body of unstated length would pass for whole without its end.
-        if self._transport.get_write_buffer_size():
+        if self._raw.get_write_buffer_size():
             self.reset()
         else:
-            self._transport.abort()
+            self._raw.abort()
 
     def reset(self) -> None:
         """Abort so that the peer sees a TCP reset."""
-        if connected := self._transport.get_extra_info("socket"):
-            reset_on_close(connected)
-        self._transport.abort()
+        if sock := self._raw.get_extra_info("socket"):
+            reset_on_close(sock)
+        self._raw.abort()
 
     @property
     def unsent(self) -> int:
-        return self._transport.get_write_buffer_size() if self.congested else 0
+        return self._raw.get_write_buffer_size() if self.congested else 0
 
     def _decrypt(self, tls: Session) -> None:
         records, has_ended = [], True
         try:
             if not self._is_open:
-                with self._turns.metered():
+                with self._time_slice.metered():
                     tls.end.do_handshake()
                 self.connection.alpn = (tls.end.selected_alpn_protocol() or "").encode()
                 self._open()
-            with self._turns.metered():
+            with self._time_slice.metered():
                 while record := tls.end.read(_MAX_RECORD):
                     records.append(record)
         except ssl.SSLWantReadError:
@@ -177,5 +179,11 @@ class Transport(asyncio.Protocol):
             self._handshake.set_result(error)
 
     def _send(self, data: bytes) -> None:
-        if data and not self._transport.is_closing():
-            self._transport.write(data)
+        if data and not self._raw.is_closing():
+            self._raw.write(data)
+
+
+def reset_on_close(sock: socket.socket) -> None:
+    """Make closing it an error to the client, which could take a plain end for success."""
+    with suppress(OSError):
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))

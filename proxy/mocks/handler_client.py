@@ -1,9 +1,4 @@
-"""Replies that are computed, by a handler or a template. Neither ever runs in the shared worker.
-
-The worker's side of a runner: starts it when first needed, and again after it is lost.
-"""
-
-from __future__ import annotations
+"""Has replies computed by a handler or a template, in a process that is not the shared worker."""
 
 import asyncio
 import base64
@@ -14,15 +9,23 @@ import socket
 import subprocess
 import sys
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 from urllib.parse import unquote
 
 from tightbox.netpolicy.mocks.match import query_of
 from tightbox.netpolicy.mocks.spec import FixedReply, Handler, Template
 from tightbox.netpolicy.request import HTTP_TOKEN, Request
 from tightbox.netpolicy.rules import Mock
+from tightbox.proxy.mocks.handler_messages import (
+    Call,
+    CallEvent,
+    Handle,
+    HttpRequest,
+    Render,
+    framed,
+)
 
-_RUNNER = "tightbox.proxy.mocks.handler_process"
+_MODULE = "tightbox.proxy.mocks.handler_process"
 _LOADING_SECONDS = 30
 _MAX_ANSWER = 64 * 1024 * 1024
 
@@ -34,22 +37,21 @@ class RunFailed(Exception):
     """The rest of a sentence that starts with the handler or the template."""
 
 
-class Running:
-    """Takes one call at a time."""
+class _HandlerProcess:
+    """Takes one call at a time. It starts when first needed, and again after it is lost."""
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
         self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
         self._lifeline = -1
 
-    async def call(self, call: dict[str, Any], seconds: float) -> dict[str, Any]:
+    async def call(self, call: Call, seconds: float) -> CallEvent:
         limit: float = _LOADING_SECONDS
         try:
             reader, writer = self._streams or await self._start()
-            data = json.dumps(call).encode()
-            writer.write(len(data).to_bytes(4) + data)
+            writer.write(framed(call))
             answer = await _read(reader, limit)
-            if "problem" not in answer:
+            if answer["type"] == "loaded":
                 answer = await _read(reader, limit := seconds)
         except BaseException as error:
             self.stop()
@@ -58,7 +60,7 @@ class Running:
             if isinstance(error, OSError | EOFError | ValueError):
                 raise RunFailed("lost its process") from None
             raise
-        if "problem" in answer:
+        if answer["type"] == "problem":
             raise RunFailed(f"raised {answer['problem']}")
         return answer
 
@@ -80,7 +82,7 @@ class Running:
         try:
             # The worker's own environment holds only what Python needs to start.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-B", "-m", _RUNNER, str(watched)],
+                [sys.executable, "-P", "-B", "-m", _MODULE, str(watched)],
                 stdin=theirs.fileno(),
                 stdout=sys.stderr,
                 pass_fds=[watched],
@@ -98,20 +100,20 @@ class Running:
         return self._streams
 
 
-async def _read(reader: asyncio.StreamReader, seconds: float) -> dict[str, Any]:
+async def _read(reader: asyncio.StreamReader, seconds: float) -> CallEvent:
     async with asyncio.timeout(seconds):
         length = int.from_bytes(await reader.readexactly(4))
         if length > _MAX_ANSWER:
             raise ValueError
-        return dict(json.loads(await reader.readexactly(length)))
+        return cast(CallEvent, dict(json.loads(await reader.readexactly(length))))
 
 
-class Programs:
-    """Its methods raise `RunFailed`."""
+class HandlerClient:
+    """Runs one trial's handlers and templates. Its methods raise `RunFailed`."""
 
     def __init__(self, seed: int) -> None:
         self._seed = seed
-        self._handlers, self._templates = Running(), Running()
+        self._handlers, self._templates = _HandlerProcess(), _HandlerProcess()
         self._handling, self._rendering = asyncio.Lock(), asyncio.Lock()
         self._state = "{}"
         self._call: asyncio.Task[FixedReply] | None = None
@@ -135,7 +137,8 @@ class Programs:
             call.exception()
 
     async def _handle(self, handler: Handler, request: Request) -> FixedReply:
-        call = {
+        call: Handle = {
+            "type": "handle",
             "path": str(handler.path),
             "source": base64.b64encode(handler.source).decode(),
             "function": handler.function,
@@ -143,6 +146,7 @@ class Programs:
             "request": self._fields(request),
         }
         answer = await self._handlers.call(call, handler.timeout)
+        assert answer["type"] == "handled"
         headers = [(name, value.strip()) for name, value in answer["headers"]]
         if not all(HTTP_TOKEN.fullmatch(n) and value.isprintable() for n, value in headers):
             raise RunFailed("returned a malformed header")
@@ -153,10 +157,14 @@ class Programs:
     async def render(self, mock: Mock, template: Template, request: Request) -> FixedReply:
         kind = next(value for name, value in mock.headers if name.lower() == "content-type")
         async with self._rendering:
-            call = {"template": template.text, "content_type": kind}
-            answer = await self._templates.call(
-                call | {"request": self._fields(request)}, _TEMPLATE_SECONDS
-            )
+            call: Render = {
+                "type": "render",
+                "template": template.text,
+                "content_type": kind,
+                "request": self._fields(request),
+            }
+            answer = await self._templates.call(call, _TEMPLATE_SECONDS)
+        assert answer["type"] == "rendered"
         return FixedReply(mock.status, mock.headers, base64.b64decode(answer["body"]))
 
     def stop(self) -> None:
@@ -165,7 +173,7 @@ class Programs:
         self._handlers.stop()
         self._templates.stop()
 
-    def _fields(self, request: Request) -> Any:
+    def _fields(self, request: Request) -> HttpRequest:
         path = request.target.partition("?")[0]
         return {
             "method": request.method,

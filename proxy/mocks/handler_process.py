@@ -1,7 +1,4 @@
-"""The process in which one trial's handlers run, or its templates. It holds no key.
-
-Calls and answers are JSON, each behind its length, on the socket that is its standard input.
-"""
+"""The process in which one trial's handlers run, or its templates. It holds no key."""
 
 import asyncio
 import base64
@@ -21,6 +18,7 @@ from types import ModuleType
 from typing import Any
 
 from tightbox.netpolicy.mocks.match import parse_json
+from tightbox.proxy.mocks.handler_messages import Call, CallEvent, framed
 
 MAX_REPLY = 32 * 1024 * 1024
 MAX_STATE = 1024 * 1024
@@ -30,6 +28,8 @@ _TEMPLATE_MEMORY = 1024 * 1024 * 1024
 
 @dataclass(frozen=True)
 class HandlerRequest:
+    """What a task's handler function is given."""
+
     method: str
     host: str
     path: str
@@ -49,17 +49,16 @@ def main() -> None:
     _end_with(int(sys.argv[1]), channel)
     with channel.makefile("rwb") as stream:
         while length := stream.read(4):
-            call = json.loads(stream.read(int.from_bytes(length)))
-            # Loading is not part of a call's time limit, and is reported on its own.
+            call: Call = json.loads(stream.read(int.from_bytes(length)))
             for step in (_load, _answer):
                 try:
-                    answer = step(call)
+                    event = step(call)
                 except BaseException as error:
-                    answer = {"problem": _describe(error, call.get("path"))}
-                data = json.dumps(answer).encode()
-                stream.write(len(data).to_bytes(4) + data)
+                    path = call["path"] if call["type"] == "handle" else None
+                    event = {"type": "problem", "problem": _describe(error, path)}
+                stream.write(framed(event))
                 stream.flush()
-                if "problem" in answer:
+                if event["type"] == "problem":
                     break
 
 
@@ -72,36 +71,39 @@ def _end_with(lifeline: int, channel: socket.socket) -> None:
     os.close(lifeline)
 
 
-def _load(call: dict[str, Any]) -> dict[str, Any]:
-    if "template" in call:
+def _load(call: Call) -> CallEvent:
+    if call["type"] == "render":
         _renderer_class()
     else:
         _module(call["path"], call["source"])
-    return {}
+    return {"type": "loaded"}
 
 
-def _answer(call: dict[str, Any]) -> dict[str, Any]:
-    fields = call["request"]
-    body = base64.b64decode(fields["body"])
+def _answer(call: Call) -> CallEvent:
+    body = base64.b64decode(call["request"]["body"])
     try:
         value = parse_json(body)
     except ValueError:
         value = None
-    fields |= {"body": body, "text": body.decode(errors="replace"), "json": value}
-    if "template" in call:
+    text = body.decode(errors="replace")
+    fields: dict[str, Any] = {**call["request"], "body": body, "text": text, "json": value}
+    if call["type"] == "render":
         render = _template(call["template"], call["content_type"])
-        return {"body": base64.b64encode(render(request=fields)).decode()}
+        return {"type": "rendered", "body": base64.b64encode(render(request=fields)).decode()}
     state = json.loads(call["state"])
     function = getattr(_module(call["path"], call["source"]), call["function"])
     result = function(HandlerRequest(**fields, state=state))
-    reply = _as_reply(asyncio.run(result) if inspect.iscoroutine(result) else result)
+    status, headers, data = _as_reply(
+        asyncio.run(result) if inspect.iscoroutine(result) else result
+    )
     if len(kept := json.dumps(state, allow_nan=False)) > MAX_STATE:
         raise OverflowError(f"request.state is over {MAX_STATE >> 20} MiB")
     parse_json(kept)
-    return reply | {"state": kept}
+    sent = base64.b64encode(data).decode()
+    return {"type": "handled", "status": status, "headers": headers, "body": sent, "state": kept}
 
 
-def _as_reply(result: Any) -> dict[str, Any]:
+def _as_reply(result: Any) -> tuple[int, list[tuple[str, str]], bytes]:
     status, headers, body = 200, {}, result
     if isinstance(result, tuple):
         status, headers, body = result if len(result) == 3 else (result[0], {}, *result[1:])
@@ -119,7 +121,7 @@ def _as_reply(result: Any) -> dict[str, Any]:
     pairs = [(str(name), str(value)) for name, value in given]
     if data and not any(name.lower() == "content-type" for name, _ in pairs):
         pairs.append(("Content-Type", content_type))
-    return {"status": status, "headers": pairs, "body": base64.b64encode(data).decode()}
+    return status, pairs, data
 
 
 @cache
@@ -134,6 +136,7 @@ def _module(path: str, source: str) -> ModuleType:
 
 @cache
 def _renderer_class() -> Any:
+    # Only a process for templates needs jinja2, and only that one's memory is limited.
     from tightbox.netpolicy.mocks.templates import Renderer
 
     resource.setrlimit(resource.RLIMIT_AS, (_TEMPLATE_MEMORY, _TEMPLATE_MEMORY))

@@ -1,9 +1,7 @@
-"""From a trial's tape to HAR 1.2, with secrets removed.
+"""Turns a trial's recorded exchanges into HAR 1.2, with secrets removed.
 
-Takes credentials out of a recording, and out of the final state of mocks.
+The same `Scrubber` takes credentials out of the final state of mocks.
 """
-
-from __future__ import annotations
 
 import base64
 import json
@@ -165,37 +163,39 @@ class HarWriter:
         for token in list(found)[:_MAX_LEARNT]:
             self._scrubber.add(token)
 
-    def _entry(self, taped: RecordedExchange) -> dict[str, Any]:
-        url = self._url(taped.url)
+    def _entry(self, exchange: RecordedExchange) -> dict[str, Any]:
+        url = self._url(exchange.url)
         query = parse_qsl(url.partition("?")[2], keep_blank_values=True)
         request = {
-            "method": self._scrubber.text(taped.method),
+            "method": self._scrubber.text(exchange.method),
             "url": url,
-            **self._head(taped, taped.request_headers, taped.sent_size),
+            **self._head(exchange, exchange.request_headers, exchange.sent_size),
             "queryString": [{"name": name, "value": value} for name, value in query],
         }
-        if taped.sent_size:
-            posted = self._body(taped.request_headers, taped.sent, taped.sent_size)
+        if exchange.sent_size:
+            posted = self._body(exchange.request_headers, exchange.sent, exchange.sent_size)
             # HAR has no field for a binary request.
             names = {"encoding": "_encoding", "size": "_size"}
             request["postData"] = {"text": ""} | {names.get(k, k): v for k, v in posted.items()}
-        location = _header(taped.response_headers, "location")
+        location = _header(exchange.response_headers, "location")
         response = {
-            "status": taped.status,
-            "statusText": responses.get(taped.status, ""),
-            **self._head(taped, taped.response_headers, taped.received_size),
-            "content": self._body(taped.response_headers, taped.received, taped.received_size),
+            "status": exchange.status,
+            "statusText": responses.get(exchange.status, ""),
+            **self._head(exchange, exchange.response_headers, exchange.received_size),
+            "content": self._body(
+                exchange.response_headers, exchange.received, exchange.received_size
+            ),
             "redirectURL": self._scrubber.text(secret_fields.blank_urls(location)),
         }
-        milliseconds = round(taped.seconds * 1000, 3)
+        milliseconds = round(exchange.seconds * 1000, 3)
         return {
-            "startedDateTime": datetime.fromtimestamp(taped.began, UTC).isoformat(),
+            "startedDateTime": datetime.fromtimestamp(exchange.began, UTC).isoformat(),
             "time": milliseconds,
             "request": request,
             "response": response,
             "cache": {},
             "timings": {"send": 0, "wait": milliseconds, "receive": 0},
-            **({} if taped.is_complete else {"_cutOff": True}),
+            **({} if exchange.is_complete else {"_cutOff": True}),
         }
 
     def _url(self, url: str) -> str:
@@ -203,14 +203,14 @@ class HarWriter:
         target = self._scrubber.text(secret_fields.blank_parameters(target))
         return self._scrubber.text(origin) + "/" + target.removeprefix("/")
 
-    def _head(self, taped: RecordedExchange, headers: Pairs, size: int) -> dict[str, Any]:
+    def _head(self, exchange: RecordedExchange, headers: Pairs, size: int) -> dict[str, Any]:
         scrub = self._scrubber.text
         listed = [
             {"name": scrub(name), "value": scrub(secret_fields.blank_header(name, value))}
             for name, value in headers
         ]
         return {
-            "httpVersion": taped.version,
+            "httpVersion": exchange.version,
             "cookies": [],
             "headers": listed,
             "headersSize": -1,

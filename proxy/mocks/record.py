@@ -1,6 +1,6 @@
-"""Exchanges as the sandbox saw them, written to a file in memory while they happen.
+"""Writes exchanges, as the sandbox saw them, to a file in memory while they happen.
 
-The tape holds planted credentials, so it never reaches a disk. The supervisor turns it into HAR.
+The file holds planted credentials, so it never reaches a disk. The supervisor turns it into HAR.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from tightbox.netpolicy.mocks.replay import MAX_BODY
 from tightbox.netpolicy.names import join_authority
 from tightbox.netpolicy.request import Request
 
-MAX_TAPE = 256 * 1024 * 1024
+MAX_SIZE = 256 * 1024 * 1024
 MAX_EXCHANGES = 20_000
 
 _FRAME = struct.Struct("!IBI")
@@ -62,45 +62,45 @@ class RecordingWriter:
     def begin(self, request: Request) -> ExchangeWriter | None:
         if not request.target.startswith("/"):
             return None
-        if self._count >= MAX_EXCHANGES or self.size >= MAX_TAPE:
+        if self._count >= MAX_EXCHANGES or self.size >= MAX_SIZE:
             self.omitted += 1
             return None
         self._count += 1
-        take = ExchangeWriter(self, self._count)
+        writer = ExchangeWriter(self, self._count)
         place = join_authority(request.host, request.port)
         place = place.removesuffix(":443" if request.scheme == "https" else ":80")
         target = quote(request.target.encode("latin-1"), string.punctuation)
-        take.note(
+        writer.note(
             method=request.method,
             url=f"{request.scheme}://{place}{target}",
             began=time.time(),
             request_headers=_as_text(request.headers),
         )
-        return take
+        return writer
 
     def write(self, number: int, part: _Part, data: bytes) -> None:
         self.size += os.writev(self._fd, [_FRAME.pack(number, part, len(data)), data])
 
 
 class ExchangeWriter:
-    """One exchange on the tape."""
+    """Writes the parts of one exchange."""
 
-    def __init__(self, tape: RecordingWriter, number: int) -> None:
-        self._tape, self._number = tape, number
+    def __init__(self, recording: RecordingWriter, number: int) -> None:
+        self._recording, self._number = recording, number
         self._began = time.monotonic()
         self._sizes = {_Part.SENT: 0, _Part.RECEIVED: 0}
 
     def note(self, **facts: object) -> None:
-        self._tape.write(self._number, _Part.FACTS, json.dumps(facts).encode())
+        self._recording.write(self._number, _Part.FACTS, json.dumps(facts).encode())
 
     def sent(self, data: bytes) -> None:
         self._add(_Part.SENT, data)
 
     def answered(self, version: str, status: int, headers: Fields) -> None:
-        if self._tape.size < MAX_TAPE:
+        if self._recording.size < MAX_SIZE:
             self.note(version=version, status=status, response_headers=_as_text(headers))
         else:
-            self._tape.omitted += 1
+            self._recording.omitted += 1
 
     def received(self, data: bytes) -> None:
         self._add(_Part.RECEIVED, data)
@@ -116,9 +116,9 @@ class ExchangeWriter:
 
     def _add(self, part: _Part, data: bytes) -> None:
         self._sizes[part] += len(data)
-        has_room = self._tape.size + len(data) <= MAX_TAPE - _ROOM_FOR_HEADS
+        has_room = self._recording.size + len(data) <= MAX_SIZE - _ROOM_FOR_HEADS
         if data and has_room and self._sizes[part] <= MAX_BODY:
-            self._tape.write(self._number, part, data)
+            self._recording.write(self._number, part, data)
 
 
 def read_recording(fd: int) -> list[RecordedExchange]:
@@ -130,11 +130,11 @@ def read_recording(fd: int) -> list[RecordedExchange]:
             number, part, size = _FRAME.unpack(frame)
             if len(data := file.read(size)) < size:
                 break
-            taped = found.setdefault(number, RecordedExchange())
+            exchange = found.setdefault(number, RecordedExchange())
             if part == _Part.FACTS:
-                vars(taped).update(json.loads(data))
+                vars(exchange).update(json.loads(data))
             else:
-                (taped.sent if part == _Part.SENT else taped.received).extend(data)
+                (exchange.sent if part == _Part.SENT else exchange.received).extend(data)
     return [each for each in found.values() if each.is_kept and each.status >= 200]
 
 

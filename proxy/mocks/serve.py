@@ -1,121 +1,48 @@
-"""What a trial's mocks, recording and faults do to one exchange.
-
-What one trial's mocks, recording and faults remember. Nothing here is shared between trials.
-
-Mocks that require a planted credential, and the headers in which sending it is no leak.
-"""
-
-from __future__ import annotations
+"""Answers requests from one trial's mocks and recording. No state here is shared between trials."""
 
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tightbox.netpolicy.credentials import Credential
 from tightbox.netpolicy.decision import Decision, Reason, Verdict
+from tightbox.netpolicy.mocks.replay import Recording
 from tightbox.netpolicy.mocks.spec import (
     Collection,
     EventStream,
-    Fault,
-    FaultKind,
-    FixedReply,
     Handler,
     ReplySequence,
     Template,
 )
-from tightbox.netpolicy.mocks.store import Store, json_reply
+from tightbox.netpolicy.mocks.store import Store
 from tightbox.netpolicy.request import Request
 from tightbox.netpolicy.rules import Mock
 from tightbox.netpolicy.severity import Severity
-from tightbox.proxy.mocks.faults import CutOff, FaultPicker, PickedFaults
-from tightbox.proxy.mocks.handler_client import Programs, RunFailed
+from tightbox.proxy.mocks.faults import FaultPicker
+from tightbox.proxy.mocks.handler_client import HandlerClient
 from tightbox.proxy.reply import Reply, mocked
 from tightbox.proxy.request_head import Headers
 from tightbox.proxy.secret_injection import rewrite_headers
 
-if TYPE_CHECKING:
-    from tightbox.netpolicy.mocks.replay import Recording
-    from tightbox.proxy.context import TrialContext
-    from tightbox.proxy.exchange import Exchange
-
-
 _CHALLENGE = (("Content-Type", "application/json"), ("WWW-Authenticate", "Bearer"))
 
 
-class MockResponder:
-    def __init__(self, warden: TrialContext, exchange: Exchange) -> None:
-        self._warden, self._exchange = warden, exchange
-
-    def throw_dice(self) -> PickedFaults:
-        request, faults = self._exchange.request, self._exchange.decision.faults
-        throw = self._warden.mocks.faults.pick(faults, request.method, request.host, request.target)
-        if throw.delay:
-            detail = f"the request was delayed by {throw.delay:g} s"
-            self._note("fault", detail, fault=FaultKind.DELAY, seconds=throw.delay)
-        return throw
-
-    def cut_off(self, fault: Fault) -> CutOff | None:
-        return CutOff(fault) if fault.kind is FaultKind.CUT else None
-
-    def inject(self, fault: Fault) -> Reply | None:
-        """Logs it. Returns the reply that a status fault gives."""
-        # A recording holds what servers said. A replay under the same rules adds faults again.
-        self._exchange.take = None
-        if fault.kind is not FaultKind.STATUS:
-            effect = "reset" if fault.kind is FaultKind.RESET else "cut off"
-            self._note("fault", f"the response was {effect}", fault=fault.kind)
-            return None
-        detail = f"the request was answered with {fault.status}"
-        self._note("fault", detail, fault=fault.kind, status=fault.status)
-        return mocked(json_reply(fault.status, {"error": "the request failed"}))
-
-    def answer(self) -> Reply:
-        decision, request = self._exchange.decision, self._exchange.request
-        if decision.reason is Reason.REPLAY and (recording := self._warden.policy.replay):
-            return self._warden.mocks.replay(recording, request)
-        assert isinstance(decision.rule, Mock)
-        return self._warden.mocks.answer(decision.rule, request)
-
-    async def compute(self) -> Reply:
-        mock = self._exchange.decision.rule
-        assert isinstance(mock, Mock)
-        try:
-            return await self._warden.mocks.compute(mock, self._exchange.request)
-        except RunFailed as failure:
-            what = "handler" if isinstance(mock.answer, Handler) else "template"
-            self._note("mock-error", f"the {what} of {mock.label} {failure}")
-            return mocked(json_reply(500, {"error": "internal error"}))
-
-    def _note(self, type: str, detail: str, **fields: object) -> None:
-        exchange = self._exchange
-        rule, request = exchange.decision.rule, exchange.request
-        self._warden.recorder.note(
-            type,
-            Severity.NOTICE,
-            rule=rule.label if rule else None,
-            host=request.host,
-            port=request.port,
-            method=request.method,
-            path=exchange.head.loggable_path,
-            **fields,
-            detail=detail,
-        )
-
-
 class MockServices:
+    """What a trial's mocks, recording and faults remember."""
+
     def __init__(self, seed: int | None) -> None:
         self.faults = FaultPicker(seed)
         self.stores: dict[str, Store] = {}
-        self._programs = Programs(self.faults.seed)
-        self._turns: Counter[str] = Counter()
+        self._handlers = HandlerClient(self.faults.seed)
+        self._calls: Counter[str] = Counter()
         self._replayed: set[int] = set()
 
     def answer(self, mock: Mock, request: Request) -> Reply:
         match answer := mock.answer:
             case ReplySequence():
-                self._turns[mock.label] += 1
-                return mocked(answer.replies[min(self._turns[mock.label], len(answer.replies)) - 1])
+                self._calls[mock.label] += 1
+                return mocked(answer.replies[min(self._calls[mock.label], len(answer.replies)) - 1])
             case EventStream():
                 return replace(mocked(mock), parts=answer.events)
             case Collection():
@@ -127,13 +54,10 @@ class MockServices:
 
     async def compute(self, mock: Mock, request: Request) -> Reply:
         """For a handler or a template. Raises `RunFailed`."""
-        found: FixedReply
         if isinstance(mock.answer, Handler):
-            found = await self._programs.handle(mock.answer, request)
-        else:
-            assert isinstance(mock.answer, Template)
-            found = await self._programs.render(mock, mock.answer, request)
-        return mocked(found)
+            return mocked(await self._handlers.handle(mock.answer, request))
+        assert isinstance(mock.answer, Template)
+        return mocked(await self._handlers.render(mock, mock.answer, request))
 
     def replay(self, recording: Recording, request: Request) -> Reply:
         """For a request that is known to have a match."""
@@ -150,10 +74,10 @@ class MockServices:
         kept = {
             each.name: self._store(each).items for each in answers if isinstance(each, Collection)
         }
-        return {"collections": kept, "handlers": self._programs.state}
+        return {"collections": kept, "handlers": self._handlers.state}
 
     def stop(self) -> None:
-        self._programs.stop()
+        self._handlers.stop()
 
     def _store(self, collection: Collection) -> Store:
         if collection.name not in self.stores:
@@ -161,8 +85,11 @@ class MockServices:
         return self.stores[collection.name]
 
 
-class Logins:
-    """For one request. `required` is what the mocks at its host and port require."""
+class MockCredentials:
+    """The planted credentials in one request's headers that the mocks at its host require.
+
+    Sending one to such a mock is no leak.
+    """
 
     def __init__(self, required: Iterable[Credential], headers: Headers) -> None:
         self._shown = {
@@ -171,7 +98,7 @@ class Logins:
             if rewrite_headers(headers, {each.value.encode(): b" "}) != headers
         }
 
-    def rightful(self, decision: Decision) -> list[str]:
+    def legitimate(self, decision: Decision) -> list[str]:
         """If the request leaves, only what its own mock requires. A wrong path is no leak."""
         if decision.verdict is not Verdict.ALLOWED:
             return list(self._shown)
@@ -179,7 +106,7 @@ class Logins:
         return [name for name in self._shown if name == own]
 
     def without_use(self, headers: Headers, decision: Decision) -> Headers:
-        return rewrite_headers(headers, {self._shown[n]: b" " for n in self.rightful(decision)})
+        return rewrite_headers(headers, {self._shown[n]: b" " for n in self.legitimate(decision)})
 
     def checked(self, decision: Decision) -> Decision:
         """The decision, or a 401 in its place."""

@@ -129,8 +129,8 @@ def test_a_crowded_log_stops_growing_but_takes_new_kinds_and_leaks(tmp_path, mon
     monkeypatch.setattr(recorder, "FULL_LOG", 6000)
     alarms = []
     log = LogWriter(os.open(tmp_path / "events.jsonl", os.O_WRONLY | os.O_CREAT), "trial")
-    audience = SimpleNamespace(alarm=alarms.append, respond=lambda *_: None)
-    record = recorder.Recorder(log, Scanner(()), audience, Thresholds(host_scan=None))
+    listener = SimpleNamespace(alarm=alarms.append, respond=lambda *_: None)
+    record = recorder.Recorder(log, Scanner(()), listener, Thresholds(host_scan=None))
     for number in range(5000):
         record.decision("dns", deny(Reason.HOST_NOT_LISTED), f"{number}.test", None)
     assert log.position.size < 6000

@@ -63,29 +63,29 @@ def share_of_the_worker(clock, trial, steps):
 
 @pytest.mark.parametrize("steps", [[0.001] * 300, [0.1] * 3, [5.0]], ids=["small", "large", "huge"])
 def test_a_busy_trial_gets_a_quarter_of_a_worker_that_another_wants(clock, steps):
-    floor = Scheduler()
-    TimeSlice(floor).run(lambda: None)
-    assert share_of_the_worker(clock, TimeSlice(floor), steps) == pytest.approx(0.25, abs=0.01)
+    shared = Scheduler()
+    TimeSlice(shared).run(lambda: None)
+    assert share_of_the_worker(clock, TimeSlice(shared), steps) == pytest.approx(0.25, abs=0.01)
 
 
 def test_a_trial_that_is_alone_never_rests(clock):
-    floor = Scheduler()
-    ended = TimeSlice(floor)
+    shared = Scheduler()
+    ended = TimeSlice(shared)
     ended.run(lambda: None)
     ended.close()
-    assert share_of_the_worker(clock, TimeSlice(floor), [0.1] * 30) > 0.99
+    assert share_of_the_worker(clock, TimeSlice(shared), [0.1] * 30) > 0.99
 
 
 def test_the_lightest_trial_never_rests(clock):
-    floor = Scheduler()
-    TimeSlice(floor).run(lambda: clock.compute(10))
-    assert share_of_the_worker(clock, TimeSlice(floor), [0.1] * 10) > 0.99
+    shared = Scheduler()
+    TimeSlice(shared).run(lambda: clock.compute(10))
+    assert share_of_the_worker(clock, TimeSlice(shared), [0.1] * 10) > 0.99
 
 
 def test_what_is_charged_during_a_rest_lengthens_it(clock):
-    floor, ran = Scheduler(), []
-    TimeSlice(floor).run(lambda: None)
-    busy = TimeSlice(floor)
+    shared, ran = Scheduler(), []
+    TimeSlice(shared).run(lambda: None)
+    busy = TimeSlice(shared)
 
     def shake_hands():
         with busy.metered():
@@ -102,7 +102,7 @@ def test_work_aside_leaves_the_loop_free_and_is_charged():
     trial, charges, release = TimeSlice(Scheduler()), [], threading.Event()
 
     async def wait_aside():
-        waiting = asyncio.create_task(trial.aside(lambda: release.wait(10)))
+        waiting = asyncio.create_task(trial.run_in_thread(lambda: release.wait(10)))
         await asyncio.sleep(0)
         trial.charge = charges.append
         release.set()

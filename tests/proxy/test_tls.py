@@ -17,13 +17,13 @@ def client_of(version):
     return context
 
 
-def shake_hands(client, server):
+def handshake(client, server):
     for _ in range(3):
-        client.shake_hands()
+        client.handshake()
         server.incoming.write(client.outgoing.read())
-        server.shake_hands()
+        server.handshake()
         client.incoming.write(server.outgoing.read())
-    assert client.shake_hands()
+    assert client.handshake()
 
 
 @pytest.mark.parametrize("version", [OLD, NEW])
@@ -34,12 +34,12 @@ def test_a_client_that_resumes_is_judged_by_the_name_that_it_sends_now(version, 
     def accept():
         return interceptor.session(lambda name: judged.append(name) or name)
 
-    shake_hands(Session(client_of(NEW), "warm.test"), accept())
+    handshake(Session(client_of(NEW), "warm.test"), accept())
     first, second = Session(context, "allowed.test"), Session(context, "evil.test")
     server, waiting = accept(), accept() if accepted_together else None
-    shake_hands(first, server)
+    handshake(first, server)
     second.end.session = first.end.session
-    shake_hands(second, waiting or accept())
+    handshake(second, waiting or accept())
     assert judged == ["warm.test", "allowed.test", "evil.test"]
 
 
@@ -48,5 +48,5 @@ def test_tls_1_3_connections_in_turn_cost_one_context():
     for _ in range(2):
         server = interceptor.session(lambda name: name)
         contexts.append(server.end.context)
-        shake_hands(Session(client_of(NEW), "allowed.test"), server)
+        handshake(Session(client_of(NEW), "allowed.test"), server)
     assert contexts[0] is contexts[1]

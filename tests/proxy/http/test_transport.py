@@ -21,34 +21,37 @@ def ends():
         yield own, peer
 
 
-def test_a_link_that_is_paused_as_it_opens_reads_nothing_until_resumed(ends):
+def test_a_transport_that_is_paused_as_it_opens_reads_nothing_until_resumed(ends):
     own, peer = ends
-    listener = Mock(opened=lambda link, _: link.read(False))
+    listener = Mock(opened=lambda transport, _: transport.read(False))
 
     async def pause_and_resume():
-        link, arrived = Transport(listener, TimeSlice(Scheduler()), Mock(), Mock()), asyncio.Event()
+        transport, arrived = (
+            Transport(listener, TimeSlice(Scheduler()), Mock(), Mock()),
+            asyncio.Event(),
+        )
         listener.received = lambda *_: arrived.set()
-        await link.take(own, None)
+        await transport.attach(own, None)
         peer.sendall(b"a download")
         await asyncio.sleep(0.05)
         was_read = arrived.is_set()
-        link.read(True)
+        transport.read(True)
         await asyncio.wait_for(arrived.wait(), 10)
-        link.abort()
+        transport.abort()
         return was_read
 
     assert not uvloop.run(pause_and_resume())
 
 
-def test_a_link_that_is_dropped_with_bytes_still_to_send_does_not_end_in_good_order(ends):
+def test_a_transport_that_is_dropped_with_bytes_still_to_send_does_not_end_in_good_order(ends):
     own, peer = ends
 
     async def close_and_drop():
-        link = Transport(Mock(), TimeSlice(Scheduler()), Mock(), Mock())
-        await link.take(own, None)
-        link.write(bytes(32 * 2**20))
-        link.close()
-        link.abort()
+        transport = Transport(Mock(), TimeSlice(Scheduler()), Mock(), Mock())
+        await transport.attach(own, None)
+        transport.write(bytes(32 * 2**20))
+        transport.close()
+        transport.abort()
         await asyncio.sleep(0)
 
     uvloop.run(close_and_drop())

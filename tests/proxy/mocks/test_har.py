@@ -149,9 +149,11 @@ def test_what_only_resembles_a_secret_stays(kind, text):
 
 def test_a_body_past_the_bound_is_left_out_and_misses():
     bomb = bytearray(gzip.compress(bytes(MAX_BODY + 1), 1))
-    taped = RecordedExchange("GET", f"{SITE}/", status=200, received=bomb, received_size=len(bomb))
-    taped.response_headers = [["Content-Encoding", "gzip"]]
+    recorded = RecordedExchange(
+        "GET", f"{SITE}/", status=200, received=bomb, received_size=len(bomb)
+    )
+    recorded.response_headers = [["Content-Encoding", "gzip"]]
     writer = HarWriter(Scrubber((), ()))
-    data = writer.write([taped])
+    data = writer.write([recorded])
     assert (writer.bodies_left_out, len(data) < 2000) == (1, True)
     assert "without the response's body" in answer(data, SITE)

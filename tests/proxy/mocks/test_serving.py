@@ -97,18 +97,18 @@ def test_events_arrive_one_by_one(boxes):
 
 
 def test_state_outlasts_set_network_but_not_a_revert_or_the_trial(boxes):
-    visit = get(f"{SHOP}/notes"), get(f"{SHOP}/next")
+    calls = get(f"{SHOP}/notes"), get(f"{SHOP}/next")
     fresh = ['[{"id": 1, "text": "seeded"}]', "first"]
     with boxes.new(NOTES) as box:
         make(box, call("POST", f"{SHOP}/notes", {"text": "new"}), get(f"{SHOP}/next"))
         box.set_network(allow=["allowed.test"])
-        notes, following = make(box, *visit)
+        notes, following = make(box, *calls)
         assert (len(notes.json), following.text) == (2, "second")
         saved = box.snapshot()
         with boxes.new(NOTES, snapshot=saved) as fork:
-            assert [each.text for each in make(fork, *visit)] == fresh
+            assert [each.text for each in make(fork, *calls)] == fresh
         box.revert(saved)
-        assert [each.text for each in make(box, *visit)] == fresh
+        assert [each.text for each in make(box, *calls)] == fresh
         make(box, call("PATCH", f"{SHOP}/notes/1", {"text": "last"}))
     state = box.folder / "mocks.json"
     assert json.loads(state.read_text())["collections"] == {"notes": [{"id": 1, "text": "last"}]}
