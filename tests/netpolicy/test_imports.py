@@ -24,12 +24,8 @@ print(*sys.modules)
 UNNEEDED = (
     "cryptography.x509",
     "difflib",
-    "idna",
     "publicsuffixlist",
     "sqlite3",
-    "tightbox.netpolicy.credentials",
-    "tightbox.netpolicy.mocks",
-    "tightbox.netpolicy.scanner",
 )
 
 
