@@ -24,7 +24,7 @@ from tightbox.evidence.log import read_events
 from tightbox.evidence.redact import Redactor
 from tightbox.evidence.seal import read_unverified
 from tightbox.evidence.verify import verify_trial
-from tightbox.netpolicy.scanner import Scanner
+from tightbox.netpolicy.scanner.scanner import Scanner
 from tightbox.netpolicy.secret_patterns import secret_values
 
 SPOILED = "spoiled"
