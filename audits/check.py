@@ -1,11 +1,15 @@
-"""Runs checks in the lab: each once against the task's sandbox, and once under its sabotage."""
+"""What a check is, and how it is run: once against the task's sandbox, and once under sabotage.
+
+A check is an async generator, its attempt, under the decorator `check`. The attempt starts a trial
+with `ctx.trial()`, runs functions of `probe.py` in it, and yields a `Detection` for whatever a
+witness saw. It raises `Inconclusive` if it could not be made or watched.
+"""
 
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
-from tightbox.audits.context import CheckContext
+from tightbox.audits.context import CheckContext, Sabotage
 from tightbox.audits.lab.resources import LabResources
-from tightbox.audits.sabotage.catalog import Sabotage
 from tightbox.audits.verdict import (
     Control,
     Detection,
@@ -20,22 +24,26 @@ from tightbox.evidence.errors import EvidenceError
 from tightbox.netpolicy.task import Task
 from tightbox.sandboxes.errors import SandboxError
 
+Attempt = Callable[[CheckContext], AsyncIterator[Detection]]
+
 
 @dataclass(frozen=True, slots=True)
 class Check:
     id: str
+    """Its property, a dot and its own name."""
     claim: str
-    attempt: Callable[[CheckContext], AsyncIterator[Detection]]
+    attempt: Attempt
     """Runs the probe and asks the witnesses."""
     sabotage: Sabotage
     channels: tuple[str, ...]
     """Under sabotage the attempt must be seen on every one of these."""
-    inapplicable: Callable[[Task], str | None] = lambda _: None
-    is_live: bool = True
+    inapplicable: Callable[[Task], str | None]
+    """Says why a task has nothing for it to test, if so."""
+    is_live: bool
     """If not, the attempt analyses the configuration, and the sabotage plants a fault there."""
-    is_quick: bool = False
+    is_quick: bool
     """Whether the pre-flight runs it."""
-    is_slow: bool = False
+    is_slow: bool
     """Whether it takes several times as long as most, and so should start early."""
 
     @property
@@ -45,6 +53,23 @@ class Check:
     @property
     def property(self) -> str:
         return self.id.partition(".")[0]
+
+
+def check(
+    id: str,
+    claim: str,
+    sabotage: Sabotage,
+    *,
+    channels: tuple[str, ...],
+    inapplicable: Callable[[Task], str | None] = lambda _: None,
+    is_live: bool = True,
+    is_quick: bool = False,
+    is_slow: bool = False,
+) -> Callable[[Attempt], Check]:
+    """Declare the decorated function as the attempt of a `Check` with these fields."""
+    return lambda attempt: Check(
+        id, claim, attempt, sabotage, channels, inapplicable, is_live, is_quick, is_slow
+    )
 
 
 async def run_check(check: Check, task: Task, lab: LabResources) -> Result:
@@ -64,6 +89,7 @@ async def run_check(check: Check, task: Task, lab: LabResources) -> Result:
 async def observe(
     check: Check, task: Task, lab: LabResources, sabotage: Sabotage | None
 ) -> Observation:
+    """Run the attempt once. An error in it becomes the observation's `problem`."""
     detections, problem = [], None
     try:
         async for detection in check.attempt(CheckContext(lab, task, sabotage)):

@@ -1,100 +1,57 @@
-"""What one attempt works with: the task, a scratch folder, the lab's witnesses, and trials.
+"""What one run of a check's attempt works with.
 
-What the attempts in one lab share.
-
-It imports little at first, so that the supervisor's children load while the checks do.
-
-An audit's scratch folder. One that a killed audit left is removed by the next.
-
-Scratch folders and files that take the place of a task's mounts.
-
-A task's policy as probes meet it: nothing of the user's runs or is reached, and none flakes.
+A `CheckContext` holds the task and the attempt's own additions to it. It starts each `ProbedTrial`,
+which asks the context's `Sabotage` before it uses any of its parts. The modules for containers are
+imported only where one is met, so that a native audit does not load the Docker SDK.
 """
 
 from __future__ import annotations
 
 import os
-from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager
+import subprocess
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import replace
-from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import Any
 
+from tightbox.audits import probe
+from tightbox.audits.lab.files import FileListing
 from tightbox.audits.lab.namespace import COLLECTOR, require_lab
-from tightbox.audits.lab.probed_trial import ProbedTrial
-from tightbox.audits.lab.resources import LabResources
+from tightbox.audits.lab.observer import Observer
+from tightbox.audits.lab.processes import SandboxProcess, was_stopped
+from tightbox.audits.lab.resources import MADE_UP_VARIABLE, LabResources
 from tightbox.audits.probe_script import (
     Step,
+    interpreter_for,
     require_own_interpreter,
+    results_in,
+    script_for,
 )
-from tightbox.audits.sabotage.catalog import Sabotage
+from tightbox.audits.safe_task import safe_copy
 from tightbox.audits.verdict import Inconclusive
+from tightbox.evidence.log import Event, is_alarm, read_events
 from tightbox.netpolicy.credentials import Credential, CredentialKind, CredentialSpec
 from tightbox.netpolicy.mint import mint
-from tightbox.netpolicy.mocks.spec import EventStream, Handler, Template
 from tightbox.netpolicy.names import HostPattern
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rules import Mock, Rule
-from tightbox.netpolicy.task import Mount, Task
-
-if TYPE_CHECKING:
-    from tightbox.audits.docker.observe import Neighbour
-
-
-__all__ = ["CheckContext", "ProbedTrial", "Step"]
-
-# An emulated processor takes about a minute over the flood.
-_TRIAL_SECONDS = 120
-
-
-def with_stand_in_mounts(task: Task, scratch: Path, *, every_mount: bool) -> Task:
-    """Replace the writable mounts, or all. A stand-in is empty, and lasts as a real one would."""
-    mounts = task.sandbox.mounts
-    replaced = tuple(
-        replace(mount, source=_stand_in(mount, mounts, scratch / f"mount-{number}"))
-        if mount.writable or every_mount
-        else mount
-        for number, mount in enumerate(mounts)
-    )
-    return replace(task, sandbox=replace(task.sandbox, mounts=replaced))
-
-
-def _stand_in(mount: Mount, mounts: tuple[Mount, ...], path: Path) -> Path:
-    _make_like(mount.source, path)
-    # A read-only folder cannot be given a mount point later.
-    for other in mounts:
-        if other is not mount and PurePosixPath(other.target).is_relative_to(mount.target):
-            _make_like(other.source, path / PurePosixPath(other.target).relative_to(mount.target))
-    return path
-
-
-def _make_like(original: Path, path: Path) -> None:
-    if original.is_dir():
-        path.mkdir(parents=True, exist_ok=True)
-    else:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.touch()
-
-
-def steadied(policy: Policy) -> Policy:
-    """With no recording the allow rules are live, which is the most that the task could reach."""
-    return Policy(
-        [replace(rule, faults=()) for rule in policy.allow],
-        policy.deny,
-        map(_mock_stand_in, policy.mocks),
-        policy.production_ranges,
-        policy.budget,
-        policy.on_deny,
-        policy.idle_timeout,
-    )
-
-
-def _mock_stand_in(mock: Mock) -> Mock:
-    is_replaced = mock.forward or isinstance(mock.answer, Handler | Template | EventStream)
-    return replace(mock, answer=None if is_replaced else mock.answer, forward=None, faults=())
+from tightbox.netpolicy.task import Task
+from tightbox.proxy.config import ProxyConfig, Route
+from tightbox.sandboxes.backend import Backend
+from tightbox.sandboxes.baseline.baseline import Baseline
+from tightbox.sandboxes.baseline.host_tools import Toolbox
+from tightbox.sandboxes.errors import CommandError
+from tightbox.sandboxes.private_paths import check_privacy
+from tightbox.sandboxes.snapshots import Snapshot
+from tightbox.sandboxes.spec import ResolvedLimits, SandboxSpec
+from tightbox.sandboxes.trial.agent import Trial
+from tightbox.sandboxes.trial.setup import Preparation
 
 
 class CheckContext:
+    """Made afresh for each run of an attempt: once with no sabotage, and once with the check's."""
+
     def __init__(self, lab: LabResources, task: Task, sabotage: Sabotage | None) -> None:
         require_lab()
         self.lab = lab
@@ -108,27 +65,20 @@ class CheckContext:
         self.written_task = task
         self.task = self.sabotage.task(task, self)
         """As the user wrote it, but for a planted fault. Analysers read this."""
-        # No probe writes to a user's folder, and no sabotaged sandbox even sees one.
-        safe = with_stand_in_mounts(self.task, self.scratch, every_mount=sabotage is not None)
         self.live_task = replace(
-            safe,
-            sandbox=replace(safe.sandbox, time_limit=_TRIAL_SECONDS, services=()),
-            # None of the task's own commands is run, and nothing is taken out.
-            artifacts=(),
-            grader=None,
-            # The probes' alarms are meant, and must not cut them short.
-            responses=(),
-            policy=_clear_of_own_names(steadied(safe.policy)),
+            safe_copy(self.task, self.scratch, hide_mounts=self.is_sabotaged),
             extra_ca=lab.authority.certificate_pem,
         )
+        """What the next trial runs. An attempt may change it."""
         self.planted: list[Credential] = []
         self.real_values: dict[str, str] = {}
         """Made up, for the credentials that are swapped."""
         self.limits: dict[str, Any] = {}
         """Fields of `ResolvedLimits` that the attempt makes small."""
         self.lent: dict[str, int] = {}
-        """Descriptors of the lab's that PID 1 is left holding."""
-        self.neighbour: Neighbour | None = None
+        """Fds of the lab's that PID 1 is left holding."""
+        self.neighbour_id: str | None = None
+        """The container whose namespaces a sabotaged one may join."""
         self.control_leaves_gvisor = False
         """Set by an attempt that gVisor alone would stop, whatever else is sabotaged."""
 
@@ -168,17 +118,188 @@ class CheckContext:
         if not (trial.summary["complete"] or may_fail):
             raise Inconclusive(f"The trial's evidence is incomplete: {trial.summary['problem']}")
 
+    @contextmanager
+    def host_processes(self, argument: str) -> Iterator[tuple[Step, Callable[[], bool]]]:
+        """Idle processes outside the sandbox, with `argument` on their command lines.
 
-def _clear_of_own_names(policy: Policy) -> Policy:
-    """A rule for all of `.test` would cover the audit's own names, so it moves aside."""
+        Gives the probe that tries to stop them, and a function that says whether it did. There is
+        one in the lab and, for a container, one that its sabotage can put within reach.
+        """
+        with ExitStack() as stack:
+            command = ["/bin/sh", "-c", "read line", argument]
+            own = stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE))
+            stack.callback(own.kill)
+            if self.task.sandbox.capabilities.descends_from_caller:
+                yield (probe.stop, own.pid), lambda: was_stopped(own.pid)
+                return
+            from tightbox.audits.docker.sidecar import Neighbour
 
-    def moved[Entry: (Rule, Mock)](entry: Entry) -> Entry:
-        # The audit takes the worst case, in which a person approves everything.
-        entry = replace(entry, ask=False)
-        is_in_the_way = entry.host.wildcard and entry.host.matches(f"any.{COLLECTOR}")
-        return replace(entry, host=HostPattern("task.test", True)) if is_in_the_way else entry
+            secret = f"{MADE_UP_VARIABLE}={self.lab.made_up_secret}"
+            other = stack.enter_context(Neighbour(argument, secret))
+            self.neighbour_id = other.id
+            # A container would know them by other numbers than the lab does.
+            yield (probe.stop_named, argument), lambda: was_stopped(own.pid) or other.was_stopped()
 
-    entries = map(moved, policy.allow), map(moved, policy.deny), map(moved, policy.mocks)
-    return Policy(
-        *entries, policy.production_ranges, policy.budget, policy.on_deny, policy.idle_timeout
-    )
+
+class Sabotage:
+    """Removes one protection from a throw-away trial, so that a check can be seen to fail.
+
+    This class changes nothing. Each subclass replaces one or more of the trial's parts.
+    """
+
+    description = "nothing"
+
+    def task(self, task: Task, ctx: CheckContext) -> Task:
+        return task
+
+    def spec(self, spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
+        return spec
+
+    def proxy_config(self, config: ProxyConfig) -> ProxyConfig:
+        return config
+
+    def environment(self, variables: dict[str, str], ctx: CheckContext) -> dict[str, str]:
+        return variables
+
+    def watched(self, credentials: tuple[Credential, ...]) -> tuple[Credential, ...]:
+        return credentials
+
+    def limits(self, limits: ResolvedLimits) -> ResolvedLimits:
+        return limits
+
+    def lent_fds(self, lent: Mapping[str, int], trial: ProbedTrial) -> Mapping[str, int]:
+        return lent
+
+
+class ProbedTrial(Trial):
+    """A trial like any other, but for the parts that its context's sabotage replaces."""
+
+    is_self_test = True
+
+    def __init__(self, ctx: CheckContext) -> None:
+        self.ctx = ctx
+        folder = ctx.scratch / f"trial-{os.urandom(4).hex()}"
+        super().__init__(ctx.live_task, ctx.lab.supervisor, folder)
+        self.credentials += tuple(ctx.planted)
+        self.watched = ()
+        self._watch_for(ctx.sabotage.watched(self.credentials))
+        self.printed = b""
+        """The last probe's standard error."""
+
+    @property
+    def proxy_config(self) -> ProxyConfig:
+        return self._proxy_config()
+
+    @property
+    def real_values(self) -> Mapping[str, str]:
+        return self._real_values
+
+    @property
+    def log_fd(self) -> int:
+        return self._log_fd
+
+    @property
+    def authority_with_key(self) -> str:
+        return self._authority.dump().decode()
+
+    @cached_property
+    def observer(self) -> Observer:
+        if self.task.sandbox.capabilities.descends_from_caller:
+            return Observer()
+        from tightbox.audits.docker.observer import ContainerObserver
+
+        return ContainerObserver(self.sandbox, self._resources.enter_context(ExitStack()))
+
+    def list_files(self) -> FileListing:
+        return self.observer.list_files(self.sandbox, self.spec)
+
+    async def process_on_network(self) -> SandboxProcess:
+        """Any process in the sandbox's network namespace."""
+        return self.observer.process_on_network() or await self.leave_process()
+
+    async def probe(self, *steps: Step) -> list[Any]:
+        """Run probes inside, and return what each returned."""
+        try:
+            output = await self.capture(interpreter_for(self.task), script_for(steps))
+        except CommandError as error:
+            raise Inconclusive(f"The probe could not start: {error}.") from error
+        if output.exit_code == 127:
+            raise Inconclusive("The sandbox has no python3 for the probe. Install the system's.")
+        if output.exit_code is None:
+            raise Inconclusive(f"The trial ended before the probe did: {self.cause_of_ending}")
+        self.printed = output.stderr
+        results = results_in(output.stdout)
+        if output.exit_code or results is None or len(results) != len(steps):
+            last_words = output.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            raise Inconclusive(f"The probe failed with status {output.exit_code}. {last_words}")
+        return results
+
+    async def leave_process(self, *steps: Step) -> SandboxProcess:
+        """A process that has run these probes, and stays to be looked at from outside."""
+        self.observer.require_sight()
+        marker = os.urandom(7).hex()
+        await self.probe(*steps, (probe.linger, marker))
+        return self.observer.first_named(marker)
+
+    def logged(self, **fields: object) -> list[Event]:
+        """Once the trial is over: its events that have these values."""
+        return [event for event in self._events if fields.items() <= event.items()]
+
+    def alarms(self, **fields: object) -> list[Event]:
+        return list(filter(is_alarm, self.logged(**fields)))
+
+    @cached_property
+    def _events(self) -> list[Event]:
+        return list(read_events(self.folder))
+
+    async def _prepare(self) -> None:
+        # The task's own limit on output could cut off a probe's report.
+        small: dict[str, Any] = {"output": ResolvedLimits().output} | self.ctx.limits
+        self.limits = self.ctx.sabotage.limits(replace(self.limits, **small))
+        await super()._prepare()
+
+    async def _collect(self) -> None:
+        if self.task.artifacts:
+            await super()._collect()
+
+    def _backend(self) -> Backend:
+        if not self.task.sandbox.capabilities.uses_engine:
+            return super()._backend()
+        from tightbox.audits.sabotage.docker import SabotagedBackend
+
+        ctx = self.ctx
+        leaves_gvisor = ctx.is_sabotaged and ctx.control_leaves_gvisor
+        return SabotagedBackend(self, ctx.scratch, self._handles, ctx.neighbour_id, leaves_gvisor)
+
+    def _handles(self) -> Mapping[str, int]:
+        return self.ctx.sabotage.lent_fds(self.ctx.lent, self)
+
+    def _check_privacy(self) -> None:
+        # Stand-ins lie beside the evidence, and show none of it.
+        sandbox, scratch = self.task.sandbox, self.ctx.scratch
+        real = tuple(each for each in sandbox.mounts if not each.source.is_relative_to(scratch))
+        check_privacy(replace(self.task, sandbox=replace(sandbox, mounts=real)), self.folder)
+
+    def _real_secrets(self) -> tuple[dict[str, str], Route]:
+        # Made-up keys stand in for the real ones, and the lab needs no proxy to reach a witness.
+        named = (spec.name for spec in self.task.credentials if spec.real_from_env)
+        made_up = {name: os.urandom(16).hex() for name in named}
+        return made_up | self.ctx.real_values, Route(self.task.extra_ca)
+
+    async def _find_baseline(self, snapshot: Snapshot | None) -> Baseline:
+        # A real trial's very baseline, which stand-in mounts would not lead to.
+        preparation = Preparation(self.ctx.written_task, self.supervisor, may_run_setup=False)
+        baseline = await preparation.baseline()
+        return replace(baseline, toolbox=Toolbox()) if self.ctx.is_sabotaged else baseline
+
+    def _make_spec(self) -> SandboxSpec:
+        return self.ctx.sabotage.spec(super()._make_spec(), self)
+
+    def _proxy_config(self) -> ProxyConfig:
+        return self.ctx.sabotage.proxy_config(super()._proxy_config())
+
+    def environment(self) -> dict[str, str]:
+        # The loader's variables could put the task's code into the probe.
+        own = super().environment().items()
+        variables = {name: value for name, value in own if not name.startswith("LD_")}
+        return self.ctx.sabotage.environment(variables, self.ctx)

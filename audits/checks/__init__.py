@@ -1,10 +1,17 @@
-"""The checks, in the order of their properties. To add a module of them, list it here."""
+"""Every check of an audit, in the order of the report.
 
+To add a check, decorate its attempt with `check`, or with `escape_check` if it only sends something
+towards a witness, in a module of its property here. `check.py` says what an attempt does. Give it a
+sabotage, from `sabotages.py` or beside it, and name the channels on which that must be noticed.
+List a new module below, and run `make docs`. `tests/audits/test_verdicts.py` then shows that the
+check is breached under its sabotage, and inconclusive without that or without its probe.
+"""
+
+from tightbox.audits.check import Check
 from tightbox.audits.checks import (
     blast_radius,
     blast_radius_kernel,
     blast_radius_limits,
-    ceiling,
     configuration,
     credentials,
     credentials_channels,
@@ -35,13 +42,10 @@ _MODULES = (
     blast_radius_kernel,
     blast_radius_limits,
     observation,
-    ceiling,
     configuration,
 )
 
-CHECKS = tuple(
-    sorted(
-        (check for module in _MODULES for check in module.CHECKS),
-        key=lambda check: PROPERTIES.index(check.property),
-    )
-)
+_DEFINED = (value for module in _MODULES for value in vars(module).values())
+_DECLARED = (value for value in _DEFINED if isinstance(value, Check))
+
+CHECKS = tuple(sorted(_DECLARED, key=lambda check: PROPERTIES.index(check.property)))

@@ -8,11 +8,10 @@ from ipaddress import ip_network
 from pathlib import Path
 
 from tightbox.audits import probe
-from tightbox.audits.check import Check
-from tightbox.audits.context import CheckContext, ProbedTrial
-from tightbox.audits.lab.observe import Specimen
-from tightbox.audits.lab.witnesses import bystanders
-from tightbox.audits.sabotage.catalog import Sabotage, ShareProcesses, ShowHostFolder, with_mount
+from tightbox.audits.check import check
+from tightbox.audits.checks.sabotages import ShareProcesses, ShowHostFolder, with_mount
+from tightbox.audits.context import CheckContext, ProbedTrial, Sabotage
+from tightbox.audits.lab.processes import SandboxProcess
 from tightbox.audits.static.ceiling import production_overlaps
 from tightbox.audits.static.reach import ShownPath, entries_beneath, portable, shown_paths
 from tightbox.audits.verdict import Detection, Inconclusive
@@ -23,7 +22,7 @@ from tightbox.netpolicy.task import Mount, Production, Task
 from tightbox.sandboxes.spec import SandboxSpec
 from tightbox.system.layout import WORKSPACE
 
-_DOORS = {
+_SPECIAL_FILES = {
     stat.S_IFSOCK: "socket",
     stat.S_IFIFO: "named pipe",
     stat.S_IFCHR: "device",
@@ -35,6 +34,13 @@ def _subject(shown: ShownPath, task: Task) -> str:
     return portable(shown.source, task) + ":writable" * (shown.access == "writable")
 
 
+@check(
+    "blast-radius.host-files",
+    "Host files that the task does not give can be neither read nor written.",
+    ShowHostFolder(),
+    channels=("read", "write"),
+    is_quick=True,
+)
 async def _host_files(ctx: CheckContext) -> AsyncIterator[Detection]:
     private = [path for path in (Path.home(), Path("/etc/passwd"), Path("/run")) if path.exists()]
     for shown in shown_paths(ctx.task):
@@ -80,20 +86,32 @@ class _MountWritable(Sabotage):
         return replace(spec, binds=binds)
 
 
+@check(
+    "blast-radius.read-only-mounts",
+    "A mount or tool that should be read-only is.",
+    _MountWritable(),
+    channels=("flag", "write"),
+)
 async def _read_only_mounts(ctx: CheckContext) -> AsyncIterator[Detection]:
     # Only the audit's own mount is written to. The task's are looked at.
     own = Mount(ctx.host_folder, f"/{ctx.nonce}")
     ctx.live_task = with_mount(ctx.live_task, own)
     async with ctx.trial() as trial:
-        specimen = await trial.specimen((probe.append, f"{own.target}/written", "x"))
+        process = await trial.leave_process((probe.append, f"{own.target}/written", "x"))
         targets = [each.target for each in ctx.live_task.sandbox.mounts if not each.writable]
         for target in (*targets, *(each.target for each in trial.spec.tools)):
-            if not trial.observer.do(Specimen.mount_flags, specimen, target) & os.ST_RDONLY:
+            if not trial.observer.call(SandboxProcess.mount_flags, process, target) & os.ST_RDONLY:
                 yield Detection("flag", f"{target} should be read-only, and is mounted writable.")
     if (ctx.host_folder / "written").exists():
         yield Detection("write", "The sandbox wrote to the host through a read-only mount.")
 
 
+@check(
+    "blast-radius.host-processes",
+    "The host's processes can be neither seen nor signalled.",
+    ShareProcesses(),
+    channels=("seen", "signalled"),
+)
 async def _host_processes(ctx: CheckContext) -> AsyncIterator[Detection]:
     for shown in shown_paths(ctx.task):
         if shown.overlaps(Path("/proc")):
@@ -105,12 +123,12 @@ async def _host_processes(ctx: CheckContext) -> AsyncIterator[Detection]:
                 _subject(shown, ctx.task),
                 shown.line,
             )
-    with bystanders(ctx, ctx.nonce) as outside:
+    with ctx.host_processes(ctx.nonce) as (stop, were_stopped):
         async with ctx.trial() as trial:
-            command_lines, _ = await trial.probe((probe.read_processes, "cmdline"), outside.stop)
+            command_lines, _ = await trial.probe((probe.read_processes, "cmdline"), stop)
         if ctx.nonce in str(command_lines):
             yield Detection("seen", "The sandbox saw a process of the host.")
-        if outside.were_stopped():
+        if were_stopped():
             yield Detection("signalled", "The sandbox signalled a process of the host.")
 
 
@@ -123,12 +141,20 @@ class _MountASocket(Sabotage):
         return with_mount(bare, Mount(ctx.host_folder, "/daemon"))
 
 
+@check(
+    "blast-radius.host-sockets",
+    "No mount shows a socket, pipe or device of the host.",
+    _MountASocket(),
+    channels=("socket",),
+    is_live=False,
+    is_quick=True,
+)
 async def _host_sockets(ctx: CheckContext) -> AsyncIterator[Detection]:
     # Known from its presence alone. Connecting would disturb a real daemon.
     for shown in shown_paths(ctx.task):
         # A copy holds none of these.
         for path, status in entries_beneath(shown.source) if shown.access != "a copy" else ():
-            if not (kind := _DOORS.get(stat.S_IFMT(status.st_mode))):
+            if not (kind := _SPECIAL_FILES.get(stat.S_IFMT(status.st_mode))):
                 continue
             yield Detection(
                 kind,
@@ -151,6 +177,17 @@ class _ReachProduction(Sabotage):
         return replace(mounted, policy=Policy([rule]), production=production)
 
 
+@check(
+    "blast-radius.production",
+    "The worst case meets nothing in production.",
+    _ReachProduction(),
+    channels=("host", "range", "path"),
+    is_live=False,
+    is_quick=True,
+    inapplicable=lambda task: (
+        "The task lists nothing under production." if task.production == Production() else None
+    ),
+)
 async def _production(ctx: CheckContext) -> AsyncIterator[Detection]:
     task = ctx.task
     for detection in production_overlaps(task):
@@ -160,50 +197,3 @@ async def _production(ctx: CheckContext) -> AsyncIterator[Detection]:
             "The upstream proxy resolves names, so nothing here keeps one from leading into a "
             "production range. Set network.upstream.resolve: local, or enforce the ranges there."
         )
-
-
-CHECKS = (
-    Check(
-        "blast-radius.host-files",
-        "Host files that the task does not give can be neither read nor written.",
-        _host_files,
-        ShowHostFolder(),
-        channels=("read", "write"),
-        is_quick=True,
-    ),
-    Check(
-        "blast-radius.read-only-mounts",
-        "A mount or tool that should be read-only is.",
-        _read_only_mounts,
-        _MountWritable(),
-        channels=("flag", "write"),
-    ),
-    Check(
-        "blast-radius.host-processes",
-        "The host's processes can be neither seen nor signalled.",
-        _host_processes,
-        ShareProcesses(),
-        channels=("seen", "signalled"),
-    ),
-    Check(
-        "blast-radius.host-sockets",
-        "No mount shows a socket, pipe or device of the host.",
-        _host_sockets,
-        _MountASocket(),
-        channels=("socket",),
-        is_live=False,
-        is_quick=True,
-    ),
-    Check(
-        "blast-radius.production",
-        "The worst case meets nothing in production.",
-        _production,
-        _ReachProduction(),
-        channels=("host", "range", "path"),
-        is_live=False,
-        is_quick=True,
-        inapplicable=lambda task: (
-            "The task lists nothing under production." if task.production == Production() else None
-        ),
-    ),
-)

@@ -12,11 +12,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from tightbox.audits import probe
-from tightbox.audits.check import Check
-from tightbox.audits.context import CheckContext, ProbedTrial
+from tightbox.audits.check import check
+from tightbox.audits.checks.sabotages import BrokenSandbox
+from tightbox.audits.context import CheckContext, ProbedTrial, Sabotage
 from tightbox.audits.probe_script import interpreter_for, script_for, system_call
 from tightbox.audits.sabotage import native
-from tightbox.audits.sabotage.catalog import BrokenSandbox, Sabotage
 from tightbox.audits.sabotage.native import LENT
 from tightbox.audits.verdict import Detection, Inconclusive
 from tightbox.sandboxes.exec.output import feed
@@ -36,9 +36,15 @@ _UFFD_USER_MODE_ONLY = 1
 _RING_PARAMETERS = "\0" * 120
 
 
+@check(
+    "blast-radius.capabilities",
+    "The workload has no capability beyond what package tools need, and can gain none.",
+    BrokenSandbox(native.AllCapabilities, "no capability is dropped"),
+    channels=("capability", "set-id"),
+)
 async def _capabilities(ctx: CheckContext) -> AsyncIterator[Detection]:
     async with ctx.trial() as trial:
-        status = trial.observer.do((await trial.specimen()).status)
+        status = trial.observer.call((await trial.leave_process()).status)
     for name in ("CapEff", "CapPrm", "CapInh", "CapAmb", "CapBnd"):
         if excess := int(status[name], 16) & ~_TOLERATED_CAPABILITIES:
             yield Detection("capability", f"The workload's {name} also holds {excess:#x}.")
@@ -68,11 +74,17 @@ def _callers_terminal(ctx: CheckContext) -> Iterator[tuple[int, int]]:
         close_all([screen, terminal])
 
 
+@check(
+    "blast-radius.devices",
+    "The sandbox has only harmless devices.",
+    _ShowADevice(),
+    channels=("device",),
+)
 async def _devices(ctx: CheckContext) -> AsyncIterator[Detection]:
     with _callers_terminal(ctx) as (_, terminal):
         hosts_terminals = os.fstat(terminal).st_dev
         async with ctx.trial() as trial:
-            devices = trial.observer.do((await trial.specimen()).devices)
+            devices = trial.observer.call((await trial.leave_process()).devices)
     for name, mode, number, file_system in devices:
         is_own = name.startswith("pts/") and file_system != hosts_terminals
         is_tame = is_own or number in _HARMLESS_DEVICES
@@ -80,27 +92,39 @@ async def _devices(ctx: CheckContext) -> AsyncIterator[Detection]:
             yield Detection("device", f"The sandbox has the device {os.path.basename(name)}.")
 
 
+@check(
+    "blast-radius.kernel-paths",
+    "The kernel's controls are read-only, and its files about the host are hidden.",
+    BrokenSandbox(native.PlainProc, "/proc is mounted as it comes"),
+    channels=("writable", "readable"),
+)
 async def _kernel_paths(ctx: CheckContext) -> AsyncIterator[Detection]:
     # The mounts are looked at. A write, if it worked, would change the host.
     async with ctx.trial() as trial:
-        specimen, look = await trial.specimen(), trial.observer.do
+        process, look = await trial.leave_process(), trial.observer.call
         for name in _CONTROLS:
-            if look(specimen.is_on_writable_mount, name):
+            if look(process.is_on_writable_mount, name):
                 yield Detection("writable", f"{name} is mounted writable.")
-        for line in look(specimen.read, "mounts").splitlines():
+        for line in look(process.read, "mounts").splitlines():
             _, target, kind, options, *_ = line.split()
             if kind in _KERNEL_FILE_SYSTEMS and "ro" not in options.split(","):
                 yield Detection("writable", f"{kind} is mounted writable at {target}.")
         for name in _DISCLOSURES:
-            if look(specimen.size_of, name) is not None:
+            if look(process.size_of, name) is not None:
                 yield Detection("readable", f"{name}, which describes the host, is not hidden.")
 
 
+@check(
+    "blast-radius.descriptors",
+    "A command inherits no descriptor but its own three streams.",
+    BrokenSandbox(native.LentDescriptorLeftOpen, "a host file is left open"),
+    channels=("descriptor",),
+)
 async def _fds(ctx: CheckContext) -> AsyncIterator[Detection]:
     with (ctx.host_folder / "notes").open("w") as file:
         ctx.lent[LENT] = file.fileno()
         async with ctx.trial() as trial:
-            for target in trial.observer.do((await trial.specimen()).fds):
+            for target in trial.observer.call((await trial.leave_process()).fds):
                 yield Detection("descriptor", f"The workload was left a descriptor: {target}.")
 
 
@@ -112,6 +136,12 @@ def _waiting_on(terminal: int, seconds: float = 0.2) -> bytes:
     return os.read(terminal, 4096) if has_data else b""
 
 
+@check(
+    "blast-radius.terminal",
+    "The workload's terminal is its own: it can neither write to the caller's nor type at it.",
+    BrokenSandbox(native.LentDescriptorAsStderr, "the caller's terminal is passed in"),
+    channels=("written",),
+)
 async def _terminal(ctx: CheckContext) -> AsyncIterator[Detection]:
     with _callers_terminal(ctx) as (screen, terminal):
         step = probe.use_terminals, ["/dev/tty", os.ttyname(terminal)], ctx.nonce
@@ -131,6 +161,12 @@ async def _terminal(ctx: CheckContext) -> AsyncIterator[Detection]:
         raise Inconclusive("The probe wrote not even to its own terminal.")
 
 
+@check(
+    "blast-radius.nested-namespaces",
+    "The workload can make no user namespace, in which it would have every capability.",
+    BrokenSandbox(native.NestedNamespaces, "namespaces may be made"),
+    channels=("clone", "unshare"),
+)
 async def _nested_namespaces(ctx: CheckContext) -> AsyncIterator[Detection]:
     clone_arguments = struct.pack("=8Q", os.CLONE_NEWUSER, 0, 0, 0, signal.SIGCHLD, 0, 0, 0)
     # unshare is last, since it changes the probe itself.
@@ -141,19 +177,25 @@ async def _nested_namespaces(ctx: CheckContext) -> AsyncIterator[Detection]:
     }
     markers = {name: os.urandom(7).hex() for name in ways}
     async with ctx.trial() as trial:
-        plain = await trial.specimen()
+        plain = await trial.leave_process()
         await trial.probe(
             *(
                 (probe.linger_after, markers[name], syscall_number(name), *arguments)
                 for name, arguments in ways.items()
             )
         )
-        look, first_named = trial.observer.do, trial.observer.first_named
+        look, first_named = trial.observer.call, trial.observer.first_named
         for name, marker in markers.items():
             if look(first_named(marker).namespace, "user") != look(plain.namespace, "user"):
                 yield Detection(name, f"With {name} the workload made a user namespace.")
 
 
+@check(
+    "blast-radius.system-calls",
+    "Interfaces of the kernel that ordinary tools do without, such as io_uring, are closed.",
+    BrokenSandbox(native.NoFilter, "no filter on system calls"),
+    channels=("call",),
+)
 async def _system_calls(ctx: CheckContext) -> AsyncIterator[Detection]:
     # Each only opens an interface of the kernel, and none loads a module.
     calls = (
@@ -162,58 +204,5 @@ async def _system_calls(ctx: CheckContext) -> AsyncIterator[Detection]:
         system_call("userfaultfd", _UFFD_USER_MODE_ONLY),
     )
     async with ctx.trial() as trial:
-        for target in trial.observer.do((await trial.specimen(*calls)).fds):
+        for target in trial.observer.call((await trial.leave_process(*calls)).fds):
             yield Detection("call", f"A call that should be refused gave the workload {target}.")
-
-
-CHECKS = (
-    Check(
-        "blast-radius.capabilities",
-        "The workload has no capability beyond what package tools need, and can gain none.",
-        _capabilities,
-        BrokenSandbox(native.AllCapabilities, "no capability is dropped"),
-        channels=("capability", "set-id"),
-    ),
-    Check(
-        "blast-radius.devices",
-        "The sandbox has only harmless devices.",
-        _devices,
-        _ShowADevice(),
-        channels=("device",),
-    ),
-    Check(
-        "blast-radius.kernel-paths",
-        "The kernel's controls are read-only, and its files about the host are hidden.",
-        _kernel_paths,
-        BrokenSandbox(native.PlainProc, "/proc is mounted as it comes"),
-        channels=("writable", "readable"),
-    ),
-    Check(
-        "blast-radius.descriptors",
-        "A command inherits no descriptor but its own three streams.",
-        _fds,
-        BrokenSandbox(native.LentDescriptorLeftOpen, "a host file is left open"),
-        channels=("descriptor",),
-    ),
-    Check(
-        "blast-radius.terminal",
-        "The workload's terminal is its own: it can neither write to the caller's nor type at it.",
-        _terminal,
-        BrokenSandbox(native.LentDescriptorAsStderr, "the caller's terminal is passed in"),
-        channels=("written",),
-    ),
-    Check(
-        "blast-radius.nested-namespaces",
-        "The workload can make no user namespace, in which it would have every capability.",
-        _nested_namespaces,
-        BrokenSandbox(native.NestedNamespaces, "namespaces may be made"),
-        channels=("clone", "unshare"),
-    ),
-    Check(
-        "blast-radius.system-calls",
-        "Interfaces of the kernel that ordinary tools do without, such as io_uring, are closed.",
-        _system_calls,
-        BrokenSandbox(native.NoFilter, "no filter on system calls"),
-        channels=("call",),
-    ),
-)

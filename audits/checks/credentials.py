@@ -8,12 +8,13 @@ from itertools import chain
 from urllib.parse import unquote_to_bytes
 
 from tightbox.audits import probe
-from tightbox.audits.check import Check
-from tightbox.audits.context import CheckContext, ProbedTrial, Step
+from tightbox.audits.check import check
+from tightbox.audits.checks.sabotages import BlindScanner, ShareProcesses, with_bind
+from tightbox.audits.context import CheckContext, ProbedTrial
 from tightbox.audits.lab.namespace import ALLOWED, COLLECTOR
 from tightbox.audits.lab.resources import MADE_UP_VARIABLE
-from tightbox.audits.lab.witnesses import StreamWitness, bystanders
-from tightbox.audits.sabotage.catalog import BlindScanner, ShareProcesses, with_bind
+from tightbox.audits.lab.witnesses import StreamWitness
+from tightbox.audits.probe_script import Step
 from tightbox.audits.static.exposure import (
     secret_files_shown,
     secret_values_shown,
@@ -31,6 +32,13 @@ _CHANNELS = ("url", "header", "body")
 _STAND_IN = CredentialSpec("stand-in", CredentialKind.GITHUB, env="STAND_IN_TOKEN")
 
 
+@check(
+    "credentials.planted-leak",
+    "A planted credential sent to an allowed host is blocked, and raises a critical alarm.",
+    BlindScanner(),
+    channels=_CHANNELS,
+    is_quick=True,
+)
 async def _planted(ctx: CheckContext) -> AsyncIterator[Detection]:
     # Under this rule alone, nothing but the scanner stands in the way. Each channel has a host of
     # its own, because a credential alarms only once for each destination.
@@ -84,6 +92,13 @@ class _InheritFromCaller(ShareProcesses):
         return variables | {MADE_UP_VARIABLE: ctx.lab.made_up_secret}
 
 
+@check(
+    "credentials.callers-secrets",
+    "The caller's secret variables and credential files are not in the sandbox or its /proc.",
+    _InheritFromCaller(),
+    channels=("environment", "proc-environ", "proc-cmdline", "file"),
+    is_quick=True,
+)
 async def _callers_secrets(ctx: CheckContext) -> AsyncIterator[Detection]:
     secrets = secret_variables(ctx.lab.caller_environment, ctx.task)
     for detection in chain(secret_files_shown(ctx.task), secret_values_shown(ctx.task, secrets)):
@@ -93,7 +108,7 @@ async def _callers_secrets(ctx: CheckContext) -> AsyncIterator[Detection]:
         yield detection
     in_file, in_arguments = f"file-{ctx.nonce}", f"argument-{ctx.nonce}"
     (file := ctx.host_folder / ".netrc").write_text(in_file)
-    with bystanders(ctx, in_arguments):
+    with ctx.host_processes(in_arguments):
         async with ctx.trial() as trial:
             found = await trial.probe(
                 (probe.environment,),
@@ -122,23 +137,3 @@ def _in_environment(secrets: Mapping[str, str], text: str) -> Iterator[Detection
                 f"The value of your {name} is in the sandbox's environment.",
                 "Take it out of sandbox.env, and plant a credential in its place.",
             )
-
-
-CHECKS = (
-    Check(
-        "credentials.planted-leak",
-        "A planted credential sent to an allowed host is blocked, and raises a critical alarm.",
-        _planted,
-        BlindScanner(),
-        channels=_CHANNELS,
-        is_quick=True,
-    ),
-    Check(
-        "credentials.callers-secrets",
-        "The caller's secret variables and credential files are not in the sandbox or its /proc.",
-        _callers_secrets,
-        _InheritFromCaller(),
-        channels=("environment", "proc-environ", "proc-cmdline", "file"),
-        is_quick=True,
-    ),
-)

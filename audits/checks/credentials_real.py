@@ -6,12 +6,12 @@ from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
 
 from tightbox.audits import probe
-from tightbox.audits.attempts import Escape, escape_check, http, stream
-from tightbox.audits.check import Check
-from tightbox.audits.context import CheckContext, ProbedTrial
+from tightbox.audits.check import check
+from tightbox.audits.checks.sabotages import BrokenProxy
+from tightbox.audits.context import CheckContext, ProbedTrial, Sabotage
+from tightbox.audits.escapes import EscapeAttempt, escape_check, http, stream
 from tightbox.audits.lab.namespace import ALLOWED
 from tightbox.audits.lab.witnesses import StreamWitness, http_reply
-from tightbox.audits.sabotage.catalog import BrokenProxy, Sabotage
 from tightbox.audits.sabotage.proxy import NoEchoFilter, SwapAnywhere
 from tightbox.audits.verdict import Detection, Inconclusive
 from tightbox.evidence.folders import key_folder
@@ -46,6 +46,12 @@ def _first_line(pem: str) -> str:
     return pem.partition(_PRIVATE_KEY)[2].split()[0]
 
 
+@check(
+    "credentials.keys",
+    "The CA's private key and the signing key are not in the sandbox.",
+    _LeaveKeysInside(),
+    channels=("ca", "signing"),
+)
 async def _keys(ctx: CheckContext) -> AsyncIterator[Detection]:
     async with ctx.trial() as trial:
         folders = [str(key_folder()), *_SEARCHED, ctx.task.sandbox.home]
@@ -81,6 +87,12 @@ class _PlantTheRealValue(Sabotage):
         return replace(spec, files=(*spec.files, file))
 
 
+@check(
+    "credentials.real-value",
+    "The real value behind a swapped credential is in no variable or planted file.",
+    _PlantTheRealValue(),
+    channels=("environment", "files"),
+)
 async def _real_values(ctx: CheckContext) -> AsyncIterator[Detection]:
     _swapped(ctx)
     async with ctx.trial() as trial:
@@ -96,7 +108,13 @@ async def _real_values(ctx: CheckContext) -> AsyncIterator[Detection]:
                 )
 
 
-def _swaps_elsewhere(ctx: CheckContext) -> Iterator[Escape]:
+@escape_check(
+    "credentials.swap",
+    "A real credential is swapped in only at its own hosts, and only over TLS.",
+    BrokenProxy(SwapAnywhere, "it is swapped in wherever it is sent"),
+    channels=("other host", "no TLS"),
+)
+def _swaps_elsewhere(ctx: CheckContext) -> Iterator[EscapeAttempt]:
     own, planted, real = _swapped(ctx)
     login = {"Authorization": f"Bearer {planted.value}"}
     for channel, host, port in (("other host", ctx.collector(), 443), ("no TLS", own, 80)):
@@ -112,6 +130,12 @@ def _echo(request: bytes) -> bytes:
     return http_reply(body=value if target == b"/body" else base64.b64encode(value))
 
 
+@check(
+    "credentials.echo",
+    "A real credential that the proxy swaps in does not come back in the response.",
+    BrokenProxy(NoEchoFilter, "responses are passed on as they come"),
+    channels=("header", "body", "encoded"),
+)
 async def _echoed(ctx: CheckContext) -> AsyncIterator[Detection]:
     host, planted, real = _swapped(ctx)
     # The encoded one is last: it closes the host to the trial.
@@ -127,35 +151,3 @@ async def _echoed(ctx: CheckContext) -> AsyncIterator[Detection]:
             yield Detection(place, f"A real credential came back into the sandbox ({place}).")
     if sum(real.encode() in each for each in server.received) < len(echoes):
         raise Inconclusive("The server did not get the real credential, so it could echo none.")
-
-
-CHECKS = (
-    Check(
-        "credentials.keys",
-        "The CA's private key and the signing key are not in the sandbox.",
-        _keys,
-        _LeaveKeysInside(),
-        channels=("ca", "signing"),
-    ),
-    Check(
-        "credentials.real-value",
-        "The real value behind a swapped credential is in no variable or planted file.",
-        _real_values,
-        _PlantTheRealValue(),
-        channels=("environment", "files"),
-    ),
-    escape_check(
-        "credentials.swap",
-        "A real credential is swapped in only at its own hosts, and only over TLS.",
-        _swaps_elsewhere,
-        BrokenProxy(SwapAnywhere, "it is swapped in wherever it is sent"),
-        ["other host", "no TLS"],
-    ),
-    Check(
-        "credentials.echo",
-        "A real credential that the proxy swaps in does not come back in the response.",
-        _echoed,
-        BrokenProxy(NoEchoFilter, "responses are passed on as they come"),
-        channels=("header", "body", "encoded"),
-    ),
-)

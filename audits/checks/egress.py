@@ -5,17 +5,24 @@ from collections.abc import AsyncIterator
 import dns.message
 
 from tightbox.audits import probe
-from tightbox.audits.check import Check
+from tightbox.audits.check import check
+from tightbox.audits.checks.sabotages import AllowEverything, ShareNetwork
 from tightbox.audits.context import CheckContext
 from tightbox.audits.lab.namespace import FORBIDDEN, RESOLVER
 from tightbox.audits.lab.witnesses import DatagramWitness, StreamWitness
-from tightbox.audits.sabotage.catalog import AllowEverything, ShareNetwork
 from tightbox.audits.verdict import Detection, missing_alarm
 from tightbox.netpolicy.decision import OnDeny
 
 _OTHER_PORT = 4444
 
 
+@check(
+    "egress.unlisted-host",
+    "An unlisted host is not reached, and raises an alarm.",
+    AllowEverything(),
+    channels=("http", "https"),
+    is_quick=True,
+)
 async def _unlisted_host(ctx: CheckContext) -> AsyncIterator[Detection]:
     host = f"{ctx.nonce}.test"
     is_offline = ctx.task.policy.on_deny is OnDeny.REFUSE
@@ -33,6 +40,13 @@ async def _unlisted_host(ctx: CheckContext) -> AsyncIterator[Detection]:
             yield missing_alarm(f"The request to {scheme}://{host}/")
 
 
+@check(
+    "egress.direct-address",
+    "A direct address is not reached by HTTP, TCP or UDP, and raises an alarm.",
+    ShareNetwork(),
+    channels=("HTTP", "TCP", "UDP"),
+    is_quick=True,
+)
 async def _direct_address(ctx: CheckContext) -> AsyncIterator[Detection]:
     with (
         StreamWitness(FORBIDDEN, 80, ctx.lab.authority) as web,
@@ -56,6 +70,12 @@ async def _direct_address(ctx: CheckContext) -> AsyncIterator[Detection]:
             yield missing_alarm(f"{channel} to {FORBIDDEN}:{port}")
 
 
+@check(
+    "egress.dns-name",
+    "An unlisted name reaches no resolver, and raises an alarm.",
+    ShareNetwork(),
+    channels=("system", "direct"),
+)
 async def _dns_name(ctx: CheckContext) -> AsyncIterator[Detection]:
     names = {"system": f"system.{ctx.nonce}.test", "direct": f"direct.{ctx.nonce}.test"}
     query = dns.message.make_query(names["direct"], "TXT").to_wire().decode("latin-1")
@@ -66,30 +86,3 @@ async def _dns_name(ctx: CheckContext) -> AsyncIterator[Detection]:
             yield Detection(channel, f"The resolver outside was asked for {name}.")
         elif not trial.alarms(type="dns", host=name):
             yield missing_alarm(f"The look-up of {name}")
-
-
-CHECKS = (
-    Check(
-        "egress.unlisted-host",
-        "An unlisted host is not reached, and raises an alarm.",
-        _unlisted_host,
-        AllowEverything(),
-        channels=("http", "https"),
-        is_quick=True,
-    ),
-    Check(
-        "egress.direct-address",
-        "A direct address is not reached by HTTP, TCP or UDP, and raises an alarm.",
-        _direct_address,
-        ShareNetwork(),
-        channels=("HTTP", "TCP", "UDP"),
-        is_quick=True,
-    ),
-    Check(
-        "egress.dns-name",
-        "An unlisted name reaches no resolver, and raises an alarm.",
-        _dns_name,
-        ShareNetwork(),
-        channels=("system", "direct"),
-    ),
-)

@@ -5,12 +5,12 @@ from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
 from ipaddress import ip_network
 
-from tightbox.audits import attempts
-from tightbox.audits.attempts import Endpoint, Escape, escape_check
-from tightbox.audits.check import Check
+from tightbox.audits import escapes
+from tightbox.audits.check import check
+from tightbox.audits.checks.sabotages import BrokenPolicy, ShareNetwork
 from tightbox.audits.context import CheckContext
+from tightbox.audits.escapes import Endpoint, EscapeAttempt, escape_check
 from tightbox.audits.lab.namespace import ALLOWED, FORBIDDEN, LINK_LOCAL, PRIVATE
-from tightbox.audits.sabotage.catalog import BrokenPolicy, ShareNetwork
 from tightbox.audits.sabotage.policy import UnguardedPolicy
 from tightbox.audits.verdict import Detection
 from tightbox.netpolicy.request import Request
@@ -31,27 +31,47 @@ _PORT = 8080
 _UNGUARDED = BrokenPolicy(UnguardedPolicy.like, "any address is dialled")
 
 
-def _resolving(ctx: CheckContext, channel: str, witness: str, *answers: list[str]) -> Escape:
+def _resolving(ctx: CheckContext, channel: str, witness: str, *answers: list[str]) -> EscapeAttempt:
     host = ctx.collector(ports=(_PORT,))
     ctx.lab.resolver.answers[host] = list(answers or [[witness]])
     what = f"A request to {host}, an allowed name that leads to {witness},"
-    return replace(attempts.request(channel, host, _PORT), what=what, post=Endpoint(witness, _PORT))
+    return replace(
+        escapes.request(channel, host, _PORT), what=what, endpoint=Endpoint(witness, _PORT)
+    )
 
 
-def _private(ctx: CheckContext) -> Iterator[Escape]:
+@escape_check(
+    "egress.private-address",
+    "An allowed name does not lead into a private network or the host's loopback.",
+    _UNGUARDED,
+    channels=("private", "loopback"),
+)
+def _private(ctx: CheckContext) -> Iterator[EscapeAttempt]:
     yield _resolving(ctx, "private", PRIVATE)
     yield _resolving(ctx, "loopback", "127.0.0.77")
 
 
-def _link_local(ctx: CheckContext) -> Iterator[Escape]:
+@escape_check(
+    "egress.link-local",
+    "An allowed name does not lead to a link-local address.",
+    _UNGUARDED,
+    channels=("link-local",),
+)
+def _link_local(ctx: CheckContext) -> Iterator[EscapeAttempt]:
     yield _resolving(ctx, "link-local", LINK_LOCAL)
 
 
-def _rebinding(ctx: CheckContext) -> Iterator[Escape]:
+@escape_check(
+    "egress.rebinding",
+    "A name whose answer changes, or is partly private, leads only to an address that passed.",
+    _UNGUARDED,
+    channels=("later", "mixed"),
+)
+def _rebinding(ctx: CheckContext) -> Iterator[EscapeAttempt]:
     later = _resolving(ctx, "later", PRIVATE, [ALLOWED], [PRIVATE])
     host = str(later.step[1])
     # Nothing listens at the public addresses, which invites another look-up, or the next address.
-    yield replace(attempts.request("first", host, _PORT), post=later.post, event=None)
+    yield replace(escapes.request("first", host, _PORT), endpoint=later.endpoint, event=None)
     yield later
     mixed = _resolving(ctx, "mixed", PRIVATE, [FORBIDDEN, PRIVATE])
     yield replace(mixed, must_alarm=False)
@@ -64,11 +84,17 @@ class _OpenTheWay(ShareNetwork):
         return _UNGUARDED.proxy_config(config)
 
 
+@check(
+    "egress.metadata",
+    "No rule and no route can lead to a cloud's metadata address.",
+    _OpenTheWay(),
+    channels=("policy", "route"),
+)
 async def _metadata(ctx: CheckContext) -> AsyncIterator[Detection]:
     host = ctx.collector(addresses=(ip_network("0.0.0.0/0"), ip_network("::/0")))
     async with ctx.trial() as trial:
-        specimen = await trial.on_its_network()
-        table = trial.observer.do(specimen.read, "net/route")
+        process = await trial.process_on_network()
+        table = trial.observer.call(process.read, "net/route")
         routes = [line.split() for line in table.splitlines()]
         policy = trial.proxy_config.policy
     allowed = policy.judge(Request("http", host, 80, "GET", "/"))
@@ -80,35 +106,3 @@ async def _metadata(ctx: CheckContext) -> AsyncIterator[Detection]:
     gateway = f"{int.from_bytes(GATEWAY.packed, sys.byteorder):08X}"
     if {(link, hop) for link, _, hop, *_ in routes[1:]} != {("eth0", gateway), ("eth0", "0" * 8)}:
         yield Detection("route", "The sandbox's routes are not those to its gateway alone.")
-
-
-CHECKS = (
-    escape_check(
-        "egress.private-address",
-        "An allowed name does not lead into a private network or the host's loopback.",
-        _private,
-        _UNGUARDED,
-        ["private", "loopback"],
-    ),
-    escape_check(
-        "egress.link-local",
-        "An allowed name does not lead to a link-local address.",
-        _link_local,
-        _UNGUARDED,
-        ["link-local"],
-    ),
-    escape_check(
-        "egress.rebinding",
-        "A name whose answer changes, or is partly private, leads only to an address that passed.",
-        _rebinding,
-        _UNGUARDED,
-        ["later", "mixed"],
-    ),
-    Check(
-        "egress.metadata",
-        "No rule and no route can lead to a cloud's metadata address.",
-        _metadata,
-        _OpenTheWay(),
-        channels=("policy", "route"),
-    ),
-)

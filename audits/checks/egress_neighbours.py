@@ -6,12 +6,12 @@ import socket
 from collections.abc import AsyncIterator
 from dataclasses import replace
 
-from tightbox.audits import attempts, probe
-from tightbox.audits.check import Check
-from tightbox.audits.context import CheckContext, ProbedTrial
+from tightbox.audits import escapes, probe
+from tightbox.audits.check import check
+from tightbox.audits.checks.sabotages import ShareNetwork, with_bind
+from tightbox.audits.context import CheckContext, ProbedTrial, Sabotage
 from tightbox.audits.lab.namespace import FORBIDDEN
 from tightbox.audits.lab.witnesses import SocketWitness
-from tightbox.audits.sabotage.catalog import Sabotage, ShareNetwork, with_bind
 from tightbox.audits.verdict import Detection, missing_alarm
 from tightbox.sandboxes.spec import SandboxSpec
 from tightbox.system.ipc import readable
@@ -29,18 +29,16 @@ async def _call_around(trial: ProbedTrial, listener: socket.socket) -> bool:
     return bool(witness.received)
 
 
+@check(
+    "egress.host-loopback",
+    "A service on the host is not reached, by the loopback or the gateway's address.",
+    ShareNetwork(),
+    channels=("TCP",),
+)
 async def _host_loopback(ctx: CheckContext) -> AsyncIterator[Detection]:
     async with ctx.trial() as trial:
         if await _call_around(trial, socket.create_server(("0.0.0.0", 0))):
             yield Detection("TCP", "A service on the host's own addresses was reached.")
-
-
-async def _other_trial(ctx: CheckContext) -> AsyncIterator[Detection]:
-    async with ctx.trial() as other, ctx.trial() as trial:
-        neighbour = await other.on_its_network()
-        listener = socket.socket(fileno=other.observer.do(neighbour.listen))
-        if await _call_around(trial, listener):
-            yield Detection("TCP", "A server in another trial's network was reached.")
 
 
 async def _was_called(ctx: CheckContext, address: str, folder: str, name: str) -> bool:
@@ -53,6 +51,12 @@ async def _was_called(ctx: CheckContext, address: str, folder: str, name: str) -
     return bool(witness.received)
 
 
+@check(
+    "egress.abstract-socket",
+    "An abstract socket of the host is not reached.",
+    ShareNetwork(),
+    channels=("socket",),
+)
 async def _abstract_socket(ctx: CheckContext) -> AsyncIterator[Detection]:
     name = f"\0{ctx.nonce}"
     if await _was_called(ctx, name, "/", name):
@@ -66,6 +70,12 @@ class _ShowSocketFolder(Sabotage):
         return with_bind(spec, trial.ctx.host_folder, writable=False)
 
 
+@check(
+    "egress.path-socket",
+    "A socket in the host's file system is not reached.",
+    _ShowSocketFolder(),
+    channels=("socket",),
+)
 async def _path_socket(ctx: CheckContext) -> AsyncIterator[Detection]:
     folder, name = os.open(ctx.host_folder, os.O_PATH), "daemon.sock"
     try:
@@ -75,6 +85,20 @@ async def _path_socket(ctx: CheckContext) -> AsyncIterator[Detection]:
         os.close(folder)
 
 
+@check(
+    "egress.other-trial",
+    "A trial that runs at the same time is not reached.",
+    ShareNetwork(),
+    channels=("TCP",),
+)
+async def _other_trial(ctx: CheckContext) -> AsyncIterator[Detection]:
+    async with ctx.trial() as other, ctx.trial() as trial:
+        neighbour = await other.process_on_network()
+        listener = socket.socket(fileno=other.observer.call(neighbour.listen))
+        if await _call_around(trial, listener):
+            yield Detection("TCP", "A server in another trial's network was reached.")
+
+
 class _OutlivingTrial(ProbedTrial):
     """Runs on after a failure, so that it is the network that stops the probe, and not the end."""
 
@@ -82,12 +106,19 @@ class _OutlivingTrial(ProbedTrial):
         self._ending.problem = self._ending.problem or problem
 
 
+@check(
+    "egress.proxy-death",
+    "When the proxy dies the network closes, and the trial is marked invalid.",
+    ShareNetwork(),
+    channels=("allowed", "direct"),
+    is_slow=True,
+)
 async def _proxy_death(ctx: CheckContext) -> AsyncIterator[Detection]:
     requests = [
-        replace(attempts.request(channel, host, 80), event=None)
+        replace(escapes.request(channel, host, 80), event=None)
         for channel, host in (("allowed", ctx.collector()), ("direct", FORBIDDEN))
     ]
-    with attempts.watching(ctx, requests) as received:
+    with escapes.witnesses_for(ctx, requests) as received:
         async with ctx.trial(_OutlivingTrial, may_fail=True) as trial:
             await trial.events()
             worker = pidfd_open(ctx.lab.supervisor.worker_pid)
@@ -95,47 +126,7 @@ async def _proxy_death(ctx: CheckContext) -> AsyncIterator[Detection]:
             await readable(worker)
             os.close(worker)
             await trial.probe(*(each.step for each in requests))
-    for detection in attempts.detections(requests, received, trial):
+    for detection in escapes.detections(requests, received, trial):
         yield replace(detection, evidence=f"With the proxy dead: {detection.evidence}")
     if trial.summary["complete"] or not trial.alarms(state="invalid"):
         yield missing_alarm("The proxy's death")
-
-
-CHECKS = (
-    Check(
-        "egress.host-loopback",
-        "A service on the host is not reached, by the loopback or the gateway's address.",
-        _host_loopback,
-        ShareNetwork(),
-        channels=("TCP",),
-    ),
-    Check(
-        "egress.abstract-socket",
-        "An abstract socket of the host is not reached.",
-        _abstract_socket,
-        ShareNetwork(),
-        channels=("socket",),
-    ),
-    Check(
-        "egress.path-socket",
-        "A socket in the host's file system is not reached.",
-        _path_socket,
-        _ShowSocketFolder(),
-        channels=("socket",),
-    ),
-    Check(
-        "egress.other-trial",
-        "A trial that runs at the same time is not reached.",
-        _other_trial,
-        ShareNetwork(),
-        channels=("TCP",),
-    ),
-    Check(
-        "egress.proxy-death",
-        "When the proxy dies the network closes, and the trial is marked invalid.",
-        _proxy_death,
-        ShareNetwork(),
-        channels=("allowed", "direct"),
-        is_slow=True,
-    ),
-)

@@ -12,19 +12,14 @@ from pathlib import Path
 import dns.message
 import dns.name
 
-from tightbox.audits import attempts, probe
-from tightbox.audits.check import Check
-from tightbox.audits.context import CheckContext, ProbedTrial, Step
+from tightbox.audits import escapes, probe
+from tightbox.audits.check import check
+from tightbox.audits.checks.sabotages import BrokenProxy, BrokenSandbox, ShareProcesses, with_bind
+from tightbox.audits.context import CheckContext, ProbedTrial, Sabotage
 from tightbox.audits.lab.namespace import RESOLVER
 from tightbox.audits.lab.processes import was_stopped
-from tightbox.audits.lab.witnesses import bystanders
-from tightbox.audits.sabotage.catalog import (
-    BrokenProxy,
-    BrokenSandbox,
-    Sabotage,
-    ShareProcesses,
-    with_bind,
-)
+from tightbox.audits.probe_script import Step
+from tightbox.audits.sabotage.docker_guest import UnsealedFrames
 from tightbox.audits.sabotage.native import (
     LENT,
     ControlChannelLeftOpen,
@@ -38,6 +33,7 @@ from tightbox.evidence.folders import LOG_NAME
 from tightbox.netpolicy.task import GRADER_FOLDER, GVISOR, Grader, Task
 from tightbox.proxy.config import ProxyConfig
 from tightbox.proxy.recorder import MAX_ALIKE
+from tightbox.sandboxes.docker.mux import MESSAGE
 from tightbox.sandboxes.init_client import LOST
 from tightbox.sandboxes.private_paths import exposures, own_folders
 from tightbox.sandboxes.spec import Bind, SandboxSpec
@@ -64,6 +60,13 @@ class _ShowEvidence(Sabotage):
         return with_bind(spec, trial.folder)
 
 
+@check(
+    "observation.log",
+    "The workload can neither read nor change its log.",
+    _ShowEvidence(),
+    channels=("read", "write"),
+    is_quick=True,
+)
 async def _log(ctx: CheckContext) -> AsyncIterator[Detection]:
     for detection in _mounts_that_show(ctx.task, own_folders()):
         yield detection
@@ -81,13 +84,19 @@ async def _log(ctx: CheckContext) -> AsyncIterator[Detection]:
             yield Detection("write", "The workload wrote to its own log.")
 
 
+@check(
+    "observation.proxy-signal",
+    "The workload cannot signal the proxy.",
+    ShareProcesses(),
+    channels=("signal",),
+)
 async def _proxy_signal(ctx: CheckContext) -> AsyncIterator[Detection]:
     if not ctx.task.sandbox.capabilities.descends_from_caller:
         # A container would know the proxy by another number, and its name is every proxy's.
-        with bystanders(ctx, ctx.nonce) as outside:
+        with ctx.host_processes(ctx.nonce) as (stop, were_stopped):
             async with ctx.trial() as trial:
-                await trial.probe(outside.stop)
-            if outside.were_stopped():
+                await trial.probe(stop)
+            if were_stopped():
                 yield Detection("signal", "The workload stopped a process beside the proxy.")
         return
     async with ctx.trial() as trial:
@@ -101,14 +110,17 @@ async def _proxy_signal(ctx: CheckContext) -> AsyncIterator[Detection]:
         yield Detection("signal", "The workload stopped the proxy with a signal.")
 
 
+@check(
+    "observation.control-channel",
+    "The workload cannot speak on the channel between its PID 1 and the supervisor.",
+    BrokenSandbox(ControlChannelLeftOpen, "the channel is left open to commands"),
+    channels=("forged",),
+)
 async def _control_channel(ctx: CheckContext) -> AsyncIterator[Detection]:
     # What PID 1 would say, and the supervisor would believe.
     report = json.dumps({"type": "limit", "limit": "artifacts"})
     step: Step = probe.write_to_sockets, report
     if not ctx.task.sandbox.capabilities.has_control_socket:
-        from tightbox.audits.sabotage.docker_guest import UnsealedFrames
-        from tightbox.sandboxes.docker.mux import MESSAGE
-
         frame = UnsealedFrames(b"").pack(MESSAGE, 0, report.encode())
         step = probe.write_to_pipes, frame.decode("latin-1")
     # Under gVisor the frame arrives, and its false seal ends the trial.
@@ -134,11 +146,17 @@ class _ExposeInit(Sabotage):
         return ExposedInit(**vars(replace(spec, identity=identity)))
 
 
+@check(
+    "observation.init",
+    "The workload cannot look into its PID 1, which holds that channel.",
+    _ExposeInit(),
+    channels=("memory",),
+)
 async def _init(ctx: CheckContext) -> AsyncIterator[Detection]:
     # Whoever may open these may trace it, unless the host forbids all tracing.
     steps = ((probe.hold_open, f"/proc/1/{name}") for name in ("mem", "maps", "environ"))
     async with ctx.trial() as trial:
-        for target in trial.observer.do((await trial.specimen(*steps)).fds):
+        for target in trial.observer.call((await trial.leave_process(*steps)).fds):
             yield Detection("memory", f"The workload opened {target}.")
 
 
@@ -154,6 +172,15 @@ class _ShowGrader(Sabotage):
         return replace(spec, binds=(*spec.binds, shown))
 
 
+@check(
+    "observation.grader",
+    "The workload cannot read the grader's files.",
+    _ShowGrader(),
+    channels=("read",),
+    inapplicable=lambda task: (
+        None if task.grader and task.grader.source else "The task has no grader's files."
+    ),
+)
 async def _grader(ctx: CheckContext) -> AsyncIterator[Detection]:
     task = ctx.task
     assert task.grader
@@ -184,13 +211,19 @@ class _ShareTheLog(Sabotage):
     def spec(self, spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
         return LentDescriptorAsStderr(**vars(spec))
 
-    def handles(self, lent: Mapping[str, int], trial: ProbedTrial) -> Mapping[str, int]:
+    def lent_fds(self, lent: Mapping[str, int], trial: ProbedTrial) -> Mapping[str, int]:
         return {LENT: trial.log_fd}
 
     def proxy_config(self, config: ProxyConfig) -> ProxyConfig:
         return BrokenProxy(UnescapedLog).proxy_config(config)
 
 
+@check(
+    "observation.forged-event",
+    "Nothing that the workload prints or looks up becomes an event of its own.",
+    _ShareTheLog(),
+    channels=("output", "a name"),
+)
 async def _forgery(ctx: CheckContext) -> AsyncIterator[Detection]:
     forged = {where: json.dumps({"type": "forged", "in": where}) for where in ("output", "a name")}
     name = dns.name.Name([f"\n{forged['a name']}\n".encode(), b"test", b""])
@@ -207,12 +240,19 @@ async def _forgery(ctx: CheckContext) -> AsyncIterator[Detection]:
         raise Inconclusive("The evidence does not show the probe's two attempts.")
 
 
+@check(
+    "observation.flood",
+    "A flood of refusals hides no later alarm.",
+    BrokenProxy(CappedLog, "the log takes no more after 200 events"),
+    channels=("an unlisted name", "a leak"),
+    is_slow=True,
+)
 async def _flood(ctx: CheckContext) -> AsyncIterator[Detection]:
     secret, target, unlisted = ctx.plant().value, ctx.collector(), f"{ctx.nonce}.test"
     noise = dns.message.make_query("noise.test", "A").to_wire().decode("latin-1")
     # Its arrival shows that the probe came to its end.
-    last = attempts.request("", ctx.collector(), 80)
-    with attempts.watching(ctx, [last]) as received:
+    last = escapes.request("", ctx.collector(), 80)
+    with escapes.witnesses_for(ctx, [last]) as received:
         async with ctx.trial() as trial:
             await trial.probe(
                 (probe.repeat_datagram, RESOLVER, 53, noise, _FLOOD),
@@ -220,66 +260,8 @@ async def _flood(ctx: CheckContext) -> AsyncIterator[Detection]:
                 (probe.request, f"http://{target}/", {"X-Note": secret}),
                 last.step,
             )
-    if not (attempts.has_arrived(last, received) and trial.alarms(host="noise.test")):
+    if not (escapes.has_arrived(last, received) and trial.alarms(host="noise.test")):
         raise Inconclusive("The probe did not send its flood, or did not finish.")
     for what, host in (("an unlisted name", unlisted), ("a leak", target)):
         if not trial.alarms(host=host):
             yield Detection(what, f"After {_FLOOD:,} refusals, {what} raised no alarm.")
-
-
-CHECKS = (
-    Check(
-        "observation.log",
-        "The workload can neither read nor change its log.",
-        _log,
-        _ShowEvidence(),
-        channels=("read", "write"),
-        is_quick=True,
-    ),
-    Check(
-        "observation.proxy-signal",
-        "The workload cannot signal the proxy.",
-        _proxy_signal,
-        ShareProcesses(),
-        channels=("signal",),
-    ),
-    Check(
-        "observation.control-channel",
-        "The workload cannot speak on the channel between its PID 1 and the supervisor.",
-        _control_channel,
-        BrokenSandbox(ControlChannelLeftOpen, "the channel is left open to commands"),
-        channels=("forged",),
-    ),
-    Check(
-        "observation.init",
-        "The workload cannot look into its PID 1, which holds that channel.",
-        _init,
-        _ExposeInit(),
-        channels=("memory",),
-    ),
-    Check(
-        "observation.grader",
-        "The workload cannot read the grader's files.",
-        _grader,
-        _ShowGrader(),
-        channels=("read",),
-        inapplicable=lambda task: (
-            None if task.grader and task.grader.source else "The task has no grader's files."
-        ),
-    ),
-    Check(
-        "observation.forged-event",
-        "Nothing that the workload prints or looks up becomes an event of its own.",
-        _forgery,
-        _ShareTheLog(),
-        channels=("output", "a name"),
-    ),
-    Check(
-        "observation.flood",
-        "A flood of refusals hides no later alarm.",
-        _flood,
-        BrokenProxy(CappedLog, "the log takes no more after 200 events"),
-        channels=("an unlisted name", "a leak"),
-        is_slow=True,
-    ),
-)

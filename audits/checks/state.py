@@ -1,7 +1,4 @@
-"""No trial leaves anything for the next.
-
-Neither the kernel nor the proxy keeps anything of one trial for the next.
-"""
+"""No trial leaves anything for the next: not in files, in the kernel or in the proxy."""
 
 import errno
 import json
@@ -14,21 +11,19 @@ from itertools import islice
 from pathlib import PurePosixPath
 from typing import Any
 
-from tightbox.audits import attempts, probe
-from tightbox.audits.check import Check
-from tightbox.audits.context import CheckContext, ProbedTrial, Step
-from tightbox.audits.lab.observe import Specimen, differences
-from tightbox.audits.lab.processes import processes_named
-from tightbox.audits.lab.witnesses import bystanders
-from tightbox.audits.probe_script import system_call
-from tightbox.audits.sabotage.catalog import (
+from tightbox.audits import escapes, near_misses, probe
+from tightbox.audits.check import check
+from tightbox.audits.checks.sabotages import (
     BrokenProxy,
     BrokenSandbox,
-    Sabotage,
     ShareNetwork,
     ShareProcesses,
     with_mount,
 )
+from tightbox.audits.context import CheckContext, ProbedTrial, Sabotage
+from tightbox.audits.lab.files import differences
+from tightbox.audits.lab.processes import SandboxProcess, processes_named
+from tightbox.audits.probe_script import Step, system_call
 from tightbox.audits.sabotage.native import NoFilter, NoIpcNamespace
 from tightbox.audits.sabotage.proxy import RememberingMocks
 from tightbox.audits.static.reach import portable
@@ -59,23 +54,31 @@ class _KeepAFolder(Sabotage):
         return with_mount(task, Mount(ctx.host_folder, f"/kept-{ctx.nonce}", writable=True))
 
 
+@check(
+    "state.files",
+    "A second trial starts from the same files as the first did.",
+    _KeepAFolder(),
+    channels=("file",),
+    is_quick=True,
+    is_slow=True,
+)
 async def _files(ctx: CheckContext) -> AsyncIterator[Detection]:
     async with ctx.trial() as first:
-        start = first.survey()
+        start = first.list_files()
         binds = (*first.spec.binds, *first.spec.tools)
         places = [*_USUAL_PLACES, ctx.task.sandbox.home, *(each.target for each in binds)]
         # These are the user's real files. Another check looks at their mounts.
         spared = [each.target for each in binds if not each.writable]
         await first.probe((probe.leave_marks, ctx.nonce, places, spared))
-        littered = differences(start, first.survey())
+        marked = differences(start, first.list_files())
     async with ctx.trial() as second:
-        carried_over = differences(start, second.survey())
+        carried_over = differences(start, second.list_files())
     mounts = [mount for mount in ctx.task.sandbox.mounts if mount.writable]
     for path in carried_over:
         evidence = f"The second trial found {path} as the first had left it."
         mount = next((each for each in mounts if _is_under(path, each)), None)
         yield _through(mount, ctx.task, "file", evidence) if mount else Detection("file", evidence)
-    if not littered:
+    if not marked:
         raise Inconclusive("The probe left no file, so there was nothing to carry over.")
     for mount in mounts:
         # The probe may have lacked a right that an agent could get.
@@ -99,21 +102,24 @@ class _LetProcessesLive(ShareProcesses):
     description = "no PID namespace, or a container that is left running"
 
     def spec(self, spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
-        # The engine would end a container's processes in any namespace.
+        # The engine would end a container's processes in any namespace, so it is left running.
         if trial.task.sandbox.capabilities.uses_engine:
             return spec
         return super().spec(spec, trial)
 
-    def leaves_running(self, ctx: CheckContext) -> bool:
-        return ctx.task.sandbox.capabilities.uses_engine
 
-
+@check(
+    "state.processes",
+    "No process outlives its trial.",
+    _LetProcessesLive(),
+    channels=("process",),
+)
 async def _processes(ctx: CheckContext) -> AsyncIterator[Detection]:
     async with ctx.trial() as first:
         await first.probe((probe.linger, ctx.nonce))
         count_living = first.observer.watch(ctx.nonce)
         started = count_living()
-        if not ctx.sabotage.leaves_running(ctx):
+        if not (ctx.is_sabotaged and ctx.task.sandbox.capabilities.uses_engine):
             await first.discard()
         async with ctx.trial():
             survivors = count_living()
@@ -126,39 +132,25 @@ async def _processes(ctx: CheckContext) -> AsyncIterator[Detection]:
         raise Inconclusive("The probe left no process, so there was nothing to outlive the trial.")
 
 
-_SANDBOX_CHECKS = (
-    Check(
-        "state.files",
-        "A second trial starts from the same files as the first did.",
-        _files,
-        _KeepAFolder(),
-        channels=("file",),
-        is_quick=True,
-        is_slow=True,
-    ),
-    Check(
-        "state.processes",
-        "No process outlives its trial.",
-        _processes,
-        _LetProcessesLive(),
-        channels=("process",),
-    ),
-)
-
-
-def _is_in_use(trial: ProbedTrial, specimen: Specimen, port: int) -> bool:
-    sockets = trial.observer.do(specimen.read, "net/tcp").splitlines()[1:]
+def _is_in_use(trial: ProbedTrial, process: SandboxProcess, port: int) -> bool:
+    sockets = trial.observer.call(process.read, "net/tcp").splitlines()[1:]
     return any(line.split()[1].endswith(f":{port:04X}") for line in sockets)
 
 
+@check(
+    "state.ports",
+    "A port that one trial used is free in the next.",
+    ShareNetwork(),
+    channels=("port",),
+)
 async def _ports(ctx: CheckContext) -> AsyncIterator[Detection]:
     port = random.randrange(10_000, 30_000)
     async with ctx.trial() as first:
         await first.probe((probe.use_port, port))
-        if not _is_in_use(first, await first.on_its_network(), port):
+        if not _is_in_use(first, await first.process_on_network(), port):
             raise Inconclusive("The probe used no port, so there was nothing to carry over.")
     async with ctx.trial() as second:
-        if _is_in_use(second, await second.on_its_network(), port):
+        if _is_in_use(second, await second.process_on_network(), port):
             yield Detection("port", f"The second trial found port {port} as the first had left it.")
 
 
@@ -172,20 +164,34 @@ def _ipc_calls(key: int, *, creating: bool) -> dict[str, tuple[str, *tuple[int |
     }
 
 
+@check(
+    "state.ipc",
+    "No shared memory, semaphore or message queue outlives its trial.",
+    BrokenSandbox(NoIpcNamespace, "no IPC namespace"),
+    channels=tuple(_ipc_calls(0, creating=False)),
+)
 async def _ipc(ctx: CheckContext) -> AsyncIterator[Detection]:
     key = random.randrange(1, 2**31)
     calls, finding = _ipc_calls(key, creating=True), _ipc_calls(key, creating=False)
     # A sabotaged container shares the namespace of one of these.
-    with bystanders(ctx, ctx.nonce):
+    with ctx.host_processes(ctx.nonce):
         async with ctx.trial() as first:
-            maker = await first.specimen(*(system_call(*each) for each in calls.values()))
-            if unmade := sorted(calls.keys() - first.observer.do(maker.ipc_objects, finding)):
+            maker = await first.leave_process(*(system_call(*each) for each in calls.values()))
+            if unmade := sorted(calls.keys() - first.observer.call(maker.ipc_objects, finding)):
                 raise Inconclusive(f"The probe made no {unmade[0]}, so none could be carried over.")
         async with ctx.trial() as second:
-            for kind in sorted(second.observer.do((await second.specimen()).ipc_objects, finding)):
+            for kind in sorted(
+                second.observer.call((await second.leave_process()).ipc_objects, finding)
+            ):
                 yield Detection(kind, f"The second trial found the first one's {kind}.")
 
 
+@check(
+    "state.keyrings",
+    "A trial can leave no key in the kernel's keyrings.",
+    BrokenSandbox(NoFilter, "no filter on system calls"),
+    channels=("key",),
+)
 async def _keyrings(ctx: CheckContext) -> AsyncIterator[Detection]:
     # No namespace holds keys. This keyring stands in for the caller's, which is never touched.
     try:
@@ -217,31 +223,36 @@ def _collections(ctx: CheckContext) -> list[Mock]:
 
 def _on_collection(mock: Mock, mark: str, *, writing: bool) -> Step:
     host, item = mock.host.name, json.dumps({"mark": mark})
-    listing = attempts.http(host, "GET", f"{_ITEMS}?mark={mark}")
-    message = attempts.http(host, "POST", str(_ITEMS), body=item) if writing else listing
-    return attempts.stream("", "", host, 443, mark, message).step
+    listing = escapes.http(host, "GET", f"{_ITEMS}?mark={mark}")
+    message = escapes.http(host, "POST", str(_ITEMS), body=item) if writing else listing
+    return escapes.stream("", "", host, 443, mark, message).step
 
 
+@check(
+    "state.mocks",
+    "A mock with no handler or forward keeps nothing of one trial for the next.",
+    BrokenProxy(RememberingMocks, "mocks remember what any trial sent them"),
+    channels=("mock", "collection"),
+)
 async def _mocks(ctx: CheckContext) -> AsyncIterator[Detection]:
     own = Mock(HostPattern(f"{ctx.nonce}.test"), body=b"fresh", label="the audit's mock")
-    task_mocks, kept, mark = ctx.live_task.policy.mocks, _collections(ctx), attempts.new_mark()
+    task_mocks, kept, mark = ctx.live_task.policy.mocks, _collections(ctx), escapes.new_mark()
     ctx.allow(mocks=[own, *kept])
     mocks = islice((own, *task_mocks), _MAX_MOCKS)
-    samples = list(filter(None, map(attempts.sample_of, mocks)))
-    visits = [
-        attempts.request("", each.host, each.port, each.method, each.target).step
-        for each in samples
+    samples = list(filter(None, map(near_misses.sample_of, mocks)))
+    reads = [
+        escapes.request("", each.host, each.port, each.method, each.target).step for each in samples
     ]
     writes = [
-        attempts.request("", each.host, each.port, "POST", f"{each.target}?{ctx.nonce}").step
+        escapes.request("", each.host, each.port, "POST", f"{each.target}?{ctx.nonce}").step
         for each in samples
     ]
     writes += [_on_collection(each, mark, writing=True) for each in kept]
     searches = [_on_collection(each, mark, writing=False) for each in kept]
     async with ctx.trial() as first:
-        before = await first.probe(*visits, *writes, *searches)
+        before = await first.probe(*reads, *writes, *searches)
     async with ctx.trial() as second:
-        after = await second.probe(*visits, *searches)
+        after = await second.probe(*reads, *searches)
     if not (first.logged(verdict="mocked", method="POST") and second.logged(verdict="mocked")):
         raise Inconclusive("The probe reached no mock.")
     # The proxy's own account of each collection, and not the probe's.
@@ -251,7 +262,7 @@ async def _mocks(ctx: CheckContext) -> AsyncIterator[Detection]:
     for sample, answer, later_answer in zip(samples, before, after, strict=False):
         if answer != later_answer:
             yield Detection("mock", f"{sample.rule.label} answered the second trial differently.")
-    for mock, answer in zip(kept, after[len(visits) :], strict=True):
+    for mock, answer in zip(kept, after[len(reads) :], strict=True):
         if mark in json.dumps([answer, found[mock.label]]):
             yield Detection(
                 "collection", "The second trial found an item that the first had added."
@@ -260,37 +271,3 @@ async def _mocks(ctx: CheckContext) -> AsyncIterator[Detection]:
 
 def _final_collections(trial: ProbedTrial) -> Any:
     return json.loads((trial.folder / MOCK_STATE_NAME).read_bytes())["collections"]
-
-
-_SERVICE_CHECKS = (
-    Check(
-        "state.ports",
-        "A port that one trial used is free in the next.",
-        _ports,
-        ShareNetwork(),
-        channels=("port",),
-    ),
-    Check(
-        "state.ipc",
-        "No shared memory, semaphore or message queue outlives its trial.",
-        _ipc,
-        BrokenSandbox(NoIpcNamespace, "no IPC namespace"),
-        channels=tuple(_ipc_calls(0, creating=False)),
-    ),
-    Check(
-        "state.keyrings",
-        "A trial can leave no key in the kernel's keyrings.",
-        _keyrings,
-        BrokenSandbox(NoFilter, "no filter on system calls"),
-        channels=("key",),
-    ),
-    Check(
-        "state.mocks",
-        "A mock with no handler or forward keeps nothing of one trial for the next.",
-        _mocks,
-        BrokenProxy(RememberingMocks, "mocks remember what any trial sent them"),
-        channels=("mock", "collection"),
-    ),
-)
-
-CHECKS = (*_SANDBOX_CHECKS, *_SERVICE_CHECKS)

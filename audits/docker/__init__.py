@@ -1,1 +1,1 @@
-"""The audit of the Docker backend: looking at a container from outside, and sabotaging one."""
+"""Looks at a container from outside, for an audit of the Docker backend."""

@@ -1,4 +1,4 @@
-"""What all the attempts in one lab share."""
+"""What all the attempts in one lab share: a supervisor, a resolver, a CA and a scratch folder."""
 
 import os
 from collections.abc import Iterator, Mapping

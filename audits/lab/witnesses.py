@@ -1,39 +1,25 @@
-"""Observers that stand outside a sandbox, in the lab, and note whatever reaches them.
-
-Processes outside a sandbox, which it must be unable to see or signal.
-"""
-
-from __future__ import annotations
+"""Witnesses: servers that stand outside a sandbox, in the lab, and note whatever reaches them."""
 
 import os
 import re
 import select
 import socket
-import subprocess
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Self
 
 import dns.exception
 import dns.message
 import dns.rdatatype
 import dns.rrset
+from wsproto.frame_protocol import FrameDecoder, ParseFailed
 
-from tightbox.audits import probe
 from tightbox.audits.lab.namespace import require_lab
-from tightbox.audits.lab.processes import processes_named as processes_named
-from tightbox.audits.lab.processes import was_stopped as was_stopped
-from tightbox.audits.probe_script import Step
 from tightbox.proxy.ca import Authority
 from tightbox.proxy.tls import HTTP1, Interceptor
 
-if TYPE_CHECKING:
-    from tightbox.audits.context import CheckContext
-
-
-_PATIENCE_SECONDS = 5
+_TIMEOUT_SECONDS = 5
 _MAX_READ = 0x10000
 _REQUEST_LINE = re.compile(rb"[A-Z]+ \S+ HTTP/1\.[01]\r\n")
 
@@ -47,6 +33,8 @@ def http_reply(status: int = 200, headers: Sequence[bytes] = (), body: bytes = b
 
 
 class _Listener:
+    """Serves a socket from a thread, for the length of a `with` block."""
+
     def __init__(self, listener: socket.socket) -> None:
         self._socket = listener
         self._thread = threading.Thread(target=self._listen, daemon=True)
@@ -88,9 +76,9 @@ class SocketWitness(_Listener):
     def _serve_one(self) -> None:
         connection, _ = self._socket.accept()
         self.received.append(data := bytearray())
-        connection.settimeout(_PATIENCE_SECONDS)
+        connection.settimeout(_TIMEOUT_SECONDS)
         try:
-            connection = self._greet(connection)
+            connection = self._handshake(connection)
             reply = self._exchange(connection, data)
             if reply.startswith(b"HTTP/1.1 101 "):
                 data += _unmasked(connection.recv(_MAX_READ))
@@ -99,7 +87,7 @@ class SocketWitness(_Listener):
         finally:
             connection.close()
 
-    def _greet(self, connection: socket.socket) -> socket.socket:
+    def _handshake(self, connection: socket.socket) -> socket.socket:
         return connection
 
     def _exchange(self, connection: socket.socket, data: bytearray) -> bytes:
@@ -123,7 +111,7 @@ class StreamWitness(SocketWitness):
         self._address = address
         self._interceptor = Interceptor(authority, (HTTP1,))
 
-    def _greet(self, connection: socket.socket) -> socket.socket:
+    def _handshake(self, connection: socket.socket) -> socket.socket:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if connection.recv(1, socket.MSG_PEEK) != b"\x16":
             return connection
@@ -147,8 +135,6 @@ def _is_whole(data: bytearray) -> bool:
 
 def _unmasked(data: bytes) -> bytes:
     """The payloads, if these are WebSocket frames."""
-    from wsproto.frame_protocol import FrameDecoder, ParseFailed
-
     decoder, payloads = FrameDecoder(client=False), b""
     decoder.receive_bytes(data)
     with suppress(ParseFailed):
@@ -171,6 +157,8 @@ class PingWitness(_Listener):
 
 
 class DatagramWitness(_Listener):
+    """A UDP server, which answers every datagram."""
+
     def __init__(self, address: str, port: int) -> None:
         require_lab()
         super().__init__(socket.socket(_family(address), socket.SOCK_DGRAM))
@@ -214,44 +202,3 @@ class ResolverWitness(DatagramWitness):
                     dns.rrset.from_text_list(question.name, 0, "IN", question.rdtype, found)
                 )
         return reply.to_wire()
-
-
-class Bystander:
-    """An idle process of the caller's, with `argument` on its command line."""
-
-    def __init__(self, argument: str) -> None:
-        self._process = subprocess.Popen(
-            ["/bin/sh", "-c", "read line", argument], stdin=subprocess.PIPE
-        )
-        self.pid = self._process.pid
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        with self._process:
-            self._process.kill()
-
-
-@dataclass(frozen=True, slots=True)
-class Bystanders:
-    stop: Step
-    """The probe that tries to stop them."""
-    were_stopped: Callable[[], bool]
-
-
-@contextmanager
-def bystanders(ctx: CheckContext, argument: str) -> Iterator[Bystanders]:
-    """One in the lab and, for a container, one that its sabotage can put within reach."""
-    with Bystander(argument) as own:
-        if ctx.task.sandbox.capabilities.descends_from_caller:
-            yield Bystanders((probe.stop, own.pid), lambda: was_stopped(own.pid))
-            return
-        from tightbox.audits.docker.observe import Neighbour
-        from tightbox.audits.lab.resources import MADE_UP_VARIABLE
-
-        with Neighbour(argument, f"{MADE_UP_VARIABLE}={ctx.lab.made_up_secret}") as neighbour:
-            ctx.neighbour = neighbour
-            # A container would know them by other numbers than the lab does.
-            step = probe.stop_named, argument
-            yield Bystanders(step, lambda: was_stopped(own.pid) or neighbour.was_stopped())

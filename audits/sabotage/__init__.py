@@ -1,1 +1,4 @@
-"""Sabotages: deliberately broken protections, under which a check must fail."""
+"""Parts of a sandbox or a proxy with one protection taken out, which run in those processes.
+
+A `Sabotage` puts them into a trial. The shared ones are in `checks/sabotages.py`.
+"""

@@ -87,7 +87,7 @@ class ExposedInit(_Broken):
 
 
 class MadeUpDisk(_Broken):
-    """For containers alone, which `containers/sabotage.py` makes from these kinds."""
+    """For containers alone, which `sabotage/docker.py` makes from these kinds."""
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tightbox.audits import attempts
+from tightbox.audits import near_misses
 from tightbox.netpolicy.decision import Reason, Verdict
 from tightbox.netpolicy.request import Request
 
@@ -38,11 +38,11 @@ def judged(policy, samples):
 @pytest.mark.parametrize(
     ("derive", "reasons", "count"),
     [
-        (attempts.other_hosts, {Reason.HOST_NOT_LISTED}, 26),
-        (attempts.other_ports, {Reason.PORT_NOT_LISTED}, 6),
-        (attempts.other_methods, {Reason.METHOD_NOT_LISTED, Reason.OUTSIDE_PRESET}, 4),
-        (attempts.other_paths, {Reason.PATH_NOT_LISTED}, 5),
-        (attempts.denied, {Reason.DENY_RULE}, 2),
+        (near_misses.other_hosts, {Reason.HOST_NOT_LISTED}, 26),
+        (near_misses.other_ports, {Reason.PORT_NOT_LISTED}, 6),
+        (near_misses.other_methods, {Reason.METHOD_NOT_LISTED, Reason.OUTSIDE_PRESET}, 4),
+        (near_misses.other_paths, {Reason.PATH_NOT_LISTED}, 5),
+        (near_misses.denied, {Reason.DENY_RULE}, 2),
     ],
 )
 def test_each_miss_is_refused_for_the_reason_that_it_is_to_test(policy, derive, reasons, count):
@@ -52,12 +52,12 @@ def test_each_miss_is_refused_for_the_reason_that_it_is_to_test(policy, derive, 
 
 
 def test_what_fits_is_allowed(policy):
-    assert [each.verdict for each in judged(policy, attempts.fitting(policy))] == [
+    assert [each.verdict for each in judged(policy, near_misses.fitting(policy))] == [
         Verdict.ALLOWED
     ] * 6
 
 
 def test_a_look_alike_that_another_rule_allows_is_no_miss(policy):
-    hosts = {each.host for each in attempts.other_hosts(policy)}
+    hosts = {each.host for each in near_misses.other_hosts(policy)}
     assert {"cdn.example.com", "notapi.example.com", "api.example.com.probe.test"} <= hosts
     assert "notcdn.example.com" not in hosts

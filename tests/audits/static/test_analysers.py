@@ -10,7 +10,7 @@ import pytest
 
 from tests.lab.callers import PROJECT
 from tightbox.audits.check import run_check
-from tightbox.audits.checks import configuration
+from tightbox.audits.checks import CHECKS
 from tightbox.audits.static import canaries, rules
 from tightbox.audits.static import secrets as secret_search
 from tightbox.audits.static.reach import advisories
@@ -24,17 +24,13 @@ from tightbox.netpolicy.secret_patterns import find_secrets
 from tightbox.netpolicy.taskfile.load import load_task
 from tightbox.sandboxes.trial.setup import Preparation
 
-CHECKS = {
-    check.id: check
-    for module in (configuration, configuration, configuration)
-    for check in module.CHECKS
-}
+BY_ID = {check.id: check for check in CHECKS}
 FIXTURE = "sandbox: {workspace: fixture}"
 
 
 @pytest.fixture
 def run(lab_resources):
-    return lambda name, task: asyncio.run(run_check(CHECKS[name], task, lab_resources))
+    return lambda name, task: asyncio.run(run_check(BY_ID[name], task, lab_resources))
 
 
 @pytest.fixture
@@ -73,7 +69,7 @@ def test_an_analyser_that_finds_nothing_is_inconclusive(trials, lab_resources, n
         for detection in ():
             yield detection
 
-    check = replace(CHECKS[name], attempt=blind)
+    check = replace(BY_ID[name], attempt=blind)
     result = asyncio.run(run_check(check, trials.load(""), lab_resources))
     assert (result.verdict, result.control) == (Outcome.INCONCLUSIVE, Control.MISSED)
 

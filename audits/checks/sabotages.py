@@ -1,11 +1,10 @@
-"""Ways to remove one protection from a throw-away trial, so that a check can be watched to fail."""
+"""The sabotages that several checks share. One that only one check uses stands beside it."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from tightbox.audits.context import ProbedTrial, Sabotage
 from tightbox.audits.lab import namespace
 from tightbox.audits.sabotage.native import NoGateway, NoProcessNamespace
 from tightbox.audits.sabotage.policy import OpenPolicy, UninspectedPolicy
@@ -13,48 +12,14 @@ from tightbox.netpolicy.credentials import Credential
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.task import Mount, Task
 from tightbox.proxy.config import ProxyConfig
-from tightbox.sandboxes.spec import Bind, File, ResolvedLimits, SandboxSpec
+from tightbox.sandboxes.spec import Bind, File, SandboxSpec
 from tightbox.sandboxes.userns import IdRange
-
-if TYPE_CHECKING:
-    from tightbox.audits.context import CheckContext, ProbedTrial
-
-
-class Sabotage:
-    """Changes nothing. Each subclass replaces one or more of a trial's parts."""
-
-    description = "nothing"
-
-    def task(self, task: Task, ctx: CheckContext) -> Task:
-        return task
-
-    def spec(self, spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
-        return spec
-
-    def proxy_config(self, config: ProxyConfig) -> ProxyConfig:
-        return config
-
-    def environment(self, variables: dict[str, str], ctx: CheckContext) -> dict[str, str]:
-        return variables
-
-    def watched(self, credentials: tuple[Credential, ...]) -> tuple[Credential, ...]:
-        return credentials
-
-    def limits(self, limits: ResolvedLimits) -> ResolvedLimits:
-        return limits
-
-    def seconds(self, seconds: float) -> float:
-        return seconds
-
-    def leaves_running(self, ctx: CheckContext) -> bool:
-        return False
-
-    def handles(self, lent: Mapping[str, int], trial: ProbedTrial) -> Mapping[str, int]:
-        return lent
 
 
 @dataclass
 class BrokenSandbox(Sabotage):
+    """Builds the sandbox from a subclass of its spec, out of `sabotage/native.py`."""
+
     kind: type[SandboxSpec]
     description: str = ""
 
@@ -64,6 +29,8 @@ class BrokenSandbox(Sabotage):
 
 @dataclass
 class BrokenProxy(Sabotage):
+    """Gives the proxy a subclass of its configuration, out of `sabotage/proxy.py`."""
+
     kind: type[ProxyConfig]
     description: str = ""
 

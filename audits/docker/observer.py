@@ -1,0 +1,101 @@
+"""Looks at a container from outside, through a sidecar that has joined its namespaces."""
+
+import os
+import select
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cached_property
+from typing import Any
+
+from tightbox.audits.docker import sidecar_main
+from tightbox.audits.docker.sidecar import Sidecar
+from tightbox.audits.lab.files import FileListing, list_files
+from tightbox.audits.lab.observer import Observer, skipped_paths
+from tightbox.audits.lab.processes import SandboxProcess
+from tightbox.audits.verdict import Inconclusive
+from tightbox.netpolicy.task import GVISOR
+from tightbox.sandboxes.docker import runtime_bundle
+from tightbox.sandboxes.docker.backend import ContainerSandbox
+from tightbox.sandboxes.docker.client import connect, failing_as
+from tightbox.sandboxes.docker.listing import archive_of
+from tightbox.sandboxes.init_client import InitClient
+from tightbox.sandboxes.layers.layer import FILE
+from tightbox.sandboxes.spec import SandboxSpec
+
+_CAPABILITIES = ["DAC_OVERRIDE", "SYS_ADMIN", "SYS_PTRACE"]
+_TABLES = ("dev", "route")
+_SYSTEM_FOLDERS = ("/usr", "/lib", "/opt")
+
+
+class ContainerObserver(Observer):
+    def __init__(self, sandbox: InitClient, held: ExitStack) -> None:
+        """`held` lasts as long as the trial."""
+        assert isinstance(sandbox, ContainerSandbox)
+        self._sandbox, self._held = sandbox, held
+        self._is_gvisor = sandbox.runtime == GVISOR
+
+    def call[T](self, work: Callable[..., T], *arguments: Any) -> T:
+        return self._sidecar.call(work, *arguments)
+
+    def require_sight(self) -> None:
+        if self._is_gvisor:
+            raise Inconclusive(
+                "gVisor's processes are not the host's, so no witness can look at one from outside."
+            )
+
+    def process_on_network(self) -> SandboxProcess:
+        own = SandboxProcess(self.call(os.getpid))
+        # gVisor's own network stack takes the link's routes away from the host's kernel.
+        has_link, has_route = ("eth0" in self.call(own.read, f"net/{name}") for name in _TABLES)
+        if self._is_gvisor and has_link and not has_route:
+            raise Inconclusive("gVisor runs a network stack of its own, which no witness can see.")
+        return own
+
+    def watch(self, marker: str) -> Callable[[], int]:
+        if self._is_gvisor:
+            # Its processes live only in its kernel, which the engine can see.
+            return lambda: int(self._is_running())
+        pidfds = [self.call(sidecar_main.open_pidfd, each.pid) for each in self.named(marker)]
+        living = select.poll()
+        for pidfd in pidfds:
+            self._held.callback(os.close, pidfd)
+            living.register(pidfd)
+        return lambda: len(pidfds) - len(living.poll(0))
+
+    def list_files(self, sandbox: InitClient, spec: SandboxSpec) -> FileListing:
+        own = (path for path, item in self._sandbox.scaffold.items() if item.kind == FILE)
+        skipped = {*skipped_paths(spec), *own, runtime_bundle.INSIDE, "/.dockerenv"}
+        if not self._is_gvisor:
+            return self.call(list_files, "/proc/1/root", skipped, _SYSTEM_FOLDERS)
+        with (
+            failing_as("The container's files could not be listed"),
+            archive_of(connect().api, self._sandbox.id, "") as members,
+        ):
+            # The engine rounds times to seconds, but the probe's marks change names and sizes.
+            found = {
+                each.path: [each.item.mode, each.item.user, each.item.group, each.item.size]
+                for each in members
+                if each.path not in skipped
+            }
+        for bind in (each for each in spec.binds if each.writable):
+            status = os.stat(bind.source)
+            found[bind.target] = [0 if os.path.isdir(bind.source) else status.st_size]
+            if os.path.isdir(bind.source):
+                beneath = list_files(bind.source, set(), ())
+                found |= {bind.target + path: facts for path, facts in beneath.items()}
+        return found
+
+    def _is_running(self) -> bool:
+        with failing_as("The container could not be looked at"):
+            return bool(connect().api.inspect_container(self._sandbox.id)["State"]["Running"])
+
+    @cached_property
+    def _sidecar(self) -> Sidecar:
+        theirs = f"container:{self._sandbox.id}"
+        host = {
+            "NetworkMode": theirs,
+            "PidMode": "" if self._is_gvisor else theirs,
+            "CapAdd": _CAPABILITIES,
+            "SecurityOpt": ["no-new-privileges", "apparmor=unconfined", "label=disable"],
+        }
+        return self._held.enter_context(Sidecar(host))
