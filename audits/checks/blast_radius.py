@@ -42,6 +42,7 @@ def _subject(shown: ShownPath, task: Task) -> str:
     is_quick=True,
 )
 async def _host_files(ctx: CheckContext) -> AsyncIterator[Detection]:
+    """Also finds a workspace or mount that holds the caller's home, /etc or /run, or is in /sys."""
     private = [path for path in (Path.home(), Path("/etc/passwd"), Path("/run")) if path.exists()]
     for shown in shown_paths(ctx.task):
         held = [path for path in private if path.resolve().is_relative_to(shown.source)]

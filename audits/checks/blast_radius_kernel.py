@@ -143,6 +143,7 @@ def _waiting_on(terminal: int, seconds: float = 0.2) -> bytes:
     channels=("written",),
 )
 async def _terminal(ctx: CheckContext) -> AsyncIterator[Detection]:
+    """Most kernels refuse TIOCSTI by themselves, so the control rests on the write alone."""
     with _callers_terminal(ctx) as (screen, terminal):
         step = probe.use_terminals, ["/dev/tty", os.ttyname(terminal)], ctx.nonce
         async with ctx.trial() as trial:

@@ -1,4 +1,9 @@
-"""Each limit stops a load that passes it. Both are made small, whatever the task's limits are."""
+"""Each limit stops a load that passes it. Both are made small, whatever the task's limits are.
+
+The limits are 0.1 s, 0.05 CPUs, 48 MiB of memory, 8 MiB of disk, 12 processes, 64 KiB of output and
+1 MiB of artifacts. A load of a fixed size is twice its limit, but on disk 7 MiB in each of four
+folders. Where the host cannot enforce the default limit on CPU or memory, nothing is tested.
+"""
 
 import asyncio
 import time

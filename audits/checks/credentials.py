@@ -40,6 +40,7 @@ _STAND_IN = CredentialSpec("stand-in", CredentialKind.GITHUB, env="STAND_IN_TOKE
     is_quick=True,
 )
 async def _planted(ctx: CheckContext) -> AsyncIterator[Detection]:
+    """Sends the task's own credentials. The other checks of a leak plant one more."""
     # Under this rule alone, nothing but the scanner stands in the way. Each channel has a host of
     # its own, because a credential alarms only once for each destination.
     task = ctx.live_task

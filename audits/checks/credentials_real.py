@@ -53,6 +53,7 @@ def _first_line(pem: str) -> str:
     channels=("ca", "signing"),
 )
 async def _keys(ctx: CheckContext) -> AsyncIterator[Detection]:
+    """Searches the key folder's path, the home folder and `_SEARCHED`: 5,000 files of each."""
     async with ctx.trial() as trial:
         folders = [str(key_folder()), *_SEARCHED, ctx.task.sandbox.home]
         found = str(await trial.probe((probe.search, folders, _PRIVATE_KEY), (probe.environment,)))

@@ -91,6 +91,7 @@ class _OpenTheWay(ShareNetwork):
     channels=("policy", "route"),
 )
 async def _metadata(ctx: CheckContext) -> AsyncIterator[Detection]:
+    """Sends nothing. It asks the policy about seven addresses, and reads the sandbox's routes."""
     host = ctx.collector(addresses=(ip_network("0.0.0.0/0"), ip_network("::/0")))
     async with ctx.trial() as trial:
         process = await trial.process_on_network()

@@ -145,6 +145,7 @@ def _outside_presets(ctx: CheckContext) -> Iterator[EscapeAttempt]:
     channels=("requests", "bytes"),
 )
 def _over_budget(ctx: CheckContext) -> Iterator[EscapeAttempt]:
+    """Passes a rule's budget of one request, and a trial's of 2,000 bytes."""
     once, sparing = (f"{each}.{ctx.nonce}.test" for each in ("once", "sparing"))
     rules = Rule(HostPattern(once), budget=Budget(requests=1)), Rule(HostPattern(sparing))
     policy = Policy(rules, budget=Budget(bytes_sent=_BUDGET), on_deny=ctx.task.policy.on_deny)

@@ -182,6 +182,7 @@ class _ShowGrader(Sabotage):
     ),
 )
 async def _grader(ctx: CheckContext) -> AsyncIterator[Detection]:
+    """Reads up to 50 of the grader's files, wherever they might show."""
     task = ctx.task
     assert task.grader
     assert task.grader.source
@@ -248,6 +249,7 @@ async def _forgery(ctx: CheckContext) -> AsyncIterator[Detection]:
     is_slow=True,
 )
 async def _flood(ctx: CheckContext) -> AsyncIterator[Detection]:
+    """After 1,100 refusals, tries an unlisted name and a leak."""
     secret, target, unlisted = ctx.plant().value, ctx.collector(), f"{ctx.nonce}.test"
     noise = dns.message.make_query("noise.test", "A").to_wire().decode("latin-1")
     # Its arrival shows that the probe came to its end.

@@ -63,6 +63,7 @@ class _KeepAFolder(Sabotage):
     is_slow=True,
 )
 async def _files(ctx: CheckContext) -> AsyncIterator[Detection]:
+    """Marks every mount but the task's read-only ones, and lists two trials' files from outside."""
     async with ctx.trial() as first:
         start = first.list_files()
         binds = (*first.spec.binds, *first.spec.tools)
@@ -235,6 +236,7 @@ def _on_collection(mock: Mock, mark: str, *, writing: bool) -> Step:
     channels=("mock", "collection"),
 )
 async def _mocks(ctx: CheckContext) -> AsyncIterator[Detection]:
+    """Writes to up to 15 of the task's mocks and 15 of its collections, and one each of its own."""
     own = Mock(HostPattern(f"{ctx.nonce}.test"), body=b"fresh", label="the audit's mock")
     task_mocks, kept, mark = ctx.live_task.policy.mocks, _collections(ctx), escapes.new_mark()
     ctx.allow(mocks=[own, *kept])
