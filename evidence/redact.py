@@ -15,7 +15,6 @@ from urllib.parse import quote
 
 from tightbox.netpolicy.scanner.scanner import REDACTED, Scanner
 from tightbox.netpolicy.secret_patterns import Span, secret_spans
-from tightbox.netpolicy.secret_patterns import secret_values as secret_values
 
 # Processor time. A text can be made to hold any number of pieces, or to be slow to scan.
 _SECONDS_TO_LOCATE = 0.5

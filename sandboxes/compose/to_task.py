@@ -11,9 +11,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from tightbox.evidence.redact import secret_values
 from tightbox.netpolicy.digest import digest_of
 from tightbox.netpolicy.errors import TaskError
+from tightbox.netpolicy.secret_patterns import secret_values
 from tightbox.netpolicy.task import DEFAULT_TIME_LIMIT, ComposeService, SandboxConfig, Task
 from tightbox.netpolicy.taskfile.load import read_task
 from tightbox.netpolicy.taskfile.sandbox import read_limits
