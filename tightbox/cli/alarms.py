@@ -75,22 +75,22 @@ def send_samples(
     Exits 0 if all took it; 1 if one did not; 2 for bad input, or if there is no sink.
     """
     try:
-        outlets = open_sinks(load_task(task).alarms, task) if task else open_sinks()
-        if not outlets:
+        sinks = open_sinks(load_task(task).alarms, task) if task else open_sinks()
+        if not sinks:
             own = config_folder() / "alarms.yaml"
             raise SinkError(f'There is no sink. List some under "alarms", in a task or in {own}.')
     except (TaskError, SinkError) as error:
         _refuse(error, as_json)
     rows = []
-    for outlet in outlets:
+    for sink in sinks:
         problem = None
         try:
-            outlet.send(sample())
+            sink.send(sample())
         except Exception as error:
             problem = cause_of(error)
-        rows.append({"sink": str(outlet), "sent": problem is None, "problem": problem})
+        rows.append({"sink": str(sink), "sent": problem is None, "problem": problem})
         if not as_json:
-            line = f"Not sent to {outlet}: {problem}." if problem else f"Sent to {outlet}."
+            line = f"Not sent to {sink}: {problem}." if problem else f"Sent to {sink}."
             typer.echo(safe(line))
     if as_json:
         print_json({"sinks": rows})
