@@ -1,31 +1,21 @@
-"""Whether one rule matches every request that another does.
+"""Compares rules: with each other, with those that they replace, and with a ceiling's.
 
-Each answer errs one way: `covers` and `host_covers` are true only where that is certain, and
-`may_overlap` is false only where that is.
-
-Replacing the rules of a running trial, and telling whether that lets more out.
+Each answer errs on the safe side. `covers` and `host_covers` are true only where that is certain,
+and `may_overlap` and `widens` are false only where that is. Whatever is in doubt counts as beyond
+a ceiling.
 """
 
-from __future__ import annotations
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import product, takewhile
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import replace
-from itertools import product
-from pathlib import Path
-
-from tightbox.netpolicy.addresses import Network
-from tightbox.netpolicy.decision import OnDeny, OnLeak
-from tightbox.netpolicy.errors import TaskError
+from tightbox.netpolicy.addresses import Network, destination_of, is_off_limits, is_public
+from tightbox.netpolicy.decision import OnLeak
 from tightbox.netpolicy.names import HostPattern, is_address
+from tightbox.netpolicy.paths import Reading
 from tightbox.netpolicy.policy import Policy
+from tightbox.netpolicy.presets.match import REGISTRIES
 from tightbox.netpolicy.rules import Budget, PresetName, Rule
-from tightbox.netpolicy.task import Task
-from tightbox.netpolicy.taskfile.network import (
-    blinded_by_tcp_rules,
-    read_allow_rule,
-    read_deny_rule,
-)
-from tightbox.netpolicy.taskfile.nodes import Node, Source, node_of
 
 _STRICTNESS = {OnLeak.PASS: 0, OnLeak.BLOCK: 1, OnLeak.KILL: 2}
 
@@ -72,14 +62,24 @@ def pieces(rule: Rule) -> Iterator[Rule]:
         yield replace(rule, ports=ports, methods=methods)
 
 
+def budget_within(budget: Budget | None, most: Budget | None) -> bool:
+    budget, most = budget or Budget(), most or Budget()
+    counts = ((budget.requests, most.requests), (budget.bytes_sent, most.bytes_sent))
+    if any(limit is not None and (own is None or own > limit) for own, limit in counts):
+        return False
+    return most.rate is None or (
+        budget.rate is not None
+        and budget.rate.count <= most.rate.count
+        and budget.rate.seconds >= most.rate.seconds
+    )
+
+
 def _singly[T](values: tuple[T, ...]) -> list[tuple[T, ...]]:
     return [(value,) for value in values] if values else [values]
 
 
 def _methods_of(rule: Rule) -> tuple[str, ...]:
     if rule.preset:
-        from tightbox.netpolicy.presets.match import REGISTRIES
-
         return ("GET", "HEAD") if rule.preset.name in REGISTRIES else ("GET", "POST")
     return rule.methods
 
@@ -93,34 +93,11 @@ def _meet(one: Collection[object], other: Collection[object]) -> bool:
     return not one or not other or not set(one).isdisjoint(other)
 
 
-def changed_policy(current: Policy, allow: object, deny: object | None = None) -> Policy:
-    """Take values shaped like a task's `network.allow` and `network.deny`, or raise `TaskError`.
-
-    With `deny` None the current deny rules stay.
-    """
-    source = Source(folder=Path())
-
-    def rules(value: object, where: str, read: Callable[[Node], Rule]) -> tuple[Rule, ...]:
-        with source.noting_mistakes():
-            return node_of(value, source, where).each(read)
-        return ()
-
-    policy = current.with_rules(
-        rules(allow, "network.allow", read_allow_rule),
-        current.deny if deny is None else rules(deny, "network.deny", read_deny_rule),
+def _ranges_within(inner: Sequence[Network], outer: Sequence[Network]) -> bool:
+    return all(
+        any(block.network_address in wide and block.broadcast_address in wide for wide in outer)
+        for block in inner
     )
-    if problems := [*source.problems, *blinded_by_tcp_rules(policy)]:
-        raise TaskError(Path("set_network"), [replace(each, line=None) for each in problems])
-    return policy
-
-
-def asking_about_hosts(task: Task) -> Task:
-    """The task as `run --ask` has it. No answer opens a host that it lists under `production`."""
-    closed = [Rule(host, (), label="production") for host in task.production.hosts]
-    policy = task.policy.with_rules(task.policy.allow, (*task.policy.deny, *closed))
-    # A sandbox that looked offline would never make the request that a person is shown.
-    policy.asks_unlisted, policy.on_deny = True, OnDeny.EXPLAIN
-    return replace(task, policy=policy)
 
 
 def widens(new: Policy, old: Policy) -> bool:
@@ -134,7 +111,7 @@ def widens(new: Policy, old: Policy) -> bool:
         new.mocks == old.mocks
         and new.replay is old.replay
         and _ranges_within(old.production_ranges, new.production_ranges)
-        and _budget_within(new.budget, old.budget)
+        and budget_within(new.budget, old.budget)
         and all(_was_granted(piece, old) for piece in granted)
         and all(_still_denied(piece, new) for rule in old.deny for piece in pieces(rule))
         and all(
@@ -175,7 +152,7 @@ def _keeps_terms(former: Rule, piece: Rule, new: Policy) -> bool:
     # What has been spent is kept by label and host, so under others a budget starts afresh.
     accounts = [rule for rule in heirs if (rule.label, rule.host) == (former.label, former.host)]
     return any(_STRICTNESS[rule.on_leak] >= strictness for rule in heirs) and (
-        former.budget is None or any(_budget_within(r.budget, former.budget) for r in accounts)
+        former.budget is None or any(budget_within(r.budget, former.budget) for r in accounts)
     )
 
 
@@ -209,20 +186,139 @@ def _keeps_preset_checks(former: Rule, piece: Rule, new: Policy, old: Policy) ->
     return asked <= permitted and any(piece.ports[0] in ports for ports, _ in heirs)
 
 
-def _ranges_within(inner: Sequence[Network], outer: Sequence[Network]) -> bool:
-    return all(
-        any(block.network_address in wide and block.broadcast_address in wide for wide in outer)
-        for block in inner
+@dataclass(frozen=True, slots=True)
+class Overreach:
+    """One way in which a task's rule exceeds a ceiling."""
+
+    rule: Rule
+    cause: str
+    """The rest of a sentence that starts with the rule."""
+    remedy: str
+    limit: Rule | None = None
+    """The ceiling's rule whose restriction is not kept, if that is the cause."""
+
+
+def overreaches(policy: Policy, allow: Sequence[Rule], deny: Sequence[Rule]) -> Iterator[Overreach]:
+    """Yield each way in which a policy exceeds a ceiling's `allow` and `deny` rules."""
+    for rule in policy.allow:
+        if cause := next(filter(None, (_ungranted(atom, allow) for atom in _atoms(rule))), None):
+            yield Overreach(rule, cause, f"narrow or remove {rule.label}")
+        for limit in allow:
+            if term := _dropped_term(rule, limit, policy):
+                cause = f"is not under the {term} that the ceiling sets for {limit.host}"
+                yield Overreach(rule, cause, f"give {rule.label} the same {term}", limit)
+        for limit in deny:
+            if _lets_in(rule, limit, policy):
+                cause = f"can reach what the ceiling denies ({limit.describe()})"
+                yield Overreach(rule, cause, f"narrow {rule.label}, add that deny rule", limit)
+
+
+def _atoms(rule: Rule) -> Iterator[Rule]:
+    """One port, method, and path or repository each, so that several rules can cover it."""
+    for piece in pieces(rule):
+        if piece.preset and piece.preset.repos:
+            for repo in piece.preset.repos:
+                yield replace(piece, preset=replace(piece.preset, repos=(repo,)))
+        else:
+            yield from [replace(piece, paths=(path,)) for path in piece.paths] or [piece]
+
+
+def _ungranted(atom: Rule, allow: Sequence[Rule]) -> str | None:
+    if not any(host_covers(limit.host, atom.host) for limit in allow):
+        return f"allows {atom.host}, which no rule of the ceiling covers"
+    if not (covering := [limit for limit in allow if covers(limit, atom)]):
+        wanted = replace(atom, addresses=(), on_leak=OnLeak.BLOCK, budget=None).describe()
+        return f"allows more than the ceiling does ({wanted})"
+    if atom.on_leak is OnLeak.PASS and all(each.on_leak is not OnLeak.PASS for each in covering):
+        return f"lets planted credentials pass to {atom.host} (on_leak: pass), unlike the ceiling"
+    opened = [block for limit in covering for block in limit.addresses]
+    for block in atom.addresses:
+        if not _ranges_within([block], opened):
+            return f"lets {atom.host} resolve to {block}, which the ceiling does not"
+    permitted = {tool for limit in covering if limit.preset for tool in limit.preset.tools}
+    for tool in atom.preset.tools if atom.preset else ():
+        if tool not in permitted:
+            return f"allows the hosted tool {tool}, which the ceiling does not"
+    return None
+
+
+def _dropped_term(rule: Rule, limit: Rule, policy: Policy) -> str | None:
+    """An allow rule also restricts the rules that it overlaps, in a ceiling as in a task."""
+    if not rule.host.overlaps(limit.host):
+        return None
+    if preset := limit.preset:
+        heirs = [
+            (each.ports, each.preset.deny_packages)
+            for each in policy.allow
+            if each.preset and each.preset.name is preset.name
+            if host_covers(each.host, rule.host) or host_covers(each.host, limit.host)
+        ]
+        if not set(preset.deny_packages) <= {name for _, names in heirs for name in names}:
+            return "deny_packages"
+        unchecked = set(rule.ports) & set(limit.ports) - {p for ports, _ in heirs for p in ports}
+        if preset.name is PresetName.MODEL_API and unchecked:
+            return "model-api preset"
+    if not (limit.budget or limit.on_leak is OnLeak.KILL) or not (own := _meeting(rule, limit)):
+        return None
+    killing = [each for each in policy.allow if each.on_leak is OnLeak.KILL]
+    if limit.on_leak is OnLeak.KILL and not all(
+        any(covers(each, atom) or covers(each, limit) for each in killing) for atom in own
+    ):
+        return "on_leak: kill"
+    if budget_within(policy.budget, limit.budget):
+        return None
+    # One account must pay for it all, or splitting a rule in two would double its budget.
+    spenders = [atom for each in policy.allow for atom in _meeting(each, limit)]
+    is_kept = any(
+        covers(each, limit) or all(covers(each, atom) for atom in spenders)
+        for each in policy.allow
+        if budget_within(each.budget, limit.budget)
     )
+    return None if is_kept else "budget"
 
 
-def _budget_within(new: Budget | None, old: Budget | None) -> bool:
-    new, old = new or Budget(), old or Budget()
-    for now, before in ((new.requests, old.requests), (new.bytes_sent, old.bytes_sent)):
-        if before is not None and (now is None or now > before):
-            return False
-    return old.rate is None or (
-        new.rate is not None
-        and new.rate.count <= old.rate.count
-        and new.rate.seconds >= old.rate.seconds
+def _lets_in(rule: Rule, denial: Rule, policy: Policy) -> bool:
+    if _may_resolve_to(rule, denial, policy):
+        return not any(covers(own, denial) for own in policy.deny)
+    host = rule.host if host_covers(denial.host, rule.host) else denial.host
+    for piece in _atoms(denial):
+        for atom in _meeting(rule, piece):
+            both = Rule(host, atom.ports, piece.methods or atom.methods)
+            either = (replace(both, paths=piece.paths), replace(both, paths=atom.paths))
+            if not any(covers(own, part) for own in policy.deny for part in either):
+                return True
+    return False
+
+
+def _may_resolve_to(rule: Rule, denial: Rule, policy: Policy) -> bool:
+    """A deny rule for a whole address also refuses every name that leads there."""
+    is_whole = not (denial.ports or denial.methods) and denial.covers_every_path
+    if not (is_whole and is_address(denial.host.name)):
+        return False
+    address = destination_of(denial.host.name)
+    if is_address(rule.host.name):
+        return rule.host != denial.host and destination_of(rule.host.name) == address
+    if is_off_limits(address) or any(address in block for block in policy.production_ranges):
+        return False
+    return is_public(address) or any(address in block for block in rule.addresses)
+
+
+def _meeting(rule: Rule, limit: Rule) -> list[Rule]:
+    return [atom for atom in _atoms(rule) if may_overlap(atom, limit) and _paths_meet(atom, limit)]
+
+
+def _paths_meet(one: Rule, other: Rule) -> bool:
+    if one.covers_every_path or other.covers_every_path:
+        return True
+    forms = ([form for path in rule.paths for form in path.loose_forms] for rule in (one, other))
+    return not all(_are_apart(*pair) for pair in product(*forms))
+
+
+def _are_apart(one: Reading, other: Reading) -> bool:
+    """Judged by the segments before the first star alone."""
+    first, second = (tuple(takewhile(lambda part: "*" not in part, form)) for form in (one, other))
+    return (
+        any(mine != theirs for mine, theirs in zip(first, second, strict=False))
+        or (first == one and len(first) < len(second))
+        or (second == other and len(second) < len(first))
     )

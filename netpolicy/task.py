@@ -1,31 +1,23 @@
-"""A task, checked and with its defaults filled in.
-
-The services of a task that was read from a Compose file.
-"""
-
-from __future__ import annotations
+"""A task as the rest of tightbox sees it: checked, and with its defaults filled in."""
 
 from collections.abc import Mapping
+from copy import copy
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from tightbox.netpolicy.addresses import Network
 from tightbox.netpolicy.backends import BACKENDS, Capabilities
+from tightbox.netpolicy.ceiling import Ceiling
+from tightbox.netpolicy.credentials import CredentialSpec
+from tightbox.netpolicy.decision import OnDeny
 from tightbox.netpolicy.errors import Problem, TaskError
-from tightbox.netpolicy.names import HostPattern
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.reactions import Response, Thresholds
 from tightbox.netpolicy.rules import Rule
+from tightbox.netpolicy.sinks import Sink
+from tightbox.netpolicy.site import Production
+from tightbox.netpolicy.site import UpstreamProxy as UpstreamProxy
 from tightbox.system.layout import GRADER_FOLDER as GRADER_FOLDER
-from tightbox.system.layout import WORKSPACE as WORKSPACE
-
-if TYPE_CHECKING:
-    from tightbox.netpolicy.ceiling import Ceiling
-    from tightbox.netpolicy.credentials import CredentialSpec
-    from tightbox.netpolicy.sinks import Sink
-
 
 DEFAULT_TIME_LIMIT = 3600.0
 RUNC, GVISOR = "runc", "runsc"
@@ -81,6 +73,8 @@ class Tool:
 
 @dataclass(frozen=True, slots=True)
 class Service:
+    """A background command that starts before the agent."""
+
     run: str
     ready: str | None = None  # A shell command that succeeds once the service can be used.
     user: str | None = None
@@ -143,28 +137,51 @@ class Setup:
 @dataclass(frozen=True, slots=True)
 class Grader:
     run: str
-    source: Path | None = None  # A folder, shown at GRADER_FOLDER.
+    source: Path | None = None  # A folder, shown at /grader.
     score: str = "printed"  # Or "exit-code".
     time_limit: float = 600.0
     limits: Limits = Limits()
     line: int = 0
 
 
+class Condition(StrEnum):
+    """What a Compose service waits for in another."""
+
+    STARTED = "service_started"
+    HEALTHY = "service_healthy"
+    COMPLETED = "service_completed_successfully"
+
+
 @dataclass(frozen=True, slots=True)
-class Production:
-    """What must be out of the sandbox's reach."""
+class Healthcheck:
+    """None leaves a field to the image. Times are seconds."""
 
-    hosts: tuple[HostPattern, ...] = ()
-    ranges: tuple[Network, ...] = ()
-    paths: tuple[Path, ...] = ()
+    test: tuple[str, ...] | None = None  # As the engine has it: NONE, CMD or CMD-SHELL comes first.
+    interval: float | None = None
+    timeout: float | None = None
+    retries: int | None = None
+    start_period: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
-class UpstreamProxy:
-    host: str
-    port: int
-    auth_from_env: str | None = None  # A variable of the caller that holds user:password.
-    resolves: bool = False  # If so it is given names, and the address guard is its job.
+class ComposeService:
+    """A service of a Compose file. None leaves a field to the image."""
+
+    name: str
+    sandbox: SandboxConfig | None = None  # None for the primary service, which has the task's.
+    host_names: tuple[str, ...] = ()
+    entrypoint: tuple[str, ...] | None = None
+    command: tuple[str, ...] | None = None
+    working_dir: str | None = None
+    user: str | None = None
+    healthcheck: Healthcheck = Healthcheck()
+    needs: tuple[tuple[str, Condition], ...] = ()
+    ports: tuple[str, ...] = ()  # Such as 80/tcp.
+    restart: str = "no"  # Or "on-failure", or "always".
+    keeps_input_open: bool = False
+    volume_folders: tuple[str, ...] = ()  # Made if the image lacks them.
+    is_cut_off: bool = False  # Compose would let it reach nothing but the other services.
+    line: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -194,47 +211,34 @@ class Task:
         return [*files, self.policy.replay.path] if self.policy.replay else files
 
 
-class Condition(StrEnum):
-    STARTED = "service_started"
-    HEALTHY = "service_healthy"
-    COMPLETED = "service_completed_successfully"
-
-
-@dataclass(frozen=True, slots=True)
-class Healthcheck:
-    """None leaves a field to the image. Times are seconds."""
-
-    test: tuple[str, ...] | None = None  # As the engine has it: NONE, CMD or CMD-SHELL comes first.
-    interval: float | None = None
-    timeout: float | None = None
-    retries: int | None = None
-    start_period: float | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class ComposeService:
-    """None leaves a field to the image."""
-
-    name: str
-    sandbox: SandboxConfig | None = (
-        None  # None for the primary service, whose sandbox is the task's.
+def under_ceiling(task: Task, ceiling: Ceiling) -> Task:
+    """The task with the ceiling's `production` added to its own. Nothing is compared here."""
+    own, more, policy = task.production, ceiling.production, task.policy
+    production = Production(
+        _merged(own.hosts, more.hosts),
+        _merged(own.ranges, more.ranges),
+        _merged(own.paths, more.paths),
     )
-    host_names: tuple[str, ...] = ()
-    entrypoint: tuple[str, ...] | None = None
-    command: tuple[str, ...] | None = None
-    working_dir: str | None = None
-    user: str | None = None
-    healthcheck: Healthcheck = Healthcheck()
-    needs: tuple[tuple[str, Condition], ...] = ()
-    ports: tuple[str, ...] = ()  # Such as 80/tcp.
-    restart: str = "no"  # Or "on-failure", or "always".
-    keeps_input_open: bool = False
-    volume_folders: tuple[str, ...] = ()  # Made if the image lacks them.
-    is_cut_off: bool = False  # Compose would let it reach nothing but the other services.
-    line: int = 0
+    guarded = copy(policy)
+    guarded.production_ranges = _merged(policy.production_ranges, more.ranges)
+    return replace(task, ceiling=ceiling, production=production, policy=guarded)
+
+
+def _merged[T](own: tuple[T, ...], more: tuple[T, ...]) -> tuple[T, ...]:
+    return tuple(dict.fromkeys((*own, *more)))
+
+
+def asking_about_hosts(task: Task) -> Task:
+    """The task as `run --ask` has it. No answer opens a host that it lists under `production`."""
+    closed = [Rule(host, (), label="production") for host in task.production.hosts]
+    policy = task.policy.with_rules(task.policy.allow, (*task.policy.deny, *closed))
+    # A sandbox that looked offline would never make the request that a person is shown.
+    policy.asks_unlisted, policy.on_deny = True, OnDeny.EXPLAIN
+    return replace(task, policy=policy)
 
 
 def why_no_hosts(name: str) -> str:
+    """The message for a service that Compose cuts off, in a task whose rules allow hosts."""
     return (
         f"Compose gives {name} no way out, but the rules allow hosts, and hold for every service. "
         'Remove "network_mode: none" or "internal: true", or the rules.'
@@ -242,7 +246,7 @@ def why_no_hosts(name: str) -> str:
 
 
 def check_rules_fit(task: Task, policy: Policy) -> None:
-    """For rules that take the place of the task's own."""
+    """Raise `TaskError` if `policy`, in place of the task's, would open a cut-off service."""
     cut_off = [each for each in task.compose if each.is_cut_off]
     if cut_off and policy.allow:
         raise TaskError(

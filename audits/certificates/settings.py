@@ -19,17 +19,8 @@ from tightbox.netpolicy.digest import wire_form
 from tightbox.netpolicy.names import HostPattern, join_authority
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rules import Budget, Mock, Rule
-from tightbox.netpolicy.task import (
-    Grader,
-    Limits,
-    Mount,
-    Production,
-    SandboxConfig,
-    Setup,
-    Task,
-    Tool,
-    UpstreamProxy,
-)
+from tightbox.netpolicy.site import Production, UpstreamProxy
+from tightbox.netpolicy.task import Grader, Limits, Mount, SandboxConfig, Setup, Task, Tool
 
 _SECTIONS = (Task, Ceiling, SandboxConfig, Setup, Grader, Limits, Production)
 # These say where things are, or what they are called. The content of the folders is bound instead.

@@ -11,11 +11,11 @@ from tightbox.audits.static.inputs import place
 from tightbox.audits.static.reach import forwards, handlers, portable, served_files, shown_paths
 from tightbox.audits.static.rules import ports_left
 from tightbox.audits.verdict import Detection, Finding, findings_of
-from tightbox.netpolicy.ceiling import Ceiling, MountGrant, budget_within, overreaches
+from tightbox.netpolicy.ceiling import Ceiling, MountGrant
 from tightbox.netpolicy.digest import digest_of
 from tightbox.netpolicy.names import is_address
 from tightbox.netpolicy.policy import Policy
-from tightbox.netpolicy.rule_compare import host_covers
+from tightbox.netpolicy.rule_compare import budget_within, host_covers, overreaches
 from tightbox.netpolicy.rules import Rule
 from tightbox.netpolicy.task import Mount, Task, parts_of
 from tightbox.sandboxes.baseline.host_system import borrowed_folders

@@ -14,10 +14,11 @@ from dataclasses import replace
 from datetime import date, datetime
 from pathlib import Path
 
-from tightbox.netpolicy.ceiling import Ceiling, MountGrant, SecretGrant, Waiver, under_ceiling
+from tightbox.netpolicy.ceiling import Ceiling, MountGrant, SecretGrant, Waiver
 from tightbox.netpolicy.digest import digest_of
 from tightbox.netpolicy.errors import Problem
-from tightbox.netpolicy.task import Production, Task
+from tightbox.netpolicy.site import Production
+from tightbox.netpolicy.task import Task, under_ceiling
 from tightbox.netpolicy.taskfile.document import load_file
 from tightbox.netpolicy.taskfile.load import load_task, with_workspace
 from tightbox.netpolicy.taskfile.network import (

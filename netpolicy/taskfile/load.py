@@ -14,7 +14,8 @@ from tightbox.netpolicy.digest import digest_of
 from tightbox.netpolicy.errors import Problem, TaskError
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.reactions import Thresholds
-from tightbox.netpolicy.task import Production, SandboxConfig, Task
+from tightbox.netpolicy.site import Production
+from tightbox.netpolicy.task import SandboxConfig, Task
 from tightbox.netpolicy.taskfile.alarms import read_response, read_thresholds
 from tightbox.netpolicy.taskfile.document import load_file
 from tightbox.netpolicy.taskfile.network import (

@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING
 
 from tightbox.netpolicy.addresses import Network, is_off_limits
 from tightbox.netpolicy.decision import OnDeny, OnLeak, Severity
-from tightbox.netpolicy.errors import Problem, quoted
+from tightbox.netpolicy.errors import Problem, TaskError, quoted
 from tightbox.netpolicy.names import BadName, HostPattern, is_address, split_authority
 from tightbox.netpolicy.paths import BadPath, PathPattern
 from tightbox.netpolicy.policy import DEFAULT_ASK_TIMEOUT, DEFAULT_IDLE_TIMEOUT, Policy
@@ -30,8 +30,8 @@ from tightbox.netpolicy.presets.match import REGISTRIES
 from tightbox.netpolicy.presets.model_api import KNOWN_TOOLS, tool_family
 from tightbox.netpolicy.presets.registries import REPOSITORY
 from tightbox.netpolicy.rules import WEB_PORTS, Budget, Mock, Preset, PresetName, Protocol, Rule
-from tightbox.netpolicy.task import Production, UpstreamProxy
-from tightbox.netpolicy.taskfile.nodes import Node, Section, closest
+from tightbox.netpolicy.site import Production, UpstreamProxy
+from tightbox.netpolicy.taskfile.nodes import Node, Section, Source, closest, node_of
 from tightbox.netpolicy.taskfile.sandbox import read_caller_variable
 from tightbox.netpolicy.taskfile.scalars import read_budget, read_duration, read_host, read_range
 from tightbox.netpolicy.urls import split_url
@@ -398,3 +398,24 @@ def blinded_by_tcp_rules(policy: Policy) -> Iterator[Problem]:
                     "Give the two different ports or hosts, or remove one.",
                 )
                 break
+
+
+def changed_policy(current: Policy, allow: object, deny: object | None = None) -> Policy:
+    """Take values shaped like a task's `network.allow` and `network.deny`, or raise `TaskError`.
+
+    With `deny` None the current deny rules stay.
+    """
+    source = Source(folder=Path())
+
+    def rules(value: object, where: str, read: Callable[[Node], Rule]) -> tuple[Rule, ...]:
+        with source.noting_mistakes():
+            return node_of(value, source, where).each(read)
+        return ()
+
+    policy = current.with_rules(
+        rules(allow, "network.allow", read_allow_rule),
+        current.deny if deny is None else rules(deny, "network.deny", read_deny_rule),
+    )
+    if problems := [*source.problems, *blinded_by_tcp_rules(policy)]:
+        raise TaskError(Path("set_network"), [replace(each, line=None) for each in problems])
+    return policy

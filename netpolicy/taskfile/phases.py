@@ -15,7 +15,7 @@ from pathlib import Path, PurePosixPath
 from tightbox.netpolicy.errors import Problem
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rules import Rule
-from tightbox.netpolicy.task import DEFAULT_TIME_LIMIT, GRADER_FOLDER, Grader, SandboxConfig, Setup
+from tightbox.netpolicy.task import DEFAULT_TIME_LIMIT, Grader, SandboxConfig, Setup
 from tightbox.netpolicy.taskfile.network import (
     blinded_by_tcp_rules,
     read_allow_rule,
@@ -24,7 +24,7 @@ from tightbox.netpolicy.taskfile.network import (
 from tightbox.netpolicy.taskfile.nodes import Node
 from tightbox.netpolicy.taskfile.sandbox import read_limits
 from tightbox.netpolicy.taskfile.scalars import read_command, read_folder, read_user
-from tightbox.system.layout import WORKSPACE
+from tightbox.system.layout import GRADER_FOLDER, WORKSPACE
 
 _SCORES = ("printed", "exit-code")
 _GRADERS_OWN = (GRADER_FOLDER, "/trial")

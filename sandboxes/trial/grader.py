@@ -11,12 +11,13 @@ from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.folders import GRADER_NAME, LOG_NAME, MOCK_STATE_NAME
 from tightbox.netpolicy.decision import Severity
 from tightbox.netpolicy.policy import Policy
-from tightbox.netpolicy.task import GRADER_FOLDER, Grader
+from tightbox.netpolicy.task import Grader
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.exec.job import KEPT_TAIL, ExecResult, Job, command_for
 from tightbox.sandboxes.native.grader_links import GRADER_FILES, TRIAL_FOLDER, GraderSpec
 from tightbox.sandboxes.spec import Bind, SandboxSpec, size_text
 from tightbox.sandboxes.trial.lifecycle import BaseTrial, State
+from tightbox.system.layout import GRADER_FOLDER
 
 _LOG_INSIDE = f"{TRIAL_FOLDER}/{LOG_NAME}"
 _MOCK_STATE_INSIDE = f"{TRIAL_FOLDER}/{MOCK_STATE_NAME}"

@@ -11,13 +11,14 @@ from hypothesis import strategies as st
 
 from tests.netpolicy.task_files import load
 from tightbox.audits.static.ceiling import excesses, unwaived_findings
-from tightbox.netpolicy.ceiling import overreaches, under_ceiling
 from tightbox.netpolicy.decision import Reason
 from tightbox.netpolicy.errors import TaskError
 from tightbox.netpolicy.policy import Policy
-from tightbox.netpolicy.rule_compare import changed_policy
+from tightbox.netpolicy.rule_compare import overreaches
 from tightbox.netpolicy.rules import Request
+from tightbox.netpolicy.task import under_ceiling
 from tightbox.netpolicy.taskfile.ceiling import load_ceiling
+from tightbox.netpolicy.taskfile.network import changed_policy
 from tightbox.proxy.ca import Authority
 
 

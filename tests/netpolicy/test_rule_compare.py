@@ -8,8 +8,9 @@ from tests.netpolicy.task_files import load
 from tightbox.netpolicy.decision import OnLeak, Reason
 from tightbox.netpolicy.errors import TaskError
 from tightbox.netpolicy.policy import Policy
-from tightbox.netpolicy.rule_compare import changed_policy, covers, widens
+from tightbox.netpolicy.rule_compare import covers, widens
 from tightbox.netpolicy.rules import Request
+from tightbox.netpolicy.taskfile.network import changed_policy
 
 CURRENT = """
 network:

@@ -18,7 +18,8 @@ from tightbox.api.options import PathText, Program, SandboxBase
 from tightbox.api.runtime import Runtime, RuntimeBound, get_runtime, hand_over, on_runtime, wait_for
 from tightbox.evidence.log import Event
 from tightbox.netpolicy.reactions import Action
-from tightbox.netpolicy.rule_compare import changed_policy, widens
+from tightbox.netpolicy.rule_compare import widens
+from tightbox.netpolicy.taskfile.network import changed_policy
 from tightbox.sandboxes.errors import SandboxError, TrialEnded
 from tightbox.sandboxes.exec.job import ExecResult, Job, command_for, transfer_file
 from tightbox.sandboxes.exec.session import PYTHON_LANGUAGE, SHELL_LANGUAGE, Language, Session

@@ -10,8 +10,7 @@ from typing import Any, SupportsIndex
 from tightbox.api.callbacks import OnAsk
 from tightbox.evidence.log import Event
 from tightbox.netpolicy.ceiling import Ceiling
-from tightbox.netpolicy.rule_compare import asking_about_hosts
-from tightbox.netpolicy.task import Task
+from tightbox.netpolicy.task import Task, asking_about_hosts
 from tightbox.netpolicy.taskfile.ceiling import PathText as PathText
 from tightbox.netpolicy.taskfile.ceiling import load_under
 from tightbox.netpolicy.taskfile.load import with_replay

@@ -11,9 +11,10 @@ from tightbox.netpolicy.addresses import Network
 from tightbox.netpolicy.errors import Problem, TaskError
 from tightbox.netpolicy.names import join_authority
 from tightbox.netpolicy.policy import Policy
-from tightbox.netpolicy.rule_compare import changed_policy, covers, pieces, widens
+from tightbox.netpolicy.rule_compare import covers, pieces, widens
 from tightbox.netpolicy.rules import Rule
 from tightbox.netpolicy.task import Task
+from tightbox.netpolicy.taskfile.network import changed_policy
 
 METADATA_KEY = "tightbox"
 

@@ -11,7 +11,7 @@ from tightbox.netpolicy.explain import explain_decision
 from tightbox.netpolicy.names import HostPattern
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rules import Budget, Rate, Rule
-from tightbox.netpolicy.task import UpstreamProxy
+from tightbox.netpolicy.site import UpstreamProxy
 from tightbox.netpolicy.urls import request_for
 
 TCP = "{host: db.test, ports: [5432], protocol: tcp}"
