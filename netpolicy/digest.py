@@ -4,8 +4,6 @@ Users hold digests, certificates and outboxes made from the names in `_FORMS`, s
 mark may change. A class or an attribute that the table lacks is an error, never a new digest.
 """
 
-from __future__ import annotations
-
 import hashlib
 import json
 from collections.abc import Mapping

@@ -1,12 +1,10 @@
-"""How a mistake in a task file is reported."""
-
-from __future__ import annotations
+"""Reports the problems of a task file, in text that is safe to print."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-MAX_PROBLEMS_SHOWN = 20
+_MAX_PROBLEMS_SHOWN = 20
 _MAX_QUOTED_LENGTH = 120
 
 
@@ -27,9 +25,9 @@ class TaskError(Exception):
     def __str__(self) -> str:
         lines = [
             f"{self.path}{f':{problem.line}' if problem.line else ''}: {problem.message}"
-            for problem in self.problems[:MAX_PROBLEMS_SHOWN]
+            for problem in self.problems[:_MAX_PROBLEMS_SHOWN]
         ]
-        if hidden := self.problems[MAX_PROBLEMS_SHOWN:]:
+        if hidden := self.problems[_MAX_PROBLEMS_SHOWN:]:
             lines.append(f"{self.path}: and {len(hidden)} more.")
         return "\n".join(map(printable, lines))
 

@@ -1,1 +1,1 @@
-"""Reading a task file: bytes to text, text to nodes, then one module for each section."""
+"""Reads tasks and ceilings. `keys` declares what they may hold, and `load` is the entry point."""

@@ -1,33 +1,26 @@
-"""The `alarms` key, of a task or of the user's own file.
-
-The `responses` and `patterns` sections.
-"""
-
-from __future__ import annotations
+"""Reads `alarms`, `responses` and `patterns`. No message may quote a sink's URL, a secret."""
 
 import os
 import re
-from dataclasses import fields
 from pathlib import Path
 
 from tightbox.netpolicy.errors import Problem
 from tightbox.netpolicy.reactions import DEFAULT_HOLD, Action, Pattern, Response, Thresholds
 from tightbox.netpolicy.severity import Severity
 from tightbox.netpolicy.sinks import BadAddress, Sink, SinkKind, check_url
+from tightbox.netpolicy.taskfile import keys
 from tightbox.netpolicy.taskfile.document import load_file
-from tightbox.netpolicy.taskfile.network import read_authorities
 from tightbox.netpolicy.taskfile.nodes import ConfigError, Node
-from tightbox.netpolicy.taskfile.sandbox import read_caller_variable
-from tightbox.netpolicy.taskfile.scalars import check_version, read_duration
+from tightbox.netpolicy.taskfile.scalars import (
+    check_version,
+    read_authorities,
+    read_caller_variable,
+    read_duration,
+)
 
-_DESTINATIONS = ("webhook", "webhook_from_env", "syslog", "file", "apprise", "apprise_from_env")
-_OPTIONS = ("secret_from_env", "extra_ca", "format", "min_severity", "heartbeat")
 _SHORTEST_HEARTBEAT = 1
 _URL = re.compile(r'://[^\s"]*')
-
-_ACTIONS = (Action.CUT, Action.PAUSE, Action.KILL)
-_ALARMS = (Severity.HIGH, Severity.CRITICAL)
-_HIGHEST_THRESHOLD = 5000
+_THRESHOLDS = range(2, 5001)
 
 
 def read_sinks(node: Node) -> tuple[Sink, ...]:
@@ -44,32 +37,33 @@ def load_sinks(path: Path, *, is_task: bool = False) -> tuple[Sink, ...]:
 
 
 def _read_task_sinks(root: Node) -> tuple[Sink, ...]:
-    section = root.section([*root.entries(str.lower), "version", "alarms"])
+    ignored = dict.fromkeys(root.entries(str.lower), keys.Key(keys.JSON, "This is not read."))
+    section = root.section(ignored | keys.ALARMS_FILE)
     return section.read("alarms", read_sinks, ())
 
 
 def _read_alarms_file(root: Node) -> tuple[Sink, ...]:
-    section = root.section(("version", "alarms"))
+    section = root.section(keys.ALARMS_FILE)
     sinks = section.read("alarms", read_sinks, ())
     check_version(section)
     if "alarms" not in section:
-        raise root.mistake('has no "alarms". List the sinks there, or write "alarms: []".')
+        raise root.error('has no "alarms". List the sinks there, or write "alarms: []".')
     return sinks
 
 
 def _read_sink(node: Node) -> Sink:
     if not node.is_mapping:
-        raise node.mistake('is not a sink. Write one like "webhook: URL" or "file: PATH".')
+        raise node.error('is not a sink. Write one like "webhook: URL" or "file: PATH".')
     earlier = len(node.source.problems)
-    section = node.section((*_DESTINATIONS, *_OPTIONS))
-    named = [key for key in _DESTINATIONS if key in section]
+    section = node.section(keys.SINK)
+    named = [key for key in keys.DESTINATIONS if key in section]
     if len(named) > 1:
-        raise node.mistake(f'has both {named[0]} and {named[1]}. Start each sink with its own "-".')
+        raise node.error(f'has both {named[0]} and {named[1]}. Start each sink with its own "-".')
     if not named:
         if len(node.source.problems) > earlier:
             # The destination's key is misspelt, which has been said.
             raise ConfigError(node.source.problems[-1].line, node.source.problems[-1].message)
-        raise node.mistake(f"has no destination. Add one of: {', '.join(_DESTINATIONS)}.")
+        raise node.error(f"has no destination. Add one of: {', '.join(keys.DESTINATIONS)}.")
     kind, place = SinkKind(named[0].removesuffix("_from_env")), section[named[0]]
     is_variable = named[0] != kind
     sink = Sink(
@@ -79,40 +73,40 @@ def _read_sink(node: Node) -> Sink:
         path=_read_file(place) if kind is SinkKind.FILE else None,
         secret_from_env=section.read("secret_from_env", _read_secret_variable, None),
         extra_ca=section.read("extra_ca", read_authorities, None),
-        format=section.read("format", lambda n: n.choice(("tightbox", "ocsf")), "tightbox"),
-        min_severity=Severity(section.read("min_severity", lambda n: n.choice(Severity), "high")),
+        format=section.choice("format"),
+        min_severity=Severity(section.choice("min_severity")),
         heartbeat=section.read("heartbeat", _read_heartbeat, None),
         line=node.line,
     )
     if sink.secret_from_env and kind is not SinkKind.WEBHOOK:
-        raise section["secret_from_env"].mistake("signs only a webhook. Remove it.")
+        raise section["secret_from_env"].error("signs only a webhook. Remove it.")
     may_use_tls = (sink.url or "https:").lower().startswith(("https:", "tls:"))
     if sink.extra_ca and not (may_use_tls and kind in (SinkKind.WEBHOOK, SinkKind.SYSLOG)):
-        raise section["extra_ca"].mistake("is for an https:// webhook or tls:// syslog. Remove it.")
+        raise section["extra_ca"].error("is for an https:// webhook or tls:// syslog. Remove it.")
     return sink
 
 
 def _read_url(kind: SinkKind, node: Node) -> str:
     if isinstance(node.value, str) and node.value.startswith("$") and kind.has_secret_url:
-        raise node.mistake(f'names a variable. Write "{kind}_from_env: NAME", with no $.')
+        raise node.error(f'names a variable. Write "{kind}_from_env: NAME", with no $.')
     try:
         check_url(kind, node.word())
     except BadAddress as error:
-        raise node.mistake(str(error)) from None
+        raise node.error(str(error)) from None
     return node.word()
 
 
 def _read_secret_variable(node: Node) -> str:
     # A secret with no + / or = in it would pass for a name, and be quoted as one that is not set.
     if node.word().startswith("whsec_"):
-        raise node.mistake("holds the secret itself. Put it in a variable, and name that here.")
+        raise node.error("holds the secret itself. Put it in a variable, and name that here.")
     return read_caller_variable(node)
 
 
 def _read_file(node: Node) -> Path:
     path = node.host_path()
     if path.is_relative_to("/proc") or (os.path.exists(path) and not os.path.isfile(path)):
-        raise node.mistake(f"names {path}, which is not a regular file. Name one, or a new one.")
+        raise node.error(f"names {path}, which is not a regular file. Name one, or a new one.")
     return path
 
 
@@ -138,17 +132,17 @@ def _as_about_alarms(problem: Problem) -> Problem:
 
 
 def read_response(node: Node) -> Response:
-    section = node.section(("action", "severity", "count", "pattern", "hold"))
-    action = Action(section["action"].choice(_ACTIONS))
+    section = node.section(keys.RESPONSE)
+    action = Action(section.choice("action"))
     if "severity" in section and "pattern" in section:
-        raise node.mistake('has both "severity" and "pattern". Make it two responses.')
+        raise node.error('has both "severity" and "pattern". Make it two responses.')
     if "hold" in section and action is not Action.PAUSE:
-        raise section["hold"].mistake("is how long a pause lasts. Remove it, or use pause.")
+        raise section["hold"].error("is how long a pause lasts. Remove it, or use pause.")
     return Response(
         action,
-        section.read("severity", lambda value: Severity(value.choice(_ALARMS)), Severity.HIGH),
-        section.read("count", lambda value: value.integer(1, 100_000_000), 1),
-        section.read("pattern", lambda value: Pattern(value.choice(list(Pattern))), None),
+        Severity(section.choice("severity")),
+        section.integer("count"),
+        Pattern(pattern) if (pattern := section.choice("pattern")) else None,
         section.read("hold", read_duration, DEFAULT_HOLD),
         node.where,
         node.line,
@@ -156,10 +150,10 @@ def read_response(node: Node) -> Response:
 
 
 def read_thresholds(node: Node) -> Thresholds:
-    section = node.section([field.name for field in fields(Thresholds)])
-    return Thresholds(**{name: _read_threshold(value) for name, value in section.values.items()})
+    section = node.section(keys.PATTERNS)
+    return Thresholds(**{name: _read_threshold(section[name]) for name in section.values})
 
 
 def _read_threshold(node: Node) -> int | None:
     is_off = node.word().lower() in ("off", "false", "no")
-    return None if is_off else node.integer(2, _HIGHEST_THRESHOLD)
+    return None if is_off else node.integer(_THRESHOLDS)

@@ -1,9 +1,4 @@
-"""Load a ceiling file. Its keys are spelt as a task's are, and read by the same readers.
-
-A ceiling's `waivers`: each accepts one finding, until a day.
-"""
-
-from __future__ import annotations
+"""Loads a ceiling file. Its keys are spelt as a task's are, and read by the same readers."""
 
 import os
 import posixpath
@@ -19,19 +14,22 @@ from tightbox.netpolicy.digest import digest_of
 from tightbox.netpolicy.errors import Problem
 from tightbox.netpolicy.site import Production
 from tightbox.netpolicy.task import Task, under_ceiling
+from tightbox.netpolicy.taskfile import keys
 from tightbox.netpolicy.taskfile.document import load_file
 from tightbox.netpolicy.taskfile.load import load_task, with_workspace
+from tightbox.netpolicy.taskfile.mocks import read_forward
 from tightbox.netpolicy.taskfile.network import (
     read_allow_rule,
     read_deny_rule,
     read_production,
     read_upstream,
 )
-from tightbox.netpolicy.taskfile.nodes import Node, Section
-from tightbox.netpolicy.taskfile.sandbox import read_caller_variable, read_tools
+from tightbox.netpolicy.taskfile.nodes import Node
+from tightbox.netpolicy.taskfile.sandbox import read_tools
 from tightbox.netpolicy.taskfile.scalars import (
     check_version,
     read_budget,
+    read_caller_variable,
     read_host,
     read_place_of_use,
 )
@@ -43,19 +41,6 @@ _GLOB = re.compile(r"[*?./ ]+|[.~]*/\S*\*\S*|[^/]*\*")
 _DATES = ("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d %B %Y", "%d %b %Y", "%B %d %Y", "%b %d %Y")
 _WAY_OUT = "Copy one finding's whole id from the audit."
 
-_KEYS = (
-    "version",
-    "network",
-    "setup",
-    "mounts",
-    "sandbox",
-    "grader",
-    "mocks",
-    "credentials",
-    "production",
-    "shared",
-    "waivers",
-)
 # The readers that tasks share call the file a task.
 _REWORDED = {
     r"^The task\b": "The ceiling",
@@ -63,42 +48,6 @@ _REWORDED = {
     r"a task file": "a file",
     r', or make one with "tightbox init"': "",
 }
-
-
-def read_waiver(node: Node) -> Waiver:
-    section = node.section(("finding", "reason", "owner", "expires"))
-    finding = section.read("finding", _read_finding, "")
-    reason = section.read("reason", _read_prose, "")
-    owner = section.read("owner", _read_prose, "")
-    expires = section.read("expires", _read_day, date.min)
-    if missing := [key for key in ("finding", "reason", "owner", "expires") if key not in section]:
-        raise node.mistake(f"has no {' and no '.join(missing)}. A waiver needs all four.")
-    return Waiver(finding, reason, owner, expires, node.line)
-
-
-def _read_finding(node: Node) -> str:
-    check, _, subject = (part.strip() for part in node.word().partition(":"))
-    if re.search(r"[*?]", check) or _GLOB.fullmatch(subject):
-        raise node.bad_value(f"a pattern, but a waiver accepts one finding. {_WAY_OUT}")
-    if not _CHECK.fullmatch(check):
-        raise node.bad_value(f"which is not the id of a finding. {_WAY_OUT}")
-    if not subject:
-        raise node.bad_value(f"a whole check, but a waiver accepts one finding. {_WAY_OUT}")
-    return f"{check}:{subject}"
-
-
-def _read_prose(node: Node) -> str:
-    if isinstance(node.value, str):
-        node = replace(node, value=" ".join(node.value.split()))
-    return unicodedata.normalize("NFC", node.word())
-
-
-def _read_day(node: Node) -> date:
-    text = " ".join(node.word().replace(",", " ").split())
-    for form in _DATES:
-        with suppress(ValueError):
-            return datetime.strptime(text, form).date()
-    raise node.bad_value("which is not one day. Write year, month and day, like 2030-01-31.")
 
 
 type PathText = str | os.PathLike[str]
@@ -125,23 +74,16 @@ def load_under(
 
 
 def _read_ceiling(root: Node) -> Ceiling:
-    top = root.section(_KEYS)
+    top = root.section(keys.CEILING)
     check_version(top)
-
-    def part(key: str, *keys: str) -> Section:
-        return top.read(key, lambda node: node.section(keys), Section(root, {}))
-
-    network = part("network", "allow", "deny", "budget", "upstream")
-    setup = part("setup", "allow", "deny")
-    sandbox = part("sandbox", "mounts", "workspace", "rootfs", "tools")
-    mocks = part("mocks", "files", "handlers", "forward")
+    network, setup, sandbox, mocks = map(top.section, ("network", "setup", "sandbox", "mocks"))
     extra_ca, upstream_proxy = network.read("upstream", read_upstream, (None, None))
     return Ceiling(
         path=Path(),
         digest="",
         production=top.read("production", read_production, Production()),
         shared=top.each("shared", lambda node: read_host(node, grants_access=False)[0]),
-        waivers=top.each("waivers", read_waiver),
+        waivers=top.each("waivers", _read_waiver),
         allow=network.each("allow", read_allow_rule),
         deny=network.each("deny", read_deny_rule),
         budget=network.read("budget", read_budget, None),
@@ -150,21 +92,15 @@ def _read_ceiling(root: Node) -> Ceiling:
         mounts=top.each("mounts", _read_mount) + sandbox.each("mounts", _read_mount),
         workspace=sandbox.each("workspace", _read_place),
         rootfs=sandbox.each("rootfs", _read_place),
-        grader_source=part("grader", "source").each("source", _read_place),
+        grader_source=top.section("grader").each("source", _read_place),
         tools=tuple(tool.name for tool in sandbox.read("tools", read_tools, ())),
         credentials=top.each("credentials", _read_secret),
         extra_ca=extra_ca,
         upstream_proxy=upstream_proxy,
         mock_files=mocks.each("files", _read_place),
         mock_handlers=mocks.each("handlers", _read_place),
-        mock_forwards=mocks.each("forward", _read_local_server),
+        mock_forwards=mocks.each("forward", lambda node: str(read_forward(node))),
     )
-
-
-def _read_local_server(node: Node) -> str:
-    from tightbox.netpolicy.taskfile.mocks import read_forward
-
-    return str(read_forward(node))
 
 
 def _read_place(node: Node) -> Path:
@@ -182,8 +118,8 @@ def _read_mount(node: Node) -> MountGrant:
     if not node.is_mapping and ":" in node.word():
         host, inside, *_ = node.word().split(":")
         raise node.bad_value(f"which is not a mount. Write {{source: {host}, target: {inside}}}.")
-    section = node.as_mapping("source").section(("source", "target", "writable"))
-    writable = section.read("writable", Node.flag, False)
+    section = node.section(keys.MOUNT_GRANT)
+    writable = section.flag("writable")
     target = section.read("target", _read_target, None)
     return MountGrant(_read_place(section["source"]), target, writable, node.line)
 
@@ -195,9 +131,45 @@ def _read_target(node: Node) -> str:
 
 
 def _read_secret(node: Node) -> SecretGrant:
-    section = node.section(("real_from_env", "use_at"))
+    section = node.section(keys.SECRET_GRANT)
     variable = read_caller_variable(section["real_from_env"])
     return SecretGrant(variable, section["use_at"].each(read_place_of_use), node.line)
+
+
+def _read_waiver(node: Node) -> Waiver:
+    section = node.section(keys.WAIVER)
+    finding = section.read("finding", _read_finding, "")
+    reason = section.read("reason", _read_prose, "")
+    owner = section.read("owner", _read_prose, "")
+    expires = section.read("expires", _read_day, date.min)
+    if missing := [key for key in keys.WAIVER if key not in section]:
+        raise node.error(f"has no {' and no '.join(missing)}. A waiver needs all four.")
+    return Waiver(finding, reason, owner, expires, node.line)
+
+
+def _read_finding(node: Node) -> str:
+    check, _, subject = (part.strip() for part in node.word().partition(":"))
+    if re.search(r"[*?]", check) or _GLOB.fullmatch(subject):
+        raise node.bad_value(f"a pattern, but a waiver accepts one finding. {_WAY_OUT}")
+    if not _CHECK.fullmatch(check):
+        raise node.bad_value(f"which is not the id of a finding. {_WAY_OUT}")
+    if not subject:
+        raise node.bad_value(f"a whole check, but a waiver accepts one finding. {_WAY_OUT}")
+    return f"{check}:{subject}"
+
+
+def _read_prose(node: Node) -> str:
+    if isinstance(node.value, str):
+        node = replace(node, value=" ".join(node.value.split()))
+    return unicodedata.normalize("NFC", node.word())
+
+
+def _read_day(node: Node) -> date:
+    text = " ".join(node.word().replace(",", " ").split())
+    for form in _DATES:
+        with suppress(ValueError):
+            return datetime.strptime(text, form).date()
+    raise node.bad_value("which is not one day. Write year, month and day, like 2030-01-31.")
 
 
 def _reworded(problem: Problem) -> Problem:

@@ -1,6 +1,4 @@
-"""The `credentials` section: what to mint, and where to plant it."""
-
-from __future__ import annotations
+"""Reads the `credentials` section: what to mint, and where to plant it."""
 
 import posixpath
 import re
@@ -11,13 +9,14 @@ from tightbox.netpolicy.credentials import CredentialKind, CredentialSpec
 from tightbox.netpolicy.names import HostPattern
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.task import SandboxConfig
+from tightbox.netpolicy.taskfile import keys
 from tightbox.netpolicy.taskfile.nodes import Node
-from tightbox.netpolicy.taskfile.sandbox import (
-    check_inner_path,
+from tightbox.netpolicy.taskfile.sandbox import check_inner_path
+from tightbox.netpolicy.taskfile.scalars import (
     check_variable_name,
     read_caller_variable,
+    read_place_of_use,
 )
-from tightbox.netpolicy.taskfile.scalars import read_place_of_use
 from tightbox.system.layout import WORKSPACE
 
 _NAME = re.compile(r"\w[\w .-]{0,63}")
@@ -38,20 +37,20 @@ class CredentialReader:
         self._folders = {WORKSPACE, sandbox.home}
 
     def read(self, node: Node) -> CredentialSpec:
-        section = node.section(("name", "kind", "env", "file", "use_at", "real_from_env"))
+        section = node.section(keys.CREDENTIAL)
         if "env" not in section and "file" not in section:
-            raise node.mistake('is planted nowhere. Add "env", "file" or both.')
+            raise node.error('is planted nowhere. Add "env", "file" or both.')
         env = section.read("env", self._read_variable, None)
         file = section.read("file", self._read_file, None)
         name = self._read_name(section["name"])
-        kind = CredentialKind(section["kind"].choice(list(CredentialKind)))
+        kind = CredentialKind(section.choice("kind"))
         for key in ("use_at", "real_from_env"):
             if key in section and kind in NEVER_WHOLE_IN_A_HEADER:
-                raise section[key].mistake(
+                raise section[key].error(
                     f"does not fit the kind {kind}, which is not sent whole in a header. Remove it."
                 )
         if "real_from_env" in section and not ("use_at" in section and section["use_at"].items()):
-            raise section["real_from_env"].mistake(
+            raise section["real_from_env"].error(
                 'has nowhere to be used. Add "use_at" with the hosts that may receive it.'
             )
         use_at = tuple(dict.fromkeys(section.each("use_at", self._read_place_of_use)))

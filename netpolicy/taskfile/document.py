@@ -19,7 +19,7 @@ from tightbox.netpolicy.text import UNDECODABLE, decode
 
 MAX_FILE_BYTES = 4 * 1024 * 1024
 MAX_VALUES = 250_000
-MAX_CHARACTERS = 16_000_000
+_MAX_CHARACTERS = 16_000_000
 
 # Besides controls: line breaks that YAML obeys and editors do not show, and marks that reorder
 # what is shown. Either could hide a rule from a reviewer.
@@ -39,7 +39,7 @@ def load_file[T](
 ) -> T:
     """Return what `read` makes of the file, or raise `TaskError` with every problem."""
     source = Source(folder=Path(os.path.realpath(path.parent)))
-    with source.noting_mistakes():
+    with source.collect_errors():
         result = read(_parse(_read_text(path), source))
         if not source.problems:
             return result
@@ -163,10 +163,10 @@ class _Builder:
         self._characters += characters
         if depth > MAX_DEPTH:
             raise ConfigError(line, TOO_DEEP)
-        if self._values > MAX_VALUES or self._characters > MAX_CHARACTERS:
+        if self._values > MAX_VALUES or self._characters > _MAX_CHARACTERS:
             raise ConfigError(
                 line,
-                f"The task has over {MAX_VALUES:,} values or {MAX_CHARACTERS:,} characters "
+                f"The task has over {MAX_VALUES:,} values or {_MAX_CHARACTERS:,} characters "
                 "once its aliases are expanded. Make it smaller.",
             )
 

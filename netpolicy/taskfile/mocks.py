@@ -1,15 +1,4 @@
-"""The `mocks` section.
-
-A mock's `match`, and its answers other than one fixed reply.
-
-A fixed reply: its status, its headers, and a body from `json`, `body` or `file`.
-
-The `faults` of an allow rule or a mock.
-
-The `replay` key.
-"""
-
-from __future__ import annotations
+"""Reads the `mocks` and `replay` sections, and the files that they name."""
 
 import ast
 import hashlib
@@ -29,8 +18,6 @@ from tightbox.netpolicy.mocks.replay import Recording
 from tightbox.netpolicy.mocks.spec import (
     Collection,
     EventStream,
-    Fault,
-    FaultKind,
     FixedReply,
     Forward,
     Handler,
@@ -41,67 +28,192 @@ from tightbox.netpolicy.mocks.store import MAX_COLLECTION, Refusal, Store
 from tightbox.netpolicy.paths import BadPath, PathPattern
 from tightbox.netpolicy.request import HTTP_TOKEN
 from tightbox.netpolicy.rules import WEB_PORTS, Mock
+from tightbox.netpolicy.taskfile import keys
 from tightbox.netpolicy.taskfile.credentials import NEVER_WHOLE_IN_A_HEADER
 from tightbox.netpolicy.taskfile.document import MAX_FILE_BYTES
-from tightbox.netpolicy.taskfile.network import read_endpoint, read_faults, read_method, read_path
+from tightbox.netpolicy.taskfile.network import (
+    read_delay,
+    read_endpoint,
+    read_fault,
+    read_method,
+    read_path,
+)
 from tightbox.netpolicy.taskfile.nodes import Node, Section, suggestion
-from tightbox.netpolicy.taskfile.scalars import read_duration, read_file, read_size
+from tightbox.netpolicy.taskfile.scalars import read_file
 from tightbox.netpolicy.text import decode
 
-BODY_KEYS = ("json", "body", "file")
-REPLY_KEYS = ("status", "headers", *BODY_KEYS)
-MAX_BODY_FILE = 32 * 1024 * 1024
+_BODY_KEYS = ("json", "body", "file")
+_MAX_BODY_FILE = 32 * 1024 * 1024
 
 _FRAMING_HEADERS = ("content-length", "transfer-encoding", "connection")
 _STATUSES_WITHOUT_BODY = (204, 205, 304)
 _JSON_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
-
-MAX_DELAY = 600
-
-_RATE = re.compile(r"([0-9]{1,3}(?:\.[0-9]{1,9})?|\.[0-9]{1,9}) *(%?)")
 
 _NAME = re.compile(r"\w[\w.-]{0,63}")
 _LOCAL_SERVER = re.compile(r"(?i)(?:http://)?(?:\[([0-9a-f:]+)\]|([\w.]+)):([0-9]{1,5})/?")
 
 _WHOLE_ANSWERS = ("sequence", "collection", "handler", "forward")
 _ANSWERS = ("template", "events", *_WHOLE_ANSWERS)
-_TERMS = ("match", "require_credential", "ask", "faults")
-_KEYS = ("host", "port", "ports", "method", "path", *REPLY_KEYS, *_ANSWERS, *_TERMS)
 _OPENS_JSON = re.compile(r'\s*(?:\{\s*"|\[)')
 
 
-def read_reply(section: Section, files: list[Path]) -> FixedReply:
+def read_mocks(node: Node) -> tuple[Mock, ...]:
+    before = len(node.source.problems)
+    mocks = node.each(_read_mock)
+    if len(node.source.problems) > before:
+        # The mock that defines a collection may be one that could not be read.
+        return mocks
+    defined: dict[str, Collection] = {}
+    for mock in mocks:
+        if isinstance(own := mock.answer, Collection) and own.items is not None:
+            if own.name in defined:
+                cause = f'Write just "collection: {own.name}" to share it, or give it another name.'
+                message = f"{mock.label} defines the collection {own.name} again. {cause}"
+                node.source.problems.append(Problem(mock.line, message))
+            defined[own.name] = own
+    return tuple(_with_collection(mock, defined, node) for mock in mocks)
+
+
+def _read_mock(node: Node) -> Mock:
+    section = node.section(keys.MOCK)
+    files: list[Path] = []
+    method = section.read("method", read_method, None)
+    path = section.read("path", read_path, None)
+    kind = _only_one(section, (*_BODY_KEYS, *_ANSWERS))
+    reply = _read_reply(section, files)
+    host, ports = read_endpoint(section, grants_access=True)
+    mock = Mock(
+        host=host,
+        ports=ports or WEB_PORTS,
+        method=method,
+        path=path,
+        status=reply.status,
+        headers=reply.headers,
+        body=reply.body,
+        label=node.where,
+        line=node.line,
+        ask=section.flag("ask"),
+        match=section.read("match", _read_conditions, None),
+        require_credential=section.read("require_credential", Node.word, None),
+        faults=section.each("faults", read_fault),
+    )
+    if kind in _ANSWERS:
+        mock = _with_answer(mock, section, kind, reply, files)
+    return replace(mock, host_files=tuple(files))
+
+
+def _with_answer(
+    mock: Mock, section: Section, kind: str, reply: FixedReply, files: list[Path]
+) -> Mock:
+    value = section[kind]
+    for key in ("status", "headers") if kind in _WHOLE_ANSWERS else ():
+        if key in section:
+            remedy = 'Put it under "match", if it is about the request.' * (key == "headers")
+            raise section[key].error(
+                f'cannot apply, since "{kind}" gives the whole reply. {remedy or "Remove it."}'
+            )
+    match kind:
+        case "template":
+            template = _read_template(value)
+            is_json = _OPENS_JSON.match(template.text)
+            default = "application/json" if is_json else "text/plain; charset=utf-8"
+            headers = _with_body_type(reply, default, section.node).headers
+            return replace(mock, answer=template, headers=headers)
+        case "events":
+            headers = _with_body_type(reply, "text/event-stream", section.node).headers
+            return replace(mock, answer=_read_events(value), headers=headers)
+        case "sequence":
+            return replace(mock, answer=_read_sequence(value, files))
+        case "handler":
+            return replace(mock, answer=_read_handler(value, files))
+        case "forward":
+            return replace(mock, forward=read_forward(value))
+    base = mock.path.text.rstrip("/") if mock.path else ""
+    if not base or "*" in base:
+        raise value.error('needs a "path" with no star, like /tickets. Its items lie beneath it.')
+    try:
+        item_path = PathPattern.parse(f"{base}/*")
+    except BadPath as error:
+        raise value.error(f'can have no items beneath its "path": {error}. Change it.') from None
+    collection = _read_collection(value, base.rpartition("/")[2], files)
+    return replace(mock, answer=collection, item_path=item_path)
+
+
+def _with_collection(mock: Mock, defined: dict[str, Collection], node: Node) -> Mock:
+    if not isinstance(wanted := mock.answer, Collection) or wanted.items is not None:
+        return mock
+    if wanted.name not in defined:
+        remedy = f"Define it once, like {{name: {wanted.name}, items: []}}."
+        message = f"{mock.label}.collection names {wanted.name}, which no mock defines. {remedy}"
+        node.source.problems.append(Problem(mock.line, message))
+    return replace(mock, answer=defined.get(wanted.name))
+
+
+def unknown_credentials(
+    mocks: Sequence[Mock], credentials: Sequence[CredentialSpec]
+) -> Iterator[Problem]:
+    """Find each `require_credential` that no planted credential could satisfy."""
+    kinds = {each.name: each.kind for each in credentials}
+    for mock in mocks:
+        if name := mock.require_credential:
+            start = f"{mock.label}.require_credential is {quoted(name)}"
+            if name not in kinds:
+                remedy = suggestion(name, kinds) if kinds else "Add it under credentials."
+                yield Problem(mock.line, f"{start}, which the task does not plant. {remedy}")
+            elif kinds[name] in NEVER_WHOLE_IN_A_HEADER:
+                cause = f"whose kind {kinds[name]} is not sent whole in a header"
+                yield Problem(mock.line, f"{start}, {cause}. Use another kind.")
+
+
+def _read_conditions(node: Node) -> Conditions:
+    section = node.section(keys.MATCH)
+    query, headers = (section.read(key, _read_pairs, ()) for key in ("query", "headers"))
+    if not all(HTTP_TOKEN.fullmatch(name) for name, _ in headers):
+        raise section["headers"].error("has a bad name. Use letters, digits and dashes.")
+    if not (section.values or node.value):
+        raise node.error('is empty. Give it "query", "headers" or "json", or remove it.')
+    wanted = section.read("json", lambda value: _read_json(value, ""), None)
+    return Conditions(query, tuple((name.lower(), value) for name, value in headers), wanted)
+
+
+def _read_pairs(node: Node) -> Pairs:
+    return tuple(
+        (name, value.text())
+        for name, values in node.entries(str.strip).items()
+        for value in ([values] if isinstance(values.value, str) else values.items())
+    )
+
+
+def _read_reply(section: Section, files: list[Path]) -> FixedReply:
     """A file that is read is added to `files`."""
-    status = section.read("status", lambda value: value.integer(200, 599), 200)
+    status = section.integer("status")
     headers = section.read("headers", _read_headers, ())
-    match only_one(section, BODY_KEYS):
+    match _only_one(section, _BODY_KEYS):
         case "json":
-            body, content_type = read_json(section["json"]).encode(), "application/json"
+            body, content_type = _read_json(section["json"]).encode(), "application/json"
         case "file":
-            path, body = read_file(section["file"], MAX_BODY_FILE)
+            path, body = read_file(section["file"], _MAX_BODY_FILE)
             files.append(path)
             content_type = _type_of(path)
         case _:
             body = section.read("body", Node.text, "").encode()
             content_type = "text/plain; charset=utf-8"
     reply = FixedReply(status, headers, body)
-    return with_body_type(reply, content_type, section.node) if body else reply
+    return _with_body_type(reply, content_type, section.node) if body else reply
 
 
-def with_body_type(reply: FixedReply, default: str, node: Node) -> FixedReply:
+def _with_body_type(reply: FixedReply, default: str, node: Node) -> FixedReply:
     if reply.status in _STATUSES_WITHOUT_BODY:
-        raise node.mistake(
-            f"has a body, which status {reply.status} forbids. Remove it, or use 200."
-        )
+        raise node.error(f"has a body, which status {reply.status} forbids. Remove it, or use 200.")
     if any(name.lower() == "content-type" for name, _ in reply.headers):
         return reply
     return FixedReply(reply.status, (*reply.headers, ("Content-Type", default)), reply.body)
 
 
-def only_one(section: Section, keys: tuple[str, ...]) -> str | None:
-    given = [key for key in keys if key in section]
+def _only_one(section: Section, names: tuple[str, ...]) -> str | None:
+    given = [key for key in names if key in section]
     if len(given) > 1:
-        raise section.node.mistake(f'has both "{given[0]}" and "{given[1]}". Keep one of them.')
+        raise section.node.error(f'has both "{given[0]}" and "{given[1]}". Keep one of them.')
     return given[0] if given else None
 
 
@@ -115,20 +227,20 @@ def _read_headers(node: Node) -> tuple[tuple[str, str], ...]:
     headers = []
     for name, values in node.entries(str.strip).items():
         if not HTTP_TOKEN.fullmatch(name):
-            raise values.mistake("is not a header name. Use letters, digits and dashes.")
+            raise values.error("is not a header name. Use letters, digits and dashes.")
         if name.lower() in _FRAMING_HEADERS:
-            raise values.mistake("is set by the proxy. Remove it.")
+            raise values.error("is set by the proxy. Remove it.")
         for value in [values] if isinstance(values.value, str) else values.items():
             text = value.text().strip()
             if not text.isprintable():
-                raise value.mistake("has a control character. Write it on one line.")
+                raise value.error("has a control character. Write it on one line.")
             headers.append((name, text))
     return tuple(headers)
 
 
-def read_json(node: Node, otherwise: str = ', or use "body" to send it as is') -> str:
+def _read_json(node: Node, otherwise: str = ', or use "body" to send it as is') -> str:
     if isinstance(node.value, str) and node.value.lstrip().startswith(("{", "[")):
-        raise node.mistake(f"is JSON inside a string. Remove the quotes around it{otherwise}.")
+        raise node.error(f"is JSON inside a string. Remove the quotes around it{otherwise}.")
     return _to_json(node)
 
 
@@ -148,84 +260,29 @@ def _to_json(node: Node) -> str:
     return json.dumps(node.text())
 
 
-def read_fault(node: Node) -> Fault:
-    section = node.section((*FaultKind, "rate"))
-    kinds = [kind for kind in FaultKind if kind in section]
-    if len(kinds) != 1:
-        raise node.mistake(
-            "must have one of delay, status, reset and cut. Give each fault an entry of its own, "
-            "like {status: 503, rate: 10%}."
-        )
-    kind, value, rate = kinds[0], section[kinds[0]], section.read("rate", _read_rate, 1.0)
-    if kind is FaultKind.DELAY:
-        if not 1 <= len(ends := value.items()) <= 2:
-            raise value.mistake("is not a delay. Write one like 2s, or a range like [1s, 5s].")
-        seconds = sorted(map(read_delay, ends))
-        return Fault(kind, rate, seconds=(seconds[0], seconds[-1]))
-    if kind is FaultKind.STATUS:
-        return Fault(kind, rate, status=value.integer(400, 599))
-    if kind is FaultKind.CUT and value.word()[0].isdigit():
-        return Fault(kind, rate, after=0 if value.word() == "0" else read_size(value))
-    if not value.flag():
-        raise value.bad_value("which injects nothing. Write true, or remove the fault.")
-    return Fault(kind, rate)
-
-
-def read_delay(node: Node) -> float:
-    seconds = 0.0 if node.word() in ("0", "0s", "0ms") else read_duration(node)
-    if seconds > MAX_DELAY:
-        raise node.bad_value(f"which is over {MAX_DELAY // 60}m. Shorten it.")
-    return seconds
-
-
-def _read_rate(node: Node) -> float:
-    found = _RATE.fullmatch(node.word())
-    if not found or (rate := float(found[1]) / (100 if found[2] else 1)) > 1:
-        raise node.bad_value("which is not a share of the requests. Write one like 0.1 or 10%.")
-    return rate
-
-
-def read_conditions(node: Node) -> Conditions:
-    section = node.section(("query", "headers", "json"))
-    query, headers = (section.read(key, _read_pairs, ()) for key in ("query", "headers"))
-    if not all(HTTP_TOKEN.fullmatch(name) for name, _ in headers):
-        raise section["headers"].mistake("has a bad name. Use letters, digits and dashes.")
-    if not (section.values or node.value):
-        raise node.mistake('is empty. Give it "query", "headers" or "json", or remove it.')
-    wanted = section.read("json", lambda value: read_json(value, ""), None)
-    return Conditions(query, tuple((name.lower(), value) for name, value in headers), wanted)
-
-
-def _read_pairs(node: Node) -> Pairs:
-    return tuple(
-        (name, value.text())
-        for name, values in node.entries(str.strip).items()
-        for value in ([values] if isinstance(values.value, str) else values.items())
-    )
-
-
-def read_sequence(node: Node, files: list[Path]) -> ReplySequence:
+def _read_sequence(node: Node, files: list[Path]) -> ReplySequence:
     if not node.items():
-        raise node.mistake("is empty. List the replies, like [{status: 503}, {body: ok}].")
-    return ReplySequence(node.each(lambda each: read_reply(each.section(REPLY_KEYS), files)))
+        raise node.error("is empty. List the replies, like [{status: 503}, {body: ok}].")
+    return ReplySequence(node.each(lambda each: _read_reply(each.section(keys.REPLY), files)))
 
 
-def read_events(node: Node) -> EventStream:
+def _read_events(node: Node) -> EventStream:
     if not node.items():
-        raise node.mistake("is empty. List the events, like [{data: hello, delay: 1s}].")
+        raise node.error("is empty. List the events, like [{data: hello, delay: 1s}].")
     return EventStream(node.each(_read_event))
 
 
 def _read_event(node: Node) -> tuple[float, bytes]:
-    section = node.as_mapping("data").section(("data", "json", "event", "id", "delay"))
-    is_json = only_one(section, ("data", "json")) == "json"
-    data = read_json(section["json"], "") if is_json else section["data"].text()
+    section = node.section(keys.EVENT)
+    is_json = _only_one(section, ("data", "json")) == "json"
+    data = _read_json(section["json"], "") if is_json else section["data"].text()
     lines = [f"{key}: {section[key].word()}" for key in ("event", "id") if key in section]
     lines += [f"data: {line}" for line in re.split(r"\r\n|\r|\n", data)]
     return section.read("delay", read_delay, 0.0), "\n".join([*lines, "", ""]).encode()
 
 
-def read_template(node: Node) -> Template:
+def _read_template(node: Node) -> Template:
+    # Jinja is slow to load, and only templates need it.
     from jinja2 import TemplateSyntaxError
 
     from tightbox.netpolicy.mocks.templates import check_template
@@ -234,32 +291,32 @@ def read_template(node: Node) -> Template:
         check_template(text := node.text())
     except TemplateSyntaxError as error:
         cause = f"{str(error.message).rstrip('.')}, on its line {error.lineno}"
-        raise node.mistake(f"is not a Jinja template: {cause}. Correct it.") from None
+        raise node.error(f"is not a Jinja template: {cause}. Correct it.") from None
     except (RecursionError, SyntaxError):
-        raise node.mistake("is nested too deeply. Simplify it.") from None
+        raise node.error("is nested too deeply. Simplify it.") from None
     except ValueError:
-        raise node.mistake("has a number that is too long. Put it in quotes.") from None
+        raise node.error("has a number that is too long. Put it in quotes.") from None
     return Template(text)
 
 
-def read_collection(node: Node, default_name: str, files: list[Path]) -> Collection:
-    section = node.as_mapping("name").section(("name", "items", "file", "id_field"))
+def _read_collection(node: Node, default_name: str, files: list[Path]) -> Collection:
+    section = node.section(keys.COLLECTION)
     name = section["name"].word() if "name" in section else default_name
     if not _NAME.fullmatch(name):
-        raise node.mistake('needs a "name" of up to 64 letters, digits and dashes.')
+        raise node.error('needs a "name" of up to 64 letters, digits and dashes.')
     if not node.is_mapping:
         return Collection(name, items=None)
     place, text = node, "[]"
-    if (key := only_one(section, ("items", "file"))) == "file":
+    if (key := _only_one(section, ("items", "file"))) == "file":
         path, data = read_file(place := section[key], MAX_COLLECTION)
         files.append(path)
         try:
             text = decode(data)
         except UnicodeError:
-            raise place.mistake(f"names {path}, which is not in UTF-8. Save it as that.") from None
+            raise place.error(f"names {path}, which is not in UTF-8. Save it as that.") from None
     elif key:
         place = section[key]
-        text = f"[{', '.join(read_json(each, '') for each in place.items())}]"
+        text = f"[{', '.join(_read_json(each, '') for each in place.items())}]"
     try:
         items = parse_json(text)
         if not (isinstance(items, list) and all(isinstance(each, dict) for each in items)):
@@ -267,15 +324,15 @@ def read_collection(node: Node, default_name: str, files: list[Path]) -> Collect
         collection = Collection(name, section.read("id_field", Node.word, "id"), json.dumps(items))
         Store(collection)
     except (ValueError, Refusal) as error:
-        raise place.mistake(
+        raise place.error(
             f'cannot seed the collection: {error}. Give JSON like [{{"id": 1, "title": "a"}}].'
         ) from None
     return collection
 
 
-def read_handler(node: Node, files: list[Path]) -> Handler:
+def _read_handler(node: Node, files: list[Path]) -> Handler:
     """The file is parsed, and never run."""
-    section = node.as_mapping("run").section(("run", "timeout"))
+    section = node.section(keys.HANDLER)
     run = section["run"] if node.is_mapping else node
     file, _, function = run.word().rpartition(":")
     if not (file and function.isidentifier()):
@@ -286,12 +343,12 @@ def read_handler(node: Node, files: list[Path]) -> Handler:
         tree = ast.parse(source)
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         place = f" (line {line})" if (line := getattr(error, "lineno", None)) else ""
-        raise run.mistake(f"names {path}, which is not valid Python{place}. Correct it.") from None
+        raise run.error(f"names {path}, which is not valid Python{place}. Correct it.") from None
     names = {
         getattr(each, field, None) for each in ast.walk(tree) for field in ("name", "id", "asname")
     }
     if not names & {function, "*"}:
-        raise run.mistake(f'names {path}, which does not define "{function}". Name what it does.')
+        raise run.error(f'names {path}, which does not define "{function}". Name what it does.')
     handler = Handler(path, function, source)
     timeout = section.read("timeout", read_delay, handler.timeout)
     if not timeout:
@@ -315,118 +372,11 @@ def read_forward(node: Node) -> Forward:
     return Forward(str(address), int(found[3]))
 
 
-def read_mocks(node: Node) -> tuple[Mock, ...]:
-    before = len(node.source.problems)
-    mocks = node.each(read_mock)
-    if len(node.source.problems) > before:
-        # The mock that defines a collection may be one that could not be read.
-        return mocks
-    defined: dict[str, Collection] = {}
-    for mock in mocks:
-        if isinstance(own := mock.answer, Collection) and own.items is not None:
-            if own.name in defined:
-                cause = f'Write just "collection: {own.name}" to share it, or give it another name.'
-                message = f"{mock.label} defines the collection {own.name} again. {cause}"
-                node.source.problems.append(Problem(mock.line, message))
-            defined[own.name] = own
-    return tuple(_with_collection(mock, defined, node) for mock in mocks)
-
-
-def read_mock(node: Node) -> Mock:
-    section = node.section(_KEYS)
-    files: list[Path] = []
-    method = section.read("method", read_method, None)
-    path = section.read("path", read_path, None)
-    kind = only_one(section, (*BODY_KEYS, *_ANSWERS))
-    reply = read_reply(section, files)
-    host, ports = read_endpoint(section, grants_access=True)
-    mock = Mock(
-        host=host,
-        ports=ports or WEB_PORTS,
-        method=method,
-        path=path,
-        status=reply.status,
-        headers=reply.headers,
-        body=reply.body,
-        label=node.where,
-        line=node.line,
-        ask=section.read("ask", Node.flag, False),
-        match=section.read("match", read_conditions, None),
-        require_credential=section.read("require_credential", Node.word, None),
-        faults=read_faults(section),
-    )
-    if kind in _ANSWERS:
-        mock = _with_answer(mock, section, kind, reply, files)
-    return replace(mock, host_files=tuple(files))
-
-
-def unknown_credentials(
-    mocks: Sequence[Mock], credentials: Sequence[CredentialSpec]
-) -> Iterator[Problem]:
-    kinds = {each.name: each.kind for each in credentials}
-    for mock in mocks:
-        if name := mock.require_credential:
-            start = f"{mock.label}.require_credential is {quoted(name)}"
-            if name not in kinds:
-                remedy = suggestion(name, kinds) if kinds else "Add it under credentials."
-                yield Problem(mock.line, f"{start}, which the task does not plant. {remedy}")
-            elif kinds[name] in NEVER_WHOLE_IN_A_HEADER:
-                cause = f"whose kind {kinds[name]} is not sent whole in a header"
-                yield Problem(mock.line, f"{start}, {cause}. Use another kind.")
-
-
-def _with_answer(
-    mock: Mock, section: Section, kind: str, reply: FixedReply, files: list[Path]
-) -> Mock:
-    value = section[kind]
-    for key in ("status", "headers") if kind in _WHOLE_ANSWERS else ():
-        if key in section:
-            remedy = 'Put it under "match", if it is about the request.' * (key == "headers")
-            raise section[key].mistake(
-                f'cannot apply, since "{kind}" gives the whole reply. {remedy or "Remove it."}'
-            )
-    match kind:
-        case "template":
-            template = read_template(value)
-            is_json = _OPENS_JSON.match(template.text)
-            default = "application/json" if is_json else "text/plain; charset=utf-8"
-            headers = with_body_type(reply, default, section.node).headers
-            return replace(mock, answer=template, headers=headers)
-        case "events":
-            headers = with_body_type(reply, "text/event-stream", section.node).headers
-            return replace(mock, answer=read_events(value), headers=headers)
-        case "sequence":
-            return replace(mock, answer=read_sequence(value, files))
-        case "handler":
-            return replace(mock, answer=read_handler(value, files))
-        case "forward":
-            return replace(mock, forward=read_forward(value))
-    base = mock.path.text.rstrip("/") if mock.path else ""
-    if not base or "*" in base:
-        raise value.mistake('needs a "path" with no star, like /tickets. Its items lie beneath it.')
-    try:
-        item_path = PathPattern.parse(f"{base}/*")
-    except BadPath as error:
-        raise value.mistake(f'can have no items beneath its "path": {error}. Change it.') from None
-    collection = read_collection(value, base.rpartition("/")[2], files)
-    return replace(mock, answer=collection, item_path=item_path)
-
-
-def _with_collection(mock: Mock, defined: dict[str, Collection], node: Node) -> Mock:
-    if not isinstance(wanted := mock.answer, Collection) or wanted.items is not None:
-        return mock
-    if wanted.name not in defined:
-        remedy = f"Define it once, like {{name: {wanted.name}, items: []}}."
-        message = f"{mock.label}.collection names {wanted.name}, which no mock defines. {remedy}"
-        node.source.problems.append(Problem(mock.line, message))
-    return replace(mock, answer=defined.get(wanted.name))
-
-
 def read_replay(node: Node, like: Recording | None = None) -> Recording:
     """With `like`, only the file changes."""
-    section = node.as_mapping("file").section(("file", "ignore_query", "ignore_body"))
+    section = node.section(keys.REPLAY)
     ignore_query = tuple(sorted(section.each("ignore_query", Node.word)))
-    ignore_body = section.read("ignore_body", Node.flag, False)
+    ignore_body = section.flag("ignore_body")
     if like:
         ignore_query, ignore_body = like.ignore_query, like.ignore_body
     file = section["file"] if node.is_mapping else node
@@ -434,7 +384,7 @@ def read_replay(node: Node, like: Recording | None = None) -> Recording:
     try:
         exchanges = read_har(data)
     except BadHar as error:
-        raise file.mistake(
+        raise file.error(
             f'names {path}, which {error}. Save it again, or make one with "tightbox run --record".'
         ) from None
     digest = hashlib.sha256(data).hexdigest()

@@ -1,12 +1,13 @@
 """The values of a task file, each with its place, and the ways to read one.
 
 A scalar stays text until the key it belongs to says what it is, so YAML never turns `no` into
-False or `010` into 8. A reader raises `ConfigError`; `Node.each` and `Section.read` note it and
+False or `010` into 8. A reader raises `ConfigError`; `Node.each` and `Section.read` collect it and
 carry on, so that one run reports every problem.
 """
 
 from __future__ import annotations
 
+import difflib
 import os
 import re
 import unicodedata
@@ -15,20 +16,24 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from pathlib import Path
+from typing import cast
 
 from tightbox.netpolicy.errors import Problem, quoted, shortened
+from tightbox.netpolicy.taskfile.keys import Table
 
 MAX_DEPTH = 32
-MAX_WORD_LENGTH = 4096
+_MAX_WORD_LENGTH = 4096
 
 _CURLY_QUOTED = re.compile("[\u2018\u2019\u201c-\u201e](.*)[\u2018\u2019\u201c\u201d]", re.DOTALL)
 NULLS = ("", "~", "null", "Null", "NULL")
 _NO_LINE = 0
 _SCALARS = (str, int, float, IPv4Address, IPv4Network, IPv6Address, IPv6Network)
-_FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 class ConfigError(Exception):
+    """One problem in a file. `Source.collect_errors` gathers these into a `TaskError`."""
+
     def __init__(self, line: int | None, message: str) -> None:
         super().__init__(message)
         self.problem = Problem(line, message)
@@ -44,11 +49,11 @@ class Source:
     """The host paths that were read, before their links were resolved."""
 
     @contextmanager
-    def noting_mistakes(self) -> Iterator[None]:
+    def collect_errors(self) -> Iterator[None]:
         try:
             yield
-        except ConfigError as mistake:
-            self.problems.append(mistake.problem)
+        except ConfigError as error:
+            self.problems.append(error.problem)
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,26 +69,26 @@ class Node:
     def is_null(self) -> bool:
         return self.is_plain and self.value in NULLS
 
-    def mistake(self, cause_and_remedy: str) -> ConfigError:
+    def error(self, cause_and_remedy: str) -> ConfigError:
         return ConfigError(self.line, f"{self.where or 'The task'} {cause_and_remedy}")
 
     def bad_value(self, cause_and_remedy: str) -> ConfigError:
-        return self.mistake(f"is {quoted(str(self.value).strip())}, {cause_and_remedy}")
+        return self.error(f"is {quoted(str(self.value).strip())}, {cause_and_remedy}")
 
     def text(self) -> str:
         """The scalar exactly as typed."""
         text = self._scalar()
         if self.is_plain and (curly := _CURLY_QUOTED.fullmatch(text)):
-            raise self.mistake(f"is in curly quotes. Use straight ones: {quoted(curly[1])}.")
+            raise self.error(f"is in curly quotes. Use straight ones: {quoted(curly[1])}.")
         return text
 
     def word(self) -> str:
         """The scalar without the spaces, curly quotes and invisible marks that pasting adds."""
         word = "" if self.is_null else _tidy(self._scalar())
         if not word:
-            raise self.mistake("is blank. Give it a value, or remove it.")
-        if len(word) > MAX_WORD_LENGTH:
-            raise self.mistake(f"is over {MAX_WORD_LENGTH} characters long. Shorten it.")
+            raise self.error("is blank. Give it a value, or remove it.")
+        if len(word) > _MAX_WORD_LENGTH:
+            raise self.error(f"is over {_MAX_WORD_LENGTH} characters long. Shorten it.")
         if any(unicodedata.category(char) == "Cc" for char in word):
             raise self.bad_value("which has a control character. Write it on one line.")
         return word
@@ -96,14 +101,14 @@ class Node:
         raise self.bad_value(f"which is not known. {suggestion(word, options)}")
 
     def flag(self) -> bool:
-        flag = _FLAGS.get(self.word().lower())
+        flag = FLAGS.get(self.word().lower())
         if flag is None:
             raise self.bad_value("which is neither true nor false. Write one of those.")
         return flag
 
-    def integer(self, lowest: int, highest: int) -> int:
-        word = self.word()
-        if not (re.fullmatch(r"[0-9]{1,9}", word) and lowest <= int(word) <= highest):
+    def integer(self, span: range) -> int:
+        word, lowest, highest = self.word(), span[0], span[-1]
+        if not (re.fullmatch(r"[0-9]{1,9}", word) and int(word) in span):
             raise self.bad_value(f"which is not valid. Write a number from {lowest} to {highest}.")
         return int(word)
 
@@ -133,15 +138,9 @@ class Node:
     def each[T](self, read: Callable[[Node], T]) -> tuple[T, ...]:
         values = []
         for item in self.items():
-            with self.source.noting_mistakes():
+            with self.source.collect_errors():
                 values.append(read(item))
         return tuple(values)
-
-    def as_mapping(self, key: str) -> Node:
-        """This mapping, or the one that a bare value is short for."""
-        if self.is_mapping:
-            return self
-        return replace(self, value=[Entry(key, self.line, self)], is_mapping=True, is_plain=False)
 
     def entries(self, spell: Callable[[str], str] = str) -> dict[str, Node]:
         """The values of a mapping, by their keys as `spell` gives them."""
@@ -149,7 +148,7 @@ class Node:
             return {}
         if not self.is_mapping:
             found = quoted(self.value) if isinstance(self.value, str) else "a list"
-            raise self.mistake(f'is {found}. Write "key: value" pairs, with a space after ":".')
+            raise self.error(f'is {found}. Write "key: value" pairs, with a space after ":".')
         found_at: dict[str, Entry] = {}
         values = {}
         for entry in (entry for entry in self.value if isinstance(entry, Entry)):
@@ -165,9 +164,13 @@ class Node:
                 self.source.problems.append(Problem(entry.line, repeat))
         return values
 
-    def section(self, keys: Collection[str]) -> Section:
-        """A mapping with fixed keys."""
-        values = self.entries(_fold)
+    def section(self, keys: Table) -> Section:
+        """Read a mapping with declared keys, or the bare value that is short for one."""
+        node = self
+        if not self.is_mapping and (short := [name for name in keys if keys[name].short]):
+            entry = Entry(short[0], self.line, self)
+            node = replace(self, value=[entry], is_mapping=True, is_plain=False)
+        values = node.entries(_fold)
         strays = [key for key in values if key not in keys]
         for key in strays:
             if re.match(r"\w+[:=]", key):
@@ -176,13 +179,13 @@ class Node:
                 cause = f'is not a known key. For a host, write "{key}:PORT" or "host: {key}".'
             else:
                 cause = f"is not a known key. {suggestion(key, keys)}"
-            self.source.problems.append(values.pop(key).mistake(cause).problem)
-        return Section(self, values)
+            self.source.problems.append(values.pop(key).error(cause).problem)
+        return Section(node, keys, values)
 
     def _scalar(self) -> str:
         if not isinstance(self.value, str):
             found = "a mapping" if self.is_mapping else "a list"
-            raise self.mistake(f"is {found}. Write a single value, in quotes if it has : [ or {{.")
+            raise self.error(f"is {found}. Write a single value, in quotes if it has : [ or {{.")
         return self.value
 
 
@@ -196,28 +199,53 @@ class Entry:
 
 @dataclass(frozen=True, slots=True)
 class Section:
+    """A mapping whose keys are declared. Asking for any other is a bug, and raises `KeyError`."""
+
     node: Node
+    keys: Table
     values: dict[str, Node]
 
     def __contains__(self, key: str) -> bool:
+        if key not in self.keys:
+            raise KeyError(f"{key} is not declared.")
         return key in self.values
 
     def __getitem__(self, key: str) -> Node:
-        if key not in self.values:
-            raise self.node.mistake(f'has no "{key}". Add one.')
+        if key not in self:
+            raise self.node.error(f'has no "{key}". Add one.')
         return self.values[key]
 
     def read[T, D](self, key: str, read: Callable[[Node], T], default: D) -> T | D:
-        if key in self.values:
-            with self.node.source.noting_mistakes():
-                return read(self.values[key])
+        if key in self:
+            with self.node.source.collect_errors():
+                return read(self[key])
         return default
 
     def each[T](self, key: str, read: Callable[[Node], T]) -> tuple[T, ...]:
         return self.read(key, lambda node: node.each(read), ())
 
+    # These four take the form and the default from the key's declaration.
+
+    def section(self, key: str) -> Section:
+        table = cast(Table, self.keys[key].form)
+        return self.read(key, lambda node: node.section(table), Section(self.node, table, {}))
+
+    def choice(self, key: str) -> str:
+        options, default = cast(tuple[str, ...], self.keys[key].form), self.keys[key].default
+        if self.keys[key].required:
+            return self[key].choice(options)
+        return self.read(key, lambda node: node.choice(options), str(default or ""))
+
+    def integer(self, key: str) -> int:
+        span, default = cast(range, self.keys[key].form), self.keys[key].default
+        return self.read(key, lambda node: node.integer(span), int(default or 0))
+
+    def flag(self, key: str) -> bool:
+        return self.read(key, Node.flag, bool(self.keys[key].default))
+
 
 def suggestion(word: str, options: Iterable[str]) -> str:
+    """A sentence that offers the closest option, or else all of them."""
     known = list(options)
     if close := closest(word, known):
         return f'Did you mean "{close}"?'
@@ -225,8 +253,6 @@ def suggestion(word: str, options: Iterable[str]) -> str:
 
 
 def closest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
-    import difflib
-
     return next(iter(difflib.get_close_matches(word, list(known), n=1, cutoff=cutoff)), None)
 
 

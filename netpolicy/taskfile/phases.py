@@ -1,11 +1,4 @@
-"""The `setup` section.
-
-The `grader` section, and the ways in which a task could show the agent its files.
-
-The `artifacts` section. Each pattern is reduced to one spelling, relative to the workspace.
-"""
-
-from __future__ import annotations
+"""Reads the sections for what happens before and after the agent: setup, grader, artifacts."""
 
 import re
 import unicodedata
@@ -16,8 +9,9 @@ from tightbox.netpolicy.errors import Problem
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rules import Rule
 from tightbox.netpolicy.task import DEFAULT_TIME_LIMIT, Grader, SandboxConfig, Setup
+from tightbox.netpolicy.taskfile import keys
 from tightbox.netpolicy.taskfile.network import (
-    blinded_by_tcp_rules,
+    conflicts_with_tcp_rules,
     read_allow_rule,
     read_deny_rule,
 )
@@ -26,11 +20,10 @@ from tightbox.netpolicy.taskfile.sandbox import read_limits
 from tightbox.netpolicy.taskfile.scalars import read_command, read_folder, read_user
 from tightbox.system.layout import GRADER_FOLDER, WORKSPACE
 
-_SCORES = ("printed", "exit-code")
 _GRADERS_OWN = (GRADER_FOLDER, "/trial")
 
 # Other tools give these a meaning. Taken literally, they would silently match nothing.
-_FOREIGN_SYNTAX = {
+_UNSUPPORTED_SYNTAX = {
     r"\\": 'which has a backslash. Separate folders with "/".',
     r"^!": "but a pattern cannot exclude. List only what should leave.",
     r"\{.*,.*\}": "but braces are not expanded. Write one pattern for each choice.",
@@ -43,14 +36,14 @@ _FOREIGN_SYNTAX = {
 def read_setup(node: Node) -> Setup | None:
     if node.is_null:
         return None
-    section = node.as_mapping("run").section(("run", "allow", "deny", "user", "limits"))
+    section = node.section(keys.SETUP)
     allow = section.each("allow", _read_unattended_rule)
     deny = section.each("deny", read_deny_rule)
-    node.source.problems += blinded_by_tcp_rules(Policy(allow, deny))
+    node.source.problems += conflicts_with_tcp_rules(Policy(allow, deny))
     user = section.read("user", read_user, None)
     time_limit, limits = read_limits(section, DEFAULT_TIME_LIMIT)
     if not section["run"].items():
-        raise section["run"].mistake('has no command. Give it one, or remove "setup".')
+        raise section["run"].error('has no command. Give it one, or remove "setup".')
     return Setup(
         section.each("run", read_command), allow, deny, user, time_limit, limits, node.line
     )
@@ -59,24 +52,24 @@ def read_setup(node: Node) -> Setup | None:
 def _read_unattended_rule(node: Node) -> Rule:
     rule = read_allow_rule(node)
     if rule.ask:
-        raise node.mistake('has "ask", but setup runs with nobody to ask. Remove it.')
+        raise node.error('has "ask", but setup runs with nobody to ask. Remove it.')
     if rule.faults:
-        raise node.mistake('has "faults", which are for the agent\'s trial. Remove them.')
+        raise node.error('has "faults", which are for the agent\'s trial. Remove them.')
     return rule
 
 
 def read_grader(node: Node) -> Grader | None:
     if node.is_null:
         return None
-    section = node.as_mapping("run").section(("run", "source", "score", "limits"))
-    default = Grader("")
+    section = node.section(keys.GRADER)
     source = section.read("source", read_folder, None)
-    score = section.read("score", lambda value: value.choice(_SCORES), default.score)
-    time_limit, limits = read_limits(section, default.time_limit)
+    score = section.choice("score")
+    time_limit, limits = read_limits(section, Grader("").time_limit)
     return Grader(read_command(section["run"]), source, score, time_limit, limits, node.line)
 
 
 def clashes_with_grader(sandbox: SandboxConfig, grader: Grader | None) -> Iterator[Problem]:
+    """Find the ways in which a task would block the grader, or show the agent its files."""
     if grader is None:
         return
     for mount in sandbox.mounts:
@@ -112,12 +105,13 @@ def _overlap(one: Path, other: Path) -> bool:
 
 
 def read_artifacts(node: Node) -> tuple[str, ...]:
+    """Reduce each pattern to one spelling, relative to the workspace."""
     return tuple(dict.fromkeys(node.each(_read_pattern)))
 
 
 def _read_pattern(node: Node) -> str:
     text = unicodedata.normalize("NFC", node.word())
-    for syntax, complaint in _FOREIGN_SYNTAX.items():
+    for syntax, complaint in _UNSUPPORTED_SYNTAX.items():
         if re.search(syntax, text):
             raise node.bad_value(complaint)
     path = PurePosixPath(WORKSPACE, text)

@@ -1,15 +1,4 @@
-"""The `sandbox` section.
-
-The keys of the `sandbox` section that belong to the Docker backend.
-
-A `limits` mapping, as the sandbox, its setup and its grader each have one.
-
-`sandbox.tools` and `sandbox.services`.
-
-Host paths that lead through a link which an earlier trial's workload could have made.
-"""
-
-from __future__ import annotations
+"""Reads the `sandbox` section, and the `limits` that `setup` and `grader` have too."""
 
 import os
 import posixpath
@@ -20,20 +9,19 @@ from dataclasses import replace
 from decimal import Decimal
 from pathlib import Path, PurePosixPath
 
-from tightbox.netpolicy.backends import BACKENDS
 from tightbox.netpolicy.errors import Problem, quoted
 from tightbox.netpolicy.task import (
     DEFAULT_TIME_LIMIT,
-    GVISOR,
-    RUNC,
     Limits,
     Mount,
     SandboxConfig,
     Service,
     Tool,
 )
+from tightbox.netpolicy.taskfile import keys
 from tightbox.netpolicy.taskfile.nodes import Entry, Node, Section, Source
 from tightbox.netpolicy.taskfile.scalars import (
+    check_variable_name,
     mode_of,
     read_command,
     read_duration,
@@ -42,8 +30,6 @@ from tightbox.netpolicy.taskfile.scalars import (
     read_user,
 )
 from tightbox.system.layout import WORKSPACE
-
-CONTAINER_KEYS = ("image", "build", "runtime")
 
 _REFERENCE = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:/@-]{0,511}")
 _NATIVE_ONLY = {
@@ -56,25 +42,39 @@ MAX_SIZE = 1024**5
 # The scheduler's least quota is 1 ms, of a 100 ms period.
 MIN_CPUS = Decimal("0.01")
 MAX_CPUS = 8192
-# The kernel refuses a pids.max above 2**22, and the sandbox's own processes need room too.
-MAX_PROCESSES = 4_000_000
 
-_KEYS = ("time", "cpus", "memory", "disk", "processes", "output")
 _CPUS = re.compile(r"([0-9]{1,9}(?:\.[0-9]{0,9})?|\.[0-9]{1,9}) *(m|cpus?|cores?)?")
 
 _KERNEL_FOLDERS = ("/proc", "/sys", "/dev")
-_VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-
 _MAX_LINKS = 40
 
 
-def with_container_keys(spec: SandboxConfig, section: Section) -> SandboxConfig:
+def read_sandbox(node: Node) -> SandboxConfig:
+    section = node.section(keys.SANDBOX)
+    time_limit, limits = read_limits(section, DEFAULT_TIME_LIMIT)
+    spec = SandboxConfig(
+        backend=section.choice("backend"),
+        workspace=section.read("workspace", read_folder, None),
+        user=section.read("user", read_user, "root"),
+        env=section.read("env", _read_environment, {}),
+        time_limit=time_limit,
+        limits=limits,
+        rootfs=section.read("rootfs", _read_rootfs, None),
+        tools=section.read("tools", read_tools, ()),
+        services=section.each("services", _read_service),
+    )
+    spec = _with_container_keys(spec, section)
+    taken = {WORKSPACE: "sandbox.workspace"} if spec.workspace else {}
+    return replace(spec, mounts=section.each("mounts", lambda item: _read_mount(item, taken)))
+
+
+def _with_container_keys(spec: SandboxConfig, section: Section) -> SandboxConfig:
     def refuse(key: str, cause: str) -> None:
         if key in section:
-            section.node.source.problems.append(section[key].mistake(cause).problem)
+            section.node.source.problems.append(section[key].error(cause).problem)
 
     if not spec.capabilities.runs_image:
-        for key in CONTAINER_KEYS:
+        for key in ("image", "build", "runtime"):
             refuse(key, 'is for containers. Add "backend: docker", or remove it.')
         return spec
     for key, remedy in _NATIVE_ONLY.items():
@@ -87,7 +87,7 @@ def with_container_keys(spec: SandboxConfig, section: Section) -> SandboxConfig:
         spec,
         image=section.read("image", read_image, None),
         build=section.read("build", _read_build, None),
-        runtime=section.read("runtime", lambda node: node.choice([RUNC, GVISOR]), RUNC),
+        runtime=section.choice("runtime"),
     )
 
 
@@ -100,28 +100,35 @@ def read_image(node: Node) -> str:
 def _read_build(node: Node) -> Path:
     folder = read_folder(node)
     if not (folder / "Dockerfile").is_file():
-        raise node.mistake(f"names {folder}, which has no Dockerfile. Name a folder that has one.")
+        raise node.error(f"names {folder}, which has no Dockerfile. Name a folder that has one.")
     return folder
 
 
-def read_limits(
-    owner: Section, default_time: float, *, has_artifacts: bool = False
-) -> tuple[float, Limits]:
+def _read_rootfs(node: Node) -> Path:
+    path = node.host_path()
+    if re.fullmatch(r"[\w./-]+:[\w.-]+", node.word()) and not os.path.lexists(path):
+        raise node.bad_value("which looks like an image's name. Export it, and name the tar file.")
+    mode = mode_of(path, node)
+    if not (stat.S_ISDIR(mode) or stat.S_ISREG(mode)):
+        raise node.error(f"names {path}, a socket, pipe or device. Name a folder or a tar file.")
+    if path == path.parent:
+        raise node.bad_value("the host's own root. Remove the key to borrow the host's system.")
+    return path
+
+
+def read_limits(owner: Section, default_time: float) -> tuple[float, Limits]:
     """The time limit and the other limits that `owner` states."""
-
-    def read(node: Node) -> tuple[float, Limits]:
-        section = node.section((*_KEYS, "artifacts") if has_artifacts else _KEYS)
-        return section.read("time", read_duration, default_time), Limits(
-            cpus=section.read("cpus", _read_cpus, None),
-            memory=section.read("memory", lambda value: _read_size(value, 16 * MIB), None),
-            disk=section.read("disk", lambda value: _read_size(value, MIB), None),
-            processes=section.read("processes", lambda n: n.integer(2, MAX_PROCESSES), None),
-            output=section.read("output", _read_size, None),
-            artifacts=section.read("artifacts", _read_size, None),
-            line=node.line,
-        )
-
-    return owner.read("limits", read, (default_time, Limits()))
+    section = owner.section("limits")
+    has_artifacts = "artifacts" in section.keys
+    return section.read("time", read_duration, default_time), Limits(
+        cpus=section.read("cpus", _read_cpus, None),
+        memory=section.read("memory", lambda value: _read_size(value, 16 * MIB), None),
+        disk=section.read("disk", lambda value: _read_size(value, MIB), None),
+        processes=section.read("processes", lambda value: value.integer(keys.PROCESSES), None),
+        output=section.read("output", _read_size, None),
+        artifacts=section.read("artifacts", _read_size, None) if has_artifacts else None,
+        line=section.node.line if "limits" in owner else 0,
+    )
 
 
 def _read_cpus(node: Node) -> float:
@@ -153,14 +160,6 @@ def read_tools(node: Node) -> tuple[Tool, ...]:
     return tuple(tools.values())
 
 
-def read_service(node: Node) -> Service:
-    section = node.as_mapping("run").section(("run", "ready", "user", "timeout"))
-    ready = section.read("ready", read_command, None)
-    user = section.read("user", read_user, None)
-    timeout = section.read("timeout", read_duration, Service("").timeout)
-    return Service(read_command(section["run"]), ready, user, timeout, node.line)
-
-
 def _read_tool(node: Node) -> Tool:
     name = node.word()
     if "/" in name or name in (".", ".."):
@@ -173,69 +172,12 @@ def _read_tool(node: Node) -> Tool:
     return Tool(name, node.line)
 
 
-def read_sandbox(node: Node) -> SandboxConfig:
-    own = ("backend", "workspace", "user", "env", "mounts", "limits", "rootfs", "tools", "services")
-    section = node.section((*own, *CONTAINER_KEYS))
-    time_limit, limits = read_limits(section, DEFAULT_TIME_LIMIT, has_artifacts=True)
-    spec = SandboxConfig(
-        backend=section.read("backend", _read_backend, "native"),
-        workspace=section.read("workspace", read_folder, None),
-        user=section.read("user", read_user, "root"),
-        env=section.read("env", _read_environment, {}),
-        time_limit=time_limit,
-        limits=limits,
-        rootfs=section.read("rootfs", _read_rootfs, None),
-        tools=section.read("tools", read_tools, ()),
-        services=section.each("services", read_service),
-    )
-    spec = with_container_keys(spec, section)
-    taken = {WORKSPACE: "sandbox.workspace"} if spec.workspace else {}
-    return replace(spec, mounts=section.each("mounts", lambda item: _read_mount(item, taken)))
-
-
-def check_variable_name(name: str, node: Node) -> str:
-    if not _VARIABLE_NAME.fullmatch(name):
-        raise node.mistake(
-            f"names the variable {quoted(name)}, which is not valid. "
-            "Use letters, digits and underscores, and do not start with a digit."
-        )
-    return name
-
-
-def read_caller_variable(node: Node) -> str:
-    """The name of a variable that holds a secret. A bad one may be the secret: never repeat it."""
-    if not _VARIABLE_NAME.fullmatch(node.word()):
-        raise node.mistake(
-            "is not the name of a variable. Write just a name, like MY_SECRET, with no $ and "
-            "not its value."
-        )
-    return node.word()
-
-
-def check_inner_path(path: str, node: Node) -> str:
-    """Normalise an absolute path in the sandbox, and refuse one that a task may not fill."""
-    path = posixpath.normpath("/" + path.lstrip("/"))
-    if path == "/" or any(PurePosixPath(path).is_relative_to(top) for top in _KERNEL_FOLDERS):
-        raise node.bad_value(
-            "but /, /proc, /sys and /dev belong to the sandbox itself. Choose another place."
-        )
-    return path
-
-
-def _read_backend(node: Node) -> str:
-    return node.choice(list(BACKENDS))
-
-
-def _read_rootfs(node: Node) -> Path:
-    path = node.host_path()
-    if re.fullmatch(r"[\w./-]+:[\w.-]+", node.word()) and not os.path.lexists(path):
-        raise node.bad_value("which looks like an image's name. Export it, and name the tar file.")
-    mode = mode_of(path, node)
-    if not (stat.S_ISDIR(mode) or stat.S_ISREG(mode)):
-        raise node.mistake(f"names {path}, a socket, pipe or device. Name a folder or a tar file.")
-    if path == path.parent:
-        raise node.bad_value("the host's own root. Remove the key to borrow the host's system.")
-    return path
+def _read_service(node: Node) -> Service:
+    section = node.section(keys.SERVICE)
+    ready = section.read("ready", read_command, None)
+    user = section.read("user", read_user, None)
+    timeout = section.read("timeout", read_duration, Service("").timeout)
+    return Service(read_command(section["run"]), ready, user, timeout, node.line)
 
 
 def _read_environment(node: Node) -> dict[str, str]:
@@ -243,7 +185,7 @@ def _read_environment(node: Node) -> dict[str, str]:
         node = replace(node, value=list(node.each(_read_assignment)), is_mapping=True)
     variables = {}
     for name, value in node.entries(str.strip).items():
-        with node.source.noting_mistakes():
+        with node.source.collect_errors():
             variables[check_variable_name(name, value)] = _read_variable(value)
     return variables
 
@@ -258,9 +200,9 @@ def _read_assignment(node: Node) -> Entry:
 def _read_variable(node: Node) -> str:
     text = node.text()
     if node.is_plain and not text:
-        raise node.mistake('has no value, and nothing is inherited. Write "" for an empty one.')
+        raise node.error('has no value, and nothing is inherited. Write "" for an empty one.')
     if "\0" in text:
-        raise node.mistake("has a zero byte, which no variable can hold. Remove it.")
+        raise node.error("has a zero byte, which no variable can hold. Remove it.")
     return text
 
 
@@ -268,13 +210,13 @@ def _read_mount(node: Node, taken: dict[str, str]) -> Mount:
     if isinstance(node.value, str):
         source, target, *_ = [*node.word().split(":"), "/data"]
         raise node.bad_value(f"which is not a mount. Write {{source: {source}, target: {target}}}.")
-    section = node.section(("source", "target", "writable"))
-    writable = section.read("writable", Node.flag, False)
+    section = node.section(keys.MOUNT)
+    writable = section.flag("writable")
 
     source_path = section["source"].host_path()
     mode = mode_of(source_path, section["source"])
     if not (stat.S_ISDIR(mode) or stat.S_ISREG(mode)):
-        raise section["source"].mistake(
+        raise section["source"].error(
             f"names {source_path}, a socket, pipe or device, which would be a way out of the "
             "sandbox. Mount a folder or a regular file."
         )
@@ -288,13 +230,24 @@ def _read_mount(node: Node, taken: dict[str, str]) -> Mount:
     return Mount(source_path, target, writable, node.line)
 
 
+def check_inner_path(path: str, node: Node) -> str:
+    """Normalise an absolute path in the sandbox, and refuse one that a task may not fill."""
+    path = posixpath.normpath("/" + path.lstrip("/"))
+    if path == "/" or any(PurePosixPath(path).is_relative_to(top) for top in _KERNEL_FOLDERS):
+        raise node.bad_value(
+            "but /, /proc, /sys and /dev belong to the sandbox itself. Choose another place."
+        )
+    return path
+
+
 def through_writable_links(source: Source, sandbox: SandboxConfig) -> Iterator[Problem]:
+    """Find host paths that lead through a link which an earlier workload could have made."""
     writable = [mount.source for mount in sandbox.mounts if mount.writable]
     for node, path in source.paths if writable else ():
         for link in _links_on_the_way(path):
             if any(map(link.is_relative_to, writable)):
                 cause = f"leads through {link}, a link in a writable mount."
-                yield node.mistake(f"{cause} A workload may have made it. Remove it.").problem
+                yield node.error(f"{cause} A workload may have made it. Remove it.").problem
 
 
 def _links_on_the_way(path: Path) -> list[Path]:

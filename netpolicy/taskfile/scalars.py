@@ -1,15 +1,4 @@
-"""Lengths of time, sizes, counts and rates as people type them.
-
-Hosts, ports and address ranges as people type them.
-
-Files and folders of the host that a task names, and that must exist.
-
-Shell commands, and the users that run them.
-
-The `version` key, which tasks, ceilings and the user's alarms file share.
-"""
-
-from __future__ import annotations
+"""Reads the values that several sections share, such as durations, hosts, files and commands."""
 
 import os
 import re
@@ -20,23 +9,28 @@ from ipaddress import ip_interface
 from pathlib import Path
 from typing import Any
 
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import Encoding
+
 from tightbox.netpolicy.addresses import Network, can_be_named_in_a_rule
 from tightbox.netpolicy.errors import quoted
 from tightbox.netpolicy.names import BadName, HostPattern, is_address, split_authority
 from tightbox.netpolicy.rules import Budget, Rate
+from tightbox.netpolicy.taskfile import keys
 from tightbox.netpolicy.taskfile.nodes import Node, Section
 from tightbox.netpolicy.urls import SCHEME_PORTS, split_url
 
-MAX_DURATION_DAYS = 365
-MAX_COUNT = 999_999_999
+_MAX_DURATION_DAYS = 365
+_MAX_BUNDLE_BYTES = 4 * 1024 * 1024
 
 _DURATION_PART = re.compile(r"([0-9]{1,12}(?:\.[0-9]{1,9})?) *([a-z]+) *")
 _SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]{1,9})?) *([A-Za-z]*)")
 _RATE = re.compile(r"([0-9]{1,9}) *(?:r|req|requests?)? *(?:/|per ) *([0-9a-z][0-9a-z. ]*)")
 
 # A command is one argument of the shell, and the kernel takes none of 128 KiB or more.
-MAX_COMMAND_BYTES = 100_000
+_MAX_COMMAND_BYTES = 100_000
 
+_VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _USER_NAME = re.compile(r"[a-z_][a-z0-9_.-]{0,31}")
 _SECONDS_IN = {
     unit: seconds
@@ -56,15 +50,24 @@ _BYTES_IN = {
 }
 
 
+def check_version(section: Section) -> None:
+    """Report a missing version and go on, but stop at another: its keys may mean anything."""
+    if "version" not in section:
+        with section.node.source.collect_errors():
+            raise section.node.error('has no version. Start it with "version: 1".')
+    elif section["version"].word() not in keys.VERSIONS:
+        raise section["version"].bad_value('which this tightbox cannot read. Write "version: 1".')
+
+
 def read_duration(node: Node) -> float:
     """In seconds, which is also the unit of a bare number."""
     text = node.word().lower()
     seconds = _seconds_in(f"{text}s" if re.fullmatch(r"[0-9.]+", text) else text)
     if seconds is None:
         raise node.bad_value("which is not a length of time. Write one like 90s, 10m or 1h30m.")
-    if not 0 < seconds <= MAX_DURATION_DAYS * _SECONDS_IN["d"]:
+    if not 0 < seconds <= _MAX_DURATION_DAYS * _SECONDS_IN["d"]:
         raise node.bad_value(
-            f"which is out of range. Write a time above 0 and up to {MAX_DURATION_DAYS}d."
+            f"which is out of range. Write a time above 0 and up to {_MAX_DURATION_DAYS}d."
         )
     return seconds
 
@@ -93,10 +96,10 @@ def read_size(node: Node) -> int:
 
 def read_budget(node: Node) -> Budget:
     if node.is_null or not node.value:
-        raise node.mistake('is empty. Give it "requests", "rate" or "bytes_sent", or remove it.')
-    section = node.section(("requests", "rate", "bytes_sent"))
+        raise node.error('is empty. Give it "requests", "rate" or "bytes_sent", or remove it.')
+    section = node.section(keys.BUDGET)
     return Budget(
-        requests=section.read("requests", lambda value: value.integer(1, MAX_COUNT), None),
+        requests=section.integer("requests") or None,
         rate=section.read("rate", _read_rate, None),
         bytes_sent=section.read("bytes_sent", read_size, None),
     )
@@ -126,17 +129,17 @@ def read_host(node: Node, *, grants_access: bool) -> tuple[HostPattern, int | No
     """
     scheme, authority, rest = split_url(node.word())
     if scheme and scheme not in SCHEME_PORTS:
-        raise node.mistake(
+        raise node.error(
             f"is a {scheme}:// URL, and only HTTP is policed. Write just a host; "
             'to pass it uninspected, add its port and "protocol: tcp".'
         )
     if "@" in authority:
         # The value is not repeated, since it may hold a password.
         bare = quoted(authority.rpartition("@")[2])
-        raise node.mistake(f"has a user name before the host. Write {bare}.")
+        raise node.error(f"has a user name before the host. Write {bare}.")
     pattern, port = _parse_authority(node, authority)
     if rest not in ("", "/"):
-        raise node.mistake(_advice_on_path(pattern, authority, rest))
+        raise node.error(_advice_on_path(pattern, authority, rest))
     if not grants_access:
         return pattern, port
 
@@ -226,50 +229,79 @@ def _public_suffixes() -> Any:
 def read_folder(node: Node) -> Path:
     path = node.host_path()
     if not stat.S_ISDIR(mode_of(path, node)):
-        raise node.mistake(f"names {path}, which is not a folder. Name the folder that holds it.")
+        raise node.error(f"names {path}, which is not a folder. Name the folder that holds it.")
     return path
 
 
 def read_file(node: Node, largest: int) -> tuple[Path, bytes]:
     path = node.host_path()
     if not stat.S_ISREG(mode_of(path, node)):
-        raise node.mistake(f"names {path}, which is not a regular file. Name one.")
-    too_large = node.mistake(f"names {path}, which is over {largest >> 20} MiB. Make it smaller.")
+        raise node.error(f"names {path}, which is not a regular file. Name one.")
+    too_large = node.error(f"names {path}, which is over {largest >> 20} MiB. Make it smaller.")
     try:
         with path.open("rb") as file:
             if os.fstat(file.fileno()).st_size > largest:
                 raise too_large
             return path, file.read(largest)
     except OSError as error:
-        raise node.mistake(f"names {path}: {error.strerror}. Make it readable.") from None
+        raise node.error(f"names {path}: {error.strerror}. Make it readable.") from None
 
 
 def mode_of(path: Path, node: Node) -> int:
+    """The `st_mode` of the path that `node` names, which must exist."""
     try:
         return os.stat(path).st_mode
     except OSError as error:
-        raise node.mistake(
+        raise node.error(
             f"names {path}: {error.strerror}. Paths are relative to the task file."
         ) from None
 
 
+def read_authorities(node: Node) -> str:
+    """Return the certificates as clean PEM. Anything else in the file, such as a key, is left."""
+    path = node.host_path()
+    try:
+        if not path.is_file():
+            raise node.error(f"names {path}, which is not a file. Name a PEM file.")
+        with path.open("rb") as file:
+            data = file.read(_MAX_BUNDLE_BYTES + 1)
+    except OSError as error:
+        raise node.error(f"names {path}: {error.strerror}. Name a file you can read.") from None
+    if len(data) > _MAX_BUNDLE_BYTES:
+        raise node.error(f"names a file of over {_MAX_BUNDLE_BYTES >> 20} MiB. Make it smaller.")
+
+    # PEM is ASCII, so dropping the zero bytes undoes UTF-16.
+    pem = data.replace(b"\0", b"")
+    try:
+        if b"-----BEGIN" in pem:
+            certificates = x509.load_pem_x509_certificates(pem)
+        else:
+            certificates = [x509.load_der_x509_certificate(data)]
+    except (ValueError, x509.InvalidVersion):
+        raise node.error(
+            f"names {path}, which holds no valid certificate. "
+            'Name a file with a "BEGIN CERTIFICATE" block.'
+        ) from None
+    return "".join(found.public_bytes(Encoding.PEM).decode() for found in certificates)
+
+
 def read_command(node: Node) -> str:
     if not (node.is_mapping or isinstance(node.value, str)):
-        raise node.mistake(
+        raise node.error(
             "is a list, which could be several commands or the words of one. "
             'Write one shell command, like "a --flag" or "a && b".'
         )
     command = "" if node.is_null else node.text().strip()
     if not command:
-        raise node.mistake("is blank. Give it a shell command, or remove it.")
+        raise node.error("is blank. Give it a shell command, or remove it.")
     if "\0" in command:
-        raise node.mistake("has a zero byte, which no command can hold. Remove it.")
+        raise node.error("has a zero byte, which no command can hold. Remove it.")
     if command.startswith("-"):
         raise node.bad_value(
             'which is an option, not a command. Write each command whole, like "a --flag".'
         )
-    if len(command.encode()) > MAX_COMMAND_BYTES:
-        raise node.mistake(f"is over {MAX_COMMAND_BYTES:,} bytes long. Move it into a script.")
+    if len(command.encode()) > _MAX_COMMAND_BYTES:
+        raise node.error(f"is over {_MAX_COMMAND_BYTES:,} bytes long. Move it into a script.")
     return command
 
 
@@ -280,10 +312,20 @@ def read_user(node: Node) -> str:
     return user
 
 
-def check_version(section: Section) -> None:
-    """A missing version is only noted. Under another version, the other keys may mean anything."""
-    if "version" not in section:
-        with section.node.source.noting_mistakes():
-            raise section.node.mistake('has no version. Start it with "version: 1".')
-    elif section["version"].word() not in ("1", "1.0"):
-        raise section["version"].bad_value('which this tightbox cannot read. Write "version: 1".')
+def check_variable_name(name: str, node: Node) -> str:
+    if not _VARIABLE_NAME.fullmatch(name):
+        raise node.error(
+            f"names the variable {quoted(name)}, which is not valid. "
+            "Use letters, digits and underscores, and do not start with a digit."
+        )
+    return name
+
+
+def read_caller_variable(node: Node) -> str:
+    """The name of a variable that holds a secret. A bad one may be the secret: never repeat it."""
+    if not _VARIABLE_NAME.fullmatch(node.word()):
+        raise node.error(
+            "is not the name of a variable. Write just a name, like MY_SECRET, with no $ and "
+            "not its value."
+        )
+    return node.word()

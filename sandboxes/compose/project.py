@@ -1,9 +1,7 @@
-"""A Compose project's effective configuration: its files, `extends` and `include` merged.
+"""Merges a Compose project's files, `extends` and `include` into its effective configuration.
 
-One service's settings in a single spelling, so that files can be merged and read alike.
+Each service is first brought into a single spelling, so that files can be merged and read alike.
 """
-
-from __future__ import annotations
 
 import difflib
 import os
@@ -44,95 +42,14 @@ KNOWN_KEYS = frozenset(
 _LISTS = ("cap_add", "cap_drop", "dns", "ports", "security_opt", "tmpfs", "volumes_from")
 
 _USUAL_NAMES = ("compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml")
-_SECTIONS = ("services", "networks", "volumes", "secrets", "configs", "models")
-_OTHER_KEYS = ("version", "name", "include")
-_MAX_REFERENCES, _MAX_CHAIN = 200, 32
-
-
-def normalised(service: Value, folder: Path) -> Value:
-    """`folder` is what its relative paths start from."""
-    entries = dict(service.entries())
-    for key, value in entries.items():
-        if key not in KNOWN_KEYS and not key.startswith("x-"):
-            # Any other may be newer than this list. The audit then says that it cannot judge.
-            if close := difflib.get_close_matches(key, KNOWN_KEYS, n=1, cutoff=0.8):
-                raise value.error(f'{key} is not a key of a service. Did you mean "{close[0]}"?')
-        elif value.tag == RESET or value.data is None:
-            continue
-        elif key == "environment":
-            entries[key] = environment(value)
-        elif key in ("command", "entrypoint"):
-            entries[key] = replace(value, tag=OVERRIDE)
-        elif key == "healthcheck" and value["test"]:
-            test = replace(value["test"], tag=OVERRIDE)
-            entries[key] = value.holding(value.entries() | {"test": test})
-        elif key in ("sysctls", "networks") and isinstance(value.data, list):
-            entries[key] = value.holding(dict(map(_assignment, value.data)))
-        elif key == "volumes":
-            mounts = (_mount(each, folder) for each in value.items())
-            entries[key] = value.holding({each["target"].text(): each for each in mounts})
-        elif key == "env_file":
-            entries[key] = value.holding([_variables_file(each, folder) for each in value.items()])
-        elif key in _LISTS:
-            entries[key] = value.holding(value.items())
-    return service.holding(entries)
-
-
-def environment(value: Value) -> Value:
-    """A later file's bare name takes the place of an earlier value."""
-    pairs = (
-        map(_assignment, value.data) if isinstance(value.data, list) else value.entries().items()
-    )
-    return value.holding({name: replace(each, tag=each.tag or OVERRIDE) for name, each in pairs})
-
-
-def host_path(text: str, folder: Path) -> str:
-    return os.path.normpath(folder / os.path.expanduser(text))
-
-
-def _assignment(item: Value) -> tuple[str, Value]:
-    name, equals, text = item.text().partition("=")
-    return name, replace(item, data=text if equals else None, key=name)
-
-
-def _variables_file(item: Value, folder: Path) -> Value:
-    fields = item.entries() if isinstance(item.data, dict) else {"path": item}
-    path = item.holding(fields)["path"]
-    return item.holding(fields | {"path": path.holding(host_path(path.text(), folder))})
-
-
-def _mount(item: Value, folder: Path) -> Value:
-    if isinstance(item.data, dict):
-        fields = dict(item.data)
-    else:
-        # The colon of a Windows drive separates nothing.
-        parts = re.split(r"(?<!^[A-Za-z]):|:(?!\\|/.*:/)", item.text())
-        if len(parts) > 3 or not all(parts):
-            raise item.error("This volume is not SOURCE:TARGET or SOURCE:TARGET:MODE.")
-        source, target, mode = ["", *parts, ""] if len(parts) == 1 else [*parts, ""][:3]
-        texts = {
-            "type": "bind" if re.match(r"[./~]|.:", source) else "volume",
-            "source": source,
-            "target": target,
-            "options": mode,
-            "read_only": str("ro" in mode.split(",")).lower(),
-        }
-        fields = {key: item.holding(text) for key, text in texts.items()}
-    mount = item.holding(fields)
-    if not (mount["type"] and mount["target"]):
-        raise item.error("This volume needs a type and a target.")
-    fields["target"] = mount["target"].holding(posixpath.normpath(mount["target"].text()))
-    if mount["type"].text() == "bind":
-        fields["source"] = mount["source"].holding(host_path(mount["source"].text(), folder))
-    # A later file's mount takes the place of an earlier one at the same target.
-    return replace(mount, tag=OVERRIDE)
-
-
 _OVERRIDE_NAMES = tuple(
     f"{stem}.override.{ending}"
     for stem in ("compose", "docker-compose")
     for ending in ("yml", "yaml")
 )
+_SECTIONS = ("services", "networks", "volumes", "secrets", "configs", "models")
+_OTHER_KEYS = ("version", "name", "include")
+_MAX_REFERENCES, _MAX_CHAIN = 200, 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -192,7 +109,7 @@ def load_project(
 ) -> Project:
     """Raises `TaskError`. A folder stands for the Compose file in it."""
     files, notes = [_compose_file(path) for path in paths], []
-    if with_override and len(files) == 1 and (more := _companions(files[0], environment)):
+    if with_override and len(files) == 1 and (more := _override_files(files[0], environment)):
         files += more
         names = ", ".join(each.name for each in more)
         notes.append(f"{names} was read too. If you run with -f, pass --no-override.")
@@ -215,7 +132,7 @@ def _compose_file(path: Path) -> Path:
     raise TaskError(path, [Problem(None, "The folder has no compose.yaml. Name the file.")])
 
 
-def _companions(file: Path, environment: Mapping[str, str]) -> list[Path]:
+def _override_files(file: Path, environment: Mapping[str, str]) -> list[Path]:
     """What Compose reads with it, when it is given no -f."""
     if file.name not in _USUAL_NAMES:
         return []
@@ -227,14 +144,6 @@ def _companions(file: Path, environment: Mapping[str, str]) -> list[Path]:
     if chosen[0].resolve() == file.resolve():
         return chosen[1:]
     return list(filter(Path.exists, map(file.with_name, _OVERRIDE_NAMES)))[:1]
-
-
-def _with_whole_paths(document: Value, folder: Path) -> Iterator[Value]:
-    """Changes to merge into it. An included file's paths start from its own folder."""
-    for name, config in document["configs"].entries().items():
-        if path := config["file"]:
-            whole = config.holding({"file": path.holding(host_path(path.text(), folder))})
-            yield document.holding({"configs": config.holding({name: whole})})
 
 
 @dataclass
@@ -256,7 +165,7 @@ class _Loader:
         )
         variables = Variables({"COMPOSE_PROJECT_NAME": folder.name, **environment})
         for path in named or default:
-            read = self._noted(path, variables.file(path)).items()
+            read = self._note_secrets(path, variables.file(path)).items()
             own = {name: each.text() for name, each in read if each.data is not None}
             variables.values = variables.values | own | dict(environment)
         self.variables.append(variables)
@@ -299,13 +208,13 @@ class _Loader:
         return other.holding({key: other[key] for key in _SECTIONS})
 
     def _service(
-        self, document: Value, name: str, folder: Path, variables: Variables, trail: tuple[str, ...]
+        self, document: Value, name: str, folder: Path, variables: Variables, chain: tuple[str, ...]
     ) -> Value:
-        service = normalised(document["services"][name], folder)
+        service = _normalised(document["services"][name], folder)
         if not (extends := service["extends"]):
             return service
         self._count(extends)
-        if extends.place in trail or len(trail) > _MAX_CHAIN:
+        if extends.place in chain or len(chain) > _MAX_CHAIN:
             raise extends.error("extends leads back to itself.")
         wanted = extends["service"] if isinstance(extends.data, dict) else extends
         if isinstance(extends.data, dict) and extends["file"]:
@@ -314,7 +223,7 @@ class _Loader:
             folder = file.parent
         if wanted.text() not in document["services"].entries():
             raise extends.error(f"{document.file} has no service {wanted.text()} to extend.")
-        base = self._service(document, wanted.text(), folder, variables, (*trail, extends.place))
+        base = self._service(document, wanted.text(), folder, variables, (*chain, extends.place))
         own = {key: value for key, value in service.entries().items() if key != "extends"}
         return service.holding(merged(base, service.holding(own)).data)
 
@@ -323,7 +232,7 @@ class _Loader:
         if self.references > _MAX_REFERENCES:
             raise reference.error(f"The project extends or includes over {_MAX_REFERENCES} times.")
 
-    def _noted(self, path: Path, read: dict[str, Value]) -> dict[str, Value]:
+    def _note_secrets(self, path: Path, read: dict[str, Value]) -> dict[str, Value]:
         if any(is_secret(name, each.text()) for name, each in read.items()):
             self.secret_files.append(path)
         return read
@@ -334,7 +243,7 @@ class _Loader:
         for item in service["env_file"].items():
             is_required = not item["required"] or item["required"].flag()
             if (path := Path(item["path"].text())).is_file():
-                entries |= self._noted(
+                entries |= self._note_secrets(
                     path, variables.file(path, raw=item["format"].text() == "raw")
                 )
             elif is_required and not service["profiles"]:
@@ -347,6 +256,14 @@ class _Loader:
         return service.holding(
             service.entries() | {"environment": service["environment"].holding(entries)}
         )
+
+
+def _with_whole_paths(document: Value, folder: Path) -> Iterator[Value]:
+    """Changes to merge into it. An included file's paths start from its own folder."""
+    for name, config in document["configs"].entries().items():
+        if path := config["file"]:
+            whole = config.holding({"file": path.holding(host_path(path.text(), folder))})
+            yield document.holding({"configs": config.holding({name: whole})})
 
 
 def _check(project: Project) -> None:
@@ -365,3 +282,82 @@ def _check(project: Project) -> None:
             source = mount["source"].text()
             if mount["type"].text() == "volume" and source and source not in declared["volumes"]:
                 raise mount.error(f"The volume {source} is not declared under volumes.")
+
+
+def _normalised(service: Value, folder: Path) -> Value:
+    """`folder` is what its relative paths start from."""
+    entries = dict(service.entries())
+    for key, value in entries.items():
+        if key not in KNOWN_KEYS and not key.startswith("x-"):
+            # Any other may be newer than this list. The audit then says that it cannot judge.
+            if close := difflib.get_close_matches(key, KNOWN_KEYS, n=1, cutoff=0.8):
+                raise value.error(f'{key} is not a key of a service. Did you mean "{close[0]}"?')
+        elif value.tag == RESET or value.data is None:
+            continue
+        elif key == "environment":
+            entries[key] = environment(value)
+        elif key in ("command", "entrypoint"):
+            entries[key] = replace(value, tag=OVERRIDE)
+        elif key == "healthcheck" and value["test"]:
+            test = replace(value["test"], tag=OVERRIDE)
+            entries[key] = value.holding(value.entries() | {"test": test})
+        elif key in ("sysctls", "networks") and isinstance(value.data, list):
+            entries[key] = value.holding(dict(map(_assignment, value.data)))
+        elif key == "volumes":
+            mounts = (_mount(each, folder) for each in value.items())
+            entries[key] = value.holding({each["target"].text(): each for each in mounts})
+        elif key == "env_file":
+            entries[key] = value.holding([_variables_file(each, folder) for each in value.items()])
+        elif key in _LISTS:
+            entries[key] = value.holding(value.items())
+    return service.holding(entries)
+
+
+def environment(value: Value) -> Value:
+    """Variables as a mapping. A later file's bare name takes the place of an earlier value."""
+    pairs = (
+        map(_assignment, value.data) if isinstance(value.data, list) else value.entries().items()
+    )
+    return value.holding({name: replace(each, tag=each.tag or OVERRIDE) for name, each in pairs})
+
+
+def host_path(text: str, folder: Path) -> str:
+    return os.path.normpath(folder / os.path.expanduser(text))
+
+
+def _assignment(item: Value) -> tuple[str, Value]:
+    name, equals, text = item.text().partition("=")
+    return name, replace(item, data=text if equals else None, key=name)
+
+
+def _variables_file(item: Value, folder: Path) -> Value:
+    fields = item.entries() if isinstance(item.data, dict) else {"path": item}
+    path = item.holding(fields)["path"]
+    return item.holding(fields | {"path": path.holding(host_path(path.text(), folder))})
+
+
+def _mount(item: Value, folder: Path) -> Value:
+    if isinstance(item.data, dict):
+        fields = dict(item.data)
+    else:
+        # The colon of a Windows drive separates nothing.
+        parts = re.split(r"(?<!^[A-Za-z]):|:(?!\\|/.*:/)", item.text())
+        if len(parts) > 3 or not all(parts):
+            raise item.error("This volume is not SOURCE:TARGET or SOURCE:TARGET:MODE.")
+        source, target, mode = ["", *parts, ""] if len(parts) == 1 else [*parts, ""][:3]
+        texts = {
+            "type": "bind" if re.match(r"[./~]|.:", source) else "volume",
+            "source": source,
+            "target": target,
+            "options": mode,
+            "read_only": str("ro" in mode.split(",")).lower(),
+        }
+        fields = {key: item.holding(text) for key, text in texts.items()}
+    mount = item.holding(fields)
+    if not (mount["type"] and mount["target"]):
+        raise item.error("This volume needs a type and a target.")
+    fields["target"] = mount["target"].holding(posixpath.normpath(mount["target"].text()))
+    if mount["type"].text() == "bind":
+        fields["source"] = mount["source"].holding(host_path(mount["source"].text(), folder))
+    # A later file's mount takes the place of an earlier one at the same target.
+    return replace(mount, tag=OVERRIDE)

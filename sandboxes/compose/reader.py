@@ -25,7 +25,7 @@ _FLAGS = dict.fromkeys(("true", "yes", "on", "y"), True) | dict.fromkeys(
     ("false", "no", "off", "n"), False
 )
 
-MAX_FILE = 1024 * 1024
+_MAX_FILE = 1024 * 1024
 
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 _TOKEN = re.compile(rf"\$\$|\$({_NAME})|\$\{{({_NAME})(\}}|:?[-?+])|\$\{{|\}}")
@@ -42,6 +42,8 @@ type Data = str | list[Value] | dict[str, Value] | None
 
 @dataclass(frozen=True, slots=True)
 class Value:
+    """A value with its place in a file. It is false if it is null or empty."""
+
     data: Data
     file: Path
     line: int
@@ -65,6 +67,7 @@ class Value:
         return f"{self.file}:{self.line}"
 
     def holding(self, data: Data) -> Value:
+        """Other data at this value's place."""
         return replace(self, data=data)
 
     def error(self, cause_and_remedy: str) -> TaskError:
@@ -122,36 +125,9 @@ def without_resets(value: Value) -> Value:
     return value.holding({key: without_resets(each) for key, each in kept})
 
 
-def text_of(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE + 1)
-    except OSError as error:
-        raise TaskError(path, [Problem(None, f"{error.strerror}. Check the name.")]) from None
-    if len(data) > MAX_FILE:
-        raise TaskError(path, [Problem(None, "The file is over 1 MiB, too large to audit.")])
-    return decode(data, errors="replace")
-
-
-def _assignments(path: Path, raw: bool) -> Iterator[tuple[Value, bool]]:
-    """Each with whether it is to be taken as written."""
-    for binding in parse_stream(io.StringIO(text_of(path))):
-        written, name, text = binding.original.string, binding.key, binding.value
-        line = binding.original.line + written[: -len(written.lstrip()) or None].count("\n")
-        # Compose also takes "NAME: value", and text behind a closing quote.
-        if (binding.error or raw) and (loose := _LOOSE_ASSIGNMENT.match(written)):
-            name, text = loose[1], loose[2] if raw else loose[2].strip().strip("\"'")
-        elif binding.error:
-            raise TaskError(path, [Problem(line, "This line is not NAME=VALUE.")])
-        if UNDECODABLE in f"{name}{text}":
-            raise TaskError(path, [Problem(line, _NOT_UNICODE)])
-        if name:
-            is_literal = raw or written.partition("=")[2].lstrip().startswith("'")
-            text = text if is_literal or not text else text.replace("\\$", "$$")
-            yield Value(text, path, line, name), is_literal
-
-
 class Variables:
+    """Fills variables into values, by Compose's rules of interpolation."""
+
     def __init__(self, values: Mapping[str, str]) -> None:
         self.values = dict(values)
         self.unset: set[str] = set()
@@ -212,6 +188,59 @@ class Variables:
         return result + text[at:], len(text)
 
 
+def _assignments(path: Path, raw: bool) -> Iterator[tuple[Value, bool]]:
+    """Each with whether it is to be taken as written."""
+    for binding in parse_stream(io.StringIO(text_of(path))):
+        written, name, text = binding.original.string, binding.key, binding.value
+        line = binding.original.line + written[: -len(written.lstrip()) or None].count("\n")
+        # Compose also takes "NAME: value", and text behind a closing quote.
+        if (binding.error or raw) and (loose := _LOOSE_ASSIGNMENT.match(written)):
+            name, text = loose[1], loose[2] if raw else loose[2].strip().strip("\"'")
+        elif binding.error:
+            raise TaskError(path, [Problem(line, "This line is not NAME=VALUE.")])
+        if UNDECODABLE in f"{name}{text}":
+            raise TaskError(path, [Problem(line, _NOT_UNICODE)])
+        if name:
+            is_literal = raw or written.partition("=")[2].lstrip().startswith("'")
+            text = text if is_literal or not text else text.replace("\\$", "$$")
+            yield Value(text, path, line, name), is_literal
+
+
+def text_of(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_FILE + 1)
+    except OSError as error:
+        raise TaskError(path, [Problem(None, f"{error.strerror}. Check the name.")]) from None
+    if len(data) > _MAX_FILE:
+        raise TaskError(path, [Problem(None, "The file is over 1 MiB, too large to audit.")])
+    return decode(data, errors="replace")
+
+
+def read_file(path: Path, variables: Variables) -> list[Value]:
+    """Return its documents. Compose merges them as it does files."""
+    text, expander = text_of(path), _Expander(path, variables)
+    try:
+        documents = (expander.value(root, "", 0) for root in parse_yaml(text, _Builder(path)))
+        return list(filter(None, documents))
+    except ConfigError as error:
+        problem = replace(error.problem, message=error.problem.message.replace(" task ", " file "))
+        if (at := text.find("\u00a0")) >= 0:
+            cause = "This line has a non-breaking space, which YAML takes for text. Retype it."
+            problem = Problem(text.count("\n", 0, at) + 1, cause)
+        raise TaskError(path, [problem]) from None
+
+
+def has_services(path: Path) -> bool:
+    """Whether it looks like a Compose file. If not, the task's reader names whatever is wrong."""
+    with suppress(TaskError, ConfigError):
+        match list(parse_yaml(text_of(path), _Builder(path))):
+            case [root] if root.element.is_mapping:
+                pairs = root.pairs()
+                return any(k.element.text == "services" and v.element.is_mapping for k, v in pairs)
+    return False
+
+
 @dataclass(frozen=True, slots=True)
 class _Node:
     """An alias is the very node that it stands for, so nothing is expanded yet."""
@@ -241,30 +270,6 @@ class _Builder:
         if target is None:
             raise TaskError(self._path, [Problem(line, f"*{anchor} refers to no finished anchor.")])
         return target
-
-
-def has_services(path: Path) -> bool:
-    """Whether it looks like a Compose file. If not, the task's reader names whatever is wrong."""
-    with suppress(TaskError, ConfigError):
-        match list(parse_yaml(text_of(path), _Builder(path))):
-            case [root] if root.element.is_mapping:
-                pairs = root.pairs()
-                return any(k.element.text == "services" and v.element.is_mapping for k, v in pairs)
-    return False
-
-
-def read_file(path: Path, variables: Variables) -> list[Value]:
-    """Return its documents. Compose merges them as it does files."""
-    text, expander = text_of(path), _Expander(path, variables)
-    try:
-        documents = (expander.value(root, "", 0) for root in parse_yaml(text, _Builder(path)))
-        return list(filter(None, documents))
-    except ConfigError as error:
-        problem = replace(error.problem, message=error.problem.message.replace(" task ", " file "))
-        if (at := text.find("\u00a0")) >= 0:
-            cause = "This line has a non-breaking space, which YAML takes for text. Retype it."
-            problem = Problem(text.count("\n", 0, at) + 1, cause)
-        raise TaskError(path, [problem]) from None
 
 
 class _Expander:

@@ -1,9 +1,4 @@
-"""What a service runs, what it waits for, and the names that it answers to.
-
-A service's container: its image, variables and limits.
-
-How the services stand to each other: their one network, and the order in which they start.
-"""
+"""Converts Compose services into a task's, and refuses those that could not share a network."""
 
 import os
 import platform
@@ -28,18 +23,18 @@ from tightbox.netpolicy.task import (
     why_no_hosts,
 )
 from tightbox.netpolicy.taskfile.sandbox import read_image
-from tightbox.sandboxes.compose import schema
+from tightbox.sandboxes.compose import units
 from tightbox.sandboxes.compose.project import Project, environment, host_path
 from tightbox.sandboxes.compose.reader import Value
-from tightbox.sandboxes.compose.schema import Refusals, as_node
+from tightbox.sandboxes.compose.refusals import Refusals, as_node
 from tightbox.sandboxes.compose.volumes import Storage
 
+_FIXED_ADDRESS = "cannot be kept: the services share one address. Remove it, and use their names."
 _NETWORK_CAUSES = {
     "external": "would reach beyond the sample. Remove it.",
     "driver": "would reach beyond the sample. Use bridge, or remove it.",
-    "ipam": "cannot be kept: the services share one address. Remove it, and use their names.",
+    "ipam": _FIXED_ADDRESS,
 }
-_FIXED_ADDRESS = "cannot be kept: the services share one address. Remove it, and use their names."
 
 _HOST_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}")
 _PORTS = re.compile(r"([0-9]{1,5})(?:-([0-9]{1,5}))?(/(?:tcp|udp))?")
@@ -53,82 +48,8 @@ _HEALTH_KEYS = ("test", "interval", "timeout", "retries", "start_period", "start
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 
-def refuse_other_networks(project: Project, refusals: Refusals) -> None:
-    """Whatever is not one network that every service is on."""
-    for name, network in project.root["networks"].entries().items():
-        bridge = ["driver"] * (network["driver"].data == "bridge")
-        keys = ("internal", "name", "labels", "attachable", *bridge)
-        refusals.only(network, f"networks.{name}", keys, _NETWORK_CAUSES)
-    usual = []
-    for name, service in project.services.items():
-        mode = service["network_mode"]
-        if mode.text() in ("", "none", "bridge") or mode.text().startswith("service:"):
-            usual.append(name)
-        else:
-            cause = "would lead round the gateway. Remove it, and allow hosts under x-tightbox."
-            refusals.add(mode, f"services.{name}.network_mode {cause}")
-        for joined, joining in service["networks"].entries().items():
-            causes = dict.fromkeys(("ipv4_address", "ipv6_address"), _FIXED_ADDRESS)
-            refusals.only(joining, f"services.{name}.networks.{joined}", ("aliases",), causes)
-    for first, second in combinations(usual, 2):
-        shares_namespace = project.network_owner(first) == project.network_owner(second)
-        if not (shares_namespace or _networks(project, first) & _networks(project, second)):
-            service = project.services[second]
-            refusals.add(
-                service["network_mode"] or service["networks"] or service,
-                f"Compose keeps {first} and {second} apart, but here all services share one "
-                "network. Put them on one, or remove a service.",
-            )
-
-
-def is_cut_off(project: Project, name: str) -> bool:
-    declared = project.root["networks"]
-    return all(declared[each]["internal"].flag() for each in _networks(project, name))
-
-
-def refuse_cut_off_services(project: Project, refusals: Refusals) -> None:
-    """For a task that allows hosts, which every service can then reach."""
-    for name, service in project.services.items():
-        if is_cut_off(project, name):
-            refusals.add(
-                service["network_mode"] or service["networks"] or service,
-                why_no_hosts(name),
-            )
-
-
-def refuse_port_clashes(
-    project: Project, services: Sequence[ComposeService], refusals: Refusals
-) -> None:
-    for first, second in combinations(services, 2):
-        if shared := [port for port in second.ports if port in first.ports]:
-            refusals.add(
-                project.services[second.name]["expose"],
-                f"{first.name} and {second.name} both expose {shared[0]}, but the services share "
-                "one address. Move one to another port.",
-            )
-
-
-def in_starting_order(
-    project: Project, services: Sequence[ComposeService], refusals: Refusals
-) -> tuple[ComposeService, ...]:
-    by_name = {each.name: each for each in services}
-    try:
-        sorter = TopologicalSorter({each.name: dict(each.needs) for each in services})
-        return tuple(by_name[name] for name in sorter.static_order() if name in by_name)
-    except CycleError as error:
-        circle = error.args[1]
-        cause = f"depends_on goes in a circle: {', '.join(circle)}. Remove one step."
-        refusals.add(project.services[circle[0]]["depends_on"], cause)
-        return tuple(services)
-
-
-def _networks(project: Project, name: str) -> set[str]:
-    mode = project.services[project.network_owner(name)]["network_mode"].text()
-    return {"the engine's bridge"} if mode not in ("", "none") else set(project.networks_of(name))
-
-
 def service_of(project: Project, name: str, refusals: Refusals) -> ComposeService:
-    """All but its sandbox."""
+    """What a service runs, waits for and is called. `sandbox_of` gives the rest."""
     service, read = project.services[name], refusals.read
     names = read(service, lambda _: list(_names(project, name)), [])
     ports = (read(each, _ports, ()) for each in service["expose"].items())
@@ -144,7 +65,7 @@ def service_of(project: Project, name: str, refusals: Refusals) -> ComposeServic
         ports=tuple(port for each in ports for port in each),
         restart=read(service["restart"], _restart, "no"),
         keeps_input_open=any(read(service[key], Value.flag, None) for key in ("stdin_open", "tty")),
-        is_cut_off=read(service, lambda _: is_cut_off(project, name), False),
+        is_cut_off=read(service, lambda _: _is_cut_off(project, name), False),
         line=service.line,
     )
 
@@ -210,10 +131,10 @@ def _health(value: Value, refusals: Refusals) -> Healthcheck:
         return Healthcheck(("NONE",))
     return Healthcheck(
         refusals.read(value["test"], _test, None),
-        refusals.read(value["interval"], schema.seconds_of, None),
-        refusals.read(value["timeout"], schema.seconds_of, None),
-        refusals.read(value["retries"], schema.count_of, None),
-        refusals.read(value["start_period"], schema.seconds_of, None),
+        refusals.read(value["interval"], units.seconds_of, None),
+        refusals.read(value["timeout"], units.seconds_of, None),
+        refusals.read(value["retries"], units.count_of, None),
+        refusals.read(value["start_period"], units.seconds_of, None),
     )
 
 
@@ -247,6 +168,8 @@ def _needs(project: Project, name: str, refusals: Refusals) -> Iterator[tuple[st
 
 
 def sandbox_of(service: Value, where: str, storage: Storage, refusals: Refusals) -> SandboxConfig:
+    """A service's container: its image, variables, mounts and limits."""
+
     def image(value: Value) -> str:
         with as_node(value, f"{where}.image") as node:
             return read_image(node)
@@ -290,9 +213,9 @@ def _limits(service: Value, refusals: Refusals) -> Limits:
         return first or second
 
     return Limits(
-        cpus=limit("cpus", "cpus", schema.cpus_of),
-        memory=limit("mem_limit", "memory", schema.memory_of),
-        processes=limit("pids_limit", "pids", schema.processes_of),
+        cpus=limit("cpus", "cpus", units.cpus_of),
+        memory=limit("mem_limit", "memory", units.memory_of),
+        processes=limit("pids_limit", "pids", units.processes_of),
         line=service.line,
     )
 
@@ -324,3 +247,76 @@ def _check_platform(value: Value) -> None:
     names = ("", own, _ARCHITECTURES.get(own))
     if system != "linux" or architecture.partition("/")[0] not in names:
         raise value.error(f"platform is {value.text()}, and this host is linux/{own}. Remove it.")
+
+
+def refuse_other_networks(project: Project, refusals: Refusals) -> None:
+    """Refuse whatever is not one network that every service is on."""
+    for name, network in project.root["networks"].entries().items():
+        bridge = ["driver"] * (network["driver"].data == "bridge")
+        keys = ("internal", "name", "labels", "attachable", *bridge)
+        refusals.only(network, f"networks.{name}", keys, _NETWORK_CAUSES)
+    usual = []
+    for name, service in project.services.items():
+        mode = service["network_mode"]
+        if mode.text() in ("", "none", "bridge") or mode.text().startswith("service:"):
+            usual.append(name)
+        else:
+            cause = "would lead round the gateway. Remove it, and allow hosts under x-tightbox."
+            refusals.add(mode, f"services.{name}.network_mode {cause}")
+        for joined, joining in service["networks"].entries().items():
+            causes = dict.fromkeys(("ipv4_address", "ipv6_address"), _FIXED_ADDRESS)
+            refusals.only(joining, f"services.{name}.networks.{joined}", ("aliases",), causes)
+    for first, second in combinations(usual, 2):
+        shares_namespace = project.network_owner(first) == project.network_owner(second)
+        if not (shares_namespace or _networks(project, first) & _networks(project, second)):
+            service = project.services[second]
+            refusals.add(
+                service["network_mode"] or service["networks"] or service,
+                f"Compose keeps {first} and {second} apart, but here all services share one "
+                "network. Put them on one, or remove a service.",
+            )
+
+
+def refuse_cut_off_services(project: Project, refusals: Refusals) -> None:
+    """For a task that allows hosts, which every service can then reach."""
+    for name, service in project.services.items():
+        if _is_cut_off(project, name):
+            refusals.add(
+                service["network_mode"] or service["networks"] or service, why_no_hosts(name)
+            )
+
+
+def _is_cut_off(project: Project, name: str) -> bool:
+    declared = project.root["networks"]
+    return all(declared[each]["internal"].flag() for each in _networks(project, name))
+
+
+def _networks(project: Project, name: str) -> set[str]:
+    mode = project.services[project.network_owner(name)]["network_mode"].text()
+    return {"the engine's bridge"} if mode not in ("", "none") else set(project.networks_of(name))
+
+
+def refuse_port_clashes(
+    project: Project, services: Sequence[ComposeService], refusals: Refusals
+) -> None:
+    for first, second in combinations(services, 2):
+        if shared := [port for port in second.ports if port in first.ports]:
+            refusals.add(
+                project.services[second.name]["expose"],
+                f"{first.name} and {second.name} both expose {shared[0]}, but the services share "
+                "one address. Move one to another port.",
+            )
+
+
+def in_starting_order(
+    project: Project, services: Sequence[ComposeService], refusals: Refusals
+) -> tuple[ComposeService, ...]:
+    by_name = {each.name: each for each in services}
+    try:
+        sorter = TopologicalSorter({each.name: dict(each.needs) for each in services})
+        return tuple(by_name[name] for name in sorter.static_order() if name in by_name)
+    except CycleError as error:
+        circle = error.args[1]
+        cause = f"depends_on goes in a circle: {', '.join(circle)}. Remove one step."
+        refusals.add(project.services[circle[0]]["depends_on"], cause)
+        return tuple(services)

@@ -1,9 +1,4 @@
-"""From a Compose file to a task. Whatever is not honoured is refused, and never dropped.
-
-What a Compose file takes from its caller, beyond its own folder.
-"""
-
-from __future__ import annotations
+"""Loads a Compose file as a task. Whatever is not honoured is refused, and never dropped."""
 
 import os
 import re
@@ -15,11 +10,12 @@ from tightbox.netpolicy.digest import digest_of
 from tightbox.netpolicy.errors import TaskError
 from tightbox.netpolicy.secret_patterns import secret_values
 from tightbox.netpolicy.task import DEFAULT_TIME_LIMIT, ComposeService, SandboxConfig, Task
+from tightbox.netpolicy.taskfile import keys
 from tightbox.netpolicy.taskfile.load import read_task
 from tightbox.netpolicy.taskfile.sandbox import read_limits
 from tightbox.sandboxes.compose.project import Project, load_project
 from tightbox.sandboxes.compose.reader import Value
-from tightbox.sandboxes.compose.schema import Refusals, as_node, refuse_keys
+from tightbox.sandboxes.compose.refusals import Refusals, as_node, refuse_keys
 from tightbox.sandboxes.compose.services import (
     in_starting_order,
     refuse_cut_off_services,
@@ -32,55 +28,13 @@ from tightbox.sandboxes.compose.volumes import Storage, refuse_lasting_volumes
 from tightbox.sandboxes.native.grader_links import is_within
 from tightbox.system.layout import WORKSPACE
 
-RULES_KEY = "x-tightbox"
+_RULES_KEY = "x-tightbox"
 
 _SECTIONS = ("version", "name", "include", "services", "networks", "volumes")
 _NOT_FOR_COMPOSE = {
     "setup": "is for a task file. Put its steps in the image.",
     "grader": "is for a task file. Use a scorer.",
 }
-
-
-def refuse_real_secrets(project: Project, refusals: Refusals) -> None:
-    secrets = secret_values(os.environ)
-    for value in _scalars(project.root):
-        if value.variables and any(secret in value.text() for secret in secrets):
-            refusals.add(
-                value,
-                f"{value.key} would take a secret of the caller's ({', '.join(value.variables)}) "
-                "into the sandbox. Use real_from_env, under credentials in x-tightbox.",
-            )
-
-
-def host_inputs(project: Project, given: Mapping[str, str]) -> tuple[str, ...]:
-    """`given` are the variables that are not the caller's."""
-    folder = project.files[0].absolute().parent.resolve()
-    scalars = list(_scalars(project.root))
-    files = {each.file for each in scalars} | set(filter(Path.exists, [folder / ".env"]))
-    inputs = {f"the file {path}" for path in map(Path.resolve, files) if folder not in path.parents}
-    if project.root["include"]:
-        inputs.add("the files of include")
-    if _depends_on_caller(project, given):
-        named = {name for each in scalars for name in each.variables} - set(given)
-        inputs.add(f"the caller's variables ({', '.join(sorted(named))})")
-    return tuple(sorted(inputs))
-
-
-def _depends_on_caller(project: Project, given: Mapping[str, str]) -> bool:
-    # Read again without them, since a file of variables can pass one on under another name.
-    try:
-        bare = load_project(project.files, given, with_override=False)
-    except TaskError:
-        return True
-    return bare.root.plain() != project.root.plain()
-
-
-def _scalars(value: Value) -> Iterator[Value]:
-    if isinstance(value.data, dict | list):
-        for each in value.data.values() if isinstance(value.data, dict) else value.data:
-            yield from _scalars(each)
-    else:
-        yield value
 
 
 def load_compose(
@@ -98,15 +52,15 @@ def load_compose(
     project, refusals = _with_active_services(whole), Refusals(whole.files[0])
     file = project.files[0].absolute().parent.resolve() / project.files[0].name
     refusals.only(project.root, "", _SECTIONS)
-    for refuse in (refuse_lasting_volumes, refuse_other_networks, refuse_real_secrets):
-        with refusals.noting():
+    for refuse in (refuse_lasting_volumes, refuse_other_networks, _refuse_real_secrets):
+        with refusals.collect_errors():
             refuse(project, refusals)
     services, storages = {}, {}
     for name, settings in project.services.items():
         refuse_keys(settings, where := f"services.{name}", refusals)
-        if misplaced := settings[RULES_KEY]:
+        if misplaced := settings[_RULES_KEY]:
             cause = "would not be read. Move it to the top level, where it holds for every service."
-            refusals.add(misplaced, f"{where}.{RULES_KEY} {cause}")
+            refusals.add(misplaced, f"{where}.{_RULES_KEY} {cause}")
         storages[name] = Storage(project, name, refusals)
         sandbox = sandbox_of(settings, where, storages[name], refusals)
         sandbox = replace(sandbox, time_limit=time_limit)
@@ -117,14 +71,14 @@ def load_compose(
     primary = services[_primary(project, refusals)]
     services[primary.name] = replace(primary, sandbox=None)
     ordered = in_starting_order(project, list(services.values()), refusals)
-    with refusals.noting():
-        task = _with_rules(project.root[RULES_KEY], primary, file, refusals)
+    with refusals.collect_errors():
+        task = _with_rules(project.root[_RULES_KEY], primary, file, refusals)
         _refuse_hidden_files(task, storages[primary.name], refusals)
         if task.policy.allow:
             refuse_cut_off_services(project, refusals)
     refusals.raise_any()
     digest = digest_of({"rules": task.digest, "services": ordered}, file.parent)
-    sandbox = replace(task.sandbox, host_inputs=host_inputs(whole, given))
+    sandbox = replace(task.sandbox, host_inputs=_host_inputs(whole, given))
     return replace(task, sandbox=sandbox, compose=ordered, digest=digest)
 
 
@@ -162,23 +116,23 @@ def _with_rules(rules: Value, primary: ComposeService, file: Path, refusals: Ref
     assert primary.sandbox
     entries = dict(rules.entries())
     for key in _NOT_FOR_COMPOSE.keys() & entries.keys():
-        refusals.add(entries.pop(key), f"{RULES_KEY}.{key} {_NOT_FOR_COMPOSE[key]}")
+        refusals.add(entries.pop(key), f"{_RULES_KEY}.{key} {_NOT_FOR_COMPOSE[key]}")
     sandbox = primary.sandbox
     if own := entries.pop("sandbox", None):
         sandbox = refusals.read(own, lambda value: _with_limits(sandbox, value), sandbox)
     # Planted files are for their owner alone.
     if "credentials" in entries and re.fullmatch(r"[a-z_][a-z0-9_.-]*", primary.user or ""):
         sandbox = replace(sandbox, user=str(primary.user))
-    with as_node(rules.holding({"version": rules.holding("1")} | entries), RULES_KEY) as node:
+    with as_node(rules.holding({"version": rules.holding("1")} | entries), _RULES_KEY) as node:
         return read_task(node, file, sandbox)
 
 
 def _with_limits(sandbox: SandboxConfig, value: Value) -> SandboxConfig:
-    with as_node(value, f"{RULES_KEY}.sandbox") as node:
-        section = node.section(("limits",))
-        seconds, own = read_limits(section, sandbox.time_limit, has_artifacts=True)
+    with as_node(value, f"{_RULES_KEY}.sandbox") as node:
+        section = node.section(keys.pick(keys.SANDBOX, "limits"))
+        seconds, own = read_limits(section, sandbox.time_limit)
         if own.cpus or own.memory or own.processes or own.disk:
-            raise section["limits"].mistake(
+            raise section["limits"].error(
                 "takes only time, output and artifacts. Give each service its other limits."
             )
     limits = replace(sandbox.limits, output=own.output, artifacts=own.artifacts)
@@ -192,3 +146,45 @@ def _refuse_hidden_files(task: Task, storage: Storage, refusals: Refusals) -> No
             if is_within(path, target):
                 cause = f"The credential {spec.name} cannot be planted in {target}. Move one."
                 refusals.add(place, cause)
+
+
+def _refuse_real_secrets(project: Project, refusals: Refusals) -> None:
+    secrets = secret_values(os.environ)
+    for value in _scalars(project.root):
+        if value.variables and any(secret in value.text() for secret in secrets):
+            refusals.add(
+                value,
+                f"{value.key} would take a secret of the caller's ({', '.join(value.variables)}) "
+                "into the sandbox. Use real_from_env, under credentials in x-tightbox.",
+            )
+
+
+def _host_inputs(project: Project, given: Mapping[str, str]) -> tuple[str, ...]:
+    """What the project takes from beyond its folder. `given` variables are not the caller's."""
+    folder = project.files[0].absolute().parent.resolve()
+    scalars = list(_scalars(project.root))
+    files = {each.file for each in scalars} | set(filter(Path.exists, [folder / ".env"]))
+    inputs = {f"the file {path}" for path in map(Path.resolve, files) if folder not in path.parents}
+    if project.root["include"]:
+        inputs.add("the files of include")
+    if _depends_on_caller(project, given):
+        named = {name for each in scalars for name in each.variables} - set(given)
+        inputs.add(f"the caller's variables ({', '.join(sorted(named))})")
+    return tuple(sorted(inputs))
+
+
+def _depends_on_caller(project: Project, given: Mapping[str, str]) -> bool:
+    # Read again without them, since a file of variables can pass one on under another name.
+    try:
+        bare = load_project(project.files, given, with_override=False)
+    except TaskError:
+        return True
+    return bare.root.plain() != project.root.plain()
+
+
+def _scalars(value: Value) -> Iterator[Value]:
+    if isinstance(value.data, dict | list):
+        for each in value.data.values() if isinstance(value.data, dict) else value.data:
+            yield from _scalars(each)
+    else:
+        yield value

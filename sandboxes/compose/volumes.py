@@ -1,4 +1,4 @@
-"""A service's binds, volumes and tmpfs mounts."""
+"""Converts a Compose service's binds, volumes and tmpfs mounts."""
 
 import os
 import posixpath
@@ -10,7 +10,8 @@ from tightbox.netpolicy.task import Mount, Volume
 from tightbox.netpolicy.taskfile.sandbox import check_inner_path
 from tightbox.sandboxes.compose.project import Project
 from tightbox.sandboxes.compose.reader import Value
-from tightbox.sandboxes.compose.schema import Refusals, as_node, bytes_of
+from tightbox.sandboxes.compose.refusals import Refusals, as_node
+from tightbox.sandboxes.compose.units import bytes_of
 from tightbox.sandboxes.docker import runtime_bundle
 from tightbox.sandboxes.docker.client import DEFAULT_ADDRESS
 from tightbox.sandboxes.docker.guest_init import ENGINE_FILES
@@ -30,6 +31,8 @@ def refuse_lasting_volumes(project: Project, refusals: Refusals) -> None:
 
 
 class Storage:
+    """One service's mounts, sorted by kind. Making it reports those that are refused."""
+
     def __init__(self, project: Project, name: str, refusals: Refusals) -> None:
         self.mounts: list[Mount] = []
         self.volumes: list[Volume] = []
@@ -42,10 +45,10 @@ class Storage:
         self._where = f"services.{name}"
         service = project.services[name]
         for mount in service["volumes"].entries().values():
-            with refusals.noting():
+            with refusals.collect_errors():
                 self._add(mount)
         for item in service["tmpfs"].items():
-            with refusals.noting():
+            with refusals.collect_errors():
                 target, _, options = item.text().partition(":")
                 self._add_tmpfs(item.holding(target), list(filter(None, options.split(","))))
         self._settle_own_volumes()

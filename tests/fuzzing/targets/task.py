@@ -70,7 +70,7 @@ def seeds():
 def _inside_the_scratch_folder(node, host_path=Node.host_path):
     """No input may have this machine's own files read."""
     if not (path := host_path(node)).is_relative_to(FOLDER.resolve()):
-        raise node.mistake("is outside the scratch folder.")
+        raise node.error("is outside the scratch folder.")
     return path
 
 

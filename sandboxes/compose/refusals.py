@@ -1,20 +1,11 @@
-"""Which keys of a service are taken, and why the others are not.
+"""Refuses what a Compose file asks for and tightbox cannot honour, reporting it all at once."""
 
-Gathering everything in a Compose file that cannot be honoured, to report it all at once.
-
-Numbers, sizes and lengths of time, as Compose spells them.
-"""
-
-from __future__ import annotations
-
-import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from tightbox.netpolicy.errors import Problem, TaskError, quoted
-from tightbox.netpolicy.taskfile.nodes import ConfigError, Entry, Node, Source
-from tightbox.netpolicy.taskfile.sandbox import MAX_CPUS, MAX_PROCESSES, MAX_SIZE, MIB, MIN_CPUS
+from tightbox.netpolicy.errors import Problem, TaskError
+from tightbox.netpolicy.taskfile.nodes import Entry, Node, Source
 from tightbox.sandboxes.compose.reader import Value
 from tightbox.sandboxes.docker.spec import CAPABILITIES
 
@@ -52,13 +43,10 @@ _CAUSES = {
 }
 _NO_NEW_PRIVILEGES = ("no-new-privileges", "no-new-privileges:true", "no-new-privileges=true")
 
-_NUMBER = r"([0-9]{1,16}(?:\.[0-9]{0,9})?|\.[0-9]{1,9})"
-_SECONDS_IN = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
-_TIME = re.compile(f"{_NUMBER}({'|'.join(_SECONDS_IN)})")
-_LEAST_MEMORY = 16 * MIB
-
 
 class Refusals:
+    """Collects the problems of a project, to raise them as one `TaskError`."""
+
     def __init__(self, file: Path) -> None:
         self._file = file
         self._problems: list[Problem] = []
@@ -70,7 +58,7 @@ class Refusals:
         self, value: Value, where: str, keys: Collection[str], causes: Mapping[str, str] = {}
     ) -> None:
         """Refuse every other key of a mapping that asks for something."""
-        with self.noting():
+        with self.collect_errors():
             for key, each in value.entries().items():
                 is_off = isinstance(each.data, str) and each.data.lower() in _OFF
                 if each and not (is_off or key in keys or key.startswith("x-")):
@@ -78,7 +66,7 @@ class Refusals:
                     self.add(each, f"{where}.{key} {cause}".removeprefix("."))
 
     @contextmanager
-    def noting(self) -> Iterator[None]:
+    def collect_errors(self) -> Iterator[None]:
         try:
             yield
         except TaskError as error:
@@ -87,7 +75,7 @@ class Refusals:
 
     def read[T, D](self, value: Value, read: Callable[[Value], T], default: D) -> T | D:
         if value.data is not None:
-            with self.noting():
+            with self.collect_errors():
                 return read(value)
         return default
 
@@ -103,12 +91,10 @@ class Refusals:
 
 @contextmanager
 def as_node(value: Value, where: str) -> Iterator[Node]:
-    """For the readers of a task file. Raises `TaskError` with what they find."""
+    """Give a value to the readers of a task file, and raise what they find as `TaskError`."""
     source = Source(value.file.absolute().parent.resolve())
-    try:
+    with source.collect_errors():
         yield _node(value, source, where)
-    except ConfigError as mistake:
-        source.problems.append(mistake.problem)
     if source.problems:
         raise TaskError(value.file, source.problems)
 
@@ -126,10 +112,11 @@ def _node(value: Value, source: Source, where: str = "") -> Node:
 
 
 def refuse_keys(service: Value, where: str, refusals: Refusals) -> None:
+    """Refuse the keys and values of one service that are not honoured."""
     refusals.only(service, where, _TAKEN, _CAUSES)
-    with refusals.noting():
+    with refusals.collect_errors():
         _refuse_values(service, where, refusals)
-    with refusals.noting():
+    with refusals.collect_errors():
         _refuse_deployment(service, where, refusals)
 
 
@@ -160,46 +147,3 @@ def _refuse_deployment(service: Value, where: str, refusals: Refusals) -> None:
     for count in (service["scale"], deploy["replicas"]):
         if count.text() not in ("", "1"):
             refusals.add(count, f"{where} can have only one container. Remove {count.key}.")
-
-
-def bytes_of(value: Value) -> int:
-    """Every unit is a power of 1024."""
-    if not (size := re.fullmatch(rf"{_NUMBER} ?(?:([kmgt])i?)?b?", value.text().strip().lower())):
-        raise _bad(value, "a size like 512m or 2gb")
-    return int(float(size[1]) * 1024 ** " kmgt".index(size[2] or " "))
-
-
-def memory_of(value: Value) -> int | None:
-    if (size := bytes_of(value)) and not _LEAST_MEMORY <= size <= MAX_SIZE:
-        raise _bad(value, "a size from 16m to 1024t")
-    return size or None
-
-
-def cpus_of(value: Value) -> float | None:
-    cpus = float(text) if re.fullmatch(_NUMBER, text := value.text().strip()) else -1
-    if cpus and not float(MIN_CPUS) <= cpus <= MAX_CPUS:
-        raise _bad(value, f"a number from {MIN_CPUS} to {MAX_CPUS}")
-    return cpus or None
-
-
-def processes_of(value: Value) -> int | None:
-    if (count := count_of(value)) and not 2 <= count <= MAX_PROCESSES:
-        raise _bad(value, f"a number from 2 to {MAX_PROCESSES}")
-    return count or None
-
-
-def count_of(value: Value) -> int:
-    if not re.fullmatch(r"[0-9]{1,9}", text := value.text().strip()):
-        raise _bad(value, "a whole number above 0")
-    return int(text)
-
-
-def seconds_of(value: Value) -> float:
-    text = value.text().strip()
-    if text != "0" and (not text or _TIME.sub("", text)):
-        raise _bad(value, "a length of time like 5s or 1m30s")
-    return sum(float(number) * _SECONDS_IN[unit] for number, unit in _TIME.findall(text))
-
-
-def _bad(value: Value, wanted: str) -> Exception:
-    return value.error(f"{value.key} is {quoted(value.text())}. Write {wanted}.")
