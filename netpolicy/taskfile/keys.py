@@ -55,9 +55,7 @@ LIMITS = {
     "memory": Key(AMOUNT, "This size, from `16MiB`, bounds memory.", "4GiB"),
     "disk": Key(AMOUNT, "This size, from `1MiB`, bounds writes.", "4GiB"),
     "processes": Key(PROCESSES, "This bounds processes and threads.", 2048),
-    "output": Key(
-        AMOUNT, "A command's output may be 4GiB by default, or 32MiB in Python."
-    ),
+    "output": Key(AMOUNT, "A command's output may be 4GiB by default, or 32MiB in Python."),
 }
 SANDBOX_LIMITS = LIMITS | {"artifacts": Key(AMOUNT, "This size bounds artifacts.", "256MiB")}
 GRADER_LIMITS = LIMITS | {"time": Key(AMOUNT, "This duration bounds grading.", "10m")}

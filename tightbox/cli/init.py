@@ -1,11 +1,14 @@
-"""`tightbox init`: a commented starter task."""
+"""`tightbox init` writes a commented starter task, and the schema with which editors check it."""
 
+import os
 import shlex
+from itertools import count
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from tightbox.cli.schema import Subject, schema_text
 from tightbox.evidence.text import printable
 
 STARTER = """\
@@ -64,15 +67,29 @@ production: ["*.prod.example.com"]
 def init(
     path: Annotated[Path, typer.Argument(help="The file to write.")] = Path("task.yaml"),
 ) -> None:
-    """Write a commented starter task. An existing file is never replaced."""
+    """Write a commented starter task, and its schema. No existing file is replaced."""
     target = path / "task.yaml" if path.is_dir() else path
     name = printable(shlex.quote(str(target)), 4096)
     try:
         with target.open("x", encoding="utf-8") as file:
-            file.write(STARTER)
+            schema = _write_schema(target.parent)
+            file.write(f"# yaml-language-server: $schema=./{schema}\n{STARTER}")
     except OSError as error:
         typer.echo(f"tightbox: {name}: {error.strerror}. Give another path.", err=True)
         raise typer.Exit(2) from None
-    typer.echo(f"Wrote {name}. Try it:")
+    typer.echo(f"Wrote {name}. Editors check it against {schema}, beside it. Try it:")
     typer.echo(f"  tightbox run {name} -- curl https://tickets.example.com/open")
     typer.echo(f"  tightbox audit {name}")
+
+
+def _write_schema(folder: Path) -> str:
+    """Return its name. It lies beside the task, so that it is found in every checkout."""
+    data = schema_text(Subject.TASK).encode()
+    path, numbers = folder / "tightbox.schema.json", count(2)
+    while os.path.lexists(path):
+        if path.is_file() and os.access(path, os.R_OK) and path.read_bytes() == data:
+            return path.name
+        path = folder / f"tightbox-{next(numbers)}.schema.json"
+    with path.open("xb") as file:
+        file.write(data)
+    return path.name

@@ -14,7 +14,7 @@ from tightbox.version import __version__
 _SUBCOMMANDS = (
     *("run", "batch", "build", "audit", "preflight", "explain", "draft", "watch", "approve"),
     *("respond", "report", "diff", "verify", "prune", "witness", "doctor", "init", "alarms"),
-    "snapshots",
+    *("snapshots", "schema"),
 )
 _SHARED_MODULES = {"respond": "approve"}
 

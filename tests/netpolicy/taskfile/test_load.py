@@ -20,7 +20,7 @@ from tightbox.netpolicy.errors import TaskError
 from tightbox.netpolicy.task import Mount
 from tightbox.netpolicy.taskfile.load import load_task
 
-REFERENCE = Path(__file__).parents[3] / "docs" / "task.md"
+REFERENCE = Path(__file__).parents[3] / "docs" / "reference" / "task-file.md"
 CLEAN = """\
 # Für den Test
 version: 1
