@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from importlib.util import find_spec
 
 PLAIN_RUN = """
 import sys
@@ -21,12 +22,7 @@ with open(folder / "events.jsonl", "wb") as file:
 seal(folder, {}, log.position, signing_key())
 print(*sys.modules)
 """
-UNNEEDED = (
-    "cryptography.x509",
-    "difflib",
-    "publicsuffixlist",
-    "sqlite3",
-)
+UNNEEDED = ("jinja2", "publicsuffixlist", "sqlite3")
 
 
 def test_a_plain_task_is_loaded_judged_and_sealed_without_what_it_does_not_use(tmp_path):
@@ -35,4 +31,5 @@ def test_a_plain_task_is_loaded_judged_and_sealed_without_what_it_does_not_use(t
     )
     imported = subprocess.check_output([sys.executable, "-c", PLAIN_RUN, tmp_path], text=True)
     assert "tightbox.evidence.log" in imported.split()
+    assert all(map(find_spec, UNNEEDED))
     assert not set(UNNEEDED).intersection(imported.split())
