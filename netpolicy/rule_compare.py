@@ -10,12 +10,11 @@ from dataclasses import dataclass, replace
 from itertools import product, takewhile
 
 from tightbox.netpolicy.addresses import Network, destination_of, is_off_limits, is_public
-from tightbox.netpolicy.decision import OnLeak
 from tightbox.netpolicy.names import HostPattern, is_address
 from tightbox.netpolicy.paths import Reading
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.presets.match import REGISTRIES
-from tightbox.netpolicy.rules import Budget, PresetName, Rule
+from tightbox.netpolicy.rules import Budget, OnLeak, PresetName, Rule
 
 _STRICTNESS = {OnLeak.PASS: 0, OnLeak.BLOCK: 1, OnLeak.KILL: 2}
 

@@ -108,9 +108,8 @@ class ClientConnection:
 
     def left_unread(self, data: bytes) -> None:
         """Record what was sent behind the last request that a connection carried."""
-        injection = self.context.injector.at(
-            self.host, may_use=self.tls and not self.decision.denied
-        )
+        may_use = self.tls and not self.decision.denied
+        injection = self.context.injector.at(self.host, may_use=may_use)
         suspect = injection.without_use_in_heads(data) if injection else data
         self._report_leaks(self.context.scanner.scan(suspect), "payload")
         if not self.decision.denied:
@@ -161,9 +160,8 @@ class ClientConnection:
             self.record(last, "no request was sent")
 
     def _set_timer(self) -> None:
-        self._timer = asyncio.get_running_loop().call_later(
-            self._head_timeout / 4, self._check_time
-        )
+        loop = asyncio.get_running_loop()
+        self._timer = loop.call_later(self._head_timeout / 4, self._check_time)
 
     def _check_time(self) -> None:
         now, idle_timeout = time.monotonic(), self.context.policy.idle_timeout

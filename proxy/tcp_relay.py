@@ -64,11 +64,9 @@ class Relay:
         return problem is None
 
     async def _approval(self) -> Decision:
-        connection, context = self._connection, self._context
+        connection, timeout = self._connection, self._context.policy.ask_timeout
         subject = Subject(connection.host, connection.port)
-        return await context.approvals.settle(
-            connection.decision, subject, context.policy.ask_timeout
-        )
+        return await self._context.approvals.settle(connection.decision, subject, timeout)
 
     async def _connect_and_copy(self, sandbox: socket.socket) -> str | None:
         problem = None

@@ -10,9 +10,10 @@ from enum import Enum, auto
 
 from tightbox.netpolicy.backends import BACKENDS
 from tightbox.netpolicy.credentials import CredentialKind
-from tightbox.netpolicy.decision import OnDeny, OnLeak, Severity
+from tightbox.netpolicy.decision import OnDeny
 from tightbox.netpolicy.reactions import Pattern
-from tightbox.netpolicy.rules import PresetName, Protocol
+from tightbox.netpolicy.rules import OnLeak, PresetName, Protocol
+from tightbox.netpolicy.severity import Severity
 
 
 class Kind(Enum):

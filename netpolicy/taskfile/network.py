@@ -7,7 +7,7 @@ from ipaddress import IPv4Network, IPv6Network, ip_network
 from pathlib import Path
 
 from tightbox.netpolicy.addresses import Network, is_off_limits
-from tightbox.netpolicy.decision import OnDeny, OnLeak, Severity
+from tightbox.netpolicy.decision import OnDeny
 from tightbox.netpolicy.errors import Problem, TaskError, quoted
 from tightbox.netpolicy.mocks.spec import Fault, FaultKind
 from tightbox.netpolicy.names import BadName, HostPattern, is_address, split_authority
@@ -16,7 +16,17 @@ from tightbox.netpolicy.policy import DEFAULT_ASK_TIMEOUT, DEFAULT_IDLE_TIMEOUT,
 from tightbox.netpolicy.presets.match import REGISTRIES
 from tightbox.netpolicy.presets.model_api import KNOWN_TOOLS, tool_family
 from tightbox.netpolicy.presets.registries import REPOSITORY
-from tightbox.netpolicy.rules import WEB_PORTS, Budget, Mock, Preset, PresetName, Protocol, Rule
+from tightbox.netpolicy.rules import (
+    WEB_PORTS,
+    Budget,
+    Mock,
+    OnLeak,
+    Preset,
+    PresetName,
+    Protocol,
+    Rule,
+)
+from tightbox.netpolicy.severity import Severity
 from tightbox.netpolicy.site import Production, UpstreamProxy
 from tightbox.netpolicy.taskfile import keys
 from tightbox.netpolicy.taskfile.nodes import Node, Section, Source, closest, node_of

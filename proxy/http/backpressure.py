@@ -29,9 +29,8 @@ class Backpressure:
             # A client that does not read the proxy's own replies gets no more of them.
             is_forwarding = any(stream.server for stream in streams.values())
             is_not_reading = self._sandbox.congested and not is_forwarding
-            self._sandbox.read(
-                not (is_not_reading or any(map(self._request_is_backed_up, streams)))
-            )
+            must_wait = is_not_reading or any(map(self._request_is_backed_up, streams))
+            self._sandbox.read(not must_wait)
         blocked = {each.server for key, each in streams.items() if self._response_is_backed_up(key)}
         for server, transport in self._transports.items():
             if isinstance(peer := self._router.peer_of(server), UpstreamHttp2):

@@ -93,9 +93,8 @@ class Driver:
 
     async def serve(self, sock: socket.socket, tls: Session | None) -> None:
         """Raises `OSError` if the TLS handshake fails."""
-        await Transport(self, self._context.time_slice, self._client, events.Start()).attach(
-            sock, tls
-        )
+        transport = Transport(self, self._context.time_slice, self._client, events.Start())
+        await transport.attach(sock, tls)
         await self._finished.wait()
 
     def stop(self, final_reply: Reply | None = None) -> None:

@@ -53,10 +53,8 @@ def prepare_request(
     request.data.scheme = b"https" if connection.tls else b"http"
     if not (request.data.authority and request.is_http2) and "host" not in headers:
         headers["host"] = authority
-    if (
-        uses_proxy_without_tunnel(connection, multiplexed=request.is_http2)
-        and not exchange.decision.forward
-    ):
+    to_proxy = uses_proxy_without_tunnel(connection, multiplexed=request.is_http2)
+    if to_proxy and not exchange.decision.forward:
         request.data.authority = authority.encode()
         headers.pop("proxy-authorization", None)
         headers.fields += tuple(connection.upstream.proxy_headers)

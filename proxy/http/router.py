@@ -43,9 +43,8 @@ class Router(HttpLayer):
         super().__init__(context, HTTPMode.transparent)
         self._connection = connection
         self._multiplexed = context.client.alpn == b"h2"
-        self.endpoint = (SandboxHttp2 if self._multiplexed else SandboxHttp1)(
-            context.fork(), connection
-        )
+        endpoint_class = SandboxHttp2 if self._multiplexed else SandboxHttp1
+        self.endpoint = endpoint_class(context.fork(), connection)
         self.connections[context.client] = self.endpoint
 
     @property

@@ -14,8 +14,8 @@ from tightbox.audits.static.ceiling import excesses, unwaived_findings
 from tightbox.netpolicy.decision import Reason
 from tightbox.netpolicy.errors import TaskError
 from tightbox.netpolicy.policy import Policy
+from tightbox.netpolicy.request import Request
 from tightbox.netpolicy.rule_compare import overreaches
-from tightbox.netpolicy.rules import Request
 from tightbox.netpolicy.task import under_ceiling
 from tightbox.netpolicy.taskfile.ceiling import load_ceiling
 from tightbox.netpolicy.taskfile.network import changed_policy

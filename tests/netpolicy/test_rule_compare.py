@@ -5,11 +5,12 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests.netpolicy.task_files import load
-from tightbox.netpolicy.decision import OnLeak, Reason
+from tightbox.netpolicy.decision import Reason
 from tightbox.netpolicy.errors import TaskError
 from tightbox.netpolicy.policy import Policy
+from tightbox.netpolicy.request import Request
 from tightbox.netpolicy.rule_compare import covers, widens
-from tightbox.netpolicy.rules import Request
+from tightbox.netpolicy.rules import OnLeak
 from tightbox.netpolicy.taskfile.network import changed_policy
 
 CURRENT = """

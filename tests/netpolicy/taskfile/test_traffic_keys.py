@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 
 from tests.netpolicy.task_files import complaint, load
-from tightbox.netpolicy.decision import OnDeny, OnLeak, Reason, deny
+from tightbox.netpolicy.decision import OnDeny, Reason, deny
 from tightbox.netpolicy.explain import explain_decision
 from tightbox.netpolicy.names import HostPattern
 from tightbox.netpolicy.policy import Policy
-from tightbox.netpolicy.rules import Budget, Rate, Rule
+from tightbox.netpolicy.rules import Budget, OnLeak, Rate, Rule
 from tightbox.netpolicy.site import UpstreamProxy
 from tightbox.netpolicy.urls import request_for
 

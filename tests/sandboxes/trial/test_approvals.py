@@ -12,8 +12,8 @@ from tests.lab.trials import TOKEN, Outcome, allowing
 from tests.netpolicy.task_files import complaint, load
 from tightbox import AsyncSandbox, SandboxError
 from tightbox.audits.lab.namespace import ALLOWED
+from tightbox.netpolicy.request import Request
 from tightbox.netpolicy.rule_compare import widens
-from tightbox.netpolicy.rules import Request
 from tightbox.netpolicy.task import asking_about_hosts
 from tightbox.netpolicy.taskfile.network import changed_policy
 
