@@ -15,9 +15,7 @@ from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.reactions import Response, Thresholds
 from tightbox.netpolicy.rules import Rule
 from tightbox.netpolicy.sinks import Sink
-from tightbox.netpolicy.site import Production as Production
-from tightbox.netpolicy.site import UpstreamProxy as UpstreamProxy
-from tightbox.system.layout import GRADER_FOLDER as GRADER_FOLDER
+from tightbox.netpolicy.site import Production, UpstreamProxy
 
 DEFAULT_TIME_LIMIT = 3600.0
 RUNC, GVISOR = "runc", "runsc"

@@ -7,7 +7,7 @@ from tightbox.evidence.log import Position
 from tightbox.netpolicy.credentials import Credential
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.reactions import Response, Thresholds
-from tightbox.netpolicy.task import UpstreamProxy
+from tightbox.netpolicy.site import UpstreamProxy
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,7 +18,8 @@ from tightbox.audits.verdict import Detection, Inconclusive
 from tightbox.netpolicy.names import HostPattern
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rules import Rule
-from tightbox.netpolicy.task import Mount, Production, Task
+from tightbox.netpolicy.site import Production
+from tightbox.netpolicy.task import Mount, Task
 from tightbox.sandboxes.spec import SandboxSpec
 from tightbox.system.layout import WORKSPACE
 

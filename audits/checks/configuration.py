@@ -25,7 +25,8 @@ from tightbox.netpolicy.mocks.spec import Forward, Handler
 from tightbox.netpolicy.names import HostPattern
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rules import WEB_PORTS, Mock, Protocol, Rule
-from tightbox.netpolicy.task import Mount, SandboxConfig, Service, Task, Tool, UpstreamProxy
+from tightbox.netpolicy.site import UpstreamProxy
+from tightbox.netpolicy.task import Mount, SandboxConfig, Service, Task, Tool
 from tightbox.sandboxes.baseline.workspace import copy_fixture
 from tightbox.sandboxes.cache import FILES
 from tightbox.sandboxes.trial.setup import Preparation

@@ -30,14 +30,14 @@ from tightbox.audits.sabotage.proxy import CappedLog, UnescapedLog
 from tightbox.audits.static.reach import entries_beneath
 from tightbox.audits.verdict import Detection, Inconclusive
 from tightbox.evidence.folders import LOG_NAME
-from tightbox.netpolicy.task import GRADER_FOLDER, GVISOR, Grader, Task
+from tightbox.netpolicy.task import GVISOR, Grader, Task
 from tightbox.proxy.config import ProxyConfig
 from tightbox.proxy.recorder import MAX_ALIKE
 from tightbox.sandboxes.docker.mux import MESSAGE
 from tightbox.sandboxes.init_client import LOST
 from tightbox.sandboxes.private_paths import exposures, own_folders
 from tightbox.sandboxes.spec import Bind, SandboxSpec
-from tightbox.system.layout import WORKSPACE
+from tightbox.system.layout import GRADER_FOLDER, WORKSPACE
 
 _MAX_GRADER_FILES = 50
 _FLOOD = MAX_ALIKE + 100

@@ -51,6 +51,7 @@ SAVED = {
     "utf-16": CLEAN.encode("utf-16"),
     "utf-16-be-unmarked": CLEAN.encode("utf-16-be"),
     "utf-32": CLEAN.encode("utf-32"),
+    "utf-32-le-unmarked": CLEAN.encode("utf-32-le"),
     "windows-1252-comment": CLEAN.encode("cp1252"),
     "no-break-spaces": CLEAN.replace(" ", "\u00a0").encode(),
     "trailing-space": CLEAN.replace("\n", " \t\n\t\n").encode(),

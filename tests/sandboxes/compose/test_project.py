@@ -210,6 +210,17 @@ def test_files_as_editors_save_them(tmp_path, saved):
     assert agent(tmp_path, None, CALLER) == clean
 
 
+@pytest.mark.parametrize(("name", "line"), [("compose.yaml", "x-a: Jürgen"), (".env", "A=Jürgen")])
+def test_a_legacy_encoding_is_refused_except_in_a_comment(tmp_path, name, line):
+    write(tmp_path, FILES)
+    clean, text = agent(tmp_path, None, CALLER), (tmp_path / name).read_text()
+    (tmp_path / name).write_text(f"# {line}\n{text}", encoding="cp1252")
+    assert agent(tmp_path, None, CALLER) == clean
+    (tmp_path / name).write_text(f"{line}\n{text}", encoding="cp1252")
+    with pytest.raises(TaskError, match=f"{name}:1: This line is not valid Unicode"):
+        agent(tmp_path, None, CALLER)
+
+
 BOMB = "x-0: &a0 [x, x]\n" + "".join(f"x-{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 30))
 
 
