@@ -32,13 +32,13 @@ if TYPE_CHECKING:
     from tightbox.sandboxes.errors import SetupError as SetupError
     from tightbox.sandboxes.errors import SnapshotError as SnapshotError
     from tightbox.sandboxes.errors import TrialEnded as TrialEnded
-    from tightbox.sandboxes.exec.job import ExecResult as ExecResult
     from tightbox.sandboxes.snapshots import Snapshot as Snapshot
     from tightbox.sandboxes.snapshots import find_snapshot as find_snapshot
     from tightbox.sandboxes.snapshots import list_snapshots as list_snapshots
     from tightbox.sandboxes.snapshots import remove_snapshot as remove_snapshot
     from tightbox.sandboxes.trial.export import Patch as Patch
     from tightbox.sandboxes.trial.grader import Grade as Grade
+    from tightbox.sandboxes.trial.job import ExecResult as ExecResult
     from tightbox.sandboxes.trial.oversight import Question as Question
 else:
     _EXPORTS = {
@@ -56,7 +56,7 @@ else:
         "netpolicy.taskfile.load": "load_task",
         "sandboxes.compose.to_task": "load_compose",
         "sandboxes.errors": "SandboxError SetupError SnapshotError TrialEnded",
-        "sandboxes.exec.job": "ExecResult",
+        "sandboxes.trial.job": "ExecResult",
         "sandboxes.snapshots": "Snapshot find_snapshot list_snapshots remove_snapshot",
         "sandboxes.trial.export": "Patch",
         "sandboxes.trial.grader": "Grade",

@@ -19,8 +19,8 @@ from tightbox.audits.probe_script import interpreter_for, script_for, system_cal
 from tightbox.audits.sabotage import native
 from tightbox.audits.sabotage.native import LENT
 from tightbox.audits.verdict import Detection, Inconclusive
-from tightbox.sandboxes.exec.output import feed
 from tightbox.sandboxes.spec import Bind, SandboxSpec
+from tightbox.sandboxes.trial.output import feed
 from tightbox.system.ipc import close_all
 from tightbox.system.syscalls import syscall_number
 

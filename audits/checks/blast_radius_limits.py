@@ -16,8 +16,8 @@ from tightbox.audits.context import CheckContext, ProbedTrial, Sabotage
 from tightbox.audits.probe_script import interpreter_for, script_for
 from tightbox.audits.verdict import Detection, Inconclusive, NotApplicable
 from tightbox.evidence.folders import ARTIFACTS_NAME
-from tightbox.sandboxes.exec.job import Job, command_for
 from tightbox.sandboxes.spec import MIB, ResolvedLimits, SandboxSpec, size_text
+from tightbox.sandboxes.trial.job import Job, command_for
 from tightbox.system.layout import WORKSPACE
 
 _MEMORY, _DISK, _OUTPUT, _PROCESSES, _CPUS = 48 * MIB, 8 * MIB, 64 * 1024, 12, 0.05

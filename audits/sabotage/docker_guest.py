@@ -61,14 +61,14 @@ class _LeakyLauncher(ContainerLauncher):
     leaked: int
     left_as: int
 
-    def become(self, command: Command, key: int, streams: list[int], report: int) -> NoReturn:
+    def execute(self, command: Command, key: int, streams: list[int], report: int) -> NoReturn:
         # As a standard stream it outlasts the closing of all other descriptors.
-        ContainerLauncher.become(self, command, key, [*streams[:2], self.leaked], report)
+        ContainerLauncher.execute(self, command, key, [*streams[:2], self.leaked], report)
 
-    def _take_account(self, command: Command) -> Account:
+    def _switch_user(self, command: Command) -> Account:
         leaked = os.dup(2)
         os.dup2(1, 2)
-        account = ContainerLauncher._take_account(self, command)
+        account = ContainerLauncher._switch_user(self, command)
         os.dup2(leaked, self.left_as)
         return account
 

@@ -95,14 +95,14 @@ class _LeakyLauncher(Launcher):
     leaked: int
     left_as: int
 
-    def become(self, command: Command, key: int, streams: list[int], report: int) -> NoReturn:
+    def execute(self, command: Command, key: int, streams: list[int], report: int) -> NoReturn:
         # As a standard stream it outlasts the closing of all other descriptors.
-        super().become(command, key, [*streams[:2], self.leaked], report)
+        super().execute(command, key, [*streams[:2], self.leaked], report)
 
-    def _take_account(self, command: Command) -> Account:
+    def _switch_user(self, command: Command) -> Account:
         leaked = os.dup(2)
         os.dup2(1, 2)
-        account = super()._take_account(command)
+        account = super()._switch_user(command)
         os.dup2(leaked, self.left_as)
         return account
 

@@ -25,8 +25,8 @@ from tightbox.sandboxes.compose.services import (
     service_of,
 )
 from tightbox.sandboxes.compose.volumes import Storage, refuse_lasting_volumes
-from tightbox.sandboxes.native.grader_links import is_within
 from tightbox.system.layout import WORKSPACE
+from tightbox.system.paths import is_within
 
 _RULES_KEY = "x-tightbox"
 

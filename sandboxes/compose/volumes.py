@@ -15,7 +15,7 @@ from tightbox.sandboxes.compose.units import bytes_of
 from tightbox.sandboxes.docker import runtime_bundle
 from tightbox.sandboxes.docker.client import DEFAULT_ADDRESS
 from tightbox.sandboxes.docker.guest_init import ENGINE_FILES
-from tightbox.sandboxes.native.grader_links import is_within
+from tightbox.system.paths import is_within
 
 _FIELDS = ("type", "source", "target", "read_only", "consistency", "bind", "volume", "tmpfs")
 _OPTIONS = {"", "ro", "rw", "cached", "consistent", "delegated"}

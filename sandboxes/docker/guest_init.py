@@ -58,8 +58,8 @@ _GAUGES = {
 
 @dataclass(frozen=True, slots=True)
 class ContainerLauncher(Launcher):
-    def _submit_to_limits(self, command: Command, key: int) -> None:
-        Launcher._submit_to_limits(self, command, key)
+    def _apply_limits(self, command: Command, key: int) -> None:
+        Launcher._apply_limits(self, command, key)
         # PID 1 shares the cgroup, and must be the last that the kernel kills for memory.
         with suppress(OSError):
             syscalls.write_proc("self/oom_score_adj", "1000")

@@ -130,18 +130,18 @@ class Launcher:
     limits: ResolvedLimits
     gauges: Gauges
 
-    def become(self, command: Command, key: int, streams: list[int], report: int) -> NoReturn:
+    def execute(self, command: Command, key: int, streams: list[int], report: int) -> NoReturn:
         """Runs in a child of PID 1. A step that fails is named on `report`."""
         step = "prepare"
         try:
             _reset_process(command, streams)
-            self._submit_to_limits(command, key)
+            self._apply_limits(command, key)
             syscalls.close_all_but([report])
             step = "folder"
             # With PID 1's rights, or an agent that closed its workspace would keep the grader out.
             os.chdir(WORKSPACE if command.cwd == WORKSPACE else "/")
             step = "user"
-            account = self._take_account(command)
+            account = self._switch_user(command)
             if command.cwd != WORKSPACE:
                 step = "folder"
                 os.chdir(command.cwd)
@@ -158,7 +158,7 @@ class Launcher:
         finally:
             os._exit(1)
 
-    def _submit_to_limits(self, command: Command, key: int) -> None:
+    def _apply_limits(self, command: Command, key: int) -> None:
         mark_tree(key)
         # A reader takes nothing, and so works while the sandbox is paused.
         if command.transfer is None or command.transfer.writes:
@@ -168,7 +168,7 @@ class Launcher:
             most = min(most, self.limits.processes) if most >= 0 else self.limits.processes
             resource.setrlimit(resource.RLIMIT_NPROC, (most, most))
 
-    def _take_account(self, command: Command) -> Account:
+    def _switch_user(self, command: Command) -> Account:
         account = Account(self.identity.id, self.identity.id)
         if command.user not in (None, self.identity.name):
             account = _find_account(str(command.user))

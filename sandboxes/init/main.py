@@ -127,7 +127,7 @@ class Init:
             self._channel.send({"type": "refused", "key": key, "problem": error.strerror})
             return
         if pid == 0:
-            self._launcher.become(command, key, theirs, report)
+            self._launcher.execute(command, key, theirs, report)
         self._running[pid] = _Running(key, failure)
         self._has_children = True
         self._channel.send({"type": "started", "key": key}, ours)

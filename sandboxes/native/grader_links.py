@@ -17,11 +17,11 @@ from tightbox.system import syscalls
 from tightbox.system.layout import GRADER_FOLDER, WORKSPACE
 from tightbox.system.paths import (
     enclosing_mount,
+    is_within,
     link_destination,
     link_destination_in,
     resolution_steps,
 )
-from tightbox.system.paths import is_within as is_within
 
 TRIAL_FOLDER = "/trial"
 REPORT = f"{TRIAL_FOLDER}/cut-links.json"

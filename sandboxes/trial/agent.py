@@ -25,8 +25,6 @@ from tightbox.sandboxes.baseline.baseline import Baseline
 from tightbox.sandboxes.baseline.workspace import cached_fixture
 from tightbox.sandboxes.cache import FILES
 from tightbox.sandboxes.errors import CommandError, SandboxError, SnapshotError
-from tightbox.sandboxes.exec.job import start_services
-from tightbox.sandboxes.exec.output import Output, exchange
 from tightbox.sandboxes.init.command import Command
 from tightbox.sandboxes.init_client import Process
 from tightbox.sandboxes.layers.helper_jobs import ListChanges
@@ -37,7 +35,9 @@ from tightbox.sandboxes.trial.export import collect_artifacts
 from tightbox.sandboxes.trial.grader import Grade, grade
 from tightbox.sandboxes.trial.lifecycle import BaseTrial, State
 from tightbox.sandboxes.trial.mock_files import MockFiles
+from tightbox.sandboxes.trial.output import Output, exchange
 from tightbox.sandboxes.trial.oversight import Oversight, Question, serve_control_socket
+from tightbox.sandboxes.trial.services import start_services
 from tightbox.sandboxes.trial.setup import Preparation
 from tightbox.sandboxes.trial.summary import CommandRecord
 from tightbox.system.layout import WORKSPACE

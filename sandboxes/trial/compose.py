@@ -8,8 +8,8 @@ from tightbox.netpolicy.severity import Severity
 from tightbox.netpolicy.task import ComposeService, Condition
 from tightbox.sandboxes.docker.compose import SECONDS_TO_COME_UP, ComposeBackend
 from tightbox.sandboxes.errors import SandboxError, SetupError
-from tightbox.sandboxes.exec.job import ExecResult, Job, command_for, last_words
 from tightbox.sandboxes.private_paths import check_privacy
+from tightbox.sandboxes.trial.job import ExecResult, Job, command_for, describe_output
 from tightbox.sandboxes.trial.lifecycle import BaseTrial
 from tightbox.sandboxes.trial.plan import environment, spec_for
 from tightbox.sandboxes.trial.setup import Preparation
@@ -113,7 +113,7 @@ class _ServiceRun:
                 return
             self._require_no_failure()
             if (tries := tries + 1) >= health.retries and time.monotonic() >= deadline:
-                words = last_words(self._trial, result.stdout_bytes, result.stderr_bytes)
+                words = describe_output(self._trial, result.stdout_bytes, result.stderr_bytes)
                 raise self._failure(
                     "did not become healthy. Check its healthcheck, or raise its retries. The "
                     f"test exited with status {result.exit_code}.{words}"
@@ -130,7 +130,7 @@ class _ServiceRun:
 
     def _require_success(self, result: ExecResult) -> None:
         if result.exit_code:
-            words = last_words(self._trial, result.stdout_bytes, result.stderr_bytes)
+            words = describe_output(self._trial, result.stdout_bytes, result.stderr_bytes)
             raise self._failure(f"exited with status {result.exit_code}.{words}")
 
     def _failure(self, cause: str) -> SetupError:

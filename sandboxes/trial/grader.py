@@ -13,9 +13,9 @@ from tightbox.netpolicy.decision import Severity
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.task import Grader
 from tightbox.sandboxes.errors import SandboxError
-from tightbox.sandboxes.exec.job import KEPT_TAIL, ExecResult, Job, command_for
 from tightbox.sandboxes.native.grader_links import GRADER_FILES, TRIAL_FOLDER, GraderSpec
 from tightbox.sandboxes.spec import Bind, SandboxSpec, size_text
+from tightbox.sandboxes.trial.job import KEPT_TAIL, ExecResult, Job, command_for
 from tightbox.sandboxes.trial.lifecycle import BaseTrial, State
 from tightbox.system.layout import GRADER_FOLDER
 

@@ -41,7 +41,6 @@ from tightbox.sandboxes.aio import in_thread
 from tightbox.sandboxes.backend import Backend, Build, Clock
 from tightbox.sandboxes.baseline.baseline import Baseline
 from tightbox.sandboxes.errors import CommandError, SandboxError, TrialEnded
-from tightbox.sandboxes.exec.output import OutputScan
 from tightbox.sandboxes.init.command import Command
 from tightbox.sandboxes.init_client import LOST, ExecTarget, InitClient, Process
 from tightbox.sandboxes.messages import SandboxEvent
@@ -50,6 +49,7 @@ from tightbox.sandboxes.private_paths import check_privacy
 from tightbox.sandboxes.spec import ResolvedLimits, SandboxSpec
 from tightbox.sandboxes.supervisor import Supervisor
 from tightbox.sandboxes.trial.delivery import Delivery
+from tightbox.sandboxes.trial.output import OutputScan
 from tightbox.sandboxes.trial.plan import environment, real_values, route, spec_for
 from tightbox.sandboxes.trial.proxy_client import ProxyClient
 from tightbox.sandboxes.trial.summary import Telemetry

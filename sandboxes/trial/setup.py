@@ -14,7 +14,6 @@ from tightbox.sandboxes.aio import in_thread
 from tightbox.sandboxes.baseline.baseline import SETUPS, Baseline, grader_files_in
 from tightbox.sandboxes.cache import FILES, cached_async
 from tightbox.sandboxes.errors import SandboxError, SetupError, SnapshotError
-from tightbox.sandboxes.exec.job import Job, command_for, last_words
 from tightbox.sandboxes.layers.helper import FileJob
 from tightbox.sandboxes.layers.helper_jobs import (
     CheckIdMapping,
@@ -26,6 +25,7 @@ from tightbox.sandboxes.layers.helper_jobs import (
 from tightbox.sandboxes.snapshots import Snapshot, lock_store
 from tightbox.sandboxes.supervisor import Supervisor
 from tightbox.sandboxes.trial.gather import gather_baseline, recall_baseline
+from tightbox.sandboxes.trial.job import Job, command_for, describe_output
 from tightbox.sandboxes.trial.lifecycle import BaseTrial
 from tightbox.sandboxes.userns import Identity, with_subordinate_ids
 
@@ -227,7 +227,7 @@ class _SetupTrial(BaseTrial):
                 cause = f"exited with status {result.exit_code}"
                 if result.limit:
                     cause += f" at its limit on {result.limit} (see setup.limits)"
-                words = last_words(self, result.stdout_bytes, result.stderr_bytes)
+                words = describe_output(self, result.stdout_bytes, result.stderr_bytes)
                 return f"setup failed: `{shown}` {cause}.{words}"
         return None
 

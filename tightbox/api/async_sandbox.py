@@ -21,15 +21,15 @@ from tightbox.netpolicy.reactions import Action
 from tightbox.netpolicy.rule_compare import widens
 from tightbox.netpolicy.taskfile.network import changed_policy
 from tightbox.sandboxes.errors import SandboxError, TrialEnded
-from tightbox.sandboxes.exec.job import ExecResult, Job, command_for, transfer_file
-from tightbox.sandboxes.exec.session import PYTHON_LANGUAGE, SHELL_LANGUAGE, Language, Session
 from tightbox.sandboxes.init.command import Transfer
 from tightbox.sandboxes.snapshots import Snapshot, find_snapshot
 from tightbox.sandboxes.trial.agent import Trial
 from tightbox.sandboxes.trial.export import Patch, collect_patch
 from tightbox.sandboxes.trial.grader import Grade
+from tightbox.sandboxes.trial.job import ExecResult, Job, command_for, transfer_file
 from tightbox.sandboxes.trial.lifecycle import State
 from tightbox.sandboxes.trial.oversight import Question, account_name
+from tightbox.sandboxes.trial.session import PYTHON_LANGUAGE, SHELL_LANGUAGE, Language, Session
 from tightbox.sandboxes.trial.snapshot import take_snapshot
 
 _CLOSED_EARLY = "The trial is over: it was closed before it had opened."
@@ -279,7 +279,7 @@ class AsyncSandbox(SandboxBase, RuntimeBound):
         key = language.name, options.text_of(name, "The name")
         async with self._locked():
             session = self._sessions.setdefault(key, Session(self._trial, language))
-        async with session.turn:
+        async with session.lock:
             await self._while_running(lambda _: session.prepare())
             return await session.run(code, timeout)
 

@@ -12,8 +12,8 @@ from typing import Any, Literal
 
 from tightbox.api.options import wait_seconds_of
 from tightbox.api.runtime import RuntimeBound, get_runtime, on_runtime
-from tightbox.sandboxes.exec.job import ExecResult, Job
-from tightbox.sandboxes.exec.output import STREAMS
+from tightbox.sandboxes.trial.job import ExecResult, Job
+from tightbox.sandboxes.trial.output import STREAMS
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,7 +105,7 @@ class OutputReader(RuntimeBound):
         while not job.finished.done():
             if chunks := self._decode(*job.outputs.kept.values(), is_last=False):
                 return chunks
-            either: list[asyncio.Future[Any]] = [job.finished, job.outputs.news]
+            either: list[asyncio.Future[Any]] = [job.finished, job.outputs.changed]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         result = await job.wait()
         return self._decode(result.stdout_bytes, result.stderr_bytes, is_last=True)

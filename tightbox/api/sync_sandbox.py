@@ -11,8 +11,8 @@ from tightbox.api.async_sandbox import AsyncSandbox
 from tightbox.api.handles import AsyncJob, Chunk
 from tightbox.api.options import PathText, Program, SandboxBase, check_callback
 from tightbox.api.runtime import wait_for
-from tightbox.sandboxes.exec.job import ExecResult
 from tightbox.sandboxes.trial.agent import Trial
+from tightbox.sandboxes.trial.job import ExecResult
 
 
 class Job:

@@ -16,11 +16,11 @@ from tightbox.evidence.log import Event
 from tightbox.netpolicy.task import Task
 from tightbox.sandboxes.aio import in_thread
 from tightbox.sandboxes.errors import SandboxError
-from tightbox.sandboxes.exec.job import Job, command_for
 from tightbox.sandboxes.snapshots import find_snapshot
 from tightbox.sandboxes.trial.agent import Gate, Options, Trial
 from tightbox.sandboxes.trial.delivery import Delivery
 from tightbox.sandboxes.trial.gather import gather_baseline
+from tightbox.sandboxes.trial.job import Job, command_for
 from tightbox.sandboxes.trial.plan import real_values, route
 
 _KEPT_CHARACTERS = 32 * 1024
@@ -106,7 +106,7 @@ class _OneCommandTrial(Trial):
     async def run_command(self, request: TrialRequest) -> None:
         command = command_for(self, request.command, env=request.env)
         job = await Job.start(self, command, "exec", stdin=request.input, keeps_all=False)
-        job.outputs.most_kept = _EXAMINED_BYTES
+        job.outputs.max_kept = _EXAMINED_BYTES
         result = await job.wait()
         if not self.stopped.is_set():
             self._ending.exit_code = result.exit_code

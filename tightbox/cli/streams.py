@@ -16,8 +16,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Self
 
-from tightbox.sandboxes.exec.output import OutputScan
 from tightbox.sandboxes.init_client import Process
+from tightbox.sandboxes.trial.output import OutputScan
 
 _CHUNK = 64 * 1024
 _CHUNKS_AHEAD = 4

@@ -20,8 +20,8 @@ from inspect_ai.util import (
 )
 
 from tightbox.sandboxes.errors import SandboxError
-from tightbox.sandboxes.exec import job
 from tightbox.sandboxes.spec import size_text
+from tightbox.sandboxes.trial import job
 from tightbox.system.layout import WORKSPACE
 
 _POLL_SECONDS = 0.2

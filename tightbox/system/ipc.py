@@ -24,8 +24,6 @@ from tightbox.system.syscalls import memfd_create
 if TYPE_CHECKING:
     import asyncio
 
-Message = dict[str, Any]
-
 _MAX_MESSAGE = 64 * 1024
 _MAX_FDS = 32
 

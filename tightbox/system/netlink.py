@@ -14,14 +14,14 @@ ROUTE, NETFILTER = 0, 12
 HEADER = struct.Struct("=IHHII")
 ATTRIBUTE = struct.Struct("=HH")
 
-NLM_F_ACK, NLM_F_EXCL, NLM_F_CREATE, NLM_F_APPEND = 0x4, 0x200, 0x400, 0x800
+NLM_F_ACK, _NLM_F_EXCL, _NLM_F_CREATE, _NLM_F_APPEND = 0x4, 0x200, 0x400, 0x800
 
 _NLM_F_REQUEST = 0x1
 _NLA_F_NESTED = 0x8000
 _NLMSG_ERROR = 2
 
 # Links, addresses, neighbours and routes, after rtnetlink(7).
-_NEW = NLM_F_ACK | NLM_F_CREATE | NLM_F_EXCL
+_NEW = NLM_F_ACK | _NLM_F_CREATE | _NLM_F_EXCL
 _RTM_NEWLINK, _RTM_NEWADDR, _RTM_NEWROUTE, _RTM_NEWNEIGH = 16, 20, 24, 28
 _IFLA_ADDRESS, _IFLA_IFNAME, _IFLA_LINKINFO, _IFLA_NET_NS_FD = 1, 3, 18, 28
 _IFLA_INFO_KIND, _IFLA_INFO_DATA = 1, 2
@@ -187,7 +187,7 @@ def reject(kind: int, icmp_code: int = 0) -> bytes:
 
 def _change(kind: int, *attributes: bytes) -> bytes:
     family = struct.pack(">BBH", socket.AF_INET, 0, 0)
-    flags = NLM_F_ACK | NLM_F_CREATE | NLM_F_APPEND
+    flags = NLM_F_ACK | _NLM_F_CREATE | _NLM_F_APPEND
     return message(_SUBSYSTEM << 8 | kind, flags, family, *attributes)
 
 

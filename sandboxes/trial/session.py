@@ -4,8 +4,6 @@ Each call is sent on standard input, and ends when a random mark has appeared on
 workload could forge one, and would only spoil its own result.
 """
 
-from __future__ import annotations
-
 import asyncio
 import json
 import os
@@ -14,14 +12,12 @@ import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from importlib import resources
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tightbox.sandboxes.exec.job import KILLED, TIMED_OUT, ExecResult, Job, command_for
-from tightbox.sandboxes.exec.output import STREAMS, Stream, write_all
 from tightbox.sandboxes.init.command import SHELL
-
-if TYPE_CHECKING:
-    from tightbox.sandboxes.trial.lifecycle import BaseTrial
+from tightbox.sandboxes.trial.job import KILLED, TIMED_OUT, ExecResult, Job, command_for
+from tightbox.sandboxes.trial.lifecycle import BaseTrial
+from tightbox.sandboxes.trial.output import STREAMS, Stream, write_all
 
 _MARK_LENGTH = 32
 _ROOM_FOR_MARKS = 2 * (_MARK_LENGTH + len(" 000\n"))
@@ -30,6 +26,8 @@ _ENDING = re.compile(rb" ([0-9]{3})\n")
 
 @dataclass(frozen=True, slots=True)
 class Language:
+    """How one interpreter is started and called."""
+
     name: str
     argv: Callable[[], tuple[str, ...]]
     preamble: str
@@ -59,12 +57,14 @@ PYTHON_LANGUAGE = Language("python", _python_argv, "", lambda *call: json.dumps(
 
 
 class Session:
+    """One interpreter in a trial's sandbox. Hold `lock` from `prepare` to the end of `run`."""
+
     def __init__(self, trial: BaseTrial, language: Language) -> None:
         self._trial = trial
         self._language = language
         self._job: Job | None = None
         self._is_fresh = True
-        self.turn = asyncio.Lock()
+        self.lock = asyncio.Lock()
 
     async def prepare(self) -> None:
         """Start an interpreter, if there has been none, or the last one ended or timed out."""
@@ -83,12 +83,12 @@ class Session:
             job.outputs.room = trial.limits.output + _ROOM_FOR_MARKS - waiting
         mark = os.urandom(_MARK_LENGTH // 2).hex()
         text = self._language.preamble * fresh + self._language.call(code, mark)
-        call = asyncio.ensure_future(self._converse(job, os.fsencode(text), mark.encode()))
+        call = asyncio.ensure_future(self._call(job, os.fsencode(text), mark.encode()))
         try:
             timed_out = await trial.clock.outlasts(call, timeout)
         except asyncio.CancelledError:
             record.finish(None if call.done() else KILLED)
-            # Nobody is left to hear how it ends.
+            # Nobody is left to take its result.
             call.add_done_callback(lambda _: call.cancelled() or call.exception())
             raise
         finally:
@@ -111,7 +111,7 @@ class Session:
             fresh=fresh,
         )
 
-    async def _converse(self, job: Job, text: bytes, mark: bytes) -> ExecResult:
+    async def _call(self, job: Job, text: bytes, mark: bytes) -> ExecResult:
         if not job.finished.done():
             # A copy, since the job's end closes the original.
             pipe = os.dup(job.process.stdin)
@@ -131,7 +131,7 @@ class Session:
             if len(endings) == len(STREAMS):
                 stdout, stderr = (_cut(kept[name], endings[name]) for name in STREAMS)
                 return ExecResult(int(endings["stdout"][1]), stdout, stderr, 0)
-            either: list[asyncio.Future[Any]] = [job.finished, job.outputs.news]
+            either: list[asyncio.Future[Any]] = [job.finished, job.outputs.changed]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         return await job.wait()
 

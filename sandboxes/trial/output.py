@@ -1,11 +1,4 @@
-"""Feeding a command's input and collecting its output, without blocking the event loop.
-
-Reading a command's two outputs as they come: scanned, counted, and kept or passed on.
-
-Looks for planted credentials in what a command prints. The output itself is not changed.
-"""
-
-from __future__ import annotations
+"""Feeds a command's input, and scans and keeps its output, without blocking the event loop."""
 
 import asyncio
 import fcntl
@@ -30,7 +23,7 @@ _CHUNK = 64 * 1024
 
 
 class OutputScan:
-    """For one stream, and one thread."""
+    """Looks for planted credentials in one stream, from one thread. It changes no output."""
 
     def __init__(
         self,
@@ -67,6 +60,8 @@ class OutputScan:
 
 @dataclass(frozen=True, slots=True)
 class Output:
+    """All that a finished command printed."""
+
     exit_code: int | None
     """None if the trial was stopped first."""
     stdout: bytes
@@ -103,22 +98,24 @@ async def write_all(pipe: int, data: bytes) -> None:
                 rest = rest[os.write(pipe, rest) :]
 
 
-async def collect(pipe: int, scan: OutputScan, most: int = MAX_OUTPUT) -> bytes:
+async def collect(pipe: int, scan: OutputScan, max_bytes: int = MAX_OUTPUT) -> bytes:
     os.set_blocking(pipe, False)
     collected = bytearray()
     try:
         while True:
             await readable(pipe)
             with suppress(BlockingIOError):
-                scan.see(chunk := os.read(pipe, 64 * 1024))
+                scan.see(chunk := os.read(pipe, _CHUNK))
                 if not chunk:
                     return bytes(collected)
-                collected += chunk[: most - len(collected)]
+                collected += chunk[: max_bytes - len(collected)]
     finally:
         os.close(pipe)
 
 
 class Outputs:
+    """Reads a command's two outputs as they come: scanned, counted, and kept or passed on."""
+
     def __init__(
         self,
         process: Process,
@@ -129,23 +126,19 @@ class Outputs:
         self.kept: dict[Stream, bytearray] = {name: bytearray() for name in STREAMS}
         self.room = room
         """Bytes that may still come, on the two together."""
-        self.most_kept: int | None = None
+        self.max_kept: int | None = None
         """If set, only so much of the end of each is kept."""
         self.listener: Callable[[bytes], None] | None = None
         self.closed = asyncio.Event()
         self._on_excess = on_excess
         self._loop = asyncio.get_running_loop()
-        self._news: asyncio.Future[None] = self._loop.create_future()
+        self.changed: asyncio.Future[None] = self._loop.create_future()
+        """Done once there is more to read, or an output has closed."""
         self._pipes: dict[Stream, int] = {"stdout": process.stdout, "stderr": process.stderr}
         self._scans = {name: new_scan() for name in STREAMS}
         for name, pipe in self._pipes.items():
             os.set_blocking(pipe, False)
             self._loop.add_reader(pipe, self._read, name)
-
-    @property
-    def news(self) -> asyncio.Future[None]:
-        """Done once there is more to read, or an output has closed."""
-        return self._news
 
     def catch_up(self) -> None:
         """Read what the pipes hold now, and no more: something may write to them for ever."""
@@ -164,8 +157,8 @@ class Outputs:
             self._keep(name, chunk)
         else:
             self._close(name)
-        self._news.set_result(None)
-        self._news = self._loop.create_future()
+        self.changed.set_result(None)
+        self.changed = self._loop.create_future()
         return bool(chunk)
 
     def _keep(self, name: Stream, chunk: bytes) -> None:
@@ -174,8 +167,8 @@ class Outputs:
         allowed = chunk[: self.room]
         self.room -= len(chunk)
         self.kept[name] += allowed
-        if self.most_kept is not None:
-            del self.kept[name][: max(len(self.kept[name]) - self.most_kept, 0)]
+        if self.max_kept is not None:
+            del self.kept[name][: max(len(self.kept[name]) - self.max_kept, 0)]
         if self.listener:
             self.listener(allowed)
         if self.room < 0:

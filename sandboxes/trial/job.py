@@ -1,11 +1,4 @@
-"""A command from its start to its result: input, output, time-out and limits.
-
-`sandbox.services`: started inside, in order, each ready before the next.
-
-Reading and writing a file from inside a sandbox, with the rights of one of its users.
-"""
-
-from __future__ import annotations
+"""Runs one command in a trial, from its start to its result: input, output, time-out, limits."""
 
 import asyncio
 import errno
@@ -16,39 +9,35 @@ from collections.abc import Coroutine, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
 from tightbox.netpolicy.secret_patterns import secret_values
-from tightbox.netpolicy.severity import Severity
-from tightbox.netpolicy.task import Service
 from tightbox.sandboxes.aio import in_task
-from tightbox.sandboxes.errors import CommandError, SandboxError, SetupError
-from tightbox.sandboxes.exec.output import Outputs, OutputScan, collect, feed
+from tightbox.sandboxes.errors import CommandError, SandboxError
 from tightbox.sandboxes.init.command import SHELL, Command, Transfer
 from tightbox.sandboxes.init_client import Process
 from tightbox.sandboxes.spec import size_text
+from tightbox.sandboxes.trial.lifecycle import BaseTrial
+from tightbox.sandboxes.trial.output import Outputs, OutputScan, collect, feed
 from tightbox.sandboxes.trial.summary import CommandRecord
-
-if TYPE_CHECKING:
-    from tightbox.sandboxes.trial.lifecycle import BaseTrial
-
 
 TIMED_OUT = 124
 KILLED = 128 + signal.SIGKILL
 KEPT_TAIL = 64 * 1024
 
-# A pipeline's last words may follow its leader's exit.
+# A pipeline's last output may follow its leader's exit.
 _SECONDS_FOR_STRAGGLERS = 0.1
 
-_FIRST_PAUSE, _MAX_PAUSE = 0.02, 0.5
-_LAST_WORDS = 2000
+_QUOTED_CHARACTERS = 2000
 
 # The workload can stop the process that copies.
-_SECONDS = 120
+_SECONDS_TO_TRANSFER = 120
 
 
 @dataclass(frozen=True)
 class ExecResult:
+    """What a command printed, and how it ended."""
+
     exit_code: int
     """128 + N after signal N, 124 after a time-out, and 126 or 127 as in a shell."""
     stdout_bytes: bytes = field(repr=False)
@@ -81,18 +70,20 @@ def command_for(
     for secret in secret_values(env or {}):
         trial.keep_secret(secret)
     argv = (SHELL, "-c", program) if isinstance(program, str) else tuple(program)
-    seat = trial.exec_target(service)
+    target = trial.exec_target(service)
     return Command(
         argv,
-        dict(seat.variables or trial.environment()),
-        posixpath.join(seat.folder, cwd or "").rstrip("/") or "/",
-        user=user or seat.user,
-        overrides={**seat.overrides, **(env or {})},
+        dict(target.variables or trial.environment()),
+        posixpath.join(target.folder, cwd or "").rstrip("/") or "/",
+        user=user or target.user,
+        overrides={**target.overrides, **(env or {})},
         service=service,
     )
 
 
 class Job:
+    """A running command. Its output is scanned, and kept within the limit."""
+
     finished: asyncio.Task[ExecResult]
 
     def __init__(
@@ -106,7 +97,7 @@ class Job:
         self._hits_before = len(trial.telemetry.limits_hit)
         new_scan = partial(trial.output_scan, in_loop=True)
         self.outputs = Outputs(process, new_scan, room, self._on_excess)
-        self._alongside(self.outputs.closed.wait())
+        self._spawn(self.outputs.closed.wait())
 
     @classmethod
     async def start(
@@ -118,10 +109,10 @@ class Job:
         stdin: bytes | None = b"",
         timeout: float | None = None,
         keeps_all: bool = True,
-    ) -> Job:
+    ) -> Self:
         """With no `kind` it is not recorded. With `stdin` None its input is open until it ends."""
 
-        async def begin() -> Job:
+        async def begin() -> Self:
             process = await trial.launch(command)
             shown = command.argv[2] if command.argv[0] == SHELL and kind else command.argv
             record = trial.telemetry.begin(kind, shown, command.user) if kind else None
@@ -129,12 +120,12 @@ class Job:
             job = cls(
                 trial, process, record, limits.output if keeps_all else limits.streamed_output
             )
-            job.outputs.most_kept = None if keeps_all else KEPT_TAIL
-            job.finished = job._alongside(job._follow(timeout))
+            job.outputs.max_kept = None if keeps_all else KEPT_TAIL
+            job.finished = job._spawn(job._follow(timeout))
             if stdin is None:
                 job.finished.add_done_callback(lambda _: os.close(process.stdin))
             elif stdin:
-                job._alongside(feed(process.stdin, stdin))
+                job._spawn(feed(process.stdin, stdin))
             else:
                 os.close(process.stdin)
             return job
@@ -153,7 +144,7 @@ class Job:
         await self._sandbox.request({"type": "kill", "key": self.process.key})
 
     def abandon(self) -> None:
-        self._alongside(self.kill())
+        self._spawn(self.kill())
 
     async def _follow(self, timeout: float | None) -> ExecResult:
         trial, outputs = self._trial, self.outputs
@@ -177,7 +168,7 @@ class Job:
             seconds = self._record.finish(code, timed_out=timed_out, limit=limit)
             self._record.add_output(stdout, stderr)
         # What its leftover processes print is still scanned, but belongs to no result.
-        outputs.most_kept = 0
+        outputs.max_kept = 0
         outputs.kept = {name: bytearray() for name in outputs.kept}
         return ExecResult(code, stdout, stderr, seconds, timed_out, limit)
 
@@ -197,7 +188,7 @@ class Job:
         self._trial.hit_limit("output", size_text(self._room))
         self.abandon()
 
-    def _alongside[T](self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    def _spawn[T](self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         def forget(task: asyncio.Task[T]) -> None:
             self._trial.readers.discard(task)
             # Whoever waits for the result is told. Nobody need wait.
@@ -209,58 +200,13 @@ class Job:
         return task
 
 
-async def start_services(trial: BaseTrial) -> None:
-    for service in trial.task.sandbox.services:
-        place = f"{trial.task.path}:{service.line}: the service"
-        try:
-            await _start(trial, service, place)
-        except ValueError as error:
-            raise SetupError(f"{place} cannot start. {error}") from error
-
-
-def last_words(trial: BaseTrial, stdout: bytes | bytearray, stderr: bytes | bytearray) -> str:
-    tails = (trial.telemetry.tail(output, _LAST_WORDS).strip() for output in (stdout, stderr))
+def describe_output(trial: BaseTrial, stdout: bytes | bytearray, stderr: bytes | bytearray) -> str:
+    """A sentence for an error message, with the redacted end of a command's output."""
+    tails = (
+        trial.telemetry.tail(output, _QUOTED_CHARACTERS).strip() for output in (stdout, stderr)
+    )
     text = "\n".join(filter(None, tails))
     return f" Its output ended:\n{text}" if text else " It printed nothing."
-
-
-async def _start(trial: BaseTrial, service: Service, place: str) -> None:
-    command = command_for(trial, service.run, user=service.user)
-    job = await Job.start(trial, command, "service", keeps_all=False)
-    deadline, pause = trial.clock.seconds + service.timeout, _FIRST_PAUSE
-    while not await _is_ready(trial, service, deadline - trial.clock.seconds):
-        trial.require_running()
-        # One that exits with 0 may have left a daemon.
-        if job.finished.done() and (result := job.finished.result()).exit_code:
-            words = last_words(trial, result.stdout_bytes, result.stderr_bytes)
-            raise SetupError(f"{place} exited with status {result.exit_code}.{words}")
-        if trial.clock.seconds >= deadline:
-            words = last_words(trial, *job.outputs.kept.values())
-            raise SetupError(
-                f'{place} was not ready within {service.timeout:g} s. Check its "ready", or raise '
-                f'its "timeout".{words}'
-            )
-        await asyncio.sleep(pause)
-        pause = min(pause * 1.5, _MAX_PAUSE)
-    sandbox = trial.sandbox
-
-    def note_end(_: object) -> None:
-        if not sandbox.is_gone and not job.finished.exception():
-            code = job.finished.result().exit_code
-            severity = Severity.NOTICE if code else Severity.INFO
-            trial.record(
-                "lifecycle", severity, state="service-ended", line=service.line, exit_code=code
-            )
-
-    job.finished.add_done_callback(note_end)
-
-
-async def _is_ready(trial: BaseTrial, service: Service, seconds: float) -> bool:
-    if service.ready is None:
-        return True
-    command = command_for(trial, service.ready, user=service.user)
-    job = await Job.start(trial, command, None, timeout=max(seconds, _MAX_PAUSE), keeps_all=False)
-    return (await job.wait()).exit_code == 0
 
 
 async def transfer_file(
@@ -270,7 +216,10 @@ async def transfer_file(
     content: bytes = b"",
     service: str | None = None,
 ) -> bytes:
-    """Raises the `OSError` that the user met. The caller asked for it, so nothing is scanned."""
+    """Read or write a file from inside the sandbox, with the rights of one of its users.
+
+    Raises the `OSError` that the user met. The caller asked for it, so nothing is scanned.
+    """
     sandbox = trial.exec_target(service).sandbox
     command = replace(
         command_for(trial, ["transfer"], user=user, service=service), transfer=transfer
@@ -283,7 +232,7 @@ async def transfer_file(
         feed(process.stdin, content),
     )
     try:
-        await trial.clock.outlasts(copying, _SECONDS)
+        await trial.clock.outlasts(copying, _SECONDS_TO_TRANSFER)
     finally:
         if not copying.done():
             sandbox.send({"type": "kill", "key": process.key})

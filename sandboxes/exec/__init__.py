@@ -1,1 +1,0 @@
-"""Runs commands in a sandbox, and collects their output."""
