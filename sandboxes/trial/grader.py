@@ -9,8 +9,8 @@ from typing import Any
 
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.folders import GRADER_NAME, LOG_NAME, MOCK_STATE_NAME
-from tightbox.netpolicy.decision import Severity
 from tightbox.netpolicy.policy import Policy
+from tightbox.netpolicy.severity import Severity
 from tightbox.netpolicy.task import Grader
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.native.grader_links import GRADER_FILES, TRIAL_FOLDER, GraderSpec
