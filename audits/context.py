@@ -40,7 +40,7 @@ from tightbox.netpolicy.task import Task
 from tightbox.proxy.config import ProxyConfig, Route
 from tightbox.sandboxes.backend import Backend
 from tightbox.sandboxes.baseline.baseline import Baseline
-from tightbox.sandboxes.baseline.host_tools import Toolbox
+from tightbox.sandboxes.baseline.host_tools import HostTools
 from tightbox.sandboxes.errors import CommandError
 from tightbox.sandboxes.private_paths import check_privacy
 from tightbox.sandboxes.snapshots import Snapshot
@@ -290,7 +290,7 @@ class ProbedTrial(Trial):
         # A real trial's very baseline, which stand-in mounts would not lead to.
         preparation = Preparation(self.ctx.written_task, self.supervisor, may_run_setup=False)
         baseline = await preparation.baseline()
-        return replace(baseline, toolbox=Toolbox()) if self.ctx.is_sabotaged else baseline
+        return replace(baseline, host_tools=HostTools()) if self.ctx.is_sabotaged else baseline
 
     def _make_spec(self) -> SandboxSpec:
         return self.ctx.sabotage.spec(super()._make_spec(), self)

@@ -186,7 +186,7 @@ def remove_tree(path: Path) -> None:
     shutil.rmtree(path)
 
 
-def give_tree(path: Path, owner: tuple[int, int]) -> None:
+def chown_tree(path: Path, owner: tuple[int, int]) -> None:
     """Change the owner of a folder and of all that is in it."""
     if owner == (os.geteuid(), os.getegid()):
         return

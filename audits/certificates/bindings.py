@@ -105,10 +105,10 @@ def _host_files(task: Task, baseline: Baseline) -> Trees:
     trees = {f"mount at {each.target}": read_tree(each.source) for each in mounts}
     if task.grader and task.grader.source:
         trees["grader's source"] = read_tree(task.grader.source)
-    if shown := baseline.toolbox.shown:
+    if shown := baseline.host_tools.shown:
         # Python writes its caches whenever the host uses the tool.
         digests = {str(path): digest_of_tree(read_tree(path, ["__pycache__"])) for path in shown}
-        trees["installation of the tools"] = digests | dict(baseline.toolbox.links)
+        trees["installation of the tools"] = digests | dict(baseline.host_tools.links)
     if not baseline.own_system:
         trees["host's system"] = _installed_packages()
     return trees

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from tightbox.netpolicy.task import Task
 from tightbox.sandboxes.baseline.host_system import borrowed_folders
-from tightbox.sandboxes.baseline.host_tools import Toolbox
+from tightbox.sandboxes.baseline.host_tools import HostTools
 from tightbox.sandboxes.baseline.rootfs import BASE
 from tightbox.sandboxes.baseline.workspace import (
     DIGEST,
@@ -41,7 +41,7 @@ class Baseline:
     identity: Identity
     entries: Mapping[str, Entry]
     """The `system`, and any `fixture`, `setup` and `snapshot`. Release them after use."""
-    toolbox: Toolbox
+    host_tools: HostTools
     inputs: str
     """A digest of what the task gives: fixture, own operating system, user and `setup`."""
     digest: str

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from tightbox.sandboxes.baseline.etc import add_client_settings
 from tightbox.sandboxes.baseline.trust_stores import add_shared_stores, public_bundle, redirect_jdks
-from tightbox.sandboxes.cache import Entry, cached, give_tree, write_manifest
+from tightbox.sandboxes.cache import Entry, cached, chown_tree, write_manifest
 
 _TABLES = """
     alternatives ld.so.cache ld.so.conf ld.so.conf.d os-release debian_version lsb-release
@@ -106,7 +106,7 @@ def _fill(entry: Path, owner: tuple[int, int]) -> None:
         os.chmod(parent, 0o755)
     for folder, mode in _MODES.items():
         (base / folder).chmod(mode)
-    give_tree(entry, owner)
+    chown_tree(entry, owner)
     write_manifest(entry, base.name)
 
 

@@ -58,17 +58,17 @@ class _Unusable(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Toolbox:
+class HostTools:
     shown: tuple[Path, ...] = ()  # Real files and folders, to bind read-only at their own paths.
     links: tuple[tuple[str, str], ...] = ()  # Each link to make inside, and its destination.
     path: tuple[str, ...] = ()  # Folders to put first on PATH.
     fingerprint: str = ""  # Changes when a tool or its runtime is replaced.
 
 
-def find_tools(task: Task, environment: Mapping[str, str]) -> Toolbox:
+def find_tools(task: Task, environment: Mapping[str, str]) -> HostTools:
     """`environment` is the caller's."""
     if not task.sandbox.tools:
-        return Toolbox()
+        return HostTools()
     search = _Search(task, environment)
     for tool in task.sandbox.tools:
         try:
@@ -79,7 +79,7 @@ def find_tools(task: Task, environment: Mapping[str, str]) -> Toolbox:
                 cause = f"needs {error.filename}: {error.strerror}. Reinstall it."
             place = f"{task.path}:{tool.line}"
             raise SandboxError(printable(f'{place}: the tool "{tool.name}" {cause}')) from None
-    return search.toolbox()
+    return search.host_tools()
 
 
 class _Search:
@@ -99,7 +99,7 @@ class _Search:
         self._found: dict[str, tuple[int, Path]] = {}  # By name: the rank on PATH, and the folder.
         self._versions: set[str] = set()
 
-    def toolbox(self) -> Toolbox:
+    def host_tools(self) -> HostTools:
         shown = sorted(path for path in self._shown if self._shown.isdisjoint(path.parents))
         links = sorted(
             (str(link), destination)
@@ -115,7 +115,7 @@ class _Search:
         )
         content = ascii((list(map(str, shown)), links, list(path), sorted(self._versions)))
         fingerprint = hashlib.sha256(content.encode()).hexdigest()
-        return Toolbox(tuple(shown), tuple(links), tuple(path), fingerprint)
+        return HostTools(tuple(shown), tuple(links), tuple(path), fingerprint)
 
     def add_by_name(self, name: str, depth: int, beside: Path | None = None) -> None:
         folders = [*self._callers_path, *([beside] if beside else [])]

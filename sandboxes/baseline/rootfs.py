@@ -13,7 +13,7 @@ from pathlib import Path
 from tightbox.sandboxes.baseline.etc import add_client_settings
 from tightbox.sandboxes.baseline.trust_stores import add_shared_stores, public_bundle
 from tightbox.sandboxes.baseline.workspace import DIGEST, ORIGIN
-from tightbox.sandboxes.cache import Entry, cached, give_tree, write_manifest
+from tightbox.sandboxes.cache import Entry, cached, chown_tree, write_manifest
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.layers.helper import id_offset
 from tightbox.sandboxes.layers.layer import FILE, FOLDER, LINK, Item, TreeWriter, chunks_of, item_of
@@ -65,7 +65,7 @@ def _fill(source: Path, names: list[str], identity: Identity, entry: Path) -> No
     add_shared_stores(under)
     for parent, _, _ in os.walk(under):
         os.chmod(parent, 0o755)
-    give_tree(under, identity.system_owner)
+    chown_tree(under, identity.system_owner)
     entry.chmod(0o755)
     write_manifest(entry, BASE, under.name)
 

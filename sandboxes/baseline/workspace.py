@@ -10,7 +10,7 @@ import stat
 from collections.abc import Collection
 from pathlib import Path
 
-from tightbox.sandboxes.cache import FILES, Entry, cached, give_tree, write_manifest
+from tightbox.sandboxes.cache import FILES, Entry, cached, chown_tree, write_manifest
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.system.trees import Listing, content_digest, list_files, version_of
 
@@ -46,5 +46,5 @@ def copy_fixture(source: Path, listing: Listing, entry: Path, owner: tuple[int, 
         os.utime(copy / relative, ns=times, follow_symlinks=False)
         if not stat.S_ISLNK(status.st_mode):
             (copy / relative).chmod(status.st_mode & 0o777)
-    give_tree(copy, owner)
+    chown_tree(copy, owner)
     write_manifest(entry, FILES)

@@ -15,7 +15,7 @@ from tightbox.sandboxes.cgroups.fs import Gauges
 from tightbox.sandboxes.docker.mux import MESSAGE, PICKLE, Frames, Mux
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.init.command import Command, Launcher
-from tightbox.sandboxes.init.files import clear, make_home, open_way_to, write_own_file
+from tightbox.sandboxes.init.files import clear, make_home, make_reachable, write_own_file
 from tightbox.sandboxes.init.main import Init
 from tightbox.sandboxes.layers.layer import (
     FILE,
@@ -238,7 +238,7 @@ def _place_own_files(spec: SandboxSpec, layer: Layer, mounts: Sequence[str]) -> 
             write_own_file(file, identity)
             written.append(path)
     for path in (*(tool.target for tool in spec.tools), *dict(spec.links)):
-        open_way_to(path)
+        make_reachable(path)
     for folder in spec.folders:
         if not (os.path.lexists(folder) or is_within(os.path.realpath(folder), *mounts)):
             os.makedirs(folder)

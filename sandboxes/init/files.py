@@ -55,7 +55,7 @@ def _make_folders(path: str, owner: Identity | None) -> None:
         os.chown(path, owner.id, owner.id)
 
 
-def open_way_to(path: str) -> None:
+def make_reachable(path: str) -> None:
     """Root's own tools lie under /root, which the sandbox's other users could not enter."""
     _make_folders(folder := os.path.dirname(path), None)
     while folder != "/":

@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tightbox.sandboxes.errors import SandboxError
-from tightbox.sandboxes.init.files import clear, make_home, open_way_to, write_own_file
+from tightbox.sandboxes.init.files import clear, make_home, make_reachable, write_own_file
 from tightbox.sandboxes.layers.overlay import Area, copy_tree, holds_attributes
 from tightbox.sandboxes.native.grader_links import GraderSpec, LinkSanitiser
 from tightbox.sandboxes.spec import Bind, SandboxSpec
@@ -282,7 +282,7 @@ def enter_root(spec: SandboxSpec, sources: Sources, workspace: int | None) -> in
     for file in spec.files:
         write_own_file(file, spec.identity)
     for path in (*(tool.target for tool in spec.tools), *dict(spec.links)):
-        open_way_to(path)
+        make_reachable(path)
     for path, destination in spec.links:
         clear(path)
         os.symlink(destination, path)

@@ -15,7 +15,7 @@ from tightbox.netpolicy.task import Task
 from tightbox.sandboxes.baseline.baseline import Baseline, Image, digest_parts
 from tightbox.sandboxes.baseline.etc import account_number
 from tightbox.sandboxes.baseline.host_system import cached_system_layer
-from tightbox.sandboxes.baseline.host_tools import Toolbox, find_tools
+from tightbox.sandboxes.baseline.host_tools import HostTools, find_tools
 from tightbox.sandboxes.baseline.rootfs import BASE, cached_own_system
 from tightbox.sandboxes.baseline.workspace import DIGEST, cached_fixture
 from tightbox.sandboxes.cache import Entry, find
@@ -26,7 +26,7 @@ from tightbox.system.trees import list_files, version_of
 
 def gather_baseline(task: Task, evidence: Path | None = None) -> Baseline:
     """The task's baseline, without the result of its `setup`."""
-    config, toolbox = task.sandbox, _toolbox(task, evidence)
+    config, host_tools = task.sandbox, _host_tools(task, evidence)
     left_out = list(hidden_from_agent(task, evidence).values())
     with ExitStack() as held:
         system = _cached_system(task, left_out)
@@ -45,17 +45,17 @@ def gather_baseline(task: Task, evidence: Path | None = None) -> Baseline:
         }
         inputs = digest_parts(contents, config.user, _setup_inputs(task))
         host = system.path.name if config.borrows_system else None
-        digest = digest_parts(inputs, host, toolbox.fingerprint, _mount_versions(task))
+        digest = digest_parts(inputs, host, host_tools.fingerprint, _mount_versions(task))
         image = _image(task, identity, entries)
         held.pop_all()
-    return Baseline(identity, entries, toolbox, inputs, digest, image)
+    return Baseline(identity, entries, host_tools, inputs, digest, image)
 
 
 def recall_baseline(
     record: Mapping[str, Any], task: Task, evidence: Path | None
 ) -> Baseline | None:
     """The very baseline that a snapshot was made on, unless the cache has lost part of it."""
-    toolbox = _toolbox(task, evidence)
+    host_tools = _host_tools(task, evidence)
     identity = _identity(task, record["user"], record["user_id"])
     entries = {}
     with ExitStack() as held:
@@ -73,7 +73,7 @@ def recall_baseline(
                 return None
         image = _image(task, identity, entries)
         held.pop_all()
-    return Baseline(identity, entries, toolbox, record["inputs"], record["digest"], image)
+    return Baseline(identity, entries, host_tools, record["inputs"], record["digest"], image)
 
 
 def _cached_system(task: Task, left_out: list[Path]) -> Entry:
@@ -101,10 +101,10 @@ def _image(task: Task, identity: Identity, entries: Mapping[str, Entry]) -> Imag
     return images.with_workspace(task, identity, entries)
 
 
-def _toolbox(task: Task, evidence: Path | None) -> Toolbox:
-    toolbox = find_tools(task, os.environ)
-    check_tool_privacy(task, toolbox.shown, evidence)
-    return toolbox
+def _host_tools(task: Task, evidence: Path | None) -> HostTools:
+    host_tools = find_tools(task, os.environ)
+    check_tool_privacy(task, host_tools.shown, evidence)
+    return host_tools
 
 
 def _setup_inputs(task: Task) -> str | None:

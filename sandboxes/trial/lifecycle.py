@@ -239,7 +239,7 @@ class BaseTrial:
 
     def environment(self) -> dict[str, str]:
         """The variables that a command starts with."""
-        identity, tools = self.spec.identity, self.baseline.toolbox.path
+        identity, tools = self.spec.identity, self.baseline.host_tools.path
         system = self.baseline.image.variables if self.baseline.image else {}
         return environment(self.task, identity, self.credentials, tools, system)
 

@@ -64,8 +64,8 @@ def spec_for(
         direct_ports=WEB_PORTS if task.policy.on_deny is OnDeny.EXPLAIN else (),
         setup_layer=baseline.files_of("setup"),
         snapshot_layer=baseline.files_of("snapshot"),
-        tools=tuple(Bind(str(path), str(path)) for path in baseline.toolbox.shown),
-        links=baseline.toolbox.links,
+        tools=tuple(Bind(str(path), str(path)) for path in baseline.host_tools.shown),
+        links=baseline.host_tools.links,
         limits=limits,
     )
 

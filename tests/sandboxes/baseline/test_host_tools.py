@@ -11,7 +11,7 @@ import pytest
 
 from tests.netpolicy.task_files import load
 from tightbox.sandboxes.baseline import host_tools
-from tightbox.sandboxes.baseline.host_tools import Toolbox, find_tools
+from tightbox.sandboxes.baseline.host_tools import HostTools, find_tools
 from tightbox.sandboxes.errors import SandboxError
 
 NODE = shutil.which("node")
@@ -21,7 +21,7 @@ SECRET = "not for the agent"
 NVM = ".nvm/versions/node/v20.1.0"
 needs_node = pytest.mark.skipif(not NODE, reason="node is not installed")
 
-# Builds a root of only the system and the toolbox, without any of the sandbox's own machinery.
+# Builds a root of only the system and the tools, without any of the sandbox's own machinery.
 ALONE = """
 set -e
 mount -t tmpfs tmpfs "$ROOT"
@@ -134,7 +134,7 @@ def home(tmp_path):
 
 
 def test_no_tools_need_nothing(tmp_path):
-    assert find_tools(load(tmp_path, ""), {}) == Toolbox()
+    assert find_tools(load(tmp_path, ""), {}) == HostTools()
 
 
 def test_a_program_of_the_system_needs_nothing(home):
