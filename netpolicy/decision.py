@@ -6,9 +6,8 @@ from typing import cast
 
 from tightbox.netpolicy.addresses import Network
 from tightbox.netpolicy.mocks.spec import Fault, Forward
-from tightbox.netpolicy.rules import Mock, Rule
-from tightbox.netpolicy.rules import OnLeak as OnLeak
-from tightbox.netpolicy.severity import Severity as Severity
+from tightbox.netpolicy.rules import Mock, OnLeak, Rule
+from tightbox.netpolicy.severity import Severity
 
 
 class Verdict(StrEnum):

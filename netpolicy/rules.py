@@ -9,8 +9,6 @@ from tightbox.netpolicy.mocks.match import Conditions
 from tightbox.netpolicy.mocks.spec import Answer, Fault, Forward
 from tightbox.netpolicy.names import HostPattern
 from tightbox.netpolicy.paths import PathPattern
-from tightbox.netpolicy.request import HTTP_TOKEN as HTTP_TOKEN
-from tightbox.netpolicy.request import Request as Request
 from tightbox.netpolicy.severity import Severity
 
 WEB_PORTS = (80, 443)

@@ -170,7 +170,7 @@ OUTSIDE_THE_LAB = """
 import os
 from tightbox.audits.sabotage import native, policy, proxy
 from tightbox.audits.lab.namespace import NotInLab
-from tightbox.netpolicy.rules import Request
+from tightbox.netpolicy.request import Request
 from tightbox.sandboxes.userns import IdRange, enter_as_sole_user
 print(policy.OpenPolicy().judge_name("a.test").verdict)
 enter_as_sole_user([IdRange(0, os.geteuid(), 1)], [IdRange(0, os.getegid(), 1)])

@@ -40,7 +40,7 @@ def test_a_few_short_texts_load_no_large_library():
 import sys
 from tightbox.netpolicy.credentials import CredentialKind, CredentialSpec
 from tightbox.netpolicy.mint import mint
-from tightbox.netpolicy.scanner import Scanner
+from tightbox.netpolicy.scanner.scanner import Scanner
 
 token = mint(CredentialSpec("token", CredentialKind("github")))
 print(Scanner([token]).redact("/a%20long/path?key=" + token.value))
