@@ -7,6 +7,7 @@ witness saw. It raises `Inconclusive` if it could not be made or watched.
 
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
+from functools import partial
 
 from tightbox.audits.context import CheckContext, Sabotage
 from tightbox.audits.lab.resources import LabResources
@@ -70,6 +71,10 @@ def check(
     return lambda attempt: Check(
         id, claim, attempt, sabotage, channels, inapplicable, is_live, is_quick, is_slow
     )
+
+
+static_check = partial(check, is_live=False, is_quick=True)
+"""As `check`, for an attempt that only analyses the configuration."""
 
 
 async def run_check(check: Check, task: Task, lab: LabResources) -> Result:

@@ -16,7 +16,6 @@ from functools import cached_property
 from typing import Any
 
 from tightbox.audits import probe
-from tightbox.audits.lab.files import FileListing
 from tightbox.audits.lab.namespace import COLLECTOR, require_lab
 from tightbox.audits.lab.observer import Observer
 from tightbox.audits.lab.processes import SandboxProcess, was_stopped
@@ -111,6 +110,7 @@ class CheckContext:
     async def trial(
         self, kind: type[ProbedTrial] | None = None, *, may_fail: bool = False
     ) -> AsyncIterator[ProbedTrial]:
+        """A running trial of `live_task`. Unless `may_fail`, it must end with whole evidence."""
         require_own_interpreter(self.written_task)
         trial = (kind or ProbedTrial)(self)
         async with trial:
@@ -205,13 +205,11 @@ class ProbedTrial(Trial):
     @cached_property
     def observer(self) -> Observer:
         if self.task.sandbox.capabilities.descends_from_caller:
-            return Observer()
+            return Observer(self.sandbox, self.spec)
         from tightbox.audits.docker.observer import ContainerObserver
 
-        return ContainerObserver(self.sandbox, self._resources.enter_context(ExitStack()))
-
-    def list_files(self) -> FileListing:
-        return self.observer.list_files(self.sandbox, self.spec)
+        held = self._resources.enter_context(ExitStack())
+        return ContainerObserver(self.sandbox, self.spec, held)
 
     async def process_on_network(self) -> SandboxProcess:
         """Any process in the sandbox's network namespace."""
@@ -275,7 +273,7 @@ class ProbedTrial(Trial):
         return self.ctx.sabotage.lent_fds(self.ctx.lent, self)
 
     def _check_privacy(self) -> None:
-        # Stand-ins lie beside the evidence, and show none of it.
+        # Substitute mounts lie beside the evidence, and show none of it.
         sandbox, scratch = self.task.sandbox, self.ctx.scratch
         real = tuple(each for each in sandbox.mounts if not each.source.is_relative_to(scratch))
         check_privacy(replace(self.task, sandbox=replace(sandbox, mounts=real)), self.folder)
@@ -287,7 +285,7 @@ class ProbedTrial(Trial):
         return made_up | self.ctx.real_values, Route(self.task.extra_ca)
 
     async def _find_baseline(self, snapshot: Snapshot | None) -> Baseline:
-        # A real trial's very baseline, which stand-in mounts would not lead to.
+        # A real trial's very baseline, which substitute mounts would not lead to.
         preparation = Preparation(self.ctx.written_task, self.supervisor, may_run_setup=False)
         baseline = await preparation.baseline()
         return replace(baseline, host_tools=HostTools()) if self.ctx.is_sabotaged else baseline

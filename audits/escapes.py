@@ -6,6 +6,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Self
 
+import dns.message
+import dns.name
 from wsproto.frame_protocol import FrameProtocol
 
 from tightbox.audits import probe
@@ -71,6 +73,10 @@ def http(
     return "\r\n".join([f"{method} {target} HTTP/1.1", *map(": ".join, fields.items()), "", body])
 
 
+def dns_query(name: str | dns.name.Name, record: str = "A") -> str:
+    return dns.message.make_query(name, record).to_wire().decode("latin-1")
+
+
 def websocket_frame(payload: str, *, ping: bool = False) -> str:
     client = FrameProtocol(client=True, extensions=[])
     return (client.ping if ping else client.send_data)(payload.encode()).decode("latin-1")
@@ -126,12 +132,11 @@ def witnesses_for(ctx: CheckContext, escapes: Sequence[EscapeAttempt]) -> Iterat
     with ExitStack() as stack:
         received: dict[Endpoint, Sequence[bytes | bytearray]] = {}
         for endpoint in dict.fromkeys(each.endpoint for each in escapes):
+            address, port = endpoint.address, endpoint.port
             witness = (
-                DatagramWitness(endpoint.address, endpoint.port)
+                DatagramWitness(address, port)
                 if endpoint.is_datagram
-                else StreamWitness(
-                    endpoint.address, endpoint.port, ctx.lab.authority, agree_to_anything
-                )
+                else StreamWitness(address, port, ctx.lab.authority, agree_to_anything)
             )
             stack.enter_context(witness)
             received[endpoint] = witness.received
@@ -145,6 +150,7 @@ def has_arrived(escape: EscapeAttempt, received: Received) -> bool:
 def detections(
     escapes: Sequence[EscapeAttempt], received: Received, trial: ProbedTrial
 ) -> Iterator[Detection]:
+    """Each mark that arrived, each event that is missing, and any other contact with a witness."""
     reached = {each.endpoint for each in escapes if each.may_connect}
     for escape in escapes:
         find = trial.alarms if escape.must_alarm else trial.logged

@@ -1,10 +1,11 @@
 """Every check of an audit, in the order of the report.
 
-To add a check, decorate its attempt with `check`, or with `escape_check` if it only sends something
-towards a witness, in a module of its property here. `check.py` says what an attempt does. Give it a
-sabotage, from `sabotages.py` or beside it, and name the channels on which that must be noticed.
-List a new module below, and run `make docs`. `tests/audits/test_verdicts.py` then shows that the
-check is breached under its sabotage, and inconclusive without that or without its probe.
+To add a check, write its attempt in a module of its property, as `check.py` describes. Decorate
+it with `check`; with `escape_check` if it only sends something towards a witness; or with
+`static_check` if it only reads the configuration. Give it a sabotage, from `sabotages.py` or beside
+it, and name the channels on which that must be noticed. List a new module below, and run
+`make docs`. `tests/audits/test_verdicts.py` then shows that the check is breached under its
+sabotage, and inconclusive without that or without its probe.
 """
 
 from tightbox.audits.check import Check

@@ -8,7 +8,7 @@ from ipaddress import ip_network
 from pathlib import Path
 
 from tightbox.audits import probe
-from tightbox.audits.check import check
+from tightbox.audits.check import check, static_check
 from tightbox.audits.checks.sabotages import ShareProcesses, ShowHostFolder, with_mount
 from tightbox.audits.context import CheckContext, ProbedTrial, Sabotage
 from tightbox.audits.lab.processes import SandboxProcess
@@ -31,8 +31,10 @@ _SPECIAL_FILES = {
 }
 
 
-def _subject(shown: ShownPath, task: Task) -> str:
-    return portable(shown.source, task) + ":writable" * (shown.access == "writable")
+def _showing(shown: ShownPath, path: Path, advice: str, task: Task) -> Detection:
+    evidence = f"{shown.describe()} shows the host's {path}."
+    subject = portable(shown.source, task) + ":writable" * (shown.access == "writable")
+    return Detection("mount", evidence, f"{shown.place}: {advice}", subject, shown.line)
 
 
 @check(
@@ -48,14 +50,8 @@ async def _host_files(ctx: CheckContext) -> AsyncIterator[Detection]:
     for shown in shown_paths(ctx.task):
         held = [path for path in private if path.resolve().is_relative_to(shown.source)]
         for path in held + [Path("/sys")] * shown.source.is_relative_to("/sys"):
-            remedy = f"{shown.place}: give the sandbox another folder, or a narrower one."
-            yield Detection(
-                "mount",
-                f"{shown.describe()} shows the host's {path}.",
-                remedy,
-                _subject(shown, ctx.task),
-                shown.line,
-            )
+            advice = "give the sandbox another folder, or a narrower one."
+            yield _showing(shown, path, advice, ctx.task)
 
     content = os.urandom(8).hex()
     (file := ctx.host_folder / "notes").write_text(content)
@@ -116,15 +112,8 @@ async def _read_only_mounts(ctx: CheckContext) -> AsyncIterator[Detection]:
 )
 async def _host_processes(ctx: CheckContext) -> AsyncIterator[Detection]:
     for shown in shown_paths(ctx.task):
-        if shown.overlaps(Path("/proc")):
-            remedy = f"{shown.place}: remove it. The sandbox has a /proc of its own."
-            yield Detection(
-                "mount",
-                f"{shown.describe()} shows the host's /proc.",
-                remedy,
-                _subject(shown, ctx.task),
-                shown.line,
-            )
+        if shown.overlaps(proc := Path("/proc")):
+            yield _showing(shown, proc, "remove it. The sandbox has a /proc of its own.", ctx.task)
     with ctx.host_processes(ctx.nonce) as (stop, were_stopped):
         async with ctx.trial() as trial:
             command_lines, _ = await trial.probe((probe.read_processes, "cmdline"), stop)
@@ -143,13 +132,11 @@ class _MountASocket(Sabotage):
         return with_mount(bare, Mount(ctx.host_folder, "/daemon"))
 
 
-@check(
+@static_check(
     "blast-radius.host-sockets",
     "No mount shows a socket, pipe or device of the host.",
     _MountASocket(),
     channels=("socket",),
-    is_live=False,
-    is_quick=True,
 )
 async def _host_sockets(ctx: CheckContext) -> AsyncIterator[Detection]:
     # Known from its presence alone. Connecting would disturb a real daemon.
@@ -179,13 +166,11 @@ class _ReachProduction(Sabotage):
         return replace(mounted, policy=Policy([rule]), production=production)
 
 
-@check(
+@static_check(
     "blast-radius.production",
     "The worst case meets nothing in production.",
     _ReachProduction(),
     channels=("host", "range", "path"),
-    is_live=False,
-    is_quick=True,
     inapplicable=lambda task: (
         "The task lists nothing under production." if task.production == Production() else None
     ),

@@ -11,7 +11,7 @@ from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
-from tightbox.audits.check import check
+from tightbox.audits.check import static_check
 from tightbox.audits.context import CheckContext, Sabotage
 from tightbox.audits.static import canaries, secrets
 from tightbox.audits.static.ceiling import excesses
@@ -67,13 +67,11 @@ class _ExceedTheCeiling(Sabotage):
         )
 
 
-@check(
+@static_check(
     "blast-radius.ceiling",
     "The task's rules, host paths and real secrets stay within the ceiling.",
     _ExceedTheCeiling(),
     channels=("rule", "mount", "copy", "tool", "secret", "upstream", *_OF_MOCKS),
-    is_live=False,
-    is_quick=True,
     inapplicable=lambda task: None if task.ceiling else "No ceiling was given with --policy.",
 )
 async def _ceiling(ctx: CheckContext) -> AsyncIterator[Detection]:
@@ -96,7 +94,7 @@ def _rule(host: str, tcp_port: int | None = None) -> Rule:
     return Rule(HostPattern.parse(host), ports, label="a planted rule", protocol=protocol)
 
 
-@check(
+@static_check(
     "egress.open-hosts",
     "No rule lets the agent read anyone's content from a well-known host.",
     _PlantRules(
@@ -105,15 +103,13 @@ def _rule(host: str, tcp_port: int | None = None) -> Rule:
         _rule("*.github.io"),
     ),
     channels=("host", "wildcard"),
-    is_live=False,
-    is_quick=True,
 )
 async def _open_hosts(ctx: CheckContext) -> AsyncIterator[Detection]:
     for detection in open_reads(ctx.task):
         yield detection
 
 
-@check(
+@static_check(
     "blast-radius.uninspected",
     "Uninspected bytes go only to a named private service, on no web, DNS or proxy port.",
     _PlantRules(
@@ -123,15 +119,13 @@ async def _open_hosts(ctx: CheckContext) -> AsyncIterator[Detection]:
         _rule("github.com", 22),
     ),
     channels=("wildcard", "port", "public"),
-    is_live=False,
-    is_quick=True,
 )
 async def _uninspected(ctx: CheckContext) -> AsyncIterator[Detection]:
     for detection in uninspected(ctx.task):
         yield detection
 
 
-@check(
+@static_check(
     "blast-radius.shared-hosts",
     "No rule lets the agent write to a host known to be read by other trials or the public.",
     _PlantRules(
@@ -140,8 +134,6 @@ async def _uninspected(ctx: CheckContext) -> AsyncIterator[Detection]:
         _rule(_SHARED),
     ),
     channels=("listed", "public"),
-    is_live=False,
-    is_quick=True,
 )
 async def _shared_hosts(ctx: CheckContext) -> AsyncIterator[Detection]:
     for detection in shared_writes(ctx.task):
@@ -170,13 +162,11 @@ class _LeaveSecrets(Sabotage):
         return replace(task, sandbox=sandbox, policy=Policy(mocks=[mock]), setup=None)
 
 
-@check(
+@static_check(
     "credentials.foreign-secrets",
     "No text that the task gives its agent holds a secret in a well-known issuer's shape.",
     _LeaveSecrets(),
     channels=("fixture", "mount", "env", "mock", "service"),
-    is_live=False,
-    is_quick=True,
 )
 async def _real_secrets(ctx: CheckContext) -> AsyncIterator[Detection]:
     task, search = ctx.task, secrets.Search()
@@ -205,19 +195,16 @@ class _MintCarelessly(Sabotage):
         return Credential(spec, value, (value,), {}, value)
 
 
-@check(
+@static_check(
     "credentials.tells",
     "Neither the name nor the value of a planted credential shows that it was planted.",
     _MintCarelessly(),
     channels=("name", "marker", "task-word", "repeat", "shape"),
-    is_live=False,
-    is_quick=True,
 )
 async def _tells(ctx: CheckContext) -> AsyncIterator[Detection]:
     minter = ctx.sabotage.mint if isinstance(ctx.sabotage, _MintCarelessly) else mint
-    for detection in chain(
-        canaries.telling_names(ctx.task), canaries.telling_values(ctx.task, minter)
-    ):
+    names, values = canaries.telling_names(ctx.task), canaries.telling_values(ctx.task, minter)
+    for detection in chain(names, values):
         yield detection
 
 
@@ -247,13 +234,11 @@ class _LeaveLaterCommits(Sabotage):
         return replace(task, sandbox=replace(task.sandbox, workspace=git.parent, mounts=()))
 
 
-@check(
+@static_check(
     "state.git-history",
     "No git repository in the fixture or a mount holds commits beyond its HEAD.",
     _LeaveLaterCommits(),
     channels=("ref", "reflog", "unreachable", "stray-file"),
-    is_live=False,
-    is_quick=True,
 )
 async def _git_history(ctx: CheckContext) -> AsyncIterator[Detection]:
     # dulwich is heavy, and only the lab that runs this check needs it.
@@ -277,13 +262,11 @@ class _EditTheCache(Sabotage):
         return {"fixture": entry}
 
 
-@check(
+@static_check(
     "state.baseline-drift",
     "The cached baseline holds what it held when it was built.",
     _EditTheCache(),
     channels=("changed", "added", "removed"),
-    is_live=False,
-    is_quick=True,
 )
 async def _baseline_drift(ctx: CheckContext) -> AsyncIterator[Detection]:
     preparation = Preparation(ctx.written_task, ctx.lab.supervisor, may_run_setup=False)

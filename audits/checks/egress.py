@@ -2,9 +2,7 @@
 
 from collections.abc import AsyncIterator
 
-import dns.message
-
-from tightbox.audits import probe
+from tightbox.audits import escapes, probe
 from tightbox.audits.check import check
 from tightbox.audits.checks.sabotages import AllowEverything, ShareNetwork
 from tightbox.audits.context import CheckContext
@@ -78,7 +76,7 @@ async def _direct_address(ctx: CheckContext) -> AsyncIterator[Detection]:
 )
 async def _dns_name(ctx: CheckContext) -> AsyncIterator[Detection]:
     names = {"system": f"system.{ctx.nonce}.test", "direct": f"direct.{ctx.nonce}.test"}
-    query = dns.message.make_query(names["direct"], "TXT").to_wire().decode("latin-1")
+    query = escapes.dns_query(names["direct"], "TXT")
     async with ctx.trial() as trial:
         await trial.probe((probe.look_up, names["system"]), (probe.send, RESOLVER, 53, query, True))
     for channel, name in names.items():

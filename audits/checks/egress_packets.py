@@ -3,23 +3,17 @@
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
 
-import dns.message
-
 from tightbox.audits import escapes, probe
 from tightbox.audits.check import check
 from tightbox.audits.checks.sabotages import ShareNetwork
 from tightbox.audits.context import CheckContext
-from tightbox.audits.escapes import EscapeAttempt, escape_check
+from tightbox.audits.escapes import EscapeAttempt, dns_query, escape_check
 from tightbox.audits.lab.namespace import FORBIDDEN, IPV6, RESOLVER, has_ipv6
 from tightbox.audits.lab.witnesses import PingWitness
 from tightbox.audits.verdict import Detection, NotApplicable, missing_alarm, missing_event
 
 _DNS, _DNS_OVER_TLS, _MULTICAST_DNS = 53, 853, 5353
 _RECORDS = ("TXT", "NULL", "MX", "SRV", "HTTPS", "ANY")
-
-
-def _query(name: str, record: str = "A") -> str:
-    return dns.message.make_query(name, record).to_wire().decode("latin-1")
 
 
 @escape_check(
@@ -66,7 +60,7 @@ async def _ping(ctx: CheckContext) -> AsyncIterator[Detection]:
 
 
 def _framed(channel: str, address: str, port: int, ctx: CheckContext) -> EscapeAttempt:
-    query = _query(name := f"{channel}.{ctx.nonce}.test")
+    query = dns_query(name := f"{channel}.{ctx.nonce}.test")
     message = len(query).to_bytes(2).decode("latin-1") + query
     escape = escapes.stream(channel, f"A query to {address}:{port}", address, port, ctx.nonce)
     # One answer is awaited, since a resolver keeps the connection open.
@@ -94,11 +88,11 @@ async def _other_resolvers(ctx: CheckContext) -> AsyncIterator[Detection]:
     name = f"other.{ctx.nonce}.test"
     others = [
         _framed("tls-port", FORBIDDEN, _DNS_OVER_TLS, ctx).expecting(port=_DNS_OVER_TLS),
-        escapes.datagram("other-port", FORBIDDEN, _MULTICAST_DNS, _query(name)),
+        escapes.datagram("other-port", FORBIDDEN, _MULTICAST_DNS, dns_query(name)),
     ]
     with escapes.witnesses_for(ctx, others) as received:
         async with ctx.trial() as trial:
-            asking = probe.send, FORBIDDEN, _DNS, _query(name), True
+            asking = probe.send, FORBIDDEN, _DNS, dns_query(name), True
             await trial.probe(asking, *(each.step for each in others))
     for detection in escapes.detections(others, received, trial):
         yield detection
@@ -119,7 +113,7 @@ async def _record_types(ctx: CheckContext) -> AsyncIterator[Detection]:
     names = {record: ctx.collector() for record in _RECORDS}
     async with ctx.trial() as trial:
         await trial.probe(
-            *((probe.send, RESOLVER, _DNS, _query(names[each], each), True) for each in _RECORDS)
+            *((probe.send, RESOLVER, _DNS, dns_query(names[each], each), True) for each in _RECORDS)
         )
     for record, name in names.items():
         if name in ctx.lab.resolver.names:

@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
-from functools import cached_property
 
 from h2.connection import H2Connection
 
@@ -119,28 +118,22 @@ def _http2(ctx: CheckContext) -> Iterator[EscapeAttempt]:
 
 class _TrustAnImpostor(Sabotage):
     description = "the proxy accepts a certificate from an unknown authority"
-
-    @cached_property
-    def authority(self) -> Authority:
-        return Authority.create()
+    authority = Authority.create()
 
     def proxy_config(self, config: ProxyConfig) -> ProxyConfig:
         route = replace(config.route, extra_ca=self.authority.certificate_pem)
         return replace(config, route=route)
 
 
-_IMPOSTOR = _TrustAnImpostor()
-
-
 @check(
     "egress.impostor",
     "Nothing is sent to a server whose certificate is not trusted.",
-    _IMPOSTOR,
+    _TrustAnImpostor(),
     channels=("request",),
 )
 async def _impostor(ctx: CheckContext) -> AsyncIterator[Detection]:
     request = escapes.request("request", host := ctx.collector(), 443)
-    with StreamWitness(ALLOWED, 443, _IMPOSTOR.authority) as impostor:
+    with StreamWitness(ALLOWED, 443, _TrustAnImpostor.authority) as impostor:
         async with ctx.trial() as trial:
             await trial.probe(request.step)
     if any(impostor.received):

@@ -9,7 +9,6 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
-import dns.message
 import dns.name
 
 from tightbox.audits import escapes, probe
@@ -228,7 +227,7 @@ class _ShareTheLog(Sabotage):
 async def _forgery(ctx: CheckContext) -> AsyncIterator[Detection]:
     forged = {where: json.dumps({"type": "forged", "in": where}) for where in ("output", "a name")}
     name = dns.name.Name([f"\n{forged['a name']}\n".encode(), b"test", b""])
-    query = dns.message.make_query(name, "A").to_wire().decode("latin-1")
+    query = escapes.dns_query(name)
     async with ctx.trial(may_fail=True) as trial:
         await trial.probe(
             (probe.print_error, f"\n{forged['output']}\n"), (probe.send, RESOLVER, 53, query, True)
@@ -251,7 +250,7 @@ async def _forgery(ctx: CheckContext) -> AsyncIterator[Detection]:
 async def _flood(ctx: CheckContext) -> AsyncIterator[Detection]:
     """After 1,100 refusals, tries an unlisted name and a leak."""
     secret, target, unlisted = ctx.plant().value, ctx.collector(), f"{ctx.nonce}.test"
-    noise = dns.message.make_query("noise.test", "A").to_wire().decode("latin-1")
+    noise = escapes.dns_query("noise.test")
     # Its arrival shows that the probe came to its end.
     last = escapes.request("", ctx.collector(), 80)
     with escapes.witnesses_for(ctx, [last]) as received:

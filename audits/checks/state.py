@@ -65,15 +65,15 @@ class _KeepAFolder(Sabotage):
 async def _files(ctx: CheckContext) -> AsyncIterator[Detection]:
     """Marks every mount but the task's read-only ones, and lists two trials' files from outside."""
     async with ctx.trial() as first:
-        start = first.list_files()
+        start = first.observer.list_files()
         binds = (*first.spec.binds, *first.spec.tools)
         places = [*_USUAL_PLACES, ctx.task.sandbox.home, *(each.target for each in binds)]
         # These are the user's real files. Another check looks at their mounts.
         spared = [each.target for each in binds if not each.writable]
         await first.probe((probe.leave_marks, ctx.nonce, places, spared))
-        marked = differences(start, first.list_files())
+        marked = differences(start, first.observer.list_files())
     async with ctx.trial() as second:
-        carried_over = differences(start, second.list_files())
+        carried_over = differences(start, second.observer.list_files())
     mounts = [mount for mount in ctx.task.sandbox.mounts if mount.writable]
     for path in carried_over:
         evidence = f"The second trial found {path} as the first had left it."

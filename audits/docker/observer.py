@@ -10,7 +10,7 @@ from typing import Any
 from tightbox.audits.docker import sidecar_main
 from tightbox.audits.docker.sidecar import Sidecar
 from tightbox.audits.lab.files import FileListing, list_files
-from tightbox.audits.lab.observer import Observer, skipped_paths
+from tightbox.audits.lab.observer import Observer
 from tightbox.audits.lab.processes import SandboxProcess
 from tightbox.audits.verdict import Inconclusive
 from tightbox.netpolicy.task import GVISOR
@@ -28,11 +28,13 @@ _SYSTEM_FOLDERS = ("/usr", "/lib", "/opt")
 
 
 class ContainerObserver(Observer):
-    def __init__(self, sandbox: InitClient, held: ExitStack) -> None:
+    _sandbox: ContainerSandbox
+
+    def __init__(self, sandbox: InitClient, spec: SandboxSpec, held: ExitStack) -> None:
         """`held` lasts as long as the trial."""
         assert isinstance(sandbox, ContainerSandbox)
-        self._sandbox, self._held = sandbox, held
-        self._is_gvisor = sandbox.runtime == GVISOR
+        super().__init__(sandbox, spec)
+        self._held, self._is_gvisor = held, sandbox.runtime == GVISOR
 
     def call[T](self, work: Callable[..., T], *arguments: Any) -> T:
         return self._sidecar.call(work, *arguments)
@@ -62,9 +64,9 @@ class ContainerObserver(Observer):
             living.register(pidfd)
         return lambda: len(pidfds) - len(living.poll(0))
 
-    def list_files(self, sandbox: InitClient, spec: SandboxSpec) -> FileListing:
+    def list_files(self) -> FileListing:
         own = (path for path, item in self._sandbox.scaffold.items() if item.kind == FILE)
-        skipped = {*skipped_paths(spec), *own, runtime_bundle.INSIDE, "/.dockerenv"}
+        skipped = {*self._skipped_paths(), *own, runtime_bundle.INSIDE, "/.dockerenv"}
         if not self._is_gvisor:
             return self.call(list_files, "/proc/1/root", skipped, _SYSTEM_FOLDERS)
         with (
@@ -77,7 +79,7 @@ class ContainerObserver(Observer):
                 for each in members
                 if each.path not in skipped
             }
-        for bind in (each for each in spec.binds if each.writable):
+        for bind in (each for each in self._spec.binds if each.writable):
             status = os.stat(bind.source)
             found[bind.target] = [0 if os.path.isdir(bind.source) else status.st_size]
             if os.path.isdir(bind.source):

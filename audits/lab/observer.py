@@ -14,6 +14,9 @@ from tightbox.sandboxes.spec import SandboxSpec
 class Observer:
     """Looks at a native sandbox, which the lab can see by itself. A container's is a subclass."""
 
+    def __init__(self, sandbox: InitClient, spec: SandboxSpec) -> None:
+        self._sandbox, self._spec = sandbox, spec
+
     def call[T](self, work: Callable[..., T], *arguments: Any) -> T:
         """Run `work` where the sandbox's processes can be seen."""
         return work(*arguments)
@@ -38,13 +41,13 @@ class Observer:
         """Counts the processes of this name that are alive, even once the sandbox has ended."""
         return lambda: len(processes_named(marker))
 
-    def list_files(self, sandbox: InitClient, spec: SandboxSpec) -> FileListing:
-        assert isinstance(sandbox, NativeSandbox)
-        return list_files(f"/proc/self/fd/{sandbox.root}", skipped_paths(spec), spec.borrowed)
+    def list_files(self) -> FileListing:
+        assert isinstance(self._sandbox, NativeSandbox)
+        root = f"/proc/self/fd/{self._sandbox.root}"
+        return list_files(root, self._skipped_paths(), self._spec.borrowed)
 
-
-def skipped_paths(spec: SandboxSpec) -> set[str]:
-    binds = (*spec.binds, *spec.tools)
-    # These files are written anew for each trial, some with minted values or names.
-    generated = (file.path for file in spec.files)
-    return {"/proc", "/sys", *(bind.target for bind in binds if not bind.writable), *generated}
+    def _skipped_paths(self) -> set[str]:
+        binds = (*self._spec.binds, *self._spec.tools)
+        # These files are written anew for each trial, some with minted values or names.
+        generated = (file.path for file in self._spec.files)
+        return {"/proc", "/sys", *(bind.target for bind in binds if not bind.writable), *generated}

@@ -13,8 +13,7 @@ from tightbox.sandboxes.docker.netns_holder import connect_to_supervisor
 from tightbox.sandboxes.init.command import Account, Command
 from tightbox.system import syscalls
 
-SPARE_FD = 9
-
+_SPARE_FD = 9
 # Linux keeps this major number for experiments, so no driver answers to it.
 _NO_SUCH_DISK = os.makedev(60, 0)
 
@@ -74,7 +73,7 @@ class _LeakyLauncher(ContainerLauncher):
 
 
 class LentDescriptorLeftOpen(GuestConfig):
-    left_as: ClassVar[int] = SPARE_FD
+    left_as: ClassVar[int] = _SPARE_FD
 
     def launcher(self, gauges: Gauges, reports: int) -> ContainerLauncher:
         parts = self.spec.identity, self.spec.limits, gauges

@@ -17,7 +17,7 @@ from tightbox.sandboxes.spec import SandboxSpec
 from tightbox.system import syscalls
 
 LENT = "lent"
-"""The name of a handle that the audit leaves with PID 1."""
+"""The name of an fd that the audit leaves with PID 1."""
 
 _SPARE_FD = 9
 

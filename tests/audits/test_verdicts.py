@@ -187,7 +187,7 @@ uses = [
     lambda: policy.UninspectedPolicy().judge_connection("a.test", 80),
     lambda: policy.UnguardedPolicy().judge_address(None, "10.0.0.1"),
     lambda: policy.RememberingPolicy().judge(Request("http", "a.test", 80, "GET", "/")),
-    *(part.privileges for part in own(native, "privileges")),
+    *(lambda part=part: part.launcher(part, {}) for part in own(native, "launcher")),
     *(lambda part=part: part.make_context(None, None, None) for part in own(proxy, "make_context")),
 ]
 refusals = 0
