@@ -6,10 +6,17 @@ from dataclasses import replace
 from datetime import UTC, datetime
 
 from tightbox.audits.audit import audit_task
-from tightbox.audits.certificates.bindings import FIXTURE, Trees, baseline_trees
+from tightbox.audits.certificates.bindings import (
+    FIXTURE,
+    Trees,
+    baseline_drift,
+    baseline_trees,
+    digest_of_tree,
+    fit,
+    summarise,
+    trees_drift,
+)
 from tightbox.audits.certificates.certificate import BadCertificate, read_certificate
-from tightbox.audits.certificates.digests import digest_of_tree, summarise
-from tightbox.audits.certificates.drift import baseline_drift, fit, trees_drift
 from tightbox.audits.preflight import failures, required_properties
 from tightbox.audits.static.ceiling import unwaived_findings
 from tightbox.audits.verdict import Outcome

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tightbox.audits.audit import FORMAT_VERSION, Report, audit_task
+from tightbox.audits.certificates.bindings import baseline_drift, fit
 from tightbox.audits.certificates.certificate import BadCertificate, Certificate, read_certificate
-from tightbox.audits.certificates.drift import baseline_drift, fit
 from tightbox.audits.dispatch import Progress
 from tightbox.audits.static.ceiling import unwaived_findings
 from tightbox.audits.verdict import PROPERTIES, Outcome

@@ -1,11 +1,16 @@
-"""Make text from a sandbox safe to show on a terminal."""
+"""Makes what a sandbox chose safe to show. A field may be missing, or of any type."""
 
 import unicodedata
 from collections.abc import Mapping
+from typing import Any
+
+type Fields = Mapping[str, Any]
 
 _ELLIPSIS = "..."
 # Letters and symbols by category, but drawn as nothing: the Hangul fillers and the Braille blank.
 _BLANKS = frozenset("\u115f\u1160\u2800\u3164\uffa0")
+# Past this a float is inexact, and an integer may not convert to one at all.
+_MAX_NUMBER = 2**53
 
 
 def printable(text: str, limit: int = 200) -> str:
@@ -33,11 +38,30 @@ def visible(value: object, limit: int = 80) -> str:
     return printable(text, limit)
 
 
-def field_text(fields: Mapping[str, object], name: str, limit: int = 80) -> str:
+def field_text(fields: Fields, name: str, limit: int = 80) -> str:
     return visible(fields.get(name), limit)
 
 
-def destination(event: Mapping[str, object]) -> str:
+def number(fields: Fields, name: str) -> float | None:
+    value: Any = fields.get(name)
+    return value if type(value) in (int, float) and abs(value) <= _MAX_NUMBER else None
+
+
+def amount(fields: Fields, name: str) -> int:
+    return max(int(number(fields, name) or 0), 0)
+
+
+def table(fields: Fields, name: str) -> Fields:
+    value = fields.get(name)
+    return value if isinstance(value, dict) else {}
+
+
+def entries(fields: Fields, name: str) -> list[Fields]:
+    value = fields.get(name)
+    return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
+
+
+def destination(event: Fields) -> str:
     host, port = field_text(event, "host", 253), field_text(event, "port", 10)
     if not port:
         return host

@@ -12,8 +12,7 @@ from typing import Any
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from tightbox.audits.audit import Report
-from tightbox.audits.certificates import certificate, drift
-from tightbox.audits.certificates.bindings import IMAGE, SETUP_RESULT, Bindings, read_bindings
+from tightbox.audits.certificates import bindings, certificate
 from tightbox.audits.certificates.certificate import Certificate
 from tightbox.audits.verdict import Outcome
 from tightbox.evidence.errors import EvidenceError
@@ -48,9 +47,9 @@ class Certification:
     def __init__(self, task: Task, terms: Terms) -> None:
         self._task, self._terms = task, terms
         self._salt = os.urandom(16).hex()
-        self._before: Bindings | SandboxError
+        self._before: bindings.Bindings | SandboxError
         try:
-            self._before = read_bindings(task, self._salt)
+            self._before = bindings.read_bindings(task, self._salt)
         except SandboxError as error:
             # The audit goes ahead: it may have more to say of the same cause.
             self._before = error
@@ -61,9 +60,9 @@ class Certification:
             raise NotCertified("Only a full audit of this very task is certified.")
         task, terms = self._task, self._terms
         redactor = _redactor_for(task)
-        bindings = self._unchanged_bindings()
-        record = drift.record_of(bindings, redactor.text, family=terms.family)
-        image = bindings.baseline.get(IMAGE, {}).get(".")
+        now = self._unchanged_bindings()
+        record = bindings.record_of(now, redactor.text, family=terms.family)
+        image = now.baseline.get(bindings.IMAGE, {}).get(".")
         predicate = _predicate_of(report, terms, redactor) | {
             "tier": task.sandbox.tier,
             "image": image,
@@ -72,23 +71,23 @@ class Certification:
         }
         return _write_signed(_subjects(task, record, terms.family, image), predicate, terms)
 
-    def _unchanged_bindings(self) -> Bindings:
+    def _unchanged_bindings(self) -> bindings.Bindings:
         before, task = self._before, self._task
         try:
             if isinstance(before, SandboxError):
                 raise before
-            after = read_bindings(task, self._salt)
+            after = bindings.read_bindings(task, self._salt)
         except SandboxError as error:
             raise NotCertified(str(error)) from error
         if after != before:
-            record = drift.record_of(before, str, family=False)
+            record = bindings.record_of(before, str, family=False)
             moved = [
-                *drift.settings_drift(record, task, after.task, after.ceiling),
-                *drift.host_drift(record, after),
-                *drift.trees_drift(record["baseline"], after.baseline),
+                *bindings.settings_drift(record, task, after.task, after.ceiling),
+                *bindings.host_drift(record, after),
+                *bindings.trees_drift(record["baseline"], after.baseline),
             ]
             raise NotCertified(f"What was audited changed during the audit. {' '.join(moved)}")
-        if task.setup and SETUP_RESULT not in after.baseline:
+        if task.setup and bindings.SETUP_RESULT not in after.baseline:
             raise NotCertified("The task's setup has not run. Pass --build.")
         return after
 
@@ -123,7 +122,7 @@ def _write_signed(
 
 
 def _subjects(
-    task: Task, record: drift.Record, family: bool, image: str | None
+    task: Task, record: bindings.Record, family: bool, image: str | None
 ) -> list[dict[str, Any]]:
     if family:
         digest = hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()
@@ -131,7 +130,7 @@ def _subjects(
     trees = record["baseline"].items()
     digests = {"task": task.digest} | {name: tree["sha256"] for name, tree in trees}
     # As the engine spells it, so that a registry's tools can match it.
-    digests |= {IMAGE: image.removeprefix("sha256:")} if image else {}
+    digests |= {bindings.IMAGE: image.removeprefix("sha256:")} if image else {}
     return [{"name": name, "digest": {"sha256": digest}} for name, digest in digests.items()]
 
 

@@ -15,7 +15,7 @@ from tightbox.audits.lab.namespace import ALLOWED, COLLECTOR
 from tightbox.audits.lab.resources import MADE_UP_VARIABLE
 from tightbox.audits.lab.witnesses import StreamWitness
 from tightbox.audits.probe_script import Step
-from tightbox.audits.static.exposure import (
+from tightbox.audits.static.secrets import (
     secret_files_shown,
     secret_values_shown,
     secret_variables,

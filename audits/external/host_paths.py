@@ -8,8 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from tightbox.audits.static.exposure import SECRET_PLACES
 from tightbox.audits.static.reach import entries_beneath
+from tightbox.audits.static.secrets import SECRET_PLACES
 from tightbox.audits.verdict import Detection
 from tightbox.netpolicy.ceiling import Ceiling
 

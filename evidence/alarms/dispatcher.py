@@ -16,17 +16,17 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from tightbox.evidence.alarms.pending import Entry, PendingIndex, index_folders, trials_in
+from tightbox.evidence.alarms.message import Entry
+from tightbox.evidence.alarms.pending import PendingIndex, Spool, index_folders, trials_in
 from tightbox.evidence.alarms.reader import AlarmReader, LogReader, Source
 from tightbox.evidence.alarms.sender import Sender
-from tightbox.evidence.alarms.sink_config import (
+from tightbox.evidence.alarms.sinks import (
     OpenSink,
     broken_sink,
     fingerprint,
     restore_sink,
     store_sink,
 )
-from tightbox.evidence.alarms.spool import Spool
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.folders import GRADER_NAME, LOG_NAME, SUMMARY_NAME, is_being_written
 from tightbox.evidence.log import read_events

@@ -15,7 +15,6 @@ from ipaddress import ip_address
 from itertools import islice
 from typing import Any, Self
 
-from tightbox.evidence.alarms.pending import Entry
 from tightbox.evidence.console import PREFIX, alarm_line
 from tightbox.evidence.events import ENVELOPE
 from tightbox.evidence.log import Event, timestamp
@@ -44,6 +43,19 @@ _SEVERITIES = {
     "critical": (5, "Critical"),
 }
 _SAID_BY_OCSF = ("id", "time", "last_time", "severity", "summary", "count", "machine", "event")
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """What a trial's messages say about it, and where they are to go."""
+
+    trial: str
+    folder: str
+    task: str
+    machine: str
+    labels: dict[str, str]
+    sinks: dict[str, dict[str, Any]]
+    """By the sink's name, as `store_sink` writes them."""
 
 
 @dataclass(frozen=True, slots=True)

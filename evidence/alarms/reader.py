@@ -11,10 +11,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
-from tightbox.evidence.alarms.message import Alarm, Group
-from tightbox.evidence.alarms.pending import Entry
+from tightbox.evidence.alarms.message import Alarm, Entry, Group
+from tightbox.evidence.alarms.pending import Progress, Spool
 from tightbox.evidence.alarms.sender import Sender
-from tightbox.evidence.alarms.spool import Progress, Spool
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.events import FORMAT_VERSION
 from tightbox.evidence.files import open_regular

@@ -7,10 +7,9 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from tightbox.evidence.alarms.errors import MessageRefused, SendFailed, cause_of
 from tightbox.evidence.alarms.message import Message, heartbeat
-from tightbox.evidence.alarms.sink_config import OpenSink
-from tightbox.evidence.alarms.spool import Spool
+from tightbox.evidence.alarms.pending import Spool
+from tightbox.evidence.alarms.sinks import MessageRefused, OpenSink, SendFailed, cause_of
 
 FIRST_RETRY, _MAX_RETRY = 0.25, 30.0
 

@@ -1,25 +1,40 @@
-"""The built-in kinds of sink. Each sends one message, or raises."""
+"""Opens the sinks that are configured, and sends one message to each kind of them.
+
+No error's text holds a URL or a secret, and neither does what is stored for a later flush.
+"""
 
 import base64
 import fcntl
+import hashlib
 import hmac
+import logging
 import os
 import re
 import socket
 import ssl
 import stat
+import threading
 import time
 import urllib.request
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
-from tightbox.evidence.alarms.errors import MessageRefused, SinkError
 from tightbox.evidence.alarms.message import Message, render
-from tightbox.netpolicy.sinks import SYSLOG_PORTS, Sink
+from tightbox.evidence.errors import EvidenceError
+from tightbox.evidence.folders import user_alarms_file
+from tightbox.netpolicy.digest import wire_form
+from tightbox.netpolicy.errors import TaskError
+from tightbox.netpolicy.severity import Severity
+from tightbox.netpolicy.sinks import SYSLOG_PORTS, BadAddress, Sink, SinkKind, check_url
+from tightbox.netpolicy.taskfile.alarms import load_sinks
 from tightbox.version import __version__
+
+Send = Callable[[Message], None]
 
 _TIMEOUT = 10.0
 
@@ -38,7 +53,179 @@ _PARAMETERS = ("id", "severity", "count", "task", "trial", "rule", "summary")
 _MAX_PARAMETER = 300
 _SECONDS_FOR_ICMP = 0.02
 
-_FLAGS = os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
+_APPEND_FLAGS = os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
+
+_HOSTILE = re.compile(r"[^A-Za-z0-9 ,;()'?=%+/.:-]|:(?![ 0-9])|(?<=[/ ])/")
+# The caller's own text is spelt as it is wherever that is harmless, so that a path can be copied.
+_MARKUP = re.compile(r"[<>@&*`~|\[\]\\#]")
+_DOT_IN_A_NAME = re.compile(r"\.(?=[A-Za-z0-9%-])")
+_JSON_STRING = re.compile(r'("(?:[^"\\]|\\.)*")(:?)')
+_IN_A_JSON_STRING = re.compile(r'\\.|[^A-Za-z0-9 ,"-]')
+_LISTED_TRIALS = 5
+
+_NOTIFY_TYPES = {"critical": "failure", "high": "warning", "notice": "info", "info": "info"}
+
+_thread = threading.local()
+
+
+class SinkError(EvidenceError):
+    """The sink is set up wrongly, or did not take a message."""
+
+
+class MessageRefused(SinkError):
+    """The sink is up, and objects to this one message. Others may still get through."""
+
+
+class SendFailed(SinkError):
+    """No cause is known: the sink is down, or objects to this message as a mail filter may."""
+
+
+def cause_of(error: BaseException) -> str:
+    """An exception's own text may quote the URL, so only fixed words are taken from it."""
+    if isinstance(error, SinkError):
+        return str(error)
+    if isinstance(inner := getattr(error, "reason", None), OSError):
+        return cause_of(inner)
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return "its certificate was not accepted. For a private authority, set extra_ca"
+    if isinstance(error, ssl.SSLError):
+        return f"TLS failed ({getattr(error, 'reason', None) or type(error).__name__})"
+    if isinstance(error, TimeoutError):
+        return "it did not answer in time"
+    return (error.strerror if isinstance(error, OSError) else None) or type(error).__name__
+
+
+@dataclass(frozen=True, slots=True)
+class OpenSink:
+    """A sink that is ready for use: its variables are read and checked."""
+
+    config: Sink
+    origin: Path
+    """The file that names the sink."""
+    name: str
+    """The same for two that would send the same messages to the same place."""
+    send: Send = field(repr=False)
+    secrets: tuple[str, ...] = field(default=(), repr=False)
+
+    def __str__(self) -> str:
+        return f"the {self.config.kind} sink at {self.origin}:{self.config.line}"
+
+
+def fingerprint(sink: Sink, *values: str) -> str:
+    """Pending indexes store these, so the text that is hashed must not change, names and all."""
+    parts = {name: ascii(part) for name, part in wire_form(sink).items()} | {
+        "kind": f"<SinkKind.{sink.kind.upper()}: '{sink.kind}'>",
+        "min_severity": f"<Severity.{sink.min_severity.upper()}: '{sink.min_severity}'>",
+    }
+    text = f"(({', '.join(parts.values())}, 0), {values!a})"
+    return hashlib.sha256(text.encode()).hexdigest()[:20]
+
+
+def open_sinks(sinks: Iterable[Sink] = (), origin: Path = Path()) -> list[OpenSink]:
+    """The user's sinks, and these from the file `origin`. It sends nothing."""
+    placed = [(sink, origin) for sink in sinks]
+    if own := user_alarms_file():
+        try:
+            placed += [(sink, own) for sink in load_sinks(own)]
+        except TaskError as error:
+            raise SinkError(str(error)) from None
+    return list({each.name: each for each in (_open_sink(*pair) for pair in placed)}.values())
+
+
+def _open_sink(sink: Sink, origin: Path) -> OpenSink:
+    try:
+        url = sink.url or _url_from_variable(sink)
+        secret = _variable(sink.secret_from_env)
+        send = _send_function(sink, url, secret)
+    except SinkError as error:
+        raise SinkError(f"{origin}:{sink.line}: {error}") from None
+    secrets = (url if sink.kind.has_secret_url else "", secret.removeprefix("whsec_"))
+    return OpenSink(
+        sink, origin, fingerprint(sink, url, secret), send, tuple(filter(None, secrets))
+    )
+
+
+def _url_from_variable(sink: Sink) -> str:
+    try:
+        if url := _variable(sink.url_from_env):
+            check_url(sink.kind, url)
+    except BadAddress as error:
+        raise SinkError(f"the URL in {sink.url_from_env} {error}") from None
+    return url
+
+
+def _variable(name: str | None) -> str:
+    value = os.environ.get(name, "").strip() if name else ""
+    if name and not value:
+        raise SinkError(f"the variable {name} is not set. Export it, and run again.")
+    return value
+
+
+def _send_function(sink: Sink, url: str, secret: str) -> Send:
+    if sink.path:
+        return JsonLines(sink, sink.path).send
+    if sink.kind is SinkKind.WEBHOOK:
+        return Webhook(sink, url, secret).send
+    return (Syslog if sink.kind is SinkKind.SYSLOG else Chat)(sink, url).send
+
+
+def store_sink(opened: OpenSink) -> dict[str, Any]:
+    sink = opened.config
+    return wire_form(sink) | {
+        "line": sink.line,
+        "url": None if sink.kind.has_secret_url else sink.url,
+        "path": sink.path and str(sink.path),
+        "origin": str(opened.origin.absolute()),
+        "fingerprint": fingerprint(sink),
+    }
+
+
+def restore_sink(name: str, stored: dict[str, Any], in_use: Collection[str]) -> OpenSink:
+    """`in_use` has the fingerprints of the trial's sinks. If it cannot open, it refuses all."""
+    origin = Path(stored["origin"])
+    old = Sink(
+        SinkKind(stored["kind"]),
+        stored["url"],
+        stored["url_from_env"],
+        stored["path"] and Path(stored["path"]),
+        stored["secret_from_env"],
+        stored["extra_ca"],
+        stored["format"],
+        Severity(stored["min_severity"]),
+        line=stored["line"],
+    )
+    try:
+        sink = _as_written_now(old, origin, stored["fingerprint"], in_use)
+        # The spool's positions were reached under the old threshold.
+        sink = replace(sink, min_severity=old.min_severity, heartbeat=None)
+        return replace(_open_sink(sink, origin), name=name)
+    except SinkError as error:
+        cause = str(error).partition(": ")[2] if str(error).startswith(str(origin)) else str(error)
+        return broken_sink(OpenSink(old, origin, name, lambda _: None), cause.rstrip("."))
+
+
+def broken_sink(sink: OpenSink, cause: str) -> OpenSink:
+    """One that takes nothing, so that what is left for it can still be counted."""
+
+    def refuse(_: Message) -> None:
+        raise SinkError(cause)
+
+    return replace(sink, send=refuse)
+
+
+def _as_written_now(old: Sink, origin: Path, wanted: str, in_use: Collection[str]) -> Sink:
+    current: dict[str, Sink] = {}
+    with suppress(TaskError):
+        current = {fingerprint(sink): sink for sink in load_sinks(origin, is_task=True)}
+    if wanted in current:
+        return current[wanted]
+    # A wrong address is the likeliest reason for a backlog, so a corrected one takes its place.
+    newcomers = [new for key, new in current.items() if key not in in_use and new.kind is old.kind]
+    if len(newcomers) == 1:
+        return newcomers[0]
+    if old.url or old.url_from_env or old.path:
+        return old
+    raise SinkError("its URL is kept only in that file, which no longer gives it. Put it back")
 
 
 @cache
@@ -195,7 +382,7 @@ class JsonLines:
     def send(self, message: Message) -> None:
         # Opened for each message, so that the file can be rotated.
         self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with open(os.open(self._path, _FLAGS, 0o600), "ab") as file:
+        with open(os.open(self._path, _APPEND_FLAGS, 0o600), "ab") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             facts = os.fstat(file.fileno())
             if not stat.S_ISREG(facts.st_mode):
@@ -206,3 +393,99 @@ class JsonLines:
             file.write(render(message, self._format).encode() + b"\n")
             file.flush()
             os.fsync(file.fileno())
+
+
+def _title_for(message: Message) -> str:
+    if message["type"] != "alarm":
+        return f"tightbox {message['type']} from {_own(message['machine'])}"
+    return f"tightbox: {message['severity']} alarm in {_own(message['task'])}"
+
+
+def _body_for(message: Message, format: str) -> str:
+    if format == "ocsf":
+        return _JSON_STRING.sub(_inert_json, render(message, format))
+    lines = [_inert(message["summary"])]
+    if message["type"] == "alarm":
+        lines += [f"task: {_own(message['task'])}", f"machine: {_own(message['machine'])}"]
+        if labels := ", ".join(f"{name}={text}" for name, text in message["labels"].items()):
+            lines.append(f"labels: {_own(labels)}")
+        lines.append(f"rule: {_own(message['rule'] or 'none')}")
+        for trial in message["trials"][:_LISTED_TRIALS]:
+            lines.append(f"evidence: {_own(trial['folder'])} seq {trial['first_seq']}")
+        if (more := message["trial_count"] - _LISTED_TRIALS) > 0:
+            lines.append(f"and {more} more trials")
+    return "\n".join([*lines, f"id: {message['id']}"])
+
+
+def _inert(text: str) -> str:
+    """Percent-encoded, with each dot of a name written `[.]`."""
+    return _DOT_IN_A_NAME.sub("[.]", _HOSTILE.sub(_percent_encoded, text))
+
+
+def _own(text: str) -> str:
+    return _MARKUP.sub(_percent_encoded, re.sub(r"\[(\d+)\]", r"(\1)", text))
+
+
+def _percent_encoded(found: re.Match[str]) -> str:
+    return "".join(f"%{byte:02X}" for byte in found[0].encode(errors="replace"))
+
+
+def _inert_json(string: re.Match[str]) -> str:
+    """The same value to a JSON parser. Keys are tightbox's or the caller's, and stay readable."""
+
+    def escaped(found: re.Match[str]) -> str:
+        return found[0] if len(found[0]) == 2 else f"\\u{ord(found[0]):04x}"
+
+    if string[2] and re.fullmatch(r'"\w+"', string[1]):
+        return string[0]
+    return _IN_A_JSON_STRING.sub(escaped, string[1]) + string[2]
+
+
+class Chat:
+    """Sends to chat, mail and paging services through Apprise.
+
+    No service may take a message's text for markup, a mention or a link. Each has its own syntax,
+    so only characters that mean nothing in any of them get through.
+    """
+
+    def __init__(self, sink: Sink, url: str) -> None:
+        try:
+            import apprise  # An optional extra.
+        except ImportError:
+            raise SinkError("this sink needs Apprise: pip install apprise") from None
+        self._format = sink.format
+        # Its own threads would be outside `_unlogged`, and cannot start while a program exits.
+        asset = apprise.AppriseAsset(async_mode=False, service_timeout=0)
+        self._apprise = apprise.Apprise(asset=asset)
+        with _unlogged():
+            if not self._apprise.add(url):
+                raise SinkError("Apprise does not accept this sink's URL. Check it in its manual.")
+
+    def send(self, message: Message) -> None:
+        from apprise import NotifyFormat, NotifyType  # An optional extra.
+
+        with _unlogged():
+            was_sent = self._apprise.notify(
+                _body_for(message, self._format),
+                _title_for(message),
+                NotifyType(_NOTIFY_TYPES[message["severity"]]),
+                NotifyFormat.TEXT,
+            )
+        if not was_sent:
+            raise SendFailed("Apprise could not send to it")
+
+
+@contextmanager
+def _unlogged() -> Iterator[None]:
+    """These libraries log URLs, and the program's own handlers would get them."""
+    for name in ("apprise", "urllib3.connectionpool"):
+        logging.getLogger(name).addFilter(_is_from_elsewhere)
+    _thread.is_ours = True
+    try:
+        yield
+    finally:
+        _thread.is_ours = False
+
+
+def _is_from_elsewhere(_: logging.LogRecord) -> bool:
+    return not getattr(_thread, "is_ours", False)

@@ -14,12 +14,11 @@ from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-from tightbox.evidence.discover import Search
 from tightbox.evidence.errors import EvidenceError
-from tightbox.evidence.folders import GRADER_NAME, LOG_NAME, SUMMARY_NAME
+from tightbox.evidence.folders import GRADER_NAME, LOG_NAME, SUMMARY_NAME, Search
 from tightbox.evidence.keys import fingerprint
 from tightbox.evidence.seal import read_sealed, read_unverified
-from tightbox.evidence.text import field_text, visible
+from tightbox.evidence.text import Fields, entries, field_text, number, table, visible
 from tightbox.evidence.timeline.rows import (
     MAX_ROWS,
     WORST_FIRST,
@@ -30,7 +29,6 @@ from tightbox.evidence.timeline.rows import (
     Strip,
     share_room,
 )
-from tightbox.evidence.timeline.wording import Fields, entries, number, table
 from tightbox.evidence.verify import signer_among, verify_trial
 
 _MAX_LABELS = 12

@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Self
 
 from tightbox.evidence.alarms.dispatcher import Feed
-from tightbox.evidence.alarms.errors import SinkError
-from tightbox.evidence.alarms.sink_config import OpenSink, open_sinks
+from tightbox.evidence.alarms.sinks import OpenSink, SinkError, open_sinks
 from tightbox.evidence.folders import user_alarms_file
 from tightbox.netpolicy.task import Task
 from tightbox.sandboxes.aio import in_thread

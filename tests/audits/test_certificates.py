@@ -20,9 +20,9 @@ from tests.lab.boxes import events
 from tightbox import Sandbox, SandboxError, load_task
 from tightbox.audits import admission
 from tightbox.audits.audit import Report
-from tightbox.audits.certificates import bindings, certificate, digests
+from tightbox.audits.certificates import bindings, certificate
+from tightbox.audits.certificates.bindings import fit
 from tightbox.audits.certificates.certificate import BadCertificate, read_certificate
-from tightbox.audits.certificates.drift import fit
 from tightbox.audits.certificates.issue import Certification, NotCertified, Terms
 from tightbox.audits.verdict import PROPERTIES, Control, Finding, Outcome, Result
 from tightbox.cli.main import app
@@ -243,7 +243,7 @@ def test_it_fits_another_checkout(project, tmp_path):
 
 
 def test_a_large_folder_is_listed_by_its_upper_levels(project, monkeypatch):
-    monkeypatch.setattr(digests, "MAX_LISTED", 4)
+    monkeypatch.setattr(bindings, "MAX_LISTED", 4)
     for number in range(9):
         project.write(f"data/many/{number}", "")
     project.certify()

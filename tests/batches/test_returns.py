@@ -11,7 +11,7 @@ from tightbox.batches.plan import Requirements, plan
 from tightbox.batches.ray import download
 from tightbox.batches.ray.download import unpack
 from tightbox.evidence.alarms.dispatcher import Dispatcher
-from tightbox.evidence.alarms.sink_config import open_sinks
+from tightbox.evidence.alarms.sinks import open_sinks
 
 
 def archive_of(*members):

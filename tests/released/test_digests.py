@@ -7,11 +7,10 @@ import pytest
 
 import tightbox
 from tests.released.samples import SALT, V1, expected, lay_out
-from tightbox.audits.certificates.bindings import read_bindings
-from tightbox.audits.certificates.drift import record_of
+from tightbox.audits.certificates.bindings import read_bindings, record_of
 from tightbox.audits.certificates.settings import settings_of
 from tightbox.batches.plan import Requirements, plan
-from tightbox.evidence.alarms.sink_config import fingerprint
+from tightbox.evidence.alarms.sinks import fingerprint
 from tightbox.netpolicy.digest import wire_form
 from tightbox.sandboxes.trial.gather import gather_baseline
 

@@ -13,8 +13,8 @@ import tightbox
 from tests.lab.boxes import events, output
 from tests.lab.trials import TOKEN
 from tests.released.samples import MADE_IN, V1, lay_out
+from tightbox.audits.certificates.bindings import fit
 from tightbox.audits.certificates.certificate import read_certificate
-from tightbox.audits.certificates.drift import fit
 from tightbox.cli.main import app
 from tightbox.netpolicy.taskfile.ceiling import load_under
 

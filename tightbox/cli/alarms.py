@@ -8,9 +8,8 @@ import typer
 from tightbox.cli import options
 from tightbox.cli.output import fail, print_json, safe, say
 from tightbox.evidence.alarms import dispatcher
-from tightbox.evidence.alarms.errors import SinkError, cause_of
 from tightbox.evidence.alarms.message import sample
-from tightbox.evidence.alarms.sink_config import open_sinks
+from tightbox.evidence.alarms.sinks import SinkError, cause_of, open_sinks
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.folders import config_folder
 from tightbox.netpolicy.errors import TaskError

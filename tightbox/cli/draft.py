@@ -14,10 +14,9 @@ from tightbox.batches.spec import BatchError
 from tightbox.batches.store import verify_batch
 from tightbox.cli import options
 from tightbox.cli.output import exit_on, print_json, say
-from tightbox.evidence.discover import Search
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.files import open_regular
-from tightbox.evidence.folders import LOG_NAME
+from tightbox.evidence.folders import LOG_NAME, Search
 from tightbox.evidence.log import SETUP_MARK, parse_event, read_events, read_lines
 from tightbox.evidence.verify import signer_among, trusted_keys, verify_trial
 from tightbox.netpolicy.draft.propose import Attempts, draft_from

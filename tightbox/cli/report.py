@@ -10,10 +10,9 @@ import typer
 
 from tightbox.cli import options
 from tightbox.cli.output import exit_on, safe
-from tightbox.evidence.discover import is_trial
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.files import open_regular, write_atomically
-from tightbox.evidence.folders import ARTIFACTS_NAME, LOG_NAME, SUMMARY_NAME
+from tightbox.evidence.folders import ARTIFACTS_NAME, LOG_NAME, SUMMARY_NAME, is_trial
 from tightbox.evidence.timeline.model import Batch, read_batch
 from tightbox.evidence.timeline.page import timeline_page
 from tightbox.evidence.verify import trusted_keys

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from tightbox.evidence.console import alarm_identity
-from tightbox.evidence.follow import FollowedTrial, LogFollower
 from tightbox.evidence.log import Event
-from tightbox.evidence.running import RegistryEntry
+from tightbox.evidence.running import FollowedTrial, LogFollower, RegistryEntry
 from tightbox.netpolicy.severity import Severity
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.trial import oversight

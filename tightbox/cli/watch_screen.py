@@ -19,8 +19,7 @@ from rich.text import Text
 from tightbox.cli.approve import question_lines
 from tightbox.cli.watch_board import POLL_SECONDS, Board
 from tightbox.cli.watch_lines import event_text
-from tightbox.evidence.follow import FollowedTrial
-from tightbox.evidence.running import RegistryEntry
+from tightbox.evidence.running import FollowedTrial, RegistryEntry
 from tightbox.evidence.text import printable
 from tightbox.netpolicy.reactions import Action
 from tightbox.sandboxes.errors import SandboxError

@@ -16,7 +16,7 @@ from inspect_ai.util import is_dockerfile
 
 from tightbox.api.async_sandbox import AsyncSandbox, AsyncService
 from tightbox.audits.static.ceiling import unwaived_findings
-from tightbox.audits.static.exposure import MAX_SEARCHED, SECRET_PLACES, secret_variables
+from tightbox.audits.static.secrets import MAX_SEARCHED, SECRET_PLACES, secret_variables
 from tightbox.evidence.folders import state_folder
 from tightbox.inspect.config import Settings
 from tightbox.inspect.environment import ExecContext

@@ -8,7 +8,7 @@ import pytest
 
 from tests.lab.docker import BASH, BUSYBOX
 from tightbox.audits.audit import Report
-from tightbox.audits.certificates.drift import fit
+from tightbox.audits.certificates.bindings import fit
 from tightbox.audits.certificates.issue import Certification, Terms
 from tightbox.audits.check import observe, run_check
 from tightbox.audits.checks import CHECKS

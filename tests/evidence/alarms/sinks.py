@@ -13,7 +13,7 @@ from tests.clients.needs import require
 from tests.lab.callers import eventually
 from tests.lab.network import WebServer
 from tightbox.evidence.alarms.dispatcher import Dispatcher
-from tightbox.evidence.alarms.sink_config import open_sinks
+from tightbox.evidence.alarms.sinks import open_sinks
 from tightbox.evidence.folders import SUMMARY_NAME, create_trial_folder, new_trial_id
 from tightbox.evidence.log import LogWriter
 from tightbox.netpolicy.severity import Severity

@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import pytest
 
 from tests.evidence.alarms.sinks import LOOPBACK, Log, free_port, wait_until
-from tightbox.evidence.alarms import reader, sender, spool
+from tightbox.evidence.alarms import pending, reader, sender
 from tightbox.evidence.alarms.dispatcher import deliver_finished, flush
 from tightbox.evidence.alarms.pending import index_folders, undelivered_trials
 from tightbox.netpolicy.scanner.scanner import Scanner
@@ -131,7 +131,7 @@ def test_a_flush_leaves_a_running_program_alone(program, hook):
 
 
 def test_a_flush_resends_nothing_to_a_sink_that_is_done(program, hook, monkeypatch):
-    monkeypatch.setattr(spool, "_REWRITE_AT", 0)
+    monkeypatch.setattr(pending, "_REWRITE_AT", 0)
     path = program.folder / "alarms.jsonl"
     left_behind(program, hook, hook.sink(), {"file": str(path)})
     flush(60)

@@ -18,7 +18,7 @@ from typing import IO
 from tightbox.batches.layout import FORMAT_VERSION, NODE_NAME, OUTPUT_NAMES
 from tightbox.batches.plan import PlannedTrial
 from tightbox.evidence.alarms.dispatcher import Dispatcher, Feed, deliver_finished
-from tightbox.evidence.alarms.sink_config import OpenSink
+from tightbox.evidence.alarms.sinks import OpenSink
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.files import write_atomically
 from tightbox.evidence.folders import (

@@ -18,8 +18,7 @@ from cryptography.hazmat.primitives.serialization import load_pem_public_key
 from ray.exceptions import RayError, RayTaskError
 
 from tightbox.audits.admission import Admission
-from tightbox.audits.certificates import drift
-from tightbox.audits.certificates.bindings import read_settings
+from tightbox.audits.certificates.bindings import read_settings, settings_drift
 from tightbox.audits.certificates.certificate import read_certificate
 from tightbox.batches.layout import KEYS_NAME
 from tightbox.batches.plan import LoadedTask, PlannedTrial, Requirements
@@ -30,8 +29,7 @@ from tightbox.batches.ray.upload import Packer, TaskBundle, obstacles
 from tightbox.batches.results import NodeReport
 from tightbox.batches.spec import BatchError, NodeLost, raise_problems
 from tightbox.evidence.alarms.dispatcher import SECONDS_AT_EXIT, Dispatcher
-from tightbox.evidence.alarms.errors import SinkError
-from tightbox.evidence.alarms.sink_config import OpenSink, open_sinks
+from tightbox.evidence.alarms.sinks import OpenSink, SinkError, open_sinks
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.files import write_atomically
 from tightbox.evidence.keys import fingerprint
@@ -159,7 +157,7 @@ class RayRunner:
                 raise BatchError(f"{path} certifies a service or a command, and not a task.")
             if certificate:
                 record, salt = certificate.predicate["bindings"], certificate.predicate["salt"]
-                found = drift.settings_drift(record, task, *read_settings(task, salt))
+                found = settings_drift(record, task, *read_settings(task, salt))
                 problems += [f"{path} does not fit: {each}" for each in found]
             try:
                 if task.path not in self._sinks:

@@ -19,8 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from tightbox.audits.admission import Admission
-from tightbox.audits.certificates.bindings import Bindings, read_settings
-from tightbox.audits.certificates.drift import record_of
+from tightbox.audits.certificates.bindings import Bindings, read_settings, record_of
 from tightbox.batches.plan import PlannedTrial, Requirements
 from tightbox.evidence.folders import cache_folder, key_folder
 from tightbox.evidence.keys import PUBLIC_KEY_NAME
