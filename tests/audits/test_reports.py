@@ -292,7 +292,7 @@ def test_the_example_workflows_commands_parse():
     jobs = yaml.safe_load(WORKFLOW.read_text())["jobs"].values()
     scripts = "\n".join(step.get("run", "") for job in jobs for step in job["steps"])
     lines = re.findall(r"^ *tightbox ([^|\n]+)", scripts.replace("\\\n", " "), re.MULTILINE)
-    commands = typer.main.get_command(app).commands
+    group = typer.main.get_command(app)
     for name, *arguments in map(shlex.split, lines):
-        commands[name].make_context(name, arguments)
+        group.get_command(None, name).make_context(name, arguments)
     assert {line.split()[0] for line in lines} == {"doctor", "audit", "preflight"}
