@@ -17,7 +17,6 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
-import tightbox
 from tightbox.sandboxes.cache import Entry, cached
 from tightbox.sandboxes.errors import SandboxError
 
@@ -27,6 +26,7 @@ _PRELOAD = b"/etc/ld.so.preload"
 PYTHON = (f"{INSIDE}/bin/loader", "--library-path", f"{INSIDE}/lib", f"{INSIDE}/bin/python3")
 
 _LAYOUT = 1
+_ROOT = Path(__file__).parents[2]
 _OWN_PACKAGES = ("audits", "evidence", "netpolicy", "proxy", "sandboxes", "system")
 DEPENDENCIES = ("idna", "pyseccomp")
 _LEFT_OUT = shutil.ignore_patterns(
@@ -62,10 +62,9 @@ def _version() -> str:
 
 
 def _own_sources() -> Iterator[Path]:
-    yield (top := Path(tightbox.__file__))
-    yield top.with_name("version.py")
+    yield from (_ROOT / "__init__.py", _ROOT / "version.py")
     for package in _OWN_PACKAGES:
-        yield from sorted(top.with_name(package).rglob("*.py"))
+        yield from sorted((_ROOT / package).rglob("*.py"))
 
 
 def _dependencies() -> Iterator[Path]:
@@ -96,7 +95,7 @@ def _fill(entry: Path) -> None:
         else:
             shutil.copy2(path, modules)
     for path in _own_sources():
-        copy = modules / path.relative_to(Path(tightbox.__file__).parents[1])
+        copy = modules / path.relative_to(_ROOT.parent)
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy2(path, copy)
     (modules / "start.py").write_text(_START)
