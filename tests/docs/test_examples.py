@@ -108,7 +108,7 @@ def find_command(words):
     """The subcommand that the first words name, and the words after them."""
     command = typer.main.get_command(app)
     while words and hasattr(command, "commands") and not words[0].startswith("-"):
-        command, words = command.commands[words[0]], words[1:]
+        command, words = command.get_command(None, words[0]), words[1:]
     return command, words
 
 
@@ -122,7 +122,7 @@ def test_commands_parse(block):
 
 @pytest.mark.parametrize("page", MANUAL, ids=name_of)
 def test_commands_in_prose_have_their_options(page):
-    subcommands = typer.main.get_command(app).commands
+    subcommands = typer.main.get_command(app).list_commands(None)
     for span in code_spans_of(page):
         if re.match(rf"tightbox [a-z]+\b(?! seal)|({'|'.join(subcommands)}) --", span):
             command, words = find_command(span.removeprefix("tightbox ").split())
