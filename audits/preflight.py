@@ -18,8 +18,7 @@ from tightbox.netpolicy.task import Task, parts_of
 from tightbox.netpolicy.taskfile.ceiling import PathText, load_under
 from tightbox.netpolicy.taskfile.nodes import suggestion
 from tightbox.sandboxes.supervisor import Supervisor
-from tightbox.sandboxes.trial.gather import gather_baseline
-from tightbox.sandboxes.trial.setup import Preparation
+from tightbox.sandboxes.trial.setup import Preparation, gather_baseline
 
 
 @dataclass(frozen=True, slots=True, repr=False)

@@ -22,6 +22,7 @@ from tightbox.sandboxes.spec import ResolvedLimits, SandboxSpec
 from tightbox.sandboxes.supervisor import Supervisor
 
 SIGNALS = "signals"
+SECONDS_TO_COME_UP = 1800  # For all the services of a Compose file.
 
 
 class Clock:

@@ -8,11 +8,11 @@ from tightbox.version import __version__ as __version__
 # Every layer lives under this root, and each child process would pay for the others. So type
 # checkers and editors read the imports, and a program gets each name from the table on first use.
 if TYPE_CHECKING:
+    from tightbox.api.async_sandbox import AsyncJob as AsyncJob
     from tightbox.api.async_sandbox import AsyncSandbox as AsyncSandbox
     from tightbox.api.async_sandbox import AsyncService as AsyncService
-    from tightbox.api.handles import AsyncJob as AsyncJob
-    from tightbox.api.handles import Change as Change
-    from tightbox.api.handles import Chunk as Chunk
+    from tightbox.api.async_sandbox import Change as Change
+    from tightbox.api.async_sandbox import Chunk as Chunk
     from tightbox.api.runtime import configure as configure
     from tightbox.api.sync_sandbox import Job as Job
     from tightbox.api.sync_sandbox import Sandbox as Sandbox
@@ -42,8 +42,7 @@ if TYPE_CHECKING:
     from tightbox.sandboxes.trial.oversight import Question as Question
 else:
     _EXPORTS = {
-        "api.async_sandbox": "AsyncSandbox AsyncService",
-        "api.handles": "AsyncJob Change Chunk",
+        "api.async_sandbox": "AsyncJob AsyncSandbox AsyncService Change Chunk",
         "api.runtime": "configure",
         "api.sync_sandbox": "Job Sandbox",
         "audits.preflight": "Preflight preflight",

@@ -30,7 +30,7 @@ from tightbox.sandboxes.cache import find
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.private_paths import exposures, hidden_from_agent
 from tightbox.sandboxes.supervisor import Supervisor
-from tightbox.sandboxes.trial.gather import gather_baseline
+from tightbox.sandboxes.trial.setup import gather_baseline
 from tightbox.system.trees import FileReplaced, content_of, walk
 from tightbox.version import __version__
 

@@ -17,7 +17,7 @@ from tightbox.netpolicy.task import GVISOR
 from tightbox.sandboxes.docker import runtime_bundle
 from tightbox.sandboxes.docker.backend import ContainerSandbox
 from tightbox.sandboxes.docker.client import connect, failing_as
-from tightbox.sandboxes.docker.listing import archive_of
+from tightbox.sandboxes.docker.diff import archive_of
 from tightbox.sandboxes.init_client import InitClient
 from tightbox.sandboxes.layers.layer import FILE
 from tightbox.sandboxes.spec import SandboxSpec

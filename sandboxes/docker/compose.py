@@ -14,7 +14,7 @@ from typing import Any
 
 from tightbox.netpolicy.task import ComposeService, Healthcheck, Task, part_of
 from tightbox.sandboxes.aio import in_thread
-from tightbox.sandboxes.backend import Build, Clock
+from tightbox.sandboxes.backend import SECONDS_TO_COME_UP, Build, Clock
 from tightbox.sandboxes.baseline.baseline import Baseline
 from tightbox.sandboxes.docker.backend import ContainerSandbox, DockerBackend
 from tightbox.sandboxes.docker.client import DockerClient
@@ -30,8 +30,6 @@ from tightbox.system.layout import SANDBOX
 
 _NANOSECONDS = 1e9
 _ROOT = ("", "root", "0")
-
-SECONDS_TO_COME_UP = 1800
 
 
 @dataclass(frozen=True, slots=True)

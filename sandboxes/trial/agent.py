@@ -1,13 +1,11 @@
 """An agent's trial adds a baseline, services, snapshots, oversight, artifacts and a grade."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from tightbox.evidence.errors import LogError
 from tightbox.evidence.log import Event
@@ -37,13 +35,10 @@ from tightbox.sandboxes.trial.lifecycle import BaseTrial, State
 from tightbox.sandboxes.trial.mock_files import MockFiles
 from tightbox.sandboxes.trial.output import Output, exchange
 from tightbox.sandboxes.trial.oversight import Oversight, Question, serve_control_socket
-from tightbox.sandboxes.trial.services import start_services
+from tightbox.sandboxes.trial.services import ComposeServices, start_services
 from tightbox.sandboxes.trial.setup import Preparation
 from tightbox.sandboxes.trial.summary import CommandRecord
 from tightbox.system.layout import WORKSPACE
-
-if TYPE_CHECKING:
-    from tightbox.sandboxes.trial.compose import ComposeServices
 
 _MAX_LABELS, _MAX_LABEL = 32, 256
 
@@ -311,9 +306,6 @@ class Trial(BaseTrial):
     def _backend(self) -> Backend:
         if not self.task.compose:
             return super()._backend()
-        # Imported here so that a native trial does not load the Docker SDK.
-        from tightbox.sandboxes.trial.compose import ComposeServices
-
         self._compose = ComposeServices(self)
         return self._compose.backend
 

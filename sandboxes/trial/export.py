@@ -1,4 +1,7 @@
-"""Files leave a sandbox as artifacts or as a patch. Each is scanned first, and may be withheld."""
+"""Files leave a sandbox as artifacts, as a patch or as a snapshot.
+
+Artifacts and a patch are scanned first, and any of their files may be withheld.
+"""
 
 import asyncio
 import os
@@ -10,15 +13,25 @@ from pathlib import Path
 from typing import Any
 
 from tightbox.evidence.folders import ARTIFACTS_NAME
+from tightbox.evidence.log import timestamp
 from tightbox.evidence.patch import Version, file_patch, git_accepts
 from tightbox.evidence.redact import Redactor
-from tightbox.evidence.summary import BoundedList
+from tightbox.evidence.summary import BoundedList, Traffic
 from tightbox.netpolicy.scanner.scanner import Scanner
 from tightbox.netpolicy.scanner.search import Finding
+from tightbox.netpolicy.severity import Severity
+from tightbox.sandboxes import snapshots
 from tightbox.sandboxes.aio import in_thread
-from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.cache import remove_tree
+from tightbox.sandboxes.errors import SandboxError, SnapshotError
 from tightbox.sandboxes.layers.helper import FileJob
-from tightbox.sandboxes.layers.helper_jobs import TOO_LARGE, ExportArtifacts, ExportEdits
+from tightbox.sandboxes.layers.helper_jobs import (
+    TOO_LARGE,
+    ExportArtifacts,
+    ExportEdits,
+    KeepAsSnapshot,
+    SnapshotMade,
+)
 from tightbox.sandboxes.layers.layer import write_file
 from tightbox.sandboxes.trial.lifecycle import BaseTrial
 from tightbox.system.syscalls import memfd_create, open_beneath
@@ -230,3 +243,44 @@ def _report(trial: BaseTrial, withheld: Sequence[Withheld], where: str) -> None:
         trial.report_withheld_leak(finding, where)
     if any(each.reason == TOO_LARGE for each in withheld):
         trial.hit_limit("artifacts")
+
+
+async def take_snapshot(trial: BaseTrial) -> snapshots.Snapshot:
+    baseline, backend = trial.baseline, trial.backend
+    draft, lock = snapshots.new_draft_name(), None
+    try:
+        lock = await in_thread(snapshots.lock_store, undo=os.close)
+        draft.mkdir()
+        async with backend.held_still():
+            job = KeepAsSnapshot(baseline.identity, backend.layers, baseline.digest, draft)
+            made = await backend.run_file_job(job)
+        description = await _describe(trial, made)
+        for entry in baseline.kept_entries().values():
+            entry.pin(draft.with_name(made["id"]))
+        known = [snapshots.as_ancestor(each) for each in trial.watched]
+        saved = await in_thread(lambda: snapshots.publish(draft, description, trial.id, known))
+    except (SandboxError, OSError) as error:
+        raise SnapshotError(f"No snapshot was made: {error}") from error
+    finally:
+        with suppress(OSError):
+            remove_tree(draft)
+        if lock is not None:
+            os.close(lock)
+    trial.record("lifecycle", Severity.INFO, state="snapshot", snapshot=saved.id)
+    return saved
+
+
+async def _describe(trial: BaseTrial, made: SnapshotMade) -> dict[str, Any]:
+    traffic = Traffic()
+    for event in await trial.events():
+        traffic.add(event)
+    return {
+        "snapshot": made["id"],
+        "task": trial.task.name,
+        "trial": trial.id,
+        "created": timestamp(),
+        "size": made["size"],
+        "baseline_digest": trial.baseline.digest,
+        "baseline": trial.baseline.as_record(),
+        **trial.telemetry.activity(traffic, {"changes": trial.telemetry.changes(made["changes"])}),
+    }

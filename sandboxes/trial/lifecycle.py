@@ -10,7 +10,7 @@ import asyncio
 import os
 import platform
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -18,9 +18,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+from tightbox.evidence.alarms.dispatcher import Feed
+from tightbox.evidence.alarms.sinks import OpenSink, SinkError, open_sinks
 from tightbox.evidence.console import Tally
 from tightbox.evidence.errors import EvidenceError, LogError
-from tightbox.evidence.folders import create_trial_folder, default_trial_folder, new_trial_id
+from tightbox.evidence.folders import (
+    create_trial_folder,
+    default_trial_folder,
+    new_trial_id,
+    user_alarms_file,
+)
 from tightbox.evidence.keys import signing_key
 from tightbox.evidence.log import Event, LogWriter, read_events
 from tightbox.evidence.redact import Redactor
@@ -48,7 +55,6 @@ from tightbox.sandboxes.native.backend import NativeBackend
 from tightbox.sandboxes.private_paths import check_privacy
 from tightbox.sandboxes.spec import ResolvedLimits, SandboxSpec
 from tightbox.sandboxes.supervisor import Supervisor
-from tightbox.sandboxes.trial.delivery import Delivery
 from tightbox.sandboxes.trial.output import OutputScan
 from tightbox.sandboxes.trial.plan import environment, real_values, route, spec_for
 from tightbox.sandboxes.trial.proxy_client import ProxyClient
@@ -61,6 +67,61 @@ _CAUSES = {
     "response": "it was killed in response to alarms",
     "interrupt": "it was interrupted",
 }
+
+
+class Delivery:
+    """One trial's sinks. With none, it does nothing."""
+
+    def __init__(self, task: Task, supervisor: Supervisor) -> None:
+        self.is_wanted = True
+        """Turn it off, before the trial starts, if another program will deliver from the folder."""
+        self.labels: Mapping[str, str] = {}
+        self._task = task
+        self._supervisor = supervisor
+        self._sinks: list[OpenSink] = []
+        self._feed: Feed | None = None
+
+    def follow(self, leader: Self) -> None:
+        """For a trial whose folder lies in the leader's."""
+        self.is_wanted, self.labels = leader.is_wanted, leader.labels
+
+    async def prepare(self) -> list[str]:
+        """Raises if a sink is set up wrongly. Returns the sinks' secrets."""
+        if self.is_wanted and (self._task.alarms or user_alarms_file()):
+            # This may import Apprise, and other trials share the loop.
+            self._sinks = await in_thread(self._open_sinks)
+        return [secret for sink in self._sinks for secret in sink.secrets]
+
+    def begin(
+        self, trial: str, folder: Path, labels: Mapping[str, str] | None, secrets: Iterable[str]
+    ) -> None:
+        self.labels = labels or self.labels
+        if self._sinks:
+            self._feed = self._supervisor.dispatcher().register(
+                trial,
+                folder,
+                self._sinks,
+                task=self._task.name,
+                labels=self.labels,
+                secrets=secrets,
+            )
+
+    def notify(self) -> None:
+        if self._feed:
+            self._feed.notify()
+
+    def end(self, *, is_sealed: bool) -> None:
+        if self._feed:
+            self._feed.end(is_sealed=is_sealed)
+
+    def _open_sinks(self) -> list[OpenSink]:
+        try:
+            sinks = open_sinks(self._task.alarms, self._task.path)
+        except SinkError as error:
+            raise SandboxError(str(error)) from None
+        if sinks:
+            self._supervisor.dispatcher()
+        return sinks
 
 
 def _docker_backend(supervisor: Supervisor, clock: Clock, task: Task) -> Backend:

@@ -21,9 +21,9 @@ from tightbox.netpolicy.reactions import Action
 from tightbox.netpolicy.severity import Severity
 from tightbox.proxy.messages import Asked, OversightEvent
 from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.trial.export import take_snapshot
 from tightbox.sandboxes.trial.lifecycle import BaseTrial
 from tightbox.sandboxes.trial.proxy_client import ProxyClient
-from tightbox.sandboxes.trial.snapshot import take_snapshot
 from tightbox.system.ipc import Channel, ChannelClosed, pack_json, readable, unpack_json
 
 _MAX_NOTE = 500

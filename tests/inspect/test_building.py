@@ -10,7 +10,7 @@ from tests.lab.docker import BUSYBOX
 from tightbox import SandboxError, TaskError, load_compose
 from tightbox.netpolicy.task import Recipe
 from tightbox.netpolicy.taskfile.load import load_task
-from tightbox.sandboxes.docker.build import bases_of, image_for
+from tightbox.sandboxes.docker.images import bases_of, image_for
 
 pytestmark = pytest.mark.skipif(not AS_ROOT, reason="A private engine needs root.")
 

@@ -12,7 +12,7 @@ from tightbox.audits.certificates.settings import settings_of
 from tightbox.batches.plan import Requirements, plan
 from tightbox.evidence.alarms.sinks import fingerprint
 from tightbox.netpolicy.digest import wire_form
-from tightbox.sandboxes.trial.gather import gather_baseline
+from tightbox.sandboxes.trial.setup import gather_baseline
 
 LOADERS = {"ceiling": tightbox.load_ceiling, "compose": tightbox.load_compose}
 

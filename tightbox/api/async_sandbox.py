@@ -1,21 +1,33 @@
-"""A long-lived sandbox for asyncio, whose calls all run on the runtime's loop.
+"""A long-lived sandbox for asyncio, and its handles. All their calls run on the runtime's loop.
 
 Whatever changes the sandbox as a whole holds its lock. Closing stops the processes without it.
 """
 
+from __future__ import annotations
+
 import asyncio
+import codecs
+import inspect
 import os
+import signal
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from tightbox.api import options
-from tightbox.api.callbacks import AlarmCallback, AskCallback
-from tightbox.api.handles import AsyncJob, Change, Chunk
-from tightbox.api.options import PathText, Program, SandboxBase
-from tightbox.api.runtime import Runtime, RuntimeBound, get_runtime, hand_over, on_runtime, wait_for
+from tightbox.api.options import PathText, Program, SandboxBase, wait_seconds_of
+from tightbox.api.runtime import (
+    AlarmCallback,
+    AskCallback,
+    Runtime,
+    RuntimeBound,
+    get_runtime,
+    hand_over,
+    on_runtime,
+    wait_for,
+)
 from tightbox.evidence.log import Event
 from tightbox.netpolicy.reactions import Action
 from tightbox.netpolicy.rule_compare import widens
@@ -24,18 +36,129 @@ from tightbox.sandboxes.errors import SandboxError, TrialEnded
 from tightbox.sandboxes.init.command import Transfer
 from tightbox.sandboxes.snapshots import Snapshot, find_snapshot
 from tightbox.sandboxes.trial.agent import Trial
-from tightbox.sandboxes.trial.export import Patch, collect_patch
+from tightbox.sandboxes.trial.export import Patch, collect_patch, take_snapshot
 from tightbox.sandboxes.trial.grader import Grade
-from tightbox.sandboxes.trial.job import ExecResult, Job, command_for, transfer_file
+from tightbox.sandboxes.trial.job import (
+    PYTHON_LANGUAGE,
+    SHELL_LANGUAGE,
+    ExecResult,
+    Job,
+    Language,
+    Session,
+    command_for,
+    transfer_file,
+)
 from tightbox.sandboxes.trial.lifecycle import State
+from tightbox.sandboxes.trial.output import STREAMS
 from tightbox.sandboxes.trial.oversight import Question, account_name
-from tightbox.sandboxes.trial.session import PYTHON_LANGUAGE, SHELL_LANGUAGE, Language, Session
-from tightbox.sandboxes.trial.snapshot import take_snapshot
 
 _CLOSED_EARLY = "The trial is over: it was closed before it had opened."
 MAX_READ = 256 * 1024 * 1024
 
 type Rules = Sequence[str | Mapping[str, Any]]
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """A path that differs from the baseline."""
+
+    path: str
+    """Absolute, inside the sandbox."""
+    kind: Literal["added", "changed", "removed"]
+    type: Literal["file", "folder", "link", "pipe"]
+    size: int
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """A piece of a command's output, as it came."""
+
+    stream: Literal["stdout", "stderr"]
+    text: str
+
+
+class AsyncJob(RuntimeBound):
+    """A command that runs in the background."""
+
+    def __init__(self, job: Job) -> None:
+        self._runtime = get_runtime()
+        self._job = job
+
+    @property
+    def done(self) -> bool:
+        return self._job.finished.done()
+
+    @on_runtime
+    async def wait(self, timeout: float | None = None) -> ExecResult:
+        """Raises `TimeoutError` if it is still running then, and leaves it running."""
+        seconds = wait_seconds_of(timeout)
+        return await asyncio.wait_for(self._job.wait(), seconds)
+
+    @on_runtime
+    async def signal(self, number: int) -> None:
+        """Send a signal to the command's process group."""
+        await self._job.signal(signal.Signals(number))
+
+    @on_runtime
+    async def kill(self) -> None:
+        """End the command, and all that it started."""
+        await self._job.kill()
+
+    async def output(self) -> AsyncIterator[Chunk]:
+        """All of its output from the start, as it comes, until the command ends."""
+        reader = self.reader()
+        while chunks := await reader.read():
+            for chunk in chunks:
+                yield chunk
+
+    def reader(self) -> OutputReader:
+        return OutputReader(self._job)
+
+    async def _run_to_end(self, on_output: Callable[[Chunk], object] | None = None) -> ExecResult:
+        """If the wait fails or is cancelled, the command is killed."""
+        try:
+            if on_output:
+                async for chunk in self.output():
+                    if inspect.isawaitable(shown := on_output(chunk)):
+                        await shown
+            return await self.wait()
+        except BaseException:
+            await self.kill()
+            raise
+
+    def _abandon(self) -> None:
+        self._job.abandon()
+
+
+class OutputReader(RuntimeBound):
+    """Reads a job's output from the start, and remembers how far it has got."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._offsets = dict.fromkeys(STREAMS, 0)
+        self._decoders = {
+            name: codecs.getincrementaldecoder("utf-8")("replace") for name in STREAMS
+        }
+
+    @on_runtime
+    async def read(self) -> list[Chunk]:
+        """Empty at the end."""
+        job = self._job
+        while not job.finished.done():
+            if chunks := self._decode(*job.outputs.kept.values(), is_last=False):
+                return chunks
+            either: list[asyncio.Future[Any]] = [job.finished, job.outputs.changed]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        result = await job.wait()
+        return self._decode(result.stdout_bytes, result.stderr_bytes, is_last=True)
+
+    def _decode(self, *outputs: bytes | bytearray, is_last: bool) -> list[Chunk]:
+        chunks = []
+        for name, output in zip(STREAMS, outputs, strict=True):
+            new, self._offsets[name] = output[self._offsets[name] :], len(output)
+            if text := self._decoders[name].decode(bytes(new), is_last):
+                chunks.append(Chunk(name, text))
+        return chunks
 
 
 class AsyncSandbox(SandboxBase, RuntimeBound):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, SupportsIndex
 
-from tightbox.api.callbacks import OnAsk
+from tightbox.api.runtime import OnAsk
 from tightbox.evidence.log import Event
 from tightbox.netpolicy.ceiling import Ceiling
 from tightbox.netpolicy.task import Task, asking_about_hosts

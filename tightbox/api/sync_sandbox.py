@@ -7,8 +7,7 @@ from collections.abc import Callable, Coroutine, Iterator, Mapping
 from functools import cached_property, wraps
 from typing import Any, Concatenate, Self
 
-from tightbox.api.async_sandbox import AsyncSandbox
-from tightbox.api.handles import AsyncJob, Chunk
+from tightbox.api.async_sandbox import AsyncJob, AsyncSandbox, Chunk
 from tightbox.api.options import PathText, Program, SandboxBase, check_callback
 from tightbox.api.runtime import wait_for
 from tightbox.sandboxes.trial.agent import Trial

@@ -18,10 +18,10 @@ from tightbox.sandboxes.aio import in_thread
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.snapshots import find_snapshot
 from tightbox.sandboxes.trial.agent import Gate, Options, Trial
-from tightbox.sandboxes.trial.delivery import Delivery
-from tightbox.sandboxes.trial.gather import gather_baseline
 from tightbox.sandboxes.trial.job import Job, command_for
+from tightbox.sandboxes.trial.lifecycle import Delivery
 from tightbox.sandboxes.trial.plan import real_values, route
+from tightbox.sandboxes.trial.setup import gather_baseline
 
 _KEPT_CHARACTERS = 32 * 1024
 # More than is kept, so that a secret which the cut would split is still recognised.

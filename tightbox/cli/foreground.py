@@ -27,9 +27,8 @@ from tightbox.sandboxes.snapshots import find_snapshot
 from tightbox.sandboxes.spec import size_text
 from tightbox.sandboxes.supervisor import Supervisor
 from tightbox.sandboxes.trial.agent import Options, Trial
-from tightbox.sandboxes.trial.export import Patch, collect_patch
+from tightbox.sandboxes.trial.export import Patch, collect_patch, take_snapshot
 from tightbox.sandboxes.trial.oversight import Question
-from tightbox.sandboxes.trial.snapshot import take_snapshot
 
 _MAX_SHOWN = 10
 _TIME_LIMIT = 124

@@ -25,7 +25,7 @@ from tightbox.netpolicy.taskfile.ceiling import load_under
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.layers.layer import FILE, LISTING, read_listing
 from tightbox.sandboxes.private_paths import hidden_from_agent
-from tightbox.sandboxes.trial.gather import gather_baseline
+from tightbox.sandboxes.trial.setup import gather_baseline
 from tightbox.system.layout import WORKSPACE
 from tightbox.system.trees import list_files
 
@@ -111,7 +111,7 @@ def keep_as_file(name: str, text: str, end: str = "") -> Path:
 def image_of(task: Task, cancelled: Future[None] | None = None) -> tuple[str, dict[str, Any]]:
     """Its digest and its settings. Blocks. A build is broken off once `cancelled` is done."""
     # Imported here so that native evals start without the engine's client.
-    from tightbox.sandboxes.docker.build import image_for
+    from tightbox.sandboxes.docker.images import image_for
 
     spec = task.sandbox
     found = image_for(task, list(hidden_from_agent(task, None).values()), cancelled)
