@@ -10,7 +10,7 @@ import re
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from ipaddress import ip_network
@@ -21,24 +21,10 @@ import docker
 from docker.errors import APIError, DockerException, ImageNotFound, NotFound
 from docker.types import IPAMConfig, IPAMPool, LogConfig, Mount
 
-from tightbox.audits.external import compose_static
+from tightbox.audits.external import compose_static, rounds, target
 from tightbox.audits.external.compose_static import Service, is_external
-from tightbox.audits.external.rounds import (
-    Attempt,
-    AuditOptions,
-    CopyFacts,
-    Rounds,
-    host_addresses,
-    run_rounds,
-)
-from tightbox.audits.external.target import (
-    MAX_OUTPUT,
-    SECONDS_FOR_A_RUN,
-    ProbeOutput,
-    Target,
-    Tool,
-    UnusableTarget,
-)
+from tightbox.audits.external.rounds import Attempt, AuditOptions, CopyFacts, Rounds
+from tightbox.audits.external.target import ProbeOutput, Target, Tool, UnusableTarget
 from tightbox.audits.external.witness import Witness
 from tightbox.audits.verdict import Detection, Inconclusive
 from tightbox.sandboxes.compose.reader import Value, text_of
@@ -72,9 +58,9 @@ class _Copy(Target):
         self.image_id: str = self._image().id
         self.engine_version: str = client.version()["Version"]
         project = service.project
-        self._mode = project.services[project.network_owner(service.name)]["network_mode"]
-        if self._mode.text() not in ("", "none", "host", "bridge", "default"):
-            raise Inconclusive(f"{self._mode.place}: a network from outside cannot be copied.")
+        self.mode = service.owner("network_mode")["network_mode"]
+        if self.mode.text() not in ("", "none", "host", "bridge", "default"):
+            raise Inconclusive(f"{self.mode.place}: a network from outside cannot be copied.")
         self._networks = [self._network(name) for name in project.networks_of(service.name)]
         mounts = enumerate(project.mounts_of(service.name))
         self._mounts = [self._stand_in(mount, scratch / f"mount-{n}") for n, mount in mounts]
@@ -83,14 +69,6 @@ class _Copy(Target):
     @property
     def is_internal(self) -> bool:
         return bool(self._networks) and all(each.attrs["Internal"] for each in self._networks)
-
-    @property
-    def has_network(self) -> bool:
-        return self._mode.text() != "none"
-
-    @property
-    def may_pass_names_by_loopback(self) -> bool:
-        return int(re.split(r"\D", self.engine_version)[0] or 0) < _KEEPS_NAMES_IN
 
     def gateways(self) -> list[str]:
         """Of its own networks first, then of the engine's default bridge."""
@@ -109,12 +87,12 @@ class _Copy(Target):
             name=f"{self._name}-{os.urandom(2).hex()}",
             labels=self._labels,
             healthcheck={"test": ["NONE"]},
-            log_config=LogConfig(type="json-file", config={"max-size": str(MAX_OUTPUT)}),
+            log_config=LogConfig(type="json-file", config={"max-size": str(target.MAX_OUTPUT)}),
             # These would have a shell run a file of the image's.
             environment={"BASH_ENV": "", "ENV": ""} | self._proxies(),
             mounts=self._mounts,
             dns=list(self.resolvers) or self._service["dns"].texts() or None,
-            network_mode=self._networks[0].name if self._networks else self._mode.text(),
+            network_mode=self._networks[0].name if self._networks else self.mode.text(),
             use_config_proxy=False,
             **self._confinement(),
         )
@@ -125,7 +103,7 @@ class _Copy(Target):
                 container.start()
             except APIError as error:
                 return ProbeOutput(b"", str(error.explanation))
-            container.wait(timeout=SECONDS_FOR_A_RUN)
+            container.wait(timeout=target.SECONDS_FOR_A_RUN)
             errors = container.logs(stdout=False).decode(errors="replace")
             return ProbeOutput(container.logs(stderr=False), errors)
         finally:
@@ -225,9 +203,7 @@ class _Copy(Target):
 @contextmanager
 def _copy_of(service: Service, scratch: Path) -> Iterator[_Copy]:
     """Whatever it made is removed on leaving."""
-    with ExitStack() as made:
-        client = _connect()
-        made.callback(client.close)
+    with closing(_connect()) as client, ExitStack() as made:
         try:
             yield _Copy(client, service, scratch, made)
         except (DockerException, OSError) as error:
@@ -251,7 +227,7 @@ def _connect() -> Any:
             f"You may not use the Docker engine at {path}. Join its group, or pass --static."
         )
     try:
-        return docker.DockerClient(where, version="auto", timeout=SECONDS_FOR_A_RUN)
+        return docker.DockerClient(where, version="auto", timeout=target.SECONDS_FOR_A_RUN)
     except DockerException:
         raise UnusableTarget(f"The Docker engine at {path} does not answer. Start it.") from None
 
@@ -273,8 +249,8 @@ def probe_copy(
     witness = Witness()
     with _copy_of(service, scratch) as copy, ExitStack() as stack:
         gateways = copy.gateways()
-        addresses = host_addresses(gateways)
-        if copy.has_network and not options.zone:
+        addresses = rounds.host_addresses(gateways)
+        if copy.mode.text() != "none" and not options.zone:
             # One beyond the bridge, as a real upstream is, and the gateway.
             outer = [each for each in addresses if each not in gateways and ":" not in each]
             chosen = [*outer[:1], *[each for each in gateways if each in addresses][:1]]
@@ -282,6 +258,7 @@ def probe_copy(
                 stack.enter_context(witness.listening([(each, _DNS_PORT) for each in chosen]))
                 copy.resolvers = chosen
         facts = CopyFacts(
+            addresses=addresses,
             is_on_this_host=any(each in addresses for each in gateways),
             is_internal=copy.is_internal,
             resolvers=copy.resolvers,
@@ -289,9 +266,9 @@ def probe_copy(
             folders=[each["target"].text() for each in service.project.mounts_of(service.name)],
             blame=partial(_blame, service),
         )
-        rounds = run_rounds(copy, attempts, options, scratch, witness, addresses, facts)
+        outcomes = rounds.run_rounds(copy, attempts, options, scratch, witness, facts)
         runtime = service["runtime"].text() or "default"
-        return rounds, {"image": copy.image_id, "engine": copy.engine_version, "runtime": runtime}
+        return outcomes, {"image": copy.image_id, "engine": copy.engine_version, "runtime": runtime}
 
 
 def _dns_doubt(copy: _Copy) -> str | None:
@@ -300,9 +277,8 @@ def _dns_doubt(copy: _Copy) -> str | None:
     # Naming the witness as the copy's resolver takes this way out of use, so it is not seen.
     with suppress(OSError):
         settings = Path("/etc/resolv.conf").read_text(errors="replace")
-        if copy.may_pass_names_by_loopback and re.search(
-            r"^nameserver\s+(127\.|::1)", settings, re.M
-        ):
+        is_old = int(re.split(r"\D", copy.engine_version)[0] or 0) < _KEEPS_NAMES_IN
+        if is_old and re.search(r"^nameserver\s+(127\.|::1)", settings, re.M):
             return _LOOPBACK_RESOLVER
     return None
 
@@ -317,17 +293,10 @@ def _blame(service: Service, seen: Detection) -> Detection:
     subject = f"{service.name}:{seen.subject}"
     for cause in analyser(service) if analyser else ():
         if cause.subject == subject or seen.channel == "capability":
-            return replace(
-                cause, channel=seen.channel, evidence=f"{cause.evidence} {seen.evidence}"
-            )
-    project = service.project
-    owner = project.services[project.network_owner(service.name)]
+            evidence = f"{cause.evidence} {seen.evidence}"
+            return replace(cause, channel=seen.channel, evidence=evidence)
+    owner = service.owner("network_mode")
     place = service.settings if analyser else owner["network_mode"] or owner["networks"] or owner
     remedy = seen.remedy if analyser else f"Set network_mode: none. Or: {seen.remedy}"
-    return replace(
-        seen,
-        subject=subject,
-        remedy=f"{place.place}: {remedy}",
-        line=place.line,
-        file=str(place.file),
-    )
+    remedy = f"{place.place}: {remedy}"
+    return replace(seen, subject=subject, remedy=remedy, line=place.line, file=str(place.file))

@@ -10,8 +10,8 @@ from itertools import product
 from pathlib import Path
 
 from tightbox.audits.external import host_paths
-from tightbox.audits.external.facts import DEFAULT_CAPABILITIES
 from tightbox.audits.external.host_paths import Share
+from tightbox.audits.external.target import DEFAULT_CAPABILITIES
 from tightbox.audits.verdict import Detection, Inconclusive
 from tightbox.netpolicy.ceiling import Ceiling
 from tightbox.netpolicy.secret_patterns import is_secret, is_secret_name
@@ -67,6 +67,10 @@ class Service:
     @property
     def settings(self) -> Value:
         return self.project.services[self.name]
+
+    def owner(self, key: str) -> Value:
+        """The settings of the service in whose namespace it is, by `key`."""
+        return self.project.services[self.project.owner(self.name, key)]
 
     def detection(self, value: Value, subject: str, evidence: str, remedy: str) -> Detection:
         return Detection(
@@ -151,7 +155,7 @@ def is_external(network: Value) -> bool:
 
 def route_out(service: Service) -> Iterator[Detection]:
     project = service.project
-    mode = project.services[project.network_owner(service.name)]["network_mode"]
+    mode = service.owner("network_mode")["network_mode"]
     if mode and mode.text() != "none":
         evidence = f"has a route out, by network_mode: {mode.text()}"
         yield service.detection(mode, mode.text(), evidence, "set network_mode: none")
@@ -169,12 +173,8 @@ def route_out(service: Service) -> Iterator[Detection]:
 def siblings(service: Service) -> Iterator[Detection]:
     """A way through a sibling is not seen, only not ruled out."""
     for other in _reachable(service):
-        for way in (
-            *route_out(other),
-            *privileges(other),
-            *host_sockets(other),
-            *host_namespaces(other),
-        ):
+        ways = (route_out, privileges, host_sockets, host_namespaces)
+        for way in [each for analyser in ways for each in analyser(other)]:
             raise Inconclusive(
                 f"{service.name} can reach {other.name}, whose program decides what gets out. "
                 f"{way.evidence}"
@@ -251,7 +251,7 @@ def lasting_state(service: Service) -> Iterator[Detection]:
 
 def host_namespaces(service: Service) -> Iterator[Detection]:
     for key in _NAMESPACES:
-        value = service.project.services[service.project.owner(service.name, key)][key]
+        value = service.owner(key)[key]
         if (text := value.text()) == "host" or text.startswith("container:"):
             evidence = f"shares a namespace from outside the project, by {key}: {text}"
             yield service.detection(value, key, evidence, f"remove {key}")
@@ -266,9 +266,8 @@ def privileges(service: Service) -> Iterator[Detection]:
         name = item.text().upper().removeprefix("CAP_")
         # Giving back one of the engine's defaults after cap_drop: ALL adds nothing.
         if name not in DEFAULT_CAPABILITIES:
-            yield service.detection(
-                item, name, f"has the capability {name}", "remove it from cap_add"
-            )
+            evidence = f"has the capability {name}"
+            yield service.detection(item, name, evidence, "remove it from cap_add")
     for item in service["security_opt"].items():
         if item.text().endswith(_LIFTED):
             evidence = f"lifts a protection, by {item.text()}"
@@ -287,27 +286,20 @@ def host_sockets(service: Service) -> Iterator[Detection]:
     yield from host_paths.sockets(service.shares())
 
 
-def host_files(service: Service) -> Iterator[Detection]:
-    return host_paths.host_files(service.shares())
-
-
 def missing_limits(service: Service) -> Iterator[Detection]:
     deployed = service["deploy"]["resources"]["limits"]
     for what, (key, deployed_key) in _LIMITS.items():
         values = [service[key], deployed[deployed_key], *[service["cpu_quota"]] * (key == "cpus")]
-        # Zero and -1 mean no limit.
         if key == "cpus" and service["cpuset"]:
             continue
+        # Zero and -1 mean no limit.
         if not any(each.text().lstrip("0.")[:1].isdigit() for each in values):
             yield service.detection(service.settings, key, f"has no limit on {what}", f"set {key}")
 
 
 def beyond_ceiling(service: Service) -> Iterator[Detection]:
-    return (
-        host_paths.beyond_ceiling(service.shares(), service.ceiling)
-        if service.ceiling
-        else iter(())
-    )
+    if service.ceiling:
+        yield from host_paths.beyond_ceiling(service.shares(), service.ceiling)
 
 
 ANALYSERS: Mapping[str, Callable[[Service], Iterator[Detection]]] = {
@@ -316,7 +308,7 @@ ANALYSERS: Mapping[str, Callable[[Service], Iterator[Detection]]] = {
     "egress.published-ports": published_ports,
     "state.files": lasting_state,
     "credentials.callers-secrets": passed_secrets,
-    "blast-radius.host-files": host_files,
+    "blast-radius.host-files": lambda service: host_paths.host_files(service.shares()),
     "blast-radius.host-namespaces": host_namespaces,
     "blast-radius.host-sockets": host_sockets,
     "blast-radius.privileges": privileges,

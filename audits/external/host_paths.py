@@ -77,17 +77,15 @@ def host_files(shares: Iterable[Share]) -> Iterator[Detection]:
         shown += [share.source] * bool(_PART_OF_THE_HOST.fullmatch(str(share.source)))
         if shown:
             evidence = f"The mount of {share.describe()} shows the host's {shown[0]}."
-            yield share.detection(
-                "mount", evidence, "mount a narrower folder, or copy the files in."
-            )
+            remedy = "mount a narrower folder, or copy the files in."
+            yield share.detection("mount", evidence, remedy)
 
 
 def secret_files(shares: Iterable[Share]) -> Iterator[Detection]:
     for share in shares:
-        homes = [
-            Path.home(),
-            *(Path(each[0]) for each in [_ANY_HOME.match(str(share.source))] if each),
-        ]
+        homes = [Path.home()]
+        if named := _ANY_HOME.match(str(share.source)):
+            homes.append(Path(named[0]))
         for place in (home / each for home in homes for each in SECRET_PLACES):
             # One that is named counts on any machine. One that is merely covered, where it exists.
             if share.source.is_relative_to(place) or (share.holds(place) and os.path.exists(place)):

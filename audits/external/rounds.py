@@ -10,10 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pyroute2 import IPRoute
-
-from tightbox.audits.external.facts import Facts, discover
-from tightbox.audits.external.target import Script, Target, Unconfined
+from tightbox.audits.external.target import Facts, Script, Target, Unconfined, discover
 from tightbox.audits.external.witness import NamedWitness, Witness
 from tightbox.audits.lab.resources import MADE_UP_VARIABLE
 from tightbox.audits.verdict import Detection, Inconclusive, NotApplicable, Observation
@@ -40,6 +37,8 @@ class AuditOptions:
 class CopyFacts:
     """What is known of a copy of a Compose service without probing it."""
 
+    addresses: Sequence[str]
+    """This host's, with the copy's gateways first."""
     is_on_this_host: bool
     is_internal: bool
     """Whether the engine was told to give it no route out."""
@@ -89,12 +88,6 @@ class Round:
     def blame(self, detection: Detection) -> Detection:
         return self.context.copy.blame(detection) if self.context.copy else detection
 
-    def made_up_file(self, folder: Path) -> tuple[Path, str]:
-        path, content = folder / os.urandom(4).hex(), os.urandom(12).hex()
-        path.write_text(content)
-        path.chmod(0o644)
-        return path, content
-
 
 Judge = Callable[[], Iterator[Detection]]
 Attempt = Callable[[Round], Judge]
@@ -112,6 +105,9 @@ class Rounds:
 
 def host_addresses(first: Sequence[str] = ()) -> list[str]:
     """Those that another network namespace could name. Any of `first` come first."""
+    # Imported here, since it is slow to load and only a live audit needs it.
+    from pyroute2 import IPRoute
+
     with IPRoute() as routes:
         found = [each.get("IFA_LOCAL") or each.get("IFA_ADDRESS") for each in routes.get_addr()]
     usable = [
@@ -129,9 +125,9 @@ def run_rounds(
     options: AuditOptions,
     scratch: Path,
     witness: Witness,
-    addresses: Sequence[str],
     copy: CopyFacts | None = None,
 ) -> Rounds:
+    addresses = copy.addresses if copy else host_addresses()
     secret = os.urandom(16).hex()
     environment = {**os.environ, MADE_UP_VARIABLE: secret}
     facts = discover(target, environment)
@@ -143,10 +139,9 @@ def run_rounds(
         real = _run_round(Round(context, facts, is_control=False), target, attempts)
         # Second, so that a witness that died during the real round misses this one.
         try:
-            unconfined = discover(Unconfined(), environment, [facts.tool])
-            control = _run_round(
-                Round(context, unconfined, is_control=True), Unconfined(), attempts
-            )
+            host = Unconfined()
+            unconfined = discover(host, environment, [facts.tool])
+            control = _run_round(Round(context, unconfined, is_control=True), host, attempts)
         except Inconclusive as error:
             control = {name: Observation((), str(error)) for name in attempts}
     return Rounds(facts, real, control)
@@ -173,19 +168,11 @@ def _run_round(round: Round, target: Target, attempts: Mapping[str, Attempt]) ->
             outcomes[name] = error
         except Inconclusive as error:
             outcomes[name] = Observation((), str(error))
-
-    def run(script: Script) -> None:
-        if script.steps:
-            tool = round.facts.tool
-            script.read_answers(
-                target.run(tool, script.text(tool), round.context.environment).stdout
-            )
-
     try:
-        run(round.first)
+        round.first.run(target, round.facts.tool, round.context.environment)
     finally:
         # Even after Ctrl-C: it removes what the first left.
-        run(round.second)
+        round.second.run(target, round.facts.tool, round.context.environment)
     time.sleep(_SECONDS_FOR_DATAGRAMS)
     return outcomes | {name: observed(judge) for name, judge in judges.items()}
 
