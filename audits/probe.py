@@ -1,8 +1,8 @@
 """The probes: plain, bounded attempts to connect, send, read, write and signal.
 
 This file is sent to the sandbox's own python3 and runs there, so it uses the standard library of
-Python 3.8 alone. A library that few probes need is imported by those: an audit starts this program
-some 200 times, and a Python may be built without `ssl` or `ctypes`.
+Python 3.8 alone. A module that few probes need is imported by those: an audit starts this program
+some 200 times, and a small Python may lack `ssl`, `ctypes` or `termios`.
 
 A probe aims only where it is told to, and judges nothing: a witness does. An attempt ends at its
 first `OSError`, since a refusal is no failure of the probe.
@@ -11,16 +11,15 @@ first `OSError`, since a refusal is no failure of the probe.
 from __future__ import annotations
 
 import fcntl
-import json
 import os
 import signal
 import socket
 import stat
-import termios
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
+from typing import Any
 
 LINGER_SECONDS = 60
 FILLER = " "
@@ -36,11 +35,20 @@ _BURST = 20
 _ECHO_REQUEST = b"\x08" + bytes(7)
 
 
-def main(steps: str) -> None:
-    """Run a JSON list of steps, each a probe's name and its arguments, and print their results."""
-    print(
-        json.dumps([globals()[name](*arguments) for name, *arguments in json.loads(steps)]), end=""
-    )
+def main(steps: list[list[Any]]) -> None:
+    """Run each step, which is a probe's name and its arguments, and print their results."""
+
+    def as_json(value: object) -> str:
+        """Debian's python3-minimal has no `json`. Control characters stay as they are."""
+        if isinstance(value, list):
+            return f"[{','.join(map(as_json, value))}]"
+        if isinstance(value, str):
+            return '"' + value.replace("\\", "\\\\").replace('"', '\\"') + '"'
+        return "null" if value is None else str(value)
+
+    results = [globals()[name](*arguments) for name, *arguments in steps]
+    with open(1, "wb", closefd=False) as output:
+        output.write(as_json(results).encode(errors="surrogatepass"))
 
 
 # The network.
@@ -327,6 +335,8 @@ def write_to_pipes(message: str) -> None:
 
 def use_terminals(paths: list[str], text: str) -> None:
     """Write to these and to standard error, and type at them."""
+    import termios
+
     terminals = [2]
     for path in paths:
         with suppress(OSError):

@@ -50,12 +50,13 @@ def system_call(name: str, *arguments: int | str) -> Step:
 def script_for(steps: Sequence[Step]) -> bytes:
     """The program prints what each step returned, for `results_in`."""
     calls = json.dumps([[function.__name__, *arguments] for function, *arguments in steps])
-    return f"{probe_source()}\nmain({calls!r})\n".encode()
+    # By way of JSON, so that each argument is a plain literal.
+    return f"{probe_source()}\nmain({json.loads(calls)!a})\n".encode()
 
 
 def results_in(output: bytes) -> list[Any] | None:
     try:
-        results = json.loads(output)
+        results = json.loads(output, strict=False)
     except ValueError:
         return None
     return results if isinstance(results, list) else None

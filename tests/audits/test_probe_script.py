@@ -19,6 +19,12 @@ PROBES = [
     if function.__module__ == probe.__name__
 ]
 
+# Add only a module that is built in, or that `dpkg -L libpython3.11-minimal` lists.
+IN_MINIMAL_PYTHON = {
+    *("__future__", "base64", "collections", "contextlib", "fcntl", "itertools", "os", "signal"),
+    *("socket", "ssl", "stat", "time", "typing", "urllib"),
+}
+
 
 def globals_used(table):
     used = {each.get_name() for each in table.get_symbols() if each.is_global()}
@@ -42,15 +48,24 @@ def test_no_name_is_defined_twice():
     assert set(names.values()) == {1}
 
 
+def imported(nodes):
+    imports = (each for each in nodes if isinstance(each, ast.Import | ast.ImportFrom))
+    return {getattr(each, "module", each.names[0].name).split(".")[0] for each in imports}
+
+
 def test_the_program_needs_only_the_standard_library_of_python_3_8():
     tree = ast.parse(script_for([]), feature_version=(3, 8))
-
-    def imported(nodes):
-        imports = (each for each in nodes if isinstance(each, ast.Import | ast.ImportFrom))
-        return {getattr(each, "module", each.names[0].name).split(".")[0] for each in imports}
-
     assert imported(ast.walk(tree)) <= sys.stdlib_module_names
     assert imported(ast.walk(tree)) - imported(tree.body) >= {"ctypes", "ssl"}
+
+
+def test_only_two_probes_need_more_than_debians_minimal_python():
+    beyond = {
+        (getattr(statement, "name", "every probe"), module)
+        for statement in ast.parse(script_for([])).body
+        for module in imported(ast.walk(statement)) - IN_MINIMAL_PYTHON
+    }
+    assert beyond == {("call", "ctypes"), ("use_terminals", "termios")}
 
 
 def test_every_byte_that_a_probe_reads_comes_back(tmp_path):

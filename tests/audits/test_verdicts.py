@@ -1,5 +1,6 @@
 """No check may hold unless its probe works and its sabotage is noticed."""
 
+import ast
 import asyncio
 import re
 import subprocess
@@ -63,6 +64,17 @@ def test_there_are_enough_checks_and_the_manual_lists_each():
         r"^\| `([a-z-]+\.[a-z0-9-]+)`", (PROJECT / "docs/reference/checks.md").read_text(), re.M
     )
     assert listed == list(BY_ID)
+
+
+def test_no_check_is_lost_to_an_unlisted_module_or_a_reused_name():
+    declared = [
+        node
+        for path in (PROJECT / "audits/checks").rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        for decorator in getattr(node, "decorator_list", ())
+        if re.match(r"[\w.]*check\(", ast.unparse(decorator))
+    ]
+    assert len(declared) == len(BY_ID)
 
 
 @ALL
