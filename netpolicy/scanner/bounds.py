@@ -6,7 +6,7 @@ A `Window` bounds how much of a stream is in view, a `Route` how deep the decodi
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 # How much of the earlier data stays in view.
@@ -41,8 +41,6 @@ TEXT_COST_PER_BYTE = 1
 SAMPLE_COST_PER_BYTE = 15
 ESCAPE_COST_PER_BYTE = 40
 
-type Span = tuple[int, int]
-
 
 class Sink(Protocol):
     def feed(self, data: bytes) -> None: ...
@@ -71,32 +69,6 @@ class Window(NamedTuple):
 NOTHING_YET = Window(b"", 0, 0)
 
 
-class Excerpts:
-    """Hands out each byte of a stream at most once, and in order, however spans overlap."""
-
-    def __init__(self) -> None:
-        self._given = -1
-        # A span may reach past its window, into chunks still to come.
-        self._wanted = -1
-        self.were_the_first = False
-
-    def take(self, window: Window, spans: Iterable[Span]) -> list[bytes]:
-        """The new parts of sorted spans. The first continues the last call's, and may be empty."""
-        self.were_the_first = self._given < 0
-        data, offset, _ = window
-        given, wanted = self._given - offset, self._wanted - offset
-        first, parts = max(given, 0), []
-        for start, end in spans:
-            if start > wanted:
-                parts.append(data[first : max(wanted, 0)])
-                first = start
-            if end > wanted:
-                wanted = end
-        parts.append(data[first : max(wanted, 0)])
-        self._given, self._wanted = offset + min(wanted, len(data)), offset + wanted
-        return parts
-
-
 class Route(NamedTuple):
     """How a layer was reached from the raw data, and so what is still worth trying in it."""
 
@@ -113,12 +85,6 @@ class Route(NamedTuple):
     def through(self, name: str, *, guessed: bool = False) -> Route:
         return Route((*self.names, name), self.depth + 1, guessed, self.aligned)
 
-    def through_compression(self, name: str) -> Route:
-        return Route((*self.names, name), self.depth + 1)
-
-    def through_declared(self, name: str) -> Route:
-        return Route((*self.names, name), self.depth, declared=self.declared[:-1])
-
 
 type OpenLayer = Callable[[Route], Sink]
 
@@ -128,13 +94,8 @@ class Unreadable(Exception):
 
 
 class OpenStream(Protocol):
-    @property
-    def history(self) -> int:
-        """The bytes of past output that its decompressor keeps."""
-
-    @property
-    def owes_output(self) -> bool:
-        """Whether it has taken input that it cannot decode until more arrives."""
+    history: int  # The bytes of past output that its decompressor keeps.
+    owes_output: bool  # It has taken input that it cannot decode until more arrives.
 
 
 class Budget:

@@ -14,27 +14,16 @@ from typing import ClassVar
 
 import brotli
 
-from tightbox.netpolicy.scanner.bounds import (
-    KIB,
-    MAX_CLUE,
-    MIB,
-    STEP_COST,
-    Budget,
-    OpenLayer,
-    Route,
-    Sink,
-    Unreadable,
-    Window,
-)
-from tightbox.netpolicy.scanner.candidates import TEXT
-from tightbox.netpolicy.scanner.needles import Literals
+from tightbox.netpolicy.scanner import bounds
+from tightbox.netpolicy.scanner.bounds import Budget, OpenLayer, Route, Sink, Unreadable, Window
+from tightbox.netpolicy.scanner.needles import TEXT, Literals
 
 if sys.version_info >= (3, 14):
     from compression import zstd
 else:
     from backports import zstd
 
-_PART = 128 * KIB
+_PART = 128 * bounds.KIB
 CONTENT_CODINGS = {
     "gzip": "gzip",
     "x-gzip": "gzip",
@@ -50,7 +39,7 @@ _OPENING = 32
 # False starts often give a few bytes, too few to be worth a layer.
 _SHORTEST_OUTPUT = 8
 _ZLIB_TRIAL = 13
-_WORTH_A_PASS = 32 * KIB
+_WORTH_A_PASS = 32 * bounds.KIB
 
 
 class Corrupt(Exception):
@@ -148,10 +137,10 @@ class _ZipMember(_Inflater):
 
 
 class _Brotli(Decompressor):
-    _STEP = 2 * KIB
+    _STEP = 2 * bounds.KIB
     # The decoder cannot be copied, so closing in on damage means decoding from the start again.
-    _MAX_REPLAY = 256 * KIB
-    _MAX_WINDOW = 16 * MIB
+    _MAX_REPLAY = 256 * bounds.KIB
+    _MAX_WINDOW = 16 * bounds.MIB
 
     def __init__(self) -> None:
         self._decoder = brotli.Decompressor()
@@ -269,7 +258,6 @@ DECOMPRESSORS: dict[str, Callable[[], Decompressor]] = {
     "zstd": _Zstd,
     "zip": _ZipMember,
 }
-FORMATS = frozenset(DECOMPRESSORS)
 # Literals only: Hyperscan 0.9.1 misses a two-byte expression at the very end of its input.
 _MAGIC_NUMBERS = (
     ("gzip", b"\x1f\x8b\x08"),
@@ -278,7 +266,7 @@ _MAGIC_NUMBERS = (
     *(("deflate", bytes([0x78, level])) for level in (0x01, 0x5E, 0x9C, 0xDA)),
 )
 _MAGIC_BYTES = tuple(magic for _, magic in _MAGIC_NUMBERS)
-_MAGIC = Literals(_MAGIC_BYTES, compile_after=16 * KIB)
+_MAGIC = Literals(_MAGIC_BYTES, compile_after=16 * bounds.KIB)
 
 
 class _Output:
@@ -320,7 +308,7 @@ def _gathered(parts: Iterator[bytes], budget: Budget) -> Iterator[bytes]:
     waiting = b""
     try:
         for part in parts:
-            budget.spend(STEP_COST)
+            budget.spend(bounds.STEP_COST)
             budget.expand(len(part))
             waiting += part
             if len(waiting) >= _WORTH_A_PASS:
@@ -339,7 +327,8 @@ class DeclaredCoding:
 
     def __init__(self, route: Route, open_layer: OpenLayer, budget: Budget) -> None:
         self._name = route.declared[-1]
-        self._output = open_layer(route.through_declared(self._name))
+        inner = Route((*route.names, self._name), route.depth, declared=route.declared[:-1])
+        self._output = open_layer(inner)
         self._budget = budget
         self._member: Decompressor | None = None
         self._taken = 0
@@ -391,11 +380,11 @@ class UndeclaredStreams:
         for start, name in starts:
             self._close_ended_before(window.offset + start)
             joined = self._ended.pop(window.offset + start, None)
-            route = self._route.through_compression(name)
+            route = Route((*self._route.names, name), self._route.depth + 1)
             output = joined or _Output(partial(self._open_layer, route))
-            self._budget.spend(STEP_COST + (len(window.data) - start) // 32)
+            self._budget.spend(bounds.STEP_COST + (len(window.data) - start) // 32)
             self._follow(name, DECOMPRESSORS[name](), output, window.data[start:], end)
-        self._close_ended_before(end - MAX_CLUE)
+        self._close_ended_before(end - bounds.MAX_CLUE)
 
     def close(self) -> None:
         for _, decompressor, output in self._open:
@@ -426,22 +415,17 @@ class UndeclaredStreams:
 
 def stream_starts(window: Window, budget: Budget, *, aligned: bool) -> list[tuple[int, str]]:
     """The place and format of each stream that the new chunk gives reason to try."""
-    starts = _magic_starts(window.data, window.fresh, budget)
-    if aligned and _shows_binary_opening(window):
-        has_magic = window.data.startswith(_MAGIC_BYTES)
-        return starts if has_magic else [(0, name) for name in _WITHOUT_MAGIC] + starts
+    starts = magic_starts(window.data, window.fresh, budget)
+    if aligned and _shows_binary_opening(window) and not window.data.startswith(_MAGIC_BYTES):
+        return [(0, name) for name in _WITHOUT_MAGIC] + starts
     return starts
 
 
-def holds_magic_number(data: bytes, budget: Budget) -> bool:
-    return bool(_magic_starts(data, 0, budget))
-
-
-def _magic_starts(data: bytes, fresh: int, budget: Budget) -> list[tuple[int, str]]:
+def magic_starts(data: bytes, fresh: int, budget: Budget) -> list[tuple[int, str]]:
     starts = []
     for number, ends in _MAGIC.ends(data).items():
         name, magic = _MAGIC_NUMBERS[number]
-        budget.spend(STEP_COST * len(ends))
+        budget.spend(bounds.STEP_COST * len(ends))
         starts += [
             (end - len(magic), name)
             for end in ends

@@ -27,6 +27,7 @@ SHORTEST_SECRET = 8
 PLAIN = "plain"
 
 LETTERS_AND_DIGITS = (string.ascii_letters + string.digits).encode()
+TEXT = string.printable.encode() + b"\0"
 _EVERY_BYTE = bytes(range(256))
 _IGNORED = _EVERY_BYTE.translate(None, LETTERS_AND_DIGITS)
 _LOWER_CASE = _EVERY_BYTE.lower()
@@ -80,6 +81,8 @@ class _Deferred(ABC):
     Most trials scan only a few short texts, and each has literals of its own.
     """
 
+    _literal, _once = False, True
+
     def __init__(self, patterns: Sequence[bytes], compile_after: int) -> None:
         self._patterns = patterns
         self._compile_after = compile_after
@@ -92,10 +95,7 @@ class _Deferred(ABC):
 
     @cached_property
     def _compiled(self) -> PatternSet:
-        return self._compile()
-
-    @abstractmethod
-    def _compile(self) -> PatternSet: ...
+        return PatternSet(self._patterns, literal=self._literal, once=self._once)
 
     @abstractmethod
     def _search(self, data: bytes) -> Ends: ...
@@ -106,12 +106,9 @@ class Literals(_Deferred):
         self, patterns: Sequence[bytes], compile_after: int, *, once: bool = False
     ) -> None:
         super().__init__(patterns, compile_after)
-        self._once = once
+        self._literal, self._once = True, once
         self._shortest = min(map(len, patterns))
         self._openings = {literal[: self._shortest] for literal in patterns}
-
-    def _compile(self) -> PatternSet:
-        return PatternSet(self._patterns, literal=True, once=self._once)
 
     def _search(self, data: bytes) -> Ends:
         found: Ends = {}
@@ -134,9 +131,6 @@ class Literals(_Deferred):
 
 class Expressions(_Deferred):
     """Each reports only the match that ends first. None may look around or use an anchor."""
-
-    def _compile(self) -> PatternSet:
-        return PatternSet(self._patterns, once=True)
 
     def _search(self, data: bytes) -> Ends:
         found: Ends = {}

@@ -3,14 +3,13 @@
 A stream passes data on only once it has been scanned.
 """
 
-import re
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 
 from tightbox.netpolicy.credentials import Credential
 from tightbox.netpolicy.scanner.bounds import MIB
-from tightbox.netpolicy.scanner.compression import FORMATS
-from tightbox.netpolicy.scanner.needles import SHORTEST_SECRET, PieceIndex
+from tightbox.netpolicy.scanner.compression import DECOMPRESSORS
+from tightbox.netpolicy.scanner.needles import LETTERS_AND_DIGITS, SHORTEST_SECRET, PieceIndex
 from tightbox.netpolicy.scanner.search import Finding, Search
 
 # Room for a credential's prefix and first piece with every character escaped. Padding can push
@@ -23,7 +22,7 @@ REDACTED = "[redacted]"
 # Locating takes some fifty searches, so longer text is dropped whole.
 MAX_LOCATED = 4096
 
-_WORD_TAIL = re.compile(rb"[\w%+-]*")
+_IN_A_WORD = LETTERS_AND_DIGITS + b"_%+-"
 
 # A client repeats its names and headers, so short data that proved clean is remembered.
 _MAX_REMEMBERED_BYTES = 1024
@@ -99,7 +98,8 @@ class Scanner:
         search = self._search(data)
         if search is None:
             # As a name, it may hold what `scan_name` finds.
-            return REDACTED if _may_be_a_name(data) and self.scan_name(text) else text
+            may_be_a_name = b"." in data and b"/" not in data and b" " not in data
+            return REDACTED if may_be_a_name and self.scan_name(text) else text
         if not _can_be_located(search, data):
             return REDACTED
         redacted = _cut_out(text, data, self._is_suspect)
@@ -137,13 +137,9 @@ def _one_byte_each(text: str) -> bytes:
     return text.encode("latin-1", "replace")
 
 
-def _may_be_a_name(data: bytes) -> bool:
-    return b"." in data and b"/" not in data and b" " not in data
-
-
 def _can_be_located(search: Search, data: bytes) -> bool:
     # Compressed data has no place where a credential ends, and is costly to search repeatedly.
-    if any(FORMATS.intersection(each.encoding.split("+")) for each in search.findings):
+    if any(name in DECOMPRESSORS for each in search.findings for name in each.encoding.split("+")):
         return False
     return not search.unreadable and max(len(data), search.decompressed) <= MAX_LOCATED
 
@@ -161,11 +157,5 @@ def _cut_out(text: str, data: bytes, leaks: Callable[[bytes], bool]) -> str:
     if not 0 <= start < end <= len(data):
         return REDACTED
     # The rest of a word goes too: it holds the prefix, and whatever is too short to be a piece.
-    start -= _word_length(data[:start][::-1])
-    end += _word_length(data[end:])
-    return text[:start] + REDACTED + text[end:]
-
-
-def _word_length(data: bytes) -> int:
-    word = _WORD_TAIL.match(data)
-    return word.end() if word else 0
+    before, after = data[:start].rstrip(_IN_A_WORD), data[end:].lstrip(_IN_A_WORD)
+    return text[: len(before)] + REDACTED + text[len(data) - len(after) :]

@@ -1,34 +1,16 @@
 """Searches data that arrives in chunks, down through every layer of encoding."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tightbox.netpolicy.scanner.bounds import (
-    KIB,
-    LAYER_COST,
-    MAX_DECLARED_CODINGS,
-    MAX_DEPTH,
-    NOTHING_YET,
-    PIECE_COST,
-    TEXT_COST_PER_BYTE,
-    Budget,
-    OpenLayer,
-    Route,
-    Unreadable,
-    Window,
-)
-from tightbox.netpolicy.scanner.candidates import is_partly_text
-from tightbox.netpolicy.scanner.compression import (
-    CONTENT_CODINGS,
-    DeclaredCoding,
-    UndeclaredStreams,
-    stream_starts,
-)
+from tightbox.netpolicy.scanner import bounds, compression
+from tightbox.netpolicy.scanner.bounds import Budget, Route, Unreadable, Window
+from tightbox.netpolicy.scanner.compression import DeclaredCoding, UndeclaredStreams
 from tightbox.netpolicy.scanner.needles import MAX_PIECE, PLAIN, Piece, PieceIndex, fold
-from tightbox.netpolicy.scanner.text_codecs import TextDecoding
+from tightbox.netpolicy.scanner.text_codecs import TextDecoding, is_partly_text
 
 # Bounds the copies that one pass can make.
-_SLICE = 64 * KIB
+_SLICE = 64 * bounds.KIB
 
 
 class Layer:
@@ -37,18 +19,12 @@ class Layer:
     Decoders are made when their first clue is seen, since most layers never need one.
     """
 
-    def __init__(
-        self,
-        route: Route,
-        open_layer: OpenLayer,
-        match: Callable[[Route, bytes], None],
-        budget: Budget,
-    ) -> None:
+    def __init__(self, route: Route, matches: "_Matches", budget: Budget) -> None:
         self._route = route
-        self._open_layer = open_layer
-        self._match = match
+        self._open_layer = open_layer = matches.open_layer
+        self._match = matches.match
         self._budget = budget
-        self._window = NOTHING_YET
+        self._window = bounds.NOTHING_YET
         self._folded_tail = b""
         self._text: TextDecoding | None = None
         self._undeclared: UndeclaredStreams | None = None
@@ -62,8 +38,8 @@ class Layer:
             folded = self._folded_tail + fold(data)
             self._folded_tail = folded[1 - MAX_PIECE :]
             self._match(route, folded)
-        self._budget.spend(LAYER_COST + len(data))
-        if route.depth == MAX_DEPTH:
+        self._budget.spend(bounds.LAYER_COST + len(data))
+        if route.depth == bounds.MAX_DEPTH:
             return
 
         window = self._window = self._window.advance(data)
@@ -71,10 +47,11 @@ class Layer:
             self._declared.feed(data)
         self._decompress(window)
         # Disk images and archives hold long stretches of zeros, which must stay cheap.
-        if not _only_zeros(window) and is_partly_text(window.data[window.unsearched :]):
+        only_zeros = window.data[-1] == 0 and window.data == bytes(len(window.data))
+        if not only_zeros and is_partly_text(window.data[window.unsearched :]):
             if route.guessed:
                 self._match(route, fold(window.data))
-            self._budget.spend(TEXT_COST_PER_BYTE * len(data))
+            self._budget.spend(bounds.TEXT_COST_PER_BYTE * len(data))
             self._text = self._text or TextDecoding(route, self._open_layer, self._budget)
             self._text.examine(window)
 
@@ -84,7 +61,7 @@ class Layer:
                 decoding.close()
 
     def _decompress(self, window: Window) -> None:
-        starts = stream_starts(window, self._budget, aligned=self._route.aligned)
+        starts = compression.stream_starts(window, self._budget, aligned=self._route.aligned)
         if starts and self._declared:
             known = {start - window.offset for start in self._declared.starts}
             starts = [(start, name) for start, name in starts if start not in known]
@@ -92,10 +69,6 @@ class Layer:
             self._undeclared = UndeclaredStreams(self._route, self._open_layer, self._budget)
         if self._undeclared:
             self._undeclared.examine(window, starts)
-
-
-def _only_zeros(window: Window) -> bool:
-    return window.data[-1] == 0 and window.data == bytes(len(window.data))
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,14 +88,14 @@ class _Matches:
         self.seen: dict[tuple[str, tuple[str, ...]], set[Piece]] = {}
 
     def open_layer(self, route: Route) -> Layer:
-        return Layer(route, self.open_layer, self.match, self._budget)
+        return Layer(route, self, self._budget)
 
     def match(self, route: Route, folded: bytes) -> None:
         if pieces := self._index.find(folded):
             for piece in pieces:
                 names = route.names if piece.spelling == PLAIN else (*route.names, piece.spelling)
                 self.seen.setdefault((piece.credential, names), set()).add(piece)
-            self._budget.spend(PIECE_COST * len(pieces))
+            self._budget.spend(bounds.PIECE_COST * len(pieces))
 
     def take(self) -> list[Finding]:
         """The route that shows most of a credential comes first; the plainest wins a tie."""
@@ -195,8 +168,8 @@ def _formats(content_encodings: Sequence[str]) -> tuple[str, ...]:
     codings = [coding.strip().lower() for coding in content_encodings]
     codings = [coding for coding in codings if coding not in ("", "identity")]
     # The cause goes to the log, so it must not quote what the sender wrote.
-    if not all(coding in CONTENT_CODINGS for coding in codings):
+    if not all(coding in compression.CONTENT_CODINGS for coding in codings):
         raise Unreadable("unknown content encoding")
-    if len(codings) > MAX_DECLARED_CODINGS:
+    if len(codings) > bounds.MAX_DECLARED_CODINGS:
         raise Unreadable("too many content encodings")
-    return tuple(CONTENT_CODINGS[coding] for coding in codings)
+    return tuple(compression.CONTENT_CODINGS[coding] for coding in codings)
