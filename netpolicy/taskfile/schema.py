@@ -13,29 +13,31 @@ from tightbox.netpolicy.taskfile.nodes import FLAGS
 type Schema = dict[str, Any]
 
 _SCALAR = ["string", "number", "boolean", "null"]
-_PADDING = r"[\s\u200b-\u200f\u2018-\u201e\u2060\ufeff]*"
+_PADDING = "[^!-~]*"  # Takes in the spaces, curly quotes and invisible marks that readers trim.
 
 
 def json_schema(title: str, table: Table) -> Schema:
-    definitions: Schema = {}
-    names: dict[Key, str] = {}
+    definitions: list[Schema] = []
 
-    def of_key(name: str, key: Key) -> Schema:
-        if key not in names:
-            names[key] = f"{name}-{len(names)}"
-            default = {} if key.default is None else {"default": key.default}
-            definitions[names[key]] = {"description": key.description} | default | of_form(key.form)
-        return {"$ref": f"#/definitions/{names[key]}"}
+    def reference(form: Form) -> Schema:
+        if (schema := of_form(form)) not in definitions:
+            definitions.append(schema)
+        return {"$ref": f"#/definitions/{definitions.index(schema)}"}
+
+    def of_key(key: Key) -> Schema:
+        # Validators ignore what stands beside a $ref, and editors show it.
+        default = {} if key.default is None else {"default": key.default}
+        return {"description": key.description} | default | reference(key.form)
 
     def of_table(table: Table) -> Schema:
         required = [name for name, key in table.items() if key.required]
         mapping = {
             "type": "object" if required else ["object", "null"],
-            "properties": {name: of_key(name, key) for name, key in table.items()},
-            "patternProperties": {_spelt([name]): of_key(name, key) for name, key in table.items()},
+            "properties": {name: of_key(key) for name, key in table.items()},
+            "patternProperties": {_spelt([name]): reference(table[name].form) for name in table},
             "additionalProperties": False,
         } | ({"allOf": list(map(_having, required))} if required else {})
-        short = [of_form(key.form) for key in table.values() if key.short]
+        short = [reference(key.form) for key in table.values() if key.short]
         return {"anyOf": [mapping, *short]} if short else mapping
 
     def of_form(form: Form) -> Schema:
@@ -43,7 +45,8 @@ def json_schema(title: str, table: Table) -> Schema:
             case dict():
                 return of_table(form)
             case list([item]):
-                return _one_or_more(of_form(item))
+                one = reference(item)
+                return {"anyOf": [{"type": ["array", "null"], "items": one}, one]}
             case tuple():
                 return _choice(form)
             case range():
@@ -54,7 +57,7 @@ def json_schema(title: str, table: Table) -> Schema:
             case Kind.FLAG:
                 return {"anyOf": [{"type": "boolean"}, _choice(FLAGS)]}
             case Kind.PAIRS:
-                values = _one_or_more({"type": _SCALAR})
+                values = reference([Kind.TEXT])
                 return {"type": ["object", "null"], "additionalProperties": values}
             case Kind.VARIABLES:
                 values = {"items": {"type": "string"}, "additionalProperties": {"type": _SCALAR}}
@@ -62,11 +65,7 @@ def json_schema(title: str, table: Table) -> Schema:
         return {"type": _SCALAR} if form is Kind.TEXT else {}
 
     head = {"$schema": "http://json-schema.org/draft-07/schema#", "title": title}
-    return head | of_table(table) | {"definitions": definitions}
-
-
-def _one_or_more(item: Schema) -> Schema:
-    return {"anyOf": [{"type": ["array", "null"], "items": item}, item]}
+    return head | of_table(table) | {"definitions": {str(n): d for n, d in enumerate(definitions)}}
 
 
 def _choice(words: Iterable[str]) -> Schema:
