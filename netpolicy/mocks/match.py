@@ -42,13 +42,6 @@ def parse_json(body: bytes | str) -> Any:
     raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
 
 
-def _parse_bounded(body: bytes) -> Any:
-    """The same within a bound on time and memory, which follow the number of values."""
-    if sum(map(body.count, b",[{")) > MAX_MARKS:
-        raise ValueError("it holds too many values")
-    return parse_json(body)
-
-
 def _finite(text: str) -> float:
     if not math.isfinite(number := float(text)):
         raise ValueError("it holds a number that is not finite")
@@ -83,7 +76,9 @@ class Conditions:
             return False
         if body not in parsed:
             try:
-                parsed[body] = _parse_bounded(body)
+                # Time and memory follow the number of values.
+                is_small = sum(map(body.count, b",[{")) <= MAX_MARKS
+                parsed[body] = parse_json(body) if is_small else NotImplemented
             except ValueError:
                 parsed[body] = NotImplemented
         if parsed[body] is NotImplemented:
@@ -170,12 +165,9 @@ def _loosened(pairs: Iterable[tuple[str, str]]) -> Pairs:
 
 def _has_all(wanted: Pairs, found: Iterable[tuple[str, str]]) -> bool:
     pairs = list(found) if wanted else []
+    # Only the star is special.
+    globs = ((key, text.replace("[", "[[]").replace("?", "[?]")) for key, text in wanted)
     return all(
-        any(name == key and _fits(value, pattern) for name, value in pairs)
-        for key, pattern in wanted
+        any(name == key and fnmatchcase(value, glob) for name, value in pairs)
+        for key, glob in globs
     )
-
-
-def _fits(value: str, pattern: str) -> bool:
-    """Only the star is special."""
-    return fnmatchcase(value, pattern.replace("[", "[[]").replace("?", "[?]"))

@@ -8,18 +8,13 @@ from tightbox.netpolicy.errors import Problem
 from tightbox.netpolicy.reactions import DEFAULT_HOLD, Action, Pattern, Response, Thresholds
 from tightbox.netpolicy.severity import Severity
 from tightbox.netpolicy.sinks import BadAddress, Sink, SinkKind, check_url
-from tightbox.netpolicy.taskfile import keys
+from tightbox.netpolicy.taskfile import keys, scalars
 from tightbox.netpolicy.taskfile.document import load_file
 from tightbox.netpolicy.taskfile.nodes import ConfigError, Node
-from tightbox.netpolicy.taskfile.scalars import (
-    check_version,
-    read_authorities,
-    read_caller_variable,
-    read_duration,
-)
 
 _SHORTEST_HEARTBEAT = 1
 _URL = re.compile(r'://[^\s"]*')
+_OWN_EXAMPLE = re.compile(r"://(\w+\.example\.com(/tightbox|:6514)\.|TOKEN/channel\.)?")
 _THRESHOLDS = range(2, 5001)
 
 
@@ -27,7 +22,9 @@ def read_sinks(node: Node) -> tuple[Sink, ...]:
     problems = node.source.problems
     earlier = len(problems)
     sinks = node.each(_read_sink)
-    problems[earlier:] = map(_without_urls, problems[earlier:])
+    problems[earlier:] = [
+        Problem(each.line, _without_urls(each.message)) for each in problems[earlier:]
+    ]
     return sinks
 
 
@@ -45,7 +42,7 @@ def _read_task_sinks(root: Node) -> tuple[Sink, ...]:
 def _read_alarms_file(root: Node) -> tuple[Sink, ...]:
     section = root.section(keys.ALARMS_FILE)
     sinks = section.read("alarms", read_sinks, ())
-    check_version(section)
+    scalars.check_version(section)
     if "alarms" not in section:
         raise root.error('has no "alarms". List the sinks there, or write "alarms: []".')
     return sinks
@@ -69,10 +66,10 @@ def _read_sink(node: Node) -> Sink:
     sink = Sink(
         kind,
         url=None if is_variable or kind is SinkKind.FILE else _read_url(kind, place),
-        url_from_env=read_caller_variable(place) if is_variable else None,
+        url_from_env=scalars.read_caller_variable(place) if is_variable else None,
         path=_read_file(place) if kind is SinkKind.FILE else None,
         secret_from_env=section.read("secret_from_env", _read_secret_variable, None),
-        extra_ca=section.read("extra_ca", read_authorities, None),
+        extra_ca=section.read("extra_ca", scalars.read_authorities, None),
         format=section.choice("format"),
         min_severity=Severity(section.choice("min_severity")),
         heartbeat=section.read("heartbeat", _read_heartbeat, None),
@@ -100,7 +97,7 @@ def _read_secret_variable(node: Node) -> str:
     # A secret with no + / or = in it would pass for a name, and be quoted as one that is not set.
     if node.word().startswith("whsec_"):
         raise node.error("holds the secret itself. Put it in a variable, and name that here.")
-    return read_caller_variable(node)
+    return scalars.read_caller_variable(node)
 
 
 def _read_file(node: Node) -> Path:
@@ -111,24 +108,19 @@ def _read_file(node: Node) -> Path:
 
 
 def _read_heartbeat(node: Node) -> float:
-    if (seconds := read_duration(node)) < _SHORTEST_HEARTBEAT:
+    if (seconds := scalars.read_duration(node)) < _SHORTEST_HEARTBEAT:
         raise node.bad_value(f"which is too often. Write {_SHORTEST_HEARTBEAT}s or more.")
     return seconds
 
 
-def _without_urls(problem: Problem) -> Problem:
+def _without_urls(message: str) -> str:
     """The general readers quote what was typed. Only this module's own examples may stay."""
-
-    def hidden(url: re.Match[str]) -> str:
-        own = r"://(\w+\.example\.com(/tightbox|:6514)\.|TOKEN/channel\.)?"
-        return url[0] if re.fullmatch(own, url[0]) else "://..."
-
-    return Problem(problem.line, _URL.sub(hidden, problem.message))
+    return _URL.sub(lambda url: url[0] if _OWN_EXAMPLE.fullmatch(url[0]) else "://...", message)
 
 
-def _as_about_alarms(problem: Problem) -> Problem:
-    message = _without_urls(problem).message.replace(', or make one with "tightbox init"', "")
-    return Problem(problem.line, re.sub(r"\b([Tt]he|a) task( file)?\b", r"\1 file", message))
+def _as_about_alarms(message: str) -> str:
+    message = _without_urls(message).replace(', or make one with "tightbox init"', "")
+    return re.sub(r"\b([Tt]he|a) task( file)?\b", r"\1 file", message)
 
 
 def read_response(node: Node) -> Response:
@@ -143,7 +135,7 @@ def read_response(node: Node) -> Response:
         Severity(section.choice("severity")),
         section.integer("count"),
         Pattern(pattern) if (pattern := section.choice("pattern")) else None,
-        section.read("hold", read_duration, DEFAULT_HOLD),
+        section.read("hold", scalars.read_duration, DEFAULT_HOLD),
         node.where,
         node.line,
     )

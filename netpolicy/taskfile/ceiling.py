@@ -11,28 +11,14 @@ from pathlib import Path
 
 from tightbox.netpolicy.ceiling import Ceiling, MountGrant, SecretGrant, Waiver
 from tightbox.netpolicy.digest import digest_of
-from tightbox.netpolicy.errors import Problem
 from tightbox.netpolicy.site import Production
 from tightbox.netpolicy.task import Task, under_ceiling
-from tightbox.netpolicy.taskfile import keys
+from tightbox.netpolicy.taskfile import keys, network, scalars
 from tightbox.netpolicy.taskfile.document import load_file
 from tightbox.netpolicy.taskfile.load import load_task, with_workspace
 from tightbox.netpolicy.taskfile.mocks import read_forward
-from tightbox.netpolicy.taskfile.network import (
-    read_allow_rule,
-    read_deny_rule,
-    read_production,
-    read_upstream,
-)
 from tightbox.netpolicy.taskfile.nodes import Node
 from tightbox.netpolicy.taskfile.sandbox import read_tools
-from tightbox.netpolicy.taskfile.scalars import (
-    check_version,
-    read_budget,
-    read_caller_variable,
-    read_host,
-    read_place_of_use,
-)
 
 _CHECK = re.compile(r"[a-z-]+\.[a-z0-9.-]+")
 # A star is part of some subjects, in a wildcard host or a request's path. It is never in these.
@@ -75,20 +61,20 @@ def load_under(
 
 def _read_ceiling(root: Node) -> Ceiling:
     top = root.section(keys.CEILING)
-    check_version(top)
-    network, setup, sandbox, mocks = map(top.section, ("network", "setup", "sandbox", "mocks"))
-    extra_ca, upstream_proxy = network.read("upstream", read_upstream, (None, None))
+    scalars.check_version(top)
+    rules, setup, sandbox, mocks = map(top.section, ("network", "setup", "sandbox", "mocks"))
+    extra_ca, upstream_proxy = rules.read("upstream", network.read_upstream, (None, None))
     return Ceiling(
         path=Path(),
         digest="",
-        production=top.read("production", read_production, Production()),
-        shared=top.each("shared", lambda node: read_host(node, grants_access=False)[0]),
+        production=top.read("production", network.read_production, Production()),
+        shared=top.each("shared", lambda node: scalars.read_host(node, grants_access=False)[0]),
         waivers=top.each("waivers", _read_waiver),
-        allow=network.each("allow", read_allow_rule),
-        deny=network.each("deny", read_deny_rule),
-        budget=network.read("budget", read_budget, None),
-        setup_allow=setup.each("allow", read_allow_rule) if "allow" in setup else None,
-        setup_deny=setup.each("deny", read_deny_rule),
+        allow=rules.each("allow", network.read_allow_rule),
+        deny=rules.each("deny", network.read_deny_rule),
+        budget=rules.read("budget", scalars.read_budget, None),
+        setup_allow=setup.each("allow", network.read_allow_rule) if "allow" in setup else None,
+        setup_deny=setup.each("deny", network.read_deny_rule),
         mounts=top.each("mounts", _read_mount) + sandbox.each("mounts", _read_mount),
         workspace=sandbox.each("workspace", _read_place),
         rootfs=sandbox.each("rootfs", _read_place),
@@ -132,8 +118,8 @@ def _read_target(node: Node) -> str:
 
 def _read_secret(node: Node) -> SecretGrant:
     section = node.section(keys.SECRET_GRANT)
-    variable = read_caller_variable(section["real_from_env"])
-    return SecretGrant(variable, section["use_at"].each(read_place_of_use), node.line)
+    variable = scalars.read_caller_variable(section["real_from_env"])
+    return SecretGrant(variable, section["use_at"].each(scalars.read_place_of_use), node.line)
 
 
 def _read_waiver(node: Node) -> Waiver:
@@ -172,8 +158,7 @@ def _read_day(node: Node) -> date:
     raise node.bad_value("which is not one day. Write year, month and day, like 2030-01-31.")
 
 
-def _reworded(problem: Problem) -> Problem:
-    message = problem.message
+def _reworded(message: str) -> str:
     for pattern, words in _REWORDED.items():
         message = re.sub(pattern, words, message)
-    return Problem(problem.line, message)
+    return message

@@ -23,9 +23,7 @@ _MAX_CHARACTERS = 16_000_000
 
 # Besides controls: line breaks that YAML obeys and editors do not show, and marks that reorder
 # what is shown. Either could hide a rule from a reviewer.
-_FORBIDDEN = re.compile(
-    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ufffe\uffff]",
-)
+_FORBIDDEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ufffe\uffff]")
 _WIDE_SPACE = re.compile("[\u00a0\u2000-\u200a\u202f\u3000]")
 _QUOTED_OR_WIDE_SPACE = re.compile(
     rf"""(?<![^\s\[{{,:])(?:"(?:[^"\\]|\\.)*+"|'(?:[^']|'')*+')|({_WIDE_SPACE.pattern})"""
@@ -34,16 +32,14 @@ _OPENS_TEXT_BLOCK = re.compile(r"[:-]\s+[|>][0-9+-]{0,2}\s*+(?:#|$)")
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89abAB]")
 
 
-def load_file[T](
-    path: Path, read: Callable[[Node], T], reword: Callable[[Problem], Problem] = lambda same: same
-) -> T:
+def load_file[T](path: Path, read: Callable[[Node], T], reword: Callable[[str], str] = str) -> T:
     """Return what `read` makes of the file, or raise `TaskError` with every problem."""
     source = Source(folder=Path(os.path.realpath(path.parent)))
     with source.collect_errors():
         result = read(_parse(_read_text(path), source))
         if not source.problems:
             return result
-    raise TaskError(path, map(reword, source.problems))
+    raise TaskError(path, [Problem(each.line, reword(each.message)) for each in source.problems])
 
 
 def line_of_key(path: Path, *keys: str) -> int | None:

@@ -1,39 +1,45 @@
-"""Loads a task file, by calling the reader of each section and checking them together."""
+"""Loads a task file, and checks its sections together.
+
+The sections for what happens before and after the agent (`setup`, `grader` and `artifacts`) are
+read here, and each of the others by its own module.
+"""
 
 import os
+import re
 import stat
 import unicodedata
+from collections.abc import Iterator
 from copy import copy
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from tightbox.netpolicy.digest import digest_of
 from tightbox.netpolicy.errors import Problem, TaskError
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.reactions import Thresholds
+from tightbox.netpolicy.rules import Rule
 from tightbox.netpolicy.site import Production
-from tightbox.netpolicy.task import SandboxConfig, Task
-from tightbox.netpolicy.taskfile import keys
+from tightbox.netpolicy.task import DEFAULT_TIME_LIMIT, Grader, SandboxConfig, Setup, Task
+from tightbox.netpolicy.taskfile import keys, network, scalars
 from tightbox.netpolicy.taskfile.alarms import read_response, read_sinks, read_thresholds
-from tightbox.netpolicy.taskfile.credentials import CredentialReader
 from tightbox.netpolicy.taskfile.document import load_file
 from tightbox.netpolicy.taskfile.mocks import read_mocks, read_replay, unknown_credentials
-from tightbox.netpolicy.taskfile.network import (
-    NetworkSection,
-    conflicts_with_tcp_rules,
-    read_network,
-    read_production,
-)
 from tightbox.netpolicy.taskfile.nodes import ConfigError, Entry, Node, Source, node_of
-from tightbox.netpolicy.taskfile.phases import (
-    clashes_with_grader,
-    read_artifacts,
-    read_grader,
-    read_setup,
-)
-from tightbox.netpolicy.taskfile.sandbox import read_sandbox, through_writable_links
-from tightbox.netpolicy.taskfile.scalars import check_version
-from tightbox.system.layout import WORKSPACE
+from tightbox.netpolicy.taskfile.sandbox import CredentialReader, read_limits, read_sandbox
+from tightbox.system.layout import GRADER_FOLDER, WORKSPACE
+
+_MAX_LINKS = 40
+_GRADERS_OWN = (GRADER_FOLDER, "/trial")
+
+# Other tools give these a meaning. Taken literally, they would silently match nothing.
+_UNSUPPORTED_SYNTAX = {
+    r"\\": 'which has a backslash. Separate folders with "/".',
+    r"^!": "but a pattern cannot exclude. List only what should leave.",
+    r"\{.*,.*\}": "but braces are not expanded. Write one pattern for each choice.",
+    r"\[.*\]": 'but there are no character classes. Write "?" for any one character.',
+    r"[,;]\s": 'which looks like several patterns. Write a list: ["a", "b"].',
+    r"[^/]\*\*|\*\*[^/]": 'but ** must be a whole segment. Write one like "**/*.log".',
+}
 
 
 def load_task(path: str | os.PathLike[str]) -> Task:
@@ -61,34 +67,34 @@ def _refuse_compose(root: Node) -> None:
 def read_task(root: Node, path: Path, given: SandboxConfig | None = None) -> Task:
     """`given` stands in for the `sandbox` section."""
     section = root.section(keys.TASK)
-    check_version(section)
+    scalars.check_version(section)
 
     name = section.read("name", lambda node: unicodedata.normalize("NFC", node.word()), None)
     sandbox = given or section.read("sandbox", read_sandbox, SandboxConfig())
-    network = section.read("network", read_network, NetworkSection())
+    rules = section.read("network", network.read_network, network.NetworkSection())
     mocks = section.read("mocks", read_mocks, ())
     replay = section.read("replay", read_replay, None)
-    production = section.read("production", read_production, Production())
+    production = section.read("production", network.read_production, Production())
     policy = Policy(
-        network.allow,
-        network.deny,
+        rules.allow,
+        rules.deny,
         mocks,
         production.ranges,
-        network.budget,
-        network.on_deny,
-        network.idle_timeout,
-        network.ask_timeout,
+        rules.budget,
+        rules.on_deny,
+        rules.idle_timeout,
+        rules.ask_timeout,
         replay=replay,
     )
-    root.source.problems += conflicts_with_tcp_rules(policy)
+    root.source.problems += network.conflicts_with_tcp_rules(policy)
     credentials = section.each("credentials", CredentialReader(sandbox, policy).read)
     if not root.source.problems:
         root.source.problems += unknown_credentials(mocks, credentials)
-    setup = section.read("setup", read_setup, None)
-    artifacts = section.read("artifacts", read_artifacts, ())
-    grader = section.read("grader", read_grader, None)
-    root.source.problems += clashes_with_grader(sandbox, grader)
-    root.source.problems += through_writable_links(root.source, sandbox)
+    setup = section.read("setup", _read_setup, None)
+    artifacts = tuple(dict.fromkeys(section.each("artifacts", _read_artifact)))
+    grader = section.read("grader", _read_grader, None)
+    root.source.problems += _clashes_with_grader(sandbox, grader)
+    root.source.problems += _through_writable_links(root.source, sandbox)
     responses = section.each("responses", read_response)
     patterns = section.read("patterns", read_thresholds, None)
     alarms = section.read("alarms", read_sinks, ())
@@ -104,7 +110,7 @@ def read_task(root: Node, path: Path, given: SandboxConfig | None = None) -> Tas
     content = {
         "name": name,
         "sandbox": sandbox,
-        "network": network,
+        "network": rules,
         "mocks": mocks,
         "credentials": credentials,
         "production": production,
@@ -116,10 +122,10 @@ def read_task(root: Node, path: Path, given: SandboxConfig | None = None) -> Tas
         digest=digest_of(content, root.source.folder),
         sandbox=sandbox,
         policy=policy,
-        extra_ca=network.extra_ca,
+        extra_ca=rules.extra_ca,
         credentials=credentials,
         production=production,
-        upstream_proxy=network.upstream_proxy,
+        upstream_proxy=rules.upstream_proxy,
         setup=setup,
         artifacts=artifacts,
         grader=grader,
@@ -142,7 +148,7 @@ def with_workspace(task: Task, folder: Path) -> Task:
         for mount in sandbox.mounts
         if mount.target == WORKSPACE
     ]
-    problems += clashes_with_grader(sandbox, task.grader)
+    problems += _clashes_with_grader(sandbox, task.grader)
     if cause:
         problems.append(Problem(None, f"{folder} cannot be the workspace: {cause}. Name a folder."))
     if problems:
@@ -159,3 +165,115 @@ def with_replay(task: Task, file: Path) -> Task:
         return replace(task, policy=policy)
     messages = (each.message.replace("task file.", "working folder.") for each in source.problems)
     raise TaskError(task.path, [Problem(None, message) for message in messages])
+
+
+def _read_setup(node: Node) -> Setup | None:
+    if node.is_null:
+        return None
+    section = node.section(keys.SETUP)
+    allow = section.each("allow", _read_unattended_rule)
+    deny = section.each("deny", network.read_deny_rule)
+    node.source.problems += network.conflicts_with_tcp_rules(Policy(allow, deny))
+    user = section.read("user", scalars.read_user, None)
+    time_limit, limits = read_limits(section, DEFAULT_TIME_LIMIT)
+    if not section["run"].items():
+        raise section["run"].error('has no command. Give it one, or remove "setup".')
+    return Setup(
+        section.each("run", scalars.read_command), allow, deny, user, time_limit, limits, node.line
+    )
+
+
+def _read_unattended_rule(node: Node) -> Rule:
+    rule = network.read_allow_rule(node)
+    if rule.ask:
+        raise node.error('has "ask", but setup runs with nobody to ask. Remove it.')
+    if rule.faults:
+        raise node.error('has "faults", which are for the agent\'s trial. Remove them.')
+    return rule
+
+
+def _read_grader(node: Node) -> Grader | None:
+    if node.is_null:
+        return None
+    section = node.section(keys.GRADER)
+    source = section.read("source", scalars.read_folder, None)
+    score = section.choice("score")
+    time_limit, limits = read_limits(section, Grader("").time_limit)
+    return Grader(
+        scalars.read_command(section["run"]), source, score, time_limit, limits, node.line
+    )
+
+
+def _clashes_with_grader(sandbox: SandboxConfig, grader: Grader | None) -> Iterator[Problem]:
+    """Find the ways in which a task would block the grader, or show the agent its files."""
+    if grader is None:
+        return
+    for mount in sandbox.mounts:
+        for folder in _GRADERS_OWN:
+            if PurePosixPath(mount.target).is_relative_to(folder):
+                yield Problem(
+                    mount.line,
+                    f"The mount at {mount.target} is in the way of the grader, which needs "
+                    f"{folder} for itself. Choose another target.",
+                )
+    if grader.source is None:
+        return
+    shows = f"would show the agent files of grader.source ({grader.source})"
+    for mount in sandbox.mounts:
+        if _overlap(mount.source, grader.source):
+            yield Problem(
+                mount.line,
+                f"The mount of {mount.source} {shows}. Keep the two in separate folders.",
+            )
+    for key, system in (("rootfs", sandbox.rootfs), ("build", sandbox.build)):
+        if system and _overlap(system, grader.source):
+            yield Problem(grader.line, f"sandbox.{key} {shows}. Keep the two in separate folders.")
+    # The other way round is safe: the workspace is copied, and the copy leaves the grader out.
+    if sandbox.workspace and sandbox.workspace.is_relative_to(grader.source):
+        yield Problem(
+            grader.line,
+            f"The workspace {sandbox.workspace} {shows}. Give the grader a folder of its own.",
+        )
+
+
+def _overlap(one: Path, other: Path) -> bool:
+    return one.is_relative_to(other) or other.is_relative_to(one)
+
+
+def _through_writable_links(source: Source, sandbox: SandboxConfig) -> Iterator[Problem]:
+    """Find host paths that lead through a link which an earlier workload could have made."""
+    writable = [mount.source for mount in sandbox.mounts if mount.writable]
+    for node, path in source.paths if writable else ():
+        for link in _links_on_the_way(path):
+            if any(map(link.is_relative_to, writable)):
+                cause = f"leads through {link}, a link in a writable mount."
+                yield node.error(f"{cause} A workload may have made it. Remove it.").problem
+
+
+def _links_on_the_way(path: Path) -> list[Path]:
+    found: list[Path] = []
+    waiting = [path]
+    while waiting and len(found) < _MAX_LINKS:
+        path = waiting.pop()
+        for place in filter(os.path.islink, (path, *path.parents)):
+            if (link := Path(os.path.realpath(place.parent), place.name)) not in found:
+                found.append(link)
+                waiting.append(link.parent / os.readlink(link))
+    return found
+
+
+def _read_artifact(node: Node) -> str:
+    """Reduce a pattern to one spelling, relative to the workspace."""
+    text = unicodedata.normalize("NFC", node.word())
+    for syntax, complaint in _UNSUPPORTED_SYNTAX.items():
+        if re.search(syntax, text):
+            raise node.bad_value(complaint)
+    path = PurePosixPath(WORKSPACE, text)
+    if ".." in path.parts:
+        raise node.bad_value(f'which has "..". Write the path from {WORKSPACE} down.')
+    if not path.is_relative_to(WORKSPACE) or re.match(r"(~|\$\w+|\$\{\w+\})(/|$)", text):
+        raise node.bad_value(
+            f"but only files in {WORKSPACE} can leave. Have the file written there, and name it "
+            'like "out/report.txt".'
+        )
+    return "/".join(path.relative_to(WORKSPACE).parts) or "**"

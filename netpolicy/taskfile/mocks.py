@@ -12,33 +12,18 @@ from pathlib import Path
 
 from tightbox.netpolicy.credentials import CredentialSpec
 from tightbox.netpolicy.errors import Problem, quoted
-from tightbox.netpolicy.mocks.har import MAX_FILE, BadHar, read_har
+from tightbox.netpolicy.mocks import spec
 from tightbox.netpolicy.mocks.match import Conditions, Pairs, parse_json
-from tightbox.netpolicy.mocks.replay import Recording
-from tightbox.netpolicy.mocks.spec import (
-    Collection,
-    EventStream,
-    FixedReply,
-    Forward,
-    Handler,
-    ReplySequence,
-    Template,
-)
+from tightbox.netpolicy.mocks.replay import MAX_FILE, BadHar, Recording, read_har
+from tightbox.netpolicy.mocks.spec import Collection, FixedReply, Forward, Handler
 from tightbox.netpolicy.mocks.store import MAX_COLLECTION, Refusal, Store
 from tightbox.netpolicy.paths import BadPath, PathPattern
 from tightbox.netpolicy.request import HTTP_TOKEN
 from tightbox.netpolicy.rules import WEB_PORTS, Mock
-from tightbox.netpolicy.taskfile import keys
-from tightbox.netpolicy.taskfile.credentials import NEVER_WHOLE_IN_A_HEADER
+from tightbox.netpolicy.taskfile import keys, network
 from tightbox.netpolicy.taskfile.document import MAX_FILE_BYTES
-from tightbox.netpolicy.taskfile.network import (
-    read_delay,
-    read_endpoint,
-    read_fault,
-    read_method,
-    read_path,
-)
 from tightbox.netpolicy.taskfile.nodes import Node, Section, suggestion
+from tightbox.netpolicy.taskfile.sandbox import NEVER_WHOLE_IN_A_HEADER
 from tightbox.netpolicy.taskfile.scalars import read_file
 from tightbox.netpolicy.text import decode
 
@@ -77,11 +62,11 @@ def read_mocks(node: Node) -> tuple[Mock, ...]:
 def _read_mock(node: Node) -> Mock:
     section = node.section(keys.MOCK)
     files: list[Path] = []
-    method = section.read("method", read_method, None)
-    path = section.read("path", read_path, None)
+    method = section.read("method", network.read_method, None)
+    path = section.read("path", network.read_path, None)
     kind = _only_one(section, (*_BODY_KEYS, *_ANSWERS))
     reply = _read_reply(section, files)
-    host, ports = read_endpoint(section, grants_access=True)
+    host, ports = network.read_endpoint(section, grants_access=True)
     mock = Mock(
         host=host,
         ports=ports or WEB_PORTS,
@@ -95,7 +80,7 @@ def _read_mock(node: Node) -> Mock:
         ask=section.flag("ask"),
         match=section.read("match", _read_conditions, None),
         require_credential=section.read("require_credential", Node.word, None),
-        faults=section.each("faults", read_fault),
+        faults=section.each("faults", network.read_fault),
     )
     if kind in _ANSWERS:
         mock = _with_answer(mock, section, kind, reply, files)
@@ -121,9 +106,14 @@ def _with_answer(
             return replace(mock, answer=template, headers=headers)
         case "events":
             headers = _with_body_type(reply, "text/event-stream", section.node).headers
-            return replace(mock, answer=_read_events(value), headers=headers)
+            if not value.items():
+                raise value.error("is empty. List the events, like [{data: hello, delay: 1s}].")
+            return replace(mock, answer=spec.EventStream(value.each(_read_event)), headers=headers)
         case "sequence":
-            return replace(mock, answer=_read_sequence(value, files))
+            if not value.items():
+                raise value.error("is empty. List the replies, like [{status: 503}, {body: ok}].")
+            replies = value.each(lambda each: _read_reply(each.section(keys.REPLY), files))
+            return replace(mock, answer=spec.ReplySequence(replies))
         case "handler":
             return replace(mock, answer=_read_handler(value, files))
         case "forward":
@@ -194,7 +184,9 @@ def _read_reply(section: Section, files: list[Path]) -> FixedReply:
         case "file":
             path, body = read_file(section["file"], _MAX_BODY_FILE)
             files.append(path)
-            content_type = _type_of(path)
+            # Python's own table, since the host's would make a digest differ between machines.
+            kind, compression = mimetypes.MimeTypes().guess_type(path.name)
+            content_type = kind if kind and not compression else "application/octet-stream"
         case _:
             body = section.read("body", Node.text, "").encode()
             content_type = "text/plain; charset=utf-8"
@@ -215,12 +207,6 @@ def _only_one(section: Section, names: tuple[str, ...]) -> str | None:
     if len(given) > 1:
         raise section.node.error(f'has both "{given[0]}" and "{given[1]}". Keep one of them.')
     return given[0] if given else None
-
-
-def _type_of(path: Path) -> str:
-    # Python's own table, since the host's would make a task's digest differ between machines.
-    kind, compression = mimetypes.MimeTypes().guess_type(path.name)
-    return kind if kind and not compression else "application/octet-stream"
 
 
 def _read_headers(node: Node) -> tuple[tuple[str, str], ...]:
@@ -260,28 +246,16 @@ def _to_json(node: Node) -> str:
     return json.dumps(node.text())
 
 
-def _read_sequence(node: Node, files: list[Path]) -> ReplySequence:
-    if not node.items():
-        raise node.error("is empty. List the replies, like [{status: 503}, {body: ok}].")
-    return ReplySequence(node.each(lambda each: _read_reply(each.section(keys.REPLY), files)))
-
-
-def _read_events(node: Node) -> EventStream:
-    if not node.items():
-        raise node.error("is empty. List the events, like [{data: hello, delay: 1s}].")
-    return EventStream(node.each(_read_event))
-
-
 def _read_event(node: Node) -> tuple[float, bytes]:
     section = node.section(keys.EVENT)
     is_json = _only_one(section, ("data", "json")) == "json"
     data = _read_json(section["json"], "") if is_json else section["data"].text()
     lines = [f"{key}: {section[key].word()}" for key in ("event", "id") if key in section]
     lines += [f"data: {line}" for line in re.split(r"\r\n|\r|\n", data)]
-    return section.read("delay", read_delay, 0.0), "\n".join([*lines, "", ""]).encode()
+    return section.read("delay", network.read_delay, 0.0), "\n".join([*lines, "", ""]).encode()
 
 
-def _read_template(node: Node) -> Template:
+def _read_template(node: Node) -> spec.Template:
     # Jinja is slow to load, and only templates need it.
     from jinja2 import TemplateSyntaxError
 
@@ -296,7 +270,7 @@ def _read_template(node: Node) -> Template:
         raise node.error("is nested too deeply. Simplify it.") from None
     except ValueError:
         raise node.error("has a number that is too long. Put it in quotes.") from None
-    return Template(text)
+    return spec.Template(text)
 
 
 def _read_collection(node: Node, default_name: str, files: list[Path]) -> Collection:
@@ -350,7 +324,7 @@ def _read_handler(node: Node, files: list[Path]) -> Handler:
     if not names & {function, "*"}:
         raise run.error(f'names {path}, which does not define "{function}". Name what it does.')
     handler = Handler(path, function, source)
-    timeout = section.read("timeout", read_delay, handler.timeout)
+    timeout = section.read("timeout", network.read_delay, handler.timeout)
     if not timeout:
         raise section["timeout"].bad_value("in which nothing could run. Write one like 10s.")
     return replace(handler, timeout=timeout)

@@ -28,17 +28,8 @@ from tightbox.netpolicy.rules import (
 )
 from tightbox.netpolicy.severity import Severity
 from tightbox.netpolicy.site import Production, UpstreamProxy
-from tightbox.netpolicy.taskfile import keys
+from tightbox.netpolicy.taskfile import keys, scalars
 from tightbox.netpolicy.taskfile.nodes import Node, Section, Source, closest, node_of
-from tightbox.netpolicy.taskfile.scalars import (
-    read_authorities,
-    read_budget,
-    read_caller_variable,
-    read_duration,
-    read_host,
-    read_range,
-    read_size,
-)
 from tightbox.netpolicy.urls import split_url
 
 _MAX_DELAY = 600
@@ -79,10 +70,10 @@ def read_network(node: Node) -> NetworkSection:
         deny=section.each("deny", read_deny_rule),
         extra_ca=extra_ca,
         upstream_proxy=upstream_proxy,
-        budget=section.read("budget", read_budget, None),
+        budget=section.read("budget", scalars.read_budget, None),
         on_deny=on_deny,
-        idle_timeout=section.read("idle_timeout", read_duration, DEFAULT_IDLE_TIMEOUT),
-        ask_timeout=section.read("ask_timeout", read_duration, DEFAULT_ASK_TIMEOUT),
+        idle_timeout=section.read("idle_timeout", scalars.read_duration, DEFAULT_IDLE_TIMEOUT),
+        ask_timeout=section.read("ask_timeout", scalars.read_duration, DEFAULT_ASK_TIMEOUT),
     )
 
 
@@ -110,8 +101,8 @@ def changed_policy(current: Policy, allow: object, deny: object | None = None) -
 def read_upstream(node: Node) -> tuple[str | None, UpstreamProxy | None]:
     """The extra authorities, and the proxy."""
     section = node.section(keys.UPSTREAM)
-    extra_ca = section.read("extra_ca", read_authorities, None)
-    variable = section.read("proxy_auth_from_env", read_caller_variable, None)
+    extra_ca = section.read("extra_ca", scalars.read_authorities, None)
+    variable = section.read("proxy_auth_from_env", scalars.read_caller_variable, None)
     resolves = section.choice("resolve") == "proxy"
     if "proxy" in section:
         return extra_ca, UpstreamProxy(*_read_proxy(section["proxy"]), variable, resolves)
@@ -145,7 +136,7 @@ def _read_proxy(node: Node) -> tuple[str, int]:
 def read_allow_rule(node: Node) -> Rule:
     section = _rule_section(node, keys.ALLOW_RULE)
     addresses = section.each("addresses", _read_opened_range)
-    budget = section.read("budget", read_budget, None)
+    budget = section.read("budget", scalars.read_budget, None)
     on_leak = OnLeak(section.choice("on_leak"))
     protocol = Protocol(section.choice("protocol"))
     rule = _read_rule(section, grants_access=True)
@@ -222,7 +213,7 @@ def _read_filter[T](
 def read_endpoint(section: Section, *, grants_access: bool) -> tuple[HostPattern, tuple[int, ...]]:
     """The host of a rule or mock, and the ports that it states, if any."""
     ports = _read_filter(section, "port", lambda port: port.integer(range(1, 65536)), split=True)
-    host, port = read_host(section["host"], grants_access=grants_access)
+    host, port = scalars.read_host(section["host"], grants_access=grants_access)
     if port and ports and set(ports) != {port}:
         raise section["host"].error(
             f'implies port {port}, but other ports are listed. Write just "{host}".'
@@ -268,7 +259,7 @@ def _respelt(text: str) -> str:
 
 
 def _read_opened_range(node: Node) -> Network:
-    block = read_range(node)
+    block = scalars.read_range(node)
     if block.num_addresses == 1 and is_off_limits(block.network_address):
         raise node.bad_value(
             "a cloud metadata, multicast or unspecified address, which no rule opens. Remove it."
@@ -285,16 +276,10 @@ def _read_preset(section: Section) -> Preset | None:
         return None
     if name is PresetName.GIT_FETCH and not ("repos" in section and section["repos"].items()):
         raise section.node.error('names no repository. Add "repos: [org/project]".')
-    return Preset(
-        name,
-        repos=_read_names(section, "repos", _read_repository),
-        tools=_read_names(section, "tools", _read_tool),
-        deny_packages=_read_names(section, "deny_packages", lambda node: _read_package(node, name)),
-    )
-
-
-def _read_names(section: Section, key: str, read: Callable[[Node], str]) -> tuple[str, ...]:
-    return tuple(sorted(set(section.each(key, read))))
+    repos = section.each("repos", _read_repository)
+    tools = section.each("tools", _read_tool)
+    denied = section.each("deny_packages", lambda node: _read_package(node, name))
+    return Preset(name, *(tuple(sorted(set(names))) for names in (repos, tools, denied)))
 
 
 def _read_tool(node: Node) -> str:
@@ -343,14 +328,14 @@ def read_fault(node: Node) -> Fault:
     if kind is FaultKind.STATUS:
         return Fault(kind, rate, status=value.integer(keys.FAULT_STATUSES))
     if kind is FaultKind.CUT and value.word()[0].isdigit():
-        return Fault(kind, rate, after=0 if value.word() == "0" else read_size(value))
+        return Fault(kind, rate, after=0 if value.word() == "0" else scalars.read_size(value))
     if not value.flag():
         raise value.bad_value("which injects nothing. Write true, or remove the fault.")
     return Fault(kind, rate)
 
 
 def read_delay(node: Node) -> float:
-    seconds = 0.0 if node.word() in ("0", "0s", "0ms") else read_duration(node)
+    seconds = 0.0 if node.word() in ("0", "0s", "0ms") else scalars.read_duration(node)
     if seconds > _MAX_DELAY:
         raise node.bad_value(f"which is over {_MAX_DELAY // 60}m. Shorten it.")
     return seconds
@@ -402,9 +387,9 @@ def _read_production_entry(node: Node) -> HostPattern | Network | Path:
         return node.host_path()
     if "://" not in text and "/" in text.rstrip("/"):
         if is_address(text.partition("/")[0]):
-            return read_range(node)
+            return scalars.read_range(node)
         raise node.bad_value(
             'which could be a host or a path. Write just the host, or start the path with "./".'
         )
-    host, _ = read_host(node, grants_access=False)
+    host, _ = scalars.read_host(node, grants_access=False)
     return ip_network(host.name) if is_address(host.name) else host

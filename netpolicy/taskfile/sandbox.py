@@ -1,34 +1,21 @@
-"""Reads the `sandbox` section, and the `limits` that `setup` and `grader` have too."""
+"""Reads what a sandbox holds: the `sandbox` and `credentials` sections, and all `limits`."""
 
 import os
 import posixpath
 import re
 import stat
-from collections.abc import Iterator
+import unicodedata
 from dataclasses import replace
 from decimal import Decimal
 from pathlib import Path, PurePosixPath
 
-from tightbox.netpolicy.errors import Problem, quoted
-from tightbox.netpolicy.task import (
-    DEFAULT_TIME_LIMIT,
-    Limits,
-    Mount,
-    SandboxConfig,
-    Service,
-    Tool,
-)
-from tightbox.netpolicy.taskfile import keys
-from tightbox.netpolicy.taskfile.nodes import Entry, Node, Section, Source
-from tightbox.netpolicy.taskfile.scalars import (
-    check_variable_name,
-    mode_of,
-    read_command,
-    read_duration,
-    read_folder,
-    read_size,
-    read_user,
-)
+from tightbox.netpolicy.credentials import CredentialKind, CredentialSpec
+from tightbox.netpolicy.errors import quoted
+from tightbox.netpolicy.names import HostPattern
+from tightbox.netpolicy.policy import Policy
+from tightbox.netpolicy.task import DEFAULT_TIME_LIMIT, Limits, Mount, SandboxConfig, Service, Tool
+from tightbox.netpolicy.taskfile import keys, scalars
+from tightbox.netpolicy.taskfile.nodes import Entry, Node, Section
 from tightbox.system.layout import WORKSPACE
 
 _REFERENCE = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:/@-]{0,511}")
@@ -46,7 +33,9 @@ MAX_CPUS = 8192
 _CPUS = re.compile(r"([0-9]{1,9}(?:\.[0-9]{0,9})?|\.[0-9]{1,9}) *(m|cpus?|cores?)?")
 
 _KERNEL_FOLDERS = ("/proc", "/sys", "/dev")
-_MAX_LINKS = 40
+
+_CREDENTIAL_NAME = re.compile(r"\w[\w .-]{0,63}")
+NEVER_WHOLE_IN_A_HEADER = (CredentialKind.AWS, CredentialKind.SSH_KEY, CredentialKind.DATABASE_URL)
 
 
 def read_sandbox(node: Node) -> SandboxConfig:
@@ -54,8 +43,8 @@ def read_sandbox(node: Node) -> SandboxConfig:
     time_limit, limits = read_limits(section, DEFAULT_TIME_LIMIT)
     spec = SandboxConfig(
         backend=section.choice("backend"),
-        workspace=section.read("workspace", read_folder, None),
-        user=section.read("user", read_user, "root"),
+        workspace=section.read("workspace", scalars.read_folder, None),
+        user=section.read("user", scalars.read_user, "root"),
         env=section.read("env", _read_environment, {}),
         time_limit=time_limit,
         limits=limits,
@@ -98,7 +87,7 @@ def read_image(node: Node) -> str:
 
 
 def _read_build(node: Node) -> Path:
-    folder = read_folder(node)
+    folder = scalars.read_folder(node)
     if not (folder / "Dockerfile").is_file():
         raise node.error(f"names {folder}, which has no Dockerfile. Name a folder that has one.")
     return folder
@@ -108,7 +97,7 @@ def _read_rootfs(node: Node) -> Path:
     path = node.host_path()
     if re.fullmatch(r"[\w./-]+:[\w.-]+", node.word()) and not os.path.lexists(path):
         raise node.bad_value("which looks like an image's name. Export it, and name the tar file.")
-    mode = mode_of(path, node)
+    mode = scalars.mode_of(path, node)
     if not (stat.S_ISDIR(mode) or stat.S_ISREG(mode)):
         raise node.error(f"names {path}, a socket, pipe or device. Name a folder or a tar file.")
     if path == path.parent:
@@ -120,7 +109,7 @@ def read_limits(owner: Section, default_time: float) -> tuple[float, Limits]:
     """The time limit and the other limits that `owner` states."""
     section = owner.section("limits")
     has_artifacts = "artifacts" in section.keys
-    return section.read("time", read_duration, default_time), Limits(
+    return section.read("time", scalars.read_duration, default_time), Limits(
         cpus=section.read("cpus", _read_cpus, None),
         memory=section.read("memory", lambda value: _read_size(value, 16 * MIB), None),
         disk=section.read("disk", lambda value: _read_size(value, MIB), None),
@@ -144,7 +133,7 @@ def _read_cpus(node: Node) -> float:
 
 
 def _read_size(node: Node, lowest: int = 1) -> int:
-    size = read_size(node)
+    size = scalars.read_size(node)
     if size < lowest:
         cause = "which counts bytes, and is" if node.word().isdigit() else "which is"
         raise node.bad_value(f"{cause} too little to start in. Write {lowest // MIB}MiB or more.")
@@ -174,10 +163,10 @@ def _read_tool(node: Node) -> Tool:
 
 def _read_service(node: Node) -> Service:
     section = node.section(keys.SERVICE)
-    ready = section.read("ready", read_command, None)
-    user = section.read("user", read_user, None)
-    timeout = section.read("timeout", read_duration, Service("").timeout)
-    return Service(read_command(section["run"]), ready, user, timeout, node.line)
+    ready = section.read("ready", scalars.read_command, None)
+    user = section.read("user", scalars.read_user, None)
+    timeout = section.read("timeout", scalars.read_duration, Service("").timeout)
+    return Service(scalars.read_command(section["run"]), ready, user, timeout, node.line)
 
 
 def _read_environment(node: Node) -> dict[str, str]:
@@ -186,7 +175,7 @@ def _read_environment(node: Node) -> dict[str, str]:
     variables = {}
     for name, value in node.entries(str.strip).items():
         with node.source.collect_errors():
-            variables[check_variable_name(name, value)] = _read_variable(value)
+            variables[scalars.check_variable_name(name, value)] = _read_variable(value)
     return variables
 
 
@@ -214,7 +203,7 @@ def _read_mount(node: Node, taken: dict[str, str]) -> Mount:
     writable = section.flag("writable")
 
     source_path = section["source"].host_path()
-    mode = mode_of(source_path, section["source"])
+    mode = scalars.mode_of(source_path, section["source"])
     if not (stat.S_ISDIR(mode) or stat.S_ISREG(mode)):
         raise section["source"].error(
             f"names {source_path}, a socket, pipe or device, which would be a way out of the "
@@ -240,23 +229,87 @@ def check_inner_path(path: str, node: Node) -> str:
     return path
 
 
-def through_writable_links(source: Source, sandbox: SandboxConfig) -> Iterator[Problem]:
-    """Find host paths that lead through a link which an earlier workload could have made."""
-    writable = [mount.source for mount in sandbox.mounts if mount.writable]
-    for node, path in source.paths if writable else ():
-        for link in _links_on_the_way(path):
-            if any(map(link.is_relative_to, writable)):
-                cause = f"leads through {link}, a link in a writable mount."
-                yield node.error(f"{cause} A workload may have made it. Remove it.").problem
+class CredentialReader:
+    """Remembers the names, variables and files that are taken, so that none is used twice."""
+
+    def __init__(self, sandbox: SandboxConfig, policy: Policy) -> None:
+        self._reachable = [rule.host for rule in policy.allow if not rule.is_tcp]
+        self._reachable += [mock.host for mock in policy.mocks]
+        self._reachable += map(HostPattern, policy.replay.hosts if policy.replay else ())
+        self._sandbox = sandbox
+        self._names: dict[str, str] = {}
+        self._variables = dict.fromkeys(sandbox.env, "sandbox.env")
+        self._files: dict[str, str] = {}
+        self._folders = {WORKSPACE, sandbox.home}
+
+    def read(self, node: Node) -> CredentialSpec:
+        section = node.section(keys.CREDENTIAL)
+        if "env" not in section and "file" not in section:
+            raise node.error('is planted nowhere. Add "env", "file" or both.')
+        env = section.read("env", self._read_variable, None)
+        file = section.read("file", self._read_file, None)
+        name = self._read_name(section["name"])
+        kind = CredentialKind(section.choice("kind"))
+        for key in ("use_at", "real_from_env"):
+            if key in section and kind in NEVER_WHOLE_IN_A_HEADER:
+                raise section[key].error(
+                    f"does not fit the kind {kind}, which is not sent whole in a header. Remove it."
+                )
+        if "real_from_env" in section and not ("use_at" in section and section["use_at"].items()):
+            raise section["real_from_env"].error(
+                'has nowhere to be used. Add "use_at" with the hosts that may receive it.'
+            )
+        use_at = tuple(dict.fromkeys(section.each("use_at", self._read_place_of_use)))
+        real_from_env = section.read("real_from_env", scalars.read_caller_variable, None)
+        return CredentialSpec(name, kind, env, file, node.line, use_at, real_from_env)
+
+    def _read_place_of_use(self, node: Node) -> HostPattern:
+        host = scalars.read_place_of_use(node)
+        if not any(host.overlaps(reachable) for reachable in self._reachable):
+            raise node.bad_value(
+                "which no HTTP allow rule or mock covers. Add it to network.allow, or remove it."
+            )
+        return host
+
+    def _read_name(self, node: Node) -> str:
+        name = unicodedata.normalize("NFC", node.word())
+        if not _CREDENTIAL_NAME.fullmatch(name):
+            raise node.bad_value("which is not a name. Use up to 64 letters, digits and dashes.")
+        return _claim(self._names, name, node)
+
+    def _read_variable(self, node: Node) -> str:
+        return _claim(self._variables, scalars.check_variable_name(node.word(), node), node)
+
+    def _read_file(self, node: Node) -> str:
+        typed = node.word()
+        if typed.startswith(("~", "$")) and not typed.startswith("~/"):
+            raise node.bad_value('which is not expanded. Start with "~/" for the home folder.')
+        in_home = typed.startswith("~/")
+        base = self._sandbox.home if in_home else WORKSPACE
+        relative = typed[2:].lstrip("/") if in_home else typed
+        path = check_inner_path(posixpath.join(base, relative), node)
+        parents = [str(parent) for parent in PurePosixPath(path).parents]
+
+        if typed.endswith("/") or path in self._folders:
+            raise node.bad_value("which is a folder. Name a file in it.")
+        for mount in self._sandbox.mounts:
+            if mount.target in (path, *parents) or mount.target.startswith(f"{path}/"):
+                raise node.bad_value(
+                    f"which meets the mount at {mount.target} (line {mount.line}), and nothing is "
+                    "planted in the host's files. Choose a place outside it."
+                )
+        if any(parent in self._files for parent in parents):
+            raise node.bad_value("which is beneath another credential's file. Choose another.")
+        _claim(self._files, path, node)
+        self._folders.update(parents)
+
+        if typed.startswith("/") or base not in parents:
+            return path
+        return ("~/" if in_home else "") + posixpath.relpath(path, base)
 
 
-def _links_on_the_way(path: Path) -> list[Path]:
-    found: list[Path] = []
-    waiting = [path]
-    while waiting and len(found) < _MAX_LINKS:
-        path = waiting.pop()
-        for place in filter(os.path.islink, (path, *path.parents)):
-            if (link := Path(os.path.realpath(place.parent), place.name)) not in found:
-                found.append(link)
-                waiting.append(link.parent / os.readlink(link))
-    return found
+def _claim(owners: dict[str, str], value: str, node: Node) -> str:
+    if value in owners:
+        raise node.bad_value(f"which {owners[value]} already uses. Choose another.")
+    owners[value] = node.where
+    return value

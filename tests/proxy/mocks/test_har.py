@@ -11,8 +11,7 @@ import pytest
 from mitmproxy import http, io
 from mitmproxy.test import tflow
 
-from tightbox.netpolicy.mocks.har import BadHar, read_har
-from tightbox.netpolicy.mocks.replay import MAX_BODY, Recording
+from tightbox.netpolicy.mocks.replay import MAX_BODY, BadHar, Recording, read_har
 from tightbox.netpolicy.mocks.secret_fields import blank_body
 from tightbox.netpolicy.urls import request_for
 from tightbox.proxy.mocks.har_export import HarWriter, Scrubber
