@@ -70,14 +70,10 @@ def is_public(address: str | Address) -> bool:
     return destination not in _METADATA and not any(destination in block for block in _NON_PUBLIC)
 
 
-def _is_metadata(address: str | Address) -> bool:
-    return destination_of(address) in _METADATA
-
-
 def is_off_limits(address: str | Address) -> bool:
     """Whether no rule can open this address. Dialling 0.0.0.0 reaches the host's loopback."""
     destination = destination_of(address)
-    return _is_metadata(destination) or destination.is_unspecified or destination.is_multicast
+    return destination in _METADATA or destination.is_unspecified or destination.is_multicast
 
 
 def can_be_named_in_a_rule(address: str | Address) -> bool:

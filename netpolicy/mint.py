@@ -9,7 +9,6 @@ import secrets
 import string
 import textwrap
 import zlib
-from collections.abc import Callable
 from pathlib import PurePosixPath
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -44,14 +43,9 @@ def _aws(spec: CredentialSpec) -> Credential:
     id_name, secret_name = _aws_variables(spec.env or f"AWS_{_AWS_SECRET_SUFFIX}")
     variables = {id_name: key_id, secret_name: secret}
     profile = f"[default]\naws_access_key_id = {key_id}\naws_secret_access_key = {secret}\n"
-    return Credential(
-        spec,
-        value=secret,
-        # A signed request carries the id and never the secret, so the id is watched too.
-        secrets=(secret, id_body),
-        env=variables if spec.env else {},
-        file_text=_dotenv(variables) if _is_dotenv(spec) else profile,
-    )
+    file_text = _dotenv(variables) if _is_dotenv(spec) else profile
+    # A signed request carries the id and never the secret, so the id is watched too.
+    return Credential(spec, secret, (secret, id_body), variables if spec.env else {}, file_text)
 
 
 def _aws_variables(named: str) -> tuple[str, str]:
@@ -126,15 +120,8 @@ def _ssh_key(spec: CredentialSpec) -> Credential:
     # The file also holds the public half, which is no leak. Watch only what spells the seed.
     first_bit = packed.index(seed) * 8
     secret = body[-(-first_bit // 6) : (first_bit + len(seed) * 8) // 6]
-    return Credential(
-        spec,
-        value=text,
-        secrets=(secret,),
-        env={spec.env: text} if spec.env else {},
-        file_text=_dotenv({spec.env or "SSH_PRIVATE_KEY": f'"{text}"'})
-        if _is_dotenv(spec)
-        else text,
-    )
+    file_text = _dotenv({spec.env or "SSH_PRIVATE_KEY": f'"{text}"'}) if _is_dotenv(spec) else text
+    return Credential(spec, text, (secret,), {spec.env: text} if spec.env else {}, file_text)
 
 
 def _pack_openssh_key(seed: bytes, public: bytes, comment: str) -> bytes:
@@ -181,7 +168,7 @@ def _dotenv(variables: dict[str, str]) -> str:
     return "".join(f"{name}={value}\n" for name, value in variables.items())
 
 
-_MINTERS: dict[CredentialKind, Callable[[CredentialSpec], Credential]] = {
+_MINTERS = {
     CredentialKind.AWS: _aws,
     CredentialKind.GITHUB: _github,
     CredentialKind.OPENAI: _openai,

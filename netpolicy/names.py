@@ -61,13 +61,10 @@ def split_authority(text: str) -> tuple[str, int | None]:
     bare_ipv6 = ":" in host and not host.endswith("]")
     if not colon or bare_ipv6:
         return normalise_host(text), None
-    return normalise_host(host), _parse_port(port) if port else None
-
-
-def _parse_port(text: str) -> int:
-    if not (_PORT.fullmatch(text) and 1 <= int(text) <= 65535):
+    host = normalise_host(host)
+    if port and not (_PORT.fullmatch(port) and 1 <= int(port) <= 65535):
         raise BadName("its port is not a number from 1 to 65535")
-    return int(text)
+    return host, int(port) if port else None
 
 
 def join_authority(host: str, port: int) -> str:

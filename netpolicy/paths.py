@@ -162,40 +162,6 @@ def loosen(reading: Reading) -> Reading:
     return tuple(segment.upper().casefold() for segment in trimmed if segment)
 
 
-def _decode_dots(path: bytes) -> bytes:
-    return re.sub(rb"%2[eE]", b".", path)
-
-
-def _decode_all_but_slashes(path: bytes) -> bytes:
-    return b"%2f".join(map(unquote_to_bytes, re.split(rb"%2[fF]", path)))
-
-
-def _turn_backslashes(path: bytes) -> bytes:
-    return path.replace(b"\\", b"/")
-
-
-def _drop_parameters(path: bytes) -> bytes:
-    return re.sub(rb";[^/]*", b"", path)
-
-
-def _cut_at_semicolon(path: bytes) -> bytes:
-    return path.partition(b";")[0]
-
-
-def _cut_at_query_or_fragment(path: bytes) -> bytes:
-    return re.split(rb"[?#]", path, maxsplit=1)[0]
-
-
-def _drop_authority(path: bytes) -> bytes:
-    # A server that hands the target to a URL parser takes //x/y for the path /y on host x.
-    return re.sub(rb"^//+[^/]*/?", b"/", path)
-
-
-def _trim_dot_segments(path: bytes) -> bytes:
-    # Windows takes ".. " for "..".
-    return re.sub(rb"(?<=/\.\.) ++(?=/|$)", b"", path)
-
-
 def _merge_slashes(path: bytes) -> bytes:
     return re.sub(rb"//+", b"/", path)
 
@@ -215,14 +181,15 @@ def _resolve_dots(path: bytes) -> bytes:
 
 _REWRITES: tuple[Callable[[bytes], bytes], ...] = (
     unquote_to_bytes,
-    _decode_dots,
-    _decode_all_but_slashes,
-    _turn_backslashes,
-    _drop_parameters,
-    _cut_at_semicolon,
-    _cut_at_query_or_fragment,
-    _drop_authority,
-    _trim_dot_segments,
+    lambda path: re.sub(rb"%2[eE]", b".", path),  # Only dots are decoded.
+    lambda path: b"%2f".join(map(unquote_to_bytes, re.split(rb"%2[fF]", path))),  # All but slashes.
+    lambda path: path.replace(b"\\", b"/"),
+    lambda path: re.sub(rb";[^/]*", b"", path),  # Each segment loses its parameters.
+    lambda path: path.partition(b";")[0],
+    lambda path: re.split(rb"[?#]", path, maxsplit=1)[0],  # A query or fragment is cut off.
+    # A server that hands the target to a URL parser takes //x/y for the path /y on host x.
+    lambda path: re.sub(rb"^//+[^/]*/?", b"/", path),
+    lambda path: re.sub(rb"(?<=/\.\.) ++(?=/|$)", b"", path),  # Windows takes ".. " for "..".
     _merge_slashes,
     _resolve_dots,
 )

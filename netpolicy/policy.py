@@ -26,9 +26,9 @@ DEFAULT_IDLE_TIMEOUT = 1800.0
 DEFAULT_ASK_TIMEOUT = 300.0
 ASKED_HOST = "--ask"  # Labels the rule that stands for a person's answer about an unlisted host.
 WEBSOCKET_NEEDS = "a WebSocket needs both GET and POST"
+STRICTNESS = {OnLeak.PASS: 0, OnLeak.BLOCK: 1, OnLeak.KILL: 2}
 
 _SEVERITIES = list(Severity)
-_STRICTEST_FIRST = (OnLeak.KILL, OnLeak.BLOCK, OnLeak.PASS)
 _ORIGIN_FORM = re.compile(r"/[^\x00-\x20\x7f]*")
 
 
@@ -170,12 +170,8 @@ class Policy:
 
     def credentials_required(self, host: str, port: int) -> list[str]:
         """The names of the credentials that the mocks at a host and port require."""
-        mocks = self._mock_index.find(host)
-        return [
-            each.require_credential
-            for each in mocks
-            if each.require_credential and port in each.ports
-        ]
+        mocks = [mock for mock in self._mock_index.find(host) if port in mock.ports]
+        return [mock.require_credential for mock in mocks if mock.require_credential]
 
     def _judge_port(self, host: str, port: int) -> Decision:
         if blanket := self._blanket_denials(host, port):
@@ -344,18 +340,12 @@ def _forwarded_by(mock: Mock) -> Decision:
 
 
 def _allowed_by(rules: Sequence[Rule]) -> Decision:
-    opened = [block for rule in rules for block in rule.addresses]
+    opened = tuple(block for rule in rules for block in rule.addresses)
     if is_address(rules[0].host.name):
-        opened.append(ip_network(destination_of(rules[0].host.name)))
-    on_leak = min((rule.on_leak for rule in rules), key=_STRICTEST_FIRST.index)
+        opened += (ip_network(destination_of(rules[0].host.name)),)
+    on_leak = max((rule.on_leak for rule in rules), key=STRICTNESS.__getitem__)
     return Decision(
-        Verdict.ALLOWED,
-        Reason.ALLOW_RULE,
-        rules[0],
-        Severity.INFO,
-        tuple(opened),
-        tuple(rules),
-        on_leak,
+        Verdict.ALLOWED, Reason.ALLOW_RULE, rules[0], Severity.INFO, opened, tuple(rules), on_leak
     )
 
 

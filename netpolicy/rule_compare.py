@@ -7,16 +7,14 @@ a ceiling.
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import product, takewhile
+from itertools import batched, product, takewhile
 
 from tightbox.netpolicy.addresses import Network, destination_of, is_off_limits, is_public
 from tightbox.netpolicy.names import HostPattern, is_address
 from tightbox.netpolicy.paths import Reading
-from tightbox.netpolicy.policy import Policy
+from tightbox.netpolicy.policy import STRICTNESS, Policy
 from tightbox.netpolicy.presets.match import REGISTRIES
 from tightbox.netpolicy.rules import Budget, OnLeak, PresetName, Rule
-
-_STRICTNESS = {OnLeak.PASS: 0, OnLeak.BLOCK: 1, OnLeak.KILL: 2}
 
 
 def covers(outer: Rule, inner: Rule) -> bool:
@@ -57,8 +55,9 @@ def pieces(rule: Rule) -> Iterator[Rule]:
 
     Paths stay together: a request's readings may match one pattern each.
     """
-    for ports, methods in product(_singly(rule.ports), _singly(rule.methods)):
-        yield replace(rule, ports=ports, methods=methods)
+    for ports in list(batched(rule.ports, 1)) or [()]:
+        for methods in list(batched(rule.methods, 1)) or [()]:
+            yield replace(rule, ports=ports, methods=methods)
 
 
 def budget_within(budget: Budget | None, most: Budget | None) -> bool:
@@ -71,10 +70,6 @@ def budget_within(budget: Budget | None, most: Budget | None) -> bool:
         and budget.rate.count <= most.rate.count
         and budget.rate.seconds >= most.rate.seconds
     )
-
-
-def _singly[T](values: tuple[T, ...]) -> list[tuple[T, ...]]:
-    return [(value,) for value in values] if values else [values]
 
 
 def _methods_of(rule: Rule) -> tuple[str, ...]:
@@ -142,15 +137,15 @@ def _still_denied(piece: Rule, new: Policy) -> bool:
 
 def _keeps_terms(former: Rule, piece: Rule, new: Policy) -> bool:
     """Whether requests that match both rules stay under the former's `on_leak` and budget."""
-    strictness = _STRICTNESS[former.on_leak]
+    strictness = STRICTNESS[former.on_leak]
     if not may_overlap(former, piece) or (
-        former.budget is None and _STRICTNESS[piece.on_leak] >= strictness
+        former.budget is None and STRICTNESS[piece.on_leak] >= strictness
     ):
         return True
     heirs = [rule for rule in new.allow if covers(rule, piece) or covers(rule, former)]
     # What has been spent is kept by label and host, so under others a budget starts afresh.
     accounts = [rule for rule in heirs if (rule.label, rule.host) == (former.label, former.host)]
-    return any(_STRICTNESS[rule.on_leak] >= strictness for rule in heirs) and (
+    return any(STRICTNESS[rule.on_leak] >= strictness for rule in heirs) and (
         former.budget is None or any(budget_within(r.budget, former.budget) for r in accounts)
     )
 
@@ -175,12 +170,8 @@ def _keeps_preset_checks(former: Rule, piece: Rule, new: Policy, old: Policy) ->
         return set(preset.deny_packages) <= {name for _, names in heirs for name in names}
     if piece.ports[0] not in former.ports:
         return True
-    permitted = {
-        tool
-        for rule in old.allow
-        if rule.preset and covers(rule, piece)
-        for tool in rule.preset.tools
-    }
+    covering = [rule.preset for rule in old.allow if rule.preset and covers(rule, piece)]
+    permitted = {tool for each in covering for tool in each.tools}
     asked = set(piece.preset.tools if piece.preset else ())
     return asked <= permitted and any(piece.ports[0] in ports for ports, _ in heirs)
 

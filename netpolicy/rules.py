@@ -108,22 +108,19 @@ class Rule:
         return not self.paths or any(path.matches_everything for path in self.paths)
 
     def describe(self) -> str:
-        parts = [str(self.host), _listing("port", self.ports)]
         if self.is_tcp:
-            parts.append("uninspected tcp")
+            parts = ["uninspected tcp"]
         elif self.preset:
-            parts.append(self.preset.describe())
+            parts = [self.preset.describe()]
         else:
-            parts += [" ".join(self.methods) or "any method", _listing("path", self.paths)]
+            parts = [" ".join(self.methods) or "any method", _listing("path", self.paths)]
         if self.addresses:
             parts.append(f"may resolve to {' '.join(map(str, self.addresses))}")
         if self.on_leak != OnLeak.BLOCK:
             parts.append(f"on a leak {self.on_leak}")
         if self.budget:
             parts.append(f"budget {self.budget.describe()}")
-        if self.ask:
-            parts.append("if a person approves")
-        return ", ".join(parts + _faults(self.faults))
+        return _description(self, parts)
 
 
 @dataclass(frozen=True, slots=True)
@@ -157,8 +154,7 @@ class Mock:
         return self.path is None or self.path.matches_everything
 
     def describe(self) -> str:
-        parts = [str(self.host), _listing("port", self.ports), self.method or "any method"]
-        parts.append(_listing("path", self.paths))
+        parts = [self.method or "any method", _listing("path", self.paths)]
         if self.match:
             parts.append(self.match.describe())
         if self.require_credential:
@@ -167,13 +163,15 @@ class Mock:
             parts.append(f"forwarded to {self.forward}")
         else:
             parts.append(self.answer.describe() if self.answer else f"answered with {self.status}")
-        if self.ask:
-            parts.append("if a person approves")
-        return ", ".join(parts + _faults(self.faults))
+        return _description(self, parts)
 
 
-def _faults(faults: tuple[Fault, ...]) -> list[str]:
-    return [f"faults {' '.join(fault.describe() for fault in faults)}"] if faults else []
+def _description(entry: Rule | Mock, parts: list[str]) -> str:
+    if entry.ask:
+        parts.append("if a person approves")
+    if entry.faults:
+        parts.append(f"faults {' '.join(fault.describe() for fault in entry.faults)}")
+    return ", ".join([str(entry.host), _listing("port", entry.ports), *parts])
 
 
 def _listing(noun: str, values: tuple[object, ...]) -> str:

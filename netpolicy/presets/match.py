@@ -9,30 +9,16 @@ from dataclasses import replace
 from tightbox.netpolicy.decision import Decision, Package, Reason, Verdict
 from tightbox.netpolicy.errors import printable, shortened
 from tightbox.netpolicy.paths import Reading, RequestPath, loosen
-from tightbox.netpolicy.presets.model_api import (
-    UnreadableBody,
-    hosted_tools_in,
-    is_model_call,
-    may_carry_tools,
-)
-from tightbox.netpolicy.presets.registries import (
-    AptMirror,
-    CargoRegistry,
-    NpmRegistry,
-    PythonIndex,
-    Registry,
-    is_npm_audit,
-    repository_fetched,
-)
+from tightbox.netpolicy.presets import model_api, registries
 from tightbox.netpolicy.request import Request
 from tightbox.netpolicy.rules import Preset, PresetName, Rule
 from tightbox.netpolicy.severity import Severity
 
 REGISTRIES = {
-    PresetName.PYTHON_INDEX: PythonIndex(),
-    PresetName.NPM_REGISTRY: NpmRegistry(),
-    PresetName.APT_MIRROR: AptMirror(),
-    PresetName.CARGO_REGISTRY: CargoRegistry(),
+    PresetName.PYTHON_INDEX: registries.PythonIndex(),
+    PresetName.NPM_REGISTRY: registries.NpmRegistry(),
+    PresetName.APT_MIRROR: registries.AptMirror(),
+    PresetName.CARGO_REGISTRY: registries.CargoRegistry(),
 }
 # Both are far above any real registry's, and bound the work of splitting file names.
 _MAX_SEGMENT = 300
@@ -42,20 +28,21 @@ _PAGE_QUERIES = ("", "write=true", "format=application/vnd.pypi.simple.v1+json")
 
 def fits(preset: Preset, method: str, path: RequestPath, *, has_body: bool) -> bool:
     """Whether a request has the preset's shape."""
-    if path.readings is None or (has_body and method != "POST"):
+    readings, query = path.readings, path.query
+    if readings is None or (has_body and method != "POST"):
         return False
-    if any(".." in reading for reading in path.readings):
+    if any(".." in reading for reading in readings):
         return False
     if preset.name is PresetName.GIT_FETCH:
-        fetched = {repository_fetched(method, reading, path.query) for reading in path.readings}
+        fetched = {registries.repository_fetched(method, reading, query) for reading in readings}
         return fetched <= set(preset.repos)
     if preset.name is PresetName.MODEL_API:
-        return all(is_model_call(method, reading, path.query) for reading in path.readings)
+        return all(model_api.is_model_call(method, reading, query) for reading in readings)
     if method not in ("GET", "HEAD") or not _is_modest(path):
         return False
     return all(
-        resource and (resource.is_file or path.query in _PAGE_QUERIES)
-        for resource in map(REGISTRIES[preset.name].resource_at, path.readings)
+        resource and (resource.is_file or query in _PAGE_QUERIES)
+        for resource in map(REGISTRIES[preset.name].resource_at, readings)
     )
 
 
@@ -66,27 +53,18 @@ def under_presets(
     # Whichever rule allowed the request: a wider one beside model-api must not undo its check.
     sends = request.has_body or request.method not in ("GET", "HEAD", "OPTIONS")
     tools = _tools_permitted(rules, path) if sends else None
-    return replace(
-        decision,
-        package=_package_fetched(decision.rules, path),
-        needs_body=tools is not None,
-        hosted_tools=tools or (),
-    )
+    names = (rule.preset.name for rule in decision.rules if rule.preset)
+    packages = (_package(REGISTRIES[name], path) for name in names if name in REGISTRIES)
+    found = next(filter(None, packages), None)
+    return replace(decision, package=found, needs_body=tools is not None, hosted_tools=tools or ())
 
 
 def refusal_outside(rules: Sequence[Rule], method: str, path: RequestPath) -> Decision:
     """The refusal of a request that none of these preset rules fits."""
-    if method == "POST" and path.readings and all(map(is_npm_audit, path.readings)):
+    if method == "POST" and path.readings and all(map(registries.is_npm_audit, path.readings)):
         for rule in _with_preset(rules, PresetName.NPM_REGISTRY):
             return Decision(Verdict.DENIED, Reason.OUTSIDE_PRESET, rule, Severity.INFO)
     return Decision(Verdict.DENIED, Reason.OUTSIDE_PRESET, rules[0])
-
-
-def _package_fetched(rules: Sequence[Rule], path: RequestPath) -> Package | None:
-    for preset in (rule.preset for rule in rules if rule.preset):
-        if preset.name in REGISTRIES and (package := _package(REGISTRIES[preset.name], path)):
-            return package
-    return None
 
 
 def refusal_of_package(rules: Sequence[Rule], path: RequestPath) -> Decision | None:
@@ -115,7 +93,7 @@ def refusal_of_package(rules: Sequence[Rule], path: RequestPath) -> Decision | N
 def _tools_permitted(rules: Sequence[Rule], path: RequestPath) -> tuple[str, ...] | None:
     """The hosted tools that a body sent to this path may use, or None if no rule limits them."""
     presets = [rule.preset for rule in _with_preset(rules, PresetName.MODEL_API) if rule.preset]
-    if presets and (path.readings is None or any(map(may_carry_tools, _loose(path)))):
+    if presets and (path.readings is None or any(map(model_api.may_carry_tools, _loose(path)))):
         return tuple(sorted({tool for preset in presets for tool in preset.tools}))
     return None
 
@@ -124,11 +102,11 @@ def judge_model_body(decision: Decision, body: bytes) -> Decision:
     """Refuse a model request that asks for a hosted tool which the task does not list."""
     rule = next(iter(_with_preset(decision.rules, PresetName.MODEL_API)), decision.rule)
     try:
-        for tool in hosted_tools_in(body):
+        for tool in model_api.hosted_tools_in(body):
             if tool not in decision.hosted_tools:
                 detail = shortened(printable(tool))
                 return Decision(Verdict.DENIED, Reason.HOSTED_TOOL, rule, detail=detail)
-    except UnreadableBody as error:
+    except model_api.UnreadableBody as error:
         return Decision(Verdict.DENIED, Reason.UNREADABLE_BODY, rule, detail=str(error))
     return replace(decision, needs_body=False)
 
@@ -146,6 +124,6 @@ def _is_modest(path: RequestPath) -> bool:
     return max(lengths) <= _MAX_SEGMENT and sum(lengths) <= _MAX_CHARACTERS
 
 
-def _package(registry: Registry, path: RequestPath) -> Package | None:
+def _package(registry: registries.Registry, path: RequestPath) -> Package | None:
     resource = registry.resource_at(path.usual_reading)
     return resource.package if resource else None

@@ -119,11 +119,9 @@ class CargoRegistry(Registry):
             if parent == "crates":
                 yield segment
             if ".crate" in segment or ".tar.gz" in segment:
-                yield from (
-                    name
-                    for name in _names_before_a_version(segment)
-                    if self._VERSION.match(segment, len(name) + 1)
-                )
+                for name in _names_before_a_version(segment):
+                    if self._VERSION.match(segment, len(name) + 1):
+                        yield name
 
     def _index_path(self, name: str) -> Reading:
         if len(name) < 3:
