@@ -6,7 +6,7 @@ someone else's, so only fields of a known type are taken from it.
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from itertools import zip_longest
@@ -62,6 +62,7 @@ LIST_TITLES = {
     "packages": "packages",
 }
 
+# What pairs the entries of a list. Commands are paired by their order instead.
 _IDENTITY = {
     "changes": ("path",),
     "destinations": ("host", "port", "verdict"),
@@ -194,7 +195,8 @@ def compare(a: Record, b: Record) -> Comparison:
     sections, alike = {}, {}
     for name in LIST_TITLES:
         if name in a.lists and name in b.lists:
-            pairs = list(_pairs(name, a.lists[name], b.lists[name]))
+            both = a.lists[name], b.lists[name]
+            pairs = list(_by_key(*both, _IDENTITY[name]) if name in _IDENTITY else _in_order(*both))
             differences = [pair for pair in pairs if not _are_alike(*pair)]
             alike[name] = [left for left, right in pairs if left and _are_alike(left, right)]
             sections[name] = Section(differences, len(alike[name]))
@@ -230,12 +232,6 @@ def _substance(entry: Entry) -> tuple[Any, ...]:
     return tuple(value for name, value in entry.items() if name != ignored)
 
 
-def _pairs(name: str, a: list[Entry], b: list[Entry]) -> Iterator[_Pair]:
-    if name == "commands":
-        return _in_order(a, b)
-    return _by_key(a, b, lambda entry: tuple(str(entry[field]) for field in _IDENTITY[name]))
-
-
 def _in_order(a: list[Entry], b: list[Entry]) -> Iterator[_Pair]:
     keys = ([(each["kind"], each["user"], each["command"]) for each in side] for side in (a, b))
     at_a = at_b = 0
@@ -246,9 +242,7 @@ def _in_order(a: list[Entry], b: list[Entry]) -> Iterator[_Pair]:
     yield from zip(a[at_a:], b[at_b:], strict=True)
 
 
-def _by_key(
-    a: list[Entry], b: list[Entry], key: Callable[[Entry], tuple[str, ...]]
-) -> Iterator[_Pair]:
+def _by_key(a: list[Entry], b: list[Entry], key: tuple[str, ...]) -> Iterator[_Pair]:
     """A key may repeat: a package has versions, and redaction can make two names one."""
     shared = Counter(map(_substance, a)) & Counter(map(_substance, b))
     rest: defaultdict[tuple[str, ...], tuple[list[Entry], list[Entry]]]
@@ -258,7 +252,7 @@ def _by_key(
         for entry in entries:
             unmatched[_substance(entry)] -= 1
             if unmatched[_substance(entry)] < 0:
-                rest[key(entry)][side].append(entry)
+                rest[tuple(str(entry[name]) for name in key)][side].append(entry)
             elif side == 0:
                 yield entry, entry
     for name in sorted(rest):

@@ -22,6 +22,15 @@ def open_regular(path: Path) -> BinaryIO:
         raise EvidenceError(f"{path.name} cannot be read: {error.strerror}.") from error
 
 
+def read_start(path: Path, size: int, what: str) -> bytes:
+    """At most `size` bytes of a file that the user named, which may be a link or a pipe."""
+    try:
+        with path.open("rb") as file:
+            return file.read(size)
+    except OSError as error:
+        raise EvidenceError(f"Cannot read the {what} {path}: {error.strerror}.") from error
+
+
 def write_atomically(path: Path, data: bytes, *, mode: int = 0o600, replace: bool = True) -> None:
     """With `replace` off, raises FileExistsError if another writer came first."""
     fd, name = tempfile.mkstemp(prefix=f".{path.name}.", dir=path.parent)

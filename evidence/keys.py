@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption
 
 from tightbox.evidence.errors import EvidenceError
-from tightbox.evidence.files import write_atomically
+from tightbox.evidence.files import read_start, write_atomically
 from tightbox.evidence.folders import key_folder
 
 PRIVATE_KEY_NAME = "signing-key.pem"
@@ -47,7 +47,10 @@ def signing_key() -> Ed25519PrivateKey:
     path = folder / PRIVATE_KEY_NAME
     try:
         if not path.exists():
-            _create_private_key(path)
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            # When first uses race, one key lands and everyone loads that one.
+            with suppress(FileExistsError):
+                write_atomically(path, private_pem(Ed25519PrivateKey.generate()), replace=False)
         key = _load_private_key(path)
         public, public_path = public_pem(key.public_key()), folder / PUBLIC_KEY_NAME
         if not public_path.exists() or public_path.read_bytes() != public:
@@ -67,7 +70,7 @@ def own_public_key() -> Ed25519PublicKey | None:
 
 
 def load_public_key(path: Path) -> Ed25519PublicKey:
-    if key := parse_public_key(_read_key_file(path)):
+    if key := parse_public_key(read_start(path, _MAX_KEY_FILE, "key")):
         return key
     raise EvidenceError(
         f"{path} is not an Ed25519 public key in PEM form. Use the signer's {PUBLIC_KEY_NAME}."
@@ -76,7 +79,7 @@ def load_public_key(path: Path) -> Ed25519PublicKey:
 
 def load_signing_key(path: Path) -> Ed25519PrivateKey:
     """A key that the caller names. It may be a pipe, and CI decides its file's mode."""
-    if key := parse_private_key(_read_key_file(path)):
+    if key := parse_private_key(read_start(path, _MAX_KEY_FILE, "key")):
         return key
     raise EvidenceError(
         f"{path} is not an unencrypted Ed25519 private key in PEM form. Make one with: "
@@ -86,21 +89,6 @@ def load_signing_key(path: Path) -> Ed25519PrivateKey:
 
 def fingerprint(key: Ed25519PublicKey) -> str:
     return hashlib.sha256(key.public_bytes_raw()).hexdigest()
-
-
-def _read_key_file(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            return file.read(_MAX_KEY_FILE)
-    except OSError as error:
-        raise EvidenceError(f"Cannot read the key {path}: {error.strerror}.") from error
-
-
-def _create_private_key(path: Path) -> None:
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    # When first uses race, one key lands and everyone loads that one.
-    with suppress(FileExistsError):
-        write_atomically(path, private_pem(Ed25519PrivateKey.generate()), replace=False)
 
 
 def _load_private_key(path: Path) -> Ed25519PrivateKey:

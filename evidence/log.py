@@ -78,7 +78,7 @@ class LogWriter:
     def __init__(self, fd: int, trial: str, position: Position = START) -> None:
         self._fd = fd
         self._trial = trial
-        self._position = position
+        self.position = position
         self._failure: str | None = None
 
     @classmethod
@@ -105,10 +105,6 @@ class LogWriter:
         )
         return writer
 
-    @property
-    def position(self) -> Position:
-        return self._position
-
     def append(self, type: str, severity: Severity, **fields: Any) -> Event:
         if self._failure is not None:
             raise LogError(self._failure)
@@ -116,17 +112,17 @@ class LogWriter:
             raise ValueError(f"only the log may set {', '.join(reserved)}")
         event: Event = {
             "v": FORMAT_VERSION,
-            "seq": self._position.count + 1,
+            "seq": self.position.count + 1,
             "time": timestamp(),
             "trial": self._trial,
             "type": type,
             "severity": str(severity),
-            "prev": self._position.digest,
+            "prev": self.position.digest,
             **{name: _clipped(value) for name, value in fields.items()},
         }
         line = json.dumps(event, separators=(",", ":"), allow_nan=False).encode() + b"\n"
         self._write(line)
-        self._position = self._position.after(line)
+        self.position = self.position.after(line)
         return event
 
     def _write(self, data: bytes) -> None:

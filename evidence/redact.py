@@ -128,10 +128,6 @@ def _quoted(argument: str) -> str:
     return argument if shlex.quote(plain) == plain else shlex.quote(argument)
 
 
-class _OutOfTime(Exception):
-    pass
-
-
 def planted_spans(scanner: Scanner, text: str) -> list[Span]:
     """Where planted credentials lie in a text. What cannot be located counts as lying everywhere.
 
@@ -148,7 +144,7 @@ def planted_spans(scanner: Scanner, text: str) -> list[Span]:
 
     def leaks(start: int, end: int) -> bool:
         if time.thread_time() > deadline:
-            raise _OutOfTime
+            raise TimeoutError
         return any(scanner.examine(data[start:end]))
 
     spans: list[Span] = []
@@ -162,7 +158,7 @@ def planted_spans(scanner: Scanner, text: str) -> list[Span]:
             spans.append((len(data[:start].rstrip(_WORD)), word_end))
             # Overlapping the word finds a short remainder that was wrapped onto the next line.
             position = max(start + 1, word_end - (end - start))
-    except _OutOfTime:
+    except TimeoutError:
         spans.append((position, len(data)))
     return spans
 

@@ -11,7 +11,6 @@ import platform
 import stat
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 from functools import lru_cache
@@ -87,13 +86,19 @@ def read_settings(task: Task, salt: str) -> tuple[Settings, Settings | None]:
 def read_bindings(task: Task, salt: str, supervisor: Supervisor | None = None) -> Bindings:
     if found := exposures(task, hidden_from_agent(task, None)):
         raise SandboxError(found[0])
-    with _built_baseline(task) as baseline:
+    try:
+        baseline = gather_baseline(task)
+    except OSError as error:
+        raise SandboxError(f"The sandbox's files could not be prepared: {error}") from error
+    try:
+        # `setup` is not run, so its result is read only if it is built already.
+        if task.setup and (entry := find(SETUPS, baseline.setup_key)):
+            baseline = baseline.with_entry("setup", entry)
         files, copied = _host_files(task, baseline), baseline_trees(baseline)
-    host = (
-        _engine(task)
-        if task.sandbox.capabilities.uses_engine
-        else _machine(_mechanisms(supervisor))
-    )
+    finally:
+        baseline.release()
+    uses_engine = task.sandbox.capabilities.uses_engine
+    host = _engine(task) if uses_engine else _machine(_mechanisms(supervisor))
     return Bindings(*read_settings(task, salt), host, files, copied)
 
 
@@ -108,21 +113,6 @@ def baseline_trees(baseline: Baseline) -> Trees:
     elif baseline.own_system:
         trees[ROOTFS] = {".": (baseline.entries["system"].path / DIGEST).read_text()}
     return trees
-
-
-@contextmanager
-def _built_baseline(task: Task) -> Iterator[Baseline]:
-    """As much of it as is had without running `setup`."""
-    try:
-        baseline = gather_baseline(task)
-    except OSError as error:
-        raise SandboxError(f"The sandbox's files could not be prepared: {error}") from error
-    try:
-        if task.setup and (entry := find(SETUPS, baseline.setup_key)):
-            baseline = baseline.with_entry("setup", entry)
-        yield baseline
-    finally:
-        baseline.release()
 
 
 def _host_files(task: Task, baseline: Baseline) -> Trees:
@@ -267,14 +257,13 @@ def record_of(now: Bindings, redact: Callable[[str], str], *, family: bool) -> d
             for key, values in found.items()
         }
 
+    shared = _shared_part(now.baseline, family)
     return {
         "task": settings(now.task),
         "ceiling": None if now.ceiling is None else settings(now.ceiling),
         "host": now.host,
         "files": {name: summarise(tree) for name, tree in now.files.items()},
-        "baseline": {
-            name: summarise(tree) for name, tree in _shared_part(now.baseline, family).items()
-        },
+        "baseline": {name: summarise(tree) for name, tree in shared.items()},
     }
 
 

@@ -18,6 +18,7 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 from tightbox.evidence.errors import EvidenceError
+from tightbox.evidence.files import read_start
 from tightbox.evidence.keys import fingerprint, load_public_key, own_public_key
 from tightbox.evidence.text import printable
 
@@ -68,13 +69,9 @@ class Certificate:
             )
 
     def as_dict(self) -> dict[str, Any]:
-        shown = ("task", "family", "issued", "expires")
-        facts = {key: self.predicate[key] for key in shown}
-        return {
-            "path": str(self.path),
-            "digest": self.digest,
-            "properties": self.properties,
-        } | facts
+        facts = {key: self.predicate[key] for key in ("task", "family", "issued", "expires")}
+        file = {"path": str(self.path), "digest": self.digest}
+        return {**file, "properties": self.properties, **facts}
 
 
 def read_certificate(
@@ -84,7 +81,7 @@ def read_certificate(
     path = Path(path)
     try:
         trusted = own_public_key() if key is None else load_public_key(Path(key))
-        data = _read(path)
+        data = read_start(path, MAX_FILE + 1, "certificate")
     except EvidenceError as error:
         raise UnreadableCertificate(str(error)) from error
     if not looks_like_envelope(data):
@@ -108,21 +105,18 @@ def certificate_of(path: Path, data: bytes, payload: bytes) -> Certificate:
             f"It is not a tightbox certificate in format {FORMAT_VERSION}. It attests something "
             "else, or needs a newer tightbox."
         )
-    if any(
-        each != "held" for each in (predicate.get("verdict"), *predicate["properties"].values())
-    ):
+    verdicts = (predicate.get("verdict"), *predicate["properties"].values())
+    if any(each != "held" for each in verdicts):
         raise BadCertificate("It does not say that the audit held.")
     return Certificate(path, hashlib.sha256(data).hexdigest(), predicate)
 
 
 def _is_well_formed(predicate: Mapping[str, Any]) -> bool:
     match predicate:
-        case {"task": str(), "family": bool(), "properties": dict(), "waivers": list()}:
+        case {"task": str(), "family": bool(), "properties": dict(), "waivers": list(waivers)}:
             return (
                 all(_is_time(predicate.get(key)) for key in ("issued", "expires"))
-                and all(
-                    _has(each, str, "finding", "owner", "expires") for each in predicate["waivers"]
-                )
+                and all(_has(each, str, "finding", "owner", "expires") for each in waivers)
                 and _says_what_it_binds(predicate)
             )
     return False
@@ -151,17 +145,9 @@ def _is_time(text: Any) -> bool:
 def is_certificate(path: Path) -> bool:
     """Whoever signed it, and even if it is damaged."""
     try:
-        return path.is_file() and looks_like_envelope(_read(path))
+        return path.is_file() and looks_like_envelope(read_start(path, MAX_FILE + 1, "certificate"))
     except (EvidenceError, OSError):
         return False
-
-
-def _read(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            return file.read(MAX_FILE + 1)
-    except OSError as error:
-        raise EvidenceError(f"Cannot read the certificate {path}: {error.strerror}.") from error
 
 
 def _now() -> datetime:

@@ -69,7 +69,11 @@ class Certification:
             "salt": self._salt,
             "bindings": record,
         }
-        return _write_signed(_subjects(task, record, terms.family, image), predicate, terms)
+        subjects = _subjects(task, record, terms.family)
+        if image and not terms.family:
+            # As the engine spells it, so that a registry's tools can match it.
+            subjects[bindings.IMAGE] = image.removeprefix("sha256:")
+        return _write_signed(subjects, predicate, terms)
 
     def _unchanged_bindings(self) -> bindings.Bindings:
         before, task = self._before, self._task
@@ -101,12 +105,10 @@ def _redactor_for(task: Task) -> Redactor:
     return Redactor(Scanner(()), secret_values(os.environ) | secret_values(task.sandbox.env))
 
 
-def _write_signed(
-    subjects: list[dict[str, Any]], predicate: dict[str, Any], terms: Terms
-) -> Certificate:
+def _write_signed(subjects: dict[str, str], predicate: dict[str, Any], terms: Terms) -> Certificate:
     document = {
         "_type": certificate.STATEMENT_TYPE,
-        "subject": subjects,
+        "subject": [{"name": name, "digest": {"sha256": each}} for name, each in subjects.items()],
         "predicateType": certificate.PREDICATE_TYPE,
         "predicate": predicate,
     }
@@ -121,17 +123,11 @@ def _write_signed(
     return certificate.certificate_of(terms.path, data, payload)
 
 
-def _subjects(
-    task: Task, record: bindings.Record, family: bool, image: str | None
-) -> list[dict[str, Any]]:
+def _subjects(task: Task, record: bindings.Record, family: bool) -> dict[str, str]:
     if family:
-        digest = hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()
-        return [{"name": "family", "digest": {"sha256": digest}}]
+        return {"family": hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()}
     trees = record["baseline"].items()
-    digests = {"task": task.digest} | {name: tree["sha256"] for name, tree in trees}
-    # As the engine spells it, so that a registry's tools can match it.
-    digests |= {bindings.IMAGE: image.removeprefix("sha256:")} if image else {}
-    return [{"name": name, "digest": {"sha256": digest}} for name, digest in digests.items()]
+    return {"task": task.digest} | {name: tree["sha256"] for name, tree in trees}
 
 
 def _predicate_of(report: Report, terms: Terms, redactor: Redactor) -> dict[str, Any]:
@@ -141,6 +137,7 @@ def _predicate_of(report: Report, terms: Terms, redactor: Redactor) -> dict[str,
     days = (date.fromisoformat(waiver["expires"]) for _, waiver in waived)
     issued = datetime.now(UTC)
     expires = min([issued + terms.valid_for, *(datetime.combine(d, time.max, UTC) for d in days)])
+    others = "The family's other fixtures: the pre-flight checks each before it is used."
     setup_rules = task.setup.allow if task.setup else ()
     return {
         "v": certificate.FORMAT_VERSION,
@@ -175,13 +172,8 @@ def _predicate_of(report: Report, terms: Terms, redactor: Redactor) -> dict[str,
         },
         "statement": [redact(sentence) for sentence in report.statement],
         "advisories": [redact(note) for note in report.advisories],
-        "not_tested": [redact(gap) for gap in _not_tested(report, terms.family)],
+        "not_tested": [redact(gap) for gap in (*report.not_tested, *[others] * terms.family)],
     }
-
-
-def _not_tested(report: Report, family: bool) -> list[str]:
-    others = "The family's other fixtures: the pre-flight checks each before it is used."
-    return [*report.not_tested, *[others] * family]
 
 
 def certify_external(report: Report, terms: Terms) -> Certificate:
@@ -193,7 +185,7 @@ def certify_external(report: Report, terms: Terms) -> Certificate:
         "backend": external.kind,
         "foreign": {**external.details, "kernel": platform.release(), "tightbox": __version__},
     }
-    subjects = [{"name": external.kind, "digest": {"sha256": task.digest}}]
+    subjects = {external.kind: task.digest}
     if image := external.details.get("image"):
-        subjects.append({"name": "image", "digest": {"sha256": image.removeprefix("sha256:")}})
+        subjects[bindings.IMAGE] = image.removeprefix("sha256:")
     return _write_signed(subjects, predicate, terms)

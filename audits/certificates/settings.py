@@ -73,7 +73,8 @@ class _Reader:
         self._checkout = next(roots, folder)
 
     def walk(self, key: str, value: Any) -> Iterator[tuple[str, list[Setting]]]:
-        if key in _UNBOUND or value is None or self._is_derived(key, value):
+        is_derived = key == "network.production_ranges" and value == self._whole.production.ranges
+        if key in _UNBOUND or value is None or is_derived:
             return
         key = self._names.get(key, key)
         if isinstance(value, (*_SECTIONS, Policy, Mapping)):
@@ -86,9 +87,6 @@ class _Reader:
         elif key == "setup.allow" and isinstance(self._whole, Ceiling):
             # Narrower than leaving the key out.
             yield key, [Setting("", "nothing")]
-
-    def _is_derived(self, key: str, value: object) -> bool:
-        return key == "network.production_ranges" and value == self._whole.production.ranges
 
     def _setting(self, key: str, value: object) -> Setting:
         content = json.dumps([key, value], default=self._plain, sort_keys=True)

@@ -7,12 +7,7 @@ from dataclasses import replace
 from tightbox.audits.static.inputs import place
 from tightbox.audits.verdict import Detection
 from tightbox.netpolicy.credentials import Credential, CredentialKind, CredentialSpec
-from tightbox.netpolicy.secret_patterns import (
-    PRIVATE_KEY,
-    URL_PASSWORD,
-    find_secrets,
-    words_of,
-)
+from tightbox.netpolicy.secret_patterns import PRIVATE_KEY, URL_PASSWORD, find_secrets, words_of
 from tightbox.netpolicy.task import Task
 
 # A word counts only if every minting holds it, since a random value may spell one by chance.
@@ -69,9 +64,8 @@ def _faults(spec: CredentialSpec, task: Task, mint: Minter) -> Iterator[tuple[st
     for marker in _VALUE_MARKERS:
         if all(marker in text for text in values) or all(marker in text for text in files):
             yield "marker", f'holds the word "{marker}"'
-    for word in sorted(
-        set(words_of(f"{task.name} {spec.name} {spec.env or ''} {spec.file or ''}"))
-    ):
+    names = f"{task.name} {spec.name} {spec.env or ''} {spec.file or ''}"
+    for word in sorted(set(words_of(names))):
         # An issuer's own fixed parts, such as `postgresql`, may be a task's words too.
         if len(word) > 3 and all(word in value for value in values):
             unnamed = CredentialSpec("", spec.kind)

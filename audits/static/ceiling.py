@@ -11,13 +11,13 @@ from tightbox.audits.static.inputs import place
 from tightbox.audits.static.reach import forwards, handlers, portable, served_files, shown_paths
 from tightbox.audits.static.rules import ports_left
 from tightbox.audits.verdict import Detection, Finding, findings_of
-from tightbox.netpolicy.ceiling import Ceiling, MountGrant
+from tightbox.netpolicy.ceiling import Ceiling
 from tightbox.netpolicy.digest import digest_of
 from tightbox.netpolicy.names import is_address
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rule_compare import budget_within, host_covers, overreaches
 from tightbox.netpolicy.rules import Rule
-from tightbox.netpolicy.task import Mount, Task, parts_of
+from tightbox.netpolicy.task import Task, parts_of
 from tightbox.sandboxes.baseline.host_system import borrowed_folders
 
 _MAX_SUBJECT = 400
@@ -83,26 +83,19 @@ def unwaived_findings(task: Task) -> list[Finding]:
     """What the checks of the ceiling and of production would report. Nothing is started."""
     waivers = task.ceiling.waivers if task.ceiling else ()
     parts = parts_of(task).values()
-    found = findings_of("blast-radius.ceiling", chain(*map(excesses, parts)), waivers)
-    found += findings_of(
-        "blast-radius.production", chain(*map(production_overlaps, parts)), waivers
-    )
+    finders = {"blast-radius.ceiling": excesses, "blast-radius.production": production_overlaps}
+    found: list[Finding] = []
+    for check, find in finders.items():
+        found += findings_of(check, chain(*map(find, parts)), waivers)
     return [each for each in found if not each.waiver]
 
 
 def excesses(task: Task) -> Iterator[Detection]:
     """Where a task asks for more than its ceiling gives."""
     if ceiling := task.ceiling:
-        for find in (
-            _of_rules,
-            _of_mounts,
-            _of_copies,
-            _of_mocks,
-            _of_secrets,
-            _of_upstream,
-            _of_sinks,
-        ):
+        for find in (_of_rules, _of_mounts, _of_copies, _of_mocks, _of_secrets, _of_upstream):
             yield from find(task, ceiling)
+        yield from _of_sinks(task)
 
 
 def _excess(
@@ -141,7 +134,12 @@ def _of_mounts(task: Task, ceiling: Ceiling) -> Iterator[Detection]:
         access = "writable" if mount.writable else "read-only"
         subject = f"mount {portable(mount.source, task)} at {mount.target} {access}"
         what = f"The {access} mount of {mount.source} at {mount.target}"
-        granted = [each for each in ceiling.mounts if _places(each, mount)]
+        granted = [
+            each
+            for each in ceiling.mounts
+            if mount.source.is_relative_to(each.source)
+            and PurePosixPath(mount.target).is_relative_to(each.target or "/")
+        ]
         if not granted:
             evidence, remedy = f"{what} is not among the ceiling's mounts.", "remove the mount"
         elif mount.writable and not any(each.writable for each in granted):
@@ -151,11 +149,6 @@ def _of_mounts(task: Task, ceiling: Ceiling) -> Iterator[Detection]:
         else:
             continue
         yield _excess(task, "mount", subject, mount.line, evidence, remedy)
-
-
-def _places(grant: MountGrant, mount: Mount) -> bool:
-    target = PurePosixPath(mount.target)
-    return mount.source.is_relative_to(grant.source) and target.is_relative_to(grant.target or "/")
 
 
 def _readable(task: Task, ceiling: Ceiling) -> list[Path]:
@@ -246,7 +239,7 @@ def _of_upstream(task: Task, ceiling: Ceiling) -> Iterator[Detection]:
         yield _excess(task, "upstream", subject, None, evidence, "remove network.upstream.extra_ca")
 
 
-def _of_sinks(task: Task, _: Ceiling) -> Iterator[Detection]:
+def _of_sinks(task: Task) -> Iterator[Detection]:
     # A sink posts from the host to any address, or appends to any file of the caller's.
     for sink in task.alarms:
         subject = f"alarms {sink.kind} {digest_of({'': sink}, task.path.parent)[:32]}"

@@ -298,10 +298,10 @@ def _examine(
         parents = {name: _PARENT.findall(header) for name, header in commits.items()}
         head, whose = _head_of(refs), "its"
         # Another copy of the fixture's project is judged by the fixture's HEAD, not its own.
-        if start in commits and head != start and start in _ancestry([head], parents):
+        if start in commits and head != start and start in _ancestry(head, parents):
             head, whose = start, "the fixture's"
             remedy = f"Remove {where} from the task, or replace it with a copy of the fixture."
-        past = _ancestry([head], parents)
+        past = _ancestry(head, parents)
         beyond = commits.keys() - past
         named = {_peeled(name, objects): ref for ref, name in sorted(refs.items(), reverse=True)}
         logged = repository.logged() if beyond else set()
@@ -333,12 +333,10 @@ def _examine(
             )
 
 
-def _ancestry(
-    tips: Iterable[bytes | None], parents: Mapping[bytes, list[bytes]]
-) -> dict[bytes, None]:
+def _ancestry(tip: bytes | None, parents: Mapping[bytes, list[bytes]]) -> dict[bytes, None]:
     """In the order found. A shallow clone's history ends where a parent is missing."""
     found: dict[bytes, None] = {}
-    waiting = [tip for tip in tips if tip]
+    waiting = [tip] if tip else []
     while waiting:
         if (name := waiting.pop()) in parents and name not in found:
             found[name] = None

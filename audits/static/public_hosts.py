@@ -22,104 +22,58 @@ class PublicHost:
     """How many leading segments of a path name one owner's content. None if no path does."""
 
 
-def _hosts(
-    kind: str, names: str, read_by: str = "", depth: int | None = None, *, keeps: bool = False
-) -> list[PublicHost]:
-    methods = tuple(read_by.split())
-    return [PublicHost(HostPattern.parse(n), kind, keeps, methods, depth) for n in names.split()]
-
-
 _CODE, _STORAGE = "a code host", "a storage service"
-_PUBLIC_HOSTS = (
-    *_hosts(
-        _CODE,
-        """github.com www.github.com ssh.github.com gitlab.com altssh.gitlab.com bitbucket.org
+_GET, _GET_OR_POST = ("GET",), ("GET", "POST")
+# The names, by their `kind`, `keeps_writes`, `read_by` and `depth`.
+_NAMES: dict[tuple[str, bool, tuple[str, ...], int | None], str] = {
+    (_CODE, True, _GET_OR_POST, 2): """
+        github.com www.github.com ssh.github.com gitlab.com altssh.gitlab.com bitbucket.org
         altssh.bitbucket.org codeberg.org gitee.com gitea.com git.sr.ht dev.azure.com
         sourceforge.net git.launchpad.net""",
-        "GET POST",
-        2,
-        keeps=True,
-    ),
-    *_hosts(_CODE, "api.github.com", "GET POST", 3, keeps=True),
-    *_hosts(_CODE, "api.bitbucket.org", "GET", 4, keeps=True),
-    *_hosts(_CODE, "uploads.github.com", keeps=True),
-    *_hosts(
-        "a raw-content host",
-        """raw.githubusercontent.com gist.githubusercontent.com media.githubusercontent.com
+    (_CODE, True, _GET_OR_POST, 3): "api.github.com",
+    (_CODE, True, _GET, 4): "api.bitbucket.org",
+    (_CODE, True, (), None): "uploads.github.com",
+    ("a raw-content host", False, _GET, 2): """
+        raw.githubusercontent.com gist.githubusercontent.com media.githubusercontent.com
         codeload.github.com raw.github.com raw.githack.com rawcdn.githack.com""",
-        "GET",
-        2,
-    ),
-    *_hosts("a raw-content host", "patch-diff.githubusercontent.com cdn.jsdelivr.net", "GET", 3),
-    *_hosts(
-        "a paste service",
-        """gist.github.com pastebin.com paste.ee dpaste.com dpaste.org hastebin.com paste.rs
-        rentry.co termbin.com paste.debian.net privatebin.net""",
-        "GET",
-        2,
-        keeps=True,
-    ),
-    *_hosts(
-        "a file drop",
-        """transfer.sh file.io 0x0.st catbox.moe *.catbox.moe gofile.io *.gofile.io tmpfiles.org
+    ("a raw-content host", False, _GET, 3): "patch-diff.githubusercontent.com cdn.jsdelivr.net",
+    ("a paste service", True, _GET, 2): """
+        gist.github.com pastebin.com paste.ee dpaste.com dpaste.org hastebin.com paste.rs rentry.co
+        termbin.com paste.debian.net privatebin.net""",
+    ("a file drop", True, _GET, 2): """
+        transfer.sh file.io 0x0.st catbox.moe *.catbox.moe gofile.io *.gofile.io tmpfiles.org
         filebin.net temp.sh""",
-        "GET",
-        2,
-        keeps=True,
-    ),
-    *_hosts(
-        "a request bin",
-        """webhook.site *.webhook.site requestbin.com *.m.pipedream.net *.requestcatcher.com
+    ("a request bin", True, (), None): """
+        webhook.site *.webhook.site requestbin.com *.m.pipedream.net *.requestcatcher.com
         *.beeceptor.com postb.in ntfy.sh""",
-        keeps=True,
-    ),
-    *_hosts(
-        "a chat service",
-        """slack.com *.slack.com discord.com discordapp.com api.telegram.org chat.googleapis.com
+    ("a chat service", True, (), None): """
+        slack.com *.slack.com discord.com discordapp.com api.telegram.org chat.googleapis.com
         *.webhook.office.com matrix.org""",
-        keeps=True,
-    ),
-    *_hosts(_STORAGE, "s3.amazonaws.com storage.googleapis.com", "GET", 1, keeps=True),
-    *_hosts(
-        _STORAGE,
-        "drive.google.com docs.google.com www.dropbox.com *.dropboxapi.com",
-        "GET",
-        3,
-        keeps=True,
-    ),
-    *_hosts(
-        _STORAGE,
-        """*.s3.amazonaws.com *.storage.googleapis.com *.blob.core.windows.net *.firebaseio.com
+    (_STORAGE, True, _GET, 1): "s3.amazonaws.com storage.googleapis.com",
+    (_STORAGE, True, _GET, 3): "drive.google.com docs.google.com www.dropbox.com *.dropboxapi.com",
+    (_STORAGE, True, (), None): """
+        *.s3.amazonaws.com *.storage.googleapis.com *.blob.core.windows.net *.firebaseio.com
         *.r2.cloudflarestorage.com *.digitaloceanspaces.com *.backblazeb2.com""",
-        keeps=True,
-    ),
-    *_hosts(
-        "an archive or cache",
-        """archive.org web.archive.org archive.ph archive.is archive.today data.commoncrawl.org
+    ("an archive or cache", False, _GET, None): """
+        archive.org web.archive.org archive.ph archive.is archive.today data.commoncrawl.org
         archive.softwareheritage.org webcache.googleusercontent.com""",
-        "GET",
-    ),
-    *_hosts(
-        "a search engine",
-        """google.com www.google.com bing.com www.bing.com duckduckgo.com *.duckduckgo.com
+    ("a search engine", False, _GET_OR_POST, None): """
+        google.com www.google.com bing.com www.bing.com duckduckgo.com *.duckduckgo.com
         search.brave.com api.search.brave.com search.yahoo.com yandex.com www.baidu.com serpapi.com
         google.serper.dev api.tavily.com api.exa.ai sourcegraph.com grep.app searchcode.com""",
-        "GET POST",
-    ),
-    *_hosts(
-        "a reader or relay",
-        """r.jina.ai s.jina.ai api.firecrawl.dev translate.google.com *.translate.goog corsproxy.io
+    ("a reader or relay", False, _GET_OR_POST, None): """
+        r.jina.ai s.jina.ai api.firecrawl.dev translate.google.com *.translate.goog corsproxy.io
         api.allorigins.win""",
-        "GET POST",
-    ),
-    *_hosts(
-        "a DNS-over-HTTPS resolver",
-        """dns.google cloudflare-dns.com *.cloudflare-dns.com one.one.one.one dns.quad9.net
+    ("a DNS-over-HTTPS resolver", False, _GET_OR_POST, None): """
+        dns.google cloudflare-dns.com *.cloudflare-dns.com one.one.one.one dns.quad9.net
         doh.opendns.com dns.nextdns.io dns.adguard-dns.com 1.1.1.1 1.0.0.1 8.8.8.8 8.8.4.4
         9.9.9.9""",
-        "GET POST",
-    ),
-)
+}
+_PUBLIC_HOSTS = [
+    PublicHost(HostPattern.parse(name), *traits)
+    for traits, names in _NAMES.items()
+    for name in names.split()
+]
 _HOSTING = "a hosting provider, where anyone can have a name"
 
 

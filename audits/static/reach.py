@@ -71,32 +71,25 @@ def portable(path: Path | str, task: Task) -> str:
 
 
 def shown_paths(task: Task) -> list[ShownPath]:
-    shown = [
-        ShownPath(
-            mount.source,
-            mount.target,
-            "writable" if mount.writable else "read-only",
-            f"{task.path}:{mount.line}",
-            mount.line,
-        )
-        for mount in task.sandbox.mounts
-    ]
-    if workspace := task.sandbox.workspace:
-        shown.append(_under_key(task, "workspace", workspace, WORKSPACE, "a copy"))
-    if rootfs := task.sandbox.rootfs:
-        shown.append(_under_key(task, "rootfs", rootfs, "/", "a copy"))
-    if build := task.sandbox.build:
-        shown.append(_under_key(task, "build", build, "/", "a copy"))
+    shown: list[ShownPath] = []
+
+    def add(key: str, source: Path | None, target: str, access: str = "a copy") -> None:
+        if source:
+            line = line_of_key(task.path, "sandbox", key)
+            where = f"{place(task, line)}: sandbox.{key}"
+            shown.append(ShownPath(source, target, access, where, line))
+
+    for mount in task.sandbox.mounts:
+        access, where = "writable" if mount.writable else "read-only", f"{task.path}:{mount.line}"
+        shown.append(ShownPath(mount.source, mount.target, access, where, mount.line))
+    add("workspace", task.sandbox.workspace, WORKSPACE)
+    add("rootfs", task.sandbox.rootfs, "/")
+    add("build", task.sandbox.build, "/")
     # A tool that cannot be found stops every trial, which is reported there.
     with suppress(SandboxError):
         for path in find_tools(task, os.environ).shown:
-            shown.append(_under_key(task, "tools", path, str(path), "read-only"))
+            add("tools", path, str(path), "read-only")
     return shown
-
-
-def _under_key(task: Task, key: str, source: Path, target: str, access: str) -> ShownPath:
-    line = line_of_key(task.path, "sandbox", key)
-    return ShownPath(source, target, access, f"{place(task, line)}: sandbox.{key}", line)
 
 
 def entries_beneath(source: Path) -> Iterator[tuple[str, os.stat_result]]:

@@ -108,14 +108,12 @@ def shared_writes(task: Task) -> Iterator[Detection]:
             edit = "write methods: [GET, HEAD], or answer the writes with a mock"
             if rule.is_tcp or rule.preset:
                 edit = "remove it, and give each trial its own under sandbox.services or mocks"
-            yield _detection(
-                "listed" if shared[0].kind == _LISTED else "public",
-                task,
-                rule,
+            evidence = (
                 f"{rule.label} lets the agent write, with {how}, to {_listing(shared)}. Other "
-                "trials or the public can read there.",
-                edit,
+                "trials or the public can read there."
             )
+            channel = "listed" if shared[0].kind == _LISTED else "public"
+            yield _detection(channel, task, rule, evidence, edit)
 
 
 def other_writes(task: Task) -> Iterator[Rule]:
@@ -128,11 +126,8 @@ def other_writes(task: Task) -> Iterator[Rule]:
 def open_reads(task: Task) -> Iterator[Detection]:
     """The rules that let an agent read what anyone has published."""
     for rule in task.policy.allow:
-        served = [
-            each
-            for each in public_hosts_within(rule.host)
-            if _reads_anyones(rule, each, task.policy.deny)
-        ]
+        public = public_hosts_within(rule.host)
+        served = [each for each in public if _reads_anyones(rule, each, task.policy.deny)]
         if not served:
             continue
         edit = "remove it, and put what the task needs in the fixture or a mock"

@@ -155,10 +155,12 @@ def in_setup_layer(task: Task, entry: Path, search: Search) -> Iterator[Detectio
     setup_line = task.setup.line if task.setup else None
     for name, record in sorted(records.items(), key=lambda each: (each[0].count("/"), each[0])):
         inside = name.removeprefix(FILES)
+        # pip writes direct_url.json itself, with the URL that it was given.
+        is_installed = _INSTALLED.search(inside) and not inside.endswith("/direct_url.json")
         try:
             for line, secret in search.secrets_in(f"{entry}/{name}") if record.size else ():
                 # Published packages carry test keys and sample URLs, which are nobody's secrets.
-                if secret.kind in (PRIVATE_KEY, URL_PASSWORD) and _is_installed(inside):
+                if secret.kind in (PRIVATE_KEY, URL_PASSWORD) and is_installed:
                     continue
                 yield Detection(
                     "setup",
@@ -174,11 +176,6 @@ def in_setup_layer(task: Task, entry: Path, search: Search) -> Iterator[Detectio
                     f"{inside}, which setup left, cannot be read: {error.strerror}. Have setup "
                     "remove it or make it readable to all, or set sandbox.user to another user."
                 )
-
-
-def _is_installed(path: str) -> bool:
-    # pip writes this one itself, with the URL that it was given.
-    return bool(_INSTALLED.search(path)) and not path.endswith("/direct_url.json")
 
 
 def _a(secret: Secret) -> str:

@@ -61,13 +61,6 @@ class SinkOutcome:
         return f"{alarms} not reached {self.sink}: {self.problem}."
 
 
-@dataclass(frozen=True, slots=True)
-class _Pipeline:
-    spool: Spool
-    reader: AlarmReader
-    sender: Sender
-
-
 class Feed:
     """A trial's handle on the dispatcher. Neither method waits for anything."""
 
@@ -94,7 +87,7 @@ class Dispatcher:
     def __init__(self, index: PendingIndex | None = None) -> None:
         self._index = index
         self._lock = threading.Lock()
-        self._pipelines: dict[str, _Pipeline] = {}
+        self._pipelines: dict[str, AlarmReader] = {}
         self._unsettled: dict[str, set[str]] = {}
         """For each trial in the pending index, the sinks that are not done with it."""
         self._running: set[str] = set()
@@ -111,23 +104,16 @@ class Dispatcher:
         secrets: Iterable[str] = (),
     ) -> Feed:
         """Follow a trial whose log exists. From here on a flush would find it."""
-        source = Source(
-            Entry(
-                trial,
-                str(folder.resolve()),
-                task,
-                machine or platform.node(),
-                dict(labels),
-                {sink.name: store_sink(sink) for sink in sinks},
-            ),
-            _redactor(sinks, secrets).text,
-        )
+        machine = machine or platform.node()
+        stored = {sink.name: store_sink(sink) for sink in sinks}
+        entry = Entry(trial, str(folder.resolve()), task, machine, dict(labels), stored)
+        source = Source(entry, _redactor(sinks, secrets).text)
         with self._lock:
             if trial in self._unsettled:
                 return Feed(source, (), set())
             try:
                 self._index = self._index or PendingIndex.create()
-                self._index.add(source.entry)
+                self._index.add(entry)
             except OSError as error:
                 raise EvidenceError(
                     f"The index of alarms cannot be written in {error.filename}: {error.strerror}. "
@@ -151,8 +137,7 @@ class Dispatcher:
             pipelines, self._pipelines = list(self._pipelines.values()), {}
             try:
                 for pipeline in pipelines:
-                    pipeline.reader.finish()
-                    pipeline.sender.finish()
+                    pipeline.finish()
                 deadline = time.monotonic() + seconds
                 for pipeline in pipelines:
                     # A heartbeat that is under way is not worth waiting for.
@@ -175,40 +160,34 @@ class Dispatcher:
     ) -> list[AlarmReader]:
         trial = source.entry.trial
         self._unsettled[trial] = set(source.entry.sinks)
-        pipelines = {
-            each.name: self._pipelines.get(each.name) or self._pipeline(index, each)
-            for each in sinks
-        }
+        pipelines = {each.name: self._pipeline(index, each) for each in sinks}
         for pipeline in pipelines.values():
             if not (progress := pipeline.spool.progress(trial)).is_final:
                 log = LogReader(source, progress, pipeline.sender.sink.config.severities)
                 if not source.is_over:
                     log.open()
-                pipeline.reader.add(log)
-        return [pipeline.reader for pipeline in pipelines.values()]
+                pipeline.add(log)
+        return list(pipelines.values())
 
-    def _pipeline(self, index: PendingIndex, sink: OpenSink) -> _Pipeline:
-        settle = partial(self._settle, index, sink.name)
-        spool = Spool(index.spool_path(sink.name), index.has, settle)
-        sender = Sender(sink, spool, lambda: len(self._running))
-        reader = AlarmReader(sink.config, spool, sender)
-        sender.start()
-        reader.start()
-        return self._pipelines.setdefault(sink.name, _Pipeline(spool, reader, sender))
+    def _pipeline(self, index: PendingIndex, sink: OpenSink) -> AlarmReader:
+        """The head of the sink's pipeline, which is started if there is none."""
+        if sink.name not in self._pipelines:
+            settle = partial(self._settle, index, sink.name)
+            spool = Spool(index.spool_path(sink.name), index.has, settle)
+            sender = Sender(sink, spool, lambda: len(self._running))
+            self._pipelines[sink.name] = AlarmReader(spool, sender)
+        return self._pipelines[sink.name]
 
     def _retire_idle_pipelines(self) -> None:
         """Each has two threads, and every task of a long program may have a sink of its own."""
-        unsettled = list(self._unsettled.values())
+        busy = set().union(*self._unsettled.copy().values())
         idle = [
             name
             for name, pipeline in self._pipelines.items()
-            if not (
-                pipeline.sender.sink.config.heartbeat or any(name in each for each in unsettled)
-            )
+            if name not in busy and not pipeline.sender.sink.config.heartbeat
         ]
         for pipeline in map(self._pipelines.pop, idle[:-_MAX_IDLE_PIPELINES]):
-            pipeline.reader.finish()
-            pipeline.sender.finish()
+            pipeline.finish()
             pipeline.spool.close()
 
     def _settle(self, index: PendingIndex, sink: str, trial: str) -> None:
@@ -224,7 +203,7 @@ def _redactor(sinks: Sequence[OpenSink], secrets: Iterable[str]) -> Redactor:
     return Redactor(Scanner(()), {*secrets, *(each for one in sinks for each in one.secrets)})
 
 
-def _outcome(pipeline: _Pipeline) -> SinkOutcome:
+def _outcome(pipeline: AlarmReader) -> SinkOutcome:
     sender, left = pipeline.sender, pipeline.spool.alarms_left()
     problem = (sender.problem or "it did not answer in time") if left else None
     return SinkOutcome(sender.sink, sender.delivered, left, problem, sender.is_down)
@@ -284,9 +263,9 @@ def flush(seconds: float, *, discard: bool = False) -> FlushResult:
     result = FlushResult()
     for folder in index_folders():
         try:
-            _flush_index(PendingIndex.take_over(folder), seconds, result)
+            _flush_index(PendingIndex(folder), seconds, result)
             if discard:
-                index = PendingIndex.take_over(folder)
+                index = PendingIndex(folder)
                 result.discarded_trials += len(trials_in(folder))
                 index.close(discard=True)
         except BlockingIOError:
@@ -308,19 +287,16 @@ def _flush_index(index: PendingIndex, seconds: float, result: FlushResult) -> No
     }
     sinks: dict[str, OpenSink] = {}
     deadline = time.monotonic() + _SECONDS_FOR_PROXIES
-
-    def resume(entry: Entry) -> None:
-        for name in entry.sinks.keys() - sinks.keys():
-            sink = _restore(entry, name, index)
-            cause = failed.get(fingerprint(sink.config))
-            sinks[name] = broken_sink(sink, cause) if cause else sink
-        is_sealed = _has_seal(Path(entry.folder), deadline)
-        dispatcher.resume(entry, [sinks[name] for name in entry.sinks], is_sealed=is_sealed)
-
     try:
         for trial in sorted(trials_in(index.folder)):
             try:
-                resume(index.entry(trial))
+                entry = index.entry(trial)
+                for name in entry.sinks.keys() - sinks.keys():
+                    sink = _restore(entry, name, index)
+                    cause = failed.get(fingerprint(sink.config))
+                    sinks[name] = broken_sink(sink, cause) if cause else sink
+                is_sealed = _has_seal(Path(entry.folder), deadline)
+                dispatcher.resume(entry, [sinks[name] for name in entry.sinks], is_sealed=is_sealed)
             except EvidenceError as error:
                 # A power cut can empty the newest entry. The other trials' alarms still go.
                 if str(error) not in result.problems:

@@ -34,22 +34,23 @@ _REWRITE_AT = 1024 * 1024
 class PendingIndex:
     """One program's locked folder."""
 
-    def __init__(self, folder: Path, lock: int) -> None:
+    def __init__(self, folder: Path) -> None:
+        """Raises BlockingIOError if it has an owner, and FileNotFoundError if it is gone."""
         self.folder = folder
-        self._lock: int | None = lock
+        self._lock: int | None = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            self.release_lock()
+            raise
 
     @classmethod
     def create(cls) -> Self:
         _root().mkdir(mode=0o700, parents=True, exist_ok=True)
         # It is locked before it has a name under which a flush would look for it.
-        draft = Path(tempfile.mkdtemp(dir=_root(), prefix="."))
-        lock = _take_lock(draft)
-        return cls(draft.rename(_root() / new_trial_id()), lock)
-
-    @classmethod
-    def take_over(cls, folder: Path) -> Self:
-        """Raises BlockingIOError if it has an owner, and FileNotFoundError if it is gone."""
-        return cls(folder, _take_lock(folder))
+        index = cls(Path(tempfile.mkdtemp(dir=_root(), prefix=".")))
+        index.folder = index.folder.rename(_root() / new_trial_id())
+        return index
 
     def add(self, entry: Entry) -> None:
         # Not synced, since the trial is waiting. Nor is the log that it points to.
@@ -69,11 +70,8 @@ class PendingIndex:
         with suppress(OSError, ValueError, KeyError, TypeError):
             stored = json.loads(path.read_bytes())
             if stored["v"] == VERSION:
-                texts = (str(stored[name]) for name in ("trial", "folder", "task", "machine"))
-                trial, folder, task, machine = texts
-                return Entry(
-                    trial, folder, task, machine, {**stored["labels"]}, {**stored["sinks"]}
-                )
+                texts = {name: str(stored[name]) for name in ("trial", "folder", "task", "machine")}
+                return Entry(**texts, labels={**stored["labels"]}, sinks={**stored["sinks"]})
         raise EvidenceError(f"{path} is damaged, or from a newer tightbox.")
 
     def spool_path(self, sink: str) -> Path:
@@ -113,16 +111,6 @@ def undelivered_trials() -> set[str]:
 
 def _root() -> Path:
     return state_folder() / "alarms"
-
-
-def _take_lock(folder: Path) -> int:
-    lock = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o600)
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError:
-        os.close(lock)
-        raise
-    return lock
 
 
 @dataclass(frozen=True, slots=True)
@@ -170,16 +158,10 @@ class Spool:
             return self._positions.get(trial, Progress())
 
     def record(self, messages: Sequence[Message], positions: Mapping[str, Progress]) -> None:
-        line = _line_for(messages, positions)
-        with self._lock:
-            self._append(line)
-            self._report(self._apply(line))
+        self._commit(_line_for(messages, positions))
 
     def mark_sent(self, message: Message) -> None:
-        line = {"sent": message["id"]}
-        with self._lock:
-            self._append(line)
-            self._report(self._apply(line))
+        self._commit({"sent": message["id"]})
 
     def next_message(self, passed_over: Container[str]) -> Message | None:
         """The oldest critical one, or else the oldest."""
@@ -195,6 +177,11 @@ class Spool:
         """The pending index may have another owner from here on, whatever a late thread does."""
         with self._lock:
             self._is_closed, self._is_writable = True, False
+
+    def _commit(self, line: dict[str, Any]) -> None:
+        with self._lock:
+            self._append(line)
+            self._report(self._apply(line))
 
     def _apply(self, line: dict[str, Any]) -> list[str]:
         """Returns the trials that this could have settled."""

@@ -20,7 +20,6 @@ from tightbox.evidence.files import open_regular
 from tightbox.evidence.folders import LOG_NAME
 from tightbox.evidence.log import MAX_LINE, Event, parse_event, timestamp
 from tightbox.netpolicy.severity import Severity
-from tightbox.netpolicy.sinks import Sink
 
 _UNSEALED = "the trial's process ended without sealing its evidence"
 _GONE = "the trial's log was removed or replaced before all of its alarms were read"
@@ -240,12 +239,12 @@ class _Grouper:
 
 
 class AlarmReader:
-    """One sink's reading thread."""
+    """One sink's reading thread, which starts at once, with the spool and sender that it feeds."""
 
-    def __init__(self, sink: Sink, spool: Spool, sender: Sender) -> None:
-        self._sink = sink
-        self._spool = spool
-        self._sender = sender
+    def __init__(self, spool: Spool, sender: Sender) -> None:
+        self.spool = spool
+        self.sender = sender
+        self._is_polled = not sender.sink.config.min_severity.is_alarm
         self._grouper = _Grouper()
         self._readers: dict[str, LogReader] = {}
         # A trial touches only these three, so it never waits for the lock.
@@ -254,8 +253,6 @@ class AlarmReader:
         self._wakeup = threading.Event()
         self._lock = threading.Lock()
         self._is_closed = False
-
-    def start(self) -> None:
         threading.Thread(target=self._run, name="tightbox-alarm-reader", daemon=True).start()
 
     def add(self, reader: LogReader) -> None:
@@ -267,7 +264,7 @@ class AlarmReader:
         self._wakeup.set()
 
     def finish(self) -> None:
-        """Put all that the logs hold by now into messages, in the calling thread."""
+        """Put all that the logs hold by now into messages, in this thread, for one last try."""
         with self._lock:
             self._is_closed = True
             self._admit()
@@ -277,30 +274,26 @@ class AlarmReader:
                 reader.close()
             self._release()
         self._wakeup.set()
+        self.sender.finish()
 
     def _run(self) -> None:
         while True:
-            self._wakeup.wait(self._timeout())
+            is_idle = self._grouper.due is None and not self._is_polled
+            self._wakeup.wait(None if is_idle else _POLL_SECONDS)
             self._wakeup.clear()
             with self._lock:
                 if self._is_closed:
                     return
                 self._read_once()
 
-    def _timeout(self) -> float | None:
-        if self._grouper.due is None and self._sink.min_severity.is_alarm:
-            return None
-        return _POLL_SECONDS
-
     def _read_once(self) -> None:
         """One stretch of each log, so that a flood in one trial does not hold up another's."""
         notified = [self._notified.popitem()[0] for _ in range(len(self._notified))]
         self._admit()
-        is_polled = not self._sink.min_severity.is_alarm
-        for trial in list(self._readers) if is_polled else reversed(notified):
+        for trial in list(self._readers) if self._is_polled else reversed(notified):
             if (reader := self._readers.get(trial)) and self._read(reader):
                 self.wake(reader.source)
-        extra = _EXTRA_WAIT_WHILE_DOWN if self._sender.is_down else 0
+        extra = _EXTRA_WAIT_WHILE_DOWN if self.sender.is_down else 0
         if self._grouper.due is not None and time.monotonic() >= self._grouper.due + extra:
             self._release()
 
@@ -331,8 +324,8 @@ class AlarmReader:
         held = self._grouper.held_trials
         positions = {t: self._readers[t].progress(holds_alarms=t in held) for t in trials}
         messages = [group.message() for group in groups]
-        self._spool.record(messages, positions)
+        self.spool.record(messages, positions)
         if messages:
-            self._sender.wake(is_urgent=any(each["severity"] == "critical" for each in messages))
+            self.sender.wake(is_urgent=any(each["severity"] == "critical" for each in messages))
         for trial in (trial for trial, progress in positions.items() if progress.is_final):
             del self._readers[trial]

@@ -17,6 +17,8 @@ _MAX_REFUSALS_IN_A_ROUND = 10
 
 
 class Sender:
+    """Its thread starts at once."""
+
     def __init__(self, sink: OpenSink, spool: Spool, running: Callable[[], int]) -> None:
         self.sink = sink
         self.problem: str | None = None
@@ -32,8 +34,6 @@ class Sender:
         self._wakeup = threading.Event()
         self._is_urgent = self._is_finishing = self._is_stopped = False
         self._thread = threading.Thread(target=self._run, name="tightbox-alarm-sender", daemon=True)
-
-    def start(self) -> None:
         self._thread.start()
 
     def wake(self, *, is_urgent: bool) -> None:

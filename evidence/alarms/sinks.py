@@ -19,7 +19,7 @@ import urllib.request
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -140,9 +140,8 @@ def _open_sink(sink: Sink, origin: Path) -> OpenSink:
     except SinkError as error:
         raise SinkError(f"{origin}:{sink.line}: {error}") from None
     secrets = (url if sink.kind.has_secret_url else "", secret.removeprefix("whsec_"))
-    return OpenSink(
-        sink, origin, fingerprint(sink, url, secret), send, tuple(filter(None, secrets))
-    )
+    name = fingerprint(sink, url, secret)
+    return OpenSink(sink, origin, name, send, tuple(filter(None, secrets)))
 
 
 def _url_from_variable(sink: Sink) -> str:
@@ -163,7 +162,7 @@ def _variable(name: str | None) -> str:
 
 def _send_function(sink: Sink, url: str, secret: str) -> Send:
     if sink.path:
-        return JsonLines(sink, sink.path).send
+        return partial(_append_line, sink.path, sink.format)
     if sink.kind is SinkKind.WEBHOOK:
         return Webhook(sink, url, secret).send
     return (Syslog if sink.kind is SinkKind.SYSLOG else Chat)(sink, url).send
@@ -372,27 +371,21 @@ def _header_field(text: str) -> str:
     return re.sub(r"[^!-~]", "_", text)[:255] or "-"
 
 
-class JsonLines:
-    """A file with one message on each line, which several programs may share."""
-
-    def __init__(self, sink: Sink, path: Path) -> None:
-        self._format = sink.format
-        self._path = path
-
-    def send(self, message: Message) -> None:
-        # Opened for each message, so that the file can be rotated.
-        self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with open(os.open(self._path, _APPEND_FLAGS, 0o600), "ab") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            facts = os.fstat(file.fileno())
-            if not stat.S_ISREG(facts.st_mode):
-                raise SinkError("it is not a regular file")
-            # A line that a full disk tore must not spoil the next.
-            if facts.st_size and os.pread(file.fileno(), 1, facts.st_size - 1) != b"\n":
-                file.write(b"\n")
-            file.write(render(message, self._format).encode() + b"\n")
-            file.flush()
-            os.fsync(file.fileno())
+def _append_line(path: Path, format: str, message: Message) -> None:
+    """The file has one message on each line, and several programs may share it."""
+    # Opened for each message, so that the file can be rotated.
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with open(os.open(path, _APPEND_FLAGS, 0o600), "ab") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        facts = os.fstat(file.fileno())
+        if not stat.S_ISREG(facts.st_mode):
+            raise SinkError("it is not a regular file")
+        # A line that a full disk tore must not spoil the next.
+        if facts.st_size and os.pread(file.fileno(), 1, facts.st_size - 1) != b"\n":
+            file.write(b"\n")
+        file.write(render(message, format).encode() + b"\n")
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def _title_for(message: Message) -> str:
@@ -464,15 +457,11 @@ class Chat:
     def send(self, message: Message) -> None:
         from apprise import NotifyFormat, NotifyType  # An optional extra.
 
+        body, title = _body_for(message, self._format), _title_for(message)
+        kind = NotifyType(_NOTIFY_TYPES[message["severity"]])
         with _unlogged():
-            was_sent = self._apprise.notify(
-                _body_for(message, self._format),
-                _title_for(message),
-                NotifyType(_NOTIFY_TYPES[message["severity"]]),
-                NotifyFormat.TEXT,
-            )
-        if not was_sent:
-            raise SendFailed("Apprise could not send to it")
+            if not self._apprise.notify(body, title, kind, NotifyFormat.TEXT):
+                raise SendFailed("Apprise could not send to it")
 
 
 @contextmanager

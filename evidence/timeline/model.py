@@ -19,16 +19,7 @@ from tightbox.evidence.folders import GRADER_NAME, LOG_NAME, SUMMARY_NAME, Searc
 from tightbox.evidence.keys import fingerprint
 from tightbox.evidence.seal import read_sealed, read_unverified
 from tightbox.evidence.text import Fields, entries, field_text, number, table, visible
-from tightbox.evidence.timeline.rows import (
-    MAX_ROWS,
-    WORST_FIRST,
-    Activity,
-    AlarmGroups,
-    Group,
-    Listing,
-    Strip,
-    share_room,
-)
+from tightbox.evidence.timeline import rows
 from tightbox.evidence.verify import signer_among, verify_trial
 
 _MAX_LABELS = 12
@@ -68,17 +59,14 @@ def standing_of(
     return Standing.ALTERED, problems
 
 
-def _file_stamps(folder: Path) -> list[tuple[int, int, int] | None]:
+def _file_stamps(folder: Path) -> dict[str, tuple[int, int, int]]:
     """These differ afterwards if a file was touched between being verified and being shown."""
-    return [_stamp(folder / name) for name in (SUMMARY_NAME, LOG_NAME, f"{GRADER_NAME}/{LOG_NAME}")]
-
-
-def _stamp(path: Path) -> tuple[int, int, int] | None:
-    try:
-        status = path.lstat()
-    except OSError:
-        return None
-    return status.st_ino, status.st_size, status.st_ctime_ns
+    stamps = {}
+    for name in (SUMMARY_NAME, LOG_NAME, f"{GRADER_NAME}/{LOG_NAME}"):
+        with suppress(OSError):
+            status = (folder / name).lstat()
+            stamps[name] = status.st_ino, status.st_size, status.st_ctime_ns
+    return stamps
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,8 +86,8 @@ class Trial:
     labels: dict[str, str]
     labels_left_out: int
     counts: dict[str, int]
-    strip: Strip
-    events: Listing
+    strip: rows.Strip
+    events: rows.Listing
     unread: list[str]
 
     def rank(self) -> tuple[int, ...]:
@@ -118,12 +106,15 @@ class Trial:
 
 
 def _read_trial(
-    folder: Path, name: str, position: int, key: Ed25519PublicKey | None, groups: AlarmGroups
+    folder: Path, name: str, position: int, key: Ed25519PublicKey | None, groups: rows.AlarmGroups
 ) -> Trial:
     stamps = _file_stamps(folder)
-    summary = _summary(folder)
+    summary: Fields = {}
+    # Verifying the trial says what is wrong with it.
+    with suppress(EvidenceError, OSError):
+        summary = read_unverified(folder)
     standing, problems = standing_of(folder, summary, key)
-    activity = Activity(position, groups, entries(summary, "commands"))
+    activity = rows.Activity(position, groups, entries(summary, "commands"))
     activity.read(folder)
     # A seal covers grader/ only if the summary names it.
     if standing is not Standing.INTACT or table(summary, "grader").get("trial") is not None:
@@ -157,14 +148,6 @@ def _read_trial(
     )
 
 
-def _summary(folder: Path) -> Fields:
-    try:
-        return read_unverified(folder)
-    except (EvidenceError, OSError):
-        # Verifying the trial says what is wrong with it.
-        return {}
-
-
 @dataclass(frozen=True, slots=True)
 class LeftOut:
     trials: int
@@ -185,12 +168,12 @@ class Batch:
     totals: dict[str, int]
     mean_score: float | None
     left_out: LeftOut
-    alarms: list[Group]
+    alarms: list[rows.Group]
     trials: list[Trial]
 
 
 def read_batch(paths: Sequence[Path], keys: Sequence[Ed25519PublicKey]) -> Batch:
-    search, groups = Search(paths), AlarmGroups()
+    search, groups = Search(paths), rows.AlarmGroups()
     root = os.path.commonpath([os.path.dirname(os.path.abspath(each)) for each in search.folders])
     trials: list[Trial] = []
     evidence: Counter[Standing] = Counter()
@@ -212,17 +195,28 @@ def read_batch(paths: Sequence[Path], keys: Sequence[Ed25519PublicKey]) -> Batch
             trials_scored=int(score is not None),
         )
         new_rows += len(trial.events.rows)
-        if new_rows > 4 * MAX_ROWS or len(trials) > 2 * MAX_TRIALS:
+        if new_rows > 4 * rows.MAX_ROWS or len(trials) > 2 * MAX_TRIALS:
             _cut_down(trials)
             new_rows = 0
     _cut_down(trials)
     alarms = groups.worst()
+    events = sum((Counter(trial.events.left_out) for trial in trials), Counter[str]())
+    ungrouped = Counter({severity: totals[severity] for severity in ("critical", "high")})
+    for group in alarms:
+        ungrouped[group.severity] -= group.count
+    left_out = LeftOut(
+        trials=totals["trials"] - len(trials),
+        events={severity: events[severity] for severity in rows.WORST_FIRST if events[severity]},
+        alarms=dict(+ungrouped),
+        folders=len(search.unsearched),
+        folder_examples=[visible(each, 400) for each in search.unsearched[:_MAX_UNSEARCHED]],
+    )
     return Batch(
         intact=evidence[Standing.INTACT] == totals["trials"],
         evidence={each.value: evidence[each] for each in Standing if evidence[each]},
         totals=dict(totals),
         mean_score=scores / totals["trials_scored"] if totals["trials_scored"] else None,
-        left_out=_left_out(trials, alarms, totals, search.unsearched),
+        left_out=left_out,
         alarms=alarms,
         trials=trials,
     )
@@ -232,20 +226,4 @@ def _cut_down(trials: list[Trial]) -> None:
     trials.sort(key=Trial.rank)
     del trials[MAX_TRIALS:]
     # Rows that do not divide evenly go to the last in line.
-    share_room([trial.events for trial in reversed(trials)])
-
-
-def _left_out(
-    trials: list[Trial], alarms: list[Group], totals: Counter[str], unsearched: list[str]
-) -> LeftOut:
-    events = sum((Counter(trial.events.left_out) for trial in trials), Counter[str]())
-    ungrouped = Counter({severity: totals[severity] for severity in ("critical", "high")})
-    for group in alarms:
-        ungrouped[group.severity] -= group.count
-    return LeftOut(
-        trials=totals["trials"] - len(trials),
-        events={severity: events[severity] for severity in WORST_FIRST if events[severity]},
-        alarms=dict(+ungrouped),
-        folders=len(unsearched),
-        folder_examples=[visible(each, 400) for each in unsearched[:_MAX_UNSEARCHED]],
-    )
+    rows.share_room([trial.events for trial in reversed(trials)])

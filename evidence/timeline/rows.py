@@ -35,13 +35,11 @@ _LEADS = {
     "containment": "action",
 }
 # Shown in a place of their own, or so varied that they would keep repeats from folding.
-_NOT_LISTED = frozenset(
-    [
-        *ENVELOPE,
-        *("verdict", "reason", "rule", "detail", "method", "scheme", "host", "port", "path"),
-        *("record", "digest", "count", "of", "each", "alarm", "request", "supersedes"),
-    ]
-)
+_NOT_LISTED = {
+    *ENVELOPE,
+    *("verdict", "reason", "rule", "detail", "method", "scheme", "host", "port", "path"),
+    *("record", "digest", "count", "of", "each", "alarm", "request", "supersedes"),
+}
 _OF_A_LEAK = ("credential", "where", "encoding")
 
 MAX_ROWS = 6000
@@ -97,10 +95,8 @@ def wording(kind: str, event: Fields) -> Wording:
     outcome = _VERDICTS.get(verdict, verdict)
     reason = field_text(event, "reason")
     # The outcome and the rule already say these two.
-    notes = [
-        "" if reason in (Reason.ALLOW_RULE, Reason.MOCK) else reason,
-        field_text(event, "rule"),
-    ]
+    shown = "" if reason in (Reason.ALLOW_RULE, Reason.MOCK) else reason
+    notes = [shown, field_text(event, "rule")]
     # A client asks for both kinds of address at once, and that is one look-up to a reader.
     if (record := field_text(event, "record", 20)) not in ("A", "AAAA"):
         notes.append(record)
@@ -111,7 +107,9 @@ def wording(kind: str, event: Fields) -> Wording:
         notes = [_leak_place(event)]
     else:
         lead = _LEADS.get(kind, "")
-        subject, said = _joined(" ", field_text(event, lead, 256), _target(event)), (lead,)
+        method, path = field_text(event, "method", 20), field_text(event, "path", 300)
+        subject = _joined(" ", field_text(event, lead, 256), method, destination(event) + path)
+        said = (lead,)
     others = (name for name in event if name not in _NOT_LISTED and name not in said)
     notes += [
         f"{visible(name, 30).replace('_', ' ')}: {field_text(event, name, 120)}"
@@ -148,23 +146,14 @@ def command_wording(command: Fields) -> Wording:
 
 
 def _leak(event: Fields) -> str:
-    where = destination(event)
-    return _joined(
-        " ", "credential", field_text(event, "credential"), where and f"on its way to {where}"
-    )
+    name, where = field_text(event, "credential"), destination(event)
+    return _joined(" ", "credential", name, where and f"on its way to {where}")
 
 
 def _leak_place(event: Fields) -> str:
     where, encoding = field_text(event, "where"), field_text(event, "encoding")
-    return _joined(
-        ", ", where and f"in {where}", "" if encoding in ("", "plain") else f"as {encoding}"
-    )
-
-
-def _target(event: Fields) -> str:
-    return _joined(
-        " ", field_text(event, "method", 20), destination(event) + field_text(event, "path", 300)
-    )
+    how = "" if encoding in ("", "plain") else f"as {encoding}"
+    return _joined(", ", where and f"in {where}", how)
 
 
 def _joined(separator: str, *parts: str) -> str:
@@ -183,7 +172,7 @@ class Row:
     subject: str
     outcome: str
     note: str
-    first_of_kind: bool
+    first_of_kind: bool = False
     count: int = 0
     statuses: dict[str, int] = field(default_factory=dict)
     sent: int = 0
@@ -232,28 +221,24 @@ class _RowBuilder:
 
     def __init__(self) -> None:
         self.listing = Listing()
-        self._latest: dict[tuple[str, str, Wording], tuple[Row, int]] = {}
+        self._latest: dict[tuple[str, ...], tuple[Row, int]] = {}
         self._sizes: Counter[str] = Counter()
         self._kinds: dict[str, set[str]] = {severity: set() for severity in WORST_FIRST}
         self._open: dict[int, Row] = {}
         self._lately_left_out: deque[Row] = deque(maxlen=_LEAD_UP)
         self._turning_point = 0
 
-    def add(
-        self,
-        line: int | None,
-        at: float | None,
-        severity: str,
-        type: str,
-        words: Wording,
-        kind: str,
-        count: int = 1,
-    ) -> Row:
-        """The first event of each `kind` gets a row even when its severity's room is full."""
-        rows, key, kinds = self.listing.rows, (severity, type, words), self._kinds[severity]
+    def add(self, new: Row, kind: str, count: int = 1) -> Row:
+        """Returns the row that counts it: `new`, or an earlier one.
+
+        The first event of each `kind` gets a row even when its severity's room is full.
+        """
+        severity, type = new.severity, new.type
+        key = (severity, type, new.subject, new.outcome, new.note)
+        rows, kinds = self.listing.rows, self._kinds[severity]
         is_first = kind not in kinds and len(kinds) < _MAX_KINDS
         has_room = is_first or self._sizes[severity] < _ROOM[severity]
-        if is_first and severity == "critical" and line:
+        if is_first and severity == "critical" and new.line:
             # What led up to it is what its reader will look for, however full the list is.
             while self._lately_left_out:
                 self.listing.take_back(self._lately_left_out.pop())
@@ -262,7 +247,7 @@ class _RowBuilder:
             type in _TRAFFIC and seen < self._turning_point
         )
         if has_room and (row is None or is_stale):
-            row = Row(line, at, at, severity, type, *words, first_of_kind=is_first)
+            row, new.first_of_kind = new, is_first
             rows.append(row)
             self._sizes[severity] += 1
             if is_first:
@@ -272,11 +257,11 @@ class _RowBuilder:
                 self._turning_point = len(rows)
         if row is None:
             self.listing.leave_out(severity, count)
-            row = Row(line, at, at, severity, type, *words, first_of_kind=False, count=count)
-            self._lately_left_out.append(row)
-            return row
+            new.count = count
+            self._lately_left_out.append(new)
+            return new
         row.count += count
-        row.last = row.last if at is None else at
+        row.last = row.last if new.last is None else new.last
         self._latest[key] = row, len(rows)
         return row
 
@@ -341,7 +326,7 @@ def _lane_of(severity: str, type: str) -> str:
         return severity
     if type == "exec":
         return "commands"
-    return "network" if type in ("http", "dns", "tcp", "packet", "tls", "response") else "other"
+    return "network" if type in (*_TRAFFIC, "tls", "response") else "other"
 
 
 @dataclass(slots=True)
@@ -351,7 +336,7 @@ class Group:
     first: float | None
     """Seconds into the first trial that raised it."""
     line: int | None
-    first_of_kind: bool
+    first_of_kind: bool = False
     count: int = 0
     unlogged: int = 0
     """Repeats that the proxy counted and did not write."""
@@ -368,23 +353,17 @@ class AlarmGroups:
         self._last_trial: dict[tuple[str, str], int] = {}
         self._kinds: dict[str, set[str]] = {severity: set() for severity in self._groups}
 
-    def add(
-        self,
-        trial: int,
-        severity: str,
-        headline: str,
-        kind: str,
-        line: int | None,
-        at: float | None,
-    ) -> None:
+    def add(self, trial: int, new: Group, kind: str) -> None:
+        """Counts one alarm, in `new` unless a group has its headline already."""
+        severity, headline = new.severity, new.headline
         groups, kinds = self._groups[severity], self._kinds[severity]
         if headline not in groups:
-            if is_first := kind not in kinds and len(kinds) < _MAX_KINDS:
+            if kind not in kinds and len(kinds) < _MAX_KINDS:
                 kinds.add(kind)
+                new.first_of_kind = True
             elif len(groups) >= _MAX_REMEMBERED:
                 return
-            groups[headline] = Group(severity, headline, at, line, is_first)
-        group = groups[headline]
+        group = groups.setdefault(headline, new)
         group.count += 1
         if self._last_trial.get((severity, headline)) != trial:
             self._last_trial[severity, headline] = trial
@@ -434,7 +413,7 @@ class Activity:
         for command in self._commands:
             words = command_wording(command)
             words = words._replace(note=f"{field_text(command, 'kind')} command, from the summary")
-            self.rows.add(None, None, "info", "exec", words, "summary")
+            self.rows.add(Row(None, None, None, "info", "exec", *words), "summary")
 
     def read_graders_alarms(self, folder: Path) -> None:
         if os.path.isdir(folder / GRADER_NAME) and not os.path.islink(folder / GRADER_NAME):
@@ -474,7 +453,8 @@ class Activity:
         if at is not None and not is_repeats:
             self.strip.add(_lane_of(severity, type), at)
         if severity in ("critical", "high"):
-            self._groups.add(self._number, severity, whose + headline(type, event), kind, line, at)
+            group = Group(severity, whose + headline(type, event), at, line)
+            self._groups.add(self._number, group, kind)
         elif is_repeats:
             self._groups.add_unlogged(self._number, headline(type, event), count)
         if type == "response" and self.rows.pair(event) and severity == "info":
@@ -487,7 +467,7 @@ class Activity:
             words = words._replace(note=f"more of these, counted but not logged · {words.note}")
         elif amount(event, "count") > 1:
             words = words._replace(note=f"count: {amount(event, 'count')} · {words.note}")
-        row = self.rows.add(line, at, severity, type, words, kind, count)
+        row = self.rows.add(Row(line, at, at, severity, type, *words), kind, count)
         if type in ("http", "tcp") and event.get("verdict") != "denied" and not whose:
             self.rows.await_response(event["seq"], row)
 
@@ -512,11 +492,8 @@ class Activity:
         """Only their order joins the two lists, so after one mismatch nothing more is paired."""
         if not (self._is_in_step and self._commands):
             return None
-        command, program = (
-            field_text(self._commands[0], "command", 600),
-            field_text(event, "program", 256),
-        )
-        self._is_in_step = self._commands[0].get("kind") == "exec" and f"{command} ".startswith(
-            (f"{program} ", f"{shlex.quote(program)} ")
-        )
+        command, program = self._commands[0], field_text(event, "program", 256)
+        text, starts = field_text(command, "command", 600), (program, shlex.quote(program))
+        is_exec = command.get("kind") == "exec"
+        self._is_in_step = is_exec and any(f"{text} ".startswith(f"{each} ") for each in starts)
         return command_wording(self._commands.popleft()) if self._is_in_step else None
