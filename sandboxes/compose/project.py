@@ -14,25 +14,17 @@ from pathlib import Path
 
 from tightbox.netpolicy.errors import Problem, TaskError
 from tightbox.netpolicy.secret_patterns import is_secret
-from tightbox.sandboxes.compose.reader import (
-    OVERRIDE,
-    RESET,
-    Value,
-    Variables,
-    merged,
-    read_file,
-    without_resets,
-)
+from tightbox.sandboxes.compose import reader
+from tightbox.sandboxes.compose.reader import OVERRIDE, RESET, Value, Variables, merged
 
 KNOWN_KEYS = frozenset(
     """
     annotations attach blkio_config build cap_add cap_drop cgroup cgroup_parent command configs
     container_name cpu_count cpu_percent cpu_period cpu_quota cpu_rt_period cpu_rt_runtime
-    cpu_shares cpus cpuset credential_spec depends_on deploy develop device_cgroup_rules devices
-    dns dns_opt
-    dns_search domainname entrypoint env_file environment expose extends external_links extra_hosts
-    gpus group_add healthcheck hostname image init ipc isolation label_file labels links logging
-    mac_address mem_limit mem_reservation mem_swappiness memswap_limit network_mode networks
+    cpu_shares cpus cpuset credential_spec depends_on deploy develop device_cgroup_rules devices dns
+    dns_opt dns_search domainname entrypoint env_file environment expose extends external_links
+    extra_hosts gpus group_add healthcheck hostname image init ipc isolation label_file labels links
+    logging mac_address mem_limit mem_reservation mem_swappiness memswap_limit network_mode networks
     oom_kill_disable oom_score_adj pid pids_limit platform ports post_start pre_stop privileged
     profiles pull_policy read_only restart runtime scale secrets security_opt shm_size stdin_open
     stop_grace_period stop_signal storage_opt sysctls tmpfs tty ulimits use_api_socket user
@@ -86,11 +78,18 @@ class Project:
     def networks_of(self, name: str) -> dict[str, Value]:
         """The project's networks that it is on, each with the place that joins it."""
         service = self.services[self.network_owner(name)]
-        return (
-            {}
-            if service["network_mode"] or service["provider"]
-            else service["networks"].entries() or {"default": service}
-        )
+        if service["network_mode"] or service["provider"]:
+            return {}
+        return service["networks"].entries() or {"default": service}
+
+    def network_names(self, name: str) -> set[str]:
+        """The names of all the networks that it is on, the project's or not."""
+        mode = self.services[self.network_owner(name)]["network_mode"].text()
+        return {"the engine's bridge"} if mode not in ("", "none") else set(self.networks_of(name))
+
+    def is_cut_off(self, name: str) -> bool:
+        declared = self.root["networks"]
+        return all(declared[each]["internal"].flag() for each in self.network_names(name))
 
     def mounts_of(self, name: str, passed: tuple[str, ...] = ()) -> list[Value]:
         """With those that it takes from other services."""
@@ -114,11 +113,9 @@ def load_project(
         names = ", ".join(each.name for each in more)
         notes.append(f"{names} was read too. If you run with -f, pass --no-override.")
     loader = _Loader()
-    root = loader.project(files, files[0].absolute().parent, None, environment)
-    if unset := sorted({name for each in loader.variables for name in each.unset}):
-        notes.append(
-            f"These variables are not set here, and were read as empty: {', '.join(unset)}."
-        )
+    root = loader.project(files, files[0].absolute().parent, [], environment)
+    if unset := ", ".join(sorted({name for each in loader.variables for name in each.unset})):
+        notes.append(f"These variables are not set here, and were read as empty: {unset}.")
     project = Project(tuple(files), root, tuple(notes), tuple(loader.secret_files))
     _check(project)
     return project
@@ -156,28 +153,25 @@ class _Loader:
         self,
         files: Sequence[Path],
         folder: Path,
-        asked: Value | None,
+        env_files: Sequence[Path],
         environment: Mapping[str, str],
     ) -> Value:
         default = [folder / ".env"] if (folder / ".env").is_file() else []
-        named = (
-            [Path(host_path(each, folder)) for each in asked["env_file"].texts()] if asked else []
-        )
         variables = Variables({"COMPOSE_PROJECT_NAME": folder.name, **environment})
-        for path in named or default:
-            read = self._note_secrets(path, variables.file(path)).items()
+        for path in env_files or default:
+            read = self._read_variables(path, variables, raw=False).items()
             own = {name: each.text() for name, each in read if each.data is not None}
             variables.values = variables.values | own | dict(environment)
         self.variables.append(variables)
         documents = [
             self._document(document, folder, variables)
             for file in files
-            for document in read_file(file, variables)
+            for document in reader.read_file(file, variables)
         ]
-        root = without_resets(reduce(merged, documents, Value({}, files[0], 1)))
+        root = reader.without_resets(reduce(merged, documents, Value({}, files[0], 1)))
         services = root["services"].entries().items()
         filled = {name: self._with_variables_files(each, variables) for name, each in services}
-        return root.holding(root.entries() | {"services": root["services"].holding(filled)})
+        return root.with_entry("services", filled)
 
     def _document(self, document: Value, folder: Path, variables: Variables) -> Value:
         for key, value in document.entries().items():
@@ -187,22 +181,21 @@ class _Loader:
             name: self._service(document, name, folder, variables, ())
             for name in document["services"].entries()
         }
-        own = document.holding(
-            document.entries() | {"services": document["services"].holding(services)}
-        )
+        own = document.with_entry("services", services)
         own = reduce(merged, _with_whole_paths(own, folder), own)
         included = [self._included(each, folder, variables) for each in document["include"].items()]
         return reduce(merged, [*included, own])
 
     def _included(self, item: Value, folder: Path, variables: Variables) -> Value:
         self._count(item)
-        asked = item if isinstance(item.data, dict) else item.holding({"path": item})
+        asked = item.long_form("path")
         files = [Path(host_path(each, folder)) for each in asked["path"].texts()]
         if not files or not all(map(Path.is_file, files)):
             raise item.error("What this includes is not a file here, so it cannot be audited.")
         home = Path(host_path(asked["project_directory"].text() or str(files[0].parent), folder))
+        env_files = [Path(host_path(each, home)) for each in asked["env_file"].texts()]
         try:
-            other = self.project(files, home, asked, variables.values)
+            other = self.project(files, home, env_files, variables.values)
         except RecursionError:
             raise item.error("This include leads back to itself.") from None
         return other.holding({key: other[key] for key in _SECTIONS})
@@ -216,14 +209,14 @@ class _Loader:
         self._count(extends)
         if extends.place in chain or len(chain) > _MAX_CHAIN:
             raise extends.error("extends leads back to itself.")
-        wanted = extends["service"] if isinstance(extends.data, dict) else extends
-        if isinstance(extends.data, dict) and extends["file"]:
-            file = Path(host_path(extends["file"].text(), folder))
-            document = reduce(merged, read_file(file, variables), Value({}, file, 1))
+        asked = extends.long_form("service")
+        if asked["file"]:
+            file = Path(host_path(asked["file"].text(), folder))
+            document = reduce(merged, reader.read_file(file, variables), Value({}, file, 1))
             folder = file.parent
-        if wanted.text() not in document["services"].entries():
-            raise extends.error(f"{document.file} has no service {wanted.text()} to extend.")
-        base = self._service(document, wanted.text(), folder, variables, (*chain, extends.place))
+        if (wanted := asked["service"].text()) not in document["services"].entries():
+            raise extends.error(f"{document.file} has no service {wanted} to extend.")
+        base = self._service(document, wanted, folder, variables, (*chain, extends.place))
         own = {key: value for key, value in service.entries().items() if key != "extends"}
         return service.holding(merged(base, service.holding(own)).data)
 
@@ -232,7 +225,8 @@ class _Loader:
         if self.references > _MAX_REFERENCES:
             raise reference.error(f"The project extends or includes over {_MAX_REFERENCES} times.")
 
-    def _note_secrets(self, path: Path, read: dict[str, Value]) -> dict[str, Value]:
+    def _read_variables(self, path: Path, variables: Variables, *, raw: bool) -> dict[str, Value]:
+        read = variables.file(path, raw=raw)
         if any(is_secret(name, each.text()) for name, each in read.items()):
             self.secret_files.append(path)
         return read
@@ -243,9 +237,7 @@ class _Loader:
         for item in service["env_file"].items():
             is_required = not item["required"] or item["required"].flag()
             if (path := Path(item["path"].text())).is_file():
-                entries |= self._note_secrets(
-                    path, variables.file(path, raw=item["format"].text() == "raw")
-                )
+                entries |= self._read_variables(path, variables, raw=item["format"].text() == "raw")
             elif is_required and not service["profiles"]:
                 raise item.error(f"The env_file {path} does not exist.")
         entries |= service["environment"].entries()
@@ -253,9 +245,7 @@ class _Loader:
             if value.data is None:
                 text = variables.values.get(name)
                 entries[name] = Value(text, value.file, value.line, name, variables=(name,))
-        return service.holding(
-            service.entries() | {"environment": service["environment"].holding(entries)}
-        )
+        return service.with_entry("environment", entries)
 
 
 def _with_whole_paths(document: Value, folder: Path) -> Iterator[Value]:
@@ -331,9 +321,8 @@ def _assignment(item: Value) -> tuple[str, Value]:
 
 
 def _variables_file(item: Value, folder: Path) -> Value:
-    fields = item.entries() if isinstance(item.data, dict) else {"path": item}
-    path = item.holding(fields)["path"]
-    return item.holding(fields | {"path": path.holding(host_path(path.text(), folder))})
+    entry = item.long_form("path")
+    return entry.with_entry("path", host_path(entry["path"].text(), folder))
 
 
 def _mount(item: Value, folder: Path) -> Value:

@@ -21,10 +21,7 @@ from tightbox.netpolicy.text import UNDECODABLE, decode
 
 RESET, OVERRIDE = "!reset", "!override"
 
-_FLAGS = dict.fromkeys(("true", "yes", "on", "y"), True) | dict.fromkeys(
-    ("false", "no", "off", "n"), False
-)
-
+_TRUE, _FALSE = ("true", "yes", "on", "y"), ("false", "no", "off", "n", "")
 _MAX_FILE = 1024 * 1024
 
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
@@ -70,6 +67,14 @@ class Value:
         """Other data at this value's place."""
         return replace(self, data=data)
 
+    def with_entry(self, key: str, data: Data) -> Value:
+        """This mapping, with other data under one key."""
+        return self.holding(self.entries() | {key: self[key].holding(data)})
+
+    def long_form(self, key: str) -> Value:
+        """A mapping as it is. Anything else is short for a mapping with it under `key`."""
+        return self if isinstance(self.data, dict) else self.holding({key: self})
+
     def error(self, cause_and_remedy: str) -> TaskError:
         return TaskError(self.file, [Problem(self.line, cause_and_remedy)])
 
@@ -93,9 +98,9 @@ class Value:
         return [each.text() for each in self.items()]
 
     def flag(self) -> bool:
-        if (flag := _FLAGS.get(self.text().lower() or "no")) is None:
+        if (text := self.text().lower()) not in (*_TRUE, *_FALSE):
             raise self.error(f"{self.key} is {quoted(self.text())}. Write true or false.")
-        return flag
+        return text in _TRUE
 
     def plain(self) -> object:
         if isinstance(self.data, dict):
@@ -272,19 +277,19 @@ class _Builder:
         return target
 
 
+@dataclass
 class _Expander:
     """Expands aliases, merges and variables, and limits the size of the result."""
 
-    def __init__(self, path: Path, variables: Variables) -> None:
-        self._path = path
-        self._variables = variables
-        self._count = 0
+    path: Path
+    variables: Variables
+    count: int = 0
 
     def value(self, node: _Node, key: str, depth: int) -> Value:
         element, tag = node.element, node.element.tag
-        value = Value(None, self._path, element.line, key, tag if tag in (RESET, OVERRIDE) else "")
-        self._count += 1
-        if self._count > _MAX_VALUES or depth > _MAX_DEPTH:
+        value = Value(None, self.path, element.line, key, tag if tag in (RESET, OVERRIDE) else "")
+        self.count += 1
+        if self.count > _MAX_VALUES or depth > _MAX_DEPTH:
             raise value.error("The file is too large or too deep once its aliases are expanded.")
         if tag and not (value.tag or tag.startswith(_YAML)):
             raise value.error(f"Compose has no tag {tag}. Put the value in quotes.")
@@ -292,7 +297,7 @@ class _Expander:
             return value
         if element.text is not None:
             scalar = replace(value, data=element.text, is_plain=element.is_plain)
-            return self._variables.interpolated(scalar)
+            return self.variables.interpolated(scalar)
         if not element.is_mapping:
             return value.holding([self.value(each, key, depth + 1) for each in node.children])
         return value.holding(self._entries(node, value, depth + 1))

@@ -114,10 +114,9 @@ def _node(value: Value, source: Source, where: str = "") -> Node:
 def refuse_keys(service: Value, where: str, refusals: Refusals) -> None:
     """Refuse the keys and values of one service that are not honoured."""
     refusals.only(service, where, _TAKEN, _CAUSES)
-    with refusals.collect_errors():
-        _refuse_values(service, where, refusals)
-    with refusals.collect_errors():
-        _refuse_deployment(service, where, refusals)
+    for refuse in (_refuse_values, _refuse_deployment):
+        with refusals.collect_errors():
+            refuse(service, where, refusals)
 
 
 def _refuse_values(service: Value, where: str, refusals: Refusals) -> None:

@@ -1,40 +1,24 @@
-"""Converts Compose services into a task's, and refuses those that could not share a network."""
+"""Converts one Compose service into a task's: its command, container, mounts and limits."""
 
 import os
 import platform
 import posixpath
 import re
 import shlex
-from collections.abc import Callable, Iterator, Sequence
-from graphlib import CycleError, TopologicalSorter
-from itertools import combinations
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from tightbox.netpolicy import task
 from tightbox.netpolicy.errors import quoted
-from tightbox.netpolicy.task import (
-    GVISOR,
-    RUNC,
-    ComposeService,
-    Condition,
-    Healthcheck,
-    Limits,
-    Recipe,
-    SandboxConfig,
-    why_no_hosts,
-)
-from tightbox.netpolicy.taskfile.sandbox import read_image
-from tightbox.sandboxes.compose import units
+from tightbox.netpolicy.task import ComposeService, Condition, Healthcheck, Limits, SandboxConfig
+from tightbox.netpolicy.taskfile import keys, sandbox
 from tightbox.sandboxes.compose.project import Project, environment, host_path
 from tightbox.sandboxes.compose.reader import Value
 from tightbox.sandboxes.compose.refusals import Refusals, as_node
-from tightbox.sandboxes.compose.volumes import Storage
-
-_FIXED_ADDRESS = "cannot be kept: the services share one address. Remove it, and use their names."
-_NETWORK_CAUSES = {
-    "external": "would reach beyond the sample. Remove it.",
-    "driver": "would reach beyond the sample. Use bridge, or remove it.",
-    "ipam": _FIXED_ADDRESS,
-}
+from tightbox.sandboxes.docker import runtime_bundle
+from tightbox.sandboxes.docker.client import DEFAULT_ADDRESS
+from tightbox.sandboxes.docker.guest_init import ENGINE_FILES
+from tightbox.system.paths import is_within
 
 _HOST_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}")
 _PORTS = re.compile(r"([0-9]{1,5})(?:-([0-9]{1,5}))?(/(?:tcp|udp))?")
@@ -46,6 +30,15 @@ _RESTARTS = {
 _HEALTH_KEYS = ("test", "interval", "timeout", "retries", "start_period", "start_interval")
 
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
+
+_MOUNT_FIELDS = ("type", "source", "target", "read_only", "consistency", "bind", "volume", "tmpfs")
+_MOUNT_OPTIONS = {"", "ro", "rw", "cached", "consistent", "delegated"}
+_TMPFS_OPTION = re.compile(r"r[ow]|(no)?exec|nosuid|nodev|(size|mode|uid|gid|nr_inodes)=\w+")
+
+_NUMBER = r"([0-9]{1,16}(?:\.[0-9]{0,9})?|\.[0-9]{1,9})"
+_SECONDS_IN = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+_TIME = re.compile(f"{_NUMBER}({'|'.join(_SECONDS_IN)})")
+_LEAST_MEMORY = 16 * sandbox.MIB
 
 
 def service_of(project: Project, name: str, refusals: Refusals) -> ComposeService:
@@ -65,7 +58,7 @@ def service_of(project: Project, name: str, refusals: Refusals) -> ComposeServic
         ports=tuple(port for each in ports for port in each),
         restart=read(service["restart"], _restart, "no"),
         keeps_input_open=any(read(service[key], Value.flag, None) for key in ("stdin_open", "tty")),
-        is_cut_off=read(service, lambda _: _is_cut_off(project, name), False),
+        is_cut_off=read(service, lambda _: project.is_cut_off(name), False),
         line=service.line,
     )
 
@@ -131,10 +124,10 @@ def _health(value: Value, refusals: Refusals) -> Healthcheck:
         return Healthcheck(("NONE",))
     return Healthcheck(
         refusals.read(value["test"], _test, None),
-        refusals.read(value["interval"], units.seconds_of, None),
-        refusals.read(value["timeout"], units.seconds_of, None),
-        refusals.read(value["retries"], units.count_of, None),
-        refusals.read(value["start_period"], units.seconds_of, None),
+        refusals.read(value["interval"], _seconds, None),
+        refusals.read(value["timeout"], _seconds, None),
+        refusals.read(value["retries"], _count, None),
+        refusals.read(value["start_period"], _seconds, None),
     )
 
 
@@ -167,16 +160,130 @@ def _needs(project: Project, name: str, refusals: Refusals) -> Iterator[tuple[st
             )
 
 
+class Storage:
+    """One service's mounts, sorted by kind. Making it reports those that are refused."""
+
+    def __init__(self, project: Project, name: str, refusals: Refusals) -> None:
+        self.mounts: list[task.Mount] = []
+        self.volumes: list[task.Volume] = []
+        self.tmpfs: dict[str, str] = {}
+        self.folders: list[str] = []
+        """The targets of volumes that need be no more than folders."""
+        self.places: dict[str, Value] = {}
+        """By target."""
+        self._project, self._refusals = project, refusals
+        self._where = f"services.{name}"
+        service = project.services[name]
+        for mount in service["volumes"].entries().values():
+            with refusals.collect_errors():
+                self._add(mount)
+        for item in service["tmpfs"].items():
+            with refusals.collect_errors():
+                target, _, options = item.text().partition(":")
+                self._add_tmpfs(item.holding(target), list(filter(None, options.split(","))))
+        self._settle_own_volumes()
+        self._refuse_nesting()
+
+    def _add(self, mount: Value) -> None:
+        where = f"{self._where}.volumes"
+        self._refusals.only(mount, where, (*_MOUNT_FIELDS, "options"))
+        for option in sorted(set(mount["options"].text().split(",")) - _MOUNT_OPTIONS):
+            self._refusals.add(mount, f"{where} cannot have {quoted(option)}. Remove it.")
+        self._refusals.only(mount["bind"], f"{where}.bind", ("create_host_path",))
+        self._refusals.only(mount["volume"], f"{where}.volume", ())
+        self._refusals.only(mount["tmpfs"], f"{where}.tmpfs", ("size",))
+        is_writable = not mount["read_only"].flag()
+        match mount["type"].text():
+            case "bind":
+                source = self._source(mount)
+                self.mounts.append(
+                    task.Mount(source, self._claim(mount["target"]), line=mount.line)
+                )
+            case "volume":
+                self._add_volume(mount["source"].text(), mount["target"], is_writable)
+            case "tmpfs":
+                sizes = [f"size={_size(each)}" for each in mount["tmpfs"]["size"].items()]
+                self._add_tmpfs(mount["target"], ["rw" if is_writable else "ro", *sizes])
+            case kind:
+                raise mount.error(f"{where} has the type {kind}. Use bind, volume or tmpfs.")
+
+    def _source(self, mount: Value) -> Path:
+        source = Path(os.path.realpath(mount["source"].text()))
+        addresses = (DEFAULT_ADDRESS, os.environ.get("DOCKER_HOST") or DEFAULT_ADDRESS)
+        sockets = (os.path.realpath(each.removeprefix("unix://")) for each in addresses)
+        if any(Path(each).is_relative_to(source) for each in sockets):
+            cause = "would give it the engine's socket, and so the host. Remove the mount."
+        elif not source.exists():
+            cause = "does not exist. Make it, or remove the mount."
+        elif not (source.is_dir() or source.is_file()):
+            cause = "is a socket, pipe or device, and so a way out. Remove the mount."
+        elif not mount["read_only"].flag():
+            cause = 'is writable, so samples would share it. Add ":ro", or use a named volume.'
+        else:
+            return source
+        raise mount.error(f"{self._where}.volumes: {source} {cause}")
+
+    def _add_volume(self, name: str, target: Value, is_writable: bool) -> None:
+        users = [
+            each
+            for service in self._project.services.values()
+            for each in service["volumes"].entries().values()
+            if name and each["source"].data == name
+        ]
+        place = self._claim(target)
+        if len(users) > 1 or not is_writable:
+            self.volumes.append(task.Volume(name or f"{self._where}{place}", place, is_writable))
+        else:
+            self.folders.append(place)
+
+    def _settle_own_volumes(self) -> None:
+        """The container's own files are what an unshared volume would be, but not in a mount."""
+        mounts = self.places.keys() - self.folders
+        for place in list(self.folders):
+            if is_within(place, *mounts):
+                self.folders.remove(place)
+                self.volumes.append(task.Volume(f"{self._where}{place}", place))
+            else:
+                del self.places[place]
+
+    def _add_tmpfs(self, target: Value, options: list[str]) -> None:
+        for option in options:
+            if not _TMPFS_OPTION.fullmatch(option):
+                raise target.error(f"{self._where}.tmpfs cannot have {quoted(option)}. Remove it.")
+        self.tmpfs[self._claim(target)] = ",".join(options)
+
+    def _claim(self, target: Value) -> str:
+        with as_node(target, f"A mount's target in {self._where}") as node:
+            if not posixpath.isabs(node.word()):
+                raise node.bad_value('which is not absolute. Start it with "/".')
+            path = sandbox.check_inner_path(node.word(), node)
+            if is_within(path, runtime_bundle.INSIDE, *ENGINE_FILES):
+                raise node.bad_value("which is tightbox's own. Choose another place.")
+            if self.places.setdefault(path, target) is not target:
+                raise node.bad_value("which another mount fills. Remove one of them.")
+        return path
+
+    def _refuse_nesting(self) -> None:
+        for volume in self.volumes:
+            for path, place in self.places.items():
+                if path != volume.target and is_within(path, volume.target):
+                    self._refusals.add(
+                        place,
+                        f"{self._where} mounts {path} inside a shared volume, where another "
+                        "service could put a link in its way. task.Mount it elsewhere.",
+                    )
+
+
 def sandbox_of(service: Value, where: str, storage: Storage, refusals: Refusals) -> SandboxConfig:
     """A service's container: its image, variables, mounts and limits."""
 
     def image(value: Value) -> str:
         with as_node(value, f"{where}.image") as node:
-            return read_image(node)
+            return sandbox.read_image(node)
 
     def runtime(value: Value) -> str:
         with as_node(value, f"{where}.runtime") as node:
-            return node.choice([RUNC, GVISOR])
+            return node.choice([task.RUNC, task.GVISOR])
 
     refusals.read(service["platform"], _check_platform, None)
     build, recipe = refusals.read(
@@ -189,7 +296,7 @@ def sandbox_of(service: Value, where: str, storage: Storage, refusals: Refusals)
         limits=refusals.read(service, lambda _: _limits(service, refusals), Limits()),
         image=None if service["build"] else refusals.read(service["image"], image, None),
         build=build,
-        runtime=refusals.read(service["runtime"], runtime, RUNC),
+        runtime=refusals.read(service["runtime"], runtime, task.RUNC),
         recipe=recipe,
         volumes=tuple(storage.volumes),
         tmpfs=tuple(storage.tmpfs.items()),
@@ -213,15 +320,15 @@ def _limits(service: Value, refusals: Refusals) -> Limits:
         return first or second
 
     return Limits(
-        cpus=limit("cpus", "cpus", units.cpus_of),
-        memory=limit("mem_limit", "memory", units.memory_of),
-        processes=limit("pids_limit", "pids", units.processes_of),
+        cpus=limit("cpus", "cpus", _cpus),
+        memory=limit("mem_limit", "memory", _memory),
+        processes=limit("pids_limit", "pids", _processes),
         line=service.line,
     )
 
 
-def _build(value: Value, where: str, refusals: Refusals) -> tuple[Path, Recipe]:
-    build = value if isinstance(value.data, dict) else value.holding({"context": value})
+def _build(value: Value, where: str, refusals: Refusals) -> tuple[Path, task.Recipe]:
+    build = value.long_form("context")
     refusals.only(build, f"{where}.build", ("context", "dockerfile", "args", "target", "network"))
     if (network := build["network"].text()) not in ("", "default", "none"):
         refusals.add(build["network"], f"{where}.build.network can be default or none. Remove it.")
@@ -238,7 +345,7 @@ def _build(value: Value, where: str, refusals: Refusals) -> tuple[Path, Recipe]:
             raise each.error(f'{where}.build.args has no value for {name}. Write "${{{name}}}".')
     pairs = tuple(sorted(_variables(args).items()))
     name, target = str(file.relative_to(folder)), build["target"].text() or None
-    return folder, Recipe(name, pairs, target, is_offline=network == "none")
+    return folder, task.Recipe(name, pairs, target, is_offline=network == "none")
 
 
 def _check_platform(value: Value) -> None:
@@ -249,74 +356,44 @@ def _check_platform(value: Value) -> None:
         raise value.error(f"platform is {value.text()}, and this host is linux/{own}. Remove it.")
 
 
-def refuse_other_networks(project: Project, refusals: Refusals) -> None:
-    """Refuse whatever is not one network that every service is on."""
-    for name, network in project.root["networks"].entries().items():
-        bridge = ["driver"] * (network["driver"].data == "bridge")
-        keys = ("internal", "name", "labels", "attachable", *bridge)
-        refusals.only(network, f"networks.{name}", keys, _NETWORK_CAUSES)
-    usual = []
-    for name, service in project.services.items():
-        mode = service["network_mode"]
-        if mode.text() in ("", "none", "bridge") or mode.text().startswith("service:"):
-            usual.append(name)
-        else:
-            cause = "would lead round the gateway. Remove it, and allow hosts under x-tightbox."
-            refusals.add(mode, f"services.{name}.network_mode {cause}")
-        for joined, joining in service["networks"].entries().items():
-            causes = dict.fromkeys(("ipv4_address", "ipv6_address"), _FIXED_ADDRESS)
-            refusals.only(joining, f"services.{name}.networks.{joined}", ("aliases",), causes)
-    for first, second in combinations(usual, 2):
-        shares_namespace = project.network_owner(first) == project.network_owner(second)
-        if not (shares_namespace or _networks(project, first) & _networks(project, second)):
-            service = project.services[second]
-            refusals.add(
-                service["network_mode"] or service["networks"] or service,
-                f"Compose keeps {first} and {second} apart, but here all services share one "
-                "network. Put them on one, or remove a service.",
-            )
+def _size(value: Value) -> int:
+    """Every unit is a power of 1024."""
+    if not (size := re.fullmatch(rf"{_NUMBER} ?(?:([kmgt])i?)?b?", value.text().strip().lower())):
+        raise _bad(value, "a size like 512m or 2gb")
+    return int(float(size[1]) * 1024 ** " kmgt".index(size[2] or " "))
 
 
-def refuse_cut_off_services(project: Project, refusals: Refusals) -> None:
-    """For a task that allows hosts, which every service can then reach."""
-    for name, service in project.services.items():
-        if _is_cut_off(project, name):
-            refusals.add(
-                service["network_mode"] or service["networks"] or service, why_no_hosts(name)
-            )
+def _memory(value: Value) -> int | None:
+    if (size := _size(value)) and not _LEAST_MEMORY <= size <= sandbox.MAX_SIZE:
+        raise _bad(value, "a size from 16m to 1024t")
+    return size or None
 
 
-def _is_cut_off(project: Project, name: str) -> bool:
-    declared = project.root["networks"]
-    return all(declared[each]["internal"].flag() for each in _networks(project, name))
+def _cpus(value: Value) -> float | None:
+    cpus = float(text) if re.fullmatch(_NUMBER, text := value.text().strip()) else -1
+    if cpus and not float(sandbox.MIN_CPUS) <= cpus <= sandbox.MAX_CPUS:
+        raise _bad(value, f"a number from {sandbox.MIN_CPUS} to {sandbox.MAX_CPUS}")
+    return cpus or None
 
 
-def _networks(project: Project, name: str) -> set[str]:
-    mode = project.services[project.network_owner(name)]["network_mode"].text()
-    return {"the engine's bridge"} if mode not in ("", "none") else set(project.networks_of(name))
+def _processes(value: Value) -> int | None:
+    if (count := _count(value)) and count not in keys.PROCESSES:
+        raise _bad(value, f"a number from 2 to {keys.PROCESSES[-1]}")
+    return count or None
 
 
-def refuse_port_clashes(
-    project: Project, services: Sequence[ComposeService], refusals: Refusals
-) -> None:
-    for first, second in combinations(services, 2):
-        if shared := [port for port in second.ports if port in first.ports]:
-            refusals.add(
-                project.services[second.name]["expose"],
-                f"{first.name} and {second.name} both expose {shared[0]}, but the services share "
-                "one address. Move one to another port.",
-            )
+def _count(value: Value) -> int:
+    if not re.fullmatch(r"[0-9]{1,9}", text := value.text().strip()):
+        raise _bad(value, "a whole number above 0")
+    return int(text)
 
 
-def in_starting_order(
-    project: Project, services: Sequence[ComposeService], refusals: Refusals
-) -> tuple[ComposeService, ...]:
-    by_name = {each.name: each for each in services}
-    try:
-        sorter = TopologicalSorter({each.name: dict(each.needs) for each in services})
-        return tuple(by_name[name] for name in sorter.static_order() if name in by_name)
-    except CycleError as error:
-        circle = error.args[1]
-        cause = f"depends_on goes in a circle: {', '.join(circle)}. Remove one step."
-        refusals.add(project.services[circle[0]]["depends_on"], cause)
-        return tuple(services)
+def _seconds(value: Value) -> float:
+    text = value.text().strip()
+    if text != "0" and (not text or _TIME.sub("", text)):
+        raise _bad(value, "a length of time like 5s or 1m30s")
+    return sum(float(number) * _SECONDS_IN[unit] for number, unit in _TIME.findall(text))
+
+
+def _bad(value: Value, wanted: str) -> Exception:
+    return value.error(f"{value.key} is {quoted(value.text())}. Write {wanted}.")

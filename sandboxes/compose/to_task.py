@@ -4,37 +4,46 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from graphlib import CycleError, TopologicalSorter
+from itertools import combinations
 from pathlib import Path
 
 from tightbox.netpolicy.digest import digest_of
 from tightbox.netpolicy.errors import TaskError
 from tightbox.netpolicy.secret_patterns import secret_values
-from tightbox.netpolicy.task import DEFAULT_TIME_LIMIT, ComposeService, SandboxConfig, Task
+from tightbox.netpolicy.task import (
+    DEFAULT_TIME_LIMIT,
+    ComposeService,
+    SandboxConfig,
+    Task,
+    why_no_hosts,
+)
 from tightbox.netpolicy.taskfile import keys
 from tightbox.netpolicy.taskfile.load import read_task
 from tightbox.netpolicy.taskfile.sandbox import read_limits
 from tightbox.sandboxes.compose.project import Project, load_project
 from tightbox.sandboxes.compose.reader import Value
 from tightbox.sandboxes.compose.refusals import Refusals, as_node, refuse_keys
-from tightbox.sandboxes.compose.services import (
-    in_starting_order,
-    refuse_cut_off_services,
-    refuse_other_networks,
-    refuse_port_clashes,
-    sandbox_of,
-    service_of,
-)
-from tightbox.sandboxes.compose.volumes import Storage, refuse_lasting_volumes
+from tightbox.sandboxes.compose.services import Storage, sandbox_of, service_of
 from tightbox.system.layout import WORKSPACE
 from tightbox.system.paths import is_within
 
 _RULES_KEY = "x-tightbox"
 
 _SECTIONS = ("version", "name", "include", "services", "networks", "volumes")
+_OUTLIVES = "would outlive the sample, or be shared with others. Remove it."
+_FIXED_ADDRESS = "cannot be kept: the services share one address. Remove it, and use their names."
+_NETWORK_CAUSES = {
+    "external": "would reach beyond the sample. Remove it.",
+    "driver": "would reach beyond the sample. Use bridge, or remove it.",
+    "ipam": _FIXED_ADDRESS,
+}
 _NOT_FOR_COMPOSE = {
     "setup": "is for a task file. Put its steps in the image.",
     "grader": "is for a task file. Use a scorer.",
 }
+
+type _Services = Mapping[str, ComposeService]
 
 
 def load_compose(
@@ -52,7 +61,7 @@ def load_compose(
     project, refusals = _with_active_services(whole), Refusals(whole.files[0])
     file = project.files[0].absolute().parent.resolve() / project.files[0].name
     refusals.only(project.root, "", _SECTIONS)
-    for refuse in (refuse_lasting_volumes, refuse_other_networks, _refuse_real_secrets):
+    for refuse in (_refuse_lasting_volumes, _refuse_other_networks, _refuse_real_secrets):
         with refusals.collect_errors():
             refuse(project, refusals)
     services, storages = {}, {}
@@ -66,16 +75,16 @@ def load_compose(
         sandbox = replace(sandbox, time_limit=time_limit)
         service, folders = service_of(project, name, refusals), tuple(storages[name].folders)
         services[name] = replace(service, sandbox=sandbox, volume_folders=folders)
-    refuse_port_clashes(project, list(services.values()), refusals)
+    _refuse_port_clashes(project, services, refusals)
     _refuse_mixed_runtimes(project, services, refusals)
     primary = services[_primary(project, refusals)]
     services[primary.name] = replace(primary, sandbox=None)
-    ordered = in_starting_order(project, list(services.values()), refusals)
+    ordered = _in_starting_order(project, services, refusals)
     with refusals.collect_errors():
         task = _with_rules(project.root[_RULES_KEY], primary, file, refusals)
         _refuse_hidden_files(task, storages[primary.name], refusals)
         if task.policy.allow:
-            refuse_cut_off_services(project, refusals)
+            _refuse_cut_off_services(project, refusals)
     refusals.raise_any()
     digest = digest_of({"rules": task.digest, "services": ordered}, file.parent)
     sandbox = replace(task.sandbox, host_inputs=_host_inputs(whole, given))
@@ -86,10 +95,7 @@ def _with_active_services(project: Project) -> Project:
     active = {name: each for name, each in project.services.items() if not each["profiles"]}
     if not active:
         raise project.root.error("Every service has profiles, so none would start. Remove them.")
-    root = project.root
-    return replace(
-        project, root=root.holding(root.entries() | {"services": root["services"].holding(active)})
-    )
+    return replace(project, root=project.root.with_entry("services", active))
 
 
 def _primary(project: Project, refusals: Refusals) -> str:
@@ -104,9 +110,73 @@ def _primary(project: Project, refusals: Refusals) -> str:
     return names[0]
 
 
-def _refuse_mixed_runtimes(
-    project: Project, services: Mapping[str, ComposeService], refusals: Refusals
-) -> None:
+def _refuse_lasting_volumes(project: Project, refusals: Refusals) -> None:
+    for name, volume in project.root["volumes"].entries().items():
+        causes = dict.fromkeys(("external", "name", "driver", "driver_opts"), _OUTLIVES)
+        local = ["driver"] * (volume["driver"].data == "local")
+        refusals.only(volume, f"volumes.{name}", ("labels", *local), causes)
+
+
+def _refuse_other_networks(project: Project, refusals: Refusals) -> None:
+    """Refuse whatever is not one network that every service is on."""
+    for name, network in project.root["networks"].entries().items():
+        bridge = ["driver"] * (network["driver"].data == "bridge")
+        keys = ("internal", "name", "labels", "attachable", *bridge)
+        refusals.only(network, f"networks.{name}", keys, _NETWORK_CAUSES)
+    usual = []
+    for name, service in project.services.items():
+        mode = service["network_mode"]
+        if mode.text() in ("", "none", "bridge") or mode.text().startswith("service:"):
+            usual.append(name)
+        else:
+            cause = "would lead round the gateway. Remove it, and allow hosts under x-tightbox."
+            refusals.add(mode, f"services.{name}.network_mode {cause}")
+        for joined, joining in service["networks"].entries().items():
+            causes = dict.fromkeys(("ipv4_address", "ipv6_address"), _FIXED_ADDRESS)
+            refusals.only(joining, f"services.{name}.networks.{joined}", ("aliases",), causes)
+    for first, second in combinations(usual, 2):
+        shares_namespace = project.network_owner(first) == project.network_owner(second)
+        if not (shares_namespace or project.network_names(first) & project.network_names(second)):
+            service = project.services[second]
+            refusals.add(
+                service["network_mode"] or service["networks"] or service,
+                f"Compose keeps {first} and {second} apart, but here all services share one "
+                "network. Put them on one, or remove a service.",
+            )
+
+
+def _refuse_port_clashes(project: Project, services: _Services, refusals: Refusals) -> None:
+    for first, second in combinations(services.values(), 2):
+        if shared := [port for port in second.ports if port in first.ports]:
+            refusals.add(
+                project.services[second.name]["expose"],
+                f"{first.name} and {second.name} both expose {shared[0]}, but the services share "
+                "one address. Move one to another port.",
+            )
+
+
+def _in_starting_order(
+    project: Project, services: _Services, refusals: Refusals
+) -> tuple[ComposeService, ...]:
+    try:
+        sorter = TopologicalSorter({name: dict(each.needs) for name, each in services.items()})
+        return tuple(services[name] for name in sorter.static_order() if name in services)
+    except CycleError as error:
+        circle = error.args[1]
+        cause = f"depends_on goes in a circle: {', '.join(circle)}. Remove one step."
+        refusals.add(project.services[circle[0]]["depends_on"], cause)
+        return tuple(services.values())
+
+
+def _refuse_cut_off_services(project: Project, refusals: Refusals) -> None:
+    """For a task that allows hosts, which every service can then reach."""
+    for name, service in project.services.items():
+        if project.is_cut_off(name):
+            place = service["network_mode"] or service["networks"] or service
+            refusals.add(place, why_no_hosts(name))
+
+
+def _refuse_mixed_runtimes(project: Project, services: _Services, refusals: Refusals) -> None:
     if len({each.sandbox and each.sandbox.runtime for each in services.values()}) > 1:
         stated = next(each["runtime"] for each in project.services.values() if each["runtime"])
         refusals.add(stated, "A trial has one runtime. Give every service the same.")
