@@ -32,12 +32,6 @@ class Subject:
     """False if more of the body is still to come."""
 
 
-@dataclass(frozen=True, slots=True)
-class _Outcome:
-    is_allowed: bool
-    detail: str
-
-
 @dataclass
 class _Question:
     number: int
@@ -45,7 +39,8 @@ class _Question:
     place: tuple[str, int] | None
     """Set for an unlisted host, whose answer holds for the rest of the trial."""
     timer: asyncio.TimerHandle
-    answer: asyncio.Future[_Outcome] = field(default_factory=asyncio.Future)
+    answer: asyncio.Future[tuple[bool, str]] = field(default_factory=asyncio.Future)
+    """Whether it is allowed, and what to tell the sandbox."""
 
 
 class Approvals:
@@ -63,15 +58,13 @@ class Approvals:
                 return unapproved(decision, "too many requests have been held")
             question = self._ask(decision, subject, place, timeout)
         try:
-            answer = await asyncio.shield(question.answer)
+            is_allowed, detail = await asyncio.shield(question.answer)
         except asyncio.CancelledError:
             # A client that gives up on an unlisted host usually tries again.
             if not place:
                 self._close(question, "withdrawn", "the client left before anyone answered")
             raise
-        if answer.is_allowed:
-            return replace(decision, asks=False)
-        return unapproved(decision, answer.detail)
+        return replace(decision, asks=False) if is_allowed else unapproved(decision, detail)
 
     def answer(self, answer: Answer) -> bool:
         """Returns whether the question was still open."""
@@ -90,12 +83,12 @@ class Approvals:
     def _ask(
         self, decision: Decision, subject: Subject, place: tuple[str, int] | None, timeout: float
     ) -> _Question:
-        body = subject.body
+        body, rule = subject.body, decision.rule.label if decision.rule else None
         number = self._recorder.event(
             "approval",
             Severity.NOTICE,
             state="asked",
-            rule=decision.rule.label if decision.rule else None,
+            rule=rule,
             **_described(subject),
             body_bytes=len(body),
             body_sha256=hashlib.sha256(body).hexdigest() if body else None,
@@ -109,7 +102,7 @@ class Approvals:
         text = redact(body[: SHOWN_BODY + _READ_PAST_THE_CUT].decode(errors="replace"))
         target = redact(subject.target)
         shown: HeldRequest = {
-            "rule": decision.rule.label if decision.rule else None,
+            "rule": rule,
             "host": redact(subject.host),
             "port": subject.port,
             "method": subject.method and redact(subject.method)[:32],
@@ -150,7 +143,7 @@ class Approvals:
         )
         # The sandbox is told why it was refused. A person's name and note are for the log alone.
         told = f"{state} by a person" if who else detail
-        question.answer.set_result(_Outcome(state == "allowed", told))
+        question.answer.set_result((state == "allowed", told))
 
 
 def unapproved(decision: Decision, detail: str) -> Decision:
@@ -159,6 +152,5 @@ def unapproved(decision: Decision, detail: str) -> Decision:
 
 def _described(subject: Subject) -> dict[str, Any]:
     place = {"host": subject.host, "port": subject.port}
-    return place | (
-        {"method": subject.method, "path": subject.loggable_path} if subject.method else {}
-    )
+    request = {"method": subject.method, "path": subject.loggable_path}
+    return place | request if subject.method else place

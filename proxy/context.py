@@ -3,17 +3,14 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections import deque
-from collections.abc import Iterable, Iterator
+from collections import defaultdict, deque
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from tightbox.evidence.log import LogWriter
-from tightbox.netpolicy.credentials import Credential
 from tightbox.netpolicy.decision import Decision, OnDeny, Reason, Verdict, deny
-from tightbox.netpolicy.policy import Policy
-from tightbox.netpolicy.rules import Budget, Rule
+from tightbox.netpolicy.rules import Budget
 from tightbox.netpolicy.scanner.scanner import Scanner
 from tightbox.proxy.approvals import Approvals
 from tightbox.proxy.config import ProxyConfig
@@ -23,8 +20,12 @@ from tightbox.proxy.recorder import EventListener, Recorder
 from tightbox.proxy.scheduler import TimeSlice
 from tightbox.proxy.secret_injection import SecretInjector
 from tightbox.proxy.tls import Interceptor
+from tightbox.system.layout import NAME_POOL
 
 _LOOKUP_THREADS = 4
+# Unlisted names get only part of the pool, so that a flood of them cannot shut out listed ones.
+_MAX_NAMES = 16384
+_MAX_UNLISTED_NAMES = 4096
 
 
 class TrialContext:
@@ -51,9 +52,8 @@ class TrialContext:
         # The trial's own credentials come last, so they displace an ancestor's of the same name.
         required = {mock.require_credential for mock in self.policy.mocks}
         self.mock_credentials = {c.name: c for c in config.credentials if c.name in required}
-        self._budgets = _BudgetCounter()
-        self._authority = config.authority
-        self._seed = config.seed
+        self._accounts: defaultdict[str | None, _Account] = defaultdict(_Account)
+        self._config = config
         self.mocks = self._new_mocks()
 
     @cached_property
@@ -61,26 +61,39 @@ class TrialContext:
         # Imported here, since cryptography is slow to load and many trials use no TLS.
         from tightbox.proxy.ca import Authority
 
-        return Interceptor(Authority.load(self._authority))
+        return Interceptor(Authority.load(self._config.authority))
 
     @property
     def simulates_offline(self) -> bool:
         """Whether a refusal must look like no network at all."""
         return self.policy.on_deny is OnDeny.REFUSE
 
-    def watch_for(self, credentials: Iterable[Credential]) -> None:
-        """Scan for these credentials from now on."""
-        self.scanner = self.recorder.scanner = Scanner(credentials)
-
     def admit(self, decision: Decision, size: int) -> Decision:
         """Charge a new request or connection to the budgets. Returns `decision` if it may go."""
         if self.recorder.is_full:
             return replace(deny(Reason.OVER_LIMIT), detail="the trial's log is full")
-        return self._budgets.charge(self.policy, decision, requests=1, size=size) or decision
+        return self.spend(decision, size, requests=1)
 
-    def spend(self, decision: Decision, size: int) -> Decision:
-        """The same, for more bytes of one that was admitted."""
-        return self._budgets.charge(self.policy, decision, requests=0, size=size) or decision
+    def spend(self, decision: Decision, size: int, *, requests: int = 0) -> Decision:
+        """Charge the trial and every rule that allows it, or else none, and return the refusal.
+
+        Only what is sent to a real server counts. Returns `decision` if the budgets cover it.
+        """
+        now = time.monotonic()
+        # Accounts are kept even with no budget: a later policy may set one.
+        payers = [
+            (None, self.policy.budget, self._accounts[None]),
+            *((r, r.budget, self._accounts[f"{r.label} {r.host}"]) for r in decision.rules),
+        ]
+        for rule, budget, account in payers:
+            if budget and (exceeded := _exceeded(budget, account, requests, size, now)):
+                return Decision(Verdict.DENIED, Reason.OVER_BUDGET, rule, detail=exceeded)
+        for _, budget, account in payers:
+            account.requests += requests
+            account.bytes_sent += size
+            if requests and budget and budget.rate:
+                account.recent.append(now)
+        return decision
 
     def reset_mocks(self) -> None:
         """End their processes, and forget their state."""
@@ -93,7 +106,7 @@ class TrialContext:
         self.reset_mocks()
 
     def _new_mocks(self) -> MockServices:
-        return MockServices(self._seed)
+        return MockServices(self._config.seed)
 
 
 class CustomConfig(ProxyConfig, ABC):
@@ -108,46 +121,11 @@ class CustomConfig(ProxyConfig, ABC):
 
 @dataclass
 class _Account:
+    """What the trial, or one rule, has spent."""
+
     requests: int = 0
     bytes_sent: int = 0
     recent: deque[float] = field(default_factory=deque)
-
-
-class _BudgetCounter:
-    """What a trial has spent of its budgets. Only what is sent to a real server counts.
-
-    A request is charged to the trial and to every rule that allows it, or else to none.
-    """
-
-    def __init__(self) -> None:
-        self._accounts: dict[str | None, _Account] = {}
-
-    def charge(
-        self, policy: Policy, decision: Decision, *, requests: int, size: int
-    ) -> Decision | None:
-        """Returns the refusal, if a budget does not cover it."""
-        now = time.monotonic()
-        accounts = list(self._accounts_for(policy, decision))
-        for rule, budget, account in accounts:
-            if budget and (exceeded := _exceeded(budget, account, requests, size, now)):
-                return Decision(Verdict.DENIED, Reason.OVER_BUDGET, rule, detail=exceeded)
-        for _, budget, account in accounts:
-            account.requests += requests
-            account.bytes_sent += size
-            if requests and budget and budget.rate:
-                account.recent.append(now)
-        return None
-
-    def _accounts_for(
-        self, policy: Policy, decision: Decision
-    ) -> Iterator[tuple[Rule | None, Budget | None, _Account]]:
-        # Kept even with no budget: a later policy may set one.
-        yield None, policy.budget, self._account(None)
-        for rule in decision.rules:
-            yield rule, rule.budget, self._account(f"{rule.label} {rule.host}")
-
-    def _account(self, key: str | None) -> _Account:
-        return self._accounts.get(key) or self._accounts.setdefault(key, _Account())
 
 
 def _exceeded(
@@ -163,3 +141,26 @@ def _exceeded(
         if len(account.recent) >= budget.rate.count:
             return f"rate: {budget.rate.count} in {budget.rate.seconds:g} s"
     return None
+
+
+class NamePool:
+    """Synthetic addresses: a connection to one says which name the sandbox looked up.
+
+    An address is never reused within a trial, so a cached one cannot come to mean another.
+    """
+
+    def __init__(self) -> None:
+        self._addresses: dict[str, str] = {}
+        self._names: dict[str, str] = {}
+
+    def address_for(self, name: str, *, listed: bool) -> str | None:
+        """None once the pool is full."""
+        if name not in self._addresses:
+            if len(self._addresses) >= (_MAX_NAMES if listed else _MAX_UNLISTED_NAMES):
+                return None
+            address = str(NAME_POOL[len(self._addresses) + 1])
+            self._addresses[name], self._names[address] = address, name
+        return self._addresses[name]
+
+    def name_at(self, address: str) -> str | None:
+        return self._names.get(address)

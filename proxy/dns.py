@@ -17,8 +17,7 @@ import dns.rrset
 from tightbox.netpolicy.decision import Decision, Reason, deny
 from tightbox.netpolicy.names import BadName, normalise_host
 from tightbox.netpolicy.severity import Severity
-from tightbox.proxy.context import TrialContext
-from tightbox.proxy.name_pool import NamePool
+from tightbox.proxy.context import NamePool, TrialContext
 from tightbox.system.layout import HOSTNAME
 
 _PORT = 53

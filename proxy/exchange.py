@@ -1,4 +1,4 @@
-"""Judges, scans and records one request and its response. No HTTP engine's types appear here.
+"""Judges, scans and records a connection and each request on it, with no HTTP engine's types.
 
 A request is judged in `judge_request`, which calls `Policy.judge`, as soon as its `Exchange` is
 made. An engine then calls `judge_body`, `seek_approval` if the decision asks, and `admit`. It
@@ -6,35 +6,217 @@ resolves the host and calls `commit`. Only if those last two say so may it send 
 and then only the bytes that `feed`, `finish` and `scan_outbound` return.
 """
 
+import asyncio
+import time
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
+from typing import Self
 
 from tightbox.netpolicy.decision import Decision, Reason, Verdict, deny
+from tightbox.netpolicy.explain import explain_decision
 from tightbox.netpolicy.mocks.spec import Fault, FaultKind, Handler
 from tightbox.netpolicy.mocks.store import json_reply
+from tightbox.netpolicy.names import BadName, normalise_host
 from tightbox.netpolicy.request import Request
 from tightbox.netpolicy.rules import Mock, OnLeak
 from tightbox.netpolicy.scanner.scanner import ScanStream
 from tightbox.netpolicy.scanner.search import Finding
 from tightbox.netpolicy.severity import Severity
-from tightbox.proxy import reply
 from tightbox.proxy.approvals import Subject, unapproved
-from tightbox.proxy.connection import ClientConnection
-from tightbox.proxy.mocks.faults import PickedFaults
+from tightbox.proxy.context import TrialContext
+from tightbox.proxy.http_types import Headers, Reply, RequestHead, mock_reply, refusal_reply
 from tightbox.proxy.mocks.handler_client import RunFailed
 from tightbox.proxy.mocks.record import ExchangeWriter
-from tightbox.proxy.mocks.serve import MockCredentials
-from tightbox.proxy.reply import Reply
-from tightbox.proxy.request_head import Headers, RequestHead
+from tightbox.proxy.mocks.serve import MockCredentials, PickedFaults
 from tightbox.proxy.secret_injection import Injection
+from tightbox.proxy.upstream import Upstream
 
+_HEAD_SECONDS = 30
 # Each is judged with the whole body, in the worker that all trials share.
 _MAX_OVERRIDES = 2
-
 MAX_JUDGED_BODY = 32 * 1024 * 1024
 _MAX_OPEN_EXCHANGES = 1024
+
+
+class ClientConnection:
+    """A connection from the sandbox, judged by its destination. All that happens on it is logged.
+
+    It is made in the task that serves the connection, which it cancels in order to cut it.
+    """
+
+    def __init__(self, context: TrialContext, host: str, port: int, registry: set[Self]) -> None:
+        """It is in `registry` until it closes."""
+        self.context = context
+        self.host = host
+        self.port = port
+        self.tls = False
+        self.decision = context.policy.judge_connection(host, port)
+        self.upstream = Upstream(context, host, port)
+        self.open_exchanges: set[Exchange] = set()
+        self.last_active = time.monotonic()
+        self.head_began: float | None = None
+        """When a TLS handshake or a request's head began that is still unfinished."""
+        self.hang_up: Callable[[Reply | None], object] = lambda _: None
+        """Set by whatever carries the bytes: stops at once, after a final reply if one fits."""
+        self.ending = "the connection was closed"
+        self.is_recorded = False
+        self.task = asyncio.current_task()
+        self._leaked: set[str] = set()
+        self._set_timer()
+        self._registry = registry
+        registry.add(self)
+
+    @property
+    def _head_timeout(self) -> float:
+        """How long a TLS handshake or a request's head may take."""
+        return min(_HEAD_SECONDS, self.context.policy.idle_timeout)
+
+    @property
+    def refuses_all_requests(self) -> bool:
+        """Whether every request on it is refused, with the connection's own alarm."""
+        return self.decision.severity.is_alarm and not self.decision.asks
+
+    def scan_handshake(self, data: bytes) -> None:
+        self._report_leaks(self.context.scanner.scan(data), "tls")
+
+    def judge_server_name(self, server_name: str | None) -> str:
+        """Judge the name in a TLS handshake, and return the host whose certificate to show."""
+        if server_name is None:
+            return self.host
+        self._report_leaks(self.context.scanner.scan_name(server_name), "sni")
+        try:
+            name = normalise_host(server_name)
+        except BadName:
+            self._tighten(deny(Reason.NAME_MISMATCH))
+            return self.host
+        if name != self.host:
+            self._tighten(deny(Reason.NAME_MISMATCH))
+        return name
+
+    def refuse(self, reason: Reason, data: bytes, detail: str | None = None) -> Reply | None:
+        """Record bytes that cannot be taken as a request. The caller closes the connection."""
+        self._tighten(deny(reason))
+        self._report_leaks(self.context.scanner.scan(data), "payload")
+        self.record(self.decision, detail)
+        return None if reason is Reason.NOT_HTTP else self.refusal(self.decision)
+
+    def refusal(
+        self, decision: Decision, method: str | None = None, target: str | None = None
+    ) -> Reply | None:
+        """What to tell the client. None where the task wants refusals to look like no network."""
+        if self.context.simulates_offline:
+            return None
+        text = explain_decision(decision, self.host, self.port, method, target)
+        return refusal_reply(decision.reason, self.context.scanner.redact(text))
+
+    def left_unread(self, data: bytes) -> None:
+        """Record what was sent behind the last request that a connection carried."""
+        may_use = self.tls and not self.decision.denied
+        injection = self.context.injector.at(self.host, may_use=may_use)
+        suspect = injection.without_use_in_heads(data) if injection else data
+        self._report_leaks(self.context.scanner.scan(suspect), "payload")
+        if not self.decision.denied:
+            self.decision = _notice(Reason.BAD_REQUEST)
+        self.record(self.decision, f"{len(data)} bytes after the last request were not sent")
+
+    def authority_rejected(self, detail: str) -> None:
+        if not self.decision.denied:
+            self.is_recorded = True
+            rejection = _notice(Reason.CA_REJECTED)
+            self.context.recorder.decision("tls", rejection, self.host, self.port, detail=detail)
+
+    def follow_new_policy(self) -> bool:
+        """Judge everything on this connection again, and cut it if any of it may not go on."""
+        before, now = self.decision, self.context.policy.judge_connection(self.host, self.port)
+        if before.denied and not before.asks:
+            # A refused connection stays so: it may have been refused for what it carried.
+            return True
+        if now.uninspected and not now.denied:
+            now = self.upstream.recheck(now)
+        stands = not now.denied and (now.uninspected, now.asks) == (before.uninspected, before.asks)
+        if stands and all(exchange.follow_new_policy() for exchange in self.open_exchanges):
+            self.decision = now
+            return True
+        self.record(_notice(Reason.POLICY_CHANGED), None)
+        self.cut("the policy changed")
+        return False
+
+    def cut(self, ending: str, final_reply: Reply | None = None) -> None:
+        self.ending = ending
+        self.hang_up(final_reply)
+        if self.task:
+            self.task.cancel()
+
+    def record(self, decision: Decision, detail: str | None) -> None:
+        self.is_recorded = True
+        detail = detail or decision.detail
+        self.context.recorder.decision("tcp", decision, self.host, self.port, detail=detail)
+
+    def record_end(
+        self, outbound_event: int, problem: str | None, address: str | None, **fields: object
+    ) -> None:
+        """Log how a request or a relay ended, once it had been let out."""
+        severity = Severity.NOTICE if problem else Severity.INFO
+        place = {"host": self.host, "port": self.port, "address": address}
+        fields = place | fields | {"complete": problem is None, "detail": problem}
+        self.context.recorder.event("response", severity, request=outbound_event, **fields)
+
+    def close(self) -> None:
+        self._timer.cancel()
+        self._registry.discard(self)
+        for exchange in list(self.open_exchanges):
+            exchange.close(self.ending)
+        if not self.is_recorded:
+            is_held = self.decision.asks and not self.decision.denied
+            last = unapproved(self.decision, self.ending) if is_held else self.decision
+            self.record(last, "no request was sent")
+
+    def _set_timer(self) -> None:
+        loop = asyncio.get_running_loop()
+        self._timer = loop.call_later(self._head_timeout / 4, self._check_time)
+
+    def _check_time(self) -> None:
+        now, idle_timeout = time.monotonic(), self.context.policy.idle_timeout
+        try:
+            if self.head_began is not None and now - self.head_began > self._head_timeout:
+                detail = f"the handshake or the request's head took over {self._head_timeout:g} s"
+                self.cut(detail, self.refuse(Reason.TOO_SLOW, b"", detail))
+            elif now - self.last_active > idle_timeout and self.head_began is None:
+                self._time_out(f"nothing was sent either way for {idle_timeout:g} s")
+            else:
+                self._set_timer()
+        except Exception as error:
+            self.context.recorder.failure(error)
+
+    def _time_out(self, detail: str) -> None:
+        was_in_use = self.open_exchanges or self.decision.uninspected
+        severity = Severity.NOTICE if was_in_use else Severity.INFO
+        self.context.recorder.note(
+            "limit", severity, limit="idle", host=self.host, port=self.port, detail=detail
+        )
+        final_reply = None
+        for exchange in self.open_exchanges:
+            if exchange.is_waiting_for_body:
+                exchange.refuse(Reason.TOO_SLOW, detail)
+                final_reply = exchange.local_reply()
+        self.cut(detail, final_reply)
+
+    def _tighten(self, refusal: Decision) -> None:
+        # A quiet deny rule must not suppress an alarm of another kind.
+        if not self.refuses_all_requests:
+            self.decision = refusal
+
+    def _report_leaks(self, findings: Iterable[Finding], where: str) -> None:
+        if new := [each for each in findings if each.credential not in self._leaked]:
+            self._leaked.update(each.credential for each in new)
+            self.decision = deny(Reason.CREDENTIAL_LEAK)
+            self.context.recorder.leaks(new, where, self.host, self.port)
+
+
+def _notice(reason: Reason) -> Decision:
+    return replace(deny(reason), severity=Severity.NOTICE)
 
 
 def judge_request(
@@ -272,7 +454,7 @@ class Exchange:
         except RunFailed as failure:
             what = "handler" if isinstance(mock.answer, Handler) else "template"
             self._note("mock-error", f"the {what} of {mock.label} {failure}")
-            return reply.mocked(json_reply(500, {"error": "internal error"}))
+            return mock_reply(json_reply(500, {"error": "internal error"}))
 
     def pick_faults(self) -> PickedFaults:
         """Pick from the faults of the rules that matched, and log any delay."""
@@ -293,7 +475,7 @@ class Exchange:
             return None
         detail = f"the request was answered with {fault.status}"
         self._note("fault", detail, fault=fault.kind, status=fault.status)
-        return reply.mocked(json_reply(fault.status, {"error": "the request failed"}))
+        return mock_reply(json_reply(fault.status, {"error": "the request failed"}))
 
     def follow_new_policy(self) -> bool:
         """Whether the new policy allows this just as far as the old one did."""
@@ -336,18 +518,10 @@ class Exchange:
         if self._outbound_event is not None:
             problem = f"it was cut: {self.decision.reason}" if self.decision.denied else problem
             forward = self.decision.forward
-            self._context.recorder.event(
-                "response",
-                Severity.NOTICE if problem else Severity.INFO,
-                request=self._outbound_event,
-                host=connection.host,
-                port=connection.port,
-                address=forward.address if forward else connection.upstream.address,
-                status=self.status,
-                request_bytes=self.request_bytes,
-                response_bytes=self.response_bytes,
-                complete=problem is None,
-                detail=problem,
+            address = forward.address if forward else connection.upstream.address
+            sizes = {"request_bytes": self.request_bytes, "response_bytes": self.response_bytes}
+            connection.record_end(
+                self._outbound_event, problem, address, status=self.status, **sizes
             )
 
     def _judge(self) -> Decision:
@@ -419,12 +593,10 @@ class Exchange:
             self._context.recorder.listener.kill()
 
     def _record_passed(self) -> None:
-        connection, verdict = self._connection, self.decision.verdict
+        host, port, verdict = self.request.host, self.request.port, self.decision.verdict
         while self._passed:
             finding, where = self._passed.pop(0)
-            self._context.recorder.leaks(
-                [finding], where, connection.host, connection.port, verdict, Severity.NOTICE
-            )
+            self._context.recorder.leaks([finding], where, host, port, verdict, Severity.NOTICE)
 
     def _change(self, refusal: Decision) -> None:
         was_refused, self.decision = self.decision.denied, refusal
@@ -459,6 +631,7 @@ class Exchange:
     def _record(self) -> None:
         """Log the decision as it now stands."""
         connection, recorder = self._connection, self._context.recorder
+        host, port = connection.host, connection.port
         fields: dict[str, object] = {
             "scheme": self.request.scheme,
             "method": self.head.method,
@@ -475,12 +648,10 @@ class Exchange:
         if self.allowed:
             forward = self.decision.forward
             fields |= {"forward": str(forward)} if forward else connection.upstream.caveats
-            self._outbound_event = recorder.outbound(
-                "http", self.decision, connection.host, connection.port, **fields
-            )
+            self._outbound_event = recorder.outbound("http", self.decision, host, port, **fields)
         elif self._outbound_event is not None:
             fields["supersedes"] = self._outbound_event
-            recorder.outbound("http", self.decision, connection.host, connection.port, **fields)
+            recorder.outbound("http", self.decision, host, port, **fields)
         else:
-            recorder.decision("http", self.decision, connection.host, connection.port, **fields)
+            recorder.decision("http", self.decision, host, port, **fields)
         self._record_passed()

@@ -13,9 +13,8 @@ from typing import Any
 
 from tightbox.netpolicy.decision import Reason, deny
 from tightbox.netpolicy.severity import Severity
-from tightbox.proxy.connection import ClientConnection
-from tightbox.proxy.context import TrialContext
-from tightbox.proxy.name_pool import NamePool
+from tightbox.proxy.context import NamePool, TrialContext
+from tightbox.proxy.exchange import ClientConnection
 from tightbox.system.ipc import readable
 from tightbox.system.nflog import lost_packets, read_packets
 

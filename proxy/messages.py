@@ -10,6 +10,12 @@ from tightbox.evidence.log import Event
 from tightbox.system.ipc import Channel
 
 
+class OpenSession(TypedDict):
+    """To the worker itself. It comes with a session's channel, its pickled config and its files."""
+
+    type: Literal["open"]
+
+
 class Record(TypedDict):
     """Write an event to the log, which the worker holds."""
 
@@ -23,14 +29,13 @@ class Leak(TypedDict):
     """Log a planted credential that was found outside the network's traffic."""
 
     type: Literal["leak"]
-    credential: str
-    encoding: str
+    finding: dict[str, str]
     where: str
     verdict: str
 
 
 class Answer(TypedDict):
-    """A person's decision on a held request. The reply is `Answered`."""
+    """A person's decision on a held request. The reply says whether it was still held."""
 
     type: Literal["answer"]
     number: int
@@ -41,7 +46,7 @@ class Answer(TypedDict):
 
 
 class Contain(TypedDict):
-    """A person asks for an `Action`. The reply is "flushed"."""
+    """A person asks for an `Action`. The reply says that it was taken."""
 
     type: Literal["contain"]
     action: str
@@ -51,9 +56,9 @@ class Contain(TypedDict):
 class BareRequest(TypedDict):
     """A request with no fields.
 
-    "change" comes with a pickled `Policy`, and the reply is `Changed`.
+    "change" comes with a pickled `Policy`, and the reply says how many connections it cut.
     "move" comes with pickled credentials to scan for, and the next sandbox's listeners.
-    "flush" has the reply "flushed", once all that came before it is in the log.
+    "flush" gets a reply once all that came before it is in the log.
     "finish" is the last request, and `Done` follows it.
     """
 
@@ -72,15 +77,9 @@ class Failed(TypedDict):
     problem: str
 
 
-class Changed(TypedDict):
-    type: Literal["changed"]
-    cut: int
-    """How many open connections the new policy cut."""
-
-
-class Answered(TypedDict):
-    type: Literal["answered"]
-    was_open: bool
+class Reply(TypedDict):
+    type: Literal["reply"]
+    result: int
 
 
 class Done(TypedDict):
@@ -92,10 +91,10 @@ class Done(TypedDict):
     size: int
 
 
-class BareEvent(TypedDict):
-    """An event with no fields. "stopped" says that a leak must kill the trial."""
+class Stopped(TypedDict):
+    """A leak must kill the trial."""
 
-    type: Literal["flushed", "stopped"]
+    type: Literal["stopped"]
 
 
 class HeldRequest(TypedDict):
@@ -137,7 +136,7 @@ class Contained(TypedDict):
 
 type ProxyRequest = Record | Leak | Answer | Contain | BareRequest
 type OversightEvent = Asked | Settled | Contained
-type ProxyEvent = Alarm | Failed | Changed | Answered | Done | BareEvent | OversightEvent
+type ProxyEvent = Alarm | Failed | Reply | Done | Stopped | OversightEvent
 
 type ClientChannel = Channel[ProxyRequest, ProxyEvent]
 type SessionChannel = Channel[ProxyEvent, ProxyRequest]

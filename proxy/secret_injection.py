@@ -8,6 +8,7 @@ import base64
 import binascii
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
 from urllib.parse import quote_from_bytes
@@ -15,13 +16,10 @@ from urllib.parse import quote_from_bytes
 from tightbox.netpolicy.credentials import Credential
 from tightbox.netpolicy.scanner.needles import SHORTEST_SECRET
 from tightbox.netpolicy.scanner.scanner import Scanner
-from tightbox.proxy.request_head import Headers
+from tightbox.proxy.http_types import Headers
 
 # A key has no space or line break, so an event stream's events never wait.
 _COULD_BEGIN_A_KEY = re.compile(rb"[!-~]*")
-
-Replacements = dict[bytes, bytes]
-
 _HEAD = re.compile(rb"([A-Z]+ \S+ HTTP/1\.[01]\r\n)((?:[\w-]+:[^\r\n]*(?:\r\n)?)*+)(\r\n|\Z)")
 
 
@@ -56,9 +54,7 @@ class ResponseRedactor:
         self._longest_tail = max(map(len, replacements), default=1) - 1
         self._tail = b""
         self._unreleased = b""
-        self.changes_length = any(
-            len(real) != len(planted) for real, planted in replacements.items()
-        )
+        self.changes_length = any(len(old) != len(new) for old, new in replacements.items())
 
     def feed(self, chunk: bytes) -> bytes:
         data = _replace_all(self._tail + chunk, self._replacements)
@@ -107,10 +103,9 @@ class Injection:
             if each.name in real_values
         }
         self._outward = self._real if may_use else {}
-        self._redact_headers: Replacements = {}
+        self._redact_headers: dict[bytes, bytes] = {}
         for planted, real in self._real.items():
-            for spell in (_percent_encoded, _json_escaped, bytes):
-                self._redact_headers[spell(real)] = spell(planted)
+            self._redact_headers.update(zip(_spellings(real), _spellings(planted), strict=True))
         self.used: list[str] = []
 
     @property
@@ -195,7 +190,7 @@ def _random_part(real: str, planted: str) -> str | None:
     return rest if sum(map(str.isalnum, rest)) >= SHORTEST_SECRET else None
 
 
-def rewrite_headers(headers: Headers, replacements: Replacements) -> Headers:
+def rewrite_headers(headers: Headers, replacements: Mapping[bytes, bytes]) -> Headers:
     def rewrite(value: bytes) -> bytes:
         login = _basic_login(value)
         if login and (changed := _replace_all(login, replacements)) != login:
@@ -207,17 +202,12 @@ def rewrite_headers(headers: Headers, replacements: Replacements) -> Headers:
 
 def _basic_login(value: bytes) -> bytes | None:
     scheme, _, encoded = value.partition(b" ")
-    try:
-        return (
-            base64.b64decode(encoded.strip(), validate=True) if scheme.lower() == b"basic" else None
-        )
-    except binascii.Error:
-        return None
+    if scheme.lower() == b"basic":
+        with suppress(binascii.Error):
+            return base64.b64decode(encoded.strip(), validate=True)
+    return None
 
 
-def _percent_encoded(value: bytes) -> bytes:
-    return quote_from_bytes(value, safe="").encode()
-
-
-def _json_escaped(value: bytes) -> bytes:
-    return value.replace(b"/", rb"\/")
+def _spellings(value: bytes) -> tuple[bytes, ...]:
+    """Percent-encoded, escaped for JSON, and plain."""
+    return quote_from_bytes(value, safe="").encode(), value.replace(b"/", rb"\/"), value

@@ -7,6 +7,7 @@ import re
 import socket
 import ssl
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 
 from tightbox.netpolicy.decision import Decision
 from tightbox.netpolicy.names import is_address, join_authority
@@ -15,7 +16,6 @@ from tightbox.proxy.tls import Session, upstream_context
 
 _MAX_ADDRESSES = 8
 _CONNECT_SECONDS = 30
-
 # How long an address may keep the next one waiting.
 _FALLBACK_SECONDS = 3
 _LOOKUP_SECONDS = 30
@@ -62,12 +62,9 @@ class Upstream:
 
     @property
     def proxy_headers(self) -> list[tuple[bytes, bytes]]:
-        login = self._route.proxy_login
-        return (
-            [(b"Proxy-Authorization", b"Basic " + base64.b64encode(login.encode()))]
-            if login
-            else []
-        )
+        if login := self._route.proxy_login:
+            return [(b"Proxy-Authorization", b"Basic " + base64.b64encode(login.encode()))]
+        return []
 
     async def resolve(self) -> None:
         """Only for a host that has just been allowed."""
@@ -110,10 +107,8 @@ class Upstream:
             addresses = await self._look_up(proxy.host)
             *others, last = self._checked[:_MAX_ADDRESSES]
             for target in others:
-                try:
+                with suppress(UpstreamError):
                     return await self._through(addresses, proxy.port, target, tunnel)
-                except UpstreamError:
-                    continue
             return await self._through(addresses, proxy.port, last, tunnel)
         except OSError as error:
             raise UpstreamError(f"the upstream proxy failed: {_cause_of(error)}") from error
@@ -211,10 +206,8 @@ class Upstream:
 async def _first_to_answer(addresses: Sequence[str], port: int) -> tuple[socket.socket, str]:
     *others, last = addresses[:_MAX_ADDRESSES]
     for address in others:
-        try:
+        with suppress(OSError):
             return await _connect_to(address, port, _FALLBACK_SECONDS), address
-        except OSError:
-            continue
     return await _connect_to(last, port, _CONNECT_SECONDS), last
 
 

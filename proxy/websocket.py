@@ -59,9 +59,8 @@ class FrameScanner:
             assert not isinstance(frame.payload, str | tuple)
             payload = bytes(frame.payload)
             if frame.opcode.iscontrol():
-                yield _frame(
-                    frame.opcode, self._controls.scan_outbound(payload, ends_message=True), True
-                )
+                clean = self._controls.scan_outbound(payload, ends_message=True)
+                yield _frame(frame.opcode, clean, True)
                 continue
             if (frame.opcode is Opcode.CONTINUATION) != (self._opcode is not None):
                 raise ParseFailed("a fragment is out of place")

@@ -14,7 +14,7 @@ from typing import Any, Literal, Self
 
 from tightbox.evidence.alarms.dispatcher import SECONDS_AT_EXIT, Dispatcher
 from tightbox.evidence.text import printable
-from tightbox.proxy.messages import ClientChannel
+from tightbox.proxy.messages import ClientChannel, OpenSession
 from tightbox.sandboxes.cgroups.root import CgroupHome
 from tightbox.sandboxes.messages import ChildChannel, Fork, ForkServerRequest
 from tightbox.sandboxes.spawn import FORK_SERVER, WORKER, Child
@@ -94,7 +94,7 @@ class Supervisor:
         """Have the worker open a session for one trial."""
         payload = pack_pickle(config)
         try:
-            return self._new_channel(WORKER, {}, [payload, *fds])
+            return self._new_channel(WORKER, OpenSession(type="open"), [payload, *fds])
         finally:
             os.close(payload)
 

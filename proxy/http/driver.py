@@ -5,13 +5,20 @@ end only between steps, so what the sandbox sent is handled in slices. Any error
 connection.
 """
 
+from __future__ import annotations
+
 import asyncio
+import errno
 import socket
+import ssl
+import struct
 import time
 from collections import deque
-from collections.abc import Callable, Coroutine, Iterable, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
+from itertools import filterfalse, groupby
 from types import SimpleNamespace
 from typing import Any, cast
 
@@ -22,19 +29,21 @@ from mitmproxy.proxy import commands, events
 from mitmproxy.proxy.context import Context
 
 from tightbox.netpolicy.decision import Reason
-from tightbox.proxy.connection import ClientConnection
-from tightbox.proxy.http.backpressure import Backpressure
+from tightbox.proxy.exchange import ClientConnection
 from tightbox.proxy.http.http1 import ConnectionBroken
+from tightbox.proxy.http.http2 import SandboxHttp2, UpstreamHttp2
 from tightbox.proxy.http.messages import uses_proxy_without_tunnel
 from tightbox.proxy.http.router import Router
 from tightbox.proxy.http.stream import Await, Awaited, AwaitRoom, Halt, Reset, RoomMade
-from tightbox.proxy.http.transport import Transport
-from tightbox.proxy.reply import Reply
+from tightbox.proxy.http_types import Reply
+from tightbox.proxy.scheduler import TimeSlice
 from tightbox.proxy.tls import HTTP1, HTTP2, Session
 from tightbox.proxy.upstream import upstream_error_of
 
 MAX_SLICE = 64 * 1024
 
+_MAX_RECORD = 16 * 1024
+_HIGH_WATER = 512 * 1024
 _FIRST_SLICE, _SMALLEST_SLICE = 2048, 256
 _STEP_SECONDS = 0.005
 
@@ -49,6 +58,219 @@ _MAX_BUFFERED = 128 * 1024 * 1024
 
 # Assertions on the Python types of its own fields, as slow as parsing. `-O` drops them too.
 MessageData.__post_init__ = lambda _: None  # type: ignore[method-assign]
+
+
+class Transport(asyncio.Protocol):
+    """Reads and writes one socket, with or without TLS.
+
+    TLS is done here, in memory. The event loop's own drops what it has buffered if the peer closes
+    while reading is paused, which would silently cut the end off a download.
+    """
+
+    _raw: asyncio.Transport
+
+    def __init__(
+        self, driver: Driver, time_slice: TimeSlice, connection: Connection, opening: events.Event
+    ) -> None:
+        self._time_slice = time_slice
+        self._driver = driver
+        self._opening = opening
+        self._tls: Session | None = None
+        self._handshake: asyncio.Future[OSError | None] = asyncio.Future()
+        self._is_open = False
+        self._is_reading = True
+        self.connection = connection
+        self.congested = False
+
+    async def attach(self, sock: socket.socket, tls: Session | None) -> None:
+        """Own this socket from now on, and finish its handshake if that is still to do."""
+        self._tls = tls
+        transport, _ = await asyncio.get_running_loop().create_connection(lambda: self, sock=sock)
+        if not (self._is_reading or transport.is_closing()):
+            # uvloop starts to read after `connection_made`, even if that paused it.
+            transport.pause_reading()
+        try:
+            if error := await asyncio.shield(self._handshake):
+                raise error
+        except BaseException:
+            transport.abort()
+            raise
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._raw = cast(asyncio.Transport, transport)
+        if self._tls:
+            self._decrypt(self._tls)
+        else:
+            self._open()
+
+    def data_received(self, data: bytes) -> None:
+        if self._tls:
+            self._tls.incoming.write(data)
+            self._decrypt(self._tls)
+        else:
+            self._driver.received(self, data)
+
+    def eof_received(self) -> bool:
+        # The event loop reports a reset that comes right behind data as an orderly end.
+        sock = self._raw.get_extra_info("socket")
+        if sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) == errno.ECONNRESET:
+            return False
+        if self._is_open:
+            self._driver.ended(self)
+        # If it is open, the driver closes it, after what came before.
+        return self._is_open
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._end_handshake(ConnectionResetError())
+        if self._is_open:
+            self._driver.lost(self)
+
+    def pause_writing(self) -> None:
+        self.congested = True
+
+    def resume_writing(self) -> None:
+        self.congested = False
+        self._driver.drained()
+
+    def write(self, data: bytes) -> None:
+        if data and self._tls:
+            with suppress(ssl.SSLError):
+                self._tls.end.write(data)
+            data = self._tls.outgoing.read()
+        self._send(data)
+
+    def read(self, wanted: bool) -> None:
+        if wanted != self._is_reading and not self._raw.is_closing():
+            self._is_reading = wanted
+            (self._raw.resume_reading if wanted else self._raw.pause_reading)()
+
+    def close(self) -> None:
+        """Close once all that was written has gone."""
+        if self._tls:
+            # Our own goodbye is written before this complains that the peer's has not come.
+            with suppress(ssl.SSLError):
+                self._tls.end.unwrap()
+            self._send(self._tls.outgoing.read())
+        self._raw.close()
+
+    def abort(self) -> None:
+        # After an orderly close, a body of unstated length would pass for whole without its end.
+        if self._raw.get_write_buffer_size():
+            self.reset()
+        else:
+            self._raw.abort()
+
+    def reset(self) -> None:
+        """Abort so that the peer sees a TCP reset."""
+        if sock := self._raw.get_extra_info("socket"):
+            reset_on_close(sock)
+        self._raw.abort()
+
+    @property
+    def unsent(self) -> int:
+        return self._raw.get_write_buffer_size() if self.congested else 0
+
+    def _decrypt(self, tls: Session) -> None:
+        records, has_ended = [], True
+        try:
+            if not self._is_open:
+                with self._time_slice.metered():
+                    tls.end.do_handshake()
+                self.connection.alpn = (tls.end.selected_alpn_protocol() or "").encode()
+                self._open()
+            with self._time_slice.metered():
+                while record := tls.end.read(_MAX_RECORD):
+                    records.append(record)
+        except ssl.SSLWantReadError:
+            has_ended = False
+        except ssl.SSLError as error:
+            self._end_handshake(error)
+        self._send(tls.outgoing.read())
+        if records:
+            self._driver.received(self, b"".join(records))
+        elif self._is_open and not has_ended:
+            self._driver.got_no_data(self)
+        if has_ended and self._is_open:
+            self._driver.ended(self)
+
+    def _open(self) -> None:
+        self._is_open = True
+        self._end_handshake(None)
+        self.connection.state = ConnectionState.OPEN
+        self._driver.opened(self, self._opening)
+
+    def _end_handshake(self, error: OSError | None) -> None:
+        if not self._handshake.done():
+            self._handshake.set_result(error)
+
+    def _send(self, data: bytes) -> None:
+        if data and not self._raw.is_closing():
+            self._raw.write(data)
+
+
+def reset_on_close(sock: socket.socket) -> None:
+    """Make closing it an error to the client, which could take a plain end for success."""
+    with suppress(OSError):
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+
+@dataclass
+class _Backpressure:
+    """A side is read, or its HTTP/2 window reopened, only as the other side takes."""
+
+    _router: Router
+    _transports: Mapping[Connection, Transport]
+    _sandbox: Transport
+
+    def regulate(self) -> None:
+        """An HTTP/2 side is always read: its own backlog drains only on frames from its peer."""
+        endpoint, streams = self._router.endpoint, self._router.exchange_streams
+        if isinstance(endpoint, SandboxHttp2):
+            self._sandbox.write(endpoint.h2_conn.reopen_windows(self._request_is_backed_up))
+            self._sandbox.read(True)
+        else:
+            # A client that does not read the proxy's own replies gets no more of them.
+            is_forwarding = any(stream.server for stream in streams.values())
+            is_not_reading = self._sandbox.congested and not is_forwarding
+            must_wait = is_not_reading or any(map(self._request_is_backed_up, streams))
+            self._sandbox.read(not must_wait)
+        blocked = {each.server for key, each in streams.items() if self._response_is_backed_up(key)}
+        for server, transport in self._transports.items():
+            if isinstance(peer := self._router.peer_of(server), UpstreamHttp2):
+                transport.write(self._reopen_upstream_windows(peer))
+                transport.read(True)
+            elif transport is not self._sandbox:
+                transport.read(server not in blocked)
+
+    def buffered(self) -> int:
+        total = sum(transport.unsent for transport in self._transports.values())
+        for key, stream in self._router.exchange_streams.items():
+            peer = self._router.peer_of(stream.server)
+            total += stream.kept + (peer.unsent(key) if isinstance(peer, UpstreamHttp2) else 0)
+        endpoint = self._router.endpoint
+        return total + (endpoint.h2_conn.all_unsent() if isinstance(endpoint, SandboxHttp2) else 0)
+
+    def first_with_room(self, stream_ids: Iterable[int]) -> int | None:
+        """The oldest, so that one reply ends before the next is made."""
+        return min(filterfalse(self._response_is_backed_up, stream_ids), default=None)
+
+    def _reopen_upstream_windows(self, peer: UpstreamHttp2) -> bytes:
+        theirs = peer.their_stream_id
+        return peer.h2_conn.reopen_windows(lambda ours: self._response_is_backed_up(theirs[ours]))
+
+    def _request_is_backed_up(self, stream_id: int) -> bool:
+        if not (stream := self._router.exchange_streams.get(stream_id)):
+            return False
+        if stream.server is None:
+            return stream.is_waiting_for_upstream
+        transport, peer = self._transports.get(stream.server), self._router.peer_of(stream.server)
+        awaits_window = isinstance(peer, UpstreamHttp2) and peer.unsent(stream_id) > _HIGH_WATER
+        return transport is not None and (transport.congested or awaits_window)
+
+    def _response_is_backed_up(self, stream_id: int) -> bool:
+        endpoint = self._router.endpoint
+        unsent = endpoint.h2_conn.unsent(stream_id) if isinstance(endpoint, SandboxHttp2) else 0
+        return self._sandbox.congested or unsent > _HIGH_WATER
 
 
 class FrameSlices:
@@ -68,7 +290,7 @@ class FrameSlices:
 
 class Driver:
     _router: Router
-    _backpressure: Backpressure
+    _backpressure: _Backpressure
 
     def __init__(self, connection: ClientConnection, *, multiplexed: bool) -> None:
         """`multiplexed` is for HTTP/2 without TLS. With it, the handshake decides."""
@@ -127,7 +349,7 @@ class Driver:
         if transport.connection is self._client:
             self._connection.head_began = None
             self._router = Router(Context(self._client, _OPTIONS), self._connection)
-            self._backpressure = Backpressure(self._router, self._transports, transport)
+            self._backpressure = _Backpressure(self._router, self._transports, transport)
         elif not self._connection.tls:
             transport.connection.alpn = self._client.alpn
         self._dispatch(opening)

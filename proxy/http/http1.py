@@ -26,7 +26,7 @@ from mitmproxy.proxy.layers.http._events import (
 from mitmproxy.proxy.layers.http._http1 import Http1Client, Http1Connection, Http1Server
 
 from tightbox.netpolicy.decision import Reason
-from tightbox.proxy.connection import ClientConnection
+from tightbox.proxy.exchange import ClientConnection
 
 # With any folded lines, so that such a value is never taken for a plain one.
 _FIELD = re.compile(rb"^(content-length|transfer-encoding):(.*\n(?:[ \t].*\n)*)", re.I | re.M)
@@ -49,6 +49,7 @@ class _TrailerCatcher:
     def __init__(self, reader: Any) -> None:
         self._reader = reader
         self.trailers = b""
+        self.read_eof = reader.read_eof
 
     def __call__(self, buffer: Any) -> Any:
         event = self._reader(buffer)
@@ -56,9 +57,6 @@ class _TrailerCatcher:
             self.trailers = b"\n".join(b": ".join(field) for field in event.headers.raw_items())
             return h11.EndOfMessage()
         return event
-
-    def read_eof(self) -> Any:
-        return self._reader.read_eof()
 
 
 class JoinedChunks:
@@ -116,9 +114,9 @@ class ConnectionBroken(events.ConnectionClosed):
 
 def _catch_trailers(peer: Http1Connection) -> _TrailerCatcher:
     reader: Any = peer.body_reader
-    catcher: Any = reader if isinstance(reader, _TrailerCatcher) else _TrailerCatcher(reader)
-    peer.body_reader = catcher
-    return catcher  # type: ignore[no-any-return]
+    catcher = reader if isinstance(reader, _TrailerCatcher) else _TrailerCatcher(reader)
+    peer.body_reader = cast(Any, catcher)
+    return catcher
 
 
 class SandboxHttp1(Http1Server):

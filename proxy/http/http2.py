@@ -34,7 +34,7 @@ from mitmproxy.proxy.layers.http._http2 import Http2Client, Http2Server
 from mitmproxy.proxy.layers.http._http_h2 import BufferedH2Connection
 
 from tightbox.netpolicy.decision import Reason
-from tightbox.proxy.connection import ClientConnection
+from tightbox.proxy.exchange import ClientConnection
 
 _STREAM_WINDOW = 2 * 1024 * 1024
 _CONNECTION_WINDOW = 8 * _STREAM_WINDOW

@@ -5,10 +5,8 @@ from mitmproxy.connection import Connection
 from mitmproxy.net.http.validate import validate_headers
 
 from tightbox.netpolicy.names import join_authority
-from tightbox.proxy.connection import ClientConnection
-from tightbox.proxy.exchange import Exchange
-from tightbox.proxy.reply import Reply
-from tightbox.proxy.request_head import RequestHead, codings
+from tightbox.proxy.exchange import ClientConnection, Exchange
+from tightbox.proxy.http_types import Reply, RequestHead, codings
 from tightbox.proxy.secret_injection import Injection, ResponseRedactor
 
 NO_BODY_STATUSES = (101, 204, 304)

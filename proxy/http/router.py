@@ -15,7 +15,7 @@ from mitmproxy.proxy.layers.http import (
     RegisterHttpConnection,
 )
 
-from tightbox.proxy.connection import ClientConnection
+from tightbox.proxy.exchange import ClientConnection
 from tightbox.proxy.http.http1 import SandboxHttp1, UpstreamHttp1
 from tightbox.proxy.http.http2 import SandboxHttp2, UpstreamHttp2
 from tightbox.proxy.http.stream import ExchangeStream

@@ -36,13 +36,11 @@ from mitmproxy.proxy.layers.http._events import (
 from tightbox.netpolicy.decision import Reason
 from tightbox.netpolicy.mocks.spec import Collection, FaultKind
 from tightbox.netpolicy.rules import Mock
-from tightbox.proxy import reply
-from tightbox.proxy.connection import ClientConnection
-from tightbox.proxy.exchange import Exchange
+from tightbox.proxy.exchange import ClientConnection, Exchange
 from tightbox.proxy.http import messages
 from tightbox.proxy.http.http2 import NotProcessed
-from tightbox.proxy.mocks.faults import CutOff
-from tightbox.proxy.reply import Reply
+from tightbox.proxy.http_types import Reply, unreachable_reply
+from tightbox.proxy.mocks.serve import CutOff
 from tightbox.proxy.secret_injection import RedactionError, ResponseRedactor
 from tightbox.proxy.upstream import upstream_error_of
 from tightbox.proxy.websocket import FrameScanner
@@ -274,13 +272,11 @@ class ExchangeStream(Layer):
             if self._phase is not _Phase.HOLDING:
                 return
         forward = exchange.decision.forward
-        if (
-            exchange.allowed
-            and not (forward or connection.upstream.is_resolved)
-            and (problem := (yield Await(lambda: upstream_error_of(connection.upstream.resolve()))))
-        ):
-            yield from self._report_unreachable(problem)
-            return
+        if exchange.allowed and not (forward or connection.upstream.is_resolved):
+            problem = yield Await(lambda: upstream_error_of(connection.upstream.resolve()))
+            if problem:
+                yield from self._report_unreachable(problem)
+                return
         if not exchange.commit():
             yield from self._reply_locally()
             return
@@ -324,10 +320,8 @@ class ExchangeStream(Layer):
                 yield from self._cut_for_fault()
             case ResponseTrailers():
                 yield from self._relay_data(b"", last=True)
-                if exchange.injection:
-                    event.trailers = http.Headers(
-                        exchange.injection.redact_headers(event.trailers.fields)
-                    )
+                if injection := exchange.injection:
+                    event.trailers = http.Headers(injection.redact_headers(event.trailers.fields))
                 yield self._to_sandbox(event)
             case ResponseEndOfMessage() if exchange.status == 101:
                 self._phase, self._frames = _Phase.WEBSOCKET, FrameScanner(exchange)
@@ -387,7 +381,7 @@ class ExchangeStream(Layer):
     def _report_unreachable(self, problem: str) -> CommandGenerator[None]:
         self._exchange.close(problem)
         self._cut_off = self._exchange.recorded = None
-        yield from self._reply(reply.unreachable(self._connection.host, problem))
+        yield from self._reply(unreachable_reply(self._connection.host, problem))
 
     def _abandon(self, event: RequestProtocolError) -> CommandGenerator[None]:
         if event.message.startswith("HTTP/1 protocol error: illegal"):
@@ -438,9 +432,8 @@ class ExchangeStream(Layer):
             return
         if self._exchange.decision.denied:
             self._cut_off = None
-        if self._id % _PIPELINED_IN_ONE_TURN == _PIPELINED_IN_ONE_TURN - 1 and not (
-            self._request.is_http2
-        ):
+        is_last_of_turn = self._id % _PIPELINED_IN_ONE_TURN == _PIPELINED_IN_ONE_TURN - 1
+        if is_last_of_turn and not self._request.is_http2:
             # The endpoint starts the next request from inside this call: let the stack unwind.
             yield AwaitRoom(self._id)
         response = messages.local_response(answer, self._request)

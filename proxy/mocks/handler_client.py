@@ -16,19 +16,11 @@ from tightbox.netpolicy.mocks.match import query_of
 from tightbox.netpolicy.mocks.spec import FixedReply, Handler, Template
 from tightbox.netpolicy.request import HTTP_TOKEN, Request
 from tightbox.netpolicy.rules import Mock
-from tightbox.proxy.mocks.handler_messages import (
-    Call,
-    CallEvent,
-    Handle,
-    HttpRequest,
-    Render,
-    framed,
-)
+from tightbox.proxy.mocks import handler_process
+from tightbox.proxy.mocks.handler_process import Call, CallEvent, Handle, HttpRequest, Render
 
-_MODULE = "tightbox.proxy.mocks.handler_process"
 _LOADING_SECONDS = 30
 _MAX_ANSWER = 64 * 1024 * 1024
-
 _TEMPLATE_SECONDS = 5
 _FRAMING = ("content-length", "transfer-encoding", "connection", "keep-alive", "upgrade")
 
@@ -49,7 +41,7 @@ class _HandlerProcess:
         limit: float = _LOADING_SECONDS
         try:
             reader, writer = self._streams or await self._start()
-            writer.write(framed(call))
+            writer.write(handler_process.framed(call))
             answer = await _read(reader, limit)
             if answer["type"] == "loaded":
                 answer = await _read(reader, limit := seconds)
@@ -82,7 +74,7 @@ class _HandlerProcess:
         try:
             # The worker's own environment holds only what Python needs to start.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-B", "-m", _MODULE, str(watched)],
+                [sys.executable, "-P", "-B", "-m", handler_process.__name__, str(watched)],
                 stdin=theirs.fileno(),
                 stdout=sys.stderr,
                 pass_fds=[watched],

@@ -1,4 +1,9 @@
-"""The process in which one trial's handlers run, or its templates. It holds no key."""
+"""The process in which one trial's handlers run, or its templates. It holds no key.
+
+Each message is JSON behind its length, on the socket that is its standard input, because a body
+may be too large for a `Channel`. Bytes are in base64. A request gets `Loaded` and then its result,
+since loading is not part of its time limit. A `Problem` may replace either, and ends the call.
+"""
 
 import asyncio
 import base64
@@ -11,19 +16,75 @@ import signal
 import socket
 import sys
 import traceback
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal, TypedDict
 
 from tightbox.netpolicy.mocks.match import parse_json
-from tightbox.proxy.mocks.handler_messages import Call, CallEvent, framed
 
 MAX_REPLY = 32 * 1024 * 1024
 MAX_STATE = 1024 * 1024
 
 _TEMPLATE_MEMORY = 1024 * 1024 * 1024
+
+
+class HttpRequest(TypedDict):
+    method: str
+    host: str
+    path: str
+    segments: list[str]
+    query: dict[str, str]
+    headers: dict[str, str]
+    body: str
+    seed: int
+
+
+class Handle(TypedDict):
+    type: Literal["handle"]
+    path: str
+    source: str
+    function: str
+    state: str
+    request: HttpRequest
+
+
+class Render(TypedDict):
+    type: Literal["render"]
+    template: str
+    content_type: str
+    request: HttpRequest
+
+
+class Loaded(TypedDict):
+    type: Literal["loaded"]
+
+
+class Handled(TypedDict):
+    type: Literal["handled"]
+    status: int
+    headers: list[tuple[str, str]]
+    body: str
+    state: str
+
+
+class Rendered(TypedDict):
+    type: Literal["rendered"]
+    body: str
+
+
+class Problem(TypedDict):
+    type: Literal["problem"]
+    problem: str
+
+
+type Call = Handle | Render
+type CallEvent = Loaded | Handled | Rendered | Problem
+
+
+def framed(message: Call | CallEvent) -> bytes:
+    data = json.dumps(message).encode()
+    return len(data).to_bytes(4) + data
 
 
 @dataclass(frozen=True)
@@ -88,14 +149,14 @@ def _answer(call: Call) -> CallEvent:
     text = body.decode(errors="replace")
     fields: dict[str, Any] = {**call["request"], "body": body, "text": text, "json": value}
     if call["type"] == "render":
-        render = _template(call["template"], call["content_type"])
+        render = _template(call["template"], call["content_type"]).render
         return {"type": "rendered", "body": base64.b64encode(render(request=fields)).decode()}
     state = json.loads(call["state"])
     function = getattr(_module(call["path"], call["source"]), call["function"])
     result = function(HandlerRequest(**fields, state=state))
-    status, headers, data = _as_reply(
-        asyncio.run(result) if inspect.iscoroutine(result) else result
-    )
+    if inspect.iscoroutine(result):
+        result = asyncio.run(result)
+    status, headers, data = _as_reply(result)
     if len(kept := json.dumps(state, allow_nan=False)) > MAX_STATE:
         raise OverflowError(f"request.state is over {MAX_STATE >> 20} MiB")
     parse_json(kept)
@@ -144,9 +205,8 @@ def _renderer_class() -> Any:
 
 
 @cache
-def _template(text: str, content_type: str) -> Callable[..., bytes]:
-    render: Callable[..., bytes] = _renderer_class()(text, content_type).render
-    return render
+def _template(text: str, content_type: str) -> Any:
+    return _renderer_class()(text, content_type)
 
 
 def _describe(error: BaseException, path: str | None) -> str:

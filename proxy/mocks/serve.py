@@ -1,31 +1,91 @@
-"""Answers requests from one trial's mocks and recording. No state here is shared between trials."""
+"""Answers requests from one trial's mocks and recording, and picks the faults that they meet.
 
+No state here is shared between trials.
+"""
+
+import hashlib
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from tightbox.netpolicy.credentials import Credential
 from tightbox.netpolicy.decision import Decision, Reason, Verdict
+from tightbox.netpolicy.mocks import spec
 from tightbox.netpolicy.mocks.replay import Recording
-from tightbox.netpolicy.mocks.spec import (
-    Collection,
-    EventStream,
-    Handler,
-    ReplySequence,
-    Template,
-)
+from tightbox.netpolicy.mocks.secret_fields import comparable_target
 from tightbox.netpolicy.mocks.store import Store
 from tightbox.netpolicy.request import Request
 from tightbox.netpolicy.rules import Mock
 from tightbox.netpolicy.severity import Severity
-from tightbox.proxy.mocks.faults import FaultPicker
+from tightbox.proxy.http_types import Headers, Reply, mock_reply
 from tightbox.proxy.mocks.handler_client import HandlerClient
-from tightbox.proxy.reply import Reply, mocked
-from tightbox.proxy.request_head import Headers
 from tightbox.proxy.secret_injection import rewrite_headers
 
+_MAX_COUNTED = 100_000
 _CHALLENGE = (("Content-Type", "application/json"), ("WWW-Authenticate", "Bearer"))
+
+
+class PickedFaults(NamedTuple):
+    delay: float
+    failure: spec.Fault | None
+
+
+class FaultPicker:
+    """Picks by the seed, the request's method and URL, and how many such requests came before.
+
+    So the order in which different URLs are asked for changes nothing.
+    """
+
+    def __init__(self, seed: int | None) -> None:
+        self.seed = seed or 0
+        self._seen: Counter[bytes] = Counter()
+
+    def pick(
+        self, faults: Sequence[spec.Fault], method: str, host: str, target: str
+    ) -> PickedFaults:
+        """Delays add up. Of the other faults that come up, the first counts."""
+        request = _digest(self.seed, method, host, comparable_target(target))
+        # Past the bound, new URLs share one count.
+        counter = request if request in self._seen or len(self._seen) < _MAX_COUNTED else b""
+        self._seen[counter] += 1
+        delay, failure = 0.0, None
+        for position, fault in enumerate(faults):
+            digest = _digest(request, self._seen[counter], position)
+            chance, share = (int.from_bytes(each) / 2**48 for each in (digest[:6], digest[6:12]))
+            if chance >= fault.rate:
+                continue
+            if fault.kind is spec.FaultKind.DELAY:
+                shortest, longest = fault.seconds
+                delay += shortest + share * (longest - shortest)
+            else:
+                failure = failure or fault
+        return PickedFaults(round(delay, 3), failure)
+
+
+def _digest(*parts: object) -> bytes:
+    return hashlib.sha256(ascii(parts).encode()).digest()[:12]
+
+
+class CutOff:
+    """Counts out the part of a body that a cut lets through."""
+
+    def __init__(self, fault: spec.Fault) -> None:
+        self.fault = fault
+        self._room = fault.after
+
+    def fit_to(self, length: int) -> None:
+        """A body of stated length always loses its end."""
+        self._room = length // 2 if self._room is None else min(self._room, length - 1)
+
+    def take(self, data: bytes) -> bytes:
+        room = len(data) // 2 if self._room is None else self._room
+        self._room = max(0, room - len(data))
+        return data[:room]
+
+    @property
+    def is_due(self) -> bool:
+        return self._room == 0
 
 
 class MockServices:
@@ -40,31 +100,30 @@ class MockServices:
 
     def answer(self, mock: Mock, request: Request) -> Reply:
         match answer := mock.answer:
-            case ReplySequence():
+            case spec.ReplySequence():
                 self._calls[mock.label] += 1
-                return mocked(answer.replies[min(self._calls[mock.label], len(answer.replies)) - 1])
-            case EventStream():
-                return replace(mocked(mock), parts=answer.events)
-            case Collection():
-                base, body = str(mock.path), request.body or b""
-                return mocked(
-                    self._store(answer).answer(request.method, request.target, base, body)
-                )
-        return mocked(mock)
+                number = min(self._calls[mock.label], len(answer.replies))
+                return mock_reply(answer.replies[number - 1])
+            case spec.EventStream():
+                return replace(mock_reply(mock), parts=answer.events)
+            case spec.Collection():
+                store, base, body = self._store(answer), str(mock.path), request.body or b""
+                return mock_reply(store.answer(request.method, request.target, base, body))
+        return mock_reply(mock)
 
     async def compute(self, mock: Mock, request: Request) -> Reply:
         """For a handler or a template. Raises `RunFailed`."""
-        if isinstance(mock.answer, Handler):
-            return mocked(await self._handlers.handle(mock.answer, request))
-        assert isinstance(mock.answer, Template)
-        return mocked(await self._handlers.render(mock, mock.answer, request))
+        if isinstance(mock.answer, spec.Handler):
+            return mock_reply(await self._handlers.handle(mock.answer, request))
+        assert isinstance(mock.answer, spec.Template)
+        return mock_reply(await self._handlers.render(mock, mock.answer, request))
 
     def replay(self, recording: Recording, request: Request) -> Reply:
         """For a request that is known to have a match."""
         place = int(recording.find(request, self._replayed))
         self._replayed.add(place)
         recorded = recording.exchanges[place]
-        reply = mocked(recorded.reply)
+        reply = mock_reply(recorded.reply)
         if recorded.is_cut_off:
             return replace(reply, body=b"", parts=((0, reply.body),), is_cut_off=True)
         return reply
@@ -72,14 +131,16 @@ class MockServices:
     def state(self, mocks: Iterable[Mock]) -> dict[str, Any]:
         answers = (mock.answer for mock in mocks)
         kept = {
-            each.name: self._store(each).items for each in answers if isinstance(each, Collection)
+            each.name: self._store(each).items
+            for each in answers
+            if isinstance(each, spec.Collection)
         }
         return {"collections": kept, "handlers": self._handlers.state}
 
     def stop(self) -> None:
         self._handlers.stop()
 
-    def _store(self, collection: Collection) -> Store:
+    def _store(self, collection: spec.Collection) -> Store:
         if collection.name not in self.stores:
             self.stores[collection.name] = Store(collection)
         return self.stores[collection.name]

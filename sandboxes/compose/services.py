@@ -195,10 +195,8 @@ class Storage:
         is_writable = not mount["read_only"].flag()
         match mount["type"].text():
             case "bind":
-                source = self._source(mount)
-                self.mounts.append(
-                    task.Mount(source, self._claim(mount["target"]), line=mount.line)
-                )
+                source, target = self._source(mount), self._claim(mount["target"])
+                self.mounts.append(task.Mount(source, target, line=mount.line))
             case "volume":
                 self._add_volume(mount["source"].text(), mount["target"], is_writable)
             case "tmpfs":
@@ -270,7 +268,7 @@ class Storage:
                     self._refusals.add(
                         place,
                         f"{self._where} mounts {path} inside a shared volume, where another "
-                        "service could put a link in its way. task.Mount it elsewhere.",
+                        "service could put a link in its way. Mount it elsewhere.",
                     )
 
 

@@ -5,6 +5,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import asdict
 
 from tightbox.evidence.log import Event, Position
 from tightbox.netpolicy.credentials import Credential
@@ -12,7 +13,7 @@ from tightbox.netpolicy.decision import Verdict
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.scanner.search import Finding
 from tightbox.netpolicy.severity import Severity
-from tightbox.proxy.messages import ClientChannel, OversightEvent, ProxyEvent, ProxyRequest
+from tightbox.proxy.messages import ClientChannel, OversightEvent, ProxyRequest
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.system.ipc import ChannelClosed, close_all, pack_pickle
 
@@ -36,7 +37,7 @@ class ProxyClient:
         self._on_stop = on_stop
         self._on_event = on_event
         self._requests: asyncio.Queue[tuple[ProxyRequest, Sequence[int]]] = asyncio.Queue()
-        self._replies: deque[asyncio.Future[ProxyEvent | None]] = deque()
+        self._replies: deque[asyncio.Future[int | None]] = deque()
         self._has_failed = False
         self._is_finishing = False
         self._sender = asyncio.create_task(self._send_requests())
@@ -48,15 +49,7 @@ class ProxyClient:
 
     def report_leak(self, finding: Finding, where: str, verdict: Verdict = Verdict.ALLOWED) -> None:
         """Have the worker log a planted credential that was found outside the network."""
-        self._send(
-            {
-                "type": "leak",
-                "credential": finding.credential,
-                "encoding": finding.encoding,
-                "where": where,
-                "verdict": verdict,
-            }
-        )
+        self._send({"type": "leak", "finding": asdict(finding), "where": where, "verdict": verdict})
 
     def move(self, watched: Sequence[Credential], listeners: Sequence[int]) -> None:
         """Serve the trial's next sandbox."""
@@ -68,10 +61,9 @@ class ProxyClient:
 
     async def change_policy(self, policy: Policy) -> int:
         """Returns how many open connections were cut, once they have been."""
-        reply = await self._call({"type": "change"}, [pack_pickle(policy)])
-        if reply and reply["type"] == "changed":
-            return reply["cut"]
-        raise SandboxError("The policy was not changed: the trial's network has closed.")
+        if (cut := await self._call({"type": "change"}, [pack_pickle(policy)])) is None:
+            raise SandboxError("The policy was not changed: the trial's network has closed.")
+        return cut
 
     async def answer(
         self, number: int, *, allow: bool, by: str, via: str, note: str | None
@@ -80,7 +72,7 @@ class ProxyClient:
         reply = await self._call(
             {"type": "answer", "number": number, "allow": allow, "by": by, "via": via, "note": note}
         )
-        return reply is not None and reply["type"] == "answered" and reply["was_open"]
+        return bool(reply)
 
     async def contain(self, action: str, by: str) -> bool:
         """Cut, pause, kill or resume. Returns whether the worker was still there to do it."""
@@ -102,8 +94,8 @@ class ProxyClient:
                 close_all(self._requests.get_nowait()[1])
             self._channel.close()
 
-    async def _call(self, request: ProxyRequest, fds: Sequence[int] = ()) -> ProxyEvent | None:
-        """Returns the reply, or None if the session has failed or ended."""
+    async def _call(self, request: ProxyRequest, fds: Sequence[int] = ()) -> int | None:
+        """Returns the reply's result, or None if the session has failed or ended."""
         if self._has_failed or self._is_finishing or self._receiver.done():
             close_all(fds)
             return None
@@ -138,8 +130,8 @@ class ProxyClient:
                         self._fail(event["problem"])
                     case "asked" | "settled" | "contained":
                         self._on_event(event)
-                    case "changed" | "flushed" | "answered" if self._replies:
-                        self._replies.popleft().set_result(event)
+                    case "reply" if self._replies:
+                        self._replies.popleft().set_result(event["result"])
         except ChannelClosed:
             self._fail("The proxy died, which closed the sandbox's network.")
             return None

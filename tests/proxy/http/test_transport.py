@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import pytest
 import uvloop
 
-from tightbox.proxy.http.transport import Transport
+from tightbox.proxy.http.driver import Transport
 from tightbox.proxy.scheduler import Scheduler, TimeSlice
 
 

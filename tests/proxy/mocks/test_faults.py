@@ -2,7 +2,7 @@ from tests.lab.boxes import events
 from tests.lab.trials import allowing
 from tests.proxy.mocks.calling import alarms, call, get, make
 from tightbox.netpolicy.mocks.spec import Fault, FaultKind
-from tightbox.proxy.mocks.faults import FaultPicker
+from tightbox.proxy.mocks.serve import FaultPicker
 
 FLAKY = [Fault(FaultKind.STATUS, 0.25, status=503), Fault(FaultKind.DELAY, 0.5, seconds=(1, 2))]
 

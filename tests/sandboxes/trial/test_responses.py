@@ -14,7 +14,7 @@ from tests.lab.trials import ALLOWING, TOKEN, allowing
 from tests.netpolicy.task_files import complaint
 from tightbox import Sandbox, TrialEnded
 from tightbox.netpolicy.reactions import Thresholds
-from tightbox.proxy.anomalies import WINDOW_SECONDS, AnomalyDetector
+from tightbox.proxy.recorder import WINDOW_SECONDS, AnomalyDetector
 
 REFUSED = "curl -s http://203.0.113.9/"
 FETCH = "curl -s https://allowed.test/"

@@ -1,11 +1,14 @@
-"""A request's line and headers, and the checks that leave a server only one way to read them."""
+"""A request's head, and the replies that the proxy gives itself, in no HTTP engine's terms."""
 
 import re
 from dataclasses import dataclass
+from http import HTTPStatus
 from urllib.parse import parse_qsl
 
 from tightbox.netpolicy.decision import Reason
+from tightbox.netpolicy.mocks.spec import FixedReply
 from tightbox.netpolicy.names import BadName, split_authority
+from tightbox.netpolicy.rules import Mock
 from tightbox.netpolicy.scanner.scanner import REDACTED
 
 Headers = tuple[tuple[bytes, bytes], ...]
@@ -18,9 +21,20 @@ _LINE_BREAK = re.compile(rb"[\r\n\0]")
 # Many web frameworks act on these in place of the request's own method.
 _METHOD_OVERRIDES = (b"x-http-method-override", b"x-http-method", b"x-method-override")
 
+_PLAIN_TEXT = (b"content-type", b"text/plain; charset=utf-8")
+_STATUSES = {
+    Reason.BAD_REQUEST: 400,
+    Reason.TOO_SLOW: 408,
+    Reason.OVER_LIMIT: 413,
+    Reason.UNREADABLE_BODY: 415,
+    Reason.OVER_BUDGET: 429,
+}
+
 
 @dataclass(frozen=True, slots=True)
 class RequestHead:
+    """A request's line and headers, and the checks that leave a server one way to read them."""
+
     method: str
     target: str
     authority: bytes
@@ -100,3 +114,39 @@ def codings(headers: Headers) -> list[str]:
         for coding in value.decode("latin-1").split(",")
     ]
     return [coding for coding in listed if coding not in ("", "identity", "chunked")]
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """A mock's response, a refusal or a 502."""
+
+    status: int
+    headers: Headers
+    body: bytes
+    parts: tuple[tuple[float, bytes], ...] = ()
+    """A body that is streamed instead, with the seconds to wait before each part."""
+    is_cut_off: bool = False
+
+    def as_last_http1_response(self) -> bytes:
+        head = [
+            f"HTTP/1.1 {self.status} {HTTPStatus(self.status).phrase}".encode(),
+            *(b": ".join(header) for header in self.headers),
+            b"content-length: %d" % len(self.body),
+            b"connection: close",
+        ]
+        return b"\r\n".join([*head, b"", self.body])
+
+
+def mock_reply(mock: Mock | FixedReply) -> Reply:
+    headers = tuple((name.encode(), value.encode()) for name, value in mock.headers)
+    return Reply(mock.status, headers, mock.body)
+
+
+def refusal_reply(reason: Reason, explanation: str) -> Reply:
+    headers = (_PLAIN_TEXT, (b"x-tightbox-reason", reason.encode()))
+    return Reply(_STATUSES.get(reason, 403), headers, f"tightbox: {explanation}\n".encode())
+
+
+def unreachable_reply(host: str, cause: str) -> Reply:
+    text = f"tightbox: {host} is allowed, but could not be reached: {cause}.\n"
+    return Reply(502, (_PLAIN_TEXT,), text.encode())
