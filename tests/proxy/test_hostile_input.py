@@ -127,9 +127,9 @@ def test_abuse_is_refused_and_logged_while_a_neighbour_carries_on(trials, networ
 def test_a_crowded_log_stops_growing_but_takes_new_kinds_and_leaks(tmp_path, monkeypatch):
     monkeypatch.setattr(recorder, "CROWDED_LOG", 5000)
     monkeypatch.setattr(recorder, "FULL_LOG", 6000)
-    alarms = []
+    sent = []
     log = LogWriter(os.open(tmp_path / "events.jsonl", os.O_WRONLY | os.O_CREAT), "trial")
-    listener = SimpleNamespace(alarm=alarms.append, respond=lambda *_: None)
+    listener = SimpleNamespace(send=sent.append, respond=lambda *_: None)
     record = recorder.Recorder(log, Scanner(()), listener, Thresholds(host_scan=None))
     for number in range(5000):
         record.decision("dns", deny(Reason.HOST_NOT_LISTED), f"{number}.test", None)
@@ -137,7 +137,7 @@ def test_a_crowded_log_stops_growing_but_takes_new_kinds_and_leaks(tmp_path, mon
     record.decision("http", deny(Reason.DIRECT_ADDRESS), FORBIDDEN, 80)
     record.leaks([Finding("ci-token", "plain")], "body", "evil.test", 443)
     record.count_repeats()
-    assert [alarm["type"] for alarm in alarms[-2:]] == ["http", "leak"]
+    assert [alarm["event"]["type"] for alarm in sent[-2:]] == ["http", "leak"]
     events = list(read_events(tmp_path))
     assert sum(event["type"] == "dns" for event in events) + events[-1]["count"] == 5000
     assert record.is_full
