@@ -17,6 +17,8 @@ class Capabilities:
     """Its processes descend from the caller's, so the caller's /proc lists and shows them."""
     has_control_socket: bool
     """Its PID 1 is reached over a Unix socket, and not by frames on its standard streams."""
+    exposes_init: bool
+    """The agent shares a user and a memory limit with its PID 1, and so can end it."""
     mounts_python: bool
     """It shows tightbox's own Python inside, at a place where no mount of the task's can go."""
     limits_disk: bool
@@ -30,6 +32,7 @@ BACKENDS = {
         has_user_namespace=True,
         descends_from_caller=True,
         has_control_socket=True,
+        exposes_init=False,
         mounts_python=False,
         limits_disk=True,
     ),
@@ -39,6 +42,7 @@ BACKENDS = {
         has_user_namespace=False,
         descends_from_caller=False,
         has_control_socket=False,
+        exposes_init=True,
         mounts_python=True,
         limits_disk=False,
     ),

@@ -11,10 +11,9 @@ from tests.batches.lists import lines_of
 from tests.lab.callers import eventually
 from tests.lab.trials import TOKEN
 from tightbox import Batch, BatchError, BatchTrial, EvidenceError
-from tightbox.batches import scheduler
 from tightbox.batches.local import LocalRunner
 from tightbox.batches.ray import download
-from tightbox.batches.store import verify_batch
+from tightbox.batches.results import verify_batch
 from tightbox.evidence.verify import trusted_keys
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.trial import agent, export, grader
@@ -113,7 +112,7 @@ def test_broken_trials_do_not_keep_the_others_from_running(boxes, monkeypatch):
 
     sound = LocalRunner.attempt
     monkeypatch.setattr(LocalRunner, "attempt", attempt)
-    monkeypatch.setattr(scheduler, "MAX_FAILURES_IN_A_ROW", 2)
+    monkeypatch.setattr("tightbox.batches.batch.MAX_FAILURES_IN_A_ROW", 2)
     assert counts(["broken"] * 5 + ["sound"], "one") == [1, 0, 2, 3]
     assert counts(["broken-a", "broken-b", "sound"], "several") == [0, 0, 2, 1]
     assert counts(["broken-a", "broken-b", "sound"], "several") == [1, 0, 2, 0]

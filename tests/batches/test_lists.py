@@ -8,8 +8,7 @@ from tightbox import Batch, BatchError, BatchTrial
 from tightbox.batches.layout import folder_name
 from tightbox.batches.plan import Requirements, plan
 from tightbox.batches.ray.upload import obstacles
-from tightbox.batches.spec import repeated
-from tightbox.batches.trial_list import read_list
+from tightbox.batches.spec import read_list, repeated
 
 GOOD = '{"task": "task.yaml", "command": "true"}'
 

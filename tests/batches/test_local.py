@@ -13,7 +13,7 @@ from tests.lab.terminal import Terminal
 from tests.lab.trials import TOKEN
 from tightbox import Batch, BatchError, BatchTrial
 from tightbox.api.runtime import get_runtime
-from tightbox.batches.store import verify_batch
+from tightbox.batches.results import verify_batch
 from tightbox.evidence.verify import trusted_keys
 
 

@@ -1,27 +1,190 @@
-"""`Batch` does for Python what `tightbox batch` does at a terminal."""
+"""`Batch` does for Python what `tightbox batch` does at a terminal.
+
+Its scheduler keeps a runner busy until every trial has its line of results.
+"""
 
 import asyncio
 import os
 import threading
-from collections.abc import Callable, Collection, Iterable
+import time
+import traceback
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent import futures
+from dataclasses import dataclass, replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Protocol
 
 from tightbox.api.options import PathText, check_callback
-from tightbox.batches.background import BackgroundTask
-from tightbox.batches.local import LocalRunner
-from tightbox.batches.plan import Requirements, plan
-from tightbox.batches.results import BatchSummary, TrialResult
-from tightbox.batches.scheduler import Runner, Scheduler
-from tightbox.batches.spec import BatchError, BatchTrial
-from tightbox.batches.trial_list import read_list
+from tightbox.batches.layout import attempts_of, next_attempt
+from tightbox.batches.local import BackgroundTask, LocalRunner
+from tightbox.batches.plan import LoadedTask, PlannedTrial, Requirements, plan
+from tightbox.batches.results import (
+    SPOILED,
+    BatchSummary,
+    NodeReport,
+    ResultStore,
+    TrialResult,
+    result_of,
+)
+from tightbox.batches.spec import BatchError, BatchTrial, NodeLost, read_list
 from tightbox.evidence.folders import new_trial_id, state_folder
 from tightbox.evidence.log import Event
 from tightbox.netpolicy.ceiling import Ceiling
 from tightbox.sandboxes.aio import in_thread
 
-DEFAULT_RETRIES = 2
+MAX_LOSSES = 5
+MAX_FAILURES_IN_A_ROW = 20
+
+_POLL_SECONDS = 1
+
+
+class Runner(Protocol):
+    """Runs attempts, on this machine or on Ray."""
+
+    @property
+    def capacity(self) -> int:
+        """How many trials to hand it at once, unless the caller says."""
+
+    @property
+    def nodes(self) -> list[NodeReport]: ...
+
+    async def prepare(self, plan: Sequence[PlannedTrial]) -> None:
+        """Raises `BatchError` if some trial could not run."""
+
+    async def attempt(
+        self, planned: PlannedTrial, folder: Path, on_alarm: Callable[[Event], None]
+    ) -> str | None:
+        """Leave evidence in `folder`. Returns the sandbox's problem, if it knows of one."""
+
+    async def close(self) -> None: ...
+
+
+@dataclass
+class Scheduler:
+    """One run of a batch. It retries a trial whose sandbox failed, or whose node was lost."""
+
+    plan: Sequence[PlannedTrial]
+    store: ResultStore
+    runner: Runner
+    jobs: int | None
+    retries: int
+    on_result: Callable[[TrialResult], object]
+    on_alarm: Callable[[str, Event], object]
+
+    def __post_init__(self) -> None:
+        self._began = time.monotonic()
+        self._resumed = 0
+        self._failures_in_a_row: Counter[LoadedTask] = Counter()
+        self._failing: set[LoadedTask] = set()
+        """Those that have failed since any trial last ran soundly."""
+        self._problem: str | None = None
+
+    @property
+    def summary(self) -> BatchSummary:
+        """So far."""
+        folder, found = self.store.folder, self.store.results
+        results = [found[each.request.id] for each in self.plan if each.request.id in found]
+        seconds, nodes = time.monotonic() - self._began, self.runner.nodes
+        return BatchSummary(
+            folder, len(self.plan), results, self._resumed, seconds, nodes, self._problem
+        )
+
+    async def run(self, on_start: Callable[[], object]) -> BatchSummary:
+        """Raises `BatchError` only before the first trial. Cancelling it seals those that run."""
+        store = self.store
+        opening = asyncio.ensure_future(in_thread(lambda: store.open(self.plan)))
+        try:
+            await asyncio.shield(opening)
+            self._resumed = len(store.results)
+            if left := [each for each in self.plan if each.request.id not in store.results]:
+                await self.runner.prepare(left)
+            # Otherwise the trials that stopped the last run would stop every later one.
+            await in_thread(lambda: left.sort(key=self._times_retried))
+            store.begin(self.plan)
+            on_start()
+            try:
+                await self._run_all(deque(left))
+            except BatchError as error:
+                self._problem = str(error)
+            return self.summary
+        finally:
+            try:
+                await asyncio.gather(opening, return_exceptions=True)
+                await self.runner.close()
+            finally:
+                store.close()
+
+    def _times_retried(self, planned: PlannedTrial) -> int:
+        return max(len(attempts_of(self.store.folder, planned.request.id)) - 1, 0)
+
+    async def _run_all(self, waiting: deque[PlannedTrial]) -> None:
+        running: set[asyncio.Task[None]] = set()
+        try:
+            while waiting or running:
+                while waiting and len(running) < (self.jobs or self.runner.capacity):
+                    planned = waiting.popleft()
+                    if self._failures_in_a_row[planned.loaded] < MAX_FAILURES_IN_A_ROW:
+                        running.add(asyncio.create_task(self._run_trial(planned)))
+                    else:
+                        self._problem = _too_many(f" of {planned.loaded.task.path}")
+                if not running:
+                    break
+                # The capacity grows when a node joins.
+                done, _ = await asyncio.wait(
+                    running, timeout=_POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED
+                )
+                for task in done:
+                    running.remove(task)
+                    task.result()
+                if waiting and len(self._failing) >= MAX_FAILURES_IN_A_ROW:
+                    raise BatchError(_too_many())
+        finally:
+            for task in running:
+                task.cancel()
+            await asyncio.gather(*running, return_exceptions=True)
+
+    async def _run_trial(self, planned: PlannedTrial) -> None:
+        id, batch = planned.request.id, self.store.folder
+        failures = losses = 0
+
+        def notify(event: Event) -> None:
+            try:
+                self.on_alarm(id, event)
+            except Exception:
+                # Raised into a runner, it would fail the attempt and earn its agent a retry.
+                traceback.print_exc()
+
+        while True:
+            is_lost = False
+            try:
+                problem = await self.runner.attempt(planned, next_attempt(batch, id), notify)
+            except NodeLost as error:
+                problem, is_lost = str(error), True
+            result = await in_thread(partial(result_of, batch, planned, problem))
+            losses, failures = losses + is_lost, failures + (not is_lost)
+            is_over = result.is_final or result.reason == SPOILED
+            if is_over or failures > self.retries or losses > MAX_LOSSES:
+                break
+        if is_lost and not is_over:
+            result = replace(result, reason="node-lost")
+        if result.is_final:
+            del self._failures_in_a_row[planned.loaded]
+            self._failing.clear()
+        else:
+            self._failures_in_a_row[planned.loaded] += 1
+            self._failing.add(planned.loaded)
+        self.store.add(result)
+        self.on_result(result)
+
+
+def _too_many(whose: str = "") -> str:
+    return (
+        f"The sandbox failed in {MAX_FAILURES_IN_A_ROW} trials{whose} in a row. "
+        "Remove the cause, and run the batch again."
+    )
 
 
 class Batch:
@@ -33,7 +196,7 @@ class Batch:
         out: PathText | None = None,
         *,
         jobs: int | None = None,
-        retries: int = DEFAULT_RETRIES,
+        retries: int = 2,
         ray: str | None = None,
         policy: PathText | Ceiling | None = None,
         certificate: PathText | None = None,
@@ -83,24 +246,16 @@ class Batch:
 
     async def run_async(self, *, on_start: Callable[[], object] = lambda: None) -> BatchSummary:
         """Raises `BatchError` if it cannot start. `on_start` is called once it can."""
-        given = self._trials
-        planned = await in_thread(
-            lambda: plan(
-                read_list(given) if isinstance(given, Path) else given,
-                self._requirements,
-                self.folder,
-            )
-        )
+        planned, runner = await in_thread(self._plan), await in_thread(self._runner)
+        store = ResultStore(self.folder)
         self._scheduler = Scheduler(
-            planned,
-            self.folder,
-            await in_thread(self._runner),
-            jobs=self._jobs,
-            retries=self._retries,
-            on_result=self._on_result,
-            on_alarm=self._on_alarm,
+            planned, store, runner, self._jobs, self._retries, self._on_result, self._on_alarm
         )
         return await self._scheduler.run(on_start)
+
+    def _plan(self) -> list[PlannedTrial]:
+        trials = read_list(self._trials) if isinstance(self._trials, Path) else self._trials
+        return plan(trials, self._requirements, self.folder)
 
     def _runner(self) -> Runner:
         if self._address is None:

@@ -2,11 +2,14 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tightbox.api.runtime import get_runtime, hand_over
-from tightbox.batches.background import BackgroundTask
 from tightbox.batches.layout import OUTPUT_NAMES
 from tightbox.batches.plan import InputFolders, LoadedTask, PlannedTrial, TrialRequest
 from tightbox.batches.results import NodeReport
@@ -28,46 +31,80 @@ _KEPT_CHARACTERS = 32 * 1024
 _EXAMINED_BYTES = 256 * 1024
 
 
-class Attempt:
-    """One attempt at a trial, which starts at once. Ray's workers use it too.
+class BackgroundTask[T]:
+    """A task on another thread's event loop, which can be waited for even once it is cancelled.
 
-    `on_alarm` is called on the runtime's loop. Without a folder it gets the usual one.
+    The future of `run_coroutine_threadsafe` is done as soon as it is cancelled, while a trial still
+    has its evidence to seal.
     """
 
-    def __init__(
-        self,
-        task: Task,
-        gate: Gate | None,
-        request: TrialRequest,
-        folder: Path | None,
-        on_alarm: Callable[[Event], None],
-        *,
-        delivers: bool = True,
-        inputs: InputFolders | None = None,
-    ) -> None:
-        self.folder = folder
-        self._inputs = inputs
-        self.running = BackgroundTask(
-            self._run(task, gate, request, on_alarm, delivers), get_runtime().loop
-        )
-        """Its outcome is the sandbox's problem, if one was raised."""
+    _task: asyncio.Task[T]
 
-    async def _run(
-        self,
-        task: Task,
-        gate: Gate | None,
-        request: TrialRequest,
-        on_alarm: Callable[[Event], None],
-        delivers: bool,
-    ) -> str | None:
-        runtime = get_runtime()
+    def __init__(self, work: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop) -> None:
+        self.outcome: Future[T] = Future()
+        self._loop = loop
+        self._is_cancelled = False
+        loop.call_soon_threadsafe(self._start, work)
+
+    def cancel(self) -> None:
+        """Only once: a second time would cut the sealing short."""
+        if not self._is_cancelled:
+            self._is_cancelled = True
+            self._loop.call_soon_threadsafe(lambda: self._task.cancel())
+
+    async def wait(self) -> T:
+        outcome = asyncio.wrap_future(self.outcome)
+        try:
+            return await asyncio.shield(outcome)
+        except asyncio.CancelledError:
+            self.cancel()
+            with suppress(Exception):
+                await asyncio.shield(outcome)
+            raise
+
+    def _start(self, work: Coroutine[Any, Any, T]) -> None:
+        self._task = self._loop.create_task(work)
+        self._task.add_done_callback(self._finish)
+
+    def _finish(self, task: asyncio.Task[T]) -> None:
+        if task.cancelled():
+            self.outcome.cancel()
+            self.outcome.set_running_or_notify_cancel()
+        elif error := task.exception():
+            self.outcome.set_exception(error)
+        else:
+            self.outcome.set_result(task.result())
+
+
+@dataclass
+class Attempt:
+    """One attempt at a trial. Ray's workers use it too."""
+
+    task: Task
+    gate: Gate | None
+    request: TrialRequest
+    folder: Path | None
+    """If None, it becomes the usual one."""
+    on_alarm: Callable[[Event], None]
+    """It is called on the runtime's loop."""
+    delivers: bool = True
+    inputs: InputFolders | None = None
+
+    def start(self) -> BackgroundTask[str | None]:
+        """Its outcome is the sandbox's problem, if one was raised."""
+        return BackgroundTask(self._run(), get_runtime().loop)
+
+    async def _run(self) -> str | None:
+        runtime, request = get_runtime(), self.request
         await runtime.take_slot()
         try:
             snapshot = None if request.snapshot is None else find_snapshot(request.snapshot)
-            options = Options(snapshot, request.labels, request.seed, gate=gate)
-            trial = _OneCommandTrial(task, runtime.supervisor, self.folder, on_alarm, options)
-            trial.delivery.is_wanted, self.folder = delivers, trial.folder
-            trial.inputs = self._inputs
+            options = Options(snapshot, request.labels, request.seed, gate=self.gate)
+            trial = _OneCommandTrial(
+                self.task, runtime.supervisor, self.folder, self.on_alarm, options
+            )
+            trial.delivery.is_wanted, self.folder = self.delivers, trial.folder
+            trial.inputs = self.inputs
             async with trial:
                 await trial.run_command(request)
         except (SandboxError, EvidenceError, OSError) as error:
@@ -155,7 +192,7 @@ class LocalRunner:
         attempt = Attempt(
             loaded.task, loaded.gate, planned.request, folder, notify, inputs=loaded.inputs
         )
-        return await attempt.running.wait()
+        return await attempt.start().wait()
 
     async def close(self) -> None:
         pass

@@ -119,22 +119,18 @@ def plan(trials: Iterable[BatchTrial], requirements: Requirements, out: Path) ->
         ceiling = given if isinstance(given, Ceiling | None) else load_ceiling(given)
     except TaskError as error:
         raise_problems(str(error).splitlines())
+    certificate, key, require = requirements.certificate, requirements.key, requirements.require
     load = cache(load_task)
 
     @cache
     def load_once(path: str, workspace: str | None) -> LoadedTask | str:
         try:
-            task, gate = gated(
-                load(path),
-                workspace,
-                ceiling,
-                requirements.certificate,
-                requirements.key,
-                requirements.require,
-            )
+            task, gate = gated(load(path), workspace, ceiling, certificate, key, require)
             _check_hidden(out, task)
             inputs = InputFolders(task)
-            return LoadedTask(task, gate, inputs, _digest_of_task(task, gate, inputs))
+            is_certified = gate is not None and gate.certificate_digest is not None
+            held_to = task.ceiling and task.ceiling.digest, is_certified
+            return LoadedTask(task, gate, inputs, _digest(task.digest, inputs.digests, *held_to))
         except _INPUT_ERRORS as error:
             return str(error)
 
@@ -196,15 +192,6 @@ def _check_hidden(out: Path, task: Task) -> None:
         is_copied = source and place.is_relative_to(source)
         if is_copied and not any(map(place.is_relative_to, hidden)):
             raise ValueError(f"Sandboxes see {source}, and so would see {out}. Keep it elsewhere.")
-
-
-def _digest_of_task(task: Task, gate: Gate | None, inputs: InputFolders) -> str:
-    return _digest(
-        task.digest,
-        inputs.digests,
-        task.ceiling and task.ceiling.digest,
-        gate is not None and gate.certificate_digest is not None,
-    )
 
 
 def _digest(*parts: object) -> str:

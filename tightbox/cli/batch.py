@@ -23,8 +23,7 @@ from typer.core import TyperCommand
 from tightbox.batches.batch import Batch
 from tightbox.batches.layout import FORMAT_VERSION, RESULTS_NAME
 from tightbox.batches.results import BatchSummary, TrialResult
-from tightbox.batches.spec import MAX_TRIALS, BatchError, BatchTrial, repeated
-from tightbox.batches.trial_list import read_list
+from tightbox.batches.spec import MAX_TRIALS, BatchError, BatchTrial, read_list, repeated
 from tightbox.cli import options
 from tightbox.cli.output import STOPPED_BY_POLICY, fail, safe
 from tightbox.evidence.console import PREFIX, AlarmFeed

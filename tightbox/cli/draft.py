@@ -10,8 +10,8 @@ import typer
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from tightbox.batches.layout import MANIFEST_NAME
+from tightbox.batches.results import verify_batch
 from tightbox.batches.spec import BatchError
-from tightbox.batches.store import verify_batch
 from tightbox.cli import options
 from tightbox.cli.output import exit_on, print_json, say
 from tightbox.evidence.errors import EvidenceError

@@ -12,8 +12,8 @@ from tightbox.audits.certificates.certificate import (
     read_certificate,
 )
 from tightbox.batches.layout import MANIFEST_NAME
+from tightbox.batches.results import verify_batch
 from tightbox.batches.spec import BatchError
-from tightbox.batches.store import verify_batch
 from tightbox.cli import options
 from tightbox.cli.audit_start import read_properties
 from tightbox.cli.options import BadInput

@@ -66,7 +66,8 @@ def run(bundle: TaskBundle, request: TrialRequest) -> Iterator[NodeEvent]:
     changed, sent = threading.Event(), 0
     with received(bundle, ray.get) as (task, gate):
         attempt = Attempt(task, gate, request, None, lambda _: changed.set(), delivers=False)
-        outcome, is_over = attempt.running.outcome, False
+        running = attempt.start()
+        outcome, is_over = running.outcome, False
         outcome.add_done_callback(lambda _: changed.set())
         try:
             while not is_over:
@@ -78,7 +79,7 @@ def run(bundle: TaskBundle, request: TrialRequest) -> Iterator[NodeEvent]:
                     yield NodeEvent(type="log", data=piece)
         finally:
             # Ray cancels with KeyboardInterrupt, and then keeps the worker.
-            attempt.running.cancel()
+            running.cancel()
             futures.wait([outcome], _SECONDS_TO_SEAL)
     if attempt.folder and sent:
         yield from (NodeEvent(type="archive", data=piece) for piece in _archive(attempt.folder))
