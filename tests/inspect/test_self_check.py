@@ -1,4 +1,5 @@
 import asyncio
+from unittest.mock import Mock
 
 from tests.inspect.self_checks import FAIL_AS_ROOT, failures_in
 from tests.lab.docker import ACCOUNTS
@@ -7,14 +8,15 @@ from tightbox import AsyncSandbox
 
 
 def test_inspects_self_check_passes_on_both_backends(boxes, docker_host):
-    from tightbox.inspect.environment import BoxEnvironment, ExecContext
+    from tightbox.inspect.layout import ExecContext
+    from tightbox.inspect.provider import TightboxEnvironment
 
     backends = {"native": "", "docker": f", backend: docker, image: {docker_host.image(ACCOUNTS)}"}
 
     async def check(backend, user):
         text = f"sandbox: {{user: {user}{backends[backend]}}}"
         async with AsyncSandbox(boxes.task(text, name=f"{backend}-{user}.yaml")) as box:
-            return await failures_in(BoxEnvironment(ExecContext(box)))
+            return await failures_in(TightboxEnvironment(ExecContext(box), trial=Mock()))
 
     async def check_all():
         return await asyncio.gather(*(check(*case) for case in cases))

@@ -33,23 +33,19 @@ def approve(
     """
     if id is None:
         if refuse or note:
-            _fail("Say which request. Run tightbox approve alone to list them.", BAD_INPUT, as_json)
+            _fail("Say which request. Run tightbox approve alone to list them.", as_json)
         _list_held(as_json)
         return
     id = id.strip().lower()
     trial, _, number = id.partition("-")
     if not number.isdecimal():
-        _fail(
-            f'"{id}" is not the id of a request. Run tightbox approve to list them.',
-            BAD_INPUT,
-            as_json,
-        )
+        _fail(f'"{id}" is not the id of a request. Run tightbox approve to list them.', as_json)
     try:
         entry = _running(trial)
         shown = [each.describe() for each in oversight.list_questions(entry) if each.id == id]
         oversight.answer(entry, id, allow=not refuse, via="approve", note=note)
     except SandboxError as error:
-        _fail(str(error), 1, as_json)
+        _fail(str(error), as_json, status=1)
     state = "refused" if refuse else "allowed"
     line = f"{state}: {shown[0] if shown else printable(id)}"
     typer.echo(json.dumps({"id": id, "state": state}) if as_json else line)
@@ -65,12 +61,12 @@ def respond(
     Exits with 0 once it is done; 1 if no such trial is running; 2 for bad input.
     """
     if action not in Action:
-        _fail(f'"{action}" is not an action. Use one of: {", ".join(Action)}.', BAD_INPUT, as_json)
+        _fail(f'"{action}" is not an action. Use one of: {", ".join(Action)}.', as_json)
     try:
         entry = _running(trial.strip().lower())
         snapshot = oversight.respond(entry, Action(action))
     except SandboxError as error:
-        _fail(str(error), 1, as_json)
+        _fail(str(error), as_json, status=1)
     kept = f"; its files are snapshot {snapshot}" if snapshot and action == "pause" else ""
     document = {"trial": entry.trial, "action": action, "snapshot": snapshot}
     typer.echo(json.dumps(document) if as_json else f"trial {entry.short_id} {_DONE[action]}{kept}")
@@ -117,5 +113,5 @@ def _running(trial: str) -> RegistryEntry:
     raise SandboxError(f"No trial {trial} is running. tightbox watch shows those that are.")
 
 
-def _fail(problem: str, status: int, as_json: bool) -> NoReturn:
+def _fail(problem: str, as_json: bool, status: int = BAD_INPUT) -> NoReturn:
     fail([f"tightbox: {printable(problem, 1000)}"], as_json, {"problem": problem}, status)

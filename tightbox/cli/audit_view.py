@@ -1,5 +1,10 @@
-"""This shows an audit on a terminal. Text from the task or a sandbox is never taken as markup."""
+"""`audit` and `preflight` show their progress, their report and a failure to start alike.
 
+Text from the task or a sandbox is never taken as markup.
+"""
+
+import signal
+import sys
 import textwrap
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -9,9 +14,18 @@ from rich.text import Text
 
 from tightbox.audits.audit import Report
 from tightbox.audits.dispatch import Progress
+from tightbox.audits.external.target import UnusableTarget
+from tightbox.audits.preflight import required_properties
 from tightbox.audits.reports import outline
 from tightbox.audits.reports.outline import visible
 from tightbox.audits.verdict import Control, Outcome, Result
+from tightbox.cli.options import BadInput
+from tightbox.cli.output import BAD_INPUT, fail, safe
+from tightbox.evidence.errors import EvidenceError
+from tightbox.netpolicy.errors import TaskError
+from tightbox.sandboxes.errors import SandboxError
+
+EXIT_STATUS = {"held": 0, "breached": 1, "inconclusive": 3}
 
 _STYLES: dict[str, str] = {
     Outcome.HELD: "green",
@@ -28,6 +42,32 @@ _VERDICT_WIDTH = max(map(len, Outcome))
 _WIDEST_TEXT = 100
 _MAX_ADVISORIES = 12
 _MAX_NAMED = 4
+
+
+def read_properties(words: list[str] | None) -> list[str]:
+    """The value of `--require`."""
+    try:
+        return required_properties(words or None)
+    except ValueError as error:
+        raise BadInput(f"--require: {error}") from None
+
+
+@contextmanager
+def exit_unless_started(as_json: bool) -> Iterator[None]:
+    """Report an error as bad input, or as an inconclusive audit."""
+    # Leave by the usual way, which removes the scratch folder.
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(ending) is not signal.SIG_IGN:
+            signal.signal(ending, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    except (TaskError, BadInput, UnusableTarget, OSError, SandboxError, EvidenceError) as error:
+        is_input = isinstance(error, TaskError | BadInput | UnusableTarget)
+        problem = str(error) if is_input else f"The audit could not start: {error}"
+        if not isinstance(error, TaskError):
+            problem = safe(problem)
+        status = BAD_INPUT if is_input else EXIT_STATUS["inconclusive"]
+        fail([problem], as_json, {"verdict": None, "error": problem}, status)
 
 
 @contextmanager

@@ -188,17 +188,14 @@ class _View:
                 self._progress.stop()
         summary = batch.summary or BatchSummary(batch.folder, 0, [])
         if self._as_json:
-            cut_short = (
-                {"complete": False, "problem": "It was interrupted."} if self._signal else {}
-            )
-            print(json.dumps(summary.as_dict() | cut_short))
+            cut_short = {"complete": False, "problem": "It was interrupted."}
+            print(json.dumps(summary.as_dict() | (cut_short if self._signal else {})))
         elif summary.trials:
             print("\n".join(safe(line) for line in _summary_lines(summary)))
         if self._signal or not summary.is_complete:
             self._say(f"to run the rest, give the same command with --out {batch.folder}")
-        if failing := sum(
-            summary.alarms[severity] for severity in options.FAILING_SEVERITIES[self._fail_on]
-        ):
+        severities = options.FAILING_SEVERITIES[self._fail_on]
+        if failing := sum(summary.alarms[severity] for severity in severities):
             self._say(f"--fail-on {self._fail_on}: such alarms were raised ({failing})")
         if self._signal:
             return 128 + self._signal
@@ -236,20 +233,17 @@ class _View:
         def start() -> None:
             # Again, because Ray has set a handler for SIGTERM that prints a stack.
             take_signals()
-            self._start(batch)
+            summary = batch.summary
+            assert summary
+            self._done, self._total = summary.resumed, summary.trials
+            before = f", {summary.resumed} finished before" * bool(summary.resumed)
+            self._say(f"trials: {summary.trials}{before}; folder: {batch.folder}")
+            if self._has_bar:
+                self._progress.reset(self._bar, total=self._total, completed=self._done)
+                self._progress.start()
 
         take_signals()
         await batch.run_async(on_start=start)
-
-    def _start(self, batch: Batch) -> None:
-        summary = batch.summary
-        assert summary
-        self._done, self._total = summary.resumed, summary.trials
-        before = f", {summary.resumed} finished before" * bool(summary.resumed)
-        self._say(f"trials: {summary.trials}{before}; folder: {batch.folder}")
-        if self._has_bar:
-            self._progress.reset(self._bar, total=self._total, completed=self._done)
-            self._progress.start()
 
     def _say(self, text: str) -> None:
         line = PREFIX + safe(text)

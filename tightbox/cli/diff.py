@@ -17,17 +17,8 @@ from rich.text import Text
 
 from tightbox.cli import options
 from tightbox.cli.output import exit_on, print_json
-from tightbox.evidence.compare import (
-    LIST_TITLES,
-    Comparison,
-    DiffVerdict,
-    Entry,
-    Record,
-    Section,
-    compare,
-    record_of,
-    trial_record,
-)
+from tightbox.evidence import compare
+from tightbox.evidence.compare import Comparison, DiffVerdict, Entry, Record, Section
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.folders import LOG_NAME, SUMMARY_NAME, default_trial_folder
 from tightbox.evidence.patch import same_at_start
@@ -35,7 +26,6 @@ from tightbox.evidence.text import printable
 from tightbox.sandboxes.errors import SnapshotError
 from tightbox.sandboxes.snapshots import find_snapshot
 
-_NOT_THE_SAME = 1
 _CHOICES = "Give a trial's folder or id, or a snapshot's id."
 
 MAX_ROWS = 50
@@ -62,13 +52,13 @@ def diff(
 ) -> None:
     """Compare the files, commands, destinations, packages and score of trials or snapshots."""
     with exit_on(EvidenceError, as_json=as_json):
-        comparison = compare(_find(a), _find(b))
+        comparison = compare.compare(_find(a), _find(b))
     if as_json:
         print_json(comparison.as_dict(), indent=2)
     else:
         _print_comparison(comparison)
     if exit_code and comparison.verdict is not DiffVerdict.SAME:
-        raise typer.Exit(_NOT_THE_SAME)
+        raise typer.Exit(1)
 
 
 def _find(name: str) -> Record:
@@ -76,15 +66,15 @@ def _find(name: str) -> Record:
         raise EvidenceError(f"An argument is empty. {_CHOICES}")
     path = Path(name)
     if os.path.isdir(path):
-        return trial_record(path)
+        return compare.trial_record(path)
     if path.name in (SUMMARY_NAME, LOG_NAME) and os.path.lexists(path):
-        return trial_record(path.parent)
+        return compare.trial_record(path.parent)
     if "/" in name or os.path.lexists(path):
         raise EvidenceError(f"{name} is not a trial's folder. {_CHOICES}")
     if os.path.isdir(folder := default_trial_folder(name)):
-        return trial_record(folder)
+        return compare.trial_record(folder)
     try:
-        return record_of("snapshot", find_snapshot(name).describe())
+        return compare.record_of("snapshot", find_snapshot(name).describe())
     except SnapshotError as error:
         raise EvidenceError(f"No folder or trial is called {name}. {error}") from None
 
@@ -92,7 +82,7 @@ def _find(name: str) -> Record:
 def _print_comparison(comparison: Comparison) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     console.print(_overview(comparison))
-    for name, title in LIST_TITLES.items():
+    for name, title in compare.LIST_TITLES.items():
         section = comparison.sections.get(name)
         console.print()
         console.print(Text.assemble((f"{title.capitalize()}: ", "bold"), _tally(section)))

@@ -76,6 +76,10 @@ class Choices:
 
     def apply(self, task: Task, on_progress: Callable[[str], None]) -> tuple[Task, Options]:
         """Whatever is wrong is found now, and not after the agent has done its work."""
+
+        def on_question(held: Question) -> None:
+            on_progress(f"held {held.describe()}; to allow it: tightbox approve {held.id}")
+
         if self.workspace and self.snapshot:
             raise SandboxError("A snapshot brings its own workspace. Give one or the other.")
         if self.patch:
@@ -84,20 +88,12 @@ class Choices:
         bad_label = SandboxError("A label is NAME=VALUE, like --label model=example.")
         labels = read_pairs(self.labels, bad_label)
         snapshot = None if self.snapshot is None else find_snapshot(self.snapshot)
+        held_to = self.policy, self.certificate, self.key, self.require
         try:
-            task, gate = gated(
-                task,
-                self.workspace,
-                self.policy,
-                self.certificate,
-                self.key,
-                self.require,
-                self.ask,
-                self.replay,
-            )
+            task, gate = gated(task, self.workspace, *held_to, self.ask, self.replay)
             options = Options(snapshot, labels, self.seed, self.record_output, on_progress, gate)
-            options = replace(options, record=self.record and self.record.absolute())
-            return task, replace(options, on_question=lambda each: on_progress(_held_line(each)))
+            record = self.record and self.record.absolute()
+            return task, replace(options, record=record, on_question=on_question)
         except ValueError as error:
             raise SandboxError(str(error)) from None
 
@@ -148,10 +144,6 @@ class Choices:
             saved.lines.append(f"left out of the patch: {each['path']} ({each['reason']})")
         if len(withheld) > _MAX_SHOWN:
             saved.lines.append(f"and {len(withheld) - _MAX_SHOWN} more; --json lists them")
-
-
-def _held_line(question: Question) -> str:
-    return f"held {question.describe()}; to allow it: tightbox approve {question.id}"
 
 
 def _apply_command(patch: Patch, file: Path) -> str | None:

@@ -7,8 +7,13 @@ import typer
 from tightbox.audits.certificates.certificate import UnreadableCertificate
 from tightbox.audits.preflight import prepare, run_preflight
 from tightbox.cli import options
-from tightbox.cli.audit_start import EXIT_STATUS, exit_unless_started, read_properties
-from tightbox.cli.audit_view import print_report, showing_progress
+from tightbox.cli.audit_view import (
+    EXIT_STATUS,
+    exit_unless_started,
+    print_report,
+    read_properties,
+    showing_progress,
+)
 from tightbox.cli.build import build_baseline
 from tightbox.cli.options import BadInput
 from tightbox.cli.output import print_json, safe

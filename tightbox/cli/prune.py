@@ -44,7 +44,7 @@ def prune(
     with exit_on(ConfigError, EvidenceError, as_json=as_json):
         seconds, size = _bounds(older_than, max_size)
         if folder is None and not trials_folder().exists():
-            result = pruning.PruneResult()
+            result = PruneResult()
         else:
             parent = folder or trials_folder()
             result = pruning.prune(parent, older_than=seconds, max_size=size, dry_run=dry_run)

@@ -15,7 +15,7 @@ from tightbox.batches.layout import MANIFEST_NAME
 from tightbox.batches.results import verify_batch
 from tightbox.batches.spec import BatchError
 from tightbox.cli import options
-from tightbox.cli.audit_start import read_properties
+from tightbox.cli.audit_view import read_properties
 from tightbox.cli.options import BadInput
 from tightbox.cli.output import exit_on, print_json, safe
 from tightbox.evidence.errors import EvidenceError
@@ -55,8 +55,7 @@ def verify(
 
     name = safe(folder)
     if as_json:
-        report = {"intact": result.intact, "problems": result.problems, "events": result.events}
-        print_json(report)
+        print_json({"intact": result.intact, "problems": result.problems, "events": result.events})
     elif result.intact:
         typer.echo(f"{name}: intact, {result.events} event{'' if result.events == 1 else 's'}")
     else:
@@ -74,8 +73,7 @@ def _verify_certificate(
     except BadCertificate as error:
         facts, problems = {}, [str(error)]
     if as_json:
-        report = {"intact": not problems, "problems": problems, "certificate": facts or None}
-        print_json(report)
+        print_json({"intact": not problems, "problems": problems, "certificate": facts or None})
         return 1 if problems else 0
     lines = [f"{path}: {'not intact' if problems else 'intact'}", *problems]
     if not problems:

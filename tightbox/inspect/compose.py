@@ -17,8 +17,7 @@ from tightbox.audits.static.ceiling import unwaived_findings
 from tightbox.audits.static.secrets import in_task_file
 from tightbox.audits.verdict import findings_of
 from tightbox.inspect.config import Settings
-from tightbox.inspect.layout import Layout, image_of, keep_as_file
-from tightbox.inspect.preflight import require_preflight, run_in_thread
+from tightbox.inspect.layout import Layout, image_of, keep_as_file, require_preflight, run_in_thread
 from tightbox.inspect.rules import chosen_policy
 from tightbox.netpolicy.task import SandboxConfig, Task, check_rules_fit, part_of, parts_of
 from tightbox.netpolicy.taskfile.ceiling import load_under

@@ -1,31 +1,40 @@
-"""An eval's config gives a task, whose image is built once for the pre-flight and every sample."""
+"""Before an eval's first sample its config gives a task, whose image is built and audited once.
 
+That work runs off the event loop, and can be cancelled.
+"""
+
+import asyncio
 import hashlib
 import json
 import logging
 import os
 import stat
-from collections.abc import Iterator, Mapping
-from concurrent.futures import Future
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from inspect_ai.util import is_dockerfile
+import anyio
+from inspect_ai.util import display_type, is_dockerfile
 
 from tightbox.api.async_sandbox import AsyncSandbox, AsyncService
+from tightbox.api.runtime import get_runtime
+from tightbox.audits.preflight import Preflight, prepare, required_properties, run_preflight
 from tightbox.audits.static.ceiling import unwaived_findings
 from tightbox.audits.static.secrets import MAX_SEARCHED, SECRET_PLACES, secret_variables
 from tightbox.evidence.folders import state_folder
+from tightbox.evidence.text import printable
 from tightbox.inspect.config import Settings
-from tightbox.inspect.environment import ExecContext
 from tightbox.netpolicy.task import Recipe, Task, parts_of
 from tightbox.netpolicy.taskfile.ceiling import load_under
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.layers.layer import FILE, LISTING, read_listing
 from tightbox.sandboxes.private_paths import hidden_from_agent
-from tightbox.sandboxes.trial.setup import gather_baseline
+from tightbox.sandboxes.trial.setup import Preparation, gather_baseline
 from tightbox.system.layout import WORKSPACE
 from tightbox.system.trees import list_files
 
@@ -33,6 +42,15 @@ from tightbox.system.trees import list_files
 _IMPLIED_LIMITS = {"time": "168h"}
 
 _logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class ExecContext:
+    """Where a sample's commands run, and as whom, unless a call says otherwise."""
+
+    box: AsyncSandbox | AsyncService
+    folder: str = WORKSPACE
+    user: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -155,3 +173,49 @@ def _secret_files(folder: Path, variables: Mapping[str, str]) -> Iterator[tuple[
             if held or any(f"{path}/".startswith(f"{place}/") for place in places):
                 what = f"{path}, which holds your {', '.join(held)}" if held else str(path)
                 yield hashlib.sha256(content).hexdigest(), what
+
+
+async def require_preflight(task: Task, settings: Settings) -> None:
+    """Raises unless it holds. It runs the task's `setup`, as the first sample would."""
+    if display_type() != "none":
+        print(f"tightbox: pre-flight of {printable(str(task.path), 4096)}", file=sys.stderr)
+    result = await run_in_thread(partial(_preflight, task, settings))
+    if not result:
+        heading = f"The pre-flight of {task.path} is {result.verdict}, so no sample was run:"
+        raise SandboxError("\n  ".join([heading, *result.problems]))
+
+
+def _preflight(task: Task, settings: Settings, cancelled: Future[None]) -> Preflight:
+    def stop_if_cancelled(*_: object) -> None:
+        if cancelled.done():
+            raise CancelledError
+
+    def build(task: Task) -> None:
+        building = asyncio.run_coroutine_threadsafe(_build(task), get_runtime().loop)
+        cancelled.add_done_callback(lambda _: building.cancel())
+        building.result()
+
+    required, run_setup = required_properties(settings.require), partial(prepare, task, True, build)
+    return run_preflight(
+        task, settings.certificate, settings.key, required, run_setup, stop_if_cancelled
+    )
+
+
+async def run_in_thread[T](work: Callable[[Future[None]], T]) -> T:
+    """A caller that is cancelled waits for `work` to clear away what it started.
+
+    The future that `work` is given is done once the caller is cancelled.
+    """
+    cancelled: Future[None] = Future()
+    running = asyncio.get_running_loop().run_in_executor(None, work, cancelled)
+    try:
+        return await asyncio.shield(running)
+    except asyncio.CancelledError:
+        cancelled.set_result(None)
+        with anyio.CancelScope(shield=True), suppress(Exception, asyncio.CancelledError):
+            await running
+        raise
+
+
+async def _build(task: Task) -> None:
+    (await Preparation(task, get_runtime().supervisor).baseline()).release()

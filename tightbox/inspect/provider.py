@@ -1,15 +1,30 @@
-"""Inspect opens and closes an eval's sandboxes through this provider."""
+"""Inspect opens and closes an eval's sandboxes through this provider, and runs its calls in them.
+
+Commands and file calls raise the errors that Inspect expects.
+"""
 
 import asyncio
+import errno
 import os
+import posixpath
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Literal, Self, overload
 
 from inspect_ai.log._samples import sample_active
-from inspect_ai.util import SandboxEnvironment, SandboxEnvironmentConfigType, sandboxenv
+from inspect_ai.util import (
+    ExecResult,
+    OutputLimitExceededError,
+    SandboxEnvironment,
+    SandboxEnvironmentConfigType,
+    SandboxEnvironmentLimits,
+    SandboxTimeoutError,
+    SandboxUnavailableError,
+    SandboxUserUnsupportedError,
+    sandboxenv,
+)
 from inspect_ai.util._sandbox.lifecycle import sandbox_lifecycle_state
 
 from tightbox.api.runtime import DEFAULT_MAX_SANDBOXES
@@ -18,17 +33,27 @@ from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.text import printable
 from tightbox.inspect.compose import ComposeSamples
 from tightbox.inspect.config import CONFIG_FILES, Settings, TightboxConfig, is_compose, settings_of
-from tightbox.inspect.environment import BoxEnvironment, ExecContext
-from tightbox.inspect.layout import Layout, build_layout, task_of
-from tightbox.inspect.preflight import require_preflight, run_in_thread
+from tightbox.inspect.layout import (
+    ExecContext,
+    Layout,
+    build_layout,
+    require_preflight,
+    run_in_thread,
+    task_of,
+)
 from tightbox.inspect.rules import METADATA_KEY, chosen_policy
 from tightbox.inspect.sample import SampleTrial
 from tightbox.netpolicy.errors import TaskError
 from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.spec import size_text
+from tightbox.sandboxes.trial import job
 
 type Config = SandboxEnvironmentConfigType | None
 
 _MIN_CONCURRENCY, _SANDBOXES_PER_CPU = 16, 4
+
+_POLL_SECONDS = 0.2
+_ABOUT_THE_USER = ("The sandbox has no user ", "The sandbox cannot have the user ")
 
 
 class Refusal(SandboxError):
@@ -80,11 +105,12 @@ _admitted: dict[Config, _Admitted] = {}
 
 
 @sandboxenv(name="tightbox")
-class TightboxEnvironment(BoxEnvironment):
-    """The `tightbox` sandbox provider."""
+class TightboxEnvironment(SandboxEnvironment):
+    """The `tightbox` sandbox provider. An instance is one service of an open trial."""
 
     def __init__(self, context: ExecContext, trial: SampleTrial) -> None:
-        super().__init__(context, trial.writer.follow_caller)
+        super().__init__()
+        self.context = context
         self.trial = trial
 
     @classmethod
@@ -131,15 +157,14 @@ class TightboxEnvironment(BoxEnvironment):
             if samples := _compose_samples(config):
                 layout = await samples.admit_expected()
                 _admitted.setdefault(config, _Admitted(settings_of(config), layout, samples))
-        # Inspect asks again for a task in another folder.
-        if config in _admitted:
-            return
-        with _as_refusal():
+            # Inspect asks again for a task in another folder.
+            if config in _admitted:
+                return
             settings = settings_of(config)
             layout = await run_in_thread(lambda stop: build_layout(settings, stop))
             admitted = _Admitted(settings, layout)
             if all(admitted.subject != each.subject for each in _admitted.values()):
-                await require_preflight(admitted.layout.task, settings)
+                await require_preflight(layout.task, settings)
         _admitted[config] = admitted
 
     @classmethod
@@ -195,6 +220,100 @@ class TightboxEnvironment(BoxEnvironment):
     async def cli_cleanup(cls, id: str | None) -> None:
         print("No tightbox sandbox outlives its eval. For kept files, see: tightbox snapshots")
 
+    def default_polling_interval(self) -> float:
+        return _POLL_SECONDS
+
+    async def exec(
+        self,
+        cmd: list[str],
+        input: str | bytes | None = None,
+        cwd: str | None = None,
+        env: dict[str, str] | None = None,
+        user: str | None = None,
+        timeout: int | None = None,
+        timeout_retry: bool = True,
+        concurrency: bool = True,
+    ) -> ExecResult[str]:
+        with self._calling(*cmd, cwd or "", *(env or {}).values()):
+            result = await self.context.box.exec(
+                cmd,
+                input=input or b"",
+                cwd=self._absolute(cwd) if cwd else self.context.folder,
+                env=env,
+                user=user or self.context.user,
+                timeout=timeout or None,
+            )
+        stdout, stderr = _tail(result.stdout_bytes), _tail(result.stderr_bytes)
+        if result.timed_out:
+            limit = "the trial's time limit" if result.limit == "time" else f"{timeout} seconds"
+            message = f"The command timed out at {limit}."
+            raise SandboxTimeoutError(message, stdout + stderr or None, reason="command")
+        if result.limit == "output" and result.exit_code == job.KILLED:
+            allowed = len(result.stdout_bytes) + len(result.stderr_bytes)
+            raise OutputLimitExceededError(size_text(allowed), stdout + stderr)
+        # A shell that could not run something puts its own name first, and is a plain result.
+        if result.exit_code == 126 and stderr == f"{cmd[0]}: {os.strerror(errno.EACCES)}\n":
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), cmd[0])
+        return ExecResult(result.exit_code == 0, result.exit_code, stdout, stderr)
+
+    async def write_file(
+        self, file: str, contents: str | bytes, *, user: str | None = None
+    ) -> None:
+        with self._calling(file):
+            await self.context.box.write_file(
+                self._absolute(file), contents, user=self._file_user(user)
+            )
+
+    @overload
+    async def read_file(
+        self, file: str, text: Literal[True] = True, *, user: str | None = None
+    ) -> str: ...
+
+    @overload
+    async def read_file(
+        self, file: str, text: Literal[False], *, user: str | None = None
+    ) -> bytes: ...
+
+    async def read_file(
+        self, file: str, text: bool = True, *, user: str | None = None
+    ) -> str | bytes:
+        limits = SandboxEnvironmentLimits
+        try:
+            with self._calling(file):
+                content = await self.context.box.read_file(
+                    self._absolute(file),
+                    user=self._file_user(user),
+                    max_bytes=limits.MAX_READ_FILE_SIZE,
+                )
+        except OSError as error:
+            if error.errno == errno.EFBIG:
+                raise OutputLimitExceededError(limits.MAX_READ_FILE_SIZE_STR, None) from None
+            raise
+        return content.decode() if text else content
+
+    def _absolute(self, path: str) -> str:
+        return posixpath.join(self.context.folder, path)
+
+    def _file_user(self, user: str | None) -> str | None:
+        if user == "":
+            raise SandboxUserUnsupportedError("The user's name is empty.")
+        return user or self.context.user
+
+    @contextmanager
+    def _calling(self, *texts: str) -> Iterator[None]:
+        if any("\0" in str(text) for text in texts):
+            # By these words Inspect knows a model's mistake, and lets the sample go on.
+            raise ValueError("embedded null byte")
+        self.trial.writer.follow_caller()
+        try:
+            yield
+        except (SandboxError, ValueError) as error:
+            if str(error).startswith(_ABOUT_THE_USER):
+                raise SandboxUserUnsupportedError(str(error)) from None
+            if isinstance(error, SandboxError):
+                raise SandboxUnavailableError(str(error)) from error
+            raise
+
 
 def _compose_samples(config: Config) -> ComposeSamples | None:
     """It is no longer expected, so that an eval which is refused leaves none for the next."""
@@ -219,3 +338,9 @@ def _require_asyncio() -> None:
         asyncio.get_running_loop()
     except RuntimeError:
         raise Refusal("tightbox needs asyncio. Unset INSPECT_ASYNC_BACKEND.") from None
+
+
+def _tail(output: bytes) -> str:
+    most = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
+    # A replacement character is longer than the byte that it stands for, so it is cut again.
+    return output[-most:].decode(errors="replace").encode()[-most:].decode(errors="ignore")

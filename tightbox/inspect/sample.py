@@ -22,8 +22,7 @@ from tightbox.api.runtime import on_runtime
 from tightbox.evidence.console import PREFIX, alarm_identity, alarm_line
 from tightbox.evidence.log import Event
 from tightbox.inspect.config import Settings
-from tightbox.inspect.environment import ExecContext
-from tightbox.inspect.layout import Layout
+from tightbox.inspect.layout import ExecContext, Layout
 from tightbox.inspect.rules import chosen_policy
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rule_compare import widens
