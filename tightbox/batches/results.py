@@ -17,14 +17,8 @@ from typing import Any, Literal
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-from tightbox.batches.layout import (
-    FORMAT_VERSION,
-    KEYS_NAME,
-    MANIFEST_NAME,
-    NODE_NAME,
-    RESULTS_NAME,
-    attempts_of,
-)
+from tightbox.batches import layout
+from tightbox.batches.layout import FORMAT_VERSION, MANIFEST_NAME, RESULTS_NAME, attempts_of
 from tightbox.batches.plan import ID_LABEL, PlannedTrial
 from tightbox.batches.spec import BatchError, raise_problems
 from tightbox.evidence.console import Tally
@@ -240,11 +234,11 @@ def _is_spoiled(attempt: Path) -> bool:
 
 def _origin(attempt: Path) -> tuple[str | None, str | None]:
     """The node that ran it and the file of its key, as the driver recorded them."""
-    if not (attempt / NODE_NAME).exists():
+    if not (attempt / layout.NODE_NAME).exists():
         return None, None
-    with open_regular(attempt / NODE_NAME) as file:
+    with open_regular(attempt / layout.NODE_NAME) as file:
         recorded = json.load(file)
-    return recorded["node"], f"{KEYS_NAME}/{recorded['key']}.pem"
+    return recorded["node"], f"{layout.KEYS_NAME}/{recorded['key']}.pem"
 
 
 def _counts_of(attempts: list[Path]) -> dict[str, Any]:

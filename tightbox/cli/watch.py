@@ -37,13 +37,12 @@ from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.trial import oversight
 from tightbox.sandboxes.trial.oversight import Question
 
-_POLL_SECONDS = 0.2
+FORMAT_VERSION = 1
 
+_POLL_SECONDS = 0.2
 _SECONDS_AFTER_THE_END = 30
 _SECONDS_AFTER_SILENCE = 10
 _MAX_GROUPS = 500
-
-FORMAT_VERSION = 1
 
 _KEY = re.compile(r"\x1b[\[O][0-9;]*.|.", re.DOTALL)
 _MOVES = {"\x1b[A": -1, "\x1bOA": -1, "\x1b[B": 1, "\x1bOB": 1, "\t": 1}

@@ -50,16 +50,15 @@ from tightbox.sandboxes.spec import size_text
 from tightbox.version import __version__
 
 _POLL_SECONDS = 0.5
+_POLL_SECONDS_FOR_LOSS = 1
 _SECONDS_TO_CHECK = 600
 _MAX_PROBLEM = 2000
-
-_remote: Callable[[Any], Any] = cache(ray.remote)
-
 _SECONDS_TO_CONNECT = 10
 _SECONDS_FOR_A_NEW_NODE = 60
 _SECONDS_TO_STOP = 15
-_POLL_SECONDS_FOR_LOSS = 1
 _NOT_EVIDENCE = "The node returned something other than evidence."
+
+_remote: Callable[[Any], Any] = cache(ray.remote)
 
 
 @dataclass(frozen=True, slots=True)
