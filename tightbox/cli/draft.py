@@ -19,8 +19,7 @@ from tightbox.evidence.files import open_regular
 from tightbox.evidence.folders import LOG_NAME, Search
 from tightbox.evidence.log import SETUP_MARK, parse_event, read_events, read_lines
 from tightbox.evidence.verify import signer_among, trusted_keys, verify_trial
-from tightbox.netpolicy.draft.propose import Attempts, draft_from
-from tightbox.netpolicy.draft.render import render
+from tightbox.netpolicy.draft import Attempts, draft_from, render
 
 
 def draft(

@@ -1,9 +1,10 @@
-"""Proposes the narrowest rules for what trials tried, and says what it leaves out.
+"""Drafts the narrowest rules for what trials tried, for review, and says what it leaves out.
 
-Text from an event stands in a rule only if it means just itself there. The task loader's own
-readers decide that, so a draft always loads.
+Events are hostile. Their text stands in a rule only if it means just itself there. The task
+loader's own readers decide that, so a draft always loads.
 """
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -12,18 +13,12 @@ from functools import lru_cache
 from itertools import accumulate, groupby
 from pathlib import Path
 
+from tightbox.netpolicy import paths
 from tightbox.netpolicy.addresses import is_public
-from tightbox.netpolicy.decision import Reason, Verdict
-from tightbox.netpolicy.names import is_address
-from tightbox.netpolicy.paths import (
-    BadPath,
-    PathPattern,
-    Reading,
-    RequestPath,
-    covers_every_reading,
-    covers_some_reading,
-    path_readings,
-)
+from tightbox.netpolicy.decision import CURED_BY_A_RULE, Reason, Verdict
+from tightbox.netpolicy.errors import shortened
+from tightbox.netpolicy.names import is_address, join_authority
+from tightbox.netpolicy.paths import Reading, RequestPath
 from tightbox.netpolicy.policy import ASKED_HOST
 from tightbox.netpolicy.presets.match import fits
 from tightbox.netpolicy.presets.registries import REPOSITORY
@@ -56,13 +51,9 @@ _ON_PURPOSE: Mapping[str, str] = {
 }
 # A reason that is not here, such as one from a later version, drafts nothing.
 _DRAFTABLE = {
+    *CURED_BY_A_RULE,  # But for what `_ON_PURPOSE` lists, which comes first.
     Reason.ALLOW_RULE,
     Reason.APPROVED,
-    Reason.HOST_NOT_LISTED,
-    Reason.PORT_NOT_LISTED,
-    Reason.METHOD_NOT_LISTED,
-    Reason.PATH_NOT_LISTED,
-    Reason.DIRECT_ADDRESS,
     Reason.OUTSIDE_PRESET,
     Reason.OVER_BUDGET,
     Reason.NOT_HTTP,
@@ -88,6 +79,15 @@ _PATH = re.compile(r"/[!-~]{0,1000}")
 
 # Well inside what the loader takes, and far beyond what anyone would review.
 MAX_RULE_CHARACTERS = 1_000_000
+
+MAX_COMMENTS = 200
+
+_HEADER = """\
+# A draft. Untrusted code chose every host and path below: review each before you allow it.
+# Events do not show a task's deny rules, mocks, addresses, budgets or on_leak. Keep your own.
+version: 1
+network:"""
+_PLAIN_WORD = re.compile(r"GET|HEAD|POST|PUT|PATCH|DELETE|OPTIONS")
 
 
 @dataclass(frozen=True, slots=True, order=True)
@@ -160,9 +160,9 @@ def _text(event: Mapping[str, object], key: str) -> str:
     return value[:2048] if isinstance(value, str) else ""
 
 
-def _widen(paths: Collection[str], avoiding: Collection[Reading]) -> set[str]:
+def _widen(exact: Collection[str], avoiding: Collection[Reading]) -> set[str]:
     """Widen step by step until few patterns are left. None of them covers a path to avoid."""
-    patterns = set(paths)
+    patterns = set(exact)
     for depth in (None, *range(_MAX_FOLDER_DEPTH, -1, -1)):
         if len(patterns) <= MAX_EXACT_PATHS:
             break
@@ -188,11 +188,13 @@ def _wider(pattern: str, depth: int | None) -> str:
 
 def _stands_for(wider: str, members: set[str], avoiding: Collection[Reading]) -> bool:
     try:
-        pattern = [PathPattern.parse(wider)]
-        readings = [reading for member in members for reading in path_readings(member)]
-    except BadPath:
+        pattern = [paths.PathPattern.parse(wider)]
+        readings = [reading for member in members for reading in paths.path_readings(member)]
+    except paths.BadPath:
         return False
-    return covers_every_reading(pattern, readings) and not covers_some_reading(pattern, avoiding)
+    return paths.covers_every_reading(pattern, readings) and not paths.covers_some_reading(
+        pattern, avoiding
+    )
 
 
 def _presets_like(requests: Iterable[Attempt]) -> Iterator[Preset]:
@@ -220,10 +222,6 @@ def _is_literal_host(host: str) -> bool:
 @lru_cache(maxsize=64)
 def _is_literal_method(method: str) -> bool:
     return len(method) <= 32 and _reads_back(method, read_method)
-
-
-def _is_literal_path(path: str) -> bool:
-    return "*" not in path and bool(_PATH.fullmatch(path)) and _reads_back(path, read_path)
 
 
 def _reads_back(text: str, read: Callable[[Node], object]) -> bool:
@@ -334,18 +332,18 @@ class _HostDraft:
             self._draft.suggestions.append(Proposal(keys, note))
 
     def _rules_for(self, requests: list[Attempt]) -> Iterator[Proposal]:
-        paths: dict[tuple[int, str], set[str]] = defaultdict(set)
+        tried: dict[tuple[int, str], set[str]] = defaultdict(set)
         for request in requests:
             methods = {request.method, "GET", "POST"} if request.websocket else {request.method}
             if cause := self._fault_of(request, methods):
                 self._draft.left_out.setdefault(request, cause)
                 continue
             for method in methods:
-                paths[request.port, method].add(request.path)
+                tried[request.port, method].add(request.path)
 
         # Methods, paths and ports share a rule only where every combination of them was tried.
         methods_at = defaultdict(list)
-        for (port, method), exact in sorted(paths.items()):
+        for (port, method), exact in sorted(tried.items()):
             for pattern in sorted(_widen(exact, self._barred_readings)):
                 methods_at[port, pattern].append(method)
         patterns_of = defaultdict(list)
@@ -366,13 +364,61 @@ class _HostDraft:
             yield Proposal(self._endpoint(*ports) | limits, " ".join(notes))
 
     def _fault_of(self, request: Attempt, methods: set[str]) -> str | None:
-        if REDACTED in request.path:
+        if REDACTED in (path := request.path):
             return "part of the path was redacted"
         if not _is_literal_method(request.method):
             return "no rule can name this method"
-        if not _is_literal_path(request.path):
+        if "*" in path or not (_PATH.fullmatch(path) and _reads_back(path, read_path)):
             return "no pattern matches just this path"
-        for reading in RequestPath(request.path).readings or ():
+        for reading in RequestPath(path).readings or ():
             if any((request.port, method, reading) in self._barred_requests for method in methods):
                 return "the same request was refused or mocked"
         return None
+
+
+def render(draft: Draft) -> str:
+    """As YAML. Whatever came from an event is written as a JSON string, in comments too."""
+    # After "[]", a suggestion would be a syntax error once it was uncommented.
+    lines = [_HEADER, "  allow:" if draft.rules or draft.suggestions else "  allow: []"]
+    for rule in draft.rules:
+        if rule.note:
+            lines.append(f"    # {rule.note}")
+        lines += _block(rule)
+    for suggestion in draft.suggestions[:MAX_COMMENTS]:
+        pairs = (f"{key}: {_value(key, value)}" for key, value in suggestion.keys.items())
+        lines += [f"    # {suggestion.note}", f"    # - {{{', '.join(pairs)}}}"]
+    lines += _rest(len(draft.suggestions))
+    if draft.left_out:
+        lines += ["", "# Not drafted:"]
+        for attempt, cause in list(draft.left_out.items())[:MAX_COMMENTS]:
+            lines.append(f"#   {json.dumps(_subject(attempt))}: {cause}")
+        lines += _rest(len(draft.left_out))
+    return "\n".join(lines) + "\n"
+
+
+def _block(rule: Proposal) -> Iterator[str]:
+    for position, (key, value) in enumerate(rule.keys.items()):
+        start = f"    {' ' if position else '-'} {key}:"
+        if key == "paths" and len(value) > 1:
+            yield start
+            yield from (f"        - {_value(key, path)}" for path in value)
+        else:
+            yield f"{start} {_value(key, value)}"
+
+
+def _value(key: str, value: object) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(_value(key, item) for item in value)}]"
+    is_plain = key in ("preset", "protocol") or _PLAIN_WORD.fullmatch(str(value))
+    return str(value) if is_plain else json.dumps(value)
+
+
+def _subject(attempt: Attempt) -> str:
+    host = shortened(attempt.host)
+    place = join_authority(host, attempt.port) if attempt.port else host
+    return f"{shortened(attempt.method) or attempt.kind} {place}{shortened(attempt.path)}"
+
+
+def _rest(count: int) -> list[str]:
+    hidden = count - MAX_COMMENTS
+    return [f"#   and {hidden} more, which --json lists."] if hidden > 0 else []
