@@ -11,7 +11,7 @@ from typing import Any, Literal, TypedDict
 from tightbox.audits.scratch import scratch_folder
 from tightbox.audits.verdict import Control, Finding, Outcome, Result
 from tightbox.netpolicy.task import Task
-from tightbox.sandboxes.cgroups.delegation import delegate
+from tightbox.sandboxes.cgroups.root import delegate
 from tightbox.sandboxes.native.backend import missing_library
 from tightbox.sandboxes.spawn import AUDITOR, Child
 from tightbox.system.ipc import Channel, ChannelClosed, pack_pickle, unpack_json

@@ -16,7 +16,7 @@ from tightbox.netpolicy.severity import Severity
 from tightbox.proxy.context import NamePool, TrialContext
 from tightbox.proxy.exchange import ClientConnection
 from tightbox.system.ipc import readable
-from tightbox.system.nflog import lost_packets, read_packets
+from tightbox.system.netlink import lost_packets, read_packets
 
 # More wait in the listener's queue.
 MAX_CONNECTIONS = 512

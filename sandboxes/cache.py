@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tightbox.evidence.folders import cache_folder
+from tightbox.system.syscalls import closing_fd
 from tightbox.system.trees import content_of
 
 _KEPT_IDLE_ENTRIES = 4
@@ -161,14 +162,16 @@ def _lock_file(path: Path) -> Path:
     return path.with_name(f"{path.name}.lock")
 
 
+def open_locked(path: Path, access: int, mode: int) -> int:
+    """A descriptor that holds a `flock` on this file, which is made if need be."""
+    with closing_fd(os.open(path, access | os.O_CREAT, 0o600)) as lock:
+        fcntl.flock(lock, mode)
+        return os.dup(lock)
+
+
 def _lock(path: Path, mode: int) -> int:
     while True:
-        lock = os.open(_lock_file(path), os.O_RDWR | os.O_CREAT, 0o600)
-        try:
-            fcntl.flock(lock, mode)
-        except BaseException:
-            os.close(lock)
-            raise
+        lock = open_locked(_lock_file(path), os.O_RDWR, mode)
         # Whoever held it before us may have removed the file.
         if os.fstat(lock).st_nlink:
             return lock
@@ -205,12 +208,6 @@ class Record(NamedTuple):
     """A file's SHA-256, or a link's destination."""
     changed: int
     second_name: str = ""
-
-
-class Difference(NamedTuple):
-    path: str
-    """From the entry."""
-    kind: str
 
 
 def write_manifest(entry: Path, *folders: str, has_subordinates: bool = False) -> None:
@@ -256,8 +253,8 @@ def read_manifest(entry: Path) -> dict[str, Record]:
     return records
 
 
-def differences(entry: Path) -> Iterator[Difference]:
-    """What has changed in an entry since its manifest was written."""
+def differences(entry: Path) -> Iterator[tuple[str, str]]:
+    """Each path in an entry that has changed since its manifest was written, and how."""
     records = read_manifest(entry)
     # Neither listed nor followed: a folder that has become a link leads anywhere.
     replaced: set[str] = set()
@@ -267,12 +264,12 @@ def differences(entry: Path) -> Iterator[Difference]:
             continue
         kind, children = _compare(entry, name, record)
         if kind:
-            yield Difference(name, kind)
+            yield name, kind
         if children is None:
             replaced.add(name)
         for child in children or ():
             if f"{name}/{child}" not in records:
-                yield Difference(f"{name}/{child}", "added")
+                yield f"{name}/{child}", "added"
 
 
 def _compare(entry: Path, name: str, record: Record) -> tuple[str | None, list[str] | None]:

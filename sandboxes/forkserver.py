@@ -21,7 +21,6 @@ from tightbox.sandboxes.native.namespaces import StepFailed, build
 from tightbox.sandboxes.native.seccomp import filter_programs
 from tightbox.system import syscalls
 from tightbox.system.ipc import Channel, ChannelClosed, close_all, unpack_pickle
-from tightbox.system.syscalls import pidfd_open
 
 
 def main() -> None:
@@ -36,7 +35,7 @@ def main() -> None:
     filter_programs(sole_user=os.geteuid() != 0, host_writable=False)
     # A collection in a child would touch, and so copy, every page that it shares with us.
     gc.freeze()
-    itself = pidfd_open(os.getpid())
+    itself = syscalls.pidfd_open(os.getpid())
     cgroups: list[str] = []
     with suppress(ChannelClosed):
         while True:

@@ -13,7 +13,7 @@ from itertools import batched
 
 from tightbox.system import netlink
 from tightbox.system.layout import GATEWAY, NAME_POOL, SANDBOX
-from tightbox.system.nflog import LOG_GROUP, open_packet_log
+from tightbox.system.netlink import payload_equals
 from tightbox.system.syscalls import write_proc
 
 # Neither is a port that it stands in for: a redirect that changes nothing is not marked as one.
@@ -88,7 +88,7 @@ def _set_up_gateway(
         socket.create_server((str(GATEWAY), _PROXY_PORT), backlog=_BACKLOG),
         datagrams,
         socket.create_server((str(GATEWAY), _DNS_PORT), backlog=_BACKLOG),
-        open_packet_log(),
+        netlink.open_packet_log(),
     ]
 
 
@@ -139,13 +139,17 @@ def _install_rules(
         tcp + _port(53) + netlink.redirect(_DNS_PORT),
         *(tcp + match + netlink.redirect(_PROXY_PORT) for match in to_proxy),
     ]
-    log = netlink.log(LOG_GROUP)
+    is_nat = struct.pack("=I", _IPS_DST_NAT)
+    was_redirected = netlink.load("ct", _CT_STATUS) + netlink.equals(is_nat, is_nat)
+    opens_connection = payload_equals(
+        _TRANSPORT_HEADER, 13, bytes([_TCP_SYN]), bytes([_TCP_SYN | _TCP_RST | _TCP_ACK])
+    )
     refusals = [
-        _was_redirected() + netlink.verdict(_ACCEPT),
-        tcp + _opens_connection() + log + netlink.reject(_REJECT_TCP_RESET),
+        was_redirected + netlink.verdict(_ACCEPT),
+        tcp + opens_connection + netlink.log() + netlink.reject(_REJECT_TCP_RESET),
         # What is left of a closed connection is no attempt, and must not raise an alarm.
         tcp + netlink.verdict(_DROP),
-        log + netlink.reject(_REJECT_ICMP, _ICMP_PORT_UNREACHABLE),
+        netlink.log() + netlink.reject(_REJECT_ICMP, _ICMP_PORT_UNREACHABLE),
     ]
     changes = [netlink.table(_TABLE)]
     # With no route, the input and forward chains would never see these packets.
@@ -157,26 +161,15 @@ def _install_rules(
             netlink.request(kernel, netlink.transaction(batch), "the gateway's rules (nftables)")
 
 
-def _field(base: int, offset: int, value: bytes, mask: bytes | None = None) -> bytes:
-    return netlink.load_payload(base, offset, len(value)) + netlink.equals(value, mask)
-
-
 def _protocol(number: int) -> bytes:
     return netlink.load("meta", _META_L4PROTO) + netlink.equals(bytes([number]))
 
 
 def _destination(network: IPv4Network) -> bytes:
-    return _field(_NETWORK_HEADER, 16, network.network_address.packed, network.netmask.packed)
+    return payload_equals(
+        _NETWORK_HEADER, 16, network.network_address.packed, network.netmask.packed
+    )
 
 
 def _port(port: int) -> bytes:
-    return _field(_TRANSPORT_HEADER, 2, port.to_bytes(2))
-
-
-def _opens_connection() -> bytes:
-    return _field(_TRANSPORT_HEADER, 13, bytes([_TCP_SYN]), bytes([_TCP_SYN | _TCP_RST | _TCP_ACK]))
-
-
-def _was_redirected() -> bytes:
-    flag = struct.pack("=I", _IPS_DST_NAT)
-    return netlink.load("ct", _CT_STATUS) + netlink.equals(flag, flag)
+    return payload_equals(_TRANSPORT_HEADER, 2, port.to_bytes(2))

@@ -10,27 +10,20 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from tightbox.sandboxes import messages
 from tightbox.sandboxes.aio import in_task
 from tightbox.sandboxes.errors import CommandError, SandboxError
 from tightbox.sandboxes.init.command import NOT_A_PLAIN_FILE, Command
-from tightbox.sandboxes.messages import (
-    Done,
-    Exited,
-    InitEvent,
-    InitRequest,
-    Refused,
-    SandboxEvent,
-    Started,
-    Usage,
-)
+from tightbox.sandboxes.messages import Exited, InitEvent, InitRequest, SandboxEvent
 from tightbox.system.ipc import ChannelClosed, close_all, pack_pickle
 from tightbox.system.layout import WORKSPACE
+from tightbox.system.syscalls import closing_fd
 
 LOST = "The sandbox ended unexpectedly."
 
 _SECONDS_TO_CLEAR = 5
 
-type _Answer = tuple[Started | Refused | Done, list[int]]
+type _Answer = tuple[messages.Started | messages.Refused | messages.Done, list[int]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +60,7 @@ class InitClient(ABC):
     def __init__(self, channel: ClientChannel, on_event: Callable[[SandboxEvent], None]) -> None:
         self._channel = channel
         self._on_event = on_event
-        self.usage: Usage | None = None
+        self.usage: messages.Usage | None = None
         """As last reported."""
         self._keys = itertools.count()
         self._answers: dict[int, asyncio.Future[_Answer | None]] = {}
@@ -93,11 +86,8 @@ class InitClient(ABC):
     async def _start(self, command: Command) -> Process:
         key = next(self._keys)
         exited = self._exits[key] = asyncio.get_running_loop().create_future()
-        pickled = pack_pickle(command)
-        try:
+        with closing_fd(pack_pickle(command)) as pickled:
             answer = await self._ask({"type": "start", "key": key}, key, [pickled])
-        finally:
-            os.close(pickled)
         event, streams = answer or (None, [])
         if event is None or event["type"] == "refused":
             self._exits.pop(key, None)

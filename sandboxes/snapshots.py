@@ -19,7 +19,7 @@ from typing import Any
 from tightbox.evidence.files import write_atomically
 from tightbox.evidence.folders import key_folder
 from tightbox.netpolicy.credentials import Credential, CredentialKind, CredentialSpec
-from tightbox.sandboxes.cache import remove_tree
+from tightbox.sandboxes.cache import open_locked, remove_tree
 from tightbox.sandboxes.errors import SnapshotError
 
 _FORMAT_VERSION = 1
@@ -108,13 +108,7 @@ def lock_store(mode: int = fcntl.LOCK_SH) -> int:
     store = snapshot_folder()
     store.mkdir(mode=0o700, parents=True, exist_ok=True)
     (store / _OBJECTS).mkdir(exist_ok=True)
-    lock = os.open(store / "lock", os.O_RDONLY | os.O_CREAT, 0o600)
-    try:
-        fcntl.flock(lock, mode)
-    except BaseException:
-        os.close(lock)
-        raise
-    return lock
+    return open_locked(store / "lock", os.O_RDONLY, mode)
 
 
 def new_draft_name() -> Path:
@@ -150,9 +144,8 @@ def _add_maker(folder: Path, trial: str, known: Sequence[Credential]) -> None:
     makers = sorted(lineage.glob("[!.]*"))
     if known and not any(maker.name.endswith(trial) for maker in makers):
         number = int(makers[-1].name.partition("-")[0]) + 1 if makers else 0
-        write_atomically(
-            lineage / f"{number:09}-{trial}", json.dumps([*map(_stored, known)]).encode()
-        )
+        stored = json.dumps([*map(_stored, known)])
+        write_atomically(lineage / f"{number:09}-{trial}", stored.encode())
         for maker in makers[1 : 2 - _MAX_MAKERS]:
             maker.unlink(missing_ok=True)
 
@@ -198,9 +191,8 @@ def _load(name: str) -> Snapshot:
 
 def _read_description(name: str) -> dict[str, Any]:
     with _reading(name):
-        description: dict[str, Any] = json.loads(
-            (snapshot_folder() / name / _DESCRIPTION).read_bytes()
-        )
+        path = snapshot_folder() / name / _DESCRIPTION
+        description: dict[str, Any] = json.loads(path.read_bytes())
         if description["v"] not in (_FORMAT_VERSION, _IMAGE_FORMAT_VERSION):
             raise SnapshotError(f"Snapshot {name} needs a newer tightbox.")
     return description

@@ -106,7 +106,8 @@ class _Search:
             for link, destination in self._links.items()
             if self._shown.isdisjoint(link.parents)
         )
-        added = {folder for _, folder in self._found.values() if not _is_on_system_path(folder)}
+        system_path = SYSTEM_PATH.split(":")
+        added = {folder for _, folder in self._found.values() if str(folder) not in system_path}
         # In the caller's order, and with a system folder only where it would be overshadowed.
         path = dict.fromkeys(
             str(folder)
@@ -159,15 +160,12 @@ class _Search:
         if not (interpreter := _interpreter_in(head, script)):
             return
         self._refuse_user_site(script, head)
-        if (
-            _is_system(script)
-            and shutil.which(interpreter, path=SYSTEM_PATH)
-            and "/" not in interpreter
-        ):
+        is_name = "/" not in interpreter
+        if is_name and _is_system(script) and shutil.which(interpreter, path=SYSTEM_PATH):
             return
         if launched := _PNPM_LAUNCHER.search(head):
             self._add_program(script.parent / launched[1], depth + 1)
-        elif "/" not in interpreter:
+        elif is_name:
             if interpreter not in _IN_ANY_ROOTFS:
                 self.add_by_name(interpreter, depth + 1, beside=script.parent)
         elif not (_is_system(path := Path(interpreter)) and path.name in _IN_ANY_ROOTFS):
@@ -392,7 +390,3 @@ def _ask(command: list[str], environment: Mapping[str, str]) -> str:
 
 def _is_system(path: Path) -> bool:
     return bool(_SYSTEM.match(str(path)))
-
-
-def _is_on_system_path(folder: Path) -> bool:
-    return str(folder) in SYSTEM_PATH.split(":")

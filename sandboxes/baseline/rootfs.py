@@ -19,6 +19,7 @@ from tightbox.sandboxes.layers.helper import id_offset
 from tightbox.sandboxes.layers.layer import FILE, FOLDER, LINK, Item, TreeWriter, chunks_of, item_of
 from tightbox.sandboxes.layers.overlay import is_out_of_reach
 from tightbox.sandboxes.userns import Identity
+from tightbox.system.syscalls import closing_fd
 from tightbox.system.trees import list_files, version_of
 
 BASE = "base"
@@ -98,8 +99,7 @@ class _Copy:
 
 
 def _copy_folder(source: Path, names: list[str], copy: _Copy) -> None:
-    top = os.open(source, os.O_PATH)
-    try:
+    with closing_fd(os.open(source, os.O_PATH)) as top:
         # A system that an ordinary user unpacked has that user in root's place.
         owner = os.fstat(top)
         for name in names:
@@ -113,8 +113,6 @@ def _copy_folder(source: Path, names: list[str], copy: _Copy) -> None:
             elif not f"/{name}".startswith(_KERNEL_FOLDERS):
                 with open(source / name, "rb") as file:
                     copy.add(f"/{name}", item, chunks_of(file.fileno(), item.size))
-    finally:
-        os.close(top)
 
 
 def _copy_tar(source: Path, copy: _Copy) -> None:

@@ -10,10 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from tightbox.sandboxes.cgroups import fs
-from tightbox.sandboxes.cgroups.fs import JOIN
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.system.ipc import close_all
-from tightbox.system.syscalls import unescape_mount_path
+from tightbox.system.syscalls import suppress_errno, unescape_mount_path
 
 _SECONDS_TO_FREEZE = 10
 _SECONDS_TO_EMPTY = 5
@@ -46,9 +45,6 @@ class Place:
     version: int
     controllers: frozenset[str] = frozenset()
     """Those that the folder's children get. On v2 they depend on the folder, so start as none."""
-
-    def beneath(self, name: str) -> "Place":
-        return Place(os.path.join(self.folder, name), self.version, self.controllers)
 
 
 def places_of(pid: int) -> list[Place]:
@@ -103,7 +99,7 @@ class Cgroup:
     def open_handles(self) -> dict[str, int]:
         """New descriptors for `Gauges`. The caller closes them."""
         wanted = {
-            f"{JOIN}{number}": (f"{place.folder}/{_JOIN_FILE[place.version]}", os.O_WRONLY)
+            f"{fs.JOIN}{number}": (f"{place.folder}/{_JOIN_FILE[place.version]}", os.O_WRONLY)
             for number, place in enumerate(self._places)
         }
         for name, controller, file in _GAUGES:
@@ -228,12 +224,9 @@ def _limit_cpu_v1(folder: str, cpus: float) -> None:
             cpus = min(cpus, allowed / int(fs.read(ancestor, "cpu.cfs_period_us")))
     quota, period = _bandwidth(cpus)
     fs.write(folder, "cpu.cfs_period_us", period)
-    try:
+    # An ancestor that this container cannot see may have a tighter quota, which binds instead.
+    with suppress_errno(errno.EINVAL):
         fs.write(folder, "cpu.cfs_quota_us", quota)
-    except OSError as error:
-        # An ancestor that this container cannot see has a tighter quota, which binds instead.
-        if error.errno != errno.EINVAL:
-            raise
 
 
 def _limit_memory_v2(folder: str, memory: int) -> None:

@@ -9,8 +9,9 @@ import signal
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 
-from tightbox.system.syscalls import pidfd_open, pidfd_send_signal
+from tightbox.system.syscalls import closing_fd, pidfd_open, pidfd_send_signal
 
 JOIN = "join-"
 _KERNEL_PARTS = ("kernel_stack", "pagetables", "percpu", "vmalloc")
@@ -19,19 +20,16 @@ HOME_NAME = re.compile(r"tightbox-[0-9a-f]{16}")
 
 
 def read(folder: str, name: str) -> str:
-    with open(os.path.join(folder, name), "rb", buffering=0) as file:
-        return file.readall().decode()
+    return Path(folder, name).read_bytes().decode()
 
 
 def write(folder: str, name: str, value: object) -> None:
     path = os.path.join(folder, name)
-    fd = os.open(path, os.O_WRONLY)
     try:
-        os.write(fd, str(value).encode())
+        with closing_fd(os.open(path, os.O_WRONLY)) as fd:
+            os.write(fd, str(value).encode())
     except OSError as error:
         raise OSError(error.errno, error.strerror, path) from None
-    finally:
-        os.close(fd)
 
 
 def has(folder: str, name: str) -> bool:
@@ -86,14 +84,13 @@ class Gauges:
         text = self._read("peak")
         return int(text) if text else None
 
-    def oom_kills(self) -> int:
-        return counters(self._read("oom")).get("oom_kill", 0)
-
-    def refused_forks(self) -> int:
-        return counters(self._read("forks")).get("max", 0)
-
-    def throttled_periods(self) -> int:
-        return counters(self._read("cpu")).get("nr_throttled", 0)
+    def hits(self) -> dict[str, int]:
+        """For each limit, how often the kernel has killed, refused a fork, or throttled."""
+        return {
+            "memory": counters(self._read("oom")).get("oom_kill", 0),
+            "processes": counters(self._read("forks")).get("max", 0),
+            "cpus": counters(self._read("cpu")).get("nr_throttled", 0),
+        }
 
     def tasks(self) -> int | None:
         """Processes and threads."""
@@ -126,23 +123,13 @@ def _kill(folder: str) -> None:
     if has(folder, "cgroup.kill"):
         write(folder, "cgroup.kill", 1)
         return
+    home = os.fsencode(f"/{HOME_NAME.findall(folder)[-1]}")
     for pid in filter(None, members(folder)):
-        with suppress(OSError):
-            process = pidfd_open(pid)
-            try:
-                # The number may have gone to another process since it was listed.
-                if _is_in_a_home(pid, folder):
-                    pidfd_send_signal(process, signal.SIGKILL)
-            finally:
-                os.close(process)
-
-
-def _is_in_a_home(pid: int, folder: str) -> bool:
-    with open(f"/proc/{pid}/cgroup", "rb") as file:
-        home = HOME_NAME.findall(folder)[-1]
-        return os.fsencode(f"/{home}") in file.read()
+        with suppress(OSError), closing_fd(pidfd_open(pid)) as process:
+            # The number may have gone to another process since it was listed.
+            if home in Path(f"/proc/{pid}/cgroup").read_bytes():
+                pidfd_send_signal(process, signal.SIGKILL)
 
 
 def _thaw(folder: str) -> None:
-    if has(folder, "freezer.state"):
-        write(folder, "freezer.state", "THAWED")
+    write(folder, "freezer.state", "THAWED")

@@ -20,15 +20,11 @@ from tightbox.system import syscalls
 from tightbox.system.layout import WORKSPACE
 
 _MAX_TABLE = 1024 * 1024
+_CHUNK = 1024 * 1024
 
 NOT_A_PLAIN_FILE = errno.ENXIO
-
-_CHUNK = 1024 * 1024
-_OPEN_FLAGS = os.O_NONBLOCK | os.O_NOCTTY
-
 SHELL = ""
 """As a command's program: bash where the sandbox has it, and otherwise sh."""
-
 
 # Those that Python changed or the caller ignored. Exec resets the one that PID 1 handles.
 _UNUSUAL_SIGNALS = {
@@ -58,10 +54,11 @@ class Transfer:
         if os.fstat(file).st_size > self.max_bytes:
             raise OSError(errno.EFBIG, self.path)
         left = self.max_bytes
-        while chunk := os.read(file, _CHUNK):
-            if (left := left - len(chunk)) < 0:
-                raise OSError(errno.EFBIG, self.path)
-            _write_all(1, chunk)
+        with open(1, "wb", closefd=False) as output:
+            while chunk := os.read(file, _CHUNK):
+                if (left := left - len(chunk)) < 0:
+                    raise OSError(errno.EFBIG, self.path)
+                output.write(chunk)
 
     def _write(self) -> None:
         folder = os.path.dirname(self.path)
@@ -71,11 +68,12 @@ class Transfer:
         if self.mode is not None:
             os.fchmod(file, self.mode)
         os.ftruncate(file, 0)
-        while chunk := os.read(0, _CHUNK):
-            _write_all(file, chunk)
+        with open(file, "wb") as output:
+            while chunk := os.read(0, _CHUNK):
+                output.write(chunk)
 
     def _open(self, flags: int) -> int:
-        file = os.open(self.path, flags | _OPEN_FLAGS, 0o666)
+        file = os.open(self.path, flags | os.O_NONBLOCK | os.O_NOCTTY, 0o666)
         status = os.fstat(file)
         if stat.S_ISDIR(status.st_mode):
             raise OSError(errno.EISDIR, self.path)
@@ -86,12 +84,6 @@ class Transfer:
         if is_in_proc or os.path.samestat(status, os.stat("/proc/self/exe")):
             raise OSError(errno.EACCES, self.path)
         return file
-
-
-def _write_all(file: int, data: bytes) -> None:
-    rest = memoryview(data)
-    while rest:
-        rest = rest[os.write(file, rest) :]
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,23 +16,15 @@ import termios
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Protocol
 
 from tightbox.sandboxes.init import monitor
 from tightbox.sandboxes.init.command import Command, Launcher
-from tightbox.sandboxes.init.monitor import MIN_IDLE_PAUSE, LimitMonitor
 from tightbox.sandboxes.messages import InitEvent, InitRequest, Usage
 from tightbox.system.ipc import ChannelClosed, close_all, unpack_pickle
+from tightbox.system.syscalls import closing_fd
 
 _MAX_WAIT = 3600.0
-
-
-@dataclass(slots=True)
-class _Running:
-    key: int
-    failure: int
-    """A pipe that holds the reason, if the command never started."""
 
 
 class InitChannel(Protocol):
@@ -51,10 +43,11 @@ class Init:
     def __init__(self, channel: InitChannel, launcher: Launcher) -> None:
         self._channel = channel
         self._launcher = launcher
-        self._monitor = LimitMonitor(
+        self._monitor = monitor.LimitMonitor(
             launcher.limits, launcher.gauges, self._report_limit, self._kill_largest_tree
         )
-        self._running: dict[int, _Running] = {}
+        self._running: dict[int, tuple[int, int]] = {}
+        """By process id: a command's key, and a pipe that says why if it never started."""
         self._last_key = 0
         self._has_children = False
         self._is_paused = False
@@ -77,7 +70,7 @@ class Init:
                 pause = _MAX_WAIT
                 if self._has_children:
                     # A command that has only just been forked has used nothing yet.
-                    pause = self._monitor.check() if was_busy else MIN_IDLE_PAUSE
+                    pause = self._monitor.check() if was_busy else monitor.MIN_IDLE_PAUSE
                 was_busy = self._has_children
                 for ready, _ in selector.select(min(left, pause)):
                     if ready.fd == woken:
@@ -95,8 +88,7 @@ class Init:
             case "start":
                 self._start(request["key"], unpack_pickle(fds[0]))
             case "signal":
-                for pid in self._group_leaders(request["key"]):
-                    _signal_group(pid, request["signal"])
+                self._signal(request["key"], request["signal"])
             case "kill":
                 self._kill(request["key"])
             case "clear":
@@ -128,17 +120,22 @@ class Init:
             return
         if pid == 0:
             self._launcher.execute(command, key, theirs, report)
-        self._running[pid] = _Running(key, failure)
+        self._running[pid] = key, failure
         self._has_children = True
         self._channel.send({"type": "started", "key": key}, ours)
         close_all([each for each in opened if each != failure])
 
-    def _group_leaders(self, key: int) -> list[int]:
-        return [pid for pid, running in self._running.items() if running.key == key]
+    def _signal(self, key: int, number: int) -> None:
+        for pid in (pid for pid, (its_key, _) in self._running.items() if its_key == key):
+            try:
+                os.killpg(pid, number)
+            except ProcessLookupError:
+                # It has not made its session yet.
+                with suppress(ProcessLookupError):
+                    os.kill(pid, number)
 
     def _kill(self, key: int) -> None:
-        for pid in self._group_leaders(key):
-            _signal_group(pid, signal.SIGKILL)
+        self._signal(key, signal.SIGKILL)
         monitor.kill_tree(key, self._last_key, keep_stopped=self._is_paused)
         self._reap(os.WNOHANG)
 
@@ -150,34 +147,26 @@ class Init:
         if self._has_children:
             self._monitor.check()
         monitor.signal_everything(signal.SIGKILL)
-        self._reap(0 if os.getpid() == 1 else os.WNOHANG)
+        self._reap(0 if monitor.has_own_processes() else os.WNOHANG)
 
     def _reap(self, options: int) -> None:
         try:
             while (ended := os.waitpid(-1, options))[0]:
                 if running := self._running.pop(ended[0], None):
-                    self._report_exit(running, os.waitstatus_to_exitcode(ended[1]))
+                    self._report_exit(*running, os.waitstatus_to_exitcode(ended[1]))
         except ChildProcessError:
             self._has_children = False
 
-    def _report_exit(self, running: _Running, code: int) -> None:
+    def _report_exit(self, key: int, pipe: int, code: int) -> None:
         # A limit is reported before the exit that it caused.
         self._monitor.check()
         if code and self._monitor.disk_is_full:
             self._report_limit("disk")
-        try:
-            failure = os.read(running.failure, 256)
-        except BlockingIOError:
-            failure = b""
-        os.close(running.failure)
-        self._channel.send(
-            {
-                "type": "exited",
-                "key": running.key,
-                "code": code if code >= 0 else 128 - code,
-                "failure": json.loads(failure) if failure else None,
-            }
-        )
+        failure = None
+        with closing_fd(pipe), suppress(BlockingIOError):
+            failure = json.loads(os.read(pipe, 256) or "null")
+        code = code if code >= 0 else 128 - code
+        self._channel.send({"type": "exited", "key": key, "code": code, "failure": failure})
 
     def _report_limit(self, name: str) -> None:
         # Once for each command that is started, so a workload cannot fill the channel.
@@ -209,12 +198,3 @@ def _streams(command: Command, opened: list[int]) -> tuple[list[int], list[int]]
         ours.append(our_end)
         theirs.append(their_end)
     return ours, theirs
-
-
-def _signal_group(pid: int, number: int) -> None:
-    try:
-        os.killpg(pid, number)
-    except ProcessLookupError:
-        # It has not made its session yet.
-        with suppress(ProcessLookupError):
-            os.kill(pid, number)

@@ -16,7 +16,7 @@ from contextlib import suppress
 
 from tightbox.sandboxes.cgroups.fs import Gauges
 from tightbox.sandboxes.spec import GIB, ResolvedLimits
-from tightbox.system.syscalls import has_exited, pidfd_open
+from tightbox.system.syscalls import closing_fd, has_exited, pidfd_open
 
 _MARK_LINE = b"Max realtime timeout"
 _DYING_MILLISECONDS = 2000
@@ -43,7 +43,7 @@ def mark_tree(key: int) -> None:
 
 
 def signal_everything(number: int) -> None:
-    if _has_own_processes():
+    if has_own_processes():
         with suppress(ProcessLookupError):
             os.kill(-1, number)
 
@@ -102,13 +102,13 @@ def _resident_pages(pid: int) -> int:
     return 0
 
 
-def _has_own_processes() -> bool:
+def has_own_processes() -> bool:
     # Without a PID namespace, as under one sabotage, the other processes are the host's.
     return os.getpid() == 1
 
 
 def _processes() -> list[int]:
-    names = os.listdir("/proc") if _has_own_processes() else []
+    names = os.listdir("/proc") if has_own_processes() else []
     return [int(name) for name in names if name.isdigit() and name != "1"]
 
 
@@ -131,8 +131,8 @@ def _newest_process() -> bytes:
 
 
 def _wait_for(pid: int) -> None:
-    with suppress(OSError), open(pidfd_open(pid), "rb", buffering=0) as process:
-        has_exited(process.fileno(), _DYING_MILLISECONDS)
+    with suppress(OSError), closing_fd(pidfd_open(pid)) as process:
+        has_exited(process, _DYING_MILLISECONDS)
 
 
 def _read(path: str) -> bytes:
@@ -162,7 +162,7 @@ class LimitMonitor:
         self._gauges = gauges
         self._on_hit = on_hit
         self._on_process_limit = on_process_limit
-        self._counts = self._read_counts()
+        self._counts = gauges.hits()
         self._own_disk = self._disk()[0]
         self._at_limit_since: float | None = None
         self._room = 0
@@ -171,7 +171,7 @@ class LimitMonitor:
 
     def check(self) -> float:
         """Returns the seconds until the next check is due."""
-        counts, self._counts = self._counts, self._read_counts()
+        counts, self._counts = self._counts, self._gauges.hits()
         for name, count in self._counts.items():
             if count > counts[name]:
                 self._on_hit(name)
@@ -185,13 +185,6 @@ class LimitMonitor:
     def peak(self, largest_process: int) -> int:
         """A short burst can fall between two checks. Then the lower of two bounds stands for it."""
         return max(self._max_seen, min(largest_process, self._gauges.peak() or largest_process))
-
-    def _read_counts(self) -> dict[str, int]:
-        return {
-            "memory": self._gauges.oom_kills(),
-            "processes": self._gauges.refused_forks(),
-            "cpus": self._gauges.throttled_periods(),
-        }
 
     def _check_processes(self) -> None:
         if self._at_limit_since and time.monotonic() > self._at_limit_since + _AT_LIMIT_SECONDS:

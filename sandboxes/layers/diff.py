@@ -10,26 +10,15 @@ import hashlib
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from tightbox.sandboxes.layers.layer import (
-    ADDED,
-    CHANGED,
-    FILE,
-    FOLDER,
-    GONE,
-    LINK,
-    LISTING,
-    REMOVED,
-    Item,
-    Layer,
-    parent_of,
-    read_listing,
-    with_parents,
-)
+from tightbox.sandboxes.layers import layer
+from tightbox.sandboxes.layers.layer import FILE, FOLDER, GONE, LINK, Item, Layer, parent_of
 from tightbox.sandboxes.layers.overlay import Area, Copies, Stage, Underlay
+
+ADDED, CHANGED, REMOVED = "added", "changed", "removed"
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +31,7 @@ class LayerContext:
     lowers: Mapping[str, str]
     id_offset: int
     max_bytes: int
-    generated: frozenset[str] = field(default_factory=frozenset)
+    generated: frozenset[str] = frozenset()
     """Files that every sandbox starts with, though no baseline holds them."""
 
     def inventory(self, handles: Mapping[str, int], beneath: str = "") -> Inventory:
@@ -69,7 +58,9 @@ class Inventory:
         self.baseline: Lower = self.underlay("system", "fixture", "setup")
         self._start = self.underlay(*context.lowers)
         snapshot = context.lowers.get("snapshot")
-        self._inherited = read_listing(Path(snapshot).with_name(LISTING)) if snapshot else {}
+        self._inherited = (
+            layer.read_listing(Path(snapshot).with_name(layer.LISTING)) if snapshot else {}
+        )
         copies = Copies(context.areas, context.scaffold, self._start)
         self._scaffold = copies.scaffold
         self._written = copies.written(self.stage.read(context.max_bytes + copies.size, beneath))
@@ -114,20 +105,20 @@ class Inventory:
 
     def _merge(self) -> Layer:
         replaced = self._replaced()
-        layer: Layer = {}
+        merged: Layer = {}
         lost: set[str] = set()
         for path, item in self._inherited.items():
             parent = parent_of(path)
             if path not in self.stage.areas and (parent in replaced or parent in lost):
                 lost.add(path)
             elif f"{path}/".startswith(self._beneath):
-                layer[path] = item
+                merged[path] = item
         for path, item in {**self._vanished(replaced), **self._written}.items():
             if changed := self._judge(path, item):
-                layer[path] = changed
+                merged[path] = changed
             else:
-                layer.pop(path, None)
-        return layer
+                merged.pop(path, None)
+        return merged
 
     def _replaced(self) -> set[str]:
         """Paths beneath which nothing of the lower layers shows any more."""
@@ -172,13 +163,13 @@ class Inventory:
             return item
         return item._replace(change=CHANGED if existed else ADDED)
 
-    def _pruned(self, layer: Layer) -> Layer:
+    def _pruned(self, merged: Layer) -> Layer:
         """Without the folders that neither changed nor hold anything that did."""
-        needed = (path for path, item in layer.items() if item.change or item.kind != FOLDER)
+        needed = (path for path, item in merged.items() if item.change or item.kind != FOLDER)
         # The way to a mount's own folder may lie wholly in the lower layers.
         return {
-            path: layer.get(path) or self.baseline.item(path) or Item(FOLDER, 0o755)
-            for path in sorted(with_parents(needed))
+            path: merged.get(path) or self.baseline.item(path) or Item(FOLDER, 0o755)
+            for path in sorted(layer.with_parents(needed))
         }
 
 

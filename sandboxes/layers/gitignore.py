@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import struct
 from collections.abc import Collection, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import TYPE_CHECKING, Any
 
 from tightbox.sandboxes.layers.layer import chunks_of
@@ -41,9 +41,7 @@ class IgnoreRules:
         self._folders: dict[str, bool] = {"": False}
         self._environments: dict[str, bool] = {"": False}
         self._staged = _tracked_among(paths, workspace)
-        self._index = b""
-        with unless_vanished(), fixture.open(f"{WORKSPACE}/.git/index") as file:
-            self._index = b"".join(chunks_of(file, _MAX_INDEX))
+        self._index = _read(fixture.open(f"{WORKSPACE}/.git/index"), _MAX_INDEX)
 
     def leave_out(self, path: str, *, is_in_fixture: bool) -> bool:
         if ".git" in path.split("/"):
@@ -58,7 +56,7 @@ class IgnoreRules:
     def _is_in_environment(self, path: str) -> bool:
         folder = path.rpartition("/")[0]
         if folder not in self._environments:
-            is_one = bool(self._read(f"{folder}/pyvenv.cfg"))
+            is_one = bool(self._text(f"{folder}/pyvenv.cfg"))
             self._environments[folder] = is_one or self._is_in_environment(folder)
         return self._environments[folder]
 
@@ -87,17 +85,16 @@ class IgnoreRules:
         if folder not in self._rules:
             files = [f"{folder}/.gitignore"] if folder else [".git/info/exclude", ".gitignore"]
             patterns: list[Any] = []
-            for line in "\n".join(map(self._read, files)).replace("\r\n", "\n").split("\n"):
+            for line in "\n".join(map(self._text, files)).replace("\r\n", "\n").split("\n"):
                 # git passes over a pattern that it cannot read.
                 with suppress(Exception):
                     patterns += GitIgnoreSpec.from_lines([line]).patterns
             self._rules[folder] = GitIgnoreSpec(patterns)
         return self._rules[folder]
 
-    def _read(self, path: str) -> str:
-        with unless_vanished(), open_file(self._workspace, path) as file:
-            return os.pread(file, _MAX_RULES, 0).decode("utf-8-sig", "surrogateescape")
-        return ""
+    def _text(self, path: str) -> str:
+        data = _read(open_file(self._workspace, path), _MAX_RULES)
+        return data.decode("utf-8-sig", "surrogateescape")
 
 
 def _tracked_among(paths: Collection[str], workspace: int) -> set[str]:
@@ -112,15 +109,16 @@ def _tracked_among(paths: Collection[str], workspace: int) -> set[str]:
 
 def _indexes(workspace: int) -> Iterator[bytes]:
     """The index and, if it is split, the shared part that it names."""
-    yield (index := _read(workspace, "index"))
+    yield (index := _read(open_file(workspace, ".git/index"), _MAX_SIZE))
     start = index.rfind(b"link\0") + len(b"linkSIZE")
     for size in _DIGEST_SIZES:
-        yield _read(workspace, f"sharedindex.{index[start : start + size].hex()}")
+        shared = f".git/sharedindex.{index[start : start + size].hex()}"
+        yield _read(open_file(workspace, shared), _MAX_SIZE)
 
 
-def _read(workspace: int, name: str) -> bytes:
-    with unless_vanished(), open_file(workspace, f".git/{name}") as file:
-        return b"".join(chunks_of(file, _MAX_SIZE))
+def _read(opening: AbstractContextManager[int], max_bytes: int) -> bytes:
+    with unless_vanished(), opening as file:
+        return b"".join(chunks_of(file, max_bytes))
     return b""
 
 

@@ -16,7 +16,6 @@ from tightbox.sandboxes.messages import ChildChannel, ChildEvent, ChildRequest
 from tightbox.sandboxes.userns import Identity, enter_user_namespace
 from tightbox.system import syscalls
 from tightbox.system.ipc import Channel, ChannelClosed, pack_json, unpack_json
-from tightbox.system.syscalls import pidfd_open, pidfd_send_signal
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ class FileJob[Result](ABC):
             helper.close()
             if process is not None:
                 with suppress(ProcessLookupError):
-                    pidfd_send_signal(process, signal.SIGKILL)
+                    syscalls.pidfd_send_signal(process, signal.SIGKILL)
                 os.close(process)
 
 
@@ -58,7 +57,7 @@ def run_job(
     job: FileJob[object], channel: Channel[ChildEvent, ChildRequest], handles: Mapping[str, int]
 ) -> None:
     """Runs in a child of the fork server."""
-    channel.send({"type": "working"}, [pidfd_open(os.getpid())])
+    channel.send({"type": "working"}, [syscalls.pidfd_open(os.getpid())])
     try:
         if not (job.identity.privileged or job.identity.caller_owns_files):
             enter_user_namespace(job.identity)

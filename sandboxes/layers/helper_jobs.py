@@ -17,33 +17,12 @@ from typing import Any, TypedDict
 from tightbox.netpolicy.artifacts import ArtifactPatterns
 from tightbox.sandboxes.cache import FILES, remove_tree, write_manifest
 from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.layers import layer, overlay
 from tightbox.sandboxes.layers.diff import Inventory, LayerContext
 from tightbox.sandboxes.layers.gitignore import IgnoreRules
 from tightbox.sandboxes.layers.helper import FileJob, id_offset
-from tightbox.sandboxes.layers.layer import (
-    FILE,
-    FOLDER,
-    LINK,
-    LISTING,
-    Item,
-    Layer,
-    Opener,
-    chunks_of,
-    item_of,
-    open_to_owner,
-    read_listing,
-    write_file,
-    write_layer,
-    write_listing,
-)
-from tightbox.sandboxes.layers.overlay import (
-    MAX_DEPTH,
-    MAX_PATH,
-    Underlay,
-    is_out_of_reach,
-    open_file,
-    unless_vanished,
-)
+from tightbox.sandboxes.layers.layer import FILE, FOLDER, LINK, LISTING, Item, chunks_of
+from tightbox.sandboxes.layers.overlay import MAX_DEPTH, MAX_PATH, Underlay, is_out_of_reach
 from tightbox.sandboxes.spec import size_text
 from tightbox.sandboxes.userns import Identity
 from tightbox.system.layout import WORKSPACE
@@ -90,7 +69,7 @@ class KeepAsLayer(FileJob[None]):
     entry: Path
 
     def run(self, handles: Mapping[str, int]) -> None:
-        inventory = _require_complete(self.layers.inventory(handles), self.layers)
+        inventory = _whole_inventory(self.layers, handles)
         _write(self.identity, self.entry, inventory.layer, inventory.open)
 
 
@@ -103,13 +82,13 @@ class KeepAsSnapshot(FileJob[SnapshotMade]):
     draft: Path
 
     def run(self, handles: Mapping[str, int]) -> SnapshotMade:
-        inventory = _require_complete(self.layers.inventory(handles), self.layers)
-        layer = inventory.layer
-        content = [(path, item.essence) for path, item in layer.items() if item.change]
+        inventory = _whole_inventory(self.layers, handles)
+        items = inventory.layer
+        content = [(path, item.essence) for path, item in items.items() if item.change]
         name = hashlib.sha256(ascii((self.baseline_digest, content)).encode()).hexdigest()[:32]
-        files = {item.content: (path, item) for path, item in layer.items() if item.kind == FILE}
+        files = {item.content: (path, item) for path, item in items.items() if item.kind == FILE}
         if not self.draft.with_name(name).is_dir():
-            write_listing(self.draft / LISTING, layer)
+            layer.write_listing(self.draft / LISTING, items)
             (self.draft / OBJECTS).mkdir()
             for path, item in files.values():
                 self._store(inventory, path, item)
@@ -124,7 +103,7 @@ class KeepAsSnapshot(FileJob[SnapshotMade]):
             os.link(shared, own)
         except OSError:
             with inventory.open(path) as file:
-                digest = write_file(None, str(own), chunks_of(file, item.size))
+                digest = layer.write_file(None, str(own), chunks_of(file, item.size))
             if digest != item.content:
                 raise OSError(errno.EBUSY, "a file changed while it was read", path) from None
             with suppress(OSError):
@@ -139,15 +118,15 @@ class UnpackSnapshot(FileJob[None]):
     entry: Path
 
     def run(self, handles: Mapping[str, int]) -> None:
-        layer = read_listing(self.snapshot / LISTING)
+        items = layer.read_listing(self.snapshot / LISTING)
 
         @contextmanager
         def open_object(path: str) -> Iterator[int]:
-            with open(self.snapshot / OBJECTS / layer[path].content, "rb") as file:
+            with open(self.snapshot / OBJECTS / items[path].content, "rb") as file:
                 yield file.fileno()
 
-        _write(self.identity, self.entry, layer, open_object)
-        write_listing(self.entry / LISTING, layer)
+        _write(self.identity, self.entry, items, open_object)
+        layer.write_listing(self.entry / LISTING, items)
 
 
 @dataclass(frozen=True)
@@ -176,14 +155,15 @@ class RemoveTrees(FileJob[None]):
                 remove_tree(folder)
 
 
-def _write(identity: Identity, entry: Path, layer: Layer, open_file: Opener) -> None:
+def _write(identity: Identity, entry: Path, items: layer.Layer, open_file: layer.Opener) -> None:
     if identity.caller_owns_files:
-        write_layer(entry / FILES, open_to_owner(layer), None, open_file)
+        layer.write_layer(entry / FILES, layer.open_to_owner(items), None, open_file)
     else:
-        write_layer(entry / FILES, layer, id_offset(identity), open_file)
+        layer.write_layer(entry / FILES, items, id_offset(identity), open_file)
 
 
-def _require_complete(inventory: Inventory, layers: LayerContext) -> Inventory:
+def _whole_inventory(layers: LayerContext, handles: Mapping[str, int]) -> Inventory:
+    inventory = layers.inventory(handles)
     if skipped := inventory.skipped:
         raise SandboxError(
             f"{skipped[0][:80]}... is over {MAX_DEPTH} folders deep or {MAX_PATH} bytes long"
@@ -230,7 +210,7 @@ class ExportArtifacts(FileJob[list[dict[str, Any]]]):
             elif item.size > bundle.room or number >= _MAX_ARTIFACTS:
                 exported.append({"path": path, "reason": TOO_LARGE})
             else:
-                with open_file(workspace, path) as file:
+                with overlay.open_file(workspace, path) as file:
                     exported.append({"path": path, "at": bundle.add(chunks_of(file, item.size))})
         return sorted(exported, key=lambda each: each["path"])
 
@@ -241,7 +221,7 @@ def _listed(workspace: int, patterns: ArtifactPatterns) -> Iterator[tuple[str, I
         parent = waiting.pop()
         folder = open_beneath(workspace, parent, os.O_RDONLY | os.O_DIRECTORY)
         for name in os.listdir(folder):
-            path, item = parent + name, item_of(folder, name, 0)
+            path, item = parent + name, layer.item_of(folder, name, 0)
             if item.kind != FOLDER:
                 if patterns.matches(path):
                     yield path, item
@@ -278,7 +258,7 @@ class ExportEdits(FileJob[list[dict[str, Any]]]):
             elif sum(item.size for item in (before, after) if item) > bundle.room:
                 exported.append({"path": relative, "reason": TOO_LARGE})
             elif before or after:
-                with unless_vanished():
+                with overlay.unless_vanished():
                     old = before and _version(bundle, fixture, path, before)
                     new = after and _version(bundle, inventory, path, after)
                     exported.append({"path": relative, "before": old, "after": new})

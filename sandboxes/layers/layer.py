@@ -14,18 +14,16 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from tightbox.system.syscalls import open_beneath
+from tightbox.system.syscalls import closing_fd, open_folder, suppress_errno
 
 FILE, FOLDER, LINK, PIPE, GONE = "file", "folder", "link", "pipe", "gone"
-ADDED, CHANGED, REMOVED = "added", "changed", "removed"
 LISTING = "files.jsonl"
 
 _KINDS = {stat.S_IFREG: FILE, stat.S_IFDIR: FOLDER, stat.S_IFLNK: LINK, stat.S_IFIFO: PIPE}
 _CHUNK = 1024 * 1024
 _OVERFLOW_ID = 65534
-
 _SET_ID = stat.S_ISUID | stat.S_ISGID
-_ZEROS = bytes(1024 * 1024)
+_ZEROS = bytes(_CHUNK)
 
 
 class Item(NamedTuple):
@@ -131,12 +129,10 @@ class TreeWriter:
         return self
 
     def __exit__(self, failure: object, *_: object) -> None:
-        try:
+        with closing_fd(self._top):
             for path in sorted(self._folders, reverse=True) if failure is None else ():
                 with self._place(path) as (folder, name):
                     self._set_attributes(folder, name, self._folders[path])
-        finally:
-            os.close(self._top)
 
     def add(self, path: str, item: Item, content: Iterable[bytes] = ()) -> str:
         """Returns a file's digest, as it was written."""
@@ -172,34 +168,26 @@ class TreeWriter:
         parent, _, name = path.rpartition("/")
         if parent not in self._folders:
             self.add(parent, Item(FOLDER, 0o755))
-        folder = open_beneath(self._top, parent.lstrip("/"), os.O_PATH | os.O_DIRECTORY)
-        try:
+        with open_folder(self._top, parent.lstrip("/")) as folder:
             yield folder, name or "."
-        finally:
-            os.close(folder)
 
     def _set_attributes(self, folder: int, name: str, item: Item) -> None:
         if self._id_offset is not None:
             owner = item.user + self._id_offset, item.group + self._id_offset
-            try:
+            # The host may no longer grant that id.
+            with suppress_errno(errno.EINVAL):
                 os.chown(name, *owner, dir_fd=folder, follow_symlinks=False)
-            except OSError as error:
-                # The host no longer grants that id.
-                if error.errno != errno.EINVAL:
-                    raise
         if item.kind != LINK:
-            os.chmod(
-                name, item.mode if item.kind == FOLDER else item.mode & ~_SET_ID, dir_fd=folder
-            )
+            mode = item.mode if item.kind == FOLDER else item.mode & ~_SET_ID
+            os.chmod(name, mode, dir_fd=folder)
         os.utime(name, ns=(item.time, item.time), dir_fd=folder, follow_symlinks=False)
 
 
 def write_file(folder: int | None, name: str, content: Iterable[bytes]) -> str:
     """Make a new file, with holes for long runs of zeros. Returns its digest."""
     digest = hashlib.sha256()
-    with open(
-        os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder), "wb"
-    ) as file:
+    fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
+    with open(fd, "wb") as file:
         for chunk in content:
             digest.update(chunk)
             if chunk == _ZEROS:

@@ -15,24 +15,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import NamedTuple
 
-from tightbox.sandboxes.layers.layer import (
-    FILE,
-    FOLDER,
-    GONE,
-    Item,
-    Layer,
-    digest_of,
-    item_of,
-    parent_of,
-    with_parents,
-)
-from tightbox.system.syscalls import open_beneath
+from tightbox.sandboxes.layers import layer
+from tightbox.sandboxes.layers.layer import FILE, FOLDER, GONE, Item, Layer, item_of, parent_of
+from tightbox.system.syscalls import closing_fd, open_beneath, open_folder, suppress_errno
 
 # Room is left for the folder that a layer is written to.
 MAX_PATH = 3072
 MAX_DEPTH = 256
-
-_VANISHED = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EINVAL, errno.ENXIO)
 
 
 class Area(NamedTuple):
@@ -84,9 +73,8 @@ class Stage:
 
     def _list(self, area: Area, path: str) -> Layer:
         relative = area.upper + path.removeprefix(area.target)
-        folder = open_beneath(self._fd, relative, os.O_RDONLY | os.O_DIRECTORY)
         children: Layer = {}
-        try:
+        with open_folder(self._fd, relative, os.O_RDONLY) as folder:
             if area.lowers and not area.is_copy and path != area.target and _is_opaque(folder):
                 self.opaque.add(path)
             for name in os.listdir(folder):
@@ -96,8 +84,6 @@ class Stage:
                 elif child not in self.areas:
                     with unless_vanished():
                         children[child] = item_of(folder, name, self._id_offset)
-        finally:
-            os.close(folder)
         return children
 
     def _add_digests(self, found: Layer, max_bytes: int) -> None:
@@ -109,7 +95,7 @@ class Stage:
                 inode = os.fstat(file).st_ino
                 if inode not in known and size <= max_bytes:
                     max_bytes -= size
-                    known[inode] = digest_of(file, size)
+                    known[inode] = layer.digest_of(file, size)
                 found[path] = found[path]._replace(content=known.get(inode, ""))
             if not found[path].content:
                 self.unread.append(path)
@@ -128,23 +114,15 @@ def is_out_of_reach(path: str) -> bool:
 
 @contextmanager
 def open_file(folder: int, path: str) -> Iterator[int]:
-    file = open_beneath(folder, path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
-    try:
+    with closing_fd(open_beneath(folder, path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)) as file:
         if not stat.S_ISREG(os.fstat(file).st_mode):
             raise OSError(errno.EINVAL, "not a regular file", path)
         yield file
-    finally:
-        os.close(file)
 
 
-@contextmanager
-def unless_vanished() -> Iterator[None]:
+def unless_vanished() -> AbstractContextManager[None]:
     """A running workload may remove or replace what has just been listed."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in _VANISHED:
-            raise
+    return suppress_errno(errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EINVAL, errno.ENXIO)
 
 
 def _is_opaque(folder: int) -> bool:
@@ -181,16 +159,13 @@ class Underlay:
     def names(self, path: str) -> list[str]:
         names: set[str] = set()
         for root in self._merged(path):
-            folder = open_beneath(root, self._relative(path), os.O_RDONLY | os.O_DIRECTORY)
-            try:
+            with open_folder(root, self._relative(path), os.O_RDONLY) as folder:
                 names.update(os.listdir(folder))
-            finally:
-                os.close(folder)
         return [name for name in sorted(names) if self.item(f"{path}/{name}")]
 
     def digest(self, path: str, item: Item) -> str:
         with self.open(path) as file:
-            return digest_of(file, item.size)
+            return layer.digest_of(file, item.size)
 
     @contextmanager
     def open(self, path: str) -> Iterator[int]:
@@ -201,19 +176,14 @@ class Underlay:
             yield file
 
     def _top(self, path: str) -> tuple[int, Item] | None:
-        if path in self._areas:
-            return None
-        return next(self._versions(path), None)
+        return None if path in self._areas else next(self._versions(path), None)
 
     def _versions(self, path: str) -> Iterator[tuple[int, Item]]:
         parent, _, name = path.rpartition("/")
         for root in self._merged(parent):
             try:
-                folder = open_beneath(root, self._relative(parent), os.O_PATH | os.O_DIRECTORY)
-                try:
+                with open_folder(root, self._relative(parent)) as folder:
                     item = item_of(folder, name, self._id_offset)
-                finally:
-                    os.close(folder)
             except (FileNotFoundError, PermissionError):
                 continue
             yield root, item
@@ -270,7 +240,7 @@ class Copies:
 
     def _only(self, paths: Iterable[str], listing: Layer) -> Layer:
         """Of the copied areas, only these paths and the folders above them."""
-        needed = with_parents(paths)
+        needed = layer.with_parents(paths)
         return {
             path: item
             for path, item in listing.items()
@@ -286,13 +256,10 @@ def _outline(item: Item) -> Item:
 
 
 def holds_attributes(folder: str) -> bool:
-    try:
+    with suppress_errno(errno.EOPNOTSUPP):
         os.setxattr(folder, "user.probe", b"")
-    except OSError as error:
-        if error.errno != errno.EOPNOTSUPP:
-            raise
-        return False
-    return True
+        return True
+    return False
 
 
 def copy_tree(source: str, copy: str) -> None:
@@ -310,36 +277,29 @@ def copy_tree(source: str, copy: str) -> None:
         elif status.st_nlink > 1 and first_names.setdefault(status.st_ino, new) != new:
             os.link(first_names[status.st_ino], new, follow_symlinks=False)
         else:
-            _copy_entry(old, new, status)
+            if stat.S_ISLNK(status.st_mode):
+                os.symlink(os.readlink(old), new)
+            elif stat.S_ISREG(status.st_mode):
+                _copy_file(old, new, status.st_size)
+            else:
+                os.mknod(new, status.st_mode)
             _set_attributes(new, status)
     # Last, since filling a folder moves its time.
     for new, status in folders:
         _set_attributes(new, status)
 
 
-def _copy_entry(old: str, new: str, status: os.stat_result) -> None:
-    if stat.S_ISLNK(status.st_mode):
-        os.symlink(os.readlink(old), new)
-    elif stat.S_ISREG(status.st_mode):
-        with open(old, "rb", buffering=0) as source, open(new, "xb", buffering=0) as copy:
-            _copy_data(source.fileno(), copy.fileno())
-            copy.truncate(status.st_size)
-    else:
-        os.mknod(new, status.st_mode)
-
-
-def _copy_data(source: int, copy: int) -> None:
-    place = 0
-    try:
-        while True:
-            place = os.lseek(source, place, os.SEEK_DATA)
-            end = os.lseek(source, place, os.SEEK_HOLE)
-            os.lseek(copy, place, os.SEEK_SET)
-            place += os.sendfile(copy, source, place, end - place)
-    except OSError as error:
-        # No data is left.
-        if error.errno != errno.ENXIO:
-            raise
+def _copy_file(old: str, new: str, size: int) -> None:
+    with open(old, "rb", buffering=0) as reader, open(new, "xb", buffering=0) as writer:
+        source, copy, place = reader.fileno(), writer.fileno(), 0
+        # Until no data is left.
+        with suppress_errno(errno.ENXIO):
+            while True:
+                place = os.lseek(source, place, os.SEEK_DATA)
+                end = os.lseek(source, place, os.SEEK_HOLE)
+                os.lseek(copy, place, os.SEEK_SET)
+                place += os.sendfile(copy, source, place, end - place)
+        writer.truncate(size)
 
 
 def _set_attributes(path: str, status: os.stat_result) -> None:

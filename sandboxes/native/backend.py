@@ -6,7 +6,6 @@ import os
 import signal
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, cast
 
@@ -18,7 +17,7 @@ from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.init_client import InitClient
 from tightbox.sandboxes.layers.diff import LayerContext
 from tightbox.sandboxes.layers.helper import FileJob, id_offset
-from tightbox.sandboxes.layers.layer import Item, Layer
+from tightbox.sandboxes.layers.layer import Item
 from tightbox.sandboxes.layers.overlay import Area, open_file
 from tightbox.sandboxes.messages import ChildChannel, InitEvent, InitRequest, SandboxEvent
 from tightbox.sandboxes.native.grader_links import REPORT
@@ -34,40 +33,36 @@ _REMEDIES = {
     "or newer with overlayfs and, in a container, an unmasked /proc.",
     "seccomp": "The kernel needs CONFIG_SECCOMP_FILTER, and the host libseccomp 2.5.2 or newer.",
 }
-
-
-@dataclass(frozen=True, slots=True)
-class SandboxFiles:
-    """A sandbox's files, which outlive its processes. All beneath these descriptors is hostile."""
-
-    root: int
-    stage: int
-    workspace: int
-    """A detached, read-only mount."""
-    namespace: int
-    areas: tuple[Area, ...]
-    scaffold: Layer
-
-    @property
-    def handles(self) -> dict[str, int]:
-        return {"root": self.root, "stage": self.stage, "workspace": self.workspace}
+# By the sysctl, and the value of it, that forbids them.
+_USER_NAMESPACE_REMEDIES = {
+    ("user/max_user_namespaces", "0"): "User namespaces are off. "
+    "Run: sudo sysctl user.max_user_namespaces=15000",
+    ("kernel/unprivileged_userns_clone", "0"): "User namespaces are off for ordinary users. "
+    "Run: sudo sysctl kernel.unprivileged_userns_clone=1",
+    ("kernel/apparmor_restrict_unprivileged_userns", "1"): "AppArmor restricts user namespaces on "
+    "this host. Allow them for tightbox's own launcher, once: "
+    "tightbox doctor --apparmor-setup | sudo sh",
+}
 
 
 class NativeSandbox(InitClient):
-    """The supervisor's handle on a native sandbox."""
+    """The supervisor's handle on a native sandbox, whose files outlive its processes."""
 
     _channel: Channel[InitRequest, InitEvent]
 
     def __init__(
         self,
         channel: Channel[InitRequest, InitEvent],
-        init: int,
-        files: SandboxFiles,
+        fds: list[int],
         on_event: Callable[[SandboxEvent], None],
     ) -> None:
         super().__init__(channel, on_event)
-        self._init = init
-        self.files = files
+        self._init, self.root, stage, workspace, self._namespace, document = fds
+        self.handles = {"root": self.root, "stage": stage, "workspace": workspace}
+        """All beneath these is hostile. The workspace is a detached, read-only mount."""
+        described = unpack_json(document)
+        self.areas = tuple(Area(*fields) for fields in described["areas"])
+        self.scaffold = {path: Item(*fields) for path, fields in described["scaffold"].items()}
         self._is_released = False
 
     @classmethod
@@ -84,27 +79,19 @@ class NativeSandbox(InitClient):
                 on_network(listeners)
             finally:
                 close_all(listeners)
-            init, root, stage, workspace, namespace, document = await _expect(channel, "ready")
+            fds = await _expect(channel, "ready")
         except BaseException:
             channel.close()
             raise
-        described = unpack_json(document)
-        areas = tuple(Area(*fields) for fields in described["areas"])
-        scaffold = {path: Item(*fields) for path, fields in described["scaffold"].items()}
-        files = SandboxFiles(root, stage, workspace, namespace, areas, scaffold)
         # PID 1 has taken over the builder's channel.
-        return cls(cast("Channel[InitRequest, InitEvent]", channel), init, files, on_event)
-
-    @property
-    def root(self) -> int:
-        return self.files.root
+        return cls(cast("Channel[InitRequest, InitEvent]", channel), fds, on_event)
 
     async def release(self) -> None:
         await self.discard()
         if not self._is_released:
             self._is_released = True
             # Whoever closes the last descriptor waits while the kernel frees the files.
-            await in_thread(lambda: close_all([*self.files.handles.values(), self.files.namespace]))
+            await in_thread(lambda: close_all([*self.handles.values(), self._namespace]))
 
     async def _end(self) -> None:
         with suppress(ProcessLookupError):
@@ -142,11 +129,11 @@ class NativeBackend(Backend):
         self._builder = self._supervisor.fork()
 
     async def run_file_job[T](self, job: FileJob[T], **more: int) -> T:
-        handles = {**self.sandbox.files.handles, **more}
+        handles = {**self.sandbox.handles, **more}
         return await job.result_from(self._supervisor.start_file_job(job, handles))
 
     async def lend_workspace(self) -> Mapping[str, int]:
-        return {"workspace": self.sandbox.files.workspace}
+        return {"workspace": self.sandbox.handles["workspace"]}
 
     def cut_links(self) -> Any:
         with open_file(self.sandbox.root, REPORT[1:]) as file:
@@ -174,8 +161,8 @@ class NativeBackend(Backend):
             close_all(list(handles.values()))
         self.sandbox = await NativeSandbox.when_ready(channel, build.on_network, build.on_event)
         self.layers = LayerContext(
-            self.sandbox.files.areas,
-            self.sandbox.files.scaffold,
+            self.sandbox.areas,
+            self.sandbox.scaffold,
             spec.lowers,
             id_offset(spec.identity),
             limits.apparent_disk,
@@ -220,26 +207,11 @@ def explain_failed_step(step: str | None, problem: str, sysctl: Path = Path("/pr
 
 
 def _user_namespace_remedy(sysctl: Path) -> str:
-    if _setting(sysctl / "user/max_user_namespaces") == "0":
-        return "User namespaces are off. Run: sudo sysctl user.max_user_namespaces=15000"
-    if _setting(sysctl / "kernel/unprivileged_userns_clone") == "0":
-        return (
-            "User namespaces are off for ordinary users. "
-            "Run: sudo sysctl kernel.unprivileged_userns_clone=1"
-        )
-    if _setting(sysctl / "kernel/apparmor_restrict_unprivileged_userns") == "1":
-        return (
-            "AppArmor restricts user namespaces on this host. Allow them for tightbox's own "
-            "launcher, once: tightbox doctor --apparmor-setup | sudo sh"
-        )
+    for (name, value), remedy in _USER_NAMESPACE_REMEDIES.items():
+        with suppress(OSError):
+            if (sysctl / name).read_text().strip() == value:
+                return remedy
     return (
         "Something forbids user namespaces here. In a container, that is usually its seccomp "
         "or AppArmor profile: run tightbox on the host, or in a privileged container."
     )
-
-
-def _setting(path: Path) -> str | None:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return None

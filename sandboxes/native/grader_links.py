@@ -13,15 +13,9 @@ from dataclasses import dataclass
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.layers.overlay import is_out_of_reach, unless_vanished
 from tightbox.sandboxes.spec import SandboxSpec
-from tightbox.system import syscalls
+from tightbox.system import paths, syscalls
 from tightbox.system.layout import GRADER_FOLDER, WORKSPACE
-from tightbox.system.paths import (
-    enclosing_mount,
-    is_within,
-    link_destination,
-    link_destination_in,
-    resolution_steps,
-)
+from tightbox.system.paths import enclosing_mount, is_within, link_destination, resolution_steps
 
 TRIAL_FOLDER = "/trial"
 REPORT = f"{TRIAL_FOLDER}/cut-links.json"
@@ -85,7 +79,7 @@ class LinkSanitiser:
         os.close(tree)
 
     def _given_destination(self, path: str) -> str | None:
-        return link_destination_in(self._baseline, path.removeprefix(WORKSPACE))
+        return paths.link_destination_in(self._baseline, path.removeprefix(WORKSPACE))
 
     def _find(self, top: str) -> Iterator[tuple[str, str]]:
         deadline = time.monotonic() + _MAX_SECONDS

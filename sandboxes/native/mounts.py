@@ -22,17 +22,7 @@ from tightbox.sandboxes.userns import Identity, IdRange, open_user_namespace
 from tightbox.system import syscalls
 from tightbox.system.layout import WORKSPACE
 from tightbox.system.paths import enclosing_mount, link_destination_in, resolution_steps
-from tightbox.system.syscalls import (
-    MS_BIND,
-    MS_NODEV,
-    MS_NOEXEC,
-    MS_NOSUID,
-    MS_PRIVATE,
-    MS_RDONLY,
-    MS_REC,
-    MS_REMOUNT,
-    mount_points,
-)
+from tightbox.system.syscalls import MS_BIND, MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_RDONLY, MS_REC
 
 _INERT = MS_NOSUID | MS_NODEV | MS_NOEXEC
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
@@ -125,8 +115,8 @@ def stage_root(
     spec: SandboxSpec, layers: Mapping[str, int], mount_proc: Callable[[str], None]
 ) -> list[Area]:
     """Leaves the stage as the working folder, with the new root in `_ROOT` and /proc in `_PROC`."""
-    syscalls.mount("none", "/", None, MS_REC | MS_PRIVATE)
-    host_mounts = mount_points()
+    syscalls.mount("none", "/", None, MS_REC | syscalls.MS_PRIVATE)
+    host_mounts = syscalls.mount_points()
     syscalls.mount("tmpfs", _STAGE, "tmpfs", MS_NOSUID | MS_NODEV, "mode=755")
     # Relative paths keep the host's out of the mount options, which the workload can read.
     os.chdir(_STAGE)
@@ -140,7 +130,7 @@ def stage_root(
     for folder in spec.borrowed:
         _borrow(areas, folder, host_mounts)
     for folder in _HOST_SETTINGS if spec.borrowed else ():
-        if os.path.isdir(folder) and not os.path.islink(folder):
+        if _is_folder(folder):
             _empty_folder(areas, folder, 0o755)
     fixture = _folders("fixture", f"system/base{WORKSPACE}")[:1]
     _overlay(areas, WORKSPACE, fixture, owner=spec.identity.id)
@@ -163,7 +153,7 @@ def _limit_stage(spec: SandboxSpec, copied_bytes: int, copied_files: int) -> Non
     own = sum(-(-len(file.content) // _PAGE) * _PAGE for file in spec.files)
     size = spec.limits.disk + own + copied_bytes
     files = spec.limits.files + 256 + copied_files
-    flags = MS_REMOUNT | MS_NOSUID | MS_NODEV
+    flags = syscalls.MS_REMOUNT | MS_NOSUID | MS_NODEV
     syscalls.mount("tmpfs", ".", None, flags, f"size={size},nr_inodes={files}")
 
 
@@ -333,7 +323,7 @@ def _pin_parents(top: str, targets: Sequence[str]) -> None:
     if pinned := sorted(each for each in folders if each.startswith(f"{top}/")):
         cover = syscalls.open_tree(top)
         for folder in pinned:
-            syscalls.mount(folder, folder, None, syscalls.MS_BIND | syscalls.MS_REC)
+            syscalls.mount(folder, folder, None, MS_BIND | MS_REC)
         syscalls.move_mount(cover, top)
 
 

@@ -29,7 +29,6 @@ from tightbox.sandboxes.userns import enter_user_namespace
 from tightbox.system import syscalls
 from tightbox.system.ipc import Channel, close_all, pack_json
 from tightbox.system.layout import HOSTNAME
-from tightbox.system.syscalls import CLONE_NEWCGROUP, pidfd_open
 
 # CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID and SETUID: what package tools need of root.
 # They count only towards ids that the sandbox's user namespace maps.
@@ -133,14 +132,14 @@ def build(
         enter_user_namespace(identity)
         # No sooner: subordinate ids are mapped by a set-id program.
         isolation.forbid_new_privileges()
-        os.unshare(os.CLONE_NEWUTS | CLONE_NEWCGROUP)
+        os.unshare(os.CLONE_NEWUTS | syscalls.CLONE_NEWCGROUP)
         isolation.isolate_ipc()
     with _step("network"):
         isolation.isolate_network()
     # A process cannot enter a new PID namespace itself: its first child becomes PID 1 there.
     with _step("process namespace"):
         isolation.isolate_processes()
-        builder = pidfd_open(os.getpid())
+        builder = syscalls.pidfd_open(os.getpid())
         is_builder = os.fork() != 0
     if is_builder:
         # Meanwhile PID 1 makes the files. It is not ready until this process has ended.
@@ -189,7 +188,7 @@ def build(
             syscalls.load_seccomp_filter(program)
 
     # PID 1, confined. No command has run yet.
-    fds = [pidfd_open(os.getpid()), *files]
+    fds = [syscalls.pidfd_open(os.getpid()), *files]
     channel.send({"type": "ready"}, fds)
     close_all(fds)
     Init(cast("Channel[InitEvent, InitRequest]", channel), launcher).serve(spec.time_limit)
@@ -198,7 +197,7 @@ def build(
 def _make_root(
     spec: SandboxSpec, isolation: Isolation, sources: mounts.Sources, workspace: int | None
 ) -> list[int]:
-    """Returns the descriptors of `SandboxFiles`, then a document that describes the stage."""
+    """Returns descriptors for `NativeSandbox`. The last is a document that describes the stage."""
     areas = mounts.stage_root(spec, sources.layers, isolation.mount_proc)
     stage = os.open(".", os.O_PATH)
     # Python must never load code from the workload's files into this process.

@@ -6,7 +6,7 @@ import sys
 from tests.lab.callers import open_interpreter_to_other_users
 from tests.lab.network import MORE_ADDRESSES
 from tightbox.audits.lab.namespace import enter_lab
-from tightbox.sandboxes.cgroups.delegation import delegate
+from tightbox.sandboxes.cgroups.root import delegate
 
 
 def enter_test_lab():

@@ -14,11 +14,10 @@ from pathlib import Path
 import pytest
 
 from tests.lab.callers import eventually
-from tightbox.sandboxes.cgroups import cgroup, delegation
+from tightbox.sandboxes.cgroups import cgroup, root
 from tightbox.sandboxes.cgroups.cgroup import Place, locate, places_of
-from tightbox.sandboxes.cgroups.delegation import delegate
 from tightbox.sandboxes.cgroups.fs import Gauges, sweep
-from tightbox.sandboxes.cgroups.root import CgroupHome, explain
+from tightbox.sandboxes.cgroups.root import CgroupHome, delegate, explain
 from tightbox.sandboxes.errors import SandboxError
 
 MIB = 2**20
@@ -104,7 +103,7 @@ def test_a_memory_hog_is_killed_and_its_neighbour_is_not(home, guest):
     limited = "memory" in home.mechanisms
     assert tight.start(hog).wait() == (-signal.SIGKILL if limited else 0)
     assert roomy.start(hog).wait() == 0
-    assert (tight.gauges.oom_kills(), roomy.gauges.oom_kills()) == (int(limited), 0)
+    assert (tight.gauges.hits()["memory"], roomy.gauges.hits()["memory"]) == (int(limited), 0)
 
 
 def test_memory_tells_private_from_shared_and_leaves_out_the_page_cache(home, guest, tmp_path):
@@ -132,7 +131,7 @@ def test_forks_beyond_the_limit_are_refused(home, guest):
         f"    except BlockingIOError: pass\n{WAIT}"
     )
     expected = (5, 6) if "processes" in home.mechanisms else (None, 0)
-    assert (box.gauges.tasks(), box.gauges.refused_forks()) == expected
+    assert (box.gauges.tasks(), box.gauges.hits()["processes"]) == expected
 
 
 def test_a_busy_loop_is_throttled(home, guest):
@@ -141,10 +140,10 @@ def test_a_busy_loop_is_throttled(home, guest):
     began = time.monotonic()
     assert box.start(loop).wait() == 0
     if "cpus" not in home.mechanisms:
-        assert box.gauges.throttled_periods() == 0
+        assert box.gauges.hits()["cpus"] == 0
         return
     assert time.monotonic() - began > 1
-    assert box.gauges.throttled_periods() > 0
+    assert box.gauges.hits()["cpus"] > 0
     asyncio.run(box.cgroup.remove())
     assert box.cgroup.cpu_seconds() > 0.14
 
@@ -199,7 +198,7 @@ def test_removal_waits_for_killed_processes_even_frozen_ones(home, guest):
     for _ in range(2):
         asyncio.run(box.cgroup.remove())
     assert not any(map(os.path.exists, paths))
-    assert (box.gauges.memory(), box.gauges.tasks(), box.gauges.oom_kills()) == (None, None, 0)
+    assert (box.gauges.memory(), box.gauges.tasks(), box.gauges.hits()["memory"]) == (None, None, 0)
 
 
 def test_threads_get_cgroups_of_their_own(home):
@@ -269,10 +268,10 @@ def test_a_fork_server_that_is_gone_gets_an_empty_home():
 
 
 def test_systemd_is_never_asked_from_the_lab(monkeypatch):
-    monkeypatch.setattr(delegation, "runs_here", lambda: True)
+    monkeypatch.setattr(root, "runs_here", lambda: True)
     monkeypatch.setattr(subprocess, "Popen", lambda *_, **__: pytest.fail("It ran a program."))
-    assert delegation.start_scope(os.getpid()) is None
-    assert delegation.has_delegated("/cg/some.scope") is None
+    assert root.start_scope(os.getpid()) is None
+    assert root.has_delegated("/cg/some.scope") is None
     delegate(os.getpid())
 
 
@@ -313,6 +312,6 @@ def test_cgroups_are_found_under_their_mounts(memberships, mounts, places):
 )
 def test_the_remedy_fits_the_host(monkeypatch, own, has_systemd, delegated, advice):
     monkeypatch.setattr(os, "geteuid", lambda: 1000)
-    monkeypatch.setattr(delegation, "runs_here", lambda: has_systemd)
-    monkeypatch.setattr(delegation, "shares_our_pids", lambda: True)
+    monkeypatch.setattr(root, "runs_here", lambda: has_systemd)
+    monkeypatch.setattr(root, "shares_our_pids", lambda: True)
     assert advice in explain({"cpu"}, own, delegated=delegated)

@@ -1,7 +1,7 @@
 import socket
 
 from tightbox.system import netlink
-from tightbox.system.nflog import read_packets
+from tightbox.system.netlink import read_packets
 
 
 def test_a_payload_that_overstates_its_length_ends_with_its_message():

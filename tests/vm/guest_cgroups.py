@@ -13,8 +13,7 @@ import pytest
 
 from tests.lab.callers import eventually
 from tightbox.sandboxes.cgroups.cgroup import unified_folder
-from tightbox.sandboxes.cgroups.delegation import delegate
-from tightbox.sandboxes.cgroups.root import CgroupHome
+from tightbox.sandboxes.cgroups.root import CgroupHome, delegate
 
 EVERYTHING = dict.fromkeys(("cpus", "memory", "processes", "pause"), "cgroup-v2")
 ROOMY = {"cpus": 1, "memory": 2**28, "processes": 32}
@@ -33,8 +32,8 @@ print(json.dumps([home.mechanisms, home.remedy, home.paths]))
 home.close()
 """
 WITHOUT_SYSTEMD = """
-from tightbox.sandboxes.cgroups import delegation
-delegation.runs_here = lambda: False
+from tightbox.sandboxes.cgroups import root
+root.runs_here = lambda: False
 """
 ENTER_LAB = "from tightbox.audits.lab.namespace import enter_lab; enter_lab()\n"
 

@@ -1,27 +1,31 @@
-"""Encodes and sends the few fixed netlink messages that make a gateway. See netlink(7).
+"""Encodes the few fixed netlink(7) messages that make a gateway, and reads its packet log.
 
 pyroute2 takes longer to encode these than all the rest of a sandbox takes to start, and would add
 its memory to every PID 1. The tests read the result back with it.
 """
 
+import errno
 import os
 import socket
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from ipaddress import IPv4Address
+
+from tightbox.system.syscalls import suppress_errno
 
 ROUTE, NETFILTER = 0, 12
 HEADER = struct.Struct("=IHHII")
 ATTRIBUTE = struct.Struct("=HH")
 
-NLM_F_ACK, _NLM_F_EXCL, _NLM_F_CREATE, _NLM_F_APPEND = 0x4, 0x200, 0x400, 0x800
-
 _NLM_F_REQUEST = 0x1
+_NLM_F_ACK, _NLM_F_EXCL, _NLM_F_CREATE, _NLM_F_APPEND = 0x4, 0x200, 0x400, 0x800
 _NLA_F_NESTED = 0x8000
 _NLMSG_ERROR = 2
 
 # Links, addresses, neighbours and routes, after rtnetlink(7).
-_NEW = NLM_F_ACK | _NLM_F_CREATE | _NLM_F_EXCL
+_NEW = _NLM_F_ACK | _NLM_F_CREATE | _NLM_F_EXCL
 _RTM_NEWLINK, _RTM_NEWADDR, _RTM_NEWROUTE, _RTM_NEWNEIGH = 16, 20, 24, 28
 _IFLA_ADDRESS, _IFLA_IFNAME, _IFLA_LINKINFO, _IFLA_NET_NS_FD = 1, 3, 18, 28
 _IFLA_INFO_KIND, _IFLA_INFO_DATA = 1, 2
@@ -49,6 +53,17 @@ _PREROUTING = 0
 _VERDICT_REGISTER, _REGISTER = 0, 1
 _EQUAL = 0
 
+# The log of packets that the gateway rejected, after linux/netfilter/nfnetlink_log.h.
+_LOG_GROUP = 0
+_NFULNL_MSG_PACKET = 0x400
+_NFULNL_MSG_CONFIG = 0x401
+_NFULA_CFG_CMD, _NFULA_CFG_MODE, _NFULA_CFG_QTHRESH = 1, 2, 5
+_NFULA_PAYLOAD = 9
+_CMD_BIND, _COPY_PACKET = 1, 2
+_SO_MEMINFO = 55
+_SK_MEMINFO_DROPS = 8
+_PROTOCOLS = {1: "icmp", 2: "igmp", 6: "tcp", 17: "udp"}
+
 
 def attribute(kind: int, value: bytes | str) -> bytes:
     data = value.encode() + b"\0" if isinstance(value, str) else value
@@ -74,7 +89,7 @@ def connect(protocol: int) -> socket.socket:
 def request(kernel: socket.socket, messages: Sequence[bytes], subject: str) -> None:
     """Raises `OSError`, naming `subject`, unless each that asks for an answer was carried out."""
     kernel.send(b"".join(messages))
-    for _ in (each for each in messages if HEADER.unpack_from(each)[2] & NLM_F_ACK):
+    for _ in (each for each in messages if HEADER.unpack_from(each)[2] & _NLM_F_ACK):
         # The kernel has answered before `send` returns, so a missing answer is an error too.
         reply = kernel.recv(65536, socket.MSG_DONTWAIT)
         (code,) = struct.unpack_from("=i", reply, HEADER.size)
@@ -95,7 +110,7 @@ def veth(own: tuple[str, bytes], peer: tuple[str, bytes], peer_namespace: int) -
 
 
 def up(link: int) -> bytes:
-    return message(_RTM_NEWLINK, NLM_F_ACK, _link(link, _IFF_UP))
+    return message(_RTM_NEWLINK, _NLM_F_ACK, _link(link, _IFF_UP))
 
 
 def point_to_point(link: int, own: IPv4Address, peer: IPv4Address) -> bytes:
@@ -155,16 +170,16 @@ def load(source: str, key: int) -> bytes:
     return _expression(source, _REGISTER, key)
 
 
-def load_payload(base: int, offset: int, length: int) -> bytes:
-    return _expression("payload", _REGISTER, base, offset, length)
-
-
 def equals(value: bytes, mask: bytes | None = None) -> bytes:
     compare = _expression("cmp", _REGISTER, _EQUAL, _value(value))
     if mask is None:
         return compare
     operands = _value(mask), _value(bytes(len(mask)))
     return _expression("bitwise", _REGISTER, _REGISTER, len(mask), *operands) + compare
+
+
+def payload_equals(base: int, offset: int, value: bytes, mask: bytes | None = None) -> bytes:
+    return _expression("payload", _REGISTER, base, offset, len(value)) + equals(value, mask)
 
 
 def redirect(port: int) -> bytes:
@@ -177,8 +192,8 @@ def verdict(code: int) -> bytes:
     return _expression("immediate", _VERDICT_REGISTER, data)
 
 
-def log(group: int) -> bytes:
-    return _expression("log", group.to_bytes(2))
+def log() -> bytes:
+    return _expression("log", _LOG_GROUP.to_bytes(2))
 
 
 def reject(kind: int, icmp_code: int = 0) -> bytes:
@@ -187,7 +202,7 @@ def reject(kind: int, icmp_code: int = 0) -> bytes:
 
 def _change(kind: int, *attributes: bytes) -> bytes:
     family = struct.pack(">BBH", socket.AF_INET, 0, 0)
-    flags = NLM_F_ACK | _NLM_F_CREATE | _NLM_F_APPEND
+    flags = _NLM_F_ACK | _NLM_F_CREATE | _NLM_F_APPEND
     return message(_SUBSYSTEM << 8 | kind, flags, family, *attributes)
 
 
@@ -209,3 +224,64 @@ def _value(data: bytes) -> list[bytes]:
 
 def _number(kind: int, number: int) -> bytes:
     return attribute(kind, number.to_bytes(4, signed=True))
+
+
+@dataclass(frozen=True, slots=True)
+class Packet:
+    protocol: str
+    address: str
+    port: int | None
+    payload: bytes
+
+
+def open_packet_log() -> socket.socket:
+    """Subscribe to this network namespace's rejected packets."""
+    kernel = connect(NETFILTER)
+    kernel.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024 * 1024)
+    body = (
+        struct.pack(">BBH", socket.AF_INET, 0, _LOG_GROUP)
+        + attribute(_NFULA_CFG_CMD, bytes([_CMD_BIND]))
+        + attribute(_NFULA_CFG_MODE, struct.pack(">IBx", 0xFFFF, _COPY_PACKET))
+        # Deliver each packet at once. The default batches them for up to a second.
+        + attribute(_NFULA_CFG_QTHRESH, struct.pack(">I", 1))
+    )
+    subscription = message(_NFULNL_MSG_CONFIG, _NLM_F_ACK, body)
+    request(kernel, [subscription], "the packet log (nfnetlink_log)")
+    return kernel
+
+
+def read_packets(kernel: socket.socket, at_most: int) -> Iterator[Packet]:
+    with suppress(BlockingIOError):
+        for _ in range(at_most):
+            # An overrun is announced once, and counted by `lost_packets`.
+            with suppress_errno(errno.ENOBUFS):
+                yield from map(parse_packet, _payloads(kernel.recv(0x20000, socket.MSG_DONTWAIT)))
+
+
+def lost_packets(kernel: socket.socket) -> int:
+    """How many rejected packets found the socket full."""
+    counters = kernel.getsockopt(socket.SOL_SOCKET, _SO_MEMINFO, 4 * (_SK_MEMINFO_DROPS + 1))
+    return memoryview(counters).cast("I")[_SK_MEMINFO_DROPS]
+
+
+def parse_packet(data: bytes) -> Packet:
+    if len(data) < 20:
+        return Packet("unknown", "0.0.0.0", None, data)
+    protocol = _PROTOCOLS.get(data[9], f"ip-{data[9]}")
+    transport = data[4 * (data[0] & 0xF) :]
+    has_port = protocol in ("tcp", "udp") and len(transport) >= 4
+    port = int.from_bytes(transport[2:4]) if has_port else None
+    return Packet(protocol, str(IPv4Address(data[16:20])), port, data[20:])
+
+
+def _payloads(data: bytes) -> Iterator[bytes]:
+    start = 0
+    while start + HEADER.size <= len(data):
+        size, kind, *_ = HEADER.unpack_from(data, start)
+        at, end = start + HEADER.size + 4, min(start + size, len(data))
+        while kind == _NFULNL_MSG_PACKET and at + ATTRIBUTE.size <= end:
+            length, field = ATTRIBUTE.unpack_from(data, at)
+            if field == _NFULA_PAYLOAD:
+                yield data[at + ATTRIBUTE.size : min(at + length, end)]
+            at += max(length + -length % 4, ATTRIBUTE.size)
+        start += max(size + -size % 4, HEADER.size)

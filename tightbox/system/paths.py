@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-from tightbox.system.syscalls import open_beneath
+from tightbox.system.syscalls import open_folder, suppress_errno
 
 # A hostile chain of links can be 40 long, with 2,000 names in each.
 _MAX_STEPS = 1024
@@ -38,23 +38,16 @@ def resolution_steps(path: str) -> Iterator[str]:
 
 def link_destination(path: str) -> str | None:
     """None if it is no link."""
-    try:
+    with suppress_errno(errno.EINVAL, errno.ENOENT, errno.ENOTDIR):
         return os.readlink(path)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOENT, errno.ENOTDIR):
-            raise
     return None
 
 
 def link_destination_in(layer: int, path: str) -> str | None:
     """None if the layer has no link at that very path."""
     parent, _, name = path.lstrip("/").rpartition("/")
-    with suppress(OSError):
-        folder = open_beneath(layer, parent, os.O_PATH | os.O_DIRECTORY)
-        try:
-            return os.readlink(name, dir_fd=folder)
-        finally:
-            os.close(folder)
+    with suppress(OSError), open_folder(layer, parent) as folder:
+        return os.readlink(name, dir_fd=folder)
     return None
 
 

@@ -11,7 +11,7 @@ import select
 import signal
 import struct
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 LIBSECCOMP = "libseccomp.so.2"
 
@@ -67,10 +67,13 @@ _syscall, _memfd_create = _libc.syscall, _libc.memfd_create
 
 
 def _call(name: str, subject: object, *arguments: int | str | bytes | None) -> int:
-    result: int = _libc.syscall(_number(name), *map(_as_argument, arguments))
+    result = _syscall(*map(_as_argument, (syscall_number(name), *arguments)))
+    return _checked(result, f"{name}: ", subject)
+
+
+def _checked(result: int, prefix: str = "", subject: object = None) -> int:
     if result < 0:
-        code = ctypes.get_errno()
-        raise OSError(code, f"{name}: {os.strerror(code)}", subject)
+        raise OSError(code := ctypes.get_errno(), prefix + os.strerror(code), subject)
     return result
 
 
@@ -78,21 +81,17 @@ def syscall(name: str, *arguments: int | str | bytes | None) -> int:
     return _call(name, None, *arguments)
 
 
-def syscall_number(name: str) -> int:
-    return _number(name).value
-
-
 @functools.cache
-def _number(name: str) -> ctypes.c_long:
+def syscall_number(name: str) -> int:
     # libseccomp knows each architecture's numbers, and older C libraries lack the newer calls.
     # Not through pyseccomp, whose import runs ldconfig twice.
-    return ctypes.c_long(ctypes.CDLL(LIBSECCOMP).seccomp_syscall_resolve_name(name.encode()))
+    return int(ctypes.CDLL(LIBSECCOMP).seccomp_syscall_resolve_name(name.encode()))
 
 
 def look_up_calls() -> None:
     """Once in the fork server, to spare each of its children."""
     for name in _WRAPPED.split():
-        _number(name)
+        syscall_number(name)
     _has_close_range()
 
 
@@ -116,10 +115,8 @@ def pivot_root(new_root: str, put_old: str) -> None:
 
 def open_tree(path: str, *, follow: bool = True) -> int:
     """A detached copy of the mounts at and beneath `path`."""
-    flags = (
-        _OPEN_TREE_CLONE | _AT_RECURSIVE | os.O_CLOEXEC | (0 if follow else _AT_SYMLINK_NOFOLLOW)
-    )
-    return _call("open_tree", path, _AT_FDCWD, path, flags)
+    flags = _OPEN_TREE_CLONE | _AT_RECURSIVE | (0 if follow else _AT_SYMLINK_NOFOLLOW)
+    return _call("open_tree", path, _AT_FDCWD, path, flags | os.O_CLOEXEC)
 
 
 def mount_setattr(tree: int, path: str, attributes: int, user_namespace: int = 0) -> None:
@@ -137,6 +134,28 @@ def open_beneath(folder: int, path: str, flags: int) -> int:
     """Open `path` from `folder`, through no link and no `..` that leaves it."""
     how = struct.pack("=3Q", flags | os.O_CLOEXEC, 0, _RESOLVE_BENEATH | _RESOLVE_NO_SYMLINKS)
     return _call("openat2", path, folder, path or ".", how, len(how))
+
+
+def open_folder(top: int, path: str, flags: int = os.O_PATH) -> AbstractContextManager[int]:
+    """`open_beneath`, for a `with` block. Only with O_RDONLY can the folder be listed."""
+    return closing_fd(open_beneath(top, path, flags | os.O_DIRECTORY))
+
+
+@contextmanager
+def closing_fd(fd: int) -> Iterator[int]:
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+@contextmanager
+def suppress_errno(*codes: int) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in codes:
+            raise
 
 
 def prctl(option: int, value: int | bytes) -> None:
@@ -166,10 +185,8 @@ def idle_child(namespaces: int) -> Iterator[int]:
     stack = ctypes.create_string_buffer(_IDLE_STACK)
     top = ctypes.c_void_p((ctypes.addressof(stack) + _IDLE_STACK) & ~0xF)
     flags = namespaces | os.CLONE_VM | signal.SIGCHLD
-    child: int = _libc.clone(_libc.sleep, top, flags, ctypes.c_void_p(_IDLE_SECONDS))
-    if child < 0:
-        code = ctypes.get_errno()
-        raise OSError(code, f"clone: {os.strerror(code)}")
+    child = _libc.clone(_libc.sleep, top, flags, ctypes.c_void_p(_IDLE_SECONDS))
+    _checked(child, "clone: ")
     try:
         yield child
     finally:
@@ -230,12 +247,6 @@ def has_exited(process: int, milliseconds: int | None) -> bool:
     ending = select.poll()
     ending.register(process)
     return bool(ending.poll(milliseconds))
-
-
-def _checked(result: int) -> int:
-    if result < 0:
-        raise OSError(code := ctypes.get_errno(), os.strerror(code))
-    return result
 
 
 def mount_points() -> list[str]:

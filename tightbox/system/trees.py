@@ -14,7 +14,6 @@ type Listing = list[tuple[str, os.stat_result]]
 
 # Raise this when what a cached copy of a folder holds changes, so that each is rebuilt.
 _CACHE_LAYOUT = 3
-_CHUNK = 1024 * 1024
 
 
 class FileReplaced(OSError):
@@ -84,11 +83,7 @@ def content_of(path: str, mode: int) -> str:
     """A file's SHA-256, a link's destination, or "" for anything else."""
     if not stat.S_ISREG(mode):
         return os.readlink(path) if stat.S_ISLNK(mode) else ""
-    digest = hashlib.sha256()
     with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb", 0) as file:
-        status = os.fstat(file.fileno())
-        if not stat.S_ISREG(status.st_mode):
+        if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
             raise FileReplaced(0, "it changed while it was read", path)
-        while chunk := file.read(min(status.st_size + 1, _CHUNK)):
-            digest.update(chunk)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -18,12 +18,12 @@ if sys.argv[2] == "in the lab":
     from tightbox.sandboxes.userns import IdRange
     from tightbox.sandboxes.userns import enter_as_sole_user
     enter_as_sole_user(*([IdRange(own, own, 1)] for own in (os.geteuid(), os.getegid())))
-print(*(each.path for each in differences(pathlib.Path(sys.argv[1]))))
+print(*(path for path, _ in differences(pathlib.Path(sys.argv[1]))))
 """
 
 
 def answers(caller, entry):
-    found = {" ".join(each.path for each in differences(entry))}
+    found = {" ".join(path for path, _ in differences(entry))}
     for where in ("outside", "in the lab"):
         command = [sys.executable, "-c", COMPARE, entry, where]
         found.add(subprocess.check_output(command, **caller.options(text=True)).strip())

@@ -11,7 +11,7 @@ GUIDES = {
     "names": ("netpolicy.names", "netpolicy.urls", "netpolicy.sinks", "netpolicy.addresses"),
     "paths": ("netpolicy.paths", "netpolicy.presets"),
     "scanner": ("netpolicy.scanner",),
-    "packets": ("system.nflog",),
+    "packets": ("system.netlink",),
     "log": ("evidence",),
     "certificate": ("evidence.seal", "evidence.keys", "audits.certificates.certificate"),
 }

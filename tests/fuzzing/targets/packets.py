@@ -3,7 +3,7 @@
 import socket
 import struct
 
-from tightbox.system.nflog import Packet, parse_packet, read_packets
+from tightbox.system.netlink import Packet, parse_packet, read_packets
 
 WORDS = [b"\0\0\0\0", b"\xff\xff", b"\x09\0", b"\0\x04", b"\x45", b"\x4f", b"\x06", b"\x11"]
 _PACKET_MESSAGE, _DONE_MESSAGE, _PREFIX, _PAYLOAD = 0x400, 3, 10, 9
