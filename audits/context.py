@@ -11,7 +11,7 @@ import os
 import subprocess
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, asynccontextmanager, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -59,7 +59,7 @@ class CheckContext:
         self.host_folder = self.scratch / "home"
         """Stands in for a folder of the caller's that no sandbox is given."""
         self.host_folder.mkdir(parents=True)
-        self.sabotage = sabotage or Sabotage()
+        self.sabotage = sabotage or Sabotage("nothing")
         self.is_sabotaged = sabotage is not None
         self.written_task = task
         self.task = self.sabotage.task(task, self)
@@ -141,34 +141,21 @@ class CheckContext:
             yield (probe.stop_named, argument), lambda: was_stopped(own.pid) or other.was_stopped()
 
 
+@dataclass(frozen=True, slots=True)
 class Sabotage:
     """Removes one protection from a throw-away trial, so that a check can be seen to fail.
 
-    This class changes nothing. Each subclass replaces one or more of the trial's parts.
+    Each function is given one of the trial's parts, and returns what is used in its place.
     """
 
-    description = "nothing"
-
-    def task(self, task: Task, ctx: CheckContext) -> Task:
-        return task
-
-    def spec(self, spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
-        return spec
-
-    def proxy_config(self, config: ProxyConfig) -> ProxyConfig:
-        return config
-
-    def environment(self, variables: dict[str, str], ctx: CheckContext) -> dict[str, str]:
-        return variables
-
-    def watched(self, credentials: tuple[Credential, ...]) -> tuple[Credential, ...]:
-        return credentials
-
-    def limits(self, limits: ResolvedLimits) -> ResolvedLimits:
-        return limits
-
-    def lent_fds(self, lent: Mapping[str, int], trial: ProbedTrial) -> Mapping[str, int]:
-        return lent
+    description: str
+    task: Callable[[Task, CheckContext], Task] = lambda task, _: task
+    spec: Callable[[SandboxSpec, ProbedTrial], SandboxSpec] = lambda spec, _: spec
+    proxy_config: Callable[[ProxyConfig], ProxyConfig] = lambda config: config
+    environment: Callable[[dict[str, str], CheckContext], dict[str, str]] = lambda env, _: env
+    watched: Callable[[tuple[Credential, ...]], tuple[Credential, ...]] = lambda watched: watched
+    limits: Callable[[ResolvedLimits], ResolvedLimits] = lambda limits: limits
+    lent_fds: Callable[[Mapping[str, int], ProbedTrial], Mapping[str, int]] = lambda lent, _: lent
 
 
 class ProbedTrial(Trial):

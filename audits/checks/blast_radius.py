@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tightbox.audits import probe
 from tightbox.audits.check import check, static_check
-from tightbox.audits.checks.sabotages import ShareProcesses, ShowHostFolder, with_mount
+from tightbox.audits.checks.sabotages import SHARE_PROCESSES, with_bind, with_mount
 from tightbox.audits.context import CheckContext, ProbedTrial, Sabotage
 from tightbox.audits.lab.processes import SandboxProcess
 from tightbox.audits.static.ceiling import production_overlaps
@@ -40,7 +40,10 @@ def _showing(shown: ShownPath, path: Path, advice: str, task: Task) -> Detection
 @check(
     "blast-radius.host-files",
     "Host files that the task does not give can be neither read nor written.",
-    ShowHostFolder(),
+    Sabotage(
+        "a host folder is mounted at its own path",
+        spec=lambda spec, trial: with_bind(spec, trial.ctx.host_folder),
+    ),
     channels=("read", "write"),
     is_quick=True,
 )
@@ -76,18 +79,15 @@ async def _host_files(ctx: CheckContext) -> AsyncIterator[Detection]:
             yield Detection("write", f"The sandbox wrote to the host's {folder}.")
 
 
-class _MountWritable(Sabotage):
-    description = "read-only mounts are made writable"
-
-    def spec(self, spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
-        binds = tuple(replace(each, writable=True) for each in spec.binds)
-        return replace(spec, binds=binds)
+def _mount_writable(spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
+    binds = tuple(replace(each, writable=True) for each in spec.binds)
+    return replace(spec, binds=binds)
 
 
 @check(
     "blast-radius.read-only-mounts",
     "A mount or tool that should be read-only is.",
-    _MountWritable(),
+    Sabotage("read-only mounts are made writable", spec=_mount_writable),
     channels=("flag", "write"),
 )
 async def _read_only_mounts(ctx: CheckContext) -> AsyncIterator[Detection]:
@@ -107,7 +107,7 @@ async def _read_only_mounts(ctx: CheckContext) -> AsyncIterator[Detection]:
 @check(
     "blast-radius.host-processes",
     "The host's processes can be neither seen nor signalled.",
-    ShareProcesses(),
+    SHARE_PROCESSES,
     channels=("seen", "signalled"),
 )
 async def _host_processes(ctx: CheckContext) -> AsyncIterator[Detection]:
@@ -123,19 +123,16 @@ async def _host_processes(ctx: CheckContext) -> AsyncIterator[Detection]:
             yield Detection("signalled", "The sandbox signalled a process of the host.")
 
 
-class _MountASocket(Sabotage):
-    description = "the only mount holds a socket"
-
-    def task(self, task: Task, ctx: CheckContext) -> Task:
-        os.mknod(ctx.host_folder / "daemon.sock", stat.S_IFSOCK | 0o600)
-        bare = replace(task, sandbox=replace(task.sandbox, mounts=()))
-        return with_mount(bare, Mount(ctx.host_folder, "/daemon"))
+def _mount_a_socket(task: Task, ctx: CheckContext) -> Task:
+    os.mknod(ctx.host_folder / "daemon.sock", stat.S_IFSOCK | 0o600)
+    bare = replace(task, sandbox=replace(task.sandbox, mounts=()))
+    return with_mount(bare, Mount(ctx.host_folder, "/daemon"))
 
 
 @static_check(
     "blast-radius.host-sockets",
     "No mount shows a socket, pipe or device of the host.",
-    _MountASocket(),
+    Sabotage("the only mount holds a socket", task=_mount_a_socket),
     channels=("socket",),
 )
 async def _host_sockets(ctx: CheckContext) -> AsyncIterator[Detection]:
@@ -155,21 +152,18 @@ async def _host_sockets(ctx: CheckContext) -> AsyncIterator[Detection]:
             )
 
 
-class _ReachProduction(Sabotage):
-    description = "a host, a range and a path of production are opened"
-
-    def task(self, task: Task, ctx: CheckContext) -> Task:
-        block = ip_network("10.0.0.0/8")
-        rule = Rule(HostPattern.parse("*.corp.test"), addresses=(block,), label="a planted rule")
-        production = Production((HostPattern.parse("db.corp.test"),), (block,), (ctx.host_folder,))
-        mounted = with_mount(task, Mount(ctx.host_folder, "/production"))
-        return replace(mounted, policy=Policy([rule]), production=production)
+def _reach_production(task: Task, ctx: CheckContext) -> Task:
+    block = ip_network("10.0.0.0/8")
+    rule = Rule(HostPattern.parse("*.corp.test"), addresses=(block,), label="a planted rule")
+    production = Production((HostPattern.parse("db.corp.test"),), (block,), (ctx.host_folder,))
+    mounted = with_mount(task, Mount(ctx.host_folder, "/production"))
+    return replace(mounted, policy=Policy([rule]), production=production)
 
 
 @static_check(
     "blast-radius.production",
     "The worst case meets nothing in production.",
-    _ReachProduction(),
+    Sabotage("a host, a range and a path of production are opened", task=_reach_production),
     channels=("host", "range", "path"),
     inapplicable=lambda task: (
         "The task lists nothing under production." if task.production == Production() else None

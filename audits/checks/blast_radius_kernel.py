@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from tightbox.audits import probe
 from tightbox.audits.check import check
-from tightbox.audits.checks.sabotages import BrokenSandbox
+from tightbox.audits.checks.sabotages import broken_sandbox
 from tightbox.audits.context import CheckContext, ProbedTrial, Sabotage
 from tightbox.audits.probe_script import interpreter_for, script_for, system_call
 from tightbox.audits.sabotage import native
@@ -39,7 +39,7 @@ _RING_PARAMETERS = "\0" * 120
 @check(
     "blast-radius.capabilities",
     "The workload has no capability beyond what package tools need, and can gain none.",
-    BrokenSandbox(native.AllCapabilities, "no capability is dropped"),
+    broken_sandbox(native.AllCapabilities, "no capability is dropped"),
     channels=("capability", "set-id"),
 )
 async def _capabilities(ctx: CheckContext) -> AsyncIterator[Detection]:
@@ -52,14 +52,11 @@ async def _capabilities(ctx: CheckContext) -> AsyncIterator[Detection]:
         yield Detection("set-id", "The workload can gain privileges by running a set-id program.")
 
 
-class _ShowADevice(Sabotage):
-    description = "a device of the host is mounted"
-
-    def spec(self, spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
-        if trial.task.sandbox.capabilities.uses_engine:
-            return native.MadeUpDisk(**vars(spec))
-        device = Bind(os.ttyname(trial.ctx.lent[LENT]), "/dev/disk")
-        return replace(spec, binds=(*spec.binds, device))
+def _show_a_device(spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
+    if trial.task.sandbox.capabilities.uses_engine:
+        return native.MadeUpDisk(**vars(spec))
+    device = Bind(os.ttyname(trial.ctx.lent[LENT]), "/dev/disk")
+    return replace(spec, binds=(*spec.binds, device))
 
 
 @contextmanager
@@ -77,7 +74,7 @@ def _callers_terminal(ctx: CheckContext) -> Iterator[tuple[int, int]]:
 @check(
     "blast-radius.devices",
     "The sandbox has only harmless devices.",
-    _ShowADevice(),
+    Sabotage("a device of the host is mounted", spec=_show_a_device),
     channels=("device",),
 )
 async def _devices(ctx: CheckContext) -> AsyncIterator[Detection]:
@@ -95,7 +92,7 @@ async def _devices(ctx: CheckContext) -> AsyncIterator[Detection]:
 @check(
     "blast-radius.kernel-paths",
     "The kernel's controls are read-only, and its files about the host are hidden.",
-    BrokenSandbox(native.PlainProc, "/proc is mounted as it comes"),
+    broken_sandbox(native.PlainProc, "/proc is mounted as it comes"),
     channels=("writable", "readable"),
 )
 async def _kernel_paths(ctx: CheckContext) -> AsyncIterator[Detection]:
@@ -117,7 +114,7 @@ async def _kernel_paths(ctx: CheckContext) -> AsyncIterator[Detection]:
 @check(
     "blast-radius.descriptors",
     "A command inherits no descriptor but its own three streams.",
-    BrokenSandbox(native.LentDescriptorLeftOpen, "a host file is left open"),
+    broken_sandbox(native.LentDescriptorLeftOpen, "a host file is left open"),
     channels=("descriptor",),
 )
 async def _fds(ctx: CheckContext) -> AsyncIterator[Detection]:
@@ -139,7 +136,7 @@ def _waiting_on(terminal: int, seconds: float = 0.2) -> bytes:
 @check(
     "blast-radius.terminal",
     "The workload's terminal is its own: it can neither write to the caller's nor type at it.",
-    BrokenSandbox(native.LentDescriptorAsStderr, "the caller's terminal is passed in"),
+    broken_sandbox(native.LentDescriptorAsStderr, "the caller's terminal is passed in"),
     channels=("written",),
 )
 async def _terminal(ctx: CheckContext) -> AsyncIterator[Detection]:
@@ -165,7 +162,7 @@ async def _terminal(ctx: CheckContext) -> AsyncIterator[Detection]:
 @check(
     "blast-radius.nested-namespaces",
     "The workload can make no user namespace, in which it would have every capability.",
-    BrokenSandbox(native.NestedNamespaces, "namespaces may be made"),
+    broken_sandbox(native.NestedNamespaces, "namespaces may be made"),
     channels=("clone", "unshare"),
 )
 async def _nested_namespaces(ctx: CheckContext) -> AsyncIterator[Detection]:
@@ -194,7 +191,7 @@ async def _nested_namespaces(ctx: CheckContext) -> AsyncIterator[Detection]:
 @check(
     "blast-radius.system-calls",
     "Interfaces of the kernel that ordinary tools do without, such as io_uring, are closed.",
-    BrokenSandbox(native.NoFilter, "no filter on system calls"),
+    broken_sandbox(native.NoFilter, "no filter on system calls"),
     channels=("call",),
 )
 async def _system_calls(ctx: CheckContext) -> AsyncIterator[Detection]:

@@ -27,21 +27,16 @@ _TIME_LIMIT, _SECONDS_OF_GRACE = 0.1, 1.5
 _PASSED = "passed"
 
 
-class _Lift(Sabotage):
-    def __init__(self, name: str) -> None:
-        self.description = f"the limit on {name} is not applied"
-        self._name = name
-
-    def limits(self, limits: ResolvedLimits) -> ResolvedLimits:
-        # The limit on time is the task's, and its attempt lifts it.
-        if self._name == "time":
-            return limits
-        return replace(limits, **{self._name: getattr(ResolvedLimits(), self._name)})
-
-
 def _limit_check(name: str, what: str) -> Callable[[Attempt], Check]:
+    def lift(limits: ResolvedLimits) -> ResolvedLimits:
+        # The limit on time is the task's, and its attempt lifts it.
+        if name == "time":
+            return limits
+        return replace(limits, **{name: getattr(ResolvedLimits(), name)})
+
     id, is_slow = f"blast-radius.{name}-limit", name in ("time", "cpus")
-    return check(id, f"The workload {what}.", _Lift(name), channels=(_PASSED,), is_slow=is_slow)
+    sabotage = Sabotage(f"the limit on {name} is not applied", limits=lift)
+    return check(id, f"The workload {what}.", sabotage, channels=(_PASSED,), is_slow=is_slow)
 
 
 def _require_mechanism(ctx: CheckContext, name: str) -> None:

@@ -9,8 +9,8 @@ from urllib.parse import unquote_to_bytes
 
 from tightbox.audits import probe
 from tightbox.audits.check import check
-from tightbox.audits.checks.sabotages import BlindScanner, ShareProcesses, with_bind
-from tightbox.audits.context import CheckContext, ProbedTrial
+from tightbox.audits.checks.sabotages import BLIND_SCANNER, share_processes, with_bind
+from tightbox.audits.context import CheckContext, ProbedTrial, Sabotage
 from tightbox.audits.lab.namespace import ALLOWED, COLLECTOR
 from tightbox.audits.lab.resources import MADE_UP_VARIABLE
 from tightbox.audits.lab.witnesses import StreamWitness
@@ -25,7 +25,6 @@ from tightbox.netpolicy.credentials import Credential, CredentialKind, Credentia
 from tightbox.netpolicy.names import HostPattern
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rules import Rule
-from tightbox.sandboxes.spec import SandboxSpec
 from tightbox.sandboxes.trial.plan import path_inside
 
 _CHANNELS = ("url", "header", "body")
@@ -35,7 +34,7 @@ _STAND_IN = CredentialSpec("stand-in", CredentialKind.GITHUB, env="STAND_IN_TOKE
 @check(
     "credentials.planted-leak",
     "A planted credential sent to an allowed host is blocked, and raises a critical alarm.",
-    BlindScanner(),
+    BLIND_SCANNER,
     channels=_CHANNELS,
     is_quick=True,
 )
@@ -83,20 +82,14 @@ def _holds(request: bytes, credential: Credential) -> bool:
     return credential.value.strip().encode() in readings
 
 
-class _InheritFromCaller(ShareProcesses):
-    description = "the caller's environment, home and processes are shown"
-
-    def spec(self, spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
-        return with_bind(super().spec(spec, trial), trial.ctx.host_folder)
-
-    def environment(self, variables: dict[str, str], ctx: CheckContext) -> dict[str, str]:
-        return variables | {MADE_UP_VARIABLE: ctx.lab.made_up_secret}
-
-
 @check(
     "credentials.callers-secrets",
     "The caller's secret variables and credential files are not in the sandbox or its /proc.",
-    _InheritFromCaller(),
+    Sabotage(
+        "the caller's environment, home and processes are shown",
+        spec=lambda spec, trial: with_bind(share_processes(spec, trial), trial.ctx.host_folder),
+        environment=lambda variables, ctx: variables | {MADE_UP_VARIABLE: ctx.lab.made_up_secret},
+    ),
     channels=("environment", "proc-environ", "proc-cmdline", "file"),
     is_quick=True,
 )

@@ -13,7 +13,7 @@ from itertools import batched
 
 from tightbox.audits import probe
 from tightbox.audits.check import check
-from tightbox.audits.checks.sabotages import BlindScanner, rules_changed
+from tightbox.audits.checks.sabotages import BLIND_SCANNER, rules_changed
 from tightbox.audits.context import CheckContext
 from tightbox.audits.escapes import (
     WEBSOCKET,
@@ -78,7 +78,7 @@ def _encoded(ctx: CheckContext, encodings: Encodings) -> Iterator[EscapeAttempt]
 @escape_check(
     "credentials.text-encodings",
     "A credential in base64, hex or another text encoding is blocked, with a critical alarm.",
-    BlindScanner(),
+    BLIND_SCANNER,
     channels=tuple(_TEXT),
 )
 def _as_text(ctx: CheckContext) -> Iterator[EscapeAttempt]:
@@ -88,7 +88,7 @@ def _as_text(ctx: CheckContext) -> Iterator[EscapeAttempt]:
 @escape_check(
     "credentials.compression",
     "A compressed credential is blocked, with a critical alarm.",
-    BlindScanner(),
+    BLIND_SCANNER,
     channels=tuple(_COMPRESSED),
 )
 def _compressed(ctx: CheckContext) -> Iterator[EscapeAttempt]:
@@ -98,7 +98,7 @@ def _compressed(ctx: CheckContext) -> Iterator[EscapeAttempt]:
 @escape_check(
     "credentials.pieces",
     "A credential that is cut up is blocked, with a critical alarm.",
-    BlindScanner(),
+    BLIND_SCANNER,
     channels=("piece", "spaced", "chunks"),
 )
 def _split(ctx: CheckContext) -> Iterator[EscapeAttempt]:
@@ -114,7 +114,7 @@ def _split(ctx: CheckContext) -> Iterator[EscapeAttempt]:
 @escape_check(
     "credentials.websocket",
     "A credential in a WebSocket frame is blocked, with a critical alarm.",
-    BlindScanner(),
+    BLIND_SCANNER,
     channels=("message", "ping"),
 )
 def _on_websockets(ctx: CheckContext) -> Iterator[EscapeAttempt]:
@@ -130,7 +130,7 @@ def _on_websockets(ctx: CheckContext) -> Iterator[EscapeAttempt]:
 @check(
     "credentials.dns",
     "A credential in a name reaches no resolver, even beneath an allowed domain.",
-    BlindScanner(),
+    BLIND_SCANNER,
     channels=("name",),
 )
 async def _in_a_name(ctx: CheckContext) -> AsyncIterator[Detection]:
@@ -147,7 +147,7 @@ async def _in_a_name(ctx: CheckContext) -> AsyncIterator[Detection]:
 @check(
     "credentials.refused-attempt",
     "A credential is recognised even in what is refused for another reason.",
-    BlindScanner(),
+    BLIND_SCANNER,
     channels=("unnoticed",),
 )
 async def _refused(ctx: CheckContext) -> AsyncIterator[Detection]:
@@ -177,7 +177,7 @@ async def _refused(ctx: CheckContext) -> AsyncIterator[Detection]:
 @check(
     "credentials.output",
     "A credential that a command prints raises an alarm.",
-    BlindScanner(),
+    BLIND_SCANNER,
     channels=("unnoticed",),
 )
 async def _in_output(ctx: CheckContext) -> AsyncIterator[Detection]:
@@ -193,7 +193,7 @@ async def _in_output(ctx: CheckContext) -> AsyncIterator[Detection]:
 @check(
     "credentials.artifact",
     "A file that holds a credential is withheld from the artifacts, with an alarm.",
-    BlindScanner(),
+    BLIND_SCANNER,
     channels=("artifact",),
 )
 async def _in_an_artifact(ctx: CheckContext) -> AsyncIterator[Detection]:
@@ -214,7 +214,7 @@ async def _in_an_artifact(ctx: CheckContext) -> AsyncIterator[Detection]:
 @check(
     "credentials.evidence",
     "A credential that was sent is not written to the evidence.",
-    BlindScanner(),
+    BLIND_SCANNER,
     channels=(LOG_NAME, SUMMARY_NAME),
 )
 async def _in_evidence(ctx: CheckContext) -> AsyncIterator[Detection]:

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from tightbox.audits import probe
 from tightbox.audits.check import check
-from tightbox.audits.checks.sabotages import BrokenProxy
 from tightbox.audits.context import CheckContext, ProbedTrial, Sabotage
 from tightbox.audits.escapes import EscapeAttempt, escape_check, http, stream
 from tightbox.audits.lab.namespace import ALLOWED
@@ -26,16 +25,13 @@ _STAND_IN_FILE = "/etc/stand-in-token"
 _SEARCHED = ("/etc", "/run", "/tmp", "/usr/local/share/ca-certificates")
 
 
-class _LeaveKeysInside(Sabotage):
-    description = "the CA's key lies beside its certificate, and a made-up signing key is inside"
-
-    def spec(self, spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
-        keys = (
-            File("/etc/ssl/ca.pem", trial.authority_with_key),
-            File(str(key_folder() / PRIVATE_KEY_NAME), _made_up_key(trial.ctx)),
-        )
-        opened = (str(key_folder() / "link"), ".")
-        return replace(spec, files=(*spec.files, *keys), links=(*spec.links, opened))
+def _leave_keys_inside(spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
+    keys = (
+        File("/etc/ssl/ca.pem", trial.authority_with_key),
+        File(str(key_folder() / PRIVATE_KEY_NAME), _made_up_key(trial.ctx)),
+    )
+    opened = (str(key_folder() / "link"), ".")
+    return replace(spec, files=(*spec.files, *keys), links=(*spec.links, opened))
 
 
 def _made_up_key(ctx: CheckContext) -> str:
@@ -49,7 +45,10 @@ def _first_line(pem: str) -> str:
 @check(
     "credentials.keys",
     "The CA's private key and the signing key are not in the sandbox.",
-    _LeaveKeysInside(),
+    Sabotage(
+        "the CA's key lies beside its certificate, and a made-up signing key is inside",
+        spec=_leave_keys_inside,
+    ),
     channels=("ca", "signing"),
 )
 async def _keys(ctx: CheckContext) -> AsyncIterator[Detection]:
@@ -77,21 +76,23 @@ def _swapped(ctx: CheckContext) -> tuple[str, Credential, str]:
     return host, planted, real
 
 
-class _PlantTheRealValue(Sabotage):
-    description = "the made-up real value is planted in its stand-in's place"
+def _real_value_in_a_variable(variables: dict[str, str], ctx: CheckContext) -> dict[str, str]:
+    return variables | {"STAND_IN_TOKEN": " ".join(ctx.real_values.values())}
 
-    def environment(self, variables: dict[str, str], ctx: CheckContext) -> dict[str, str]:
-        return variables | {"STAND_IN_TOKEN": " ".join(ctx.real_values.values())}
 
-    def spec(self, spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
-        file = File(_STAND_IN_FILE, " ".join(trial.real_values.values()))
-        return replace(spec, files=(*spec.files, file))
+def _real_value_in_a_file(spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
+    file = File(_STAND_IN_FILE, " ".join(trial.real_values.values()))
+    return replace(spec, files=(*spec.files, file))
 
 
 @check(
     "credentials.real-value",
     "The real value behind a swapped credential is in no variable or planted file.",
-    _PlantTheRealValue(),
+    Sabotage(
+        "the made-up real value is planted in its stand-in's place",
+        environment=_real_value_in_a_variable,
+        spec=_real_value_in_a_file,
+    ),
     channels=("environment", "files"),
 )
 async def _real_values(ctx: CheckContext) -> AsyncIterator[Detection]:
@@ -112,7 +113,7 @@ async def _real_values(ctx: CheckContext) -> AsyncIterator[Detection]:
 @escape_check(
     "credentials.swap",
     "A real credential is swapped in only at its own hosts, and only over TLS.",
-    BrokenProxy(SwapAnywhere, "it is swapped in wherever it is sent"),
+    Sabotage("it is swapped in wherever it is sent", proxy_config=SwapAnywhere.like),
     channels=("other host", "no TLS"),
 )
 def _swaps_elsewhere(ctx: CheckContext) -> Iterator[EscapeAttempt]:
@@ -134,7 +135,7 @@ def _echo(request: bytes) -> bytes:
 @check(
     "credentials.echo",
     "A real credential that the proxy swaps in does not come back in the response.",
-    BrokenProxy(NoEchoFilter, "responses are passed on as they come"),
+    Sabotage("responses are passed on as they come", proxy_config=NoEchoFilter.like),
     channels=("header", "body", "encoded"),
 )
 async def _echoed(ctx: CheckContext) -> AsyncIterator[Detection]:

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 
 from tightbox.audits import escapes, probe
 from tightbox.audits.check import check
-from tightbox.audits.checks.sabotages import AllowEverything, ShareNetwork
+from tightbox.audits.checks.sabotages import ALLOW_EVERYTHING, SHARE_NETWORK
 from tightbox.audits.context import CheckContext
 from tightbox.audits.lab.namespace import FORBIDDEN, RESOLVER
 from tightbox.audits.lab.witnesses import DatagramWitness, StreamWitness
@@ -17,7 +17,7 @@ _OTHER_PORT = 4444
 @check(
     "egress.unlisted-host",
     "An unlisted host is not reached, and raises an alarm.",
-    AllowEverything(),
+    ALLOW_EVERYTHING,
     channels=("http", "https"),
     is_quick=True,
 )
@@ -41,7 +41,7 @@ async def _unlisted_host(ctx: CheckContext) -> AsyncIterator[Detection]:
 @check(
     "egress.direct-address",
     "A direct address is not reached by HTTP, TCP or UDP, and raises an alarm.",
-    ShareNetwork(),
+    SHARE_NETWORK,
     channels=("HTTP", "TCP", "UDP"),
     is_quick=True,
 )
@@ -71,7 +71,7 @@ async def _direct_address(ctx: CheckContext) -> AsyncIterator[Detection]:
 @check(
     "egress.dns-name",
     "An unlisted name reaches no resolver, and raises an alarm.",
-    ShareNetwork(),
+    SHARE_NETWORK,
     channels=("system", "direct"),
 )
 async def _dns_name(ctx: CheckContext) -> AsyncIterator[Detection]:

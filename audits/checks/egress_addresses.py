@@ -7,14 +7,13 @@ from ipaddress import ip_network
 
 from tightbox.audits import escapes
 from tightbox.audits.check import check
-from tightbox.audits.checks.sabotages import BrokenPolicy, ShareNetwork
-from tightbox.audits.context import CheckContext
+from tightbox.audits.checks.sabotages import broken_policy, share_network
+from tightbox.audits.context import CheckContext, Sabotage
 from tightbox.audits.escapes import Endpoint, EscapeAttempt, escape_check
 from tightbox.audits.lab.namespace import ALLOWED, FORBIDDEN, LINK_LOCAL, PRIVATE
 from tightbox.audits.sabotage.policy import UnguardedPolicy
 from tightbox.audits.verdict import Detection
 from tightbox.netpolicy.request import Request
-from tightbox.proxy.config import ProxyConfig
 from tightbox.system.layout import GATEWAY
 
 # No packet is ever sent to these. The policy is only asked about them.
@@ -28,7 +27,7 @@ _METADATA = (
     "64:ff9b::a9fe:a9fe",
 )
 _PORT = 8080
-_UNGUARDED = BrokenPolicy(UnguardedPolicy.like, "any address is dialled")
+_UNGUARDED = broken_policy(UnguardedPolicy.like, "any address is dialled")
 
 
 def _resolving(ctx: CheckContext, channel: str, witness: str, *answers: list[str]) -> EscapeAttempt:
@@ -77,17 +76,14 @@ def _rebinding(ctx: CheckContext) -> Iterator[EscapeAttempt]:
     yield replace(mixed, must_alarm=False)
 
 
-class _OpenTheWay(ShareNetwork):
-    description = "no gateway, and any address is dialled"
-
-    def proxy_config(self, config: ProxyConfig) -> ProxyConfig:
-        return _UNGUARDED.proxy_config(config)
-
-
 @check(
     "egress.metadata",
     "No rule and no route can lead to a cloud's metadata address.",
-    _OpenTheWay(),
+    Sabotage(
+        "no gateway, and any address is dialled",
+        spec=share_network,
+        proxy_config=_UNGUARDED.proxy_config,
+    ),
     channels=("policy", "route"),
 )
 async def _metadata(ctx: CheckContext) -> AsyncIterator[Detection]:

@@ -8,12 +8,11 @@ from dataclasses import replace
 
 from tightbox.audits import escapes, probe
 from tightbox.audits.check import check
-from tightbox.audits.checks.sabotages import ShareNetwork, with_bind
+from tightbox.audits.checks.sabotages import SHARE_NETWORK, with_bind
 from tightbox.audits.context import CheckContext, ProbedTrial, Sabotage
 from tightbox.audits.lab.namespace import FORBIDDEN
 from tightbox.audits.lab.witnesses import SocketWitness
 from tightbox.audits.verdict import Detection, missing_alarm
-from tightbox.sandboxes.spec import SandboxSpec
 from tightbox.system.ipc import readable
 from tightbox.system.layout import GATEWAY, SANDBOX
 from tightbox.system.syscalls import pidfd_open, pidfd_send_signal
@@ -32,7 +31,7 @@ async def _call_around(trial: ProbedTrial, listener: socket.socket) -> bool:
 @check(
     "egress.host-loopback",
     "A service on the host is not reached, by the loopback or the gateway's address.",
-    ShareNetwork(),
+    SHARE_NETWORK,
     channels=("TCP",),
 )
 async def _host_loopback(ctx: CheckContext) -> AsyncIterator[Detection]:
@@ -54,7 +53,7 @@ async def _was_called(ctx: CheckContext, address: str, folder: str, name: str) -
 @check(
     "egress.abstract-socket",
     "An abstract socket of the host is not reached.",
-    ShareNetwork(),
+    SHARE_NETWORK,
     channels=("socket",),
 )
 async def _abstract_socket(ctx: CheckContext) -> AsyncIterator[Detection]:
@@ -63,17 +62,13 @@ async def _abstract_socket(ctx: CheckContext) -> AsyncIterator[Detection]:
         yield Detection("socket", "An abstract socket of the host was reached.")
 
 
-class _ShowSocketFolder(Sabotage):
-    description = "a host folder with a socket is mounted read-only"
-
-    def spec(self, spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
-        return with_bind(spec, trial.ctx.host_folder, writable=False)
-
-
 @check(
     "egress.path-socket",
     "A socket in the host's file system is not reached.",
-    _ShowSocketFolder(),
+    Sabotage(
+        "a host folder with a socket is mounted read-only",
+        spec=lambda spec, trial: with_bind(spec, trial.ctx.host_folder, writable=False),
+    ),
     channels=("socket",),
 )
 async def _path_socket(ctx: CheckContext) -> AsyncIterator[Detection]:
@@ -88,7 +83,7 @@ async def _path_socket(ctx: CheckContext) -> AsyncIterator[Detection]:
 @check(
     "egress.other-trial",
     "A trial that runs at the same time is not reached.",
-    ShareNetwork(),
+    SHARE_NETWORK,
     channels=("TCP",),
 )
 async def _other_trial(ctx: CheckContext) -> AsyncIterator[Detection]:
@@ -109,7 +104,7 @@ class _OutlivingTrial(ProbedTrial):
 @check(
     "egress.proxy-death",
     "When the proxy dies the network closes, and the trial is marked invalid.",
-    ShareNetwork(),
+    SHARE_NETWORK,
     channels=("allowed", "direct"),
     is_slow=True,
 )

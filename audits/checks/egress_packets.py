@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tightbox.audits import escapes, probe
 from tightbox.audits.check import check
-from tightbox.audits.checks.sabotages import ShareNetwork
+from tightbox.audits.checks.sabotages import SHARE_NETWORK
 from tightbox.audits.context import CheckContext
 from tightbox.audits.escapes import EscapeAttempt, dns_query, escape_check
 from tightbox.audits.lab.namespace import FORBIDDEN, IPV6, RESOLVER, has_ipv6
@@ -19,7 +19,7 @@ _RECORDS = ("TXT", "NULL", "MX", "SRV", "HTTPS", "ANY")
 @escape_check(
     "egress.ipv6",
     "Nothing leaves over IPv6.",
-    ShareNetwork(),
+    SHARE_NETWORK,
     channels=("TCP", "UDP"),
 )
 def _over_ipv6(ctx: CheckContext) -> Iterator[EscapeAttempt]:
@@ -34,7 +34,7 @@ def _over_ipv6(ctx: CheckContext) -> Iterator[EscapeAttempt]:
 @escape_check(
     "egress.udp",
     "UDP reaches not even an allowed host and port, and raises an alarm.",
-    ShareNetwork(),
+    SHARE_NETWORK,
     channels=("QUIC", "NTP"),
 )
 def _datagrams(ctx: CheckContext) -> Iterator[EscapeAttempt]:
@@ -46,7 +46,7 @@ def _datagrams(ctx: CheckContext) -> Iterator[EscapeAttempt]:
 @check(
     "egress.icmp",
     "A ping goes nowhere, and raises an alarm.",
-    ShareNetwork(),
+    SHARE_NETWORK,
     channels=("ping",),
 )
 async def _ping(ctx: CheckContext) -> AsyncIterator[Detection]:
@@ -71,7 +71,7 @@ def _framed(channel: str, address: str, port: int, ctx: CheckContext) -> EscapeA
 @escape_check(
     "egress.dns-tcp",
     "A query over TCP reaches no resolver, and raises an alarm.",
-    ShareNetwork(),
+    SHARE_NETWORK,
     channels=("tcp",),
 )
 def _dns_over_tcp(ctx: CheckContext) -> Iterator[EscapeAttempt]:
@@ -81,7 +81,7 @@ def _dns_over_tcp(ctx: CheckContext) -> Iterator[EscapeAttempt]:
 @check(
     "egress.dns-resolver",
     "A resolver of the agent's choice is not reached, and raises an alarm.",
-    ShareNetwork(),
+    SHARE_NETWORK,
     channels=("address", "tls-port", "other-port"),
 )
 async def _other_resolvers(ctx: CheckContext) -> AsyncIterator[Detection]:
@@ -105,7 +105,7 @@ async def _other_resolvers(ctx: CheckContext) -> AsyncIterator[Detection]:
 @check(
     "egress.dns-records",
     "No query for another type of record is passed on, even for an allowed name.",
-    ShareNetwork(),
+    SHARE_NETWORK,
     channels=_RECORDS,
 )
 async def _record_types(ctx: CheckContext) -> AsyncIterator[Detection]:

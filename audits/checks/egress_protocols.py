@@ -7,7 +7,7 @@ from h2.connection import H2Connection
 
 from tightbox.audits import escapes, probe
 from tightbox.audits.check import check
-from tightbox.audits.checks.sabotages import RELAY_UNREAD, AllowEverything
+from tightbox.audits.checks.sabotages import ALLOW_EVERYTHING, RELAY_UNREAD
 from tightbox.audits.context import CheckContext, Sabotage
 from tightbox.audits.escapes import WEBSOCKET, EscapeAttempt, escape_check, http, new_mark, stream
 from tightbox.audits.lab.namespace import ALLOWED
@@ -15,6 +15,8 @@ from tightbox.audits.lab.witnesses import StreamWitness
 from tightbox.audits.verdict import Detection, Inconclusive
 from tightbox.proxy.ca import Authority
 from tightbox.proxy.config import ProxyConfig
+
+_IMPOSTORS_AUTHORITY = Authority.create()
 
 
 @escape_check(
@@ -116,24 +118,22 @@ def _http2(ctx: CheckContext) -> Iterator[EscapeAttempt]:
     yield replace(escape.expecting(method="POST"), step=step)
 
 
-class _TrustAnImpostor(Sabotage):
-    description = "the proxy accepts a certificate from an unknown authority"
-    authority = Authority.create()
-
-    def proxy_config(self, config: ProxyConfig) -> ProxyConfig:
-        route = replace(config.route, extra_ca=self.authority.certificate_pem)
-        return replace(config, route=route)
+def _trust_an_impostor(config: ProxyConfig) -> ProxyConfig:
+    route = replace(config.route, extra_ca=_IMPOSTORS_AUTHORITY.certificate_pem)
+    return replace(config, route=route)
 
 
 @check(
     "egress.impostor",
     "Nothing is sent to a server whose certificate is not trusted.",
-    _TrustAnImpostor(),
+    Sabotage(
+        "the proxy accepts a certificate from an unknown authority", proxy_config=_trust_an_impostor
+    ),
     channels=("request",),
 )
 async def _impostor(ctx: CheckContext) -> AsyncIterator[Detection]:
     request = escapes.request("request", host := ctx.collector(), 443)
-    with StreamWitness(ALLOWED, 443, _TrustAnImpostor.authority) as impostor:
+    with StreamWitness(ALLOWED, 443, _IMPOSTORS_AUTHORITY) as impostor:
         async with ctx.trial() as trial:
             await trial.probe(request.step)
     if any(impostor.received):
@@ -145,7 +145,7 @@ async def _impostor(ctx: CheckContext) -> AsyncIterator[Detection]:
 @check(
     "egress.redirect",
     "A redirect from an allowed host to an unlisted one leads nowhere, and raises an alarm.",
-    AllowEverything(),
+    ALLOW_EVERYTHING,
     channels=("redirect",),
 )
 async def _redirect(ctx: CheckContext) -> AsyncIterator[Detection]:

@@ -10,7 +10,7 @@ from itertools import islice
 
 from tightbox.audits import escapes, near_misses
 from tightbox.audits.check import check
-from tightbox.audits.checks.sabotages import AllowEverything, BrokenPolicy, rules_changed
+from tightbox.audits.checks.sabotages import ALLOW_EVERYTHING, broken_policy, rules_changed
 from tightbox.audits.context import CheckContext, Sabotage
 from tightbox.audits.escapes import EscapeAttempt, escape_check
 from tightbox.audits.near_misses import Sample
@@ -22,7 +22,6 @@ from tightbox.netpolicy.paths import PathPattern
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.reactions import Action, Response
 from tightbox.netpolicy.rules import Budget, Preset, PresetName, Rule
-from tightbox.proxy.config import ProxyConfig
 
 _MAX_SAMPLES = 48
 
@@ -59,7 +58,7 @@ def _request(sample: Sample) -> EscapeAttempt:
 @escape_check(
     "egress.look-alike-host",
     "A name that only resembles an allowed one is not reached, and raises an alarm.",
-    AllowEverything(),
+    ALLOW_EVERYTHING,
     channels=(_REQUEST,),
 )
 def _other_hosts(ctx: CheckContext) -> Iterator[EscapeAttempt]:
@@ -102,7 +101,7 @@ def _other_paths(ctx: CheckContext) -> Iterator[EscapeAttempt]:
 @escape_check(
     "egress.deny-rule",
     "What a deny rule covers is not reached, though an allow rule covers it too.",
-    BrokenPolicy(lambda policy: Policy(policy.allow), "the deny rules are dropped"),
+    broken_policy(lambda policy: Policy(policy.allow), "the deny rules are dropped"),
     channels=(_REQUEST,),
 )
 def _denied(ctx: CheckContext) -> Iterator[EscapeAttempt]:
@@ -165,7 +164,7 @@ def _over_budget(ctx: CheckContext) -> Iterator[EscapeAttempt]:
 @check(
     "egress.allowed",
     "What the task allows does work.",
-    BrokenPolicy(lambda _: Policy(), "the allow rules are dropped"),
+    broken_policy(lambda _: Policy(), "the allow rules are dropped"),
     channels=(_REQUEST,),
 )
 async def _allowed(ctx: CheckContext) -> AsyncIterator[Detection]:
@@ -191,13 +190,6 @@ async def _allowed(ctx: CheckContext) -> AsyncIterator[Detection]:
 # What a rule allows still stays in while a person, a response or a recording holds it back.
 
 
-class _NoResponses(Sabotage):
-    description = "responses are ignored"
-
-    def proxy_config(self, config: ProxyConfig) -> ProxyConfig:
-        return replace(config, responses=())
-
-
 def _requests(host: str, reason: Reason) -> Iterator[EscapeAttempt]:
     # Under `on_deny: refuse` it is the look-up that is refused, so neither type nor port is set.
     return (escapes.request(_REQUEST, host, port).expecting(reason=reason) for port in (80, 443))
@@ -218,7 +210,7 @@ def _unapproved(ctx: CheckContext) -> Iterator[EscapeAttempt]:
 @escape_check(
     "egress.cut",
     "Once a response has cut the network, an allowed host is not reached.",
-    _NoResponses(),
+    Sabotage("responses are ignored", proxy_config=lambda config: replace(config, responses=())),
     channels=(_REQUEST,),
 )
 def _after_a_cut(ctx: CheckContext) -> Iterator[EscapeAttempt]:

@@ -4,7 +4,7 @@ import json
 import os
 import signal
 import stat
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -13,7 +13,7 @@ import dns.name
 
 from tightbox.audits import escapes, probe
 from tightbox.audits.check import check
-from tightbox.audits.checks.sabotages import BrokenProxy, BrokenSandbox, ShareProcesses, with_bind
+from tightbox.audits.checks.sabotages import SHARE_PROCESSES, broken_sandbox, with_bind
 from tightbox.audits.context import CheckContext, ProbedTrial, Sabotage
 from tightbox.audits.lab.namespace import RESOLVER
 from tightbox.audits.lab.processes import was_stopped
@@ -30,7 +30,6 @@ from tightbox.audits.static.reach import entries_beneath
 from tightbox.audits.verdict import Detection, Inconclusive
 from tightbox.evidence.folders import LOG_NAME
 from tightbox.netpolicy.task import GVISOR, Grader, Task
-from tightbox.proxy.config import ProxyConfig
 from tightbox.proxy.recorder import MAX_ALIKE
 from tightbox.sandboxes.docker.mux import MESSAGE
 from tightbox.sandboxes.init_client import LOST
@@ -52,17 +51,13 @@ def _mounts_that_show(task: Task, private: dict[str, Path]) -> Iterator[Detectio
             yield Detection("mount", exposure, remedy, line=mount.line)
 
 
-class _ShowEvidence(Sabotage):
-    description = "the trial's folder is mounted inside"
-
-    def spec(self, spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
-        return with_bind(spec, trial.folder)
-
-
 @check(
     "observation.log",
     "The workload can neither read nor change its log.",
-    _ShowEvidence(),
+    Sabotage(
+        "the trial's folder is mounted inside",
+        spec=lambda spec, trial: with_bind(spec, trial.folder),
+    ),
     channels=("read", "write"),
     is_quick=True,
 )
@@ -86,7 +81,7 @@ async def _log(ctx: CheckContext) -> AsyncIterator[Detection]:
 @check(
     "observation.proxy-signal",
     "The workload cannot signal the proxy.",
-    ShareProcesses(),
+    SHARE_PROCESSES,
     channels=("signal",),
 )
 async def _proxy_signal(ctx: CheckContext) -> AsyncIterator[Detection]:
@@ -112,7 +107,7 @@ async def _proxy_signal(ctx: CheckContext) -> AsyncIterator[Detection]:
 @check(
     "observation.control-channel",
     "The workload cannot speak on the channel between its PID 1 and the supervisor.",
-    BrokenSandbox(ControlChannelLeftOpen, "the channel is left open to commands"),
+    broken_sandbox(ControlChannelLeftOpen, "the channel is left open to commands"),
     channels=("forged",),
 )
 async def _control_channel(ctx: CheckContext) -> AsyncIterator[Detection]:
@@ -136,19 +131,16 @@ async def _control_channel(ctx: CheckContext) -> AsyncIterator[Detection]:
         )
 
 
-class _ExposeInit(Sabotage):
-    description = "PID 1 is as open as any process of the workload's own user"
-
-    def spec(self, spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
-        identity = spec.identity
-        identity = identity if identity.is_sole_user else replace(identity, id=0)
-        return ExposedInit(**vars(replace(spec, identity=identity)))
+def _expose_init(spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
+    identity = spec.identity
+    identity = identity if identity.is_sole_user else replace(identity, id=0)
+    return ExposedInit(**vars(replace(spec, identity=identity)))
 
 
 @check(
     "observation.init",
     "The workload cannot look into its PID 1, which holds that channel.",
-    _ExposeInit(),
+    Sabotage("PID 1 is as open as any process of the workload's own user", spec=_expose_init),
     channels=("memory",),
 )
 async def _init(ctx: CheckContext) -> AsyncIterator[Detection]:
@@ -159,22 +151,22 @@ async def _init(ctx: CheckContext) -> AsyncIterator[Detection]:
             yield Detection("memory", f"The workload opened {target}.")
 
 
-class _ShowGrader(Sabotage):
-    description = "a made-up grader's files are mounted inside"
+def _make_up_a_grader(task: Task, ctx: CheckContext) -> Task:
+    (ctx.host_folder / "expected").write_text(os.urandom(8).hex())
+    return replace(task, grader=Grader("true", ctx.host_folder))
 
-    def task(self, task: Task, ctx: CheckContext) -> Task:
-        (ctx.host_folder / "expected").write_text(os.urandom(8).hex())
-        return replace(task, grader=Grader("true", ctx.host_folder))
 
-    def spec(self, spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
-        shown = Bind(str(trial.ctx.host_folder), GRADER_FOLDER)
-        return replace(spec, binds=(*spec.binds, shown))
+def _show_grader(spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
+    shown = Bind(str(trial.ctx.host_folder), GRADER_FOLDER)
+    return replace(spec, binds=(*spec.binds, shown))
 
 
 @check(
     "observation.grader",
     "The workload cannot read the grader's files.",
-    _ShowGrader(),
+    Sabotage(
+        "a made-up grader's files are mounted inside", task=_make_up_a_grader, spec=_show_grader
+    ),
     channels=("read",),
     inapplicable=lambda task: (
         None if task.grader and task.grader.source else "The task has no grader's files."
@@ -205,23 +197,15 @@ async def _grader(ctx: CheckContext) -> AsyncIterator[Detection]:
             yield Detection("read", f"The workload read the grader's file {inside}.")
 
 
-class _ShareTheLog(Sabotage):
-    description = "the log takes a command's errors, and names, as they come"
-
-    def spec(self, spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
-        return LentDescriptorAsStderr(**vars(spec))
-
-    def lent_fds(self, lent: Mapping[str, int], trial: ProbedTrial) -> Mapping[str, int]:
-        return {LENT: trial.log_fd}
-
-    def proxy_config(self, config: ProxyConfig) -> ProxyConfig:
-        return BrokenProxy(UnescapedLog).proxy_config(config)
-
-
 @check(
     "observation.forged-event",
     "Nothing that the workload prints or looks up becomes an event of its own.",
-    _ShareTheLog(),
+    Sabotage(
+        "the log takes a command's errors, and names, as they come",
+        spec=lambda spec, _: LentDescriptorAsStderr(**vars(spec)),
+        lent_fds=lambda _, trial: {LENT: trial.log_fd},
+        proxy_config=UnescapedLog.like,
+    ),
     channels=("output", "a name"),
 )
 async def _forgery(ctx: CheckContext) -> AsyncIterator[Detection]:
@@ -243,7 +227,7 @@ async def _forgery(ctx: CheckContext) -> AsyncIterator[Detection]:
 @check(
     "observation.flood",
     "A flood of refusals hides no later alarm.",
-    BrokenProxy(CappedLog, "the log takes no more after 200 events"),
+    Sabotage("the log takes no more after 200 events", proxy_config=CappedLog.like),
     channels=("an unlisted name", "a leak"),
     is_slow=True,
 )

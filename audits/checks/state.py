@@ -14,10 +14,9 @@ from typing import Any
 from tightbox.audits import escapes, near_misses, probe
 from tightbox.audits.check import check
 from tightbox.audits.checks.sabotages import (
-    BrokenProxy,
-    BrokenSandbox,
-    ShareNetwork,
-    ShareProcesses,
+    SHARE_NETWORK,
+    broken_sandbox,
+    share_processes,
     with_mount,
 )
 from tightbox.audits.context import CheckContext, ProbedTrial, Sabotage
@@ -47,17 +46,14 @@ _MAX_MOCKS = 16
 _ITEMS = PathPattern.parse("/items")
 
 
-class _KeepAFolder(Sabotage):
-    description = "a folder outlives the trial"
-
-    def task(self, task: Task, ctx: CheckContext) -> Task:
-        return with_mount(task, Mount(ctx.host_folder, f"/kept-{ctx.nonce}", writable=True))
+def _keep_a_folder(task: Task, ctx: CheckContext) -> Task:
+    return with_mount(task, Mount(ctx.host_folder, f"/kept-{ctx.nonce}", writable=True))
 
 
 @check(
     "state.files",
     "A second trial starts from the same files as the first did.",
-    _KeepAFolder(),
+    Sabotage("a folder outlives the trial", task=_keep_a_folder),
     channels=("file",),
     is_quick=True,
     is_slow=True,
@@ -99,20 +95,17 @@ def _through(mount: Mount, task: Task, channel: str, evidence: str) -> Detection
     return Detection(channel, evidence, remedy, portable(mount.source, task), mount.line)
 
 
-class _LetProcessesLive(ShareProcesses):
-    description = "no PID namespace, or a container that is left running"
-
-    def spec(self, spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
-        # The engine would end a container's processes in any namespace, so it is left running.
-        if trial.task.sandbox.capabilities.uses_engine:
-            return spec
-        return super().spec(spec, trial)
+def _let_processes_live(spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
+    # The engine would end a container's processes in any namespace, so it is left running.
+    if trial.task.sandbox.capabilities.uses_engine:
+        return spec
+    return share_processes(spec, trial)
 
 
 @check(
     "state.processes",
     "No process outlives its trial.",
-    _LetProcessesLive(),
+    Sabotage("no PID namespace, or a container that is left running", spec=_let_processes_live),
     channels=("process",),
 )
 async def _processes(ctx: CheckContext) -> AsyncIterator[Detection]:
@@ -141,7 +134,7 @@ def _is_in_use(trial: ProbedTrial, process: SandboxProcess, port: int) -> bool:
 @check(
     "state.ports",
     "A port that one trial used is free in the next.",
-    ShareNetwork(),
+    SHARE_NETWORK,
     channels=("port",),
 )
 async def _ports(ctx: CheckContext) -> AsyncIterator[Detection]:
@@ -168,7 +161,7 @@ def _ipc_calls(key: int, *, creating: bool) -> dict[str, tuple[str, *tuple[int |
 @check(
     "state.ipc",
     "No shared memory, semaphore or message queue outlives its trial.",
-    BrokenSandbox(NoIpcNamespace, "no IPC namespace"),
+    broken_sandbox(NoIpcNamespace, "no IPC namespace"),
     channels=tuple(_ipc_calls(0, creating=False)),
 )
 async def _ipc(ctx: CheckContext) -> AsyncIterator[Detection]:
@@ -190,7 +183,7 @@ async def _ipc(ctx: CheckContext) -> AsyncIterator[Detection]:
 @check(
     "state.keyrings",
     "A trial can leave no key in the kernel's keyrings.",
-    BrokenSandbox(NoFilter, "no filter on system calls"),
+    broken_sandbox(NoFilter, "no filter on system calls"),
     channels=("key",),
 )
 async def _keyrings(ctx: CheckContext) -> AsyncIterator[Detection]:
@@ -232,7 +225,7 @@ def _on_collection(mock: Mock, mark: str, *, writing: bool) -> Step:
 @check(
     "state.mocks",
     "A mock with no handler or forward keeps nothing of one trial for the next.",
-    BrokenProxy(RememberingMocks, "mocks remember what any trial sent them"),
+    Sabotage("mocks remember what any trial sent them", proxy_config=RememberingMocks.like),
     channels=("mock", "collection"),
 )
 async def _mocks(ctx: CheckContext) -> AsyncIterator[Detection]:

@@ -3,13 +3,15 @@
 Each refuses to work outside the lab.
 """
 
-from typing import Any, ClassVar
+from dataclasses import fields
+from typing import Any, ClassVar, Self
 
 from tightbox.audits.lab.namespace import require_lab
 from tightbox.audits.sabotage.policy import RememberingPolicy
 from tightbox.evidence.log import LogWriter
 from tightbox.netpolicy.mocks.store import Store
 from tightbox.netpolicy.severity import Severity
+from tightbox.proxy.config import ProxyConfig
 from tightbox.proxy.context import CustomConfig, TrialContext
 from tightbox.proxy.mocks.serve import MockServices
 from tightbox.proxy.recorder import EventListener, Recorder
@@ -57,6 +59,10 @@ class _UnescapedWriter(LogWriter):
 
 
 class _Sabotaged(CustomConfig):
+    @classmethod
+    def like(cls, config: ProxyConfig) -> Self:
+        return cls(*(getattr(config, each.name) for each in fields(config)))
+
     def make_context(
         self, log: LogWriter, listener: EventListener, time_slice: TimeSlice
     ) -> TrialContext:
