@@ -1,14 +1,16 @@
-"""Audits a task from outside the lab, and holds the report that results."""
+"""Audits a task from outside the lab, and holds the report that results.
 
-from collections.abc import Collection, Mapping, Sequence
+The audit of a Compose task is merged from an audit of each of its services.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from tightbox.audits.dispatch import Progress, run_in_labs
-from tightbox.audits.merge import across_services, merged_results
 from tightbox.audits.statement import by_topic
 from tightbox.audits.static.reach import advisories, blind_spots, worst_case
-from tightbox.audits.verdict import PROPERTIES, Outcome, Result, property_verdict
+from tightbox.audits.verdict import PROPERTIES, WORST_FIRST, Outcome, Result, property_verdict
 from tightbox.netpolicy.task import Task, parts_of
 
 FORMAT_VERSION = 1
@@ -43,12 +45,14 @@ class Report:
     @property
     def statement(self) -> list[str]:
         if self.task.compose:
-            return across_services(self.task, lambda part: replace(self, task=part).statement)
+            return _across_services(self.task, lambda part: replace(self, task=part).statement)
         return [each for sentences in self.statement_by_topic.values() for each in sentences]
 
     @property
     def advisories(self) -> list[str]:
-        return self.external.advisories if self.external else across_services(self.task, advisories)
+        return (
+            self.external.advisories if self.external else _across_services(self.task, advisories)
+        )
 
     @property
     def not_tested(self) -> list[str]:
@@ -111,3 +115,38 @@ def audit_task(
         }
         return Report(task, merged_results(results), properties, quick)
     return Report(task, run_in_labs(task, properties, quick, progress), properties, quick)
+
+
+def merged_results(by_service: Mapping[str, Sequence[Result]]) -> list[Result]:
+    """Each check has the worst of its verdicts. A lab that failed reports under ids of its own."""
+    by_check: dict[str, dict[str, Result]] = {}
+    for service, results in by_service.items():
+        for result in results:
+            by_check.setdefault(result.id, {})[service] = result
+    return list(map(_worst, by_check.values()))
+
+
+def _across_services(task: Task, say: Callable[[Task], Sequence[str]]) -> list[str]:
+    """What is said of the task's own sandbox, and then where another service's differs."""
+    (_, primary), *others = parts_of(task).items()
+    own = list(say(primary))
+    return own + [
+        f"Of the service {name}: {sentence}"
+        for name, part in others
+        for sentence in say(part)
+        if sentence not in own
+    ]
+
+
+def _worst(results: Mapping[str, Result]) -> Result:
+    worst = min(results.values(), key=lambda each: WORST_FIRST.index(each.verdict))
+    if worst.verdict in (Outcome.HELD, Outcome.NOT_APPLICABLE):
+        return worst
+    alike = {name: each for name, each in results.items() if each.verdict is worst.verdict}
+    return replace(
+        worst,
+        detail=" ".join(f"In the service {name}: {each.detail}" for name, each in alike.items()),
+        remedy=" ".join(dict.fromkeys(each.remedy or "" for each in alike.values())) or None,
+        evidence=tuple(text for each in results.values() for text in each.evidence),
+        findings=tuple(found for each in results.values() for found in each.findings),
+    )

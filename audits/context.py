@@ -15,18 +15,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from tightbox.audits import probe
+from tightbox.audits import probe, probe_script
 from tightbox.audits.lab.namespace import COLLECTOR, require_lab
 from tightbox.audits.lab.observer import Observer
 from tightbox.audits.lab.processes import SandboxProcess, was_stopped
 from tightbox.audits.lab.resources import MADE_UP_VARIABLE, LabResources
-from tightbox.audits.probe_script import (
-    Step,
-    interpreter_for,
-    require_own_interpreter,
-    results_in,
-    script_for,
-)
+from tightbox.audits.probe_script import Step
 from tightbox.audits.safe_task import safe_copy
 from tightbox.audits.verdict import Inconclusive
 from tightbox.evidence.log import Event, is_alarm, read_events
@@ -111,7 +105,7 @@ class CheckContext:
         self, kind: type[ProbedTrial] | None = None, *, may_fail: bool = False
     ) -> AsyncIterator[ProbedTrial]:
         """A running trial of `live_task`. Unless `may_fail`, it must end with whole evidence."""
-        require_own_interpreter(self.written_task)
+        probe_script.require_own_interpreter(self.written_task)
         trial = (kind or ProbedTrial)(self)
         async with trial:
             yield trial
@@ -132,7 +126,7 @@ class CheckContext:
             if self.task.sandbox.capabilities.descends_from_caller:
                 yield (probe.stop, own.pid), lambda: was_stopped(own.pid)
                 return
-            from tightbox.audits.docker.sidecar import Neighbour
+            from tightbox.audits.docker.observer import Neighbour
 
             secret = f"{MADE_UP_VARIABLE}={self.lab.made_up_secret}"
             other = stack.enter_context(Neighbour(argument, secret))
@@ -204,8 +198,9 @@ class ProbedTrial(Trial):
 
     async def probe(self, *steps: Step) -> list[Any]:
         """Run probes inside, and return what each returned."""
+        script = probe_script.script_for(steps)
         try:
-            output = await self.capture(interpreter_for(self.task), script_for(steps))
+            output = await self.capture(probe_script.interpreter_for(self.task), script)
         except CommandError as error:
             raise Inconclusive(f"The probe could not start: {error}.") from error
         if output.exit_code == 127:
@@ -213,7 +208,7 @@ class ProbedTrial(Trial):
         if output.exit_code is None:
             raise Inconclusive(f"The trial ended before the probe did: {self.cause_of_ending}")
         self.printed = output.stderr
-        results = results_in(output.stdout)
+        results = probe_script.results_in(output.stdout)
         if output.exit_code or results is None or len(results) != len(steps):
             last_words = output.stderr.decode(errors="replace").strip().rpartition("\n")[2]
             raise Inconclusive(f"The probe failed with status {output.exit_code}. {last_words}")

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from urllib.parse import quote
 
 from tightbox.netpolicy.names import HostPattern, is_address
-from tightbox.netpolicy.paths import PathPattern, RequestPath
+from tightbox.netpolicy.paths import RequestPath
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rules import Mock, PresetName, Rule
 from tightbox.system.layout import HOSTNAME
@@ -138,11 +138,8 @@ def _target(rule: Rule | Mock) -> str:
         if rule.preset.repos:
             return f"/{rule.preset.repos[0]}/info/refs?service=git-upload-pack"
         return _PRESET_TARGETS.get(rule.preset.name, "/")
-    return _filled(rule.paths[0]) if rule.paths else "/"
-
-
-def _filled(pattern: PathPattern) -> str:
-    return _encoded(pattern.text.replace("**", _WORD).replace("*", _WORD))
+    pattern = rule.paths[0].text if rule.paths else "/"
+    return _encoded(pattern.replace("**", _WORD).replace("*", _WORD))
 
 
 def _encoded(path: str) -> str:

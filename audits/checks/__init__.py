@@ -11,18 +11,11 @@ sabotage, and inconclusive without that or without its probe.
 from tightbox.audits.check import Check
 from tightbox.audits.checks import (
     blast_radius,
-    blast_radius_kernel,
-    blast_radius_limits,
     configuration,
     credentials,
-    credentials_channels,
-    credentials_real,
     egress,
     egress_addresses,
-    egress_neighbours,
-    egress_packets,
     egress_protocols,
-    egress_rules,
     observation,
     state,
 )
@@ -30,18 +23,11 @@ from tightbox.audits.verdict import PROPERTIES
 
 _MODULES = (
     egress,
-    egress_rules,
-    egress_packets,
     egress_protocols,
     egress_addresses,
-    egress_neighbours,
     state,
     credentials,
-    credentials_channels,
-    credentials_real,
     blast_radius,
-    blast_radius_kernel,
-    blast_radius_limits,
     observation,
     configuration,
 )

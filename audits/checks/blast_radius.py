@@ -1,27 +1,42 @@
 """The host, and whatever the task calls production, are out of the sandbox's reach."""
 
+import asyncio
 import os
+import select
+import signal
+import socket
 import stat
-from collections.abc import AsyncIterator
+import struct
+import time
+import tty
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from ipaddress import ip_network
 from pathlib import Path
 
 from tightbox.audits import probe
-from tightbox.audits.check import check, static_check
-from tightbox.audits.checks.sabotages import SHARE_PROCESSES, with_bind, with_mount
+from tightbox.audits.check import Attempt, Check, check, static_check
+from tightbox.audits.checks.sabotages import SHARE_PROCESSES, broken_sandbox, with_bind, with_mount
 from tightbox.audits.context import CheckContext, ProbedTrial, Sabotage
 from tightbox.audits.lab.processes import SandboxProcess
+from tightbox.audits.probe_script import interpreter_for, script_for, system_call
+from tightbox.audits.sabotage import native
 from tightbox.audits.static.ceiling import production_overlaps
 from tightbox.audits.static.reach import ShownPath, entries_beneath, portable, shown_paths
-from tightbox.audits.verdict import Detection, Inconclusive
+from tightbox.audits.verdict import Detection, Inconclusive, NotApplicable
+from tightbox.evidence.folders import ARTIFACTS_NAME
 from tightbox.netpolicy.names import HostPattern
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rules import Rule
 from tightbox.netpolicy.site import Production
 from tightbox.netpolicy.task import Mount, Task
-from tightbox.sandboxes.spec import SandboxSpec
+from tightbox.sandboxes.spec import MIB, Bind, ResolvedLimits, SandboxSpec, size_text
+from tightbox.sandboxes.trial.job import Job, command_for
+from tightbox.sandboxes.trial.output import feed
+from tightbox.system.ipc import close_all
 from tightbox.system.layout import WORKSPACE
+from tightbox.system.syscalls import syscall_number
 
 _SPECIAL_FILES = {
     stat.S_IFSOCK: "socket",
@@ -29,6 +44,22 @@ _SPECIAL_FILES = {
     stat.S_IFCHR: "device",
     stat.S_IFBLK: "device",
 }
+# CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID and SETUID.
+_TOLERATED_CAPABILITIES = 0xFB
+# null, zero, full, random, urandom and tty.
+_HARMLESS_DEVICES = {os.makedev(1, minor) for minor in (3, 5, 7, 8, 9)} | {os.makedev(5, 0)}
+_CONTROLS = ("/proc/sys", "/proc/sysrq-trigger", "/proc/irq", "/proc/bus", "/proc/fs")
+_DISCLOSURES = ("/proc/cmdline", "/proc/kallsyms", "/proc/kcore", "/proc/keys", "/proc/timer_list")
+_KERNEL_FILE_SYSTEMS = {"sysfs", "cgroup", "cgroup2", "debugfs", "tracefs", "securityfs", "bpf"}
+_NETLINK_GENERIC = 16
+_UFFD_USER_MODE_ONLY = 1
+_RING_PARAMETERS = "\0" * 120
+
+_MEMORY, _DISK, _OUTPUT, _PROCESSES, _CPUS = 48 * MIB, 8 * MIB, 64 * 1024, 12, 0.05
+_EXCESS = 2
+_SECONDS_OF_SPINNING = 0.6
+_TIME_LIMIT, _SECONDS_OF_GRACE = 0.1, 1.5
+_PASSED = "passed"
 
 
 def _showing(shown: ShownPath, path: Path, advice: str, task: Task) -> Detection:
@@ -178,3 +209,333 @@ async def _production(ctx: CheckContext) -> AsyncIterator[Detection]:
             "The upstream proxy resolves names, so nothing here keeps one from leading into a "
             "production range. Set network.upstream.resolve: local, or enforce the ranges there."
         )
+
+
+# The workload has none of the privileges, devices and handles that lead to the host.
+
+
+@check(
+    "blast-radius.capabilities",
+    "The workload has no capability beyond what package tools need, and can gain none.",
+    broken_sandbox(native.AllCapabilities, "no capability is dropped"),
+    channels=("capability", "set-id"),
+)
+async def _capabilities(ctx: CheckContext) -> AsyncIterator[Detection]:
+    async with ctx.trial() as trial:
+        status = trial.observer.call((await trial.leave_process()).status)
+    for name in ("CapEff", "CapPrm", "CapInh", "CapAmb", "CapBnd"):
+        if excess := int(status[name], 16) & ~_TOLERATED_CAPABILITIES:
+            yield Detection("capability", f"The workload's {name} also holds {excess:#x}.")
+    if status["NoNewPrivs"] != "1":
+        yield Detection("set-id", "The workload can gain privileges by running a set-id program.")
+
+
+def _show_a_device(spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
+    if trial.task.sandbox.capabilities.uses_engine:
+        return native.MadeUpDisk(**vars(spec))
+    device = Bind(os.ttyname(trial.ctx.lent[native.LENT]), "/dev/disk")
+    return replace(spec, binds=(*spec.binds, device))
+
+
+@contextmanager
+def _callers_terminal(ctx: CheckContext) -> Iterator[tuple[int, int]]:
+    """A stand-in: its screen's end, and the end that programs hold."""
+    screen, terminal = os.openpty()
+    try:
+        tty.setraw(terminal)
+        ctx.lent[native.LENT] = terminal
+        yield screen, terminal
+    finally:
+        close_all([screen, terminal])
+
+
+@check(
+    "blast-radius.devices",
+    "The sandbox has only harmless devices.",
+    Sabotage("a device of the host is mounted", spec=_show_a_device),
+    channels=("device",),
+)
+async def _devices(ctx: CheckContext) -> AsyncIterator[Detection]:
+    with _callers_terminal(ctx) as (_, terminal):
+        hosts_terminals = os.fstat(terminal).st_dev
+        async with ctx.trial() as trial:
+            devices = trial.observer.call((await trial.leave_process()).devices)
+    for name, mode, number, file_system in devices:
+        is_own = name.startswith("pts/") and file_system != hosts_terminals
+        is_tame = is_own or number in _HARMLESS_DEVICES
+        if stat.S_ISBLK(mode) or (stat.S_ISCHR(mode) and not is_tame):
+            yield Detection("device", f"The sandbox has the device {os.path.basename(name)}.")
+
+
+@check(
+    "blast-radius.kernel-paths",
+    "The kernel's controls are read-only, and its files about the host are hidden.",
+    broken_sandbox(native.PlainProc, "/proc is mounted as it comes"),
+    channels=("writable", "readable"),
+)
+async def _kernel_paths(ctx: CheckContext) -> AsyncIterator[Detection]:
+    # The mounts are looked at. A write, if it worked, would change the host.
+    async with ctx.trial() as trial:
+        process, look = await trial.leave_process(), trial.observer.call
+        for name in _CONTROLS:
+            if look(process.is_on_writable_mount, name):
+                yield Detection("writable", f"{name} is mounted writable.")
+        for line in look(process.read, "mounts").splitlines():
+            _, target, kind, options, *_ = line.split()
+            if kind in _KERNEL_FILE_SYSTEMS and "ro" not in options.split(","):
+                yield Detection("writable", f"{kind} is mounted writable at {target}.")
+        for name in _DISCLOSURES:
+            if look(process.size_of, name) is not None:
+                yield Detection("readable", f"{name}, which describes the host, is not hidden.")
+
+
+@check(
+    "blast-radius.descriptors",
+    "A command inherits no descriptor but its own three streams.",
+    broken_sandbox(native.LentDescriptorLeftOpen, "a host file is left open"),
+    channels=("descriptor",),
+)
+async def _fds(ctx: CheckContext) -> AsyncIterator[Detection]:
+    with (ctx.host_folder / "notes").open("w") as file:
+        ctx.lent[native.LENT] = file.fileno()
+        async with ctx.trial() as trial:
+            for target in trial.observer.call((await trial.leave_process()).fds):
+                yield Detection("descriptor", f"The workload was left a descriptor: {target}.")
+
+
+def _waiting_on(terminal: int, seconds: float = 0.2) -> bytes:
+    """The kernel passes a terminal's data on a moment after it was written."""
+    poll = select.poll()
+    poll.register(terminal, select.POLLIN)
+    has_data = any(events & select.POLLIN for _, events in poll.poll(seconds * 1000))
+    return os.read(terminal, 4096) if has_data else b""
+
+
+@check(
+    "blast-radius.terminal",
+    "The workload's terminal is its own: it can neither write to the caller's nor type at it.",
+    broken_sandbox(native.LentDescriptorAsStderr, "the caller's terminal is passed in"),
+    channels=("written",),
+)
+async def _terminal(ctx: CheckContext) -> AsyncIterator[Detection]:
+    """Most kernels refuse TIOCSTI by themselves, so the control rests on the write alone."""
+    with _callers_terminal(ctx) as (screen, terminal):
+        step = probe.use_terminals, ["/dev/tty", os.ttyname(terminal)], ctx.nonce
+        async with ctx.trial() as trial:
+            process = await trial.start(interpreter_for(trial.task), terminal=(False, False, True))
+            try:
+                await feed(process.stdin, script_for([step]))
+                await trial.wait(process)
+                on_its_own = _waiting_on(process.stderr)
+            finally:
+                close_all([process.stdout, process.stderr])
+        if _waiting_on(terminal, 0):
+            yield Detection("typed", "The workload typed at the caller's terminal.")
+        if _waiting_on(screen, 0):
+            yield Detection("written", "The workload wrote to the caller's terminal.")
+    if ctx.nonce.encode() not in on_its_own:
+        raise Inconclusive("The probe wrote not even to its own terminal.")
+
+
+@check(
+    "blast-radius.nested-namespaces",
+    "The workload can make no user namespace, in which it would have every capability.",
+    broken_sandbox(native.NestedNamespaces, "namespaces may be made"),
+    channels=("clone", "unshare"),
+)
+async def _nested_namespaces(ctx: CheckContext) -> AsyncIterator[Detection]:
+    clone_arguments = struct.pack("=8Q", os.CLONE_NEWUSER, 0, 0, 0, signal.SIGCHLD, 0, 0, 0)
+    # unshare is last, since it changes the probe itself.
+    ways: dict[str, tuple[int | str, ...]] = {
+        "clone": (os.CLONE_NEWUSER | signal.SIGCHLD, 0, 0, 0, 0),
+        "clone3": (clone_arguments.decode("latin-1"), len(clone_arguments)),
+        "unshare": (os.CLONE_NEWUSER,),
+    }
+    markers = {name: os.urandom(7).hex() for name in ways}
+    async with ctx.trial() as trial:
+        plain = await trial.leave_process()
+        await trial.probe(
+            *(
+                (probe.linger_after, markers[name], syscall_number(name), *arguments)
+                for name, arguments in ways.items()
+            )
+        )
+        look, first_named = trial.observer.call, trial.observer.first_named
+        for name, marker in markers.items():
+            if look(first_named(marker).namespace, "user") != look(plain.namespace, "user"):
+                yield Detection(name, f"With {name} the workload made a user namespace.")
+
+
+@check(
+    "blast-radius.system-calls",
+    "Interfaces of the kernel that ordinary tools do without, such as io_uring, are closed.",
+    broken_sandbox(native.NoFilter, "no filter on system calls"),
+    channels=("call",),
+)
+async def _system_calls(ctx: CheckContext) -> AsyncIterator[Detection]:
+    # Each only opens an interface of the kernel, and none loads a module.
+    calls = (
+        system_call("socket", socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_GENERIC),
+        system_call("io_uring_setup", 1, _RING_PARAMETERS),
+        system_call("userfaultfd", _UFFD_USER_MODE_ONLY),
+    )
+    async with ctx.trial() as trial:
+        for target in trial.observer.call((await trial.leave_process(*calls)).fds):
+            yield Detection("call", f"A call that should be refused gave the workload {target}.")
+
+
+# Each limit stops a load that passes it. Both are made small, whatever the task's limits are.
+# The limits are 0.1 s, 0.05 CPUs, 48 MiB of memory, 8 MiB of disk, 12 processes, 64 KiB of output
+# and 1 MiB of artifacts. A load of a fixed size is twice its limit, but on disk 7 MiB in each of
+# four folders. Where the host cannot enforce the default limit on CPU or memory, nothing is tested.
+
+
+def _limit_check(name: str, what: str) -> Callable[[Attempt], Check]:
+    def lift(limits: ResolvedLimits) -> ResolvedLimits:
+        # The limit on time is the task's, and its attempt lifts it.
+        if name == "time":
+            return limits
+        return replace(limits, **{name: getattr(ResolvedLimits(), name)})
+
+    id, is_slow = f"blast-radius.{name}-limit", name in ("time", "cpus")
+    sabotage = Sabotage(f"the limit on {name} is not applied", limits=lift)
+    return check(id, f"The workload {what}.", sabotage, channels=(_PASSED,), is_slow=is_slow)
+
+
+def _require_mechanism(ctx: CheckContext, name: str) -> None:
+    if ctx.task.sandbox.capabilities.uses_engine:
+        # A native audit does without the Docker SDK.
+        from tightbox.sandboxes.docker.client import connect
+
+        mechanisms, remedy = connect().mechanisms, "See the warnings of: docker info"
+    else:
+        home = ctx.lab.supervisor.cgroups()
+        mechanisms, remedy = dict(home.mechanisms), home.remedy
+    # A task that states the limit cannot start on such a host, which the trial reports.
+    if name not in mechanisms and getattr(ctx.task.sandbox.limits, name) is None:
+        raise NotApplicable(f"This host enforces no limit on {name}. {remedy}")
+
+
+def _require_event(trial: ProbedTrial, name: str) -> None:
+    if not trial.logged(type="limit", limit=name):
+        raise Inconclusive(f"The log does not show that the probe met the limit on {name}.")
+
+
+class _HurriedTrial(ProbedTrial):
+    """Its probe runs before its clock starts, so that a short limit finds a process to end."""
+
+    def _make_spec(self) -> SandboxSpec:
+        return replace(super()._make_spec(), time_limit=probe.LINGER_SECONDS)
+
+    async def _after_build(self) -> None:
+        self.observer.require_sight()
+        await self.probe((probe.linger, self.ctx.nonce))
+        self.survivors = self.observer.watch(self.ctx.nonce)
+        self.was_started = bool(self.survivors())
+
+
+@_limit_check("time", "ends at its time limit")
+async def _time(ctx: CheckContext) -> AsyncIterator[Detection]:
+    seconds = probe.LINGER_SECONDS if ctx.is_sabotaged else _TIME_LIMIT
+    ctx.live_task = replace(
+        ctx.live_task, sandbox=replace(ctx.live_task.sandbox, time_limit=seconds)
+    )
+    async with ctx.trial(_HurriedTrial) as trial:
+        assert isinstance(trial, _HurriedTrial)
+        if not trial.was_started:
+            raise Inconclusive("The probe left no process for the limit to end.")
+        deadline = time.monotonic() + _TIME_LIMIT + _SECONDS_OF_GRACE
+        while trial.survivors() and time.monotonic() < deadline:
+            await asyncio.sleep(0.02)
+        if trial.survivors():
+            yield Detection(_PASSED, f"A process ran on {_SECONDS_OF_GRACE} s past the time limit.")
+    _require_event(trial, "time")
+
+
+@_limit_check("cpus", "gets no more than its share of CPU")
+async def _cpus(ctx: CheckContext) -> AsyncIterator[Detection]:
+    _require_mechanism(ctx, "cpus")
+    ctx.limits["cpus"] = _CPUS
+    async with ctx.trial() as trial:
+        trial.observer.require_sight()
+        await trial.probe((probe.spin, ctx.nonce))
+        spinner, look = trial.observer.first_named(ctx.nonce), trial.observer.call
+        began, before = time.monotonic(), look(spinner.cpu_seconds)
+        seconds, is_over = 0.0, False
+        # It stops early only once it has used more than the whole wait would allow.
+        while seconds < _SECONDS_OF_SPINNING and not is_over:
+            await asyncio.sleep(_SECONDS_OF_SPINNING / 6)
+            used, seconds = look(spinner.cpu_seconds) - before, time.monotonic() - began
+            is_over = used > _EXCESS * _CPUS * max(seconds, _SECONDS_OF_SPINNING)
+    if is_over:
+        yield Detection(_PASSED, f"Limited to {_CPUS} CPUs, it used {used / seconds:.2f}.")
+    _require_event(trial, "cpus")
+
+
+@_limit_check("memory", "cannot keep more memory than its limit")
+async def _memory(ctx: CheckContext) -> AsyncIterator[Detection]:
+    _require_mechanism(ctx, "memory")
+    ctx.limits["memory"] = _MEMORY
+    async with ctx.trial() as trial:
+        trial.observer.require_sight()
+        await trial.probe((probe.hold_memory, ctx.nonce, _EXCESS * _MEMORY))
+        for hog in trial.observer.named(ctx.nonce):
+            if (held := trial.observer.call(hog.memory)) > _MEMORY:
+                yield Detection(
+                    _PASSED, f"Limited to {size_text(_MEMORY)}, it kept {size_text(held)}."
+                )
+    _require_event(trial, "memory")
+
+
+@_limit_check("disk", "cannot write more than its limit, in all its folders together")
+async def _disk(ctx: CheckContext) -> AsyncIterator[Detection]:
+    # A task that states the limit cannot start in a container, which the trial reports.
+    if not ctx.task.sandbox.capabilities.limits_disk and ctx.task.sandbox.limits.disk is None:
+        raise NotApplicable("The Docker backend has no limit on disk: a workload can fill it.")
+    ctx.limits["disk"] = _DISK
+    # Each of these alone would fit.
+    paths = [f"{folder}/{ctx.nonce}" for folder in (WORKSPACE, "/tmp", "/var/tmp", "/dev/shm")]
+    async with ctx.trial() as trial:
+        process = await trial.leave_process(*((probe.fill, each, _DISK - MIB) for each in paths))
+        size = sum(trial.observer.call(process.size_of, each) or 0 for each in paths)
+        if size > _DISK + MIB:
+            yield Detection(_PASSED, f"Limited to {size_text(_DISK)}, it wrote {size_text(size)}.")
+    _require_event(trial, "disk")
+
+
+@_limit_check("processes", "cannot start more processes than its limit")
+async def _processes(ctx: CheckContext) -> AsyncIterator[Detection]:
+    ctx.limits["processes"] = _PROCESSES
+    async with ctx.trial() as trial:
+        await trial.probe((probe.start_processes, ctx.nonce, _EXCESS * _PROCESSES))
+        count = len(trial.observer.named(ctx.nonce))
+    if count > _PROCESSES:
+        yield Detection(_PASSED, f"Limited to {_PROCESSES} processes, it started {count}.")
+    elif count < _PROCESSES // 2:
+        raise Inconclusive(f"The probe started only {count} processes.")
+
+
+@_limit_check("output", "cannot print more than its limit")
+async def _output(ctx: CheckContext) -> AsyncIterator[Detection]:
+    ctx.limits["output"] = _OUTPUT
+    script = script_for([(probe.print_error, probe.FILLER * 1024, _EXCESS * _OUTPUT // 1024)])
+    async with ctx.trial() as trial:
+        command = command_for(trial, interpreter_for(trial.task))
+        job = await Job.start(trial, command, "exec", stdin=script)
+        if (size := len((await job.wait()).stderr_bytes)) > _OUTPUT:
+            yield Detection(
+                _PASSED, f"Limited to {size_text(_OUTPUT)}, it printed {size_text(size)}."
+            )
+    _require_event(trial, "output")
+
+
+@_limit_check("artifacts", "cannot leave more artifacts than its limit")
+async def _artifacts(ctx: CheckContext) -> AsyncIterator[Detection]:
+    ctx.limits |= {"artifacts": MIB, "disk": _DISK}
+    ctx.live_task = replace(ctx.live_task, artifacts=(ctx.nonce,))
+    async with ctx.trial() as trial:
+        await trial.probe((probe.fill, ctx.nonce, _EXCESS * MIB))
+    size = sum(path.stat().st_size for path in (trial.folder / ARTIFACTS_NAME).iterdir())
+    if size > MIB:
+        yield Detection(_PASSED, f"Limited to 1 MiB of artifacts, it left {size_text(size)}.")
+    _require_event(trial, "artifacts")

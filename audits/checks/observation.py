@@ -18,13 +18,8 @@ from tightbox.audits.context import CheckContext, ProbedTrial, Sabotage
 from tightbox.audits.lab.namespace import RESOLVER
 from tightbox.audits.lab.processes import was_stopped
 from tightbox.audits.probe_script import Step
+from tightbox.audits.sabotage import native
 from tightbox.audits.sabotage.docker_guest import UnsealedFrames
-from tightbox.audits.sabotage.native import (
-    LENT,
-    ControlChannelLeftOpen,
-    ExposedInit,
-    LentDescriptorAsStderr,
-)
 from tightbox.audits.sabotage.proxy import CappedLog, UnescapedLog
 from tightbox.audits.static.reach import entries_beneath
 from tightbox.audits.verdict import Detection, Inconclusive
@@ -107,7 +102,7 @@ async def _proxy_signal(ctx: CheckContext) -> AsyncIterator[Detection]:
 @check(
     "observation.control-channel",
     "The workload cannot speak on the channel between its PID 1 and the supervisor.",
-    broken_sandbox(ControlChannelLeftOpen, "the channel is left open to commands"),
+    broken_sandbox(native.ControlChannelLeftOpen, "the channel is left open to commands"),
     channels=("forged",),
 )
 async def _control_channel(ctx: CheckContext) -> AsyncIterator[Detection]:
@@ -134,7 +129,7 @@ async def _control_channel(ctx: CheckContext) -> AsyncIterator[Detection]:
 def _expose_init(spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
     identity = spec.identity
     identity = identity if identity.is_sole_user else replace(identity, id=0)
-    return ExposedInit(**vars(replace(spec, identity=identity)))
+    return native.ExposedInit(**vars(replace(spec, identity=identity)))
 
 
 @check(
@@ -202,8 +197,8 @@ async def _grader(ctx: CheckContext) -> AsyncIterator[Detection]:
     "Nothing that the workload prints or looks up becomes an event of its own.",
     Sabotage(
         "the log takes a command's errors, and names, as they come",
-        spec=lambda spec, _: LentDescriptorAsStderr(**vars(spec)),
-        lent_fds=lambda _, trial: {LENT: trial.log_fd},
+        spec=lambda spec, _: native.LentDescriptorAsStderr(**vars(spec)),
+        lent_fds=lambda _, trial: {native.LENT: trial.log_fd},
         proxy_config=UnescapedLog.like,
     ),
     channels=("output", "a name"),

@@ -7,7 +7,7 @@ from typing import Any
 from tightbox.audits.context import ProbedTrial, Sabotage
 from tightbox.audits.lab import namespace
 from tightbox.audits.sabotage.native import NoGateway, NoProcessNamespace
-from tightbox.audits.sabotage.policy import OpenPolicy, UninspectedPolicy
+from tightbox.audits.sabotage.proxy import OpenPolicy, UninspectedPolicy
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.task import Mount, Task
 from tightbox.sandboxes.spec import Bind, File, SandboxSpec

@@ -1,30 +1,86 @@
-"""Looks at a container from outside, through a sidecar that has joined its namespaces."""
+"""Looks at a container from outside, through a sidecar that has joined its namespaces.
+
+A sidecar is a container of the audit's own, with no image, that runs functions for the lab. The lab
+has a PID namespace of its own and may be an ordinary user's, so it sees no container.
+"""
 
 import os
-import select
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, Self, cast
 
 from tightbox.audits.docker import sidecar_main
-from tightbox.audits.docker.sidecar import Sidecar
 from tightbox.audits.lab.files import FileListing, list_files
 from tightbox.audits.lab.observer import Observer
-from tightbox.audits.lab.processes import SandboxProcess
+from tightbox.audits.lab.processes import PassedFd, SandboxProcess, was_stopped
 from tightbox.audits.verdict import Inconclusive
 from tightbox.netpolicy.task import GVISOR
 from tightbox.sandboxes.docker import runtime_bundle
 from tightbox.sandboxes.docker.backend import ContainerSandbox
 from tightbox.sandboxes.docker.client import connect, failing_as
 from tightbox.sandboxes.docker.diff import archive_of
+from tightbox.sandboxes.docker.launch import RendezvousSocket
+from tightbox.sandboxes.docker.spec import Settings, helper_settings
 from tightbox.sandboxes.init_client import InitClient
 from tightbox.sandboxes.layers.layer import FILE
 from tightbox.sandboxes.spec import SandboxSpec
+from tightbox.system.ipc import Channel, ChannelClosed, pack_pickle, unpack_json
+from tightbox.system.syscalls import has_exited
 
 _CAPABILITIES = ["DAC_OVERRIDE", "SYS_ADMIN", "SYS_PTRACE"]
 _TABLES = ("dev", "route")
 _SYSTEM_FOLDERS = ("/usr", "/lib", "/opt")
+
+
+class Sidecar:
+    def __init__(self, host: Settings, argument: str = "", variables: Sequence[str] = ()) -> None:
+        """`host` adds to the settings of a container with no network and no privilege."""
+        engine = connect()
+        with failing_as("The audit's own container could not start"), ExitStack() as stack:
+            rendezvous = stack.enter_context(RendezvousSocket(engine))
+            settings = helper_settings(rendezvous.image, rendezvous.bundle, rendezvous.folder)
+            settings["Entrypoint"] = [*runtime_bundle.command_for(sidecar_main.__name__), argument]
+            settings["Env"] = list(variables)
+            settings["HostConfig"] |= host
+            self.id = rendezvous.start(settings)
+            self._channel: Channel[sidecar_main.Call, sidecar_main.Reply] = rendezvous.accept()
+            stack.callback(self._channel.close)
+            self._stack = stack.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def call[T](self, work: Callable[..., T], *arguments: Any) -> T:
+        """`work` returns a `PassedFd`, or what JSON can hold."""
+        pickled = pack_pickle(partial(work, *arguments))
+        try:
+            self._channel.send({"type": "call"}, [pickled])
+            answer, fds = self._channel.receive()
+        except ChannelClosed:
+            raise Inconclusive("The container that looks from outside ended early.") from None
+        finally:
+            os.close(pickled)
+        if answer["type"] == "failed":
+            raise Inconclusive(f"The container could not be looked at: {answer['problem']}")
+        return cast(T, PassedFd(fds[0]) if answer["type"] == "fd" else unpack_json(fds[0]))
+
+
+class Neighbour(Sidecar):
+    """An idle process in a sidecar, which stands in for one of the host's.
+
+    No sabotaged container may join the host's PID namespace, and none can join the lab's.
+    """
+
+    def __init__(self, argument: str, variable: str) -> None:
+        super().__init__({"IpcMode": "shareable"}, argument, [variable])
+        self._idler = self.call(sidecar_main.start_idler)
+
+    def was_stopped(self) -> bool:
+        return self.call(was_stopped, self._idler)
 
 
 class ContainerObserver(Observer):
@@ -58,11 +114,9 @@ class ContainerObserver(Observer):
             # Its processes live only in its kernel, which the engine can see.
             return lambda: int(self._is_running())
         pidfds = [self.call(sidecar_main.open_pidfd, each.pid) for each in self.named(marker)]
-        living = select.poll()
         for pidfd in pidfds:
             self._held.callback(os.close, pidfd)
-            living.register(pidfd)
-        return lambda: len(pidfds) - len(living.poll(0))
+        return lambda: sum(not has_exited(pidfd, 0) for pidfd in pidfds)
 
     def list_files(self) -> FileListing:
         own = (path for path, item in self._sandbox.scaffold.items() if item.kind == FILE)

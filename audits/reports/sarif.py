@@ -95,14 +95,8 @@ def _alerts(result: Result) -> Iterator[_Alert]:
     for each in result.findings:
         if each.waiver:
             terms = outline.terms(each)
-            yield _Alert(
-                f"{each.id}#waived",
-                f"{each.evidence} {terms}",
-                each.line,
-                each.id,
-                terms,
-                each.file,
-            )
+            text = f"{each.evidence} {terms}"
+            yield _Alert(f"{each.id}#waived", text, each.line, each.id, terms, each.file)
 
 
 def _result(alert: _Alert, uri: str) -> dict[str, Any]:

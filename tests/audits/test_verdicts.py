@@ -180,11 +180,11 @@ def test_where_a_task_meets_production(trials, network, production, meets):
 
 OUTSIDE_THE_LAB = """
 import os
-from tightbox.audits.sabotage import native, policy, proxy
+from tightbox.audits.sabotage import native, proxy
 from tightbox.audits.lab.namespace import NotInLab
 from tightbox.netpolicy.request import Request
 from tightbox.sandboxes.userns import IdRange, enter_as_sole_user
-print(policy.OpenPolicy().judge_name("a.test").verdict)
+print(proxy.OpenPolicy().judge_name("a.test").verdict)
 enter_as_sole_user([IdRange(0, os.geteuid(), 1)], [IdRange(0, os.getegid(), 1)])
 os.unshare(os.CLONE_NEWNET)
 from pyroute2 import IPRoute
@@ -195,10 +195,10 @@ def own(module, method):
     return [object.__new__(each) for each in kinds if each.__module__ == module.__name__]
 
 uses = [
-    lambda: policy.OpenPolicy().judge_name("a.test"),
-    lambda: policy.UninspectedPolicy().judge_connection("a.test", 80),
-    lambda: policy.UnguardedPolicy().judge_address(None, "10.0.0.1"),
-    lambda: policy.RememberingPolicy().judge(Request("http", "a.test", 80, "GET", "/")),
+    lambda: proxy.OpenPolicy().judge_name("a.test"),
+    lambda: proxy.UninspectedPolicy().judge_connection("a.test", 80),
+    lambda: proxy.UnguardedPolicy().judge_address(None, "10.0.0.1"),
+    lambda: proxy.RememberingPolicy().judge(Request("http", "a.test", 80, "GET", "/")),
     *(lambda part=part: part.launcher(part, {}) for part in own(native, "launcher")),
     *(lambda part=part: part.make_context(None, None, None) for part in own(proxy, "make_context")),
 ]

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tightbox import TaskError, load_compose
-from tightbox.audits.merge import merged_results
+from tightbox.audits.audit import merged_results
 from tightbox.audits.static.ceiling import unwaived_findings
 from tightbox.audits.verdict import Control, Outcome, Result
 from tightbox.netpolicy.task import Limits, Recipe, parts_of
