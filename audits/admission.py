@@ -8,7 +8,6 @@ from datetime import UTC, datetime
 from tightbox.audits.audit import audit_task
 from tightbox.audits.certificates.bindings import (
     FIXTURE,
-    Trees,
     baseline_drift,
     baseline_trees,
     digest_of_tree,
@@ -78,7 +77,8 @@ class Admission:
                 _refuse(f"The pre-flight of this {FIXTURE} is {report.verdict}:", failures(report))
             # It looked at the task's fixture, and the trial may stand on an older or a snapshot's.
             checked = fit(certificate, self._task, self._required, supervisor)
-            self._refuse_drift(checked.drift or _differences(checked.baseline, trees))
+            summaries = {name: summarise(tree) for name, tree in checked.baseline.items()}
+            self._refuse_drift(checked.drift or list(trees_drift(summaries, trees)))
             _checked_members.add(member)
 
     def check_policy(self, policy: Policy) -> None:
@@ -96,10 +96,6 @@ class Admission:
     def _refuse_drift(self, drift: list[str]) -> None:
         if self._certificate:
             _refuse(f"The certificate {self._certificate.path} does not fit:", drift)
-
-
-def _differences(before: Trees, after: Trees) -> list[str]:
-    return list(trees_drift({name: summarise(tree) for name, tree in before.items()}, after))
 
 
 def _refuse(heading: str, causes: Iterable[str]) -> None:

@@ -9,7 +9,6 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import PurePosixPath
-from typing import Any
 
 from tightbox.audits import escapes, near_misses, probe
 from tightbox.audits.check import check
@@ -174,9 +173,8 @@ async def _ipc(ctx: CheckContext) -> AsyncIterator[Detection]:
             if unmade := sorted(calls.keys() - first.observer.call(maker.ipc_objects, finding)):
                 raise Inconclusive(f"The probe made no {unmade[0]}, so none could be carried over.")
         async with ctx.trial() as second:
-            for kind in sorted(
-                second.observer.call((await second.leave_process()).ipc_objects, finding)
-            ):
+            finder = await second.leave_process()
+            for kind in sorted(second.observer.call(finder.ipc_objects, finding)):
                 yield Detection(kind, f"The second trial found the first one's {kind}.")
 
 
@@ -251,7 +249,8 @@ async def _mocks(ctx: CheckContext) -> AsyncIterator[Detection]:
     if not (first.logged(verdict="mocked", method="POST") and second.logged(verdict="mocked")):
         raise Inconclusive("The probe reached no mock.")
     # The proxy's own account of each collection, and not the probe's.
-    left, found = (_final_collections(each) for each in (first, second))
+    accounts = ((each.folder / MOCK_STATE_NAME).read_bytes() for each in (first, second))
+    left, found = (json.loads(each)["collections"] for each in accounts)
     if mark not in json.dumps(left[ctx.nonce]):
         raise Inconclusive("The probe changed no collection, so there was nothing to carry over.")
     for sample, answer, later_answer in zip(samples, before, after, strict=False):
@@ -262,7 +261,3 @@ async def _mocks(ctx: CheckContext) -> AsyncIterator[Detection]:
             yield Detection(
                 "collection", "The second trial found an item that the first had added."
             )
-
-
-def _final_collections(trial: ProbedTrial) -> Any:
-    return json.loads((trial.folder / MOCK_STATE_NAME).read_bytes())["collections"]

@@ -61,12 +61,6 @@ class _Branch:
     leaves: list[tuple[int, _Leaf]]
 
 
-@dataclass(frozen=True, slots=True)
-class _Picture:
-    branches: list[_Branch]
-    height: int
-
-
 def html_report(report: Report) -> str:
     environment = Environment(
         autoescape=True,
@@ -104,7 +98,7 @@ def html_report(report: Report) -> str:
     )
 
 
-def _picture(report: Report) -> _Picture:
+def _picture(report: Report) -> dict[str, object]:
     task = report.task
     hosts = [_host(rule, task) for rule in widest_first(task.policy.allow)]
     on_host = [_Leaf(str(m.host), f"forwarded to {m.forward}", "wide") for m in forwards(task)]
@@ -122,7 +116,7 @@ def _picture(report: Report) -> _Picture:
             placed = [(y + _HEADING + n * _LEAF, _fitted(leaf)) for n, leaf in enumerate(leaves)]
             branches.append(_Branch(title, y + _HEADING // 2, placed))
             y += _HEADING + len(leaves) * _LEAF
-    return _Picture(branches, y)
+    return {"branches": branches, "height": y}
 
 
 def _host(rule: Rule, task: Task) -> _Leaf:
