@@ -17,7 +17,7 @@ from tightbox.sandboxes.docker.images import empty_image
 from tightbox.sandboxes.errors import CommandError, SandboxError
 from tightbox.sandboxes.native.backend import missing_library
 from tightbox.sandboxes.supervisor import Supervisor
-from tightbox.sandboxes.trial.agent import SelfTestTrial, Trial
+from tightbox.sandboxes.trial.agent import Trial
 
 _NAMESPACES = ("user", "net", "mnt", "pid", "ipc", "uts", "cgroup")
 _COPIED = (
@@ -39,18 +39,26 @@ class Item:
     detail: str
 
 
+class _SelfTest(Trial):
+    is_self_test = True
+
+    def __init__(self, config: SandboxConfig, supervisor: Supervisor, folder: str) -> None:
+        super().__init__(Task(Path("doctor"), "doctor", "", config), supervisor, Path(folder))
+
+
 def diagnose() -> list[Item]:
     """For the native backend."""
     kernel = f"Linux {platform.release()}, which every sandbox shares with the host"
     items = [Item("kernel", "note", kernel)]
     if problem := missing_library():
         return [*items, Item("seccomp", "failed", problem)]
-    task = Task(Path("doctor"), "doctor", "", SandboxConfig(time_limit=30))
     limits: list[Item] = []
     try:
         with Supervisor() as supervisor, tempfile.TemporaryDirectory() as folder:
             limits = _limits(supervisor.cgroups())
-            asyncio.run(_examine(SelfTestTrial(task, supervisor, Path(folder)), items))
+            asyncio.run(
+                _examine(_SelfTest(SandboxConfig(time_limit=30), supervisor, folder), items)
+            )
     except (SandboxError, EvidenceError) as error:
         items.append(Item("sandbox", "failed", str(error)))
     return [*items, *limits]
@@ -136,8 +144,7 @@ async def _problem_with(runtime: str, image: str, supervisor: Supervisor) -> str
     config = SandboxConfig("docker", time_limit=60, image=image, runtime=runtime)
     try:
         with tempfile.TemporaryDirectory() as folder:
-            task = Task(Path("doctor"), "doctor", "", config)
-            async with SelfTestTrial(task, supervisor, Path(folder)) as trial:
+            async with _SelfTest(config, supervisor, folder) as trial:
                 await trial.capture((*runtime_bundle.PYTHON, "-I", "-S", "-c", _LOOK_UP))
                 was_seen = any(event["type"] == "dns" for event in await trial.events())
     except (SandboxError, EvidenceError) as error:

@@ -6,13 +6,7 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-from tightbox.evidence.folders import (
-    cache_folder,
-    config_folder,
-    key_folder,
-    state_folder,
-    user_alarms_file,
-)
+from tightbox.evidence import folders
 from tightbox.netpolicy.errors import TaskError
 from tightbox.netpolicy.task import Task
 from tightbox.netpolicy.taskfile.alarms import load_sinks
@@ -24,11 +18,11 @@ from tightbox.sandboxes.snapshots import snapshot_folder
 def own_folders() -> dict[str, Path]:
     """What no sandbox may see, by what it holds."""
     return {
-        "tightbox's signing key": key_folder().resolve(),
-        "the evidence of trials": state_folder().resolve(),
-        "tightbox's cached baselines": cache_folder().resolve(),
+        "tightbox's signing key": folders.key_folder().resolve(),
+        "the evidence of trials": folders.state_folder().resolve(),
+        "tightbox's cached baselines": folders.cache_folder().resolve(),
         "the snapshots of other trials": snapshot_folder().resolve(),
-        "tightbox's settings": Path(os.path.realpath(config_folder())),
+        "tightbox's settings": Path(os.path.realpath(folders.config_folder())),
     }
 
 
@@ -43,7 +37,7 @@ def hidden_from_agent(task: Task, evidence: Path | None) -> dict[str, Path]:
 
 def _alarm_files(task: Task) -> dict[str, Path]:
     files, sinks = {}, task.alarms
-    if own := user_alarms_file():
+    if own := folders.user_alarms_file():
         # It may be a link to somewhere else, as dotfiles often are.
         files["the user's alarm sinks"] = Path(os.path.realpath(own))
         # If it is broken, no trial that would write to its files can start.

@@ -16,6 +16,7 @@ from tightbox.evidence.alarms.dispatcher import SECONDS_AT_EXIT, Dispatcher
 from tightbox.evidence.text import printable
 from tightbox.proxy.messages import ClientChannel, OpenSession
 from tightbox.sandboxes.cgroups.root import CgroupHome
+from tightbox.sandboxes.layers.helper import FileJob
 from tightbox.sandboxes.messages import ChildChannel, Fork, ForkServerRequest
 from tightbox.sandboxes.spawn import FORK_SERVER, WORKER, Child
 from tightbox.system.ipc import Channel, ChannelClosed, pack_pickle
@@ -80,15 +81,12 @@ class Supervisor:
         return self._new_channel(FORK_SERVER, Fork(type="fork"), [])
 
     def build_sandbox(
-        self,
-        spec: object,
-        handles: Mapping[str, int] | None = None,
-        builder: ChildChannel | None = None,
+        self, spec: object, handles: Mapping[str, int], builder: ChildChannel | None
     ) -> ChildChannel:
-        return _send_job(builder or self.fork(), "build", spec, handles or {})
+        return _send_job(builder or self.fork(), "build", spec, handles)
 
-    def start_file_job(self, job: object, handles: Mapping[str, int] | None = None) -> ChildChannel:
-        return _send_job(self.fork(), "file_job", job, handles or {})
+    async def run_file_job[T](self, job: FileJob[T], **handles: int) -> T:
+        return await job.result_from(_send_job(self.fork(), "file_job", job, handles))
 
     def start_proxy(self, config: object, fds: Sequence[int]) -> ClientChannel:
         """Have the worker open a session for one trial."""

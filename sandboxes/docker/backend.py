@@ -14,30 +14,25 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tightbox.netpolicy.artifacts import ArtifactPatterns
 from tightbox.netpolicy.task import GVISOR, Task, parts_of
 from tightbox.sandboxes.aio import in_task, in_thread
 from tightbox.sandboxes.backend import Backend, Build, Clock
 from tightbox.sandboxes.baseline.etc import plain_files
 from tightbox.sandboxes.baseline.rootfs import BASE
 from tightbox.sandboxes.cache import remove_tree
-from tightbox.sandboxes.docker import runtime_bundle
+from tightbox.sandboxes.docker import diff, runtime_bundle
 from tightbox.sandboxes.docker.client import DockerClient, connect, failing_as
-from tightbox.sandboxes.docker.diff import (
-    FETCHED,
-    ContainerLayerContext,
-    FetchedInventory,
-    Scope,
-    UnpackWorkspace,
-    fetch,
-    folder_of,
-)
+from tightbox.sandboxes.docker.diff import FETCHED, ContainerLayerContext, Fetch, UnpackWorkspace
 from tightbox.sandboxes.docker.guest_init import ENGINE_FILES, GuestConfig
 from tightbox.sandboxes.docker.images import REPOSITORY, SETUP_IMAGE
-from tightbox.sandboxes.docker.launch import SECONDS_TO_START, Launched, contents_of, launch
-from tightbox.sandboxes.docker.mounts import Volumes, check_sources, check_targets
-from tightbox.sandboxes.docker.mux_client import MuxClient
-from tightbox.sandboxes.docker.spec import Plan
+from tightbox.sandboxes.docker.launch import (
+    SECONDS_TO_START,
+    Launched,
+    MuxClient,
+    contents_of,
+    launch,
+)
+from tightbox.sandboxes.docker.spec import Plan, Volumes, check_sources, check_targets
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.gateway import attach_gateway
 from tightbox.sandboxes.init_client import InitClient
@@ -167,18 +162,18 @@ class ContainerSandbox(InitClient):
 
 async def _launched(engine: DockerClient, plan: Plan, contents: Iterable[bytes]) -> Launched:
     """If cancelled, it removes what it made first, so that no container outlasts its trial."""
-    work = asyncio.create_task(in_thread(lambda: launch(engine, plan, contents), undo=_abandon))
+
+    def abandon(launched: Launched) -> None:
+        # This may be called on the event loop.
+        threading.Thread(target=launched.abandon, daemon=True).start()
+
+    work = asyncio.create_task(in_thread(lambda: launch(engine, plan, contents), undo=abandon))
     try:
         return await asyncio.shield(work)
     except asyncio.CancelledError:
         with suppress(SandboxError):
             await in_thread((await work).abandon)
         raise
-
-
-def _abandon(launched: Launched) -> None:
-    # This may be called on the event loop.
-    threading.Thread(target=launched.abandon, daemon=True).start()
 
 
 async def _ready(channel: MuxClient) -> ContainerReady:
@@ -224,7 +219,7 @@ async def _hand_over_workspace(
     """
     spec = plan.guest.spec
     spec = replace(spec, binds=tuple(_readable(each, scratch) for each in spec.binds))
-    layer = await in_thread(lambda: FetchedInventory(context, fetched, WORKSPACE).layer)
+    layer = await in_thread(lambda: diff.FetchedInventory(context, fetched, WORKSPACE).layer)
     volumes = [] if WORKSPACE in context.mounts else [{"Type": "volume", "Target": WORKSPACE}]
     guest = replace(plan.guest, spec=spec, layer=layer, cuts_links=True)
     first = await ContainerSandbox.started(
@@ -314,10 +309,10 @@ class DockerBackend(Backend):
             folders = {FETCHED: fetched}
             if isinstance(job, ExportArtifacts | ExportEdits):
                 root = self._scratch(held) / "root"
-                await self._send(UnpackWorkspace(job.identity, fetched, root), {})
+                await self._supervisor.run_file_job(UnpackWorkspace(job.identity, fetched, root))
                 folders |= {"root": root, "workspace": root / WORKSPACE[1:]}
             handles = {name: _open_folder(folder, held) for name, folder in folders.items()}
-            return await self._send(job, handles | more)
+            return await self._supervisor.run_file_job(job, **handles, **more)
 
     async def _fetched(self, held: ExitStack) -> Path:
         """A folder with the container's changes, which lasts as long as `held`."""
@@ -325,8 +320,10 @@ class DockerBackend(Backend):
             return self._final
         if is_final := self.sandbox.is_gone:
             await self.sandbox.discard()
-        folder, container = self._scratch(self._held if is_final else held), self.sandbox.id
-        await in_thread(lambda: fetch(self.engine, container, self._scope(), folder))
+        folder = self._scratch(self._held if is_final else held)
+        await in_thread(
+            Fetch(self.engine, self.sandbox.id, self.layers, self._task.artifacts, folder).run
+        )
         self._final = folder if is_final else None
         return folder
 
@@ -361,13 +358,10 @@ class DockerBackend(Backend):
         config = self._task.sandbox
         scratch = (*dict(config.tmpfs), *(each.target for each in config.volumes))
         places = (*(bind.target for bind in spec.binds), *baseline.image.volumes, *scratch)
-        layers = [
-            baseline.entries[name].path for name in ("system", "setup") if name in baseline.entries
-        ]
+        system, setup = baseline.entries["system"], baseline.entries.get("setup")
+        layers = (system.path, setup.path) if setup else (system.path,)
         await in_thread(lambda: check_targets(places, layers))
-        self._final, self._max_files = None, spec.limits.files
-        self._volumes = baseline.image.volumes
-        setup = baseline.entries.get("setup")
+        self._final = None
         image = (setup.path / SETUP_IMAGE).read_text() if setup else baseline.image.with_workspace
         targets = (bind.target for bind in (*spec.binds, *spec.tools))
         mounts = (runtime_bundle.INSIDE, *ENGINE_FILES, *_KERNEL_FOLDERS, *targets, *scratch)
@@ -387,10 +381,12 @@ class DockerBackend(Backend):
             identity=spec.identity,
             image=image,
             mounts=mounts,
+            volumes=baseline.image.volumes,
+            max_files=spec.limits.files,
         )
         contents: Iterator[bytes] = iter(())
         if isinstance(spec, GraderSpec):
-            fetched, copies = folder_of(build.lent[FETCHED]), self._scratch(self._held)
+            fetched, copies = diff.folder_of(build.lent[FETCHED]), self._scratch(self._held)
             self._workspace_holder, plan = await _hand_over_workspace(
                 self.engine, plan, context, fetched, copies
             )
@@ -428,24 +424,9 @@ class DockerBackend(Backend):
         self.sandbox.begin_thawing()
         super()._thaw()
 
-    async def _send[T](self, job: FileJob[T], handles: Mapping[str, int]) -> T:
-        return await job.result_from(self._supervisor.start_file_job(job, handles))
-
     def _scratch(self, held: ExitStack) -> Path:
         held.callback(remove_tree, folder := self.engine.owner.new_scratch())
         return folder
-
-    def _scope(self) -> Scope:
-        patterns, context = ArtifactPatterns(self._task.artifacts), self.layers
-
-        def is_artifact(path: str) -> bool:
-            return is_within(path, WORKSPACE) and patterns.matches(path[len(WORKSPACE) + 1 :])
-
-        mounts = context.mounts
-        whole = WORKSPACE, *(each for each in self._volumes if not is_within(each, *mounts))
-        return Scope(
-            context.baseline, whole, mounts, is_artifact, context.max_bytes, self._max_files
-        )
 
 
 def _areas(spec: SandboxSpec) -> tuple[Area, ...]:

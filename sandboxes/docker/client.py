@@ -85,10 +85,10 @@ class DockerClient:
         remove_container(self.api, container)
 
     @contextmanager
-    def idle_container(self, image: str) -> Iterator[str]:
-        """One that is never started, to reach an image's files."""
-        settings = {"Image": image, "Cmd": ["none"], "HostConfig": {"NetworkMode": "none"}}
-        container = self.create(settings)
+    def idle_container(self, image: str, **more: object) -> Iterator[str]:
+        """One that is never started, to reach an image's files or to own volumes."""
+        host = {"NetworkMode": "none", **more}
+        container = self.create({"Image": image, "Cmd": ["none"], "HostConfig": host})
         try:
             yield container
         finally:

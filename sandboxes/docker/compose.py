@@ -19,8 +19,7 @@ from tightbox.sandboxes.baseline.baseline import Baseline
 from tightbox.sandboxes.docker.backend import ContainerSandbox, DockerBackend
 from tightbox.sandboxes.docker.client import DockerClient
 from tightbox.sandboxes.docker.guest_init import ENGINE_FILES
-from tightbox.sandboxes.docker.mounts import Volumes
-from tightbox.sandboxes.docker.spec import Plan
+from tightbox.sandboxes.docker.spec import Plan, Volumes
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.init_client import ExecTarget
 from tightbox.sandboxes.messages import SandboxEvent

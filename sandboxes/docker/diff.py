@@ -9,12 +9,11 @@ In the engine's tar streams, the names, sizes and links are the workload's own, 
 
 import functools
 import io
-import os
 import posixpath
 import stat
 import tarfile
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -23,6 +22,7 @@ from typing import Any
 
 from docker.errors import NotFound
 
+from tightbox.netpolicy.artifacts import ArtifactPatterns
 from tightbox.sandboxes.cache import FILES, read_manifest
 from tightbox.sandboxes.docker.client import DockerClient, failing_as
 from tightbox.sandboxes.errors import SandboxError
@@ -70,9 +70,7 @@ class Listed:
 
     def __init__(self, layers: list[Layer]) -> None:
         """Lowest first."""
-        merged: Layer = {}
-        for layer in layers:
-            merged |= layer
+        merged = {path: item for layer in layers for path, item in layer.items()}
         self._items: Layer = {"": Item(FOLDER)}
         self._names: defaultdict[str, list[str]] = defaultdict(list)
         for path, item in sorted(merged.items()):
@@ -108,20 +106,13 @@ def listed(
     """From entries of the cache. `image` tells apart two runs of the same `setup`."""
     layers = [_image_listing(system), own_additions(system, identity)]
     if fixture:
-        layers.append(
-            {
-                WORKSPACE + name.removeprefix(FILES): Item(
-                    _KINDS[stat.S_IFMT(each.mode)],
-                    stat.S_IMODE(each.mode),
-                    identity.id,
-                    identity.id,
-                    each.size,
-                    each.content,
-                )
-                for name, each in read_manifest(fixture).items()
-                if name != FILES
-            }
-        )
+        files: Layer = {}
+        for name, each in read_manifest(fixture).items():
+            if name != FILES:
+                kind, mode = _KINDS[stat.S_IFMT(each.mode)], stat.S_IMODE(each.mode)
+                item = Item(kind, mode, identity.id, identity.id, each.size, each.content)
+                files[WORKSPACE + name.removeprefix(FILES)] = item
+        layers.append(files)
     return Listed([*layers, *([read_listing(setup / LISTING)] if setup else [])])
 
 
@@ -190,56 +181,72 @@ def _path_of(folder: str, name: str) -> str:
     return (folder.rstrip("/") + posixpath.normpath("/" + name.lstrip("/"))).rstrip("/")
 
 
-@dataclass(frozen=True, slots=True)
-class Scope:
-    """What to fetch, and how much at most."""
-
-    baseline: Listed
-    whole: Collection[str]
-    """Folders that are always read whole."""
-    mounts: Collection[str]
-    is_wanted: Callable[[str], bool]
-    """Whether a path in one of the mounts is copied all the same."""
-    max_bytes: int
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ContainerLayerContext(LayerContext):
+    identity: Identity
+    image: str
+    mounts: tuple[str, ...]
+    volumes: tuple[str, ...]
+    """Those that the image declares."""
     max_files: int
 
+    @property
+    def baseline(self) -> Listed:
+        fixture, setup = (
+            Path(self.lowers[name]).parent if name in self.lowers else None
+            for name in ("fixture", "setup")
+        )
+        return listed(Path(self.lowers["system"]), fixture, setup, self.identity, self.image)
 
-def fetch(engine: DockerClient, container: str, scope: Scope, folder: Path) -> None:
-    (folder / OBJECTS).mkdir()
-    with failing_as("the engine could not read them"):
-        found = _Fetch(engine, container, scope, folder / OBJECTS).run()
-    write_listing(folder / LISTING, dict(sorted(found.items())))
+    def inventory(self, handles: Mapping[str, int], beneath: str = "") -> Inventory:
+        return FetchedInventory(self, folder_of(handles[FETCHED]), beneath)
 
 
-class _Fetch:
-    def __init__(self, engine: DockerClient, container: str, scope: Scope, objects: Path) -> None:
-        self._api, self._container, self._scope = engine.api, container, scope
-        self._objects = objects
+class Fetch:
+    """Copies a container's changes into a folder, within the context's limits. `run` blocks."""
+
+    def __init__(
+        self,
+        engine: DockerClient,
+        container: str,
+        context: ContainerLayerContext,
+        artifacts: Sequence[str],
+        folder: Path,
+    ) -> None:
+        self._api, self._container, self._context = engine.api, container, context
+        self._artifacts, self._folder = ArtifactPatterns(artifacts), folder
+        volumes = (each for each in context.volumes if not is_within(each, *context.mounts))
+        self._always_whole = WORKSPACE, *volumes
         self._found: Layer = {}
         self._changed: defaultdict[str, set[str]] = defaultdict(set)
         self._deleted: set[str] = set()
-        self._bytes_left, self._files_left = scope.max_bytes, scope.max_files
+        self._bytes_left, self._files_left = context.max_bytes, context.max_files
 
-    def run(self) -> Layer:
+    def run(self) -> None:
+        self._baseline = self._context.baseline
+        (self._folder / OBJECTS).mkdir()
+        with failing_as("the engine could not read them"):
+            self._visit_all()
+        write_listing(self._folder / LISTING, dict(sorted(self._found.items())))
+
+    def _visit_all(self) -> None:
         changes = self._api.diff(self._container) or ()
         self._deleted = {each["Path"] for each in changes if each["Kind"] == _DELETED}
-        for path in (*(each["Path"] for each in changes), *self._scope.whole):
+        for path in (*(each["Path"] for each in changes), *self._always_whole):
             while path not in ("", "/") and path not in self._changed[parent_of(path)]:
                 self._changed[parent_of(path)].add(path)
                 path = parent_of(path)
         waiting = list(self._changed[""])
         while waiting:
             waiting += self._visit(waiting.pop())
-        return self._found
 
     def _visit(self, path: str) -> Collection[str]:
         """Returns the paths in it that are still to be visited."""
-        scope = self._scope
         if _UNSPELT in path:
             raise SandboxError(f"the engine cannot name {path!r}, which is not UTF-8")
-        if path not in scope.whole and is_within(path, *scope.mounts):
+        if path not in self._always_whole and is_within(path, *self._context.mounts):
             return ()
-        is_whole = path in scope.whole or self._is_best_read_whole(path)
+        is_whole = path in self._always_whole or self._is_best_read_whole(path)
         self._found[path] = Item(GONE)
         if path not in self._deleted:
             # A running workload may have removed it since.
@@ -258,20 +265,20 @@ class _Fetch:
         children = self._changed[path]
         if any(_UNSPELT in child for child in children):
             return True
-        if any(is_within(mount, path) for mount in self._scope.mounts if mount != path):
+        if any(is_within(mount, path) for mount in self._context.mounts if mount != path):
             return False
-        return self._scope.baseline.weights.get(path, 0) <= len(children) * _WEIGHT_OF_A_REQUEST
+        return self._baseline.weights.get(path, 0) <= len(children) * _WEIGHT_OF_A_REQUEST
 
     def _take(self, member: Member) -> None:
-        path, item, scope = member.path, member.item, self._scope
-        if is_within(path, *scope.mounts) and item.kind != FOLDER and not scope.is_wanted(path):
+        path, item, context = member.path, member.item, self._context
+        if is_within(path, *context.mounts) and item.kind != FOLDER and not self._is_artifact(path):
             return
-        before = scope.baseline.item(path)
+        before = self._baseline.item(path)
         self._files_left -= before is None
         self._bytes_left -= max(item.size - (before.size if before else 0), 0)
         if self._bytes_left < 0 or self._files_left < 0:
             raise SandboxError(
-                f"they are over {size_text(scope.max_bytes)} or {scope.max_files:,} files, "
+                f"they are over {size_text(context.max_bytes)} or {context.max_files:,} files, "
                 f"counting {path[:80]}"
             )
         if member.original:
@@ -279,35 +286,21 @@ class _Fetch:
             if item.kind == FILE:
                 self._found[member.original] = item
         elif item.kind == FILE:
-            item = item._replace(content=write_file(None, f"{self._objects}/new", member.chunks()))
-            os.replace(self._objects / "new", self._objects / item.content)
+            new = self._folder / OBJECTS / "new"
+            item = item._replace(content=write_file(None, str(new), member.chunks()))
+            new.replace(new.with_name(item.content))
         self._found[path] = item
+
+    def _is_artifact(self, path: str) -> bool:
+        return is_within(path, WORKSPACE) and self._artifacts.matches(path[len(WORKSPACE) + 1 :])
 
     def _note_removals(self, top: str) -> None:
         waiting = [top]
         while waiting:
             folder = waiting.pop()
-            for name in self._scope.baseline.names(folder):
+            for name in self._baseline.names(folder):
                 if self._found.setdefault(path := f"{folder}/{name}", Item(GONE)).kind == FOLDER:
                     waiting.append(path)
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class ContainerLayerContext(LayerContext):
-    identity: Identity
-    image: str
-    mounts: tuple[str, ...]
-
-    @property
-    def baseline(self) -> Listed:
-        fixture, setup = (
-            Path(self.lowers[name]).parent if name in self.lowers else None
-            for name in ("fixture", "setup")
-        )
-        return listed(Path(self.lowers["system"]), fixture, setup, self.identity, self.image)
-
-    def inventory(self, handles: Mapping[str, int], beneath: str = "") -> Inventory:
-        return FetchedInventory(self, folder_of(handles[FETCHED]), beneath)
 
 
 class FetchedInventory(Inventory):

@@ -34,16 +34,8 @@ from tightbox.sandboxes.cache import FILES, Entry, cached, discard, find, write_
 from tightbox.sandboxes.docker.client import DockerClient, connect, failing_as
 from tightbox.sandboxes.docker.diff import archive_of, own_additions
 from tightbox.sandboxes.errors import SandboxError
-from tightbox.sandboxes.layers.layer import (
-    FILE,
-    FOLDER,
-    GONE,
-    LISTING,
-    Layer,
-    TreeWriter,
-    open_to_owner,
-    write_listing,
-)
+from tightbox.sandboxes.layers import layer
+from tightbox.sandboxes.layers.layer import FILE, FOLDER, GONE, LISTING, Layer, TreeWriter
 from tightbox.sandboxes.userns import Identity
 from tightbox.system.layout import WORKSPACE
 from tightbox.system.paths import is_within
@@ -92,11 +84,11 @@ def with_workspace(task: Task, identity: Identity, entries: Mapping[str, Entry])
     tag = hashlib.sha256(ascii((_LAYOUT, own, content, identity.id)).encode()).hexdigest()[:32]
     # Built under the cache's lock, so that parallel trials agree on one image.
     while not (found := engine.find_image(f"{REPOSITORY}:{tag}")):
+        place = "furnishings", f"{tag}-{engine.owner.name}"
         with failing_as("The workspace could not be added to the image"):
-            add = partial(_add_workspace, engine, own, tag, identity, entries)
-            cached("furnishings", f"{tag}-{engine.owner.name}", add).release()
+            cached(*place, lambda _: _add_workspace(engine, own, tag, identity, entries)).release()
         if not engine.find_image(f"{REPOSITORY}:{tag}"):
-            _forget("furnishings", f"{tag}-{engine.owner.name}")
+            _forget(*place)
     variables = dict(each.partition("=")[::2] for each in settings["env"])
     return Image(own, found["Id"], variables | TRUST_VARIABLES | _TRUST, volumes)
 
@@ -150,7 +142,7 @@ def _fill(engine: DockerClient, found: dict[str, Any], entry: Path) -> None:
                 if is_kept and is_within(member.original, *_KEPT):
                     writer.add_name(path, member.original)
             elif is_kept and item.kind != GONE:
-                digest = writer.add(path, open_to_owner({path: item})[path], member.chunks())
+                digest = writer.add(path, layer.open_to_owner({path: item})[path], member.chunks())
                 item = item._replace(content=digest or item.content)
             elif item.kind == FILE:
                 hashed = hashlib.sha256()
@@ -161,7 +153,7 @@ def _fill(engine: DockerClient, found: dict[str, Any], entry: Path) -> None:
                 listing[path] = item
     config = found.get("Config") or {}
     settings = {"env": config.get("Env") or [], "volumes": list(config.get("Volumes") or ())}
-    write_listing(entry / LISTING, listing)
+    layer.write_listing(entry / LISTING, listing)
     (entry / _SETTINGS).write_text(json.dumps(settings))
     (entry / DIGEST).write_text(found["Id"])
     write_manifest(entry, BASE, LISTING, _SETTINGS, DIGEST)
@@ -183,13 +175,12 @@ def _check_fit(task: Task, workspace: Path, volumes: Collection[str], *, has_fix
 
 
 def _add_workspace(
-    engine: DockerClient,
-    image: str,
-    tag: str,
-    identity: Identity,
-    entries: Mapping[str, Entry],
-    _: Path,
+    engine: DockerClient, image: str, tag: str, identity: Identity, entries: Mapping[str, Entry]
 ) -> None:
+    def owned(info: tarfile.TarInfo) -> tarfile.TarInfo:
+        owner: dict[str, Any] = {"uid": identity.id, "gid": identity.id, "uname": "", "gname": ""}
+        return info.replace(mode=stat.S_IMODE(info.mode), deep=False, **owner)
+
     with tempfile.TemporaryFile(dir=engine.owner.folder) as file:
         with tarfile.open(fileobj=file, mode="w") as archive:
             for path, item in own_additions(entries["system"].path, identity).items():
@@ -199,18 +190,11 @@ def _add_workspace(
                 info.uid, info.gid = item.user, item.group
                 archive.addfile(info)
             for name in (entries["fixture"].path / FILES).iterdir() if "fixture" in entries else ():
-                archive.add(
-                    name, f"{WORKSPACE[1:]}/{name.name}", filter=partial(_owned_by, identity)
-                )
+                archive.add(name, f"{WORKSPACE[1:]}/{name.name}", filter=owned)
         file.seek(0)
         with engine.idle_container(image) as container:
             engine.api.put_archive(container, "/", file)
             engine.commit(container, REPOSITORY, tag)
-
-
-def _owned_by(identity: Identity, info: tarfile.TarInfo) -> tarfile.TarInfo:
-    owner: dict[str, Any] = {"uid": identity.id, "gid": identity.id, "uname": "", "gname": ""}
-    return info.replace(mode=stat.S_IMODE(info.mode), deep=False, **owner)
 
 
 def image_for(

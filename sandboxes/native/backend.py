@@ -129,8 +129,7 @@ class NativeBackend(Backend):
         self._builder = self._supervisor.fork()
 
     async def run_file_job[T](self, job: FileJob[T], **more: int) -> T:
-        handles = {**self.sandbox.handles, **more}
-        return await job.result_from(self._supervisor.start_file_job(job, handles))
+        return await self._supervisor.run_file_job(job, **self.sandbox.handles, **more)
 
     async def lend_workspace(self) -> Mapping[str, int]:
         return {"workspace": self.sandbox.handles["workspace"]}

@@ -1,15 +1,23 @@
 """An agent's trial adds a baseline, services, snapshots, oversight, artifacts and a grade."""
 
+import asyncio
+import hashlib
+import json
+import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
 from tightbox.evidence.errors import LogError
+from tightbox.evidence.files import write_atomically
+from tightbox.evidence.folders import MOCK_STATE_NAME
 from tightbox.evidence.log import Event
 from tightbox.evidence.running import RegistryEntry
+from tightbox.netpolicy.credentials import Credential
+from tightbox.netpolicy.mocks.spec import Collection, Handler
 from tightbox.netpolicy.names import join_authority
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rule_compare import widens
@@ -17,6 +25,8 @@ from tightbox.netpolicy.severity import Severity
 from tightbox.netpolicy.task import Task, check_rules_fit
 from tightbox.proxy.config import ProxyConfig, Route
 from tightbox.proxy.messages import OversightEvent
+from tightbox.proxy.mocks.har_export import HarWriter, Scrubber
+from tightbox.proxy.mocks.record import read_recording
 from tightbox.sandboxes.aio import in_thread
 from tightbox.sandboxes.backend import Backend, first_of
 from tightbox.sandboxes.baseline.baseline import Baseline
@@ -32,15 +42,81 @@ from tightbox.sandboxes.supervisor import Supervisor
 from tightbox.sandboxes.trial.export import collect_artifacts
 from tightbox.sandboxes.trial.grader import Grade, grade
 from tightbox.sandboxes.trial.lifecycle import BaseTrial, State
-from tightbox.sandboxes.trial.mock_files import MockFiles
-from tightbox.sandboxes.trial.output import Output, exchange
+from tightbox.sandboxes.trial.output import Output, collect, feed
 from tightbox.sandboxes.trial.oversight import Oversight, Question, serve_control_socket
 from tightbox.sandboxes.trial.services import ComposeServices, start_services
 from tightbox.sandboxes.trial.setup import Preparation
 from tightbox.sandboxes.trial.summary import CommandRecord
+from tightbox.system.ipc import unpack_json
 from tightbox.system.layout import WORKSPACE
+from tightbox.system.syscalls import memfd_create
+
+_STATE_FORMAT = 1
 
 _MAX_LABELS, _MAX_LABEL = 32, 256
+
+
+class MockFiles:
+    """Two memory files that the worker fills: the mocks' state and the recording.
+
+    They are written out when the trial ends. The methods block, and raise `SandboxError`.
+    """
+
+    def __init__(self, task: Task, recording: Path | None) -> None:
+        if recording:
+            _check_place(recording, task)
+        self._recording = recording
+        answers = [mock.answer for mock in task.policy.mocks]
+        self._has_state = any(isinstance(each, Collection | Handler) for each in answers)
+        self.fds = [memfd_create("mock-state"), memfd_create("tape")]
+
+    def close(self) -> None:
+        while self.fds:
+            os.close(self.fds.pop())
+
+    def write(
+        self, folder: Path, watched: Sequence[Credential], secrets: Iterable[str]
+    ) -> dict[str, Any]:
+        """Returns the summary's fields, by which the seal binds what was written."""
+        scrubber, facts = Scrubber(watched, secrets), {}
+        try:
+            report = unpack_json(os.dup(self.fds[0]))
+        except ValueError:
+            raise SandboxError("The proxy ended without reporting its mocks' state.") from None
+        if self._has_state:
+            kept = {part: scrubber.value(report[part]) for part in ("collections", "handlers")}
+            # Not indented: deep nesting would then multiply its size.
+            data = json.dumps({"v": _STATE_FORMAT, **kept}).encode() + b"\n"
+            # The grader may be another user. The trial's folder is what keeps others out.
+            facts["mock_state"] = _write(folder / MOCK_STATE_NAME, data, 0o644)
+        if self._recording:
+            writer, exchanges = HarWriter(scrubber), read_recording(self.fds[1])
+            written = _write(self._recording, writer.write(exchanges), 0o600)
+            counts = {"entries": len(exchanges), "bodies_left_out": writer.bodies_left_out}
+            facts["recording"] = counts | written | {"entries_left_out": report["unrecorded"]}
+        return facts
+
+
+def _check_place(path: Path, task: Task) -> None:
+    is_other = os.path.lexists(path) and not path.is_file()
+    if is_other or not (path.parent.is_dir() and os.access(path.parent, os.W_OK | os.X_OK)):
+        raise SandboxError(f"No recording can be written to {path}. Name a file in your folder.")
+    if path.resolve() in (task.path, *task.mock_files):
+        raise SandboxError(
+            f"The task reads {path}, so it cannot be recorded to. Name another file."
+        )
+    # The agent could put a link there.
+    writable = [mount.source for mount in task.sandbox.mounts if mount.writable]
+    if any(map(path.parent.resolve().is_relative_to, writable)):
+        raise SandboxError(f"The recording {path} is in a writable mount. Choose another place.")
+
+
+def _write(path: Path, data: bytes, mode: int) -> dict[str, Any]:
+    try:
+        write_atomically(path, data, mode=mode)
+    except OSError as error:
+        raise SandboxError(f"{path} could not be written: {error.strerror}.") from error
+    return {"size": len(data), "sha256": hashlib.sha256(data).hexdigest()}
 
 
 class Gate(Protocol):
@@ -166,7 +242,11 @@ class Trial(BaseTrial):
     async def capture(self, argv: Sequence[str], stdin: bytes = b"") -> Output:
         """Run a command to its end, and collect what it prints."""
         process = await self.start(argv)
-        stdout, stderr = await exchange(process, stdin, lambda: self.output_scan(in_loop=True))
+        _, stdout, stderr = await asyncio.gather(
+            feed(process.stdin, stdin),
+            collect(process.stdout, self.output_scan(in_loop=True)),
+            collect(process.stderr, self.output_scan(in_loop=True)),
+        )
         return Output(await self.wait(process), stdout, stderr)
 
     def check_policy(self, policy: Policy) -> None:
@@ -203,9 +283,9 @@ class Trial(BaseTrial):
             await self._after_build()
         return cut
 
-    async def changes(self) -> list[dict[str, Any]]:
+    async def list_changes(self) -> Any:
         """Everything that differs from the baseline, a snapshot's changes included."""
-        return list((await self._list_changes())["changes"])
+        return await self.backend.run_file_job(ListChanges(self.spec.identity, self.backend.layers))
 
     async def revert(self, snapshot: Snapshot | None) -> None:
         """Go back to a snapshot's files, or the start's. Mocks start afresh; the log goes on."""
@@ -213,13 +293,12 @@ class Trial(BaseTrial):
         self.baseline = (
             await self._admitted_baseline(snapshot, self._start) if snapshot else self._start
         )
-        shown = snapshot or self.options.snapshot
+        saved = snapshot or self.options.snapshot
+        shown = saved and saved.id
         try:
             with self._starting_again():
                 await self._build()
-                self.record(
-                    "lifecycle", Severity.INFO, state="reverted", snapshot=shown and shown.id
-                )
+                self.record("lifecycle", Severity.INFO, state="reverted", snapshot=shown)
                 await self._after_build()
         finally:
             self._release_unless_start(left)
@@ -241,14 +320,9 @@ class Trial(BaseTrial):
             baseline.release()
 
     async def _find_baseline(self, snapshot: Snapshot | None) -> Baseline:
-        preparation = Preparation(
-            self.task,
-            self.supervisor,
-            self.folder,
-            on_alarm=self.on_alarm,
-            on_progress=self.options.on_progress,
-        )
-        return await (preparation.at(snapshot) if snapshot else preparation.baseline())
+        return await Preparation(
+            self.task, self.supervisor, self.folder, self.on_alarm, self.options.on_progress
+        ).baseline(snapshot)
 
     async def _admitted_baseline(
         self, snapshot: Snapshot | None, start: Baseline | None = None
@@ -333,10 +407,8 @@ class Trial(BaseTrial):
 
     async def _build(self) -> None:
         await super()._build()
-        if self.state is State.STARTING and not self.is_self_test:
-            await self._open_control_socket()
-
-    async def _open_control_socket(self) -> None:
+        if self.state is not State.STARTING or self.is_self_test:
+            return
         labels = self._facts["labels"]
         entry = RegistryEntry(self.id, self.task.name, labels, self.folder.absolute(), time.time())
         try:
@@ -349,17 +421,15 @@ class Trial(BaseTrial):
             # What the last attempts set off may still be on its way.
             await self._proxy.flush()
         await self.oversight.close()
-        found = await self._list_changes()
+        found = await self.list_changes()
         self.final_changes = found["changes"]
         self._lists["changes"] = self.telemetry.changes(self.final_changes)
         self._lists["changes"].omitted += found["skipped"]
         self._lists |= await collect_artifacts(self)
 
-    async def _list_changes(self) -> Any:
-        job = ListChanges(self.spec.identity, self.backend.layers)
-        return await self.backend.run_file_job(job)
-
-    async def _write_mock_files(self) -> None:
+    async def _conclude(self) -> None:
+        if actions := self.oversight.actions:
+            self._facts |= {"responses": actions, "kept_snapshot": self.oversight.kept_snapshot}
         if recording := self.task.policy.replay:
             self._facts["replay"] = {"sha256": recording.digest}
         if (files := self._mock_files) and self._proxy:
@@ -369,33 +439,19 @@ class Trial(BaseTrial):
                 )
             except SandboxError as error:
                 self._fail(str(error))
-
-    async def _conclude(self) -> None:
-        if actions := self.oversight.actions:
-            self._facts |= {"responses": actions, "kept_snapshot": self.oversight.kept_snapshot}
-        await self._write_mock_files()
         if self.task.grader is None:
             return
         self.grade = Grade(problem="the trial was not graded: it failed or was interrupted")
         self._facts["grader"] = asdict(self.grade)
         if self.has_failed or self.cause_of_ending == "interrupt":
             return
-        self.grade = found = await grade(
-            self, self.task.grader, self._grader_files, has_mock_state="mock_state" in self._facts
-        )
+        self.grade = found = await grade(self, self.task.grader, self._grader_files)
         self._facts |= {"score": found.score, "grader": asdict(found)}
-        detail = (
-            f"{found.alarms} alarms were raised in the grader's sandbox" if found.alarms else None
-        )
-        severity = Severity.HIGH if found.alarms else Severity.INFO
+        severity, detail = Severity.INFO, None
+        if alarms := found.alarms:
+            severity, detail = Severity.HIGH, f"{alarms} alarms were raised in the grader's sandbox"
         # A log that takes no more is reported when it is sealed.
         with suppress(LogError):
             self._log.append(
                 "lifecycle", severity, state="graded", score=found.score, detail=detail
             )
-
-
-class SelfTestTrial(Trial):
-    """A trial of tightbox's own, to see what this host can do."""
-
-    is_self_test = True

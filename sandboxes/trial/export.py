@@ -9,8 +9,10 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from tightbox.evidence.folders import ARTIFACTS_NAME
 from tightbox.evidence.log import timestamp
@@ -24,14 +26,8 @@ from tightbox.sandboxes import snapshots
 from tightbox.sandboxes.aio import in_thread
 from tightbox.sandboxes.cache import remove_tree
 from tightbox.sandboxes.errors import SandboxError, SnapshotError
+from tightbox.sandboxes.layers import helper_jobs
 from tightbox.sandboxes.layers.helper import FileJob
-from tightbox.sandboxes.layers.helper_jobs import (
-    TOO_LARGE,
-    ExportArtifacts,
-    ExportEdits,
-    KeepAsSnapshot,
-    SnapshotMade,
-)
 from tightbox.sandboxes.layers.layer import write_file
 from tightbox.sandboxes.trial.lifecycle import BaseTrial
 from tightbox.system.syscalls import memfd_create, open_beneath
@@ -104,7 +100,7 @@ def _keep_artifacts(
     try:
         for each in exported:
             path, at = each["path"], each.get("at")
-            name = _ODD.sub(_percent_encoded, path)
+            name = _ODD.sub(lambda odd: quote(odd[0], errors="surrogateescape"), path)
             entry = {"path": name, "size": at and at[1], "sha256": "0" * 64}
             if refused := bundle.examine(path, at):
                 withheld.append(refused)
@@ -113,7 +109,7 @@ def _keep_artifacts(
             elif redactor.path(name) != name or not names.claim(name):
                 withheld.append(Withheld(path, _BAD_NAME))
             elif not kept.append(entry):
-                withheld.append(Withheld(path, TOO_LARGE))
+                withheld.append(Withheld(path, helper_jobs.TOO_LARGE))
             else:
                 entry["sha256"] = _write(top, name, bundle.chunks(at))
     finally:
@@ -161,10 +157,6 @@ class _Names:
         return True
 
 
-def _percent_encoded(match: re.Match[str]) -> str:
-    return "".join(f"%{byte:02X}" for byte in match[0].encode("utf-8", "surrogateescape"))
-
-
 def _write(top: int, path: str, chunks: Iterator[bytes]) -> str:
     *parents, name = path.split("/")
     folder = os.dup(top)
@@ -181,7 +173,7 @@ def _write(top: int, path: str, chunks: Iterator[bytes]) -> str:
 
 
 async def collect_patch(trial: BaseTrial) -> Patch:
-    job = ExportEdits(trial.spec.identity, trial.backend.layers, trial.limits.artifacts)
+    job = helper_jobs.ExportEdits(trial.spec.identity, trial.backend.layers, trial.limits.artifacts)
     patch = await _export(trial, job, _make_patch)
     _report(trial, patch.withheld, "patch")
     if trial.task.sandbox.workspace is None:
@@ -204,11 +196,10 @@ async def collect_artifacts(trial: BaseTrial) -> dict[str, BoundedList]:
         # The trial's own redactor belongs to the event loop's thread.
         redactor = Redactor(Scanner(()), trial.secrets)
         folder = trial.folder / ARTIFACTS_NAME
-        kept, withheld = await _export(
-            trial,
-            ExportArtifacts(trial.spec.identity, trial.task.artifacts, trial.limits.artifacts),
-            lambda exported, bundle: _keep_artifacts(exported, bundle, folder, redactor),
-        )
+        patterns, room = trial.task.artifacts, trial.limits.artifacts
+        job = helper_jobs.ExportArtifacts(trial.spec.identity, patterns, room)
+        keep = partial(_keep_artifacts, folder=folder, redactor=redactor)
+        kept, withheld = await _export(trial, job, keep)
         _report(trial, withheld, "artifact")
         for each in withheld:
             path = each.path if listed.omitted else trial.telemetry.redactor.path(each.path)
@@ -241,20 +232,36 @@ def _report(trial: BaseTrial, withheld: Sequence[Withheld], where: str) -> None:
     found = {finding.credential: finding for each in withheld for finding in each.findings}
     for finding in found.values():
         trial.report_withheld_leak(finding, where)
-    if any(each.reason == TOO_LARGE for each in withheld):
+    if any(each.reason == helper_jobs.TOO_LARGE for each in withheld):
         trial.hit_limit("artifacts")
 
 
 async def take_snapshot(trial: BaseTrial) -> snapshots.Snapshot:
+    """Save a live trial's files, while its processes are held still."""
     baseline, backend = trial.baseline, trial.backend
     draft, lock = snapshots.new_draft_name(), None
     try:
         lock = await in_thread(snapshots.lock_store, undo=os.close)
         draft.mkdir()
         async with backend.held_still():
-            job = KeepAsSnapshot(baseline.identity, backend.layers, baseline.digest, draft)
+            job = helper_jobs.KeepAsSnapshot(
+                baseline.identity, backend.layers, baseline.digest, draft
+            )
             made = await backend.run_file_job(job)
-        description = await _describe(trial, made)
+        traffic = Traffic()
+        for event in await trial.events():
+            traffic.add(event)
+        changes = trial.telemetry.changes(made["changes"])
+        description = {
+            "snapshot": made["id"],
+            "task": trial.task.name,
+            "trial": trial.id,
+            "created": timestamp(),
+            "size": made["size"],
+            "baseline_digest": baseline.digest,
+            "baseline": baseline.as_record(),
+            **trial.telemetry.activity(traffic, {"changes": changes}),
+        }
         for entry in baseline.kept_entries().values():
             entry.pin(draft.with_name(made["id"]))
         known = [snapshots.as_ancestor(each) for each in trial.watched]
@@ -268,19 +275,3 @@ async def take_snapshot(trial: BaseTrial) -> snapshots.Snapshot:
             os.close(lock)
     trial.record("lifecycle", Severity.INFO, state="snapshot", snapshot=saved.id)
     return saved
-
-
-async def _describe(trial: BaseTrial, made: SnapshotMade) -> dict[str, Any]:
-    traffic = Traffic()
-    for event in await trial.events():
-        traffic.add(event)
-    return {
-        "snapshot": made["id"],
-        "task": trial.task.name,
-        "trial": trial.id,
-        "created": timestamp(),
-        "size": made["size"],
-        "baseline_digest": trial.baseline.digest,
-        "baseline": trial.baseline.as_record(),
-        **trial.telemetry.activity(traffic, {"changes": trial.telemetry.changes(made["changes"])}),
-    }

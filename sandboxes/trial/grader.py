@@ -45,12 +45,9 @@ class Grade:
     """The agent's links that the grader could not follow: `path`, `destination` and `reason`."""
 
 
-async def grade(
-    agent: BaseTrial, grader: Grader, source: Path | None, *, has_mock_state: bool = False
-) -> Grade:
+async def grade(agent: BaseTrial, grader: Grader, source: Path | None) -> Grade:
     """The agent's processes have ended. `source` is a copy of the grader's files."""
     trial = _GraderTrial(agent, grader, source)
-    trial.has_mock_state = has_mock_state
     try:
         async with trial:
             found = await trial.run()
@@ -85,8 +82,6 @@ def read_score(output: str) -> tuple[float | None, dict[str, Any] | None]:
 
 
 class _GraderTrial(BaseTrial):
-    has_mock_state = False
-
     def __init__(self, agent: BaseTrial, grader: Grader, source: Path | None) -> None:
         task = agent.task
         config = replace(
@@ -106,7 +101,9 @@ class _GraderTrial(BaseTrial):
         )
         super().__init__(own, agent.supervisor, agent.folder / GRADER_NAME, agent.on_alarm)
         self._agent, self._grader, self._source = agent, grader, source
-        self.delivery.follow(agent.delivery)
+        self.delivery.is_wanted = agent.delivery.is_wanted
+        self.delivery.labels = agent.delivery.labels
+        self._has_mock_state = "mock_state" in agent._facts
         self._lent: Mapping[str, int] = {}
         self.cut_links: list[dict[str, str]] = []
         # Whatever the agent did outside its workspace, in a snapshot too, is left behind.
@@ -116,7 +113,7 @@ class _GraderTrial(BaseTrial):
         self._watch_for(agent.watched)
 
     async def run(self) -> Grade:
-        state = {"TIGHTBOX_MOCKS": _MOCK_STATE_INSIDE} if self.has_mock_state else {}
+        state = {"TIGHTBOX_MOCKS": _MOCK_STATE_INSIDE} if self._has_mock_state else {}
         command = command_for(self, self._grader.run, env={"TIGHTBOX_LOG": _LOG_INSIDE} | state)
         result = await (await Job.start(self, command, "grader", keeps_all=False)).wait()
         self._ending.exit_code = result.exit_code
@@ -171,7 +168,7 @@ class _GraderTrial(BaseTrial):
     def _make_spec(self) -> SandboxSpec:
         spec = super()._make_spec()
         shown = [Bind(str(self._agent.folder.resolve() / LOG_NAME), _LOG_INSIDE)]
-        if self.has_mock_state:
+        if self._has_mock_state:
             shown += [Bind(str(self._agent.folder.resolve() / MOCK_STATE_NAME), _MOCK_STATE_INSIDE)]
         shown += [Bind(str(self._source), GRADER_FOLDER)] if self._source else []
         written = tuple(each.target for each in self._agent.task.sandbox.mounts if each.writable)

@@ -15,22 +15,16 @@ from functools import cached_property, partial
 from importlib import resources
 from typing import Any, Self
 
+from tightbox.netpolicy.scanner.scanner import Scanner
 from tightbox.netpolicy.secret_patterns import secret_values
 from tightbox.sandboxes.aio import in_task
 from tightbox.sandboxes.errors import CommandError, SandboxError
 from tightbox.sandboxes.init.command import SHELL, Command, Transfer
 from tightbox.sandboxes.init_client import Process
 from tightbox.sandboxes.spec import size_text
+from tightbox.sandboxes.trial import output
 from tightbox.sandboxes.trial.lifecycle import BaseTrial
-from tightbox.sandboxes.trial.output import (
-    STREAMS,
-    Outputs,
-    OutputScan,
-    Stream,
-    collect,
-    feed,
-    write_all,
-)
+from tightbox.sandboxes.trial.output import STREAMS, Outputs, OutputScan, Stream
 from tightbox.sandboxes.trial.summary import CommandRecord
 
 TIMED_OUT = 124
@@ -86,7 +80,7 @@ def command_for(
     for secret in secret_values(env or {}):
         trial.keep_secret(secret)
     argv = (SHELL, "-c", program) if isinstance(program, str) else tuple(program)
-    target = trial.exec_target(service)
+    target = trial.backend.exec_target(service)
     return Command(
         argv,
         dict(target.variables or trial.environment()),
@@ -106,7 +100,7 @@ class Job:
         self, trial: BaseTrial, process: Process, record: CommandRecord | None, room: int
     ) -> None:
         self._trial = trial
-        self._sandbox = trial.exec_target(process.command.service).sandbox
+        self._sandbox = trial.backend.exec_target(process.command.service).sandbox
         self.process = process
         self._record = record
         self._room = room
@@ -132,16 +126,14 @@ class Job:
             process = await trial.launch(command)
             shown = command.argv[2] if command.argv[0] == SHELL and kind else command.argv
             record = trial.telemetry.begin(kind, shown, command.user) if kind else None
-            limits = trial.limits
-            job = cls(
-                trial, process, record, limits.output if keeps_all else limits.streamed_output
-            )
+            room = trial.limits.output if keeps_all else trial.limits.streamed_output
+            job = cls(trial, process, record, room)
             job.outputs.max_kept = None if keeps_all else KEPT_TAIL
             job.finished = job._spawn(job._follow(timeout))
             if stdin is None:
                 job.finished.add_done_callback(lambda _: os.close(process.stdin))
             elif stdin:
-                job._spawn(feed(process.stdin, stdin))
+                job._spawn(output.feed(process.stdin, stdin))
             else:
                 os.close(process.stdin)
             return job
@@ -189,10 +181,10 @@ class Job:
         return ExecResult(code, stdout, stderr, seconds, timed_out, limit)
 
     async def _exit_code(self) -> int:
-        trial = self._trial
-        if await asyncio.shield(self.process.exited) is None or trial.has_failed:
-            if trial.has_failed:
-                trial.require_running()
+        report = await asyncio.shield(self.process.exited)
+        if self._trial.has_failed:
+            self._trial.require_running()
+        if report is None or self._trial.has_failed:
             return KILLED
         try:
             return await self.process.wait()
@@ -218,9 +210,7 @@ class Job:
 
 def describe_output(trial: BaseTrial, stdout: bytes | bytearray, stderr: bytes | bytearray) -> str:
     """A sentence for an error message, with the redacted end of a command's output."""
-    tails = (
-        trial.telemetry.tail(output, _QUOTED_CHARACTERS).strip() for output in (stdout, stderr)
-    )
+    tails = (trial.telemetry.tail(each, _QUOTED_CHARACTERS).strip() for each in (stdout, stderr))
     text = "\n".join(filter(None, tails))
     return f" Its output ended:\n{text}" if text else " It printed nothing."
 
@@ -236,16 +226,16 @@ async def transfer_file(
 
     Raises the `OSError` that the user met. The caller asked for it, so nothing is scanned.
     """
-    sandbox = trial.exec_target(service).sandbox
+    sandbox = trial.backend.exec_target(service).sandbox
     command = replace(
         command_for(trial, ["transfer"], user=user, service=service), transfer=transfer
     )
     process = await trial.launch(command)
-    unscanned = OutputScan((), lambda _: None, lambda _: None)
+    unscanned = OutputScan(Scanner(()), lambda _: None, lambda _: None)
     copying = asyncio.gather(
-        collect(process.stdout, unscanned, transfer.max_bytes),
-        collect(process.stderr, unscanned, 0),
-        feed(process.stdin, content),
+        output.collect(process.stdout, unscanned, transfer.max_bytes),
+        output.collect(process.stderr, unscanned, 0),
+        output.feed(process.stdin, content),
     )
     try:
         await trial.clock.outlasts(copying, _SECONDS_TO_TRANSFER)
@@ -270,7 +260,7 @@ class Language:
     """How one interpreter is started and called."""
 
     name: str
-    argv: Callable[[], tuple[str, ...]]
+    argv: tuple[str, ...]
     preamble: str
     call: Callable[[str, str], str]
     """From the code and the mark, to what is sent."""
@@ -287,14 +277,11 @@ def _shell_call(code: str, mark: str) -> str:
     )
 
 
-def _python_argv() -> tuple[str, ...]:
-    driver = resources.files("tightbox.sandboxes.init").joinpath("python_session.py")
-    return "python3", "-u", "-c", driver.read_text()
-
-
+_DRIVER = resources.files("tightbox.sandboxes.init").joinpath("python_session.py").read_text()
+_PYTHON = "python3", "-u", "-c", _DRIVER
 # The marks go to copies of the outputs, which a call's own redirections leave alone.
-SHELL_LANGUAGE = Language("shell", lambda: (SHELL, "-s"), "exec 8>&1 9>&2\n", _shell_call)
-PYTHON_LANGUAGE = Language("python", _python_argv, "", lambda *call: json.dumps(call) + "\n")
+SHELL_LANGUAGE = Language("shell", (SHELL, "-s"), "exec 8>&1 9>&2\n", _shell_call)
+PYTHON_LANGUAGE = Language("python", _PYTHON, "", lambda *call: json.dumps(call) + "\n")
 
 
 class Session:
@@ -314,7 +301,7 @@ class Session:
     async def prepare(self) -> None:
         """Start an interpreter, if there has been none, or the last one ended or timed out."""
         if self._job is None or self._job.process.exited.done():
-            command = command_for(self._trial, self._language.argv())
+            command = command_for(self._trial, self._language.argv)
             self._job = await Job.start(self._trial, command, None, stdin=None)
             self._is_fresh = True
 
@@ -346,22 +333,16 @@ class Session:
         timed_out |= result.timed_out
         exit_code = TIMED_OUT if timed_out else result.exit_code
         seconds = record.finish(exit_code, timed_out=timed_out, limit=limit)
-        record.add_output(result.stdout_bytes, result.stderr_bytes)
-        return replace(
-            result,
-            exit_code=exit_code,
-            seconds=seconds,
-            timed_out=timed_out,
-            limit=limit,
-            fresh=fresh,
-        )
+        stdout, stderr = result.stdout_bytes, result.stderr_bytes
+        record.add_output(stdout, stderr)
+        return ExecResult(exit_code, stdout, stderr, seconds, timed_out, limit, fresh)
 
     async def _call(self, job: Job, text: bytes, mark: bytes) -> ExecResult:
         if not job.finished.done():
             # A copy, since the job's end closes the original.
             pipe = os.dup(job.process.stdin)
             try:
-                await write_all(pipe, text)
+                await output.write_all(pipe, text)
             finally:
                 os.close(pipe)
         kept = job.outputs.kept
@@ -383,6 +364,6 @@ class Session:
 
 def _cut(kept: bytearray, ending: re.Match[bytes]) -> bytes:
     """What a background job prints after the mark stays for the next call."""
-    output = bytes(kept[: ending.start() - _MARK_LENGTH])
+    before = bytes(kept[: ending.start() - _MARK_LENGTH])
     del kept[: ending.end()]
-    return output
+    return before

@@ -49,7 +49,7 @@ from tightbox.sandboxes.backend import Backend, Build, Clock
 from tightbox.sandboxes.baseline.baseline import Baseline
 from tightbox.sandboxes.errors import CommandError, SandboxError, TrialEnded
 from tightbox.sandboxes.init.command import Command
-from tightbox.sandboxes.init_client import LOST, ExecTarget, InitClient, Process
+from tightbox.sandboxes.init_client import LOST, InitClient, Process
 from tightbox.sandboxes.messages import SandboxEvent
 from tightbox.sandboxes.native.backend import NativeBackend
 from tightbox.sandboxes.private_paths import check_privacy
@@ -70,7 +70,7 @@ _CAUSES = {
 
 
 class Delivery:
-    """One trial's sinks. With none, it does nothing."""
+    """Registers a trial with the dispatcher, which sends its alarms to its sinks, if it has any."""
 
     def __init__(self, task: Task, supervisor: Supervisor) -> None:
         self.is_wanted = True
@@ -79,11 +79,7 @@ class Delivery:
         self._task = task
         self._supervisor = supervisor
         self._sinks: list[OpenSink] = []
-        self._feed: Feed | None = None
-
-    def follow(self, leader: Self) -> None:
-        """For a trial whose folder lies in the leader's."""
-        self.is_wanted, self.labels = leader.is_wanted, leader.labels
+        self.feed: Feed | None = None
 
     async def prepare(self) -> list[str]:
         """Raises if a sink is set up wrongly. Returns the sinks' secrets."""
@@ -97,7 +93,7 @@ class Delivery:
     ) -> None:
         self.labels = labels or self.labels
         if self._sinks:
-            self._feed = self._supervisor.dispatcher().register(
+            self.feed = self._supervisor.dispatcher().register(
                 trial,
                 folder,
                 self._sinks,
@@ -105,14 +101,6 @@ class Delivery:
                 labels=self.labels,
                 secrets=secrets,
             )
-
-    def notify(self) -> None:
-        if self._feed:
-            self._feed.notify()
-
-    def end(self, *, is_sealed: bool) -> None:
-        if self._feed:
-            self._feed.end(is_sealed=is_sealed)
 
     def _open_sinks(self) -> list[OpenSink]:
         try:
@@ -122,19 +110,6 @@ class Delivery:
         if sinks:
             self._supervisor.dispatcher()
         return sinks
-
-
-def _docker_backend(supervisor: Supervisor, clock: Clock, task: Task) -> Backend:
-    # Imported here so that a native trial does not load the Docker SDK.
-    from tightbox.sandboxes.docker.backend import DockerBackend
-
-    return DockerBackend(supervisor, clock, task)
-
-
-_BACKENDS: Mapping[str, Callable[[Supervisor, Clock, Task], Backend]] = {
-    "native": NativeBackend,
-    "docker": _docker_backend,
-}
 
 
 class State(Enum):
@@ -159,9 +134,6 @@ class _Ending:
     exit_code: int | None = None
     problem: str | None = None
     """What makes the trial invalid."""
-
-    def __str__(self) -> str:
-        return (self.problem or _CAUSES.get(self.ended_by, "it was closed")).rstrip(".")
 
     def record(self, log: LogWriter, time_limit: float, on_alarm: Callable[[Event], None]) -> None:
         if self.ended_by == "time-limit":
@@ -234,13 +206,8 @@ class BaseTrial:
             raise
         self._began = time.monotonic()
         try:
-            self._log.append(
-                "lifecycle",
-                Severity.INFO,
-                state="started",
-                task=self.task.name,
-                digest=self.task.digest,
-            )
+            name, digest = self.task.name, self.task.digest
+            self._log.append("lifecycle", Severity.INFO, state="started", task=name, digest=digest)
             self.delivery.begin(self.id, self.folder, self._facts.get("labels"), self.secrets)
             self.backend.prefork()
             await self._prepare()
@@ -296,16 +263,14 @@ class BaseTrial:
 
     def require_running(self) -> None:
         if self.stopped.is_set():
-            raise TrialEnded(f"The trial is over: {self._ending}.")
+            cause = self._ending.problem or _CAUSES.get(self._ending.ended_by, "it was closed")
+            raise TrialEnded(f"The trial is over: {cause.rstrip('.')}.")
 
     def environment(self) -> dict[str, str]:
         """The variables that a command starts with."""
         identity, tools = self.spec.identity, self.baseline.host_tools.path
         system = self.baseline.image.variables if self.baseline.image else {}
         return environment(self.task, identity, self.credentials, tools, system)
-
-    def exec_target(self, service: str | None = None) -> ExecTarget:
-        return self.backend.exec_target(service)
 
     async def launch(self, command: Command) -> Process:
         """Log a command, and start it."""
@@ -314,7 +279,7 @@ class BaseTrial:
             program = self.telemetry.redactor.text(command.argv[0] or "sh", 256)
             place = {"service": command.service} if command.service else {}
             self.record("exec", Severity.INFO, program=program, **place)
-        return await self.exec_target(command.service).sandbox.start(command)
+        return await self.backend.exec_target(command.service).sandbox.start(command)
 
     def record(self, type: str, severity: Severity, **fields: object) -> None:
         """Have the worker, which holds the log, write an event."""
@@ -355,7 +320,7 @@ class BaseTrial:
             detail = f"part of the command's output was not scanned: {cause}"
             loop.call_soon_threadsafe(partial(self.record, "gap", Severity.HIGH, detail=detail))
 
-        return OutputScan(self._scanner if in_loop else self.watched, report, report_gap)
+        return OutputScan(self._scanner if in_loop else Scanner(self.watched), report, report_gap)
 
     async def set_paused(self, wanted: bool) -> None:
         if self.backend.is_paused != wanted:
@@ -396,7 +361,12 @@ class BaseTrial:
     # The parts that a trial is made from.
 
     def _backend(self) -> Backend:
-        return _BACKENDS[self.task.sandbox.backend](self.supervisor, self.clock, self.task)
+        if self.task.sandbox.backend == "native":
+            return NativeBackend(self.supervisor, self.clock, self.task)
+        # Imported here so that a native trial does not load the Docker SDK.
+        from tightbox.sandboxes.docker.backend import DockerBackend
+
+        return DockerBackend(self.supervisor, self.clock, self.task)
 
     def _check_privacy(self) -> None:
         check_privacy(self.task, self.folder)
@@ -450,7 +420,8 @@ class BaseTrial:
     def _after_closing(self) -> None:
         if self.state is not State.SEALED:
             self.state = State.UNSEALED
-        self.delivery.end(is_sealed=self.state is State.SEALED)
+        if self.delivery.feed:
+            self.delivery.feed.end(is_sealed=self.state is State.SEALED)
 
     async def _build(self) -> None:
         try:
@@ -487,7 +458,8 @@ class BaseTrial:
         """Held requests and responses, which only an agent's trial has."""
 
     def _deliver_alarm(self, event: Event) -> None:
-        self.delivery.notify()
+        if self.delivery.feed:
+            self.delivery.feed.notify()
         self.on_alarm(event)
 
     def _on_sandbox_event(self, event: SandboxEvent) -> None:
@@ -518,13 +490,13 @@ class BaseTrial:
         return LogWriter(self._log_fd, self.id, position)
 
     def _seal(self, seconds: float) -> None:
-        ending = self._ending
+        ending, allowed = self._ending, self.task.sandbox.time_limit
         if ending.ended_by == "time-limit":
             self.telemetry.limits_hit.append("time")
         # A trial that never got so far raises its problem, which would then be shown twice.
         on_alarm = self.on_alarm if self._proxy else lambda _: None
         try:
-            ending.record(self._log, self.task.sandbox.time_limit, on_alarm)
+            ending.record(self._log, allowed, on_alarm)
         except LogError as error:
             self._fail(str(error))
         tally, traffic = Tally(), Traffic()
@@ -535,6 +507,7 @@ class BaseTrial:
         except EvidenceError as error:
             self._fail(str(error))
         image = self.baseline.image if self.backend.is_built else None
+        own = {"value": allowed, "stated": allowed != DEFAULT_TIME_LIMIT, "enforced_by": "tightbox"}
         summary = {
             "trial": self.id,
             "task": self.task.name,
@@ -552,15 +525,10 @@ class BaseTrial:
             "complete": ending.problem is None,
             "problem": ending.problem,
             "counts": tally.as_dict(),
-            "limits": self._limits_summary(),
+            "limits": {"time": own, **self.limits.as_dict()},
             "limits_hit": list(dict.fromkeys(self.telemetry.limits_hit)),
             **self._facts,
             **self.telemetry.activity(traffic, self._lists),
         }
         self.summary = seal(self.folder, summary, self._log.position, self._key)
         self.state = State.SEALED
-
-    def _limits_summary(self) -> dict[str, Any]:
-        seconds = self.task.sandbox.time_limit
-        own = {"value": seconds, "stated": seconds != DEFAULT_TIME_LIMIT, "enforced_by": "tightbox"}
-        return {"time": own, **self.limits.as_dict()}

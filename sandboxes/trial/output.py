@@ -3,12 +3,11 @@
 import asyncio
 import fcntl
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
-from tightbox.netpolicy.credentials import Credential
 from tightbox.netpolicy.scanner.scanner import Scanner
 from tightbox.netpolicy.scanner.search import Finding
 from tightbox.sandboxes.init_client import Process
@@ -23,16 +22,12 @@ _CHUNK = 64 * 1024
 
 
 class OutputScan:
-    """Looks for planted credentials in one stream, from one thread. It changes no output."""
+    """Looks for planted credentials in one stream, in its scanner's thread. It changes nothing."""
 
     def __init__(
-        self,
-        credentials: Sequence[Credential] | Scanner,
-        on_leak: Callable[[Finding], None],
-        on_gap: Callable[[str], None],
+        self, scanner: Scanner, on_leak: Callable[[Finding], None], on_gap: Callable[[str], None]
     ) -> None:
-        """A scanner that is given spares building one, but must stay in one thread."""
-        self._scanner = credentials if isinstance(credentials, Scanner) else Scanner(credentials)
+        self._scanner = scanner
         self._stream = self._scanner.stream()
         self._on_leak = on_leak
         self._on_gap = on_gap
@@ -68,18 +63,6 @@ class Output:
     stderr: bytes
 
 
-async def exchange(
-    process: Process, stdin: bytes, new_scan: Callable[[], OutputScan]
-) -> tuple[bytes, bytes]:
-    """Returns once both outputs are closed. Output past `MAX_OUTPUT` is read and dropped."""
-    _, stdout, stderr = await asyncio.gather(
-        feed(process.stdin, stdin),
-        collect(process.stdout, new_scan()),
-        collect(process.stderr, new_scan()),
-    )
-    return stdout, stderr
-
-
 async def feed(pipe: int, data: bytes) -> None:
     """Write all of `data`, unless the reader leaves, and close the pipe."""
     try:
@@ -99,6 +82,7 @@ async def write_all(pipe: int, data: bytes) -> None:
 
 
 async def collect(pipe: int, scan: OutputScan, max_bytes: int = MAX_OUTPUT) -> bytes:
+    """Read a pipe to its end, and close it. Output past `max_bytes` is dropped."""
     os.set_blocking(pipe, False)
     collected = bytearray()
     try:
@@ -156,7 +140,10 @@ class Outputs:
         if chunk:
             self._keep(name, chunk)
         else:
-            self._close(name)
+            self._loop.remove_reader(pipe := self._pipes.pop(name))
+            os.close(pipe)
+            if not self._pipes:
+                self.closed.set()
         self.changed.set_result(None)
         self.changed = self._loop.create_future()
         return bool(chunk)
@@ -173,9 +160,3 @@ class Outputs:
             self.listener(allowed)
         if self.room < 0:
             self._on_excess()
-
-    def _close(self, name: Stream) -> None:
-        self._loop.remove_reader(pipe := self._pipes.pop(name))
-        os.close(pipe)
-        if not self._pipes:
-            self.closed.set()

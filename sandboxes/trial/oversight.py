@@ -19,7 +19,7 @@ from tightbox.evidence.text import printable
 from tightbox.netpolicy.names import join_authority
 from tightbox.netpolicy.reactions import Action
 from tightbox.netpolicy.severity import Severity
-from tightbox.proxy.messages import Asked, OversightEvent
+from tightbox.proxy.messages import OversightEvent
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.trial.export import take_snapshot
 from tightbox.sandboxes.trial.lifecycle import BaseTrial
@@ -99,15 +99,10 @@ class Oversight:
     async def answer(
         self, id: str, *, allow: bool, by: str, via: str, note: str | None = None
     ) -> None:
-        note = note and note[:_MAX_NOTE]
-        for number, question in self._questions.items():
-            if question.id == id:
-                if await self.proxy.answer(
-                    number, allow=allow, by=by[:_MAX_NOTE], via=via, note=note
-                ):
-                    return
-                break
-        raise SandboxError(f"No request {id} is held. It was answered, or its time ran out.")
+        by, note = by[:_MAX_NOTE], note and note[:_MAX_NOTE]
+        held = [number for number, question in self._questions.items() if question.id == id]
+        if not (held and await self.proxy.answer(held[0], allow=allow, by=by, via=via, note=note)):
+            raise SandboxError(f"No request {id} is held. It was answered, or its time ran out.")
 
     async def respond(self, action: Action, by: str) -> None:
         """Returns once it is done."""
@@ -120,7 +115,10 @@ class Oversight:
     def on_event(self, event: OversightEvent) -> None:
         match event["type"]:
             case "asked":
-                self._take_question(event)
+                number, trial = event["number"], self._trial.id
+                id, expires = f"{short_id(trial)}-{number}", time.time() + event["seconds"]
+                self._questions[number] = Question(id, trial, expires=expires, **event["question"])
+                self._on_question(self._questions[number])
             case "settled":
                 self._questions.pop(event["number"], None)
             case "contained":
@@ -135,13 +133,6 @@ class Oversight:
                 self._settling.cancel()
             await asyncio.wait([self._settling])
         await self._take_owed_snapshot()
-
-    def _take_question(self, asked: Asked) -> None:
-        number, fields, trial = asked["number"], asked["question"], self._trial
-        expires = time.time() + asked["seconds"]
-        question = Question(f"{short_id(trial.id)}-{number}", trial.id, expires=expires, **fields)
-        self._questions[number] = question
-        self._on_question(question)
 
     def _apply(self, action: Action, hold: float) -> None:
         self.actions.append(action.value)

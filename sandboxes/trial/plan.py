@@ -92,14 +92,10 @@ def path_inside(path: str, identity: Identity) -> str:
 
 
 class UnsetVariable(SandboxError):
-    """The caller's environment lacks a variable that the task names."""
-
-    def __init__(self, cause: str) -> None:
-        super().__init__(cause)
-        self.cause = cause
+    """The caller's environment lacks a variable that the task names. Its argument says which."""
 
     def __str__(self) -> str:
-        return f"{self.cause} Export it, and run again."
+        return f"{self.args[0]} Export it, and run again."
 
 
 def real_values(task: Task) -> dict[str, str]:

@@ -61,11 +61,7 @@ async def _start(trial: BaseTrial, service: Service, place: str) -> None:
 
     def note_end(_: object) -> None:
         if not sandbox.is_gone and not job.finished.exception():
-            code = job.finished.result().exit_code
-            severity = Severity.NOTICE if code else Severity.INFO
-            trial.record(
-                "lifecycle", severity, state="service-ended", line=service.line, exit_code=code
-            )
+            _record_end(trial, job.finished.result().exit_code, line=service.line)
 
     job.finished.add_done_callback(note_end)
 
@@ -138,9 +134,8 @@ class _ServiceRun:
     async def start(self) -> None:
         if self._program.argv:
             self._job = await self._launch()
-            self._trial.readers.add(
-                restarting := asyncio.create_task(self._restart_on_exit(self._job))
-            )
+            restarting = asyncio.create_task(self._restart_on_exit(self._job))
+            self._trial.readers.add(restarting)
             restarting.add_done_callback(self._trial.readers.discard)
 
     async def reach(self, condition: Condition) -> None:
@@ -163,12 +158,10 @@ class _ServiceRun:
             return
         # It is asked more often than Compose would, and given as long.
         deadline = time.monotonic() + health.start_period + health.retries * health.interval
-        command = command_for(self._trial, health.argv, service=self.service.name)
-        pause, tries = _FIRST_COMPOSE_PAUSE, 0
+        trial, pause, tries = self._trial, _FIRST_COMPOSE_PAUSE, 0
+        command = command_for(trial, health.argv, service=self.service.name)
         while True:
-            job = await Job.start(
-                self._trial, command, None, timeout=health.timeout, keeps_all=False
-            )
+            job = await Job.start(trial, command, None, timeout=health.timeout, keeps_all=False)
             if not (result := await job.wait()).exit_code:
                 self._is_healthy = True
                 return
@@ -211,7 +204,7 @@ class _ServiceRun:
                     result = await job.wait()
                     if not self._is_wanted:
                         return
-                    self._record_end(result.exit_code)
+                    _record_end(trial, result.exit_code, service=self.service.name)
                     if restart == "no" or (restart == "on-failure" and not result.exit_code):
                         return
                     await job.kill()
@@ -224,8 +217,7 @@ class _ServiceRun:
         finally:
             stopping.cancel()
 
-    def _record_end(self, code: int) -> None:
-        severity = Severity.NOTICE if code else Severity.INFO
-        self._trial.record(
-            "lifecycle", severity, state="service-ended", service=self.service.name, exit_code=code
-        )
+
+def _record_end(trial: BaseTrial, code: int, **which: object) -> None:
+    severity = Severity.NOTICE if code else Severity.INFO
+    trial.record("lifecycle", severity, state="service-ended", **which, exit_code=code)

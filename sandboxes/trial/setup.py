@@ -9,6 +9,7 @@ import os
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,14 +32,7 @@ from tightbox.sandboxes.baseline.rootfs import BASE, cached_own_system
 from tightbox.sandboxes.baseline.workspace import DIGEST, cached_fixture
 from tightbox.sandboxes.cache import FILES, Entry, cached_async, find
 from tightbox.sandboxes.errors import SandboxError, SetupError, SnapshotError
-from tightbox.sandboxes.layers.helper import FileJob
-from tightbox.sandboxes.layers.helper_jobs import (
-    CheckIdMapping,
-    KeepAsLayer,
-    RemoveTrees,
-    UnpackSnapshot,
-    WriteManifest,
-)
+from tightbox.sandboxes.layers import helper_jobs
 from tightbox.sandboxes.private_paths import check_tool_privacy, hidden_from_agent
 from tightbox.sandboxes.snapshots import Snapshot, lock_store
 from tightbox.sandboxes.supervisor import Supervisor
@@ -63,32 +57,23 @@ class Preparation:
     task: Task
     supervisor: Supervisor
     evidence: Path | None = None
-    may_run_setup: bool = True
     on_alarm: Callable[[Event], None] = lambda _: None
     on_progress: Callable[[str], None] = lambda _: None
     on_output: Callable[[bytes], None] | None = None
+    may_run_setup: bool = True
 
-    async def baseline(self) -> Baseline:
-        return await self._with_setup(await self._gather())
+    async def baseline(self, snapshot: Snapshot | None = None) -> Baseline:
+        """A snapshot comes on the baseline that it was made on, whatever the task gives by now."""
+        with ExitStack() as held:
+            if snapshot:
+                found = await self._with_snapshot(await self._under(snapshot, held), snapshot)
+            else:
+                found = await self._with_setup(await self._gather(gather_baseline, held), held)
+            held.pop_all()
+        return found
 
-    async def at(self, snapshot: Snapshot) -> Baseline:
-        """The snapshot, on the baseline that it was made on, whatever the task gives by now."""
-        baseline = await self._baseline_of(snapshot)
-        identity = baseline.identity
-
-        async def unpack(entry: Path) -> None:
-            lock = await in_thread(lock_store, undo=os.close)
-            try:
-                await self._run_file_job(UnpackSnapshot(identity, snapshot.folder, entry))
-            except SandboxError as error:
-                raise SnapshotError(f"Snapshot {snapshot} cannot be read: {error}") from error
-            finally:
-                os.close(lock)
-
-        key = f"{snapshot.id}-{identity.system_owner[0]}-{int(identity.is_sole_user)}"
-        return await self._add(baseline, "snapshot", "snapshots", key, unpack)
-
-    async def _baseline_of(self, snapshot: Snapshot) -> Baseline:
+    async def _under(self, snapshot: Snapshot, held: ExitStack) -> Baseline:
+        """The baseline that it was made on."""
         record = snapshot.describe()["baseline"]
         if record["user"] != self.task.sandbox.user:
             raise SnapshotError(
@@ -100,54 +85,48 @@ class Preparation:
                 f"Snapshot {snapshot} was made on another backend than {self.task.path} names. "
                 "Use the task that made it."
             )
-        recalled = await self._in_thread(lambda: _recall_baseline(record, self.task, self.evidence))
+        recalled = await self._gather(partial(_recall_baseline, record), held)
         if recalled and (source := grader_files_in(recalled, self.task)):
-            recalled.release()
             raise SnapshotError(
                 f"Snapshot {snapshot} would show the agent the grader's files ({source}): the task "
                 f"that made it did not leave them out. Make it again with {self.task.path}."
             )
         if recalled:
             return recalled
-        baseline = await self._gather()
+        baseline = await self._gather(gather_baseline, held)
         if baseline.inputs != record["inputs"]:
-            baseline.release()
             raise SnapshotError(
                 f"The baseline of snapshot {snapshot} is no longer in the cache, and "
                 f"{self.task.path} now gives another. Restore its fixture, rootfs and setup."
             )
-        return await self._with_setup(baseline)
+        return await self._with_setup(baseline, held)
 
-    async def _gather(self) -> Baseline:
-        return await self._in_thread(lambda: gather_baseline(self.task, self.evidence))
-
-    async def _in_thread[B: Baseline | None](self, gather: Callable[[], B]) -> B | Baseline:
+    async def _gather[B: Baseline | None](
+        self, gather: Callable[[Task, Path | None], B], held: ExitStack
+    ) -> B | Baseline:
+        work = partial(gather, self.task, self.evidence)
         try:
-            baseline = await in_thread(gather, undo=_release)
+            baseline = await in_thread(work, undo=_release)
         except OSError as error:
             raise SandboxError(f"The sandbox's files could not be prepared: {error}") from error
         if baseline is None:
             return baseline
-        try:
-            return replace(baseline, identity=await self._widest(baseline.identity))
-        except BaseException:
-            baseline.release()
-            raise
+        held.callback(baseline.release)
+        return replace(baseline, identity=await self._widest(baseline.identity))
 
     async def _widest(self, identity: Identity) -> Identity:
         """Subordinate ids are tried once: a container may list them and still refuse them."""
         wide = with_subordinate_ids(identity)
         if wide and self.supervisor.has_subordinate_ids is None:
             try:
-                await self._run_file_job(CheckIdMapping(wide))
+                await self.supervisor.run_file_job(helper_jobs.CheckIdMapping(wide))
                 self.supervisor.has_subordinate_ids = True
             except SandboxError:
                 self.supervisor.has_subordinate_ids = False
         return wide if wide and self.supervisor.has_subordinate_ids else identity
 
-    async def _with_setup(self, baseline: Baseline) -> Baseline:
-        setup = self.task.setup
-        if setup is None:
+    async def _with_setup(self, baseline: Baseline, held: ExitStack) -> Baseline:
+        if (setup := self.task.setup) is None:
             return baseline
 
         async def run_setup(entry: Path) -> None:
@@ -161,35 +140,39 @@ class Preparation:
         if baseline.image:
             from tightbox.sandboxes.docker.images import forget_lost_setup
 
-            try:
-                await in_thread(lambda: forget_lost_setup(baseline.setup_key))
-            except BaseException:
-                baseline.release()
-                raise
-        return await self._add(baseline, "setup", SETUPS, baseline.setup_key, run_setup)
+            await in_thread(lambda: forget_lost_setup(baseline.setup_key))
+        made = await self._cached(baseline.identity, SETUPS, baseline.setup_key, run_setup)
+        held.callback(made.release)
+        return baseline.with_entry("setup", made)
 
-    async def _add(
-        self,
-        baseline: Baseline,
-        name: str,
-        kind: str,
-        key: str,
-        fill: Callable[[Path], Awaitable[None]],
-    ) -> Baseline:
+    async def _with_snapshot(self, baseline: Baseline, snapshot: Snapshot) -> Baseline:
+        identity = baseline.identity
+
+        async def unpack(entry: Path) -> None:
+            job = helper_jobs.UnpackSnapshot(identity, snapshot.folder, entry)
+            lock = await in_thread(lock_store, undo=os.close)
+            try:
+                await self.supervisor.run_file_job(job)
+            except SandboxError as error:
+                raise SnapshotError(f"Snapshot {snapshot} cannot be read: {error}") from error
+            finally:
+                os.close(lock)
+
+        key = f"{snapshot.id}-{identity.system_owner[0]}-{int(identity.is_sole_user)}"
+        unpacked = await self._cached(identity, "snapshots", key, unpack)
+        return baseline.with_entry("snapshot", unpacked)
+
+    async def _cached(
+        self, identity: Identity, kind: str, key: str, fill: Callable[[Path], Awaitable[None]]
+    ) -> Entry:
         async def remove(folders: list[Path]) -> None:
             with suppress(SandboxError):
-                await self._run_file_job(RemoveTrees(baseline.identity, folders))
+                await self.supervisor.run_file_job(helper_jobs.RemoveTrees(identity, folders))
 
         try:
-            return baseline.with_entry(name, await cached_async(kind, key, fill, remove))
-        except BaseException as error:
-            baseline.release()
-            if isinstance(error, OSError):
-                raise SandboxError(f"The cache cannot be written: {error}") from error
-            raise
-
-    async def _run_file_job[T](self, job: FileJob[T]) -> T:
-        return await job.result_from(self.supervisor.start_file_job(job))
+            return await cached_async(kind, key, fill, remove)
+        except OSError as error:
+            raise SandboxError(f"The cache cannot be written: {error}") from error
 
 
 class _SetupTrial(BaseTrial):
@@ -254,12 +237,11 @@ class _SetupTrial(BaseTrial):
         return None
 
     async def _keep(self, entry: Path) -> None:
+        backend, identity = self.backend, self.spec.identity
         try:
-            await self.backend.run_file_job(
-                KeepAsLayer(self.spec.identity, self.backend.layers, entry)
-            )
-            await self.backend.keep_system(entry)
-            await self.backend.run_file_job(WriteManifest(self.spec.identity, entry, FILES))
+            await backend.run_file_job(helper_jobs.KeepAsLayer(identity, backend.layers, entry))
+            await backend.keep_system(entry)
+            await backend.run_file_job(helper_jobs.WriteManifest(identity, entry, FILES))
         except SandboxError as error:
             raise SetupError(f"The result of setup could not be kept: {error}") from error
 
@@ -290,7 +272,10 @@ def gather_baseline(task: Task, evidence: Path | None = None) -> Baseline:
         }
         inputs = digest_parts(contents, config.user, _setup_inputs(task))
         host = system.path.name if config.borrows_system else None
-        digest = digest_parts(inputs, host, host_tools.fingerprint, _mount_versions(task))
+        # `setup` can read these, so a change in one builds the baseline again.
+        read = [mount.source for mount in config.mounts if task.setup and not mount.writable]
+        versions = [version_of(source, None, list_files(source)) for source in read]
+        digest = digest_parts(inputs, host, host_tools.fingerprint, versions)
         image = _image(task, identity, entries)
         held.pop_all()
     return Baseline(identity, entries, host_tools, inputs, digest, image)
@@ -366,9 +351,3 @@ def _setup_inputs(task: Task) -> str | None:
         "mounts": [mount.target for mount in config.mounts if not mount.writable],
     }
     return digest_of(content, task.path.parent)
-
-
-def _mount_versions(task: Task) -> list[str]:
-    """`setup` can read these, so a change in one builds the baseline again."""
-    read = [mount.source for mount in task.sandbox.mounts if task.setup and not mount.writable]
-    return [version_of(source, None, list_files(source)) for source in read]

@@ -13,20 +13,19 @@ import signal
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal, Self
 
 from tightbox.api import options
-from tightbox.api.options import PathText, Program, SandboxBase, wait_seconds_of
+from tightbox.api.options import PathText, Program, SandboxBase
 from tightbox.api.runtime import (
     AlarmCallback,
-    AskCallback,
     Runtime,
     RuntimeBound,
+    ask_in_threads,
     get_runtime,
     hand_over,
     on_runtime,
-    wait_for,
 )
 from tightbox.evidence.log import Event
 from tightbox.netpolicy.reactions import Action
@@ -91,7 +90,8 @@ class AsyncJob(RuntimeBound):
     @on_runtime
     async def wait(self, timeout: float | None = None) -> ExecResult:
         """Raises `TimeoutError` if it is still running then, and leaves it running."""
-        seconds = wait_seconds_of(timeout)
+        is_over = isinstance(timeout, int | float) and timeout <= 0
+        seconds = 0 if is_over else options.seconds_of(timeout)
         return await asyncio.wait_for(self._job.wait(), seconds)
 
     @on_runtime
@@ -106,13 +106,10 @@ class AsyncJob(RuntimeBound):
 
     async def output(self) -> AsyncIterator[Chunk]:
         """All of its output from the start, as it comes, until the command ends."""
-        reader = self.reader()
+        reader = OutputReader(self._job)
         while chunks := await reader.read():
             for chunk in chunks:
                 yield chunk
-
-    def reader(self) -> OutputReader:
-        return OutputReader(self._job)
 
     async def _run_to_end(self, on_output: Callable[[Chunk], object] | None = None) -> ExecResult:
         """If the wait fails or is cancelled, the command is killed."""
@@ -183,8 +180,8 @@ class AsyncSandbox(SandboxBase, RuntimeBound):
             raise SandboxError("A sandbox object is one trial. Make a new one for the next.")
         self._alarms = AlarmCallback(get_runtime(), self._on_alarm)
         if self._on_ask:
-            on_ask = AskCallback(self._on_ask, self._answer_for_callback)
-            self._options = replace(self._options, on_question=on_ask.ask)
+            ask = ask_in_threads(self._on_ask, partial(self._answer, by=None, via="on_ask"))
+            self._options = replace(self._options, on_question=ask)
         self._runtime = get_runtime()
         try:
             await self._open(self._runtime)
@@ -320,8 +317,9 @@ class AsyncSandbox(SandboxBase, RuntimeBound):
     async def diff(self) -> list[Change]:
         """What differs from the baseline. After closing, what did at the end."""
         async with self._locked():
-            trial = self._trial
-            changes = trial.final_changes if self._is_sealed else await trial.changes()
+            changes = self._trial.final_changes
+            if not self._is_sealed:
+                changes = (await self._trial.list_changes())["changes"]
         return [Change(each["path"], each["kind"], each["type"], each["size"]) for each in changes]
 
     @on_runtime
@@ -390,9 +388,6 @@ class AsyncSandbox(SandboxBase, RuntimeBound):
         # A service may ask while the sandbox is still opening.
         trial = self._starting or self._trial
         await trial.oversight.answer(id, allow=allow, by=_who(by), via=via, note=note)
-
-    def _answer_for_callback(self, question: Question, allow: bool, note: str | None) -> None:
-        wait_for(self._answer(question, allow, None, note, "on_ask"))
 
     @on_runtime
     async def _run_in_session(
@@ -512,17 +507,14 @@ class AsyncSandbox(SandboxBase, RuntimeBound):
         if self._runtime is None:
             return
         if self._closing is None:
-            self._stop(ended_by)
+            if self._opened:
+                self._opened.stop(ended_by)
+            elif self._opening and not (self._starting and self._starting.stopped.is_set()):
+                # One that has stopped is sealing its evidence already.
+                self._opening.cancel()
             self._closing = asyncio.create_task(self._finish(self._runtime))
         await asyncio.shield(self._closing)
         await self._alarms.drain()
-
-    def _stop(self, ended_by: str) -> None:
-        if self._opened:
-            self._opened.stop(ended_by)
-        elif self._opening and not (self._starting and self._starting.stopped.is_set()):
-            # One that has stopped is sealing its evidence already.
-            self._opening.cancel()
 
     async def _finish(self, runtime: Runtime) -> None:
         try:
@@ -548,7 +540,7 @@ class AsyncService:
     """One Compose service of an open sandbox. `AsyncSandbox` documents each method."""
 
     def __init__(self, box: AsyncSandbox, name: str) -> None:
-        target = box._trial.exec_target(name)
+        target = box._trial.backend.exec_target(name)
         self._box = box
         self.name, self.folder, self.user = name, target.folder, target.user
 

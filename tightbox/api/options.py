@@ -78,11 +78,6 @@ def seconds_of(timeout: float | None) -> float | None:
     return None if timeout == math.inf else timeout
 
 
-def wait_seconds_of(timeout: float | None) -> float | None:
-    """For a wait that kills nothing, and so may be over already."""
-    return 0 if isinstance(timeout, int | float) and timeout <= 0 else seconds_of(timeout)
-
-
 def check_mapping(value: object, what: str) -> None:
     if value and not isinstance(value, Mapping):
         raise TypeError(f"{what} must map names to values, and is a {type(value).__name__}.")

@@ -64,7 +64,8 @@ class Runtime:
         """One for each sandbox that is open, or opening."""
         self._taken = 0
         self._waiting: deque[asyncio.Future[None]] = deque()
-        self._callbacks: queue.Queue[Callable[[], object]] = queue.Queue()
+        self.callbacks: queue.Queue[Callable[[], object]] = queue.Queue()
+        """Called in order, and off the loop: the caller's code may be slow, or use a sandbox."""
         for work in (self.loop.run_forever, self._call_back):
             threading.Thread(target=work, name="tightbox", daemon=True).start()
 
@@ -90,10 +91,6 @@ class Runtime:
                 _make_room_for(self._taken)
                 turn.set_result(None)
 
-    def call_back(self, callback: Callable[[], object]) -> None:
-        """In order, and off the loop: the caller's code may be slow, or use a sandbox itself."""
-        self._callbacks.put(callback)
-
     def shut_down(self) -> None:
         """Seal the evidence of sandboxes that were left open, or opening."""
 
@@ -109,7 +106,7 @@ class Runtime:
     def _call_back(self) -> None:
         while True:
             try:
-                self._callbacks.get()()
+                self.callbacks.get()()
             except BaseException:
                 # Even sys.exit() must not end the thread that every sandbox's alarms need.
                 traceback.print_exc()
@@ -216,7 +213,7 @@ class AlarmCallback:
             finally:
                 self._runtime.loop.call_soon_threadsafe(done.set_result, None)
 
-        self._runtime.call_back(call)
+        self._runtime.callbacks.put(call)
 
     async def drain(self) -> None:
         """Wait for the callbacks so far, but not for ever. A callback would wait for itself."""
@@ -224,16 +221,10 @@ class AlarmCallback:
             await asyncio.wait([self._last], timeout=_SECONDS_FOR_CALLBACKS)
 
     def _await(self, result: Awaitable[object]) -> None:
-        """On the caller's loop if there is one, since the objects that it uses belong there."""
-
-        async def finish() -> None:
-            await result
-
-        loop = self._callers_loop
-        if loop is self._runtime.loop or not loop.is_running():
-            asyncio.run(finish())
+        if not _is_callers(loop := self._callers_loop):
+            asyncio.run(_awaited(result))
             return
-        finishing = asyncio.run_coroutine_threadsafe(finish(), loop)
+        finishing = asyncio.run_coroutine_threadsafe(_awaited(result), loop)
         # A loop that stops would hold up every later alarm.
         while loop.is_running() and not finishing.done():
             futures.wait([finishing], _POLL_SECONDS)
@@ -244,26 +235,21 @@ class AlarmCallback:
 type OnAsk = Callable[[Question], bool | Awaitable[bool | None] | None]
 
 
-class AskCallback:
-    """Calls `on_ask` in a thread for each held request. Make it on the opener's loop."""
+def ask_in_threads(
+    callback: OnAsk, answer: Callable[..., Coroutine[Any, Any, None]]
+) -> Callable[[Question], None]:
+    """Wrap `on_ask`, so that each held request gets a thread. Call this on the opener's loop."""
+    loop = asyncio.get_running_loop()
 
-    def __init__(
-        self, callback: OnAsk, answer: Callable[[Question, bool, str | None], None]
-    ) -> None:
-        self._callback = callback
-        self._answer = answer
-        self._callers_loop = asyncio.get_running_loop()
-
-    def ask(self, question: Question) -> None:
-        is_ours = asyncio.get_running_loop() is self._callers_loop
-        threading.Thread(target=self._decide, args=(question, is_ours), daemon=True).start()
-
-    def _decide(self, question: Question, has_no_loop: bool) -> None:
+    def decide(question: Question) -> None:
         note = None
         try:
-            verdict = self._callback(question)
+            verdict = callback(question)
             if inspect.isawaitable(verdict):
-                verdict = self._await(verdict, has_no_loop)
+                if _is_callers(loop):
+                    verdict = asyncio.run_coroutine_threadsafe(_awaited(verdict), loop).result()
+                else:
+                    verdict = asyncio.run(_awaited(verdict))
             if verdict is not None and not isinstance(verdict, bool):
                 raise TypeError(f"on_ask returned {verdict!r}. Return True, False or None.")
         except Exception:
@@ -272,15 +258,18 @@ class AskCallback:
         if verdict is not None:
             # Someone else may have answered first.
             with suppress(SandboxError):
-                self._answer(question, verdict, note)
+                wait_for(answer(question, verdict, note=note))
 
-    def _await(self, verdict: Awaitable[bool | None], has_no_loop: bool) -> bool | None:
-        async def finish() -> bool | None:
-            return await verdict
+    return lambda question: threading.Thread(target=decide, args=[question], daemon=True).start()
 
-        if has_no_loop or not self._callers_loop.is_running():
-            return asyncio.run(finish())
-        return asyncio.run_coroutine_threadsafe(finish(), self._callers_loop).result()
+
+def _is_callers(loop: asyncio.AbstractEventLoop) -> bool:
+    """If so, an async callback runs on it, since the objects that it uses belong there."""
+    return loop is not get_runtime().loop and loop.is_running()
+
+
+async def _awaited[T](work: Awaitable[T]) -> T:
+    return await work
 
 
 def _make_room_for(sandboxes: int) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine, Iterator, Mapping
 from functools import cached_property, wraps
 from typing import Any, Concatenate, Self
 
-from tightbox.api.async_sandbox import AsyncJob, AsyncSandbox, Chunk
+from tightbox.api.async_sandbox import AsyncJob, AsyncSandbox, Chunk, OutputReader
 from tightbox.api.options import PathText, Program, SandboxBase, check_callback
 from tightbox.api.runtime import wait_for
 from tightbox.sandboxes.trial.agent import Trial
@@ -34,7 +34,7 @@ class Job:
         wait_for(self._job.kill())
 
     def output(self) -> Iterator[Chunk]:
-        reader = self._job.reader()
+        reader = OutputReader(self._job._job)
         while chunks := wait_for(reader.read()):
             yield from chunks
 

@@ -52,7 +52,7 @@ def check(bundle: TaskBundle) -> tuple[bytes, list[str]]:
                 gate.admit(get_runtime().supervisor)
             result = preflight(task, require=bundle.require, build=True)
     except UnsetVariable as error:
-        problem = f"{error.cause} Export it where Ray is started on this node."
+        problem = f"{error.args[0]} Export it where Ray is started on this node."
         return b"", [with_drivers_paths(problem)]
     except (SandboxError, EvidenceError, OSError) as error:
         return b"", [with_drivers_paths(str(error))]
