@@ -14,7 +14,7 @@ from typing import Never, NoReturn
 
 from tightbox.sandboxes.cgroups.fs import sweep
 from tightbox.sandboxes.errors import SandboxError
-from tightbox.sandboxes.layers import helper_jobs  # noqa: F401  (imported once, for every child)
+from tightbox.sandboxes.layers import export  # noqa: F401  (imported once, for every child)
 from tightbox.sandboxes.layers.helper import run_job
 from tightbox.sandboxes.messages import ChildEvent, ChildRequest, ForkServerRequest
 from tightbox.sandboxes.native.namespaces import StepFailed, build

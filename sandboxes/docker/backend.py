@@ -36,8 +36,8 @@ from tightbox.sandboxes.docker.spec import Plan, Volumes, check_sources, check_t
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.gateway import attach_gateway
 from tightbox.sandboxes.init_client import InitClient
-from tightbox.sandboxes.layers.helper import FileJob
-from tightbox.sandboxes.layers.helper_jobs import OBJECTS, ExportArtifacts, ExportEdits
+from tightbox.sandboxes.layers.export import ExportArtifacts, ExportEdits
+from tightbox.sandboxes.layers.helper import OBJECTS, FileJob
 from tightbox.sandboxes.layers.layer import FILE, LISTING, Item, Layer, read_listing
 from tightbox.sandboxes.layers.overlay import Area
 from tightbox.sandboxes.messages import ContainerReady, InitRequest, SandboxEvent

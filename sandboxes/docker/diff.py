@@ -27,8 +27,7 @@ from tightbox.sandboxes.cache import FILES, read_manifest
 from tightbox.sandboxes.docker.client import DockerClient, failing_as
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.layers.diff import Inventory, LayerContext
-from tightbox.sandboxes.layers.helper import FileJob
-from tightbox.sandboxes.layers.helper_jobs import OBJECTS
+from tightbox.sandboxes.layers.helper import OBJECTS, FileJob
 from tightbox.sandboxes.layers.layer import (
     FILE,
     FOLDER,

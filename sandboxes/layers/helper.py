@@ -1,21 +1,34 @@
 """The file helper: a short-lived child of the fork server that runs one job on a sandbox's files.
 
 An ordinary user can read and own those files only from a user namespace with the sandbox's ids.
-The helper also keeps hostile trees away from the caller's process, and can be killed.
+The helper also keeps hostile trees away from the caller's process, and can be killed. A job finds
+the sandbox's stage as the handle `stage`.
 """
 
+import errno
+import hashlib
 import os
 import signal
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypedDict
 
+from tightbox.sandboxes.cache import FILES, remove_tree, write_manifest
 from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.layers import layer
+from tightbox.sandboxes.layers.diff import Inventory, LayerContext
+from tightbox.sandboxes.layers.layer import FILE, LISTING, Item, chunks_of
+from tightbox.sandboxes.layers.overlay import MAX_DEPTH, MAX_PATH
 from tightbox.sandboxes.messages import ChildChannel, ChildEvent, ChildRequest
+from tightbox.sandboxes.spec import size_text
 from tightbox.sandboxes.userns import Identity, enter_user_namespace
 from tightbox.system import syscalls
 from tightbox.system.ipc import Channel, ChannelClosed, pack_json, unpack_json
+
+OBJECTS = "objects"
 
 
 @dataclass(frozen=True)
@@ -67,3 +80,145 @@ def run_job(
         where = f": {error.filename}" if error.filename else ""
         raise SandboxError(f"{error.strerror}{where}") from error
     channel.send({"type": "done"}, [pack_json(result)])
+
+
+class ChangeList(TypedDict):
+    changes: list[dict[str, Any]]
+    skipped: int
+
+
+class SnapshotMade(TypedDict):
+    id: str
+    size: int
+    changes: list[dict[str, Any]]
+
+
+class CheckIdMapping(FileJob[None]):
+    """Does nothing, which shows that the identity's ids can be mapped."""
+
+    def run(self, handles: Mapping[str, int]) -> None:
+        pass
+
+
+@dataclass(frozen=True)
+class ListChanges(FileJob[ChangeList]):
+    layers: LayerContext
+
+    def run(self, handles: Mapping[str, int]) -> ChangeList:
+        inventory = self.layers.inventory(handles)
+        return {"changes": inventory.changes(), "skipped": len(inventory.skipped)}
+
+
+@dataclass(frozen=True)
+class KeepAsLayer(FileJob[None]):
+    """Writes the sandbox's changes into a cache entry."""
+
+    layers: LayerContext
+    entry: Path
+
+    def run(self, handles: Mapping[str, int]) -> None:
+        inventory = _whole_inventory(self.layers, handles)
+        _write(self.identity, self.entry, inventory.layer, inventory.open)
+
+
+@dataclass(frozen=True)
+class KeepAsSnapshot(FileJob[SnapshotMade]):
+    """Fills `draft`, unless the store beside it already has a snapshot with this content."""
+
+    layers: LayerContext
+    baseline_digest: str
+    draft: Path
+
+    def run(self, handles: Mapping[str, int]) -> SnapshotMade:
+        inventory = _whole_inventory(self.layers, handles)
+        items = inventory.layer
+        content = [(path, item.essence) for path, item in items.items() if item.change]
+        name = hashlib.sha256(ascii((self.baseline_digest, content)).encode()).hexdigest()[:32]
+        files = {item.content: (path, item) for path, item in items.items() if item.kind == FILE}
+        if not self.draft.with_name(name).is_dir():
+            layer.write_listing(self.draft / LISTING, items)
+            (self.draft / OBJECTS).mkdir()
+            for path, item in files.values():
+                self._store(inventory, path, item)
+        size = sum(item.size for _, item in files.values())
+        return {"id": name, "size": size, "changes": inventory.changes()}
+
+    def _store(self, inventory: Inventory, path: str, item: Item) -> None:
+        """Snapshots share a file through hard links, whose count says when the last has gone."""
+        shared = self.draft.with_name(OBJECTS) / item.content
+        own = self.draft / OBJECTS / item.content
+        try:
+            os.link(shared, own)
+        except OSError:
+            with inventory.open(path) as file:
+                digest = layer.write_file(None, str(own), chunks_of(file, item.size))
+            if digest != item.content:
+                raise OSError(errno.EBUSY, "a file changed while it was read", path) from None
+            with suppress(OSError):
+                os.link(own, shared)
+
+
+@dataclass(frozen=True)
+class UnpackSnapshot(FileJob[None]):
+    """Writes a snapshot's layer into a cache entry."""
+
+    snapshot: Path
+    entry: Path
+
+    def run(self, handles: Mapping[str, int]) -> None:
+        items = layer.read_listing(self.snapshot / LISTING)
+
+        @contextmanager
+        def open_object(path: str) -> Iterator[int]:
+            with open(self.snapshot / OBJECTS / items[path].content, "rb") as file:
+                yield file.fileno()
+
+        _write(self.identity, self.entry, items, open_object)
+        layer.write_listing(self.entry / LISTING, items)
+
+
+@dataclass(frozen=True)
+class WriteManifest(FileJob[None]):
+    """For an entry whose files only the file helper can read."""
+
+    entry: Path
+    folder: str
+
+    def run(self, handles: Mapping[str, int]) -> None:
+        identity = self.identity
+        has_subordinates = not (
+            identity.privileged or identity.is_sole_user or identity.caller_owns_files
+        )
+        write_manifest(self.entry, self.folder, has_subordinates=has_subordinates)
+
+
+@dataclass(frozen=True)
+class RemoveTrees(FileJob[None]):
+    folders: list[Path]
+
+    def run(self, handles: Mapping[str, int]) -> None:
+        for folder in self.folders:
+            # Another process may be at the same work. What is left is tried again later.
+            with suppress(OSError):
+                remove_tree(folder)
+
+
+def _write(identity: Identity, entry: Path, items: layer.Layer, open_file: layer.Opener) -> None:
+    if identity.caller_owns_files:
+        layer.write_layer(entry / FILES, layer.open_to_owner(items), None, open_file)
+    else:
+        layer.write_layer(entry / FILES, items, id_offset(identity), open_file)
+
+
+def _whole_inventory(layers: LayerContext, handles: Mapping[str, int]) -> Inventory:
+    inventory = layers.inventory(handles)
+    if skipped := inventory.skipped:
+        raise SandboxError(
+            f"{skipped[0][:80]}... is over {MAX_DEPTH} folders deep or {MAX_PATH} bytes long"
+        )
+    if unread := inventory.unread:
+        raise SandboxError(
+            f"{unread[0]} was not read: it has gone, or the files' apparent size is over "
+            f"{size_text(layers.max_bytes)}"
+        )
+    return inventory

@@ -35,7 +35,7 @@ from tightbox.sandboxes.cache import FILES
 from tightbox.sandboxes.errors import CommandError, SandboxError, SnapshotError
 from tightbox.sandboxes.init.command import Command
 from tightbox.sandboxes.init_client import Process
-from tightbox.sandboxes.layers.helper_jobs import ListChanges
+from tightbox.sandboxes.layers.helper import ListChanges
 from tightbox.sandboxes.private_paths import own_folders
 from tightbox.sandboxes.snapshots import Snapshot
 from tightbox.sandboxes.supervisor import Supervisor

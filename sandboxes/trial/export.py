@@ -26,8 +26,8 @@ from tightbox.sandboxes import snapshots
 from tightbox.sandboxes.aio import in_thread
 from tightbox.sandboxes.cache import remove_tree
 from tightbox.sandboxes.errors import SandboxError, SnapshotError
-from tightbox.sandboxes.layers import helper_jobs
-from tightbox.sandboxes.layers.helper import FileJob
+from tightbox.sandboxes.layers.export import TOO_LARGE, ExportArtifacts, ExportEdits
+from tightbox.sandboxes.layers.helper import FileJob, KeepAsSnapshot
 from tightbox.sandboxes.layers.layer import write_file
 from tightbox.sandboxes.trial.lifecycle import BaseTrial
 from tightbox.system.syscalls import memfd_create, open_beneath
@@ -109,7 +109,7 @@ def _keep_artifacts(
             elif redactor.path(name) != name or not names.claim(name):
                 withheld.append(Withheld(path, _BAD_NAME))
             elif not kept.append(entry):
-                withheld.append(Withheld(path, helper_jobs.TOO_LARGE))
+                withheld.append(Withheld(path, TOO_LARGE))
             else:
                 entry["sha256"] = _write(top, name, bundle.chunks(at))
     finally:
@@ -173,7 +173,7 @@ def _write(top: int, path: str, chunks: Iterator[bytes]) -> str:
 
 
 async def collect_patch(trial: BaseTrial) -> Patch:
-    job = helper_jobs.ExportEdits(trial.spec.identity, trial.backend.layers, trial.limits.artifacts)
+    job = ExportEdits(trial.spec.identity, trial.backend.layers, trial.limits.artifacts)
     patch = await _export(trial, job, _make_patch)
     _report(trial, patch.withheld, "patch")
     if trial.task.sandbox.workspace is None:
@@ -197,7 +197,7 @@ async def collect_artifacts(trial: BaseTrial) -> dict[str, BoundedList]:
         redactor = Redactor(Scanner(()), trial.secrets)
         folder = trial.folder / ARTIFACTS_NAME
         patterns, room = trial.task.artifacts, trial.limits.artifacts
-        job = helper_jobs.ExportArtifacts(trial.spec.identity, patterns, room)
+        job = ExportArtifacts(trial.spec.identity, patterns, room)
         keep = partial(_keep_artifacts, folder=folder, redactor=redactor)
         kept, withheld = await _export(trial, job, keep)
         _report(trial, withheld, "artifact")
@@ -232,7 +232,7 @@ def _report(trial: BaseTrial, withheld: Sequence[Withheld], where: str) -> None:
     found = {finding.credential: finding for each in withheld for finding in each.findings}
     for finding in found.values():
         trial.report_withheld_leak(finding, where)
-    if any(each.reason == helper_jobs.TOO_LARGE for each in withheld):
+    if any(each.reason == TOO_LARGE for each in withheld):
         trial.hit_limit("artifacts")
 
 
@@ -244,9 +244,7 @@ async def take_snapshot(trial: BaseTrial) -> snapshots.Snapshot:
         lock = await in_thread(snapshots.lock_store, undo=os.close)
         draft.mkdir()
         async with backend.held_still():
-            job = helper_jobs.KeepAsSnapshot(
-                baseline.identity, backend.layers, baseline.digest, draft
-            )
+            job = KeepAsSnapshot(baseline.identity, backend.layers, baseline.digest, draft)
             made = await backend.run_file_job(job)
         traffic = Traffic()
         for event in await trial.events():

@@ -32,7 +32,7 @@ from tightbox.sandboxes.baseline.rootfs import BASE, cached_own_system
 from tightbox.sandboxes.baseline.workspace import DIGEST, cached_fixture
 from tightbox.sandboxes.cache import FILES, Entry, cached_async, find
 from tightbox.sandboxes.errors import SandboxError, SetupError, SnapshotError
-from tightbox.sandboxes.layers import helper_jobs
+from tightbox.sandboxes.layers import helper
 from tightbox.sandboxes.private_paths import check_tool_privacy, hidden_from_agent
 from tightbox.sandboxes.snapshots import Snapshot, lock_store
 from tightbox.sandboxes.supervisor import Supervisor
@@ -119,7 +119,7 @@ class Preparation:
         wide = with_subordinate_ids(identity)
         if wide and self.supervisor.has_subordinate_ids is None:
             try:
-                await self.supervisor.run_file_job(helper_jobs.CheckIdMapping(wide))
+                await self.supervisor.run_file_job(helper.CheckIdMapping(wide))
                 self.supervisor.has_subordinate_ids = True
             except SandboxError:
                 self.supervisor.has_subordinate_ids = False
@@ -149,7 +149,7 @@ class Preparation:
         identity = baseline.identity
 
         async def unpack(entry: Path) -> None:
-            job = helper_jobs.UnpackSnapshot(identity, snapshot.folder, entry)
+            job = helper.UnpackSnapshot(identity, snapshot.folder, entry)
             lock = await in_thread(lock_store, undo=os.close)
             try:
                 await self.supervisor.run_file_job(job)
@@ -167,7 +167,7 @@ class Preparation:
     ) -> Entry:
         async def remove(folders: list[Path]) -> None:
             with suppress(SandboxError):
-                await self.supervisor.run_file_job(helper_jobs.RemoveTrees(identity, folders))
+                await self.supervisor.run_file_job(helper.RemoveTrees(identity, folders))
 
         try:
             return await cached_async(kind, key, fill, remove)
@@ -239,9 +239,9 @@ class _SetupTrial(BaseTrial):
     async def _keep(self, entry: Path) -> None:
         backend, identity = self.backend, self.spec.identity
         try:
-            await backend.run_file_job(helper_jobs.KeepAsLayer(identity, backend.layers, entry))
+            await backend.run_file_job(helper.KeepAsLayer(identity, backend.layers, entry))
             await backend.keep_system(entry)
-            await backend.run_file_job(helper_jobs.WriteManifest(identity, entry, FILES))
+            await backend.run_file_job(helper.WriteManifest(identity, entry, FILES))
         except SandboxError as error:
             raise SetupError(f"The result of setup could not be kept: {error}") from error
 
