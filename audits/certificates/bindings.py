@@ -24,7 +24,7 @@ from tightbox.audits.certificates.certificate import Certificate
 from tightbox.audits.certificates.settings import Setting, Settings, settings_of
 from tightbox.netpolicy.task import Task
 from tightbox.sandboxes.baseline.baseline import SETUPS, Baseline
-from tightbox.sandboxes.baseline.workspace import DIGEST
+from tightbox.sandboxes.baseline.copies import DIGEST
 from tightbox.sandboxes.cache import find
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.private_paths import exposures, hidden_from_agent

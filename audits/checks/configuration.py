@@ -27,7 +27,7 @@ from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rules import WEB_PORTS, Mock, Protocol, Rule
 from tightbox.netpolicy.site import UpstreamProxy
 from tightbox.netpolicy.task import Mount, SandboxConfig, Service, Task, Tool
-from tightbox.sandboxes.baseline.workspace import copy_fixture
+from tightbox.sandboxes.baseline.copies import copy_fixture
 from tightbox.sandboxes.cache import FILES
 from tightbox.sandboxes.trial.setup import Preparation
 from tightbox.system.trees import list_files

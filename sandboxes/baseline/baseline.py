@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from tightbox.netpolicy.task import Task
+from tightbox.sandboxes.baseline.copies import BASE, DIGEST, ORIGIN
 from tightbox.sandboxes.baseline.host_system import borrowed_folders
 from tightbox.sandboxes.baseline.host_tools import HostTools
-from tightbox.sandboxes.baseline.rootfs import BASE
-from tightbox.sandboxes.baseline.workspace import DIGEST, ORIGIN
 from tightbox.sandboxes.cache import FILES, Entry
 from tightbox.sandboxes.userns import Identity
 

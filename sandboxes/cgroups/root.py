@@ -219,7 +219,10 @@ def delegate(pid: int) -> str | None:
     with suppress(OSError):
         if name == _LEAF and _is_writable(parent):
             return parent if _enable_controllers(parent) else None
-    given = has_delegated(folder) if _holds_only_us(folder) else None
+    given = None
+    with suppress(OSError):
+        if all(map(_is_ours, fs.members(folder))):
+            given = has_delegated(folder)
     # A new scope would take the sandboxes out from under the limits of a unit that was given to us.
     if not given and (scope := start_scope(pid)):
         folder = scope
@@ -284,13 +287,6 @@ def _enable_controllers(folder: str) -> bool:
             if error.errno == errno.EBUSY:
                 return False
     return True
-
-
-def _holds_only_us(folder: str) -> bool:
-    try:
-        return all(map(_is_ours, fs.members(folder)))
-    except OSError:
-        return False
 
 
 def _is_ours(pid: int) -> bool:

@@ -17,8 +17,8 @@ from typing import Any
 from tightbox.netpolicy.task import GVISOR, Task, parts_of
 from tightbox.sandboxes.aio import in_task, in_thread
 from tightbox.sandboxes.backend import Backend, Build, Clock
+from tightbox.sandboxes.baseline.copies import BASE
 from tightbox.sandboxes.baseline.etc import plain_files
-from tightbox.sandboxes.baseline.rootfs import BASE
 from tightbox.sandboxes.cache import remove_tree
 from tightbox.sandboxes.docker import diff, runtime_bundle
 from tightbox.sandboxes.docker.client import DockerClient, connect, failing_as

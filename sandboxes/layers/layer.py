@@ -142,17 +142,16 @@ class TreeWriter:
                 if path not in self._folders:
                     os.mkdir(name, 0o700, dir_fd=folder)
                 self._folders[path] = item
-                return digest
-            if item.kind == GONE:
+            elif item.kind == GONE:
                 os.mknod(name, stat.S_IFCHR, 0, dir_fd=folder)
-                return digest
-            if item.kind == LINK:
+            elif item.kind == LINK:
                 os.symlink(item.content, name, dir_fd=folder)
             elif item.kind == PIPE:
                 os.mkfifo(name, dir_fd=folder)
             else:
                 digest = write_file(folder, name, content)
-            self._set_attributes(folder, name, item)
+            if item.kind not in (FOLDER, GONE):
+                self._set_attributes(folder, name, item)
         return digest
 
     def add_name(self, path: str, original: str) -> None:

@@ -30,7 +30,7 @@ from tightbox.proxy.mocks.record import read_recording
 from tightbox.sandboxes.aio import in_thread
 from tightbox.sandboxes.backend import Backend, first_of
 from tightbox.sandboxes.baseline.baseline import Baseline
-from tightbox.sandboxes.baseline.workspace import cached_fixture
+from tightbox.sandboxes.baseline.copies import cached_fixture
 from tightbox.sandboxes.cache import FILES
 from tightbox.sandboxes.errors import CommandError, SandboxError, SnapshotError
 from tightbox.sandboxes.init.command import Command

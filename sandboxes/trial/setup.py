@@ -25,11 +25,10 @@ from tightbox.sandboxes.baseline.baseline import (
     digest_parts,
     grader_files_in,
 )
+from tightbox.sandboxes.baseline.copies import BASE, DIGEST, cached_fixture, cached_own_system
 from tightbox.sandboxes.baseline.etc import account_number
 from tightbox.sandboxes.baseline.host_system import cached_system_layer
 from tightbox.sandboxes.baseline.host_tools import HostTools, find_tools
-from tightbox.sandboxes.baseline.rootfs import BASE, cached_own_system
-from tightbox.sandboxes.baseline.workspace import DIGEST, cached_fixture
 from tightbox.sandboxes.cache import FILES, Entry, cached_async, find
 from tightbox.sandboxes.errors import SandboxError, SetupError, SnapshotError
 from tightbox.sandboxes.layers import helper

@@ -1,9 +1,15 @@
-"""A task's own operating system (`sandbox.rootfs`), cached from a folder or a tar file."""
+"""Copies a task's workspace, and its own operating system (`sandbox.rootfs`), into the cache.
+
+A sandbox never stands on the user's own folder: edits there would show through mid-trial, and files
+of another owner could not be changed.
+"""
 
 import hashlib
 import lzma
 import os
 import posixpath
+import shutil
+import stat
 import tarfile
 import zlib
 from collections.abc import Collection, Iterable
@@ -12,21 +18,54 @@ from pathlib import Path
 
 from tightbox.sandboxes.baseline.etc import add_client_settings
 from tightbox.sandboxes.baseline.trust_stores import add_shared_stores, public_bundle
-from tightbox.sandboxes.baseline.workspace import DIGEST, ORIGIN
-from tightbox.sandboxes.cache import Entry, cached, chown_tree, write_manifest
+from tightbox.sandboxes.cache import FILES, Entry, cached, chown_tree, write_manifest
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.layers.helper import id_offset
 from tightbox.sandboxes.layers.layer import FILE, FOLDER, LINK, Item, TreeWriter, chunks_of, item_of
 from tightbox.sandboxes.layers.overlay import is_out_of_reach
 from tightbox.sandboxes.userns import Identity
 from tightbox.system.syscalls import closing_fd
-from tightbox.system.trees import list_files, version_of
+from tightbox.system.trees import Listing, content_digest, list_files, version_of
 
 BASE = "base"
+DIGEST = "digest"
+ORIGIN = "origin"
+"""A file in a cache's entry, which names the host's folder that it is a copy of."""
 
 _KERNEL_FOLDERS = ("/dev/", "/proc/", "/sys/")
 _NOBODY = 65534
 _CHUNK = 1024 * 1024
+
+
+def cached_fixture(source: Path, owner: tuple[int, int], left_out: Collection[Path]) -> Entry:
+    """The copy is in the entry's `FILES` folder, and the digest of its content in `DIGEST`."""
+    try:
+        listing = list_files(source, left_out)
+        key = version_of(source, owner, listing)
+        return cached("fixtures", key, lambda entry: copy_fixture(source, listing, entry, owner))
+    except OSError as error:
+        raise SandboxError(
+            f"The folder {source} could not be copied: {error.strerror}: {error.filename}"
+        ) from error
+
+
+def copy_fixture(source: Path, listing: Listing, entry: Path, owner: tuple[int, int]) -> None:
+    (copy := entry / FILES).mkdir()
+    (entry / ORIGIN).write_bytes(os.fsencode(source))
+    for relative, status in listing:
+        if stat.S_ISDIR(status.st_mode):
+            (copy / relative).mkdir()
+        else:
+            shutil.copyfile(source / relative, copy / relative, follow_symlinks=False)
+    (entry / DIGEST).write_text(content_digest(copy, listing))
+    # Deepest first: filling a folder would move its time, and a read-only one takes no files.
+    for relative, status in reversed(listing):
+        times = status.st_atime_ns, status.st_mtime_ns
+        os.utime(copy / relative, ns=times, follow_symlinks=False)
+        if not stat.S_ISLNK(status.st_mode):
+            (copy / relative).chmod(status.st_mode & 0o777)
+    chown_tree(copy, owner)
+    write_manifest(entry, FILES)
 
 
 def cached_own_system(source: Path, identity: Identity, left_out: Collection[Path]) -> Entry:
@@ -36,7 +75,7 @@ def cached_own_system(source: Path, identity: Identity, left_out: Collection[Pat
     try:
         listing = list_files(source, left_out)
         inputs = identity.system_owner, hashlib.sha256(public_bundle().encode()).hexdigest()
-        fill = partial(_fill, source, [name for name, _ in listing], identity)
+        fill = partial(_copy_system, source, [name for name, _ in listing], identity)
         return cached("own-systems", version_of(source, inputs, listing), fill)
     except (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise SandboxError(
@@ -48,7 +87,7 @@ def cached_own_system(source: Path, identity: Identity, left_out: Collection[Pat
         raise SandboxError(f"sandbox.rootfs: {source} could not be copied: {cause}") from error
 
 
-def _fill(source: Path, names: list[str], identity: Identity, entry: Path) -> None:
+def _copy_system(source: Path, names: list[str], identity: Identity, entry: Path) -> None:
     with TreeWriter(entry / BASE, id_offset(identity) if identity.privileged else None) as writer:
         copy = _Copy(writer)
         if source.is_dir():
