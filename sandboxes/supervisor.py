@@ -5,15 +5,13 @@ however it ends, and the sandboxes end with them.
 """
 
 import os
-import sys
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, Literal, Self
 
-from tightbox.evidence.alarms.dispatcher import SECONDS_AT_EXIT, Dispatcher
-from tightbox.evidence.text import printable
+from tightbox.evidence.alarms.dispatcher import Dispatcher
 from tightbox.proxy.messages import ClientChannel, OpenSession
 from tightbox.sandboxes.cgroups.root import CgroupHome
 from tightbox.sandboxes.layers.helper import FileJob
@@ -44,11 +42,8 @@ class Supervisor:
             self._give_up_cgroups()
             for child in self._children.values():
                 child.stop()
-        for outcome in self._dispatcher.close(SECONDS_AT_EXIT) if self._dispatcher else ():
-            if outcome.left:
-                line = f"tightbox: {outcome} To send what is left, run: tightbox alarms flush"
-                with suppress(OSError, ValueError):
-                    print(printable(line, 4096), file=sys.stderr)
+        if self._dispatcher:
+            self._dispatcher.close_at_exit()
 
     def disown(self) -> None:
         """In a forked copy of the caller, which must not keep the children alive."""

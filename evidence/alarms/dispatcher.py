@@ -9,9 +9,11 @@ log has grown. `flush` delivers what programs left behind when they exited or we
 import os
 import platform
 import re
+import sys
 import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -32,6 +34,7 @@ from tightbox.evidence.folders import GRADER_NAME, LOG_NAME, SUMMARY_NAME, is_be
 from tightbox.evidence.log import read_events
 from tightbox.evidence.redact import Redactor
 from tightbox.evidence.seal import read_unverified
+from tightbox.evidence.text import printable
 from tightbox.netpolicy.scanner.scanner import Scanner
 from tightbox.netpolicy.secret_patterns import secret_values
 
@@ -149,6 +152,14 @@ class Dispatcher:
                     self._index.close()
                 self._index, self._unsettled = None, {}
         return [_outcome(pipeline) for pipeline in pipelines]
+
+    def close_at_exit(self) -> None:
+        """After a short last try, say on stderr which sinks have alarms left."""
+        for outcome in self.close(SECONDS_AT_EXIT):
+            if outcome.left:
+                line = f"tightbox: {outcome} To send what is left, run: tightbox alarms flush"
+                with suppress(OSError, ValueError):
+                    print(printable(line, 4096), file=sys.stderr)
 
     def disown(self) -> None:
         """In a forked copy, drop the lock, which would keep a flush from a dead parent's index."""

@@ -8,7 +8,6 @@ import logging
 import math
 import re
 import socket
-import sys
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
@@ -35,13 +34,12 @@ from tightbox.batches.ray.download import EvidenceReceiver
 from tightbox.batches.ray.upload import Packer, TaskBundle, obstacles
 from tightbox.batches.results import NodeReport
 from tightbox.batches.spec import BatchError, NodeLost, raise_problems
-from tightbox.evidence.alarms.dispatcher import SECONDS_AT_EXIT, Dispatcher
+from tightbox.evidence.alarms.dispatcher import Dispatcher
 from tightbox.evidence.alarms.sinks import OpenSink, SinkError, open_sinks
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.files import write_atomically
 from tightbox.evidence.keys import fingerprint, public_pem
 from tightbox.evidence.log import Event
-from tightbox.evidence.text import printable
 from tightbox.netpolicy.errors import quoted
 from tightbox.netpolicy.task import Task
 from tightbox.sandboxes.aio import in_thread
@@ -339,10 +337,7 @@ class RayRunner:
 
     async def close(self) -> None:
         await self._registry.close()
-        for outcome in await in_thread(lambda: self._dispatcher.close(SECONDS_AT_EXIT)):
-            if outcome.left:
-                line = f"tightbox: {outcome} To send what is left, run: tightbox alarms flush"
-                print(printable(line, 4096), file=sys.stderr)
+        await in_thread(self._dispatcher.close_at_exit)
         if self._has_connected:
             await in_thread(ray.shutdown)
 
