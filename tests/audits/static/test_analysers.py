@@ -25,6 +25,15 @@ from tightbox.netpolicy.taskfile.load import load_task
 from tightbox.sandboxes.trial.setup import Preparation
 
 BY_ID = {check.id: check for check in CHECKS}
+ANALYSED = (
+    "egress.open-hosts",
+    "blast-radius.uninspected",
+    "blast-radius.shared-hosts",
+    "credentials.foreign-secrets",
+    "credentials.tells",
+    "state.git-history",
+    "state.baseline-drift",
+)
 FIXTURE = "sandbox: {workspace: fixture}"
 
 
@@ -57,13 +66,13 @@ def letters(count, alphabet=string.ascii_letters):
 def test_the_examples_and_the_starter_hold(run, lab_resources, tmp_path, path):
     (tmp_path / "task.yaml").write_text(STARTER)
     build(task := load_task(path or tmp_path / "task.yaml"), lab_resources)
-    for name in CHECKS:
+    for name in ANALYSED:
         result = run(name, task)
         expected = Outcome.NOT_APPLICABLE if name == "state.git-history" else Outcome.HELD
         assert result.verdict is expected, result
 
 
-@pytest.mark.parametrize("name", CHECKS)
+@pytest.mark.parametrize("name", ANALYSED)
 def test_an_analyser_that_finds_nothing_is_inconclusive(trials, lab_resources, name):
     async def blind(ctx):
         for detection in ():
