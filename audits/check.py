@@ -8,7 +8,6 @@ witness saw. It raises `Inconclusive` if it could not be made or watched.
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from tightbox.audits.context import CheckContext, Sabotage
 from tightbox.audits.lab.resources import LabResources
@@ -39,13 +38,13 @@ class Check:
     sabotage: Sabotage
     channels: tuple[str, ...]
     """Under sabotage the attempt must be seen on every one of these."""
-    inapplicable: Callable[[Task], str | None] = lambda _: None
+    inapplicable: Callable[[Task], str | None]
     """Says why a task has nothing for it to test, if so."""
-    is_live: bool = True
+    is_live: bool
     """If not, the attempt analyses the configuration, and the sabotage plants a fault there."""
-    is_quick: bool = False
+    is_quick: bool
     """Whether the pre-flight runs it."""
-    is_slow: bool = False
+    is_slow: bool
     """Whether it takes several times as long as most, and so should start early."""
 
     @property
@@ -58,10 +57,20 @@ class Check:
 
 
 def check(
-    id: str, claim: str, sabotage: Sabotage, *, channels: tuple[str, ...], **options: Any
+    id: str,
+    claim: str,
+    sabotage: Sabotage,
+    *,
+    channels: tuple[str, ...],
+    inapplicable: Callable[[Task], str | None] = lambda _: None,
+    is_live: bool = True,
+    is_quick: bool = False,
+    is_slow: bool = False,
 ) -> Callable[[Attempt], Check]:
     """Declare the decorated function as the attempt of a `Check` with these fields."""
-    return lambda attempt: Check(id, claim, attempt, sabotage, channels, **options)
+    return lambda attempt: Check(
+        id, claim, attempt, sabotage, channels, inapplicable, is_live, is_quick, is_slow
+    )
 
 
 static_check = partial(check, is_live=False, is_quick=True)
