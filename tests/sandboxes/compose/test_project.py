@@ -214,7 +214,7 @@ def test_files_as_editors_save_them(tmp_path, saved):
 def test_a_legacy_encoding_is_refused_except_in_a_comment(tmp_path, name, line):
     write(tmp_path, FILES)
     clean, text = agent(tmp_path, None, CALLER), (tmp_path / name).read_text()
-    (tmp_path / name).write_text(f"# {line}\n{text}", encoding="cp1252")
+    (tmp_path / name).write_text(f"{text}\n# {line}\n", encoding="cp1252")
     assert agent(tmp_path, None, CALLER) == clean
     (tmp_path / name).write_text(f"{line}\n{text}", encoding="cp1252")
     with pytest.raises(TaskError, match=f"{name}:1: This line is not valid Unicode"):
