@@ -9,7 +9,6 @@ import functools
 import hashlib
 import sqlite3
 import struct
-import threading
 import warnings
 from collections import Counter
 from collections.abc import Iterable
@@ -63,9 +62,6 @@ _JKS_DIGEST_PREFIX = "changeit".encode("utf-16-be") + b"Mighty Aphrodite"
 _NSS = 0xCE534350
 _NSS_TRUST = _NSS + 0x2000
 
-# `catch_warnings` changes the whole process, so two threads must not overlap in it.
-_WARNINGS_LOCK = threading.Lock()
-
 
 @dataclass(frozen=True, slots=True)
 class Certificate:
@@ -77,20 +73,18 @@ class Certificate:
 
 
 def read_certificates(pem: str) -> tuple[Certificate, ...]:
-    # Some public roots have the serial number 0, which RFC 5280 forbids and cryptography warns of.
-    with _WARNINGS_LOCK, warnings.catch_warnings():
-        warnings.simplefilter("ignore", CryptographyDeprecationWarning)
-        parsed = x509.load_pem_x509_certificates(pem.encode())
     return tuple(
         Certificate(each, each.public_bytes(Encoding.PEM).decode(), each.public_bytes(Encoding.DER))
-        for each in parsed
+        for each in x509.load_pem_x509_certificates(pem.encode())
     )
 
 
 @functools.cache
 def public_roots() -> tuple[Certificate, ...]:
     """certifi's list, not the host's, which would show whom its administrator trusts."""
-    return read_certificates(Path(certifi.where()).read_text(encoding="utf-8"))
+    # Some have the serial number 0, which RFC 5280 forbids and cryptography warns of.
+    with warnings.catch_warnings(action="ignore", category=CryptographyDeprecationWarning):
+        return read_certificates(Path(certifi.where()).read_text(encoding="utf-8"))
 
 
 def trial_stores(home: str, authority_pem: str) -> list[File]:

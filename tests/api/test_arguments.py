@@ -1,6 +1,12 @@
 """A caller's mistake is named before anything is done."""
 
+import inspect
+import pickle
+from unittest.mock import AsyncMock, Mock
+
 import pytest
+
+from tightbox import Sandbox
 
 
 def test_a_bad_argument_is_named_and_changes_nothing(boxes):
@@ -30,3 +36,9 @@ def test_a_bad_argument_is_named_and_changes_nothing(boxes):
         assert box.diff() == []
         box.write_file("a", "", mode=0o400)
         assert box.read_file("a", max_bytes=0) == b""
+
+
+def test_a_plain_method_looks_plain_to_mocks_and_pickle():
+    assert not isinstance(Mock(spec=Sandbox).shell, AsyncMock)
+    assert pickle.loads(pickle.dumps(Sandbox.close)) is Sandbox.close
+    assert "timeout" in inspect.signature(Sandbox.shell).parameters

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Coroutine, Iterator, Mapping
-from functools import cached_property, wraps
+from functools import cached_property
 from typing import Any, Concatenate, Self
 
 from tightbox.api.async_sandbox import AsyncJob, AsyncSandbox, Chunk, OutputReader
@@ -44,10 +44,12 @@ def _blocking[**P, T](
 ) -> Callable[Concatenate[Sandbox, P], T]:
     """The method of `Sandbox` that has this one's arguments and docstring, and waits for it."""
 
-    @wraps(method)
     def wait(self: Sandbox, /, *arguments: P.args, **options: P.kwargs) -> T:
         return wait_for(method(self._box, *arguments, **options))
 
+    # Not `functools.wraps`: through `__wrapped__`, a mock of `Sandbox` would take it for async.
+    wait.__name__, wait.__qualname__ = method.__name__, f"Sandbox.{method.__name__}"
+    wait.__doc__, wait.__dict__["__signature__"] = method.__doc__, inspect.signature(method)
     return wait
 
 
