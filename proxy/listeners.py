@@ -8,7 +8,7 @@ import asyncio
 import socket
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from tightbox.netpolicy.decision import Reason, deny
@@ -100,9 +100,9 @@ class Listeners:
         try:
             while True:
                 await readable(source.fileno())
-                if source is self._sockets[0]:
-                    # Before the turn, so that no trial is charged for the import.
-                    _connection_server()
+                if source is self._sockets[0] and not _connection_server.cache_info().currsize:
+                    # In a thread, so that the worker's other trials and requests need not wait.
+                    await asyncio.to_thread(_connection_server)
                 await self._in_turn(serve)
                 while source.type == socket.SOCK_STREAM and self._is_full():
                     await asyncio.wait(self._tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -201,6 +201,7 @@ class Listeners:
         task.add_done_callback(reap)
 
 
+@cache
 def _connection_server() -> Callable[
     [socket.socket, TrialContext, NamePool, set[ClientConnection]], Work
 ]:
