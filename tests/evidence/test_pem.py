@@ -3,6 +3,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
+from tests.released.samples import V1
 from tightbox.evidence.keys import parse_private_key, parse_public_key, private_pem, public_pem
 
 KEY = Ed25519PrivateKey.from_private_bytes(bytes(range(32)))
@@ -16,8 +17,11 @@ def by_the_library(key):
     )
 
 
-def test_keys_are_written_as_the_library_writes_them():
+def test_keys_are_written_as_the_library_and_the_first_release_write_them():
     assert (private_pem(KEY), public_pem(KEY.public_key())) == by_the_library(KEY)
+    stored = [(V1 / "keys" / f"signing-key{each}.pem").read_bytes() for each in ("", ".pub")]
+    key = parse_private_key(stored[0])
+    assert [private_pem(key), public_pem(key.public_key())] == stored
 
 
 @pytest.mark.parametrize("newline", [b"\n", b"\r\n"])

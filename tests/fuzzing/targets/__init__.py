@@ -7,11 +7,11 @@
 
 # The code whose branches guide each target. Instrumenting more would slow every start.
 GUIDES = {
-    "task": ("netpolicy.taskfile", "netpolicy.mocks.replay"),
+    "task": ("netpolicy.taskfile", "netpolicy.text", "netpolicy.mocks.replay"),
     "names": ("netpolicy.names", "netpolicy.urls", "netpolicy.sinks", "netpolicy.addresses"),
     "paths": ("netpolicy.paths", "netpolicy.presets"),
     "scanner": ("netpolicy.scanner",),
     "packets": ("system.netlink",),
     "log": ("evidence",),
-    "certificate": ("evidence.seal", "evidence.keys", "audits.certificates.certificate"),
+    "certificate": ("evidence.keys", "audits.certificates.certificate"),
 }

@@ -22,6 +22,7 @@ print(*{name.partition(".")[0] for name in set(sys.modules) - before})
         "tightbox.sandboxes.docker.netns_holder",
         "tightbox.sandboxes.gateway",
         "tightbox.audits.sabotage.docker_guest",
+        "tightbox.audits.docker.sidecar_main",
     ],
 )
 def test_a_containers_module_needs_no_other_library(module):
