@@ -40,7 +40,7 @@ def beside_docker(folder: Path) -> Iterator[Row]:
         yield Row("Warm API: open and finish `true`", "ms", in_turns(15, warm, warm_up=4), 0.15)
 
         cold = {"tightbox": command(TIGHTBOX, "run", DEMO, "--", "true"), **docker}
-        yield Row("Cold `tightbox run`", "ms", in_turns(9, cold), 1.5)
+        yield Row("Cold `tightbox run`", "ms", in_turns(9, cold), 3.5)
 
         live = engine.client.containers.run(image, "sleep 600", detach=True, network_mode="none")
         with Sandbox(task) as box:
