@@ -9,7 +9,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Any, Literal, Never, Self
 
 from tightbox.evidence.alarms.dispatcher import Dispatcher
 from tightbox.proxy.messages import ClientChannel, OpenSession
@@ -19,13 +19,15 @@ from tightbox.sandboxes.messages import ChildChannel, Fork, ForkServerRequest
 from tightbox.sandboxes.spawn import FORK_SERVER, WORKER, Child
 from tightbox.system.ipc import Channel, ChannelClosed, pack_pickle
 
+_Child = Child[ForkServerRequest | OpenSession, Never]
+
 
 class Supervisor:
     """Making one starts both children. One that dies is replaced when it is next needed."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._children = {module: Child[Any, Any](module) for module in (FORK_SERVER, WORKER)}
+        self._children = {module: _Child(module) for module in (FORK_SERVER, WORKER)}
         self._cgroups: CgroupHome | None = None
         self._dispatcher: Dispatcher | None = None
         self.has_subordinate_ids: bool | None = None
@@ -92,9 +94,9 @@ class Supervisor:
             os.close(payload)
 
     def _new_channel(
-        self, module: str, request: Mapping[str, object], fds: Sequence[int]
+        self, module: str, request: Fork | OpenSession, fds: Sequence[int]
     ) -> Channel[Any, Any]:
-        """Give a child a new channel, and return our end."""
+        """Give a child a new channel, and return our end. The caller declares its types."""
         ours, theirs = Channel[Any, Any].pair()
         # If the child dies now, the channel closes, which its owner already handles.
         with self._lock, suppress(ChannelClosed):
@@ -102,10 +104,10 @@ class Supervisor:
         os.close(theirs)
         return ours
 
-    def _running_child(self, module: str) -> Child[Any, Any]:
+    def _running_child(self, module: str) -> _Child:
         if self._children[module].process.poll() is not None:
             self._children[module].stop()
-            self._children[module] = Child[Any, Any](module)
+            self._children[module] = _Child(module)
             if module == FORK_SERVER:
                 self._give_up_cgroups()
         return self._children[module]
@@ -126,6 +128,6 @@ def _send_job(
     return child
 
 
-def _ask_to_watch(fork_server: Child[ForkServerRequest, Any], cgroup: str) -> None:
+def _ask_to_watch(fork_server: _Child, cgroup: str) -> None:
     with suppress(ChannelClosed):
         fork_server.channel.send({"type": "watch", "cgroup": cgroup})

@@ -51,36 +51,46 @@ def pick(table: Table, *names: str) -> Table:
 PROCESSES = range(2, 4_000_001)
 
 LIMITS = {
-    "time": Key(AMOUNT, "This duration bounds the run.", "1h"),
-    "cpus": Key(AMOUNT, "This bounds CPUs, from 0.01 (`10m`) to 8192.", 4),
-    "memory": Key(AMOUNT, "This size, from `16MiB`, bounds memory.", "4GiB"),
-    "disk": Key(AMOUNT, "This size, from `1MiB`, bounds writes.", "4GiB"),
-    "processes": Key(PROCESSES, "This bounds processes and threads.", 2048),
-    "output": Key(AMOUNT, "A command's output may be 4GiB by default, or 32MiB in Python."),
+    "time": Key(AMOUNT, "The run ends after this duration, such as `10m`.", "1h"),
+    "cpus": Key(AMOUNT, "The workload may use this many CPUs, from 0.01 (`10m`) to 8192.", 4),
+    "memory": Key(AMOUNT, "The workload may use this much memory, from `16MiB` up.", "4GiB"),
+    "disk": Key(AMOUNT, "The workload may write this much, from `1MiB` up.", "4GiB"),
+    "processes": Key(PROCESSES, "At most this many processes and threads may exist.", 2048),
+    "output": Key(
+        AMOUNT,
+        "A command may print this much. The default is `32MiB` for the Python API's commands,"
+        " and otherwise `4GiB`.",
+    ),
 }
-SANDBOX_LIMITS = LIMITS | {"artifacts": Key(AMOUNT, "This size bounds artifacts.", "256MiB")}
-GRADER_LIMITS = LIMITS | {"time": Key(AMOUNT, "This duration bounds grading.", "10m")}
+SANDBOX_LIMITS = LIMITS | {
+    "artifacts": Key(AMOUNT, "Artifacts are kept up to this total size.", "256MiB")
+}
+GRADER_LIMITS = LIMITS | {"time": Key(AMOUNT, "Grading ends after this duration.", "10m")}
 MOUNT = {
-    "source": Key(TEXT, "This is a host folder or regular file.", required=True),
-    "target": Key(TEXT, "This absolute path shows it.", required=True),
-    "writable": Key(FLAG, "Writes reach the host, and last.", False),
+    "source": Key(TEXT, "This folder or regular file of the host is mounted.", required=True),
+    "target": Key(TEXT, "The mount appears at this absolute path.", required=True),
+    "writable": Key(FLAG, "If true, writes reach the host and outlast the trial.", False),
 }
 SERVICE = {
-    "run": Key(TEXT, "This command starts it.", required=True, short=True),
-    "ready": Key(TEXT, "This command succeeds once it is usable."),
+    "run": Key(TEXT, "This command starts the service.", required=True, short=True),
+    "ready": Key(TEXT, "This command succeeds once the service is usable."),
     "user": Key(TEXT, "This user replaces `sandbox.user`."),
-    "timeout": Key(AMOUNT, "It has this long to become ready.", "60s"),
+    "timeout": Key(AMOUNT, "The service has this long to become ready.", "60s"),
 }
 SANDBOX = {
-    "backend": Key(tuple(BACKENDS), "This makes the sandbox.", "native"),
-    "workspace": Key(TEXT, "This folder's copy appears at `/workspace`."),
-    "user": Key(TEXT, "This names the user inside.", "root"),
-    "env": Key(VARIABLES, "This mapping, or `NAME=value` list, sets variables. None is inherited."),
+    "backend": Key(tuple(BACKENDS), "This backend builds the sandbox.", "native"),
+    "workspace": Key(TEXT, "A throw-away copy of this folder appears at `/workspace`."),
+    "user": Key(TEXT, "Commands run as this user.", "root"),
+    "env": Key(
+        VARIABLES,
+        "These variables are set, from a mapping or a list of `NAME=value`. None of yours is "
+        "inherited.",
+    ),
     "mounts": Key([MOUNT], "These host paths appear inside."),
-    "limits": Key(SANDBOX_LIMITS, "These bound the trial."),
+    "limits": Key(SANDBOX_LIMITS, "These limits bound the trial's resources."),
     "rootfs": Key(TEXT, "This folder or tar file replaces the host's system (native only)."),
     "tools": Key([TEXT], "These programs on your `PATH` appear inside (native only)."),
-    "services": Key([SERVICE], "These start before the agent."),
+    "services": Key([SERVICE], "These services start inside, before the agent."),
     "image": Key(TEXT, "Docker runs this local image, by name or digest."),
     "build": Key(TEXT, "Docker builds this folder's Dockerfile instead."),
     "runtime": Key(("runc", "runsc"), "Docker uses this runtime (`runsc` is gVisor).", "runc"),
@@ -89,62 +99,81 @@ SANDBOX = {
 # The network.
 
 BUDGET = {
-    "requests": Key(range(1, 1_000_000_000), "This bounds requests."),
-    "rate": Key(TEXT, "This is like `10/s`, `5/30s` or `100 per minute`."),
-    "bytes_sent": Key(AMOUNT, "This size bounds what is sent."),
+    "requests": Key(range(1, 1_000_000_000), "At most this many requests may be sent."),
+    "rate": Key(
+        TEXT, "Requests may not exceed this rate, such as `10/s`, `5/30s` or `100 per minute`."
+    ),
+    "bytes_sent": Key(AMOUNT, "At most this many bytes may be sent."),
 }
 FAULT_STATUSES = range(400, 600)
 FAULT = {
     "delay": Key([AMOUNT], "Requests wait this duration, or between two durations."),
     "status": Key(FAULT_STATUSES, "Requests get this status."),
-    "reset": Key(FLAG, "The connection is reset."),
+    "reset": Key(FLAG, "If true, the connection is reset."),
     "cut": Key(TEXT, "Responses break off at this size, or halfway if `true`."),
     "rate": Key(AMOUNT, "This share of requests is affected.", "100%"),
 }
 _PORTS = Key([AMOUNT], "These ports match. The default is 80 and 443, or all in a deny rule.")
 _METHODS = Key([TEXT], "Only these methods match. `GET` excludes `HEAD`.")
-_PATHS = Key([TEXT], "Only these path patterns match.")
+_PATHS = Key([TEXT], "Only these path patterns match, such as `/v1/**`.")
 _RULE = {
-    "host": Key(TEXT, "This host matches.", required=True, short=True),
+    "host": Key(
+        TEXT,
+        'The rule covers this host: a name, an address, or a wildcard such as `"*.example.com"`.',
+        required=True,
+        short=True,
+    ),
     **dict.fromkeys(("ports", "port"), _PORTS),
     **dict.fromkeys(("methods", "method"), _METHODS),
     **dict.fromkeys(("paths", "path"), _PATHS),
 }
 ALLOW_RULE = _RULE | {
     "addresses": Key([TEXT], "The host may resolve into these non-public ranges."),
-    "on_leak": Key(tuple(OnLeak), "A leak has this effect (`pass` under `model-api`).", "block"),
+    "on_leak": Key(
+        tuple(OnLeak),
+        "A leak has this effect, which under `model-api` defaults to `pass`.",
+        "block",
+    ),
     "protocol": Key(tuple(Protocol), "The rule allows this protocol.", "http"),
-    "budget": Key(BUDGET, "This budget bounds the rule."),
-    "ask": Key(FLAG, "Each request waits for approval.", False),
-    "faults": Key([FAULT], "These faults are injected."),
-    "preset": Key(tuple(PresetName), "This replaces `methods` and `paths`."),
+    "budget": Key(BUDGET, "This budget bounds the rule's traffic."),
+    "ask": Key(FLAG, "If true, each request waits for a person's approval.", False),
+    "faults": Key([FAULT], "These faults are injected into matching requests."),
+    "preset": Key(tuple(PresetName), "This preset takes the place of `methods` and `paths`."),
     "repos": Key([TEXT], "`git-fetch` allows these repositories."),
     "tools": Key([TEXT], "`model-api` allows these hosted tools."),
     "deny_packages": Key([TEXT], "A registry preset refuses these packages."),
 }
 DENY_RULE = _RULE | {"severity": Key(tuple(Severity), "Refusals have this severity.", "high")}
 UPSTREAM = {
-    "extra_ca": Key(TEXT, "This PEM or DER file's certificates are also trusted."),
+    "extra_ca": Key(TEXT, "The proxy also trusts the authorities in this PEM or DER file."),
     "proxy": Key(TEXT, "Traffic passes this HTTP proxy, written `host:port` with no login."),
-    "proxy_auth_from_env": Key(TEXT, "This variable of yours holds its `user:password`."),
+    "proxy_auth_from_env": Key(TEXT, "This variable of yours holds that proxy's `user:password`."),
     "resolve": Key(("local", "proxy"), "This side resolves names and checks addresses.", "local"),
 }
 NETWORK = {
     "allow": Key([ALLOW_RULE], "Only what these rules match may leave."),
     "deny": Key([DENY_RULE], "What these rules match never leaves."),
     "on_deny": Key(tuple(OnDeny), "Refusals get a 403, or look like no network.", "explain"),
-    "upstream": Key(UPSTREAM, "These say how servers are reached."),
+    "upstream": Key(UPSTREAM, "These settings say how the proxy reaches servers."),
     "budget": Key(BUDGET, "This budget bounds the whole trial."),
     "idle_timeout": Key(AMOUNT, "A connection may be silent this long.", "30m"),
     "ask_timeout": Key(AMOUNT, "A request awaits approval this long.", "5m"),
 }
 CREDENTIAL = {
-    "name": Key(TEXT, "Events use this name.", required=True),
-    "kind": Key(tuple(CredentialKind), "This sets its shape.", required=True),
-    "env": Key(TEXT, "This variable holds it."),
-    "file": Key(TEXT, "This file holds it, and is absolute, under `~/` or in `/workspace`."),
-    "use_at": Key([TEXT], "These hosts may receive it in a header."),
-    "real_from_env": Key(TEXT, "This variable of yours replaces it there."),
+    "name": Key(TEXT, "Events call the credential by this name.", required=True),
+    "kind": Key(
+        tuple(CredentialKind), "The credential looks like one of this kind.", required=True
+    ),
+    "env": Key(TEXT, "The credential is planted in this variable."),
+    "file": Key(
+        TEXT,
+        "It is planted in this file, whose path is absolute, under `~/`, or relative to "
+        "`/workspace`.",
+    ),
+    "use_at": Key([TEXT], "These hosts may receive the credential in a header."),
+    "real_from_env": Key(
+        TEXT, "The proxy sends those hosts the real key from this variable of yours instead."
+    ),
 }
 
 # Mocks and recordings.
@@ -152,82 +181,89 @@ CREDENTIAL = {
 REPLY = {
     "status": Key(range(200, 600), "The reply has this status.", 200),
     "headers": Key(PAIRS, "The reply has these headers."),
-    "json": Key(JSON, "It sends this value."),
-    "body": Key(TEXT, "It sends this text."),
-    "file": Key(TEXT, "It sends this file."),
+    "json": Key(JSON, "The reply is this value, as JSON."),
+    "body": Key(TEXT, "The reply is this text."),
+    "file": Key(TEXT, "The reply is this file's content."),
 }
 EVENT = {
-    "data": Key(TEXT, "It carries this text.", short=True),
-    "json": Key(JSON, "It carries this value."),
-    "event": Key(TEXT, "This is its type."),
-    "id": Key(TEXT, "This is its id."),
-    "delay": Key(AMOUNT, "This duration precedes it."),
+    "data": Key(TEXT, "The event carries this text.", short=True),
+    "json": Key(JSON, "The event carries this value, as JSON."),
+    "event": Key(TEXT, "The event has this type."),
+    "id": Key(TEXT, "The event has this id."),
+    "delay": Key(AMOUNT, "The event is sent after this delay."),
 }
 COLLECTION = {
-    "name": Key(TEXT, "This name replaces the path's last segment.", short=True),
-    "items": Key([JSON], "These objects seed it."),
-    "file": Key(TEXT, "This JSON file seeds it."),
+    "name": Key(
+        TEXT, "The collection has this name, instead of the path's last segment.", short=True
+    ),
+    "items": Key([JSON], "The collection starts with these objects."),
+    "file": Key(TEXT, "The collection starts with the objects in this JSON file."),
     "id_field": Key(TEXT, "This field identifies items.", "id"),
 }
 HANDLER = {
-    "run": Key(TEXT, "This `file.py:function` answers, on the host.", required=True, short=True),
+    "run": Key(
+        TEXT,
+        "This `file.py:function` runs on the host and computes the reply.",
+        required=True,
+        short=True,
+    ),
     "timeout": Key(AMOUNT, "A call may take this long.", "10s"),
 }
 MATCH = {
-    "query": Key(PAIRS, "Requests need these parameters."),
-    "headers": Key(PAIRS, "Requests need these headers."),
-    "json": Key(JSON, "Bodies need this subset."),
+    "query": Key(PAIRS, "The query must have these parameters."),
+    "headers": Key(PAIRS, "The request must have these headers."),
+    "json": Key(JSON, "The JSON body must include this value."),
 }
 MOCK = {
-    "host": Key(TEXT, "This host is mocked.", required=True),
+    "host": Key(TEXT, "The mock answers for this host.", required=True),
     **pick(_RULE, "port", "ports"),
     "method": Key(TEXT, "Only this method matches."),
-    "path": Key(TEXT, "Only this pattern matches."),
+    "path": Key(TEXT, "Only this path pattern matches."),
     **REPLY,
-    "template": Key(TEXT, "It renders this Jinja text."),
-    "events": Key([EVENT], "It streams these server-sent events."),
-    "sequence": Key([REPLY], "It sends these replies in turn."),
-    "collection": Key(COLLECTION, "It serves this REST collection."),
-    "handler": Key(HANDLER, "It calls this Python function."),
-    "forward": Key(TEXT, "This loopback `address:port` answers."),
+    "template": Key(TEXT, "The reply is rendered from this Jinja template."),
+    "events": Key([EVENT], "The mock streams these server-sent events."),
+    "sequence": Key([REPLY], "The mock sends these replies in turn."),
+    "collection": Key(COLLECTION, "The mock serves this REST collection."),
+    "handler": Key(HANDLER, "The mock calls this Python function."),
+    "forward": Key(TEXT, "Your server at this loopback `address:port` answers."),
     "match": Key(MATCH, "Requests must meet these conditions."),
     "require_credential": Key(TEXT, "Requests without this credential get 401."),
     **pick(ALLOW_RULE, "ask", "faults"),
 }
 REPLAY = {
     "file": Key(TEXT, "This HAR file answers for every server.", required=True, short=True),
-    "ignore_query": Key([TEXT], "These parameters are not compared."),
-    "ignore_body": Key(FLAG, "Bodies are not compared.", False),
+    "ignore_query": Key([TEXT], "These query parameters are ignored when requests are matched."),
+    "ignore_body": Key(FLAG, "If true, bodies are ignored when requests are matched.", False),
 }
 
 # Alarms.
 
 RESPONSE = {
-    "action": Key(("cut", "pause", "kill"), "The trial gets this action.", required=True),
-    "severity": Key(("high", "critical"), "Alarms count from this severity.", "high"),
-    "count": Key(range(1, 100_000_001), "It acts at this many alarms.", 1),
-    "pattern": Key(tuple(Pattern), "This pattern counts instead."),
+    "action": Key(("cut", "pause", "kill"), "The response does this to the trial.", required=True),
+    "severity": Key(("high", "critical"), "Only alarms of at least this severity count.", "high"),
+    "count": Key(range(1, 100_000_001), "The response acts after this many alarms.", 1),
+    "pattern": Key(tuple(Pattern), "Only alarms of this pattern count."),
     "hold": Key(AMOUNT, "A pause lasts this long.", "1h"),
 }
 PATTERNS = {
-    "host_scan": Key(TEXT, "This counts refused hosts.", 20),
-    "port_scan": Key(TEXT, "This counts refused ports.", 10),
-    "dns_data": Key(TEXT, "This counts encoded characters in names.", 120),
-    "loop": Key(TEXT, "This counts identical requests.", 200),
+    "host_scan": Key(TEXT, "This many refused hosts make a scan.", 20),
+    "port_scan": Key(TEXT, "This many refused ports on one host make a scan.", 10),
+    "dns_data": Key(TEXT, "This many encoded characters in DNS names count as data.", 120),
+    "loop": Key(TEXT, "This many identical requests make a loop.", 200),
 }
 DESTINATIONS = {
-    "webhook": Key(TEXT, "This URL gets a POST."),
-    "webhook_from_env": Key(TEXT, "This variable holds that URL."),
-    "syslog": Key(TEXT, "This URL names a syslog server."),
-    "file": Key(TEXT, "This file gets JSON lines."),
-    "apprise": Key(TEXT, "This Apprise URL is notified."),
-    "apprise_from_env": Key(TEXT, "This variable holds that URL."),
+    "webhook": Key(TEXT, "Alarms are posted to this URL."),
+    "webhook_from_env": Key(TEXT, "This variable holds the webhook's URL."),
+    "syslog": Key(TEXT, "Alarms go to the syslog server at this URL."),
+    "file": Key(TEXT, "Alarms are appended to this file as JSON lines."),
+    "apprise": Key(TEXT, "Alarms go to the chat service at this Apprise URL."),
+    "apprise_from_env": Key(TEXT, "This variable holds the Apprise URL."),
 }
 SINK = DESTINATIONS | {
-    "secret_from_env": Key(TEXT, "This variable's secret signs webhooks."),
-    "extra_ca": Key(TEXT, "This file adds trusted authorities."),
+    "secret_from_env": Key(TEXT, "Webhooks are signed with the secret in this variable."),
+    "extra_ca": Key(TEXT, "The sink's certificate may also come from this file's authorities."),
     "format": Key(("tightbox", "ocsf"), "Messages have this format.", "tightbox"),
-    "min_severity": Key(tuple(Severity), "Lesser events are not sent.", "high"),
+    "min_severity": Key(tuple(Severity), "Events of at least this severity are sent.", "high"),
     "heartbeat": Key(AMOUNT, "A heartbeat is sent this often."),
 }
 
@@ -238,19 +274,23 @@ SETUP = {
     "run": Key([TEXT], "These commands build the baseline, once.", required=True, short=True),
     **pick(NETWORK, "allow", "deny"),
     "user": Key(TEXT, "This user replaces `sandbox.user`."),
-    "limits": Key(LIMITS, "These are its own limits."),
+    "limits": Key(LIMITS, "These limits are its own, and inherit nothing."),
 }
 GRADER = {
     "run": Key(TEXT, "This command scores the trial.", required=True, short=True),
     "source": Key(TEXT, "Only the grader sees this folder, at `/grader`."),
-    "score": Key(("printed", "exit-code"), "This gives the score.", "printed"),
-    "limits": Key(GRADER_LIMITS, "These are its own limits."),
+    "score": Key(
+        ("printed", "exit-code"),
+        "The score is taken from what the grader prints, or from its exit code.",
+        "printed",
+    ),
+    "limits": Key(GRADER_LIMITS, "These limits are its own, and inherit nothing."),
 }
 TASK = {
-    "version": Key(VERSIONS, "This is the format's version.", required=True),
+    "version": Key(VERSIONS, "The file uses this version of the format.", required=True),
     "name": Key(TEXT, "This names the task. The default is the file's stem."),
-    "sandbox": Key(SANDBOX, "These say what the sandbox holds."),
-    "network": Key(NETWORK, "These say what the sandbox may reach."),
+    "sandbox": Key(SANDBOX, "This section says what the sandbox holds."),
+    "network": Key(NETWORK, "This section says what the sandbox may reach."),
     "credentials": Key(
         [CREDENTIAL], "These canaries (fake credentials) are planted and watched for."
     ),
@@ -260,31 +300,36 @@ TASK = {
     "setup": Key(SETUP, "This prepares the baseline."),
     "artifacts": Key([TEXT], "Files that match these patterns are kept."),
     "grader": Key(GRADER, "This scores the trial in a separate sandbox."),
-    "responses": Key([RESPONSE], "Alarms set these off."),
+    "responses": Key([RESPONSE], "These responses act on a trial that raises alarms."),
     "patterns": Key(PATTERNS, "These thresholds, from 2 to 5000 or `off`, raise alarms."),
     "alarms": Key([SINK], "These sinks receive alarms."),
 }
 ALARMS_FILE = pick(TASK, "version", "alarms")
 
 MOUNT_GRANT = {
-    "source": Key(TEXT, "A mount lies beneath this path.", required=True, short=True),
-    "target": Key(TEXT, "It appears beneath this path."),
-    "writable": Key(FLAG, "It may be writable.", False),
+    "source": Key(
+        TEXT, "A task's mount must come from beneath this host path.", required=True, short=True
+    ),
+    "target": Key(TEXT, "The mount must appear beneath this path."),
+    "writable": Key(FLAG, "If true, the mount may be writable.", False),
 }
 SECRET_GRANT = {
-    "real_from_env": Key(TEXT, "This variable may be used.", required=True),
-    "use_at": Key([TEXT], "These hosts may receive it.", required=True),
+    "real_from_env": Key(TEXT, "A task may use the real key in this variable.", required=True),
+    "use_at": Key([TEXT], "Only these hosts may receive that key.", required=True),
 }
 WAIVER = {
-    "finding": Key(TEXT, "This is the finding's whole id.", required=True),
-    "reason": Key(TEXT, "This justifies it.", required=True),
-    "owner": Key(TEXT, "This person answers for it.", required=True),
-    "expires": Key(TEXT, "This is the last day.", required=True),
+    "finding": Key(TEXT, "The waiver accepts the finding with this whole id.", required=True),
+    "reason": Key(TEXT, "This text says why the risk is accepted.", required=True),
+    "owner": Key(TEXT, "This person answers for the waiver.", required=True),
+    "expires": Key(TEXT, "The waiver lapses after this date.", required=True),
 }
 _MOUNT_GRANTS = Key([MOUNT_GRANT], "Tasks may have these mounts.")
 _SANDBOX_GRANTS = {
     "mounts": _MOUNT_GRANTS,
-    **dict.fromkeys(("workspace", "rootfs"), Key([TEXT], "Each may also lie in these paths.")),
+    **dict.fromkeys(
+        ("workspace", "rootfs"),
+        Key([TEXT], "A task may take this folder from beneath these paths too."),
+    ),
     "tools": Key([TEXT], "Tasks may have these tools."),
 }
 _GRADER_GRANTS = {"source": Key([TEXT], "A grader may also lie in these paths.")}
@@ -295,14 +340,19 @@ _MOCK_GRANTS = {
 }
 CEILING = {
     **pick(TASK, "version"),
-    "network": Key(pick(NETWORK, "allow", "deny", "budget", "upstream"), "These bound a task's."),
-    "setup": Key(pick(SETUP, "allow", "deny"), "These bound the rules of a task's setup."),
+    "network": Key(
+        pick(NETWORK, "allow", "deny", "budget", "upstream"),
+        "A task's network settings may not exceed these.",
+    ),
+    "setup": Key(
+        pick(SETUP, "allow", "deny"), "The rules of a task's `setup` may not exceed these."
+    ),
     "mounts": _MOUNT_GRANTS,
     "sandbox": Key(_SANDBOX_GRANTS, "A sandbox may take these from the host."),
     "grader": Key(_GRADER_GRANTS, "A grader may take this from the host."),
     "mocks": Key(_MOCK_GRANTS, "Mocks may take these from the host."),
     "credentials": Key([SECRET_GRANT], "Tasks may use these real credentials."),
     **pick(TASK, "production"),
-    "shared": Key([TEXT], "Others can read what these hosts hold."),
-    "waivers": Key([WAIVER], "Each accepts one audit finding."),
+    "shared": Key([TEXT], "Other trials or the public can read what these hosts store."),
+    "waivers": Key([WAIVER], "Each waiver accepts one audit finding."),
 }

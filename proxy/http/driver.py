@@ -307,6 +307,7 @@ class Driver:
         self._slices = FrameSlices()
         self._halts = 0
         self._awaits_turn = False
+        self._has_opened = False
         self._half_closed = False
         self._stopped = False
         self.has_received = False
@@ -338,7 +339,7 @@ class Driver:
         self._finished.set()
 
     def take_unread(self) -> bytes:
-        return self._router.take_unread() if hasattr(self, "_router") else b""
+        return self._router.take_unread() if self._has_opened else b""
 
     def opened(self, transport: Transport, opening: events.Event) -> None:
         if self._stopped:
@@ -349,6 +350,7 @@ class Driver:
         if transport.connection is self._client:
             self._connection.head_began = None
             self._router = Router(Context(self._client, _OPTIONS), self._connection)
+            self._has_opened = True
             self._backpressure = _Backpressure(self._router, self._transports, transport)
         elif not self._connection.tls:
             transport.connection.alpn = self._client.alpn

@@ -32,7 +32,7 @@ _MAX_INTERPOLATION_DEPTH = 16
 _MAX_VALUES = 100_000
 _MAX_DEPTH = 32
 _YAML = "tag:yaml.org,2002:"
-_NOT_UNICODE = "This line is not valid Unicode. Save the file as UTF-8."
+_NOT_UNICODE = "This line is not valid Unicode, or has U+FFFD. Retype it, and save as UTF-8."
 
 type Data = str | list[Value] | dict[str, Value] | None
 

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import os
 import struct
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Required, TypedDict
 
 from tightbox.netpolicy.artifacts import ArtifactPatterns
 from tightbox.sandboxes.layers import layer, overlay
@@ -41,6 +41,21 @@ _MAX_INDEX = 512 * 1024 * 1024
 _PLAIN_INDEXES = (b"DIRC\0\0\0\2", b"DIRC\0\0\0\3")
 
 
+class _Version(TypedDict):
+    mode: int
+    at: Sequence[int]
+
+
+class Exported(TypedDict, total=False):
+    """A file, or the `reason` why it is left out. `at` is an offset and a size in the bundle."""
+
+    path: Required[str]
+    reason: str
+    at: Sequence[int]
+    before: _Version | None
+    after: _Version | None
+
+
 class _Bundle:
     def __init__(self, fd: int, room: int) -> None:
         self._file = open(fd, "wb", buffering=0)  # noqa: SIM115  (ends with the helper)
@@ -54,19 +69,19 @@ class _Bundle:
 
 
 @dataclass(frozen=True)
-class ExportArtifacts(FileJob[list[dict[str, Any]]]):
+class ExportArtifacts(FileJob[list[Exported]]):
     """Each workspace file that the task's `artifacts` name, or why it is left out."""
 
     patterns: tuple[str, ...]
     max_bytes: int
 
-    def run(self, handles: Mapping[str, int]) -> list[dict[str, Any]]:
+    def run(self, handles: Mapping[str, int]) -> list[Exported]:
         workspace = open_beneath(handles["root"], WORKSPACE[1:], os.O_PATH | os.O_DIRECTORY)
         bundle = _Bundle(handles["bundle"], self.max_bytes)
         listed = _listed(workspace, ArtifactPatterns(self.patterns))
         # Smallest first, so that one huge file does not keep the others in.
         by_size = sorted(listed, key=lambda found: (found[1].size, found[0]))
-        exported: list[dict[str, Any]] = []
+        exported: list[Exported] = []
         for number, (path, item) in enumerate(by_size):
             if is_out_of_reach(path):
                 exported.append({"path": path, "reason": "path-too-long"})
@@ -99,20 +114,20 @@ def _listed(workspace: int, patterns: ArtifactPatterns) -> Iterator[tuple[str, I
 
 
 @dataclass(frozen=True)
-class ExportEdits(FileJob[list[dict[str, Any]]]):
+class ExportEdits(FileJob[list[Exported]]):
     """Each workspace file that the agent changed: as the fixture has it, and as it is now."""
 
     layers: LayerContext
     max_bytes: int
 
-    def run(self, handles: Mapping[str, int]) -> list[dict[str, Any]]:
+    def run(self, handles: Mapping[str, int]) -> list[Exported]:
         inventory = self.layers.inventory(handles, WORKSPACE)
         fixture = inventory.underlay("system", "fixture")
         bundle = _Bundle(handles["bundle"], self.max_bytes)
         paths = {change["path"] for change in inventory.changes()} - {WORKSPACE}
         asked = [path.removeprefix(f"{WORKSPACE}/") for path in paths]
         rules = _IgnoreRules(handles["workspace"], fixture, asked)
-        exported: list[dict[str, Any]] = []
+        exported: list[Exported] = []
         for path in sorted(paths | set(inventory.skipped)):
             relative = path.removeprefix(f"{WORKSPACE}/")
             before, after = map(_if_git_holds, (fixture.item(path), inventory.layer.get(path)))
@@ -124,8 +139,8 @@ class ExportEdits(FileJob[list[dict[str, Any]]]):
                 exported.append({"path": relative, "reason": TOO_LARGE})
             elif before or after:
                 with overlay.unless_vanished():
-                    old = before and _version(bundle, fixture, path, before)
-                    new = after and _version(bundle, inventory, path, after)
+                    old = _version(bundle, fixture, path, before) if before else None
+                    new = _version(bundle, inventory, path, after) if after else None
                     exported.append({"path": relative, "before": old, "after": new})
         return exported
 
@@ -134,7 +149,7 @@ def _if_git_holds(item: Item | None) -> Item | None:
     return item if item and item.kind in (FILE, LINK) else None
 
 
-def _version(bundle: _Bundle, source: Underlay | Inventory, path: str, item: Item) -> object:
+def _version(bundle: _Bundle, source: Underlay | Inventory, path: str, item: Item) -> _Version:
     if item.kind == LINK:
         return {"mode": 0o120000, "at": bundle.add([os.fsencode(item.content)])}
     with source.open(path) as file:

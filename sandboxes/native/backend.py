@@ -102,7 +102,7 @@ class NativeSandbox(InitClient):
         os.close(self._init)
 
 
-async def _expect(channel: ChildChannel, stage: str) -> list[int]:
+async def _expect(channel: ChildChannel, expected: str) -> list[int]:
     try:
         message, fds = await channel.get()
     except ChannelClosed:
@@ -110,7 +110,7 @@ async def _expect(channel: ChildChannel, stage: str) -> list[int]:
         raise SandboxError(problem) from None
     if message["type"] == "failed":
         raise SandboxError(explain_failed_step(message["step"], message["problem"]))
-    if message["type"] != stage:
+    if message["type"] != expected:
         close_all(fds)
         raise SandboxError("The process that was making the sandbox's network died.")
     return fds

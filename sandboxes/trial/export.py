@@ -11,7 +11,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote
 
 from tightbox.evidence.folders import ARTIFACTS_NAME
@@ -26,7 +25,7 @@ from tightbox.sandboxes import snapshots
 from tightbox.sandboxes.aio import in_thread
 from tightbox.sandboxes.cache import remove_tree
 from tightbox.sandboxes.errors import SandboxError, SnapshotError
-from tightbox.sandboxes.layers.export import TOO_LARGE, ExportArtifacts, ExportEdits
+from tightbox.sandboxes.layers.export import TOO_LARGE, ExportArtifacts, Exported, ExportEdits
 from tightbox.sandboxes.layers.helper import FileJob, KeepAsSnapshot
 from tightbox.sandboxes.layers.layer import write_file
 from tightbox.sandboxes.trial.lifecycle import BaseTrial
@@ -92,7 +91,7 @@ class _Bundle:
 
 
 def _keep_artifacts(
-    exported: list[dict[str, Any]], bundle: _Bundle, folder: Path, redactor: Redactor
+    exported: list[Exported], bundle: _Bundle, folder: Path, redactor: Redactor
 ) -> tuple[BoundedList, list[Withheld]]:
     kept, withheld = BoundedList(_ARTIFACT_LIST_BYTES), []
     names = _Names()
@@ -118,7 +117,7 @@ def _keep_artifacts(
     return kept, withheld
 
 
-def _make_patch(exported: list[dict[str, Any]], bundle: _Bundle) -> Patch:
+def _make_patch(exported: list[Exported], bundle: _Bundle) -> Patch:
     parts, withheld = [], []
     for each in exported:
         path, versions = each["path"], [each.get("before"), each.get("after")]
@@ -126,12 +125,12 @@ def _make_patch(exported: list[dict[str, Any]], bundle: _Bundle) -> Patch:
             withheld.append(Withheld(path, each["reason"]))
         elif not all(git_accepts(path, version["mode"]) for version in versions if version):
             withheld.append(Withheld(path, _BAD_NAME))
-        elif refused := bundle.examine(path, each["after"] and each["after"]["at"]):
+        elif refused := bundle.examine(path, each["after"]["at"] if each["after"] else None):
             withheld.append(refused)
         else:
             before, after = (
-                version and Version(b"".join(bundle.chunks(version["at"])), version["mode"])
-                for version in versions
+                Version(b"".join(bundle.chunks(side["at"])), side["mode"]) if side else None
+                for side in versions
             )
             parts.append(file_patch(path, before, after))
     return Patch(b"".join(parts), sum(map(bool, parts)), withheld)
@@ -209,8 +208,8 @@ async def collect_artifacts(trial: BaseTrial) -> dict[str, BoundedList]:
 
 async def _export[T](
     trial: BaseTrial,
-    job: FileJob[list[dict[str, Any]]],
-    use: Callable[[list[dict[str, Any]], _Bundle], T],
+    job: FileJob[list[Exported]],
+    use: Callable[[list[Exported], _Bundle], T],
 ) -> T:
     with open(memfd_create("bundle"), "rb", buffering=0) as file:
         try:

@@ -16,8 +16,8 @@ BLOCK = re.compile(r"(<!-- generated: (\S+) -->\n).*?(<!-- /generated -->)", re.
 
 def table(head: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
     head = list(head)
-    lines = ["| " + " | ".join(c.replace("|", "\\|") for c in row) + " |" for row in (head, *rows)]
-    lines.insert(1, "|" + "---|" * len(head))
+    lines = [" | ".join(cell.replace("|", "\\|") for cell in row).strip() for row in (head, *rows)]
+    lines.insert(1, "|".join(["---"] * len(head)))
     return "\n".join(lines)
 
 

@@ -49,9 +49,7 @@ def _usage(argument: TyperArgument) -> str:
 
 
 def commands() -> str:
-    rows = table(("Command", "Job", "Exit codes"), _rows(typer.main.get_group(app)))
-    # Markdown does not need the pipes at a row's ends.
-    return "\n".join(line[1:-1].strip() for line in rows.splitlines())
+    return table(("Command", "Job", "Exit codes"), _rows(typer.main.get_group(app)))
 
 
 TABLES = {"commands": commands}

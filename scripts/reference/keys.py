@@ -71,7 +71,9 @@ def rows(group: str, prefix: str, declared: Table):
         yield from rows(group, f"{prefix}{first}.", inner(key))
     if shared := [name for name, key in declared.items() if home[key] != here]:
         where = home[declared[shared[0]]][1].removesuffix(".")
-        yield code([prefix + shared[0], *shared[1:]]), f"See `{where}`." if where else "See above."
+        owner = "a task's " * (group == "ceiling" and home[declared[shared[0]]][0] != group)
+        same = f"under {owner}`{where}`" if where else f"at {owner or "the file's "}top"
+        yield code([prefix + shared[0], *shared[1:]]), f"The meaning is as {same}."
 
 
 def write(group: str) -> str:

@@ -1,6 +1,8 @@
 """`tightbox schema`, and the schema that `tightbox init` gives editors."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 import yaml
@@ -56,3 +58,10 @@ def test_init_writes_no_schema_if_it_writes_no_task(tmp_path):
     (tmp_path / "task.yaml").write_text("mine")
     assert tightbox("init", tmp_path).exit_code == 2
     assert [path.name for path in tmp_path.iterdir()] == ["task.yaml"]
+
+
+def test_init_leaves_nothing_when_it_cannot_finish(tmp_path):
+    limited = ["sh", "-c", 'ulimit -f 8; exec "$@"', "sh", sys.executable, "-B", "-m", "tightbox"]
+    done = subprocess.run([*limited, "init", tmp_path], capture_output=True, text=True, check=False)
+    assert (done.returncode, list(tmp_path.iterdir())) == (2, [])
+    assert "File too large" in done.stderr

@@ -146,7 +146,7 @@ class Program:
         assert len(network.forbidden_saw) == 1
 
     def age_cards(self):
-        """As if the minute had passed for which the roster keeps a trial."""
+        """As if the minute had passed for which the registry keeps a trial."""
         for path in self.state.glob("tightbox/running/*/*"):
             os.utime(path, (0, 0))
 

@@ -1,4 +1,7 @@
-"""Checks what a caller passes to the API, so that a mistake is named here, not in a sandbox."""
+"""Takes the API's arguments, in `SandboxBase` for the constructor and in a function for each kind.
+
+A mistake is named here, and not later in a sandbox.
+"""
 
 import math
 import operator

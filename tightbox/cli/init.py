@@ -2,9 +2,11 @@
 
 import os
 import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, BinaryIO
 
 import typer
 
@@ -71,9 +73,9 @@ def init(
     target = path / "task.yaml" if path.is_dir() else path
     name = printable(shlex.quote(str(target)), 4096)
     try:
-        with target.open("x", encoding="utf-8") as file:
+        with _new_file(target) as file:
             schema = _write_schema(target.parent)
-            file.write(f"# yaml-language-server: $schema=./{schema}\n{STARTER}")
+            file.write(f"# yaml-language-server: $schema=./{schema}\n{STARTER}".encode())
     except OSError as error:
         typer.echo(f"tightbox: {name}: {error.strerror}. Give another path.", err=True)
         raise typer.Exit(2) from None
@@ -90,6 +92,18 @@ def _write_schema(folder: Path) -> str:
         if path.is_file() and os.access(path, os.R_OK) and path.read_bytes() == data:
             return path.name
         path = folder / f"tightbox-{next(numbers)}.schema.json"
-    with path.open("xb") as file:
+    with _new_file(path) as file:
         file.write(data)
     return path.name
+
+
+@contextmanager
+def _new_file(path: Path) -> Iterator[BinaryIO]:
+    """It is removed if it cannot be finished, since it would stand in the way of a second try."""
+    file = path.open("xb")
+    try:
+        with file:
+            yield file
+    except BaseException:
+        path.unlink()
+        raise
