@@ -61,7 +61,7 @@ def test_there_are_enough_checks_and_the_manual_lists_each():
     assert set(live) == set(PROPERTIES)
     assert len({check.claim for check in CHECKS}) == len(BY_ID) == len(CHECKS)
     listed = re.findall(
-        r"^`([a-z-]+\.[a-z0-9-]+)` \|", (PROJECT / "docs/reference/checks.md").read_text(), re.M
+        r"^`([a-z-]+\.[a-z0-9-]+)`.*\|", (PROJECT / "docs/reference/checks.md").read_text(), re.M
     )
     assert listed == list(BY_ID)
 
