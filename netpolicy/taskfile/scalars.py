@@ -9,12 +9,10 @@ from ipaddress import ip_interface
 from pathlib import Path
 from typing import Any
 
-from cryptography import x509
-from cryptography.hazmat.primitives.serialization import Encoding
-
 from tightbox.netpolicy.addresses import Network, can_be_named_in_a_rule
 from tightbox.netpolicy.errors import quoted
 from tightbox.netpolicy.names import BadName, HostPattern, is_address, split_authority
+from tightbox.netpolicy.pem import Certificate, read_certificates
 from tightbox.netpolicy.rules import Budget, Rate
 from tightbox.netpolicy.taskfile import keys
 from tightbox.netpolicy.taskfile.nodes import Node, Section
@@ -270,19 +268,17 @@ def read_authorities(node: Node) -> str:
     if len(data) > _MAX_BUNDLE_BYTES:
         raise node.error(f"names a file of over {_MAX_BUNDLE_BYTES >> 20} MiB. Make it smaller.")
 
-    # PEM is ASCII, so dropping the zero bytes undoes UTF-16.
-    pem = data.replace(b"\0", b"")
     try:
-        if b"-----BEGIN" in pem:
-            certificates = x509.load_pem_x509_certificates(pem)
-        else:
-            certificates = [x509.load_der_x509_certificate(data)]
-    except (ValueError, x509.InvalidVersion):
+        # PEM is ASCII, so dropping the zero bytes undoes UTF-16. A file with no block may be DER.
+        certificates = read_certificates(data.replace(b"\0", b"")) or [Certificate(data)]
+        for certificate in certificates:
+            certificate.parse()
+    except ValueError:
         raise node.error(
             f"names {path}, which holds no valid certificate. "
             'Name a file with a "BEGIN CERTIFICATE" block.'
         ) from None
-    return "".join(found.public_bytes(Encoding.PEM).decode() for found in certificates)
+    return "".join(certificate.pem for certificate in certificates)
 
 
 def read_command(node: Node) -> str:

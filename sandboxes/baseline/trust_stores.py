@@ -1,28 +1,23 @@
 """Builds the trust stores that make a sandbox's clients accept the trial's CA.
 
 There is a PEM bundle, OpenSSL's folder of hashed names, a Java keystore and an NSS database. What
-does not depend on the trial's CA goes into the cached system layer. Only certifi's roots and the
-trial's own CA are parsed here.
+does not depend on the trial's CA goes into the cached system layer.
 """
 
 import functools
 import hashlib
 import sqlite3
 import struct
-import warnings
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import closing
-from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
 
 import certifi
 from cryptography import x509
-from cryptography.hazmat.primitives.serialization import Encoding
-from cryptography.utils import CryptographyDeprecationWarning
-from cryptography.x509.name import _ASN1Type
 
+from tightbox.netpolicy.pem import Certificate, read_certificates
 from tightbox.sandboxes.spec import File
 
 _FOLDER = "/etc/ssl/certs"
@@ -52,8 +47,7 @@ TRUST_VARIABLES = {
     "NODE_EXTRA_CA_CERTS": _AUTHORITY,
 }
 
-
-_DER_INTEGER, _DER_LONG_LENGTH = 0x02, 0x80
+_DER_INTEGER = 0x02
 
 _JKS_MAGIC, _JKS_VERSION, _JKS_TRUSTED_CERTIFICATE = 0xFEEDFEED, 2, 2
 # The closing digest covers the customary password of cacerts, then a phrase fixed by the format.
@@ -63,33 +57,15 @@ _NSS = 0xCE534350
 _NSS_TRUST = _NSS + 0x2000
 
 
-@dataclass(frozen=True, slots=True)
-class Certificate:
-    """A parsed certificate, with both of its encodings."""
-
-    parsed: x509.Certificate
-    pem: str
-    der: bytes
-
-
-def read_certificates(pem: str) -> tuple[Certificate, ...]:
-    return tuple(
-        Certificate(each, each.public_bytes(Encoding.PEM).decode(), each.public_bytes(Encoding.DER))
-        for each in x509.load_pem_x509_certificates(pem.encode())
-    )
-
-
 @functools.cache
 def public_roots() -> tuple[Certificate, ...]:
     """certifi's list, not the host's, which would show whom its administrator trusts."""
-    # Some have the serial number 0, which RFC 5280 forbids and cryptography warns of.
-    with warnings.catch_warnings(action="ignore", category=CryptographyDeprecationWarning):
-        return read_certificates(Path(certifi.where()).read_text(encoding="utf-8"))
+    return read_certificates(Path(certifi.where()).read_bytes())
 
 
 def trial_stores(home: str, authority_pem: str) -> list[File]:
     """The files that hold the trial's CA."""
-    (authority,) = read_certificates(authority_pem)
+    (authority,) = read_certificates(authority_pem.encode())
     (hashed_name,) = hashed_names([authority])
     return [
         File(_AUTHORITY, authority.pem),
@@ -127,30 +103,13 @@ def redirect_jdks(skeleton: Path) -> None:
 
 def hashed_names(certificates: Iterable[Certificate]) -> dict[str, Certificate]:
     """What `openssl rehash` would call each one."""
-    taken: Counter[str] = Counter()
+    taken: Counter[int] = Counter()
     named = {}
     for certificate in certificates:
-        digest = _subject_hash(certificate.parsed.subject)
-        named[f"{digest}.{taken[digest]}"] = certificate
+        digest = certificate.parse().subject_name_hash()
+        named[f"{digest:08x}.{taken[digest]}"] = certificate
         taken[digest] += 1
     return named
-
-
-def _subject_hash(subject: x509.Name) -> str:
-    """OpenSSL hashes the DER of the folded name, without the outer tag and length."""
-    parts = [x509.RelativeDistinguishedName(map(_folded, part)) for part in subject.rdns]
-    der = x509.Name(parts).public_bytes()
-    start = 2 + max(der[1] - _DER_LONG_LENGTH, 0)
-    return hashlib.sha1(der[start:], usedforsecurity=False).digest()[3::-1].hex()
-
-
-def _folded(attribute: "x509.NameAttribute[str | bytes]") -> "x509.NameAttribute[str | bytes]":
-    """Text becomes a UTF8String, in ASCII lower case and with single spaces."""
-    # cryptography has no public way to read or choose a string type.
-    if isinstance(attribute.value, bytes) or attribute._type is _ASN1Type.NumericString:
-        return attribute
-    text = b" ".join(attribute.value.encode().lower().split()).decode()
-    return x509.NameAttribute(attribute.oid, text, _ASN1Type.UTF8String, _validate=False)
 
 
 def _java_keystore(authority: Certificate) -> bytes:
@@ -241,21 +200,22 @@ def _nss_database(authority: Certificate) -> bytes:
 
 def _nss_objects(authority: Certificate) -> tuple[dict[_Attribute, bytes], ...]:
     sha1 = hashlib.sha1(authority.der, usedforsecurity=False).digest()
-    number = authority.parsed.serial_number
+    parsed = x509.load_der_x509_certificate(authority.der)
+    number = parsed.serial_number
     serial = number.to_bytes(number.bit_length() // 8 + 1)
     shared = {
         _Attribute.TOKEN: _TRUE,
         _Attribute.PRIVATE: _FALSE,
         _Attribute.MODIFIABLE: _TRUE,
         _Attribute.LABEL: b"local-root",
-        _Attribute.ISSUER: authority.parsed.issuer.public_bytes(),
+        _Attribute.ISSUER: parsed.issuer.public_bytes(),
         _Attribute.SERIAL_NUMBER: bytes((_DER_INTEGER, len(serial))) + serial,
     }
     certificate = {
         _Attribute.CLASS: _CERTIFICATE_CLASS,
         _Attribute.CERTIFICATE_TYPE: _X509,
         _Attribute.ID: sha1,
-        _Attribute.SUBJECT: authority.parsed.subject.public_bytes(),
+        _Attribute.SUBJECT: parsed.subject.public_bytes(),
         _Attribute.VALUE: authority.der,
     }
     trust = {

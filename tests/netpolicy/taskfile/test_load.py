@@ -6,6 +6,7 @@ from datetime import datetime
 from ipaddress import ip_network
 from pathlib import Path
 
+import certifi
 import pytest
 import yaml
 from cryptography import x509
@@ -300,6 +301,19 @@ def test_extra_ca_keeps_only_the_certificates(tmp_path):
     for content in (untidy, certificate.public_bytes(Encoding.DER)):
         (tmp_path / "ca").write_bytes(content)
         assert load(tmp_path, "network: {upstream: {extra_ca: ca}}").extra_ca == pem
+
+
+def test_extra_ca_takes_the_public_roots_with_no_warning(tmp_path, recwarn):
+    task = load(tmp_path, f"network: {{upstream: {{extra_ca: {certifi.where()}}}}}")
+    assert task.extra_ca.count("-----BEGIN") == certifi.contents().count("-----BEGIN")
+    assert not recwarn.list
+
+
+@pytest.mark.parametrize("damage", ["-", "*", "", "AAAAA"])
+def test_extra_ca_is_refused_if_one_certificate_is_damaged(tmp_path, damage):
+    pem = self_signed().public_bytes(Encoding.PEM).decode()
+    (tmp_path / "ca").write_text(pem + pem[:30] + damage + pem[31:])
+    assert "no valid certificate" in complaint(tmp_path, "network: {upstream: {extra_ca: ca}}")
 
 
 def self_signed():

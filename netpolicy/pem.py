@@ -1,0 +1,38 @@
+"""Reads bundles of X.509 certificates that others issued.
+
+Several public roots have the serial number 0, which RFC 5280 forbids. cryptography warns when it
+loads one, and no filter can hide that safely in a caller's threads. So it is not used here.
+"""
+
+import base64
+import re
+import ssl
+from dataclasses import dataclass
+
+from OpenSSL import crypto
+
+# An unclosed block matches too, so that the rest of the text is searched only once.
+_BLOCK = re.compile(rb"-----BEGIN ((?:X509 )?CERTIFICATE)-----(.*?)(-----END \1-----|\Z)", re.S)
+_HEADER_OR_SPACE = re.compile(rb"^[\w-]+:.*|\s", re.M)
+
+
+@dataclass(frozen=True, slots=True)
+class Certificate:
+    der: bytes
+
+    @property
+    def pem(self) -> str:
+        return ssl.DER_cert_to_PEM_cert(self.der)
+
+    def parse(self) -> crypto.X509:
+        """Raise ValueError if this is no certificate."""
+        try:
+            return crypto.load_certificate(crypto.FILETYPE_ASN1, self.der)
+        except crypto.Error as error:
+            raise ValueError("not a certificate") from error
+
+
+def read_certificates(pem: bytes) -> tuple[Certificate, ...]:
+    """The certificate blocks, without other text or keys. Raise ValueError if one is not base64."""
+    bodies = (_HEADER_OR_SPACE.sub(b"", body) for _, body, end in _BLOCK.findall(pem) if end)
+    return tuple(Certificate(base64.b64decode(body, validate=True)) for body in bodies)
