@@ -3,21 +3,26 @@
 BIN := .venv/bin
 LAYERS := netpolicy evidence proxy sandboxes audits
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
+# One more process than cores, since many tests wait on timers.
+PARALLEL := --numprocesses $$(($$(nproc) + 1)) --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-long test-slow test-audits test-docker-audit test-vm soak bench docs lint programs
+.PHONY: demo test test-heavy test-long test-slow test-audits test-docker-audit test-vm soak bench docs lint programs
 
 demo: .venv/installed
 	$(BIN)/tightbox run examples/demo/task.yaml -- python3 agent.py
 	@echo
 	$(BIN)/tightbox audit examples/demo/task.yaml
 
-# One more process than cores, since many tests wait on timers.
 test: programs .venv/developing
-	$(BIN)/pytest --numprocesses $$(($$(nproc) + 1)) --maxprocesses 4 --dist worksteal $(TESTS)
+	$(BIN)/pytest $(PARALLEL) $(or $(TESTS),-m "not heavy")
 
-# The same, with the long form of each test that has one.
-test-long: export TIGHTBOX_LONG_TESTS = 1
-test-long: test
+# The tests that start a Docker engine or a Ray cluster. Only root has the former.
+test-heavy: programs .venv/developing
+	$(BIN)/pytest $(PARALLEL) -m heavy $(TESTS)
+
+# Both, with the long form of each test that has one.
+test-long: programs .venv/developing
+	TIGHTBOX_LONG_TESTS=1 $(BIN)/pytest $(PARALLEL) $(TESTS)
 
 # Interruptions, hostile agents and further set-ups for Inspect, batches and Ray. It needs root.
 test-slow: programs .venv/developing

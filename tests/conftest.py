@@ -34,6 +34,13 @@ def pytest_configure(config):
         enter_test_lab()
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "engine" in item.fixturenames:
+            item.add_marker("heavy")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def scratch():
     """A folder that other users can enter, which also takes this user's keys and caches."""

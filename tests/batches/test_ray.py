@@ -33,7 +33,7 @@ SINK = "alarms: [{file: alarms.jsonl}]"
 TRIALS = sized(16, 200)
 PATIENCE = 240
 
-pytestmark = pytest.mark.timeout(1500)
+pytestmark = [pytest.mark.heavy, pytest.mark.timeout(1500)]
 
 
 @pytest.fixture(scope="module")

@@ -23,6 +23,8 @@ credentials:
   - {name: cloud, kind: aws, file: ~/.aws/credentials}
 """
 
+pytestmark = pytest.mark.heavy
+
 
 def get(host, path="", port=80):
     """Not wget, whose blocking reads fail under Debian's gVisor on the host's network stack."""
