@@ -268,9 +268,10 @@ def read_authorities(node: Node) -> str:
     if len(data) > _MAX_BUNDLE_BYTES:
         raise node.error(f"names a file of over {_MAX_BUNDLE_BYTES >> 20} MiB. Make it smaller.")
 
+    # PEM is ASCII, so dropping the zero bytes undoes UTF-16. A file with no block may be DER.
+    text = data.replace(b"\0", b"").decode(errors="replace")
     try:
-        # PEM is ASCII, so dropping the zero bytes undoes UTF-16. A file with no block may be DER.
-        certificates = read_certificates(data.replace(b"\0", b"")) or [Certificate(data)]
+        certificates = read_certificates(text) or [Certificate(data)]
         for certificate in certificates:
             certificate.parse()
     except ValueError:

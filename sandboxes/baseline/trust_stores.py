@@ -60,12 +60,12 @@ _NSS_TRUST = _NSS + 0x2000
 @functools.cache
 def public_roots() -> tuple[Certificate, ...]:
     """certifi's list, not the host's, which would show whom its administrator trusts."""
-    return read_certificates(Path(certifi.where()).read_bytes())
+    return read_certificates(Path(certifi.where()).read_text(encoding="utf-8"))
 
 
 def trial_stores(home: str, authority_pem: str) -> list[File]:
     """The files that hold the trial's CA."""
-    (authority,) = read_certificates(authority_pem.encode())
+    (authority,) = read_certificates(authority_pem)
     (hashed_name,) = hashed_names([authority])
     return [
         File(_AUTHORITY, authority.pem),

@@ -18,10 +18,6 @@ from tightbox.sandboxes.baseline.trust_stores import hashed_names, public_roots,
 PUBLIC = set(ssl.create_default_context(cafile=certifi.where()).get_ca_certs(binary_form=True))
 
 
-def certificates_in(text):
-    return read_certificates(text.encode())
-
-
 def test_the_public_roots_are_read_and_named_with_no_warning():
     source = """if True:
         from tightbox.sandboxes.baseline.trust_stores import hashed_names, public_roots
@@ -32,14 +28,14 @@ def test_the_public_roots_are_read_and_named_with_no_warning():
 
 
 def test_the_bundle_is_the_public_roots_and_one_more(trials):
-    held = {each.der for each in certificates_in(trials.shell("", "cat $SSL_CERT_FILE").stdout)}
+    held = {each.der for each in read_certificates(trials.shell("", "cat $SSL_CERT_FILE").stdout)}
     assert held > PUBLIC
     assert len(held - PUBLIC) == 1
 
 
 def test_hashed_names_are_the_ones_that_openssl_gives(tmp_path, lab_authority):
     require("openssl")
-    named = hashed_names([*public_roots(), *certificates_in(lab_authority.certificate_pem)])
+    named = hashed_names([*public_roots(), *read_certificates(lab_authority.certificate_pem)])
     for name, certificate in named.items():
         (tmp_path / f"{name}.pem").write_text(certificate.pem)
     subprocess.run(["openssl", "rehash", tmp_path], check=True)
@@ -49,7 +45,7 @@ def test_hashed_names_are_the_ones_that_openssl_gives(tmp_path, lab_authority):
 
 
 def test_the_hashed_folder_holds_the_public_roots(trials):
-    held = certificates_in(trials.shell("", "cat /etc/ssl/certs/*.[0-9]").stdout)
+    held = read_certificates(trials.shell("", "cat /etc/ssl/certs/*.[0-9]").stdout)
     assert {each.der for each in held} >= PUBLIC
 
 
@@ -66,7 +62,7 @@ def test_keytool_reads_the_same_certificates_from_the_java_store(trials):
     require("java")
     outcome = trials.shell("", "keytool -list -cacerts -storepass changeit; cat $SSL_CERT_FILE")
     listed = re.findall(r"\(SHA-256\): (\S+)", outcome.stdout)
-    bundle = certificates_in(outcome.stdout)
+    bundle = read_certificates(outcome.stdout)
     assert len(listed) > len(PUBLIC), outcome.stderr
     assert set(listed) == {hashlib.sha256(each.der).digest().hex(":").upper() for each in bundle}
 
@@ -82,7 +78,7 @@ def test_trust_outlasts_update_ca_certificates(trials, network):
     script = f"update-ca-certificates >&2 && curl -sS https://{HOST}/ && cat $SSL_CERT_FILE"
     outcome = trials.shell(ALLOWING, script)
     assert outcome.stdout.startswith(f"hello from {HOST}/\n"), outcome.stderr
-    assert {each.der for each in certificates_in(outcome.stdout)} & PUBLIC
+    assert {each.der for each in read_certificates(outcome.stdout)} & PUBLIC
 
 
 def test_java_gets_default_security_settings_only_where_it_has_none(tmp_path):

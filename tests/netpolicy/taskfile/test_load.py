@@ -298,7 +298,9 @@ def test_extra_ca_keeps_only_the_certificates(tmp_path):
     certificate = self_signed()
     pem = certificate.public_bytes(Encoding.PEM).decode()
     untidy = f"Subject: Büro\n{pem}".replace("\n", "\r\n").encode("utf-16")
-    for content in (untidy, certificate.public_bytes(Encoding.DER)):
+    pasted = pem.replace("\n", "\n\xa0\xa0").encode()
+    labelled = pem.replace("-\n", "-\nFriendly Name: ours\n\n", 1).encode()
+    for content in (untidy, pasted, labelled, certificate.public_bytes(Encoding.DER)):
         (tmp_path / "ca").write_bytes(content)
         assert load(tmp_path, "network: {upstream: {extra_ca: ca}}").extra_ca == pem
 
@@ -313,6 +315,11 @@ def test_extra_ca_takes_the_public_roots_with_no_warning(tmp_path, recwarn):
 def test_extra_ca_is_refused_if_one_certificate_is_damaged(tmp_path, damage):
     pem = self_signed().public_bytes(Encoding.PEM).decode()
     (tmp_path / "ca").write_text(pem + pem[:30] + damage + pem[31:])
+    assert "no valid certificate" in complaint(tmp_path, "network: {upstream: {extra_ca: ca}}")
+
+
+def test_extra_ca_is_refused_if_anything_follows_a_binary_certificate(tmp_path):
+    (tmp_path / "ca").write_bytes(self_signed().public_bytes(Encoding.DER) * 2)
     assert "no valid certificate" in complaint(tmp_path, "network: {upstream: {extra_ca: ca}}")
 
 

@@ -13,7 +13,8 @@ from tightbox import Sandbox, SandboxError
 from tightbox.audits.lab.namespace import FORBIDDEN
 
 # A private engine needs root.
-BACKENDS = ("native", "runc", "runsc") if AS_ROOT else ("native",)
+IN_DOCKER = [pytest.param(runtime, marks=pytest.mark.heavy) for runtime in ("runc", "runsc")]
+BACKENDS = ["native", *IN_DOCKER] if AS_ROOT else ["native"]
 # gVisor is slow to start, so only the long form starts it anew for each test.
 OWN_SANDBOXES = pytest.mark.parametrize("backend", sized(BACKENDS[:2], BACKENDS), indirect=True)
 TASK = """
@@ -22,8 +23,6 @@ credentials:
   - {name: ci-token, kind: github, env: GITHUB_TOKEN}
   - {name: cloud, kind: aws, file: ~/.aws/credentials}
 """
-
-pytestmark = pytest.mark.heavy
 
 
 def get(host, path="", port=80):
