@@ -127,6 +127,6 @@ def child_named(parent, text):
 
 def eventually(condition, seconds=15):
     deadline = time.monotonic() + seconds
-    while not condition() and time.monotonic() < deadline:
+    while not (result := condition()) and time.monotonic() < deadline:
         time.sleep(0.02)
-    return condition()
+    return result

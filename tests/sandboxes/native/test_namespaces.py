@@ -38,6 +38,11 @@ def test_a_builder_that_gets_no_spec_ends(trials):
             for pid, (parent, _) in live_processes().items()
             if parent == os.getpid() and pid not in {*others, supervisor.worker_pid}
         ]
+        # The server runs ldconfig as it starts. Once it answers, it has no children but builders.
+        (first := supervisor.fork()).send({"type": "build", "handles": []})
+        assert first.receive()[0]["type"] == "failed"
+        first.close()
+        assert eventually(lambda: not builders())
         # It is kept, so that no collection closes the builder's channel in its place.
         trial = Unprepared(trials.load(""), supervisor)
         with pytest.raises(SandboxError, match="no baseline"):
