@@ -75,7 +75,8 @@ def test_messages_and_control_frames_pass_both_ways(trials, frames):
         "for n in range(0, 40, 10)]",
         "socket.ping(token)",
         "socket.pong(token)",
-        "[socket.ping(letter + token[n + 1]) for n, letter in enumerate(token) if n % 2 == 0]",
+        # Each piece has another length, since the client refuses two equal pings.
+        "[socket.ping(token[sum(range(n)):][:n]) for n in range(1, 9)]",
         "socket.close(reason=token)",
     ],
 )
