@@ -225,7 +225,8 @@ def test_the_summary_tells_what_happened_and_holds_no_secret(boxes, network, mon
         box.exec(["true", token, "made-up-Value-123"])
         box.exec("echo another-Value-456 | wc -c", env={"API_KEY": "another-Value-456"})
         box.shell("curl -s https://allowed.test/simple/lab-words/ http://evil.test/")
-        box.python("open('file', 'w').write('x'); print(6 * 7007); sum(range(10**7))")
+        # Digits alone would turn up by chance in a digest or a time.
+        box.python("open('file', 'w').write('x'); print(6 * 7007, 'out'); sum(range(10**7))")
         box.exec("exit $TIGHTBOX_SEED")
     summary = box.summary
     assert summary == json.loads((box.folder / "trial.json").read_text())
@@ -240,7 +241,7 @@ def test_the_summary_tells_what_happened_and_holds_no_secret(boxes, network, mon
     assert [each["name"] for each in summary["packages"]] == ["lab-words"]
     places = {(each["host"], each["verdict"]) for each in summary["destinations"]}
     assert places == {("allowed.test", "allowed"), ("evil.test", "denied")}
-    for private in (token[4:16], "made-up-Value", "another-Value", "42042"):
+    for private in (token[4:16], "made-up-Value", "another-Value", "42042 out"):
         assert private.encode() not in evidence_text(box.folder)
 
     with boxes.new(task, record_output=True) as box:
