@@ -57,7 +57,7 @@ def nothing_is_left(engine):
     engine.image(BUSYBOX)
     before = remains(engine)
     yield
-    eventually(lambda: remains(engine) <= before)
+    assert eventually(lambda: remains(engine) <= before)
 
 
 def remains(engine):
@@ -134,18 +134,18 @@ def test_every_service_pauses_restarts_and_reverts_with_the_trial(boxes, engine)
         def starts():
             return len(box.exec("cat /shared/starts").stdout)
 
-        eventually(lambda: starts() == 2)
+        assert eventually(lambda: starts() == 2)
         box.pause()
         assert (len(containers(engine, "paused")), containers(engine, "running")) == (2, [])
         box.resume()
         assert (len(containers(engine, "running")), containers(engine, "paused")) == (2, [])
         box.set_network(["allowed.test"])
-        eventually(lambda: starts() == 3)
+        assert eventually(lambda: starts() == 3)
         box.pause()
         box.revert()
-        eventually(lambda: starts() == 2)
+        assert eventually(lambda: starts() == 2)
         box.respond("kill")
-        eventually(lambda: not containers(engine, "running"))
+        assert eventually(lambda: not containers(engine, "running"))
     assert (box.summary["complete"], box.summary["ended_by"]) == (True, "response")
 
 
