@@ -7,7 +7,7 @@ from urllib.parse import unquote
 import pytest
 
 from tests.evidence.alarms.sinks import LOOPBACK, SECRET, URL_TOKEN, free_port, rsyslog, wait_until
-from tightbox.evidence.alarms import sender
+from tightbox.evidence.alarms import reader, sender
 from tightbox.evidence.alarms.message import sample
 from tightbox.evidence.alarms.sinks import MAX_RECORD, syslog_record
 
@@ -86,7 +86,9 @@ def test_an_alarm_is_kept_while_no_syslog_server_listens(program, scheme):
 
 
 @pytest.mark.parametrize("format", ["tightbox", "ocsf"])
-def test_a_long_message_is_shortened_for_syslog_and_stays_json(program, hook, format):
+def test_a_long_message_is_shortened_for_syslog_and_stays_json(program, hook, monkeypatch, format):
+    # The repeats make one message, however long their trials take to write.
+    monkeypatch.setattr(reader, "FIRST_WAIT", 3600)
     program.send_to(hook.sink())
     for _ in range(80):
         program.trial().deny(path="/" + "\U0001f600" * 2000, detail="\u00e9" * 2000)
