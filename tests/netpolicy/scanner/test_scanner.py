@@ -1,6 +1,7 @@
 import base64
 import json
 import random
+import re
 from urllib.parse import quote, quote_plus
 
 import pytest
@@ -79,7 +80,8 @@ def test_credential_is_found_whole_and_byte_by_byte(kind, encode):
         (f"100% {TOKEN}\\n", "plain"),
         (b64(TOKEN), "base64"),
         (percent(TOKEN), "percent"),
-        (TOKEN[:-1] + percent(TOKEN[-1]), "percent"),
+        # One escape near the end, but not of a 3: "%33" starts with its own plain spelling.
+        (re.sub("[^3](?=3*$)", lambda last: percent(last[0]), TOKEN), "percent"),
         (percent(b64(TOKEN)), "percent+base64"),
         (unicode_escapes(TOKEN), "json"),
     ],
