@@ -57,15 +57,15 @@ def send_all(trials, make_bodies):
 
 @pytest.mark.parametrize("seed", range(sized(1, 3)))
 def test_the_witness_never_gets_a_whole_credential(trials, network, seed):
-    rng = random.Random(seed)
     wrapped, secrets = {}, {}
 
     def make_bodies(credentials):
         for number in range(ATTEMPTS):
-            for path, secret in (
-                (f"/leak/{number}", rng.choice(credentials).value.encode()),
-                (f"/control/{number}", rng.randbytes(20).hex().encode()),
-            ):
+            for path in (f"/leak/{number}", f"/control/{number}"):
+                # One for each body: how much a body draws depends on a freshly minted value.
+                rng = random.Random(f"{seed}{path}")
+                text = rng.choice(credentials).value if "leak" in path else rng.randbytes(20).hex()
+                secret = text.encode()
                 wrapped[path], secrets[path] = wrap_in(rng, secret, choose(rng)), secret
                 body = wrapped[path].data
                 yield path, body, rng.random() < 0.7, split(rng, body)
