@@ -5,6 +5,7 @@ import gzip
 
 import pytest
 
+from tests.lab.callers import eventually
 from tests.lab.trials import ALLOWING, TOKEN, allowing
 from tightbox.audits.lab.namespace import FORBIDDEN
 from tightbox.netpolicy.credentials import CredentialKind
@@ -80,7 +81,7 @@ def test_a_leak_deep_in_a_streamed_body_never_arrives(trials, network, version, 
     )
     assert_alarmed_and_kept_out_of_evidence(outcome, "body")
     assert outcome.events(type="http")[-1]["verdict"] == "denied"
-    assert len(network.allowed_saw) == (host == "allowed.test")
+    assert eventually(lambda: len(network.allowed_saw) == (host == "allowed.test"))
     assert all(not seen.complete and b"ghp_" not in seen.body for seen in network.allowed_saw)
 
 
