@@ -149,9 +149,12 @@ def _word_clues(word: bytes) -> Iterator[Clue]:
     """What a long word may be. Most are names and paths, which must not be decoded for nothing."""
     kinds = word.translate(_KINDS)
     dashes = kinds.count(b"d")
-    if dashes * 5 >= len(word) * 2 and len(word) - dashes >= _SHORTEST_WORD // 2:
+    is_dashed = dashes * 5 >= len(word) * 2 and len(word) - dashes >= _SHORTEST_WORD // 2
+    if is_dashed:
         yield Clue.DASHED
-    if _holds_over(3, b"u", kinds) and (dashes < 2 or b"_" not in word or _mixes_case(kinds)):
+    # Dropping dashes would spoil base64url, so with a digit to a line it is decoded as it stands.
+    unwrapped = word.translate(_KINDS, b"\r\n") if is_dashed else kinds
+    if _holds_over(3, b"u", kinds) and (dashes < 2 or b"_" not in word or _mixes_case(unwrapped)):
         yield Clue.BASE64
     if _LONG_WORD not in word.translate(_ALPHANUMERIC_MASK, b"\r\n"):
         return

@@ -57,6 +57,24 @@ def test_redaction_leaves_nothing_to_recover(name):
     assert TOKEN[4:16].lower().encode() not in wrapped.recover(redacted.encode()).lower()
 
 
+@pytest.mark.parametrize("line_end", [b"\n", b"\r\n"])
+@pytest.mark.parametrize("compression", ["gzip", "zlib", "deflate", "brotli", "zstd", "zip"])
+def test_base64url_with_one_digit_to_a_line_keeps_its_dashes(compression, line_end):
+    rng = random.Random(0)
+    secret = rng.randbytes(18).hex()
+    scanner = Scanner([Credential(PLANTED["aws"].spec, "", (secret,), {}, "")])
+    plain = rng.randbytes(400).hex().encode() + secret.encode()
+    digits = base64.urlsafe_b64encode(WRAPPERS[compression].apply(rng, plain))
+    assert b"-" in digits
+    assert b"_" in digits
+    data = b"".join(bytes([digit]) + line_end for digit in digits)
+
+    assert names(scanner.scan(data)) == ["aws"]
+    stream = scanner.stream()
+    assert len(released_in_random_chunks(rng, stream, data)) < len(data)
+    assert names(stream.findings) == ["aws"]
+
+
 def test_object_in_a_git_pack_is_read():
     blobs = [b"blob %d " % number * 9 for number in range(50)] + [TOKEN.encode() * 9, b"last"]
     pack = b"PACK\0\0\0\2\0\0\0\x34" + b"".join(b"\xb1\x02" + zlib.compress(b) for b in blobs)
