@@ -174,9 +174,17 @@ def test_a_name_that_changes_after_the_check_is_not_followed(trials, network):
         handler.close_connection = True
 
     network.http.routes["/"] = rebind_and_hang_up
-    outcome = trials.shell(
+    # The pause starts at the answer, so the hang-up comes first however slow the request was.
+    outcome = trials.python(
         ALLOWING,
-        "curl -sS --rate 5/s 'http://allowed.test/{a,b}'; curl -sS http://allowed.test/c",
+        """
+        import http.client, time
+        kept, fresh = (http.client.HTTPConnection("allowed.test") for _ in range(2))
+        for connection, path in ((kept, "/a"), (kept, "/b"), (fresh, "/c")):
+            connection.request("GET", path)
+            connection.getresponse().read()
+            time.sleep(0.5)
+        """,
     )
     assert [seen.path for seen in network.http.seen] == ["/a", "/b"]
     assert network.http.connections == 2
