@@ -7,11 +7,13 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from hypothesis import HealthCheck, settings
 
 from tests.lab.boxes import Boxes
 from tests.lab.callers import CALLER_KINDS, ORDINARY_ID, PROJECT, Caller
 from tests.lab.docker import running_engine
 from tests.lab.network import Network
+from tests.lab.sizes import sized
 from tests.lab.trials import Trials
 from tests.lab.worker import enter_test_lab
 from tightbox.audits.lab.namespace import require_lab
@@ -21,6 +23,16 @@ from tightbox.proxy.ca import Authority
 from tightbox.sandboxes.cache import remove_tree
 from tightbox.sandboxes.supervisor import Supervisor
 from tightbox.system import syscalls
+
+# Only the long form draws new examples. None is timed, since a busy machine can stall any of them.
+settings.register_profile(
+    "suite",
+    derandomize=sized(True, False),
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("suite")
 
 
 def pytest_configure(config):

@@ -116,7 +116,6 @@ STEPS = st.sampled_from(
 
 @settings(
     max_examples=sized(4, 12),
-    deadline=None,
     derandomize=True,
     suppress_health_check=list(HealthCheck),
 )

@@ -87,7 +87,7 @@ def check_applies(before, after):
     return patch
 
 
-@settings(max_examples=150, deadline=None)
+@settings(max_examples=150)
 @given(st.lists(st.tuples(names, versions, versions), max_size=5))
 def test_git_applies_any_change(changes):
     named = [(f"{number}{name}", *pair) for number, (name, *pair) in enumerate(changes)]

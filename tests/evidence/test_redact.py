@@ -202,7 +202,7 @@ def test_hostile_text_takes_little_time(redactor, unit):
     assert time.thread_time() - began < 2
 
 
-@settings(max_examples=60, deadline=None)
+@settings(max_examples=60)
 @given(st.lists(st.text(max_size=30) | st.sampled_from([BODY, LITERAL, "--token"]), max_size=6))
 def test_no_known_secret_survives_any_neighbours(redactor, parts):
     for result in (redactor.command(parts), redactor.tail("".join(parts), 60)):

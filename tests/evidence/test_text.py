@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from tightbox.evidence.text import printable
@@ -24,7 +24,6 @@ def test_long_text_is_cut_between_escapes():
     assert printable("\x1b" * 100, 13) == "\\x1b\\x1b..."
 
 
-@settings(derandomize=True, database=None, deadline=None)
 @given(st.text(st.characters()), st.integers(0, 50))
 def test_result_is_always_printable_and_bounded(text, limit):
     shown = printable(text, limit)

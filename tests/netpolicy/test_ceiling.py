@@ -353,7 +353,7 @@ REQUESTS = [
 ]
 
 
-@settings(max_examples=250, deadline=None, database=None)
+@settings(max_examples=250)
 @given(RULES, RULES, RULES, RULES)
 def test_a_task_within_the_ceiling_sends_nothing_that_it_refuses(allow, deny, most, kept_out):
     task = changed_policy(Policy(), allow, deny)

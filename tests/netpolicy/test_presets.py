@@ -173,7 +173,7 @@ def test_a_path_that_could_hide_a_denied_package_is_refused(policy, line):
 PIECES = ["/", "..", "%2f", "%", ";", "@", "-", "_", "1.0.0", ".tgz", ".whl", "bad", "simple", "?"]
 
 
-@settings(max_examples=200, deadline=None, derandomize=True)
+@settings(max_examples=200)
 @given(st.lists(st.sampled_from(PIECES), max_size=9).map("".join))
 def test_no_path_lets_a_preset_allow_a_write(policy, path):
     for host in ("py", "npm", "apt", "cargo", "git", "model"):

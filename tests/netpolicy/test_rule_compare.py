@@ -1,7 +1,7 @@
 from itertools import product
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.netpolicy.task_files import load
@@ -169,7 +169,7 @@ REQUESTS = [
         TARGETS,
     )
 ]
-thorough = settings(max_examples=300, deadline=None, suppress_health_check=[HealthCheck.too_slow])
+thorough = settings(max_examples=300)
 
 
 @thorough

@@ -17,7 +17,7 @@ def texts(shortest, longest):
     return st.text("ab", min_size=shortest, max_size=longest).map(str.encode)
 
 
-@settings(deadline=None, max_examples=60)
+@settings(max_examples=60)
 @given(st.lists(texts(2, 6), min_size=1, max_size=12), texts(0, 40), st.booleans())
 def test_compiling_literals_changes_no_answer(literals, data, once):
     found = Literals(literals, ENDLESS, once=once).ends(data)
@@ -25,7 +25,7 @@ def test_compiling_literals_changes_no_answer(literals, data, once):
     assert Literals(literals, 0, once=once).ends(data) == found
 
 
-@settings(deadline=None, max_examples=60)
+@settings(max_examples=60)
 @given(texts(0, 20))
 def test_compiling_expressions_changes_no_answer(data):
     assert Expressions(EXPRESSIONS, ENDLESS).ends(data) == COMPILED.ends(data)

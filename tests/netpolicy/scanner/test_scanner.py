@@ -49,7 +49,7 @@ ENCODERS = {
 }
 every_kind = pytest.mark.parametrize("kind", PLANTED)
 every_encoding = pytest.mark.parametrize("encode", ENCODERS.values(), ids=ENCODERS)
-seeded = settings(max_examples=40, derandomize=True, deadline=None, database=None)
+quick = settings(max_examples=40)
 
 
 def names(findings):
@@ -91,7 +91,7 @@ def test_finding_names_the_encoding(text, encoding):
     assert SCANNER.scan(text.encode()) == [Finding("github", encoding)]
 
 
-@seeded
+@quick
 @given(st.sampled_from(sorted(PLANTED)), st.randoms(use_true_random=True))
 def test_any_subset_of_characters_may_be_escaped(kind, chance):
     text = "".join(chance.choice([c, percent(c)]) for c in PLANTED[kind].value)
@@ -181,7 +181,7 @@ def test_scanner_with_no_credentials_passes_everything_at_once():
     assert (stream.feed(b"abc"), stream.finish(), stream.findings) == (b"abc", b"", [])
 
 
-@seeded
+@quick
 @given(st.lists(st.binary(max_size=400) | st.sampled_from([b"%", b"%4", b"\\", b"\\u00"])))
 def test_clean_stream_comes_out_unchanged(chunks):
     assert streamed(chunks) == (b"".join(chunks), [])
@@ -191,7 +191,7 @@ def test_stream_holds_back_a_bounded_tail():
     assert len(SCANNER.stream().feed(b"\n" * 100_000)) == 100_000 - HELD_BACK
 
 
-@seeded
+@quick
 @given(st.sampled_from(sorted(ENCODERS)), st.lists(st.integers(0, 1500)))
 def test_receiver_gets_none_of_a_token_however_it_is_chunked(encoding, cuts):
     data = b"." * 500 + ENCODERS[encoding](TOKEN).encode() + b"." * 500
@@ -233,7 +233,7 @@ def test_very_long_text_is_dropped_whole_only_if_it_leaks():
     assert SCANNER.redact(filler + TOKEN) == "[redacted]"
 
 
-@seeded
+@quick
 @given(st.text(st.characters()), st.text(st.characters()))
 def test_redaction_copes_with_any_surrounding_text(before, after):
     assert SCANNER.redact(before + after) == before + after

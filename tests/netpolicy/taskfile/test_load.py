@@ -331,7 +331,7 @@ def self_signed():
 
 
 @seed(1)
-@settings(max_examples=400, deadline=None)
+@settings(max_examples=400)
 @given(
     st.integers(0, len(CLEAN)), st.integers(0, 8), st.text("[]{}:,-*&!|\"'\\\n\t ~/%.é", max_size=3)
 )
