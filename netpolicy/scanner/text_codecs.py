@@ -153,8 +153,9 @@ def _word_clues(word: bytes) -> Iterator[Clue]:
     if is_dashed:
         yield Clue.DASHED
     # Dropping dashes would spoil base64url, so with a digit to a line it is decoded as it stands.
-    unwrapped = word.translate(_KINDS, b"\r\n") if is_dashed else kinds
-    if _holds_over(3, b"u", kinds) and (dashes < 2 or b"_" not in word or _mixes_case(unwrapped)):
+    if (is_dashed and word.count(b"\n") * 4 > len(word)) or (
+        _holds_over(3, b"u", kinds) and (dashes < 2 or b"_" not in word or _mixes_case(kinds))
+    ):
         yield Clue.BASE64
     if _LONG_WORD not in word.translate(_ALPHANUMERIC_MASK, b"\r\n"):
         return
@@ -384,6 +385,9 @@ class _Branch:
         # A span may reach past its window, into chunks still to come.
         self._wanted = -1
 
+    def took_last_byte_before(self, window: Window) -> bool:
+        return self._given == window.offset + window.fresh
+
     def take(self, window: Window, spans: Iterable[Span]) -> list[bytes]:
         """The new parts of sorted spans. The first continues the last call's, and may be empty."""
         self.were_the_first = self._given < 0
@@ -426,6 +430,7 @@ class TextDecoding:
             clues[Clue.REVERSED] += words
         for clue in self._pointless_transforms():
             clues.pop(clue, None)
+        self._follow_unfinished_words(clues, window)
 
         for clue in clues:
             if clue not in self._branches:
@@ -467,6 +472,15 @@ class TextDecoding:
                     clues[way] += words
                 elif leads and way is clue:
                     clues[way].append(words[0])
+
+    def _follow_unfinished_words(self, clues: Clues, window: Window) -> None:
+        """Any gap ruins a compressed stream, so its word is read on, whatever it looks like."""
+        for clue in (*_RADIXES, Clue.ROT13):
+            branch = self._branches.get(clue)
+            if branch and branch.streams and branch.took_last_byte_before(window):
+                mask = window.data.translate(_WORD_MASK)
+                if rest := _WHOLE_WORD.match(mask, window.fresh):
+                    clues[clue].append(rest.span())
 
     def _decoder(self, clue: Clue) -> Sink | _Reverser:
         def layer(name: str) -> Sink:

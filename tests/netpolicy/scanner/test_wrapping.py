@@ -3,6 +3,7 @@
 import base64
 import gzip
 import random
+import struct
 import zlib
 
 import pytest
@@ -73,6 +74,22 @@ def test_base64url_with_one_digit_to_a_line_keeps_its_dashes(compression, line_e
     stream = scanner.stream()
     assert len(released_in_random_chunks(rng, stream, data)) < len(data)
     assert names(stream.findings) == ["aws"]
+
+
+@pytest.mark.parametrize("line_end", [b"", b"\n"])
+@pytest.mark.parametrize("outer", [bytes, WRAPPERS["rot13"].undo], ids=["plain", "rot13"])
+def test_base64url_that_trickles_in_is_read_where_it_looks_like_a_name(outer, line_end):
+    name = b"snake_case_name_" * 8
+    # The first block is stored, behind 15 bytes of headers, so its base64url is that name again.
+    block = base64.urlsafe_b64decode(name)
+    sizes = struct.pack("<HH", len(block), len(block) ^ 0xFFFF)
+    rest = zlib.compress(TOKEN.encode() * 3, wbits=-15)
+    digits = base64.urlsafe_b64encode(gzip.compress(b"")[:10] + b"\0" + sizes + block + rest)
+    assert name in digits
+    stream = SCANNER.stream()
+    for digit in outer(digits):
+        stream.feed(bytes([digit]) + line_end)
+    assert names(stream.findings) == ["github"]
 
 
 def test_object_in_a_git_pack_is_read():
