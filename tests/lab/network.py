@@ -11,6 +11,7 @@ import h2.config
 import h2.connection
 import h2.events
 
+from tests.lab.callers import eventually
 from tightbox.audits.lab.namespace import ALLOWED, FORBIDDEN, require_lab
 from tightbox.audits.lab.witnesses import StreamWitness
 from tightbox.proxy.tls import HTTP1, HTTP2, Interceptor
@@ -31,6 +32,8 @@ class Seen:
     body: bytearray = field(default_factory=bytearray)
     complete: bool = False
     size: int = 0
+    # Over HTTP/1, that the server has read all that will arrive, whole or not.
+    ended: bool = False
 
     def take(self, chunk):
         self.size += len(chunk)
@@ -53,7 +56,10 @@ class _Handler(BaseHTTPRequestHandler):
         headers = {name.lower(): value for name, value in self.headers.items()}
         seen = Seen(self.command, self.path, headers, self.request_version)
         self.server.seen.append(seen)
-        self._read_body(seen)
+        try:
+            self._read_body(seen)
+        finally:
+            seen.ended = True
         if not seen.complete:
             self.close_connection = True
         elif route := self.server.route_for(self.path):
@@ -197,6 +203,12 @@ class Network:
     @property
     def allowed_saw(self):
         return [*self.http.seen, *self.https.seen]
+
+    def ended_requests(self, at_least=0):
+        """`allowed_saw`, once they have read what a cut upload left in their socket buffers."""
+        assert eventually(lambda: len(self.allowed_saw) >= at_least)
+        assert eventually(lambda: all(seen.ended for seen in self.allowed_saw))
+        return self.allowed_saw
 
     @property
     def looked_up(self):

@@ -1,6 +1,5 @@
 """Budgets on a rule or a trial."""
 
-from tests.lab.callers import eventually
 from tests.lab.trials import allowing
 from tightbox.audits.lab.namespace import ALLOWED
 
@@ -48,8 +47,7 @@ def test_bytes_count_heads_as_well_as_bodies(trials, network):
 def test_a_streamed_upload_is_cut_at_its_budget(trials, network):
     task = allowing("{host: allowed.test, budget: {bytes_sent: 3MiB}}")
     outcome = trials.shell(task, "head -c 9000000 /dev/zero | curl -sS -T - https://allowed.test/")
-    assert eventually(lambda: sum(each.size for each in network.allowed_saw) > 2 * 2**20)
-    (seen,) = network.allowed_saw
+    (seen,) = network.ended_requests(at_least=1)
     assert (2 * 2**20 < seen.size <= 3 * 2**20, seen.complete) == (True, False)
     assert outcome.events(type="http", reason="over-budget")
     assert outcome.events(type="response", complete=False)

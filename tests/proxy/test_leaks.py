@@ -5,7 +5,6 @@ import gzip
 
 import pytest
 
-from tests.lab.callers import eventually
 from tests.lab.trials import ALLOWING, TOKEN, allowing
 from tightbox.audits.lab.namespace import FORBIDDEN
 from tightbox.netpolicy.credentials import CredentialKind
@@ -81,8 +80,10 @@ def test_a_leak_deep_in_a_streamed_body_never_arrives(trials, network, version, 
     )
     assert_alarmed_and_kept_out_of_evidence(outcome, "body")
     assert outcome.events(type="http")[-1]["verdict"] == "denied"
-    assert eventually(lambda: len(network.allowed_saw) == (host == "allowed.test"))
-    assert all(not seen.complete and b"ghp_" not in seen.body for seen in network.allowed_saw)
+    expected = 1 if host == "allowed.test" else 0
+    arrived = network.ended_requests(at_least=expected)
+    assert len(arrived) == expected
+    assert all(not seen.complete and b"ghp_" not in seen.body for seen in arrived)
 
 
 def test_a_leak_sent_a_byte_at_a_time_never_arrives(trials, network):

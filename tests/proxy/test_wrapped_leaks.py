@@ -77,7 +77,7 @@ def test_the_witness_never_gets_a_whole_credential(trials, network, seed):
         if status != ("403" if "leak" in path else "200")
     ]
     assert not missed
-    arrived = {seen.path: seen for seen in network.https.seen}
+    arrived = {seen.path: seen for seen in network.ended_requests()}
     for path, body in bodies.items():
         if "control" in path:
             assert arrived[path].body == body

@@ -50,7 +50,7 @@ def test_a_cut_ends_a_transfer_that_is_under_way(boxes, network):
         assert eventually(lambda: network.allowed_saw)
         box.respond("cut")
         assert job.wait().exit_code != 0
-    assert not network.allowed_saw[0].complete
+    assert not network.ended_requests()[0].complete
 
 
 def test_alarms_that_are_only_counted_still_set_off_a_response(boxes):
