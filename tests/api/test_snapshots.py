@@ -116,7 +116,6 @@ STEPS = st.sampled_from(
 
 @settings(
     max_examples=sized(4, 12),
-    derandomize=True,
     suppress_health_check=list(HealthCheck),
 )
 @given(st.lists(st.lists(st.tuples(STEPS, PATHS), min_size=2, max_size=6), min_size=3, max_size=3))

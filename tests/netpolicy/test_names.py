@@ -1,7 +1,7 @@
 from ipaddress import ip_address
 
 import pytest
-from hypothesis import given, seed
+from hypothesis import given
 from hypothesis import strategies as st
 
 from tightbox.netpolicy.names import (
@@ -84,7 +84,6 @@ def test_a_wildcard_covers_only_names_beneath_the_domain():
     assert list(filter(pattern.matches, hosts)) == ["a.shop.test", "a.b.shop.test"]
 
 
-@seed(1)
 @given(near_names)
 def test_any_text_is_refused_or_reaches_a_fixed_point(text):
     try:
@@ -97,14 +96,12 @@ def test_any_text_is_refused_or_reaches_a_fixed_point(text):
         assert str(ip_address(host)) == host
 
 
-@seed(2)
 @given(names, st.randoms(use_true_random=False), st.sampled_from(["", ".", "\u3002"]))
 def test_case_width_and_a_final_dot_change_nothing(name, random, ending):
     spelt = "".join(random.choice([c, c.upper(), chr(ord(c) + 0xFEE0)]) for c in name)
     assert normalise_host(spelt + ending) == name
 
 
-@seed(3)
 @given(st.lists(st.integers(0, 2**32), min_size=1, max_size=4), st.sampled_from(["d", "#x", "04o"]))
 def test_numbers_never_make_a_name(numbers, style):
     try:
@@ -114,7 +111,6 @@ def test_numbers_never_make_a_name(numbers, style):
     assert ip_address(host).packed == bytes(numbers)
 
 
-@seed(4)
 @given(patterns, patterns)
 def test_patterns_overlap_exactly_when_a_host_matches_both(one, other):
     hosts = [prefix + pattern.name for pattern in (one, other) for prefix in ("", "z.")]

@@ -3,7 +3,7 @@ import re
 from urllib.parse import unquote
 
 import pytest
-from hypothesis import given, seed, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tightbox.netpolicy.paths import (
@@ -117,13 +117,11 @@ def test_wildcards_do_not_backtrack_without_bound():
     assert not allows("/" + "*a" * 20 + "*b*", "/" + "a" * 10_000)
 
 
-@seed(1)
 @given(odd_paths)
 def test_the_usual_reading_agrees_with_the_standard_library(path):
     assert (normalise_path(path).rstrip("/") or "/") == tidy(unquote(path))
 
 
-@seed(2)
 @settings(max_examples=500)
 @given(odd_paths, st.sampled_from(["", "/v1", "/v1/admin"]), st.sampled_from(SERVERS))
 def test_no_server_reads_a_path_in_a_way_that_was_not_judged(tail, head, server):
@@ -132,7 +130,6 @@ def test_no_server_reads_a_path_in_a_way_that_was_not_judged(tail, head, server)
     assert denies("/v1/admin/**", head + tail) or not served.startswith("/v1/admin/")
 
 
-@seed(3)
 @given(st.text().map("/".__add__))
 def test_any_text_is_refused_or_has_its_plain_reading(target):
     try:
@@ -143,7 +140,6 @@ def test_any_text_is_refused_or_has_its_plain_reading(target):
     assert tuple(unquote(part, errors="surrogateescape") for part in segments) in readings
 
 
-@seed(4)
 @settings(max_examples=500)
 @given(
     st.lists(st.sampled_from(["a", "b", "*", "**", "a*", "*b", "a*b*a"]), min_size=1, max_size=5),

@@ -12,7 +12,7 @@ import yaml
 from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.serialization import Encoding
-from hypothesis import given, seed, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.netpolicy.task_files import complaint, load, load_bytes
@@ -330,7 +330,6 @@ def self_signed():
     return x509.CertificateBuilder(name, name, key.public_key(), 1, start, end).sign(key, None)
 
 
-@seed(1)
 @settings(max_examples=400)
 @given(
     st.integers(0, len(CLEAN)), st.integers(0, 8), st.text("[]{}:,-*&!|\"'\\\n\t ~/%.é", max_size=3)
