@@ -153,7 +153,7 @@ def _word_clues(word: bytes) -> Iterator[Clue]:
     if is_dashed:
         yield Clue.DASHED
     # Dropping dashes would spoil base64url, so with a digit to a line it is decoded as it stands.
-    if (is_dashed and word.count(b"\n") * 4 > len(word)) or (
+    if (is_dashed and (word.count(b"\n") + word.count(b"\r")) * 4 > len(word)) or (
         _holds_over(3, b"u", kinds) and (dashes < 2 or b"_" not in word or _mixes_case(kinds))
     ):
         yield Clue.BASE64

@@ -58,7 +58,7 @@ def test_redaction_leaves_nothing_to_recover(name):
     assert TOKEN[4:16].lower().encode() not in wrapped.recover(redacted.encode()).lower()
 
 
-@pytest.mark.parametrize("line_end", [b"\n", b"\r\n"])
+@pytest.mark.parametrize("line_end", [b"\n", b"\r\n", b"\r"])
 @pytest.mark.parametrize("compression", ["gzip", "zlib", "deflate", "brotli", "zstd", "zip"])
 def test_base64url_with_one_digit_to_a_line_keeps_its_dashes(compression, line_end):
     rng = random.Random(0)
