@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -50,7 +49,7 @@ def interrupt(me, number, at, task="", env=None):
     command = [INSPECT, "eval", "waits.py", "--model", "mockllm/model", "--display", "plain"]
     with (me.folder / "printed").open("w+") as printed:
         streams = {"stdin": subprocess.DEVNULL, "stdout": printed, "stderr": printed}
-        options = me.options(env=env, start_new_session=True, preexec_fn=_heed_ctrl_c, **streams)
+        options = me.options(env=env, start_new_session=True, **streams)
         running = subprocess.Popen(command, **options)
         try:
             assert eventually(has_got_there, 150)
@@ -81,8 +80,3 @@ def _cgroups_of(pid):
         return {str(place.folder) for place in places_of(pid)}
     except OSError:
         return set()
-
-
-def _heed_ctrl_c():
-    # A suite that a shell started in the background ignores it, and so would its children.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)

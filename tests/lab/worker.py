@@ -1,6 +1,7 @@
 """Stands in for `python -c CODE` as the interpreter of a parallel test run, inside a new lab."""
 
 import os
+import signal
 import sys
 
 from tests.lab.callers import open_interpreter_to_other_users
@@ -14,6 +15,16 @@ def enter_test_lab():
     delegate(os.getpid())
     enter_lab(MORE_ADDRESSES)
     open_interpreter_to_other_users()
+    _let_children_hear_signals()
+
+
+def _let_children_hear_signals():
+    """`&` and `nohup` ignore signals that tests send, and programs would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for number in (signal.SIGHUP, signal.SIGQUIT):
+        if signal.getsignal(number) is signal.SIG_IGN:
+            # Unlike SIG_IGN, a handler does not outlive exec.
+            signal.signal(number, lambda *_: None)
 
 
 if __name__ == "__main__":
