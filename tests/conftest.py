@@ -1,5 +1,6 @@
 """The whole suite runs inside the lab, which has no uplink."""
 
+import gc
 import os
 import shlex
 import sys
@@ -51,6 +52,11 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "engine" in item.fixturenames:
             item.add_marker("heavy")
+
+
+def pytest_collection_finish():
+    # Otherwise each full collection walks all that the suite imports, and stalls whatever is timed.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
