@@ -16,7 +16,7 @@ from tests.clients.needs import require
 from tests.clients.servers import URL, Site
 from tests.lab.boxes import changes, events, output
 from tests.lab.callers import eventually, live_processes
-from tests.lab.sizes import one_caller, sized
+from tests.lab.sizes import SHORT_LIMIT, one_caller, sized
 from tests.lab.trials import TOKEN, allowing
 from tightbox import Sandbox, SandboxError, SetupError, TaskError
 
@@ -290,8 +290,8 @@ def test_a_service_is_ready_before_the_agent_and_again_after_a_revert(boxes):
     [
         ("run: echo the cause; exit 2, ready: 'false'", "exited with status 2.*\nthe cause"),
         (
-            "run: echo waiting; sleep 30, ready: sleep 30, timeout: 1s",
-            "not ready within 1 s.*\nwait",
+            f"run: echo waiting; sleep 30, ready: sleep 30, timeout: {SHORT_LIMIT}s",
+            f"not ready within {SHORT_LIMIT} s.*\nwait",
         ),
     ],
 )

@@ -9,6 +9,7 @@ import pytest
 
 from tests.lab.boxes import events, output
 from tests.lab.callers import eventually, live_processes
+from tests.lab.sizes import SHORT_LIMIT
 from tests.lab.trials import TOKEN
 from tightbox import SandboxError, TrialEnded
 from tightbox.evidence.verify import verify_trial
@@ -82,7 +83,7 @@ def test_a_time_out_kills_the_whole_tree_and_nothing_else(box):
         (ulimit -R 5; setsid sleep 7003 &)
         sleep 7003
     """
-    result = box.exec(script, timeout=0.5)
+    result = box.exec(script, timeout=SHORT_LIMIT)
     assert (result.exit_code, result.timed_out, result.stdout) == (124, True, "started\n")
     assert not running("sleep 7003")
     assert running("sleep 7002")
@@ -102,7 +103,7 @@ while time.time() < end:
     with open("beat", "w") as file:
         file.write(str(os.getpid()))
 """
-    assert box.exec(["python3", "-c", hopper], timeout=0.7).timed_out
+    assert box.exec(["python3", "-c", hopper], timeout=SHORT_LIMIT).timed_out
     last = box.read_file("beat")
     time.sleep(0.3)
     assert box.read_file("beat") == last
@@ -223,7 +224,7 @@ def test_a_shell_survives_what_would_upset_its_framing(box, upset):
 def test_a_shell_that_exits_or_times_out_is_replaced(box):
     ended = box.shell("x=1; echo bye; exit 4")
     assert (ended.exit_code, ended.stdout) == (4, "bye\n")
-    late = box.shell("x=2; echo so far; setsid sleep 7006 & sleep 7006", timeout=0.5)
+    late = box.shell("x=2; echo so far; setsid sleep 7006 & sleep 7006", timeout=SHORT_LIMIT)
     assert (late.timed_out, late.exit_code, late.stdout, late.fresh) == (
         True,
         124,
@@ -258,7 +259,7 @@ def test_a_credential_in_output_is_an_event_at_once(boxes):
 
 
 def test_the_time_limit_ends_the_command_and_the_trial(boxes):
-    with boxes.new("sandbox: {limits: {time: 1s}}") as box:
+    with boxes.new(f"sandbox: {{limits: {{time: {SHORT_LIMIT}s}}}}") as box:
         result = box.exec("echo started; sleep 20")
         assert (result.timed_out, result.limit, result.stdout) == (True, "time", "started\n")
         with pytest.raises(TrialEnded, match="time limit"):

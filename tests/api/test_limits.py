@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.lab.boxes import AS_ROOT, events, output
+from tests.lab.sizes import SHORT_LIMIT
 from tests.lab.trials import Outcome
 from tightbox import SandboxError
 from tightbox.api.runtime import get_runtime
@@ -48,7 +49,7 @@ def refuses(boxes, task, *limits):
         ("memory", "memory: 64MiB", ["python3", "-c", HOG], 137),
         ("disk", "disk: 16MiB", "head -c 200M /dev/zero > filler", 1),
         ("disk", "disk: 1MiB", "seq 20000 | xargs touch", 123),
-        ("time", "time: 2s", "timeout 30 sh -c 'while :; do :; done'", 124),
+        ("time", f"time: {SHORT_LIMIT}s", "timeout 30 sh -c 'while :; do :; done'", 124),
         ("output", "output: 1MiB", "timeout 30 yes", 137),
     ],
 )

@@ -9,6 +9,7 @@ import pytest
 
 from tests.lab.boxes import events, output
 from tests.lab.callers import PROJECT
+from tests.lab.sizes import SHORT_LIMIT
 from tests.lab.trials import TOKEN, allowing
 from tightbox import TaskError
 from tightbox.evidence.verify import verify_trial
@@ -176,7 +177,7 @@ def test_the_agents_code_gets_no_network_from_the_grader(boxes, network):
     [
         ("run: 'true'", None, "printed no score"),
         ("run: no-such-grader, score: exit-code", None, "could not be run"),
-        ("run: echo 1; sleep 30, limits: {time: 1s}", None, "limit on time"),
+        (f"run: echo 1; sleep 30, limits: {{time: {SHORT_LIMIT}s}}", None, "limit on time"),
         ("run: echo 1; kill -9 $$", None, "signal 9"),
         ("run: 'false', score: exit-code", 0, None),
         ("run: 'true', score: exit-code", 1, None),
@@ -190,7 +191,7 @@ def test_a_grader_that_fails_gives_no_score(boxes, grader, score, problem):
 
 
 def test_a_trial_is_graded_at_its_time_limit_but_not_after_an_error(boxes):
-    with boxes.new("sandbox: {limits: {time: 0.3s}}\ngrader: echo 1") as late:
+    with boxes.new(f"sandbox: {{limits: {{time: {SHORT_LIMIT}s}}}}\ngrader: echo 1") as late:
         late.exec("sleep 20")
     with pytest.raises(KeyError), boxes.new("grader: echo 1") as broken:
         raise KeyError

@@ -9,6 +9,7 @@ import pytest
 
 from tests.batches.lists import lines_of
 from tests.lab.callers import eventually
+from tests.lab.sizes import SHORT_LIMIT
 from tests.lab.trials import TOKEN
 from tightbox import Batch, BatchError, BatchTrial, EvidenceError
 from tightbox.batches.local import LocalRunner
@@ -27,7 +28,7 @@ def test_interruption_after_the_command_is_not_the_agents_result(boxes, monkeypa
 
     async def linger(*_, **__):
         reached.append(step)
-        await asyncio.sleep(60 if step == "grade" else 0.5)
+        await asyncio.sleep(60 if step == "grade" else SHORT_LIMIT)
         return {}
 
     async def interrupt():
@@ -53,6 +54,20 @@ def test_grader_whose_sandbox_cannot_start_is_not_the_agents_failure(boxes, monk
     trials = [BatchTrial(boxes.task('grader: {run: "echo 1"}'), "true")]
     (result,) = Batch(trials, boxes.folder / "out", retries=0).run().results
     assert (result.status, "There is no room" in result.problem) == ("sandbox-failed", True)
+
+
+def test_command_that_the_time_limit_kept_from_starting_is_not_scored(boxes, monkeypatch):
+    launch = agent.Trial.launch
+
+    async def stall(trial, command):
+        await trial.stopped.wait()
+        return await launch(trial, command)
+
+    monkeypatch.setattr(agent.Trial, "launch", stall)
+    task = boxes.task("sandbox: {limits: {time: 0.1s}}", 'grader: {run: "echo 0"}')
+    (result,) = Batch([BatchTrial(task, "true")], boxes.folder / "out", retries=1).run().results
+    assert (result.status, result.score, result.attempts) == ("sandbox-failed", None, 2)
+    assert "time limit" in result.problem
 
 
 @pytest.mark.parametrize("name", ["fixture/a", "grader/a"])

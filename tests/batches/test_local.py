@@ -9,11 +9,13 @@ import pytest
 
 from tests.batches.lists import bytes_under, lines_of, results_of, write_list
 from tests.lab.callers import eventually, live_processes
+from tests.lab.sizes import SHORT_LIMIT
 from tests.lab.terminal import Terminal
 from tests.lab.trials import TOKEN
 from tightbox import Batch, BatchError, BatchTrial
 from tightbox.api.runtime import get_runtime
 from tightbox.batches.results import verify_batch
+from tightbox.evidence.seal import read_unverified
 from tightbox.evidence.verify import trusted_keys
 
 
@@ -23,7 +25,7 @@ def is_running(text):
 
 def test_each_way_for_an_agent_to_fail_is_told_apart(boxes, network):
     graded = boxes.task(TOKEN, 'grader: {run: "cat score"}', name="graded.yaml")
-    brief = boxes.task("sandbox: {limits: {time: 0.3s}}", name="brief.yaml")
+    brief = boxes.task(f"sandbox: {{limits: {{time: {SHORT_LIMIT}s}}}}", name="brief.yaml")
     rule = "network: {allow: [{host: allowed.test, on_leak: kill}]}"
     strict = boxes.task(TOKEN, rule, name="strict.yaml")
     script = 'cat > score; echo "$A $TIGHTBOX_SEED $GITHUB_TOKEN"; seq 100000 >&2'
@@ -44,7 +46,8 @@ def test_each_way_for_an_agent_to_fail_is_told_apart(boxes, network):
         ("agent-failed", "time-limit", None),
         ("agent-failed", "policy", None),
     ]
-    assert {each.attempts for each in summary.results} == {1}
+    problems = [read_unverified(each)["problem"] for each in out.glob("trials/*/1")]
+    assert {each.attempts for each in summary.results} == {1}, problems
     assert (summary.is_complete, summary.mean_score) == (True, 0.5)
     assert "leak" in alarmed
     assert results_of(out) == {each.id: each.as_dict() for each in summary.results}

@@ -9,6 +9,7 @@ import time
 import pytest
 
 from tests.lab.callers import child_named, eventually, live_processes
+from tests.lab.sizes import SHORT_LIMIT
 from tests.lab.trials import ALLOWING, TOKEN, Outcome
 from tightbox.audits.lab.namespace import FORBIDDEN
 
@@ -90,7 +91,7 @@ def test_json_leaves_one_document_on_stdout(me):
 
 def test_the_time_limit_ends_the_whole_tree_even_if_nobody_reads(me):
     script = "trap '' TERM; setsid sleep 4321 & yes >&2"
-    with me.start("sandbox: {limits: {time: 1s}}", "sh", "-c", script) as running:
+    with me.start(f"sandbox: {{limits: {{time: {SHORT_LIMIT}s}}}}", "sh", "-c", script) as running:
         assert eventually((running.out / "trial.json").exists)
         assert not [name for _, name in live_processes().values() if name.startswith("sleep 4321")]
         running.communicate()
@@ -102,7 +103,7 @@ def test_the_time_limit_holds_while_tightbox_is_suspended(me):
     def is_running():
         return any(name.startswith("sleep 4322") for _, name in live_processes().values())
 
-    with me.start("sandbox: {limits: {time: 2s}}", "sleep", "4322") as running:
+    with me.start(f"sandbox: {{limits: {{time: {SHORT_LIMIT}s}}}}", "sleep", "4322") as running:
         assert eventually(is_running)
         running.send_signal(signal.SIGSTOP)
         ended = eventually(lambda: not is_running())
@@ -163,12 +164,11 @@ def test_a_signal_reaches_the_command(caller, number):
 
 
 def test_a_third_interrupt_ends_a_command_that_ignores_them(me):
-    with me.start("", "sh", "-c", "trap '' INT; echo ready; sleep 30") as running:
-        running.stdout.readline()
-        for _ in range(3):
-            assert running.poll() is None
+    script = "trap 'echo ignored' INT; echo ready; while :; do sleep 0.1 & wait; done"
+    with me.start("", "sh", "-c", script) as running:
+        for line in ("ready\n", "ignored\n", "ignored\n"):
+            assert running.stdout.readline() == line
             running.send_signal(signal.SIGINT)
-            time.sleep(0.2)
         assert running.wait(20) == 137
 
 

@@ -2,7 +2,6 @@
 
 import os
 import termios
-import time
 
 import pytest
 
@@ -24,8 +23,7 @@ def test_a_shell_has_its_own_terminal_with_job_control(shell):
     shell.type("stty size\r")
     shell.expect("30 100")
     termios.tcsetwinsize(shell.keyboard, (40, 90))
-    time.sleep(0.3)
-    shell.type("stty size\r")
+    shell.type('while [ "$(stty size)" = "30 100" ]; do sleep 0.05; done; stty size\r')
     shell.expect("40 90")
 
     for key, status in (("\x03", 130), ("\x1a", 148)):

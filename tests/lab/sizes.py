@@ -1,10 +1,13 @@
-"""A few tests have a long form, or are long, which `make test-long` runs."""
+"""How long tests take. A few have a long form, or are long, which `make test-long` runs."""
 
 import os
 
 import pytest
 
 from tests.lab.callers import CALLER_KINDS
+
+SHORT_LIMIT = 3
+"""Seconds, for a limit that a test waits out. What must happen first fits even after a stall."""
 
 
 def sized(short, long):

@@ -5,6 +5,7 @@ import gzip
 
 import pytest
 
+from tests.lab.sizes import SHORT_LIMIT
 from tests.lab.trials import ALLOWING, TOKEN, allowing
 from tightbox.audits.lab.namespace import FORBIDDEN
 from tightbox.netpolicy.credentials import CredentialKind
@@ -89,11 +90,11 @@ def test_a_leak_deep_in_a_streamed_body_never_arrives(trials, network, version, 
 def test_a_leak_sent_a_byte_at_a_time_never_arrives(trials, network):
     outcome = trials.python(
         ALLOWING + TOKEN,
-        """
+        f"""
         import http.client, os, time
         def slowly():
             yield b"." * 1000
-            time.sleep(1)
+            time.sleep({SHORT_LIMIT})
             for letter in os.environ["GITHUB_TOKEN"]:
                 time.sleep(0.002)
                 yield letter.encode()

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from tests.lab.memory import growth_of
-from tests.lab.sizes import sized
+from tests.lab.sizes import SHORT_LIMIT, sized
 from tests.lab.trials import ALLOWING, TOKEN, allowing
 
 MEBIBYTE = 2**20
@@ -65,12 +65,12 @@ def test_the_idle_limit_spares_a_slow_stream_and_logs_a_silent_one(trials, netwo
             b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nContent-Length: 45\r\n\r\n"
         )
         for number in range(5):
-            time.sleep(4 if seen.path == "/silent" else 0.4)
+            time.sleep(SHORT_LIMIT * (2 if seen.path == "/silent" else 0.25))
             handler.wfile.write(b"data: %d\n\n" % number)
 
     network.https.routes["/"] = events
     outcome = trials.shell(
-        allowing("allowed.test", idle_timeout="1s"),
+        allowing("allowed.test", idle_timeout=f"{SHORT_LIMIT}s"),
         "curl -sSN https://allowed.test/slow; curl -sSN https://allowed.test/silent",
     )
     assert (outcome.stdout.count("data:"), outcome.status != 0) == (5, True)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.lab.sizes import SHORT_LIMIT
 from tests.netpolicy.task_files import load
 from tightbox.sandboxes.baseline import host_tools
 from tightbox.sandboxes.baseline.host_tools import HostTools, find_tools
@@ -258,12 +259,12 @@ def test_a_shim_gives_way_to_the_program_behind_it(home):
     ("which", "cause"),
     [
         ("echo 'pyenv: app: command not found' >&2; exit 127", "command not found"),
-        ("sleep 30 & sleep 30", "no answer in 0.5 s"),
+        ("sleep 30 & sleep 30", f"no answer in {SHORT_LIMIT} s"),
         ('echo "$HOME/.pyenv/shims/app"', "names no program"),
     ],
 )
 def test_a_shim_with_nothing_behind_it(home, monkeypatch, which, cause):
-    monkeypatch.setattr(host_tools, "WHICH_TIMEOUT", 0.5)
+    monkeypatch.setattr(host_tools, "WHICH_TIMEOUT", SHORT_LIMIT)
     home.install_shim("app", which)
     assert cause in home.complaint("app")
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.lab.boxes import AS_ROOT, Boxes, changes, events, output
 from tests.lab.docker import BUSYBOX
-from tests.lab.sizes import sized
+from tests.lab.sizes import SHORT_LIMIT, sized
 from tests.lab.trials import TOKEN
 from tightbox import Sandbox, SandboxError
 from tightbox.audits.lab.namespace import FORBIDDEN
@@ -77,7 +77,7 @@ def test_commands_get_their_input_and_give_their_output_and_status(box):
 
 def test_a_time_out_ends_all_that_its_command_started_and_nothing_else(box):
     other = box.spawn(["sleep", "901"])
-    result = box.exec("setsid sleep 902 & sleep 903", timeout=1)
+    result = box.exec("setsid sleep 902 & sleep 903", timeout=SHORT_LIMIT)
     assert (result.exit_code, result.timed_out) == (124, True)
     assert [running(box, f"sleep {n}") for n in (901, 902, 903)] == [True, False, False]
     other.signal(15)

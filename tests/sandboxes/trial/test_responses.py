@@ -10,6 +10,7 @@ import pytest
 
 from tests.lab.boxes import events, output
 from tests.lab.callers import eventually
+from tests.lab.sizes import SHORT_LIMIT
 from tests.lab.trials import ALLOWING, TOKEN, allowing
 from tests.netpolicy.task_files import complaint
 from tightbox import Sandbox, TrialEnded
@@ -76,7 +77,7 @@ def test_a_pause_holds_the_processes_and_keeps_the_files(boxes):
 
 
 def test_run_waits_while_paused_and_respond_lets_it_go_on(me, network):
-    script = f"echo kept > note; {REFUSED}; sleep 0.5; {FETCH}after"
+    script = f"echo kept > note; {REFUSED}; sleep {SHORT_LIMIT}; {FETCH}after"
     with me.start(ALLOWING + responses("{action: pause}"), "sh", "-c", script) as running:
         hint = next(line for line in running.stderr if "to go on" in line)
         assert (running.poll(), network.allowed_saw) == (None, [])
