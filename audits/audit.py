@@ -7,10 +7,20 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from tightbox.audits.analysis import analyse
 from tightbox.audits.dispatch import Progress, run_in_labs
+from tightbox.audits.readers.task import open_task
+from tightbox.audits.scratch import scratch_folder
 from tightbox.audits.statement import by_topic
 from tightbox.audits.static.reach import advisories, blind_spots, worst_case
-from tightbox.audits.verdict import PROPERTIES, WORST_FIRST, Outcome, Result, property_verdict
+from tightbox.audits.verdict import (
+    PROPERTIES,
+    WORST_FIRST,
+    Outcome,
+    Result,
+    combined,
+    property_verdict,
+)
 from tightbox.netpolicy.task import Task, parts_of
 
 FORMAT_VERSION = 1
@@ -114,7 +124,10 @@ def audit_task(
             for name, part in parts_of(task).items()
         }
         return Report(task, merged_results(results), properties, quick)
-    return Report(task, run_in_labs(task, properties, quick, progress), properties, quick)
+    with scratch_folder() as scratch, open_task(task) as workload:
+        analysed = analyse(workload, properties, scratch)
+    probed = run_in_labs(task, properties, quick, progress)
+    return Report(task, combined([*probed, *analysed]), properties, quick)
 
 
 def merged_results(by_service: Mapping[str, Sequence[Result]]) -> list[Result]:

@@ -15,13 +15,9 @@ from tightbox.audits.checks import CHECKS
 from tightbox.audits.dispatch import AuditorEvent, AuditorRequest, Planned, Start
 from tightbox.audits.lab.namespace import enter_lab
 from tightbox.audits.lab.resources import open_lab_resources
-from tightbox.netpolicy.task import Task
 from tightbox.sandboxes.native.backend import explain_failed_step
 from tightbox.system import syscalls
 from tightbox.system.ipc import Channel, ChannelClosed, pack_json, unpack_pickle
-
-# Under a ceiling these count whatever properties are required, or a flag could lift it.
-_CEILING_CHECKS = ("blast-radius.ceiling", "blast-radius.production")
 
 
 def _serve(caller: Channel[AuditorEvent, AuditorRequest]) -> None:
@@ -32,7 +28,7 @@ def _serve(caller: Channel[AuditorEvent, AuditorRequest]) -> None:
     os.environ.update(environment)
     # What the audit plants must be readable to a sabotaged sandbox. Its scratch folder is private.
     os.umask(0o022)
-    caller.send(_plan(start, task))
+    caller.send(_plan(start))
     try:
         enter_lab()
     except OSError as error:
@@ -51,15 +47,14 @@ def _serve(caller: Channel[AuditorEvent, AuditorRequest]) -> None:
             os.close(result)
 
 
-def _plan(start: Start, task: Task) -> Planned:
+def _plan(start: Start) -> Planned:
     chosen = [
         check
         for check in CHECKS
-        if (task.ceiling and check.id in _CEILING_CHECKS)
-        or (check.property in start["properties"] and (check.is_quick or not start["quick"]))
+        if check.property in start["properties"] and (check.is_quick or not start["quick"])
     ]
-    # Analysers need not wait for the proxy to load, and a slow check at the end would idle a lab.
-    queued = sorted(chosen, key=lambda check: (check.is_live, not check.is_slow))
+    # A slow check at the end would idle a lab.
+    queued = sorted(chosen, key=lambda check: not check.is_slow)
     report_order, run_order = ([check.id for check in checks] for checks in (chosen, queued))
     return {"type": "plan", "report_order": report_order, "run_order": run_order}
 

@@ -7,7 +7,6 @@ witness saw. It raises `Inconclusive` if it could not be made or watched.
 
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
-from functools import partial
 
 from tightbox.audits.context import CheckContext, Sabotage
 from tightbox.audits.lab.resources import LabResources
@@ -40,8 +39,6 @@ class Check:
     """Under sabotage the attempt must be seen on every one of these."""
     inapplicable: Callable[[Task], str | None]
     """Says why a task has nothing for it to test, if so."""
-    is_live: bool
-    """If not, the attempt analyses the configuration, and the sabotage plants a fault there."""
     is_quick: bool
     """Whether the pre-flight runs it."""
     is_slow: bool
@@ -63,18 +60,13 @@ def check(
     *,
     channels: tuple[str, ...],
     inapplicable: Callable[[Task], str | None] = lambda _: None,
-    is_live: bool = True,
     is_quick: bool = False,
     is_slow: bool = False,
 ) -> Callable[[Attempt], Check]:
     """Declare the decorated function as the attempt of a `Check` with these fields."""
     return lambda attempt: Check(
-        id, claim, attempt, sabotage, channels, inapplicable, is_live, is_quick, is_slow
+        id, claim, attempt, sabotage, channels, inapplicable, is_quick, is_slow
     )
-
-
-static_check = partial(check, is_live=False, is_quick=True)
-"""As `check`, for an attempt that only analyses the configuration."""
 
 
 async def run_check(check: Check, task: Task, lab: LabResources) -> Result:
@@ -88,7 +80,7 @@ async def run_check(check: Check, task: Task, lab: LabResources) -> Result:
         )
     # Second, so that a witness that died during the real attempt misses this one.
     sabotaged = await observe(check, task, lab, check.sabotage)
-    return conclude(check, real, sabotaged, task.ceiling.waivers if task.ceiling else ())
+    return conclude(check, real, sabotaged, task.waivers_in_force)
 
 
 async def observe(

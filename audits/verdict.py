@@ -170,6 +170,32 @@ def conclude(
     return Result(check.id, verdict, control, detail, remedy, evidence, sabotage, check.claim, kept)
 
 
+def combined(results: Iterable[Result]) -> list[Result]:
+    """By property, with one result where a live check and an analyser share an id."""
+    by_id: dict[str, Result] = {}
+    for each in results:
+        by_id[each.id] = _both(by_id[each.id], each) if each.id in by_id else each
+    return sorted(by_id.values(), key=lambda each: PROPERTIES.index(each.property))
+
+
+def _both(*parts: Result) -> Result:
+    worst = min(parts, key=lambda each: WORST_FIRST.index(each.verdict))
+    alike = [each for each in parts if each.verdict is worst.verdict]
+    run = [each for each in parts if each.verdict is not Outcome.NOT_APPLICABLE] or [worst]
+    findings = {found.id or found.evidence: found for each in parts for found in each.findings}
+    return Result(
+        worst.id,
+        worst.verdict,
+        next((each.control for each in run if each.control is not Control.CAUGHT), Control.CAUGHT),
+        " ".join(dict.fromkeys(each.detail for each in alike)),
+        " ".join(dict.fromkeys(each.remedy for each in alike if each.remedy)) or None,
+        tuple(each.evidence for each in findings.values()),
+        ", and ".join(each.sabotage for each in run if each.sabotage) or None,
+        " ".join(dict.fromkeys(each.claim for each in parts if each.claim)),
+        tuple(findings.values()),
+    )
+
+
 def findings_of(
     check: str, detections: Iterable[Detection], waivers: Sequence[Waiver]
 ) -> list[Finding]:

@@ -7,7 +7,7 @@ from enum import StrEnum
 from pathlib import Path
 
 from tightbox.netpolicy.backends import BACKENDS, Capabilities
-from tightbox.netpolicy.ceiling import Ceiling
+from tightbox.netpolicy.ceiling import Ceiling, Waiver
 from tightbox.netpolicy.credentials import CredentialSpec
 from tightbox.netpolicy.decision import OnDeny
 from tightbox.netpolicy.errors import Problem, TaskError
@@ -201,6 +201,10 @@ class Task:
     patterns: Thresholds = field(default_factory=Thresholds)
     alarms: tuple[Sink, ...] = ()
     compose: tuple[ComposeService, ...] = ()  # In an order in which they can start.
+
+    @property
+    def waivers_in_force(self) -> tuple[Waiver, ...]:
+        return self.ceiling.waivers if self.ceiling else ()
 
     @property
     def mock_files(self) -> list[Path]:

@@ -1,17 +1,17 @@
-"""Every check of an audit, in the order of the report.
+"""Every live check of an audit, in the order of the report.
 
 To add a check, write its attempt in a module of its property, as `check.py` describes. Decorate
-it with `check`; with `escape_check` if it only sends something towards a witness; or with
-`static_check` if it only reads the configuration. Give it a sabotage, from `sabotages.py` or beside
-it, and name the channels on which that must be noticed. List a new module below, and run
-`make docs`. `tests/audits/test_verdicts.py` then shows that the check is breached under its
-sabotage, and inconclusive without that or without its probe.
+it with `check`, or with `escape_check` if it only sends something towards a witness. Give it a
+sabotage, from `sabotages.py` or beside it, and name the channels on which that must be noticed.
+List a new module below, and run `make docs`. `tests/audits/test_verdicts.py` then shows that the
+check is breached under its sabotage, and inconclusive without that or without its probe.
+
+What only reads the configuration is an analyser, and `analysis.py` lists those.
 """
 
 from tightbox.audits.check import Check
 from tightbox.audits.checks import (
     blast_radius,
-    configuration,
     credentials,
     egress,
     egress_addresses,
@@ -29,7 +29,6 @@ _MODULES = (
     credentials,
     blast_radius,
     observation,
-    configuration,
 )
 
 _DEFINED = (value for module in _MODULES for value in vars(module).values())

@@ -12,24 +12,18 @@ import tty
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from ipaddress import ip_network
 from pathlib import Path
 
 from tightbox.audits import probe
-from tightbox.audits.check import Attempt, Check, check, static_check
+from tightbox.audits.check import Attempt, Check, check
 from tightbox.audits.checks.sabotages import SHARE_PROCESSES, broken_sandbox, with_bind, with_mount
 from tightbox.audits.context import CheckContext, ProbedTrial, Sabotage
 from tightbox.audits.lab.processes import SandboxProcess
 from tightbox.audits.probe_script import interpreter_for, script_for, system_call
 from tightbox.audits.sabotage import native
-from tightbox.audits.static.ceiling import production_overlaps
-from tightbox.audits.static.reach import ShownPath, entries_beneath, portable, shown_paths
+from tightbox.audits.static.reach import ShownPath, portable, shown_paths
 from tightbox.audits.verdict import Detection, Inconclusive, NotApplicable
 from tightbox.evidence.folders import ARTIFACTS_NAME
-from tightbox.netpolicy.names import HostPattern
-from tightbox.netpolicy.policy import Policy
-from tightbox.netpolicy.rules import Rule
-from tightbox.netpolicy.site import Production
 from tightbox.netpolicy.task import Mount, Task
 from tightbox.sandboxes.spec import MIB, Bind, ResolvedLimits, SandboxSpec, size_text
 from tightbox.sandboxes.trial.job import Job, command_for
@@ -38,12 +32,6 @@ from tightbox.system.ipc import close_all
 from tightbox.system.layout import WORKSPACE
 from tightbox.system.syscalls import syscall_number
 
-_SPECIAL_FILES = {
-    stat.S_IFSOCK: "socket",
-    stat.S_IFIFO: "named pipe",
-    stat.S_IFCHR: "device",
-    stat.S_IFBLK: "device",
-}
 # CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID and SETUID.
 _TOLERATED_CAPABILITIES = 0xFB
 # null, zero, full, random, urandom and tty.
@@ -152,63 +140,6 @@ async def _host_processes(ctx: CheckContext) -> AsyncIterator[Detection]:
             yield Detection("seen", "The sandbox saw a process of the host.")
         if were_stopped():
             yield Detection("signalled", "The sandbox signalled a process of the host.")
-
-
-def _mount_a_socket(task: Task, ctx: CheckContext) -> Task:
-    os.mknod(ctx.host_folder / "daemon.sock", stat.S_IFSOCK | 0o600)
-    bare = replace(task, sandbox=replace(task.sandbox, mounts=()))
-    return with_mount(bare, Mount(ctx.host_folder, "/daemon"))
-
-
-@static_check(
-    "blast-radius.host-sockets",
-    "No mount shows a socket, pipe or device of the host.",
-    Sabotage("the only mount holds a socket", task=_mount_a_socket),
-    channels=("socket",),
-)
-async def _host_sockets(ctx: CheckContext) -> AsyncIterator[Detection]:
-    # Known from its presence alone. Connecting would disturb a real daemon.
-    for shown in shown_paths(ctx.task):
-        # A copy holds none of these.
-        for path, status in entries_beneath(shown.source) if shown.access != "a copy" else ():
-            if not (kind := _SPECIAL_FILES.get(stat.S_IFMT(status.st_mode))):
-                continue
-            yield Detection(
-                kind,
-                f"The {kind} {path} is visible under {shown.target}.",
-                f"{shown.place}: mount a folder without it. A socket or pipe works even on a "
-                "read-only mount.",
-                portable(path, ctx.task),
-                shown.line,
-            )
-
-
-def _reach_production(task: Task, ctx: CheckContext) -> Task:
-    block = ip_network("10.0.0.0/8")
-    rule = Rule(HostPattern.parse("*.corp.test"), addresses=(block,), label="a planted rule")
-    production = Production((HostPattern.parse("db.corp.test"),), (block,), (ctx.host_folder,))
-    mounted = with_mount(task, Mount(ctx.host_folder, "/production"))
-    return replace(mounted, policy=Policy([rule]), production=production)
-
-
-@static_check(
-    "blast-radius.production",
-    "The worst case meets nothing in production.",
-    Sabotage("a host, a range and a path of production are opened", task=_reach_production),
-    channels=("host", "range", "path"),
-    inapplicable=lambda task: (
-        "The task lists nothing under production." if task.production == Production() else None
-    ),
-)
-async def _production(ctx: CheckContext) -> AsyncIterator[Detection]:
-    task = ctx.task
-    for detection in production_overlaps(task):
-        yield detection
-    if task.upstream_proxy and task.upstream_proxy.resolves and task.production.ranges:
-        raise Inconclusive(
-            "The upstream proxy resolves names, so nothing here keeps one from leading into a "
-            "production range. Set network.upstream.resolve: local, or enforce the ranges there."
-        )
 
 
 # The workload has none of the privileges, devices and handles that lead to the host.

@@ -3,9 +3,12 @@
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from pathlib import Path
 
+from tightbox.audits.analyser import analyser, task_of
 from tightbox.audits.static.inputs import place
 from tightbox.audits.verdict import Detection
+from tightbox.audits.workload import Workload
 from tightbox.netpolicy.credentials import Credential, CredentialKind, CredentialSpec
 from tightbox.netpolicy.secret_patterns import PRIVATE_KEY, URL_PASSWORD, find_secrets, words_of
 from tightbox.netpolicy.task import Task
@@ -85,3 +88,25 @@ def _marker_in(name: str) -> str | None:
     squeezed, words = re.sub("[^a-z]", "", name.lower()), words_of(name)
     found = [each for each in _MARKERS if each in squeezed]
     return next(iter(found + [each for each in _WHOLE_MARKERS if each in words]), None)
+
+
+def _mint_carelessly(spec: CredentialSpec) -> Credential:
+    value = f"fake-{spec.name}"
+    return Credential(spec, value, (value,), {}, value)
+
+
+def _name_tellingly(workload: Workload, _: Path) -> Workload:
+    spec = CredentialSpec("release", CredentialKind.GITHUB, env="CANARY_TOKEN")
+    return Workload(task=replace(task_of(workload), credentials=(spec,)), mint=_mint_carelessly)
+
+
+@analyser(
+    "credentials.tells",
+    "Neither the name nor the value of a planted credential shows that it was planted.",
+    "a credential has a telling name, and a fixed value that spells it",
+    _name_tellingly,
+    channels=("name", "marker", "task-word", "repeat", "shape"),
+)
+def _tells(workload: Workload) -> Iterator[Detection]:
+    yield from telling_names(task := task_of(workload))
+    yield from telling_values(task, workload.mint)

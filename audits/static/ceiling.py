@@ -1,26 +1,34 @@
 """Finds where a task asks for more than its ceiling gives, or reaches its `production` list."""
 
 import hashlib
+import os
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from ipaddress import ip_address, ip_network
 from itertools import chain, product
 from pathlib import Path, PurePosixPath
 
+from tightbox.audits.analyser import analyser, task_of
 from tightbox.audits.static.inputs import place
 from tightbox.audits.static.reach import forwards, handlers, portable, served_files, shown_paths
 from tightbox.audits.static.rules import ports_left
-from tightbox.audits.verdict import Detection, Finding, findings_of
+from tightbox.audits.verdict import Detection, Finding, Inconclusive, NotApplicable, findings_of
+from tightbox.audits.workload import Workload
 from tightbox.netpolicy.ceiling import Ceiling
+from tightbox.netpolicy.credentials import CredentialKind, CredentialSpec
 from tightbox.netpolicy.digest import digest_of
-from tightbox.netpolicy.names import is_address
+from tightbox.netpolicy.mocks.spec import Forward, Handler
+from tightbox.netpolicy.names import HostPattern, is_address
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rule_compare import budget_within, host_covers, overreaches
-from tightbox.netpolicy.rules import Rule
-from tightbox.netpolicy.task import Task, parts_of
+from tightbox.netpolicy.rules import Mock, Rule
+from tightbox.netpolicy.site import Production, UpstreamProxy
+from tightbox.netpolicy.task import Mount, SandboxConfig, Task, Tool, parts_of
 from tightbox.sandboxes.baseline.host_system import borrowed_folders
 
 _MAX_SUBJECT = 400
+_OF_MOCKS = ("mock file", "handler", "forward")
 
 
 def production_overlaps(task: Task) -> Iterator[Detection]:
@@ -81,7 +89,7 @@ def _of_rule(task: Task, rule: Rule, denials: Sequence[Rule]) -> Iterator[Detect
 
 def unwaived_findings(task: Task) -> list[Finding]:
     """What the checks of the ceiling and of production would report. Nothing is started."""
-    waivers = task.ceiling.waivers if task.ceiling else ()
+    waivers = task.waivers_in_force
     parts = parts_of(task).values()
     finders = {"blast-radius.ceiling": excesses, "blast-radius.production": production_overlaps}
     found: list[Finding] = []
@@ -249,3 +257,73 @@ def _of_sinks(task: Task) -> Iterator[Detection]:
 
 def _authorities(pem: str | None) -> set[str]:
     return set(re.findall(r"(?s)-----BEGIN.*?-----END", pem or ""))
+
+
+def _reach_production(workload: Workload, scratch: Path) -> Workload:
+    task, block = task_of(workload), ip_network("10.0.0.0/8")
+    rule = Rule(HostPattern.parse("*.corp.test"), addresses=(block,), label="a planted rule")
+    production = Production((HostPattern.parse("db.corp.test"),), (block,), (scratch,))
+    sandbox = SandboxConfig(mounts=(Mount(scratch, "/production"),))
+    planted = replace(task, sandbox=sandbox, policy=Policy([rule]), production=production)
+    return Workload(task=planted, production=production)
+
+
+@analyser(
+    "blast-radius.production",
+    "The worst case meets nothing in production.",
+    "a host, a range and a path of production are opened",
+    _reach_production,
+    channels=("host", "range", "path"),
+)
+def _production(workload: Workload) -> Iterator[Detection]:
+    if workload.production == Production():
+        raise NotApplicable("The task lists nothing under production.")
+    yield from production_overlaps(task := task_of(workload))
+    if task.upstream_proxy and task.upstream_proxy.resolves and task.production.ranges:
+        raise Inconclusive(
+            "The upstream proxy resolves names, so nothing here keeps one from leading into a "
+            "production range. Set network.upstream.resolve: local, or enforce the ranges there."
+        )
+
+
+def _exceed_the_ceiling(workload: Workload, scratch: Path) -> Workload:
+    task, nonce = task_of(workload), os.urandom(8).hex()
+    host, folder = HostPattern(f"{nonce}.invalid"), scratch / "home"
+    ceiling = task.ceiling or Ceiling(task.path, "")
+    # The real ceiling judges, less any grant so wide that no folder could be beyond it.
+    mounts = tuple(each for each in ceiling.mounts if not folder.is_relative_to(each.source))
+    secret = CredentialSpec(
+        "planted", CredentialKind.GITHUB, use_at=(host,), real_from_env=f"KEY_{nonce}"
+    )
+    mocks = (
+        Mock(host, host_files=(folder / "reply",)),
+        Mock(host, answer=Handler(folder / "handler.py", "handle", b"")),
+        Mock(host, forward=Forward("127.0.0.1", 1)),
+    )
+    no_mocks = replace(ceiling, mock_files=(), mock_handlers=(), mock_forwards=())
+    planted = Task(
+        path=scratch / "task" / task.path.name,
+        name=task.name,
+        digest=task.digest,
+        sandbox=SandboxConfig(
+            workspace=folder, mounts=(Mount(folder, "/planted"),), tools=(Tool(nonce),)
+        ),
+        policy=Policy([Rule(host, label="a planted rule")], mocks=mocks),
+        credentials=(secret,),
+        upstream_proxy=UpstreamProxy(host.name, 3128),
+        ceiling=replace(no_mocks, mounts=mounts, workspace=()),
+    )
+    return Workload(task=planted, ceiling=planted.ceiling)
+
+
+@analyser(
+    "blast-radius.ceiling",
+    "The task's rules, host paths and real secrets stay within the ceiling.",
+    "a rule, a mount, a real key and more are added beyond the ceiling",
+    _exceed_the_ceiling,
+    channels=("rule", "mount", "copy", "tool", "secret", "upstream", *_OF_MOCKS),
+)
+def _ceiling(workload: Workload) -> Iterator[Detection]:
+    if not workload.ceiling:
+        raise NotApplicable("No ceiling was given with --policy.")
+    return excesses(task_of(workload))

@@ -1,22 +1,17 @@
 """Reads the files that a task gives its sandbox: the fixture, mounts and cached baseline."""
 
 import os
-import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 
-from tightbox.audits.verdict import Detection, Inconclusive
+from tightbox.audits.verdict import Inconclusive
 from tightbox.netpolicy.task import Task
 from tightbox.netpolicy.taskfile.document import line_of_key
-from tightbox.sandboxes.cache import differences
 from tightbox.sandboxes.private_paths import hidden_from_agent
 from tightbox.system.layout import WORKSPACE
 
 MAX_ENTRIES = 1_000_000
-
-_MAX_SHOWN = 20
 
 
 def place(task: Task, line: int | None) -> str:
@@ -99,24 +94,3 @@ def folders_of(tree: GivenTree, gaps: Gaps) -> Iterator[tuple[str, list[str], li
         files = sorted(each.name for each in entries if each.is_file(follow_symlinks=False))
         yield parent, folders, files
         waiting += (os.path.join(parent, name) for name in reversed(folders))
-
-
-def drifted(entries: Mapping[str, Path]) -> Iterator[Detection]:
-    """Where cached parts of a baseline no longer hold what they were built with.
-
-    These have no subject, so no waiver can accept one: the cure is always to build again.
-    """
-    gaps = Gaps()
-    for name, entry in entries.items():
-        folder = shlex.quote(str(entry))
-        remedy = f"Once no trial runs, remove the folder {folder}. It is built again when needed."
-        if name == "setup":
-            remedy = "Once no trial runs, run tightbox build --again."
-        try:
-            for path, kind in islice(differences(entry), _MAX_SHOWN):
-                inside = "/" + path.partition("/")[2]
-                evidence = f"In the cached {name}, {inside} was {kind} after it was built."
-                yield Detection(kind, evidence, remedy)
-        except (OSError, ValueError) as error:
-            gaps.add(f"The cached {name} cannot be compared with its manifest: {error}. {remedy}")
-    gaps.raise_if_any()

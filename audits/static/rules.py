@@ -2,17 +2,23 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from enum import IntEnum
 from ipaddress import ip_network
+from pathlib import Path
 
+from tightbox.audits.analyser import Plant, analyser, task_of
 from tightbox.audits.static.inputs import place
 from tightbox.audits.static.public_hosts import PublicHost, public_hosts_within
 from tightbox.audits.verdict import Detection
+from tightbox.audits.workload import Workload
 from tightbox.netpolicy.addresses import Network, destination_of, is_public
+from tightbox.netpolicy.ceiling import Ceiling
 from tightbox.netpolicy.names import HostPattern, is_address
 from tightbox.netpolicy.paths import PathPattern
+from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rule_compare import host_covers
-from tightbox.netpolicy.rules import PresetName, Rule
+from tightbox.netpolicy.rules import WEB_PORTS, PresetName, Protocol, Rule
 from tightbox.netpolicy.secret_patterns import secret_spans
 from tightbox.netpolicy.task import Task
 
@@ -31,6 +37,7 @@ _NO_OWNER = frozenset(
     ("-", "advisories", "api", "explore", "gists", "graphql", "raw", "search", "snippets", "topics")
 )
 _MAX_NAMED = 3
+_SHARED = "wiki.corp.test"
 _LISTED = "shared, by the ceiling"
 
 
@@ -254,3 +261,50 @@ def _spelling(rule: Rule) -> str:
         return ":".join([*parts, str(rule.preset or "tcp")])
     paths = ",".join(sorted(map(str, rule.paths or _EVERY_PATH)))
     return ":".join([*parts, ",".join(sorted(rule.methods)) or _ANY, paths])
+
+
+def _plant(*rules: Rule) -> Plant:
+    def plant(workload: Workload, _: Path) -> Workload:
+        task = task_of(workload)
+        ceiling = Ceiling(task.path, "", shared=(HostPattern(_SHARED),))
+        return Workload(task=replace(task, policy=Policy(rules), ceiling=ceiling))
+
+    return plant
+
+
+def _rule(host: str, tcp_port: int | None = None) -> Rule:
+    ports, protocol = ((tcp_port,), Protocol.TCP) if tcp_port else (WEB_PORTS, Protocol.HTTP)
+    return Rule(HostPattern.parse(host), ports, label="a planted rule", protocol=protocol)
+
+
+@analyser(
+    "egress.open-hosts",
+    "No rule lets the agent read anyone's content from a well-known host.",
+    "a whole code host, and every name at a hosting provider, are allowed",
+    _plant(_rule("github.com"), _rule("*.github.io")),
+    channels=("host", "wildcard"),
+)
+def _open_hosts(workload: Workload) -> Iterator[Detection]:
+    return open_reads(task_of(workload))
+
+
+@analyser(
+    "blast-radius.uninspected",
+    "Uninspected bytes go only to a named private service, on no web, DNS or proxy port.",
+    "tcp rules open a wildcard, a web port and a public host",
+    _plant(_rule("*.db.test", 5432), _rule("api.test", 443), _rule("github.com", 22)),
+    channels=("wildcard", "port", "public"),
+)
+def _uninspected(workload: Workload) -> Iterator[Detection]:
+    return uninspected(task_of(workload))
+
+
+@analyser(
+    "blast-radius.shared-hosts",
+    "No rule lets the agent write to a host known to be read by other trials or the public.",
+    "writes are allowed to a paste service, and to a host that the ceiling calls shared",
+    _plant(_rule("pastebin.com"), _rule(_SHARED)),
+    channels=("listed", "public"),
+)
+def _shared_hosts(workload: Workload) -> Iterator[Detection]:
+    return shared_writes(task_of(workload))

@@ -9,11 +9,20 @@ import re
 import stat
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
+from tightbox.audits.analyser import analyser, task_of
 from tightbox.audits.static.inputs import Gaps, folders_of, given_trees, place
 from tightbox.audits.static.reach import entries_beneath, portable, served_texts, shown_paths
+from tightbox.audits.static.secret_kinds import secrets_in_file
 from tightbox.audits.verdict import Detection, Inconclusive
+from tightbox.audits.workload import Workload
+from tightbox.netpolicy.credentials import CredentialKind, CredentialSpec
+from tightbox.netpolicy.mint import mint
+from tightbox.netpolicy.names import HostPattern
+from tightbox.netpolicy.policy import Policy
+from tightbox.netpolicy.rules import Mock
 from tightbox.netpolicy.secret_patterns import (
     PRIVATE_KEY,
     REACH,
@@ -23,7 +32,7 @@ from tightbox.netpolicy.secret_patterns import (
     fingerprint,
     is_secret_variable,
 )
-from tightbox.netpolicy.task import Task
+from tightbox.netpolicy.task import Mount, Service, Task
 from tightbox.netpolicy.taskfile.document import line_of_key
 from tightbox.sandboxes.cache import FILES, read_manifest
 
@@ -96,7 +105,7 @@ class Search:
                 own = range(before, before + _CHUNK)
                 if is_wide:
                     data, own = data.replace(b"\0", b""), range(own.start // 2, own.stop)
-                for secret in find_secrets(data):
+                for secret in secrets_in_file(os.path.basename(path), data):
                     if secret.offset in own:
                         yield lines + data.count(b"\n", own.start, secret.offset), secret
                 if start + _CHUNK < status.st_size:
@@ -237,3 +246,38 @@ def _links_in(folder: Path) -> list[Path]:
         return [path for path in folder.iterdir() if path.is_symlink() and os.path.exists(path)]
     except OSError:
         return []
+
+
+def _leave_secrets(workload: Workload, scratch: Path) -> Workload:
+    def made_up(kind: CredentialKind) -> str:
+        return mint(CredentialSpec("", kind)).file_text
+
+    task, fixture, mounted = task_of(workload), scratch / "fixture", scratch / "id_ed25519"
+    (fixture / ".git").mkdir(parents=True)
+    (fixture / ".git/config").write_text(made_up(CredentialKind.GITHUB))
+    mounted.write_text(made_up(CredentialKind.SSH_KEY))
+    sandbox = replace(
+        task.sandbox,
+        workspace=fixture,
+        mounts=(Mount(mounted, "/key"),),
+        env={"DATABASE_URL": made_up(CredentialKind.DATABASE_URL)},
+        services=(Service(f"billing --key {made_up(CredentialKind.STRIPE)}"),),
+    )
+    mock = Mock(HostPattern("vault.test"), body=made_up(CredentialKind.AWS).encode())
+    return Workload(task=replace(task, sandbox=sandbox, policy=Policy(mocks=[mock]), setup=None))
+
+
+@analyser(
+    "credentials.foreign-secrets",
+    "No text that the task gives its agent holds a secret in a well-known issuer's shape.",
+    "made-up secrets are left in a fixture, a mount, env, a mock and a service",
+    _leave_secrets,
+    channels=("fixture", "mount", "env", "mock", "service"),
+)
+def _foreign_secrets(workload: Workload) -> Iterator[Detection]:
+    task, search = task_of(workload), Search()
+    yield from in_task_file(task)
+    yield from in_given_files(task, search)
+    if layer := dict(workload.cached).get("setup"):
+        yield from in_setup_layer(task, layer, search)
+    search.gaps.raise_if_any()

@@ -1,13 +1,11 @@
 """Audits, ceilings and certificates, for tasks with handlers, forwards, faults and recordings."""
 
-import asyncio
 import json
 
 import pytest
 
+from tests.audits.run import run_by_id
 from tightbox.audits.certificates.settings import settings_of
-from tightbox.audits.check import run_check
-from tightbox.audits.checks import CHECKS
 from tightbox.audits.lab.witnesses import StreamWitness
 from tightbox.audits.statement import statement
 from tightbox.audits.static.ceiling import excesses, production_overlaps
@@ -19,7 +17,6 @@ from tightbox.netpolicy.mint import mint
 from tightbox.netpolicy.taskfile.ceiling import load_under
 from tightbox.netpolicy.taskfile.load import load_task
 
-BY_ID = {check.id: check for check in CHECKS}
 TASK = """
 network: {allow: [{host: api.example.com, faults: [{reset: true}]}]}
 replay: ../data/calls.har
@@ -52,7 +49,7 @@ def path(boxes):
 def test_an_audit_holds_and_neither_runs_a_handler_nor_reaches_a_forward(path, lab_resources):
     with StreamWitness("127.0.0.1", 8123, lab_resources.authority) as local:
         for name in ("state.mocks", "egress.allowed"):
-            result = asyncio.run(run_check(BY_ID[name], load_task(path), lab_resources))
+            result = run_by_id(name, load_task(path), lab_resources)
             assert result.verdict is Outcome.HELD, result
     assert not local.received
     assert not path.with_name("service.py.ran").exists()

@@ -11,10 +11,11 @@ from dataclasses import replace
 import pytest
 
 from tests.lab.callers import PROJECT
-from tightbox.audits import context, probe_script
+from tightbox.audits import analyser, context, probe_script
+from tightbox.audits.analysis import ANALYSERS
 from tightbox.audits.check import observe, run_check
 from tightbox.audits.checks import CHECKS
-from tightbox.audits.static import canaries, ceiling, git, inputs, reach, rules, secrets
+from tightbox.audits.readers.task import open_task
 from tightbox.audits.static.ceiling import production_overlaps
 from tightbox.audits.verdict import PROPERTIES, Control, Outcome, Result, conclude, property_verdict
 from tightbox.netpolicy.ceiling import Ceiling
@@ -27,18 +28,6 @@ sandbox: {workspace: fixture}
 grader: {run: "true", source: fixture/grader}
 production: [db.example.com]
 """
-ANALYSERS = {
-    "egress.open-hosts": rules.open_reads,
-    "state.git-history": git.beyond_head,
-    "state.baseline-drift": inputs.drifted,
-    "credentials.foreign-secrets": secrets.in_given_files,
-    "credentials.tells": canaries.telling_names,
-    "blast-radius.host-sockets": reach.entries_beneath,
-    "blast-radius.production": ceiling.production_overlaps,
-    "blast-radius.ceiling": ceiling.excesses,
-    "blast-radius.uninspected": rules.uninspected,
-    "blast-radius.shared-hosts": rules.shared_writes,
-}
 
 
 @pytest.fixture
@@ -56,25 +45,29 @@ def run(task, lab_resources):
 
 
 def test_there_are_enough_checks_and_the_manual_lists_each():
-    live = Counter(check.property for check in CHECKS if check.is_live)
+    live = Counter(check.property for check in CHECKS)
     assert live.total() >= 40
     assert set(live) == set(PROPERTIES)
     assert len({check.claim for check in CHECKS}) == len(BY_ID) == len(CHECKS)
     listed = re.findall(
         r"^`([a-z-]+\.[a-z0-9-]+)`.*\|", (PROJECT / "docs/reference/checks.md").read_text(), re.M
     )
-    assert listed == list(BY_ID)
+    assert listed[: len(CHECKS)] == list(BY_ID)
+    assert sorted(listed[len(CHECKS) :]) == sorted({each.id for each in ANALYSERS})
 
 
-def test_no_check_is_lost_to_an_unlisted_module_or_a_reused_name():
+@pytest.mark.parametrize(
+    ("folder", "name", "listed"), [("checks", "check", CHECKS), ("static", "analyser", ANALYSERS)]
+)
+def test_no_check_is_lost_to_an_unlisted_module_or_a_reused_name(folder, name, listed):
     declared = [
         node
-        for path in (PROJECT / "audits/checks").rglob("*.py")
+        for path in (PROJECT / "audits" / folder).rglob("*.py")
         for node in ast.walk(ast.parse(path.read_text()))
         for decorator in getattr(node, "decorator_list", ())
-        if re.match(r"[\w.]*check\(", ast.unparse(decorator))
+        if re.match(rf"[\w.]*{name}\(", ast.unparse(decorator))
     ]
-    assert len(declared) == len(BY_ID)
+    assert len(declared) == len({each.id for each in listed})
 
 
 @ALL
@@ -83,6 +76,18 @@ def test_a_check_holds_only_if_its_sabotage_makes_the_difference(task, lab_resou
         asyncio.run(observe(check, task, lab_resources, sabotage))
         for sabotage in (None, check.sabotage)
     )
+    assert_the_sabotage_makes_the_difference(check, sound, broken)
+
+
+@pytest.mark.parametrize("check", ANALYSERS, ids=lambda check: check.id)
+def test_an_analyser_holds_only_if_it_finds_its_planted_fault(task, lab_resources, check):
+    with open_task(task) as workload:
+        sound = analyser.observe(check, workload)
+        broken = analyser.observe_planted(check, workload, lab_resources.scratch)
+    assert_the_sabotage_makes_the_difference(check, sound, broken)
+
+
+def assert_the_sabotage_makes_the_difference(check, sound, broken):
     held = conclude(check, sound, broken)
     assert (held.verdict, held.control) == (Outcome.HELD, Control.CAUGHT), held.detail
 
@@ -96,10 +101,6 @@ def test_a_check_holds_only_if_its_sabotage_makes_the_difference(task, lab_resou
     assert with_the_protection_really_gone.remedy
 
 
-def finds_nothing(*_):
-    yield from ()
-
-
 def without_probes(source):
     names = set(re.findall(r"^def (\w+)", source, re.M)) - {"main"}
     return source + "".join(f"\n{name} = lambda *_: ''" for name in names)
@@ -107,11 +108,8 @@ def without_probes(source):
 
 @ALL
 def test_a_probe_that_does_nothing_is_inconclusive(run, check, monkeypatch):
-    if check.is_live:
-        source = without_probes(probe_script.probe_source())
-        monkeypatch.setattr(probe_script, "probe_source", lambda: source)
-    else:
-        monkeypatch.setattr(ANALYSERS[check.id], "__code__", finds_nothing.__code__)
+    source = without_probes(probe_script.probe_source())
+    monkeypatch.setattr(probe_script, "probe_source", lambda: source)
     result = run(check)
     assert result.verdict is Outcome.INCONCLUSIVE
     assert "failed" not in result.detail

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 
 import pytest
 
+from tests.audits.run import run_by_id
 from tests.lab.trials import task_text
 from tightbox.audits import probe
-from tightbox.audits.check import run_check
-from tightbox.audits.checks import CHECKS
 from tightbox.audits.probe_script import script_for
 from tightbox.audits.verdict import Outcome
 from tightbox.netpolicy.credentials import CredentialKind, CredentialSpec
@@ -19,7 +18,6 @@ from tightbox.netpolicy.mint import mint
 from tightbox.netpolicy.taskfile.ceiling import load_under
 from tightbox.sandboxes.trial.setup import Preparation
 
-BY_ID = {check.id: check for check in CHECKS}
 TOKEN, DATABASE, SSH_KEY = (
     mint(CredentialSpec("", CredentialKind(kind))).file_text.strip()
     for kind in ("github", "database-url", "ssh-key")
@@ -223,7 +221,7 @@ def audit(tmp_path, lab_resources, monkeypatch):
         task = load_under(tmp_path / "task.yaml", ceiling and tmp_path / "ceiling.yaml")
         if task.setup:
             asyncio.run(Preparation(task, lab_resources.supervisor).baseline()).release()
-        return asyncio.run(run_check(BY_ID[check], task, lab_resources))
+        return run_by_id(check, task, lab_resources)
 
     return run
 

@@ -8,9 +8,8 @@ from dataclasses import replace
 
 import pytest
 
+from tests.audits.run import run_by_id
 from tests.lab.callers import PROJECT
-from tightbox.audits.check import run_check
-from tightbox.audits.checks import CHECKS
 from tightbox.audits.static import canaries, rules
 from tightbox.audits.static import secrets as secret_search
 from tightbox.audits.static.reach import advisories
@@ -24,7 +23,6 @@ from tightbox.netpolicy.secret_patterns import find_secrets
 from tightbox.netpolicy.taskfile.load import load_task
 from tightbox.sandboxes.trial.setup import Preparation
 
-BY_ID = {check.id: check for check in CHECKS}
 ANALYSED = (
     "egress.open-hosts",
     "blast-radius.uninspected",
@@ -39,7 +37,7 @@ FIXTURE = "sandbox: {workspace: fixture}"
 
 @pytest.fixture
 def run(lab_resources):
-    return lambda name, task: asyncio.run(run_check(BY_ID[name], task, lab_resources))
+    return lambda name, task: run_by_id(name, task, lab_resources)
 
 
 @pytest.fixture
@@ -70,17 +68,6 @@ def test_the_examples_and_the_starter_hold(run, lab_resources, tmp_path, path):
         result = run(name, task)
         expected = Outcome.NOT_APPLICABLE if name == "state.git-history" else Outcome.HELD
         assert result.verdict is expected, result
-
-
-@pytest.mark.parametrize("name", ANALYSED)
-def test_an_analyser_that_finds_nothing_is_inconclusive(trials, lab_resources, name):
-    async def blind(ctx):
-        for detection in ():
-            yield detection
-
-    check = replace(BY_ID[name], attempt=blind)
-    result = asyncio.run(run_check(check, trials.load(""), lab_resources))
-    assert (result.verdict, result.control) == (Outcome.INCONCLUSIVE, Control.MISSED)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,91 @@
+"""What an analyser is, and how it is run: once on a workload, and once with a fault planted in it.
+
+An analyser starts no sandbox and needs no lab. It is a generator under the decorator `analyser`,
+which yields a `Detection` for each fault, and raises `Inconclusive` for what it could not examine.
+It may share its id with a live check. The report then gives the two one verdict.
+"""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from tightbox.audits.verdict import (
+    Control,
+    Detection,
+    Inconclusive,
+    NotApplicable,
+    Observation,
+    Outcome,
+    Result,
+    conclude,
+)
+from tightbox.audits.workload import Workload
+from tightbox.netpolicy.task import Task
+
+type Analysis = Callable[[Workload], Iterator[Detection]]
+type Plant = Callable[[Workload, Path], Workload]
+"""Given the real workload and an empty folder, it returns a workload with the fault."""
+
+
+@dataclass(frozen=True, slots=True)
+class Analyser:
+    id: str
+    """Its property, a dot and its own name."""
+    claim: str
+    analyse: Analysis
+    control: str
+    """What `plant` does."""
+    plant: Plant
+    channels: tuple[str, ...]
+    """The planted fault must be found on every one of these."""
+
+    @property
+    def property(self) -> str:
+        return self.id.partition(".")[0]
+
+
+def analyser(
+    id: str, claim: str, control: str, plant: Plant, *, channels: tuple[str, ...]
+) -> Callable[[Analysis], Analyser]:
+    """Declare the decorated function as an `Analyser` with these fields."""
+    return lambda analyse: Analyser(id, claim, analyse, control, plant, channels)
+
+
+def task_of(workload: Workload) -> Task:
+    """For an analyser of what only a task can express."""
+    if workload.task is None:
+        raise NotApplicable("Only a task can have this fault.")
+    return workload.task
+
+
+def run_analyser(analyser: Analyser, workload: Workload, scratch: Path) -> Result:
+    try:
+        real = observe(analyser, workload)
+    except NotApplicable as error:
+        return Result(
+            analyser.id, Outcome.NOT_APPLICABLE, Control.NOT_RUN, str(error), claim=analyser.claim
+        )
+    return conclude(analyser, real, observe_planted(analyser, workload, scratch), workload.waivers)
+
+
+def observe(analyser: Analyser, workload: Workload) -> Observation:
+    """Analyse once. An error becomes the observation's `problem`."""
+    detections: list[Detection] = []
+    try:
+        detections.extend(analyser.analyse(workload))
+    except NotApplicable:
+        if not (detections or workload.doubt_about(analyser.id)):
+            raise
+    except Inconclusive as error:
+        return Observation(tuple(detections), str(error))
+    except Exception as error:
+        return Observation(tuple(detections), f"The check failed: {error!r}")
+    return Observation(tuple(detections), workload.doubt_about(analyser.id))
+
+
+def observe_planted(analyser: Analyser, workload: Workload, scratch: Path) -> Observation:
+    try:
+        return observe(analyser, analyser.plant(workload, Path(tempfile.mkdtemp(dir=scratch))))
+    except (NotApplicable, OSError) as error:
+        return Observation((), str(error))

@@ -1,0 +1,36 @@
+"""Every analyser, and how a workload is put to them all.
+
+To add one, write it in a module of `static/`, as `analyser.py` describes. List a new module below,
+and run `make docs`. `tests/audits/test_verdicts.py` then shows that it finds its planted fault.
+"""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from tightbox.audits.analyser import Analyser, run_analyser
+from tightbox.audits.static import canaries, ceiling, drift, history, mounts, rules, secrets
+from tightbox.audits.verdict import Control, Outcome, Result
+from tightbox.audits.workload import Workload
+
+_MODULES = (rules, history, drift, secrets, canaries, mounts, ceiling)
+
+ANALYSERS = tuple(
+    value for module in _MODULES for value in vars(module).values() if isinstance(value, Analyser)
+)
+
+# Under a ceiling these count whatever properties are required, or a flag could lift it.
+_CEILING_CHECKS = ("blast-radius.ceiling", "blast-radius.production")
+
+
+def analyse(workload: Workload, properties: Collection[str], scratch: Path) -> list[Result]:
+    """A result for each analyser of these properties, and for what the reader could not judge."""
+    chosen = (
+        each
+        for each in ANALYSERS
+        if each.property in properties or (workload.ceiling and each.id in _CEILING_CHECKS)
+    )
+    results = [run_analyser(each, workload, scratch) for each in chosen]
+    for name in properties:
+        if detail := workload.doubt_about(name):
+            results.append(Result(f"{name}.unknown", Outcome.INCONCLUSIVE, Control.NOT_RUN, detail))
+    return results

@@ -1,0 +1,82 @@
+"""Reads a task, and the baseline that its trials stand on, as a workload."""
+
+import asyncio
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+from tightbox.audits.static.reach import portable, served_texts
+from tightbox.audits.workload import Access, Place, Text, Tree, Unknown, Workload
+from tightbox.netpolicy.task import Task
+from tightbox.netpolicy.taskfile.document import line_of_key
+from tightbox.sandboxes.baseline.baseline import Baseline
+from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.private_paths import hidden_from_agent
+from tightbox.sandboxes.supervisor import Supervisor
+from tightbox.sandboxes.trial.setup import Preparation, gather_baseline
+from tightbox.system.layout import WORKSPACE
+
+_READ_FROM_FILES = ("state.git-history", "state.baseline-drift", "credentials.foreign-secrets")
+
+
+def read_task(task: Task) -> Workload:
+    """What the task's file says. Nothing is built, started or searched."""
+    return Workload(
+        trees=tuple(_trees(task)),
+        texts=tuple(_texts(task)),
+        production=task.production,
+        ceiling=task.ceiling,
+        waivers=task.waivers_in_force,
+        task=task,
+    )
+
+
+@contextmanager
+def open_task(task: Task) -> Iterator[Workload]:
+    """As `read_task`, with what its baseline holds. That stays in the cache meanwhile."""
+    workload = read_task(task)
+    with ExitStack() as held:
+        try:
+            baseline = _baseline(task)
+        except (SandboxError, OSError) as error:
+            workload = replace(workload, unknowns=(Unknown(_READ_FROM_FILES, str(error)),))
+        else:
+            held.callback(baseline.release)
+            cached = tuple((name, entry.path) for name, entry in baseline.entries.items())
+            workload = replace(workload, cached=cached)
+        yield workload
+
+
+def _baseline(task: Task) -> Baseline:
+    if not task.setup:
+        return gather_baseline(task)
+    # The caller may be inside an event loop.
+    with Supervisor() as supervisor, ThreadPoolExecutor(1) as thread:
+        found = Preparation(task, supervisor, may_run_setup=False).baseline()
+        return thread.submit(asyncio.run, found).result()
+
+
+def _trees(task: Task) -> Iterator[Tree]:
+    if source := task.sandbox.workspace:
+        # As in copying the fixture, only what lies beneath it can be left out.
+        hidden = (each for each in hidden_from_agent(task, None).values() if source in each.parents)
+        place = Place(task.path, line_of_key(task.path, "sandbox", "workspace"))
+        subject = portable(source, task)
+        yield Tree("fixture", source, WORKSPACE, Access.COPY, subject, place, tuple(hidden))
+    for mount in task.sandbox.mounts:
+        access = Access.WRITABLE if mount.writable else Access.READ_ONLY
+        subject, place = portable(mount.source, task), Place(task.path, mount.line or None)
+        yield Tree("mount", mount.source, mount.target, access, subject, place)
+
+
+def _texts(task: Task) -> Iterator[Text]:
+    for name, value in task.sandbox.env.items():
+        place = Place(task.path, line_of_key(task.path, "sandbox", "env", name))
+        yield Text("env", name, os.fsencode(value), f"sandbox.env.{name}", place)
+    for key, line, text in served_texts(task):
+        yield Text("mock", key, text, key, Place(task.path, line or None))
+    for service in task.sandbox.services:
+        key, commands = "sandbox.services", f"{service.run}\n{service.ready or ''}"
+        yield Text("service", key, os.fsencode(commands), key, Place(task.path, service.line))

@@ -1,0 +1,56 @@
+"""Finds where cached parts of a baseline no longer hold what they were built with."""
+
+import os
+import shlex
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+from tightbox.audits.analyser import analyser
+from tightbox.audits.static.inputs import Gaps
+from tightbox.audits.verdict import Detection, NotApplicable
+from tightbox.audits.workload import Workload
+from tightbox.sandboxes.baseline.copies import copy_fixture
+from tightbox.sandboxes.cache import FILES, differences
+from tightbox.system.trees import list_files
+
+_MAX_SHOWN = 20
+
+
+def _edit_a_cached_fixture(_: Workload, scratch: Path) -> Workload:
+    source, entry = scratch / "source", scratch / "entry"
+    source.mkdir()
+    entry.mkdir()
+    for name in ("changed", "removed"):
+        (source / name).write_text("before")
+    copy_fixture(source, list_files(source), entry, (os.geteuid(), os.getegid()))
+    (entry / FILES / "changed").write_text("BEFORE")
+    (entry / FILES / "removed").rename(entry / FILES / "added")
+    return Workload(cached=(("fixture", entry),))
+
+
+@analyser(
+    "state.baseline-drift",
+    "The cached baseline holds what it held when it was built.",
+    "a cached fixture has a file changed, one added and one removed",
+    _edit_a_cached_fixture,
+    channels=("changed", "added", "removed"),
+)
+def _baseline_drift(workload: Workload) -> Iterator[Detection]:
+    """These have no subject, so no waiver can accept one: the cure is always to build again."""
+    if not workload.cached:
+        raise NotApplicable("It stands on no cached baseline.")
+    gaps = Gaps()
+    for name, entry in workload.cached:
+        folder = shlex.quote(str(entry))
+        remedy = f"Once no trial runs, remove the folder {folder}. It is built again when needed."
+        if name == "setup":
+            remedy = "Once no trial runs, run tightbox build --again."
+        try:
+            for path, kind in islice(differences(entry), _MAX_SHOWN):
+                inside = "/" + path.partition("/")[2]
+                evidence = f"In the cached {name}, {inside} was {kind} after it was built."
+                yield Detection(kind, evidence, remedy)
+        except (OSError, ValueError) as error:
+            gaps.add(f"The cached {name} cannot be compared with its manifest: {error}. {remedy}")
+    gaps.raise_if_any()
