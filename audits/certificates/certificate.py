@@ -46,6 +46,8 @@ class Certificate:
     digest: str
     """The SHA-256 of the file."""
     predicate: Mapping[str, Any] = field(repr=False)
+    replaced: Path | None = None
+    """Once issued: where another task's certificate, which was at `path`, is kept."""
 
     @property
     def is_family(self) -> bool:
@@ -148,6 +150,14 @@ def is_certificate(path: Path) -> bool:
         return path.is_file() and looks_like_envelope(read_start(path, MAX_FILE + 1, "certificate"))
     except (EvidenceError, OSError):
         return False
+
+
+def stated_predicate(data: bytes) -> Mapping[str, Any]:
+    """What a file says, whoever signed it. It is empty if the file is damaged."""
+    try:
+        return dict(json.loads(base64.b64decode(json.loads(data)["payload"]))["predicate"])
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return {}
 
 
 def _now() -> datetime:

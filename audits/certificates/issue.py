@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import platform
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime, time, timedelta
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,9 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from tightbox.audits.audit import Report
 from tightbox.audits.certificates import bindings, certificate
 from tightbox.audits.certificates.certificate import Certificate
+from tightbox.audits.certificates.destination import origin_of, put
 from tightbox.audits.verdict import Outcome
 from tightbox.evidence.errors import EvidenceError
-from tightbox.evidence.files import write_atomically
 from tightbox.evidence.redact import Redactor
 from tightbox.netpolicy.scanner.scanner import Scanner
 from tightbox.netpolicy.secret_patterns import secret_values
@@ -66,6 +66,7 @@ class Certification:
         predicate = _predicate_of(report, terms, redactor) | {
             "tier": task.sandbox.tier,
             "image": image,
+            "origin": origin_of(terms.path, task.path),
             "salt": self._salt,
             "bindings": record,
         }
@@ -117,10 +118,12 @@ def _write_signed(subjects: dict[str, str], predicate: dict[str, Any], terms: Te
     if len(data) > certificate.MAX_FILE:
         raise NotCertified("The task has too many rules and mounts for one certificate.")
     try:
-        write_atomically(terms.path, data, mode=0o644)
+        kept = put(terms.path, data, predicate["origin"])
     except OSError as error:
         raise NotCertified(f"{terms.path} cannot be written: {error.strerror}.") from error
-    return certificate.certificate_of(terms.path, data, payload)
+    except EvidenceError as error:
+        raise NotCertified(str(error)) from error
+    return replace(certificate.certificate_of(terms.path, data, payload), replaced=kept)
 
 
 def _subjects(task: Task, record: bindings.Record, family: bool) -> dict[str, str]:
@@ -176,13 +179,14 @@ def _predicate_of(report: Report, terms: Terms, redactor: Redactor) -> dict[str,
     }
 
 
-def certify_external(report: Report, terms: Terms) -> Certificate:
+def certify_external(report: Report, terms: Terms, origin: list[str]) -> Certificate:
     """For a sandbox that is not a task's. `verify` reads the certificate, and no task fits it."""
     _require_held(report)
     external, task = report.external, report.task
     assert external
     predicate = _predicate_of(report, terms, _redactor_for(task)) | {
         "backend": external.kind,
+        "origin": origin,
         "foreign": {**external.details, "kernel": platform.release(), "tightbox": __version__},
     }
     subjects = {external.kind: task.digest}

@@ -23,6 +23,7 @@ from tightbox.audits.audit import Report
 from tightbox.audits.certificates import bindings, certificate
 from tightbox.audits.certificates.bindings import fit
 from tightbox.audits.certificates.certificate import BadCertificate, read_certificate
+from tightbox.audits.certificates.destination import origin_of, withdraw
 from tightbox.audits.certificates.issue import Certification, NotCertified, Terms
 from tightbox.audits.verdict import PROPERTIES, Control, Finding, Outcome, Result
 from tightbox.cli.main import app
@@ -265,6 +266,25 @@ def test_only_a_full_audit_that_held_on_what_stood_still_is_certified(project):
     with pytest.raises(NotCertified, match=r"during the audit.*late was added"):
         certification.issue(report_of(task))
     assert not project.file.exists()
+
+
+def test_another_tasks_certificate_is_neither_withdrawn_nor_lost(project, tmp_path):
+    assert project.certify().replaced is None
+    assert project.certify().replaced is None
+    first, own = project.file.read_bytes(), project.task
+    project.task = shutil.copytree(own.parent, project.root / "two") / own.name
+    assert "left as it is" in withdraw(project.file, origin_of(project.file, project.task))
+    assert project.file.read_bytes() == first
+    assert project.certify().replaced.read_bytes() == first
+
+    moved = shutil.copytree(project.root, tmp_path / "moved")
+    copied = shutil.copy(project.file, tmp_path / "copied.cert")
+    for file, task in (
+        (moved / project.file.name, moved / "two/task.yaml"),
+        (copied, project.task),
+    ):
+        assert "was removed" in withdraw(file, origin_of(file, task))
+        assert not file.exists()
 
 
 def test_it_expires_with_its_first_waiver(project):

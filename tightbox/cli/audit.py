@@ -14,6 +14,7 @@ import typer
 
 from tightbox.audits.audit import Report, audit_task
 from tightbox.audits.certificates.certificate import Certificate, is_certificate
+from tightbox.audits.certificates.destination import origin_of, withdraw
 from tightbox.audits.certificates.issue import (
     DEFAULT_VALIDITY,
     Certification,
@@ -147,8 +148,11 @@ def audit(
         for each in inputs:
             _check_outputs(outputs, each, signing_key)
         terms = _terms_for(outputs, inputs[0], family, signing_key, valid_for)
+        origin = origin_of(terms.path, prefix or inputs[0].path, service) if terms else []
         try:
-            certify: _Certify | None = partial(certify_external, terms=terms) if terms else None
+            certify: _Certify | None = None
+            if terms:
+                certify = partial(certify_external, terms=terms, origin=origin)
             if task:
                 prepare(inputs[0], build, build_baseline)
                 certify = Certification(inputs[0], terms).issue if terms else None
@@ -159,8 +163,8 @@ def audit(
             else:
                 report = audit_prefix(Prefix.parse(prefix or ""), external, required)
         except Exception:
-            if terms:
-                _withdraw(terms.path)
+            if terms and (note := withdraw(terms.path, origin)):
+                say(note)
             raise
 
     document = report.as_dict()
@@ -169,12 +173,16 @@ def audit(
     is_whole = _write_reports(outputs, report)
     if terms and certify:
         try:
-            document["certificate"] = facts = certify(report).as_dict()
+            issued = certify(report)
+            document["certificate"] = facts = issued.as_dict()
+            if issued.replaced:
+                say(f"{certificate} held another task's certificate, kept as {issued.replaced}.")
             say(f"certificate: {certificate}, valid until {facts['expires']}")
         except NotCertified as error:
             document |= {"certificate": None, "not_certified": str(error)}
             say(f"no certificate was written. {error}")
-            _withdraw(terms.path)
+            if note := withdraw(terms.path, origin):
+                say(note)
             is_whole = False
     if as_json:
         print_json(document)
@@ -270,16 +278,6 @@ def _write_reports(outputs: _Outputs, report: Report) -> bool:
             say(f"--{option} {path} was not written: {error.strerror}.")
             is_whole = False
     return is_whole
-
-
-def _withdraw(path: Path) -> None:
-    """Remove an earlier certificate, which would pass for this audit's."""
-    if is_certificate(path):
-        try:
-            path.unlink()
-            say(f"the earlier certificate {path} was removed.")
-        except OSError as error:
-            say(f"{path} is an earlier certificate, and cannot be removed: {error.strerror}.")
 
 
 def _validity(text: str) -> timedelta:
