@@ -5,6 +5,7 @@ The audit of a Compose task is merged from an audit of each of its services.
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from datetime import timedelta
 from typing import Any
 
 from tightbox.audits.analysis import analyse
@@ -24,6 +25,8 @@ from tightbox.audits.verdict import (
 from tightbox.netpolicy.task import Task, parts_of
 
 FORMAT_VERSION = 1
+DEFAULT_MAX_AGE = timedelta(hours=1)
+"""How old the result of a live check may be, and still be reused."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,6 +116,7 @@ def audit_task(
     *,
     required: Collection[str] = PROPERTIES,
     quick: bool = False,
+    max_age: timedelta = DEFAULT_MAX_AGE,
 ) -> Report:
     """Runs the checks of the `required` properties: all, or with `quick` the pre-flight's."""
     if not required or set(required) - set(PROPERTIES):
@@ -120,7 +124,9 @@ def audit_task(
     properties = [name for name in PROPERTIES if name in required]
     if task.compose:
         results = {
-            name: audit_task(part, progress, required=required, quick=quick).results
+            name: audit_task(
+                part, progress, required=required, quick=quick, max_age=max_age
+            ).results
             for name, part in parts_of(task).items()
         }
         return Report(task, merged_results(results), properties, quick)

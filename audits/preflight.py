@@ -5,9 +5,10 @@ import re
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any
 
-from tightbox.audits.audit import FORMAT_VERSION, Report, audit_task
+from tightbox.audits.audit import DEFAULT_MAX_AGE, FORMAT_VERSION, Report, audit_task
 from tightbox.audits.certificates.bindings import baseline_drift, fit
 from tightbox.audits.certificates.certificate import BadCertificate, Certificate, read_certificate
 from tightbox.audits.dispatch import Progress
@@ -64,13 +65,16 @@ def preflight(
     require: str | Collection[str] | None = None,
     workspace: PathText | None = None,
     build: bool = False,
+    max_age: timedelta = DEFAULT_MAX_AGE,
 ) -> Preflight:
     """As `tightbox preflight`. A failed gate is a result. One that cannot start raises."""
     required = required_properties(require)
     if key is not None and certificate is None:
         raise ValueError("key is for checking a certificate. Give one too.")
     loaded = load_under(task, policy, workspace)
-    return run_preflight(loaded, certificate, key, required, lambda: prepare(loaded, build, _build))
+    return run_preflight(
+        loaded, certificate, key, required, lambda: prepare(loaded, build, _build), max_age=max_age
+    )
 
 
 def run_preflight(
@@ -80,11 +84,13 @@ def run_preflight(
     required: Collection[str],
     prepare: Callable[[], object],
     progress: Progress = lambda *_: None,
+    *,
+    max_age: timedelta = DEFAULT_MAX_AGE,
 ) -> Preflight:
     """`path` is the certificate's. `prepare` is not called for a task that has drifted."""
 
     def check(certificate: Certificate | None) -> Preflight:
-        report = audit_task(task, progress, required=required, quick=True)
+        report = audit_task(task, progress, required=required, quick=True, max_age=max_age)
         return Preflight(task, report, certificate)
 
     if path is None:
