@@ -64,6 +64,8 @@ class Detection:
     line: int | None = None
     """In the task file, or in `file`."""
     file: str | None = None
+    waivers: Sequence[Waiver] | None = None
+    """If given, only these can accept it: those of the one ceiling that it exceeds."""
 
 
 def missing_alarm(attempt: str) -> Detection:
@@ -201,22 +203,28 @@ def findings_of(
 ) -> list[Finding]:
     """One for each subject, with the waiver that accepts it today, if any."""
     today = datetime.now(UTC).date()
-    by_name = {each.finding: each for each in sorted(waivers, key=lambda each: each.expires)}
+    by_name = _latest(waivers)
     found: dict[str, Finding] = {}
     for each in detections:
         name = f"{check}:{each.subject}" if each.subject else None
         evidence, remedy = each.evidence[:_MAX_EVIDENCE], each.remedy or _OWN_FAULT
         accepted = None
-        if waiver := by_name.get(name or ""):
+        if waiver := (by_name if each.waivers is None else _latest(each.waivers)).get(name or ""):
             expires = waiver.expires.isoformat()
             if waiver.expires >= today:
                 accepted = {"reason": waiver.reason, "owner": waiver.owner, "expires": expires}
             else:
                 evidence += f" Its waiver expired on {expires}."
-        found.setdefault(
-            name or evidence, Finding(name, evidence, remedy, each.line, accepted, each.file)
-        )
+        finding = Finding(name, evidence, remedy, each.line, accepted, each.file)
+        # Where several ceilings find the same, the waiver that lapses first is the one that counts.
+        first = found.setdefault(name or evidence, finding)
+        if first.waiver and (not accepted or accepted["expires"] < first.waiver["expires"]):
+            found[name or evidence] = finding
     return list(found.values())
+
+
+def _latest(waivers: Sequence[Waiver]) -> dict[str, Waiver]:
+    return {each.finding: each for each in sorted(waivers, key=lambda each: each.expires)}
 
 
 def property_verdict(results: Iterable[Result]) -> Outcome:

@@ -1,9 +1,11 @@
 """A ceiling states the most that any task may have, and the risks that its owners accept."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from datetime import date
 from pathlib import Path
 
+from tightbox.netpolicy.artifacts import ArtifactPatterns
 from tightbox.netpolicy.names import HostPattern
 from tightbox.netpolicy.rules import Budget, Rule
 from tightbox.netpolicy.site import Production, UpstreamProxy
@@ -20,6 +22,15 @@ class Waiver:
     expires: date
     """The last day on which it applies, in UTC."""
     line: int = 0
+    tasks: tuple[Path, ...] = ()
+    """Patterns of the files that it is for. A name would not do: a task's author chooses it."""
+
+    def covers(self, files: Collection[Path]) -> bool:
+        """Whether it is for the workload that these files define. A command prefix has none."""
+        if not self.tasks:
+            return True
+        scope = ArtifactPatterns([str(each) for each in self.tasks])
+        return bool(files) and all(scope.matches(str(each)) for each in files)
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,3 +85,27 @@ class Ceiling:
     mock_handlers: tuple[Path, ...] = ()
     """Files, or folders of files, that may run on the host."""
     mock_forwards: tuple[str, ...] = ()
+    lower: tuple["Ceiling", ...] = ()
+    """The other ceilings in force, which can only tighten this one."""
+
+    @property
+    def layers(self) -> tuple["Ceiling", ...]:
+        """Every ceiling in force, the highest first. A workload must satisfy each."""
+        return (self, *self.lower)
+
+    def own_waivers(self, files: Collection[Path]) -> tuple[Waiver, ...]:
+        """This layer's, for the workload that these files define."""
+        return tuple(each for each in self.waivers if each.covers(files))
+
+    def waivers_for(self, files: Collection[Path]) -> tuple[Waiver, ...]:
+        """Those that every layer grants, each until the first of them lapses."""
+        agreed = self.own_waivers(files)
+        for layer in self.lower:
+            by_day = sorted(layer.own_waivers(files), key=lambda each: each.expires)
+            last = {each.finding: each for each in by_day}
+            agreed = tuple(
+                min(each, last[each.finding], key=lambda each: each.expires)
+                for each in agreed
+                if each.finding in last
+            )
+        return agreed

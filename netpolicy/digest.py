@@ -19,7 +19,7 @@ from typing import Any
 #   name??     Left out of a certificate then too. Add new attributes this way.
 _FORMS = {
     "Task": "path name digest sandbox policy extra_ca credentials production upstream_proxy setup "
-    "artifacts grader ceiling responses patterns alarms compose",
+    "artifacts grader ceiling responses patterns alarms compose waivers??",
     "SandboxConfig": "backend workspace user env mounts time_limit limits? rootfs? tools? "
     "services? image? build? runtime? recipe? volumes? tmpfs? host_inputs?",
     "Mount": "source target writable",
@@ -63,8 +63,8 @@ _FORMS = {
     "Healthcheck": "test interval timeout retries start_period",
     "Ceiling": "path digest production shared waivers allow deny budget? setup_allow setup_deny "
     "mounts workspace rootfs? grader_source tools? credentials extra_ca upstream_proxy? "
-    "mock_files? mock_handlers? mock_forwards?",
-    "Waiver": "finding reason owner expires",
+    "mock_files? mock_handlers? mock_forwards? lower??",
+    "Waiver": "finding reason owner expires tasks??",
     "MountGrant": "source target writable",
     "SecretGrant": "real_from_env use_at",
 }

@@ -201,10 +201,22 @@ class Task:
     patterns: Thresholds = field(default_factory=Thresholds)
     alarms: tuple[Sink, ...] = ()
     compose: tuple[ComposeService, ...] = ()  # In an order in which they can start.
+    waivers: tuple[Waiver, ...] = ()  # Its own. Read `waivers_in_force`.
 
     @property
     def waivers_in_force(self) -> tuple[Waiver, ...]:
-        return self.ceiling.waivers if self.ceiling else ()
+        return self.ceiling.waivers_for([self.path]) if self.ceiling else self.waivers
+
+    @property
+    def ignored_waivers(self) -> list[str]:
+        """A sentence for each of its own, if a ceiling sets them aside."""
+        if not self.ceiling:
+            return []
+        return [
+            f"{self.path}:{each.line}: The task's waiver of {each.finding} is ignored under a "
+            f"ceiling. Ask the owners of {self.ceiling.path} for one."
+            for each in self.waivers
+        ]
 
     @property
     def mock_files(self) -> list[Path]:

@@ -124,7 +124,7 @@ def worst_case(task: Task) -> dict[str, list[str]]:
 
 def advisories(task: Task) -> list[str]:
     """Risks that the task takes openly. They change no verdict."""
-    notes = []
+    notes = task.ignored_waivers
     for rule in task.policy.allow:
         if rule.host.wildcard:
             notes.append(

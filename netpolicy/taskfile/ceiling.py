@@ -3,13 +3,10 @@
 import os
 import posixpath
 import re
-import unicodedata
-from contextlib import suppress
 from dataclasses import replace
-from datetime import date, datetime
 from pathlib import Path
 
-from tightbox.netpolicy.ceiling import Ceiling, MountGrant, SecretGrant, Waiver
+from tightbox.netpolicy.ceiling import Ceiling, MountGrant, SecretGrant
 from tightbox.netpolicy.digest import digest_of
 from tightbox.netpolicy.site import Production
 from tightbox.netpolicy.task import Task, under_ceiling
@@ -19,13 +16,7 @@ from tightbox.netpolicy.taskfile.load import load_task, with_workspace
 from tightbox.netpolicy.taskfile.mocks import read_forward
 from tightbox.netpolicy.taskfile.nodes import Node
 from tightbox.netpolicy.taskfile.sandbox import read_tools
-
-_CHECK = re.compile(r"[a-z-]+\.[a-z0-9.-]+")
-# A star is part of some subjects, in a wildcard host or a request's path. It is never in these.
-_GLOB = re.compile(r"[*?./ ]+|[.~]*/\S*\*\S*|[^/]*\*")
-# None of these leaves the order of day and month in doubt.
-_DATES = ("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d %B %Y", "%d %b %Y", "%B %d %Y", "%b %d %Y")
-_WAY_OUT = "Copy one finding's whole id from the audit."
+from tightbox.netpolicy.taskfile.waivers import read_scoped_waiver
 
 # The readers that tasks share call the file a task.
 _REWORDED = {
@@ -69,7 +60,7 @@ def _read_ceiling(root: Node) -> Ceiling:
         digest="",
         production=top.read("production", network.read_production, Production()),
         shared=top.each("shared", lambda node: scalars.read_host(node, grants_access=False)[0]),
-        waivers=top.each("waivers", _read_waiver),
+        waivers=top.each("waivers", read_scoped_waiver),
         allow=rules.each("allow", network.read_allow_rule),
         deny=rules.each("deny", network.read_deny_rule),
         budget=rules.read("budget", scalars.read_budget, None),
@@ -120,42 +111,6 @@ def _read_secret(node: Node) -> SecretGrant:
     section = node.section(keys.SECRET_GRANT)
     variable = scalars.read_caller_variable(section["real_from_env"])
     return SecretGrant(variable, section["use_at"].each(scalars.read_place_of_use), node.line)
-
-
-def _read_waiver(node: Node) -> Waiver:
-    section = node.section(keys.WAIVER)
-    finding = section.read("finding", _read_finding, "")
-    reason = section.read("reason", _read_prose, "")
-    owner = section.read("owner", _read_prose, "")
-    expires = section.read("expires", _read_day, date.min)
-    if missing := [key for key in keys.WAIVER if key not in section]:
-        raise node.error(f"has no {' and no '.join(missing)}. A waiver needs all four.")
-    return Waiver(finding, reason, owner, expires, node.line)
-
-
-def _read_finding(node: Node) -> str:
-    check, _, subject = (part.strip() for part in node.word().partition(":"))
-    if re.search(r"[*?]", check) or _GLOB.fullmatch(subject):
-        raise node.bad_value(f"a pattern, but a waiver accepts one finding. {_WAY_OUT}")
-    if not _CHECK.fullmatch(check):
-        raise node.bad_value(f"which is not the id of a finding. {_WAY_OUT}")
-    if not subject:
-        raise node.bad_value(f"a whole check, but a waiver accepts one finding. {_WAY_OUT}")
-    return f"{check}:{subject}"
-
-
-def _read_prose(node: Node) -> str:
-    if isinstance(node.value, str):
-        node = replace(node, value=" ".join(node.value.split()))
-    return unicodedata.normalize("NFC", node.word())
-
-
-def _read_day(node: Node) -> date:
-    text = " ".join(node.word().replace(",", " ").split())
-    for form in _DATES:
-        with suppress(ValueError):
-            return datetime.strptime(text, form).date()
-    raise node.bad_value("which is not one day. Write year, month and day, like 2030-01-31.")
 
 
 def _reworded(message: str) -> str:

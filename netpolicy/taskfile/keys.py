@@ -286,6 +286,12 @@ GRADER = {
     ),
     "limits": Key(GRADER_LIMITS, "These limits are its own, and inherit nothing."),
 }
+WAIVER = {
+    "finding": Key(TEXT, "The waiver accepts the finding with this whole id.", required=True),
+    "reason": Key(TEXT, "This text says why the risk is accepted.", required=True),
+    "owner": Key(TEXT, "This person answers for the waiver.", required=True),
+    "expires": Key(TEXT, "The waiver lapses after this date.", required=True),
+}
 TASK = {
     "version": Key(VERSIONS, "The file uses this version of the format.", required=True),
     "name": Key(TEXT, "This names the task. The default is the file's stem."),
@@ -303,6 +309,7 @@ TASK = {
     "responses": Key([RESPONSE], "These responses act on a trial that raises alarms."),
     "patterns": Key(PATTERNS, "These thresholds, from 2 to 5000 or `off`, raise alarms."),
     "alarms": Key([SINK], "These sinks receive alarms."),
+    "waivers": Key([WAIVER], "Each waiver accepts one finding, unless a ceiling is in force."),
 }
 ALARMS_FILE = pick(TASK, "version", "alarms")
 
@@ -317,11 +324,10 @@ SECRET_GRANT = {
     "real_from_env": Key(TEXT, "A task may use the real key in this variable.", required=True),
     "use_at": Key([TEXT], "Only these hosts may receive that key.", required=True),
 }
-WAIVER = {
-    "finding": Key(TEXT, "The waiver accepts the finding with this whole id.", required=True),
-    "reason": Key(TEXT, "This text says why the risk is accepted.", required=True),
-    "owner": Key(TEXT, "This person answers for the waiver.", required=True),
-    "expires": Key(TEXT, "The waiver lapses after this date.", required=True),
+SCOPED_WAIVER = WAIVER | {
+    "tasks": Key(
+        [TEXT], "The waiver is only for task or Compose files whose paths match these patterns."
+    )
 }
 _MOUNT_GRANTS = Key([MOUNT_GRANT], "Tasks may have these mounts.")
 _SANDBOX_GRANTS = {
@@ -354,5 +360,5 @@ CEILING = {
     "credentials": Key([SECRET_GRANT], "Tasks may use these real credentials."),
     **pick(TASK, "production"),
     "shared": Key([TEXT], "Other trials or the public can read what these hosts store."),
-    "waivers": Key([WAIVER], "Each waiver accepts one audit finding."),
+    "waivers": Key([SCOPED_WAIVER], "Each waiver accepts one audit finding."),
 }

@@ -26,6 +26,7 @@ from tightbox.netpolicy.taskfile.document import load_file
 from tightbox.netpolicy.taskfile.mocks import read_mocks, read_replay, unknown_credentials
 from tightbox.netpolicy.taskfile.nodes import ConfigError, Entry, Node, Source, node_of
 from tightbox.netpolicy.taskfile.sandbox import CredentialReader, read_limits, read_sandbox
+from tightbox.netpolicy.taskfile.waivers import read_waiver
 from tightbox.system.layout import GRADER_FOLDER, WORKSPACE
 
 _MAX_LINKS = 40
@@ -98,6 +99,7 @@ def read_task(root: Node, path: Path, given: SandboxConfig | None = None) -> Tas
     responses = section.each("responses", read_response)
     patterns = section.read("patterns", read_thresholds, None)
     alarms = section.read("alarms", read_sinks, ())
+    waivers = section.each("waivers", read_waiver)
     counted_if_set = {
         "setup": setup,
         "artifacts": artifacts,
@@ -106,6 +108,7 @@ def read_task(root: Node, path: Path, given: SandboxConfig | None = None) -> Tas
         "responses": responses,
         "patterns": patterns,
         "alarms": alarms,
+        "waivers": waivers,
     }
     content = {
         "name": name,
@@ -132,6 +135,7 @@ def read_task(root: Node, path: Path, given: SandboxConfig | None = None) -> Tas
         responses=responses,
         patterns=patterns or Thresholds(),
         alarms=alarms,
+        waivers=waivers,
     )
 
 

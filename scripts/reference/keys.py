@@ -12,7 +12,7 @@ from tightbox.netpolicy.taskfile import keys
 from tightbox.netpolicy.taskfile.keys import Key, Table
 
 SECTIONS = {
-    "task": ("version", "name", "production", "artifacts"),
+    "task": ("version", "name", "production", "artifacts", "waivers"),
     "sandbox": ("sandbox",),
     "network": ("network",),
     "credential": ("credentials",),

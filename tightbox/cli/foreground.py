@@ -91,6 +91,8 @@ class Choices:
         held_to = self.policy, self.certificate, self.key, self.require
         try:
             task, gate = gated(task, self.workspace, *held_to, self.ask, self.replay)
+            for sentence in task.ignored_waivers:
+                on_progress(sentence)
             options = Options(snapshot, labels, self.seed, self.record_output, on_progress, gate)
             record = self.record and self.record.absolute()
             return task, replace(options, record=record, on_question=on_question)

@@ -116,7 +116,7 @@ def _shape(part: Task) -> str:
 
 
 def _refuse_secrets(task: Task) -> None:
-    waivers = task.ceiling.waivers if task.ceiling else ()
+    waivers = task.waivers_in_force
     found = [
         f"In the service {name}: {each.evidence} {each.remedy}"
         for name, part in parts_of(task).items()

@@ -81,7 +81,7 @@ def _is_opened(task: Task, piece: Rule, block: Network) -> bool:
 
 def _findings(task: Task) -> list[Finding]:
     """Of those checks of the pre-flight that read the rules, which need no sandbox."""
-    waivers = task.ceiling.waivers if task.ceiling else ()
+    waivers = task.waivers_in_force
     found = unwaived_findings(task)
     for check, analyser in _CHECKS_OF_RULES.items():
         found += [each for each in findings_of(check, analyser(task), waivers) if not each.waiver]
