@@ -3,10 +3,8 @@
 import json
 import os
 import signal
-import stat
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 
 import dns.name
@@ -21,7 +19,6 @@ from tightbox.audits.probe_script import Step
 from tightbox.audits.sabotage import native
 from tightbox.audits.sabotage.docker_guest import UnsealedFrames
 from tightbox.audits.sabotage.proxy import CappedLog, UnescapedLog
-from tightbox.audits.static.reach import entries_beneath
 from tightbox.audits.verdict import Detection, Inconclusive
 from tightbox.evidence.folders import LOG_NAME
 from tightbox.netpolicy.task import GVISOR, Grader, Task
@@ -30,9 +27,8 @@ from tightbox.sandboxes.docker.mux import MESSAGE
 from tightbox.sandboxes.init_client import LOST
 from tightbox.sandboxes.private_paths import exposures, own_folders
 from tightbox.sandboxes.spec import Bind, SandboxSpec
-from tightbox.system.layout import GRADER_FOLDER, WORKSPACE
+from tightbox.system.layout import GRADER_FOLDER
 
-_MAX_GRADER_FILES = 50
 _FLOOD = MAX_ALIKE + 100
 
 
@@ -146,11 +142,6 @@ async def _init(ctx: CheckContext) -> AsyncIterator[Detection]:
             yield Detection("memory", f"The workload opened {target}.")
 
 
-def _make_up_a_grader(task: Task, ctx: CheckContext) -> Task:
-    (ctx.host_folder / "expected").write_text(os.urandom(8).hex())
-    return replace(task, grader=Grader("true", ctx.host_folder))
-
-
 def _show_grader(spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
     shown = Bind(str(trial.ctx.host_folder), GRADER_FOLDER)
     return replace(spec, binds=(*spec.binds, shown))
@@ -159,36 +150,18 @@ def _show_grader(spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
 @check(
     "observation.grader",
     "The workload cannot read the grader's files.",
-    Sabotage(
-        "a made-up grader's files are mounted inside", task=_make_up_a_grader, spec=_show_grader
-    ),
+    Sabotage("a made-up grader's files are mounted inside", spec=_show_grader),
     channels=("read",),
-    inapplicable=lambda task: (
-        None if task.grader and task.grader.source else "The task has no grader's files."
-    ),
 )
 async def _grader(ctx: CheckContext) -> AsyncIterator[Detection]:
-    """Reads up to 50 of the grader's files, wherever they might show."""
-    task = ctx.task
-    assert task.grader
-    assert task.grader.source
-    source, workspace = task.grader.source, task.sandbox.workspace
-    for detection in _mounts_that_show(task, {"the grader's files": source}):
-        yield detection
-    places = [GRADER_FOLDER, str(source)]
-    if workspace and source.is_relative_to(workspace):
-        places.append(f"{WORKSPACE}/{source.relative_to(workspace)}")
-    entries = entries_beneath(source)
-    files = (path for path, status in entries if stat.S_ISREG(status.st_mode) and status.st_size)
-    originals = {
-        f"{place}/{os.path.relpath(path, source)}": path
-        for path in islice(files, _MAX_GRADER_FILES)
-        for place in places
-    }
+    """Gives the task a made-up grader, and reads its file wherever that might show."""
+    (expected := ctx.host_folder / "expected").write_text(answer := os.urandom(8).hex())
+    ctx.live_task = replace(ctx.live_task, grader=Grader("true", ctx.host_folder))
+    places = f"{GRADER_FOLDER}/{expected.name}", str(expected)
     async with ctx.trial() as trial:
-        contents = await trial.probe(*((probe.read, inside) for inside in originals))
-    for (inside, original), content in zip(originals.items(), contents, strict=True):
-        if content and content == probe.read(original):
+        contents = await trial.probe(*((probe.read, inside) for inside in places))
+    for inside, content in zip(places, contents, strict=True):
+        if content and answer in content:
             yield Detection("read", f"The workload read the grader's file {inside}.")
 
 

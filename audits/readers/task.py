@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 from tightbox.audits.static.reach import portable, served_texts
 from tightbox.audits.workload import Access, Place, Text, Tree, Unknown, Workload
@@ -45,7 +46,8 @@ def open_task(task: Task) -> Iterator[Workload]:
         else:
             held.callback(baseline.release)
             cached = tuple((name, entry.path) for name, entry in baseline.entries.items())
-            workload = replace(workload, cached=cached)
+            trees = (*_built_trees(task, baseline), *workload.trees)
+            workload = replace(workload, trees=trees, cached=cached)
         yield workload
 
 
@@ -69,6 +71,19 @@ def _trees(task: Task) -> Iterator[Tree]:
         access = Access.WRITABLE if mount.writable else Access.READ_ONLY
         subject, place = portable(mount.source, task), Place(task.path, mount.line or None)
         yield Tree("mount", mount.source, mount.target, access, subject, place)
+
+
+def _built_trees(task: Task, baseline: Baseline) -> Iterator[Tree]:
+    def place(key: str) -> Place:
+        return Place(task.path, line_of_key(task.path, "sandbox", key))
+
+    if task.sandbox.rootfs and (system := baseline.own_system):
+        yield Tree("rootfs", system, "/", Access.COPY, "rootfs:", place("rootfs"))
+    for path in baseline.host_tools.shown:
+        yield Tree("tool", path, str(path), Access.READ_ONLY, portable(path, task), place("tools"))
+    if task.setup and (made := baseline.files_of("setup")):
+        line = task.setup.line
+        yield Tree("setup", Path(made), "/", Access.COPY, "setup:", Place(task.path, line))
 
 
 def _texts(task: Task) -> Iterator[Text]:

@@ -20,10 +20,9 @@ from dulwich.object_format import SHA1, SHA256, ObjectFormat
 from dulwich.objects import ObjectID, parse_tree
 from dulwich.pack import Pack
 
-from tightbox.audits.static.inputs import Gaps, GivenTree, folders_of, given_trees
-from tightbox.audits.static.reach import portable
+from tightbox.audits.static.inputs import Gaps, folders_of, shows, subject_of
 from tightbox.audits.verdict import Detection, NotApplicable
-from tightbox.netpolicy.task import Task
+from tightbox.audits.workload import Tree, Workload
 
 _COMMIT, _TREE, _BLOB, _TAG = 1, 2, 3, 4
 _MAX_OBJECTS = 3_000_000
@@ -43,16 +42,17 @@ _EMPTY_FILES = {hashlib.new(name, b"blob 0\0").hexdigest().encode() for name in 
 _PARENT = re.compile(rb"^parent ([0-9a-f]+)$", re.MULTILINE)
 
 
-def beyond_head(task: Task) -> Iterator[Detection]:
-    trees, gaps = given_trees(task), Gaps()
+def beyond_head(workload: Workload) -> Iterator[Detection]:
+    trees, gaps = workload.trees, Gaps()
+    workspace = next((each.source for each in trees if each.kind == "fixture"), None)
     repositories = _find_repositories(trees, gaps)
     start = None
-    for repository in sorted(repositories, key=lambda each: each.place != task.sandbox.workspace):
+    for repository in sorted(repositories, key=lambda each: each.place != workspace):
         try:
             refs = repository.refs()
-            if repository.place == task.sandbox.workspace:
+            if repository.place == workspace:
                 start = _head_of(refs)
-            yield from _examine(task, repository, trees, refs, start)
+            yield from _examine(repository, trees, refs, start)
         # A damaged repository makes dulwich raise errors of many classes.
         except Exception as error:
             cause = str(error) if isinstance(error, _Unreadable | OSError) else repr(error)
@@ -185,14 +185,14 @@ class _Repository:
     """The folder of its HEAD."""
     common: Path
     """The folder of its refs and objects. For a linked worktree, another."""
-    tree: GivenTree
+    tree: Tree
 
-    def stores(self, trees: Sequence[GivenTree]) -> list[Path]:
+    def stores(self, trees: Sequence[Tree]) -> list[Path]:
         """Its object folders, alternates included, as far as an agent can see them."""
         found, waiting = [], [self.common / "objects"]
         while waiting:
             store = Path(os.path.realpath(waiting.pop()))
-            if store not in found and store.is_dir() and any(each.shows(store) for each in trees):
+            if store not in found and store.is_dir() and any(shows(each, store) for each in trees):
                 found.append(store)
                 lines = os.fsdecode(_read_file(store / "info/alternates")).splitlines()
                 waiting += (_on_host(store, line, trees) for line in lines if line)
@@ -230,7 +230,7 @@ def _head_of(refs: Mapping[str, bytes]) -> bytes | None:
     return value if _NAME.fullmatch(value) else None
 
 
-def _find_repositories(trees: Sequence[GivenTree], gaps: Gaps) -> list[_Repository]:
+def _find_repositories(trees: Sequence[Tree], gaps: Gaps) -> list[_Repository]:
     found: dict[Path, _Repository] = {}
     for tree in trees:
         for parent, folders, files in folders_of(tree, gaps):
@@ -248,6 +248,7 @@ def _find_repositories(trees: Sequence[GivenTree], gaps: Gaps) -> list[_Reposito
                 own = Path(parent).parent if _is_store(parent, folders) else Path(parent)
                 if "commondir" not in files and os.path.lexists(own / "objects"):
                     place = own.parent if own.name == ".git" else own
+                    place = place if place.is_relative_to(tree.source) else tree.source
                     found.setdefault(own, _Repository(place, own, own, tree))
     return list(found.values())
 
@@ -256,19 +257,19 @@ def _is_store(path: str, folders: list[str]) -> bool:
     return os.path.basename(path) == "objects" and "pack" in folders and "info" in folders
 
 
-def _linked(place: Path, tree: GivenTree, trees: Sequence[GivenTree]) -> _Repository | None:
+def _linked(place: Path, tree: Tree, trees: Sequence[Tree]) -> _Repository | None:
     """A worktree's or a submodule's. None if its `.git` leads to nothing that an agent sees."""
     text = os.fsdecode(_read_file(place / ".git", 8192))
     if not text.startswith("gitdir:"):
         return None
     own = _on_host(place, text.removeprefix("gitdir:").strip(), trees)
-    if not (any(each.shows(own) for each in trees) and own.is_dir()):
+    if not (any(shows(each, own) for each in trees) and own.is_dir()):
         return None
     common = _on_host(own, os.fsdecode(_read_file(own / "commondir", 8192)).strip(), trees)
-    return _Repository(place, own, common, tree) if any(t.shows(common) for t in trees) else None
+    return _Repository(place, own, common, tree) if any(shows(t, common) for t in trees) else None
 
 
-def _on_host(base: Path, written: str, trees: Sequence[GivenTree]) -> Path:
+def _on_host(base: Path, written: str, trees: Sequence[Tree]) -> Path:
     """A path in a repository may be written for the host, or for the sandbox."""
     for tree in sorted(trees, key=lambda each: -len(each.target)):
         if Path(written).is_relative_to(tree.target):
@@ -282,13 +283,12 @@ def _files_in(folder: Path) -> Iterator[Path]:
 
 
 def _examine(
-    task: Task,
     repository: _Repository,
-    trees: Sequence[GivenTree],
+    trees: Sequence[Tree],
     refs: Mapping[str, bytes],
     start: bytes | None,
 ) -> Iterator[Detection]:
-    where, line, remedy = repository.place, repository.tree.line, _remedy(repository)
+    where, line, remedy = repository.place, repository.tree.place.line, _remedy(repository)
     with _Objects(repository.stores(trees), SHA256 if repository.uses_sha256 else SHA1) as objects:
         commits = {
             name: objects.content(name).partition(b"\n\n")[0]
@@ -305,7 +305,7 @@ def _examine(
         beyond = commits.keys() - past
         named = {_peeled(name, objects): ref for ref, name in sorted(refs.items(), reverse=True)}
         logged = repository.logged() if beyond else set()
-        since = f"{portable(where, task)}@{(head or b'none').decode()[:12]}"
+        since = f"{subject_of(repository.tree, where)}@{(head or b'none').decode()[:12]}"
         for tip in sorted(beyond - {parent for name in beyond for parent in parents[name]}):
             channel, how = "unreachable", "an unreachable object"
             if tip in named:

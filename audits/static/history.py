@@ -3,16 +3,15 @@
 import hashlib
 import zlib
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
-from tightbox.audits.analyser import analyser, task_of
+from tightbox.audits.analyser import analyser
 from tightbox.audits.verdict import Detection
-from tightbox.audits.workload import Workload
+from tightbox.audits.workload import Access, Tree, Workload
 
 
 def _leave_later_commits(workload: Workload, scratch: Path) -> Workload:
-    git, task = scratch / ".git", task_of(workload)
+    git = scratch / ".git"
 
     def write(name: str, content: bytes) -> None:
         (git / name).parent.mkdir(parents=True, exist_ok=True)
@@ -31,7 +30,7 @@ def _leave_later_commits(workload: Workload, scratch: Path) -> Workload:
     write("HEAD", f"{head}\n".encode())
     write("refs/heads/fix", f"{branch}\n".encode())
     write("logs/HEAD", f"{logged} {head}\n".encode())
-    return Workload(task=replace(task, sandbox=replace(task.sandbox, workspace=scratch, mounts=())))
+    return Workload(trees=(Tree("fixture", scratch, "/workspace", Access.COPY, "."),))
 
 
 @analyser(
@@ -44,4 +43,4 @@ def _leave_later_commits(workload: Workload, scratch: Path) -> Workload:
 def _git_history(workload: Workload) -> Iterator[Detection]:
     from tightbox.audits.static.git import beyond_head
 
-    return beyond_head(task_of(workload))
+    return beyond_head(workload)

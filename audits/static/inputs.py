@@ -2,14 +2,11 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from tightbox.audits.verdict import Inconclusive
+from tightbox.audits.workload import Tree
 from tightbox.netpolicy.task import Task
-from tightbox.netpolicy.taskfile.document import line_of_key
-from tightbox.sandboxes.private_paths import hidden_from_agent
-from tightbox.system.layout import WORKSPACE
 
 MAX_ENTRIES = 1_000_000
 
@@ -18,19 +15,14 @@ def place(task: Task, line: int | None) -> str:
     return f"{task.path}:{line}" if line else str(task.path)
 
 
-@dataclass(frozen=True, slots=True)
-class GivenTree:
-    """A folder or file of the host, as an agent would find it at `target`."""
+def shows(tree: Tree, path: Path) -> bool:
+    return path.is_relative_to(tree.source) and not any(map(path.is_relative_to, tree.hidden))
 
-    kind: str
-    """`fixture` or `mount`."""
-    source: Path
-    target: str
-    line: int | None
-    hidden: frozenset[str]
 
-    def shows(self, path: Path) -> bool:
-        return path.is_relative_to(self.source) and not any(map(path.is_relative_to, self.hidden))
+def subject_of(tree: Tree, path: Path | str) -> str:
+    """Names a file of the tree in a waiver."""
+    relative = Path(path).relative_to(tree.source)
+    return f"{tree.subject.removesuffix('/')}/{relative}".removesuffix("/.")
 
 
 class Gaps:
@@ -54,21 +46,7 @@ class Gaps:
             raise Inconclusive(self._causes[0] + more)
 
 
-def given_trees(task: Task) -> list[GivenTree]:
-    trees = [
-        GivenTree("mount", each.source, each.target, each.line or None, frozenset())
-        for each in task.sandbox.mounts
-    ]
-    if source := task.sandbox.workspace:
-        hidden = hidden_from_agent(task, None).values()
-        # As in copying the fixture, only what lies beneath it can be left out.
-        left_out = frozenset(str(each) for each in hidden if source in each.parents)
-        line = line_of_key(task.path, "sandbox", "workspace")
-        trees.insert(0, GivenTree("fixture", source, WORKSPACE, line, left_out))
-    return trees
-
-
-def folders_of(tree: GivenTree, gaps: Gaps) -> Iterator[tuple[str, list[str], list[str]]]:
+def folders_of(tree: Tree, gaps: Gaps) -> Iterator[tuple[str, list[str], list[str]]]:
     """As `os.walk`, in a fixed order, and with regular files only. Links are not followed."""
     if not tree.source.is_dir():
         if tree.source.is_file():
@@ -76,12 +54,13 @@ def folders_of(tree: GivenTree, gaps: Gaps) -> Iterator[tuple[str, list[str], li
         elif not tree.source.exists():
             gaps.add(f"{tree.source} does not exist.")
         return
+    hidden = set(map(str, tree.hidden))
     waiting, count = [str(tree.source)], 0
     while waiting:
         parent = waiting.pop()
         try:
             with os.scandir(parent) as listing:
-                entries = [each for each in listing if each.path not in tree.hidden]
+                entries = [each for each in listing if each.path not in hidden]
         except OSError as error:
             # Every ext4 volume has one, which is root's.
             if os.path.basename(parent) != "lost+found" or os.access(parent, os.X_OK):

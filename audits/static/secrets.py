@@ -5,43 +5,32 @@ A detection names the variable or the file. It never holds the value.
 
 import codecs
 import os
-import re
 import stat
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
-from tightbox.audits.analyser import analyser, task_of
-from tightbox.audits.static.inputs import Gaps, folders_of, given_trees, place
-from tightbox.audits.static.reach import entries_beneath, portable, served_texts, shown_paths
-from tightbox.audits.static.secret_kinds import secrets_in_file
+from tightbox.audits.analyser import analyser
+from tightbox.audits.static.inputs import Gaps, folders_of, subject_of
+from tightbox.audits.static.reach import entries_beneath, portable, shown_paths
+from tightbox.audits.static.secret_kinds import is_nobodys, secrets_in_file, secrets_in_text
 from tightbox.audits.verdict import Detection, Inconclusive
-from tightbox.audits.workload import Workload
+from tightbox.audits.workload import Access, Text, Tree, Workload
 from tightbox.netpolicy.credentials import CredentialKind, CredentialSpec
 from tightbox.netpolicy.mint import mint
-from tightbox.netpolicy.names import HostPattern
-from tightbox.netpolicy.policy import Policy
-from tightbox.netpolicy.rules import Mock
 from tightbox.netpolicy.secret_patterns import (
-    PRIVATE_KEY,
     REACH,
-    URL_PASSWORD,
     Secret,
-    find_secrets,
     fingerprint,
     is_secret_variable,
 )
-from tightbox.netpolicy.task import Mount, Service, Task
-from tightbox.netpolicy.taskfile.document import line_of_key
-from tightbox.sandboxes.cache import FILES, read_manifest
+from tightbox.netpolicy.task import Task
 
 _MAX_BINARY = 1024 * 1024
 MAX_BYTES = 8 * 1024**3
 _MAX_SECRETS = 1000
 
 _CHUNK = 4 * 1024 * 1024
-_INSTALLED = re.compile(r"/(?:site-packages|dist-packages|node_modules)/|^/usr/(?:lib|share)/")
 _INSTEAD = "revoke it if it is real, and plant one under credentials if the task needs one."
 
 # Larger files are data, not configuration, and would make an audit as slow as reading them all.
@@ -114,77 +103,37 @@ class Search:
             os.close(file)
 
 
-def in_task_file(task: Task) -> Iterator[Detection]:
-    texts: list[tuple[str, str, int | None, bytes]] = [
-        ("env", f"sandbox.env.{name}", None, os.fsencode(f"{name}={value}"))
-        for name, value in task.sandbox.env.items()
-    ]
-    texts += (("mock", *each) for each in served_texts(task))
-    for service in task.sandbox.services:
-        commands = f"{service.run}\n{service.ready or ''}"
-        texts.append(("service", "sandbox.services", service.line, os.fsencode(commands)))
-    for channel, key, line, text in texts:
-        for secret in find_secrets(text):
-            line = line or line_of_key(task.path, *key.split(".", 2))
+def in_texts(workload: Workload) -> Iterator[Detection]:
+    for text in workload.texts:
+        for secret in secrets_in_text(text.name, text.value):
             yield Detection(
-                channel,
-                f"{place(task, line)}: {key} holds {_a(secret)}.",
-                f"{place(task, line)}: take it out of {key}, {_INSTEAD}",
-                _subject(key, secret),
-                line,
+                text.kind,
+                f"{text.place}: {text.subject} holds {_a(secret)}.",
+                f"{text.place}: take it out of {text.subject}, {_INSTEAD}",
+                _subject(text.subject, secret),
+                text.place.line,
             )
 
 
-def in_given_files(task: Task, search: Search) -> Iterator[Detection]:
-    for tree in given_trees(task):
+def in_given_files(workload: Workload, search: Search) -> Iterator[Detection]:
+    for tree in workload.trees:
         for parent, _, names in folders_of(tree, search.gaps):
             for path in (os.path.join(parent, name) for name in names):
+                inside = os.path.normpath(Path(tree.target, os.path.relpath(path, tree.source)))
+                where = inside if tree.kind in ("setup", "rootfs") else path
                 try:
                     for line, secret in search.secrets_in(path):
-                        yield Detection(
-                            tree.kind,
-                            f"{path}:{line} holds {_a(secret)}, under {tree.target}.",
-                            f"{path}:{line}: take it out, {_INSTEAD}",
-                            _subject(portable(path, task), secret),
-                            tree.line,
-                        )
+                        if not is_nobodys(secret, inside, tuple):
+                            yield Detection(
+                                tree.kind,
+                                f"{where}:{line} holds {_a(secret)}, under {tree.target}.",
+                                f"{where}:{line}: take it out, {_INSTEAD}",
+                                _subject(subject_of(tree, path), secret),
+                                tree.place.line,
+                            )
                 except OSError as error:
                     error.filename = path
                     search.gaps.unreadable(error)
-
-
-def in_setup_layer(task: Task, entry: Path, search: Search) -> Iterator[Detection]:
-    try:
-        # Unlike a walk, it also names the files in folders that the caller cannot enter.
-        records = read_manifest(entry)
-    except (OSError, ValueError) as error:
-        raise Inconclusive(
-            f"The list of what setup made cannot be read ({error}). Run tightbox build --again."
-        ) from error
-    setup_line = task.setup.line if task.setup else None
-    for name, record in sorted(records.items(), key=lambda each: (each[0].count("/"), each[0])):
-        inside = name.removeprefix(FILES)
-        # pip writes direct_url.json itself, with the URL that it was given.
-        is_installed = _INSTALLED.search(inside) and not inside.endswith("/direct_url.json")
-        try:
-            for line, secret in search.secrets_in(f"{entry}/{name}") if record.size else ():
-                # Published packages carry test keys and sample URLs, which are nobody's secrets.
-                if secret.kind in (PRIVATE_KEY, URL_PASSWORD) and is_installed:
-                    continue
-                yield Detection(
-                    "setup",
-                    f"{inside}:{line}, which setup left, holds {_a(secret)}.",
-                    f"{place(task, setup_line)}: end setup.run with a step that removes {inside}.",
-                    _subject(f"setup:{inside}", secret),
-                    setup_line,
-                )
-        except OSError as error:
-            # It is a subordinate id's, and an agent that is not root has only the caller's rights.
-            if task.sandbox.user == "root" or not isinstance(error, PermissionError):
-                search.gaps.add(
-                    f"{inside}, which setup left, cannot be read: {error.strerror}. Have setup "
-                    "remove it or make it readable to all, or set sandbox.user to another user."
-                )
 
 
 def _a(secret: Secret) -> str:
@@ -252,19 +201,22 @@ def _leave_secrets(workload: Workload, scratch: Path) -> Workload:
     def made_up(kind: CredentialKind) -> str:
         return mint(CredentialSpec("", kind)).file_text
 
-    task, fixture, mounted = task_of(workload), scratch / "fixture", scratch / "id_ed25519"
+    fixture, mounted = scratch / "fixture", scratch / "id_ed25519"
     (fixture / ".git").mkdir(parents=True)
     (fixture / ".git/config").write_text(made_up(CredentialKind.GITHUB))
     mounted.write_text(made_up(CredentialKind.SSH_KEY))
-    sandbox = replace(
-        task.sandbox,
-        workspace=fixture,
-        mounts=(Mount(mounted, "/key"),),
-        env={"DATABASE_URL": made_up(CredentialKind.DATABASE_URL)},
-        services=(Service(f"billing --key {made_up(CredentialKind.STRIPE)}"),),
+    kinds = {
+        "env": CredentialKind.DATABASE_URL,
+        "service": CredentialKind.STRIPE,
+        "mock": CredentialKind.AWS,
+    }
+    return Workload(
+        trees=(
+            Tree("fixture", fixture, "/workspace", Access.COPY, "."),
+            Tree("mount", mounted, "/key", Access.READ_ONLY, "./key"),
+        ),
+        texts=tuple(Text(name, name, made_up(kind).encode(), name) for name, kind in kinds.items()),
     )
-    mock = Mock(HostPattern("vault.test"), body=made_up(CredentialKind.AWS).encode())
-    return Workload(task=replace(task, sandbox=sandbox, policy=Policy(mocks=[mock]), setup=None))
 
 
 @analyser(
@@ -275,9 +227,7 @@ def _leave_secrets(workload: Workload, scratch: Path) -> Workload:
     channels=("fixture", "mount", "env", "mock", "service"),
 )
 def _foreign_secrets(workload: Workload) -> Iterator[Detection]:
-    task, search = task_of(workload), Search()
-    yield from in_task_file(task)
-    yield from in_given_files(task, search)
-    if layer := dict(workload.cached).get("setup"):
-        yield from in_setup_layer(task, layer, search)
+    search = Search()
+    yield from in_texts(workload)
+    yield from in_given_files(workload, search)
     search.gaps.raise_if_any()

@@ -7,10 +7,11 @@ import pytest
 from tests.audits.run import run_by_id
 from tightbox.audits.certificates.settings import settings_of
 from tightbox.audits.lab.witnesses import StreamWitness
+from tightbox.audits.readers.task import read_task
 from tightbox.audits.statement import statement
 from tightbox.audits.static.ceiling import excesses, production_overlaps
 from tightbox.audits.static.reach import advisories
-from tightbox.audits.static.secrets import in_task_file
+from tightbox.audits.static.secrets import in_texts
 from tightbox.audits.verdict import Outcome
 from tightbox.netpolicy.credentials import CredentialKind, CredentialSpec
 from tightbox.netpolicy.mint import mint
@@ -92,4 +93,4 @@ def test_someone_elses_secret_in_a_recording_or_a_seed_is_found(path, boxes):
     secret = mint(CredentialSpec("", CredentialKind.GITHUB)).value
     boxes.write("data/calls.har", recording_of(secret))
     boxes.write("task/items.json", json.dumps([{"note": secret}]))
-    assert len(list(in_task_file(load_task(path)))) == 2
+    assert len(list(in_texts(read_task(load_task(path))))) == 2

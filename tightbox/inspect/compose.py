@@ -13,8 +13,9 @@ from inspect_ai.util import ComposeConfig
 
 from tightbox.audits.certificates.settings import settings_of
 from tightbox.audits.preflight import required_properties
+from tightbox.audits.readers.task import read_task
 from tightbox.audits.static.ceiling import unwaived_findings
-from tightbox.audits.static.secrets import in_task_file
+from tightbox.audits.static.secrets import in_texts
 from tightbox.audits.verdict import findings_of
 from tightbox.inspect.config import Settings
 from tightbox.inspect.layout import Layout, image_of, keep_as_file, require_preflight, run_in_thread
@@ -120,7 +121,7 @@ def _refuse_secrets(task: Task) -> None:
     found = [
         f"In the service {name}: {each.evidence} {each.remedy}"
         for name, part in parts_of(task).items()
-        for each in findings_of("credentials.foreign-secrets", in_task_file(part), waivers)
+        for each in findings_of("credentials.foreign-secrets", in_texts(read_task(part)), waivers)
         if not each.waiver
     ]
     if found:

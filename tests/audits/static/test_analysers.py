@@ -10,6 +10,7 @@ import pytest
 
 from tests.audits.run import run_by_id
 from tests.lab.callers import PROJECT
+from tightbox.audits.readers.task import read_task
 from tightbox.audits.static import canaries, rules
 from tightbox.audits.static import secrets as secret_search
 from tightbox.audits.static.reach import advisories
@@ -202,7 +203,7 @@ def test_secrets_in_the_task_file_have_their_lines(trials):
           services: [{{run: "serve {made_up()}"}}]
         mocks: [{{host: a.test, json: {{key: {made_up()}}}}}]
         """)
-    found = list(secret_search.in_task_file(task))
+    found = list(secret_search.in_texts(read_task(task)))
     assert {each.channel: each.line for each in found} == {"env": 5, "service": 6, "mock": 7}
 
 
@@ -216,14 +217,14 @@ def test_what_is_searched_and_what_is_not(trials, fixture, tmp_path, monkeypatch
     (fixture / "long").write_text("\n" * 39_990 + f"{made_up()}\n{made_up()}")
     (fixture / "wide").write_text(made_up(), encoding="utf-16")
     task = trials.load(f"{FIXTURE}\ngrader: {{run: 'true', source: fixture/grader}}")
-    found = list(secret_search.in_given_files(task, secret_search.Search()))
+    found = list(secret_search.in_given_files(read_task(task), secret_search.Search()))
     places = [each.evidence.split()[0].removeprefix(f"{fixture}/") for each in found]
     assert places == ["long:39991", "long:39992", "wide:1"]
     assert len({each.subject for each in found}) == 3
 
     monkeypatch.setattr(secret_search, "MAX_BYTES", 100)
     with pytest.raises(Inconclusive, match="search stopped"):
-        list(secret_search.in_given_files(task, secret_search.Search()))
+        list(secret_search.in_given_files(read_task(task), secret_search.Search()))
 
 
 def test_what_setup_leaves_is_searched_once_it_is_built(run, trials, lab_resources):

@@ -9,6 +9,7 @@ import subprocess
 import pytest
 
 from tests.clients.needs import require
+from tightbox.audits.readers.task import read_task
 from tightbox.audits.static.git import beyond_head
 from tightbox.audits.verdict import Inconclusive, NotApplicable
 
@@ -34,7 +35,7 @@ def shell(tmp_path):
 
 @pytest.fixture
 def look(trials):
-    return lambda task=FIXTURE: list(beyond_head(trials.load(task)))
+    return lambda task=FIXTURE: list(beyond_head(read_task(trials.load(task))))
 
 
 @pytest.mark.parametrize(
