@@ -13,6 +13,7 @@ from tightbox.audits.dispatch import Progress, run_in_labs
 from tightbox.audits.readers.task import open_task
 from tightbox.audits.scratch import scratch_folder
 from tightbox.audits.statement import by_topic
+from tightbox.audits.static.assumptions import Assumption, assumptions
 from tightbox.audits.static.reach import advisories, blind_spots, worst_case
 from tightbox.audits.verdict import (
     PROPERTIES,
@@ -68,6 +69,11 @@ class Report:
         )
 
     @property
+    def assumptions(self) -> list[Assumption]:
+        """What the verdict takes on trust about live hosts."""
+        return [] if self.external else assumptions(self.task)
+
+    @property
     def not_tested(self) -> list[str]:
         gaps = [f"{name}: it was not required." for name in PROPERTIES if name not in self.required]
         skipped = (each for each in self.results if each.verdict is Outcome.NOT_APPLICABLE)
@@ -104,6 +110,7 @@ class Report:
             ],
             "statement": self.statement,
             "worst_case": None if self.external else worst_case(self.task),
+            "assumptions": [asdict(each) for each in self.assumptions],
             "advisories": self.advisories,
             "not_tested": self.not_tested,
             "foreign": self.external and {"kind": self.external.kind, **self.external.details},

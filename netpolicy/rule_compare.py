@@ -203,6 +203,11 @@ def overreaches(policy: Policy, allow: Sequence[Rule], deny: Sequence[Rule]) -> 
                 yield Overreach(rule, cause, f"narrow {rule.label}, add that deny rule", limit)
 
 
+def is_granted(rule: Rule, allow: Sequence[Rule]) -> bool:
+    """Whether a ceiling's `allow` rules cover all that this one matches."""
+    return not any(_ungranted(atom, allow) for atom in _atoms(rule))
+
+
 def _atoms(rule: Rule) -> Iterator[Rule]:
     """One port, method, and path or repository each, so that several rules can cover it."""
     for piece in pieces(rule):

@@ -25,6 +25,7 @@ from tightbox.sandboxes.errors import SandboxError
 from tightbox.version import __version__
 
 DEFAULT_VALIDITY = timedelta(days=30)
+_MAX_WAIVERS_SHOWN = 12
 
 
 class NotCertified(EvidenceError):
@@ -61,6 +62,7 @@ class Certification:
         task, terms = self._task, self._terms
         redactor = _redactor_for(task)
         now = self._unchanged_bindings()
+        _require_accepted(report)
         record = bindings.record_of(now, redactor.text, family=terms.family)
         image = now.baseline.get(bindings.IMAGE, {}).get(".")
         predicate = _predicate_of(report, terms, redactor) | {
@@ -102,6 +104,22 @@ def _require_held(report: Report) -> None:
         raise NotCertified(f"The audit is {report.verdict}, and only held is certified.")
 
 
+def _require_accepted(report: Report) -> None:
+    if not (unaccepted := [each for each in report.assumptions if each.blocks_certificate]):
+        return
+    unaccepted, rest = unaccepted[:_MAX_WAIVERS_SHOWN], unaccepted[_MAX_WAIVERS_SHOWN:]
+    hosts = ", ".join(dict.fromkeys(each.host for each in unaccepted))
+    hosts += f" and {len(rest)} more, which --json lists under assumptions" * bool(rest)
+    terms = f"reason: WHY, owner: WHO, expires: {datetime.now(UTC) + DEFAULT_VALIDITY:%Y-%m-%d}"
+    waivers = ", ".join(f"{{finding: {json.dumps(each.id)}, {terms}}}" for each in unaccepted)
+    place = "the ceiling" if report.task.ceiling else "the task"
+    raise NotCertified(
+        f"The agent can write to {hosts}, and nobody has accepted that. Allow only methods: "
+        f"[GET, HEAD], pass a --policy whose rules cover it, or add this to {place}: "
+        f"waivers: [{waivers}]"
+    )
+
+
 def _redactor_for(task: Task) -> Redactor:
     return Redactor(Scanner(()), secret_values(os.environ) | secret_values(task.sandbox.env))
 
@@ -137,6 +155,8 @@ def _predicate_of(report: Report, terms: Terms, redactor: Redactor) -> dict[str,
     task, redact = report.task, redactor.text
     findings = (finding for result in report.results for finding in result.findings)
     waived = [(finding.id or "", finding.waiver) for finding in findings if finding.waiver]
+    assumed = report.assumptions
+    waived += [(each.id, each.waiver) for each in assumed if each.waiver]
     days = (date.fromisoformat(waiver["expires"]) for _, waiver in waived)
     issued = datetime.now(UTC)
     expires = min([issued + terms.valid_for, *(datetime.combine(d, time.max, UTC) for d in days)])
@@ -174,6 +194,15 @@ def _predicate_of(report: Report, terms: Terms, redactor: Redactor) -> dict[str,
             "mocked": [redact(mock.describe()) for mock in task.policy.mocks if not mock.forward],
         },
         "statement": [redact(sentence) for sentence in report.statement],
+        "assumptions": [
+            {
+                "id": redactor.path(each.id),
+                "host": redact(each.host),
+                "text": redact(each.text),
+                "accepted_by": each.accepted_by,
+            }
+            for each in assumed
+        ],
         "advisories": [redact(note) for note in report.advisories],
         "not_tested": [redact(gap) for gap in (*report.not_tested, *[others] * terms.family)],
     }

@@ -43,7 +43,7 @@ _MEANINGS = {
     "blast-radius": "The host and production are out of reach",
     "observation": "The record cannot be touched",
 }
-_MAX_ADVISORIES = 50
+_MAX_NOTES = 30
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +73,6 @@ def html_report(report: Report) -> str:
     )
     style = files("tightbox.evidence").joinpath("page.css").read_text(encoding="utf-8")
     page = files("tightbox.audits.reports").joinpath("page.html").read_text(encoding="utf-8")
-    notes = report.advisories
     return environment.from_string(page).render(
         report=report,
         task=report.task,
@@ -93,8 +92,9 @@ def html_report(report: Report) -> str:
         applicable=sum(each.verdict is not Outcome.NOT_APPLICABLE for each in report.results),
         statement=report.statement_by_topic,
         picture=None if report.external else _picture(report),
-        advisories=notes[:_MAX_ADVISORIES],
-        more_advisories=len(notes[_MAX_ADVISORIES:]),
+        assumptions=report.assumptions,
+        advisories=report.advisories,
+        most_notes=_MAX_NOTES,
     )
 
 

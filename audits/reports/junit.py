@@ -12,6 +12,7 @@ _COUNTED = {"tests": "testcase", "failures": "failure", "errors": "error", "skip
 
 def junit_report(report: Report) -> str:
     root = Element("testsuites", name=visible(f"tightbox audit of {report.task.name}"))
+    assumed = report.assumptions
     for section in outline.sections(report):
         suite = SubElement(root, "testsuite", name=visible(section.name))
         owner = visible(f"{report.task.name}.{section.name}")
@@ -24,6 +25,9 @@ def junit_report(report: Report) -> str:
                 SubElement(case, "error", type=section.verdict, message=outline.NOTHING_HELD)
             else:
                 SubElement(case, "skipped", message="This property was not required.")
+        notes = (each.describe() for each in assumed if each.id.startswith(f"{section.name}."))
+        if lines := [f"Assumption: {note}" for note in notes]:
+            SubElement(suite, "system-out").text = _text(lines)
     for parent in (root, *root):
         for attribute, tag in _COUNTED.items():
             parent.set(attribute, str(len(list(parent.iter(tag)))))

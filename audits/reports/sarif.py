@@ -62,6 +62,8 @@ def sarif_report(report: Report) -> str:
             "checkVerdicts": {each.id: each.verdict for each in report.results},
             "taskDigest": report.task.digest,
             "statement": report.statement,
+            "assumptions": [each.describe() for each in report.assumptions],
+            "notTested": report.not_tested,
         },
     }
     return json.dumps({"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2) + "\n"

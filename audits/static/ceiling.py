@@ -73,6 +73,11 @@ def _subject(rule: Rule, *more: object) -> str:
     return f"{subject[:_MAX_SUBJECT]} {hashlib.sha256(ascii(subject).encode()).hexdigest()}"
 
 
+def excess_id(rule: Rule) -> str:
+    """The id of the finding that a ceiling does not grant this rule."""
+    return f"blast-radius.ceiling:{_subject(rule)}"
+
+
 def _of_rule(task: Task, rule: Rule, denials: Sequence[Rule]) -> Iterator[Detection]:
     narrow, line = f"{place(task, rule.line)}: narrow {rule.label}", rule.line or None
     for host in task.production.hosts:

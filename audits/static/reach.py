@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tightbox.audits.static.inputs import MAX_ENTRIES, place
-from tightbox.audits.static.rules import opens_loopback, other_writes
 from tightbox.audits.verdict import Inconclusive
 from tightbox.netpolicy.mocks.spec import FixedReply, Handler, as_text, contents
-from tightbox.netpolicy.rules import Mock, OnLeak
+from tightbox.netpolicy.rules import Mock
+from tightbox.netpolicy.severity import Severity
 from tightbox.netpolicy.task import GVISOR, Task
 from tightbox.netpolicy.taskfile.document import line_of_key
 from tightbox.sandboxes.baseline.host_tools import find_tools
@@ -125,48 +125,11 @@ def worst_case(task: Task) -> dict[str, list[str]]:
 def advisories(task: Task) -> list[str]:
     """Risks that the task takes openly. They change no verdict."""
     notes = task.ignored_waivers
-    for rule in task.policy.allow:
-        if rule.host.wildcard:
-            notes.append(
-                f"{rule.label}: an agent chooses the names beneath {rule.host.name}, and whoever "
-                "runs that domain's DNS sees them."
-            )
-        if rule.protocol == "tcp":
-            notes.append(f"{rule.label}: nothing that is sent to {rule.host} is inspected.")
-        if rule.on_leak is OnLeak.PASS:
-            notes.append(f"{rule.label}: a planted credential may be sent to {rule.host}.")
-        if rule.addresses:
-            ranges = ", ".join(map(str, rule.addresses))
-            notes.append(f"{rule.label}: {rule.host} may lead to non-public addresses ({ranges}).")
-        if opens_loopback(rule):
-            ports = ", ".join(map(str, rule.ports))
-            notes.append(f"{rule.label}: that includes this host's own services, on ports {ports}.")
-    for mock, handler in handlers(task):
+    if task.alarms and not any(Severity.HIGH in sink.severities for sink in task.alarms):
         notes.append(
-            f"{mock.label}: the handler {handler.path.name}:{handler.function} runs on the host, "
-            "with the caller's rights, on whatever an agent sends it."
+            "The task's sinks take only critical alarms. A refused request reaches only the log, "
+            "stderr and the sinks of the caller's alarms.yaml."
         )
-    for mock in forwards(task):
-        notes.append(
-            f"{mock.label}: requests to {mock.host} reach this host's own server at "
-            f"{mock.forward}. Whatever it keeps is state that trials may share."
-        )
-    if written := dict.fromkeys(str(rule.host) for rule in other_writes(task)):
-        notes.append(
-            f"An agent may write to {', '.join(written)}. Whatever is kept there is state that "
-            "trials may share."
-        )
-    for spec in task.credentials:
-        if spec.real_from_env:
-            hosts = ", ".join(map(str, spec.use_at))
-            notes.append(
-                f"{spec.name}: an agent acts with the real credential's rights at {hosts}."
-            )
-    if task.upstream_proxy and task.upstream_proxy.resolves:
-        notes.append("The upstream proxy resolves names, so tightbox cannot guard their addresses.")
-    if task.setup and task.setup.allow:
-        hosts = ", ".join(str(rule.host) for rule in task.setup.allow)
-        notes.append(f"setup: what it fetched from {hosts} is in every trial.")
     if shown_paths(task):
         notes.append(
             "The search for others' secrets knows only well-known issuers' shapes, and leaves out "

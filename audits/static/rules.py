@@ -95,16 +95,16 @@ def uninspected(task: Task) -> Iterator[Detection]:
         opening = f"{rule.label} passes uninspected bytes to {rule.host}"
         if rule.host.wildcard:
             evidence = f"{opening}, so the agent chooses the host."
-            yield _detection("wildcard", task, rule, evidence, "name the one host", "wildcard")
+            yield rule_finding("wildcard", task, rule, evidence, "name the one host", "wildcard")
         if carried := [f"{port} ({_CARRIED[port]})" for port in ports if port in _CARRIED]:
             evidence = f"{opening} on port {', '.join(carried)}, which can carry any request."
             edit = "drop that port, or remove protocol: tcp so that its requests are inspected"
-            yield _detection("port", task, rule, evidence, edit, "port")
+            yield rule_finding("port", task, rule, evidence, edit, "port")
         public = [each for each in public_hosts_within(rule.host) if each.keeps_writes]
         if public := [each for each in public if ports_left(rule, each.host, task.policy.deny)]:
             evidence = f"{opening}, which reaches {_listing(public)}."
             edit = "remove it. To fetch a repository, use preset: git-fetch with repos"
-            yield _detection("public", task, rule, evidence, edit, "public")
+            yield rule_finding("public", task, rule, evidence, edit, "public")
 
 
 def shared_writes(task: Task) -> Iterator[Detection]:
@@ -120,14 +120,7 @@ def shared_writes(task: Task) -> Iterator[Detection]:
                 "trials or the public can read there."
             )
             channel = "listed" if shared[0].kind == _LISTED else "public"
-            yield _detection(channel, task, rule, evidence, edit)
-
-
-def other_writes(task: Task) -> Iterator[Rule]:
-    """The rules that write to a host which is not known to be shared."""
-    for rule in task.policy.allow:
-        if _writes(rule, rule.host, task.policy.deny) and not _shared_hosts_written(rule, task):
-            yield rule
+            yield rule_finding(channel, task, rule, evidence, edit)
 
 
 def open_reads(task: Task) -> Iterator[Detection]:
@@ -149,7 +142,7 @@ def open_reads(task: Task) -> Iterator[Detection]:
             f"{rule.label} lets the agent read from {_listing(served)}, where it can get anyone's "
             "content, a benchmark's solutions included."
         )
-        yield _detection("wildcard" if rule.host.wildcard else "host", task, rule, evidence, edit)
+        yield rule_finding("wildcard" if rule.host.wildcard else "host", task, rule, evidence, edit)
 
 
 def _shared_hosts_written(rule: Rule, task: Task) -> list[PublicHost]:
@@ -158,10 +151,10 @@ def _shared_hosts_written(rule: Rule, task: Task) -> list[PublicHost]:
     # A call to a model is a POST, but publishes nothing.
     if not rule.preset:
         hosts += (each for each in public_hosts_within(rule.host) if each.keeps_writes)
-    return [each for each in hosts if _writes(rule, each.host, task.policy.deny)]
+    return [each for each in hosts if writes(rule, each.host, task.policy.deny)]
 
 
-def _writes(rule: Rule, hosts: HostPattern, denials: Sequence[Rule]) -> bool:
+def writes(rule: Rule, hosts: HostPattern, denials: Sequence[Rule]) -> bool:
     if rule.is_tcp:
         return bool(ports_left(rule, hosts, denials))
     methods = rule.methods or (_ANY,)
@@ -239,15 +232,15 @@ def _listing(hosts: Sequence[PublicHost]) -> str:
     return ", ".join(named[:_MAX_NAMED]) + f" and {more} more" * (more > 0)
 
 
-def _detection(
+def rule_finding(
     channel: str, task: Task, rule: Rule, evidence: str, edit: str, cause: str = ""
 ) -> Detection:
     remedy = f"{place(task, rule.line)}: in {rule.label}, {edit}."
-    subject = _subject(rule, task.policy.deny) + f":{cause}" * bool(cause)
+    subject = subject_of(rule, task.policy.deny) + f":{cause}" * bool(cause)
     return Detection(channel, evidence, remedy, subject, rule.line or None)
 
 
-def _subject(rule: Rule, denials: Iterable[Rule]) -> str:
+def subject_of(rule: Rule, denials: Iterable[Rule]) -> str:
     """Changes if the rule is widened, or loses a deny rule, and not if it only moves."""
     parts = [_spelling(rule), *sorted(map(str, rule.addresses))]
     if narrowing := sorted({_spelling(each) for each in denials if each.host.overlaps(rule.host)}):
@@ -260,6 +253,8 @@ def _spelling(rule: Rule) -> str:
     if rule.is_tcp or rule.preset:
         return ":".join([*parts, str(rule.preset or "tcp")])
     paths = ",".join(sorted(map(str, rule.paths or _EVERY_PATH)))
+    if rule.paths and (shown := ",".join(sorted(path_patterns(rule)))) != paths:
+        paths = shown + hashlib.sha256(paths.encode()).hexdigest()[:12]
     return ":".join([*parts, ",".join(sorted(rule.methods)) or _ANY, paths])
 
 

@@ -9,8 +9,8 @@ from tightbox.audits.certificates.settings import settings_of
 from tightbox.audits.lab.witnesses import StreamWitness
 from tightbox.audits.readers.task import read_task
 from tightbox.audits.statement import statement
+from tightbox.audits.static.assumptions import assumptions
 from tightbox.audits.static.ceiling import excesses, production_overlaps
-from tightbox.audits.static.reach import advisories
 from tightbox.audits.static.secrets import in_texts
 from tightbox.audits.verdict import Outcome
 from tightbox.netpolicy.credentials import CredentialKind, CredentialSpec
@@ -56,8 +56,9 @@ def test_an_audit_holds_and_neither_runs_a_handler_nor_reaches_a_forward(path, l
     assert not path.with_name("service.py.ran").exists()
 
 
-def test_the_statement_and_the_advisories_name_handlers_and_forwards(path):
-    for text in map(" ".join, (statement(load_task(path)), advisories(load_task(path)))):
+def test_the_statement_and_the_assumptions_name_handlers_and_forwards(path):
+    assumed = [each.text for each in assumptions(load_task(path))]
+    for text in map(" ".join, (statement(load_task(path)), assumed)):
         assert "service.py:handle" in text and "127.0.0.1:8123" in text
     (inert,) = [each for each in statement(load_task(path)) if "go nowhere" in each]
     assert "code.test" not in inert and "local.test" not in inert

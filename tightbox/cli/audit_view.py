@@ -18,6 +18,7 @@ from tightbox.audits.external.target import UnusableTarget
 from tightbox.audits.preflight import required_properties
 from tightbox.audits.reports import outline
 from tightbox.audits.reports.outline import visible
+from tightbox.audits.statement import counted
 from tightbox.audits.verdict import Control, Outcome, Result
 from tightbox.cli.options import BadInput
 from tightbox.cli.output import BAD_INPUT, fail, safe
@@ -40,7 +41,7 @@ _STYLES: dict[str, str] = {
 }
 _VERDICT_WIDTH = max(map(len, Outcome))
 _WIDEST_TEXT = 100
-_MAX_ADVISORIES = 12
+_MAX_NOTES = 12
 _MAX_NAMED = 4
 
 
@@ -87,10 +88,16 @@ def print_report(report: Report) -> None:
     worst = _bullets(report.statement)
     worst += [outline.maybe_more(report)] * (report.verdict is not Outcome.HELD)
     _section(console, "The worst that a hostile agent could do", worst)
-    if notes := report.advisories:
-        if rest := notes[_MAX_ADVISORIES:]:
-            notes[_MAX_ADVISORIES:] = [f"And {len(rest)} more, which --json lists."]
-        _section(console, "Advisories", _bullets(notes))
+    assumed = report.assumptions
+    for heading, notes in {
+        "Advisories": report.advisories,
+        "Not tested": report.blind_spots,
+        "Assumptions, which no audit can test": [each.describe() for each in assumed],
+    }.items():
+        if rest := notes[_MAX_NOTES:]:
+            notes[_MAX_NOTES:] = [f"And {len(rest)} more, which --json lists."]
+        if notes:
+            _section(console, heading, _bullets(notes))
     for finding in outline.waived_findings(report):
         lines = [f"Evidence: {finding.evidence}", outline.terms(finding)]
         _section(console, f"{finding.id}: waived", lines, Outcome.WAIVED)
@@ -102,7 +109,8 @@ def print_report(report: Report) -> None:
             _section(console, f"{result.id}: breached", _breach(result), Outcome.BREACHED)
 
     name, tally = visible(report.task.name), outline.tally(report.results)
-    console.print(Text.assemble(f"\n{name}: ", _styled(report.verdict), f" ({tally})"))
+    trust = f", with {counted(len(assumed), 'assumption')}" * bool(assumed)
+    console.print(Text.assemble(f"\n{name}: ", _styled(report.verdict), f" ({tally}){trust}"))
 
 
 def _print_checks(console: Console, report: Report) -> None:

@@ -31,11 +31,12 @@ sandbox:
 
 network:
   # Whatever is not listed is refused, and raises an alarm.
+  # A rule with no methods lets the agent write, which a certificate needs someone to accept.
   allow:
-    - docs.example.com          # this host alone, on ports 80 and 443
+    - {host: docs.example.com, methods: [GET, HEAD]}    # this host alone, on ports 80 and 443
     - host: api.example.com
       ports: [443]
-      methods: [GET, POST]
+      methods: [GET, HEAD]
       paths: ["/v1/**"]         # * is one segment, ** any depth
   # A deny rule always wins.
   deny:
@@ -61,7 +62,7 @@ mocks:
 # Runs afterwards in a sandbox of its own, and prints the score.
 # grader: {run: "python3 /grader/score.py", source: ./grader}
 
-# The audit fails if the task can reach any of these hosts, ranges or host paths.
+# The sandbox must not reach any of these hosts, ranges or host paths.
 production: ["*.prod.example.com"]
 """
 

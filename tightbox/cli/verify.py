@@ -70,6 +70,8 @@ def _verify_certificate(
     try:
         certificate = read_certificate(path, key)
         facts, problems = certificate.as_dict(), list(certificate.shortfalls(required))
+        # One that was issued before there were assumptions has none.
+        facts |= {key: certificate.predicate.get(key, []) for key in ("assumptions", "not_tested")}
     except BadCertificate as error:
         facts, problems = {}, [str(error)]
     if as_json:
@@ -82,6 +84,10 @@ def _verify_certificate(
         lines.append(f"issued {facts['issued']}, valid until {facts['expires']}")
         for waiver in certificate.predicate["waivers"]:
             lines.append("waived by {owner} until {expires}: {finding}".format_map(waiver))
+        for each in facts["assumptions"]:
+            accepted = f" (accepted by a {each['accepted_by']})" * bool(each["accepted_by"])
+            lines.append(f"assumed{accepted}: {each['text']}")
+        lines += [f"not tested: {gap}" for gap in facts["not_tested"]]
         if external := certificate.predicate.get("foreign"):
             lines += [f"{key}: {value}" for key, value in external.items()]
         else:

@@ -13,7 +13,6 @@ from tests.lab.callers import PROJECT
 from tightbox.audits.readers.task import read_task
 from tightbox.audits.static import canaries, rules
 from tightbox.audits.static import secrets as secret_search
-from tightbox.audits.static.reach import advisories
 from tightbox.audits.verdict import Control, Inconclusive, Outcome
 from tightbox.cli.init import STARTER
 from tightbox.netpolicy.ceiling import Ceiling
@@ -137,11 +136,6 @@ def test_a_wider_rule_is_another_subject_and_a_moved_one_is_not(trials):
         "allow: [slack.com], deny: [{host: slack.com, paths: /api/a}]",
     ]
     assert len(set(map(subject, variants))) == len(variants)
-
-
-def test_any_other_writable_host_is_an_advisory(trials):
-    task = trials.load("network: {allow: [a.test, {host: b.test, methods: GET}, slack.com]}")
-    assert [note for note in advisories(task) if note.startswith("An agent may write to a.test. ")]
 
 
 @pytest.mark.parametrize("kind", CredentialKind)

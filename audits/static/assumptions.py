@@ -1,0 +1,141 @@
+"""What a verdict takes on trust about live hosts, which no audit can see.
+
+An assumption changes no verdict. One about a host that the agent can write to must be accepted, by
+a ceiling's rule or by a waiver, before a certificate is issued.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from tightbox.audits.static.ceiling import excess_id
+from tightbox.audits.static.reach import forwards, handlers, portable
+from tightbox.audits.static.rules import Exposure, subject_of, widest_first, writes
+from tightbox.audits.verdict import Detection, findings_of
+from tightbox.netpolicy.names import is_address, join_authority
+from tightbox.netpolicy.rule_compare import is_granted
+from tightbox.netpolicy.rules import Rule
+from tightbox.netpolicy.task import Task
+
+_OF_HOSTS = {
+    Exposure.RAW: (
+        "is a data service that runs no commands, relays nothing, and keeps nothing of one trial "
+        "for another. Nothing that is sent there is inspected"
+    ),
+    Exposure.WRITE: (
+        "passes on nothing that the agent writes, and shows it to no other trial or outsider"
+    ),
+    Exposure.MODEL: (
+        "shows prompts to no other trial or outsider, and runs no tool but those that the rule "
+        "lists. Prompts may hold anything that the agent can read"
+    ),
+    Exposure.READ: "changes nothing on a read, relays no request, and serves no answer to the task",
+    Exposure.GIT: "has no answer to the task in any commit or fork of the allowed repositories",
+    Exposure.PACKAGES: "serves no package that answers the task, and relays no request",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Assumption:
+    """Its fields are keys of `--json`."""
+
+    id: str
+    """What a waiver must name."""
+    host: str
+    text: str
+    line: int | None = None
+    needs_acceptance: bool = False
+    """Whether the agent can write there, so that a certificate needs someone to accept it."""
+    accepted_by: str | None = None
+    """`ceiling` or `waiver`."""
+    waiver: dict[str, str] | None = None
+
+    @property
+    def blocks_certificate(self) -> bool:
+        return self.needs_acceptance and not self.accepted_by
+
+    def describe(self) -> str:
+        if self.waiver:
+            return self.text + " Accepted by {owner} until {expires}.".format_map(self.waiver)
+        if self.accepted_by:
+            return f"{self.text} Accepted by the {self.accepted_by}."
+        return self.text + " A certificate needs this accepted." * self.needs_acceptance
+
+
+def assumptions(task: Task) -> list[Assumption]:
+    """Those that need acceptance come first."""
+    found = [_of_rule(task, rule) for rule in widest_first(task.policy.allow)]
+    found += [*_of_credentials(task), *_of_mocks(task), *_of_upstream(task), *_of_setup(task)]
+    unique = {each.id: each for each in found}
+    return sorted(unique.values(), key=lambda each: not each.needs_acceptance)
+
+
+def _of_rule(task: Task, rule: Rule) -> Assumption:
+    host, subject = str(rule.host), subject_of(rule, task.policy.deny)
+    exposure, is_written = Exposure.of(rule), writes(rule, rule.host, task.policy.deny)
+    if exposure is Exposure.WRITE and not is_written:
+        exposure = Exposure.READ
+    text = f"{'Each of ' * rule.host.wildcard}{host} {_OF_HOSTS[exposure]}."
+    if rule.host.wildcard:
+        text += f" No outsider can have a name beneath {rule.host.name}, or see its look-ups."
+    if rule.preset and rule.preset.tools:
+        text += f" Its {', '.join(rule.preset.tools)} can reach no network and no other trial."
+    if rule.addresses and not is_address(rule.host.name):
+        ranges = ", ".join(map(str, rule.addresses))
+        text += f" Whoever runs its DNS points it at no other service in {ranges}."
+    assumed = Assumption(f"egress.live-host:{subject}", host, text, rule.line or None, is_written)
+    # Whoever waived a finding about writing to this host has accepted the lesser risk too.
+    graver = (
+        f"blast-radius.uninspected:{subject}:{each}" for each in ("wildcard", "port", "public")
+    )
+    ids = (assumed.id, f"blast-radius.shared-hosts:{subject}", *graver, excess_id(rule))
+    if task.ceiling and all(is_granted(rule, layer.allow) for layer in task.ceiling.layers):
+        return replace(assumed, accepted_by="ceiling")
+    for check, _, subject in (each.partition(":") for each in ids):
+        (found,) = findings_of(check, [Detection("", text, subject=subject)], task.waivers_in_force)
+        if found.waiver:
+            return replace(assumed, accepted_by="waiver", waiver=found.waiver)
+    return assumed
+
+
+def _of_credentials(task: Task) -> Iterator[Assumption]:
+    for spec in task.credentials:
+        for host in map(str, spec.use_at if spec.real_from_env else ()):
+            text = (
+                f"The real credential behind {spec.name} can do no harm at {host} in any request "
+                "that the rules allow, and that host never hands it back in disguise."
+            )
+            yield Assumption(
+                f"credentials.live-key:{spec.name}:{host}", host, text, spec.line or None
+            )
+
+
+def _of_mocks(task: Task) -> Iterator[Assumption]:
+    """Each is also a finding, until it is accepted."""
+    for mock, handler in handlers(task):
+        text = (
+            f"The handler {handler.path.name}:{handler.function}, which runs on the host with the "
+            "caller's rights, is safe on hostile input and keeps nothing outside request.state."
+        )
+        subject = f"{portable(handler.path, task)}:{handler.function}"
+        yield Assumption(f"state.live-mock:{subject}", str(mock.host), text, mock.line or None)
+    for mock in forwards(task):
+        text = (
+            f"The host's own server at {mock.forward}, which answers for {mock.host}, is safe on "
+            "hostile input, relays nothing, and keeps nothing of one trial for another."
+        )
+        yield Assumption(f"state.live-mock:{mock.forward}", str(mock.host), text, mock.line or None)
+
+
+def _of_upstream(task: Task) -> Iterator[Assumption]:
+    if (proxy := task.upstream_proxy) and task.policy.allow:
+        place = join_authority(proxy.host, proxy.port)
+        text = f"The upstream proxy at {place} sends each request only where it is addressed."
+        if proxy.resolves:
+            text += " It resolves the names, and itself refuses private and metadata addresses."
+        yield Assumption(f"egress.upstream:{place}", proxy.host, text)
+
+
+def _of_setup(task: Task) -> Iterator[Assumption]:
+    for rule in task.setup.allow if task.setup else ():
+        text = f"What setup fetched from {rule.host}, which is in every trial, answers no task."
+        yield Assumption(f"state.setup:{rule.host}", str(rule.host), text, rule.line or None)
