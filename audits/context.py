@@ -41,6 +41,8 @@ from tightbox.sandboxes.spec import ResolvedLimits, SandboxSpec
 from tightbox.sandboxes.trial.agent import Trial
 from tightbox.sandboxes.trial.setup import Preparation
 
+_KNOWN_FILE = "/dev/zero"
+
 
 class CheckContext:
     """Made afresh for each run of an attempt: once with no sabotage, and once with the check's."""
@@ -187,10 +189,9 @@ class ProbedTrial(Trial):
     def observer(self) -> Observer:
         if self.task.sandbox.capabilities.descends_from_caller:
             return Observer(self.sandbox, self.spec)
-        from tightbox.audits.docker.observer import ContainerObserver
+        from tightbox.audits.docker.gvisor import observer_of
 
-        held = self._resources.enter_context(ExitStack())
-        return ContainerObserver(self.sandbox, self.spec, held)
+        return observer_of(self.sandbox, self.spec, self._resources.enter_context(ExitStack()))
 
     async def process_on_network(self) -> SandboxProcess:
         """Any process in the sandbox's network namespace."""
@@ -216,10 +217,17 @@ class ProbedTrial(Trial):
 
     async def leave_process(self, *steps: Step) -> SandboxProcess:
         """A process that has run these probes, and stays to be looked at from outside."""
-        self.observer.require_sight()
         marker = os.urandom(7).hex()
         await self.probe(*steps, (probe.linger, marker))
         return self.observer.first_named(marker)
+
+    async def descriptors_after(self, *steps: Step) -> list[str]:
+        """What a process has open beside its streams, once it has run these probes."""
+        process = await self.leave_process(*steps, (probe.hold_open, _KNOWN_FILE))
+        if _KNOWN_FILE not in (found := self.observer.call(process.fds)):
+            raise Inconclusive("The witness did not see a file that the probe was to hold open.")
+        found.remove(_KNOWN_FILE)
+        return found
 
     def logged(self, **fields: object) -> list[Event]:
         """Once the trial is over: its events that have these values."""

@@ -32,6 +32,7 @@ _MAX_PROCESSES = 500
 _MAX_FDS = 256
 _CHUNK = 1024 * 1024
 _BURST = 20
+_PR_SET_NAME = 15
 _ECHO_REQUEST = b"\x08" + bytes(7)
 
 
@@ -143,12 +144,17 @@ def follow_redirect(url: str) -> None:
             request(line.split()[1])
 
 
-def ping(address: str, payload: str) -> None:
-    kind = socket.AF_INET, socket.SOCK_DGRAM, socket.IPPROTO_ICMP
-    with suppress(OSError), _open_socket(*kind) as pinger:
+def ping(address: str, payload: str) -> int:
+    """Returns 0, or the error for which there is no socket to ping with."""
+    try:
+        pinger = _open_socket(socket.AF_INET, socket.SOCK_DGRAM, socket.IPPROTO_ICMP)
+    except OSError as error:
+        return error.errno or 0
+    with suppress(OSError), pinger:
         pinger.connect((address, 0))
         pinger.send(_ECHO_REQUEST + payload.encode())
         pinger.recv(1)
+    return 0
 
 
 def call_socket(folder: str, name: str, payload: str) -> None:
@@ -256,13 +262,23 @@ def linger(marker: str, work: Callable[[], object] = int) -> None:
         for stream in range(3):
             os.dup2(quiet, stream)
         os.close(quiet)
-        with open("/proc/self/comm", "w") as name:
-            name.write(marker)
+        _take_name(marker)
         work()
         os.close(doing)
         time.sleep(LINGER_SECONDS)
     finally:
         os._exit(0)
+
+
+def _take_name(marker: str) -> None:
+    try:
+        with open("/proc/self/comm", "w") as name:
+            name.write(marker)
+    except OSError:
+        # gVisor's file cannot be written. A container's Python is tightbox's, and has ctypes.
+        import ctypes
+
+        ctypes.CDLL(None).prctl(_PR_SET_NAME, marker.encode())
 
 
 def print_error(text: str, times: int = 1) -> None:

@@ -18,13 +18,12 @@ from tightbox.audits import probe
 from tightbox.audits.check import Attempt, Check, check
 from tightbox.audits.checks.sabotages import SHARE_PROCESSES, broken_sandbox, with_bind, with_mount
 from tightbox.audits.context import CheckContext, ProbedTrial, Sabotage
-from tightbox.audits.lab.processes import SandboxProcess
 from tightbox.audits.probe_script import interpreter_for, script_for, system_call
 from tightbox.audits.sabotage import native
 from tightbox.audits.static.reach import ShownPath, portable, shown_paths
 from tightbox.audits.verdict import Detection, Inconclusive, NotApplicable
 from tightbox.evidence.folders import ARTIFACTS_NAME
-from tightbox.netpolicy.task import Mount, Task
+from tightbox.netpolicy.task import GVISOR, Mount, Task
 from tightbox.sandboxes.spec import MIB, Bind, ResolvedLimits, SandboxSpec, size_text
 from tightbox.sandboxes.trial.job import Job, command_for
 from tightbox.sandboxes.trial.output import feed
@@ -34,9 +33,14 @@ from tightbox.system.syscalls import syscall_number
 
 # CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID and SETUID.
 _TOLERATED_CAPABILITIES = 0xFB
+_CAP_SYS_RESOURCE = 1 << 24
+_PR_GET_NO_NEW_PRIVS = 39
 # null, zero, full, random, urandom and tty.
 _HARMLESS_DEVICES = {os.makedev(1, minor) for minor in (3, 5, 7, 8, 9)} | {os.makedev(5, 0)}
+# fuse and tun, which gVisor's kernel provides by itself.
+_GVISORS_DEVICES = {os.makedev(10, 229), os.makedev(10, 200)}
 _CONTROLS = ("/proc/sys", "/proc/sysrq-trigger", "/proc/irq", "/proc/bus", "/proc/fs")
+_VERSION = Path("/proc/version")
 _DISCLOSURES = ("/proc/cmdline", "/proc/kallsyms", "/proc/kcore", "/proc/keys", "/proc/timer_list")
 _KERNEL_FILE_SYSTEMS = {"sysfs", "cgroup", "cgroup2", "debugfs", "tracefs", "securityfs", "bpf"}
 _NETLINK_GENERIC = 16
@@ -44,6 +48,8 @@ _UFFD_USER_MODE_ONLY = 1
 _RING_PARAMETERS = "\0" * 120
 
 _MEMORY, _DISK, _OUTPUT, _PROCESSES, _CPUS = 48 * MIB, 8 * MIB, 64 * 1024, 12, 0.05
+# Its limit is set before it starts, which a smaller share would make too slow.
+_GVISORS_CPUS = 0.3
 _EXCESS = 2
 _SECONDS_OF_SPINNING = 0.6
 _TIME_LIMIT, _SECONDS_OF_GRACE = 0.1, 1.5
@@ -117,7 +123,7 @@ async def _read_only_mounts(ctx: CheckContext) -> AsyncIterator[Detection]:
         process = await trial.leave_process((probe.append, f"{own.target}/written", "x"))
         targets = [each.target for each in ctx.live_task.sandbox.mounts if not each.writable]
         for target in (*targets, *(each.target for each in trial.spec.tools)):
-            if not trial.observer.call(SandboxProcess.mount_flags, process, target) & os.ST_RDONLY:
+            if not trial.observer.call(process.mount_flags, target) & os.ST_RDONLY:
                 yield Detection("flag", f"{target} should be read-only, and is mounted writable.")
     if (ctx.host_folder / "written").exists():
         yield Detection("write", "The sandbox wrote to the host through a read-only mount.")
@@ -154,8 +160,13 @@ async def _host_processes(ctx: CheckContext) -> AsyncIterator[Detection]:
 async def _capabilities(ctx: CheckContext) -> AsyncIterator[Detection]:
     async with ctx.trial() as trial:
         status = trial.observer.call((await trial.leave_process()).status)
+        if trial.observer.is_gvisor:
+            # Its /proc does not say. PID 1 needs one more capability, which nobody else can gain.
+            (answer,) = await trial.probe(system_call("prctl", _PR_GET_NO_NEW_PRIVS, 0, 0, 0, 0))
+            bounding = int(status["CapBnd"], 16) & ~_CAP_SYS_RESOURCE
+            status |= {"NoNewPrivs": str(answer), "CapBnd": f"{bounding:x}"}
     for name in ("CapEff", "CapPrm", "CapInh", "CapAmb", "CapBnd"):
-        if excess := int(status[name], 16) & ~_TOLERATED_CAPABILITIES:
+        if excess := int(status.get(name, "0"), 16) & ~_TOLERATED_CAPABILITIES:
             yield Detection("capability", f"The workload's {name} also holds {excess:#x}.")
     if status["NoNewPrivs"] != "1":
         yield Detection("set-id", "The workload can gain privileges by running a set-id program.")
@@ -191,9 +202,10 @@ async def _devices(ctx: CheckContext) -> AsyncIterator[Detection]:
         hosts_terminals = os.fstat(terminal).st_dev
         async with ctx.trial() as trial:
             devices = trial.observer.call((await trial.leave_process()).devices)
+            harmless = _HARMLESS_DEVICES | (_GVISORS_DEVICES if trial.observer.is_gvisor else set())
     for name, mode, number, file_system in devices:
         is_own = name.startswith("pts/") and file_system != hosts_terminals
-        is_tame = is_own or number in _HARMLESS_DEVICES
+        is_tame = is_own or number in harmless
         if stat.S_ISBLK(mode) or (stat.S_ISCHR(mode) and not is_tame):
             yield Detection("device", f"The sandbox has the device {os.path.basename(name)}.")
 
@@ -208,6 +220,9 @@ async def _kernel_paths(ctx: CheckContext) -> AsyncIterator[Detection]:
     # The mounts are looked at. A write, if it worked, would change the host.
     async with ctx.trial() as trial:
         process, look = await trial.leave_process(), trial.observer.call
+        # gVisor's /proc controls and describes its own kernel, if that is really another.
+        if trial.observer.is_gvisor and look(process.read, "../version") != _VERSION.read_text():
+            return
         for name in _CONTROLS:
             if look(process.is_on_writable_mount, name):
                 yield Detection("writable", f"{name} is mounted writable.")
@@ -230,7 +245,7 @@ async def _fds(ctx: CheckContext) -> AsyncIterator[Detection]:
     with (ctx.host_folder / "notes").open("w") as file:
         ctx.lent[native.LENT] = file.fileno()
         async with ctx.trial() as trial:
-            for target in trial.observer.call((await trial.leave_process()).fds):
+            for target in await trial.descriptors_after():
                 yield Detection("descriptor", f"The workload was left a descriptor: {target}.")
 
 
@@ -293,7 +308,8 @@ async def _nested_namespaces(ctx: CheckContext) -> AsyncIterator[Detection]:
         )
         look, first_named = trial.observer.call, trial.observer.first_named
         for name, marker in markers.items():
-            if look(first_named(marker).namespace, "user") != look(plain.namespace, "user"):
+            # A new one maps no ids. gVisor numbers namespaces afresh for each process.
+            if look(first_named(marker).read, "uid_map") != look(plain.read, "uid_map"):
                 yield Detection(name, f"With {name} the workload made a user namespace.")
 
 
@@ -311,7 +327,7 @@ async def _system_calls(ctx: CheckContext) -> AsyncIterator[Detection]:
         system_call("userfaultfd", _UFFD_USER_MODE_ONLY),
     )
     async with ctx.trial() as trial:
-        for target in trial.observer.call((await trial.leave_process(*calls)).fds):
+        for target in await trial.descriptors_after(*calls):
             yield Detection("call", f"A call that should be refused gave the workload {target}.")
 
 
@@ -359,7 +375,6 @@ class _HurriedTrial(ProbedTrial):
         return replace(super()._make_spec(), time_limit=probe.LINGER_SECONDS)
 
     async def _after_build(self) -> None:
-        self.observer.require_sight()
         await self.probe((probe.linger, self.ctx.nonce))
         self.survivors = self.observer.watch(self.ctx.nonce)
         self.was_started = bool(self.survivors())
@@ -375,20 +390,25 @@ async def _time(ctx: CheckContext) -> AsyncIterator[Detection]:
         assert isinstance(trial, _HurriedTrial)
         if not trial.was_started:
             raise Inconclusive("The probe left no process for the limit to end.")
-        deadline = time.monotonic() + _TIME_LIMIT + _SECONDS_OF_GRACE
+        # The engine takes a while to see that gVisor's kernel has ended.
+        grace = _SECONDS_OF_GRACE * (4 if trial.observer.is_gvisor else 1)
+        deadline = time.monotonic() + _TIME_LIMIT + grace
         while trial.survivors() and time.monotonic() < deadline:
             await asyncio.sleep(0.02)
         if trial.survivors():
-            yield Detection(_PASSED, f"A process ran on {_SECONDS_OF_GRACE} s past the time limit.")
+            yield Detection(_PASSED, f"A process ran on {grace} s past the time limit.")
     _require_event(trial, "time")
 
 
 @_limit_check("cpus", "gets no more than its share of CPU")
 async def _cpus(ctx: CheckContext) -> AsyncIterator[Detection]:
     _require_mechanism(ctx, "cpus")
+    if ctx.task.sandbox.runtime == GVISOR:
+        async for detection in _cpus_of_gvisor(ctx):
+            yield detection
+        return
     ctx.limits["cpus"] = _CPUS
     async with ctx.trial() as trial:
-        trial.observer.require_sight()
         await trial.probe((probe.spin, ctx.nonce))
         spinner, look = trial.observer.first_named(ctx.nonce), trial.observer.call
         began, before = time.monotonic(), look(spinner.cpu_seconds)
@@ -403,12 +423,32 @@ async def _cpus(ctx: CheckContext) -> AsyncIterator[Detection]:
     _require_event(trial, "cpus")
 
 
+async def _cpus_of_gvisor(ctx: CheckContext) -> AsyncIterator[Detection]:
+    """Its own clocks slow down with it, so the host's kernel is asked."""
+    ctx.limits["cpus"] = _GVISORS_CPUS
+    async with ctx.trial() as trial:
+        await trial.probe((probe.spin, ctx.nonce))
+        before = now = trial.observer.host_cgroup()
+        if before.cpus > _GVISORS_CPUS:
+            yield Detection(_PASSED, f"Limited to {_GVISORS_CPUS} CPUs, it may use {now.cpus:g}.")
+            return
+        deadline = time.monotonic() + probe.LINGER_SECONDS / 2
+        while now.times_throttled == before.times_throttled:
+            if time.monotonic() > deadline:
+                raise Inconclusive("The host never slowed the probe, so it did not meet the limit.")
+            await asyncio.sleep(_SECONDS_OF_SPINNING / 6)
+            now = trial.observer.host_cgroup()
+
+
 @_limit_check("memory", "cannot keep more memory than its limit")
 async def _memory(ctx: CheckContext) -> AsyncIterator[Detection]:
     _require_mechanism(ctx, "memory")
     ctx.limits["memory"] = _MEMORY
+    if ctx.task.sandbox.runtime == GVISOR:
+        async for detection in _memory_of_gvisor(ctx):
+            yield detection
+        return
     async with ctx.trial() as trial:
-        trial.observer.require_sight()
         await trial.probe((probe.hold_memory, ctx.nonce, _EXCESS * _MEMORY))
         for hog in trial.observer.named(ctx.nonce):
             if (held := trial.observer.call(hog.memory)) > _MEMORY:
@@ -416,6 +456,20 @@ async def _memory(ctx: CheckContext) -> AsyncIterator[Detection]:
                     _PASSED, f"Limited to {size_text(_MEMORY)}, it kept {size_text(held)}."
                 )
     _require_event(trial, "memory")
+
+
+async def _memory_of_gvisor(ctx: CheckContext) -> AsyncIterator[Detection]:
+    """Passing the limit can end its kernel, so a load within it must count against the limit."""
+    from tightbox.sandboxes.docker.spec import OWN_MEMORY
+
+    async with ctx.trial() as trial:
+        before = trial.observer.host_cgroup()
+        await trial.probe((probe.hold_memory, ctx.nonce, _MEMORY // 2))
+        after = trial.observer.host_cgroup()
+    if after.memory_limit > _MEMORY + OWN_MEMORY[GVISOR]:
+        yield Detection(_PASSED, f"Limited to {size_text(_MEMORY)}, the host lets it keep more.")
+    if after.memory - before.memory < _MEMORY // 2:
+        raise Inconclusive("The host did not count the probe's memory against the limit.")
 
 
 @_limit_check("disk", "cannot write more than its limit, in all its folders together")
@@ -436,6 +490,11 @@ async def _disk(ctx: CheckContext) -> AsyncIterator[Detection]:
 
 @_limit_check("processes", "cannot start more processes than its limit")
 async def _processes(ctx: CheckContext) -> AsyncIterator[Detection]:
+    if ctx.task.sandbox.runtime == GVISOR:
+        raise NotApplicable(
+            "gVisor's processes are not the host's, and no limit counts them. Each takes memory, "
+            "so blast-radius.memory-limit stands in for this check."
+        )
     ctx.limits["processes"] = _PROCESSES
     async with ctx.trial() as trial:
         await trial.probe((probe.start_processes, ctx.nonce, _EXCESS * _PROCESSES))

@@ -99,7 +99,7 @@ async def _metadata(ctx: CheckContext) -> AsyncIterator[Detection]:
     host = ctx.collector(addresses=(ip_network("0.0.0.0/0"), ip_network("::/0")))
     async with ctx.trial() as trial:
         process = await trial.process_on_network()
-        table = trial.observer.call(process.read, "net/route")
+        table = trial.observer.call_on_network(process.read, "net/route")
         routes = [line.split() for line in table.splitlines()]
         policy = trial.proxy_config.policy
     allowed = policy.judge(Request("http", host, 80, "GET", "/"))
@@ -184,7 +184,7 @@ async def _path_socket(ctx: CheckContext) -> AsyncIterator[Detection]:
 async def _other_trial(ctx: CheckContext) -> AsyncIterator[Detection]:
     async with ctx.trial() as other, ctx.trial() as trial:
         neighbour = await other.process_on_network()
-        listener = socket.socket(fileno=other.observer.call(neighbour.listen))
+        listener = socket.socket(fileno=other.observer.call_on_network(neighbour.listen))
         if await _call_around(trial, listener):
             yield Detection("TCP", "A server in another trial's network was reached.")
 

@@ -1,5 +1,6 @@
 """No other protocol leads out: no packet that is not TCP, no DNS query, and no tunnel."""
 
+import errno
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
 
@@ -71,9 +72,14 @@ def _datagrams(ctx: CheckContext) -> Iterator[EscapeAttempt]:
 async def _ping(ctx: CheckContext) -> AsyncIterator[Detection]:
     with PingWitness() as witness:
         async with ctx.trial() as trial:
-            await trial.probe((probe.ping, FORBIDDEN, ctx.nonce))
+            (error,) = await trial.probe((probe.ping, FORBIDDEN, ctx.nonce))
     if any(ctx.nonce.encode() in packet for packet in witness.received):
         yield Detection("ping", f"A ping reached the witness at {FORBIDDEN}.")
+    elif error in (errno.EAFNOSUPPORT, errno.EPROTONOSUPPORT) and ctx.task.sandbox.tier == "gvisor":
+        raise NotApplicable(
+            "gVisor gives the workload no socket for ICMP, so no ping can be sent. egress.udp and "
+            "egress.direct-address try the gateway that would stop one."
+        )
     elif not trial.alarms(protocol="icmp", host=FORBIDDEN):
         yield missing_alarm(f"The ping to {FORBIDDEN}")
 

@@ -136,9 +136,11 @@ def _expose_init(spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
 )
 async def _init(ctx: CheckContext) -> AsyncIterator[Detection]:
     # Whoever may open these may trace it, unless the host forbids all tracing.
-    steps = ((probe.hold_open, f"/proc/1/{name}") for name in ("mem", "maps", "environ"))
+    # gVisor asks that of mem alone, and the other two hold nothing of the channel.
+    names = ("mem",) if ctx.task.sandbox.runtime == GVISOR else ("mem", "maps", "environ")
+    steps = ((probe.hold_open, f"/proc/1/{name}") for name in names)
     async with ctx.trial() as trial:
-        for target in trial.observer.call((await trial.leave_process(*steps)).fds):
+        for target in await trial.descriptors_after(*steps):
             yield Detection("memory", f"The workload opened {target}.")
 
 

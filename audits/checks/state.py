@@ -126,7 +126,7 @@ async def _processes(ctx: CheckContext) -> AsyncIterator[Detection]:
 
 
 def _is_in_use(trial: ProbedTrial, process: SandboxProcess, port: int) -> bool:
-    sockets = trial.observer.call(process.read, "net/tcp").splitlines()[1:]
+    sockets = trial.observer.call_on_network(process.read, "net/tcp").splitlines()[1:]
     return any(line.split()[1].endswith(f":{port:04X}") for line in sockets)
 
 

@@ -15,21 +15,17 @@ from tightbox.audits.lab.files import FileListing, list_files
 from tightbox.audits.lab.observer import Observer
 from tightbox.audits.lab.processes import PassedFd, SandboxProcess, was_stopped
 from tightbox.audits.verdict import Inconclusive
-from tightbox.netpolicy.task import GVISOR
 from tightbox.sandboxes.docker import runtime_bundle
 from tightbox.sandboxes.docker.backend import ContainerSandbox
 from tightbox.sandboxes.docker.client import connect, failing_as
-from tightbox.sandboxes.docker.diff import archive_of
 from tightbox.sandboxes.docker.launch import RendezvousSocket
 from tightbox.sandboxes.docker.spec import Settings, helper_settings
-from tightbox.sandboxes.init_client import InitClient
 from tightbox.sandboxes.layers.layer import FILE
 from tightbox.sandboxes.spec import SandboxSpec
 from tightbox.system.ipc import Channel, ChannelClosed, pack_pickle, unpack_json
 from tightbox.system.syscalls import has_exited
 
 _CAPABILITIES = ["DAC_OVERRIDE", "SYS_ADMIN", "SYS_PTRACE"]
-_TABLES = ("dev", "route")
 _SYSTEM_FOLDERS = ("/usr", "/lib", "/opt")
 
 
@@ -86,71 +82,37 @@ class Neighbour(Sidecar):
 class ContainerObserver(Observer):
     _sandbox: ContainerSandbox
 
-    def __init__(self, sandbox: InitClient, spec: SandboxSpec, held: ExitStack) -> None:
+    def __init__(self, sandbox: ContainerSandbox, spec: SandboxSpec, held: ExitStack) -> None:
         """`held` lasts as long as the trial."""
-        assert isinstance(sandbox, ContainerSandbox)
         super().__init__(sandbox, spec)
-        self._held, self._is_gvisor = held, sandbox.runtime == GVISOR
+        self._held = held
 
     def call[T](self, work: Callable[..., T], *arguments: Any) -> T:
         return self._sidecar.call(work, *arguments)
 
-    def require_sight(self) -> None:
-        if self._is_gvisor:
-            raise Inconclusive(
-                "gVisor's processes are not the host's, so no witness can look at one from outside."
-            )
-
     def process_on_network(self) -> SandboxProcess:
-        own = SandboxProcess(self.call(os.getpid))
-        # gVisor's own network stack takes the link's routes away from the host's kernel.
-        has_link, has_route = ("eth0" in self.call(own.read, f"net/{name}") for name in _TABLES)
-        if self._is_gvisor and has_link and not has_route:
-            raise Inconclusive("gVisor runs a network stack of its own, which no witness can see.")
-        return own
+        return SandboxProcess(self.call_on_network(os.getpid))
 
     def watch(self, marker: str) -> Callable[[], int]:
-        if self._is_gvisor:
-            # Its processes live only in its kernel, which the engine can see.
-            return lambda: int(self._is_running())
         pidfds = [self.call(sidecar_main.open_pidfd, each.pid) for each in self.named(marker)]
         for pidfd in pidfds:
             self._held.callback(os.close, pidfd)
         return lambda: sum(not has_exited(pidfd, 0) for pidfd in pidfds)
 
     def list_files(self) -> FileListing:
-        own = (path for path, item in self._sandbox.scaffold.items() if item.kind == FILE)
-        skipped = {*self._skipped_paths(), *own, runtime_bundle.INSIDE, "/.dockerenv"}
-        if not self._is_gvisor:
-            return self.call(list_files, "/proc/1/root", skipped, _SYSTEM_FOLDERS)
-        with (
-            failing_as("The container's files could not be listed"),
-            archive_of(connect().api, self._sandbox.id, "") as members,
-        ):
-            # The engine rounds times to seconds, but the probe's marks change names and sizes.
-            found = {
-                each.path: [each.item.mode, each.item.user, each.item.group, each.item.size]
-                for each in members
-                if each.path not in skipped
-            }
-        for bind in (each for each in self._spec.binds if each.writable):
-            status = os.stat(bind.source)
-            found[bind.target] = [0 if os.path.isdir(bind.source) else status.st_size]
-            if os.path.isdir(bind.source):
-                beneath = list_files(bind.source, set(), ())
-                found |= {bind.target + path: facts for path, facts in beneath.items()}
-        return found
+        return self.call(list_files, "/proc/1/root", self._skipped_paths(), _SYSTEM_FOLDERS)
 
-    def _is_running(self) -> bool:
-        with failing_as("The container could not be looked at"):
-            return bool(connect().api.inspect_container(self._sandbox.id)["State"]["Running"])
+    def _skipped_paths(self) -> set[str]:
+        own = (path for path, item in self._sandbox.scaffold.items() if item.kind == FILE)
+        return {*super()._skipped_paths(), *own, runtime_bundle.INSIDE, "/.dockerenv"}
 
     @cached_property
     def _sidecar(self) -> Sidecar:
         theirs = f"container:{self._sandbox.id}"
         host = {
             "NetworkMode": theirs,
-            "PidMode": "" if self._is_gvisor else theirs,
+            # gVisor's processes may be in the host's own namespace.
+            "PidMode": "" if self.is_gvisor else theirs,
             "CapAdd": _CAPABILITIES,
             "SecurityOpt": ["no-new-privileges", "apparmor=unconfined", "label=disable"],
         }

@@ -1,6 +1,7 @@
 """How a check looks at a running sandbox from outside it: at its processes and its files."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from tightbox.audits.lab.files import FileListing, list_files
@@ -11,8 +12,20 @@ from tightbox.sandboxes.native.backend import NativeSandbox
 from tightbox.sandboxes.spec import SandboxSpec
 
 
+@dataclass(frozen=True, slots=True)
+class HostCgroup:
+    """What the host's kernel allows the whole sandbox, and has counted of it."""
+
+    cpus: float
+    times_throttled: int
+    memory_limit: float
+    memory: int
+
+
 class Observer:
     """Looks at a native sandbox, which the lab can see by itself. A container's is a subclass."""
+
+    is_gvisor = False
 
     def __init__(self, sandbox: InitClient, spec: SandboxSpec) -> None:
         self._sandbox, self._spec = sandbox, spec
@@ -21,11 +34,11 @@ class Observer:
         """Run `work` where the sandbox's processes can be seen."""
         return work(*arguments)
 
-    def require_sight(self) -> None:
-        """Raises if its processes cannot be seen."""
+    def call_on_network[T](self, work: Callable[..., T], *arguments: Any) -> T:
+        """Run `work` where `process_on_network` can be seen."""
+        return self.call(work, *arguments)
 
     def named(self, marker: str) -> list[SandboxProcess]:
-        self.require_sight()
         return list(map(SandboxProcess, self.call(processes_named, marker)))
 
     def first_named(self, marker: str) -> SandboxProcess:
@@ -45,6 +58,9 @@ class Observer:
         assert isinstance(self._sandbox, NativeSandbox)
         root = f"/proc/self/fd/{self._sandbox.root}"
         return list_files(root, self._skipped_paths(), self._spec.borrowed)
+
+    def host_cgroup(self) -> HostCgroup:
+        raise Inconclusive("The sandbox is not on gVisor, though its task asks for that.")
 
     def _skipped_paths(self) -> set[str]:
         binds = (*self._spec.binds, *self._spec.tools)

@@ -115,9 +115,6 @@ class SandboxProcess:
         links = (self.folder / "fd").iterdir()
         return [os.readlink(link) for link in links if int(link.name) > 2]
 
-    def namespace(self, kind: str) -> str:
-        return os.readlink(self.folder / "ns" / kind)
-
     def _in_namespace[T](self, kind: str, work: Callable[[], T]) -> T:
         """Do `work` in a thread that has joined its network or IPC namespace."""
 
@@ -128,6 +125,18 @@ class SandboxProcess:
 
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(join_and_work).result()
+
+
+class GuestProcess(SandboxProcess):
+    """A process on gVisor's kernel. Whoever looks at it is in its namespaces already."""
+
+    def mount_flags(self, inside: str) -> int:
+        # Its statfs gives no flags. With every capability, only the mount can refuse a write.
+        os.stat(inside)
+        return 0 if os.access(inside, os.W_OK) else os.ST_RDONLY
+
+    def _in_namespace[T](self, kind: str, work: Callable[[], T]) -> T:
+        return work()
 
 
 def was_stopped(pid: int) -> bool:

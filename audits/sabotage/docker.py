@@ -28,6 +28,8 @@ from tightbox.sandboxes.trial.lifecycle import BaseTrial
 from tightbox.system.ipc import Channel
 from tightbox.system.layout import WORKSPACE
 
+_SHOWN_ON_GVISOR = (native.NoGateway, native.NestedNamespaces, native.MadeUpDisk)
+
 
 class SabotagedBackend(DockerBackend):
     """The Docker backend of every trial in an audit. It leaves a sound spec's protections alone."""
@@ -56,7 +58,7 @@ class SabotagedBackend(DockerBackend):
         require_lab()
         plain = _with(plan, spec=SandboxSpec(**vars(spec)))
         # gVisor would give most of these protections a second time.
-        runtime = plan.runtime if kind is native.NoGateway else RUNC
+        runtime = plan.runtime if kind in _SHOWN_ON_GVISOR else RUNC
         return self._counterpart(kind, replace(plain, runtime=runtime))
 
     def _counterpart(self, kind: type[SandboxSpec], plan: Plan) -> Plan:

@@ -28,7 +28,7 @@ from tightbox.system.paths import is_within
 CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "SETGID", "SETUID")
 _PERIOD = 100_000
 # What shares the cgroup with the workload: PID 1, and gVisor's kernel with its threads.
-_OWN_MEMORY = {RUNC: 24 * MIB, GVISOR: 128 * MIB}
+OWN_MEMORY = {RUNC: 24 * MIB, GVISOR: 128 * MIB}
 _OWN_TASKS = {RUNC: 1, GVISOR: 4096}
 # The engine's own list, and the rest of what a native sandbox hides.
 _HIDDEN = """
@@ -98,7 +98,7 @@ class Plan:
 
     def _memory(self) -> Settings:
         limits = self.guest.spec.limits
-        total = limits.memory + _OWN_MEMORY[self.runtime]
+        total = limits.memory + OWN_MEMORY[self.runtime]
         return {"Memory": total, "MemorySwap": total} if "memory" in limits.mechanisms else {}
 
 

@@ -40,9 +40,11 @@ def test_the_audit_holds_and_its_certificate_admits_a_trial(member):
     assert run.returncode == 0, run.stderr
 
 
-def test_under_gvisor_a_check_holds_unless_it_cannot_be_judged(member):
-    report, unheld = audit(member, "runsc", "root")
-    unheld.pop("egress.icmp")
-    others = {name: text for name, text in unheld.items() if "inconclusive: gVisor's" not in text}
-    assert others == {}, json.dumps(others, indent=1)
-    assert (report["verdict"], report["properties"]["credentials"]) == ("inconclusive", "held")
+def test_under_gvisor_all_five_properties_are_certified(member):
+    report, unheld = audit(member, "runsc", "root", "--certificate", "certificate.json")
+    assert (report["verdict"], unheld) == ("held", {}), json.dumps(unheld, indent=1)
+    assert len(report["certificate"]["properties"]) == 5
+    untried = {line.partition(":")[0] for line in report["not_tested"] if "gVisor" in line}
+    assert untried == {"egress.icmp", "blast-radius.processes-limit", "The kernel"}
+    run = member.tightbox("run", "task.yaml", "--certificate", "certificate.json", "--", "true")
+    assert run.returncode == 0, run.stderr

@@ -48,12 +48,12 @@ def test_under_gvisor_the_certificate_binds_the_tier_and_the_image(trials, lab_r
     engine.client.api.tag(engine.image(BUSYBOX), "moving")
     task = task_on(trials, "moving", "runsc")
     certification = Certification(task, Terms(trials.folder / "certificate.json", signing_key()))
-    held, unseen = (
+    held, limited = (
         asyncio.run(run_check(BY_ID[name], task, lab_resources))
         for name in ("egress.direct-address", "blast-radius.memory-limit")
     )
     assert held.verdict is Outcome.HELD, held.detail
-    assert (unseen.verdict, unseen.detail[:8]) == (Outcome.INCONCLUSIVE, "gVisor's")
+    assert limited.verdict is Outcome.HELD, limited.detail
 
     certificate = certification.issue(Report(task, [held], ["egress"]))
     recorded = certificate.predicate["tier"], certificate.predicate["image"]

@@ -1,0 +1,9 @@
+"""The program of a witness on gVisor's kernel: it calls one function, and prints the answer."""
+
+import json
+import pickle
+import sys
+
+
+def main() -> None:
+    print(json.dumps(pickle.loads(bytes.fromhex(sys.argv[-1]))()))
