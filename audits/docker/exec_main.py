@@ -6,4 +6,4 @@ import sys
 
 
 def main() -> None:
-    print(json.dumps(pickle.loads(bytes.fromhex(sys.argv[-1]))()))
+    print(json.dumps(pickle.load(sys.stdin.buffer)()))

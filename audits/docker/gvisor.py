@@ -13,6 +13,8 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, cast
 
+from docker.utils.socket import frames_iter
+
 from tightbox.audits.docker import exec_main
 from tightbox.audits.docker.observer import ContainerObserver
 from tightbox.audits.lab.files import FileListing, list_files
@@ -25,6 +27,7 @@ from tightbox.sandboxes.docker import runtime_bundle
 from tightbox.sandboxes.docker.backend import ContainerSandbox
 from tightbox.sandboxes.docker.client import connect, failing_as
 from tightbox.sandboxes.docker.diff import archive_of
+from tightbox.sandboxes.docker.launch import own_socket
 from tightbox.sandboxes.init_client import InitClient
 from tightbox.sandboxes.spec import SandboxSpec
 
@@ -36,14 +39,16 @@ class GvisorObserver(ContainerObserver):
     is_gvisor = True
 
     def call[T](self, work: Callable[..., T], *arguments: Any) -> T:
-        pickled = pickle.dumps(partial(work, *arguments)).hex()
-        command = [*runtime_bundle.command_for(exec_main.__name__), pickled]
-        api = connect().api
+        command, api = runtime_bundle.command_for(exec_main.__name__), connect().api
         with failing_as("The container could not be looked at"):
-            started = api.exec_create(self._sandbox.id, command, privileged=True, user="0:0")
-            output, errors = api.exec_start(started, demux=True)
+            made = api.exec_create(self._sandbox.id, command, stdin=True, privileged=True, user="0")
+            # It waits for its input, since the client would lose output that came with the headers.
+            with own_socket(api.exec_start(made, socket=True)) as stream:
+                stream.sendall(pickle.dumps(partial(work, *arguments)))
+                frames = list(frames_iter(stream, tty=False))
+        output, errors = (b"".join(data for fd, data in frames if fd == each) for each in (1, 2))
         if not output:
-            last_words = (errors or b"").decode(errors="replace").strip().rpartition("\n")[2]
+            last_words = errors.decode(errors="replace").strip().rpartition("\n")[2]
             raise Inconclusive(f"The container could not be looked at: {last_words}")
         return cast(T, json.loads(output))
 

@@ -162,7 +162,11 @@ def _make_network(holder: Channel[MakeNetwork, ChildEvent], plan: Plan) -> list[
 
 def _attach(engine: DockerClient, container: str) -> socket.socket:
     streams = dict.fromkeys(("stdin", "stdout", "stderr", "stream"), 1)
-    reply = engine.api.attach_socket(container, streams)
+    return own_socket(engine.api.attach_socket(container, streams))
+
+
+def own_socket(reply: Any) -> socket.socket:
+    """Takes over the connection of a reply that the client gave as a socket."""
     own = socket.socket(fileno=os.dup(reply.fileno()))
     # The client keeps its connection, and so the container's input, open until this is closed.
     reply._response.close()
