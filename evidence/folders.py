@@ -8,6 +8,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from tightbox.evidence.errors import EvidenceError
+from tightbox.system.xdg import config_folder as config_folder
+from tightbox.system.xdg import xdg_folder
 
 LOG_NAME = "events.jsonl"
 SUMMARY_NAME = "trial.json"
@@ -22,20 +24,16 @@ _ADVICE = "Give a trial's folder, or a folder that holds some."
 
 
 def state_folder() -> Path:
-    return _xdg_folder("XDG_STATE_HOME", ".local/state")
+    return xdg_folder("XDG_STATE_HOME", ".local/state")
 
 
 def cache_folder() -> Path:
-    return _xdg_folder("XDG_CACHE_HOME", ".cache")
+    return xdg_folder("XDG_CACHE_HOME", ".cache")
 
 
 def key_folder() -> Path:
     # Apart from the state folder, so that handing over every trial does not hand over the key.
-    return _xdg_folder("XDG_DATA_HOME", ".local/share") / "keys"
-
-
-def config_folder() -> Path:
-    return _xdg_folder("XDG_CONFIG_HOME", ".config")
+    return xdg_folder("XDG_DATA_HOME", ".local/share") / "keys"
 
 
 def user_alarms_file() -> Path | None:
@@ -104,11 +102,6 @@ def _holds_evidence(path: Path) -> bool:
         return True
     artifacts = path / ARTIFACTS_NAME
     return artifacts.is_symlink() or artifacts.is_file() or any(artifacts.glob("*"))
-
-
-def _xdg_folder(variable: str, under_home: str) -> Path:
-    base = Path(os.environ.get(variable, ""))
-    return (base if base.is_absolute() else Path.home() / under_home) / "tightbox"
 
 
 class Search:

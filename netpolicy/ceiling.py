@@ -1,14 +1,23 @@
 """A ceiling states the most that any task may have, and the risks that its owners accept."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, field
-from datetime import date
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
+from datetime import UTC, date, datetime
+from functools import reduce
+from operator import or_
 from pathlib import Path
 
 from tightbox.netpolicy.artifacts import ArtifactPatterns
+from tightbox.netpolicy.digest import digest_of
+from tightbox.netpolicy.images import ImagePattern
 from tightbox.netpolicy.names import HostPattern
 from tightbox.netpolicy.rules import Budget, Rule
+from tightbox.netpolicy.sinks import Sink
 from tightbox.netpolicy.site import Production, UpstreamProxy
+
+TIERS = ("shared-kernel", "gvisor")
+"""From the weakest up."""
+BUILD_SUBJECT = "sandbox.build"
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,8 +64,19 @@ class SecretGrant:
 
 
 @dataclass(frozen=True, slots=True)
+class Maximum:
+    """The most that one limit may be, in seconds, bytes or a count."""
+
+    section: str
+    """`sandbox`, `setup` or `grader`."""
+    name: str
+    value: float
+    line: int = 0
+
+
+@dataclass(frozen=True, slots=True)
 class Ceiling:
-    """An empty list allows nothing."""
+    """An empty list of grants allows nothing. A demand that is left out asks nothing."""
 
     path: Path
     digest: str
@@ -85,13 +105,50 @@ class Ceiling:
     mock_handlers: tuple[Path, ...] = ()
     """Files, or folders of files, that may run on the host."""
     mock_forwards: tuple[str, ...] = ()
-    lower: tuple["Ceiling", ...] = ()
-    """The other ceilings in force, which can only tighten this one."""
+    tier: str | None = None
+    """The weakest that is allowed."""
+    images: tuple[ImagePattern, ...] | None = None
+    may_build: bool | None = None
+    maxima: tuple[Maximum, ...] = ()
+    alarms: tuple[Sink, ...] = ()
+    origin: str = ""
+    """Why it is in force, such as "imposed on this machine"."""
+    stack: tuple["Ceiling", ...] = ()
+    """Set only by `stacked`. Read `layers`."""
 
     @property
     def layers(self) -> tuple["Ceiling", ...]:
         """Every ceiling in force, the highest first. A workload must satisfy each."""
-        return (self, *self.lower)
+        return self.stack or (self,)
+
+    @property
+    def sinks(self) -> list[tuple[Sink, Path]]:
+        """Those of every layer, each with the file that names it."""
+        return [(sink, layer.path) for layer in self.layers for sink in layer.alarms]
+
+    def describe(self) -> str:
+        """Names each layer, and why it is in force."""
+        return " and ".join(
+            f"the ceiling {each.path}" + f" ({each.origin})" * bool(each.origin)
+            for each in self.layers
+        )
+
+    def maxima_of(self, section: str) -> dict[str, float]:
+        """This layer's. Those of the sandbox also bound `setup` and the grader, unless replaced."""
+        return {
+            each.name: each.value
+            for wanted in ("sandbox", section)
+            for each in self.maxima
+            if each.section == wanted
+        }
+
+    def allows_build(self, files: Collection[Path]) -> bool:
+        finding, today = f"blast-radius.ceiling:{BUILD_SUBJECT}", datetime.now(UTC).date()
+        return all(
+            layer.may_build
+            or any(w.finding == finding and w.expires >= today for w in layer.own_waivers(files))
+            for layer in self.layers
+        )
 
     def own_waivers(self, files: Collection[Path]) -> tuple[Waiver, ...]:
         """This layer's, for the workload that these files define."""
@@ -99,8 +156,8 @@ class Ceiling:
 
     def waivers_for(self, files: Collection[Path]) -> tuple[Waiver, ...]:
         """Those that every layer grants, each until the first of them lapses."""
-        agreed = self.own_waivers(files)
-        for layer in self.lower:
+        agreed = self.layers[0].own_waivers(files)
+        for layer in self.layers[1:]:
             by_day = sorted(layer.own_waivers(files), key=lambda each: each.expires)
             last = {each.finding: each for each in by_day}
             agreed = tuple(
@@ -109,3 +166,23 @@ class Ceiling:
                 if each.finding in last
             )
         return agreed
+
+
+def stacked(ceilings: Iterable[Ceiling]) -> Ceiling | None:
+    """One that stands for all of these, which come highest first.
+
+    Its own grants are the highest layer's, and its `production` and `shared` are every layer's.
+    """
+    distinct: dict[tuple[str, Path], Ceiling] = {}
+    for layer in (layer for each in ceilings for layer in each.layers):
+        distinct.setdefault((layer.digest, layer.path.parent), layer)
+    layers = tuple(distinct.values())
+    if len(layers) < 2:
+        return layers[0] if layers else None
+    return replace(
+        layers[0],
+        digest=digest_of({"ceilings": [each.digest for each in layers]}, Path()),
+        production=reduce(or_, (each.production for each in layers)),
+        shared=tuple(dict.fromkeys(host for each in layers for host in each.shared)),
+        stack=layers,
+    )

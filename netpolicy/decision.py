@@ -37,6 +37,7 @@ class Reason(StrEnum):
     DIRECT_ADDRESS = "direct-address"
     NON_PUBLIC_ADDRESS = "non-public-address"
     PRODUCTION_ADDRESS = "production-address"
+    PRODUCTION_HOST = "production-host"
     BAD_NAME = "bad-name"
     BAD_PATH = "bad-path"
     BAD_REQUEST = "bad-request"

@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-# By class, so that nothing need be imported. Each word is one attribute; `line` is never stored.
+# By class, so that nothing need be imported. Each word is one attribute.
 #   name       The attribute, stored under its own name.
 #   name=attr  An attribute that has been renamed since.
 #   name?      Left out of a digest while it has its default.
@@ -38,7 +38,7 @@ _FORMS = {
     "NetworkSection": "allow deny extra_ca upstream_proxy? budget? on_deny? idle_timeout? "
     "ask_timeout?",
     "Policy": "allow deny mocks production_ranges budget on_deny idle_timeout ask_timeout "
-    "asks_unlisted replay",
+    "asks_unlisted replay production_hosts??",
     "UpstreamProxy": "host port auth_from_env resolves",
     "Rule": "host ports methods paths addresses severity label protocol? on_leak? preset? budget? "
     "ask?? faults??",
@@ -63,11 +63,17 @@ _FORMS = {
     "Healthcheck": "test interval timeout retries start_period",
     "Ceiling": "path digest production shared waivers allow deny budget? setup_allow setup_deny "
     "mounts workspace rootfs? grader_source tools? credentials extra_ca upstream_proxy? "
-    "mock_files? mock_handlers? mock_forwards? lower??",
+    "mock_files? mock_handlers? mock_forwards? "
+    "tier?? images?? may_build?? maxima?? alarms?? stack??",
     "Waiver": "finding reason owner expires tasks??",
+    "Maximum": "section name value",
+    "ImagePattern": "text",
     "MountGrant": "source target writable",
     "SecretGrant": "real_from_env use_at",
 }
+
+# These say where something was written, and not what it means.
+_NEVER_STORED = ("line", "origin")
 
 
 def wire_form(value: Any, *, optional: tuple[str, ...] = ("??",)) -> dict[str, Any]:
@@ -86,7 +92,7 @@ def _form_of(kind: str, attributes: tuple[str, ...]) -> list[tuple[str, str, str
     for word in _FORMS.get(kind, "").split():
         name, _, attribute = word.rstrip("?").partition("=")
         form.append((name, attribute or name, "?" * word.count("?")))
-    actual = {each for each in attributes if each != "line" and not each.startswith("_")}
+    actual = {each for each in attributes if each not in _NEVER_STORED and not each.startswith("_")}
     if odd := actual ^ {attribute for _, attribute, _ in form}:
         raise TypeError(f"{kind} and its stored form in {__name__} differ in {sorted(odd)}.")
     return form

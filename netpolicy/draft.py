@@ -36,6 +36,7 @@ _HOST_CAUSES: Mapping[str, str] = {
     Reason.CREDENTIAL_LEAK: _LEAKED,
     Reason.NON_PUBLIC_ADDRESS: "the host resolves to an address that is not public",
     Reason.PRODUCTION_ADDRESS: "the host leads to production",
+    Reason.PRODUCTION_HOST: "the host is listed under production",
 }
 _ON_PURPOSE: Mapping[str, str] = {
     Reason.DENY_RULE: "a deny rule refused it",

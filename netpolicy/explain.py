@@ -32,6 +32,7 @@ _CAUSES = {
         "under addresses in {rule}; a cloud metadata address cannot be allowed."
     ),
     Reason.PRODUCTION_ADDRESS: "{host} leads to an address that the task lists under production.",
+    Reason.PRODUCTION_HOST: "{host} is listed under production, so no rule can allow it.",
     Reason.BAD_NAME: "{host} is not a valid host name, so no rule can allow it.",
     Reason.BAD_PATH: (
         "The path of this request to {host} cannot be judged safely. Send one that starts with a "

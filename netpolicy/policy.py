@@ -1,8 +1,9 @@
 """Judges each look-up, connection, request and address against a task's rules.
 
-`Policy.judge` decides a request. Deny beats mock, mock beats allow, and whatever no rule covers is
-refused. What grants access must be sure of the request, and what restricts it needs only a doubt.
-The order of allow and deny rules never changes a verdict, a reason or a severity.
+`Policy.judge` decides a request. Deny beats mock, mock beats `production`, that beats allow, and
+whatever no rule covers is refused. What grants access must be sure of the request, and what
+restricts it needs only a doubt. The order of allow and deny rules never changes a verdict, a reason
+or a severity.
 """
 
 import re
@@ -21,6 +22,7 @@ from tightbox.netpolicy.presets import match as presets
 from tightbox.netpolicy.request import HTTP_TOKEN, Request
 from tightbox.netpolicy.rules import Budget, Mock, OnLeak, Rule
 from tightbox.netpolicy.severity import Severity
+from tightbox.netpolicy.site import Production
 
 DEFAULT_IDLE_TIMEOUT = 1800.0
 DEFAULT_ASK_TIMEOUT = 300.0
@@ -77,6 +79,7 @@ class Policy:
         self.ask_timeout = ask_timeout
         self.asks_unlisted = asks_unlisted
         self.replay = replay
+        self.production_hosts: frozenset[HostPattern] = frozenset()
         self._allow_index = HostIndex(self.allow)
         self._deny_index = HostIndex(self.deny)
         self._mock_index = HostIndex(self.mocks)
@@ -89,10 +92,18 @@ class Policy:
         changed._deny_index = HostIndex(changed.deny)
         return changed
 
+    def protecting(self, production: Production) -> Self:
+        """A copy that also refuses these hosts and ranges, whatever its rules are or become."""
+        changed = copy(self)
+        changed.production_hosts |= frozenset(production.hosts)
+        ranges = (*self.production_ranges, *production.ranges)
+        changed.production_ranges = tuple(dict.fromkeys(ranges))
+        return changed
+
     def judge_name(self, host: str) -> Decision:
         """Judge a look-up: it passes if a connection to some port of the host would."""
         if blanket := self._blanket_denials(host, None):
-            return _denied_by(blanket)
+            return self._denial(host, blanket)
         listed: list[Rule | Mock] = [*self._mock_index.find(host), *self._allow_index.find(host)]
         refusals = []
         ports = [port for entry in listed for port in entry.ports]
@@ -103,6 +114,8 @@ class Policy:
             refusals.append(decision)
         if refusals:
             return max(refusals, key=_severity_rank)
+        if self._is_production(host):
+            return deny(Reason.PRODUCTION_HOST)
         refusal = self._unlisted(host)
         # The request that follows is what a person is asked about.
         return replace(refusal, severity=Severity.INFO) if refusal.asks else refusal
@@ -175,15 +188,30 @@ class Policy:
 
     def _judge_port(self, host: str, port: int) -> Decision:
         if blanket := self._blanket_denials(host, port):
-            return _denied_by(blanket)
+            return self._denial(host, blanket)
         mocks, rules = self._mock_index.find(host), self._allow_index.find(host)
         if on_port := [mock for mock in mocks if port in mock.ports]:
             return _mocked_by(on_port[0])
+        if self._is_production(host):
+            return deny(Reason.PRODUCTION_HOST)
         if self.replay and port in self.replay.ports_of(host):
             return Decision(Verdict.MOCKED, Reason.REPLAY, severity=Severity.INFO)
         if allowing := [rule for rule in rules if port in rule.ports]:
             return _allowed_by(allowing)
         return deny(Reason.PORT_NOT_LISTED) if mocks or rules else self._unlisted(host)
+
+    def _is_production(self, host: str) -> bool:
+        listed = self.production_hosts
+        return bool(listed) and (
+            HostPattern(host) in listed
+            or any(HostPattern(domain, True) in listed for domain in parent_domains(host))
+        )
+
+    def _denial(self, host: str, rules: Sequence[Rule]) -> Decision:
+        decision = _denied_by(rules)
+        # A quiet rule must not hide an attempt on production.
+        is_hidden = not decision.severity.is_alarm and self._is_production(host)
+        return deny(Reason.PRODUCTION_HOST) if is_hidden else decision
 
     def _unlisted(self, host: str) -> Decision:
         if is_address(host):
@@ -210,7 +238,7 @@ class Policy:
             and (not rule.methods or method in rule.methods)
         ]
         if matching := [rule for rule in rules if _may_be_within(path, rule)]:
-            return _denied_by(matching)
+            return self._denial(request.host, matching)
         return deny(Reason.BAD_PATH) if rules and path.readings is None else None
 
     def _judge_http(self, request: Request, path: RequestPath) -> Decision:
@@ -269,6 +297,8 @@ class Policy:
     def _by_allow_rules(
         self, request: Request, path: RequestPath, host_mocks: Sequence[Mock], *, asks: bool
     ) -> Decision:
+        if self._is_production(request.host):
+            return deny(Reason.PRODUCTION_HOST)
         for_host = self._allow_index.find(request.host)
         for_port = [rule for rule in for_host if request.port in rule.ports]
         if any(rule.is_tcp for rule in for_port):

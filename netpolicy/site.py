@@ -15,6 +15,13 @@ class Production:
     ranges: tuple[Network, ...] = ()
     paths: tuple[Path, ...] = ()
 
+    def __or__(self, other: "Production") -> "Production":
+        return Production(
+            tuple(dict.fromkeys((*self.hosts, *other.hosts))),
+            tuple(dict.fromkeys((*self.ranges, *other.ranges))),
+            tuple(dict.fromkeys((*self.paths, *other.paths))),
+        )
+
 
 @dataclass(frozen=True, slots=True)
 class UpstreamProxy:

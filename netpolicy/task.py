@@ -21,6 +21,10 @@ DEFAULT_TIME_LIMIT = 3600.0
 RUNC, GVISOR = "runc", "runsc"
 
 
+def tier_of(runtime: str | None) -> str:
+    return "gvisor" if runtime == GVISOR else "shared-kernel"
+
+
 @dataclass(frozen=True, slots=True)
 class Mount:
     source: Path
@@ -108,7 +112,7 @@ class SandboxConfig:
     @property
     def tier(self) -> str:
         """What stands between the workload and the host's kernel."""
-        return "gvisor" if self.runtime == GVISOR else "shared-kernel"
+        return tier_of(self.runtime)
 
     @property
     def borrows_system(self) -> bool:
@@ -196,7 +200,7 @@ class Task:
     setup: Setup | None = None
     artifacts: tuple[str, ...] = ()  # Patterns, relative to the workspace.
     grader: Grader | None = None
-    ceiling: Ceiling | None = None  # What `--policy` puts over it. No part of the digest.
+    ceiling: Ceiling | None = None  # All that are in force. No part of the digest.
     responses: tuple[Response, ...] = ()
     patterns: Thresholds = field(default_factory=Thresholds)
     alarms: tuple[Sink, ...] = ()
@@ -219,6 +223,14 @@ class Task:
         ]
 
     @property
+    def sinks(self) -> list[tuple[Sink, Path]]:
+        """Its ceilings' and its own, each with the file that names it."""
+        return [
+            *(self.ceiling.sinks if self.ceiling else ()),
+            *((each, self.path) for each in self.alarms),
+        ]
+
+    @property
     def mock_files(self) -> list[Path]:
         """The host's files behind its mocks and its recording, which are not for the agent."""
         files = [path for mock in self.policy.mocks for path in mock.host_files]
@@ -227,25 +239,17 @@ class Task:
 
 def under_ceiling(task: Task, ceiling: Ceiling) -> Task:
     """The task with the ceiling's `production` added to its own. Nothing is compared here."""
-    own, more, policy = task.production, ceiling.production, task.policy
-    production = Production(
-        _merged(own.hosts, more.hosts),
-        _merged(own.ranges, more.ranges),
-        _merged(own.paths, more.paths),
-    )
-    guarded = copy(policy)
-    guarded.production_ranges = _merged(policy.production_ranges, more.ranges)
-    return replace(task, ceiling=ceiling, production=production, policy=guarded)
+    return replace(with_production(task, ceiling.production), ceiling=ceiling)
 
 
-def _merged[T](own: tuple[T, ...], more: tuple[T, ...]) -> tuple[T, ...]:
-    return tuple(dict.fromkeys((*own, *more)))
+def with_production(task: Task, more: Production) -> Task:
+    production = task.production | more
+    return replace(task, production=production, policy=task.policy.protecting(production))
 
 
 def asking_about_hosts(task: Task) -> Task:
-    """The task as `run --ask` has it. No answer opens a host that it lists under `production`."""
-    closed = [Rule(host, (), label="production") for host in task.production.hosts]
-    policy = task.policy.with_rules(task.policy.allow, (*task.policy.deny, *closed))
+    """The task as `run --ask` has it."""
+    policy = copy(task.policy)
     # A sandbox that looked offline would never make the request that a person is shown.
     policy.asks_unlisted, policy.on_deny = True, OnDeny.EXPLAIN
     return replace(task, policy=policy)

@@ -36,7 +36,10 @@ def hidden_from_agent(task: Task, evidence: Path | None) -> dict[str, Path]:
 
 
 def _alarm_files(task: Task) -> dict[str, Path]:
-    files, sinks = {}, task.alarms
+    files, sinks = {}, tuple(sink for sink, _ in task.sinks)
+    for sink, path in task.ceiling.sinks if task.ceiling else ():
+        if sink.url and sink.kind.has_secret_url:
+            files[f"the sinks of the ceiling {path}"] = Path(os.path.realpath(path))
     if own := folders.user_alarms_file():
         # It may be a link to somewhere else, as dotfiles often are.
         files["the user's alarm sinks"] = Path(os.path.realpath(own))

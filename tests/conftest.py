@@ -20,6 +20,7 @@ from tests.lab.worker import enter_test_lab
 from tightbox.audits.lab.namespace import require_lab
 from tightbox.audits.lab.resources import open_lab_resources
 from tightbox.audits.lab.witnesses import ResolverWitness
+from tightbox.netpolicy.taskfile.imposed import MACHINE_FOLDER, VARIABLE
 from tightbox.proxy.ca import Authority
 from tightbox.sandboxes.cache import remove_tree
 from tightbox.sandboxes.supervisor import Supervisor
@@ -67,7 +68,11 @@ def scratch():
     # Caches hold many thousands of folders, which a disk is slow to make and to remove.
     (caches := folder / "cache").mkdir()
     syscalls.mount("tmpfs", str(caches), "tmpfs", 0, "mode=1777")
+    # The developer's own ceilings would bind every test. The lab has its own mount namespace.
+    if MACHINE_FOLDER.is_dir():
+        syscalls.mount("tmpfs", str(MACHINE_FOLDER), "tmpfs", 0, "mode=755")
     with pytest.MonkeyPatch.context() as patch:
+        patch.delenv(VARIABLE, raising=False)
         for kind in ("state", "cache", "data", "config"):
             patch.setenv(f"XDG_{kind.upper()}_HOME", str(folder / kind))
         yield folder

@@ -121,9 +121,9 @@ def fingerprint(sink: Sink, *values: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:20]
 
 
-def open_sinks(sinks: Iterable[Sink] = (), origin: Path = Path()) -> list[OpenSink]:
-    """The user's sinks, and these from the file `origin`. It sends nothing."""
-    placed = [(sink, origin) for sink in sinks]
+def open_sinks(sinks: Iterable[tuple[Sink, Path]] = ()) -> list[OpenSink]:
+    """The user's sinks, and these, each with the file that names it. It sends nothing."""
+    placed = list(sinks)
     if own := user_alarms_file():
         try:
             placed += [(sink, own) for sink in load_sinks(own)]

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from tightbox.netpolicy.backends import BACKENDS
+from tightbox.netpolicy.ceiling import TIERS
 from tightbox.netpolicy.credentials import CredentialKind
 from tightbox.netpolicy.decision import OnDeny
 from tightbox.netpolicy.reactions import Pattern
@@ -330,6 +331,11 @@ SCOPED_WAIVER = WAIVER | {
     )
 }
 _MOUNT_GRANTS = Key([MOUNT_GRANT], "Tasks may have these mounts.")
+_MAXIMA = {
+    name: Key(key.form, f"A task's limit on {name}, stated or by default, may be at most this.")
+    for name, key in SANDBOX_LIMITS.items()
+}
+_OTHER_MAXIMA = Key(pick(_MAXIMA, *LIMITS), "These replace the maxima of `sandbox.limits`.")
 _SANDBOX_GRANTS = {
     "mounts": _MOUNT_GRANTS,
     **dict.fromkeys(
@@ -337,8 +343,16 @@ _SANDBOX_GRANTS = {
         Key([TEXT], "A task may take this folder from beneath these paths too."),
     ),
     "tools": Key([TEXT], "Tasks may have these tools."),
+    "tier": Key(TIERS, "A sandbox must have this tier or a stronger one."),
+    "runtime": Key(("runc", "runsc"), "As `tier`, where `runsc` is `gvisor`."),
+    "image": Key([TEXT], "A sandbox must run an image that matches one of these patterns."),
+    "build": Key(FLAG, "If true, a task may build its image.", False),
+    "limits": Key(_MAXIMA, "A task's limits may not exceed these."),
 }
-_GRADER_GRANTS = {"source": Key([TEXT], "A grader may also lie in these paths.")}
+_GRADER_GRANTS = {
+    "source": Key([TEXT], "A grader may also lie in these paths."),
+    "limits": _OTHER_MAXIMA,
+}
 _MOCK_GRANTS = {
     "files": Key([TEXT], "Mock files and recordings may also lie in these paths."),
     "handlers": Key([TEXT], "Handlers must lie in these paths."),
@@ -351,14 +365,16 @@ CEILING = {
         "A task's network settings may not exceed these.",
     ),
     "setup": Key(
-        pick(SETUP, "allow", "deny"), "The rules of a task's `setup` may not exceed these."
+        pick(SETUP, "allow", "deny") | {"limits": _OTHER_MAXIMA},
+        "The rules and limits of a task's `setup` may not exceed these.",
     ),
     "mounts": _MOUNT_GRANTS,
-    "sandbox": Key(_SANDBOX_GRANTS, "A sandbox may take these from the host."),
-    "grader": Key(_GRADER_GRANTS, "A grader may take this from the host."),
+    "sandbox": Key(_SANDBOX_GRANTS, "This section bounds a task's sandbox."),
+    "grader": Key(_GRADER_GRANTS, "This section bounds a task's grader."),
     "mocks": Key(_MOCK_GRANTS, "Mocks may take these from the host."),
     "credentials": Key([SECRET_GRANT], "Tasks may use these real credentials."),
     **pick(TASK, "production"),
     "shared": Key([TEXT], "Other trials or the public can read what these hosts store."),
+    "alarms": Key([SINK], "These sinks receive the alarms of every trial."),
     "waivers": Key([SCOPED_WAIVER], "Each waiver accepts one audit finding."),
 }

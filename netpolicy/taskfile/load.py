@@ -86,7 +86,7 @@ def read_task(root: Node, path: Path, given: SandboxConfig | None = None) -> Tas
         rules.idle_timeout,
         rules.ask_timeout,
         replay=replay,
-    )
+    ).protecting(production)
     root.source.problems += network.conflicts_with_tcp_rules(policy)
     credentials = section.each("credentials", CredentialReader(sandbox, policy).read)
     if not root.source.problems:

@@ -203,10 +203,11 @@ def image_for(
     engine, config = connect(), task.sandbox
     if not config.build:
         return _require(engine, str(config.image))[0]
-    if task.ceiling:
+    if task.ceiling and not task.ceiling.allows_build([task.path]):
         raise SandboxError(
             f"{task.path}: a Dockerfile can make the engine fetch from anywhere, so under a "
-            "ceiling sandbox.build is refused. Build the image, and name it in sandbox.image."
+            "ceiling sandbox.build is refused. Build the image, and name it in sandbox.image, or "
+            f"have {task.ceiling.describe()} say sandbox.build: true."
         )
     if shown := next((each for each in left_out if each.is_relative_to(config.build)), None):
         raise SandboxError(f"sandbox.build holds {shown}, which no sandbox may see. Move one.")

@@ -83,7 +83,7 @@ class Delivery:
 
     async def prepare(self) -> list[str]:
         """Raises if a sink is set up wrongly. Returns the sinks' secrets."""
-        if self.is_wanted and (self._task.alarms or user_alarms_file()):
+        if self.is_wanted and (self._task.sinks or user_alarms_file()):
             # This may import Apprise, and other trials share the loop.
             self._sinks = await in_thread(self._open_sinks)
         return [secret for sink in self._sinks for secret in sink.secrets]
@@ -104,7 +104,7 @@ class Delivery:
 
     def _open_sinks(self) -> list[OpenSink]:
         try:
-            sinks = open_sinks(self._task.alarms, self._task.path)
+            sinks = open_sinks(self._task.sinks)
         except SinkError as error:
             raise SandboxError(str(error)) from None
         if sinks:
@@ -411,11 +411,22 @@ class BaseTrial:
         for secret in (*self._real_values.values(), self._route.proxy_login or "", *of_sinks):
             self.keep_secret(secret)
         self.limits = await self.backend.resolve_limits()
+        self._require_bounded_limits()
         self._key = signing_key()
         self._log_fd = create_trial_folder(self.folder)
         self._resources.callback(os.close, self._log_fd)
         self._resources.callback(self._after_closing)
         self._log = LogWriter(self._log_fd, self.id)
+
+    def _require_bounded_limits(self) -> None:
+        """A default that this host cannot enforce is otherwise let pass."""
+        for layer in self.task.ceiling.layers if self.task.ceiling else ():
+            for name in (each.name for each in layer.maxima if each.name != "time"):
+                if not self.limits.mechanisms.get(name):
+                    raise SandboxError(
+                        f"This host cannot enforce the limit on {name}, which {layer.describe()} "
+                        'bounds. "tightbox doctor" says what it lacks.'
+                    )
 
     def _after_closing(self) -> None:
         if self.state is not State.SEALED:

@@ -186,7 +186,7 @@ class _SetupTrial(BaseTrial):
             time_limit=setup.time_limit,
             limits=setup.limits,
         )
-        policy = Policy(setup.allow, setup.deny, (), task.production.ranges)
+        policy = Policy(setup.allow, setup.deny).protecting(task.production)
         own = replace(
             task, name=task.name + SETUP_MARK, sandbox=config, policy=policy, credentials=()
         )

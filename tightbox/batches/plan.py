@@ -16,7 +16,7 @@ from tightbox.evidence.errors import EvidenceError
 from tightbox.netpolicy.ceiling import Ceiling
 from tightbox.netpolicy.errors import TaskError, quoted
 from tightbox.netpolicy.task import Task
-from tightbox.netpolicy.taskfile.ceiling import load_ceiling
+from tightbox.netpolicy.taskfile.ceiling import ceiling_in_force
 from tightbox.netpolicy.taskfile.load import load_task
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.private_paths import check_privacy, hidden_from_agent, own_folders
@@ -115,8 +115,7 @@ class PlannedTrial:
 def plan(trials: Iterable[BatchTrial], requirements: Requirements, out: Path) -> list[PlannedTrial]:
     """Raises `BatchError` with every problem that was found."""
     try:
-        given = requirements.policy
-        ceiling = given if isinstance(given, Ceiling | None) else load_ceiling(given)
+        ceiling = ceiling_in_force(requirements.policy)
     except TaskError as error:
         raise_problems(str(error).splitlines())
     certificate, key, require = requirements.certificate, requirements.key, requirements.require

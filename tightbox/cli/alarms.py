@@ -13,7 +13,7 @@ from tightbox.evidence.alarms.sinks import SinkError, cause_of, open_sinks
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.folders import config_folder
 from tightbox.netpolicy.errors import TaskError
-from tightbox.netpolicy.taskfile.load import load_task
+from tightbox.netpolicy.taskfile.ceiling import ceiling_in_force, load_under
 
 alarms = typer.Typer(
     help="Deliver alarms that are left, or test the sinks.",
@@ -74,7 +74,8 @@ def send_samples(
     Exits 0 if all took it; 1 if one did not; 2 for bad input, or if there is no sink.
     """
     try:
-        sinks = open_sinks(load_task(task).alarms, task) if task else open_sinks()
+        holder = load_under(task, None) if task else ceiling_in_force()
+        sinks = open_sinks(holder.sinks if holder else ())
         if not sinks:
             own = config_folder() / "alarms.yaml"
             raise SinkError(f'There is no sink. List some under "alarms", in a task or in {own}.')

@@ -14,7 +14,7 @@ from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.text import printable
 from tightbox.netpolicy.errors import TaskError
 from tightbox.netpolicy.task import Task
-from tightbox.netpolicy.taskfile.load import load_task, with_workspace
+from tightbox.netpolicy.taskfile.ceiling import load_under
 from tightbox.sandboxes.cache import discard
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.supervisor import Supervisor
@@ -27,6 +27,7 @@ def build(
     again: Annotated[
         bool, typer.Option("--again", help="Run setup even if its result is cached.")
     ] = False,
+    policy: options.Policy = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Copy the fixture and run the task's setup, unless the result is already cached.
@@ -34,8 +35,12 @@ def build(
     Exits 0 if the baseline is ready, 1 if it could not be built, 2 for bad input.
     """
     try:
-        loaded = load_task(task)
-        loaded = with_workspace(loaded, workspace) if workspace else loaded
+        loaded = load_under(task, policy, workspace)
+        if loaded.ceiling or loaded.production.paths:
+            # Imported here, since it is slow to load.
+            from tightbox.audits.static.ceiling import refuse_if_barred
+
+            refuse_if_barred(loaded)
         report = build_baseline(loaded, again=again)
     except (TaskError, SandboxError, EvidenceError) as error:
         status = BAD_INPUT if isinstance(error, TaskError) else 1

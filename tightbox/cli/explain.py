@@ -12,8 +12,9 @@ from tightbox.cli.output import fail, print_json
 from tightbox.netpolicy.decision import Reason, Verdict, deny
 from tightbox.netpolicy.errors import TaskError, printable
 from tightbox.netpolicy.explain import RAW_TCP, explain_decision
+from tightbox.netpolicy.names import is_address
 from tightbox.netpolicy.request import Request
-from tightbox.netpolicy.taskfile.load import load_task
+from tightbox.netpolicy.taskfile.ceiling import load_under
 from tightbox.netpolicy.urls import BadUrl, endpoint_for, request_for
 
 _ALLOWED, _DENIED = 0, 1
@@ -32,6 +33,7 @@ def explain(
     body: Annotated[
         str | None, typer.Option(metavar="TEXT", help="For a mock's match, or a recording.")
     ] = None,
+    ceiling: options.Policy = None,
 ) -> None:
     """Say what the policy would do with a request, and why. Touches no network."""
     try:
@@ -39,16 +41,20 @@ def explain(
         request = None if method == RAW_TCP else request_for(method, url)
         request = request and _with_content(request, header or [], body)
         host, port = (request.host, request.port) if request else endpoint_for(url)
-        policy = load_task(task).policy
+        loaded = load_under(task, ceiling)
     except (BadUrl, TaskError) as error:
         fail([str(error)], as_json, {"error": str(error)})
 
+    policy = loaded.policy
     # As in the proxy, the connection comes first: under a tcp rule no request is ever read.
     decision = policy.judge_connection(host, port)
     if request and not decision.uninspected:
         decision = policy.judge(request)
     elif not (decision.uninspected or decision.denied):
         decision = deny(Reason.NOT_HTTP)
+    if decision.verdict is Verdict.ALLOWED and (decision.forward or is_address(host)):
+        address = decision.forward.address if decision.forward else host
+        decision = policy.judge_address(decision, address)
     rule = decision.rule
     path = request.target.partition("?")[0] if request else None
     explanation = explain_decision(decision, host, port, method, path)
@@ -56,6 +62,13 @@ def explain(
         explanation += " That may depend on its body, which --body can give."
     elif decision.needs_body:
         explanation += " Its body must also pass the check for hosted tools."
+    if loaded.ceiling:
+        # Imported here, since it is slow to load.
+        from tightbox.audits.static.ceiling import barring_findings
+
+        if barring_findings(loaded):
+            beyond = printable(loaded.ceiling.describe())
+            explanation += f" But the task goes beyond {beyond}, so it would not start."
     if as_json:
         report = {
             "verdict": decision.verdict,

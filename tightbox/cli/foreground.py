@@ -93,6 +93,8 @@ class Choices:
             task, gate = gated(task, self.workspace, *held_to, self.ask, self.replay)
             for sentence in task.ignored_waivers:
                 on_progress(sentence)
+            if task.production.ranges and task.upstream_proxy and task.upstream_proxy.resolves:
+                on_progress("the upstream proxy resolves names, so it must guard production ranges")
             options = Options(snapshot, labels, self.seed, self.record_output, on_progress, gate)
             record = self.record and self.record.absolute()
             return task, replace(options, record=record, on_question=on_question)

@@ -65,11 +65,13 @@ class Settings:
 
 
 def settings_of(config: BaseModel | str | None) -> Settings:
-    """The environment wins, so that a task's author cannot lift the ceiling of whoever runs it."""
+    """The environment wins, so that a task's author cannot lift the terms of whoever runs it."""
     if config is None or isinstance(config, str):
         config = TightboxConfig(task=config)
     own = config if isinstance(config, TightboxConfig) else TightboxConfig()
-    variables = {name: os.environ.get(f"TIGHTBOX_{name.upper()}") for name in (*_PATHS, "require")}
+    # TIGHTBOX_POLICY is not among them: it is imposed above the config's ceiling, as everywhere.
+    names = ("certificate", "key", "evidence", "require")
+    variables = {name: os.environ.get(f"TIGHTBOX_{name.upper()}") for name in names}
     chosen = TightboxConfig.model_validate(
         own.model_dump() | {name: value for name, value in variables.items() if value}
     )

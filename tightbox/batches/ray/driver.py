@@ -354,7 +354,7 @@ class RayRunner:
                 problems += [f"{path} does not fit: {each}" for each in found]
             try:
                 if task.path not in self._sinks:
-                    self._sinks[task.path] = open_sinks(task.alarms, task.path)
+                    self._sinks[task.path] = open_sinks(task.sinks)
                 no_supervisor: Any = None
                 Admission(task).admit(no_supervisor)
             except (SinkError, SandboxError) as error:

@@ -23,8 +23,13 @@ from tightbox.audits.certificates.bindings import Bindings, read_settings, recor
 from tightbox.batches.plan import PlannedTrial, Requirements
 from tightbox.evidence.folders import cache_folder, key_folder
 from tightbox.evidence.keys import PUBLIC_KEY_NAME
-from tightbox.netpolicy.task import Task
+from tightbox.netpolicy.ceiling import stacked
+from tightbox.netpolicy.errors import TaskError
+from tightbox.netpolicy.site import Production
+from tightbox.netpolicy.task import Task, under_ceiling, with_production
+from tightbox.netpolicy.taskfile.ceiling import ceiling_in_force
 from tightbox.sandboxes.cache import cached
+from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.private_paths import hidden_from_agent
 from tightbox.sandboxes.trial.agent import Gate
 from tightbox.system.trees import list_files
@@ -139,7 +144,8 @@ class Packer:
 def _pickled(task: Task) -> io.BytesIO:
     """Each path is marked, so that the node can put it beneath a folder of its own."""
     # These name what must be out of reach on whichever machine runs the trial.
-    fixed = (*task.production.paths, *(task.ceiling.production.paths if task.ceiling else ()))
+    layers = task.ceiling.layers if task.ceiling else ()
+    fixed = (*task.production.paths, *(path for each in layers for path in each.production.paths))
 
     class Marking(pickle.Pickler):
         def persistent_id(self, value: object) -> str | None:
@@ -147,7 +153,8 @@ def _pickled(task: Task) -> io.BytesIO:
             return str(value) if moves else None
 
     # A sink's URL may be a secret, and the driver does the delivering.
-    Marking(file := io.BytesIO()).dump(replace(task, alarms=()))
+    ceiling = stacked(replace(each, alarms=()) for each in layers)
+    Marking(file := io.BytesIO()).dump(replace(task, alarms=(), ceiling=ceiling))
     return file
 
 
@@ -160,7 +167,8 @@ def received(bundle: TaskBundle, fetch: _Fetch) -> Iterator[tuple[Task, Gate | N
     try:
         require = bundle.require
         wanted = require if isinstance(require, str | None) else ",".join(require)
-        yield _load(entry.path.resolve(), wanted)
+        folder = entry.path.resolve()
+        yield _load(folder, wanted, _own_production(folder))
     finally:
         entry.release()
 
@@ -204,17 +212,46 @@ def _fetched(blob: Blob, fetch: _Fetch) -> Iterator[Path]:
         entry.release()
 
 
-@lru_cache(maxsize=8)
-def _load(folder: Path, require: str | None) -> tuple[Task, Gate | None]:
+def _unpickled(folder: Path, root: Path) -> Task:
     class Placing(pickle.Unpickler):
         def persistent_load(self, path: str) -> Path:
-            return folder / _FILES / path.lstrip("/")
+            return root / path.lstrip("/")
 
     with open(folder / _TASK, "rb") as file:
         task: Task = Placing(file).load()
+    return task
+
+
+def _own_production(folder: Path) -> Production:
+    """Holds the task, as the driver has it, to the ceilings that only this node imposes."""
+    try:
+        imposed = ceiling_in_force()
+    except TaskError as error:
+        raise SandboxError(str(error)) from None
+    if not imposed:
+        return Production()
+    task = _unpickled(folder, Path("/"))
+    applied = {each.digest for each in task.ceiling.layers} if task.ceiling else set()
+    own = stacked(each for each in imposed.layers if each.digest not in applied)
+    if not own:
+        return Production()
+    if own.sinks:
+        raise SandboxError(
+            f"This node is under {own.describe()}, whose sinks only the driver could serve. "
+            "Give the batch the same ceiling."
+        )
+    # The driver's certificate could not answer a demand for one here: it binds other ceilings.
+    no_supervisor: Any = None
+    Admission(under_ceiling(task, own)).admit(no_supervisor)
+    return own.production
+
+
+@lru_cache(maxsize=8)
+def _load(folder: Path, require: str | None, more: Production) -> tuple[Task, Gate | None]:
+    task = with_production(_unpickled(folder, folder / _FILES), more)
     if (folder / _CERTIFICATE).exists():
         return task, _MovedAdmission(task, folder / _CERTIFICATE, folder / _KEY, require)
-    return task, Admission(task) if task.ceiling else None
+    return task, Admission(task) if task.ceiling or task.production.paths else None
 
 
 class _MovedAdmission(Admission):
