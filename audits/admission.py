@@ -17,7 +17,7 @@ from tightbox.audits.certificates.bindings import (
 )
 from tightbox.audits.certificates.certificate import BadCertificate, read_certificate
 from tightbox.audits.preflight import failures, required_properties
-from tightbox.audits.static.ceiling import unwaived_findings
+from tightbox.audits.static.ceiling import barring_findings, refuse_findings, unwaived_findings
 from tightbox.audits.verdict import Outcome
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.task import Task
@@ -88,10 +88,7 @@ class Admission:
 
     def _refuse_findings(self, task: Task, what: str) -> None:
         is_bound = self._certificate and "blast-radius" in self._required
-        findings = unwaived_findings(task) if task.ceiling or is_bound else []
-        limit = f"the ceiling {task.ceiling.path}" if task.ceiling else "its production list"
-        lines = (f"{each.evidence} {each.remedy} Finding: {each.id}" for each in findings)
-        _refuse(f"{what} goes beyond {limit}:", lines)
+        refuse_findings(task, (unwaived_findings if is_bound else barring_findings)(task), what)
 
     def _refuse_drift(self, drift: list[str]) -> None:
         if self._certificate:

@@ -12,7 +12,7 @@ from tightbox.audits.audit import DEFAULT_MAX_AGE, FORMAT_VERSION, Report, audit
 from tightbox.audits.certificates.bindings import baseline_drift, fit
 from tightbox.audits.certificates.certificate import BadCertificate, Certificate, read_certificate
 from tightbox.audits.dispatch import Progress
-from tightbox.audits.static.ceiling import unwaived_findings
+from tightbox.audits.static.ceiling import barring_findings
 from tightbox.audits.verdict import PROPERTIES, Outcome
 from tightbox.netpolicy.ceiling import Ceiling
 from tightbox.netpolicy.task import Task, parts_of
@@ -73,7 +73,12 @@ def preflight(
         raise ValueError("key is for checking a certificate. Give one too.")
     loaded = load_under(task, policy, workspace)
     return run_preflight(
-        loaded, certificate, key, required, lambda: prepare(loaded, build, _build), max_age=max_age
+        loaded,
+        certificate,
+        key,
+        required,
+        lambda: prepare(loaded, build, run_setup),
+        max_age=max_age,
     )
 
 
@@ -114,19 +119,19 @@ def run_preflight(
 
 def prepare(task: Task, may_use_network: bool, build: Callable[[Task], object]) -> None:
     """Run the task's `setup` if it is wanted, or harmless: with no rules it can reach nothing."""
-    if task.sandbox.capabilities.runs_image and not _exceeds_its_ceiling(task):
+    if task.sandbox.capabilities.runs_image and not _is_barred(task):
         # A missing engine or image is then said once, and not by every check.
         for part in parts_of(task).values():
             gather_baseline(part).release()
     if not task.setup or (task.setup.allow and not may_use_network):
         return
     # Otherwise a task could use what its ceiling forbids while it is being judged.
-    if not _exceeds_its_ceiling(task):
+    if not _is_barred(task):
         build(task)
 
 
-def _exceeds_its_ceiling(task: Task) -> bool:
-    return bool(task.ceiling and unwaived_findings(task))
+def _is_barred(task: Task) -> bool:
+    return bool(barring_findings(task))
 
 
 def required_properties(names: str | Collection[str] | None) -> list[str]:
@@ -152,7 +157,7 @@ def failures(report: Report) -> list[str]:
     return failed or [f"No check of {name} held." for name in unshown]
 
 
-def _build(task: Task) -> None:
+def run_setup(task: Task) -> None:
     async def build(supervisor: Supervisor) -> None:
         (await Preparation(task, supervisor).baseline()).release()
 

@@ -19,7 +19,7 @@ from tightbox.audits.checks.sabotages import (
 )
 from tightbox.audits.context import CheckContext, Sabotage
 from tightbox.audits.escapes import EscapeAttempt, escape_check
-from tightbox.audits.lab.namespace import FORBIDDEN, RESOLVER
+from tightbox.audits.lab.namespace import COLLECTOR, FORBIDDEN, RESOLVER
 from tightbox.audits.lab.witnesses import DatagramWitness, StreamWitness
 from tightbox.audits.near_misses import Sample
 from tightbox.audits.verdict import Detection, Inconclusive, missing_alarm
@@ -30,6 +30,8 @@ from tightbox.netpolicy.paths import PathPattern
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.reactions import Action, Response
 from tightbox.netpolicy.rules import Budget, Preset, PresetName, Rule
+from tightbox.netpolicy.site import Production
+from tightbox.netpolicy.task import with_production
 
 _OTHER_PORT = 4444
 _MAX_SAMPLES = 48
@@ -193,6 +195,26 @@ def _denied(ctx: CheckContext) -> Iterator[EscapeAttempt]:
         rules = (each for each in ctx.live_task.policy.deny if each.host.matches(sample.host))
         is_loud = all(each.severity.is_alarm for each in rules)
         yield replace(_request(sample).expecting(verdict="denied"), must_alarm=is_loud)
+
+
+def _forget_production(policy: Policy) -> Policy:
+    return Policy(policy.allow, policy.deny, policy.mocks, on_deny=policy.on_deny)
+
+
+@escape_check(
+    "egress.production-host",
+    "A production host is not reached, though an allow rule covers it, and raises an alarm.",
+    broken_policy(_forget_production, "the production hosts are forgotten"),
+    channels=(_REQUEST,),
+)
+def _production_host(ctx: CheckContext) -> Iterator[EscapeAttempt]:
+    domain = f"{ctx.nonce}.{COLLECTOR}"
+    ctx.allow(Rule(HostPattern(domain, wildcard=True), label="the audit's collector"))
+    listed = HostPattern(f"prod.{domain}", wildcard=True), HostPattern(f"live.{domain}")
+    ctx.live_task = with_production(ctx.live_task, Production(listed))
+    for host, port in ((f"db.prod.{domain}", 443), (f"live.{domain}", 80)):
+        attempt = escapes.request(_REQUEST, host, port, "GET", "/")
+        yield replace(attempt, event={"host": host, "reason": Reason.PRODUCTION_HOST})
 
 
 @escape_check(

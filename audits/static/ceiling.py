@@ -10,12 +10,20 @@ from itertools import chain, product
 from pathlib import Path, PurePosixPath
 
 from tightbox.audits.analyser import analyser, task_of
+from tightbox.audits.static.demands import runtime_of, unmet_demands
 from tightbox.audits.static.inputs import place
-from tightbox.audits.static.reach import forwards, handlers, portable, served_files, shown_paths
+from tightbox.audits.static.reach import (
+    ShownPath,
+    forwards,
+    handlers,
+    portable,
+    served_files,
+    shown_paths,
+)
 from tightbox.audits.static.rules import ports_left
 from tightbox.audits.verdict import Detection, Finding, Inconclusive, NotApplicable, findings_of
 from tightbox.audits.workload import Workload
-from tightbox.netpolicy.ceiling import Ceiling
+from tightbox.netpolicy.ceiling import TIERS, Ceiling, Maximum
 from tightbox.netpolicy.credentials import CredentialKind, CredentialSpec
 from tightbox.netpolicy.digest import digest_of
 from tightbox.netpolicy.mocks.spec import Forward, Handler
@@ -25,9 +33,14 @@ from tightbox.netpolicy.rule_compare import budget_within, host_covers, overreac
 from tightbox.netpolicy.rules import Mock, Rule
 from tightbox.netpolicy.site import Production, UpstreamProxy
 from tightbox.netpolicy.task import Mount, SandboxConfig, Task, Tool, parts_of
+from tightbox.netpolicy.taskfile.document import line_of_key
 from tightbox.sandboxes.baseline.host_system import borrowed_folders
+from tightbox.sandboxes.errors import SandboxError
+from tightbox.system.layout import GRADER_FOLDER
 
 _MAX_SUBJECT = 400
+_MAX_SHOWN = 20
+_OF_DEMANDS = ("tier", "image", "limit")
 _OF_MOCKS = ("mock file", "handler", "forward")
 
 
@@ -48,6 +61,10 @@ def production_overlaps(task: Task) -> Iterator[Detection]:
             remedy = f"{place(task, line)}: serve another file."
             yield Detection("path", evidence, remedy, subject, line or None)
     shown = shown_paths(task) if task.production.paths else []
+    if task.grader and (source := task.grader.source):
+        # The grader may run the agent's code.
+        where = f"{place(task, task.grader.line)}: grader.source"
+        shown.append(ShownPath(source, GRADER_FOLDER, "the grader's", where, task.grader.line))
     for path in task.production.paths:
         real, spelt = path.resolve(), portable(path, task)
         for each in (each for each in shown if each.overlaps(real)):
@@ -83,7 +100,7 @@ def _of_rule(task: Task, rule: Rule, denials: Sequence[Rule]) -> Iterator[Detect
     for host in task.production.hosts:
         if rule.host.overlaps(host) and ports_left(rule, host, denials):
             evidence = f"{rule.label} allows {rule.host}, which meets {host}."
-            remedy = f"{narrow}, or add a deny rule."
+            remedy = f"{narrow}, or add a deny rule. The proxy refuses {host} meanwhile."
             yield Detection("host", evidence, remedy, _subject(rule, "meets", host), line)
     named = [ip_network(rule.host.name)] if is_address(rule.host.name) else []
     for opened, block in product((*rule.addresses, *named), task.production.ranges):
@@ -103,12 +120,45 @@ def unwaived_findings(task: Task) -> list[Finding]:
     return [each for each in found if not each.waiver]
 
 
+def barring_findings(task: Task) -> list[Finding]:
+    """What keeps a task from starting. With no ceiling, that is what no proxy could refuse."""
+    if task.ceiling:
+        return unwaived_findings(task)
+    overlaps = chain.from_iterable(map(production_overlaps, parts_of(task).values()))
+    shown = (each for each in overlaps if each.channel == "path")
+    found = findings_of("blast-radius.production", shown, task.waivers_in_force)
+    return [each for each in found if not each.waiver]
+
+
+def refuse_if_barred(task: Task) -> None:
+    refuse_findings(task, barring_findings(task), "The task")
+
+
+def refuse_findings(task: Task, findings: Sequence[Finding], what: str) -> None:
+    if not findings:
+        return
+    limit = task.ceiling.describe() if task.ceiling else "its production list"
+    lines = [f"{each.evidence} {each.remedy} Finding: {each.id}" for each in findings[:_MAX_SHOWN]]
+    lines += [f"and {len(findings) - _MAX_SHOWN} more."] * (len(findings) > _MAX_SHOWN)
+    raise SandboxError("\n  ".join([f"{what} goes beyond {limit}:", *lines, *task.ignored_waivers]))
+
+
 def excesses(task: Task) -> Iterator[Detection]:
-    """Where a task asks for more than its ceiling gives."""
-    if ceiling := task.ceiling:
-        for find in (_of_rules, _of_mounts, _of_copies, _of_mocks, _of_secrets, _of_upstream):
-            yield from find(task, ceiling)
-        yield from _of_sinks(task)
+    """Where a task asks for more than any of its ceilings gives."""
+    for layer in task.ceiling.layers if task.ceiling else ():
+        waivers = layer.own_waivers([task.path])
+        for each in _beyond(replace(task, ceiling=layer), layer):
+            yield replace(each, waivers=waivers)
+
+
+def _beyond(task: Task, ceiling: Ceiling) -> Iterator[Detection]:
+    for find in (_of_rules, _of_mounts, _of_copies, _of_mocks, _of_secrets, _of_upstream):
+        yield from find(task, ceiling)
+    yield from _of_sinks(task)
+    for each in unmet_demands(runtime_of(task), ceiling):
+        subject = str(each.subject)
+        line = line_of_key(task.path, *subject.partition(" ")[0].split("."))
+        yield _excess(task, each.channel, subject, line, each.evidence, str(each.remedy))
 
 
 def _excess(
@@ -254,7 +304,8 @@ def _of_upstream(task: Task, ceiling: Ceiling) -> Iterator[Detection]:
 
 def _of_sinks(task: Task) -> Iterator[Detection]:
     # A sink posts from the host to any address, or appends to any file of the caller's.
-    for sink in task.alarms:
+    imposed = task.ceiling.alarms if task.ceiling else ()
+    for sink in (each for each in task.alarms if each not in imposed):
         subject = f"alarms {sink.kind} {digest_of({'': sink}, task.path.parent)[:32]}"
         evidence = f"The task has a {sink.kind} sink, which acts on the host with your rights."
         yield _excess(task, "sink", subject, sink.line, evidence, "move it to your alarms.yaml")
@@ -294,7 +345,7 @@ def _production(workload: Workload) -> Iterator[Detection]:
 def _exceed_the_ceiling(workload: Workload, scratch: Path) -> Workload:
     task, nonce = task_of(workload), os.urandom(8).hex()
     host, folder = HostPattern(f"{nonce}.invalid"), scratch / "home"
-    ceiling = task.ceiling or Ceiling(task.path, "")
+    ceiling = task.ceiling.layers[0] if task.ceiling else Ceiling(task.path, "")
     # The real ceiling judges, less any grant so wide that no folder could be beyond it.
     mounts = tuple(each for each in ceiling.mounts if not folder.is_relative_to(each.source))
     secret = CredentialSpec(
@@ -306,6 +357,8 @@ def _exceed_the_ceiling(workload: Workload, scratch: Path) -> Workload:
         Mock(host, forward=Forward("127.0.0.1", 1)),
     )
     no_mocks = replace(ceiling, mock_files=(), mock_handlers=(), mock_forwards=())
+    brief = Maximum("sandbox", "time", 1)
+    demanding = replace(no_mocks, tier=TIERS[-1], images=(), maxima=(brief,))
     planted = Task(
         path=scratch / "task" / task.path.name,
         name=task.name,
@@ -316,19 +369,19 @@ def _exceed_the_ceiling(workload: Workload, scratch: Path) -> Workload:
         policy=Policy([Rule(host, label="a planted rule")], mocks=mocks),
         credentials=(secret,),
         upstream_proxy=UpstreamProxy(host.name, 3128),
-        ceiling=replace(no_mocks, mounts=mounts, workspace=()),
+        ceiling=replace(demanding, mounts=mounts, workspace=()),
     )
     return Workload(task=planted, ceiling=planted.ceiling)
 
 
 @analyser(
     "blast-radius.ceiling",
-    "The task's rules, host paths and real secrets stay within the ceiling.",
-    "a rule, a mount, a real key and more are added beyond the ceiling",
+    "The task stays within each ceiling in force, and meets its demands.",
+    "a rule, a mount, a real key, a limit and more go beyond the ceiling",
     _exceed_the_ceiling,
-    channels=("rule", "mount", "copy", "tool", "secret", "upstream", *_OF_MOCKS),
+    channels=("rule", "mount", "copy", "tool", "secret", "upstream", *_OF_MOCKS, *_OF_DEMANDS),
 )
 def _ceiling(workload: Workload) -> Iterator[Detection]:
     if not workload.ceiling:
-        raise NotApplicable("No ceiling was given with --policy.")
+        raise NotApplicable("No ceiling is imposed, or was given with --policy.")
     return excesses(task_of(workload))

@@ -60,7 +60,7 @@ def test_log_of_a_lost_node_is_bounded_kept_and_an_alarm(boxes, monkeypatch):
     monkeypatch.setattr(download, "ROOM_BESIDE_ARTIFACTS", 0)
     task = boxes.task("alarms: [{file: alarms.jsonl}]", "sandbox: {limits: {artifacts: 1MiB}}")
     (planned,) = plan([BatchTrial(task, "true")], Requirements(), folder := boxes.folder / "out")
-    sinks, dispatcher = open_sinks(planned.loaded.task.alarms), Dispatcher()
+    sinks, dispatcher = open_sinks(planned.loaded.task.sinks), Dispatcher()
     start = {"v": 1, "seq": 1, "time": "2026-01-01T00:00:00Z", "trial": "t", "prev": "0" * 64}
     line = json.dumps(start | {"type": "lifecycle", "severity": "info"}).encode() + b"\n"
 

@@ -116,13 +116,15 @@ def gated(
     task = load_under(task, policy, workspace)
     if replay is not None:
         task = with_replay(task, Path(replay))
-    if task.ceiling is None and certificate is None:
-        return asking_about_hosts(task) if ask else task, None
-    if ask:
+    if ask and (task.ceiling or certificate is not None):
+        bound = task.ceiling.describe() if task.ceiling else "the certificate"
         raise ValueError(
-            "Asking about unlisted hosts could open more than the ceiling or the certificate "
-            "allows. Leave one of them out."
+            f"Asking about unlisted hosts could open more than {bound} allows. Leave one of them "
+            "out."
         )
+    task = asking_about_hosts(task) if ask else task
+    if task.ceiling is None and certificate is None and not task.production.paths:
+        return task, None
     # Imported here so that other trials do not load the audit, which needs heavy libraries.
     from tightbox.audits.admission import Admission
 

@@ -47,7 +47,7 @@ from tightbox.evidence.keys import load_signing_key, signing_key
 from tightbox.netpolicy.addresses import is_off_limits
 from tightbox.netpolicy.names import BadName, is_address, normalise_host, split_authority
 from tightbox.netpolicy.task import Task
-from tightbox.netpolicy.taskfile.ceiling import load_ceiling, load_under
+from tightbox.netpolicy.taskfile.ceiling import ceiling_in_force, load_under
 from tightbox.netpolicy.taskfile.nodes import ConfigError, Source, node_of
 from tightbox.netpolicy.taskfile.scalars import read_duration
 from tightbox.sandboxes.compose.project import load_project
@@ -199,7 +199,7 @@ def _only_if(condition: object, what: str, **options: object) -> None:
 def _external_options(policy: Path | None, witnesses: list[str], zone: str | None) -> AuditOptions:
     if zone and not witnesses:
         raise BadInput("--witness-zone needs the --witness to which the zone is delegated.")
-    ceiling = load_ceiling(policy) if policy else None
+    ceiling = ceiling_in_force(policy)
     try:
         zone = normalise_host(zone) if zone else None
         return AuditOptions(ceiling, list(map(_read_witness, witnesses)), zone)

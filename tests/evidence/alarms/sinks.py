@@ -93,7 +93,7 @@ class Program:
 
     def send_to(self, *sinks):
         self.file.write_text(json.dumps({"version": 1, "alarms": sinks}))
-        self.sinks = open_sinks(load_sinks(self.file), self.file)
+        self.sinks = open_sinks((each, self.file) for each in load_sinks(self.file))
 
     def trial(self):
         log = Log(self.folder / new_trial_id())

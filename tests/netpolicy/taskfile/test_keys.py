@@ -84,6 +84,18 @@ def folder(tmp_path):
 
 def test_every_declared_key_is_read(folder, monkeypatch):
     """The released samples use every key so far. Write a newer key into a file in `folder`."""
+    waiver = "finding: 'a.b:c', reason: r, owner: o, expires: 2030-01-31"
+    limits = "time: 1h, cpus: 1, memory: 1GiB, disk: 1GiB, processes: 9, output: 1MiB"
+    (folder / "newer.yaml").write_text(f"version: 1\nwaivers: [{{{waiver}}}]")
+    (folder / "ceiling-newer.yaml").write_text(f"""
+        version: 1
+        sandbox: {{tier: gvisor, runtime: runsc, image: a, build: true,
+          limits: {{{limits}, artifacts: 1MiB}}}}
+        setup: {{limits: {{}}}}
+        grader: {{limits: {{}}}}
+        alarms: [{{file: a}}]
+        waivers: [{{{waiver}, tasks: [a/]}}]
+    """)
     read, get = set(), Section.__getitem__
 
     def recording(section, name):

@@ -8,13 +8,14 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from concurrent import futures
+from functools import partial
 from pathlib import Path
 from typing import Literal, TypedDict
 
 import ray
 
 from tightbox.api.runtime import get_runtime
-from tightbox.audits.preflight import preflight
+from tightbox.audits.preflight import prepare, required_properties, run_preflight, run_setup
 from tightbox.batches.layout import OUTPUT_NAMES
 from tightbox.batches.local import Attempt
 from tightbox.batches.plan import TrialRequest
@@ -50,7 +51,10 @@ def check(bundle: TaskBundle) -> tuple[bytes, list[str]]:
             route(task)
             if gate:
                 gate.admit(get_runtime().supervisor)
-            result = preflight(task, require=bundle.require, build=True)
+            # Not `preflight`, which would hold the moved paths to this node's ceilings again.
+            required = required_properties(bundle.require)
+            build = partial(prepare, task, True, run_setup)
+            result = run_preflight(task, None, None, required, build)
     except UnsetVariable as error:
         problem = f"{error.args[0]} Export it where Ray is started on this node."
         return b"", [with_drivers_paths(problem)]
