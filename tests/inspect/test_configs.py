@@ -79,7 +79,7 @@ def test_a_config_survives_the_log_and_yields_to_the_environment(monkeypatch, tm
         assert SandboxEnvironmentSpec.model_validate_json(logged).config == config
     monkeypatch.setenv("TIGHTBOX_POLICY", "/strict.yaml")
     settings = settings_of(full)
-    assert (settings.source, str(settings.policy)) == (tmp_path / "task.yaml", "/strict.yaml")
+    assert (settings.source, settings.policy) == (tmp_path / "task.yaml", tmp_path / "loose.yaml")
 
 
 def test_a_flood_of_refusals_is_cut_short_and_hides_no_leak():
