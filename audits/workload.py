@@ -36,7 +36,10 @@ class Access(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Tree:
-    """A folder or file of the host, which the workload finds at `target`."""
+    """A folder or file of the host, which the workload finds at `target`.
+
+    The `source` of an image is its id in the Docker engine.
+    """
 
     kind: str
     """Such as `fixture`, `mount`, `rootfs`, `image`, `tool` or `setup`."""
@@ -87,6 +90,8 @@ class Workload:
     """For what only a task can express: the proxy's rules, mocks and planted credentials."""
     mint: Callable[[CredentialSpec], Credential] = mint
     """What makes the values of planted credentials."""
+    memo: dict[object, object] = field(default_factory=dict, init=False, repr=False, compare=False)
+    """Work that analysers share, such as the search of `trees`. Read anew to see later edits."""
     cached: tuple[tuple[str, Path], ...] = ()
     """The cache's entries that a task's trials stand on, by name."""
 
