@@ -14,6 +14,7 @@ from tightbox.audits.certificates.certificate import BadCertificate, Certificate
 from tightbox.audits.dispatch import Progress
 from tightbox.audits.static.ceiling import barring_findings
 from tightbox.audits.verdict import PROPERTIES, Outcome
+from tightbox.evidence.keys import KeyPaths
 from tightbox.netpolicy.ceiling import Ceiling
 from tightbox.netpolicy.task import Task, parts_of
 from tightbox.netpolicy.taskfile.ceiling import PathText, load_under
@@ -60,7 +61,7 @@ def preflight(
     task: PathText | Task,
     *,
     certificate: PathText | None = None,
-    key: PathText | None = None,
+    key: KeyPaths | None = None,
     policy: PathText | Ceiling | None = None,
     require: str | Collection[str] | None = None,
     workspace: PathText | None = None,
@@ -85,7 +86,7 @@ def preflight(
 def run_preflight(
     task: Task,
     path: PathText | None,
-    key: PathText | None,
+    key: KeyPaths | None,
     required: Collection[str],
     prepare: Callable[[], object],
     progress: Progress = lambda *_: None,
@@ -102,7 +103,7 @@ def run_preflight(
         prepare()
         return check(None)
     try:
-        certificate = read_certificate(path, key)
+        certificate = read_certificate(path, key, task.ceiling)
     except BadCertificate as error:
         return Preflight(task, drift=[str(error)])
     # Before `setup`, which a task that has drifted must not run.

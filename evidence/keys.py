@@ -1,6 +1,9 @@
 """This user's Ed25519 key, which seals trials and signs certificates, and keys that are given."""
 
 import hashlib
+import os
+import re
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,11 +15,16 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.files import read_start, write_atomically
 from tightbox.evidence.folders import key_folder
+from tightbox.netpolicy.text import decode
 
 PRIVATE_KEY_NAME = "signing-key.pem"
 PUBLIC_KEY_NAME = "signing-key.pub.pem"
 
 _MAX_KEY_FILE = 16 * 1024
+_MAX_KEY_LIST = 1024 * 1024
+
+type KeyPaths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+"""One or several. Each is a file of public keys, or a folder of such `.pem` files."""
 
 
 def private_pem(key: Ed25519PrivateKey) -> bytes:
@@ -72,7 +80,38 @@ def own_public_key() -> Ed25519PublicKey | None:
 def load_public_key(path: Path) -> Ed25519PublicKey:
     if key := parse_public_key(read_start(path, _MAX_KEY_FILE, "key")):
         return key
-    raise EvidenceError(
+    raise _not_a_public_key(path)
+
+
+def paths_of(keys: KeyPaths) -> list[Path]:
+    return [Path(keys)] if isinstance(keys, str | os.PathLike) else [*map(Path, keys)]
+
+
+def load_public_keys(keys: KeyPaths) -> list[Ed25519PublicKey]:
+    found = []
+    for path in paths_of(keys):
+        if not (files := sorted(path.glob("*.pem")) if path.is_dir() else [path]):
+            raise EvidenceError(
+                f"{path} holds no .pem file. Name a public key, or a folder of them."
+            )
+        found += [key for file in files for key in _keys_in(file)]
+    return found
+
+
+def _keys_in(path: Path) -> list[Ed25519PublicKey]:
+    if len(data := read_start(path, _MAX_KEY_LIST + 1, "key")) > _MAX_KEY_LIST:
+        raise EvidenceError(f"{path} is over 1 MiB, which is too large for a file of keys.")
+    # A key that is commented out is no longer trusted.
+    text = re.sub(r"(?m)^[ \t]*(?:#.*)?", "", decode(data, "replace"))
+    blocks = re.split(r"(?=-----BEGIN )", text)[1:]
+    keys = [key for each in blocks if (key := parse_public_key(each.encode(errors="replace")))]
+    if not 0 < len(keys) == len(blocks):
+        raise _not_a_public_key(path)
+    return keys
+
+
+def _not_a_public_key(path: Path) -> EvidenceError:
+    return EvidenceError(
         f"{path} is not an Ed25519 public key in PEM form. Use the signer's {PUBLIC_KEY_NAME}."
     )
 

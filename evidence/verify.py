@@ -21,7 +21,7 @@ from tightbox.evidence.folders import (
     MOCK_STATE_NAME,
     SUMMARY_NAME,
 )
-from tightbox.evidence.keys import fingerprint, load_public_key, own_public_key
+from tightbox.evidence.keys import KeyPaths, fingerprint, load_public_keys, own_public_key, paths_of
 from tightbox.evidence.log import START, Event, Position, parse_event, read_lines
 from tightbox.evidence.seal import read_sealed, read_unverified
 from tightbox.evidence.text import printable
@@ -46,14 +46,11 @@ def verify_trial(folder: Path, public_key: Ed25519PublicKey | None = None) -> Ve
     return _verify(folder, public_key or own_public_key())
 
 
-def trusted_keys(path: Path | None) -> list[Ed25519PublicKey]:
-    """The key in a file, or with None this user's own. A folder's keys add to the user's own."""
-    if path and not path.is_dir():
-        return [load_public_key(path)]
-    files = sorted(path.glob("*.pem")) if path else []
-    if path and not files:
-        raise EvidenceError(f"{path} holds no .pem file. Name a public key, or a folder of them.")
-    return [*map(load_public_key, files), *filter(None, [own_public_key()])]
+def trusted_keys(given: KeyPaths | None) -> list[Ed25519PublicKey]:
+    """The keys in these files, or with None this user's own. A folder's add to the user's own."""
+    paths = paths_of(given or ())
+    adds_own = not paths or any(each.is_dir() for each in paths)
+    return [*load_public_keys(paths), *filter(None, [own_public_key() if adds_own else None])]
 
 
 def signer_among(keys: Sequence[Ed25519PublicKey], folder: Path) -> Ed25519PublicKey | None:

@@ -75,6 +75,15 @@ class Maximum:
 
 
 @dataclass(frozen=True, slots=True)
+class CertificateRules:
+    """Whether trials need a certificate, and whose count. The files are read at each use."""
+
+    required: bool = False
+    keys: tuple[Path, ...] = ()
+    revoked: tuple[Path, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
 class Ceiling:
     """An empty list of grants allows nothing. A demand that is left out asks nothing."""
 
@@ -111,6 +120,7 @@ class Ceiling:
     may_build: bool | None = None
     maxima: tuple[Maximum, ...] = ()
     alarms: tuple[Sink, ...] = ()
+    certificates: CertificateRules | None = None
     origin: str = ""
     """Why it is in force, such as "imposed on this machine"."""
     stack: tuple["Ceiling", ...] = ()

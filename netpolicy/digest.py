@@ -64,7 +64,8 @@ _FORMS = {
     "Ceiling": "path digest production shared waivers allow deny budget? setup_allow setup_deny "
     "mounts workspace rootfs? grader_source tools? credentials extra_ca upstream_proxy? "
     "mock_files? mock_handlers? mock_forwards? "
-    "tier?? images?? may_build?? maxima?? alarms?? stack??",
+    "tier?? images?? may_build?? maxima?? alarms?? stack?? certificates??",
+    "CertificateRules": "required keys revoked",
     "Waiver": "finding reason owner expires tasks??",
     "Maximum": "section name value",
     "ImagePattern": "text",

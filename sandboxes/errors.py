@@ -17,6 +17,10 @@ class TrialEnded(SandboxError):
     """The trial is over, so its sandbox takes no more work."""
 
 
+class NotAdmitted(SandboxError):
+    """A ceiling, a certificate or a pre-flight refuses the task, so no trial of it can start."""
+
+
 class SetupError(SandboxError):
     """The task's `setup` or one of its services failed."""
 

@@ -31,6 +31,7 @@ _MAX_MAKERS = 16
 
 _DESCRIPTION = "snapshot.json"
 _LINEAGE = "lineage"
+_CERTIFIED = "certified-"
 _OBJECTS = "objects"
 _ID = re.compile(r"[0-9a-f]{32}")
 _MIN_PREFIX = 4
@@ -55,6 +56,15 @@ class Snapshot:
 
     def describe(self) -> dict[str, Any]:
         return _read_description(self.id)
+
+    def is_certified_by(self, certificate: str) -> bool:
+        """Whether a trial reached these files while the certificate with this digest covered it."""
+        return (self.folder / f"{_CERTIFIED}{certificate}").exists()
+
+    def mark_certified_by(self, certificate: str) -> None:
+        # Without the mark, its forks are only not certified.
+        with suppress(OSError):
+            (self.folder / f"{_CERTIFIED}{certificate}").touch()
 
     def remove(self) -> None:
         remove_snapshot(self)

@@ -6,31 +6,39 @@ caller's umask do not, so two checkouts agree.
 
 import glob
 import hashlib
+import json
 import os
 import platform
 import stat
+import subprocess
+import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
-from functools import lru_cache
+from functools import cache, lru_cache
 from importlib import metadata
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from os.path import basename
 from pathlib import Path
 from typing import Any, TypedDict
 
+from tightbox.audits.certificates import bytecode, ceiling_fit
 from tightbox.audits.certificates.certificate import Certificate
+from tightbox.audits.certificates.inputs import Examiner
 from tightbox.audits.certificates.settings import Setting, Settings, settings_of
 from tightbox.netpolicy.task import Task
 from tightbox.sandboxes.baseline.baseline import SETUPS, Baseline
 from tightbox.sandboxes.baseline.copies import DIGEST
-from tightbox.sandboxes.cache import find
+from tightbox.sandboxes.cache import cached, find
+from tightbox.sandboxes.cgroups.root import CgroupHome
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.private_paths import exposures, hidden_from_agent
 from tightbox.sandboxes.supervisor import Supervisor
 from tightbox.sandboxes.trial.setup import gather_baseline
-from tightbox.system.trees import FileReplaced, content_of, walk
+from tightbox.system.code import code_digest
+from tightbox.system.trees import FileReplaced, Listing, content_of, version_of, walk
 from tightbox.version import __version__
 
 FIXTURE = "fixture"
@@ -53,6 +61,12 @@ _PACKAGE_NAMES = (
     "/usr/local/lib/*/*-packages/*-info",
 )
 
+# What parses, scans or confines on tightbox's behalf, or judges for the audit.
+_LIBRARIES = """
+    brotli cryptography detect_secrets dnspython dulwich h11 h2 hpack hyperscan idna mitmproxy
+    publicsuffixlist pyopenssl pyroute2 pyseccomp uvloop wsproto
+"""
+
 type Trees = dict[str, dict[str, str]]
 
 MAX_LISTED = 2000
@@ -63,9 +77,28 @@ _KERNEL_FOLDERS = (Path("/proc"), Path("/sys"), Path("/dev"))
 _HARMLESS = Path("/dev/shm")
 _RUNNING_BITS = stat.S_IXUSR | stat.S_ISUID
 
+# Below these, reading a folder costs no more than looking it up.
+_BYTES_WORTH_KEEPING, _FILES_WORTH_KEEPING = 4 * 1024 * 1024, 500
+# Within one tick of a file system's clock, a second edit could leave a change time as it was.
+_SETTLED_NANOSECONDS = 2 * 10**9
+
 _MAX_FILES_NAMED = 10
 
 type Record = Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Bytecode:
+    """One of Python's caches, in a folder that is otherwise bound."""
+
+    tree: str
+    root: Path
+    name: str
+    digest: str
+
+    @property
+    def id(self) -> str:
+        return digest_of_tree({f"{self.tree}/{self.name}": self.digest})[:32]
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +110,7 @@ class Bindings:
     """What stays on the host: read-only mounts, tools, the grader, a borrowed system."""
     baseline: Trees = field(repr=False)
     """What is copied or built. A result of `setup` that is not built is missing."""
+    bytecode: list[Bytecode] = field(default_factory=list, repr=False, compare=False)
 
 
 def read_settings(task: Task, salt: str) -> tuple[Settings, Settings | None]:
@@ -94,20 +128,22 @@ def read_bindings(task: Task, salt: str, supervisor: Supervisor | None = None) -
         # `setup` is not run, so its result is read only if it is built already.
         if task.setup and (entry := find(SETUPS, baseline.setup_key)):
             baseline = baseline.with_entry("setup", entry)
-        files, copied = _host_files(task, baseline), baseline_trees(baseline)
+        caches: list[Bytecode] = []
+        files, copied = _host_files(task, baseline, caches), baseline_trees(baseline, caches)
     finally:
         baseline.release()
     uses_engine = task.sandbox.capabilities.uses_engine
     host = _engine(task) if uses_engine else _machine(_mechanisms(supervisor))
-    return Bindings(*read_settings(task, salt), host, files, copied)
+    return Bindings(*read_settings(task, salt), host, files, copied, caches)
 
 
-def baseline_trees(baseline: Baseline) -> Trees:
-    """Read from the cache's copies, which are what a trial stands on."""
+def baseline_trees(baseline: Baseline, caches: list[Bytecode]) -> Trees:
+    """Read from the cache's copies, which are what a trial stands on. Adds to `caches`."""
     trees = {}
-    for name, entry in ((FIXTURE, "fixture"), (SETUP_RESULT, "setup")):
-        if folder := baseline.files_of(entry):
-            trees[name] = read_tree(Path(folder))
+    if folder := baseline.files_of("fixture"):
+        trees[FIXTURE] = _without_bytecode(FIXTURE, Path(folder), caches)
+    if folder := baseline.files_of("setup"):
+        trees[SETUP_RESULT] = read_tree(Path(folder))
     if baseline.image:
         trees[IMAGE] = {".": baseline.image.id}
     elif baseline.own_system:
@@ -115,11 +151,24 @@ def baseline_trees(baseline: Baseline) -> Trees:
     return trees
 
 
-def _host_files(task: Task, baseline: Baseline) -> Trees:
+def _without_bytecode(tree: str, root: Path, caches: list[Bytecode]) -> dict[str, str]:
+    entries = read_tree(root)
+    for name in [each for each in entries if bytecode.FOLDER in each]:
+        with suppress(OSError):
+            mode = os.lstat(root / name).st_mode
+            if stat.S_ISDIR(mode) and basename(name) == bytecode.FOLDER:
+                del entries[name]
+            elif stat.S_ISREG(mode) and bytecode.is_bytecode(name):
+                caches.append(Bytecode(tree, root, name, entries.pop(name)))
+    return entries
+
+
+def _host_files(task: Task, baseline: Baseline, caches: list[Bytecode]) -> Trees:
     mounts = (each for each in task.sandbox.mounts if not each.writable)
-    trees = {f"mount at {each.target}": read_tree(each.source) for each in mounts}
+    roots = {f"mount at {each.target}": each.source for each in mounts}
     if task.grader and task.grader.source:
-        trees["grader's source"] = read_tree(task.grader.source)
+        roots["grader's source"] = task.grader.source
+    trees = {name: _without_bytecode(name, root, caches) for name, root in roots.items()}
     if shown := baseline.host_tools.shown:
         # Python writes its caches whenever the host uses the tool.
         digests = {str(path): digest_of_tree(read_tree(path, ["__pycache__"])) for path in shown}
@@ -152,7 +201,8 @@ def _engine(task: Task) -> dict[str, str]:
 def _machine(mechanisms: Mapping[str, str]) -> dict[str, str]:
     return {
         "tightbox version": __version__,
-        "mitmproxy version": metadata.version("mitmproxy"),
+        "code version": code_digest(),
+        **_library_versions(),
         "kernel": platform.release(),
         "architecture": platform.machine(),
         # Root's sandboxes run as another user of the host, and anyone else's as the caller.
@@ -164,11 +214,24 @@ def _machine(mechanisms: Mapping[str, str]) -> dict[str, str]:
     }
 
 
+@cache
+def _library_versions() -> dict[str, str]:
+    return {f"{name} version": metadata.version(name) for name in _LIBRARIES.split()}
+
+
 def _mechanisms(supervisor: Supervisor | None) -> Mapping[str, str]:
-    if supervisor:
-        return supervisor.cgroups().mechanisms
-    with Supervisor() as own:
-        return own.cgroups().mechanisms
+    return supervisor.cgroups().mechanisms if supervisor else _mechanisms_of_a_child()
+
+
+@cache
+def _mechanisms_of_a_child() -> Mapping[str, str]:
+    """What a supervisor would be given. A shell stands in for its two interpreters."""
+    with subprocess.Popen(["/bin/sh", "-c", "read _"], stdin=subprocess.PIPE, env={}) as child:
+        try:
+            with closing(CgroupHome.claim(child.pid)) as home:
+                return home.mechanisms
+        finally:
+            child.kill()
 
 
 class Tree(TypedDict):
@@ -186,30 +249,60 @@ def read_tree(root: Path, left_out: Collection[str] = ()) -> dict[str, str]:
         # Reading some of these files blocks, or takes what another reader waits for.
         if root.is_relative_to(folder) or folder.is_relative_to(root):
             raise SandboxError(f"{root} shows the host's {folder}, which has no fixed content.")
-    top, entries = os.path.normpath(root), {}
-
-    def add(name: str, essence: object) -> None:
-        entries[name or "."] = hashlib.sha256(ascii(essence).encode()).hexdigest()
-        if len(entries) > _MAX_ENTRIES:
-            raise SandboxError(f"{root} holds over {_MAX_ENTRIES} files, too many to certify.")
+    top = os.path.normpath(root)
+    entries: dict[str, str] = {}
 
     def add_unreadable(name: str, error: PermissionError) -> None:
         # A folder that can be entered but not listed still serves names that are known.
         if os.path.isdir(path := Path(top, name)) and os.access(path, os.X_OK):
             raise error
-        add(name, "unreadable")
+        entries[name or "."] = _digest("unreadable")
 
     try:
-        for name, status in walk(top, lambda path: basename(path) in left_out, add_unreadable):
-            try:
-                add(name, _essence(os.path.normpath(f"{top}/{name}"), status))
-            except PermissionError as error:
-                add_unreadable(name, error)
+        found = walk(top, lambda path: basename(path) in left_out, add_unreadable)
+        if len(listing := list(islice(found, _MAX_ENTRIES + 1))) > _MAX_ENTRIES:
+            raise SandboxError(f"{root} holds over {_MAX_ENTRIES} files, too many to certify.")
+        # Apart, so that a new cache does not have the rest read again.
+        entries |= _digests(top, [each for each in listing if bytecode.FOLDER not in each[0]])
+        entries |= _digests(top, [each for each in listing if bytecode.FOLDER in each[0]])
     except FileReplaced as error:
         raise SandboxError(f"{error.filename} changed while it was read.") from None
     except OSError as error:
         raise SandboxError(f"{error.filename or root} cannot be read: {error.strerror}.") from error
     return entries
+
+
+def _digests(top: str, listing: Listing) -> dict[str, str]:
+    """Those of a large folder are kept in the cache until one of its files changes."""
+
+    def read() -> dict[str, str]:
+        return {
+            name or ".": _digest(_essence(os.path.normpath(f"{top}/{name}"), status))
+            for name, status in listing
+        }
+
+    files = [status for _, status in listing if not stat.S_ISDIR(status.st_mode)]
+    size = sum(each.st_size for each in files)
+    if size < _BYTES_WORTH_KEEPING and len(files) < _FILES_WORTH_KEEPING:
+        return read()
+    if max(each.st_ctime_ns for each in files) > time.time_ns() - _SETTLED_NANOSECONDS:
+        return read()
+
+    def fill(folder: Path) -> None:
+        (folder / DIGEST).write_text(json.dumps(read()))
+
+    reader = os.geteuid(), os.getgroups(), sorted({each.st_dev for each in files})
+    entry = cached("digests", version_of(Path(top), reader, listing), fill)
+    try:
+        return dict(json.loads((entry.path / DIGEST).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return read()
+    finally:
+        entry.release()
+
+
+def _digest(essence: object) -> str:
+    return hashlib.sha256(ascii(essence).encode()).hexdigest()
 
 
 def summarise(entries: Mapping[str, str]) -> Tree:
@@ -239,7 +332,10 @@ def _essence(path: str, status: os.stat_result) -> object:
     if kind != stat.S_IFREG:
         return kind
     version = (status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns)
-    return kind, status.st_mode & _RUNNING_BITS, _content(path, version)
+    try:
+        return kind, status.st_mode & _RUNNING_BITS, _content(path, version)
+    except PermissionError:
+        return "unreadable"
 
 
 @lru_cache(maxsize=65536)
@@ -273,27 +369,48 @@ def _shared_part(baseline: Trees, family: bool) -> Trees:
     return {name: tree for name, tree in baseline.items() if name not in own}
 
 
-def settings_drift(
-    record: Record, task: Task, settings: Settings, ceiling: Settings | None
-) -> Iterator[str]:
-    recorded = record["task"]
+def task_drift(certificate: Certificate, task: Task) -> list[str]:
+    """The part of `fit` that reads no folder, and does not depend on the host."""
+    if "foreign" in certificate.predicate:
+        return ["It certifies a Compose service or a command, and not a task."]
+    if task.compose:
+        return ["No certificate covers the services of a Compose file. Run without one."]
+    record, salt = certificate.predicate["bindings"], certificate.predicate["salt"]
+    recorded, (settings, ceiling) = record["task"], read_settings(task, salt)
+    found = []
     if (record["ceiling"] is None) != (ceiling is None):
-        yield (
+        found.append(
             "It was certified under a ceiling, and none is given. Pass the same --policy."
             if ceiling is None
             else "It was certified with no ceiling, and one is given. Audit it with that --policy."
         )
+    if record["ceiling"] is not None or ceiling is not None:
         # A task's `production` includes its ceiling's, so it would seem to have changed too.
         recorded, settings = _without_production(recorded), _without_production(settings)
-    elif ceiling is not None and task.ceiling:
-        yield from _of_settings(record["ceiling"], ceiling, task.ceiling.path, "the ceiling's ")
-    yield from _of_settings(recorded, settings, task.path, "")
+    found += _of_settings(recorded, settings, task.path, "")
+    if found or ceiling is None or not task.ceiling:
+        return found
+    found += ceiling_fit.withdrawn(record.get("relies_on", {}), task, salt)
+    if edits := list(_of_settings(record["ceiling"], ceiling, task.ceiling.path, "the ceiling's ")):
+        found += ceiling_fit.objections(task, certificate.properties)
+    return found and found + edits[:_MAX_FILES_NAMED]
+
+
+def bytecode_drift(certificate: Certificate, task: Task, caches: list[Bytecode]) -> list[str]:
+    """A family's fixture is left to its pre-flight."""
+    audited, examiner = set(certificate.predicate["bindings"].get("bytecode", ())), Examiner(task)
+    return [
+        f"The {each.tree} changed: {cause} Delete its {bytecode.FOLDER} folder."
+        for each in caches
+        if each.id not in audited and not (certificate.is_family and each.tree == FIXTURE)
+        for cause in islice(bytecode.faults_of(each.root, each.name, examiner), 1)
+    ]
 
 
 def host_drift(record: Record, now: Bindings) -> Iterator[str]:
     for name in dict.fromkeys([*record["host"], *now.host]):
         if (before := record["host"].get(name)) != (after := now.host.get(name)):
-            yield f"The {name} changed from {before} to {after}."
+            yield f"The {name} changed from {before or 'none recorded'} to {after}."
     yield from trees_drift(record["files"], now.files)
 
 
@@ -358,6 +475,7 @@ class Fit:
     """Each reason why the certificate does not fit."""
     baseline: Trees = field(default_factory=dict, repr=False)
     """As it was read. If it lacks the result of `setup`, that is still to be compared."""
+    bytecode: list[Bytecode] = field(default_factory=list, repr=False)
 
 
 def fit(
@@ -367,23 +485,16 @@ def fit(
     supervisor: Supervisor | None = None,
 ) -> Fit:
     """Whether a certificate fits a task, asked in the order that is safe."""
-    if "foreign" in certificate.predicate:
-        return Fit(["It certifies a Compose service or a command, and not a task."])
-    if task.compose:
-        return Fit(["No certificate covers the services of a Compose file. Run without one."])
-    record, salt = certificate.predicate["bindings"], certificate.predicate["salt"]
-    found = [
-        *certificate.shortfalls(required),
-        *settings_drift(record, task, *read_settings(task, salt)),
-    ]
+    found = [*certificate.shortfalls(required), *task_drift(certificate, task)]
     # The folders of a task that has drifted are not read: it may name any.
     if found:
         return Fit(found)
-    now = read_bindings(task, salt, supervisor)
+    record = certificate.predicate["bindings"]
+    now = read_bindings(task, certificate.predicate["salt"], supervisor)
     is_built = SETUP_RESULT in now.baseline
     found += host_drift(record, now)
     found += baseline_drift(certificate, now.baseline, is_built=is_built)
-    return Fit(found, now.baseline)
+    return Fit(found or bytecode_drift(certificate, task, now.bytecode), now.baseline, now.bytecode)
 
 
 def baseline_drift(certificate: Certificate, now: Trees, *, is_built: bool = True) -> list[str]:

@@ -8,7 +8,7 @@ import base64
 import hashlib
 import json
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -17,10 +17,12 @@ from typing import Any
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
+from tightbox.audits.certificates import trust
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.files import read_start
-from tightbox.evidence.keys import fingerprint, load_public_key, own_public_key
+from tightbox.evidence.keys import KeyPaths, fingerprint
 from tightbox.evidence.text import printable
+from tightbox.netpolicy.ceiling import Ceiling
 
 FORMAT_VERSION = 1
 PAYLOAD_TYPE = "application/vnd.in-toto+json"
@@ -30,10 +32,12 @@ MAX_FILE = 64 * 1024 * 1024
 
 _ENVELOPE_KEYS = (b'"payloadType"', b'"payload"', b'"signatures"')
 _CLOCK_SKEW = timedelta(minutes=10)
+_PASS_THEIR_KEY = "If someone else signed it, pass their public key with --key."
+_ONLY_THE_CEILINGS = "Only the ceiling's certificates.keys count, whatever --key says."
 
 
 class UnreadableCertificate(EvidenceError):
-    """There is no certificate at the path, or no key at the key's."""
+    """There is no certificate at the path, or its keys or revocations cannot be read."""
 
 
 class BadCertificate(EvidenceError):
@@ -46,6 +50,8 @@ class Certificate:
     digest: str
     """The SHA-256 of the file."""
     predicate: Mapping[str, Any] = field(repr=False)
+    signer: Ed25519PublicKey = field(repr=False)
+    data: bytes = field(repr=False)
     replaced: Path | None = None
     """Once issued: where another task's certificate, which was at `path`, is kept."""
 
@@ -70,19 +76,31 @@ class Certificate:
                 f"pass --require {','.join(self.properties)}."
             )
 
+    def check_trust(self, ceiling: Ceiling | None) -> None:
+        """Raises unless the ceiling's keys and revocations, as they are now, accept it."""
+        try:
+            named = trust.keys_named_by(ceiling)
+            revocation = trust.revocation(self.digest, self.signer, ceiling)
+        except EvidenceError as error:
+            raise UnreadableCertificate(str(error)) from error
+        if revocation:
+            raise BadCertificate(revocation)
+        if named is not None and self.signer not in named:
+            raise _untrusted(fingerprint(self.signer), _ONLY_THE_CEILINGS)
+
     def as_dict(self) -> dict[str, Any]:
         facts = {key: self.predicate[key] for key in ("task", "family", "issued", "expires")}
-        file = {"path": str(self.path), "digest": self.digest}
+        file = {"path": str(self.path), "digest": self.digest, "key": fingerprint(self.signer)}
         return {**file, "properties": self.properties, **facts}
 
 
 def read_certificate(
-    path: str | os.PathLike[str], key: str | os.PathLike[str] | None
+    path: str | os.PathLike[str], key: KeyPaths | None, ceiling: Ceiling | None = None
 ) -> Certificate:
-    """Trusts `key`, or with None this user's own."""
+    """Trusts the ceiling's keys, or else `key`, or else this user's own."""
     path = Path(path)
     try:
-        trusted = own_public_key() if key is None else load_public_key(Path(key))
+        trusted = trust.trusted_signers(key, ceiling)
         data = read_start(path, MAX_FILE + 1, "certificate")
     except EvidenceError as error:
         raise UnreadableCertificate(str(error)) from error
@@ -90,10 +108,16 @@ def read_certificate(
         raise UnreadableCertificate(
             f"{path} is not a certificate. Make one with audit --certificate."
         )
-    return certificate_of(path, data, payload_of(data, PAYLOAD_TYPE, trusted))
+    is_named = any(rules.keys for _, rules in trust.rules_of(ceiling))
+    remedy = _ONLY_THE_CEILINGS if is_named else _PASS_THEIR_KEY
+    found = certificate_of(path, data, *_opened(data, PAYLOAD_TYPE, trusted, remedy))
+    found.check_trust(ceiling)
+    return found
 
 
-def certificate_of(path: Path, data: bytes, payload: bytes) -> Certificate:
+def certificate_of(
+    path: Path, data: bytes, payload: bytes, signer: Ed25519PublicKey
+) -> Certificate:
     """From a file's bytes and their payload, whose signature is already trusted."""
     try:
         statement = json.loads(payload)
@@ -110,7 +134,7 @@ def certificate_of(path: Path, data: bytes, payload: bytes) -> Certificate:
     verdicts = (predicate.get("verdict"), *predicate["properties"].values())
     if any(each != "held" for each in verdicts):
         raise BadCertificate("It does not say that the audit held.")
-    return Certificate(path, hashlib.sha256(data).hexdigest(), predicate)
+    return Certificate(path, hashlib.sha256(data).hexdigest(), predicate, signer, data)
 
 
 def _is_well_formed(predicate: Mapping[str, Any]) -> bool:
@@ -129,7 +153,10 @@ def _says_what_it_binds(predicate: Mapping[str, Any]) -> bool:
         return isinstance(predicate["foreign"], dict)
     match predicate:
         case {"salt": str(), "bindings": {"ceiling": dict() | None} as bindings}:
-            return _has(bindings, dict, "task", "host", "files", "baseline")
+            # The first release wrote neither of these.
+            full = {"relies_on": {}, "bytecode": [], **bindings}
+            tables = ("task", "host", "files", "baseline", "relies_on")
+            return _has(full, dict, *tables) and _has(full, list, "bytecode")
     return False
 
 
@@ -177,6 +204,13 @@ def looks_like_envelope(data: bytes) -> bool:
 
 def payload_of(data: bytes, payload_type: str, trusted: Ed25519PublicKey | None) -> bytes:
     """Raises `BadCertificate` unless the trusted key signed exactly these bytes."""
+    return _opened(data, payload_type, [trusted] if trusted else [], _PASS_THEIR_KEY)[0]
+
+
+def _opened(
+    data: bytes, payload_type: str, trusted: Sequence[Ed25519PublicKey], remedy: str
+) -> tuple[bytes, Ed25519PublicKey]:
+    """The payload, and which of the keys signed it."""
     try:
         document = json.loads(data)
         (entry,) = document["signatures"]
@@ -191,27 +225,34 @@ def payload_of(data: bytes, payload_type: str, trusted: Ed25519PublicKey | None)
         raise BadCertificate(
             f"It was edited, or is something else: its payload is not {payload_type}."
         )
-    untrusted = BadCertificate(
-        f"It is signed by a key that is not the trusted one ({printable(key_id[:16])}). "
-        "If someone else signed it, pass their public key with --key."
-    )
-    if trusted is None:
-        raise untrusted
-    try:
-        trusted.verify(signature, _signed_bytes(payload_type, payload))
-    except InvalidSignature:
+    signed = _signed_bytes(payload_type, payload)
+    if not (signer := next((key for key in trusted if _has_signed(key, signature, signed)), None)):
         # The id only chooses the message.
-        if key_id != fingerprint(trusted):
-            raise untrusted from None
-        raise BadCertificate("It was edited: its signature does not match.") from None
-    if key_id != fingerprint(trusted):
+        if key_id not in map(fingerprint, trusted):
+            raise _untrusted(key_id, remedy)
+        raise BadCertificate("It was edited: its signature does not match.")
+    if key_id != fingerprint(signer):
         raise BadCertificate("It was edited: its key id is not that of the key that signed it.")
     if data != _envelope(payload_type, payload, key_id, signature):
         raise BadCertificate(
             "It was edited or reformatted: the signature is good, but the bytes around it "
             "changed. Copy the file as it was written."
         )
-    return payload
+    return payload, signer
+
+
+def _has_signed(key: Ed25519PublicKey, signature: bytes, signed: bytes) -> bool:
+    try:
+        key.verify(signature, signed)
+    except InvalidSignature:
+        return False
+    return True
+
+
+def _untrusted(key_id: str, remedy: str) -> BadCertificate:
+    return BadCertificate(
+        f"It is signed by a key that is not the trusted one ({printable(key_id[:16])}). {remedy}"
+    )
 
 
 def _signed_bytes(payload_type: str, payload: bytes) -> bytes:

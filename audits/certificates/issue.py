@@ -12,7 +12,7 @@ from typing import Any
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from tightbox.audits.audit import Report
-from tightbox.audits.certificates import bindings, certificate
+from tightbox.audits.certificates import bindings, ceiling_fit, certificate
 from tightbox.audits.certificates.certificate import Certificate
 from tightbox.audits.certificates.destination import origin_of, put
 from tightbox.audits.verdict import Outcome
@@ -64,6 +64,7 @@ class Certification:
         now = self._unchanged_bindings()
         _require_accepted(report)
         record = bindings.record_of(now, redactor.text, family=terms.family)
+        record |= self._grounds(report, now, redactor)
         image = now.baseline.get(bindings.IMAGE, {}).get(".")
         predicate = _predicate_of(report, terms, redactor) | {
             "tier": task.sandbox.tier,
@@ -78,6 +79,21 @@ class Certification:
             subjects[bindings.IMAGE] = image.removeprefix("sha256:")
         return _write_signed(subjects, predicate, terms)
 
+    def _grounds(
+        self, report: Report, now: bindings.Bindings, redactor: Redactor
+    ) -> dict[str, Any]:
+        """What lets the certificate outlive a change of the ceiling, or of Python's caches."""
+        assert isinstance(self._before, bindings.Bindings)
+        findings = (finding for result in report.results for finding in result.findings)
+        waived = [each.id for each in findings if each.waiver and each.id]
+        waived += (each.id for each in report.assumptions if each.waiver)
+        reliance = ceiling_fit.reliance_of(self._task, self._salt, waived)
+        throughout = {each.id for each in self._before.bytecode} & {e.id for e in now.bytecode}
+        return {
+            "relies_on": {digest: redactor.path(text) for digest, text in reliance.items()},
+            "bytecode": sorted(throughout),
+        }
+
     def _unchanged_bindings(self) -> bindings.Bindings:
         before, task = self._before, self._task
         try:
@@ -89,7 +105,6 @@ class Certification:
         if after != before:
             record = bindings.record_of(before, str, family=False)
             moved = [
-                *bindings.settings_drift(record, task, after.task, after.ceiling),
                 *bindings.host_drift(record, after),
                 *bindings.trees_drift(record["baseline"], after.baseline),
             ]
@@ -141,7 +156,8 @@ def _write_signed(subjects: dict[str, str], predicate: dict[str, Any], terms: Te
         raise NotCertified(f"{terms.path} cannot be written: {error.strerror}.") from error
     except EvidenceError as error:
         raise NotCertified(str(error)) from error
-    return replace(certificate.certificate_of(terms.path, data, payload), replaced=kept)
+    issued = certificate.certificate_of(terms.path, data, payload, terms.key.public_key())
+    return replace(issued, replaced=kept)
 
 
 def _subjects(task: Task, record: bindings.Record, family: bool) -> dict[str, str]:

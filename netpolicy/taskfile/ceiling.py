@@ -7,7 +7,15 @@ from collections.abc import Iterator
 from dataclasses import fields, replace
 from pathlib import Path
 
-from tightbox.netpolicy.ceiling import TIERS, Ceiling, Maximum, MountGrant, SecretGrant, stacked
+from tightbox.netpolicy.ceiling import (
+    TIERS,
+    Ceiling,
+    CertificateRules,
+    Maximum,
+    MountGrant,
+    SecretGrant,
+    stacked,
+)
 from tightbox.netpolicy.digest import digest_of
 from tightbox.netpolicy.errors import Problem, TaskError
 from tightbox.netpolicy.images import ImagePattern
@@ -117,7 +125,23 @@ def _read_ceiling(root: Node) -> Ceiling:
         may_build=sandbox.read("build", Node.flag, None),
         maxima=(*_maxima("sandbox", sandbox), *_maxima("setup", setup), *_maxima("grader", grader)),
         alarms=top.read("alarms", read_sinks, ()),
+        certificates=top.read("certificates", _read_certificates, None),
     )
+
+
+def _read_certificates(node: Node) -> CertificateRules:
+    section = node.section(keys.CERTIFICATES)
+    signers = section.each("keys", _read_place)
+    # Elsewhere an empty list allows nothing, and here it would allow any key.
+    if "keys" in section and not section["keys"].items():
+        raise section["keys"].error("is empty. Name a file of public keys, or leave it out.")
+    return CertificateRules(section.flag("required"), signers, section.each("revoked", _read_list))
+
+
+def _read_list(node: Node) -> Path:
+    if re.fullmatch(r"(sha256:)?[0-9a-fA-F]{64}", node.word()):
+        raise node.bad_value("which is an id. Put it on a line of a file, and name that file here.")
+    return _read_place(node)
 
 
 def _read_tier(sandbox: Section) -> str | None:

@@ -358,6 +358,11 @@ _MOCK_GRANTS = {
     "handlers": Key([TEXT], "Handlers must lie in these paths."),
     "forward": Key([TEXT], "Mocks may forward to these servers."),
 }
+CERTIFICATES = {
+    "required": Key(FLAG, "Every trial must have a certificate, and stay certified.", False),
+    "keys": Key([TEXT], "Only the public keys in these files or folders may sign certificates."),
+    "revoked": Key([TEXT], "These files list the ids of revoked keys and certificates."),
+}
 CEILING = {
     **pick(TASK, "version"),
     "network": Key(
@@ -374,6 +379,7 @@ CEILING = {
     "mocks": Key(_MOCK_GRANTS, "Mocks may take these from the host."),
     "credentials": Key([SECRET_GRANT], "Tasks may use these real credentials."),
     **pick(TASK, "production"),
+    "certificates": Key(CERTIFICATES, "These settings govern certificates."),
     "shared": Key([TEXT], "Other trials or the public can read what these hosts store."),
     "alarms": Key([SINK], "These sinks receive the alarms of every trial."),
     "waivers": Key([SCOPED_WAIVER], "Each waiver accepts one audit finding."),

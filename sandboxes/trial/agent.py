@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from tightbox.evidence.errors import LogError
 from tightbox.evidence.files import write_atomically
@@ -40,6 +40,7 @@ from tightbox.sandboxes.private_paths import own_folders
 from tightbox.sandboxes.snapshots import Snapshot
 from tightbox.sandboxes.supervisor import Supervisor
 from tightbox.sandboxes.trial.export import collect_artifacts
+from tightbox.sandboxes.trial.gate import Gate, Inputs
 from tightbox.sandboxes.trial.grader import Grade, grade
 from tightbox.sandboxes.trial.lifecycle import BaseTrial, State
 from tightbox.sandboxes.trial.output import Output, collect, feed
@@ -52,6 +53,7 @@ from tightbox.system.layout import WORKSPACE
 from tightbox.system.syscalls import memfd_create
 
 _STATE_FORMAT = 1
+_WIDENED = "the network was widened beyond the certified rules"
 
 _MAX_LABELS, _MAX_LABEL = 32, 256
 
@@ -117,21 +119,6 @@ def _write(path: Path, data: bytes, mode: int) -> dict[str, Any]:
     except OSError as error:
         raise SandboxError(f"{path} could not be written: {error.strerror}.") from error
     return {"size": len(data), "sha256": hashlib.sha256(data).hexdigest()}
-
-
-class Gate(Protocol):
-    """Holds a trial to a ceiling or a certificate. A method may block, and refuses by raising."""
-
-    @property
-    def certificate_digest(self) -> str | None: ...
-
-    def admit(self, supervisor: Supervisor) -> None:
-        """Before anything is made, or `setup` is run."""
-
-    def admit_baseline(self, baseline: Baseline, supervisor: Supervisor) -> None:
-        """Before the trial first stands on one."""
-
-    def check_policy(self, policy: Policy) -> None: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -249,11 +236,47 @@ class Trial(BaseTrial):
         )
         return Output(await self.wait(process), stdout, stderr)
 
+    async def admit_inputs(self, inputs: Inputs) -> None:
+        """Call it before they go in. It raises, or ends the certification, if they are unsound."""
+        if not ((gate := self.options.gate) and gate.certificate_digest):
+            return
+        cause = await in_thread(lambda: gate.examine(inputs, self.watched))
+        identity = self.baseline.identity
+        if identity.id and inputs.user not in (None, "", identity.name, str(identity.id)):
+            user = self.telemetry.redactor.text(str(inputs.user), _MAX_LABEL)
+            cause = cause or f"The user {user} is not sandbox.user, as whom the task was audited."
+        if cause:
+            gate.check_lapse(cause)
+            self._uncertify(cause)
+
+    async def admit_stream(self, data: bytes) -> bool:
+        """Whether this may go to a command's input. A refusal ends the trial, which is invalid."""
+        try:
+            await self.admit_inputs(Inputs(stdin=data))
+        except SandboxError as error:
+            self._fail(str(error))
+        return not self.stopped.is_set()
+
+    def _uncertify(self, cause: str) -> None:
+        if self._facts["certified"]:
+            self._facts["certified"] = False
+            self.record("lifecycle", Severity.NOTICE, state="uncertified", detail=cause)
+            self.options.on_progress(f"this trial is not certified: {cause}")
+
+    def _lapse_for(self, snapshot: Snapshot | None) -> str | None:
+        """Why its files would end the certification, if they would."""
+        certificate = self._facts["certificate"]
+        if not (certificate and snapshot) or snapshot.is_certified_by(certificate):
+            return None
+        return f"Snapshot {snapshot} was not made by a trial that this certificate covered."
+
     def check_policy(self, policy: Policy) -> None:
         """Raises unless the running trial can be given these rules."""
         check_rules_fit(self.task, policy)
         if self.options.gate:
             self.options.gate.check_policy(policy)
+            if widens(policy, self.task.policy):
+                self.options.gate.check_lapse("The new rules may be wider than the certified ones.")
         # The gateway's own rules, which send these to the proxy, are fixed when it is made.
         if new := sorted(set(policy.direct_endpoints()) - set(self.spec.direct_endpoints)):
             raise SandboxError(
@@ -267,9 +290,7 @@ class Trial(BaseTrial):
         if self._proxy is None or self.sandbox.is_gone:
             raise SandboxError("The policy was not changed: the trial is not running.")
         if self._facts["certified"] and widens(policy, self.task.policy):
-            self._facts["certified"] = False
-            detail = "the network was widened beyond the certified rules"
-            self.record("lifecycle", Severity.NOTICE, state="uncertified", detail=detail)
+            self._uncertify(_WIDENED)
         self.policy = policy
         return await self._proxy.change_policy(policy)
 
@@ -295,6 +316,8 @@ class Trial(BaseTrial):
         )
         saved = snapshot or self.options.snapshot
         shown = saved and saved.id
+        if cause := self._lapse_for(snapshot):
+            self._uncertify(cause)
         try:
             with self._starting_again():
                 await self._build()
@@ -333,6 +356,8 @@ class Trial(BaseTrial):
         try:
             if gate := self.options.gate:
                 await in_thread(lambda: gate.admit_baseline(baseline, self.supervisor))
+                if cause := self._lapse_for(snapshot):
+                    gate.check_lapse(cause)
             if start and baseline.digest != start.digest:
                 raise SnapshotError(
                     f"Snapshot {snapshot} was made on another baseline than this trial's: the "
@@ -407,6 +432,9 @@ class Trial(BaseTrial):
 
     async def _build(self) -> None:
         await super()._build()
+        # Not sooner, since the proxy writes the event.
+        if self.state is State.STARTING and (cause := self._lapse_for(self.options.snapshot)):
+            self._uncertify(cause)
         if self.state is not State.STARTING or self.is_self_test:
             return
         labels = self._facts["labels"]

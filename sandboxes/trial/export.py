@@ -270,5 +270,7 @@ async def take_snapshot(trial: BaseTrial) -> snapshots.Snapshot:
             remove_tree(draft)
         if lock is not None:
             os.close(lock)
+    if certificate := trial.certified_by:
+        saved.mark_certified_by(certificate)
     trial.record("lifecycle", Severity.INFO, state="snapshot", snapshot=saved.id)
     return saved

@@ -261,6 +261,11 @@ class BaseTrial:
         """By a leak or a response."""
         return self.cause_of_ending in ("policy", "response")
 
+    @property
+    def certified_by(self) -> str | None:
+        """The digest of the certificate that has covered it so far, if one has."""
+        return self._facts["certificate"] if self._facts.get("certified") else None
+
     def require_running(self) -> None:
         if self.stopped.is_set():
             cause = self._ending.problem or _CAUSES.get(self._ending.ended_by, "it was closed")

@@ -210,8 +210,6 @@ def test_only_the_key_that_is_given_is_trusted(project):
         ("one/task.yaml", "only-in-the-mock", "other", "mocks[0] was changed"),
         ("one/task.yaml", "echo 1", "echo 0", "grader.run was changed."),
         ("one/task.yaml", "grader:", "setup: make\ngrader:", "setup.run was added."),
-        ("ceiling.yaml", "*.example", "*.other.example", "the ceiling's network.allow[0] was"),
-        ("ceiling.yaml", "mounts", "setup: {allow: []}\nmounts", "the ceiling's setup.allow was"),
     ],
 )
 def test_drift_is_named_exactly(project, name, old, new, said):
@@ -362,7 +360,7 @@ def test_tools_and_a_rootfs_are_bound_by_content(project, monkeypatch):
 def test_each_member_of_a_family_gets_a_preflight(project, monkeypatch):
     audited = []
 
-    def audit_task(task, required, quick):
+    def audit_task(task, required, **_):
         audited.append(task.sandbox.workspace.name)
         verdict = Outcome.BREACHED if "bad" in audited[-1] else Outcome.HELD
         return report_of(task, required, Result("state.x", verdict, Control.CAUGHT, "Found."))

@@ -36,6 +36,7 @@ from tightbox.sandboxes.init.command import Transfer
 from tightbox.sandboxes.snapshots import Snapshot, find_snapshot
 from tightbox.sandboxes.trial.agent import Trial
 from tightbox.sandboxes.trial.export import Patch, collect_patch, take_snapshot
+from tightbox.sandboxes.trial.gate import Inputs, command_text
 from tightbox.sandboxes.trial.grader import Grade
 from tightbox.sandboxes.trial.job import (
     PYTHON_LANGUAGE,
@@ -254,6 +255,8 @@ class AsyncSandbox(SandboxBase, RuntimeBound):
         account = options.user_of(user)
 
         async def start(trial: Trial) -> AsyncJob:
+            text = command_text(program) + b"\n" + os.fsencode(folder or "")
+            await trial.admit_inputs(Inputs(text, variables, stdin, user=account))
             planned = command_for(trial, program, folder, variables, account, service)
             return AsyncJob(await Job.start(trial, planned, "exec", stdin=stdin, timeout=timeout))
 
@@ -398,6 +401,7 @@ class AsyncSandbox(SandboxBase, RuntimeBound):
         async with self._locked():
             session = self._sessions.setdefault(key, Session(self._trial, language))
         async with session.lock:
+            await self._while_running(lambda trial: trial.admit_inputs(Inputs(os.fsencode(code))))
             await self._while_running(lambda _: session.prepare())
             return await session.run(code, timeout)
 
@@ -412,6 +416,9 @@ class AsyncSandbox(SandboxBase, RuntimeBound):
         async with self._locked():
             may_be_paused = self._trial.backend.reads_while_paused and not transfer.writes
             trial = self._running(may_be_paused=may_be_paused)
+            if transfer.writes:
+                files = {transfer.path: content}
+                await trial.admit_inputs(Inputs(files=files, user=options.user_of(user)))
         return await transfer_file(trial, transfer, options.user_of(user), content, service)
 
     @cached_property

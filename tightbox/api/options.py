@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, SupportsIndex
 
 from tightbox.api.runtime import OnAsk
+from tightbox.evidence.keys import KeyPaths
 from tightbox.evidence.log import Event
 from tightbox.netpolicy.ceiling import Ceiling
 from tightbox.netpolicy.task import Task, asking_about_hosts
@@ -19,7 +20,8 @@ from tightbox.netpolicy.taskfile.ceiling import load_under
 from tightbox.netpolicy.taskfile.load import with_replay
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.snapshots import Snapshot, find_snapshot
-from tightbox.sandboxes.trial.agent import Gate, Options, Trial
+from tightbox.sandboxes.trial.agent import Options, Trial
+from tightbox.sandboxes.trial.gate import Gate
 from tightbox.sandboxes.trial.lifecycle import State
 
 type Program = str | Sequence[str | os.PathLike[str]]
@@ -105,7 +107,7 @@ def gated(
     workspace: PathText | None,
     policy: PathText | Ceiling | None,
     certificate: PathText | None,
-    key: PathText | None,
+    key: KeyPaths | None,
     require: str | Collection[str] | None,
     ask: bool = False,
     replay: PathText | None = None,
@@ -147,7 +149,7 @@ class SandboxBase:
         on_alarm: Callable[[Event], object] | None = None,
         policy: PathText | Ceiling | None = None,
         certificate: PathText | None = None,
-        key: PathText | None = None,
+        key: KeyPaths | None = None,
         require: str | Collection[str] | None = None,
         ask: bool = False,
         on_ask: OnAsk | None = None,

@@ -126,8 +126,9 @@ class Sandbox(SandboxBase):
 
     @cached_property
     def _box(self) -> AsyncSandbox:
-        box = AsyncSandbox(self.task, out=self._out, on_alarm=self._on_alarm, on_ask=self._on_ask)
-        box._options = self._options
+        # Not by its constructor, which would load the task and admit it a second time.
+        box = AsyncSandbox.__new__(AsyncSandbox)
+        vars(box).update(vars(self))
         # Another thread may be here too, to close what this one opens.
         first: AsyncSandbox = vars(self).setdefault("_box", box)
         return first

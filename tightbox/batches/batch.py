@@ -31,9 +31,11 @@ from tightbox.batches.results import (
 )
 from tightbox.batches.spec import BatchError, BatchTrial, NodeLost, read_list
 from tightbox.evidence.folders import new_trial_id, state_folder
+from tightbox.evidence.keys import KeyPaths
 from tightbox.evidence.log import Event
 from tightbox.netpolicy.ceiling import Ceiling
 from tightbox.sandboxes.aio import in_thread
+from tightbox.sandboxes.errors import NotAdmitted
 
 MAX_LOSSES = 5
 MAX_FAILURES_IN_A_ROW = 20
@@ -57,7 +59,10 @@ class Runner(Protocol):
     async def attempt(
         self, planned: PlannedTrial, folder: Path, on_alarm: Callable[[Event], None]
     ) -> str | None:
-        """Leave evidence in `folder`. Returns the sandbox's problem, if it knows of one."""
+        """Leave evidence in `folder`. Returns the sandbox's problem, if it knows of one.
+
+        Raises `NotAdmitted` if the task may no longer run.
+        """
 
     async def close(self) -> None: ...
 
@@ -81,6 +86,7 @@ class Scheduler:
         self._failing: set[LoadedTask] = set()
         """Those that have failed since any trial last ran soundly."""
         self._problem: str | None = None
+        self._refusal: str | None = None
 
     @property
     def summary(self) -> BatchSummary:
@@ -139,6 +145,10 @@ class Scheduler:
                 for task in done:
                     running.remove(task)
                     task.result()
+                if self._refusal:
+                    # Those that run may finish. The rest have no result, so a later run has them.
+                    waiting.clear()
+                    self._problem = f"{self._refusal}\nRemove the cause, and run the batch again."
                 if waiting and len(self._failing) >= MAX_FAILURES_IN_A_ROW:
                     raise BatchError(_too_many())
         finally:
@@ -161,6 +171,9 @@ class Scheduler:
             is_lost = False
             try:
                 problem = await self.runner.attempt(planned, next_attempt(batch, id), notify)
+            except NotAdmitted as error:
+                self._refusal = self._refusal or str(error)
+                return
             except NodeLost as error:
                 problem, is_lost = str(error), True
             result = await in_thread(partial(result_of, batch, planned, problem))
@@ -200,7 +213,7 @@ class Batch:
         ray: str | None = None,
         policy: PathText | Ceiling | None = None,
         certificate: PathText | None = None,
-        key: PathText | None = None,
+        key: KeyPaths | None = None,
         require: str | Collection[str] | None = None,
         on_result: Callable[[TrialResult], object] | None = None,
         on_alarm: Callable[[str, Event], object] | None = None,

@@ -18,9 +18,10 @@ from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.log import Event
 from tightbox.netpolicy.task import Task
 from tightbox.sandboxes.aio import in_thread
-from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.errors import NotAdmitted, SandboxError
 from tightbox.sandboxes.snapshots import find_snapshot
-from tightbox.sandboxes.trial.agent import Gate, Options, Trial
+from tightbox.sandboxes.trial.agent import Options, Trial
+from tightbox.sandboxes.trial.gate import Gate
 from tightbox.sandboxes.trial.job import Job, command_for
 from tightbox.sandboxes.trial.lifecycle import Delivery
 from tightbox.sandboxes.trial.plan import real_values, route
@@ -89,6 +90,8 @@ class Attempt:
     """It is called on the runtime's loop."""
     delivers: bool = True
     inputs: InputFolders | None = None
+    is_refused: bool = False
+    """Whether its problem is one that every trial of the task would have."""
 
     def start(self) -> BackgroundTask[str | None]:
         """Its outcome is the sandbox's problem, if one was raised."""
@@ -98,6 +101,9 @@ class Attempt:
         runtime, request = get_runtime(), self.request
         await runtime.take_slot()
         try:
+            if gate := self.gate:
+                # A node has secrets that the driver does not know.
+                await in_thread(lambda: gate.admit_inputs(request.inputs))
             snapshot = None if request.snapshot is None else find_snapshot(request.snapshot)
             options = Options(snapshot, request.labels, request.seed, gate=self.gate)
             trial = _OneCommandTrial(
@@ -108,6 +114,7 @@ class Attempt:
             async with trial:
                 await trial.run_command(request)
         except (SandboxError, EvidenceError, OSError) as error:
+            self.is_refused = isinstance(error, NotAdmitted)
             return str(error)
         finally:
             runtime.free_slot()
@@ -192,7 +199,10 @@ class LocalRunner:
         attempt = Attempt(
             loaded.task, loaded.gate, planned.request, folder, notify, inputs=loaded.inputs
         )
-        return await attempt.start().wait()
+        problem = await attempt.start().wait()
+        if attempt.is_refused:
+            raise NotAdmitted(problem)
+        return problem
 
     async def close(self) -> None:
         pass

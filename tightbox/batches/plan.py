@@ -13,6 +13,7 @@ from tightbox.api.options import PathText, bytes_of, gated, program_of
 from tightbox.batches.layout import MAX_NAME, folder_name
 from tightbox.batches.spec import MAX_TRIALS, BatchError, BatchTrial, checked, raise_problems
 from tightbox.evidence.errors import EvidenceError
+from tightbox.evidence.keys import KeyPaths
 from tightbox.netpolicy.ceiling import Ceiling
 from tightbox.netpolicy.errors import TaskError, quoted
 from tightbox.netpolicy.task import Task
@@ -21,7 +22,8 @@ from tightbox.netpolicy.taskfile.load import load_task
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.private_paths import check_privacy, hidden_from_agent, own_folders
 from tightbox.sandboxes.snapshots import find_snapshot
-from tightbox.sandboxes.trial.agent import Gate, Options
+from tightbox.sandboxes.trial.agent import Options
+from tightbox.sandboxes.trial.gate import Gate, Inputs, command_text
 from tightbox.system.trees import content_digest, list_files, version_of
 
 ID_LABEL = "batch_trial"
@@ -72,7 +74,7 @@ class Requirements:
 
     policy: PathText | Ceiling | None = None
     certificate: PathText | None = None
-    key: PathText | None = None
+    key: KeyPaths | None = None
     require: str | Collection[str] | None = None
 
 
@@ -97,6 +99,10 @@ class TrialRequest:
     labels: Mapping[str, str]
     seed: int | None
     snapshot: str | None
+
+    @property
+    def inputs(self) -> Inputs:
+        return Inputs(command_text(self.command), self.env, self.input)
 
     @property
     def digest(self) -> str:
@@ -151,6 +157,8 @@ def plan(trials: Iterable[BatchTrial], requirements: Requirements, out: Path) ->
             if isinstance(loaded := load_once(str(trial.task), workspace), str):
                 raise ValueError(loaded)
             _check_secrets(request, loaded.task)
+            if loaded.gate:
+                loaded.gate.admit_inputs(request.inputs)
             planned[request.id] = PlannedTrial(loaded, request, place)
         except _INPUT_ERRORS as error:
             problems.setdefault(str(error), place)

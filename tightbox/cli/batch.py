@@ -88,7 +88,7 @@ def batch(
     ] = None,
     policy: options.Policy = None,
     certificate: options.CertificateFile = None,
-    key: options.TrustedKey = None,
+    key: options.TrustedKeys = None,
     require: options.Covered = None,
     fail_on: options.FailOn = None,
     as_json: options.AsJson = False,

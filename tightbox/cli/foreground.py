@@ -6,6 +6,7 @@ import os
 import shlex
 import signal
 from collections.abc import Callable, Sequence
+from concurrent import futures
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.folders import GRADER_NAME
 from tightbox.evidence.seal import read_unverified
 from tightbox.netpolicy.errors import TaskError
+from tightbox.netpolicy.secret_patterns import REACH
 from tightbox.netpolicy.task import Task
 from tightbox.netpolicy.taskfile.load import load_task
 from tightbox.sandboxes.errors import CommandError, SandboxError, TrialEnded
@@ -28,6 +30,7 @@ from tightbox.sandboxes.spec import size_text
 from tightbox.sandboxes.supervisor import Supervisor
 from tightbox.sandboxes.trial.agent import Options, Trial
 from tightbox.sandboxes.trial.export import Patch, collect_patch, take_snapshot
+from tightbox.sandboxes.trial.gate import Inputs, command_text
 from tightbox.sandboxes.trial.oversight import Question
 
 _MAX_SHOWN = 10
@@ -67,7 +70,7 @@ class Choices:
     record_output: bool
     policy: Path | None
     certificate: Path | None
-    key: Path | None
+    key: Sequence[Path] | None
     require: Sequence[str] | None
     ask: bool
     fail_on: str | None
@@ -190,6 +193,8 @@ def run_in_foreground(
 
         try:
             task, options = choices.apply(load_task(path), say)
+            if options.gate:
+                options.gate.admit_inputs(Inputs(command_text(argv)))
             trial = Trial(task, supervisor, out, AlarmFeed(streams.say).show, options)
             saved = asyncio.run(_run(trial, argv, streams, choices))
         except asyncio.CancelledError:
@@ -230,13 +235,26 @@ async def _run(trial: Trial, argv: Sequence[str], streams: Streams, choices: Cho
         trial.hit_limit("output", size_text(trial.limits.streamed_output))
         trial.stop("output-limit")
 
+    recent = b""
+
+    def admits(data: bytes) -> bool:
+        nonlocal recent
+        if not trial.options.gate or not trial.options.gate.certificate_digest:
+            return True
+        # A secret may span two pieces.
+        recent = recent[-REACH:] + data
+        try:
+            return asyncio.run_coroutine_threadsafe(trial.admit_stream(recent), loop).result()
+        except (RuntimeError, futures.CancelledError):
+            return False  # The trial is over.
+
     async with trial:
         process = await trial.start(argv, streams.terminal, streams.size())
         _pass_on_signals(trial, process, streams)
         streams.meter = Meter(
             trial.limits.streamed_output, lambda: loop.call_soon_threadsafe(end_at_output_limit)
         )
-        streams.attach(process, trial.output_scan)
+        streams.attach(process, trial.output_scan, admits)
         try:
             await trial.wait(process)
         except CommandError as error:

@@ -23,7 +23,7 @@ from tightbox.netpolicy.taskfile.ceiling import load_under
 def preflight(
     task: options.TaskFile,
     certificate: options.CertificateFile = None,
-    key: options.TrustedKey = None,
+    key: options.TrustedKeys = None,
     policy: options.Policy = None,
     require: options.Require = None,
     workspace: options.Workspace = None,

@@ -77,7 +77,7 @@ def run(
     ] = False,
     policy: options.Policy = None,
     certificate: options.CertificateFile = None,
-    key: options.TrustedKey = None,
+    key: options.TrustedKeys = None,
     require: options.Covered = None,
     ask: Annotated[
         bool, typer.Option("--ask", help="Hold requests to unlisted hosts for tightbox approve.")

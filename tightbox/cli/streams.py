@@ -90,13 +90,19 @@ class Streams:
             with suppress(termios.error):
                 termios.tcsetwinsize(self._pty, self.size())
 
-    def attach(self, process: Process, new_scan: Callable[[], OutputScan]) -> None:
+    def attach(
+        self,
+        process: Process,
+        new_scan: Callable[[], OutputScan],
+        admits: Callable[[bytes], bool] = lambda _: True,
+    ) -> None:
+        """`admits` is asked, in another thread, about each piece of input."""
         if self.terminal[0]:
             self._pty = os.dup(process.stdin)
             # Every key, Ctrl-C too, then goes to the sandbox's terminal as it is.
             self._saved_modes = tty.setraw(0, termios.TCSANOW)
         if self._may_read:
-            _in_thread(lambda: self._copy_input(process.stdin))
+            _in_thread(lambda: self._copy_input(process.stdin, admits))
         else:
             os.close(process.stdin)
         self._copy_output(process.stdout, self._stdout, new_scan(), 0)
@@ -124,9 +130,9 @@ class Streams:
                 termios.tcsetattr(0, termios.TCSADRAIN, self._saved_modes)
             self._saved_modes = None
 
-    def _copy_input(self, target: int) -> None:
+    def _copy_input(self, target: int, admits: Callable[[bytes], bool]) -> None:
         with suppress(OSError):
-            while data := _read(0):
+            while (data := _read(0)) and admits(data):
                 _write(target, data)
         os.close(target)
 

@@ -1,16 +1,20 @@
 """`tightbox verify` checks a trial's or a batch's folder against its seals, or a certificate."""
 
 import os
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from tightbox.audits.certificates.certificate import (
     BadCertificate,
     is_certificate,
     read_certificate,
 )
+from tightbox.audits.certificates.trust import revoked_ids
 from tightbox.batches.layout import MANIFEST_NAME
 from tightbox.batches.results import verify_batch
 from tightbox.batches.spec import BatchError
@@ -20,7 +24,11 @@ from tightbox.cli.options import BadInput
 from tightbox.cli.output import exit_on, print_json, safe
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.folders import ARTIFACTS_NAME, LOG_NAME, SUMMARY_NAME
-from tightbox.evidence.verify import signer_among, trusted_keys, verify_trial
+from tightbox.evidence.keys import fingerprint
+from tightbox.evidence.verify import Verification, signer_among, trusted_keys, verify_trial
+from tightbox.netpolicy.ceiling import Ceiling
+from tightbox.netpolicy.errors import TaskError
+from tightbox.netpolicy.taskfile.ceiling import ceiling_in_force
 
 
 def verify(
@@ -29,6 +37,7 @@ def verify(
         typer.Argument(metavar="PATH", help="A trial's or a batch's folder, or a certificate."),
     ],
     key: options.TrustedKeys = None,
+    policy: options.Policy = None,
     as_json: options.AsJson = False,
     require: Annotated[
         list[str] | None,
@@ -37,21 +46,18 @@ def verify(
 ) -> None:
     """Check that a trial's evidence, or a certificate, is whole and unchanged.
 
-    Exits 0 if it is intact, 1 if it is not or has expired, 2 for bad input.
+    Exits 0 if it is intact, 1 if it is not, has expired or is revoked, 2 for bad input.
     """
-    with exit_on(EvidenceError, BadInput, BatchError, as_json=as_json, intact=False):
+    with exit_on(EvidenceError, BadInput, BatchError, TaskError, as_json=as_json, intact=False):
+        ceiling = ceiling_in_force(policy)
         # A summary quotes what an agent chose, which could look like an envelope.
         if path.name not in (LOG_NAME, SUMMARY_NAME) and is_certificate(path):
-            raise typer.Exit(_verify_certificate(path, key, require, as_json))
+            raise typer.Exit(_verify_certificate(path, key, ceiling, require, as_json))
         is_batch = os.path.isfile(path / MANIFEST_NAME) and not os.path.lexists(path / LOG_NAME)
         folder = path if is_batch else _trial_folder(path)
         if require:
             raise BadInput("--require is for a certificate, and this is a trial's folder.")
-        keys = trusted_keys(key)
-        if is_batch:
-            result = verify_batch(folder, keys)
-        else:
-            result = verify_trial(folder, signer_among(keys, folder))
+        result = _verify_evidence(folder, is_batch, trusted_keys(key), revoked_ids(ceiling))
 
     name = safe(folder)
     if as_json:
@@ -63,12 +69,35 @@ def verify(
     raise typer.Exit(0 if result.intact else 1)
 
 
+def _verify_evidence(
+    folder: Path, is_batch: bool, keys: list[Ed25519PublicKey], revoked: Mapping[str, str]
+) -> Verification:
+    void = [
+        f"The key {id[:16]} is revoked by {revoked[id]}, so nothing that it sealed counts."
+        for id in map(fingerprint, keys)
+        if id in revoked
+    ]
+    keys = [each for each in keys if fingerprint(each) not in revoked]
+    # With no key left, the user's own would be trusted.
+    if void and not keys:
+        return Verification(False, tuple(void), 0)
+    if is_batch:
+        result = verify_batch(folder, keys)
+    else:
+        result = verify_trial(folder, signer_among(keys, folder))
+    return result if result.intact else replace(result, problems=(*result.problems, *void))
+
+
 def _verify_certificate(
-    path: Path, key: Path | None, require: list[str] | None, as_json: bool
+    path: Path,
+    key: list[Path] | None,
+    ceiling: Ceiling | None,
+    require: list[str] | None,
+    as_json: bool,
 ) -> int:
     required = read_properties(require) if require else []
     try:
-        certificate = read_certificate(path, key)
+        certificate = read_certificate(path, key, ceiling)
         facts, problems = certificate.as_dict(), list(certificate.shortfalls(required))
         # One that was issued before there were assumptions has none.
         facts |= {key: certificate.predicate.get(key, []) for key in ("assumptions", "not_tested")}
@@ -82,6 +111,7 @@ def _verify_certificate(
         whom = f"the family of {facts['task']}" if facts["family"] else facts["task"]
         lines.append(f"{whom} held: {', '.join(facts['properties'])}")
         lines.append(f"issued {facts['issued']}, valid until {facts['expires']}")
+        lines += [f"certificate id: {facts['digest']}", f"key id: {facts['key']}"]
         for waiver in certificate.predicate["waivers"]:
             lines.append("waived by {owner} until {expires}: {finding}".format_map(waiver))
         for each in facts["assumptions"]:

@@ -9,9 +9,10 @@ from inspect_ai.util import ComposeConfig, is_compose_yaml
 from pydantic import BaseModel, field_validator
 
 from tightbox.audits.preflight import required_properties
+from tightbox.evidence.keys import paths_of
 from tightbox.sandboxes.compose.reader import has_services
 
-_PATHS = ("policy", "certificate", "key", "evidence")
+_PATHS = ("policy", "certificate", "evidence")
 CONFIG_FILES = (
     "tightbox.yaml",
     "compose.yaml",
@@ -34,7 +35,7 @@ class TightboxConfig(BaseModel, frozen=True, extra="forbid"):
     """A task file, a Dockerfile or a Compose file. None is a sandbox with no network."""
     policy: str | Path | None = None
     certificate: str | Path | None = None
-    key: str | Path | None = None
+    key: str | Path | tuple[str | Path, ...] | None = None
     require: str | tuple[str, ...] | None = None
     evidence: str | Path | None = None
 
@@ -44,6 +45,11 @@ class TightboxConfig(BaseModel, frozen=True, extra="forbid"):
         if path == "":
             raise ValueError("The path is empty. Leave it out, or name one.")
         return None if path is None else str(Path(path).expanduser().absolute())
+
+    @field_validator("key")
+    @classmethod
+    def _each_absolute(cls, key: str | Path | tuple[str | Path, ...] | None) -> object:
+        return tuple(map(cls._absolute, key)) if isinstance(key, tuple) else cls._absolute(key)
 
     @field_validator("require")
     @classmethod
@@ -59,7 +65,7 @@ class Settings:
     """What describes the sandbox. A model is another provider's, such as a `ComposeConfig`."""
     policy: Path | None = None
     certificate: Path | None = None
-    key: Path | None = None
+    key: tuple[Path, ...] | None = None
     evidence: Path | None = None
     require: str | None = None
 
@@ -81,7 +87,7 @@ def settings_of(config: BaseModel | str | None) -> Settings:
         source=_path(own.task) if own is config else config,
         policy=_path(chosen.policy),
         certificate=_path(chosen.certificate),
-        key=_path(chosen.key),
+        key=None if chosen.key is None else tuple(paths_of(chosen.key)),
         evidence=_path(chosen.evidence),
         require=None if chosen.require is None else str(chosen.require),
     )

@@ -29,6 +29,8 @@ from inspect_ai.util._sandbox.lifecycle import sandbox_lifecycle_state
 
 from tightbox.api.runtime import DEFAULT_MAX_SANDBOXES
 from tightbox.audits.certificates.certificate import UnreadableCertificate
+from tightbox.audits.preflight import required_properties
+from tightbox.audits.recheck import recheck
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.text import printable
 from tightbox.inspect.compose import ComposeSamples
@@ -176,6 +178,10 @@ class TightboxEnvironment(SandboxEnvironment):
         with _as_refusal():
             samples = admitted.compose
             layout = await samples.layout_for(metadata) if samples else admitted.layout
+            # Under a certificate, the trial's admission does this.
+            if admitted.settings.certificate is None:
+                required = required_properties(admitted.settings.require)
+                await run_in_thread(lambda _: recheck(admitted.layout.task, required))
             trial = SampleTrial(layout, admitted.settings, task_name, metadata)
             contexts = await trial.open()
         admitted.trials.add(trial)

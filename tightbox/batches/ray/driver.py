@@ -23,9 +23,7 @@ from cryptography.hazmat.primitives.serialization import load_pem_public_key
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from tightbox.audits.admission import Admission
-from tightbox.audits.certificates.bindings import read_settings, settings_drift
-from tightbox.audits.certificates.certificate import read_certificate
+from tightbox.audits import recheck
 from tightbox.audits.statement import counted
 from tightbox.batches.layout import KEYS_NAME
 from tightbox.batches.plan import LoadedTask, PlannedTrial, Requirements
@@ -92,13 +90,15 @@ class Node:
     passed: set[Path] = field(default_factory=set)
     """The tasks whose pre-flight held on it."""
     problems: dict[Path, str] = field(default_factory=dict)
+    checked: float = 0
+    """When its pre-flights last ended."""
     is_lost: bool = False
     trials: int = 0
     checking: asyncio.Task[None] | None = None
 
 
 class NodeRegistry:
-    """Watches the cluster, and runs each task's pre-flight on each node that joins."""
+    """Watches the cluster, and runs each task's pre-flight on each node, and again at intervals."""
 
     def __init__(self, bundle_of: Callable[[LoadedTask], Awaitable[TaskBundle]]) -> None:
         self._tasks: dict[Path, LoadedTask] = {}
@@ -177,7 +177,11 @@ class NodeRegistry:
         for listed in await in_thread(ray.nodes):
             id, resources = listed["NodeID"], listed["Resources"]
             if id in self._nodes:
-                self._nodes[id].is_lost = not listed["Alive"]
+                node = self._nodes[id]
+                node.is_lost = not listed["Alive"]
+                is_due = recheck.now() - node.checked >= recheck.INTERVAL.total_seconds()
+                if is_due and not node.is_lost and node.checking and node.checking.done():
+                    node.checking = asyncio.create_task(self._check(node))
             elif listed["Alive"]:
                 size = Resources(resources.get("CPU", 0), int(resources.get("memory", 0)))
                 node = self._nodes[id] = Node(id, f"{listed['NodeManagerAddress']}/{id[:8]}", size)
@@ -194,8 +198,11 @@ class NodeRegistry:
                     problem = f"Its pre-flight failed: {_last_line(error)}"
                 if problem:
                     node.problems[path] = problem[:_MAX_PROBLEM]
+                    node.passed.discard(path)
                 else:
+                    node.problems.pop(path, None)
                     node.passed.add(path)
+        node.checked = recheck.now()
 
     async def _problem_of(self, node: Node, loaded: LoadedTask) -> str | None:
         there = NodeAffinitySchedulingStrategy(node.id, soft=False)
@@ -313,6 +320,9 @@ class RayRunner:
         self, planned: PlannedTrial, folder: Path, on_alarm: Callable[[Event], None]
     ) -> str | None:
         task = planned.loaded.task
+        if gate := planned.loaded.gate:
+            # Only this machine has the ceiling's keys and revocations.
+            await in_thread(gate.check_standing)
         receiver = EvidenceReceiver(planned, folder, self._sinks[task.path], self._dispatcher)
         try:
             bundle = await self._bundle_of(planned.loaded)
@@ -343,27 +353,21 @@ class RayRunner:
 
     def _check_here(self, tasks: Sequence[LoadedTask]) -> None:
         """The sinks, and what depends on this machine's paths. The nodes check the rest."""
-        path, problems = self._requirements.certificate, []
-        certificate = path and read_certificate(path, self._requirements.key)
-        if certificate and "foreign" in certificate.predicate:
-            raise BatchError(f"{path} certifies a service or a command, and not a task.")
-        for task in (each.task for each in tasks):
-            if certificate:
-                record, salt = certificate.predicate["bindings"], certificate.predicate["salt"]
-                found = settings_drift(record, task, *read_settings(task, salt))
-                problems += [f"{path} does not fit: {each}" for each in found]
+        problems = []
+        for loaded in tasks:
+            task = loaded.task
             try:
                 if task.path not in self._sinks:
                     self._sinks[task.path] = open_sinks(task.sinks)
-                no_supervisor: Any = None
-                Admission(task).admit(no_supervisor)
+                if loaded.gate:
+                    loaded.gate.check_standing()
             except (SinkError, SandboxError) as error:
                 problems.append(str(error))
         raise_problems(problems)
 
     async def _bundle_of(self, loaded: LoadedTask) -> TaskBundle:
         def pack() -> TaskBundle:
-            bundle = self._packer.pack(loaded.task)
+            bundle = self._packer.pack(loaded.task, loaded.gate)
             loaded.inputs.check()
             return bundle
 

@@ -20,10 +20,12 @@ from typing import Any
 
 from tightbox.audits.admission import Admission
 from tightbox.audits.certificates.bindings import Bindings, read_settings, record_of
+from tightbox.audits.certificates.certificate import read_certificate
 from tightbox.batches.plan import PlannedTrial, Requirements
-from tightbox.evidence.folders import cache_folder, key_folder
-from tightbox.evidence.keys import PUBLIC_KEY_NAME
-from tightbox.netpolicy.ceiling import stacked
+from tightbox.evidence.errors import EvidenceError
+from tightbox.evidence.folders import cache_folder
+from tightbox.evidence.keys import public_pem
+from tightbox.netpolicy.ceiling import Ceiling, CertificateRules, stacked
 from tightbox.netpolicy.errors import TaskError
 from tightbox.netpolicy.site import Production
 from tightbox.netpolicy.task import Task, under_ceiling, with_production
@@ -31,7 +33,7 @@ from tightbox.netpolicy.taskfile.ceiling import ceiling_in_force
 from tightbox.sandboxes.cache import cached
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.private_paths import hidden_from_agent
-from tightbox.sandboxes.trial.agent import Gate
+from tightbox.sandboxes.trial.gate import Gate
 from tightbox.system.trees import list_files
 
 _PIECE_BYTES = 64 * 1024 * 1024
@@ -98,7 +100,7 @@ class Packer:
         self._by_digest: dict[str, Blob] = {}
         self._by_source: dict[tuple[Path, frozenset[Path]], Blob] = {}
 
-    def pack(self, task: Task) -> TaskBundle:
+    def pack(self, task: Task, gate: Gate | None) -> TaskBundle:
         grader = [task.grader.source] if task.grader and task.grader.source else []
         # The node hides these from the agent itself. The rest, such as keys, never leave.
         needed = {*grader, *task.mock_files}
@@ -112,16 +114,13 @@ class Packer:
         with self._lock:
             files = {str(each): self._archive(each, private) for each in outermost}
             pickled = self._blob(_pickled(task))
-            return TaskBundle(pickled, files, self._certificate(), self._requirements.require)
+            return TaskBundle(pickled, files, self._certificate(gate), self._requirements.require)
 
-    def _certificate(self) -> tuple[Blob, Blob] | None:
-        if self._requirements.certificate is None:
+    def _certificate(self, gate: Gate | None) -> tuple[Blob, Blob] | None:
+        """The one that the driver trusts, whatever has become of its file since."""
+        if not (isinstance(gate, Admission) and (found := gate.certificate)):
             return None
-        with (
-            open(self._requirements.certificate, "rb") as certificate,
-            open(self._requirements.key or key_folder() / PUBLIC_KEY_NAME, "rb") as key,
-        ):
-            return self._blob(certificate), self._blob(key)
+        return self._blob(io.BytesIO(found.data)), self._blob(io.BytesIO(public_pem(found.signer)))
 
     def _archive(self, source: Path, left_out: frozenset[Path]) -> Blob:
         if (source, left_out) not in self._by_source:
@@ -153,9 +152,14 @@ def _pickled(task: Task) -> io.BytesIO:
             return str(value) if moves else None
 
     # A sink's URL may be a secret, and the driver does the delivering.
-    ceiling = stacked(replace(each, alarms=()) for each in layers)
+    ceiling = stacked(replace(each, alarms=(), certificates=_demand_of(each)) for each in layers)
     Marking(file := io.BytesIO()).dump(replace(task, alarms=(), ceiling=ceiling))
     return file
+
+
+def _demand_of(ceiling: Ceiling) -> CertificateRules | None:
+    """Its keys and revocations stay on the driver, which consults them before each attempt."""
+    return ceiling.certificates and CertificateRules(ceiling.certificates.required)
 
 
 @contextmanager
@@ -240,9 +244,13 @@ def _own_production(folder: Path) -> Production:
             f"This node is under {own.describe()}, whose sinks only the driver could serve. "
             "Give the batch the same ceiling."
         )
-    # The driver's certificate could not answer a demand for one here: it binds other ceilings.
-    no_supervisor: Any = None
-    Admission(under_ceiling(task, own)).admit(no_supervisor)
+    if (folder / _CERTIFICATE).exists():
+        try:
+            read_certificate(folder / _CERTIFICATE, folder / _KEY, own)
+        except EvidenceError as error:
+            raise SandboxError(f"This node refuses the certificate. {error}") from None
+        own = stacked(replace(each, certificates=None) for each in own.layers) or own
+    Admission(under_ceiling(task, own)).check_standing()
     return own.production
 
 
@@ -257,12 +265,14 @@ def _load(folder: Path, require: str | None, more: Production) -> tuple[Task, Ga
 class _MovedAdmission(Admission):
     """Compares the host and the files. The driver compares the settings, which hold its paths."""
 
+    has_moved = True
+
     def __init__(
         self, task: Task, certificate: Path, key: Path, required: str | Collection[str] | None
     ) -> None:
         super().__init__(task, certificate, key, required)
-        assert self._certificate
-        predicate = self._certificate.predicate
+        assert self.certificate
+        predicate = self.certificate.predicate
         settings = Bindings(*read_settings(task, predicate["salt"]), {}, {}, {})
         moved = record_of(settings, str, family=False)
         predicate["bindings"].update(task=moved["task"], ceiling=moved["ceiling"])

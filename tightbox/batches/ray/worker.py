@@ -16,6 +16,7 @@ import ray
 
 from tightbox.api.runtime import get_runtime
 from tightbox.audits.preflight import prepare, required_properties, run_preflight, run_setup
+from tightbox.audits.recheck import FRESH
 from tightbox.batches.layout import OUTPUT_NAMES
 from tightbox.batches.local import Attempt
 from tightbox.batches.plan import TrialRequest
@@ -54,7 +55,7 @@ def check(bundle: TaskBundle) -> tuple[bytes, list[str]]:
             # Not `preflight`, which would hold the moved paths to this node's ceilings again.
             required = required_properties(bundle.require)
             build = partial(prepare, task, True, run_setup)
-            result = run_preflight(task, None, None, required, build)
+            result = run_preflight(task, None, None, required, build, max_age=FRESH)
     except UnsetVariable as error:
         problem = f"{error.args[0]} Export it where Ray is started on this node."
         return b"", [with_drivers_paths(problem)]

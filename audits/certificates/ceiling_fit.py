@@ -1,0 +1,52 @@
+"""Whether a certificate outlives a change of the ceiling: it does unless the change bears on it.
+
+The task is judged again by every analyser that reads a ceiling. What those cannot see is recorded:
+the waivers that the audit used, and the entries of `production` that narrow the task's rules.
+"""
+
+import hmac
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from datetime import UTC, datetime
+
+from tightbox.audits.analyser import Analyser, observe
+from tightbox.audits.readers.task import read_task
+from tightbox.audits.static import rules
+from tightbox.audits.static.ceiling import unwaived_findings
+from tightbox.audits.verdict import NotApplicable, findings_of
+from tightbox.netpolicy.task import Task
+
+type Reliance = dict[str, str]
+"""What an audit relied on: the words for each, by its salted digest."""
+
+
+def reliance_of(task: Task, salt: str, waived: Iterable[str]) -> Reliance:
+    allowed = (*task.policy.allow, *(task.setup.allow if task.setup else ()))
+    hosts = (each for each in task.production.hosts if any(r.host.overlaps(each) for r in allowed))
+    # Any name may resolve into a range.
+    guards = (*hosts, *(task.production.ranges if allowed else ()))
+    texts = [f"{each} under production" for each in guards]
+    texts += (f"the waiver of {finding}" for finding in waived)
+    return {hmac.new(salt.encode(), ascii(t).encode(), "sha256").hexdigest(): t for t in texts}
+
+
+def withdrawn(recorded: Mapping[str, str], task: Task, salt: str) -> Iterator[str]:
+    today = datetime.now(UTC).date()
+    waived = (each.finding for each in task.waivers_in_force if each.expires >= today)
+    in_force = reliance_of(task, salt, waived)
+    for digest, text in recorded.items():
+        if digest not in in_force:
+            yield f"It relies on {text}, which is no longer in force."
+
+
+def objections(task: Task, properties: Collection[str]) -> Iterator[str]:
+    """What an audit of these properties would now report because of the ceiling."""
+    workload, findings = read_task(task), unwaived_findings(task)
+    for each in vars(rules).values():
+        if isinstance(each, Analyser) and each.property in properties:
+            try:
+                seen = observe(each, workload)
+            except NotApplicable:
+                continue
+            yield from filter(None, [seen.problem])
+            findings += findings_of(each.id, seen.detections, workload.waivers)
+    yield from (f"{each.evidence} Finding: {each.id}" for each in findings if not each.waiver)

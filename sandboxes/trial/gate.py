@@ -1,0 +1,64 @@
+"""What holds a trial to a ceiling or a certificate, and what the trial tells it."""
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from tightbox.netpolicy.credentials import Credential
+from tightbox.netpolicy.policy import Policy
+from tightbox.sandboxes.baseline.baseline import Baseline
+from tightbox.sandboxes.supervisor import Supervisor
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Inputs:
+    """What a caller puts into a sandbox beside its task."""
+
+    command: bytes = b""
+    env: Mapping[str, str] = field(default_factory=dict)
+    stdin: bytes = b""
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    user: str | None = None
+
+
+def command_text(program: str | Sequence[str]) -> bytes:
+    return os.fsencode(program if isinstance(program, str) else " ".join(program))
+
+
+@dataclass(frozen=True, slots=True)
+class Fault:
+    """Why a certificate does not cover an input."""
+
+    cause: str
+    is_certain: bool = False
+    """A secret of the caller's. Any other fault may be of the agent's own making."""
+    value: bytes = field(default=b"", repr=False)
+    """The secret, if it is one."""
+
+
+class Gate(Protocol):
+    """A method may block, and refuses by raising."""
+
+    @property
+    def certificate_digest(self) -> str | None: ...
+
+    def check_standing(self) -> None:
+        """The part of `admit` that reads none of the task's folders."""
+
+    def admit(self, supervisor: Supervisor) -> None:
+        """Before anything is made, or `setup` is run."""
+
+    def admit_baseline(self, baseline: Baseline, supervisor: Supervisor) -> None:
+        """Before the trial first stands on one."""
+
+    def admit_inputs(self, inputs: Inputs) -> None:
+        """For those that are known before the trial starts."""
+
+    def examine(self, inputs: Inputs, planted: Collection[Credential]) -> str | None:
+        """For those of a running trial. Returns why it can no longer be certified, if so."""
+
+    def check_policy(self, policy: Policy) -> None: ...
+
+    def check_lapse(self, cause: str) -> None:
+        """Before a trial does what would end its certification."""
