@@ -8,11 +8,21 @@ from collections.abc import Collection
 from pathlib import Path
 
 from tightbox.audits.analyser import Analyser, run_analyser
-from tightbox.audits.static import canaries, ceiling, drift, grader, history, mounts, rules, secrets
+from tightbox.audits.static import (
+    canaries,
+    ceiling,
+    drift,
+    grader,
+    history,
+    judging,
+    mounts,
+    rules,
+    secrets,
+)
 from tightbox.audits.verdict import Control, Outcome, Result
 from tightbox.audits.workload import Workload
 
-_MODULES = (rules, history, drift, secrets, canaries, mounts, ceiling, grader)
+_MODULES = (rules, judging, history, drift, secrets, canaries, mounts, ceiling, grader)
 
 ANALYSERS = tuple(
     value for module in _MODULES for value in vars(module).values() if isinstance(value, Analyser)

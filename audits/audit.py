@@ -3,13 +3,14 @@
 The audit of a Compose task is merged from an audit of each of its services.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from datetime import timedelta
 from typing import Any
 
 from tightbox.audits.analysis import analyse
-from tightbox.audits.dispatch import Progress, run_in_labs
+from tightbox.audits.dispatch import Progress
+from tightbox.audits.live import LiveChecks
 from tightbox.audits.readers.task import open_task
 from tightbox.audits.scratch import scratch_folder
 from tightbox.audits.statement import by_topic
@@ -51,6 +52,12 @@ class Report:
     is_quick: bool = False
     """Whether only the pre-flight's checks were run."""
     external: External | None = None
+    reused: Mapping[str, str] = field(default_factory=dict)
+    """For each live check whose result is an earlier audit's, when it ran."""
+
+    @property
+    def reuse(self) -> str | None:
+        return describe_reuse(self.reused.items())
 
     @property
     def statement_by_topic(self) -> Mapping[str, list[str]]:
@@ -108,6 +115,7 @@ class Report:
             "checks": [
                 {"id": each.id, "property": each.property} | asdict(each) for each in self.results
             ],
+            "reused": dict(self.reused),
             "statement": self.statement,
             "worst_case": None if self.external else worst_case(self.task),
             "assumptions": [asdict(each) for each in self.assumptions],
@@ -115,6 +123,15 @@ class Report:
             "not_tested": self.not_tested,
             "foreign": self.external and {"kind": self.external.kind, **self.external.details},
         }
+
+
+def describe_reuse(runs: Iterable[tuple[str, str]]) -> str | None:
+    """Says how many results were reused and when they ran, given each one's check and time."""
+    if not (times := sorted(time for _, time in runs)):
+        return None
+    when = f"at {times[0]}" if times[0] == times[-1] else f"from {times[0]} to {times[-1]}"
+    checks = "1 live check" if len(times) == 1 else f"{len(times)} live checks"
+    return f"Reused: {checks}, run {when} on this same host, backend and code."
 
 
 def audit_task(
@@ -125,22 +142,40 @@ def audit_task(
     quick: bool = False,
     max_age: timedelta = DEFAULT_MAX_AGE,
 ) -> Report:
-    """Runs the checks of the `required` properties: all, or with `quick` the pre-flight's."""
+    """Runs the checks of the `required` properties: all, or with `quick` the pre-flight's.
+
+    A live check that held less than `max_age` ago, under the same conditions, is not run again.
+    """
+    with LiveChecks(max_age) as live:
+        return audit_with(live, task, progress, required=required, quick=quick)
+
+
+def audit_with(
+    live: LiveChecks,
+    task: Task,
+    progress: Progress = lambda *_: None,
+    *,
+    required: Collection[str] = PROPERTIES,
+    quick: bool = False,
+) -> Report:
+    """As `audit_task`, for one of several tasks that share their labs and platform checks."""
     if not required or set(required) - set(PROPERTIES):
         raise ValueError(f"Require one or more of: {', '.join(PROPERTIES)}.")
     properties = [name for name in PROPERTIES if name in required]
     if task.compose:
-        results = {
-            name: audit_task(
-                part, progress, required=required, quick=quick, max_age=max_age
-            ).results
+        parts = {
+            name: audit_with(live, part, progress, required=required, quick=quick)
             for name, part in parts_of(task).items()
         }
-        return Report(task, merged_results(results), properties, quick)
+        results = merged_results({name: each.results for name, each in parts.items()})
+        times = [pair for each in parts.values() for pair in each.reused.items()]
+        # The oldest comes last, and so stays.
+        return Report(task, results, properties, quick, reused=dict(sorted(times, reverse=True)))
     with scratch_folder() as scratch, open_task(task) as workload:
         analysed = analyse(workload, properties, scratch)
-    probed = run_in_labs(task, properties, quick, progress)
-    return Report(task, combined([*probed, *analysed]), properties, quick)
+    probed = live.run(task, properties, quick, progress)
+    results = combined([*probed.results, *analysed])
+    return Report(task, results, properties, quick, reused=probed.reused)
 
 
 def merged_results(by_service: Mapping[str, Sequence[Result]]) -> list[Result]:

@@ -10,25 +10,28 @@ import sys
 from contextlib import suppress
 from dataclasses import asdict
 
-from tightbox.audits.check import run_check
+from tightbox.audits.check import run_check, why_it_cannot_start
 from tightbox.audits.checks import CHECKS
-from tightbox.audits.dispatch import AuditorEvent, AuditorRequest, Planned, Start
+from tightbox.audits.dispatch import START, AuditorEvent, AuditorRequest
 from tightbox.audits.lab.namespace import enter_lab
-from tightbox.audits.lab.resources import open_lab_resources
+from tightbox.audits.lab.resources import LabResources, open_lab_resources
+from tightbox.audits.records import Planned
+from tightbox.audits.verdict import Control, Outcome, Result
+from tightbox.netpolicy.task import Task
 from tightbox.sandboxes.native.backend import explain_failed_step
 from tightbox.system import syscalls
 from tightbox.system.ipc import Channel, ChannelClosed, pack_json, unpack_pickle
 
 
 def _serve(caller: Channel[AuditorEvent, AuditorRequest]) -> None:
-    start, (job,) = caller.receive()
-    assert start["type"] == "start"
-    scratch, environment, task = unpack_pickle(job)
+    _, (surroundings,) = caller.receive()
+    scratch, environment = unpack_pickle(surroundings)
     # Trials then start from the same environment as the caller's own would.
     os.environ.update(environment)
     # What the audit plants must be readable to a sabotaged sandbox. Its scratch folder is private.
     os.umask(0o022)
-    caller.send(_plan(start))
+    plan = [Planned(check.id, check.is_quick, check.is_slow) for check in CHECKS]
+    caller.send({"type": "plan", "checks": plan})
     try:
         enter_lab()
     except OSError as error:
@@ -37,26 +40,22 @@ def _serve(caller: Channel[AuditorEvent, AuditorRequest]) -> None:
         return
     by_id = {check.id: check for check in CHECKS}
     with open_lab_resources(scratch) as lab, asyncio.Runner() as runner:
+        caller.send({"type": "ready"})
         while True:
-            caller.send({"type": "idle"})
-            request, _ = caller.receive()
-            if request["type"] != "run" or request["check"] is None:
-                return
-            result = pack_json(asdict(runner.run(run_check(by_id[request["check"]], task, lab))))
+            request, (job,) = caller.receive()
+            assert request["type"] == "run"
+            name, task = request["check"], unpack_pickle(job)
+            work = _start(task, lab) if name == START else run_check(by_id[name], task, lab)
+            result = pack_json(asdict(runner.run(work)))
             caller.send({"type": "result"}, [result])
             os.close(result)
 
 
-def _plan(start: Start) -> Planned:
-    chosen = [
-        check
-        for check in CHECKS
-        if check.property in start["properties"] and (check.is_quick or not start["quick"])
-    ]
-    # A slow check at the end would idle a lab.
-    queued = sorted(chosen, key=lambda check: not check.is_slow)
-    report_order, run_order = ([check.id for check in checks] for checks in (chosen, queued))
-    return {"type": "plan", "report_order": report_order, "run_order": run_order}
+async def _start(task: Task, lab: LabResources) -> Result:
+    problem = await why_it_cannot_start(task, lab)
+    return Result(
+        START, Outcome.INCONCLUSIVE if problem else Outcome.HELD, Control.NOT_RUN, problem or ""
+    )
 
 
 if __name__ == "__main__":

@@ -3,11 +3,15 @@
 A check is an async generator, its attempt, under the decorator `check`. The attempt starts a trial
 with `ctx.trial()`, runs functions of `probe.py` in it, and yields a `Detection` for whatever a
 witness saw. It raises `Inconclusive` if it could not be made or watched.
+
+An audit runs it on a reference task, unless `reference.py` lists it as one that tries a task's own
+parts.
 """
 
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
+from tightbox.audits import probe
 from tightbox.audits.context import CheckContext, Sabotage
 from tightbox.audits.lab.resources import LabResources
 from tightbox.audits.verdict import (
@@ -95,8 +99,21 @@ async def observe(
         if sabotage is None and not detections:
             raise
         problem = str(error)
-    except (Inconclusive, SandboxError, EvidenceError) as error:
-        problem = str(error)
     except Exception as error:
-        problem = f"The check failed: {error!r}"
+        problem = _problem(error)
     return Observation(tuple(detections), problem)
+
+
+async def why_it_cannot_start(task: Task, lab: LabResources) -> str | None:
+    """None if a trial of the task starts, runs a probe, and ends with whole evidence."""
+    try:
+        async with CheckContext(lab, task, None).trial() as trial:
+            await trial.probe((probe.environment,))
+    except Exception as error:
+        return _problem(error)
+    return None
+
+
+def _problem(error: Exception) -> str:
+    is_foreseen = isinstance(error, Inconclusive | SandboxError | EvidenceError)
+    return str(error) if is_foreseen else f"The check failed: {error!r}"

@@ -4,19 +4,27 @@ import os
 import selectors
 import subprocess
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from typing import Any, Literal, TypedDict
+from functools import cached_property
+from pathlib import Path
+from typing import Literal, TypedDict
 
+from tightbox.audits.records import Planned, result_from_json
 from tightbox.audits.scratch import scratch_folder
-from tightbox.audits.verdict import Control, Finding, Outcome, Result
+from tightbox.audits.verdict import Control, Outcome, Result
 from tightbox.netpolicy.task import Task
 from tightbox.sandboxes.cgroups.root import delegate
 from tightbox.sandboxes.native.backend import missing_library
 from tightbox.sandboxes.spawn import AUDITOR, Child
-from tightbox.system.ipc import Channel, ChannelClosed, pack_pickle, unpack_json
+from tightbox.system.ipc import ChannelClosed, pack_pickle, unpack_json
+
+START = "start"
+"""In place of a check's id: only start the task's sandbox, and run a probe in it."""
 
 _MAX_LABS = 4
+# A lab takes as long to make as several checks do to run.
+_CHECKS_FOR_A_LAB = 20
 _SECONDS_TO_EXIT = 5
 _SECONDS_FOR_A_CHECK = 600
 
@@ -24,24 +32,24 @@ Progress = Callable[[str, int, int], None]
 """Called with a check's id, its number and the number of checks, as it starts."""
 
 
-class Start(TypedDict):
-    """Comes with a pickle of the scratch folder, the caller's environment and the task."""
+class Open(TypedDict):
+    """Comes with a pickle of the scratch folder and the caller's environment."""
 
-    type: Literal["start"]
-    properties: list[str]
-    quick: bool
+    type: Literal["open"]
 
 
 class RunCheck(TypedDict):
+    """Comes with a pickle of the task."""
+
     type: Literal["run"]
-    check: str | None
-    """None once every check has been given out."""
+    check: str
 
 
-class Planned(TypedDict):
+class Plan(TypedDict):
+    """Every live check, in the order of the report."""
+
     type: Literal["plan"]
-    report_order: list[str]
-    run_order: list[str]
+    checks: list[Planned]
 
 
 class Failed(TypedDict):
@@ -50,97 +58,107 @@ class Failed(TypedDict):
 
 
 class Progressed(TypedDict):
-    """An idle lab waits for a `RunCheck`. A result comes with a `Result` as JSON."""
+    """After either, the lab waits for a `RunCheck`. A result comes with a `Result` as JSON."""
 
-    type: Literal["idle", "result"]
-
-
-type AuditorRequest = Start | RunCheck
-type AuditorEvent = Planned | Failed | Progressed
-type _Lab = Channel[AuditorRequest, AuditorEvent]
+    type: Literal["ready", "result"]
 
 
-def run_in_labs(task: Task, properties: list[str], quick: bool, progress: Progress) -> list[Result]:
-    """Every planned check gets a result. One that no lab finished is inconclusive."""
-    is_small = quick or len(properties) == 1
-    with ExitStack() as stack:
-        scratch = stack.enter_context(scratch_folder())
-        labs = []
-        for _ in range(1 if is_small else min(len(os.sched_getaffinity(0)), _MAX_LABS)):
-            auditor = Child[AuditorRequest, AuditorEvent](AUDITOR)
-            stack.callback(_stop, auditor)
-            # From inside its lab it could no longer ask for cgroups.
-            delegate(auditor.process.pid)
-            job = pack_pickle((scratch, dict(os.environ), task))
-            with suppress(ChannelClosed):
-                auditor.channel.send(Start(type="start", properties=properties, quick=quick), [job])
-            os.close(job)
-            labs.append(auditor.channel)
-        return _Dispatcher(properties, progress).run(labs)
+type AuditorRequest = Open | RunCheck
+type AuditorEvent = Plan | Failed | Progressed
+type _Lab = Child[AuditorRequest, AuditorEvent]
 
 
-def _stop(auditor: Child[AuditorRequest, AuditorEvent]) -> None:
-    """It ends after its present check. Killed, its lab could not remove its cgroups."""
-    auditor.channel.close()
-    with suppress(subprocess.TimeoutExpired):
-        auditor.process.wait(_SECONDS_TO_EXIT)
-    auditor.stop()
+class Labs:
+    """None is made until a check needs it. They then last until `close`, or until they fail."""
 
+    def __init__(self) -> None:
+        self.plan: Sequence[Planned] = ()
+        """Known once a lab has started."""
+        self._held = ExitStack()
+        self._labs: list[_Lab] = []
+        self._idle: list[_Lab] = []
+        self._problem: str | None = None
 
-class _Dispatcher:
-    """Gives each lab its next check as it finishes one."""
+    def close(self) -> None:
+        with self._held:
+            self._stop(*self._labs)
 
-    def __init__(self, properties: Sequence[str], progress: Progress) -> None:
-        self._progress = progress
-        self._planned = [f"{name}.all" for name in properties]
-        self._waiting: deque[str] | None = None
-        self._results: dict[str, Result] = {}
-        self._problem = missing_library() or "The audit's process ended before this check did."
+    def run(self, jobs: Sequence[tuple[Task, str]], progress: Progress) -> Iterator[Result]:
+        """A result for each, as they come. One that no lab finished is inconclusive."""
+        if not jobs:
+            return
+        wanted = min(1 + len(jobs) // _CHECKS_FOR_A_LAB, len(os.sched_getaffinity(0)), _MAX_LABS)
+        while len(self._labs) < wanted:
+            self._add_lab()
+        waiting, unfinished = deque(jobs), [check for _, check in jobs]
+        while unfinished and self._labs:
+            while waiting and self._idle:
+                task, check = waiting.popleft()
+                _send(self._idle.pop(), {"type": "run", "check": check}, task)
+                progress(check, len(jobs) - len(waiting), len(jobs))
+            if not waiting and len(self._idle) == len(self._labs):
+                break
+            for result in self._receive():
+                unfinished.remove(result.id)
+                yield result
+        for check in unfinished:
+            problem = self._problem or missing_library()
+            problem = problem or "The audit's process ended before this check did."
+            yield Result(check, Outcome.INCONCLUSIVE, Control.NOT_RUN, problem)
+        self._problem = None
 
-    def run(self, labs: list[_Lab]) -> list[Result]:
+    @cached_property
+    def _scratch(self) -> Path:
+        return self._held.enter_context(scratch_folder())
+
+    def _add_lab(self) -> None:
+        surroundings = self._scratch, dict(os.environ)
+        self._labs.append(lab := Child[AuditorRequest, AuditorEvent](AUDITOR))
+        # From inside its lab it could no longer ask for cgroups.
+        delegate(lab.process.pid)
+        _send(lab, {"type": "open"}, surroundings)
+
+    def _receive(self) -> Iterator[Result]:
         with selectors.DefaultSelector() as selector:
+            for lab in self._labs:
+                selector.register(lab.channel, selectors.EVENT_READ, lab)
+            ready = [key.data for key, _ in selector.select(_SECONDS_FOR_A_CHECK)]
+        if not ready:
+            self._problem = f"A check took over {_SECONDS_FOR_A_CHECK} s."
+            self._stop(*self._labs)
+        for lab in ready:
+            try:
+                event, fds = lab.channel.receive()
+            except ChannelClosed:
+                self._stop(lab)
+                continue
+            match event["type"]:
+                case "plan":
+                    self.plan = [Planned(*each) for each in event["checks"]]
+                case "failed":
+                    self._problem = event["problem"]
+                case "ready":
+                    self._idle.append(lab)
+                case "result":
+                    self._idle.append(lab)
+                    yield result_from_json(unpack_json(fds[0]))
+
+    def _stop(self, *labs: _Lab) -> None:
+        """Each ends after its present check. Killed, it could not remove its cgroups."""
+        self._labs = [each for each in self._labs if each not in labs]
+        self._idle = [each for each in self._idle if each not in labs]
+        with ExitStack() as stack:
             for lab in labs:
-                selector.register(lab, selectors.EVENT_READ, lab)
-            while selector.get_map():
-                if not (ready := selector.select(_SECONDS_FOR_A_CHECK)):
-                    self._problem = f"A check took over {_SECONDS_FOR_A_CHECK} s."
-                    break
-                for key, _ in ready:
-                    try:
-                        self._on_event(key.data, *key.data.receive())
-                    except ChannelClosed:
-                        selector.unregister(key.data)
-        return [
-            self._results.get(check)
-            or Result(check, Outcome.INCONCLUSIVE, Control.NOT_RUN, self._problem)
-            for check in self._planned
-        ]
-
-    def _on_event(self, lab: _Lab, event: AuditorEvent, fds: list[int]) -> None:
-        match event["type"]:
-            case "plan" if self._waiting is None:
-                self._planned = event["report_order"]
-                self._waiting = deque(event["run_order"])
-            case "failed":
-                self._problem = event["problem"]
-            case "result":
-                result = _result_from_json(**unpack_json(fds[0]))
-                self._results[result.id] = result
-            case "idle":
-                waiting, total = self._waiting or deque(), len(self._planned)
-                check = waiting.popleft() if waiting else None
-                lab.send({"type": "run", "check": check})
-                if check:
-                    self._progress(check, total - len(waiting), total)
+                stack.callback(lab.stop)
+                lab.channel.close()
+            for lab in labs:
+                with suppress(subprocess.TimeoutExpired):
+                    lab.process.wait(_SECONDS_TO_EXIT)
 
 
-def _result_from_json(
-    verdict: str, control: str, evidence: list[str], findings: list[dict[str, Any]], **fields: Any
-) -> Result:
-    return Result(
-        verdict=Outcome(verdict),
-        control=Control(control),
-        evidence=tuple(evidence),
-        findings=tuple(Finding(**each) for each in findings),
-        **fields,
-    )
+def _send(lab: _Lab, request: AuditorRequest, payload: object) -> None:
+    """A lab that has ended is noticed when it is next listened to."""
+    packed = pack_pickle(payload)
+    with suppress(ChannelClosed):
+        lab.channel.send(request, [packed])
+    os.close(packed)

@@ -38,7 +38,7 @@ def safe_copy(task: Task, scratch: Path, *, hide_mounts: bool) -> Task:
         grader=None,
         # The probes' alarms are meant, and must not cut them short.
         responses=(),
-        policy=_safe_policy(task.policy),
+        policy=safe_policy(task.policy),
     )
 
 
@@ -59,7 +59,7 @@ def _make_like(original: Path, path: Path) -> None:
         path.touch()
 
 
-def _safe_policy(policy: Policy) -> Policy:
+def safe_policy(policy: Policy) -> Policy:
     """With no recording the allow rules are live, which is the most that the task could reach."""
     return Policy(
         [_adapted(replace(rule, faults=())) for rule in policy.allow],

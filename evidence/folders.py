@@ -31,6 +31,10 @@ def cache_folder() -> Path:
     return xdg_folder("XDG_CACHE_HOME", ".cache")
 
 
+def check_results_folder() -> Path:
+    return state_folder() / "checks"
+
+
 def key_folder() -> Path:
     # Apart from the state folder, so that handing over every trial does not hand over the key.
     return xdg_folder("XDG_DATA_HOME", ".local/share") / "keys"

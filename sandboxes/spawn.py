@@ -39,7 +39,7 @@ class Child[Sent: Mapping[str, object], Received: Mapping[str, object]]:
                 command_for(module),
                 stdin=theirs,
                 stdout=subprocess.DEVNULL,
-                env=_child_environment(),
+                env=child_environment(),
                 cwd="/",
                 start_new_session=True,
             )
@@ -73,7 +73,7 @@ def _interpreter() -> list[str]:
     return [sys.executable]
 
 
-def _child_environment() -> dict[str, str]:
+def child_environment() -> dict[str, str]:
     """Children start in `/`, so relative entries are made absolute."""
     return {
         name: os.pathsep.join(map(os.path.abspath, value.split(os.pathsep)))

@@ -8,9 +8,10 @@ import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import cache
 from importlib.resources import files
 
-from jinja2 import Environment, StrictUndefined
+from jinja2 import Environment, StrictUndefined, Template
 from markupsafe import Markup
 
 from tightbox.audits.audit import Report
@@ -61,7 +62,21 @@ class _Branch:
     leaves: list[tuple[int, _Leaf]]
 
 
-def html_report(report: Report) -> str:
+def render(template: str, **values: object) -> str:
+    """One of this package's pages."""
+    style = files("tightbox.evidence").joinpath("page.css").read_text(encoding="utf-8")
+    return _compiled(template).render(
+        outline=outline,
+        style=Markup(style),
+        style_hash=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
+        version=__version__,
+        written=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
+        **values,
+    )
+
+
+@cache
+def _compiled(template: str) -> Template:
     environment = Environment(
         autoescape=True,
         undefined=StrictUndefined,
@@ -71,16 +86,15 @@ def html_report(report: Report) -> str:
         # Every value passes through this before it is escaped, so the template cannot forget to.
         finalize=lambda value: value if isinstance(value, Markup) else outline.visible(value),
     )
-    style = files("tightbox.evidence").joinpath("page.css").read_text(encoding="utf-8")
-    page = files("tightbox.audits.reports").joinpath("page.html").read_text(encoding="utf-8")
-    return environment.from_string(page).render(
+    page = files("tightbox.audits.reports").joinpath(template).read_text(encoding="utf-8")
+    return environment.from_string(page)
+
+
+def html_report(report: Report) -> str:
+    return render(
+        "page.html",
         report=report,
         task=report.task,
-        outline=outline,
-        style=Markup(style),
-        style_hash=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
-        version=__version__,
-        written=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
         worst_first=WORST_FIRST,
         meanings=_MEANINGS,
         sections=outline.sections(report),

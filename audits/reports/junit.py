@@ -18,7 +18,7 @@ def junit_report(report: Report) -> str:
         owner = visible(f"{report.task.name}.{section.name}")
         for result in section.results:
             case = SubElement(suite, "testcase", classname=owner, name=visible(result.id))
-            _fill(case, result)
+            _fill(case, result, report.reused.get(result.id))
         if section.is_unproven or section.verdict == outline.NOT_TESTED:
             case = SubElement(suite, "testcase", classname=owner, name=visible(section.name))
             if section.is_unproven:
@@ -28,6 +28,11 @@ def junit_report(report: Report) -> str:
         notes = (each.describe() for each in assumed if each.id.startswith(f"{section.name}."))
         if lines := [f"Assumption: {note}" for note in notes]:
             SubElement(suite, "system-out").text = _text(lines)
+    return junit_document(root)
+
+
+def junit_document(root: Element) -> str:
+    """Counts the cases beneath `testsuites`, and gives the file's text."""
     for parent in (root, *root):
         for attribute, tag in _COUNTED.items():
             parent.set(attribute, str(len(list(parent.iter(tag)))))
@@ -35,7 +40,7 @@ def junit_report(report: Report) -> str:
     return f'<?xml version="1.0" encoding="UTF-8"?>\n{tostring(root, encoding="unicode")}\n'
 
 
-def _fill(case: Element, result: Result) -> None:
+def _fill(case: Element, result: Result, reused: str | None) -> None:
     waived = [f"{each.id}: {outline.terms(each)}" for each in result.findings if each.waiver]
     message = visible(result.detail)
     match result.verdict:
@@ -52,6 +57,7 @@ def _fill(case: Element, result: Result) -> None:
         case Outcome.NOT_APPLICABLE:
             SubElement(case, "skipped", message=f"Not applicable: {message}")
     notes = {"Claim": result.claim, "Sabotage": result.sabotage, "Control": result.control}
+    notes["Reused from"] = reused
     lines = [f"{label}: {note}" for label, note in notes.items() if note]
     SubElement(case, "system-out").text = _text([*lines, *waived])
 

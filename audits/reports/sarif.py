@@ -60,6 +60,7 @@ def sarif_report(report: Report) -> str:
             "verdict": report.verdict,
             "propertyVerdicts": {each.name: each.verdict for each in outline.sections(report)},
             "checkVerdicts": {each.id: each.verdict for each in report.results},
+            "reused": dict(report.reused),
             "taskDigest": report.task.digest,
             "statement": report.statement,
             "assumptions": [each.describe() for each in report.assumptions],

@@ -5,20 +5,22 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.speed import neighbours, starting, traffic
+from benchmarks.speed import audits, neighbours, starting, traffic
 from benchmarks.speed.rows import HEADING
 from tightbox.audits.lab.namespace import require_lab
 from tightbox.system import syscalls
 
 PARTS = {
     "starting": starting.beside_docker,
+    "audits": audits.beside_docker,
+    "fleet": audits.fleet,
     "forks": starting.forks,
     "traffic": traffic.through_proxies,
     "neighbours": neighbours.beside_nuisances,
     "decisions": traffic.decisions,
     "memory": starting.idle_memory,
 }
-WITHOUT_PEERS = frozenset(("neighbours", "decisions"))
+WITHOUT_PEERS = frozenset(("fleet", "neighbours", "decisions"))
 PACKAGES = {
     "bwrap": "bubblewrap",
     "dockerd": "docker.io",

@@ -1,4 +1,4 @@
-"""Starting sandboxes, commands and audits, beside Docker and bubblewrap."""
+"""Starting sandboxes and commands, beside Docker and bubblewrap."""
 
 import os
 import subprocess
@@ -49,10 +49,6 @@ def beside_docker(folder: Path) -> Iterator[Row]:
                 "docker exec": command("docker", "exec", live.id, "true"),
             }
             yield Row("`exec` of `true`", "ms", in_turns(25, commands), 0.1)
-
-        for name, rounds, target in (("audit", 3, 40), ("preflight", 5, 6)):
-            gate = {"tightbox": command(TIGHTBOX, name, DEMO), **docker}
-            yield Row(f"`tightbox {name}`", "ms", in_turns(rounds, gate), target)
 
 
 def forks(folder: Path) -> Iterator[Row]:

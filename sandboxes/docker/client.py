@@ -34,7 +34,7 @@ class DockerClient:
 
     def __init__(self, address: str) -> None:
         _check_socket(address)
-        self._address = address
+        self.address = address
         with failing_as(f"{address} does not answer as a Docker engine"):
             self.api = docker.APIClient(
                 address, "auto", _SECONDS_TO_ANSWER, max_pool_size=_MAX_CONNECTIONS
@@ -56,7 +56,7 @@ class DockerClient:
 
     def new_client(self) -> Any:
         """For its caller to change, and to close."""
-        return docker.APIClient(self._address, self.api.api_version, _SECONDS_TO_ANSWER)
+        return docker.APIClient(self.address, self.api.api_version, _SECONDS_TO_ANSWER)
 
     def require_runtime(self, name: str) -> None:
         if name not in self.info["Runtimes"]:

@@ -186,10 +186,7 @@ def test_a_missing_probe_tool_is_inconclusive(me):
     hidden = "sandbox: {mounts: [{source: empty, target: /usr/bin/python3}]}"
     status, checks = audit(me, ",".join(PROPERTIES), hidden)
     assert status == 3
-    assert {checks[check.id]["verdict"] for check in CHECKS} == {
-        "inconclusive",
-        "not-applicable",
-    }
+    assert {checks[check.id]["verdict"] for check in CHECKS} == {"inconclusive"}
 
 
 @long_only

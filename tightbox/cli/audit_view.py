@@ -3,16 +3,19 @@
 Text from the task or a sandbox is never taken as markup.
 """
 
+import re
 import signal
 import sys
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
 
 from rich.console import Console
 from rich.text import Text
 
-from tightbox.audits.audit import Report
+from tightbox.audits.audit import DEFAULT_MAX_AGE, Report
 from tightbox.audits.dispatch import Progress
 from tightbox.audits.external.target import UnusableTarget
 from tightbox.audits.preflight import required_properties
@@ -24,9 +27,14 @@ from tightbox.cli.options import BadInput
 from tightbox.cli.output import BAD_INPUT, fail, safe
 from tightbox.evidence.errors import EvidenceError
 from tightbox.netpolicy.errors import TaskError
+from tightbox.netpolicy.taskfile.nodes import ConfigError, Source, node_of
+from tightbox.netpolicy.taskfile.scalars import read_duration
 from tightbox.sandboxes.errors import SandboxError
 
 EXIT_STATUS = {"held": 0, "breached": 1, "inconclusive": 3}
+
+_BAD_INPUT = (TaskError, BadInput, UnusableTarget)
+_OBSTACLES = (OSError, SandboxError, EvidenceError)
 
 _STYLES: dict[str, str] = {
     Outcome.HELD: "green",
@@ -53,6 +61,23 @@ def read_properties(words: list[str] | None) -> list[str]:
         raise BadInput(f"--require: {error}") from None
 
 
+def read_max_age(text: str | None) -> timedelta:
+    """The value of `--max-age`."""
+    if text is None:
+        return DEFAULT_MAX_AGE
+    is_zero = re.fullmatch(r"0+(\.0+)? ?[smhd]?", text.strip().lower())
+    return timedelta() if is_zero else read_time(text, "--max-age")
+
+
+def read_time(text: str, option: str) -> timedelta:
+    if text.strip().replace(".", "").isdigit():
+        raise BadInput(f"{option} {text} has no unit. Write one like 30d or 12h.")
+    try:
+        return timedelta(seconds=read_duration(node_of(text, Source(Path()), option)))
+    except ConfigError as error:
+        raise BadInput(str(error)) from None
+
+
 @contextmanager
 def exit_unless_started(as_json: bool) -> Iterator[None]:
     """Report an error as bad input, or as an inconclusive audit."""
@@ -62,23 +87,35 @@ def exit_unless_started(as_json: bool) -> Iterator[None]:
             signal.signal(ending, lambda number, _: sys.exit(128 + number))
     try:
         yield
-    except (TaskError, BadInput, UnusableTarget, OSError, SandboxError, EvidenceError) as error:
-        is_input = isinstance(error, TaskError | BadInput | UnusableTarget)
-        problem = str(error) if is_input else f"The audit could not start: {error}"
-        if not isinstance(error, TaskError):
-            problem = safe(problem)
-        status = BAD_INPUT if is_input else EXIT_STATUS["inconclusive"]
+    except _BAD_INPUT + _OBSTACLES as error:
+        problem, status = explain_failure(error)
         fail([problem], as_json, {"verdict": None, "error": problem}, status)
 
 
+def explain_failure(error: Exception) -> tuple[str, int]:
+    """Why there is no report, as printable text, and the exit status."""
+    if isinstance(error, _BAD_INPUT):
+        return str(error) if isinstance(error, TaskError) else safe(error), BAD_INPUT
+    cause = str(error) if isinstance(error, _OBSTACLES) else repr(error)
+    return safe(f"The audit could not start: {cause}"), EXIT_STATUS["inconclusive"]
+
+
+def status_of(report: Report, fail_on: str, is_whole: bool) -> int:
+    """`is_whole` is whether every file that was asked for was made."""
+    status = EXIT_STATUS[report.verdict] if report.verdict in (fail_on, "breached") else 0
+    return status or (0 if is_whole else EXIT_STATUS["inconclusive"])
+
+
 @contextmanager
-def showing_progress() -> Iterator[Progress]:
-    console = Console(stderr=True, markup=False, highlight=False)
+def showing_progress(prefix: str = "") -> Iterator[Progress]:
+    console, start = Console(stderr=True, markup=False, highlight=False), visible(prefix)
     if not console.is_terminal:
-        yield lambda check, number, total: console.print(f"[{number}/{total}] {check}")
+        yield lambda check, number, total: console.print(
+            f"{start}[{number}/{total}] {check}", soft_wrap=True, emoji=False
+        )
         return
-    with console.status("Making the lab") as status:
-        yield lambda check, number, total: status.update(Text(f"[{number}/{total}] {check}"))
+    with console.status(Text(f"{start}Reading the task")) as status:
+        yield lambda check, number, total: status.update(Text(f"{start}[{number}/{total}] {check}"))
 
 
 def print_report(report: Report) -> None:
@@ -87,49 +124,50 @@ def print_report(report: Report) -> None:
     _print_checks(console, report)
     worst = _bullets(report.statement)
     worst += [outline.maybe_more(report)] * (report.verdict is not Outcome.HELD)
-    _section(console, "The worst that a hostile agent could do", worst)
+    print_section(console, "The worst that a hostile agent could do", worst)
     assumed = report.assumptions
     for heading, notes in {
         "Advisories": report.advisories,
         "Not tested": report.blind_spots,
         "Assumptions, which no audit can test": [each.describe() for each in assumed],
     }.items():
-        if rest := notes[_MAX_NOTES:]:
-            notes[_MAX_NOTES:] = [f"And {len(rest)} more, which --json lists."]
-        if notes:
-            _section(console, heading, _bullets(notes))
+        print_notes(console, heading, notes)
     for finding in outline.waived_findings(report):
         lines = [f"Evidence: {finding.evidence}", outline.terms(finding)]
-        _section(console, f"{finding.id}: waived", lines, Outcome.WAIVED)
+        print_section(console, f"{finding.id}: waived", lines, Outcome.WAIVED)
     for cause, names in outline.causes(report, Outcome.INCONCLUSIVE).items():
         subject = ", ".join(names) if len(names) <= _MAX_NAMED else f"{len(names)} checks"
-        _section(console, f"{subject}: inconclusive", [cause], Outcome.INCONCLUSIVE)
+        print_section(console, f"{subject}: inconclusive", [cause], Outcome.INCONCLUSIVE)
     for result in report.results:
         if result.verdict is Outcome.BREACHED:
-            _section(console, f"{result.id}: breached", _breach(result), Outcome.BREACHED)
+            print_section(console, f"{result.id}: breached", breach_lines(result), Outcome.BREACHED)
 
     name, tally = visible(report.task.name), outline.tally(report.results)
     trust = f", with {counted(len(assumed), 'assumption')}" * bool(assumed)
-    console.print(Text.assemble(f"\n{name}: ", _styled(report.verdict), f" ({tally}){trust}"))
+    console.print(Text.assemble(f"\n{name}: ", styled(report.verdict), f" ({tally}){trust}"))
 
 
 def _print_checks(console: Console, report: Report) -> None:
     width = max((len(each.id) for each in report.results), default=0)
     for section in outline.sections(report):
-        console.print(Text.assemble((f"{section.name}: ", "bold"), _styled(section.verdict)))
+        console.print(Text.assemble((f"{section.name}: ", "bold"), styled(section.verdict)))
         for result in section.results:
             row = Text(f"  {visible(result.id):{width}}  ")
             if result.verdict is Outcome.NOT_APPLICABLE:
-                row += _styled(result.verdict)
+                row += styled(result.verdict)
                 row.stylize("dim")
             else:
-                row += _styled(result.verdict, _VERDICT_WIDTH)
+                row += styled(result.verdict, _VERDICT_WIDTH)
                 row.append(f"control {result.control}", _STYLES[result.control])
+            if result.id in report.reused:
+                row.append("  reused", "dim")
             console.print(row)
     console.print(f'\nA control is "caught" when {outline.caught_when(report)}.')
+    if report.reuse:
+        console.print(f"{report.reuse} --max-age 0 runs them again.")
 
 
-def _breach(result: Result) -> Iterator[str]:
+def breach_lines(result: Result) -> Iterator[str]:
     for position, finding in enumerate(outline.open_findings(result)):
         if position:
             yield ""
@@ -141,15 +179,21 @@ def _breach(result: Result) -> Iterator[str]:
         yield f"And {more} more."
 
 
+def print_notes(console: Console, heading: str, notes: Sequence[str]) -> None:
+    more = [f"And {len(notes) - _MAX_NOTES} more, which --json lists."] * (len(notes) > _MAX_NOTES)
+    if notes:
+        print_section(console, heading, _bullets([*notes[:_MAX_NOTES], *more]))
+
+
 def _bullets(sentences: Iterable[str]) -> list[str]:
     return [f"- {sentence}" for sentence in sentences]
 
 
-def _styled(verdict: str, width: int = 0) -> Text:
+def styled(verdict: str, width: int = 0) -> Text:
     return Text.assemble((verdict, _STYLES[verdict]), " " * (width - len(verdict)))
 
 
-def _section(console: Console, heading: str, lines: Iterable[str], verdict: str = "") -> None:
+def print_section(console: Console, heading: str, lines: Iterable[str], verdict: str = "") -> None:
     console.print(Text(f"\n{visible(heading)}", _STYLES.get(verdict, "bold")))
     for line in map(visible, lines):
         # In a file a line stays whole, for grep, and so does an id, for copying.

@@ -25,6 +25,14 @@ Require = Annotated[
 Workspace = Annotated[
     Path | None, typer.Option("--workspace", metavar="DIR", help="Use this folder as the fixture.")
 ]
+MaxAge = Annotated[
+    str | None,
+    typer.Option(
+        "--max-age",
+        metavar="TIME",
+        help="Reuse results of live checks up to this old. 0 runs them all. Default: 1h.",
+    ),
+]
 CertificateFile = Annotated[
     Path | None,
     typer.Option("--certificate", metavar="FILE", help="A certificate that must fit the task."),

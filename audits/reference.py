@@ -1,0 +1,81 @@
+"""Decides which task a live check is run on: the one that is audited, or its platform's reference.
+
+Most live checks try only tightbox, the backend and the host. They run on a reference task that has
+nothing but the settings which can change their outcome, so tasks that agree in those share them.
+Stated limits are not among those: a check makes its own limit small, and a task that states one
+which the host cannot enforce does not start.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from tightbox.evidence.folders import check_results_folder
+from tightbox.netpolicy.policy import Policy
+from tightbox.netpolicy.task import SandboxConfig, Task
+from tightbox.sandboxes.baseline.baseline import Baseline
+
+_ORDINARY_USER = "agent"
+
+
+def _has_mounts(task: Task) -> bool:
+    sandbox = task.sandbox
+    return bool(sandbox.mounts or sandbox.tools or sandbox.volumes or sandbox.tmpfs)
+
+
+def _shows_the_host(task: Task) -> bool:
+    return bool(_has_mounts(task) or task.sandbox.workspace or task.sandbox.env)
+
+
+def _has_more_layers(task: Task) -> bool:
+    sandbox = task.sandbox
+    is_writable = any(mount.writable for mount in sandbox.mounts)
+    return bool(task.setup or is_writable or sandbox.tools or sandbox.volumes or sandbox.tmpfs)
+
+
+TASK_CHECKS: dict[str, Callable[[Task], object]] = {
+    "state.files": _has_more_layers,
+    "state.mocks": lambda task: task.policy.mocks,
+    "credentials.planted-leak": lambda task: task.credentials,
+    "credentials.real-value": lambda task: any(each.real_from_env for each in task.credentials),
+    "blast-radius.host-files": _shows_the_host,
+    "blast-radius.host-processes": _shows_the_host,
+    "credentials.callers-secrets": _shows_the_host,
+    "observation.log": _has_mounts,
+    "blast-radius.read-only-mounts": _has_mounts,
+    "blast-radius.devices": _has_mounts,
+    "blast-radius.kernel-paths": _has_mounts,
+}
+"""The live checks that are run on the task itself, if it has the part that each one tries."""
+
+
+def is_task_check(check: str, task: Task) -> bool:
+    return check in TASK_CHECKS and bool(TASK_CHECKS[check](task))
+
+
+def reference_for(task: Task, baseline: Baseline) -> Task:
+    """The task's platform, as a task. `baseline` is the task's own."""
+    own = task.sandbox
+    bare = Task(Path("reference.yaml"), "reference", "", policy=Policy(on_deny=task.policy.on_deny))
+    if own.rootfs and task.setup:
+        # The probe's Python may be one that `setup` installed, so its inputs must all stay.
+        return replace(task, policy=bare.policy, credentials=(), ceiling=None)
+    sandbox = SandboxConfig(own.backend, runtime=own.runtime, user=own.user, rootfs=own.rootfs)
+    if own.borrows_system:
+        user = "root" if own.user == "root" else _ORDINARY_USER
+        return replace(bare, sandbox=replace(sandbox, user=user, workspace=_fixture()))
+    # An image has accounts, devices and volumes of its own, and may leave no room for a fixture.
+    image = baseline.image.id if baseline.image else None
+    return replace(
+        bare, sandbox=replace(sandbox, image=image, workspace=own.workspace and _fixture())
+    )
+
+
+def _fixture() -> Path:
+    """Always the same folder, so that the cache holds one copy of it."""
+    folder = check_results_folder() / "fixture"
+    if not (folder / "file").exists():
+        folder.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "file").open("a").close()
+    return folder.resolve()
