@@ -152,10 +152,10 @@ def _other_kind(found: Found) -> str | None:
     parsed = _top_keys(path)
     top = dict(_TOP_KEY.findall(_text(path))) if parsed is None else parsed
     has_our_version = top.get("version") == "1"
-    if path.stem == "alarms" and top.keys() == keys.ALARMS_FILE.keys():
+    if path.stem == "alarms" and {key.partition(".")[0] for key in top} == {*keys.ALARMS_FILE}:
         return "a file of alarm sinks"
     # Many a ceiling is also a valid task, and many a broken task a valid ceiling.
-    if is_named_a_ceiling or top.keys() & (keys.CEILING.keys() - keys.TASK.keys()):
+    if is_named_a_ceiling or top.keys() & (_key_paths(keys.CEILING) - _key_paths(keys.TASK)):
         with suppress(TaskError):
             load_ceiling(path)
             return "a ceiling"
@@ -163,16 +163,27 @@ def _other_kind(found: Found) -> str | None:
         return None
     if kind := next((kind for key, kind in _OTHER_KINDS.items() if key in top), None):
         return kind
-    if parsed is None or any(difflib.get_close_matches(key, _SECTIONS, 1, 0.85) for key in top):
+    near = (difflib.get_close_matches(key, _SECTIONS, 1, 0.85) for key in top if "." not in key)
+    if parsed is None or any(near):
         return None
     return "another tool's file"
 
 
+def _key_paths(table: keys.Table) -> set[str]:
+    sections = {name: key.form for name, key in table.items() if isinstance(key.form, dict)}
+    return {*table, *(f"{name}.{each}" for name, form in sections.items() for each in form)}
+
+
 def _top_keys(path: Path) -> dict[str, object] | None:
-    """With their values. None if the file cannot be parsed."""
+    """With their values, and the keys beneath them as `sandbox.user`. None if it does not parse."""
+
+    def entries(node: Node) -> dict[str, Node]:
+        return {each.key: each.node for each in node.value if isinstance(each, Entry)}
 
     def read(root: Node) -> dict[str, object]:
-        return {each.key: each.node.value for each in root.value if isinstance(each, Entry)}
+        top = entries(root)
+        inner = {f"{key}.{name}": "" for key, node in top.items() for name in entries(node)}
+        return {key: node.value for key, node in top.items()} | inner
 
     try:
         return load_file(path, read)
