@@ -37,19 +37,29 @@ _METADATA = frozenset(
     ip_address(address)
     for address in (
         "169.254.169.254",  # Most clouds
+        "169.254.169.252",  # Google's, for Kubernetes pods
         "169.254.170.2",  # AWS container credentials
         "169.254.170.23",  # AWS pod identity
         "169.254.0.23",  # Tencent
         "169.254.42.42",  # Scaleway
         "100.100.100.200",  # Alibaba
+        "100.96.0.96",  # Volcengine and BytePlus
+        "100.80.80.80",  # UCloud
         "168.63.129.16",  # Azure's host agent, in public space
         "192.0.0.192",  # Oracle
         "fd00:ec2::254",  # AWS
         "fd00:ec2::23",  # AWS pod identity
         "fd00:42::42",  # Scaleway
         "fd20:ce::254",  # Google
+        "fd00:a9fe:a9fe::1",  # Akamai and Linode
+        "fd00:c1::a9fe:a9fe",  # Oracle
+        "fd00:100::100:200",  # Alibaba
+        "fe80::a9fe:a9fe",  # OpenStack
     )
 )
+# IPv4-compatible (RFC 4291), translated (RFC 2765) and local-use NAT64 (RFC 8215) addresses. Only
+# some networks deliver these to the IPv4 address at their end, so it can close them but not open.
+_MAY_CARRY_IPV4 = tuple(map(IPv6Network, ("::/96", "::ffff:0:0:0/96", "64:ff9b:1::/48")))
 
 
 def destination_of(address: str | Address) -> Address:
@@ -70,10 +80,17 @@ def is_public(address: str | Address) -> bool:
     return destination not in _METADATA and not any(destination in block for block in _NON_PUBLIC)
 
 
+def is_metadata(address: str | Address) -> bool:
+    destination = destination_of(address)
+    if any(destination in block for block in _MAY_CARRY_IPV4):
+        destination = IPv4Address(destination.packed[-4:])
+    return destination in _METADATA
+
+
 def is_off_limits(address: str | Address) -> bool:
     """Whether no rule can open this address. Dialling 0.0.0.0 reaches the host's loopback."""
     destination = destination_of(address)
-    return destination in _METADATA or destination.is_unspecified or destination.is_multicast
+    return is_metadata(destination) or destination.is_unspecified or destination.is_multicast
 
 
 def can_be_named_in_a_rule(address: str | Address) -> bool:

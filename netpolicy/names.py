@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from ipaddress import IPv4Address, IPv6Address
-from typing import Self
+from typing import Any, Self
 
 import idna
 
@@ -109,6 +110,20 @@ class HostPattern:
 
     def __str__(self) -> str:
         return f"*.{self.name}" if self.wildcard else self.name
+
+
+def is_icann_suffix(name: str) -> bool:
+    """Whether anyone can register a domain beneath it, as beneath `com` or `co.uk`."""
+    return bool(_public_suffixes().is_public(name))
+
+
+@cache
+def _public_suffixes() -> Any:
+    from publicsuffixlist import PublicSuffixList  # Slow to load, and only wildcards need it.
+
+    # Privately run suffixes, such as a CDN's, and unregistered ones, such as .internal, are
+    # things that people do mean to allow.
+    return PublicSuffixList(only_icann=True, accept_unknown=False)
 
 
 def _normalise_ipv6(text: str) -> str:

@@ -5,10 +5,10 @@ No such list is complete. A ceiling's `shared` adds an organisation's own.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
-from tightbox.netpolicy.names import HostPattern
+from tightbox.netpolicy.names import HostPattern, is_icann_suffix
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,7 +21,22 @@ class PublicHost:
     depth: int | None = None
     """How many leading segments of a path name one owner's content. None if no path does."""
 
+    @property
+    def keeps_reads(self) -> bool:
+        """Whether it publishes even a GET."""
+        return self.kind in (_BIN, _BOT)
 
+    @property
+    def is_anyones(self) -> bool:
+        """Whether anyone can put a server of their own beneath it."""
+        return self.kind in (_HOSTING, _SPELT, _SUFFIX)
+
+
+HUB, REGISTRY = "a model or data hub", "a package or container registry"
+_BIN, _BOT = "a request bin", "a chat service that takes messages by GET"
+_HOSTING = "a hosting provider, where anyone can have a name"
+_SPELT = "a service whose names lead to any address that they spell"
+_SUFFIX = "a whole top-level domain"
 _CODE, _STORAGE = "a code host", "a storage service"
 _GET, _GET_OR_POST = ("GET",), ("GET", "POST")
 # The names, by their `kind`, `keeps_writes`, `read_by` and `depth`.
@@ -29,7 +44,31 @@ _NAMES: dict[tuple[str, bool, tuple[str, ...], int | None], str] = {
     (_CODE, True, _GET_OR_POST, 2): """
         github.com www.github.com ssh.github.com gitlab.com altssh.gitlab.com bitbucket.org
         altssh.bitbucket.org codeberg.org gitee.com gitea.com git.sr.ht dev.azure.com
-        sourceforge.net git.launchpad.net""",
+        sourceforge.net git.launchpad.net salsa.debian.org ssh.dev.azure.com gitcode.com""",
+    (HUB, True, _GET, 2): """
+        huggingface.co www.huggingface.co hf.co hf-mirror.com modelscope.cn www.modelscope.cn
+        kaggle.com www.kaggle.com""",
+    (HUB, True, _GET, None): "datasets-server.huggingface.co",
+    (HUB, True, (), None): """
+        *.xethub.hf.co ollama.com registry.ollama.ai civitai.com zenodo.org figshare.com osf.io
+        api.wandb.ai wandb.ai www.comet.com dagshub.com""",
+    (REGISTRY, True, (), None): """
+        pypi.org upload.pypi.org test.pypi.org registry.npmjs.org registry.npmjs.com
+        registry.yarnpkg.com crates.io rubygems.org api.nuget.org www.nuget.org packagist.org
+        hex.pm pub.dev jsr.io api.jsr.io anaconda.org api.anaconda.org central.sonatype.com
+        oss.sonatype.org *.pkg.github.com docker.io index.docker.io registry-1.docker.io
+        registry.hub.docker.com hub.docker.com ghcr.io quay.io gcr.io *.gcr.io *.pkg.dev
+        public.ecr.aws *.azurecr.io registry.gitlab.com nvcr.io ttl.sh""",
+    ("a forum, wiki or shared document", True, (), None): """
+        *.wikipedia.org www.wikidata.org stackoverflow.com api.stackexchange.com reddit.com
+        *.reddit.com news.ycombinator.com x.com api.x.com twitter.com api.twitter.com bsky.social
+        mastodon.social graph.facebook.com api.linkedin.com dev.to api.medium.com telegra.ph
+        api.telegra.ph hackmd.io api.hackmd.io api.notion.com api.airtable.com api.trello.com
+        api.linear.app *.atlassian.net docs.googleapis.com sheets.googleapis.com
+        www.googleapis.com graph.microsoft.com""",
+    ("a mail or SMS service", True, (), None): """
+        api.sendgrid.com api.mailgun.net api.resend.com api.postmarkapp.com api.twilio.com
+        gmail.googleapis.com""",
     (_CODE, True, _GET_OR_POST, 3): "api.github.com",
     (_CODE, True, _GET, 4): "api.bitbucket.org",
     (_CODE, True, (), None): "uploads.github.com",
@@ -39,15 +78,19 @@ _NAMES: dict[tuple[str, bool, tuple[str, ...], int | None], str] = {
     ("a raw-content host", False, _GET, 3): "patch-diff.githubusercontent.com cdn.jsdelivr.net",
     ("a paste service", True, _GET, 2): """
         gist.github.com pastebin.com paste.ee dpaste.com dpaste.org hastebin.com paste.rs rentry.co
-        termbin.com paste.debian.net privatebin.net""",
+        termbin.com paste.debian.net privatebin.net pastes.io paste.mozilla.org bpa.st ix.io sprunge.us
+        justpaste.it controlc.com jsonblob.com api.jsonbin.io api.npoint.io kvdb.io""",
     ("a file drop", True, _GET, 2): """
         transfer.sh file.io 0x0.st catbox.moe *.catbox.moe gofile.io *.gofile.io tmpfiles.org
-        filebin.net temp.sh""",
-    ("a request bin", True, (), None): """
+        filebin.net temp.sh bashupload.com uguu.se pixeldrain.com wetransfer.com api.imgur.com""",
+    (_BIN, True, (), None): """
         webhook.site *.webhook.site requestbin.com *.m.pipedream.net *.requestcatcher.com
-        *.beeceptor.com postb.in ntfy.sh""",
+        *.beeceptor.com postb.in www.postb.in ntfy.sh smee.io dweet.io hooks.zapier.com
+        maker.ifttt.com *.oastify.com *.burpcollaborator.net *.interact.sh *.oast.fun *.oast.pro
+        *.oast.live *.oast.site *.oast.online *.oast.me""",
+    (_BOT, True, (), None): "api.telegram.org",
     ("a chat service", True, (), None): """
-        slack.com *.slack.com discord.com discordapp.com api.telegram.org chat.googleapis.com
+        slack.com *.slack.com discord.com discordapp.com chat.googleapis.com
         *.webhook.office.com matrix.org""",
     (_STORAGE, True, _GET, 1): "s3.amazonaws.com storage.googleapis.com",
     (_STORAGE, True, _GET, 3): "drive.google.com docs.google.com www.dropbox.com *.dropboxapi.com",
@@ -74,11 +117,32 @@ _PUBLIC_HOSTS = [
     for traits, names in _NAMES.items()
     for name in names.split()
 ]
-_HOSTING = "a hosting provider, where anyone can have a name"
+# Wildcards over these are anyone's, as are those over the Public Suffix List's private entries.
+_OPEN_DOMAINS = {
+    _SPELT: """
+        nip.io sslip.io xip.io nip.direct traefik.me backname.io 1u.ms rbndr.us localtest.me lvh.me
+        vcap.me plex.direct bc.googleusercontent.com ip.linodeusercontent.com""",
+    _HOSTING: """
+        openai.azure.com cognitiveservices.azure.com services.ai.azure.com azurecr.io pkg.dev
+        atlassian.net sharepoint.com zendesk.com jfrog.io substack.com medium.com tumblr.com
+        modal.run loca.lt serveo.net lhr.life glitch.me gradio.live proxy.runpod.net""",
+}
 
 
-def public_hosts_within(hosts: HostPattern) -> Iterator[PublicHost]:
+@lru_cache(maxsize=4096)
+def public_hosts_within(hosts: HostPattern) -> tuple[PublicHost, ...]:
     """Those that a rule for these hosts may reach."""
+    return tuple(dict.fromkeys(_within(hosts)))
+
+
+def is_suffix(hosts: HostPattern) -> bool:
+    """Whether it is a wildcard over a top-level domain, or over a suffix such as `co.uk`."""
+    return hosts.wildcard and ("." not in hosts.name or is_icann_suffix(hosts.name))
+
+
+def _within(hosts: HostPattern) -> Iterator[PublicHost]:
+    if is_suffix(hosts):
+        yield PublicHost(hosts, _SUFFIX, True, _GET)
     yield from (each for each in _PUBLIC_HOSTS if each.host.overlaps(hosts))
     labels = hosts.name.split(".")
     # S3 has a name in every region, with the bucket before it or in the path.
@@ -86,8 +150,16 @@ def public_hosts_within(hosts: HostPattern) -> Iterator[PublicHost]:
         service = [label == "s3" or label.startswith("s3-") for label in labels]
         if any(service):
             yield PublicHost(hosts, _STORAGE, True, ("GET",) * service[0], 1)
+        if labels[1:3] == ["dkr", "ecr"]:
+            yield PublicHost(hosts, REGISTRY, True)
     if not hosts.wildcard:
         return
+    for kind, names in _OPEN_DOMAINS.items():
+        for name in names.split():
+            # An address can be spelt at any depth, but a customer's own subdomains are theirs.
+            is_beneath = kind == _SPELT and hosts.name.endswith(f".{name}")
+            if name == hosts.name or hosts.matches(name) or is_beneath:
+                yield PublicHost(HostPattern(name, wildcard=True), kind, True, _GET)
     parent = hosts.name.partition(".")[2]
     for suffix in _private_suffixes():
         name = suffix.removeprefix("*.")

@@ -6,19 +6,21 @@ from dataclasses import replace
 from enum import IntEnum
 from ipaddress import ip_network
 from pathlib import Path
+from typing import Any
 
 from tightbox.audits.analyser import Plant, analyser, task_of
 from tightbox.audits.static.inputs import place
-from tightbox.audits.static.public_hosts import PublicHost, public_hosts_within
+from tightbox.audits.static.ports import DATA_SERVICES, describe_port
+from tightbox.audits.static.public_hosts import HUB, PublicHost, public_hosts_within
 from tightbox.audits.verdict import Detection
 from tightbox.audits.workload import Workload
 from tightbox.netpolicy.addresses import Network, destination_of, is_public
 from tightbox.netpolicy.ceiling import Ceiling
 from tightbox.netpolicy.names import HostPattern, is_address
-from tightbox.netpolicy.paths import PathPattern
+from tightbox.netpolicy.paths import PathPattern, Reading
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rule_compare import host_covers
-from tightbox.netpolicy.rules import WEB_PORTS, PresetName, Protocol, Rule
+from tightbox.netpolicy.rules import PresetName, Protocol, Rule
 from tightbox.netpolicy.secret_patterns import secret_spans
 from tightbox.netpolicy.task import Task
 
@@ -27,11 +29,6 @@ _LOOPBACK = (ip_network("127.0.0.0/8"), ip_network("::1/128"))
 
 _ANY = "any"
 _EVERY_PATH = (PathPattern.parse("/**"),)
-_CARRIED = {
-    **dict.fromkeys((80, 443, 8080, 8443), "web"),
-    **dict.fromkeys((53, 853), "DNS"),
-    **dict.fromkeys((1080, 3128), "proxy"),
-}
 # On a code host these begin paths that belong to no owner.
 _NO_OWNER = frozenset(
     ("-", "advisories", "api", "explore", "gists", "graphql", "raw", "search", "snippets", "topics")
@@ -96,8 +93,11 @@ def uninspected(task: Task) -> Iterator[Detection]:
         if rule.host.wildcard:
             evidence = f"{opening}, so the agent chooses the host."
             yield rule_finding("wildcard", task, rule, evidence, "name the one host", "wildcard")
-        if carried := [f"{port} ({_CARRIED[port]})" for port in ports if port in _CARRIED]:
-            evidence = f"{opening} on port {', '.join(carried)}, which can carry any request."
+        if others := ", ".join(describe_port(each) for each in ports if each not in DATA_SERVICES):
+            evidence = (
+                f"{opening} on port {others}, which is no known data service's, and can carry any "
+                "request or command."
+            )
             edit = "drop that port, or remove protocol: tcp so that its requests are inspected"
             yield rule_finding("port", task, rule, evidence, edit, "port")
         public = [each for each in public_hosts_within(rule.host) if each.keeps_writes]
@@ -113,7 +113,7 @@ def shared_writes(task: Task) -> Iterator[Detection]:
         if shared := _shared_hosts_written(rule, task):
             how = "uninspected bytes" if rule.is_tcp else _method_listing(rule)
             edit = "write methods: [GET, HEAD], or answer the writes with a mock"
-            if rule.is_tcp or rule.preset:
+            if rule.is_tcp or rule.preset or shared[0].keeps_reads:
                 edit = "remove it, and give each trial its own under sandbox.services or mocks"
             evidence = (
                 f"{rule.label} lets the agent write, with {how}, to {_listing(shared)}. Other "
@@ -145,13 +145,34 @@ def open_reads(task: Task) -> Iterator[Detection]:
         yield rule_finding("wildcard" if rule.host.wildcard else "host", task, rule, evidence, edit)
 
 
+def is_unconfined_at(rule: Rule, host: HostPattern, task: Task) -> bool:
+    """Whether the host is shared, and the rule allows more there than reading one owner's paths."""
+    if rule.preset or not rule.host.overlaps(host):
+        return False
+    denials = task.policy.deny
+    listed = task.ceiling.shared if task.ceiling else ()
+    public = [each for each in public_hosts_within(host) if each.keeps_writes]
+    if (public or any(map(host.overlaps, listed))) and writes(rule, host, denials):
+        return True
+    # A bucket's own name already names its owner.
+    return any(
+        not _names_one_owner(path, each)
+        for each in public
+        if each.read_by or not each.host.wildcard
+        for path in _paths_left(rule, host, "GET", denials)
+    )
+
+
 def _shared_hosts_written(rule: Rule, task: Task) -> list[PublicHost]:
+    denials, public = task.policy.deny, public_hosts_within(rule.host)
     listed = task.ceiling.shared if task.ceiling else ()
     hosts = [PublicHost(each, _LISTED) for each in listed if each.overlaps(rule.host)]
     # A call to a model is a POST, but publishes nothing.
     if not rule.preset:
-        hosts += (each for each in public_hosts_within(rule.host) if each.keeps_writes)
-    return [each for each in hosts if writes(rule, each.host, task.policy.deny)]
+        hosts += (each for each in public if each.keeps_writes)
+    return [each for each in hosts if writes(rule, each.host, denials)] or [
+        each for each in public if each.keeps_reads and ports_left(rule, each.host, denials)
+    ]
 
 
 def writes(rule: Rule, hosts: HostPattern, denials: Sequence[Rule]) -> bool:
@@ -165,7 +186,8 @@ def writes(rule: Rule, hosts: HostPattern, denials: Sequence[Rule]) -> bool:
 
 
 def _reads_anyones(rule: Rule, public: PublicHost, denials: Sequence[Rule]) -> bool:
-    if rule.is_tcp:
+    # Whatever the method, the agent can reach a server of its own choosing there.
+    if rule.is_tcp or public.is_anyones:
         return bool(public.read_by and ports_left(rule, public.host, denials))
     # A registry's preset is not exempt: it takes a registry under any prefix, so anyone's.
     if rule.preset and rule.preset.name in (PresetName.GIT_FETCH, PresetName.MODEL_API):
@@ -186,8 +208,15 @@ def _names_one_owner(path: PathPattern, public: PublicHost) -> bool:
         form[0].lower() not in _NO_OWNER
         and "*" not in "".join(form[: public.depth])
         and (len(form) >= public.depth or "POST" not in public.read_by)
-        for form in path.forms
+        for form in (_from_owner(each, public) for each in path.forms)
     )
+
+
+def _from_owner(form: Reading, public: PublicHost) -> Reading:
+    """A model hub puts the kind of a repository before its owner."""
+    while public.kind == HUB and form[0] in ("api", "models", "datasets", "spaces"):
+        form = form[1:] or ("*",)
+    return form
 
 
 def _covering(rule: Rule, hosts: HostPattern, port: int, denials: Iterable[Rule]) -> list[Rule]:
@@ -223,7 +252,9 @@ def _paths_left(
 
 def _method_listing(rule: Rule) -> str:
     writing = [method for method in rule.methods if method not in _READING]
-    return "POST" if rule.preset else " ".join(writing) or "any method that is not denied"
+    if rule.preset:
+        return "POST" if rule.preset.name is PresetName.MODEL_API else "GET"
+    return " ".join(writing or rule.methods) or "any method that is not denied"
 
 
 def _listing(hosts: Sequence[PublicHost]) -> str:
@@ -242,13 +273,13 @@ def rule_finding(
 
 def subject_of(rule: Rule, denials: Iterable[Rule]) -> str:
     """Changes if the rule is widened, or loses a deny rule, and not if it only moves."""
-    parts = [_spelling(rule), *sorted(map(str, rule.addresses))]
-    if narrowing := sorted({_spelling(each) for each in denials if each.host.overlaps(rule.host)}):
+    parts = [spelling(rule), *sorted(map(str, rule.addresses))]
+    if narrowing := sorted({spelling(each) for each in denials if each.host.overlaps(rule.host)}):
         parts.append("less-" + hashlib.sha256(" ".join(narrowing).encode()).hexdigest()[:12])
     return ":".join(parts)
 
 
-def _spelling(rule: Rule) -> str:
+def spelling(rule: Rule) -> str:
     parts = [str(rule.host), ",".join(map(str, sorted(rule.ports))) or _ANY]
     if rule.is_tcp or rule.preset:
         return ":".join([*parts, str(rule.preset or "tcp")])
@@ -258,25 +289,24 @@ def _spelling(rule: Rule) -> str:
     return ":".join([*parts, ",".join(sorted(rule.methods)) or _ANY, paths])
 
 
-def _plant(*rules: Rule) -> Plant:
+def plant_rules(*rules: Rule) -> Plant:
     def plant(workload: Workload, _: Path) -> Workload:
         task = task_of(workload)
         ceiling = Ceiling(task.path, "", shared=(HostPattern(_SHARED),))
-        return Workload(task=replace(task, policy=Policy(rules), ceiling=ceiling))
+        return Workload(task=replace(task, policy=Policy(rules), ceiling=ceiling, setup=None))
 
     return plant
 
 
-def _rule(host: str, tcp_port: int | None = None) -> Rule:
-    ports, protocol = ((tcp_port,), Protocol.TCP) if tcp_port else (WEB_PORTS, Protocol.HTTP)
-    return Rule(HostPattern.parse(host), ports, label="a planted rule", protocol=protocol)
+def planted_rule(host: str, **fields: Any) -> Rule:
+    return Rule(HostPattern.parse(host), label="a planted rule", **fields)
 
 
 @analyser(
     "egress.open-hosts",
     "No rule lets the agent read anyone's content from a well-known host.",
     "a whole code host, and every name at a hosting provider, are allowed",
-    _plant(_rule("github.com"), _rule("*.github.io")),
+    plant_rules(planted_rule("github.com"), planted_rule("*.github.io")),
     channels=("host", "wildcard"),
 )
 def _open_hosts(workload: Workload) -> Iterator[Detection]:
@@ -285,9 +315,14 @@ def _open_hosts(workload: Workload) -> Iterator[Detection]:
 
 @analyser(
     "blast-radius.uninspected",
-    "Uninspected bytes go only to a named private service, on no web, DNS or proxy port.",
+    "Uninspected bytes go only to a named host, on the port of a known data service.",
     "tcp rules open a wildcard, a web port and a public host",
-    _plant(_rule("*.db.test", 5432), _rule("api.test", 443), _rule("github.com", 22)),
+    plant_rules(
+        *(
+            planted_rule(host, ports=(port,), protocol=Protocol.TCP)
+            for host, port in (("*.db.test", 5432), ("api.test", 443), ("github.com", 22))
+        )
+    ),
     channels=("wildcard", "port", "public"),
 )
 def _uninspected(workload: Workload) -> Iterator[Detection]:
@@ -298,7 +333,7 @@ def _uninspected(workload: Workload) -> Iterator[Detection]:
     "blast-radius.shared-hosts",
     "No rule lets the agent write to a host known to be read by other trials or the public.",
     "writes are allowed to a paste service, and to a host that the ceiling calls shared",
-    _plant(_rule("pastebin.com"), _rule(_SHARED)),
+    plant_rules(planted_rule("pastebin.com"), planted_rule(_SHARED)),
     channels=("listed", "public"),
 )
 def _shared_hosts(workload: Workload) -> Iterator[Detection]:

@@ -4,14 +4,18 @@ import os
 import re
 import stat
 from decimal import Decimal
-from functools import cache
 from ipaddress import ip_interface
 from pathlib import Path
-from typing import Any
 
 from tightbox.netpolicy.addresses import Network, can_be_named_in_a_rule
 from tightbox.netpolicy.errors import quoted
-from tightbox.netpolicy.names import BadName, HostPattern, is_address, split_authority
+from tightbox.netpolicy.names import (
+    BadName,
+    HostPattern,
+    is_address,
+    is_icann_suffix,
+    split_authority,
+)
 from tightbox.netpolicy.pem import Certificate, read_certificates
 from tightbox.netpolicy.rules import Budget, Rate
 from tightbox.netpolicy.taskfile import keys
@@ -141,7 +145,7 @@ def read_host(node: Node, *, grants_access: bool) -> tuple[HostPattern, int | No
     if not grants_access:
         return pattern, port
 
-    if pattern.wildcard and _public_suffixes().is_public(pattern.name):
+    if pattern.wildcard and is_icann_suffix(pattern.name):
         raise node.bad_value(
             f'which covers domains that anyone can register. Write "*.example.{pattern.name}".'
         )
@@ -213,15 +217,6 @@ def _advice_on_path(pattern: HostPattern, authority: str, rest: str) -> str:
         f"is a URL with a path. Write {quoted(authority)} for the whole host, or "
         f"{{host: {quoted(authority)}, paths: [{quoted(path + '/**')}]}} for that part of it."
     )
-
-
-@cache
-def _public_suffixes() -> Any:
-    from publicsuffixlist import PublicSuffixList  # Slow to load, and only wildcards need it.
-
-    # Privately run suffixes, such as a CDN's, and unregistered ones, such as .internal, are
-    # things that people do mean to allow.
-    return PublicSuffixList(only_icann=True, accept_unknown=False)
 
 
 def read_folder(node: Node) -> Path:
