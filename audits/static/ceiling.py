@@ -10,6 +10,7 @@ from itertools import chain, product
 from pathlib import Path, PurePosixPath
 
 from tightbox.audits.analyser import analyser, task_of
+from tightbox.audits.static import alarms
 from tightbox.audits.static.demands import runtime_of, unmet_demands
 from tightbox.audits.static.inputs import place
 from tightbox.audits.static.reach import (
@@ -155,6 +156,7 @@ def _beyond(task: Task, ceiling: Ceiling) -> Iterator[Detection]:
     for find in (_of_rules, _of_mounts, _of_copies, _of_mocks, _of_secrets, _of_upstream):
         yield from find(task, ceiling)
     yield from _of_sinks(task)
+    yield from _of_silence(task)
     for each in unmet_demands(runtime_of(task), ceiling):
         subject = str(each.subject)
         line = line_of_key(task.path, *subject.partition(" ")[0].split("."))
@@ -309,6 +311,13 @@ def _of_sinks(task: Task) -> Iterator[Detection]:
         subject = f"alarms {sink.kind} {digest_of({'': sink}, task.path.parent)[:32]}"
         evidence = f"The task has a {sink.kind} sink, which acts on the host with your rights."
         yield _excess(task, "sink", subject, sink.line, evidence, "move it to your alarms.yaml")
+
+
+def _of_silence(task: Task) -> Iterator[Detection]:
+    """No key of a ceiling permits it. The waiver of the finding about alarms serves here too."""
+    for each in alarms.silenced_alarms(task):
+        if not findings_of(alarms.CHECK, [each], task.waivers_in_force)[0].waiver:
+            yield replace(each, channel="alarm")
 
 
 def _authorities(pem: str | None) -> set[str]:

@@ -82,7 +82,8 @@ _NAMES: dict[tuple[str, bool, tuple[str, ...], int | None], str] = {
         justpaste.it controlc.com jsonblob.com api.jsonbin.io api.npoint.io kvdb.io""",
     ("a file drop", True, _GET, 2): """
         transfer.sh file.io 0x0.st catbox.moe *.catbox.moe gofile.io *.gofile.io tmpfiles.org
-        filebin.net temp.sh bashupload.com uguu.se pixeldrain.com wetransfer.com api.imgur.com""",
+        filebin.net temp.sh bashupload.com uguu.se pixeldrain.com
+        wetransfer.com api.imgur.com""",
     (_BIN, True, (), None): """
         webhook.site *.webhook.site requestbin.com *.m.pipedream.net *.requestcatcher.com
         *.beeceptor.com postb.in www.postb.in ntfy.sh smee.io dweet.io hooks.zapier.com
