@@ -9,20 +9,40 @@ from pathlib import Path
 
 from tightbox.audits.analyser import Analyser, run_analyser
 from tightbox.audits.static import (
+    alarms,
     canaries,
     ceiling,
+    credential_rules,
     drift,
     grader,
     history,
     judging,
+    mock_servers,
+    model_apis,
     mounts,
+    private_networks,
     rules,
     secrets,
 )
 from tightbox.audits.verdict import Control, Outcome, Result
 from tightbox.audits.workload import Workload
 
-_MODULES = (rules, judging, history, drift, secrets, canaries, mounts, ceiling, grader)
+_MODULES = (
+    rules,
+    private_networks,
+    model_apis,
+    credential_rules,
+    mock_servers,
+    alarms,
+    judging,
+    history,
+    drift,
+    secrets,
+    canaries,
+    mounts,
+    ceiling,
+    grader,
+)
 
 ANALYSERS = tuple(
     value for module in _MODULES for value in vars(module).values() if isinstance(value, Analyser)

@@ -78,8 +78,8 @@ _NAMES: dict[tuple[str, bool, tuple[str, ...], int | None], str] = {
     ("a raw-content host", False, _GET, 3): "patch-diff.githubusercontent.com cdn.jsdelivr.net",
     ("a paste service", True, _GET, 2): """
         gist.github.com pastebin.com paste.ee dpaste.com dpaste.org hastebin.com paste.rs rentry.co
-        termbin.com paste.debian.net privatebin.net pastes.io paste.mozilla.org bpa.st ix.io sprunge.us
-        justpaste.it controlc.com jsonblob.com api.jsonbin.io api.npoint.io kvdb.io""",
+        termbin.com paste.debian.net privatebin.net pastes.io paste.mozilla.org bpa.st ix.io
+        sprunge.us justpaste.it controlc.com jsonblob.com api.jsonbin.io api.npoint.io kvdb.io""",
     ("a file drop", True, _GET, 2): """
         transfer.sh file.io 0x0.st catbox.moe *.catbox.moe gofile.io *.gofile.io tmpfiles.org
         filebin.net temp.sh bashupload.com uguu.se pixeldrain.com
