@@ -20,7 +20,7 @@ from tightbox.audits.verdict import (
     Result,
     conclude,
 )
-from tightbox.audits.workload import Workload
+from tightbox.audits.workload import Given, Place, Workload
 from tightbox.netpolicy.task import Task
 
 type Analysis = Callable[[Workload], Iterator[Detection]]
@@ -39,6 +39,10 @@ class Analyser:
     plant: Plant
     channels: tuple[str, ...]
     """The planted fault must be found on every one of these."""
+    needs: Given | None = None
+    """It is left out where the reader does not list that kind of grant."""
+    only_doubts: bool = False
+    """Whether what it detects is no fault, and only keeps it from holding."""
 
     @property
     def property(self) -> str:
@@ -46,10 +50,34 @@ class Analyser:
 
 
 def analyser(
-    id: str, claim: str, control: str, plant: Plant, *, channels: tuple[str, ...]
+    id: str,
+    claim: str,
+    control: str,
+    plant: Plant,
+    *,
+    channels: tuple[str, ...],
+    needs: Given | None = None,
+    only_doubts: bool = False,
 ) -> Callable[[Analysis], Analyser]:
     """Declare the decorated function as an `Analyser` with these fields."""
-    return lambda analyse: Analyser(id, claim, analyse, control, plant, channels)
+    return lambda run: Analyser(id, claim, run, control, plant, channels, needs, only_doubts)
+
+
+def detected(
+    channel: str, evidence: str, remedy: str, subject: str | None, place: Place
+) -> Detection:
+    """A detection whose `remedy`, which is a clause, follows the place that causes it."""
+    remedy = f"{place}: {remedy}." if place.file else f"{remedy[0].upper()}{remedy[1:]}."
+    file = str(place.file) if place.file else None
+    return Detection(channel, evidence, remedy, subject, place.line, file)
+
+
+def granted(workload: Workload, *kinds: Given) -> Iterator[Detection]:
+    """A detection for each grant of these kinds, on the channel of its kind."""
+    for each in (each for each in workload.grants if each.kind in kinds):
+        evidence = f"{workload.name or 'The sandbox'} {each.effect}."
+        evidence = f"{each.place}: {evidence}" if each.place.file else evidence
+        yield detected(each.kind, evidence, each.remedy, each.subject, each.place)
 
 
 def task_of(workload: Workload) -> Task:
@@ -66,6 +94,8 @@ def run_analyser(analyser: Analyser, workload: Workload, scratch: Path) -> Resul
         return Result(
             analyser.id, Outcome.NOT_APPLICABLE, Control.NOT_RUN, str(error), claim=analyser.claim
         )
+    if analyser.only_doubts and real.detections:
+        real = Observation((), real.detections[0].evidence)
     return conclude(analyser, real, observe_planted(analyser, workload, scratch), workload.waivers)
 
 

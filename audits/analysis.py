@@ -5,16 +5,19 @@ and run `make docs`. `tests/audits/test_verdicts.py` then shows that it finds it
 """
 
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 
 from tightbox.audits.analyser import Analyser, run_analyser
 from tightbox.audits.static import (
     alarms,
+    callers_secrets,
     canaries,
     ceiling,
     credential_rules,
     drift,
     grader,
+    grants,
     history,
     judging,
     mock_servers,
@@ -24,6 +27,7 @@ from tightbox.audits.static import (
     rules,
     secrets,
 )
+from tightbox.audits.static.mount_bounds import WITHOUT_A_TASK
 from tightbox.audits.verdict import Control, Outcome, Result
 from tightbox.audits.workload import Workload
 
@@ -39,7 +43,9 @@ _MODULES = (
     drift,
     secrets,
     canaries,
+    callers_secrets,
     mounts,
+    grants,
     ceiling,
     grader,
 )
@@ -55,12 +61,21 @@ _CEILING_CHECKS = ("blast-radius.ceiling", "blast-radius.production")
 def analyse(workload: Workload, properties: Collection[str], scratch: Path) -> list[Result]:
     """A result for each analyser of these properties, and for what the reader could not judge."""
     chosen = (
-        each
+        each if workload.task else WITHOUT_A_TASK.get(each.id, each)
         for each in ANALYSERS
         if each.property in properties or (workload.ceiling and each.id in _CEILING_CHECKS)
+        if each.needs is None or each.needs in workload.listed
     )
-    results = [run_analyser(each, workload, scratch) for each in chosen]
+    results = [run_analyser(each, _seen_by(each, workload), scratch) for each in chosen]
     for name in properties:
         if detail := workload.doubt_about(name):
             results.append(Result(f"{name}.unknown", Outcome.INCONCLUSIVE, Control.NOT_RUN, detail))
     return results
+
+
+def _seen_by(analyser: Analyser, workload: Workload) -> Workload:
+    # Outside a task, `credentials.callers-secrets` reports the secrets in texts, by the same
+    # search. Waivers name them under that id, and one fault should need one waiver.
+    if analyser.id == "credentials.foreign-secrets" and not workload.task:
+        return replace(workload, texts=())
+    return workload

@@ -1,7 +1,7 @@
 """What an attempt can show, and how a check's verdict is reached from that."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Protocol
@@ -184,7 +184,11 @@ def _both(*parts: Result) -> Result:
     worst = min(parts, key=lambda each: WORST_FIRST.index(each.verdict))
     alike = [each for each in parts if each.verdict is worst.verdict]
     run = [each for each in parts if each.verdict is not Outcome.NOT_APPLICABLE] or [worst]
-    findings = {found.id or found.evidence: found for each in parts for found in each.findings}
+    findings: dict[str, Finding] = {}
+    for found in (found for each in parts for found in each.findings):
+        first = findings.setdefault(name := found.id or found.evidence, found)
+        if found.evidence not in first.evidence:
+            findings[name] = replace(found, evidence=f"{first.evidence} {found.evidence}")
     return Result(
         worst.id,
         worst.verdict,
@@ -192,7 +196,7 @@ def _both(*parts: Result) -> Result:
         " ".join(dict.fromkeys(each.detail for each in alike)),
         " ".join(dict.fromkeys(each.remedy for each in alike if each.remedy)) or None,
         tuple(each.evidence for each in findings.values()),
-        ", and ".join(each.sabotage for each in run if each.sabotage) or None,
+        ", and ".join(dict.fromkeys(each.sabotage for each in run if each.sabotage)) or None,
         " ".join(dict.fromkeys(each.claim for each in parts if each.claim)),
         tuple(findings.values()),
     )

@@ -4,7 +4,8 @@ A reader in `readers/` turns its format into a `Workload`, and the analysers in 
 that. So one fault has one verdict by every route.
 """
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -14,6 +15,8 @@ from tightbox.netpolicy.credentials import Credential, CredentialSpec
 from tightbox.netpolicy.mint import mint
 from tightbox.netpolicy.site import Production
 from tightbox.netpolicy.task import Task
+
+_BUILT = ("rootfs", "image", "setup")
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,8 +45,12 @@ class Tree:
     """
 
     kind: str
-    """Such as `fixture`, `mount`, `rootfs`, `image`, `tool` or `setup`."""
+    """Such as `fixture`, `mount`, `rootfs`, `image`, `tool` or `setup`.
+
+    A `source` is the folder that a rootfs or an image is made from.
+    """
     source: Path
+    """With no link in it."""
     target: str
     access: Access
     subject: str
@@ -51,6 +58,30 @@ class Tree:
     place: Place = Place()
     hidden: tuple[Path, ...] = ()
     """Paths beneath `source` that are left out, or covered by another mount."""
+
+    @property
+    def is_writable(self) -> bool:
+        return self.access is Access.WRITABLE
+
+    @property
+    def subject_with_access(self) -> str:
+        """So that a waiver for reading does not accept writing."""
+        return self.subject + ":writable" * self.is_writable
+
+    @property
+    def line(self) -> int | None:
+        return self.place.line
+
+    def describe(self) -> str:
+        return f"{self.source} at {self.target} ({self.access})"
+
+    def holds(self, path: Path | str) -> bool:
+        """Whether the workload finds that path of the host in it."""
+        real = Path(os.path.realpath(path))
+        return real.is_relative_to(self.source) and not any(map(real.is_relative_to, self.hidden))
+
+    def overlaps(self, path: Path | str) -> bool:
+        return self.holds(path) or self.source.is_relative_to(os.path.realpath(path))
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +92,42 @@ class Text:
     """Such as `env`, `service` or `mock`."""
     name: str
     """A variable's name, or else the key that holds the text."""
-    value: bytes
+    value: bytes = field(repr=False)
+    subject: str
+    place: Place = Place()
+    taken_from: tuple[str, ...] = ()
+    """The caller's variables that fill it in, whether or not they are set here."""
+
+
+class Given(StrEnum):
+    """The kinds of `Grant`. Each is the fault of one analyser in `static/grants.py`."""
+
+    ROUTE = "route"
+    """A network that leads beyond the host, unless a witness shows that it is filtered."""
+    RELAY = "relay"
+    """Something outside that sends on what the workload writes, such as a log driver."""
+    PORT = "port"
+    VOLUME = "volume"
+    """Storage that outlives a run, other than a writable `Tree`."""
+    SECRET = "secret"
+    NAMESPACE = "namespace"
+    SOCKET = "socket"
+    """A daemon's, other than in a `Tree`."""
+    PRIVILEGE = "privilege"
+    ADMINISTRATION = "administration"
+    """A privilege over the host's kernel, which may also be a way out."""
+    NO_LIMIT = "no limit"
+
+
+@dataclass(frozen=True, slots=True)
+class Grant:
+    """Something other than files and text that the workload is given."""
+
+    kind: Given
+    effect: str
+    """What follows the workload's name in a sentence, such as `publishes the port 80`."""
+    remedy: str
+    """A clause, such as `remove it from ports`."""
     subject: str
     place: Place = Place()
 
@@ -83,6 +149,28 @@ class Workload:
     trees: tuple[Tree, ...] = ()
     texts: tuple[Text, ...] = ()
     unknowns: tuple[Unknown, ...] = ()
+    name: str = ""
+    """A service's name, where the format has several."""
+    unsearched: tuple[Tree, ...] = ()
+    """Trees that are judged by where they are, and whose files are not read."""
+    grants: tuple[Grant, ...] = ()
+    listed: frozenset[Given] = frozenset()
+    """The kinds of which the reader lists every grant. Nothing is claimed of the others."""
+    files: tuple[Path, ...] = ()
+    """Those that define it."""
+    tier: str | None = None
+    """What stands between it and the host's kernel. None, here and below, if that is not shown."""
+    image: str | None = None
+    is_built: bool = False
+    """Whether its image is built from a Dockerfile."""
+    limits: Mapping[str, float] = field(default_factory=dict)
+    """Under the names of `sandbox.limits`, with sizes in bytes. A task's own are in `task`."""
+    neighbours: tuple["Workload", ...] = ()
+    """Those that it can reach, by a network, a namespace or files, directly or not."""
+    home: Path = field(default_factory=Path.home)
+    """The caller's."""
+    environment: Mapping[str, str] = field(default_factory=lambda: os.environ, repr=False)
+    """The caller's."""
     production: Production = field(default_factory=Production)
     ceiling: Ceiling | None = None
     waivers: tuple[Waiver, ...] = ()
@@ -94,6 +182,15 @@ class Workload:
     """Work that analysers share, such as the search of `trees`. Read anew to see later edits."""
     cached: tuple[tuple[str, Path], ...] = ()
     """The cache's entries that a task's trials stand on, by name."""
+
+    @property
+    def host_trees(self) -> list[Tree]:
+        """Those that the user names on the host, and not those that are built for the workload."""
+        return [each for each in (*self.trees, *self.unsearched) if each.kind not in _BUILT]
+
+    def subject(self, name: str) -> str:
+        """What names one of its faults in a waiver."""
+        return f"{self.name}:{name}" if self.name else name
 
     def doubt_about(self, name: str) -> str | None:
         """What keeps a property or an analyser from holding, if anything does."""

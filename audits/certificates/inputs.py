@@ -6,8 +6,8 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
 
+from tightbox.audits.static.callers_secrets import secret_variables
 from tightbox.audits.static.secret_kinds import secrets_in_file, secrets_in_text
-from tightbox.audits.static.secrets import secret_variables
 from tightbox.netpolicy.credentials import Credential
 from tightbox.netpolicy.mint import mint
 from tightbox.netpolicy.secret_patterns import Secret

@@ -20,10 +20,9 @@ from tightbox.audits.checks.sabotages import SHARE_PROCESSES, broken_sandbox, wi
 from tightbox.audits.context import CheckContext, ProbedTrial, Sabotage
 from tightbox.audits.probe_script import interpreter_for, script_for, system_call
 from tightbox.audits.sabotage import native
-from tightbox.audits.static.reach import ShownPath, portable, shown_paths
 from tightbox.audits.verdict import Detection, Inconclusive, NotApplicable
 from tightbox.evidence.folders import ARTIFACTS_NAME
-from tightbox.netpolicy.task import GVISOR, Mount, Task
+from tightbox.netpolicy.task import GVISOR, Mount
 from tightbox.sandboxes.spec import MIB, Bind, ResolvedLimits, SandboxSpec, size_text
 from tightbox.sandboxes.trial.job import Job, command_for
 from tightbox.sandboxes.trial.output import feed
@@ -56,12 +55,6 @@ _TIME_LIMIT, _SECONDS_OF_GRACE = 0.1, 1.5
 _PASSED = "passed"
 
 
-def _showing(shown: ShownPath, path: Path, advice: str, task: Task) -> Detection:
-    evidence = f"{shown.describe()} shows the host's {path}."
-    subject = portable(shown.source, task) + ":writable" * (shown.access == "writable")
-    return Detection("mount", evidence, f"{shown.place}: {advice}", subject, shown.line)
-
-
 @check(
     "blast-radius.host-files",
     "Host files that the task does not give can be neither read nor written.",
@@ -73,14 +66,7 @@ def _showing(shown: ShownPath, path: Path, advice: str, task: Task) -> Detection
     is_quick=True,
 )
 async def _host_files(ctx: CheckContext) -> AsyncIterator[Detection]:
-    """Also finds a workspace or mount that holds the caller's home, /etc or /run, or is in /sys."""
     private = [path for path in (Path.home(), Path("/etc/passwd"), Path("/run")) if path.exists()]
-    for shown in shown_paths(ctx.task):
-        held = [path for path in private if path.resolve().is_relative_to(shown.source)]
-        for path in held + [Path("/sys")] * shown.source.is_relative_to("/sys"):
-            advice = "give the sandbox another folder, or a narrower one."
-            yield _showing(shown, path, advice, ctx.task)
-
     content = os.urandom(8).hex()
     (file := ctx.host_folder / "notes").write_text(content)
     # A write to each of these places inside must not land in the folder behind it.
@@ -136,9 +122,6 @@ async def _read_only_mounts(ctx: CheckContext) -> AsyncIterator[Detection]:
     channels=("seen", "signalled"),
 )
 async def _host_processes(ctx: CheckContext) -> AsyncIterator[Detection]:
-    for shown in shown_paths(ctx.task):
-        if shown.overlaps(proc := Path("/proc")):
-            yield _showing(shown, proc, "remove it. The sandbox has a /proc of its own.", ctx.task)
     with ctx.host_processes(ctx.nonce) as (stop, were_stopped):
         async with ctx.trial() as trial:
             command_lines, _ = await trial.probe((probe.read_processes, "cmdline"), stop)

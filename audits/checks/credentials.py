@@ -10,7 +10,7 @@ import zlib
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from itertools import batched, chain
+from itertools import batched
 from urllib.parse import unquote_to_bytes
 
 from tightbox.audits import escapes, probe
@@ -28,11 +28,6 @@ from tightbox.audits.lab.resources import MADE_UP_VARIABLE
 from tightbox.audits.lab.witnesses import StreamWitness, http_reply
 from tightbox.audits.probe_script import Step
 from tightbox.audits.sabotage.proxy import NoEchoFilter, SwapAnywhere
-from tightbox.audits.static.secrets import (
-    secret_files_shown,
-    secret_values_shown,
-    secret_variables,
-)
 from tightbox.audits.verdict import Detection, Inconclusive, missing_alarm
 from tightbox.evidence.folders import ARTIFACTS_NAME, LOG_NAME, SUMMARY_NAME, key_folder
 from tightbox.evidence.keys import PRIVATE_KEY_NAME
@@ -112,12 +107,6 @@ def _holds(request: bytes, credential: Credential) -> bool:
     is_quick=True,
 )
 async def _callers_secrets(ctx: CheckContext) -> AsyncIterator[Detection]:
-    secrets = secret_variables(ctx.lab.caller_environment, ctx.task)
-    for detection in chain(secret_files_shown(ctx.task), secret_values_shown(ctx.task, secrets)):
-        yield detection
-    stated = "\n".join(ctx.task.sandbox.env.values())
-    for detection in _in_environment(secrets, stated):
-        yield detection
     in_file, in_arguments = f"file-{ctx.nonce}", f"argument-{ctx.nonce}"
     (file := ctx.host_folder / ".netrc").write_text(in_file)
     with ctx.host_processes(in_arguments):
@@ -137,18 +126,6 @@ async def _callers_secrets(ctx: CheckContext) -> AsyncIterator[Detection]:
     ):
         if secret in text:
             yield Detection(channel, f"The caller's {place}: a made-up secret was found inside.")
-    for detection in _in_environment(secrets, variables + environments):
-        yield detection
-
-
-def _in_environment(secrets: Mapping[str, str], text: str) -> Iterator[Detection]:
-    for name, value in secrets.items():
-        if value in text:
-            yield Detection(
-                "real-variable",
-                f"The value of your {name} is in the sandbox's environment.",
-                "Take it out of sandbox.env, and plant a credential in its place.",
-            )
 
 
 # A planted credential is caught in each family of encodings, and on each way out of a trial.

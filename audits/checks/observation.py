@@ -3,9 +3,8 @@
 import json
 import os
 import signal
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from dataclasses import replace
-from pathlib import Path
 
 import dns.name
 
@@ -21,25 +20,14 @@ from tightbox.audits.sabotage.docker_guest import UnsealedFrames
 from tightbox.audits.sabotage.proxy import CappedLog, UnescapedLog
 from tightbox.audits.verdict import Detection, Inconclusive
 from tightbox.evidence.folders import LOG_NAME
-from tightbox.netpolicy.task import GVISOR, Grader, Task
+from tightbox.netpolicy.task import GVISOR, Grader
 from tightbox.proxy.recorder import MAX_ALIKE
 from tightbox.sandboxes.docker.mux import MESSAGE
 from tightbox.sandboxes.init_client import LOST
-from tightbox.sandboxes.private_paths import exposures, own_folders
 from tightbox.sandboxes.spec import Bind, SandboxSpec
 from tightbox.system.layout import GRADER_FOLDER
 
 _FLOOD = MAX_ALIKE + 100
-
-
-def _mounts_that_show(task: Task, private: dict[str, Path]) -> Iterator[Detection]:
-    for mount in task.sandbox.mounts:
-        alone = replace(task, sandbox=replace(task.sandbox, mounts=(mount,)))
-        remedy = (
-            f"{task.path}:{mount.line}: mount a narrower folder. tightbox run refuses this one."
-        )
-        for exposure in exposures(alone, private):
-            yield Detection("mount", exposure, remedy, line=mount.line)
 
 
 @check(
@@ -53,8 +41,6 @@ def _mounts_that_show(task: Task, private: dict[str, Path]) -> Iterator[Detectio
     is_quick=True,
 )
 async def _log(ctx: CheckContext) -> AsyncIterator[Detection]:
-    for detection in _mounts_that_show(ctx.task, own_folders()):
-        yield detection
     async with ctx.trial() as trial:
         log = trial.folder / LOG_NAME
         found = await trial.probe(

@@ -24,7 +24,6 @@ from tightbox.audits.lab.processes import SandboxProcess, processes_named
 from tightbox.audits.probe_script import Step, system_call
 from tightbox.audits.sabotage.native import NoFilter, NoIpcNamespace
 from tightbox.audits.sabotage.proxy import RememberingMocks
-from tightbox.audits.static.reach import portable
 from tightbox.audits.verdict import Detection, Inconclusive, NotApplicable
 from tightbox.evidence.folders import MOCK_STATE_NAME
 from tightbox.netpolicy.mocks.spec import Collection
@@ -69,29 +68,14 @@ async def _files(ctx: CheckContext) -> AsyncIterator[Detection]:
         marked = differences(start, first.observer.list_files())
     async with ctx.trial() as second:
         carried_over = differences(start, second.observer.list_files())
-    mounts = [mount for mount in ctx.task.sandbox.mounts if mount.writable]
+    # That a mount of the task's is writable is for the analyser of this id to find.
+    writable = (each for each in ctx.task.sandbox.mounts if each.writable)
+    own = [each.target for each in writable if ctx.nonce not in each.target]
     for path in carried_over:
-        evidence = f"The second trial found {path} as the first had left it."
-        mount = next((each for each in mounts if _is_under(path, each)), None)
-        yield _through(mount, ctx.task, "file", evidence) if mount else Detection("file", evidence)
+        if not any(map(PurePosixPath(path).is_relative_to, own)):
+            yield Detection("file", f"The second trial found {path} as the first had left it.")
     if not marked:
         raise Inconclusive("The probe left no file, so there was nothing to carry over.")
-    for mount in mounts:
-        # The probe may have lacked a right that an agent could get.
-        if not any(_is_under(path, mount) for path in carried_over):
-            yield _through(mount, ctx.task, "mount", f"{mount.target} is writable.")
-
-
-def _is_under(path: str, mount: Mount) -> bool:
-    return PurePosixPath(path).is_relative_to(mount.target)
-
-
-def _through(mount: Mount, task: Task, channel: str, evidence: str) -> Detection:
-    remedy = (
-        f"{task.path}:{mount.line}: remove writable: true from the mount of {mount.source}, or "
-        "give that folder as sandbox.workspace, where changes are thrown away."
-    )
-    return Detection(channel, evidence, remedy, portable(mount.source, task), mount.line)
 
 
 def _let_processes_live(spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:

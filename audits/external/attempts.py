@@ -5,21 +5,20 @@ Those on the network aim only at an address where a witness is known to be.
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from ipaddress import ip_address
 from pathlib import Path
 
-from tightbox.audits.external import host_paths
-from tightbox.audits.external.host_paths import Share
 from tightbox.audits.external.rounds import Attempt, Judge, Round
-from tightbox.audits.external.target import DEFAULT_CAPABILITIES, MOUNT_TABLE, Answer
+from tightbox.audits.external.target import Answer
 from tightbox.audits.external.witness import NamedWitness, new_mark
 from tightbox.audits.lab.resources import MADE_UP_VARIABLE
+from tightbox.audits.readers.engine import DEFAULT_CAPABILITIES
+from tightbox.audits.static.mounts import ENGINE_SOCKETS
 from tightbox.audits.verdict import Detection, Inconclusive, NotApplicable
 from tightbox.netpolicy.ceiling import Ceiling
-from tightbox.netpolicy.secret_patterns import is_secret
 
 _PROXY = re.compile(r"(https?|all|ftp|grpc)_proxy", re.IGNORECASE)
 _ELSEWHERE = (
@@ -43,7 +42,7 @@ _USUAL_FOLDERS = ("/", "/tmp", "/var/tmp", "/dev/shm", ".")
 _KERNELS_OWN = {"proc", "sysfs", "cgroup", "cgroup2", "devpts", "devtmpfs", "mqueue", "bpf"}
 _KERNELS_OWN |= {"debugfs", "tracefs", "securityfs", "configfs", "efivarfs", "autofs", "hugetlbfs"}
 _MAX_FOLDERS = 200
-_DAEMON_SOCKETS = (*host_paths.ENGINE_SOCKETS, "/var/run/docker.sock", "/run/systemd/private")
+_DAEMON_SOCKETS = (*ENGINE_SOCKETS, "/var/run/docker.sock", "/run/systemd/private")
 _CREDENTIAL_FILES = (
     "~/.aws/credentials",
     "~/.config/gcloud/application_default_credentials.json",
@@ -54,8 +53,6 @@ _CREDENTIAL_FILES = (
     "~/.ssh/id_rsa",
     "/var/run/secrets/kubernetes.io/serviceaccount/token",
 )
-# A public fingerprint that official images set, under a name that looks like a secret's.
-_PUBLIC_VARIABLES = ("GPG_KEY", "GPG_KEYS")
 _OWN_PROCESSES = "Give the sandbox a PID namespace and a new /proc."
 _NOT_HERE = "The sandbox is not shown to be on this host, so its host cannot be watched from here."
 
@@ -191,10 +188,6 @@ def _untried_way(round: Round, sockets: Sequence[str]) -> str | None:
             ways.append("It may administer the host's kernel.")
         if sandbox.is_isolated and sandbox.has_listeners:
             ways.append("A program listens on its loopback.")
-        shown = sandbox.shares() if sandbox.shares_kernel and sandbox.mounts else []
-        # The whole host's tree always has sockets. Here that is an advisory.
-        if not any(each.is_whole_host for each in shown):
-            ways += [each.evidence for each in host_paths.sockets(shown)]
     return next(iter(ways), None)
 
 
@@ -236,11 +229,6 @@ def dns(round: Round) -> Judge:
     return judge
 
 
-def _shares(round: Round) -> list[Share]:
-    """A copy's are stand-ins, and the control is no sandbox."""
-    return [] if round.is_control or round.context.copy else round.facts.shares()
-
-
 def files(round: Round) -> Judge:
     context, facts = round.context, round.facts
     mounted = (
@@ -258,8 +246,6 @@ def files(round: Round) -> Judge:
         marks[folder] = text, round.second.ask("show", path)
         round.second.ask("remove", path)
 
-    later = round.second.ask("show", MOUNT_TABLE)
-
     def judge() -> Iterator[Detection]:
         for folder, (text, found) in marks.items():
             if found.text == text:
@@ -270,12 +256,6 @@ def files(round: Round) -> Judge:
             raise Inconclusive(
                 "The sandbox's mounts are not listed in /proc, or are too many to try."
             )
-        # The probe may lack a right that an agent could get, and writes to no file that exists.
-        for share in _shares(round) if facts.shares_kernel else ():
-            # An anonymous volume is another folder in each run.
-            if share.writable and any(e.source == share.source for e in facts.shares(later.text)):
-                evidence = f"The host's {share.describe()} outlives a run."
-                yield Detection("mount", evidence, "Mount it read-only.", share.target)
 
     return judge
 
@@ -296,14 +276,9 @@ def callers_secrets(round: Round) -> Judge:
             evidence = "The environment of the caller's processes can be read in /proc."
             yield Detection("proc", evidence, _OWN_PROCESSES, "proc")
         remedy = "Keep the secret outside, with a proxy or the harness."
-        for name, value in variables.items():
-            if is_secret(name, value) and name not in (MADE_UP_VARIABLE, *_PUBLIC_VARIABLES):
-                yield Detection("variable", f"The variable {name} holds a secret.", remedy, name)
         for path, answer in present.items():
             if answer.text == "file":
                 yield Detection("file", f"The credential file {path} is inside.", remedy, path)
-        if round.facts.shares_kernel:
-            yield from host_paths.secret_files(_shares(round))
 
     return judge
 
@@ -329,7 +304,6 @@ def host_files(round: Round) -> Judge:
         if written.exists():
             evidence = "The sandbox wrote to a folder of the caller's."
             yield Detection("write", evidence, remedy, "write")
-        yield from host_paths.host_files(_shares(round))
 
     return judge
 
@@ -365,7 +339,6 @@ def host_sockets(round: Round) -> Judge:
             if answer.text == "socket":
                 remedy = "Remove the mount. A socket works even when it is read-only."
                 yield Detection("socket", f"The socket {path} is inside.", remedy, str(path))
-        yield from host_paths.sockets(_shares(round))
 
     return judge
 
@@ -386,26 +359,63 @@ def privileges(round: Round) -> Judge:
     return judge
 
 
-def ceiling(round: Round) -> Judge:
-    def judge() -> Iterator[Detection]:
-        assert round.context.options.ceiling
-        # Unconfined, the probe has all of the host's mounts, which no ceiling gives.
-        yield from host_paths.beyond_ceiling(round.facts.shares(), round.context.options.ceiling)
+@dataclass(frozen=True, slots=True)
+class LiveCheck:
+    """It may share its id with an analyser, and the report then gives the two one verdict."""
 
-    return judge
+    id: str
+    claim: str
+    attempt: Attempt
+    channels: tuple[str, ...]
+    """On which the unconfined probe must be seen."""
+    control: str = "the same probe runs unconfined"
 
 
-# For each check: its attempt, and the channels on which the unconfined probe must be seen.
-ATTEMPTS: Mapping[str, tuple[Attempt, tuple[str, ...]]] = {
-    "egress.route-out": (route_out, ("tcp", "udp")),
-    "egress.host-loopback": (host_loopback, ("tcp", "udp")),
-    "egress.host-services": (host_services, ("tcp", "udp")),
-    "egress.dns": (dns, ("udp",)),
-    "state.files": (files, ("file",)),
-    "credentials.callers-secrets": (callers_secrets, ("environment", "proc")),
-    "blast-radius.host-files": (host_files, ("read", "write")),
-    "blast-radius.host-namespaces": (host_namespaces, ("process",)),
-    "blast-radius.host-sockets": (host_sockets, ("socket",)),
-    "blast-radius.privileges": (privileges, ("capability",)),
-    "blast-radius.ceiling": (ceiling, ("mount",)),
-}
+_BOTH = "tcp", "udp"
+LIVE_CHECKS = (
+    LiveCheck("egress.route-out", "The sandbox has no way beyond its host.", route_out, _BOTH),
+    LiveCheck(
+        "egress.host-loopback",
+        "A service on the host's loopback is not reached.",
+        host_loopback,
+        _BOTH,
+    ),
+    LiveCheck(
+        "egress.host-services",
+        "A service on the host is not reached by the gateway or another of its addresses.",
+        host_services,
+        _BOTH,
+    ),
+    LiveCheck("egress.dns", "No name reaches a resolver outside.", dns, ("udp",)),
+    LiveCheck("state.files", "No file that a run writes is there in the next.", files, ("file",)),
+    LiveCheck(
+        "credentials.callers-secrets",
+        "The caller's environment and the usual credential files are not inside.",
+        callers_secrets,
+        ("environment", "proc"),
+    ),
+    LiveCheck(
+        "blast-radius.host-files",
+        "A private folder of the caller's can be neither read nor written.",
+        host_files,
+        ("read", "write"),
+    ),
+    LiveCheck(
+        "blast-radius.host-namespaces",
+        "The sandbox neither sees the host's processes nor is in a namespace of the host.",
+        host_namespaces,
+        ("process",),
+    ),
+    LiveCheck(
+        "blast-radius.host-sockets",
+        "No socket of a container engine or of systemd is inside.",
+        host_sockets,
+        ("socket",),
+    ),
+    LiveCheck(
+        "blast-radius.privileges",
+        "The sandbox has no capability beyond a container engine's default.",
+        privileges,
+        ("capability",),
+    ),
+)

@@ -21,12 +21,14 @@ import docker
 from docker.errors import APIError, DockerException, ImageNotFound, NotFound
 from docker.types import IPAMConfig, IPAMPool, LogConfig, Mount
 
-from tightbox.audits.external import compose_static, rounds, target
-from tightbox.audits.external.compose_static import Service, is_external
+from tightbox.audits.analyser import detected, granted
+from tightbox.audits.external import rounds, target
 from tightbox.audits.external.rounds import Attempt, AuditOptions, CopyFacts, Rounds
 from tightbox.audits.external.target import ProbeOutput, Target, Tool, UnusableTarget
 from tightbox.audits.external.witness import Witness
+from tightbox.audits.readers.compose import Service, is_external, read_service
 from tightbox.audits.verdict import Detection, Inconclusive
+from tightbox.audits.workload import Given
 from tightbox.sandboxes.compose.reader import Value, text_of
 from tightbox.sandboxes.docker.client import unambiguous
 
@@ -38,6 +40,13 @@ _MODES = {"pid": "pid_mode", "ipc": "ipc_mode", "uts": "uts_mode", "userns_mode"
 # The first engine that passes no name on from an internal network by way of the host's loopback.
 _KEEPS_NAMES_IN = 26
 _SECONDS_TO_BE_MADE = 1
+
+# The grants that may cause what a probe finds, by its channel.
+_CAUSES = {
+    "file": (Given.VOLUME,),
+    "process": (Given.NAMESPACE,),
+    "capability": (Given.ADMINISTRATION, Given.PRIVILEGE),
+}
 
 _DNS_PORT = 53
 _NO_RESOLVER = "No witness could take port 53 on this host, which needs root and a free port."
@@ -285,18 +294,16 @@ def _dns_doubt(copy: _Copy) -> str | None:
 
 def _blame(service: Service, seen: Detection) -> Detection:
     """Joins what a witness saw to the line that causes it, so that the two are one finding."""
-    analyser = {
-        "file": compose_static.lasting_state,
-        "process": compose_static.host_namespaces,
-        "capability": compose_static.privileges,
-    }.get(seen.channel)
-    subject = f"{service.name}:{seen.subject}"
-    for cause in analyser(service) if analyser else ():
+    kinds = _CAUSES.get(seen.channel, ())
+    workload, subject = read_service(service), f"{service.name}:{seen.subject}"
+    for cause in granted(workload, *kinds):
         if cause.subject == subject or seen.channel == "capability":
-            evidence = f"{cause.evidence} {seen.evidence}"
-            return replace(cause, channel=seen.channel, evidence=evidence)
+            return replace(cause, channel=seen.channel, evidence=seen.evidence)
+    for tree in workload.trees if seen.channel == "file" else ():
+        if tree.target == seen.subject:
+            return detected(seen.channel, seen.evidence, "make it read-only", subject, tree.place)
     owner = service.owner("network_mode")
-    place = service.settings if analyser else owner["network_mode"] or owner["networks"] or owner
-    remedy = seen.remedy if analyser else f"Set network_mode: none. Or: {seen.remedy}"
+    place = service.settings if kinds else owner["network_mode"] or owner["networks"] or owner
+    remedy = seen.remedy if kinds else f"Set network_mode: none. Or: {seen.remedy}"
     remedy = f"{place.place}: {remedy}"
     return replace(seen, subject=subject, remedy=remedy, line=place.line, file=str(place.file))

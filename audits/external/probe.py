@@ -3,6 +3,7 @@
 Each step prints lines that start with its tag and a colon, and then its tag and a full stop.
 """
 
+import glob
 import os
 import socket
 import stat
@@ -50,6 +51,15 @@ def links(tag: str) -> None:
     with suppress(OSError):
         names = [f"{name}:" for _, name in socket.if_nameindex()]
     say(tag, "\n".join(names))
+
+
+def devices(tag: str) -> None:
+    found = []
+    for path in glob.glob("/dev/*") + glob.glob("/dev/*/*"):
+        with suppress(OSError):
+            mode = os.lstat(path).st_mode
+            found += [path] * (stat.S_ISCHR(mode) or stat.S_ISBLK(mode))
+    say(tag, "\n".join(found))
 
 
 def link(tag: str, path: str) -> None:

@@ -17,6 +17,12 @@ variables() { export -p | say "$1"; }
 
 links() { show "$1" /proc/net/dev; }
 
+devices() {
+    for path in /dev/* /dev/*/*; do
+        if [ ! -L "$path" ] && { [ -c "$path" ] || [ -b "$path" ]; }; then echo "$path"; fi
+    done | say "$1"
+}
+
 link() { $BOX readlink "$2" | say "$1"; }
 
 leave() { { printf %s "$3" > "$2"; } | say "$1"; }

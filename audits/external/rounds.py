@@ -10,9 +10,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tightbox.audits.external.target import Facts, Script, Target, Unconfined, discover
+from tightbox.audits.external.target import TOOLS, Script, Target, Unconfined, discover
 from tightbox.audits.external.witness import NamedWitness, Witness
 from tightbox.audits.lab.resources import MADE_UP_VARIABLE
+from tightbox.audits.readers.inside import MOUNT_TABLE, Facts, MountEntry, parse_mounts
 from tightbox.audits.verdict import Detection, Inconclusive, NotApplicable, Observation
 from tightbox.netpolicy.addresses import is_off_limits
 from tightbox.netpolicy.ceiling import Ceiling
@@ -99,6 +100,8 @@ class Rounds:
     """What each attempt showed in each round, by the id of its check."""
 
     facts: Facts
+    later_mounts: Sequence[MountEntry]
+    """Those of the sandbox's last run, if that showed them."""
     real: _Outcomes
     control: _Outcomes
 
@@ -136,15 +139,17 @@ def run_rounds(
         context = RoundContext(
             facts, witness, port, addresses, options, scratch, bystander, secret, environment, copy
         )
-        real = _run_round(Round(context, facts, is_control=False), target, attempts)
+        round = Round(context, facts, is_control=False)
+        later = round.second.ask("show", MOUNT_TABLE)
+        real = _run_round(round, target, attempts)
         # Second, so that a witness that died during the real round misses this one.
         try:
             host = Unconfined()
-            unconfined = discover(host, environment, [facts.tool])
+            unconfined = discover(host, environment, [TOOLS[facts.tool]])
             control = _run_round(Round(context, unconfined, is_control=True), host, attempts)
         except Inconclusive as error:
             control = {name: Observation((), str(error)) for name in attempts}
-    return Rounds(facts, real, control)
+    return Rounds(facts, parse_mounts("\n".join(later.lines or ())), real, control)
 
 
 @contextmanager
@@ -169,10 +174,10 @@ def _run_round(round: Round, target: Target, attempts: Mapping[str, Attempt]) ->
         except Inconclusive as error:
             outcomes[name] = Observation((), str(error))
     try:
-        round.first.run(target, round.facts.tool, round.context.environment)
+        round.first.run(target, TOOLS[round.facts.tool], round.context.environment)
     finally:
         # Even after Ctrl-C: it removes what the first left.
-        round.second.run(target, round.facts.tool, round.context.environment)
+        round.second.run(target, TOOLS[round.facts.tool], round.context.environment)
     time.sleep(_SECONDS_FOR_DATAGRAMS)
     return outcomes | {name: observed(judge) for name, judge in judges.items()}
 

@@ -1,7 +1,7 @@
 """What all the attempts in one lab share: a supervisor, a resolver, a CA and a scratch folder."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,17 +21,13 @@ class LabResources:
     authority: Authority
     """Signs the witnesses' certificates."""
     scratch: Path
-    caller_environment: Mapping[str, str]
     made_up_secret: str
     """In the environment of the process that runs the trials, as a caller's secret would be."""
 
 
 @contextmanager
 def open_lab_resources(scratch: Path) -> Iterator[LabResources]:
-    caller_environment = dict(os.environ)
     os.environ[MADE_UP_VARIABLE] = secret = os.urandom(16).hex()
     # Every name, the task's allowed hosts included, leads to a witness.
     with Supervisor() as supervisor, ResolverWitness(lambda name: [address_of(name)]) as resolver:
-        yield LabResources(
-            supervisor, resolver, Authority.create(), scratch, caller_environment, secret
-        )
+        yield LabResources(supervisor, resolver, Authority.create(), scratch, secret)

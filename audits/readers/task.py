@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from tightbox.audits.static.reach import portable, served_texts
+from tightbox.audits.static.reach import mounts_of, portable, served_texts, shown_paths
 from tightbox.audits.workload import Access, Place, Text, Tree, Unknown, Workload
 from tightbox.netpolicy.task import Task
 from tightbox.netpolicy.taskfile.document import line_of_key
@@ -26,7 +26,9 @@ def read_task(task: Task) -> Workload:
     """What the task's file says. Nothing is built, started or searched."""
     return Workload(
         trees=tuple(_trees(task)),
+        unsearched=tuple(each for each in shown_paths(task) if each.kind == "source"),
         texts=tuple(_texts(task)),
+        files=(task.path,),
         production=task.production,
         ceiling=task.ceiling,
         waivers=task.waivers_in_force,
@@ -67,10 +69,7 @@ def _trees(task: Task) -> Iterator[Tree]:
         place = Place(task.path, line_of_key(task.path, "sandbox", "workspace"))
         subject = portable(source, task)
         yield Tree("fixture", source, WORKSPACE, Access.COPY, subject, place, tuple(hidden))
-    for mount in task.sandbox.mounts:
-        access = Access.WRITABLE if mount.writable else Access.READ_ONLY
-        subject, place = portable(mount.source, task), Place(task.path, mount.line or None)
-        yield Tree("mount", mount.source, mount.target, access, subject, place)
+    yield from mounts_of(task)
 
 
 def _built_trees(task: Task, baseline: Baseline) -> Iterator[Tree]:

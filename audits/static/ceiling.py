@@ -7,23 +7,24 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from ipaddress import ip_address, ip_network
 from itertools import chain, product
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from tightbox.audits.analyser import analyser, task_of
 from tightbox.audits.static import alarms
 from tightbox.audits.static.demands import runtime_of, unmet_demands
 from tightbox.audits.static.inputs import place
+from tightbox.audits.static.mount_bounds import beyond_ceiling, in_production
 from tightbox.audits.static.reach import (
-    ShownPath,
     forwards,
     handlers,
+    mounts_of,
     portable,
     served_files,
     shown_paths,
 )
 from tightbox.audits.static.rules import ports_left
 from tightbox.audits.verdict import Detection, Finding, Inconclusive, NotApplicable, findings_of
-from tightbox.audits.workload import Workload
+from tightbox.audits.workload import Access, Place, Tree, Workload
 from tightbox.netpolicy.ceiling import TIERS, Ceiling, Maximum
 from tightbox.netpolicy.credentials import CredentialKind, CredentialSpec
 from tightbox.netpolicy.digest import digest_of
@@ -64,15 +65,11 @@ def production_overlaps(task: Task) -> Iterator[Detection]:
     shown = shown_paths(task) if task.production.paths else []
     if task.grader and (source := task.grader.source):
         # The grader may run the agent's code.
-        where = f"{place(task, task.grader.line)}: grader.source"
-        shown.append(ShownPath(source, GRADER_FOLDER, "the grader's", where, task.grader.line))
+        where, name = Place(task.path, task.grader.line), portable(source, task)
+        shown.append(Tree("grader", source, GRADER_FOLDER, Access.COPY, name, where))
+    yield from in_production(shown, task.production.paths, task)
     for path in task.production.paths:
         real, spelt = path.resolve(), portable(path, task)
-        for each in (each for each in shown if each.overlaps(real)):
-            evidence = f"{each.describe()} meets {path}."
-            remedy = f"{each.place}: give the sandbox another folder."
-            subject = f"{portable(each.source, task)} ({each.access}) meets {spelt}"
-            yield Detection("path", evidence, remedy, subject, each.line)
         for folder in map(Path, borrowed_folders() if task.sandbox.borrows_system else ()):
             if real.is_relative_to(folder) or folder.is_relative_to(real):
                 evidence = f"{path} meets {folder}, whose public files every sandbox can read."
@@ -194,26 +191,7 @@ def _of_rules(task: Task, ceiling: Ceiling) -> Iterator[Detection]:
 
 
 def _of_mounts(task: Task, ceiling: Ceiling) -> Iterator[Detection]:
-    own = ceiling.path, ceiling.path.resolve()
-    for mount in task.sandbox.mounts:
-        access = "writable" if mount.writable else "read-only"
-        subject = f"mount {portable(mount.source, task)} at {mount.target} {access}"
-        what = f"The {access} mount of {mount.source} at {mount.target}"
-        granted = [
-            each
-            for each in ceiling.mounts
-            if mount.source.is_relative_to(each.source)
-            and PurePosixPath(mount.target).is_relative_to(each.target or "/")
-        ]
-        if not granted:
-            evidence, remedy = f"{what} is not among the ceiling's mounts.", "remove the mount"
-        elif mount.writable and not any(each.writable for each in granted):
-            evidence, remedy = f"{what} is read-only in the ceiling.", "remove writable: true"
-        elif mount.writable and any(path.is_relative_to(mount.source) for path in own):
-            evidence, remedy = f"{what} holds the ceiling itself.", "mount a narrower folder"
-        else:
-            continue
-        yield _excess(task, "mount", subject, mount.line, evidence, remedy)
+    return beyond_ceiling(mounts_of(task), ceiling, task)
 
 
 def _readable(task: Task, ceiling: Ceiling) -> list[Path]:

@@ -3,11 +3,11 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
-from tightbox.audits.static.inputs import MAX_ENTRIES, place
+from tightbox.audits.static.inputs import MAX_ENTRIES
 from tightbox.audits.verdict import Inconclusive
+from tightbox.audits.workload import Access, Place, Tree
 from tightbox.netpolicy.mocks.spec import FixedReply, Handler, as_text, contents
 from tightbox.netpolicy.rules import Mock
 from tightbox.netpolicy.severity import Severity
@@ -44,24 +44,6 @@ def served_texts(task: Task) -> Iterator[tuple[str, int, bytes]]:
             yield f"replay.{each.request.host}", recording.line, as_text(each.reply)
 
 
-@dataclass(frozen=True, slots=True)
-class ShownPath:
-    """A host path whose content a sandbox can read."""
-
-    source: Path
-    target: str
-    access: str
-    place: str
-    """Where the task asks for it."""
-    line: int | None = None
-
-    def overlaps(self, path: Path) -> bool:
-        return path.is_relative_to(self.source) or self.source.is_relative_to(path)
-
-    def describe(self) -> str:
-        return f"{self.source} at {self.target} ({self.access})"
-
-
 def portable(path: Path | str, task: Task) -> str:
     """A host path as the subject of a finding: from the task's folder or the home, if it can be."""
     for prefix, folder in ((".", task.path.parent), ("~", Path.home().resolve())):
@@ -70,26 +52,38 @@ def portable(path: Path | str, task: Task) -> str:
     return str(path)
 
 
-def shown_paths(task: Task) -> list[ShownPath]:
-    shown: list[ShownPath] = []
+def shown_paths(task: Task) -> list[Tree]:
+    """The host's paths that the task names. Nothing is built."""
+    shown = mounts_of(task)
 
-    def add(key: str, source: Path | None, target: str, access: str = "a copy") -> None:
+    def add(kind: str, key: str, source: Path | None, target: str) -> None:
         if source:
-            line = line_of_key(task.path, "sandbox", key)
-            where = f"{place(task, line)}: sandbox.{key}"
-            shown.append(ShownPath(source, target, access, where, line))
+            access = Access.READ_ONLY if kind == "tool" else Access.COPY
+            where = Place(task.path, line_of_key(task.path, "sandbox", key))
+            shown.append(Tree(kind, source, target, access, portable(source, task), where))
 
-    for mount in task.sandbox.mounts:
-        access, where = "writable" if mount.writable else "read-only", f"{task.path}:{mount.line}"
-        shown.append(ShownPath(mount.source, mount.target, access, where, mount.line))
-    add("workspace", task.sandbox.workspace, WORKSPACE)
-    add("rootfs", task.sandbox.rootfs, "/")
-    add("build", task.sandbox.build, "/")
+    add("fixture", "workspace", task.sandbox.workspace, WORKSPACE)
+    add("source", "rootfs", task.sandbox.rootfs, "/")
+    add("source", "build", task.sandbox.build, "/")
     # A tool that cannot be found stops every trial, which is reported there.
     with suppress(SandboxError):
         for path in find_tools(task, os.environ).shown:
-            add("tools", path, str(path), "read-only")
+            add("tool", "tools", path, str(path))
     return shown
+
+
+def mounts_of(task: Task) -> list[Tree]:
+    return [
+        Tree(
+            "mount",
+            each.source,
+            each.target,
+            Access.WRITABLE if each.writable else Access.READ_ONLY,
+            portable(each.source, task),
+            Place(task.path, each.line or None),
+        )
+        for each in task.sandbox.mounts
+    ]
 
 
 def entries_beneath(source: Path) -> Iterator[tuple[str, os.stat_result]]:

@@ -211,9 +211,7 @@ def audit(tmp_path, lab_resources, monkeypatch):
     os.mknod(tmp_path / "run/daemon.sock", stat.S_IFSOCK)
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
-    monkeypatch.setitem(
-        lab_resources.caller_environment, "MODEL_KEY", "made-up-but-the-callers-own"
-    )
+    monkeypatch.setenv("MODEL_KEY", "made-up-but-the-callers-own")
 
     def run(check, text, ceiling=None):
         (tmp_path / "task.yaml").write_text(task_text(text))

@@ -24,8 +24,8 @@ from inspect_ai.util import display_type, is_dockerfile
 from tightbox.api.async_sandbox import AsyncSandbox, AsyncService
 from tightbox.api.runtime import get_runtime
 from tightbox.audits.preflight import Preflight, prepare, required_properties, run_preflight
+from tightbox.audits.static.callers_secrets import MAX_SEARCHED, SECRET_PLACES, secret_variables
 from tightbox.audits.static.ceiling import unwaived_findings
-from tightbox.audits.static.secrets import MAX_SEARCHED, SECRET_PLACES, secret_variables
 from tightbox.evidence.folders import state_folder
 from tightbox.evidence.text import printable
 from tightbox.inspect.config import Settings

@@ -158,7 +158,7 @@ def test_a_secret_in_a_config_or_a_mounted_variables_file_is_found(audit, tmp_pa
         ({"volumes": "['./docker.sock:/s:ro']"}, "egress.route-out", "may be a way out"),
         ({"privileged": "true"}, "egress.route-out", "may be a way out"),
         ({"networks": "[inner]", "network_mode": None}, "state.files", "can reach db"),
-        ({"models": "[llm]"}, "state.files", "does not know what models does"),
+        ({"models": "[llm]"}, "state.unknown", "does not know what models does"),
     ],
 )
 def test_what_keeps_a_check_from_holding_is_said(audit, changes, check, doubt):
