@@ -131,7 +131,7 @@ def describe_reuse(runs: Iterable[tuple[str, str]]) -> str | None:
         return None
     when = f"at {times[0]}" if times[0] == times[-1] else f"from {times[0]} to {times[-1]}"
     checks = "1 live check" if len(times) == 1 else f"{len(times)} live checks"
-    return f"Reused: {checks}, run {when} on this same host, backend and code."
+    return f"Reused: {checks}, run {when} with the same host, backend and code."
 
 
 def audit_task(

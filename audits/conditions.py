@@ -131,10 +131,10 @@ def _code() -> object:
     libraries = []
     for folder in folders:
         with suppress(OSError):
-            names = sorted(set(os.listdir(folder)) - {"__pycache__"})
-            # An installation renews its record. A package's own folder changes with each `.pyc`.
-            marks = (name for name in names if name.endswith(("-info", ".pth", ".py", ".so")))
-            libraries.append((names, [_version(Path(folder, name)) for name in marks]))
+            names = sorted(os.listdir(folder))
+            # Any installation changes the folder itself. These can be edited in place.
+            loose = (f"{folder}/{name}" for name in names if name.endswith((".pth", ".py")))
+            libraries.append((names, list(map(_version, (folder, *loose)))))
     interpreter = sys.version, _version(sys.executable), command_for(AUDITOR)
     return code_digest(), interpreter, variables, libraries
 

@@ -20,7 +20,7 @@ from tightbox.netpolicy.task import Task, parts_of
 from tightbox.netpolicy.taskfile.ceiling import PathText, load_under
 from tightbox.netpolicy.taskfile.nodes import suggestion
 from tightbox.sandboxes.supervisor import Supervisor
-from tightbox.sandboxes.trial.setup import Preparation, gather_baseline
+from tightbox.sandboxes.trial.setup import Preparation, built_baseline, gather_baseline
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -127,7 +127,11 @@ def prepare(task: Task, may_use_network: bool, build: Callable[[Task], object]) 
     if not task.setup or (task.setup.allow and not may_use_network):
         return
     # Otherwise a task could use what its ceiling forbids while it is being judged.
-    if not _is_barred(task):
+    if _is_barred(task):
+        return
+    if built := built_baseline(task):
+        built.release()
+    else:
         build(task)
 
 

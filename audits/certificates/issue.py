@@ -220,6 +220,7 @@ def _predicate_of(report: Report, terms: Terms, redactor: Redactor) -> dict[str,
             for each in assumed
         ],
         "advisories": [redact(note) for note in report.advisories],
+        "reused": dict(report.reused),
         "not_tested": [redact(gap) for gap in (*report.not_tested, *[others] * terms.family)],
     }
 

@@ -280,6 +280,23 @@ def gather_baseline(task: Task, evidence: Path | None = None) -> Baseline:
     return Baseline(identity, entries, host_tools, inputs, digest, image)
 
 
+def built_baseline(task: Task) -> Baseline | None:
+    """With the result of its `setup`, or None if that has still to run. It needs no supervisor."""
+    with ExitStack() as held:
+        baseline = gather_baseline(task)
+        held.callback(baseline.release)
+        if task.setup:
+            if baseline.image:
+                from tightbox.sandboxes.docker.images import forget_lost_setup
+
+                forget_lost_setup(baseline.setup_key)
+            if not (made := find(SETUPS, baseline.setup_key)):
+                return None
+            baseline = baseline.with_entry("setup", made)
+        held.pop_all()
+    return baseline
+
+
 def _recall_baseline(
     record: Mapping[str, Any], task: Task, evidence: Path | None
 ) -> Baseline | None:

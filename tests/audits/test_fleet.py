@@ -68,6 +68,8 @@ def test_a_fleet_gets_one_summary_its_reports_and_a_certificate_for_each_that_ho
     assert "Reused: " in done.stdout
     assert "reused from 20" in (me.folder / "r-tasks" / f"{first.stem}.html").read_text()
     assert (first.exists(), last.exists()) == (True, False)
+    certified = json.loads(me.tightbox("verify", first, "--json").stdout)["certificate"]
+    assert "state.ports" in certified["reused"]
 
     # Each of these needs a start of its own, so the audit is still at work when it is stopped.
     write_tasks(

@@ -11,6 +11,7 @@ from tightbox.cli.audit_view import (
     EXIT_STATUS,
     exit_unless_started,
     print_report,
+    read_max_age,
     read_properties,
     showing_progress,
 )
@@ -28,6 +29,7 @@ def preflight(
     require: options.Require = None,
     workspace: options.Workspace = None,
     build: options.Build = False,
+    max_age: options.MaxAge = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Check that a certificate still fits, and run the audit's quick checks.
@@ -38,11 +40,13 @@ def preflight(
     with exit_unless_started(as_json), showing_progress() as progress:
         if key and not certificate:
             raise BadInput("--key is for checking a certificate. Pass --certificate FILE too.")
-        required = read_properties(require)
+        required, age = read_properties(require), read_max_age(max_age)
         loaded = load_under(task, policy, workspace)
         prepare_task = partial(prepare, loaded, build, build_baseline)
         try:
-            result = run_preflight(loaded, certificate, key, required, prepare_task, progress)
+            result = run_preflight(
+                loaded, certificate, key, required, prepare_task, progress, max_age=age
+            )
         except UnreadableCertificate as error:
             raise BadInput(str(error)) from None
 

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
+from tightbox.audits.audit import describe_reuse
 from tightbox.audits.certificates.certificate import (
     BadCertificate,
     is_certificate,
@@ -101,6 +102,7 @@ def _verify_certificate(
         facts, problems = certificate.as_dict(), list(certificate.shortfalls(required))
         # One that was issued before there were assumptions has none.
         facts |= {key: certificate.predicate.get(key, []) for key in ("assumptions", "not_tested")}
+        facts["reused"] = certificate.predicate.get("reused", {})
     except BadCertificate as error:
         facts, problems = {}, [str(error)]
     if as_json:
@@ -111,6 +113,7 @@ def _verify_certificate(
         whom = f"the family of {facts['task']}" if facts["family"] else facts["task"]
         lines.append(f"{whom} held: {', '.join(facts['properties'])}")
         lines.append(f"issued {facts['issued']}, valid until {facts['expires']}")
+        lines += filter(None, [describe_reuse(facts["reused"].items())])
         lines += [f"certificate id: {facts['digest']}", f"key id: {facts['key']}"]
         for waiver in certificate.predicate["waivers"]:
             lines.append("waived by {owner} until {expires}: {finding}".format_map(waiver))
