@@ -1,5 +1,6 @@
 """A ceiling states the most that any task may have, and the risks that its owners accept."""
 
+import os
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from datetime import UTC, date, datetime
@@ -39,7 +40,9 @@ class Waiver:
         if not self.tasks:
             return True
         scope = ArtifactPatterns([str(each) for each in self.tasks])
-        return bool(files) and all(scope.matches(str(each)) for each in files)
+        # A link to a task is another task, whose paths lead from the link's own folder.
+        places = (f"{os.path.realpath(each.parent)}/{each.name}" for each in files)
+        return bool(files) and all(map(scope.matches, places))
 
 
 @dataclass(frozen=True, slots=True)

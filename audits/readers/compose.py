@@ -13,9 +13,11 @@ from tightbox.audits.readers.engine import (
 )
 from tightbox.audits.verdict import PROPERTIES
 from tightbox.audits.workload import Access, Given, Grant, Place, Text, Tree, Unknown, Workload
-from tightbox.netpolicy.task import tier_of
+from tightbox.netpolicy.task import Limits, tier_of
 from tightbox.sandboxes.compose.project import KNOWN_KEYS, Project, environment, host_path
 from tightbox.sandboxes.compose.reader import Value
+from tightbox.sandboxes.compose.refusals import Refusals
+from tightbox.sandboxes.compose.services import limits_of
 
 _NAMESPACES = ("network_mode", "pid", "ipc", "uts", "userns_mode", "cgroup")
 _LIFTED = ("unconfined", "disable", "spc_t", "unconfined_t")
@@ -65,6 +67,7 @@ def _read(service: Service) -> Workload:
         tier=tier_of(service["runtime"].text()),
         image=service["image"].text() or None,
         is_built=bool(service["build"]),
+        limits=_stated_limits(service),
         trees=tuple(_trees(service)),
         texts=tuple(_texts(service)),
         grants=tuple(grant for find in kinds for grant in find(service)),
@@ -219,6 +222,14 @@ def _privileges(service: Service) -> Iterator[Grant]:
     if (value := service["use_api_socket"]).flag():
         effect = "is given the engine's socket, and so the host"
         yield service.grant(Given.SOCKET, value, value.key, effect, "remove use_api_socket")
+
+
+def _stated_limits(service: Service) -> dict[str, float]:
+    """One that cannot be read is left out, and so meets no ceiling's demand."""
+    unread = Refusals(service.project.files[0])
+    limits = unread.read(service.settings, lambda each: limits_of(each, unread), Limits())
+    stated = {"cpus": limits.cpus, "memory": limits.memory, "processes": limits.processes}
+    return {name: value for name, value in stated.items() if value}
 
 
 def _missing_limits(service: Service) -> Iterator[Grant]:

@@ -10,7 +10,8 @@ from tightbox.audits.static.mounts import planted_mount
 from tightbox.audits.static.reach import portable
 from tightbox.audits.verdict import Detection, NotApplicable
 from tightbox.audits.workload import Place, Tree, Workload
-from tightbox.netpolicy.ceiling import Ceiling
+from tightbox.netpolicy.ceiling import TIERS, Ceiling, Maximum
+from tightbox.netpolicy.sinks import Sink, SinkKind
 from tightbox.netpolicy.site import Production
 from tightbox.netpolicy.task import Task
 
@@ -56,10 +57,18 @@ def in_production(
 
 
 def _mount_a_forbidden_folder(_: Workload, scratch: Path) -> Workload:
+    demanding = Ceiling(
+        scratch / "ceiling.yaml",
+        "",
+        tier=TIERS[-1],
+        images=(),
+        maxima=(Maximum("sandbox", "memory", 1),),
+        alarms=(Sink(SinkKind.FILE, path=scratch / "alarms"),),
+    )
     return Workload(
         trees=(planted_mount(scratch),),
         production=Production(paths=(scratch,)),
-        ceiling=Ceiling(scratch / "ceiling.yaml", ""),
+        ceiling=demanding,
     )
 
 
@@ -93,12 +102,12 @@ WITHOUT_A_TASK = {
         f"blast-radius.{name}",
         f"What it is given stays {where}.",
         analyse,
-        "a forbidden folder is mounted",
+        "a forbidden folder is mounted, and no demand is met",
         _mount_a_forbidden_folder,
-        (channel,),
+        channels,
     )
-    for name, where, analyse, channel in (
-        ("ceiling", "within the ceiling", _ceiling, "mount"),
-        ("production", "out of production", _production, "path"),
+    for name, where, analyse, channels in (
+        ("ceiling", "within the ceiling", _ceiling, ("mount", "tier", "image", "limit", "sink")),
+        ("production", "out of production", _production, ("path",)),
     )
 }

@@ -291,7 +291,7 @@ def sandbox_of(service: Value, where: str, storage: Storage, refusals: Refusals)
         backend="docker",
         env=refusals.read(service["environment"], _variables, {}),
         mounts=tuple(storage.mounts),
-        limits=refusals.read(service, lambda _: _limits(service, refusals), Limits()),
+        limits=refusals.read(service, lambda _: limits_of(service, refusals), Limits()),
         image=None if service["build"] else refusals.read(service["image"], image, None),
         build=build,
         runtime=refusals.read(service["runtime"], runtime, task.RUNC),
@@ -309,7 +309,7 @@ def _variables(value: Value) -> dict[str, str]:
     return {name: each.text() for name, each in given.items()}
 
 
-def _limits(service: Value, refusals: Refusals) -> Limits:
+def limits_of(service: Value, refusals: Refusals) -> Limits:
     def limit[T](key: str, deployed: str, read: Callable[[Value], T]) -> T | None:
         own, other = service[key], service["deploy"]["resources"]["limits"][deployed]
         first, second = (refusals.read(each, read, None) for each in (own, other))

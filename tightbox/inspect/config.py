@@ -10,6 +10,7 @@ from pydantic import BaseModel, field_validator
 
 from tightbox.audits.preflight import required_properties
 from tightbox.evidence.keys import paths_of
+from tightbox.netpolicy.taskfile.imposed import VARIABLE
 from tightbox.sandboxes.compose.reader import has_services
 
 _PATHS = ("policy", "certificate", "evidence")
@@ -75,7 +76,9 @@ def settings_of(config: BaseModel | str | None) -> Settings:
     if config is None or isinstance(config, str):
         config = TightboxConfig(task=config)
     own = config if isinstance(config, TightboxConfig) else TightboxConfig()
-    # TIGHTBOX_POLICY is not among them: it is imposed above the config's ceiling, as everywhere.
+    if ceiling := os.environ.get(VARIABLE, "").strip():
+        # It is imposed above the config's, and read again after Inspect has changed folder.
+        os.environ[VARIABLE] = str(Path(ceiling).expanduser().absolute())
     names = ("certificate", "key", "evidence", "require")
     variables = {name: os.environ.get(f"TIGHTBOX_{name.upper()}") for name in names}
     chosen = TightboxConfig.model_validate(
