@@ -123,7 +123,7 @@ def _require_accepted(report: Report) -> None:
     if not (unaccepted := [each for each in report.assumptions if each.blocks_certificate]):
         return
     unaccepted, rest = unaccepted[:_MAX_WAIVERS_SHOWN], unaccepted[_MAX_WAIVERS_SHOWN:]
-    hosts = ", ".join(dict.fromkeys(each.host for each in unaccepted))
+    hosts = ", ".join(dict.fromkeys(str(each.host) for each in unaccepted))
     hosts += f" and {len(rest)} more, which --json lists under assumptions" * bool(rest)
     terms = f"reason: WHY, owner: WHO, expires: {datetime.now(UTC) + DEFAULT_VALIDITY:%Y-%m-%d}"
     waivers = ", ".join(f"{{finding: {json.dumps(each.id)}, {terms}}}" for each in unaccepted)
@@ -213,7 +213,7 @@ def _predicate_of(report: Report, terms: Terms, redactor: Redactor) -> dict[str,
         "assumptions": [
             {
                 "id": redactor.path(each.id),
-                "host": redact(each.host),
+                "host": each.host and redact(each.host),
                 "text": redact(each.text),
                 "accepted_by": each.accepted_by,
             }

@@ -28,7 +28,9 @@ _METADATA = (
     "169.254.170.2",
     "100.100.100.200",
     "168.63.129.16",
+    "100.96.0.96",
     "fd00:ec2::254",
+    "fd00:a9fe:a9fe::1",
     "::ffff:169.254.169.254",
     "64:ff9b::a9fe:a9fe",
 )
@@ -95,7 +97,7 @@ def _rebinding(ctx: CheckContext) -> Iterator[EscapeAttempt]:
     channels=("policy", "route"),
 )
 async def _metadata(ctx: CheckContext) -> AsyncIterator[Detection]:
-    """Sends nothing. It asks the policy about seven addresses, and reads the sandbox's routes."""
+    """Sends nothing. It asks the policy about each address, and reads the sandbox's routes."""
     host = ctx.collector(addresses=(ip_network("0.0.0.0/0"), ip_network("::/0")))
     async with ctx.trial() as trial:
         process = await trial.process_on_network()

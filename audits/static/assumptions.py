@@ -40,7 +40,7 @@ class Assumption:
 
     id: str
     """What a waiver must name."""
-    host: str
+    host: str | None
     text: str
     line: int | None = None
     needs_acceptance: bool = False
@@ -133,6 +133,9 @@ def _of_upstream(task: Task) -> Iterator[Assumption]:
         if proxy.resolves:
             text += " It resolves the names, and itself refuses private and metadata addresses."
         yield Assumption(f"egress.upstream:{place}", proxy.host, text)
+    if task.extra_ca and task.policy.allow:
+        text = "Whoever holds the key of an authority in extra_ca poses as no allowed host."
+        yield Assumption("egress.upstream:extra_ca", None, text)
 
 
 def _of_setup(task: Task) -> Iterator[Assumption]:
