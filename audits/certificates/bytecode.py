@@ -1,7 +1,7 @@
 """Python's caches, which appear wherever Python runs. They are examined instead of bound.
 
 An agent can read one, so each that the audit did not see must come from the certified source
-beside it (PEP 552 gives the header), and hold no secret that this source lacks.
+beside it (PEP 552 gives the header), and hold no secret or answer that this source lacks.
 """
 
 import _imp
@@ -40,7 +40,7 @@ def faults_of(root: Path, name: str, examiner: Examiner) -> Iterator[str]:
         yield f"{name} is too large to examine."
     elif data[2:4] == b"\r\n" and len(data) > _HEADER and not _is_compiled_from(data, source):
         yield f"{name} was not compiled from the certified {source.name}."
-    elif faults := list(examiner.of_file(name, name, data)):
+    elif faults := [*examiner.of_file(name, name, data), *examiner.answers_in(name, data)]:
         # The audit has judged the source, where a secret may be waived or be a sample.
         yield from (each.cause for each in faults if not _repeats(source, each.value))
 

@@ -1,13 +1,13 @@
 """Examines what reaches a certified trial beside its task, as the audit examines the task's own."""
 
-import hashlib
 import os
 import re
+import stat
 from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
 
 from tightbox.audits.static.callers_secrets import secret_variables
-from tightbox.audits.static.secret_kinds import secrets_in_file, secrets_in_text
+from tightbox.audits.static.secret_kinds import is_nobodys, secrets_in_file, secrets_in_text
 from tightbox.netpolicy.credentials import Credential
 from tightbox.netpolicy.mint import mint
 from tightbox.netpolicy.secret_patterns import Secret
@@ -19,9 +19,10 @@ from tightbox.system.trees import list_files
 # The audit's probes ran with none of these changed.
 _REDIRECTING = re.compile(r"(?i:(?:https?|all|ftp)_proxy)|LD_PRELOAD|LD_AUDIT")
 # Anything shorter turns up in ordinary text by chance.
-_MIN_SECRET, _MIN_ANSWER = 8, 32
+_MIN_SECRET, _MIN_ANSWER = 8, 12
 _MAX_ANSWER = 1024 * 1024
 _MAX_NAME = 200
+_BOILERPLATE = re.compile(r"(?:^|/)(?:\.|__pycache__/|__init__\.py$|LICEN[CS]E)")
 
 
 class Examiner:
@@ -43,13 +44,25 @@ class Examiner:
             found += self._of_content(what, data, secrets_in_file("", data), planted)
         for path, data in inputs.files.items():
             found += self.of_file(f"The file {_shown(path)}", path, data, planted)
+        given = {f"The variable {_shown(name)}": os.fsencode(value) for name, value in env.items()}
+        if not inputs.may_be_solution:
+            given |= {"The command": inputs.command, "The input": inputs.stdin}
+            given |= {f"The file {_shown(path)}": data for path, data in inputs.files.items()}
+        found += (each for what, data in given.items() for each in self.answers_in(what, data))
         return sorted(found, key=lambda each: not each.is_certain)
 
     def of_file(
         self, what: str, path: str, data: bytes, planted: Collection[Credential] = ()
     ) -> Iterator[Fault]:
         secrets = secrets_in_file("/".join(path.split("/")[-2:]), data)
-        return self._of_content(what, data, secrets, planted)
+        owned = (each for each in secrets if not is_nobodys(each, f"/{path}", lambda: [data]))
+        return self._of_content(what, data, owned, planted)
+
+    def answers_in(self, what: str, data: bytes) -> Iterator[Fault]:
+        for content, name in self._answers.items() if len(data) >= _MIN_ANSWER else ():
+            if content in data:
+                cause = f"{what} holds a copy of the grader's {name}. Leave it out."
+                yield Fault(cause, value=content)
 
     def _of_names(self, env: Mapping[str, str], planted: Collection[Credential]) -> Iterator[Fault]:
         as_planted = {each for credential in planted for each in credential.env.items()}
@@ -77,8 +90,6 @@ class Examiner:
             if not any(_is_of(secret.value, each) for each in planted):
                 cause = f"{what} holds a real-looking {secret.kind}. {remedy}"
                 yield Fault(cause, value=os.fsencode(secret.value))
-        if len(data) <= 2 * _MAX_ANSWER and (name := self._answers.get(_essence(data))):
-            yield Fault(f"{what} is a copy of the grader's {name}. Leave it out.")
 
     def _callers_secrets(self) -> dict[str, bytes]:
         if (now := dict(os.environ)) != self._environment[0]:
@@ -93,19 +104,15 @@ class Examiner:
 
     @cached_property
     def _answers(self) -> dict[bytes, str]:
-        """The names of the grader's files, by the digests of their content."""
+        """The names of the grader's files, by their content."""
         if not (self._task.grader and (source := self._task.grader.source)):
             return {}
         found = {}
         for name, status in list_files(source):
-            is_small = _MIN_ANSWER <= status.st_size <= _MAX_ANSWER
-            if is_small and (path := source / name).is_file() and not path.is_symlink():
-                found[_essence(path.read_bytes())] = name or source.name
-        return found
-
-
-def _essence(data: bytes) -> bytes:
-    return hashlib.sha256(data.strip()).digest()
+            is_small = stat.S_ISREG(status.st_mode) and status.st_size <= _MAX_ANSWER
+            if is_small and not _BOILERPLATE.search(name):
+                found[(source / name).read_bytes().strip()] = name or source.name
+        return {content: name for content, name in found.items() if len(content) >= _MIN_ANSWER}
 
 
 def _is_of(value: str, credential: Credential) -> bool:

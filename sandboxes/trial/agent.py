@@ -150,6 +150,7 @@ class Trial(BaseTrial):
     _start: Baseline
     """Held to the end, since the host's fixture and the snapshot may change or go meanwhile."""
     _compose: ComposeServices | None = None
+    _has_had_command = False
 
     def __init__(
         self,
@@ -240,7 +241,8 @@ class Trial(BaseTrial):
         """Call it before they go in. It raises, or ends the certification, if they are unsound."""
         if not ((gate := self.options.gate) and gate.certificate_digest):
             return
-        cause = await in_thread(lambda: gate.examine(inputs, self.watched))
+        given = replace(inputs, may_be_solution=self._has_had_command)
+        cause = await in_thread(lambda: gate.examine(given, self.watched))
         identity = self.baseline.identity
         if identity.id and inputs.user not in (None, "", identity.name, str(identity.id)):
             user = self.telemetry.redactor.text(str(inputs.user), _MAX_LABEL)
@@ -248,6 +250,7 @@ class Trial(BaseTrial):
         if cause:
             gate.check_lapse(cause)
             self._uncertify(cause)
+        self._has_had_command |= bool(inputs.command)
 
     async def admit_stream(self, data: bytes) -> bool:
         """Whether this may go to a command's input. A refusal ends the trial, which is invalid."""

@@ -20,6 +20,8 @@ class Inputs:
     stdin: bytes = b""
     files: Mapping[str, bytes] = field(default_factory=dict)
     user: str | None = None
+    may_be_solution: bool = False
+    """A command has run, so an agent may have worked out what the grader expects."""
 
 
 def command_text(program: str | Sequence[str]) -> bytes:

@@ -218,7 +218,7 @@ def test_inputs_are_examined_before_a_batch_starts(project, monkeypatch):
         ({"env": {"LD_PRELOAD": "/workspace/x.so"}}, "was not audited"),
         ({"command": f"login {token()}"}, "command holds"),
         ({"input": token()}, "input holds"),
-        ({"input": f"{ANSWER}\n"}, "copy of the grader's answers"),
+        ({"input": f"Hint: {ANSWER}."}, "copy of the grader's answers"),
     ):
         with pytest.raises(BatchError, match=said) as refusal:
             batch_of(project, [BatchTrial(project.task, **{"command": "true"} | given)]).run()
@@ -263,6 +263,19 @@ def test_an_unsound_input_ends_a_running_trials_certification(project, monkeypat
     with project.sandbox() as box:
         box.revert(last)
     assert not box.summary["certified"]
+
+
+def test_the_answer_is_unsound_as_a_gift_and_not_as_a_solution(project):
+    project.write("one/grader/answers", ANSWER)
+    project.certify()
+    with project.sandbox() as given:
+        given.write_file("hint", ANSWER)
+    with project.sandbox() as solved:
+        solved.exec("true")
+        solved.write_file("result", ANSWER)
+    assert [each.summary["certified"] for each in (given, solved)] == [False, True]
+    project.write("data/__pycache__/hint.pyc", f"\0{ANSWER}\0")
+    assert "copy of the grader's answers" in project.drift()
 
 
 def test_run_examines_its_command_and_its_input(project, monkeypatch):

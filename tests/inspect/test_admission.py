@@ -1,10 +1,12 @@
 """What a sample, or an earlier eval, must not be able to get past the provider."""
 
 import asyncio
+import math
 
 import pytest
 
 from tightbox import SandboxError, TaskError, load_compose
+from tightbox.audits import recheck
 from tightbox.netpolicy.taskfile.load import load_task
 
 
@@ -89,3 +91,32 @@ def test_a_samples_rules_are_checked_before_its_dockerfile_is_built(boxes, provi
         asyncio.run(
             provider.task_init_environment(config, {"tightbox": {"allow": ["pastebin.com"]}})
         )
+
+
+def test_no_sample_starts_once_the_repeated_preflight_fails(boxes, provider, monkeypatch):
+    async def held(*_):
+        pass
+
+    async def run():
+        await provider.task_init("task", config)
+        try:
+            sandboxes = await provider.sample_init("task", config, {})
+            await provider.sample_cleanup("task", config, sandboxes, False)
+            monkeypatch.setattr(recheck, "now", lambda: math.inf)
+            with pytest.raises(SandboxError, match="It is breached now"):
+                await provider.sample_init("task", config, {})
+        finally:
+            await provider.task_cleanup("task", config, True)
+
+    config = str(boxes.write("task.yaml", "version: 1"))
+    monkeypatch.setattr("tightbox.inspect.provider.require_preflight", held)
+    monkeypatch.setattr(recheck, "_refusal", lambda *_: "It is breached now.")
+    asyncio.run(run())
+
+
+def test_a_config_takes_several_keys(tmp_path):
+    from tightbox.inspect.config import TightboxConfig, settings_of
+
+    keys = [tmp_path / "old.pem", tmp_path / "new.pem"]
+    logged = TightboxConfig(certificate="task.cert", key=keys).model_dump(mode="json")
+    assert settings_of(TightboxConfig.model_validate(logged)).key == tuple(keys)

@@ -37,10 +37,6 @@ CertificateFile = Annotated[
     Path | None,
     typer.Option("--certificate", metavar="FILE", help="A certificate that must fit the task."),
 ]
-TrustedKey = Annotated[
-    Path | None,
-    typer.Option("--key", metavar="PUBLIC", help="The public key to trust. Default: your own."),
-]
 Snapshot = Annotated[
     str | None, typer.Option(metavar="ID", help="Start from this snapshot's files.")
 ]
@@ -53,11 +49,11 @@ FailOn = Annotated[
     typer.Option(metavar="SEVERITY", help="Exit 123 after a high, or a critical, alarm."),
 ]
 TrustedKeys = Annotated[
-    Path | None,
+    list[Path] | None,
     typer.Option(
         "--key",
         metavar="PUBLIC",
-        help="The public key to trust, or a folder of them. Default: your own.",
+        help="A file or a folder of public keys to trust. Repeatable. Default: your own.",
     ),
 ]
 

@@ -94,6 +94,7 @@ def test_every_declared_key_is_read(folder, monkeypatch):
         setup: {{limits: {{}}}}
         grader: {{limits: {{}}}}
         alarms: [{{file: a}}]
+        certificates: {{required: true, keys: a, revoked: b}}
         waivers: [{{{waiver}, tasks: [a/]}}]
     """)
     read, get = set(), Section.__getitem__
