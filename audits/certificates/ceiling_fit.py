@@ -1,6 +1,6 @@
 """Whether a certificate outlives a change of the ceiling: it does unless the change bears on it.
 
-The task is judged again by every analyser that reads a ceiling. What those cannot see is recorded:
+The task is judged again by all but the analysers that search its files. The rest is recorded:
 the waivers that the audit used, and the entries of `production` that narrow the task's rules.
 """
 
@@ -8,12 +8,22 @@ import hmac
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 
-from tightbox.audits.analyser import Analyser, observe
+from tightbox.audits.analyser import observe
+from tightbox.audits.analysis import ANALYSERS
 from tightbox.audits.readers.task import read_task
-from tightbox.audits.static import rules
+from tightbox.audits.static.assumptions import assumptions
 from tightbox.audits.static.ceiling import unwaived_findings
 from tightbox.audits.verdict import NotApplicable, findings_of
 from tightbox.netpolicy.task import Task
+
+# Of a ceiling, these know only its waivers.
+_SEARCHES = (
+    "credentials.callers-secrets",
+    "credentials.foreign-secrets",
+    "observation.grader",
+    "state.baseline-drift",
+    "state.git-history",
+)
 
 type Reliance = dict[str, str]
 """What an audit relied on: the words for each, by its salted digest."""
@@ -41,12 +51,17 @@ def withdrawn(recorded: Mapping[str, str], task: Task, salt: str) -> Iterator[st
 def objections(task: Task, properties: Collection[str]) -> Iterator[str]:
     """What an audit of these properties would now report because of the ceiling."""
     workload, findings = read_task(task), unwaived_findings(task)
-    for each in vars(rules).values():
-        if isinstance(each, Analyser) and each.property in properties:
+    for each in ANALYSERS:
+        is_relevant = each.needs is None or each.needs in workload.listed
+        if is_relevant and each.property in properties and each.id not in _SEARCHES:
             try:
                 seen = observe(each, workload)
             except NotApplicable:
                 continue
             yield from filter(None, [seen.problem])
             findings += findings_of(each.id, seen.detections, workload.waivers)
-    yield from (f"{each.evidence} Finding: {each.id}" for each in findings if not each.waiver)
+    unwaived = (f"{each.evidence} Finding: {each.id}" for each in findings if not each.waiver)
+    yield from dict.fromkeys(unwaived)
+    for assumed in assumptions(task):
+        if assumed.blocks_certificate:
+            yield f"The agent can write to {assumed.host}, which is no longer accepted."

@@ -209,6 +209,7 @@ def _predicate_of(report: Report, terms: Terms, redactor: Redactor) -> dict[str,
             "live_during_setup": [redact(rule.describe()) for rule in setup_rules],
             "mocked": [redact(mock.describe()) for mock in task.policy.mocks if not mock.forward],
         },
+        "reused": dict(report.reused),
         "statement": [redact(sentence) for sentence in report.statement],
         "assumptions": [
             {
@@ -220,7 +221,6 @@ def _predicate_of(report: Report, terms: Terms, redactor: Redactor) -> dict[str,
             for each in assumed
         ],
         "advisories": [redact(note) for note in report.advisories],
-        "reused": dict(report.reused),
         "not_tested": [redact(gap) for gap in (*report.not_tested, *[others] * terms.family)],
     }
 

@@ -115,6 +115,7 @@ def _verify_certificate(
         lines.append(f"issued {facts['issued']}, valid until {facts['expires']}")
         lines += filter(None, [describe_reuse(facts["reused"].items())])
         lines += [f"certificate id: {facts['digest']}", f"key id: {facts['key']}"]
+        lines += filter(None, [describe_reuse(facts["reused"].items())])
         for waiver in certificate.predicate["waivers"]:
             lines.append("waived by {owner} until {expires}: {finding}".format_map(waiver))
         for each in facts["assumptions"]:
