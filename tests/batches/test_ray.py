@@ -189,6 +189,39 @@ def test_certificate_holds_on_nodes_and_a_killed_driver_leaves_no_sandbox(cluste
 
 
 @long_only
+def test_nodes_are_checked_again_and_a_revocation_stops_the_batch(cluster, driver):
+    driver.write("ceiling.yaml", "version: 1\ncertificates: {required: true, revoked: revoked}")
+    driver.write("revoked", "")
+    terms = ("--policy", "ceiling.yaml", "--certificate", "task.cert", "--require", "state")
+    assert driver.tightbox("audit", driver.task(), *terms).returncode == 0
+    program = """
+import datetime, hashlib, pathlib, tightbox
+from tightbox.audits import recheck
+from tightbox.batches.ray.driver import NodeRegistry
+
+recheck.INTERVAL = datetime.timedelta(seconds=1)
+checked, problem_of = [], NodeRegistry._problem_of
+NodeRegistry._problem_of = lambda *given: checked.append(given[1].id) or problem_of(*given)
+
+def revoke_once_rechecked(_):
+    if len(checked) > len(set(checked)):
+        digest = hashlib.sha256(pathlib.Path("task.cert").read_bytes()).hexdigest()
+        pathlib.Path("revoked").write_text(digest)
+
+summary = tightbox.Batch(
+    [tightbox.BatchTrial("task.yaml", "sleep 1")] * 60, "out", jobs=1, ray=ADDRESS,
+    policy="ceiling.yaml", certificate="task.cert", require="state",
+    on_result=revoke_once_rechecked,
+).run()
+print(all(each.is_final for each in summary.results), summary.problem)
+"""
+    argv = [sys.executable, "-c", program.replace("ADDRESS", repr(ADDRESS))]
+    options = cluster.as_driver(driver)
+    done = subprocess.run(argv, check=False, **driver.options(**options), capture_output=True)
+    assert done.stdout.startswith(b"True The certificate task.cert is refused"), done
+
+
+@long_only
 def test_batch_that_no_node_can_run_is_an_error(cluster, driver):
     driver.write("large.yaml", "version: 1\nsandbox: {limits: {memory: 3GiB}}")
     driver.task()
