@@ -113,7 +113,6 @@ def _verify_certificate(
         whom = f"the family of {facts['task']}" if facts["family"] else facts["task"]
         lines.append(f"{whom} held: {', '.join(facts['properties'])}")
         lines.append(f"issued {facts['issued']}, valid until {facts['expires']}")
-        lines += filter(None, [describe_reuse(facts["reused"].items())])
         lines += [f"certificate id: {facts['digest']}", f"key id: {facts['key']}"]
         lines += filter(None, [describe_reuse(facts["reused"].items())])
         for waiver in certificate.predicate["waivers"]:
