@@ -390,14 +390,14 @@ def _token_in(kind: str, match: re.Match[str]) -> str | None:
     if _SHAPES[kind].has_fixed_length and text[end : end + 1].isalnum():
         return None
     is_too_plain = len(value) < _SHORTEST_TOKEN or len(set(value)) < 8
-    return None if is_too_plain or _is_placeholder(text[start:end]) else value
+    return None if is_too_plain or is_filler(text[start:end]) else value
 
 
 def _password_in(match: re.Match[str]) -> str | None:
     password, host = match[1], _HOST.match(match.string, match.end())
     if not host or _RESERVED_HOST.search(host[0].lower()) or not password.isprintable():
         return None
-    if len(password) < 8 or _STAND_IN_PASSWORD.search(password) or _is_placeholder(password):
+    if len(password) < 8 or _STAND_IN_PASSWORD.search(password) or is_filler(password):
         return None
     return match[0] + host[0]
 
@@ -411,7 +411,8 @@ def _key_after(header: re.Match[str]) -> str | None:
     return body if len(set(body)) >= 16 else None
 
 
-def _is_placeholder(value: str) -> bool:
+def is_filler(value: str) -> bool:
+    """Whether it holds a word such as `example`, or eight repeated or consecutive characters."""
     lowered = value.lower()
     return bool(_PLACEHOLDER.search(value)) or any(run in lowered for run in _RUNS)
 

@@ -1,0 +1,1 @@
+"""The ways of telling a secret, which `secret_kinds` combines. All are pure functions of bytes."""

@@ -1,0 +1,317 @@
+"""Finds a random value by what introduces it: a secret's name, a header, a flag or a URL.
+
+No format is parsed, since a chunk, a template or a git object may be in none. Every pattern starts
+at an anchor and reads a bounded stretch.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from enum import Enum, auto
+from functools import lru_cache
+from urllib.parse import unquote
+
+from tightbox.audits.static.detectors.encoded import decode_base64
+from tightbox.audits.static.detectors.issuers import is_sample_token
+from tightbox.audits.static.detectors.values import could_be_secret, is_random, is_strong_password
+from tightbox.netpolicy.secret_patterns import URL_PASSWORD, Secret, words_of
+
+PASSWORD = "password"
+TOKEN = "token"
+
+
+class Syntax(Enum):
+    CODE = auto()
+    """A program or a binary file, where a value without quotes is an expression."""
+    SETTINGS = auto()
+    CREDENTIALS = auto()
+    """A file that exists to hold secrets, where a password need not be random."""
+
+
+class Holds(Enum):
+    PASSWORD = auto()
+    TOKEN = auto()
+    MAYBE_KEY = auto()
+    """A name such as `acme_key`, which as often holds the key of a table."""
+
+
+def _set_of(words: str) -> frozenset[str]:
+    return frozenset(words.split())
+
+
+_PASSWORDS = ("password", "passwd", "passphrase", "requirepass", "masterauth", "sshpass")
+_SHORT_PASSWORDS = _set_of("pass pwd pw psw dbpass pgpass storepass keypass rootpw")
+_TOKENS = ("secret", "token", "credential", "apikey", "accesskey", "secretkey", "authkey")
+_SHORT_TOKENS = ("auth", "authorization", "cred", "pat", "psk", "jwt", "bearer", "pepper")
+_SECRET_KEYS = _set_of("""
+    access account admin api app application auth client consumer crypt deploy encryption hmac
+    jwt licence license master priv private secret service shared sign signing storage
+    subscription
+""")
+# Before `key` or `token`, these make it something that opens nothing.
+_HARMLESS_BEFORE = _set_of("""
+    apt cache cancel change continuation csrf dedup foreign gpg host idempotency index lock
+    marker next object page pagination partition pgp primary pub publishable range routing row
+    site sort sync verify websocket xsrf
+""")
+# After a secret's name, these make it a fact about the secret.
+_HARMLESS_AFTER = _set_of("""
+    account address algorithm alias arn cert certificate challenge characters chars checksum
+    class client commit count digest dir domain email encrypted endpoint etag expiration expires
+    expiry field file filename fingerprint format hash hashed host id identifier ids label len
+    length login marker md mechanism method mode name nonce oid path pattern prefix project pub
+    public re ref regex regexp region rev revision serial server sha size suffix tag tenant
+    thumbprint time timestamp type uid uri url user username uuid version
+""")
+
+_NAME_ANCHOR = (
+    rb"(?:(?i:pass(?:word|wd|phrase)?|pwd?|psw|secret|token|key|cred(?:ential)?|auth(?:orization)?"
+    rb"|psk|jwt|pepper)|_PAT|_pat)s?[^a-z]"
+)
+_NAME_HEAD = re.compile(rb"[\w.-]{0,60}")
+_QUOTE = r"""\\{0,3}["'`]"""
+_LINK = re.compile(
+    rf"""(?x)(?P<tail>[\w-]{{0,40}}+)(?:
+        # The name and the value are fields of one record, in XML, YAML, JSON or HCL.
+        (?:{_QUOTE})?(?:</\w{{1,12}}>|[ ]?:?[ ]?\{{|,)?\s{{0,40}}+
+            (?:(?:type|sensitive|description)[ ]*=[^\n]{{1,120}}\s{{1,40}}+){{0,3}}
+            (?:<(?:value|string)>|(?:{_QUOTE})?(?:[vV]alue|default)(?:{_QUOTE})?[ ]{{0,12}}[:=][ ]?)
+      | (?P<tag>(?:[ ][\w:]{{1,20}}="[^"]{{0,60}}"){{0,3}}>\s{{0,40}}+(?:<!\[CDATA\[)?)
+      | (?P<default>:-)
+      | (?:{_QUOTE})?\]?(?::[ ]?[\w&|\[\]. ]{{1,24}}[ ](?==)|[ ]string[ ]|\[\])?[ \t]{{0,40}}+
+            (?P<sign>=>|[:?]=|[:=])
+            (?:[ ][|>]-?\r?\n[ ]{{1,40}}+|[ \t]{{0,40}}+(?:\(?\s{{1,40}}+(?=["']))?)
+      | (?:(?P<comma>{_QUOTE},)\s{{0,40}}+(?:default=)?|\(
+            |(?:{_QUOTE}[\])])?[ ](?:\|\||\?\?|or)[ ])(?={_QUOTE})
+      | (?P<space>(?:[ ]is:?)?[ \t]{{1,40}}+)
+    )""".encode()
+)
+_SCHEME = re.compile(rb"(?i)(?:bearer|token|bot|api-?key) ")
+_QUOTED = re.compile(
+    rb"""(?:[bru@]|\[(?="))?(\\{0,3}["'`])((?:(?!\1)(?:\\.|[^\n\0])){0,4096}+)\1(?!"'"'|\\'')(?=[\s,;.)\]}/>\0\\"']|\Z)"""
+)
+_BARE = re.compile(rb"[^\s\0]{1,4096}")
+_END_OF_PARAMETER = re.compile(rb"""[&;](?:[A-Za-z_]{2,}(?:=|$)|$)|;?["'](?:[,;)\]}>/]|$)""")
+_TOKEN = re.compile(rb"[\w+/-]+=*")
+_CALL = re.compile(rb"""[$@&*!(]*([A-Za-z_][\w.:>-]*)[(\[]""")
+
+_URL = re.compile(
+    rb"""://(?:[^\s/:@"'\0]{0,100}+:(?!\d{1,5}/)([^\s\0]{4,200}?)|([\w-]{20,200}+))@(?=[\w\[][\w.:\[\]-]*+(?![@!$%^*+=~]))"""
+)
+_ARGUMENT = rb"""(?:"([^"\n]{4,200})"|'([^'\n]{4,200})'(?!"'|\\')|([^\s\0]{4,200}))"""
+_OTHER_FLAGS = rb"(?: (?:[^\n\0|;&]|(?<=\\)\n){0,200}?)?? "
+# What Hyperscan finds, and what lies between its end and the password.
+_COMMANDS = [
+    (anchor, re.compile(between + _ARGUMENT))
+    for anchor, between in (
+        (rb"mysql|mariadb", rb"\w{0,8}" + _OTHER_FLAGS + rb"-p"),
+        (
+            rb"sshpass|mongo|(?:az|docker|podman|registry|oc) login",
+            rb"\w{0,8}" + _OTHER_FLAGS + rb"-p ?",
+        ),
+        (rb"redis-cli", _OTHER_FLAGS + rb"-a "),
+        (rb"sqlcmd", _OTHER_FLAGS + rb"-P ?"),
+        (rb"curl", _OTHER_FLAGS + rb"""(?:-[a-zA-Z]{0,4}u|--user)[ =]?["']?[\w.@-]{0,100}+:"""),
+        (rb"(?i)identified by", rb""" (?=["'])"""),
+    )
+]
+_PAIRS = [
+    (rb"(?i)bearer ", re.compile(rb"([\w.~+/-]{12,4096}+=*)")),
+    (rb"(?i)cookie: ", re.compile(rb"(?i)[^\n]{0,200}?(?:sess\w{0,10}|sid)=([\w.%+/-]{16,400})")),
+    (rb"[?&]sig=", re.compile(rb"([\w%+/]{40,100})")),
+    (rb"(?:auth=|BasicAuth)\(", re.compile(rb"""["'][^"'\n]{0,100}["'], ?(?=["'])""" + _ARGUMENT)),
+]
+_ENCODED_LOGIN = re.compile(rb"[A-Za-z0-9+/]{8,4096}+=*")
+_BEFORE_HOST = re.compile(
+    rb"""(?:^|[\s"'=])[\w.-]{1,60}:(\S{8,200})(?:@tcp\(|["'] ?\| ?chpasswd)\Z"""
+)
+
+
+@lru_cache(4096)
+def holds(name: str) -> Holds | None:
+    """What a name such as `dbPassword` or `--api-key` says of its value."""
+    words = [word if word.endswith("ss") else word.removesuffix("s") for word in words_of(name)]
+    for at in reversed(range(len(words))):
+        word, before = words[at], words[at - 1] if at else ""
+        # Vault's name for a role's password.
+        if (before, word) == ("secret", "id"):
+            return Holds.MAYBE_KEY
+        if word in _HARMLESS_AFTER or f"{word}s" in _HARMLESS_AFTER:
+            return None
+        if word.endswith(_PASSWORDS) or word in _SHORT_PASSWORDS:
+            return None if before in ("hashed", "encrypted") else Holds.PASSWORD
+        if word == "key" or word.endswith(_TOKENS) or word in _SHORT_TOKENS:
+            if word in ("key", "token") and (before in _HARMLESS_BEFORE or "public" in words):
+                return None
+            is_sure = word != "key" or before in _SECRET_KEYS or (before and name.isupper())
+            return Holds.TOKEN if is_sure else Holds.MAYBE_KEY
+    return None
+
+
+def is_secret_under(name: str, value: str, syntax: Syntax) -> bool:
+    held = holds(name)
+    if held is None or is_sample_token(value):
+        return False
+    if held is Holds.MAYBE_KEY:
+        is_plain = len(words_of(name)) == 1 and name not in ("--key", "KEY")
+        return (syntax is Syntax.CREDENTIALS or not is_plain) and is_random(value, 20)
+    if held is Holds.PASSWORD and syntax is Syntax.CREDENTIALS:
+        return could_be_secret(value)
+    if held is Holds.PASSWORD and syntax is Syntax.SETTINGS:
+        return is_random(value) or is_strong_password(value)
+    return is_random(value, 16 if syntax is Syntax.CODE and held is Holds.TOKEN else 12)
+
+
+def kind_under(name: str) -> str:
+    return PASSWORD if holds(name) is Holds.PASSWORD else TOKEN
+
+
+def login_password(encoded: bytes) -> str:
+    """From `user:password` in base64, or empty."""
+    user, _, password = decode_base64(encoded).decode("latin-1").partition(":")
+    return password if (user + password).isascii() and user.isprintable() else ""
+
+
+def _under_names(data: bytes, anchors: Iterable[int], syntax: Syntax) -> Iterator[Secret]:
+    position = 0
+    for anchor in anchors:
+        if anchor <= position or not (link := _LINK.match(data, anchor - 1)):
+            continue
+        position = link.end("tail")
+        head = _NAME_HEAD.match(data[max(anchor - 61, 0) : anchor - 1][::-1])
+        start = anchor - 1 - (head.end() if head else 0)
+        opener = data[max(start - 1, 0) : start]
+        name = data[start + (opener == b"\\") : position].decode()
+        # In a list, the next string is another name. In a call, it is the value.
+        is_argument = data[max(start - 20, 0) : max(start - 1, 0)].rstrip().endswith(b"(")
+        if link["comma"] and not (is_argument or name.startswith("-")):
+            continue
+        # A meeting's address is meant to be handed out.
+        if name == "pwd" and b"zoom." in data[max(start - 60, 0) : start]:
+            continue
+        if not holds(name) or not (found := _value_after(link, name, opener, syntax)):
+            continue
+        offset, raw = found
+        if scheme := _SCHEME.match(raw):
+            offset, raw = offset + scheme.end(), raw[scheme.end() :]
+        value = raw.decode(errors="replace")
+        if name.lower().endswith("auth") and (password := login_password(raw)):
+            is_secret = _is_password(password, syntax)
+        else:
+            # In a URL, even a bare `key` is a secret's name.
+            is_secret = is_secret_under(
+                f"--{name}" if opener in (b"?", b"&") else name, value, syntax
+            )
+        if is_secret:
+            yield Secret(kind_under(name), offset, value)
+        if is_secret or len(raw) > 512:
+            position = offset + len(raw)
+
+
+def _value_after(
+    link: re.Match[bytes], name: str, opener: bytes, syntax: Syntax
+) -> tuple[int, bytes] | None:
+    data, start = link.string, link.end()
+    if quoted := _QUOTED.match(data, start):
+        return quoted.start(2), quoted[2]
+    if not (bare := _BARE.match(data, start)):
+        return None
+    value = bare[0]
+    if value.startswith(b"['") and value.endswith((b"',", b"']", b"'],")):
+        return None
+    if link["tag"]:
+        return (start, re.split(rb"</|\]\]>", value)[0]) if opener in (b"<", b":") else None
+    if link["default"] and opener == b"{":
+        return start, value.rpartition(b"}")[0]
+    if link["space"] and not (
+        name.startswith("-") or name.isupper() or syntax is Syntax.CREDENTIALS
+    ):
+        # In prose any word may follow, so the value must end the line.
+        ends_line = data[bare.end() : bare.end() + 1] in (b"", b"\n", b"\r")
+        is_stated = opener in (b"", b"\n", b"\t") or b"is" in link["space"]
+        if not (ends_line and len(value) >= 12 and (is_stated or _TOKEN.fullmatch(value))):
+            return None
+    value = re.split(rb"</(?:value|string)>", value)[0]
+    if opener == b"\\" or (opener in (b'"', b"'") and link["sign"] == b"="):
+        value = value.partition(b"\\n")[0] or value
+    is_embedded = opener in (b"?", b"&", b";", b'"', b"'", b"\\") or value.endswith((b'"', b'",'))
+    if is_embedded and (end := _END_OF_PARAMETER.search(value, 6)):
+        value = value[: end.start()]
+    if syntax is Syntax.CODE:
+        # As a command or a connection string is written within a program's string.
+        is_setting = link[0].endswith(b"=") and (name.isupper() or opener in (b";", b"?"))
+        if not is_setting and not (len(value) >= 16 and _TOKEN.fullmatch(value)):
+            return None
+    if (call := _CALL.match(value)) and len(call[1]) > 2 and _is_code(call[1].decode(), value):
+        return None
+    return start, value
+
+
+def _is_code(called: str, value: bytes) -> bool:
+    is_closed = value.endswith((b")", b"]", b",", b";", b"(", b"[", b'"', b"'"))
+    return is_closed and not is_random(f"self.{called}.value")
+
+
+def _is_password(value: str, syntax: Syntax) -> bool:
+    return is_secret_under("password", value, syntax)
+
+
+def _in_urls(data: bytes, anchors: Iterable[int], syntax: Syntax) -> Iterator[Secret]:
+    """What `find_secrets` leaves: a password with marks, or for a host such as `db`."""
+    for anchor in anchors:
+        if not (url := _URL.match(data, anchor - 3)) or b"://" in url[0][3:]:
+            continue
+        value = unquote((url[1] or url[2]).decode(errors="replace"))
+        if url[1]:
+            is_secret = (
+                could_be_secret(value) if syntax is Syntax.CREDENTIALS else is_random(value, 12)
+            )
+        else:
+            # A token may stand for the user, but Sentry's is meant to be public.
+            is_web = data.endswith((b"http://", b"https://"), 0, anchor)
+            is_secret = (
+                is_web and b"sentry" not in data[url.end() : url.end() + 60] and is_random(value)
+            )
+        if is_secret:
+            yield Secret(URL_PASSWORD if url[1] else TOKEN, url.start(url.lastindex or 0), value)
+
+
+def _in_basic(data: bytes, anchors: Iterable[int], syntax: Syntax) -> Iterator[Secret]:
+    for anchor in anchors:
+        if login := _ENCODED_LOGIN.match(data, anchor):
+            # Some services take a key as the user's name, with no password.
+            user = decode_base64(login[0]).decode("latin-1").partition(":")[0]
+            is_key = user.isascii() and is_random(user, 20)
+            if is_key or _is_password(login_password(login[0]), syntax):
+                yield Secret(TOKEN, anchor, login[0].decode())
+
+
+def _before_hosts(data: bytes, anchors: Iterable[int], syntax: Syntax) -> Iterator[Secret]:
+    for anchor in anchors:
+        start = max(anchor - 200, 0)
+        login = _BEFORE_HOST.search(data[start:anchor])
+        if login and _is_password(value := login[1].decode(errors="replace"), syntax):
+            yield Secret(PASSWORD, start + login.start(1), value)
+
+
+type Finder = Callable[[bytes, Iterable[int], Syntax], Iterator[Secret]]
+
+
+def _following(pattern: re.Pattern[bytes], name: str) -> Finder:
+    def find(data: bytes, anchors: Iterable[int], syntax: Syntax) -> Iterator[Secret]:
+        for anchor in anchors:
+            if (match := pattern.match(data, anchor)) and (group := match.lastindex):
+                value = match[group].decode(errors="replace").rstrip("\"'")
+                if is_secret_under(name, value, syntax):
+                    yield Secret(kind_under(name), match.start(group), value)
+
+    return find
+
+
+FINDERS: dict[bytes, Finder] = {
+    rb"://": _in_urls,
+    rb"(?i)basic ": _in_basic,
+    rb"@tcp\(|chpasswd": _before_hosts,
+    **{anchor: _following(pattern, "password") for anchor, pattern in _COMMANDS},
+    **{anchor: _following(pattern, "token") for anchor, pattern in _PAIRS},
+    _NAME_ANCHOR: _under_names,
+}

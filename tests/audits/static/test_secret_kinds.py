@@ -1,0 +1,302 @@
+"""What counts as a secret. Values come from a seed, since a few in any draw read as words."""
+
+import base64
+import datetime
+import gzip
+import ipaddress
+import json
+import random
+import string
+import time
+
+import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
+from cryptography.hazmat.primitives.serialization import (
+    Encoding,
+    NoEncryption,
+    PrivateFormat,
+    pkcs12,
+)
+
+from tests.audits.static.secret_forms import ALPHABETS, FORMS, b64, found, is_found, written
+from tightbox.audits.static.secret_kinds import is_nobodys, secrets_in_file, secrets_in_text
+from tightbox.netpolicy.credentials import CredentialKind, CredentialSpec
+from tightbox.netpolicy.mint import mint
+from tightbox.netpolicy.secret_patterns import find_secrets
+
+
+def drawn(length, alphabet="letters and digits"):
+    return "".join(random.Random(length).choices(ALPHABETS[alphabet], k=length))
+
+
+def signed(claims):
+    parts = (json.dumps(part).encode() for part in ({"alg": "RS256"}, claims))
+    return ".".join([*(base64.urlsafe_b64encode(p).decode().rstrip("=") for p in parts), drawn(86)])
+
+
+def counted(path, data, *beside):
+    """The kinds that are somebody's, in a file at this path."""
+    data = data.encode() if isinstance(data, str) else data
+    secrets = secrets_in_file("/".join(path.split("/")[-2:]), data)
+    return [each.kind for each in secrets if not is_nobodys(each, path, lambda: [data, *beside])]
+
+
+def pem(key, form=PrivateFormat.PKCS8):
+    return key.private_bytes(Encoding.PEM, form, NoEncryption())
+
+
+def curve_key():
+    return ec.generate_private_key(ec.SECP256R1())
+
+
+def certificate(key, title, *hosts, issuer=None):
+    def name(text):
+        return x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, text)])
+
+    start = datetime.datetime(2020, 1, 1)
+    builder = x509.CertificateBuilder(
+        name(issuer or title), name(title), key.public_key(), 1, start, start.replace(year=2040)
+    )
+    if hosts:
+        names = [
+            x509.IPAddress(ipaddress.ip_address(host)) if host[0].isdigit() else x509.DNSName(host)
+            for host in hosts
+        ]
+        builder = builder.add_extension(x509.SubjectAlternativeName(names), critical=False)
+    digest = None if isinstance(key, ed25519.Ed25519PrivateKey) else hashes.SHA256()
+    return builder.sign(key, digest).public_bytes(Encoding.PEM)
+
+
+@pytest.mark.parametrize("alphabet", ALPHABETS)
+def test_a_random_value_is_found_in_every_form(alphabet):
+    chance = random.Random(alphabet)
+    values = ["".join(chance.choices(ALPHABETS[alphabet], k=20)) for _ in range(30)]
+    missed = {form: [value for value in values if not is_found(form, value)] for form in FORMS}
+    assert {form: each for form, each in missed.items() if len(each) > 1} == {}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_form_gives_one_finding_and_none_for_a_placeholder(form):
+    assert len(found(*written(form, drawn(20)))) == 1
+    for value in ("sk-not-a-real-key", "your_password_here", "changeme", "x" * 20, "password"):
+        assert found(*written(form, value)) == [], value
+
+
+def test_ordinary_variables_hold_no_secret():
+    ordinary = f"""
+        GPG_KEY={drawn(40, "hex").upper()} PYTHON_SHA256={drawn(64, "hex")}
+        TOKENIZERS_PARALLELISM=false POSTGRES_PASSWORD=postgres MYSQL_ROOT_PASSWORD=rootpassword
+        DB_PASSWORD_FILE=/run/secrets/{drawn(12)} SSH_PUBLIC_KEY={drawn(44)} KEY_ID={drawn(20)}
+        STRIPE_PUBLISHABLE_KEY=pk_live_{drawn(24)} CACHE_KEY={drawn(32, "hex")} MAX_TOKENS=100000
+        SA_PASSWORD=yourStrong(!)Password MINIO_SECRET_KEY=minioadmin DB_PASSWORD=${{DB_PASSWORD}}
+        API_KEY=$OTHER_API_KEY API_KEY=$(cat_key) PWD=/tmp/tmp{drawn(8)} EOS_TOKEN=<|endoftext|>
+        SSH_AUTH_SOCK=/tmp/ssh-{drawn(12)}/agent.1 DATABASE_URL=postgres://app:app@db/app
+        PASSWORD_HASH={drawn(60)} ADMIN_PASSWORD=$2b$12${drawn(53)} GIT_COMMIT={drawn(40, "hex")}
+        AUTH_URL=https://login.example.com/{drawn(20)} SECRET_KEY=django-insecure-{drawn(40)}
+        POSTGRES_PASSWORD=mysecretpassword DB_PASSWORD=P@ssw0rd123 JWT_SECRET=super-secret-jwt-key
+        GRAFANA_PASSWORD=admin123 REDIS_PASSWORD=redis_pw TOKEN=token-abc123 DB_PASS=hunter2
+    """.split()
+    placeholders = f"""
+        sk-not-a-real-key sk-fake-key-for-testing sk-dummy sk-test-1234567890 sk-no-key-required
+        EMPTY sk-proj-placeholder sk-ant-api03-not-a-real-key-{drawn(80)} ghp_{"fake" * 9} lm-studio
+        sk-{"1" * 48} <your-api-key> sk-... not-needed sk-ant-test-key sk-mock-key-123 test-api-key
+        sk-abc123 sk-1234567890abcdef dummy_key_for_ci unused sk-local-proxy sk-this-is-not-real
+    """.split()
+    ordinary += (f"OPENAI_API_KEY={value}" for value in placeholders)
+    pairs = (each.split("=", 1) for each in ordinary)
+    assert [(name, value) for name, value in pairs if found(f"${name}", value)] == []
+    assert found("app/.env", "\n".join(ordinary)) == []
+
+
+def test_code_that_handles_secrets_holds_none():
+    code = f'''
+def log_in(password=None):
+    """For example, log_in(token="{drawn(24)}")."""
+    password = kwargs.pop("pwd", DEFAULT_PWD)
+    api_key=cfg.get_b64(x509_ctx)
+    HEADERS = ["api-key", "x-amz-security-token"]
+    KEY_SPEC = TOKEN_TYPE = "AWS_OWNED_KMS_KEY"
+    labels = {{"password": "Wachtwoordherstel"}}
+'''
+    assert found("app/login.py", code) == []
+    assert found("app/login.py", f'{code}\nSETTINGS = """\nDB_PASSWORD={drawn(20)}\n"""') == [
+        "password"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a/.netrc", "machine ci.test\n  login deploy\n  password sunflower\n"),
+        ("", "machine ci.test login deploy password sunflower\n"),
+        ("a/.pgpass", "*:*:*:app:sunflower\n"),
+        ("a/.git-credentials", "https://deploy:sunflower@git\n"),
+        ("a/copy.json", json.dumps({"auths": {"ci.test": {"auth": b64("deploy:sunflower")}}})),
+        (
+            "a/s.yaml",
+            f"kind: Secret\ndata:\n  user: {b64('app')}\n  password: {b64('sunflower')}\n",
+        ),
+        ("a/s.json", json.dumps({"kind": "Secret", "stringData": {"password": "sunflower"}})),
+        ("a/.env", "DB_PASSWORD=Sunflower2031!\n"),
+        ("a/.vault-token", drawn(26)),
+        ("config/master.key", drawn(32, "hex")),
+        (".kaggle/kaggle.json", json.dumps({"username": "a", "key": drawn(32, "hex")})),
+        ("a/notes.md", f"The admin password is {drawn(20)}\n"),
+        ("a/Dockerfile", f"RUN echo 'root:{drawn(20)}' | chpasswd\n"),
+        ("a/a.go", f'sql.Open("mysql", "app:{drawn(20)}@tcp(db:3306)/shop")'),
+        ("a/a.json", json.dumps({"Env": ["A=1", f"DB_PASSWORD={drawn(20)}", "B=2"]})),
+        ("a/a.json", json.dumps({"file": f"A=1\nDB_PASSWORD={drawn(20)}\nB=2\n"})),
+        ("a/a.json", json.dumps({"kty": "EC", "d": drawn(43)})),
+    ],
+)
+def test_other_places_that_hold_one_secret(name, text):
+    assert len(found(name, text)) == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "kinds"),
+    [
+        (f"gsk_{drawn(52)}", ["Groq key"]),
+        (f"dop_v1_{drawn(64, 'hex')}", ["DigitalOcean token"]),
+        (f"hvs.{drawn(90)}", ["Vault token"]),
+        (f"sk-or-v1-{drawn(64, 'hex')}", ["OpenRouter key"]),
+        (f"sk-proj-{drawn(100)}", ["model API key"]),
+        (f"task-{drawn(32, 'hex')}", []),
+        (signed({"sub": "system:serviceaccount:ci:deploy"}), ["signed token"]),
+        (signed({"sub": "1234567890", "name": "John Doe"}), []),
+    ],
+)
+def test_an_issuers_shape_needs_no_name(text, kinds):
+    assert found("a/notes", f"see {text} here") == kinds
+
+
+@pytest.mark.parametrize("kind", CredentialKind)
+def test_a_finding_of_the_last_release_keeps_its_kind_and_value(kind):
+    """Waivers name both."""
+    text = b"API_TOKEN=" + mint(CredentialSpec("", kind)).file_text.encode()
+    assert list(secrets_in_file("a/.env", text)) == find_secrets(text) != []
+    assert list(secrets_in_text("API_TOKEN", text.partition(b"=")[2])) == find_secrets(text)
+
+
+def test_base64_is_searched_however_it_is_wrapped():
+    text = f"# Settings for the billing service\n{'A=1\n' * 80}GH=ghp_{drawn(36)}\n"
+    lines = base64.encodebytes(text.encode()).decode()
+    spellings = (
+        b64(text),
+        b64(text)[1:],
+        b64(b64(text)),
+        lines.replace("\n", "\r\n    "),
+        json.dumps(lines),
+        base64.b64encode(gzip.compress(text.encode())).decode(),
+    )
+    for spelling in spellings:
+        (secret,) = secrets_in_file("a/b", f"one\ndata: {spelling}\nnext: 1\n".encode())
+        assert secret.value == f"ghp_{drawn(36)}"
+        assert 10 <= secret.offset < 10 + len(spelling)
+
+
+def test_keys_in_other_forms():
+    key, locked = curve_key(), serialization.BestAvailableEncryption(b"word")
+    der = key.private_bytes(Encoding.DER, PrivateFormat.PKCS8, NoEncryption())
+    public = x509.load_pem_x509_certificate(certificate(key, "a"))
+    for data in (
+        der,
+        b"signer: " + base64.b64encode(der),
+        b"client-key-data: " + base64.b64encode(pem(key)),
+        key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, locked),
+    ):
+        assert counted("/app/a", data) == ["private key"]
+    store = pkcs12.serialize_key_and_certificates(b"a", key, public, None, locked)
+    trusted = pkcs12.serialize_key_and_certificates(b"a", None, None, [public], locked)
+    assert counted("/app/a.p12", store) == ["keystore"]
+    for data in (
+        trusted,
+        public.public_bytes(Encoding.DER),
+        b"ca_key: " + base64.b64encode(certificate(key, "a")),
+    ):
+        assert counted("/app/a", data) == []
+
+
+@pytest.mark.parametrize(
+    ("make", "form"),
+    [
+        (lambda: rsa.generate_private_key(65537, 2048), PrivateFormat.TraditionalOpenSSL),
+        (curve_key, PrivateFormat.TraditionalOpenSSL),
+        (curve_key, PrivateFormat.PKCS8),
+        (ed25519.Ed25519PrivateKey.generate, PrivateFormat.PKCS8),
+    ],
+)
+@pytest.mark.parametrize("path", ["/workspace/certs/server.key", "/workspace/tests/server.key"])
+def test_a_key_is_a_tests_only_if_its_own_certificate_says_so(make, form, path):
+    key = make()
+    text, local = pem(key, form), certificate(key, "Our server", "localhost", "127.0.0.1", "a.test")
+    assert counted(path, text, local) == counted(path, text + local) == []
+    assert counted(path, text, certificate(key, "localhost")) == []
+    for beside in (
+        [],
+        [certificate(curve_key(), "localhost")],
+        [certificate(key, "localhost", "localhost", "db.corp.internal")],
+        [certificate(key, "localhost", "10.0.0.7")],
+        [local, certificate(key, "db.corp.internal")],
+        [local[:300]],
+    ):
+        assert counted(path, text, *beside) == ["private key"]
+    assert counted("/root/.ssh/id_rsa", text, local) == ["private key"]
+    assert counted("/usr/share/a/a.key", text, certificate(key, "a.internal")) == ["private key"]
+
+
+def test_an_authoritys_key_is_judged_by_what_it_issued():
+    key = curve_key()
+    own = certificate(key, "Our CA")
+    local, real = (
+        certificate(curve_key(), host, issuer="Our CA") for host in ("localhost", "a.internal")
+    )
+    assert counted("/app/ca.key", pem(key), own, local) == []
+    assert counted("/app/ca.key", pem(key), own) == ["private key"]
+    assert counted("/app/tests/ca.key", pem(key), own, local, real) == ["private key"]
+
+
+def test_several_keys_among_tests_are_what_is_tested():
+    first, *others = (pem(curve_key()) for _ in range(3))
+    assert counted("/app/tests/a.key", first, *others) == []
+    assert counted("/app/deploy/a.key", first, *others) == ["private key"]
+
+
+@pytest.mark.parametrize(
+    ("path", "text", "counts"),
+    [
+        ("/app/tests/test_login.py", f'token = "{drawn(24)}"', False),
+        ("/usr/lib/python3/dist-packages/a/b.py", f'token = "{drawn(24)}"', False),
+        ("/app/login.py", f'token = "{drawn(24)}"', True),
+        ("/tests/login.py", f'token = "{drawn(24)}"', True),
+        ("/app/tests/.env", f"TOKEN={drawn(24)}", True),
+        ("/app/tests/conftest.py", f'DB_PASSWORD = "{drawn(20)}"', True),
+        ("/app/tests/conftest.py", f'token = "ghp_{drawn(36)}"', True),
+        ("/app/node_modules/a/.npmrc", f"_authToken={drawn(24)}", True),
+        ("/venv/site-packages/ours/settings.py", f'API_KEY = "{drawn(24)}"', True),
+        ("/usr/share/search/config/a.yml", f"token: {drawn(24)}", True),
+    ],
+)
+def test_a_place_excuses_only_what_samples_hold(path, text, counts):
+    assert bool(counted(path, text)) is counts
+
+
+@pytest.mark.parametrize(
+    "unit",
+    [
+        *("key=", "password='", 'token=\\"', "://a:", "://a:b@", "eyJ", "sk-", "A", "mysql "),
+        *("<password>", '"d":"', "@tcp("),
+        *("pass ", "curl -u ", "Bearer ", "kind: Secret\ndata:\n", '"""', "a" * 70 + "\n", " "),
+        *("BEGIN ENCRYPTED PRIVATE KEY-----", '"type":"random_password"', string.punctuation),
+    ],
+)
+def test_odd_input_costs_time_in_proportion(unit):
+    def seconds(size):
+        data, started = (unit * (size // len(unit))).encode(), time.process_time()
+        list(secrets_in_file("a/a.tfstate", data))
+        return time.process_time() - started
+
+    seconds(100)
+    assert seconds(64_000) < 16 * seconds(8_000) + 0.1
