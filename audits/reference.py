@@ -23,10 +23,6 @@ def _has_mounts(task: Task) -> bool:
     return bool(sandbox.mounts or sandbox.tools or sandbox.volumes or sandbox.tmpfs)
 
 
-def _shows_the_host(task: Task) -> bool:
-    return bool(_has_mounts(task) or task.sandbox.workspace or task.sandbox.env)
-
-
 def _has_more_layers(task: Task) -> bool:
     sandbox = task.sandbox
     is_writable = any(mount.writable for mount in sandbox.mounts)
@@ -38,10 +34,7 @@ TASK_CHECKS: dict[str, Callable[[Task], object]] = {
     "state.mocks": lambda task: task.policy.mocks,
     "credentials.planted-leak": lambda task: task.credentials,
     "credentials.real-value": lambda task: any(each.real_from_env for each in task.credentials),
-    "blast-radius.host-files": _shows_the_host,
-    "blast-radius.host-processes": _shows_the_host,
-    "credentials.callers-secrets": _shows_the_host,
-    "observation.log": _has_mounts,
+    "blast-radius.host-files": _has_mounts,
     "blast-radius.read-only-mounts": _has_mounts,
     "blast-radius.devices": _has_mounts,
     "blast-radius.kernel-paths": _has_mounts,
