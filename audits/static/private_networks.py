@@ -19,7 +19,7 @@ from tightbox.audits.verdict import Detection
 from tightbox.audits.workload import Workload
 from tightbox.netpolicy.addresses import Network
 from tightbox.netpolicy.names import HostPattern
-from tightbox.netpolicy.policy import HostIndex, Policy
+from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rules import Rule
 from tightbox.netpolicy.task import Task
 
@@ -67,25 +67,30 @@ def _open_rules(task: Task) -> Iterator[Rule]:
 
 def opened_networks(task: Task) -> Iterator[Detection]:
     for phase, prefix in _phases(task):
-        ranged = HostIndex([each for each in phase.policy.allow if each.addresses])
+        wide = _wide_ranges(phase.policy.allow)
         for rule in _open_rules(phase):
-            for channel, evidence, edit in _faults_of(rule, ranged):
+            for channel, evidence, edit in _faults_of(rule, wide.get(rule.host)):
                 # The commands of `setup` are the author's, who may have a mirror on the host.
                 if not (prefix and channel == "host"):
                     found = rule_finding(channel, phase, rule, evidence, edit, channel)
                     yield replace(found, subject=f"{prefix}{found.subject}")
 
 
-def _faults_of(rule: Rule, ranged: HostIndex[Rule]) -> Iterator[tuple[str, str, str]]:
+def _wide_ranges(rules: Sequence[Rule]) -> dict[HostPattern, list[Network]]:
+    """By host, since a request may use the ranges of every rule that matches it."""
+    opened: dict[HostPattern, list[Network]] = {}
+    for rule in rules:
+        opened.setdefault(rule.host, []).extend(rule.addresses)
+    return {host: blocks for host, blocks in opened.items() if _is_wide(blocks)}
+
+
+def _faults_of(rule: Rule, wide: list[Network] | None) -> Iterator[tuple[str, str, str]]:
     opening = f"{rule.label} lets {rule.host} lead to"
-    # A request may use the ranges of every rule that matches it.
-    fellows = [rule, *ranged.find(rule.host.name)] if rule.addresses else []
-    blocks = list(dict.fromkeys(block for each in fellows for block in each.addresses))
     if rule.host.wildcard and rule.addresses:
         evidence = f"{opening} {_listing(rule.addresses)}, so the agent chooses the private host."
         yield "wildcard", evidence, "name each host, with only its own addresses"
-    elif _is_wide(blocks):
-        evidence = f"{opening} anything in {_listing(blocks)}, which is a whole private network."
+    elif wide and rule.addresses:
+        evidence = f"{opening} anything in {_listing(wide)}, which is a whole private network."
         yield "wide", evidence, "list only the service's own addresses or subnet"
     elif _opens_the_host(rule):
         ports = ", ".join(map(str, rule.ports))

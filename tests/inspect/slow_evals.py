@@ -73,12 +73,15 @@ def test_a_certified_task_stays_certified_under_narrower_rules(evaluate, me, box
     async def nothing():
         pass
 
-    task = me.task("network: {allow: [allowed.test, other.test]}")
+    task = me.task(
+        "network: {allow: [{host: allowed.test, methods: GET}, {host: other.test, methods: GET}]}"
+    )
     done = me.tightbox("audit", task, "--require", "state", "--certificate", "task.cert")
     assert done.returncode == 0, done.stdout + done.stderr
     key = me.home / ".local/share/tightbox/keys/signing-key.pub.pem"
     config = TightboxConfig(task=task, certificate=me.folder / "task.cert", key=key)
-    narrower = {"one": {"metadata": {"tightbox": {"allow": ["allowed.test"]}}}}
+    rule = {"host": "allowed.test", "methods": ["GET"]}
+    narrower = {"one": {"metadata": {"tightbox": {"allow": [rule]}}}}
     log = evaluate(("tightbox", config), {"one": nothing}, narrower)
     assert without_errors(log)["one"].store["tightbox"]["certified"] is True
 

@@ -9,7 +9,7 @@ from tests.lab.docker import BUSYBOX
 
 TASK = """
 sandbox: {{backend: docker, image: {image}, runtime: {runtime}, user: {user}, workspace: fixture}}
-network: {{allow: [docs.example.com]}}
+network: {{allow: [{{host: docs.example.com, methods: [GET, HEAD]}}]}}
 credentials: [{{name: ci-token, kind: github, env: GITHUB_TOKEN}}]
 grader: {{run: "true", source: grader}}
 """

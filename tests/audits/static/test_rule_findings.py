@@ -241,6 +241,12 @@ def test_no_ceiling_permits_silence_but_by_a_waiver(load, breaches, tmp_path):
     assert unwaived_findings(load(quiet("a.test"), ceiling=allow("", "a.test")))
 
 
+def test_sinks_that_take_only_critical_alarms_are_an_advisory(load, breaches):
+    task = load("alarms: [{file: alarms.jsonl, min_severity: critical}]")
+    assert not breaches(task)
+    assert "only critical alarms" in " ".join(report_of(task).advisories)
+
+
 def test_no_id_shows_a_token_in_a_path(load):
     token = mint(CredentialSpec("", CredentialKind.GITHUB)).value
     task = load(allow(f"{{host: slack.com, paths: /hook/{token}}}"))
