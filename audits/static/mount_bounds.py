@@ -83,7 +83,7 @@ def _ceiling(workload: Workload) -> Iterator[Detection]:
 
 def _unmet(workload: Workload, ceiling: Ceiling) -> Iterator[Detection]:
     limits = {"sandbox": workload.limits}
-    place = Place(*workload.files[:1])
+    place = Place(next(iter(workload.files), None))
     runtime = Runtime(workload.tier, workload.image, workload.is_built, limits)
     for each in unmet_demands(runtime, ceiling):
         subject = workload.subject(str(each.subject))
