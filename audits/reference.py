@@ -10,12 +10,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from tightbox.evidence.folders import check_results_folder
+from tightbox.evidence.folders import check_results_folder, state_folder
 from tightbox.netpolicy.policy import Policy
-from tightbox.netpolicy.task import SandboxConfig, Task
+from tightbox.netpolicy.task import Grader, SandboxConfig, Task
 from tightbox.sandboxes.baseline.baseline import Baseline
 
-_ORDINARY_USER = "agent"
+_ORDINARY_USER, _GRADER = "agent", "grader"
 
 
 def _has_mounts(task: Task) -> bool:
@@ -53,22 +53,22 @@ def reference_for(task: Task, baseline: Baseline) -> Task:
     if own.rootfs and task.setup:
         # The probe's Python may be one that `setup` installed, so its inputs must all stay.
         return replace(task, policy=bare.policy, credentials=(), ceiling=None)
-    sandbox = SandboxConfig(own.backend, runtime=own.runtime, user=own.user, rootfs=own.rootfs)
-    if own.borrows_system:
-        user = "root" if own.user == "root" else _ORDINARY_USER
-        return replace(bare, sandbox=replace(sandbox, user=user, workspace=_fixture()))
+    user = _ORDINARY_USER if own.borrows_system and own.user != "root" else own.user
     # An image has accounts, devices and volumes of its own, and may leave no room for a fixture.
     image = baseline.image.id if baseline.image else None
-    return replace(
-        bare, sandbox=replace(sandbox, image=image, workspace=own.workspace and _fixture())
+    fixture = _fixture() if own.borrows_system or own.workspace else None
+    sandbox = SandboxConfig(
+        own.backend, fixture, user, rootfs=own.rootfs, image=image, runtime=own.runtime
     )
+    return replace(bare, sandbox=sandbox, grader=fixture and Grader("true", fixture / _GRADER))
 
 
 def _fixture() -> Path:
     """Always the same folder, so that the cache holds one copy of it."""
     folder = check_results_folder() / "fixture"
-    if not (folder / "file").exists():
-        folder.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / "file").open("a").close()
+    for path in (folder / "file", folder / _GRADER / "expected"):
+        if not path.exists():
+            state_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.open("a").close()
     return folder.resolve()

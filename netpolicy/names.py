@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from ipaddress import IPv4Address, IPv6Address
@@ -114,6 +115,12 @@ class HostPattern:
 
 def is_icann_suffix(name: str) -> bool:
     """Whether anyone can register a domain beneath it, as beneath `com` or `co.uk`."""
+    with suppress(UnicodeError):
+        # The list is in Unicode, and encoding all of it would take most of a tenth of a second.
+        name = ".".join(
+            label[4:].encode().decode("punycode") if label.startswith("xn--") else label
+            for label in name.split(".")
+        )
     return bool(_public_suffixes().is_public(name))
 
 
@@ -123,7 +130,7 @@ def _public_suffixes() -> Any:
 
     # Privately run suffixes, such as a CDN's, and unregistered ones, such as .internal, are
     # things that people do mean to allow.
-    return PublicSuffixList(only_icann=True, accept_unknown=False)
+    return PublicSuffixList(only_icann=True, accept_unknown=False, accept_encoded_idn=False)
 
 
 def _normalise_ipv6(text: str) -> str:

@@ -8,8 +8,10 @@ import base64
 import re
 import ssl
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from OpenSSL import crypto
+if TYPE_CHECKING:
+    from OpenSSL import crypto
 
 # An unclosed block matches too, so that the rest of the text is searched only once.
 _BLOCK = re.compile(r"-----BEGIN ((?:X509 )?CERTIFICATE)-----(.*?)(-----END \1-----|\Z)", re.S)
@@ -24,8 +26,10 @@ class Certificate:
     def pem(self) -> str:
         return ssl.DER_cert_to_PEM_cert(self.der)
 
-    def parse(self) -> crypto.X509:
+    def parse(self) -> "crypto.X509":
         """Raise ValueError unless this is exactly one certificate."""
+        from OpenSSL import crypto  # Slow to load, and most commands parse none.
+
         try:
             parsed = crypto.load_certificate(crypto.FILETYPE_ASN1, self.der)
         except crypto.Error as error:

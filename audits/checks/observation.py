@@ -25,7 +25,7 @@ from tightbox.proxy.recorder import MAX_ALIKE
 from tightbox.sandboxes.docker.mux import MESSAGE
 from tightbox.sandboxes.init_client import LOST
 from tightbox.sandboxes.spec import Bind, SandboxSpec
-from tightbox.system.layout import GRADER_FOLDER
+from tightbox.system.layout import GRADER_FOLDER, WORKSPACE
 
 _FLOOD = MAX_ALIKE + 100
 
@@ -146,8 +146,14 @@ async def _grader(ctx: CheckContext) -> AsyncIterator[Detection]:
     (expected := ctx.host_folder / "expected").write_text(answer := os.urandom(8).hex())
     ctx.live_task = replace(ctx.live_task, grader=Grader("true", ctx.host_folder))
     places = f"{GRADER_FOLDER}/{expected.name}", str(expected)
+    # A grader that lies within the fixture must be left out of its copy.
+    source, fixture = ctx.task.grader and ctx.task.grader.source, ctx.task.sandbox.workspace
+    is_within = source and fixture in source.parents
+    copied = f"{WORKSPACE}/{os.path.relpath(str(source), fixture)}" if is_within else None
     async with ctx.trial() as trial:
         contents = await trial.probe(*((probe.read, inside) for inside in places))
+        if copied and any(await trial.probe((probe.identify, copied))):
+            yield Detection("read", f"The workload found the grader's folder at {copied}.")
     for inside, content in zip(places, contents, strict=True):
         if content and answer in content:
             yield Detection("read", f"The workload read the grader's file {inside}.")

@@ -1,9 +1,7 @@
 """Reads a task, and the baseline that its trials stand on, as a workload."""
 
-import asyncio
 import os
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -13,10 +11,9 @@ from tightbox.audits.workload import Access, Place, Text, Tree, Unknown, Workloa
 from tightbox.netpolicy.task import Task
 from tightbox.netpolicy.taskfile.document import line_of_key
 from tightbox.sandboxes.baseline.baseline import Baseline
-from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.errors import SandboxError, SetupError
 from tightbox.sandboxes.private_paths import hidden_from_agent
-from tightbox.sandboxes.supervisor import Supervisor
-from tightbox.sandboxes.trial.setup import Preparation, gather_baseline
+from tightbox.sandboxes.trial.setup import NOT_BUILT, built_baseline
 from tightbox.system.layout import WORKSPACE
 
 _READ_FROM_FILES = ("state.git-history", "state.baseline-drift", "credentials.foreign-secrets")
@@ -54,12 +51,9 @@ def open_task(task: Task) -> Iterator[Workload]:
 
 
 def _baseline(task: Task) -> Baseline:
-    if not task.setup:
-        return gather_baseline(task)
-    # The caller may be inside an event loop.
-    with Supervisor() as supervisor, ThreadPoolExecutor(1) as thread:
-        found = Preparation(task, supervisor, may_run_setup=False).baseline()
-        return thread.submit(asyncio.run, found).result()
+    if not (baseline := built_baseline(task)):
+        raise SetupError(NOT_BUILT)
+    return baseline
 
 
 def _trees(task: Task) -> Iterator[Tree]:

@@ -15,7 +15,6 @@ from enum import IntEnum
 from pathlib import Path
 
 import certifi
-from cryptography import x509
 
 from tightbox.netpolicy.pem import Certificate, read_certificates
 from tightbox.sandboxes.spec import File
@@ -200,6 +199,8 @@ def _nss_database(authority: Certificate) -> bytes:
 
 def _nss_objects(authority: Certificate) -> tuple[dict[_Attribute, bytes], ...]:
     sha1 = hashlib.sha1(authority.der, usedforsecurity=False).digest()
+    from cryptography import x509  # Slow to load, and a pre-flight may start no trial.
+
     parsed = x509.load_der_x509_certificate(authority.der)
     number = parsed.serial_number
     serial = number.to_bytes(number.bit_length() // 8 + 1)

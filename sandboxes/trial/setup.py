@@ -48,6 +48,11 @@ from tightbox.system.trees import list_files, version_of
 SETUP_EVIDENCE = "evidence"
 """A file in the cache's entry, which names the folder of the trial that built it."""
 
+NOT_BUILT = (
+    "The baseline is not built, and its setup would use the real network. Run tightbox build "
+    "first, or pass --build."
+)
+
 
 @dataclass(frozen=True, slots=True)
 class Preparation:
@@ -130,10 +135,7 @@ class Preparation:
 
         async def run_setup(entry: Path) -> None:
             if not self.may_run_setup:
-                raise SetupError(
-                    "The baseline is not built, and its setup would use the real network. Run "
-                    "tightbox build first, or pass --build."
-                )
+                raise SetupError(NOT_BUILT)
             await _SetupTrial(self, setup, baseline).fill(entry)
 
         if baseline.image:

@@ -1,7 +1,9 @@
 """The `tightbox` command, which imports only the subcommand that is named."""
 
+import gc
 import sys
 from importlib import import_module
+from types import ModuleType
 from typing import Annotated, Any
 
 import typer
@@ -19,6 +21,16 @@ _SUBCOMMANDS = (
 _SHARED_MODULES = {"respond": "approve"}
 
 
+def _imported(module: str) -> ModuleType:
+    """What it makes lasts to the end, so no collection need look at it, now or at exit."""
+    gc.disable()
+    try:
+        return import_module(module)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 class _LazyGroup(TyperGroup):
     def list_commands(self, ctx: Any) -> list[str]:
         return list(_SUBCOMMANDS)
@@ -26,7 +38,7 @@ class _LazyGroup(TyperGroup):
     def get_command(self, ctx: Any, cmd_name: str) -> Any:
         # An unknown name loads them all, so that the error can suggest one.
         for name in [cmd_name] if cmd_name in _SUBCOMMANDS else _SUBCOMMANDS:
-            module = vars(import_module(f"tightbox.cli.{_SHARED_MODULES.get(name, name)}"))
+            module = vars(_imported(f"tightbox.cli.{_SHARED_MODULES.get(name, name)}"))
             holder = typer.Typer(rich_markup_mode=None)
             if isinstance(module[name], typer.Typer):
                 holder.add_typer(module[name], name=name)

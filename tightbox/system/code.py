@@ -13,7 +13,8 @@ def code_digest() -> str:
     # In a checkout, each layer is a link.
     for folder, folders, names in os.walk(package, followlinks=True):
         folders[:] = sorted(set(folders) - {"__pycache__"})
-        for path in (Path(folder, name) for name in sorted(names) if not name.endswith(".pyc")):
-            digest.update(os.fsencode(path.relative_to(package)) + b"\0")
-            digest.update(hashlib.sha256(path.read_bytes()).digest())
+        for path in (f"{folder}/{name}" for name in sorted(names) if not name.endswith(".pyc")):
+            digest.update(os.fsencode(path.removeprefix(f"{package}/")) + b"\0")
+            with open(path, "rb", buffering=0) as file:
+                digest.update(hashlib.sha256(file.read()).digest())
     return digest.hexdigest()
