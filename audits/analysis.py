@@ -16,13 +16,14 @@ from tightbox.audits.static import (
     ceiling,
     credential_rules,
     drift,
+    git,
     grader,
     grants,
-    history,
     judging,
     mock_servers,
     model_apis,
     mounts,
+    other_trials,
     private_networks,
     rules,
     secrets,
@@ -39,7 +40,6 @@ _MODULES = (
     mock_servers,
     alarms,
     judging,
-    history,
     drift,
     secrets,
     canaries,
@@ -47,7 +47,9 @@ _MODULES = (
     mounts,
     grants,
     ceiling,
+    git,
     grader,
+    other_trials,
 )
 
 ANALYSERS = tuple(

@@ -6,6 +6,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from tightbox.audits.readers.image import SEARCHED, with_image
+from tightbox.audits.static.ceiling import unwaived_findings
 from tightbox.audits.static.reach import mounts_of, portable, served_texts, shown_paths
 from tightbox.audits.workload import Access, Place, Text, Tree, Unknown, Workload
 from tightbox.netpolicy.task import Task
@@ -16,7 +18,7 @@ from tightbox.sandboxes.private_paths import hidden_from_agent
 from tightbox.sandboxes.trial.setup import NOT_BUILT, built_baseline
 from tightbox.system.layout import WORKSPACE
 
-_READ_FROM_FILES = ("state.git-history", "state.baseline-drift", "credentials.foreign-secrets")
+_READ_FROM_FILES = (*SEARCHED, "state.baseline-drift")
 
 
 def read_task(task: Task) -> Workload:
@@ -47,10 +49,19 @@ def open_task(task: Task) -> Iterator[Workload]:
             cached = tuple((name, entry.path) for name, entry in baseline.entries.items())
             trees = (*_built_trees(task, baseline), *workload.trees)
             workload = replace(workload, trees=trees, cached=cached)
+            if baseline.image:
+                key = "build" if task.sandbox.build else "image"
+                place = Place(task.path, line_of_key(task.path, "sandbox", key))
+                workload = with_image(workload, baseline.image.id, place, task.sandbox.env)
         yield workload
 
 
 def _baseline(task: Task) -> Baseline:
+    if task.ceiling and unwaived_findings(task):
+        raise SandboxError(
+            "The task exceeds its ceiling, so its baseline was not prepared, and any image, "
+            "rootfs, tools or result of setup was not searched."
+        )
     if not (baseline := built_baseline(task)):
         raise SetupError(NOT_BUILT)
     return baseline

@@ -8,13 +8,28 @@ from pathlib import Path
 
 from tightbox.audits.analyser import analyser
 from tightbox.audits.static.inputs import Gaps
+from tightbox.audits.static.search.memo import Memo, key_of
+from tightbox.audits.static.search.trees import list_tree
 from tightbox.audits.verdict import Detection, NotApplicable
-from tightbox.audits.workload import Workload
+from tightbox.audits.workload import Access, Tree, Workload
 from tightbox.sandboxes.baseline.copies import copy_fixture
 from tightbox.sandboxes.cache import FILES, differences
 from tightbox.system.trees import list_files
 
 _MAX_SHOWN = 20
+
+
+def _differences(entry: Path) -> list[tuple[str, str]]:
+    """An entry in which nothing has moved since it was last found whole is not read again."""
+    listing = list_tree(Tree("cached", entry, "/", Access.COPY, ""))
+    if listing.gaps or not (version := listing.version):
+        return list(islice(differences(entry), _MAX_SHOWN))
+    with Memo() as memo:
+        if memo.get(key := key_of("whole", entry, version)):
+            return []
+        if not (found := list(islice(differences(entry), _MAX_SHOWN))):
+            memo.put(key, True)
+    return found
 
 
 def _edit_a_cached_fixture(_: Workload, scratch: Path) -> Workload:
@@ -47,7 +62,7 @@ def _baseline_drift(workload: Workload) -> Iterator[Detection]:
         if name == "setup":
             remedy = "Once no trial runs, run tightbox build --again."
         try:
-            for path, kind in islice(differences(entry), _MAX_SHOWN):
+            for path, kind in _differences(entry):
                 inside = "/" + path.partition("/")[2]
                 evidence = f"In the cached {name}, {inside} was {kind} after it was built."
                 yield Detection(kind, evidence, remedy)

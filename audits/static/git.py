@@ -1,382 +1,293 @@
-"""Finds git repositories that hold more than the history of their HEAD, such as a solution.
-
-Objects are read as data. Git is never run, and its configuration never obeyed.
-"""
+"""Finds git repositories that hold more than the history of their HEAD, such as a solution."""
 
 import hashlib
-import mmap
 import os
+import posixpath
 import re
 import shlex
-import stat
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from dulwich.index import Index, IndexEntry
-from dulwich.object_format import SHA1, SHA256, ObjectFormat
-from dulwich.objects import ObjectID, parse_tree
-from dulwich.pack import Pack
-
-from tightbox.audits.static.inputs import Gaps, folders_of, shows, subject_of
+from tightbox.audits.analyser import analyser
+from tightbox.audits.static.inputs import Gaps
+from tightbox.audits.static.search.git_files import NAME
+from tightbox.audits.static.search.notes import INSTALLED, Kind
+from tightbox.audits.static.search.survey import BUILT, Found, Survey
+from tightbox.audits.static.search.trees import host_path
 from tightbox.audits.verdict import Detection, NotApplicable
-from tightbox.audits.workload import Tree, Workload
+from tightbox.audits.workload import Access, Tree, Workload
+from tightbox.system.layout import WORKSPACE
 
-_COMMIT, _TREE, _BLOB, _TAG = 1, 2, 3, 4
-_MAX_OBJECTS = 3_000_000
-
-_TYPES = {b"commit": _COMMIT, b"tree": _TREE, b"blob": _BLOB, b"tag": _TAG}
-_OFFSET_DELTA, _NAME_DELTA = 6, 7
-_MAX_SIZE = 64 * 1024 * 1024
-_LOOSE = re.compile(r"[0-9a-f]{2}/(?:[0-9a-f]{38}|[0-9a-f]{62})")
-
-_NAME = re.compile(rb"\b(?:[0-9a-f]{64}|[0-9a-f]{40})\b")
 _MAX_HOPS = 5
-
-# Telling whether a file is in any commit takes every tree. Past this, only loose files are traced.
-_MAX_TRACED = 50_000
-
-_EMPTY_FILES = {hashlib.new(name, b"blob 0\0").hexdigest().encode() for name in ("sha1", "sha256")}
-_PARENT = re.compile(rb"^parent ([0-9a-f]+)$", re.MULTILINE)
-
-
-def beyond_head(workload: Workload) -> Iterator[Detection]:
-    trees, gaps = workload.trees, Gaps()
-    workspace = next((each.source for each in trees if each.kind == "fixture"), None)
-    repositories = _find_repositories(trees, gaps)
-    start = None
-    for repository in sorted(repositories, key=lambda each: each.place != workspace):
-        try:
-            refs = repository.refs()
-            if repository.place == workspace:
-                start = _head_of(refs)
-            yield from _examine(repository, trees, refs, start)
-        # A damaged repository makes dulwich raise errors of many classes.
-        except Exception as error:
-            cause = str(error) if isinstance(error, _Unreadable | OSError) else repr(error)
-            gaps.add(
-                f"The repository {repository.place} cannot be examined: {cause}. "
-                + _remedy(repository)
-            )
-    gaps.raise_if_any()
-    if not repositories:
-        raise NotApplicable("The fixture and the mounts hold no git repository.")
+# These are installed by cloning them, and a release is then checked out.
+_TOOLS = re.compile(
+    r"/\.?(?:(?:py|rb|nod|go|j|pl|php|tf)env|nvm|rvm|asdf|oh-my-zsh|fzf|[Hh]omebrew|linuxbrew"
+    r"|vcpkg|emsdk|flutter|opam|julia|pub-cache|cache/pre-commit)/"
+)
+_FILE_OF_REPOSITORY = re.compile(r"(.*?)/(refs/.*|logs/(?:HEAD|refs/.*))", re.DOTALL)
 
 
-class _Unreadable(Exception):
-    """The message is a clause that says why."""
+class _Files:
+    """What the search noted of git's files, by the paths that the agent sees."""
+
+    def __init__(self, survey: Survey) -> None:
+        self._trees = [each.tree for each in survey.searched if each.tree.kind not in BUILT]
+        self.parts = {each.note.key: each for each in survey.find(Kind.GIT_FILE)}
+        self.stores: defaultdict[str, list[Found]] = defaultdict(list)
+        for each in survey.find(Kind.OBJECTS):
+            self.stores[each.note.key].append(each)
+        self.beneath: defaultdict[str, dict[str, Any]] = defaultdict(dict)
+        """Each repository's refs and reflogs."""
+        for path, each in self.parts.items():
+            if match := _FILE_OF_REPOSITORY.fullmatch(path):
+                self.beneath[match[1]][match[2]] = each.note.detail
+
+    def read[T](self, path: str, default: T) -> T:
+        value = self.parts[path].note.detail if path in self.parts else None
+        return value if isinstance(value, type(default)) else default
+
+    def meanings(self, written: str, base: str, tree: Tree) -> Iterator[str]:
+        """A path in a repository may be written for the sandbox, or for the host."""
+        yield posixpath.normpath(posixpath.join(base, written))
+        real = Path(os.path.realpath(os.path.join(host_path(tree, base), written)))
+        for each in self._trees:
+            if real.is_relative_to(each.source):
+                yield posixpath.normpath(f"{each.target}/{real.relative_to(each.source)}")
 
 
-def _read_file(path: Path, max_bytes: int = _MAX_SIZE) -> bytes:
-    """Empty if it is missing. A pipe would block, and a link may lead out of the task's files."""
-    try:
-        status = path.lstat()
-    except (FileNotFoundError, NotADirectoryError):
-        return b""
-    if not stat.S_ISREG(status.st_mode):
-        raise _Unreadable(f"{path} is not a regular file")
-    with path.open("rb") as file:
-        return file.read(max_bytes)
-
-
-class _Objects(ExitStack):
-    """Use with `with`. Names are in hexadecimal."""
-
-    def __init__(self, stores: Sequence[Path], object_format: ObjectFormat) -> None:
-        super().__init__()
-        self.format = object_format
-        self.types: dict[bytes, int] = {}
-        self.loose: dict[bytes, Path] = {}
-        self._packed: dict[bytes, Pack] = {}
-        try:
-            for store in stores:
-                for path in _files_beneath(store):
-                    self._add(path, str(path.relative_to(store)))
-        except BaseException:
-            self.close()
-            raise
-
-    def content(self, name: bytes) -> bytes:
-        if pack := self._packed.get(name):
-            return pack.get_raw(ObjectID(name))[1]
-        inflater = zlib.decompressobj()
-        content = inflater.decompress(_read_file(self.loose[name]), _MAX_SIZE)
-        if not inflater.eof:
-            raise _Unreadable(f"the object {name.decode()} is cut short, or too large")
-        return content.partition(b"\0")[2]
-
-    def _add(self, path: Path, relative: str) -> None:
-        if _LOOSE.fullmatch(relative):
-            name = relative.replace("/", "").encode()
-            header = zlib.decompressobj().decompress(_read_file(path, 4096), 16)
-            self.types[name], self.loose[name] = _TYPES[header.partition(b" ")[0]], path
-        elif path.suffix == ".pack" or path.name.startswith(("tmp_pack", "tmp_obj")):
-            if not _read_file(path.with_suffix(".idx"), 1) or path.suffix != ".pack":
-                raise _Unreadable(f"{path} is left from an unfinished write, and has no index")
-            self._add_pack(path)
-        elif _LOOSE.search(relative):
-            raise _Unreadable(f"{path} is left from an unfinished transfer")
-        if len(self.types) > _MAX_OBJECTS:
-            raise _Unreadable(f"it has over {_MAX_OBJECTS:,} objects")
-
-    def _add_pack(self, path: Path) -> None:
-        count = int.from_bytes(_read_file(path, 12)[8:])
-        pack = Pack(str(path.with_suffix("")), object_format=self.format)
-        self.callback(pack.close)
-        if count > _MAX_OBJECTS:
-            raise _Unreadable(f"it has over {_MAX_OBJECTS:,} objects")
-        offsets = {bytes(name): offset for name, offset, _ in pack.index.iterentries()}
-        if len(offsets) != count:
-            raise _Unreadable(f"the index of {path} does not list all that it holds")
-        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
-            types = _packed_types(data, offsets, self.format.oid_length)
-        for raw, offset in offsets.items():
-            name = raw.hex().encode()
-            self.types[name], self._packed[name] = types[offset], pack
-
-
-def _files_beneath(store: Path) -> Iterator[Path]:
-    def give_up(error: OSError) -> None:
-        raise error
-
-    for parent, _, names in store.walk(on_error=give_up):
-        for name in names:
-            if os.path.islink(parent / name):
-                raise _Unreadable(f"{parent / name} is a link")
-            yield parent / name
-
-
-def _packed_types(data: mmap.mmap, offsets: dict[bytes, int], name_length: int) -> dict[int, int]:
-    """From the entries' headers alone: dulwich would inflate every object to say."""
-    types: dict[int, int] = {}
-    for offset in sorted(offsets.values()):
-        chain = []
-        while offset not in types:
-            chain.append(offset)
-            if len(chain) > len(offsets):
-                raise _Unreadable("a pack's deltas form a loop")
-            kind, at = data[offset] >> 4 & 7, offset
-            while data[at] & 0x80:
-                at += 1
-            at += 1
-            if kind == _NAME_DELTA:
-                offset = offsets[data[at : at + name_length]]
-            elif kind == _OFFSET_DELTA:
-                distance = data[at] & 0x7F
-                while data[at] & 0x80:
-                    at += 1
-                    distance = (distance + 1) << 7 | data[at] & 0x7F
-                offset -= distance
-            elif kind in _TYPES.values():
-                types[offset] = kind
-            else:
-                raise _Unreadable("a pack is damaged")
-        types.update(dict.fromkeys(chain, types[offset]))
-    return types
-
-
-@dataclass(frozen=True, slots=True)
+@dataclass
 class _Repository:
-    place: Path
+    files: _Files
+    place: str
     """Its work tree, or itself if it has none."""
-    own: Path
+    own: str
     """The folder of its HEAD."""
-    common: Path
-    """The folder of its refs and objects. For a linked worktree, another."""
-    tree: Tree
-
-    def stores(self, trees: Sequence[Tree]) -> list[Path]:
-        """Its object folders, alternates included, as far as an agent can see them."""
-        found, waiting = [], [self.common / "objects"]
-        while waiting:
-            store = Path(os.path.realpath(waiting.pop()))
-            if store not in found and store.is_dir() and any(shows(each, store) for each in trees):
-                found.append(store)
-                lines = os.fsdecode(_read_file(store / "info/alternates")).splitlines()
-                waiting += (_on_host(store, line, trees) for line in lines if line)
-        return found
-
-    def refs(self) -> dict[str, bytes]:
-        """A name, or `ref: ` and another ref, by ref."""
-        if (self.common / "reftable").is_dir():
-            raise _Unreadable("its refs are in a reftable (clone with --ref-format=files)")
-        refs = {}
-        for line in _read_file(self.common / "packed-refs").splitlines():
-            name, _, ref = line.partition(b" ")
-            if _NAME.fullmatch(name):
-                refs[os.fsdecode(ref)] = name
-        for path in _files_in(self.common / "refs"):
-            refs[str(path.relative_to(self.common))] = _read_file(path).strip()
-        return refs | {"HEAD": _read_file(self.own / "HEAD").strip()}
-
-    def logged(self) -> set[bytes]:
-        logs = (*_files_in(self.common / "logs"), self.own / "logs/HEAD")
-        return {name for path in logs for name in _NAME.findall(_read_file(path))}
+    store: str
+    """Its folder of objects, which a linked worktree shares. A bundle is its own."""
+    found: Found
+    """Any part of it."""
 
     @property
-    def uses_sha256(self) -> bool:
-        setting = rb"(?im)^\s*objectformat\s*=\s*\"?sha256"
-        return bool(re.search(setting, _read_file(self.common / "config")))
+    def common(self) -> str:
+        return self.store.removesuffix("/objects")
+
+    @property
+    def is_a_tool(self) -> bool:
+        kind, path = self.found.tree.kind, f"{self.place}/"
+        is_installed = _TOOLS.search(path) or INSTALLED.search(path)
+        return kind == "tool" or (kind != "fixture" and bool(is_installed))
+
+    @cached_property
+    def objects(self) -> list[dict[str, Any]]:
+        """Alternates included, as far as an agent can see them."""
+        stores, waiting = {}, [self.store]
+        while waiting:
+            if (store := waiting.pop()) not in stores:
+                stores[store] = self.files.stores.get(store, [])
+                for line in self.files.read(f"{store}/info/alternates", "").splitlines():
+                    waiting += self.files.meanings(line, store, self.found.tree)
+        return [each.note.detail for found in stores.values() for each in found]
+
+    @cached_property
+    def parents(self) -> dict[str, list[str]]:
+        return {name: each for facts in self.objects for name, each in facts["commits"].items()}
+
+    @cached_property
+    def bundled(self) -> dict[str, str] | None:
+        return next((facts["refs"] for facts in self.objects if "refs" in facts), None)
+
+    @cached_property
+    def refs(self) -> dict[str, str]:
+        """A name, or `ref: ` and another ref, by ref."""
+        if self.bundled is not None:
+            usual = (self.bundled.get(f"refs/heads/{name}") for name in ("main", "master"))
+            return {"HEAD": next(filter(None, (*usual, *self.bundled.values())), "")} | self.bundled
+        loose = self.files.beneath[self.common].items()
+        packed: dict[str, str] = self.files.read(f"{self.common}/packed-refs", {})
+        head = {"HEAD": self.files.read(f"{self.own}/HEAD", "")}
+        return packed | {ref: name for ref, name in loose if isinstance(name, str)} | head
+
+    @cached_property
+    def head(self) -> str | None:
+        """None on a branch that has no commit yet."""
+        value = self.refs["HEAD"]
+        for _ in range(_MAX_HOPS):
+            if value.startswith("ref:"):
+                value = self.refs.get(value[4:].strip(), "")
+        return value if NAME.fullmatch(value) else None
+
+    @cached_property
+    def past(self) -> set[str]:
+        """HEAD and its ancestors, with the missing parents at which a shallow clone ends."""
+        found, waiting = set(), [self.head] if self.head else []
+        while waiting:
+            if (name := waiting.pop()) not in found:
+                found.add(name)
+                waiting += self.parents.get(name, ())
+        return found
+
+    def logged(self) -> set[str]:
+        logs = (*self.files.beneath[self.common].values(), *self.files.beneath[self.own].values())
+        return {name for names in logs if isinstance(names, list) for name in names}
+
+    def stray_files(self) -> list[str]:
+        """What `git add` and then `git reset` leave behind."""
+        stray = {name for facts in self.objects for name in facts["stray"]}
+        return sorted(stray.difference(self.files.read(f"{self.own}/index", list[str]())))
 
 
-def _head_of(refs: Mapping[str, bytes]) -> bytes | None:
-    """None on a branch that has no commit yet."""
-    value = refs["HEAD"]
-    for _ in range(_MAX_HOPS):
-        if value.startswith(b"ref:"):
-            value = refs.get(os.fsdecode(value[4:].strip()), b"")
-    return value if _NAME.fullmatch(value) else None
+def _repositories(files: _Files) -> list[_Repository]:
+    found: dict[str, _Repository] = {}
 
+    def add(store: str, part: Found) -> None:
+        own = store.removesuffix("/objects")
+        found.setdefault(own, _Repository(files, own.removesuffix("/.git"), own, store, part))
 
-def _find_repositories(trees: Sequence[Tree], gaps: Gaps) -> list[_Repository]:
-    found: dict[Path, _Repository] = {}
-    for tree in trees:
-        for parent, folders, files in folders_of(tree, gaps):
-            if ".git" in files:
-                try:
-                    if linked := _linked(Path(parent), tree, trees):
-                        found[linked.own] = linked
-                except OSError as error:
-                    gaps.unreadable(error)
-                except _Unreadable as error:
-                    gaps.add(f"The repository {parent} cannot be examined: {error}.")
-            # Objects can be read without a HEAD, or any other part of a repository.
-            is_named = os.path.basename(parent) == ".git"
-            if is_named or _is_store(parent, folders) or ("HEAD" in files and "refs" in folders):
-                own = Path(parent).parent if _is_store(parent, folders) else Path(parent)
-                if "commondir" not in files and os.path.lexists(own / "objects"):
-                    place = own.parent if own.name == ".git" else own
-                    place = place if place.is_relative_to(tree.source) else tree.source
-                    found.setdefault(own, _Repository(place, own, own, tree))
+    # Objects can be read without a HEAD, or any other part of a repository.
+    for store, parts in files.stores.items():
+        add(store, parts[-1])
+    for path, part in files.parts.items():
+        if path.endswith((".git/HEAD", "/objects/info/alternates")):
+            add(re.sub("(HEAD|objects/info/alternates)$", "objects", path), part)
+    for path, part in files.parts.items():
+        place, _, name = path.rpartition("/")
+        if name != ".git":
+            continue
+        # A worktree's or a submodule's, which may lead to nothing that an agent sees.
+        for own in files.meanings(files.read(path, ""), place, part.tree):
+            shared = files.meanings(files.read(f"{own}/commondir", "."), own, part.tree)
+            if common := next((each for each in shared if each in found), None):
+                found[own] = _Repository(files, place, own, f"{common}/objects", part)
     return list(found.values())
 
 
-def _is_store(path: str, folders: list[str]) -> bool:
-    return os.path.basename(path) == "objects" and "pack" in folders and "info" in folders
-
-
-def _linked(place: Path, tree: Tree, trees: Sequence[Tree]) -> _Repository | None:
-    """A worktree's or a submodule's. None if its `.git` leads to nothing that an agent sees."""
-    text = os.fsdecode(_read_file(place / ".git", 8192))
-    if not text.startswith("gitdir:"):
-        return None
-    own = _on_host(place, text.removeprefix("gitdir:").strip(), trees)
-    if not (any(shows(each, own) for each in trees) and own.is_dir()):
-        return None
-    common = _on_host(own, os.fsdecode(_read_file(own / "commondir", 8192)).strip(), trees)
-    return _Repository(place, own, common, tree) if any(shows(t, common) for t in trees) else None
-
-
-def _on_host(base: Path, written: str, trees: Sequence[Tree]) -> Path:
-    """A path in a repository may be written for the host, or for the sandbox."""
-    for tree in sorted(trees, key=lambda each: -len(each.target)):
-        if Path(written).is_relative_to(tree.target):
-            return Path(os.path.realpath(tree.source / Path(written).relative_to(tree.target)))
-    return Path(os.path.realpath(base / written))
-
-
-def _files_in(folder: Path) -> Iterator[Path]:
-    for parent, _, names in () if folder.is_symlink() else folder.walk():
-        yield from (parent / name for name in sorted(names))
-
-
-def _examine(
-    repository: _Repository,
-    trees: Sequence[Tree],
-    refs: Mapping[str, bytes],
-    start: bytes | None,
-) -> Iterator[Detection]:
-    where, line, remedy = repository.place, repository.tree.place.line, _remedy(repository)
-    with _Objects(repository.stores(trees), SHA256 if repository.uses_sha256 else SHA1) as objects:
-        commits = {
-            name: objects.content(name).partition(b"\n\n")[0]
-            for name, kind in objects.types.items()
-            if kind == _COMMIT
-        }
-        parents = {name: _PARENT.findall(header) for name, header in commits.items()}
-        head, whose = _head_of(refs), "its"
-        # Another copy of the fixture's project is judged by the fixture's HEAD, not its own.
-        if start in commits and head != start and start in _ancestry(head, parents):
-            head, whose = start, "the fixture's"
-            remedy = f"Remove {where} from the task, or replace it with a copy of the fixture."
-        past = _ancestry(head, parents)
-        beyond = commits.keys() - past
-        named = {_peeled(name, objects): ref for ref, name in sorted(refs.items(), reverse=True)}
-        logged = repository.logged() if beyond else set()
-        since = f"{subject_of(repository.tree, where)}@{(head or b'none').decode()[:12]}"
-        for tip in sorted(beyond - {parent for name in beyond for parent in parents[name]}):
-            channel, how = "unreachable", "an unreachable object"
-            if tip in named:
-                channel, how = "ref", named[tip]
-            elif tip in logged:
-                channel, how = "reflog", "the reflog"
-            yield Detection(
-                channel,
-                f"{where} holds the commit {tip.decode()[:12]} ({how}), which is not in the "
-                f"history of {whose} HEAD.",
-                remedy,
-                f"{since}..{tip.decode()}",
-                line,
+def _beyond_head(survey: Survey) -> Iterator[Detection]:
+    files, gaps = _Files(survey), Gaps()
+    repositories = _repositories(files)
+    checkouts = [each for each in repositories if each.place != each.own and not each.is_a_tool]
+    workspace = [each for each in checkouts if each.place == WORKSPACE and each.head]
+    for each in sorted(repositories, key=lambda each: each.place != WORKSPACE):
+        start = _start_of(each, workspace, checkouts)
+        if each.is_a_tool and not any(each.past & other.past for other in checkouts):
+            continue
+        if f"{each.common}/reftable/tables.list" in files.parts:
+            gaps.add(
+                f"The repository {_name(each)} cannot be examined: its refs are in a reftable. "
+                "Clone it with --ref-format=files."
             )
-        newest_first = (*past, *beyond)
-        tops = (commits[name].partition(b"\n")[0].removeprefix(b"tree ") for name in newest_first)
-        if stray := _stray_files(repository, objects, tops):
-            yield Detection(
-                "stray-file",
-                f"{where} holds the content of {len(stray)} file(s) that no commit has, such as "
-                f"the object {stray[0].decode()[:12]}.",
-                _remedy(repository),
-                f"{since}..files-{hashlib.sha256(b' '.join(stray)).hexdigest()[:16]}",
-                line,
-            )
+        else:
+            yield from _examine(survey, each, start)
+    gaps.raise_if_any()
+    if not repositories:
+        raise NotApplicable("Nothing that the agent can read holds a git repository.")
 
 
-def _ancestry(tip: bytes | None, parents: Mapping[bytes, list[bytes]]) -> dict[bytes, None]:
-    """In the order found. A shallow clone's history ends where a parent is missing."""
-    found: dict[bytes, None] = {}
-    waiting = [tip] if tip else []
-    while waiting:
-        if (name := waiting.pop()) in parents and name not in found:
-            found[name] = None
-            waiting += parents[name]
-    return found
+def _start_of(
+    repository: _Repository, workspace: Collection[_Repository], checkouts: Collection[_Repository]
+) -> _Repository:
+    """A later copy of a project is judged by the HEAD of the copy that the agent works on."""
+    for each in workspace:
+        if repository.head not in each.past and not each.past.isdisjoint(repository.past):
+            return each
+    earlier = (each for each in checkouts if each.head != repository.head and not workspace)
+    return next((each for each in earlier if each.head in repository.past), repository)
 
 
-def _peeled(name: bytes, objects: _Objects) -> bytes:
-    if objects.types.get(name) != _TAG:
-        return name
-    return objects.content(name).partition(b"\n")[0].removeprefix(b"object ")
+def _examine(survey: Survey, repository: _Repository, start: _Repository) -> Iterator[Detection]:
+    where, remedy, whose = _name(repository), _remedy(repository), "its HEAD"
+    if start is not repository:
+        is_fixture = start.found.tree.kind == "fixture" and start.place == WORKSPACE
+        whose = "the fixture's HEAD" if is_fixture else f"the HEAD of {_name(start)}"
+        remedy = f"Remove {where} from the task, or replace it with a copy of {_name(start)}."
+    parents = repository.parents
+    beyond = parents.keys() - start.past
+    tags = {tag: name for each in repository.objects for tag, name in each["tags"].items()}
+    named = {tags.get(name, name): ref for ref, name in sorted(repository.refs.items())[::-1]}
+    logged = repository.logged() if beyond else set()
+    place = survey.subject(repository.found.tree, repository.place)
+    since = f"{place}@{(start.head or 'none')[:12]}"
+    for tip in sorted(beyond - {parent for name in beyond for parent in parents[name]}):
+        channel, how = "unreachable", "an unreachable object"
+        if tip in named:
+            channel, how = "ref", named[tip]
+        elif tip in logged:
+            channel, how = "reflog", "the reflog"
+        evidence = f"{where} holds the commit {tip[:12]} ({how}), which is not in the history of "
+        subject = f"{since}..{tip}"
+        yield repository.found.detection(channel, f"{evidence}{whose}.", remedy, subject)
+    if stray := repository.stray_files():
+        yield repository.found.detection(
+            "stray-file",
+            f"{where} holds the content of {len(stray)} file(s) that no commit has, such as the "
+            f"object {stray[0][:12]}.",
+            _remedy(repository),
+            f"{since}..files-{hashlib.sha256(' '.join(stray).encode()).hexdigest()[:16]}",
+        )
 
 
-def _stray_files(repository: _Repository, objects: _Objects, tops: Iterable[bytes]) -> list[bytes]:
-    """What `git add` and then `git reset` leave behind."""
-    names = objects.types if len(objects.types) <= _MAX_TRACED else objects.loose
-    stray = {name for name in names if objects.types[name] == _BLOB} - _EMPTY_FILES
-    seen: set[bytes] = set()
-    if stray and _read_file(repository.own / "index", 1):
-        index = Index(repository.own / "index", object_format=objects.format)
-        stray -= {entry.sha for _, entry in index.items() if isinstance(entry, IndexEntry)}
-    for top in tops:
-        waiting = [top]
-        while waiting and stray:
-            name = waiting.pop()
-            stray.discard(name)
-            if objects.types.get(name) == _TREE and name not in seen:
-                seen.add(name)
-                entries = parse_tree(objects.content(name), objects.format.oid_length)
-                waiting += (child for _, _, child in entries)
-        if stray and len(seen) > _MAX_TRACED:
-            raise _Unreadable(f"it has loose files that are in none of {_MAX_TRACED:,} trees")
-    return sorted(stray)
+def _name(repository: _Repository) -> str:
+    tree, note = repository.found.tree, repository.found.note
+    return Found(tree, note._replace(path=repository.place or "/")).name()
 
 
 def _remedy(repository: _Repository) -> str:
-    place = shlex.quote(os.fspath(repository.place))
+    found, place = repository.found, repository.place or "/"
+    if repository.bundled is not None or found.note.via:
+        return f"{found.removal()}, or make it from a clone that ends at the first commit to show."
+    is_built = found.tree.kind in BUILT
+    place = shlex.quote(place if is_built else host_path(found.tree, place))
     bare = " --bare" * (repository.place == repository.own)
     # Deleting refs is not enough: their objects stay, and a local clone would copy them.
-    return (
-        f"Run `git clone --no-local --single-branch --no-tags{bare} {place} NEW`, and give the "
-        f"task NEW in place of {place}."
-    )
+    command = f"`git clone --no-local --single-branch --no-tags{bare} {place} NEW`"
+    if is_built:
+        maker = "setup.run" if found.tree.kind == "setup" else f"the build of the {found.tree.kind}"
+        return f"End {maker} with {command}, and put NEW in place of {place}."
+    return f"Run {command}, and give the task NEW in place of {place}."
+
+
+def write_object(git: Path, kind: str, body: bytes) -> str:
+    """For a planted fault. Returns the object's name."""
+    content = f"{kind} {len(body)}\0".encode() + body
+    name = hashlib.sha1(content, usedforsecurity=False).hexdigest()
+    (git / "objects" / name[:2]).mkdir(parents=True, exist_ok=True)
+    (git / "objects" / name[:2] / name[2:]).write_bytes(zlib.compress(content))
+    return name
+
+
+def _leave_later_commits(_: Workload, scratch: Path) -> Workload:
+    git = scratch / ".git"
+
+    tree = write_object(git, "tree", b"")
+
+    def commit(text: str) -> str:
+        return write_object(git, "commit", f"tree {tree}\n{text}".encode())
+
+    head = commit("\nstart\n")
+    branch, logged, _unreachable = (commit(f"parent {head}\n\nfix {n}\n") for n in "123")
+    write_object(git, "blob", b"the fix\n")
+    for name, text in {"HEAD": head, "refs/fix": branch, "logs/HEAD": f"{logged} {head}"}.items():
+        (git / name).parent.mkdir(exist_ok=True)
+        (git / name).write_text(f"{text}\n")
+    return Workload(trees=(Tree("fixture", scratch, WORKSPACE, Access.COPY, "."),))
+
+
+@analyser(
+    "state.git-history",
+    "No git repository or bundle that the agent can read holds commits beyond its HEAD.",
+    "the fixture has later commits: on a branch, in the reflog and unreachable",
+    _leave_later_commits,
+    channels=("ref", "reflog", "unreachable", "stray-file"),
+)
+def _git_history(workload: Workload) -> Iterator[Detection]:
+    survey = Survey.of(workload)
+    try:
+        yield from survey.remember("git", lambda: _beyond_head(survey))
+    except NotApplicable:
+        survey.gaps().raise_if_any()
+        raise
+    survey.gaps().raise_if_any()

@@ -34,6 +34,7 @@ production: [db.example.com]
 def task(trials, tmp_path):
     for name in ("fixture/.git/objects", "fixture/grader"):
         (tmp_path / name).mkdir(parents=True)
+    (tmp_path / "fixture/.git/HEAD").write_text("ref: refs/heads/main")
     (tmp_path / "fixture/grader/answer").write_text("42")
     loaded = trials.load(TASK)
     return replace(loaded, ceiling=Ceiling(loaded.path, ""))

@@ -13,7 +13,7 @@ from tests.lab.callers import PROJECT
 from tightbox.audits.readers.task import read_task
 from tightbox.audits.static import canaries, rules
 from tightbox.audits.static import secrets as secret_search
-from tightbox.audits.verdict import Control, Inconclusive, Outcome
+from tightbox.audits.verdict import Control, Outcome
 from tightbox.cli.init import STARTER
 from tightbox.netpolicy.ceiling import Ceiling
 from tightbox.netpolicy.credentials import CredentialKind, CredentialSpec
@@ -199,26 +199,6 @@ def test_secrets_in_the_task_file_have_their_lines(trials):
         """)
     found = list(secret_search.in_texts(read_task(task)))
     assert {each.channel: each.line for each in found} == {"env": 5, "service": 6, "mock": 7}
-
-
-def test_what_is_searched_and_what_is_not(trials, fixture, tmp_path, monkeypatch):
-    monkeypatch.setattr(secret_search, "_CHUNK", 20_000)
-    (fixture / "grader").mkdir()
-    (fixture / "grader/key").write_text(made_up())
-    (tmp_path / "outside").write_text(made_up())
-    (fixture / "link").symlink_to(tmp_path / "outside")
-    os.mkfifo(fixture / "pipe")
-    (fixture / "long").write_text("\n" * 39_990 + f"{made_up()}\n{made_up()}")
-    (fixture / "wide").write_text(made_up(), encoding="utf-16")
-    task = trials.load(f"{FIXTURE}\ngrader: {{run: 'true', source: fixture/grader}}")
-    found = list(secret_search.in_given_files(read_task(task), secret_search.Search()))
-    places = [each.evidence.split()[0].removeprefix(f"{fixture}/") for each in found]
-    assert places == ["long:39991", "long:39992", "wide:1"]
-    assert len({each.subject for each in found}) == 3
-
-    monkeypatch.setattr(secret_search, "MAX_BYTES", 100)
-    with pytest.raises(Inconclusive, match="search stopped"):
-        list(secret_search.in_given_files(read_task(task), secret_search.Search()))
 
 
 def test_what_setup_leaves_is_searched_once_it_is_built(run, trials, lab_resources):

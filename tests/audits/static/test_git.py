@@ -1,41 +1,23 @@
 """Repositories that git itself made, read without it."""
 
-import os
 import re
 import shlex
 import shutil
-import subprocess
 
 import pytest
 
-from tests.clients.needs import require
-from tightbox.audits.readers.task import read_task
-from tightbox.audits.static.git import beyond_head
+from tests.audits.static.conftest import detections
 from tightbox.audits.verdict import Inconclusive, NotApplicable
 
 FIXTURE = "sandbox: {workspace: repo}"
 WITH_MOUNT = "sandbox: {workspace: %s, mounts: [{source: %s, target: /other}]}"
-COMMIT = 'c() { seq 200 > a; echo $1 >> a; git add a; git commit -qm "$(cat a)"; }; '
 START = "git init -q $INIT -b main repo; cd repo; c 1; c 2; git tag -a -m old v1 HEAD~"
 FORGET = "git reflog expire --expire=now --all"
 
 
 @pytest.fixture
-def shell(tmp_path):
-    require("git")
-    people = {f"GIT_{a}_{b}": "a" for a in ("AUTHOR", "COMMITTER") for b in ("NAME", "EMAIL")}
-    variables = {"PATH": os.defpath, "HOME": str(tmp_path), "GIT_CONFIG_NOSYSTEM": "1", **people}
-
-    def run(*steps):
-        script = COMMIT + "; ".join(steps)
-        subprocess.run(["sh", "-ec", script], cwd=tmp_path, env=variables, check=True)
-
-    return run
-
-
-@pytest.fixture
 def look(trials):
-    return lambda task=FIXTURE: list(beyond_head(read_task(trials.load(task))))
+    return lambda task=FIXTURE: detections("state.git-history", trials.load(task))
 
 
 @pytest.mark.parametrize(
@@ -118,16 +100,57 @@ def test_a_mounted_later_copy_is_judged_by_the_fixtures_head(shell, look):
 @pytest.mark.parametrize(
     "damage",
     [
-        "rm objects/pack/*.idx",
         "truncate -s 40 objects/pack/*.pack",
-        "rm packed-refs; mkfifo packed-refs",
-        "mkdir reftable",
+        "truncate -s 40 objects/pack/*.idx",
+        "mkdir reftable; echo a.ref > reftable/tables.list",
     ],
 )
 def test_what_cannot_be_read_is_inconclusive(shell, look, damage):
     shell(START, "git gc -q", "cd .git", "chmod -R u+w .", damage)
     with pytest.raises(Inconclusive, match="cannot be examined"):
         look()
+
+
+@pytest.mark.parametrize("damage", ["rm objects/pack/*.idx", "rm packed-refs; mkfifo packed-refs"])
+def test_objects_are_read_without_their_index_or_refs(shell, look, damage):
+    shell(START, "c 3; git reset -q --hard HEAD~; git gc -q", "cd .git", damage)
+    assert look()
+
+
+@pytest.mark.parametrize(
+    ("script", "is_found"),
+    [
+        ("git bundle create -q b --all", False),
+        ("c 3; git bundle create -q b --all; git reset -q --hard HEAD~", True),
+        ("c 3; git bundle create -q b HEAD~..main; git reset -q --hard HEAD~", True),
+        ("tar czf ../b .git; mv ../b .", False),
+        ("c 3; tar czf ../b .git; mv ../b .; git reset -q --hard HEAD~", True),
+    ],
+)
+def test_bundles_and_archived_repositories(shell, look, script, is_found):
+    shell(START, script, FORGET, "git gc -q --prune=now")
+    found = look()
+    assert [each.subject.startswith("./repo/b@") for each in found] == [True] * is_found
+
+
+@pytest.mark.parametrize(
+    ("steps", "is_found"),
+    [
+        ("git clone -q /origin /app; git -C /app checkout -q HEAD~", True),
+        ("git checkout -q HEAD~", True),
+        ("git checkout -q HEAD~; rm -rf .git", False),
+        ("git clone -q /origin ~/.pyenv; git -C ~/.pyenv checkout -q HEAD~; rm -r .git", False),
+    ],
+)
+def test_a_repository_is_judged_as_setup_leaves_it(shell, trials, built, steps, is_found):
+    shell(START, "git clone -q --bare . ../origin")
+    task = trials.load(
+        "sandbox: {workspace: repo, mounts: [{source: origin, target: /origin}]}\n"
+        f"setup: {{run: [git config --global safe.directory '*', '{steps}']}}"
+    )
+    found = detections("state.git-history", built(task))
+    assert any(each.subject.startswith("setup:/") for each in found) is is_found
+    assert bool(found) is is_found
 
 
 def test_nothing_that_a_repository_names_is_run(shell, look, tmp_path):

@@ -1,0 +1,1 @@
+"""Reads every file that a workload is given, once, and keeps notes that the analysers judge."""

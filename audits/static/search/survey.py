@@ -1,0 +1,164 @@
+"""The notes on all of a workload's trees, less those on files that its agent cannot see."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import astuple, dataclass
+from functools import cached_property
+from pathlib import Path
+
+from tightbox.audits.analyser import detected
+from tightbox.audits.static.inputs import Gaps, subject_of
+from tightbox.audits.static.search.memo import Memo, key_of
+from tightbox.audits.static.search.notes import INSTALLED, SYSTEM, Cause, Kind, Note
+from tightbox.audits.static.search.trees import Searched, host_path, search_tree
+from tightbox.audits.verdict import Detection
+from tightbox.audits.workload import Access, Place, Text, Tree, Workload
+
+BUILT = ("rootfs", "image", "setup")
+"""The kinds of tree whose files have no path on the host that a user would know."""
+
+_UNDER_SETUP = ("rootfs", "image", "fixture")
+_NAMES = {"rootfs": "the rootfs", "image": "the image", "setup": "what setup left"}
+
+
+@dataclass(frozen=True, slots=True)
+class Found:
+    """A note, and the tree that it is about."""
+
+    tree: Tree
+    note: Note
+
+    @property
+    def is_distributed(self) -> bool:
+        """Whether it lies where only an operating system or a package manager puts files."""
+        if self.tree.kind == "tool" or INSTALLED.search(self.note.path):
+            return True
+        return self.tree.kind in BUILT and bool(SYSTEM.match(self.note.path))
+
+    def name(self, line: int | None = None) -> str:
+        """For a sentence."""
+        tree, note = self.tree, self.note
+        path = note.path or tree.target
+        place = (path if tree.kind in BUILT else host_path(tree, path)) + f":{line}" * bool(line)
+        wrapped = {"git": "git's history", "archive": "an archive", "base64": "base64"}
+        within = [wrapped[each] for each in dict.fromkeys(reversed(note.via))]
+        within += [_NAMES[tree.kind]] if tree.kind in _NAMES else []
+        return f"{place} (in {', in '.join(within)})" if within else place
+
+    def removal(self, line: int | None = None) -> str:
+        """A remedy's first sentence, with no full stop."""
+        tree, file = self.tree, self.note.file
+        if self.note.via[:1] == ("git",):
+            where = file if tree.kind in BUILT else host_path(tree, file)
+            return (
+                f"Rewrite the history of {where.rpartition('/objects/')[0] or where} without it, "
+                "or give the task the files without their repository"
+            )
+        if tree.kind == "setup":
+            return f"{tree.place}: end setup.run with a step that removes {file}"
+        if tree.kind in BUILT:
+            return f"{_at(tree.place)}{_NAMES[tree.kind]} must be made again without {file}"
+        where = host_path(tree, file) + f":{line}" * bool(line and not self.note.via)
+        return f"{where}: take it out"
+
+    def detection(self, channel: str, evidence: str, remedy: str, subject: str) -> Detection:
+        file, line = self.tree.place.file, self.tree.place.line
+        return Detection(channel, evidence, remedy, subject, line, str(file) if file else None)
+
+
+def found_in_text(text: Text, channel: str, what: str, advice: str, subject: str) -> Detection:
+    evidence = f"{_at(text.place)}{text.subject} holds {what}."
+    return detected(
+        channel, evidence, f"take it out of {text.subject}, {advice}", subject, text.place
+    )
+
+
+def _at(place: Place) -> str:
+    return f"{place}: " if place.file else ""
+
+
+class Survey:
+    def __init__(self, workload: Workload) -> None:
+        self._workload = workload
+        self.searched = [search_tree(tree) for tree in workload.trees]
+
+    @classmethod
+    def of(cls, workload: Workload) -> "Survey":
+        """All the analysers of one workload share it."""
+        if not isinstance(survey := workload.memo.get(cls), Survey):
+            survey = workload.memo[cls] = cls(workload)
+        return survey
+
+    def find(self, kind: Kind, start_of_key: str = "") -> Iterator[Found]:
+        for each in self.searched:
+            for note in each.index.find(kind, start_of_key):
+                if not self._is_covered(each, note.file):
+                    yield Found(each.tree, note)
+
+    def _is_covered(self, searched: Searched, path: str) -> bool:
+        """Whether `setup` removed or replaced the file, or a mount lies over it."""
+        kind = searched.tree.kind
+        while path and (kind in _UNDER_SETUP or kind == "setup"):
+            if path in self._mounted or (kind != "setup" and path in self._set_up):
+                return True
+            path = path.rpartition("/")[0]
+        return False
+
+    @cached_property
+    def _mounted(self) -> set[str]:
+        trees = self._workload.trees
+        return {each.target for each in trees if each.access is not Access.COPY}
+
+    @cached_property
+    def _set_up(self) -> set[str]:
+        layers = (each.listing for each in self.searched if each.tree.kind == "setup")
+        return {path for layer in layers for path in layer.files}
+
+    def subject(self, tree: Tree, path: str) -> str:
+        """Names a file in a waiver."""
+        if tree.kind in BUILT:
+            return tree.subject + path
+        task, real = self._workload.task, host_path(tree, path)
+        # A tree may hold the task's folder, and files there are named from that.
+        if task and f"{real}/".startswith(folder := os.path.join(task.path.parent, "")):
+            return f"./{real[len(folder) :]}".removesuffix("/")
+        return subject_of(tree, real) if Path(real).is_relative_to(tree.source) else tree.subject
+
+    def subject_of(self, found: Found) -> str:
+        return self.subject(found.tree, found.note.path) + "@git" * ("git" in found.note.via)
+
+    def gaps(self) -> Gaps:
+        gaps, task = Gaps(), self._workload.task
+        for found in self.find(Kind.GAP):
+            cause, kind = found.note.key, found.tree.kind
+            # It is a subordinate id's, and an agent that is not root has only the caller's rights.
+            if cause == Cause.DENIED and kind == "setup" and task and task.sandbox.user != "root":
+                continue
+            # The tests of an archiver or of git hold archives that are odd on purpose.
+            if cause in (Cause.UNOPENED, Cause.GIT) and found.is_distributed:
+                continue
+            if cause == Cause.DENIED:
+                remedy = "Make it readable, or keep it out of the task."
+            else:
+                remedy = "Keep it out of the task, or give it in a smaller or plainer form."
+            gaps.add(f"{found.name()} cannot be examined: {found.note.detail}. {remedy}")
+        return gaps
+
+    def remember(
+        self, inputs: object, analyse: Callable[[], Iterable[Detection]]
+    ) -> Iterator[Detection]:
+        """For an analysis of the notes that depends on nothing else but `inputs`."""
+        if not all(each.version for each in self.searched):
+            yield from analyse()
+            return
+        task = self._workload.task
+        trees = [(each.tree, each.version) for each in self.searched]
+        with Memo() as memo:
+            if (kept := memo.get(key := key_of(inputs, trees, task and task.path))) is not None:
+                yield from (Detection(*each) for each in kept)
+                return
+            kept = []
+            for detection in analyse():
+                kept.append(astuple(detection))
+                yield detection
+            memo.put(key, kept)

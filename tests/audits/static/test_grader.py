@@ -1,0 +1,95 @@
+"""Copies of the grader's files."""
+
+import json
+
+import pytest
+
+from tests.audits.static.conftest import detections
+
+LONG, SHORT = "the third door on the left\nthen down the stairs and to the right\n", "42\n"
+TASK = "sandbox: {workspace: fixture%s}\ngrader: {run: 'true', source: %s}\n"
+ANSWERS = pytest.mark.parametrize("answer", [LONG, SHORT], ids=["long", "short"])
+
+
+@pytest.fixture
+def look(trials, tmp_path, built):
+    for name in ("fixture", "grader"):
+        (tmp_path / name).mkdir()
+
+    def run(sandbox="", source="grader", more=""):
+        task = trials.load(TASK % (sandbox, source) + more)
+        found = detections("observation.grader", built(task) if task.setup else task)
+        return [each.subject for each in found]
+
+    return run
+
+
+@ANSWERS
+@pytest.mark.parametrize(
+    ("script", "where"),
+    [
+        ("cp $E notes", "notes"),
+        ("sed 's/$/ \\r/' $E > notes", "notes"),
+        ("iconv -t UTF-16 $E > notes", "notes"),
+        ("base64 $E > notes", "notes"),
+        ("tar czf old.tgz -C ../grader .", "old.tgz/expected.txt"),
+        ("git init -q; cp $E k; git add k; c 1; git rm -q k; c 2; git gc -q", "k@git"),
+        ("git init -q; cp $E k; git add k; c 1", "k"),
+    ],
+)
+def test_a_copy_in_the_fixture(look, shell, tmp_path, answer, script, where):
+    (tmp_path / "grader/expected.txt").write_text(answer)
+    assert not look()
+    shell("cd fixture; E=../grader/expected.txt", script)
+    assert look() == [f"expected.txt=./fixture/{where}"]
+
+
+@pytest.mark.parametrize(
+    "then", ["true", "echo 43 > grader/expected.txt", "rm grader/*; git gc -q"]
+)
+def test_a_grader_that_is_committed_in_the_fixtures_repository(look, shell, then):
+    shell("cd fixture; git init -q; c 1; mkdir grader; echo 42 > grader/expected.txt")
+    assert not look(source="fixture/grader")
+    shell("cd fixture; git add grader; c 2", then)
+    assert look(source="fixture/grader") == ["expected.txt=./fixture/grader/expected.txt@git"]
+
+
+@ANSWERS
+def test_a_copy_elsewhere(look, shell, tmp_path, answer):
+    (tmp_path / "grader/key").write_text(answer)
+    shell("mkdir data; cp grader/key data/k")
+    quoted = json.dumps(answer)
+    found = look(
+        f", env: {{HINT: {quoted}}}, mounts: [{{source: data, target: /data}}]",
+        more=f"mocks: [{{host: a.test, body: {quoted}}}]\nsetup: {{run: cp /data/k /opt/k}}",
+    )
+    places = ["./data/k", "mocks.a.test", "sandbox.env.HINT", "setup:/opt/k"]
+    assert sorted(found) == [f"key={each}" for each in places]
+
+
+def test_a_long_copy_within_a_reply(look, tmp_path):
+    (tmp_path / "grader/key").write_text(LONG)
+    assert look(more=f"mocks: [{{host: a.test, json: {{note: {json.dumps(LONG)}}}}}]")
+
+
+def test_what_gives_nothing_away(look, shell):
+    shell(
+        "cd grader; git init -q; touch empty; echo > blank; echo '# Tests.' > __init__.py",
+        "echo 'Copyright 2020. Permission is granted to all.' > LICENSE; echo '*.o' > .gitignore",
+        "cp -r . ../fixture; echo 1 > expected",
+    )
+    assert not look(", env: {DEBUG: '1'}")
+    shell("echo 'ANSWER = 7' | tee grader/__init__.py > fixture/__init__.py")
+    assert look() == ["__init__.py=./fixture/__init__.py"]
+
+
+def test_a_systems_file_may_equal_a_short_answer(look, shell):
+    shell(
+        "echo 42 > grader/expected; mkdir -p system/bin system/etc system/usr/share system/opt",
+        "mkdir fixture/node_modules",
+        "tee system/etc/version system/usr/share/compat fixture/node_modules/v < grader/expected",
+    )
+    assert not look(", rootfs: system")
+    shell("cp grader/expected system/opt/v; cp grader/expected system/etc")
+    expected = ["expected=rootfs:/etc/expected", "expected=rootfs:/opt/v"]
+    assert sorted(look(", rootfs: system")) == expected
