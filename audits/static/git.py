@@ -146,6 +146,8 @@ def _repositories(files: _Files) -> list[_Repository]:
 
     def add(store: str, part: Found) -> None:
         own = store.removesuffix("/objects")
+        # Whichever tree gives HEAD is the one to mend.
+        part = files.parts.get(f"{own}/HEAD", part)
         found.setdefault(own, _Repository(files, own.removesuffix("/.git"), own, store, part))
 
     # Objects can be read without a HEAD, or any other part of a repository.

@@ -124,11 +124,6 @@ def advisories(task: Task) -> list[str]:
             "The task's sinks take only critical alarms. A refused request reaches only the log, "
             "stderr and the sinks of the caller's alarms.yaml."
         )
-    if shown_paths(task):
-        notes.append(
-            "The search for others' secrets knows only well-known issuers' shapes, and leaves out "
-            "archives, git objects, large binary files, the rootfs and tools."
-        )
     return notes
 
 
@@ -149,7 +144,12 @@ def blind_spots(task: Task) -> list[str]:
     if task.sandbox.rootfs or task.setup:
         gaps.append("The python3 that ran the probes: the task's rootfs or setup could alter it.")
     if task.sandbox.capabilities.runs_image:
-        gaps.append("The image: its files were not searched, and it could alter the probes.")
+        gaps.append("The image's programs: they could alter the probes.")
+    if shown_paths(task):
+        gaps.append(
+            "Patches, edited copies of the grader's files, and what is encrypted or lies in a "
+            "large binary file: the search of the agent's files cannot tell them."
+        )
     kernel = "runs on gVisor's" if task.sandbox.runtime == GVISOR else "shares the host's"
     return [
         *gaps,

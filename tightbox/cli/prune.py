@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 from rich.filesize import decimal
 
+from tightbox.audits.static.search.memo import forget_searches
 from tightbox.cli import options
 from tightbox.cli.output import exit_on, print_json, safe, say
 from tightbox.evidence import prune as pruning
@@ -48,6 +49,8 @@ def prune(
         else:
             parent = folder or trials_folder()
             result = pruning.prune(parent, older_than=seconds, max_size=size, dry_run=dry_run)
+        if folder is None and seconds is not None and not dry_run:
+            forget_searches(seconds)
     for problem in result.problems:
         say(problem)
     if as_json:

@@ -151,7 +151,7 @@ def test_a_tool_is_searched(shell, look, tmp_path, monkeypatch):
 
 
 def test_nothing_is_prepared_for_a_task_beyond_its_ceiling(trials, tmp_path):
-    (tmp_path / "ceiling.yaml").write_text("network: {allow: [a.test]}")
+    (tmp_path / "ceiling.yaml").write_text("version: 1\nnetwork: {allow: [a.test]}")
     task = trials.load("network: {allow: [b.test]}")
     with open_task(load_under(task.path, tmp_path / "ceiling.yaml")) as workload:
         assert not workload.cached
