@@ -24,7 +24,7 @@ from tightbox.system.layout import GRADER_FOLDER, WORKSPACE
 SHORT = 32
 """Content with fewer characters, white space aside, may be another file's by chance."""
 _SHORTEST_IN_A_TEXT = 12
-_MAX_READ = 1024 * 1024
+_MAX_READ = 64 * 1024
 
 # What tools write alike in every project.
 _BOILERPLATE = re.compile(

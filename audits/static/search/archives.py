@@ -50,7 +50,7 @@ _STREAMS: dict[bytes, Callable[[IO[bytes]], Any]] = {
 _UNKNOWN = {b"7z\xbc\xaf\x27\x1c": "7z", b"Rar!\x1a\x07": "RAR", b"\x04\x22\x4d\x18": "LZ4"}
 _SUFFIX = re.compile(r"\.(?:gz|bz2|xz|lzma|zst)$")
 # The standard library's readers raise all of these for damaged input.
-_DAMAGE = (
+DAMAGE = (
     *(EOFError, ValueError, OverflowError, RecursionError, IndexError, StructError, zlib.error),
     *(lzma.LZMAError, zstd.ZstdError, tarfile.TarError, zipfile.BadZipFile, OSError),
 )
@@ -91,7 +91,7 @@ def temporary_file(held: ExitStack) -> IO[bytes]:
     """Beside the cache, since /tmp is often memory."""
     folder = cache_folder()
     return held.enter_context(
-        tempfile.SpooledTemporaryFile(_IN_MEMORY, dir=folder if folder.is_dir() else None)
+        tempfile.SpooledTemporaryFile(_IN_MEMORY, dir=str(folder) if folder.is_dir() else None)
     )
 
 
@@ -107,7 +107,7 @@ def members(entry: Entry, head: bytes, held: ExitStack, charge: Charge) -> list[
     file.seek(0)
     if _is_tar(file.read(512)):
         found: list[Entry] = []
-        with suppress(*_DAMAGE):
+        with suppress(*DAMAGE):
             found.extend(tar_members(file, entry.path))
         return found
     if decompress:
@@ -119,7 +119,7 @@ def _copy(open_source: Callable[[], Any], target: IO[bytes], charge: Charge) -> 
     """As much as can be read. A failure to write is raised."""
 
     def pieces() -> Iterator[bytes]:
-        with suppress(*_DAMAGE), open_source() as source:
+        with suppress(*DAMAGE), open_source() as source:
             # `read` would drop what it had decoded when it met the damage.
             read = source.read if isinstance(source, io.RawIOBase) else source.read1
             yield from iter(partial(read, _PIECE), b"")
@@ -152,7 +152,7 @@ def tar_members(file: IO[bytes], top: str) -> Iterator[Entry]:
 def _zip_members(file: IO[bytes], top: str, plain: IO[bytes], charge: Charge) -> Iterator[Entry]:
     try:
         archive = zipfile.ZipFile(file)
-    except (*_DAMAGE, NotImplementedError):
+    except (*DAMAGE, NotImplementedError):
         return
     start = 0
     with archive:

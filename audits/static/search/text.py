@@ -11,7 +11,7 @@ from functools import partial
 from typing import IO
 
 CHUNK = 4 * 1024 * 1024
-SHORTEST_BASE64 = 24
+SHORTEST_BASE64 = 32
 
 _SPACE = string.whitespace.encode()
 _ALPHABET = (string.ascii_letters + string.digits + "+/-_").encode()
@@ -29,7 +29,7 @@ _OF_A_TRIAL = {
     "a trial's log": b'"seq"',
     "a snapshot": b'"snapshot": "',
     "a batch's results": b'"attempts"',
-    "a trial's summary": b'"ended_by"',
+    "a trial's summary": b'"task"',
 }
 _OF_INSPECT = (
     (b'"eval"', b'"run_id"', b'"task_id"', b'"dataset"'),

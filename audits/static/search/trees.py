@@ -171,5 +171,5 @@ def _image_notes(image: str) -> list[Note]:
                     file.write(chunk)
             entries = list(archives.tar_members(file, ""))
             return notes_of(entries)
-    except (SandboxError, TooLarge, archives.tarfile.TarError) as error:
+    except (SandboxError, TooLarge, *archives.DAMAGE) as error:
         return [Note(Kind.GAP, Cause.FAILED, "", "", (), str(error).rstrip("."))]
