@@ -68,21 +68,22 @@ def test_a_dockerfile_beside_the_task_is_used(evaluate, docker_host, boxes, monk
 
 
 def test_a_certified_task_stays_certified_under_narrower_rules(evaluate, me, boxes, monkeypatch):
+    from inspect_ai.tool import text_editor
+
     from tightbox.inspect import TightboxConfig
 
-    async def nothing():
-        pass
+    async def edit():
+        # What Inspect injects for this tool is examined as an input.
+        await text_editor()(command="create", path="/workspace/note", file_text="edited")
 
-    task = me.task(
-        "network: {allow: [{host: allowed.test, methods: GET}, {host: other.test, methods: GET}]}"
-    )
+    rules = [{"host": host, "methods": ["GET"]} for host in ("allowed.test", "other.test")]
+    task = me.task(f"network: {{allow: {rules}}}")
     done = me.tightbox("audit", task, "--require", "state", "--certificate", "task.cert")
     assert done.returncode == 0, done.stdout + done.stderr
     key = me.home / ".local/share/tightbox/keys/signing-key.pub.pem"
-    config = TightboxConfig(task=task, certificate=me.folder / "task.cert", key=key)
-    rule = {"host": "allowed.test", "methods": ["GET"]}
-    narrower = {"one": {"metadata": {"tightbox": {"allow": [rule]}}}}
-    log = evaluate(("tightbox", config), {"one": nothing}, narrower)
+    config = TightboxConfig(task=task, certificate=me.folder / "task.cert", key=[key])
+    narrower = {"one": {"metadata": {"tightbox": {"allow": rules[:1]}}}}
+    log = evaluate(("tightbox", config), {"one": edit}, narrower)
     assert without_errors(log)["one"].store["tightbox"]["certified"] is True
 
 
