@@ -1,6 +1,6 @@
 """Whether a certificate outlives a change of the ceiling: it does unless the change bears on it.
 
-The task is judged again by all but the analysers that search its files. The rest is recorded:
+The task is judged again by every analyser that may read a ceiling. The rest is recorded:
 the waivers that the audit used, and the entries of `production` that narrow the task's rules.
 """
 
@@ -16,10 +16,11 @@ from tightbox.audits.static.ceiling import unwaived_findings
 from tightbox.audits.verdict import NotApplicable, findings_of
 from tightbox.netpolicy.task import Task
 
-# Of a ceiling, these know only its waivers.
-_SEARCHES = (
+# These take long, and know nothing of a ceiling but its waivers.
+_COSTLY = (
     "credentials.callers-secrets",
     "credentials.foreign-secrets",
+    "credentials.tells",
     "observation.grader",
     "state.baseline-drift",
     "state.git-history",
@@ -53,7 +54,7 @@ def objections(task: Task, properties: Collection[str]) -> Iterator[str]:
     workload, findings = read_task(task), unwaived_findings(task)
     for each in ANALYSERS:
         is_relevant = each.needs is None or each.needs in workload.listed
-        if is_relevant and each.property in properties and each.id not in _SEARCHES:
+        if is_relevant and each.property in properties and each.id not in _COSTLY:
             try:
                 seen = observe(each, workload)
             except NotApplicable:
