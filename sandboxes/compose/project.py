@@ -1,46 +1,21 @@
-"""Merges a Compose project's files, `extends` and `include` into its effective configuration.
+"""Merges a Compose project's files, `extends` and `include` into its effective configuration."""
 
-Each service is first brought into a single spelling, so that files can be merged and read alike.
-"""
-
-import difflib
 import os
-import posixpath
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
-from tightbox.netpolicy.errors import Problem, TaskError
 from tightbox.netpolicy.secret_patterns import is_secret
-from tightbox.sandboxes.compose import reader
-from tightbox.sandboxes.compose.reader import OVERRIDE, RESET, Value, Variables, merged
+from tightbox.sandboxes.compose import schema
+from tightbox.sandboxes.compose.env_files import read_variables, texts_of
+from tightbox.sandboxes.compose.merging import cleared, finished, host_path, merged, normalised, settled
+from tightbox.sandboxes.compose.reader import Value, Variables, read_file
+from tightbox.sandboxes.compose.selection import Selection, select
 
-KNOWN_KEYS = frozenset(
-    """
-    annotations attach blkio_config build cap_add cap_drop cgroup cgroup_parent command configs
-    container_name cpu_count cpu_percent cpu_period cpu_quota cpu_rt_period cpu_rt_runtime
-    cpu_shares cpus cpuset credential_spec depends_on deploy develop device_cgroup_rules devices dns
-    dns_opt dns_search domainname entrypoint env_file environment expose extends external_links
-    extra_hosts gpus group_add healthcheck hostname image init ipc isolation label_file labels links
-    logging mac_address mem_limit mem_reservation mem_swappiness memswap_limit network_mode networks
-    oom_kill_disable oom_score_adj pid pids_limit platform ports post_start pre_stop privileged
-    profiles pull_policy read_only restart runtime scale secrets security_opt shm_size stdin_open
-    stop_grace_period stop_signal storage_opt sysctls tmpfs tty ulimits use_api_socket user
-    userns_mode uts volumes volumes_from working_dir
-    """.split()  # noqa: SIM905
-)
-_LISTS = ("cap_add", "cap_drop", "dns", "ports", "security_opt", "tmpfs", "volumes_from")
-
-_USUAL_NAMES = ("compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml")
-_OVERRIDE_NAMES = tuple(
-    f"{stem}.override.{ending}"
-    for stem in ("compose", "docker-compose")
-    for ending in ("yml", "yaml")
-)
-_SECTIONS = ("services", "networks", "volumes", "secrets", "configs", "models")
-_OTHER_KEYS = ("version", "name", "include")
+NAMESPACES = ("network_mode", "pid", "ipc", "uts", "cgroup")
 _MAX_REFERENCES, _MAX_CHAIN = 200, 32
 
 
@@ -53,14 +28,27 @@ class Project:
     secret_files: tuple[Path, ...] = ()
     """The files of variables that were read, and hold a secret."""
 
+    name: str = ""
+    profiles: frozenset[str] = frozenset()
+    """Those that COMPOSE_PROFILES turns on."""
+    env_files: tuple[Path, ...] = ()
+    """Those whose variables were filled in."""
+    doubt: str | None = None
+    """Why these may not be the files that the user runs."""
+
     @property
-    def name(self) -> str:
-        chosen = self.root["name"].text() or self.files[0].resolve().parent.name
-        return re.sub(r"[^a-z0-9_-]", "", chosen.lower())
+    def folder(self) -> Path:
+        return Path(os.path.abspath(self.files[0].parent))
 
     @property
     def services(self) -> dict[str, Value]:
+        """Whatever their profiles, since naming a service starts it."""
         return self.root["services"].entries()
+
+    @property
+    def active_services(self) -> dict[str, Value]:
+        """Those that `up` starts."""
+        return {name: each for name, each in self.services.items() if _is_on(each, self.profiles)}
 
     def network_owner(self, name: str) -> str:
         return self.owner(name, "network_mode")
@@ -104,48 +92,77 @@ class Project:
 
 
 def load_project(
-    paths: Sequence[Path], environment: Mapping[str, str], *, with_override: bool = True
+    paths: Sequence[Path],
+    environment: Mapping[str, str],
+    *,
+    with_override: bool = True,
+    is_strict: bool = True,
 ) -> Project:
-    """Raises `TaskError`. A folder stands for the Compose file in it."""
-    files, notes = [_compose_file(path) for path in paths], []
-    if with_override and len(files) == 1 and (more := _override_files(files[0], environment)):
-        files += more
-        names = ", ".join(each.name for each in more)
-        notes.append(f"{names} was read too. If you run with -f, pass --no-override.")
-    loader = _Loader()
-    root = loader.project(files, files[0].absolute().parent, [], environment)
-    if unset := ", ".join(sorted({name for each in loader.variables for name in each.unset})):
-        notes.append(f"These variables are not set here, and were read as empty: {unset}.")
-    project = Project(tuple(files), root, tuple(notes), tuple(loader.secret_files))
+    """Raises `TaskError`. `selection.select` says which files the paths stand for.
+
+    Unless `is_strict`, the forms of values, and what refers to what, are the caller's to check.
+    """
+    chosen = select(paths, environment, as_named=not with_override)
+    folder = Path(os.path.abspath(chosen.files[0].parent))
+    name = _project_name(chosen, folder)
+    variables = {**chosen.variables, "COMPOSE_PROJECT_NAME": name}
+    loader, profiles = _Loader(is_strict), frozenset(chosen.profiles)
+    for path in chosen.env_files:
+        loader.read_variables(path, variables, {})
+    root = finished(loader.project(chosen.files, folder, variables))
+    services = {
+        name: loader.with_variables_files(
+            _with_callers_values(each, variables), variables, _is_on(each, profiles)
+        )
+        for name, each in root["services"].entries().items()
+    }
+    project = Project(
+        chosen.files,
+        root.with_entry("services", services),
+        tuple(_notes(paths, chosen, loader)),
+        tuple(dict.fromkeys(loader.secret_files)),
+        name,
+        profiles,
+        chosen.env_files,
+        chosen.doubt,
+    )
     _check(project)
+    if is_strict:
+        _check_references(project)
     return project
 
 
-def _compose_file(path: Path) -> Path:
-    if not path.is_dir():
-        return path
-    if found := next((path / name for name in _USUAL_NAMES if (path / name).exists()), None):
-        return found
-    raise TaskError(path, [Problem(None, "The folder has no compose.yaml. Name the file.")])
+def _is_on(service: Value, profiles: frozenset[str]) -> bool:
+    own = service["profiles"].texts()
+    return not own or "*" in profiles or not profiles.isdisjoint(own)
 
 
-def _override_files(file: Path, environment: Mapping[str, str]) -> list[Path]:
-    """What Compose reads with it, when it is given no -f."""
-    if file.name not in _USUAL_NAMES:
-        return []
-    listed, settings = environment.get("COMPOSE_FILE"), file.with_name(".env")
-    if not listed and settings.is_file():
-        found = Variables(environment).file(settings).get("COMPOSE_FILE")
-        listed = found.text() if found else None
-    chosen = [file.parent / each for each in (listed or "").split(":")]
-    if chosen[0].resolve() == file.resolve():
-        return chosen[1:]
-    return list(filter(Path.exists, map(file.with_name, _OVERRIDE_NAMES)))[:1]
+def _project_name(chosen: Selection, folder: Path) -> str:
+    name = chosen.variables.get("COMPOSE_PROJECT_NAME")
+    if not name:
+        variables = Variables(chosen.variables)
+        written = [each["name"] for file in chosen.files for each in read_file(file, None)]
+        name = next((variables.interpolated(each).text() for each in written[::-1] if each), "")
+    return re.sub(r"[^a-z0-9_-]", "", (name or folder.name).lower()).lstrip("_-")
+
+
+def _notes(paths: Sequence[Path], chosen: Selection, loader: "_Loader") -> Iterator[str]:
+    read = dict.fromkeys(map(os.path.abspath, (*chosen.files, *loader.files, *chosen.env_files)))
+    if list(read) != list(map(os.path.abspath, paths)):
+        folder = paths[0] if paths[0].is_dir() else paths[0].parent
+        names = ", ".join(os.path.relpath(each, folder) for each in read)
+        is_more = not paths[0].is_dir() and chosen.files != tuple(paths)
+        advice = " If you run with -f, pass --no-override." * is_more
+        yield f"These files were read: {names}.{advice}"
+    if unset := ", ".join(sorted({name for each in loader.variables for name in each.unset})):
+        yield f"These variables are not set here, and were read as empty: {unset}."
 
 
 @dataclass
 class _Loader:
+    is_strict: bool
     variables: list[Variables] = field(default_factory=list)
+    files: list[Path] = field(default_factory=list)
     secret_files: list[Path] = field(default_factory=list)
     references: int = 0
 
@@ -153,114 +170,163 @@ class _Loader:
         self,
         files: Sequence[Path],
         folder: Path,
-        env_files: Sequence[Path],
         environment: Mapping[str, str],
+        including: tuple[Path, ...] = (),
     ) -> Value:
-        default = [folder / ".env"] if (folder / ".env").is_file() else []
-        variables = Variables({"COMPOSE_PROJECT_NAME": folder.name, **environment})
-        for path in env_files or default:
-            read = self._read_variables(path, variables, raw=False).items()
-            own = {name: each.text() for name, each in read if each.data is not None}
-            variables.values = variables.values | own | dict(environment)
-        self.variables.append(variables)
-        documents = [
-            self._document(document, folder, variables)
-            for file in files
-            for document in reader.read_file(file, variables)
-        ]
-        root = reader.without_resets(reduce(merged, documents, Value({}, files[0], 1)))
+        self.variables.append(variables := Variables(environment))
+        root = Value({}, files[0], 1)
+        for file in files:
+            for document in self._read(file, variables):
+                own = self._document(document, folder, variables, (*including, file.resolve()))
+                root = settled(merged(cleared(root, document.clears), own))
         services = root["services"].entries().items()
-        filled = {name: self._with_variables_files(each, variables) for name, each in services}
+        filled = {name: _with_defaults(each, folder, environment) for name, each in services}
         return root.with_entry("services", filled)
 
-    def _document(self, document: Value, folder: Path, variables: Variables) -> Value:
-        for key, value in document.entries().items():
-            if key not in (*_SECTIONS, *_OTHER_KEYS) and not key.startswith("x-"):
-                raise value.error(f"{key} is not a key of a Compose file. Is it under services?")
-        services = {
-            name: self._service(document, name, folder, variables, ())
-            for name in document["services"].entries()
-        }
-        own = document.with_entry("services", services)
-        own = reduce(merged, _with_whole_paths(own, folder), own)
-        included = [self._included(each, folder, variables) for each in document["include"].items()]
-        return reduce(merged, [*included, own])
+    def _read(self, file: Path, variables: Variables) -> list[Value]:
+        self.files.append(file)
+        return read_file(file, variables)
 
-    def _included(self, item: Value, folder: Path, variables: Variables) -> Value:
+    def _document(
+        self, document: Value, folder: Path, variables: Variables, including: tuple[Path, ...]
+    ) -> Value:
+        schema.check_keys(document)
+        if self.is_strict:
+            schema.check_shapes(document)
+        own = normalised(document, folder)
+        for item in document["include"].items():
+            own = _with_included(own, self._included(item, folder, variables, including))
+        services = {
+            name: self._extended(own, name, folder, variables, ())
+            for name in own["services"].entries()
+        }
+        return own.with_entry("services", services)
+
+    def _included(
+        self, item: Value, folder: Path, variables: Variables, including: tuple[Path, ...]
+    ) -> Value:
         self._count(item)
         asked = item.long_form("path")
         files = [Path(host_path(each, folder)) for each in asked["path"].texts()]
         if not files or not all(map(Path.is_file, files)):
             raise item.error("What this includes is not a file here, so it cannot be audited.")
+        if files[0].resolve() in including or len(including) > _MAX_CHAIN:
+            raise item.error("This include leads back to itself.")
         home = Path(host_path(asked["project_directory"].text() or str(files[0].parent), folder))
-        env_files = [Path(host_path(each, home)) for each in asked["env_file"].texts()]
-        try:
-            other = self.project(files, home, env_files, variables.values)
-        except RecursionError:
-            raise item.error("This include leads back to itself.") from None
-        return other.holding({key: other[key] for key in _SECTIONS})
+        env_files = [Path(host_path(each, folder)) for each in asked["env_file"].texts()]
+        own: dict[str, str] = {}
+        for path in env_files or filter(Path.is_file, [home / ".env"]):
+            own |= texts_of(self.read_variables(path, variables.values, own))
+        return self.project(files, home, own | variables.values, including)
 
-    def _service(
+    def _extended(
         self, document: Value, name: str, folder: Path, variables: Variables, chain: tuple[str, ...]
     ) -> Value:
-        service = _normalised(document["services"][name], folder)
+        service = document["services"][name]
         if not (extends := service["extends"]):
             return service
         self._count(extends)
-        if extends.place in chain or len(chain) > _MAX_CHAIN:
+        if (link := f"{extends.file}:{name}") in chain or len(chain) > _MAX_CHAIN:
             raise extends.error("extends leads back to itself.")
         asked = extends.long_form("service")
+        wanted = asked["service"].text()
         if asked["file"]:
             file = Path(host_path(asked["file"].text(), folder))
-            document = reduce(merged, reader.read_file(file, variables), Value({}, file, 1))
             folder = file.parent
-        if (wanted := asked["service"].text()) not in document["services"].entries():
+            documents = self._read(file, variables)
+            for each in documents:
+                schema.check_keys(each)
+                if self.is_strict:
+                    schema.check_shapes(each["services"][wanted], schema.SERVICE)
+            spelled = (normalised(each, folder) for each in documents)
+            document = reduce(merged, spelled, Value({}, file, 1))
+        if wanted not in document["services"].entries():
             raise extends.error(f"{document.file} has no service {wanted} to extend.")
-        base = self._service(document, wanted, folder, variables, (*chain, extends.place))
+        base = self._extended(document, wanted, folder, variables, (*chain, link))
         own = {key: value for key, value in service.entries().items() if key != "extends"}
-        return service.holding(merged(base, service.holding(own)).data)
+        whole = merged(cleared(base, service.clears), service.holding(own), ("services", name))
+        return service.holding(whole.data)
 
     def _count(self, reference: Value) -> None:
         self.references += 1
         if self.references > _MAX_REFERENCES:
             raise reference.error(f"The project extends or includes over {_MAX_REFERENCES} times.")
 
-    def _read_variables(self, path: Path, variables: Variables, *, raw: bool) -> dict[str, Value]:
-        read = variables.file(path, raw=raw)
+    def read_variables(
+        self, path: Path, given: Mapping[str, str], earlier: Mapping[str, str], *, raw: bool = False
+    ) -> dict[str, Value]:
+        read = read_variables(path, given, earlier, raw=raw)
         if any(is_secret(name, each.text()) for name, each in read.items()):
             self.secret_files.append(path)
         return read
 
-    def _with_variables_files(self, service: Value, variables: Variables) -> Value:
-        """Its whole environment. A name with no value takes the caller's."""
-        entries: dict[str, Value] = {}
+    def with_variables_files(
+        self, service: Value, variables: Mapping[str, str], is_on: bool
+    ) -> Value:
+        """With its whole environment."""
+        own, entries = service["environment"].entries(), dict[str, Value]()
         for item in service["env_file"].items():
             is_required = not item["required"] or item["required"].flag()
-            if (path := Path(item["path"].text())).is_file():
-                entries |= self._read_variables(path, variables, raw=item["format"].text() == "raw")
-            elif is_required and not service["profiles"]:
+            if (path := Path(item["path"].text())).exists():
+                given, raw = {**texts_of(own), **variables}, item["format"].text() == "raw"
+                entries |= self.read_variables(path, given, texts_of(entries), raw=raw)
+            elif is_required and is_on:
                 raise item.error(f"The env_file {path} does not exist.")
-        entries |= service["environment"].entries()
-        for name, value in entries.items():
-            if value.data is None:
-                text = variables.values.get(name)
-                entries[name] = Value(text, value.file, value.line, name, variables=(name,))
-        return service.with_entry("environment", entries)
+        return service.with_entry("environment", entries | own)
 
 
-def _with_whole_paths(document: Value, folder: Path) -> Iterator[Value]:
-    """Changes to merge into it. An included file's paths start from its own folder."""
-    for name, config in document["configs"].entries().items():
-        if path := config["file"]:
-            whole = config.holding({"file": path.holding(host_path(path.text(), folder))})
-            yield document.holding({"configs": config.holding({name: whole})})
+def _with_included(document: Value, included: Value) -> Value:
+    for section in schema.SECTIONS:
+        if included[section]:
+            entries = dict(included[section].entries())
+            for name, own in document[section].entries().items():
+                # One that two includes bring is there once.
+                if name in entries and entries[name].plain() != own.plain():
+                    whole = merged(cleared(entries[name], own.clears), own, (section, name))
+                    entries[name] = own.holding(whole.data)
+                else:
+                    entries[name] = own
+            document = document.with_entry(section, entries)
+    return document
+
+
+def _with_defaults(service: Value, folder: Path, variables: Mapping[str, str]) -> Value:
+    """Those that an included project takes from its own folder and variables."""
+    if (build := service["build"]).data is not None and not build["context"]:
+        service = service.with_entry("build", build.with_entry("context", str(folder)).data)
+    if isinstance(listed := service["environment"].data, list):
+        filled = [
+            replace(each, data=f"{name}={variables[name]}", variables=(name,))
+            if (name := each.text()) in variables
+            else each
+            for each in listed
+        ]
+        service = service.with_entry("environment", filled)
+    return service
+
+
+def _with_callers_values(service: Value, variables: Mapping[str, str]) -> Value:
+    """For the variables that are named and given no value."""
+
+    def filled(holder: Value, key: str) -> Value:
+        entries = {
+            name: replace(each, data=variables.get(name), key=name, variables=(name,))
+            if each.data is None
+            else each
+            for name, each in holder[key].entries().items()
+        }
+        return holder.with_entry(key, entries) if entries else holder
+
+    if build := service["build"]:
+        service = service.with_entry("build", filled(build, "args").data)
+    return filled(service, "environment")
 
 
 def _check(project: Project) -> None:
     if not project.services:
         raise project.root.error("The file has no services. Is it a Compose file?")
     declared = {key: project.root[key].entries() for key in ("networks", "volumes")}
-    for name, service in project.services.items():
+    for name, service in project.active_services.items():
         if not (service["image"] or service["build"] or service["provider"]):
             raise service.error(f"The service {name} has neither an image nor a build.")
         if service["network_mode"] and service["networks"]:
@@ -274,79 +340,40 @@ def _check(project: Project) -> None:
                 raise mount.error(f"The volume {source} is not declared under volumes.")
 
 
-def _normalised(service: Value, folder: Path) -> Value:
-    """`folder` is what its relative paths start from."""
-    entries = dict(service.entries())
-    for key, value in entries.items():
-        if key not in KNOWN_KEYS and not key.startswith("x-"):
-            # Any other may be newer than this list. The audit then says that it cannot judge.
-            if close := difflib.get_close_matches(key, KNOWN_KEYS, n=1, cutoff=0.8):
-                raise value.error(f'{key} is not a key of a service. Did you mean "{close[0]}"?')
-        elif value.tag == RESET or value.data is None:
-            continue
-        elif key == "environment":
-            entries[key] = environment(value)
-        elif key in ("command", "entrypoint"):
-            entries[key] = replace(value, tag=OVERRIDE)
-        elif key == "healthcheck" and value["test"]:
-            test = replace(value["test"], tag=OVERRIDE)
-            entries[key] = value.holding(value.entries() | {"test": test})
-        elif key in ("sysctls", "networks") and isinstance(value.data, list):
-            entries[key] = value.holding(dict(map(_assignment, value.data)))
-        elif key == "volumes":
-            mounts = (_mount(each, folder) for each in value.items())
-            entries[key] = value.holding({each["target"].text(): each for each in mounts})
-        elif key == "env_file":
-            entries[key] = value.holding([_variables_file(each, folder) for each in value.items()])
-        elif key in _LISTS:
-            entries[key] = value.holding(value.items())
-    return service.holding(entries)
+def _check_references(project: Project) -> None:
+    active = project.active_services
+    needs = {name: dict(_needs(service)) for name, service in active.items()}
+    for name, service in active.items():
+        for other, place in needs[name].items():
+            terms = service["depends_on"][other]["required"]
+            if other not in (project.services if terms and not terms.flag() else active):
+                raise place.error(f"{name} depends on {other}, which is not a service that starts.")
+        targets = set(service["volumes"].entries())
+        for item in service["tmpfs"].items():
+            if (target := item.text().partition(":")[0]) in targets:
+                raise item.error(f"{name} has two mounts at {target}. Remove one.")
+            targets.add(target)
+        grants = [(key, each) for key in ("secrets", "configs") for each in service[key].items()]
+        grants += [("secrets", each) for each in service["build"]["secrets"].items()]
+        grants += [("models", e.holding(n)) for n, e in service["models"].entries().items()]
+        for section, grant in grants:
+            wanted = grant.long_form("source")["source"].text()
+            if wanted not in project.root[section].entries():
+                raise grant.error(f"{wanted} is not declared under {section}.")
+    try:
+        TopologicalSorter(needs).prepare()
+    except CycleError as error:
+        circle = error.args[1]
+        raise active[circle[0]].error(
+            f"These services wait for each other: {', '.join(circle)}. Remove one step."
+        ) from None
 
 
-def environment(value: Value) -> Value:
-    """Variables as a mapping. A later file's bare name takes the place of an earlier value."""
-    pairs = (
-        map(_assignment, value.data) if isinstance(value.data, list) else value.entries().items()
-    )
-    return value.holding({name: replace(each, tag=each.tag or OVERRIDE) for name, each in pairs})
-
-
-def host_path(text: str, folder: Path) -> str:
-    return os.path.normpath(folder / os.path.expanduser(text))
-
-
-def _assignment(item: Value) -> tuple[str, Value]:
-    name, equals, text = item.text().partition("=")
-    return name, replace(item, data=text if equals else None, key=name)
-
-
-def _variables_file(item: Value, folder: Path) -> Value:
-    entry = item.long_form("path")
-    return entry.with_entry("path", host_path(entry["path"].text(), folder))
-
-
-def _mount(item: Value, folder: Path) -> Value:
-    if isinstance(item.data, dict):
-        fields = dict(item.data)
-    else:
-        # The colon of a Windows drive separates nothing.
-        parts = re.split(r"(?<!^[A-Za-z]):|:(?!\\|/.*:/)", item.text())
-        if len(parts) > 3 or not all(parts):
-            raise item.error("This volume is not SOURCE:TARGET or SOURCE:TARGET:MODE.")
-        source, target, mode = ["", *parts, ""] if len(parts) == 1 else [*parts, ""][:3]
-        texts = {
-            "type": "bind" if re.match(r"[./~]|.:", source) else "volume",
-            "source": source,
-            "target": target,
-            "options": mode,
-            "read_only": str("ro" in mode.split(",")).lower(),
-        }
-        fields = {key: item.holding(text) for key, text in texts.items()}
-    mount = item.holding(fields)
-    if not (mount["type"] and mount["target"]):
-        raise item.error("This volume needs a type and a target.")
-    fields["target"] = mount["target"].holding(posixpath.normpath(mount["target"].text()))
-    if mount["type"].text() == "bind":
-        fields["source"] = mount["source"].holding(host_path(mount["source"].text(), folder))
-    # A later file's mount takes the place of an earlier one at the same target.
-    return replace(mount, tag=OVERRIDE)
+def _needs(service: Value) -> Iterator[tuple[str, Value]]:
+    yield from service["depends_on"].entries().items()
+    for each in (*service["links"].items(), *service["volumes_from"].items()):
+        if not each.text().startswith("container:"):
+            yield each.text().partition(":")[0], each
+    for key in NAMESPACES:
+        if service[key].text().startswith("service:"):
+            yield service[key].text().removeprefix("service:"), service[key]

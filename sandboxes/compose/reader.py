@@ -1,39 +1,42 @@
-"""Reads one Compose file, or one file of variables, into values that know their place.
+"""Reads one Compose file into values that know their place.
 
 Anchors and merges are expanded and variables are filled in. A scalar stays text until it is read.
 """
 
 from __future__ import annotations
 
-import io
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from pathlib import Path
-
-from dotenv.parser import parse_stream
 
 from tightbox.netpolicy.errors import Problem, TaskError, quoted
 from tightbox.netpolicy.taskfile.nodes import NULLS, ConfigError
 from tightbox.netpolicy.taskfile.yaml_reader import Element, parse_yaml
 from tightbox.netpolicy.text import UNDECODABLE, decode
 
-RESET, OVERRIDE = "!reset", "!override"
+_RESET, _OVERRIDE = "!reset", "!override"
 
 _TRUE, _FALSE = ("true", "yes", "on", "y"), ("false", "no", "off", "n", "")
 _MAX_FILE = 1024 * 1024
 
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
-_TOKEN = re.compile(rf"\$\$|\$({_NAME})|\$\{{({_NAME})(\}}|:?[-?+])|\$\{{|\}}")
-_LOOSE_ASSIGNMENT = re.compile(r"\s*(?:export\s+)?([\w.-]+)\s*[=:](.*)")
+_TOKEN = re.compile(rf"\$\$|\$({_NAME})|\$\{{({_NAME})(\}}|:?[-?+])|\$\{{")
+_BRACE = re.compile(r"[{}\n]")
 _MAX_INTERPOLATION_DEPTH = 16
+
+_BOOLEAN = re.compile("true|True|TRUE|false|False|FALSE")
+_INTEGER = re.compile(r"([-+]?)(0[xX][0-9a-fA-F]{1,15}|0[bB][01]{1,63}|0[oO]?[0-7]{1,21}|0|[1-9]\d{0,17})")
+_FLOAT = re.compile(r"[-+]?(\.[0-9]{1,30}|[0-9]{1,18}(\.[0-9]{0,30})?)([eE][-+]?[0-9]{1,2})?")
 
 _MAX_VALUES = 100_000
 _MAX_DEPTH = 32
 _YAML = "tag:yaml.org,2002:"
-_NOT_UNICODE = "This line is not valid Unicode, or has U+FFFD. Retype it, and save as UTF-8."
+NOT_UNICODE = "This line is not valid Unicode, or has U+FFFD. Retype it, and save as UTF-8."
 
+type KeyPath = tuple[str, ...]
 type Data = str | list[Value] | dict[str, Value] | None
 
 
@@ -46,11 +49,14 @@ class Value:
     line: int
     key: str = ""
     """The nearest key above it, for messages."""
-    tag: str = ""
+    clears: tuple[KeyPath, ...] = ()
+    """What its !reset and !override tags take out of the mapping that it is merged over."""
     variables: tuple[str, ...] = ()
     """The caller's variables that its text names."""
     is_plain: bool = False
     """Whether it is a scalar that was written without quotes."""
+    unset: tuple[str, ...] = ()
+    """Those of its variables that had no value and no default."""
 
     def __bool__(self) -> bool:
         return self.data not in (None, "", [], {})
@@ -62,6 +68,22 @@ class Value:
     @property
     def place(self) -> str:
         return f"{self.file}:{self.line}"
+
+    @property
+    def is_typed(self) -> bool:
+        """Whether YAML takes it for a number or a boolean."""
+        return self.is_plain and _printed(self.text()) is not None
+
+    def canonical(self) -> Value:
+        """As Compose passes on a number or a boolean: 3.10 as 3.1, and True as true."""
+        printed = _printed(self.data) if self.is_plain and isinstance(self.data, str) else None
+        return self if printed is None else self.holding(printed)
+
+    def about_variables(self) -> str:
+        """The end of a message about its text, which variables may have made."""
+        if self.unset:
+            return f" These variables are not set, and were read as empty: {', '.join(self.unset)}."
+        return f" It is made from {', '.join(self.variables)}." if self.variables else ""
 
     def holding(self, data: Data) -> Value:
         """Other data at this value's place."""
@@ -108,26 +130,19 @@ class Value:
         return [each.plain() for each in self.data] if isinstance(self.data, list) else self.data
 
 
-def merged(base: Value, over: Value) -> Value:
-    """Compose's rule: mappings merge, lists add up, and anything else is replaced."""
-    if over.tag or base.tag == RESET:
-        return over
-    if isinstance(base.data, dict) and isinstance(over.data, dict):
-        entries = dict(base.data)
-        for key, value in over.data.items():
-            entries[key] = merged(entries[key], value) if key in entries else value
-        return base.holding(entries)
-    if isinstance(base.data, list) and isinstance(over.data, list):
-        known = [each.plain() for each in base.data]
-        return base.holding(base.data + [each for each in over.data if each.plain() not in known])
-    return base if over.data is None else over
-
-
-def without_resets(value: Value) -> Value:
-    if not isinstance(value.data, dict):
-        return value
-    kept = ((key, each) for key, each in value.data.items() if each.tag != RESET)
-    return value.holding({key: without_resets(each) for key, each in kept})
+def _printed(plain: str) -> str | None:
+    """A number or a boolean as Go prints it. None for other text."""
+    if _BOOLEAN.fullmatch(plain):
+        return plain.lower()
+    digits = plain if plain.startswith("_") else plain.replace("_", "")
+    if whole := _INTEGER.fullmatch(digits):
+        return str(int(whole[1] + re.sub(r"^0(?=\d)", "0o", whole[2]), 0))
+    if not _FLOAT.fullmatch(digits):
+        return None
+    number = Decimal(repr(float(digits))).normalize()
+    if -4 <= number.adjusted() < 6:
+        return f"{number:f}"
+    return f"{number.scaleb(-number.adjusted()):f}e{number.adjusted():+03}"
 
 
 class Variables:
@@ -141,74 +156,57 @@ class Variables:
     def interpolated(self, value: Value) -> Value:
         if "$" not in (text := value.text()):
             return value
-        names: list[str] = []
-        result, _ = self._expand(value, text, 0, names, depth=0, is_used=True)
-        return Value(result, value.file, value.line, value.key, value.tag, tuple(names))
+        # Each name that the text uses, and whether it was missing.
+        used: dict[str, bool] = {}
+        result = self._expand(value, text, used, depth=0)
+        unset = tuple(name for name, is_missing in used.items() if is_missing)
+        self.unset.update(unset)
+        return replace(value, data=result, variables=tuple(used), is_plain=False, unset=unset)
 
-    def file(self, path: Path, *, raw: bool = False) -> dict[str, Value]:
-        """A name with no value is null. Later lines may use earlier ones."""
-        found: dict[str, Value] = {}
-        own = Variables(self.values)
-        for value, is_literal in _assignments(path, raw):
-            found[value.key] = value if is_literal else own.interpolated(value)
-            if value.data is not None and value.key not in self.values:
-                own.values[value.key] = found[value.key].text()
-        return found
-
-    def _expand(
-        self, value: Value, text: str, at: int, names: list[str], *, depth: int, is_used: bool
-    ) -> tuple[str, int]:
-        """Up to the end, or inside braces to the one that closes them."""
+    def _expand(self, value: Value, text: str, used: dict[str, bool], *, depth: int) -> str:
         if depth > _MAX_INTERPOLATION_DEPTH:
             raise value.error(
                 f"{value.key} has variables nested over {_MAX_INTERPOLATION_DEPTH} deep."
             )
-        result = ""
+        parts, at, size = [], 0, 0
         while token := _TOKEN.search(text, at):
-            result, at = result + text[at : token.start()], token.end()
-            name, operator = token[1] or token[2], token[3] or "}"
-            if token[0] == "}" and depth:
-                return result, at
-            if token[0] == "${":
-                break
-            if not name:
-                result += token[0][0]
-                continue
-            names.append(name)
-            own = self.values.get(name)
-            if operator == "}":
-                self.unset |= {name} if own is None and is_used else set()
-                result += own or ""
-                continue
-            is_set = bool(own) if operator.startswith(":") else own is not None
-            takes_other = is_set == operator.endswith("+")
-            other, at = self._expand(
-                value, text, at, names, depth=depth + 1, is_used=is_used and takes_other
-            )
-            if operator.endswith("?") and takes_other and is_used:
-                raise value.error(f"The variable {name} must be set. {other}".strip())
-            result += other if takes_other else own or ""
-        if depth or token:
-            raise value.error(f"{value.key} has a broken ${{...}}. For a plain $, write $$.")
-        return result + text[at:], len(text)
+            parts.append(text[at : token.start()])
+            name, operator, at = token[1] or token[2], token[3] or "}", token.end()
+            end = at if operator == "}" else _closing_brace(text, at)
+            if token[0] == "${" or end < 0:
+                raise value.error(f"{value.key} has a broken ${{...}}. For a plain $, write $$.")
+            own = self.values.get(name) if name else "$"
+            if name:
+                used[name] = used.get(name) or (own is None and operator == "}")
+            if operator != "}":
+                other, at = text[at:end], end + 1
+                is_set = bool(own) if operator.startswith(":") else own is not None
+                if is_set == operator.endswith("+"):
+                    own = self._expand(value, other, used, depth=depth + 1)
+                    if operator.endswith("?"):
+                        raise value.error(f"The variable {name} must be set. {own}".strip())
+                else:
+                    # It would be used on another machine.
+                    for each in _TOKEN.finditer(other):
+                        if inner := each[1] or each[2]:
+                            used.setdefault(inner, False)
+            parts.append(own or "")
+            if (size := size + len(parts[-1])) > _MAX_FILE:
+                raise value.error(f"{value.key} is over 1 MiB once its variables are filled in.")
+        return "".join(parts) + text[at:]
 
 
-def _assignments(path: Path, raw: bool) -> Iterator[tuple[Value, bool]]:
-    """Each with whether it is to be taken as written."""
-    for binding in parse_stream(io.StringIO(text_of(path))):
-        written, name, text = binding.original.string, binding.key, binding.value
-        line = binding.original.line + written[: -len(written.lstrip()) or None].count("\n")
-        # Compose also takes "NAME: value", and text behind a closing quote.
-        if (binding.error or raw) and (loose := _LOOSE_ASSIGNMENT.match(written)):
-            name, text = loose[1], loose[2] if raw else loose[2].strip().strip("\"'")
-        elif binding.error:
-            raise TaskError(path, [Problem(line, "This line is not NAME=VALUE.")])
-        if UNDECODABLE in f"{name}{text}":
-            raise TaskError(path, [Problem(line, _NOT_UNICODE)])
-        if name:
-            is_literal = raw or written.partition("=")[2].lstrip().startswith("'")
-            text = text if is_literal or not text else text.replace("\\$", "$$")
-            yield Value(text, path, line, name), is_literal
+def _closing_brace(text: str, at: int) -> int:
+    """The one that pairs with a brace before `at`, or else the line's last, or else -1."""
+    depth, last = 1, -1
+    for brace in _BRACE.finditer(text, at):
+        if brace[0] == "\n":
+            break
+        depth += 1 if brace[0] == "{" else -1
+        last = brace.start() if brace[0] == "}" else last
+        if not depth:
+            break
+    return last
 
 
 def text_of(path: Path) -> str:
@@ -222,12 +220,12 @@ def text_of(path: Path) -> str:
     return decode(data, errors="replace")
 
 
-def read_file(path: Path, variables: Variables) -> list[Value]:
+def read_file(path: Path, variables: Variables | None) -> list[Value]:
     """Return its documents. Compose merges them as it does files."""
     text, expander = text_of(path), _Expander(path, variables)
     try:
         documents = (expander.value(root, "", 0) for root in parse_yaml(text, _Builder(path)))
-        return list(filter(None, documents))
+        return [each for each in documents if each or each.clears]
     except ConfigError as error:
         problem = replace(error.problem, message=error.problem.message.replace(" task ", " file "))
         if (at := text.find("\u00a0")) >= 0:
@@ -248,10 +246,11 @@ def has_services(path: Path) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class _Node:
-    """An alias is the very node that it stands for, so nothing is expanded yet."""
+    """An alias shares the children of the node that it stands for, so nothing is expanded yet."""
 
     element: Element
     children: list[_Node]
+    is_alias: bool = False
 
     def is_plain(self, *texts: str) -> bool:
         return self.element.is_plain and self.element.text in texts
@@ -268,13 +267,13 @@ class _Builder:
         if depth - 1 > _MAX_DEPTH:
             raise TaskError(self._path, [Problem(element.line, "The file is nested too deeply.")])
         if UNDECODABLE in (element.text or ""):
-            raise TaskError(self._path, [Problem(element.line, _NOT_UNICODE)])
+            raise TaskError(self._path, [Problem(element.line, NOT_UNICODE)])
         return _Node(element, list(children))
 
     def alias(self, anchor: str, target: _Node | None, line: int, depth: int) -> _Node:
         if target is None:
             raise TaskError(self._path, [Problem(line, f"*{anchor} refers to no finished anchor.")])
-        return target
+        return replace(target, is_alias=True)
 
 
 @dataclass
@@ -282,40 +281,55 @@ class _Expander:
     """Expands aliases, merges and variables, and limits the size of the result."""
 
     path: Path
-    variables: Variables
+    variables: Variables | None
     count: int = 0
 
-    def value(self, node: _Node, key: str, depth: int) -> Value:
+    def value(self, node: _Node, key: str, depth: int, *, has_tags: bool = True) -> Value:
+        """Beneath an !override, Compose acts only on the tags of anchors, and they clear nothing."""
         element, tag = node.element, node.element.tag
-        value = Value(None, self.path, element.line, key, tag if tag in (RESET, OVERRIDE) else "")
+        value = Value(None, self.path, element.line, key)
         self.count += 1
         if self.count > _MAX_VALUES or depth > _MAX_DEPTH:
             raise value.error("The file is too large or too deep once its aliases are expanded.")
-        if tag and not (value.tag or tag.startswith(_YAML)):
+        if tag not in ("", _RESET, _OVERRIDE) and not tag.startswith(_YAML):
             raise value.error(f"Compose has no tag {tag}. Put the value in quotes.")
-        if tag == RESET or node.is_plain(*NULLS):
+        if tag == f"{_YAML}binary":
+            raise value.error("tightbox does not read !!binary. Write the value as text.")
+        if node.is_plain(*NULLS) and tag in ("", f"{_YAML}null"):
             return value
         if element.text is not None:
-            scalar = replace(value, data=element.text, is_plain=element.is_plain)
-            return self.variables.interpolated(scalar)
-        if not element.is_mapping:
-            return value.holding([self.value(each, key, depth + 1) for each in node.children])
-        return value.holding(self._entries(node, value, depth + 1))
+            scalar = replace(value, data=element.text, is_plain=element.is_plain and not tag)
+            return self.variables.interpolated(scalar) if self.variables else scalar
+        has_tags = (has_tags or node.is_alias) and tag != _OVERRIDE
+        if element.is_mapping:
+            return self._mapping(node, value, depth + 1, has_tags)
+        kept = (each for each in node.children if not (has_tags and each.element.tag == _RESET))
+        return value.holding([self.value(e, key, depth + 1, has_tags=has_tags) for e in kept])
 
-    def _entries(self, node: _Node, mapping: Value, depth: int) -> dict[str, Value]:
+    def _mapping(self, node: _Node, mapping: Value, depth: int, has_tags: bool) -> Value:
         own: dict[str, Value] = {}
         inherited: dict[str, Value] = {}
+        clears: list[KeyPath] = []
         for key, child in node.pairs():
             place = replace(mapping, line=key.element.line)
             if (name := key.element.text) is None:
                 raise place.error("A key is a list or a mapping. Put text with { or [ in quotes.")
             if name in own:
                 raise place.error(f"{name} is repeated from line {own[name].line}.")
-            value = self.value(child, name, depth)
+            if has_tags and child.element.tag in (_RESET, _OVERRIDE):
+                clears.append((name,))
+                # An anchor's value for the key then shows through.
+                if child.element.tag == _RESET:
+                    self.count += 1
+                    continue
+            value = self.value(child, name, depth, has_tags=has_tags)
             if key.is_plain("<<"):
+                # A list has none, and so the tags of anchors in a list clear nothing.
+                clears += value.clears * has_tags
                 for donor in value.items():
                     inherited = donor.entries() | inherited
             else:
+                clears += [(name, *path) for path in value.clears * has_tags]
                 # A block starts on the line after its key, but people look for the key.
                 own[name] = replace(value, line=key.element.line)
-        return inherited | own
+        return replace(mapping, data=inherited | own, clears=tuple(clears))

@@ -12,7 +12,7 @@ from tightbox.netpolicy import task
 from tightbox.netpolicy.errors import quoted
 from tightbox.netpolicy.task import ComposeService, Condition, Healthcheck, Limits, SandboxConfig
 from tightbox.netpolicy.taskfile import keys, sandbox
-from tightbox.sandboxes.compose.project import Project, environment, host_path
+from tightbox.sandboxes.compose.project import Project
 from tightbox.sandboxes.compose.reader import Value
 from tightbox.sandboxes.compose.refusals import Refusals, as_node
 from tightbox.sandboxes.docker import runtime_bundle
@@ -142,11 +142,7 @@ def _needs(project: Project, name: str, refusals: Refusals) -> Iterator[tuple[st
     service = project.services[name]
     wanted, links = service["depends_on"], service["links"].items()
     terms = {each.text().partition(":")[0]: each.holding({}) for each in links}
-    if isinstance(wanted.data, dict):
-        terms |= wanted.data
-    else:
-        terms |= {each.text(): each.holding({}) for each in wanted.items()}
-    for other, each in terms.items():
+    for other, each in (terms | wanted.entries()).items():
         where = f"services.{name}.depends_on.{other}"
         refusals.only(each, where, ("condition", "required", "restart"))
         condition = each["condition"].text() or Condition.STARTED
@@ -325,19 +321,18 @@ def limits_of(service: Value, refusals: Refusals) -> Limits:
     )
 
 
-def _build(value: Value, where: str, refusals: Refusals) -> tuple[Path, task.Recipe]:
-    build = value.long_form("context")
+def _build(build: Value, where: str, refusals: Refusals) -> tuple[Path, task.Recipe]:
     refusals.only(build, f"{where}.build", ("context", "dockerfile", "args", "target", "network"))
     if (network := build["network"].text()) not in ("", "default", "none"):
         refusals.add(build["network"], f"{where}.build.network can be default or none. Remove it.")
-    folder = Path(host_path(build["context"].text(), value.file.absolute().parent)).resolve()
+    folder = Path(build["context"].text()).resolve()
     file = Path(os.path.realpath(folder / (build["dockerfile"].text() or "Dockerfile")))
     if not (file.is_file() and file.is_relative_to(folder)):
-        raise value.error(
+        raise build.error(
             f"{where}.build needs {file}, which is not a file in the folder {folder}. Check "
             "context and dockerfile."
         )
-    args = environment(build["args"])
+    args = build["args"]
     for name, each in args.entries().items():
         if each.data is None:
             raise each.error(f'{where}.build.args has no value for {name}. Write "${{{name}}}".')

@@ -57,7 +57,7 @@ def load_compose(
     `variables` are filled in beside the caller's own. `time_limit` holds unless the file has one.
     """
     given = dict(variables or {})
-    whole = load_project([Path(path)], {**os.environ, **given}, with_override=False)
+    whole = _load(Path(path), {**os.environ, **given})
     project, refusals = _with_active_services(whole), Refusals(whole.files[0])
     file = project.files[0].absolute().parent.resolve() / project.files[0].name
     refusals.only(project.root, "", _SECTIONS)
@@ -91,9 +91,13 @@ def load_compose(
     return replace(task, sandbox=sandbox, compose=ordered, digest=digest)
 
 
+def _load(path: Path, environment: Mapping[str, str]) -> Project:
+    """As Inspect runs Compose: with -f. The conversion checks each value that it takes."""
+    return load_project([path], environment, with_override=False, is_strict=False)
+
+
 def _with_active_services(project: Project) -> Project:
-    active = {name: each for name, each in project.services.items() if not each["profiles"]}
-    if not active:
+    if not (active := project.active_services):
         raise project.root.error("Every service has profiles, so none would start. Remove them.")
     return replace(project, root=project.root.with_entry("services", active))
 
@@ -233,7 +237,7 @@ def _host_inputs(project: Project, given: Mapping[str, str]) -> tuple[str, ...]:
     """What the project takes from beyond its folder. `given` variables are not the caller's."""
     folder = project.files[0].absolute().parent.resolve()
     scalars = list(_scalars(project.root))
-    files = {each.file for each in scalars} | set(filter(Path.exists, [folder / ".env"]))
+    files = {each.file for each in scalars} | set(project.env_files)
     inputs = {f"the file {path}" for path in map(Path.resolve, files) if folder not in path.parents}
     if project.root["include"]:
         inputs.add("the files of include")
@@ -246,10 +250,11 @@ def _host_inputs(project: Project, given: Mapping[str, str]) -> tuple[str, ...]:
 def _depends_on_caller(project: Project, given: Mapping[str, str]) -> bool:
     # Read again without them, since a file of variables can pass one on under another name.
     try:
-        bare = load_project(project.files, given, with_override=False)
+        bare = _load(project.files[0], given)
     except TaskError:
         return True
-    return bare.root.plain() != project.root.plain()
+    is_other = bare.active_services.keys() != project.active_services.keys()
+    return is_other or bare.root.plain() != project.root.plain()
 
 
 def _scalars(value: Value) -> Iterator[Value]:

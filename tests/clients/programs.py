@@ -1,4 +1,4 @@
-"""The programs that the suite needs, and the Debian packages that bring them.
+"""The programs that the suite needs, and the packages that bring them.
 
 Run as a script, it installs what is missing (as root, or with --sudo), or else says how to.
 """
@@ -12,7 +12,16 @@ import sys
 # A sandbox sees only the system's programs, so one in a home folder does not count.
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
-# For each: its packages, and a shell command that succeeds if it is there.
+# Debian 12 has only Compose 1, which reads files by other rules, so this one is conda-forge's.
+_COMPOSE_PACKAGE = "docker-compose>=5.5,<5.6"
+_COMPOSE_PREFIX = os.path.abspath(os.path.join(__file__, "../../../build/compose"))
+COMPOSE = f"{_COMPOSE_PREFIX}/bin/docker-compose"
+_FROM_CONDA_FORGE = [
+    *("micromamba", "create", "--yes", "--quiet", "--prefix", _COMPOSE_PREFIX),
+    *("--override-channels", "--channel", "conda-forge", _COMPOSE_PACKAGE),
+]
+
+# For each: its Debian packages, and a shell command that succeeds if it is there.
 _PROGRAMS = {
     "apt": ("apt", "command -v apt-get dpkg-deb"),
     "bubblewrap": ("bubblewrap", "command -v bwrap"),
@@ -24,7 +33,7 @@ _PROGRAMS = {
     "chromium": ("chromium", "command -v chromium"),
     "curl": ("curl", "command -v curl"),
     "docker": ("docker.io iptables", "command -v dockerd && command -v iptables"),
-    "docker-compose": ("docker-compose", "command -v docker-compose"),
+    "docker-compose": ("", f"test -x {shlex.quote(COMPOSE)}"),
     "git": ("git", "command -v git"),
     "gpg": ("gpg gpg-agent gpgv", "command -v gpg && command -v gpg-agent && command -v gpgv"),
     "java": ("default-jdk-headless", "command -v java && command -v javac"),
@@ -47,8 +56,19 @@ def missing(names):
 
 
 def advice(names):
-    command = shlex.join(["sudo", *_installation(names)])
-    return f"The tests need {', '.join(names)}. On Debian 12, run:\n    {command}"
+    lines = [f"The tests need {', '.join(names)}."]
+    if debian := _from_debian(names):
+        lines += ["On Debian 12, run:", f"    {shlex.join(['sudo', *_installation(debian)])}"]
+    if "docker-compose" in names:
+        lines += [
+            f"Put Compose 5.5 at {COMPOSE}, or install micromamba and run:",
+            f"    {shlex.join(_FROM_CONDA_FORGE)}",
+        ]
+    return "\n".join(lines)
+
+
+def _from_debian(names):
+    return [name for name in names if _PROGRAMS[name][0]]
 
 
 def _is_present(name):
@@ -74,10 +94,13 @@ def _install(names, as_root):
 def main():
     absent = missing(_PROGRAMS)
     as_root = [] if os.geteuid() == 0 else ["sudo"]
-    if absent and shutil.which("apt-get") and (not as_root or "--sudo" in sys.argv):
-        _install(absent, as_root)
-        absent = missing(absent)
-    if absent:
+    debian = _from_debian(absent)
+    if debian and shutil.which("apt-get") and (not as_root or "--sudo" in sys.argv):
+        _install(debian, as_root)
+    if "docker-compose" in absent and shutil.which("micromamba"):
+        print("Installing Compose from conda-forge.", flush=True)
+        subprocess.run(_FROM_CONDA_FORGE, check=False)
+    if absent := missing(absent):
         sys.exit(advice(absent))
 
 
