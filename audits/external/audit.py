@@ -17,7 +17,8 @@ from tightbox.audits.external.rounds import Attempt, AuditOptions, Rounds, run_r
 from tightbox.audits.external.target import Prefix, UnusableTarget
 from tightbox.audits.external.witness import Witness
 from tightbox.audits.lab.resources import MADE_UP_VARIABLE
-from tightbox.audits.readers.compose import Service, read_service
+from tightbox.audits.readers.compose import read_service
+from tightbox.audits.readers.compose_service import Service
 from tightbox.audits.readers.prefix import read_prefix
 from tightbox.audits.readers.searchable import searchable
 from tightbox.audits.scratch import scratch_folder

@@ -26,7 +26,8 @@ from tightbox.audits.external import rounds, target
 from tightbox.audits.external.rounds import Attempt, AuditOptions, CopyFacts, Rounds
 from tightbox.audits.external.target import ProbeOutput, Target, Tool, UnusableTarget
 from tightbox.audits.external.witness import Witness
-from tightbox.audits.readers.compose import Service, is_external, read_service
+from tightbox.audits.readers.compose import read_service
+from tightbox.audits.readers.compose_service import Service, is_external
 from tightbox.audits.verdict import Detection, Inconclusive
 from tightbox.audits.workload import Given
 from tightbox.sandboxes.compose.reader import Value, text_of
@@ -150,7 +151,7 @@ class _Copy(Target):
         return {name: value for name, value in options.items() if value}
 
     def _security_option(self, item: Value) -> str:
-        profile = re.fullmatch(r"seccomp[:=](?!unconfined$)(.+)", item.text())
+        profile = re.fullmatch(r"seccomp[:=](?!(?:unconfined|builtin)$)(.+)", item.text())
         if not profile:
             return item.text()
         folder = self._service.project.files[0].absolute().parent

@@ -1,4 +1,4 @@
-"""Reads a file of variables by Compose's rules, which differ from those of a shell and of dotenv."""
+"""Reads a file of variables by Compose's rules, which are neither a shell's nor dotenv's."""
 
 import re
 from collections.abc import Iterator, Mapping

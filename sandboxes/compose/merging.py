@@ -19,7 +19,7 @@ type _Spellings = Mapping[str, Callable[[Value], Value]]
 
 REMOTE = re.compile(r"[a-z][a-z0-9+.-]*://|git@|github\.com/|service:")
 # The colon of a Windows drive separates nothing.
-_VOLUME_PART = re.compile(r"(?:^|:)((?:[^\W\d_]:)?[^:]*)")
+_SEPARATOR = re.compile(r"(?<!^[A-Za-z]):|:(?!\\|/.*:/)")
 
 
 def host_path(text: str, folder: Path) -> str:
@@ -151,7 +151,7 @@ def _mount(item: Value, folder: Path) -> Value:
 
 
 def _short_mount(item: Value) -> dict[str, Value]:
-    parts = _VOLUME_PART.findall(item.text())
+    parts = _SEPARATOR.split(item.text())
     if len(parts) > 3 or not all(parts):
         cause = "This volume is not SOURCE:TARGET or SOURCE:TARGET:MODE."
         raise item.error(cause + item.about_variables())

@@ -8,10 +8,16 @@ from functools import reduce
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
-from tightbox.netpolicy.secret_patterns import is_secret
 from tightbox.sandboxes.compose import schema
 from tightbox.sandboxes.compose.env_files import read_variables, texts_of
-from tightbox.sandboxes.compose.merging import cleared, finished, host_path, merged, normalised, settled
+from tightbox.sandboxes.compose.merging import (
+    cleared,
+    finished,
+    host_path,
+    merged,
+    normalised,
+    settled,
+)
 from tightbox.sandboxes.compose.reader import Value, Variables, read_file
 from tightbox.sandboxes.compose.selection import Selection, select
 
@@ -25,14 +31,12 @@ class Project:
     root: Value
     notes: tuple[str, ...] = ()
     """What the reader did that its user might not expect."""
-    secret_files: tuple[Path, ...] = ()
-    """The files of variables that were read, and hold a secret."""
-
     name: str = ""
     profiles: frozenset[str] = frozenset()
     """Those that COMPOSE_PROFILES turns on."""
     env_files: tuple[Path, ...] = ()
     """Those whose variables were filled in."""
+    variables: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
     doubt: str | None = None
     """Why these may not be the files that the user runs."""
 
@@ -79,16 +83,22 @@ class Project:
         declared = self.root["networks"]
         return all(declared[each]["internal"].flag() for each in self.network_names(name))
 
-    def mounts_of(self, name: str, passed: tuple[str, ...] = ()) -> list[Value]:
+    def mounts_of(self, name: str) -> list[Value]:
         """With those that it takes from other services."""
-        service, mounts = self.services[name], {}
-        for item in service["volumes_from"].items():
-            other, _, mode = item.text().removeprefix("service:").partition(":")
-            if other in self.services and other not in passed:
-                forced = {"read_only": item.holding("true")} if mode == "ro" else {}
-                for each in self.mounts_of(other, (*passed, name)):
-                    mounts[each["target"].text()] = each.holding(each.entries() | forced)
-        return list((mounts | service["volumes"].entries()).values())
+        found: dict[str, dict[str, Value]] = {}
+
+        def mounts(name: str) -> dict[str, Value]:
+            if name not in found:
+                own = found[name] = {}
+                for item in self.root["services"][name]["volumes_from"].items():
+                    other, _, mode = item.text().removeprefix("service:").partition(":")
+                    forced = {"read_only": item.holding("true")} if mode == "ro" else {}
+                    for target, each in list(mounts(other).items()):
+                        own[target] = each.holding(each.entries() | forced)
+                own |= self.root["services"][name]["volumes"].entries()
+            return found[name]
+
+        return list(mounts(name).values())
 
 
 def load_project(
@@ -107,11 +117,9 @@ def load_project(
     name = _project_name(chosen, folder)
     variables = {**chosen.variables, "COMPOSE_PROJECT_NAME": name}
     loader, profiles = _Loader(is_strict), frozenset(chosen.profiles)
-    for path in chosen.env_files:
-        loader.read_variables(path, variables, {})
     root = finished(loader.project(chosen.files, folder, variables))
     services = {
-        name: loader.with_variables_files(
+        name: _with_variables_files(
             _with_callers_values(each, variables), variables, _is_on(each, profiles)
         )
         for name, each in root["services"].entries().items()
@@ -120,10 +128,10 @@ def load_project(
         chosen.files,
         root.with_entry("services", services),
         tuple(_notes(paths, chosen, loader)),
-        tuple(dict.fromkeys(loader.secret_files)),
         name,
         profiles,
         chosen.env_files,
+        variables,
         chosen.doubt,
     )
     _check(project)
@@ -163,7 +171,6 @@ class _Loader:
     is_strict: bool
     variables: list[Variables] = field(default_factory=list)
     files: list[Path] = field(default_factory=list)
-    secret_files: list[Path] = field(default_factory=list)
     references: int = 0
 
     def project(
@@ -216,7 +223,7 @@ class _Loader:
         env_files = [Path(host_path(each, folder)) for each in asked["env_file"].texts()]
         own: dict[str, str] = {}
         for path in env_files or filter(Path.is_file, [home / ".env"]):
-            own |= texts_of(self.read_variables(path, variables.values, own))
+            own |= texts_of(read_variables(path, variables.values, own))
         return self.project(files, home, own | variables.values, including)
 
     def _extended(
@@ -252,27 +259,18 @@ class _Loader:
         if self.references > _MAX_REFERENCES:
             raise reference.error(f"The project extends or includes over {_MAX_REFERENCES} times.")
 
-    def read_variables(
-        self, path: Path, given: Mapping[str, str], earlier: Mapping[str, str], *, raw: bool = False
-    ) -> dict[str, Value]:
-        read = read_variables(path, given, earlier, raw=raw)
-        if any(is_secret(name, each.text()) for name, each in read.items()):
-            self.secret_files.append(path)
-        return read
 
-    def with_variables_files(
-        self, service: Value, variables: Mapping[str, str], is_on: bool
-    ) -> Value:
-        """With its whole environment."""
-        own, entries = service["environment"].entries(), dict[str, Value]()
-        for item in service["env_file"].items():
-            is_required = not item["required"] or item["required"].flag()
-            if (path := Path(item["path"].text())).exists():
-                given, raw = {**texts_of(own), **variables}, item["format"].text() == "raw"
-                entries |= self.read_variables(path, given, texts_of(entries), raw=raw)
-            elif is_required and is_on:
-                raise item.error(f"The env_file {path} does not exist.")
-        return service.with_entry("environment", entries | own)
+def _with_variables_files(service: Value, variables: Mapping[str, str], is_on: bool) -> Value:
+    """With its whole environment."""
+    own, entries = service["environment"].entries(), dict[str, Value]()
+    for item in service["env_file"].items():
+        is_required = not item["required"] or item["required"].flag()
+        if (path := Path(item["path"].text())).exists():
+            given, raw = {**texts_of(own), **variables}, item["format"].text() == "raw"
+            entries |= read_variables(path, given, texts_of(entries), raw=raw)
+        elif is_required and is_on:
+            raise item.error(f"The env_file {path} does not exist.")
+    return service.with_entry("environment", entries | own)
 
 
 def _with_included(document: Value, included: Value) -> Value:

@@ -28,7 +28,9 @@ _BRACE = re.compile(r"[{}\n]")
 _MAX_INTERPOLATION_DEPTH = 16
 
 _BOOLEAN = re.compile("true|True|TRUE|false|False|FALSE")
-_INTEGER = re.compile(r"([-+]?)(0[xX][0-9a-fA-F]{1,15}|0[bB][01]{1,63}|0[oO]?[0-7]{1,21}|0|[1-9]\d{0,17})")
+_INTEGER = re.compile(
+    r"([-+]?)(0[xX][0-9a-fA-F]{1,15}|0[bB][01]{1,63}|0[oO]?[0-7]{1,21}|0|[1-9]\d{0,17})"
+)
 _FLOAT = re.compile(r"[-+]?(\.[0-9]{1,30}|[0-9]{1,18}(\.[0-9]{0,30})?)([eE][-+]?[0-9]{1,2})?")
 
 _MAX_VALUES = 100_000
@@ -285,7 +287,7 @@ class _Expander:
     count: int = 0
 
     def value(self, node: _Node, key: str, depth: int, *, has_tags: bool = True) -> Value:
-        """Beneath an !override, Compose acts only on the tags of anchors, and they clear nothing."""
+        """Beneath an !override, only the tags within anchors act, and they clear nothing."""
         element, tag = node.element, node.element.tag
         value = Value(None, self.path, element.line, key)
         self.count += 1

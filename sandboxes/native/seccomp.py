@@ -18,7 +18,7 @@ from pyseccomp import ALLOW, EQ, ERRNO, MASKED_EQ, Arg, Attr, SyscallFilter
 
 from tightbox.system.syscalls import CLONE_NEWCGROUP, memfd_create
 
-_ORDINARY = """
+ORDINARY_CALLS = """
     read write readv writev pread64 pwrite64 preadv pwritev preadv2 pwritev2 lseek sendfile splice
     tee vmsplice copy_file_range open openat creat close close_range dup dup2 dup3 fcntl flock ioctl
     pipe pipe2 fsync fdatasync sync syncfs sync_file_range truncate ftruncate fallocate fadvise64
@@ -103,7 +103,7 @@ def _ordinary_calls() -> SyscallFilter:
     # The kernel loads a search tree three times as fast as a list. libseccomp 2.4 makes none.
     with suppress(OSError):
         calls.set_attr(Attr.CTL_OPTIMIZE, _AS_A_TREE)
-    for name in _ORDINARY.split():
+    for name in ORDINARY_CALLS.split():
         _add(calls, ALLOW, name)
     # Other families are not all confined by a network namespace: vsock reaches the hypervisor.
     for family in (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6):

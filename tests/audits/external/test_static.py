@@ -145,11 +145,9 @@ def test_a_sibling_with_a_way_out_is_named(audit, own, sibling, is_named):
 
 def test_a_secret_in_a_config_or_a_mounted_variables_file_is_found(audit, tmp_path):
     (tmp_path / ".env").write_text("DB_PASSWORD=Zq81-hT0p-Lw77x")
-    found = audit(compose_text(configs="[key]", volumes="['.:/app:ro']"))[
-        "credentials.callers-secrets"
-    ]
-    assert "the caller's OPENAI_API_KEY" in found.evidence[0]
-    assert ".env, which holds a secret" in found.evidence[1]
+    found = audit(compose_text(configs="[key]", volumes="['.:/app:ro']"))
+    assert "the caller's OPENAI_API_KEY" in found["credentials.callers-secrets"].evidence[0]
+    assert ".env" in found["credentials.foreign-secrets"].evidence[0]
 
 
 @pytest.mark.parametrize(
@@ -158,7 +156,7 @@ def test_a_secret_in_a_config_or_a_mounted_variables_file_is_found(audit, tmp_pa
         ({"volumes": "['./docker.sock:/s:ro']"}, "egress.route-out", "may be a way out"),
         ({"privileged": "true"}, "egress.route-out", "may be a way out"),
         ({"networks": "[inner]", "network_mode": None}, "state.files", "can reach db"),
-        ({"models": "[llm]"}, "state.unknown", "does not know what models does"),
+        ({"novelty": "[llm]"}, "state.unknown", "does not know what novelty does"),
     ],
 )
 def test_what_keeps_a_check_from_holding_is_said(audit, changes, check, doubt):

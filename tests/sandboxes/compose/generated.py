@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 FLAGS = "true | false | True | 'yes' | off | ${ON:-true} | ${OFF-false}"
 PAIRS = (
-    "[A=1, B] | {A: , C: 3.10} | {B: True, D: 010, E: 1_0, F: 0x1F, G: 1e7, H: 2.50} | [CALLER, C=] "
-    "| ['A=x=y', 'A=z'] | {A: '$V1', CALLER: } | [V1, V2, 'D=${V3}'] | {} | []"
+    "[A=1, B] | {A: , C: 3.10} | {B: True, D: 010, E: 1_0, F: 0x1F, G: 1e7, H: 2.50} "
+    "| [CALLER, C=] | ['A=x=y', 'A=z'] | {A: '$V1', CALLER: } | [V1, V2, 'D=${V3}'] | {} | []"
 )
 HOOKS = "[{command: [a]}] | [{command: [b], privileged: true, user: root, environment: [A=1]}]"
 # Each key's spellings, in YAML.
@@ -146,7 +146,11 @@ class Generator(random.Random):
         anchors = [self.settings(False), self.settings(False)]
         lines = []
         for number, anchor in enumerate(anchors):
-            lines += [f"x-{self.getrandbits(32)}: &a{number}", "  x-anchor: a", *self.block(anchor, 1)]
+            lines += [
+                f"x-{self.getrandbits(32)}: &a{number}",
+                "  x-anchor: a",
+                *self.block(anchor, 1),
+            ]
         lines += [f"include: [{self.choice(includes)}]"] if includes else []
         lines += ["name: 'named${N}'"] * self.chance(0.1) + ["services:"]
         for name in names:

@@ -54,7 +54,11 @@ def compare(seed, scratch):
     except TaskError as refusal:
         ours, error = REFUSED, str(refusal)
     if REFUSED in (theirs, ours):
-        return theirs == REFUSED, ours == REFUSED, "".join(done.stderr.splitlines()[-1:]) * bool(done.returncode) + error
+        return (
+            theirs == REFUSED,
+            ours == REFUSED,
+            "".join(done.stderr.splitlines()[-1:]) * bool(done.returncode) + error,
+        )
     return essence(theirs, theirs), essence(ours | {"name": read.name}, theirs), ""
 
 
@@ -132,7 +136,9 @@ SPELLINGS = {
     "env_file": lambda _: None,
     # Compose names the service's image in a hook that has none.
     "pre_start": lambda hooks: [h | {"image": h.get("image") == "other"} for h in hooks],
-    "build": lambda build: build | {"dockerfile": None, "secrets": sources(build.get("secrets", []))},
+    "build": lambda build: (
+        build | {"dockerfile": None, "secrets": sources(build.get("secrets", []))}
+    ),
     "depends_on": lambda needs: {name: each["condition"] for name, each in needs.items()},
 }
 

@@ -232,6 +232,12 @@ BOMB = "x-0: &a0 [x, x]\n" + "".join(f"x-{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" fo
         ),
         ("services: {agent: {image: a, volumes: ['v:/v']}}", "volume v is not declared"),
         ("services: {agent: {image: a, env_file: no.env}}", "no.env does not exist"),
+        (
+            "services: {agent: {image: a, volumes: ['${LOGS}:${INNER}']}}",
+            "not set, and were read as empty: LOGS, INNER.",
+        ),
+        ("services: {agent: {image: a, privileged: $P}}", "read as empty: P."),
+        ("services: {agent: {image: a, user: 1000}}", "Write text in quotes"),
         ("services: {agent: {extends: agent}}", "extends leads back to itself"),
         ("services: {agent: {extends: other}}", "no service other to extend"),
         ("include: [compose.yaml]", "compose.yaml:1: "),
@@ -249,3 +255,38 @@ def test_an_invalid_file_gives_one_message(tmp_path, text, message):
         agent(tmp_path, text)
     assert message in str(caught.value)
     assert "\n" not in str(caught.value)
+
+
+def test_variables_cannot_grow_without_bound(tmp_path):
+    doubling = "".join(f"V{n}=$V{n - 1}$V{n - 1}\n" for n in range(1, 60))
+    write(tmp_path, {".env": f"V0=x\n{doubling}"})
+    with pytest.raises(TaskError, match="over 1 MiB once its variables are filled in"):
+        agent(tmp_path, PLAIN)
+
+
+@pytest.mark.parametrize(
+    ("more", "named", "read", "is_in_doubt"),
+    [
+        ({".env": "COMPOSE_FILE=prod.yaml"}, ".", "prod.yaml", False),
+        ({".env": "COMPOSE_FILE=prod.yaml"}, "compose.yaml", "prod.yaml", True),
+        (
+            {".env": "COMPOSE_FILE=prod.yaml:compose.yaml"},
+            "prod.yaml",
+            "prod.yaml compose.yaml",
+            False,
+        ),
+        ({".env": "COMPOSE_FILE=gone.yaml"}, "prod.yaml", "prod.yaml", False),
+        ({"docker-compose.yml": PLAIN}, "docker-compose.yml", "docker-compose.yml", True),
+        ({"docker-compose.yml": PLAIN}, "compose.yaml", "compose.yaml", False),
+    ],
+)
+def test_a_named_file_that_compose_would_pass_over(tmp_path, more, named, read, is_in_doubt):
+    write(tmp_path, {"compose.yaml": PLAIN, "prod.yaml": PLAIN} | more)
+    project = load_project([tmp_path / named], {})
+    assert ([each.name for each in project.files], bool(project.doubt)) == (
+        read.split(),
+        is_in_doubt,
+    )
+    if named != ".":
+        alone = load_project([tmp_path / named], {}, with_override=False)
+        assert (alone.files, alone.doubt) == ((tmp_path / named,), None)

@@ -37,7 +37,7 @@ def number_of(name):
 
 def test_the_tree_allows_the_listed_calls_and_no_other():
     program, _ = seccomp.filter_programs(sole_user=False, host_writable=False)
-    listed = set(map(number_of, seccomp._ORDINARY.split()))
+    listed = set(map(number_of, seccomp.ORDINARY_CALLS.split()))
     for number in range(1024):
         wanted = pyseccomp.ALLOW if number in listed else pyseccomp.ERRNO(errno.ENOSYS)
         assert answer(program, number) == wanted, number
