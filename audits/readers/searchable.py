@@ -21,7 +21,7 @@ def searchable(workload: Workload) -> Workload:
     wide = [
         each
         for each in workload.trees
-        if each.kind == "mount" and os.path.isdir(each.source)
+        if each.kind in ("mount", "fixture") and os.path.isdir(each.source)
         if each.overlaps("/proc") or host_part_in(each, workload.home)
     ]
     aside = [e for e in workload.trees if e in wide or e.source in public or _is_absent(e)]

@@ -132,7 +132,7 @@ def _by_target(mounts: Value) -> Value:
     return mounts.holding({each["target"].text(): each for each in mounts.items()})
 
 
-def _with_plain_paths(value: Value) -> Value:
+def with_plain_paths(value: Value) -> Value:
     paths = ((each, os.path.normpath(each["path"].text())) for each in value.items())
     return value.holding([each.with_entry("path", path) for each, path in paths])
 
@@ -202,7 +202,7 @@ _FINISHED: _Spellings = {
     **_PAIRS,
     **_services(_hosts, "extra_hosts build.extra_hosts"),
     **_services(_hooks, "pre_start post_start pre_stop"),
-    **_services(_with_plain_paths, "env_file develop.watch"),
+    **_services(with_plain_paths, "env_file develop.watch"),
     "services.*.volumes": _by_target,
 }
 

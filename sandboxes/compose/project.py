@@ -17,6 +17,7 @@ from tightbox.sandboxes.compose.merging import (
     merged,
     normalised,
     settled,
+    with_plain_paths,
 )
 from tightbox.sandboxes.compose.reader import Value, Variables, read_file
 from tightbox.sandboxes.compose.selection import Selection, select
@@ -250,6 +251,8 @@ class _Loader:
         if wanted not in document["services"].entries():
             raise extends.error(f"{document.file} has no service {wanted} to extend.")
         base = self._extended(document, wanted, folder, variables, (*chain, link))
+        if asked["file"] and base["env_file"]:
+            base = base.with_entry("env_file", with_plain_paths(base["env_file"]).data)
         own = {key: value for key, value in service.entries().items() if key != "extends"}
         whole = merged(cleared(base, service.clears), service.holding(own), ("services", name))
         return service.holding(whole.data)
