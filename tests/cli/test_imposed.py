@@ -95,7 +95,7 @@ def test_a_ray_node_adds_its_own_ceiling_and_is_sent_no_sink(boxes, monkeypatch)
     grants = f"version: 1\n{REACHING}\nmounts: [{data}]\n"
     drivers = boxes.write("driver.yaml", grants + "alarms: [{webhook: 'https://a.test/hidden'}]")
     task = boxes.task(REACHING, "sandbox: {mounts: [{source: data, target: /data}]}")
-    bundle = Packer(Requirements(), bytes).pack(load_under(task, drivers))
+    bundle = Packer(Requirements(), bytes).pack(load_under(task, drivers), None)
     assert b"hidden" not in b"".join(bundle.task.pieces)
 
     def on_a_node(ceiling):
