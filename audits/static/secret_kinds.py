@@ -12,8 +12,8 @@ from dataclasses import replace
 from functools import cache, lru_cache
 from itertools import accumulate
 
-from tightbox.audits.static.detectors import encoded, file_kinds, issuers, keys, named
-from tightbox.audits.static.detectors.named import PASSWORD, TOKEN, Syntax
+from tightbox.audits.static.detectors import encoded, file_kinds, issuers, keys, named, names
+from tightbox.audits.static.detectors.names import PASSWORD, TOKEN, Syntax
 from tightbox.audits.static.detectors.values import is_generated, is_placeholder
 from tightbox.netpolicy.scanner.needles import PatternSet
 from tightbox.netpolicy.secret_patterns import PRIVATE_KEY, URL_PASSWORD, Secret, find_secrets
@@ -28,15 +28,19 @@ _END_OF_KEY = re.compile(rb"(?s).{0,16000}?-----END")
 _INSTALLED = re.compile(r"/(?:site-packages|dist-packages|node_modules)/|^/usr/(?:lib|share)/")
 _LIBRARY = re.compile(
     r"/(?:site-packages|dist-packages|node_modules)/"
-    r"|/(?:lib|share)/(?:python\d[\d.]*|perl\d?|ruby|vim|doc|man)/|/go/pkg/mod/|/\.cargo/registry/"
+    r"|/(?:lib|share)/(?:python\d[\d.]*|perl\d?|ruby|vim|doc|man)/|/\.cargo/registry/"
+    r"|/go/pkg/mod/|^/usr/local/go/|conda\d?/pkgs/|/gems/|/\.m2/repository/|\.(?:whl|egg|gem|crate)/"
 )
-# The first folder of a path is where the user chose to mount it, and says nothing.
+# The first folder of a path is where the user chose to mount it, and a home has a user's name.
 _SAMPLES = re.compile(
-    r"(?i)[^/]/(?:(?:unit_?)?tests?|t/unit|testing|test[_-]?(?:data|certs)|__tests__|spec|docs?(?:_src)?|examples?)/"
+    r"(?i)[^/](?<!/home)/(?:(?:unit_?)?tests?|t/unit|testing|test[_-]?(?:data|certs)|__tests__|spec"
+    r"|docs?(?:_src)?|examples?)/"
     r"|/(?:test_[^/]*\.py|examples?(?:-\d+)?\.json|[^/]*(?:_test|\.test|\.spec)\.(?:py|go|[jt]s))$"
 )
 _ENVIRONMENT_FILE = re.compile(r"/(?:\.env[^/]*|[^/]*\.env)$")
-_SETTINGS_FILE = re.compile(r"/(?:\w+_)?(?:settings|config|secrets?|credentials)\.\w+$")
+_SETTINGS_FILE = re.compile(
+    r"/(?:\w+_)?(?:settings|config|secrets?|credentials)\.(?!rst|md|html)\w+$"
+)
 _MANUAL = re.compile(r"[^/]/docs?/.*\.rst$|/share/(?:doc|man)/")
 # A package's description, and the token with which anyone may upload its coverage.
 _PUBLISHED = re.compile(r"/(?:PKG-INFO|METADATA|CHANGE(?:LOG|S)\.\w+|\.?codecov\.ya?ml)$")
@@ -62,8 +66,8 @@ def secrets_in_text(name: str, value: bytes) -> Iterator[Secret]:
     prefix, whole = name.encode(errors="replace") + b"=", value.strip().decode(errors="replace")
     found = list(file_kinds.secrets_by_kind("", value))
     # A variable's value is all of the text, whatever marks it holds.
-    if " " not in whole and named.is_secret_under(name[-100:], whole, Syntax.SETTINGS):
-        found.append(Secret(named.kind_under(name[-100:]), 0, whole))
+    if " " not in whole and names.is_secret_under(name[-100:], whole, Syntax.SETTINGS):
+        found.append(Secret(names.kind_under(name[-100:]), 0, whole))
     found = [replace(each, offset=each.offset + len(prefix)) for each in found]
     yield from _search(prefix + value, file_kinds.syntax_of("", value), found)
 
@@ -81,7 +85,10 @@ def is_nobodys(secret: Secret, path: str, nearby: Callable[[], Iterable[bytes]])
         return _is_test_key(secret, path, nearby, is_among_samples)
     if _ENVIRONMENT_FILE.search(path):
         return False
-    is_in_library = bool(_LIBRARY.search(path)) and not _SETTINGS_FILE.search(path)
+    is_settings = bool(_SETTINGS_FILE.search(path))
+    is_in_library = bool(_LIBRARY.search(path)) and not is_settings
+    # Tests that reach a real service keep its token in a file of settings.
+    is_among_samples &= not is_settings or file_kinds.is_program(path)
     if secret.kind in (PASSWORD, URL_PASSWORD):
         # Tests and libraries are full of random tokens, but nobody generates a sample password.
         if is_generated(_password_of(secret)) and not _MANUAL.search(path):
@@ -113,14 +120,14 @@ def _is_test_key(
     if _LIBRARY.search(path) or keys.is_certificate(key):
         return True
     files, is_installed = list(nearby()), bool(_INSTALLED.search(path))
-    names = keys.names_certified(key, files)
-    if names and all(map(keys.is_test_host, names)):
+    hosts = keys.names_certified(key, files)
+    if hosts and all(map(keys.is_test_host, hosts)):
         return True
     if not (is_among_samples or is_installed):
         return False
-    if names is not None:
+    if hosts is not None:
         # A test's authority or client has a title, where a real server has a host's name.
-        return all(map(keys.is_test_host, filter(keys.is_host, names)))
+        return all(map(keys.is_test_host, filter(keys.is_host, hosts)))
     # One key alone may be what the tests log in with. Several are what they test.
     others = {value for file in files for value in _keys_in(file)}
     is_test_case = file_kinds.is_program(path) or re.search(r"(?:test[^/]*\.json|\.rst)$", path)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from tightbox.audits.static.detectors.encoded import decode_base64
-from tightbox.audits.static.detectors.named import TOKEN, Holds, Syntax, holds, is_secret_under
+from tightbox.audits.static.detectors.names import TOKEN, Holds, Syntax, holds, is_secret_under
 from tightbox.audits.static.detectors.values import could_be_secret, is_random
 from tightbox.netpolicy.secret_patterns import Secret
 
@@ -31,6 +31,10 @@ _PROGRAM = re.compile(
 _NETRC = re.compile(rb"(?m)^(?:machine \S+|default)\s+(?:login \S+\s+)?password\s")
 _PGPASS = re.compile(rb"(?m)^[^#:\n][^:\n]*+:(?:\d+|\*):[^:\n]*+:[^:\n]*+:([^\r\n]+)")
 _LONE_VALUE = re.compile(rb"\s*(\S{8,4096})\s*")
+# As a cloud's console or a password manager exports them.
+_EXPORT = re.compile(r"(?i)(?:credentials|accesskeys|passwords)\.csv$")
+_LINE = re.compile(rb"[^\r\n]+")
+_CELL = re.compile(rb'"?([^,"]*+)"?(?:,|$)')
 _MANIFEST = re.compile(rb"""kind"?: ?["']?Secret\b""")
 _END_OF_MANIFEST = re.compile(rb"(?m)^---")
 _ENTRIES = re.compile(
@@ -94,6 +98,8 @@ def secrets_by_kind(name: str, data: bytes) -> Iterator[Secret]:
     if b'"terraform_version"' in data[:200] or ".tfstate" in base:
         for resource in _GENERATED.finditer(data):
             yield from _if(could_be_secret(resource[1].decode(errors="replace")), resource, 1)
+    if _EXPORT.search(base):
+        yield from _in_columns(data)
     if not is_program(base) and _MANIFEST.search(data):
         yield from _in_manifests(data)
 
@@ -106,6 +112,15 @@ def is_keystore(base: str, data: bytes) -> bool:
         return _PKCS12_KEY_BAG in data
     is_keytab = base.endswith("keytab") and data.startswith(b"\x05\x02")
     return is_keytab or data.startswith(_KEEPASS) or bool(_GNUPG.search(data[:100]))
+
+
+def _in_columns(data: bytes) -> Iterator[Secret]:
+    heading = data.partition(b"\n")[0]
+    names = heading.decode(errors="replace").split(",")[:50]
+    for line in _LINE.finditer(data, len(heading)):
+        for name, cell in zip(names, _CELL.finditer(data, *line.span()), strict=False):
+            value = cell[1].decode(errors="replace")
+            yield from _if(is_secret_under(name[-100:], value, Syntax.SETTINGS), cell, 1)
 
 
 def _in_manifests(data: bytes) -> Iterator[Secret]:

@@ -6,68 +6,24 @@ at an anchor and reads a bounded stretch.
 
 import re
 from collections.abc import Callable, Iterable, Iterator
-from enum import Enum, auto
-from functools import lru_cache
 from urllib.parse import unquote
 
 from tightbox.audits.static.detectors.encoded import decode_base64
-from tightbox.audits.static.detectors.issuers import is_sample_token
-from tightbox.audits.static.detectors.values import could_be_secret, is_random, is_strong_password
-from tightbox.netpolicy.secret_patterns import URL_PASSWORD, Secret, words_of
-
-PASSWORD = "password"
-TOKEN = "token"
-
-
-class Syntax(Enum):
-    CODE = auto()
-    """A program or a binary file, where a value without quotes is an expression."""
-    SETTINGS = auto()
-    CREDENTIALS = auto()
-    """A file that exists to hold secrets, where a password need not be random."""
-
-
-class Holds(Enum):
-    PASSWORD = auto()
-    TOKEN = auto()
-    MAYBE_KEY = auto()
-    """A name such as `acme_key`, which as often holds the key of a table."""
-
-
-def _set_of(words: str) -> frozenset[str]:
-    return frozenset(words.split())
-
-
-_PASSWORDS = ("password", "passwd", "passphrase", "requirepass", "masterauth", "sshpass")
-_SHORT_PASSWORDS = _set_of("pass pwd pw psw dbpass pgpass storepass keypass rootpw")
-_TOKENS = ("secret", "token", "credential", "apikey", "accesskey", "secretkey", "authkey")
-_SHORT_TOKENS = ("auth", "authorization", "cred", "pat", "psk", "jwt", "bearer", "pepper")
-_SECRET_KEYS = _set_of("""
-    access account admin api app application auth client consumer crypt deploy encryption hmac
-    jwt licence license master priv private secret service shared sign signing storage
-    subscription
-""")
-# Before `key` or `token`, these make it something that opens nothing.
-_HARMLESS_BEFORE = _set_of("""
-    apt cache cancel change continuation csrf dedup foreign gpg host idempotency index lock
-    marker next object page pagination partition pgp primary pub publishable range routing row
-    site sort sync verify websocket xsrf
-""")
-# After a secret's name, these make it a fact about the secret.
-_HARMLESS_AFTER = _set_of("""
-    account address algorithm alias arn cert certificate challenge characters chars checksum
-    class client commit count digest dir domain email encrypted endpoint etag expiration expires
-    expiry field file filename fingerprint format hash hashed host id identifier ids label len
-    length login marker md mechanism method mode name nonce oid path pattern prefix project pub
-    public re ref regex regexp region rev revision serial server sha size suffix tag tenant
-    thumbprint time timestamp type uid uri url user username uuid version
-""")
-
-_NAME_ANCHOR = (
-    rb"(?:(?i:pass(?:word|wd|phrase)?|pwd?|psw|secret|token|key|cred(?:ential)?|auth(?:orization)?"
-    rb"|psk|jwt|pepper)|_PAT|_pat)s?[^a-z]"
+from tightbox.audits.static.detectors.names import (
+    NAME_ANCHOR,
+    PASSWORD,
+    TOKEN,
+    Holds,
+    Syntax,
+    holds,
+    is_secret_under,
+    kind_under,
 )
+from tightbox.audits.static.detectors.values import could_be_secret, is_random
+from tightbox.netpolicy.secret_patterns import URL_PASSWORD, Secret
+
 _NAME_HEAD = re.compile(rb"[\w.-]{0,60}")
+_WORD_BEFORE = re.compile(rb"([A-Za-z]+) \Z")
 _QUOTE = r"""\\{0,3}["'`]"""
 _LINK = re.compile(
     rf"""(?x)(?P<tail>[\w-]{{0,40}}+)(?:
@@ -75,11 +31,16 @@ _LINK = re.compile(
         (?:{_QUOTE})?(?:</\w{{1,12}}>|[ ]?:?[ ]?\{{|,)?\s{{0,40}}+
             (?:(?:type|sensitive|description)[ ]*=[^\n]{{1,120}}\s{{1,40}}+){{0,3}}
             (?:<(?:value|string)>|(?:{_QUOTE})?(?:[vV]alue|default)(?:{_QUOTE})?[ ]{{0,12}}[:=][ ]?)
-      | (?P<tag>(?:[ ][\w:]{{1,20}}="[^"]{{0,60}}"){{0,3}}>\s{{0,40}}+(?:<!\[CDATA\[)?)
+      | (?P<tag>"?(?:[ ][\w:]{{1,20}}="[^"]{{0,60}}"){{0,3}}>\s{{0,40}}+(?:<!\[CDATA\[)?)
       | (?P<default>:-)
+      # The value stands alone on the next line, as in YAML.
+      | :?[ ]?\r?\n(?:[ ]{{0,40}}+-[ ]|(?<=:\n)[ ]{{1,40}}+)(?=[^\s:]{{12,200}}+\r?(?:\n|\Z))
+      # Notes in Markdown, and a table's next cell.
+      | (?:[ ](?:for|of)[ ][\w .-]{{1,40}}:|:\*\*|\*\*:|[ ]{{1,40}}+\|)[ ]{{1,40}}+
+            (?=\S{{12,200}}+[ |]{{0,40}}+\r?(?:\n|\Z))
       | (?:{_QUOTE})?\]?(?::[ ]?[\w&|\[\]. ]{{1,24}}[ ](?==)|[ ]string[ ]|\[\])?[ \t]{{0,40}}+
             (?P<sign>=>|[:?]=|[:=])
-            (?:[ ][|>]-?\r?\n[ ]{{1,40}}+|[ \t]{{0,40}}+(?:\(?\s{{1,40}}+(?=["']))?)
+            (?:[ ][|>]-?\r?\n[ ]{{1,40}}+|[ ]!!str[ ]|[ \t]{{0,40}}+(?:\(?\s{{1,40}}+(?=["']))?)
       | (?:(?P<comma>{_QUOTE},)\s{{0,40}}+(?:default=)?|\(
             |(?:{_QUOTE}[\])])?[ ](?:\|\||\?\?|or)[ ])(?={_QUOTE})
       | (?P<space>(?:[ ]is:?)?[ \t]{{1,40}}+)
@@ -87,7 +48,7 @@ _LINK = re.compile(
 )
 _SCHEME = re.compile(rb"(?i)(?:bearer|token|bot|api-?key) ")
 _QUOTED = re.compile(
-    rb"""(?:[bru@]|\[(?="))?(\\{0,3}["'`])((?:(?!\1)(?:\\.|[^\n\0])){0,4096}+)\1(?!"'"'|\\'')(?=[\s,;.)\]}/>\0\\"']|\Z)"""
+    rb"""(?:[bru@]|\[(?=")|""(?=")|''(?='))?(\\{0,3}["'`])((?:(?!\1)(?:\\.|[^\n\0])){0,4096}+)\1(?!"'"'|\\'')(?=[\s,;.)\]}/>\0\\"']|\Z)"""
 )
 _BARE = re.compile(rb"[^\s\0]{1,4096}")
 _END_OF_PARAMETER = re.compile(rb"""[&;](?:[A-Za-z_]{2,}(?:=|$)|$)|;?["'](?:[,;)\]}>/]|$)""")
@@ -108,6 +69,7 @@ _COMMANDS = [
             rb"sshpass|mongo|(?:az|docker|podman|registry|oc) login",
             rb"\w{0,8}" + _OTHER_FLAGS + rb"-p ?",
         ),
+        (rb"vault login", rb" "),
         (rb"redis-cli", _OTHER_FLAGS + rb"-a "),
         (rb"sqlcmd", _OTHER_FLAGS + rb"-P ?"),
         (rb"curl", _OTHER_FLAGS + rb"""(?:-[a-zA-Z]{0,4}u|--user)[ =]?["']?[\w.@-]{0,100}+:"""),
@@ -117,52 +79,19 @@ _COMMANDS = [
 _PAIRS = [
     (rb"(?i)bearer ", re.compile(rb"([\w.~+/-]{12,4096}+=*)")),
     (rb"(?i)cookie: ", re.compile(rb"(?i)[^\n]{0,200}?(?:sess\w{0,10}|sid)=([\w.%+/-]{16,400})")),
+    (rb"\t(?i:sess\w{0,10}|sid)\t", re.compile(rb"([\w.%+/-]{16,400})")),
     (rb"[?&]sig=", re.compile(rb"([\w%+/]{40,100})")),
-    (rb"(?:auth=|BasicAuth)\(", re.compile(rb"""["'][^"'\n]{0,100}["'], ?(?=["'])""" + _ARGUMENT)),
+    (
+        rb"(?:auth=|BasicAuth|\.login)\(",
+        re.compile(rb"""["'][^"'\n]{0,100}["'], ?(?=["'])""" + _ARGUMENT),
+    ),
 ]
+_ENTRY = re.compile(rb"""( {0,40}+)([\w.-]{1,60}+) ?[:=] ?["']?(\S{1,400}?)["']?\r?(?:\n|\Z)""")
 _ENCODED_LOGIN = re.compile(rb"[A-Za-z0-9+/]{8,4096}+=*")
-_BEFORE_HOST = re.compile(
-    rb"""(?:^|[\s"'=])[\w.-]{1,60}:(\S{8,200})(?:@tcp\(|["'] ?\| ?chpasswd)\Z"""
+_BEFORE_ANCHOR = re.compile(
+    rb"""(?:^|[\s"'=])[\w.-]{1,60}:(\S{8,200}?)(?:@tcp\(|["']? ?\| ?chpasswd)\Z"""
+    rb"""|echo ["']?(\S{8,200}?)["']? ?\|[^\n|]{1,100}--password-stdin\Z"""
 )
-
-
-@lru_cache(4096)
-def holds(name: str) -> Holds | None:
-    """What a name such as `dbPassword` or `--api-key` says of its value."""
-    words = [word if word.endswith("ss") else word.removesuffix("s") for word in words_of(name)]
-    for at in reversed(range(len(words))):
-        word, before = words[at], words[at - 1] if at else ""
-        # Vault's name for a role's password.
-        if (before, word) == ("secret", "id"):
-            return Holds.MAYBE_KEY
-        if word in _HARMLESS_AFTER or f"{word}s" in _HARMLESS_AFTER:
-            return None
-        if word.endswith(_PASSWORDS) or word in _SHORT_PASSWORDS:
-            return None if before in ("hashed", "encrypted") else Holds.PASSWORD
-        if word == "key" or word.endswith(_TOKENS) or word in _SHORT_TOKENS:
-            if word in ("key", "token") and (before in _HARMLESS_BEFORE or "public" in words):
-                return None
-            is_sure = word != "key" or before in _SECRET_KEYS or (before and name.isupper())
-            return Holds.TOKEN if is_sure else Holds.MAYBE_KEY
-    return None
-
-
-def is_secret_under(name: str, value: str, syntax: Syntax) -> bool:
-    held = holds(name)
-    if held is None or is_sample_token(value):
-        return False
-    if held is Holds.MAYBE_KEY:
-        is_plain = len(words_of(name)) == 1 and name not in ("--key", "KEY")
-        return (syntax is Syntax.CREDENTIALS or not is_plain) and is_random(value, 20)
-    if held is Holds.PASSWORD and syntax is Syntax.CREDENTIALS:
-        return could_be_secret(value)
-    if held is Holds.PASSWORD and syntax is Syntax.SETTINGS:
-        return is_random(value) or is_strong_password(value)
-    return is_random(value, 16 if syntax is Syntax.CODE and held is Holds.TOKEN else 12)
-
-
-def kind_under(name: str) -> str:
-    return PASSWORD if holds(name) is Holds.PASSWORD else TOKEN
 
 
 def login_password(encoded: bytes) -> str:
@@ -181,6 +110,12 @@ def _under_names(data: bytes, anchors: Iterable[int], syntax: Syntax) -> Iterato
         start = anchor - 1 - (head.end() if head else 0)
         opener = data[max(start - 1, 0) : start]
         name = data[start + (opener == b"\\") : position].decode()
+        if name.lower() == "key" and (word := _WORD_BEFORE.search(data, max(start - 12, 0), start)):
+            name = (
+                f"{word[1].decode()} key"
+                if holds(f"{word[1].decode()} key") is Holds.TOKEN
+                else name
+            )
         # In a list, the next string is another name. In a call, it is the value.
         is_argument = data[max(start - 20, 0) : max(start - 1, 0)].rstrip().endswith(b"(")
         if link["comma"] and not (is_argument or name.startswith("-")):
@@ -219,7 +154,7 @@ def _value_after(
     if value.startswith(b"['") and value.endswith((b"',", b"']", b"'],")):
         return None
     if link["tag"]:
-        return (start, re.split(rb"</|\]\]>", value)[0]) if opener in (b"<", b":") else None
+        return (start, re.split(rb"</|\]\]>", value)[0]) if opener in b'<:"' else None
     if link["default"] and opener == b"{":
         return start, value.rpartition(b"}")[0]
     if link["space"] and not (
@@ -285,12 +220,26 @@ def _in_basic(data: bytes, anchors: Iterable[int], syntax: Syntax) -> Iterator[S
                 yield Secret(TOKEN, anchor, login[0].decode())
 
 
-def _before_hosts(data: bytes, anchors: Iterable[int], syntax: Syntax) -> Iterator[Secret]:
+def _preceding(data: bytes, anchors: Iterable[int], syntax: Syntax) -> Iterator[Secret]:
     for anchor in anchors:
         start = max(anchor - 200, 0)
-        login = _BEFORE_HOST.search(data[start:anchor])
-        if login and _is_password(value := login[1].decode(errors="replace"), syntax):
-            yield Secret(PASSWORD, start + login.start(1), value)
+        login = _BEFORE_ANCHOR.search(data[start:anchor])
+        if login and _is_password(
+            value := login[login.lastindex or 0].decode(errors="replace"), syntax
+        ):
+            yield Secret(PASSWORD, start + login.start(login.lastindex or 0), value)
+
+
+def _in_sections(data: bytes, anchors: Iterable[int], syntax: Syntax) -> Iterator[Secret]:
+    """Under a heading such as `secrets:`, an entry may be named for its service alone."""
+    position = 0
+    for anchor in anchors if syntax is not Syntax.CODE else ():
+        position, indent = max(position, anchor), None
+        while (entry := _ENTRY.match(data, position)) and indent in (None, entry[1]):
+            position, indent = entry.end(), entry[1]
+            name, value = f"secret_{entry[2].decode()}", entry[3].decode(errors="replace")
+            if len(value) >= 16 and is_secret_under(name, value, syntax):
+                yield Secret(kind_under(name), entry.start(3), value)
 
 
 type Finder = Callable[[bytes, Iterable[int], Syntax], Iterator[Secret]]
@@ -310,8 +259,9 @@ def _following(pattern: re.Pattern[bytes], name: str) -> Finder:
 FINDERS: dict[bytes, Finder] = {
     rb"://": _in_urls,
     rb"(?i)basic ": _in_basic,
-    rb"@tcp\(|chpasswd": _before_hosts,
+    rb"@tcp\(|chpasswd|--password-stdin": _preceding,
     **{anchor: _following(pattern, "password") for anchor, pattern in _COMMANDS},
     **{anchor: _following(pattern, "token") for anchor, pattern in _PAIRS},
-    _NAME_ANCHOR: _under_names,
+    NAME_ANCHOR: _under_names,
+    rb"(?i)(?:secret|password|api_?key|token|credential)s[:\]]\r?\n": _in_sections,
 }
