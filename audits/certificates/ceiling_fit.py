@@ -24,6 +24,7 @@ _COSTLY = (
     "observation.grader",
     "state.baseline-drift",
     "state.git-history",
+    "state.other-trials",
 )
 
 type Reliance = dict[str, str]
