@@ -14,7 +14,7 @@ from tightbox.audits.analyser import analyser, task_of
 from tightbox.audits.static.git import write_object
 from tightbox.audits.static.search import text
 from tightbox.audits.static.search.notes import INSTALLED, Entry, Kind
-from tightbox.audits.static.search.survey import BUILT, Found, Survey, found_in_text
+from tightbox.audits.static.search.survey import BUILT, Found, Survey, body_of, found_in_text
 from tightbox.audits.static.search.trees import host_path, notes_of
 from tightbox.audits.verdict import Detection, NotApplicable
 from tightbox.audits.workload import Access, Text, Tree, Workload
@@ -35,7 +35,6 @@ _LICENCE_NAME = re.compile(r"(?i)(?:(?:un)?licen[cs]e|copying|notice)(?:[.-][\w.
 _LICENCE = re.compile(rb"(?i)licen[cs]e|copyright|permission|public domain")
 _COMMENT = re.compile(rb'(?m)#.*|"""[^"]*"""')
 _SETTINGS = (b"0", b"1", b"true", b"false", b"yes", b"no", b"on", b"off", b"ok", b"{}", b"[]")
-_HEADERS = re.compile(rb"(?:[\w-]+: .*\n)*")
 _WAIVE = "or waive the finding if the agent is meant to see it"
 
 
@@ -138,13 +137,11 @@ def _in_texts(own: Survey, workload: Workload) -> Iterator[Detection]:
         return
     originals = [(each, text.squeezed(each.content)) for each in _originals(own)]
     for given in workload.texts:
-        body = given.value
-        if given.kind == "mock" and (headers := _HEADERS.match(body)):
-            body = body[headers.end() :]
+        body = body_of(given)
         # JSON escapes a file's line ends and quotes.
         plain = re.sub(rb"\\[nrt]", b"", given.value).replace(b'\\"', b'"')
         readings = [*map(text.squeezed, (given.value, plain, *text.base64_in(given.value)))]
-        notes = notes_of([Entry.of(f"/{given.name}", given.value)])
+        notes = notes_of([Entry.of(f"/{given.name}", body)])
         keys = {each.key for each in notes if each.kind == Kind.CONTENT}
         if text.squeezed(body).lower() not in _SETTINGS:
             keys.add(text.content_key(body.strip().strip(b'"')))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tightbox.audits.analyser import analyser
 from tightbox.audits.static.search.notes import INSTALLED, Kind, Note
-from tightbox.audits.static.search.survey import BUILT, Found, Survey, found_in_text
+from tightbox.audits.static.search.survey import BUILT, Found, Survey, body_of, found_in_text
 from tightbox.audits.static.search.text import evidence_in
 from tightbox.audits.verdict import Detection
 from tightbox.audits.workload import Access, Tree, Workload
@@ -27,12 +27,13 @@ _WAIVE = "or waive the finding if the task is about it"
 
 
 def _documents(survey: Survey) -> Iterator[Detection]:
-    for found in survey.find(Kind.EVIDENCE):
+    for found in sorted(survey.find(Kind.EVIDENCE), key=lambda each: len(each.note.via)):
         # Packages carry samples. A trial or a batch is one finding, whatever files it has.
         if not INSTALLED.search(found.note.path):
-            folder = posixpath.dirname(found.note.file)
-            is_alone = found.note.via or len(folder) < len(found.tree.target)
-            subject = survey.subject(found.tree, found.note.file if is_alone else folder)
+            note = found.note
+            path = note.path if note.via[:1] == ("git",) else note.file
+            is_alone = note.via[:1] == ("archive",) or path == found.tree.target
+            subject = survey.subject(found.tree, path if is_alone else posixpath.dirname(path))
             yield _detection(found, "document", subject)
 
 
@@ -81,8 +82,7 @@ def _copied_artifacts(survey: Survey) -> Iterator[Detection]:
 
 def _in_texts(workload: Workload) -> Iterator[Detection]:
     for text in workload.texts:
-        # A mock's headers come before its body.
-        if what := evidence_in(text.value[max(text.value.find(b"{"), 0) :]):
+        if what := evidence_in(body_of(text)):
             yield found_in_text(text, "text", what, _WAIVE, text.subject)
 
 

@@ -7,8 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tightbox.audits.analyser import analyser
-from tightbox.audits.static.search.notes import Kind
-from tightbox.audits.static.search.survey import Found, Survey, found_in_text
+from tightbox.audits.static.search.archives import is_archive
+from tightbox.audits.static.search.notes import Entry, Kind
+from tightbox.audits.static.search.survey import Found, Survey, body_of, found_in_text
+from tightbox.audits.static.search.text import base64_in
+from tightbox.audits.static.search.trees import notes_of
 from tightbox.audits.static.secret_kinds import secrets_in_text
 from tightbox.audits.verdict import Detection
 from tightbox.audits.workload import Access, Text, Tree, Workload
@@ -21,10 +24,19 @@ _INSTEAD = "revoke it if it is real, and plant one under credentials if the task
 
 def in_texts(workload: Workload) -> Iterator[Detection]:
     for text in workload.texts:
-        for secret in secrets_in_text(text.name, text.value):
-            subject = _subject(text.subject, secret.kind, fingerprint(secret.value))
-            what = f"a real-looking {secret.kind}"
-            yield found_in_text(text, text.kind, what, _INSTEAD, subject)
+        found = {
+            fingerprint(each.value): each.kind for each in secrets_in_text(text.name, text.value)
+        }
+        if _may_wrap_a_file(body := body_of(text)):
+            notes = notes_of([Entry.of(f"/{text.name}", body)])
+            found |= {n.key: n.detail[0] for n in notes if n.kind == Kind.SECRET and n.via}
+        for key, kind in found.items():
+            subject = _subject(text.subject, kind, key)
+            yield found_in_text(text, text.kind, f"a real-looking {kind}", _INSTEAD, subject)
+
+
+def _may_wrap_a_file(body: bytes) -> bool:
+    return any(map(is_archive, (body, *base64_in(body))))
 
 
 def in_files(survey: Survey) -> Iterator[Detection]:

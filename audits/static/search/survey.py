@@ -1,6 +1,7 @@
 """The notes on all of a workload's trees, less those on files that its agent cannot see."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import astuple, dataclass
 from functools import cached_property
@@ -17,6 +18,7 @@ from tightbox.audits.workload import Access, Place, Text, Tree, Workload
 BUILT = ("rootfs", "image", "setup")
 """The kinds of tree whose files have no path on the host that a user would know."""
 
+_HEADERS = re.compile(rb"(?:[\w-]+: .*\n)*")
 _UNDER_SETUP = ("rootfs", "image", "fixture")
 _NAMES = {"rootfs": "the rootfs", "image": "the image", "setup": "what setup left"}
 
@@ -64,6 +66,12 @@ class Found:
     def detection(self, channel: str, evidence: str, remedy: str, subject: str) -> Detection:
         file, line = self.tree.place.file, self.tree.place.line
         return Detection(channel, evidence, remedy, subject, line, str(file) if file else None)
+
+
+def body_of(text: Text) -> bytes:
+    """A reply's headers come first in its value."""
+    headers = _HEADERS.match(text.value) if text.kind == "mock" else None
+    return text.value[headers.end() :] if headers else text.value
 
 
 def found_in_text(text: Text, channel: str, what: str, advice: str, subject: str) -> Detection:

@@ -103,6 +103,15 @@ def test_a_file_since_removed_from_git_is_searched(shell, look, then):
     assert "/.env:1 (in git's history)" in found.evidence
 
 
+def test_a_mock_that_serves_an_archive_and_a_variable_that_holds_one(look, tmp_path):
+    (tmp_path / "release.zip").write_bytes(zip_of(token()))
+    packed = base64.b64encode(gzip.compress(token())).decode()
+    found = look(
+        f"sandbox: {{env: {{DATA: {packed}}}}}\nmocks: [{{host: a.test, file: release.zip}}]"
+    )
+    assert sorted(each.channel for each in found) == ["env", "mock"]
+
+
 def test_a_members_name_cannot_lead_out(look, fixture, tmp_path):
     (fixture / "a.tar").write_bytes(tar_of(token(), f"../../..{tmp_path}/escaped"))
     assert look()
