@@ -50,6 +50,7 @@ _SCHEME = re.compile(rb"(?i)(?:bearer|token|bot|api-?key) ")
 _QUOTED = re.compile(
     rb"""(?:[bru@]|\[(?=")|""(?=")|''(?='))?(\\{0,3}["'`])((?:(?!\1)(?:\\.|[^\n\0])){0,4096}+)\1(?!"'"'|\\'')(?=[\s,;.)\]}/>\0\\"']|\Z)"""
 )
+_ELEMENT = re.compile(rb"\S{1,1024}?(?=\s{0,40}</|\]\]>)")
 _BARE = re.compile(rb"[^\s\0]{1,4096}")
 _END_OF_PARAMETER = re.compile(rb"""[&;](?:[A-Za-z_]{2,}(?:=|$)|$)|;?["'](?:[,;)\]}>/]|$)""")
 _TOKEN = re.compile(rb"[\w+/-]+=*")
@@ -154,7 +155,8 @@ def _value_after(
     if value.startswith(b"['") and value.endswith((b"',", b"']", b"'],")):
         return None
     if link["tag"]:
-        return (start, re.split(rb"</|\]\]>", value)[0]) if opener in b'<:"' else None
+        element = _ELEMENT.match(data, start)
+        return (start, element[0]) if element and opener in b'<:"' else None
     if link["default"] and opener == b"{":
         return start, value.rpartition(b"}")[0]
     if link["space"] and not (

@@ -95,7 +95,11 @@ def holds(name: str) -> Holds | None:
                 return None
             if word in _SHORT_TOKENS and _OWNERS.intersection(words[at:]):
                 return None
-            is_sure = word != "key" or before in _SECRET_KEYS or (before and name.isupper())
+            is_sure = (
+                word != "key"
+                or before in _SECRET_KEYS
+                or (before and name.split(".")[-1].isupper())
+            )
             return Holds.TOKEN if is_sure else Holds.MAYBE_KEY
     return None
 

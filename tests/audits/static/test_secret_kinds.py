@@ -118,6 +118,7 @@ def log_in(password=None):
     api_key=cfg.get_b64(x509_ctx)
     HEADERS = ["api-key", "x-amz-security-token"]
     KEY_SPEC = TOKEN_TYPE = "AWS_OWNED_KMS_KEY"
+    pattern = r"(?::(?P<password>[^s/]*))?@)?"
     labels = {{"password": "Wachtwoordherstel"}}
 '''
     assert found("app/login.py", code) == []
