@@ -87,7 +87,10 @@ def task_of(workload: Workload) -> Task:
     return workload.task
 
 
-def run_analyser(analyser: Analyser, workload: Workload, scratch: Path) -> Result:
+def run_analyser(
+    analyser: Analyser, workload: Workload, scratch: Path, *, was_caught: bool = False
+) -> Result:
+    """`was_caught` says that its control has already been run on this workload, and caught."""
     try:
         real = observe(analyser, workload)
     except NotApplicable as error:
@@ -96,7 +99,11 @@ def run_analyser(analyser: Analyser, workload: Workload, scratch: Path) -> Resul
         )
     if analyser.only_doubts and real.detections:
         real = Observation((), real.detections[0].evidence)
-    return conclude(analyser, real, observe_planted(analyser, workload, scratch), workload.waivers)
+    if was_caught:
+        planted = Observation(tuple(Detection(each, "") for each in analyser.channels), None)
+    else:
+        planted = observe_planted(analyser, workload, scratch)
+    return conclude(analyser, real, planted, workload.waivers)
 
 
 def observe(analyser: Analyser, workload: Workload) -> Observation:

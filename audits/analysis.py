@@ -60,15 +60,23 @@ ANALYSERS = tuple(
 _CEILING_CHECKS = ("blast-radius.ceiling", "blast-radius.production")
 
 
-def analyse(workload: Workload, properties: Collection[str], scratch: Path) -> list[Result]:
-    """A result for each analyser of these properties, and for what the reader could not judge."""
+def analyse(
+    workload: Workload, properties: Collection[str], scratch: Path, caught: Collection[str] = ()
+) -> list[Result]:
+    """A result for each analyser of these properties, and for what the reader could not judge.
+
+    The controls of those in `caught` are not run again.
+    """
     chosen = (
         each if workload.task else WITHOUT_A_TASK.get(each.id, each)
         for each in ANALYSERS
         if each.property in properties or (workload.ceiling and each.id in _CEILING_CHECKS)
         if each.needs is None or each.needs in workload.listed
     )
-    results = [run_analyser(each, _seen_by(each, workload), scratch) for each in chosen]
+    results = [
+        run_analyser(each, _seen_by(each, workload), scratch, was_caught=each.id in caught)
+        for each in chosen
+    ]
     for name in properties:
         if detail := workload.doubt_about(name):
             results.append(Result(f"{name}.unknown", Outcome.INCONCLUSIVE, Control.NOT_RUN, detail))

@@ -3,12 +3,14 @@
 The audit of a Compose task is merged from an audit of each of its services.
 """
 
+import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from datetime import timedelta
 from typing import Any
 
 from tightbox.audits.analysis import analyse
+from tightbox.audits.conditions import controls_digest
 from tightbox.audits.dispatch import Progress
 from tightbox.audits.live import LiveChecks
 from tightbox.audits.readers.task import open_task
@@ -54,10 +56,15 @@ class Report:
     external: External | None = None
     reused: Mapping[str, str] = field(default_factory=dict)
     """For each live check whose result is an earlier audit's, when it ran."""
+    reused_controls: Mapping[str, str] = field(default_factory=dict)
+    """For each analyser whose control is an earlier pre-flight's, when that ran."""
 
     @property
     def reuse(self) -> str | None:
-        return describe_reuse(self.reused.items())
+        sentences = [describe_reuse(self.reused.items())]
+        if times := self.reused_controls.values():
+            sentences.append(f"Every analyser ran now, with controls from {min(times)} or later.")
+        return " ".join(filter(None, sentences)) or None
 
     @property
     def statement_by_topic(self) -> Mapping[str, list[str]]:
@@ -116,6 +123,7 @@ class Report:
                 {"id": each.id, "property": each.property} | asdict(each) for each in self.results
             ],
             "reused": dict(self.reused),
+            "reused_controls": dict(self.reused_controls),
             "statement": self.statement,
             "worst_case": None if self.external else worst_case(self.task),
             "assumptions": [asdict(each) for each in self.assumptions],
@@ -168,14 +176,24 @@ def audit_with(
             for name, part in parts_of(task).items()
         }
         results = merged_results({name: each.results for name, each in parts.items()})
-        times = [pair for each in parts.values() for pair in each.reused.items()]
-        # The oldest comes last, and so stays.
-        return Report(task, results, properties, quick, reused=dict(sorted(times, reverse=True)))
+        reused = _oldest(each.reused for each in parts.values())
+        caught = _oldest(each.reused_controls for each in parts.values())
+        return Report(task, results, properties, quick, reused=reused, reused_controls=caught)
+    probed, began = live.run(task, properties, quick, progress), time.time()
+    # Planting faults loads libraries that a sound task never needs, which a pre-flight would feel.
+    conditions = controls_digest(task, probed.conditions) if quick and probed.conditions else None
+    caught = live.caught_controls(conditions) if conditions else {}
     with scratch_folder() as scratch, open_task(task) as workload:
-        analysed = analyse(workload, properties, scratch)
-    probed = live.run(task, properties, quick, progress)
+        analysed = analyse(workload, properties, scratch, caught)
+    if conditions:
+        live.keep_controls(conditions, (each for each in analysed if each.id not in caught), began)
+    caught = {each.id: caught[each.id] for each in analysed if each.id in caught}
     results = combined([*probed.results, *analysed])
-    return Report(task, results, properties, quick, reused=probed.reused)
+    return Report(task, results, properties, quick, reused=probed.reused, reused_controls=caught)
+
+
+def _oldest(times: Iterable[Mapping[str, str]]) -> dict[str, str]:
+    return dict(sorted((pair for each in times for pair in each.items()), reverse=True))
 
 
 def merged_results(by_service: Mapping[str, Sequence[Result]]) -> list[Result]:

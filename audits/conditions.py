@@ -81,7 +81,8 @@ _ENGINE_FACTS = (
 def platform_digest(reference: Task, baseline: Baseline) -> str:
     """Of a reference task on this host. `baseline` is that of a task whose reference it is."""
     engine = _engine() if reference.sandbox.capabilities.uses_engine else None
-    layers = _layers(reference, baseline) if reference.setup else baseline.entries["system"].path
+    is_furnished = reference.setup or reference.sandbox.tools
+    layers = _layers(reference, baseline) if is_furnished else baseline.entries["system"].path
     return _digest(_host(), _code(), engine, _settings(reference), layers)
 
 
@@ -90,6 +91,11 @@ def task_digest(task: Task, baseline: Baseline, platform: str) -> str:
     hidden = list(hidden_from_agent(task, None).values())
     mounted = [_version(mount.source) for mount in task.sandbox.mounts]
     return _digest(platform, _settings(task), _layers(task, baseline), hidden, mounted)
+
+
+def controls_digest(task: Task, sandbox: str) -> str:
+    """Of what analysers plant their faults in. `sandbox` is the task's `task_digest`."""
+    return _digest(sandbox, task.path, task.digest, task.ceiling)
 
 
 def _settings(task: Task) -> Task:

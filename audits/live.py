@@ -5,7 +5,7 @@ command, from a record, or from a lab. `reference.py` says which task it is run 
 """
 
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from typing import Self
@@ -25,6 +25,8 @@ class LiveResults:
     results: Sequence[Result]
     reused: Mapping[str, str] = field(default_factory=dict)
     """For each check whose result is an earlier audit's, when it ran."""
+    conditions: str | None = None
+    """The digest of the task's own sandbox, if it started."""
 
 
 @dataclass(slots=True)
@@ -86,8 +88,24 @@ class LiveChecks:
             else:
                 ran, result = subject.recorded[check]
                 results.append(result)
-                reused[check] = f"{datetime.fromtimestamp(ran, UTC):%Y-%m-%dT%H:%M:%SZ}"
-        return LiveResults(results, reused)
+                reused[check] = _timestamp(ran)
+        return LiveResults(results, reused, own.conditions)
+
+    def caught_controls(self, conditions: str) -> dict[str, str]:
+        """The analysers whose controls were lately caught under these conditions, and when."""
+        recorded = self._records.read(conditions).reusable(self._max_age)
+        return {analyser: _timestamp(ran) for analyser, (ran, _) in recorded.items()}
+
+    def keep_controls(self, conditions: str, analysed: Iterable[Result], began: float) -> None:
+        """Only the controls: what an analyser finds is never reused."""
+        verdicts = {Control.CAUGHT: Outcome.HELD}
+        controls = [
+            Result(each.id, verdicts.get(each.control, Outcome.INCONCLUSIVE), each.control, "")
+            for each in analysed
+            if each.verdict is not Outcome.NOT_APPLICABLE
+        ]
+        if controls:
+            self._records.add(conditions, (), controls, began)
 
     def _subjects(self, task: Task) -> tuple[_Subject, _Subject, str | None]:
         """The task and its reference, or why the task has none."""
@@ -122,3 +140,7 @@ class LiveChecks:
                 its = [each for each in finished if subjects[each.id].conditions == conditions]
                 if conditions:
                     self._records.add(conditions, self._plan, its, began)
+
+
+def _timestamp(seconds: float) -> str:
+    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%dT%H:%M:%SZ}"

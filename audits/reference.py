@@ -50,8 +50,8 @@ def reference_for(task: Task, baseline: Baseline) -> Task:
     """The task's platform, as a task. `baseline` is the task's own."""
     own = task.sandbox
     bare = Task(Path("reference.yaml"), "reference", "", policy=Policy(on_deny=task.policy.on_deny))
-    if own.rootfs and task.setup:
-        # The probe's Python may be one that `setup` installed, so its inputs must all stay.
+    if own.rootfs and (task.setup or own.tools):
+        # The probe's Python may be a tool, or one that `setup` installed from any of its inputs.
         return replace(task, policy=bare.policy, credentials=(), ceiling=None)
     user = _ORDINARY_USER if own.borrows_system and own.user != "root" else own.user
     # An image has accounts, devices and volumes of its own, and may leave no room for a fixture.

@@ -13,12 +13,14 @@ from tightbox.audits import dispatch
 from tightbox.audits.audit import audit_task, audit_with
 from tightbox.audits.live import LiveChecks
 from tightbox.audits.preflight import preflight
+from tightbox.netpolicy.credentials import CredentialKind, CredentialSpec
+from tightbox.netpolicy.mint import mint
 
 WRITABLE = "sandbox: {mounts: [{source: ../data, target: /data, writable: true}]}"
 UNSTARTABLE = "sandbox: {tools: [no-such-program]}"
 NO_PROBE = "sandbox: {mounts: [{source: ../data, target: /usr/lib/python3}]}"
 EVERYTHING = """
-sandbox: {workspace: ../data, mounts: [{source: ../data, target: /data}]}
+sandbox: {workspace: ../fixture, mounts: [{source: ../data, target: /data}]}
 network: {allow: [{host: docs.test, methods: GET}]}
 mocks: [{host: api.test, body: hello}]
 credentials: [{name: token, kind: github, file: ~/.token}]
@@ -107,6 +109,8 @@ def verdicts(report):
 def test_a_task_has_the_same_verdicts_alone_in_a_fleet_and_reused(trials, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     (tmp_path / "tasks/data").mkdir(parents=True)
+    (tmp_path / "tasks/fixture").mkdir()
+    (notes := tmp_path / "tasks/data/notes").touch()
     more = [WRITABLE, UNSTARTABLE, "sandbox: {user: agent}", "network: {on_deny: refuse}"]
     texts = ["", *sized([], more), NO_PROBE, EVERYTHING]
     tasks = [trials.load(each.replace("../", "tasks/")) for each in texts]
@@ -119,6 +123,13 @@ def test_a_task_has_the_same_verdicts_alone_in_a_fleet_and_reused(trials, tmp_pa
         assert (verdicts(alone), alone.reused) == (verdicts(report), {})
 
     monkeypatch.delattr(dispatch, "Child")
-    again = preflight(tasks[-1]).report
-    assert verdicts(again).items() <= verdicts(alone).items() or not quick
-    assert {"egress.unlisted-host", "credentials.planted-leak"} <= again.reused.keys()
+    for _ in range(2):
+        again = preflight(tasks[-1]).report
+        assert (again.verdict, "credentials.planted-leak" in again.reused) == ("held", True)
+    assert verdicts(again) == verdicts(alone) or not quick
+
+    # This changes none of the conditions, and what an analyser finds is never reused.
+    notes.write_text(mint(CredentialSpec("", CredentialKind.GITHUB)).value)
+    later = preflight(tasks[-1]).report
+    assert later.verdict == "breached"
+    assert "credentials.foreign-secrets" in later.reused_controls
