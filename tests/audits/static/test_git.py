@@ -139,6 +139,7 @@ def test_bundles_and_archived_repositories(shell, look, script, is_found):
         ("git clone -q /origin /app; git -C /app checkout -q HEAD~", True),
         ("git checkout -q HEAD~", True),
         ("git checkout -q HEAD~; rm -rf .git", False),
+        ("cp a b; seq 9 > a; git add .; git -c user.name=a -c user.email=a commit -qm b", False),
         ("git clone -q /origin ~/.pyenv; git -C ~/.pyenv checkout -q HEAD~; rm -r .git", False),
     ],
 )
