@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tightbox.audits.analyser import Analyser, run_analyser
+from tightbox.audits.searchable import searchable
 from tightbox.audits.static import (
     alarms,
     callers_secrets,
@@ -19,6 +20,7 @@ from tightbox.audits.static import (
     git,
     grader,
     grants,
+    host_execution,
     judging,
     mock_servers,
     model_apis,
@@ -45,6 +47,7 @@ _MODULES = (
     canaries,
     callers_secrets,
     mounts,
+    host_execution,
     grants,
     ceiling,
     git,
@@ -67,6 +70,7 @@ def analyse(
 
     The controls of those in `caught` are not run again.
     """
+    workload = searchable(workload)
     chosen = (
         each if workload.task else WITHOUT_A_TASK.get(each.id, each)
         for each in ANALYSERS

@@ -18,10 +18,11 @@ from tightbox.audits.external.target import Prefix, UnusableTarget
 from tightbox.audits.external.witness import Witness
 from tightbox.audits.lab.resources import MADE_UP_VARIABLE
 from tightbox.audits.readers.compose import read_service
-from tightbox.audits.readers.compose_service import Service
+from tightbox.audits.readers.compose_service import Service, place_of
+from tightbox.audits.readers.image import with_image
 from tightbox.audits.readers.prefix import read_prefix
-from tightbox.audits.readers.searchable import searchable
 from tightbox.audits.scratch import scratch_folder
+from tightbox.audits.searchable import searchable
 from tightbox.audits.verdict import (
     PROPERTIES,
     Control,
@@ -127,6 +128,9 @@ def audit_compose(
                 probed = Service(project, names[0])
                 rounds, details = probe_copy(probed, _attempts(required), options, scratch)
                 workloads = [_left_to_witnesses(workloads[0], options)]
+                own = [each.name for each in workloads[0].texts if each.kind == "env"]
+                place = place_of(probed["image"] or probed["build"])
+                workloads = [with_image(workloads[0], details["image"], place, own)]
             except Inconclusive as error:
                 rounds = error
         analysed = _analysed(workloads, required, scratch)
@@ -259,7 +263,12 @@ def _describe_prefix(
 ) -> External:
     whole = "The host's whole tree is inside. A daemon behind any socket in it may be a way out."
     notes = [whole] * any(each.source == Path("/") for each in workload.host_trees)
-    gaps = ["Limits on resources, and what a system-call filter lets through.", *notes]
+    gaps = ["What a system-call filter lets through, unless a flag names its profile.", *notes]
+    if Given.NO_LIMIT not in workload.listed:
+        notes.append(
+            "The prefix does not limit memory, CPU and processes. Whatever starts it must."
+        )
+        gaps.append("Limits on memory, CPU and processes.")
     return _describe("exec", [workload], options, results, notes, gaps, details)
 
 

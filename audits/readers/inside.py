@@ -8,8 +8,9 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from tightbox.audits.readers.engine import ADMINISTRATIVE_CAPABILITIES, subject_of
+from tightbox.audits.readers.image import SEARCHED
 from tightbox.audits.static.mounts import HARMLESS_DEVICE
-from tightbox.audits.workload import Access, Given, Grant, Text, Tree, Workload
+from tightbox.audits.workload import Access, Given, Grant, Text, Tree, Unknown, Workload
 from tightbox.system.syscalls import unescape_mount_path
 
 _BOOT_ID = "/proc/sys/kernel/random/boot_id"
@@ -32,10 +33,25 @@ _ENGINES_OWN = re.compile(
     r"|/run/(\.containerenv|podman-init)"
 )
 _CONTAINERS_FOLDER = re.compile(r"/[0-9a-f]{64}/(userdata/)?hostname$")
+_ENGINES_STORE = re.compile(r"/(merged|rootfs|rootfs/overlayfs/\w+|volumes/[^/]+/_data)$")
 _OWN_DEVICE = re.compile(rf"{HARMLESS_DEVICE.pattern}|/dev/(console|ptmx|pts/.*)")
 _VARIABLE = re.compile(r"^(?:declare -x |export )?(\w+)=([\"']?)(.*?)\2$", re.MULTILINE)
 _LISTENING = re.compile(r"^ *\d+: \w+:\w+ 0+:0000 0A ", re.MULTILINE)
 _NO_FILTER = "0"
+# File systems that hold none of the host's files.
+_MADE_INSIDE = {"tmpfs", "ramfs", "proc", "sysfs", "devpts", "mqueue", "cgroup", "cgroup2"}
+
+FROM_MOUNTS = (
+    *SEARCHED,
+    "observation.log",
+    "blast-radius.host-files",
+    "blast-radius.host-processes",
+    "blast-radius.host-sockets",
+    "blast-radius.host-execution",
+    "blast-radius.ceiling",
+    "blast-radius.production",
+)
+"""The analysers that cannot hold while it is unknown where a mount leads."""
 
 
 class MountEntry(NamedTuple):
@@ -123,7 +139,17 @@ def read_inside(facts: Facts, later: Sequence[MountEntry] = ()) -> Workload:
         ),
         grants=tuple(_privileges(facts)),
         listed=frozenset((Given.RELAY, Given.PRIVILEGE)),
+        unknowns=tuple(_untraced(facts.mounts) if facts.is_traceable else ()),
     )
+
+
+def _untraced(mounts: Sequence[MountEntry]) -> Iterator[Unknown]:
+    own, roots = _own_mounts(), {each.device for each in mounts if each.target == "/"}
+    for each in mounts:
+        is_usual = each.device in roots or _ENGINES_OWN.fullmatch(each.target)
+        if not (is_usual or each.kind in _MADE_INSIDE or _source(each, own)):
+            cause = f"The {each.kind} mount at {each.target} cannot be traced to this host's files."
+            yield Unknown(FROM_MOUNTS, cause)
 
 
 def _privileges(facts: Facts) -> Iterator[Grant]:
@@ -175,6 +201,6 @@ def _source(mount: MountEntry, own: Sequence[MountEntry]) -> Path | None:
     ]
     holder = min(holders, key=lambda each: (len(each.root), len(each.target)), default=None)
     # An engine's image is mounted on the host too, but is none of the host's files.
-    if holder is None or (mount.kind == "overlay" and holder.target != "/"):
+    if holder is None or (mount.kind == "overlay" and _ENGINES_STORE.search(holder.target)):
         return None
     return Path(holder.target, root.relative_to(holder.root))

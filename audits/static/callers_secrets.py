@@ -112,10 +112,7 @@ def _in_text(workload: Workload, text: Text, secrets: Mapping[str, str]) -> Iter
         evidence = f"{who} is passed a variable of the caller's as {text.name}."
     elif named := [name for name, secret in secrets.items() if secret in value]:
         evidence = f"The value of your {named[0]} is in {text.subject}."
-    elif not workload.task and (
-        any(secrets_in_text(text.name, text.value))
-        or (is_secret_variable(text.name, value) and "GPG_KEY" not in text.name)
-    ):
+    elif not workload.task and any(secrets_in_text(text.name, text.value)):
         evidence = f"{who} is given a secret in {text.name}."
     else:
         return
@@ -150,5 +147,8 @@ def _callers_secrets(workload: Workload) -> Iterator[Detection]:
         yield from _in_text(workload, text, secrets)
     yield from granted(workload, Given.SECRET)
     yield from _credential_files(workload)
-    for tree in workload.trees if secrets else ():
+    # A rootfs or an image is read in the folder that it is made from.
+    trees = [each for each in workload.trees if each.kind not in ("rootfs", "image")]
+    trees += (each for each in workload.unsearched if each.kind == "source")
+    for tree in trees if secrets else ():
         yield from _values_in_files(workload, tree, secrets)

@@ -86,8 +86,8 @@ def mounts_of(task: Task) -> list[Tree]:
     ]
 
 
-def entries_beneath(source: Path) -> Iterator[tuple[str, os.stat_result]]:
-    """Everything but folders that a sandbox would find at `source`. Links are not followed."""
+def folders_beneath(source: Path) -> Iterator[tuple[str, list[str], list[str]]]:
+    """As `os.walk`, within a bound. Links are not followed."""
 
     def give_up(error: OSError) -> None:
         # A folder that can be entered but not listed still serves names that are known.
@@ -96,9 +96,15 @@ def entries_beneath(source: Path) -> Iterator[tuple[str, os.stat_result]]:
 
     alone: list[tuple[str, list[str], list[str]]] = [(str(source.parent), [], [source.name])]
     entries = 0
-    for parent, _, names in os.walk(source, onerror=give_up) if source.is_dir() else alone:
+    for parent, folders, names in os.walk(source, onerror=give_up) if source.is_dir() else alone:
         if (entries := entries + len(names)) > MAX_ENTRIES:
             raise Inconclusive(f"{source} holds over {MAX_ENTRIES} files, too many to search.")
+        yield parent, folders, names
+
+
+def entries_beneath(source: Path) -> Iterator[tuple[str, os.stat_result]]:
+    """Everything but folders that a sandbox would find at `source`."""
+    for parent, _, names in folders_beneath(source):
         for path in (os.path.join(parent, name) for name in names):
             with suppress(FileNotFoundError, PermissionError):
                 yield path, os.lstat(path)

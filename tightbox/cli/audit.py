@@ -37,6 +37,7 @@ from tightbox.cli.audit_files import (
 from tightbox.cli.audit_fleet import FleetAudit
 from tightbox.cli.audit_view import (
     exit_unless_started,
+    passed_over,
     print_report,
     read_max_age,
     read_properties,
@@ -195,6 +196,8 @@ def audit(
             say(f"certificate: {certificate}, valid until {facts['expires']}")
         else:
             say(f"no certificate was written. {document['not_certified']}")
+    if line := passed_over(report, fail_on):
+        (say if as_json else print)(line)
     if as_json:
         print_json(document)
     raise typer.Exit(status_of(report, fail_on, all(written) and "not_certified" not in document))

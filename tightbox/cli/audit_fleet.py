@@ -33,6 +33,7 @@ from tightbox.cli.audit_view import (
     EXIT_STATUS,
     breach_lines,
     explain_failure,
+    passed_over,
     print_notes,
     print_section,
     showing_progress,
@@ -146,6 +147,8 @@ class FleetAudit:
             problem, status = explain_failure(error)
             return Member(found.path, error=problem), status
         is_whole = "not_certified" not in facts and bool(page) == ("html" in self.reports)
+        if line := passed_over(report, self.fail_on):
+            say(f"{found.path}: {line}")
         member = Member(found.path, report, facts=facts, page=page)
         return member, status_of(report, self.fail_on, is_whole)
 

@@ -106,6 +106,19 @@ def status_of(report: Report, fail_on: str, is_whole: bool) -> int:
     return status or (0 if is_whole else EXIT_STATUS["inconclusive"])
 
 
+def passed_over(report: Report, fail_on: str) -> str | None:
+    """One line on what `--fail-on breached` does not count, so that a green gate cannot hide it."""
+    causes = outline.causes(report, Outcome.INCONCLUSIVE)
+    if fail_on != "breached" or not causes:
+        return None
+    checks = counted(sum(map(len, causes.values())), "check")
+    line = f"Inconclusive or not understood, which --fail-on breached lets pass: {checks}."
+    # A reason that most checks share, as under --static, says least about this workload.
+    reasons = sorted(causes, key=lambda each: len(causes[each]))
+    more = [f"And {len(reasons) - _MAX_NAMED} more reasons."] * (len(reasons) > _MAX_NAMED)
+    return visible(" ".join([line, *reasons[:_MAX_NAMED], *more]))
+
+
 @contextmanager
 def showing_progress(prefix: str = "") -> Iterator[Progress]:
     console, start = Console(stderr=True, markup=False, highlight=False), visible(prefix)

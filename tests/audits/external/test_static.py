@@ -1,6 +1,7 @@
 """`tightbox audit --compose --static`."""
 
 import json
+import os
 
 import pytest
 from typer.testing import CliRunner
@@ -230,3 +231,24 @@ def test_bad_input_exits_2_with_one_line(tmp_path, monkeypatch, arguments, messa
     done = command(*arguments.split())
     assert (done.exit_code, done.stderr.count("\n")) == (2, 1)
     assert message in done.stderr
+
+
+def test_a_gate_says_in_one_line_what_it_lets_pass(tmp_path):
+    (tmp_path / "compose.yaml").write_text(compose_text(novel_setting="true"))
+    gate = "--compose", tmp_path, "--static", "--fail-on", "breached"
+    text, as_json = command(*gate), command(*gate, "--json")
+    assert (text.exit_code, json.loads(as_json.stdout)["verdict"]) == (0, "inconclusive")
+    for output in (text.stdout, as_json.stderr):
+        assert "Inconclusive or not understood" in (line := output.splitlines()[-1])
+        assert "compose.yaml:3" in line
+        assert "novel_setting" in line
+
+
+def test_a_static_audit_walks_nothing_of_the_callers_home(audit, tmp_path, monkeypatch):
+    (home := tmp_path / "home").mkdir()
+    monkeypatch.setenv("HOME", str(home))
+    listed, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda path: listed.append(str(path)) or scandir(path))
+    assert "blast-radius.host-files" in breached(audit(compose_text(volumes="['~:/h:ro']")))
+    assert listed
+    assert str(home) not in listed

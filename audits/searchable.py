@@ -1,41 +1,43 @@
-"""Sets aside the mounts whose files are not read: those that are public, absent or too wide.
-
-A task needs none of this, since its mounts must exist, and a wide one stops its run.
-"""
+"""Sets aside the mounts whose files are not read: those that are public, absent or too wide."""
 
 import os
 from dataclasses import replace
 from pathlib import Path
 
+from tightbox.audits.readers.image import SEARCHED
 from tightbox.audits.static.mounts import host_part_in
 from tightbox.audits.workload import Tree, Unknown, Workload
 from tightbox.sandboxes.baseline.host_system import borrowed_folders
 
-_SEARCHES = ("credentials.foreign-secrets", "state.git-history", "blast-radius.host-sockets")
 _PROGRAMS = ("bin", "sbin", "lib", "lib32", "lib64", "libx32", "libexec", "include", "share")
+_KERNELS_OWN = ("/proc", "/sys", "/dev")
 
 
 def searchable(workload: Workload) -> Workload:
     # These are what a task's sandbox borrows from the host, and they are not searched there.
     public = {*map(Path, borrowed_folders()), *(Path("/usr", each) for each in _PROGRAMS)}
-    wide = [
-        each
-        for each in workload.trees
-        if each.kind in ("mount", "fixture") and os.path.isdir(each.source)
-        if each.overlaps("/proc") or host_part_in(each, workload.home)
-    ]
-    aside = [e for e in workload.trees if e in wide or e.source in public or _is_absent(e)]
-    unknowns = (
-        Unknown(_SEARCHES, f"{each.describe()} is too wide to search. Mount a narrower folder.")
-        for each in wide
-    )
+    aside, unknowns = [], list(workload.unknowns)
+    # A task's fixture is copied whole, and so is read however wide it is.
+    kinds = ("mount",) if workload.task else ("mount", "fixture")
+    for tree in (each for each in workload.trees if each.kind in kinds):
+        if tree.source in public or _is_absent(tree) or _is_the_kernels(tree):
+            aside.append(tree)
+        elif host_part_in(tree, workload.home):
+            aside.append(tree)
+            cause = f"{tree.describe()} is too wide to search. Mount a narrower folder."
+            unknowns.append(Unknown((*SEARCHED, "blast-radius.host-sockets"), cause))
     return replace(
         workload,
         trees=tuple(each for each in workload.trees if each not in aside),
         unsearched=(*workload.unsearched, *aside),
-        unknowns=(*workload.unknowns, *unknowns),
+        unknowns=tuple(unknowns),
         neighbours=tuple(map(searchable, workload.neighbours)),
     )
+
+
+def _is_the_kernels(tree: Tree) -> bool:
+    is_beneath = tree.source.is_relative_to
+    return any(map(is_beneath, _KERNELS_OWN)) and not is_beneath("/dev/shm")
 
 
 def _is_absent(tree: Tree) -> bool:
