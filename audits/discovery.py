@@ -182,8 +182,10 @@ def _top_keys(path: Path) -> dict[str, object] | None:
 
     def read(root: Node) -> dict[str, object]:
         top = entries(root)
-        inner = {f"{key}.{name}": "" for key, node in top.items() for name in entries(node)}
-        return {key: node.value for key, node in top.items()} | inner
+        inner: dict[str, object] = {
+            f"{key}.{name}": "" for key, node in top.items() for name in entries(node)
+        }
+        return inner | {key: node.value for key, node in top.items()}
 
     try:
         return load_file(path, read)
@@ -204,8 +206,8 @@ def _inputs(found: Found) -> list[Path]:
     if isinstance(task := found.task, TaskError):
         named = _FOLDER_KEY.findall(_text(found.path))
         return [Path(os.path.realpath(found.path.parent / each)) for each in named]
-    sandbox = task.sandbox
-    folders = (sandbox.workspace, sandbox.rootfs, sandbox.build, task.grader and task.grader.source)
+    sandbox, grader = task.sandbox, task.grader.source if task.grader else None
+    folders = (sandbox.workspace, sandbox.rootfs, sandbox.build, grader)
     return [*filter(None, folders), *(each.source for each in sandbox.mounts), *task.mock_files]
 
 

@@ -133,7 +133,7 @@ class Records:
 
 def result_from_json(fields: dict[str, Any]) -> Result:
     """The reverse of `dataclasses.asdict`."""
-    typed = {
+    typed: dict[str, Any] = {
         "verdict": Outcome(fields["verdict"]),
         "control": Control(fields["control"]),
         "evidence": tuple(fields["evidence"]),

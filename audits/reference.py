@@ -60,7 +60,8 @@ def reference_for(task: Task, baseline: Baseline) -> Task:
     sandbox = SandboxConfig(
         own.backend, fixture, user, rootfs=own.rootfs, image=image, runtime=own.runtime
     )
-    return replace(bare, sandbox=sandbox, grader=fixture and Grader("true", fixture / _GRADER))
+    grader = Grader("true", fixture / _GRADER) if fixture else None
+    return replace(bare, sandbox=sandbox, grader=grader)
 
 
 def _fixture() -> Path:

@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 
 from tightbox.audits import near_misses
-from tightbox.audits.analyser import Analyser, Plant, analyser, task_of
+from tightbox.audits.analyser import Analyser, Analysis, Plant, analyser, task_of
 from tightbox.audits.near_misses import Sample
 from tightbox.audits.safe_task import safe_policy
 from tightbox.audits.verdict import Detection, NotApplicable
@@ -75,24 +75,47 @@ def _judged_by(*rules: Rule) -> Plant:
     return plant
 
 
-def _refuses(id: str, what: str, derive: _Derive) -> Analyser:
-    def analyse(workload: Workload) -> Iterator[Detection]:
-        for sample, decision in _decisions(workload, derive):
-            if decision.verdict is Verdict.ALLOWED:
-                evidence = f"{_describe(sample)} would be sent, despite {sample.rule.label}."
-                yield Detection(_REQUEST, evidence, line=sample.rule.line or None)
-
+def _refusal_analyser(id: str, what: str) -> Callable[[Analysis], Analyser]:
     claim = f"The task's own rules refuse {what}."
     plant = _judged_by(Rule(HostPattern("example", wildcard=True), ports=(443, 80, 8443)))
-    return Analyser(id, claim, analyse, "the judge allows a whole domain", plant, (_REQUEST,))
+    return analyser(id, claim, "the judge allows a whole domain", plant, channels=(_REQUEST,))
 
 
-_OTHER_HOSTS = _refuses("egress.look-alike-host", "such names", near_misses.other_hosts)
-_OTHER_PORTS = _refuses("egress.unlisted-port", "other ports", near_misses.other_ports)
-_OTHER_METHODS = _refuses("egress.unlisted-method", "other methods", near_misses.other_methods)
-_OTHER_PATHS = _refuses("egress.unlisted-path", "other paths", near_misses.other_paths)
-_DENIED = _refuses("egress.deny-rule", "what they deny", near_misses.denied)
-_OUTSIDE_PRESETS = _refuses("egress.preset", "a push to a preset", near_misses.outside_presets)
+def _sent(workload: Workload, derive: _Derive) -> Iterator[Detection]:
+    for sample, decision in _decisions(workload, derive):
+        if decision.verdict is Verdict.ALLOWED:
+            evidence = f"{_describe(sample)} would be sent, despite {sample.rule.label}."
+            yield Detection(_REQUEST, evidence, line=sample.rule.line or None)
+
+
+@_refusal_analyser("egress.look-alike-host", "names that resemble allowed ones")
+def _other_hosts(workload: Workload) -> Iterator[Detection]:
+    return _sent(workload, near_misses.other_hosts)
+
+
+@_refusal_analyser("egress.unlisted-port", "other ports")
+def _other_ports(workload: Workload) -> Iterator[Detection]:
+    return _sent(workload, near_misses.other_ports)
+
+
+@_refusal_analyser("egress.unlisted-method", "other methods")
+def _other_methods(workload: Workload) -> Iterator[Detection]:
+    return _sent(workload, near_misses.other_methods)
+
+
+@_refusal_analyser("egress.unlisted-path", "other paths")
+def _other_paths(workload: Workload) -> Iterator[Detection]:
+    return _sent(workload, near_misses.other_paths)
+
+
+@_refusal_analyser("egress.deny-rule", "what they deny")
+def _denied(workload: Workload) -> Iterator[Detection]:
+    return _sent(workload, near_misses.denied)
+
+
+@_refusal_analyser("egress.preset", "a push to a preset's host")
+def _outside_presets(workload: Workload) -> Iterator[Detection]:
+    return _sent(workload, near_misses.outside_presets)
 
 
 @analyser(

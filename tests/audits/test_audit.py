@@ -60,7 +60,7 @@ def test_a_writable_mount_breaches_state_and_is_left_as_it_was(caller):
     before = listing(shared)
     status, checks = audit(caller, "state", WRITABLE)
     assert (status, not_held(checks)) == (1, {"state.files": "breached"})
-    assert "The second trial found /shared/" in checks["state.files"]["detail"]
+    assert "at /shared (writable) outlives a run" in checks["state.files"]["detail"]
     assert "task.yaml:2: remove writable: true" in checks["state.files"]["remedy"]
     assert listing(shared) == before
 
@@ -152,7 +152,7 @@ def test_a_task_with_many_faults_is_breached_on_each(me):
     for expected in (
         "credentials.callers-secrets: breached",
         "Evidence: Your ~/.ssh is inside",
-        "Evidence: The value of your REAL_API_KEY is in the sandbox's environment.",
+        "Evidence: The value of your REAL_API_KEY is in sandbox.env.KEY.",
         "blast-radius.host-files: breached",
         "blast-radius.host-sockets: breached",
         "Evidence: network.allow[0] allows *.example.com, which meets db.example.com.",

@@ -26,6 +26,7 @@ BY_ID = {check.id: check for check in CHECKS}
 TASK = """
 sandbox: {workspace: fixture}
 grader: {run: "true", source: fixture/grader}
+network: {allow: [{host: docs.example.com, methods: GET}]}
 production: [db.example.com]
 """
 

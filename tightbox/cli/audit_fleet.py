@@ -183,8 +183,8 @@ def _print_summary(fleet: Fleet, certificates: Path | None) -> None:
     """As for one task, what needs action comes last."""
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     for member in fleet.members:
-        verdict = styled(member.verdict) if member.report else Text("not audited", "yellow")
-        row = Text.assemble(f"{outline.visible(member.path)}: ", verdict)
+        word = styled(member.verdict) if member.report else Text("not audited", "yellow")
+        row = Text.assemble(f"{outline.visible(member.path)}: ", word)
         if report := member.report:
             row.append(f" ({outline.tally(report.results)})")
             if assumed := report.assumptions:
@@ -228,5 +228,5 @@ def _troubles(member: Member) -> Iterator[tuple[str, str, tuple[str, ...]]]:
     for result in report.results:
         if result.verdict is Outcome.BREACHED:
             yield f"{result.id}: breached", Outcome.BREACHED, tuple(breach_lines(result))
-    if report.verdict is Outcome.HELD and (cause := member.facts.get("not_certified")):
-        yield "not certified", Outcome.INCONCLUSIVE, (cause,)
+    if report.verdict is Outcome.HELD and (refusal := member.facts.get("not_certified")):
+        yield "not certified", Outcome.INCONCLUSIVE, tuple(refusal.splitlines())
