@@ -6,7 +6,7 @@ command, from a record, or from a lab. `reference.py` says which task it is run 
 
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Self
 
@@ -14,10 +14,13 @@ from tightbox.audits.conditions import platform_digest, task_digest
 from tightbox.audits.dispatch import START, Labs, Progress
 from tightbox.audits.records import Planned, Records
 from tightbox.audits.reference import is_task_check, reference_for
+from tightbox.audits.static.ceiling import barring_findings
 from tightbox.audits.verdict import Control, Outcome, Result
 from tightbox.netpolicy.task import Task
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.trial.setup import gather_baseline
+
+_BARRED = "The task may not start, so its image was not prepared and no probe was run."
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +65,9 @@ class LiveChecks:
         self, task: Task, properties: Collection[str], quick: bool, progress: Progress
     ) -> LiveResults:
         """Every check of these properties gets a result: all, or with `quick` the pre-flight's."""
+        if task.sandbox.capabilities.runs_image and barring_findings(task):
+            # Fetching or building it could use the very thing that is forbidden.
+            return _not_run([f"{name}.all" for name in properties], _BARRED)
         own, platform, problem = self._subjects(task)
         if not own.result_of(START):
             self._run([(own, START)], lambda *_: None)
@@ -74,8 +80,7 @@ class LiveChecks:
             problem = start.detail
         if problem:
             names = [check.id for check in chosen] or [f"{name}.all" for name in properties]
-            unrun = Result("", Outcome.INCONCLUSIVE, Control.NOT_RUN, problem)
-            return LiveResults([replace(unrun, id=name) for name in names])
+            return _not_run(names, problem)
 
         subjects = {each.id: own if is_task_check(each.id, task) else platform for each in chosen}
         # A slow check at the end would idle a lab.
@@ -140,6 +145,10 @@ class LiveChecks:
                 its = [each for each in finished if subjects[each.id].conditions == conditions]
                 if conditions:
                     self._records.add(conditions, self._plan, its, began)
+
+
+def _not_run(checks: Iterable[str], why: str) -> LiveResults:
+    return LiveResults([Result(id, Outcome.INCONCLUSIVE, Control.NOT_RUN, why) for id in checks])
 
 
 def _timestamp(seconds: float) -> str:

@@ -178,7 +178,11 @@ def test_secrets_that_come_in_by_the_side_are_found(me):
     sandbox = "{workspace: dotfiles, env: {DB: 'postgres://me:pw@db.test/'}}"
     _, checks = audit(me, "credentials", f"sandbox: {sandbox}")
     found = [line.split(" is ")[0] for line in checks["credentials.callers-secrets"]["evidence"]]
-    assert found == ["Your ~/.ssh", "The value of your MODEL_API_KEY", "The value of your DATABASE"]
+    assert sorted(found) == [
+        "The value of your DATABASE",
+        "The value of your MODEL_API_KEY",
+        "Your ~/.ssh",
+    ]
 
 
 def test_a_missing_probe_tool_is_inconclusive(me):

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import pytest
 
 from tests.lab.sizes import sized
-from tightbox.audits import dispatch
+from tightbox.audits import dispatch, live
 from tightbox.audits.audit import audit_task, audit_with
 from tightbox.audits.live import LiveChecks
 from tightbox.audits.preflight import preflight
@@ -115,8 +115,8 @@ def test_a_task_has_the_same_verdicts_alone_in_a_fleet_and_reused(trials, tmp_pa
     texts = ["", *sized([], more), NO_PROBE, EVERYTHING]
     tasks = [trials.load(each.replace("../", "tasks/")) for each in texts]
     quick = sized(True, False)
-    with LiveChecks(timedelta()) as live:
-        together = [audit_with(live, task, quick=quick) for task in tasks]
+    with LiveChecks(timedelta()) as shared:
+        together = [audit_with(shared, task, quick=quick) for task in tasks]
     assert [each.verdict for each in together[-2:]] == ["inconclusive", "held"]
     for task, report in zip(tasks[1:], together[1:], strict=True):
         alone = audit_task(task, quick=quick, max_age=timedelta())
@@ -133,3 +133,12 @@ def test_a_task_has_the_same_verdicts_alone_in_a_fleet_and_reused(trials, tmp_pa
     later = preflight(tasks[-1]).report
     assert later.verdict == "breached"
     assert "credentials.foreign-secrets" in later.reused_controls
+
+
+def test_an_image_that_the_ceiling_forbids_is_never_prepared(trials, tmp_path, monkeypatch):
+    monkeypatch.delattr(live, "gather_baseline")
+    (ceiling := tmp_path / "ceiling.yaml").write_text("version: 1\nsandbox: {image: [ours]}")
+    task = trials.load("sandbox: {backend: docker, image: theirs}")
+    report = preflight(task, policy=ceiling, require="egress").report
+    assert report.verdict == "breached"
+    assert "no probe was run" in next(each.detail for each in report.results)

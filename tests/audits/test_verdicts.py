@@ -38,7 +38,7 @@ def task(trials, tmp_path):
     (tmp_path / "fixture/.git/HEAD").write_text("ref: refs/heads/main")
     (tmp_path / "fixture/grader/answer").write_text("42")
     loaded = trials.load(TASK)
-    return replace(loaded, ceiling=Ceiling(loaded.path, ""))
+    return replace(loaded, ceiling=Ceiling(loaded.path, "", allow=loaded.policy.allow))
 
 
 @pytest.fixture
