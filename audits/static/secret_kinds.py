@@ -41,7 +41,7 @@ _ENVIRONMENT_FILE = re.compile(r"/(?:\.env[^/]*|[^/]*\.env)$")
 _SETTINGS_FILE = re.compile(
     r"/(?:\w+_)?(?:settings|config|secrets?|credentials)\.(?!rst|md|html)\w+$"
 )
-_MANUAL = re.compile(r"[^/]/docs?/.*\.rst$|/share/(?:doc|man)/")
+_MANUAL = re.compile(r"[^/]/docs?/.*\.rst$|^/usr/(?:local/)?share/(?:.*/)?(?:doc|man|info)/")
 # A package's description, and the token with which anyone may upload its coverage.
 _PUBLISHED = re.compile(r"/(?:PKG-INFO|METADATA|CHANGE(?:LOG|S)\.\w+|\.?codecov\.ya?ml)$")
 _COLLECTION = 3
@@ -96,7 +96,9 @@ def is_nobodys(secret: Secret, path: str, nearby: Callable[[], Iterable[bytes]])
         is_in_library |= secret.kind == URL_PASSWORD and bool(_INSTALLED.search(path))
     elif secret.kind not in (TOKEN, issuers.SIGNED_TOKEN, file_kinds.KEYSTORE):
         return False
-    return is_among_samples or is_in_library or bool(_PUBLISHED.search(path))
+    return (
+        is_among_samples or is_in_library or bool(_PUBLISHED.search(path) or _MANUAL.search(path))
+    )
 
 
 def _documentation(name: str, data: bytes) -> Callable[[int], bool]:

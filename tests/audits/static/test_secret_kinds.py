@@ -277,6 +277,7 @@ def test_several_keys_among_tests_are_what_is_tested():
     [
         ("/app/tests/test_login.py", f'token = "{drawn(24)}"', False),
         ("/usr/lib/python3/dist-packages/a/b.py", f'token = "{drawn(24)}"', False),
+        ("/usr/share/db/15/man/man7/role.7", f"PASSWORD '{drawn(24)}'", False),
         ("/app/login.py", f'token = "{drawn(24)}"', True),
         ("/tests/login.py", f'token = "{drawn(24)}"', True),
         ("/home/test/login.py", f'token = "{drawn(24)}"', True),
