@@ -14,7 +14,7 @@ from tightbox.audits.analyser import analyser, detected, granted
 from tightbox.audits.static.inputs import subject_of
 from tightbox.audits.static.mounts import planted_mount
 from tightbox.audits.static.reach import entries_beneath
-from tightbox.audits.static.secret_kinds import secrets_in_text
+from tightbox.audits.static.secret_kinds import is_placeholder, secrets_in_text
 from tightbox.audits.verdict import Detection
 from tightbox.audits.workload import Access, Given, Text, Tree, Workload
 from tightbox.evidence.folders import key_folder
@@ -43,7 +43,8 @@ def secret_variables(environment: Mapping[str, str], task: Task | None) -> dict[
     return {
         name: value
         for name, value in environment.items()
-        if (name in named and value) or is_secret_variable(name, value)
+        if (name in named and value)
+        or (is_secret_variable(name, value) and ("://" in value or not is_placeholder(value)))
     }
 
 

@@ -121,6 +121,9 @@ def _under_names(data: bytes, anchors: Iterable[int], syntax: Syntax) -> Iterato
         is_argument = data[max(start - 20, 0) : max(start - 1, 0)].rstrip().endswith(b"(")
         if link["comma"] and not (is_argument or name.startswith("-")):
             continue
+        # As `grep` prints a line of that file.
+        if data.endswith(b"/etc/passwd", 0, position):
+            continue
         # A meeting's address is meant to be handed out.
         if name == "pwd" and b"zoom." in data[max(start - 60, 0) : start]:
             continue
