@@ -57,7 +57,8 @@ def read_service(service: Service) -> Workload:
 
 def _read(service: Service) -> Workload:
     readers = storage, network, privileges, _texts, _unknowns
-    facts = list(dict.fromkeys(fact for read in readers for fact in read(service)))
+    readings = service, *_other_readings(service)
+    facts = list(dict.fromkeys(f for each in readings for read in readers for f in read(each)))
     trees = [each for each in facts if isinstance(each, Tree)]
     return Workload(
         name=service.name,
@@ -73,6 +74,14 @@ def _read(service: Service) -> Workload:
         is_built=bool(service["build"]),
         limits=_stated_limits(service),
     )
+
+
+def _other_readings(service: Service) -> list[Service]:
+    """Where the user may run other files, a fault in either counts."""
+    if not (other := service.project.other):
+        return []
+    names = [service.name] if service.name in other.services else other.services
+    return [Service(other, name) for name in names]
 
 
 def _stated_limits(service: Service) -> dict[str, float]:

@@ -23,7 +23,7 @@ _SEPARATOR = re.compile(r"(?<!^[A-Za-z]):|:(?!\\|/.*:/)")
 
 
 def host_path(text: str, folder: Path) -> str:
-    return os.path.normpath(folder / os.path.expanduser(text))
+    return os.path.normpath(folder / os.path.expanduser(text)).replace("//", "/")
 
 
 def pairs(value: Value) -> Value:
@@ -142,7 +142,8 @@ def _mount(item: Value, folder: Path) -> Value:
     mount = item.holding(fields)
     if not (mount["type"] and mount["target"]):
         raise item.error(f"This volume needs a type and a target.{item.about_variables()}")
-    fields["target"] = mount["target"].holding(posixpath.normpath(mount["target"].text()))
+    target = posixpath.normpath(mount["target"].text()).replace("//", "/")
+    fields["target"] = mount["target"].holding(target)
     if mount["type"].text() == "bind":
         if mount["source"].data is None:
             raise item.error("This bind needs a source.")
@@ -232,6 +233,7 @@ _IDENTITIES: Mapping[str, Callable[[Value], object]] = {
     "services.*.secrets": _grant_target("/run/secrets"),
     "services.*.configs": _grant_target(""),
 }
+_ALWAYS_ADDED = _services(True, "volumes devices")
 _REPLACED = _services(True, "command entrypoint healthcheck.test")
 
 
@@ -286,7 +288,7 @@ def merged(base: Value, over: Value, path: KeyPath = ()) -> Value:
             entries[key] = merged(entries[key], value, (*path, key)) if key in entries else value
         return base.holding(entries)
     if isinstance(base.data, list) and isinstance(over.data, list):
-        known = {repr(each.plain()) for each in base.data if path[2:] != ("volumes",)}
+        known = {repr(each.plain()) for each in base.data if rule not in _ALWAYS_ADDED}
         return base.holding(base.data + [e for e in over.data if repr(e.plain()) not in known])
     return base if over.data is None else over
 

@@ -3,11 +3,13 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
+from tightbox.netpolicy.errors import TaskError
 from tightbox.sandboxes.compose import schema
 from tightbox.sandboxes.compose.env_files import read_variables, texts_of
 from tightbox.sandboxes.compose.merging import (
@@ -23,6 +25,7 @@ from tightbox.sandboxes.compose.reader import Value, Variables, read_file
 from tightbox.sandboxes.compose.selection import Selection, select
 
 NAMESPACES = ("network_mode", "pid", "ipc", "uts", "cgroup")
+_TEST_KINDS = ("CMD", "CMD-SHELL", "NONE")
 _MAX_REFERENCES, _MAX_CHAIN = 200, 32
 
 
@@ -40,6 +43,8 @@ class Project:
     variables: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
     doubt: str | None = None
     """Why these may not be the files that the user runs."""
+    other: "Project | None" = None
+    """What the user may run instead."""
 
     @property
     def folder(self) -> Path:
@@ -114,6 +119,15 @@ def load_project(
     Unless `is_strict`, the forms of values, and what refers to what, are the caller's to check.
     """
     chosen = select(paths, environment, as_named=not with_override)
+    project = _load(chosen, paths, is_strict)
+    if chosen.other:
+        # One that Compose would refuse is not run.
+        with suppress(TaskError):
+            return replace(project, other=_load(chosen.other, paths, is_strict))
+    return project
+
+
+def _load(chosen: Selection, paths: Sequence[Path], is_strict: bool) -> Project:
     folder = Path(os.path.abspath(chosen.files[0].parent))
     name = _project_name(chosen, folder)
     variables = {**chosen.variables, "COMPOSE_PROJECT_NAME": name}
@@ -349,11 +363,10 @@ def _check_references(project: Project) -> None:
             terms = service["depends_on"][other]["required"]
             if other not in (project.services if terms and not terms.flag() else active):
                 raise place.error(f"{name} depends on {other}, which is not a service that starts.")
-        targets = set(service["volumes"].entries())
-        for item in service["tmpfs"].items():
-            if (target := item.text().partition(":")[0]) in targets:
-                raise item.error(f"{name} has two mounts at {target}. Remove one.")
-            targets.add(target)
+        _check_repeats(service)
+        test = service["healthcheck"]["test"]
+        if isinstance(test.data, list) and test and test.data[0].text() not in _TEST_KINDS:
+            raise test.error('A test that is a list starts with "CMD" or "CMD-SHELL". Add one.')
         grants = [(key, each) for key in ("secrets", "configs") for each in service[key].items()]
         grants += [("secrets", each) for each in service["build"]["secrets"].items()]
         grants += [("models", e.holding(n)) for n, e in service["models"].entries().items()]
@@ -368,6 +381,17 @@ def _check_references(project: Project) -> None:
         raise active[circle[0]].error(
             f"These services wait for each other: {', '.join(circle)}. Remove one step."
         ) from None
+
+
+def _check_repeats(service: Value) -> None:
+    targets = set(service["volumes"].entries())
+    for item in service["tmpfs"].items():
+        if (target := item.text().partition(":")[0]) in targets:
+            raise item.error(f"Another mount is at {target}. Remove one.")
+        targets.add(target)
+    for key in ("security_opt", "group_add", "volumes_from"):
+        if len(set(texts := service[key].texts())) < len(texts):
+            raise service[key].error(f"{key} has an item twice. Remove one.")
 
 
 def _needs(service: Value) -> Iterator[tuple[str, Value]]:

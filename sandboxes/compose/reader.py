@@ -24,7 +24,8 @@ _MAX_FILE = 1024 * 1024
 
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 _TOKEN = re.compile(rf"\$\$|\$({_NAME})|\$\{{({_NAME})(\}}|:?[-?+])|\$\{{")
-_BRACE = re.compile(r"[{}\n]")
+# Compose passes over the character behind an opening brace.
+_BRACE = re.compile(r"\{.?|\}|\n|\Z")
 _MAX_INTERPOLATION_DEPTH = 16
 
 _BOOLEAN = re.compile("true|True|TRUE|false|False|FALSE")
@@ -200,15 +201,14 @@ class Variables:
 
 def _closing_brace(text: str, at: int) -> int:
     """The one that pairs with a brace before `at`, or else the line's last, or else -1."""
-    depth, last = 1, -1
+    depth = 1
     for brace in _BRACE.finditer(text, at):
-        if brace[0] == "\n":
+        if brace[0] in ("", "\n"):
             break
-        depth += 1 if brace[0] == "{" else -1
-        last = brace.start() if brace[0] == "}" else last
+        depth += -1 if brace[0] == "}" else 1
         if not depth:
-            break
-    return last
+            return brace.start()
+    return text.rfind("}", at, brace.start())
 
 
 def text_of(path: Path) -> str:

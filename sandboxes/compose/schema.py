@@ -26,6 +26,19 @@ _ANY = _Scalar("a single value")
 _FLAG = _Scalar("true or false", "(?i:true|false|yes|no|on|off|y|n)")
 _NUMBER = _Scalar("a number", r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _SIZE = _Scalar("a size like 512m", r"(?i:-1|(\d+\.?\d*|\.\d+) ?([kmgtp](i?b)?|b)?)")
+_DURATION = _Scalar("a time like 1m30s", r"0|[-+]?((\d++\.?\d*+|\.\d++)([nuµm]?s|[mhdw]))++")
+_PORT = r"(?:[0-5]?\d{1,4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5])"
+_RANGE_OF_PORTS = rf"{_PORT}(?:-{_PORT})?"
+_PUBLISHED = _Scalar(
+    'a port like "8080:80"',
+    rf"(?i:((.*:)?({_RANGE_OF_PORTS})?:)?{_RANGE_OF_PORTS}(/(tcp|udp|sctp)?)?)",
+)
+_HOST = _Scalar("NAME=ADDRESS", ".+[=:].*")
+_DEVICE = _Scalar("SOURCE:TARGET:PERMISSIONS", "[^:]*(:[^:]*){0,2}")
+_PULL_POLICY = _Scalar(
+    "a policy like missing",
+    r"always|never|build|if_not_present|missing|refresh|daily|weekly|every_(\d++[wdhms])++",
+)
 _TEXTS: _Shape = [_TEXT]
 _ONE_OR_MORE: _Shape = (_TEXT, _TEXTS)
 _OPTIONS: _Shape = {"*": _ANY}
@@ -36,7 +49,7 @@ def _each(shape: _Shape, keys: str) -> dict[str, _Shape]:
     return dict.fromkeys(keys.split(), shape)
 
 
-_HOSTS: _Shape = ({"*": _ONE_OR_MORE}, _TEXTS)
+_HOSTS: _Shape = ({"*": _ONE_OR_MORE}, [_HOST])
 _ULIMITS: _Shape = {"*": (_NUMBER, _each(_NUMBER, "soft hard"))}
 _GRANTS: _Shape = [(_TEXT, {**_each(_TEXT, "source target uid gid"), "mode": _ANY})]
 _HOOK = {
@@ -117,8 +130,8 @@ _WATCH: _Shape = {
 _RATES = "device_read_bps device_read_iops device_write_bps device_write_iops"
 SERVICE: Mapping[str, _Shape] = {
     **_each(_TEXT, "cgroup_parent container_name cpuset domainname hostname image ipc isolation"),
-    **_each(_TEXT, "mac_address network_mode pid platform pull_policy pull_refresh_after restart"),
-    **_each(_TEXT, "runtime stop_grace_period stop_signal user userns_mode uts working_dir"),
+    **_each(_TEXT, "mac_address network_mode pid platform pull_refresh_after restart"),
+    **_each(_TEXT, "runtime stop_signal user userns_mode uts working_dir"),
     **_each(_TEXTS, "cap_add cap_drop device_cgroup_rules dns_opt external_links links profiles"),
     **_each(_TEXTS, "security_opt volumes_from"),
     **_each(_FLAG, "attach init oom_kill_disable privileged read_only stdin_open tty"),
@@ -142,13 +155,13 @@ SERVICE: Mapping[str, _Shape] = {
     "depends_on": (_TEXTS, {"*": _DEPENDENCY}),
     "deploy": _DEPLOY,
     "develop": {"watch": [_WATCH]},
-    "devices": [(_TEXT, _each(_TEXT, "source target permissions"))],
+    "devices": [(_DEVICE, _each(_TEXT, "source target permissions"))],
     "env_file": (_TEXT, [(_TEXT, {"path": _TEXT, "format": {"raw"}, "required": _FLAG})]),
     "extends": (_TEXT, _each(_TEXT, "service file")),
     "extra_hosts": _HOSTS,
     "gpus": ({"all"}, _DEVICE_REQUESTS),
     "healthcheck": {
-        **_each(_TEXT, "interval timeout start_period start_interval"),
+        **_each(_DURATION, "interval timeout start_period start_interval"),
         "test": _ONE_OR_MORE,
         "disable": _FLAG,
         "retries": _NUMBER,
@@ -156,9 +169,13 @@ SERVICE: Mapping[str, _Shape] = {
     "logging": {"driver": _TEXT, "options": _OPTIONS},
     "models": (_TEXTS, {"*": _each(_TEXT, "endpoint_var model_var")}),
     "networks": (_TEXTS, {"*": _JOINING}),
-    "ports": [(_ANY, _each(_ANY, "name mode host_ip target published protocol app_protocol"))],
+    "ports": [
+        (_PUBLISHED, _each(_ANY, "name mode host_ip target published protocol app_protocol"))
+    ],
     "pre_start": [{**_HOOK, "image": _TEXT, "per_replica": _FLAG}],
     "provider": {"type": _TEXT, "options": {"*": (_ANY, [_ANY])}},
+    "pull_policy": _PULL_POLICY,
+    "stop_grace_period": _DURATION,
     "storage_opt": _OPTIONS,
     "ulimits": _ULIMITS,
     "use_api_socket": _FLAG,

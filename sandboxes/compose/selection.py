@@ -27,6 +27,8 @@ class Selection:
     """Those that gave the variables."""
     doubt: str | None = None
     """Why these may not be the files that the user runs."""
+    other: "Selection | None" = None
+    """Those that the user may run instead."""
 
     @property
     def profiles(self) -> set[str]:
@@ -58,9 +60,9 @@ def select(paths: Sequence[Path], environment: Mapping[str, str], *, as_named: b
         "pass --no-override."
     )
     # COMPOSE_FILE is someone's choice. A second usual name is more likely left over.
-    if not found.variables.get("COMPOSE_FILE"):
-        found = replace(found, files=(first, *found.files[1:]))
-    return replace(found, doubt=doubt)
+    if found.variables.get("COMPOSE_FILE"):
+        return replace(found, doubt=doubt, other=_named([first], environment))
+    return replace(found, files=(first, *found.files[1:]), doubt=doubt, other=found)
 
 
 def _is_among(file: Path, files: Sequence[Path]) -> bool:

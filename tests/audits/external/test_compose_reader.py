@@ -258,6 +258,8 @@ def test_a_seccomp_rule_is_compared_with_the_default(profile, is_weaker):
     [
         ("prod.yaml", ".", 1),
         ("prod.yaml", "compose.yaml", 1),
+        ("compose.yaml", "compose.yaml", 1),
+        ("compose.yaml", ".", 0),
         ("prod.yaml", "compose.yaml --no-override", 0),
         ("compose.yaml", "compose.yaml --no-override", 1),
     ],

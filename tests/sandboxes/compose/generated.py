@@ -15,7 +15,7 @@ SPELLINGS = {
     "read_only": FLAGS,
     "image": "b | c:${V1:-1} | ${COMPOSE_PROJECT_NAME}",
     "user": "root | '1000:1000' | ${NONE}",
-    "pid": "host | 'container:x'",
+    "pid": "host | 'container:x' | ''",
     "runtime": "runc | nvidia",
     "pids_limit": "10 | -1 | '${N:-20}'",
     "mem_limit": "1g | 512M | 1000000 | '${N:-2}gb'",
@@ -33,9 +33,11 @@ SPELLINGS = {
     "volumes": "['./d:/d'] | ['../e:/d:ro'] | ['data:/d/:ro,z'] | [/anon] | ['~/h:/h:ro,rw'] "
     "| ['/abs/../x:/x', '.:/x:ro'] | ['${PWD}/p:/p'] | [{type: tmpfs, target: /d}] "
     "| [{type: bind, source: rel, target: /d, read_only: true}] | ['./d:/y:rshared'] "
+    "| ['./d:/d:readonly'] | ['/a://d/./'] | ['..:/x:rw,ro'] | ['data:/d:nocopy'] "
     "| [{type: volume, source: data, target: /x}] | [{type: bind, source: '$NONE', target: /n}]",
     "networks": "[inner] | [outer, default] | {inner: {aliases: [x]}} | {outer: , inner: }",
-    "ports": "['80:80'] | [81] | [{target: 80, published: '80'}] | ['127.0.0.1:82:83/udp']",
+    "ports": "['80:80'] | [81] | [{target: 80, published: '80'}] | ['127.0.0.1:82:83/udp'] "
+    "| ['[::1]::84'] | ['${NONE}:85/TCP']",
     "secrets": "[one] | [{source: two, target: /run/secrets/one}] | [two, one]",
     "configs": "[one] | [{source: two, target: /one}]",
     "devices": "[/dev/a] | ['/dev/b:/dev/a:r'] | [{source: /dev/c, target: /dev/c}]",
@@ -49,6 +51,7 @@ SPELLINGS = {
     "pre_start": HOOKS + " | [{image: other}]",
     "post_start": HOOKS,
     "profiles": "[debug] | [debug, gpu] | []",
+    "stop_grace_period": "1m30s | 0s",
     "x-note": "a | b",
 }
 SOMETIMES = {
@@ -76,14 +79,20 @@ MISTAKES = {
     "extends": "nowhere | {file: no.yaml, service: a}",
     "mem_limit": "lots",
     "cgroup": "other",
+    "ports": "[a] | ['80:80/x'] | ['70000:80']",
+    "stop_grace_period": "soon | '5'",
+    "pull_policy": "sometimes",
+    "devices": "['/a:/b:r:x']",
+    "extra_hosts": "[h]",
+    "security_opt": "[a, a]",
     "privilegd": "true",
     "novelty": "1",
-    "healthcheck": "{novelty: 1} | true",
+    "healthcheck": "{novelty: 1} | true | {test: [a]} | {interval: soon}",
 }
 RESOURCES = {
     "networks": {
         "inner": "{internal: true} | {internal: '${OFF:-false}'} | {driver_opts: {a: b}} | null",
-        "outer": "{} | {driver: macvlan} | {labels: [a=b]}",
+        "outer": "{} | {external: true} | {driver: macvlan} | {labels: [a=b]}",
     },
     "volumes": {"data": "null | {driver_opts: {type: none, o: bind, device: /etc}} | {name: n}"},
     "secrets": {"one": "{file: ./s} | {file: ~/s}", "two": "{environment: CALLER}"},
@@ -93,6 +102,7 @@ WORDS = (
     "a", "b c", "$V1", "${V2}", "${V3:-d}", "${NONE-$V1}", "${V1:+y}", "${EMPTY+z}", "${EMPTY:-e}",
     "$$", "$$V1", "$ ", "${NONE:-${V2:-{x}}}", "${NONE:-{a} b}", "${V1:-}", "}", "#", " #c", "=",
     "${CALLER:?m}", "${CALLER:-${NONE:?m}}", "\\n", "\\$V1", "\\\\", "\\t", "\\q", "é", ":", "$A",
+    "\\0101", "{", "${NONE:-a\\}b}", "${NONE:-$$}", "${NONE:-{}}", "$V1V", "$1", "\t", "${V1:-a:-b}",
 )  # fmt: skip
 NAMES = ("compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml")
 OVERRIDES = [name.replace(".y", ".override.y") for name in NAMES]
@@ -204,7 +214,13 @@ class Generator(random.Random):
         case.files |= {
             "lib/base.yaml": self.document(["base", "root"], is_whole=True, bases=deeper),
             "lib/deep/base.yaml": self.document(["base"], is_whole=True),
-            "lib/part.yaml": self.document(["part", *["db"] * self.chance(0.3)], is_whole=True),
+            "lib/deep/part.yaml": self.document(["deep"], is_whole=True),
+            "lib/part.yaml": self.document(
+                ["part", *["db"] * self.chance(0.3)],
+                is_whole=True,
+                bases=deeper[:1],
+                includes=["deep/part.yaml"] * self.chance(0.3),
+            ),
             "lib/more.yaml": self.document(["part"], is_whole=False),
             "sub/prod.yaml": self.document(["agent", "db"], is_whole=True),
             "sub/extra.yaml": self.document(["agent"], is_whole=False),

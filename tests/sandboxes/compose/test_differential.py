@@ -19,10 +19,11 @@ from tests.clients.needs import require
 from tests.sandboxes.compose.generated import generate
 from tightbox.netpolicy.errors import TaskError
 from tightbox.sandboxes.compose.project import load_project
-from tightbox.sandboxes.compose.schema import unknown_keys
+from tightbox.sandboxes.compose.reader import Value
+from tightbox.sandboxes.compose.schema import check_keys, check_shapes, unknown_keys
 
 REFUSED = "refused"
-FLAGS = ("privileged", "read_only", "internal", "disable", "required")
+FLAGS = ("privileged", "read_only", "internal", "disable", "required", "external")
 
 
 def compare(seed, scratch):
@@ -137,7 +138,7 @@ SPELLINGS = {
     # Compose names the service's image in a hook that has none.
     "pre_start": lambda hooks: [h | {"image": h.get("image") == "other"} for h in hooks],
     "build": lambda build: (
-        build | {"dockerfile": None, "secrets": sources(build.get("secrets", []))}
+        build | {"dockerfile": None, "secrets": sorted(set(sources(build.get("secrets", []))))}
     ),
     "depends_on": lambda needs: {name: each["condition"] for name, each in needs.items()},
 }
@@ -148,6 +149,40 @@ def test_a_generated_project_is_read_as_compose_reads_it(tmp_path, seed):
     require("docker-compose")
     theirs, ours, errors = compare(seed, tmp_path)
     assert ours == theirs, errors
+
+
+def documents_with_each_key(node, definitions):
+    """For a JSON schema: the smallest document that leads to each key."""
+    node = definitions[node["$ref"].rpartition("/")[2]] if "$ref" in node else node
+    yield None
+    for choice in node.get("oneOf", ()):
+        yield from documents_with_each_key(choice, definitions)
+    if "items" in node:
+        yield from ([each] for each in documents_with_each_key(node["items"], definitions))
+    named = {"a": e for key, e in node.get("patternProperties", {}).items() if key != "^x-"}
+    for key, inner in (node.get("properties", {}) | named).items():
+        yield from ({key: each} for each in documents_with_each_key(inner, definitions))
+
+
+def as_value(data, key=""):
+    if isinstance(data, dict):
+        data = {name: as_value(each, name) for name, each in data.items()}
+    elif isinstance(data, list):
+        data = [as_value(each, key) for each in data]
+    return Value(data, Path("compose.yaml"), 1, key)
+
+
+def test_every_key_in_composes_own_schema_is_known():
+    require("docker-compose")
+    program = Path(programs.COMPOSE).read_bytes()
+    start = program.rindex(b"{", 0, program.index(b'"title": "Compose Spec'))
+    schema, _ = json.JSONDecoder().raw_decode(program[start:][:500_000].decode(errors="replace"))
+    documents = list(map(as_value, documents_with_each_key(schema, schema["$defs"])))
+    assert len(documents) > 400
+    for document in documents:
+        check_keys(document)
+        check_shapes(document)
+    assert [each.key for document in documents for each in unknown_keys(document)] == []
 
 
 def main(seeds):
