@@ -250,8 +250,9 @@ def _walk(value: Value, shape: _Shape, *, is_strict: bool) -> Iterator[Value]:
                 elif not key.startswith("x-"):
                     yield each
         case _, None if is_strict:
-            # What a variable filled in may be a secret.
-            is_shown = isinstance(value.data, str) and not value.variables
+            # A secret may be in a variable, or in text that was meant as a list.
+            is_word = not any(isinstance(each, list | Mapping) for each in choices)
+            is_shown = is_word and isinstance(value.data, str) and not value.variables
             found = f"cannot be {quoted(value.text())}" if is_shown else "has the wrong form"
             wanted = " or ".join(map(_described, choices))
             raise value.error(f"{value.key} {found}. Write {wanted}.{value.about_variables()}")

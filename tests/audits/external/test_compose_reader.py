@@ -169,7 +169,7 @@ SOUND = [
     "runtime: runsc, ipc: private, cgroup: private, oom_score_adj: 500, labels: [a=b]",
     "logging: {driver: json-file, options: {max-size: 1m}}, restart: unless-stopped",
     "sysctls: [net.ipv6.conf.all.disable_ipv6=1, net.ipv4.ip_forward=0]",
-    "environment: {OPENAI_API_KEY: unused, TASK: '${SAMPLE_METADATA_TASK}'}",
+    "environment: {OPENAI_API_KEY: sk-not-a-real-key, TASK: '${SAMPLE_METADATA_TASK}'}",
     "pre_start: [{command: [migrate]}], post_start: [{command: warm, user: root}]",
     "volumes: ['${DATA:-./data}:/d:ro,z'], extra_hosts: ['h:host-gateway'], dns: 192.0.2.53",
     f"{INSIDE}, extra_hosts: ['example.com:127.0.0.1'], dns: 127.0.0.1",

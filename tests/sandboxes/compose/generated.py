@@ -102,7 +102,8 @@ WORDS = (
     "a", "b c", "$V1", "${V2}", "${V3:-d}", "${NONE-$V1}", "${V1:+y}", "${EMPTY+z}", "${EMPTY:-e}",
     "$$", "$$V1", "$ ", "${NONE:-${V2:-{x}}}", "${NONE:-{a} b}", "${V1:-}", "}", "#", " #c", "=",
     "${CALLER:?m}", "${CALLER:-${NONE:?m}}", "\\n", "\\$V1", "\\\\", "\\t", "\\q", "é", ":", "$A",
-    "\\0101", "{", "${NONE:-a\\}b}", "${NONE:-$$}", "${NONE:-{}}", "$V1V", "$1", "\t", "${V1:-a:-b}",
+    "\\0101", "{", "${NONE:-a\\}b}", "${NONE:-$$}", "${NONE:-{}}", "$V1V", "$1",
+    "\t", "${V1:-a:-b}",
 )  # fmt: skip
 NAMES = ("compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml")
 OVERRIDES = [name.replace(".y", ".override.y") for name in NAMES]

@@ -159,9 +159,10 @@ def documents_with_each_key(node, definitions):
         yield from documents_with_each_key(choice, definitions)
     if "items" in node:
         yield from ([each] for each in documents_with_each_key(node["items"], definitions))
-    named = {"a": e for key, e in node.get("patternProperties", {}).items() if key != "^x-"}
-    for key, inner in (node.get("properties", {}) | named).items():
-        yield from ({key: each} for each in documents_with_each_key(inner, definitions))
+    for key, inner in (node.get("properties", {}) | node.get("patternProperties", {})).items():
+        if key != "^x-":
+            name = key if key.isidentifier() else "a"
+            yield from ({name: each} for each in documents_with_each_key(inner, definitions))
 
 
 def as_value(data, key=""):

@@ -238,6 +238,7 @@ BOMB = "x-0: &a0 [x, x]\n" + "".join(f"x-{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" fo
         ),
         ("services: {agent: {image: a, privileged: $P}}", "read as empty: P."),
         ("services: {agent: {image: a, user: 1000}}", "Write text in quotes"),
+        ("services: {agent: {environment: A_TOKEN=b}}", "environment has the wrong form. Write"),
         ("services: {agent: {extends: agent}}", "extends leads back to itself"),
         ("services: {agent: {extends: other}}", "no service other to extend"),
         ("include: [compose.yaml]", "compose.yaml:1: "),
