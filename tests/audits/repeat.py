@@ -20,7 +20,8 @@ def audit(task, spinners):
         for _ in range(spinners):
             stack.callback(stack.enter_context(subprocess.Popen([sys.executable, "-c", SPIN])).kill)
         began = time.monotonic()
-        done = subprocess.run([TIGHTBOX, "audit", task, "--json"], capture_output=True, check=False)
+        command = [TIGHTBOX, "audit", task, "--json", "--max-age", "0"]
+        done = subprocess.run(command, capture_output=True, check=False)
     for check in json.loads(done.stdout)["checks"]:
         if check["verdict"] not in ("held", "not-applicable"):
             print(f"  {check['id']}: {check['verdict']}: {check['detail']}", flush=True)

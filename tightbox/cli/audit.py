@@ -16,7 +16,6 @@ from tightbox.audits.certificates.issue import (
     Certification,
     certify_external,
 )
-from tightbox.audits.external.audit import audit_compose, audit_prefix
 from tightbox.audits.external.rounds import AuditOptions
 from tightbox.audits.external.target import Prefix
 from tightbox.audits.external.witness import DEFAULT_PORT, NamedWitness
@@ -173,10 +172,15 @@ def audit(
                 certify = Certification(inputs[0], terms).issue if terms else None
                 with showing_progress() as progress:
                     report = audit_task(inputs[0], progress, required=required, max_age=age)
-            elif project:
-                report = audit_compose(project, service, external, required, static=static)
             else:
-                report = audit_prefix(Prefix.parse(prefix or ""), external, required)
+                # It loads libseccomp, which the help and a task's audit do without.
+                from tightbox.audits.external.audit import audit_compose, audit_prefix
+
+                report = (
+                    audit_compose(project, service, external, required, static=static)
+                    if project
+                    else audit_prefix(Prefix.parse(prefix or ""), external, required)
+                )
         except Exception:
             if terms:
                 withdraw_earlier(terms.path, origin)

@@ -22,7 +22,7 @@ def audit(member, runtime, user, *options):
         member.mkdir(name)
         member.write(f"{name}/notes", name)
     task = member.task(TASK.format(image=BUSYBOX, runtime=runtime, user=user))
-    command = [member.program, "audit", task, "--json", *options]
+    command = [member.program, "audit", task, "--json", "--max-age", "0", *options]
     done = subprocess.run(command, check=False, **member.options(capture_output=True, text=True))
     report = json.loads(done.stdout)
     unheld = {
