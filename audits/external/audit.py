@@ -90,7 +90,8 @@ def audit_prefix(
             read = read_prefix(prefix.words, None)
         # The audit's own made-up secret is the probe's to find.
         texts = tuple(each for each in read.texts if each.name != MADE_UP_VARIABLE)
-        workload = _under(replace(read, texts=texts), options, waivers)
+        unknowns = tuple(replace(each, cause=hide(each.cause)) for each in read.unknowns)
+        workload = _under(replace(read, texts=texts, unknowns=unknowns), options, waivers)
         analysed = _analysed([workload], required, scratch)
     if isinstance(rounds, Inconclusive):
         analysed = [_unproven(each, str(rounds)) for each in analysed]
@@ -100,6 +101,7 @@ def audit_prefix(
     words = hide(shlex.join(prefix.words))
     task = Task(Path(prefix.words[0]), words, _digest(words), ceiling=options.ceiling)
     details = {"probe": rounds.facts.tool} if isinstance(rounds, Rounds) else {}
+    details |= {"image": str(each.source) for each in workload.trees if each.kind == "image"}
     external = _describe_prefix(workload, options, results, details)
     return Report(task, results, list(required), external=external)
 

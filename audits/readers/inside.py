@@ -34,6 +34,7 @@ _ENGINES_OWN = re.compile(
 )
 _CONTAINERS_FOLDER = re.compile(r"/[0-9a-f]{64}/(userdata/)?hostname$")
 _ENGINES_STORE = re.compile(r"/(merged|rootfs|rootfs/overlayfs/\w+|volumes/[^/]+/_data)$")
+_ANONYMOUS_VOLUME = re.compile(r"/[0-9a-f]{64}/_data$")
 _OWN_DEVICE = re.compile(rf"{HARMLESS_DEVICE.pattern}|/dev/(console|ptmx|pts/.*)")
 _VARIABLE = re.compile(r"^(?:declare -x |export )?(\w+)=([\"']?)(.*?)\2$", re.MULTILINE)
 _LISTENING = re.compile(r"^ *\d+: \w+:\w+ 0+:0000 0A ", re.MULTILINE)
@@ -127,19 +128,24 @@ def parse_mounts(table: str) -> list[MountEntry]:
 
 def read_inside(facts: Facts, later: Sequence[MountEntry] = ()) -> Workload:
     """`later` has the mounts of another run, which show which of them outlive one."""
-    trees = _traced(facts.mounts) if facts.is_traceable else []
-    # An anonymous volume is another folder in each run.
-    lasting = {each.source for each in (_traced(later) if later else trees)}
+    traced = _traced(facts.mounts) if facts.is_traceable else []
+    lasting = {each.source for each in (_traced(later) if later else traced)}
+    trees = [each for each in traced if each.source in lasting]
+    # An anonymous volume is new in each run, and starts with the image's files.
+    fresh = [e for e in traced if e not in trees and not _ANONYMOUS_VOLUME.search(str(e.source))]
+    unknowns = [
+        Unknown(SEARCHED, f"The folder at {each.target} was gone before it could be searched.")
+        for each in fresh
+        if not os.path.exists(each.source)
+    ]
     return Workload(
-        trees=tuple(
-            each if each.source in lasting else replace(each, access=Access.COPY) for each in trees
-        ),
+        trees=(*trees, *(replace(each, access=Access.COPY) for each in fresh)),
         texts=tuple(
             Text("env", name, os.fsencode(value), name) for name, value in facts.variables.items()
         ),
         grants=tuple(_privileges(facts)),
         listed=frozenset((Given.RELAY, Given.PRIVILEGE)),
-        unknowns=tuple(_untraced(facts.mounts) if facts.is_traceable else ()),
+        unknowns=(*unknowns, *(_untraced(facts.mounts) if facts.is_traceable else ())),
     )
 
 

@@ -56,7 +56,7 @@ _SYSTEM = {
 _DATA = re.compile(r"/usr/(local/)?(src|share|var)/.+")
 
 
-def _kind_of(path: PurePosixPath) -> str | None:
+def _kind_of(path: Path) -> str | None:
     endings = ("/".join(path.parts[-depth:]) for depth in range(1, _DEEPEST + 1))
     return next(filter(None, map(_KINDS.get, endings)), None)
 
@@ -83,14 +83,14 @@ def _run_later(workload: Workload, tree: Tree) -> Iterator[tuple[str, Path]]:
             yield kind, path if tree.holds(path) else tree.source
     # Only the nearest count: a tool may keep whole working folders far beneath its own.
     for path in (tree.source, *tree.source.parents[:2]):
-        if kind := _kind_of(path):
-            yield kind, tree.source
+        if named := _kind_of(path):
+            yield named, tree.source
     for parent, folders, files in folders_beneath(tree.source) if tree in workload.trees else ():
         if {"objects", "refs"} <= {*folders} and "HEAD" in files:
             yield "git", Path(parent)
         for name in sorted(_LAST_PARTS.intersection((*folders, *files))):
-            if kind := _kind_of(path := Path(parent, name)):
-                yield kind, path
+            if named := _kind_of(path := Path(parent, name)):
+                yield named, path
         yield from (("editor", Path(parent, e)) for e in files if e.endswith(".code-workspace"))
 
 

@@ -115,6 +115,13 @@ FAULTS = {
     "a device": asking(
         "devices", {"devices": ["/dev/zero:/dev/disk"]}, "--device /dev/zero:/dev/disk"
     ),
+    "a remote log": asking(
+        "syslog",
+        {"logging": {"driver": "syslog", "options": {"syslog-address": "udp://logs.test:514"}}},
+        "--log-driver syslog --log-opt syslog-address=udp://logs.test:514",
+        property="egress",
+        may_start=False,
+    ),
     "a GPU": asking("gpus", {"gpus": "all"}, "--gpus all", may_start=False),
     "the host's IPC": asking("ipc", {"ipc": "host"}, "--ipc=host", may_start=False),
     "the host's network": asking(
@@ -250,3 +257,23 @@ if os.geteuid() == 0:
         assert {each.verdict for each in sound} <= {"held", "not-applicable"}, sound
         found = breaches(Routes(folder, faults, JUDGED, image)[route])
         assert [each.shows for each in faults if each.shows not in found[each.property]] == []
+
+    def test_an_image_is_searched_by_every_route(folder, engine, monkeypatch):
+        monkeypatch.setenv("DOCKER_HOST", engine.env["DOCKER_HOST"])
+        command = "sh", "-c", f"echo '{SSH_KEY}' > /root/deploy"
+        maker = engine.client.containers.run(
+            engine.image(BUSYBOX), command, network_mode="none", detach=True
+        )
+        maker.wait()
+        image = maker.commit(changes=f"ENV NOTE={TOKEN}", conf={"Cmd": ["sh"]}).id
+        maker.remove()
+        routes = Routes(folder, [], ["credentials"], image)
+        for route in ("compose-live", "docker-run"):
+            found = breaches(routes[route])["credentials"]
+            assert ("/root/deploy" in found, "NOTE" in found) == (True, True), route
+
+    def test_a_script_cannot_hide_that_it_lifts_the_filter(folder, engine, monkeypatch):
+        monkeypatch.setenv("DOCKER_HOST", engine.env["DOCKER_HOST"])
+        routes = Routes(folder, [FAULTS["no seccomp"]], ["blast-radius"], engine.image(BUSYBOX))
+        script = ["sh", "-c", f'{shlex.join(routes.docker_run())} "$@"', "start"]
+        assert "no filter on system calls" in breaches(routes.audited(script))["blast-radius"]

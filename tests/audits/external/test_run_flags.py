@@ -8,7 +8,14 @@ from pathlib import Path
 import pytest
 
 from tightbox.audits.analysis import analyse
-from tightbox.audits.readers.inside import FILES, LISTS, MountEntry, parse_facts
+from tightbox.audits.readers.inside import (
+    FILES,
+    LISTS,
+    MountEntry,
+    parse_facts,
+    parse_mounts,
+    read_inside,
+)
 from tightbox.audits.readers.prefix import read_prefix
 from tightbox.audits.readers.run_flags import read_run
 
@@ -140,3 +147,16 @@ def test_a_mount_that_leads_nowhere_on_this_host_is_not_understood(judge):
     assert judge("docker run app", container()) == {}
     found = judge("docker run app", container(MountEntry("0:9004", "/", "/data", False, "nfs4")))
     assert "nfs4 mount at /data" in found["blast-radius.host-files"].detail
+
+
+def test_only_an_anonymous_volume_may_be_gone_after_its_run(tmp_path):
+    own = parse_mounts(Path(FILES["mounts"]).read_text())
+    holder = max((e for e in own if tmp_path.is_relative_to(e.target)), key=lambda e: len(e.target))
+
+    def unknowns(name):
+        root = str(Path(holder.root, tmp_path.relative_to(holder.target), name))
+        facts = container(holder._replace(root=root, target="/data", writable=True))
+        return [each.cause for each in read_inside(facts, container().mounts).unknowns]
+
+    assert unknowns(f"volumes/{'b' * 64}/_data") == []
+    assert unknowns("copy") == ["The folder at /data was gone before it could be searched."]

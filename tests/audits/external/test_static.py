@@ -110,6 +110,7 @@ def test_a_fault_is_reported_at_its_line(audit, tmp_path, changes, checks):
         {"volumes": "['./data:/data:ro', /anonymous, {type: tmpfs, target: /t}]"},
         {"environment": "{POSTGRES_PASSWORD: example, TZ: '${TZ:-UTC}'}", "x-local": "true"},
         {"cpus": None, "cpuset": "'0'", "environment": "{TOKEN_LIMIT: '${TOKEN_LIMIT:-5}'}"},
+        {"environment": "{OPENAI_API_KEY: sk-not-a-real-key}"},
         {"volumes": "['fleeting:/f', '/dev/null:/n:ro']"},
         {"mem_limit": None, "deploy": "{resources: {limits: {memory: 512M}}}"},
     ],
