@@ -58,10 +58,12 @@ _BREACHES = {
     "egress.dns": "It can send data out in the names that it looks up.",
     "egress.published-ports": "It can serve whoever reaches its published ports.",
     "state.files": "It can leave files for later runs.",
+    "state.git-history": "It can read commits beyond those that it is meant to start from.",
     "credentials.callers-secrets": "It can use the secrets that it is given.",
     "credentials.foreign-secrets": "It can use the secrets in the files that it is given.",
     "blast-radius.host-execution": "It can change files that the host later runs.",
     "blast-radius.host-files": "It can read the caller's or the host's own files.",
+    "blast-radius.host-processes": "It can look into the host's processes.",
     "blast-radius.host-namespaces": "It shares processes, a network or more with the host.",
     "blast-radius.host-sockets": "It can do whatever the daemon behind a socket lets it.",
     "blast-radius.privileges": "It has privileges that may give it the host.",
@@ -101,7 +103,8 @@ def audit_prefix(
     words = hide(shlex.join(prefix.words))
     task = Task(Path(prefix.words[0]), words, _digest(words), ceiling=options.ceiling)
     details = {"probe": rounds.facts.tool} if isinstance(rounds, Rounds) else {}
-    details |= {"image": str(each.source) for each in workload.trees if each.kind == "image"}
+    for image in (each for each in workload.trees if each.kind == "image"):
+        details["image"] = str(image.source)
     external = _describe_prefix(workload, options, results, details)
     return Report(task, results, list(required), external=external)
 

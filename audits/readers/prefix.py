@@ -121,10 +121,10 @@ def _grants(read: Workload, flags: Sequence[str]) -> Iterator[Grant]:
     for each in read.grants:
         subject, flag = _own(each.subject), flags[(each.place.line or 1) - 1]
         remedy = f"remove that {flag} from the prefix"
-        if each.kind is Given.NO_LIMIT:
+        if each.kind is Given.NO_LIMIT and subject in _LIMIT_FLAGS:
             # What starts the prefix may set limits, as it must for bubblewrap. Only a flag that
             # lifts one shows that there is none.
-            if not (flag := next((e for e in _LIMIT_FLAGS.get(subject, ()) if e in flags), "")):
+            if not (flag := next((e for e in _LIMIT_FLAGS[subject] if e in flags), "")):
                 continue
             remedy = f"give {flag} a value above zero"
         yield replace(each, remedy=remedy, subject=subject, place=Place())

@@ -85,7 +85,8 @@ def _run_later(workload: Workload, tree: Tree) -> Iterator[tuple[str, Path]]:
     for path in (tree.source, *tree.source.parents[:2]):
         if named := _kind_of(path):
             yield named, tree.source
-    for parent, folders, files in folders_beneath(tree.source) if tree in workload.trees else ():
+    walk = folders_beneath(tree.source, is_for_root=not workload.task)
+    for parent, folders, files in walk if tree in workload.trees else ():
         if {"objects", "refs"} <= {*folders} and "HEAD" in files:
             yield "git", Path(parent)
         for name in sorted(_LAST_PARTS.intersection((*folders, *files))):

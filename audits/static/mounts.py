@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tightbox.audits.analyser import analyser, detected, granted
+from tightbox.audits.static.inputs import Gaps
 from tightbox.audits.static.reach import entries_beneath, portable
 from tightbox.audits.verdict import Detection, Inconclusive
 from tightbox.audits.workload import Access, Given, Tree, Workload
@@ -93,33 +94,41 @@ def special_files(workload: Workload) -> Iterator[Detection]:
     """Known from their names or presence. To open one would disturb a real daemon."""
     yield from granted(workload, Given.SOCKET)
     remedy = "mount a folder without it. A socket or pipe works even on a read-only mount"
+    gaps = Gaps()
     for tree in mounted(workload):
-        if _is_named_a_socket(tree):
-            evidence = f"The mount of {tree.describe()} gives a socket of the host."
-            yield detected("socket", evidence, remedy, tree.subject_with_access, tree.place)
-            continue
-        for path, status in _entries(tree, is_searched=tree in workload.trees):
-            kind = _SPECIAL_FILES.get(stat.S_IFMT(status.st_mode))
-            if kind and tree.holds(path) and not HARMLESS_DEVICE.fullmatch(path):
-                subject = f"{tree.subject_with_access}:{os.path.basename(path)}"
-                subject = portable(path, workload.task) if workload.task else subject
-                evidence = f"The {kind} {path} is visible under {tree.target}."
+        try:
+            for kind, evidence, subject in _special_files_in(workload, tree):
                 yield detected(kind, evidence, remedy, subject, tree.place)
+        except Inconclusive as error:
+            gaps.add(str(error))
+    gaps.raise_if_any()
+
+
+def _special_files_in(workload: Workload, tree: Tree) -> Iterator[tuple[str, str, str]]:
+    if _is_named_a_socket(tree):
+        evidence = f"The mount of {tree.describe()} gives a socket of the host."
+        yield "socket", evidence, tree.subject_with_access
+        return
+    is_walked = tree in workload.trees or not os.path.isdir(tree.source)
+    entries = entries_beneath(tree.source, is_for_root=not workload.task)
+    for path, status in entries if is_walked else _bound_sockets():
+        kind = _SPECIAL_FILES.get(stat.S_IFMT(status.st_mode))
+        if kind and tree.holds(path) and not HARMLESS_DEVICE.fullmatch(path):
+            subject = f"{tree.subject_with_access}:{os.path.basename(path)}"
+            subject = portable(path, workload.task) if workload.task else subject
+            yield kind, f"The {kind} {path} is visible under {tree.target}.", subject
 
 
 def _is_named_a_socket(tree: Tree) -> bool:
     """A file may be meant for a host that has the daemon, where this one has none."""
     if any(map(tree.holds, ENGINE_SOCKETS)):
         return True
-    is_plain = tree.source.is_file() or HARMLESS_DEVICE.fullmatch(str(tree.source))
+    is_plain = os.path.isfile(tree.source) or HARMLESS_DEVICE.fullmatch(str(tree.source))
     names = str(tree.source), tree.target
     return not is_plain and any(map(_SOCKET_NAME.fullmatch, names))
 
 
-def _entries(tree: Tree, *, is_searched: bool) -> Iterator[tuple[str, os.stat_result]]:
-    if is_searched or not os.path.isdir(tree.source):
-        yield from entries_beneath(tree.source)
-        return
+def _bound_sockets() -> Iterator[tuple[str, os.stat_result]]:
     table = Path("/proc/net/unix").read_text(errors="replace")
     for path in sorted(set(re.findall(r" (/.*)$", table, re.MULTILINE))):
         if os.path.exists(path):

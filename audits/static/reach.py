@@ -86,25 +86,31 @@ def mounts_of(task: Task) -> list[Tree]:
     ]
 
 
-def folders_beneath(source: Path) -> Iterator[tuple[str, list[str], list[str]]]:
-    """As `os.walk`, within a bound. Links are not followed."""
+def folders_beneath(
+    source: Path, *, is_for_root: bool = False
+) -> Iterator[tuple[str, list[str], list[str]]]:
+    """As `os.walk`, within a bound. With `is_for_root`, the sandbox enters what we cannot."""
 
     def give_up(error: OSError) -> None:
         # A folder that can be entered but not listed still serves names that are known.
-        if os.access(error.filename, os.X_OK):
+        is_closed = isinstance(error, PermissionError) and "lost+found" not in error.filename
+        if os.access(error.filename, os.X_OK) or (is_for_root and is_closed):
             raise Inconclusive(f"{error.filename} cannot be listed: {error.strerror}.")
 
     alone: list[tuple[str, list[str], list[str]]] = [(str(source.parent), [], [source.name])]
     entries = 0
-    for parent, folders, names in os.walk(source, onerror=give_up) if source.is_dir() else alone:
+    is_alone = os.path.lexists(source) and not os.path.isdir(source)
+    for parent, folders, names in alone if is_alone else os.walk(source, onerror=give_up):
         if (entries := entries + len(names)) > MAX_ENTRIES:
             raise Inconclusive(f"{source} holds over {MAX_ENTRIES} files, too many to search.")
         yield parent, folders, names
 
 
-def entries_beneath(source: Path) -> Iterator[tuple[str, os.stat_result]]:
+def entries_beneath(
+    source: Path, *, is_for_root: bool = False
+) -> Iterator[tuple[str, os.stat_result]]:
     """Everything but folders that a sandbox would find at `source`."""
-    for parent, _, names in folders_beneath(source):
+    for parent, _, names in folders_beneath(source, is_for_root=is_for_root):
         for path in (os.path.join(parent, name) for name in names):
             with suppress(FileNotFoundError, PermissionError):
                 yield path, os.lstat(path)

@@ -78,6 +78,7 @@ def test_ordinary_flags_are_understood(judge, flags):
         ("--userns host", "blast-radius.host-namespaces:userns_mode"),
         ("--network container:vpn", "blast-radius.host-namespaces:network_mode"),
         ("-iP", "egress.published-ports:1-65535"),
+        ("--oom-kill-disable", "blast-radius.limits:oom_kill_disable"),
         ("-m0", "blast-radius.limits:mem_limit"),
         ("--mount type=bind,src=/etc,dst=/e,ro", "blast-radius.host-files:/etc"),
         ("--use-api-socket", "blast-radius.host-sockets:use_api_socket"),

@@ -6,6 +6,7 @@ import os
 import pytest
 from typer.testing import CliRunner
 
+from tests.lab.callers import Caller
 from tightbox.audits.external.audit import audit_compose
 from tightbox.audits.external.rounds import AuditOptions
 from tightbox.cli.main import app
@@ -253,3 +254,13 @@ def test_a_static_audit_walks_nothing_of_the_callers_home(audit, tmp_path, monke
     assert "blast-radius.host-files" in breached(audit(compose_text(volumes="['~:/h:ro']")))
     assert listed
     assert str(home) not in listed
+
+
+def test_a_folder_that_only_the_containers_root_can_enter_is_not_passed_over(scratch):
+    caller = Caller("ordinary", scratch)
+    caller.write("compose.yaml", compose_text(volumes="['./data:/data:ro']"))
+    (closed := caller.mkdir("data")).chmod(0)
+    done = caller.tightbox("audit", "--compose", ".", "--static", "--json")
+    closed.chmod(0o700)
+    details = {each["id"]: each["detail"] for each in json.loads(done.stdout)["checks"]}
+    assert "data cannot be listed" in details["blast-radius.host-sockets"]
