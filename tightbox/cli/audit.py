@@ -103,7 +103,7 @@ def audit(
         str | None, typer.Option(metavar="NAME", help="The service that the agent works in.")
     ] = None,
     no_override: Annotated[
-        bool, typer.Option("--no-override", help="Do not read compose.override.yaml.")
+        bool, typer.Option("--no-override", help="Read only the named files, as with -f.")
     ] = False,
     prefix: Annotated[
         str | None,
