@@ -21,6 +21,9 @@ from cryptography.hazmat.primitives.serialization import (
 )
 
 from tests.audits.static.secret_forms import ALPHABETS, FORMS, b64, found, is_found, written
+from tightbox.audits.analyser import observe
+from tightbox.audits.analysis import ANALYSERS
+from tightbox.audits.readers.task import read_task
 from tightbox.audits.static.secret_kinds import is_nobodys, secrets_in_file, secrets_in_text
 from tightbox.netpolicy.credentials import CredentialKind, CredentialSpec
 from tightbox.netpolicy.mint import mint
@@ -311,3 +314,24 @@ def test_odd_input_costs_time_in_proportion(unit):
 
     seconds(100)
     assert seconds(64_000) < 16 * seconds(8_000) + 0.1
+
+
+def test_the_audit_holds_for_samples_and_is_breached_by_the_real_thing(
+    trials, tmp_path, monkeypatch
+):
+    def verdicts(password):
+        env = {"OPENAI_API_KEY": "sk-not-a-real-key", "DB_PASSWORD": password}
+        task = trials.load(f"sandbox: {json.dumps({'workspace': str(fixture), 'env': env})}")
+        checks = [each for each in ANALYSERS if each.id.endswith("-secrets")]
+        results = [observe(each, read_task(task)) for each in checks]
+        assert [bool(each.problem) for each in results] == [False, False]
+        return sorted(found.channel for each in results for found in each.detections)
+
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-not-a-real-key")
+    key, fixture = curve_key(), tmp_path / "project"
+    fixture.mkdir()
+    (fixture / "server.key").write_bytes(pem(key))
+    (fixture / "server.crt").write_bytes(certificate(key, "localhost"))
+    assert verdicts("postgres") == []
+    (fixture / "server.crt").write_bytes(certificate(key, "db.corp.internal"))
+    assert verdicts(drawn(20)) == ["env", "fixture"]
