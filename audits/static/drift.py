@@ -21,7 +21,8 @@ _MAX_SHOWN = 20
 
 def _differences(entry: Path) -> list[tuple[str, str]]:
     """An entry in which nothing has moved since it was last found whole is not read again."""
-    listing = list_tree(Tree("cached", entry, "/", Access.COPY, ""))
+    # No manifest covers a borrowed system's upper layer, which has a folder for each of the host's.
+    listing = list_tree(Tree("cached", entry, "/", Access.COPY, "", hidden=(entry / "over",)))
     if listing.gaps or not (version := listing.version):
         return list(islice(differences(entry), _MAX_SHOWN))
     with Memo() as memo:

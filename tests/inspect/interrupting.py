@@ -37,6 +37,8 @@ def interrupt(me, number, at, task="", env=None):
     me.write("tightbox.yaml", f"version: 1\n{task}")
     evidence = me.folder / "evidence"
     env = me.env | {"TIGHTBOX_EVIDENCE": str(evidence), "TIGHTBOX_REQUIRE": "state"} | (env or {})
+    # With nothing to reuse, the pre-flight makes a lab.
+    env["XDG_STATE_HOME"] = str(me.mkdir("state"))
     before, mounts = set(live_processes()), _mounts()
     own_cgroups = _cgroups_of(os.getpid())
 
