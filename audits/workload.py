@@ -68,10 +68,6 @@ class Tree:
         """So that a waiver for reading does not accept writing."""
         return self.subject + ":writable" * self.is_writable
 
-    @property
-    def line(self) -> int | None:
-        return self.place.line
-
     def describe(self) -> str:
         return f"{self.source} at {self.target} ({self.access})"
 
