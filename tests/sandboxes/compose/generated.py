@@ -66,7 +66,7 @@ MISTAKES = {
     "cap_add": "SYS_ADMIN | [[A]] | {A: b}",
     "user": "1000",
     "image": "'${NONE:?needed}' | '${' | '${A B}' | '${1}' | '${NONE:-x'",
-    "volumes": "['${LOGS}:${INNER}'] | ['/a:/b:ro:x'] | ['nowhere:/n'] | [{target: /t}] "
+    "volumes": "['${LOGS}:/in'] | ['/a:/b:ro:x'] | ['nowhere:/n'] | [{target: /t}] "
     "| [{type: bind, target: /t}] | [{type: disk, target: /t}] | ./a:/a",
     "networks": "[nowhere]",
     "secrets": "[nowhere]",
