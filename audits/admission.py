@@ -87,6 +87,9 @@ class Admission:
 
     def check_standing(self) -> None:
         if certificate := self.certificate:
+            # No --require can make another kind of sandbox's certificate fit a task.
+            if "foreign" in certificate.predicate:
+                self._refuse_drift(task_drift(certificate, self._task), NotAdmitted)
             self._refuse_drift([*certificate.shortfalls(self._required)], NotAdmitted)
             self._check_certificate(certificate, self._task)
             for task in self._under_edited_ceilings():
