@@ -14,7 +14,7 @@ _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 # Debian 12 has only Compose 1, which reads files by other rules, so this one is conda-forge's.
 _COMPOSE_PACKAGE = "docker-compose>=5.5,<5.6"
-_COMPOSE_PREFIX = os.path.abspath(os.path.join(__file__, "../../../build/compose"))
+_COMPOSE_PREFIX = os.path.abspath(os.path.join(__file__, "../../../.programs/compose"))
 COMPOSE = f"{_COMPOSE_PREFIX}/bin/docker-compose"
 _FROM_CONDA_FORGE = [
     *("micromamba", "create", "--yes", "--quiet", "--prefix", _COMPOSE_PREFIX),
