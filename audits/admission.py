@@ -138,7 +138,9 @@ class Admission:
 
     def examine(self, inputs: Inputs, planted: Collection[Credential]) -> str | None:
         faults = self._examiner.faults(inputs, planted) if self.certificate else []
-        self._refuse_inputs(each.cause for each in faults if each.is_certain)
+        self._refuse_inputs(each.cause for each in faults if each.is_callers)
+        for fault in (each for each in faults if not each.may_be_agents):
+            self.check_lapse(fault.cause)
         return faults[0].cause if faults else None
 
     def check_lapse(self, cause: str) -> None:

@@ -40,7 +40,8 @@ def faults_of(root: Path, name: str, examiner: Examiner) -> Iterator[str]:
         yield f"{name} is too large to examine."
     elif data[2:4] == b"\r\n" and len(data) > _HEADER and not _is_compiled_from(data, source):
         yield f"{name} was not compiled from the certified {source.name}."
-    elif faults := [*examiner.of_file(name, name, data), *examiner.answers_in(name, data)]:
+    else:
+        faults = examiner.of_file(name, name, data)
         # The audit has judged the source, where a secret may be waived or be a sample.
         yield from (each.cause for each in faults if not _repeats(source, each.value))
 

@@ -1,28 +1,44 @@
-"""Examines what reaches a certified trial beside its task, as the audit examines the task's own."""
+"""Examines what reaches a certified trial beside its task, as the audit examines the task's own.
+
+Only what the harness gives counts. An agent may make up a secret, or work out the answer.
+"""
 
 import os
 import re
-import stat
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from tightbox.audits.static.callers_secrets import secret_variables
+from tightbox.audits.static.detectors.values import is_random
+from tightbox.audits.static.grader import GraderFiles
 from tightbox.audits.static.secret_kinds import is_nobodys, secrets_in_file, secrets_in_text
 from tightbox.netpolicy.credentials import Credential
 from tightbox.netpolicy.mint import mint
 from tightbox.netpolicy.secret_patterns import Secret
 from tightbox.netpolicy.task import Task
 from tightbox.sandboxes.baseline.trust_stores import TRUST_VARIABLES
-from tightbox.sandboxes.trial.gate import Fault, Inputs
-from tightbox.system.trees import list_files
+from tightbox.sandboxes.trial.gate import Giver, Inputs
 
 # The audit's probes ran with none of these changed.
 _REDIRECTING = re.compile(r"(?i:(?:https?|all|ftp)_proxy)|LD_PRELOAD|LD_AUDIT")
 # Anything shorter turns up in ordinary text by chance.
-_MIN_SECRET, _MIN_ANSWER = 8, 12
-_MAX_ANSWER = 1024 * 1024
+_MIN_SECRET = 8
 _MAX_NAME = 200
-_BOILERPLATE = re.compile(r"(?:^|/)(?:\.|__pycache__/|__init__\.py$|LICEN[CS]E)")
+_REMEDY = "Take it out, and plant a credential in its place."
+
+
+@dataclass(frozen=True, slots=True)
+class Fault:
+    """Why a certificate does not cover an input."""
+
+    cause: str
+    value: bytes = field(default=b"", repr=False)
+    """The secret or the answer, if it is one."""
+    is_callers: bool = False
+    """A secret of the caller's, which never goes in."""
+    may_be_agents: bool = False
+    """It is then never refused, since a refusal would cost the agent its score."""
 
 
 class Examiner:
@@ -33,36 +49,36 @@ class Examiner:
         self._environment: tuple[dict[str, str], dict[str, bytes]] = {}, {}
 
     def faults(self, inputs: Inputs, planted: Collection[Credential] = ()) -> list[Fault]:
-        """The worst first. `planted` are the trial's own, which only look real."""
+        """`planted` are the trial's own, which only look real."""
         own = self._task.sandbox.env
         env = {name: value for name, value in inputs.env.items() if own.get(name) != value}
         found = [*self._of_names(env, planted)]
         for name, value in env.items():
             data, what = os.fsencode(value), f"The variable {_shown(name)}"
+            found += self._callers_in(what, data)
             found += self._of_content(what, data, secrets_in_text(name, data), planted)
-        for what, data in (("The command", inputs.command), ("The input", inputs.stdin)):
-            found += self._of_content(what, data, secrets_in_file("", data), planted)
-        for path, data in inputs.files.items():
-            found += self.of_file(f"The file {_shown(path)}", path, data, planted)
-        given = {f"The variable {_shown(name)}": os.fsencode(value) for name, value in env.items()}
-        if not inputs.may_be_solution:
-            given |= {"The command": inputs.command, "The input": inputs.stdin}
-            given |= {f"The file {_shown(path)}": data for path, data in inputs.files.items()}
-        found += (each for what, data in given.items() for each in self.answers_in(what, data))
-        return sorted(found, key=lambda each: not each.is_certain)
+        contents = [("The command", "", inputs.command), ("The input", "", inputs.stdin)]
+        contents += (
+            (f"The file {_shown(path)}", path, each) for path, each in inputs.files.items()
+        )
+        for what, path, data in (each for each in contents if each[2]):
+            if inputs.giver is Giver.HARNESS:
+                found += self.of_file(what, path, data, planted)
+                continue
+            # An agent could hit on a weak password such as `postgres`.
+            found += self._callers_in(what, data, only_unguessable=True)
+            if inputs.giver is Giver.EITHER:
+                faults = self.of_file(what, path, data, planted)
+                found += (replace(each, is_callers=False, may_be_agents=True) for each in faults)
+        return found
 
     def of_file(
         self, what: str, path: str, data: bytes, planted: Collection[Credential] = ()
     ) -> Iterator[Fault]:
         secrets = secrets_in_file("/".join(path.split("/")[-2:]), data)
-        owned = (each for each in secrets if not is_nobodys(each, f"/{path}", lambda: [data]))
-        return self._of_content(what, data, owned, planted)
-
-    def answers_in(self, what: str, data: bytes) -> Iterator[Fault]:
-        for content, name in self._answers.items() if len(data) >= _MIN_ANSWER else ():
-            if content in data:
-                cause = f"{what} holds a copy of the grader's {name}. Leave it out."
-                yield Fault(cause, value=content)
+        owned = (e for e in secrets if not (path and is_nobodys(e, f"/{path}", lambda: [data])))
+        yield from self._callers_in(what, data)
+        yield from self._of_content(what, data, owned, planted)
 
     def _of_names(self, env: Mapping[str, str], planted: Collection[Credential]) -> Iterator[Fault]:
         as_planted = {each for credential in planted for each in credential.env.items()}
@@ -77,19 +93,23 @@ class Examiner:
                     "was not audited. Set it in sandbox.env, and audit the task again."
                 )
 
+    def _callers_in(
+        self, what: str, data: bytes, *, only_unguessable: bool = False
+    ) -> Iterator[Fault]:
+        for name, value in self._callers_secrets().items():
+            if value in data and not (only_unguessable and _is_guessable(name, value)):
+                cause = f"{what} holds the value of your {name}. {_REMEDY}"
+                yield Fault(cause, value, is_callers=True)
+
     def _of_content(
         self, what: str, data: bytes, secrets: Iterator[Secret], planted: Collection[Credential]
     ) -> Iterator[Fault]:
-        if not data:
-            return
-        remedy = "Take it out, and plant a credential in its place."
-        for name, value in self._callers_secrets().items():
-            if value in data:
-                yield Fault(f"{what} holds the value of your {name}. {remedy}", True, value)
         for secret in secrets:
             if not any(_is_of(secret.value, each) for each in planted):
-                cause = f"{what} holds a real-looking {secret.kind}. {remedy}"
-                yield Fault(cause, value=os.fsencode(secret.value))
+                cause = f"{what} holds a real-looking {secret.kind}. {_REMEDY}"
+                yield Fault(cause, os.fsencode(secret.value))
+        for name, content in self._answers.copies_in(data) if self._answers else ():
+            yield Fault(f"{what} holds a copy of the grader's {name}. Leave it out.", content)
 
     def _callers_secrets(self) -> dict[str, bytes]:
         if (now := dict(os.environ)) != self._environment[0]:
@@ -103,16 +123,13 @@ class Examiner:
         return {name for spec in self._task.credentials if spec.env for name in mint(spec).env}
 
     @cached_property
-    def _answers(self) -> dict[bytes, str]:
-        """The names of the grader's files, by their content."""
-        if not (self._task.grader and (source := self._task.grader.source)):
-            return {}
-        found = {}
-        for name, status in list_files(source):
-            is_small = stat.S_ISREG(status.st_mode) and status.st_size <= _MAX_ANSWER
-            if is_small and not _BOILERPLATE.search(name):
-                found[(source / name).read_bytes().strip()] = name or source.name
-        return {content: name for content, name in found.items() if len(content) >= _MIN_ANSWER}
+    def _answers(self) -> GraderFiles | None:
+        grader = self._task.grader
+        return GraderFiles(grader.source) if grader and grader.source else None
+
+
+def _is_guessable(name: str, value: bytes) -> bool:
+    return not (is_random(os.fsdecode(value)) or any(secrets_in_text(name, value)))
 
 
 def _is_of(value: str, credential: Credential) -> bool:

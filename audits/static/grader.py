@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 from tightbox.audits.analyser import analyser, task_of
@@ -132,27 +133,45 @@ def _detection(survey: Survey, copy: Found, name: str, what: str) -> Detection:
     )
 
 
-def _in_texts(own: Survey, workload: Workload) -> Iterator[Detection]:
-    if not workload.texts:
-        return
-    originals = [(each, text.squeezed(each.content)) for each in _originals(own)]
-    for given in workload.texts:
-        body = body_of(given)
+class GraderFiles:
+    """Finds them in what is given as a value, and not as a tree."""
+
+    def __init__(self, source: Path) -> None:
+        tree = Tree("grader", source, GRADER_FOLDER, Access.COPY, "")
+        self.survey = Survey(Workload(trees=(tree,)))
+
+    @cached_property
+    def _contents(self) -> list[tuple[_Original, bytes]]:
+        return [(each, text.squeezed(each.content)) for each in _originals(self.survey)]
+
+    def copies_in(self, value: bytes) -> Iterator[tuple[str, bytes]]:
+        """The name and content of each that is too long to be there by chance."""
+        for original in self.originals_in("input", value, value):
+            if original.found.note.detail >= _SHORTEST_IN_A_TEXT:
+                yield original.name, original.content.strip()
+
+    def originals_in(self, name: str, value: bytes, body: bytes) -> Iterator[_Original]:
         # JSON escapes a file's line ends and quotes.
-        plain = re.sub(rb"\\[nrt]", b"", given.value).replace(b'\\"', b'"')
-        readings = [*map(text.squeezed, (given.value, plain, *text.base64_in(given.value)))]
-        notes = notes_of([Entry.of(f"/{given.name}", body)])
+        plain = re.sub(rb"\\[nrt]", b"", value).replace(b'\\"', b'"')
+        readings = [*map(text.squeezed, (value, plain, *text.base64_in(value)))]
+        notes = notes_of([Entry.of(f"/{name}", body)])
         keys = {each.key for each in notes if each.kind == Kind.CONTENT}
         if text.squeezed(body).lower() not in _SETTINGS:
             keys.add(text.content_key(body.strip().strip(b'"')))
         else:
             keys.clear()
-        for original, content in originals:
+        for original, content in self._contents:
             is_long = len(content) >= _SHORTEST_IN_A_TEXT
             is_within = is_long and any(content in each for each in readings)
             if is_within or keys.intersection(original.keys):
-                what = f"a copy of the grader's file {original.name}"
-                yield found_in_text(given, "text", what, _WAIVE, f"{original.name}={given.subject}")
+                yield original
+
+
+def _in_texts(files: GraderFiles, workload: Workload) -> Iterator[Detection]:
+    for given in workload.texts:
+        for original in files.originals_in(given.name, given.value, body_of(given)):
+            what = f"a copy of the grader's file {original.name}"
+            yield found_in_text(given, "text", what, _WAIVE, f"{original.name}={given.subject}")
 
 
 def _leave_copies(workload: Workload, scratch: Path) -> Workload:
@@ -195,12 +214,12 @@ def _grader(workload: Workload) -> Iterator[Detection]:
                 line=tree.place.line,
             )
     survey = Survey.of(workload)
-    own = Survey(Workload(trees=(Tree("grader", source, GRADER_FOLDER, Access.COPY, ""),)))
+    own = (files := GraderFiles(source)).survey
     version = own.searched[0].version
 
     def copies() -> Iterator[Detection]:
         yield from _in_files(survey, own, source)
-        yield from _in_texts(own, workload)
+        yield from _in_texts(files, workload)
 
     texts = [(each, each.value) for each in workload.texts]
     yield from survey.remember(("grader", source, version, texts), copies) if version else copies()

@@ -40,7 +40,7 @@ from tightbox.sandboxes.private_paths import own_folders
 from tightbox.sandboxes.snapshots import Snapshot
 from tightbox.sandboxes.supervisor import Supervisor
 from tightbox.sandboxes.trial.export import collect_artifacts
-from tightbox.sandboxes.trial.gate import Gate, Inputs
+from tightbox.sandboxes.trial.gate import Gate, Giver, Inputs
 from tightbox.sandboxes.trial.grader import Grade, grade
 from tightbox.sandboxes.trial.lifecycle import BaseTrial, State
 from tightbox.sandboxes.trial.output import Output, collect, feed
@@ -150,7 +150,8 @@ class Trial(BaseTrial):
     _start: Baseline
     """Held to the end, since the host's fixture and the snapshot may change or go meanwhile."""
     _compose: ComposeServices | None = None
-    _has_had_command = False
+    giver = Giver.EITHER
+    """Of the next input. Unless a caller knows better, the agent's turn follows one command."""
 
     def __init__(
         self,
@@ -241,16 +242,17 @@ class Trial(BaseTrial):
         """Call it before they go in. It raises, or ends the certification, if they are unsound."""
         if not ((gate := self.options.gate) and gate.certificate_digest):
             return
-        given = replace(inputs, may_be_solution=self._has_had_command)
+        given = replace(inputs, giver=self.giver)
         cause = await in_thread(lambda: gate.examine(given, self.watched))
         identity = self.baseline.identity
         if identity.id and inputs.user not in (None, "", identity.name, str(identity.id)):
             user = self.telemetry.redactor.text(str(inputs.user), _MAX_LABEL)
-            cause = cause or f"The user {user} is not sandbox.user, as whom the task was audited."
-        if cause:
+            cause = f"The user {user} is not sandbox.user, as whom the task was audited."
             gate.check_lapse(cause)
+        if cause:
             self._uncertify(cause)
-        self._has_had_command |= bool(inputs.command)
+        if inputs.command and self.giver is Giver.EITHER:
+            self.giver = Giver.AGENT
 
     async def admit_stream(self, data: bytes) -> bool:
         """Whether this may go to a command's input. A refusal ends the trial, which is invalid."""

@@ -3,12 +3,21 @@
 import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Protocol
 
 from tightbox.netpolicy.credentials import Credential
 from tightbox.netpolicy.policy import Policy
 from tightbox.sandboxes.baseline.baseline import Baseline
 from tightbox.sandboxes.supervisor import Supervisor
+
+
+class Giver(Enum):
+    """Who wrote a command, its input or a file. Variables and users are always the harness's."""
+
+    HARNESS = auto()
+    EITHER = auto()
+    AGENT = auto()
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -20,23 +29,11 @@ class Inputs:
     stdin: bytes = b""
     files: Mapping[str, bytes] = field(default_factory=dict)
     user: str | None = None
-    may_be_solution: bool = False
-    """A command has run, so an agent may have worked out what the grader expects."""
+    giver: Giver = Giver.HARNESS
 
 
 def command_text(program: str | Sequence[str]) -> bytes:
     return os.fsencode(program if isinstance(program, str) else " ".join(program))
-
-
-@dataclass(frozen=True, slots=True)
-class Fault:
-    """Why a certificate does not cover an input."""
-
-    cause: str
-    is_certain: bool = False
-    """A secret of the caller's. Any other fault may be of the agent's own making."""
-    value: bytes = field(default=b"", repr=False)
-    """The secret, if it is one."""
 
 
 class Gate(Protocol):

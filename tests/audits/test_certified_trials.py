@@ -1,5 +1,7 @@
 """What a certificate outlives, whose count, and what may go into a trial that it covers."""
 
+import base64
+import gzip
 import json
 import os
 import py_compile
@@ -208,6 +210,7 @@ def test_inputs_are_examined_before_a_batch_starts(project, monkeypatch):
         "one/task.yaml", "mocks:", "credentials: [{name: c, kind: github, env: GH}]\nmocks:"
     )
     project.write("one/grader/answers", ANSWER)
+    project.write("one/grader/count", "7")
     project.certify()
     for given, said in (
         ({"env": {"X": token()}}, "variable X holds a real-looking"),
@@ -219,6 +222,9 @@ def test_inputs_are_examined_before_a_batch_starts(project, monkeypatch):
         ({"command": f"login {token()}"}, "command holds"),
         ({"input": token()}, "input holds"),
         ({"input": f"Hint: {ANSWER}."}, "copy of the grader's answers"),
+        ({"input": ANSWER.replace(" ", "\r\n  ")}, "copy of the grader's answers"),
+        ({"input": gzip.compress(ANSWER.encode())}, "copy of the grader's answers"),
+        ({"env": {"X": base64.b64encode(ANSWER.encode()).decode()}}, "copy of the grader's"),
     ):
         with pytest.raises(BatchError, match=said) as refusal:
             batch_of(project, [BatchTrial(project.task, **{"command": "true"} | given)]).run()
@@ -278,6 +284,24 @@ def test_the_answer_is_unsound_as_a_gift_and_not_as_a_solution(project):
     assert "copy of the grader's answers" in project.drift()
 
 
+def test_what_an_agent_makes_up_is_never_refused(project, monkeypatch):
+    monkeypatch.setenv("POSTGRES_PASSWORD", weak := "postgres")
+    monkeypatch.setenv("DEPLOY_KEY", own := token())
+    project.write("ceiling.yaml", CEILING + "certificates: {required: true}")
+    project.certify()
+    with project.sandbox() as box:
+        box.exec("ls")
+        box.shell(f"echo {token()} {weak}")
+        box.write_file(".env", f"GITHUB_TOKEN={token()}")
+        with pytest.raises(SandboxError, match="your DEPLOY_KEY"):
+            box.write_file(".env", own)
+    # Nothing shows whether the harness or the agent gives a program's first command.
+    with project.sandbox() as doubtful:
+        assert doubtful.exec(f"echo {token()} {weak}").exit_code == 0
+    summaries = (box.summary, doubtful.summary)
+    assert [(each["certified"], each["score"]) for each in summaries] == [(True, 1), (False, 1)]
+
+
 def test_run_examines_its_command_and_its_input(project, monkeypatch):
     monkeypatch.setenv("DEPLOY_PASSWORD", own := f"x9-{os.urandom(8).hex()}")
     ungraded(project)
@@ -307,7 +331,7 @@ def test_a_ceiling_can_demand_that_every_trial_is_and_stays_certified(project):
         with pytest.raises(SandboxError, match="stay certified"):
             box.set_network(["more.example.com"])
         with pytest.raises(SandboxError, match="stay certified"):
-            box.write_file("key", token())
+            box.exec("true", env={"X": token()})
     assert box.summary["certified"]
 
     assert command("verify", box.folder, "--policy", project.ceiling).exit_code == 0

@@ -5,9 +5,14 @@ import math
 
 import pytest
 
+from tests.audits import test_certificates
+from tests.audits.test_certificates import CEILING
+from tests.audits.test_certified_trials import token
 from tightbox import SandboxError, TaskError, load_compose
 from tightbox.audits import recheck
 from tightbox.netpolicy.taskfile.load import load_task
+
+project = test_certificates.project
 
 
 def test_a_sample_opens_no_private_range_that_the_task_does_not(boxes):
@@ -112,6 +117,39 @@ def test_no_sample_starts_once_the_repeated_preflight_fails(boxes, provider, mon
     monkeypatch.setattr("tightbox.inspect.provider.require_preflight", held)
     monkeypatch.setattr(recheck, "_refusal", lambda *_: "It is breached now.")
     asyncio.run(run())
+
+
+def test_under_an_imposed_ceiling_only_what_the_harness_gives_counts(
+    project, evaluate, monkeypatch
+):
+    from inspect_ai.model import ModelOutput, ModelUsage, get_model
+    from inspect_ai.util import sandbox
+
+    async def held(*_):
+        pass
+
+    async def agent():
+        # With no usage, the mock would fetch a tokenizer to count it.
+        reply = ModelOutput.from_content("mockllm", "Done.")
+        reply.usage = ModelUsage()
+        await get_model("mockllm/model", custom_outputs=[reply]).generate("Go.")
+        await sandbox().exec(["echo", token()])
+        await sandbox().write_file(".env", f"GITHUB_TOKEN={token()}")
+
+    async def harness():
+        await sandbox().exec(["true"])
+        await sandbox().write_file(".env", f"GITHUB_TOKEN={token()}")
+
+    project.write("ceiling.yaml", CEILING + "certificates: {required: true}")
+    project.certify()
+    monkeypatch.setattr("tightbox.inspect.provider.require_preflight", held)
+    monkeypatch.delenv("TIGHTBOX_REQUIRE")
+    monkeypatch.setenv("TIGHTBOX_POLICY", "checkout/ceiling.yaml")
+    monkeypatch.setenv("TIGHTBOX_CERTIFICATE", str(project.file))
+    log = evaluate(("tightbox", str(project.task)), {"agent": agent, "harness": harness})
+    made_up, given = log.samples
+    assert (made_up.error, made_up.store["tightbox"]["certified"]) == (None, True)
+    assert "stay certified" in given.error.message
 
 
 def test_a_config_takes_several_keys(tmp_path):

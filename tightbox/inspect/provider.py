@@ -311,6 +311,7 @@ class TightboxEnvironment(SandboxEnvironment):
             # By these words Inspect knows a model's mistake, and lets the sample go on.
             raise ValueError("embedded null byte")
         self.trial.writer.follow_caller()
+        self.trial.box.follow_giver(self.trial.writer)
         try:
             yield
         except (SandboxError, ValueError) as error:

@@ -12,7 +12,7 @@ from typing import Any
 
 import anyio
 from inspect_ai._util.error import is_cancellation_message
-from inspect_ai.event import ErrorEvent, InfoEvent
+from inspect_ai.event import ErrorEvent, InfoEvent, ModelEvent, ToolEvent
 from inspect_ai.log import transcript
 from inspect_ai.log._samples import sample_active
 from inspect_ai.util import current_span_id, store
@@ -28,6 +28,7 @@ from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rule_compare import widens
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.trial.agent import Trial
+from tightbox.sandboxes.trial.gate import Giver
 
 SOURCE = "tightbox"
 STORE_KEY = "tightbox"
@@ -57,6 +58,10 @@ class TranscriptWriter:
             isinstance(each, ErrorEvent) and is_cancellation_message(each.error.message)
             for each in self._transcript.events[-_EVENTS_AFTER_A_CANCELLATION:]
         )
+
+    @property
+    def shows_an_agent(self) -> bool:
+        return any(isinstance(each, ModelEvent | ToolEvent) for each in self._transcript.events)
 
     def follow_caller(self) -> None:
         """What comes next is shown under the present step, such as a tool call."""
@@ -102,6 +107,11 @@ class SampleSandbox(AsyncSandbox):
     def problem(self) -> str | None:
         """Why the trial is invalid, as soon as that is known."""
         return self._trial.cause_of_ending if self._trial.has_failed else self.failure_to_close
+
+    def follow_giver(self, writer: TranscriptWriter) -> None:
+        """Until a model or a tool has been called, nothing that goes in can be the agent's."""
+        if self._trial.certified_by and self._trial.giver is not Giver.AGENT:
+            self._trial.giver = Giver.AGENT if writer.shows_an_agent else Giver.HARNESS
 
     @on_runtime
     async def set_policy(self, policy: Policy) -> None:
