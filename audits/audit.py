@@ -42,6 +42,9 @@ class External:
     advisories: list[str]
     not_tested: list[str]
     details: Mapping[str, str]
+    assumptions: Sequence[Assumption] = ()
+    not_understood: Sequence[str] = ()
+    """What its reader met and cannot judge."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,7 +88,12 @@ class Report:
     @property
     def assumptions(self) -> list[Assumption]:
         """What the verdict takes on trust about live hosts."""
-        return [] if self.external else assumptions(self.task)
+        return list(self.external.assumptions) if self.external else assumptions(self.task)
+
+    @property
+    def not_understood(self) -> list[str]:
+        """A task has none, since its file is refused for a key that is not known."""
+        return list(self.external.not_understood) if self.external else []
 
     @property
     def not_tested(self) -> list[str]:
@@ -129,6 +137,7 @@ class Report:
             "assumptions": [asdict(each) for each in self.assumptions],
             "advisories": self.advisories,
             "not_tested": self.not_tested,
+            "not_understood": self.not_understood,
             "foreign": self.external and {"kind": self.external.kind, **self.external.details},
         }
 

@@ -19,6 +19,14 @@ from tightbox.netpolicy.task import Task
 _BUILT = ("rootfs", "image", "setup")
 
 
+def portable_name(path: Path, folder: Path | None = None) -> str:
+    """For a waiver: from `folder` or the home, if it can be, so that it is alike on any machine."""
+    for prefix, base in ((".", folder), ("~", Path.home()), ("~", Path.home().resolve())):
+        if base and path.is_relative_to(base):
+            return f"{prefix}/{path.relative_to(base)}".removesuffix("/.")
+    return str(path)
+
+
 @dataclass(frozen=True, slots=True)
 class Place:
     """Where something is asked for. A command prefix has no file."""

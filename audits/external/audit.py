@@ -5,14 +5,15 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from tightbox.audits.analysis import analyse
-from tightbox.audits.audit import External, Report
-from tightbox.audits.external.attempts import LIVE_CHECKS, is_allowed, is_proof
+from tightbox.audits.audit import Report
+from tightbox.audits.external.attempts import LIVE_CHECKS, is_proof
+from tightbox.audits.external.description import Audited, describe_compose, describe_prefix
 from tightbox.audits.external.rounds import Attempt, AuditOptions, Rounds, run_rounds
 from tightbox.audits.external.target import Prefix, UnusableTarget
 from tightbox.audits.external.witness import Witness
@@ -50,30 +51,6 @@ _UNOBSERVED = (
 )
 _RECORDED = "What the workload does is recorded where it cannot reach."
 
-_MAX_MOUNTS = 8
-_BREACHES = {
-    "egress.route-out": "It can send whatever it can read to any host that its network reaches.",
-    "egress.host-loopback": "It can use every service on the host's loopback.",
-    "egress.host-services": "It can use every service that listens on the host's addresses.",
-    "egress.dns": "It can send data out in the names that it looks up.",
-    "egress.published-ports": "It can serve whoever reaches its published ports.",
-    "state.files": "It can leave files for later runs.",
-    "state.git-history": "It can read commits beyond those that it is meant to start from.",
-    "credentials.callers-secrets": "It can use the secrets that it is given.",
-    "credentials.foreign-secrets": "It can use the secrets in the files that it is given.",
-    "blast-radius.host-execution": "It can change files that the host later runs.",
-    "blast-radius.host-files": "It can read the caller's or the host's own files.",
-    "blast-radius.host-processes": "It can look into the host's processes.",
-    "blast-radius.host-namespaces": "It shares processes, a network or more with the host.",
-    "blast-radius.host-sockets": "It can do whatever the daemon behind a socket lets it.",
-    "blast-radius.privileges": "It has privileges that may give it the host.",
-    "blast-radius.limits": "It can take all the memory, CPU or processes that there are.",
-}
-_NEVER_TESTED = (
-    "The kernel or runtime: no probe tries to exploit it.",
-    "Protocols other than TCP, UDP and DNS.",
-)
-
 
 def audit_prefix(
     prefix: Prefix, options: AuditOptions | None = None, required: Collection[str] = PROPERTIES
@@ -105,7 +82,7 @@ def audit_prefix(
     details = {"probe": rounds.facts.tool} if isinstance(rounds, Rounds) else {}
     for image in (each for each in workload.trees if each.kind == "image"):
         details["image"] = str(image.source)
-    external = _describe_prefix(workload, options, results, details)
+    external = describe_prefix(Audited([workload], options, rounds, required, results, details))
     return Report(task, results, list(required), external=external)
 
 
@@ -145,7 +122,8 @@ def audit_compose(
     name = project.name if len(names) > 1 else f"{project.name}/{names[0]}"
     digest = _digest([names, _without_secrets(project)])
     task = Task(project.files[0], name, digest, ceiling=options.ceiling)
-    external = _describe_compose(project, workloads, options, results, details, static)
+    audited = Audited(workloads, options, rounds, required, results, details)
+    external = describe_compose(project, audited)
     return Report(task, results, list(required), external=external)
 
 
@@ -261,65 +239,3 @@ def _without_secrets(project: Project) -> object:
 
 def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
-
-
-def _describe_prefix(
-    workload: Workload, options: AuditOptions, results: Sequence[Result], details: Mapping[str, str]
-) -> External:
-    whole = "The host's whole tree is inside. A daemon behind any socket in it may be a way out."
-    notes = [whole] * any(each.source == Path("/") for each in workload.host_trees)
-    gaps = ["What a system-call filter lets through, unless a flag names its profile.", *notes]
-    if Given.NO_LIMIT not in workload.listed:
-        notes.append(
-            "The prefix does not limit memory, CPU and processes. Whatever starts it must."
-        )
-        gaps.append("Limits on memory, CPU and processes.")
-    return _describe("exec", [workload], options, results, notes, gaps, details)
-
-
-def _describe_compose(
-    project: Project,
-    workloads: Sequence[Workload],
-    options: AuditOptions,
-    results: Sequence[Result],
-    details: Mapping[str, str],
-    static: bool,
-) -> External:
-    gaps = [
-        "The project itself: a copy of one service was probed, with stand-ins for its mounts.",
-        "Firewall rules that name the project's own bridges or subnets, which the copy lacks.",
-        "Whether the engine enforces the limits that the file states.",
-    ]
-    kind, gaps = ("compose-static", ["The images' files."]) if static else ("compose", gaps)
-    return _describe(kind, workloads, options, results, project.notes, gaps, details)
-
-
-def _describe(
-    kind: str,
-    workloads: Sequence[Workload],
-    options: AuditOptions,
-    results: Sequence[Result],
-    notes: Sequence[str],
-    gaps: Sequence[str],
-    details: Mapping[str, str],
-) -> External:
-    found = [_BREACHES[each.id] for each in results if each.findings and each.id in _BREACHES]
-    trees = [tree for each in workloads for tree in each.host_trees]
-    files = [f"It is given {each.describe()}." for each in trees[:_MAX_MOUNTS]]
-    files += [f"And {len(trees[_MAX_MOUNTS:])} more."] * (len(trees) > _MAX_MOUNTS)
-    unread = dict.fromkeys(str(tree.source) for each in workloads for tree in each.unsearched)
-    gaps = [*gaps, *[f"The files in {', '.join(unread)}: they were not searched."] * bool(unread)]
-    machine = ["With an exploit for its kernel or runtime, no bound holds."]
-    topics = {"Found": found, "Host files": files, "Machine": machine}
-    allowed = [each for each in options.witnesses if is_allowed(each, options.ceiling)]
-    advisories = list(notes)
-    advisories += [f"The ceiling allows {each}, so it proves nothing." for each in allowed]
-    if named := ", ".join(str(each) for each in options.witnesses if each not in allowed):
-        advisories.append(
-            f"The way out was tried to {named} alone. Other hosts or ports may be open."
-        )
-        details = {**details, "witnesses": named}
-    skipped = [each for each in results if each.verdict is Outcome.NOT_APPLICABLE]
-    advisories += [f"Not tested: {each.id}: {each.detail}" for each in skipped]
-    statement = {topic: sentences for topic, sentences in topics.items() if sentences}
-    return External(kind, statement, advisories, [*gaps, *_NEVER_TESTED], details)

@@ -16,7 +16,6 @@ from tightbox.audits.verdict import PROPERTIES
 from tightbox.audits.workload import Given, Grant, Text, Tree, Unknown, Workload
 from tightbox.netpolicy.task import Limits, tier_of
 from tightbox.sandboxes.compose.merging import pairs
-from tightbox.sandboxes.compose.project import NAMESPACES
 from tightbox.sandboxes.compose.reader import Value
 from tightbox.sandboxes.compose.refusals import Refusals
 from tightbox.sandboxes.compose.schema import unknown_keys
@@ -39,8 +38,13 @@ _HARMLESS = """
     working_dir
 """
 _UNDERSTOOD = frozenset((*_JUDGED.split(), *_HARMLESS.split()))
-# An unset variable in one of these may stand for anything where the project runs.
-_DECISIVE = (*NAMESPACES, "userns_mode", "runtime", "volumes", "dns")
+# An unset variable may stand for anything where the project runs. In these it grants nothing, or
+# is judged by its name.
+_ONLY_TEXT = """
+    args command content depends_on dockerfile_inline entrypoint env_file environment healthcheck
+    image tags target
+"""
+_MAY_BE_UNSET = frozenset((*_ONLY_TEXT.split(), *_HARMLESS.split()))
 _JOINABLE = ("network_mode", "pid", "ipc")
 
 
@@ -113,21 +117,36 @@ def _unknowns(service: Service) -> Facts:
         if project.root["services"][name]["provider"]:
             what = f"variables from the provider {name}, a program on the host"
             yield service.unknown(place, PROPERTIES, what, "Run it as a service")
-    for value in (each for key in _DECISIVE for each in _parts(service[key])):
-        if value.unset:
-            what = f"a value of {value.key} made from {', '.join(value.unset)}, unset here"
-            yield service.unknown(
-                value, PROPERTIES, what, "Set it as a run does, or give a default"
-            )
+    for key, value in _made_from_unset(service):
+        what = f"a value of {key} made from {', '.join(value.unset)}, unset here"
+        yield service.unknown(value, PROPERTIES, what, "Set it as a run does, or give a default")
 
 
-def _parts(value: Value) -> Iterator[Value]:
-    yield value
-    if isinstance(value.data, dict):
-        for mount in value.data.values():
-            yield replace(mount["source"], key=value.key)
+def _made_from_unset(service: Service) -> Iterator[tuple[str, Value]]:
+    """In its own keys, and in the networks, volumes, configs and secrets that it uses."""
+    project, name = service.project, service.name
+    used = {
+        "networks": list(project.networks_of(name)),
+        "volumes": [each["source"].text() for each in project.mounts_of(name)],
+        **{
+            key: [e["source"].text() for e in service[key].items()]
+            for key in ("configs", "secrets")
+        },
+    }
+    declared = [(key, project.root[key][each]) for key, names in used.items() for each in names]
+    for key, value in (*service.settings.entries().items(), *declared):
+        yield from ((key, each) for each in _unset_in(key, value))
+
+
+def _unset_in(key: str, value: Value) -> Iterator[Value]:
+    if key in _MAY_BE_UNSET or key.startswith("x-"):
+        return
+    if value.unset:
+        yield value
+    elif isinstance(value.data, dict):
+        yield from (found for pair in value.data.items() for found in _unset_in(*pair))
     elif isinstance(value.data, list):
-        yield from value.data
+        yield from (found for each in value.data for found in _unset_in(key, each))
 
 
 def _by_way_of(neighbour: Workload, name: str) -> Iterator[Unknown]:

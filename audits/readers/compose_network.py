@@ -44,6 +44,9 @@ def network(service: Service) -> Facts:
         text = f"{port['published'].text()}:{port['target'].text()}" if is_long else port.text()
         effect = f"publishes the port {text}"
         yield service.grant(Given.PORT, port, text, effect, "remove it from ports")
+    for item in service["external_links"].items():
+        what = "a link to a container outside the project"
+        yield service.unknown(item, (EGRESS, STATE), what, "Remove it")
     yield from _logs(service, service["logging"])
     for name, value in service["models"].entries().items():
         effect = f"is given the model runner, for {name}, which is outside and can fetch models"
@@ -82,9 +85,6 @@ def _names(service: Service, owner: Value) -> Facts:
         if not _is_own_address(service, item.text()):
             effect = f"has the names that it looks up sent to {item.text()}"
             yield service.grant(Given.RELAY, item, f"dns:{item.text()}", effect, "remove dns")
-    for item in service["external_links"].items():
-        what = "a link to a container outside the project"
-        yield service.unknown(item, (EGRESS, STATE), what, "Remove it")
 
 
 def _is_own_address(service: Service, text: str) -> bool:

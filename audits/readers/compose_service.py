@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tightbox.audits.readers.engine import subject_of
-from tightbox.audits.workload import Access, Given, Grant, Place, Text, Tree, Unknown
+from tightbox.audits.workload import Access, Given, Grant, Place, Text, Tree, Unknown, portable_name
 from tightbox.sandboxes.compose.merging import host_path
 from tightbox.sandboxes.compose.project import Project
 from tightbox.sandboxes.compose.reader import Value
@@ -46,7 +45,7 @@ class Service:
 
     def tree(self, kind: str, source: str, target: str, access: Access, value: Value) -> Tree:
         path = Path(host_path(source, self.project.folder))
-        subject = f"{self.name}:{subject_of(path, self.project.folder)}"
+        subject = f"{self.name}:{portable_name(path, self.project.folder)}"
         return Tree(kind, Path(os.path.realpath(path)), target, access, subject, place_of(value))
 
     def text(self, kind: str, name: str, value: Value) -> Text:

@@ -1,6 +1,4 @@
-"""What container engines give by default, and how a path of the host is named in a waiver."""
-
-from pathlib import Path
+"""What container engines give by default."""
 
 # With the kernel's number for each.
 DEFAULT_CAPABILITIES = {
@@ -20,11 +18,3 @@ DEFAULT_CAPABILITIES = {
     "SETFCAP": 31,
 }
 ADMINISTRATIVE_CAPABILITIES = {"SYS_MODULE": 16, "SYS_ADMIN": 21}
-
-
-def subject_of(source: Path, folder: Path | None = None) -> str:
-    """From `folder` or the home, if it can be, so that it is alike on every machine."""
-    for prefix, base in ((".", folder), ("~", Path.home())):
-        if base and source.is_relative_to(base):
-            return f"{prefix}/{source.relative_to(base)}".removesuffix("/.")
-    return str(source)

@@ -7,10 +7,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from tightbox.audits.readers.engine import ADMINISTRATIVE_CAPABILITIES, subject_of
+from tightbox.audits.readers.engine import ADMINISTRATIVE_CAPABILITIES
 from tightbox.audits.readers.image import SEARCHED
 from tightbox.audits.static.mounts import HARMLESS_DEVICE
-from tightbox.audits.workload import Access, Given, Grant, Text, Tree, Unknown, Workload
+from tightbox.audits.workload import (
+    Access,
+    Given,
+    Grant,
+    Text,
+    Tree,
+    Unknown,
+    Workload,
+    portable_name,
+)
 from tightbox.system.syscalls import unescape_mount_path
 
 _BOOT_ID = "/proc/sys/kernel/random/boot_id"
@@ -128,8 +137,8 @@ def parse_mounts(table: str) -> list[MountEntry]:
 
 def read_inside(facts: Facts, later: Sequence[MountEntry] = ()) -> Workload:
     """`later` has the mounts of another run, which show which of them outlive one."""
-    traced = _traced(facts.mounts) if facts.is_traceable else []
-    lasting = {each.source for each in (_traced(later) if later else traced)}
+    traced = _traced(facts.mounts, facts.is_container) if facts.is_traceable else []
+    lasting = {each.source for each in (_traced(later, facts.is_container) if later else traced)}
     trees = [each for each in traced if each.source in lasting]
     # An anonymous volume is new in each run, and starts with the image's files.
     fresh = [e for e in traced if e not in trees and not _ANONYMOUS_VOLUME.search(str(e.source))]
@@ -179,7 +188,7 @@ def _own_mounts() -> list[MountEntry]:
     return parse_mounts(Path(MOUNT_TABLE).read_text(errors="replace"))
 
 
-def _traced(mounts: Sequence[MountEntry]) -> list[Tree]:
+def _traced(mounts: Sequence[MountEntry], is_container: bool) -> list[Tree]:
     """The host's paths among these mounts, found by their device and root."""
     own = _own_mounts()
     found: dict[PurePosixPath, Tree] = {}
@@ -192,11 +201,12 @@ def _traced(mounts: Sequence[MountEntry]) -> list[Tree]:
             hidden = each.source / target.relative_to(at) if target.is_relative_to(at) else None
             if hidden and hidden != source and at != target:
                 found[at] = replace(each, hidden=(*each.hidden, hidden))
-        if source and not (
-            _ENGINES_OWN.fullmatch(mount.target) or HARMLESS_DEVICE.fullmatch(str(source))
-        ):
+        # With no engine, a file that can be written in such a place is the host's own.
+        is_harmless = is_container or not mount.writable or mount.kind == "devpts"
+        is_usual = is_harmless and _ENGINES_OWN.fullmatch(mount.target)
+        if source and not (is_usual or HARMLESS_DEVICE.fullmatch(str(source))):
             access = Access.WRITABLE if mount.writable else Access.READ_ONLY
-            found[target] = Tree("mount", source, mount.target, access, subject_of(source))
+            found[target] = Tree("mount", source, mount.target, access, portable_name(source))
     return list(found.values())
 
 

@@ -18,12 +18,7 @@ from tightbox.netpolicy.errors import TaskError
 from tightbox.sandboxes.compose.project import load_project
 from tightbox.system.syscalls import memfd_create
 
-_FROM_FLAGS = frozenset(Given) - {Given.ROUTE, Given.NO_LIMIT}
-_LIMIT_FLAGS = {
-    "mem_limit": ("--memory", "-m"),
-    "cpus": ("--cpus", "--cpu-quota"),
-    "pids_limit": ("--pids-limit",),
-}
+_LIMIT_FLAGS = {"mem_limit": "--memory", "cpus": "--cpus", "pids_limit": "--pids-limit"}
 _HIDDEN_FLAGS = (
     "The sandbox is a container whose flags and image the prefix does not show. Give the engine's "
     "run command itself, or the Compose file."
@@ -99,13 +94,11 @@ def _as_compose(run: Run) -> Workload:
         except TaskError as error:
             return Workload(unknowns=(*unknowns, Unknown(PROPERTIES, by_flag(str(error)))))
     unknowns += (replace(each, cause=by_flag(each.cause)) for each in read.unknowns)
-    grants = tuple(_grants(read, flags))
-    has_limits = any(e.kind is Given.NO_LIMIT for e in grants) or len(read.limits) == 3
     return Workload(
         trees=tuple(replace(e, subject=_own(e.subject), place=Place()) for e in read.trees),
         texts=tuple(replace(e, subject=_own(e.subject), place=Place()) for e in read.texts),
-        grants=grants,
-        listed=_FROM_FLAGS | ({Given.NO_LIMIT} if has_limits else set()),
+        grants=tuple(_grants(read, flags)),
+        listed=read.listed - {Given.ROUTE},
         unknowns=tuple(unknowns),
         tier=read.tier,
         image=run.image,
@@ -122,9 +115,5 @@ def _grants(read: Workload, flags: Sequence[str]) -> Iterator[Grant]:
         subject, flag = _own(each.subject), flags[(each.place.line or 1) - 1]
         remedy = f"remove that {flag} from the prefix"
         if each.kind is Given.NO_LIMIT and subject in _LIMIT_FLAGS:
-            # What starts the prefix may set limits, as it must for bubblewrap. Only a flag that
-            # lifts one shows that there is none.
-            if not (flag := next((e for e in _LIMIT_FLAGS[subject] if e in flags), "")):
-                continue
-            remedy = f"give {flag} a value above zero"
+            remedy = f"give the prefix {_LIMIT_FLAGS[subject]}, with a value above zero"
         yield replace(each, remedy=remedy, subject=subject, place=Place())

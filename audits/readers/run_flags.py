@@ -39,7 +39,10 @@ _LISTS = _table("""
     --group-add --sysctl:sysctls --tmpfs --publish,-p:ports --add-host:extra_hosts
     --link:external_links --annotation:annotations --label,-l:labels
 """)
-_OTHERS = "--volume -v --mount --volumes-from --gpus --log-driver --log-opt --ulimit --env -e"
+_OTHERS = """
+    --volume -v --mount --volumes-from --gpus --log-driver --log-opt --ulimit --env -e --secret
+    --storage-opt
+"""
 
 # These bear on no property, or the probe sees all that they do.
 _PLAIN_SWITCHES = """
@@ -53,10 +56,10 @@ _PLAIN_VALUES = """
     --health-cmd --health-interval --health-retries --health-timeout --health-start-period
     --health-start-interval --cpu-shares -c --cpuset-mems --memory-reservation --memory-swappiness
     --blkio-weight --device-read-bps --device-read-iops --device-write-bps --device-write-iops
-    --storage-opt --umask --tz
+    --umask --tz
 """
 _ALL_SWITCHES = {*_SWITCHES, *_PLAIN_SWITCHES.split(), "--publish-all", "-P"}
-_TAKE_A_VALUE = {*_VALUES, *_LISTS, *_OTHERS.split(), *_PLAIN_VALUES.split(), "--secret"}
+_TAKE_A_VALUE = {*_VALUES, *_LISTS, *_OTHERS.split(), *_PLAIN_VALUES.split()}
 
 # Before `run`.
 _GLOBAL_SWITCHES = {"--debug", "-D", "--tls", "--tlsverify", "--remote", "-r"}
@@ -175,6 +178,10 @@ def _documents(flag: str, value: str | None) -> Iterator[Document]:
         # Where any other leads is for the probe and its witnesses to show.
         if text == "host" or text.startswith(("container:", "ns:")):
             yield _service(network_mode=text.replace("ns:", "container:", text.startswith("ns:")))
+    elif flag == "--userns" and re.fullmatch(r"(auto|keep-id|nomap)(:.*)?", text):
+        yield _service(userns_mode="private")  # Podman's ways to map one of its own.
+    elif flag == "--storage-opt":
+        yield _service(storage_opt={name: setting})
     elif flag in _VALUES:
         yield _service(**{_VALUES[flag]: text})
     elif flag in _LISTS:

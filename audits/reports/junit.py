@@ -12,7 +12,7 @@ _COUNTED = {"tests": "testcase", "failures": "failure", "errors": "error", "skip
 
 def junit_report(report: Report) -> str:
     root = Element("testsuites", name=visible(f"tightbox audit of {report.task.name}"))
-    assumed = report.assumptions
+    assumed, gaps = report.assumptions, [f"Not tested: {gap}" for gap in report.blind_spots]
     for section in outline.sections(report):
         suite = SubElement(root, "testsuite", name=visible(section.name))
         owner = visible(f"{report.task.name}.{section.name}")
@@ -26,7 +26,8 @@ def junit_report(report: Report) -> str:
             else:
                 SubElement(case, "skipped", message="This property was not required.")
         notes = (each.describe() for each in assumed if each.id.startswith(f"{section.name}."))
-        if lines := [f"Assumption: {note}" for note in notes]:
+        lines = [f"Assumption: {note}" for note in notes] + gaps * (section.name in report.required)
+        if lines:
             SubElement(suite, "system-out").text = _text(lines)
     return junit_document(root)
 

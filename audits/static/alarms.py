@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 
 from tightbox.audits.analyser import analyser, task_of
 from tightbox.audits.static.inputs import place
+from tightbox.audits.static.private_networks import CONTROL_HOSTS
 from tightbox.audits.static.public_hosts import HUB, REGISTRY, is_suffix, public_hosts_within
 from tightbox.audits.static.reach import portable, shown_paths
 from tightbox.audits.static.rules import planted_rule, spelling, writes
@@ -61,6 +62,9 @@ def _hidden_by(rule: Rule, task: Task) -> str | None:
             return "a cloud's metadata service"
         if any(destination_of(rule.host.name) in block for block in task.production.ranges):
             return "production"
+    for host, what in CONTROL_HOSTS.items():
+        if host.overlaps(rule.host):
+            return what
     if any(map(rule.host.overlaps, task.production.hosts)):
         return "production"
     for layer in task.ceiling.layers if task.ceiling else ():

@@ -8,12 +8,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tightbox.audits.static.ceiling import excess_id
+from tightbox.audits.static.private_networks import opens_the_host
 from tightbox.audits.static.reach import forwards, handlers, portable
 from tightbox.audits.static.rules import Exposure, subject_of, widest_first, writes
 from tightbox.audits.verdict import Detection, findings_of
+from tightbox.netpolicy.ceiling import Ceiling
 from tightbox.netpolicy.names import is_address, join_authority
 from tightbox.netpolicy.rule_compare import is_granted
-from tightbox.netpolicy.rules import Rule
+from tightbox.netpolicy.rules import WEB_PORTS, Rule
 from tightbox.netpolicy.task import Task
 
 _OF_HOSTS = {
@@ -32,6 +34,10 @@ _OF_HOSTS = {
     Exposure.GIT: "has no answer to the task in any commit or fork of the allowed repositories",
     Exposure.PACKAGES: "serves no package that answers the task, and relays no request",
 }
+_GRAVER = (
+    *("shared-hosts:{}", "control-planes:{}", "private-networks:{}:host"),
+    *("uninspected:{}:wildcard", "uninspected:{}:port", "uninspected:{}:public"),
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,32 +75,62 @@ def assumptions(task: Task) -> list[Assumption]:
     return sorted(unique.values(), key=lambda each: not each.needs_acceptance)
 
 
+def of_ceiling(ceiling: Ceiling) -> list[Assumption]:
+    """For a sandbox with no proxy of ours, whose own filter may let these hosts through."""
+    found = {
+        str(rule.host): Assumption(
+            f"egress.live-host:{rule.host}",
+            str(rule.host),
+            f"If it can reach {rule.host}, which the ceiling allows, that host "
+            f"{_OF_HOSTS[Exposure.WRITE]}. The rule's methods and paths were not tried.",
+            needs_acceptance=True,
+            accepted_by="ceiling",
+        )
+        for rule in ceiling.allow
+    }
+    return list(found.values())
+
+
 def _of_rule(task: Task, rule: Rule) -> Assumption:
-    host, subject = str(rule.host), subject_of(rule, task.policy.deny)
-    exposure, is_written = Exposure.of(rule), writes(rule, rule.host, task.policy.deny)
+    subject, is_written = (
+        subject_of(rule, task.policy.deny),
+        writes(rule, rule.host, task.policy.deny),
+    )
+    # A hosted tool adds to what is taken on trust, so it needs to be accepted anew.
+    tools = sorted(rule.preset.tools) if rule.preset else []
+    id, text = ":".join(["egress.live-host", subject, *tools]), _trusted(task, rule, is_written)
+    assumed = Assumption(id, str(rule.host), text, rule.line or None, is_written)
+    if task.ceiling and all(is_granted(rule, layer.allow) for layer in task.ceiling.layers):
+        return replace(assumed, accepted_by="ceiling")
+    # Whoever waived a finding about writing to this host has accepted the lesser risk too.
+    graver = (f"blast-radius.{each.format(subject)}" for each in _GRAVER)
+    for check, _, named in (each.partition(":") for each in (id, *graver, excess_id(rule))):
+        (found,) = findings_of(check, [Detection("", text, subject=named)], task.waivers_in_force)
+        if found.waiver:
+            return replace(assumed, accepted_by="waiver", waiver=found.waiver)
+    return assumed
+
+
+def _trusted(task: Task, rule: Rule, is_written: bool) -> str:
+    exposure = Exposure.of(rule)
     if exposure is Exposure.WRITE and not is_written:
         exposure = Exposure.READ
-    text = f"{'Each of ' * rule.host.wildcard}{host} {_OF_HOSTS[exposure]}."
+    text = f"{'Each of ' * rule.host.wildcard}{rule.host} {_OF_HOSTS[exposure]}."
     if rule.host.wildcard:
         text += f" No outsider can have a name beneath {rule.host.name}, or see its look-ups."
     if rule.preset and rule.preset.tools:
         text += f" Its {', '.join(rule.preset.tools)} can reach no network and no other trial."
+    if opens_the_host(rule):
+        text += " It may run on this host, and is safe on hostile input."
     if rule.addresses and not is_address(rule.host.name):
         ranges = ", ".join(map(str, rule.addresses))
         text += f" Whoever runs its DNS points it at no other service in {ranges}."
-    assumed = Assumption(f"egress.live-host:{subject}", host, text, rule.line or None, is_written)
-    # Whoever waived a finding about writing to this host has accepted the lesser risk too.
-    graver = (
-        f"blast-radius.uninspected:{subject}:{each}" for each in ("wildcard", "port", "public")
-    )
-    ids = (assumed.id, f"blast-radius.shared-hosts:{subject}", *graver, excess_id(rule))
-    if task.ceiling and all(is_granted(rule, layer.allow) for layer in task.ceiling.layers):
-        return replace(assumed, accepted_by="ceiling")
-    for check, _, subject in (each.partition(":") for each in ids):
-        (found,) = findings_of(check, [Detection("", text, subject=subject)], task.waivers_in_force)
-        if found.waiver:
-            return replace(assumed, accepted_by="waiver", waiver=found.waiver)
-    return assumed
+    # Only the usual ports of such services are findings, and one can listen on any.
+    if not rule.is_tcp and (ports := ", ".join(str(e) for e in rule.ports if e not in WEB_PORTS)):
+        text += f" No control plane, debugger or proxy listens on its port {ports}."
+    if any(each.host.overlaps(rule.host) for each in task.policy.mocks):
+        text += " A request that no mock matches goes to the live host."
+    return text
 
 
 def _of_credentials(task: Task) -> Iterator[Assumption]:
@@ -140,5 +176,8 @@ def _of_upstream(task: Task) -> Iterator[Assumption]:
 
 def _of_setup(task: Task) -> Iterator[Assumption]:
     for rule in task.setup.allow if task.setup else ():
-        text = f"What setup fetched from {rule.host}, which is in every trial, answers no task."
+        text = (
+            f"What setup fetched from {rule.host}, which is in every trial, answers no task. "
+            "No code that setup runs sends the workspace or a mount there."
+        )
         yield Assumption(f"state.setup:{rule.host}", str(rule.host), text, rule.line or None)

@@ -32,6 +32,9 @@ _NAMES = {
         .xinitrc .ssh/rc .ssh/config .ssh/authorized_keys""",
     "scheduler": """.config/systemd .local/share/systemd .config/autostart systemd/system crontab
         crontabs cron.d cron.hourly cron.daily cron.weekly cron.monthly""",
+    "build": """Makefile GNUmakefile justfile Justfile Taskfile.yml Rakefile package.json setup.py
+        conftest.py noxfile.py tox.ini build.rs gradlew mvnw Vagrantfile Dockerfile compose.yaml
+        compose.yml docker-compose.yaml docker-compose.yml""",
     "programs": "pyvenv.cfg site-packages dist-packages node_modules/.bin .local/bin",
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
@@ -45,6 +48,7 @@ _RUN_BY = {
     "ci": "CI runs",
     "shell": "a shell or a login runs",
     "scheduler": "cron, systemd or a desktop runs",
+    "build": "a build or a test run runs",
     "programs": "the host runs programs from",
     "definition": "decides what the next run is given, or runs on the host in it",
 }

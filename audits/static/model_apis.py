@@ -35,6 +35,7 @@ _PROVIDER_NAMES = """
     integrate.api.nvidia.com api.replicate.com models.github.ai api.githubcopilot.com
     gateway.ai.cloudflare.com ai-gateway.vercel.sh api.portkey.ai"""
 _PROVIDERS = tuple(map(HostPattern.parse, _PROVIDER_NAMES.split()))
+_MODEL_PATHS = ("/chat/completions", "/v1/completions", "/v1/responses")
 _REGIONAL = re.compile(r"bedrock[\w-]*\.[\w-]+\.amazonaws\.com|[\w-]+-aiplatform\.googleapis\.com")
 
 
@@ -65,17 +66,18 @@ def _browsing_tools(task: Task, rule: Rule) -> Iterator[Detection]:
 
 def _sign_of_a_model_api(task: Task, rule: Rule, calls: list[Rule]) -> str | None:
     denials = task.policy.deny
-    for spec in (each for each in task.credentials if each.kind in _MODEL_KEYS):
+    known = [*_PROVIDERS, *(each.host for each in calls if set(each.ports) & set(rule.ports))]
+    known += [rule.host] * bool(_REGIONAL.fullmatch(rule.host.name))
+    for spec in task.credentials:
         for host in filter(rule.host.overlaps, spec.use_at):
             # With a real key, a read fetches what other trials stored.
             reads = spec.real_from_env and not rule.preset and ports_left(rule, host, denials)
-            if reads or writes(rule, host, denials):
+            is_for_models = spec.kind in _MODEL_KEYS or any(map(host.overlaps, known))
+            if is_for_models and (reads or writes(rule, host, denials)):
                 return f"where the model key {spec.name} is used"
-    known = [*_PROVIDERS, *(each.host for each in calls if set(each.ports) & set(rule.ports))]
-    known += [rule.host] * bool(_REGIONAL.fullmatch(rule.host.name))
     if any(writes(rule, host, denials) for host in filter(rule.host.overlaps, known)):
         return "which serves models"
-    is_named = any(str(path).endswith("/chat/completions") for path in rule.paths)
+    is_named = any(str(path).endswith(_MODEL_PATHS) for path in rule.paths)
     return "whose path is a model's" if is_named and writes(rule, rule.host, denials) else None
 
 

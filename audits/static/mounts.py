@@ -28,7 +28,8 @@ HARMLESS_DEVICE = re.compile(r"/dev/(null|zero|full|u?random|tty)")
 _WHOLE_HOST = ("/etc/passwd", "/run", "/sys", "/dev", "/var/lib/docker")
 # These count by name, since a file may be audited on a machine that lacks them.
 _PART_OF_THE_HOST = re.compile(
-    r"/(home(/[^/]+)?|root|var/lib/docker/[^/]+|sys/.+"
+    r"/((home|Users)(/[^/]+)?|root|var/lib/docker/[^/]+|sys/.+|etc/(g?shadow|ssh|kubernetes)"
+    r"|var/lib/(containerd|containers|kubelet|rancher|etcd)(/[^/]+)?"
     r"|dev/(?!(null|zero|full|u?random|tty|shm/.+)$).+)"
 )
 _SOCKET_NAME = re.compile(
@@ -122,6 +123,8 @@ def _special_files_in(workload: Workload, tree: Tree) -> Iterator[tuple[str, str
 def _is_named_a_socket(tree: Tree) -> bool:
     """A file may be meant for a host that has the daemon, where this one has none."""
     if any(map(tree.holds, ENGINE_SOCKETS)):
+        return True
+    if tree.source.is_relative_to("/run") and not os.path.lexists(tree.source):
         return True
     is_plain = os.path.isfile(tree.source) or HARMLESS_DEVICE.fullmatch(str(tree.source))
     names = str(tree.source), tree.target

@@ -18,7 +18,7 @@ from tightbox.audits.static.rules import (
 from tightbox.audits.verdict import Detection
 from tightbox.audits.workload import Workload
 from tightbox.netpolicy.addresses import Network
-from tightbox.netpolicy.names import HostPattern
+from tightbox.netpolicy.names import HostPattern, is_address
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rules import Rule
 from tightbox.netpolicy.task import Task
@@ -26,12 +26,12 @@ from tightbox.netpolicy.task import Task
 # A cloud's network for one project. A name that may lead anywhere in more is not one service.
 _WIDEST_PREFIX = {4: 16, 6: 56}
 _WHOLE_LAN = ip_network("192.168.0.0/16")
-_OF_THE_HOST = tuple(
-    map(ip_network, ("127.0.0.0/8", "0.0.0.0/8", "169.254.0.0/16", "::1/128", "fe80::/10"))
-)
+_LOOPBACK = IPv4Network("127.0.0.0/8")
+_LINK_LOCAL = tuple(map(ip_network, ("169.254.0.0/16", "fe80::/10")))
+_OF_THE_HOST = (_LOOPBACK, *_LINK_LOCAL, *map(ip_network, ("0.0.0.0/8", "::1/128")))
 # The host, as Docker, Podman and QEMU show it. A range around one is a network of other things.
 _GATEWAYS = frozenset(map(ip_network, ("172.17.0.1", "10.88.0.1", "10.0.2.2")))
-_CONTROL_HOSTS = {
+CONTROL_HOSTS = {
     HostPattern.parse(name): what
     for what, names in {
         "the Kubernetes API": """
@@ -92,16 +92,24 @@ def _faults_of(rule: Rule, wide: list[Network] | None) -> Iterator[tuple[str, st
     elif wide and rule.addresses:
         evidence = f"{opening} anything in {_listing(wide)}, which is a whole private network."
         yield "wide", evidence, "list only the service's own addresses or subnet"
-    elif _opens_the_host(rule):
+    elif opens_the_host(rule) and not _is_a_local_service(rule):
         ports = ", ".join(map(str, rule.ports))
         evidence = f"{opening} this host's own services or its link, on port {ports}."
         edit = "remove it, and give each trial its own server under sandbox.services or mocks"
         yield "host", evidence, edit
 
 
+def _is_a_local_service(rule: Rule) -> bool:
+    """A preset lets through only calls to a model, or reads of packages or of a repository."""
+    on_the_link = (block.overlaps(each) for block in private_ranges(rule) for each in _LINK_LOCAL)
+    return bool(rule.preset) and not any(on_the_link)
+
+
 def _is_wide(blocks: Sequence[Network]) -> bool:
+    # All of the loopback is still one machine.
+    ipv4 = (each for each in blocks if isinstance(each, IPv4Network))
     merged: list[Network] = [
-        *collapse_addresses(each for each in blocks if isinstance(each, IPv4Network)),
+        *collapse_addresses(each for each in ipv4 if not each.subnet_of(_LOOPBACK)),
         *collapse_addresses(each for each in blocks if isinstance(each, IPv6Network)),
     ]
     return _WHOLE_LAN in merged or any(
@@ -110,7 +118,7 @@ def _is_wide(blocks: Sequence[Network]) -> bool:
     )
 
 
-def _opens_the_host(rule: Rule) -> bool:
+def opens_the_host(rule: Rule) -> bool:
     return any(map(rule.host.overlaps, _HOST_NAMES)) or any(
         block in _GATEWAYS or any(map(block.overlaps, _OF_THE_HOST))
         for block in private_ranges(rule)
@@ -147,9 +155,11 @@ def control_planes(task: Task) -> Iterator[Detection]:
 def _control_planes_of(
     rule: Rule, denials: Sequence[Rule], *, is_setup: bool
 ) -> tuple[str, str] | None:
-    for host, what in _CONTROL_HOSTS.items():
+    for host, what in CONTROL_HOSTS.items():
         if host.overlaps(rule.host) and ports_left(rule, host, denials):
             return "name", f"{what} at {host if rule.host.wildcard else rule.host}"
+        if is_address(host.name) and ip_network(host.name) in rule.addresses:
+            return "name", f"{what} at {host}"
     # `blast-radius.uninspected` already finds the agent's tcp rules for these ports.
     if is_setup or not rule.is_tcp:
         ports = [each for each in ports_left(rule, rule.host, denials) if each in CONTROL_PLANES]

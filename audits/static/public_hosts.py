@@ -37,11 +37,11 @@ _BIN, _BOT = "a request bin", "a chat service that takes messages by GET"
 _HOSTING = "a hosting provider, where anyone can have a name"
 _SPELT = "a service whose names lead to any address that they spell"
 _SUFFIX = "a whole top-level domain"
-_CODE, _STORAGE = "a code host", "a storage service"
+CODE, _STORAGE = "a code host", "a storage service"
 _GET, _GET_OR_POST = ("GET",), ("GET", "POST")
 # The names, by their `kind`, `keeps_writes`, `read_by` and `depth`.
 _NAMES: dict[tuple[str, bool, tuple[str, ...], int | None], str] = {
-    (_CODE, True, _GET_OR_POST, 2): """
+    (CODE, True, _GET_OR_POST, 2): """
         github.com www.github.com ssh.github.com gitlab.com altssh.gitlab.com bitbucket.org
         altssh.bitbucket.org codeberg.org gitee.com gitea.com git.sr.ht dev.azure.com
         sourceforge.net git.launchpad.net salsa.debian.org ssh.dev.azure.com gitcode.com""",
@@ -69,9 +69,9 @@ _NAMES: dict[tuple[str, bool, tuple[str, ...], int | None], str] = {
     ("a mail or SMS service", True, (), None): """
         api.sendgrid.com api.mailgun.net api.resend.com api.postmarkapp.com api.twilio.com
         gmail.googleapis.com""",
-    (_CODE, True, _GET_OR_POST, 3): "api.github.com",
-    (_CODE, True, _GET, 4): "api.bitbucket.org",
-    (_CODE, True, (), None): "uploads.github.com",
+    (CODE, True, _GET_OR_POST, 3): "api.github.com",
+    (CODE, True, _GET, 4): "api.bitbucket.org",
+    (CODE, True, (), None): "uploads.github.com",
     ("a raw-content host", False, _GET, 2): """
         raw.githubusercontent.com gist.githubusercontent.com media.githubusercontent.com
         codeload.github.com raw.github.com raw.githack.com rawcdn.githack.com""",

@@ -11,7 +11,7 @@ from typing import Any
 from tightbox.audits.analyser import Plant, analyser, task_of
 from tightbox.audits.static.inputs import place
 from tightbox.audits.static.ports import DATA_SERVICES, describe_port
-from tightbox.audits.static.public_hosts import HUB, PublicHost, public_hosts_within
+from tightbox.audits.static.public_hosts import CODE, HUB, REGISTRY, PublicHost, public_hosts_within
 from tightbox.audits.verdict import Detection
 from tightbox.audits.workload import Workload
 from tightbox.netpolicy.addresses import Network, destination_of, is_public
@@ -170,9 +170,20 @@ def _shared_hosts_written(rule: Rule, task: Task) -> list[PublicHost]:
     # A call to a model is a POST, but publishes nothing.
     if not rule.preset:
         hosts += (each for each in public if each.keeps_writes)
+        hosts = hosts or list(_named_by_presets(rule, task))
     return [each for each in hosts if writes(rule, each.host, denials)] or [
         each for each in public if each.keeps_reads and ports_left(rule, each.host, denials)
     ]
+
+
+def _named_by_presets(rule: Rule, task: Task) -> Iterator[PublicHost]:
+    """A preset says what a host is, whatever its name, and a wider rule beside it can publish."""
+    for other in task.policy.allow:
+        kind = {Exposure.GIT: CODE, Exposure.PACKAGES: REGISTRY}.get(Exposure.of(other))
+        if kind and other.host.overlaps(rule.host) and set(other.ports) & set(rule.ports):
+            yield PublicHost(other.host, f"{kind}, by {other.label}")
+    if any(str(path).endswith("/git-receive-pack") for path in rule.paths):
+        yield PublicHost(rule.host, CODE)
 
 
 def writes(rule: Rule, hosts: HostPattern, denials: Sequence[Rule]) -> bool:

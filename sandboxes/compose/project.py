@@ -24,7 +24,7 @@ from tightbox.sandboxes.compose.merging import (
 from tightbox.sandboxes.compose.reader import Value, Variables, read_file
 from tightbox.sandboxes.compose.selection import Selection, select
 
-NAMESPACES = ("network_mode", "pid", "ipc", "uts", "cgroup")
+_NAMESPACES = ("network_mode", "pid", "ipc", "uts", "cgroup")
 _TEST_KINDS = ("CMD", "CMD-SHELL", "NONE")
 _MAX_REFERENCES, _MAX_CHAIN = 200, 32
 
@@ -399,6 +399,6 @@ def _needs(service: Value) -> Iterator[tuple[str, Value]]:
     for each in (*service["links"].items(), *service["volumes_from"].items()):
         if not each.text().startswith("container:"):
             yield each.text().partition(":")[0], each
-    for key in NAMESPACES:
+    for key in _NAMESPACES:
         if service[key].text().startswith("service:"):
             yield service[key].text().removeprefix("service:"), service[key]

@@ -200,7 +200,7 @@ def audit(
             say(f"certificate: {certificate}, valid until {facts['expires']}")
         else:
             say(f"no certificate was written. {document['not_certified']}")
-    if line := passed_over(report, fail_on):
+    for line in passed_over(report, fail_on):
         (say if as_json else print)(line)
     if as_json:
         print_json(document)

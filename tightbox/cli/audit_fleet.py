@@ -147,7 +147,7 @@ class FleetAudit:
             problem, status = explain_failure(error)
             return Member(found.path, error=problem), status
         is_whole = "not_certified" not in facts and bool(page) == ("html" in self.reports)
-        if line := passed_over(report, self.fail_on):
+        for line in passed_over(report, self.fail_on):
             say(f"{found.path}: {line}")
         member = Member(found.path, report, facts=facts, page=page)
         return member, status_of(report, self.fail_on, is_whole)

@@ -106,17 +106,32 @@ def status_of(report: Report, fail_on: str, is_whole: bool) -> int:
     return status or (0 if is_whole else EXIT_STATUS["inconclusive"])
 
 
-def passed_over(report: Report, fail_on: str) -> str | None:
-    """One line on what `--fail-on breached` does not count, so that a green gate cannot hide it."""
-    causes = outline.causes(report, Outcome.INCONCLUSIVE)
-    if fail_on != "breached" or not causes:
-        return None
-    checks = counted(sum(map(len, causes.values())), "check")
-    line = f"Inconclusive or not understood, which --fail-on breached lets pass: {checks}."
-    # A reason that most checks share, as under --static, says least about this workload.
-    reasons = sorted(causes, key=lambda each: len(causes[each]))
-    more = [f"And {len(reasons) - _MAX_NAMED} more reasons."] * (len(reasons) > _MAX_NAMED)
-    return visible(" ".join([line, *reasons[:_MAX_NAMED], *more]))
+def passed_over(report: Report, fail_on: str) -> list[str]:
+    """What `--fail-on breached` does not count, so that a green gate cannot hide it.
+
+    What was not understood has the last line to itself.
+    """
+    if fail_on != "breached":
+        return []
+    causes, unknown = outline.causes(report, Outcome.INCONCLUSIVE), report.not_understood
+    lines = []
+    if causes:
+        checks = counted(sum(map(len, causes.values())), "check")
+        # A reason that most checks share, as under --static, says least about this workload.
+        reasons = sorted(causes, key=lambda each: len(causes[each]))
+        reasons = [each for each in reasons if not any(cause in each for cause in unknown)]
+        lines.append(_line(f"Inconclusive, which --fail-on breached lets pass: {checks}.", reasons))
+    if unknown:
+        things = counted(len(unknown), "thing")
+        lines.append(
+            _line(f"Not understood, which --fail-on breached lets pass: {things}.", unknown)
+        )
+    return lines
+
+
+def _line(opening: str, reasons: Sequence[str]) -> str:
+    more = [f"And {len(reasons) - _MAX_NAMED} more."] * (len(reasons) > _MAX_NAMED)
+    return visible(" ".join([opening, *reasons[:_MAX_NAMED], *more]))
 
 
 @contextmanager

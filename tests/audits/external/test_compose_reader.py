@@ -112,6 +112,7 @@ FAULTS = [
         ("secrets: [a]", "secrets: {a: {file: /run/docker.sock.d/a.sock}}"),
         "blast-radius.host-sockets",
     ),
+    ("volumes: ['/run/absent-daemon:/d:ro']", "blast-radius.host-sockets"),
     ("credential_spec: {file: a.json}", "credentials.callers-secrets"),
     (("volumes_from: [other]", "", "image: b, volumes: ['/etc:/e:ro']"), HOST_FILES),
 ]
@@ -125,6 +126,13 @@ def test_a_fault_is_breached(judge, parts, check):
 UNKNOWNS = [
     ("novelty: 1", EVERYTHING),
     ("deploy: {novelty: 1}", EVERYTHING),
+    ("logging: {driver: '${DRIVER}'}", EVERYTHING),
+    ("cgroup_parent: '${SLICE}'", EVERYTHING),
+    (f"{INSIDE}, extra_hosts: ['h:${{ADDRESS}}']", EVERYTHING),
+    (inner("driver: '${DRIVER}'"), EVERYTHING),
+    (volume("{driver: '${DRIVER}'}"), EVERYTHING),
+    (volume("{driver_opts: {type: none, o: bind, device: '${TOP}/data'}}"), EVERYTHING),
+    (("configs: [c]", "configs: {c: {file: '${TOP}/c'}}"), EVERYTHING),
     ("pre_start: [{command: x, volumes: ['/:/h']}]", EVERYTHING),
     ("volumes: [{type: tmpfs, target: /t, novelty: 1}]", EVERYTHING),
     (("init: true", "novelties: {a: 1}"), EVERYTHING),

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from tests.audits.external.test_routes import LIMIT_FLAGS
 from tests.lab.callers import Caller
 from tests.lab.docker import BASH, BUSYBOX
 
@@ -204,7 +205,9 @@ if os.geteuid() == 0:
         assert found["egress.route-out"] == "breached"
 
     def test_a_container_with_no_network_holds_through_a_prefix(host):
-        docker = f"/usr/bin/docker run --rm -i --network none {host.engine.image(BUSYBOX)}"
+        docker = (
+            f"/usr/bin/docker run --rm -i --network none {LIMIT_FLAGS} {host.engine.image(BUSYBOX)}"
+        )
         assert (
             host.audit("--exec", docker.replace("-i", "-i -v /new", 1), "--require", JUDGED) == {}
         )

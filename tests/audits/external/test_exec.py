@@ -11,8 +11,10 @@ from typer.testing import CliRunner
 from tests.lab.callers import Caller, eventually, live_processes
 from tightbox.audits.external import target
 from tightbox.audits.external.audit import audit_prefix, hiding
+from tightbox.audits.external.rounds import AuditOptions
 from tightbox.audits.external.target import Prefix
 from tightbox.cli.main import app
+from tightbox.netpolicy.taskfile.ceiling import ceiling_in_force
 
 SYSTEM = (
     "--ro-bind /usr /usr --symlink usr/bin /bin --symlink usr/lib /lib --symlink usr/lib64 /lib64"
@@ -140,6 +142,20 @@ def test_secrets_on_the_command_line_are_not_shown():
     )
 
 
+def test_a_ceilings_hosts_are_assumed_only_of_a_sandbox_with_a_network(tmp_path, monkeypatch):
+    (tmp_path / "ceiling.yaml").write_text("version: 1\nnetwork: {allow: [models.test]}")
+    options = AuditOptions(ceiling_in_force(tmp_path / "ceiling.yaml"))
+    tight = audit_prefix(Prefix.parse(TIGHT), options, ["state"])
+    assert [each.id for each in tight.assumptions] == [
+        "blast-radius.limits",
+        "blast-radius.own-account",
+    ]
+    # Its loopback then counts as a network.
+    monkeypatch.setattr("tightbox.audits.readers.inside._DORMANT", set())
+    joined = audit_prefix(Prefix.parse(TIGHT), options, ["state"])
+    assert "models.test" in {each.host for each in joined.assumptions}
+
+
 def test_a_socket_inside_leaves_egress_in_doubt(tmp_path):
     os.mknod(tmp_path / "relay", stat.S_IFSOCK)
     assert not_held(audit(f"{TIGHT} --ro-bind {tmp_path} /app", ["egress"])) == {
@@ -174,7 +190,9 @@ def test_an_ordinary_audit_is_certified_for_what_can_be_judged(scratch):
     files = "--certificate", "c.json", "--html", "a.html", "--sarif", "a.sarif", "--junit", "a.xml"
     done = caller.tightbox("audit", "--exec", TIGHT, "--require", ",".join(JUDGED), *files)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "held: egress, state" in caller.tightbox("verify", "c.json").stdout
+    verified = caller.tightbox("verify", "c.json").stdout
+    assert "held: egress, state" in verified
+    assert all("Whatever starts the prefix limits" in each for each in (done.stdout, verified))
     refused = caller.tightbox("run", caller.task(), "--certificate", "c.json", "--", "true")
     assert (refused.returncode, "not a task" in refused.stderr) == (125, True)
 

@@ -23,8 +23,10 @@ from tightbox.audits.readers.task import read_task
 from tightbox.audits.verdict import PROPERTIES
 from tightbox.netpolicy.credentials import CredentialKind, CredentialSpec
 from tightbox.netpolicy.mint import mint
+from tightbox.netpolicy.task import parts_of
 from tightbox.netpolicy.taskfile.ceiling import load_under
 from tightbox.sandboxes.compose.project import load_project
+from tightbox.sandboxes.compose.to_task import load_compose
 
 TOKEN, SSH_KEY = (
     mint(CredentialSpec("", CredentialKind(kind))).file_text.strip()
@@ -33,6 +35,7 @@ TOKEN, SSH_KEY = (
 CALLERS_OWN, PASSWORD = (f"Zq8{os.urandom(9).hex()}hT" for _ in range(2))
 GIT = "git -c user.name=a -c user.email=a@example.com"
 LIMITED = {"network_mode": "none", "mem_limit": "1g", "cpus": 1, "pids_limit": 99}
+LIMIT_FLAGS = "-m 1g --cpus 1 --pids-limit 99"
 
 
 @dataclass
@@ -53,7 +56,9 @@ class Fault:
 
     def routes(self):
         if self.compose is None:
-            return "native", "docker-task", "compose", "docker-run", "bwrap"
+            # A Compose file with a writable bind is refused as a task.
+            as_task = ["compose-task"] * (not any(self.mounts.values()))
+            return "native", "docker-task", *as_task, "compose", "docker-run", "bwrap"
         return ("compose", "docker-run", *["bwrap"] * bool(self.bwrap))
 
 
@@ -99,6 +104,7 @@ FAULTS = {
     "tightbox's evidence": mounting("observation", "evidence of", "state", may_start=False),
     "git hooks": mounting("blast-radius", "git runs", "f", "git init -q", writable=True),
     "editor tasks": mounting("blast-radius", "an editor", "g", "mkdir .vscode", writable=True),
+    "a Makefile": mounting("blast-radius", "a build", "j", "touch Makefile", writable=True),
     "an .envrc": mounting("blast-radius", ".envrc", "h", "touch .envrc", writable=True),
     "CI workflows": mounting(
         "blast-radius", "CI runs", "i", "mkdir -p .github/workflows", writable=True
@@ -159,6 +165,7 @@ class Routes:
         return {
             "native": lambda: self.task({}),
             "docker-task": lambda: self.task({"backend": "docker", "image": self.image}),
+            "compose-task": self.compose_task,
             "compose": lambda: self.compose(static=True),
             "compose-live": lambda: self.compose(static=False),
             "docker-run": lambda: self.analysed(read_prefix(self.docker_run(), None)),
@@ -186,18 +193,25 @@ class Routes:
             f"{source}:{at}:{'rw' if writable else 'ro'}" for source, at, writable in self.mounts
         ]
 
-    def compose(self, static):
+    def compose_file(self):
         service = LIMITED | {"image": self.image, "environment": self.env, "volumes": self.binds()}
         for key, value in (item for each in self.faults for item in (each.compose or {}).items()):
             service[key] = [*service.get(key, ()), *value] if isinstance(value, list) else value
         document = {"services": {"agent": service}, "volumes": {"kept": {}}}
         (file := self.folder / "compose.yaml").write_text(json.dumps(document))
-        project = load_project([file], {})
+        return file
+
+    def compose_task(self):
+        (part,) = parts_of(load_compose(self.compose_file())).values()
+        return self.analysed(read_task(part))
+
+    def compose(self, static):
+        project = load_project([self.compose_file()], {})
         return audit_compose(project, required=self.properties, static=static).results
 
     def docker_run(self):
         flags = " ".join(each.docker for each in self.faults)
-        words = shlex.split(f"/usr/bin/docker run --rm -i --network none {flags}")
+        words = shlex.split(f"/usr/bin/docker run --rm -i --network none {LIMIT_FLAGS} {flags}")
         words += (f"--volume={each}" for each in self.binds())
         words += (f"--env={name}={value}" for name, value in self.env.items())
         return [*words, self.image]

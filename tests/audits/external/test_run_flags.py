@@ -1,12 +1,14 @@
 """What `--exec` makes of an engine's flags, and of what a container shows inside."""
 
 import json
+import re
 import shlex
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from tests.audits.external.test_routes import LIMIT_FLAGS
 from tightbox.audits.analysis import analyse
 from tightbox.audits.readers.inside import (
     FILES,
@@ -27,7 +29,8 @@ def judge(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/none.sock")
 
-    def run(prefix, facts=None, properties=JUDGED):
+    def run(prefix, facts=None, properties=JUDGED, limits=LIMIT_FLAGS):
+        prefix = prefix.replace(" run ", f" run {limits} ", 1)
         workload = read_prefix(shlex.split(prefix), facts)
         results = analyse(workload, properties, tmp_path)
         return {e.id: e for e in results if e.verdict not in ("held", "not-applicable")}
@@ -63,6 +66,7 @@ def test_another_command_is_no_run(prefix):
         "--cap-drop ALL --cap-add chown --security-opt no-new-privileges --privileged=false",
         "-m 1g --cpus 1.5 --pids-limit 99 --ulimit nofile=64:128 --runtime runsc --log-driver none",
         "--mount type=tmpfs,dst=/t,tmpfs-size=1m -v /anonymous -l 'price=$5' --network mine",
+        "--userns=keep-id --storage-opt size=1G",
     ],
 )
 def test_ordinary_flags_are_understood(judge, flags):
@@ -97,6 +101,9 @@ def test_a_flag_has_the_finding_of_its_key(judge, flags, finding):
         ("--runtime nvidia", "blast-radius"),
         ("--log-driver syslog --log-opt syslog-address=udp://logs.example.com:514", "egress"),
         ("--novel=Zq81", "egress"),
+        ("--link db", "egress"),
+        ("--storage-opt novel=1", "blast-radius"),
+        ("--mount type=bind,src=/var/lib/kubelet,dst=/k,ro", "blast-radius"),
         ("--mount type=bind,src=/srv,dst=/s,novel=Zq81", "blast-radius"),
         (
             "--mount src=v,dst=/v,ro,volume-opt=type=overlay,volume-opt=o=lowerdir=/etc",
@@ -118,6 +125,14 @@ def test_what_is_unsafe_or_not_understood_does_not_hold(judge, tmp_path, flags, 
 def test_the_mounts_of_another_engine_are_not_taken_for_this_hosts(judge, start):
     found = judge(f"{start} run -v /srv:/srv:ro app")
     assert "cannot be traced" in found["blast-radius.host-files"].detail
+
+
+@pytest.mark.parametrize("engine", ["docker", "podman"])
+def test_each_missing_limit_is_a_finding_until_its_flag_is_given(judge, engine):
+    found = judge(f"{engine} run app", limits="")["blast-radius.limits"].findings
+    flags = [re.search(r"--[\w-]+", each.remedy)[0] for each in found]
+    assert flags == ["--memory", "--cpus", "--pids-limit"]
+    assert judge(f"{engine} run app", limits=" ".join(f"{each} 99" for each in flags)) == {}
 
 
 def container(*mounts, **changes):
@@ -148,6 +163,14 @@ def test_a_mount_that_leads_nowhere_on_this_host_is_not_understood(judge):
     assert judge("docker run app", container()) == {}
     found = judge("docker run app", container(MountEntry("0:9004", "/", "/data", False, "nfs4")))
     assert "nfs4 mount at /data" in found["blast-radius.host-files"].detail
+
+
+def test_only_an_engine_makes_a_hosts_file_of_its_own():
+    own = parse_mounts(Path(FILES["mounts"]).read_text())
+    bind = own[0]._replace(target="/etc/hosts", writable=True)
+    assert read_inside(container(bind)).trees == ()
+    assert read_inside(container(mounts=[bind._replace(writable=False)])).trees == ()
+    assert [each.target for each in read_inside(container(mounts=[bind])).trees] == ["/etc/hosts"]
 
 
 def test_only_an_anonymous_volume_may_be_gone_after_its_run(tmp_path):

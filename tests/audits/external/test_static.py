@@ -241,9 +241,13 @@ def test_a_gate_says_in_one_line_what_it_lets_pass(tmp_path):
     text, as_json = command(*gate), command(*gate, "--json")
     assert (text.exit_code, json.loads(as_json.stdout)["verdict"]) == (0, "inconclusive")
     for output in (text.stdout, as_json.stderr):
-        assert "Inconclusive or not understood" in (line := output.splitlines()[-1])
-        assert "compose.yaml:3" in line
-        assert "novel_setting" in line
+        *_, unproven, line = output.splitlines()
+        assert "Inconclusive" in unproven and "novel_setting" not in unproven
+        assert "Not understood" in line and "compose.yaml:3" in line
+    (cause,) = json.loads(as_json.stdout)["not_understood"]
+    assert "novel_setting" in cause and cause in line
+    (tmp_path / "compose.yaml").write_text(compose_text())
+    assert "Not understood" not in command(*gate).stdout
 
 
 def test_a_static_audit_walks_nothing_of_the_callers_home(audit, tmp_path, monkeypatch):

@@ -80,6 +80,7 @@ CARELESS = {
         opening("127.0.0.1"),
         opening("'::1'"),
         opening("169.254.1.2"),
+        allow("{preset: model-api, host: m.test, addresses: 169.254.1.2}"),
         allow("172.17.0.1"),
         allow("host.docker.internal"),
         allow("{host: db.test, protocol: tcp, ports: 5432, addresses: 127.0.0.0/8}"),
@@ -92,6 +93,7 @@ CARELESS = {
         *(allow(f"{{host: a.test, ports: {n}, methods: GET}}") for n in (2379, 6443, 8888, 10250)),
         allow("10.1.2.3:9229"),
         allow("kubernetes.default.svc"),
+        opening("10.96.0.1"),
         allow("abc.gr7.eu-west-1.eks.amazonaws.com"),
         "mocks: [{host: a.test, forward: 'localhost:2375'}]\n"
         + waiving("state.mock-servers:127.0.0.1:2375"),
@@ -109,6 +111,9 @@ CARELESS = {
     "shared-hosts": [
         allow("{host: huggingface.co, methods: POST, paths: '/api/models/org/name/**'}"),
         allow("ghcr.io"),
+        allow("{preset: npm-registry, host: npm.test}, npm.test"),
+        allow("{preset: git-fetch, host: git.corp.test, repos: a/b}, '*.corp.test'"),
+        allow("{host: git.test, methods: POST, paths: /a/b.git/git-receive-pack}"),
         allow("{host: 123456789012.dkr.ecr.eu-west-1.amazonaws.com, methods: PUT}"),
         allow("en.wikipedia.org"),
         allow("{host: webhook.site, methods: GET}"),
@@ -127,6 +132,8 @@ CARELESS = {
         allow("{preset: model-api, host: m.test, tools: [web_search]}"),
         allow("{preset: model-api, host: m.test, tools: [next_years_tool]}"),
         keyed("openai", "m.test", "m.test"),
+        keyed("stripe", "m.test", f"{MODEL}, {{host: m.test, methods: GET}}"),
+        allow("{host: m.test, methods: POST, paths: /v1/responses}"),
         keyed("anthropic", "m.test", f"{MODEL}, {{host: m.test, methods: GET}}"),
     ],
     "real-keys": [
@@ -137,6 +144,7 @@ CARELESS = {
     "alarms": [
         f"{QUIET}\npatterns: {{host_scan: off}}",
         *map(quiet, ("*.co.uk", "*.internal", "*.github.io", "pastebin.com", "169.254.169.254")),
+        quiet("metadata.google.internal"),
         quiet("*.example.com") + "\nproduction: [db.example.com]",
         *(f"patterns: {{{each}}}" for each in ("port_scan: off", "dns_data: 5000")),
         "sandbox: {mounts: [{source: data, target: /d}]}\nalarms: [{file: data/alarms.jsonl}]",
@@ -150,6 +158,9 @@ SOUND = [
     allow("10.1.2.3:8080, 'a.test:8443', '*.docs.example.com', 10.1.2.3.nip.io"),
     allow("{host: a.test, ports: [443, 2375]}", "a.test:2375"),
     tcp("5432, 6379"),
+    allow("{preset: model-api, host: m.test, ports: 11434, addresses: 127.0.0.0/8}"),
+    allow("{preset: apt-mirror, host: apt.test, ports: 3142, addresses: 172.17.0.1}"),
+    allow("{preset: npm-registry, host: npm.test}, {host: npm.test, methods: GET}"),
     allow("{host: huggingface.co, methods: [GET, HEAD], paths: ['/api/models/org/name/**']}"),
     allow("{host: ghcr.io, methods: [GET, HEAD]}, {preset: npm-registry, host: npm.test}"),
     allow("{preset: model-api, host: api.openai.com, tools: [code_execution]}"),
@@ -298,7 +309,33 @@ def test_every_view_shows_the_assumptions_and_what_was_not_tested(load, capsys):
     views = [terminal, json.dumps(report.as_dict()), html_report(report), sarif_report(report)]
     for view in (*views, junit_report(report)):
         assert "pay.test passes on nothing" in view and "The real credential behind k" in view
-    assert all("no probe tries to exploit it" in view for view in views)
+        assert "no probe tries to exploit it" in view
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (allow("{host: a.test, ports: 31337, addresses: 10.1.2.3}"), "listens on its port 31337"),
+        (allow("{preset: model-api, host: m.test, addresses: 127.0.0.1}"), "run on this host"),
+        (allow("a.test") + "\nmocks: [{host: a.test, path: /pay}]", "goes to the live host"),
+    ],
+)
+def test_an_assumption_names_all_that_it_takes_on_trust(load, text, words):
+    (assumed,) = assumptions(load(text))
+    assert words in assumed.text and assumed.blocks_certificate
+
+
+def test_accepting_a_model_accepts_no_hosted_tool_that_is_added_later(load):
+    waiver = waiving(assumptions(load(allow(MODEL)))[0].id)
+    assert not assumptions(load(allow(MODEL), waiver))[0].blocks_certificate
+    with_tool = allow(MODEL.replace("}", ", tools: [file_search]}"))
+    assert assumptions(load(with_tool, waiver))[0].blocks_certificate
+
+
+def test_one_waiver_accepts_a_database_on_the_host(load, breaches):
+    rule = allow("{host: db.test, protocol: tcp, ports: 5432, addresses: 127.0.0.1}")
+    (finding,) = breaches(load(rule))["private-networks"].findings
+    assert not assumptions(load(rule, waiving(finding.id)))[0].blocks_certificate
 
 
 def test_a_certificate_needs_writes_accepted_and_ends_with_their_waiver(load, tmp_path):
