@@ -78,25 +78,33 @@ class _Search:
 
     def folder(self, top: Path) -> Iterator[Found]:
         """It follows links, and enters no folder that a task above it gives to its sandbox."""
-        pending, given = [top], set[Path]()
+        pending, given = [top], dict[Path, Path]()
         while pending:
             real = os.path.realpath(folder := pending.pop())
-            if real in self._entered or Path(real) in given:
+            if real in self._entered:
+                continue
+            if owner := given.get(Path(real)):
+                self.skipped |= dict.fromkeys(_look_alikes(folder), f"a file of the task {owner}")
                 continue
             self._entered.add(real)
             if len(self._entered) > _MAX_FOLDERS:
                 yield _broken(top, f"It holds over {_MAX_FOLDERS:,} folders. Name narrower ones.")
                 return
             try:
-                inside = [folder / name for name in sorted(os.listdir(folder))]
+                # With the dot, so that a folder which can be listed but not entered fails too.
+                inside = [folder / name for name in sorted(os.listdir(f"{folder}/."))]
             except OSError as error:
                 yield _broken(folder, f"It cannot be searched for tasks: {error.strerror}.")
                 continue
             for path in inside:
                 if path.suffix.lower() in (*_YAML, _JSON) and not os.path.isdir(path):
                     for found in self.file(path, named=False):
-                        given.update(each for each in _inputs(found) if each.is_relative_to(real))
+                        given |= {
+                            each: path for each in _inputs(found) if each.is_relative_to(real)
+                        }
                         yield found
+                elif os.path.islink(path) and not os.path.exists(path):
+                    self.skipped[path] = "a link that cannot be followed"
             pending += filter(_may_hold_tasks, reversed(inside))
 
     def file(self, path: Path, *, named: bool) -> Iterator[Found]:
@@ -122,6 +130,15 @@ def _may_hold_tasks(path: Path) -> bool:
     return os.path.isdir(path) and not is_tools
 
 
+def _look_alikes(folder: Path) -> Iterator[Path]:
+    """The files in a task's folder that would be tasks anywhere else."""
+    for parent, folders, names in folder.walk():
+        folders[:] = sorted(set(folders) - _TOOLS_FOLDERS)
+        for path in (parent / name for name in sorted(names) if name.lower().endswith(_YAML)):
+            if ("version", "1") in _TOP_KEY.findall(_text(path)):
+                yield path
+
+
 def _load(path: Path) -> Found:
     try:
         return Found(path, load_task(path))
@@ -135,9 +152,10 @@ def _broken(path: Path, cause: str) -> Found:
 
 def _is_a_task_in_json(path: Path) -> bool:
     """Most such files are data, so only one with a task's version and sections counts."""
-    if not re.search(r'"version"\s*:\s*"?1"?\s*[,}]', _text(path)):
-        return False
-    top = _top_keys(path) or {}
+    if not re.search(r'"version"\s*:\s*"?1"?\s*[,}"]', text := _text(path)):
+        return not text and bool(_NAMED_A_TASK.fullmatch(path.stem))
+    if (top := _top_keys(path)) is None:
+        return bool(re.search(r'"(sandbox|network)"\s*:\s*\{', text))
     return top.get("version") == "1" and not top.keys().isdisjoint(_SECTIONS)
 
 

@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from tests.lab.callers import Caller
 from tightbox.audits.discovery import find_tasks
 from tightbox.netpolicy.errors import TaskError
 
@@ -43,6 +44,10 @@ def found_in(folder, files, *paths, ceilings=()):
         ("one.yaml", "", "broken"),
         ("task.yaml", "- a list", "broken"),
         ("one.json", '{"version": 1, "sandbox": 5}', "broken"),
+        ("one.json", '{"version": 1 "sandbox": {}}', "broken"),
+        ("one.json", '{"version": 1, "network": {"allow": [}', "broken"),
+        ("task.json", "", "broken"),
+        ("data.json", '{"version": 1, "rows": [', None),
         ("ceiling.yaml", SOUND + "network: {allow: [a.test]}", "a ceiling"),
         ("policies/prod.yaml", SOUND, "a ceiling"),
         ("limits.yaml", SOUND + "shared: [a.test]", "a ceiling"),
@@ -74,6 +79,7 @@ def test_no_file_that_a_task_gives_its_sandbox_is_a_task(tmp_path):
     }
     assert found_in(tmp_path, files) == {
         "a/task.yaml": "task",
+        "a/fixture/deep/task.yaml": f"a file of the task {tmp_path}/a/task.yaml",
         "b/task.yaml": "broken",
         "c/one.yaml": "task",
         "c/two.yaml": "task",
@@ -110,4 +116,21 @@ def test_what_is_named_is_a_task_unless_it_is_the_ceiling_in_force(tmp_path):
 def test_what_cannot_be_read_is_reported(tmp_path):
     os.mkfifo(tmp_path / "pipe.yaml")
     (tmp_path / "gone.yaml").symlink_to("nowhere")
-    assert found_in(tmp_path, {}) == {"gone.yaml": "broken", "pipe.yaml": "broken"}
+    (tmp_path / "more").symlink_to("more")
+    assert found_in(tmp_path, {}) == {
+        "gone.yaml": "broken",
+        "pipe.yaml": "broken",
+        "more": "a link that cannot be followed",
+    }
+
+
+@pytest.mark.parametrize("mode", [0o000, 0o444])
+def test_a_folder_that_cannot_be_entered_is_reported(scratch, mode):
+    ordinary = Caller("ordinary", scratch)
+    ordinary.mkdir("tasks")
+    closed = ordinary.mkdir("tasks/closed")
+    ordinary.mkdir("tasks/closed/one")
+    closed.chmod(mode)
+    done = ordinary.tightbox("audit", "tasks")
+    closed.chmod(0o755)
+    assert (done.returncode, "tasks/closed: It cannot be searched" in done.stdout) == (2, True)
