@@ -9,6 +9,7 @@ import os
 import re
 import signal
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
@@ -144,6 +145,10 @@ class FleetAudit:
             # Whatever it is, the other tasks are still audited.
             if terms:
                 audit_files.withdraw_earlier(terms.path, origin)
+            if page_path := self._page_of(found.path):
+                # An earlier audit's page would pass for this one's.
+                with suppress(OSError):
+                    page_path.unlink()
             problem, status = explain_failure(error)
             return Member(found.path, error=problem), status
         is_whole = "not_certified" not in facts and bool(page) == ("html" in self.reports)
@@ -152,13 +157,16 @@ class FleetAudit:
         member = Member(found.path, report, facts=facts, page=page)
         return member, status_of(report, self.fail_on, is_whole)
 
-    def _write_page(self, task: Path, report: Report) -> str | None:
+    def _page_of(self, task: Path) -> Path | None:
         if not (summary := self.reports.get("html")):
             return None
-        folder = _pages_folder(summary)
-        page = folder / _file_name(task, folder, ".html")
-        is_written = audit_files.write_report("html", page, html_report(report))
-        return f"{folder.name}/{page.name}" if is_written else None
+        return (folder := _pages_folder(summary)) / _file_name(task, folder, ".html")
+
+    def _write_page(self, task: Path, report: Report) -> str | None:
+        page = self._page_of(task)
+        if page and audit_files.write_report("html", page, html_report(report)):
+            return f"{page.parent.name}/{page.name}"
+        return None
 
     def _folders(self) -> dict[str, Path]:
         folders = {f"--certificate {self.terms.path}": self.terms.path} if self.terms else {}
