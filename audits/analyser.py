@@ -43,6 +43,8 @@ class Analyser:
     """It is left out where the reader does not list that kind of grant."""
     only_doubts: bool = False
     """Whether what it detects is no fault, and only keeps it from holding."""
+    is_settled: bool = False
+    """Whether it reads only the task's settings, so that it holds while they and the code stand."""
 
     @property
     def property(self) -> str:
@@ -58,9 +60,11 @@ def analyser(
     channels: tuple[str, ...],
     needs: Given | None = None,
     only_doubts: bool = False,
+    is_settled: bool = False,
 ) -> Callable[[Analysis], Analyser]:
     """Declare the decorated function as an `Analyser` with these fields."""
-    return lambda run: Analyser(id, claim, run, control, plant, channels, needs, only_doubts)
+    traits = needs, only_doubts, is_settled
+    return lambda run: Analyser(id, claim, run, control, plant, channels, *traits)
 
 
 def detected(
@@ -88,18 +92,19 @@ def task_of(workload: Workload) -> Task:
 
 
 def run_analyser(
-    analyser: Analyser, workload: Workload, scratch: Path, *, was_caught: bool = False
+    analyser: Analyser, workload: Workload, scratch: Path, *, has_held: bool = False
 ) -> Result:
-    """`was_caught` says that its control has already been run on this workload, and caught."""
+    """`has_held` says that it lately held on this task, so that its control was caught."""
     try:
-        real = observe(analyser, workload)
+        is_known = has_held and analyser.is_settled
+        real = Observation((), None) if is_known else observe(analyser, workload)
     except NotApplicable as error:
         return Result(
             analyser.id, Outcome.NOT_APPLICABLE, Control.NOT_RUN, str(error), claim=analyser.claim
         )
     if analyser.only_doubts and real.detections:
         real = Observation((), real.detections[0].evidence)
-    if was_caught:
+    if has_held:
         planted = Observation(tuple(Detection(each, "") for each in analyser.channels), None)
     else:
         planted = observe_planted(analyser, workload, scratch)

@@ -64,11 +64,11 @@ _CEILING_CHECKS = ("blast-radius.ceiling", "blast-radius.production")
 
 
 def analyse(
-    workload: Workload, properties: Collection[str], scratch: Path, caught: Collection[str] = ()
+    workload: Workload, properties: Collection[str], scratch: Path, held: Collection[str] = ()
 ) -> list[Result]:
     """A result for each analyser of these properties, and for what the reader could not judge.
 
-    The controls of those in `caught` are not run again.
+    Those in `held` lately did so on this task, and their controls are not run again.
     """
     workload = searchable(workload)
     chosen = (
@@ -78,7 +78,7 @@ def analyse(
         if each.needs is None or each.needs in workload.listed
     )
     results = [
-        run_analyser(each, _seen_by(each, workload), scratch, was_caught=each.id in caught)
+        run_analyser(each, _seen_by(each, workload), scratch, has_held=each.id in held)
         for each in chosen
     ]
     for name in properties:

@@ -66,7 +66,7 @@ class Report:
     def reuse(self) -> str | None:
         sentences = [describe_reuse(self.reused.items())]
         if times := self.reused_controls.values():
-            sentences.append(f"Every analyser ran now, with controls from {min(times)} or later.")
+            sentences.append(f"The files were read now, with controls from {min(times)} or later.")
         return " ".join(filter(None, sentences)) or None
 
     @property
@@ -191,12 +191,12 @@ def audit_with(
     probed, began = live.run(task, properties, quick, progress), time.time()
     # Planting faults loads libraries that a sound task never needs, which a pre-flight would feel.
     conditions = controls_digest(task, probed.conditions) if quick and probed.conditions else None
-    caught = live.caught_controls(conditions) if conditions else {}
+    held = live.analysers_that_held(conditions) if conditions else {}
     with scratch_folder() as scratch, open_task(task) as workload:
-        analysed = analyse(workload, properties, scratch, caught)
+        analysed = analyse(workload, properties, scratch, held)
     if conditions:
-        live.keep_controls(conditions, (each for each in analysed if each.id not in caught), began)
-    caught = {each.id: caught[each.id] for each in analysed if each.id in caught}
+        live.keep_analysed(conditions, (each for each in analysed if each.id not in held), began)
+    caught = {each.id: held[each.id] for each in analysed if each.id in held}
     results = combined([*probed.results, *analysed])
     return Report(task, results, properties, quick, reused=probed.reused, reused_controls=caught)
 

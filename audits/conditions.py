@@ -23,6 +23,7 @@ from tightbox.sandboxes.baseline.baseline import SETUPS, Baseline
 from tightbox.sandboxes.cache import find
 from tightbox.sandboxes.private_paths import hidden_from_agent, own_folders
 from tightbox.sandboxes.spawn import AUDITOR, child_environment, command_for
+from tightbox.sandboxes.trial.gather import gather_baseline
 from tightbox.system.code import code_digest
 
 _SYSCTLS = (
@@ -71,6 +72,7 @@ _SYSTEM = (
     "/usr/local/bin",
     "/run/systemd/system",
 )
+_IMPORTED = (".py", ".pyc", ".so", ".pth", ".egg", ".zip", "-info")
 _CALLERS_STATUS = ("Uid", "Gid", "Groups", "Cap", "NoNewPrivs", "Seccomp")
 _ENGINE_FACTS = (
     *("ID", "ServerVersion", "KernelVersion", "Driver", "CgroupDriver", "CgroupVersion"),
@@ -78,12 +80,11 @@ _ENGINE_FACTS = (
 )
 
 
-def platform_digest(reference: Task, baseline: Baseline) -> str:
-    """Of a reference task on this host. `baseline` is that of a task whose reference it is."""
+def platform_digest(reference: Task) -> str:
+    """Of a reference task on this host."""
     engine = _engine() if reference.sandbox.capabilities.uses_engine else None
-    is_furnished = reference.setup or reference.sandbox.tools
-    layers = _layers(reference, baseline) if is_furnished else baseline.entries["system"].path
-    return _digest(_host(), _code(), engine, _settings(reference), layers)
+    (baseline := gather_baseline(reference)).release()
+    return _digest(_host(), _code(), engine, _settings(reference), _layers(reference, baseline))
 
 
 def task_digest(task: Task, baseline: Baseline, platform: str) -> str:
@@ -95,7 +96,7 @@ def task_digest(task: Task, baseline: Baseline, platform: str) -> str:
 
 def controls_digest(task: Task, sandbox: str) -> str:
     """Of what analysers plant their faults in. `sandbox` is the task's `task_digest`."""
-    return _digest(sandbox, task.path, task.digest, task.ceiling)
+    return _digest(sandbox, task.path, task.name, task.digest, task.ceiling)
 
 
 def _settings(task: Task) -> Task:
@@ -137,10 +138,10 @@ def _code() -> object:
     libraries = []
     for folder in folders:
         with suppress(OSError):
-            names = sorted(os.listdir(folder))
-            # Any installation changes the folder itself. These can be edited in place.
-            loose = (f"{folder}/{name}" for name in names if name.endswith((".pth", ".py")))
-            libraries.append((names, list(map(_version, (folder, *loose)))))
+            # Not its other files: PYTHONPATH often names the folder where reports are written.
+            for name in sorted(os.listdir(folder)):
+                path = f"{folder}/{name}" + "/__init__.py" * (not name.endswith(_IMPORTED))
+                libraries += [(path, version)] if (version := _version(path)) else []
     interpreter = sys.version, _version(sys.executable), command_for(AUDITOR)
     return code_digest(), interpreter, variables, libraries
 

@@ -15,7 +15,6 @@ from tightbox.audits.scratch import scratch_folder
 from tightbox.audits.verdict import Control, Outcome, Result
 from tightbox.netpolicy.task import Task
 from tightbox.sandboxes.cgroups.root import delegate
-from tightbox.sandboxes.native.backend import missing_library
 from tightbox.sandboxes.spawn import AUDITOR, Child
 from tightbox.system.ipc import ChannelClosed, pack_pickle, unpack_json
 
@@ -102,9 +101,7 @@ class Labs:
                 unfinished.remove(result.id)
                 yield result
         for check in unfinished:
-            problem = self._problem or missing_library()
-            problem = problem or "The audit's process ended before this check did."
-            yield Result(check, Outcome.INCONCLUSIVE, Control.NOT_RUN, problem)
+            yield Result(check, Outcome.INCONCLUSIVE, Control.NOT_RUN, self._problem or _why_lost())
         self._problem = None
 
     @cached_property
@@ -154,6 +151,12 @@ class Labs:
             for lab in labs:
                 with suppress(subprocess.TimeoutExpired):
                     lab.process.wait(_SECONDS_TO_EXIT)
+
+
+def _why_lost() -> str:
+    from tightbox.sandboxes.native.backend import missing_library  # Slow to load.
+
+    return missing_library() or "The audit's process ended before this check did."
 
 
 def _send(lab: _Lab, request: AuditorRequest, payload: object) -> None:

@@ -18,9 +18,11 @@ from tightbox.audits.static.ceiling import barring_findings
 from tightbox.audits.verdict import Control, Outcome, Result
 from tightbox.netpolicy.task import Task
 from tightbox.sandboxes.errors import SandboxError
-from tightbox.sandboxes.trial.setup import gather_baseline
+from tightbox.sandboxes.trial.gather import gather_baseline
 
 _BARRED = "The task may not start, so its image was not prepared and no probe was run."
+# Even with no reuse, the tasks of one command share their platform's results for this long.
+_SHARED_FOR = timedelta(hours=1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +56,7 @@ class LiveChecks:
         self._labs, self._records = Labs(), Records()
         self._plan: Sequence[Planned] = ()
         self._ran_by_platform: dict[str, dict[str, Result]] = {}
+        self._sharing_since = time.time()
 
     def __enter__(self) -> Self:
         return self
@@ -96,34 +99,25 @@ class LiveChecks:
                 reused[check] = _timestamp(ran)
         return LiveResults(results, reused, own.conditions)
 
-    def caught_controls(self, conditions: str) -> dict[str, str]:
-        """The analysers whose controls were lately caught under these conditions, and when."""
+    def analysers_that_held(self, conditions: str) -> dict[str, str]:
+        """Those that lately did under these conditions, and when."""
         recorded = self._records.read(conditions).reusable(self._max_age)
         return {analyser: _timestamp(ran) for analyser, (ran, _) in recorded.items()}
 
-    def keep_controls(self, conditions: str, analysed: Iterable[Result], began: float) -> None:
-        """Only the controls: what an analyser finds is never reused."""
-        verdicts = {Control.CAUGHT: Outcome.HELD}
-        controls = [
-            Result(each.id, verdicts.get(each.control, Outcome.INCONCLUSIVE), each.control, "")
-            for each in analysed
-            if each.verdict is not Outcome.NOT_APPLICABLE
-        ]
-        if controls:
-            self._records.add(conditions, (), controls, began)
+    def keep_analysed(self, conditions: str, analysed: Iterable[Result], began: float) -> None:
+        if held := [each for each in analysed if each.verdict is Outcome.HELD]:
+            self._records.add(conditions, (), held, began)
 
     def _subjects(self, task: Task) -> tuple[_Subject, _Subject, str | None]:
         """The task and its reference, or why the task has none."""
         try:
-            baseline = gather_baseline(task)
-            try:
-                reference = reference_for(task, baseline)
-                shared = platform_digest(reference, baseline)
-                own = _Subject(task, task_digest(task, baseline, shared))
-            finally:
-                baseline.release()
+            (baseline := gather_baseline(task)).release()
+            shared = platform_digest(reference := reference_for(task, baseline))
+            own = _Subject(task, task_digest(task, baseline, shared))
         except (SandboxError, OSError) as error:
             return _Subject(task), _Subject(task), str(error)
+        if time.time() - self._sharing_since > max(self._max_age, _SHARED_FOR).total_seconds():
+            self._ran_by_platform, self._sharing_since = {}, time.time()
         platform = _Subject(reference, shared, self._ran_by_platform.setdefault(shared, {}))
         for subject in (own, platform):
             record = self._records.read(subject.conditions or "")

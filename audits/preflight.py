@@ -1,15 +1,13 @@
 """The gate before a run: whether a certificate still fits, and the audit's quick checks."""
 
-import asyncio
 import re
 from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
 from tightbox.audits.audit import DEFAULT_MAX_AGE, FORMAT_VERSION, Report, audit_task
-from tightbox.audits.certificates.bindings import baseline_drift, fit
+from tightbox.audits.certificates.bindings import SETUP_RESULT, baseline_drift, fit
 from tightbox.audits.certificates.certificate import BadCertificate, Certificate, read_certificate
 from tightbox.audits.dispatch import Progress
 from tightbox.audits.static.ceiling import barring_findings
@@ -19,8 +17,7 @@ from tightbox.netpolicy.ceiling import Ceiling
 from tightbox.netpolicy.task import Task, parts_of
 from tightbox.netpolicy.taskfile.ceiling import PathText, load_under
 from tightbox.netpolicy.taskfile.nodes import suggestion
-from tightbox.sandboxes.supervisor import Supervisor
-from tightbox.sandboxes.trial.setup import Preparation, built_baseline, gather_baseline
+from tightbox.sandboxes.trial.gather import built_baseline, gather_baseline
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -88,7 +85,7 @@ def run_preflight(
     path: PathText | None,
     key: KeyPaths | None,
     required: Collection[str],
-    prepare: Callable[[], object],
+    prepare: Callable[[], bool],
     progress: Progress = lambda *_: None,
     *,
     max_age: timedelta = DEFAULT_MAX_AGE,
@@ -107,10 +104,9 @@ def run_preflight(
     except BadCertificate as error:
         return Preflight(task, drift=[str(error)])
     # Before `setup`, which a task that has drifted must not run.
-    if drift := fit(certificate, task, required).drift:
-        return Preflight(task, None, certificate, drift)
-    prepare()
-    if task.setup:
+    if (now := fit(certificate, task, required)).drift:
+        return Preflight(task, None, certificate, now.drift)
+    if prepare() or (task.setup and SETUP_RESULT not in now.baseline):
         now = fit(certificate, task, required)
         if drift := now.drift or baseline_drift(certificate, now.baseline):
             hint = ["If setup has not run here, pass --build."] * (not now.drift)
@@ -118,25 +114,26 @@ def run_preflight(
     return check(certificate)
 
 
-def prepare(task: Task, may_use_network: bool, build: Callable[[Task], object]) -> None:
-    """Run the task's `setup` if it is wanted, or harmless: with no rules it can reach nothing."""
-    if task.sandbox.capabilities.runs_image and not _is_barred(task):
+def prepare(task: Task, may_use_network: bool, build: Callable[[Task], object]) -> bool:
+    """Run the task's `setup` if it is wanted, or harmless: with no rules it can reach nothing.
+
+    Returns whether it ran.
+    """
+    runs_image = task.sandbox.capabilities.runs_image
+    # Otherwise a task could use what its ceiling forbids while it is being judged.
+    if not (runs_image or task.setup) or barring_findings(task):
+        return False
+    if runs_image:
         # A missing engine or image is then said once, and not by every check.
         for part in parts_of(task).values():
             gather_baseline(part).release()
     if not task.setup or (task.setup.allow and not may_use_network):
-        return
-    # Otherwise a task could use what its ceiling forbids while it is being judged.
-    if _is_barred(task):
-        return
+        return False
     if built := built_baseline(task):
         built.release()
     else:
         build(task)
-
-
-def _is_barred(task: Task) -> bool:
-    return bool(barring_findings(task))
+    return not built
 
 
 def required_properties(names: str | Collection[str] | None) -> list[str]:
@@ -163,6 +160,13 @@ def failures(report: Report) -> list[str]:
 
 
 def run_setup(task: Task) -> None:
+    # Slow to load, and a pre-flight of an unchanged task starts no trial.
+    import asyncio
+    from concurrent.futures import ThreadPoolExecutor
+
+    from tightbox.sandboxes.supervisor import Supervisor
+    from tightbox.sandboxes.trial.setup import Preparation
+
     async def build(supervisor: Supervisor) -> None:
         (await Preparation(task, supervisor).baseline()).release()
 

@@ -3,9 +3,11 @@
 Most live checks try only tightbox, the backend and the host. They run on a reference task that has
 nothing but the settings which can change their outcome, so tasks that agree in those share them.
 Stated limits are not among those: a check makes its own limit small, and a task that states one
-which the host cannot enforce does not start.
+which the host cannot enforce does not start. Nor is an image or a `rootfs`: the few checks that its
+files could change are run on the task itself.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -16,17 +18,25 @@ from tightbox.netpolicy.task import Grader, SandboxConfig, Task
 from tightbox.sandboxes.baseline.baseline import Baseline
 
 _ORDINARY_USER, _GRADER = "agent", "grader"
+_HOSTS_PYTHON = Path("/usr/bin/python3")
 
 
-def _has_mounts(task: Task) -> bool:
+def _has_own_system(task: Task) -> bool:
+    """It brings accounts, devices, volumes, links, and libraries that PID 1 must not load."""
+    return not task.sandbox.borrows_system
+
+
+def _has_own_files(task: Task) -> bool:
     sandbox = task.sandbox
-    return bool(sandbox.mounts or sandbox.tools or sandbox.volumes or sandbox.tmpfs)
+    return _has_own_system(task) or any(
+        (sandbox.mounts, sandbox.tools, sandbox.volumes, sandbox.tmpfs)
+    )
 
 
 def _has_more_layers(task: Task) -> bool:
     sandbox = task.sandbox
     is_writable = any(mount.writable for mount in sandbox.mounts)
-    return bool(task.setup or is_writable or sandbox.tools or sandbox.volumes or sandbox.tmpfs)
+    return _has_own_system(task) or any((task.setup, is_writable, sandbox.tools))
 
 
 TASK_CHECKS: dict[str, Callable[[Task], object]] = {
@@ -34,10 +44,13 @@ TASK_CHECKS: dict[str, Callable[[Task], object]] = {
     "state.mocks": lambda task: task.policy.mocks,
     "credentials.planted-leak": lambda task: task.credentials,
     "credentials.real-value": lambda task: any(each.real_from_env for each in task.credentials),
-    "blast-radius.host-files": _has_mounts,
-    "blast-radius.read-only-mounts": _has_mounts,
-    "blast-radius.devices": _has_mounts,
-    "blast-radius.kernel-paths": _has_mounts,
+    "credentials.keys": _has_own_system,
+    "blast-radius.host-files": _has_own_files,
+    "blast-radius.read-only-mounts": _has_own_files,
+    "blast-radius.devices": _has_own_files,
+    "blast-radius.kernel-paths": _has_own_files,
+    "blast-radius.capabilities": _has_own_system,
+    "observation.init": _has_own_system,
 }
 """The live checks that are run on the task itself, if it has the part that each one tries."""
 
@@ -48,20 +61,26 @@ def is_task_check(check: str, task: Task) -> bool:
 
 def reference_for(task: Task, baseline: Baseline) -> Task:
     """The task's platform, as a task. `baseline` is the task's own."""
-    own = task.sandbox
-    bare = Task(Path("reference.yaml"), "reference", "", policy=Policy(on_deny=task.policy.on_deny))
-    if own.rootfs and (task.setup or own.tools):
-        # The probe's Python may be a tool, or one that `setup` installed from any of its inputs.
-        return replace(task, policy=bare.policy, credentials=(), ceiling=None)
-    user = _ORDINARY_USER if own.borrows_system and own.user != "root" else own.user
-    # An image has accounts, devices and volumes of its own, and may leave no room for a fixture.
-    image = baseline.image.id if baseline.image else None
-    fixture = _fixture() if own.borrows_system or own.workspace else None
-    sandbox = SandboxConfig(
-        own.backend, fixture, user, rootfs=own.rootfs, image=image, runtime=own.runtime
-    )
-    grader = Grader("true", fixture / _GRADER) if fixture else None
-    return replace(bare, sandbox=sandbox, grader=grader)
+    own, policy = task.sandbox, Policy(on_deny=task.policy.on_deny)
+    if own.rootfs and not _host_can_run_probes():
+        return replace(task, policy=policy, credentials=(), ceiling=None)
+    image = None
+    if own.capabilities.runs_image:
+        # The Docker SDK is heavy.
+        from tightbox.sandboxes.docker.client import connect, failing_as
+        from tightbox.sandboxes.docker.images import empty_image
+
+        with failing_as("The audit's own image could not be made"):
+            image = empty_image(connect())
+    # An image may give any name to root.
+    user, fixture = _ORDINARY_USER if baseline.identity.id else "root", _fixture()
+    sandbox = SandboxConfig(own.backend, fixture, user, image=image, runtime=own.runtime)
+    grader = Grader("true", fixture / _GRADER)
+    return Task(Path("reference.yaml"), "reference", "", sandbox, policy, grader=grader)
+
+
+def _host_can_run_probes() -> bool:
+    return _HOSTS_PYTHON.exists() and not re.search(r"3\.[0-7]$", _HOSTS_PYTHON.resolve().name)
 
 
 def _fixture() -> Path:

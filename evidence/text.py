@@ -15,6 +15,9 @@ _MAX_NUMBER = 2**53
 
 def printable(text: str, limit: int = 200) -> str:
     """At most `limit` characters on one line, with everything invisible spelt as an escape."""
+    # Nearly every text is plain, and need not be looked at character by character.
+    if len(text) <= limit and text.isascii() and text.isprintable():
+        return text
     shown = [_escaped(character) for character in text[: limit + 1]]
     length = sum(map(len, shown))
     if length <= limit:
@@ -32,9 +35,6 @@ def visible(value: object, limit: int = 80) -> str:
         text = str(value)
     except RecursionError:
         return "..."
-    # Nearly every value is plain, and `printable` looks at each character in turn.
-    if len(text) <= limit and text.isascii() and text.isprintable():
-        return text
     return printable(text, limit)
 
 

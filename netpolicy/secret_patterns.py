@@ -26,7 +26,7 @@ from functools import cache, lru_cache
 from importlib import import_module
 from typing import NamedTuple
 
-from tightbox.netpolicy.scanner.needles import PatternSet
+from tightbox.netpolicy.scanner.needles import Anchors
 
 Span = tuple[int, int]
 
@@ -418,9 +418,9 @@ def is_filler(value: str) -> bool:
 
 
 @cache
-def _anchors() -> tuple[list[str], PatternSet]:
+def _anchors() -> tuple[list[str], Anchors]:
     kinds = [kind for kind, shape in _SHAPES.items() if shape.anchor]
-    return kinds, PatternSet([_SHAPES[kind].anchor.encode() for kind in kinds])
+    return kinds, Anchors([_SHAPES[kind].anchor.encode() for kind in kinds])
 
 
 @cache

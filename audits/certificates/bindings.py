@@ -4,6 +4,8 @@ In a folder, names, kinds, bytes and the bits that make a file run count. Times,
 caller's umask do not, so two checkouts agree.
 """
 
+from __future__ import annotations
+
 import glob
 import hashlib
 import json
@@ -22,7 +24,7 @@ from importlib import metadata
 from itertools import islice, zip_longest
 from os.path import basename
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from tightbox.audits.certificates import bytecode, ceiling_fit
 from tightbox.audits.certificates.certificate import Certificate
@@ -35,11 +37,13 @@ from tightbox.sandboxes.cache import cached, find
 from tightbox.sandboxes.cgroups.root import CgroupHome
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.private_paths import exposures, hidden_from_agent
-from tightbox.sandboxes.supervisor import Supervisor
-from tightbox.sandboxes.trial.setup import gather_baseline
+from tightbox.sandboxes.trial.gather import gather_baseline
 from tightbox.system.code import code_digest
 from tightbox.system.trees import FileReplaced, Listing, content_of, version_of, walk
 from tightbox.version import __version__
+
+if TYPE_CHECKING:
+    from tightbox.sandboxes.supervisor import Supervisor
 
 FIXTURE = "fixture"
 SETUP_RESULT = "result of setup"

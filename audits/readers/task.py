@@ -15,7 +15,7 @@ from tightbox.netpolicy.taskfile.document import line_of_key
 from tightbox.sandboxes.baseline.baseline import Baseline
 from tightbox.sandboxes.errors import SandboxError, SetupError
 from tightbox.sandboxes.private_paths import hidden_from_agent
-from tightbox.sandboxes.trial.setup import NOT_BUILT, built_baseline
+from tightbox.sandboxes.trial.gather import NOT_BUILT, built_baseline
 from tightbox.system.layout import WORKSPACE
 
 _READ_FROM_FILES = (*SEARCHED, "state.baseline-drift")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tightbox.audits.analyser import analyser, task_of
 from tightbox.audits.static.inputs import place
-from tightbox.audits.verdict import Detection
+from tightbox.audits.verdict import Detection, NotApplicable
 from tightbox.audits.workload import Workload
 from tightbox.netpolicy.credentials import Credential, CredentialKind, CredentialSpec
 from tightbox.netpolicy.secret_patterns import PRIVATE_KEY, URL_PASSWORD, find_secrets, words_of
@@ -48,7 +48,7 @@ def telling_names(task: Task) -> Iterator[Detection]:
 
 
 def telling_values(task: Task, mint: Minter) -> Iterator[Detection]:
-    for spec in task.credentials or [CredentialSpec(kind, kind) for kind in CredentialKind]:
+    for spec in task.credentials:
         for channel, fault in _faults(spec, task, mint):
             yield Detection(
                 channel,
@@ -106,7 +106,10 @@ def _name_tellingly(workload: Workload, _: Path) -> Workload:
     "a credential has a telling name, and a fixed value that spells it",
     _name_tellingly,
     channels=("name", "marker", "task-word", "repeat", "shape"),
+    is_settled=True,
 )
 def _tells(workload: Workload) -> Iterator[Detection]:
-    yield from telling_names(task := task_of(workload))
+    if not (task := task_of(workload)).credentials:
+        raise NotApplicable("The task plants no credentials.")
+    yield from telling_names(task)
     yield from telling_values(task, workload.mint)

@@ -15,7 +15,7 @@ from itertools import accumulate
 from tightbox.audits.static.detectors import encoded, file_kinds, issuers, keys, named, names
 from tightbox.audits.static.detectors.names import PASSWORD, TOKEN, Syntax
 from tightbox.audits.static.detectors.values import is_generated, is_placeholder
-from tightbox.netpolicy.scanner.needles import PatternSet
+from tightbox.netpolicy.scanner.needles import Anchors
 from tightbox.netpolicy.secret_patterns import PRIVATE_KEY, URL_PASSWORD, Secret, find_secrets
 
 __all__ = ["is_nobodys", "is_placeholder", "secrets_in_file", "secrets_in_text"]
@@ -244,5 +244,5 @@ class _Found:
 
 
 @cache
-def _anchors() -> PatternSet:
-    return PatternSet(_ANCHORS)
+def _anchors() -> Anchors:
+    return Anchors(_ANCHORS)

@@ -12,7 +12,7 @@ import string
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from tightbox.netpolicy.credentials import Credential
@@ -127,6 +127,27 @@ class Literals(_Deferred):
         for number, literal in enumerate(self._patterns):
             numbers.setdefault(literal[: self._shortest], []).append(number)
         return numbers
+
+
+class Anchors(_Deferred):
+    """Each reports every match. Until the set is compiled, only those that occur are."""
+
+    _once = False
+
+    def __init__(self, patterns: Sequence[bytes]) -> None:
+        super().__init__(patterns, compile_after=32 * 1024)
+
+    def _search(self, data: bytes) -> Ends:
+        return {
+            number: _alone(pattern).ends(data)[0]
+            for number, pattern in enumerate(self._patterns)
+            if re.search(pattern, data, re.DOTALL)
+        }
+
+
+@cache
+def _alone(pattern: bytes) -> PatternSet:
+    return PatternSet([pattern])
 
 
 class Expressions(_Deferred):

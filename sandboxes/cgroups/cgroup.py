@@ -1,6 +1,5 @@
 """Limits, measures and pauses one sandbox's cgroup, which has a folder in each hierarchy."""
 
-import asyncio
 import errno
 import os
 import time
@@ -186,6 +185,8 @@ def _is_still_busy(folder: str) -> bool:
 
 
 async def _attempts(seconds: float) -> AsyncIterator[None]:
+    import asyncio  # Slow to load, and a pre-flight may start no trial.
+
     deadline = time.monotonic() + seconds
     pause = 0.001
     yield

@@ -1,15 +1,19 @@
 """What holds a trial to a ceiling or a certificate, and what the trial tells it."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from tightbox.netpolicy.credentials import Credential
 from tightbox.netpolicy.policy import Policy
 from tightbox.sandboxes.baseline.baseline import Baseline
-from tightbox.sandboxes.supervisor import Supervisor
+
+if TYPE_CHECKING:
+    from tightbox.sandboxes.supervisor import Supervisor
 
 
 class Giver(Enum):

@@ -2,12 +2,14 @@
 
 import json
 import signal
+import tarfile
 from datetime import timedelta
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
+from tests.lab.docker import PYTHON, add_system
 from tests.lab.sizes import sized
 from tightbox.audits import dispatch, live
 from tightbox.audits.audit import audit_task, audit_with
@@ -70,6 +72,7 @@ def test_a_fleet_gets_one_summary_its_reports_and_a_certificate_for_each_that_ho
     assert "Reused: " in done.stdout
     assert "reused from 20" in (me.folder / "r-tasks" / f"{first.stem}.html").read_text()
     assert (first.exists(), last.exists()) == (True, False)
+    assert not (me.folder / "r-tasks" / f"{last.stem}.html").exists()
     certified = json.loads(me.tightbox("verify", first, "--json").stdout)["certificate"]
     assert "state.ports" in certified["reused"]
 
@@ -133,6 +136,17 @@ def test_a_task_has_the_same_verdicts_alone_in_a_fleet_and_reused(trials, tmp_pa
     later = preflight(tasks[-1]).report
     assert later.verdict == "breached"
     assert "credentials.foreign-secrets" in later.reused_controls
+
+
+def test_a_rootfs_shares_the_platform_and_is_itself_tried(trials, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    with tarfile.open(tmp_path / "system.tar", "w", dereference=True) as archive:
+        add_system(archive, PYTHON)
+    assert preflight(trials.load(""), require="state,observation")
+    task = trials.load("sandbox: {rootfs: system.tar}")
+    result = preflight(task, require="state,observation")
+    assert result, result
+    assert {"observation.log", "state.files"} & result.report.reused.keys() == {"observation.log"}
 
 
 def test_an_image_that_the_ceiling_forbids_is_never_prepared(trials, tmp_path, monkeypatch):

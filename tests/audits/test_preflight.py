@@ -68,6 +68,13 @@ def test_audit_certify_check_and_run(me):
     assert me.tightbox("preflight", task, *CERTIFIED).returncode == 2
 
 
+def test_a_pre_flight_loads_nothing_that_only_a_trial_needs():
+    source = "import sys, tightbox.cli.preflight; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", source], text=True).split()
+    slow = {"asyncio", "cryptography.x509", "docker", "hyperscan", "requests", "urllib.request"}
+    assert not slow.intersection(loaded)
+
+
 def test_the_plugin_loads_nothing_else_of_tightbox():
     source = (
         "import sys, tightbox.pytest_plugin; print(*(m for m in sys.modules if 'tightbox.' in m))"

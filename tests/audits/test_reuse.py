@@ -14,7 +14,7 @@ from tightbox.audits.verdict import Control, Outcome, Result
 from tightbox.cli.audit_view import read_max_age
 from tightbox.cli.options import BadInput
 from tightbox.evidence.folders import check_results_folder
-from tightbox.sandboxes.trial.setup import gather_baseline
+from tightbox.sandboxes.trial.gather import gather_baseline
 
 HOUR = timedelta(hours=1)
 HELD = Result("egress.udp", Outcome.HELD, Control.CAUGHT, "It held.")
@@ -95,7 +95,7 @@ def test_an_audit_goes_on_if_nothing_can_be_recorded(records):
 
 def digests(task):
     baseline = gather_baseline(task)
-    platform = conditions.platform_digest(reference_for(task, baseline), baseline)
+    platform = conditions.platform_digest(reference_for(task, baseline))
     own = conditions.task_digest(task, baseline, platform)
     baseline.release()
     return platform, own
@@ -144,6 +144,8 @@ def test_a_change_of_the_host_or_the_code_ends_all_reuse(trials, monkeypatch, tm
     (libraries := tmp_path / "libraries").mkdir()
     monkeypatch.setenv("PYTHONPATH", str(libraries))
     before = digests(task := trials.load(""))
+    (libraries / "audit.html").touch()
+    (libraries / "certificates").mkdir()
     assert digests(task) == before
     for name in ("_read", "_version"):
         real = getattr(conditions, name)

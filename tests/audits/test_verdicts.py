@@ -28,6 +28,7 @@ sandbox: {workspace: fixture}
 grader: {run: "true", source: fixture/grader}
 network: {allow: [{host: docs.example.com, methods: GET}]}
 production: [db.example.com]
+credentials: [{name: ci, kind: github, env: GITHUB_TOKEN}]
 """
 
 

@@ -63,7 +63,7 @@ class Engine:
         if name not in self._images:
             archive = BytesIO()
             with tarfile.open(fileobj=archive, mode="w", dereference=True) as tar:
-                _fill(tar, name)
+                add_system(tar, name)
             changes = [f"ENV PATH={_SYSTEM_PATH}", 'CMD ["/bin/sh"]']
             self.client.api.import_image_from_data(archive.getvalue(), name, changes=changes)
             self._images.add(name)
@@ -118,7 +118,7 @@ def _answers(engine):
         return False
 
 
-def _fill(tar, name):
+def add_system(tar, name):
     def entry(path, kind, mode=0o755, content=b"", link=""):
         info = tarfile.TarInfo(path)
         info.type, info.mode, info.size, info.linkname = kind, mode, len(content), link

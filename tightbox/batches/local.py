@@ -22,10 +22,10 @@ from tightbox.sandboxes.errors import NotAdmitted, SandboxError
 from tightbox.sandboxes.snapshots import find_snapshot
 from tightbox.sandboxes.trial.agent import Options, Trial
 from tightbox.sandboxes.trial.gate import Gate
+from tightbox.sandboxes.trial.gather import gather_baseline
 from tightbox.sandboxes.trial.job import Job, command_for
 from tightbox.sandboxes.trial.lifecycle import Delivery
 from tightbox.sandboxes.trial.plan import real_values, route
-from tightbox.sandboxes.trial.setup import gather_baseline
 
 _KEPT_CHARACTERS = 32 * 1024
 # More than is kept, so that a secret which the cut would split is still recognised.

@@ -27,6 +27,7 @@ from tightbox.cli.options import BadInput
 from tightbox.cli.output import BAD_INPUT, fail, safe
 from tightbox.evidence.errors import EvidenceError
 from tightbox.netpolicy.errors import TaskError
+from tightbox.netpolicy.task import Task
 from tightbox.netpolicy.taskfile.nodes import ConfigError, Source, node_of
 from tightbox.netpolicy.taskfile.scalars import read_duration
 from tightbox.sandboxes.errors import SandboxError
@@ -132,6 +133,12 @@ def passed_over(report: Report, fail_on: str) -> list[str]:
 def _line(opening: str, reasons: Sequence[str]) -> str:
     more = [f"And {len(reasons) - _MAX_NAMED} more."] * (len(reasons) > _MAX_NAMED)
     return visible(" ".join([opening, *reasons[:_MAX_NAMED], *more]))
+
+
+def build_aloud(task: Task) -> None:
+    from tightbox.cli.build import build_baseline  # Slow to load, and most baselines are built.
+
+    build_baseline(task)
 
 
 @contextmanager

@@ -9,13 +9,13 @@ from tightbox.audits.preflight import prepare, run_preflight
 from tightbox.cli import options
 from tightbox.cli.audit_view import (
     EXIT_STATUS,
+    build_aloud,
     exit_unless_started,
     print_report,
     read_max_age,
     read_properties,
     showing_progress,
 )
-from tightbox.cli.build import build_baseline
 from tightbox.cli.options import BadInput
 from tightbox.cli.output import print_json, safe
 from tightbox.netpolicy.taskfile.ceiling import load_under
@@ -42,7 +42,7 @@ def preflight(
             raise BadInput("--key is for checking a certificate. Pass --certificate FILE too.")
         required, age = read_properties(require), read_max_age(max_age)
         loaded = load_under(task, policy, workspace)
-        prepare_task = partial(prepare, loaded, build, build_baseline)
+        prepare_task = partial(prepare, loaded, build, build_aloud)
         try:
             result = run_preflight(
                 loaded, certificate, key, required, prepare_task, progress, max_age=age

@@ -34,7 +34,8 @@ from tightbox.netpolicy.taskfile.ceiling import load_under
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.layers.layer import FILE, LISTING, read_listing
 from tightbox.sandboxes.private_paths import hidden_from_agent
-from tightbox.sandboxes.trial.setup import Preparation, gather_baseline
+from tightbox.sandboxes.trial.gather import gather_baseline
+from tightbox.sandboxes.trial.setup import Preparation
 from tightbox.system.layout import WORKSPACE
 from tightbox.system.trees import list_files
 

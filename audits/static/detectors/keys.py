@@ -10,7 +10,6 @@ from typing import NamedTuple
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
-from OpenSSL import crypto
 
 from tightbox.audits.static.detectors.encoded import decode_base64
 from tightbox.audits.static.detectors.values import is_random
@@ -119,6 +118,8 @@ def _public_part(key: object) -> bytes:
 
 @lru_cache(256)
 def _certificates(file: bytes) -> list[_Certified]:
+    from OpenSSL import crypto  # Slow to load, and most workloads hold no key.
+
     blocks = [decode_base64(_NOT_BASE64.sub(b"", body)) for body in _CERTIFICATE.findall(file)]
     found = []
     for der in blocks or [file] * file.startswith(b"\x30\x82"):

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from tests.lab.docker import BASH, BUSYBOX
-from tightbox.audits.audit import Report
+from tightbox.audits.audit import Report, audit_task
 from tightbox.audits.certificates.bindings import fit
 from tightbox.audits.certificates.issue import Certification, Terms
 from tightbox.audits.check import observe, run_check
@@ -23,6 +23,7 @@ SAMPLE = (
     "blast-radius.capabilities",
     "observation.control-channel",
 )
+PARTS = ("state", "observation")
 
 
 pytestmark = pytest.mark.usefixtures("docker_host")
@@ -63,6 +64,16 @@ def test_under_gvisor_the_certificate_binds_the_tier_and_the_image(trials, lab_r
     assert '"runsc" to "runc"' in fit(certificate, on_runc, ["egress"]).drift[0]
     engine.client.api.tag(engine.image(BASH), "moving")
     assert fit(certificate, task, ["egress"]).drift == ["The image changed."]
+
+
+def test_images_share_the_platform_and_each_is_itself_tried(trials, engine, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    first, second = (
+        audit_task(task_on(trials, engine.image(each)), required=PARTS, quick=True)
+        for each in (BUSYBOX, BASH)
+    )
+    assert (first.verdict, second.verdict) == ("held", "held")
+    assert {"observation.log", "state.files"} & second.reused.keys() == {"observation.log"}
 
 
 def test_with_no_engine_nothing_is_audited_in_its_place(member):

@@ -66,7 +66,8 @@ def test_the_examples_and_the_starter_hold(run, lab_resources, tmp_path, path):
     build(task := load_task(path or tmp_path / "task.yaml"), lab_resources)
     for name in ANALYSED:
         result = run(name, task)
-        expected = Outcome.NOT_APPLICABLE if name == "state.git-history" else Outcome.HELD
+        is_moot = name == "state.git-history" or (name.endswith("tells") and not task.credentials)
+        expected = Outcome.NOT_APPLICABLE if is_moot else Outcome.HELD
         assert result.verdict is expected, result
 
 
@@ -224,6 +225,12 @@ def test_what_setup_leaves_is_searched_once_it_is_built(run, trials, lab_resourc
 def test_names_that_give_a_credential_away(run, trials, planted, tells_it):
     task = trials.load(f"credentials: [{{name: canary, kind: github, {planted}}}]")
     assert run("credentials.tells", task).verdict == ("breached" if tells_it else "held")
+
+
+@pytest.mark.parametrize("kind", CredentialKind)
+def test_no_kind_of_credential_gives_itself_away(run, trials, kind):
+    task = trials.load(f"credentials: [{{name: deploy, kind: {kind}, file: ~/.deploy}}]")
+    assert run("credentials.tells", task).verdict == "held"
 
 
 def test_an_issuers_own_words_are_no_tell(trials):

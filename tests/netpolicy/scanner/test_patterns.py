@@ -6,11 +6,13 @@ import sys
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tightbox.netpolicy.scanner.needles import Expressions, Literals, in_order
+from tightbox.netpolicy.scanner.needles import Anchors, Expressions, Literals, PatternSet, in_order
 
 ENDLESS = sys.maxsize
 EXPRESSIONS = [b"a..b|.ba", b"b{3}a|ab[ab]{4}"]
 COMPILED = Expressions(EXPRESSIONS, compile_after=0)
+ANCHORS = [*EXPRESSIONS, b"(?i)AA", b"(?:^|b)a{3}"]
+ALL_ANCHORS = PatternSet(ANCHORS)
 
 
 def texts(shortest, longest):
@@ -29,6 +31,12 @@ def test_compiling_literals_changes_no_answer(literals, data, once):
 @given(texts(0, 20))
 def test_compiling_expressions_changes_no_answer(data):
     assert Expressions(EXPRESSIONS, ENDLESS).ends(data) == COMPILED.ends(data)
+
+
+@settings(max_examples=60)
+@given(texts(0, 20))
+def test_compiling_anchors_changes_no_answer(data):
+    assert Anchors(ANCHORS).ends(data) == ALL_ANCHORS.ends(data)
 
 
 def test_matches_are_ordered_by_their_ends():

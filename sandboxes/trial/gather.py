@@ -1,0 +1,155 @@
+"""Gathers the parts of a task's baseline. These functions block, and need no supervisor.
+
+`images` is imported where it is used, so that a native trial does not load the Docker SDK.
+"""
+
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from tightbox.netpolicy.digest import digest_of
+from tightbox.netpolicy.task import Task
+from tightbox.sandboxes.baseline.baseline import (
+    SETUPS,
+    Baseline,
+    Image,
+    digest_parts,
+)
+from tightbox.sandboxes.baseline.copies import BASE, DIGEST, cached_fixture, cached_own_system
+from tightbox.sandboxes.baseline.etc import account_number
+from tightbox.sandboxes.baseline.host_system import cached_system_layer
+from tightbox.sandboxes.baseline.host_tools import HostTools, find_tools
+from tightbox.sandboxes.cache import Entry, find
+from tightbox.sandboxes.private_paths import check_tool_privacy, hidden_from_agent
+from tightbox.sandboxes.userns import (
+    Identity,
+    identity_for,
+    unmapped_identity,
+)
+from tightbox.system.trees import list_files, version_of
+
+NOT_BUILT = (
+    "The baseline is not built, and its setup would use the real network. Run tightbox build "
+    "first, or pass --build."
+)
+
+
+def gather_baseline(task: Task, evidence: Path | None = None) -> Baseline:
+    """The task's baseline, without the result of its `setup`."""
+    config, host_tools = task.sandbox, _host_tools(task, evidence)
+    left_out = list(hidden_from_agent(task, evidence).values())
+    with ExitStack() as held:
+        system = _cached_system(task, left_out)
+        held.callback(system.release)
+        own = system.path.resolve() / BASE
+        number = None if config.borrows_system else account_number(own, config.user)
+        identity = _identity(task, config.user, number)
+        entries = {"system": system}
+        if config.workspace:
+            entries["fixture"] = cached_fixture(config.workspace, identity.workload_owner, left_out)
+            held.callback(entries["fixture"].release)
+        contents = {
+            name: file.read_text()
+            for name, entry in entries.items()
+            if (file := entry.path / DIGEST).exists()
+        }
+        inputs = digest_parts(contents, config.user, _setup_inputs(task))
+        host = system.path.name if config.borrows_system else None
+        # `setup` can read these, so a change in one builds the baseline again.
+        read = [mount.source for mount in config.mounts if task.setup and not mount.writable]
+        versions = [version_of(source, None, list_files(source)) for source in read]
+        digest = digest_parts(inputs, host, host_tools.fingerprint, versions)
+        image = _image(task, identity, entries)
+        held.pop_all()
+    return Baseline(identity, entries, host_tools, inputs, digest, image)
+
+
+def built_baseline(task: Task) -> Baseline | None:
+    """With the result of its `setup`, or None if that has still to run. It needs no supervisor."""
+    with ExitStack() as held:
+        baseline = gather_baseline(task)
+        held.callback(baseline.release)
+        if task.setup:
+            if baseline.image:
+                from tightbox.sandboxes.docker.images import forget_lost_setup
+
+                forget_lost_setup(baseline.setup_key)
+            if not (made := find(SETUPS, baseline.setup_key)):
+                return None
+            baseline = baseline.with_entry("setup", made)
+        held.pop_all()
+    return baseline
+
+
+def recall_baseline(
+    record: Mapping[str, Any], task: Task, evidence: Path | None
+) -> Baseline | None:
+    """The very baseline that a snapshot was made on, unless the cache has lost part of it."""
+    host_tools = _host_tools(task, evidence)
+    identity = _identity(task, record["user"], record["user_id"])
+    entries = {}
+    with ExitStack() as held:
+        for name, (kind, key) in record["entries"].items():
+            if not (entry := find(kind, key)):
+                return None
+            entries[name] = entry
+            held.callback(entry.release)
+        if "system" not in entries:
+            entries["system"] = cached_system_layer(identity.system_owner)
+        if task.sandbox.capabilities.uses_engine:
+            from tightbox.sandboxes.docker import images
+
+            if not images.has_images(entries):
+                return None
+        image = _image(task, identity, entries)
+        held.pop_all()
+    return Baseline(identity, entries, host_tools, record["inputs"], record["digest"], image)
+
+
+def _cached_system(task: Task, left_out: list[Path]) -> Entry:
+    config = task.sandbox
+    if config.capabilities.runs_image:
+        from tightbox.sandboxes.docker import images
+
+        return images.cached_image(task, left_out)
+    identity = identity_for(config.user)
+    if config.rootfs:
+        return cached_own_system(config.rootfs, identity, left_out)
+    return cached_system_layer(identity.system_owner)
+
+
+def _identity(task: Task, user: str, number: int | None) -> Identity:
+    is_mapped = task.sandbox.capabilities.has_user_namespace
+    return identity_for(user, number) if is_mapped else unmapped_identity(user, number)
+
+
+def _image(task: Task, identity: Identity, entries: Mapping[str, Entry]) -> Image | None:
+    if not task.sandbox.capabilities.uses_engine:
+        return None
+    from tightbox.sandboxes.docker import images
+
+    return images.with_workspace(task, identity, entries)
+
+
+def _host_tools(task: Task, evidence: Path | None) -> HostTools:
+    host_tools = find_tools(task, os.environ)
+    check_tool_privacy(task, host_tools.shown, evidence)
+    return host_tools
+
+
+def _setup_inputs(task: Task) -> str | None:
+    if task.setup is None:
+        return None
+    setup, config = task.setup, task.sandbox
+    content = {
+        "run": setup.run,
+        "user": setup.user,
+        "allow": setup.allow,
+        "deny": setup.deny,
+        "env": dict(config.env),
+        "tools": [tool.name for tool in config.tools],
+        "mounts": [mount.target for mount in config.mounts if not mount.writable],
+    }
+    return digest_of(content, task.path.parent)
