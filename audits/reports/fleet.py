@@ -17,7 +17,7 @@ from tightbox.audits.reports import outline
 from tightbox.audits.reports.html import render
 from tightbox.audits.reports.junit import junit_document, junit_report
 from tightbox.audits.reports.sarif import sarif_report
-from tightbox.audits.verdict import WORST_FIRST, Control, Outcome, Result
+from tightbox.audits.verdict import PROPERTIES, WORST_FIRST, Control, Outcome, Result
 from tightbox.netpolicy.task import Task
 
 NOT_AUDITED = "not-audited"
@@ -71,6 +71,13 @@ class Fleet:
         if counts[Outcome.BREACHED]:
             return Outcome.BREACHED
         return Outcome.HELD if counts[Outcome.HELD] == len(self.members) else Outcome.INCONCLUSIVE
+
+    @property
+    def scope(self) -> str | None:
+        """Says so if the verdicts are of only some properties."""
+        required = next((each.report.required for each in self.members if each.report), PROPERTIES)
+        others = ", ".join(name for name in PROPERTIES if name not in required)
+        return f"Not required, and so not tested: {others}." if others else None
 
     @property
     def reuse(self) -> str | None:

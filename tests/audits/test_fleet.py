@@ -70,6 +70,7 @@ def test_a_fleet_gets_one_summary_its_reports_and_a_certificate_for_each_that_ho
     assert (done.returncode, "] state." in done.stderr) == (2, False), done.stderr
     assert done.stdout.endswith("5 tasks: inconclusive (2 not audited, 3 held)\n")
     assert "Reused: " in done.stdout
+    assert all("so not tested: egress, credentials" in each for each in (done.stdout, page))
     assert "reused from 20" in (me.folder / "r-tasks" / f"{first.stem}.html").read_text()
     assert (first.exists(), last.exists()) == (True, False)
     assert not (me.folder / "r-tasks" / f"{last.stem}.html").exists()

@@ -74,7 +74,8 @@ class FleetAudit:
         discovery = find_tasks(paths, [each.path for each in layers])
         if not discovery.tasks:
             named = ", ".join(map(str, paths))
-            raise BadInput(f"No task was found in {named}. A task is a .yaml or .yml file.")
+            why = " ".join(f"{path} is {kind}." for path, kind in [*discovery.skipped.items()][:3])
+            raise BadInput(f"No task was found in {named}. {why or 'A task is a YAML file.'}")
         folders = self._folders()
         for found in discovery.tasks:
             task = found.task if isinstance(found.task, Task) else Task(found.path, "", "")
@@ -216,6 +217,8 @@ def _print_summary(fleet: Fleet, certificates: Path | None) -> None:
         others = f" and {counted(len(paths) - 1, 'other task')}" * (len(paths) > 1)
         print_section(console, f"{paths[0]}{others}: {what}", lines, verdict)
     console.print()
+    if fleet.scope:
+        console.print(fleet.scope)
     if fleet.reuse:
         console.print(f"{fleet.reuse} --max-age 0 runs them again.")
     if certificates:
