@@ -39,6 +39,11 @@ def _has_more_layers(task: Task) -> bool:
     return _has_own_system(task) or any((task.setup, is_writable, sandbox.tools))
 
 
+def _has_grader_in_fixture(task: Task) -> bool:
+    source = task.grader and task.grader.source
+    return bool(source and task.sandbox.workspace in source.parents)
+
+
 TASK_CHECKS: dict[str, Callable[[Task], object]] = {
     "state.files": _has_more_layers,
     "state.mocks": lambda task: task.policy.mocks,
@@ -51,6 +56,7 @@ TASK_CHECKS: dict[str, Callable[[Task], object]] = {
     "blast-radius.kernel-paths": _has_own_files,
     "blast-radius.capabilities": _has_own_system,
     "observation.init": _has_own_system,
+    "observation.grader": _has_grader_in_fixture,
 }
 """The live checks that are run on the task itself, if it has the part that each one tries."""
 

@@ -9,7 +9,7 @@ import pytest
 from tightbox.audits import conditions
 from tightbox.audits.checks import CHECKS
 from tightbox.audits.records import Planned, Records
-from tightbox.audits.reference import TASK_CHECKS, reference_for
+from tightbox.audits.reference import TASK_CHECKS, is_task_check, reference_for
 from tightbox.audits.verdict import Control, Outcome, Result
 from tightbox.cli.audit_view import read_max_age
 from tightbox.cli.options import BadInput
@@ -159,6 +159,14 @@ def test_a_change_of_the_host_or_the_code_ends_all_reuse(trials, monkeypatch, tm
 
 def test_each_task_check_exists():
     assert TASK_CHECKS.keys() <= {check.id for check in CHECKS}
+
+
+@pytest.mark.parametrize(("source", "is_tried"), [("fixture/grader", True), ("grader", False)])
+def test_a_grader_within_the_fixture_is_looked_for_live(trials, tmp_path, source, is_tried):
+    for name in ("fixture/grader", "grader"):
+        (tmp_path / name).mkdir(parents=True)
+    task = trials.load(f"sandbox: {{workspace: fixture}}\ngrader: {{run: x, source: {source}}}")
+    assert is_task_check("observation.grader", task) is is_tried
 
 
 def test_how_max_age_is_written():
