@@ -13,7 +13,7 @@ from functools import cache, lru_cache
 from itertools import accumulate
 
 from tightbox.audits.static.detectors import encoded, file_kinds, issuers, keys, named, names
-from tightbox.audits.static.detectors.names import PASSWORD, TOKEN, Syntax
+from tightbox.audits.static.detectors.names import PASSWORD, TOKEN, Named, Syntax
 from tightbox.audits.static.detectors.values import is_generated, is_placeholder
 from tightbox.netpolicy.scanner.needles import Anchors
 from tightbox.netpolicy.secret_patterns import PRIVATE_KEY, URL_PASSWORD, Secret, find_secrets
@@ -42,9 +42,16 @@ _ENVIRONMENT_FILE = re.compile(r"/(?:\.env[^/]*|[^/]*\.env)$")
 _SETTINGS_FILE = re.compile(
     r"/(?:\w+_)?(?:settings|config|secrets?|credentials)\.(?!rst|md|html)\w+$"
 )
-_MANUAL = re.compile(r"[^/]/docs?/.*\.rst$|^/usr/(?:local/)?share/(?:.*/)?(?:doc|man|info)/")
+_SYSTEMS_MANUAL = re.compile(r"^/usr/(?:local/)?share/(?:.*/)?(?:doc|man|info)/")
+_MANUAL = re.compile(rf"[^/]/docs?/.*\.rst$|{_SYSTEMS_MANUAL.pattern}")
+_IN_USE = re.compile(r"(?i)(?<![a-z])(?:deploy|prod(?:uction)?|staging|live)(?![a-z])[^/]*$")
 # A package's description, and the token with which anyone may upload its coverage.
 _PUBLISHED = re.compile(r"/(?:PKG-INFO|METADATA|CHANGE(?:LOG|S)\.\w+|\.?codecov\.ya?ml)$")
+# What drives or records calls to a real service, unlike a test's own inputs.
+_BESIDE_TESTS = re.compile(
+    r"/(?:tests?|spec)/(?!.*(?:openapi|swagger)).*\.(?:ya?ml|sh|ini|toml|har|http)$"
+)
+_SHORTEST_IN_A_README = 10
 _COLLECTION = 3
 _LONG_STRING = re.compile(rb"(?s)(\"{3}|'{3}).*?(?:\1|\Z)")
 _BEFORE_DOCSTRING = re.compile(rb"(?:\A|:\r?\n +|\n)r?\Z")
@@ -56,7 +63,9 @@ def secrets_in_file(name: str, data: bytes) -> Iterator[Secret]:
     found = _search(data, file_kinds.syntax_of(name, data), by_kind)
     is_manual = _documentation(name, data) if found else range(0).__contains__
     yield from (
-        each for each in found if each.kind not in (PASSWORD, TOKEN) or not is_manual(each.offset)
+        each
+        for each in found
+        if each.kind not in (PASSWORD, TOKEN) or not is_manual(each.offset) or _is_deployed(each)
     )
 
 
@@ -81,15 +90,22 @@ def is_nobodys(secret: Secret, path: str, nearby: Callable[[], Iterable[bytes]])
     # pip writes direct_url.json itself, with the URL that it was given.
     if "/.ssh/" in path or path.endswith("/direct_url.json") or file_kinds.is_credential_file(path):
         return False
-    is_among_samples = bool(_SAMPLES.search(path))
+    is_in_use = _IN_USE.search(path) and not file_kinds.is_program(path)
+    is_among_samples = bool(_SAMPLES.search(path)) and not is_in_use
     if secret.kind == PRIVATE_KEY:
         return _is_test_key(secret, path, nearby, is_among_samples)
     if _ENVIRONMENT_FILE.search(path):
         return False
     is_settings = bool(_SETTINGS_FILE.search(path))
     is_in_library = bool(_LIBRARY.search(path)) and not is_settings
+    if _is_deployed(secret) and not (is_in_library or _SYSTEMS_MANUAL.match(path)):
+        return False
     # Tests that reach a real service keep its token in a file of settings.
     is_among_samples &= not is_settings or file_kinds.is_program(path)
+    if secret.kind == TOKEN and _BESIDE_TESTS.search(path):
+        is_among_samples &= not re.fullmatch(r"[\w-]{20,}", secret.value)
+    if secret.kind == PASSWORD and "/README" in path:
+        is_among_samples |= len(secret.value) < _SHORTEST_IN_A_README
     if secret.kind in (PASSWORD, URL_PASSWORD):
         # Tests and libraries are full of random tokens, but nobody generates a sample password.
         if is_generated(_password_of(secret)) and not _MANUAL.search(path):
@@ -100,6 +116,10 @@ def is_nobodys(secret: Secret, path: str, nearby: Callable[[], Iterable[bytes]])
     return (
         is_among_samples or is_in_library or bool(_PUBLISHED.search(path) or _MANUAL.search(path))
     )
+
+
+def _is_deployed(secret: Secret) -> bool:
+    return isinstance(secret, Named) and secret.is_deployed
 
 
 def _documentation(name: str, data: bytes) -> Callable[[int], bool]:

@@ -14,6 +14,7 @@ from tightbox.audits.static.detectors.names import (
     PASSWORD,
     TOKEN,
     Holds,
+    Named,
     Syntax,
     holds,
     is_secret_under,
@@ -54,6 +55,8 @@ _ELEMENT = re.compile(rb"\S{1,1024}?(?=\s{0,40}</|\]\]>)")
 _BARE = re.compile(rb"[^\s\0]{1,4096}")
 _END_OF_PARAMETER = re.compile(rb"""[&;](?:[A-Za-z_]{2,}(?:=|$)|$)|;?["'](?:[,;)\]}>/]|$)""")
 _TOKEN = re.compile(rb"[\w+/-]+=*")
+_CONSTANT = re.compile(rb"[A-Z][A-Z_]+")
+_NO_VALUE = re.compile(rb'==?[("!\']|-?[\d.]{1,11}(?:,"|[]}]+,?["{])')
 _CALL = re.compile(rb"""[$@&*!(]*([A-Za-z_][\w.:>-]*)[(\[]""")
 
 _URL = re.compile(
@@ -124,6 +127,9 @@ def _under_names(data: bytes, anchors: Iterable[int], syntax: Syntax) -> Iterato
         # As `grep` prints a line of that file.
         if data.endswith(b"/etc/passwd", 0, position):
             continue
+        # A verb, as in "Pass `--quiet`".
+        if name == "Pass" and link["space"]:
+            continue
         # A meeting's address is meant to be handed out.
         if name == "pwd" and b"zoom." in data[max(start - 60, 0) : start]:
             continue
@@ -141,7 +147,7 @@ def _under_names(data: bytes, anchors: Iterable[int], syntax: Syntax) -> Iterato
                 f"--{name}" if opener in (b"?", b"&") else name, value, syntax
             )
         if is_secret:
-            yield Secret(kind_under(name), offset, value)
+            yield Named(kind_under(name), offset, value, name)
         if is_secret or len(raw) > 512:
             position = offset + len(raw)
 
@@ -151,10 +157,15 @@ def _value_after(
 ) -> tuple[int, bytes] | None:
     data, start = link.string, link.end()
     if quoted := _QUOTED.match(data, start):
-        return quoted.start(2), quoted[2]
+        # As in `get_secret("BILLING_LOGIN")`.
+        is_looked_up = link[0].endswith(b"(") and _CONSTANT.fullmatch(quoted[2])
+        return None if is_looked_up else (quoted.start(2), quoted[2])
     if not (bare := _BARE.match(data, start)):
         return None
     value = bare[0]
+    # A comparison, or a number in compact JSON, such as a tokenizer's vocabulary.
+    if _NO_VALUE.match(value):
+        return None
     if value.startswith(b"['") and value.endswith((b"',", b"']", b"'],")):
         return None
     if link["tag"]:
@@ -187,7 +198,7 @@ def _value_after(
 
 
 def _is_code(called: str, value: bytes) -> bool:
-    is_closed = value.endswith((b")", b"]", b",", b";", b"(", b"[", b'"', b"'"))
+    is_closed = value.endswith((b")", b"]", b",", b";", b"(", b"[", b'"', b"'", b'":'))
     return is_closed and not is_random(f"self.{called}.value")
 
 

@@ -36,7 +36,7 @@ _UNUSUAL_LETTER_BITS = 9.0
 _SAYS_SO = re.compile(
     r"(?i)not[-_. ]?(?:a[-_. ]?)?(?:real|secret|valid|used|needed)|do[-_. ]?not[-_. ]?use"
     r"|(?:change|replace)[-_. ]?(?:me|th)|deadbeef|foobar|qwerty|fakefake|testtest"
-    r"|xxxxxx|\*{4}|\.{3}$|\w\.{3}\w|…|xox[a-z]-xox"
+    r"|xxxxxx|\*{4}|\.{3}$|\w\.{3}\w|…|xox[a-z]-xox|goes[-_. ]?here"
     r"|(?<![a-z0-9])(?:dummy|sample|invalid|bogus|unused|insecure)|(?:^|[-_])(?:fake|mock)[-_]"
 )
 # How the values start that RFCs 6455 and 6749, Amazon's S3 manual and Azure's emulators publish.
@@ -80,6 +80,11 @@ _STAND_IN = re.compile(
 _USUAL_WORD = re.compile(
     r"(?i)p[a@][s$5]{2}|s[e3]cr[e3]t|test|admin|local|demo|default|postgres|mysql|root|dev|tiger"
 )
+_PASSPHRASE = re.compile(r"[a-z]{3,12}([ .-])(?:[a-z]{3,12}\1){2,11}[a-z]{3,12}")
+_OF_PROSE = frozenset(
+    """and any are change correct enter for from here insert long must not please put random
+    replace set some strong that the this use value very will with you your""".split()  # noqa: SIM905
+)
 
 
 def is_placeholder(value: str) -> bool:
@@ -105,6 +110,21 @@ def is_strong_password(value: str) -> bool:
     """Such as people make up to satisfy a rule, and not such as manuals print."""
     has_all = all(members.search(value) for members, _ in _CLASSES[:3])
     return len(value) >= 10 and has_all and not _USUAL_WORD.search(value) and could_be_secret(value)
+
+
+def is_passphrase(value: str) -> bool:
+    """Four or more unrelated words, as a generator draws them, and not a sentence."""
+    if not _PASSPHRASE.fullmatch(value) or _USUAL_WORD.search(value):
+        return False
+    return _OF_PROSE.isdisjoint(re.split("[ .-]", value)) and could_be_secret(value)
+
+
+def is_pin(value: str) -> bool:
+    """Not a chip's pin, nor the date, version or commit to which something is pinned."""
+    if value.isdigit():
+        is_date = re.match(r"20[0-3]\d[01]\d", value)
+        return 6 <= len(value) <= 24 and len(set(value)) > 2 and not (is_date or "2345" in value)
+    return value.isalnum() and not _HEX.fullmatch(value) and is_random(value)
 
 
 def is_generated(value: str) -> bool:

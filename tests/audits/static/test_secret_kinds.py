@@ -272,6 +272,7 @@ def test_an_authoritys_key_is_judged_by_what_it_issued():
 def test_several_keys_among_tests_are_what_is_tested():
     first, *others = (pem(curve_key()) for _ in range(3))
     assert counted("/app/tests/a.key", first, *others) == []
+    assert counted("/app/tests/staging.key", first, *others) == ["private key"]
     assert counted("/app/deploy/a.key", first, *others) == ["private key"]
 
 
@@ -288,6 +289,28 @@ def test_several_keys_among_tests_are_what_is_tested():
         ("/app/tests/.env", f"TOKEN={drawn(24)}", True),
         ("/app/tests/conftest.py", f'DB_PASSWORD = "{drawn(20)}"', True),
         ("/app/tests/conftest.py", f'token = "ghp_{drawn(36)}"', True),
+        ("/app/tests/conftest.py", f'DB_PASSWORD = "{drawn(20, "small letters")}"', True),
+        ("/app/tests/test_bill.py", f'BILLING_API_TOKEN = "{drawn(24)}"', True),
+        ("/app/tests/test_bill.py", f'FAKE_API_TOKEN = "{drawn(24)}"', False),
+        ("/app/tests/staging.yaml", f"token: {drawn(24)}", True),
+        ("/app/tests/cassettes/a.yaml", f"Authorization:\n- Bearer {drawn(24)}", True),
+        ("/app/tests/smoke.sh", f"curl -H 'Authorization: Bearer {drawn(24)}' $URL", True),
+        ("/app/README.md", "  password: 'rapunz3l'", False),
+        ("/app/README.md", f"  password: '{drawn(14)}'", True),
+        ("/app/docs/setup.rst", f"export DB_PASSWORD={drawn(20)}", True),
+        ("/app/docs/setup.md", f"export ACME_API_KEY={drawn(32, 'hex')}", True),
+        ("/app/docs/deploy.md", f"acme login --token {drawn(24)}", True),
+        ("/app/docs/tutorial.md", f"SECRET_KEY={drawn(24)}", False),
+        ("/app/bill.py", f'"""Run it with DB_PASSWORD={drawn(20)} set."""', True),
+        ("/app/.env", "BACKUP_PASSPHRASE='velvet otter marble canyon'", True),
+        ("/app/.env", "DB_PASSWORD=velvet-otter-marble-canyon", True),
+        ("/app/.env", "DB_PASSWORD=set-this-before-you-start", False),
+        ("/app/.env", "HSM_PIN=48291736", True),
+        ("/app/.env", f"LED_PIN=13\nAPT_PIN=20240101\nLLVM_PIN={drawn(40, 'hex')}", False),
+        ("/data/tokenizer.json", '{"pass":1739,"ui":1740,"AUTH":6653,"pus":6654}', False),
+        ("/app/README.md", "- Pass `--disable-warning=FSTWRN` to it", False),
+        ("/app/sudoers", "ALL CDROM = NOPASSWD: /sbin/umount", False),
+        ("/app/a.py", 'login = get_secret_str("DATAFORSEO_LOGIN")', False),
         ("/app/node_modules/a/.npmrc", f"_authToken={drawn(24)}", True),
         ("/venv/site-packages/ours/settings.py", f'API_KEY = "{drawn(24)}"', True),
         ("/usr/share/search/config/a.yml", f"token: {drawn(24)}", True),
