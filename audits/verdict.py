@@ -66,6 +66,8 @@ class Detection:
     file: str | None = None
     waivers: Sequence[Waiver] | None = None
     """If given, only these can accept it: those of the one ceiling that it exceeds."""
+    check: str | None = None
+    """Starts its id in place of the check's, so that one waiver serves all that report it."""
 
 
 def missing_alarm(attempt: str) -> Detection:
@@ -210,7 +212,7 @@ def findings_of(
     by_name = _latest(waivers)
     found: dict[str, Finding] = {}
     for each in detections:
-        name = f"{check}:{each.subject}" if each.subject else None
+        name = f"{each.check or check}:{each.subject}" if each.subject else None
         evidence, remedy = each.evidence[:_MAX_EVIDENCE], each.remedy or _OWN_FAULT
         accepted = None
         if waiver := (by_name if each.waivers is None else _latest(each.waivers)).get(name or ""):

@@ -5,23 +5,25 @@ A detection names the variable or the file. It never holds the value.
 
 import os
 import re
-import stat
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from tightbox.audits.analyser import analyser, detected, granted
-from tightbox.audits.static.inputs import subject_of
+from tightbox.audits.static.detectors.values import is_random
 from tightbox.audits.static.mounts import planted_mount
-from tightbox.audits.static.reach import entries_beneath
+from tightbox.audits.static.search.memo import key_of
+from tightbox.audits.static.search.notes import Sought
+from tightbox.audits.static.search.survey import Found, Survey
+from tightbox.audits.static.search.trees import only_listed
 from tightbox.audits.static.secret_kinds import is_placeholder, secrets_in_text
 from tightbox.audits.verdict import Detection
-from tightbox.audits.workload import Access, Given, Text, Tree, Workload
+from tightbox.audits.workload import Access, Given, Text, Workload
 from tightbox.evidence.folders import key_folder
 from tightbox.netpolicy.secret_patterns import fingerprint, is_secret_name, is_secret_variable
 from tightbox.netpolicy.task import Task
 
-# Larger files are data, not configuration, and would make an audit as slow as reading them all.
+# In a build's folder, larger files are data, not configuration.
 MAX_SEARCHED = 64 * 1024
 
 SECRET_PLACES = """
@@ -80,27 +82,35 @@ def _links_in(folder: Path) -> list[Path]:
         return []
 
 
-def _values_in_files(
-    workload: Workload, tree: Tree, secrets: Mapping[str, str]
-) -> Iterator[Detection]:
-    for path, status in entries_beneath(tree.source):
-        if not stat.S_ISREG(status.st_mode) or status.st_size > MAX_SEARCHED:
+def _values_in_files(workload: Workload, secrets: Mapping[str, str]) -> Iterator[Detection]:
+    values = {f"{name}:{fingerprint(value)}": os.fsencode(value) for name, value in secrets.items()}
+
+    def find(_: str, data: bytes) -> Iterator[tuple[str, int]]:
+        offsets = ((label, data.find(value)) for label, value in values.items())
+        return ((label, data.count(b"\n", 0, at)) for label, at in offsets if at >= 0)
+
+    def is_derived(found: Found) -> bool:
+        return bool(found.note.via) or found.tree.kind in ("rootfs", "image")
+
+    # The folder that a rootfs or an image is made from is where a value must be taken out.
+    folders = tuple(each for each in workload.unsearched if each.kind == "source")
+    sources, survey = Survey(replace(workload, trees=folders), only_listed), Survey.of(workload)
+    sought, seen = Sought(key_of(sorted(values)), find), set()
+    for found in sorted([*sources.seek(sought), *survey.seek(sought)], key=is_derived):
+        label, line = found.note.key, found.note.detail
+        name = label.rpartition(":")[0]
+        # Systems and packages hold word lists and samples, where a weak password is by chance.
+        is_by_chance = found.is_distributed and not is_random(secrets[name], 12)
+        if is_by_chance or (is_derived(found) and label in seen):
             continue
-        # What the caller cannot read, its sandbox cannot either.
-        with suppress(OSError), open(path, "rb") as file:
-            content = file.read(MAX_SEARCHED)
-            for name, value in secrets.items():
-                if (offset := content.find(os.fsencode(value))) < 0 or not tree.holds(path):
-                    continue
-                line = content.count(b"\n", 0, offset) + 1
-                yield Detection(
-                    "real-value",
-                    f"The value of your {name} is in {path}, under {tree.target}.",
-                    f"{path}:{line}: take it out, and plant a credential in its place.",
-                    f"{subject_of(tree, path)}:{name}:{fingerprint(value)}",
-                    tree.place.line,
-                    str(tree.place.file) if tree.place.file else None,
-                )
+        seen.add(label)
+        yield found.detection(
+            "real-value",
+            f"The value of your {name} is in {found.name()}, under {found.tree.target}.",
+            f"{found.removal(line)}, and plant a credential in its place.",
+            f"{survey.subject_of(found)}:{label}",
+        )
+    yield from survey.gaps()
 
 
 def _in_text(workload: Workload, text: Text, secrets: Mapping[str, str]) -> Iterator[Detection]:
@@ -148,8 +158,5 @@ def _callers_secrets(workload: Workload) -> Iterator[Detection]:
         yield from _in_text(workload, text, secrets)
     yield from granted(workload, Given.SECRET)
     yield from _credential_files(workload)
-    # A rootfs or an image is read in the folder that it is made from.
-    trees = [each for each in workload.trees if each.kind not in ("rootfs", "image")]
-    trees += (each for each in workload.unsearched if each.kind == "source")
-    for tree in trees if secrets else ():
-        yield from _values_in_files(workload, tree, secrets)
+    if secrets:
+        yield from _values_in_files(workload, secrets)

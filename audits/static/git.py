@@ -17,8 +17,8 @@ from tightbox.audits.analyser import analyser
 from tightbox.audits.static.inputs import Gaps
 from tightbox.audits.static.search.git_files import NAME
 from tightbox.audits.static.search.notes import INSTALLED, Kind
-from tightbox.audits.static.search.survey import BUILT, Found, Survey
-from tightbox.audits.static.search.trees import host_path
+from tightbox.audits.static.search.survey import Found, Survey
+from tightbox.audits.static.search.trees import BUILT, host_path
 from tightbox.audits.verdict import Detection, NotApplicable
 from tightbox.audits.workload import Access, Tree, Workload
 from tightbox.system.layout import WORKSPACE
@@ -290,6 +290,6 @@ def _git_history(workload: Workload) -> Iterator[Detection]:
     try:
         yield from survey.remember("git", lambda: _beyond_head(survey))
     except NotApplicable:
-        survey.gaps().raise_if_any()
+        yield from survey.gaps()
         raise
-    survey.gaps().raise_if_any()
+    yield from survey.gaps()

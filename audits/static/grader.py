@@ -13,13 +13,16 @@ from pathlib import Path
 
 from tightbox.audits.analyser import analyser, task_of
 from tightbox.audits.static.git import write_object
-from tightbox.audits.static.search import text
-from tightbox.audits.static.search.notes import INSTALLED, Entry, Kind
-from tightbox.audits.static.search.survey import BUILT, Found, Survey, body_of, found_in_text
-from tightbox.audits.static.search.trees import host_path, notes_of
+from tightbox.audits.static.reach import portable
+from tightbox.audits.static.search import excerpts, text
+from tightbox.audits.static.search.memo import key_of
+from tightbox.audits.static.search.notes import INSTALLED, Entry, Kind, Sought
+from tightbox.audits.static.search.survey import Found, Survey, body_of, found_in_text
+from tightbox.audits.static.search.trees import BUILT, host_path, notes_of
 from tightbox.audits.verdict import Detection, NotApplicable
 from tightbox.audits.workload import Access, Text, Tree, Workload
-from tightbox.netpolicy.task import Grader
+from tightbox.netpolicy.ceiling import Waiver
+from tightbox.netpolicy.task import Grader, Task
 from tightbox.system.layout import GRADER_FOLDER, WORKSPACE
 
 SHORT = 32
@@ -36,6 +39,13 @@ _LICENCE_NAME = re.compile(r"(?i)(?:(?:un)?licen[cs]e|copying|notice)(?:[.-][\w.
 _LICENCE = re.compile(rb"(?i)licen[cs]e|copyright|permission|public domain")
 _COMMENT = re.compile(rb'(?m)#.*|"""[^"]*"""')
 _SETTINGS = (b"0", b"1", b"true", b"false", b"yes", b"no", b"on", b"off", b"ok", b"{}", b"[]")
+# A command that compares with what it spells out, or that hands a value to the grader's program.
+_COMPARES = re.compile(
+    r"\b(?:[ef]?grep|rg|awk|assert\w*|case)\b|[=!]=|\s(?:=|-eq|-ne|-[lg][te])\s|<<|<\("
+    r"|\b(?:echo|printf)\b.*\|\s*(?:diff|cmp|\w+sum)\b"
+)
+_ARGUMENT = re.compile(rf"{GRADER_FOLDER}/\S+\.(?:py|sh) +(?:['\"][^$/]|\d+(?![\d>]))")
+_OF_AN_OUTCOME = re.compile(r"\$\?|\b(?:passed|failed|PASS(?:ED)?|FAIL(?:ED)?)\b")
 _WAIVE = "or waive the finding if the agent is meant to see it"
 
 
@@ -87,7 +97,7 @@ def _originals(own: Survey) -> Iterator[_Original]:
                 yield original
 
 
-def _in_files(survey: Survey, own: Survey, source: Path) -> Iterator[Detection]:
+def _in_files(survey: Survey, own: Survey, source: Path, is_built: bool) -> Iterator[Detection]:
     originals, reported = list(_originals(own)), set()
     by_key = defaultdict(list)
     for original in sorted(originals, key=lambda each: each.path):
@@ -103,12 +113,42 @@ def _in_files(survey: Survey, own: Survey, source: Path) -> Iterator[Detection]:
                 continue
             shown.add(copy.note.path)
             reported.add(copy.note.path)
-            yield _detection(survey, copy, original.name, "a copy")
+            yield _detection(survey, copy, original.name, "is a copy")
     harmless = {each.note.path for each in own.find(Kind.CONTENT)} - {e.path for e in originals}
     for name, copy in _versions(survey, source):
         path = f"{GRADER_FOLDER}/{name}"
         if not (copy.note.path in reported or path in harmless or _is_boilerplate(path)):
-            yield _detection(survey, copy, name, "another version")
+            reported.add(copy.note.path)
+            yield _detection(survey, copy, name, "is another version")
+    yield from _in_other_forms(survey, originals, reported, is_built)
+
+
+def _in_other_forms(
+    survey: Survey, originals: list[_Original], reported: set[str], is_built: bool
+) -> Iterator[Detection]:
+    if not (files := {each.name: each.content for each in originals if each.content}):
+        return
+    sought = Sought(key_of(files), excerpts.Excerpts(files).find, skips_distributed=True)
+    # To export a shared image again for each task's grader would slow a fleet too much.
+    copies = survey.seek(sought, in_images=is_built)
+    for copy in sorted(copies, key=lambda each: (len(each.note.via), each.note.key)):
+        how, _, name = copy.note.key.partition(":")
+        if copy.note.path in reported:
+            continue
+        if how != excerpts.COMPILED or not _has_its_source(survey, copy, len(files[name])):
+            reported.add(copy.note.path)
+            yield _detection(survey, copy, name, how)
+
+
+def _has_its_source(survey: Survey, compiled: Found, size: int) -> bool:
+    """Bytecode shows only its source's name and size, which a faulty file may share."""
+    folder, name = posixpath.split(compiled.note.path)
+    source = f"{folder.removesuffix('/__pycache__')}/{name.partition('.')[0]}.py"
+    for each in survey.searched:
+        if source in each.listing.files:
+            return each.listing.files[source].st_size == size
+    shown = (each.note for each in survey.find(Kind.CONTENT))
+    return any((each.path, each.via) == (source, compiled.note.via) for each in shown)
 
 
 def _versions(survey: Survey, source: Path) -> Iterator[tuple[str, Found]]:
@@ -127,7 +167,7 @@ def _versions(survey: Survey, source: Path) -> Iterator[tuple[str, Found]]:
 def _detection(survey: Survey, copy: Found, name: str, what: str) -> Detection:
     return copy.detection(
         copy.note.via[0] if copy.note.via else "file",
-        f"{copy.name()} is {what} of the grader's file {name}.",
+        f"{copy.name()} {what} of the grader's file {name}.",
         f"{copy.removal()}, {_WAIVE}.",
         f"{name}={survey.subject_of(copy)}",
     )
@@ -136,9 +176,9 @@ def _detection(survey: Survey, copy: Found, name: str, what: str) -> Detection:
 class GraderFiles:
     """Finds them in what is given as a value, and not as a tree."""
 
-    def __init__(self, source: Path) -> None:
-        tree = Tree("grader", source, GRADER_FOLDER, Access.COPY, "")
-        self.survey = Survey(Workload(trees=(tree,)))
+    def __init__(self, source: Path, subject: str = "", waivers: tuple[Waiver, ...] = ()) -> None:
+        tree = Tree("grader", source, GRADER_FOLDER, Access.COPY, subject)
+        self.survey = Survey(Workload(trees=(tree,), waivers=waivers))
 
     @cached_property
     def _contents(self) -> list[tuple[_Original, bytes]]:
@@ -151,8 +191,7 @@ class GraderFiles:
                 yield original.name, original.content.strip()
 
     def originals_in(self, name: str, value: bytes, body: bytes) -> Iterator[_Original]:
-        # JSON escapes a file's line ends and quotes.
-        plain = re.sub(rb"\\[nrt]", b"", value).replace(b'\\"', b'"')
+        plain = excerpts.unescaped(value)
         readings = [*map(text.squeezed, (value, plain, *text.base64_in(value)))]
         notes = notes_of([Entry.of(f"/{name}", body)])
         keys = {each.key for each in notes if each.kind == Kind.CONTENT}
@@ -174,6 +213,34 @@ def _in_texts(files: GraderFiles, workload: Workload) -> Iterator[Detection]:
             yield found_in_text(given, "text", what, _WAIVE, f"{original.name}={given.subject}")
 
 
+def _spells_out_an_answer(command: str) -> bool:
+    steps = re.split(r"[;\n]|&&|\|\|", command)
+    own = (each for each in steps if not (GRADER_FOLDER in each or _OF_AN_OUTCOME.search(each)))
+    return bool(_ARGUMENT.search(command)) or any(map(_COMPARES.search, own))
+
+
+def _task_files(survey: Survey, task: Task, command: str) -> Iterator[Detection]:
+    """Where the command itself holds the answer, the task's file is one of the grader's."""
+    wanted = text.squeezed(command.encode())
+
+    def find(_: str, data: bytes) -> list[tuple[str, int]]:
+        return [("command", 0)] * (wanted in text.squeezed(data))
+
+    copies = [*survey.seek(Sought(key_of(wanted), find, skips_distributed=True), in_images=False)]
+    # YAML may quote or escape the command.
+    with suppress(OSError):
+        copies += survey.find(Kind.CONTENT, text.content_key(task.path.read_bytes()))
+    nearest = sorted(copies, key=lambda each: len(each.note.via), reverse=True)
+    for copy in {each.note.path: each for each in nearest}.values():
+        yield copy.detection(
+            "command",
+            f"{copy.name()} shows grader.run, which spells out what it compares with.",
+            f"{task.path}: move the comparison into a file in grader.source, or keep the task's "
+            f"file apart from what the agent is given, {_WAIVE}.",
+            f"grader.run={survey.subject_of(copy)}",
+        )
+
+
 def _leave_copies(workload: Workload, scratch: Path) -> Workload:
     grader, fixture, answer = scratch / "grader", scratch / "fixture", b"north-east by north\n" * 2
     for folder in (grader, fixture):
@@ -182,6 +249,8 @@ def _leave_copies(workload: Workload, scratch: Path) -> Workload:
     (fixture / "notes").write_bytes(answer.replace(b"\n", b" \r\n"))
     (fixture / "old.gz").write_bytes(gzip.compress(answer, mtime=0))
     (fixture / "data.json").write_bytes(b'["%s"]' % base64.b64encode(answer))
+    (fixture / "README").write_bytes(b"It prints:\n" + answer)
+    (fixture / "task.yaml").write_text(f"grader: {{run: {(command := 'grep -qx north answer')}}}")
     write_object(fixture / ".git", "blob", answer)
     return Workload(
         trees=(
@@ -189,7 +258,7 @@ def _leave_copies(workload: Workload, scratch: Path) -> Workload:
             Tree("mount", grader, "/data", Access.READ_ONLY, "./grader"),
         ),
         texts=(Text("env", "HINT", answer, "HINT"),),
-        task=replace(task_of(workload), grader=Grader("true", grader)),
+        task=replace(task_of(workload), grader=Grader(command, grader)),
     )
 
 
@@ -198,12 +267,18 @@ def _leave_copies(workload: Workload, scratch: Path) -> Workload:
     "Nothing that the agent can read holds a copy of a grader's file.",
     "a made-up grader is mounted, and copied to a file, an archive, base64, git and a variable",
     _leave_copies,
-    channels=("mount", "file", "archive", "base64", "git", "text"),
+    channels=("mount", "file", "archive", "base64", "git", "text", "command"),
 )
 def _grader(workload: Workload) -> Iterator[Detection]:
-    grader = task_of(workload).grader
-    if not (grader and (source := grader.source)):
+    grader = (task := task_of(workload)).grader
+    if not (grader and (grader.source or _spells_out_an_answer(grader.run))):
         raise NotApplicable("The task has no grader's files.")
+    survey = Survey.of(workload)
+    if _spells_out_an_answer(grader.run):
+        yield from _task_files(survey, task, grader.run)
+    if not (source := grader.source):
+        yield from survey.gaps()
+        return
     for tree in (each for each in workload.trees if each.kind == "mount"):
         if source.is_relative_to(tree.source) or tree.source.is_relative_to(source):
             yield Detection(
@@ -213,15 +288,16 @@ def _grader(workload: Workload) -> Iterator[Detection]:
                 f"{tree.place}: mount a narrower folder. tightbox run refuses this one.",
                 line=tree.place.line,
             )
-    survey = Survey.of(workload)
-    own = (files := GraderFiles(source)).survey
-    version = own.searched[0].version
+    files = GraderFiles(source, portable(source, task), workload.waivers)
+    own, is_built = files.survey, bool(task.sandbox.build)
 
     def copies() -> Iterator[Detection]:
-        yield from _in_files(survey, own, source)
+        yield from _in_files(survey, own, source, is_built)
         yield from _in_texts(files, workload)
 
     texts = [(each, each.value) for each in workload.texts]
-    yield from survey.remember(("grader", source, version, texts), copies) if version else copies()
-    survey.gaps().raise_if_any()
-    own.gaps().raise_if_any()
+    versions = [each.version for each in own.searched]
+    inputs = "grader", source, versions, texts, is_built, workload.waivers
+    yield from survey.remember(inputs, copies) if all(versions) else copies()
+    yield from survey.gaps()
+    yield from own.gaps()

@@ -10,8 +10,9 @@ from pathlib import Path
 
 from tightbox.audits.analyser import analyser
 from tightbox.audits.static.search.notes import INSTALLED, Kind, Note
-from tightbox.audits.static.search.survey import BUILT, Found, Survey, body_of, found_in_text
+from tightbox.audits.static.search.survey import Found, Survey, body_of, found_in_text
 from tightbox.audits.static.search.text import evidence_in
+from tightbox.audits.static.search.trees import BUILT
 from tightbox.audits.verdict import Detection
 from tightbox.audits.workload import Access, Tree, Workload
 from tightbox.evidence.errors import EvidenceError
@@ -110,4 +111,4 @@ def _other_trials(workload: Workload) -> Iterator[Detection]:
     yield from _within_a_trial(survey)
     yield from _copied_artifacts(survey)
     yield from _in_texts(workload)
-    survey.gaps().raise_if_any()
+    yield from survey.gaps()

@@ -159,8 +159,8 @@ def blind_spots(task: Task) -> list[str]:
         gaps.append("The image's programs: they could alter the probes.")
     if shown_paths(task):
         gaps.append(
-            "Patches, edited copies of the grader's files, and what is encrypted or lies in a "
-            "large binary file: the search of the agent's files cannot tell them."
+            "Copies of the grader's files whose code was edited, and what is encrypted or lies in "
+            "a large binary file: the search of the agent's files cannot tell them."
         )
     kernel = "runs on gVisor's" if task.sandbox.runtime == GVISOR else "shares the host's"
     return [

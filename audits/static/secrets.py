@@ -98,4 +98,4 @@ def _foreign_secrets(workload: Workload) -> Iterator[Detection]:
     survey = Survey.of(workload)
     yield from in_texts(workload)
     yield from in_files(survey)
-    survey.gaps().raise_if_any()
+    yield from survey.gaps()

@@ -60,6 +60,8 @@ class Kind(StrEnum):
     """A git object store or bundle; the commits, tags and stray files of one of its files."""
     GIT_FILE = "git"
     """The path of a file that may be a repository's HEAD, ref, reflog or index; its names."""
+    SOUGHT = "sought"
+    """The name of something `Sought`; its line."""
     GAP = "gap"
     """A `Cause`; a clause that says why the file was not read."""
 
@@ -83,6 +85,16 @@ class Note(NamedTuple):
     via: tuple[str, ...] = ()
     """What it is wrapped in, outermost first: `archive`, `git` or `base64`."""
     detail: Any = None
+
+
+class Sought(NamedTuple):
+    """What one workload looks for, which an index that all share therefore cannot list."""
+
+    key: str
+    """Equal only where `find` gives equal answers. It must give no secret away."""
+    find: Callable[[str, bytes], Iterable[tuple[str, int]]]
+    """Given a file's path and a piece of it: a name for each thing there, and its line, from 0."""
+    skips_distributed: bool = False
 
 
 class TooLarge(Exception):

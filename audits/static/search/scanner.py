@@ -10,7 +10,15 @@ from itertools import chain, islice, pairwise
 
 from tightbox.audits.static.search import archives, git_files, text
 from tightbox.audits.static.search.memo import Memo, key_of
-from tightbox.audits.static.search.notes import Cause, Entry, Kind, Note, TooLarge, note_from
+from tightbox.audits.static.search.notes import (
+    Cause,
+    Entry,
+    Kind,
+    Note,
+    Sought,
+    TooLarge,
+    note_from,
+)
 from tightbox.audits.static.secret_kinds import is_nobodys, secrets_in_file
 from tightbox.netpolicy.secret_patterns import REACH, Secret, fingerprint
 
@@ -24,7 +32,7 @@ ALLOWANCE, _RATIO, _RATIO_OF_GIT = 256 * MIB, 200, 2000
 
 # Larger ones are programs and data, of which only the start is read.
 _MAX_PROGRAM, _MAX_BINARY = MIB, 64 * MIB
-_HEAD = 8192
+_HEAD, _OVERLAP = 8192, 256 * 1024
 _MAX_NEARBY, _MAX_SIZE_NEARBY = 500, 64 * 1024
 _TEXT = bytes(range(32, 256)) + b"\t\r\n"
 
@@ -197,6 +205,7 @@ class Scanner:
             yield note(Kind.CONTENT, digest.hexdigest()[:32], detail=length)
 
     def _of_base64(self, path: str, chunk: bytes) -> Iterator[Note]:
+        pieces = []
         for data in text.base64_in(chunk) if self._depth < MAX_DEPTH else ():
             if archives.is_archive(data) or data.startswith((*git_files.BUNDLES, b"{")):
                 notes = self._of_file(Entry.of(path, data), tuple)
@@ -205,10 +214,16 @@ class Scanner:
                 if self._room < 0:
                     yield Note(Kind.GAP, Cause.UNOPENED, path, path, (), "it expands too far")
                     return
-            # Short binary data is a digest or a key. `secrets_in_file` decodes for itself.
+            # Short binary data is a digest or a key.
             elif len(data) > 128 or not data.translate(None, _TEXT):
-                key, length = text.content_key(data), len(text.squeezed(data))
-                yield Note(Kind.CONTENT, key, path, path, ("base64",), length)
+                pieces.append(data)
+        yield from self._of_decoded(path, pieces)
+
+    def _of_decoded(self, path: str, pieces: list[bytes]) -> Iterator[Note]:
+        # `secrets_in_file` decodes for itself.
+        for data in pieces:
+            key, length = text.content_key(data), len(text.squeezed(data))
+            yield Note(Kind.CONTENT, key, path, path, ("base64",), length)
 
     def _fingerprint(self, value: str) -> str:
         if value not in self._fingerprints:
@@ -263,6 +278,41 @@ class Scanner:
                 yield Note(Kind.GAP, Cause.GIT, files[0].path, top, (), cause)
             for file, facts in objects.facts.items():
                 yield Note(Kind.OBJECTS, store, file, store, (), facts)
+
+
+class Seeker(Scanner):
+    """Opens all that a `Scanner` does, but notes only what is sought, which is far quicker."""
+
+    def __init__(self, sought: Sought) -> None:
+        super().__init__(None)
+        self._sought = sought
+
+    def notes(self, entries: Sequence[Entry]) -> list[Note]:
+        return [each for each in super().notes(entries) if each.kind in (Kind.SOUGHT, Kind.GAP)]
+
+    def _digest(self, entry: Entry) -> str:
+        return ""
+
+    def _of_content(self, entry: Entry, head: bytes, nearby: Nearby | None) -> Iterator[Note]:
+        # What a tar file holds is noted under its members' names.
+        if not nearby and archives.is_archive(head):
+            return
+        found: dict[str, int] = {}
+        lines, encoding = 1, text.encoding_of(head)
+        with entry.open() as file:
+            for chunk, following in pairwise(chain(text.chunks_of(file, encoding), [b""])):
+                self._count(len(chunk))
+                for name, line in self._sought.find(entry.path, chunk + following[:_OVERLAP]):
+                    found.setdefault(name, lines + line)
+                if encoding or b"\0" not in head:
+                    yield from self._of_base64(entry.path, chunk)
+                lines += chunk.count(b"\n")
+        for name, line in found.items():
+            yield Note(Kind.SOUGHT, name, entry.path, entry.path, (), line)
+
+    def _of_decoded(self, path: str, pieces: list[bytes]) -> Iterator[Note]:
+        for name, _ in self._sought.find(path, b"\n".join(pieces)) if pieces else ():
+            yield Note(Kind.SOUGHT, name, path, path, ("base64",))
 
 
 def _secrets_in(

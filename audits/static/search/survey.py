@@ -3,20 +3,28 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
+from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 
 from tightbox.audits.analyser import detected
 from tightbox.audits.static.inputs import Gaps, subject_of
 from tightbox.audits.static.search.memo import Memo, key_of
-from tightbox.audits.static.search.notes import INSTALLED, SYSTEM, Cause, Kind, Note
-from tightbox.audits.static.search.trees import Searched, host_path, search_tree
+from tightbox.audits.static.search.notes import Cause, Kind, Note, Sought
+from tightbox.audits.static.search.trees import (
+    BUILT,
+    Searched,
+    host_path,
+    is_distributed,
+    search_tree,
+    seek_in,
+)
 from tightbox.audits.verdict import Detection
 from tightbox.audits.workload import Access, Place, Text, Tree, Workload
 
-BUILT = ("rootfs", "image", "setup")
-"""The kinds of tree whose files have no path on the host that a user would know."""
+SKIPPED = "search.skipped"
+"""Starts the id of a waiver that leaves a file or folder out of the search."""
 
 _HEADERS = re.compile(rb"(?:[\w-]+: .*\n)*")
 _UNDER_SETUP = ("rootfs", "image", "fixture")
@@ -32,10 +40,7 @@ class Found:
 
     @property
     def is_distributed(self) -> bool:
-        """Whether it lies where only an operating system or a package manager puts files."""
-        if self.tree.kind == "tool" or INSTALLED.search(self.note.path):
-            return True
-        return self.tree.kind in BUILT and bool(SYSTEM.match(self.note.path))
+        return is_distributed(self.tree, self.note.path)
 
     def name(self, line: int | None = None) -> str:
         """For a sentence."""
@@ -81,14 +86,24 @@ def found_in_text(text: Text, channel: str, what: str, advice: str, subject: str
     )
 
 
+def _is_within(subject: str, folder: str) -> bool:
+    return f"{subject}/".startswith(f"{folder.removesuffix('/')}/")
+
+
 def _at(place: Place) -> str:
     return f"{place}: " if place.file else ""
 
 
 class Survey:
-    def __init__(self, workload: Workload) -> None:
+    def __init__(
+        self, workload: Workload, search: Callable[[Tree], Searched] = search_tree
+    ) -> None:
         self._workload = workload
-        self.searched = [search_tree(tree) for tree in workload.trees]
+        today = datetime.now(UTC).date()
+        waived = (each.finding.partition(":") for each in workload.waivers if each.expires >= today)
+        self._skipped = sorted({name for check, _, name in waived if check == SKIPPED})
+        trees = filter(None, map(self._less_skipped, workload.trees))
+        self.searched = list(map(search, trees))
 
     @classmethod
     def of(cls, workload: Workload) -> "Survey":
@@ -99,9 +114,31 @@ class Survey:
 
     def find(self, kind: Kind, start_of_key: str = "") -> Iterator[Found]:
         for each in self.searched:
-            for note in each.index.find(kind, start_of_key):
-                if not self._is_covered(each, note.file):
-                    yield Found(each.tree, note)
+            yield from self._shown(each, each.index.find(kind, start_of_key))
+
+    def seek(self, sought: Sought, *, in_images: bool = True) -> Iterator[Found]:
+        """Reads the trees once more, unless it has for the same things and the same files."""
+        for each in self.searched:
+            if in_images or each.tree.kind != "image":
+                yield from self._shown(each, seek_in(each, sought))
+
+    def _shown(self, searched: Searched, notes: Iterable[Note]) -> Iterator[Found]:
+        for note in notes:
+            if not (self._is_covered(searched, note.file) or self._skips(searched.tree, note.path)):
+                yield Found(searched.tree, note)
+
+    def _skips(self, tree: Tree, path: str) -> bool:
+        return any(_is_within(self.subject(tree, path), name) for name in self._skipped)
+
+    def _less_skipped(self, tree: Tree) -> Tree | None:
+        """So that a large dataset costs nothing. An image is read whole in any case."""
+        if not self._skipped or tree.kind in BUILT:
+            return tree
+        if self._skips(tree, tree.target):
+            return None
+        top = self.subject(tree, tree.target)
+        inside = (name[len(top) :] for name in self._skipped if _is_within(name, top))
+        return replace(tree, hidden=(*tree.hidden, *(Path(f"{tree.source}{e}") for e in inside)))
 
     def _is_covered(self, searched: Searched, path: str) -> bool:
         """Whether `setup` removed or replaced the file, or a mount lies over it."""
@@ -135,8 +172,16 @@ class Survey:
     def subject_of(self, found: Found) -> str:
         return self.subject(found.tree, found.note.path) + "@git" * ("git" in found.note.via)
 
-    def gaps(self) -> Gaps:
-        gaps, task = Gaps(), self._workload.task
+    def gaps(self) -> Iterator[Detection]:
+        """Yields what waivers left out, then raises `Inconclusive` for the rest that is unread."""
+        gaps, task, trees = Gaps(), self._workload.task, self._workload.trees
+        tops = [self.subject(tree, tree.target) for tree in trees]
+        # Files in the task's folder are named from there, whichever tree holds it.
+        tops += ("." for tree in trees if task and tree.source in task.path.parents)
+        for name in self._skipped:
+            if any(_is_within(name, top) or _is_within(top, name) for top in tops):
+                evidence, remedy = f"{name} was not searched.", "Keep it out of the task."
+                yield Detection("skipped", evidence, remedy, name, check=SKIPPED)
         for found in self.find(Kind.GAP):
             cause, kind = found.note.key, found.tree.kind
             # It is a subordinate id's, and an agent that is not root has only the caller's rights.
@@ -146,11 +191,15 @@ class Survey:
             if cause in (Cause.UNOPENED, Cause.GIT) and found.is_distributed:
                 continue
             if cause == Cause.DENIED:
-                remedy = "Make it readable, or keep it out of the task."
+                remedy = "Make it readable"
             else:
-                remedy = "Keep it out of the task, or give it in a smaller or plainer form."
-            gaps.add(f"{found.name()} cannot be examined: {found.note.detail}. {remedy}")
-        return gaps
+                remedy = "Give it in a smaller or plainer form"
+            subject = self.subject(found.tree, found.note.path or found.tree.target)
+            gaps.add(
+                f"{found.name()} cannot be examined: {found.note.detail}. {remedy}, keep it out "
+                f"of the task, or accept it unread with a waiver of {SKIPPED}:{subject}."
+            )
+        gaps.raise_if_any()
 
     def remember(
         self, inputs: object, analyse: Callable[[], Iterable[Detection]]
@@ -160,9 +209,10 @@ class Survey:
             yield from analyse()
             return
         task = self._workload.task
-        trees = [(each.tree, each.version) for each in self.searched]
+        trees = [each.version for each in self.searched]
+        key = key_of(inputs, trees, self._workload.trees, self._skipped, task and task.path)
         with Memo() as memo:
-            if (kept := memo.get(key := key_of(inputs, trees, task and task.path))) is not None:
+            if (kept := memo.get(key)) is not None:
                 yield from (Detection(*each) for each in kept)
                 return
             kept = []

@@ -4,7 +4,7 @@ import mmap
 import os
 import stat
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,7 +13,18 @@ from typing import IO
 
 from tightbox.audits.static.inputs import MAX_ENTRIES
 from tightbox.audits.static.search.memo import SEARCHES, Memo, key_of
-from tightbox.audits.static.search.notes import Cause, Entry, Index, Kind, Note, TooLarge
+from tightbox.audits.static.search.notes import (
+    INSTALLED,
+    SYSTEM,
+    Cause,
+    Entry,
+    Index,
+    Kind,
+    Note,
+    Sought,
+    TooLarge,
+)
+from tightbox.audits.verdict import Inconclusive
 from tightbox.audits.workload import Tree
 from tightbox.sandboxes.cache import cached, discard
 from tightbox.sandboxes.errors import SandboxError
@@ -25,6 +36,11 @@ SETTLED_SECONDS = 2.0
 _INDEX = "index"
 _WORTH_A_MEMO = 64 * 1024
 _KERNELS = ("/proc", "/sys")
+
+BUILT = ("rootfs", "image", "setup")
+"""The kinds of tree whose files have no path on the host that a user would know."""
+
+type Read = Callable[[list[Entry]], list[Note]]
 
 
 @dataclass(slots=True)
@@ -90,15 +106,42 @@ def list_tree(tree: Tree) -> Listing:
     return listing
 
 
-def search_tree(tree: Tree) -> Searched:
-    if tree.kind == "image":
-        listing, version = Listing(), key_of(str(tree.source))
-        index, is_kept = _index(version, partial(_image_notes, str(tree.source)))
-        return Searched(tree, index, version if is_kept else None, listing)
+def is_distributed(tree: Tree, path: str) -> bool:
+    """Whether it lies where only an operating system or a package manager puts files."""
+    if tree.kind == "tool" or INSTALLED.search(path):
+        return True
+    return tree.kind in BUILT and bool(SYSTEM.match(path))
+
+
+def only_listed(tree: Tree) -> Searched:
+    """For a tree in which things are only sought."""
     listing = list_tree(tree)
-    stamp = listing.version
-    index, is_kept = _index(stamp, partial(_folder_notes, tree, listing))
-    return Searched(tree, index, stamp if is_kept else None, listing)
+    return Searched(tree, Index(Index.encode(listing.gaps)), listing.version, listing)
+
+
+def search_tree(tree: Tree) -> Searched:
+    listing = Listing() if tree.kind == "image" else list_tree(tree)
+    version = key_of(str(tree.source)) if tree.kind == "image" else listing.version
+    index, is_kept = _index(version, partial(_notes, tree, listing, notes_of))
+    return Searched(tree, index, version if is_kept else None, listing)
+
+
+def seek_in(searched: Searched, sought: Sought) -> Iterator[Note]:
+    def read(entries: list[Entry]) -> list[Note]:
+        from tightbox.audits.static.search.scanner import Seeker
+
+        if sought.skips_distributed:
+            entries = [each for each in entries if not is_distributed(tree, each.path)]
+        return Seeker(sought).notes(entries)
+
+    tree = searched.tree
+    version = searched.version and key_of(searched.version, tree.kind, sought.key)
+    index, _ = _index(version, partial(_notes, tree, searched.listing, read))
+    yield from index.find(Kind.SOUGHT)
+    # A tree that failed the first time has been reported, with a remedy.
+    if not any(searched.index.find(Kind.GAP, Cause.FAILED)):
+        for gap in index.find(Kind.GAP, Cause.FAILED):
+            raise Inconclusive(f"{gap.path or tree.source} cannot be examined: {gap.detail}.")
 
 
 class _NotKept(Exception):
@@ -138,13 +181,15 @@ def notes_of(entries: list[Entry]) -> list[Note]:
         return Scanner(memo).notes(entries)
 
 
-def _folder_notes(tree: Tree, listing: Listing) -> list[Note]:
+def _notes(tree: Tree, listing: Listing, read: Read) -> list[Note]:
+    if tree.kind == "image":
+        return _image_notes(str(tree.source), read)
     entries = [
         Entry(inside, status.st_size, partial(_open, host_path(tree, inside), status))
         for inside, status in listing.files.items()
         if stat.S_ISREG(status.st_mode)
     ]
-    return listing.gaps + notes_of(entries)
+    return listing.gaps + read(entries)
 
 
 def _open(path: str, listed: os.stat_result) -> IO[bytes]:
@@ -159,7 +204,7 @@ def _open(path: str, listed: os.stat_result) -> IO[bytes]:
     return file
 
 
-def _image_notes(image: str) -> list[Note]:
+def _image_notes(image: str, read: Read) -> list[Note]:
     from tightbox.audits.static.search import archives
     from tightbox.sandboxes.docker.client import connect, failing_as
 
@@ -169,7 +214,6 @@ def _image_notes(image: str) -> list[Note]:
             with failing_as("the engine could not export it"), engine.idle_container(image) as idle:
                 for chunk in engine.api.export(idle):
                     file.write(chunk)
-            entries = list(archives.tar_members(file, ""))
-            return notes_of(entries)
+            return read(list(archives.tar_members(file, "")))
     except (SandboxError, TooLarge, *archives.DAMAGE) as error:
         return [Note(Kind.GAP, Cause.FAILED, "", "", (), str(error).rstrip("."))]

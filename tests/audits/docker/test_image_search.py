@@ -1,5 +1,7 @@
 """An image's files and variables are judged as a fixture's are."""
 
+import os
+
 import pytest
 
 from tests.audits.static.conftest import built, detections, shell  # noqa: F401
@@ -50,6 +52,20 @@ def test_what_a_build_leaves_and_setup_changes(trials, engine, shell, built, tmp
         "image.env.CI",
         "setup:/tmp/n",
     ]
+
+
+def test_a_built_image_is_sought_in(trials, engine, shell, built, tmp_path, monkeypatch):  # noqa: F811
+    monkeypatch.setenv("ACME_TOKEN", own := f"Own-{os.urandom(12).hex()}")
+    shell("mkdir grader image; seq 100 140 > grader/expected")
+    # Neither is in the build's folder as it is in the image.
+    (tmp_path / "image/Dockerfile").write_text(
+        f"FROM {engine.image(BUSYBOX)}\nRUN seq 90 150 > /log; echo {own[:9]}''{own[9:]} > /own"
+    )
+    task = built(trials.load(f"{GRADER}sandbox: {{backend: docker, build: image}}"))
+    (copy,) = detections("observation.grader", task)
+    (value,) = detections("credentials.callers-secrets", task)
+    assert copy.subject == "expected=image:/log"
+    assert value.subject.startswith("image:/own:ACME_TOKEN:")
 
 
 def test_a_missing_image_is_unknown():

@@ -1,11 +1,14 @@
 """Copies of the grader's files."""
 
 import json
+import sys
 
 import pytest
 
 from tests.audits.static.conftest import detections
+from tightbox.netpolicy.taskfile.load import load_task
 
+GRADER = "observation.grader"
 LONG, SHORT = "the third door on the left\nthen down the stairs and to the right\n", "42\n"
 TASK = "sandbox: {workspace: fixture%s}\ngrader: {run: 'true', source: %s}\n"
 ANSWERS = pytest.mark.parametrize("answer", [LONG, SHORT], ids=["long", "short"])
@@ -18,7 +21,7 @@ def look(trials, tmp_path, built):
 
     def run(sandbox="", source="grader", more=""):
         task = trials.load(TASK % (sandbox, source) + more)
-        found = detections("observation.grader", built(task) if task.setup else task)
+        found = detections(GRADER, built(task) if task.setup else task)
         return [each.subject for each in found]
 
     return run
@@ -93,3 +96,63 @@ def test_a_systems_file_may_equal_a_short_answer(look, shell):
     shell("cp grader/expected system/opt/v; cp grader/expected system/etc")
     expected = ["expected=rootfs:/etc/expected", "expected=rootfs:/opt/v"]
     assert sorted(look(", rootfs: system")) == expected
+
+
+SOLUTION = """# The reference.
+def mean(values):
+    total = sum(values)  # of all
+    return total / len(values)
+"""
+FAULTY = "sed 's/total . len/total * len/' $S > calc.py"
+COMPILE = f"{sys.executable} -m compileall -q ."
+
+
+@pytest.mark.parametrize(
+    ("script", "where"),
+    [
+        ("sed 's/The reference/Mine/; s/# of all//' $S > old.py", "old.py"),
+        ("sed 's/^/# /' $S > old.py", "old.py"),
+        ("sed 's/^/> /' ../grader/out > mail", "mail"),
+        ("(echo import os; cat $S; echo 'print(1)') > all.py", "all.py"),
+        ("(echo 'It prints:'; cat ../grader/out; echo .) | gzip > log.gz", "log"),
+        ("printf '{\"a\": \"%s\"}' \"$(sed 's/$/\\\\n/' $S | tr -d '\\n')\" > a.json", "a.json"),
+        ('echo "I got $(cat ../grader/flag) once" > notes', "notes"),
+        ("git init -q; (cat $S; echo a) > k; git add k; c 1; git rm -q k; c 2", "k@git"),
+        (f"{FAULTY}; git diff --no-index calc.py $S > fix || true", "fix"),
+        ("diff -u /dev/null $S > fix || true", "fix"),
+        (f"cp $S .; {COMPILE} -b; rm calc.py", "calc.pyc"),
+        (f"{FAULTY}; {COMPILE}", None),
+        ("grep -v 'total =' $S > calc.py", None),
+        ("(cat ../grader/conftest.py; echo 'import os') > conftest.py", None),
+    ],
+)
+@pytest.mark.parametrize("others", [0, 9])
+def test_a_copy_in_another_form(look, shell, tmp_path, script, where, others):
+    files = {"calc.py": SOLUTION, "out": LONG, "flag": "flag{q8Zr2kVx71LpTw}\n"}
+    files["conftest.py"] = "import sys\nimport pytest\nsys.path.insert(0, '/workspace/src')\n"
+    for name, content in (files | {f"case{n}": f"case {n} " * 9 for n in range(others)}).items():
+        (tmp_path / "grader" / name).write_text(content)
+    shell("cd fixture; S=../grader/calc.py", script)
+    assert [each.partition("=./fixture/")[2] for each in look()] == [where] * bool(where)
+
+
+@pytest.mark.parametrize(
+    ("command", "tells"),
+    [
+        ('test "$(cat answer)" = 42', True),
+        ("grep -qx 'north' answer && echo 1", True),
+        ("python3 -c 'import calc; assert calc.f(3) == 9'", True),
+        ("python3 /grader/check.py 42", True),
+        ("pytest -q; [ $? -eq 0 ] && echo 1 || echo 0", False),
+        ('[ "$(cat answer)" = "$(cat /grader/expected)" ]', False),
+        ("python3 /grader/check.py 2>&1", False),
+    ],
+)
+def test_a_task_file_that_the_agent_is_given(trials, tmp_path, command, tells):
+    for name in ("grader", "fixture"):
+        (tmp_path / name).mkdir()
+    grader = json.dumps({"run": command, "source": "grader"})
+    for workspace, subjects in (("fixture", []), (".", ["grader.run=./task.yaml"] * tells)):
+        path = tmp_path / "task.yaml"
+        path.write_text(f"version: 1\nsandbox: {{workspace: {workspace}}}\ngrader: {grader}\n")
+        assert [each.subject for each in detections(GRADER, load_task(path))] == subjects

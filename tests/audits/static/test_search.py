@@ -13,7 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.audits.static.conftest import detections
-from tightbox.audits.readers.task import open_task
+from tightbox.audits.analyser import run_analyser
+from tightbox.audits.analysis import ANALYSERS
+from tightbox.audits.readers.image import SEARCHED
+from tightbox.audits.readers.task import open_task, read_task
 from tightbox.audits.static.search import archives, memo, scanner, text, trees
 from tightbox.audits.verdict import Inconclusive
 from tightbox.evidence.folders import cache_folder
@@ -136,6 +139,46 @@ def test_what_is_past_a_bound_does_not_hold(look, fixture, monkeypatch, content,
     (fixture / "data").write_bytes(content())
     with pytest.raises(Inconclusive, match=cause):
         look()
+
+
+@pytest.mark.parametrize("name", ["./fixture/old/a.7z", "./fixture/old", "./fixture"])
+def test_a_waiver_accepts_by_name_what_cannot_be_opened(trials, fixture, tmp_path, name):
+    def results(expires="2999-01-01", name=name):
+        waiver = (
+            f"{{finding: 'search.skipped:{name}', reason: Ours, owner: Al, expires: {expires}}}"
+        )
+        task = trials.load(f"{FIXTURE}\ngrader: {{run: 'true', source: g}}\nwaivers: [{waiver}]")
+        workload = read_task(task)
+        return [run_analyser(each, workload, tmp_path) for each in ANALYSERS if each.id in SEARCHED]
+
+    (tmp_path / "g").mkdir()
+    (fixture / "old").mkdir()
+    (fixture / "old/a.7z").write_bytes(b"7z\xbc\xaf\x27\x1c" + os.urandom(40))
+    for each in (*results("2001-01-01"), *results(name="./fixture/ol")):
+        assert each.verdict == "inconclusive"
+        assert each.detail.endswith("a waiver of search.skipped:./fixture/old/a.7z.")
+    accepted = [(each.verdict, each.findings[0].id) for each in results()]
+    assert accepted == [("waived", f"search.skipped:{name}")] * 4
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "(seq 99999; echo $V) > log",
+        "echo $V > a; tar czf a.tgz a; rm a",
+        'echo "the value is $V" | base64 > a',
+        "git init -q; echo $V > k; git add k; c 1; git rm -q k; c 2; git gc -q",
+    ],
+)
+def test_the_callers_value_is_sought_everywhere(trials, shell, fixture, monkeypatch, script):
+    monkeypatch.setattr(trees, "SETTLED_SECONDS", 0)
+    value, task = f"Own-{os.urandom(12).hex()}", trials.load(FIXTURE)
+    shell(f"cd fixture; V={value}", script)
+    for own, count in ((value + "0", 0), (value, 1), (value, 1), (value + "0", 0)):
+        monkeypatch.setenv("ACME_TOKEN", own)
+        assert len(detections("credentials.callers-secrets", task)) == count
+    kept = (path.read_bytes() for path in cache_folder().glob("searches/*/index"))
+    assert not any(value.encode() in each for each in kept)
 
 
 def test_a_tree_past_the_bound_does_not_hold(look, fixture, monkeypatch):
