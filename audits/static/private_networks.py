@@ -170,7 +170,7 @@ def _control_planes_of(
 
 @analyser(
     "blast-radius.private-networks",
-    "No rule opens the host, or more of a private network than a named service needs.",
+    "Only a preset opens the host, and no rule more of a private network than a service needs.",
     "rules open the loopback, all of 10/8, and a subnet to a wildcard",
     plant_rules(
         planted_rule("own.test", addresses=(ip_network("127.0.0.1"),)),

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tightbox.audits.static.inputs import MAX_ENTRIES
 from tightbox.audits.verdict import Inconclusive
-from tightbox.audits.workload import Access, Place, Tree
+from tightbox.audits.workload import Access, Place, Tree, portable_name
 from tightbox.netpolicy.mocks.spec import FixedReply, Handler, as_text, contents
 from tightbox.netpolicy.rules import Mock
 from tightbox.netpolicy.severity import Severity
@@ -45,11 +45,7 @@ def served_texts(task: Task) -> Iterator[tuple[str, int, bytes]]:
 
 
 def portable(path: Path | str, task: Task) -> str:
-    """A host path as the subject of a finding: from the task's folder or the home, if it can be."""
-    for prefix, folder in ((".", task.path.parent), ("~", Path.home().resolve())):
-        if Path(path).is_relative_to(folder):
-            return f"{prefix}/{Path(path).relative_to(folder)}".removesuffix("/.")
-    return str(path)
+    return portable_name(Path(path), task.path.parent)
 
 
 def shown_paths(task: Task) -> list[Tree]:
