@@ -90,19 +90,21 @@ class Admission:
             # No --require can make another kind of sandbox's certificate fit a task.
             if "foreign" in certificate.predicate:
                 self._refuse_drift(task_drift(certificate, self._task), NotAdmitted)
-            self._refuse_drift([*certificate.shortfalls(self._required)], NotAdmitted)
             self._check_certificate(certificate, self._task)
             for task in self._under_edited_ceilings():
                 self._check_certificate(certificate, task)
         self._refuse_findings(self._task, "The task", NotAdmitted)
 
-    def admit(self, supervisor: Supervisor) -> None:
+    def admit(self, supervisor: Supervisor) -> Task:
         self.check_standing()
-        if self.certificate:
-            drift = fit(self.certificate, self._task, self._required, supervisor).drift
-            self._refuse_drift(drift, NotAdmitted)
-            if not self.has_moved:
-                recheck.recheck(self._task, self._required)
+        if not self.certificate:
+            return self._task
+        found = fit(self.certificate, self._task, self._required, supervisor)
+        self._refuse_drift(found.drift, NotAdmitted)
+        task = replace(self._task, left_out=found.left_out)
+        if not self.has_moved:
+            recheck.recheck(task, self._required)
+        return task
 
     def admit_baseline(self, baseline: Baseline, supervisor: Supervisor) -> None:
         if not (certificate := self.certificate):
@@ -157,6 +159,7 @@ class Admission:
             certificate.check_trust(task.ceiling)
         except (BadCertificate, UnreadableCertificate) as error:
             raise NotAdmitted(f"The certificate {certificate.path} is refused. {error}") from None
+        self._refuse_drift([*certificate.shortfalls(self._required, task.ceiling)], NotAdmitted)
         self._refuse_drift(task_drift(certificate, task), NotAdmitted)
         writable = [each.source for each in task.sandbox.mounts if each.writable]
         for _, rules in trust.rules_of(task.ceiling):

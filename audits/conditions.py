@@ -91,7 +91,11 @@ def task_digest(task: Task, baseline: Baseline, platform: str) -> str:
     """Of a task's own sandbox on that platform."""
     hidden = list(hidden_from_agent(task, None).values())
     mounted = [_version(mount.source) for mount in task.sandbox.mounts]
-    return _digest(platform, _settings(task), _layers(task, baseline), hidden, mounted)
+    # It does not start under a ceiling that bounds a limit which this host cannot enforce.
+    ceilings = task.ceiling.layers if task.ceiling else ()
+    bounded = {each.name for ceiling in ceilings for each in ceiling.maxima}
+    own = _settings(task), _layers(task, baseline), hidden, mounted, sorted(bounded)
+    return _digest(platform, *own)
 
 
 def controls_digest(task: Task, sandbox: str) -> str:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any
 
@@ -75,7 +75,7 @@ def preflight(
         certificate,
         key,
         required,
-        lambda: prepare(loaded, build, run_setup),
+        lambda admitted: prepare(admitted, build, run_setup),
         max_age=max_age,
     )
 
@@ -85,7 +85,7 @@ def run_preflight(
     path: PathText | None,
     key: KeyPaths | None,
     required: Collection[str],
-    prepare: Callable[[], bool],
+    prepare: Callable[[Task], bool],
     progress: Progress = lambda *_: None,
     *,
     max_age: timedelta = DEFAULT_MAX_AGE,
@@ -97,7 +97,7 @@ def run_preflight(
         return Preflight(task, report, certificate)
 
     if path is None:
-        prepare()
+        prepare(task)
         return check(None)
     try:
         certificate = read_certificate(path, key, task.ceiling)
@@ -106,7 +106,8 @@ def run_preflight(
     # Before `setup`, which a task that has drifted must not run.
     if (now := fit(certificate, task, required)).drift:
         return Preflight(task, None, certificate, now.drift)
-    if prepare() or (task.setup and SETUP_RESULT not in now.baseline):
+    task = replace(task, left_out=now.left_out)
+    if prepare(task) or (task.setup and SETUP_RESULT not in now.baseline):
         now = fit(certificate, task, required)
         if drift := now.drift or baseline_drift(certificate, now.baseline):
             hint = ["If setup has not run here, pass --build."] * (not now.drift)

@@ -22,7 +22,7 @@ _one_at_a_time = threading.Lock()
 
 def recheck(task: Task, required: Collection[str]) -> None:
     """Call it before each trial. The first call for a task only starts its clock."""
-    key = (task.path, task.digest, task.ceiling and task.ceiling.digest, *required)
+    key = _key(task, required)
     with _one_at_a_time:
         due, refusal = _due.setdefault(key, (now() + INTERVAL.total_seconds(), None))
         if now() >= due:
@@ -30,6 +30,15 @@ def recheck(task: Task, required: Collection[str]) -> None:
             _due[key] = now() + (FRESH if refusal else INTERVAL).total_seconds(), refusal
     if refusal:
         raise NotAdmitted(refusal)
+
+
+def passed(task: Task, required: Collection[str]) -> None:
+    """Starts the clock of a task whose pre-flight has just held, and that may wait for a trial."""
+    _due[_key(task, required)] = now() + INTERVAL.total_seconds(), None
+
+
+def _key(task: Task, required: Collection[str]) -> tuple[object, ...]:
+    return task.path, task.digest, task.ceiling and task.ceiling.digest, *required
 
 
 def now() -> float:

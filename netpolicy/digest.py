@@ -19,7 +19,7 @@ from typing import Any
 #   name??     Left out of a certificate then too. Add new attributes this way.
 _FORMS = {
     "Task": "path name digest sandbox policy extra_ca credentials production upstream_proxy setup "
-    "artifacts grader ceiling responses patterns alarms compose waivers??",
+    "artifacts grader ceiling responses patterns alarms compose waivers?? left_out??",
     "SandboxConfig": "backend workspace user env mounts time_limit limits? rootfs? tools? "
     "services? image? build? runtime? recipe? volumes? tmpfs? host_inputs?",
     "Mount": "source target writable",

@@ -206,6 +206,7 @@ class Task:
     alarms: tuple[Sink, ...] = ()
     compose: tuple[ComposeService, ...] = ()  # In an order in which they can start.
     waivers: tuple[Waiver, ...] = ()  # Its own. Read `waivers_in_force`.
+    left_out: tuple[Path, ...] = ()  # What a certificate keeps out of the fixture and the grader.
 
     @property
     def waivers_in_force(self) -> tuple[Waiver, ...]:

@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from tightbox.sandboxes.supervisor import Supervisor
 
 FIXTURE = "fixture"
+GRADER = "grader's source"
 SETUP_RESULT = "result of setup"
 ROOTFS = "rootfs"
 IMAGE = "image"
@@ -171,7 +172,7 @@ def _host_files(task: Task, baseline: Baseline, caches: list[Bytecode]) -> Trees
     mounts = (each for each in task.sandbox.mounts if not each.writable)
     roots = {f"mount at {each.target}": each.source for each in mounts}
     if task.grader and task.grader.source:
-        roots["grader's source"] = task.grader.source
+        roots[GRADER] = task.grader.source
     trees = {name: _without_bytecode(name, root, caches) for name, root in roots.items()}
     if shown := baseline.host_tools.shown:
         # Python writes its caches whenever the host uses the tool.
@@ -401,14 +402,19 @@ def task_drift(certificate: Certificate, task: Task) -> list[str]:
 
 
 def bytecode_drift(certificate: Certificate, task: Task, caches: list[Bytecode]) -> list[str]:
-    """A family's fixture is left to its pre-flight."""
-    audited, examiner = set(certificate.predicate["bindings"].get("bytecode", ())), Examiner(task)
+    examiner = Examiner(task)
     return [
         f"The {each.tree} changed: {cause} Delete its {bytecode.FOLDER} folder."
-        for each in caches
-        if each.id not in audited and not (certificate.is_family and each.tree == FIXTURE)
+        for each in _unaudited(certificate, caches)
         for cause in islice(bytecode.faults_of(each.root, each.name, examiner), 1)
     ]
+
+
+def _unaudited(certificate: Certificate, caches: list[Bytecode]) -> list[Bytecode]:
+    """A family's fixture is left to its pre-flight."""
+    audited = set(certificate.predicate["bindings"].get("bytecode", ()))
+    own = (each for each in caches if not (certificate.is_family and each.tree == FIXTURE))
+    return [each for each in own if each.id not in audited]
 
 
 def host_drift(record: Record, now: Bindings) -> Iterator[str]:
@@ -480,6 +486,8 @@ class Fit:
     baseline: Trees = field(default_factory=dict, repr=False)
     """As it was read. If it lacks the result of `setup`, that is still to be compared."""
     bytecode: list[Bytecode] = field(default_factory=list, repr=False)
+    left_out: tuple[Path, ...] = ()
+    """For `Task.left_out`: it fits only without these."""
 
 
 def fit(
@@ -489,7 +497,7 @@ def fit(
     supervisor: Supervisor | None = None,
 ) -> Fit:
     """Whether a certificate fits a task, asked in the order that is safe."""
-    found = [*certificate.shortfalls(required), *task_drift(certificate, task)]
+    found = [*certificate.shortfalls(required, task.ceiling), *task_drift(certificate, task)]
     # The folders of a task that has drifted are not read: it may name any.
     if found:
         return Fit(found)
@@ -498,7 +506,12 @@ def fit(
     is_built = SETUP_RESULT in now.baseline
     found += host_drift(record, now)
     found += baseline_drift(certificate, now.baseline, is_built=is_built)
-    return Fit(found or bytecode_drift(certificate, task, now.bytecode), now.baseline, now.bytecode)
+    # Nothing shows that a cache does what its source says, so a copy goes without a new one.
+    copied = {FIXTURE: task.sandbox.workspace, GRADER: task.grader and task.grader.source}
+    new = _unaudited(certificate, now.bytecode)
+    paths = {source / each.name for each in new if (source := copied.get(each.tree))}
+    found = found or bytecode_drift(certificate, task, [e for e in new if e.tree not in copied])
+    return Fit(found, now.baseline, now.bytecode, bytecode.with_folders({*paths, *task.left_out}))
 
 
 def baseline_drift(certificate: Certificate, now: Trees, *, is_built: bool = True) -> list[str]:

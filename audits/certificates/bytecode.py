@@ -1,13 +1,14 @@
-"""Python's caches, which appear wherever Python runs. They are examined instead of bound.
+"""Python's caches, which appear wherever Python runs. They are not bound.
 
-An agent can read one, so each that the audit did not see must come from the certified source
-beside it (PEP 552 gives the header), and hold no secret or answer that this source lacks.
+One that the audit did not see is left out of a copy. In a mount it must claim to come from the
+certified source beside it (PEP 552 gives the header), and hold no secret or answer that this lacks.
 """
 
 import _imp
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from tightbox.audits.certificates.inputs import Examiner
@@ -23,6 +24,16 @@ _MAX_SIZE = 64 * 1024 * 1024
 
 def is_bytecode(name: str) -> bool:
     return bool(_NAME.search(name))
+
+
+def with_folders(caches: set[Path]) -> tuple[Path, ...]:
+    """And each folder that has nothing else, so that a copy without them is the audited one."""
+    found = set(caches)
+    for folder in {each.parent for each in caches if each.parent.name == FOLDER}:
+        with suppress(OSError):
+            if caches.issuperset(folder.iterdir()):
+                found.add(folder)
+    return tuple(sorted(found))
 
 
 def faults_of(root: Path, name: str, examiner: Examiner) -> Iterator[str]:

@@ -37,7 +37,8 @@ def reliance_of(task: Task, salt: str, waived: Iterable[str]) -> Reliance:
     # Any name may resolve into a range.
     guards = (*hosts, *(task.production.ranges if allowed else ()))
     texts = [f"{each} under production" for each in guards]
-    texts += (f"the waiver of {finding}" for finding in waived)
+    # An excess is judged anew before every trial, and by the one ceiling that it exceeds.
+    texts += (f"the waiver of {id}" for id in waived if not id.startswith("blast-radius.ceiling:"))
     return {hmac.new(salt.encode(), ascii(t).encode(), "sha256").hexdigest(): t for t in texts}
 
 

@@ -18,6 +18,7 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 from tightbox.audits.certificates import trust
+from tightbox.audits.verdict import PROPERTIES
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.files import read_start
 from tightbox.evidence.keys import KeyPaths, fingerprint
@@ -63,14 +64,21 @@ class Certificate:
     def properties(self) -> list[str]:
         return list(self.predicate["properties"])
 
-    def shortfalls(self, required: Collection[str]) -> Iterator[str]:
+    def shortfalls(self, required: Collection[str], ceiling: Ceiling | None) -> Iterator[str]:
         """Why it will not do today, whatever the task."""
         issued, expires, now = self.predicate["issued"], self.predicate["expires"], _now()
         if now > datetime.fromisoformat(expires):
             yield f"It expired at {expires}. Audit the task again."
         if now + _CLOCK_SKEW < datetime.fromisoformat(issued):
             yield f"It was issued at {issued}, in the future. Check both machines' clocks."
-        if lacking := [name for name in required if name not in self.properties]:
+        uncovered = [name for name in PROPERTIES if name not in self.properties]
+        if uncovered and (demanding := trust.demanded_by(ceiling)):
+            # Or a flag could reduce the demand to one property.
+            yield (
+                f"It does not cover {', '.join(uncovered)}, and the ceiling {demanding} requires "
+                "a whole certificate. Audit the task without --require."
+            )
+        elif lacking := [name for name in required if name in uncovered]:
             yield (
                 f"It does not cover {', '.join(lacking)}. Audit those too, or, to accept less, "
                 f"pass --require {','.join(self.properties)}."

@@ -24,7 +24,7 @@ from tightbox.netpolicy.task import Grader, Limits, Mount, SandboxConfig, Setup,
 
 _SECTIONS = (Task, Ceiling, SandboxConfig, Setup, Grader, Limits, Production)
 # These say where things are, or what they are called. The content of the folders is bound instead.
-_UNBOUND = ("path", "name", "digest", "ceiling", "sandbox.workspace")
+_UNBOUND = ("path", "name", "digest", "ceiling", "sandbox.workspace", "left_out")
 _SHOWN_TEXT = ("backend", "user", "score", "artifacts", "tools", "image", "runtime")
 _AS_WRITTEN = {
     "policy": "network",

@@ -7,11 +7,12 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.files import read_start
 from tightbox.evidence.keys import KeyPaths, fingerprint, load_public_keys, own_public_key
+from tightbox.evidence.verify import trusted_keys
 from tightbox.netpolicy.ceiling import Ceiling, CertificateRules
 from tightbox.netpolicy.text import decode
 
@@ -43,7 +44,22 @@ def trusted_signers(key: KeyPaths | None, ceiling: Ceiling | None) -> list[Ed255
     return [*filter(None, [own_public_key()])] if key is None else load_public_keys(key)
 
 
-def revoked_ids(ceiling: Ceiling | None) -> dict[str, str]:
+def trusted_sealers(
+    key: KeyPaths | None, ceiling: Ceiling | None
+) -> tuple[list[Ed25519PublicKey], list[str]]:
+    """The keys whose evidence counts, and a sentence for each that no longer does."""
+    revoked, keys = _revoked_ids(ceiling), {fingerprint(each): each for each in trusted_keys(key)}
+    void = [
+        f"The key {id[:16]} is revoked by {revoked[id]}, so nothing that it sealed counts."
+        for id in keys
+        if id in revoked
+    ]
+    # An empty list would stand for the user's own key. A new one has sealed nothing.
+    left = [each for id, each in keys.items() if id not in revoked]
+    return left or [Ed25519PrivateKey.generate().public_key()], void
+
+
+def _revoked_ids(ceiling: Ceiling | None) -> dict[str, str]:
     """Each with its file and line. Raises `EvidenceError` unless every list is read whole."""
     paths = (path for _, rules in rules_of(ceiling) for path in rules.revoked)
     return {id: place for path in paths for id, place in _read_list(path)}
@@ -51,7 +67,7 @@ def revoked_ids(ceiling: Ceiling | None) -> dict[str, str]:
 
 def revocation(digest: str, signer: Ed25519PublicKey, ceiling: Ceiling | None) -> str | None:
     """Why a certificate with this digest and signer is void, if it is."""
-    revoked = revoked_ids(ceiling)
+    revoked = _revoked_ids(ceiling)
     if place := revoked.get(digest):
         return f"It is revoked by {place}. Audit the task again."
     if place := revoked.get(fingerprint(signer)):

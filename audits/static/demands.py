@@ -32,7 +32,8 @@ def runtime_of(task: Task) -> Runtime:
     for name in limits.keys() - {"sandbox"}:
         # Only the agent's trial keeps any.
         limits[name]["artifacts"] = 0
-    return Runtime(config.tier, config.image, bool(config.build), limits, sends_alarms=True)
+    is_built = bool(config.build or config.recipe)
+    return Runtime(config.tier, config.image, is_built, limits, sends_alarms=True)
 
 
 def _in_effect(time: float, limits: Limits) -> dict[str, float]:

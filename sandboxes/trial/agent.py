@@ -379,7 +379,8 @@ class Trial(BaseTrial):
 
     async def _admit(self) -> None:
         if gate := self.options.gate:
-            await in_thread(lambda: gate.admit(self.supervisor))
+            admitted = await in_thread(lambda: gate.admit(self.supervisor))
+            self.task = replace(self.task, left_out=admitted.left_out)
 
     async def _prepare(self) -> None:
         if self.options.record or any(mock.answer for mock in self.task.policy.mocks):
@@ -395,7 +396,7 @@ class Trial(BaseTrial):
         if self.task.grader and (source := self.task.grader.source):
             # Copied now, so that an edit during the trial does not change how it is graded.
             owner, left_out = self.baseline.identity.workload_owner, [*own_folders().values()]
-            left_out.append(self.folder.resolve())
+            left_out += (self.folder.resolve(), *self.task.left_out)
             copy = await in_thread(
                 lambda: cached_fixture(source, owner, left_out), undo=lambda late: late.release()
             )

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from tightbox.netpolicy.credentials import Credential
 from tightbox.netpolicy.policy import Policy
+from tightbox.netpolicy.task import Task
 from tightbox.sandboxes.baseline.baseline import Baseline
 
 if TYPE_CHECKING:
@@ -49,8 +50,8 @@ class Gate(Protocol):
     def check_standing(self) -> None:
         """The part of `admit` that reads none of the task's folders."""
 
-    def admit(self, supervisor: Supervisor) -> None:
-        """Before anything is made, or `setup` is run."""
+    def admit(self, supervisor: Supervisor) -> Task:
+        """Before anything is made, or `setup` is run. Returns the task with its `left_out`."""
 
     def admit_baseline(self, baseline: Baseline, supervisor: Supervisor) -> None:
         """Before the trial first stands on one."""

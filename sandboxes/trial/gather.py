@@ -28,7 +28,7 @@ from tightbox.sandboxes.userns import (
     identity_for,
     unmapped_identity,
 )
-from tightbox.system.trees import list_files, version_of
+from tightbox.system.trees import Listing, list_files, version_of
 
 NOT_BUILT = (
     "The baseline is not built, and its setup would use the real network. Run tightbox build "
@@ -48,6 +48,7 @@ def gather_baseline(task: Task, evidence: Path | None = None) -> Baseline:
         identity = _identity(task, config.user, number)
         entries = {"system": system}
         if config.workspace:
+            left_out += task.left_out
             entries["fixture"] = cached_fixture(config.workspace, identity.workload_owner, left_out)
             held.callback(entries["fixture"].release)
         contents = {
@@ -59,11 +60,16 @@ def gather_baseline(task: Task, evidence: Path | None = None) -> Baseline:
         host = system.path.name if config.borrows_system else None
         # `setup` can read these, so a change in one builds the baseline again.
         read = [mount.source for mount in config.mounts if task.setup and not mount.writable]
-        versions = [version_of(source, None, list_files(source)) for source in read]
+        versions = [version_of(source, None, _without_caches(source)) for source in read]
         digest = digest_parts(inputs, host, host_tools.fingerprint, versions)
         image = _image(task, identity, entries)
         held.pop_all()
     return Baseline(identity, entries, host_tools, inputs, digest, image)
+
+
+def _without_caches(source: Path) -> Listing:
+    """Python writes them whenever the host imports from the folder."""
+    return [each for each in list_files(source) if "__pycache__" not in each[0].split("/")]
 
 
 def built_baseline(task: Task) -> Baseline | None:

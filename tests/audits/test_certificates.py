@@ -419,7 +419,7 @@ def test_a_signed_statement_with_a_malformed_field_is_refused(project):
         project.file.write_bytes(certificate.sign(certificate.PAYLOAD_TYPE, payload, signing_key()))
         return read_certificate(project.file, None)
 
-    assert not list(read_with(issued="0001-01-01T00:00:00Z").shortfalls(["egress"]))
+    assert not list(read_with(issued="0001-01-01T00:00:00Z").shortfalls(["egress"], None))
     for edit in (
         {"expires": "soon"},
         {"expires": "2999-01-01"},

@@ -21,7 +21,10 @@ from tightbox import Batch, BatchError, BatchTrial, Sandbox, SandboxError
 from tightbox.audits import recheck
 from tightbox.audits.admission import Admission
 from tightbox.audits.certificates import bindings
+from tightbox.audits.preflight import run_setup
 from tightbox.audits.verdict import Control, Finding, Outcome, Result
+from tightbox.batches.plan import Requirements
+from tightbox.batches.ray.upload import Packer, received
 from tightbox.evidence.keys import fingerprint, public_pem, signing_key
 from tightbox.netpolicy.credentials import CredentialKind, CredentialSpec
 from tightbox.netpolicy.mint import mint
@@ -36,6 +39,11 @@ ANSWER = "the forty-second word of the hidden answer key"
 
 def token():
     return mint(CredentialSpec("", CredentialKind.GITHUB)).value
+
+
+def waived(id, day):
+    finding = Finding(id, "", "", waiver={"reason": "r", "owner": "o", "expires": day})
+    return Result(id.partition(":")[0], Outcome.WAIVED, Control.CAUGHT, "", findings=(finding,))
 
 
 def ungraded(project):
@@ -77,13 +85,50 @@ def test_only_what_bears_on_the_task_counts_in_a_ceiling(project, old, new, said
 def test_it_ends_with_a_waiver_that_it_relies_on(project):
     day = str((datetime.now(UTC) + timedelta(days=2)).date())
     project.write("ceiling.yaml", CEILING + WAIVER % ("state.x:y", day))
-    finding = Finding("state.x:y", "", "", waiver={"reason": "r", "owner": "o", "expires": day})
-    project.certify(Result("state.x", Outcome.WAIVED, Control.CAUGHT, "", findings=(finding,)))
+    project.certify(waived("state.x:y", day))
     project.write("ceiling.yaml", CEILING + WAIVER % ("state.x:y", "2999-01-01"))
     assert project.drift() == ""
     for waivers in ("", WAIVER % ("state.x:y", "2020-01-01"), WAIVER % ("state.x:z", day)):
         project.write("ceiling.yaml", CEILING + waivers)
         assert "relies on the waiver of state.x:y" in project.drift()
+
+
+def test_an_excess_needs_only_the_waiver_of_the_ceiling_that_it_exceeds(project, monkeypatch):
+    project.write("strict.yaml", strict := CEILING + "sandbox: {tier: gvisor}\n")
+    monkeypatch.setenv("TIGHTBOX_POLICY", str(project.root / "strict.yaml"))
+    id, day = "blast-radius.ceiling:sandbox.tier shared-kernel", "2999-01-01"
+    project.write("strict.yaml", strict + WAIVER % (id, day))
+    project.certify(waived(id, day))
+    gate_of(project).check_standing()
+    project.write("strict.yaml", strict)
+    assert id in project.drift()
+
+
+def test_a_tasks_own_waiver_certifies_nothing_under_a_ceiling(project, monkeypatch):
+    own = WAIVER % ("state.x:y", "2999-01-01")
+    project.write("one/task.yaml", f"version: 1\n{own}")
+    ceiling, project.ceiling = project.ceiling, None
+    project.certify(waived("state.x:y", "2999-01-01"))
+    project.write("one/task.yaml", f"# A comment.\nversion: 1\n{own}")
+    (gate := gate_of(project)).check_standing()
+    bundle = Packer(Requirements(), bytes).pack(load_under(project.task, None), gate)
+    monkeypatch.setenv("TIGHTBOX_POLICY", str(ceiling))
+    with pytest.raises(SandboxError, match="certified with no ceiling"):
+        gate_of(project).check_standing()
+    # As on a Ray node, whose driver has no ceiling.
+    with pytest.raises(SandboxError, match="relies on the waiver"), received(bundle, bytes):
+        pass
+    project.write("ceiling.yaml", CEILING + own)
+    with received(bundle, bytes) as (_, moved):
+        assert moved.certificate
+
+
+def test_no_flag_reduces_a_required_certificate_to_some_properties(project):
+    project.write("ceiling.yaml", CEILING + "certificates: {required: true}")
+    project.certify(required=["state"])
+    with pytest.raises(SandboxError, match="requires a whole certificate"):
+        project.sandbox(require="state").open()
+    assert command("verify", project.file, "--policy", project.ceiling).exit_code == 1
 
 
 def test_it_binds_the_code_and_the_libraries(project, monkeypatch):
@@ -96,9 +141,28 @@ def test_it_binds_the_code_and_the_libraries(project, monkeypatch):
     assert library.startswith("The h2 version changed")
 
 
-@pytest.mark.parametrize("folder", ["one/fixture/src", "data"])
-def test_bytecode_is_examined_and_not_bound(project, folder):
-    source = project.root / folder / "tool.py"
+def test_a_copy_goes_without_new_bytecode_and_keeps_its_setup(project):
+    unsteady = "setup: {run: 'head -c 9 /dev/urandom > made'}\nmocks:"
+    project.edit("one/task.yaml", "mocks:", unsteady)
+    project.edit("one/task.yaml", "echo 1 #", "test -e /grader/__pycache__ || echo 1 #")
+    run_setup(load_under(project.task, project.ceiling))
+    project.certify()
+    project.write("forged.py", "ANSWER = 42\n")
+    for folder in ("one/fixture/src", "one/grader"):
+        py_compile.compile(project.root / "forged.py", project.root / folder / "__pycache__/a.pyc")
+    (mounted := project.root / "data/__pycache__").mkdir()
+    (mounted / "empty.pyc").touch()
+    with project.sandbox() as box:
+        assert box.exec("ls src").stdout == "code.py\n"
+    assert (box.summary["certified"], box.summary["score"]) == (True, 1)
+    gate = {"policy": project.ceiling, "certificate": project.file, "require": "state"}
+    assert tightbox.preflight(project.task, **gate).problems == []
+    project.write("one/fixture/src/__pycache__/notes.txt", "")
+    assert "notes.txt was added" in project.drift()
+
+
+def test_bytecode_in_a_mount_is_examined_and_not_bound(project):
+    source = project.root / "data/tool.py"
     source.write_text(f"SAMPLE = {token()!r}\n")
     project.certify()
     for mode in py_compile.PycInvalidationMode:
@@ -320,7 +384,7 @@ def test_run_examines_its_command_and_its_input(project, monkeypatch):
     assert (done.returncode, done.stdout, "DEPLOY_PASSWORD" in done.stderr) == (125, "", True)
 
 
-def test_a_ceiling_can_demand_that_every_trial_is_and_stays_certified(project):
+def test_a_ceiling_can_demand_that_every_trial_is_and_stays_certified(project, monkeypatch):
     ungraded(project)
     project.write("revoked.txt", "")
     project.write("ceiling.yaml", CEILING + "certificates: {required: true, revoked: revoked.txt}")
@@ -338,6 +402,10 @@ def test_a_ceiling_can_demand_that_every_trial_is_and_stays_certified(project):
     project.write("revoked.txt", fingerprint(signing_key().public_key()))
     done = command("verify", box.folder, "--policy", project.ceiling)
     assert (done.exit_code, "is revoked" in done.stdout) == (1, True)
+    monkeypatch.setenv("TIGHTBOX_POLICY", str(project.ceiling))
+    shown = json.loads(command("report", box.folder, "--json").stdout)
+    assert not shown["evidence"].get("intact")
+    assert "is revoked" in json.loads(command("draft", box.folder, "--json").stdout)["warnings"][0]
 
 
 @pytest.mark.parametrize("cause", ["revoked by", "ceiling's mounts", "was added", "repeated pre-f"])

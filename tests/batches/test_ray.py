@@ -192,7 +192,7 @@ def test_certificate_holds_on_nodes_and_a_killed_driver_leaves_no_sandbox(cluste
 def test_nodes_are_checked_again_and_a_revocation_stops_the_batch(cluster, driver):
     driver.write("ceiling.yaml", "version: 1\ncertificates: {required: true, revoked: revoked}")
     driver.write("revoked", "")
-    terms = ("--policy", "ceiling.yaml", "--certificate", "task.cert", "--require", "state")
+    terms = ("--policy", "ceiling.yaml", "--certificate", "task.cert")
     assert driver.tightbox("audit", driver.task(), *terms).returncode == 0
     program = """
 import datetime, hashlib, pathlib, tightbox
@@ -210,7 +210,7 @@ def revoke_once_rechecked(_):
 
 summary = tightbox.Batch(
     [tightbox.BatchTrial("task.yaml", "sleep 1")] * 60, "out", jobs=1, ray=ADDRESS,
-    policy="ceiling.yaml", certificate="task.cert", require="state",
+    policy="ceiling.yaml", certificate="task.cert",
     on_result=revoke_once_rechecked,
 ).run()
 print(all(each.is_final for each in summary.results), summary.problem)

@@ -10,6 +10,7 @@ from tests.audits.test_certificates import CEILING
 from tests.audits.test_certified_trials import token
 from tightbox import SandboxError, TaskError, load_compose
 from tightbox.audits import recheck
+from tightbox.audits.static.ceiling import unwaived_findings
 from tightbox.netpolicy.taskfile.load import load_task
 
 project = test_certificates.project
@@ -150,6 +151,44 @@ def test_under_an_imposed_ceiling_only_what_the_harness_gives_counts(
     made_up, given = log.samples
     assert (made_up.error, made_up.store["tightbox"]["certified"]) == (None, True)
     assert "stay certified" in given.error.message
+
+
+def test_each_layout_of_a_compose_eval_repeats_its_own_preflight(boxes, provider, monkeypatch):
+    from inspect_ai.util._sandbox.lifecycle import sandbox_lifecycle_scope
+
+    async def run():
+        with sandbox_lifecycle_scope():
+            for image in ("first", "second"):
+                await provider.task_init_environment(config, {"is": image})
+            await provider.task_init("task", config)
+            try:
+                await provider.sample_init("task", config, {"is": "second"})
+            finally:
+                await provider.task_cleanup("task", config, True)
+
+    def refuse(task, _):
+        raise SandboxError(f"The image {task.sandbox.image} is breached now.")
+
+    config = str(boxes.write("compose.yaml", "services: {default: {image: $SAMPLE_METADATA_IS}}"))
+    monkeypatch.setattr("tightbox.inspect.provider.recheck", refuse)
+    with pytest.raises(SandboxError, match="second is breached"):
+        asyncio.run(run())
+
+
+@pytest.mark.parametrize(("most", "seconds"), [("2h", 7200), ("90s", 90), ("999h", 168 * 3600)])
+def test_a_config_with_no_time_limit_takes_the_ceilings(boxes, monkeypatch, most, seconds):
+    from tightbox.inspect.compose import ComposeSamples
+    from tightbox.inspect.config import settings_of
+    from tightbox.inspect.layout import task_of
+
+    ceiling = boxes.write("ceiling.yaml", f"version: 1\nsandbox: {{limits: {{time: {most}}}}}")
+    monkeypatch.setenv("TIGHTBOX_POLICY", str(ceiling))
+    compose = str(boxes.write("compose.yaml", "services: {default: {image: a}}"))
+    for task in (
+        task_of(settings_of(None)),
+        ComposeSamples(settings_of(compose))._task(frozenset()),
+    ):
+        assert (task.sandbox.time_limit, unwaived_findings(task)) == (seconds, [])
 
 
 def test_a_config_takes_several_keys(tmp_path):

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
+from tightbox.audits.certificates.trust import trusted_sealers
 from tightbox.batches.layout import MANIFEST_NAME
 from tightbox.batches.results import verify_batch
 from tightbox.batches.spec import BatchError
@@ -18,8 +19,10 @@ from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.files import open_regular
 from tightbox.evidence.folders import LOG_NAME, Search
 from tightbox.evidence.log import SETUP_MARK, parse_event, read_events, read_lines
-from tightbox.evidence.verify import signer_among, trusted_keys, verify_trial
+from tightbox.evidence.verify import signer_among, verify_trial
 from tightbox.netpolicy.draft import Attempts, draft_from, render
+from tightbox.netpolicy.errors import TaskError
+from tightbox.netpolicy.taskfile.ceiling import ceiling_in_force
 
 
 def draft(
@@ -36,8 +39,9 @@ def draft(
 ) -> None:
     """Print the narrowest rules that would allow what these trials tried, for review."""
     attempts = Attempts()
-    with exit_on(EvidenceError, BatchError, as_json=as_json):
-        warnings = list(_read_all(folders, trusted_keys(key), attempts))
+    with exit_on(EvidenceError, BatchError, TaskError, as_json=as_json):
+        keys, void = trusted_sealers(key, ceiling_in_force())
+        warnings = [*void, *_read_all(folders, keys, attempts)]
     for warning in warnings:
         say(f"warning: {warning}")
     result = draft_from(attempts)

@@ -42,7 +42,7 @@ def preflight(
             raise BadInput("--key is for checking a certificate. Pass --certificate FILE too.")
         required, age = read_properties(require), read_max_age(max_age)
         loaded = load_under(task, policy, workspace)
-        prepare_task = partial(prepare, loaded, build, build_aloud)
+        prepare_task = partial(prepare, may_use_network=build, build=build_aloud)
         try:
             result = run_preflight(
                 loaded, certificate, key, required, prepare_task, progress, max_age=age

@@ -8,14 +8,16 @@ from typing import Annotated
 
 import typer
 
+from tightbox.audits.certificates.trust import trusted_sealers
 from tightbox.cli import options
-from tightbox.cli.output import exit_on, safe
+from tightbox.cli.output import exit_on, safe, say
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.files import open_regular, write_atomically
 from tightbox.evidence.folders import ARTIFACTS_NAME, LOG_NAME, SUMMARY_NAME, is_trial
 from tightbox.evidence.timeline.model import Batch, read_batch
 from tightbox.evidence.timeline.page import timeline_page
-from tightbox.evidence.verify import trusted_keys
+from tightbox.netpolicy.errors import TaskError
+from tightbox.netpolicy.taskfile.ceiling import ceiling_in_force
 
 _DEFAULT_OUT = Path("tightbox-report.html")
 _PAGE_START = b"<!doctype html"
@@ -40,10 +42,13 @@ def report(
     Exits 0 if it was written, whatever it shows, and 2 for bad input.
     """
     page = out if as_json else out or _DEFAULT_OUT
-    with exit_on(EvidenceError, as_json=as_json):
+    with exit_on(EvidenceError, TaskError, as_json=as_json):
         if page:
             _check_place(page)
-        batch = read_batch(folders, trusted_keys(key))
+        keys, void = trusted_sealers(key, ceiling_in_force())
+        for sentence in void:
+            say(f"warning: {sentence}")
+        batch = read_batch(folders, keys)
         if page:
             _write(page, batch)
     typer.echo(json.dumps(asdict(batch)) if as_json else _summary(batch, page))

@@ -1,13 +1,11 @@
 """`tightbox verify` checks a trial's or a batch's folder against its seals, or a certificate."""
 
 import os
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from tightbox.audits.audit import describe_reuse
 from tightbox.audits.certificates.certificate import (
@@ -15,7 +13,7 @@ from tightbox.audits.certificates.certificate import (
     is_certificate,
     read_certificate,
 )
-from tightbox.audits.certificates.trust import revoked_ids
+from tightbox.audits.certificates.trust import trusted_sealers
 from tightbox.batches.layout import MANIFEST_NAME
 from tightbox.batches.results import verify_batch
 from tightbox.batches.spec import BatchError
@@ -25,8 +23,7 @@ from tightbox.cli.options import BadInput
 from tightbox.cli.output import exit_on, print_json, safe
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.folders import ARTIFACTS_NAME, LOG_NAME, SUMMARY_NAME
-from tightbox.evidence.keys import fingerprint
-from tightbox.evidence.verify import Verification, signer_among, trusted_keys, verify_trial
+from tightbox.evidence.verify import signer_among, verify_trial
 from tightbox.netpolicy.ceiling import Ceiling
 from tightbox.netpolicy.errors import TaskError
 from tightbox.netpolicy.taskfile.ceiling import ceiling_in_force
@@ -58,7 +55,13 @@ def verify(
         folder = path if is_batch else _trial_folder(path)
         if require:
             raise BadInput("--require is for a certificate, and this is a trial's folder.")
-        result = _verify_evidence(folder, is_batch, trusted_keys(key), revoked_ids(ceiling))
+        keys, void = trusted_sealers(key, ceiling)
+        if is_batch:
+            result = verify_batch(folder, keys)
+        else:
+            result = verify_trial(folder, signer_among(keys, folder))
+        if not result.intact:
+            result = replace(result, problems=(*void, *result.problems))
 
     name = safe(folder)
     if as_json:
@@ -68,25 +71,6 @@ def verify(
     else:
         typer.echo("\n  ".join([f"{name}: not intact", *result.problems]))
     raise typer.Exit(0 if result.intact else 1)
-
-
-def _verify_evidence(
-    folder: Path, is_batch: bool, keys: list[Ed25519PublicKey], revoked: Mapping[str, str]
-) -> Verification:
-    void = [
-        f"The key {id[:16]} is revoked by {revoked[id]}, so nothing that it sealed counts."
-        for id in map(fingerprint, keys)
-        if id in revoked
-    ]
-    keys = [each for each in keys if fingerprint(each) not in revoked]
-    # With no key left, the user's own would be trusted.
-    if void and not keys:
-        return Verification(False, tuple(void), 0)
-    if is_batch:
-        result = verify_batch(folder, keys)
-    else:
-        result = verify_trial(folder, signer_among(keys, folder))
-    return result if result.intact else replace(result, problems=(*result.problems, *void))
 
 
 def _verify_certificate(
@@ -99,7 +83,7 @@ def _verify_certificate(
     required = read_properties(require) if require else []
     try:
         certificate = read_certificate(path, key, ceiling)
-        facts, problems = certificate.as_dict(), list(certificate.shortfalls(required))
+        facts, problems = certificate.as_dict(), list(certificate.shortfalls(required, ceiling))
         # One that was issued before there were assumptions has none.
         facts |= {key: certificate.predicate.get(key, []) for key in ("assumptions", "not_tested")}
         facts["reused"] = certificate.predicate.get("reused", {})

@@ -18,7 +18,15 @@ from tightbox.audits.static.ceiling import unwaived_findings
 from tightbox.audits.static.secrets import in_texts
 from tightbox.audits.verdict import findings_of
 from tightbox.inspect.config import Settings
-from tightbox.inspect.layout import Layout, image_of, keep_as_file, require_preflight, run_in_thread
+from tightbox.inspect.layout import (
+    Layout,
+    as_built,
+    image_of,
+    implied_time_limit,
+    keep_as_file,
+    require_preflight,
+    run_in_thread,
+)
 from tightbox.inspect.rules import chosen_policy
 from tightbox.netpolicy.task import SandboxConfig, Task, check_rules_fit, part_of, parts_of
 from tightbox.netpolicy.taskfile.ceiling import load_under
@@ -27,9 +35,6 @@ from tightbox.sandboxes.compose.to_task import load_compose
 from tightbox.sandboxes.errors import SandboxError
 
 type _Variables = frozenset[tuple[str, str]]
-
-# Inspect has time limits of its own, and an eval expects no other.
-_TIME_LIMIT = 7 * 24 * 3600.0
 
 
 class ComposeSamples:
@@ -43,7 +48,8 @@ class ComposeSamples:
         self._read: dict[_Variables, Task] = {}
         self._admitted: dict[_Variables, Task] = {}
         self._images: dict[object, str] = {}
-        self._audited: set[str] = set()
+        self._audited: dict[str, Task] = {}
+        """For each shape of a service, the task whose pre-flight it passed in."""
         self._lock = asyncio.Lock()
 
     def expect(self, metadata: Mapping[str, object]) -> None:
@@ -58,6 +64,11 @@ class ComposeSamples:
     async def layout_for(self, metadata: Mapping[str, object]) -> Layout:
         return Layout(self._under_rules(await self._admit(self._variables(metadata)), metadata))
 
+    def audited_for(self, metadata: Mapping[str, object]) -> list[Task]:
+        """Those whose pre-flights this sample's layout relies on."""
+        task = self._admitted[self._variables(metadata)]
+        return [self._audited[_shape(part_of(task, each))] for each in task.compose]
+
     def _variables(self, metadata: Mapping[str, object]) -> _Variables:
         names = {f"SAMPLE_METADATA_{key.replace(' ', '_').upper()}": key for key in metadata}
         return frozenset(
@@ -66,7 +77,8 @@ class ComposeSamples:
 
     def _task(self, variables: _Variables) -> Task:
         if variables not in self._read:
-            task = load_compose(self._path, dict(variables), time_limit=_TIME_LIMIT)
+            time_limit = implied_time_limit(self._settings)
+            task = load_compose(self._path, dict(variables), time_limit=time_limit)
             self._read[variables] = load_under(task, self._settings.policy)
         return self._read[variables]
 
@@ -96,18 +108,20 @@ class ComposeSamples:
                 return spec
             if (key := (spec.build, spec.recipe)) not in self._images:
                 self._images[key] = image_of(replace(task, sandbox=spec), cancelled)[0]
-            return replace(spec, image=self._images[key], build=None, recipe=None)
+            return as_built(replace(spec, image=self._images[key]), task.ceiling)
 
         services = (replace(e, sandbox=e.sandbox and built(e.sandbox)) for e in task.compose)
         return replace(task, sandbox=built(task.sandbox), compose=tuple(services))
 
     async def _audit(self, task: Task) -> None:
         shapes = {each.name: _shape(part_of(task, each)) for each in task.compose}
-        if new := tuple(each for each in task.compose if shapes[each.name] not in self._audited):
-            await require_preflight(replace(task, compose=new), self._settings)
+        new = tuple(each for each in task.compose if shapes[each.name] not in self._audited)
+        audited = replace(task, compose=new)
+        if new:
+            await require_preflight(audited, self._settings)
         if "credentials" in required_properties(self._settings.require):
             _refuse_secrets(task)
-        self._audited.update(shapes.values())
+        self._audited |= {shapes[each.name]: audited for each in new}
 
 
 def _shape(part: Task) -> str:

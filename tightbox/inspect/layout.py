@@ -23,14 +23,16 @@ from inspect_ai.util import display_type, is_dockerfile
 
 from tightbox.api.async_sandbox import AsyncSandbox, AsyncService
 from tightbox.api.runtime import get_runtime
+from tightbox.audits import recheck
 from tightbox.audits.preflight import Preflight, prepare, required_properties, run_preflight
 from tightbox.audits.static.callers_secrets import MAX_SEARCHED, SECRET_PLACES, secret_variables
 from tightbox.audits.static.ceiling import unwaived_findings
 from tightbox.evidence.folders import state_folder
 from tightbox.evidence.text import printable
 from tightbox.inspect.config import Settings
-from tightbox.netpolicy.task import Recipe, Task, parts_of
-from tightbox.netpolicy.taskfile.ceiling import load_under
+from tightbox.netpolicy.ceiling import Ceiling
+from tightbox.netpolicy.task import Recipe, SandboxConfig, Task, parts_of
+from tightbox.netpolicy.taskfile.ceiling import ceiling_in_force, load_under
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.layers.layer import FILE, LISTING, read_listing
 from tightbox.sandboxes.private_paths import hidden_from_agent
@@ -40,7 +42,8 @@ from tightbox.system.layout import WORKSPACE
 from tightbox.system.trees import list_files
 
 # An eval that brings no task file has Inspect's own time limits, and expects no other.
-_IMPLIED_LIMITS = {"time": "168h"}
+_HOUR = 3600
+_IMPLIED_TIME = 168 * _HOUR
 
 _logger = logging.getLogger(__name__)
 
@@ -100,6 +103,7 @@ def build_layout(settings: Settings, cancelled: Future[None] | None = None) -> L
         if config.get("Entrypoint"):
             _logger.warning("tightbox does not run the ENTRYPOINT of %s.", settings.source)
         task = _implied_task("dockerfile", {"backend": "docker", "image": image}, settings)
+        task = replace(task, sandbox=as_built(task.sandbox, task.ceiling))
         return Layout(task, config.get("WorkingDir") or "/", config.get("User") or None)
     spec = task.sandbox
     if not spec.capabilities.runs_image or spec.workspace:
@@ -110,11 +114,26 @@ def build_layout(settings: Settings, cancelled: Future[None] | None = None) -> L
     return Layout(task, image_of(task, cancelled)[1].get("WorkingDir") or WORKSPACE)
 
 
+def as_built(spec: SandboxConfig, ceiling: Ceiling | None) -> SandboxConfig:
+    """For an image that was just built. A recipe keeps a ceiling from looking for its name."""
+    lists_images = ceiling and any(each.images is not None for each in ceiling.layers)
+    recipe = (spec.recipe or Recipe("Dockerfile")) if lists_images else None
+    return replace(spec, build=None, recipe=recipe)
+
+
+def implied_time_limit(settings: Settings) -> float:
+    """For a config that states none: as long as the ceilings allow."""
+    layers = ceiling.layers if (ceiling := ceiling_in_force(settings.policy)) else ()
+    allowed = (each.maxima_of("sandbox").get("time", _IMPLIED_TIME) for each in layers)
+    return float(min([_IMPLIED_TIME, *allowed]))
+
+
 def _implied_task(name: str, sandbox: dict[str, Any], settings: Settings) -> Task:
     """A task with no network. It is kept as a file, which `tightbox audit` and `run` can take."""
-    text = json.dumps(
-        {"version": 1, "name": name, "sandbox": {"limits": _IMPLIED_LIMITS} | sandbox}, indent=2
-    )
+    time = implied_time_limit(settings)
+    limits = {"time": f"{time:.15g}s" if time % _HOUR else f"{time / _HOUR:g}h"}
+    content = {"version": 1, "name": name, "sandbox": {"limits": limits} | sandbox}
+    text = json.dumps(content, indent=2)
     return load_under(keep_as_file("task.yaml", text, end="\n"), settings.policy)
 
 
@@ -184,6 +203,7 @@ async def require_preflight(task: Task, settings: Settings) -> None:
     if not result:
         heading = f"The pre-flight of {task.path} is {result.verdict}, so no sample was run:"
         raise SandboxError("\n  ".join([heading, *result.problems]))
+    recheck.passed(task, required_properties(settings.require))
 
 
 def _preflight(task: Task, settings: Settings, cancelled: Future[None]) -> Preflight:
@@ -196,7 +216,8 @@ def _preflight(task: Task, settings: Settings, cancelled: Future[None]) -> Prefl
         cancelled.add_done_callback(lambda _: building.cancel())
         building.result()
 
-    required, run_setup = required_properties(settings.require), partial(prepare, task, True, build)
+    required = required_properties(settings.require)
+    run_setup = partial(prepare, may_use_network=True, build=build)
     return run_preflight(
         task, settings.certificate, settings.key, required, run_setup, stop_if_cancelled
     )

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal, Self, overload
 
 from inspect_ai.log._samples import sample_active
@@ -46,6 +47,7 @@ from tightbox.inspect.layout import (
 from tightbox.inspect.rules import METADATA_KEY, chosen_policy
 from tightbox.inspect.sample import SampleTrial
 from tightbox.netpolicy.errors import TaskError
+from tightbox.netpolicy.task import Task
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.spec import size_text
 from tightbox.sandboxes.trial import job
@@ -181,7 +183,8 @@ class TightboxEnvironment(SandboxEnvironment):
             # Under a certificate, the trial's admission does this.
             if admitted.settings.certificate is None:
                 required = required_properties(admitted.settings.require)
-                await run_in_thread(lambda _: recheck(admitted.layout.task, required))
+                tasks = samples.audited_for(metadata) if samples else [layout.task]
+                await run_in_thread(partial(_recheck_all, tasks, required))
             trial = SampleTrial(layout, admitted.settings, task_name, metadata)
             contexts = await trial.open()
         admitted.trials.add(trial)
@@ -320,6 +323,11 @@ class TightboxEnvironment(SandboxEnvironment):
             if isinstance(error, SandboxError):
                 raise SandboxUnavailableError(str(error)) from error
             raise
+
+
+def _recheck_all(tasks: list[Task], required: list[str], _: object) -> None:
+    for task in tasks:
+        recheck(task, required)
 
 
 def _compose_samples(config: Config) -> ComposeSamples | None:

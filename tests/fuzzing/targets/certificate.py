@@ -68,7 +68,7 @@ def _only_a_held_audit_by_the_trusted_key_is_accepted(statement):
         assert stated["verdict"] == "held"
         assert found.as_dict()["properties"] == list(stated["properties"])
         assert found.is_family is stated["family"]
-        assert list(found.shortfalls(["egress"])) or stated["properties"]["egress"] == "held"
+        assert list(found.shortfalls(["egress"], None)) or stated["properties"]["egress"] == "held"
 
 
 def _keys_are_read_as_the_library_reads_them(pem):

@@ -20,6 +20,7 @@ from typing import Any
 
 from tightbox.audits.admission import Admission
 from tightbox.audits.certificates.bindings import Bindings, read_settings, record_of
+from tightbox.audits.certificates.ceiling_fit import withdrawn
 from tightbox.audits.certificates.certificate import read_certificate
 from tightbox.batches.plan import PlannedTrial, Requirements
 from tightbox.evidence.errors import EvidenceError
@@ -246,9 +247,16 @@ def _own_production(folder: Path) -> Production:
         )
     if (folder / _CERTIFICATE).exists():
         try:
-            read_certificate(folder / _CERTIFICATE, folder / _KEY, own)
+            certificate = read_certificate(folder / _CERTIFICATE, folder / _KEY, own)
         except EvidenceError as error:
             raise SandboxError(f"This node refuses the certificate. {error}") from None
+        here, predicate = under_ceiling(task, own), certificate.predicate
+        # The driver has not asked this ceiling about the waivers, which may be the task's own.
+        if causes := [
+            *certificate.shortfalls((), own),
+            *withdrawn(predicate["bindings"].get("relies_on", {}), here, predicate["salt"]),
+        ]:
+            raise SandboxError(" ".join([f"This node is under {own.describe()}.", *causes]))
         own = stacked(replace(each, certificates=None) for each in own.layers) or own
     Admission(under_ceiling(task, own)).check_standing()
     return own.production

@@ -51,10 +51,10 @@ def check(bundle: TaskBundle) -> tuple[bytes, list[str]]:
             real_values(task)
             route(task)
             if gate:
-                gate.admit(get_runtime().supervisor)
+                task = gate.admit(get_runtime().supervisor)
             # Not `preflight`, which would hold the moved paths to this node's ceilings again.
             required = required_properties(bundle.require)
-            build = partial(prepare, task, True, run_setup)
+            build = partial(prepare, may_use_network=True, build=run_setup)
             result = run_preflight(task, None, None, required, build, max_age=FRESH)
     except UnsetVariable as error:
         problem = f"{error.args[0]} Export it where Ray is started on this node."
