@@ -150,11 +150,12 @@ def required_properties(names: str | Collection[str] | None) -> list[str]:
 
 
 def failures(report: Report) -> list[str]:
-    """Why the report did not hold."""
+    """Why the report did not hold. A breach comes first: it may be why others were not judged."""
     failed = [
         f"{each.id} is {each.verdict}: {each.detail} {each.remedy or ''}".strip()
+        for verdict in (Outcome.BREACHED, Outcome.INCONCLUSIVE)
         for each in report.results
-        if each.verdict in (Outcome.BREACHED, Outcome.INCONCLUSIVE)
+        if each.verdict is verdict
     ]
     unshown = (name for name, verdict in report.properties.items() if verdict is not Outcome.HELD)
     return failed or [f"No check of {name} held." for name in unshown]

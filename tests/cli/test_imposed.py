@@ -66,7 +66,7 @@ def test_the_variable_binds_the_api(boxes, monkeypatch):
         boxes.new(ask=True)
     with boxes.new() as box, pytest.raises(SandboxError, match="named by TIGHTBOX_POLICY"):
         box.set_network(["allowed.test"])
-    (problem,) = preflight(boxes.task(REACHING), policy=lax, require="state").problems
+    problem, *_ = preflight(boxes.task(REACHING), policy=lax, require="state").problems
     assert problem.startswith("blast-radius.ceiling is breached")
 
 
