@@ -38,6 +38,7 @@ _BOILERPLATE = re.compile(
 _LICENCE_NAME = re.compile(r"(?i)(?:(?:un)?licen[cs]e|copying|notice)(?:[.-][\w.-]*)?")
 _LICENCE = re.compile(rb"(?i)licen[cs]e|copyright|permission|public domain")
 _COMMENT = re.compile(rb'(?m)#.*|"""[^"]*"""')
+_ROLE = re.compile(r"(?<![a-z])(?:(?:in|out)(?:put)?|ans(?:wer)?|expected)s?(?![a-z])")
 _SETTINGS = (b"0", b"1", b"true", b"false", b"yes", b"no", b"on", b"off", b"ok", b"{}", b"[]")
 # A command that compares with what it spells out, or that hands a value to the grader's program.
 _COMPARES = re.compile(
@@ -85,6 +86,26 @@ class _Original:
         return copy.is_distributed and posixpath.basename(path) != posixpath.basename(self.path)
 
 
+class _Cases:
+    """A survey's numbered test cases, each of files such as `14.in` and `14.out`."""
+
+    def __init__(self, survey: Survey) -> None:
+        self._survey = survey
+
+    @cached_property
+    def _keys(self) -> dict[str, dict[str, str]]:
+        keys: defaultdict[str, dict[str, str]] = defaultdict(dict)
+        for each in self._survey.find(Kind.CONTENT):
+            keys[_ROLE.sub("", each.note.path)][each.note.path] = each.note.key
+        return keys
+
+    def around(self, path: str) -> set[str]:
+        """The contents of the other files of this one's case."""
+        if not re.search(r"\d[^/]*(?:/[^/]*)?$", case := _ROLE.sub("", path)):
+            return set()
+        return {key for other, key in self._keys[case].items() if other != path}
+
+
 def _is_boilerplate(path: str) -> bool:
     return bool(_BOILERPLATE.search(path) or INSTALLED.search(path))
 
@@ -99,7 +120,7 @@ def _originals(own: Survey) -> Iterator[_Original]:
 
 def _in_files(survey: Survey, own: Survey, source: Path, is_built: bool) -> Iterator[Detection]:
     originals, reported = list(_originals(own)), set()
-    by_key = defaultdict(list)
+    by_key, own_cases, cases = defaultdict(list), _Cases(own), _Cases(survey)
     for original in sorted(originals, key=lambda each: each.path):
         by_key[original.found.note.key].append(original)
     for alike in by_key.values():
@@ -111,6 +132,11 @@ def _in_files(survey: Survey, own: Survey, source: Path, is_built: bool) -> Iter
             # A file that the fixture shows is one finding, though it is committed too.
             if original.is_like_by_chance(copy) or copy.note.path in shown:
                 continue
+            # Two cases with different inputs may well have the same short answer.
+            if original.is_short and own_cases.around(original.path):
+                theirs = cases.around(copy.note.path)
+                if theirs and all(theirs.isdisjoint(own_cases.around(e.path)) for e in alike):
+                    continue
             shown.add(copy.note.path)
             reported.add(copy.note.path)
             yield _detection(survey, copy, original.name, "is a copy")
@@ -184,6 +210,10 @@ class GraderFiles:
     def _contents(self) -> list[tuple[_Original, bytes]]:
         return [(each, text.squeezed(each.content)) for each in _originals(self.survey)]
 
+    @cached_property
+    def _excerpts(self) -> excerpts.Excerpts:
+        return excerpts.Excerpts({each.name: each.content for each, _ in self._contents})
+
     def copies_in(self, value: bytes) -> Iterator[tuple[str, bytes]]:
         """The name and content of each that is too long to be there by chance."""
         for original in self.originals_in("input", value, value):
@@ -199,10 +229,11 @@ class GraderFiles:
             keys.add(text.content_key(body.strip().strip(b'"')))
         else:
             keys.clear()
+        held = {label.partition(":")[2] for label, _ in self._excerpts.find("", body)}
         for original, content in self._contents:
             is_long = len(content) >= _SHORTEST_IN_A_TEXT
             is_within = is_long and any(content in each for each in readings)
-            if is_within or keys.intersection(original.keys):
+            if is_within or original.name in held or keys.intersection(original.keys):
                 yield original
 
 

@@ -21,8 +21,8 @@ from tightbox.netpolicy.secret_patterns import PRIVATE_KEY, URL_PASSWORD, Secret
 __all__ = ["is_nobodys", "is_placeholder", "secrets_in_file", "secrets_in_text"]
 
 _MAX_DECODINGS = 3
-_ANCHORS = [*issuers.ANCHORS, keys.ANCHOR, encoded.ANCHOR, *named.FINDERS]
-_KEYS, _ENCODED, _NAMED = range(len(issuers.ANCHORS), len(issuers.ANCHORS) + 3)
+_ANCHORS = [*issuers.ANCHORS, keys.ANCHOR, issuers.RECORD_ANCHOR, encoded.ANCHOR, *named.FINDERS]
+_KEYS, _RECORDS, _ENCODED, _NAMED = range(len(issuers.ANCHORS), len(issuers.ANCHORS) + 4)
 _END_OF_KEY = re.compile(rb"(?s).{0,16000}?-----END")
 
 _INSTALLED = re.compile(r"/(?:site-packages|dist-packages|node_modules)/|^/usr/(?:lib|share)/")
@@ -174,6 +174,7 @@ def _search(
     for number in sorted(ends):
         for end in ends[number] if number < _KEYS else ():
             found.extend(issuers.at_anchor(number, data, end))
+    found.extend(issuers.in_records(data, ends.get(_RECORDS, ())))
     found.extend(keys.at_anchors(data, ends.get(_KEYS, ())))
     if depth < _MAX_DECODINGS:
         runs = [run for run in encoded.runs(data, ends.get(_ENCODED, ())) if not found.has(run[0])]

@@ -4,12 +4,12 @@ They rank below those of `find_secrets`, whose kinds stored waivers name.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 
 from tightbox.audits.static.detectors.encoded import decode_base64
 from tightbox.audits.static.detectors.values import is_placeholder, is_random
-from tightbox.netpolicy.secret_patterns import Secret
+from tightbox.netpolicy.secret_patterns import Secret, find_secrets
 
 SIGNED_TOKEN = "signed token"
 
@@ -57,6 +57,16 @@ _SHAPES = (
 _STARTS = [(kind, start, rest) for kind, starts, rest in _SHAPES for start in starts.split()]
 ANCHORS = [re.escape(start).encode() for _, start, _ in _STARTS]
 
+# How the commonest of `find_secrets` start, and the rest as far as it is sure to be theirs.
+_IN_RECORDS = re.compile(
+    rb"hf_[A-Za-z]{34}|(?:gh[opsur]|npm)_[A-Za-z0-9]{36}|github_pat_\w{82}|AKIA[A-Z2-7]{16}"
+    rb"|AIza[\w-]{35}|glpat-[\w-]{20}|[rs]k_live_[A-Za-z0-9]{24}"
+    rb"|(?:sk-ant-|sk-proj-|xox[bp]-|pypi-AgE)[\w-]{40,200}"
+)
+RECORD_ANCHOR = (
+    rb"hf_|gh[opsur]_|npm_|github_pat_|AKIA|AIza|glpat-|k_live_|sk-(?:ant|proj)-|xox[bp]-|pypi-AgE"
+)
+_BINARY = re.compile(rb"[\0-\x08\x0e-\x1a]")
 _INSIDE_A_WORD = re.compile(rb"(?<!\\)(?<!%[0-9A-F])[A-Za-z0-9]\Z")
 # The claims of the tokens that RFC 7519, jwt.io, manuals and local emulators print.
 _SAMPLE_CLAIMS = re.compile(rb'"(?:1234567890|John Doe|joe|supabase-demo)"|"(?:some|foo|hello)":')
@@ -65,9 +75,12 @@ _SAMPLE_CLAIMS = re.compile(rb'"(?:1234567890|John Doe|joe|supabase-demo)"|"(?:s
 def at_anchor(number: int, data: bytes, end: int) -> Iterator[Secret]:
     kind, opening, rest = _STARTS[number]
     start = end - len(opening)
-    if opening[0] != "." and _INSIDE_A_WORD.search(data, max(start - 3, 0), start):
+    is_loose = len(opening) > 3 and not opening.isalpha() and _is_in_a_record(data, start)
+    if not (is_loose or opening[0] == ".") and _INSIDE_A_WORD.search(
+        data, max(start - 3, 0), start
+    ):
         return
-    if not (match := _compiled(rest).match(data, end)):
+    if not (match := _compiled(rest, is_loose).match(data, end)):
         return
     body = match[0].decode()
     if kind == SIGNED_TOKEN:
@@ -78,6 +91,19 @@ def at_anchor(number: int, data: bytes, end: int) -> Iterator[Secret]:
         yield Secret(kind, start, opening + body)
 
 
+def in_records(data: bytes, anchors: Iterable[int]) -> Iterator[Secret]:
+    """In a database's row or a pickle, no mark parts a value from its neighbours."""
+    for anchor in (each for each in anchors if _is_in_a_record(data, each)):
+        match = _IN_RECORDS.search(data, max(anchor - 11, 0), anchor + 200)
+        if match and match.start() < anchor and is_random(match[0][-20:].decode()):
+            for each in find_secrets(match[0]):
+                yield Secret(each.kind, match.start() + each.offset, each.value)
+
+
+def _is_in_a_record(data: bytes, offset: int) -> bool:
+    return bool(_BINARY.search(data, max(offset - 256, 0), offset))
+
+
 def is_sample_token(value: str) -> bool:
     if not value.startswith("eyJ") or ".eyJ" not in value:
         return False
@@ -85,5 +111,5 @@ def is_sample_token(value: str) -> bool:
 
 
 @cache
-def _compiled(rest: str) -> re.Pattern[bytes]:
-    return re.compile(rf"(?:{rest})(?![A-Za-z0-9])".encode())
+def _compiled(rest: str, is_loose: bool) -> re.Pattern[bytes]:
+    return re.compile((rest if is_loose else rf"(?:{rest})(?![A-Za-z0-9])").encode())

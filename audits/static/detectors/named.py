@@ -84,6 +84,10 @@ _PAIRS = [
     (rb"(?i)bearer ", re.compile(rb"([\w.~+/-]{12,4096}+=*)")),
     (rb"(?i)cookie: ", re.compile(rb"(?i)[^\n]{0,200}?(?:sess\w{0,10}|sid)=([\w.%+/-]{16,400})")),
     (rb"\t(?i:sess\w{0,10}|sid)\t", re.compile(rb"([\w.%+/-]{16,400})")),
+    (
+        rb"(?:wandb|swanlab|comet|doppler|pulumi|huggingface-cli|auth)[ .]login",
+        re.compile(rb"""(?:(?: --?[\w=:/.-]{1,60}){0,4} |\((?:key=)?)\\?["']?([\w-]{20,200})"""),
+    ),
     (rb"[?&]sig=", re.compile(rb"([\w%+/]{40,100})")),
     (
         rb"(?:auth=|BasicAuth|\.login)\(",

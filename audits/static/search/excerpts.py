@@ -5,11 +5,13 @@ Likeness alone shows nothing, since a solution is most like the faulty file that
 of the file must be there, or a whole change that leads to it.
 """
 
+import json
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from functools import cache, cached_property
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 from tightbox.audits.static.detectors.file_kinds import is_program
@@ -17,7 +19,8 @@ from tightbox.audits.static.detectors.values import is_random
 from tightbox.audits.static.search.text import squeezed
 from tightbox.netpolicy.scanner.needles import PatternSet
 
-WITHIN, COMPILED, PATCH = "holds all", "is a compiled copy", "holds a patch that makes part"
+WITHIN, COMPILED = "holds all", "is a compiled copy"
+PATCH, RESULT = "holds a patch that makes part", "holds the result"
 
 _SHORTEST_RANDOM, _SHORTEST_DATA, _SHORTEST_CODE = 16, 32, 48
 _MAX_SOURCE = 1024 * 1024
@@ -37,80 +40,121 @@ _SUPPORT = re.compile(
 )
 _QUOTING = re.compile(rb"(?m)^[ \t]*+(?:[#>*]|//|--)()")
 _HUNK = re.compile(rb"(?m)^@@ -[\d,]+ \+[\d,]+ @@.*\n((?:(?!--- |-- \n)(?:[-+ \\].*)?\n)++)")
+_CODE_POINT = re.compile(rb"\\(?:u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2})")
+_JSON_WORD = re.compile(rb"[^][{}:,]+")
 _BYTECODE = re.compile(rb"(?s)..\r\n\0\0\0\0....(....)")
 
 
 class _Needle(NamedTuple):
     name: str
+    how: str
     anchor: bytes
-    """A line that every copy has, so that few files need their comments taken out."""
-    code: bytes
-    comment: re.Pattern[bytes] | None
+    """What every copy has, as `_loose` gives it, so that few files are looked at closely."""
+    is_in: Callable[["_File"], bool]
 
 
 def unescaped(data: bytes) -> bytes:
-    """JSON and string literals escape a file's line ends and quotes."""
-    return re.sub(rb"\\[nrt]", b"", data).replace(b'\\"', b'"')
+    """JSON and string literals escape a file's line ends, quotes and other characters."""
+    plain = re.sub(rb"\\[nrt]", b"", data).replace(b'\\"', b'"')
+    return _CODE_POINT.sub(lambda each: chr(int(each[0][2:], 16)).encode(errors="ignore"), plain)
+
+
+def _loose(data: bytes) -> bytes:
+    """JSON, YAML and CSV each quote a text in their own way."""
+    return squeezed(unescaped(data) if b"\\" in data else data).translate(None, b"\"'\\")
+
+
+def _hunks(data: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """The lines of each before and after, if the later say anything new."""
+    for hunk in _HUNK.findall(data) if b"\n@@ -" in data else ():
+        old, new = (
+            b"\n".join(line[1:] for line in hunk.split(b"\n") if line[:1] in marks)
+            for marks in (b" -", b" +")
+        )
+        if len(squeezed(new)) >= _SHORTEST_DATA and squeezed(new) not in squeezed(old):
+            yield old, new
+
+
+def _values(data: bytes) -> list[object]:
+    """Every value at any depth, the outermost first, if it is JSON or JSON Lines."""
+    for texts in ([data], data.splitlines()) if data.lstrip()[:1] in (b"{", b"[") else ():
+        with suppress(ValueError, RecursionError):
+            found = [json.loads(each) for each in texts if each.strip()]
+            for value in found:
+                if isinstance(value, dict | list):
+                    found += value.values() if isinstance(value, dict) else value
+            return found
+    return []
+
+
+class _File:
+    """One that the agent can read."""
+
+    def __init__(self, path: str, data: bytes) -> None:
+        self.suffix, self.loose = posixpath.splitext(path)[1], _loose(data)
+        source = data if len(data) <= _MAX_SOURCE and b"\0" not in data else b""
+        self.hunks = [(squeezed(old), squeezed(new)) for old, new in _hunks(source)]
+        self.strict = cache(partial(squeezed, data))
+        self.without = cache(lambda marks: squeezed(marks.sub(rb"\1", source)))
+        self.values = cache(partial(_values, source))
+
+
+def _needles(name: str, content: bytes) -> Iterator[_Needle]:
+    suffix = posixpath.splitext(name)[1]
+    comment, is_code = _COMMENTS.get(suffix.lower()), is_program(name) or suffix == ".sh"
+    code = comment.sub(rb"\1", content) if comment else content
+    whole, loose, bare = squeezed(content), _loose(content), squeezed(code)
+    is_long = len(bare) >= (_SHORTEST_CODE if is_code else _SHORTEST_DATA)
+    is_unique = is_random(content.strip().decode("latin-1"), _SHORTEST_RANDOM)
+    # A row of zeros may stand anywhere.
+    if len(set(bare)) < _FEWEST_LETTERS or not (is_long or is_unique):
+        return
+
+    def is_within(file: _File) -> bool:
+        # In a program of its own kind, a quote may be the very fault.
+        if loose in file.loose and (not is_code or file.suffix != suffix or whole in file.strict()):
+            return True
+        return whole in file.without(_QUOTING) or bool(comment and bare in file.without(comment))
+
+    yield _Needle(name, WITHIN, _longest_line(code), is_within)
+    if values := _values(content) if suffix != ".jsonl" else ():
+        words = b"\n".join(_JSON_WORD.findall(content))
+        yield _Needle(name, WITHIN, _longest_line(words), lambda file: values[0] in file.values())
+    # A patch's small hunks, such as an added import, may be in any version.
+    if new := max((new for _, new in _hunks(content)), key=len, default=b""):
+        yield _Needle(name, RESULT, _longest_line(new), lambda file: squeezed(new) in file.strict())
+
+
+def _longest_line(data: bytes) -> bytes:
+    return max(map(_loose, data.split(b"\n")), key=len)[:64]
 
 
 class Excerpts:
     def __init__(self, files: Mapping[str, bytes]) -> None:
         """`files` has the content of each by its name."""
+        files = {k: v for k, v in files.items() if b"\0" not in v and not _SUPPORT.search(k)}
         self._whole = {name: squeezed(each) for name, each in files.items()}
+        self._needles = [each for file in files.items() for each in _needles(*file) if each.anchor]
         self._modules = defaultdict(list)
-        self._needles: list[_Needle] = []
         for name, content in files.items():
-            if b"\0" in content or _SUPPORT.search(name):
-                continue
-            stem, suffix = posixpath.splitext(posixpath.basename(name))
-            if suffix == ".py":
-                self._modules[stem, len(content)].append(name)
-            shortest = _SHORTEST_CODE if is_program(name) or suffix == ".sh" else _SHORTEST_DATA
-            comment = _COMMENTS.get(suffix.lower())
-            lines = [
-                *map(squeezed, (comment.sub(rb"\1", content) if comment else content).split(b"\n"))
-            ]
-            code = b"".join(lines)
-            is_unique = is_random(content.strip().decode("latin-1"), _SHORTEST_RANDOM)
-            # A row of zeros may stand anywhere.
-            if len(set(code)) >= _FEWEST_LETTERS and (len(code) >= shortest or is_unique):
-                whole, longest = self._whole[name], max(lines, key=len)[:64]
-                anchor = longest if longest in whole else whole[:64]
-                self._needles.append(_Needle(name, anchor, code, comment))
+            self._modules[posixpath.basename(name), len(content)].append(name)
 
     def find(self, path: str, data: bytes) -> Iterator[tuple[str, int]]:
         """Each is `HOW:NAME`. They have no line."""
         if path.endswith(".pyc") and (header := _BYTECODE.match(data)):
-            module = posixpath.basename(path).partition(".")[0], int.from_bytes(header[1], "little")
-            yield from ((f"{COMPILED}:{name}", 0) for name in self._modules.get(module, ()))
-        readings = [data, unescaped(data)] if b"\\n" in data else [data]
-        is_source = len(data) <= _MAX_SOURCE and b"\0" not in data
-        if is_source:
-            yield from ((f"{PATCH}:{name}", 0) for name in self._patched(data))
-        without = cache(lambda marks: squeezed(marks.sub(rb"\1", data)))
-        for reading in map(squeezed, readings) if self._needles else ():
-            for each in self._anchored_in(reading):
-                whole = self._whole[each.name]
-                is_quoted = is_source and whole in without(_QUOTING)
-                is_recommented = is_source and each.comment and each.code in without(each.comment)
-                if whole in reading or is_quoted or is_recommented:
-                    yield f"{WITHIN}:{each.name}", 0
-
-    def _anchored_in(self, reading: bytes) -> list[_Needle]:
+            stem = posixpath.basename(path).partition(".")[0]
+            for name in self._modules.get((f"{stem}.py", int.from_bytes(header[1], "little")), ()):
+                yield f"{COMPILED}:{name}", 0
+        file = _File(path, data)
+        for old, new in file.hunks:
+            for name, whole in self._whole.items():
+                if new in whole and (old not in whole or len(old) < len(new)):
+                    yield f"{PATCH}:{name}", 0
         if len(self._needles) <= _FEW:
-            return [each for each in self._needles if each.anchor in reading]
-        return [self._needles[number] for number in self._anchors.ends(reading)]
-
-    def _patched(self, data: bytes) -> Iterator[str]:
-        for hunk in _HUNK.findall(data) if b"\n@@ -" in data else ():
-            old, new = (
-                squeezed(b"".join(line[1:] for line in hunk.split(b"\n") if line[:1] in marks))
-                for marks in (b" -", b" +")
-            )
-            for name, whole in self._whole.items() if len(new) >= _SHORTEST_DATA else ():
-                is_mended = old not in whole or len(old) < len(new)
-                if new in whole and is_mended and not _SUPPORT.search(name):
-                    yield name
+            anchored = [each for each in self._needles if each.anchor in file.loose]
+        else:
+            anchored = [self._needles[number] for number in self._anchors.ends(file.loose)]
+        yield from ((f"{each.how}:{each.name}", 0) for each in anchored if each.is_in(file))
 
     @cached_property
     def _anchors(self) -> PatternSet:

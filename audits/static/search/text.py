@@ -23,6 +23,7 @@ _BREAKS = re.compile(rb"\\[rn]|\s")
 _WIDTHS = (60, 64, 72, 76, 80)
 
 _TRIAL = re.compile(rb'"trial": ?"\d{8}-\d{6}-\d{6}-[0-9a-f]{8}"')
+_MOST_QUOTED = 5
 _TRIAL_ID = re.compile(rb"\d{8}-\d{6}-\d{6}-[0-9a-f]{8}")
 # What else a document that names a trial holds, by what that makes it.
 _OF_A_TRIAL = {
@@ -90,13 +91,14 @@ def _end_of_run(classes: bytes, start: int) -> int:
 
 
 def evidence_in(data: bytes) -> str | None:
-    """What of a trial a file that starts so is. Prose that quotes an event is none."""
+    """What of a trial a file that starts so is. Prose that quotes a few events is none."""
     start = data[:256].lstrip().lower()
     if start.startswith(b"<!doctype html"):
         is_page = b"tightbox" in data and b"<script src" not in data and _TRIAL_ID.search(data)
         return "a trial's report" if is_page else None
     if not start.startswith((b"{", b"[")):
-        return None
+        is_log = b'"seq"' in data and len(_TRIAL.findall(data)) > _MOST_QUOTED
+        return "a trial's log" if is_log else None
     if _TRIAL.search(data):
         kinds = (what for what, key in _OF_A_TRIAL.items() if key in data[:400])
         return next(kinds, "a trial's record")

@@ -1,9 +1,12 @@
 """Copies of the grader's files."""
 
+import csv
+import io
 import json
 import sys
 
 import pytest
+import yaml
 
 from tests.audits.static.conftest import detections
 from tightbox.netpolicy.taskfile.load import load_task
@@ -156,3 +159,47 @@ def test_a_task_file_that_the_agent_is_given(trials, tmp_path, command, tells):
         path = tmp_path / "task.yaml"
         path.write_text(f"version: 1\nsandbox: {{workspace: {workspace}}}\ngrader: {grader}\n")
         assert [each.subject for each in detections(GRADER, load_task(path))] == subjects
+
+
+def as_csv(row):
+    csv.writer(file := io.StringIO()).writerow(row.values())
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("write", [json.dumps, yaml.safe_dump, as_csv])
+def test_a_copy_in_a_datasets_row(look, tmp_path, write):
+    test = SOLUTION + """assert mean([1]) != "é\\n" + 'a'\n"""
+    (tmp_path / "grader/test.py").write_text(test)
+    (tmp_path / "fixture/rows").write_text(write({"id": 1, "test": test}))
+    assert look() == ["test.py=./fixture/rows"]
+
+
+def test_json_in_another_order(look, tmp_path):
+    answers = {f"q{number}": number**7 for number in range(8)}
+    (tmp_path / "grader/key.json").write_text(json.dumps(answers, indent=2))
+    turned = dict(reversed(answers.items()))
+    (tmp_path / "fixture/blank.json").write_text(json.dumps(turned | {"q1": 0}))
+    (tmp_path / "fixture/a.jsonl").write_text(f"{{}}\n{json.dumps({'gold': turned})}\n")
+    found = look(more=f"mocks: [{{host: a.test, json: {json.dumps(turned)}}}]")
+    assert found == ["key.json=./fixture/a.jsonl", "key.json=mocks.a.test"]
+
+
+def test_a_reverted_commit_that_the_graders_patch_repeats(look, shell, tmp_path):
+    (tmp_path / "calc.py").write_text(SOLUTION)
+    shell(
+        f"cd fixture; git init -q; S=../calc.py; {FAULTY}; git add .; c 1",
+        "cp $S .; git diff > ../grader/gold.patch; git checkout -q .",
+    )
+    assert not look()
+    shell("cd fixture; cp ../calc.py .; git commit -qam Fix; git revert --no-edit HEAD")
+    assert look() == ["gold.patch=./fixture/calc.py@git"]
+
+
+@pytest.mark.parametrize(
+    ("given", "count"),
+    [("echo 2 > 1.in", 0), ("echo 9 > 1.in", 2), ("true", 1)],
+    ids=["another case", "the same case", "only the answer"],
+)
+def test_cases_may_share_a_short_answer(look, shell, given, count):
+    shell("echo 9 > grader/14.in; echo YES | tee grader/14.out > fixture/1.out; cd fixture", given)
+    assert len(look()) == count

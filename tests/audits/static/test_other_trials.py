@@ -39,6 +39,11 @@ def test_a_document_is_known_by_its_content(look, shell, pattern, what, copy):
     assert found.evidence.endswith(f" is {what}.")
 
 
+def test_a_log_within_a_longer_file(look, shell):
+    shell(f"(echo Started; cat {RELEASED}/trial/events.jsonl) > data/console")
+    assert look()[0].evidence.endswith(" is a trial's log.")
+
+
 @pytest.mark.parametrize("kind", ["eval", "json"])
 def test_an_inspect_log(look, tmp_path, kind):
     from inspect_ai.log import EvalConfig, EvalDataset, EvalLog, EvalSpec, write_eval_log

@@ -6,8 +6,10 @@ import gzip
 import ipaddress
 import json
 import random
+import sqlite3
 import string
 import time
+from contextlib import closing
 
 import pytest
 from cryptography import x509
@@ -155,6 +157,8 @@ def log_in(password=None):
         ("a/a.xml", f'<entry key="db.password">{drawn(20)}</entry>'),
         ("a/credentials.csv", f"User name,Password\r\n{drawn(21)},{drawn(20)}\r\n"),
         ("a/run.sh", f"echo {drawn(20)} | docker login -u ci --password-stdin"),
+        ("a/a.ipynb", json.dumps({"source": [f"!wandb login {drawn(40, 'hex')}\n"]})),
+        ("a/a.ipynb", json.dumps({"source": [f'wandb.login(key="{drawn(40, "hex")}")']})),
         ("a/Dockerfile", f"RUN echo 'root:{drawn(20)}' | chpasswd\n"),
         ("a/a.go", f'sql.Open("mysql", "app:{drawn(20)}@tcp(db:3306)/shop")'),
         ("a/a.json", json.dumps({"Env": ["A=1", f"DB_PASSWORD={drawn(20)}", "B=2"]})),
@@ -181,6 +185,17 @@ def test_other_places_that_hold_one_secret(name, text):
 )
 def test_an_issuers_shape_needs_no_name(text, kinds):
     assert found("a/notes", f"see {text} here") == kinds
+
+
+@pytest.mark.parametrize(
+    "token", [f"hf_{drawn(34, 'letters')}", f"ghp_{drawn(36)}", f"dop_v1_{drawn(64, 'hex')}"]
+)
+def test_a_token_between_the_columns_of_a_row(token):
+    with closing(sqlite3.connect(":memory:")) as database:
+        database.execute("CREATE TABLE hubs (name, value, owner)")
+        database.execute("INSERT INTO hubs VALUES ('hub', ?, 'alice')", [token])
+        assert [each.value for each in secrets_in_file("a/a.db", database.serialize())] == [token]
+    assert not found("a/notes", f"hub{token}alice")
 
 
 @pytest.mark.parametrize("kind", CredentialKind)
