@@ -45,6 +45,8 @@ class External:
     assumptions: Sequence[Assumption] = ()
     not_understood: Sequence[str] = ()
     """What its reader met and cannot judge."""
+    needs_live_audit: Sequence[str] = ()
+    """The checks that are inconclusive only because the audit was static."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,6 +140,7 @@ class Report:
             "advisories": self.advisories,
             "not_tested": self.not_tested,
             "not_understood": self.not_understood,
+            "needs_live_audit": list(self.external.needs_live_audit) if self.external else [],
             "foreign": self.external and {"kind": self.external.kind, **self.external.details},
         }
 

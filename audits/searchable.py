@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tightbox.audits.readers.image import SEARCHED
 from tightbox.audits.static.mounts import host_part_in
-from tightbox.audits.workload import Tree, Unknown, Workload
+from tightbox.audits.workload import FOR_A_BUILD, Tree, Unknown, Workload
 from tightbox.sandboxes.baseline.host_system import borrowed_folders
 
 _PROGRAMS = ("bin", "sbin", "lib", "lib32", "lib64", "libx32", "libexec", "include", "share")
@@ -18,7 +18,7 @@ def searchable(workload: Workload) -> Workload:
     public = {*map(Path, borrowed_folders()), *(Path("/usr", each) for each in _PROGRAMS)}
     aside, unknowns = [], list(workload.unknowns)
     # A task's fixture is copied whole, and so is read however wide it is.
-    kinds = ("mount",) if workload.task else ("mount", "fixture")
+    kinds = ("mount",) if workload.task else ("mount", "fixture", FOR_A_BUILD)
     for tree in (each for each in workload.trees if each.kind in kinds):
         if tree.source in public or _is_absent(tree) or _is_the_kernels(tree):
             aside.append(tree)

@@ -16,7 +16,9 @@ from tightbox.netpolicy.mint import mint
 from tightbox.netpolicy.site import Production
 from tightbox.netpolicy.task import Task
 
-_BUILT = ("rootfs", "image", "setup")
+FOR_A_BUILD = "build"
+"""The kind of a tree or text that stands in for an image which has not been built."""
+_BUILT = ("rootfs", "image", "setup", FOR_A_BUILD)
 
 
 def portable_name(path: Path, folder: Path | None = None) -> str:

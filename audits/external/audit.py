@@ -35,7 +35,7 @@ from tightbox.audits.verdict import (
     combined,
     conclude,
 )
-from tightbox.audits.workload import Given, Workload
+from tightbox.audits.workload import FOR_A_BUILD, Given, Workload
 from tightbox.netpolicy.ceiling import Waiver
 from tightbox.netpolicy.secret_patterns import is_secret, is_secret_name, secret_values
 from tightbox.netpolicy.task import Task
@@ -109,7 +109,7 @@ def audit_compose(
             try:
                 probed = Service(project, names[0])
                 rounds, details = probe_copy(probed, _attempts(required), options, scratch)
-                workloads = [_left_to_witnesses(workloads[0], options)]
+                workloads = [_left_to_witnesses(_as_built(workloads[0]), options)]
                 own = [each.name for each in workloads[0].texts if each.kind == "env"]
                 place = place_of(probed["image"] or probed["build"])
                 workloads = [with_image(workloads[0], details["image"], place, own)]
@@ -123,7 +123,8 @@ def audit_compose(
     digest = _digest([names, _without_secrets(project)])
     task = Task(project.files[0], name, digest, ceiling=options.ceiling)
     audited = Audited(workloads, options, rounds, required, results, details)
-    external = describe_compose(project, audited)
+    unproven = [each.id for each in results if each.detail == _STATIC]
+    external = replace(describe_compose(project, audited), needs_live_audit=unproven)
     return Report(task, results, list(required), external=external)
 
 
@@ -132,6 +133,13 @@ def _under(workload: Workload, options: AuditOptions, waivers: Sequence[Waiver])
     if ceiling := options.ceiling:
         return replace(workload, ceiling=ceiling, production=ceiling.production)
     return workload
+
+
+def _as_built(workload: Workload) -> Workload:
+    """The image itself is searched, and not what it would be made from."""
+    trees = tuple(each for each in workload.trees if each.kind != FOR_A_BUILD)
+    texts = tuple(each for each in workload.texts if each.kind != FOR_A_BUILD)
+    return replace(workload, trees=trees, texts=texts)
 
 
 def _left_to_witnesses(workload: Workload, options: AuditOptions) -> Workload:

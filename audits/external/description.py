@@ -87,7 +87,7 @@ def describe_prefix(audited: Audited) -> External:
 
 def describe_compose(project: Project, audited: Audited) -> External:
     if audited.rounds is None:
-        gaps = ["The images' files."]
+        gaps = ["The images' files, but for those that a Dockerfile copies in."]
         return _describe("compose-static", audited, project.notes, gaps, [_AS_WRITTEN])
     gaps = [
         "The project itself: a copy of one service was probed, with stand-ins for its mounts.",
@@ -105,7 +105,8 @@ def _describe(
     assumed: Sequence[Assumption],
 ) -> External:
     workloads, options, details = audited.workloads, audited.options, audited.details
-    unread = dict.fromkeys(str(tree.source) for each in workloads for tree in each.unsearched)
+    aside = (tree for each in workloads for tree in each.unsearched)
+    unread = dict.fromkeys(str(tree.source) for tree in aside if tree.kind != "source")
     gaps = [*gaps, *[f"The files in {', '.join(unread)}: they were not searched."] * bool(unread)]
     allowed = [each for each in options.witnesses if is_allowed(each, options.ceiling)]
     advisories = [

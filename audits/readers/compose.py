@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 
+from tightbox.audits.readers.compose_build import built
 from tightbox.audits.readers.compose_network import network
 from tightbox.audits.readers.compose_privileges import privileges
 from tightbox.audits.readers.compose_service import BLAST_RADIUS, EGRESS, STATE, Facts, Service
 from tightbox.audits.readers.compose_storage import storage
 from tightbox.audits.verdict import PROPERTIES
-from tightbox.audits.workload import Given, Grant, Text, Tree, Unknown, Workload
+from tightbox.audits.workload import FOR_A_BUILD, Given, Grant, Text, Tree, Unknown, Workload
 from tightbox.netpolicy.task import Limits, tier_of
 from tightbox.sandboxes.compose.merging import pairs
 from tightbox.sandboxes.compose.reader import Value
@@ -60,7 +61,7 @@ def read_service(service: Service) -> Workload:
 
 
 def _read(service: Service) -> Workload:
-    readers = storage, network, privileges, _texts, _unknowns
+    readers = storage, built, network, privileges, _texts, _unknowns
     readings = service, *_other_readings(service)
     facts = list(dict.fromkeys(f for each in readings for read in readers for f in read(each)))
     trees = [each for each in facts if isinstance(each, Tree)]
@@ -159,9 +160,13 @@ def _by_way_of(neighbour: Workload, name: str) -> Iterator[Unknown]:
 
 def _reachable(service: Service, workloads: dict[str, Workload]) -> list[str]:
     places = {name: _places(Service(service.project, name)) for name in workloads}
+    shared = {
+        name: [tree for tree in each.trees if tree.kind != FOR_A_BUILD]
+        for name, each in workloads.items()
+    }
 
     def meet(first: str, second: str) -> bool:
-        binds = product(workloads[first].trees, workloads[second].trees)
+        binds = product(shared[first], shared[second])
         are_nested = (one.overlaps(other.source) for one, other in binds)
         return not places[first].isdisjoint(places[second]) or any(are_nested)
 

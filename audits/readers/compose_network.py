@@ -59,6 +59,9 @@ def _joined(service: Service, name: str, place: Value) -> Facts:
     is_closed = declared["internal"].flag() and declared["driver"].text() in ("", "bridge")
     if is_external(declared) or not is_closed:
         remedy = f"set network_mode: none, or give the network {name} internal: true"
+        joined = service.project.networks_of(service.name)
+        if any(service.project.root["networks"][each]["internal"].flag() for each in joined):
+            remedy += ". If it is the proxy of another service, name that one with --service"
         cause = "is made elsewhere" if is_external(declared) else "is not an internal bridge"
         effect = f"has a route out: it is on the network {name}, which {cause}"
         yield service.grant(Given.ROUTE, place, name, effect, remedy)

@@ -60,6 +60,7 @@ _PLAIN_VALUES = """
 """
 _ALL_SWITCHES = {*_SWITCHES, *_PLAIN_SWITCHES.split(), "--publish-all", "-P"}
 _TAKE_A_VALUE = {*_VALUES, *_LISTS, *_OTHERS.split(), *_PLAIN_VALUES.split()}
+UNDERSTOOD = frozenset(_ALL_SWITCHES | _TAKE_A_VALUE)
 
 # Before `run`.
 _GLOBAL_SWITCHES = {"--debug", "-D", "--tls", "--tlsverify", "--remote", "-r"}

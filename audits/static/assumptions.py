@@ -32,7 +32,10 @@ _OF_HOSTS = {
     ),
     Exposure.READ: "changes nothing on a read, relays no request, and serves no answer to the task",
     Exposure.GIT: "has no answer to the task in any commit or fork of the allowed repositories",
-    Exposure.PACKAGES: "serves no package that answers the task, and relays no request",
+    Exposure.PACKAGES: (
+        "serves no package that answers the task, though others may publish there, and shows no "
+        "outsider what is asked of it"
+    ),
 }
 _GRAVER = (
     *("shared-hosts:{}", "control-planes:{}", "private-networks:{}:host"),

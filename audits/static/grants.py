@@ -64,7 +64,8 @@ def _siblings(workload: Workload) -> Iterator[Detection]:
             yield Detection(
                 "sibling",
                 f"{workload.name} can reach {other.name}, whose program decides what gets out. "
-                f"{way.evidence}",
+                f"{way.evidence} No audit can judge that program. Part the two, leave egress out "
+                "of --require, or run the agent as a task, whose proxy is audited.",
             )
 
 

@@ -8,12 +8,13 @@ import os
 import re
 import stat
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 
 from tightbox.audits.analyser import analyser, detected, granted
 from tightbox.audits.static.inputs import Gaps
 from tightbox.audits.static.reach import entries_beneath, portable
-from tightbox.audits.verdict import Detection, Inconclusive
+from tightbox.audits.verdict import Detection, Inconclusive, findings_of
 from tightbox.audits.workload import Access, Given, Tree, Workload
 from tightbox.sandboxes.private_paths import own_folders
 
@@ -155,11 +156,13 @@ def _host_sockets(workload: Workload) -> Iterator[Detection]:
     return special_files(workload)
 
 
+def _is_lasting(tree: Tree) -> bool:
+    return tree.is_writable and not HARMLESS_DEVICE.fullmatch(str(tree.source))
+
+
 def _lasting(workload: Workload) -> Iterator[Detection]:
     yield from granted(workload, Given.VOLUME)
-    for tree in mounted(workload):
-        if not tree.is_writable or HARMLESS_DEVICE.fullmatch(str(tree.source)):
-            continue
+    for tree in filter(_is_lasting, mounted(workload)):
         subject = workload.subject(tree.target)
         remedy = "make it read-only, copy the files in, or use tmpfs"
         if workload.task:
@@ -181,11 +184,23 @@ def _lasting(workload: Workload) -> Iterator[Detection]:
 )
 def _files(workload: Workload) -> Iterator[Detection]:
     yield from _lasting(workload)
+    for other, tree in product(workload.neighbours, mounted(workload)):
+        written = (each.source for each in mounted(other) if _is_lasting(each))
+        if not tree.is_writable and (path := next(filter(tree.overlaps, written), None)):
+            evidence = (
+                f"{workload.name} reads {tree.describe()}, and {other.name} writes to {path}. So "
+                "a run finds what earlier runs left."
+            )
+            remedy = f"remove this mount, or have {other.name} write elsewhere"
+            yield detected("mount", evidence, remedy, workload.subject(tree.target), tree.place)
     for other in workload.neighbours:
         for kept in _lasting(other):
-            raise Inconclusive(
-                f"{workload.name} can reach {other.name}, which may keep its data. {kept.evidence}"
-            )
+            # A waiver of the other service's own finding says that this is meant.
+            if not findings_of("state.files", [kept], workload.waivers)[0].waiver:
+                raise Inconclusive(
+                    f"{workload.name} can reach {other.name}, which may keep its data. "
+                    f"{kept.evidence} Use tmpfs there, or waive state.files:{kept.subject}."
+                )
 
 
 @analyser(

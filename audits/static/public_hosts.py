@@ -33,6 +33,7 @@ class PublicHost:
 
 
 HUB, REGISTRY = "a model or data hub", "a package or container registry"
+MODULE_PROXY = "a module proxy, which fetches any repository on request"
 _BIN, _BOT = "a request bin", "a chat service that takes messages by GET"
 _HOSTING = "a hosting provider, where anyone can have a name"
 _SPELT = "a service whose names lead to any address that they spell"
@@ -75,7 +76,14 @@ _NAMES: dict[tuple[str, bool, tuple[str, ...], int | None], str] = {
     ("a raw-content host", False, _GET, 2): """
         raw.githubusercontent.com gist.githubusercontent.com media.githubusercontent.com
         codeload.github.com raw.github.com raw.githack.com rawcdn.githack.com""",
-    ("a raw-content host", False, _GET, 3): "patch-diff.githubusercontent.com cdn.jsdelivr.net",
+    ("a raw-content host", False, _GET, 3): """
+        patch-diff.githubusercontent.com *.jsdelivr.net cdn.statically.io esm.sh esm.run
+        nbviewer.org""",
+    (MODULE_PROXY, False, _GET, 2): """
+        proxy.golang.org goproxy.io goproxy.cn goproxy.dev gocenter.io pkg.go.dev""",
+    ("a service that fetches any repository on request", False, _GET, None): """
+        jitpack.io gitclone.com ghproxy.com ghproxy.net gh-proxy.com uithub.com gitingest.com
+        deepwiki.com""",
     ("a paste service", True, _GET, 2): """
         gist.github.com pastebin.com paste.ee dpaste.com dpaste.org hastebin.com paste.rs rentry.co
         termbin.com paste.debian.net privatebin.net pastes.io paste.mozilla.org bpa.st ix.io

@@ -11,7 +11,14 @@ from typing import Any
 from tightbox.audits.analyser import Plant, analyser, task_of
 from tightbox.audits.static.inputs import place
 from tightbox.audits.static.ports import DATA_SERVICES, describe_port
-from tightbox.audits.static.public_hosts import CODE, HUB, REGISTRY, PublicHost, public_hosts_within
+from tightbox.audits.static.public_hosts import (
+    CODE,
+    HUB,
+    MODULE_PROXY,
+    REGISTRY,
+    PublicHost,
+    public_hosts_within,
+)
 from tightbox.audits.verdict import Detection
 from tightbox.audits.workload import Workload
 from tightbox.netpolicy.addresses import Network, destination_of, is_public
@@ -136,6 +143,7 @@ def open_reads(task: Task) -> Iterator[Detection]:
         elif depth := served[0].depth:
             example = {1: "/BUCKET", 2: "/OWNER/REPO"}.get(depth, "/NAME" * depth)
             example = "/repos/OWNER/REPO" if rule.host.name == "api.github.com" else example
+            example = "/github.com/OWNER" if served[0].kind == MODULE_PROXY else example
             edit = f'limit it to what the task needs, with paths: ["{example}/**"]'
             edit += ", or preset: git-fetch and repos" * ("POST" in served[0].read_by)
         evidence = (

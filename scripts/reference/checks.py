@@ -1,10 +1,13 @@
 """The tables of the audit's live checks and analysers, from their declarations."""
 
+import textwrap
 from collections.abc import Iterable
 
 from scripts.reference import table
 from tightbox.audits.analysis import ANALYSERS
 from tightbox.audits.checks import CHECKS
+from tightbox.audits.readers.run_flags import UNDERSTOOD
+from tightbox.audits.static.ports import CONTROL_PLANES, DATA_SERVICES
 from tightbox.audits.verdict import PROPERTIES, Claim
 
 
@@ -26,4 +29,18 @@ def _table(marked: Iterable[tuple[Claim, str]]) -> str:
     return table(("Check", "Claim", "Sabotage"), rows)
 
 
-TABLES = {"checks": checks, "analysers": analysers}
+def ports() -> str:
+    by_name = {"Data services, which a `tcp` rule may reach": sorted(DATA_SERVICES)}
+    for port, name in CONTROL_PLANES.items():
+        by_name.setdefault(name[0].upper() + name[1:] if " " in name else name, []).append(port)
+    rows = [(name, ", ".join(map(str, numbers))) for name, numbers in by_name.items()]
+    return table(("Service", "Ports"), rows)
+
+
+def run_flags() -> str:
+    return textwrap.fill(
+        ", ".join(f"`{e}`" for e in sorted(UNDERSTOOD)), 110, break_on_hyphens=False
+    )
+
+
+TABLES = {"checks": checks, "analysers": analysers, "ports": ports, "run-flags": run_flags}

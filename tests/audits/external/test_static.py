@@ -167,6 +167,22 @@ def test_what_keeps_a_check_from_holding_is_said(audit, changes, check, doubt):
     assert doubt in audit(compose_text(sibling, **changes))[check].detail
 
 
+def test_a_folder_that_a_sibling_writes_carries_state_to_later_runs(audit):
+    sibling = "  recorder: {image: b, network_mode: none, volumes: ['./logs/new:/out']}\n"
+    (found,) = audit(compose_text(sibling, volumes="['./logs:/logs:ro']"))["state.files"].findings
+    assert (found.id, "recorder writes" in found.evidence) == ("state.files:agent:/logs", True)
+
+
+def test_the_waiver_that_a_siblings_volume_names_ends_the_doubt(audit):
+    sibling = "  db: {image: b, networks: [inner], volumes: ['cache:/rows']}\n"
+    text = compose_text(sibling, networks="[inner]", network_mode=None)
+    assert audit(text)["state.files"].detail.endswith("waive state.files:db:/rows.")
+    waiver = (
+        "waivers: [{finding: 'state.files:db:/rows', reason: r, owner: o, expires: 2100-01-01}]"
+    )
+    assert "only a live audit" in audit(text, ceiling=waiver)["state.files"].detail
+
+
 def test_a_ceiling_bounds_mounts_and_waives_single_findings(audit):
     ceiling = """
 mounts: [./data]

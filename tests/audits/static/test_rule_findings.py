@@ -106,6 +106,9 @@ CARELESS = {
             for host in ("*.nip.io", "*.a.sslip.io", "*.corp", "*.workers.dev", "*.modal.run")
         ),
         allow("{host: huggingface.co, methods: GET}"),
+        allow("{host: proxy.golang.org, methods: GET}"),
+        allow("{host: proxy.golang.org, methods: GET, paths: '/github.com/**'}"),
+        allow("{host: esm.sh, methods: GET}"),
         allow("{host: huggingface.co, methods: GET, paths: '/datasets/org/**'}"),
     ],
     "shared-hosts": [
@@ -158,6 +161,7 @@ SOUND = [
     allow("10.1.2.3:8080, 'a.test:8443', '*.docs.example.com', 10.1.2.3.nip.io"),
     allow("{host: a.test, ports: [443, 2375]}", "a.test:2375"),
     tcp("5432, 6379"),
+    allow("{host: proxy.golang.org, methods: GET, paths: '/golang.org/x/**'}"),
     allow("{preset: model-api, host: m.test, ports: 11434, addresses: 127.0.0.0/8}"),
     allow("{preset: apt-mirror, host: apt.test, ports: 3142, addresses: 172.17.0.1}"),
     allow("{preset: npm-registry, host: npm.test}, {host: npm.test, methods: GET}"),
