@@ -23,7 +23,7 @@ _BREAKS = re.compile(rb"\\[rn]|\s")
 _WIDTHS = (60, 64, 72, 76, 80)
 
 _TRIAL = re.compile(rb'"trial": ?"\d{8}-\d{6}-\d{6}-[0-9a-f]{8}"')
-_MOST_QUOTED = 5
+_MOST_QUOTED = 3
 _TRIAL_ID = re.compile(rb"\d{8}-\d{6}-\d{6}-[0-9a-f]{8}")
 # What else a document that names a trial holds, by what that makes it.
 _OF_A_TRIAL = {
