@@ -111,7 +111,7 @@ def _special_files_in(workload: Workload, tree: Tree) -> Iterator[tuple[str, str
         evidence = f"The mount of {tree.describe()} gives a socket of the host."
         yield "socket", evidence, tree.subject_with_access
         return
-    is_walked = tree in workload.trees or not os.path.isdir(tree.source)
+    is_walked = bool(workload.task) or tree in workload.trees or not os.path.isdir(tree.source)
     entries = entries_beneath(tree.source, is_for_root=not workload.task)
     for path, status in entries if is_walked else _bound_sockets():
         kind = _SPECIAL_FILES.get(stat.S_IFMT(status.st_mode))
@@ -119,6 +119,8 @@ def _special_files_in(workload: Workload, tree: Tree) -> Iterator[tuple[str, str
             subject = f"{tree.subject_with_access}:{os.path.basename(path)}"
             subject = portable(path, workload.task) if workload.task else subject
             yield kind, f"The {kind} {path} is visible under {tree.target}.", subject
+    if not is_walked and host_part_in(tree, workload.home):
+        raise Inconclusive(f"{tree.describe()} is too wide to search. Mount a narrower folder.")
 
 
 def _is_named_a_socket(tree: Tree) -> bool:

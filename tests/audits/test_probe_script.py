@@ -59,13 +59,14 @@ def test_the_program_needs_only_the_standard_library_of_python_3_8():
     assert imported(ast.walk(tree)) - imported(tree.body) >= {"ctypes", "ssl"}
 
 
-def test_only_two_probes_need_more_than_debians_minimal_python():
+def test_few_probes_need_more_than_debians_minimal_python():
     beyond = {
         (getattr(statement, "name", "every probe"), module)
         for statement in ast.parse(script_for([])).body
         for module in imported(ast.walk(statement)) - IN_MINIMAL_PYTHON
     }
-    assert beyond == {("call", "ctypes"), ("use_terminals", "termios")}
+    # Only under gVisor, whose Python is tightbox's own, does a name need ctypes.
+    assert beyond == {("_take_name", "ctypes"), ("call", "ctypes"), ("use_terminals", "termios")}
 
 
 def test_every_byte_that_a_probe_reads_comes_back(tmp_path):
