@@ -55,6 +55,7 @@ def test_there_are_enough_checks_and_the_manual_lists_each():
     listed = re.findall(
         r"^`([a-z-]+\.[a-z0-9-]+)`.*\|", (PROJECT / "docs/reference/checks.md").read_text(), re.M
     )
+    assert f"[{len(set(listed))} checks]" in (PROJECT / "README.md").read_text()
     assert listed[: len(CHECKS)] == list(BY_ID)
     assert sorted(listed[len(CHECKS) :]) == sorted({each.id for each in ANALYSERS})
 
