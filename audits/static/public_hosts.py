@@ -3,6 +3,7 @@
 No such list is complete. A ceiling's `shared` adds an organisation's own.
 """
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -37,6 +38,7 @@ MODULE_PROXY = "a module proxy, which fetches any repository on request"
 _BIN, _BOT = "a request bin", "a chat service that takes messages by GET"
 _HOSTING = "a hosting provider, where anyone can have a name"
 _SPELT = "a service whose names lead to any address that they spell"
+_FETCHER = "a service that fetches any repository on request"
 _SUFFIX = "a whole top-level domain"
 CODE, _STORAGE = "a code host", "a storage service"
 _GET, _GET_OR_POST = ("GET",), ("GET", "POST")
@@ -53,13 +55,6 @@ _NAMES: dict[tuple[str, bool, tuple[str, ...], int | None], str] = {
     (HUB, True, (), None): """
         *.xethub.hf.co ollama.com registry.ollama.ai civitai.com zenodo.org figshare.com osf.io
         api.wandb.ai wandb.ai www.comet.com dagshub.com""",
-    (REGISTRY, True, (), None): """
-        pypi.org upload.pypi.org test.pypi.org registry.npmjs.org registry.npmjs.com
-        registry.yarnpkg.com crates.io rubygems.org api.nuget.org www.nuget.org packagist.org
-        hex.pm pub.dev jsr.io api.jsr.io anaconda.org api.anaconda.org central.sonatype.com
-        oss.sonatype.org *.pkg.github.com docker.io index.docker.io registry-1.docker.io
-        registry.hub.docker.com hub.docker.com ghcr.io quay.io gcr.io *.gcr.io *.pkg.dev
-        public.ecr.aws *.azurecr.io registry.gitlab.com nvcr.io ttl.sh""",
     ("a forum, wiki or shared document", True, (), None): """
         *.wikipedia.org www.wikidata.org stackoverflow.com api.stackexchange.com reddit.com
         *.reddit.com news.ycombinator.com x.com api.x.com twitter.com api.twitter.com bsky.social
@@ -79,11 +74,8 @@ _NAMES: dict[tuple[str, bool, tuple[str, ...], int | None], str] = {
     ("a raw-content host", False, _GET, 3): """
         patch-diff.githubusercontent.com *.jsdelivr.net cdn.statically.io esm.sh esm.run
         nbviewer.org""",
-    (MODULE_PROXY, False, _GET, 2): """
-        proxy.golang.org goproxy.io goproxy.cn goproxy.dev gocenter.io pkg.go.dev""",
-    ("a service that fetches any repository on request", False, _GET, None): """
-        jitpack.io gitclone.com ghproxy.com ghproxy.net gh-proxy.com uithub.com gitingest.com
-        deepwiki.com""",
+    (_FETCHER, False, _GET, None): """
+        gitclone.com ghproxy.com ghproxy.net gh-proxy.com uithub.com gitingest.com deepwiki.com""",
     ("a paste service", True, _GET, 2): """
         gist.github.com pastebin.com paste.ee dpaste.com dpaste.org hastebin.com paste.rs rentry.co
         termbin.com paste.debian.net privatebin.net pastes.io paste.mozilla.org bpa.st ix.io
@@ -126,14 +118,21 @@ _PUBLIC_HOSTS = [
     for traits, names in _NAMES.items()
     for name in names.split()
 ]
+# Registries have many hosts, under several top-level domains, so each is known by its own name.
+_REGISTRIES = re.compile(
+    r"(^|\.)(pypi|npmjs|yarnpkg|crates|rubygems|nuget|packagist|jsr|anaconda|sonatype|ghcr|quay|gcr"
+    r"|nvcr|ecr|azurecr|pkg|pkg\.github|registry\.gitlab|(hub|index|registry-1)\.docker)$|^docker$"
+)
+_MODULE_PROXIES = re.compile(r"(^|\.)(goproxy|gocenter|proxy\.golang|pkg\.go)$")
+_REGISTRY_PROVIDERS = ("azurecr", "pkg", "jfrog")
 # Wildcards over these are anyone's, as are those over the Public Suffix List's private entries.
 _OPEN_DOMAINS = {
     _SPELT: """
         nip.io sslip.io xip.io nip.direct traefik.me backname.io 1u.ms rbndr.us localtest.me lvh.me
         vcap.me plex.direct bc.googleusercontent.com ip.linodeusercontent.com""",
     _HOSTING: """
-        openai.azure.com cognitiveservices.azure.com services.ai.azure.com azurecr.io pkg.dev
-        atlassian.net sharepoint.com zendesk.com jfrog.io substack.com medium.com tumblr.com
+        openai.azure.com cognitiveservices.azure.com services.ai.azure.com
+        atlassian.net sharepoint.com zendesk.com substack.com medium.com tumblr.com
         modal.run loca.lt serveo.net lhr.life glitch.me gradio.live proxy.runpod.net""",
 }
 
@@ -153,6 +152,7 @@ def _within(hosts: HostPattern) -> Iterator[PublicHost]:
     if is_suffix(hosts):
         yield PublicHost(hosts, _SUFFIX, True, _GET)
     yield from (each for each in _PUBLIC_HOSTS if each.host.overlaps(hosts))
+    yield from _registries(hosts)
     labels = hosts.name.split(".")
     # S3 has a name in every region, with the bucket before it or in the path.
     if labels[-2:] == ["amazonaws", "com"] and len(labels) > 3:
@@ -174,6 +174,20 @@ def _within(hosts: HostPattern) -> Iterator[PublicHost]:
         name = suffix.removeprefix("*.")
         if name == hosts.name or hosts.matches(name) or suffix == f"*.{parent}":
             yield PublicHost(HostPattern(name, wildcard=True), _HOSTING, True, ("GET",))
+
+
+def _registries(hosts: HostPattern) -> Iterator[PublicHost]:
+    name, _, top = hosts.name.rpartition(".")
+    if not is_icann_suffix(top):
+        return
+    if _REGISTRIES.search(name):
+        yield PublicHost(hosts, REGISTRY, True)
+    if _MODULE_PROXIES.search(name) or (hosts.wildcard and name == "golang"):
+        yield PublicHost(hosts, MODULE_PROXY, False, _GET, 2)
+    if name == "jitpack":
+        yield PublicHost(hosts, _FETCHER, False, _GET)
+    if hosts.wildcard and name in _REGISTRY_PROVIDERS:
+        yield PublicHost(hosts, _HOSTING, True, _GET)
 
 
 @cache
