@@ -16,7 +16,7 @@ from tightbox.audits.readers.compose_storage import storage
 from tightbox.audits.verdict import PROPERTIES
 from tightbox.audits.workload import FOR_A_BUILD, Given, Grant, Text, Tree, Unknown, Workload
 from tightbox.netpolicy.task import Limits, tier_of
-from tightbox.sandboxes.compose.merging import pairs
+from tightbox.sandboxes.compose.merge import pairs
 from tightbox.sandboxes.compose.reader import Value
 from tightbox.sandboxes.compose.refusals import Refusals
 from tightbox.sandboxes.compose.schema import unknown_keys

@@ -17,7 +17,7 @@ from pathlib import Path
 from tightbox.audits.readers.compose_service import CREDENTIALS, STATE, Facts, Service
 from tightbox.audits.workload import FOR_A_BUILD, Access, Place, Text
 from tightbox.netpolicy.errors import TaskError
-from tightbox.sandboxes.compose.merging import REMOTE, host_path
+from tightbox.sandboxes.compose.merge import REMOTE, host_path
 from tightbox.sandboxes.compose.reader import Value, text_of
 
 _INSTRUCTION = re.compile(r"^[ \t]*(?!#)((?:.*\\[ \t]*\n(?:[ \t]*(?:#.*)?\n)*)*.+)", re.MULTILINE)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tightbox.audits.workload import Access, Given, Grant, Place, Text, Tree, Unknown, portable_name
-from tightbox.sandboxes.compose.merging import host_path
+from tightbox.sandboxes.compose.merge import host_path
 from tightbox.sandboxes.compose.project import Project
 from tightbox.sandboxes.compose.reader import Value
 

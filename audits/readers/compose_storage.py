@@ -15,7 +15,7 @@ from tightbox.audits.readers.compose_service import (
 )
 from tightbox.audits.verdict import PROPERTIES
 from tightbox.audits.workload import Access, Given
-from tightbox.sandboxes.compose.merging import REMOTE
+from tightbox.sandboxes.compose.merge import REMOTE
 from tightbox.sandboxes.compose.reader import Value
 
 _UNREAD = STATE, CREDENTIALS, BLAST_RADIUS

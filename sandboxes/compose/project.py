@@ -12,7 +12,7 @@ from pathlib import Path
 from tightbox.netpolicy.errors import TaskError
 from tightbox.sandboxes.compose import schema
 from tightbox.sandboxes.compose.env_files import read_variables, texts_of
-from tightbox.sandboxes.compose.merging import (
+from tightbox.sandboxes.compose.merge import (
     cleared,
     finished,
     host_path,

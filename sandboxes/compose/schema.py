@@ -107,7 +107,7 @@ _MOUNT: _Shape = {
     "volume": {"labels": _PAIRS, "nocopy": _FLAG, "subpath": _TEXT},
     "tmpfs": _each(_ANY, "size mode"),
     "image": {"subpath": _TEXT},
-    # The short form's third part, which `merging` keeps under this name.
+    # The short form's third part, which `merge` keeps under this name.
     "options": _TEXT,
 }
 _JOINING: _Shape = {

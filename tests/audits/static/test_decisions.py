@@ -5,11 +5,11 @@ import pytest
 from tightbox.audits.analyser import run_analyser
 from tightbox.audits.analysis import ANALYSERS
 from tightbox.audits.readers.task import read_task
-from tightbox.audits.static import judging
+from tightbox.audits.static import decisions
 from tightbox.netpolicy.paths import RequestPath
 from tightbox.netpolicy.policy import Policy
 
-JUDGING = [each for each in ANALYSERS if each.analyse.__module__ == judging.__name__]
+DECISIONS = [each for each in ANALYSERS if each.analyse.__module__ == decisions.__name__]
 RULES = """
 network:
   allow:
@@ -24,12 +24,12 @@ network:
 
 
 def not_held(task, scratch):
-    results = (run_analyser(each, read_task(task), scratch) for each in JUDGING)
+    results = (run_analyser(each, read_task(task), scratch) for each in DECISIONS)
     return {each.id: each for each in results if each.verdict != "held"}
 
 
 def test_rules_of_every_kind_hold(trials, tmp_path):
-    assert len(JUDGING) == 7
+    assert len(DECISIONS) == 7
     assert not not_held(trials.load(RULES), tmp_path)
 
 
