@@ -37,6 +37,8 @@ _BOILERPLATE = re.compile(
 )
 _LICENCE_NAME = re.compile(r"(?i)(?:(?:un)?licen[cs]e|copying|notice)(?:[.-][\w.-]*)?")
 _LICENCE = re.compile(rb"(?i)licen[cs]e|copyright|permission|public domain")
+_RUNNERS_FILE = re.compile(r"[\w-]*requirements[\w-]*\.txt|pytest\.ini")
+_ONLY_THE_RUNNER = re.compile(rb"\[pytest\]|pytest[\w-]*(?:[=>~]=[\d.]+)?")
 _COMMENT = re.compile(rb'(?m)#.*|"""[^"]*"""')
 _ROLE = re.compile(r"(?<![a-z])(?:(?:in|out)(?:put)?|ans(?:wer)?|expected)s?(?![a-z])")
 _SETTINGS = (b"0", b"1", b"true", b"false", b"yes", b"no", b"on", b"off", b"ok", b"{}", b"[]")
@@ -68,6 +70,8 @@ class _Original:
         name = posixpath.basename(self.path)
         if name == "__init__.py" and self.content:
             return not _COMMENT.sub(b"", self.content).strip()
+        if _RUNNERS_FILE.fullmatch(name) and self.content:
+            return all(map(_ONLY_THE_RUNNER.fullmatch, self.content.split()))
         is_licence = _LICENCE_NAME.fullmatch(name) and _LICENCE.search(self.content)
         return bool(is_licence) or text.squeezed(self.content) in (b"{}", b"[]")
 

@@ -18,6 +18,8 @@ _READABLE = re.compile(rb"[\t\n\r -~]{18}")
 _KEYS = (b"\x30\x81", b"\x30\x82", b"\xfe\xed\xfe\xed", b"\xce\xce\xce\xce")
 _GZIP = b"\x1f\x8b\x08"
 _MAX_INFLATION = 20
+_BASE85_ROW = re.compile(rb"[\w!#$%&()*+;<=>?@^`{|}~-]{60,128}")
+_BASE85_MARKS = frozenset(b"!#$%&()*+;<=>?@^`{|}~")
 
 
 def decode_base64(text: bytes) -> bytes:
@@ -55,3 +57,16 @@ def _content(text: bytes) -> bytes:
         except zlib.error:
             return b""
     return b""
+
+
+def is_in_base85(data: bytes, offset: int) -> bool:
+    """Whether its line and both neighbours are rows of it, as in a binary patch or an installer."""
+    before = data[max(offset - 300, 0) : offset].split(b"\n")
+    after = data[offset : offset + 300].split(b"\n")
+    rows = [each.rstrip(b"\r") for each in (*before[-2:-1], before[-1] + after[0], *after[1:2])]
+    return len(rows) == 3 and all(
+        len(row) == len(rows[0])
+        and _BASE85_ROW.fullmatch(row)
+        and len(_BASE85_MARKS.intersection(row)) >= 6
+        for row in rows
+    )

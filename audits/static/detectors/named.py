@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from urllib.parse import unquote
 
-from tightbox.audits.static.detectors.encoded import decode_base64
+from tightbox.audits.static.detectors.encoded import decode_base64, is_in_base85
 from tightbox.audits.static.detectors.names import (
     NAME_ANCHOR,
     PASSWORD,
@@ -57,6 +57,10 @@ _END_OF_PARAMETER = re.compile(rb"""[&;](?:[A-Za-z_]{2,}(?:=|$)|$)|;?["'](?:[,;)
 _TOKEN = re.compile(rb"[\w+/-]+=*")
 _CONSTANT = re.compile(rb"[A-Z][A-Z_]+")
 _NO_VALUE = re.compile(rb'==?[("!\']|-?[\d.]{1,11}(?:,"|[]}]+,?["{])')
+_WHOLE_WORD = re.compile(r"(?i)passw|secret|token")
+_PART_NUMBER = re.compile(r"[A-Z]{2,3}\d[\d-]{2}[\dA-Z-]*")
+# An expression such as `t.at(-1)`, where a minifier left names of one or two letters.
+_MINIFIED = re.compile(rb"(?:this|[A-Za-z_$][\w$]?)(?:\.[a-z]{2}[A-Za-z]*+)++[(\[,]")
 _CALL = re.compile(rb"""[$@&*!(]*([A-Za-z_][\w.:>-]*)[(\[]""")
 
 _URL = re.compile(
@@ -139,6 +143,9 @@ def _under_names(data: bytes, anchors: Iterable[int], syntax: Syntax) -> Iterato
             continue
         if not holds(name) or not (found := _value_after(link, name, opener, syntax)):
             continue
+        # Base85 has `=` and `;` among its digits, and spells a short name by chance.
+        if opener not in b"\n" and not _WHOLE_WORD.search(name) and is_in_base85(data, start):
+            continue
         offset, raw = found
         if scheme := _SCHEME.match(raw):
             offset, raw = offset + scheme.end(), raw[scheme.end() :]
@@ -177,9 +184,8 @@ def _value_after(
         return (start, element[0]) if element and opener in b'<:"' else None
     if link["default"] and opener == b"{":
         return start, value.rpartition(b"}")[0]
-    if link["space"] and not (
-        name.startswith("-") or name.isupper() or syntax is Syntax.CREDENTIALS
-    ):
+    is_variable = name.isupper() and not _PART_NUMBER.fullmatch(name)
+    if link["space"] and not (name.startswith("-") or is_variable or syntax is Syntax.CREDENTIALS):
         # In prose any word may follow, so the value must end the line.
         ends_line = data[bare.end() : bare.end() + 1] in (b"", b"\n", b"\r")
         is_stated = opener in (b"", b"\n", b"\t") or b"is" in link["space"]
@@ -192,6 +198,8 @@ def _value_after(
     if is_embedded and (end := _END_OF_PARAMETER.search(value, 6)):
         value = value[: end.start()]
     if syntax is Syntax.CODE:
+        if opener == b";" and _MINIFIED.match(value):
+            return None
         # As a command or a connection string is written within a program's string.
         is_setting = link[0].endswith(b"=") and (name.isupper() or opener in (b";", b"?"))
         if not is_setting and not (len(value) >= 16 and _TOKEN.fullmatch(value)):

@@ -36,7 +36,7 @@ _UNUSUAL_LETTER_BITS = 9.0
 _SAYS_SO = re.compile(
     r"(?i)not[-_. ]?(?:a[-_. ]?)?(?:real|secret|valid|used|needed)|do[-_. ]?not[-_. ]?use"
     r"|(?:change|replace)[-_. ]?(?:me|th)|deadbeef|foobar|qwerty|fakefake|testtest"
-    r"|xxxxxx|\*{4}|\.{3}$|\w\.{3}\w|…|xox[a-z]-xox|goes[-_. ]?here"
+    r"|xxxxxx|\*{4}|\.{3}$|\w\.{3}\w|…|xox[a-z]-xox|goes[-_. ]?here|1a2b3c4d|a1b2c3d4"
     r"|(?<![a-z0-9])(?:dummy|sample|invalid|bogus|unused|insecure)|(?:^|[-_])(?:fake|mock)[-_]"
 )
 # How the values start that RFCs 6455 and 6749, Amazon's S3 manual and Azure's emulators publish.

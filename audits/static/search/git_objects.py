@@ -58,8 +58,12 @@ class Objects(ExitStack):
         loose = LOOSE.fullmatch(entry.path)
         assert loose
         name = (loose[2] + loose[3]).encode()
-        header = zlib.decompressobj().decompress(entry.read(4096), 16)
-        self._types[name], self._sources[name] = _TYPES[header.partition(b" ")[0]], (entry, None)
+        head = entry.read(4096)
+        if _old_header(head):
+            kind = head[0] >> 4 & 7
+        else:
+            kind = _TYPES[zlib.decompressobj().decompress(head, 16).partition(b" ")[0]]
+        self._types[name], self._sources[name] = kind, (entry, None)
 
     def add_pack(self, entry: Entry, index: Entry | None) -> None:
         is_sha256 = re.search(r"[0-9a-f]{64}\.pack$", entry.path)
@@ -152,12 +156,22 @@ class Objects(ExitStack):
         if pack is not None:
             content = pack.get_raw(ObjectID(name))[1]
         else:
-            inflater = zlib.decompressobj()
-            content = inflater.decompress(entry.read(entry.size), _MAX_SIZE).partition(b"\0")[2]
+            inflater, stored = zlib.decompressobj(), entry.read(entry.size)
+            start = _old_header(stored)
+            content = inflater.decompress(stored[start:], _MAX_SIZE)
+            content = content if start else content.partition(b"\0")[2]
             if not inflater.eof:
                 raise Damaged(f"the object {name.decode()} is cut short, or too large")
         self._charge(len(content))
         return content
+
+
+def _old_header(stored: bytes) -> int:
+    """Its length, or 0. Git once wrote loose objects with the header of a pack's entry."""
+    is_zlib = stored[0] & 0x8F == 8 and int.from_bytes(stored[:2]) % 31 == 0
+    if is_zlib or stored[0] >> 4 & 7 not in _TYPES.values():
+        return 0
+    return next((at + 1 for at, byte in enumerate(stored[:10]) if byte < 0x80), 0)
 
 
 def _put(entry: Entry, start: int, path: Path) -> None:

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import sys
+import zlib
 
 import pytest
 import yaml
@@ -87,6 +88,25 @@ def test_what_gives_nothing_away(look, shell):
     assert not look(", env: {DEBUG: '1'}")
     shell("echo 'ANSWER = 7' | tee grader/__init__.py > fixture/__init__.py")
     assert look() == ["__init__.py=./fixture/__init__.py"]
+
+
+def test_files_that_only_name_the_test_runner(look, shell):
+    shell("cd grader; echo '[pytest]' > pytest.ini; echo pytest==8.3.2 > requirements.txt")
+    shell("cp grader/* fixture")
+    assert not look()
+    shell("echo numpy==1.26.4 >> grader/requirements.txt; echo pytest > grader/answer.txt")
+    shell("cp grader/* fixture")
+    assert sorted(look()) == [f"{n}.txt=./fixture/{n}.txt" for n in ("answer", "requirements")]
+
+
+@pytest.mark.parametrize("answer", [SHORT, "7 chars\n", LONG])
+def test_a_copy_in_an_object_of_gits_old_format(look, tmp_path, answer):
+    (tmp_path / "grader/key").write_text(answer)
+    high, low = divmod(len(answer), 16)
+    header = bytes([0xB0 | low, high] if high else [0x30 | low])
+    (folder := tmp_path / "fixture/sample.git/objects/11").mkdir(parents=True)
+    (folder / ("1" * 38)).write_bytes(header + zlib.compress(answer.encode()))
+    assert look() == [f"key=./fixture/sample.git/{'1' * 40}@git"]
 
 
 def test_a_systems_file_may_equal_a_short_answer(look, shell):

@@ -115,6 +115,39 @@ def test_ordinary_variables_hold_no_secret():
     assert found("app/.env", "\n".join(ordinary)) == []
 
 
+@pytest.mark.parametrize(
+    ("name", "harmless", "secret"),
+    [
+        ("a/a.js", "f();d.lastToken=o.at(-1),d.top=f;let Z", 'f();d.lastToken="%s",d.top=f'),
+        ("a/a.js", "f();apiKey=this.next(-1),Z9=q7;let Z", 'f("a=b;ssl.password=%s;c=d")'),
+        ("a/a.csv", "Acme PW1000 (100W-12V) [2001],0.898\n", "ENV PW1000 %s\n"),
+        ("a/a.csv", "Acme: PWS1-100K-NA [480V],480,1316.217407,98013\n", "PW2024=%s # live"),
+        ("a/a.json", '{"aws:TagKeys":"CloudWatchOmniManaged"}', '{"tagApiKey":"%s"}'),
+        ("a/a.py", 'token = "1a2b3c4d-5e6f-7a8b-9c0d-1e2f3a4b5c6d"', 'token = "1a2b%s"'),
+        ("a/a.py", f'SALTED_PASSWORD = "{drawn(32, "hex")}"', 'UNSALTED_PASSWORD = "%s"'),
+    ],
+)
+def test_a_lookalike_is_told_from_the_secret_that_it_resembles(name, harmless, secret):
+    assert found(name, harmless) == []
+    assert len(found(name, secret % drawn(20))) == 1
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_base85_spells_a_name_by_chance(end):
+    rows = [base64.b85encode(random.Random(seed).randbytes(64)).decode() for seed in range(3)]
+
+    def among_rows(start):
+        return end.join([rows[0], start + rows[1][len(start) :], rows[2]])
+
+    assert found("a/install.py", among_rows("x);PwX=")) == []
+    assert found("a/install.py", among_rows("x);PwX=").split(end)[1]) == ["password"]
+    assert found("a/install.py", among_rows("x);Password=")) == ["password"]
+    assert (
+        found("a/.env", end.join(f"{n}_PW={row}" for n, row in zip("ABC", rows, strict=True)))
+        == ["password"] * 3
+    )
+
+
 def test_code_that_handles_secrets_holds_none():
     code = f'''
 def log_in(password=None):
