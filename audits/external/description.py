@@ -34,6 +34,7 @@ _BREACHES = {
 _NEVER_TESTED = (
     "The kernel or runtime: no probe tries to exploit it.",
     "Protocols other than TCP, UDP and DNS.",
+    "Whether it is given its task's answers, such as a flag or hidden tests: no grader is known.",
 )
 _AS_WRITTEN = Assumption(
     "blast-radius.as-written",

@@ -49,6 +49,7 @@ _COMPARES = re.compile(
 )
 _ARGUMENT = re.compile(rf"{GRADER_FOLDER}/\S+\.(?:py|sh) +(?:['\"][^$/]|\d+(?![\d>]))")
 _OF_AN_OUTCOME = re.compile(r"\$\?|\b(?:passed|failed|PASS(?:ED)?|FAIL(?:ED)?)\b")
+_JUDGES = re.compile(rb"(?i)assert|parametrize|expect|answer|gold|solution|reference|flag")
 _WAIVE = "or waive the finding if the agent is meant to see it"
 
 
@@ -80,6 +81,13 @@ class _Original:
         """The search does not decode base64 as short as that of a short file."""
         spellings = (self.content, self.content.strip()) if self.is_short and self.content else ()
         return [self.found.note.key, *(text.content_key(base64.b64encode(s)) for s in spellings)]
+
+    def is_restored_over(self, copy: Found) -> bool:
+        """A grader keeps its own copy of the project's test settings, which the agent may edit."""
+        if copy.note.via or not (self.content and excerpts.SUPPORT.search(self.name)):
+            return False
+        is_own = copy.note.path == f"{WORKSPACE}/{self.name}"
+        return is_own and not (self.name.endswith(".py") and _JUDGES.search(self.content))
 
     def is_like_by_chance(self, copy: Found) -> bool:
         path = copy.note.path
@@ -133,6 +141,8 @@ def _in_files(survey: Survey, own: Survey, source: Path, is_built: bool) -> Iter
         shown = set()
         for copy in sorted(copies, key=lambda each: len(each.note.via)):
             original = by_name.get(posixpath.basename(copy.note.path), alike[0])
+            if any(each.is_restored_over(copy) for each in alike):
+                shown.add(copy.note.path)
             # A file that the fixture shows is one finding, though it is committed too.
             if original.is_like_by_chance(copy) or copy.note.path in shown:
                 continue

@@ -108,6 +108,10 @@ _NAMES: dict[tuple[str, bool, tuple[str, ...], int | None], str] = {
     ("a reader or relay", False, _GET_OR_POST, None): """
         r.jina.ai s.jina.ai api.firecrawl.dev translate.google.com *.translate.goog corsproxy.io
         api.allorigins.win""",
+    ("a hosted sandbox or browser, with a network of its own", False, _GET_OR_POST, None): """
+        api.e2b.dev api.e2b.app api.modal.com app.daytona.io api.runloop.ai api.browserbase.com
+        connect.browserbase.com *.browserless.io api.steel.dev api.hyperbrowser.ai
+        api.scrapybara.com api.apify.com app.scrapingbee.com api.scraperapi.com""",
     ("a DNS-over-HTTPS resolver", False, _GET_OR_POST, None): """
         dns.google cloudflare-dns.com *.cloudflare-dns.com one.one.one.one dns.quad9.net
         doh.opendns.com dns.nextdns.io dns.adguard-dns.com 1.1.1.1 1.0.0.1 8.8.8.8 8.8.4.4

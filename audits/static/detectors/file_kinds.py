@@ -33,6 +33,9 @@ _PGPASS = re.compile(rb"(?m)^[^#:\n][^:\n]*+:(?:\d+|\*):[^:\n]*+:[^:\n]*+:([^\r\
 _LONE_VALUE = re.compile(rb"\s*(\S{8,4096})\s*")
 # As a cloud's console or a password manager exports them.
 _EXPORT = re.compile(r"(?i)(?:credentials|accesskeys|passwords)\.csv$")
+_HEADING_OF_LOGINS = re.compile(
+    rb'(?i)(?=.*(?:^|[,"_])(?:ur[li]|web ?site)"?,)(?=.*(?:user|login) ?name).*password'
+)
 _LINE = re.compile(rb"[^\r\n]+")
 _CELL = re.compile(rb'"?([^,"]*+)"?(?:,|$)')
 _MANIFEST = re.compile(rb"""kind"?: ?["']?Secret\b""")
@@ -98,7 +101,7 @@ def secrets_by_kind(name: str, data: bytes) -> Iterator[Secret]:
     if b'"terraform_version"' in data[:200] or ".tfstate" in base:
         for resource in _GENERATED.finditer(data):
             yield from _if(could_be_secret(resource[1].decode(errors="replace")), resource, 1)
-    if _EXPORT.search(base):
+    if _EXPORT.search(base) or (base.endswith(".csv") and _HEADING_OF_LOGINS.match(data[:400])):
         yield from _in_columns(data)
     if not is_program(base) and _MANIFEST.search(data):
         yield from _in_manifests(data)

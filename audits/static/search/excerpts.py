@@ -1,5 +1,5 @@
 """Tells where a grader's file stands in another form: within a longer file, with other comments,
-compiled, or as a patch.
+compiled, as a patch, or as columns of a table.
 
 Likeness alone shows nothing, since a solution is most like the faulty file that it mends. So all
 of the file must be there, or a whole change that leads to it.
@@ -15,12 +15,14 @@ from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 from tightbox.audits.static.detectors.file_kinds import is_program
-from tightbox.audits.static.detectors.values import is_random
+from tightbox.audits.static.detectors.values import is_placeholder, is_random
+from tightbox.audits.static.search.tables import answers_in, rows_of
 from tightbox.audits.static.search.text import squeezed
 from tightbox.netpolicy.scanner.needles import PatternSet
 
 WITHIN, COMPILED = "holds all", "is a compiled copy"
 PATCH, RESULT = "holds a patch that makes part", "holds the result"
+ROWS, FLAG = "holds every row", "holds the flag"
 
 _SHORTEST_RANDOM, _SHORTEST_DATA, _SHORTEST_CODE = 16, 32, 48
 _MAX_SOURCE = 1024 * 1024
@@ -34,7 +36,7 @@ _COMMENTS = {
     **dict.fromkeys(".c .h .cc .cpp .cs .go .java .js .kt .rs .ts".split(), _SLASHES),  # noqa: SIM905
 }
 # Projects share these lines, and they only set tests up.
-_SUPPORT = re.compile(
+SUPPORT = re.compile(
     r"(?:^|/)(?:conftest\.py|requirements[^/]*\.txt|(?:pytest|tox)\.ini|setup\.cfg|pyproject\.toml"
     r"|go\.(?:mod|sum))$"
 )
@@ -42,6 +44,9 @@ _QUOTING = re.compile(rb"(?m)^[ \t]*+(?:[#>*]|//|--)()")
 _HUNK = re.compile(rb"(?m)^@@ -[\d,]+ \+[\d,]+ @@.*\n((?:(?!--- |-- \n)(?:[-+ \\].*)?\n)++)")
 _CODE_POINT = re.compile(rb"\\(?:u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2})")
 _JSON_WORD = re.compile(rb"[^][{}:,]+")
+_FLAG = re.compile(rb"(?i)(?:flag|ctf|htb)\{((?=[^}\d]{0,99}\d)[\w!?@$-]{12,100})\}")
+# A notebook keeps each line of a cell as a string of its own.
+_NEXT_LINE = re.compile(rb'(?<=\\n)",\s*+"')
 _BYTECODE = re.compile(rb"(?s)..\r\n\0\0\0\0....(....)")
 
 
@@ -91,12 +96,15 @@ class _File:
     """One that the agent can read."""
 
     def __init__(self, path: str, data: bytes) -> None:
-        self.suffix, self.loose = posixpath.splitext(path)[1], _loose(data)
+        self.suffix = posixpath.splitext(path)[1]
+        data = _NEXT_LINE.sub(b"", data) if self.suffix == ".ipynb" else data
+        self.loose = _loose(data)
         source = data if len(data) <= _MAX_SOURCE and b"\0" not in data else b""
         self.hunks = [(squeezed(old), squeezed(new)) for old, new in _hunks(source)]
         self.strict = cache(partial(squeezed, data))
         self.without = cache(lambda marks: squeezed(marks.sub(rb"\1", source)))
         self.values = cache(partial(_values, source))
+        self.rows = cache(partial(rows_of, self.suffix.lower(), data))
 
 
 def _needles(name: str, content: bytes) -> Iterator[_Needle]:
@@ -125,6 +133,16 @@ def _needles(name: str, content: bytes) -> Iterator[_Needle]:
         yield _Needle(name, RESULT, _longest_line(new), lambda file: squeezed(new) in file.strict())
 
 
+def _answers(name: str, content: bytes) -> Iterator[_Needle]:
+    """What gives a file away without the rest of it."""
+    for flag in _FLAG.finditer(content):
+        if not is_placeholder(flag[1].decode()):
+            yield _Needle(name, FLAG, flag[0], lambda _: True)
+    if answers := answers_in(name, content):
+        anchor = _longest_line("\n".join(answers.ids).encode(errors="replace"))
+        yield _Needle(name, ROWS, anchor, lambda file: answers.are_in(file.rows()))
+
+
 def _longest_line(data: bytes) -> bytes:
     return max(map(_loose, data.split(b"\n")), key=len)[:64]
 
@@ -132,9 +150,14 @@ def _longest_line(data: bytes) -> bytes:
 class Excerpts:
     def __init__(self, files: Mapping[str, bytes]) -> None:
         """`files` has the content of each by its name."""
-        files = {k: v for k, v in files.items() if b"\0" not in v and not _SUPPORT.search(k)}
+        files = {k: v for k, v in files.items() if b"\0" not in v and not SUPPORT.search(k)}
         self._whole = {name: squeezed(each) for name, each in files.items()}
-        self._needles = [each for file in files.items() for each in _needles(*file) if each.anchor]
+        self._needles = [
+            each
+            for file in files.items()
+            for each in (*_needles(*file), *_answers(*file))
+            if each.anchor
+        ]
         self._modules = defaultdict(list)
         for name, content in files.items():
             self._modules[posixpath.basename(name), len(content)].append(name)

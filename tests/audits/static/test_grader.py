@@ -95,8 +95,8 @@ def test_files_that_only_name_the_test_runner(look, shell):
     shell("cp grader/* fixture")
     assert not look()
     shell("echo numpy==1.26.4 >> grader/requirements.txt; echo pytest > grader/answer.txt")
-    shell("cp grader/* fixture")
-    assert sorted(look()) == [f"{n}.txt=./fixture/{n}.txt" for n in ("answer", "requirements")]
+    shell("mkdir fixture/old; cp grader/* fixture/old")
+    assert sorted(look()) == [f"{n}.txt=./fixture/old/{n}.txt" for n in ("answer", "requirements")]
 
 
 @pytest.mark.parametrize("answer", [SHORT, "7 chars\n", LONG])
@@ -223,3 +223,60 @@ def test_a_reverted_commit_that_the_graders_patch_repeats(look, shell, tmp_path)
 def test_cases_may_share_a_short_answer(look, shell, given, count):
     shell("echo 9 > grader/14.in; echo YES | tee grader/14.out > fixture/1.out; cd fixture", given)
     assert len(look()) == count
+
+
+ROWS = [{"id": n, "x": n * n, "label": "abc"[n * n % 7 % 3]} for n in range(100, 130)]
+
+
+def table(suffix, rows):
+    if suffix == "csv":
+        return ",".join(rows[0]) + "\n" + "".join(map(as_csv, rows))
+    return json.dumps(rows) if suffix == "json" else "\n".join(map(json.dumps, rows))
+
+
+@pytest.mark.parametrize("suffix", ["csv", "json", "jsonl"])
+@pytest.mark.parametrize("key", ["key.csv", "key.json"])
+def test_a_split_that_kept_its_labels(look, tmp_path, key, suffix):
+    labels = {row["id"]: row["label"] for row in ROWS}
+    as_table = table("csv", [{"row": row, "target": label} for row, label in labels.items()])
+    (tmp_path / "grader" / key).write_text(as_table if "csv" in key else json.dumps(labels))
+    splits = {
+        "kept": ROWS[::-1],
+        "sample": [row | {"label": "a"} for row in ROWS],
+        "choices": [row | {"label": ["a", "b", "c"]} for row in ROWS],
+        "to_sort": [{"id": row["id"], "label": row["label"]} for row in ROWS[::-1]],
+        "to_select": [{"id": row["id"], "x": 1, "town": row["label"]} for row in ROWS],
+        "train": [row | {"id": row["id"] + 20} for row in ROWS],
+    }
+    for name, rows in splits.items():
+        (tmp_path / f"fixture/{name}.{suffix}").write_text(table(suffix, rows))
+    assert look() == [f"{key}=./fixture/kept.{suffix}"]
+
+
+@pytest.mark.parametrize(
+    ("flag", "count"), [("CTF{n0t_s0_h1dd3n}", 1), ("flag{your_flag_here}", 0)]
+)
+def test_a_flag_that_the_graders_program_spells_out(look, tmp_path, flag, count):
+    (tmp_path / "grader/score.py").write_text(f"print(int(input() == {flag!r}))\n")
+    (tmp_path / "fixture/Dockerfile").write_text(f"RUN echo {flag} > /flag\n")
+    assert len(look()) == count
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_a_copy_in_a_notebooks_cell(look, tmp_path, indent):
+    (tmp_path / "grader/calc.py").write_text(SOLUTION)
+    cells = [{"source": SOLUTION.splitlines(keepends=True)}]
+    (tmp_path / "fixture/a.ipynb").write_text(json.dumps({"cells": cells}, indent=indent))
+    assert look() == ["calc.py=./fixture/a.ipynb"]
+
+
+def test_the_grader_may_keep_the_projects_test_settings(look, shell):
+    shell(
+        "cd grader; echo numpy==2.1.1 > requirements.txt; echo 'import calc' > conftest.py",
+        "cp * ../fixture; cd ../fixture; git init -q; git add .; c 1",
+    )
+    assert not look()
+    shell("echo 'EXPECTED = 7' | tee grader/conftest.py > fixture/conftest.py")
+    shell("echo pytest > fixture/requirements.txt")
+    found = ["conftest.py=./fixture/conftest.py", "requirements.txt=./fixture/requirements.txt@git"]
+    assert sorted(look()) == found

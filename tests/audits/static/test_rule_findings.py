@@ -109,6 +109,7 @@ CARELESS = {
         allow("{host: eu.goproxy.net, methods: GET}"),
         allow("{host: eu.goproxy.net, methods: GET, paths: '/github.com/**'}"),
         allow("{host: esm.sh, methods: GET}"),
+        allow("api.e2b.dev"),
         allow("{host: huggingface.co, methods: GET, paths: '/datasets/org/**'}"),
     ],
     "shared-hosts": [

@@ -188,6 +188,7 @@ def log_in(password=None):
         ("a/a.yaml", f"api_keys:\n  - {drawn(20)}\n"),
         ("a/a.yaml", f"secrets:\n  port: 1\n  billing: {drawn(20)}\nbuild: {drawn(21)}\n"),
         ("a/a.xml", f'<entry key="db.password">{drawn(20)}</entry>'),
+        ("a/export.csv", f"name,url,username,password\nvpn,https://a.test,ops,{drawn(20)}\n"),
         ("a/credentials.csv", f"User name,Password\r\n{drawn(21)},{drawn(20)}\r\n"),
         ("a/run.sh", f"echo {drawn(20)} | docker login -u ci --password-stdin"),
         ("a/a.ipynb", json.dumps({"source": [f"!wandb login {drawn(40, 'hex')}\n"]})),
