@@ -18,7 +18,7 @@ pytestmark = pytest.mark.timeout(600)
 KEYS = ("real-key-of-the-first-node", "real-key-of-the-second-node")
 TASK = """
 sandbox: {workspace: fixture}
-network: {allow: [api.test]}
+network: {allow: [{preset: model-api, host: api.test}]}
 credentials:
   - {name: model, kind: openai, env: MODEL_KEY, use_at: [api.test], real_from_env: REAL_KEY}
 grader: {run: "echo 1"}

@@ -25,7 +25,7 @@ from tightbox.system import syscalls
 NODES_KEY = "real-key-that-is-on-the-node"
 DRIVERS_KEY = "real-key-that-is-on-the-driver"
 NEEDS_KEY = """
-network: {allow: [api.test]}
+network: {allow: [{preset: model-api, host: api.test}]}
 credentials:
   - {name: model, kind: openai, env: MODEL_KEY, use_at: [api.test], real_from_env: REAL_KEY}
 """
