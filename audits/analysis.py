@@ -4,9 +4,10 @@ To add one, write it in a module of `static/`, as `analyser.py` describes. List 
 and run `make docs`. `tests/audits/test_verdicts.py` then shows that it finds its planted fault.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
+from types import ModuleType
 
 from tightbox.audits.analyser import Analyser, run_analyser
 from tightbox.audits.searchable import searchable
@@ -34,13 +35,9 @@ from tightbox.audits.static.mount_bounds import WITHOUT_A_TASK
 from tightbox.audits.verdict import Control, Outcome, Result
 from tightbox.audits.workload import Workload
 
+_OF_RULES = (rules, private_networks, model_apis, credential_rules, mock_servers, alarms)
 _MODULES = (
-    rules,
-    private_networks,
-    model_apis,
-    credential_rules,
-    mock_servers,
-    alarms,
+    *_OF_RULES,
     decisions,
     drift,
     secrets,
@@ -55,9 +52,15 @@ _MODULES = (
     other_trials,
 )
 
-ANALYSERS = tuple(
-    value for module in _MODULES for value in vars(module).values() if isinstance(value, Analyser)
-)
+
+def _declared_in(modules: Iterable[ModuleType]) -> tuple[Analyser, ...]:
+    values = (value for module in modules for value in vars(module).values())
+    return tuple(value for value in values if isinstance(value, Analyser))
+
+
+ANALYSERS = _declared_in(_MODULES)
+RULE_ANALYSERS = _declared_in(_OF_RULES)
+"""Those that judge a task's rules, and read no file."""
 
 # Under a ceiling these count whatever properties are required, or a flag could lift it.
 _CEILING_CHECKS = ("blast-radius.ceiling", "blast-radius.production")

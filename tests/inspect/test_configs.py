@@ -20,6 +20,9 @@ def test_rules_that_a_sample_may_not_have_are_refused_with_the_cause(boxes):
         (free, {"allow": [{"host": "allowed.test", "prots": [1]}]}, "prots"),
         (free, {"allow": ["db.prod.test"]}, "blast-radius.production"),
         (free, {"allow": ["pastebin.com"]}, "blast-radius.shared-hosts"),
+        (free, {"allow": ["build.test:2375"]}, "blast-radius.control-planes"),
+        (free, {"allow": [{"host": "a.test", "on_leak": "pass"}]}, "credentials.leak-rules"),
+        (free, {"deny": [{"host": "*.com", "severity": "info"}]}, "observation.alarms"),
         (free, {"allow": ["10.77.0.66"]}, "an address that the task does not name"),
         (capped, {"allow": ["other.test"]}, "blast-radius.ceiling"),
     ):

@@ -1,12 +1,14 @@
 """A sample's metadata may choose its network rules, within what its task is held to."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from tightbox.audits.static import rules
+from tightbox.audits.analysis import RULE_ANALYSERS
 from tightbox.audits.static.ceiling import unwaived_findings
-from tightbox.audits.verdict import Finding, findings_of
+from tightbox.audits.verdict import Finding, NotApplicable, findings_of
+from tightbox.audits.workload import Workload
 from tightbox.netpolicy.addresses import Network
 from tightbox.netpolicy.errors import Problem, TaskError
 from tightbox.netpolicy.names import join_authority
@@ -20,11 +22,6 @@ METADATA_KEY = "tightbox"
 
 _PLACE = Path(f'metadata["{METADATA_KEY}"]')
 _SHAPE = 'Write {"allow": [...]}, {"deny": [...]} or both.'
-_CHECKS_OF_RULES = {
-    "egress.open-hosts": rules.open_reads,
-    "blast-radius.uninspected": rules.uninspected,
-    "blast-radius.shared-hosts": rules.shared_writes,
-}
 
 
 def chosen_policy(
@@ -83,9 +80,11 @@ def _findings(task: Task) -> list[Finding]:
     """Of those checks of the pre-flight that read the rules, which need no sandbox."""
     waivers = task.waivers_in_force
     found = unwaived_findings(task)
-    for check, analyser in _CHECKS_OF_RULES.items():
-        found += [each for each in findings_of(check, analyser(task), waivers) if not each.waiver]
-    return found
+    workload = Workload(task=task, ceiling=task.ceiling, waivers=waivers)
+    for analyser in RULE_ANALYSERS:
+        with suppress(NotApplicable):
+            found += findings_of(analyser.id, analyser.analyse(workload), waivers)
+    return [each for each in found if not each.waiver]
 
 
 def _refusal(*causes: str) -> TaskError:
