@@ -30,8 +30,9 @@ from tightbox.audits.certificates.certificate import (
 )
 from tightbox.audits.certificates.inputs import Examiner
 from tightbox.audits.preflight import failures, required_properties
+from tightbox.audits.static.alarms import silenced_alarms
 from tightbox.audits.static.ceiling import barring_findings, refuse_findings, unwaived_findings
-from tightbox.audits.verdict import Outcome
+from tightbox.audits.verdict import Outcome, findings_of
 from tightbox.evidence.keys import KeyPaths
 from tightbox.netpolicy.ceiling import Ceiling
 from tightbox.netpolicy.credentials import Credential
@@ -150,9 +151,14 @@ class Admission:
             _refuse(f"The ceiling {ceiling} requires every trial to stay certified:", [cause])
 
     def check_policy(self, policy: Policy) -> None:
-        if self._task.ceiling:
-            # With no `setup`, which is over, and whose waivers may have expired since.
-            self._refuse_findings(replace(self._task, policy=policy, setup=None), "The new network")
+        # With no `setup`, which is over, and whose waivers may have expired since.
+        task = replace(self._task, policy=policy, setup=None)
+        if task.ceiling:
+            self._refuse_findings(task, "The new network")
+        if self.certificate and "observation" in self._required:
+            # A quiet deny rule lets nothing more out, so it would not end the certification.
+            found = findings_of("observation.alarms", silenced_alarms(task), task.waivers_in_force)
+            self._refuse_inputs(each.evidence for each in found if not each.waiver)
 
     def _check_certificate(self, certificate: Certificate, task: Task) -> None:
         try:

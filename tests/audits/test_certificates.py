@@ -310,6 +310,17 @@ def test_a_trial_is_certified_until_it_is_widened_and_never_passes_the_ceiling(p
     assert len(events(box, state="uncertified")) == 1
 
 
+def test_a_certified_trial_cannot_have_its_alarms_silenced(project):
+    project.write("one/task.yaml", "version: 1")
+    project.ceiling = None
+    project.certify()
+    with project.sandbox() as box:
+        box.set_network([], [{"host": "metrics.example.com", "severity": "info"}])
+        with pytest.raises(SandboxError, match=r"(?s)does not cover.*\*\.com"):
+            box.set_network([], [{"host": "*.com", "severity": "info"}])
+    assert box.summary["certified"]
+
+
 def test_a_trial_does_not_start_on_drift_or_on_another_baseline(project):
     project.edit("one/task.yaml", "grader:", "# grader:")
     with Sandbox(project.task) as box:
