@@ -20,7 +20,7 @@ PARTS = {
     "decisions": traffic.decisions,
     "memory": starting.idle_memory,
 }
-WITHOUT_PEERS = frozenset(("fleet", "neighbours", "decisions"))
+FEWER_PEERS = {"audits": ["dockerd"], "fleet": [], "neighbours": [], "decisions": []}
 PACKAGES = {
     "bwrap": "bubblewrap",
     "dockerd": "docker.io",
@@ -38,8 +38,8 @@ def main() -> None:
         parser.error(f"there is no part {unknown.pop()}")
     if os.geteuid() != 0:
         sys.exit("The benchmark starts a Docker engine, which needs root.")
-    missing = [package for name, package in PACKAGES.items() if not shutil.which(name)]
-    if missing and not WITHOUT_PEERS.issuperset(chosen):
+    peers = {name for part in chosen for name in FEWER_PEERS.get(part, PACKAGES)}
+    if missing := sorted(PACKAGES[name] for name in peers if not shutil.which(name)):
         sys.exit(f"The peers are missing. On Debian: apt-get install {' '.join(missing)}")
     require_lab()
     # Both tightbox and the engine keep their files in memory. The mount ends with the lab.
