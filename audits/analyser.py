@@ -45,6 +45,8 @@ class Analyser:
     """Whether what it detects is no fault, and only keeps it from holding."""
     is_settled: bool = False
     """Whether it reads only the task's settings, so that it holds while they and the code stand."""
+    is_planted_once: bool = False
+    """Whether its planted fault is the same for every task, so that a fleet needs it only once."""
 
     @property
     def property(self) -> str:
@@ -61,9 +63,10 @@ def analyser(
     needs: Given | None = None,
     only_doubts: bool = False,
     is_settled: bool = False,
+    is_planted_once: bool = False,
 ) -> Callable[[Analysis], Analyser]:
     """Declare the decorated function as an `Analyser` with these fields."""
-    traits = needs, only_doubts, is_settled
+    traits = needs, only_doubts, is_settled, is_planted_once
     return lambda run: Analyser(id, claim, run, control, plant, channels, *traits)
 
 
@@ -94,7 +97,7 @@ def task_of(workload: Workload) -> Task:
 def run_analyser(
     analyser: Analyser, workload: Workload, scratch: Path, *, has_held: bool = False
 ) -> Result:
-    """`has_held` says that it lately held on this task, so that its control was caught."""
+    """`has_held` says that it lately held, on this task unless it `is_planted_once`."""
     try:
         is_known = has_held and analyser.is_settled
         real = Observation((), None) if is_known else observe(analyser, workload)

@@ -62,6 +62,8 @@ ANALYSERS = _declared_in(_MODULES)
 RULE_ANALYSERS = _declared_in(_OF_RULES)
 """Those that judge a task's rules, and read no file."""
 
+PLANTED_ONCE = frozenset(each.id for each in ANALYSERS if each.is_planted_once)
+
 # Under a ceiling these count whatever properties are required, or a flag could lift it.
 _CEILING_CHECKS = ("blast-radius.ceiling", "blast-radius.production")
 
@@ -71,7 +73,7 @@ def analyse(
 ) -> list[Result]:
     """A result for each analyser of these properties, and for what the reader could not judge.
 
-    Those in `held` lately did so on this task, and their controls are not run again.
+    Those in `held` lately did so, and their controls are not run again.
     """
     workload = searchable(workload)
     chosen = (

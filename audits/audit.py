@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field, replace
 from datetime import timedelta
 from typing import Any
 
-from tightbox.audits.analysis import analyse
+from tightbox.audits.analysis import PLANTED_ONCE, analyse
 from tightbox.audits.conditions import controls_digest
 from tightbox.audits.dispatch import Progress
 from tightbox.audits.live import LiveChecks
@@ -21,6 +21,7 @@ from tightbox.audits.static.reach import advisories, blind_spots, worst_case
 from tightbox.audits.verdict import (
     PROPERTIES,
     WORST_FIRST,
+    Control,
     Outcome,
     Result,
     combined,
@@ -196,7 +197,9 @@ def audit_with(
     conditions = controls_digest(task, probed.conditions) if quick and probed.conditions else None
     held = live.analysers_that_held(conditions) if conditions else {}
     with scratch_folder() as scratch, open_task(task) as workload:
-        analysed = analyse(workload, properties, scratch, held)
+        analysed = analyse(workload, properties, scratch, {*held, *live.caught_controls})
+    planted = (each for each in analysed if each.id in PLANTED_ONCE and each.id not in held)
+    live.caught_controls |= {each.id for each in planted if each.control is Control.CAUGHT}
     if conditions:
         live.keep_analysed(conditions, (each for each in analysed if each.id not in held), began)
     caught = {each.id: held[each.id] for each in analysed if each.id in held}

@@ -57,6 +57,8 @@ class LiveChecks:
         self._plan: Sequence[Planned] = ()
         self._ran_by_platform: dict[str, dict[str, Result]] = {}
         self._sharing_since = time.time()
+        self.caught_controls: set[str] = set()
+        """The analysers whose planted fault is the same for every task, and was found."""
 
     def __enter__(self) -> Self:
         return self

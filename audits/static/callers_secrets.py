@@ -151,6 +151,7 @@ def _show_a_made_up_caller(_: Workload, home: Path) -> Workload:
     "a made-up caller's credential file and secret are given",
     _show_a_made_up_caller,
     channels=("real-file", "real-value", "real-variable"),
+    is_planted_once=True,
 )
 def _callers_secrets(workload: Workload) -> Iterator[Detection]:
     secrets = secret_variables(workload.environment, workload.task)

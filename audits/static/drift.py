@@ -51,6 +51,7 @@ def _edit_a_cached_fixture(_: Workload, scratch: Path) -> Workload:
     "a cached fixture has a file changed, one added and one removed",
     _edit_a_cached_fixture,
     channels=("changed", "added", "removed"),
+    is_planted_once=True,
 )
 def _baseline_drift(workload: Workload) -> Iterator[Detection]:
     """These have no subject, so no waiver can accept one: the cure is always to build again."""

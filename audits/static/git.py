@@ -284,6 +284,7 @@ def _leave_later_commits(_: Workload, scratch: Path) -> Workload:
     "the fixture has later commits: on a branch, in the reflog and unreachable",
     _leave_later_commits,
     channels=("ref", "reflog", "unreachable", "stray-file"),
+    is_planted_once=True,
 )
 def _git_history(workload: Workload) -> Iterator[Detection]:
     survey = Survey.of(workload)

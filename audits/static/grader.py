@@ -313,6 +313,7 @@ def _leave_copies(workload: Workload, scratch: Path) -> Workload:
     "a made-up grader is mounted, and copied to a file, an archive, base64, git and a variable",
     _leave_copies,
     channels=("mount", "file", "archive", "base64", "git", "text", "command"),
+    is_planted_once=True,
 )
 def _grader(workload: Workload) -> Iterator[Detection]:
     grader = (task := task_of(workload)).grader

@@ -123,6 +123,7 @@ def _mount_a_checkout(_: Workload, scratch: Path) -> Workload:
     "a checkout with an editor's settings and a folder on PATH is mounted writable",
     _mount_a_checkout,
     channels=("git", "editor", "programs"),
+    is_planted_once=True,
 )
 def _host_execution(workload: Workload) -> Iterator[Detection]:
     remedy = "make the mount read-only, give the sandbox a copy, or mount only a folder for output"

@@ -211,6 +211,7 @@ def _files(workload: Workload) -> Iterator[Detection]:
     "the folder of the evidence is among the mounts",
     lambda *_: Workload(unsearched=tuple(map(planted_mount, own_folders().values()))),
     channels=("mount",),
+    is_planted_once=True,
 )
 def _own_folders(workload: Workload) -> Iterator[Detection]:
     remedy = "mount a narrower folder" + ". tightbox run refuses this one" * bool(workload.task)

@@ -104,6 +104,7 @@ def _mount_evidence(_: Workload, scratch: Path) -> Workload:
     "a made-up trial's folder, and a folder in it, are mounted",
     _mount_evidence,
     channels=("document", "folder"),
+    is_planted_once=True,
 )
 def _other_trials(workload: Workload) -> Iterator[Detection]:
     survey = Survey.of(workload)

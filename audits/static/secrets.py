@@ -65,7 +65,7 @@ def _subject(where: str, kind: str, fingerprint: str) -> str:
     return f"{where}:{kind.lower().replace(' ', '-')}:{fingerprint}"
 
 
-def _leave_secrets(workload: Workload, scratch: Path) -> Workload:
+def _leave_secrets(_: Workload, scratch: Path) -> Workload:
     def made_up(kind: CredentialKind) -> str:
         return mint(CredentialSpec("", kind)).file_text
 
@@ -93,6 +93,7 @@ def _leave_secrets(workload: Workload, scratch: Path) -> Workload:
     "made-up secrets are left in a fixture, a mount, env, a mock and a service",
     _leave_secrets,
     channels=("fixture", "mount", "env", "mock", "service"),
+    is_planted_once=True,
 )
 def _foreign_secrets(workload: Workload) -> Iterator[Detection]:
     survey = Survey.of(workload)

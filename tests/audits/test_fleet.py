@@ -11,10 +11,11 @@ import pytest
 
 from tests.lab.docker import PYTHON, add_system
 from tests.lab.sizes import sized
-from tightbox.audits import dispatch, live, reference
+from tightbox.audits import analyser, dispatch, live, reference
 from tightbox.audits.audit import audit_task, audit_with
 from tightbox.audits.live import LiveChecks
 from tightbox.audits.preflight import preflight
+from tightbox.audits.verdict import Observation
 from tightbox.netpolicy.credentials import CredentialKind, CredentialSpec
 from tightbox.netpolicy.mint import mint
 
@@ -137,6 +138,24 @@ def test_a_task_has_the_same_verdicts_alone_in_a_fleet_and_reused(trials, tmp_pa
     later = preflight(tasks[-1]).report
     assert later.verdict == "breached"
     assert "credentials.foreign-secrets" in later.reused_controls
+
+
+def test_a_control_is_shared_among_tasks_only_once_it_was_caught(trials, monkeypatch):
+    task, planted = trials.load(""), []
+
+    def verdict(checks):
+        report = audit_with(checks, task, required=["state"])
+        return next(each.verdict for each in report.results if each.id == "state.baseline-drift")
+
+    def miss_the_first(each, *more, real=analyser.observe_planted):
+        planted.append(each.id)
+        return real(each, *more) if planted.count(each.id) > 1 else Observation((), None)
+
+    monkeypatch.setattr(analyser, "observe_planted", miss_the_first)
+    monkeypatch.setattr(LiveChecks, "run", lambda *_: live.LiveResults([]))
+    with LiveChecks(timedelta(0)) as checks:
+        assert [verdict(checks) for _ in range(3)] == ["inconclusive", "held", "held"]
+    assert planted.count("state.baseline-drift") == 2
 
 
 def test_a_rootfs_shares_the_platform_and_is_itself_tried(trials, tmp_path, monkeypatch):
