@@ -120,7 +120,7 @@ def holds(name: str) -> Holds | None:
         if word == "nopasswd" or word in _HARMLESS_AFTER or f"{word}s" in _HARMLESS_AFTER:
             return None
         if word.endswith(_PASSWORDS) or word in _SHORT_PASSWORDS:
-            return None if before in ("hashed", "salted", "encrypted") else Holds.PASSWORD
+            return None if before in ("hashed", "encrypted") else Holds.PASSWORD
         if word == "key" or word.endswith(_TOKENS) or word in _SHORT_TOKENS:
             # Azure calls an account's key its primary one.
             if before == "primary" and at > 1 and name.isupper():

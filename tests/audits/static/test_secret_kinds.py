@@ -124,7 +124,7 @@ def test_ordinary_variables_hold_no_secret():
         ("a/a.csv", "Acme: PWS1-100K-NA [480V],480,1316.217407,98013\n", "PW2024=%s # live"),
         ("a/a.json", '{"aws:TagKeys":"CloudWatchOmniManaged"}', '{"tagApiKey":"%s"}'),
         ("a/a.py", 'token = "1a2b3c4d-5e6f-7a8b-9c0d-1e2f3a4b5c6d"', 'token = "1a2b%s"'),
-        ("a/a.py", f'SALTED_PASSWORD = "{drawn(32, "hex")}"', 'UNSALTED_PASSWORD = "%s"'),
+        ("a/a.py", f'HASHED_PASSWORD = "{drawn(32, "hex")}"', 'SALTED_PASSWORD = "%s"'),
     ],
 )
 def test_a_lookalike_is_told_from_the_secret_that_it_resembles(name, harmless, secret):
