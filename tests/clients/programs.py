@@ -12,14 +12,14 @@ import sys
 # A sandbox sees only the system's programs, so one in a home folder does not count.
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
-# Debian 12 has only Compose 1, which reads files by other rules, so this one is conda-forge's.
-_COMPOSE_PACKAGE = "docker-compose>=5.5,<5.6"
-_COMPOSE_PREFIX = os.path.abspath(os.path.join(__file__, "../../../.programs/compose"))
-COMPOSE = f"{_COMPOSE_PREFIX}/bin/docker-compose"
-_FROM_CONDA_FORGE = [
-    *("micromamba", "create", "--yes", "--quiet", "--prefix", _COMPOSE_PREFIX),
-    *("--override-channels", "--channel", "conda-forge", _COMPOSE_PACKAGE),
-]
+FOLDER = os.path.abspath(os.path.join(__file__, "../../../.programs"))
+
+# Each gets a folder of its own in FOLDER. For each: its conda-forge packages, and a program there.
+_FROM_CONDA_FORGE = {
+    # Debian 12 has only Compose 1, which reads files by other rules.
+    "compose": (["docker-compose>=5.5,<5.6"], "docker-compose"),
+}
+COMPOSE = f"{FOLDER}/compose/bin/docker-compose"
 
 # For each: its Debian packages, and a shell command that succeeds if it is there.
 _PROGRAMS = {
@@ -33,7 +33,6 @@ _PROGRAMS = {
     "chromium": ("chromium", "command -v chromium"),
     "curl": ("curl", "command -v curl"),
     "docker": ("docker.io iptables", "command -v dockerd && command -v iptables"),
-    "docker-compose": ("", f"test -x {shlex.quote(COMPOSE)}"),
     "git": ("git", "command -v git"),
     "gpg": ("gpg gpg-agent gpgv", "command -v gpg && command -v gpg-agent && command -v gpgv"),
     "java": ("default-jdk-headless", "command -v java && command -v javac"),
@@ -59,19 +58,25 @@ def advice(names):
     lines = [f"The tests need {', '.join(names)}."]
     if debian := _from_debian(names):
         lines += ["On Debian 12, run:", f"    {shlex.join(['sudo', *_installation(debian)])}"]
-    if "docker-compose" in names:
-        lines += [
-            f"Put Compose 5.5 at {COMPOSE}, or install micromamba and run:",
-            f"    {shlex.join(_FROM_CONDA_FORGE)}",
-        ]
+    if conda := [name for name in names if name in _FROM_CONDA_FORGE]:
+        lines += ["With micromamba, run:", *(f"    {shlex.join(_creation(n))}" for n in conda)]
     return "\n".join(lines)
 
 
 def _from_debian(names):
-    return [name for name in names if _PROGRAMS[name][0]]
+    return [name for name in names if name in _PROGRAMS]
+
+
+def _creation(name):
+    return [
+        *("micromamba", "create", "--yes", "--quiet", "--prefix", f"{FOLDER}/{name}"),
+        *("--override-channels", "--channel", "conda-forge", *_FROM_CONDA_FORGE[name][0]),
+    ]
 
 
 def _is_present(name):
+    if name in _FROM_CONDA_FORGE:
+        return os.access(f"{FOLDER}/{name}/bin/{_FROM_CONDA_FORGE[name][1]}", os.X_OK)
     check = ["/bin/sh", "-c", _PROGRAMS[name][1]]
     done = subprocess.run(
         check, env={"PATH": _SYSTEM_PATH, "HOME": "/"}, capture_output=True, check=False
@@ -92,14 +97,15 @@ def _install(names, as_root):
 
 
 def main():
-    absent = missing(_PROGRAMS)
+    absent = missing([*_PROGRAMS, *_FROM_CONDA_FORGE])
     as_root = [] if os.geteuid() == 0 else ["sudo"]
     debian = _from_debian(absent)
     if debian and shutil.which("apt-get") and (not as_root or "--sudo" in sys.argv):
         _install(debian, as_root)
-    if "docker-compose" in absent and shutil.which("micromamba"):
-        print("Installing Compose from conda-forge.", flush=True)
-        subprocess.run(_FROM_CONDA_FORGE, check=False)
+    for name in absent:
+        if name in _FROM_CONDA_FORGE and shutil.which("micromamba"):
+            print(f"Installing {name} from conda-forge.", flush=True)
+            subprocess.run(_creation(name), check=False)
     if absent := missing(absent):
         sys.exit(advice(absent))
 

@@ -146,7 +146,7 @@ SPELLINGS = {
 
 @pytest.mark.parametrize("seed", range(40))
 def test_a_generated_project_is_read_as_compose_reads_it(tmp_path, seed):
-    require("docker-compose")
+    require("compose")
     theirs, ours, errors = compare(seed, tmp_path)
     assert ours == theirs, errors
 
@@ -174,7 +174,7 @@ def as_value(data, key=""):
 
 
 def test_every_key_in_composes_own_schema_is_known():
-    require("docker-compose")
+    require("compose")
     program = Path(programs.COMPOSE).read_bytes()
     start = program.rindex(b"{", 0, program.index(b'"title": "Compose Spec'))
     schema, _ = json.JSONDecoder().raw_decode(program[start:][:500_000].decode(errors="replace"))
