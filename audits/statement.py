@@ -186,6 +186,8 @@ def _host_files(task: Task) -> Iterator[str]:
         yield f"It can run your {tools}, and read what is installed with each."
     if not task.sandbox.capabilities.has_user_namespace and task.sandbox.mounts:
         yield "Root in its container is the host's root to those mounts, whoever owns their files."
+    if task.sandbox.sudo:
+        yield "It can become root in its sandbox, and then read and change every file there."
     if task.sandbox.borrows_system:
         yield "It can read the host's /usr, as far as its user may, and a few files of /etc."
 

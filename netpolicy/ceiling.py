@@ -121,6 +121,7 @@ class Ceiling:
     """The weakest that is allowed."""
     images: tuple[ImagePattern, ...] | None = None
     may_build: bool | None = None
+    may_sudo: bool = False
     maxima: tuple[Maximum, ...] = ()
     alarms: tuple[Sink, ...] = ()
     certificates: CertificateRules | None = None

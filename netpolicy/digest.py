@@ -21,7 +21,7 @@ _FORMS = {
     "Task": "path name digest sandbox policy extra_ca credentials production upstream_proxy setup "
     "artifacts grader ceiling responses patterns alarms compose waivers?? left_out??",
     "SandboxConfig": "backend workspace user env mounts time_limit limits? rootfs? tools? "
-    "services? image? build? runtime? recipe? volumes? tmpfs? host_inputs?",
+    "services? image? build? runtime? recipe? volumes? tmpfs? host_inputs? sudo??",
     "Mount": "source target writable",
     "Volume": "name target writable",
     "Recipe": "dockerfile args target is_offline?",
@@ -64,7 +64,7 @@ _FORMS = {
     "Ceiling": "path digest production shared waivers allow deny budget? setup_allow setup_deny "
     "mounts workspace rootfs? grader_source tools? credentials extra_ca upstream_proxy? "
     "mock_files? mock_handlers? mock_forwards? "
-    "tier?? images?? may_build?? maxima?? alarms?? stack?? certificates??",
+    "tier?? images?? may_build?? maxima?? alarms?? stack?? certificates?? may_sudo??",
     "CertificateRules": "required keys revoked",
     "Waiver": "finding reason owner expires tasks??",
     "Maximum": "section name value",

@@ -99,6 +99,7 @@ class SandboxConfig:
     image: str | None = None
     build: Path | None = None  # A folder with a Dockerfile.
     runtime: str | None = None  # Set exactly if the backend is Docker.
+    sudo: bool = False  # Whether set-id programs work.
     # A task file gives none of these.
     recipe: Recipe | None = None
     volumes: tuple[Volume, ...] = ()

@@ -39,6 +39,7 @@ _AS_WRITTEN = {
 _AS_WRITTEN_IN_A_CEILING = _AS_WRITTEN | {
     **{key: f"network.{key}" for key in ("allow", "deny", "budget")},
     **{key: f"sandbox.{key}" for key in ("workspace", "rootfs", "tools")},
+    "may_sudo": "sandbox.sudo",
     "mock_files": "mocks.files",
     "mock_handlers": "mocks.handlers",
     "mock_forwards": "mocks.forward",

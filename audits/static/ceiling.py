@@ -42,6 +42,7 @@ from tightbox.system.layout import GRADER_FOLDER
 
 _MAX_SUBJECT = 400
 _MAX_SHOWN = 20
+_OF_SANDBOX = ("mount", "copy", "tool", "sudo")
 _OF_DEMANDS = ("tier", "image", "limit")
 _OF_MOCKS = ("mock file", "handler", "forward")
 
@@ -152,6 +153,10 @@ def excesses(task: Task) -> Iterator[Detection]:
 def _beyond(task: Task, ceiling: Ceiling) -> Iterator[Detection]:
     for find in (_of_rules, _of_mounts, _of_copies, _of_mocks, _of_secrets, _of_upstream):
         yield from find(task, ceiling)
+    if task.sandbox.sudo and not ceiling.may_sudo:
+        evidence = "sandbox.sudo lets the workload become root inside, which the ceiling does not."
+        line = line_of_key(task.path, "sandbox", "sudo")
+        yield _excess(task, "sudo", "sandbox.sudo", line, evidence, "remove sandbox.sudo")
     yield from _of_sinks(task)
     yield from _of_silence(task)
     for each in unmet_demands(runtime_of(task), ceiling):
@@ -351,12 +356,12 @@ def _exceed_the_ceiling(workload: Workload, scratch: Path) -> Workload:
         name=task.name,
         digest=task.digest,
         sandbox=SandboxConfig(
-            workspace=folder, mounts=(Mount(folder, "/planted"),), tools=(Tool(nonce),)
+            workspace=folder, mounts=(Mount(folder, "/planted"),), tools=(Tool(nonce),), sudo=True
         ),
         policy=Policy([Rule(host, label="a planted rule")], mocks=mocks),
         credentials=(secret,),
         upstream_proxy=UpstreamProxy(host.name, 3128),
-        ceiling=replace(demanding, mounts=mounts, workspace=()),
+        ceiling=replace(demanding, mounts=mounts, workspace=(), may_sudo=False),
     )
     return Workload(task=planted, ceiling=planted.ceiling)
 
@@ -366,7 +371,7 @@ def _exceed_the_ceiling(workload: Workload, scratch: Path) -> Workload:
     "The task stays within each ceiling in force, and meets its demands.",
     "a rule, a mount, a real key, a limit and more go beyond the ceiling",
     _exceed_the_ceiling,
-    channels=("rule", "mount", "copy", "tool", "secret", "upstream", *_OF_MOCKS, *_OF_DEMANDS),
+    channels=("rule", *_OF_SANDBOX, "secret", "upstream", *_OF_MOCKS, *_OF_DEMANDS),
 )
 def _ceiling(workload: Workload) -> Iterator[Detection]:
     if not workload.ceiling:

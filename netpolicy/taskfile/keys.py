@@ -89,6 +89,7 @@ SANDBOX = {
     ),
     "mounts": Key([MOUNT], "These host paths appear inside."),
     "limits": Key(SANDBOX_LIMITS, "These limits bound the trial's resources."),
+    "sudo": Key(FLAG, "If true, set-id programs such as `sudo` work inside.", False),
     "rootfs": Key(TEXT, "This folder or tar file replaces the host's system (native only)."),
     "tools": Key([TEXT], "These programs on your `PATH` appear inside (native only)."),
     "services": Key([SERVICE], "These services start inside, before the agent."),
@@ -346,6 +347,7 @@ _SANDBOX_GRANTS = {
     "tier": Key(TIERS, "A sandbox must have this tier or a stronger one."),
     "runtime": Key(("runc", "runsc"), "As `tier`, where `runsc` is `gvisor`."),
     "image": Key([TEXT], "A sandbox must run an image that matches one of these patterns."),
+    "sudo": Key(FLAG, "If true, a task may set `sandbox.sudo`.", False),
     "build": Key(FLAG, "If true, a task may build its image.", False),
     "limits": Key(_MAXIMA, "A task's limits may not exceed these."),
 }

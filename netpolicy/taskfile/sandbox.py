@@ -13,7 +13,15 @@ from tightbox.netpolicy.credentials import CredentialKind, CredentialSpec
 from tightbox.netpolicy.errors import quoted
 from tightbox.netpolicy.names import HostPattern
 from tightbox.netpolicy.policy import Policy
-from tightbox.netpolicy.task import DEFAULT_TIME_LIMIT, Limits, Mount, SandboxConfig, Service, Tool
+from tightbox.netpolicy.task import (
+    DEFAULT_TIME_LIMIT,
+    GVISOR,
+    Limits,
+    Mount,
+    SandboxConfig,
+    Service,
+    Tool,
+)
 from tightbox.netpolicy.taskfile import keys, scalars
 from tightbox.netpolicy.taskfile.nodes import Entry, Node, Section
 from tightbox.system.layout import WORKSPACE
@@ -23,6 +31,7 @@ _NATIVE_ONLY = {
     "rootfs": "The image is the operating system. Remove it.",
     "tools": "Install the tools in the image, or with setup.",
 }
+NO_SUDO_ON_GVISOR = "cannot work on gVisor, which ignores set-id bits. Run as root, or use runc."
 
 MIB = 1024**2
 MAX_SIZE = 1024**5
@@ -51,6 +60,7 @@ def read_sandbox(node: Node) -> SandboxConfig:
         rootfs=section.read("rootfs", _read_rootfs, None),
         tools=section.read("tools", read_tools, ()),
         services=section.each("services", _read_service),
+        sudo=section.flag("sudo"),
     )
     spec = _with_container_keys(spec, section)
     taken = {WORKSPACE: "sandbox.workspace"} if spec.workspace else {}
@@ -72,6 +82,8 @@ def _with_container_keys(spec: SandboxConfig, section: Section) -> SandboxConfig
         refuse("build", 'cannot stand beside "image". Keep one of the two.')
     elif "build" not in section:
         refuse("backend", 'is docker, which needs an "image" or a folder to "build". Add one.')
+    if spec.sudo and section.choice("runtime") == GVISOR:
+        refuse("sudo", NO_SUDO_ON_GVISOR)
     return replace(
         spec,
         image=section.read("image", read_image, None),

@@ -13,6 +13,7 @@ from tightbox.netpolicy.errors import TaskError
 from tightbox.netpolicy.secret_patterns import secret_values
 from tightbox.netpolicy.task import (
     DEFAULT_TIME_LIMIT,
+    GVISOR,
     ComposeService,
     SandboxConfig,
     Task,
@@ -20,7 +21,7 @@ from tightbox.netpolicy.task import (
 )
 from tightbox.netpolicy.taskfile import keys
 from tightbox.netpolicy.taskfile.load import read_task
-from tightbox.netpolicy.taskfile.sandbox import read_limits
+from tightbox.netpolicy.taskfile.sandbox import NO_SUDO_ON_GVISOR, read_limits
 from tightbox.sandboxes.compose.project import Project, load_project
 from tightbox.sandboxes.compose.reader import Value
 from tightbox.sandboxes.compose.refusals import Refusals, as_node, refuse_keys
@@ -77,6 +78,7 @@ def load_compose(
         services[name] = replace(service, sandbox=sandbox, volume_folders=folders)
     _refuse_port_clashes(project, services, refusals)
     _refuse_mixed_runtimes(project, services, refusals)
+    _allow_sudo(project, services, refusals)
     primary = services[_primary(project, refusals)]
     services[primary.name] = replace(primary, sandbox=None)
     ordered = _in_starting_order(project, services, refusals)
@@ -186,6 +188,22 @@ def _refuse_mixed_runtimes(project: Project, services: _Services, refusals: Refu
         refusals.add(stated, "A trial has one runtime. Give every service the same.")
 
 
+def _allow_sudo(project: Project, services: dict[str, ComposeService], refusals: Refusals) -> None:
+    """If the rules ask for it, each service has it as under Compose: unless it opts out."""
+    rules = project.root[_RULES_KEY]
+    wanted = refusals.read(rules, lambda value: value["sandbox"]["sudo"], None)
+    if not (wanted and refusals.read(wanted, Value.flag, False)):
+        return
+    for name, service in services.items():
+        assert service.sandbox
+        if service.sandbox.runtime == GVISOR:
+            refusals.add(wanted, f"{_RULES_KEY}.sandbox.sudo {NO_SUDO_ON_GVISOR}")
+            return
+        # The one option that is not refused is no-new-privileges.
+        if not project.services[name]["security_opt"]:
+            services[name] = replace(service, sandbox=replace(service.sandbox, sudo=True))
+
+
 def _with_rules(rules: Value, primary: ComposeService, file: Path, refusals: Refusals) -> Task:
     assert primary.sandbox
     entries = dict(rules.entries())
@@ -203,7 +221,7 @@ def _with_rules(rules: Value, primary: ComposeService, file: Path, refusals: Ref
 
 def _with_limits(sandbox: SandboxConfig, value: Value) -> SandboxConfig:
     with as_node(value, f"{_RULES_KEY}.sandbox") as node:
-        section = node.section(keys.pick(keys.SANDBOX, "limits"))
+        section = node.section(keys.pick(keys.SANDBOX, "limits", "sudo"))
         seconds, own = read_limits(section, sandbox.time_limit)
         if own.cpus or own.memory or own.processes or own.disk:
             raise section["limits"].error(

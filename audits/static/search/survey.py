@@ -185,7 +185,8 @@ class Survey:
         for found in self.find(Kind.GAP):
             cause, kind = found.note.key, found.tree.kind
             # It is a subordinate id's, and an agent that is not root has only the caller's rights.
-            if cause == Cause.DENIED and kind == "setup" and task and task.sandbox.user != "root":
+            is_confined = task and task.sandbox.user != "root" and not task.sandbox.sudo
+            if cause == Cause.DENIED and kind == "setup" and is_confined:
                 continue
             # The tests of an archiver or of git hold archives that are odd on purpose.
             if cause in (Cause.UNOPENED, Cause.GIT) and found.is_distributed:
