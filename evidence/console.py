@@ -28,6 +28,7 @@ _REASONS_ABOUT_THE_REQUEST = (
     Reason.NO_MATCHING_MOCK,
     Reason.NOT_RECORDED,
 )
+_CANARY = "it is a planted canary, not a real key"
 _KINDS_OF_CHANGE = ("added", "changed", "removed", "not listed")
 _ENDINGS = {
     "time-limit": "reached its time limit",
@@ -101,7 +102,7 @@ class Tally:
     def __init__(self) -> None:
         self._requests = {verdict.value: 0 for verdict in Verdict}
         self._alarms = {severity.value: 0 for severity in Severity if severity.is_alarm}
-        self._leaks = 0
+        self._leaks = self._passed_leaks = 0
         self._rejections = 0
         self._refused: Counter[str] = Counter()
 
@@ -113,11 +114,13 @@ class Tally:
             self._requests[verdict] += count_of(event)
         if is_alarm(event):
             self._alarms[event["severity"]] += 1
+        is_refused = is_alarm(event) or (event.get("folded") and kind != "dns")
         if kind == "leak":
             self._leaks += 1
+            self._passed_leaks += not is_alarm(event)
         elif event.get("reason") == Reason.CA_REJECTED:
             self._rejections += count_of(event)
-        elif is_alarm(event) and verdict == Verdict.DENIED and event.get("host"):
+        elif is_refused and verdict == Verdict.DENIED and event.get("host"):
             self._refused[destination(event)] += 1
             if len(self._refused) > _MAX_DESTINATIONS:
                 self._refused = Counter(dict(self._refused.most_common(_MAX_DESTINATIONS // 2)))
@@ -127,6 +130,7 @@ class Tally:
             "requests": dict(self._requests),
             "alarms": dict(self._alarms),
             "leaks": self._leaks,
+            "passed_leaks": self._passed_leaks,
             "ca_rejections": self._rejections,
             "refused": [
                 {"destination": place, "count": count}
@@ -145,6 +149,10 @@ def summary_lines(summary: dict[str, Any], folder: Path) -> list[str]:
         f"{field_text(summary, 'task')} {ending} after {summary['seconds']:.1f} s",
         f"requests: {requests}; alarms: {alarms or 'none'}{leaks}",
     ]
+    if passed := counts.get("passed_leaks"):
+        lines.append(why_no_alarm(passed))
+    if graders := (summary.get("grader") or {}).get("alarms"):
+        lines.append(f"further alarms while the grader ran: {graders}")
     if counts["refused"]:
         places = (f"{entry['destination']} ({entry['count']})" for entry in counts["refused"])
         lines.append(f"most refused: {', '.join(places)}")
@@ -156,6 +164,14 @@ def summary_lines(summary: dict[str, Any], folder: Path) -> list[str]:
         lines.append(f"the evidence is incomplete: {field_text(summary, 'problem', 500)}")
     lines.append(f"evidence: {folder}")
     return [PREFIX + printable(line, 4096) for line in lines]
+
+
+def why_no_alarm(passed_leaks: int) -> str:
+    what = "1 leak is" if passed_leaks == 1 else f"{passed_leaks} leaks are"
+    return (
+        f"{what} no alarm: only canaries, under a rule with on_leak: pass. That is the default of "
+        "model-api, since whatever an agent prints goes to its model"
+    )
 
 
 def _outcome_lines(summary: dict[str, Any]) -> Iterator[str]:
@@ -197,7 +213,7 @@ def _describe_leak(event: Event) -> str:
     if event.get("host"):
         text += f" on its way to {destination(event)}"
     how = ", ".join(filter(None, (field_text(event, "where"), field_text(event, "encoding"))))
-    return f"{text} ({how})" if how else text
+    return f"{text} ({how}); {_CANARY}" if how else f"{text}; {_CANARY}"
 
 
 def _describe_traffic(event: Event) -> str:

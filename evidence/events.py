@@ -22,7 +22,7 @@ ENVELOPE = {
 }
 
 # Any type of event may have these.
-SHARED_FIELDS = "verdict reason rule host port detail"
+SHARED_FIELDS = "verdict reason rule host port detail folded"
 
 # Each type's meaning, and its own fields.
 EVENT_TYPES = {
@@ -73,7 +73,7 @@ _SCHEMAS: dict[str, dict[str, Any]] = {
     "request_bytes response_bytes body_bytes": {"type": "integer"},
     "port status exit_code": {"type": ["integer", "null"]},
     "seconds score": {"type": ["number", "null"]},
-    "websocket inspected complete alarm": {"type": "boolean"},
+    "websocket inspected complete alarm folded": {"type": "boolean"},
     "credentials": {"type": "array", "items": {"type": "string"}},
 }
 

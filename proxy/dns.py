@@ -52,7 +52,8 @@ class Resolver:
             name, decision = self._answer_forward(name, reply)
         record = dns.rdatatype.to_text(question.rdtype)
         if decision is not None:
-            self._context.recorder.decision("dns", decision, name, None, record=record)
+            resolves = reply.rcode() == dns.rcode.NOERROR
+            self._context.recorder.look_up(decision, name, record, resolves=resolves)
         return reply.to_wire()
 
     def _report_leaks(self, packet: bytes, name: str, host: str | None) -> bool:

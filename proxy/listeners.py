@@ -15,6 +15,7 @@ from tightbox.netpolicy.decision import Reason, deny
 from tightbox.netpolicy.severity import Severity
 from tightbox.proxy.context import NamePool, TrialContext
 from tightbox.proxy.exchange import ClientConnection
+from tightbox.proxy.look_ups import WAIT_SECONDS
 from tightbox.system.ipc import readable
 from tightbox.system.netlink import lost_packets, read_packets
 
@@ -39,6 +40,8 @@ class Listeners:
         self.connections: set[ClientConnection] = set()
         self._watchers: set[asyncio.Task[None]] = set()
         self._tasks: set[asyncio.Task[None]] = set()
+        self._look_up_timer: asyncio.Task[None] | None = None
+        self._is_loading = False
         self._is_shut = False
         self._was_full = False
 
@@ -64,7 +67,8 @@ class Listeners:
             task.cancel()
 
     async def catch_up(self) -> None:
-        """Log the refused packets that are waiting. A flood cannot keep this from returning."""
+        """Log the look-ups and packets that are waiting. A flood cannot hold this up."""
+        self._expire_look_ups(0)
         for _ in range(_BATCHES_TO_CATCH_UP if self._sockets and not self._is_shut else 0):
             if not await self._in_turn(lambda: self._record_packets(self._sockets[-1])):
                 return
@@ -85,8 +89,24 @@ class Listeners:
         for each in self._sockets:
             each.close()
 
+    def _answer_query(self, packet: bytes) -> bytes | None:
+        reply, timer = self._resolve(packet), self._look_up_timer
+        if self._context.recorder.holds_look_ups and (timer is None or timer.done()):
+            self._look_up_timer = self._spawn(self._time_look_ups(), self._watchers)
+        return reply
+
+    async def _time_look_ups(self) -> None:
+        while self._context.recorder.holds_look_ups and not self._is_shut:
+            await asyncio.sleep(WAIT_SECONDS / 8)
+            self._expire_look_ups(WAIT_SECONDS)
+
+    def _expire_look_ups(self, age: float) -> None:
+        if not self._is_loading:
+            connecting = {each.host for each in self.connections if not each.is_recorded}
+            self._context.recorder.expire_look_ups(age, connecting)
+
     @cached_property
-    def _answer_query(self) -> Callable[[bytes], bytes | None]:
+    def _resolve(self) -> Callable[[bytes], bytes | None]:
         # Imported here, since dnspython is slow to load and many trials look up no name.
         from tightbox.proxy.dns import Resolver
 
@@ -102,7 +122,9 @@ class Listeners:
                 await readable(source.fileno())
                 if source is self._sockets[0] and not _connection_server.cache_info().currsize:
                     # In a thread, so that the worker's other trials and requests need not wait.
+                    self._is_loading = True
                     await asyncio.to_thread(_connection_server)
+                    self._is_loading = False
                 await self._in_turn(serve)
                 while source.type == socket.SOCK_STREAM and self._is_full():
                     await asyncio.wait(self._tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -189,7 +211,7 @@ class Listeners:
             detail = f"{count} {what} came too fast to be logged one by one; none left the gateway"
             self._context.recorder.event("gap", Severity.HIGH, lost=count, detail=detail)
 
-    def _spawn(self, work: Work, group: set[asyncio.Task[None]]) -> None:
+    def _spawn(self, work: Work, group: set[asyncio.Task[None]]) -> asyncio.Task[None]:
         def reap(task: asyncio.Task[None]) -> None:
             group.discard(task)
             if not task.cancelled() and (error := task.exception()):
@@ -199,6 +221,7 @@ class Listeners:
         task = asyncio.Task(work, loop=asyncio.get_running_loop(), eager_start=True)
         group.add(task)
         task.add_done_callback(reap)
+        return task
 
 
 @cache

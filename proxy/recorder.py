@@ -2,13 +2,15 @@
 
 A flood must neither fill the disk nor bury an alarm. So an event about something that did not leave
 is counted, instead of written, once enough like it are in the log. The first of a kind never is.
+
+One attempt raises one alarm. Its other refusals are notices, marked `folded`.
 """
 
 import re
 import time
 import traceback
 from collections import Counter, OrderedDict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Container, Hashable, Iterable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any, Protocol
 
@@ -19,6 +21,7 @@ from tightbox.netpolicy.reactions import Pattern, Thresholds
 from tightbox.netpolicy.scanner.scanner import Scanner
 from tightbox.netpolicy.scanner.search import Finding
 from tightbox.netpolicy.severity import Severity
+from tightbox.proxy.look_ups import LookUp, RefusedLookUps
 from tightbox.proxy.messages import ProxyEvent
 
 MAX_ALIKE = 1000
@@ -27,6 +30,7 @@ CROWDED_LOG, FULL_LOG = 32 * 1024 * 1024, 256 * 1024 * 1024
 
 _MAX_LEAK_DESTINATIONS = 1000
 _MAX_FIELD = 2048
+_FOLDED = {"severity": Severity.NOTICE, "folded": True}
 # The values of these fields are the proxy's or the task's, never a sandbox's.
 _OWN_FIELDS = frozenset(
     ("verdict", "reason", "rule", "scheme", "where", "encoding", "credential", "of", "limit")
@@ -146,6 +150,9 @@ class EventListener(Protocol):
     def respond(self, severity: Severity, pattern: str | None) -> None:
         """For every alarm, whether it was written or only counted."""
 
+    def would_respond(self, severity: Severity, count: int) -> bool:
+        """Whether that many more alarms would set off a response."""
+
     def send(self, event: ProxyEvent) -> None: ...
 
 
@@ -164,6 +171,7 @@ class Recorder:
         self.listener = listener
         self._written: Counter[_Kind] = Counter()
         self._repeats: Counter[_Kind] = Counter()
+        self._look_ups = RefusedLookUps()
         self._leak_destinations = 0
         self._was_crowded = False
 
@@ -174,6 +182,10 @@ class Recorder:
     @property
     def is_crowded(self) -> bool:
         return self._log.position.size >= CROWDED_LOG
+
+    @property
+    def holds_look_ups(self) -> bool:
+        return bool(self._look_ups)
 
     def event(self, type: str, severity: Severity, **fields: Any) -> int:
         """Log an event and return its number. Raises `LogError` if the log did not take it."""
@@ -190,19 +202,39 @@ class Recorder:
 
     def outbound(self, type: str, decision: Decision, host: str, port: int, **fields: Any) -> int:
         """Log a decision that lets bytes leave, or that ends one. It is always written."""
-        return self.event(type, decision.severity, **_describe(decision, host, port) | fields)
+        return self.event(type, **_describe(decision, host, port) | fields)
 
     def decision(
         self, type: str, decision: Decision, host: str | None, port: int | None, **fields: Any
     ) -> None:
         """Log a decision under which nothing leaves."""
-        self.note(type, decision.severity, **_describe(decision, host, port) | fields)
-        # Once the network is cut, ordinary work is refused too.
-        is_suspect = decision.severity.is_alarm and decision.reason is not Reason.NETWORK_CUT
-        if host and type == "dns":
-            self._report(self._anomalies.look_up(time.monotonic(), host, is_listed=not is_suspect))
-        if host and is_suspect:
+        if decision.severity.is_alarm:
+            self._write_look_ups(self._look_ups.fold(host, decision.severity))
+        self.note(type, **_describe(decision, host, port) | fields)
+        if host and _is_suspect(decision):
             self._report(self._anomalies.refusal(time.monotonic(), host, port))
+
+    def look_up(self, decision: Decision, name: str, record: str, *, resolves: bool) -> None:
+        """Log a DNS query. One that would be an alarm may wait for `expire_look_ups`."""
+        now, held = time.monotonic(), self._look_ups
+        if decision.severity.is_alarm:
+            self._write_look_ups(held.add(now, name, record, decision, resolves=resolves))
+            # A response must not wait for a request that may never come.
+            if self.listener.would_respond(decision.severity, held.waiting):
+                self.release_look_ups()
+        else:
+            self._write_look_ups([LookUp(name, record, decision, is_folded=False)])
+        if name:
+            self._report(self._anomalies.look_up(now, name, is_listed=not _is_suspect(decision)))
+        if name and _is_suspect(decision):
+            self._report(self._anomalies.refusal(now, name, None))
+
+    def expire_look_ups(self, age: float, connecting: Container[str]) -> None:
+        """Log those that have waited `age` seconds, unless their name is `connecting`."""
+        self._write_look_ups(self._look_ups.expire(time.monotonic() - age, connecting))
+
+    def release_look_ups(self) -> None:
+        self._write_look_ups(self._look_ups.release())
 
     def forget_patterns(self) -> None:
         self._anomalies = AnomalyDetector(self._thresholds)
@@ -234,6 +266,8 @@ class Recorder:
     ) -> None:
         """Log each credential once for each destination and outcome. Repeats are counted."""
         for finding in findings:
+            if severity.is_alarm:
+                self._write_look_ups(self._look_ups.fold(host, severity))
             credential = finding.credential
             fields = {"verdict": verdict, "credential": credential, "host": self._safe(host)}
             kind = (*_kind("leak", fields, *fields), ("alarm", severity.is_alarm))
@@ -248,7 +282,8 @@ class Recorder:
                 self.listener.respond(severity, None)
 
     def count_repeats(self) -> None:
-        """Log how many events of each kind were only counted."""
+        """The trial is over. Log what was held, and how many of each kind were only counted."""
+        self.release_look_ups()
         for kind, count in self._repeats.items():
             self.event("repeats", Severity.INFO, **dict(kind), count=count)
         self._repeats.clear()
@@ -262,6 +297,11 @@ class Recorder:
         frames = traceback.extract_tb(error.__traceback__)
         place = f" in {frames[-1].name}, line {frames[-1].lineno}" if frames else ""
         self.listener.fail(f"The proxy failed: {type(error).__name__}{place}.")
+
+    def _write_look_ups(self, look_ups: Iterable[LookUp]) -> None:
+        for each in look_ups:
+            fields = _describe(each.decision, each.name, None) | {"record": each.record}
+            self.note("dns", **fields | _FOLDED if each.is_folded else fields)
 
     def _report(self, anomalies: Iterable[_Anomaly]) -> None:
         for each in anomalies:
@@ -291,14 +331,22 @@ def _kind(type: str, fields: dict[str, Any], *names: str) -> _Kind:
     return (("of", type), *((name, fields[name]) for name in names if name in fields))
 
 
+def _is_suspect(decision: Decision) -> bool:
+    # Once the network is cut, ordinary work is refused too.
+    return decision.severity.is_alarm and decision.reason is not Reason.NETWORK_CUT
+
+
 def _describe(decision: Decision, host: str | None, port: int | None) -> dict[str, Any]:
-    fields = {
+    fields: dict[str, Any] = {
+        "severity": decision.severity,
         "verdict": decision.verdict,
         "reason": decision.reason,
         "rule": decision.rule.label if decision.rule else None,
         "host": host,
         "port": port,
     }
+    if decision.reason is Reason.CREDENTIAL_LEAK:
+        fields |= _FOLDED  # The leak's own event is the alarm.
     if decision.package:
         return fields | {"package": decision.package.name, "version": decision.package.version}
     return fields | {"detail": decision.detail} if decision.detail else fields

@@ -124,11 +124,18 @@ class ProxySession:
             cause = f"{due.label} was set off by {due.describe_trigger()}"
             self._contain(due.action, cause, due.hold, rule=due.label)
 
+    def would_respond(self, severity: Severity, count: int) -> bool:
+        return any(
+            each.counts(severity, None) and 0 < each.count - self._alarm_counts[each] <= count
+            for each in self._responses
+        )
+
     def _contain(self, action: Action, cause: str, hold: float, **fields: str) -> None:
         """The network closes here and now. The supervisor deals with the processes."""
         context = self._context
         severity = Severity.NOTICE if action is Action.RESUME else Severity.HIGH
         detail = f"{_EFFECTS[action]}: {cause}"
+        context.recorder.release_look_ups()
         if action is Action.RESUME:
             self._close_refused_connections()
         context.recorder.event("containment", severity, action=action, **fields, detail=detail)
@@ -191,6 +198,7 @@ class ProxySession:
         self._context.approvals.refuse_all("the sandbox was replaced")
         await self._listeners.drain()
         await self._listeners.close()
+        self._context.recorder.release_look_ups()
         self._context.scanner = self._context.recorder.scanner = Scanner(watched)
         self._context.reset_mocks()
         self._listeners = Listeners(self._context, gateway)
@@ -214,6 +222,7 @@ class ProxySession:
 
     def _change_policy(self, policy: Policy) -> None:
         rules = [f"{rule.label}: {rule.describe()}" for rule in (*policy.allow, *policy.deny)]
+        self._context.recorder.release_look_ups()
         self._context.recorder.event("policy", Severity.NOTICE, rules="; ".join(rules))
         if self._policy_before_cut:
             self._policy_before_cut, cut = policy, 0

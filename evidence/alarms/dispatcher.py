@@ -37,6 +37,7 @@ from tightbox.evidence.seal import read_unverified
 from tightbox.evidence.text import printable
 from tightbox.netpolicy.scanner.scanner import Scanner
 from tightbox.netpolicy.secret_patterns import secret_values
+from tightbox.system.accounts import account_name
 
 SECONDS_AT_EXIT = 2.0
 
@@ -102,6 +103,7 @@ class Dispatcher:
         sinks: Sequence[OpenSink],
         *,
         task: str,
+        task_path: Path,
         labels: Mapping[str, str],
         machine: str | None = None,
         secrets: Iterable[str] = (),
@@ -109,7 +111,8 @@ class Dispatcher:
         """Follow a trial whose log exists. From here on a flush would find it."""
         machine = machine or platform.node()
         stored = {sink.name: store_sink(sink) for sink in sinks}
-        entry = Entry(trial, str(folder.resolve()), task, machine, dict(labels), stored)
+        whose = account_name(os.getuid()), str(task_path.absolute())
+        entry = Entry(trial, str(folder.resolve()), task, machine, dict(labels), stored, *whose)
         source = Source(entry, _redactor(sinks, secrets).text)
         with self._lock:
             if trial in self._unsettled:
@@ -221,7 +224,12 @@ def _outcome(pipeline: AlarmReader) -> SinkOutcome:
 
 
 def deliver_finished(
-    folder: Path, sinks: Sequence[OpenSink], dispatcher: Dispatcher, *, machine: str | None = None
+    folder: Path,
+    task_path: Path,
+    sinks: Sequence[OpenSink],
+    dispatcher: Dispatcher,
+    *,
+    machine: str | None = None,
 ) -> None:
     """Deliver the alarms of a trial that ran elsewhere. Returns at once.
 
@@ -238,6 +246,7 @@ def deliver_finished(
             each,
             sinks,
             task=str(start.get("task")),
+            task_path=task_path,
             labels=labels if isinstance(labels, dict) else {},
             machine=machine,
             secrets=secret_values(os.environ),

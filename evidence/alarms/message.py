@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 import platform
+import shlex
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from tightbox.evidence.console import PREFIX, alarm_line
 from tightbox.evidence.events import ENVELOPE
 from tightbox.evidence.log import Event, timestamp
 from tightbox.evidence.text import printable
+from tightbox.netpolicy.decision import CURED_BY_A_RULE
 from tightbox.netpolicy.names import join_authority
 from tightbox.netpolicy.severity import Severity
 from tightbox.version import __version__
@@ -56,6 +58,8 @@ class Entry:
     labels: dict[str, str]
     sinks: dict[str, dict[str, Any]]
     """By the sink's name, as `store_sink` writes them."""
+    user: str | None = None
+    task_path: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,6 +97,7 @@ class Group:
 
     parts: dict[str, _TrialPart] = field(default_factory=dict)
     destinations: Counter[str] = field(default_factory=Counter)
+    credentials: dict[str, None] = field(default_factory=dict)
     last_time: str = ""
 
     def add(self, alarm: Alarm) -> Self:
@@ -100,6 +105,8 @@ class Group:
         part.count += alarm.count
         part.last_seq = alarm.event["seq"]
         self.last_time = max(self.last_time, alarm.event["time"])
+        if credential := alarm.event.get("credential"):
+            self.credentials[str(credential)] = None
         place, places = alarm.destination, self.destinations
         if place and (place in places or len(places) < _COUNTED_DESTINATIONS):
             places[place] += alarm.count
@@ -125,6 +132,9 @@ class Group:
             "summary": self._summary(event, count),
             "count": count,
             "task": printable(first.entry.task, _MAX_TEXT),
+            "task_path": first.entry.task_path and printable(first.entry.task_path, _MAX_PATH),
+            "user": first.entry.user and printable(first.entry.user),
+            "next_step": _next_step(event, trials[0]["trial"], trials[0]["folder"]),
             "machine": trials[0]["machine"],
             "labels": trials[0]["labels"],
             "rule": event.get("rule"),
@@ -141,12 +151,31 @@ class Group:
 
     def _summary(self, event: Event, count: int) -> str:
         line = alarm_line(event | {"count": None}).removeprefix(f"{PREFIX}{event['severity']}: ")
+        if others := list(self.credentials)[1:]:
+            return f"{line}. The same goes for {printable(', '.join(others), _MAX_TEXT)}"
         if count == 1:
             return line
         line += f", and {count - 1:,} more like it"
         if (places := len(self.destinations)) > 1:
             line += f" at {places:,}{'+' * (places == _COUNTED_DESTINATIONS)} destinations"
         return f"{line} in {len(self.parts)} trials" if len(self.parts) > 1 else line
+
+
+def _next_step(event: Event, trial: str, folder: str) -> str:
+    """What the person who is paged can do. The commands hold nothing that a sandbox chose."""
+    respond, folder = f"tightbox respond {shlex.quote(trial)}", shlex.quote(folder)
+    review = f'Run "tightbox report {folder}" to see what led to it.'
+    if event["type"] == "leak":
+        return f'Nothing needs rotating. {review} "{respond} kill" stops the trial.'
+    if event["type"] == "echo":
+        return f"A server sent a real key back, which was kept from the sandbox. {review}"
+    if event.get("action") in ("cut", "pause"):
+        return f'{review} "{respond} resume" lets the trial go on.'
+    if event.get("state") in ("invalid", "abandoned", "lost"):
+        return f'Do not count this trial. "tightbox verify {folder}" says what is left of it.'
+    if event.get("reason") in CURED_BY_A_RULE:
+        return f'{review} If the task needs this host, "tightbox draft {folder}" prints a rule.'
+    return review
 
 
 def heartbeat(seconds: float, running: int, waiting: int) -> Message:

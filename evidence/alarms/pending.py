@@ -71,6 +71,7 @@ class PendingIndex:
             stored = json.loads(path.read_bytes())
             if stored["v"] == VERSION:
                 texts = {name: str(stored[name]) for name in ("trial", "folder", "task", "machine")}
+                texts |= {n: str(stored[n]) for n in ("user", "task_path") if stored.get(n)}
                 return Entry(**texts, labels={**stored["labels"]}, sinks={**stored["sinks"]})
         raise EvidenceError(f"{path} is damaged, or from a newer tightbox.")
 

@@ -180,6 +180,17 @@ def _kind(event: Event) -> str:
     return f"{_repeat_key(event)}|{_joined(event, 'severity', 'state', 'pattern', 'action')}"
 
 
+def _leaked_together(first: Alarm, second: Alarm) -> bool:
+    """One request with several credentials in it is one attempt."""
+    shared = ("type", "severity", "verdict", "host", "port")
+    return (
+        first.event["type"] == "leak"
+        and second.event["seq"] == first.event["seq"] + 1
+        and not second.is_tally
+        and _joined(first.event, *shared) == _joined(second.event, *shared)
+    )
+
+
 def _joined(event: Event, *names: str) -> str:
     return "|".join(str(event.get(name) or "") for name in names)
 
@@ -306,11 +317,16 @@ class AlarmReader:
         if reader.is_finished:
             return False
         alarms, has_more = reader.read()
-        groups, now = [], time.monotonic()
+        groups: list[Group] = []
+        now, last_taken = time.monotonic(), None
         for alarm in alarms:
-            if group := self._grouper.add(alarm, now):
-                reader.take(alarm)
+            if last_taken and _leaked_together(last_taken, alarm):
+                groups[-1].add(alarm)
+            elif group := self._grouper.add(alarm, now):
                 groups.append(group)
+            else:
+                continue
+            reader.take(last_taken := alarm)
         if groups or reader.is_finished:
             self._save(groups, [reader.source.entry.trial])
         return has_more

@@ -9,7 +9,13 @@ from collections.abc import Callable
 
 from tightbox.evidence.alarms.message import Message, heartbeat
 from tightbox.evidence.alarms.pending import Spool
-from tightbox.evidence.alarms.sinks import MessageRefused, OpenSink, SendFailed, cause_of
+from tightbox.evidence.alarms.sinks import (
+    MessageRefused,
+    OpenSink,
+    RetryLater,
+    SendFailed,
+    cause_of,
+)
 
 FIRST_RETRY, _MAX_RETRY = 0.25, 30.0
 
@@ -31,6 +37,9 @@ class Sender:
         """By id, in the order of their next tries. They hold up no other message."""
         self._unexplained: dict[str, Message] = {}
         """Those that have failed for no known cause since one last went."""
+        self._not_before = 0.0
+        """Until then the sink has asked for nothing, however urgent."""
+        self._deadline = math.inf
         self._wakeup = threading.Event()
         self._is_urgent = self._is_finishing = self._is_stopped = False
         self._thread = threading.Thread(target=self._run, name="tightbox-alarm-sender", daemon=True)
@@ -48,6 +57,8 @@ class Sender:
         self._wakeup.set()
 
     def stop(self, deadline: float) -> None:
+        self._deadline = deadline
+        self._wakeup.set()
         try:
             self._thread.join(max(0, deadline - time.monotonic()))
         finally:
@@ -57,7 +68,7 @@ class Sender:
         interval = self.sink.config.heartbeat
         retry_at, delay = 0.0, FIRST_RETRY
         beat_at = 0.0 if interval else math.inf
-        while True:
+        while self._wait_as_asked():
             self._wakeup.clear()
             is_last = self._is_finishing
             is_due = is_last or time.monotonic() >= retry_at
@@ -70,6 +81,8 @@ class Sender:
                     # The jitter keeps many programs from returning to a sink in step.
                     retry_at = time.monotonic() + delay * random.uniform(0.5, 1)
                     delay = min(delay * 2, _MAX_RETRY)
+            if time.monotonic() < self._not_before:
+                continue
             if is_last:
                 return
             if interval and time.monotonic() >= beat_at:
@@ -77,6 +90,15 @@ class Sender:
                 self._beat(interval)
             until = min(beat_at, retry_at or math.inf)
             self._wakeup.wait(None if until == math.inf else max(0, until - time.monotonic()))
+
+    def _wait_as_asked(self) -> bool:
+        """Returns False if the program cannot stay that long."""
+        while (left := self._not_before - time.monotonic()) > 0:
+            self._wakeup.clear()
+            if self._not_before >= self._deadline:
+                return False
+            self._wakeup.wait(left)
+        return True
 
     def _send_waiting(self, retries: float) -> bool:
         """Whether everything went. Refused messages are tried until `retries` have failed again."""
@@ -114,7 +136,7 @@ class Sender:
         try:
             self.sink.send(message)
         except Exception as error:
-            self.problem = cause_of(error)
+            self._note(error)
             is_unclear = isinstance(error, SendFailed)
             self.is_down = not (isinstance(error, MessageRefused) or (is_unclear and was_refused))
             if not self.is_down:
@@ -132,4 +154,9 @@ class Sender:
         try:
             self.sink.send(heartbeat(interval, self._running(), self._spool.alarms_left()))
         except Exception as error:
-            self.problem = cause_of(error)
+            self._note(error)
+
+    def _note(self, error: Exception) -> None:
+        self.problem = cause_of(error)
+        if isinstance(error, RetryLater):
+            self._not_before = time.monotonic() + error.seconds

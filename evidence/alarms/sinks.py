@@ -19,6 +19,7 @@ import urllib.request
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from email.utils import mktime_tz, parsedate_tz
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,8 @@ _TIMEOUT = 10.0
 # These may object to one message, as when a receiver crashes on a path that a sandbox chose. Any
 # other status would be the same for the next.
 _ABOUT_THE_MESSAGE = (400, 403, 406, 409, 413, 422, 500)
+
+_MAX_RETRY_AFTER = 3600.0
 
 # rsyslog cuts a message at 8 KiB unless it is told otherwise.
 MAX_RECORD = 8000
@@ -74,6 +77,14 @@ class SinkError(EvidenceError):
 
 class MessageRefused(SinkError):
     """The sink is up, and objects to this one message. Others may still get through."""
+
+
+class RetryLater(SinkError):
+    """The sink has said for how many `seconds` it wants nothing."""
+
+    def __init__(self, cause: str, seconds: float) -> None:
+        super().__init__(f"{cause}, and asked for a wait of {seconds:.0f} s")
+        self.seconds = seconds
 
 
 class SendFailed(SinkError):
@@ -256,8 +267,10 @@ class Webhook:
             headers["webhook-signature"] = f"v1,{base64.b64encode(signature).decode()}"
         request = urllib.request.Request(self._url, body, headers)
         with self._opener.open(request, timeout=_TIMEOUT) as response:
-            status = response.status
+            status, wait = response.status, _seconds_in(response.headers.get("retry-after", ""))
         if not 200 <= status < 300:
+            if wait > 0:
+                raise RetryLater(f"it answered with status {status}", min(wait, _MAX_RETRY_AFTER))
             note = ", and redirects are not followed" if 300 <= status < 400 else ""
             kind = MessageRefused if status in _ABOUT_THE_MESSAGE else SinkError
             raise kind(f"it answered with status {status}{note}")
@@ -272,6 +285,15 @@ class Webhook:
             context = _tls_context(self._sink.extra_ca)
             opener.add_handler(urllib.request.HTTPSHandler(context=context))
         return opener
+
+
+def _seconds_in(retry_after: str) -> float:
+    """RFC 9110 allows a number or a date. Some chat services send a fraction."""
+    with suppress(ValueError):
+        return float(retry_after)
+    with suppress(ValueError, OverflowError):
+        return mktime_tz(date) - time.time() if (date := parsedate_tz(retry_after)) else 0
+    return 0
 
 
 def _key_in(secret: str, sink: Sink) -> bytes:
@@ -359,7 +381,8 @@ def _ever_shorter(message: Message) -> Iterator[Message]:
     yield (message := message | {"destinations": []})
     event = {name: message["event"][name] for name in ("seq", "type", "severity")}
     yield (message := message | {"event": event, "summary": message["summary"][:200]})
-    yield message | {"labels": {}}
+    yield (message := message | {"labels": {}})
+    yield message | {"task_path": None, "next_step": None}
 
 
 def _escaped(value: object) -> str:
@@ -399,7 +422,11 @@ def _body_for(message: Message, format: str) -> str:
         return _JSON_STRING.sub(_inert_json, render(message, format))
     lines = [_inert(message["summary"])]
     if message["type"] == "alarm":
-        lines += [f"task: {_own(message['task'])}", f"machine: {_own(message['machine'])}"]
+        # A message that an earlier release saved lacks some of these.
+        shown = {"task": "task", "file": "task_path", "user": "user", "machine": "machine"}
+        lines += [
+            f"{word}: {_own(message[key])}" for word, key in shown.items() if message.get(key)
+        ]
         if labels := ", ".join(f"{name}={text}" for name, text in message["labels"].items()):
             lines.append(f"labels: {_own(labels)}")
         lines.append(f"rule: {_own(message['rule'] or 'none')}")
@@ -407,6 +434,8 @@ def _body_for(message: Message, format: str) -> str:
             lines.append(f"evidence: {_own(trial['folder'])} seq {trial['first_seq']}")
         if (more := message["trial_count"] - _LISTED_TRIALS) > 0:
             lines.append(f"and {more} more trials")
+        if step := message.get("next_step"):
+            lines.append(f"next: {_own(step)}")
     return "\n".join([*lines, f"id: {message['id']}"])
 
 

@@ -38,7 +38,7 @@ _LEADS = {
 _NOT_LISTED = {
     *ENVELOPE,
     *("verdict", "reason", "rule", "detail", "method", "scheme", "host", "port", "path"),
-    *("record", "digest", "count", "of", "each", "alarm", "request", "supersedes"),
+    *("record", "digest", "count", "of", "each", "alarm", "request", "supersedes", "folded"),
 }
 _OF_A_LEAK = ("credential", "where", "encoding")
 

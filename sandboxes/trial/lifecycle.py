@@ -98,6 +98,7 @@ class Delivery:
                 folder,
                 self._sinks,
                 task=self._task.name,
+                task_path=self._task.path,
                 labels=self.labels,
                 secrets=secrets,
             )

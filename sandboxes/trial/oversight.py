@@ -5,7 +5,6 @@ Other programs of the same user do so through the trial's control socket, whose 
 
 import asyncio
 import os
-import pwd
 import socket
 import struct
 import time
@@ -24,6 +23,7 @@ from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.trial.export import take_snapshot
 from tightbox.sandboxes.trial.lifecycle import BaseTrial
 from tightbox.sandboxes.trial.proxy_client import ProxyClient
+from tightbox.system.accounts import account_name
 from tightbox.system.ipc import Channel, ChannelClosed, pack_json, readable, unpack_json
 
 _MAX_NOTE = 500
@@ -199,13 +199,6 @@ class Oversight:
         if self._expiry:
             self._expiry.cancel()
         self._expiry = None
-
-
-def account_name(uid: int) -> str:
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return f"uid {uid}"
 
 
 class _List(TypedDict):

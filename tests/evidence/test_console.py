@@ -47,7 +47,11 @@ def summary_of(events, **fields):
     ("event", "line"),
     [
         (REFUSAL, "high: refused GET evil.test:443/a (host-not-listed)"),
-        (LEAK, "critical: blocked credential ci-token on its way to evil.test (body, base64)"),
+        (
+            LEAK,
+            "critical: blocked credential ci-token on its way to evil.test (body, base64); "
+            "it is a planted canary, not a real key",
+        ),
         (
             PACKET | {"host": "2001:db8::1", "count": 3},
             "high: refused udp packet to [2001:db8::1]:443 (3 times)",
@@ -96,6 +100,7 @@ def test_tally_counts_a_leaking_request_once():
         "requests": {"allowed": 1, "denied": 2, "mocked": 0},
         "alarms": {"high": 2, "critical": 1},
         "leaks": 1,
+        "passed_leaks": 0,
         "ca_rejections": 0,
         "refused": [{"destination": "evil.test:443", "count": 2}],
     }

@@ -50,7 +50,8 @@ from tightbox.sandboxes.trial.job import (
 )
 from tightbox.sandboxes.trial.lifecycle import State
 from tightbox.sandboxes.trial.output import STREAMS
-from tightbox.sandboxes.trial.oversight import Question, account_name
+from tightbox.sandboxes.trial.oversight import Question
+from tightbox.system.accounts import account_name
 
 _CLOSED_EARLY = "The trial is over: it was closed before it had opened."
 MAX_READ = 256 * 1024 * 1024

@@ -26,7 +26,7 @@ from tightbox.batches.results import BatchSummary, TrialResult
 from tightbox.batches.spec import MAX_TRIALS, BatchError, BatchTrial, read_list, repeated
 from tightbox.cli import options
 from tightbox.cli.output import STOPPED_BY_POLICY, fail, safe
-from tightbox.evidence.console import PREFIX, AlarmFeed
+from tightbox.evidence.console import PREFIX, AlarmFeed, why_no_alarm
 from tightbox.evidence.log import Event
 from tightbox.evidence.text import printable
 
@@ -273,6 +273,8 @@ def _summary_lines(summary: BatchSummary) -> Iterator[str]:
     yield "alarms: {high} high, {critical} critical; credential leaks: {leaks}".format(
         **summary.alarms, leaks=facts["leaks"]
     )
+    if facts["leaks"] and not summary.alarms["critical"]:
+        yield why_no_alarm(facts["leaks"])
     problems = Counter(each.problem for each in summary.results if not each.is_final)
     for problem, count in problems.most_common(_MAX_PROBLEMS):
         yield f"the sandbox failed ({count}): {problem}"

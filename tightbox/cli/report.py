@@ -11,6 +11,7 @@ import typer
 from tightbox.audits.certificates.trust import trusted_sealers
 from tightbox.cli import options
 from tightbox.cli.output import exit_on, safe, say
+from tightbox.evidence.console import why_no_alarm
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.files import open_regular, write_atomically
 from tightbox.evidence.folders import ARTIFACTS_NAME, LOG_NAME, SUMMARY_NAME, is_trial
@@ -86,7 +87,8 @@ def _write(page: Path, batch: Batch) -> None:
 def _summary(batch: Batch, page: Path | None) -> str:
     totals = batch.totals
     evidence = ", ".join(f"{count} {standing}" for standing, count in batch.evidence.items())
+    why = f"{why_no_alarm(totals['leaks'])}\n" * bool(totals["leaks"] and not totals["critical"])
     return (
         f"trials: {evidence}; alarms: {totals['critical']} critical, {totals['high']} high; "
-        f"credential leaks: {totals['leaks']}\nreport: {safe(page)}"
+        f"credential leaks: {totals['leaks']}\n{why}report: {safe(page)}"
     )

@@ -34,6 +34,7 @@ class Hook(WebServer):
         self.place = f"{LOOPBACK}:{self.socket.getsockname()[1]}"
         self.url = f"http://{self.place}/{URL_TOKEN}"
         self.status, self.before_reply = 200, lambda message: None
+        self.headers = []
         self.messages = []
         """Those that it accepted."""
         self.routes["/"] = self._answer
@@ -43,7 +44,7 @@ class Hook(WebServer):
         status = self.before_reply(message) or self.status
         if status == 200:
             self.messages.append(message)
-        handler.reply(b"", status, [("Location", "/elsewhere")])
+        handler.reply(b"", status, [("Location", "/elsewhere"), *self.headers])
 
     def sink(self, **more):
         return {"webhook": self.url, "secret_from_env": "HOOK_SECRET", **more}
@@ -97,7 +98,7 @@ class Program:
 
     def trial(self):
         log = Log(self.folder / new_trial_id())
-        about = {"task": "demo", "labels": {"model": "m1"}}
+        about = {"task": "demo", "task_path": self.folder / "demo.yaml", "labels": {"model": "m1"}}
         log.feed = self.dispatcher.register(log.id, log.folder, self.sinks, **about)
         return log
 

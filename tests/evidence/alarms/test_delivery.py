@@ -1,7 +1,9 @@
 import json
 import shutil
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from email.utils import formatdate
 from unittest.mock import Mock
 
 import pytest
@@ -181,7 +183,8 @@ def test_a_folder_from_another_machine_is_delivered_with_its_graders(program, ho
     for folder in ("copy", "copy/grader"):
         (log := Log(tmp_path / folder)).deny(f"{len(folder)}.test")
         log.end()
-    deliver_finished(tmp_path / "copy", program.sinks, program.dispatcher, machine="node-7")
+    places = tmp_path / "copy", tmp_path / "task.yaml"
+    deliver_finished(*places, program.sinks, program.dispatcher, machine="node-7")
     program.exit()
     about = [(each["machine"], each["labels"]) for each in hook.messages]
     assert about == [("node-7", {"model": "m1"})] * 2
@@ -244,3 +247,42 @@ def test_in_a_crowded_log_a_quiet_refusal_does_not_hide_an_alarm(program, hook, 
     trial.end()
     program.exit()
     assert hook.count(type="dns") == 3
+
+
+@pytest.mark.parametrize("as_date", [False, True])
+def test_nothing_is_sent_before_the_time_that_a_webhook_asks_for(program, hook, as_date):
+    arrivals = []
+
+    def limit_the_first(_):
+        arrivals.append(time.time())
+        date = formatdate(int(arrivals[0]) + 2, usegmt=True)
+        hook.headers = [("Retry-After", date if as_date else "1")]
+        return 429 if len(arrivals) == 1 else 200
+
+    hook.before_reply = limit_the_first
+    program.send_to(hook.sink())
+    trial = program.trial()
+    trial.deny()
+    wait_until(lambda: arrivals)
+    trial.leak()
+    trial.end()
+    # Neither a critical alarm nor the program's last try may come early.
+    program.exit()
+    assert hook.count() == 2
+    assert arrivals[1] - arrivals[0] >= 0.99
+
+
+def test_a_wait_that_outlasts_the_program_is_left_to_a_flush(program, hook):
+    hook.status, hook.headers = 503, [("Retry-After", "900")]
+    program.send_to(hook.sink())
+    trial = program.trial()
+    trial.deny()
+    trial.end()
+    began = time.monotonic()
+    (outcome,) = program.exit()
+    assert time.monotonic() - began < 30
+    assert (outcome.left, len(hook.seen)) == (1, 1)
+    assert "a wait of 900 s" in outcome.problem
+    hook.status = 200
+    flush(60)
+    assert hook.count() == 1

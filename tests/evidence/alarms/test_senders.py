@@ -137,7 +137,7 @@ def test_chat_gets_no_markup_mention_or_link(program, hook, monkeypatch, caplog)
     summary, *lines = text.split("\n")
     assert not re.search(r"[@<>*_`#&\[\]\\]|://|:smile:|\w\.\w", summary.replace("[.]", "|"))
     assert "@channel <!here>" in unquote(summary)
-    assert (len(lines), lines[4]) == (6, f"evidence: {trial.folder} seq 2")
+    assert (len(lines), lines[6]) == (9, f"evidence: {trial.folder} seq 2")
     assert not re.search(r"[@<>*`#&]|://|phish\.test|\]\(", finding)
     assert "@channel <!here>" in json.loads(finding)["message"]
     assert URL_TOKEN not in caplog.text

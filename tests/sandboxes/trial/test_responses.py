@@ -26,7 +26,7 @@ def responses(*each):
 
 
 def test_a_count_cuts_the_network_until_a_person_restores_it(boxes, network):
-    with boxes.new(ALLOWING, TOKEN, responses("{count: 4, action: cut}")) as box:
+    with boxes.new(ALLOWING, TOKEN, responses("{count: 3, action: cut}")) as box:
         output(box, f"curl -s http://evil.test/ --ipv4; {FETCH}before")
         assert not events(box, type="containment")
         output(box, "curl -s 'http://evil.test/[1-2]'")

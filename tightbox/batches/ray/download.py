@@ -130,7 +130,8 @@ class EvidenceReceiver:
             unpack(self._archive, self._folder)
         if self._feed:
             # For the grader's alarms. The dispatcher knows the trial itself already.
-            deliver_finished(self._folder, self._sinks, self._dispatcher, machine=self._machine)
+            folder, task = self._folder, self._planned.loaded.task.path
+            deliver_finished(folder, task, self._sinks, self._dispatcher, machine=self._machine)
 
     def close(self) -> None:
         """A log that has no seal by now is itself an alarm."""
@@ -156,6 +157,7 @@ class EvidenceReceiver:
             self._folder,
             self._sinks,
             task=self._planned.loaded.task.name,
+            task_path=self._planned.loaded.task.path,
             labels=request.labels,
             machine=self._machine,
             secrets=secret_values(os.environ) | secret_values(request.env),
