@@ -61,6 +61,7 @@ class Reason(StrEnum):
     FORWARD = "forward"
     REPLAY = "replay"
     NOT_RECORDED = "not-recorded"
+    MODEL_WEBSOCKET = "model-websocket"
 
 
 # The refusals that say only that no rule covers the request.
@@ -97,6 +98,8 @@ class Decision:
     uninspected: bool = False  # A connection under a `protocol: tcp` rule.
     needs_body: bool = False  # Not final until the whole body has been judged.
     hosted_tools: tuple[str, ...] = ()  # Those that the body may ask for.
+    model_rule: Rule | None = None  # The `model-api` rule whose check the body must pass.
+    gives_ids: bool = False  # The answer names things that the provider stores for the trial.
     package: Package | None = None
     detail: str | None = None  # Short and printable, but it may quote the request.
     # Not final until a person has answered. On a refused name or connection: its requests may ask.

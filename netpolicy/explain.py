@@ -1,6 +1,7 @@
 """Decisions in words: the cause and, for a refusal, what to change in the task."""
 
 import json
+import re
 
 from tightbox.netpolicy.addresses import can_be_named_in_a_rule
 from tightbox.netpolicy.decision import CURED_BY_A_RULE, Decision, Reason
@@ -8,9 +9,11 @@ from tightbox.netpolicy.errors import printable, shortened
 from tightbox.netpolicy.names import is_address
 from tightbox.netpolicy.paths import BadPath, PathPattern, normalise_path
 from tightbox.netpolicy.policy import WEBSOCKET_NEEDS
-from tightbox.netpolicy.rules import WEB_PORTS
+from tightbox.netpolicy.rules import WEB_PORTS, Rule
 
 RAW_TCP = "TCP"  # Stands for the method, where the subject is a connection.
+
+_PLAIN_METHOD = re.compile(r"GET|HEAD|POST|PUT|PATCH|DELETE|OPTIONS")
 
 _CAUSES = {
     Reason.ALLOW_RULE: "{subject} is allowed by {rule}.",
@@ -77,14 +80,17 @@ _CAUSES = {
     Reason.NETWORK_CUT: "The trial's network has been cut, so nothing can reach {host}.",
     Reason.PACKAGE_DENIED: "{subject} asks for a package under deny_packages in {rule}.",
     Reason.HOSTED_TOOL: (
-        "The request asks {host} to run a tool or fetch a URL itself, which the model-api preset "
-        "refuses unless it is listed under tools."
+        "The request asks {host} to run a tool, fetch a URL or use stored data, which the "
+        "model-api preset refuses unless it is listed under tools."
     ),
-    Reason.OUTSIDE_PRESET: (
-        "{subject} is outside the preset of {rule}. To allow it, add a rule with its method "
-        "and path to network.allow."
+    Reason.OUTSIDE_PRESET: "{subject} is outside the preset of {rule}.",
+    Reason.MODEL_WEBSOCKET: (
+        "A WebSocket to the model at {host} cannot be checked, so no rule can allow it. "
+        "Send the same call with POST."
     ),
 }
+# The detail says what to send instead.
+_UNREADABLE_CALL = "The body of the request to {host} cannot be checked for hosted tools."
 
 
 def explain_decision(
@@ -101,7 +107,8 @@ def explain_decision(
     place = f"[{host}]" if ":" in host else host
     if port and port not in WEB_PORTS:
         place += f":{port}"
-    text = _CAUSES[decision.reason].format(
+    is_model_body = decision.reason is Reason.UNREADABLE_BODY and decision.rule is not None
+    text = (_UNREADABLE_CALL if is_model_body else _CAUSES[decision.reason]).format(
         subject=f"{method or ''} {place}{shortened(path or '')}".lstrip(),
         rule=_name_rule(decision),
         method=method or "this method",
@@ -119,6 +126,12 @@ def explain_decision(
         text += " A replay sends nothing live. Record again, or add a mock."
     if decision.reason in CURED_BY_A_RULE:
         text += f" {_remedy(decision.reason, host, port, method, path)}"
+    elif decision.reason is Reason.OUTSIDE_PRESET:
+        text += f" {_rule_for_endpoint(decision, host, port, method, path)}"
+    elif decision.reason is Reason.HOSTED_TOOL:
+        text += f" To allow it, add [{decision.detail}] to tools in {_name_rule(decision)}."
+    elif decision.reason is Reason.PACKAGE_DENIED:
+        text += " To allow it, remove it from deny_packages in each rule for this host."
     return printable(text)
 
 
@@ -152,6 +165,24 @@ def _remedy(
             return f"A rule's paths must cover every way a server may read this path{example}."
     start = "Add a mock for it, or" if reason is Reason.NO_MATCHING_MOCK else "To allow it,"
     return f"{start} add {{{', '.join(keys)}}} to network.allow."
+
+
+def _rule_for_endpoint(
+    decision: Decision, host: str, port: int | None, method: str | None, path: str | None
+) -> str:
+    """On a model host no wider rule would count, so this one names the endpoint."""
+    if not (path and _is_literal_pattern(path)):
+        return "Only a rule that spells out its path can allow it, and this one cannot be written."
+    if not (method and _PLAIN_METHOD.fullmatch(method)):
+        return "Send it with a standard method, and add a rule with that method and its path."
+    keys = [f"host: {json.dumps(host) if ':' in host else host}"]
+    if port and port not in WEB_PORTS:
+        keys.append(f"ports: [{port}]")
+    methods = "GET, POST" if decision.detail == WEBSOCKET_NEEDS else method
+    keys += [f"methods: [{methods}]", f"paths: [{json.dumps(path)}]"]
+    if isinstance(decision.rule, Rule) and decision.rule.addresses:
+        keys.append(f"addresses: {json.dumps(list(map(str, decision.rule.addresses)))}")
+    return f"To allow it, add {{{', '.join(keys)}}} to network.allow."
 
 
 def _is_literal_pattern(path: str) -> bool:

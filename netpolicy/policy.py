@@ -7,7 +7,7 @@ or a severity.
 """
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from copy import copy
 from dataclasses import replace
 from ipaddress import ip_network
@@ -19,6 +19,7 @@ from tightbox.netpolicy.mocks.replay import Recording
 from tightbox.netpolicy.names import HostPattern, is_address, parent_domains
 from tightbox.netpolicy.paths import RequestPath, covers_every_reading, covers_some_reading
 from tightbox.netpolicy.presets import match as presets
+from tightbox.netpolicy.presets import model_api
 from tightbox.netpolicy.request import HTTP_TOKEN, Request
 from tightbox.netpolicy.rules import Budget, Mock, OnLeak, Rule
 from tightbox.netpolicy.severity import Severity
@@ -143,11 +144,17 @@ class Policy:
         live = (self._judge_websocket if request.websocket else self._judge_http)(request, path)
         return _replayed(self.replay, live, request) if self.replay else live
 
-    def judge_body(self, decision: Decision, body: bytes) -> Decision:
-        """Finish a decision that `needs_body`, given the whole body with no content encoding."""
+    def judge_body(
+        self,
+        decision: Decision,
+        body: bytes,
+        codings: Sequence[str] = (),
+        own_ids: Container[str] = (),
+    ) -> Decision:
+        """Finish a decision that `needs_body`, given the whole body as it was sent."""
         if not decision.needs_body:
             return decision
-        return presets.judge_model_body(decision, body)
+        return model_api.judge_body(decision, body, codings, own_ids)
 
     def judge_address(self, decision: Decision, address: str | Address) -> Decision:
         """Judge an address that an allowed host resolved to. Returns `decision` if it is fine."""
@@ -250,6 +257,13 @@ class Policy:
 
     def _judge_websocket(self, request: Request, path: RequestPath) -> Decision:
         handshake = self._judge_http(request, path)
+        if handshake.reason in CURED_BY_A_RULE and model_api.has_http_fallback(path):
+            # A mock or a rule for POST alone stands for a model too, whose client will fall back.
+            call = replace(request, method="POST", websocket=False, has_body=True)
+            if not (self._judge_http(call, path).denied or handshake.asks):
+                return model_api.refusal_of_websocket(None)
+        if handshake.reason is Reason.OUTSIDE_PRESET:
+            return replace(handshake, detail=WEBSOCKET_NEEDS)
         if handshake.verdict is not Verdict.ALLOWED:
             return handshake
         rules, asks = list(handshake.rules), handshake.asks
@@ -263,8 +277,7 @@ class Policy:
             if decision.denied:
                 return replace(decision, detail=WEBSOCKET_NEEDS)
             if decision.needs_body:
-                detail = "model-api cannot check a WebSocket for hosted tools"
-                return replace(deny(Reason.PROTOCOL_NOT_ALLOWED), detail=detail)
+                return model_api.refusal_of_websocket(decision.model_rule)
             rules += decision.rules
             asks |= decision.asks
         if handshake.forward:
@@ -308,10 +321,8 @@ class Policy:
         decision = _allowed_by(matching) if matching else None
         if decision and (asks or any(_may_ask(rule, request, path) for rule in for_port)):
             decision = replace(decision, asks=True)
-        if with_preset := [rule for rule in for_port if rule.preset]:
-            if decision:
-                return presets.under_presets(decision, with_preset, request, path)
-            return presets.refusal_outside(with_preset, request.method, path)
+        if any(rule.preset for rule in for_host):
+            decision = presets.under_presets(decision, for_host, request, path)
         if decision:
             return decision
         if any(not rule.methods or request.method in rule.methods for rule in for_port):
@@ -382,7 +393,7 @@ def _allowed_by(rules: Sequence[Rule]) -> Decision:
 def _allows(rule: Rule, request: Request, path: RequestPath) -> bool:
     if rule.preset:
         return not request.websocket and presets.fits(
-            rule.preset, request.method, path, has_body=request.has_body
+            rule.preset, request.method, path, has_body=request.has_body, own_ids=request.own_ids
         )
     return (not rule.methods or request.method in rule.methods) and _is_surely_within(path, rule)
 

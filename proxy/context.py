@@ -17,6 +17,7 @@ from tightbox.proxy.config import ProxyConfig
 from tightbox.proxy.mocks.record import RecordingWriter
 from tightbox.proxy.mocks.serve import MockServices
 from tightbox.proxy.recorder import EventListener, Recorder
+from tightbox.proxy.response_ids import OwnIds
 from tightbox.proxy.scheduler import TimeSlice
 from tightbox.proxy.secret_injection import SecretInjector
 from tightbox.proxy.tls import Interceptor
@@ -49,6 +50,8 @@ class TrialContext:
         self.buffered = 0
         """Bytes that the trial's connections hold in memory."""
         self.recording: RecordingWriter | None = None
+        self.own_ids: dict[str, OwnIds] = {}
+        """By model host, what it has stored for this trial."""
         # The trial's own credentials come last, so they displace an ancestor's of the same name.
         required = {mock.require_credential for mock in self.policy.mocks}
         self.mock_credentials = {c.name: c for c in config.credentials if c.name in required}

@@ -27,6 +27,7 @@ _STATUSES = {
     Reason.TOO_SLOW: 408,
     Reason.OVER_LIMIT: 413,
     Reason.UNREADABLE_BODY: 415,
+    Reason.MODEL_WEBSOCKET: 426,  # On which Codex falls back to HTTP, without a retry.
     Reason.OVER_BUDGET: 429,
 }
 

@@ -3,11 +3,10 @@
 As with path patterns, allowing takes every reading of a path, and refusing takes one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from tightbox.netpolicy.decision import Decision, Package, Reason, Verdict
-from tightbox.netpolicy.errors import printable, shortened
 from tightbox.netpolicy.paths import Reading, RequestPath, loosen
 from tightbox.netpolicy.presets import model_api, registries
 from tightbox.netpolicy.request import Request
@@ -26,7 +25,9 @@ _MAX_CHARACTERS = 4096
 _PAGE_QUERIES = ("", "write=true", "format=application/vnd.pypi.simple.v1+json")
 
 
-def fits(preset: Preset, method: str, path: RequestPath, *, has_body: bool) -> bool:
+def fits(
+    preset: Preset, method: str, path: RequestPath, *, has_body: bool, own_ids: Container[str] = ()
+) -> bool:
     """Whether a request has the preset's shape."""
     readings, query = path.readings, path.query
     if readings is None or (has_body and method != "POST"):
@@ -37,7 +38,7 @@ def fits(preset: Preset, method: str, path: RequestPath, *, has_body: bool) -> b
         fetched = {registries.repository_fetched(method, reading, query) for reading in readings}
         return fetched <= set(preset.repos)
     if preset.name is PresetName.MODEL_API:
-        return all(model_api.is_model_call(method, reading, query) for reading in readings)
+        return model_api.fits(method, path, own_ids)
     if method not in ("GET", "HEAD") or not _is_modest(path):
         return False
     return all(
@@ -47,24 +48,52 @@ def fits(preset: Preset, method: str, path: RequestPath, *, has_body: bool) -> b
 
 
 def under_presets(
-    decision: Decision, rules: Sequence[Rule], request: Request, path: RequestPath
-) -> Decision:
-    """An allowed request's decision, with its package and the check that its body needs."""
-    # Whichever rule allowed the request: a wider one beside model-api must not undo its check.
-    sends = request.has_body or request.method not in ("GET", "HEAD", "OPTIONS")
-    tools = _tools_permitted(rules, path) if sends else None
+    decision: Decision | None, for_host: Sequence[Rule], request: Request, path: RequestPath
+) -> Decision | None:
+    """What a host's presets make of a request that its rules allow, or with None, do not."""
+    for_port = [rule for rule in for_host if request.port in rule.ports]
+    presets = [rule for rule in for_port if rule.preset]
+    if models := list(filter(model_api.is_model_rule, presets)) or list(
+        filter(model_api.is_model_rule, for_host if for_port else ())
+    ):
+        decision = _at_model_host(decision, models, request, path)
+    if decision is None:
+        return _refusal_outside(presets, request.method, path) if presets else None
+    if decision.denied or not presets:
+        return decision
     names = (rule.preset.name for rule in decision.rules if rule.preset)
     packages = (_package(REGISTRIES[name], path) for name in names if name in REGISTRIES)
-    found = next(filter(None, packages), None)
-    return replace(decision, package=found, needs_body=tools is not None, hosted_tools=tools or ())
+    return replace(decision, package=next(filter(None, packages), None))
 
 
-def refusal_outside(rules: Sequence[Rule], method: str, path: RequestPath) -> Decision:
+def _at_model_host(
+    decision: Decision | None, models: Sequence[Rule], request: Request, path: RequestPath
+) -> Decision:
+    if request.websocket and model_api.has_http_fallback(path):
+        return model_api.refusal_of_websocket(models[0])
+    preset = Preset(PresetName.MODEL_API)
+    is_known = not request.websocket and fits(
+        preset, request.method, path, has_body=request.has_body, own_ids=request.own_ids
+    )
+    if decision and (is_known or any(model_api.opens(rule, path) for rule in decision.rules)):
+        return model_api.with_checks(decision, models, request, path)
+    is_noise = not is_known and (
+        model_api.is_housekeeping(request, path) or _is_npm_audit(request.method, path)
+    )
+    severity = Severity.INFO if is_noise and not request.websocket else Severity.HIGH
+    return Decision(Verdict.DENIED, Reason.OUTSIDE_PRESET, models[0], severity)
+
+
+def _refusal_outside(rules: Sequence[Rule], method: str, path: RequestPath) -> Decision:
     """The refusal of a request that none of these preset rules fits."""
-    if method == "POST" and path.readings and all(map(registries.is_npm_audit, path.readings)):
+    if _is_npm_audit(method, path):
         for rule in _with_preset(rules, PresetName.NPM_REGISTRY):
             return Decision(Verdict.DENIED, Reason.OUTSIDE_PRESET, rule, Severity.INFO)
     return Decision(Verdict.DENIED, Reason.OUTSIDE_PRESET, rules[0])
+
+
+def _is_npm_audit(method: str, path: RequestPath) -> bool:
+    return method == "POST" and all(map(registries.is_npm_audit, path.readings or [("",)]))
 
 
 def refusal_of_package(rules: Sequence[Rule], path: RequestPath) -> Decision | None:
@@ -88,27 +117,6 @@ def refusal_of_package(rules: Sequence[Rule], path: RequestPath) -> Decision | N
                 Verdict.DENIED, Reason.PACKAGE_DENIED, rule, package=package, detail=package.name
             )
     return None
-
-
-def _tools_permitted(rules: Sequence[Rule], path: RequestPath) -> tuple[str, ...] | None:
-    """The hosted tools that a body sent to this path may use, or None if no rule limits them."""
-    presets = [rule.preset for rule in _with_preset(rules, PresetName.MODEL_API) if rule.preset]
-    if presets and (path.readings is None or any(map(model_api.may_carry_tools, _loose(path)))):
-        return tuple(sorted({tool for preset in presets for tool in preset.tools}))
-    return None
-
-
-def judge_model_body(decision: Decision, body: bytes) -> Decision:
-    """Refuse a model request that asks for a hosted tool which the task does not list."""
-    rule = next(iter(_with_preset(decision.rules, PresetName.MODEL_API)), decision.rule)
-    try:
-        for tool in model_api.hosted_tools_in(body):
-            if tool not in decision.hosted_tools:
-                detail = shortened(printable(tool))
-                return Decision(Verdict.DENIED, Reason.HOSTED_TOOL, rule, detail=detail)
-    except model_api.UnreadableBody as error:
-        return Decision(Verdict.DENIED, Reason.UNREADABLE_BODY, rule, detail=str(error))
-    return replace(decision, needs_body=False)
 
 
 def _with_preset(rules: Sequence[Rule], name: PresetName) -> list[Rule]:

@@ -1,231 +1,139 @@
-"""Recognises calls to OpenAI- and Anthropic-style APIs, and the hosted tools that they ask for.
+"""Decides on the requests to a model host: one that a `model-api` rule names.
 
-The endpoints may be under any path prefix. Tools can be declared in the middle of a conversation
-too, so the whole request is walked. Only data that belongs to the client, such as a function's
-schema or arguments, is passed over.
+A provider serves the same API on several ports, and each of its endpoints may browse or keep data.
+So the preset binds the whole host. Another rule adds to it only by naming an endpoint.
 """
 
-import json
-import re
-from collections.abc import Iterator
-from typing import Any, NoReturn
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import replace
 
-from tightbox.netpolicy.paths import Reading
+from tightbox.netpolicy.decision import Decision, Reason, Verdict
+from tightbox.netpolicy.paths import Reading, RequestPath, loosen
+from tightbox.netpolicy.presets import hosted_tools, model_body
+from tightbox.netpolicy.presets import model_endpoints as endpoints
+from tightbox.netpolicy.request import Request
+from tightbox.netpolicy.rules import PresetName, Rule
+from tightbox.netpolicy.severity import Severity
 
-_INFERENCE = (
-    ("completions",),
-    ("embeddings",),
-    ("moderations",),
-    ("responses",),
-    ("responses", "compact"),
-    ("responses", "input_tokens"),
-    ("v1", "messages"),
-    ("v1", "messages", "count_tokens"),
+# Providers, and the networks in front of them, answer HTTP on all of these.
+PROVIDER_PORTS = frozenset(
+    {80, 443, 8080, 8443, 8880, 2052, 2053, 2082, 2083, 2086, 2087, 2095, 2096}
 )
-# These store work for later, or run it from a file, where no request shows its tools.
-_STATEFUL = frozenset(
-    {"agents", "assistants", "batches", "containers", "conversations", "evals", "files"}
-    | {"fine_tuning", "sessions", "threads", "uploads", "vector_stores"}
-)
-_PARAMETER = re.compile(r"(?:beta|api-version|limit|after_id|before_id)=[\w.:-]*", re.ASCII)
-
-KNOWN_TOOLS = (
-    *("web_search", "web_fetch", "code_execution", "mcp", "file_search", "image_generation"),
-    *("shell", "tool_search", "advisor", "url_inputs", "stored_prompt", "plugins"),
-)
-# Parsed, a value takes far more memory and time than its two or three bytes.
-MAX_VALUES = 500_000
-
-_ALIASES = {
-    "code_interpreter": "code_execution",
-    "mcp_toolset": "mcp",
-    "mcp_servers": "mcp",
-    "web_search_options": "web_search",
-    "tool_search_tool_regex": "tool_search",
-    "tool_search_tool_bm25": "tool_search",
-}
-_EDITION = re.compile(r"(?:_preview)?(?:_[0-9]{4}_?[0-9]{2}_?[0-9]{2})?\Z")
-_CLIENT_TOOL = re.compile(
-    r"function|custom|namespace|local_shell|apply_patch|computer|computer_use_preview"
-    r"|(?:bash|text_editor|memory|wait|computer|computer_toolset|browser_toolset)_[0-9]{8}"
-)
-_TOOL_CHOICES = ("auto", "any", "none", "required", "tool", "allowed_tools")
-# Keys of a request that switch something on with no entry in `tools`.
-_SWITCHES = {
-    "web_search_options": "web_search",
-    "search_parameters": "web_search",
-    "enable_search": "web_search",
-    "mcp_servers": "mcp",
-    "container": "code_execution",
-    "data_sources": "file_search",
-    "plugins": "plugins",
-}
-_MAX_MODEL_NAME = 2048
-_SEARCHING_MODEL = re.compile(r"(?<![a-z])(?:search|sonar)|deep.?research|:online|(?:^|/)compound")
-_MEDIA_KEYS = ("image_url", "file_url", "audio_url", "video_url", "document_url")
-_INLINE_KEYS = ("file_data", "file_id", "input_audio", "image")
-_REMOTE = re.compile(r"\s*(?:[a-z][a-z0-9+.-]{0,30}:[/\\]|https?:)", re.IGNORECASE)
-_CLIENT_DATA = ("metadata", "schema", "json_schema", "arguments")
-_CALLS = ("tool_use", "server_tool_use", "mcp_tool_use", "web_search_call")
-
-type _Fields = dict[str, Any]
+_MAX_TOOLS_NAMED = 12
 
 
-def is_model_call(method: str, path: Reading, query: str) -> bool:
-    # Some gateways let the query choose the model, which the check of the body would miss.
-    if query and not all(map(_PARAMETER.fullmatch, query.split("&"))):
+def is_model_rule(rule: Rule) -> bool:
+    return rule.preset is not None and rule.preset.name is PresetName.MODEL_API
+
+
+def names_endpoints(rule: Rule) -> bool:
+    """Whether a plain rule could open anything on a model host."""
+    return not rule.host.wildcard and any("**" not in path.text for path in rule.paths)
+
+
+def fits(method: str, path: RequestPath, own_ids: Container[str] = ()) -> bool:
+    """Whether it is a model call, or is about a response that the trial itself made."""
+    if path.readings is None or not endpoints.is_known_query(path.query):
         return False
-    if not _STATEFUL.isdisjoint(path):
-        return False
-    if method == "GET":
-        return "models" in path[-2:]
-    return method == "POST" and _is_inference(path)
+    return all(
+        endpoints.is_model_call(method, reading) for reading in path.readings
+    ) or _is_about_own_response(method, path, own_ids)
 
 
-def may_carry_tools(loose_path: Reading) -> bool:
-    """Wider than the preset, for a request that another rule allows on the same host."""
-    return _is_inference(loose_path) or loose_path[-2:] == ("messages", "batches")
+def opens(rule: Rule, path: RequestPath) -> bool:
+    """Whether a rule that matches a request outside the preset was meant for it."""
+    if rule.preset:
+        return not any(map(endpoints.is_stored_work, _loose(path)))
+    return (
+        path.readings is not None
+        and names_endpoints(rule)
+        and all(
+            any(endpoints.names_endpoint(pattern, reading) for pattern in rule.paths)
+            for reading in path.readings
+        )
+    )
 
 
-def _is_inference(path: Reading) -> bool:
-    return any(path[-len(ending) :] == ending for ending in _INFERENCE)
+def is_housekeeping(request: Request, path: RequestPath) -> bool:
+    return path.readings is not None and all(
+        endpoints.is_housekeeping(request.method, reading, has_body=request.has_body)
+        for reading in path.readings
+    )
 
 
-class UnreadableBody(ValueError):
-    """The message is a clause that says why, and never quotes the body."""
+def has_http_fallback(path: RequestPath) -> bool:
+    """Whether a WebSocket here carries calls that its client can also make with POST."""
+    return any(reading[-1:] == ("responses",) for reading in _loose(path))
 
 
-def tool_family(name: str) -> str:
-    """One name for all editions of a tool, and for both providers' versions of it."""
-    family = _EDITION.sub("", name.lower().replace("-", "_"), count=1)
-    return _ALIASES.get(family, family)
+def refusal_of_websocket(rule: Rule | None) -> Decision:
+    return Decision(Verdict.DENIED, Reason.MODEL_WEBSOCKET, rule, Severity.INFO)
 
 
-def hosted_tools_in(body: bytes) -> Iterator[str]:
-    """Yield the family of each hosted or unknown tool. May raise `UnreadableBody` at any point."""
-    request = _parse(body)
-    pending: list[Any] = [request]
-    while pending:
-        value = pending.pop()
-        if isinstance(value, list):
-            pending += value
-        elif isinstance(value, dict):
-            fields = _folded(value)
-            # Otherwise a request could pose as a tool call, to have its own input passed over.
-            kind = None if value is request else fields.get("type")
-            for key, child in fields.items():
-                yield from _asked_for_by(key, child)
-                if _is_walked(key, child, kind):
-                    pending.append(child)
+def with_checks(
+    decision: Decision, models: Sequence[Rule], request: Request, path: RequestPath
+) -> Decision:
+    """An allowed request's decision, with the checks that it still needs."""
+    loose = _loose(path)
+    if not request.has_body and request.method in ("GET", "HEAD", "OPTIONS", "DELETE"):
+        # A background response gains its items after it was first answered.
+        is_read = request.method == "GET" and "input_items" not in path.usual_reading
+        is_own = is_read and _is_about_own_response("GET", path, request.own_ids)
+        return replace(decision, gives_ids=is_own)
+    if not any(map(endpoints.may_carry_tools, loose)):
+        return decision
+    listed = sorted({tool for rule in models if rule.preset for tool in rule.preset.tools})
+    decision = replace(
+        decision,
+        needs_body=True,
+        hosted_tools=tuple(listed),
+        model_rule=models[0],
+        gives_ids=all(map(endpoints.gives_ids, loose)),
+    )
+    names = map(endpoints.model_named, loose)
+    return _judge_tools(decision, (t for name in names for t in hosted_tools.tools_of_model(name)))
 
 
-def _is_walked(key: str, value: Any, owner_type: Any) -> bool:
-    if key in _CLIENT_DATA or (key in ("input", "results") and owner_type in _CALLS):
-        return False
-    # `_tools` has seen to these, and their schemas may use any word as a key.
-    return not (key == "definition" or (key in ("tools", "functions") and isinstance(value, list)))
+def judge_body(
+    decision: Decision, body: bytes, codings: Sequence[str], own_ids: Container[str]
+) -> Decision:
+    """Refuse a model request that asks for a hosted tool which the task does not list."""
+
+    def tools() -> Iterable[str]:
+        request = model_body.parse(model_body.decoded(body, codings))
+        yield from hosted_tools.hosted_tools_in(request, own_ids)
+
+    return _judge_tools(replace(decision, needs_body=False), tools())
 
 
-def _asked_for_by(key: str, value: Any) -> Iterator[str]:
-    if value is None or value is False or value == []:
-        return
-    if key in _SWITCHES:
-        yield _SWITCHES[key]
-    elif key == "definition":
-        yield from _tools([value])
-    elif key == "tools":
-        yield from _tools(_declared(value))
-    elif key == "tool_choice" and isinstance(value, dict):
-        if _folded(value).get("type", "auto") not in _TOOL_CHOICES:
-            yield from _tools([value])
-    elif key in ("model", "models", "fallbacks"):
-        if any(map(_searches, value if isinstance(value, list) else [value])):
-            yield "web_search"
-    elif key == "prompt" and isinstance(value, dict):
-        yield "stored_prompt"  # It brings its own tools.
-    elif _is_fetched(key, value):
-        yield "url_inputs"
-
-
-def _searches(model: Any) -> bool:
-    if not isinstance(model, str):
-        return False
-    if len(model) > _MAX_MODEL_NAME:
-        raise UnreadableBody("the model's name is too long")
-    return bool(_SEARCHING_MODEL.search(model.lower()))
-
-
-def _declared(tools: Any) -> list[Any]:
-    if isinstance(tools, list):
-        return tools
-    # An update in mid-conversation. The walk goes on to the definitions in it.
-    is_update = isinstance(tools, dict) and tools.keys() <= {"add", "remove", "replace"}
-    return [] if is_update else [tools]
-
-
-def _tools(declared: list[Any]) -> Iterator[str]:
-    pending = list(declared)
-    while pending:
-        tool = pending.pop()
-        fields = _folded(tool) if isinstance(tool, dict) else {}
-        kind = fields.get("type")
-        if kind is None and "name" in fields and "input_schema" in fields:
-            continue  # Anthropic's functions need no type.
-        if not isinstance(kind, str):
-            raise UnreadableBody("a tool has no type")
-        if not _runs_in_the_client(kind, fields):
-            yield tool_family(kind[:200])
-        if kind == "namespace":
-            members = fields.get("tools", [])
-            pending += members if isinstance(members, list) else [members]
-
-
-def _runs_in_the_client(kind: str, fields: _Fields) -> bool:
-    if kind == "shell":
-        place = fields.get("environment")
-        return place is None or (isinstance(place, dict) and _folded(place).get("type") == "local")
-    if kind in ("tool_search", "video_read"):
-        return fields.get("execution") == "client"
-    return bool(_CLIENT_TOOL.fullmatch(kind))
-
-
-def _is_fetched(key: str, value: Any) -> bool:
-    if key not in (*_MEDIA_KEYS, *_INLINE_KEYS, "source"):
-        return False
-    fields = _folded(value) if isinstance(value, dict) else {}
-    url = fields.get("url") if fields or key not in _MEDIA_KEYS else value
-    if url and not (isinstance(url, str) and url[:5].lower() == "data:"):
-        return True
-    # Some gateways fetch a URL that stands where inline data or an id should.
-    inline = fields.get("data", value) if key in _INLINE_KEYS else None
-    return isinstance(inline, str) and bool(_REMOTE.match(inline[:1000]))
-
-
-def _parse(body: bytes) -> _Fields:
-    if sum(map(body.count, (b",", b"[", b"{"))) > MAX_VALUES:
-        raise UnreadableBody(f"it has over {MAX_VALUES:,} commas and brackets")
+def _judge_tools(decision: Decision, asked: Iterable[str]) -> Decision:
+    permitted = hosted_tools.permitted_by(decision.hosted_tools)
+    # All are named at once, so that one edit of the task is enough.
+    missing: set[str] = set()
+    seen = set(permitted)
     try:
-        request = json.loads(body.decode(), object_pairs_hook=_unique, parse_constant=_not_json)
-    except UnreadableBody:
-        raise
-    except (ValueError, RecursionError):
-        raise UnreadableBody("it is not JSON in UTF-8") from None
-    if not isinstance(request, dict):
-        raise UnreadableBody("it is not a JSON object")
-    return request
+        for tool in asked:
+            if tool not in seen:
+                seen.add(tool)
+                missing |= {hosted_tools.listable(tool)} - permitted
+            if len(seen) > len(permitted) + _MAX_TOOLS_NAMED:
+                raise model_body.UnreadableBody("it has too many kinds of tool: send fewer")
+    except model_body.UnreadableBody as error:
+        if not missing:
+            detail = str(error)
+            return Decision(
+                Verdict.DENIED, Reason.UNREADABLE_BODY, decision.model_rule, detail=detail
+            )
+    if not missing:
+        return decision
+    names = ", ".join(sorted(missing))
+    return Decision(Verdict.DENIED, Reason.HOSTED_TOOL, decision.model_rule, detail=names)
 
 
-def _not_json(constant: str) -> NoReturn:
-    raise ValueError(constant)
+def _is_about_own_response(method: str, path: RequestPath, own_ids: Container[str]) -> bool:
+    named = {endpoints.response_named(method, reading) for reading in path.readings or ()}
+    return bool(named) and all(id is not None and id in own_ids for id in named)
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> _Fields:
-    fields = dict(pairs)
-    if len(fields) != len(pairs):
-        raise UnreadableBody("it repeats a key, and parsers differ on which one counts")
-    return fields
-
-
-def _folded(fields: _Fields) -> _Fields:
-    # Go's decoder, for one, matches keys whatever their case.
-    return _unique([(key.casefold(), value) for key, value in fields.items()])
+def _loose(path: RequestPath) -> set[Reading]:
+    return set(map(loosen, path.readings or ()))

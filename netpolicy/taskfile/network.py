@@ -13,8 +13,9 @@ from tightbox.netpolicy.mocks.spec import Fault, FaultKind
 from tightbox.netpolicy.names import BadName, HostPattern, is_address, split_authority
 from tightbox.netpolicy.paths import BadPath, PathPattern
 from tightbox.netpolicy.policy import DEFAULT_ASK_TIMEOUT, DEFAULT_IDLE_TIMEOUT, Policy
+from tightbox.netpolicy.presets.hosted_tools import TOOL_NAME, misspelt_tool, tool_family
 from tightbox.netpolicy.presets.match import REGISTRIES
-from tightbox.netpolicy.presets.model_api import KNOWN_TOOLS, tool_family
+from tightbox.netpolicy.presets.model_api import PROVIDER_PORTS, is_model_rule
 from tightbox.netpolicy.presets.registries import REPOSITORY
 from tightbox.netpolicy.rules import (
     WEB_PORTS,
@@ -284,10 +285,9 @@ def _read_preset(section: Section) -> Preset | None:
 
 def _read_tool(node: Node) -> str:
     tool = tool_family(node.word())
-    if not re.fullmatch(r"[a-z][a-z0-9_.:]*", tool):
+    if not TOOL_NAME.fullmatch(tool):
         raise node.bad_value("which is not one tool. Write a list like [web_search, mcp].")
-    # Providers add tools often, so only a near miss of a known one is taken for a misspelling.
-    if tool not in KNOWN_TOOLS and (close := closest(tool, KNOWN_TOOLS, 0.88)):
+    if close := misspelt_tool(tool):
         raise node.bad_value(f'which is not a known tool. Did you mean "{close}"?')
     return tool
 
@@ -358,6 +358,8 @@ def conflicts_with_tcp_rules(policy: Policy) -> Iterator[Problem]:
     for rule in (rule for rule in policy.allow if rule.is_tcp):
         for other in need_requests:
             shared = [port for port in rule.ports if not other.ports or port in other.ports]
+            if not shared and isinstance(other, Rule) and is_model_rule(other):
+                shared = [port for port in rule.ports if port in PROVIDER_PORTS]
             if shared and rule.host.overlaps(other.host):
                 place = f" (line {other.line})" if other.line else ""
                 yield Problem(

@@ -1,5 +1,4 @@
 import json
-from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -255,7 +254,7 @@ def test_a_hosted_tool_is_refused_by_name(policy, body, tool):
         "{}".encode("utf-16"),
         b'{"tools": [{"type": "mcp"}], "t\\u006fols": []}',
         b'{"tools": [{"type": "function", "TYPE": "mcp"}]}',
-        b'{"tools": [{"google_search": {}}]}',
+        b'{"tools": [{"name": "web_search"}]}',
         b'{"tools": "[]"}',
         pytest.param(b'{"a":' * 400_000, id="deep"),
         pytest.param(b'{"model": "' + b"a" * 3000 + b'"}', id="long name"),
@@ -270,15 +269,6 @@ def test_the_name_of_a_refused_tool_is_short_and_printable(policy):
     detail = judge_body(policy, {"tools": [{"type": "\x1b\ud800" * 5000}]}).detail
     assert detail.isprintable()
     assert len(detail) < 200
-
-
-def test_a_wider_rule_does_not_undo_the_check_for_hosted_tools(policy):
-    wide, body = opened(policy, "model"), {"tools": [SEARCH]}
-    assert judge_body(wide, body, "POST model/v1//Responses/").reason is Reason.HOSTED_TOOL
-    batch = {"requests": [{"params": body}]}
-    assert judge_body(wide, batch, "POST model/v1/messages/batches").reason is Reason.HOSTED_TOOL
-    assert wide.judge(replace(request("model/v1/responses"), websocket=True)).denied
-    assert not wide.judge(request("POST model/v1/audio/transcriptions")).needs_body
 
 
 @pytest.mark.parametrize(
