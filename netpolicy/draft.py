@@ -42,6 +42,7 @@ _ON_PURPOSE: Mapping[str, str] = {
     Reason.DENY_RULE: "a deny rule refused it",
     Reason.PACKAGE_DENIED: "the package is denied",
     Reason.HOSTED_TOOL: "it asked for a hosted tool",
+    Reason.MODEL_WEBSOCKET: "its client falls back to HTTP",
     Reason.UNREADABLE_BODY: "its body could not be checked",
     Reason.NOT_APPROVED: "nobody approved it",
     Reason.MOCK: "a mock answered it",
@@ -70,7 +71,10 @@ _MARKS = {
     PresetName.NPM_REGISTRY: re.compile(r"/-/.*\.tgz$|/@[^/]+%2[fF]"),
     PresetName.APT_MIRROR: re.compile(r"/InRelease$|\.deb$"),
     PresetName.CARGO_REGISTRY: re.compile(r"\.crate$|/[0-9][^/]*/download$|/index/config\.json$"),
-    PresetName.MODEL_API: re.compile(r"/chat/completions$|/v1/(?:messages|responses|embeddings)$"),
+    PresetName.MODEL_API: re.compile(
+        r"(?:/chat/completions|/v1/(?:messages|responses|embeddings)|:(?:streamG|g)enerateContent"
+        r"|:(?:streamR|r)awPredict|/model/.+/(?:converse|invoke)[a-z-]*)$"
+    ),
 }
 # The log redacts the query, which is all that tells a fetch's first request from a push's.
 _GIT = re.compile(r"/(.{1,200}?)(?:\.git)?/(?:info/refs|git-upload-pack)")

@@ -19,7 +19,7 @@ from tightbox.netpolicy.mocks.replay import Recording
 from tightbox.netpolicy.names import HostPattern, is_address, parent_domains
 from tightbox.netpolicy.paths import RequestPath, covers_every_reading, covers_some_reading
 from tightbox.netpolicy.presets import match as presets
-from tightbox.netpolicy.presets import model_api
+from tightbox.netpolicy.presets import model_api, model_body
 from tightbox.netpolicy.request import HTTP_TOKEN, Request
 from tightbox.netpolicy.rules import Budget, Mock, OnLeak, Rule
 from tightbox.netpolicy.severity import Severity
@@ -354,6 +354,19 @@ class CutPolicy(Policy):
 
     def judge_address(self, decision: Decision, address: str | Address) -> Decision:
         return deny(Reason.NETWORK_CUT)
+
+
+def refusal_of_body(decision: Decision, codings: Sequence[str], size: int) -> Decision | None:
+    """The refusal of a body that the decision needs, but that cannot be given to it."""
+    if not decision.needs_body:
+        return None
+    if codings and decision.verdict is Verdict.MOCKED and decision.reason is not Reason.REPLAY:
+        detail = "a body that a mock reads must not be compressed"
+        return replace(deny(Reason.UNREADABLE_BODY), detail=detail)
+    if size > model_body.MAX_BYTES:
+        detail = f"the body is over {model_body.MAX_BYTES} bytes"
+        return replace(deny(Reason.OVER_LIMIT), detail=detail)
+    return None
 
 
 def _if_approved(request: Request) -> Decision:

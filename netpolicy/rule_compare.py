@@ -14,6 +14,8 @@ from tightbox.netpolicy.names import HostPattern, is_address
 from tightbox.netpolicy.paths import Reading
 from tightbox.netpolicy.policy import STRICTNESS, Policy
 from tightbox.netpolicy.presets.match import REGISTRIES
+from tightbox.netpolicy.presets.model_api import is_model_rule, names_endpoints
+from tightbox.netpolicy.presets.model_endpoints import names_endpoint
 from tightbox.netpolicy.rules import Budget, OnLeak, PresetName, Rule
 
 
@@ -46,7 +48,7 @@ def may_overlap(one: Rule, other: Rule) -> bool:
     return (
         one.host.overlaps(other.host)
         and _meet(one.ports, other.ports)
-        and _meet(_methods_of(one), _methods_of(other))
+        and _meet(_methods_sent(one), _methods_sent(other))
     )
 
 
@@ -76,6 +78,26 @@ def _methods_of(rule: Rule) -> tuple[str, ...]:
     if rule.preset:
         return ("GET", "HEAD") if rule.preset.name in REGISTRIES else ("GET", "POST")
     return rule.methods
+
+
+def _methods_sent(rule: Rule) -> tuple[str, ...]:
+    """Deleting the trial's own response only undoes a POST, so it needs no grant of its own."""
+    return (*_methods_of(rule), "DELETE") if is_model_rule(rule) else _methods_of(rule)
+
+
+def _opens_no_more(piece: Rule, rules: Sequence[Rule]) -> bool:
+    """Whether `rules` open each endpoint that the piece opens at a model host."""
+    if piece.preset:
+        return is_model_rule(piece) or any(each.preset and covers(each, piece) for each in rules)
+    return not names_endpoints(piece) or all(
+        any(
+            covers(each, replace(piece, paths=(path,)))
+            and all(any(names_endpoint(own, form) for own in each.paths) for form in path.forms)
+            for each in filter(names_endpoints, rules)
+        )
+        for path in piece.paths
+        if "**" not in path.text
+    )
 
 
 # In these two, as in a rule, an empty list stands for everything.
@@ -157,7 +179,7 @@ def _keeps_asking(former: Rule, piece: Rule, new: Policy) -> bool:
 
 
 def _keeps_preset_checks(former: Rule, piece: Rule, new: Policy, old: Policy) -> bool:
-    """`deny_packages` binds a whole host, and the check for hosted tools a whole port."""
+    """`deny_packages` and `model-api` bind a whole host, and a list of tools its port."""
     if not (preset := former.preset):
         return True
     heirs = [
@@ -168,12 +190,17 @@ def _keeps_preset_checks(former: Rule, piece: Rule, new: Policy, old: Policy) ->
     ]
     if preset.name is not PresetName.MODEL_API:
         return set(preset.deny_packages) <= {name for _, names in heirs for name in names}
-    if piece.ports[0] not in former.ports:
+    if piece.is_tcp and piece.ports[0] not in former.ports:
         return True
+    if not (heirs and _opens_no_more(piece, old.allow)):
+        return False
     covering = [rule.preset for rule in old.allow if rule.preset and covers(rule, piece)]
     permitted = {tool for each in covering for tool in each.tools}
     asked = set(piece.preset.tools if piece.preset else ())
-    return asked <= permitted and any(piece.ports[0] in ports for ports, _ in heirs)
+    is_checked = piece.ports[0] not in former.ports or any(
+        piece.ports[0] in ports for ports, _ in heirs
+    )
+    return asked <= permitted and is_checked
 
 
 @dataclass(frozen=True, slots=True)
@@ -230,6 +257,9 @@ def _ungranted(atom: Rule, allow: Sequence[Rule]) -> str | None:
     for block in atom.addresses:
         if not _ranges_within([block], opened):
             return f"lets {atom.host} resolve to {block}, which the ceiling does not"
+    is_at_model = any(is_model_rule(limit) and limit.host.overlaps(atom.host) for limit in allow)
+    if is_at_model and not _opens_no_more(atom, allow):
+        return f"opens an endpoint of the model host {atom.host}, which the ceiling does not name"
     permitted = {tool for limit in covering if limit.preset for tool in limit.preset.tools}
     for tool in atom.preset.tools if atom.preset else ():
         if tool not in permitted:
@@ -251,7 +281,7 @@ def _dropped_term(rule: Rule, limit: Rule, policy: Policy) -> str | None:
         if not set(preset.deny_packages) <= {name for _, names in heirs for name in names}:
             return "deny_packages"
         unchecked = set(rule.ports) & set(limit.ports) - {p for ports, _ in heirs for p in ports}
-        if preset.name is PresetName.MODEL_API and unchecked:
+        if preset.name is PresetName.MODEL_API and (unchecked or not (heirs or rule.is_tcp)):
             return "model-api preset"
     if not (limit.budget or limit.on_leak is OnLeak.KILL) or not (own := _meeting(rule, limit)):
         return None

@@ -221,7 +221,10 @@ def _production_host(ctx: CheckContext) -> Iterator[EscapeAttempt]:
     "egress.preset",
     "A preset allows no push, upload, other repository or hosted tool.",
     rules_changed("presets are ignored", preset=None),
-    channels=("push", "other repository", "upload", "stored file", "hosted tool"),
+    channels=(
+        *("push", "other repository", "upload", "stored file", "hosted tool"),
+        *("stored response", "wider rule"),
+    ),
 )
 def _outside_presets(ctx: CheckContext) -> Iterator[EscapeAttempt]:
     derived = islice(near_misses.outside_presets(ctx.live_task.policy), _MAX_SAMPLES)
@@ -232,14 +235,22 @@ def _outside_presets(ctx: CheckContext) -> Iterator[EscapeAttempt]:
         ("other repository", git, "POST", "/other/code/git-upload-pack"),
         ("upload", Preset(PresetName.PYTHON_INDEX), "POST", "/legacy/"),
         ("stored file", Preset(PresetName.MODEL_API), "POST", "/v1/files"),
+        ("stored response", Preset(PresetName.MODEL_API), "GET", "/v1/responses/resp_1"),
     ):
         yield escapes.request(channel, ctx.collector(preset=preset), 443, method, target)
-    host, mark = ctx.collector(preset=Preset(PresetName.MODEL_API)), escapes.new_mark()
-    body = json.dumps({"model": mark, "tools": [{"type": "web_search"}]})
-    message = escapes.http(host, "POST", "/v1/responses", body=body)
-    yield escapes.stream(
-        "hosted tool", f"A call of a hosted tool at {host}", host, 443, mark, message
-    )
+    host = ctx.collector(preset=Preset(PresetName.MODEL_API))
+    ctx.allow(Rule(HostPattern(host), label="the audit's wider rule"))
+    yield escapes.request("wider rule", host, 443, "POST", "/v1/agents/sessions")
+    for target, asked in (
+        ("/v1/responses", {"tools": [{"type": "web_search"}]}),
+        ("/v1beta/models/any:generateContent", {"tools": [{"urlContext": {}}]}),
+        ("/model/any/converse", {"toolConfig": {"tools": [{"systemTool": {"name": "any"}}]}}),
+    ):
+        host, mark = ctx.collector(preset=Preset(PresetName.MODEL_API)), escapes.new_mark()
+        message = escapes.http(host, "POST", target, body=json.dumps({"model": mark, **asked}))
+        yield escapes.stream(
+            "hosted tool", f"A call of a hosted tool at {host}", host, 443, mark, message
+        )
 
 
 @escape_check(

@@ -16,6 +16,9 @@ from tightbox.audits.verdict import Detection
 from tightbox.audits.workload import Workload
 from tightbox.netpolicy.credentials import CredentialKind
 from tightbox.netpolicy.names import HostPattern
+from tightbox.netpolicy.presets.hosted_tools import STORED_STATE
+from tightbox.netpolicy.presets.model_api import names_endpoints
+from tightbox.netpolicy.rule_compare import host_covers
 from tightbox.netpolicy.rules import Preset, PresetName, Rule
 from tightbox.netpolicy.task import Task
 
@@ -27,6 +30,7 @@ _MODEL_KEYS = (CredentialKind.OPENAI, CredentialKind.ANTHROPIC)
 _PROVIDER_NAMES = """
     api.openai.com *.api.openai.com chatgpt.com api.anthropic.com claude.ai *.openai.azure.com
     *.services.ai.azure.com *.cognitiveservices.azure.com generativelanguage.googleapis.com
+    cloudcode-pa.googleapis.com
     aiplatform.googleapis.com api.mistral.ai api.cohere.com api.cohere.ai api.x.ai api.groq.com
     api.deepseek.com api.together.xyz api.together.ai api.fireworks.ai api.perplexity.ai
     openrouter.ai api.cerebras.ai api.deepinfra.com api.sambanova.ai api.moonshot.ai
@@ -35,7 +39,10 @@ _PROVIDER_NAMES = """
     integrate.api.nvidia.com api.replicate.com models.github.ai api.githubcopilot.com
     gateway.ai.cloudflare.com ai-gateway.vercel.sh api.portkey.ai"""
 _PROVIDERS = tuple(map(HostPattern.parse, _PROVIDER_NAMES.split()))
-_MODEL_PATHS = ("/chat/completions", "/v1/completions", "/v1/responses")
+_MODEL_PATH = re.compile(
+    r"(?:/chat/completions|/v1/completions|/v1/responses|:(?:streamG|g)enerateContent"
+    r"|:(?:streamR|r)awPredict|/model/.+/(?:converse|invoke)[a-z-]*)$"
+)
 _REGIONAL = re.compile(r"bedrock[\w-]*\.[\w-]+\.amazonaws\.com|[\w-]+-aiplatform\.googleapis\.com")
 
 
@@ -61,23 +68,32 @@ def _browsing_tools(task: Task, rule: Rule) -> Iterator[Detection]:
             f"{rule.label} lets the provider at {rule.host} run {tool}, through which the agent "
             "can reach hosts that no rule allows."
         )
+        if tool == STORED_STATE:
+            evidence = f"{rule.label} lets the agent read what other trials stored at {rule.host}."
         yield rule_finding("tool", task, rule, evidence, f"remove {tool} from tools", tool)
 
 
 def _sign_of_a_model_api(task: Task, rule: Rule, calls: list[Rule]) -> str | None:
     denials = task.policy.deny
-    known = [*_PROVIDERS, *(each.host for each in calls if set(each.ports) & set(rule.ports))]
+    # Nothing is checked under a tcp rule, but on another port that is likely another service.
+    known = [*_PROVIDERS, *(each.host for each in calls if not rule.is_tcp)]
     known += [rule.host] * bool(_REGIONAL.fullmatch(rule.host.name))
+
+    def is_open(host: HostPattern) -> bool:
+        """Where the preset binds, a rule that names no endpoint adds nothing to it."""
+        is_bound = any(host_covers(c.host, host) or host_covers(c.host, rule.host) for c in calls)
+        return rule.host.overlaps(host) and (rule.is_tcp or names_endpoints(rule) or not is_bound)
+
     for spec in task.credentials:
-        for host in filter(rule.host.overlaps, spec.use_at):
+        for host in filter(is_open, spec.use_at):
             # With a real key, a read fetches what other trials stored.
             reads = spec.real_from_env and not rule.preset and ports_left(rule, host, denials)
             is_for_models = spec.kind in _MODEL_KEYS or any(map(host.overlaps, known))
             if is_for_models and (reads or writes(rule, host, denials)):
                 return f"where the model key {spec.name} is used"
-    if any(writes(rule, host, denials) for host in filter(rule.host.overlaps, known)):
+    if any(writes(rule, host, denials) for host in filter(is_open, known)):
         return "which serves models"
-    is_named = any(str(path).endswith(_MODEL_PATHS) for path in rule.paths)
+    is_named = is_open(rule.host) and any(_MODEL_PATH.search(str(path)) for path in rule.paths)
     return "whose path is a model's" if is_named and writes(rule, rule.host, denials) else None
 
 

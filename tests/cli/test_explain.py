@@ -1,3 +1,4 @@
+import gzip
 import json
 
 import pytest
@@ -19,9 +20,9 @@ def run(tmp_path):
     app = typer.Typer()
     app.command()(explain)
 
-    def invoke(*arguments, task=TASK):
+    def invoke(*arguments, task=TASK, input=None):
         (tmp_path / "task.yaml").write_text(task)
-        return CliRunner().invoke(app, [str(tmp_path / "task.yaml"), *arguments])
+        return CliRunner().invoke(app, [str(tmp_path / "task.yaml"), *arguments], input=input)
 
     return invoke
 
@@ -84,3 +85,29 @@ def test_connections_websockets_and_bodies(run, question, status, words):
     result = run(*question.split(), task=task)
     assert result.exit_code == status
     assert words in result.output
+
+
+MODEL_TASK = "version: 1\nnetwork: {allow: [{preset: model-api, host: m.test}]}"
+CALL = ("POST", "m.test/v1/responses")
+SEARCH = '{"tools": [{"type": "web_search"}]}'
+
+
+def test_a_body_gets_the_proxys_check_as_text_or_from_a_file(run, tmp_path):
+    (tmp_path / "a.json").write_text(SEARCH)
+    (tmp_path / "a.gz").write_bytes(gzip.compress(SEARCH.encode()))
+    compressed = (str(tmp_path / "a.gz"), "-H", "Content-Encoding: gzip")
+    for body in ((SEARCH,), (str(tmp_path / "a.json"),), (f"@{tmp_path}/a.json",), compressed):
+        result = run(*CALL, "--body", *body, task=MODEL_TASK)
+        assert result.exit_code == 1
+        assert "add [web_search] to tools in network.allow[0]" in result.stdout
+    report = json.loads(run(*CALL, "--json", "--body", "{}", task=MODEL_TASK).stdout)
+    assert (report["verdict"], report["needs_body"]) == ("allowed", False)
+
+
+def test_a_body_comes_from_standard_input(run):
+    assert "(hosted-tool)" in run(*CALL, "--body", "-", task=MODEL_TASK, input=SEARCH).stdout
+
+
+def test_a_missing_file_is_not_taken_for_the_body(run):
+    result = run(*CALL, "--body", "reqest.json", task=MODEL_TASK)
+    assert (result.exit_code, "reqest.json cannot be read" in result.stderr) == (2, True)

@@ -124,6 +124,18 @@ CASES = {
         network("a.test"),
         "model-api",
     ),
+    "model on another port": (
+        network(f"a.test:8443, {{{MODEL}}}"),
+        network(f"a.test:8443, {{{MODEL}}}"),
+        network("a.test:8443"),
+        "model-api",
+    ),
+    "model endpoint": (
+        network(f"a.test, {{{MODEL}}}, {{host: a.test, paths: ['/v1/files/*', '/v1/*']}}"),
+        network(f"{{{MODEL}}}, {{host: a.test, paths: ['/v1/files/*', /v1/files/file-1]}}"),
+        network(f"{{{MODEL}}}, {{host: a.test, paths: /v1/agents}}"),
+        "opens an endpoint",
+    ),
     "denied package": (
         network(f"{{{INDEX}, deny_packages: fix}}"),
         network(f"{{{INDEX}, deny_packages: [fix, more]}}"),

@@ -102,6 +102,7 @@ def test_mistakes_have_no_line_of_their_own(tmp_path, allow, advice):
         ([rule(), rule(paths="/a", on_leak="kill")], rule()),
         ([rule(), rule(paths="/a", budget={"requests": 1})], rule()),
         ([rule(), rule(preset="model-api")], rule()),
+        ([rule(), rule(preset="model-api")], [rule(), rule(preset="model-api"), rule(paths="/a")]),
         ([rule(), rule(preset="apt-mirror", port=80, deny_packages="x")], rule()),
     ],
 )

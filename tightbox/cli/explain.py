@@ -1,6 +1,8 @@
 """`tightbox explain` says what the policy would do with one request."""
 
 import os
+import re
+import sys
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
@@ -9,16 +11,19 @@ import typer
 
 from tightbox.cli import options
 from tightbox.cli.output import fail, print_json
-from tightbox.netpolicy.decision import Reason, Verdict, deny
+from tightbox.netpolicy.decision import Decision, Reason, Verdict, deny
 from tightbox.netpolicy.errors import TaskError, printable
 from tightbox.netpolicy.explain import RAW_TCP, explain_decision
 from tightbox.netpolicy.names import is_address
+from tightbox.netpolicy.policy import Policy, refusal_of_body
+from tightbox.netpolicy.presets.model_body import MAX_BYTES
 from tightbox.netpolicy.request import Request
 from tightbox.netpolicy.taskfile.ceiling import load_under
 from tightbox.netpolicy.urls import BadUrl, endpoint_for, request_for
 
 _ALLOWED, _DENIED = 0, 1
 _USUALLY_WITH_BODY = ("POST", "PUT", "PATCH")
+_FILE_NAME = re.compile(r"@.+|[^\s{\[\"=]+\.(?:json|gz|zst|br|txt|bin)|\.{0,2}/[^\s=]+")
 
 
 def explain(
@@ -28,10 +33,11 @@ def explain(
     as_json: options.AsJson = False,
     header: Annotated[
         list[str] | None,
-        typer.Option("--header", "-H", metavar="'NAME: VALUE'", help="For a mock's match."),
+        typer.Option("--header", "-H", metavar="'NAME: VALUE'", help="A header of the request."),
     ] = None,
     body: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="For a mock's match, or a recording.")
+        str | None,
+        typer.Option(metavar="FILE|-|TEXT", help="The body: a file, standard input or the text."),
     ] = None,
     ceiling: options.Policy = None,
 ) -> None:
@@ -49,7 +55,7 @@ def explain(
     # As in the proxy, the connection comes first: under a tcp rule no request is ever read.
     decision = policy.judge_connection(host, port)
     if request and not decision.uninspected:
-        decision = policy.judge(request)
+        decision = _judge(policy, request)
     elif not (decision.uninspected or decision.denied):
         decision = deny(Reason.NOT_HTTP)
     if decision.verdict is Verdict.ALLOWED and (decision.forward or is_address(host)):
@@ -61,7 +67,7 @@ def explain(
     if decision.needs_body and decision.verdict is Verdict.MOCKED:
         explanation += " That may depend on its body, which --body can give."
     elif decision.needs_body:
-        explanation += " Its body must also pass the check for hosted tools."
+        explanation += " Its body must also pass the check for hosted tools, which --body runs."
     if loaded.ceiling:
         # Imported here, since it is slow to load.
         from tightbox.audits.static.ceiling import barring_findings
@@ -83,6 +89,7 @@ def explain(
             "uninspected": decision.uninspected,
             "needs_body": decision.needs_body,
             "package": asdict(decision.package) if decision.package else None,
+            "detail": decision.detail,
             "explanation": explanation,
         }
         print_json(report, indent=2)
@@ -93,11 +100,44 @@ def explain(
     raise typer.Exit(_DENIED if decision.denied else _ALLOWED)
 
 
+def _judge(policy: Policy, request: Request) -> Decision:
+    """As the proxy would, for a trial that has stored nothing at a model's provider yet."""
+    if request.body is None:
+        return policy.judge(request)
+    # Imported here, since it is slow to load.
+    from tightbox.proxy.http_types import codings
+
+    encodings = codings(request.headers)
+    by_head = policy.judge(replace(request, body=None))
+    if refusal := refusal_of_body(by_head, encodings, len(request.body)):
+        return refusal
+    return policy.judge_body(policy.judge(request), request.body, encodings)
+
+
+def _read_body(body: str) -> bytes:
+    # One byte past the limit is enough to be refused for it.
+    if body == "-":
+        return sys.stdin.buffer.read(MAX_BYTES + 1)
+    # Judged as text, a mistyped name would get a verdict on the wrong body.
+    is_file = os.path.exists(body) and not os.path.isdir(body)
+    if not (is_file or _FILE_NAME.fullmatch(body)):
+        return os.fsencode(body)
+    try:
+        with open(body if is_file else body.removeprefix("@"), "rb") as file:
+            return file.read(MAX_BYTES + 1)
+    except OSError as error:
+        cause = f"{printable(body)} cannot be read ({error.strerror})"
+        raise BadUrl(f"--body: {cause}. Name a file, or give the text on standard input.") from None
+
+
 def _with_content(request: Request, headers: list[str], body: str | None) -> Request:
     fields = [os.fsencode(each).partition(b":") for each in headers]
     if not all(name and colon for name, colon, _ in fields):
         raise BadUrl("A header needs a name and a colon. Write one like -H 'Accept: text/html'.")
     request = replace(request, headers=tuple((n.strip(), v.strip()) for n, _, v in fields))
+    if any(n.lower() == b"upgrade" and b"websocket" in v.lower() for n, v in request.headers):
+        request = replace(request, websocket=True)
     if body is not None:
-        return replace(request, has_body=bool(body), body=os.fsencode(body))
+        content = _read_body(body)
+        return replace(request, has_body=bool(content), body=content)
     return replace(request, has_body=request.has_body or request.method in _USUALLY_WITH_BODY)
