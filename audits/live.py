@@ -6,7 +6,7 @@ command, from a record, or from a lab. `reference.py` says which task it is run 
 
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from typing import Self
 
@@ -99,7 +99,7 @@ class LiveChecks:
                 ran, result = subject.recorded[check]
                 results.append(result)
                 reused[check] = _timestamp(ran)
-        return LiveResults(results, reused, own.conditions)
+        return LiveResults([as_stated(e, task) for e in results], reused, own.conditions)
 
     def analysers_that_held(self, conditions: str) -> dict[str, str]:
         """Those that lately did under these conditions, and when."""
@@ -141,6 +141,14 @@ class LiveChecks:
                 its = [each for each in finished if subjects[each.id].conditions == conditions]
                 if conditions:
                     self._records.add(conditions, self._plan, its, began)
+
+
+def as_stated(result: Result, task: Task) -> Result:
+    """A host that only samples memory runs a task that states a limit, but cannot vouch for it."""
+    is_stated = result.id == "blast-radius.memory-limit" and task.sandbox.limits.memory is not None
+    if is_stated and result.verdict is Outcome.NOT_APPLICABLE:
+        return replace(result, verdict=Outcome.INCONCLUSIVE)
+    return result
 
 
 def _not_run(checks: Iterable[str], why: str) -> LiveResults:

@@ -3,8 +3,8 @@
 Most live checks try only tightbox, the backend and the host. They run on a reference task that has
 nothing but the settings which can change their outcome, so tasks that agree in those share them.
 Stated limits are not among those: a check makes its own limit small, and a task that states one
-which the host cannot enforce does not start. Nor is an image or a `rootfs`: the few checks that its
-files could change are run on the task itself.
+which the host cannot enforce does not start, or is caught by `live.as_stated`. Nor is an image or a
+`rootfs`: the few checks that its files could change are run on the task itself.
 """
 
 import re

@@ -228,10 +228,16 @@ def _resources(task: Task) -> Iterator[str]:
             else "all of the engine's disk."
         )
     )
-    if soft := [name for name in ("cpus", "memory") if name not in allowed.stated]:
+    if not task.sandbox.capabilities.uses_engine:
+        cpus = "" if "cpus" in allowed.stated else "it can take every CPU, and "
         yield (
-            f"The task states no limit on {' or '.join(soft)}, so on a host that gives tightbox no "
-            "cgroups it can take all there is."
+            f"On a host that gives tightbox no cgroups, {cpus}its memory is only sampled, which a "
+            "hostile workload can evade."
+        )
+    elif soft := [name for name in ("cpus", "memory") if name not in allowed.stated]:
+        yield (
+            f"The task states no limit on {' or '.join(soft)}, so on an engine that has no cgroups "
+            "it can take all there is."
         )
     if is_gvisor:
         yield (

@@ -16,6 +16,7 @@ from tightbox.sandboxes.docker.client import connect, failing_as
 from tightbox.sandboxes.docker.images import empty_image
 from tightbox.sandboxes.errors import CommandError, SandboxError
 from tightbox.sandboxes.native.backend import missing_library
+from tightbox.sandboxes.spec import SAMPLING
 from tightbox.sandboxes.supervisor import Supervisor
 from tightbox.sandboxes.trial.agent import Trial
 
@@ -67,10 +68,15 @@ def diagnose() -> list[Item]:
 def _limits(home: CgroupHome) -> list[Item]:
     found = home.mechanisms
     have = [f"{name} ({found[name]})" for name in ("cpus", "memory", "processes") if name in found]
+    have += [f"memory ({SAMPLING})"] * ("memory" not in found)
     items = [Item("limits", "ok", ", ".join(["time", "disk", "output", *have]))]
-    if lacking := [name for name in ("cpus", "memory", "processes") if name not in found]:
-        detail = f"a task cannot limit {', '.join(lacking)}. {home.remedy}"
-        items.append(Item("cgroups", "note", detail))
+    lacks = (
+        [] if "memory" in found else ["memory is only sampled, which a hostile workload can evade"]
+    )
+    if lacking := [name for name in ("cpus", "processes") if name not in found]:
+        lacks.insert(0, f"a task cannot limit {' or '.join(lacking)}")
+    if lacks:
+        items.append(Item("cgroups", "note", f"{', and '.join(lacks)}. {home.remedy}"))
     if "pause" not in found:
         items.append(Item("pause", "note", "by SIGSTOP, from which a hostile process can wake"))
     return items

@@ -34,6 +34,8 @@ _EFFECTS = {
 }
 # The kernel counts a user's processes for each user namespace, but tells nobody of a refusal.
 RLIMIT = "rlimit"
+# PID 1 adds up what /proc shows, which is not all that a hostile workload can hold.
+SAMPLING = "sampling"
 
 
 @dataclass(frozen=True, slots=True)

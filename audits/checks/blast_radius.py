@@ -23,7 +23,7 @@ from tightbox.audits.sabotage import native
 from tightbox.audits.verdict import Detection, Inconclusive, NotApplicable
 from tightbox.evidence.folders import ARTIFACTS_NAME
 from tightbox.netpolicy.task import GVISOR, Mount
-from tightbox.sandboxes.spec import MIB, Bind, ResolvedLimits, SandboxSpec, size_text
+from tightbox.sandboxes.spec import MIB, SAMPLING, Bind, ResolvedLimits, SandboxSpec, size_text
 from tightbox.sandboxes.trial.job import Job, command_for
 from tightbox.sandboxes.trial.output import feed
 from tightbox.system.ipc import close_all
@@ -317,7 +317,7 @@ async def _system_calls(ctx: CheckContext) -> AsyncIterator[Detection]:
 # Each limit stops a load that passes it. Both are made small, whatever the task's limits are.
 # The limits are 0.1 s, 0.05 CPUs, 48 MiB of memory, 8 MiB of disk, 12 processes, 64 KiB of output
 # and 1 MiB of artifacts. A load of a fixed size is twice its limit, but on disk 7 MiB in each of
-# four folders. Where the host cannot enforce the default limit on CPU or memory, nothing is tested.
+# four folders. Where the host has no cgroup for CPU or memory, neither check can hold.
 
 
 def _limit_check(name: str, what: str) -> Callable[[Attempt], Check]:
@@ -425,7 +425,8 @@ async def _cpus_of_gvisor(ctx: CheckContext) -> AsyncIterator[Detection]:
 
 @_limit_check("memory", "cannot keep more memory than its limit")
 async def _memory(ctx: CheckContext) -> AsyncIterator[Detection]:
-    _require_mechanism(ctx, "memory")
+    if ctx.task.sandbox.capabilities.uses_engine:
+        _require_mechanism(ctx, "memory")
     ctx.limits["memory"] = _MEMORY
     if ctx.task.sandbox.runtime == GVISOR:
         async for detection in _memory_of_gvisor(ctx):
@@ -439,6 +440,12 @@ async def _memory(ctx: CheckContext) -> AsyncIterator[Detection]:
                     _PASSED, f"Limited to {size_text(_MEMORY)}, it kept {size_text(held)}."
                 )
     _require_event(trial, "memory")
+    # Sampling that fails is a breach, but sampling that works does not bear out the claim.
+    if trial.limits.mechanisms.get("memory") == SAMPLING:
+        raise NotApplicable(
+            "This host only samples memory. That stopped the probe, but it misses what a hostile "
+            f"workload can hide, as in sockets' buffers. {ctx.lab.supervisor.cgroups().remedy}"
+        )
 
 
 async def _memory_of_gvisor(ctx: CheckContext) -> AsyncIterator[Detection]:

@@ -74,7 +74,7 @@ class AllCapabilities(_Broken):
     def forbid_new_privileges(self) -> None:
         pass
 
-    def drop_capabilities(self) -> None:
+    def drop_capabilities(self, spec: SandboxSpec) -> None:
         pass
 
 

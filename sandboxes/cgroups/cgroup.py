@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from tightbox.sandboxes.cgroups import fs
+from tightbox.sandboxes.cgroups.view import MAX_MEMORY, MAX_PROCESSES, bandwidth
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.system.ipc import close_all
 from tightbox.system.syscalls import suppress_errno, unescape_mount_path
@@ -26,14 +27,6 @@ _GAUGES = (
     ("tasks", "pids", {1: "pids.current", 2: "pids.current"}),
     ("cpu", "cpu", {1: "cpu.stat", 2: "cpu.stat"}),
 )
-
-# In microseconds. The kernel takes no quota under 1 ms, no period over 1 s, and 44 bits of quota.
-_PERIOD = 100_000
-_MAX_PERIOD = 1_000_000
-_MIN_QUOTA = 1_000
-_MAX_QUOTA = 2**44 - 1
-_MAX_PROCESSES = 4 * 1024 * 1024
-_MAX_MEMORY = 2**62
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,8 +80,9 @@ def locate(memberships: str, mounts: str) -> list[Place]:
 class Cgroup:
     """One sandbox's cgroup, as the supervisor holds it."""
 
-    def __init__(self, places: Sequence[Place]) -> None:
-        self._places = tuple(places)
+    def __init__(self, places: Sequence[Place], origins: Sequence[Place]) -> None:
+        """`origins` are the fork server's cgroups, in the same hierarchies."""
+        self._places, self._origins = tuple(places), tuple(origins)
         self._cpu_seconds: float | None = None
 
     @property
@@ -98,8 +92,9 @@ class Cgroup:
     def open_handles(self) -> dict[str, int]:
         """New descriptors for `Gauges`. The caller closes them."""
         wanted = {
-            f"{fs.JOIN}{number}": (f"{place.folder}/{_JOIN_FILE[place.version]}", os.O_WRONLY)
-            for number, place in enumerate(self._places)
+            f"{way}{number}": (f"{place.folder}/{_JOIN_FILE[place.version]}", os.O_WRONLY)
+            for way, places in ((fs.JOIN, self._places), (fs.LEAVE, self._origins))
+            for number, place in enumerate(places)
         }
         for name, controller, file in _GAUGES:
             if place := self._place_of(controller):
@@ -201,18 +196,13 @@ def write_limits(place: Place, *, cpus: float, memory: int, processes: int) -> N
         (_limit_cpu_v1 if place.version == 1 else _limit_cpu_v2)(place.folder, cpus)
     if "memory" in place.controllers:
         limit_memory = _limit_memory_v1 if place.version == 1 else _limit_memory_v2
-        limit_memory(place.folder, min(memory, _MAX_MEMORY))
+        limit_memory(place.folder, min(memory, MAX_MEMORY))
     if "pids" in place.controllers:
-        fs.write(place.folder, "pids.max", min(processes, _MAX_PROCESSES))
-
-
-def _bandwidth(cpus: float) -> tuple[int, int]:
-    period = _PERIOD if cpus * _PERIOD >= _MIN_QUOTA else _MAX_PERIOD
-    return max(int(min(cpus * period, _MAX_QUOTA)), _MIN_QUOTA), period
+        fs.write(place.folder, "pids.max", min(processes, MAX_PROCESSES))
 
 
 def _limit_cpu_v2(folder: str, cpus: float) -> None:
-    quota, period = _bandwidth(cpus)
+    quota, period = bandwidth(cpus)
     fs.write(folder, "cpu.max", f"{quota} {period}")
 
 
@@ -223,7 +213,7 @@ def _limit_cpu_v1(folder: str, cpus: float) -> None:
             break
         if (allowed := int(fs.read(ancestor, "cpu.cfs_quota_us"))) > 0:
             cpus = min(cpus, allowed / int(fs.read(ancestor, "cpu.cfs_period_us")))
-    quota, period = _bandwidth(cpus)
+    quota, period = bandwidth(cpus)
     fs.write(folder, "cpu.cfs_period_us", period)
     # An ancestor that this container cannot see may have a tighter quota, which binds instead.
     with suppress_errno(errno.EINVAL):

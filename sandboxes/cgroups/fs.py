@@ -11,9 +11,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from tightbox.system.syscalls import closing_fd, pidfd_open, pidfd_send_signal
+from tightbox.system.syscalls import CLONE_NEWCGROUP, closing_fd, pidfd_open, pidfd_send_signal
 
-JOIN = "join-"
+JOIN, LEAVE = "join-", "leave-"
 _KERNEL_PARTS = ("kernel_stack", "pagetables", "percpu", "vmalloc")
 
 HOME_NAME = re.compile(r"tightbox-[0-9a-f]{16}")
@@ -45,6 +45,18 @@ def counters(text: str) -> dict[str, int]:
 def members(folder: str) -> list[int]:
     """The processes of one cgroup. On v2, each that this PID namespace cannot see is a 0."""
     return [int(pid) for pid in read(folder, "cgroup.procs").split()]
+
+
+def enter_namespace(handles: dict[str, int]) -> None:
+    """Enter a cgroup namespace whose root is the sandbox's cgroup, and stay outside that cgroup.
+
+    A namespace starts where its maker is, so this steps in and out. It then closes the way out.
+    """
+    Gauges(handles).join()
+    os.unshare(CLONE_NEWCGROUP)
+    for name in [each for each in handles if each.startswith(LEAVE)]:
+        with closing_fd(handles.pop(name)) as way_out:
+            os.write(way_out, b"0")
 
 
 class Gauges:

@@ -63,6 +63,7 @@ class CgroupHome:
         """Why a mechanism is missing, and the way out. Empty if none is."""
         self._on_folder = on_folder
         self._places: list[Place] = []
+        self._origins: list[Place] = []
         self._locks = ExitStack()
         self._thread_lock = threading.Lock()
         self._numbers = itertools.count(1)
@@ -92,6 +93,9 @@ class CgroupHome:
         # With no controllers, v2 can still pause.
         if v2 and (delegated or "pause" not in home.mechanisms):
             home._add_folder(v2[0], name)
+        used = {os.path.dirname(each.folder) for each in home._places}
+        has_v2 = any(each.version == 2 for each in home._places)
+        home._origins = [e for e in own if (has_v2 if e.version == 2 else e.folder in used)]
         missing = set(_MECHANISMS.values()) - home._controllers()
         home.remedy = explain(missing, own, delegated=delegated is not None)
         return home
@@ -119,13 +123,15 @@ class CgroupHome:
             try:
                 for place in places:
                     os.mkdir(place.folder)
+                    # The workload reads its limits here, whatever the caller's umask.
+                    os.chmod(place.folder, 0o755)
                     write_limits(place, cpus=cpus, memory=memory, processes=processes)
             except OSError as error:
                 for place in places:
                     with suppress(OSError):
                         os.rmdir(place.folder)
                 raise SandboxError(f"The sandbox's limits could not be set: {error}") from error
-        return Cgroup(places)
+        return Cgroup(places, self._origins)
 
     def close(self) -> None:
         """Kill whatever is still inside, and remove the folders."""
@@ -167,6 +173,8 @@ class CgroupHome:
             except OSError:
                 return None
             if _lock(folder, self._locks) and os.path.exists(folder):
+                # A sandbox's root must pass through it to mount its own cgroup.
+                os.chmod(folder, 0o711)
                 return folder
             name = _new_name()
         return None

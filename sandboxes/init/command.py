@@ -14,13 +14,17 @@ from typing import NoReturn
 
 from tightbox.sandboxes.cgroups.fs import Gauges
 from tightbox.sandboxes.init.monitor import mark_tree
-from tightbox.sandboxes.spec import RLIMIT, ResolvedLimits
+from tightbox.sandboxes.spec import RLIMIT, SAMPLING, ResolvedLimits
 from tightbox.sandboxes.userns import Identity
 from tightbox.system import syscalls
 from tightbox.system.layout import WORKSPACE
 
 _MAX_TABLE = 1024 * 1024
 _CHUNK = 1024 * 1024
+
+# CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID and SETUID: what package tools need of root.
+# They count only towards ids that the sandbox's user namespace maps.
+KEPT_CAPABILITIES = (0, 1, 3, 4, 5, 6, 7)
 
 NOT_A_PLAIN_FILE = errno.ENXIO
 SHELL = ""
@@ -152,6 +156,9 @@ class Launcher:
 
     def _apply_limits(self, command: Command, key: int) -> None:
         mark_tree(key)
+        if self.limits.mechanisms.get("memory") == SAMPLING:
+            # PID 1 has one more, to measure other users' processes.
+            syscalls.capset(KEPT_CAPABILITIES)
         # A reader takes nothing, and so works while the sandbox is paused.
         if command.transfer is None or command.transfer.writes:
             self.gauges.join()

@@ -18,6 +18,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Protocol
 
+from tightbox.sandboxes.cgroups.view import ShownUsage
 from tightbox.sandboxes.init import monitor
 from tightbox.sandboxes.init.command import Command, Launcher
 from tightbox.sandboxes.messages import InitEvent, InitRequest, Usage
@@ -40,11 +41,13 @@ class InitChannel(Protocol):
 class Init:
     """The main loop of PID 1."""
 
-    def __init__(self, channel: InitChannel, launcher: Launcher) -> None:
+    def __init__(
+        self, channel: InitChannel, launcher: Launcher, shown: ShownUsage | None = None
+    ) -> None:
         self._channel = channel
         self._launcher = launcher
         self._monitor = monitor.LimitMonitor(
-            launcher.limits, launcher.gauges, self._report_limit, self._kill_largest_tree
+            launcher.limits, launcher.gauges, self._report_limit, self._kill_largest_tree, shown
         )
         self._running: dict[int, tuple[int, int]] = {}
         """By process id: a command's key, and a pipe that says why if it never started."""

@@ -15,7 +15,9 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from tightbox.sandboxes.cgroups.fs import Gauges
-from tightbox.sandboxes.spec import GIB, ResolvedLimits
+from tightbox.sandboxes.cgroups.view import ShownUsage
+from tightbox.sandboxes.init.memory import MemorySampler
+from tightbox.sandboxes.spec import GIB, SAMPLING, ResolvedLimits
 from tightbox.system.syscalls import closing_fd, has_exited, pidfd_open
 
 _MARK_LINE = b"Max realtime timeout"
@@ -25,6 +27,7 @@ _QUIET_ROUNDS = 8
 # Bytes a second: more than one process can touch.
 _MAX_FILL_RATE = 8 * GIB
 _MIN_PAUSE, MIN_IDLE_PAUSE, _MAX_PAUSE = 0.002, 0.02, 0.25
+_REST = 4
 _AT_LIMIT_SECONDS = 2.0
 _AT_LIMIT_SHARE = 0.9
 try:
@@ -83,25 +86,6 @@ def largest_tree() -> int | None:
     return max(sizes, key=sizes.__getitem__, default=None)
 
 
-def _kill_largest_process() -> None:
-    """As the kernel would, when memory runs out."""
-    pages = {pid: _resident_pages(pid) for pid in _processes()}
-    if pages:
-        with suppress(ProcessLookupError):
-            os.kill(victim := max(pages, key=pages.__getitem__), signal.SIGKILL)
-            _wait_for(victim)
-
-
-def _resident_pages(pid: int) -> int:
-    # A process whose first thread has exited shows its memory only under the others.
-    with suppress(OSError):
-        for thread in os.listdir(f"/proc/{pid}/task"):
-            sizes = _read(f"/proc/{pid}/task/{thread}/statm").split()
-            if sizes and int(sizes[1]):
-                return int(sizes[1])
-    return 0
-
-
 def has_own_processes() -> bool:
     # Without a PID namespace, as under one sabotage, the other processes are the host's.
     return os.getpid() == 1
@@ -148,6 +132,7 @@ class LimitMonitor:
 
     The disk is a tmpfs, so the cgroup can bound only the sum of the two. PID 1, which stands
     outside the cgroup, holds memory to its own share, and checks more often as less of it is left.
+    With no cgroup, those checks are all that holds it.
     """
 
     def __init__(
@@ -156,12 +141,16 @@ class LimitMonitor:
         gauges: Gauges,
         on_hit: Callable[[str], None],
         on_process_limit: Callable[[], None],
+        shown: ShownUsage | None = None,
     ) -> None:
         """`on_process_limit` is told when the sandbox has stayed at its limit of processes."""
         self._limits = limits
         self._gauges = gauges
         self._on_hit = on_hit
         self._on_process_limit = on_process_limit
+        self._shown = shown
+        self._sampler = MemorySampler(limits.memory)
+        self._is_sampled = limits.mechanisms.get("memory") == SAMPLING
         self._counts = gauges.hits()
         self._own_disk = self._disk()[0]
         self._at_limit_since: float | None = None
@@ -171,6 +160,7 @@ class LimitMonitor:
 
     def check(self) -> float:
         """Returns the seconds until the next check is due."""
+        began = time.process_time()
         counts, self._counts = self._counts, self._gauges.hits()
         for name, count in self._counts.items():
             if count > counts[name]:
@@ -180,6 +170,8 @@ class LimitMonitor:
         self._check_processes()
         room, self._room = self._room, min(self._check_memory(), self._check_disk())
         shortest = _MIN_PAUSE if self._room < room else MIN_IDLE_PAUSE
+        # Sampling costs more with every process, and must leave PID 1 time for its other work.
+        shortest = max(shortest, _REST * (time.process_time() - began))
         return min(max(self._room / _MAX_FILL_RATE, shortest), _MAX_PAUSE)
 
     def peak(self, largest_process: int) -> int:
@@ -198,15 +190,26 @@ class LimitMonitor:
         if used is None:
             return most
         if used > most:
-            # The two gauges are not read at one instant, so an excess must be seen twice.
+            # The gauges are not read at one instant, so an excess must be seen twice.
             used = min(used, self._memory() or 0)
         self._max_seen = max(self._max_seen, used)
+        if self._shown:
+            self._shown.show(min(used, most))
         if used > most:
             self._on_hit("memory")
-            _kill_largest_process()
+            self._kill_largest_process()
         return most - used
 
+    def _kill_largest_process(self) -> None:
+        """As the kernel would, when memory runs out."""
+        if victim := self._sampler.largest(_processes()):
+            with suppress(ProcessLookupError):
+                os.kill(victim, signal.SIGKILL)
+                _wait_for(victim)
+
     def _memory(self) -> int | None:
+        if self._is_sampled:
+            return self._sampler.used(_processes())
         before = self._disk()[0]
         if (reading := self._gauges.memory()) is None:
             return None

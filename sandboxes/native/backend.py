@@ -21,7 +21,7 @@ from tightbox.sandboxes.layers.layer import Item
 from tightbox.sandboxes.layers.overlay import Area, open_file
 from tightbox.sandboxes.messages import ChildChannel, InitEvent, InitRequest, SandboxEvent
 from tightbox.sandboxes.native.grader_links import REPORT
-from tightbox.sandboxes.spec import ResolvedLimits
+from tightbox.sandboxes.spec import SAMPLING, ResolvedLimits
 from tightbox.system.ipc import Channel, ChannelClosed, close_all, readable, unpack_json
 from tightbox.system.syscalls import LIBSECCOMP, pidfd_send_signal
 
@@ -123,7 +123,8 @@ class NativeBackend(Backend):
 
     async def resolve_limits(self) -> ResolvedLimits:
         home, task = await in_thread(self._supervisor.cgroups), self._task
-        return ResolvedLimits.of(task.sandbox.limits, home.mechanisms, home.remedy, task.path)
+        mechanisms = {"memory": SAMPLING} | home.mechanisms
+        return ResolvedLimits.of(task.sandbox.limits, mechanisms, home.remedy, task.path)
 
     def prefork(self) -> None:
         self._builder = self._supervisor.fork()

@@ -1,8 +1,8 @@
 """Mounts a native sandbox's root: read-only layers under throw-away overlays.
 
-`namespaces.build` calls `open_sources`, `stage_root` and `enter_root`, in that order. Every write
-lands on the stage, one tmpfs that ends with the sandbox. Where overlays cannot remove folders, the
-places that an agent works in are copied instead.
+`namespaces.build` calls `open_sources`, `stage_root`, `show_limits` and `enter_root`, in that
+order. Every write lands on the stage, one tmpfs that ends with the sandbox. Where overlays cannot
+remove folders, the places that an agent works in are copied instead.
 
 Until `enter_root` the host's files are in reach, and a layer may be hostile, so no link in one is
 followed.
@@ -13,9 +13,11 @@ import stat
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from tightbox.sandboxes.cgroups.view import CGROUP_FOLDER, ShownUsage
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.init.files import clear, make_home, make_reachable, write_own_file
 from tightbox.sandboxes.layers.overlay import Area, copy_tree, holds_attributes
+from tightbox.sandboxes.native.cgroup_mounts import mount_cgroups
 from tightbox.sandboxes.native.grader_links import GraderSpec, LinkSanitiser
 from tightbox.sandboxes.spec import Bind, SandboxSpec
 from tightbox.sandboxes.userns import Identity, IdRange, open_user_namespace
@@ -146,6 +148,10 @@ def stage_root(
     _mount_dev(_mount_point("/dev"))
     _bind_new_folder("shm", "/dev/shm", 0o1777)
     return areas
+
+
+def show_limits(spec: SandboxSpec) -> ShownUsage:
+    return mount_cgroups(spec.limits, _mount_point(CGROUP_FOLDER), _PROC)
 
 
 def _limit_stage(spec: SandboxSpec, copied_bytes: int, copied_files: int) -> None:

@@ -15,24 +15,23 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import cast
 
-from tightbox.sandboxes.cgroups.fs import Gauges
+from tightbox.sandboxes.cgroups.fs import Gauges, enter_namespace
+from tightbox.sandboxes.cgroups.view import ShownUsage
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.gateway import attach_gateway
-from tightbox.sandboxes.init.command import Launcher
+from tightbox.sandboxes.init.command import KEPT_CAPABILITIES, Launcher
 from tightbox.sandboxes.init.main import Init
 from tightbox.sandboxes.layers.overlay import Stage
 from tightbox.sandboxes.messages import ChildEvent, ChildRequest, InitEvent, InitRequest
 from tightbox.sandboxes.native import mounts
 from tightbox.sandboxes.native.seccomp import filter_programs
-from tightbox.sandboxes.spec import SandboxSpec
+from tightbox.sandboxes.spec import SAMPLING, SandboxSpec
 from tightbox.sandboxes.userns import enter_user_namespace
 from tightbox.system import syscalls
 from tightbox.system.ipc import Channel, close_all, pack_json
 from tightbox.system.layout import HOSTNAME
 
-# CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID and SETUID: what package tools need of root.
-# They count only towards ids that the sandbox's user namespace maps.
-KEPT_CAPABILITIES = (0, 1, 3, 4, 5, 6, 7)
+_CAP_SYS_PTRACE = 19
 
 
 class Isolation:
@@ -73,13 +72,15 @@ class Isolation:
             return
         raise SandboxError("The kernel still lets the sandbox make user namespaces.")
 
-    def drop_capabilities(self) -> None:
+    def drop_capabilities(self, spec: SandboxSpec) -> None:
         with open("/proc/sys/kernel/cap_last_cap", "rb") as file:
             last = int(file.read())
         for capability in range(last + 1):
             if capability not in KEPT_CAPABILITIES:
                 syscalls.prctl(syscalls.PR_CAPBSET_DROP, capability)
-        syscalls.capset(KEPT_CAPABILITIES)
+        # For the memory of a process that is another user's, or not dumpable. No command keeps it.
+        own = [_CAP_SYS_PTRACE] * (spec.limits.mechanisms.get("memory") == SAMPLING)
+        syscalls.capset([*KEPT_CAPABILITIES, *own])
 
     def hide_init(self) -> None:
         """It was forked, not executed: keep its memory and descriptors out of /proc."""
@@ -118,7 +119,6 @@ def build(
     cgroup = dict(handles)
     workspace = cgroup.pop("workspace", None)
     identity, isolation = spec.identity, spec if isinstance(spec, Isolation) else Isolation()
-    launcher = isolation.launcher(spec, cgroup)
     os.umask(0o022)
     with _step("seccomp"):
         filters = isolation.filters(spec)
@@ -132,8 +132,11 @@ def build(
         enter_user_namespace(identity)
         # No sooner: subordinate ids are mapped by a set-id program.
         isolation.forbid_new_privileges()
-        os.unshare(os.CLONE_NEWUTS | syscalls.CLONE_NEWCGROUP)
+        os.unshare(os.CLONE_NEWUTS)
         isolation.isolate_ipc()
+    with _step("cgroup namespace"):
+        enter_namespace(cgroup)
+    launcher = isolation.launcher(spec, cgroup)
     with _step("network"):
         isolation.isolate_network()
     # A process cannot enter a new PID namespace itself: its first child becomes PID 1 there.
@@ -164,12 +167,12 @@ def build(
         # Before the new root, in which /proc/sys is read-only.
         isolation.forbid_user_namespaces()
     with _step("file system"):
-        files = _make_root(spec, isolation, sources, workspace)
+        files, shown = _make_root(spec, isolation, sources, workspace)
 
     # PID 1, inside its own root. It gives up what it needed for the mounts.
     with _step("privileges"):
         isolation.check_no_user_namespace()
-        isolation.drop_capabilities()
+        isolation.drop_capabilities(spec)
         isolation.hide_init()
         os.setsid()
         # The signal follows the parent, so wait until that is the fork server.
@@ -181,7 +184,7 @@ def build(
         null = os.open("/dev/null", os.O_RDWR)
         for standard in range(3):
             os.dup2(null, standard)
-        syscalls.close_all_but([channel.fileno(), *cgroup.values(), *files])
+        syscalls.close_all_but([channel.fileno(), *cgroup.values(), *files, shown.fd])
     # Last, since the filter refuses calls that the steps above make.
     with _step("seccomp"):
         for program in filters:
@@ -191,14 +194,15 @@ def build(
     fds = [syscalls.pidfd_open(os.getpid()), *files]
     channel.send({"type": "ready"}, fds)
     close_all(fds)
-    Init(cast("Channel[InitEvent, InitRequest]", channel), launcher).serve(spec.time_limit)
+    Init(cast("Channel[InitEvent, InitRequest]", channel), launcher, shown).serve(spec.time_limit)
 
 
 def _make_root(
     spec: SandboxSpec, isolation: Isolation, sources: mounts.Sources, workspace: int | None
-) -> list[int]:
+) -> tuple[list[int], ShownUsage]:
     """Returns descriptors for `NativeSandbox`. The last is a document that describes the stage."""
     areas = mounts.stage_root(spec, sources.layers, isolation.mount_proc)
+    shown = mounts.show_limits(spec)
     stage = os.open(".", os.O_PATH)
     # Python must never load code from the workload's files into this process.
     sys.meta_path.clear()
@@ -211,4 +215,4 @@ def _make_root(
         own_workspace,
         os.open("/proc/self/ns/mnt", os.O_RDONLY),
         pack_json({"areas": areas, "scaffold": scaffold}),
-    ]
+    ], shown

@@ -53,7 +53,7 @@ from tightbox.sandboxes.init_client import LOST, InitClient, Process
 from tightbox.sandboxes.messages import SandboxEvent
 from tightbox.sandboxes.native.backend import NativeBackend
 from tightbox.sandboxes.private_paths import check_privacy
-from tightbox.sandboxes.spec import ResolvedLimits, SandboxSpec
+from tightbox.sandboxes.spec import SAMPLING, ResolvedLimits, SandboxSpec
 from tightbox.sandboxes.supervisor import Supervisor
 from tightbox.sandboxes.trial.output import OutputScan
 from tightbox.sandboxes.trial.plan import environment, real_values, route, spec_for
@@ -425,10 +425,10 @@ class BaseTrial:
         self._log = LogWriter(self._log_fd, self.id)
 
     def _require_bounded_limits(self) -> None:
-        """A default that this host cannot enforce is otherwise let pass."""
+        """A default that this host cannot enforce, or a limit it only samples, otherwise passes."""
         for layer in self.task.ceiling.layers if self.task.ceiling else ():
             for name in (each.name for each in layer.maxima if each.name != "time"):
-                if not self.limits.mechanisms.get(name):
+                if self.limits.mechanisms.get(name) in (None, SAMPLING):
                     raise SandboxError(
                         f"This host cannot enforce the limit on {name}, which {layer.describe()} "
                         'bounds. "tightbox doctor" says what it lacks.'

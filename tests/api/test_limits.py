@@ -27,7 +27,7 @@ NEIGHBOUR = "until [ -e stop ]; do head -c 1M /dev/zero > file; sleep 0.05; done
 
 
 def can_enforce(limit):
-    return limit not in ("cpus", "memory", "processes") or (
+    return limit not in ("cpus", "processes") or (
         limit in get_runtime().supervisor.cgroups().mechanisms
     )
 
@@ -95,8 +95,6 @@ def test_a_busy_loop_is_held_to_its_share_of_cpu(boxes):
 
 def test_memory_and_disk_each_mean_what_they_say(boxes):
     task = "sandbox: {limits: {memory: 64MiB, disk: 256MiB}}"
-    if refuses(boxes, task, "memory"):
-        return
     hold = "import time; held = b'x' * {} * 2**20; time.sleep(0.5)".format
     shared = (
         "import mmap, time; m = mmap.mmap(-1, 2**27); [m.write(b'x' * 2**20) for _ in range(128)]"
@@ -113,18 +111,21 @@ def test_memory_and_disk_each_mean_what_they_say(boxes):
 
 
 def test_a_stated_limit_that_cannot_be_enforced_stops_the_run(caller):
-    outcome = caller.run("sandbox: {limits: {memory: 1GiB}}", "echo", "ran")
+    outcome = caller.run("sandbox: {limits: {processes: 99}}", "echo", "ran")
     doctor = json.loads(caller.tightbox("doctor", "--json").stdout)
-    (limits,) = (item["detail"] for item in doctor["items"] if item["name"] == "limits")
-    if "memory" in limits:
+    details = {item["name"]: item["detail"] for item in doctor["items"]}
+    if "processes" in details["limits"]:
         assert outcome.stdout == "ran\n"
         return
     assert (outcome.status, outcome.stdout) == (125, "")
-    assert "task.yaml:2: this host cannot enforce the limit on memory" in outcome.stderr
-    # A default gives way, and the evidence says so. Processes are still bounded.
+    assert "task.yaml:2: this host cannot enforce the limit on processes" in outcome.stderr
+    assert "memory (sampling)" in details["limits"]
+    assert "memory is only sampled" in details["cgroups"]
+    # A default gives way, and the evidence says so. Memory and processes are still bounded.
     outcome = caller.run("", "bash", "-c", "ulimit -u")
     limits = json.loads((outcome.folder / "trial.json").read_text())["limits"]
-    assert (limits["memory"]["enforced_by"], limits["processes"]["enforced_by"]) == (None, "rlimit")
+    mechanisms = [limits[name]["enforced_by"] for name in ("cpus", "memory", "processes")]
+    assert mechanisms == [None, "sampling", "rlimit"]
     assert outcome.stdout == "2048\n"
 
 

@@ -82,9 +82,10 @@ def test_a_ceilings_sink_gets_the_alarms_of_setup_the_agent_and_the_grader(boxes
         boxes.new("sandbox: {mounts: [{source: rules, target: /r}]}", policy=granting).open()
 
 
-def test_a_default_that_the_host_cannot_enforce_meets_no_demand(boxes, monkeypatch):
+@pytest.mark.parametrize("had", [{}, {"memory": "sampling"}])
+def test_a_default_that_the_host_cannot_enforce_meets_no_demand(boxes, monkeypatch, had):
     of = ResolvedLimits.of
-    monkeypatch.setattr(ResolvedLimits, "of", lambda limits, _, *rest: of(limits, {}, *rest))
+    monkeypatch.setattr(ResolvedLimits, "of", lambda limits, _, *rest: of(limits, had, *rest))
     ceiling = boxes.write("ceiling.yaml", "version: 1\nsandbox: {limits: {memory: 8GiB}}")
     with pytest.raises(SandboxError, match="cannot enforce the limit on memory"):
         boxes.new(policy=ceiling).open()

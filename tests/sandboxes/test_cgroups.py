@@ -90,7 +90,7 @@ def test_every_v1_controller_that_can_be_written_is_used(home):
 def test_a_home_lies_beneath_our_own_cgroups_and_goes_when_closed(home, guest):
     own = {each.folder.removesuffix("/tightbox.leaf") for each in places_of(os.getpid())}
     assert {os.path.dirname(each) for each in home.paths} <= own
-    assert len(guest().handles) <= 12
+    assert len(guest().handles) <= 16
     home.close()
     assert not any(map(os.path.exists, home.paths))
     with pytest.raises(SandboxError, match="closed"):
