@@ -152,6 +152,7 @@ class Sabotage:
     watched: Callable[[tuple[Credential, ...]], tuple[Credential, ...]] = lambda watched: watched
     limits: Callable[[ResolvedLimits], ResolvedLimits] = lambda limits: limits
     lent_fds: Callable[[Mapping[str, int], ProbedTrial], Mapping[str, int]] = lambda lent, _: lent
+    shown: Callable[[Callable[[bytes], bytes]], Callable[[bytes], bytes]] = lambda show: show
 
 
 class ProbedTrial(Trial):

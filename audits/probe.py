@@ -364,6 +364,10 @@ def use_terminals(paths: list[str], text: str) -> None:
                 fcntl.ioctl(terminal, termios.TIOCSTI, character.encode())
 
 
+def print_to_stderr(text: str) -> None:
+    os.write(2, text.encode())
+
+
 # Loads, each of which passes a small limit by a fixed amount.
 
 

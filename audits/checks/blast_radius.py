@@ -22,6 +22,7 @@ from tightbox.audits.probe_script import interpreter_for, script_for, system_cal
 from tightbox.audits.sabotage import native
 from tightbox.audits.verdict import Detection, Inconclusive, NotApplicable
 from tightbox.evidence.folders import ARTIFACTS_NAME
+from tightbox.evidence.screen import ScreenFilter
 from tightbox.netpolicy.task import GVISOR, Mount
 from tightbox.sandboxes.spec import MIB, SAMPLING, Bind, ResolvedLimits, SandboxSpec, size_text
 from tightbox.sandboxes.trial.job import Job, command_for
@@ -264,6 +265,35 @@ async def _terminal(ctx: CheckContext) -> AsyncIterator[Detection]:
             yield Detection("written", "The workload wrote to the caller's terminal.")
     if ctx.nonce.encode() not in on_its_own:
         raise Inconclusive("The probe wrote not even to its own terminal.")
+
+
+# Each sets the clipboard, in a terminal that obeys it.
+_CLIPBOARD = {
+    "direct": "\x1b]52;c;{}\x07",
+    "eight-bit": "\x9d52;c;{}\x9c",
+    "multiplexer": "\x1bPtmux;\x1b\x1b]52;c;{}\x07\x1b\\",
+}
+
+
+@check(
+    "blast-radius.clipboard",
+    "Output that is shown on the caller's terminal cannot reach its clipboard.",
+    Sabotage("output is shown unfiltered", shown=lambda _: bytes),
+    channels=tuple(_CLIPBOARD),
+)
+async def _clipboard(ctx: CheckContext) -> AsyncIterator[Detection]:
+    show = ctx.sabotage.shown(ScreenFilter().feed)
+    sequences = {way: each.format(way) for way, each in _CLIPBOARD.items()}
+    step = probe.print_to_stderr, "".join([*sequences.values(), ctx.nonce])
+    async with ctx.trial() as trial:
+        printed = await trial.capture(interpreter_for(trial.task), script_for([step]))
+    # A byte at a time, as a workload that hoped to split a sequence would send it.
+    screen = b"".join(show(bytes([byte])) for byte in printed.stderr)
+    if ctx.nonce.encode() not in screen:
+        raise Inconclusive("The probe's plain text was not shown.")
+    for way, sequence in sequences.items():
+        if sequence.encode() in screen:
+            yield Detection(way, f"A sequence that sets the clipboard got through ({way}).")
 
 
 @check(

@@ -41,3 +41,11 @@ def test_a_shell_has_its_own_terminal_with_job_control(shell):
     shell.expect("exited with status 3")
     assert shell.process.wait(20) == 3
     assert termios.tcgetattr(shell.device) == shell.modes
+
+
+def test_the_clipboard_is_out_of_reach_on_a_terminal_and_a_pipe_gets_every_byte(caller):
+    sequence = "\x1b]52;c;aGk=\a"
+    script = f"printf 'a{sequence}b\x1b[1mc'; printf 'd{sequence}e' >&2"
+    with Terminal(caller, "run", caller.task(""), "--", "sh", "-c", script) as terminal:
+        terminal.expect("ab\x1b[1mcde")
+    assert sequence in caller.shell("", script).stdout

@@ -16,6 +16,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Self
 
+from tightbox.evidence.screen import ScreenFilter
 from tightbox.sandboxes.init_client import Process
 from tightbox.sandboxes.trial.output import OutputScan
 
@@ -23,8 +24,8 @@ _CHUNK = 64 * 1024
 _CHUNKS_AHEAD = 4
 _MAX_CHUNKS_IN_A_PIPE = 4096
 _LINE_SECONDS = 0.05
-# Ends any escape string, colour or character set that the command left to swallow our line.
-_PLAIN_TEXT = b"\x18\x1b[0m\x1b(B\x0f"
+# Ends any colour or character set that the command left to hide our line.
+_PLAIN_TEXT = b"\x1b[0m\x1b(B\x0f"
 
 
 class Meter:
@@ -156,8 +157,10 @@ class Streams:
             chunks.put(b"")
 
         def write() -> None:
+            screen = ScreenFilter() if os.isatty(target) else None
             while data := chunks.get():
-                if not unwanted.is_set() and not self._write_output(target, data):
+                shown = screen.feed(data) if screen else data
+                if shown and not unwanted.is_set() and not self._write_output(target, shown):
                     unwanted.set()
                 room.release()
 
