@@ -4,7 +4,7 @@ import os
 import shutil
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,6 +31,9 @@ class StoredTrial:
     folder: Path
     size: int
     last_written: float
+    beside: frozenset[str] = frozenset()
+    """Further files of tightbox's own in its folder."""
+    is_in_use: bool = False
 
 
 @dataclass(slots=True)
@@ -43,11 +46,15 @@ class PruneResult:
 
 
 def prune(
-    parent: Path, *, older_than: float | None, max_size: int | None, dry_run: bool = False
+    stored: Iterable[StoredTrial],
+    *,
+    older_than: float | None,
+    max_size: int | None,
+    dry_run: bool = False,
 ) -> PruneResult:
-    """Oldest first, among the folders directly in `parent`. Ages are seconds, and sizes bytes."""
-    trials = sorted(_trials_in(parent), key=lambda each: (each.last_written, each.trial))
-    running = {each.trial for each in trials if is_being_written(each.folder)}
+    """Oldest first. Ages are seconds, and sizes bytes."""
+    trials = sorted(stored, key=lambda each: (each.last_written, each.trial))
+    running = {each.trial for each in trials if each.is_in_use or is_being_written(each.folder)}
     # Read second: a trial is in the index before it stops running, if it ever is.
     undelivered = undelivered_trials()
     result = PruneResult(size_left=sum(each.size for each in trials))
@@ -70,7 +77,10 @@ def prune(
     return result
 
 
-def _trials_in(parent: Path) -> Iterator[StoredTrial]:
+def trials_in(
+    parent: Path, *, beside: frozenset[str] = frozenset(), is_in_use: bool = False
+) -> Iterator[StoredTrial]:
+    """Those directly in `parent`."""
     try:
         folders = list(parent.iterdir())
     except OSError as error:
@@ -83,7 +93,7 @@ def _trials_in(parent: Path) -> Iterator[StoredTrial]:
         with suppress(OSError):
             if trial := _id_of(folder):
                 written = (folder / LOG_NAME).lstat().st_mtime
-                yield StoredTrial(trial, folder, _size_of(folder), written)
+                yield StoredTrial(trial, folder, _size_of(folder), written, beside, is_in_use)
 
 
 def _id_of(folder: Path) -> str | None:
@@ -106,12 +116,12 @@ def _why_kept(stored: StoredTrial, running: set[str], undelivered: set[str]) -> 
         return "running"
     if undelivered & {stored.trial, _id_of(stored.folder / GRADER_NAME)}:
         return "undelivered-alarms"
-    return "other-files" if _has_other_files(stored.folder) else None
+    return "other-files" if _has_other_files(stored.folder, stored.beside) else None
 
 
-def _has_other_files(folder: Path) -> bool:
+def _has_other_files(folder: Path, beside: frozenset[str] = frozenset()) -> bool:
     names = (name for name in os.listdir(folder) if not name.startswith(f".{SUMMARY_NAME}."))
-    if not _OWN_NAMES.issuperset(names):
+    if not (_OWN_NAMES | beside).issuperset(names):
         return True
     # A task's own grader is often in a folder of this name. An emptied one is a prune's doing.
     grader = folder / GRADER_NAME

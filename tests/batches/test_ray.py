@@ -19,7 +19,7 @@ from tests.lab.callers import CALLER_KINDS, Caller, eventually, live_processes
 from tests.lab.ray import ADDRESS, Cluster
 from tests.lab.sizes import long_only, sized
 from tests.lab.trials import TOKEN
-from tightbox.evidence.prune import prune
+from tightbox.evidence.prune import prune, trials_in
 from tightbox.system import syscalls
 
 NODES_KEY = "real-key-that-is-on-the-node"
@@ -127,7 +127,7 @@ def test_files_travel_and_credentials_do_not(cluster, driver):
     assert driver.tightbox("verify", evidence, "--key", out / result["key"]).returncode == 0
 
     kept = [log.parent for log in good.folder.rglob("trials/*/events.jsonl")]
-    pruned = prune(kept[0].parent, older_than=0, max_size=None, dry_run=True)
+    pruned = prune(trials_in(kept[0].parent), older_than=0, max_size=None, dry_run=True)
     assert (len(pruned.removed), pruned.kept) == (len(kept), [])
     assert driver.tightbox("draft", out, "--key", out / "keys").stderr == ""
 

@@ -1,5 +1,7 @@
 """`tightbox prune` removes old trial folders."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,12 +9,15 @@ import typer
 from rich.filesize import decimal
 
 from tightbox.audits.static.search.memo import forget_searches
+from tightbox.batches.prune import attempts_in, is_batch
 from tightbox.cli import options
 from tightbox.cli.output import exit_on, print_json, safe, say
 from tightbox.evidence import prune as pruning
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.folders import trials_folder
-from tightbox.evidence.prune import PruneResult, StoredTrial
+from tightbox.evidence.prune import PruneResult, StoredTrial, trials_in
+from tightbox.evidence.seal import read_unverified
+from tightbox.evidence.text import table
 from tightbox.netpolicy.taskfile.nodes import ConfigError, Node, Source
 from tightbox.netpolicy.taskfile.scalars import read_duration, read_size
 
@@ -26,7 +31,7 @@ _REASONS = {
 def prune(
     folder: Annotated[
         Path | None,
-        typer.Argument(metavar="[DIR]", help="A folder of trial folders. Default: XDG state's."),
+        typer.Argument(metavar="[DIR]", help="Holds trials or batches. Default: XDG state's."),
     ] = None,
     older_than: Annotated[
         str | None, typer.Option(metavar="TIME", help="Remove those older than this, like 30d.")
@@ -45,19 +50,41 @@ def prune(
     with exit_on(ConfigError, EvidenceError, as_json=as_json):
         seconds, size = _bounds(older_than, max_size)
         if folder is None and not trials_folder().exists():
-            result = PruneResult()
+            stored = []
         else:
-            parent = folder or trials_folder()
-            result = pruning.prune(parent, older_than=seconds, max_size=size, dry_run=dry_run)
+            stored = list(_stored_in(folder or trials_folder()))
+        result = pruning.prune(stored, older_than=seconds, max_size=size, dry_run=dry_run)
         if folder is None and seconds is not None and not dry_run:
             forget_searches(seconds)
     for problem in result.problems:
         say(problem)
     if as_json:
         print_json(_document(result) | {"dry_run": dry_run})
+    elif folder and not stored:
+        typer.echo(f"{safe(folder)} holds no trial, batch or eval directly. Nothing was removed.")
     else:
         _show(result, "Would remove" if dry_run else "Removed")
     raise typer.Exit(1 if result.problems else 0)
+
+
+def _stored_in(parent: Path) -> Iterator[StoredTrial]:
+    """Only folders that tightbox laid out are entered. One of the user's may be for keeping."""
+    direct = list(trials_in(parent))
+    yield from direct
+    others = set(parent.iterdir()) - {each.folder for each in direct}
+    for folder in (parent, *(each for each in others if each.is_dir() and not each.is_symlink())):
+        with suppress(OSError, EvidenceError):
+            if is_batch(folder):
+                yield from attempts_in(folder)
+            elif folder != parent:
+                yield from (each for each in trials_in(folder) if _eval_of(each) == folder.name)
+
+
+def _eval_of(stored: StoredTrial) -> object:
+    """Inspect's samples are kept in a folder that is named after their eval."""
+    with suppress(EvidenceError):
+        return table(read_unverified(stored.folder), "labels").get("eval")
+    return None
 
 
 def _bounds(older_than: str | None, max_size: str | None) -> tuple[float | None, int | None]:

@@ -6,6 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 from tests.evidence.alarms.sinks import Log
+from tightbox import Batch, BatchTrial
 from tightbox.cli.main import app
 from tightbox.evidence.folders import LOG_NAME, trials_folder
 
@@ -86,3 +87,30 @@ def test_notes_a_graders_source_and_a_part_of_a_trial_are_not_removed(tmp_path):
     assert (graded / "grader" / LOG_NAME).exists()
     prune(runs, "--max-size", "1B")
     assert names_in(runs) == [noted.id, "task"]
+    assert "holds no trial, batch or eval" in prune(source, "--max-size", "1B").stdout
+
+
+def test_an_evals_samples_are_pruned_and_a_folder_of_the_users_is_not_entered(tmp_path):
+    for name in ("eval-1", "keep"):
+        folder = Log(tmp_path / "runs" / name / "sample").end().folder
+        (folder / "trial.json").write_text('{"v": 1, "labels": {"eval": "eval-1"}}')
+    prune(tmp_path / "runs", "--max-size", "1B")
+    assert [names_in(tmp_path / "runs" / name) for name in ("eval-1", "keep")] == [[], ["sample"]]
+
+
+@pytest.mark.parametrize("given", ["runs", "runs/batch"])
+def test_a_batch_loses_its_evidence_once_it_has_ended_and_keeps_its_results(boxes, given):
+    out, kept = boxes.folder / "runs/batch", []
+    arguments = boxes.folder / given, "--max-size", "1KiB", "--json"
+
+    def meanwhile(_):
+        kept.extend(each["reason"] for each in json.loads(prune(*arguments).stdout)["kept"])
+
+    trials = [BatchTrial(boxes.task("grader: echo 1"), "echo hello", id) for id in "ab"]
+    Batch(trials, out, on_result=meanwhile).run()
+    assert set(kept) == {"running"}
+    result = json.loads(prune(*arguments).stdout)
+    assert (len(result["removed"]), result["size_left"]) == (2, 0)
+    assert not list(out.rglob(LOG_NAME))
+    again = Batch(trials, out).run()
+    assert (again.resumed, again.mean_score) == (2, 1)
