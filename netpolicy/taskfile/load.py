@@ -25,6 +25,7 @@ from tightbox.netpolicy.taskfile.alarms import read_response, read_sinks, read_t
 from tightbox.netpolicy.taskfile.document import load_file
 from tightbox.netpolicy.taskfile.mocks import read_mocks, read_replay, unknown_credentials
 from tightbox.netpolicy.taskfile.nodes import ConfigError, Entry, Node, Source, node_of
+from tightbox.netpolicy.taskfile.other_formats import what_else
 from tightbox.netpolicy.taskfile.sandbox import CredentialReader, read_limits, read_sandbox
 from tightbox.netpolicy.taskfile.waivers import read_waiver
 from tightbox.system.layout import GRADER_FOLDER, WORKSPACE
@@ -51,7 +52,12 @@ def load_task(path: str | os.PathLike[str]) -> Task:
         _refuse_compose(root)
         return read_task(root, root.source.folder / file.name)
 
-    return load_file(file, read)
+    try:
+        return load_file(file, read)
+    except TaskError:
+        if advice := what_else(file):
+            raise TaskError(file, [Problem(None, advice)]) from None
+        raise
 
 
 def _refuse_compose(root: Node) -> None:
