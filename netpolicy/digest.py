@@ -59,7 +59,7 @@ _FORMS = {
     "Handler": "path function source timeout",
     "Forward": "address port",
     "ComposeService": "name sandbox host_names entrypoint command working_dir user healthcheck "
-    "needs ports restart keeps_input_open volume_folders? is_cut_off",
+    "needs ports restart keeps_input_open volume_folders? is_cut_off extra_hosts??",
     "Healthcheck": "test interval timeout retries start_period",
     "Ceiling": "path digest production shared waivers allow deny budget? setup_allow setup_deny "
     "mounts workspace rootfs? grader_source tools? credentials extra_ca upstream_proxy? "

@@ -183,6 +183,7 @@ class ComposeService:
     restart: str = "no"  # Or "on-failure", or "always".
     keeps_input_open: bool = False
     volume_folders: tuple[str, ...] = ()  # Made if the image lacks them.
+    extra_hosts: tuple[tuple[str, str], ...] = ()  # Each name, and its address in /etc/hosts.
     is_cut_off: bool = False  # Compose would let it reach nothing but the other services.
     line: int = 0
 

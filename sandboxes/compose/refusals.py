@@ -13,8 +13,9 @@ _OFF = ("false", "no", "off")
 
 _READ = """
     build cap_drop command container_name cpus depends_on deploy entrypoint env_file environment
-    expose healthcheck hostname image links mem_limit network_mode networks pids_limit platform
-    profiles restart runtime scale security_opt stdin_open tmpfs tty user volumes working_dir
+    expose extra_hosts healthcheck hostname image links mem_limit network_mode networks pids_limit
+    platform profiles restart runtime scale security_opt stdin_open tmpfs tty user volumes
+    working_dir
 """
 # What these ask for is so already, or concerns only Compose's own commands.
 _NEEDLESS = """
@@ -33,7 +34,7 @@ _CAUSES = {
     **dict.fromkeys(("privileged", "cap_add", "userns_mode", "sysctls", "cgroup_parent"), _LIFTS),
     **dict.fromkeys(("pid", "uts"), _SHARES),
     **dict.fromkeys(("devices", "device_cgroup_rules", "gpus"), _DEVICES),
-    **dict.fromkeys(("dns", "dns_opt", "dns_search", "extra_hosts", "external_links"), _NAMES),
+    **dict.fromkeys(("dns", "dns_opt", "dns_search", "external_links"), _NAMES),
     **dict.fromkeys(("secrets", "configs"), _FILES),
     "ports": "would open a way in from the host. The services reach each other without it: "
     "remove it, or use expose.",

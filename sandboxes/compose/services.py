@@ -6,6 +6,7 @@ import posixpath
 import re
 import shlex
 from collections.abc import Callable, Iterator
+from ipaddress import ip_address
 from pathlib import Path
 
 from tightbox.netpolicy import task
@@ -46,6 +47,7 @@ def service_of(project: Project, name: str, refusals: Refusals) -> ComposeServic
     service, read = project.services[name], refusals.read
     names = read(service, lambda _: list(_names(project, name)), [])
     ports = (read(each, _ports, ()) for each in service["expose"].items())
+    hosts = service["extra_hosts"].items()
     return ComposeService(
         name,
         host_names=tuple(filter(None, (read(each, _host_name, None) for each in names))),
@@ -58,6 +60,7 @@ def service_of(project: Project, name: str, refusals: Refusals) -> ComposeServic
         ports=tuple(port for each in ports for port in each),
         restart=read(service["restart"], _restart, "no"),
         keeps_input_open=any(read(service[key], Value.flag, None) for key in ("stdin_open", "tty")),
+        extra_hosts=tuple(row for each in hosts for row in read(each, _host_rows, ())),
         is_cut_off=read(service, lambda _: project.is_cut_off(name), False),
         line=service.line,
     )
@@ -79,6 +82,18 @@ def _host_name(value: Value) -> str:
     if not _HOST_NAME.fullmatch(name := value.text()):
         raise value.error(f"{quoted(name)} cannot be a host's name. Use letters, digits and -.")
     return name
+
+
+def _host_rows(value: Value) -> tuple[tuple[str, str], ...]:
+    """The engine's name for the host is left out, so the gateway judges that name as any other."""
+    name, _, addresses = value.text().partition("=")
+    listed = [each.strip("[]") for each in addresses.split(",") if each != "host-gateway"]
+    try:
+        return tuple((_host_name(value.holding(name)), str(ip_address(each))) for each in listed)
+    except ValueError:
+        raise value.error(
+            f'extra_hosts has {quoted(value.text())}. Write one like "db.test=192.0.2.1".'
+        ) from None
 
 
 def _words(value: Value) -> tuple[str, ...]:

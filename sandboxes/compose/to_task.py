@@ -31,6 +31,9 @@ from tightbox.system.paths import is_within
 
 _RULES_KEY = "x-tightbox"
 
+# Inspect's provider for Kubernetes reads either.
+_KUBERNETES_KEYS = ("x-inspect_k8s_sandbox", "x-k8s")
+
 _SECTIONS = ("version", "name", "include", "services", "networks", "volumes")
 _OUTLIVES = "would outlive the sample, or be shared with others. Remove it."
 _FIXED_ADDRESS = "cannot be kept: the services share one address. Remove it, and use their names."
@@ -62,6 +65,8 @@ def load_compose(
     project, refusals = _with_active_services(whole), Refusals(whole.files[0])
     file = project.files[0].absolute().parent.resolve() / project.files[0].name
     refusals.only(project.root, "", _SECTIONS)
+    with refusals.collect_errors():
+        project = _with_kubernetes_rules(project)
     for refuse in (_refuse_lasting_volumes, _refuse_other_networks, _refuse_real_secrets):
         with refusals.collect_errors():
             refuse(project, refusals)
@@ -102,6 +107,32 @@ def _with_active_services(project: Project) -> Project:
     if not (active := project.active_services):
         raise project.root.error("Every service has profiles, so none would start. Remove them.")
     return replace(project, root=project.root.with_entry("services", active))
+
+
+def _with_kubernetes_rules(project: Project) -> Project:
+    """The hosts that Inspect would allow on Kubernetes, unless the file has rules for tightbox."""
+    root, rules = project.root, project.root[_RULES_KEY]
+    is_isolated = all(each["network_mode"].text() == "none" for each in project.services.values())
+    if "allow" in rules["network"].entries() or is_isolated:
+        return project
+    instead = f"List the hosts under {_RULES_KEY}.network.allow, which then takes its place."
+    domains = []
+    for key in _KUBERNETES_KEYS:
+        for service in project.services.values():
+            if misplaced := service[key]["allow_domains"]:
+                raise misplaced.error(f"{key}.allow_domains belongs at the top level. Move it.")
+        for name, value in root[key].entries().items():
+            if name == "allow_domains" and "*" not in value.texts():
+                domains += value.items()
+            elif name.startswith("allow_") and value:
+                raise value.error(f"{key}.{name} allows more than named hosts. {instead}")
+    if not domains:
+        return project
+    network = rules["network"].with_entry("allow", domains)
+    root = root.with_entry(_RULES_KEY, rules.with_entry("network", network.data).data)
+    # There these hosts are reached from an internal network too.
+    opened = {n: e.with_entry("internal", "false") for n, e in root["networks"].entries().items()}
+    return replace(project, root=root.with_entry("networks", opened))
 
 
 def _primary(project: Project, refusals: Refusals) -> str:

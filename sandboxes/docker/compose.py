@@ -203,12 +203,13 @@ class ComposeBackend(DockerBackend):
     def _for_service(self, name: str, spec: SandboxSpec) -> SandboxSpec:
         # Not the loopback address: a server may trust whoever calls from there.
         names = (each for service in self._task.compose for each in service.host_names)
-        rows = "".join(f"{SANDBOX} {each}\n" for each in dict.fromkeys(names))
+        (own,) = (each for each in self._task.compose if each.name == name)
+        rows = "".join(f"{address} {host}\n" for host, address in own.extra_hosts)
+        rows += "".join(f"{SANDBOX} {each}\n" for each in dict.fromkeys(names))
         files = tuple(
             replace(file, content=f"{file.content!s}{rows}") if file.path == "/etc/hosts" else file
             for file in spec.files
         )
-        (own,) = (each for each in self._task.compose if each.name == name)
         return replace(
             spec,
             files=files,

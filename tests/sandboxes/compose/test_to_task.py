@@ -184,3 +184,42 @@ def test_a_check_holds_only_if_it_held_in_every_service():
         }
     )
     assert [each.verdict for each in merged] == ["inconclusive", "held", "held", "inconclusive"]
+
+
+DOMAINS = "{allow_domains: [docs.test, '*.files.test']}"
+
+
+@pytest.mark.parametrize(
+    ("service", "more", "hosts"),
+    [
+        ("", f"x-inspect_k8s_sandbox: {DOMAINS}", ["docs.test", "*.files.test"]),
+        (
+            "networks: [inner]",
+            f"x-k8s: {DOMAINS}\nnetworks: {{inner: {{internal: true}}}}",
+            ["docs.test", "*.files.test"],
+        ),
+        ("network_mode: none", f"x-k8s: {DOMAINS}", []),
+        ("", f"x-k8s: {DOMAINS}\nx-tightbox: {{network: {{allow: [own.test]}}}}", ["own.test"]),
+        ("", "x-k8s: {allow_entities: [world]}\nx-tightbox: {network: {allow: []}}", []),
+    ],
+)
+def test_the_domains_for_kubernetes_are_allowed(boxes, service, more, hosts):
+    text = f"services: {{default: {{image: a, {service}}}}}\n{more}"
+    task = load_compose(boxes.write("compose.yaml", text))
+    assert [str(rule.host) for rule in task.policy.allow] == hosts
+
+
+@pytest.mark.parametrize(
+    ("service", "more", "words"),
+    [
+        ("", "x-k8s: {allow_entities: [world]}", "more than named hosts"),
+        ("", "x-k8s: {allow_domains: ['*']}", "more than named hosts"),
+        ("", "x-k8s: {allow_domains: ['a b']}", "compose.yaml:2:"),
+        (f"x-k8s: {DOMAINS}", "", "top level"),
+        ("extra_hosts: ['a.test:nowhere']", "", "db.test=192.0.2.1"),
+        ('extra_hosts: ["a b:192.0.2.1"]', "", "cannot be a host's name"),
+    ],
+)
+def test_names_that_cannot_be_honoured_are_refused(boxes, service, more, words):
+    text = f"services: {{default: {{image: a, {service}}}}}\n{more}"
+    assert words in str(refusal(boxes, text))

@@ -8,6 +8,7 @@ import pytest
 
 from tests.lab.callers import eventually
 from tests.lab.docker import BUSYBOX
+from tests.lab.network import PRIVATE
 from tightbox import AsyncSandbox, AsyncService, Sandbox, SandboxError, load_compose, preflight
 from tightbox.sandboxes.docker.reaper import LABEL
 
@@ -198,3 +199,22 @@ def test_the_preflight_looks_into_every_service(boxes):
     assert [each for each in found.problems if "In the service other" not in each] == []
     assert "In the service default" not in str(found.problems)
     assert any("each was probed alone" in each for each in found.report.not_tested)
+
+
+def test_extra_hosts_are_names_and_never_a_way_out(boxes, network):
+    hosts = f"['host.docker.internal:host-gateway', 'own.test:127.0.0.1', 'far.test={PRIVATE}']"
+    text = f"x-k8s: {{allow_domains: [allowed.test]}}\n{PAIR % f'extra_hosts: {hosts}'}"
+
+    async def look():
+        async with AsyncSandbox(load_compose(boxes.write("compose.yaml", text))) as box:
+            other = AsyncService(box, "other")
+            await said(other, "echo mine > /tmp/index.html; httpd -p 8000 -h /tmp")
+            assert await said(other, "wget -qO- own.test:8000") == "mine"
+            for name in ("host.docker.internal", "far.test"):
+                assert (await other.exec(f"wget -qO- {name}")).exit_code
+            await said(other, "wget -qO- allowed.test/control")
+            assert b"own.test" not in await box.read_file("/etc/hosts")
+            return [each["reason"] for each in await box.events() if each["severity"] == "high"]
+
+    assert asyncio.run(look()) == ["host-not-listed", "direct-address"]
+    assert [seen.path for seen in network.allowed_saw] == ["/control"]
