@@ -65,7 +65,8 @@ def decompressed(data: bytes, content_encodings: Iterable[str], largest: int = M
                     if len(output) + len(part) > largest or streams > _MAX_STREAMS:
                         raise ValueError("it is too large")
                     output += part
-                data = (decompressor.rest or b"").lstrip(b"\0")
+                # Zeros may pad a member, but in Snappy they start one.
+                data = (decompressor.rest or b"").lstrip(b"" if "snappy" in coding else b"\0")
         except (KeyError, Corrupt):
             raise ValueError("it could not be decompressed") from None
         data = bytes(output)

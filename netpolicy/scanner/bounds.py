@@ -19,9 +19,11 @@ KIB, MIB = 1 << 10, 1 << 20
 MAX_DEPTH = 3
 MAX_DECLARED_CODINGS = 3
 
-# All decompressed bytes together, at every depth.
+# All decompressed bytes together, at every depth. One round of deflate cannot reach this ratio.
 FREE_EXPANSION = 64 * MIB
-GREATEST_RATIO = 200
+GREATEST_RATIO = 1100
+# So many bytes of a repeat, which is not searched again, count as one.
+REPEAT_DISCOUNT = 32
 
 # Tables in compiled code can hold dozens of false starts that take a while to fail.
 MAX_OPEN_STREAMS = 256
@@ -29,8 +31,8 @@ MAX_HISTORY = 40 * MIB
 
 # Work is counted, not timed, so that the same data always gets the same answer. A unit is about
 # what it takes to search one byte of binary data.
-WORK_PER_BYTE = 1280
-SMALLEST_SHARE = 32 * KIB
+WORK_PER_BYTE = 5120
+SMALLEST_SHARE = 16 * KIB
 LAYER_COST = 4000
 STEP_COST = 1000
 WORD_COST = 800
@@ -93,6 +95,10 @@ class Unreadable(Exception):
     """The data cannot be examined. The argument is a short cause."""
 
 
+class Undecodable(Unreadable):
+    """The data is not in the coding that was declared for it."""
+
+
 class OpenStream(Protocol):
     history: int  # The bytes of past output that its decompressor keeps.
     owes_output: bool  # It has taken input that it cannot decode until more arrives.
@@ -102,6 +108,8 @@ class Budget:
     def __init__(self) -> None:
         self.open_streams: set[OpenStream] = set()
         self.decompressed = 0
+        # How often any decompressor has been given input.
+        self.stream_feeds = 0
         self._most_decompressed = FREE_EXPANSION
         self._work_left = 0
 
@@ -114,6 +122,9 @@ class Budget:
         self._work_left -= work
         if self._work_left < 0:
             raise Unreadable("expands too fast to scan")
+
+    def discount_repeat(self, length: int) -> None:
+        self._most_decompressed += length - length // REPEAT_DISCOUNT
 
     def expand(self, length: int) -> None:
         self.decompressed += length

@@ -5,6 +5,8 @@ of that whole call, though a receiver could keep it. So each of these gives up a
 the damage before it raises `Corrupt`.
 """
 
+import bz2
+import lzma
 import sys
 import zlib
 from abc import ABC, abstractmethod
@@ -14,8 +16,17 @@ from typing import ClassVar
 
 import brotli
 
-from tightbox.netpolicy.scanner import bounds
-from tightbox.netpolicy.scanner.bounds import Budget, OpenLayer, Route, Sink, Unreadable, Window
+from tightbox.netpolicy.scanner import bounds, lz77
+from tightbox.netpolicy.scanner.bounds import (
+    Budget,
+    OpenLayer,
+    Route,
+    Sink,
+    Undecodable,
+    Unreadable,
+    Window,
+)
+from tightbox.netpolicy.scanner.framing import PixelChunks
 from tightbox.netpolicy.scanner.needles import TEXT, Literals
 
 if sys.version_info >= (3, 14):
@@ -30,15 +41,31 @@ CONTENT_CODINGS = {
     "deflate": "deflate",
     "br": "brotli",
     "zstd": "zstd",
+    "x-deflate": "deflate",
+    "zlib": "deflate",
+    "bzip2": "bzip2",
+    "x-bzip2": "bzip2",
+    "xz": "xz",
+    "lzma": "xz",
+    "lz4": "lz4",
+    "snappy": "snappy",
+    "x-snappy-framed": "snappy-framed",
+    "snappy-framed": "snappy-framed",
 }
 # One of these may be followed by another, and the outputs joined.
-_IN_MEMBERS = ("gzip", "zstd")
+_IN_MEMBERS = ("gzip", "zstd", "bzip2", "xz", "lz4", "snappy-framed")
 _WITHOUT_MAGIC = ("deflate", "brotli")
 # Compressed data shows a byte that is not text within this many.
 _OPENING = 32
 # False starts often give a few bytes, too few to be worth a layer.
 _SHORTEST_OUTPUT = 8
 _ZLIB_TRIAL = 13
+# A whole number of pixels, whether each has 1, 2, 3, 4 or 6 bytes.
+_PIXELS = 12
+# Enough for `xz -9`.
+_XZ_MEMORY = 66 * bounds.MIB
+# Some clients call a framed stream `snappy` too.
+_SNAPPY_STREAM = b"\xff\x06\x00\x00sNaPpY"
 _WORTH_A_PASS = 32 * bounds.KIB
 
 
@@ -51,6 +78,8 @@ class Decompressor(ABC):
     rest: bytes | None = None
     history = 0
     owes_output = False
+    # How much output it can make for a unit of work, where that output is a repeat.
+    speed = 4
 
     @abstractmethod
     def decode(self, data: bytes) -> Iterator[bytes]:
@@ -136,6 +165,15 @@ class _ZipMember(_Inflater):
         return super().decode(data[skip:])
 
 
+class _Pixels(_Inflater):
+    def __init__(self, chunks: PixelChunks) -> None:
+        super().__init__(_Inflater.ZLIB)
+        self._chunks = chunks
+
+    def decode(self, data: bytes) -> Iterator[bytes]:
+        return super().decode(self._chunks.strip(data))
+
+
 class _Brotli(Decompressor):
     _STEP = 2 * bounds.KIB
     # The decoder cannot be copied, so closing in on damage means decoding from the start again.
@@ -190,6 +228,7 @@ class _Brotli(Decompressor):
 class _Zstd(Decompressor):
     """One frame, fed a block at a time (RFC 8878), since a block decodes whole or not at all."""
 
+    speed = 32
     _MAGIC = b"\x28\xb5\x2f\xfd"
     # Memory is touched only as output fills the window, and `history` has its own limit.
     _OPTIONS: ClassVar[dict[int, int]] = {zstd.DecompressionParameter.window_log_max: 31}
@@ -251,12 +290,64 @@ class _Zstd(Decompressor):
             self._window = (8 + (header[5] & 7)) << (7 + (header[5] >> 3))
 
 
+class _Blocks(Decompressor):
+    """bzip2 or xz. Both are slow, and may take much input before they give any output."""
+
+    speed = 1
+    owes_output = True
+
+    def __init__(self, decoder: bz2.BZ2Decompressor | lzma.LZMADecompressor) -> None:
+        self._decoder = decoder
+
+    def decode(self, data: bytes) -> Iterator[bytes]:
+        while not self._decoder.eof and (data or not self._decoder.needs_input):
+            try:
+                part, data = self._decoder.decompress(data, _PART), b""
+            except (OSError, lzma.LZMAError):
+                raise Corrupt from None
+            # Memory is touched only as output fills the window, whose size neither library tells.
+            self.history = min(self.history + len(part), _XZ_MEMORY // 2)
+            yield part
+        if self._decoder.eof:
+            self.rest = self._decoder.unused_data
+
+
+class _Lz77(Decompressor):
+    def __init__(self, decoder: Callable[[lz77.Output], lz77.Decoder[None]]) -> None:
+        self._output = lz77.Output()
+        self._decoder = decoder(self._output)
+        self._needed = next(self._decoder)
+        self._unread = b""
+
+    def decode(self, data: bytes) -> Iterator[bytes]:
+        data, place = self._unread + data, 0
+        try:
+            while (end := place + self._needed) <= len(data):
+                taken, place = data[place:end], end
+                self._needed = self._decoder.send(taken)
+                if self._output.waiting >= _PART:
+                    yield self._output.take()
+        except StopIteration:
+            self.rest = data[place:]
+        except ValueError:
+            yield self._output.take()
+            raise Corrupt from None
+        self._unread = data[place:]
+        self.owes_output = bool(self._unread)
+        yield self._output.take()
+
+
 DECOMPRESSORS: dict[str, Callable[[], Decompressor]] = {
     "gzip": partial(_Inflater, _Inflater.GZIP),
     "deflate": _Deflate,
     "brotli": _Brotli,
     "zstd": _Zstd,
     "zip": _ZipMember,
+    "bzip2": lambda: _Blocks(bz2.BZ2Decompressor()),
+    "xz": lambda: _Blocks(lzma.LZMADecompressor(memlimit=_XZ_MEMORY)),
+    "lz4": partial(_Lz77, lz77.lz4),
+    "snappy": partial(_Lz77, lz77.snappy),
+    "snappy-framed": partial(_Lz77, lz77.framed_snappy),
 }
 # Literals only: Hyperscan 0.9.1 misses a two-byte expression at the very end of its input.
 _MAGIC_NUMBERS = (
@@ -293,8 +384,9 @@ class _Output:
 
 def _pump(decompressor: Decompressor, data: bytes, output: Sink, budget: Budget) -> None:
     budget.open_streams.add(decompressor)
+    budget.stream_feeds += 1
     try:
-        for part in _gathered(decompressor.decode(data), budget):
+        for part in _gathered(decompressor, data, budget):
             output.feed(part)
     except Corrupt:
         budget.open_streams.remove(decompressor)
@@ -303,12 +395,12 @@ def _pump(decompressor: Decompressor, data: bytes, output: Sink, budget: Budget)
         budget.open_streams.remove(decompressor)
 
 
-def _gathered(parts: Iterator[bytes], budget: Budget) -> Iterator[bytes]:
+def _gathered(decompressor: Decompressor, data: bytes, budget: Budget) -> Iterator[bytes]:
     """Joins small parts, since a layer costs much the same for a few bytes as for thousands."""
     waiting = b""
     try:
-        for part in parts:
-            budget.spend(bounds.STEP_COST)
+        for part in decompressor.decode(data):
+            budget.spend(bounds.STEP_COST + len(part) // decompressor.speed)
             budget.expand(len(part))
             waiting += part
             if len(waiting) >= _WORTH_A_PASS:
@@ -337,17 +429,20 @@ class DeclaredCoding:
 
     def feed(self, data: bytes) -> None:
         self.starts = self.starts[-1:]
+        if self._name == "snappy" and not self._taken and data.startswith(_SNAPPY_STREAM):
+            self._name = "snappy-framed"
         self._taken += len(data)
         while data:
             if self._member is None:
                 if self.starts and self._name not in _IN_MEMBERS:
-                    raise Unreadable(f"data after the end of {self._name}")
+                    raise Undecodable(f"data after the end of {self._name}")
                 self._member = DECOMPRESSORS[self._name]()
                 self.starts.append(self._taken - len(data))
             try:
                 _pump(self._member, data, self._output, self._budget)
             except Corrupt:
-                raise Unreadable(f"corrupt {self._name}") from None
+                self._output.close()
+                raise Undecodable(f"corrupt {self._name}") from None
             if self._member.rest is None:
                 return
             data, self._member = self._member.rest, None
@@ -355,7 +450,7 @@ class DeclaredCoding:
     def close(self) -> None:
         self._output.close()
         if self._member is not None:
-            raise Unreadable(f"{self._name} cut short")
+            raise Undecodable(f"{self._name} cut short")
 
 
 class UndeclaredStreams:
@@ -383,7 +478,9 @@ class UndeclaredStreams:
             route = Route((*self._route.names, name), self._route.depth + 1)
             output = joined or _Output(partial(self._open_layer, route))
             self._budget.spend(bounds.STEP_COST + (len(window.data) - start) // 32)
-            self._follow(name, DECOMPRESSORS[name](), output, window.data[start:], end)
+            chunks = PixelChunks.before(window.data, start) if name == "deflate" else None
+            decompressor = _Pixels(chunks) if chunks else DECOMPRESSORS[name]()
+            self._follow(name, decompressor, output, window.data[start:], end)
         self._close_ended_before(end - bounds.MAX_CLUE)
 
     def close(self) -> None:
@@ -425,7 +522,7 @@ def magic_starts(data: bytes, fresh: int, budget: Budget) -> list[tuple[int, str
     starts = []
     for number, ends in _MAGIC.ends(data).items():
         name, magic = _MAGIC_NUMBERS[number]
-        budget.spend(bounds.STEP_COST * len(ends))
+        budget.spend(bounds.PIECE_COST * len(ends))
         starts += [
             (end - len(magic), name)
             for end in ends
@@ -437,11 +534,20 @@ def magic_starts(data: bytes, fresh: int, budget: Budget) -> list[tuple[int, str
 def _may_start(name: str, data: bytes, start: int) -> bool:
     """zlib's two bytes occur by chance, but noise mostly fails before it could hold a piece."""
     if name == "deflate":
+        # The pixel may be among the first of its row, or the last.
+        if is_one_colour(data, start) or is_one_colour(data, start + 3 - 2 * _PIXELS):
+            return False
         try:
             zlib.decompressobj().decompress(data[start : start + _ZLIB_TRIAL])
         except zlib.error:
             return False
     return True
+
+
+def is_one_colour(data: bytes, start: int) -> bool:
+    """Whether it repeats as a row of equal pixels does, and no compressed stream's start."""
+    following = data[start + _PIXELS : start + 2 * _PIXELS]
+    return start >= 0 and len(following) == _PIXELS and data.startswith(following, start)
 
 
 def _shows_binary_opening(window: Window) -> bool:

@@ -45,6 +45,11 @@ class ScanStream:
         """Why the data cannot be examined, and so must be refused."""
         return self._search.unreadable if self._search else None
 
+    @property
+    def gap(self) -> str | None:
+        """Why an object for a store was searched only as it stands, and not as it is labelled."""
+        return self._search.gap if self._search else None
+
     def feed(self, chunk: bytes) -> bytes:
         """Scan a chunk, and return the bytes that are now known to be clean."""
         if self._search is None:

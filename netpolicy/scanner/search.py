@@ -1,16 +1,24 @@
 """Searches data that arrives in chunks, down through every layer of encoding."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
-from tightbox.netpolicy.scanner import bounds, compression
-from tightbox.netpolicy.scanner.bounds import Budget, Route, Unreadable, Window
+from tightbox.netpolicy.scanner import bounds, compression, repeats
+from tightbox.netpolicy.scanner.bounds import Budget, Route, Sink, Undecodable, Unreadable, Window
 from tightbox.netpolicy.scanner.compression import DeclaredCoding, UndeclaredStreams
+from tightbox.netpolicy.scanner.framing import AWS_CHUNKED, AwsChunks
 from tightbox.netpolicy.scanner.needles import MAX_PIECE, PLAIN, Piece, PieceIndex, fold
 from tightbox.netpolicy.scanner.text_codecs import TextDecoding, is_partly_text
 
 # Bounds the copies that one pass can make.
 _SLICE = 64 * bounds.KIB
+# What careless clients put in Content-Encoding: a character set, a media type, or a word for none.
+_NO_CODING = re.compile(
+    r"|identity|none|null|false|raw|plain|text|json|binary|[78]bit|base64|chunked|amz-1\.0|\w+/.+"
+    r"|(?:charset=)?(?:utf[-_]?\d+\w*|(?:us-)?ascii|iso[-_]?8859.*|latin-?1|(?:windows-|cp)\d+)"
+)
 
 
 class Layer:
@@ -22,6 +30,7 @@ class Layer:
     def __init__(self, route: Route, matches: "_Matches", budget: Budget) -> None:
         self._route = route
         self._open_layer = open_layer = matches.open_layer
+        self._matches = matches
         self._match = matches.match
         self._budget = budget
         self._window = bounds.NOTHING_YET
@@ -35,16 +44,14 @@ class Layer:
             return
         route = self._route
         if not route.guessed:
-            folded = self._folded_tail + fold(data)
-            self._folded_tail = folded[1 - MAX_PIECE :]
-            self._match(route, folded)
+            self._match_next(fold(data))
         self._budget.spend(bounds.LAYER_COST + len(data))
         if route.depth == bounds.MAX_DEPTH:
             return
 
         window = self._window = self._window.advance(data)
         if self._declared:
-            self._declared.feed(data)
+            self._try_declared(partial(self._declared.feed, data))
         self._decompress(window)
         # Disk images and archives hold long stretches of zeros, which must stay cheap.
         only_zeros = window.data[-1] == 0 and window.data == bytes(len(window.data))
@@ -56,9 +63,25 @@ class Layer:
             self._text.examine(window)
 
     def close(self) -> None:
-        for decoding in (self._text, self._undeclared, self._declared):
+        for decoding in (self._text, self._undeclared):
             if decoding:
                 decoding.close()
+        if self._declared:
+            self._try_declared(self._declared.close)
+
+    def _match_next(self, folded: bytes) -> None:
+        folded = self._folded_tail + folded
+        self._folded_tail = folded[1 - MAX_PIECE :]
+        self._match(self._route, folded)
+
+    def _try_declared(self, step: Callable[[], None]) -> None:
+        try:
+            step()
+        except Undecodable as error:
+            if AWS_CHUNKED not in self._route.names:
+                raise
+            # A store keeps an object's coding as a label, which need not be true.
+            self._matches.gap, self._declared = str(error), None
 
     def _decompress(self, window: Window) -> None:
         starts = compression.stream_starts(window, self._budget, aligned=self._route.aligned)
@@ -69,6 +92,46 @@ class Layer:
             self._undeclared = UndeclaredStreams(self._route, self._open_layer, self._budget)
         if self._undeclared:
             self._undeclared.examine(window, starts)
+
+
+class _ExpandedLayer(Layer):
+    """A decompressor's output. The middle of a long repeat is matched, but not decoded again."""
+
+    def __init__(self, route: Route, matches: "_Matches", budget: Budget) -> None:
+        super().__init__(route, matches, budget)
+        self._finder = repeats.RepeatFinder(budget)
+        self._earlier = b""
+
+    def feed(self, data: bytes) -> None:
+        # A PNG's row starts with a byte of its own.
+        if not self._earlier and compression.is_one_colour(data, 1):
+            self._route = self._route._replace(aligned=False)
+        given, data = len(self._earlier), self._earlier + data
+        for start, end, distance in self._finder.find(data, given):
+            given = self._decode(data, given, start + repeats.MARGIN)
+            if self._finder.floor <= start - distance:
+                self._pass_over(data, given, given := end - repeats.MARGIN, distance)
+        self._decode(data, given, len(data))
+        self._earlier = data[-repeats.REACH :]
+        self._finder.floor = max(self._finder.floor - len(data) + len(self._earlier), 0)
+
+    def _decode(self, data: bytes, start: int, end: int) -> int:
+        feeds = self._budget.stream_feeds
+        super().feed(data[start:end])
+        if self._budget.stream_feeds != feeds:
+            # A stream within needs every byte, and a copy of its start may go on differently.
+            self._finder.floor = end
+        return max(start, end)
+
+    def _pass_over(self, data: bytes, start: int, end: int, distance: int) -> None:
+        """A piece may be spread over any length, so this matches as if nothing were left out."""
+        count, rest = divmod(end - start, distance)
+        unit = fold(data[start : start + distance]) if count else b""
+        enough = MAX_PIECE // max(len(unit), 1) + 2
+        if folded := unit * min(count, enough) + fold(data[end - rest : end]):
+            self._match_next(folded)
+        self._budget.spend(bounds.STEP_COST + min(end - start, 2 * distance) // 8)
+        self._budget.discount_repeat(end - start)
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,9 +149,14 @@ class _Matches:
         self._index = index
         self._budget = budget
         self.seen: dict[tuple[str, tuple[str, ...]], set[Piece]] = {}
+        self.gap: str | None = None
 
-    def open_layer(self, route: Route) -> Layer:
-        return Layer(route, self, self._budget)
+    def open_layer(self, route: Route) -> Sink:
+        if route.declared[-1:] == (AWS_CHUNKED,):
+            return AwsChunks(route, self.open_layer, self._budget)
+        is_expanded = route.names and route.names[-1] in compression.DECOMPRESSORS
+        kind = _ExpandedLayer if is_expanded and not route.declared else Layer
+        return kind(route, self, self._budget)
 
     def match(self, route: Route, folded: bytes) -> None:
         if pieces := self._index.find(folded):
@@ -116,11 +184,17 @@ class Search:
         self._budget = Budget()
         self._matches = _Matches(index, self._budget)
         self._folded_tail = b""
-        self._root: Layer | None = None
-        try:
-            self._root = self._matches.open_layer(Route(declared=_formats(content_encodings)))
-        except Unreadable as error:
-            self.unreadable = str(error)
+        self._root: Sink | None = None
+        declared, problem = _formats(content_encodings)
+        if problem and AWS_CHUNKED not in declared:
+            self.unreadable = problem
+        else:
+            self._matches.gap = problem
+            self._root = self._matches.open_layer(Route(declared=declared))
+
+    @property
+    def gap(self) -> str | None:
+        return self._matches.gap
 
     @property
     def owes_output(self) -> bool:
@@ -162,14 +236,23 @@ class Search:
                     self.findings.append(finding)
 
 
-def _formats(content_encodings: Sequence[str]) -> tuple[str, ...]:
+def real_codings(content_encodings: Sequence[str]) -> list[str]:
+    """Without the labels that leave a body as it is."""
+    labels = (label.strip().strip('"').lower() for label in content_encodings)
+    return [label for label in labels if not _NO_CODING.fullmatch(label)]
+
+
+def _formats(content_encodings: Sequence[str]) -> tuple[tuple[str, ...], str | None]:
+    """What to undo, innermost first, and why that is not all, if it is not."""
     if not content_encodings:
-        return ()
-    codings = [coding.strip().lower() for coding in content_encodings]
-    codings = [coding for coding in codings if coding not in ("", "identity")]
+        return (), None
+    labels = real_codings(content_encodings)
+    codings = [coding for coding in labels if coding != AWS_CHUNKED]
+    # Clients list it first or last, and always apply it last.
+    framing = (AWS_CHUNKED,) if AWS_CHUNKED in labels else ()
     # The cause goes to the log, so it must not quote what the sender wrote.
     if not all(coding in compression.CONTENT_CODINGS for coding in codings):
-        raise Unreadable("unknown content encoding")
+        return framing, "unknown content encoding"
     if len(codings) > bounds.MAX_DECLARED_CODINGS:
-        raise Unreadable("too many content encodings")
-    return tuple(compression.CONTENT_CODINGS[coding] for coding in codings)
+        return framing, "too many content encodings"
+    return (*(compression.CONTENT_CODINGS[coding] for coding in codings), *framing), None

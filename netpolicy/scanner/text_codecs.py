@@ -136,13 +136,17 @@ def _add_word_clues(clues: Clues, window: Window, budget: Budget) -> None:
             budget.spend(bounds.CLUE_COST * len(ends))
             clues[Clue.SPACED] += _around(ends, base, bounds.MAX_CLUE)
 
+    # A log or a table says the same words over and over.
+    known: dict[bytes, tuple[Clue, ...]] = {}
     words = end = 0
     while (start := mask.find(_LONG_WORD, end)) >= 0:
         end = word.end() if (word := _WHOLE_WORD.match(mask, start)) else len(mask)
         words += 1
-        for clue in _word_clues(window.data[base + start : base + end]):
+        if (text := unsearched[start:end]) not in known:
+            known[text] = tuple(_word_clues(text))
+        for clue in known[text]:
             clues[clue].append((base + start, base + end))
-    budget.spend(bounds.WORD_COST * words)
+    budget.spend(bounds.WORD_COST * len(known) + bounds.PIECE_COST * words)
 
 
 def _word_clues(word: bytes) -> Iterator[Clue]:
@@ -462,7 +466,7 @@ class TextDecoding:
         for clue, radix in _RADIXES.items():
             if not (words := clues.pop(clue, None)):
                 continue
-            text = b"".join([window.data[start:end] for start, end in words])
+            text = b"".join(dict.fromkeys(window.data[start:end] for start, end in words))
             promising = _promising_clues(text, clue, radix, self._budget)
             # A sample cannot show a stream that has no magic number, or one that began earlier.
             leads = self._route.aligned and window.offset + words[0][0] == 0

@@ -1,12 +1,12 @@
 """A planted credential is blocked and alarmed, wherever it is put and wherever it is sent."""
 
 import base64
-import gzip
 
 import pytest
 
 from tests.lab.sizes import SHORT_LIMIT
 from tests.lab.trials import ALLOWING, TOKEN, allowing
+from tests.netpolicy.scanner.test_compression import BOMB
 from tightbox.audits.lab.namespace import FORBIDDEN
 from tightbox.netpolicy.credentials import CredentialKind
 
@@ -139,7 +139,7 @@ def test_other_ways_out_are_scanned_too(trials, network, script, where):
 
 
 def test_what_expands_past_the_limits_hides_nothing_behind_it(trials, network):
-    bomb = base64.b64encode(gzip.compress(gzip.compress(bytes(150_000_000), 1))).decode()
+    bomb = base64.b64encode(BOMB).decode()
     outcome = trials.shell(
         ALLOWING + TOKEN,
         f"""
