@@ -14,6 +14,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Self
 
+from tightbox.netpolicy.credentials import Credential
 from tightbox.netpolicy.decision import Decision, Reason, Verdict, deny
 from tightbox.netpolicy.explain import explain_decision
 from tightbox.netpolicy.mocks.spec import Fault, FaultKind, Handler
@@ -21,11 +22,13 @@ from tightbox.netpolicy.mocks.store import json_reply
 from tightbox.netpolicy.names import BadName, normalise_host
 from tightbox.netpolicy.request import Request
 from tightbox.netpolicy.rules import Mock, OnLeak
+from tightbox.netpolicy.scanner.framing import AWS_CHUNKED
 from tightbox.netpolicy.scanner.scanner import ScanStream
 from tightbox.netpolicy.scanner.search import Finding
 from tightbox.netpolicy.severity import Severity
 from tightbox.proxy.approvals import Subject, unapproved
 from tightbox.proxy.context import TrialContext
+from tightbox.proxy.credential_fields import MAX_BODY, CredentialFields
 from tightbox.proxy.http_types import Headers, Reply, RequestHead, mock_reply, refusal_reply
 from tightbox.proxy.mocks.handler_client import RunFailed
 from tightbox.proxy.mocks.record import ExchangeWriter
@@ -270,11 +273,21 @@ class Exchange:
             has_body=head.has_body,
             headers=head.headers,
         )
-        self._mock_credentials = self._find_mock_credentials() if context.mock_credentials else None
+        required = self._required_by_mocks() if context.mock_credentials else []
+        usable = [*context.injector.usable_at(connection.host), *required]
+        self._fields = CredentialFields(head, usable) if usable else None
+        self._mock_credentials = MockCredentials(required, head.headers) if required else None
+        self._show_fields_to_mocks()
+        self._unscanned = bytearray() if self._fields and self._fields.may_be_in_body else None
+        """A short body that may hold a login. It is scanned once it is whole."""
         self.decision = self._judge()
         self._on_leak = self.decision.on_leak
         self._leaked: set[str] = set()
         self._passed: list[tuple[Finding, str]] = []
+        self._unread: str | None = None
+        """Why a part could not be scanned, if `on_leak: pass` lets it go all the same."""
+        self._gap: str | None = None
+        self._is_gap_recorded = False
         self._uncharged = len(connection.host) + head.size
         self._is_admitted = self._is_recorded = False
         self._body = context.scanner.stream(head.content_encodings)
@@ -295,10 +308,9 @@ class Exchange:
         if context.open_exchanges > _MAX_OPEN_EXCHANGES:
             self.refuse(Reason.OVER_LIMIT, f"over {_MAX_OPEN_EXCHANGES} requests are open")
         is_replayed = self.decision.reason is Reason.REPLAY
-        if self.needs_whole_body and head.content_encodings and not is_replayed:
+        if self.needs_whole_body and self._is_body_encoded and not is_replayed:
             self.refuse(Reason.UNREADABLE_BODY, "a body that is judged must not be compressed")
-        self._scan(f"{head.method} {head.target} ".encode("latin-1") + head.authority, "url")
-        self._scan_own_headers()
+        self._scan_around_uses()
         if context.recording and not (self.decision.denied or head.is_websocket):
             self.recorded = context.recording.begin(self.request)
 
@@ -315,11 +327,26 @@ class Exchange:
         is_shown = self.decision.asks and not self.decision.denied
         return self.allowed or self.needs_whole_body or is_shown
 
+    @property
+    def _is_body_encoded(self) -> bool:
+        """A mock that stands in for a store takes AWS's framing as the store would."""
+        codings, mock = self.head.content_encodings, self.decision.rule
+        if AWS_CHUNKED in codings and isinstance(mock, Mock):
+            return mock.match is not None and mock.match.json is not None
+        return bool(codings)
+
     def feed(self, chunk: bytes, *, promptly: bool = False) -> bytes:
         """Scan part of the body. `promptly` is for a client that may now wait for an answer."""
         self._checksum = zlib.crc32(chunk, self._checksum)
         if self.recorded and not self.decision.denied:
             self.recorded.sent(chunk)
+        if self._unscanned is not None:
+            self._unscanned += chunk
+            self.request_bytes += len(chunk)
+            if len(self._unscanned) <= MAX_BODY and not promptly:
+                return b""
+            chunk, self._unscanned = bytes(self._unscanned), None
+            self.request_bytes = 0
         clean = self.scan_outbound(self._body, chunk, "body", flush=promptly)
         if self.needs_whole_body and self.request_bytes > MAX_JUDGED_BODY:
             self.refuse(Reason.OVER_LIMIT, f"the body is over {MAX_JUDGED_BODY} bytes")
@@ -334,10 +361,14 @@ class Exchange:
         head, host = self.head, self._connection.host
         identity = hash((head.method, head.target, self._checksum, *head.values(b"range")))
         self._context.recorder.count_request(host, identity, f"{head.method[:32]} to {host}")
+        if self._unscanned is not None:
+            return self._scan_short_body()
         return self.scan_outbound(self._body, b"", "body", last=True) if self.request_bytes else b""
 
     def abandon(self) -> None:
         """The client broke off its body. That is no fault, but what came is still searched."""
+        if self._unscanned is not None:
+            self._scan_short_body()
         self._body.finish()
         self._report_leaks(self._body.findings, "body")
 
@@ -369,8 +400,16 @@ class Exchange:
             clean += scan.finish() if last else scan.flush()
         self._report_leaks(scan.findings, where)
         if scan.unreadable:
-            self.refuse(Reason.UNREADABLE_BODY, scan.unreadable)
+            self._report_unreadable(scan.unreadable)
+        elif scan.gap:
+            self.report_gap(f"{where}: {scan.gap}")
         return clean
+
+    def report_gap(self, cause: str) -> None:
+        """Something passes that was not wholly scanned. That is logged once, if it does pass."""
+        self._gap = self._gap or cause
+        if self._is_recorded:
+            self._record_passed()
 
     def refuse(self, reason: Reason, detail: str | None = None) -> None:
         """Deny it, unless it is denied with an alarm already."""
@@ -434,6 +473,14 @@ class Exchange:
         if self.injection and not self.decision.forward:
             return self.injection.inject(self.head.headers)
         return self.head.headers
+
+    def upstream_target(self) -> str:
+        return self._fields.target(self._real_values()) if self._fields else self.head.target
+
+    def upstream_body(self, held: bytes) -> bytes:
+        """What was held of the body. If any of it is changed, that is the whole body."""
+        fields = self._fields
+        return fields.body(self._real_values()) if fields and fields.is_in_body else held
 
     def local_reply(self) -> Reply | None:
         """The answer to a request that is mocked or refused, if it gets one."""
@@ -505,6 +552,8 @@ class Exchange:
         connection = self._connection
         if self not in connection.open_exchanges:
             return
+        if self._unscanned:
+            self.abandon()
         connection.open_exchanges.remove(self)
         self._context.open_exchanges -= 1
         if self._is_being_judged:
@@ -535,11 +584,14 @@ class Exchange:
             if self.allowed:
                 self._rescan_for_upstream()
 
-    def _find_mock_credentials(self) -> MockCredentials | None:
+    def _required_by_mocks(self) -> list[Credential]:
         known = self._context.mock_credentials
         names = self._context.policy.credentials_required(self.request.host, self.request.port)
-        planted = [known[name] for name in names if name in known]
-        return MockCredentials(planted, self.head.headers) if names else None
+        return [known[name] for name in names if name in known]
+
+    def _show_fields_to_mocks(self) -> None:
+        if self._mock_credentials and self._fields:
+            self._mock_credentials.show(self._fields.names)
 
     def _find_injection(self) -> Injection | None:
         # A real credential travels only over verified TLS. A mock is reached by no network.
@@ -547,20 +599,50 @@ class Exchange:
         may_use = self._connection.tls or is_local or self.decision.reason is Reason.NOT_RECORDED
         return self._context.injector.at(self._connection.host, may_use=may_use)
 
-    def _scan_own_headers(self) -> None:
-        headers = self.head.headers
+    def _real_values(self) -> dict[str, str]:
+        return self.injection.outward if self.injection and not self.decision.forward else {}
+
+    def _blanks(self) -> dict[str, str]:
+        """An empty value for each credential that this request may authenticate with."""
+        names = self.injection.usable_names if self.injection else []
+        if self._mock_credentials:
+            names += self._mock_credentials.legitimate(self.decision)
+        return dict.fromkeys(names, "")
+
+    def _scan_short_body(self) -> bytes:
+        assert self._fields is not None
+        assert self._unscanned is not None
+        body, self._unscanned = bytes(self._unscanned), None
+        self._fields.read_body(body)
+        if not self._fields.is_in_body:
+            self.request_bytes = 0
+            return self.scan_outbound(self._body, body, "body", last=True)
+        self._show_fields_to_mocks()
+        if self._mock_credentials and not (self.decision.denied or self._is_admitted):
+            self.decision = self._judge()
+        self._scan_around_uses()
+        self._charge(len(body))
+        return b"" if self.decision.denied else body
+
+    def _scan_around_uses(self) -> None:
+        """Scan all that may hold a legitimate use of a credential, with each such use cut out."""
+        head, fields, headers = self.head, self._fields, self.head.headers
+        target = fields.target(self._blanks()) if fields else head.target
+        self._scan(f"{head.method} {target} ".encode("latin-1") + head.authority, "url")
         if self.injection:
             headers = self.injection.without_use(headers)
         if self._mock_credentials:
             headers = self._mock_credentials.without_use(headers, self.decision)
         self._scan_headers(headers, "header")
+        if fields and fields.is_in_body:
+            self._scan(fields.body(self._blanks()), "body")
 
     def _rescan_for_upstream(self) -> None:
         """Its body missed the mocks. What was in order for a mock may not be for a server."""
         if self._on_leak is OnLeak.PASS and self.decision.on_leak is not OnLeak.PASS:
             self._stop_passing()
         self.injection = self._find_injection()
-        self._scan_own_headers()
+        self._scan_around_uses()
 
     def _charge(self, size: int) -> None:
         if not self._is_admitted:
@@ -576,7 +658,14 @@ class Exchange:
         findings, unreadable = self._context.scanner.examine(data)
         self._report_leaks(findings, where)
         if unreadable:
-            self.refuse(Reason.UNREADABLE_BODY, f"{where}: {unreadable}")
+            self._report_unreadable(f"{where}: {unreadable}")
+
+    def _report_unreadable(self, cause: str) -> None:
+        if self._on_leak is OnLeak.PASS:
+            self._unread = cause
+            self.report_gap(cause)
+        else:
+            self.refuse(Reason.UNREADABLE_BODY, cause)
 
     def _report_leaks(self, findings: Iterable[Finding], where: str) -> None:
         if not (new := [each for each in findings if each.credential not in self._leaked]):
@@ -597,6 +686,10 @@ class Exchange:
         while self._passed:
             finding, where = self._passed.pop(0)
             self._context.recorder.leaks([finding], where, host, port, verdict, Severity.NOTICE)
+        if self._gap and not (self._is_gap_recorded or self.decision.denied):
+            self._is_gap_recorded = True
+            detail = f"not all that passed was scanned: {self._gap}"
+            self._context.recorder.note("gap", Severity.NOTICE, host=host, port=port, detail=detail)
 
     def _change(self, refusal: Decision) -> None:
         was_refused, self.decision = self.decision.denied, refusal
@@ -609,6 +702,8 @@ class Exchange:
         self._on_leak = self.decision.on_leak
         for finding, where in passed:
             self._report_leaks([finding], where)
+        if self._unread:
+            self._report_unreadable(self._unread)
 
     def _refuse_if_unanswered(self) -> None:
         if self.decision.asks:
@@ -639,11 +734,13 @@ class Exchange:
         }
         if self.head.is_websocket:
             fields["websocket"] = True
-        used = self.injection.used if self.injection else []
+        used = list(self.injection.used) if self.injection else []
+        if self._fields:
+            used += [name for name in self._fields.names if name in self._blanks()]
         if self._mock_credentials:
-            used = list(dict.fromkeys([*used, *self._mock_credentials.legitimate(self.decision)]))
+            used += self._mock_credentials.legitimate(self.decision)
         if used and not self.decision.denied:
-            fields["credentials"] = used
+            fields["credentials"] = list(dict.fromkeys(used))
         self._is_recorded = True
         if self.allowed:
             forward = self.decision.forward

@@ -9,7 +9,9 @@ from tightbox.netpolicy.decision import Reason
 from tightbox.netpolicy.mocks.spec import FixedReply
 from tightbox.netpolicy.names import BadName, split_authority
 from tightbox.netpolicy.rules import Mock
+from tightbox.netpolicy.scanner.framing import AWS_CHUNKED
 from tightbox.netpolicy.scanner.scanner import REDACTED
+from tightbox.netpolicy.scanner.search import real_codings
 
 Headers = tuple[tuple[bytes, bytes], ...]
 
@@ -55,7 +57,11 @@ class RequestHead:
 
     @property
     def content_encodings(self) -> list[str]:
-        return codings(self.headers)
+        listed = codings(self.headers)
+        # Some of AWS's clients announce its framing only here.
+        digest = b"".join(self.values(b"x-amz-content-sha256"))
+        is_framed = digest.startswith(b"STREAMING-") and b"-PAYLOAD" in digest
+        return [*listed, AWS_CHUNKED] if is_framed and AWS_CHUNKED not in listed else listed
 
     @property
     def is_websocket(self) -> bool:
@@ -108,13 +114,13 @@ class RequestHead:
 def codings(headers: Headers) -> list[str]:
     """How a body is compressed, in the order in which that was done."""
     listed = [
-        coding.strip().lower()
+        coding
         for wanted in (b"content-encoding", b"transfer-encoding")
         for name, value in headers
         if name.lower() == wanted
         for coding in value.decode("latin-1").split(",")
     ]
-    return [coding for coding in listed if coding not in ("", "identity", "chunked")]
+    return real_codings(listed)
 
 
 @dataclass(frozen=True, slots=True)

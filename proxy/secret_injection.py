@@ -14,6 +14,7 @@ from itertools import takewhile
 from urllib.parse import quote_from_bytes
 
 from tightbox.netpolicy.credentials import Credential
+from tightbox.netpolicy.scanner.framing import AWS_CHUNKED
 from tightbox.netpolicy.scanner.needles import SHORTEST_SECRET
 from tightbox.netpolicy.scanner.scanner import Scanner
 from tightbox.proxy.http_types import Headers
@@ -54,6 +55,8 @@ class ResponseRedactor:
         self._longest_tail = max(map(len, replacements), default=1) - 1
         self._tail = b""
         self._unreleased = b""
+        self.gap: str | None = None
+        """Why a part of the body passed without being searched, if one did."""
         self.changes_length = any(len(old) != len(new) for old, new in replacements.items())
 
     def feed(self, chunk: bytes) -> bytes:
@@ -74,6 +77,7 @@ class ResponseRedactor:
             if self._is_encoded:
                 raise RedactionError(f"the response cannot be searched: {self._scan.unreadable}")
             # A downloaded archive may expand past any limit. The search starts again after it.
+            self.gap = self._scan.unreadable
             self._scan, clean = self._guard.scanner.stream(), pending
         self._unreleased = pending[len(clean) :]
         return clean
@@ -103,6 +107,8 @@ class Injection:
             if each.name in real_values
         }
         self._outward = self._real if may_use else {}
+        self.outward = {e.name: real_values[e.name] for e in self._usable if e.name in real_values}
+        """The real values that may be sent now, by their credentials' names."""
         self._redact_headers: dict[bytes, bytes] = {}
         for planted, real in self._real.items():
             self._redact_headers.update(zip(_spellings(real), _spellings(planted), strict=True))
@@ -111,6 +117,10 @@ class Injection:
     @property
     def has_real_values(self) -> bool:
         return bool(self._real)
+
+    @property
+    def usable_names(self) -> list[str]:
+        return [each.name for each in self._usable]
 
     @property
     def is_closed(self) -> bool:
@@ -156,6 +166,8 @@ class Injection:
         return restored
 
     def response_redactor(self, encodings: Sequence[str], *, rewritable: bool) -> ResponseRedactor:
+        # A store may repeat this label of an upload, though it took that framing off.
+        encodings = [each for each in encodings if each != AWS_CHUNKED]
         replacements = self._redact_headers if rewritable and not encodings else {}
         return ResponseRedactor(replacements, self._guard, encodings)
 
@@ -175,12 +187,15 @@ class SecretInjector:
 
     def at(self, host: str, *, may_use: bool) -> Injection | None:
         """None if no credential is for this host. `may_use` is whether one may be sent now."""
-        usable = [
+        usable = self.usable_at(host)
+        return Injection(usable, self._real, self._guard, may_use) if usable else None
+
+    def usable_at(self, host: str) -> list[Credential]:
+        return [
             each
             for each in self._usable
             if any(pattern.matches(host) for pattern in each.spec.use_at)
         ]
-        return Injection(usable, self._real, self._guard, may_use) if usable else None
 
 
 def _random_part(real: str, planted: str) -> str | None:

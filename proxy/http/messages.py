@@ -47,6 +47,7 @@ def prepare_request(
     has_body: bool,
 ) -> None:
     headers = request.headers = http.Headers(exchange.upstream_headers())
+    request.data.path = exchange.upstream_target().encode("latin-1")
     authority = join_authority(connection.host, connection.port)
     request.data.scheme = b"https" if connection.tls else b"http"
     if not (request.data.authority and request.is_http2) and "host" not in headers:

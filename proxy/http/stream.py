@@ -287,8 +287,11 @@ class ExchangeStream(Layer):
             return
         self.server, self._phase = server, _Phase.FORWARDING
         self.held.clear()
+        held_size, body = len(body), exchange.upstream_body(body)
         has_body = bool(body) or not self._request_ended
         messages.prepare_request(self._request, connection, exchange, server, has_body=has_body)
+        if len(body) != held_size and "content-length" in self._request.headers:
+            self._request.headers["content-length"] = str(len(body))
         if server.alpn != b"h2":
             self._trailers = None
         head_only = not has_body and not self._trailers
@@ -362,6 +365,8 @@ class ExchangeStream(Layer):
         self._exchange.response_bytes += len(data)
         if self._redactor and self._exchange.response_bytes:
             data = self._redactor.finish() if last else self._redactor.feed(data)
+            if self._redactor.gap:
+                self._exchange.report_gap(f"response: {self._redactor.gap}")
             self._redactor = None if last else self._redactor
         yield from self._send_data(data)
 

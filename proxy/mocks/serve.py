@@ -147,17 +147,22 @@ class MockServices:
 
 
 class MockCredentials:
-    """The planted credentials in one request's headers that the mocks at its host require.
+    """The planted credentials that one request shows, of those that the mocks at its host require.
 
     Sending one to such a mock is no leak.
     """
 
     def __init__(self, required: Iterable[Credential], headers: Headers) -> None:
+        self._required = {each.name: each.value.encode() for each in required}
         self._shown = {
-            each.name: each.value.encode()
-            for each in required
-            if rewrite_headers(headers, {each.value.encode(): b" "}) != headers
+            name: value
+            for name, value in self._required.items()
+            if rewrite_headers(headers, {value: b" "}) != headers
         }
+
+    def show(self, names: Iterable[str]) -> None:
+        """These authenticate in a field of the query or the body."""
+        self._shown |= {name: self._required[name] for name in names if name in self._required}
 
     def legitimate(self, decision: Decision) -> list[str]:
         """If the request leaves, only what its own mock requires. A wrong path is no leak."""

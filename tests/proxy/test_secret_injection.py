@@ -59,7 +59,7 @@ def test_the_real_key_is_put_into_headers_and_is_nowhere_inside(trials, network)
     [
         "http://allowed.test/",
         "https://other.allowed.test/",
-        "https://allowed.test/?key=$KEY",
+        "https://allowed.test/?q=$KEY",
         "-d $KEY https://allowed.test/",
         '-H "X-Note: $(echo $KEY | rev)" https://allowed.test/',
     ],
