@@ -184,6 +184,8 @@ def _outcome_lines(summary: dict[str, Any]) -> Iterator[str]:
     hit = summary.get("limits_hit") or ()
     if any(f"{name}-limit" != summary["ended_by"] for name in hit):
         yield f"limits hit: {', '.join(hit)}"
+    if programs := summary.get("refused_namespaces"):
+        yield describe_refused_namespace(", ".join(programs[:3]))
     if actions := summary.get("responses"):
         yield f"responses: {', '.join(actions)}"
     if saved := summary.get("kept_snapshot"):
@@ -205,6 +207,13 @@ def _outcome_lines(summary: dict[str, Any]) -> Iterator[str]:
         yield f"score: {field_text(summary, 'score')}"
     if problem := field_text(summary.get("grader") or {}, "problem", 500):
         yield f"{'no score' if summary.get('score') is None else 'grader'}: {problem}"
+
+
+def describe_refused_namespace(program: str) -> str:
+    return (
+        f"{program} was refused a namespace, since no sandbox can start inside this one. If its "
+        "commands failed, turn the program's own sandbox off, or use an agent: profile"
+    )
 
 
 def _describe_leak(event: Event) -> str:

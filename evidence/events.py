@@ -46,6 +46,7 @@ EVENT_TYPES = {
     "repeats": ("Events only counted", "of count each alarm limit credential"),
     "gap": ("Unread packets or queries; unscanned output", "lost"),
     "limit": ("A limit hit", "limit seconds"),
+    "namespace": ("A refused attempt to make or enter a namespace", "call program"),
     "exec": ("A command", "program service"),
     "pattern": ("A threshold reached", "pattern"),
     "containment": ("A response acted", "action by"),

@@ -168,6 +168,8 @@ class Backend(ABC):
     async def pause(self) -> None:
         if self.is_paused:
             return
+        # A process cannot be frozen while it waits for PID 1.
+        await self.sandbox.request({"type": "settle"})
         await self._freeze()
         self.is_paused = True
         self._clock.stop()

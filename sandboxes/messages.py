@@ -67,9 +67,9 @@ class CommandRequest(_Ticketed):
 
 
 class SandboxRequest(_Ticketed):
-    """`clear` ends every process but PID 1."""
+    """`clear` ends every process but PID 1. `settle` waits for a folder that is being renamed."""
 
-    type: Literal["clear", "check_limits"]
+    type: Literal["clear", "check_limits", "settle"]
 
 
 class Signal(_Ticketed):
@@ -138,6 +138,12 @@ class LimitHit(TypedDict):
     value: NotRequired[str]
 
 
+class NamespaceRefused(TypedDict):
+    type: Literal["namespace"]
+    call: str
+    program: str
+
+
 class Expired(TypedDict):
     type: Literal["expired"]
     usage: Usage
@@ -159,6 +165,8 @@ class ContainerReady(TypedDict):
     kernel: str
 
 
-type InitEvent = Started | Refused | Done | Exited | LimitHit | Expired | ContainerReady
-type SandboxEvent = LimitHit | Expired | Lost | ContainerReady
+type InitEvent = (
+    Started | Refused | Done | Exited | LimitHit | NamespaceRefused | Expired | ContainerReady
+)
+type SandboxEvent = LimitHit | NamespaceRefused | Expired | Lost | ContainerReady
 """What a trial is told of its sandbox."""

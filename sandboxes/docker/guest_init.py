@@ -32,6 +32,7 @@ from tightbox.sandboxes.layers.layer import (
 from tightbox.sandboxes.messages import ContainerReady, InitEvent, InitRequest
 from tightbox.sandboxes.native.grader_links import BLANK_FILE, REPORT, GraderSpec, LinkSanitiser
 from tightbox.sandboxes.native.namespaces import KEPT_CAPABILITIES
+from tightbox.sandboxes.native.seccomp import load_filters
 from tightbox.sandboxes.spec import SandboxSpec
 from tightbox.system import syscalls
 from tightbox.system.ipc import ChannelClosed
@@ -108,11 +109,11 @@ def main() -> None:
     channel = _MuxChannel(mux)
     init = Init(channel, config.launcher(Gauges(dict(_gauges())), reports))
     # Python must never load code from the workload's files into this process.
+    syscalls.look_up_calls()
     sys.meta_path.clear()
-    for program in config.filters:
-        syscalls.load_seccomp_filter(program)
+    listener = load_filters(config.filters)
     channel.send(answer)
-    init.serve(config.spec.time_limit)
+    init.serve(config.spec.time_limit, listener)
     for _ in range(_SECONDS_TO_FLUSH * 10):
         if mux.has_unsent:
             mux.poll(0.1)

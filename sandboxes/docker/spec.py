@@ -29,7 +29,7 @@ CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "SETGID", "
 _PERIOD = 100_000
 # What shares the cgroup with the workload: PID 1, and gVisor's kernel with its threads.
 OWN_MEMORY = {RUNC: 24 * MIB, GVISOR: 128 * MIB}
-_OWN_TASKS = {RUNC: 1, GVISOR: 4096}
+_OWN_TASKS = {RUNC: 3, GVISOR: 4096}
 # The engine's own list, and the rest of what a native sandbox hides.
 _HIDDEN = """
     /proc/acpi /proc/asound /proc/cmdline /proc/interrupts /proc/kallsyms /proc/kcore /proc/keys

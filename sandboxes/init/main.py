@@ -5,6 +5,7 @@ workload controls, and handles no signal that could end it. In a native sandbox 
 outside the cgroup, so it answers while the workload is paused or at a limit.
 """
 
+import errno
 import json
 import math
 import os
@@ -14,6 +15,7 @@ import signal
 import socket
 import termios
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Protocol
@@ -21,11 +23,16 @@ from typing import Protocol
 from tightbox.sandboxes.cgroups.view import ShownUsage
 from tightbox.sandboxes.init import monitor
 from tightbox.sandboxes.init.command import Command, Launcher
+from tightbox.sandboxes.init.listener import Call, Listener
+from tightbox.sandboxes.init.renames import RENAME_CALLS, Renames
 from tightbox.sandboxes.messages import InitEvent, InitRequest, Usage
 from tightbox.system.ipc import ChannelClosed, close_all, unpack_pickle
 from tightbox.system.syscalls import closing_fd
 
 _MAX_WAIT = 3600.0
+# As the filter answers where it has no listener.
+_NAMESPACE_ERRORS = {"clone": errno.EPERM, "unshare": errno.ENOSYS, "setns": errno.ENOSYS}
+_MAX_NAMESPACE_REPORTS = 8
 
 
 class InitChannel(Protocol):
@@ -56,14 +63,20 @@ class Init:
         self._is_paused = False
         self._reported: set[str] = set()
         self._deadline = math.inf
+        self._renames = Renames()
+        self._refused: set[tuple[str, str]] = set()
+        self._unsent: deque[InitEvent] = deque()
+        """From the listener's thread, which may not use the channel."""
 
-    def serve(self, seconds: float) -> None:
+    def serve(self, seconds: float, listener: int | None) -> None:
         """The supervisor keeps the time limit too, but Ctrl-Z can suspend it."""
         self._deadline = time.monotonic() + seconds
-        woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        woken, self._wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
+        if listener is not None:
+            self._listen(listener)
         selector = selectors.DefaultSelector()
         selector.register(woken, selectors.EVENT_READ)
         selector.register(self._channel, selectors.EVENT_READ)
@@ -82,20 +95,47 @@ class Init:
                     else:
                         for request, fds in self._channel.pending():
                             self._handle(request, fds)
-            self._channel.send(
-                {"type": "expired", "usage": self._usage()}, flags=socket.MSG_DONTWAIT
-            )
+            self._renames.is_paused = True
+            with self._renames.settled(lambda: monitor.signal_everything(signal.SIGKILL)):
+                self._channel.send(
+                    {"type": "expired", "usage": self._usage()}, flags=socket.MSG_DONTWAIT
+                )
+
+    def _listen(self, listener: int) -> None:
+        handlers = dict.fromkeys(RENAME_CALLS, self._renames.handle)
+        handlers |= dict.fromkeys(_NAMESPACE_ERRORS, self._refuse_namespace)
+        # A rebuild stops the other processes that it sees.
+        if monitor.has_own_processes():
+            self._renames.start()
+        else:
+            handlers |= dict.fromkeys(RENAME_CALLS, Call.proceed)
+        Listener(handlers).start(listener)
+
+    def _refuse_namespace(self, call: Call) -> None:
+        """Runs in the listener's thread. The report is queued first, so it precedes the exit."""
+        if len(self._refused) < _MAX_NAMESPACE_REPORTS:
+            program = call.program()
+            if (call.name, program) not in self._refused:
+                self._refused.add((call.name, program))
+                self._unsent.append({"type": "namespace", "call": call.name, "program": program})
+                with suppress(BlockingIOError):
+                    os.write(self._wake, b"\0")
+        call.fail(_NAMESPACE_ERRORS[call.name])
 
     def _handle(self, request: InitRequest, fds: list[int]) -> None:
         match request["type"]:
             case "start":
-                self._start(request["key"], unpack_pickle(fds[0]))
+                with self._renames.settled(self._monitor.check):
+                    self._start(request["key"], unpack_pickle(fds[0]))
             case "signal":
                 self._signal(request["key"], request["signal"])
             case "kill":
                 self._kill(request["key"])
             case "clear":
                 self._clear()
+            case "settle":
+                with self._renames.settled(self._monitor.check):
+                    pass
             case "check_limits":
                 self._reported.intersection_update(["cpus"])
                 self._monitor.check()
@@ -104,7 +144,9 @@ class Init:
                 self._is_paused = seconds is None
                 self._deadline = math.inf if seconds is None else time.monotonic() + seconds
             case "broadcast":
-                monitor.signal_everything(request["signal"])
+                with self._renames.settled(self._monitor.check):
+                    self._renames.is_paused = request["signal"] == signal.SIGSTOP
+                    monitor.signal_everything(request["signal"])
         if "ticket" in request:
             self._channel.send({"type": "done", "key": request["ticket"], "usage": self._usage()})
 
@@ -150,9 +192,15 @@ class Init:
         if self._has_children:
             self._monitor.check()
         monitor.signal_everything(signal.SIGKILL)
-        self._reap(0 if monitor.has_own_processes() else os.WNOHANG)
+        with self._renames.settled(self._monitor.check):
+            self._reap(0 if monitor.has_own_processes() else os.WNOHANG)
+
+    def _send_unsent(self) -> None:
+        while self._unsent:
+            self._channel.send(self._unsent.popleft())
 
     def _reap(self, options: int) -> None:
+        self._send_unsent()
         try:
             while (ended := os.waitpid(-1, options))[0]:
                 if running := self._running.pop(ended[0], None):
@@ -161,7 +209,8 @@ class Init:
             self._has_children = False
 
     def _report_exit(self, key: int, pipe: int, code: int) -> None:
-        # A limit is reported before the exit that it caused.
+        # A limit or a refusal is reported before the exit that it caused.
+        self._send_unsent()
         self._monitor.check()
         if code and self._monitor.disk_is_full:
             self._report_limit("disk")

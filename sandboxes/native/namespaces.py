@@ -24,7 +24,8 @@ from tightbox.sandboxes.init.main import Init
 from tightbox.sandboxes.layers.overlay import Stage
 from tightbox.sandboxes.messages import ChildEvent, ChildRequest, InitEvent, InitRequest
 from tightbox.sandboxes.native import mounts
-from tightbox.sandboxes.native.seccomp import filter_programs
+from tightbox.sandboxes.native.grader_links import GraderSpec
+from tightbox.sandboxes.native.seccomp import filter_programs, load_filters
 from tightbox.sandboxes.spec import SAMPLING, SandboxSpec
 from tightbox.sandboxes.userns import enter_user_namespace
 from tightbox.system import syscalls
@@ -42,7 +43,11 @@ class Isolation:
 
     def filters(self, spec: SandboxSpec) -> tuple[bytes, ...]:
         is_writable = any(bind.writable for bind in spec.binds)
-        return filter_programs(sole_user=spec.identity.is_sole_user, host_writable=is_writable)
+        # Renames wait for PID 1 only where the sandbox starts with folders of the task's.
+        has_folders = len(spec.lowers) > 1 or not spec.borrowed or isinstance(spec, GraderSpec)
+        return filter_programs(
+            sole_user=spec.identity.is_sole_user, host_writable=is_writable, renames=has_folders
+        )
 
     def isolate_ipc(self) -> None:
         os.unshare(os.CLONE_NEWIPC)
@@ -187,14 +192,14 @@ def build(
         syscalls.close_all_but([channel.fileno(), *cgroup.values(), *files, shown.fd])
     # Last, since the filter refuses calls that the steps above make.
     with _step("seccomp"):
-        for program in filters:
-            syscalls.load_seccomp_filter(program)
+        listener = load_filters(filters)
 
     # PID 1, confined. No command has run yet.
     fds = [syscalls.pidfd_open(os.getpid()), *files]
     channel.send({"type": "ready"}, fds)
     close_all(fds)
-    Init(cast("Channel[InitEvent, InitRequest]", channel), launcher, shown).serve(spec.time_limit)
+    init = Init(cast("Channel[InitEvent, InitRequest]", channel), launcher, shown)
+    init.serve(spec.time_limit, listener)
 
 
 def _make_root(

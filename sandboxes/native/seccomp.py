@@ -3,6 +3,9 @@
 A call that is not listed fails with ENOSYS, so that programs fall back as on an older kernel. That
 leaves out mounts, namespaces, keyrings, BPF, io_uring, userfaultfd, perf and kernel modules, and
 also clone3 and openat2, whose arguments a filter cannot read.
+
+Renames, and attempts to make a namespace, go to the listener in PID 1. It never lets such an
+attempt proceed, and if it is gone the kernel answers ENOSYS.
 """
 
 import errno
@@ -11,12 +14,14 @@ import os
 import socket
 import stat
 import termios
+from collections.abc import Sequence
 from contextlib import suppress
 
 import pyseccomp
-from pyseccomp import ALLOW, EQ, ERRNO, MASKED_EQ, Arg, Attr, SyscallFilter
+from pyseccomp import ALLOW, EQ, ERRNO, MASKED_EQ, NOTIFY, Arg, Attr, SyscallFilter
 
-from tightbox.system.syscalls import CLONE_NEWCGROUP, memfd_create
+from tightbox.sandboxes.init.renames import RENAME_CALLS
+from tightbox.system.syscalls import CLONE_NEWCGROUP, load_seccomp_filter, memfd_create
 
 ORDINARY_CALLS = """
     read write readv writev pread64 pwrite64 preadv pwritev preadv2 pwritev2 lseek sendfile splice
@@ -66,6 +71,7 @@ ORDINARY_CALLS = """
     mq_unlink mq_timedsend mq_timedreceive mq_notify mq_getsetattr
 """
 
+_NAMESPACE_CALLS = ("clone", "unshare", "setns")
 _NAMESPACES = (
     os.CLONE_NEWUSER,
     os.CLONE_NEWNS,
@@ -89,22 +95,51 @@ _MODE_ARGUMENT = {
 _FLAGS_ARGUMENT = {"open": 1, "openat": 2}
 _LOW_32_BITS = 0xFFFFFFFF
 _AS_A_TREE = 2
+_CLONE_NEWTIME = 0x80
+_NEW_LISTENER, _WAIT_KILLABLE_RECV = 0x8, 0x20
 
 
 @functools.cache
-def filter_programs(*, sole_user: bool, host_writable: bool) -> tuple[bytes, ...]:
-    """Compiled filters, all to be loaded. The strictest answer among them wins."""
-    return _compile(_ordinary_calls()), _compile(_refusals(sole_user, host_writable))
+def filter_programs(
+    *, sole_user: bool, host_writable: bool, renames: bool = True
+) -> tuple[bytes, ...]:
+    """Compiled filters, for `load_filters`: the list with a listener and without, and refusals."""
+    refusals = _compile(_refusals(sole_user, host_writable))
+    watched = (*_NAMESPACE_CALLS, *(RENAME_CALLS if renames else ()))
+    return _ordinary_calls(watched), _ordinary_calls(()), refusals
+
+
+def load_filters(programs: Sequence[bytes]) -> int | None:
+    """Returns the listener, if there can be one. The strictest answer among the filters wins."""
+    if not programs:
+        return None
+    with_listener, without, refusals = programs
+    try:
+        listener = load_seccomp_filter(with_listener, _NEW_LISTENER | _WAIT_KILLABLE_RECV)
+    except OSError:
+        # Linux before 5.19, gVisor, or a container whose own filter has the chain's one listener.
+        listener = None
+        load_seccomp_filter(without)
+    load_seccomp_filter(refusals)
+    return listener
 
 
 @functools.cache
-def _ordinary_calls() -> SyscallFilter:
+def _ordinary_calls(watched: tuple[str, ...]) -> bytes:
     calls = SyscallFilter(ERRNO(errno.ENOSYS))
     # The kernel loads a search tree three times as fast as a list. libseccomp 2.4 makes none.
     with suppress(OSError):
         calls.set_attr(Attr.CTL_OPTIMIZE, _AS_A_TREE)
     for name in ORDINARY_CALLS.split():
-        _add(calls, ALLOW, name)
+        if name != "clone":
+            _add(calls, NOTIFY if name in watched else ALLOW, name)
+    _add(calls, ALLOW, "clone", Arg(0, MASKED_EQ, sum(_NAMESPACES), 0))
+    for flag in _NAMESPACES:
+        _add(calls, NOTIFY if watched else ERRNO(errno.EPERM), "clone", _has(0, flag))
+    if watched:
+        _add(calls, NOTIFY, "setns")
+        for flag in (*_NAMESPACES, _CLONE_NEWTIME):
+            _add(calls, NOTIFY, "unshare", _has(0, flag))
     # Other families are not all confined by a network namespace: vsock reaches the hypervisor.
     for family in (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6):
         _add(calls, ALLOW, "socket", Arg(0, EQ, family))
@@ -112,14 +147,20 @@ def _ordinary_calls() -> SyscallFilter:
     # Routes and interfaces, the socket table (ss), and device events (udev clients).
     for protocol in (socket.NETLINK_ROUTE, 4, 15):
         _add(calls, ALLOW, "socket", Arg(0, EQ, socket.AF_NETLINK), Arg(2, EQ, protocol))
-    return calls
+    return _compile(calls)
 
 
 def _refusals(sole_user: bool, host_writable: bool) -> SyscallFilter:
     calls = SyscallFilter(ALLOW)
     refuse = ERRNO(errno.EPERM)
-    for flag in _NAMESPACES:
-        _add(calls, refuse, "clone", _has(0, flag))
+    # A later listener would be asked in place of PID 1's, had that ever been closed.
+    _add(
+        calls,
+        ERRNO(errno.EBUSY),
+        "seccomp",
+        Arg(0, MASKED_EQ, _LOW_32_BITS, 1),
+        _has(1, _NEW_LISTENER),
+    )
     for request in (termios.TIOCSTI, termios.TIOCLINUX):
         _add(calls, refuse, "ioctl", Arg(1, MASKED_EQ, _LOW_32_BITS, request))
     # The audit protocol is refused the way that login tools (su, useradd) expect.

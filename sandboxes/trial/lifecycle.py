@@ -20,7 +20,7 @@ from typing import Any, Self
 
 from tightbox.evidence.alarms.dispatcher import Feed
 from tightbox.evidence.alarms.sinks import OpenSink, SinkError, open_sinks
-from tightbox.evidence.console import Tally
+from tightbox.evidence.console import Tally, describe_refused_namespace
 from tightbox.evidence.errors import EvidenceError, LogError
 from tightbox.evidence.folders import (
     create_trial_folder,
@@ -483,10 +483,20 @@ class BaseTrial:
         match event["type"]:
             case "limit":
                 self.hit_limit(event["limit"], event.get("value"))
+            case "namespace":
+                self._note_refused_namespace(event["call"], event["program"])
             case "expired":
                 self.stop("time-limit")
             case _:
                 self._fail(LOST)
+
+    def _note_refused_namespace(self, call: str, program: str) -> None:
+        """No alarm: it is how an agent's own sandbox starts."""
+        program = self.telemetry.redactor.text(program, 256) or "a program"
+        detail = describe_refused_namespace(program)
+        self.record("namespace", Severity.NOTICE, call=call, program=program, detail=detail)
+        if program not in (programs := self._facts.setdefault("refused_namespaces", [])):
+            programs.append(program)
 
     def _record_pause(self, state: str) -> None:
         mechanism = self.backend.pause_mechanism

@@ -34,10 +34,14 @@ MOUNT_ATTR_IDMAP = 0x100000
 PR_SET_PDEATHSIG = 1
 PR_SET_DUMPABLE = 4
 PR_SET_NAME = 15
-PR_SET_SECCOMP = 22
 PR_CAPBSET_DROP = 24
 PR_SET_CHILD_SUBREAPER = 36
 PR_SET_NO_NEW_PRIVS = 38
+
+OVERLAYFS_SUPER_MAGIC = 0x794C7630
+
+RENAME_NOREPLACE = 0x1
+RENAME_EXCHANGE = 0x2
 
 _AT_FDCWD = -100
 _AT_SYMLINK_NOFOLLOW = 0x100
@@ -49,14 +53,18 @@ _MOVE_MOUNT_T_SYMLINKS = 0x10
 _MNT_DETACH = 0x2
 _RESOLVE_NO_SYMLINKS = 0x4
 _RESOLVE_BENEATH = 0x8
-_SECCOMP_MODE_FILTER = 2
+_SECCOMP_SET_MODE_FILTER = 1
+_UTIME_OMIT = 2**30 - 2
 _LINUX_CAPABILITY_VERSION_3 = 0x20080522
 _MAX_FDS = 2**31 - 1
 _IDLE_STACK = 64 * 1024
 # Only if its parent is killed does an idle child live this long. newuidmap may wait on LDAP.
 _IDLE_SECONDS = 60
 
-_WRAPPED = "mount umount2 pivot_root open_tree mount_setattr move_mount openat2 prctl capset"
+_WRAPPED = """
+    mount umount2 pivot_root open_tree mount_setattr move_mount openat2 prctl capget capset seccomp
+    rename renameat renameat2 clone unshare setns fstatfs utimensat setfsuid setfsgid tgkill
+"""
 
 _MFD_CLOEXEC = 1
 # Numbers from 424 on are alike on every architecture that tightbox runs on.
@@ -89,7 +97,7 @@ def syscall_number(name: str) -> int:
 
 
 def look_up_calls() -> None:
-    """Once in the fork server, to spare each of its children."""
+    """In the fork server, to spare its children, and before a workload could replace libraries."""
     for name in _WRAPPED.split():
         syscall_number(name)
     _has_close_range()
@@ -170,10 +178,40 @@ def capset(capabilities: Iterable[int]) -> None:
     _call("capset", None, header, struct.pack("=6I", low, low, 0, high, high, 0))
 
 
-def load_seccomp_filter(program: bytes) -> None:
+def set_file_ids(user: int, group: int) -> None:
+    """For this thread alone, which keeps its capabilities."""
+    header, sets = struct.pack("=Ii", _LINUX_CAPABILITY_VERSION_3, 0), bytearray(24)
+    _call("capget", None, header, _address(sets))
+    syscall("setfsgid", group)
+    syscall("setfsuid", user)
+    _call("capset", None, header, bytes(sets))
+
+
+def file_system_type(fd: int) -> int:
+    """Its magic number."""
+    syscall("fstatfs", fd, _address(found := bytearray(256)))
+    return int(struct.unpack_from("@L", found)[0])
+
+
+def _address(buffer: bytearray) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+
+
+def rename_noreplace(old_folder: int, old: str, new_folder: int, new: str) -> None:
+    _call("renameat2", old, old_folder, old, new_folder, new, RENAME_NOREPLACE)
+
+
+def set_access_time(folder: int, name: str, nanoseconds: int) -> None:
+    """It follows no link, and unlike `os.utime` leaves the other time alone."""
+    times = struct.pack("@4l", *divmod(nanoseconds, 10**9), 0, _UTIME_OMIT)
+    _call("utimensat", name, folder, name, times, _AT_SYMLINK_NOFOLLOW)
+
+
+def load_seccomp_filter(program: bytes, flags: int = 0) -> int:
+    """Returns the listener, if the flags ask for one."""
     code = ctypes.create_string_buffer(program, len(program))
     description = struct.pack("@HP", len(program) // 8, ctypes.addressof(code))
-    _call("prctl", None, PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, description, 0, 0)
+    return _call("seccomp", None, _SECCOMP_SET_MODE_FILTER, flags, description)
 
 
 @contextmanager

@@ -84,6 +84,16 @@ def test_a_time_out_ends_all_that_its_command_started_and_nothing_else(box):
     assert other.wait().exit_code == 143
 
 
+def test_a_folder_of_the_fixture_is_renamed_and_not_copied(backend):
+    with backend.box() as box:
+        # After EXDEV `mv` would copy, and the open file would no longer be the folder's.
+        assert (
+            output(box, "exec 3>>old/file; mv old new; echo more >&3; cat new/file")
+            == "old\nmore\n"
+        )
+        assert changes(box) == {"/workspace/old/file": "removed", "/workspace/new/file": "added"}
+
+
 def test_a_shell_keeps_its_state(box):
     box.shell("cd /tmp; name=kept")
     assert box.shell('echo "$PWD $name"').stdout == "/tmp kept\n"
