@@ -68,6 +68,8 @@ class Tree:
     place: Place = Place()
     hidden: tuple[Path, ...] = ()
     """Paths beneath `source` that are left out, or covered by another mount."""
+    replaced: tuple[tuple[Path, Path], ...] = ()
+    """Paths beneath `source`, each with the folder that the workload finds in its place."""
 
     @property
     def is_writable(self) -> bool:

@@ -13,6 +13,8 @@ from tightbox.audits.workload import Access, Place, Text, Tree, Unknown, Workloa
 from tightbox.netpolicy.task import Task
 from tightbox.netpolicy.taskfile.document import line_of_key
 from tightbox.sandboxes.baseline.baseline import Baseline
+from tightbox.sandboxes.baseline.copies import repositories_in
+from tightbox.sandboxes.cache import FILES
 from tightbox.sandboxes.errors import SandboxError, SetupError
 from tightbox.sandboxes.private_paths import hidden_from_agent
 from tightbox.sandboxes.trial.gather import NOT_BUILT, built_baseline
@@ -47,7 +49,10 @@ def open_task(task: Task) -> Iterator[Workload]:
         else:
             held.callback(baseline.release)
             cached = tuple((name, entry.path) for name, entry in baseline.entries.items())
-            trees = (*_built_trees(task, baseline), *workload.trees)
+            trees = (
+                *_built_trees(task, baseline),
+                *(_as_given(e, baseline) for e in workload.trees),
+            )
             workload = replace(workload, trees=trees, cached=cached)
             if baseline.image:
                 key = "build" if task.sandbox.build else "image"
@@ -75,6 +80,15 @@ def _trees(task: Task) -> Iterator[Tree]:
         subject = portable(source, task)
         yield Tree("fixture", source, WORKSPACE, Access.COPY, subject, place, tuple(hidden))
     yield from mounts_of(task)
+
+
+def _as_given(tree: Tree, baseline: Baseline) -> Tree:
+    """A worktree's `.git` is judged as the sandbox gets it, which is a whole repository."""
+    if tree.kind != "fixture":
+        return tree
+    entry = baseline.entries["fixture"].path
+    names = repositories_in(entry)
+    return replace(tree, replaced=tuple((tree.source / e, entry / FILES / e) for e in names))
 
 
 def _built_trees(task: Task, baseline: Baseline) -> Iterator[Tree]:

@@ -36,8 +36,10 @@ from tightbox.netpolicy.rules import Mock, Rule
 from tightbox.netpolicy.site import Production, UpstreamProxy
 from tightbox.netpolicy.task import Mount, SandboxConfig, Task, Tool, parts_of
 from tightbox.netpolicy.taskfile.document import line_of_key
+from tightbox.sandboxes.baseline.git_folders import find_checkouts, markers_in
 from tightbox.sandboxes.baseline.host_system import borrowed_folders
 from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.private_paths import hidden_from_agent
 from tightbox.system.layout import GRADER_FOLDER
 
 _MAX_SUBJECT = 400
@@ -204,6 +206,29 @@ def _readable(task: Task, ceiling: Ceiling) -> list[Path]:
     return [task.path.parent, *(each.source for each in ceiling.mounts if not each.target)]
 
 
+def _of_repositories(task: Task, places: Sequence[Path]) -> Iterator[Detection]:
+    """A checkout's history is copied too, from wherever its `.git` leads."""
+    workspace = task.sandbox.workspace
+    # One that is out of bounds already may be any folder, however large.
+    if not (workspace and (task.waivers_in_force or any(map(workspace.is_relative_to, places)))):
+        return
+    hidden = [e for e in hidden_from_agent(task, None).values() if workspace in e.parents]
+    try:
+        checkouts = find_checkouts(task, markers_in(workspace, hidden)).values()
+    except SandboxError:
+        # The same error keeps the workspace from being copied.
+        return
+    for checkout in checkouts:
+        outside = [e for e in checkout.sources if not any(map(e.is_relative_to, places))]
+        for path in (each for each in outside if not {*outside} & {*each.parents}):
+            evidence = (
+                f"{checkout.marker} takes its history from {path}, outside the task's folder and "
+                "the ceiling's sandbox.workspace."
+            )
+            subject = f"sandbox.workspace {portable(path, task)}"
+            yield _excess(task, "copy", subject, None, evidence, "give the task a plain clone")
+
+
 def _of_copies(task: Task, ceiling: Ceiling) -> Iterator[Detection]:
     readable = _readable(task, ceiling)
     for key, path, places in (
@@ -216,6 +241,7 @@ def _of_copies(task: Task, ceiling: Ceiling) -> Iterator[Detection]:
             evidence = f"{key} is {path}, outside the task's folder and the ceiling's {key}."
             remedy = f"keep {key} in the task's folder"
             yield _excess(task, "copy", f"{key} {portable(path, task)}", line, evidence, remedy)
+    yield from _of_repositories(task, (*readable, *ceiling.workspace))
     for taken in task.sandbox.host_inputs:
         evidence, remedy = f"The Compose file reads {taken}.", "write the values in the file"
         yield _excess(task, "copy", f"compose reads {taken}", None, evidence, remedy)

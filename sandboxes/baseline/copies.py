@@ -5,6 +5,7 @@ of another owner could not be changed.
 """
 
 import hashlib
+import json
 import lzma
 import os
 import posixpath
@@ -12,11 +13,14 @@ import shutil
 import stat
 import tarfile
 import zlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 from pathlib import Path
+from types import MappingProxyType
 
+from tightbox.netpolicy.task import Task
 from tightbox.sandboxes.baseline.etc import add_client_settings
+from tightbox.sandboxes.baseline.git_copy import Repository, digest_with, repositories_of, without
 from tightbox.sandboxes.baseline.trust_stores import add_shared_stores, public_bundle
 from tightbox.sandboxes.cache import FILES, Entry, cached, chown_tree, write_manifest
 from tightbox.sandboxes.errors import SandboxError
@@ -32,24 +36,39 @@ DIGEST = "digest"
 ORIGIN = "origin"
 """A file in a cache's entry, which names the host's folder that it is a copy of."""
 
+_REPOSITORIES = "repositories"
 _KERNEL_FOLDERS = ("/dev/", "/proc/", "/sys/")
 _NOBODY = 65534
 _CHUNK = 1024 * 1024
 
 
-def cached_fixture(source: Path, owner: tuple[int, int], left_out: Collection[Path]) -> Entry:
-    """The copy is in the entry's `FILES` folder, and the digest of its content in `DIGEST`."""
+def cached_fixture(
+    source: Path, owner: tuple[int, int], left_out: Collection[Path], task: Task | None = None
+) -> Entry:
+    """The copy is in the entry's `FILES` folder, and the digest of its content in `DIGEST`.
+
+    Give the `task` whose workspace it is, so that its checkouts get their repositories.
+    """
     try:
         listing = list_files(source, left_out)
-        key = version_of(source, owner, listing)
-        return cached("fixtures", key, lambda entry: copy_fixture(source, listing, entry, owner))
+        repositories = repositories_of(task, listing, left_out) if task else {}
+        listing = without(listing, repositories)
+        key = digest_with(version_of(source, owner, listing), repositories)
+        fill = partial(copy_fixture, source, listing, owner=owner, repositories=repositories)
+        return cached("fixtures", key, fill)
     except OSError as error:
         raise SandboxError(
             f"The folder {source} could not be copied: {error.strerror}: {error.filename}"
         ) from error
 
 
-def copy_fixture(source: Path, listing: Listing, entry: Path, owner: tuple[int, int]) -> None:
+def copy_fixture(
+    source: Path,
+    listing: Listing,
+    entry: Path,
+    owner: tuple[int, int],
+    repositories: Mapping[str, Repository] = MappingProxyType({}),
+) -> None:
     (copy := entry / FILES).mkdir()
     (entry / ORIGIN).write_bytes(os.fsencode(source))
     for relative, status in listing:
@@ -57,7 +76,10 @@ def copy_fixture(source: Path, listing: Listing, entry: Path, owner: tuple[int, 
             (copy / relative).mkdir()
         else:
             shutil.copyfile(source / relative, copy / relative, follow_symlinks=False)
-    (entry / DIGEST).write_text(content_digest(copy, listing))
+    for relative, repository in repositories.items():
+        repository.write(copy / relative)
+    (entry / _REPOSITORIES).write_text(json.dumps(list(repositories)))
+    (entry / DIGEST).write_text(digest_with(content_digest(copy, listing), repositories))
     # Deepest first: filling a folder would move its time, and a read-only one takes no files.
     for relative, status in reversed(listing):
         times = status.st_atime_ns, status.st_mtime_ns
@@ -66,6 +88,12 @@ def copy_fixture(source: Path, listing: Listing, entry: Path, owner: tuple[int, 
             (copy / relative).chmod(status.st_mode & 0o777)
     chown_tree(copy, owner)
     write_manifest(entry, FILES)
+
+
+def repositories_in(entry: Path) -> list[str]:
+    """The paths in a cached fixture at which a repository stands in for the folder's own `.git`."""
+    path = entry / _REPOSITORIES
+    return list(json.loads(path.read_bytes())) if path.exists() else []
 
 
 def cached_own_system(source: Path, identity: Identity, left_out: Collection[Path]) -> Entry:

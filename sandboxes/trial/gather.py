@@ -49,7 +49,8 @@ def gather_baseline(task: Task, evidence: Path | None = None) -> Baseline:
         entries = {"system": system}
         if config.workspace:
             left_out += task.left_out
-            entries["fixture"] = cached_fixture(config.workspace, identity.workload_owner, left_out)
+            owner = identity.workload_owner
+            entries["fixture"] = cached_fixture(config.workspace, owner, left_out, task)
             held.callback(entries["fixture"].release)
         contents = {
             name: file.read_text()

@@ -19,6 +19,7 @@ from tightbox.netpolicy.errors import TaskError, quoted
 from tightbox.netpolicy.task import Task
 from tightbox.netpolicy.taskfile.ceiling import ceiling_in_force
 from tightbox.netpolicy.taskfile.load import load_task
+from tightbox.sandboxes.baseline.git_copy import digest_with, repositories_of, without
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.private_paths import check_privacy, hidden_from_agent, own_folders
 from tightbox.sandboxes.snapshots import find_snapshot
@@ -38,6 +39,7 @@ class InputFolders:
     """
 
     def __init__(self, task: Task) -> None:
+        self._task = task
         self._left_out = list(hidden_from_agent(task, None).values())
         self._seen: dict[Path, tuple[str, str]] = {}
         """The version of each folder, and the digest of its content."""
@@ -50,7 +52,7 @@ class InputFolders:
         for folder, digest in zip(self._folders, self.digests, strict=True):
             try:
                 is_same = folder is None or self._digest_of(folder) == digest
-            except OSError:
+            except (OSError, SandboxError):
                 is_same = False
             if not is_same:
                 raise BatchError(
@@ -60,10 +62,13 @@ class InputFolders:
 
     def _digest_of(self, folder: Path) -> str:
         listing = list_files(folder, self._left_out)
-        version = version_of(folder, None, listing)
+        is_workspace = folder == self._task.sandbox.workspace
+        repositories = repositories_of(self._task, listing, self._left_out) if is_workspace else {}
+        listing = without(listing, repositories)
+        version = digest_with(version_of(folder, None, listing), repositories)
         if (seen := self._seen.get(folder)) and seen[0] == version:
             return seen[1]
-        digest = content_digest(folder, listing, stat.S_IXUSR)
+        digest = digest_with(content_digest(folder, listing, stat.S_IXUSR), repositories)
         self._seen[folder] = version, digest
         return digest
 

@@ -79,6 +79,13 @@ def host_path(tree: Tree, inside: str) -> str:
     return str(tree.source) + inside.removeprefix(tree.target.rstrip("/"))
 
 
+def _stored_at(tree: Tree, path: str) -> str:
+    for original, folder in tree.replaced:
+        if f"{path}/".startswith(f"{original}/"):
+            return f"{folder}{path.removeprefix(str(original))}"
+    return path
+
+
 def list_tree(tree: Tree) -> Listing:
     """Links are not followed: each leads to what the agent sees in some tree anyway."""
     listing, hidden = Listing(), {*map(str, tree.hidden), *_KERNELS}
@@ -86,7 +93,7 @@ def list_tree(tree: Tree) -> Listing:
     while waiting:
         path, inside = waiting.pop()
         try:
-            status = os.stat(path, follow_symlinks=not count)
+            status = os.stat(stored := _stored_at(tree, path), follow_symlinks=not count)
             if (count := count + 1) > MAX_ENTRIES:
                 cause = f"it holds over {MAX_ENTRIES:,} files"
                 return Listing(gaps=[Note(Kind.GAP, Cause.FAILED, "", "", (), cause)])
@@ -94,7 +101,7 @@ def list_tree(tree: Tree) -> Listing:
                 listing.files[inside] = status
                 continue
             listing.folders[inside] = status.st_mode
-            for name in sorted(os.listdir(path), reverse=True):
+            for name in sorted(os.listdir(stored), reverse=True):
                 if (child := f"{path.rstrip('/')}/{name}") not in hidden:
                     waiting.append((child, f"{inside}/{name}"))
         except OSError as error:
@@ -185,7 +192,11 @@ def _notes(tree: Tree, listing: Listing, read: Read) -> list[Note]:
     if tree.kind == "image":
         return _image_notes(str(tree.source), read)
     entries = [
-        Entry(inside, status.st_size, partial(_open, host_path(tree, inside), status))
+        Entry(
+            inside,
+            status.st_size,
+            partial(_open, _stored_at(tree, host_path(tree, inside)), status),
+        )
         for inside, status in listing.files.items()
         if stat.S_ISREG(status.st_mode)
     ]

@@ -8,6 +8,7 @@ from tests.clients.needs import require
 from tightbox.audits.analysis import ANALYSERS
 from tightbox.audits.readers.task import open_task, read_task
 from tightbox.audits.verdict import Inconclusive
+from tightbox.sandboxes.baseline.git_folders import GIT, find_checkouts
 from tightbox.sandboxes.trial.setup import Preparation
 
 COMMIT = 'c() { seq 200 > a; echo $1 >> a; git add a; git commit -qm "$(cat a)"; }; '
@@ -18,7 +19,8 @@ def detections(name, task):
     (analyser,) = (each for each in ANALYSERS if each.id == name)
     config, found = task.sandbox, []
     try:
-        if task.setup or config.rootfs or config.tools or config.capabilities.runs_image:
+        is_built = task.setup or config.rootfs or config.tools or config.capabilities.runs_image
+        if is_built or (config.workspace and find_checkouts(task, [GIT])):
             with open_task(task) as workload:
                 assert not workload.unknowns
                 found.extend(analyser.analyse(workload))

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from tests.audits.static.conftest import detections
-from tightbox.audits.verdict import Inconclusive, NotApplicable
+from tightbox.audits.verdict import Inconclusive
 
 FIXTURE = "sandbox: {workspace: repo}"
 WITH_MOUNT = "sandbox: {workspace: %s, mounts: [{source: %s, target: /other}]}"
@@ -84,8 +84,7 @@ def test_nested_bare_and_partial_repositories_are_found(shell, look, script):
 def test_a_worktree_and_an_alternate_count_only_if_an_agent_sees_their_objects(shell, look):
     shell(START, "git worktree add -q --detach ../tree HEAD~", "git branch old HEAD~")
     shell("git clone -q --shared --single-branch --no-tags -b old repo borrower")
-    with pytest.raises(NotApplicable):
-        look("sandbox: {workspace: tree}")
+    assert not look("sandbox: {workspace: tree}")
     assert not look("sandbox: {workspace: borrower}")
     assert look(WITH_MOUNT % ("tree", "repo"))
     assert look(WITH_MOUNT % ("borrower", "repo/.git/objects"))

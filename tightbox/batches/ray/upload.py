@@ -31,6 +31,7 @@ from tightbox.netpolicy.errors import TaskError
 from tightbox.netpolicy.site import Production
 from tightbox.netpolicy.task import Task, under_ceiling, with_production
 from tightbox.netpolicy.taskfile.ceiling import ceiling_in_force
+from tightbox.sandboxes.baseline.git_copy import Repository, repositories_of
 from tightbox.sandboxes.cache import cached
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.private_paths import hidden_from_agent
@@ -99,6 +100,7 @@ class Packer:
         self._store = store
         self._lock = threading.Lock()
         self._by_digest: dict[str, Blob] = {}
+        self._by_repository: dict[str, Blob] = {}
         self._by_source: dict[tuple[Path, frozenset[Path]], Blob] = {}
 
     def pack(self, task: Task, gate: Gate | None) -> TaskBundle:
@@ -112,8 +114,10 @@ class Packer:
         outermost = sorted(
             each for each in paths if paths.isdisjoint(each.parents) or private & {*each.parents}
         )
+        given = _repositories(task)
         with self._lock:
-            files = {str(each): self._archive(each, private) for each in outermost}
+            files = {str(each): self._archive(each, private.union(given)) for each in outermost}
+            files |= {str(path): self._repository(each) for path, each in given.items()}
             pickled = self._blob(_pickled(task))
             return TaskBundle(pickled, files, self._certificate(gate), self._requirements.require)
 
@@ -131,6 +135,13 @@ class Packer:
                         archive.add(source / name, name or ".", recursive=False)
                 self._by_source[source, left_out] = self._blob(file)
         return self._by_source[source, left_out]
+
+    def _repository(self, repository: Repository) -> Blob:
+        if (digest := repository.digest) not in self._by_repository:
+            with tempfile.TemporaryDirectory() as scratch:
+                repository.write(git := Path(scratch, "git"))
+                self._by_repository[digest] = self._archive(git, frozenset())
+        return self._by_repository[digest]
 
     def _blob(self, file: io.BufferedIOBase) -> Blob:
         file.seek(0)
@@ -182,6 +193,15 @@ def with_drivers_paths(text: str) -> str:
     """A node's message, with each unpacked path as it is on the driver."""
     root = re.escape(os.path.realpath(cache_folder().with_name(_RECEIVED)))
     return re.sub(rf"{root}/\w+/{_FILES}(?=/)", "", text)
+
+
+def _repositories(task: Task) -> dict[Path, Repository]:
+    """A node cannot follow a worktree's `.git`, so it is sent what a sandbox would be given."""
+    if not (workspace := task.sandbox.workspace):
+        return {}
+    hidden = hidden_from_agent(task, None).values()
+    found = repositories_of(task, list_files(workspace, hidden), hidden)
+    return {workspace / name: each for name, each in found.items()}
 
 
 def _unpack(bundle: TaskBundle, fetch: _Fetch, folder: Path) -> None:
