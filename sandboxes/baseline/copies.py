@@ -22,11 +22,12 @@ from tightbox.netpolicy.task import Task
 from tightbox.sandboxes.baseline.etc import add_client_settings
 from tightbox.sandboxes.baseline.git_copy import Repository, digest_with, repositories_of, without
 from tightbox.sandboxes.baseline.trust_stores import add_shared_stores, public_bundle
-from tightbox.sandboxes.cache import FILES, Entry, cached, chown_tree, write_manifest
+from tightbox.sandboxes.cache import FILES, Entry, cached, chown_tree
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.layers.helper import id_offset
 from tightbox.sandboxes.layers.layer import FILE, FOLDER, LINK, Item, TreeWriter, chunks_of, item_of
 from tightbox.sandboxes.layers.overlay import is_out_of_reach
+from tightbox.sandboxes.manifest import write_manifest
 from tightbox.sandboxes.userns import Identity
 from tightbox.system.syscalls import closing_fd
 from tightbox.system.trees import Listing, content_digest, list_files, version_of

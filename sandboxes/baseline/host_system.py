@@ -15,7 +15,8 @@ from pathlib import Path
 
 from tightbox.sandboxes.baseline.etc import add_client_settings
 from tightbox.sandboxes.baseline.trust_stores import add_shared_stores, public_bundle, redirect_jdks
-from tightbox.sandboxes.cache import Entry, cached, chown_tree, write_manifest
+from tightbox.sandboxes.cache import Entry, cached, chown_tree
+from tightbox.sandboxes.manifest import write_manifest
 
 _TABLES = """
     alternatives ld.so.cache ld.so.conf ld.so.conf.d os-release debian_version lsb-release

@@ -23,7 +23,7 @@ from typing import Any
 from docker.errors import NotFound
 
 from tightbox.netpolicy.artifacts import ArtifactPatterns
-from tightbox.sandboxes.cache import FILES, read_manifest
+from tightbox.sandboxes.cache import FILES
 from tightbox.sandboxes.docker.client import DockerClient, failing_as
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.layers.diff import Inventory, LayerContext
@@ -45,6 +45,7 @@ from tightbox.sandboxes.layers.layer import (
     write_listing,
 )
 from tightbox.sandboxes.layers.overlay import is_out_of_reach
+from tightbox.sandboxes.manifest import read_manifest
 from tightbox.sandboxes.spec import MIB, size_text
 from tightbox.sandboxes.userns import Identity
 from tightbox.system.layout import WORKSPACE

@@ -29,12 +29,13 @@ from tightbox.netpolicy.task import Recipe, Task
 from tightbox.sandboxes.baseline.baseline import SETUPS, Image
 from tightbox.sandboxes.baseline.copies import BASE, DIGEST
 from tightbox.sandboxes.baseline.trust_stores import TRUST_VARIABLES
-from tightbox.sandboxes.cache import FILES, Entry, cached, discard, find, write_manifest
+from tightbox.sandboxes.cache import FILES, Entry, cached, discard, find
 from tightbox.sandboxes.docker.client import DockerClient, connect, failing_as
 from tightbox.sandboxes.docker.diff import archive_of, own_additions
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.layers import layer
 from tightbox.sandboxes.layers.layer import FILE, FOLDER, GONE, LISTING, Layer, TreeWriter
+from tightbox.sandboxes.manifest import write_manifest
 from tightbox.sandboxes.userns import Identity
 from tightbox.system.layout import WORKSPACE
 from tightbox.system.paths import is_within

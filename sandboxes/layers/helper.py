@@ -16,12 +16,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypedDict
 
-from tightbox.sandboxes.cache import FILES, remove_tree, write_manifest
+from tightbox.sandboxes.cache import FILES, remove_tree
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.layers import layer
 from tightbox.sandboxes.layers.diff import Inventory, LayerContext
 from tightbox.sandboxes.layers.layer import FILE, LISTING, Item, chunks_of
 from tightbox.sandboxes.layers.overlay import MAX_DEPTH, MAX_PATH
+from tightbox.sandboxes.manifest import write_manifest
 from tightbox.sandboxes.messages import ChildChannel, ChildEvent, ChildRequest
 from tightbox.sandboxes.spec import size_text
 from tightbox.sandboxes.userns import Identity, enter_user_namespace

@@ -1,10 +1,13 @@
 import os
+import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tightbox.sandboxes.cache import cached
+from tightbox.sandboxes import stamps
+from tightbox.sandboxes.cache import cached, find
+from tightbox.sandboxes.manifest import write_manifest
 
 
 @pytest.fixture(autouse=True)
@@ -33,7 +36,7 @@ def test_a_failed_build_is_never_used():
 
     with pytest.raises(OSError):
         cached("things", "key", fail)
-    assert not list(cached("things", "key", lambda _: None).path.iterdir())
+    assert not (cached("things", "key", lambda _: None).path / "half").exists()
 
 
 def test_old_entries_are_removed_unless_they_are_in_use():
@@ -44,3 +47,83 @@ def test_old_entries_are_removed_unless_they_are_in_use():
         entry.release()
     cached("things", "newest", lambda _: None)
     assert [entry.path.exists() for entry in entries] == [True, False, False, True, True, True]
+
+
+def fill_tree(entry):
+    (entry / "files/a/empty").mkdir(parents=True)
+    for name in ("files/a/one", "files/two", "digest"):
+        (entry / name).write_text("text")
+    write_manifest(entry, "files")
+    # Before Linux 6.13 a change within the same tick of the clock would leave the times alone.
+    time.sleep(0.02)
+
+
+def overwrite(path):
+    before = path.stat()
+    path.write_bytes(bytes(before.st_size))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def contents(entry):
+    paths = (path for path in entry.rglob("*") if path.name not in ("stamp", "manifest"))
+    return {path: (path.stat().st_mode, path.is_file() and path.read_text()) for path in paths}
+
+
+DAMAGE = {
+    "removed": lambda entry: (entry / "files/a/one").unlink(),
+    "folder removed": lambda entry: (entry / "files/a/empty").rmdir(),
+    "truncated": lambda entry: os.truncate(entry / "files/two", 0),
+    "edited": lambda entry: overwrite(entry / "files/a/one"),
+    "added": lambda entry: (entry / "files/a/empty/new").touch(),
+    "added on top": lambda entry: (entry / "new").touch(),
+    "mode": lambda entry: (entry / "files/two").chmod(0o700),
+    "digest edited": lambda entry: overwrite(entry / "digest"),
+    "manifest removed": lambda entry: (entry / "manifest").unlink(),
+    "stamp cut": lambda entry: os.truncate(entry / "stamp", 9),
+    "stamp and digest": lambda entry: [(entry / name).unlink() for name in ("stamp", "digest")],
+    "emptied": lambda entry: (shutil.rmtree(entry), entry.mkdir()),
+}
+
+
+@pytest.mark.parametrize("uses", [1, 5], ids=["looked at", "watched"])
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_entry_is_built_again(damage, uses):
+    for _ in range(uses):
+        (entry := cached("things", "key", fill_tree)).release()
+    before = contents(entry.path)
+    DAMAGE[damage](entry.path)
+    assert find("things", "key") is None
+    cached("things", "key", fill_tree).release()
+    assert contents(entry.path) == before
+    assert {path.name for path in entry.path.parent.iterdir()} == {"key", "key.lock"}
+
+
+def test_a_program_that_comes_back_does_not_look_again(monkeypatch):
+    for _ in range(4):
+        cached("things", "key", fill_tree).release()
+    monkeypatch.setattr(stamps, "_check", lambda _: pytest.fail("it looked"))
+    find("things", "key").release()
+
+
+@pytest.mark.parametrize("is_older", [False, True], ids=["restored", "of an older release"])
+def test_an_entry_that_holds_the_same_is_kept(tmp_path, is_older):
+    if is_older:
+        (path := tmp_path / "tightbox/things/key").mkdir(parents=True)
+        fill_tree(path)
+    else:
+        path = cached("things", "key", fill_tree).path
+        shutil.copytree(path.rename(tmp_path / "saved"), path)
+    find("things", "key").release()
+    overwrite(path / "files/two")
+    assert find("things", "key") is None
+
+
+def test_after_a_restart_the_content_is_read_once(monkeypatch):
+    # As after a power cut, the times say nothing.
+    monkeypatch.setattr(stamps, "_times", lambda *_: "")
+    kept, lost = (cached("things", key, fill_tree).path for key in ("kept", "lost"))
+    overwrite(lost / "files/two")
+    monkeypatch.setattr(stamps, "_boot", lambda: "the next")
+    assert [stamps.is_whole(each) for each in (kept, lost)] == [True, False]
+    monkeypatch.setattr(stamps, "_content", lambda *_: pytest.fail("it read"))
+    assert stamps._check(kept)

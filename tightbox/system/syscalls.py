@@ -272,6 +272,14 @@ def memfd_create(name: str) -> int:
     return _checked(_memfd_create(name.encode(), _MFD_CLOEXEC))
 
 
+def inotify_init(flags: int) -> int:
+    return _checked(_libc.inotify_init1(flags))
+
+
+def inotify_add_watch(inotify: int, path: bytes, mask: int) -> int:
+    return _checked(_libc.inotify_add_watch(inotify, path, mask))
+
+
 def pidfd_open(pid: int) -> int:
     return _checked(_syscall(*map(ctypes.c_long, (_PIDFD_OPEN, pid, 0))))
 

@@ -238,9 +238,16 @@ def test_an_issuers_own_words_are_no_tell(trials):
     assert not list(canaries.telling_values(task, mint))
 
 
+@pytest.fixture
+def trusting_cache(monkeypatch):
+    """As for damage that moves no change time. Any other is repaired before the audit looks."""
+    monkeypatch.setattr("tightbox.sandboxes.cache.is_whole", os.path.isdir)
+
+
 @pytest.mark.parametrize(
     ("name", "file"), [("fixture", "files/a"), ("setup", "files/workspace/made")]
 )
+@pytest.mark.usefixtures("trusting_cache")
 def test_an_edit_in_the_cache_is_drift(run, trials, fixture, lab_resources, name, file):
     (fixture / "a").write_text(letters(5))
     task = trials.load(FIXTURE, "\nsetup: {run: 'echo made > made; rm a'}")
@@ -254,6 +261,7 @@ def test_an_edit_in_the_cache_is_drift(run, trials, fixture, lab_resources, name
     assert f"cached {name}, {file.removeprefix('files')} was changed" in result.detail
 
 
+@pytest.mark.usefixtures("trusting_cache")
 def test_a_lost_manifest_is_inconclusive(run, trials, fixture, lab_resources):
     task = trials.load(FIXTURE)
     (build(task, lab_resources)["fixture"] / "manifest").unlink()

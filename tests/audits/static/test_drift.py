@@ -8,11 +8,11 @@ from pathlib import Path
 
 from tests.api.test_users import subordinate  # noqa: F401
 from tests.lab.boxes import AS_ROOT
-from tightbox.sandboxes.cache import differences
+from tightbox.sandboxes.manifest import differences
 
 COMPARE = """
 import sys, pathlib
-from tightbox.sandboxes.cache import differences
+from tightbox.sandboxes.manifest import differences
 if sys.argv[2] == "in the lab":
     import os
     from tightbox.sandboxes.userns import IdRange

@@ -1,0 +1,77 @@
+"""Tells whether anything in a set of folders has changed, without looking at them again."""
+
+import os
+import struct
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
+
+from tightbox.system import syscalls
+
+# MODIFY, ATTRIB, CLOSE_WRITE, MOVED_FROM, MOVED_TO, CREATE, DELETE, DELETE_SELF and MOVE_SELF.
+_CHANGES = 0xFCE
+_ONLYDIR_DONT_FOLLOW = 0x3000000
+_IGNORED = 0x8000
+_EVENT = struct.Struct("=iIII")
+# ext4, XFS, Btrfs, tmpfs, F2FS, ZFS and overlay. On others, another machine may make a change.
+_LOCAL = (0xEF53, 0x58465342, 0x9123683E, 0x1021994, 0xF2F52010, 0x2FC12FC1, 0x794C7630)
+# The user's editors and sandboxes draw on the same number of watches.
+_SHARE = 4
+
+
+class Watcher:
+    """For one thread at a time. Where it cannot watch, it calls nothing unchanged."""
+
+    def __init__(self) -> None:
+        self._fd: int | None = None
+        self._process = os.getpid()
+        self._keys: dict[int, Hashable] = {}
+        self._unchanged: set[Hashable] = set()
+
+    def watch(self, key: Hashable, folders: Sequence[bytes]) -> None:
+        """The folders are on one file system."""
+        self._read_events()
+        try:
+            with syscalls.closing_fd(os.open(folders[0], os.O_PATH)) as first:
+                is_local = syscalls.file_system_type(first) in _LOCAL
+            with open("/proc/sys/fs/inotify/max_user_watches", "rb") as file:
+                room = int(file.read()) // _SHARE - sum(each != key for each in self._keys.values())
+            if not is_local or len(folders) > room:
+                return
+            if self._fd is None:
+                self._fd = syscalls.inotify_init(os.O_NONBLOCK | os.O_CLOEXEC)
+            for folder in folders:
+                mask = _CHANGES | _ONLYDIR_DONT_FOLLOW
+                self._keys[syscalls.inotify_add_watch(self._fd, folder, mask)] = key
+            self._unchanged.add(key)
+        except OSError:
+            # Perhaps the user has run out of watches.
+            self._close()
+
+    def is_unchanged(self, key: Hashable) -> bool:
+        """Since `watch` was last called with this key."""
+        self._read_events()
+        return key in self._unchanged
+
+    def _read_events(self) -> None:
+        if self._process != os.getpid():
+            # The events are the parent's to read.
+            self._process = os.getpid()
+            self._close()
+        with suppress(BlockingIOError):
+            while self._fd is not None and (events := os.read(self._fd, 65536)):
+                place = 0
+                while place < len(events):
+                    watch, mask, _, length = _EVENT.unpack_from(events, place)
+                    place += _EVENT.size + length
+                    if watch < 0:
+                        # The queue overflowed.
+                        self._close()
+                        return
+                    self._unchanged.discard(self._keys.get(watch))
+                    if mask & _IGNORED:
+                        self._keys.pop(watch, None)
+
+    def _close(self) -> None:
+        if self._fd is not None:
+            os.close(self._fd)
+        self._fd, self._keys, self._unchanged = None, {}, set()
