@@ -20,6 +20,7 @@ from tightbox.sandboxes.backend import Backend, Build, Clock
 from tightbox.sandboxes.baseline.copies import BASE
 from tightbox.sandboxes.baseline.etc import plain_files
 from tightbox.sandboxes.cache import remove_tree
+from tightbox.sandboxes.cgroups.view import CGROUP_FOLDER, files_for
 from tightbox.sandboxes.docker import diff, runtime_bundle
 from tightbox.sandboxes.docker.client import DockerClient, connect, failing_as
 from tightbox.sandboxes.docker.diff import FETCHED, ContainerLayerContext, Fetch, UnpackWorkspace
@@ -371,6 +372,7 @@ class DockerBackend(Backend):
         plan = Plan(GuestConfig(spec, mounts, filters), image, str(config.runtime), gateway)
         self._shared = await self._new_volumes()
         plan = replace(plan, volumes=self._shared.mounts(config.volumes), tmpfs=dict(config.tmpfs))
+        plan = replace(plan, own_binds=self._stated_limits(spec.limits))
         context = ContainerLayerContext(
             _areas(spec),
             {},
@@ -398,6 +400,24 @@ class DockerBackend(Backend):
             self.engine, self._adjusted(plan), contents, build.on_network, build.on_event
         )
         self.layers = replace(context, scaffold=self.sandbox.scaffold, mounts=self.sandbox.mounts)
+
+    def _stated_limits(self, limits: ResolvedLimits) -> list[Bind]:
+        """Files to cover the container's own, whose figures include PID 1's share."""
+        info = self.engine.info
+        if self._task.sandbox.runtime == GVISOR:
+            return []
+        version = int(info.get("CgroupVersion", 1))
+        names = ["pids.max"] * ("processes" in limits.mechanisms)
+        if "memory" in limits.mechanisms:
+            names.append("memory.max" if version == 2 else "memory.limit_in_bytes")
+            names += ["memory.memsw.limit_in_bytes"] * (version == 1 and info["SwapLimit"])
+        texts, folder, binds = files_for(limits, version), self._scratch(self._held), []
+        for name in names:
+            (file := folder / name).write_text(texts[name])
+            file.chmod(0o644)
+            place = name if version == 2 else f"{name.partition('.')[0]}/{name}"
+            binds.append(Bind(str(file), f"{CGROUP_FOLDER}/{place}"))
+        return binds
 
     async def _new_volumes(self) -> Volumes:
         parts = parts_of(self._task).values()

@@ -277,4 +277,5 @@ class _SecondaryBackend(DockerBackend):
         return self._leader._shared
 
     def _adjusted(self, plan: Plan) -> Plan:
-        return replace(plan, joins=self._leader.sandbox.id, own_binds=self._network_files)
+        binds = (*plan.own_binds, *self._network_files)
+        return replace(plan, joins=self._leader.sandbox.id, own_binds=binds)

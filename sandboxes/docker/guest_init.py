@@ -14,7 +14,7 @@ from typing import BinaryIO
 from tightbox.sandboxes.cgroups.fs import Gauges
 from tightbox.sandboxes.docker.mux import MESSAGE, PICKLE, Frames, Mux
 from tightbox.sandboxes.errors import SandboxError
-from tightbox.sandboxes.init.command import Command, Launcher
+from tightbox.sandboxes.init.command import KEPT_CAPABILITIES, Command, Launcher
 from tightbox.sandboxes.init.files import clear, make_home, make_reachable, write_own_file
 from tightbox.sandboxes.init.main import Init
 from tightbox.sandboxes.layers.layer import (
@@ -31,7 +31,6 @@ from tightbox.sandboxes.layers.layer import (
 )
 from tightbox.sandboxes.messages import ContainerReady, InitEvent, InitRequest
 from tightbox.sandboxes.native.grader_links import BLANK_FILE, REPORT, GraderSpec, LinkSanitiser
-from tightbox.sandboxes.native.namespaces import KEPT_CAPABILITIES
 from tightbox.sandboxes.native.seccomp import load_filters
 from tightbox.sandboxes.spec import SandboxSpec
 from tightbox.system import syscalls

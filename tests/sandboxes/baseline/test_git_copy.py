@@ -101,8 +101,10 @@ def test_the_copy_has_the_same_state_and_nothing_more(task, tmp_path, kind):
         assert "answer" not in sh(git, "git cat-file --batch-all-objects --batch | tr -cd a-z")
         assert len(sh(git, "git for-each-ref").splitlines()) <= 1
         assert not sh(git, f"grep -rl {tmp_path} . || true")
-    assert "unreachable" not in sh(copy, "git fsck --unreachable 2> /dev/null")
-    sh(copy, "git add -A; git commit -qm more")
+    held = sh(copy, "git cat-file --batch-all-objects --batch-check='%(objectname)'")
+    needed = sh(copy, "git rev-list --objects --all --indexed-objects --missing=allow-any")
+    assert set(held.split()) <= set(needed.split())
+    sh(copy, "git fsck; git add -A; git commit -qm more")
 
 
 def test_git_works_inside_and_the_patch_applies(caller):

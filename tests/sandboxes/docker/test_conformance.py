@@ -7,6 +7,7 @@ import pytest
 
 from tests.lab.boxes import AS_ROOT, Boxes, changes, events, output
 from tests.lab.docker import BUSYBOX
+from tests.lab.limits import SHOW_LIMITS
 from tests.lab.sizes import SHORT_LIMIT, sized
 from tests.lab.trials import TOKEN
 from tightbox import Sandbox, SandboxError
@@ -222,3 +223,11 @@ def test_the_limits_on_output_and_time_end_a_command(backend):
         assert box.exec("touch late; sleep 900").limit == "time"
     assert (box.summary["ended_by"], box.summary["complete"]) == ("time-limit", True)
     assert changes(box) == {"/workspace/late": "added"}
+
+
+@pytest.mark.parametrize("backend", BACKENDS[:2], indirect=True)
+def test_programs_see_the_stated_limits(backend):
+    limits = {"memory": "256MiB"} | ({"cpus": 1.5, "processes": 99} if AS_ROOT else {})
+    with backend.box(limits=limits) as box:
+        seen = output(box, SHOW_LIMITS).split()
+    assert seen == ["268435456", *(["150000", "99"] if AS_ROOT else ["400000", "2048"])]
