@@ -14,6 +14,7 @@ from tightbox.netpolicy.rules import Budget
 from tightbox.netpolicy.scanner.scanner import Scanner
 from tightbox.proxy.approvals import Approvals
 from tightbox.proxy.config import ProxyConfig
+from tightbox.proxy.credential_fields import CredentialFields
 from tightbox.proxy.mocks.record import RecordingWriter
 from tightbox.proxy.mocks.serve import MockServices
 from tightbox.proxy.recorder import EventListener, Recorder
@@ -39,6 +40,7 @@ class TrialContext:
         self.route = config.route
         self.scanner = Scanner(config.credentials)
         self.injector = SecretInjector(config.credentials, config.real_values)
+        self.find_credential_fields = CredentialFields
         self.recorder = Recorder(log, self.scanner, listener, config.patterns)
         self.approvals = Approvals(self.recorder)
         self.time_slice = time_slice

@@ -39,7 +39,7 @@ class Place(Enum):
 
 
 @dataclass(frozen=True, slots=True)
-class _Field:
+class Field:
     place: Place
     name: str
     value: str
@@ -52,7 +52,7 @@ class _Field:
 @dataclass(frozen=True, slots=True)
 class _Use:
     credential: str
-    field: _Field
+    field: Field
     is_repeat: bool
     """The credential is in a header or an earlier field too, so the server can do without it."""
 
@@ -118,7 +118,7 @@ class CredentialFields:
         is_unsettled = len(self._in_headers.union(self.names)) < len(self._names)
         return Place.JSON if kind == b"application/json" and is_unsettled else None
 
-    def _add(self, fields: list[_Field]) -> None:
+    def _add(self, fields: list[Field]) -> None:
         # Beside someone else's login, the key would be content in that account.
         self._has_other_login |= any(
             each.value and each.value not in self._names and _is_sure_login(each.name)
@@ -136,7 +136,7 @@ class CredentialFields:
             ):
                 self._uses.append(_Use(credential, field, is_repeat))
 
-    def _may_authenticate(self, field: _Field, has_value: bool) -> bool:
+    def _may_authenticate(self, field: Field, has_value: bool) -> bool:
         if field.name not in _DOUBTFUL_NAMES:
             return bool(_SURE_NAMES.fullmatch(field.name))
         if field.name == "token":
@@ -176,18 +176,18 @@ def _plain(name: str) -> str:
     return name.lower().replace("_", "").replace("-", "")
 
 
-def _pairs(place: Place, text: str, start: int) -> list[_Field]:
-    fields: list[_Field] = []
+def _pairs(place: Place, text: str, start: int) -> list[Field]:
+    fields: list[Field] = []
     for pair in text[start:].split("&") if text.count("&") < _MAX_FIELDS else ():
         name, _, value = pair.partition("=")
         end = start + len(pair)
         name = _plain(unquote_plus(name))
-        fields.append(_Field(place, name, unquote_plus(value), start, end - len(value), end))
+        fields.append(Field(place, name, unquote_plus(value), start, end - len(value), end))
         start = end + 1
     return fields
 
 
-def _members(text: str) -> list[_Field]:
+def _members(text: str) -> list[Field]:
     """The top-level members of a JSON object that are strings. Anything else has none."""
     decoder, fields, end = json.JSONDecoder(), [], 0
     try:
@@ -195,7 +195,7 @@ def _members(text: str) -> list[_Field]:
             value, end = decoder.raw_decode(text, member.end())
             if isinstance(value, str):
                 name = _plain(member[1])
-                fields.append(_Field(Place.JSON, name, value, member.start(), member.end(), end))
+                fields.append(Field(Place.JSON, name, value, member.start(), member.end(), end))
         return fields if isinstance(decoder.decode(text), dict) else []
     except (ValueError, RecursionError):
         return []

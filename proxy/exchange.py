@@ -28,7 +28,7 @@ from tightbox.netpolicy.scanner.search import Finding
 from tightbox.netpolicy.severity import Severity
 from tightbox.proxy.approvals import Subject, unapproved
 from tightbox.proxy.context import TrialContext
-from tightbox.proxy.credential_fields import MAX_BODY, CredentialFields
+from tightbox.proxy.credential_fields import MAX_BODY
 from tightbox.proxy.http_types import Headers, Reply, RequestHead, mock_reply, refusal_reply
 from tightbox.proxy.mocks.handler_client import RunFailed
 from tightbox.proxy.mocks.record import ExchangeWriter
@@ -275,7 +275,7 @@ class Exchange:
         )
         required = self._required_by_mocks() if context.mock_credentials else []
         usable = [*context.injector.usable_at(connection.host), *required]
-        self._fields = CredentialFields(head, usable) if usable else None
+        self._fields = context.find_credential_fields(head, usable) if usable else None
         self._mock_credentials = MockCredentials(required, head.headers) if required else None
         self._show_fields_to_mocks()
         self._unscanned = bytearray() if self._fields and self._fields.may_be_in_body else None

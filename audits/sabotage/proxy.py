@@ -17,6 +17,7 @@ from tightbox.netpolicy.rules import Mock
 from tightbox.netpolicy.severity import Severity
 from tightbox.proxy.config import ProxyConfig
 from tightbox.proxy.context import CustomConfig, TrialContext
+from tightbox.proxy.credential_fields import CredentialFields, Field
 from tightbox.proxy.mocks.serve import MockServices
 from tightbox.proxy.recorder import EventListener, Recorder
 from tightbox.proxy.scheduler import TimeSlice
@@ -92,6 +93,12 @@ class _EagerInjector(SecretInjector):
         return Injection(self._usable, self._real, self._guard, may_use=True)
 
 
+class _EveryField(CredentialFields):
+    def _may_authenticate(self, field: Field, has_value: bool) -> bool:
+        self._has_other_login = False
+        return True
+
+
 class _SharedStoreContext(TrialContext):
     stores: ClassVar[dict[str, Store]] = {}
 
@@ -142,6 +149,13 @@ class SwapAnywhere(_Sabotaged):
 
     def _damage(self, context: TrialContext, log: LogWriter) -> None:
         context.injector = _EagerInjector(self.credentials, self.real_values)
+
+
+class SwapInAnyField(_Sabotaged):
+    """Injects real credentials into any field of a query or a body."""
+
+    def _damage(self, context: TrialContext, log: LogWriter) -> None:
+        context.find_credential_fields = _EveryField
 
 
 class RememberingMocks(_Sabotaged):
