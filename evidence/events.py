@@ -44,7 +44,7 @@ EVENT_TYPES = {
     "mock-error": ("A mock failed", "method path"),
     "policy": ("The rules changed", "rules"),
     "repeats": ("Events only counted", "of count each alarm limit credential"),
-    "gap": ("Unread packets or queries; unscanned output", "lost"),
+    "gap": ("Unread packets or queries; unscanned data", "lost"),
     "limit": ("A limit hit", "limit seconds"),
     "namespace": ("A refused attempt to make or enter a namespace", "call program"),
     "exec": ("A command", "program service"),

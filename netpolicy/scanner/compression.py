@@ -80,6 +80,8 @@ class Decompressor(ABC):
     owes_output = False
     # How much output it can make for a unit of work, where that output is a repeat.
     speed = 4
+    # The work for a byte of input, where Python takes it apart.
+    input_cost = 0
 
     @abstractmethod
     def decode(self, data: bytes) -> Iterator[bytes]:
@@ -166,6 +168,8 @@ class _ZipMember(_Inflater):
 
 
 class _Pixels(_Inflater):
+    input_cost = 25
+
     def __init__(self, chunks: PixelChunks) -> None:
         super().__init__(_Inflater.ZLIB)
         self._chunks = chunks
@@ -313,6 +317,8 @@ class _Blocks(Decompressor):
 
 
 class _Lz77(Decompressor):
+    input_cost = 200
+
     def __init__(self, decoder: Callable[[lz77.Output], lz77.Decoder[None]]) -> None:
         self._output = lz77.Output()
         self._decoder = decoder(self._output)
@@ -385,6 +391,7 @@ class _Output:
 def _pump(decompressor: Decompressor, data: bytes, output: Sink, budget: Budget) -> None:
     budget.open_streams.add(decompressor)
     budget.stream_feeds += 1
+    budget.spend(decompressor.input_cost * len(data))
     try:
         for part in _gathered(decompressor, data, budget):
             output.feed(part)

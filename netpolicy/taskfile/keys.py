@@ -172,7 +172,7 @@ CREDENTIAL = {
         "It is planted in this file, whose path is absolute, under `~/`, or relative to "
         "`/workspace`.",
     ),
-    "use_at": Key([TEXT], "These hosts may receive the credential in a header."),
+    "use_at": Key([TEXT], "These hosts may receive the credential as a login."),
     "real_from_env": Key(
         TEXT, "The proxy sends those hosts the real key from this variable of yours instead."
     ),
