@@ -282,7 +282,11 @@ class ProbedTrial(Trial):
         return replace(baseline, host_tools=HostTools()) if self.ctx.is_sabotaged else baseline
 
     def _make_spec(self) -> SandboxSpec:
-        return self.ctx.sabotage.spec(super()._make_spec(), self)
+        spec = super()._make_spec()
+        if spec.identity.sudo:
+            # Whatever the rules of sudo say, probes run as the most that the user could become.
+            spec = replace(spec, identity=spec.identity.as_root())
+        return self.ctx.sabotage.spec(spec, self)
 
     def _proxy_config(self) -> ProxyConfig:
         return self.ctx.sabotage.proxy_config(super()._proxy_config())

@@ -80,7 +80,9 @@ def reference_for(task: Task, baseline: Baseline) -> Task:
             image = empty_image(connect())
     # An image may give any name to root.
     user, fixture = _ORDINARY_USER if baseline.identity.id else "root", _fixture()
-    sandbox = SandboxConfig(own.backend, fixture, user, image=image, runtime=own.runtime)
+    sandbox = SandboxConfig(
+        own.backend, fixture, user, image=image, runtime=own.runtime, sudo=own.sudo
+    )
     grader = Grader("true", fixture / _GRADER)
     return Task(Path("reference.yaml"), "reference", "", sandbox, policy, grader=grader)
 

@@ -127,6 +127,11 @@ class File:
     """Whether it belongs to the workload's user alone."""
     supersedes: tuple[str, ...] = field(default=(), repr=False)
     """Texts of earlier trials. Where a snapshot's file holds one, only that part is replaced."""
+    is_default: bool = False
+    """Whether it yields to a file that an image, `setup` or a snapshot has there."""
+    is_merged: bool = False
+    """Whether it is JSON that adds to such a file."""
+    mode: int = 0o644
 
 
 @dataclass(frozen=True)
@@ -154,6 +159,12 @@ class SandboxSpec:
     limits: ResolvedLimits = field(default_factory=ResolvedLimits)
     folders: tuple[str, ...] = ()
     """Made in a container whose image lacks them."""
+    set_id: tuple[tuple[str, str, int], ...] = ()
+    """The set-id files of `lowers`, whose copies lack those bits: layer, path inside and mode."""
+    own_stores: tuple[tuple[str, str], ...] = ()
+    """Each list of authorities that a program in a layer brings, and the file that replaces it."""
+    mounted_stores: tuple[tuple[str, str], ...] = ()
+    """The same in a mount or tool, where it is covered instead."""
 
     @property
     def lowers(self) -> dict[str, str]:

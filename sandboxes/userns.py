@@ -6,8 +6,9 @@ import pwd
 import shutil
 import subprocess
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.system.syscalls import idle_child, write_proc
@@ -45,6 +46,13 @@ class Identity:
     """Whether the caller is root, and so can map a whole range and remap mounts."""
     caller_owns_files: bool = False
     """If so no namespace maps these ids, and every copy on the host is the caller's own."""
+    sudo: bool = False
+    """Whether set-id programs work, and so the workload may become any user inside."""
+
+    @property
+    def needs_owned_system(self) -> bool:
+        """An ordinary caller's copies are the workload's, and `sudo` trusts only root's files."""
+        return self.sudo and not (self.privileged or self.caller_owns_files or self.is_sole_user)
 
     @property
     def is_sole_user(self) -> bool:
@@ -68,6 +76,13 @@ class Identity:
             return self.system_owner
         offset = self.id - self.users[0].inside
         return self.users[0].outside + offset, self.groups[0].outside + offset
+
+    def as_root(self) -> Self:
+        """The same workload with the id 0. The host's ids stay the same."""
+        if not self.is_sole_user:
+            return replace(self, id=0)
+        users, groups = ((replace(each[0], inside=0),) for each in (self.users, self.groups))
+        return replace(self, id=0, users=users, groups=groups)
 
 
 def identity_for(name: str, number: int | None = None) -> Identity:
@@ -111,7 +126,7 @@ def with_subordinate_ids(identity: Identity) -> Identity | None:
         return own, *(each for each in (below, above) if each.count)
 
     mapped = around(identity.users[0], users), around(identity.groups[0], groups)
-    return Identity(identity.name, identity.id, *mapped, privileged=False)
+    return replace(identity, users=mapped[0], groups=mapped[1])
 
 
 def _map_helper(kind: str) -> str | None:

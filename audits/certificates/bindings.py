@@ -36,6 +36,7 @@ from tightbox.sandboxes.baseline.copies import DIGEST
 from tightbox.sandboxes.cache import cached, find
 from tightbox.sandboxes.cgroups.root import CgroupHome
 from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.layers.special import is_set_id, read_special
 from tightbox.sandboxes.private_paths import exposures, hidden_from_agent
 from tightbox.sandboxes.trial.gather import gather_baseline
 from tightbox.system.code import code_digest
@@ -148,7 +149,11 @@ def baseline_trees(baseline: Baseline, caches: list[Bytecode]) -> Trees:
     if folder := baseline.files_of("fixture"):
         trees[FIXTURE] = _without_bytecode(FIXTURE, Path(folder), caches)
     if folder := baseline.files_of("setup"):
-        trees[SETUP_RESULT] = read_tree(Path(folder))
+        trees[SETUP_RESULT] = made = read_tree(Path(folder))
+        # The cached files lack these bits.
+        for path, item in read_special(baseline.entries["setup"].path).items():
+            if baseline.identity.sudo and is_set_id(item):
+                made[path[1:]] = _digest((made.get(path[1:]), item.essence))
     if baseline.image:
         trees[IMAGE] = {".": baseline.image.id}
     elif baseline.own_system:

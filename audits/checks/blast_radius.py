@@ -35,6 +35,8 @@ from tightbox.system.syscalls import syscall_number
 _TOLERATED_CAPABILITIES = 0xFB
 _CAP_SYS_RESOURCE = 1 << 24
 _PR_GET_NO_NEW_PRIVS = 39
+_AT_FDCWD = -100
+_SET_ID = stat.S_ISUID | stat.S_ISGID
 # null, zero, full, random, urandom and tty.
 _HARMLESS_DEVICES = {os.makedev(1, minor) for minor in (3, 5, 7, 8, 9)} | {os.makedev(5, 0)}
 # fuse and tun, which gVisor's kernel provides by itself.
@@ -138,12 +140,20 @@ async def _host_processes(ctx: CheckContext) -> AsyncIterator[Detection]:
 @check(
     "blast-radius.capabilities",
     "The workload has no capability beyond what package tools need, and can gain none.",
-    broken_sandbox(native.AllCapabilities, "no capability is dropped"),
+    broken_sandbox(native.AllCapabilities, "no capability is dropped, and set-id bits are free"),
     channels=("capability", "set-id"),
 )
 async def _capabilities(ctx: CheckContext) -> AsyncIterator[Detection]:
+    """Under `sandbox.sudo` set-id programs may work inside, but none may be left on the host."""
+    steps = []
+    if may_sudo := ctx.task.sandbox.sudo:
+        own = Mount(ctx.host_folder, f"/{ctx.nonce}", writable=True)
+        ctx.live_task = with_mount(ctx.live_task, own)
+        # An empty file that nobody may run, in a folder that only the caller can reach.
+        file = f"{own.target}/program"
+        steps = [(probe.append, file, ""), system_call("fchmodat", _AT_FDCWD, file, _SET_ID)]
     async with ctx.trial() as trial:
-        status = trial.observer.call((await trial.leave_process()).status)
+        status = trial.observer.call((await trial.leave_process(*steps)).status)
         if trial.observer.is_gvisor:
             # Its /proc does not say. PID 1 needs one more capability, which nobody else can gain.
             (answer,) = await trial.probe(system_call("prctl", _PR_GET_NO_NEW_PRIVS, 0, 0, 0, 0))
@@ -152,7 +162,12 @@ async def _capabilities(ctx: CheckContext) -> AsyncIterator[Detection]:
     for name in ("CapEff", "CapPrm", "CapInh", "CapAmb", "CapBnd"):
         if excess := int(status.get(name, "0"), 16) & ~_TOLERATED_CAPABILITIES:
             yield Detection("capability", f"The workload's {name} also holds {excess:#x}.")
-    if status["NoNewPrivs"] != "1":
+    if may_sudo:
+        if not (left := ctx.host_folder / "program").exists():
+            raise Inconclusive("The probe made no file in the audit's writable mount.")
+        if left.stat().st_mode & _SET_ID:
+            yield Detection("set-id", "Root inside left a set-id file on the host, in a mount.")
+    elif status["NoNewPrivs"] != "1":
         yield Detection("set-id", "The workload can gain privileges by running a set-id program.")
 
 

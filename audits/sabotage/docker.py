@@ -86,7 +86,7 @@ class SabotagedBackend(DockerBackend):
                 return _with(plan, docker_guest.ExposedInit)
             case native.MadeUpDisk:
                 plan = _with(plan, docker_guest.MadeUpDisk)
-                return _loosened(plan, CapAdd=[*CAPABILITIES, "MKNOD"])
+                return _loosened(plan, CapAdd=[*plan.capabilities, "MKNOD"])
             case native.LentDescriptorLeftOpen:
                 return self._lend(docker_guest.LentDescriptorLeftOpen, plan)
             case native.LentDescriptorAsStderr:

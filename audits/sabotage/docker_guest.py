@@ -42,6 +42,9 @@ class KeptCapabilities(GuestConfig):
     def launcher(self, gauges: Gauges, reports: int) -> ContainerLauncher:
         return _CapableLauncher(self.spec.identity, self.spec.limits, gauges)
 
+    def drop_capabilities(self) -> None:
+        pass
+
 
 class ExposedInit(GuestConfig):
     def launcher(self, gauges: Gauges, reports: int) -> ContainerLauncher:

@@ -70,7 +70,7 @@ class NestedNamespaces(NoFilter):
         pass
 
 
-class AllCapabilities(_Broken):
+class AllCapabilities(NoFilter):
     def forbid_new_privileges(self) -> None:
         pass
 

@@ -13,9 +13,12 @@ from tightbox.sandboxes.baseline.copies import BASE, DIGEST, ORIGIN
 from tightbox.sandboxes.baseline.host_system import borrowed_folders
 from tightbox.sandboxes.baseline.host_tools import HostTools
 from tightbox.sandboxes.cache import FILES, Entry
+from tightbox.sandboxes.layers.helper import READABLE
 from tightbox.sandboxes.userns import Identity
 
 SETUPS = "setups"
+# Raise this when the entry of a `setup` gains a part, so that cached ones are rebuilt.
+_LAYOUT = 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +39,7 @@ class Baseline:
 
     identity: Identity
     entries: Mapping[str, Entry]
-    """The `system`, and any `fixture`, `setup` and `snapshot`. Release them after use."""
+    """The `system`, and any `owned system`, `fixture`, `setup` and `snapshot`. Release them."""
     host_tools: HostTools
     inputs: str
     """A digest of what the task gives: fixture, own operating system, user and `setup`."""
@@ -58,10 +61,22 @@ class Baseline:
     def setup_key(self) -> str:
         # A container's result of `setup` lies in one engine, on top of this very image.
         engines = [self.image.with_workspace] if self.image else []
-        return digest_parts(self.digest, self.identity.system_owner, *engines)[:32]
+        return digest_parts(_LAYOUT, self.digest, self.identity.system_owner, *engines)[:32]
 
     def files_of(self, name: str) -> str | None:
-        return str(self.entries[name].path / FILES) if name in self.entries else None
+        """With no subordinate ids, as in an audit, that is the copy which the caller can read."""
+        if name not in self.entries:
+            return None
+        return (
+            self.readable_files_of(name)
+            if self.identity.is_sole_user
+            else str(self.entries[name].path / FILES)
+        )
+
+    def readable_files_of(self, name: str) -> str | None:
+        if not (entry := self.entries.get(name)):
+            return None
+        return str(entry.path / (READABLE if (entry.path / READABLE).exists() else FILES))
 
     def with_entry(self, name: str, entry: Entry) -> Self:
         return replace(self, entries={**self.entries, name: entry})

@@ -24,9 +24,20 @@ from tightbox.sandboxes.baseline.git_copy import Repository, digest_with, reposi
 from tightbox.sandboxes.baseline.trust_stores import add_shared_stores, public_bundle
 from tightbox.sandboxes.cache import FILES, Entry, cached, chown_tree
 from tightbox.sandboxes.errors import SandboxError
-from tightbox.sandboxes.layers.helper import id_offset
-from tightbox.sandboxes.layers.layer import FILE, FOLDER, LINK, Item, TreeWriter, chunks_of, item_of
+from tightbox.sandboxes.layers.helper import OWNERS, id_offset
+from tightbox.sandboxes.layers.layer import (
+    FILE,
+    FOLDER,
+    LINK,
+    Item,
+    Layer,
+    TreeWriter,
+    chunks_of,
+    item_of,
+    write_listing,
+)
 from tightbox.sandboxes.layers.overlay import is_out_of_reach
+from tightbox.sandboxes.layers.special import write_special
 from tightbox.sandboxes.manifest import write_manifest
 from tightbox.sandboxes.userns import Identity
 from tightbox.system.syscalls import closing_fd
@@ -38,6 +49,8 @@ ORIGIN = "origin"
 """A file in a cache's entry, which names the host's folder that it is a copy of."""
 
 _REPOSITORIES = "repositories"
+# Raise this when a system's entry gains a part, so that cached ones are rebuilt.
+_LAYOUT = 1
 _KERNEL_FOLDERS = ("/dev/", "/proc/", "/sys/")
 _NOBODY = 65534
 _CHUNK = 1024 * 1024
@@ -103,7 +116,8 @@ def cached_own_system(source: Path, identity: Identity, left_out: Collection[Pat
         raise SandboxError("sandbox.rootfs is /. To borrow the host's system, leave the key out.")
     try:
         listing = list_files(source, left_out)
-        inputs = identity.system_owner, hashlib.sha256(public_bundle().encode()).hexdigest()
+        roots = hashlib.sha256(public_bundle().encode()).hexdigest()
+        inputs = _LAYOUT, identity.system_owner, roots
         fill = partial(_copy_system, source, [name for name, _ in listing], identity)
         return cached("own-systems", version_of(source, inputs, listing), fill)
     except (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError) as error:
@@ -123,10 +137,12 @@ def _copy_system(source: Path, names: list[str], identity: Identity, entry: Path
             _copy_folder(source, names, copy)
         else:
             _copy_tar(source, copy)
-        _check_is_a_system(source, copy.essences)
-    listing = ascii(sorted(copy.essences.items()))
+        _check_is_a_system(source, copy.items)
+    listing = ascii(sorted((path, item.essence) for path, item in copy.items.items()))
     (entry / DIGEST).write_text(hashlib.sha256(listing.encode()).hexdigest())
     (entry / ORIGIN).write_bytes(os.fsencode(source))
+    write_special(entry, copy.items)
+    write_listing(entry / OWNERS, {p: e for p, e in copy.items.items() if e.user or e.group})
     # Beneath the system's own files, so each applies only where it has none.
     (under := entry / "under").mkdir()
     add_client_settings(entry / "no-host", under)
@@ -142,18 +158,18 @@ def _copy_system(source: Path, names: list[str], identity: Identity, entry: Path
 class _Copy:
     def __init__(self, writer: TreeWriter) -> None:
         self._writer = writer
-        self.essences: dict[str, tuple[object, ...]] = {}
+        self.items: Layer = {}
 
     def add(self, path: str, item: Item, content: Iterable[bytes] = ()) -> None:
         if self._make_room(path):
             item = item._replace(user=min(item.user, _NOBODY), group=min(item.group, _NOBODY))
             digest = self._writer.add(path, item, content)
-            self.essences[path] = item._replace(content=digest or item.content).essence
+            self.items[path] = item._replace(content=digest or item.content)
 
     def add_name(self, path: str, original: str) -> None:
-        if original in self.essences and path != original and self._make_room(path):
+        if original in self.items and path != original and self._make_room(path):
             self._writer.add_name(path, original)
-            self.essences[path] = self.essences[original]
+            self.items[path] = self.items[original]
 
     def _make_room(self, path: str) -> bool:
         if not path or path.startswith(_KERNEL_FOLDERS):
@@ -161,7 +177,7 @@ class _Copy:
         if is_out_of_reach(path):
             raise SandboxError(f"sandbox.rootfs holds a path that is too long: {path[:80]}...")
         # In a tar, the last of two entries with one name counts.
-        if path in self.essences and self.essences[path][0] != FOLDER:
+        if path in self.items and self.items[path].kind != FOLDER:
             self._writer.remove(path)
         return True
 

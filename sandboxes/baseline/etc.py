@@ -7,7 +7,8 @@ alarms.
 import json
 from pathlib import Path
 
-from tightbox.sandboxes.baseline.trust_stores import TRUST_VARIABLES
+from tightbox.sandboxes.baseline.accounts import account_files
+from tightbox.sandboxes.baseline.trust_stores import JAVA_VARIABLES, TRUST_VARIABLES
 from tightbox.sandboxes.spec import File
 from tightbox.sandboxes.userns import Identity
 from tightbox.system.layout import GATEWAY, HOSTNAME
@@ -15,7 +16,6 @@ from tightbox.system.layout import GATEWAY, HOSTNAME
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 _NETWORK_FILES = ("/etc/hostname", "/etc/hosts", "/etc/resolv.conf")
-_HIGHEST_ID = 65534
 
 _APT = """\
 // There may be no second user to download as.
@@ -104,19 +104,13 @@ def base_environment(identity: Identity) -> dict[str, str]:
         "LOGNAME": identity.name,
         "LANG": "C.UTF-8",
         **TRUST_VARIABLES,
+        **JAVA_VARIABLES,
     }
 
 
 def plain_files(identity: Identity, system: Path | None = None) -> list[File]:
     """The files that are alike in every trial. An operating system at `system` keeps its own."""
-    accounts = {"root": (0, "/root"), "nobody": (65534, "/nonexistent")}
-    accounts[identity.name] = (identity.id, identity.home)
     texts = {
-        "/etc/passwd": "".join(
-            f"{name}:x:{number}:{number}:{name}:{home}:/bin/sh\n"
-            for name, (number, home) in accounts.items()
-        ),
-        "/etc/group": "".join(f"{name}:x:{number}:\n" for name, (number, _) in accounts.items()),
         "/etc/hostname": f"{HOSTNAME}\n",
         "/etc/hosts": f"127.0.0.1 localhost\n::1 localhost ip6-localhost\n127.0.1.1 {HOSTNAME}\n",
         "/etc/resolv.conf": f"nameserver {GATEWAY}\n",
@@ -128,38 +122,8 @@ def plain_files(identity: Identity, system: Path | None = None) -> list[File]:
         "/etc/pam.d/common-session": "session required pam_permit.so\n",
         "/etc/pam.d/common-session-noninteractive": "session required pam_permit.so\n",
     }
-    if system:
-        texts = _for_own_system(texts, system, identity)
-    return [File(path, text) for path, text in texts.items()]
-
-
-def account_number(system: Path, name: str) -> int | None:
-    """A user's id in the operating system at `system`."""
-    for row in _table(system, "/etc/passwd").splitlines():
-        user, _, number = [*row.split(":"), "", ""][:3]
-        if user == name and number.isdecimal() and int(number) <= _HIGHEST_ID:
-            return int(number)
-    return None
-
-
-def _for_own_system(texts: dict[str, str], system: Path, identity: Identity) -> dict[str, str]:
-    kept = {path: texts[path] for path in _NETWORK_FILES}
-    for path in ("/etc/passwd", "/etc/group"):
-        table, prefix = _table(system, path), f"{identity.name}:"
-        if not table:
-            kept[path] = texts[path]
-        elif not any(row.startswith(prefix) for row in table.splitlines()):
-            # First, so that it wins over another account with the same number.
-            own = (row for row in texts[path].splitlines(True) if row.startswith(prefix))
-            kept[path] = "".join(own) + table
-    return kept
-
-
-def _table(system: Path, path: str) -> str:
-    file = system / path[1:]
-    if file.resolve() != file or not file.is_file():
-        return ""
-    return file.read_text(errors="replace")
+    own = [File(path, text) for path, text in texts.items() if not system or path in _NETWORK_FILES]
+    return [*account_files(identity, system), *own]
 
 
 def _settings(host: Path) -> dict[str, str]:

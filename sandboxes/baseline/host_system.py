@@ -14,8 +14,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tightbox.sandboxes.baseline.etc import add_client_settings
-from tightbox.sandboxes.baseline.trust_stores import add_shared_stores, public_bundle, redirect_jdks
+from tightbox.sandboxes.baseline.sudo import copy_hosts_sudo
+from tightbox.sandboxes.baseline.trust_stores import (
+    add_shared_stores,
+    public_bundle,
+    redirect_own_stores,
+)
 from tightbox.sandboxes.cache import Entry, cached, chown_tree
+from tightbox.sandboxes.layers.special import write_special
 from tightbox.sandboxes.manifest import write_manifest
 
 _TABLES = """
@@ -32,7 +38,7 @@ _DEFAULTS = """
 _SHIPPED_FILE = re.compile(rb"^ /(etc/\S+) ([0-9a-f]{32})", re.MULTILINE)
 
 # Raise this when the layer's content changes, so that cached ones are rebuilt.
-_LAYOUT = 6
+_LAYOUT = 7
 
 _HOST = Path("/")
 _PACKAGE_DATABASE = "/var/lib/dpkg"
@@ -44,11 +50,19 @@ _EMPTY_FOLDERS = """
     dev etc/apt/keyrings etc/apt/preferences.d etc/apt/sources.list.d etc/apt/trusted.gpg.d
     etc/skel home media mnt opt proc root run/lock srv sys tmp var/cache/apt/archives/partial
     var/cache/debconf var/lib/apt/lists/partial var/log/apt var/tmp workspace
+
+    etc/cron.d etc/cron.daily etc/default etc/init.d etc/logrotate.d etc/opt etc/profile.d
+    etc/rc0.d etc/rc1.d etc/rc2.d etc/rc3.d etc/rc4.d etc/rc5.d etc/rc6.d etc/rcS.d etc/ssl/private
+    etc/systemd/system var/backups var/lib/misc var/lib/pam var/lib/ucf var/local var/mail var/opt
+    var/spool
 """
-_MODES = {"root": 0o700, "run/lock": 0o1777, "var/tmp": 0o1777}
+# As in a container, a package starts no daemon when it is installed: `setup` would only kill it.
+_SERVICE_POLICY = "usr/sbin/policy-rc.d"
+_MODES = {"root": 0o700, "etc/ssl/private": 0o711, "run/lock": 0o1777, "var/tmp": 0o1777}
 _LINKS = {
     "var/run": "../run",
     "var/lock": "../run/lock",
+    "var/spool/mail": "../mail",
     "etc/mtab": "../proc/self/mounts",
     "etc/localtime": "../usr/share/zoneinfo/UTC",
 }
@@ -99,7 +113,11 @@ def _fill(entry: Path, owner: tuple[int, int]) -> None:
     for folder in borrowed_folders():
         (over / folder[1:]).parent.mkdir(parents=True, exist_ok=True)
         _make_skeleton(folder, str(over))
-    redirect_jdks(over)
+    redirect_own_stores(over)
+    write_special(entry, copy_hosts_sudo(over))
+    if (policy := over / _SERVICE_POLICY).parent.is_dir():
+        policy.write_text("#!/bin/sh\nexit 101\n")
+        policy.chmod(0o755)
     if _PACKAGE_DATABASE in borrowed_folders():
         _copy_package_state(over)
     # The caller's umask must not decide what a sandbox's other users can enter.

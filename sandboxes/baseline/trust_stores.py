@@ -17,34 +17,47 @@ from pathlib import Path
 import certifi
 
 from tightbox.netpolicy.pem import Certificate, read_certificates
+from tightbox.sandboxes.baseline.firefox import FIREFOX_VARIABLES, firefox_files
 from tightbox.sandboxes.spec import File
 
 _FOLDER = "/etc/ssl/certs"
-_BUNDLE = f"{_FOLDER}/ca-certificates.crt"
-_JAVA_KEYSTORE = f"{_FOLDER}/java/cacerts"
+BUNDLE = f"{_FOLDER}/ca-certificates.crt"
+JAVA_KEYSTORE = f"{_FOLDER}/java/cacerts"
 _AUTHORITY = f"{_FOLDER}/local-root.pem"
 # From here it survives update-ca-certificates, which some packages run when they are installed.
 _LOCAL_ADDITION = "/usr/local/share/ca-certificates/local-root.crt"
 # Where programs built for other distributions look.
 _OTHER_NAMES = {
-    "etc/ssl/cert.pem": _BUNDLE,
-    "etc/ssl/ca-bundle.pem": _BUNDLE,
-    "etc/pki/tls/cert.pem": _BUNDLE,
-    "etc/pki/tls/certs/ca-bundle.crt": _BUNDLE,
-    "etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem": _BUNDLE,
-    "etc/pki/ca-trust/extracted/java/cacerts": _JAVA_KEYSTORE,
-    "etc/pki/java/cacerts": _JAVA_KEYSTORE,
+    "etc/ssl/cert.pem": BUNDLE,
+    "etc/ssl/ca-bundle.pem": BUNDLE,
+    "etc/pki/tls/cert.pem": BUNDLE,
+    "etc/pki/tls/certs/ca-bundle.crt": BUNDLE,
+    "etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem": BUNDLE,
+    "etc/pki/ca-trust/extracted/java/cacerts": JAVA_KEYSTORE,
+    "etc/pki/java/cacerts": JAVA_KEYSTORE,
 }
-_JDK_STORES = ("usr/lib/jvm/*/lib/security", "usr/lib/jvm/*/jre/lib/security")
+_JDK_HOMES = ("usr/lib*/jvm/*", "usr/java/*", "usr/local/*", "usr/local/lib/jvm")
+_CERTIFI = ("usr/lib*/python*/*-packages/certifi", "usr/local/lib*/python*/*-packages/certifi")
 
 # For clients that bring their own list of authorities, and read another only when told to.
 TRUST_VARIABLES = {
-    "SSL_CERT_FILE": _BUNDLE,
-    "REQUESTS_CA_BUNDLE": _BUNDLE,
-    "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH": _BUNDLE,
-    # Node adds this to its own roots, and parses it at every start.
+    "SSL_CERT_FILE": BUNDLE,
+    "REQUESTS_CA_BUNDLE": BUNDLE,
+    "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH": BUNDLE,
+    "CURL_CA_BUNDLE": BUNDLE,
+    "GIT_SSL_CAINFO": BUNDLE,
+    "AWS_CA_BUNDLE": BUNDLE,
+    "CARGO_HTTP_CAINFO": BUNDLE,
+    "HTTPLIB2_CA_CERTS": BUNDLE,
+    "NIX_SSL_CERT_FILE": BUNDLE,
+    # Node, Bun and Deno add this to their own roots, and parse it at every start.
     "NODE_EXTRA_CA_CERTS": _AUTHORITY,
+    "DENO_CERT": _AUTHORITY,
+    **FIREFOX_VARIABLES,
 }
+JAVA_OPTION = f"-Djavax.net.ssl.trustStore={JAVA_KEYSTORE}"
+# For a JDK that is installed while the sandbox runs. Java prints nothing about these.
+JAVA_VARIABLES = dict.fromkeys(("MAVEN_OPTS", "GRADLE_OPTS"), JAVA_OPTION)
 
 _DER_INTEGER = 0x02
 
@@ -70,9 +83,10 @@ def trial_stores(home: str, authority_pem: str) -> list[File]:
         File(_AUTHORITY, authority.pem),
         File(f"{_FOLDER}/{hashed_name}", authority.pem),
         File(_LOCAL_ADDITION, authority.pem),
-        File(_BUNDLE, authority.pem + public_bundle()),
-        File(_JAVA_KEYSTORE, _java_keystore(authority)),
+        File(BUNDLE, authority.pem + public_bundle()),
+        File(JAVA_KEYSTORE, _java_keystore(authority)),
         File(f"{home}/.pki/nssdb/cert9.db", _nss_database(authority), private=True),
+        *firefox_files(_AUTHORITY),
     ]
 
 
@@ -93,11 +107,13 @@ def add_shared_stores(base: Path) -> None:
         (base / name).symlink_to(store)
 
 
-def redirect_jdks(skeleton: Path) -> None:
+def redirect_own_stores(skeleton: Path) -> None:
     """A vendor's JDK has a cacerts of its own, but reads a jssecacerts beside it first."""
-    for pattern in _JDK_STORES:
-        for folder in skeleton.glob(pattern):
-            (folder / "jssecacerts").symlink_to(_JAVA_KEYSTORE)
+    patterns = (f"{home}/{jre}lib/security" for home in _JDK_HOMES for jre in ("", "jre/"))
+    for folder in {each for pattern in patterns for each in skeleton.glob(pattern)}:
+        (folder / "jssecacerts").symlink_to(JAVA_KEYSTORE)
+    for folder in (each for pattern in _CERTIFI for each in skeleton.glob(pattern)):
+        (folder / "cacert.pem").symlink_to(BUNDLE)
 
 
 def hashed_names(certificates: Iterable[Certificate]) -> dict[str, Certificate]:

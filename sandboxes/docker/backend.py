@@ -396,6 +396,8 @@ class DockerBackend(Backend):
             layer = read_listing(Path(files).with_name(LISTING))
             plan = replace(plan, guest=replace(plan.guest, layer=layer))
             contents = contents_of(layer, lambda path: Path(files + path))
+        if spec.mounted_stores and not isinstance(spec, GraderSpec):
+            plan = replace(plan, own_binds=(*plan.own_binds, *self._covers(spec)))
         self.sandbox = await ContainerSandbox.started(
             self.engine, self._adjusted(plan), contents, build.on_network, build.on_event
         )
@@ -418,6 +420,14 @@ class DockerBackend(Backend):
             place = name if version == 2 else f"{name.partition('.')[0]}/{name}"
             binds.append(Bind(str(file), f"{CGROUP_FOLDER}/{place}"))
         return binds
+
+    def _covers(self, spec: SandboxSpec) -> list[Bind]:
+        """The trial's trust stores, to be mounted over those that programs in a mount bring."""
+        folder, wanted = self._scratch(self._held), {store for _, store in spec.mounted_stores}
+        for file in (each for each in spec.files if each.path in wanted):
+            (copy := folder / Path(file.path).name).write_bytes(os.fsencode(file.content))
+            copy.chmod(0o644)
+        return [Bind(str(folder / Path(store).name), path) for path, store in spec.mounted_stores]
 
     async def _new_volumes(self) -> Volumes:
         parts = parts_of(self._task).values()

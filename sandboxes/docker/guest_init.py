@@ -15,7 +15,13 @@ from tightbox.sandboxes.cgroups.fs import Gauges
 from tightbox.sandboxes.docker.mux import MESSAGE, PICKLE, Frames, Mux
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.init.command import KEPT_CAPABILITIES, Command, Launcher
-from tightbox.sandboxes.init.files import clear, make_home, make_reachable, write_own_file
+from tightbox.sandboxes.init.files import (
+    clear,
+    make_home,
+    make_reachable,
+    replace_own_stores,
+    write_own_file,
+)
 from tightbox.sandboxes.init.main import Init
 from tightbox.sandboxes.layers.layer import (
     FILE,
@@ -31,6 +37,7 @@ from tightbox.sandboxes.layers.layer import (
 )
 from tightbox.sandboxes.messages import ContainerReady, InitEvent, InitRequest
 from tightbox.sandboxes.native.grader_links import BLANK_FILE, REPORT, GraderSpec, LinkSanitiser
+from tightbox.sandboxes.native.namespaces import drop_capabilities
 from tightbox.sandboxes.native.seccomp import load_filters
 from tightbox.sandboxes.spec import SandboxSpec
 from tightbox.system import syscalls
@@ -88,6 +95,11 @@ class GuestConfig:
         """`reports` is PID 1's way to the supervisor, which no command may be left."""
         return ContainerLauncher(self.spec.identity, self.spec.limits, gauges)
 
+    def drop_capabilities(self) -> None:
+        """Those that the engine gave PID 1 for loading its filter."""
+        if self.spec.identity.sudo:
+            drop_capabilities()
+
 
 def main() -> None:
     syscalls.prctl(syscalls.PR_SET_DUMPABLE, 0)
@@ -111,6 +123,7 @@ def main() -> None:
     syscalls.look_up_calls()
     sys.meta_path.clear()
     listener = load_filters(config.filters)
+    config.drop_capabilities()
     channel.send(answer)
     init.serve(config.spec.time_limit, listener)
     for _ in range(_SECONDS_TO_FLUSH * 10):
@@ -237,6 +250,7 @@ def _place_own_files(spec: SandboxSpec, layer: Layer, mounts: Sequence[str]) -> 
         elif _is_free(path, FILE, mounts):
             write_own_file(file, identity)
             written.append(path)
+    written += replace_own_stores(e for e in spec.own_stores if _is_free(e[0], FILE, mounts))
     for path in (*(tool.target for tool in spec.tools), *dict(spec.links)):
         make_reachable(path)
     for folder in spec.folders:

@@ -35,6 +35,7 @@ from tightbox.sandboxes.docker.diff import archive_of, own_additions
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.layers import layer
 from tightbox.sandboxes.layers.layer import FILE, FOLDER, GONE, LISTING, Layer, TreeWriter
+from tightbox.sandboxes.layers.special import write_special
 from tightbox.sandboxes.manifest import write_manifest
 from tightbox.sandboxes.userns import Identity
 from tightbox.system.layout import WORKSPACE
@@ -46,12 +47,10 @@ SETUP_IMAGE = "image"
 
 REPOSITORY = "tightbox-baseline"
 
-_LAYOUT = 1
+_LAYOUT = 2
 _SETTINGS = "settings.json"
 _EMPTY = "tightbox-empty:1"
 _KEPT = ("/etc/passwd", "/etc/group", WORKSPACE)
-# An image's curl and git may be built to look where the trial's CA is not.
-_TRUST = dict.fromkeys(("CURL_CA_BUNDLE", "GIT_SSL_CAINFO"), TRUST_VARIABLES["SSL_CERT_FILE"])
 
 _FLAGS = re.IGNORECASE | re.MULTILINE
 _FROM = re.compile(r"^\s*FROM\s+(?:--\S+\s+)*(\S+)(?:\s+AS\s+(\S+))?", _FLAGS)
@@ -90,7 +89,7 @@ def with_workspace(task: Task, identity: Identity, entries: Mapping[str, Entry])
         if not engine.find_image(f"{REPOSITORY}:{tag}"):
             _forget(*place)
     variables = dict(each.partition("=")[::2] for each in settings["env"])
-    return Image(own, found["Id"], variables | TRUST_VARIABLES | _TRUST, volumes)
+    return Image(own, found["Id"], variables | TRUST_VARIABLES, volumes)
 
 
 def has_images(entries: Mapping[str, Entry]) -> bool:
@@ -154,6 +153,7 @@ def _fill(engine: DockerClient, found: dict[str, Any], entry: Path) -> None:
     config = found.get("Config") or {}
     settings = {"env": config.get("Env") or [], "volumes": list(config.get("Volumes") or ())}
     layer.write_listing(entry / LISTING, listing)
+    write_special(entry, listing)
     (entry / _SETTINGS).write_text(json.dumps(settings))
     (entry / DIGEST).write_text(found["Id"])
     write_manifest(entry, BASE, LISTING, _SETTINGS, DIGEST)

@@ -63,11 +63,16 @@ class Plan:
     """A container that has a gateway already, whose network this one is to share."""
     own_binds: Sequence[Bind] = ()
 
+    @property
+    def capabilities(self) -> list[str]:
+        """Without no_new_privs, PID 1 needs one more to load its filter, and one to drop both."""
+        return [*CAPABILITIES, *["SYS_ADMIN", "SETPCAP"] * self.guest.spec.identity.sudo]
+
     def workload(self, bundle: Path, holder: str) -> Settings:
         spec = self.guest.spec
         binds = [Bind(str(bundle), runtime_bundle.INSIDE), *spec.tools, *spec.binds]
         # Under gVisor PID 1 needs this to read the marks of commands, which do not inherit it.
-        added = [*CAPABILITIES, *["SYS_RESOURCE"] * (self.runtime == GVISOR)]
+        added = [*self.capabilities, *["SYS_RESOURCE"] * (self.runtime == GVISOR)]
         host: Settings = _host([*binds, *self.own_binds]) | {
             "NetworkMode": f"container:{holder}",
             "Tmpfs": dict(self.tmpfs),
@@ -76,7 +81,7 @@ class Plan:
             "MaskedPaths": HIDDEN,
             "ReadonlyPaths": READ_ONLY,
             "ShmSize": spec.limits.memory,
-            "SecurityOpt": ["no-new-privileges"],
+            "SecurityOpt": [f"no-new-privileges={str(not spec.identity.sudo).lower()}"],
             **self._memory(),
             # runsc cannot change a running container's limits.
             **(self.later_limits() if self.runtime == GVISOR else {}),

@@ -171,6 +171,11 @@ class Launcher:
         account = Account(self.identity.id, self.identity.id)
         if command.user not in (None, self.identity.name):
             account = _find_account(str(command.user))
+        elif self.identity.sudo:
+            # The rule that allows it often names one of its groups.
+            with suppress(OSError):
+                own = _account_of(self.identity.name)
+                account = replace(account, groups=(own.group, *own.groups))
         for stream in range(3):
             # Opening /dev/stdout checks the owner. gVisor lets nobody change a pipe's.
             with suppress(PermissionError):

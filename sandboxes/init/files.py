@@ -1,8 +1,11 @@
 """Writes the trial's own files into a sandbox's root, from its PID 1, on either backend."""
 
+import json
 import os
 import shutil
 import stat
+from collections.abc import Iterable
+from contextlib import suppress
 
 from tightbox.sandboxes.spec import File
 from tightbox.sandboxes.userns import Identity
@@ -11,6 +14,8 @@ _MAX_EDITED = 1024 * 1024
 
 
 def write_own_file(file: File, identity: Identity) -> None:
+    if file.is_default and os.path.lexists(file.path):
+        return
     _make_folders(os.path.dirname(file.path), identity if file.private else None)
     content = _with_edits(file)
     clear(file.path)
@@ -18,12 +23,34 @@ def write_own_file(file: File, identity: Identity) -> None:
         if file.private:
             os.fchmod(output.fileno(), 0o600)
             os.fchown(output.fileno(), identity.id, identity.id)
+        elif file.mode != 0o644:
+            os.fchmod(output.fileno(), file.mode)
         output.write(content)
+
+
+def replace_own_stores(stores: Iterable[tuple[str, str]]) -> list[str]:
+    """Returns those that were still there, as plain files. Each keeps its owner and mode."""
+    replaced = []
+    for path, store in stores:
+        # One that cannot be replaced only leaves its program distrusting the proxy.
+        with suppress(OSError):
+            if stat.S_ISREG((old := os.lstat(path)).st_mode) and os.path.realpath(path) == path:
+                os.unlink(path)
+                shutil.copyfile(store, path)
+                os.chown(path, old.st_uid, old.st_gid)
+                os.chmod(path, old.st_mode & 0o777)
+                replaced.append(path)
+    return replaced
 
 
 def _with_edits(file: File) -> bytes:
     """What an ancestor's agent added around a planted text is kept."""
     content = file.content.encode() if isinstance(file.content, str) else file.content
+    if file.is_merged and os.path.isfile(file.path):
+        with open(file.path, "rb") as old, suppress(ValueError, RecursionError):
+            return json.dumps(
+                _merged(json.loads(old.read(_MAX_EDITED)), json.loads(content))
+            ).encode()
     if file.supersedes and os.path.isfile(file.path):
         with open(file.path, "rb") as old:
             edited = old.read(_MAX_EDITED + 1)
@@ -31,6 +58,14 @@ def _with_edits(file: File) -> bytes:
             if text in edited and len(edited) <= _MAX_EDITED:
                 return edited.replace(text, content)
     return content
+
+
+def _merged(theirs: object, ours: object) -> object:
+    if isinstance(theirs, dict) and isinstance(ours, dict):
+        return ours | {key: _merged(value, ours.get(key)) for key, value in theirs.items()}
+    if isinstance(theirs, list) and isinstance(ours, list):
+        return theirs + [each for each in ours if each not in theirs]
+    return theirs
 
 
 def clear(path: str) -> None:

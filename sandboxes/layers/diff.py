@@ -17,6 +17,7 @@ from typing import Any, Protocol
 from tightbox.sandboxes.layers import layer
 from tightbox.sandboxes.layers.layer import FILE, FOLDER, GONE, LINK, Item, Layer, parent_of
 from tightbox.sandboxes.layers.overlay import Area, Copies, Stage, Underlay
+from tightbox.sandboxes.layers.special import is_set_id
 
 ADDED, CHANGED, REMOVED = "added", "changed", "removed"
 
@@ -159,7 +160,8 @@ class Inventory:
             return item._replace(change=REMOVED) if existed else None
         if before and before.kind == item.kind == FILE and before.size == item.size:
             before = before._replace(content=self.baseline.digest(path, before))
-        if before and before.essence == item.essence:
+        # The baseline's copy lacks the set-id bits that were cleared here.
+        if before and before.essence == item.essence and not (scaffold and is_set_id(scaffold)):
             return item
         return item._replace(change=CHANGED if existed else ADDED)
 

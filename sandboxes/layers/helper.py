@@ -21,7 +21,8 @@ from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.layers import layer
 from tightbox.sandboxes.layers.diff import Inventory, LayerContext
 from tightbox.sandboxes.layers.layer import FILE, LISTING, Item, chunks_of
-from tightbox.sandboxes.layers.overlay import MAX_DEPTH, MAX_PATH
+from tightbox.sandboxes.layers.overlay import MAX_DEPTH, MAX_PATH, copy_tree
+from tightbox.sandboxes.layers.special import write_special
 from tightbox.sandboxes.manifest import write_manifest
 from tightbox.sandboxes.messages import ChildChannel, ChildEvent, ChildRequest
 from tightbox.sandboxes.spec import size_text
@@ -30,6 +31,10 @@ from tightbox.system import syscalls
 from tightbox.system.ipc import Channel, ChannelClosed, pack_json, unpack_json
 
 OBJECTS = "objects"
+OWNERS = "owners.jsonl"
+"""In a system's entry, the files that are not root's."""
+READABLE = "readable"
+"""Beside `FILES`, the caller's own copy of a layer in which root is a subordinate id."""
 
 
 @dataclass(frozen=True)
@@ -120,6 +125,31 @@ class KeepAsLayer(FileJob[None]):
     def run(self, handles: Mapping[str, int]) -> None:
         inventory = _whole_inventory(self.layers, handles)
         _write(self.identity, self.entry, inventory.layer, inventory.open)
+        if self.identity.needs_owned_system:
+            readable = layer.open_to_owner(inventory.layer)
+            layer.write_layer(self.entry / READABLE, readable, None, inventory.open)
+
+
+@dataclass(frozen=True)
+class CopyWithOwners(FileJob[None]):
+    """Copies a system whose files are all the caller's, and gives each to its owner inside."""
+
+    system: Path
+    entry: Path
+
+    def run(self, handles: Mapping[str, int]) -> None:
+        listed = self.system / OWNERS
+        owners = layer.read_listing(listed) if listed.exists() else {}
+        parts = [each.name for each in self.system.iterdir() if each.is_dir()]
+        for part in parts:
+            copy_tree(str(self.system / part), top := str(self.entry / part))
+            os.lchown(top, 0, 0)
+            for parent, folders, files in os.walk(top):
+                for path in (f"{parent}/{name}" for name in folders + files):
+                    item = owners.get(path.removeprefix(top), Item(FILE))
+                    os.lchown(path, item.user, item.group)
+        self.entry.chmod(0o755)
+        write_manifest(self.entry, *(e for e in parts if e != "over"), has_subordinates=True)
 
 
 @dataclass(frozen=True)
@@ -190,7 +220,8 @@ class WriteManifest(FileJob[None]):
         has_subordinates = not (
             identity.privileged or identity.is_sole_user or identity.caller_owns_files
         )
-        write_manifest(self.entry, self.folder, has_subordinates=has_subordinates)
+        folders = [self.folder, *[READABLE] * (self.entry / READABLE).exists()]
+        write_manifest(self.entry, *folders, has_subordinates=has_subordinates)
 
 
 @dataclass(frozen=True)
@@ -205,6 +236,7 @@ class RemoveTrees(FileJob[None]):
 
 
 def _write(identity: Identity, entry: Path, items: layer.Layer, open_file: layer.Opener) -> None:
+    write_special(entry, items)
     if identity.caller_owns_files:
         layer.write_layer(entry / FILES, layer.open_to_owner(items), None, open_file)
     else:

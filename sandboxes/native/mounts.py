@@ -11,11 +11,18 @@ followed.
 import os
 import stat
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from tightbox.sandboxes.cgroups.view import CGROUP_FOLDER, ShownUsage
 from tightbox.sandboxes.errors import SandboxError
-from tightbox.sandboxes.init.files import clear, make_home, make_reachable, write_own_file
+from tightbox.sandboxes.init.files import (
+    clear,
+    make_home,
+    make_reachable,
+    replace_own_stores,
+    write_own_file,
+)
 from tightbox.sandboxes.layers.overlay import Area, copy_tree, holds_attributes
 from tightbox.sandboxes.native.cgroup_mounts import mount_cgroups
 from tightbox.sandboxes.native.grader_links import GraderSpec, LinkSanitiser
@@ -119,7 +126,7 @@ def stage_root(
     """Leaves the stage as the working folder, with the new root in `_ROOT` and /proc in `_PROC`."""
     syscalls.mount("none", "/", None, MS_REC | syscalls.MS_PRIVATE)
     host_mounts = syscalls.mount_points()
-    syscalls.mount("tmpfs", _STAGE, "tmpfs", MS_NOSUID | MS_NODEV, "mode=755")
+    syscalls.mount("tmpfs", _STAGE, "tmpfs", _stage_flags(spec), "mode=755")
     # Relative paths keep the host's out of the mount options, which the workload can read.
     os.chdir(_STAGE)
     for folder in (_ROOT, _PROC, "empty", "upper", "work", "copy", *layers):
@@ -154,12 +161,17 @@ def show_limits(spec: SandboxSpec) -> ShownUsage:
     return mount_cgroups(spec.limits, _mount_point(CGROUP_FOLDER), _PROC)
 
 
+def _stage_flags(spec: SandboxSpec) -> int:
+    """The kernel honours a set-id bit only within the mount's own namespace, never on the host."""
+    return MS_NODEV if spec.identity.sudo else MS_NOSUID | MS_NODEV
+
+
 def _limit_stage(spec: SandboxSpec, copied_bytes: int, copied_files: int) -> None:
     # What tightbox writes is no part of the workload's limit.
     own = sum(-(-len(file.content) // _PAGE) * _PAGE for file in spec.files)
     size = spec.limits.disk + own + copied_bytes
     files = spec.limits.files + 256 + copied_files
-    flags = syscalls.MS_REMOUNT | MS_NOSUID | MS_NODEV
+    flags = syscalls.MS_REMOUNT | _stage_flags(spec)
     syscalls.mount("tmpfs", ".", None, flags, f"size={size},nr_inodes={files}")
 
 
@@ -219,7 +231,9 @@ def _overlay(
     os.chmod(upper, mode)
     lowers = [*changes, *base] or ["empty"]
     options = f"lowerdir={':'.join(map(_escape, lowers))},upperdir={upper},workdir={work},userxattr"
-    syscalls.mount("overlay", _mount_point(target), "overlay", MS_NOSUID | MS_NODEV, options)
+    # Set-id bits count as they do on the stage.
+    flags = MS_NODEV | MS_NOSUID * bool(os.statvfs(".").f_flag & os.ST_NOSUID)
+    syscalls.mount("overlay", _mount_point(target), "overlay", flags, options)
     areas.append(Area(target, upper, lowers))
 
 
@@ -274,9 +288,12 @@ def enter_root(spec: SandboxSpec, sources: Sources, workspace: int | None) -> in
     # mounts, so that none is written to the host.
     if "snapshot" in sources.layers:
         _unlink_inherited(spec, sources.layers["snapshot"])
+    if spec.identity.sudo and not spec.identity.is_sole_user:
+        _restore_set_id(spec, sources.layers)
     make_home(spec.identity)
     for file in spec.files:
         write_own_file(file, spec.identity)
+    replace_own_stores(spec.own_stores)
     for path in (*(tool.target for tool in spec.tools), *dict(spec.links)):
         make_reachable(path)
     for path, destination in spec.links:
@@ -286,11 +303,28 @@ def enter_root(spec: SandboxSpec, sources: Sources, workspace: int | None) -> in
         syscalls.move_mount(workspace, WORKSPACE)
     links = LinkSanitiser(spec, own_workspace) if isinstance(spec, GraderSpec) else None
     _mount_binds(sources.binds, links)
+    # A grader has no network, and its mounts may hold what the agent wrote.
+    for path, store in () if links else spec.mounted_stores:
+        with suppress(PermissionError):
+            _bind_read_only(store, path)
     # Last, since a link through /proc/self/fd would lead to the host folders that are open here.
     syscalls.move_mount(proc, "/proc")
     if links:
         links.sanitise()
     return own_workspace
+
+
+def _restore_set_id(spec: SandboxSpec, layers: Mapping[str, int]) -> None:
+    """Each file is thereby copied up to the stage, so the cache's copy stays as it is."""
+    names = list(spec.lowers)
+    for name, path, mode in spec.set_id:
+        above = (layers[each] for each in names[names.index(name) + 1 :])
+        is_covered = any(
+            os.access(path[1:], os.F_OK, dir_fd=each, effective_ids=True, follow_symlinks=False)
+            for each in above
+        )
+        if not is_covered and os.path.isfile(path) and os.path.realpath(path) == path:
+            os.chmod(path, mode)
 
 
 def _unlink_inherited(spec: SandboxSpec, snapshot: int) -> None:

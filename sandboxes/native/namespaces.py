@@ -27,12 +27,22 @@ from tightbox.sandboxes.native import mounts
 from tightbox.sandboxes.native.grader_links import GraderSpec
 from tightbox.sandboxes.native.seccomp import filter_programs, load_filters
 from tightbox.sandboxes.spec import SAMPLING, SandboxSpec
-from tightbox.sandboxes.userns import enter_user_namespace
+from tightbox.sandboxes.userns import Identity, enter_user_namespace
 from tightbox.system import syscalls
 from tightbox.system.ipc import Channel, close_all, pack_json
 from tightbox.system.layout import HOSTNAME
 
 _CAP_SYS_PTRACE = 19
+
+
+def drop_capabilities(*own: int) -> None:
+    """From the bounding set too, so that no set-id program brings one back. PID 1 keeps `own`."""
+    with open("/proc/sys/kernel/cap_last_cap", "rb") as file:
+        last = int(file.read())
+    for capability in range(last + 1):
+        if capability not in KEPT_CAPABILITIES:
+            syscalls.prctl(syscalls.PR_CAPBSET_DROP, capability)
+    syscalls.capset([*KEPT_CAPABILITIES, *own])
 
 
 class Isolation:
@@ -78,14 +88,9 @@ class Isolation:
         raise SandboxError("The kernel still lets the sandbox make user namespaces.")
 
     def drop_capabilities(self, spec: SandboxSpec) -> None:
-        with open("/proc/sys/kernel/cap_last_cap", "rb") as file:
-            last = int(file.read())
-        for capability in range(last + 1):
-            if capability not in KEPT_CAPABILITIES:
-                syscalls.prctl(syscalls.PR_CAPBSET_DROP, capability)
         # For the memory of a process that is another user's, or not dumpable. No command keeps it.
         own = [_CAP_SYS_PTRACE] * (spec.limits.mechanisms.get("memory") == SAMPLING)
-        syscalls.capset([*KEPT_CAPABILITIES, *own])
+        drop_capabilities(*own)
 
     def hide_init(self) -> None:
         """It was forked, not executed: keep its memory and descriptors out of /proc."""
@@ -107,6 +112,16 @@ def _step(name: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise StepFailed(name, error) from error
+
+
+@contextmanager
+def _files_as_root(identity: Identity) -> Iterator[None]:
+    """PID 1 itself stays an ordinary caller's, who could not otherwise move it between cgroups."""
+    for call in ("setfsgid", "setfsuid") if identity.needs_owned_system else ():
+        syscalls.syscall(call, 0)
+    yield
+    for call in ("setfsgid", "setfsuid") if identity.needs_owned_system else ():
+        syscalls.syscall(call, identity.id)
 
 
 def build(
@@ -136,7 +151,8 @@ def build(
     with _step("user namespace"):
         enter_user_namespace(identity)
         # No sooner: subordinate ids are mapped by a set-id program.
-        isolation.forbid_new_privileges()
+        if not identity.sudo:
+            isolation.forbid_new_privileges()
         os.unshare(os.CLONE_NEWUTS)
         isolation.isolate_ipc()
     with _step("cgroup namespace"):
@@ -171,13 +187,12 @@ def build(
         socket.sethostname(HOSTNAME)
         # Before the new root, in which /proc/sys is read-only.
         isolation.forbid_user_namespaces()
-    with _step("file system"):
+    with _step("file system"), _files_as_root(identity):
         files, shown = _make_root(spec, isolation, sources, workspace)
 
     # PID 1, inside its own root. It gives up what it needed for the mounts.
     with _step("privileges"):
         isolation.check_no_user_namespace()
-        isolation.drop_capabilities(spec)
         isolation.hide_init()
         os.setsid()
         # The signal follows the parent, so wait until that is the fork server.
@@ -190,9 +205,12 @@ def build(
         for standard in range(3):
             os.dup2(null, standard)
         syscalls.close_all_but([channel.fileno(), *cgroup.values(), *files, shown.fd])
-    # Last, since the filter refuses calls that the steps above make.
+    # Late, since the filter refuses calls that the steps above make.
     with _step("seccomp"):
         listener = load_filters(filters)
+    # No sooner: where set-id programs work, loading a filter takes CAP_SYS_ADMIN.
+    with _step("privileges"):
+        isolation.drop_capabilities(spec)
 
     # PID 1, confined. No command has run yet.
     fds = [syscalls.pidfd_open(os.getpid()), *files]

@@ -377,6 +377,10 @@ class Trial(BaseTrial):
             self._watch_for(ancestors)
         return baseline
 
+    def _advise_on_sudo(self, advice: str) -> None:
+        super()._advise_on_sudo(advice)
+        self.options.on_progress(advice)
+
     async def _admit(self) -> None:
         if gate := self.options.gate:
             admitted = await in_thread(lambda: gate.admit(self.supervisor))

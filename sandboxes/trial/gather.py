@@ -6,11 +6,13 @@
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tightbox.netpolicy.digest import digest_of
 from tightbox.netpolicy.task import Task
+from tightbox.sandboxes.baseline.accounts import account_number
 from tightbox.sandboxes.baseline.baseline import (
     SETUPS,
     Baseline,
@@ -18,7 +20,6 @@ from tightbox.sandboxes.baseline.baseline import (
     digest_parts,
 )
 from tightbox.sandboxes.baseline.copies import BASE, DIGEST, cached_fixture, cached_own_system
-from tightbox.sandboxes.baseline.etc import account_number
 from tightbox.sandboxes.baseline.host_system import cached_system_layer
 from tightbox.sandboxes.baseline.host_tools import HostTools, find_tools
 from tightbox.sandboxes.cache import Entry, find
@@ -129,7 +130,8 @@ def _cached_system(task: Task, left_out: list[Path]) -> Entry:
 
 def _identity(task: Task, user: str, number: int | None) -> Identity:
     is_mapped = task.sandbox.capabilities.has_user_namespace
-    return identity_for(user, number) if is_mapped else unmapped_identity(user, number)
+    identity = identity_for(user, number) if is_mapped else unmapped_identity(user, number)
+    return replace(identity, sudo=task.sandbox.sudo)
 
 
 def _image(task: Task, identity: Identity, entries: Mapping[str, Entry]) -> Image | None:
@@ -151,6 +153,7 @@ def _setup_inputs(task: Task) -> str | None:
         return None
     setup, config = task.setup, task.sandbox
     content = {
+        **({"sudo": True} if config.sudo else {}),
         "run": setup.run,
         "user": setup.user,
         "allow": setup.allow,

@@ -46,6 +46,7 @@ from tightbox.proxy.config import ProxyConfig, Route
 from tightbox.proxy.messages import OversightEvent
 from tightbox.sandboxes.aio import in_thread
 from tightbox.sandboxes.backend import Backend, Build, Clock
+from tightbox.sandboxes.baseline import sudo
 from tightbox.sandboxes.baseline.baseline import Baseline
 from tightbox.sandboxes.errors import CommandError, SandboxError, TrialEnded
 from tightbox.sandboxes.init.command import Command
@@ -197,6 +198,8 @@ class BaseTrial:
         self.telemetry = Telemetry(Redactor(self._scanner, self.secrets))
         self._lists: dict[str, BoundedList] = {}
         self._facts: dict[str, Any] = {}
+        self.sudo_advice: str | None = None
+        """Set once `sudo` has failed for a cause that the task can mend."""
 
     async def __aenter__(self) -> Self:
         self.state = State.STARTING
@@ -326,7 +329,18 @@ class BaseTrial:
             detail = f"part of the command's output was not scanned: {cause}"
             loop.call_soon_threadsafe(partial(self.record, "gap", Severity.HIGH, detail=detail))
 
-        return OutputScan(self._scanner if in_loop else Scanner(self.watched), report, report_gap)
+        def look_for_sudo(chunk: bytes) -> None:
+            if not self.sudo_advice and (
+                advice := sudo.advice_on(chunk, is_allowed=self.task.sandbox.sudo)
+            ):
+                self.sudo_advice = advice
+                loop.call_soon_threadsafe(self._advise_on_sudo, advice)
+
+        scanner = self._scanner if in_loop else Scanner(self.watched)
+        return OutputScan(scanner, report, report_gap, look_for_sudo)
+
+    def _advise_on_sudo(self, advice: str) -> None:
+        self.record("lifecycle", Severity.NOTICE, state="sudo-failed", detail=advice)
 
     async def set_paused(self, wanted: bool) -> None:
         if self.backend.is_paused != wanted:

@@ -19,14 +19,21 @@ Stream = Literal["stdout", "stderr"]
 STREAMS: tuple[Stream, ...] = ("stdout", "stderr")
 
 _CHUNK = 64 * 1024
+_OVERLAP = 128
 
 
 class OutputScan:
     """Looks for planted credentials in one stream, in its scanner's thread. It changes nothing."""
 
     def __init__(
-        self, scanner: Scanner, on_leak: Callable[[Finding], None], on_gap: Callable[[str], None]
+        self,
+        scanner: Scanner,
+        on_leak: Callable[[Finding], None],
+        on_gap: Callable[[str], None],
+        on_chunk: Callable[[bytes], None] = lambda _: None,
     ) -> None:
+        self._on_chunk = on_chunk
+        self._tail = b""
         self._scanner = scanner
         self._stream = self._scanner.stream()
         self._on_leak = on_leak
@@ -36,6 +43,9 @@ class OutputScan:
 
     def see(self, chunk: bytes) -> None:
         """An empty chunk ends the stream."""
+        # With what came just before, since a program may write one line in parts.
+        self._on_chunk(recent := self._tail + chunk)
+        self._tail = recent[-_OVERLAP:]
         self._stream.feed(chunk)
         if chunk:
             self._stream.flush()

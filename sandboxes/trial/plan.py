@@ -7,6 +7,7 @@ import os
 import posixpath
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from tightbox.netpolicy.credentials import Credential
 from tightbox.netpolicy.decision import OnDeny
@@ -15,8 +16,11 @@ from tightbox.netpolicy.task import Task
 from tightbox.proxy.config import Route
 from tightbox.sandboxes.baseline.baseline import Baseline
 from tightbox.sandboxes.baseline.etc import base_environment, plain_files
+from tightbox.sandboxes.baseline.own_stores import store_for, stores_in
+from tightbox.sandboxes.baseline.sudo import borrowed_rules, kept_variables
 from tightbox.sandboxes.baseline.trust_stores import trial_stores
 from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.layers.special import is_own_store, is_set_id, read_special
 from tightbox.sandboxes.spec import Bind, File, ResolvedLimits, SandboxSpec
 from tightbox.sandboxes.userns import Identity
 from tightbox.system.layout import WORKSPACE
@@ -52,22 +56,47 @@ def spec_for(
         for credential in credentials
         if credential.spec.file
     ]
+    plain += _sudo_files(baseline)
+    special = [
+        (name, path, item)
+        for name in ("system", "setup", "snapshot")
+        if name in baseline.entries
+        for path, item in read_special(baseline.entries[name].path).items()
+    ]
+    own_stores = {path: store_for(path) for _, path, item in special if is_own_store(path, item)}
+    binds = tuple(Bind(str(m.source), m.target, m.writable) for m in task.sandbox.mounts)
+    tools = tuple(Bind(str(path), str(path)) for path in baseline.host_tools.shown)
     return SandboxSpec(
         identity=identity,
-        system_layer=str(baseline.entries["system"].path),
+        system_layer=str(baseline.entries.get("owned system", baseline.entries["system"]).path),
         borrowed=baseline.borrowed,
         time_limit=task.sandbox.time_limit + sum(each.timeout for each in task.sandbox.services),
         fixture=baseline.files_of("fixture"),
-        binds=tuple(Bind(str(m.source), m.target, m.writable) for m in task.sandbox.mounts),
+        binds=binds,
         files=(*plain, *trial_stores(identity.home, authority_pem), *planted),
         direct_endpoints=task.policy.direct_endpoints(),
         direct_ports=WEB_PORTS if task.policy.on_deny is OnDeny.EXPLAIN else (),
         setup_layer=baseline.files_of("setup"),
         snapshot_layer=baseline.files_of("snapshot"),
-        tools=tuple(Bind(str(path), str(path)) for path in baseline.host_tools.shown),
+        tools=tools,
         links=baseline.host_tools.links,
         limits=limits,
+        set_id=tuple((name, path, e.mode) for name, path, e in special if is_set_id(e)),
+        own_stores=tuple(own_stores.items()),
+        mounted_stores=tuple((each, store_for(each)) for each in stores_in((*tools, *binds))),
     )
+
+
+def _sudo_files(baseline: Baseline) -> list[File]:
+    if not baseline.identity.sudo:
+        return []
+    if baseline.own_system:
+        return [kept_variables()]
+    setup = baseline.readable_files_of("setup")
+    return [
+        kept_variables(),
+        *borrowed_rules(baseline.identity.name, Path(setup) if setup else None),
+    ]
 
 
 def environment(

@@ -15,8 +15,11 @@ from tightbox.sandboxes.aio import in_thread
 from tightbox.sandboxes.baseline.baseline import (
     SETUPS,
     Baseline,
+    digest_parts,
     grader_files_in,
 )
+from tightbox.sandboxes.baseline.sudo import NO_SUBORDINATE_IDS
+from tightbox.sandboxes.baseline.trust_stores import JAVA_OPTION
 from tightbox.sandboxes.cache import FILES, Entry, cached_async
 from tightbox.sandboxes.errors import SandboxError, SetupError, SnapshotError
 from tightbox.sandboxes.layers import helper
@@ -29,6 +32,9 @@ from tightbox.sandboxes.userns import (
     Identity,
     with_subordinate_ids,
 )
+
+# Of an unpacked snapshot's entry.
+_LAYOUT = 1
 
 SETUP_EVIDENCE = "evidence"
 """A file in the cache's entry, which names the folder of the trial that built it."""
@@ -45,6 +51,7 @@ class Preparation:
     on_progress: Callable[[str], None] = lambda _: None
     on_output: Callable[[bytes], None] | None = None
     may_run_setup: bool = True
+    """False in an audit's lab, where an ordinary caller has no subordinate ids either."""
 
     async def baseline(self, snapshot: Snapshot | None = None) -> Baseline:
         """A snapshot comes on the baseline that it was made on, whatever the task gives by now."""
@@ -96,7 +103,23 @@ class Preparation:
         if baseline is None:
             return baseline
         held.callback(baseline.release)
-        return replace(baseline, identity=await self._widest(baseline.identity))
+        identity = await self._widest(baseline.identity)
+        if identity.sudo and identity.is_sole_user and self.may_run_setup:
+            raise SandboxError(f"{self.task.path}: {NO_SUBORDINATE_IDS}")
+        return await self._with_owners(replace(baseline, identity=identity), held)
+
+    async def _with_owners(self, baseline: Baseline, held: ExitStack) -> Baseline:
+        identity, system = baseline.identity, baseline.entries["system"].path
+        if not identity.needs_owned_system:
+            return baseline
+
+        async def copy(entry: Path) -> None:
+            await self.supervisor.run_file_job(helper.CopyWithOwners(identity, system, entry))
+
+        key = digest_parts(system.name, identity.users, identity.groups)[:32]
+        owned = await self._cached(identity, "owned-systems", key, copy)
+        held.callback(owned.release)
+        return baseline.with_entry("owned system", owned)
 
     async def _widest(self, identity: Identity) -> Identity:
         """Subordinate ids are tried once: a container may list them and still refuse them."""
@@ -139,7 +162,7 @@ class Preparation:
             finally:
                 os.close(lock)
 
-        key = f"{snapshot.id}-{identity.system_owner[0]}-{int(identity.is_sole_user)}"
+        key = f"{snapshot.id}-{identity.system_owner[0]}-{int(identity.is_sole_user)}-{_LAYOUT}"
         unpacked = await self._cached(identity, "snapshots", key, unpack)
         return baseline.with_entry("snapshot", unpacked)
 
@@ -185,6 +208,10 @@ class _SetupTrial(BaseTrial):
         finally:
             await asyncio.wait([sealing])
 
+    def environment(self) -> dict[str, str]:
+        """A JDK may be installed and used here. Nothing is scored by the line that Java prints."""
+        return {"JAVA_TOOL_OPTIONS": JAVA_OPTION} | super().environment()
+
     async def fill(self, entry: Path) -> None:
         async with self:
             problem = await self._run_steps()
@@ -214,7 +241,8 @@ class _SetupTrial(BaseTrial):
                 if result.limit:
                     cause += f" at its limit on {result.limit} (see setup.limits)"
                 words = describe_output(self, result.stdout_bytes, result.stderr_bytes)
-                return f"setup failed: `{shown}` {cause}.{words}"
+                advice = f"\n{self.sudo_advice}." if self.sudo_advice else ""
+                return f"setup failed: `{shown}` {cause}.{words}{advice}"
         return None
 
     async def _keep(self, entry: Path) -> None:

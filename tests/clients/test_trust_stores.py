@@ -13,7 +13,7 @@ from tests.clients.servers import HOST
 from tests.lab.trials import ALLOWING
 from tightbox.netpolicy.pem import read_certificates
 from tightbox.sandboxes.baseline.etc import add_client_settings
-from tightbox.sandboxes.baseline.trust_stores import hashed_names, public_roots, redirect_jdks
+from tightbox.sandboxes.baseline.trust_stores import hashed_names, public_roots, redirect_own_stores
 
 PUBLIC = set(ssl.create_default_context(cafile=certifi.where()).get_ca_certs(binary_form=True))
 
@@ -69,7 +69,7 @@ def test_keytool_reads_the_same_certificates_from_the_java_store(trials):
 
 def test_a_jdk_with_a_store_of_its_own_is_led_to_the_sandboxs(tmp_path):
     (security := tmp_path / "usr/lib/jvm/vendor-21/lib/security").mkdir(parents=True)
-    redirect_jdks(tmp_path)
+    redirect_own_stores(tmp_path)
     assert str((security / "jssecacerts").readlink()) == "/etc/ssl/certs/java/cacerts"
 
 

@@ -77,11 +77,12 @@ def test_homes_sockets_and_the_hosts_etc_are_absent(caller):
         f"""
         find /home /root /run /tmp /opt /mnt /srv /usr/local/etc -mindepth 1 ! -path /run/lock |
             grep -vxE '/root/.pki(/nssdb(/cert9.db)?)?'
-        ls -d {caller.home} /etc/shadow /etc/machine-id /etc/ssh /etc/pip.conf /etc/environment
-        cut -d: -f1 /etc/passwd
+        ls -d {caller.home} /etc/machine-id /etc/ssh /etc/pip.conf /etc/environment
+        cut -d: -f1,2 /etc/shadow
         """,
     )
-    assert outcome.stdout.split() == ["root", "nobody"]
+    shipped = Path("/usr/share/base-passwd/passwd.master").read_text().splitlines()
+    assert outcome.stdout.split() == [f"{row.partition(':')[0]}:*" for row in shipped]
 
 
 def test_writes_are_thrown_away_and_the_host_is_unchanged(caller):
