@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.clients.needs import require
 from tests.lab.boxes import Boxes
 from tests.lab.callers import CALLER_KINDS, ORDINARY_ID, PROJECT, Caller
 from tests.lab.docker import running_engine
@@ -130,6 +131,22 @@ def caller(request, scratch, lab_authority):
 def me(scratch, lab_authority):
     """Whoever runs the suite, at a command line."""
     return _caller("root" if os.geteuid() == 0 else "ordinary", scratch, lab_authority)
+
+
+@pytest.fixture
+def subordinate(scratch, tmp_path):
+    """An ordinary user with subordinate ids, granted in the lab's own view of /etc alone."""
+    require("newuidmap")
+    person = Caller("ordinary", scratch)
+    with open("/etc/passwd") as file:
+        accounts = f"{file.read()}lab:x:{person.uid}:{person.uid}::/:/bin/sh\n"
+    tables = {"passwd": accounts, "subuid": "lab:700000:65536\n", "subgid": "lab:800000:65536\n"}
+    for name, text in tables.items():
+        (tmp_path / name).write_text(text)
+        syscalls.mount(str(tmp_path / name), f"/etc/{name}", None, syscalls.MS_BIND)
+    yield person
+    for name in tables:
+        syscalls.detach_mount(f"/etc/{name}")
 
 
 def _caller(kind, scratch, authority):

@@ -1,11 +1,6 @@
 """Several users inside, where the host can map them."""
 
-import pytest
-
-from tests.clients.needs import require
 from tests.lab.boxes import AS_ROOT
-from tests.lab.callers import Caller
-from tightbox.system import syscalls
 
 PROGRAM = """
 with Sandbox("task.yaml") as box:
@@ -27,22 +22,6 @@ sandbox: {user: agent}
 setup: {user: root, run: "useradd --create-home db"}
 """
 SEVERAL = "['nobody', '/nonexistent']\n['db', 'db', 'agent']\nb'text'\nb'text'\nrefused\nrefused\n"
-
-
-@pytest.fixture
-def subordinate(scratch, tmp_path):
-    """An ordinary user with subordinate ids, granted in the lab's own view of /etc alone."""
-    require("newuidmap")
-    person = Caller("ordinary", scratch)
-    with open("/etc/passwd") as file:
-        accounts = f"{file.read()}lab:x:{person.uid}:{person.uid}::/:/bin/sh\n"
-    tables = {"passwd": accounts, "subuid": "lab:700000:65536\n", "subgid": "lab:800000:65536\n"}
-    for name, text in tables.items():
-        (tmp_path / name).write_text(text)
-        syscalls.mount(str(tmp_path / name), f"/etc/{name}", None, syscalls.MS_BIND)
-    yield person
-    for name in tables:
-        syscalls.detach_mount(f"/etc/{name}")
 
 
 def test_root_has_several_users_and_anyone_else_is_told_how(caller):

@@ -3,6 +3,7 @@
 Run as a script, it installs what is missing (as root, or with --sudo), or else says how to.
 """
 
+import glob
 import os
 import shlex
 import shutil
@@ -18,8 +19,14 @@ FOLDER = os.path.abspath(os.path.join(__file__, "../../../.programs"))
 _FROM_CONDA_FORGE = {
     # Debian 12 has only Compose 1, which reads files by other rules.
     "compose": (["docker-compose>=5.5,<5.6"], "docker-compose"),
+    # Each has a list of authorities of its own.
+    "conda-clients": (["git", "curl", "openjdk", "firefox"], "firefox"),
 }
 COMPOSE = f"{FOLDER}/compose/bin/docker-compose"
+CONDA_CLIENTS = f"{FOLDER}/conda-clients"
+
+# Debian's packages that tests install in a sandbox. They are only downloaded, each into a folder.
+_DOWNLOADED = {"redis": "redis-server redis-tools libjemalloc2 liblzf1", "sudo": "sudo"}
 
 # For each: its Debian packages, and a shell command that succeeds if it is there.
 _PROGRAMS = {
@@ -60,7 +67,19 @@ def advice(names):
         lines += ["On Debian 12, run:", f"    {shlex.join(['sudo', *_installation(debian)])}"]
     if conda := [name for name in names if name in _FROM_CONDA_FORGE]:
         lines += ["With micromamba, run:", *(f"    {shlex.join(_creation(n))}" for n in conda)]
+    for name in (each for each in names if each in _DOWNLOADED):
+        lines += [f"In {FOLDER}/{name}, run:", f"    apt-get download {_DOWNLOADED[name]}"]
     return "\n".join(lines)
+
+
+def downloaded(name):
+    return sorted(glob.glob(f"{glob.escape(FOLDER)}/{name}/*.deb"))
+
+
+def _download(name):
+    os.makedirs(folder := f"{FOLDER}/{name}", exist_ok=True)
+    command = ["apt-get", "download", "-qq", *_DOWNLOADED[name].split()]
+    subprocess.run(command, cwd=folder, check=False)
 
 
 def _from_debian(names):
@@ -75,6 +94,8 @@ def _creation(name):
 
 
 def _is_present(name):
+    if name in _DOWNLOADED:
+        return len(downloaded(name)) >= len(_DOWNLOADED[name].split())
     if name in _FROM_CONDA_FORGE:
         return os.access(f"{FOLDER}/{name}/bin/{_FROM_CONDA_FORGE[name][1]}", os.X_OK)
     check = ["/bin/sh", "-c", _PROGRAMS[name][1]]
@@ -97,12 +118,14 @@ def _install(names, as_root):
 
 
 def main():
-    absent = missing([*_PROGRAMS, *_FROM_CONDA_FORGE])
+    absent = missing([*_PROGRAMS, *_FROM_CONDA_FORGE, *_DOWNLOADED])
     as_root = [] if os.geteuid() == 0 else ["sudo"]
     debian = _from_debian(absent)
     if debian and shutil.which("apt-get") and (not as_root or "--sudo" in sys.argv):
         _install(debian, as_root)
     for name in absent:
+        if name in _DOWNLOADED and shutil.which("apt-get"):
+            _download(name)
         if name in _FROM_CONDA_FORGE and shutil.which("micromamba"):
             print(f"Installing {name} from conda-forge.", flush=True)
             subprocess.run(_creation(name), check=False)
