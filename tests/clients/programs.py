@@ -23,7 +23,8 @@ _FROM_CONDA_FORGE = {
     "conda-clients": (["git", "curl", "openjdk", "firefox"], "firefox"),
 }
 COMPOSE = f"{FOLDER}/compose/bin/docker-compose"
-CONDA_CLIENTS = f"{FOLDER}/conda-clients"
+# Its programs hold the real path of the place where they were installed.
+CONDA_CLIENTS = os.path.realpath(f"{FOLDER}/conda-clients")
 
 # Debian's packages that tests install in a sandbox. They are only downloaded, each into a folder.
 _DOWNLOADED = {"redis": "redis-server redis-tools libjemalloc2 liblzf1", "sudo": "sudo"}
