@@ -297,6 +297,8 @@ class Exchange:
         self.is_waiting_for_body = head.has_body
         self.request_bytes = self.response_bytes = 0
         self.status: int | None = None
+        self.has_whole_response = False
+        """Whether the client has been given all of it, so that any ending is a good one."""
         self.recorded: ExchangeWriter | None = None
         connection.is_recorded = True
         connection.open_exchanges.add(self)
@@ -556,6 +558,7 @@ class Exchange:
             self.abandon()
         connection.open_exchanges.remove(self)
         self._context.open_exchanges -= 1
+        problem = None if self.has_whole_response else problem
         if self._is_being_judged:
             self.refuse(Reason.UNREADABLE_BODY, "it was cut before its body had been judged")
         if not self._is_recorded:

@@ -45,6 +45,10 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 _PRINTABLE_ASCII = "".join(map(chr, range(0x21, 0x7F)))
 # These read text with no charset a byte at a time: as Latin-1, and as Windows-1252.
 _MITMPROXY, _CHROMIUM = "mitmproxy", "WebInspector"
+_TIGHTBOX = "tightbox"
+# Chromium's, and Playwright's two.
+_MARKS_OF_FAILURE = ("_error", "_failureText", "_wasAborted")
+_LARGEST_COMPRESSED_NOTHING = 32
 _FROM_WINDOWS_1252 = {
     ord(bytes([byte]).decode("cp1252", "ignore") or chr(byte)): byte for byte in range(0x80, 0xA0)
 }
@@ -82,6 +86,12 @@ class Recorded:
     reply: FixedReply
     lacks_body: bool = False
     is_cut_off: bool = False
+    compressed: FixedReply | None = None
+
+    def reply_to(self, request: Request) -> FixedReply:
+        """A client that accepts what the recorded one did gets the very bytes that it got."""
+        accepted = (_header(each, b"accept-encoding") for each in (request, self.request))
+        return self.compressed if self.compressed and len(set(accepted)) == 1 else self.reply
 
 
 @dataclass(frozen=True, slots=True)
@@ -298,11 +308,61 @@ def _read_entry(entry: Any, creator: str) -> Recorded | None:
     if status == 304 and body:
         # The browser had it in its cache.
         status = 200
-    sizes = [content.get("size"), answered.get("bodySize")]
     is_due = method != "HEAD" and status not in (204, 205) and not 300 <= status < 400
-    lacks_body = is_due and not body and any(int(size or 0) > 0 for size in sizes)
+    lacks_body = is_due and not _holds_whole_body(answered, len(body or b""), creator)
+    # Earlier releases also gave this mark to a whole response whose stream had not yet ended.
+    is_cut_off = entry.get("_cutOff") is True and answered.get("bodySize") != _stated_length(
+        answered
+    )
     reply = FixedReply(status, tuple(headers), body or b"")
-    return Recorded(request, reply, lacks_body, entry.get("_cutOff") is True)
+    return Recorded(request, reply, lacks_body, is_cut_off, _as_compressed(answered, reply))
+
+
+def _holds_whole_body(response: Any, held: int, creator: str) -> bool:
+    """Programs leave a body out, shorten it or keep it in another file, and seldom say so."""
+    content = response.get("content") or {}
+    if _TIGHTBOX in creator and isinstance(content.get("text"), str):
+        # Its sizes are those from before secrets were removed.
+        return True
+    size = -1 if content.get("size") is None else int(content["size"])
+    if _MITMPROXY in creator:
+        size += content.get("compression", 0)
+    stated, is_compressed = _stated_length(response), bool(_codings(response))
+    has_failed = any(response.get(mark) for mark in _MARKS_OF_FAILURE)
+    if held:
+        if stated is not None and not is_compressed:
+            return held >= stated
+        return held >= size and not has_failed
+    on_the_wire = max(stated or 0, int(response.get("bodySize") or 0))
+    if size > 0 or on_the_wire > (_LARGEST_COMPRESSED_NOTHING if is_compressed else 0):
+        return False
+    # Firefox comments that it left a body out.
+    is_empty = content.get("text") == "" or (size == 0 and not content.get("comment"))
+    return stated == 0 or (is_empty and not has_failed)
+
+
+def _as_compressed(response: Any, reply: FixedReply) -> FixedReply | None:
+    """The reply as its server sent it, unless the file's text has been edited since."""
+    if text := (response.get("content") or {}).get("_compressed"):
+        data, codings = base64.b64decode(text, validate=True), _codings(response)
+        with suppress(ValueError):
+            if decompressed(data, codings) == reply.body:
+                coding = ("Content-Encoding", ", ".join(codings))
+                return FixedReply(reply.status, (*reply.headers, coding), data)
+    return None
+
+
+def _values(message: Any, wanted: str) -> list[str]:
+    return [value for name, value in _headers(message) if name.lower() == wanted]
+
+
+def _stated_length(message: Any) -> int | None:
+    return next(map(int, filter(str.isdecimal, _values(message, "content-length"))), None)
+
+
+def _codings(message: Any) -> list[str]:
+    given = _values(message, "content-encoding")
+    return [each for each in given if each.lower() not in ("", "identity")]
 
 
 def _headers(message: Any) -> Iterator[tuple[str, str]]:
@@ -320,8 +380,7 @@ def _request_body(request: Any, creator: str) -> bytes | None:
     length = request.get("bodySize") if _MITMPROXY in creator else None
     if _CHROMIUM in creator:
         # Its bodySize is that of the text, in UTF-8.
-        stated = (value for name, value in _headers(request) if name.lower() == "content-length")
-        length = next(map(int, filter(str.isdecimal, stated)), None)
+        length = _stated_length(request)
     if body := _bytes_in(posted, kind, length):
         return body
     if posted.get("params") and "urlencoded" in kind:

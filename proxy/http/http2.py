@@ -78,6 +78,14 @@ class MeteredConnection(BufferedH2Connection):
         self.is_leaving = True
         return [], [_GoingAway(frame.last_stream_id)]
 
+    def _receive_headers_frame(self, frame: Any) -> tuple[list[Any], list[Event]]:
+        received = super()._receive_headers_frame(frame)
+        if self.config.client_side and (stream := self.streams.get(frame.stream_id)):
+            # Each exchange checks its own response. For one wrong length h2 would end them all,
+            # and it takes the length in a 304 for that of a body.
+            stream._expected_content_length = None
+        return received
+
     def initiate_connection(self) -> None:
         H2Connection.initiate_connection(self)
         self.increment_flow_control_window(_CONNECTION_WINDOW - self.inbound_flow_control_window)

@@ -57,6 +57,7 @@ _MAX_DISCARDED = 256 * 1024 * 1024
 _MAX_JUDGED_AT_ONCE = 16 * 1024
 # A body of unstated length may be waiting for the response before it goes on.
 _HOLD_SECONDS = 0.5
+_BROKEN_OFF = "the server broke off the response"
 
 
 class Reset(commands.Command):
@@ -135,6 +136,8 @@ class ExchangeStream(Layer):
         self._has_left = False
         self._bytes_at_last_wakeup = 0
         self._redactor: ResponseRedactor | None = None
+        self._still_due: int | None = None
+        """What is left of the length that the server stated, if it did."""
 
     @property
     def kept(self) -> int:
@@ -318,9 +321,11 @@ class ExchangeStream(Layer):
             case ResponseHeaders():
                 yield from self._begin_response(event)
             case ResponseData():
-                yield from self._relay_data(event.data)
+                yield from self._relay_body(event.data)
             case ResponseTrailers() | ResponseEndOfMessage() if self._cut_off:
                 yield from self._cut_for_fault()
+            case ResponseTrailers() | ResponseEndOfMessage() if self._still_due:
+                yield from self._break_off(_BROKEN_OFF)
             case ResponseTrailers():
                 yield from self._relay_data(b"", last=True)
                 if injection := exchange.injection:
@@ -330,11 +335,9 @@ class ExchangeStream(Layer):
                 self._phase, self._frames = _Phase.WEBSOCKET, FrameScanner(exchange)
                 yield self._to_sandbox(event)
             case ResponseEndOfMessage():
-                yield from self._relay_data(b"", last=True)
-                if not self._request_ended:
-                    yield from self._cancel_upstream()
-                exchange.close()
-                yield from self._end_response()
+                yield from self._end_relay()
+            case ResponseProtocolError() if exchange.has_whole_response:
+                yield from self._end_relay()
             case NotProcessed() if exchange.status is None:
                 yield from self._finish("the server did not take the request")
                 yield self._to_sandbox(NotProcessed(self._id))
@@ -342,7 +345,7 @@ class ExchangeStream(Layer):
                 # No error page: clients retry a dropped connection, and would not retry a 502.
                 is_passed_on = event.code in (ErrorCode.HTTP_1_1_REQUIRED, ErrorCode.CANCEL)
                 code = event.code if is_passed_on else ErrorCode.KILL
-                yield from self._break_off("the server broke off the response", code)
+                yield from self._break_off(_BROKEN_OFF, code)
 
     def _begin_response(self, event: ResponseHeaders) -> CommandGenerator[None]:
         exchange, response = self._exchange, event.response
@@ -351,6 +354,8 @@ class ExchangeStream(Layer):
             yield from self._break_off("the server switched to a protocol that was not offered")
         elif not messages.is_well_framed(response):
             yield from self._break_off("the response is not well-formed")
+        elif (length := _stated_length(response, self._request)) and event.end_stream:
+            yield from self._break_off(_BROKEN_OFF)
         else:
             if exchange.injection and exchange.injection.has_real_values:
                 # The upstream's endpoint goes on reading the original, to know its framing.
@@ -360,6 +365,29 @@ class ExchangeStream(Layer):
                 )
             exchange.status = response.status_code
             yield from self._send_head(event)
+            self._still_due = length
+            yield from self._relay_body(b"")
+
+    def _relay_body(self, data: bytes) -> CommandGenerator[None]:
+        """A response is whole at its stated length: a client need not wait for its stream's end."""
+        if self._still_due is not None:
+            self._still_due -= len(data)
+            if self._still_due < 0:
+                self._exchange.has_whole_response = False
+                yield from self._break_off("the response is longer than its stated length")
+                return
+        if data:
+            yield from self._relay_data(data)
+        if self._still_due == 0 and not self._cut_off:
+            yield from self._relay_data(b"", last=True)
+            self._exchange.has_whole_response = True
+
+    def _end_relay(self) -> CommandGenerator[None]:
+        yield from self._relay_data(b"", last=True)
+        if not self._request_ended:
+            yield from self._cancel_upstream()
+        self._exchange.close()
+        yield from self._end_response()
 
     def _relay_data(self, data: bytes, *, last: bool = False) -> CommandGenerator[None]:
         self._exchange.response_bytes += len(data)
@@ -527,3 +555,11 @@ class ExchangeStream(Layer):
 
     def _to_sandbox(self, event: HttpEvent) -> SendHttp:
         return SendHttp(event, self.context.client)
+
+
+def _stated_length(response: http.Response, request: http.Request) -> int | None:
+    """Of the body of a well-framed response. None where only its end will tell."""
+    if not messages.has_body(response, request):
+        return None if response.status_code == 101 else 0
+    length = response.headers.get("content-length", "")
+    return int(length) if length.isdecimal() else None

@@ -31,6 +31,7 @@ _CUT_AT_A_SEAM = 16
 FORMAT_VERSION = 1
 # Of the bodies as they are written. With the heads, a file stays within what can be loaded.
 MAX_BODIES = 320 * 1024 * 1024
+_MAX_COMPRESSED_COPIES = 64 * 1024 * 1024
 
 _MAX_LEARNT = 256
 _NOT_IN_TEXT = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]")
@@ -137,7 +138,7 @@ class _LeftOut(Exception):
 class HarWriter:
     def __init__(self, scrubber: Scrubber) -> None:
         self._scrubber = scrubber
-        self._room = MAX_BODIES
+        self._room, self._spare_room = MAX_BODIES, _MAX_COMPRESSED_COPIES
         self.bodies_left_out = 0
 
     def write(self, exchanges: Sequence[RecordedExchange]) -> bytes:
@@ -187,6 +188,7 @@ class HarWriter:
             ),
             "redirectURL": self._scrubber.text(secret_fields.blank_urls(location)),
         }
+        response["content"] |= self._as_compressed(exchange, response["content"])
         milliseconds = round(exchange.seconds * 1000, 3)
         return {
             "startedDateTime": datetime.fromtimestamp(exchange.began, UTC).isoformat(),
@@ -231,6 +233,20 @@ class HarWriter:
             return {"size": size, "mimeType": kind, "comment": f"The body is left out: {cause}."}
         self._room -= needed
         return {"size": len(plain), "mimeType": kind, **content}
+
+    def _as_compressed(self, exchange: RecordedExchange, content: dict[str, Any]) -> dict[str, str]:
+        """A client may save a body without decompressing it, so those bytes are kept too."""
+        headers, data = exchange.response_headers, bytes(exchange.received)
+        if not (_header(headers, "content-encoding") and "text" in content):
+            return {}
+        kept = content["text"].encode()
+        kept = base64.b64decode(kept) if "encoding" in content else kept
+        text = base64.b64encode(data).decode()
+        is_unchanged = kept == _decoded(data, headers) and not self._scrubber.holds_secret(data)
+        if not is_unchanged or len(text) > self._spare_room:
+            return {}
+        self._spare_room -= len(text)
+        return {"_compressed": text}
 
     def _content(self, data: bytes, kind: str) -> dict[str, str]:
         try:

@@ -123,7 +123,7 @@ class MockServices:
         place = int(recording.find(request, self._replayed))
         self._replayed.add(place)
         recorded = recording.exchanges[place]
-        reply = mock_reply(recorded.reply)
+        reply = mock_reply(recorded.reply_to(request))
         if recorded.is_cut_off:
             return replace(reply, body=b"", parts=((0, reply.body),), is_cut_off=True)
         return reply

@@ -83,6 +83,54 @@ def test_chromiums_text_is_turned_back_into_the_bytes_that_were_sent(kind, text,
     assert answer(data, SITE, "POST", b"\0\xff\xc8").body == sent
 
 
+GZIP, LENGTH = ("Content-Encoding", "gzip"), "Content-Length"
+
+
+@pytest.mark.parametrize(
+    ("content", "headers", "response", "body"),
+    [
+        ({}, [], {}, None),
+        ({"mimeType": "text/html", "text": None}, [], {"bodySize": 0}, None),
+        ({"size": -1, "mimeType": "x-unknown"}, [], {"bodySize": -1}, None),
+        ({"size": -1, "_file": "a1.html"}, [], {}, None),
+        ({"size": 12, "_sha1": "a1.html"}, [], {}, None),
+        ({"size": 0}, [(LENGTH, "12")], {}, None),
+        ({"size": 0, "text": ""}, [(LENGTH, "900"), GZIP], {}, None),
+        ({"size": 0, "comment": "Response bodies are not included."}, [], {}, None),
+        ({"size": 0}, [], {"_error": "net::ERR_ABORTED"}, None),
+        ({"size": 4, "text": "half"}, [(LENGTH, "8")], {}, None),
+        ({"size": 8, "text": "half"}, [GZIP], {}, None),
+        ({"size": 4, "text": "half"}, [], {"_failureText": "net::ERR_CONNECTION_RESET"}, None),
+        ({"size": 0}, [], {"bodySize": -1, "_error": None}, b""),
+        ({"size": -1, "text": ""}, [], {}, b""),
+        ({}, [(LENGTH, "0")], {}, b""),
+        ({}, [], {"status": 204}, b""),
+        ({"size": 0, "text": ""}, [(LENGTH, "20"), GZIP], {"bodySize": 20}, b""),
+        ({"size": 3, "text": "all"}, [(LENGTH, "23"), GZIP], {}, b"all"),
+        ({"text": "all"}, [(LENGTH, "3")], {"_error": "net::ERR_ABORTED"}, b"all"),
+    ],
+)
+def test_a_body_that_the_file_does_not_wholly_hold_is_a_miss(content, headers, response, body):
+    one = entry(SITE, headers=headers, **content)
+    one["response"] |= response
+    found = answer(har(one), SITE)
+    assert "without the response's body" in found if body is None else found.body == body
+
+
+def test_compressed_bytes_replay_only_to_a_like_client_and_while_the_text_is_unedited():
+    packed = bytearray(gzip.compress(b"first"))
+    exchange = RecordedExchange("GET", f"{SITE}/", status=200, received=packed, is_complete=True)
+    exchange.received_size, exchange.response_headers = len(packed), [GZIP]
+    data = HarWriter(Scrubber((), ())).write([exchange])
+    request = request_for("GET", SITE)
+    other = replace(request, headers=((b"Accept-Encoding", b"identity"),))
+    assert [read_har(data)[0].reply_to(each).body for each in (request, other)] == [
+        packed,
+        b"first",
+    ]
+    assert read_har(data.replace(b"first", b"new"))[0].reply_to(request).body == b"new"
+
+
 def test_an_entry_whose_host_was_redacted_does_not_spoil_the_file():
     assert len(read_har(har(entry("https://[redacted].test/"), entry(SITE)))) == 1
 
@@ -113,7 +161,7 @@ def test_a_file_saved_by_mitmdump_loads(tmp_path):
 
 def test_what_counts_in_a_match():
     post = {"mimeType": "application/json", "text": '{"a": "key [redacted].", "b": 2}'}
-    data = har(entry(f"{SITE}/q?x=1&y=a%20b&token=old", method="POST", post=post))
+    data = har(entry(f"{SITE}/q?x=1&y=a%20b&token=old", method="POST", post=post, size=0))
 
     def hits(query, body, **options):
         return not isinstance(answer(data, f"{SITE}/q?{query}", "POST", body, **options), str)
