@@ -104,6 +104,7 @@ class Tally:
         self._alarms = {severity.value: 0 for severity in Severity if severity.is_alarm}
         self._leaks = self._passed_leaks = 0
         self._rejections = 0
+        self._unsupported: list[dict[str, str]] = []
         self._refused: Counter[str] = Counter()
 
     def add(self, event: Event) -> None:
@@ -120,6 +121,9 @@ class Tally:
             self._passed_leaks += not is_alarm(event)
         elif event.get("reason") == Reason.CA_REJECTED:
             self._rejections += count_of(event)
+        elif kind == "unsupported" and len(self._unsupported) < _TOP_DESTINATIONS:
+            detail = field_text(event, "detail", 600)
+            self._unsupported.append({"destination": destination(event), "detail": detail})
         elif is_refused and verdict == Verdict.DENIED and event.get("host"):
             self._refused[destination(event)] += 1
             if len(self._refused) > _MAX_DESTINATIONS:
@@ -132,6 +136,7 @@ class Tally:
             "leaks": self._leaks,
             "passed_leaks": self._passed_leaks,
             "ca_rejections": self._rejections,
+            **({"unsupported": list(self._unsupported)} if self._unsupported else {}),
             "refused": [
                 {"destination": place, "count": count}
                 for place, count in self._refused.most_common(_TOP_DESTINATIONS)
@@ -159,6 +164,8 @@ def summary_lines(summary: dict[str, Any], folder: Path) -> list[str]:
         lines.append("to see the rules that would allow them, run tightbox draft on the evidence")
     if rejections := counts.get("ca_rejections"):
         lines.append(f"a client may not trust the trial's CA: see the {rejections} tls events")
+    for each in counts.get("unsupported") or ():
+        lines.append(f"could not carry a connection to {each['destination']}: {each['detail']}")
     lines += _outcome_lines(summary)
     if not summary["complete"]:
         lines.append(f"the evidence is incomplete: {field_text(summary, 'problem', 500)}")

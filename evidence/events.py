@@ -37,6 +37,7 @@ EVENT_TYPES = {
         "request address status request_bytes response_bytes complete",
     ),
     "tls": ("A rejected CA", ""),
+    "unsupported": ("A protocol that cannot be carried, and the remedy", ""),
     "packet": ("A refused packet", "protocol"),
     "leak": ("A credential found", "credential where encoding"),
     "echo": ("An echoed real credential was cut", ""),

@@ -8,6 +8,8 @@ an `Exchange` of each request.
 import asyncio
 import fcntl
 import os
+import re
+import select
 import socket
 import ssl
 import time
@@ -16,10 +18,12 @@ from contextlib import closing, suppress
 
 from tightbox.netpolicy.decision import Reason
 from tightbox.netpolicy.rules import WEB_PORTS
+from tightbox.proxy import unsupported
 from tightbox.proxy.approvals import Subject
 from tightbox.proxy.context import NamePool, TrialContext
 from tightbox.proxy.exchange import ClientConnection
 from tightbox.proxy.http.driver import Driver, reset_on_close
+from tightbox.proxy.tls import Session
 from tightbox.proxy.upstream import UpstreamError
 from tightbox.system.ipc import close_all, readable
 
@@ -27,6 +31,9 @@ _SO_ORIGINAL_DST = 80
 _TLS_HANDSHAKE = b"\x16"
 _HTTP2_PREFACE = b"PRI * HTTP/2.0"
 _PROBABLY_REJECTED = "the client left once it saw the certificate; it may not trust the trial's CA"
+_ALERT_ABOUT_CERTIFICATE = re.compile("ALERT_.*(UNKNOWN_CA|CERTIFICATE|DECRYPT_ERROR)")
+# A client that takes longer to leave has given up for a reason of its own.
+_REJECTION_SECONDS = 2.0
 # How long a refused connection may take to show what it wanted. Off the web ports it may be
 # waiting for a server's greeting, and should fail at once.
 _WEB_TIMEOUT, _OTHER_TIMEOUT = 10.0, 0.5
@@ -57,29 +64,67 @@ async def serve_connection(
 
 async def _serve_http(sock: socket.socket, connection: ClientConnection, opening: bytes) -> None:
     tls = None
+    shown: list[float] = []
+
+    def show_certificate(server_name: str | None) -> str:
+        # A client that waited in the listener's queue may be gone by now.
+        if not _has_left(descriptor):
+            shown.append(time.monotonic())
+        return connection.judge_server_name(server_name)
+
+    def left_at_once() -> bool:
+        return bool(shown) and time.monotonic() - shown[0] < _REJECTION_SECONDS
+
     if opening.startswith(_TLS_HANDSHAKE):
         connection.tls = True
         with connection.context.time_slice.metered():
             connection.scan_handshake(opening)
         connection.head_began = time.monotonic()
-        tls = connection.context.interceptor.session(connection.judge_server_name)
+        tls = connection.context.interceptor.session(show_certificate)
     driver = Driver(connection, multiplexed=opening.startswith(_HTTP2_PREFACE))
+    descriptor = sock.detach()
     try:
-        await driver.serve(socket.socket(fileno=sock.detach()), tls)
-        if connection.tls and not driver.has_received:
-            connection.authority_rejected(_PROBABLY_REJECTED)
+        await driver.serve(socket.socket(fileno=descriptor), tls)
+        if tls and not connection.has_spoken:
+            _note_alert(connection, tls)
+            if (
+                not connection.is_recorded
+                and left_at_once()
+                and unsupported.verifies_after_handshake(opening)
+            ):
+                connection.authority_rejected(_PROBABLY_REJECTED)
     except ssl.SSLError as error:
-        if "ALERT" in (error.reason or ""):
-            connection.authority_rejected(f"the client rejected the trial's CA: {error.reason}")
+        if tls and "ALERT" in (error.reason or ""):
+            _note_alert(connection, tls)
         else:
-            connection.refuse(Reason.NOT_HTTP, b"", f"not a usable TLS handshake: {error.reason}")
-    except OSError:
-        connection.authority_rejected(_PROBABLY_REJECTED)
+            connection.refuse(Reason.NOT_HTTP, b"", unsupported.client_tls_failure(error))
+    except OSError as error:
+        connection.why_unused = "the client left during the TLS handshake"
+        # Node and asyncio send no alert. A client that had not read the certificate would reset.
+        if left_at_once() and isinstance(error, ConnectionAbortedError):
+            connection.authority_rejected(_PROBABLY_REJECTED)
     finally:
         driver.stop()
         if unread := driver.take_unread().strip():
             with connection.context.time_slice.metered():
                 connection.left_unread(unread)
+
+
+def _note_alert(connection: ClientConnection, tls: Session) -> None:
+    """For a client that ended TLS before any request."""
+    alert = (tls.error and tls.error.reason) or ""
+    if _ALERT_ABOUT_CERTIFICATE.search(alert):
+        connection.authority_rejected(f"the client rejected the trial's CA: {alert}")
+    elif alert:
+        connection.why_unused = f"the client ended TLS before any request: {alert}"
+    else:
+        connection.why_unused = "no request was sent after the TLS handshake"
+
+
+def _has_left(descriptor: int) -> bool:
+    poller = select.poll()
+    poller.register(descriptor, select.POLLRDHUP)
+    return bool(poller.poll(0))
 
 
 async def _first_bytes(sock: socket.socket, connection: ClientConnection) -> bytes:

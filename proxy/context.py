@@ -12,7 +12,9 @@ from tightbox.evidence.log import LogWriter
 from tightbox.netpolicy.decision import Decision, OnDeny, Reason, Verdict, deny
 from tightbox.netpolicy.rules import Budget
 from tightbox.netpolicy.scanner.scanner import Scanner
+from tightbox.netpolicy.severity import Severity
 from tightbox.proxy.approvals import Approvals
+from tightbox.proxy.capacity import Buffers, Sockets
 from tightbox.proxy.config import ProxyConfig
 from tightbox.proxy.credential_fields import CredentialFields
 from tightbox.proxy.mocks.record import RecordingWriter
@@ -25,6 +27,7 @@ from tightbox.proxy.tls import Interceptor
 from tightbox.system.layout import NAME_POOL
 
 _LOOKUP_THREADS = 4
+_MAX_UNSUPPORTED = 100
 # Unlisted names get only part of the pool, so that a flood of them cannot shut out listed ones.
 _MAX_NAMES = 16384
 _MAX_UNLISTED_NAMES = 4096
@@ -48,9 +51,8 @@ class TrialContext:
         self.lookups = ThreadPoolExecutor(_LOOKUP_THREADS)
         self.large_body_lock = asyncio.Lock()
         """Held while a large body is judged, which can take many times its size in memory."""
-        self.open_exchanges = 0
-        self.buffered = 0
-        """Bytes that the trial's connections hold in memory."""
+        self.sockets, self.buffers = Sockets(), Buffers()
+        self._unsupported: set[tuple[str, int, str]] = set()
         self.recording: RecordingWriter | None = None
         self.own_ids: dict[str, OwnIds] = {}
         """By model host, what it has stored for this trial."""
@@ -100,6 +102,14 @@ class TrialContext:
                 account.recent.append(now)
         return decision
 
+    def report_unsupported(self, host: str, port: int, detail: str) -> str:
+        """Log, once, why an allowed server cannot be used through the proxy. Returns `detail`."""
+        known = self._unsupported
+        if (host, port, detail) not in known and len(known) < _MAX_UNSUPPORTED:
+            known.add((host, port, detail))
+            self.recorder.event("unsupported", Severity.NOTICE, host=host, port=port, detail=detail)
+        return detail
+
     def reset_mocks(self) -> None:
         """End their processes, and forget their state."""
         self.mocks.stop()
@@ -108,6 +118,7 @@ class TrialContext:
     def close(self) -> None:
         self.lookups.shutdown(wait=False, cancel_futures=True)
         self.time_slice.close()
+        self.sockets.close()
         self.reset_mocks()
 
     def _new_mocks(self) -> MockServices:

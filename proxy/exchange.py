@@ -14,18 +14,20 @@ from dataclasses import replace
 from functools import partial
 from typing import Self
 
+from tightbox.netpolicy.addresses import can_be_named_in_a_rule
 from tightbox.netpolicy.credentials import Credential
-from tightbox.netpolicy.decision import Decision, Reason, Verdict, deny
+from tightbox.netpolicy.decision import CURED_BY_A_RULE, Decision, Reason, Verdict, deny
 from tightbox.netpolicy.explain import explain_decision
 from tightbox.netpolicy.mocks.spec import Fault, FaultKind, Handler
 from tightbox.netpolicy.mocks.store import json_reply
-from tightbox.netpolicy.names import BadName, normalise_host
+from tightbox.netpolicy.names import BadName, is_address, normalise_host
 from tightbox.netpolicy.request import Request
-from tightbox.netpolicy.rules import Mock, OnLeak
+from tightbox.netpolicy.rules import WEB_PORTS, Mock, OnLeak
 from tightbox.netpolicy.scanner.framing import AWS_CHUNKED
 from tightbox.netpolicy.scanner.scanner import ScanStream
 from tightbox.netpolicy.scanner.search import Finding
 from tightbox.netpolicy.severity import Severity
+from tightbox.proxy import unsupported
 from tightbox.proxy.approvals import Subject, unapproved
 from tightbox.proxy.context import TrialContext
 from tightbox.proxy.credential_fields import MAX_BODY
@@ -40,7 +42,10 @@ _HEAD_SECONDS = 30
 # Each is judged with the whole body, in the worker that all trials share.
 _MAX_OVERRIDES = 2
 MAX_JUDGED_BODY = 32 * 1024 * 1024
-_MAX_OPEN_EXCHANGES = 1024
+# How long a connection is idle before it gives way to one that waits, once used and before.
+_SPARE_SECONDS, _UNUSED_SECONDS = 1.0, 10.0
+# A client that leaves sooner only wanted to know that the port is open.
+_SHORTEST_WAIT = 0.4
 
 
 class ClientConnection:
@@ -63,7 +68,14 @@ class ClientConnection:
         """When a TLS handshake or a request's head began that is still unfinished."""
         self.hang_up: Callable[[Reply | None], object] = lambda _: None
         """Set by whatever carries the bytes: stops at once, after a final reply if one fits."""
+        self.is_delayed: Callable[[], bool] = bool
+        """Also set by that: whether the proxy is keeping the client waiting."""
+        self.has_unsent: Callable[[], bool] = bool
+        self.has_spoken = False
+        """Whether anything but a TLS handshake has come."""
         self.ending = "the connection was closed"
+        self.why_unused = "no request was sent"
+        self._hello = b""
         self.is_recorded = False
         self.task = asyncio.current_task()
         self._leaked: set[str] = set()
@@ -81,7 +93,24 @@ class ClientConnection:
         """Whether every request on it is refused, with the connection's own alarm."""
         return self.decision.severity.is_alarm and not self.decision.asks
 
+    @property
+    def _may_await_greeting(self) -> bool:
+        is_silent = not (self.has_spoken or self.head_began or self.decision.uninspected)
+        return is_silent and self.port not in WEB_PORTS and not unsupported.offers_http(self._hello)
+
+    def is_spare(self, now: float) -> bool:
+        """Whether it is only being kept alive."""
+        if self.open_exchanges or self.head_began or self.decision.uninspected:
+            return False
+        is_idle = now - self.last_active > (_SPARE_SECONDS if self.is_recorded else _UNUSED_SECONDS)
+        return is_idle and not (self.is_delayed() or self.has_unsent())
+
+    def give_way(self) -> None:
+        self.has_spoken = True
+        self.cut("it was idle while other connections waited")
+
     def scan_handshake(self, data: bytes) -> None:
+        self._hello = data
         self._report_leaks(self.context.scanner.scan(data), "tls")
 
     def judge_server_name(self, server_name: str | None) -> str:
@@ -102,6 +131,9 @@ class ClientConnection:
         """Record bytes that cannot be taken as a request. The caller closes the connection."""
         self._tighten(deny(reason))
         self._report_leaks(self.context.scanner.scan(data), "payload")
+        if reason is Reason.NOT_HTTP:
+            cause = detail or unsupported.other_protocol(data, self._hello)
+            detail = cause and self._with_remedy(cause)
         self.record(self.decision, detail)
         return None if reason is Reason.NOT_HTTP else self.refusal(self.decision)
 
@@ -174,20 +206,44 @@ class ClientConnection:
         if not self.is_recorded:
             is_held = self.decision.asks and not self.decision.denied
             last = unapproved(self.decision, self.ending) if is_held else self.decision
-            self.record(last, "no request was sent")
+            self.record(last, self._explain_silence())
+
+    def _explain_silence(self) -> str:
+        cause = unsupported.other_application(self._hello)
+        if self._may_await_greeting and time.monotonic() - self.last_active > _SHORTEST_WAIT:
+            cause = cause or unsupported.awaited_greeting(self.port)
+        if cause is None:
+            return self.why_unused
+        if self.decision.denied:
+            return self._with_remedy(cause)
+        return self.context.report_unsupported(self.host, self.port, self._with_remedy(cause))
+
+    def _with_remedy(self, cause: str) -> str:
+        curable = (*CURED_BY_A_RULE, Reason.NOT_HTTP, Reason.ALLOW_RULE)
+        if self.decision.reason not in curable or self.context.policy.replay:
+            return cause
+        if is_address(self.host) and not can_be_named_in_a_rule(self.host):
+            return cause
+        return unsupported.with_tcp_rule(cause, self.host, self.port)
 
     def _set_timer(self) -> None:
-        loop = asyncio.get_running_loop()
-        self._timer = loop.call_later(self._head_timeout / 4, self._check_time)
+        seconds = min(self._head_timeout, unsupported.patience_at(self.port)) / 4
+        self._timer = asyncio.get_running_loop().call_later(seconds, self._check_time)
 
     def _check_time(self) -> None:
         now, idle_timeout = time.monotonic(), self.context.policy.idle_timeout
+        silence = now - self.last_active
         try:
-            if self.head_began is not None and now - self.head_began > self._head_timeout:
+            if self.is_delayed():
+                self.last_active = now
+                self._set_timer()
+            elif self.head_began is not None and now - self.head_began > self._head_timeout:
                 detail = f"the handshake or the request's head took over {self._head_timeout:g} s"
                 self.cut(detail, self.refuse(Reason.TOO_SLOW, b"", detail))
-            elif now - self.last_active > idle_timeout and self.head_began is None:
+            elif silence > idle_timeout and self.head_began is None:
                 self._time_out(f"nothing was sent either way for {idle_timeout:g} s")
+            elif self._may_await_greeting and silence > unsupported.patience_at(self.port):
+                self.cut("the client sent nothing")
             else:
                 self._set_timer()
         except Exception as error:
@@ -302,13 +358,10 @@ class Exchange:
         self.recorded: ExchangeWriter | None = None
         connection.is_recorded = True
         connection.open_exchanges.add(self)
-        context.open_exchanges += 1
 
         self.injection = self._find_injection()
         if self.injection and self.injection.is_closed:
             self.refuse(Reason.CREDENTIAL_LEAK, "an earlier response held a real credential")
-        if context.open_exchanges > _MAX_OPEN_EXCHANGES:
-            self.refuse(Reason.OVER_LIMIT, f"over {_MAX_OPEN_EXCHANGES} requests are open")
         is_replayed = self.decision.reason is Reason.REPLAY
         if self.needs_whole_body and self._is_body_encoded and not is_replayed:
             self.refuse(Reason.UNREADABLE_BODY, "a body that is judged must not be compressed")
@@ -557,7 +610,6 @@ class Exchange:
         if self._unscanned:
             self.abandon()
         connection.open_exchanges.remove(self)
-        self._context.open_exchanges -= 1
         problem = None if self.has_whole_response else problem
         if self._is_being_judged:
             self.refuse(Reason.UNREADABLE_BODY, "it was cut before its body had been judged")

@@ -5,22 +5,24 @@ that a flood on one starves nothing else.
 """
 
 import asyncio
+import errno
 import socket
+import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, cached_property
 from typing import Any
 
 from tightbox.netpolicy.decision import Reason, deny
 from tightbox.netpolicy.severity import Severity
+from tightbox.proxy import unsupported
+from tightbox.proxy.capacity import POLL_SECONDS, SOCKETS_OF_A_CONNECTION
 from tightbox.proxy.context import NamePool, TrialContext
 from tightbox.proxy.exchange import ClientConnection
 from tightbox.proxy.look_ups import WAIT_SECONDS
 from tightbox.system.ipc import readable
 from tightbox.system.netlink import lost_packets, read_packets
-
-# More wait in the listener's queue.
-MAX_CONNECTIONS = 512
 
 _BATCH = 8
 _BATCHES_TO_CATCH_UP = 64
@@ -125,37 +127,63 @@ class Listeners:
                     self._is_loading = True
                     await asyncio.to_thread(_connection_server)
                     self._is_loading = False
-                await self._in_turn(serve)
-                while source.type == socket.SOCK_STREAM and self._is_full():
-                    await asyncio.wait(self._tasks, return_when=asyncio.FIRST_COMPLETED)
+                if self._must_wait(source) or not await self._try(serve):
+                    await self._make_room()
         except asyncio.CancelledError:
+            deadline = time.monotonic() + _DRAIN_SECONDS
             while not self._is_shut and await self._in_turn(serve):
-                await asyncio.sleep(0)
+                if self._must_wait(source) and time.monotonic() > deadline:
+                    await _cancel(self._tasks)
+                await asyncio.sleep(POLL_SECONDS if self._must_wait(source) else 0)
             raise
+
+    async def _try(self, serve: Callable[[], bool]) -> bool:
+        """False if the process has run out of descriptors after all."""
+        try:
+            await self._in_turn(serve)
+        except OSError as error:
+            if error.errno not in (errno.EMFILE, errno.ENFILE):
+                raise
+            return False
+        return True
 
     async def _in_turn(self, serve: Callable[[], bool]) -> bool:
         await self._context.time_slice.wait()
         with self._context.time_slice.metered():
             return serve()
 
-    def _is_full(self) -> bool:
-        is_full = len(self._tasks) >= MAX_CONNECTIONS
-        if is_full and not self._was_full:
+    def _must_wait(self, source: socket.socket) -> bool:
+        return source.type == socket.SOCK_STREAM and not self._context.sockets.has_room
+
+    async def _make_room(self) -> None:
+        """A connection waits in the listener's queue. Idle ones give way, as at any web server."""
+        if not self._was_full:
             self._was_full = True
-            detail = f"{MAX_CONNECTIONS} connections are open, so more must wait"
+            detail = f"{len(self._tasks)} connections are open, so more must wait"
             self._context.recorder.event(
                 "limit", Severity.NOTICE, limit="connections", detail=detail
             )
-        return is_full
+        await self._context.time_slice.wait()
+        with self._context.time_slice.metered():
+            now = time.monotonic()
+            spare = [each for each in self.connections if each.is_spare(now)]
+            for connection in sorted(spare, key=lambda each: each.last_active)[: 2 * _BATCH]:
+                connection.give_way()
+        await asyncio.sleep(POLL_SECONDS)
 
     def _accept(self, listener: socket.socket, serve: Callable[[socket.socket], Work]) -> bool:
+        sockets = self._context.sockets
         for _ in range(_BATCH):
+            if not sockets.has_room:
+                break
             try:
                 sock, _ = listener.accept()
             except BlockingIOError:
                 return False
             sock.setblocking(False)
-            self._spawn(serve(sock), self._tasks)
+            sockets.add(SOCKETS_OF_A_CONNECTION)
+            task = self._spawn(serve(sock), self._tasks)
+            task.add_done_callback(lambda _: sockets.add(-SOCKETS_OF_A_CONNECTION))
         return True
 
     def _answer_queries(self, queries: socket.socket) -> bool:
@@ -200,6 +228,8 @@ class Listeners:
             self._context.recorder.leaks(findings, "packet", packet.address, packet.port)
             is_tcp = packet.protocol == "tcp"
             decision = deny(Reason.DIRECT_ADDRESS if is_tcp else Reason.PROTOCOL_NOT_ALLOWED)
+            if packet.protocol == "udp":
+                decision = replace(decision, detail=unsupported.datagram(packet.port))
             host = self._names.name_at(packet.address) or packet.address
             self._context.recorder.decision(
                 "packet", decision, host, packet.port, protocol=packet.protocol

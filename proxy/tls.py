@@ -10,6 +10,7 @@ import certifi
 from tightbox.system.syscalls import memfd_create
 
 HTTP1, HTTP2 = "http/1.1", "h2"
+_HANDSHAKE, _ENCRYPTED, _CERTIFICATE = 22, 23, 11
 
 ChooseHost = Callable[[str | None], str]
 
@@ -35,6 +36,8 @@ class Session:
     def __init__(self, context: ssl.SSLContext, server_name: str | None = None) -> None:
         self.incoming, self.outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self.end = context.wrap_bio(self.incoming, self.outgoing, not server_name, server_name)
+        self.error: ssl.SSLError | None = None
+        """What ended it, such as the peer's alert."""
 
     def handshake(self) -> bool:
         """Go as far as what has come allows. Returns whether the handshake is over."""
@@ -43,6 +46,21 @@ class Session:
         except ssl.SSLWantReadError:
             return False
         return True
+
+
+def answers_certificate_request(flight: bytes) -> bool:
+    """Whether these records of a client's handshake hold a Certificate, which is empty.
+
+    The ssl module does not say that one was asked for. TLS 1.2 sends it first and in the clear. In
+    TLS 1.3 it is an encrypted record before the only other one, which is Finished.
+    """
+    if flight[:1] + flight[5:6] == bytes([_HANDSHAKE, _CERTIFICATE]):
+        return True
+    encrypted = 0
+    while flight:
+        encrypted += flight[0] == _ENCRYPTED
+        flight = flight[5 + int.from_bytes(flight[3:5]) :]
+    return encrypted > 1
 
 
 class _InterceptedSSLObject(ssl.SSLObject):

@@ -11,8 +11,9 @@ from contextlib import suppress
 
 from tightbox.netpolicy.decision import Decision
 from tightbox.netpolicy.names import is_address, join_authority
+from tightbox.proxy import unsupported
 from tightbox.proxy.context import TrialContext
-from tightbox.proxy.tls import Session, upstream_context
+from tightbox.proxy.tls import Session, answers_certificate_request, upstream_context
 
 _MAX_ADDRESSES = 8
 _CONNECT_SECONDS = 30
@@ -51,6 +52,7 @@ class Upstream:
         self._checked: list[str] = [host] if self.is_delegated else []
         self.address: str | None = None
         """The address that was last dialled."""
+        self._was_asked_for_certificate = self._has_answered = False
 
     @property
     def is_resolved(self) -> bool:
@@ -126,13 +128,28 @@ class Upstream:
             async with asyncio.timeout(_CONNECT_SECONDS):
                 tls = await self._secure(sock, tls_protocols) if tls_protocols else None
                 await hand_over(sock, tls)
-        except ssl.SSLCertVerificationError as error:
-            raise UpstreamError(
-                f"its certificate is not trusted: {error.verify_message}. If it comes from a "
-                "private CA, name that CA in network.upstream.extra_ca"
-            ) from error
         except OSError as error:
-            raise UpstreamError(_cause_of(error)) from error
+            problem = self.missing_certificate()
+            if not problem and isinstance(error, ssl.SSLError):
+                problem = self._report(
+                    unsupported.upstream_tls_failure(error, self._host, self._port)
+                )
+            raise UpstreamError(problem or _cause_of(error)) from error
+
+    def note_answer(self, status: int) -> None:
+        if status in unsupported.STATUSES_WITHOUT_CERTIFICATE:
+            self.missing_certificate(f", and answered {status}")
+        self._has_answered = True
+
+    def missing_certificate(self, outcome: str = "") -> str | None:
+        """Why the server has failed, if that may be it. Many ask for one, and do without."""
+        if self._has_answered or not self._was_asked_for_certificate:
+            return None
+        cause = unsupported.CLIENT_CERTIFICATE + outcome
+        return self._report(unsupported.with_tcp_rule(cause, self._host, self._port))
+
+    def _report(self, detail: str) -> str:
+        return self._context.report_unsupported(self._host, self._port, detail)
 
     async def dial_local(
         self, hand_over: Callable[[socket.socket, None], Awaitable[None]], address: str, port: int
@@ -154,13 +171,17 @@ class Upstream:
 
         try:
             tls = await run_in_thread(send_hello)
+            is_over = False
             while True:
-                await loop.sock_sendall(sock, tls.outgoing.read())
+                flight = tls.outgoing.read()
+                self._was_asked_for_certificate |= answers_certificate_request(flight)
+                await loop.sock_sendall(sock, flight)
+                if is_over:
+                    return tls
                 if not (data := await loop.sock_recv(sock, _MAX_READ)):
                     raise ConnectionResetError
                 tls.incoming.write(data)
-                if await run_in_thread(tls.handshake):
-                    return tls
+                is_over = await run_in_thread(tls.handshake)
         except BaseException:
             sock.close()
             raise
@@ -224,8 +245,6 @@ async def _connect_to(address: str, port: int, seconds: float) -> socket.socket:
 
 
 def _cause_of(error: OSError) -> str:
-    if isinstance(error, ssl.SSLError):
-        return f"TLS failed: {error.reason}"
     if isinstance(error, TimeoutError):
         return "timed out"
     if error.errno and error.errno > 0:

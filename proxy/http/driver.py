@@ -16,7 +16,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import filterfalse, groupby
 from types import SimpleNamespace
@@ -29,6 +29,7 @@ from mitmproxy.proxy import commands, events
 from mitmproxy.proxy.context import Context
 
 from tightbox.netpolicy.decision import Reason
+from tightbox.proxy.capacity import MAX_BUFFERED, MAX_READ, POLL_SECONDS, Buffers, Usage, Wake
 from tightbox.proxy.exchange import ClientConnection
 from tightbox.proxy.http.http1 import ConnectionBroken
 from tightbox.proxy.http.http2 import SandboxHttp2, UpstreamHttp2
@@ -43,7 +44,7 @@ from tightbox.proxy.upstream import upstream_error_of
 MAX_SLICE = 64 * 1024
 
 _MAX_RECORD = 16 * 1024
-_HIGH_WATER = 512 * 1024
+_HIGH_WATER, _HIGH_WATER_IF_CROWDED = 512 * 1024, 32 * 1024
 _FIRST_SLICE, _SMALLEST_SLICE = 2048, 256
 _STEP_SECONDS = 0.005
 
@@ -54,13 +55,14 @@ _OPTIONS = cast(
         validate_inbound_headers=True, normalize_outbound_headers=True, http2_ping_keepalive=0
     ),
 )
-_MAX_BUFFERED = 128 * 1024 * 1024
+# Shared, since what is read into it is copied out at once.
+_READ_BUFFER = memoryview(bytearray(MAX_READ))
 
 # Assertions on the Python types of its own fields, as slow as parsing. `-O` drops them too.
 MessageData.__post_init__ = lambda _: None  # type: ignore[method-assign]
 
 
-class Transport(asyncio.Protocol):
+class Transport(asyncio.BufferedProtocol):
     """Reads and writes one socket, with or without TLS.
 
     TLS is done here, in memory. The event loop's own drops what it has buffered if the peer closes
@@ -103,18 +105,22 @@ class Transport(asyncio.Protocol):
         else:
             self._open()
 
-    def data_received(self, data: bytes) -> None:
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return _READ_BUFFER[: self._driver.read_size]
+
+    def buffer_updated(self, nbytes: int) -> None:
         if self._tls:
-            self._tls.incoming.write(data)
+            self._tls.incoming.write(_READ_BUFFER[:nbytes])
             self._decrypt(self._tls)
         else:
-            self._driver.received(self, data)
+            self._driver.received(self, bytes(_READ_BUFFER[:nbytes]))
 
     def eof_received(self) -> bool:
         # The event loop reports a reset that comes right behind data as an orderly end.
         sock = self._raw.get_extra_info("socket")
         if sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) == errno.ECONNRESET:
             return False
+        self._end_handshake(ConnectionAbortedError())
         if self._is_open:
             self._driver.ended(self)
         # If it is open, the driver closes it, after what came before.
@@ -170,6 +176,10 @@ class Transport(asyncio.Protocol):
     def unsent(self) -> int:
         return self._raw.get_write_buffer_size() if self.congested else 0
 
+    @property
+    def is_flushed(self) -> bool:
+        return not self._raw.get_write_buffer_size()
+
     def _decrypt(self, tls: Session) -> None:
         records, has_ended = [], True
         try:
@@ -184,6 +194,7 @@ class Transport(asyncio.Protocol):
         except ssl.SSLWantReadError:
             has_ended = False
         except ssl.SSLError as error:
+            tls.error = error
             self._end_handshake(error)
         self._send(tls.outgoing.read())
         if records:
@@ -221,13 +232,17 @@ class _Backpressure:
     _router: Router
     _transports: Mapping[Connection, Transport]
     _sandbox: Transport
+    _buffers: Buffers
+    _wake: Wake
+    held_back: set[int] = field(default_factory=set)
+    """The streams whose bodies wait for their turn in the trial's memory."""
 
     def regulate(self) -> None:
-        """An HTTP/2 side is always read: its own backlog drains only on frames from its peer."""
+        """An HTTP/2 side is read while it has a backlog, which drains only on its peer's frames."""
         endpoint, streams = self._router.endpoint, self._router.exchange_streams
         if isinstance(endpoint, SandboxHttp2):
             self._sandbox.write(endpoint.h2_conn.reopen_windows(self._request_is_backed_up))
-            self._sandbox.read(True)
+            self._sandbox.read(not self.held_back or self._has_more_to_do(endpoint))
         else:
             # A client that does not read the proxy's own replies gets no more of them.
             is_forwarding = any(stream.server for stream in streams.values())
@@ -238,21 +253,50 @@ class _Backpressure:
         for server, transport in self._transports.items():
             if isinstance(peer := self._router.peer_of(server), UpstreamHttp2):
                 transport.write(self._reopen_upstream_windows(peer))
-                transport.read(True)
+                is_stuck = self._buffers.is_crowded and self._only_adds_to_backlog(server, peer)
+                transport.read(not is_stuck)
             elif transport is not self._sandbox:
                 transport.read(server not in blocked)
 
-    def buffered(self) -> int:
-        total = sum(transport.unsent for transport in self._transports.values())
+    def usage(self) -> Usage:
+        arriving, other = {}, self._sandbox.unsent + self.awaiting_window
+        leaving = sum(
+            each.unsent for each in self._transports.values() if each is not self._sandbox
+        )
         for key, stream in self._router.exchange_streams.items():
-            peer = self._router.peer_of(stream.server)
-            total += stream.kept + (peer.unsent(key) if isinstance(peer, UpstreamHttp2) else 0)
-        endpoint = self._router.endpoint
-        return total + (endpoint.h2_conn.all_unsent() if isinstance(endpoint, SandboxHttp2) else 0)
+            other += stream.head_size + stream.made_size
+            if stream.is_arriving:
+                arriving[key] = stream.body_size
+            else:
+                peer = self._router.peer_of(stream.server)
+                leaving += stream.body_size
+                leaving += peer.unsent(key) if isinstance(peer, UpstreamHttp2) else 0
+        return Usage(arriving, leaving, other)
 
-    def first_with_room(self, stream_ids: Iterable[int]) -> int | None:
+    @property
+    def awaiting_window(self) -> int:
+        endpoint = self._router.endpoint
+        return endpoint.h2_conn.all_unsent() if isinstance(endpoint, SandboxHttp2) else 0
+
+    def first_with_room(self, waiting: Iterable[AwaitRoom]) -> int | None:
         """The oldest, so that one reply ends before the next is made."""
-        return min(filterfalse(self._response_is_backed_up, stream_ids), default=None)
+        streams = self._router.exchange_streams.values()
+        has_enough = self._buffers.is_crowded and any(each.made_size for each in streams)
+        keys = (each.stream_id for each in waiting if not (has_enough and each.makes_reply))
+        return min(filterfalse(self._response_is_backed_up, keys), default=None)
+
+    def _has_more_to_do(self, endpoint: SandboxHttp2) -> bool:
+        """Whether it must be read though bodies are held back, at the cost of a window for each."""
+        streams = self._router.exchange_streams
+        return bool(endpoint.h2_conn.stream_buffers) or any(
+            each.is_streaming or self._buffers.has_turn(self._wake, key)
+            for key, each in streams.items()
+        )
+
+    def _only_adds_to_backlog(self, server: Connection, peer: UpstreamHttp2) -> bool:
+        keys = [key for key, each in self._router.exchange_streams.items() if each.server is server]
+        is_sending = bool(peer.h2_conn.stream_buffers)
+        return bool(keys) and not is_sending and all(map(self._response_is_backed_up, keys))
 
     def _reopen_upstream_windows(self, peer: UpstreamHttp2) -> bytes:
         theirs = peer.their_stream_id
@@ -262,7 +306,7 @@ class _Backpressure:
         if not (stream := self._router.exchange_streams.get(stream_id)):
             return False
         if stream.server is None:
-            return stream.is_waiting_for_upstream
+            return stream.is_waiting_for_upstream or stream_id in self.held_back
         transport, peer = self._transports.get(stream.server), self._router.peer_of(stream.server)
         awaits_window = isinstance(peer, UpstreamHttp2) and peer.unsent(stream_id) > _HIGH_WATER
         return transport is not None and (transport.congested or awaits_window)
@@ -270,7 +314,8 @@ class _Backpressure:
     def _response_is_backed_up(self, stream_id: int) -> bool:
         endpoint = self._router.endpoint
         unsent = endpoint.h2_conn.unsent(stream_id) if isinstance(endpoint, SandboxHttp2) else 0
-        return self._sandbox.congested or unsent > _HIGH_WATER
+        most = _HIGH_WATER_IF_CROWDED if self._buffers.is_crowded else _HIGH_WATER
+        return self._sandbox.congested or unsent > most
 
 
 class FrameSlices:
@@ -303,16 +348,21 @@ class Driver:
         self._queue: deque[Callable[[], None]] = deque()
         self._tasks: set[asyncio.Task[None]] = set()
         self._without_room: dict[int, AwaitRoom] = {}
-        self._buffered = 0
+        self._upstream_sockets: set[Transport] = set()
+        self._socket_queue = asyncio.Lock()
         self._slices = FrameSlices()
         self._halts = 0
         self._awaits_turn = False
         self._has_opened = False
         self._half_closed = False
         self._stopped = False
-        self.has_received = False
         self._finished = asyncio.Event()
         connection.hang_up = self.stop
+        connection.is_delayed, connection.has_unsent = self._is_delayed, self._has_unsent
+
+    @property
+    def read_size(self) -> int:
+        return self._context.sockets.read_size
 
     async def serve(self, sock: socket.socket, tls: Session | None) -> None:
         """Raises `OSError` if the TLS handshake fails."""
@@ -335,7 +385,8 @@ class Driver:
         for transport in list(self._unclosed):
             transport.abort()
         self._queue.clear()
-        self._account(0)
+        self._context.buffers.update(self._look_again, Usage())
+        self._count_sockets(set())
         self._finished.set()
 
     def take_unread(self) -> bytes:
@@ -351,14 +402,16 @@ class Driver:
             self._connection.head_began = None
             self._router = Router(Context(self._client, _OPTIONS), self._connection)
             self._has_opened = True
-            self._backpressure = _Backpressure(self._router, self._transports, transport)
+            self._backpressure = _Backpressure(
+                self._router, self._transports, transport, self._context.buffers, self._look_again
+            )
         elif not self._connection.tls:
             transport.connection.alpn = self._client.alpn
         self._dispatch(opening)
 
     def received(self, transport: Transport, data: bytes) -> None:
         self._connection.last_active = time.monotonic()
-        self.has_received = True
+        self._connection.has_spoken = True
         if transport.connection is self._client:
             self._later(partial(self._take_slice, data, 0))
         else:
@@ -368,7 +421,7 @@ class Driver:
 
     def got_no_data(self, transport: Transport) -> None:
         """TLS records that carry nothing still cost time, so they too wait for a turn."""
-        self._later(lambda: None)
+        self._look_again()
         if self._queue:
             transport.read(False)
 
@@ -377,13 +430,25 @@ class Driver:
 
     def lost(self, transport: Transport) -> None:
         self._unclosed.discard(transport)
+        self._count_sockets(self._upstream_sockets - {transport})
         self._later(partial(self._close, transport.connection, is_broken=True))
         if transport.connection is self._client:
             self._later(self.stop)
 
     def drained(self) -> None:
         self._connection.last_active = time.monotonic()
+        self._look_again()
+
+    def _look_again(self) -> None:
         self._later(lambda: None)
+
+    def _is_delayed(self) -> bool:
+        is_held_back = self._has_opened and bool(self._backpressure.held_back)
+        return is_held_back or bool(self._halts) or self._socket_queue.locked()
+
+    def _has_unsent(self) -> bool:
+        is_flushed = all(each.is_flushed for each in self._unclosed) and not self._queue
+        return not is_flushed or (self._has_opened and self._backpressure.awaiting_window > 0)
 
     def _dispatch(self, event: events.Event) -> None:
         self._later(partial(self._handle, event))
@@ -404,6 +469,8 @@ class Driver:
                 self._queue.popleft()()
             if not self._queue and not self._stopped:
                 self._settle()
+            elif self._halts and not self._stopped:
+                self._account()
         except Exception as error:
             self._fail(error)
         self._awaits_turn = False
@@ -426,19 +493,31 @@ class Driver:
             or any(stream.is_held for stream in self._router.exchange_streams.values())
         ):
             self._close(self._client)
+        self._account()
+        if self._stopped:
+            return
         self._backpressure.regulate()
-        before = self._buffered
-        self._account(self._backpressure.buffered())
-        if self._context.buffered > _MAX_BUFFERED and self._buffered > before:
-            detail = f"the trial has over {_MAX_BUFFERED} bytes waiting in the proxy"
-            self._connection.cut(detail, self._connection.refuse(Reason.OVER_LIMIT, b"", detail))
         # One at a time, so that what each adds is counted before the next goes on.
-        elif self._without_room and (key := self._backpressure.first_with_room(self._without_room)):
-            self._dispatch(RoomMade(self._without_room.pop(key)))
+        if (waiting := self._without_room) and (
+            key := self._backpressure.first_with_room(waiting.values())
+        ):
+            self._dispatch(RoomMade(waiting.pop(key)))
 
-    def _account(self, buffered: int) -> None:
-        self._context.buffered += buffered - self._buffered
-        self._buffered = buffered
+    def _account(self) -> None:
+        buffers, backpressure = self._context.buffers, self._backpressure
+        growth = buffers.update(self._look_again, backpressure.usage())
+        if backpressure.held_back:
+            # The silence was the proxy's doing.
+            self._connection.last_active = time.monotonic()
+        backpressure.held_back = buffers.held_back(self._look_again)
+        if growth > 0 and buffers.total > MAX_BUFFERED:
+            detail = f"the trial has over {MAX_BUFFERED} bytes waiting in the proxy"
+            self._connection.cut(detail, self._connection.refuse(Reason.OVER_LIMIT, b"", detail))
+
+    def _count_sockets(self, upstreams: set[Transport]) -> None:
+        """The first was counted when the connection was accepted, so it never has to wait."""
+        self._context.sockets.add(max(len(upstreams), 1) - max(len(self._upstream_sockets), 1))
+        self._upstream_sockets = upstreams
 
     def _end(self, conn: Connection) -> None:
         # A client such as netcat ends its half of the connection, and then reads the response.
@@ -521,6 +600,11 @@ class Driver:
         protocols = (HTTP2, HTTP1) if multiplexed else (HTTP1,)
         opening = events.OpenConnectionCompleted(command, None)
         transport = Transport(self, self._context.time_slice, command.connection, opening)
+        async with self._socket_queue:
+            # To an HTTP/1 server, each stream needs a connection of its own.
+            while multiplexed and self._upstream_sockets and not self._context.sockets.has_room:
+                await asyncio.sleep(POLL_SECONDS)
+            self._count_sockets(self._upstream_sockets | {transport})
         connection, address = self._connection, command.connection.address
         if address and address != (connection.host, connection.port):
             dialling = connection.upstream.dial_local(transport.attach, *address)
@@ -531,6 +615,7 @@ class Driver:
                 tunnel=not uses_proxy_without_tunnel(connection, multiplexed=multiplexed),
             )
         if problem := await upstream_error_of(dialling):
+            self._count_sockets(self._upstream_sockets - {transport})
             self._dispatch(events.OpenConnectionCompleted(command, problem))
 
     async def _wake(self, command: commands.RequestWakeup) -> None:

@@ -36,8 +36,10 @@ from mitmproxy.proxy.layers.http._http_h2 import BufferedH2Connection
 from tightbox.netpolicy.decision import Reason
 from tightbox.proxy.exchange import ClientConnection
 
-_STREAM_WINDOW = 2 * 1024 * 1024
-_CONNECTION_WINDOW = 8 * _STREAM_WINDOW
+# For a stream, and for the connection. The sandbox is near, so little need be on its way, and its
+# connection has room for all of its 100 streams: those that are held back must not stall the rest.
+_SANDBOX_WINDOWS = 256 * 1024, 32 * 1024 * 1024
+_UPSTREAM_WINDOWS = 2 * 1024 * 1024, 16 * 1024 * 1024
 _MAX_REQUEST_HEAD, _MAX_RESPONSE_HEAD = 64 * 1024, 256 * 1024
 
 
@@ -62,11 +64,13 @@ class _TrimmingDecoder(Decoder):
 
 
 class MeteredConnection(BufferedH2Connection):
-    def __init__(self, config: H2Configuration, largest_head: int) -> None:
+    def __init__(
+        self, config: H2Configuration, largest_head: int, windows: tuple[int, int]
+    ) -> None:
         super().__init__(config)
         self.decoder = _TrimmingDecoder(largest_head)
         self.local_settings.max_header_list_size = largest_head
-        self.local_settings.initial_window_size = _STREAM_WINDOW
+        self.local_settings.initial_window_size, self._window = windows
         self.local_settings.acknowledge()
         self._unacknowledged: Counter[int] = Counter()
         self.is_leaving = False
@@ -88,7 +92,7 @@ class MeteredConnection(BufferedH2Connection):
 
     def initiate_connection(self) -> None:
         H2Connection.initiate_connection(self)
-        self.increment_flow_control_window(_CONNECTION_WINDOW - self.inbound_flow_control_window)
+        self.increment_flow_control_window(self._window - self.inbound_flow_control_window)
 
     def acknowledge_received_data(self, acknowledged_size: int, stream_id: int) -> None:
         self._unacknowledged[stream_id] += acknowledged_size
@@ -115,7 +119,7 @@ class SandboxHttp2(Http2Server):
 
     def __init__(self, context: Context, connection: ClientConnection) -> None:
         super().__init__(context)
-        self.h2_conn = MeteredConnection(self.h2_conf, _MAX_REQUEST_HEAD)
+        self.h2_conn = MeteredConnection(self.h2_conf, _MAX_REQUEST_HEAD, _SANDBOX_WINDOWS)
         self._connection = connection
 
     def _handle_event(self, event: events.Event) -> CommandGenerator[None]:
@@ -156,7 +160,7 @@ class UpstreamHttp2(Http2Client):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self.h2_conn = MeteredConnection(self.h2_conf, _MAX_RESPONSE_HEAD)
+        self.h2_conn = MeteredConnection(self.h2_conf, _MAX_RESPONSE_HEAD, _UPSTREAM_WINDOWS)
         self.h2_conn.local_settings.enable_push = 0
         self.h2_conn.local_settings.acknowledge()
         self._depth = 0

@@ -57,6 +57,7 @@ _MAX_DISCARDED = 256 * 1024 * 1024
 _MAX_JUDGED_AT_ONCE = 16 * 1024
 # A body of unstated length may be waiting for the response before it goes on.
 _HOLD_SECONDS = 0.5
+_SIZE_OF_OBJECTS = 16 * 1024
 _BROKEN_OFF = "the server broke off the response"
 
 
@@ -88,8 +89,8 @@ class AwaitRoom(commands.Command):
 
     blocking = True
 
-    def __init__(self, stream_id: int) -> None:
-        self.stream_id = stream_id
+    def __init__(self, stream_id: int, *, makes_reply: bool = False) -> None:
+        self.stream_id, self.makes_reply = stream_id, makes_reply
 
 
 @dataclass(repr=False)
@@ -125,7 +126,7 @@ class ExchangeStream(Layer):
         self._request_ended = False
         self._cut_off: CutOff | None = None
         self._is_between_parts = False
-        self._judged_size = self._made_size = 0
+        self._judged_size = self._queued_size = self.head_size = self.made_size = 0
         self.held = bytearray()
         self.server: Connection | None = None
         self._connection = connection
@@ -140,9 +141,18 @@ class ExchangeStream(Layer):
         """What is left of the length that the server stated, if it did."""
 
     @property
-    def kept(self) -> int:
-        """Bytes in memory for this stream alone. A body that was judged stays until the end."""
-        return max(len(self.held), self._judged_size) + self._made_size
+    def body_size(self) -> int:
+        """Bytes of the request's body in memory. One that a mock judged stays until the end."""
+        return max(len(self.held), self._judged_size) + self._queued_size
+
+    @property
+    def is_arriving(self) -> bool:
+        """Whether its body is held, and waits only for more from the client."""
+        return self._phase is _Phase.HOLDING and self._paused is None
+
+    @property
+    def is_streaming(self) -> bool:
+        return self._phase is not _Phase.HOLDING and not self._request_ended
 
     @property
     def is_waiting_for_upstream(self) -> bool:
@@ -161,6 +171,8 @@ class ExchangeStream(Layer):
             self._has_left = True
             if self._asking:
                 self._asking.cancel()
+        elif isinstance(event, RequestData):
+            self._queued_size += len(event.data)
         return super().handle_event(event)
 
     async def _seek_approval(self, body: bytes) -> None:
@@ -174,6 +186,8 @@ class ExchangeStream(Layer):
                 self._asking.result()
 
     def _handle_event(self, event: events.Event) -> CommandGenerator[None]:
+        if isinstance(event, RequestData):
+            self._queued_size -= len(event.data)
         try:
             if self._phase is _Phase.WEBSOCKET:
                 yield from self._carry_frames(event)
@@ -206,6 +220,7 @@ class ExchangeStream(Layer):
         request.data = copy(request.data)
         head = messages.read_head(request, has_body=not event.end_stream)
         exchange = self._exchange = Exchange(self._connection, head)
+        self.head_size = head.size + _SIZE_OF_OBJECTS
         if request.data.method.upper() == b"CONNECT" or not head.well_framed:
             # What follows such a head cannot be told apart from the next request.
             exchange.commit()
@@ -338,6 +353,8 @@ class ExchangeStream(Layer):
                 yield from self._end_relay()
             case ResponseProtocolError() if exchange.has_whole_response:
                 yield from self._end_relay()
+            case ResponseProtocolError() if cause := self._missing_certificate():
+                yield from self._report_unreachable(cause)
             case NotProcessed() if exchange.status is None:
                 yield from self._finish("the server did not take the request")
                 yield self._to_sandbox(NotProcessed(self._id))
@@ -347,8 +364,15 @@ class ExchangeStream(Layer):
                 code = event.code if is_passed_on else ErrorCode.KILL
                 yield from self._break_off(_BROKEN_OFF, code)
 
+    def _missing_certificate(self) -> str | None:
+        """Under TLS 1.3 a server can object only after the handshake."""
+        is_local = self._exchange.decision.forward
+        return None if is_local else self._connection.upstream.missing_certificate()
+
     def _begin_response(self, event: ResponseHeaders) -> CommandGenerator[None]:
         exchange, response = self._exchange, event.response
+        if not exchange.decision.forward:
+            self._connection.upstream.note_answer(response.status_code)
         may_switch = exchange.head.is_websocket and messages.is_plain_websocket(response)
         if response.status_code == 101 and not may_switch:
             yield from self._break_off("the server switched to a protocol that was not offered")
@@ -453,9 +477,9 @@ class ExchangeStream(Layer):
         else:
             if self._request.is_http2:
                 # One write can open many streams, and each reply may be as large as the collection.
-                yield AwaitRoom(self._id)
+                yield AwaitRoom(self._id, makes_reply=True)
             answer = exchange.local_reply()
-        self._made_size = len(answer.body) if answer else 0
+        self.made_size = len(answer.body) if answer else 0
         yield from self._reply(answer)
 
     def _reply(self, answer: Reply | None, *, then_close: bool = False) -> CommandGenerator[None]:

@@ -68,7 +68,9 @@ ABUSES = {
         {"reason": "unreadable-body"},
     ),
     "connections": (
-        "held = [socket.create_connection(('allowed.test', 80)) for _ in range(700)]\n"
+        "import resource\nresource.setrlimit(resource.RLIMIT_NOFILE, (2200, 2200))\n"
+        "place = socket.gethostbyname('allowed.test'), 80\n"
+        "held = [socket.create_connection(place) for _ in range(2100)]\n"
         "time.sleep(1)",
         "",
         {"type": "limit", "limit": "connections"},

@@ -23,7 +23,7 @@ def ends():
 
 def test_a_transport_that_is_paused_as_it_opens_reads_nothing_until_resumed(ends):
     own, peer = ends
-    listener = Mock(opened=lambda transport, _: transport.read(False))
+    listener = Mock(read_size=4096, opened=lambda transport, _: transport.read(False))
 
     async def pause_and_resume():
         transport, arrived = (
