@@ -23,6 +23,7 @@ from tightbox.sandboxes.init.files import (
     write_own_file,
 )
 from tightbox.sandboxes.init.main import Init
+from tightbox.sandboxes.init.rebuild import rebuild_beneath
 from tightbox.sandboxes.layers.layer import (
     FILE,
     FOLDER,
@@ -39,9 +40,10 @@ from tightbox.sandboxes.messages import ContainerReady, InitEvent, InitRequest
 from tightbox.sandboxes.native.grader_links import BLANK_FILE, REPORT, GraderSpec, LinkSanitiser
 from tightbox.sandboxes.native.namespaces import drop_capabilities
 from tightbox.sandboxes.native.seccomp import load_filters
-from tightbox.sandboxes.spec import SandboxSpec
+from tightbox.sandboxes.spec import MIB, SandboxSpec
 from tightbox.system import syscalls
 from tightbox.system.ipc import ChannelClosed
+from tightbox.system.layout import WORKSPACE
 from tightbox.system.paths import is_within, resolution_steps
 from tightbox.system.syscalls import memfd_create
 
@@ -51,6 +53,8 @@ ENGINE_FILES = ("/etc/hostname", "/etc/hosts", "/etc/resolv.conf")
 """The engine mounts these, so they can only be written in place."""
 
 _CHUNK = 1024 * 1024
+_V9FS_MAGIC = 0x01021997
+_MAX_REBUILT_FILES, _MAX_REBUILT_BYTES = 2000, 128 * MIB
 
 _SECONDS_TO_FLUSH = 5
 # The engine shows a container its own cgroup, read-only: version 2's names, then version 1's.
@@ -136,6 +140,7 @@ def _place_files(config: GuestConfig, stream: BinaryIO) -> ContainerReady:
     spec, report = config.spec, None
     # The engine follows the image's links to a mount's place.
     mounts = sorted({*config.mounts, *map(os.path.realpath, config.mounts)})
+    _free_workspace_folders(mounts)
     _place_layer(config.layer, stream, mounts)
     scaffold = _place_own_files(spec, config.layer, mounts)
     if config.cuts_links:
@@ -145,6 +150,24 @@ def _place_files(config: GuestConfig, stream: BinaryIO) -> ContainerReady:
             report = json.load(file)
     kernel = os.uname().release
     return ContainerReady(type="ready", scaffold=scaffold, mounts=mounts, cut=report, kernel=kernel)
+
+
+def _free_workspace_folders(mounts: Sequence[str]) -> None:
+    """gVisor has no listener for renames, and passes on the EXDEV of the engine's overlay."""
+    if not is_within(WORKSPACE, *mounts):
+        with syscalls.closing_fd(os.open(WORKSPACE, os.O_RDONLY)) as workspace:
+            if syscalls.file_system_type(workspace) == _V9FS_MAGIC and _is_small(WORKSPACE):
+                rebuild_beneath(workspace)
+
+
+def _is_small(top: str) -> bool:
+    """Whether each start can afford a copy of it."""
+    count = size = 0
+    for parent, folders, files in os.walk(top):
+        if (count := count + len(folders) + len(files)) > _MAX_REBUILT_FILES:
+            return False
+        size += sum(os.lstat(f"{parent}/{name}").st_size for name in files)
+    return size <= _MAX_REBUILT_BYTES
 
 
 def _gauges() -> Iterator[tuple[str, int]]:

@@ -105,6 +105,18 @@ class Rebuild:
                         os.unlink(spare, dir_fd=folder)
 
 
+def rebuild_beneath(folder: int) -> None:
+    """Every folder in this one, before the first command. One that holds a mount stays as it is."""
+    with os.scandir(folder) as entries:
+        names = [each.name for each in entries if each.is_dir(follow_symlinks=False)]
+    with _times_kept(folder):
+        for name in names:
+            with suppress(OSError), _open_folder(folder, name) as inner:
+                if os.fstat(inner).st_dev == os.fstat(folder).st_dev:
+                    rebuild_beneath(inner)
+                    _replace(folder, name, inner)
+
+
 def _replace(parent: int, name: str, old: int) -> None:
     status = os.fstat(old)
     os.mkdir(spare := _spare_name(), 0o700, dir_fd=parent)
