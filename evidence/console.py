@@ -3,6 +3,7 @@
 Every value goes through `printable`, because a sandbox may have chosen it.
 """
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,13 +11,15 @@ from typing import Any
 
 from tightbox.evidence.folders import LOG_NAME, SUMMARY_NAME
 from tightbox.evidence.log import Event, count_of, is_alarm
-from tightbox.evidence.text import destination, field_text, printable
+from tightbox.evidence.text import Fields, destination, field_text, printable, table, visible
 from tightbox.netpolicy.decision import Reason, Verdict
 from tightbox.netpolicy.severity import Severity
 
 PREFIX = "tightbox: "
 MAX_ALARM_LINES = 20
 _TOP_DESTINATIONS = 5
+_GRADERS_LINES = 15
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
 
 _MAX_DESTINATIONS = 1000
 _NOUNS = {"http": "request", "dns": "DNS lookup", "tcp": "connection", "packet": "packet"}
@@ -214,6 +217,24 @@ def _outcome_lines(summary: dict[str, Any]) -> Iterator[str]:
         yield f"score: {field_text(summary, 'score')}"
     if problem := field_text(summary.get("grader") or {}, "problem", 500):
         yield f"{'no score' if summary.get('score') is None else 'grader'}: {problem}"
+    if not summary.get("score"):
+        yield from _graders_words(table(summary, "grader"))
+
+
+def _graders_words(grader: Fields) -> Iterator[str]:
+    """They tell a wrong answer from a grader that is broken."""
+    notes = grader.get("notes")
+    for note in notes if isinstance(notes, list) else ():
+        yield f"note: {visible(note, 500)}"
+    streams = {"stdout": grader.get("output"), "stderr": grader.get("stderr")}
+    texts = {name: text for name, text in streams.items() if isinstance(text, str) and text.strip()}
+    if not texts and grader.get("exit_code") is not None:
+        yield f"the grader printed nothing (status {field_text(grader, 'exit_code')})"
+    for name, text in texts.items():
+        yield f"the grader's {name} ended:"
+        lines = filter(str.strip, _COLOUR.sub("", text).expandtabs().splitlines())
+        # The bar keeps the sandbox's words apart from tightbox's.
+        yield from (f"  | {printable(line)}" for line in list(lines)[-_GRADERS_LINES:])
 
 
 def describe_refused_namespace(program: str) -> str:

@@ -114,6 +114,18 @@ def test_alarms_of_the_grader_count_and_no_line_can_hide_them(boxes):
         assert not verify_batch(out, trusted_keys(None)).intact, edit
 
 
+def test_a_result_with_no_reward_keeps_the_graders_last_words(boxes):
+    task, out = boxes.task('grader: {run: "echo why >&2; cat a"}'), boxes.folder / "out"
+    Batch([BatchTrial(task, f"echo {a} > a") for a in "10x"], out, jobs=1).run()
+    lines = lines_of(out)
+    words = [(line.get("grader_output"), line.get("grader_stderr")) for line in lines]
+    assert words == [(None, None), ("0\n", "why\n"), ("x\n", "why\n")]
+    assert verify_batch(out, trusted_keys(None)).intact
+    lines[1]["grader_stderr"] = "another reason"
+    (out / "results.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    assert not verify_batch(out, trusted_keys(None)).intact
+
+
 def test_broken_trials_do_not_keep_the_others_from_running(boxes, monkeypatch):
     async def attempt(self, planned, folder, on_alarm):
         if "broken" not in planned.loaded.task.name:

@@ -40,6 +40,8 @@ SPOILED = "spoiled"
 """The reason for a failure of the sandbox that the agent may have caused. It earns no retry."""
 
 _MAX_PROBLEM = 2000
+# A line has these only with a score of 0 or None, and never if an earlier release wrote it.
+_NO_OUTPUT: dict[str, Any] = {"grader_output": None, "grader_stderr": None}
 
 type Status = Literal["completed", "agent-failed", "sandbox-failed"]
 
@@ -72,6 +74,9 @@ class TrialResult:
     node: str | None = None
     key: str | None = None
     """The file with the node's public key, relative to the batch's folder."""
+    grader_output: str | None = None
+    grader_stderr: str | None = None
+    """The ends of the grader's two streams, if its score is 0 or None."""
 
     @property
     def is_final(self) -> bool:
@@ -79,7 +84,10 @@ class TrialResult:
         return self.status != "sandbox-failed"
 
     def as_dict(self) -> dict[str, Any]:
-        return {"v": FORMAT_VERSION, **asdict(self)}
+        line = {"v": FORMAT_VERSION, **asdict(self)}
+        return {
+            key: each for key, each in line.items() if each is not None or key not in _NO_OUTPUT
+        }
 
 
 @dataclass(frozen=True, slots=True)
@@ -215,7 +223,12 @@ def _outcome_of(summary: dict[str, Any]) -> dict[str, Any]:
         "seconds": float(summary["seconds"]),
         "labels": dict(summary["labels"]),
         "trial": str(summary["trial"]),
+        **(_output_of(grader) if grader and not score else _NO_OUTPUT),
     }
+
+
+def _output_of(grader: dict[str, Any]) -> dict[str, Any]:
+    return {f"grader_{name}": str(grader[name])[-_MAX_PROBLEM:] for name in ("output", "stderr")}
 
 
 def _is_spoiled(attempt: Path) -> bool:
@@ -362,7 +375,7 @@ def _read_results(folder: Path) -> Iterator[TrialResult]:
     with open(folder / RESULTS_NAME, "rb") as file:
         for line in file:
             try:
-                found = json.loads(line)
+                found = _NO_OUTPUT | json.loads(line)
                 result = TrialResult(**{key.name: found[key.name] for key in fields(TrialResult)})
             except (ValueError, KeyError, TypeError, RecursionError):
                 continue
@@ -407,6 +420,8 @@ def _mismatches(result: TrialResult, attempts: list[Path]) -> Iterator[str]:
     try:
         summary = read_unverified(attempts[-1])
         facts = _outcome_of(summary) | _counts_of(attempts)
+        if result.grader_output is result.grader_stderr is None:
+            facts |= _NO_OUTPUT
         sealed = replace(result, task=summary["task"], seed=summary["seed"], **facts)
     except (EvidenceError, KeyError, TypeError, ValueError, OverflowError):
         sealed = None
