@@ -130,7 +130,11 @@ class InitClient(ABC):
         # PID 1 is asked first, so that it can report the exits and what was used.
         with suppress(TimeoutError):
             await asyncio.wait_for(self.request({"type": "clear"}), _SECONDS_TO_CLEAR)
+            await self._after_clearing()
         await self._end()
+
+    async def _after_clearing(self) -> None:  # noqa: B027
+        """As the sandbox ends: only PID 1 is left, if that."""
 
     async def _ask(self, request: InitRequest, key: int, fds: list[int]) -> _Answer | None:
         if self._listening.done():

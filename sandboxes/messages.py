@@ -67,9 +67,12 @@ class CommandRequest(_Ticketed):
 
 
 class SandboxRequest(_Ticketed):
-    """`clear` ends every process but PID 1. `settle` waits for a folder that is being renamed."""
+    """`clear` ends every process but PID 1. `settle` waits for a folder that is being renamed.
 
-    type: Literal["clear", "check_limits", "settle"]
+    Only a container's PID 1 acts on `report_times`.
+    """
+
+    type: Literal["clear", "check_limits", "settle", "report_times"]
 
 
 class Signal(_Ticketed):
@@ -165,8 +168,14 @@ class ContainerReady(TypedDict):
     kernel: str
 
 
-type InitEvent = (
-    Started | Refused | Done | Exited | LimitHit | NamespaceRefused | Expired | ContainerReady
-)
-type SandboxEvent = LimitHit | NamespaceRefused | Expired | Lost | ContainerReady
+class FileTimes(TypedDict):
+    """Some of the times at which a container's files were modified, in nanoseconds by path."""
+
+    type: Literal["times"]
+    times: dict[str, int]
+
+
+type _Report = LimitHit | NamespaceRefused | Expired | ContainerReady | FileTimes
+type InitEvent = Started | Refused | Done | Exited | _Report
+type SandboxEvent = _Report | Lost
 """What a trial is told of its sandbox."""

@@ -21,9 +21,10 @@ from tightbox.sandboxes.baseline.copies import BASE
 from tightbox.sandboxes.baseline.etc import plain_files
 from tightbox.sandboxes.cache import remove_tree
 from tightbox.sandboxes.cgroups.view import CGROUP_FOLDER, files_for
-from tightbox.sandboxes.docker import diff, runtime_bundle
+from tightbox.sandboxes.docker import diff, file_times, runtime_bundle
 from tightbox.sandboxes.docker.client import DockerClient, connect, failing_as
 from tightbox.sandboxes.docker.diff import FETCHED, ContainerLayerContext, Fetch, UnpackWorkspace
+from tightbox.sandboxes.docker.grader_mounts import with_graders_mounts
 from tightbox.sandboxes.docker.guest_init import ENGINE_FILES, GuestConfig
 from tightbox.sandboxes.docker.images import REPOSITORY, SETUP_IMAGE
 from tightbox.sandboxes.docker.launch import (
@@ -42,15 +43,16 @@ from tightbox.sandboxes.layers.helper import OBJECTS, FileJob
 from tightbox.sandboxes.layers.layer import FILE, LISTING, Item, Layer, read_listing
 from tightbox.sandboxes.layers.overlay import Area
 from tightbox.sandboxes.messages import ContainerReady, InitRequest, SandboxEvent
-from tightbox.sandboxes.native.grader_links import BLANK_FILE, TRIAL_FOLDER, GraderSpec
+from tightbox.sandboxes.native.grader_links import GraderSpec
 from tightbox.sandboxes.native.seccomp import filter_programs
-from tightbox.sandboxes.spec import Bind, File, ResolvedLimits, SandboxSpec
+from tightbox.sandboxes.spec import Bind, ResolvedLimits, SandboxSpec
 from tightbox.sandboxes.supervisor import Supervisor
 from tightbox.system.ipc import ChannelClosed, close_all
 from tightbox.system.layout import WORKSPACE
 from tightbox.system.paths import is_within
 
 _KERNEL_FOLDERS = ("/dev", "/proc", "/sys")
+_SECONDS_TO_LIST = 120
 
 
 class ContainerSandbox(InitClient):
@@ -61,15 +63,17 @@ class ContainerSandbox(InitClient):
     def __init__(
         self,
         engine: DockerClient,
-        runtime: str,
+        plan: Plan,
         launched: Launched,
         channel: MuxClient,
         ready: ContainerReady,
         on_event: Callable[[SandboxEvent], None],
     ) -> None:
-        super().__init__(channel, on_event)
+        super().__init__(channel, self._take_event)
+        self._pass_on, self._reports_times = on_event, plan.guest.reports_times
+        self.times = file_times.Report(plan.guest.spec.limits.files)
         self._engine, self._launched = engine, launched
-        self.id, self.runtime = launched.container, runtime
+        self.id, self.runtime = launched.container, plan.runtime
         self.scaffold: Layer = {path: Item(*fields) for path, fields in ready["scaffold"].items()}
         self.mounts = tuple(ready["mounts"])
         self.cut_links = ready["cut"]
@@ -100,7 +104,7 @@ class ContainerSandbox(InitClient):
             channel.close()
             await in_thread(launched.remains.close)
             raise
-        return cls(engine, plan.runtime, launched, channel, ready, on_event)
+        return cls(engine, plan, launched, channel, ready, on_event)
 
     async def request(self, request: InitRequest) -> None:
         """A frozen PID 1 acts when it is thawed, so only its clearing is waited for."""
@@ -139,6 +143,18 @@ class ContainerSandbox(InitClient):
             self._is_released = True
             self._channel.close()
             await in_thread(self._launched.remains.close)
+
+    def _take_event(self, event: SandboxEvent) -> None:
+        if event["type"] == "times":
+            self.times.add(event["times"])
+        else:
+            self._pass_on(event)
+
+    async def _after_clearing(self) -> None:
+        if self._reports_times:
+            await self.thawed()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.request({"type": "report_times"}), _SECONDS_TO_LIST)
 
     async def _thaw(self) -> None:
         try:
@@ -210,59 +226,6 @@ def _finish_starting(
         )
 
 
-async def _hand_over_workspace(
-    engine: DockerClient, plan: Plan, context: ContainerLayerContext, fetched: Path, scratch: Path
-) -> tuple[ContainerSandbox, Plan]:
-    """Give a grader the agent's workspace, read-only and with its bad links cut.
-
-    A first container, which sees what the grader will and runs no command, does that in a volume.
-    Returns that container, which is to be released last, and the plan for the grader's.
-    """
-    spec = plan.guest.spec
-    spec = replace(spec, binds=tuple(_readable(each, scratch) for each in spec.binds))
-    layer = await in_thread(lambda: diff.FetchedInventory(context, fetched, WORKSPACE).layer)
-    volumes = [] if WORKSPACE in context.mounts else [{"Type": "volume", "Target": WORKSPACE}]
-    guest = replace(plan.guest, spec=spec, layer=layer, cuts_links=True)
-    first = await ContainerSandbox.started(
-        engine,
-        replace(plan, guest=guest, volumes=volumes),
-        contents_of(layer, lambda path: fetched / OBJECTS / layer[path].content),
-        lambda _: None,
-        lambda _: None,
-    )
-    try:
-        await first.discard()
-        with failing_as("The agent's workspace could not be handed over"):
-            mounts = (await in_thread(lambda: engine.api.inspect_container(first.id)))["Mounts"]
-    except BaseException:
-        await first.release()
-        raise
-    filled = [
-        {
-            "Type": "volume",
-            "Source": each["Name"],
-            "Target": WORKSPACE,
-            "ReadOnly": True,
-            # Or the engine would put the fixture back into a workspace that the agent emptied.
-            "VolumeOptions": {"NoCopy": True},
-        }
-        for each in mounts
-        if each["Type"] == "volume" and each["Destination"] == WORKSPACE
-    ]
-    spec = replace(spec, files=(*spec.files, File(BLANK_FILE, "")))
-    guest = replace(plan.guest, spec=spec, mounts=(*context.mounts, WORKSPACE))
-    return first, replace(plan, guest=guest, volumes=filled)
-
-
-def _readable(bind: Bind, scratch: Path) -> Bind:
-    """The log is the caller's alone, and the grader may run as any user."""
-    if not is_within(bind.target, TRIAL_FOLDER):
-        return bind
-    shutil.copyfile(bind.source, copy := scratch / Path(bind.target).name)
-    copy.chmod(0o644)
-    return replace(bind, source=str(copy))
-
-
 class DockerBackend(Backend):
     sandbox: ContainerSandbox
     layers: ContainerLayerContext
@@ -272,8 +235,6 @@ class DockerBackend(Backend):
 
     _final: Path | None = None
     """What was fetched once the processes had ended."""
-    _workspace_holder: ContainerSandbox | None = None
-    """For a grader: the container that holds the agent's workspace."""
 
     def __init__(self, supervisor: Supervisor, clock: Clock, task: Task) -> None:
         super().__init__(supervisor, clock, task)
@@ -329,10 +290,12 @@ class DockerBackend(Backend):
         return folder
 
     async def lend_workspace(self) -> Mapping[str, int]:
-        return {FETCHED: _open_folder(await self._fetched(self._held), self._held)}
+        fetched = await self._fetched(self._held)
+        await in_thread(lambda: self.sandbox.times.write(fetched))
+        return {FETCHED: _open_folder(fetched, self._held)}
 
     def cut_links(self) -> Any:
-        return self._workspace_holder and self._workspace_holder.cut_links
+        return self.sandbox.cut_links
 
     async def keep_system(self, entry: Path) -> None:
         shutil.copyfile(await self._fetched(self._held) / LISTING, entry / LISTING)
@@ -348,8 +311,6 @@ class DockerBackend(Backend):
 
     async def release(self) -> None:
         await super().release()
-        if self._workspace_holder:
-            await self._workspace_holder.release()
         await in_thread(self._held.close)
 
     async def _make(self, build: Build) -> None:
@@ -369,7 +330,8 @@ class DockerBackend(Backend):
         is_writable = any(bind.writable for bind in spec.binds)
         filters = filter_programs(sole_user=False, host_writable=is_writable)
         gateway = partial(attach_gateway, spec.direct_endpoints, spec.direct_ports)
-        plan = Plan(GuestConfig(spec, mounts, filters), image, str(config.runtime), gateway)
+        guest = GuestConfig(spec, mounts, filters, reports_times=self._task.grader is not None)
+        plan = Plan(guest, image, str(config.runtime), gateway)
         self._shared = await self._new_volumes()
         plan = replace(plan, volumes=self._shared.mounts(config.volumes), tmpfs=dict(config.tmpfs))
         plan = replace(plan, own_binds=self._stated_limits(spec.limits))
@@ -389,9 +351,12 @@ class DockerBackend(Backend):
         contents: Iterator[bytes] = iter(())
         if isinstance(spec, GraderSpec):
             fetched, copies = diff.folder_of(build.lent[FETCHED]), self._scratch(self._held)
-            self._workspace_holder, plan = await _hand_over_workspace(
-                self.engine, plan, context, fetched, copies
+            graded = await in_thread(
+                lambda: diff.FetchedInventory(context, fetched, WORKSPACE).layer
             )
+            guest = replace(guest, layer=graded, times=file_times.read(fetched))
+            plan = await in_thread(partial(with_graders_mounts, replace(plan, guest=guest), copies))
+            contents = contents_of(graded, lambda path: fetched / OBJECTS / graded[path].content)
         elif files := spec.snapshot_layer:
             layer = read_listing(Path(files).with_name(LISTING))
             plan = replace(plan, guest=replace(plan.guest, layer=layer))

@@ -4,16 +4,20 @@ import json
 import os
 import pickle
 import shutil
+import signal
 import sys
 import termios
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import BinaryIO
 
 from tightbox.sandboxes.cgroups.fs import Gauges
+from tightbox.sandboxes.docker import file_times
 from tightbox.sandboxes.docker.mux import MESSAGE, PICKLE, Frames, Mux
 from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.init import monitor
 from tightbox.sandboxes.init.command import KEPT_CAPABILITIES, Command, Launcher
 from tightbox.sandboxes.init.files import (
     clear,
@@ -34,10 +38,12 @@ from tightbox.sandboxes.layers.layer import (
     Layer,
     digest_of,
     item_of,
+    with_parents,
     write_file,
 )
+from tightbox.sandboxes.layers.overlay import copy_tree
 from tightbox.sandboxes.messages import ContainerReady, InitEvent, InitRequest
-from tightbox.sandboxes.native.grader_links import BLANK_FILE, REPORT, GraderSpec, LinkSanitiser
+from tightbox.sandboxes.native.grader_links import REPORT, GraderSpec, LinkSanitiser
 from tightbox.sandboxes.native.namespaces import drop_capabilities
 from tightbox.sandboxes.native.seccomp import load_filters
 from tightbox.sandboxes.spec import MIB, SandboxSpec
@@ -90,8 +96,12 @@ class GuestConfig:
     filters: tuple[bytes, ...]
     layer: Layer = field(default_factory=dict)
     """A snapshot, or the workspace that is to be graded."""
-    cuts_links: bool = False
-    """If so, the container only readies a workspace for the grader's."""
+    times: Mapping[str, int] = field(default_factory=dict, repr=False)
+    """For a grader: what the agent's PID 1 reported."""
+    copies: Mapping[str, str] = field(default_factory=dict)
+    """For a grader: empty volumes, and the folder that each is to be a copy of."""
+    reports_times: bool = False
+    """If so, it sends the times of the workspace's changed files before it ends."""
     requests: Frames = field(default_factory=Frames, repr=False)
     reports: Frames = field(default_factory=Frames, repr=False)
 
@@ -109,6 +119,7 @@ def main() -> None:
     syscalls.prctl(syscalls.PR_SET_DUMPABLE, 0)
     syscalls.prctl(syscalls.PR_SET_NAME, b"init")
     os.umask(0o022)
+    began = time.time()
     # The supervisor sends nothing more until it is answered, so no request is left in this buffer.
     with open(0, "rb", closefd=False) as stream:
         config: GuestConfig = pickle.loads(stream.read(int.from_bytes(stream.read(LENGTH_BYTES))))
@@ -121,7 +132,8 @@ def main() -> None:
     for standard in (0, 1):
         os.dup2(null := os.open(os.devnull, os.O_RDWR), standard)
         os.close(null)
-    channel = _MuxChannel(mux)
+    times = file_times.changed_since(began, answer["mounts"]) if config.reports_times else None
+    channel = _MuxChannel(mux, times)
     init = Init(channel, config.launcher(Gauges(dict(_gauges())), reports))
     # Python must never load code from the workload's files into this process.
     syscalls.look_up_calls()
@@ -143,8 +155,10 @@ def _place_files(config: GuestConfig, stream: BinaryIO) -> ContainerReady:
     _free_workspace_folders(mounts)
     _place_layer(config.layer, stream, mounts)
     scaffold = _place_own_files(spec, config.layer, mounts)
-    if config.cuts_links:
-        assert isinstance(spec, GraderSpec)
+    if isinstance(spec, GraderSpec):
+        file_times.restore(config.times, mounts)
+        for volume, original in config.copies.items():
+            copy_tree(original, volume, left_out=mounts)
         _CopySanitiser(spec, config.layer).sanitise()
         with open(REPORT, "rb") as file:
             report = json.load(file)
@@ -181,8 +195,9 @@ def _gauges() -> Iterator[tuple[str, int]]:
 class _MuxChannel:
     """PID 1's end of the mux, in the shape of a native sandbox's channel."""
 
-    def __init__(self, mux: Mux) -> None:
+    def __init__(self, mux: Mux, times: Iterator[dict[str, int]] | None) -> None:
         self._mux = mux
+        self._times = times
         self._pickles: list[int] = []
         self._is_clearing = False
 
@@ -203,6 +218,8 @@ class _MuxChannel:
             if request["type"] == "resize" and (pty := mux.source_of(3 * request["key"] + 1)):
                 with suppress(termios.error):
                     termios.tcsetwinsize(pty, request["size"])
+            if request["type"] == "report_times":
+                self._report_times()
             pickles, self._pickles = self._pickles, []
             self._is_clearing = request["type"] == "clear"
             yield request, pickles
@@ -216,9 +233,18 @@ class _MuxChannel:
             mux.drain(lambda stream: stream // 3 == message["key"])
         elif self._is_clearing or message["type"] == "expired":
             mux.drain(lambda _: True)
+        if message["type"] == "expired":
+            self._report_times()
         mux.send(MESSAGE, json.dumps(message).encode())
         if message["type"] == "started":
             self._carry(3 * message["key"], *fds)
+
+    def _report_times(self) -> None:
+        """As the sandbox ends. Only now is the workspace listed, and only once."""
+        if self._times:
+            monitor.signal_everything(signal.SIGKILL)
+            for times in self._times:
+                self.send({"type": "times", "times": times})
 
     def _carry(self, first: int, stdin: int, stdout: int, stderr: int) -> None:
         self._mux.add_sink(first, os.dup(stdin))
@@ -257,6 +283,8 @@ def _place_layer(layer: Layer, contents: BinaryIO, mounts: Sequence[str]) -> Non
 def _place_own_files(spec: SandboxSpec, layer: Layer, mounts: Sequence[str]) -> Layer:
     """Returns them, with the folders on the way to them and to the mounts."""
     identity, written = spec.identity, []
+    if isinstance(spec, GraderSpec):
+        spec = replace(spec, files=tuple(each for each in spec.files if _is_kept(each.path, layer)))
     for folder in {identity.home, *(os.path.dirname(file.path) for file in spec.files)}:
         for place in resolution_steps(folder):
             # An ancestor's link would send what is put here somewhere else.
@@ -288,8 +316,14 @@ def _place_own_files(spec: SandboxSpec, layer: Layer, mounts: Sequence[str]) -> 
     }
 
 
+def _is_kept(path: str, layer: Layer) -> bool:
+    """Whether the agent left one of the trial's own files as it was."""
+    way = (layer[each] for each in with_parents([path]) if each in layer)
+    return path not in layer and all(item.kind == FOLDER for item in way)
+
+
 class _CopySanitiser(LinkSanitiser):
-    """The workspace is the grader's own copy, so a link is replaced, and not covered."""
+    """A container's PID 1 cannot mount, and has the agent's changes as a layer."""
 
     def __init__(self, spec: GraderSpec, layer: Layer) -> None:
         super().__init__(spec, -1)
@@ -299,15 +333,14 @@ class _CopySanitiser(LinkSanitiser):
     def _given_destination(self, path: str) -> str | None:
         return None if path in self._agents else os.readlink(path)
 
+    def _make_blanks(self) -> None:
+        """The engine has mounted the file."""
+
     def _cover(self, path: str) -> None:
-        if is_within(path, *self._mounts):
+        if os.path.islink(path) or os.statvfs(path).f_flag & os.ST_RDONLY:
             raise SandboxError(f"the agent left a link at {path}, in a mount, that cannot be cut")
-        if os.path.islink(path):
-            os.unlink(path)
-            os.symlink(BLANK_FILE, path)
-        else:
-            shutil.rmtree(path)
-            os.mkdir(path)
+        shutil.rmtree(path)
+        os.mkdir(path)
 
 
 def _is_free(path: str, kind: str, mounts: Sequence[str]) -> bool:

@@ -62,6 +62,8 @@ class Plan:
     joins: str | None = None
     """A container that has a gateway already, whose network this one is to share."""
     own_binds: Sequence[Bind] = ()
+    binds: Sequence[Bind] | None = None
+    """In place of the spec's."""
 
     @property
     def capabilities(self) -> list[str]:
@@ -70,7 +72,8 @@ class Plan:
 
     def workload(self, bundle: Path, holder: str) -> Settings:
         spec = self.guest.spec
-        binds = [Bind(str(bundle), runtime_bundle.INSIDE), *spec.tools, *spec.binds]
+        given = spec.binds if self.binds is None else self.binds
+        binds = [Bind(str(bundle), runtime_bundle.INSIDE), *spec.tools, *given]
         # Under gVisor PID 1 needs this to read the marks of commands, which do not inherit it.
         added = [*self.capabilities, *["SYS_RESOURCE"] * (self.runtime == GVISOR)]
         host: Settings = _host([*binds, *self.own_binds]) | {

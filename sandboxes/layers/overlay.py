@@ -11,7 +11,7 @@ kernels some areas are plain copies of their layers.
 import errno
 import os
 import stat
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import NamedTuple
 
@@ -262,20 +262,26 @@ def holds_attributes(folder: str) -> bool:
     return False
 
 
-def copy_tree(source: str, copy: str) -> None:
-    """With owners, modes, times, holes and hard links. `source` is not changing."""
-    first_names: dict[int, str] = {}
+def copy_tree(source: str, copy: str, left_out: Container[str] = ()) -> None:
+    """With owners, modes, times, holes and hard links. `source` is not changing.
+
+    `left_out` holds paths in the copy. What is too deep for any layer is left out too.
+    """
+    first_names: dict[tuple[int, int], str] = {}
     folders: list[tuple[str, os.stat_result]] = []
     waiting = [(source, copy)]
     while waiting:
         old, new = waiting.pop()
         status = os.lstat(old)
+        inode = status.st_dev, status.st_ino
         if stat.S_ISDIR(status.st_mode):
-            os.mkdir(new)
+            os.makedirs(new, exist_ok=True)
             folders.append((new, status))
-            waiting += ((f"{old}/{name}", f"{new}/{name}") for name in os.listdir(old))
-        elif status.st_nlink > 1 and first_names.setdefault(status.st_ino, new) != new:
-            os.link(first_names[status.st_ino], new, follow_symlinks=False)
+            names = () if is_out_of_reach(new.removeprefix(copy)) else os.listdir(old)
+            paths = ((f"{old}/{name}", f"{new}/{name}") for name in names)
+            waiting += (each for each in paths if each[1] not in left_out)
+        elif status.st_nlink > 1 and first_names.setdefault(inode, new) != new:
+            os.link(first_names[inode], new, follow_symlinks=False)
         else:
             if stat.S_ISLNK(status.st_mode):
                 os.symlink(os.readlink(old), new)
@@ -283,27 +289,30 @@ def copy_tree(source: str, copy: str) -> None:
                 _copy_file(old, new, status.st_size)
             else:
                 os.mknod(new, status.st_mode)
-            _set_attributes(new, status)
+            copy_attributes(new, status)
     # Last, since filling a folder moves its time.
     for new, status in folders:
-        _set_attributes(new, status)
+        copy_attributes(new, status)
 
 
 def _copy_file(old: str, new: str, size: int) -> None:
     with open(old, "rb", buffering=0) as reader, open(new, "xb", buffering=0) as writer:
         source, copy, place = reader.fileno(), writer.fileno(), 0
-        # Until no data is left.
+        # Until no data is left. gVisor finds data at the very end, and so never says so.
         with suppress_errno(errno.ENXIO):
-            while True:
+            while place < size:
                 place = os.lseek(source, place, os.SEEK_DATA)
                 end = os.lseek(source, place, os.SEEK_HOLE)
                 os.lseek(copy, place, os.SEEK_SET)
-                place += os.sendfile(copy, source, place, end - place)
+                place += os.sendfile(copy, source, place, end - place) or size
         writer.truncate(size)
 
 
-def _set_attributes(path: str, status: os.stat_result) -> None:
-    os.chown(path, status.st_uid, status.st_gid, follow_symlinks=False)
+def copy_attributes(path: str, status: os.stat_result) -> None:
+    # A host's file may have an owner or a group that cannot be given here.
+    for owner in ((status.st_uid, -1), (-1, status.st_gid)):
+        with suppress_errno(errno.EINVAL, errno.EPERM):
+            os.chown(path, *owner, follow_symlinks=False)
     if not stat.S_ISLNK(status.st_mode):
         os.chmod(path, stat.S_IMODE(status.st_mode))
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns), follow_symlinks=False)

@@ -1,17 +1,19 @@
 """Sanitises links that would make a grader read its own files as the agent's work.
 
 This runs in the grader's PID 1, once its root is complete, so a link is judged by what the grader
-would find. Each is covered with a mount, which leaves the agent's own files as they are.
+would find. Each is replaced in the grader's throw-away view, which leaves the agent's own files as
+they are.
 """
 
 import json
 import os
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 from tightbox.sandboxes.errors import SandboxError
-from tightbox.sandboxes.layers.overlay import is_out_of_reach, unless_vanished
+from tightbox.sandboxes.layers.overlay import copy_attributes, is_out_of_reach, unless_vanished
 from tightbox.sandboxes.spec import SandboxSpec
 from tightbox.system import paths, syscalls
 from tightbox.system.layout import GRADER_FOLDER, WORKSPACE
@@ -35,6 +37,8 @@ class GraderSpec(SandboxSpec):
 
     agents_mounts: tuple[str, ...] = ()
     """The targets that the agent could write to."""
+    agents_links: tuple[str, ...] | None = None
+    """The links among the agent's changes, if all are known. The fixture then need not be read."""
 
 
 class LinkSanitiser:
@@ -44,6 +48,7 @@ class LinkSanitiser:
         self._folders = ({WORKSPACE} - self._mounts).union(spec.agents_mounts)
         self._home = spec.identity.home
         self._baseline = baseline
+        self._spec = spec
 
     def check_way_to(self, target: str) -> None:
         """A mount that followed one out could land on the grader's files or programs."""
@@ -54,51 +59,64 @@ class LinkSanitiser:
             raise SandboxError(f"the agent left a link at {link}, on the way to a mount")
 
     def sanitise(self) -> None:
-        """Cover each harmful link, and list them in `REPORT`."""
+        """Cut each harmful link, and list them in `REPORT`."""
         found = {path: reason for folder in self._folders for path, reason in self._find(folder)}
+        read_only = [top for top in self._folders if os.statvfs(top).f_flag & os.ST_RDONLY]
         worst_first = sorted(found, key=lambda path: (found[path] != GRADER_FILES, path))
         listed = [
             {"path": path, "destination": link_destination(path), "reason": found[path]}
             for path in worst_first[:_MAX_LISTED]
         ]
+        report = {"count": len(found), "links": listed, "read_only": sorted(read_only)}
         with open(REPORT, "xb") as file:
-            file.write(json.dumps({"count": len(found), "links": listed}).encode())
+            file.write(json.dumps(report).encode())
         if found:
-            os.mkdir(_BLANK_FOLDER)
-            os.close(os.open(BLANK_FILE, os.O_CREAT | os.O_EXCL, 0o444))
-            os.symlink(BLANK_FILE, _BLANK_LINK)
+            self._make_blanks()
         for path in found:
-            self._cover(path)
+            if not (os.path.islink(path) and _redirect(path)):
+                self._cover(path)
+
+    def _make_blanks(self) -> None:
+        os.mkdir(_BLANK_FOLDER)
+        os.close(os.open(BLANK_FILE, os.O_CREAT | os.O_EXCL, 0o444))
+        os.symlink(BLANK_FILE, _BLANK_LINK)
+        # Otherwise what the grader wrote through one cut link could be read through another.
+        _mount_read_only(BLANK_FILE, BLANK_FILE)
 
     def _cover(self, path: str) -> None:
         # With its own kind: a folder's listing still calls it a link, and programs trust that.
-        blank = _BLANK_LINK if os.path.islink(path) else _BLANK_FOLDER
-        tree = syscalls.open_tree(blank, follow=False)
-        syscalls.mount_setattr(tree, blank, syscalls.MOUNT_ATTR_RDONLY)
-        syscalls.move_mount(tree, path, follow=False)
-        os.close(tree)
+        _mount_read_only(_BLANK_LINK if os.path.islink(path) else _BLANK_FOLDER, path)
 
     def _given_destination(self, path: str) -> str | None:
         return paths.link_destination_in(self._baseline, path.removeprefix(WORKSPACE))
 
     def _find(self, top: str) -> Iterator[tuple[str, str]]:
         deadline = time.monotonic() + _MAX_SECONDS
+        for path in self._candidates(top):
+            if time.monotonic() > deadline:
+                raise SandboxError(f"checking the links in {top} took too long")
+            if _is_closed(path):
+                yield path, _UNCHECKED
+            elif reason := self._reason_to_cover(path):
+                yield path, reason
+
+    def _candidates(self, top: str) -> Iterator[str]:
+        """Links, and folders that cannot be searched for them."""
+        if top not in self._mounts and self._spec.agents_links is not None:
+            yield from (link for link in self._spec.agents_links if is_within(link, top))
+            return
         waiting = [top] if os.path.isdir(top) else []
         while waiting:
             folder = waiting.pop()
-            if is_out_of_reach(folder) or not os.access(
-                folder, os.R_OK | os.X_OK, effective_ids=True
-            ):
-                yield folder, _UNCHECKED
+            if _is_closed(folder):
+                yield folder
                 continue
             with unless_vanished(), os.scandir(folder) as entries:
                 for entry in entries:
-                    if time.monotonic() > deadline:
-                        raise SandboxError(f"checking the links in {top} took too long")
                     if entry.is_dir(follow_symlinks=False):
                         waiting += [] if entry.path in self._mounts else [entry.path]
-                    elif entry.is_symlink() and (reason := self._reason_to_cover(entry.path)):
-                        yield entry.path, reason
+                    elif entry.is_symlink():
+                        yield entry.path
 
     def _reason_to_cover(self, link: str) -> str | None:
         if not self._is_agents_link(link):
@@ -129,3 +147,29 @@ class LinkSanitiser:
             return False
         given = holder == WORKSPACE and self._given_destination(path)
         return destination != given
+
+
+def _is_closed(path: str) -> bool:
+    if os.path.islink(path) or not os.path.isdir(path):
+        return False
+    return is_out_of_reach(path) or not os.access(path, os.R_OK | os.X_OK, effective_ids=True)
+
+
+def _redirect(link: str) -> bool:
+    """Unlike a link under a mount, the new one can be removed, as by a build that cleans up."""
+    folder = os.path.dirname(link)
+    with suppress(OSError):
+        before = {link: os.lstat(link), folder: os.lstat(folder)}
+        os.unlink(link)
+        os.symlink(BLANK_FILE, link)
+        for path, status in before.items():
+            copy_attributes(path, status)
+        return True
+    return not os.path.lexists(link)
+
+
+def _mount_read_only(source: str, target: str) -> None:
+    tree = syscalls.open_tree(source, follow=False)
+    syscalls.mount_setattr(tree, source, syscalls.MOUNT_ATTR_RDONLY)
+    syscalls.move_mount(tree, target, follow=False)
+    os.close(tree)

@@ -12,7 +12,8 @@ import os
 import stat
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 from tightbox.sandboxes.cgroups.view import CGROUP_FOLDER, ShownUsage
 from tightbox.sandboxes.errors import SandboxError
@@ -26,6 +27,7 @@ from tightbox.sandboxes.init.files import (
 from tightbox.sandboxes.layers.overlay import Area, copy_tree, holds_attributes
 from tightbox.sandboxes.native.cgroup_mounts import mount_cgroups
 from tightbox.sandboxes.native.grader_links import GraderSpec, LinkSanitiser
+from tightbox.sandboxes.native.grader_mounts import ANY_SIZE, writable_view
 from tightbox.sandboxes.spec import Bind, SandboxSpec
 from tightbox.sandboxes.userns import Identity, IdRange, open_user_namespace
 from tightbox.system import syscalls
@@ -280,6 +282,8 @@ def enter_root(spec: SandboxSpec, sources: Sources, workspace: int | None) -> in
     """Returns a read-only view of the workspace. `workspace` is such a view, of another sandbox."""
     proc = syscalls.open_tree(_PROC)
     own_workspace = _open_layer(_ROOT + WORKSPACE)
+    if isinstance(spec, GraderSpec) and workspace is not None:
+        sources, workspace = _throw_away_views(spec, sources, workspace)
     os.chdir(_ROOT)
     syscalls.pivot_root(".", ".")
     syscalls.detach_mount(".")
@@ -325,6 +329,17 @@ def _restore_set_id(spec: SandboxSpec, layers: Mapping[str, int]) -> None:
         )
         if not is_covered and os.path.isfile(path) and os.path.realpath(path) == path:
             os.chmod(path, mode)
+
+
+def _throw_away_views(spec: GraderSpec, sources: Sources, workspace: int) -> tuple[Sources, int]:
+    view = partial(writable_view, has_attributes=holds_attributes("work"))
+    binds = tuple(
+        (bind, view(tree, f"copy/mount-{number}", spec.limits.disk))
+        if bind.target in spec.agents_mounts
+        else (bind, tree)
+        for number, (bind, tree) in enumerate(sources.binds)
+    )
+    return replace(sources, binds=binds), view(workspace, "copy/workspace", ANY_SIZE)
 
 
 def _unlink_inherited(spec: SandboxSpec, snapshot: int) -> None:

@@ -1,8 +1,11 @@
-"""A grader runs in a second sandbox, on the clean baseline, with no network."""
+"""A grader runs in a second sandbox, on the clean baseline, with no network.
+
+It has the agent's user and variables, and a throw-away view of all that the agent's work is in.
+"""
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -24,6 +27,7 @@ _MOCK_STATE_INSIDE = f"{TRIAL_FOLDER}/{MOCK_STATE_NAME}"
 
 _KEPT_OUTPUT = 8192
 _MAX_DETAILS = 8192
+_AT_LIMIT = "the grader hit its limit on {}. See grader.limits"
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,11 +47,18 @@ class Grade:
     trial: str | None = None
     cut_links: list[dict[str, str]] = field(default_factory=list)
     """The agent's links that the grader could not follow: `path`, `destination` and `reason`."""
+    notes: list[str] = field(default_factory=list)
+    """What held the grader back and not the agent, and so may explain a low score."""
 
 
-async def grade(agent: BaseTrial, grader: Grader, source: Path | None) -> Grade:
-    """The agent's processes have ended. `source` is a copy of the grader's files."""
-    trial = _GraderTrial(agent, grader, source)
+async def grade(
+    agent: BaseTrial, grader: Grader, source: Path | None, links: tuple[str, ...] | None
+) -> Grade:
+    """The agent's processes have ended. `source` is a copy of the grader's files.
+
+    `links` are those among the agent's changes, or None if some changes could not be listed.
+    """
+    trial = _GraderTrial(agent, grader, source, links)
     try:
         async with trial:
             found = await trial.run()
@@ -61,7 +72,14 @@ async def grade(agent: BaseTrial, grader: Grader, source: Path | None) -> Grade:
             found, score=None, problem=f"the grader's evidence is incomplete: {problem}"
         )
     alarms = sum(trial.summary["counts"]["alarms"].values())
-    return replace(found, trial=trial.id, alarms=alarms, cut_links=trial.cut_links)
+    limits = trial.summary["limits_hit"] if found.problem is None else ()
+    notes = [*trial.notes, *map(_AT_LIMIT.format, limits), *_refusals(trial.summary)]
+    return replace(found, trial=trial.id, alarms=alarms, cut_links=trial.cut_links, notes=notes)
+
+
+def _refusals(summary: dict[str, Any]) -> Iterator[str]:
+    for refused in summary["counts"]["refused"][:1]:
+        yield f"the grader has no network, and was refused {refused['destination']}"
 
 
 def read_score(output: str) -> tuple[float | None, dict[str, Any] | None]:
@@ -82,7 +100,9 @@ def read_score(output: str) -> tuple[float | None, dict[str, Any] | None]:
 
 
 class _GraderTrial(BaseTrial):
-    def __init__(self, agent: BaseTrial, grader: Grader, source: Path | None) -> None:
+    def __init__(
+        self, agent: BaseTrial, grader: Grader, source: Path | None, links: tuple[str, ...] | None
+    ) -> None:
         task = agent.task
         config = replace(
             task.sandbox,
@@ -98,19 +118,26 @@ class _GraderTrial(BaseTrial):
             policy=Policy(),
             credentials=(),
             upstream_proxy=None,
+            grader=None,
         )
         super().__init__(own, agent.supervisor, agent.folder / GRADER_NAME, agent.on_alarm)
-        self._agent, self._grader, self._source = agent, grader, source
+        self._agent, self._grader, self._source, self._links = agent, grader, source, links
+        # Code that reads a key as it loads must load here too. No real value stands behind these.
+        self.credentials = agent.credentials
         self.delivery.is_wanted = agent.delivery.is_wanted
         self.delivery.labels = agent.delivery.labels
         self._has_mock_state = "mock_state" in agent._facts
         self._lent: Mapping[str, int] = {}
         self.cut_links: list[dict[str, str]] = []
+        self.notes: list[str] = []
         # Whatever the agent did outside its workspace, in a snapshot too, is left behind.
         clean = {name: each for name, each in agent.baseline.entries.items() if name != "snapshot"}
         self.baseline = replace(agent.baseline, entries=clean)
         self.secrets |= agent.secrets
         self._watch_for(agent.watched)
+
+    def environment(self) -> dict[str, str]:
+        return self._agent.environment()
 
     async def run(self) -> Grade:
         state = {"TIGHTBOX_MOCKS": _MOCK_STATE_INSIDE} if self._has_mock_state else {}
@@ -150,13 +177,16 @@ class _GraderTrial(BaseTrial):
         if self.cut_links:
             worst, others = self.cut_links[0], report["count"] - 1
             detail = f"the agent's link {worst['path']} -> {worst['destination']} was cut"
+            self.notes.append(detail + (f", and {others} more" if others else ""))
             self.record(
                 "lifecycle",
                 Severity.HIGH if worst["reason"] == GRADER_FILES else Severity.NOTICE,
                 state="links-cut",
                 count=report["count"],
-                detail=detail + (f", and {others} more" if others else ""),
+                detail=self.notes[-1],
             )
+        for target in report["read_only"]:
+            self.notes.append(f"{target} could not be copied for the grader, and was read-only")
 
     def _if_safe(self, details: dict[str, Any] | None) -> dict[str, Any] | None:
         try:
@@ -172,7 +202,7 @@ class _GraderTrial(BaseTrial):
             shown += [Bind(str(self._agent.folder.resolve() / MOCK_STATE_NAME), _MOCK_STATE_INSIDE)]
         shown += [Bind(str(self._source), GRADER_FOLDER)] if self._source else []
         written = tuple(each.target for each in self._agent.task.sandbox.mounts if each.writable)
-        own = GraderSpec(**vars(spec), agents_mounts=written)
+        own = GraderSpec(**vars(spec), agents_mounts=written, agents_links=self._links)
         return replace(own, binds=(*spec.binds, *shown))
 
     def _handles(self) -> Mapping[str, int]:
@@ -193,7 +223,7 @@ def _why_no_score(exit_code: int, *, is_cut: bool) -> str:
 
 def _why_it_did_not_finish(result: ExecResult) -> str | None:
     if result.limit and result.exit_code:
-        return f"the grader hit its limit on {result.limit}. See grader.limits"
+        return _AT_LIMIT.format(result.limit)
     if result.exit_code in (126, 127):
         return f"the grader's command could not be run (status {result.exit_code})"
     if result.exit_code > 128:

@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from tests.api.test_copies import OLD_KERNEL
+from tests.lab import likeness
 from tests.lab.boxes import events, output
 from tests.lab.trials import TOKEN
 from tightbox import SnapshotError
@@ -146,6 +148,87 @@ def test_a_mount_never_follows_the_agents_link_over_the_grader(boxes, grader):
         output(box, "cd /out; echo echo 1 > a/b/run; rm a; mkdir a; ln -s /grader a/b")
         grade = box.grade()
     assert (grade.score, "left a link at /out/a/b" in grade.problem) == (None, True)
+
+
+@pytest.mark.parametrize("kernel", ["", OLD_KERNEL], ids=["overlay", "copy"])
+def test_the_grader_changes_only_its_own_likeness_of_the_agents_world(caller, kernel):
+    for name in ("fixture", "fixture/old", "shared", "shared/sub", "grader"):
+        caller.mkdir(name)
+    for name in ("fixture/kept", "fixture/touched", "fixture/old/file", "shared/sub/file", "one"):
+        caller.write(name, "first\n")
+    caller.write("grader/run", likeness.GRADER)
+    mounts = [
+        {"source": name, "target": f"/{name}", "writable": True} for name in ("shared", "one")
+    ]
+    sandbox = {"workspace": "fixture", "user": "agent", "mounts": mounts}
+    caller.task(f"sandbox: {json.dumps(sandbox)}", likeness.TASK)
+    program = f"""
+with Sandbox("task.yaml", seed=7, out="out") as box:
+    seen = box.exec({likeness.AGENT!r}).stdout
+    grade = box.grade()
+assert (grade.output, grade.stderr) == (seen + "1\\n", ""), (grade, seen)
+"""
+    caller.python(kernel + program)
+    likeness.check_untouched(caller.folder, caller.folder / "out")
+    assert caller.tightbox("verify", "out").returncode == 0
+
+
+@pytest.mark.parametrize("kernel", ["", OLD_KERNEL], ids=["overlay", "copy"])
+def test_the_graders_disk_counts_only_its_own_writes(me, kernel):
+    run = "head -c 3M /dev/zero > a && echo fits; head -c 3M /dev/zero > b; echo 0"
+    me.task(f"grader: {{run: {run}, limits: {{disk: 4MiB}}}}")
+    program = """
+with Sandbox("task.yaml") as box:
+    box.exec("head -c 20M /dev/zero > big; mkdir many; cd many; seq 5000 | xargs touch")
+    grade = box.grade()
+print(grade.output, grade.notes)
+"""
+    assert me.python(kernel + program) == (
+        "fits\n0\n ['the grader hit its limit on disk. See grader.limits']\n"
+    )
+
+
+def test_a_workspace_that_is_a_mount_is_writable_and_stays_as_it_was(caller):
+    caller.mkdir("project")
+    outcome = caller.shell(
+        """
+        sandbox: {mounts: [{source: project, target: /workspace, writable: true}]}
+        grader: mkdir cache && cat answer && rm answer
+        """,
+        "echo 1 > answer",
+    )
+    assert summary_of(outcome)["score"] == 1, outcome.stderr
+    assert [path.name for path in (caller.folder / "project").iterdir()] == ["answer"]
+
+
+def test_a_mount_too_large_to_copy_is_read_only_and_the_grade_says_so(boxes):
+    boxes.write("large", "x" * 3_000_000)
+    mount = "sandbox: {mounts: [{source: large, target: /large, writable: true}]}"
+    run = "'{ echo >> /large; } 2>&- && echo 1 || echo 0'"
+    with boxes.new(mount, f"grader: {{run: {run}, limits: {{disk: 2MiB}}}}") as box:
+        grade = box.grade()
+    assert grade.score == 0
+    assert grade.notes == ["/large could not be copied for the grader, and was read-only"]
+
+
+def test_a_cut_link_can_be_removed_and_takes_no_writes(boxes, grader):
+    run = "cp /grader/expected copy; grep -c right answer; rm -r copy answer && echo 0"
+    with boxes.new(f"grader: {{source: grader, run: {run}}}") as box:
+        output(box, "ln -s /nowhere copy; ln -s /nowhere answer")
+        grade = box.grade()
+    assert (grade.output, "Read-only" in grade.stderr) == ("0\n0\n", True)
+    assert grade.notes == ["the agent's link /workspace/answer -> /nowhere was cut, and 1 more"]
+
+
+def test_a_score_of_zero_comes_with_the_graders_last_words(me):
+    me.mkdir("grader")
+    me.write("grader/run", "seq 100; printf '\\033]0;x\\a%s\\n' $GITHUB_TOKEN >&2; cat answer")
+    task = f"{TOKEN}\ngrader: {{source: grader, run: sh /grader/run}}"
+    failed, passed = (me.shell(task, f"echo {score} > answer").stderr for score in (0, 1))
+    assert "  | 100\ntightbox:   | 0\n" in failed
+    assert "stderr ended:\ntightbox:   | \\x1b]0;x\\x07" in failed
+    assert not any(text in failed for text in ("| 50\n", "\x1b", "ghp_"))
+    assert "ended:" not in passed
 
 
 def test_a_closed_workspace_is_graded(caller):

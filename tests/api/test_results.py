@@ -148,7 +148,7 @@ def test_the_grader_sees_the_end_state_and_the_agent_never_sees_it(caller):
         "built": True,
         "tampered": False,
         "lurker": False,
-        "writes": [False, False, True],
+        "writes": [True, False, True],
         "refused": ["evil.test"],
     }
     assert "score: 0.5" in outcome.stderr

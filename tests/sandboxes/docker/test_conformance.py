@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from tests.lab import likeness
 from tests.lab.boxes import AS_ROOT, Boxes, changes, events, output
 from tests.lab.docker import BUSYBOX
 from tests.lab.limits import SHOW_LIMITS
@@ -200,7 +201,7 @@ def test_setup_services_artifacts_and_the_grader(backend, network):
           score: exit-code
           run: >
             cmp out/answer /grader/expected && [ ! -s cheat ] && [ ! -e /tmp/litter ] &&
-            [ -s /tmp/fetched ] && [ -s $TIGHTBOX_LOG ] && ! touch new
+            [ -s /tmp/fetched ] && [ -s $TIGHTBOX_LOG ] && touch new
     """
     service = {"run": "touch /tmp/up; sleep 900", "ready": "test -e /tmp/up"}
     with backend.box(parts, TOKEN, services=[service], user="agent") as box:
@@ -213,6 +214,23 @@ def test_setup_services_artifacts_and_the_grader(backend, network):
     assert [path.name for path in (box.folder / "artifacts/out").iterdir()] == ["answer"]
     assert "/tmp/fetched" not in changes(box)
     assert len(network.allowed_saw) == 1
+
+
+@OWN_SANDBOXES
+def test_the_grader_works_in_a_throw_away_likeness_of_the_agents_world(backend):
+    for name in ("fixture/touched", "shared/sub/file", "one"):
+        backend.write(name, "first\n")
+    backend.write("grader/run", likeness.GRADER)
+    mounts = [
+        {"source": "shared", "target": "/shared", "writable": True},
+        {"source": "one", "target": "/one", "writable": True},
+        {"source": "data", "target": "/shared/data"},
+    ]
+    with backend.box(likeness.TASK, mounts=mounts) as box:
+        seen = output(box, likeness.AGENT)
+        grade = box.grade()
+    assert (grade.problem, grade.stderr, grade.output) == (None, "", seen + "1\n")
+    likeness.check_untouched(backend.folder, box.folder)
 
 
 @OWN_SANDBOXES

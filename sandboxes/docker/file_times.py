@@ -1,0 +1,76 @@
+"""Carries the exact times of a workspace's files from the agent's container to the grader's.
+
+The engine's archives round a time down to the second, and a diff leaves out a file that was only
+touched. `make` would then take a file that was edited just after a build for one that was built.
+So the agent's PID 1 lists the times as it ends, and the grader's puts them back.
+"""
+
+import functools
+import json
+import os
+import stat
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from tightbox.sandboxes.layers.overlay import is_out_of_reach
+from tightbox.system.layout import WORKSPACE
+from tightbox.system.paths import is_within
+
+_NAME = "times.json"
+_IN_ONE_MESSAGE = 256
+# The kernel stamps files by a coarser clock than a process reads.
+_SLACK_SECONDS = 1
+_CHARACTERS_FOR_EACH_FILE = 256
+
+
+def changed_since(start: float, mounts: Sequence[str]) -> Iterator[dict[str, int]]:
+    """In the agent's PID 1. All other files have the image's times, in both containers."""
+    times: dict[str, int] = {}
+    waiting = [WORKSPACE]
+    while waiting:
+        if (path := waiting.pop()) in mounts or is_out_of_reach(path):
+            continue
+        with suppress(OSError):
+            status = os.lstat(path)
+            if status.st_ctime >= start - _SLACK_SECONDS:
+                times[path] = status.st_mtime_ns
+            if stat.S_ISDIR(status.st_mode):
+                waiting += (f"{path}/{name}" for name in os.listdir(path))
+        if len(times) == _IN_ONE_MESSAGE:
+            yield times
+            times = {}
+    yield times
+
+
+class Report:
+    """Gathers those messages in the supervisor. They are hostile, so only so much is kept."""
+
+    def __init__(self, max_files: int) -> None:
+        self._times: dict[str, int] = {}
+        self._room = max_files * _CHARACTERS_FOR_EACH_FILE
+
+    def add(self, times: object) -> None:
+        for path, time in times.items() if isinstance(times, dict) else ():
+            self._room -= len(path) + 64
+            if self._room >= 0 and type(time) is int and abs(time) < 2**63:
+                self._times[path] = time
+
+    def write(self, folder: Path) -> None:
+        (folder / _NAME).write_text(json.dumps(self._times))
+
+
+def read(folder: Path) -> dict[str, int]:
+    times: dict[str, int] = json.loads((folder / _NAME).read_text())
+    return times
+
+
+def restore(times: Mapping[str, int], mounts: Sequence[str]) -> None:
+    """In the grader's PID 1. Nothing is reached through a link, or outside the workspace."""
+    real_path = functools.cache(os.path.realpath)
+    for path, time in times.items():
+        folder, name = os.path.split(path)
+        with suppress(OSError, ValueError):
+            is_direct = name != ".." and real_path(folder) == folder
+            if is_direct and is_within(path, WORKSPACE) and not is_within(path, *mounts):
+                os.utime(path, ns=(time, time), follow_symlinks=False)

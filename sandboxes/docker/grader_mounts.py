@@ -1,0 +1,67 @@
+"""Gives a grader's container a throw-away copy of each mount that the agent could write to.
+
+The host's folder is mounted read-only at another place, from which PID 1 fills a new volume.
+"""
+
+import os
+import shutil
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from tightbox.sandboxes.docker.spec import Plan
+from tightbox.sandboxes.layers.overlay import copy_attributes
+from tightbox.sandboxes.native.grader_links import BLANK_FILE, TRIAL_FOLDER, GraderSpec
+from tightbox.sandboxes.spec import Bind
+from tightbox.system.paths import is_within
+
+_ORIGINALS = f"{TRIAL_FOLDER}/.mounts"
+
+
+def with_graders_mounts(plan: Plan, scratch: Path) -> Plan:
+    """Blocks. A mount that holds more than the default limit on disk stays read-only."""
+    spec = plan.guest.spec
+    assert isinstance(spec, GraderSpec)
+    (blank := scratch / "empty").touch()
+    blank.chmod(0o444)
+    binds, own, copies = [], [*plan.own_binds, Bind(str(blank), BLANK_FILE)], {}
+    for number, bind in enumerate(spec.binds):
+        source, copy = Path(bind.source), scratch / str(number)
+        if is_within(bind.target, TRIAL_FOLDER):
+            # The log is the caller's alone, and the grader may run as any user.
+            shutil.copyfile(source, copy)
+            copy.chmod(0o644)
+            binds.append(replace(bind, source=str(copy)))
+        elif bind.target not in spec.agents_mounts or not _fits(source, spec.limits.disk):
+            binds.append(bind)
+        elif source.is_dir():
+            copies[bind.target] = f"{_ORIGINALS}/{number}"
+            own.append(replace(bind, target=copies[bind.target]))
+        else:
+            binds.append(_copy_of_file(bind, copy))
+    volumes = [
+        # Without NoCopy the engine would fill it with what the image has there.
+        {"Type": "volume", "Target": target, "VolumeOptions": {"NoCopy": True}}
+        for target in copies
+    ]
+    guest = replace(plan.guest, copies=copies)
+    return replace(plan, guest=guest, binds=binds, own_binds=own, volumes=volumes)
+
+
+def _copy_of_file(bind: Bind, copy: Path) -> Bind:
+    if os.path.isfile(bind.source):
+        with suppress(PermissionError):
+            shutil.copyfile(bind.source, copy)
+            copy_attributes(str(copy), os.stat(bind.source))
+            return Bind(str(copy), bind.target, writable=True)
+    return bind
+
+
+def _fits(source: Path, room: int) -> bool:
+    beneath = (parent / name for parent, _, names in source.walk() for name in names)
+    for path in beneath if source.is_dir() else [source]:
+        with suppress(OSError):
+            room -= path.lstat().st_size
+        if room < 0:
+            return False
+    return True
