@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 # One more process than cores, since many tests wait on timers.
 PARALLEL := --numprocesses $$(($$(nproc) + 1)) --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-heavy test-long test-slow test-audits test-docker-audit test-vm soak bench docs lint programs
+.PHONY: demo test test-heavy test-long test-slow test-projects test-audits test-docker-audit test-vm soak bench docs lint programs
 
 demo: .venv/installed
 	$(BIN)/tightbox run examples/demo/task.yaml -- python3 agent.py
@@ -27,6 +27,11 @@ test-long: programs .venv/developing
 # Interruptions, hostile agents and further set-ups for Inspect, batches and Ray. It needs root.
 test-slow: programs .venv/developing
 	$(BIN)/pytest $(or $(TESTS),$(wildcard tests/*/slow_*.py))
+
+# Five real projects, each scored inside tightbox and outside it. They are downloaded first.
+test-projects: programs .venv/developing
+	$(BIN)/python -m tests.projects.download
+	$(BIN)/pytest $(PARALLEL) tests/projects/scores.py $(TESTS)
 
 # Every example's audit, 20 times in a row, idle and then with every processor busy.
 test-audits: .venv/installed
