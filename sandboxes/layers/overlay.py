@@ -263,7 +263,7 @@ def holds_attributes(folder: str) -> bool:
 
 
 def copy_tree(source: str, copy: str, left_out: Container[str] = ()) -> None:
-    """With owners, modes, times, holes and hard links. `source` is not changing.
+    """With owners, modes, times, holes and hard links.
 
     `left_out` holds paths in the copy. What is too deep for any layer is left out too.
     """
@@ -272,24 +272,26 @@ def copy_tree(source: str, copy: str, left_out: Container[str] = ()) -> None:
     waiting = [(source, copy)]
     while waiting:
         old, new = waiting.pop()
-        status = os.lstat(old)
-        inode = status.st_dev, status.st_ino
-        if stat.S_ISDIR(status.st_mode):
-            os.makedirs(new, exist_ok=True)
-            folders.append((new, status))
-            names = () if is_out_of_reach(new.removeprefix(copy)) else os.listdir(old)
-            paths = ((f"{old}/{name}", f"{new}/{name}") for name in names)
-            waiting += (each for each in paths if each[1] not in left_out)
-        elif status.st_nlink > 1 and first_names.setdefault(inode, new) != new:
-            os.link(first_names[inode], new, follow_symlinks=False)
-        else:
-            if stat.S_ISLNK(status.st_mode):
-                os.symlink(os.readlink(old), new)
-            elif stat.S_ISREG(status.st_mode):
-                _copy_file(old, new, status.st_size)
+        # Another trial may be at work in a mount.
+        with suppress(FileNotFoundError):
+            status = os.lstat(old)
+            inode = status.st_dev, status.st_ino
+            if stat.S_ISDIR(status.st_mode):
+                os.makedirs(new, exist_ok=True)
+                folders.append((new, status))
+                names = () if is_out_of_reach(new.removeprefix(copy)) else os.listdir(old)
+                paths = ((f"{old}/{name}", f"{new}/{name}") for name in names)
+                waiting += (each for each in paths if each[1] not in left_out)
+            elif status.st_nlink > 1 and first_names.setdefault(inode, new) != new:
+                os.link(first_names[inode], new, follow_symlinks=False)
             else:
-                os.mknod(new, status.st_mode)
-            copy_attributes(new, status)
+                if stat.S_ISLNK(status.st_mode):
+                    os.symlink(os.readlink(old), new)
+                elif stat.S_ISREG(status.st_mode):
+                    _copy_file(old, new, status.st_size)
+                else:
+                    os.mknod(new, status.st_mode)
+                copy_attributes(new, status)
     # Last, since filling a folder moves its time.
     for new, status in folders:
         copy_attributes(new, status)
