@@ -145,7 +145,7 @@ class LinkSanitiser:
         holder = enclosing_mount(path, (WORKSPACE, *self._mounts))
         if holder not in self._folders or not (destination := link_destination(path)):
             return False
-        given = holder == WORKSPACE and self._given_destination(path)
+        given = holder not in self._mounts and self._given_destination(path)
         return destination != given
 
 

@@ -188,17 +188,18 @@ print(grade.output, grade.notes)
     )
 
 
-def test_a_workspace_that_is_a_mount_is_writable_and_stays_as_it_was(caller):
-    caller.mkdir("project")
-    outcome = caller.shell(
+def test_the_grader_renames_the_agents_folders_and_the_fixtures(caller):
+    for name in ("fixture", "fixture/given", "out"):
+        caller.mkdir(name)
+    caller.write("fixture/given/a", "1")
+    rename = "import os; [os.rename(each, each + '2') for each in ('given', 'made', '/out/made')]"
+    task = f"""
+        sandbox: {{workspace: fixture, mounts: [{{source: out, target: /out, writable: true}}]}}
+        grader: python3 -c "{rename}" && cat given2/a made2/a /out/made2/a
         """
-        sandbox: {mounts: [{source: project, target: /workspace, writable: true}]}
-        grader: mkdir cache && cat answer && rm answer
-        """,
-        "echo 1 > answer",
-    )
-    assert summary_of(outcome)["score"] == 1, outcome.stderr
-    assert [path.name for path in (caller.folder / "project").iterdir()] == ["answer"]
+    outcome = caller.shell(task, "cp -r given made; cp -r given /out/made")
+    assert summary_of(outcome)["score"] == 111, outcome.stderr
+    assert [path.name for path in (caller.folder / "out").iterdir()] == ["made"]
 
 
 def test_a_mount_too_large_to_copy_is_read_only_and_the_grade_says_so(boxes):

@@ -234,6 +234,22 @@ def test_the_grader_works_in_a_throw_away_likeness_of_the_agents_world(backend):
 
 
 @OWN_SANDBOXES
+def test_a_workspace_that_is_a_mount_is_graded_like_any_other(backend):
+    backend.write("grader/expected", "1\n")
+    backend.write("project/answer", "0\n")
+    mounts = [{"source": "project", "target": "/workspace", "writable": True}]
+    task = "grader: {source: grader, run: cat answer cheat && mkdir cache && rm answer cheat}"
+    with backend.new(f"sandbox: {json.dumps(backend.keys | {'mounts': mounts})}", task) as box:
+        output(box, "ln -s /grader/expected cheat")
+        grade = box.grade()
+    assert (grade.score, grade.alarms) == (0, 1), grade
+    assert sorted(path.name for path in (backend.folder / "project").iterdir()) == [
+        "answer",
+        "cheat",
+    ]
+
+
+@OWN_SANDBOXES
 def test_the_limits_on_output_and_time_end_a_command(backend):
     with backend.box(limits={"time": "4s", "output": "64KiB"}) as box:
         flood = box.exec(["yes"])
