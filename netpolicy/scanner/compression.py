@@ -80,8 +80,8 @@ class Decompressor(ABC):
     owes_output = False
     # How much output it can make for a unit of work, where that output is a repeat.
     speed = 4
-    # The work for a byte of input, where Python takes it apart.
-    input_cost = 0
+    # The parts of its input that Python has taken apart, and whose work is still to count.
+    tokens = 0
 
     @abstractmethod
     def decode(self, data: bytes) -> Iterator[bytes]:
@@ -168,14 +168,15 @@ class _ZipMember(_Inflater):
 
 
 class _Pixels(_Inflater):
-    input_cost = 25
-
     def __init__(self, chunks: PixelChunks) -> None:
         super().__init__(_Inflater.ZLIB)
         self._chunks = chunks
 
     def decode(self, data: bytes) -> Iterator[bytes]:
-        return super().decode(self._chunks.strip(data))
+        parts = self._chunks.strip(data)
+        self.tokens += len(parts)
+        yield b""
+        yield from super().decode(b"".join(parts))
 
 
 class _Brotli(Decompressor):
@@ -317,8 +318,6 @@ class _Blocks(Decompressor):
 
 
 class _Lz77(Decompressor):
-    input_cost = 200
-
     def __init__(self, decoder: Callable[[lz77.Output], lz77.Decoder[None]]) -> None:
         self._output = lz77.Output()
         self._decoder = decoder(self._output)
@@ -330,6 +329,7 @@ class _Lz77(Decompressor):
         try:
             while (end := place + self._needed) <= len(data):
                 taken, place = data[place:end], end
+                self.tokens += 1
                 self._needed = self._decoder.send(taken)
                 if self._output.waiting >= _PART:
                     yield self._output.take()
@@ -391,7 +391,6 @@ class _Output:
 def _pump(decompressor: Decompressor, data: bytes, output: Sink, budget: Budget) -> None:
     budget.open_streams.add(decompressor)
     budget.stream_feeds += 1
-    budget.spend(decompressor.input_cost * len(data))
     try:
         for part in _gathered(decompressor, data, budget):
             output.feed(part)
@@ -408,6 +407,8 @@ def _gathered(decompressor: Decompressor, data: bytes, budget: Budget) -> Iterat
     try:
         for part in decompressor.decode(data):
             budget.spend(bounds.STEP_COST + len(part) // decompressor.speed)
+            budget.spend(bounds.PIECE_COST * decompressor.tokens)
+            decompressor.tokens = 0
             budget.expand(len(part))
             waiting += part
             if len(waiting) >= _WORTH_A_PASS:

@@ -78,7 +78,7 @@ class PixelChunks:
                 return cls(kind, int.from_bytes(data[at - 4 : at]))
         return None
 
-    def strip(self, data: bytes) -> bytes:
+    def strip(self, data: bytes) -> list[bytes]:
         """A joint is a checksum and the next header. Anything else there is kept, as stream."""
         parts, place, size = [], 0, 12 + self._number_size
         while place < len(data) and self._left is not None:
@@ -91,8 +91,10 @@ class PixelChunks:
             if len(self._joint) == size:
                 joint, self._joint = self._joint, b""
                 if joint[8:12] == self._kind:
+                    # An empty part, so that the caller can count the work of empty chunks.
+                    parts.append(b"")
                     self._left = max(int.from_bytes(joint[4:8]) - self._number_size, 0)
                 else:
                     parts.append(joint)
                     self._left = None
-        return b"".join([*parts, data[place:]])
+        return [*parts, data[place:]]

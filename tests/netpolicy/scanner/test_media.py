@@ -58,6 +58,7 @@ HONEST = {
     "colours that read as zlib": lambda: conversation(
         *(screenshot(b"x\x9c" + bytes([last]), height=100) for last in (0, 3, 75, 200, 255))
     ),
+    "many small icons": lambda: screenshot(width=8, height=8) * 1000,
     "a gradient": lambda: png([bytes([y % 256]) * 5760 for y in range(540)]),
     "a document with images": lambda: zipped(*[screenshot()] * 10),
     "a strip for each row, as in TIFF": lambda: zlib.compress(b"FAF" * 1920) * 300,
