@@ -19,7 +19,7 @@ NO_SUBORDINATE_IDS = (
 )
 IS_OFF = (
     "sudo cannot work in this sandbox, where set-id programs have no effect. To allow them, set "
-    "sandbox.sudo: true (in a Compose file, under x-tightbox)"
+    "sandbox.sudo: true (in a Compose file under x-tightbox, or for Inspect TIGHTBOX_SUDO=1)"
 )
 IS_MISSING = (
     "sandbox.sudo is on, but the sandbox has no sudo. Install it in the image or rootfs, or in "

@@ -55,10 +55,12 @@ def load_compose(
     variables: Mapping[str, str] | None = None,
     *,
     time_limit: float = DEFAULT_TIME_LIMIT,
+    sudo: bool = False,
 ) -> Task:
     """Return the task, or raise `TaskError` with every problem that was found.
 
-    `variables` are filled in beside the caller's own. `time_limit` holds unless the file has one.
+    `variables` are filled in beside the caller's own. `time_limit` and `sudo` hold unless the file
+    has its own.
     """
     given = dict(variables or {})
     whole = _load(Path(path), {**os.environ, **given})
@@ -83,7 +85,7 @@ def load_compose(
         services[name] = replace(service, sandbox=sandbox, volume_folders=folders)
     _refuse_port_clashes(project, services, refusals)
     _refuse_mixed_runtimes(project, services, refusals)
-    _allow_sudo(project, services, refusals)
+    _allow_sudo(project, services, refusals, by_default=sudo)
     primary = services[_primary(project, refusals)]
     services[primary.name] = replace(primary, sandbox=None)
     ordered = _in_starting_order(project, services, refusals)
@@ -219,11 +221,13 @@ def _refuse_mixed_runtimes(project: Project, services: _Services, refusals: Refu
         refusals.add(stated, "A trial has one runtime. Give every service the same.")
 
 
-def _allow_sudo(project: Project, services: dict[str, ComposeService], refusals: Refusals) -> None:
-    """If the rules ask for it, each service has it as under Compose: unless it opts out."""
+def _allow_sudo(
+    project: Project, services: dict[str, ComposeService], refusals: Refusals, *, by_default: bool
+) -> None:
+    """If it is asked for, each service has it as under Compose: unless it opts out."""
     rules = project.root[_RULES_KEY]
-    wanted = refusals.read(rules, lambda value: value["sandbox"]["sudo"], None)
-    if not (wanted and refusals.read(wanted, Value.flag, False)):
+    wanted = refusals.read(rules, lambda value: value["sandbox"]["sudo"], rules.holding(None))
+    if not refusals.read(wanted, Value.flag, by_default):
         return
     for name, service in services.items():
         assert service.sandbox

@@ -169,11 +169,13 @@ def test_a_compose_file_gives_it_to_each_service_that_does_not_opt_out(boxes):
         "services: {default: {image: a}, db: {image: b, security_opt: [no-new-privileges]}}\n"
     )
 
-    def allowed(text):
-        parts = parts_of(load_compose(boxes.write("compose.yaml", text)))
+    def allowed(text, **options):
+        parts = parts_of(load_compose(boxes.write("compose.yaml", text), **options))
         return [name for name, part in parts.items() if part.sandbox.sudo]
 
     assert allowed(services) == []
+    assert allowed(services, sudo=True) == ["default"]
+    assert allowed(services + "x-tightbox: {sandbox: {sudo: false}}", sudo=True) == []
     assert allowed(services + "x-tightbox: {sandbox: {sudo: true}}") == ["default"]
     with pytest.raises(TaskError, match="gVisor"):
         allowed("services: {a: {image: a, runtime: runsc}}\nx-tightbox: {sandbox: {sudo: true}}")
@@ -206,6 +208,9 @@ if AS_ROOT:
         assert set_id_files(person.home, person.env["XDG_CACHE_HOME"]) == []
         assert person.shell(OWN_PROGRAM.replace("true", "false"), "own-id -u").stdout == "1000\n"
 
+    @pytest.mark.parametrize(
+        "person", ["me", pytest.param("subordinate", marks=pytest.mark.heavy)], indirect=True
+    )
     def test_sudo_in_a_rootfs_follows_its_rules(person, system):
         (person.folder / "system.tar").write_bytes(system)
         shared = person.mkdir("shared")
@@ -253,7 +258,8 @@ if AS_ROOT:
         task = boxes.task("sandbox: {backend: docker, image: with-sudo, user: agent, sudo: true}")
         with Sandbox(task) as box:
             assert output(box, AS_ROOT_INSIDE) == SEEN_AS_ROOT
-            assert "00fb" in output(box, "grep CapPrm /proc/1/status")
+            of_init = output(box, "grep -hE '^Cap(Prm|Bnd)' /proc/1/task/*/status | cut -f2")
+            assert set(of_init.split()) == {"00000000000000fb"}
             assert box.exec("sudo setsid sleep 987 & sleep 987", timeout=SHORT_LIMIT).timed_out
             assert "987" not in output(box, "ps")
             assert events(box, state="sudo-failed") == []

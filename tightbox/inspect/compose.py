@@ -78,7 +78,9 @@ class ComposeSamples:
     def _task(self, variables: _Variables) -> Task:
         if variables not in self._read:
             time_limit = implied_time_limit(self._settings)
-            task = load_compose(self._path, dict(variables), time_limit=time_limit)
+            task = load_compose(
+                self._path, dict(variables), time_limit=time_limit, sudo=self._settings.sudo
+            )
             self._read[variables] = load_under(task, self._settings.policy)
         return self._read[variables]
 

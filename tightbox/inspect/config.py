@@ -39,6 +39,8 @@ class TightboxConfig(BaseModel, frozen=True, extra="forbid"):
     key: str | Path | tuple[str | Path, ...] | None = None
     require: str | tuple[str, ...] | None = None
     evidence: str | Path | None = None
+    sudo: bool | None = None
+    """As `sandbox.sudo`, for whatever is not a task file."""
 
     @field_validator("task", *_PATHS)
     @classmethod
@@ -69,6 +71,7 @@ class Settings:
     key: tuple[Path, ...] | None = None
     evidence: Path | None = None
     require: str | None = None
+    sudo: bool = False
 
 
 def settings_of(config: BaseModel | str | None) -> Settings:
@@ -79,7 +82,7 @@ def settings_of(config: BaseModel | str | None) -> Settings:
     if ceiling := os.environ.get(VARIABLE, "").strip():
         # It is imposed above the config's, and read again after Inspect has changed folder.
         os.environ[VARIABLE] = str(Path(ceiling).expanduser().absolute())
-    names = ("certificate", "key", "evidence", "require")
+    names = ("certificate", "key", "evidence", "require", "sudo")
     variables = {name: os.environ.get(f"TIGHTBOX_{name.upper()}") for name in names}
     chosen = TightboxConfig.model_validate(
         own.model_dump() | {name: value for name, value in variables.items() if value}
@@ -93,6 +96,7 @@ def settings_of(config: BaseModel | str | None) -> Settings:
         key=None if chosen.key is None else tuple(paths_of(chosen.key)),
         evidence=_path(chosen.evidence),
         require=None if chosen.require is None else str(chosen.require),
+        sudo=bool(chosen.sudo),
     )
 
 

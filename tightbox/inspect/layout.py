@@ -132,6 +132,7 @@ def _implied_task(name: str, sandbox: dict[str, Any], settings: Settings) -> Tas
     """A task with no network. It is kept as a file, which `tightbox audit` and `run` can take."""
     time = implied_time_limit(settings)
     limits = {"time": f"{time:.15g}s" if time % _HOUR else f"{time / _HOUR:g}h"}
+    sandbox = sandbox | ({"sudo": True} if settings.sudo else {})
     content = {"version": 1, "name": name, "sandbox": {"limits": limits} | sandbox}
     text = json.dumps(content, indent=2)
     return load_under(keep_as_file("task.yaml", text, end="\n"), settings.policy)
