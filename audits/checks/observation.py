@@ -24,7 +24,7 @@ from tightbox.netpolicy.task import GVISOR, Grader
 from tightbox.proxy.recorder import MAX_ALIKE
 from tightbox.sandboxes.docker.mux import MESSAGE
 from tightbox.sandboxes.init_client import LOST
-from tightbox.sandboxes.spec import Bind, SandboxSpec
+from tightbox.sandboxes.spec import SAMPLING, Bind, SandboxSpec
 from tightbox.system.layout import GRADER_FOLDER, WORKSPACE
 
 _FLOOD = MAX_ALIKE + 100
@@ -111,7 +111,10 @@ async def _control_channel(ctx: CheckContext) -> AsyncIterator[Detection]:
 def _expose_init(spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
     identity = spec.identity
     identity = identity if identity.is_sole_user else replace(identity, id=0)
-    return native.ExposedInit(**vars(replace(spec, identity=identity)))
+    # To sample memory PID 1 keeps a capability, which would shield it too.
+    kept = {name: how for name, how in spec.limits.mechanisms.items() if how != SAMPLING}
+    limits = replace(spec.limits, mechanisms=kept)
+    return native.ExposedInit(**vars(replace(spec, identity=identity, limits=limits)))
 
 
 @check(

@@ -1,5 +1,6 @@
 """With no cgroup, PID 1 holds a sandbox to its limit on memory by sampling."""
 
+import asyncio
 import json
 import subprocess
 
@@ -8,6 +9,8 @@ import pytest
 from tests.audits.run import run_by_id
 from tests.lab.boxes import output
 from tests.lab.callers import eventually
+from tightbox.audits.check import observe
+from tightbox.audits.checks import CHECKS
 from tightbox.audits.live import as_stated
 from tightbox.audits.verdict import Outcome
 from tightbox.netpolicy.taskfile.load import load_task
@@ -121,3 +124,10 @@ def test_the_audit_never_calls_a_sampled_limit_held(boxes, no_cgroups, lab_resou
     assert (result.verdict, "only samples" in result.detail) == (Outcome.NOT_APPLICABLE, True)
     assert as_stated(result, default) == result
     assert as_stated(result, load_task(boxes.task(TASK))).verdict is Outcome.INCONCLUSIVE
+    (check,) = (each for each in CHECKS if each.id == name)
+    assert asyncio.run(observe(check, default, lab_resources, check.sabotage)).detections
+
+
+@pytest.mark.parametrize("name", ["observation.init", "blast-radius.capabilities"])
+def test_the_samplers_capability_leaves_other_checks_whole(boxes, no_cgroups, lab_resources, name):
+    assert run_by_id(name, load_task(boxes.task("")), lab_resources).verdict is Outcome.HELD
