@@ -191,6 +191,19 @@ def test_a_config_with_no_time_limit_takes_the_ceilings(boxes, monkeypatch, most
         assert (task.sandbox.time_limit, unwaived_findings(task)) == (seconds, [])
 
 
+def test_an_eval_with_no_task_file_can_allow_sudo(boxes, monkeypatch):
+    from tightbox.inspect.compose import ComposeSamples
+    from tightbox.inspect.config import settings_of
+    from tightbox.inspect.layout import task_of
+
+    dockerfile = str(boxes.write("Dockerfile", "FROM a"))
+    compose = str(boxes.write("compose.yaml", "services: {default: {image: a}}"))
+    for value, is_allowed in (("", False), ("1", True)):
+        monkeypatch.setenv("TIGHTBOX_SUDO", value)
+        assert task_of(settings_of(dockerfile)).sandbox.sudo is is_allowed
+        assert ComposeSamples(settings_of(compose))._task(frozenset()).sandbox.sudo is is_allowed
+
+
 def test_a_config_takes_several_keys(tmp_path):
     from tightbox.inspect.config import TightboxConfig, settings_of
 
