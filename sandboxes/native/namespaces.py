@@ -193,7 +193,6 @@ def build(
     # PID 1, inside its own root. It gives up what it needed for the mounts.
     with _step("privileges"):
         isolation.check_no_user_namespace()
-        isolation.hide_init()
         os.setsid()
         # The signal follows the parent, so wait until that is the fork server.
         syscalls.has_exited(builder, milliseconds=None)
@@ -211,6 +210,7 @@ def build(
     # No sooner: where set-id programs work, loading a filter takes CAP_SYS_ADMIN.
     with _step("privileges"):
         isolation.drop_capabilities(spec)
+        isolation.hide_init()
 
     # PID 1, confined. No command has run yet.
     fds = [syscalls.pidfd_open(os.getpid()), *files]

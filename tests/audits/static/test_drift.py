@@ -6,7 +6,6 @@ import sys
 import tarfile
 from pathlib import Path
 
-from tests.api.test_users import subordinate  # noqa: F401
 from tests.lab.boxes import AS_ROOT
 from tightbox.sandboxes.manifest import differences
 
