@@ -89,3 +89,11 @@ def test_boto3_uploads_are_sent_and_scanned(trials, network):
     assert sum(len(unchunked(seen)) for path, seen in puts.items() if "parts" in path) == 9 << 20
     assert (json.loads(outcome.stdout), "/b/leak" in puts) == ([403, 403], False)
     assert [gap["severity"] for gap in outcome.events(type="gap")] == ["notice"]
+
+
+@pytest.mark.heavy
+def test_a_sparse_archive_leaves_as_an_artifact_and_as_output(trials):
+    script = "head -c 100M /dev/zero | gzip | tee zeros.gz | base64"
+    outcome = trials.shell(TOKEN + "artifacts: [zeros.gz]", script)
+    assert (outcome.alarms, outcome.events(type="gap")) == ([], [])
+    assert list(outcome.folder.glob("*/zeros.gz"))
