@@ -80,10 +80,13 @@ class AllCapabilities(NoFilter):
 
 class ExposedInit(_Broken):
     def hide_init(self) -> None:
+        syscalls.prctl(syscalls.PR_SET_DUMPABLE, 1)
+
+    def drop_capabilities(self, spec: SandboxSpec) -> None:
+        super().drop_capabilities(spec)
         # The kernel also shields a process from one that has fewer capabilities.
         if self.identity.id:
             syscalls.capset(())
-        syscalls.prctl(syscalls.PR_SET_DUMPABLE, 1)
 
 
 class MadeUpDisk(_Broken):
