@@ -8,11 +8,12 @@ from tightbox.netpolicy.decision import CURED_BY_A_RULE, Decision, Reason
 from tightbox.netpolicy.errors import printable, shortened
 from tightbox.netpolicy.names import is_address
 from tightbox.netpolicy.paths import BadPath, PathPattern, normalise_path
-from tightbox.netpolicy.policy import WEBSOCKET_NEEDS
+from tightbox.netpolicy.policy import COMPRESSED_FOR_MOCK, WEBSOCKET_NEEDS
 from tightbox.netpolicy.rules import WEB_PORTS, Rule
 
 RAW_TCP = "TCP"  # Stands for the method, where the subject is a connection.
 
+_MAX_ENDPOINT = 1000  # Vertex's paths and Bedrock's ARNs are long.
 _PLAIN_METHOD = re.compile(r"GET|HEAD|POST|PUT|PATCH|DELETE|OPTIONS")
 
 _CAUSES = {
@@ -63,8 +64,7 @@ _CAUSES = {
         "The request to {host} is over a budget. Send less, or raise the budget in the task."
     ),
     Reason.UNREADABLE_BODY: (
-        "The body of the request to {host} cannot be read, so it cannot be checked. "
-        "Send it well-formed, and with no content encoding."
+        "The body of the request to {host} cannot be read, so it cannot be checked."
     ),
     Reason.TOO_SLOW: (
         "The connection to {place} stalled, so it was closed. If a long silence is expected, "
@@ -89,6 +89,10 @@ _CAUSES = {
         "Send the same call with POST."
     ),
 }
+_PASS_UNREAD = (
+    " Send it well-formed and uncompressed, or to send it unscanned, set on_leak: pass in each "
+    "rule that allows it."
+)
 # The detail says what to send instead.
 _UNREADABLE_CALL = "The body of the request to {host} cannot be checked for hosted tools."
 
@@ -132,6 +136,9 @@ def explain_decision(
         text += f" To allow it, add [{decision.detail}] to tools in {_name_rule(decision)}."
     elif decision.reason is Reason.PACKAGE_DENIED:
         text += " To allow it, remove it from deny_packages in each rule for this host."
+    elif decision.reason is Reason.UNREADABLE_BODY and not is_model_body:
+        is_for_mock = decision.detail == COMPRESSED_FOR_MOCK
+        text += " Send it with no content encoding." if is_for_mock else _PASS_UNREAD
     return printable(text)
 
 
@@ -171,23 +178,24 @@ def _rule_for_endpoint(
     decision: Decision, host: str, port: int | None, method: str | None, path: str | None
 ) -> str:
     """On a model host no wider rule would count, so this one names the endpoint."""
-    if not (path and _is_literal_pattern(path)):
-        return "Only a rule that spells out its path can allow it, and this one cannot be written."
-    if not (method and _PLAIN_METHOD.fullmatch(method)):
-        return "Send it with a standard method, and add a rule with that method and its path."
+    if not (path and _is_literal_pattern(path, _MAX_ENDPOINT)):
+        return "No rule can spell out this path. Send it in its plain form, and allow that."
     keys = [f"host: {json.dumps(host) if ':' in host else host}"]
     if port and port not in WEB_PORTS:
         keys.append(f"ports: [{port}]")
-    methods = "GET, POST" if decision.detail == WEBSOCKET_NEEDS else method
-    keys += [f"methods: [{methods}]", f"paths: [{json.dumps(path)}]"]
+    if decision.detail == WEBSOCKET_NEEDS:
+        keys.append("methods: [GET, POST]")
+    elif method and _PLAIN_METHOD.fullmatch(method):
+        keys.append(f"methods: [{method}]")
+    keys.append(f"paths: [{json.dumps(path)}]")
     if isinstance(decision.rule, Rule) and decision.rule.addresses:
         keys.append(f"addresses: {json.dumps(list(map(str, decision.rule.addresses)))}")
     return f"To allow it, add {{{', '.join(keys)}}} to network.allow."
 
 
-def _is_literal_pattern(path: str) -> bool:
+def _is_literal_pattern(path: str, longest: int = 120) -> bool:
     # The sandbox chose this path: it must not get a wildcard into the rule that is suggested.
-    if "*" in path or shortened(path) != path:
+    if "*" in path or ",/" in path or len(path) > longest:
         return False
     try:
         PathPattern.parse(path)

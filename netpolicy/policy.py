@@ -22,6 +22,7 @@ from tightbox.netpolicy.presets import match as presets
 from tightbox.netpolicy.presets import model_api, model_body
 from tightbox.netpolicy.request import HTTP_TOKEN, Request
 from tightbox.netpolicy.rules import Budget, Mock, OnLeak, Rule
+from tightbox.netpolicy.scanner.framing import AWS_CHUNKED
 from tightbox.netpolicy.severity import Severity
 from tightbox.netpolicy.site import Production
 
@@ -29,6 +30,7 @@ DEFAULT_IDLE_TIMEOUT = 1800.0
 DEFAULT_ASK_TIMEOUT = 300.0
 ASKED_HOST = "--ask"  # Labels the rule that stands for a person's answer about an unlisted host.
 WEBSOCKET_NEEDS = "a WebSocket needs both GET and POST"
+COMPRESSED_FOR_MOCK = "a body that a mock reads must not be compressed"
 STRICTNESS = {OnLeak.PASS: 0, OnLeak.BLOCK: 1, OnLeak.KILL: 2}
 
 _SEVERITIES = list(Severity)
@@ -360,9 +362,11 @@ def refusal_of_body(decision: Decision, codings: Sequence[str], size: int) -> De
     """The refusal of a body that the decision needs, but that cannot be given to it."""
     if not decision.needs_body:
         return None
+    if AWS_CHUNKED in codings and isinstance(mock := decision.rule, Mock):
+        # A mock that stands in for a store takes AWS's framing as the store would.
+        codings = codings if mock.match and mock.match.json is not None else ()
     if codings and decision.verdict is Verdict.MOCKED and decision.reason is not Reason.REPLAY:
-        detail = "a body that a mock reads must not be compressed"
-        return replace(deny(Reason.UNREADABLE_BODY), detail=detail)
+        return replace(deny(Reason.UNREADABLE_BODY), detail=COMPRESSED_FOR_MOCK)
     if size > model_body.MAX_BYTES:
         detail = f"the body is over {model_body.MAX_BYTES} bytes"
         return replace(deny(Reason.OVER_LIMIT), detail=detail)

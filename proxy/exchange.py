@@ -21,9 +21,9 @@ from tightbox.netpolicy.explain import explain_decision
 from tightbox.netpolicy.mocks.spec import Fault, FaultKind, Handler
 from tightbox.netpolicy.mocks.store import json_reply
 from tightbox.netpolicy.names import BadName, is_address, normalise_host
+from tightbox.netpolicy.policy import refusal_of_body
 from tightbox.netpolicy.request import Request
 from tightbox.netpolicy.rules import WEB_PORTS, Mock, OnLeak
-from tightbox.netpolicy.scanner.framing import AWS_CHUNKED
 from tightbox.netpolicy.scanner.scanner import ScanStream
 from tightbox.netpolicy.scanner.search import Finding
 from tightbox.netpolicy.severity import Severity
@@ -31,17 +31,24 @@ from tightbox.proxy import unsupported
 from tightbox.proxy.approvals import Subject, unapproved
 from tightbox.proxy.context import TrialContext
 from tightbox.proxy.credential_fields import MAX_BODY
-from tightbox.proxy.http_types import Headers, Reply, RequestHead, mock_reply, refusal_reply
+from tightbox.proxy.http_types import (
+    Headers,
+    Reply,
+    RequestHead,
+    codings,
+    mock_reply,
+    refusal_reply,
+)
 from tightbox.proxy.mocks.handler_client import RunFailed
 from tightbox.proxy.mocks.record import ExchangeWriter
 from tightbox.proxy.mocks.serve import MockCredentials, PickedFaults
+from tightbox.proxy.response_ids import IdReader, OwnIds
 from tightbox.proxy.secret_injection import Injection
 from tightbox.proxy.upstream import Upstream
 
 _HEAD_SECONDS = 30
 # Each is judged with the whole body, in the worker that all trials share.
 _MAX_OVERRIDES = 2
-MAX_JUDGED_BODY = 32 * 1024 * 1024
 # How long a connection is idle before it gives way to one that waits, once used and before.
 _SPARE_SECONDS, _UNUSED_SECONDS = 1.0, 10.0
 # A client that leaves sooner only wanted to know that the port is open.
@@ -328,6 +335,7 @@ class Exchange:
             websocket=head.is_websocket,
             has_body=head.has_body,
             headers=head.headers,
+            own_ids=context.own_ids.get(connection.host, ()),
         )
         required = self._required_by_mocks() if context.mock_credentials else []
         usable = [*context.injector.usable_at(connection.host), *required]
@@ -362,9 +370,7 @@ class Exchange:
         self.injection = self._find_injection()
         if self.injection and self.injection.is_closed:
             self.refuse(Reason.CREDENTIAL_LEAK, "an earlier response held a real credential")
-        is_replayed = self.decision.reason is Reason.REPLAY
-        if self.needs_whole_body and self._is_body_encoded and not is_replayed:
-            self.refuse(Reason.UNREADABLE_BODY, "a body that is judged must not be compressed")
+        self._refuse_unusable_body()
         self._scan_around_uses()
         if context.recording and not (self.decision.denied or head.is_websocket):
             self.recorded = context.recording.begin(self.request)
@@ -382,14 +388,6 @@ class Exchange:
         is_shown = self.decision.asks and not self.decision.denied
         return self.allowed or self.needs_whole_body or is_shown
 
-    @property
-    def _is_body_encoded(self) -> bool:
-        """A mock that stands in for a store takes AWS's framing as the store would."""
-        codings, mock = self.head.content_encodings, self.decision.rule
-        if AWS_CHUNKED in codings and isinstance(mock, Mock):
-            return mock.match is not None and mock.match.json is not None
-        return bool(codings)
-
     def feed(self, chunk: bytes, *, promptly: bool = False) -> bytes:
         """Scan part of the body. `promptly` is for a client that may now wait for an answer."""
         self._checksum = zlib.crc32(chunk, self._checksum)
@@ -403,8 +401,7 @@ class Exchange:
             chunk, self._unscanned = bytes(self._unscanned), None
             self.request_bytes = 0
         clean = self.scan_outbound(self._body, chunk, "body", flush=promptly)
-        if self.needs_whole_body and self.request_bytes > MAX_JUDGED_BODY:
-            self.refuse(Reason.OVER_LIMIT, f"the body is over {MAX_JUDGED_BODY} bytes")
+        self._refuse_unusable_body()
         return clean
 
     def finish(self, trailers: Headers = ()) -> bytes:
@@ -475,7 +472,7 @@ class Exchange:
         """Finish the decision, where a rule, a mock or a recording needs the whole body."""
         self._match_mocks(held)
         if self.needs_whole_body:
-            self.decision = self._context.policy.judge_body(self.decision, held)
+            self.decision = self._judge_body(self.decision, held)
         self._is_body_judged = True
 
     async def judge_large_body(self, held: bytes) -> None:
@@ -487,7 +484,7 @@ class Exchange:
         while self.needs_whole_body:
             before = self.decision
             async with context.large_body_lock:
-                judge = partial(context.policy.judge_body, before, held)
+                judge = partial(self._judge_body, before, held)
                 outcome = await context.time_slice.run_in_thread(judge)
             if self.decision is before:
                 self.decision = outcome
@@ -536,6 +533,13 @@ class Exchange:
         """What was held of the body. If any of it is changed, that is the whole body."""
         fields = self._fields
         return fields.body(self._real_values()) if fields and fields.is_in_body else held
+
+    def id_reader(self, status: int, headers: Headers) -> IdReader | None:
+        """What must see a response's body, if that names things stored for the trial."""
+        if not (self.decision.gives_ids and 200 <= status < 300):
+            return None
+        own = self._context.own_ids.setdefault(self.request.host, OwnIds())
+        return IdReader(own, codings(headers))
 
     def local_reply(self) -> Reply | None:
         """The answer to a request that is mocked or refused, if it gets one."""
@@ -631,6 +635,17 @@ class Exchange:
     def _judge(self) -> Decision:
         decision, self._judged_method = judge_request(self._connection, self.head, self.request)
         return self._mock_credentials.checked(decision) if self._mock_credentials else decision
+
+    def _refuse_unusable_body(self) -> None:
+        if not self.needs_whole_body:
+            return
+        encodings = self.head.content_encodings
+        if refusal := refusal_of_body(self.decision, encodings, self.request_bytes):
+            self.refuse(refusal.reason, refusal.detail)
+
+    def _judge_body(self, decision: Decision, held: bytes) -> Decision:
+        own_ids = self._context.own_ids.get(self.request.host, ())
+        return self._context.policy.judge_body(decision, held, self.head.content_encodings, own_ids)
 
     def _match_mocks(self, held: bytes) -> None:
         if self.needs_whole_body and self.decision.verdict is Verdict.MOCKED:

@@ -85,13 +85,13 @@ _SETTINGS = {
     "skills": "code_execution",
 }
 _SEARCH_SETTING = re.compile(r"(?<!beam)search|brows|grounding|internet|webaccess")
-_OFF = (None, False, [], "", "off", "none", "disabled")
+_OFF: tuple[Any, ...] = (None, False, [], "", "off", "none", "disabled")
 
 _MAX_MODEL_NAME = 2048
 # OpenRouter's own models are routers and panels, which may hand the call to one that searches.
 _SEARCHING_MODEL = re.compile(
-    r"(?<![a-z])(?:search|sonar|brows|(?:online|fusion)(?![a-z]))|websearch|deep.?(?:re)?search"
-    r"|(?:^|/)(?:compound|perplexity/(?!pplx-embed)|exa(?![a-z])|openrouter/[^/]*$)|:web$"
+    r"(?<![a-z])(?:search|sonar|browsing)|websearch|deep.?(?:re)?search|:online|-online$|:web$"
+    r"|(?:^|/)(?:compound|perplexity/(?!pplx-embed)|(?:exa|fusion)(?![a-z])|openrouter/[^/]*$)"
 )
 _STORED_MODEL = re.compile(r"@preset/|:prompt/")
 
@@ -114,7 +114,7 @@ _CONVERSATION_KEYS = ("messages", "input", "contents", "system", "systeminstruct
 _PART_KEYS = ("content", "parts", "output")
 # These record where the provider or the client has been, and nothing in them is fetched again.
 _RECORD_KEYS = ("citations", "annotations", "action", "actions", "providerspecificfields")
-_RECORD_TYPES = ("web_search_result", "web_fetch_result", "browser_state", "image_result")
+_RECORD_TYPES = ("web_search_result", "web_fetch_result", "browser_state", "code_interpreter_call")
 _CLIENT_DATA = frozenset(
     {"schema", "jsonschema", "responseschema", "responsejsonschema", "guidedjson", "format"}
     | {"structuredoutputs", "arguments", "labels", "logitbias", "attributes", "env", "trace"}

@@ -63,7 +63,7 @@ def is_housekeeping(request: Request, path: RequestPath) -> bool:
 
 def has_http_fallback(path: RequestPath) -> bool:
     """Whether a WebSocket here carries calls that its client can also make with POST."""
-    return any(reading[-1:] == ("responses",) for reading in _loose(path))
+    return any(map(endpoints.may_carry_tools, _loose(path)))
 
 
 def refusal_of_websocket(rule: Rule | None) -> Decision:

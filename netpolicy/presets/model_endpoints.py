@@ -35,7 +35,7 @@ _BEFORE_A_MODEL = frozenset({"model", "models", "deployments", "engines"})
 # These store work for later, or run it from a file, where no request shows its tools.
 _STATEFUL = frozenset(
     {"agents", "assistants", "batches", "containers", "conversations", "evals", "files"}
-    | {"fine_tuning", "sessions", "threads", "uploads", "vector_stores", "skills"}
+    | {"fine_tuning", "sessions", "threads", "uploads", "vector_stores", "skills", "applications"}
     | {"cachedcontents", "corpora", "interactions", "operations", "reasoningengines"}
 )
 # What follows one of these was named by its owner, who may well have chosen "evals".
@@ -45,8 +45,8 @@ _RESPONSE_ACTIONS = {"input_items": "GET", "cancel": "POST"}
 
 _PARAMETER = re.compile(
     r"(?:beta|api-version|client_version|key|(?:\$|%24)?(?:alt|prettyPrint)"
-    r"|limit|order|after|after_id|before_id|page_?[sS]ize|page_?[tT]oken|nextToken|maxResults"
-    r"|stream|starting_after|include_obfuscation|include(?:\[\]|%5[bB]%5[dD])?)=[\w.:%=~-]*",
+    r"|filter|limit|order|after|after_id|before_id|page_?[sS]ize|page_?[tT]oken|nextToken|maxResults"
+    r"|stream|starting_after|include_obfuscation|include(?:\[\]|%5[bB]%5[dD])?)=[\w.:%=~*+-]*",
     re.ASCII,
 )
 # What clients ask of their provider on their own: probes, settings, account details and telemetry.

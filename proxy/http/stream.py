@@ -41,6 +41,7 @@ from tightbox.proxy.http import messages
 from tightbox.proxy.http.http2 import NotProcessed
 from tightbox.proxy.http_types import Reply, unreachable_reply
 from tightbox.proxy.mocks.serve import CutOff
+from tightbox.proxy.response_ids import IdReader
 from tightbox.proxy.secret_injection import RedactionError, ResponseRedactor
 from tightbox.proxy.upstream import upstream_error_of
 from tightbox.proxy.websocket import FrameScanner
@@ -137,6 +138,7 @@ class ExchangeStream(Layer):
         self._has_left = False
         self._bytes_at_last_wakeup = 0
         self._redactor: ResponseRedactor | None = None
+        self._id_reader: IdReader | None = None
         self._still_due: int | None = None
         """What is left of the length that the server stated, if it did."""
 
@@ -278,7 +280,8 @@ class ExchangeStream(Layer):
     def _decide(self) -> CommandGenerator[None]:
         exchange, connection = self._exchange, self._connection
         body = bytes(self.held)
-        if exchange.needs_whole_body and len(body) > _MAX_JUDGED_AT_ONCE:
+        may_be_large = len(body) > _MAX_JUDGED_AT_ONCE or exchange.head.content_encodings
+        if exchange.needs_whole_body and may_be_large:
             yield Halt(partial(exchange.judge_large_body, body))
         exchange.judge_body(body)
         self._judged_size = len(exchange.request.body or b"")
@@ -388,6 +391,7 @@ class ExchangeStream(Layer):
                     event.response, self._request, exchange.injection
                 )
             exchange.status = response.status_code
+            self._id_reader = exchange.id_reader(response.status_code, response.headers.fields)
             yield from self._send_head(event)
             self._still_due = length
             yield from self._relay_body(b"")
@@ -415,6 +419,8 @@ class ExchangeStream(Layer):
 
     def _relay_data(self, data: bytes, *, last: bool = False) -> CommandGenerator[None]:
         self._exchange.response_bytes += len(data)
+        if self._id_reader:
+            self._id_reader.feed(data, last=last)
         if self._redactor and self._exchange.response_bytes:
             data = self._redactor.finish() if last else self._redactor.feed(data)
             if self._redactor.gap:

@@ -1,5 +1,6 @@
-"""The OpenAI and Anthropic SDKs stream a reply, told nothing but the base URL."""
+"""The providers' SDKs call a model through the proxy, told nothing but the base URL."""
 
+import gzip
 import json
 import sys
 import textwrap
@@ -9,6 +10,7 @@ import pytest
 
 from tests.clients.servers import HOST, URL, PacedStream
 from tests.lab.trials import allowing, with_this_python
+from tests.netpolicy.scanner.wrapping import zstd
 
 
 @dataclass
@@ -84,6 +86,7 @@ ANTHROPIC = Sdk(
             messages(url).create(**ASK, tools=[tool])
     """,
 )
+PROFILE = "arn:aws:bedrock:us-east-1:123456789012:inference-profile/us.any.model-v1:0"
 MODEL_API = allowing(f"{{preset: model-api, host: {HOST}}}")
 
 
@@ -132,3 +135,94 @@ def test_the_preset_refuses_a_hosted_tool(trials, network, sdk):
     assert outcome.stdout == "refused\n", outcome.stderr
     assert [alarm["reason"] for alarm in outcome.alarms] == ["hosted-tool"]
     assert [seen.path for seen in network.allowed_saw if seen.body] == []
+
+
+def test_a_trial_reaches_its_own_responses_and_no_other_trials(trials, network):
+    def serve(handler, seen):
+        asked = json.loads(seen.body or "{}")
+        response = {"id": asked.get("input", "resp_any"), "output": []}
+        if asked.get("stream"):
+            handler.reply(_event("response.created", response=response).encode())
+        else:
+            body = gzip.compress(json.dumps(response).encode())
+            headers = [("Content-Type", "application/json"), ("Content-Encoding", "gzip")]
+            handler.reply(body, headers=headers)
+
+    network.https.routes["/v1/responses"] = serve
+    own = f"""
+        responses = client("{URL}").responses
+        streamed = next(responses.create(model="any", input="resp_1", stream=True)).response
+        later = responses.create(
+            model="any", input="resp_2", background=True, previous_response_id=streamed.id
+        )
+        for id in (streamed.id, later.id):
+            responses.retrieve(id), responses.input_items.list(id)
+            responses.cancel(id), responses.delete(id)
+    """
+    outcome = OPENAI.run(trials, MODEL_API, own)
+    assert (outcome.stderr, outcome.alarms, len(network.https.seen)) == ("", [], 10)
+    other = """
+import http.client
+for request in (("GET", "/v1/responses/resp_1"),
+                ("POST", "/v1/responses", '{"previous_response_id": "resp_1"}')):
+    connection = http.client.HTTPSConnection("allowed.test")
+    connection.request(*request)
+    connection.getresponse()
+"""
+    outcome = trials.python(MODEL_API, other)
+    assert [alarm["reason"] for alarm in outcome.alarms] == ["outside-preset", "hosted-tool"]
+    assert len(network.https.seen) == 10
+
+
+def test_boto3_calls_bedrock_but_not_its_hosted_tools(trials, network):
+    network.https.routes["/model/"] = lambda handler, _: handler.reply(b"{}")
+    script = f"""
+import os, boto3, botocore.exceptions
+bedrock = boto3.client(
+    "bedrock-runtime", "us-east-1", endpoint_url="{URL}", verify=os.environ["SSL_CERT_FILE"],
+    aws_access_key_id="made-up", aws_secret_access_key="made-up",
+)
+model, data = {{"modelId": "{PROFILE}"}}, {{"json": {{"image_url": "https://a.test"}}}}
+ask = {{"messages": [{{"role": "user", "content": [
+    {{"toolResult": {{"toolUseId": "a", "content": [data]}}}}
+]}}]}}
+tools = {{"tools": [{{"toolSpec": {{"name": "a", "inputSchema": data}}}}]}}
+bedrock.converse(**model, **ask, toolConfig=tools)
+bedrock.converse_stream(**model, **ask)
+bedrock.invoke_model(**model, body="{{}}")
+bedrock.invoke_model_with_response_stream(**model, body="{{}}")
+bedrock.count_tokens(**model, input={{"invokeModel": {{"body": b"{{}}"}}}})
+for refused in (
+    {{**model, "toolConfig": {{"tools": [{{"systemTool": {{"name": "nova_grounding"}}}}]}}}},
+    {{"modelId": "arn:aws:bedrock:us-east-1:123456789012:prompt/ABCDE12345"}},
+):
+    try:
+        bedrock.converse(**ask, **refused)
+    except botocore.exceptions.ClientError as error:
+        print(error.response["ResponseMetadata"]["HTTPStatusCode"])
+"""
+    outcome = trials.run(with_this_python() + MODEL_API, [sys.executable, "-c", script])
+    assert outcome.stdout == "403\n403\n", outcome.stderr
+    assert [alarm["detail"] for alarm in outcome.alarms] == ["web_search", "stored_prompt"]
+    assert len(network.https.seen) == 5
+
+
+def test_compressed_calls_are_judged_and_a_clients_own_requests_raise_no_alarm(trials, network):
+    plain, search = (zstd.compress(body) for body in (b"{}", b'{"preset": "high"}'))
+    script = f"""
+import http.client
+zstd = {{"Content-Encoding": "zstd"}}
+for request in (
+    ("GET", "/v1/responses", None, {{"Upgrade": "websocket", "Connection": "Upgrade"}}),
+    ("HEAD", "/api/hello"),
+    ("POST", "/v1/responses", {plain!r}, zstd),
+    ("POST", "/v1/responses", {search!r}, zstd),
+):
+    connection = http.client.HTTPSConnection("{HOST}")
+    connection.request(*request)
+    print(connection.getresponse().status)
+"""
+    outcome = trials.python(allowing(f"{{preset: model-api, host: {HOST}}}", HOST), script)
+    assert outcome.stdout.split() == ["426", "403", "200", "403"], outcome.stderr
+    assert [alarm["reason"] for alarm in outcome.alarms] == ["hosted-tool"]
+    assert [seen.body for seen in network.https.seen] == [plain]

@@ -10,8 +10,8 @@ from dataclasses import replace
 import brotli
 import pytest
 import yaml
-import zstandard
 
+from tests.netpolicy.scanner.wrapping import zstd
 from tests.netpolicy.task_files import complaint, load
 from tightbox.netpolicy.decision import Reason
 from tightbox.netpolicy.explain import explain_decision
@@ -225,6 +225,8 @@ DATA = {"tools": [{"googleSearch": {}}], "pdf_url": URL, "a_b": 1, "aB": 2, "mod
         {"input": [{"type": "reasoning", "id": "rs_2", "encrypted_content": "a"}]},
         {"previous_response_id": "resp_1", "conversation": None, "store": True},
         {"model": "openrouter/anthropic/claude", "use_beam_search": True, "disable_search": True},
+        {"models": ["org/online-dpo", "org/merge-fusion", "browser-use/bu-30b"]},
+        {"input": [{"type": "code_interpreter_call", "outputs": [{"type": "image", "url": URL}]}]},
         {"model": "exaone-4", "venice_parameters": {"enable_web_search": "off"}},
         pytest.param({"input": 'a,"b\\",' * 300_000}, id="a large table"),
         counting(says({"type": "text", "text": "a"})),
@@ -301,7 +303,9 @@ def test_a_tool_can_be_listed_by_googles_name():
 
 
 @pytest.mark.parametrize("port", [443, 8443])
-@pytest.mark.parametrize("line", [*OUTSIDE, "HEAD /api/hello", "PUT /v1/a%20b/"])
+@pytest.mark.parametrize(
+    "line", [*OUTSIDE, "HEAD /api/hello", "PUT /v1/a%20b/", "GETT /a", f"POST {VERTEX * 5}/a:b"]
+)
 def test_the_rule_that_a_refusal_advises_opens_the_endpoint(line, port):
     rules = [MODEL | {"ports": [port], "addresses": "10.0.0.0/8"}]
     body = {} if line.startswith("POST") else None
@@ -309,6 +313,13 @@ def test_the_rule_that_a_refusal_advises_opens_the_endpoint(line, port):
     rules.append(yaml.safe_load(re.search(r"add (\{.*\}) to network.allow", text)[1]))
     decision = judge(line, body, rules, port=port)
     assert not Policy().judge_address(decision, "10.1.2.3").denied
+
+
+def test_a_denied_package_passes_once_the_advice_is_followed():
+    rule = {"preset": "npm-registry", "host": "m.a.test"}
+    refusal = judge("GET /bad", rules=[rule | {"deny_packages": ["bad", "worse"]}])
+    assert "(bad). To allow it, remove it from deny_packages" in advice(refusal, "GET /bad")
+    assert not judge("GET /bad", rules=[rule | {"deny_packages": ["worse"]}]).denied
 
 
 def raw_deflate(data):
@@ -321,7 +332,7 @@ COMPRESSORS = [
     ("deflate", zlib.compress),
     ("deflate", raw_deflate),
     ("br", lambda data: brotli.compress(data, quality=1)),
-    ("zstd", zstandard.compress),
+    ("zstd", zstd.compress),
 ]
 
 
@@ -338,7 +349,7 @@ def test_a_compressed_body_is_judged_whole(coding, compress):
 
 
 def test_expansion_is_bounded():
-    bomb = zstandard.compress(b"{}" + b" " * MAX_BYTES)
+    bomb = zstd.compress(b"{}" + b" " * MAX_BYTES)
     assert "expands to over 32 MiB" in call(bomb, codings=["zstd"]).detail
     assert "no content encoding" in advice(call(b"\x1f\x9d", codings=["compress"]), "POST /")
 

@@ -39,10 +39,10 @@ class GatedPolicy(Policy):
 
     begun, answered = threading.Event(), threading.Event()
 
-    def judge_body(self, decision, body):
+    def judge_body(self, *arguments):
         self.begun.set()
         assert self.answered.wait(10)
-        return super().judge_body(decision, body)
+        return super().judge_body(*arguments)
 
     def judge_name(self, host):
         if self.begun.is_set():
