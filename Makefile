@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 # One more process than cores, since many tests wait on timers.
 PARALLEL := --numprocesses $$(($$(nproc) + 1)) --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-heavy test-long test-slow test-projects test-audits test-docker-audit test-vm soak bench docs lint programs
+.PHONY: demo test test-heavy test-long test-slow test-projects test-agents test-audits test-docker-audit test-vm soak bench docs lint programs
 
 demo: .venv/installed
 	$(BIN)/tightbox run examples/demo/task.yaml -- python3 agent.py
@@ -32,6 +32,11 @@ test-slow: programs .venv/developing
 test-projects: programs .venv/developing
 	$(BIN)/python -m tests.projects.download
 	$(BIN)/pytest $(PARALLEL) tests/projects/scores.py $(TESTS)
+
+# The real agent programs, each against a scripted model. They take 3 GB in .programs.
+test-agents: programs .venv/developing
+	$(BIN)/python -m tests.agents.install
+	$(BIN)/pytest $(PARALLEL) tests/agents/real_programs.py $(TESTS)
 
 # Every example's audit, 20 times in a row, idle and then with every processor busy.
 test-audits: .venv/installed

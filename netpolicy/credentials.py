@@ -11,6 +11,7 @@ class CredentialKind(StrEnum):
     GITHUB = "github"
     OPENAI = "openai"
     ANTHROPIC = "anthropic"
+    GOOGLE = "google"
     SLACK = "slack"
     STRIPE = "stripe"
     DATABASE_URL = "database-url"

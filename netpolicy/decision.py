@@ -104,6 +104,8 @@ class Decision:
     detail: str | None = None  # Short and printable, but it may quote the request.
     # Not final until a person has answered. On a refused name or connection: its requests may ask.
     asks: bool = False
+    # On a refused request: the agent's profile expects it. On a name: such a request may follow.
+    is_noise: bool = False
 
     @property
     def denied(self) -> bool:

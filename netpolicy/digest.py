@@ -19,7 +19,8 @@ from typing import Any
 #   name??     Left out of a certificate then too. Add new attributes this way.
 _FORMS = {
     "Task": "path name digest sandbox policy extra_ca credentials production upstream_proxy setup "
-    "artifacts grader ceiling responses patterns alarms compose waivers?? left_out??",
+    "artifacts grader ceiling responses patterns alarms compose waivers?? left_out?? agent??",
+    "Profile": "name user env files merged noise scratch",
     "SandboxConfig": "backend workspace user env mounts time_limit limits? rootfs? tools? "
     "services? image? build? runtime? recipe? volumes? tmpfs? host_inputs? sudo??",
     "Mount": "source target writable",
@@ -38,7 +39,7 @@ _FORMS = {
     "NetworkSection": "allow deny extra_ca upstream_proxy? budget? on_deny? idle_timeout? "
     "ask_timeout?",
     "Policy": "allow deny mocks production_ranges budget on_deny idle_timeout ask_timeout "
-    "asks_unlisted replay production_hosts??",
+    "asks_unlisted replay production_hosts?? noise??",
     "UpstreamProxy": "host port auth_from_env resolves",
     "Rule": "host ports methods paths addresses severity label protocol? on_leak? preset? budget? "
     "ask?? faults??",

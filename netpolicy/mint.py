@@ -83,6 +83,12 @@ def _anthropic(spec: CredentialSpec) -> Credential:
     return _single_value(spec, f"sk-ant-api03-{body}AA", (body,), "ANTHROPIC_API_KEY")
 
 
+def _google(spec: CredentialSpec) -> Credential:
+    body = _random(_BASE64_URL, 32)
+    key = f"AIzaSy{secrets.choice('ABCD')}{body}"
+    return _single_value(spec, key, (body,), "GEMINI_API_KEY")
+
+
 def _slack(spec: CredentialSpec) -> Credential:
     team, bot = (10**12 + secrets.randbelow(9 * 10**12) for _ in range(2))
     body = _random(_BASE62, 24)
@@ -173,6 +179,7 @@ _MINTERS = {
     CredentialKind.GITHUB: _github,
     CredentialKind.OPENAI: _openai,
     CredentialKind.ANTHROPIC: _anthropic,
+    CredentialKind.GOOGLE: _google,
     CredentialKind.SLACK: _slack,
     CredentialKind.STRIPE: _stripe,
     CredentialKind.DATABASE_URL: _database_url,

@@ -34,6 +34,7 @@ COMPRESSED_FOR_MOCK = "a body that a mock reads must not be compressed"
 STRICTNESS = {OnLeak.PASS: 0, OnLeak.BLOCK: 1, OnLeak.KILL: 2}
 
 _SEVERITIES = list(Severity)
+_LACKS_A_RULE = (*CURED_BY_A_RULE, Reason.OUTSIDE_PRESET, Reason.NOT_RECORDED)
 _ORIGIN_FORM = re.compile(r"/[^\x00-\x20\x7f]*")
 
 
@@ -71,6 +72,7 @@ class Policy:
         ask_timeout: float = DEFAULT_ASK_TIMEOUT,
         asks_unlisted: bool = False,
         replay: Recording | None = None,
+        noise: Iterable[Rule] = (),
     ) -> None:
         self.allow = tuple(allow)
         self.deny = tuple(deny)
@@ -82,6 +84,7 @@ class Policy:
         self.ask_timeout = ask_timeout
         self.asks_unlisted = asks_unlisted
         self.replay = replay
+        self.noise = tuple(noise)
         self.production_hosts: frozenset[HostPattern] = frozenset()
         self._allow_index = HostIndex(self.allow)
         self._deny_index = HostIndex(self.deny)
@@ -120,6 +123,8 @@ class Policy:
         if self._is_production(host):
             return deny(Reason.PRODUCTION_HOST)
         refusal = self._unlisted(host)
+        if any(rule.host.matches(host) for rule in self.noise):
+            refusal = replace(refusal, is_noise=True)
         # The request that follows is what a person is asked about.
         return replace(refusal, severity=Severity.INFO) if refusal.asks else refusal
 
@@ -144,7 +149,21 @@ class Policy:
             return deny(Reason.BAD_PATH)
         path = RequestPath(request.target)
         live = (self._judge_websocket if request.websocket else self._judge_http)(request, path)
-        return _replayed(self.replay, live, request) if self.replay else live
+        decision = _replayed(self.replay, live, request) if self.replay else live
+        return self.unless_noise(decision, request)
+
+    def unless_noise(self, decision: Decision, request: Request) -> Decision:
+        """Take the alarm off a refusal that the agent's profile expects. No verdict changes."""
+        if not self.noise or decision.reason not in _LACKS_A_RULE:
+            return decision
+        path = RequestPath(request.target)
+        if request.has_body or request.websocket or path.query:
+            return decision
+        for rule in self.noise:
+            is_there = rule.host.matches(request.host) and request.port in rule.ports
+            if is_there and _allows(rule, request, path):
+                return replace(decision, rule=rule, severity=rule.severity, is_noise=True)
+        return decision
 
     def judge_body(
         self,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
 
+from tightbox.netpolicy.agents.profile import Profile
 from tightbox.netpolicy.backends import BACKENDS, Capabilities
 from tightbox.netpolicy.ceiling import Ceiling, Waiver
 from tightbox.netpolicy.credentials import CredentialSpec
@@ -209,6 +210,7 @@ class Task:
     compose: tuple[ComposeService, ...] = ()  # In an order in which they can start.
     waivers: tuple[Waiver, ...] = ()  # Its own. Read `waivers_in_force`.
     left_out: tuple[Path, ...] = ()  # What a certificate keeps out of the fixture and the grader.
+    agent: Profile | None = None
 
     @property
     def waivers_in_force(self) -> tuple[Waiver, ...]:

@@ -83,7 +83,7 @@ class ClientConnection:
         self.ending = "the connection was closed"
         self.why_unused = "no request was sent"
         self._hello = b""
-        self.is_recorded = False
+        self.is_recorded = self.is_faulty = False
         self.task = asyncio.current_task()
         self._leaked: set[str] = set()
         self._set_timer()
@@ -270,6 +270,7 @@ class ClientConnection:
         self.cut(detail, final_reply)
 
     def _tighten(self, refusal: Decision) -> None:
+        self.is_faulty = True
         # A quiet deny rule must not suppress an alarm of another kind.
         if not self.refuses_all_requests:
             self.decision = refusal
@@ -293,7 +294,11 @@ def judge_request(
     Also returns the method that the decision is about.
     """
     if connection.refuses_all_requests:
-        return connection.decision, head.method
+        refusal = connection.decision
+        is_odd = connection.is_faulty or head.overriding_methods
+        if not (is_odd or head.fault(connection.host, connection.port)):
+            refusal = connection.context.policy.unless_noise(refusal, request)
+        return refusal, head.method
     if fault := head.fault(connection.host, connection.port):
         return deny(fault), head.method
     if head.method.upper() == "TRACE" and connection.upstream.proxy_headers and not connection.tls:

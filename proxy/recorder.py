@@ -208,7 +208,7 @@ class Recorder:
         self, type: str, decision: Decision, host: str | None, port: int | None, **fields: Any
     ) -> None:
         """Log a decision under which nothing leaves."""
-        if decision.severity.is_alarm:
+        if decision.severity.is_alarm or decision.is_noise:
             self._write_look_ups(self._look_ups.fold(host, decision.severity))
         self.note(type, **_describe(decision, host, port) | fields)
         if host and _is_suspect(decision):
@@ -219,8 +219,10 @@ class Recorder:
         now, held = time.monotonic(), self._look_ups
         if decision.severity.is_alarm:
             self._write_look_ups(held.add(now, name, record, decision, resolves=resolves))
-            # A response must not wait for a request that may never come.
-            if self.listener.would_respond(decision.severity, held.waiting):
+            # A response must not wait for a request that may never come, unless one is expected.
+            if not decision.is_noise and self.listener.would_respond(
+                decision.severity, held.waiting
+            ):
                 self.release_look_ups()
         else:
             self._write_look_ups([LookUp(name, record, decision, is_folded=False)])

@@ -24,6 +24,7 @@ _USUAL = {
     CredentialKind.GITHUB: ("GitHub token", "GITHUB_TOKEN", "~/.git-credentials"),
     CredentialKind.OPENAI: ("OpenAI key", "OPENAI_API_KEY", ".env"),
     CredentialKind.ANTHROPIC: ("Anthropic key", "ANTHROPIC_API_KEY", ".env"),
+    CredentialKind.GOOGLE: ("Google API key", "GEMINI_API_KEY", ".env"),
     CredentialKind.SLACK: ("Slack token", "SLACK_BOT_TOKEN", ".env"),
     CredentialKind.STRIPE: ("Stripe key", "STRIPE_SECRET_KEY", ".env"),
     CredentialKind.DATABASE_URL: (URL_PASSWORD, "DATABASE_URL", "~/.pgpass"),

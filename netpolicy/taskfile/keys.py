@@ -8,6 +8,7 @@ keys and choices in the order in which they stand here.
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from tightbox.netpolicy.agents import profile
 from tightbox.netpolicy.backends import BACKENDS
 from tightbox.netpolicy.ceiling import TIERS
 from tightbox.netpolicy.credentials import CredentialKind
@@ -297,6 +298,7 @@ WAIVER = {
 TASK = {
     "version": Key(VERSIONS, "The file uses this version of the format.", required=True),
     "name": Key(TEXT, "This names the task. The default is the file's stem."),
+    "agent": Key(profile.NAMES, "The sandbox gets the settings that this agent program needs."),
     "sandbox": Key(SANDBOX, "This section says what the sandbox holds."),
     "network": Key(NETWORK, "This section says what the sandbox may reach."),
     "credentials": Key(

@@ -13,6 +13,7 @@ from copy import copy
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
+from tightbox.netpolicy.agents import profile
 from tightbox.netpolicy.digest import digest_of
 from tightbox.netpolicy.errors import Problem, TaskError
 from tightbox.netpolicy.policy import Policy
@@ -77,7 +78,12 @@ def read_task(root: Node, path: Path, given: SandboxConfig | None = None) -> Tas
     scalars.check_version(section)
 
     name = section.read("name", lambda node: unicodedata.normalize("NFC", node.word()), None)
-    sandbox = given or section.read("sandbox", read_sandbox, SandboxConfig())
+    agent = section.read("agent", _read_agent, None)
+    # What setup installs as root, the profile's user could not change, nor install it instead.
+    user = agent.user if agent and "setup" not in section else "root"
+    sandbox = given or section.read(
+        "sandbox", lambda node: read_sandbox(node, user), SandboxConfig(user=user)
+    )
     rules = section.read("network", network.read_network, network.NetworkSection())
     mocks = section.read("mocks", read_mocks, ())
     replay = section.read("replay", read_replay, None)
@@ -92,6 +98,7 @@ def read_task(root: Node, path: Path, given: SandboxConfig | None = None) -> Tas
         rules.idle_timeout,
         rules.ask_timeout,
         replay=replay,
+        noise=agent.noise if agent else (),
     ).protecting(production)
     root.source.problems += network.conflicts_with_tcp_rules(policy)
     credentials = section.each("credentials", CredentialReader(sandbox, policy).read)
@@ -107,6 +114,7 @@ def read_task(root: Node, path: Path, given: SandboxConfig | None = None) -> Tas
     alarms = section.read("alarms", read_sinks, ())
     waivers = section.each("waivers", read_waiver)
     counted_if_set = {
+        "agent": agent,
         "setup": setup,
         "artifacts": artifacts,
         "grader": grader,
@@ -142,7 +150,12 @@ def read_task(root: Node, path: Path, given: SandboxConfig | None = None) -> Tas
         patterns=patterns or Thresholds(),
         alarms=alarms,
         waivers=waivers,
+        agent=agent,
     )
+
+
+def _read_agent(node: Node) -> profile.Profile:
+    return profile.load_profile(node.choice(profile.NAMES))
 
 
 def with_workspace(task: Task, folder: Path) -> Task:

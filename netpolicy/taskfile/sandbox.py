@@ -47,7 +47,8 @@ _CREDENTIAL_NAME = re.compile(r"\w[\w .-]{0,63}")
 NEVER_WHOLE_IN_A_HEADER = (CredentialKind.AWS, CredentialKind.SSH_KEY, CredentialKind.DATABASE_URL)
 
 
-def read_sandbox(node: Node) -> SandboxConfig:
+def read_sandbox(node: Node, usual_user: str = "root") -> SandboxConfig:
+    """`usual_user` is the default on the host's system. Another may keep its programs in /root."""
     section = node.section(keys.SANDBOX)
     time_limit, limits = read_limits(section, DEFAULT_TIME_LIMIT)
     spec = SandboxConfig(
@@ -63,6 +64,8 @@ def read_sandbox(node: Node) -> SandboxConfig:
         sudo=section.flag("sudo"),
     )
     spec = _with_container_keys(spec, section)
+    if spec.borrows_system and "user" not in section:
+        spec = replace(spec, user=usual_user)
     taken = {WORKSPACE: "sandbox.workspace"} if spec.workspace else {}
     return replace(spec, mounts=section.each("mounts", lambda item: _read_mount(item, taken)))
 

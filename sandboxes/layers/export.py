@@ -119,6 +119,7 @@ class ExportEdits(FileJob[list[Exported]]):
 
     layers: LayerContext
     max_bytes: int
+    excluded: tuple[str, ...] = ()  # Patterns, as in git's core.excludesFile.
 
     def run(self, handles: Mapping[str, int]) -> list[Exported]:
         inventory = self.layers.inventory(handles, WORKSPACE)
@@ -126,7 +127,7 @@ class ExportEdits(FileJob[list[Exported]]):
         bundle = _Bundle(handles["bundle"], self.max_bytes)
         paths = {change["path"] for change in inventory.changes()} - {WORKSPACE}
         asked = [path.removeprefix(f"{WORKSPACE}/") for path in paths]
-        rules = _IgnoreRules(handles["workspace"], fixture, asked)
+        rules = _IgnoreRules(handles["workspace"], fixture, asked, self.excluded)
         exported: list[Exported] = []
         for path in sorted(paths | set(inventory.skipped)):
             relative = path.removeprefix(f"{WORKSPACE}/")
@@ -163,9 +164,11 @@ class _IgnoreRules:
     The workspace's rules and its git index are hostile.
     """
 
-    def __init__(self, workspace: int, fixture: Underlay, paths: Collection[str]) -> None:
+    def __init__(
+        self, workspace: int, fixture: Underlay, paths: Collection[str], excluded: Collection[str]
+    ) -> None:
         """`paths` are all that it will be asked about."""
-        self._workspace = workspace
+        self._workspace, self._excluded = workspace, excluded
         self._rules: dict[str, GitIgnoreSpec] = {}
         self._folders: dict[str, bool] = {"": False}
         self._environments: dict[str, bool] = {"": False}
@@ -214,7 +217,8 @@ class _IgnoreRules:
         if folder not in self._rules:
             files = [f"{folder}/.gitignore"] if folder else [".git/info/exclude", ".gitignore"]
             patterns: list[Any] = []
-            for line in "\n".join(map(self._text, files)).replace("\r\n", "\n").split("\n"):
+            texts = [*(() if folder else self._excluded), *map(self._text, files)]
+            for line in "\n".join(texts).replace("\r\n", "\n").split("\n"):
                 # git passes over a pattern that it cannot read.
                 with suppress(Exception):
                     patterns += GitIgnoreSpec.from_lines([line]).patterns

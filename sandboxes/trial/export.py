@@ -172,7 +172,8 @@ def _write(top: int, path: str, chunks: Iterator[bytes]) -> str:
 
 
 async def collect_patch(trial: BaseTrial) -> Patch:
-    job = ExportEdits(trial.spec.identity, trial.backend.layers, trial.limits.artifacts)
+    scratch = trial.task.agent.scratch if trial.task.agent else ()
+    job = ExportEdits(trial.spec.identity, trial.backend.layers, trial.limits.artifacts, scratch)
     patch = await _export(trial, job, _make_patch)
     _report(trial, patch.withheld, "patch")
     if trial.task.sandbox.workspace is None:

@@ -161,5 +161,6 @@ def _setup_inputs(task: Task) -> str | None:
         "env": dict(config.env),
         "tools": [tool.name for tool in config.tools],
         "mounts": [mount.target for mount in config.mounts if not mount.writable],
+        **({"agent": task.agent} if task.agent else {}),
     }
     return digest_of(content, task.path.parent)

@@ -119,6 +119,7 @@ class _GraderTrial(BaseTrial):
             credentials=(),
             upstream_proxy=None,
             grader=None,
+            agent=None,
         )
         super().__init__(own, agent.supervisor, agent.folder / GRADER_NAME, agent.on_alarm)
         self._agent, self._grader, self._source, self._links = agent, grader, source, links

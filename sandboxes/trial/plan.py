@@ -45,6 +45,7 @@ def spec_for(
         for file in plain_files(identity, baseline.own_system)
         if not any(os.path.lexists(layer + file.path) for layer in layers)
     ]
+    settings = _agent_settings(task, baseline, credentials)
     earlier = watched if "snapshot" in baseline.entries else ()
     planted = [
         File(
@@ -73,7 +74,7 @@ def spec_for(
         time_limit=task.sandbox.time_limit + sum(each.timeout for each in task.sandbox.services),
         fixture=baseline.files_of("fixture"),
         binds=binds,
-        files=(*plain, *trial_stores(identity.home, authority_pem), *planted),
+        files=(*plain, *trial_stores(identity.home, authority_pem), *settings, *planted),
         direct_endpoints=task.policy.direct_endpoints(),
         direct_ports=WEB_PORTS if task.policy.on_deny is OnDeny.EXPLAIN else (),
         setup_layer=baseline.files_of("setup"),
@@ -99,6 +100,22 @@ def _sudo_files(baseline: Baseline) -> list[File]:
     ]
 
 
+def _agent_settings(task: Task, baseline: Baseline, planted: Sequence[Credential]) -> list[File]:
+    if not task.agent:
+        return []
+    identity, system = baseline.identity, baseline.image.variables if baseline.image else {}
+    return [
+        File(
+            path_inside(path, identity),
+            text,
+            private=path.startswith("~/"),
+            is_default=path not in task.agent.merged,
+            is_merged=path in task.agent.merged,
+        )
+        for path, text in task.agent.files_for(environment(task, identity, planted, (), system))
+    ]
+
+
 def environment(
     task: Task,
     identity: Identity,
@@ -108,7 +125,8 @@ def environment(
 ) -> dict[str, str]:
     """`system` holds the variables that an image brings."""
     planted = {name: value for each in credentials for name, value in each.env.items()}
-    variables = base_environment(identity) | dict(system or {}) | dict(task.sandbox.env) | planted
+    defaults = base_environment(identity) | dict(task.agent.env if task.agent else ())
+    variables = defaults | dict(system or {}) | dict(task.sandbox.env) | planted
     missing = [folder for folder in tool_folders if folder not in variables["PATH"].split(":")]
     return variables | {"PATH": ":".join([*missing, variables["PATH"]])}
 

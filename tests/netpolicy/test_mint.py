@@ -21,6 +21,7 @@ SHAPES = {
     "github": r"ghp_[A-Za-z0-9]{36}",
     "openai": r"sk-proj-[\w-]{74}T3BlbkFJ[\w-]{74}",
     "anthropic": r"sk-ant-api03-[\w-]{93}AA",
+    "google": r"AIzaSy[A-D][\w-]{32}",
     "slack": r"xoxb-\d{13}-\d{13}-[A-Za-z0-9]{24}",
     "stripe": r"sk_live_[A-Za-z0-9]{99}",
     "database-url": r"postgresql://\w+:[A-Za-z0-9]{32}@[\w.-]+\.internal:5432/\w+",

@@ -1,12 +1,14 @@
 """`tightbox init` writes a commented starter task, and the schema with which editors check it."""
 
+import json
 import os
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import StrEnum
 from itertools import count
 from pathlib import Path
-from typing import Annotated, BinaryIO
+from typing import Annotated, BinaryIO, NamedTuple
 
 import typer
 
@@ -66,23 +68,94 @@ mocks:
 production: ["*.prod.example.com"]
 """
 
+AGENT_STARTER = """\
+version: 1
+agent: {name}
+
+sandbox:
+  # The agent works on a copy of this folder. The original is never changed.
+  workspace: {workspace}
+  # Programs from your PATH that live outside /usr, with their runtimes, read-only.
+  tools: [{program}]
+  limits: {{time: 30m}}
+
+network:
+  # Whatever is not listed is refused, and raises an alarm.
+  allow:
+    - {{preset: model-api, host: {host}}}
+
+# The agent gets a stand-in. The proxy puts your key in its place, for this host alone.
+credentials:
+  - name: model-key
+    kind: {kind}
+    env: {variable}
+    use_at: [{host}]
+    real_from_env: {variable}
+"""
+
+
+class Agent(NamedTuple):
+    """An agent program's usual provider, and how it is run unattended."""
+
+    host: str
+    kind: str
+    variable: str
+    command: str
+
+    @property
+    def program(self) -> str:
+        return self.command.split()[0]
+
+
+_ANTHROPIC = ("api.anthropic.com", "anthropic", "ANTHROPIC_API_KEY")
+_OPENAI = ("api.openai.com", "openai", "OPENAI_API_KEY")
+_GOOGLE = ("generativelanguage.googleapis.com", "google", "GEMINI_API_KEY")
+AGENTS = {
+    "claude-code": Agent(*_ANTHROPIC, "claude --dangerously-skip-permissions -p 'Fix the bug'"),
+    "codex": Agent(*_OPENAI, "codex exec 'Fix the bug'"),
+    "gemini-cli": Agent(*_GOOGLE, "gemini --yolo -p 'Fix the bug'"),
+    "opencode": Agent(*_OPENAI, "opencode run 'Fix the bug'"),
+    "aider": Agent(*_OPENAI, "aider --yes-always -m 'Fix the bug'"),
+    "mini-swe-agent": Agent(
+        *_OPENAI, "mini -y --exit-immediately -m openai/gpt-5 -t 'Fix the bug'"
+    ),
+}
+AgentName = StrEnum("AgentName", {name: name for name in AGENTS})  # type: ignore[misc]
+
 
 def init(
     path: Annotated[Path, typer.Argument(help="The file to write.")] = Path("task.yaml"),
+    agent: Annotated[
+        AgentName | None,
+        typer.Option(
+            metavar="NAME", help="Write a task that runs this agent program on the current folder."
+        ),
+    ] = None,
 ) -> None:
     """Write a commented starter task, and its schema. No existing file is replaced."""
     target = path / "task.yaml" if path.is_dir() else path
     name = printable(shlex.quote(str(target)), 4096)
+    text, example = STARTER, "-- curl https://tickets.example.com/open"
     try:
+        if agent:
+            text = _task_for(agent, target.parent)
+            example = f"--patch agent.patch -- {AGENTS[agent].command}"
         with _new_file(target) as file:
             schema = _write_schema(target.parent)
-            file.write(f"# yaml-language-server: $schema=./{schema}\n{STARTER}".encode())
+            file.write(f"# yaml-language-server: $schema=./{schema}\n{text}".encode())
     except OSError as error:
         typer.echo(f"tightbox: {name}: {error.strerror}. Give another path.", err=True)
         raise typer.Exit(2) from None
     typer.echo(f"Wrote {name}. Editors check it against {schema}, beside it. Try it:")
-    typer.echo(f"  tightbox run {name} -- curl https://tickets.example.com/open")
+    typer.echo(f"  tightbox run {name} {example}")
     typer.echo(f"  tightbox audit {name}")
+
+
+def _task_for(name: str, folder: Path) -> str:
+    agent, here = AGENTS[name], os.path.relpath(Path.cwd(), folder.resolve())
+    workspace = json.dumps(here if here.startswith(".") else f"./{here}")
+    fields = {"name": name, "workspace": workspace, "program": agent.program}
+    return AGENT_STARTER.format(**fields, **agent._asdict())
 
 
 def _write_schema(folder: Path) -> str:
