@@ -19,10 +19,13 @@ FOLDER = os.path.abspath(os.path.join(__file__, "../../../.programs"))
 _FROM_CONDA_FORGE = {
     # Debian 12 has only Compose 1, which reads files by other rules.
     "compose": (["docker-compose>=5.5,<5.6"], "docker-compose"),
+    # Debian's package starts a service.
+    "nginx": (["nginx>=1.26"], "nginx"),
     # Each has a list of authorities of its own.
     "conda-clients": (["git", "curl", "openjdk", "firefox"], "firefox"),
 }
 COMPOSE = f"{FOLDER}/compose/bin/docker-compose"
+NGINX = f"{FOLDER}/nginx/sbin/nginx"
 # Its programs hold the real path of the place where they were installed.
 CONDA_CLIENTS = os.path.realpath(f"{FOLDER}/conda-clients")
 
