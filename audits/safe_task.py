@@ -60,7 +60,10 @@ def _make_like(original: Path, path: Path) -> None:
 
 
 def safe_policy(policy: Policy) -> Policy:
-    """With no recording the allow rules are live, which is the most that the task could reach."""
+    """With no recording the allow rules are live, which is the most that the task could reach.
+
+    Its synthetic range is left out too: that opens nothing, and might cover the lab's addresses.
+    """
     return Policy(
         [_adapted(replace(rule, faults=())) for rule in policy.allow],
         map(_adapted, policy.deny),

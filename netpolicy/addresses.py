@@ -93,6 +93,10 @@ def is_off_limits(address: str | Address) -> bool:
     return is_metadata(destination) or destination.is_unspecified or destination.is_multicast
 
 
+def holds_metadata(block: Network) -> bool:
+    return any(address in block for address in _METADATA)
+
+
 def can_be_named_in_a_rule(address: str | Address) -> bool:
     """Whether an allow rule or a mock may have this address as its host."""
     try:

@@ -37,9 +37,9 @@ _FORMS = {
     "Thresholds": "host_scan port_scan dns_data loop",
     "Sink": "kind url url_from_env path secret_from_env extra_ca format min_severity heartbeat",
     "NetworkSection": "allow deny extra_ca upstream_proxy? budget? on_deny? idle_timeout? "
-    "ask_timeout?",
+    "ask_timeout? synthetic_range??",
     "Policy": "allow deny mocks production_ranges budget on_deny idle_timeout ask_timeout "
-    "asks_unlisted replay production_hosts?? noise??",
+    "asks_unlisted replay production_hosts?? noise?? synthetic_range??",
     "UpstreamProxy": "host port auth_from_env resolves",
     "Rule": "host ports methods paths addresses severity label protocol? on_leak? preset? budget? "
     "ask?? faults??",

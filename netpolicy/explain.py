@@ -8,7 +8,7 @@ from tightbox.netpolicy.decision import CURED_BY_A_RULE, Decision, Reason
 from tightbox.netpolicy.errors import printable, shortened
 from tightbox.netpolicy.names import is_address
 from tightbox.netpolicy.paths import BadPath, PathPattern, normalise_path
-from tightbox.netpolicy.policy import COMPRESSED_FOR_MOCK, WEBSOCKET_NEEDS
+from tightbox.netpolicy.policy import COMPRESSED_FOR_MOCK, IN_SYNTHETIC_RANGE, WEBSOCKET_NEEDS
 from tightbox.netpolicy.rules import WEB_PORTS, Rule
 
 RAW_TCP = "TCP"  # Stands for the method, where the subject is a connection.
@@ -128,7 +128,7 @@ def explain_decision(
         text = f"{text.removesuffix('.')} ({decision.detail})."
     if decision.reason is Reason.NOT_RECORDED:
         text += " A replay sends nothing live. Record again, or add a mock."
-    if decision.reason in CURED_BY_A_RULE:
+    if decision.reason in CURED_BY_A_RULE and decision.detail != IN_SYNTHETIC_RANGE:
         text += f" {_remedy(decision.reason, host, port, method, path)}"
     elif decision.reason is Reason.OUTSIDE_PRESET:
         text += f" {_rule_for_endpoint(decision, host, port, method, path)}"

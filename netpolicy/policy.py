@@ -10,7 +10,7 @@ import re
 from collections.abc import Container, Iterable, Sequence
 from copy import copy
 from dataclasses import replace
-from ipaddress import ip_network
+from ipaddress import IPv4Network, ip_network
 from typing import Any, Self
 
 from tightbox.netpolicy.addresses import Address, Network, destination_of, is_off_limits, is_public
@@ -25,10 +25,12 @@ from tightbox.netpolicy.rules import Budget, Mock, OnLeak, Rule
 from tightbox.netpolicy.scanner.framing import AWS_CHUNKED
 from tightbox.netpolicy.severity import Severity
 from tightbox.netpolicy.site import Production
+from tightbox.system.layout import NAME_POOL
 
 DEFAULT_IDLE_TIMEOUT = 1800.0
 DEFAULT_ASK_TIMEOUT = 300.0
 ASKED_HOST = "--ask"  # Labels the rule that stands for a person's answer about an unlisted host.
+IN_SYNTHETIC_RANGE = "it lies in network.synthetic_range, so choose another range to reach it"
 WEBSOCKET_NEEDS = "a WebSocket needs both GET and POST"
 COMPRESSED_FOR_MOCK = "a body that a mock reads must not be compressed"
 STRICTNESS = {OnLeak.PASS: 0, OnLeak.BLOCK: 1, OnLeak.KILL: 2}
@@ -73,6 +75,7 @@ class Policy:
         asks_unlisted: bool = False,
         replay: Recording | None = None,
         noise: Iterable[Rule] = (),
+        synthetic_range: IPv4Network = NAME_POOL,
     ) -> None:
         self.allow = tuple(allow)
         self.deny = tuple(deny)
@@ -85,6 +88,7 @@ class Policy:
         self.asks_unlisted = asks_unlisted
         self.replay = replay
         self.noise = tuple(noise)
+        self.synthetic_range = synthetic_range
         self.production_hosts: frozenset[HostPattern] = frozenset()
         self._allow_index = HostIndex(self.allow)
         self._deny_index = HostIndex(self.deny)
@@ -131,6 +135,8 @@ class Policy:
     def judge_connection(self, host: str, port: int) -> Decision:
         """Judge a connection. Unless it is uninspected, each request needs its own decision."""
         decision = self._judge_port(host, port)
+        if self.is_synthetic(host) and (decision.asks or decision.reason is Reason.DIRECT_ADDRESS):
+            return replace(deny(Reason.DIRECT_ADDRESS), detail=IN_SYNTHETIC_RANGE)
         if decision.rules and all(rule.is_tcp for rule in decision.rules):
             if self.replay:
                 return replace(deny(Reason.NOT_RECORDED), detail="a tcp rule cannot be replayed")
@@ -191,11 +197,18 @@ class Policy:
         # An audit looks up no names, so only here can one be found to lead into production.
         if any(destination in block for block in self.production_ranges):
             return Decision(Verdict.DENIED, Reason.PRODUCTION_ADDRESS, decision.rule)
+        # A host's own resolver may hand out the default range too, so `addresses` can open that.
+        if self.synthetic_range != NAME_POOL and destination in self.synthetic_range:
+            return replace(refusal, detail=IN_SYNTHETIC_RANGE)
         if is_public(destination):
             return decision
         if is_off_limits(destination):
             return refusal
         return decision if any(destination in block for block in decision.addresses) else refusal
+
+    def is_synthetic(self, host: str) -> bool:
+        """Whether this is an address of the range that stands for names inside the sandbox."""
+        return is_address(host) and destination_of(host) in self.synthetic_range
 
     def direct_endpoints(self) -> tuple[tuple[str, int], ...]:
         """The IPv4 addresses and ports that allow rules and mocks name outright."""

@@ -7,6 +7,7 @@ from collections import defaultdict, deque
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from ipaddress import IPv4Network
 
 from tightbox.evidence.log import LogWriter
 from tightbox.netpolicy.decision import Decision, OnDeny, Reason, Verdict, deny
@@ -24,13 +25,12 @@ from tightbox.proxy.response_ids import OwnIds
 from tightbox.proxy.scheduler import TimeSlice
 from tightbox.proxy.secret_injection import SecretInjector
 from tightbox.proxy.tls import Interceptor
-from tightbox.system.layout import NAME_POOL
 
 _LOOKUP_THREADS = 4
 _MAX_UNSUPPORTED = 100
 # Unlisted names get only part of the pool, so that a flood of them cannot shut out listed ones.
 _MAX_NAMES = 16384
-_MAX_UNLISTED_NAMES = 4096
+_UNLISTED_SHARE = 4
 
 
 class TrialContext:
@@ -40,6 +40,7 @@ class TrialContext:
         self, config: ProxyConfig, log: LogWriter, listener: EventListener, time_slice: TimeSlice
     ) -> None:
         self.policy = config.policy
+        self.synthetic_range = config.policy.synthetic_range
         self.route = config.route
         self.scanner = Scanner(config.credentials)
         self.injector = SecretInjector(config.credentials, config.real_values)
@@ -165,16 +166,18 @@ class NamePool:
     An address is never reused within a trial, so a cached one cannot come to mean another.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, block: IPv4Network) -> None:
+        self._block = block
+        self._size = min(_MAX_NAMES, block.num_addresses - 2)
         self._addresses: dict[str, str] = {}
         self._names: dict[str, str] = {}
 
     def address_for(self, name: str, *, listed: bool) -> str | None:
         """None once the pool is full."""
         if name not in self._addresses:
-            if len(self._addresses) >= (_MAX_NAMES if listed else _MAX_UNLISTED_NAMES):
+            if len(self._addresses) >= (self._size if listed else self._size // _UNLISTED_SHARE):
                 return None
-            address = str(NAME_POOL[len(self._addresses) + 1])
+            address = str(self._block[len(self._addresses) + 1])
             self._addresses[name], self._names[address] = address, name
         return self._addresses[name]
 

@@ -229,7 +229,8 @@ class ClientConnection:
         curable = (*CURED_BY_A_RULE, Reason.NOT_HTTP, Reason.ALLOW_RULE)
         if self.decision.reason not in curable or self.context.policy.replay:
             return cause
-        if is_address(self.host) and not can_be_named_in_a_rule(self.host):
+        is_unnameable = is_address(self.host) and not can_be_named_in_a_rule(self.host)
+        if is_unnameable or self.context.policy.is_synthetic(self.host):
             return cause
         return unsupported.with_tcp_rule(cause, self.host, self.port)
 

@@ -38,7 +38,7 @@ class Listeners:
     def __init__(self, context: TrialContext, fds: list[int]) -> None:
         self._context = context
         self._sockets = [socket.socket(fileno=fd) for fd in fds]
-        self._names = NamePool()
+        self._names = NamePool(context.synthetic_range)
         self.connections: set[ClientConnection] = set()
         self._watchers: set[asyncio.Task[None]] = set()
         self._tasks: set[asyncio.Task[None]] = set()

@@ -12,7 +12,7 @@ from ipaddress import IPv4Address, IPv4Network
 from itertools import batched
 
 from tightbox.system import netlink
-from tightbox.system.layout import GATEWAY, NAME_POOL, SANDBOX
+from tightbox.system.layout import GATEWAY, SANDBOX
 from tightbox.system.netlink import payload_equals
 from tightbox.system.syscalls import write_proc
 
@@ -33,14 +33,14 @@ _ICMP_PORT_UNREACHABLE = 3
 _BATCH = 64
 
 _LOOPBACK = 1
-_BACKLOG = 1024
+_BACKLOG = 4096
 # For a few hundred threads that look names up at once.
 _DNS_BUFFER = 1024 * 1024
 _SEND_BUFFER = 6 * 1024 * 1024
 
 
 def attach_gateway(
-    direct_endpoints: Iterable[tuple[str, int]], direct_ports: Iterable[int]
+    direct_endpoints: Iterable[tuple[str, int]], direct_ports: Iterable[int], synthetic_range: str
 ) -> list[int]:
     """Link the empty network namespace that this process is in to a new gateway.
 
@@ -56,7 +56,12 @@ def attach_gateway(
     # In the gateway's. A socket stays in the namespace in which it was made.
     os.unshare(os.CLONE_NEWNET)
     _turn_off_ipv6_on_new_links()
-    sockets = _set_up_gateway(sandbox, direct_endpoints, direct_ports)
+    to_proxy = [
+        _destination(IPv4Network(synthetic_range)),
+        *map(_port, direct_ports),
+        *(_destination(IPv4Network(host)) + _port(port) for host, port in direct_endpoints),
+    ]
+    sockets = _set_up_gateway(sandbox, to_proxy)
     # In the sandbox's again. Its route comes last, when the rules and listeners are in place.
     os.setns(sandbox, os.CLONE_NEWNET)
     os.close(sandbox)
@@ -70,9 +75,7 @@ def _turn_off_ipv6_on_new_links() -> None:
         write_proc("sys/net/ipv6/conf/default/disable_ipv6", "1")
 
 
-def _set_up_gateway(
-    sandbox: int, direct_endpoints: Iterable[tuple[str, int]], direct_ports: Iterable[int]
-) -> list[socket.socket]:
+def _set_up_gateway(sandbox: int, to_proxy: list[bytes]) -> list[socket.socket]:
     # A new namespace may inherit forwarding and rate limits from the host.
     write_proc("sys/net/ipv4/ip_forward", "0")
     write_proc("sys/net/ipv4/icmp_ratemask", "0")
@@ -80,7 +83,7 @@ def _set_up_gateway(
         [netlink.veth(("sandbox", _mac_address(GATEWAY)), ("eth0", _mac_address(SANDBOX)), sandbox)]
     )
     _change(_link_up(socket.if_nametoindex("sandbox"), GATEWAY, SANDBOX))
-    _install_rules(direct_endpoints, direct_ports)
+    _install_rules(to_proxy)
     datagrams = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
     datagrams.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _DNS_BUFFER)
     datagrams.bind((str(GATEWAY), _DNS_PORT))
@@ -125,15 +128,9 @@ def _mac_address(address: IPv4Address) -> bytes:
     return b"\x02\x00" + address.packed
 
 
-def _install_rules(
-    direct_endpoints: Iterable[tuple[str, int]], direct_ports: Iterable[int]
-) -> None:
+def _install_rules(to_proxy: list[bytes]) -> None:
+    """Each of `to_proxy` matches TCP packets that the proxy is to have."""
     tcp, udp = _protocol(socket.IPPROTO_TCP), _protocol(socket.IPPROTO_UDP)
-    to_proxy = [
-        _destination(NAME_POOL),
-        *map(_port, direct_ports),
-        *(_destination(IPv4Network(host)) + _port(port) for host, port in direct_endpoints),
-    ]
     redirects = [
         udp + _port(53) + netlink.redirect(_DNS_PORT),
         tcp + _port(53) + netlink.redirect(_DNS_PORT),

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.userns import Identity
+from tightbox.system.layout import NAME_POOL
 
 if TYPE_CHECKING:
     # The fork server uses this module, and must not load the policy.
@@ -151,6 +152,7 @@ class SandboxSpec:
     """Addresses and ports that rules name."""
     direct_ports: tuple[int, ...] = ()
     """Ports on which a request to any address is read, to see what it carries."""
+    synthetic_range: str = str(NAME_POOL)
     setup_layer: str | None = None
     snapshot_layer: str | None = None
     tools: tuple[Bind, ...] = ()

@@ -16,6 +16,7 @@ from tightbox.netpolicy.decision import OnDeny
 from tightbox.netpolicy.reactions import Pattern
 from tightbox.netpolicy.rules import OnLeak, PresetName, Protocol
 from tightbox.netpolicy.severity import Severity
+from tightbox.system.layout import NAME_POOL
 
 
 class Kind(Enum):
@@ -160,6 +161,9 @@ NETWORK = {
     "upstream": Key(UPSTREAM, "These settings say how the proxy reaches servers."),
     "budget": Key(BUDGET, "This budget bounds the whole trial."),
     "idle_timeout": Key(AMOUNT, "A connection may be silent this long.", "30m"),
+    "synthetic_range": Key(
+        TEXT, "Names resolve inside to addresses of this range.", str(NAME_POOL)
+    ),
     "ask_timeout": Key(AMOUNT, "A request awaits approval this long.", "5m"),
 }
 CREDENTIAL = {

@@ -28,6 +28,7 @@ from tightbox.netpolicy.taskfile.mocks import read_mocks, read_replay, unknown_c
 from tightbox.netpolicy.taskfile.nodes import ConfigError, Entry, Node, Source, node_of
 from tightbox.netpolicy.taskfile.other_formats import what_else
 from tightbox.netpolicy.taskfile.sandbox import CredentialReader, read_limits, read_sandbox
+from tightbox.netpolicy.taskfile.synthetic_range import conflicts_with_range
 from tightbox.netpolicy.taskfile.waivers import read_waiver
 from tightbox.system.layout import GRADER_FOLDER, WORKSPACE
 
@@ -99,12 +100,16 @@ def read_task(root: Node, path: Path, given: SandboxConfig | None = None) -> Tas
         rules.ask_timeout,
         replay=replay,
         noise=agent.noise if agent else (),
+        synthetic_range=rules.synthetic_range,
     ).protecting(production)
     root.source.problems += network.conflicts_with_tcp_rules(policy)
     credentials = section.each("credentials", CredentialReader(sandbox, policy).read)
     if not root.source.problems:
         root.source.problems += unknown_credentials(mocks, credentials)
     setup = section.read("setup", _read_setup, None)
+    root.source.problems += conflicts_with_range(
+        policy, (*setup.allow, *setup.deny) if setup else ()
+    )
     artifacts = tuple(dict.fromkeys(section.each("artifacts", _read_artifact)))
     grader = section.read("grader", _read_grader, None)
     root.source.problems += _clashes_with_grader(sandbox, grader)

@@ -31,7 +31,9 @@ from tightbox.netpolicy.severity import Severity
 from tightbox.netpolicy.site import Production, UpstreamProxy
 from tightbox.netpolicy.taskfile import keys, scalars
 from tightbox.netpolicy.taskfile.nodes import Node, Section, Source, closest, node_of
+from tightbox.netpolicy.taskfile.synthetic_range import conflicts_with_range, read_synthetic_range
 from tightbox.netpolicy.urls import split_url
+from tightbox.system.layout import NAME_POOL
 
 _MAX_DELAY = 600
 _RATE = re.compile(r"([0-9]{1,3}(?:\.[0-9]{1,9})?|\.[0-9]{1,9}) *(%?)")
@@ -60,6 +62,7 @@ class NetworkSection:
     on_deny: OnDeny = OnDeny.EXPLAIN
     idle_timeout: float = DEFAULT_IDLE_TIMEOUT
     ask_timeout: float = DEFAULT_ASK_TIMEOUT
+    synthetic_range: IPv4Network = NAME_POOL
 
 
 def read_network(node: Node) -> NetworkSection:
@@ -75,6 +78,7 @@ def read_network(node: Node) -> NetworkSection:
         on_deny=on_deny,
         idle_timeout=section.read("idle_timeout", scalars.read_duration, DEFAULT_IDLE_TIMEOUT),
         ask_timeout=section.read("ask_timeout", scalars.read_duration, DEFAULT_ASK_TIMEOUT),
+        synthetic_range=section.read("synthetic_range", read_synthetic_range, NAME_POOL),
     )
 
 
@@ -94,7 +98,11 @@ def changed_policy(current: Policy, allow: object, deny: object | None = None) -
         rules(allow, "network.allow", read_allow_rule),
         current.deny if deny is None else rules(deny, "network.deny", read_deny_rule),
     )
-    if problems := [*source.problems, *conflicts_with_tcp_rules(policy)]:
+    if problems := [
+        *source.problems,
+        *conflicts_with_tcp_rules(policy),
+        *conflicts_with_range(policy),
+    ]:
         raise TaskError(Path("set_network"), [replace(each, line=None) for each in problems])
     return policy
 

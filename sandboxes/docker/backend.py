@@ -329,7 +329,9 @@ class DockerBackend(Backend):
         mounts = (runtime_bundle.INSIDE, *ENGINE_FILES, *_KERNEL_FOLDERS, *targets, *scratch)
         is_writable = any(bind.writable for bind in spec.binds)
         filters = filter_programs(sole_user=False, host_writable=is_writable)
-        gateway = partial(attach_gateway, spec.direct_endpoints, spec.direct_ports)
+        gateway = partial(
+            attach_gateway, spec.direct_endpoints, spec.direct_ports, spec.synthetic_range
+        )
         guest = GuestConfig(spec, mounts, filters, reports_times=self._task.grader is not None)
         plan = Plan(guest, image, str(config.runtime), gateway)
         self._shared = await self._new_volumes()

@@ -69,7 +69,7 @@ class Isolation:
         os.unshare(os.CLONE_NEWPID)
 
     def join_network(self, spec: SandboxSpec) -> list[int]:
-        return attach_gateway(spec.direct_endpoints, spec.direct_ports)
+        return attach_gateway(spec.direct_endpoints, spec.direct_ports, spec.synthetic_range)
 
     def mount_proc(self, target: str) -> None:
         mounts.mount_proc(target)

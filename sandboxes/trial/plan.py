@@ -77,6 +77,7 @@ def spec_for(
         files=(*plain, *trial_stores(identity.home, authority_pem), *settings, *planted),
         direct_endpoints=task.policy.direct_endpoints(),
         direct_ports=WEB_PORTS if task.policy.on_deny is OnDeny.EXPLAIN else (),
+        synthetic_range=str(task.policy.synthetic_range),
         setup_layer=baseline.files_of("setup"),
         snapshot_layer=baseline.files_of("snapshot"),
         tools=tools,

@@ -24,7 +24,7 @@ def links():
 
 endpoints = [("203.0.113.9", port) for port in range(1000, 1300)]
 os.unshare(os.CLONE_NEWNET)
-listener, *_ = attach_gateway(endpoints, [80])
+listener, *_ = attach_gateway(endpoints, [80], "198.19.0.0/16")
 found = {"sandbox": links()}
 keeps_the_link = os.open("/proc/self/ns/net", os.O_RDONLY)
 SIOCGSKNS = 0x894C

@@ -12,6 +12,7 @@ HOSTNAME = "sandbox"
 GATEWAY = IPv4Address("198.18.0.1")
 SANDBOX = IPv4Address("198.18.0.2")
 NAME_POOL = IPv4Network("198.19.0.0/16")
+"""Unless the task chooses its own `network.synthetic_range`."""
 
 WORKSPACE = "/workspace"
 GRADER_FOLDER = "/grader"
