@@ -185,3 +185,21 @@ def test_bodies_that_are_left_half_sent_do_not_hold_up_the_rest(trials):
             print(call.recv(12).decode())
     """
     assert trials.python(MODEL_API, script).stdout == "HTTP/1.1 200\n" * 5
+
+
+@long_only
+def test_a_client_that_finishes_nothing_is_cut_at_the_last_bound(trials):
+    script = r"""
+        import socket
+        head = b"POST /v1/messages HTTP/1.1\r\nContent-Length: 30000001\r\n\r\n"
+        calls = [socket.create_connection(("allowed.test", 8080), 60) for _ in range(20)]
+        try:
+            for call in calls:
+                call.sendall(head + b" " * 30_000_000)
+        except ConnectionError:
+            print("cut")
+    """
+    with growth_of(trials) as growth:
+        outcome = trials.python(MODEL_API, script)
+    assert outcome.stdout == "cut\n" and outcome.events(reason="over-limit")
+    assert growth.bytes < 500 * MIB

@@ -128,6 +128,16 @@ def test_only_what_the_rules_allow_leaves(box, network):
     assert events(box, type="leak", credential="ci-token")
 
 
+@OWN_SANDBOXES
+def test_names_resolve_into_the_chosen_range(backend, network):
+    with backend.box("network: {allow: [allowed.test], synthetic_range: 28.0.0.0/16}") as box:
+        assert "hello" in output(box, get("allowed.test"))
+        for address in ("28.0.0.1", "28.0.0.99"):
+            assert box.exec(get(address, "", 4444), timeout=30).exit_code == 1
+    refusals = [(each["host"], each["reason"]) for each in events(box, port=4444)]
+    assert refusals == [("allowed.test", "port-not-listed"), ("28.0.0.99", "direct-address")]
+
+
 def test_widening_the_network_ends_every_process_first(box, network):
     job = box.spawn(["sleep", "904"])
     box.set_network(["allowed.test", "more.allowed.test"])
