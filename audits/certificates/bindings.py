@@ -148,7 +148,7 @@ def baseline_trees(baseline: Baseline, caches: list[Bytecode]) -> Trees:
     trees = {}
     if folder := baseline.files_of("fixture"):
         trees[FIXTURE] = _without_bytecode(FIXTURE, Path(folder), caches)
-    if folder := baseline.files_of("setup"):
+    if folder := baseline.readable_files_of("setup"):
         trees[SETUP_RESULT] = made = read_tree(Path(folder))
         # The cached files lack these bits.
         for path, item in read_special(baseline.entries["setup"].path).items():

@@ -74,6 +74,7 @@ class Baseline:
         )
 
     def readable_files_of(self, name: str) -> str | None:
+        """Where root inside is a subordinate id, that is a second copy."""
         if not (entry := self.entries.get(name)):
             return None
         return str(entry.path / (READABLE if (entry.path / READABLE).exists() else FILES))

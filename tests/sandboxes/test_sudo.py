@@ -44,6 +44,19 @@ print(box.summary["score"])
 with Sandbox("task.yaml", snapshot=saved) as fork:
     print(fork.exec("own-id -u; /tmp/late-id -u; /tmp/late-id -g").stdout.split())
 """
+BINDINGS = """
+import asyncio
+from tightbox.audits.certificates.bindings import SETUP_RESULT, baseline_trees
+from tightbox.sandboxes.supervisor import Supervisor
+from tightbox.sandboxes.trial.gather import built_baseline
+from tightbox.sandboxes.trial.setup import Preparation
+
+task = load_task("task.yaml")
+with Supervisor() as supervisor:
+    in_trial = baseline_trees(asyncio.run(Preparation(task, supervisor).baseline()), [])
+in_audit = baseline_trees(built_baseline(task), [])
+print(in_trial == in_audit, "opt/closed/.env" in in_trial[SETUP_RESULT])
+"""
 AS_ROOT_INSIDE = """
 sudo id -u
 sudo grep -E '^(CapEff|CapBnd|Seccomp):' /proc/self/status
@@ -249,6 +262,8 @@ if AS_ROOT:
         verdicts = {each["id"]: each["verdict"] for each in json.loads(done.stdout)["checks"]}
         assert verdicts.pop("credentials.foreign-secrets") == "breached"
         assert "inconclusive" not in verdicts.values()
+        # A certificate's record is made with one id, and a trial is held to it with all of them.
+        assert subordinate.python(BINDINGS) == "True True\n"
 
     def test_sudo_works_in_a_container(boxes, engine, system, lab_resources, monkeypatch):
         monkeypatch.setenv("DOCKER_HOST", engine.env["DOCKER_HOST"])

@@ -99,6 +99,7 @@ _PAIRS = [
     ),
 ]
 _ENTRY = re.compile(rb"""( {0,40}+)([\w.-]{1,60}+) ?[:=] ?["']?(\S{1,400}?)["']?\r?(?:\n|\Z)""")
+_CONFFILE = re.compile(rb" /etc/\S{1,200} [0-9a-f]{32}(?: obsolete| remove-on-upgrade)?\n")
 _ENCODED_LOGIN = re.compile(rb"[A-Za-z0-9+/]{8,4096}+=*")
 _BEFORE_ANCHOR = re.compile(
     rb"""(?:^|[\s"'=])[\w.-]{1,60}:(\S{8,200}?)(?:@tcp\(|["']? ?\| ?chpasswd)\Z"""
@@ -134,6 +135,10 @@ def _under_names(data: bytes, anchors: Iterable[int], syntax: Syntax) -> Iterato
             continue
         # As `grep` prints a line of that file.
         if data.endswith(b"/etc/passwd", 0, position):
+            continue
+        # dpkg lists each of a package's settings files with its MD5.
+        line = data.rfind(b"\n", max(start - 200, 0), start) + 1
+        if line and _CONFFILE.match(data, line):
             continue
         # A verb, as in "Pass `--quiet`".
         if name == "Pass" and link["space"]:

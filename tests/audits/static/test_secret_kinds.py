@@ -358,6 +358,7 @@ def test_several_keys_among_tests_are_what_is_tested():
         ("/app/.env", f"LED_PIN=13\nAPT_PIN=20240101\nLLVM_PIN={drawn(40, 'hex')}", False),
         ("/data/tokenizer.json", '{"pass":1739,"ui":1740,"AUTH":6653,"pus":6654}', False),
         ("/app/README.md", "- Pass `--disable-warning=FSTWRN` to it", False),
+        ("/var/lib/dpkg/status", f"Conffiles:\n /etc/pam.d/chpasswd {drawn(32, 'hex')}\n", False),
         ("/app/sudoers", "ALL CDROM = NOPASSWD: /sbin/umount", False),
         ("/app/a.py", 'login = get_secret_str("DATAFORSEO_LOGIN")', False),
         ("/app/node_modules/a/.npmrc", f"_authToken={drawn(24)}", True),
