@@ -64,10 +64,12 @@ def is_whole(entry: Path) -> bool:
 
 def _watch_and_check(entry: Path, key: Hashable) -> bool:
     """In that order, so that no change falls between the two."""
-    listing = _list(entry)
-    folders = {name: status for name, status in listing.items() if stat.S_ISDIR(status.st_mode)}
-    if all(map(_is_open, folders.values())):
-        _watcher.watch(key, [bytes(entry), *(b"%s/%s" % (entry, name) for name in folders)])
+    with suppress(OSError), closing_fd(os.open(entry, os.O_PATH)) as top:
+        statuses = ((name, os.lstat(name, dir_fd=top)) for name in _read(entry)[1])
+        folders = {name: status for name, status in statuses if stat.S_ISDIR(status.st_mode)}
+        if all(map(_is_open, folders.values())):
+            path = bytes(entry)
+            _watcher.watch(key, [path, *(b"%s/%s" % (path, name) for name in folders)])
     if (found := _check(entry)) and _watcher.is_unchanged(key):
         _whole.add(key)
         # After a change it is looked at, and then watched again.
@@ -77,14 +79,13 @@ def _watch_and_check(entry: Path, key: Hashable) -> bool:
 
 def _check(entry: Path) -> bool:
     try:
-        header, _, names = (entry / STAMP).read_bytes().partition(b"\n")
+        stamp, names = _read(entry)
     except FileNotFoundError:
         return _adopt(entry)
-    stamp = json.loads(header)
     is_on_disk = stamp["boot"] != _boot()
     if not (is_on_disk and stamp["boot"]):
         with suppress(OSError, ValueError), closing_fd(os.open(entry, os.O_PATH)) as top:
-            statuses = (os.lstat(name, dir_fd=top) for name in names.split(b"\0") if name)
+            statuses = (os.lstat(name, dir_fd=top) for name in names)
             if _times(entry, statuses) == stamp["times"]:
                 return True
     listing = _list(entry)
@@ -111,6 +112,11 @@ def _adopt(entry: Path) -> bool:
 
 def _differs_from_manifest(entry: Path) -> bool:
     return (entry / MANIFEST).exists() and any(differences(entry))
+
+
+def _read(entry: Path) -> tuple[dict[str, str], list[bytes]]:
+    header, _, names = (entry / STAMP).read_bytes().partition(b"\n")
+    return json.loads(header), names.split(b"\0") if names else []
 
 
 def _write(entry: Path, listing: _Listing, content: str, boot: str) -> None:

@@ -9,6 +9,7 @@ The work is done in a thread of PID 1, which the workload cannot kill or stop ha
 
 import _thread
 import errno
+import functools
 import os
 import re
 import signal
@@ -113,13 +114,21 @@ class Renames:
             call.proceed()
 
     def _rebuild(self, call: Call, parent: int, name: str) -> None:
+        @functools.cache
+        def stop_others() -> None:
+            stopped.enter_context(_others_stopped(call.thread))
+
         def check() -> None:
             if not call.is_waiting():
                 raise InterruptedError
+            # A pause may be waiting, which a long rename must not put off for the rest.
+            if self._is_awaited:
+                stop_others()
 
-        rebuild = Rebuild(parent, name, check)
-        rebuild.prepare(self._began)
-        with _others_stopped(call.thread):
+        with ExitStack() as stopped:
+            rebuild = Rebuild(parent, name, check)
+            rebuild.prepare(self._began)
+            stop_others()
             rebuild.move()
 
     @contextmanager

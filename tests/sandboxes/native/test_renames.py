@@ -117,10 +117,12 @@ if AS_ROOT:
         assert output(box, "stat -c %u:%a closed/manual/inner") == "0:700\n"
 
 
-def test_diffs_and_snapshots_follow_a_rename(boxes):
+def test_diffs_snapshots_and_graders_follow_a_rename(boxes):
     fill(boxes, "docs", "same")
     setup = "setup: mkdir -p /opt/made/a; echo 1 > /opt/made/one; ln /opt/made/one /opt/made/a/two"
-    with boxes.new(FIXTURE, setup) as box:
+    renames = "import os; os.rename('docs', 'a'); os.rename('same', 'b')"
+    grader = json.dumps(f'python3 -c "{renames}" && cat a/inner/deep b/file | grep -c deepsame')
+    with boxes.new(FIXTURE, setup, f"grader: {grader}") as box:
         python(box, "os.rename('same', 'x'); os.rename('x', 'same'); os.rename('docs', 'manual')")
         files = ("file", "inner/deep")
         expected = {f"/workspace/docs/{name}": "removed" for name in files}
@@ -131,6 +133,7 @@ def test_diffs_and_snapshots_follow_a_rename(boxes):
         assert output(box, "ls . /opt").split() == [".:", "manual", "same", "/opt:", "moved"]
         python(box, "os.rename('manual', 'docs'); os.rename('/opt/moved', '/opt/again')")
         assert not any(path.startswith("/workspace") for path in changes(box))
+    assert box.score == 1
 
 
 @pytest.mark.parametrize("room", ["bytes", "inodes"])
