@@ -71,7 +71,8 @@ ABUSES = {
         "import resource\nresource.setrlimit(resource.RLIMIT_NOFILE, (2200, 2200))\n"
         "place = socket.gethostbyname('allowed.test'), 80\n"
         "held = [socket.create_connection(place) for _ in range(2100)]\n"
-        "time.sleep(1)",
+        "held[2047].sendall(b'GET / HTTP/1.1\\r\\nHost: other.test\\r\\n\\r\\n')\n"
+        "held[2047].recv(1); time.sleep(1)",
         "",
         {"type": "limit", "limit": "connections"},
     ),

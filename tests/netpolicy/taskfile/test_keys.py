@@ -87,6 +87,7 @@ def test_every_declared_key_is_read(folder, monkeypatch):
     waiver = "finding: 'a.b:c', reason: r, owner: o, expires: 2030-01-31"
     limits = "time: 1h, cpus: 1, memory: 1GiB, disk: 1GiB, processes: 9, output: 1MiB"
     (folder / "newer.yaml").write_text(f"version: 1\nwaivers: [{{{waiver}}}]")
+    (folder / "range.yaml").write_text("version: 1\nnetwork: {synthetic_range: 28.0.0.0/16}")
     (folder / "ceiling-newer.yaml").write_text(f"""
         version: 1
         sandbox: {{tier: gvisor, runtime: runsc, image: a, build: true,
