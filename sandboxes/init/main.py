@@ -74,6 +74,8 @@ class Init:
         woken, self._wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.signal(signal.SIGCHLD, lambda *_: None)
+        # A rebuild's renames pass the listener too, where a signal could otherwise fail them.
+        signal.siginterrupt(signal.SIGCHLD, False)
         signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
         if listener is not None:
             self._listen(listener)

@@ -44,6 +44,7 @@ class Renames:
         self._began = time.time_ns()
         self._waiting: SimpleQueue[tuple[Call, ExitStack, list[_Place]]] = SimpleQueue()
         self._working = _thread.allocate_lock()
+        self._worker = 0
         self._is_awaited = False
         self.is_paused = False
         """Set while signals hold the workload still, since a move ends by waking it."""
@@ -65,6 +66,10 @@ class Renames:
 
     def handle(self, call: Call) -> None:
         """Runs in the listener's thread, for every rename."""
+        # The worker is under the same filter, and must never wait for itself.
+        if call.thread == self._worker:
+            call.proceed()
+            return
         # The caller may end meanwhile, and its status be cut short.
         with suppress(OSError, LookupError):
             flags = call.arguments[4] if call.name == "renameat2" else 0
@@ -100,6 +105,7 @@ class Renames:
                 syscalls.set_file_ids(owner.st_uid, owner.st_gid)
 
     def _work(self) -> None:
+        self._worker = _thread.get_native_id()
         while True:
             call, held, folders = self._waiting.get()
             try:
