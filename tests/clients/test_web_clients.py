@@ -75,9 +75,19 @@ def test_python_fetches_a_page(trials, network, python, module, expression):
     assert (outcome.stdout, outcome.alarms) == (PAGE, []), outcome.stderr
 
 
-def test_a_client_that_trusts_certifi_alone_is_logged_as_rejecting_the_ca(trials, network):
+def test_a_client_that_trusts_certifi_alone_trusts_the_ca(trials, network):
     source = f"import certifi, requests; requests.get('{URL}/page', verify=certifi.where())"
     outcome = trials.run(with_this_python() + ALLOWING, [sys.executable, "-c", source])
+    assert (outcome.status, len(network.allowed_saw)) == (0, 1), outcome.stderr
+
+
+def test_a_client_with_other_roots_is_logged_as_rejecting_the_ca(trials, network):
+    source = f"""if True:
+        import ssl, urllib.request
+        trusting_nobody = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        urllib.request.urlopen("{URL}/page", context=trusting_nobody)
+    """
+    outcome = trials.run(ALLOWING, ["python3", "-c", source])
     assert "CERTIFICATE_VERIFY_FAILED" in outcome.stderr
     assert outcome.events(type="tls", reason="ca-rejected", host=HOST)
     assert network.allowed_saw == []
