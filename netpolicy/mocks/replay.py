@@ -45,10 +45,11 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 _PRINTABLE_ASCII = "".join(map(chr, range(0x21, 0x7F)))
 # These read text with no charset a byte at a time: as Latin-1, and as Windows-1252.
 _MITMPROXY, _CHROMIUM = "mitmproxy", "WebInspector"
-_TIGHTBOX = "tightbox"
+_TIGHTBOX, _PLAYWRIGHT = "tightbox", "Playwright"
 # Chromium's, and Playwright's two.
 _MARKS_OF_FAILURE = ("_error", "_failureText", "_wasAborted")
-_LARGEST_COMPRESSED_NOTHING = 32
+# What an empty body can take on the wire: compressed, and as a last chunk or frame.
+_COMPRESSED_NOTHING, _FRAMED_NOTHING = 32, 16
 _FROM_WINDOWS_1252 = {
     ord(bytes([byte]).decode("cp1252", "ignore") or chr(byte)): byte for byte in range(0x80, 0xA0)
 }
@@ -298,6 +299,8 @@ def _read_entry(entry: Any, creator: str) -> Recorded | None:
     if _MITMPROXY in creator:
         # It gives the compressed size.
         length = content.get("size", 0) + content.get("compression", 0)
+    elif _PLAYWRIGHT in creator and not _codings(answered):
+        length = _stated_length(answered)
     body = _bytes_in(content, kinds[0] if kinds else content.get("mimeType") or "", length)
     # The length is all that a HEAD request is for.
     stale = _STALE_HEADERS - {"content-length"} if method == "HEAD" else _STALE_HEADERS
@@ -311,9 +314,8 @@ def _read_entry(entry: Any, creator: str) -> Recorded | None:
     is_due = method != "HEAD" and status not in (204, 205) and not 300 <= status < 400
     lacks_body = is_due and not _holds_whole_body(answered, len(body or b""), creator)
     # Earlier releases also gave this mark to a whole response whose stream had not yet ended.
-    is_cut_off = entry.get("_cutOff") is True and answered.get("bodySize") != _stated_length(
-        answered
-    )
+    has_all = answered.get("bodySize", -1) == _stated_length(answered)
+    is_cut_off = entry.get("_cutOff") is True and not has_all
     reply = FixedReply(status, tuple(headers), body or b"")
     return Recorded(request, reply, lacks_body, is_cut_off, _as_compressed(answered, reply))
 
@@ -332,13 +334,22 @@ def _holds_whole_body(response: Any, held: int, creator: str) -> bool:
     if held:
         if stated is not None and not is_compressed:
             return held >= stated
+        if not content.get("encoding"):
+            # Playwright counts the text in UTF-8, whatever its charset.
+            held = max(held, len(content["text"].encode(errors="replace")))
         return held >= size and not has_failed
-    on_the_wire = max(stated or 0, int(response.get("bodySize") or 0))
-    if size > 0 or on_the_wire > (_LARGEST_COMPRESSED_NOTHING if is_compressed else 0):
+    slack = _COMPRESSED_NOTHING * is_compressed + _FRAMED_NOTHING * (stated is None)
+    if size > 0 or max(stated or 0, int(response.get("bodySize") or 0)) > slack:
+        return False
+    if stated == 0:
+        return True
+    promises_content = int(response["status"]) in (200, 206) and content.get("mimeType")
+    if _MITMPROXY in creator and promises_content and not response.get("bodySize"):
+        # It writes a body that it streamed, or that was cut, just as it does an empty one.
         return False
     # Firefox comments that it left a body out.
     is_empty = content.get("text") == "" or (size == 0 and not content.get("comment"))
-    return stated == 0 or (is_empty and not has_failed)
+    return is_empty and not has_failed
 
 
 def _as_compressed(response: Any, reply: FixedReply) -> FixedReply | None:

@@ -237,7 +237,10 @@ class HarWriter:
     def _as_compressed(self, exchange: RecordedExchange, content: dict[str, Any]) -> dict[str, str]:
         """A client may save a body without decompressing it, so those bytes are kept too."""
         headers, data = exchange.response_headers, bytes(exchange.received)
-        if not (_header(headers, "content-encoding") and "text" in content):
+        # The end of a cut one does not decompress, so it was not searched for secrets.
+        if not (
+            exchange.is_complete and _header(headers, "content-encoding") and "text" in content
+        ):
             return {}
         kept = content["text"].encode()
         kept = base64.b64decode(kept) if "encoding" in content else kept

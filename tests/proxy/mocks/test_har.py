@@ -117,6 +117,34 @@ def test_a_body_that_the_file_does_not_wholly_hold_is_a_miss(content, headers, r
     assert "without the response's body" in found if body is None else found.body == body
 
 
+LATIN = "text/plain; charset=iso-8859-1"
+
+
+# As Playwright 1.48 and mitmproxy 12 wrote them.
+@pytest.mark.parametrize(
+    ("creator", "content", "stated", "on_the_wire", "body"),
+    [
+        ("Playwright", {"size": 0, "text": ""}, None, 5, b""),
+        ("Playwright", {"size": 5, "text": "café", "mimeType": LATIN}, None, 14, b"caf\xe9"),
+        ("Playwright", {"size": 2, "text": "{}"}, "5", 5, b"\xef\xbb\xbf{}"),
+        ("Playwright", {"size": 4, "text": "Ã©"}, "2", 2, "é".encode()),
+        ("mitmproxy", {"size": 0, "text": "", "mimeType": "text/event-stream"}, None, 0, None),
+        ("mitmproxy", {"size": 0, "text": "", "mimeType": "text/plain"}, "0", 0, b""),
+        ("mitmproxy", {"size": 0, "text": "", "mimeType": ""}, None, 0, b""),
+    ],
+)
+def test_each_programs_sizes_are_read_its_own_way(creator, content, stated, on_the_wire, body):
+    one = entry(SITE, headers=[(LENGTH, stated)] * bool(stated), **content)
+    one["response"]["bodySize"] = on_the_wire
+    data = json.dumps({"log": {"creator": {"name": creator}, "entries": [one]}}).encode()
+    found = answer(data, SITE)
+    assert "without the response's body" in found if body is None else found.body == body
+
+
+def test_an_entry_that_is_marked_as_cut_and_gives_no_sizes_stays_cut():
+    assert read_har(har(entry(SITE, text="half") | {"_cutOff": True}))[0].is_cut_off
+
+
 def test_compressed_bytes_replay_only_to_a_like_client_and_while_the_text_is_unedited():
     packed = bytearray(gzip.compress(b"first"))
     exchange = RecordedExchange("GET", f"{SITE}/", status=200, received=packed, is_complete=True)
@@ -129,6 +157,8 @@ def test_compressed_bytes_replay_only_to_a_like_client_and_while_the_text_is_une
         b"first",
     ]
     assert read_har(data.replace(b"first", b"new"))[0].reply_to(request).body == b"new"
+    exchange.is_complete = False
+    assert b"_compressed" not in HarWriter(Scrubber((), ())).write([exchange])
 
 
 def test_an_entry_whose_host_was_redacted_does_not_spoil_the_file():
