@@ -1,5 +1,6 @@
 """Says what a file is that was given in place of a task, and how to use it."""
 
+import os
 import re
 from pathlib import Path
 
@@ -43,12 +44,17 @@ _FORMATS = (
     (r".*", r'\A((#.*|[ \t\r]*)\n)*+(\[[\w.]+\]\s*\n)?[\w.]+ = ["\d\[{tf]', _TOML),
     (r".*", r"(?m)^apiVersion: ", _KUBERNETES),
 )
-_A_TASKS_VERSION = re.compile(r"""(?m)^[ {]*["']?version["']?: *["']?1""")
+# A Dockerfile may hold such a line too, after its FROM.
+_A_TASKS_VERSION = re.compile(r"""\A((?!FROM ).*\n)*?[ {]*["']?version["']?: *["']?1""")
+_IN_A_FOLDER = ("task.yaml", "task.toml", "Dockerfile")
 
 
 def what_else(path: Path) -> str | None:
     """For a file that did not load. None if it may have been meant as a task."""
-    if not path.is_file():
+    if inner := next((each for each in _IN_A_FOLDER if os.path.isfile(path / each)), None):
+        advice = what_else(path / inner) or "Name that file."
+        return f"This is a folder. It holds {inner}: {advice}"
+    if not os.path.isfile(path):
         return None
     try:
         with path.open("rb") as file:

@@ -13,6 +13,7 @@ TOML = 'version = "1.0"\n\n[agent]\ntimeout_sec = 900\n'
     [
         ("Dockerfile", DOCKERFILE, "is a Dockerfile.*build: FOLDER"),
         ("agent.dockerfile", "from base\n", "is a Dockerfile"),
+        ("Dockerfile", "FROM a\nCOPY <<END /a.yaml\nversion: 1\nEND\n", "is a Dockerfile"),
         ("image", DOCKERFILE.replace("\n", "\r\n"), "is a Dockerfile"),
         ("task.toml", TOML, "Harbor task"),
         ("task.yaml", TOML, "is TOML"),
@@ -28,3 +29,13 @@ def test_another_kind_of_file_is_named_with_how_to_use_it(tmp_path, name, text, 
     (path := tmp_path / name).write_text(text, encoding, newline="")
     with pytest.raises(TaskError, match=words):
         load_task(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "words"),
+    [("task.toml", TOML, "Harbor task"), ("task.yaml", "version: 1", "task.yaml: Name that file")],
+)
+def test_a_folder_is_named_by_what_it_holds(tmp_path, name, text, words):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(TaskError, match=f"is a folder.*{words}"):
+        load_task(tmp_path)
