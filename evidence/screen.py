@@ -13,6 +13,7 @@ _MAX_SEQUENCE = 256
 _SEQUENCE = re.compile(
     r"""
       \x1b \[ [0-?]* [ -/]* (?: [@-~] | (?P<open_control>\Z) )?
+    | \x1b \] R                                                # Linux's console gives it no end.
     | \x1b [\]PX^_k] [^\x07\x18\x1a\x1b\x9c]*                   # Strings, such as OSC and DCS.
         (?: \x07 | \x9c | \x1b\\ | (?P<open_string>\x1b?\Z) )?
     | \x1b [ -/]* (?: [0-~] | (?P<open_escape>\Z) )?

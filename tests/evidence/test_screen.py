@@ -28,6 +28,7 @@ BEYOND = {
     "a file": "\x1b]1337;File=name=YQ==:YQ==\a",
     "a picture from a file": "\x1b_Gt=f;L2V0Yw==\x1b\\",
     "a lasting colour": "\x1b]11;#ff0000\a",
+    "the console's palette": "\x1b]R",
     "keys": "\x1bP1;1|17/6c73\x1b\\",
     "the printer": "\x1b[5i",
     "a log file": "\x1b[?25;46h",
