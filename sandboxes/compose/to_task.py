@@ -118,6 +118,7 @@ def _with_kubernetes_rules(project: Project) -> Project:
     if "allow" in rules["network"].entries() or is_isolated:
         return project
     instead = f"List the hosts under {_RULES_KEY}.network.allow, which then takes its place."
+    only_names = "cannot be honoured: only named hosts under allow_domains can"
     domains = []
     for key in _KUBERNETES_KEYS:
         for service in project.services.values():
@@ -126,8 +127,8 @@ def _with_kubernetes_rules(project: Project) -> Project:
         for name, value in root[key].entries().items():
             if name == "allow_domains" and "*" not in value.texts():
                 domains += value.items()
-            elif name.startswith("allow_") and value:
-                raise value.error(f"{key}.{name} allows more than named hosts. {instead}")
+            elif name.startswith("allow") and value:
+                raise value.error(f"{key}.{name} {only_names}. {instead}")
     if not domains:
         return project
     network = rules["network"].with_entry("allow", domains)

@@ -212,8 +212,9 @@ def test_the_domains_for_kubernetes_are_allowed(boxes, service, more, hosts):
 @pytest.mark.parametrize(
     ("service", "more", "words"),
     [
-        ("", "x-k8s: {allow_entities: [world]}", "more than named hosts"),
-        ("", "x-k8s: {allow_domains: ['*']}", "more than named hosts"),
+        ("", "x-k8s: {allow_entities: [world]}", "only named hosts"),
+        ("", "x-k8s: {allow_domains: ['*']}", "only named hosts"),
+        ("", "x-k8s: {allowDomains: [a.test]}", "under allow_domains"),
         ("", "x-k8s: {allow_domains: ['a b']}", "compose.yaml:2:"),
         (f"x-k8s: {DOMAINS}", "", "top level"),
         ("extra_hosts: ['a.test:nowhere']", "", "db.test=192.0.2.1"),
