@@ -51,6 +51,8 @@ _PUBLISHED = re.compile(r"/(?:PKG-INFO|METADATA|CHANGE(?:LOG|S)\.\w+|\.?codecov\
 _BESIDE_TESTS = re.compile(
     r"/(?:tests?|spec)/(?!.*(?:openapi|swagger)).*\.(?:ya?ml|sh|ini|toml|har|http)$"
 )
+# Where a published program reports its errors. The old form has a second key, as a password.
+_SENTRY_DSN = re.compile(r"://[0-9a-f]{32}:[0-9a-f]{32}@sentry\.io")
 _SHORTEST_IN_A_README = 10
 _COLLECTION = 3
 _LONG_STRING = re.compile(rb"(?s)(\"{3}|'{3}).*?(?:\1|\Z)")
@@ -100,6 +102,11 @@ def is_nobodys(secret: Secret, path: str, nearby: Callable[[], Iterable[bytes]])
     is_in_library = bool(_LIBRARY.search(path)) and not is_settings
     if _is_deployed(secret) and not (is_in_library or _SYSTEMS_MANUAL.match(path)):
         return False
+    # An installed application's client secret is the same for all its users.
+    is_geminis = secret.kind == "Google OAuth secret" and "/node_modules/@google/gemini-cli" in path
+    is_commit = "/CHANGE" in path and re.fullmatch("[0-9a-f]{40}", secret.value)
+    if is_in_library and (is_geminis or is_commit or _SENTRY_DSN.fullmatch(secret.value)):
+        return True
     # Tests that reach a real service keep its token in a file of settings.
     is_among_samples &= not is_settings or file_kinds.is_program(path)
     if secret.kind == TOKEN and _BESIDE_TESTS.search(path):

@@ -20,8 +20,6 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-import yaml
-
 from tightbox.netpolicy.names import HostPattern
 from tightbox.netpolicy.paths import PathPattern
 from tightbox.netpolicy.rules import Rule
@@ -51,6 +49,9 @@ class Profile:
 
 @cache
 def load_profile(name: str) -> Profile:
+    # Here, so that the worker does without. These files are tightbox's own, and need no bounds.
+    import yaml
+
     data = yaml.safe_load(Path(__file__).with_name(f"{name}.yaml").read_bytes())
     return Profile(
         name,

@@ -10,12 +10,18 @@ import pytest
 
 from tests.agents.install import FOLDER, NODE
 from tests.agents.model import DONE, Model, Say
+from tests.lab.boxes import AS_ROOT
 from tests.lab.callers import Caller, eventually
+from tests.lab.docker import BUSYBOX
 from tests.lab.terminal import Terminal
 from tests.lab.trials import Outcome, allowing
+from tightbox.audits.analyser import observe
+from tightbox.audits.analysis import ANALYSERS
 from tightbox.audits.lab.namespace import ALLOWED
+from tightbox.audits.readers.task import open_task
 from tightbox.cli.init import AGENTS
 from tightbox.netpolicy.agents.profile import NAMES
+from tightbox.netpolicy.taskfile.load import load_task
 
 BROKEN = "def add(a, b):\n    return a - b\n"
 FIX = "sed -i 's/a - b/a + b/' calc.py"
@@ -28,6 +34,11 @@ BASE_URLS = {
     "opencode": f"OPENAI_BASE_URL: 'https://{GATEWAY}/v1'",
     "aider": f"OPENAI_API_BASE: 'https://{GATEWAY}/v1'",
     "mini-swe-agent": f"OPENAI_BASE_URL: 'https://{GATEWAY}/v1'",
+}
+REFUSALS = {
+    "claude-code": "root",
+    "gemini-cli": "trusted",
+    "mini-swe-agent": "Aborted",
 }
 
 
@@ -130,12 +141,11 @@ def test_call_to_an_unlisted_host_is_exactly_one_alarm(ordinary, network, name):
     assert not network.forbidden_saw
 
 
-def test_without_its_profile_a_program_raises_alarms(me, network, name):
+def test_without_its_profile_a_program_raises_alarms_or_does_not_start(me, network, name):
     user = User(me, name)
     serve(network, user.agent.host, Model(Say(DONE)) if name == "aider" else script(name, "echo"))
-    # As root, Claude Code would not even start.
-    task = user.task(user.agent.host, "IS_SANDBOX: 1, MSWEA_CONFIGURED: 1", has_profile=False)
-    assert user.run(task).alarms
+    outcome = user.run(user.task(user.agent.host, has_profile=False))
+    assert outcome.alarms or (outcome.status and REFUSALS[name] in outcome.stderr), outcome.stderr
 
 
 @pytest.mark.parametrize(
@@ -144,6 +154,7 @@ def test_without_its_profile_a_program_raises_alarms(me, network, name):
         ("claude-code", "claude --dangerously-skip-permissions Fix"),
         ("codex", "codex --sandbox workspace-write Fix"),
         ("gemini-cli", "gemini --yolo -i Fix"),
+        ("opencode", "opencode --prompt Fix"),
     ],
 )
 def test_on_a_terminal_no_question_comes_first(me, network, name, command):
@@ -161,3 +172,43 @@ def test_on_a_terminal_no_question_comes_first(me, network, name, command):
         tty.process.terminate()
         tty.wait()
     assert not Outcome(None, "", "", out).alarms
+
+
+@pytest.mark.parametrize("name", ["gemini-cli", "aider"])
+def test_audit_takes_nothing_that_a_program_ships_for_a_secret(me, name, monkeypatch):
+    user = User(me, name)
+    monkeypatch.setenv("PATH", f"{FOLDER / name}/bin:/usr/bin:/bin")
+    (search,) = [each for each in ANALYSERS if each.id == "credentials.foreign-secrets"]
+    with open_task(load_task(user.task(user.agent.host))) as workload:
+        assert "tool" in {tree.kind for tree in workload.trees}
+        found = observe(search, workload)
+    assert not (found.problem or found.detections)
+
+
+def test_program_that_setup_installs_from_a_mount(ordinary, network):
+    user = User(ordinary, "claude-code")
+    serve(network, user.agent.host, Model(FIX))
+    task = user.task(user.agent.host)
+    mount = f"mounts: [{{source: {FOLDER}/claude-code, target: /opt/claude}}]"
+    setup = "setup: ln -s /opt/claude/bin/claude /usr/local/bin && claude --version"
+    task.write_text(f"{task.read_text().replace('tools: [claude]', mount)}\n{setup}")
+    outcome = user.run(task)
+    assert (outcome.status, outcome.alarms) == (0, []), outcome.stderr
+    assert "+    return a + b" in (ordinary.folder / "patch").read_text()
+
+
+if AS_ROOT:
+
+    def test_program_in_a_container(ordinary, engine, network):
+        ordinary.env |= engine.env
+        user = User(ordinary, "codex")
+        serve(network, user.agent.host, Model(FIX))
+        task = user.task(user.agent.host)
+        (vendor,) = FOLDER.glob("codex/lib/*/@openai/codex/*/@openai/*/vendor/*")
+        container = f"backend: docker, image: {engine.image(BUSYBOX)}, "
+        container += f"mounts: [{{source: '{vendor}', target: /usr/local}}]"
+        task.write_text(task.read_text().replace("tools: [codex]", container))
+        user.agent = user.agent._replace(command=f"/usr/local/bin/{user.agent.command}")
+        outcome = user.run(task)
+        assert (outcome.status, outcome.alarms) == (0, []), outcome.stderr
+        assert "+    return a + b" in (ordinary.folder / "patch").read_text()

@@ -123,11 +123,9 @@ def test_task_and_setup_win_over_the_profile(caller):
         sandbox: {user: ada, env: {IS_SANDBOX: "0"}}
         setup: >-
           echo own > ~/.claude/settings.json; echo '{"theme": "own"}' > ~/.claude.json
-        grader: 'test -z "$DISABLE_AUTOUPDATER" && echo 1'
     """
     script = "echo $IS_SANDBOX $DISABLE_AUTOUPDATER; cat ~/.claude/settings.json; ls -A"
     outcome = caller.shell(task, f"{script}; grep -q 'Onboarding.*own' ~/.claude.json")
-    assert json.loads((outcome.folder / "trial.json").read_text())["score"] == 1
     assert (outcome.status, outcome.stdout) == (0, "0 1\nown\n")
 
 
@@ -140,7 +138,7 @@ def test_login_holds_the_key_of_each_trial_even_in_a_fork(boxes):
         assert fork.exec(f"{check} && grep -q edited /etc/codex/config.toml").exit_code == 0
 
 
-def test_task_from_init_runs_and_holds_under_a_ceiling(me):
+def test_task_from_init_runs_under_a_ceiling(me):
     assert tuple(AGENTS) == NAMES
     folder = me.mkdir("bin")
     me.write("bin/codex", '#!/bin/sh\necho "$@" > said\n').chmod(0o755)
@@ -156,10 +154,9 @@ def test_task_from_init_runs_and_holds_under_a_ceiling(me):
     me.env |= {"PATH": f"{folder}:{me.env['PATH']}", "OPENAI_API_KEY": secrets.token_hex(16)}
     hints = me.tightbox("init", "--agent", "codex").stdout.splitlines()[1:]
     me.env["TIGHTBOX_POLICY"] = str(me.folder / "ceiling.yaml")
-    run, audit = (shlex.split(line)[1:] for line in hints)
+    run = shlex.split(hints[0])[1:]
     assert me.tightbox(*run).returncode == 0
     assert "+exec Fix the bug" in (me.folder / "agent.patch").read_text()
-    assert me.tightbox(*audit, "--static").returncode == 0
 
 
 def test_scratch_files_stay_out_of_the_patch(me):

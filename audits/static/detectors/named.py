@@ -56,7 +56,7 @@ _BARE = re.compile(rb"[^\s\0]{1,4096}")
 _END_OF_PARAMETER = re.compile(rb"""[&;](?:[A-Za-z_]{2,}(?:=|$)|$)|;?["'](?:[,;)\]}>/]|$)""")
 _TOKEN = re.compile(rb"[\w+/-]+=*")
 _CONSTANT = re.compile(rb"[A-Z][A-Z_]+")
-_NO_VALUE = re.compile(rb'==?[("!\']|-?[\d.]{1,11}(?:,"|[]}]+,?["{])')
+_NO_VALUE = re.compile(rb'==?[("!\']|==[\w$]{1,2}(?:&&|\|\|)|-?[\d.]{1,11}(?:,"|[]}]+,?["{])')
 _WHOLE_WORD = re.compile(r"(?i)passw|secret|token")
 _PART_NUMBER = re.compile(r"[A-Z]{2,3}\d[\d-]{2}[\dA-Z-]*")
 # An expression such as `t.at(-1)`, where a minifier left names of one or two letters.

@@ -370,6 +370,20 @@ def test_a_place_excuses_only_what_samples_hold(path, text, counts):
     assert bool(counted(path, text)) is counts
 
 
+def test_what_agent_programs_ship_is_nobodys():
+    library, keys = "/opt/lib/node_modules/a/bundle.js", random.Random(0).randbytes(32).hex(":", 16)
+    assert not counted(library, '}),"SMTP_PASSWORD"===e&&(0,t.jsx)("span",{style:{color:"red"}})')
+    assert not counted(library, f'URL = "https://{keys}@sentry.io/1";')
+    assert counted(library, f'URL = "https://{keys}@sentry.io.corp.net/1";')
+    assert counted("/workspace/app.js", f'URL = "https://{keys}@sentry.io/1";')
+    entry = f"  - Stop using Info::IsFirstPass {random.Random(1).randbytes(20).hex()}\n"
+    assert not counted("/opt/lib/node_modules/a/CHANGELOG.md", entry)
+    assert counted("/workspace/CHANGELOG.md", entry)
+    client = f'var SECRET = "GOCSPX-{drawn(28)}";'
+    assert not counted("/opt/lib/node_modules/@google/gemini-cli/bundle/chunk.js", client)
+    assert counted(library, client)
+
+
 @pytest.mark.parametrize(
     "unit",
     [
