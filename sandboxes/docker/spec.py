@@ -38,6 +38,13 @@ _HIDDEN = """
 """
 HIDDEN = tuple(_HIDDEN.split())
 READ_ONLY = ("/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger")
+# The loader, OpenSSL and a locale's converter would each load the image's code into PID 1, which
+# has no filter yet. Commands do not inherit these.
+_NO_PLUGINS = {
+    **dict.fromkeys(("LD_PRELOAD", "LD_AUDIT"), ""),
+    **dict.fromkeys(("OPENSSL_CONF", "OPENSSL_MODULES"), os.devnull),
+    "LC_ALL": "C",
+}
 
 type Settings = dict[str, Any]
 
@@ -142,7 +149,7 @@ def _container(image: str, module: str) -> Settings:
         "Cmd": [],
         "User": "0:0",
         "WorkingDir": "/",
-        "Env": ["LD_PRELOAD=", "LD_AUDIT="],
+        "Env": [f"{name}={value}" for name, value in _NO_PLUGINS.items()],
         "Healthcheck": {"Test": ["NONE"]},
     }
 

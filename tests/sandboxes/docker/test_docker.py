@@ -254,10 +254,13 @@ def test_an_image_cannot_put_its_code_into_pid_1(boxes, engine, tmp_path):
 
     with pytest.raises(SandboxError, match="could cover"):
         Sandbox(task).open()
-    (image / "Dockerfile").write_text(
-        f"{start}COPY end.so /\nRUN echo /end.so > /etc/ld.so.preload"
+    (image / "ssl").write_text(
+        "openssl_conf=a\n[a]\nproviders=b\n[b]\nc=c\n[c]\nmodule=/end.so\nactivate=1"
     )
+    plugins = "COPY end.so ssl /\nENV OPENSSL_CONF=/ssl\nRUN echo /end.so > /etc/ld.so.preload"
+    (image / "Dockerfile").write_text(start + plugins)
     with Sandbox(task) as box:
+        assert output(box, "echo $OPENSSL_CONF $OPENSSL_MODULES $LC_ALL") == "/ssl\n"
         assert output(box, "cat /etc/ld.so.preload").strip() == "/end.so"
     (image / "Dockerfile").write_text(f"{start}RUN echo the-$((1+1))nd-reason; exit 3")
     with pytest.raises(SandboxError, match="the-2nd-reason"):
