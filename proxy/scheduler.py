@@ -66,6 +66,8 @@ class TimeSlice:
         """When it will have rested for all that it did while it had to make room."""
         self._working = False
         self._turn_is_ending = False
+        self.is_making_room = False
+        """Whether a lighter trial has lately wanted the worker."""
 
     def run(self, work: Callable[[], None]) -> None:
         """Do it now if this trial has time left, and otherwise in its next turn."""
@@ -106,7 +108,8 @@ class TimeSlice:
         now = time.monotonic()
         self._spent += seconds
         self._load.add(now, seconds)
-        if self._scheduler.must_make_room(self._load, now - seconds, now):
+        self.is_making_room = self._scheduler.must_make_room(self._load, now - seconds, now)
+        if self.is_making_room:
             # Kept across turns, or a flood of small steps would never use up a slice.
             self._rested_at = max(self._rested_at, now - seconds) + seconds * (1 + _REST_FACTOR)
             if self._rested_at - now >= _SLICE_SECONDS * _REST_FACTOR:

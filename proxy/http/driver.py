@@ -29,6 +29,7 @@ from mitmproxy.proxy import commands, events
 from mitmproxy.proxy.context import Context
 
 from tightbox.netpolicy.decision import Reason
+from tightbox.netpolicy.scanner.bounds import SMALLEST_SHARE
 from tightbox.proxy.capacity import MAX_BUFFERED, MAX_READ, POLL_SECONDS, Buffers, Usage, Wake
 from tightbox.proxy.exchange import ClientConnection
 from tightbox.proxy.http.http1 import ConnectionBroken
@@ -46,6 +47,8 @@ MAX_SLICE = 64 * 1024
 _MAX_RECORD = 16 * 1024
 _HIGH_WATER, _HIGH_WATER_IF_CROWDED = 512 * 1024, 32 * 1024
 _FIRST_SLICE, _SMALLEST_SLICE = 2048, 256
+# The work that the scanner may spend on one slice falls with its size, as far as this.
+_CAUTIOUS_SLICE = SMALLEST_SHARE
 _STEP_SECONDS = 0.005
 
 # All that the layers in use read. No option of mitmproxy's can be set from outside.
@@ -318,11 +321,11 @@ class _Backpressure:
         return self._sandbox.congested or unsent > most
 
 
-class FrameSlices:
-    """Each HTTP/2 or WebSocket frame is scanned by itself, and one slice can hold thousands."""
+class Slices:
+    """One slice can hold thousands of frames, each scanned by itself, or megabytes of pixels."""
 
-    def __init__(self) -> None:
-        self.size = _FIRST_SLICE
+    def __init__(self, first: int = _FIRST_SLICE) -> None:
+        self.size = first
 
     def took(self, size: int, seconds: float) -> None:
         """Fit the next slice to the cost of this one. It grows only as far as has been tried."""
@@ -350,7 +353,7 @@ class Driver:
         self._without_room: dict[int, AwaitRoom] = {}
         self._upstream_sockets: set[Transport] = set()
         self._socket_queue = asyncio.Lock()
-        self._slices = FrameSlices()
+        self._framed, self._unframed = Slices(), Slices(_CAUTIOUS_SLICE)
         self._halts = 0
         self._awaits_turn = False
         self._has_opened = False
@@ -477,14 +480,14 @@ class Driver:
         self._ask_for_turn()
 
     def _take_slice(self, data: bytes, start: int) -> None:
-        is_framed = self._router.carries_frames
-        end = min(start + (self._slices.size if is_framed else MAX_SLICE), len(data))
+        slices = self._framed if self._router.carries_frames else self._unframed
+        most = _CAUTIOUS_SLICE if self._context.time_slice.is_making_room else MAX_SLICE
+        end = min(start + min(slices.size, most), len(data))
         if end < len(data):
             self._queue.appendleft(partial(self._take_slice, data, end))
         began = time.thread_time()
         self._handle(events.DataReceived(self._client, data[start:end]))
-        if is_framed:
-            self._slices.took(end - start, time.thread_time() - began)
+        slices.took(end - start, time.thread_time() - began)
 
     def _settle(self) -> None:
         # A client that gave up looks the same, and its request must not be sent later.

@@ -5,7 +5,7 @@ import pytest
 from h11._readers import ChunkedReader
 from h11._receivebuffer import ReceiveBuffer
 
-from tightbox.proxy.http.driver import MAX_SLICE, FrameSlices
+from tightbox.proxy.http.driver import MAX_SLICE, Slices
 from tightbox.proxy.http.http1 import JoinedChunks
 
 
@@ -26,7 +26,7 @@ def test_the_chunks_before_a_malformed_one_are_still_given():
 
 
 def test_slices_grow_while_frames_are_cheap_and_shrink_at_once_when_not():
-    slices = FrameSlices()
+    slices = Slices()
     first = slices.size
     for _ in range(10):
         slices.took(10, 0)
