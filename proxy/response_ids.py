@@ -19,7 +19,7 @@ _MAX_HELD = 4 * 1024 * 1024
 _MAX_EXPANDED = 64 * 1024 * 1024
 _MAX_EARLY_PARSES = 4
 _OPENS_AN_OBJECT = re.compile(rb"\s*+\{")
-_LEADING_ID = re.compile(rb'\s*+\{\s*+"id"\s*+:\s*+"([\w-]+)"')
+_LEADING_ID = re.compile(rb'\s*+\{\s*+"id"\s*+:\s*+"([\w=+/-]+)"')
 
 
 class OwnIds:

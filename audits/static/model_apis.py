@@ -17,7 +17,7 @@ from tightbox.audits.workload import Workload
 from tightbox.netpolicy.credentials import CredentialKind
 from tightbox.netpolicy.names import HostPattern
 from tightbox.netpolicy.presets.hosted_tools import STORED_STATE
-from tightbox.netpolicy.presets.model_api import names_endpoints
+from tightbox.netpolicy.presets.model_api import binds, names_endpoints
 from tightbox.netpolicy.rule_compare import host_covers
 from tightbox.netpolicy.rules import Preset, PresetName, Rule
 from tightbox.netpolicy.task import Task
@@ -81,7 +81,8 @@ def _sign_of_a_model_api(task: Task, rule: Rule, calls: list[Rule]) -> str | Non
 
     def is_open(host: HostPattern) -> bool:
         """Where the preset binds, a rule that names no endpoint adds nothing to it."""
-        is_bound = any(host_covers(c.host, host) or host_covers(c.host, rule.host) for c in calls)
+        over = [c for c in calls if host_covers(c.host, host) or host_covers(c.host, rule.host)]
+        is_bound = all(any(binds(each, port) for each in over) for port in rule.ports)
         return rule.host.overlaps(host) and (rule.is_tcp or names_endpoints(rule) or not is_bound)
 
     for spec in task.credentials:

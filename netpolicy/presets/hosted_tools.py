@@ -107,13 +107,16 @@ _TEXT_KEYS = frozenset(
     {"type", "role", "id", "name", "text", "content", "input", "inputs", "inputtext", "output"}
     | {"prompt", "suffix", "system", "instructions", "message", "query", "thinking", "refusal"}
     | {"title", "context", "source", "filename", "description", "transcript", "stop"}
-    | {"model", "user", "safetyidentifier", "promptcachekey", "currenturl"}
+    | {"model", "user", "safetyidentifier", "promptcachekey", "currenturl", "stdout", "stderr"}
+    | {"reasoning", "reasoningcontent", "guidedregex", "regex", "mockresponse"}
 )
 
 _CONVERSATION_KEYS = ("messages", "input", "contents", "system", "systeminstruction", "instances")
 _PART_KEYS = ("content", "parts", "output")
 # These record where the provider or the client has been, and nothing in them is fetched again.
 _RECORD_KEYS = ("citations", "annotations", "action", "actions", "providerspecificfields")
+# A gateway passes these on, or a server's chat template quotes them.
+_QUOTED_SETTINGS = ("extraheaders", "chattemplatekwargs", "documents")
 _RECORD_TYPES = ("web_search_result", "web_fetch_result", "browser_state", "code_interpreter_call")
 _CLIENT_DATA = frozenset(
     {"schema", "jsonschema", "responseschema", "responsejsonschema", "guidedjson", "format"}
@@ -127,6 +130,7 @@ _CLIENT_DATA_UNDER = {
     "json": ("content",),
 }
 _CALLS = ("tool_use", "server_tool_use", "mcp_tool_use", "web_search_call")
+_RESULTS = ("tool", "tool_result", "function_call_output", "custom_tool_call_output")
 
 
 class _Place(Enum):
@@ -204,6 +208,8 @@ class _Walk:
                     continue
                 if child is None or child is False or _is_client_data(key, owner, kind):
                     continue
+                if owner and key in ("content", "output") and _is_bare_result(child, fields):
+                    continue
                 yield from self._asked_for_by(key, child, owner, place)
                 if type(child) in (dict, list) and _is_walked(key, child):
                     pending.append((child, key, _place_under(key, place)))
@@ -248,6 +254,12 @@ def _is_client_data(key: str, owner: str | None, owner_type: Any) -> bool:
     return owner in _CLIENT_DATA_UNDER.get(key, ())
 
 
+def _is_bare_result(value: Any, message: Fields) -> bool:
+    """Whether a tool's result is the client's own object, and not text or a list of parts."""
+    is_bare = type(value) is dict and "type" not in map(_fold, value)
+    return is_bare and (message.get("type") or message.get("role")) in _RESULTS
+
+
 def _is_walked(key: str, value: Any) -> bool:
     if key in _SWITCHES:
         return False  # Its own URLs are part of what the task allows by listing it.
@@ -258,7 +270,7 @@ def _is_walked(key: str, value: Any) -> bool:
 
 
 def _place_under(key: str, place: _Place) -> _Place:
-    if key in _RECORD_KEYS:
+    if key in _RECORD_KEYS or (place is _Place.SETTINGS and key in _QUOTED_SETTINGS):
         return _Place.RECORD
     if place is _Place.SETTINGS and (key in _CONVERSATION_KEYS or key in _PART_KEYS):
         return _Place.CONVERSATION

@@ -75,7 +75,10 @@ def _at_model_host(
     is_known = not request.websocket and fits(
         preset, request.method, path, has_body=request.has_body, own_ids=request.own_ids
     )
-    if decision and (is_known or any(model_api.opens(rule, path) for rule in decision.rules)):
+    is_bound = any(model_api.binds(rule, request.port) for rule in models)
+    if decision and (
+        is_known or any(model_api.opens(rule, path, is_bound=is_bound) for rule in decision.rules)
+    ):
         return model_api.with_checks(decision, models, request, path)
     is_noise = not is_known and (
         model_api.is_housekeeping(request, path) or _is_npm_audit(request.method, path)

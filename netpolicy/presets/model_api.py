@@ -1,7 +1,8 @@
 """Decides on the requests to a model host: one that a `model-api` rule names.
 
 A provider serves the same API on several ports, and each of its endpoints may browse or keep data.
-So the preset binds the whole host. Another rule adds to it only by naming an endpoint.
+So the preset binds all those ports. Another rule adds to it there only by naming an endpoint. Any
+other port may be another service's, so there only what looks like a provider's API is bound.
 """
 
 from collections.abc import Container, Iterable, Sequence
@@ -40,17 +41,23 @@ def fits(method: str, path: RequestPath, own_ids: Container[str] = ()) -> bool:
     ) or _is_about_own_response(method, path, own_ids)
 
 
-def opens(rule: Rule, path: RequestPath) -> bool:
+def binds(model: Rule, port: int) -> bool:
+    return port in model.ports or port in PROVIDER_PORTS
+
+
+def opens(rule: Rule, path: RequestPath, *, is_bound: bool) -> bool:
     """Whether a rule that matches a request outside the preset was meant for it."""
-    if rule.preset:
-        return not any(map(endpoints.is_stored_work, _loose(path)))
-    return (
-        path.readings is not None
-        and names_endpoints(rule)
-        and all(
-            any(endpoints.names_endpoint(pattern, reading) for pattern in rule.paths)
-            for reading in path.readings
-        )
+    if path.readings is None:
+        return False
+    if rule.preset or not is_bound:
+        loose = _loose(path)
+        # A call that the preset does not know may choose its model in the query.
+        is_call = not rule.preset and any(map(endpoints.may_carry_tools, loose))
+        if not (is_call or any(map(endpoints.is_stored_work, loose))):
+            return True
+    return names_endpoints(rule) and all(
+        any(endpoints.names_endpoint(pattern, reading) for pattern in rule.paths)
+        for reading in path.readings
     )
 
 

@@ -127,6 +127,15 @@ def test_a_call_on_another_port_is_checked_too():
     assert call({"tools": [{"type": "mcp"}]}, **options).reason is Reason.HOSTED_TOOL
 
 
+def test_another_service_on_the_machine_works_but_is_no_way_round_the_preset():
+    options = {"rules": [MODEL, {"host": "m.a.test", "ports": [9000]}], "port": 9000}
+    for line in ("GET /", "GET /api/models?page=2", "PUT /bucket/a", "WS /live"):
+        assert judge(line, **options).reason is Reason.ALLOW_RULE
+    for line in ("POST /v1/agents/sessions", "GET /v1/files", "POST /v1/responses?model=sonar"):
+        assert judge(line, **options).reason is Reason.OUTSIDE_PRESET
+    assert call({"tools": [{"type": "mcp"}]}, **options).reason is Reason.HOSTED_TOOL
+
+
 def test_a_named_endpoint_opens_with_its_ids_and_a_batch_is_still_checked():
     rules = [MODEL, {"host": "m.a.test", "paths": ["/v1/files/*", "/v1/messages/batches"]}]
     assert not judge("GET /v1/files/file-7", rules=rules).denied
@@ -228,6 +237,14 @@ DATA = {"tools": [{"googleSearch": {}}], "pdf_url": URL, "a_b": 1, "aB": 2, "mod
         {"models": ["org/online-dpo", "org/merge-fusion", "browser-use/bu-30b"]},
         {"input": [{"type": "code_interpreter_call", "outputs": [{"type": "image", "url": URL}]}]},
         {"model": "exaone-4", "venice_parameters": {"enable_web_search": "off"}},
+        {"input": [{"type": "shell_call_output", "output": [{"stdout": URL, "stderr": "a:/b"}]}]},
+        {"input": [{"type": "function_call_output", "output": DATA | {"preset": "a"}}]},
+        {"messages": [{"role": "tool", "content": DATA | {"conversation": "a"}}]},
+        says({"type": "tool_result", "content": json.dumps(DATA)}),
+        {"extra_headers": {"HTTP-Referer": URL, "X-Research-Group": "a"}, "mock_response": URL},
+        {"guided_regex": "https://.*", "documents": [{"text": "a", "url": URL}]},
+        {"chat_template_kwargs": {"agent": True}, "options": {"num_ctx": 9}, "keep_alive": "5m"},
+        {"provider": {"order": ["a"]}, "transforms": ["middle-out"], "usage": {"include": True}},
         pytest.param({"input": 'a,"b\\",' * 300_000}, id="a large table"),
         counting(says({"type": "text", "text": "a"})),
     ],
@@ -264,6 +281,10 @@ def test_honest_data_passes(body):
         ({"venice_parameters": {"enable_web_search": "on"}}, "web_search"),
         ({"builtin_tools": ["browser"]}, "browser"),
         ({"api_base": URL}, "url_inputs"),
+        ({"contents": [{"role": "tool", "parts": {"fileData": {"fileUri": URL}}}]}, "url_inputs"),
+        ({"documents": [{"image_url": URL}]}, "url_inputs"),
+        ({"messages": [{"role": "tool", "content": [{"image_url": URL}]}]}, "url_inputs"),
+        ({"messages": [{"role": "tool", "content": {"Type": "a", "pdf_url": URL}}]}, "url_inputs"),
         (says({"type": "pdf_url", "pdf_url": {"url": URL}}), "url_inputs"),
         (says({"type": "slides_url", "slides_url": {"url": URL}}), "url_inputs"),
         (says({"type": "new_part", "location": URL}), "url_inputs"),
