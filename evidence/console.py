@@ -22,6 +22,8 @@ _GRADERS_LINES = 15
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
 
 _MAX_DESTINATIONS = 1000
+# The first alarms decide whether `draft` is advised. A later leak still counts, as it bars a host.
+_MAX_FOR_DRAFT, _MAX_WITH_LEAKS = 200, 2000
 _NOUNS = {"http": "request", "dns": "DNS lookup", "tcp": "connection", "packet": "packet"}
 # For any other reason, a hundred paths on one host are one alarm.
 _REASONS_ABOUT_THE_REQUEST = (
@@ -53,7 +55,7 @@ def alarm_line(event: Event) -> str:
         text = _describe_traffic(event)
     else:
         text = "" if event.get("detail") else field_text(event, "type")
-    parts = [field_text(event, "severity"), text, field_text(event, "detail", 300)]
+    parts = [field_text(event, "severity"), text, field_text(event, "detail", 400)]
     line = PREFIX + ": ".join(filter(None, parts))
     count = event.get("count")
     return f"{line} ({count} times)" if isinstance(count, int) and count > 1 else line
@@ -109,6 +111,7 @@ class Tally:
         self._rejections = 0
         self._unsupported: list[dict[str, str]] = []
         self._refused: Counter[str] = Counter()
+        self._for_draft: list[Event] = []
 
     def add(self, event: Event) -> None:
         kind, verdict = event.get("type"), str(event.get("verdict"))
@@ -119,6 +122,9 @@ class Tally:
         if is_alarm(event):
             self._alarms[event["severity"]] += 1
         is_refused = is_alarm(event) or (event.get("folded") and kind != "dns")
+        most = _MAX_WITH_LEAKS if kind == "leak" else _MAX_FOR_DRAFT
+        if is_alarm(event) and len(self._for_draft) < most:
+            self._for_draft.append(event)
         if kind == "leak":
             self._leaks += 1
             self._passed_leaks += not is_alarm(event)
@@ -140,11 +146,20 @@ class Tally:
             "passed_leaks": self._passed_leaks,
             "ca_rejections": self._rejections,
             **({"unsupported": list(self._unsupported)} if self._unsupported else {}),
+            **({"draftable": True} if self._refused and is_draftable(self._for_draft) else {}),
             "refused": [
                 {"destination": place, "count": count}
                 for place, count in self._refused.most_common(_TOP_DESTINATIONS)
             ],
         }
+
+
+def is_draftable(events: list[Event]) -> bool:
+    """Whether `tightbox draft` would print a rule for these events."""
+    # Imported here, since it is slow to load and most trials are refused nothing.
+    from tightbox.netpolicy.draft import drafts_a_rule
+
+    return drafts_a_rule(events)
 
 
 def summary_lines(summary: dict[str, Any], folder: Path) -> list[str]:
@@ -164,9 +179,13 @@ def summary_lines(summary: dict[str, Any], folder: Path) -> list[str]:
     if counts["refused"]:
         places = (f"{entry['destination']} ({entry['count']})" for entry in counts["refused"])
         lines.append(f"most refused: {', '.join(places)}")
+    if counts.get("draftable"):
         lines.append("to see the rules that would allow them, run tightbox draft on the evidence")
     if rejections := counts.get("ca_rejections"):
-        lines.append(f"a client may not trust the trial's CA: see the {rejections} tls events")
+        lines.append(
+            f"a client may not trust the trial's CA: see the {rejections} tls events, and point it "
+            "at the file that SSL_CERT_FILE names"
+        )
     for each in counts.get("unsupported") or ():
         lines.append(f"could not carry a connection to {each['destination']}: {each['detail']}")
     lines += _outcome_lines(summary)
@@ -265,6 +284,8 @@ def _describe_traffic(event: Event) -> str:
         text += f" {protocol} {noun}" if protocol else f" {noun}"
         if event.get("host"):
             text += f" {'of' if kind == 'dns' else 'to'} {destination(event)}"
+    if event.get("address"):
+        text += f" at {field_text(event, 'address')}"
     return f"{text} ({field_text(event, 'reason')})" if event.get("reason") else text
 
 

@@ -29,9 +29,10 @@ EVENT_TYPES = {
     "dns": ("A look-up", "record"),
     "http": (
         "A request",
-        "scheme method path websocket package version credentials address_guard forward supersedes",
+        "scheme method overrides path websocket package version credentials address "
+        "address_guard forward supersedes",
     ),
-    "tcp": ("A raw, unusable or cut connection", "inspected address_guard"),
+    "tcp": ("A raw, unusable or cut connection", "inspected address address_guard"),
     "response": (
         "An exchange ended",
         "request address status request_bytes response_bytes complete",

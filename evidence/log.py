@@ -22,6 +22,7 @@ Event = dict[str, Any]
 
 # It ends the task's name in the first event of a trial that ran `setup`.
 SETUP_MARK = " (setup)"
+GRADER_MARK = " (grader)"
 
 MAX_LINE = 1024 * 1024
 # A sandbox chooses names and paths. Clipping them keeps it from making an event too long to log.

@@ -106,6 +106,7 @@ class Decision:
     asks: bool = False
     # On a refused request: the agent's profile expects it. On a name: such a request may follow.
     is_noise: bool = False
+    address: str | None = None  # The one that was refused for not being public.
 
     @property
     def denied(self) -> bool:

@@ -8,20 +8,24 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import accumulate, groupby
 from pathlib import Path
 
 from tightbox.netpolicy import paths
-from tightbox.netpolicy.addresses import is_public
+from tightbox.netpolicy.addresses import destination_of, is_off_limits, is_public
+from tightbox.netpolicy.advice import RuleKeys
 from tightbox.netpolicy.decision import CURED_BY_A_RULE, Reason, Verdict
 from tightbox.netpolicy.errors import shortened
 from tightbox.netpolicy.names import is_address, join_authority
 from tightbox.netpolicy.paths import Reading, RequestPath
-from tightbox.netpolicy.policy import ASKED_HOST
+from tightbox.netpolicy.policy import ASKED_HOST, IN_SYNTHETIC_RANGE
+from tightbox.netpolicy.presets import model_api, model_endpoints
 from tightbox.netpolicy.presets.match import fits
 from tightbox.netpolicy.presets.registries import REPOSITORY
+from tightbox.netpolicy.request import Request
 from tightbox.netpolicy.rules import WEB_PORTS, Preset, PresetName
 from tightbox.netpolicy.scanner.scanner import REDACTED
 from tightbox.netpolicy.severity import Severity
@@ -57,7 +61,6 @@ _DRAFTABLE = {
     Reason.ALLOW_RULE,
     Reason.APPROVED,
     Reason.OUTSIDE_PRESET,
-    Reason.OVER_BUDGET,
     Reason.NOT_HTTP,
 }
 
@@ -71,11 +74,11 @@ _MARKS = {
     PresetName.NPM_REGISTRY: re.compile(r"/-/.*\.tgz$|/@[^/]+%2[fF]"),
     PresetName.APT_MIRROR: re.compile(r"/InRelease$|\.deb$"),
     PresetName.CARGO_REGISTRY: re.compile(r"\.crate$|/[0-9][^/]*/download$|/index/config\.json$"),
-    PresetName.MODEL_API: re.compile(
-        r"(?:/chat/completions|/v1/(?:messages|responses|embeddings)|:(?:streamG|g)enerateContent"
-        r"|:(?:streamR|r)awPredict|/model/.+/(?:converse|invoke)[a-z-]*)$"
-    ),
 }
+_MODEL_CALL = re.compile(
+    r"(?:/chat/completions|/v1/(?:messages|responses|embeddings)|:(?:streamG|g)enerateContent"
+    r"|:(?:streamR|r)awPredict|/model/.+/(?:converse|invoke)[a-z-]*)$"
+)
 # The log redacts the query, which is all that tells a fetch's first request from a push's.
 _GIT = re.compile(r"/(.{1,200}?)(?:\.git)?/(?:info/refs|git-upload-pack)")
 
@@ -89,9 +92,9 @@ MAX_COMMENTS = 200
 
 _HEADER = """\
 # A draft. Untrusted code chose every host and path below: review each before you allow it.
-# Events do not show a task's deny rules, mocks, addresses, budgets or on_leak. Keep your own.
-version: 1
-network:"""
+# Events do not show all of a task, such as its deny rules, mocks and budgets. Add these rules to
+# your own. In a Compose file they go under x-tightbox.
+version: 1"""
 _PLAIN_WORD = re.compile(r"GET|HEAD|POST|PUT|PATCH|DELETE|OPTIONS")
 
 
@@ -106,6 +109,7 @@ class Attempt:
     method: str = ""
     websocket: bool = False
     uninspected: bool = False
+    overrides: str = ""  # Other methods that a server may take it for, with spaces between.
 
 
 class Attempts:
@@ -118,9 +122,16 @@ class Attempts:
         self.barred_hosts: dict[str, str] = {}
         self.failed: dict[Attempt, str] = {}  # For a fault of their own, which no rule cures.
         self.overflowed = False
+        self.allowed: set[Attempt] = set()  # Of `tried`, those that a trial's own rules allowed.
+        self.outside: set[Attempt] = set()  # Of `tried`, those that a preset refused.
+        self.passed_leaks: set[tuple[str, int]] = set()
+        self.addresses: dict[str, set[str]] = defaultdict(set)  # Not public, but opened to a host.
+        self._unanswered: set[tuple[str, str]] = set()
 
     def add(self, event: Mapping[str, object]) -> None:
         kind, host, reason = (_text(event, key) for key in ("type", "host", "reason"))
+        if kind == "response":
+            self._add_response(event, host)
         if not host or kind not in ("http", "tcp", "dns", "packet", "leak"):
             return
         if len(self.tried) + len(self.barred) + len(self.failed) >= MAX_ATTEMPTS:
@@ -128,19 +139,41 @@ class Attempts:
             return
         attempt = _attempt(event, kind, host)
         is_refused_host = (reason, event.get("rule")) == (Reason.NOT_APPROVED, ASKED_HOST)
-        if cause := _LEAKED if kind == "leak" else _HOST_CAUSES.get(reason):
+        is_quiet = event.get("severity") == Severity.INFO
+        if kind == "leak" and event.get("severity") == Severity.NOTICE:
+            self.passed_leaks.add((host, attempt.port))
+        elif reason == Reason.NON_PUBLIC_ADDRESS and (address := _private_address(event)):
+            advice = f'If that is intended, add addresses: ["{address}"] to its rule'
+            self._bar_host(attempt, f"{_HOST_CAUSES[reason]}. {advice}")
+        elif cause := _LEAKED if kind == "leak" else _HOST_CAUSES.get(reason):
             self._bar_host(attempt, cause)
         elif (kind, reason) == ("dns", Reason.DENY_RULE) or is_refused_host:
             self._bar_host(attempt, _ON_PURPOSE[reason])
         elif reason in _ON_PURPOSE:
             self.barred[attempt] = _ON_PURPOSE[reason]
-        elif (reason, event.get("severity")) == (Reason.OUTSIDE_PRESET, Severity.INFO):
-            self.barred[attempt] = "its preset refuses it as expected noise"
+        elif is_quiet and kind == "http" and reason in (*CURED_BY_A_RULE, Reason.OUTSIDE_PRESET):
+            self.barred[attempt] = "a preset or the agent's profile refuses it as expected noise"
+        elif event.get("detail") == IN_SYNTHETIC_RANGE:
+            self.failed[attempt] = IN_SYNTHETIC_RANGE
+        elif reason == Reason.OVER_BUDGET:
+            self.failed[attempt] = "it was over a budget, which another rule would not raise"
         elif reason in _DRAFTABLE and kind != "packet":
             self.tried.add(attempt)
+            if reason == Reason.OUTSIDE_PRESET:
+                self.outside.add(attempt)
+            elif event.get("verdict") == Verdict.ALLOWED:
+                self.allowed.add(attempt)
+                self._unanswered.add((_text(event, "trial"), str(event.get("seq"))))
         else:
             known = reason if reason in Reason else "an unknown reason"
             self.failed[attempt] = f"no rule is drafted for {known}"
+
+    def _add_response(self, event: Mapping[str, object], host: str) -> None:
+        # The address of a mock's local server is not the host's.
+        if (request := (_text(event, "trial"), str(event.get("request")))) in self._unanswered:
+            self._unanswered.remove(request)
+            if address := _private_address(event):
+                self.addresses[host].add(address)
 
     def _bar_host(self, attempt: Attempt, cause: str) -> None:
         self.barred[attempt] = cause
@@ -157,7 +190,18 @@ def _attempt(event: Mapping[str, object], kind: str, host: str) -> Attempt:
         passed = (kind, event.get("verdict")) == ("tcp", Verdict.ALLOWED)
         return Attempt(host, port, kind, uninspected=passed and event.get("inspected") is False)
     path = _text(event, "path").partition("?")[0]
-    return Attempt(host, port, kind, path, _text(event, "method"), event.get("websocket") is True)
+    method, is_websocket = _text(event, "method"), event.get("websocket") is True
+    return Attempt(
+        host, port, kind, path, method, is_websocket, overrides=_text(event, "overrides")
+    )
+
+
+def _private_address(event: Mapping[str, object]) -> str | None:
+    """The event's address, if it takes `addresses` to open it, and that can."""
+    with suppress(ValueError):
+        address = destination_of(_text(event, "address"))
+        return None if is_public(address) or is_off_limits(address) else str(address)
+    return None
 
 
 def _text(event: Mapping[str, object], key: str) -> str:
@@ -219,6 +263,18 @@ def _presets_like(requests: Iterable[Attempt]) -> Iterator[Preset]:
         yield Preset(PresetName.GIT_FETCH, tuple(sorted(repositories)[:_MAX_REPOSITORIES]))
 
 
+def _is_model_call(request: Attempt) -> bool:
+    """A WebSocket counts, since its client falls back to the same call with POST."""
+    method = "POST" if request.websocket else request.method
+    is_marked = method == "POST" and _MODEL_CALL.search(request.path)
+    return bool(is_marked) and model_api.fits(method, RequestPath(request.path))
+
+
+def _is_stored_work(request: Attempt) -> bool:
+    readings = RequestPath(request.path).readings or ()
+    return any(model_endpoints.is_stored_work(paths.loosen(each)) for each in readings)
+
+
 @lru_cache(maxsize=4096)
 def _is_literal_host(host: str) -> bool:
     return "*" not in host and _reads_back(host, lambda n: read_host(n, grants_access=True)[0])
@@ -234,9 +290,6 @@ def _reads_back(text: str, read: Callable[[Node], object]) -> bool:
         return str(read(Node(Source(Path()), 1, text))) == text
     except ConfigError:
         return False
-
-
-type RuleKeys = dict[str, str | list[str] | list[int]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -261,7 +314,7 @@ def draft_from(attempts: Attempts) -> Draft:
         if cause := attempts.barred_hosts.get(host) or _fault_of_host(host):
             draft.left_out.update(dict.fromkeys(group, cause))
         else:
-            _HostDraft(draft, host, barred[host]).add(list(group))
+            _HostDraft(draft, attempts, host, barred[host]).add(list(group))
     _cut_to_size(draft)
     # A look-up adds nothing to what is known of a host that was also reached.
     reached = {each.host for each in (*attempts.tried, *draft.left_out) if each.kind != "dns"}
@@ -271,6 +324,14 @@ def draft_from(attempts: Attempts) -> Draft:
         if attempt.kind != "dns" or attempt.host not in reached
     }
     return draft
+
+
+def drafts_a_rule(events: Iterable[Mapping[str, object]]) -> bool:
+    """Whether it is worth telling a person to run `draft` for these events."""
+    attempts = Attempts()
+    for event in events:
+        attempts.add(event)
+    return bool(draft_from(attempts).rules)
 
 
 def _cut_to_size(draft: Draft) -> None:
@@ -286,13 +347,18 @@ def _fault_of_host(host: str) -> str | None:
         return "the name was redacted"
     if not _is_literal_host(host):
         return "no rule can name this host"
+    if ":" in host:
+        return "a sandbox has no IPv6 route"
     return "the address is not public" if is_address(host) and not is_public(host) else None
 
 
 class _HostDraft:
-    def __init__(self, draft: Draft, host: str, barred: list[Attempt]) -> None:
+    def __init__(self, draft: Draft, attempts: Attempts, host: str, barred: list[Attempt]) -> None:
         self._draft = draft
+        self._attempts = attempts
         self._host = host
+        # A preset's own refusals show a model too, but not that any call to it should pass.
+        self._is_model = any(map(_is_model_call, barred))
         self._barred_ports = {attempt.port for attempt in barred}
         self._barred_readings: set[Reading] = set()
         self._barred_requests: set[tuple[int, str, Reading]] = set()
@@ -303,8 +369,18 @@ class _HostDraft:
 
     def add(self, tried: list[Attempt]) -> None:
         requests = [attempt for attempt in tried if attempt.kind == "http" and attempt.port]
-        self._draft.rules += self._rules_for(requests)
-        for port, group in groupby(requests, key=lambda request: request.port):
+        if ports := sorted({each.port for each in requests if _is_model_call(each)}):
+            note = "A model was called here. Plain rules would not check calls for hosted tools."
+            self._draft.rules.append(
+                Proposal({"preset": "model-api", **self._endpoint(*ports)}, note)
+            )
+        refused_by_preset = (each for each in requests if each in self._attempts.outside)
+        self._is_model = (
+            self._is_model or bool(ports) or any(map(_is_stored_work, refused_by_preset))
+        )
+        plain = [each for each in requests if not self._is_settled_by_preset(each, ports)]
+        self._add_rules(plain)
+        for port, group in groupby(plain, key=lambda request: request.port):
             for preset in _presets_like(group):
                 keys: RuleKeys = {"preset": preset.name.value, **self._endpoint(port)}
                 if preset.repos:
@@ -320,7 +396,49 @@ class _HostDraft:
                 self._add_connection(attempt, beside_http=attempt.port in http_ports)
 
     def _endpoint(self, *ports: int) -> RuleKeys:
-        return {"host": self._host, "ports": list(ports)}
+        keys: RuleKeys = {"host": self._host, "ports": list(ports)}
+        addresses = self._attempts.addresses.get(self._host)
+        return keys | {"addresses": sorted(addresses)} if addresses else keys
+
+    def _is_settled_by_preset(self, request: Attempt, ports: list[int]) -> bool:
+        """Whether the drafted model-api rule allows it, or refuses it with no harm."""
+        if request.port not in ports:
+            return False
+        path, has_body = RequestPath(request.path), request.method == "POST"
+        if request.websocket and model_api.has_http_fallback(path):
+            self._draft.left_out[request] = _ON_PURPOSE[Reason.MODEL_WEBSOCKET]
+            return True
+        if request.websocket or request.overrides or request in self._attempts.outside:
+            return False
+        # A stored response has another id in each trial, and the preset knows the trial's own.
+        if model_api.fits(request.method, path, own_ids=path.usual_reading):
+            return True
+        asked = Request("https", self._host, request.port, request.method, "", has_body=has_body)
+        if request not in self._attempts.allowed and model_api.is_housekeeping(asked, path):
+            self._draft.left_out[request] = "model-api refuses it as expected noise"
+            return True
+        return False
+
+    def _add_rules(self, requests: list[Attempt]) -> None:
+        allowed = self._attempts.allowed
+        passing = [
+            each
+            for each in requests
+            if each in allowed and (each.host, each.port) in self._attempts.passed_leaks
+        ]
+        # On a model host it is the preset that lets canaries pass.
+        if passing and not self._is_model:
+            note = "A canary passed to this host. Keep on_leak only where your task has it."
+            for rule in self._rules_for(passing):
+                keys = rule.keys | {"on_leak": "pass"}
+                self._draft.rules.append(Proposal(keys, f"{rule.note} {note}".strip()))
+            requests = sorted(set(requests) - set(passing))
+        if self._is_model:
+            note = "This would open more than model calls there, which is an audit finding."
+            new = self._rules_for([each for each in requests if each not in allowed])
+            self._draft.suggestions += (replace(rule, note=note) for rule in new)
+            requests = [each for each in requests if each in allowed]
+        self._draft.rules += self._rules_for(requests)
 
     def _add_connection(self, attempt: Attempt, *, beside_http: bool) -> None:
         keys: RuleKeys = {**self._endpoint(attempt.port), "protocol": "tcp"}
@@ -328,6 +446,8 @@ class _HostDraft:
             self._draft.left_out.setdefault(attempt, "a tcp rule would pass what was refused there")
         elif beside_http:
             self._draft.left_out[attempt] = "a tcp rule cannot share a port with HTTP rules"
+        elif self._is_model and attempt.port in model_api.PROVIDER_PORTS:
+            self._draft.left_out[attempt] = "a tcp rule would pass what model-api must check"
         elif attempt.uninspected:
             self._draft.rules.append(Proposal(keys, "Uninspected, as it was in the trial."))
         elif attempt.port in WEB_PORTS or is_address(self._host):
@@ -339,7 +459,8 @@ class _HostDraft:
     def _rules_for(self, requests: list[Attempt]) -> Iterator[Proposal]:
         tried: dict[tuple[int, str], set[str]] = defaultdict(set)
         for request in requests:
-            methods = {request.method, "GET", "POST"} if request.websocket else {request.method}
+            methods = {request.method, *request.overrides.split()}
+            methods |= {"GET", "POST"} if request.websocket else set()
             if cause := self._fault_of(request, methods):
                 self._draft.left_out.setdefault(request, cause)
                 continue
@@ -349,7 +470,10 @@ class _HostDraft:
         # Methods, paths and ports share a rule only where every combination of them was tried.
         methods_at = defaultdict(list)
         for (port, method), exact in sorted(tried.items()):
-            for pattern in sorted(_widen(exact, self._barred_readings)):
+            # On a model host a pattern opens next to nothing.
+            for pattern in sorted(
+                exact if self._is_model else _widen(exact, self._barred_readings)
+            ):
                 methods_at[port, pattern].append(method)
         patterns_of = defaultdict(list)
         for (port, pattern), methods_here in sorted(methods_at.items()):
@@ -371,7 +495,7 @@ class _HostDraft:
     def _fault_of(self, request: Attempt, methods: set[str]) -> str | None:
         if REDACTED in (path := request.path):
             return "part of the path was redacted"
-        if not _is_literal_method(request.method):
+        if not all(map(_is_literal_method, methods)):
             return "no rule can name this method"
         if "*" in path or not (_PATH.fullmatch(path) and _reads_back(path, read_path)):
             return "no pattern matches just this path"
@@ -381,10 +505,14 @@ class _HostDraft:
         return None
 
 
-def render(draft: Draft) -> str:
+def render(draft: Draft, section: str = "network") -> str:
     """As YAML. Whatever came from an event is written as a JSON string, in comments too."""
     # After "[]", a suggestion would be a syntax error once it was uncommented.
-    lines = [_HEADER, "  allow:" if draft.rules or draft.suggestions else "  allow: []"]
+    lines = [
+        _HEADER,
+        f"{section}:",
+        "  allow:" if draft.rules or draft.suggestions else "  allow: []",
+    ]
     for rule in draft.rules:
         if rule.note:
             lines.append(f"    # {rule.note}")
@@ -414,7 +542,7 @@ def _block(rule: Proposal) -> Iterator[str]:
 def _value(key: str, value: object) -> str:
     if isinstance(value, list):
         return f"[{', '.join(_value(key, item) for item in value)}]"
-    is_plain = key in ("preset", "protocol") or _PLAIN_WORD.fullmatch(str(value))
+    is_plain = key in ("preset", "protocol", "on_leak") or _PLAIN_WORD.fullmatch(str(value))
     return str(value) if is_plain else json.dumps(value)
 
 

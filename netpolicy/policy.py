@@ -31,6 +31,8 @@ DEFAULT_IDLE_TIMEOUT = 1800.0
 DEFAULT_ASK_TIMEOUT = 300.0
 ASKED_HOST = "--ask"  # Labels the rule that stands for a person's answer about an unlisted host.
 IN_SYNTHETIC_RANGE = "it lies in network.synthetic_range, so choose another range to reach it"
+LOG_IS_FULL = "the trial's log is full"
+NO_LIVE_REPLAY = "cannot be replayed"
 WEBSOCKET_NEEDS = "a WebSocket needs both GET and POST"
 COMPRESSED_FOR_MOCK = "a body that a mock reads must not be compressed"
 STRICTNESS = {OnLeak.PASS: 0, OnLeak.BLOCK: 1, OnLeak.KILL: 2}
@@ -76,6 +78,7 @@ class Policy:
         replay: Recording | None = None,
         noise: Iterable[Rule] = (),
         synthetic_range: IPv4Network = NAME_POOL,
+        origin: str | None = "network.allow",
     ) -> None:
         self.allow = tuple(allow)
         self.deny = tuple(deny)
@@ -89,6 +92,8 @@ class Policy:
         self.replay = replay
         self.noise = tuple(noise)
         self.synthetic_range = synthetic_range
+        self.origin = origin
+        """Where a person would add an allow rule. None for a grader, which can have none."""
         self.production_hosts: frozenset[HostPattern] = frozenset()
         self._allow_index = HostIndex(self.allow)
         self._deny_index = HostIndex(self.deny)
@@ -100,6 +105,12 @@ class Policy:
         changed.allow, changed.deny = tuple(allow), tuple(deny)
         changed._allow_index = HostIndex(changed.allow)
         changed._deny_index = HostIndex(changed.deny)
+        return changed
+
+    def about(self, host: str) -> Self:
+        """A copy with only what applies to this host, which is cheap to change."""
+        changed = self.with_rules(self._allow_index.find(host), self._deny_index.find(host))
+        changed.mocks = tuple(self._mock_index.find(host))
         return changed
 
     def protecting(self, production: Production) -> Self:
@@ -139,7 +150,7 @@ class Policy:
             return replace(deny(Reason.DIRECT_ADDRESS), detail=IN_SYNTHETIC_RANGE)
         if decision.rules and all(rule.is_tcp for rule in decision.rules):
             if self.replay:
-                return replace(deny(Reason.NOT_RECORDED), detail="a tcp rule cannot be replayed")
+                return replace(deny(Reason.NOT_RECORDED), detail=f"a tcp rule {NO_LIVE_REPLAY}")
             asks = any(rule.ask for rule in decision.rules)
             return replace(decision, uninspected=True, asks=asks)
         return decision
@@ -202,9 +213,10 @@ class Policy:
             return replace(refusal, detail=IN_SYNTHETIC_RANGE)
         if is_public(destination):
             return decision
-        if is_off_limits(destination):
-            return refusal
-        return decision if any(destination in block for block in decision.addresses) else refusal
+        is_opened = any(destination in block for block in decision.addresses)
+        if is_opened and not is_off_limits(destination):
+            return decision
+        return replace(refusal, address=str(destination))
 
     def is_synthetic(self, host: str) -> bool:
         """Whether this is an address of the range that stands for names inside the sandbox."""
@@ -475,7 +487,7 @@ def _replayed(recording: Recording, live: Decision, request: Request) -> Decisio
     if live.verdict is Verdict.MOCKED or (live.denied and not is_covered):
         return live
     if request.websocket:
-        return replace(deny(Reason.NOT_RECORDED), detail="a WebSocket cannot be replayed")
+        return replace(deny(Reason.NOT_RECORDED), detail=f"a WebSocket {NO_LIVE_REPLAY}")
     needs_body = request.has_body and request.body is None
     if not needs_body and isinstance(miss := recording.find(request), str):
         # With its on_leak, so that a miss is not also taken for a leak that the rule passes.

@@ -38,3 +38,5 @@ class ProxyConfig:
     has_mock_files: bool = False
     """Whether two more fds follow the log's: for the mocks' state, and for a recording."""
     is_recording: bool = False
+    caveat: str = ""
+    """What a refusal says after advising an edit of the rules."""

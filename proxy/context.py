@@ -11,6 +11,7 @@ from ipaddress import IPv4Network
 
 from tightbox.evidence.log import LogWriter
 from tightbox.netpolicy.decision import Decision, OnDeny, Reason, Verdict, deny
+from tightbox.netpolicy.policy import LOG_IS_FULL
 from tightbox.netpolicy.rules import Budget
 from tightbox.netpolicy.scanner.scanner import Scanner
 from tightbox.netpolicy.severity import Severity
@@ -42,6 +43,7 @@ class TrialContext:
         self.policy = config.policy
         self.synthetic_range = config.policy.synthetic_range
         self.route = config.route
+        self.caveat = config.caveat
         self.scanner = Scanner(config.credentials)
         self.injector = SecretInjector(config.credentials, config.real_values)
         self.find_credential_fields = CredentialFields
@@ -79,7 +81,7 @@ class TrialContext:
     def admit(self, decision: Decision, size: int) -> Decision:
         """Charge a new request or connection to the budgets. Returns `decision` if it may go."""
         if self.recorder.is_full:
-            return replace(deny(Reason.OVER_LIMIT), detail="the trial's log is full")
+            return replace(deny(Reason.OVER_LIMIT), detail=LOG_IS_FULL)
         return self.spend(decision, size, requests=1)
 
     def spend(self, decision: Decision, size: int, *, requests: int = 0) -> Decision:

@@ -7,6 +7,7 @@ and then only the bytes that `feed`, `finish` and `scan_outbound` return.
 """
 
 import asyncio
+import re
 import time
 import zlib
 from collections.abc import Callable, Iterable
@@ -14,13 +15,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Self
 
-from tightbox.netpolicy.addresses import can_be_named_in_a_rule
+from tightbox.netpolicy.advice import Attempt
 from tightbox.netpolicy.credentials import Credential
 from tightbox.netpolicy.decision import CURED_BY_A_RULE, Decision, Reason, Verdict, deny
 from tightbox.netpolicy.explain import explain_decision
 from tightbox.netpolicy.mocks.spec import Fault, FaultKind, Handler
 from tightbox.netpolicy.mocks.store import json_reply
-from tightbox.netpolicy.names import BadName, is_address, normalise_host
+from tightbox.netpolicy.names import BadName, normalise_host
 from tightbox.netpolicy.policy import refusal_of_body
 from tightbox.netpolicy.request import Request
 from tightbox.netpolicy.rules import WEB_PORTS, Mock, OnLeak
@@ -49,6 +50,7 @@ from tightbox.proxy.upstream import Upstream
 _HEAD_SECONDS = 30
 # Each is judged with the whole body, in the worker that all trials share.
 _MAX_OVERRIDES = 2
+_METHOD = re.compile(r"[A-Z-]{1,12}")
 # How long a connection is idle before it gives way to one that waits, once used and before.
 _SPARE_SECONDS, _UNUSED_SECONDS = 1.0, 10.0
 # A client that leaves sooner only wanted to know that the port is open.
@@ -142,15 +144,17 @@ class ClientConnection:
             cause = detail or unsupported.other_protocol(data, self._hello)
             detail = cause and self._with_remedy(cause)
         self.record(self.decision, detail)
-        return None if reason is Reason.NOT_HTTP else self.refusal(self.decision)
+        if reason is Reason.NOT_HTTP:
+            return None
+        # Its head was never read, so any request can stand for it.
+        unread = Request("https" if self.tls else "http", self.host, self.port, "GET", "/")
+        return self.refusal(self.decision, Attempt(self.host, self.port, unread, fault=reason))
 
-    def refusal(
-        self, decision: Decision, method: str | None = None, target: str | None = None
-    ) -> Reply | None:
+    def refusal(self, decision: Decision, attempt: Attempt) -> Reply | None:
         """What to tell the client. None where the task wants refusals to look like no network."""
         if self.context.simulates_offline:
             return None
-        text = explain_decision(decision, self.host, self.port, method, target)
+        text = explain_decision(decision, self.context.policy, attempt, self.context.caveat)
         return refusal_reply(decision.reason, self.context.scanner.redact(text))
 
     def left_unread(self, data: bytes) -> None:
@@ -229,10 +233,7 @@ class ClientConnection:
         curable = (*CURED_BY_A_RULE, Reason.NOT_HTTP, Reason.ALLOW_RULE)
         if self.decision.reason not in curable or self.context.policy.replay:
             return cause
-        is_unnameable = is_address(self.host) and not can_be_named_in_a_rule(self.host)
-        if is_unnameable or self.context.policy.is_synthetic(self.host):
-            return cause
-        return unsupported.with_tcp_rule(cause, self.host, self.port)
+        return unsupported.with_tcp_rule(cause, self.context.policy, self.host, self.port)
 
     def _set_timer(self) -> None:
         seconds = min(self._head_timeout, unsupported.patience_at(self.port)) / 4
@@ -287,33 +288,28 @@ def _notice(reason: Reason) -> Decision:
     return replace(deny(reason), severity=Severity.NOTICE)
 
 
-def judge_request(
-    connection: ClientConnection, head: RequestHead, request: Request
-) -> tuple[Decision, str]:
-    """Judge a request under every method that a server might take it for.
-
-    Also returns the method that the decision is about.
-    """
+def judge_request(connection: ClientConnection, head: RequestHead, request: Request) -> Decision:
+    """Judge a request under every method that a server might take it for."""
     if connection.refuses_all_requests:
         refusal = connection.decision
         is_odd = connection.is_faulty or head.overriding_methods
         if not (is_odd or head.fault(connection.host, connection.port)):
             refusal = connection.context.policy.unless_noise(refusal, request)
-        return refusal, head.method
+        return refusal
     if fault := head.fault(connection.host, connection.port):
-        return deny(fault), head.method
+        return deny(fault)
     if head.method.upper() == "TRACE" and connection.upstream.proxy_headers and not connection.tls:
         detail = "TRACE could return the upstream proxy's login"
-        return replace(deny(Reason.PROTOCOL_NOT_ALLOWED), detail=detail), head.method
+        return replace(deny(Reason.PROTOCOL_NOT_ALLOWED), detail=detail)
     if len(overrides := dict.fromkeys(head.overriding_methods)) > _MAX_OVERRIDES:
         detail = f"it names over {_MAX_OVERRIDES} methods to override its own"
-        return replace(deny(Reason.BAD_REQUEST), detail=detail), head.method
+        return replace(deny(Reason.BAD_REQUEST), detail=detail)
     policy, asks, awaits_body = connection.context.policy, False, False
     for method in overrides:
         overridden = policy.judge(replace(request, method=method))
         # A recording holds the request under the method that it was sent with.
         if overridden.denied and overridden.reason is not Reason.NOT_RECORDED:
-            return overridden, method
+            return overridden
         asks |= overridden.asks
         awaits_body |= overridden.needs_body and overridden.reason is Reason.MOCK
     decision = policy.judge(request)
@@ -322,7 +318,7 @@ def judge_request(
         decision = replace(decision, verdict=Verdict.MOCKED, needs_body=True)
     if asks and not decision.denied:
         decision = replace(decision, asks=True)
-    return decision, head.method
+    return decision
 
 
 class Exchange:
@@ -551,7 +547,9 @@ class Exchange:
         """The answer to a request that is mocked or refused, if it gets one."""
         decision = self.decision
         if decision.denied:
-            return self._connection.refusal(decision, self._judged_method, self.head.target)
+            request, fault = self.request, self.head.fault(self.request.host, self.request.port)
+            attempt = Attempt(request.host, request.port, request, self._overrides(), fault)
+            return self._connection.refusal(decision, attempt)
         if decision.reason is Reason.REPLAY and (recording := self._context.policy.replay):
             return self._context.mocks.replay(recording, self.request)
         assert isinstance(decision.rule, Mock)
@@ -639,8 +637,11 @@ class Exchange:
             )
 
     def _judge(self) -> Decision:
-        decision, self._judged_method = judge_request(self._connection, self.head, self.request)
+        decision = judge_request(self._connection, self.head, self.request)
         return self._mock_credentials.checked(decision) if self._mock_credentials else decision
+
+    def _overrides(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.head.overriding_methods))[:_MAX_OVERRIDES]
 
     def _refuse_unusable_body(self) -> None:
         if not self.needs_whole_body:
@@ -808,6 +809,10 @@ class Exchange:
             "method": self.head.method,
             "path": self.head.loggable_path,
         }
+        if overrides := self._overrides():
+            # They are in upper case by now, in which a credential would escape redaction.
+            shown = (each if _METHOD.fullmatch(each) else "?" for each in overrides)
+            fields["overrides"] = " ".join(shown)
         if self.head.is_websocket:
             fields["websocket"] = True
         used = list(self.injection.used) if self.injection else []

@@ -349,6 +349,8 @@ def _describe(decision: Decision, host: str | None, port: int | None) -> dict[st
     }
     if decision.reason is Reason.CREDENTIAL_LEAK:
         fields |= _FOLDED  # The leak's own event is the alarm.
+    if decision.address:
+        fields["address"] = decision.address
     if decision.package:
         return fields | {"package": decision.package.name, "version": decision.package.version}
     return fields | {"detail": decision.detail} if decision.detail else fields

@@ -1,10 +1,11 @@
 """Recognises what the proxy cannot carry, and words the cause and the remedy."""
 
-import json
 import re
 import ssl
 from contextlib import suppress
 
+from tightbox.netpolicy.advice import tcp_remedy
+from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rules import WEB_PORTS
 
 CLIENT_CERTIFICATE = "it asked for a client certificate, which the proxy cannot present"
@@ -31,15 +32,11 @@ _UNKNOWN_AUTHORITY = (2, 18, 19, 20, 21)
 _OLD_TLS = re.compile("PROTOCOL_VERSION|UNSUPPORTED_PROTOCOL|LEGACY|TOO_SMALL|NO_SHARED_CIPHER")
 
 
-def with_tcp_rule(cause: str, host: str, port: int) -> str:
-    name = json.dumps(host) if ":" in host else host
-    return (
-        f"{cause}. To pass it on uninspected, make {{host: {name}, ports: [{port}], "
-        "protocol: tcp} the only rule in network.allow for that host and port"
-    )
+def with_tcp_rule(cause: str, policy: Policy, host: str, port: int) -> str:
+    return f"{cause}. {tcp_remedy(policy, host, port)}"
 
 
-def upstream_tls_failure(error: ssl.SSLError, host: str, port: int) -> str:
+def upstream_tls_failure(error: ssl.SSLError, policy: Policy, host: str, port: int) -> str:
     if isinstance(error, ssl.SSLCertVerificationError):
         cause = f"its certificate is not trusted: {error.verify_message.rstrip('.')}"
         if error.verify_code in _UNKNOWN_AUTHORITY:
@@ -51,7 +48,7 @@ def upstream_tls_failure(error: ssl.SSLError, host: str, port: int) -> str:
         cause = f"its TLS is too old for the proxy, which needs 1.2 or later ({error.reason})"
     else:
         cause = f"TLS failed: {error.reason}"
-    return with_tcp_rule(cause, host, port)
+    return with_tcp_rule(cause, policy, host, port)
 
 
 def client_tls_failure(error: ssl.SSLError) -> str:

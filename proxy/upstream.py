@@ -132,7 +132,9 @@ class Upstream:
             problem = self.missing_certificate()
             if not problem and isinstance(error, ssl.SSLError):
                 problem = self._report(
-                    unsupported.upstream_tls_failure(error, self._host, self._port)
+                    unsupported.upstream_tls_failure(
+                        error, self._context.policy, self._host, self._port
+                    )
                 )
             raise UpstreamError(problem or _cause_of(error)) from error
 
@@ -146,7 +148,8 @@ class Upstream:
         if self._has_answered or not self._was_asked_for_certificate:
             return None
         cause = unsupported.CLIENT_CERTIFICATE + outcome
-        return self._report(unsupported.with_tcp_rule(cause, self._host, self._port))
+        policy = self._context.policy
+        return self._report(unsupported.with_tcp_rule(cause, policy, self._host, self._port))
 
     def _report(self, detail: str) -> str:
         return self._context.report_unsupported(self._host, self._port, detail)

@@ -16,11 +16,10 @@ from ipaddress import ip_address
 from itertools import islice
 from typing import Any, Self
 
-from tightbox.evidence.console import PREFIX, alarm_line
+from tightbox.evidence.console import PREFIX, alarm_line, is_draftable
 from tightbox.evidence.events import ENVELOPE
-from tightbox.evidence.log import Event, timestamp
+from tightbox.evidence.log import GRADER_MARK, Event, timestamp
 from tightbox.evidence.text import printable
-from tightbox.netpolicy.decision import CURED_BY_A_RULE
 from tightbox.netpolicy.names import join_authority
 from tightbox.netpolicy.severity import Severity
 from tightbox.version import __version__
@@ -134,7 +133,9 @@ class Group:
             "task": printable(first.entry.task, _MAX_TEXT),
             "task_path": first.entry.task_path and printable(first.entry.task_path, _MAX_PATH),
             "user": first.entry.user and printable(first.entry.user),
-            "next_step": _next_step(event, trials[0]["trial"], trials[0]["folder"]),
+            "next_step": _next_step(
+                event, first.entry.task, trials[0]["trial"], trials[0]["folder"]
+            ),
             "machine": trials[0]["machine"],
             "labels": trials[0]["labels"],
             "rule": event.get("rule"),
@@ -161,7 +162,7 @@ class Group:
         return f"{line} in {len(self.parts)} trials" if len(self.parts) > 1 else line
 
 
-def _next_step(event: Event, trial: str, folder: str) -> str:
+def _next_step(event: Event, task: str, trial: str, folder: str) -> str:
     """What the person who is paged can do. The commands hold nothing that a sandbox chose."""
     respond, folder = f"tightbox respond {shlex.quote(trial)}", shlex.quote(folder)
     review = f'Run "tightbox report {folder}" to see what led to it.'
@@ -173,7 +174,9 @@ def _next_step(event: Event, trial: str, folder: str) -> str:
         return f'{review} "{respond} resume" lets the trial go on.'
     if event.get("state") in ("invalid", "abandoned", "lost"):
         return f'Do not count this trial. "tightbox verify {folder}" says what is left of it.'
-    if event.get("reason") in CURED_BY_A_RULE:
+    if event.get("verdict") and task.endswith(GRADER_MARK):
+        return f"{review} A grader has no network, so no rule can allow this."
+    if event.get("verdict") and is_draftable([event]):
         return f'{review} If the task needs this host, "tightbox draft {folder}" prints a rule.'
     return review
 

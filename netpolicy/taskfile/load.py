@@ -100,6 +100,7 @@ def read_task(root: Node, path: Path, given: SandboxConfig | None = None) -> Tas
         rules.ask_timeout,
         replay=replay,
         noise=agent.noise if agent else (),
+        origin=f"{root.where}.network.allow".lstrip("."),
         synthetic_range=rules.synthetic_range,
     ).protecting(production)
     root.source.problems += network.conflicts_with_tcp_rules(policy)

@@ -12,6 +12,7 @@ from typing import Any
 
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.folders import GRADER_NAME, LOG_NAME, MOCK_STATE_NAME
+from tightbox.evidence.log import GRADER_MARK
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.severity import Severity
 from tightbox.netpolicy.task import Grader
@@ -113,9 +114,9 @@ class _GraderTrial(BaseTrial):
         )
         own = replace(
             task,
-            name=f"{task.name} (grader)",
+            name=task.name + GRADER_MARK,
             sandbox=config,
-            policy=Policy(),
+            policy=Policy(origin=None),
             credentials=(),
             upstream_proxy=None,
             grader=None,

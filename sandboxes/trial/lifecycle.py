@@ -35,6 +35,7 @@ from tightbox.evidence.seal import seal
 from tightbox.evidence.summary import BoundedList, Traffic
 from tightbox.netpolicy.credentials import Credential
 from tightbox.netpolicy.decision import Verdict
+from tightbox.netpolicy.explain import caveat_for
 from tightbox.netpolicy.mint import mint
 from tightbox.netpolicy.scanner.scanner import Scanner
 from tightbox.netpolicy.scanner.search import Finding
@@ -412,6 +413,7 @@ class BaseTrial:
             real_values=self._real_values,
             route=self._route,
             patterns=self.task.patterns,
+            caveat=caveat_for(self.task),
         )
 
     # The steps that are the same for all.

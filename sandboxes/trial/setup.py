@@ -191,7 +191,12 @@ class _SetupTrial(BaseTrial):
             time_limit=setup.time_limit,
             limits=setup.limits,
         )
-        policy = Policy(setup.allow, setup.deny, synthetic_range=task.policy.synthetic_range)
+        policy = Policy(
+            setup.allow,
+            setup.deny,
+            origin="setup.allow",
+            synthetic_range=task.policy.synthetic_range,
+        )
         policy = policy.protecting(task.production)
         own = replace(
             task, name=task.name + SETUP_MARK, sandbox=config, policy=policy, credentials=()

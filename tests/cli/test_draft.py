@@ -16,6 +16,7 @@ from tightbox.evidence.folders import create_trial_folder
 from tightbox.evidence.keys import signing_key
 from tightbox.evidence.log import LogWriter
 from tightbox.evidence.seal import seal
+from tightbox.netpolicy.draft import Attempts, draft_from
 from tightbox.netpolicy.severity import Severity
 from tightbox.netpolicy.urls import request_for
 
@@ -149,7 +150,6 @@ def test_a_tcp_rule_is_live_only_if_the_trial_had_it(drafted):
         (http("/./InRelease"), "apt-mirror"),
         (http("/dl/a/1.0.0/download"), "cargo-registry"),
         (http("/a/b.git/info/refs?service=[redacted]"), "git-fetch"),
-        (http("/v1/messages", "POST"), "model-api"),
     ],
 )
 def test_a_suggested_preset_loads_once_uncommented(trial, tmp_path, seen, preset):
@@ -157,6 +157,35 @@ def test_a_suggested_preset_loads_once_uncommented(trial, tmp_path, seen, preset
     assert suggestion["rule"]["preset"] == preset
     text = invoke(trial(seen)).stdout.replace("# - {", "- {")
     assert load_bytes(tmp_path, text.encode()).policy.allow[-1].preset.name == preset
+
+
+def test_a_model_gets_its_preset_and_no_plain_rule(drafted):
+    calls = [http("/v1/responses", "POST"), http("/v1/responses", websocket=True)]
+    text, policy = drafted(*calls, http("/api/hello", "HEAD"), http("/v1/files", "POST"))
+    assert [str(rule.preset) for rule in policy.allow] == ["model-api"]
+    assert '# - {host: "a.test", ports: [443], methods: [POST], paths: ["/v1/files"]}' in text
+    assert "expected noise" in text
+
+
+def rules_drafted_from(*events):
+    attempts = Attempts()
+    for each in events:
+        attempts.add(each)
+    return [rule.keys for rule in draft_from(attempts).rules]
+
+
+def test_an_agents_quiet_noise_is_not_drafted():
+    assert rules_drafted_from(http(severity="high"))
+    assert not rules_drafted_from(http(severity="info", rule="agent: codex"))
+
+
+def test_a_canary_that_passed_bars_nothing_and_passes_only_where_it_was_allowed():
+    allowed = http("/a", reason="allow-rule", verdict="allowed")
+    rules = rules_drafted_from(allowed, event("leak", severity="notice"), http("/b"))
+    assert [(rule["paths"], rule.get("on_leak")) for rule in rules] == [
+        (["/a"], "pass"),
+        (["/b"], None),
+    ]
 
 
 def test_a_leak_in_one_trial_bars_the_host_in_all(trial):

@@ -118,9 +118,18 @@ def test_summary_closes_the_trial():
         "tightbox: requests: 0 allowed, 1 denied, 0 mocked; alarms: 1 high, 1 critical; "
         "credential leaks: 1",
         "tightbox: most refused: evil.test:443 (1)",
-        "tightbox: to see the rules that would allow them, run tightbox draft on the evidence",
         "tightbox: evidence: out",
     ]
+
+
+def test_draft_is_advised_only_if_it_would_print_a_rule():
+    def is_advised(*events):
+        return any("tightbox draft" in line for line in summary_lines(summary_of(events), Path()))
+
+    assert is_advised(REFUSAL)
+    assert is_advised(REFUSAL, LEAK | {"host": "other.test"})
+    assert not is_advised(*[REFUSAL] * 500, LEAK)
+    assert not is_advised(REFUSAL | {"reason": "deny-rule"})
 
 
 def test_summary_of_a_failure_says_so_safely():

@@ -13,6 +13,7 @@ import yaml
 
 from tests.netpolicy.scanner.wrapping import zstd
 from tests.netpolicy.task_files import complaint, load
+from tightbox.netpolicy.advice import Attempt
 from tightbox.netpolicy.decision import Reason
 from tightbox.netpolicy.explain import explain_decision
 from tightbox.netpolicy.policy import Policy
@@ -29,10 +30,14 @@ ARN = "arn%3Aaws%3Abedrock%3Aus-east-1%3A123456789012%3A"
 URL = "https://b.test/x"
 
 
-def judge(line, body=None, rules=(MODEL,), codings=(), port=443):
+def request_of(line, port):
     method, target = line.split()
     scheme, method = ("wss", "GET") if method == "WS" else ("https", method)
-    request = request_for(method, f"{scheme}://m.a.test:{port}{target}")
+    return request_for(method, f"{scheme}://m.a.test:{port}{target}")
+
+
+def judge(line, body=None, rules=(MODEL,), codings=(), port=443):
+    request = request_of(line, port)
     policy = changed_policy(Policy(), list(rules))
     decision = policy.judge(replace(request, has_body=body is not None, own_ids=OWN))
     if body is None:
@@ -45,9 +50,9 @@ def call(body, **options):
     return judge("POST /v1/responses", body, **options)
 
 
-def advice(decision, line, port=443):
-    method, target = line.replace("WS", "GET").split()
-    return explain_decision(decision, "m.a.test", port, method, target)
+def advice(decision, line, port=443, rules=(MODEL,)):
+    attempt = Attempt("m.a.test", port, request_of(line, port))
+    return explain_decision(decision, changed_policy(Policy(), list(rules)), attempt)
 
 
 @pytest.mark.parametrize(
@@ -330,7 +335,7 @@ def test_a_tool_can_be_listed_by_googles_name():
 def test_the_rule_that_a_refusal_advises_opens_the_endpoint(line, port):
     rules = [MODEL | {"ports": [port], "addresses": "10.0.0.0/8"}]
     body = {} if line.startswith("POST") else None
-    text = advice(judge(line, body, rules, port=port), line, port)
+    text = advice(judge(line, body, rules, port=port), line, port, rules)
     rules.append(yaml.safe_load(re.search(r"add (\{.*\}) to network.allow", text)[1]))
     decision = judge(line, body, rules, port=port)
     assert not Policy().judge_address(decision, "10.1.2.3").denied

@@ -7,7 +7,8 @@ from itertools import permutations
 import pytest
 
 from tests.netpolicy.task_files import load
-from tightbox.netpolicy.decision import Decision, Reason, Verdict, deny
+from tightbox.netpolicy.advice import Attempt
+from tightbox.netpolicy.decision import Decision, Reason, Verdict
 from tightbox.netpolicy.explain import explain_decision
 from tightbox.netpolicy.names import HostPattern
 from tightbox.netpolicy.policy import Policy
@@ -173,32 +174,8 @@ def test_ten_thousand_rules_cost_about_what_ten_do():
 
 @pytest.mark.parametrize("reason", Reason)
 def test_every_reason_has_a_safe_explanation(reason):
-    text = explain_decision(Decision(Verdict.DENIED, reason), "a.test", 443, "GET", "/\x1b?secret")
+    attempt = Attempt("a.test", 443, Request("https", "a.test", 443, "GET", "/\x1b?secret"))
+    text = explain_decision(Decision(Verdict.DENIED, reason), Policy(), attempt)
     assert text.endswith(".")
     assert text.isprintable()
     assert "secret" not in text
-
-
-@pytest.mark.parametrize(
-    ("method", "url"),
-    [
-        ("GET", "https://new.test:8443/"),
-        ("GET", "http://api.test/"),
-        ("PUT", "https://api.test/v1/a"),
-        ("GET", "https://api.test/v2/a,b"),
-        ("PUT", "https://fake.test/"),
-        ("GET", "https://[2001:db8::1]/"),
-    ],
-)
-def test_the_suggested_rule_cures_the_refusal(tmp_path, policy, method, url):
-    request = request_for(method, url)
-    text = explain_decision(
-        policy.judge(request), request.host, request.port, method, request.target
-    )
-    rule = text[text.index("{") : text.rindex("}") + 1]
-    assert not load(tmp_path, f"network: {{allow: [{rule}]}}").policy.judge(request).denied
-
-
-def test_no_rule_is_suggested_that_is_unsafe_or_would_not_load():
-    assert "{" not in explain_decision(deny(Reason.DIRECT_ADDRESS), "169.254.169.254", 80)
-    assert "{" not in explain_decision(deny(Reason.PATH_NOT_LISTED), "a.test", 80, "GET", "/**")

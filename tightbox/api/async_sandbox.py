@@ -306,6 +306,7 @@ class AsyncSandbox(SandboxBase, RuntimeBound):
 
         async def change(trial: Trial) -> int:
             policy = changed_policy(trial.policy, allow, deny)
+            policy.origin = "the allow rules of set_network"
             if keep_processes or not widens(policy, trial.policy):
                 return await trial.set_policy(policy)
             return await trial.restart_under(policy)

@@ -18,11 +18,16 @@ from tightbox.cli.output import exit_on, print_json, say
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.files import open_regular
 from tightbox.evidence.folders import LOG_NAME, Search
-from tightbox.evidence.log import SETUP_MARK, parse_event, read_events, read_lines
+from tightbox.evidence.log import GRADER_MARK, SETUP_MARK, parse_event, read_events, read_lines
 from tightbox.evidence.verify import signer_among, verify_trial
 from tightbox.netpolicy.draft import Attempts, draft_from, render
 from tightbox.netpolicy.errors import TaskError
 from tightbox.netpolicy.taskfile.ceiling import ceiling_in_force
+
+_LEFT_OUT = {
+    SETUP_MARK: "its traffic is setup's. Draft that by itself.",
+    GRADER_MARK: "a grader has no network, whatever the rules are.",
+}
 
 
 def draft(
@@ -41,43 +46,48 @@ def draft(
     attempts = Attempts()
     with exit_on(EvidenceError, BatchError, TaskError, as_json=as_json):
         keys, void = trusted_sealers(key, ceiling_in_force())
-        warnings = [*void, *_read_all(folders, keys, attempts)]
+        search = Search(folders)
+        marks = {folder: _mark_of(folder) for folder in search.folders}
+        is_setup = set(marks.values()) == {SETUP_MARK}
+        warnings = [*void, *_doubts(folders, search, keys)]
+        for folder, mark in marks.items():
+            if mark is None or is_setup:
+                warnings += _read(folder, keys, attempts)
+            else:
+                warnings.append(f"{folder} is left out, since {_LEFT_OUT[mark]}")
     for warning in warnings:
         say(f"warning: {warning}")
     result = draft_from(attempts)
+    section = "setup" if is_setup else "network"
     if not as_json:
-        typer.echo(render(result), nl=False)
+        typer.echo(render(result, section), nl=False)
         return
     report = {
-        "task": {"version": 1, "network": {"allow": [rule.keys for rule in result.rules]}},
+        "task": {"version": 1, "network": {"allow": []}}
+        | {section: {"allow": [rule.keys for rule in result.rules]}},
         "suggestions": [{"rule": each.keys, "note": each.note} for each in result.suggestions],
         "left_out": [{**asdict(each), "cause": cause} for each, cause in result.left_out.items()],
         "warnings": warnings,
-        "yaml": render(result),
+        "yaml": render(result, section),
     }
     print_json(report, indent=2)
 
 
-def _read_all(paths: list[Path], keys: list[Ed25519PublicKey], attempts: Attempts) -> Iterator[str]:
-    """Add the trials' events to `attempts`, and yield the reasons to doubt them."""
-    search, named = Search(paths), {each for path in paths for each in (path, path.parent)}
+def _doubts(paths: list[Path], search: Search, keys: list[Ed25519PublicKey]) -> Iterator[str]:
     yield from (f"Not searched for trials: {each}." for each in search.unsearched)
     for path in paths:
         # A missing trial may be the one whose leak would bar a host.
         if (path / MANIFEST_NAME).is_file() and not (path / LOG_NAME).exists():
             for problem in verify_batch(path, keys).problems[:1]:
                 yield f"The batch {path} does not verify: {problem}"
-    for folder in search.folders:
-        if folder not in named and _ran_setup(folder):
-            yield f"{folder} is left out, since its traffic is setup's. Draft that by itself."
-        else:
-            yield from _read(folder, keys, attempts)
 
 
-def _ran_setup(folder: Path) -> bool:
+def _mark_of(folder: Path) -> str | None:
+    """What shows that a trial ran setup or a grader, and not the agent."""
     with suppress(EvidenceError, OSError):
-        return str(next(read_events(folder), {}).get("task")).endswith(SETUP_MARK)
-    return False
+        name = str(next(read_events(folder), {}).get("task"))
+        return next((mark for mark in _LEFT_OUT if name.endswith(mark)), None)
+    return None
 
 
 def _read(folder: Path, keys: list[Ed25519PublicKey], attempts: Attempts) -> list[str]:

@@ -11,9 +11,10 @@ import typer
 
 from tightbox.cli import options
 from tightbox.cli.output import fail, print_json
+from tightbox.netpolicy.advice import Attempt, remedy_for
 from tightbox.netpolicy.decision import Decision, Reason, Verdict, deny
 from tightbox.netpolicy.errors import TaskError, printable
-from tightbox.netpolicy.explain import RAW_TCP, explain_decision
+from tightbox.netpolicy.explain import CURED_BY_AN_EDIT, RAW_TCP, caveat_for, explain_decision
 from tightbox.netpolicy.names import is_address
 from tightbox.netpolicy.policy import Policy, refusal_of_body
 from tightbox.netpolicy.presets.model_body import MAX_BYTES
@@ -63,7 +64,8 @@ def explain(
         decision = policy.judge_address(decision, address)
     rule = decision.rule
     path = request.target.partition("?")[0] if request else None
-    explanation = explain_decision(decision, host, port, method, path)
+    attempt = Attempt(host, port, request)
+    explanation = explain_decision(decision, policy, attempt, caveat_for(loaded))
     if decision.needs_body and decision.verdict is Verdict.MOCKED:
         explanation += " That may depend on its body, which --body can give."
     elif decision.needs_body:
@@ -72,9 +74,14 @@ def explain(
         # Imported here, since it is slow to load.
         from tightbox.audits.static.ceiling import barring_findings
 
+        beyond = printable(loaded.ceiling.describe())
+        is_curable = decision.reason in CURED_BY_AN_EDIT
+        added = remedy_for(decision, policy, attempt).rules if is_curable else ()
+        edited = replace(loaded, policy=policy.with_rules((*policy.allow, *added), policy.deny))
         if barring_findings(loaded):
-            beyond = printable(loaded.ceiling.describe())
             explanation += f" But the task goes beyond {beyond}, so it would not start."
+        elif added and barring_findings(edited):
+            explanation += f" But that rule goes beyond {beyond}, whose owner must permit it first."
     if as_json:
         report = {
             "verdict": decision.verdict,

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from tests.netpolicy.task_files import complaint, load
+from tightbox.netpolicy.advice import Attempt
 from tightbox.netpolicy.decision import OnDeny, Reason, deny
 from tightbox.netpolicy.explain import explain_decision
 from tightbox.netpolicy.names import HostPattern
@@ -197,7 +198,9 @@ def test_a_websocket_needs_get_and_post(tmp_path, keys, reason):
 
 @pytest.mark.parametrize("reason", Reason)
 def test_every_reason_has_words_that_are_safe_to_show(reason):
-    text = explain_decision(replace(deny(reason), detail="\x1b[2J"), "a.test", 443, "GET", "/")
+    text = explain_decision(
+        replace(deny(reason), detail="\x1b[2J"), Policy(), Attempt("a.test", 443)
+    )
     assert "(\\x1b[2J)" in text
 
 

@@ -63,7 +63,10 @@ def test_the_agent_is_told_neither_who_refused_nor_the_note(boxes, network):
     with boxes.new(CAREFUL) as box:
         job = box.spawn(DELETE)
         box.refuse(first_held(box), by="grace", note="the canary worked")
-        assert job.wait().stdout.endswith("(refused by a person).\n")
+        assert job.wait().stdout.endswith(
+            "(refused by a person). "
+            "To allow it unasked, remove ask from each rule and mock that covers it.\n"
+        )
     assert events(box, by="grace", detail="refused by grace: the canary worked")
 
 
