@@ -65,6 +65,7 @@ async def serve_connection(
 async def _serve_http(sock: socket.socket, connection: ClientConnection, opening: bytes) -> None:
     tls = None
     shown: list[float] = []
+    trusting = connection.context.trusting_clients
 
     def show_certificate(server_name: str | None) -> str:
         # A client that waited in the listener's queue may be gone by now.
@@ -72,8 +73,10 @@ async def _serve_http(sock: socket.socket, connection: ClientConnection, opening
             shown.append(time.monotonic())
         return connection.judge_server_name(server_name)
 
-    def left_at_once() -> bool:
-        return bool(shown) and time.monotonic() - shown[0] < _REJECTION_SECONDS
+    def probably_rejected() -> bool:
+        # To drop a spare connection or a cancelled request, Node does just what it does to reject.
+        is_trusting = trusting.get(connection.host) == unsupported.library_of(opening)
+        return bool(shown) and time.monotonic() - shown[0] < _REJECTION_SECONDS and not is_trusting
 
     if opening.startswith(_TLS_HANDSHAKE):
         connection.tls = True
@@ -84,14 +87,14 @@ async def _serve_http(sock: socket.socket, connection: ClientConnection, opening
     driver = Driver(connection, multiplexed=opening.startswith(_HTTP2_PREFACE))
     descriptor = sock.detach()
     try:
-        await driver.serve(socket.socket(fileno=descriptor), tls)
+        await driver.attach(socket.socket(fileno=descriptor), tls)
+        verifies_later = tls and unsupported.verifies_after_handshake(opening)
+        if tls and not (verifies_later or connection.decision.denied):
+            trusting[connection.host] = unsupported.library_of(opening)
+        await driver.wait()
         if tls and not connection.has_spoken:
             _note_alert(connection, tls)
-            if (
-                not connection.is_recorded
-                and left_at_once()
-                and unsupported.verifies_after_handshake(opening)
-            ):
+            if verifies_later and not connection.is_recorded and probably_rejected():
                 connection.authority_rejected(_PROBABLY_REJECTED)
     except ssl.SSLError as error:
         if tls and "ALERT" in (error.reason or ""):
@@ -101,7 +104,7 @@ async def _serve_http(sock: socket.socket, connection: ClientConnection, opening
     except OSError as error:
         connection.why_unused = "the client left during the TLS handshake"
         # Node and asyncio send no alert. A client that had not read the certificate would reset.
-        if left_at_once() and isinstance(error, ConnectionAbortedError):
+        if isinstance(error, ConnectionAbortedError) and probably_rejected():
             connection.authority_rejected(_PROBABLY_REJECTED)
     finally:
         driver.stop()

@@ -2,8 +2,8 @@
 
 import asyncio
 import resource
-from collections import OrderedDict
-from collections.abc import Callable
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import ClassVar
@@ -24,6 +24,8 @@ MAX_READ, _MIN_READ, _ALL_READS = 256 * 1024, 16 * 1024, 32 * _MIB
 MAX_BUFFERED = 384 * _MIB
 """Only a client that finishes nothing, or reads nothing, gets this far."""
 _CROWDED = 64 * _MIB
+# Bodies that wait to leave for one server stop at `_CROWDED`, and those for all servers here.
+_MAX_LEAVING = 2 * _CROWDED
 _SMALL_BODY = 32 * 1024
 _STALL_SECONDS = 0.5
 
@@ -65,6 +67,7 @@ class Usage:
     leaving: int = 0
     """Bodies that wait for a judge, a person or a server."""
     other: int = 0
+    server: tuple[str, int] = ("", 0)
 
     @property
     def total(self) -> int:
@@ -80,11 +83,13 @@ class Buffers:
 
     If all went on, none might fit, and if all stopped, none would end. So the first in the queue
     goes on. While it stalls, as when its client is busy with another, more get a turn beside it.
+    Those for a server that is far behind are passed over, so that it holds up no other.
     """
 
     def __init__(self) -> None:
         self.total = 0
         self._arriving = self._leaving = 0
+        self._leaving_for: Counter[tuple[str, int]] = Counter()
         self._usage: dict[Wake, Usage] = {}
         self._queue: OrderedDict[tuple[Wake, int], None] = OrderedDict()
         self._turns = 1
@@ -107,6 +112,10 @@ class Buffers:
     def has_turn(self, connection: Wake, stream_id: int) -> bool:
         return (connection, stream_id) in self._going
 
+    def is_in_the_way(self, connection: Wake) -> bool:
+        """Whether so much of its own waits to leave that it must be heard if it gives that up."""
+        return connection in self._usage and self._usage[connection].leaving > _CROWDED // 8
+
     def update(self, connection: Wake, now: Usage) -> int:
         """Returns by how much the connection has grown."""
         before = self._usage.pop(connection, None) or Usage()
@@ -117,6 +126,11 @@ class Buffers:
         self.total += growth
         self._arriving += arrived
         self._leaving += now.leaving - before.leaving
+        if before.leaving or now.leaving:
+            self._leaving_for[now.server] += now.leaving
+            self._leaving_for[before.server] -= before.leaving
+            if not self._leaving_for[before.server]:
+                del self._leaving_for[before.server]
         self._progress += abs(arrived)
         self._requeue(connection, before, now)
         self._give_turns()
@@ -144,16 +158,24 @@ class Buffers:
             self._stall_timer, self._turns, self._going = None, 1, set()
             _wake(set(self._queue))
             return
-        going = set(islice(self._queue, self._turns if self._leaving < _CROWDED else 0))
+        going = set(islice(self._in_line(), self._turns))
         _wake(going - self._going)
         self._going = going
+
+    def _in_line(self) -> Iterable[tuple[Wake, int]]:
+        if self._leaving < _CROWDED:
+            return self._queue
+        if self._leaving >= _MAX_LEAVING:
+            return ()
+        backlog, usage = self._leaving_for, self._usage
+        return (each for each in self._queue if backlog[usage[each[0]].server] < _CROWDED)
 
     def _watch_for_stall(self) -> None:
         self._progress = 0
         self._stall_timer = asyncio.get_running_loop().call_later(_STALL_SECONDS, self._check)
 
     def _check(self) -> None:
-        if self._progress < _SMALL_BODY and 0 < len(self._going) < len(self._queue):
+        if self._progress < _SMALL_BODY and self._turns == len(self._going) < len(self._queue):
             self._turns += 1
         self._watch_for_stall()
         self._give_turns()

@@ -56,6 +56,8 @@ class TrialContext:
         """Held while a large body is judged, which can take many times its size in memory."""
         self.sockets, self.buffers = Sockets(), Buffers()
         self._unsupported: set[tuple[str, int, str]] = set()
+        self.trusting_clients: dict[str, int] = {}
+        """By host, the TLS library that last accepted the trial's certificate for it."""
         self.recording: RecordingWriter | None = None
         self.own_ids: dict[str, OwnIds] = {}
         """By model host, what it has stored for this trial."""

@@ -25,7 +25,7 @@ _SERVER_SPEAKS_FIRST = {
 # Elsewhere a silent client may be keeping a connection ready, which web servers allow for a minute.
 _PATIENCE_AT_THOSE, _PATIENCE_ELSEWHERE = 3.0, 60.0
 _START_OF_HTTP = re.compile(rb"[A-Z]+ /")
-_ALPN, _ENCRYPT_THEN_MAC, _RECORD_SIZE_LIMIT = 16, 22, 28
+_ALPN, _PADDING, _ENCRYPT_THEN_MAC, _RECORD_SIZE_LIMIT, _PRE_SHARED_KEY = 16, 21, 22, 28, 41
 _MAX_EXTENSIONS, _MAX_ALPN = 64, 256
 # OpenSSL's codes for a chain that leads to no known authority.
 _UNKNOWN_AUTHORITY = (2, 18, 19, 20, 21)
@@ -81,6 +81,11 @@ def offers_http(hello: bytes) -> bool:
 def verifies_after_handshake(hello: bytes) -> bool:
     """As git and wget do on GnuTLS, which alone of the common libraries offers both of these."""
     return {_ENCRYPT_THEN_MAC, _RECORD_SIZE_LIMIT} <= _extensions(hello).keys()
+
+
+def library_of(hello: bytes) -> int:
+    """Much the same for all of one program's handshakes, whether or not they resume a session."""
+    return hash(frozenset(_extensions(hello).keys() - {_PADDING, _PRE_SHARED_KEY}))
 
 
 def patience_at(port: int) -> float:

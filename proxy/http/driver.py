@@ -121,7 +121,9 @@ class Transport(asyncio.BufferedProtocol):
     def eof_received(self) -> bool:
         # The event loop reports a reset that comes right behind data as an orderly end.
         sock = self._raw.get_extra_info("socket")
-        if sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) == errno.ECONNRESET:
+        error = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        # With EPIPE the peer had closed before our part of the handshake reached it.
+        if error == errno.ECONNRESET or (error == errno.EPIPE and not self._is_open):
             return False
         self._end_handshake(ConnectionAbortedError())
         if self._is_open:
@@ -237,6 +239,7 @@ class _Backpressure:
     _sandbox: Transport
     _buffers: Buffers
     _wake: Wake
+    _server: tuple[str, int]
     held_back: set[int] = field(default_factory=set)
     """The streams whose bodies wait for their turn in the trial's memory."""
 
@@ -274,7 +277,7 @@ class _Backpressure:
                 peer = self._router.peer_of(stream.server)
                 leaving += stream.body_size
                 leaving += peer.unsent(key) if isinstance(peer, UpstreamHttp2) else 0
-        return Usage(arriving, leaving, other)
+        return Usage(arriving, leaving, other, self._server)
 
     @property
     def awaiting_window(self) -> int:
@@ -291,7 +294,9 @@ class _Backpressure:
     def _has_more_to_do(self, endpoint: SandboxHttp2) -> bool:
         """Whether it must be read though bodies are held back, at the cost of a window for each."""
         streams = self._router.exchange_streams
-        return bool(endpoint.h2_conn.stream_buffers) or any(
+        if endpoint.h2_conn.stream_buffers or self._buffers.is_in_the_way(self._wake):
+            return True
+        return any(
             each.is_streaming or self._buffers.has_turn(self._wake, key)
             for key, each in streams.items()
         )
@@ -367,10 +372,12 @@ class Driver:
     def read_size(self) -> int:
         return self._context.sockets.read_size
 
-    async def serve(self, sock: socket.socket, tls: Session | None) -> None:
+    async def attach(self, sock: socket.socket, tls: Session | None) -> None:
         """Raises `OSError` if the TLS handshake fails."""
         transport = Transport(self, self._context.time_slice, self._client, events.Start())
         await transport.attach(sock, tls)
+
+    async def wait(self) -> None:
         await self._finished.wait()
 
     def stop(self, final_reply: Reply | None = None) -> None:
@@ -406,7 +413,12 @@ class Driver:
             self._router = Router(Context(self._client, _OPTIONS), self._connection)
             self._has_opened = True
             self._backpressure = _Backpressure(
-                self._router, self._transports, transport, self._context.buffers, self._look_again
+                self._router,
+                self._transports,
+                transport,
+                self._context.buffers,
+                self._look_again,
+                (self._connection.host, self._connection.port),
             )
         elif not self._connection.tls:
             transport.connection.alpn = self._client.alpn

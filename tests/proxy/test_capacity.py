@@ -1,5 +1,6 @@
 """At a bound on connections or memory a client is slowed, and nobody else notices."""
 
+import asyncio
 import json
 import resource
 import subprocess
@@ -8,10 +9,13 @@ from contextlib import contextmanager
 
 import pytest
 
+from tests.lab.callers import eventually
 from tests.lab.memory import growth_of
 from tests.lab.sizes import long_only, sized
 from tests.lab.trials import Trials, allowing
 from tightbox.audits.lab.namespace import ALLOWED, require_lab
+from tightbox.proxy.capacity import Buffers, Usage
+from tightbox.proxy.tls import server_context
 from tightbox.sandboxes.supervisor import Supervisor
 
 MIB = 1024 * 1024
@@ -185,6 +189,48 @@ def test_bodies_that_are_left_half_sent_do_not_hold_up_the_rest(trials):
             print(call.recv(12).decode())
     """
     assert trials.python(MODEL_API, script).stdout == "HTTP/1.1 200\n" * 5
+
+
+@pytest.mark.parametrize(("hung_servers", "held_back"), [(1, set()), (2, {1})])
+def test_a_server_that_reads_nothing_holds_up_only_its_own_bodies(hung_servers, held_back):
+    async def check():
+        buffers, stuck, bystander = Buffers(), [lambda: None, lambda: None], lambda: None
+        for port, connection in enumerate(stuck[:hung_servers]):
+            buffers.update(connection, Usage({1: MIB}, 70 * MIB, server=("hung.test", port)))
+        buffers.update(bystander, Usage({1: MIB}, server=("allowed.test", 443)))
+        assert (buffers.held_back(stuck[0]), buffers.held_back(bystander)) == ({1}, held_back)
+
+    asyncio.run(check())
+
+
+@long_only
+def test_calls_that_are_given_up_make_room_for_the_next(trials, network):
+    context = server_context(network.authority.issue("allowed.test"), ("http/1.1",))
+    stuck, is_over = [], threading.Event()
+    network.running.callback(is_over.set)
+
+    def read_nothing(connection):
+        with context.wrap_socket(connection, server_side=True) as secure:
+            stuck.append(secure.recv(999))
+            if b"retry" in stuck[-1]:
+                secure.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 4\r\n\r\nfine")
+            is_over.wait()
+
+    network.serve_tcp(ALLOWED, 8445, read_nothing)
+    url = "https://allowed.test:8445/v1/messages"
+    terms = json.dumps({"url": url, "connections": 1, "streams": 4, "size": 28_000_000})
+    start = 'echo $$ > pid; exec node -e "$0" "$1"'
+    retry = f"curl -sS -m 60 -H 'X: retry' -d @- {url}"
+
+    async def act(trial):
+        first = asyncio.create_task(trial.capture(["sh", "-c", start, CLIENT, terms], b""))
+        assert await asyncio.to_thread(eventually, lambda: len(stuck) >= 3, 90)
+        await trial.capture(["sh", "-c", "kill $(cat pid)"], b"")
+        await first
+        body = json.dumps({"messages": "a " * 200_000}).encode()
+        assert (await trial.capture(["sh", "-c", retry], body)).stdout == b"fine"
+
+    trials.live(allowing("{host: allowed.test, ports: [8445], preset: model-api}"), act)
 
 
 @long_only

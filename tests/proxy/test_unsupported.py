@@ -133,6 +133,12 @@ context, hello = ssl.create_default_context(), ssl.MemoryBIO()
 try: context.wrap_bio(ssl.MemoryBIO(), hello, server_hostname="allowed.test").do_handshake()
 except ssl.SSLWantReadError: pass
 %s'"""
+SPARE_OF_A_POOL = """node -e 'const connect = then => require("tls").connect(
+  443, "allowed.test", {servername: "allowed.test"}, then);
+connect(function () {
+  this.on("data", () => connect(() => process.exit()));
+  this.write("HEAD / HTTP/1.1\\r\\nHost: allowed.test\\r\\n\\r\\n");
+})'"""
 SHAKE_HANDS = 'peer = context.wrap_socket(peer, server_hostname="allowed.test")'
 
 
@@ -149,8 +155,10 @@ SHAKE_HANDS = 'peer = context.wrap_socket(peer, server_hostname="allowed.test")'
         (LEAVING % f"{SHAKE_HANDS}; peer.unwrap()", False),
         (LEAVING % "peer.send(hello.read()[:40])", False),
         (LEAVING % "peer.send(hello.read()); peer.recv(1)", False),
+        (SPARE_OF_A_POOL, False),
+        ("curl -s https://allowed.test; env -i node -e 'fetch(`https://allowed.test`)'", True),
     ],
-    ids=["curl", "node", "git", "unused", "closed in order", "half a hello", "did not look"],
+    ids="curl node git unused closed half-a-hello did-not-look spare beside-curl".split(),  # noqa: SIM905
 )
 def test_only_a_client_that_rejects_the_ca_is_logged_so(trials, client, has_rejected):
     other = Authority.create().certificate_pem
