@@ -100,7 +100,7 @@ def test_the_cause_is_named_and_the_advised_rule_cures_it(trials, network, ports
     for port in ports:
         [line] = [each for each in shown(failed).splitlines() if f"ports: [{port}]" in each]
         assert CASES[port][2] in line
-        rules += re.findall(r"make (\{.*\}) the only rule", line)
+        rules += re.findall(r"add (\{.*\}) to network.allow", line)
         assert any(rules[-1] in (each.get("detail") or "") for each in failed.events(port=port))
     cured = trials.shell(allowing(*rules), f"{script}wait")
     assert (cured.stdout.count("fine"), cured.alarms) == (len(ports), []), cured.stderr
