@@ -23,18 +23,20 @@ from tightbox.system.layout import HOSTNAME
 _PORT = 53
 _TTL = 3600
 _SERVICE_PREFIX = re.compile(r"(_[a-z0-9-]{1,15}\.){1,2}")
+_ASKED_WITH = {"A": "AAAA", "AAAA": "A"}
 
 
 class Resolver:
     def __init__(self, context: TrialContext, names: NamePool) -> None:
         self._context = context
         self._names = names
+        self._rest_of_leak: tuple[str | None, set[str], str | None] | None = None
 
     def answer(self, packet: bytes) -> bytes | None:
         """The reply to a packet that was sent to port 53, or None if it is no query."""
         query = _parse(packet)
         if query is None:
-            self._report_leaks(packet, "", None)
+            self._report_leaks(packet, None, "")
             self._context.recorder.decision(
                 "dns", deny(Reason.PROTOCOL_NOT_ALLOWED), None, _PORT, detail="not a DNS query"
             )
@@ -42,26 +44,31 @@ class Resolver:
         question = query.question[0]
         name = b".".join(question.name.labels[:-1]).decode("ascii", "backslashreplace")
         reply = dns.message.make_response(query, recursion_available=True)
+        record = dns.rdatatype.to_text(question.rdtype)
         decision: Decision | None
-        if self._report_leaks(packet, name, name):
+        if self._report_leaks(packet, name, record):
             reply.set_rcode(dns.rcode.NXDOMAIN)
             decision = deny(Reason.CREDENTIAL_LEAK)
         elif address := _reverse_address(question):
             decision = self._answer_reverse(address, reply)
         else:
             name, decision = self._answer_forward(name, reply)
-        record = dns.rdatatype.to_text(question.rdtype)
         if decision is not None:
             resolves = reply.rcode() == dns.rcode.NOERROR
             self._context.recorder.look_up(decision, name, record, resolves=resolves)
         return reply.to_wire()
 
-    def _report_leaks(self, packet: bytes, name: str, host: str | None) -> bool:
+    def _report_leaks(self, packet: bytes, name: str | None, record: str) -> bool:
         scanner = self._context.scanner
         findings = {
-            each.credential: each for each in scanner.scan(packet) + scanner.scan_name(name)
+            each.credential: each for each in scanner.scan(packet) + scanner.scan_name(name or "")
         }
-        self._context.recorder.leaks(findings.values(), "dns", host, None)
+        # A client asks for both kinds of address in one attempt.
+        if (name, set(findings), record) == self._rest_of_leak:
+            self._rest_of_leak = None
+        elif findings:
+            self._rest_of_leak = name, set(findings), _ASKED_WITH.get(record)
+            self._context.recorder.leaks(findings.values(), "dns", name, None)
         return bool(findings)
 
     def _answer_forward(self, text: str, reply: dns.message.Message) -> tuple[str, Decision | None]:

@@ -21,6 +21,7 @@ from tightbox.proxy.capacity import POLL_SECONDS, SOCKETS_OF_A_CONNECTION
 from tightbox.proxy.context import NamePool, TrialContext
 from tightbox.proxy.exchange import ClientConnection
 from tightbox.proxy.look_ups import WAIT_SECONDS
+from tightbox.proxy.recorder import FOLDED
 from tightbox.system.ipc import readable
 from tightbox.system.netlink import lost_packets, read_packets
 
@@ -225,15 +226,14 @@ class Listeners:
         packets = list(read_packets(log, _BATCH))
         for packet in packets:
             findings = self._context.scanner.scan(packet.payload)
-            self._context.recorder.leaks(findings, "packet", packet.address, packet.port)
+            host = self._names.name_at(packet.address) or packet.address
+            self._context.recorder.leaks(findings, "packet", host, packet.port)
             is_tcp = packet.protocol == "tcp"
             decision = deny(Reason.DIRECT_ADDRESS if is_tcp else Reason.PROTOCOL_NOT_ALLOWED)
             if packet.protocol == "udp":
                 decision = replace(decision, detail=unsupported.datagram(packet.port))
-            host = self._names.name_at(packet.address) or packet.address
-            self._context.recorder.decision(
-                "packet", decision, host, packet.port, protocol=packet.protocol
-            )
+            fields = {"protocol": packet.protocol} | (FOLDED if findings else {})
+            self._context.recorder.decision("packet", decision, host, packet.port, **fields)
         return bool(packets)
 
     def _record_lost(self, source: socket.socket, what: str) -> None:

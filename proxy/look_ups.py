@@ -51,9 +51,10 @@ class RefusedLookUps:
         return bool(self._attempts)
 
     @property
-    def waiting(self) -> int:
-        """How many alarms there would be if no request came."""
-        return sum(each.is_waiting for each in self._attempts)
+    def coming_alarms(self) -> list[Severity]:
+        """One for each waiting attempt, unless it may lead to a request that a profile expects."""
+        waiting = (each.decision for each in self._attempts if each.is_waiting)
+        return [each.severity for each in waiting if not each.is_noise]
 
     def add(
         self, now: float, name: str, record: str, decision: Decision, *, resolves: bool

@@ -25,12 +25,12 @@ from tightbox.proxy.look_ups import LookUp, RefusedLookUps
 from tightbox.proxy.messages import ProxyEvent
 
 MAX_ALIKE = 1000
+FOLDED = {"severity": Severity.NOTICE, "folded": True}
 # Past the first size, only what is sent out is written in full. Past the second, nothing is sent.
 CROWDED_LOG, FULL_LOG = 32 * 1024 * 1024, 256 * 1024 * 1024
 
 _MAX_LEAK_DESTINATIONS = 1000
 _MAX_FIELD = 2048
-_FOLDED = {"severity": Severity.NOTICE, "folded": True}
 # The values of these fields are the proxy's or the task's, never a sandbox's.
 _OWN_FIELDS = frozenset(
     ("verdict", "reason", "rule", "scheme", "where", "encoding", "credential", "of", "limit")
@@ -150,8 +150,8 @@ class EventListener(Protocol):
     def respond(self, severity: Severity, pattern: str | None) -> None:
         """For every alarm, whether it was written or only counted."""
 
-    def would_respond(self, severity: Severity, count: int) -> bool:
-        """Whether that many more alarms would set off a response."""
+    def would_respond(self, alarms: list[Severity]) -> bool:
+        """Whether these further alarms would set off a response."""
 
     def send(self, event: ProxyEvent) -> None: ...
 
@@ -197,7 +197,7 @@ class Recorder:
         if severity.is_alarm:
             self.listener.send({"type": "alarm", "event": event})
             if type != "containment":
-                self.listener.respond(severity, fields.get("pattern"))
+                self._respond(severity, fields.get("pattern"))
         return int(event["seq"])
 
     def outbound(self, type: str, decision: Decision, host: str, port: int, **fields: Any) -> int:
@@ -219,11 +219,7 @@ class Recorder:
         now, held = time.monotonic(), self._look_ups
         if decision.severity.is_alarm:
             self._write_look_ups(held.add(now, name, record, decision, resolves=resolves))
-            # A response must not wait for a request that may never come, unless one is expected.
-            if not decision.is_noise and self.listener.would_respond(
-                decision.severity, held.waiting
-            ):
-                self.release_look_ups()
+            self._hurry_response()
         else:
             self._write_look_ups([LookUp(name, record, decision, is_folded=False)])
         if name:
@@ -255,7 +251,7 @@ class Recorder:
         if self._is_new(kind, 1 if self._was_crowded else most):
             self.event(type, severity, **fields)
         elif severity.is_alarm:
-            self.listener.respond(severity, None)
+            self._respond(severity)
 
     def leaks(
         self,
@@ -266,7 +262,13 @@ class Recorder:
         verdict: Verdict = Verdict.DENIED,
         severity: Severity = Severity.CRITICAL,
     ) -> None:
-        """Log each credential once for each destination and outcome. Repeats are counted."""
+        """Log the credentials in one attempt.
+
+        Where no attempt was stopped, as in output or under `on_leak: pass`, each is logged once for
+        each destination and outcome, and its repeats are counted.
+        """
+        is_attempt = host is not None and severity.is_alarm
+        most = MAX_ALIKE if is_attempt and not self._report_crowding() else 1
         for finding in findings:
             if severity.is_alarm:
                 self._write_look_ups(self._look_ups.fold(host, severity))
@@ -277,11 +279,11 @@ class Recorder:
                 self._leak_destinations += 1
                 if self._leak_destinations > _MAX_LEAK_DESTINATIONS:
                     kind = tuple(pair for pair in kind if pair[0] != "host")
-            if self._is_new(kind, 1):
+            if self._is_new(kind, most):
                 details = {"port": port, "where": where, "encoding": finding.encoding}
                 self.event("leak", severity, reason=Reason.CREDENTIAL_LEAK, **fields, **details)
             elif severity.is_alarm:
-                self.listener.respond(severity, None)
+                self._respond(severity)
 
     def count_repeats(self) -> None:
         """The trial is over. Log what was held, and how many of each kind were only counted."""
@@ -300,10 +302,19 @@ class Recorder:
         place = f" in {frames[-1].name}, line {frames[-1].lineno}" if frames else ""
         self.listener.fail(f"The proxy failed: {type(error).__name__}{place}.")
 
+    def _respond(self, severity: Severity, pattern: str | None = None) -> None:
+        self.listener.respond(severity, pattern)
+        self._hurry_response()
+
+    def _hurry_response(self) -> None:
+        """A response must not wait for a request that may never come."""
+        if (alarms := self._look_ups.coming_alarms) and self.listener.would_respond(alarms):
+            self.release_look_ups()
+
     def _write_look_ups(self, look_ups: Iterable[LookUp]) -> None:
         for each in look_ups:
             fields = _describe(each.decision, each.name, None) | {"record": each.record}
-            self.note("dns", **fields | _FOLDED if each.is_folded else fields)
+            self.note("dns", **fields | FOLDED if each.is_folded else fields)
 
     def _report(self, anomalies: Iterable[_Anomaly]) -> None:
         for each in anomalies:
@@ -348,7 +359,7 @@ def _describe(decision: Decision, host: str | None, port: int | None) -> dict[st
         "port": port,
     }
     if decision.reason is Reason.CREDENTIAL_LEAK:
-        fields |= _FOLDED  # The leak's own event is the alarm.
+        fields |= FOLDED  # The leak's own event is the alarm.
     if decision.address:
         fields["address"] = decision.address
     if decision.package:

@@ -124,9 +124,9 @@ class ProxySession:
             cause = f"{due.label} was set off by {due.describe_trigger()}"
             self._contain(due.action, cause, due.hold, rule=due.label)
 
-    def would_respond(self, severity: Severity, count: int) -> bool:
+    def would_respond(self, alarms: list[Severity]) -> bool:
         return any(
-            each.counts(severity, None) and 0 < each.count - self._alarm_counts[each] <= count
+            0 < each.count - self._alarm_counts[each] <= sum(each.counts(s, None) for s in alarms)
             for each in self._responses
         )
 

