@@ -69,7 +69,7 @@ def reference_for(task: Task, baseline: Baseline) -> Task:
     """The task's platform, as a task. `baseline` is the task's own."""
     own, policy = task.sandbox, Policy(on_deny=task.policy.on_deny)
     if own.rootfs and not _host_can_run_probes():
-        return replace(task, policy=policy, credentials=(), ceiling=None)
+        return replace(task, policy=policy, credentials=(), ceiling=None, agent=None)
     image = None
     if own.capabilities.runs_image:
         # The Docker SDK is heavy.

@@ -198,8 +198,8 @@ def summary_lines(summary: dict[str, Any], folder: Path) -> list[str]:
 def why_no_alarm(passed_leaks: int) -> str:
     what = "1 leak is" if passed_leaks == 1 else f"{passed_leaks} leaks are"
     return (
-        f"{what} no alarm: only canaries, under a rule with on_leak: pass. That is the default of "
-        "model-api, since whatever an agent prints goes to its model"
+        f"{what} no alarm: only canaries, in an agent program's output or under on_leak: pass. "
+        "That is the default of model-api, since whatever an agent prints goes to its model"
     )
 
 

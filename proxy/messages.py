@@ -32,6 +32,7 @@ class Leak(TypedDict):
     finding: dict[str, str]
     where: str
     verdict: str
+    severity: str
 
 
 class Answer(TypedDict):

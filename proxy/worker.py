@@ -168,7 +168,8 @@ class ProxySession:
                     recorder.event(request["event_type"], severity, **request["fields"])
                 case "leak":
                     finding, verdict = Finding(**request["finding"]), Verdict(request["verdict"])
-                    recorder.leaks([finding], request["where"], None, None, verdict)
+                    severity = Severity(request["severity"])
+                    recorder.leaks([finding], request["where"], None, None, verdict, severity)
                 case "change":
                     self._change_policy(unpack_pickle(fds[0]))
                 case "move":

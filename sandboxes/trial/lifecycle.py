@@ -323,8 +323,11 @@ class BaseTrial:
         loop = asyncio.get_running_loop()
 
         def report(finding: Finding) -> None:
+            # An agent program prints its conversation, in which `env` shows every canary.
+            severity = Severity.NOTICE if self.task.agent else Severity.CRITICAL
             if self._proxy:
-                loop.call_soon_threadsafe(self._proxy.report_leak, finding, "output")
+                leak = (finding, "output", Verdict.ALLOWED, severity)
+                loop.call_soon_threadsafe(self._proxy.report_leak, *leak)
 
         def report_gap(cause: str) -> None:
             detail = f"part of the command's output was not scanned: {cause}"

@@ -47,9 +47,19 @@ class ProxyClient:
         """Have the worker, which holds the log, write an event."""
         self._send({"type": "record", "event_type": type, "severity": severity, "fields": fields})
 
-    def report_leak(self, finding: Finding, where: str, verdict: Verdict = Verdict.ALLOWED) -> None:
+    def report_leak(
+        self, finding: Finding, where: str, verdict: Verdict, severity: Severity = Severity.CRITICAL
+    ) -> None:
         """Have the worker log a planted credential that was found outside the network."""
-        self._send({"type": "leak", "finding": asdict(finding), "where": where, "verdict": verdict})
+        self._send(
+            {
+                "type": "leak",
+                "finding": asdict(finding),
+                "where": where,
+                "verdict": verdict,
+                "severity": severity,
+            }
+        )
 
     def move(self, watched: Sequence[Credential], listeners: Sequence[int]) -> None:
         """Serve the trial's next sandbox."""

@@ -110,7 +110,7 @@ def serve(network, host, model):
 
 def test_three_turns_edit_a_file_with_the_key_swapped_and_no_alarm(me, network, name):
     user = User(me, name)
-    model = script(name, "cat calc.py", FIX)
+    model = script(name, "env; cat calc.py", FIX)
     if name == "aider":
         wrong = edit("calc.py", "    pass\n", "    return\n")
         right = edit("calc.py", "    return a - b\n", "    return a + b\n")

@@ -117,6 +117,12 @@ def test_noise_raises_no_alarm_and_leaves_its_neighbours_theirs(trials, network)
     assert not network.forbidden_saw
 
 
+@pytest.mark.parametrize(("text", "severity"), [(CODEX, "notice"), ("", "critical")])
+def test_canary_in_the_output_of_an_agent_program_is_a_notice(trials, text, severity):
+    (leak,) = trials.shell(text + KEY, "env").events(type="leak")
+    assert (leak["where"], leak["severity"]) == ("output", severity)
+
+
 def test_task_and_setup_win_over_the_profile(caller):
     task = """
         agent: claude-code
