@@ -260,3 +260,10 @@ def test_earlier_evidence_is_never_overwritten(me):
     first = me.run("", "true")
     assert me.tightbox("run", "task.yaml", "--out", first.folder, "--", "true").returncode == 125
     assert me.tightbox("verify", first.folder).returncode == 0
+
+
+def test_with_no_command_the_file_is_judged_first(me):
+    (me.folder / "Dockerfile").write_text("FROM base\n")
+    for file, words in (("Dockerfile", "is a Dockerfile"), (me.task(), "Name a command")):
+        done = me.tightbox("run", file)
+        assert (done.returncode, words in done.stderr) == (125, True)

@@ -192,7 +192,11 @@ def run_in_foreground(
                 streams.say(PREFIX + safe(line))
 
         try:
-            task, options = choices.apply(load_task(path), say)
+            # The task comes first, since a file of another kind has no command after it.
+            task = load_task(path)
+            if not argv:
+                raise SandboxError(f"Name a command to run: tightbox run {path} -- COMMAND")
+            task, options = choices.apply(task, say)
             if options.gate:
                 options.gate.admit_inputs(Inputs(command_text(argv)))
             trial = Trial(task, supervisor, out, AlarmFeed(streams.say).show, options)

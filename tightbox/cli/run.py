@@ -42,8 +42,9 @@ def _with_separator(args: list[str], with_values: list[str]) -> list[str]:
 def run(
     task: options.TaskFile,
     command: Annotated[
-        list[str], typer.Argument(metavar="-- CMD...", help="The command and its arguments.")
-    ],
+        list[str] | None,
+        typer.Argument(metavar="-- CMD...", help="The command and its arguments."),
+    ] = None,
     out: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="The trial's folder. Default: a new one under XDG state."),
@@ -120,7 +121,7 @@ def run(
             record=record,
             replay=replay,
         )
-        raise typer.Exit(run_in_foreground(supervisor, task, command, out, as_json, choices))
+        raise typer.Exit(run_in_foreground(supervisor, task, command or [], out, as_json, choices))
 
 
 def _fill_closed_streams() -> None:
