@@ -37,6 +37,15 @@ _whole: set[Hashable] = set()
 """Entries that were found whole after their watch began."""
 
 
+def _unlock() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+# The thread that held it at a fork does not exist in the child.
+os.register_at_fork(after_in_child=_unlock)
+
+
 def write_stamp(entry: Path) -> None:
     """The last step in building an entry."""
     listing = _list(entry)
@@ -65,16 +74,19 @@ def is_whole(entry: Path) -> bool:
 def _watch_and_check(entry: Path, key: Hashable) -> bool:
     """In that order, so that no change falls between the two."""
     with suppress(OSError), closing_fd(os.open(entry, os.O_PATH)) as top:
-        statuses = ((name, os.lstat(name, dir_fd=top)) for name in _read(entry)[1])
-        folders = {name: status for name, status in statuses if stat.S_ISDIR(status.st_mode)}
+        path = bytes(entry)
+        found = {b"%s/%s" % (path, name): os.lstat(name, dir_fd=top) for name in _read(entry)[1]}
+        folders = {name: each for name, each in found.items() if stat.S_ISDIR(each.st_mode)}
+        files = [
+            name for name, each in found.items() if stat.S_ISREG(each.st_mode) and _is_open(each)
+        ]
         if all(map(_is_open, folders.values())):
-            path = bytes(entry)
-            _watcher.watch(key, [path, *(b"%s/%s" % (path, name) for name in folders)])
-    if (found := _check(entry)) and _watcher.is_unchanged(key):
+            _watcher.watch(key, [path, *folders], files)
+    if (is_sound := _check(entry)) and _watcher.is_unchanged(key):
         _whole.add(key)
         # After a change it is looked at, and then watched again.
         del _looks[key]
-    return found
+    return is_sound
 
 
 def _check(entry: Path) -> bool:

@@ -64,6 +64,11 @@ def overwrite(path):
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
+def overwrite_through_a_link(entry):
+    os.link(entry / "files/two", other := entry.parent.with_name("backup"))
+    overwrite(other)
+
+
 def contents(entry):
     paths = (path for path in entry.rglob("*") if path.name not in ("stamp", "manifest"))
     return {path: (path.stat().st_mode, path.is_file() and path.read_text()) for path in paths}
@@ -74,6 +79,7 @@ DAMAGE = {
     "folder removed": lambda entry: (entry / "files/a/empty").rmdir(),
     "truncated": lambda entry: os.truncate(entry / "files/two", 0),
     "edited": lambda entry: overwrite(entry / "files/a/one"),
+    "edited through a hard link": overwrite_through_a_link,
     "added": lambda entry: (entry / "files/a/empty/new").touch(),
     "added on top": lambda entry: (entry / "new").touch(),
     "mode": lambda entry: (entry / "files/two").chmod(0o700),
@@ -96,6 +102,27 @@ def test_a_damaged_entry_is_built_again(damage, uses):
     cached("things", "key", fill_tree).release()
     assert contents(entry.path) == before
     assert {path.name for path in entry.path.parent.iterdir()} == {"key", "key.lock"}
+
+
+def test_a_file_that_two_entries_share_is_watched_for_both():
+    one, two = (cached("things", key, fill_tree).path for key in ("one", "two"))
+    shutil.copystat(two / "files/two", one / "files/two")
+    (two / "files/two").unlink()
+    os.link(one / "files/two", two / "files/two")
+    for each in (one, two):
+        stamps.write_stamp(each)
+    assert all(stamps.is_whole(each) for each in (one, two) * 4)
+    overwrite(two / "files/two")
+    assert not any(map(stamps.is_whole, (one, two)))
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
+def test_a_child_that_is_forked_during_a_look_can_look_too():
+    path = cached("things", "key", fill_tree).path
+    with stamps._lock:
+        if not (child := os.fork()):
+            os._exit(stamps._lock.locked() or not stamps.is_whole(path))
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_a_program_that_comes_back_does_not_look_again(monkeypatch):

@@ -1,4 +1,4 @@
-"""Tells whether anything in a set of folders has changed, without looking at them again."""
+"""Tells whether anything among a set of paths has changed, without looking at them again."""
 
 import os
 import struct
@@ -9,7 +9,7 @@ from tightbox.system import syscalls
 
 # MODIFY, ATTRIB, CLOSE_WRITE, MOVED_FROM, MOVED_TO, CREATE, DELETE, DELETE_SELF and MOVE_SELF.
 _CHANGES = 0xFCE
-_ONLYDIR_DONT_FOLLOW = 0x3000000
+_DONT_FOLLOW = 0x2000000
 _IGNORED = 0x8000
 _EVENT = struct.Struct("=iIII")
 # ext4, XFS, Btrfs, tmpfs, F2FS, ZFS and overlay. On others, another machine may make a change.
@@ -24,24 +24,29 @@ class Watcher:
     def __init__(self) -> None:
         self._fd: int | None = None
         self._process = os.getpid()
-        self._keys: dict[int, Hashable] = {}
+        self._keys: dict[int, tuple[Hashable, ...]] = {}
         self._unchanged: set[Hashable] = set()
 
-    def watch(self, key: Hashable, folders: Sequence[bytes]) -> None:
-        """The folders are on one file system."""
+    def watch(self, key: Hashable, folders: Sequence[bytes], files: Sequence[bytes]) -> None:
+        """All are on one file system. The files are watched too if there is room for them.
+
+        A folder's watch misses what is done to a file through a hard link elsewhere.
+        """
         self._read_events()
         try:
             with syscalls.closing_fd(os.open(folders[0], os.O_PATH)) as first:
                 is_local = syscalls.file_system_type(first) in _LOCAL
             with open("/proc/sys/fs/inotify/max_user_watches", "rb") as file:
-                room = int(file.read()) // _SHARE - sum(each != key for each in self._keys.values())
+                room = int(file.read()) // _SHARE
+            room -= sum(key not in keys for keys in self._keys.values())
             if not is_local or len(folders) > room:
                 return
             if self._fd is None:
                 self._fd = syscalls.inotify_init(os.O_NONBLOCK | os.O_CLOEXEC)
-            for folder in folders:
-                mask = _CHANGES | _ONLYDIR_DONT_FOLLOW
-                self._keys[syscalls.inotify_add_watch(self._fd, folder, mask)] = key
+            for path in (*folders, *(files if len(folders) + len(files) <= room else ())):
+                watch = syscalls.inotify_add_watch(self._fd, path, _CHANGES | _DONT_FOLLOW)
+                if key not in (keys := self._keys.get(watch, ())):
+                    self._keys[watch] = (*keys, key)
             self._unchanged.add(key)
         except OSError:
             # Perhaps the user has run out of watches.
@@ -67,7 +72,7 @@ class Watcher:
                         # The queue overflowed.
                         self._close()
                         return
-                    self._unchanged.discard(self._keys.get(watch))
+                    self._unchanged.difference_update(self._keys.get(watch, ()))
                     if mask & _IGNORED:
                         self._keys.pop(watch, None)
 
