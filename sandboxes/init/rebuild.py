@@ -18,6 +18,7 @@ from tightbox.system.syscalls import closing_fd
 
 _PAGE = 4096
 _ROUNDS = 16
+_UNMAPPED_ID = 65534
 
 type _Inode = tuple[int, int]
 
@@ -41,11 +42,13 @@ class Rebuild:
 
     def prepare(self, began: int) -> None:
         """`began` is when the sandbox did. A file that has not changed since is a lower one."""
-        sizes = {
-            _inode(status): min(status.st_blocks * 512, status.st_size + _PAGE)
-            for _, _, _, status in self._files()
-            if stat.S_ISREG(status.st_mode) and status.st_ctime_ns < began
-        }
+        sizes = {}
+        for folder, name, _, status in self._files():
+            if status.st_uid == _UNMAPPED_ID and status.st_nlink == 1:
+                # The host's files cannot be copied up, which ends the walk at the first of them.
+                _copy_up(folder, name)
+            elif stat.S_ISREG(status.st_mode) and status.st_ctime_ns < began:
+                sizes[_inode(status)] = min(status.st_blocks * 512, status.st_size + _PAGE)
         disk = os.fstatvfs(self._parent)
         # Copies that were made in vain would leave the disk full.
         if sum(sizes.values()) > disk.f_bavail * disk.f_frsize:

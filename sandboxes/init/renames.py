@@ -32,6 +32,8 @@ RENAME_CALLS = {
 }
 
 _OWN_PROCESS = re.compile(rb"/+(?:proc/+(?:self|thread-self)|dev(?=/+fd/))(?=/)")
+# Each holds two descriptors, and PID 1 needs some left to start commands and watch the limits.
+_MAX_WAITING = 128
 _SECONDS_TO_STOP = 1.0
 _SECONDS_BETWEEN_CHECKS = 0.01
 
@@ -78,7 +80,8 @@ class Renames:
             if flags & syscalls.RENAME_EXCHANGE or stat.S_ISDIR(os.lstat(source).st_mode):
                 with ExitStack() as held:
                     places = [_open_place(each, held) for each in (source, self._path(call, *new))]
-                    if lower := _lower_folders(call, places, flags):
+                    lower = _lower_folders(call, places, flags)
+                    if lower and self._waiting.qsize() < _MAX_WAITING:
                         self._waiting.put((call, held.pop_all(), lower))
                         return
         call.proceed()
