@@ -32,8 +32,7 @@ def main() -> None:
     # What is slow only the first time is done here, and not in every child.
     syscalls.look_up_calls()
     hashlib.sha256()
-    for renames in (False, True):
-        filter_programs(sole_user=os.geteuid() != 0, host_writable=False, renames=renames)
+    filter_programs(sole_user=os.geteuid() != 0, host_writable=False)
     # A collection in a child would touch, and so copy, every page that it shares with us.
     gc.freeze()
     itself = syscalls.pidfd_open(os.getpid())

@@ -41,7 +41,7 @@ from tightbox.sandboxes.layers.layer import (
     with_parents,
     write_file,
 )
-from tightbox.sandboxes.layers.overlay import copy_tree
+from tightbox.sandboxes.layers.overlay import copy_tree, is_small
 from tightbox.sandboxes.messages import ContainerReady, InitEvent, InitRequest
 from tightbox.sandboxes.native.grader_links import REPORT, GraderSpec, LinkSanitiser
 from tightbox.sandboxes.native.namespaces import drop_capabilities
@@ -170,18 +170,9 @@ def _free_workspace_folders(mounts: Sequence[str]) -> None:
     """gVisor has no listener for renames, and passes on the EXDEV of the engine's overlay."""
     if not is_within(WORKSPACE, *mounts):
         with syscalls.closing_fd(os.open(WORKSPACE, os.O_RDONLY)) as workspace:
-            if syscalls.file_system_type(workspace) == _V9FS_MAGIC and _is_small(WORKSPACE):
+            is_gvisors = syscalls.file_system_type(workspace) == _V9FS_MAGIC
+            if is_gvisors and is_small(WORKSPACE, _MAX_REBUILT_FILES, _MAX_REBUILT_BYTES):
                 rebuild_beneath(workspace)
-
-
-def _is_small(top: str) -> bool:
-    """Whether each start can afford a copy of it."""
-    count = size = 0
-    for parent, folders, files in os.walk(top):
-        if (count := count + len(folders) + len(files)) > _MAX_REBUILT_FILES:
-            return False
-        size += sum(os.lstat(f"{parent}/{name}").st_size for name in files)
-    return size <= _MAX_REBUILT_BYTES
 
 
 def _gauges() -> Iterator[tuple[str, int]]:

@@ -5,7 +5,7 @@ A handler may prepare for a call or refuse it. It never makes a call for the wor
 that it reads decides what is allowed: the caller can change its memory at any time.
 
 Until a call has been received, a signal can interrupt it. So the listener has a thread of its own,
-and a handler that needs long hands its call on.
+which asks to run soon, and a handler that needs long hands its call on.
 """
 
 import _thread
@@ -92,6 +92,8 @@ class Listener:
         _thread.start_new_thread(self._serve, (fd,))
 
     def _serve(self, fd: int) -> None:
+        with suppress(OSError):
+            syscalls.ask_for_short_slices()
         while True:
             received = bytearray(_NOTIFICATION.size)
             try:

@@ -5,7 +5,7 @@ Everything on it is hostile, and may change while it is read. No link is ever fo
 
 An overlay marks a folder that it has removed or made anew with a `user.*` attribute, which a tmpfs
 can hold only since Linux 6.6. Without it, `rm -r` of a lower folder fails with EIO, so on such
-kernels some areas are plain copies of their layers.
+kernels some areas are plain copies of their layers. So is a small workspace with folders in it.
 """
 
 import errno
@@ -262,13 +262,38 @@ def holds_attributes(folder: str) -> bool:
     return False
 
 
+def subfolders(folder: str) -> list[str]:
+    with suppress(OSError), os.scandir(folder) as entries:
+        return [each.name for each in entries if each.is_dir(follow_symlinks=False)]
+    return []
+
+
+def is_small(top: str, most_files: int, most_bytes: int) -> bool:
+    """Whether a copy of it would be whole and within these bounds, which also end the search."""
+    waiting = [top]
+    try:
+        while waiting:
+            with os.scandir(waiting.pop()) as entries:
+                for entry in entries:
+                    most_files -= 1
+                    if entry.is_dir(follow_symlinks=False):
+                        waiting.append(entry.path)
+                    else:
+                        most_bytes -= entry.stat(follow_symlinks=False).st_size
+                    if min(most_files, most_bytes) < 0 or is_out_of_reach(entry.path):
+                        return False
+    except OSError:
+        return False
+    return True
+
+
 def copy_tree(source: str, copy: str, left_out: Container[str] = ()) -> None:
-    """With owners, modes, times, holes and hard links.
+    """With owners, modes, times, extended attributes, holes and hard links.
 
     `left_out` holds paths in the copy. What is too deep for any layer is left out too.
     """
     first_names: dict[tuple[int, int], str] = {}
-    folders: list[tuple[str, os.stat_result]] = []
+    folders: list[tuple[str, str, os.stat_result]] = []
     waiting = [(source, copy)]
     while waiting:
         old, new = waiting.pop()
@@ -278,7 +303,7 @@ def copy_tree(source: str, copy: str, left_out: Container[str] = ()) -> None:
             inode = status.st_dev, status.st_ino
             if stat.S_ISDIR(status.st_mode):
                 os.makedirs(new, exist_ok=True)
-                folders.append((new, status))
+                folders.append((old, new, status))
                 names = () if is_out_of_reach(new.removeprefix(copy)) else os.listdir(old)
                 paths = ((f"{old}/{name}", f"{new}/{name}") for name in names)
                 waiting += (each for each in paths if each[1] not in left_out)
@@ -292,9 +317,20 @@ def copy_tree(source: str, copy: str, left_out: Container[str] = ()) -> None:
                 else:
                     os.mknod(new, status.st_mode)
                 copy_attributes(new, status)
+                _copy_extended_attributes(old, new)
     # Last, since filling a folder moves its time.
-    for new, status in folders:
+    for old, new, status in folders:
         copy_attributes(new, status)
+        _copy_extended_attributes(old, new)
+
+
+def _copy_extended_attributes(old: str, new: str) -> None:
+    """Users' own and ACLs, where both file systems have them."""
+    with suppress(OSError):
+        for name in os.listxattr(old, follow_symlinks=False):
+            if name.startswith(("user.", "system.posix_acl_")):
+                value = os.getxattr(old, name, follow_symlinks=False)
+                os.setxattr(new, name, value, follow_symlinks=False)
 
 
 def _copy_file(old: str, new: str, size: int) -> None:

@@ -11,18 +11,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from tightbox.sandboxes.init.files import clear
-from tightbox.sandboxes.layers.overlay import copy_attributes, copy_tree
+from tightbox.sandboxes.layers.overlay import copy_attributes, copy_tree, is_small, subfolders
 from tightbox.system import syscalls
 from tightbox.system.syscalls import MS_NODEV, MS_NOSUID, MS_REMOUNT
 
 ANY_SIZE = 2**42
 """For what the agent's own limits have bounded already."""
 
+# Files and bytes. More than an agent's start affords, since a score must not hang on a signal.
+_SMALL = 5000, 64 * 2**20
 _UNMAPPED_ID = 65534
 _BYTES_FOR_EACH_FILE = 4096
 
 
-def writable_view(tree: int, folder: str, most_copied: int, *, has_attributes: bool) -> int:
+def writable_view(
+    tree: int, folder: str, most_copied: int, *, has_attributes: bool, copies_small: bool = False
+) -> int:
     """Takes and returns a detached mount. It stays read-only if it can have neither kind of view.
 
     `folder` is new. Without attributes on the stage, an overlay cannot remove a folder.
@@ -37,6 +41,8 @@ def writable_view(tree: int, folder: str, most_copied: int, *, has_attributes: b
         point.startswith(inside) for point in syscalls.mount_points()
     )
     prefers_overlay = has_attributes and top.st_gid != _UNMAPPED_ID
+    if copies_small and subfolders(lower) and is_small(lower, *_SMALL):
+        prefers_overlay = False
     view = (
         (can_overlay and prefers_overlay and _overlay(folder, top))
         or _copy(folder, most_copied)

@@ -2,7 +2,8 @@
 
 `namespaces.build` calls `open_sources`, `stage_root`, `show_limits` and `enter_root`, in that
 order. Every write lands on the stage, one tmpfs that ends with the sandbox. Where overlays cannot
-remove folders, the places that an agent works in are copied instead.
+remove folders, the places that an agent works in are copied instead. So is a small workspace with
+folders, which can then be renamed with no help from PID 1.
 
 Until `enter_root` the host's files are in reach, and a layer may be hostile, so no link in one is
 followed.
@@ -24,7 +25,13 @@ from tightbox.sandboxes.init.files import (
     replace_own_stores,
     write_own_file,
 )
-from tightbox.sandboxes.layers.overlay import Area, copy_tree, holds_attributes
+from tightbox.sandboxes.layers.overlay import (
+    Area,
+    copy_tree,
+    holds_attributes,
+    is_small,
+    subfolders,
+)
 from tightbox.sandboxes.native.cgroup_mounts import mount_cgroups
 from tightbox.sandboxes.native.grader_links import GraderSpec, LinkSanitiser
 from tightbox.sandboxes.native.grader_mounts import ANY_SIZE, writable_view
@@ -70,6 +77,8 @@ _STAGE = "/tmp"
 _HOST_SETTINGS = ("/usr/etc", "/usr/local/etc", "/usr/local/share/ca-certificates")
 _CHANGES = ("snapshot", "setup")
 _PAGE = 4096
+# The files and bytes that each start can afford to copy.
+_SMALL = 256, 4 * 2**20
 
 _PLAIN = syscalls.MOUNT_ATTR_NOSUID | syscalls.MOUNT_ATTR_NODEV
 
@@ -148,8 +157,7 @@ def stage_root(
     # Not on an overlay unless it must be: there, renaming a folder or opening a nameless file can
     # fail.
     _empty_folder(areas, "/tmp", 0o1777)
-    copied = (0, 0) if holds_attributes("work") else _copy_areas(areas, spec)
-    _limit_stage(spec, *copied)
+    _limit_stage(spec, *_copy_areas(areas, spec))
 
     mount_proc(_PROC)
     _mount_point("/proc")
@@ -180,8 +188,13 @@ def _limit_stage(spec: SandboxSpec, copied_bytes: int, copied_files: int) -> Non
 def _copy_areas(areas: list[Area], spec: SandboxSpec) -> tuple[int, int]:
     """Returns the bytes and files that the copies take."""
     before = os.statvfs(".")
+    wanted = [] if holds_attributes("work") else ["/tmp", spec.identity.home]
+    workspace = _ROOT + WORKSPACE
     # A grader's own workspace is covered by the agent's.
-    wanted = ["/tmp"] if isinstance(spec, GraderSpec) else ["/tmp", WORKSPACE]
+    if not isinstance(spec, GraderSpec) and (
+        wanted or (subfolders(workspace) and is_small(workspace, *_SMALL))
+    ):
+        wanted.append(WORKSPACE)
     for number, area in enumerate(areas):
         if area.target in wanted and area.lowers:
             copy_tree(_ROOT + area.target, copy := f"copy/{number}")
@@ -189,13 +202,34 @@ def _copy_areas(areas: list[Area], spec: SandboxSpec) -> tuple[int, int]:
             syscalls.mount(copy, _ROOT + area.target, None, MS_BIND)
             areas[number] = area._replace(upper=copy, is_copy=True)
     home = spec.identity.home
-    if _folders(_ROOT + home) and _folders(*(layer + home for layer in _CHANGES)):
+    if home in wanted and _folders(_ROOT + home) and _folders(*(each + home for each in _CHANGES)):
         copy_tree(_ROOT + home, "copy/home")
         syscalls.mount("copy/home", _ROOT + home, None, MS_BIND)
         lowers = _folders(*(layer + home for layer in areas[0].lowers))
         areas.append(Area(home, "copy/home", lowers, is_copy=True))
     after = os.statvfs(".")
     return (before.f_bfree - after.f_bfree) * after.f_frsize, before.f_ffree - after.f_ffree
+
+
+def has_lower_folders(spec: SandboxSpec, areas: Sequence[Area]) -> bool:
+    """Whether the task's layers leave a folder on an overlay. Asked on the stage."""
+    targets = {area.target for area in areas}
+    return not spec.borrowed or any(
+        f"{area.target}/{name}" not in targets
+        for area in areas
+        for lower in area.lowers
+        if not area.is_copy and lower.partition("/")[0] in ("fixture", *_CHANGES)
+        for name in subfolders(lower)
+    )
+
+
+def views_have_lower_folders(spec: GraderSpec) -> bool:
+    """Whether a folder of the agent's is on an overlay. Asked inside the grader's root."""
+    for view in filter(subfolders, (WORKSPACE, *spec.agents_mounts)):
+        with syscalls.closing_fd(os.open(view, os.O_PATH)) as top:
+            if syscalls.file_system_type(top) == syscalls.OVERLAYFS_SUPER_MAGIC:
+                return True
+    return False
 
 
 def _borrow(areas: list[Area], folder: str, host_mounts: list[str]) -> None:
@@ -339,7 +373,8 @@ def _throw_away_views(spec: GraderSpec, sources: Sources, workspace: int) -> tup
         else (bind, tree)
         for number, (bind, tree) in enumerate(sources.binds)
     )
-    return replace(sources, binds=binds), view(workspace, "copy/workspace", ANY_SIZE)
+    workspace = view(workspace, "copy/workspace", ANY_SIZE, copies_small=True)
+    return replace(sources, binds=binds), workspace
 
 
 def _unlink_inherited(spec: SandboxSpec, snapshot: int) -> None:

@@ -53,11 +53,7 @@ class Isolation:
 
     def filters(self, spec: SandboxSpec) -> tuple[bytes, ...]:
         is_writable = any(bind.writable for bind in spec.binds)
-        # Renames wait for PID 1 only where the sandbox starts with folders of the task's.
-        has_folders = len(spec.lowers) > 1 or not spec.borrowed or isinstance(spec, GraderSpec)
-        return filter_programs(
-            sole_user=spec.identity.is_sole_user, host_writable=is_writable, renames=has_folders
-        )
+        return filter_programs(sole_user=spec.identity.is_sole_user, host_writable=is_writable)
 
     def isolate_ipc(self) -> None:
         os.unshare(os.CLONE_NEWIPC)
@@ -188,7 +184,7 @@ def build(
         # Before the new root, in which /proc/sys is read-only.
         isolation.forbid_user_namespaces()
     with _step("file system"), _files_as_root(identity):
-        files, shown = _make_root(spec, isolation, sources, workspace)
+        files, shown, has_lower_folders = _make_root(spec, isolation, sources, workspace)
 
     # PID 1, inside its own root. It gives up what it needed for the mounts.
     with _step("privileges"):
@@ -206,7 +202,8 @@ def build(
         syscalls.close_all_but([channel.fileno(), *cgroup.values(), *files, shown.fd])
     # Late, since the filter refuses calls that the steps above make.
     with _step("seccomp"):
-        listener = load_filters(filters)
+        # A signal can fail a rename that waits for PID 1, so none waits where none needs to.
+        listener = load_filters(filters, renames=has_lower_folders)
     # No sooner: where set-id programs work, loading a filter takes CAP_SYS_ADMIN.
     with _step("privileges"):
         isolation.drop_capabilities(spec)
@@ -222,20 +219,30 @@ def build(
 
 def _make_root(
     spec: SandboxSpec, isolation: Isolation, sources: mounts.Sources, workspace: int | None
-) -> tuple[list[int], ShownUsage]:
-    """Returns descriptors for `NativeSandbox`. The last is a document that describes the stage."""
+) -> tuple[list[int], ShownUsage, bool]:
+    """Returns descriptors for `NativeSandbox`, of which the last describes the stage.
+
+    The flag says whether there are folders that only PID 1 can make fit for renaming.
+    """
     areas = mounts.stage_root(spec, sources.layers, isolation.mount_proc)
     shown = mounts.show_limits(spec)
     stage = os.open(".", os.O_PATH)
     # Python must never load code from the workload's files into this process.
     sys.meta_path.clear()
     sys.path.clear()
+    has_lower_folders = mounts.has_lower_folders(spec, areas)
     own_workspace = mounts.enter_root(spec, sources, workspace)
+    if isinstance(spec, GraderSpec):
+        has_lower_folders = mounts.views_have_lower_folders(spec)
     scaffold = Stage(stage, areas).read(sys.maxsize)
-    return [
-        os.open("/", os.O_PATH),
-        stage,
-        own_workspace,
-        os.open("/proc/self/ns/mnt", os.O_RDONLY),
-        pack_json({"areas": areas, "scaffold": scaffold}),
-    ], shown
+    return (
+        [
+            os.open("/", os.O_PATH),
+            stage,
+            own_workspace,
+            os.open("/proc/self/ns/mnt", os.O_RDONLY),
+            pack_json({"areas": areas, "scaffold": scaffold}),
+        ],
+        shown,
+        has_lower_folders,
+    )

@@ -100,20 +100,18 @@ _NEW_LISTENER, _WAIT_KILLABLE_RECV = 0x8, 0x20
 
 
 @functools.cache
-def filter_programs(
-    *, sole_user: bool, host_writable: bool, renames: bool = True
-) -> tuple[bytes, ...]:
-    """Compiled filters, for `load_filters`: the list with a listener and without, and refusals."""
-    refusals = _compile(_refusals(sole_user, host_writable))
-    watched = (*_NAMESPACE_CALLS, *(RENAME_CALLS if renames else ()))
-    return _ordinary_calls(watched), _ordinary_calls(()), refusals
+def filter_programs(*, sole_user: bool, host_writable: bool) -> tuple[bytes, ...]:
+    """Compiled, for `load_filters`: the list with less and less for a listener, then refusals."""
+    lists = map(_ordinary_calls, ((*_NAMESPACE_CALLS, *RENAME_CALLS), _NAMESPACE_CALLS, ()))
+    return *lists, _compile(_refusals(sole_user, host_writable))
 
 
-def load_filters(programs: Sequence[bytes]) -> int | None:
+def load_filters(programs: Sequence[bytes], *, renames: bool = True) -> int | None:
     """Returns the listener, if there can be one. The strictest answer among the filters wins."""
     if not programs:
         return None
-    with_listener, without, refusals = programs
+    with_renames, with_namespaces, without, refusals = programs
+    with_listener = with_renames if renames else with_namespaces
     try:
         listener = load_seccomp_filter(with_listener, _NEW_LISTENER | _WAIT_KILLABLE_RECV)
     except OSError:

@@ -54,6 +54,8 @@ _MNT_DETACH = 0x2
 _RESOLVE_NO_SYMLINKS = 0x4
 _RESOLVE_BENEATH = 0x8
 _SECCOMP_SET_MODE_FILTER = 1
+_SCHED_KEEP_POLICY = 0x8
+_SHORTEST_SLICE = 100_000
 _UTIME_OMIT = 2**30 - 2
 _LINUX_CAPABILITY_VERSION_3 = 0x20080522
 _MAX_FDS = 2**31 - 1
@@ -64,6 +66,7 @@ _IDLE_SECONDS = 60
 _WRAPPED = """
     mount umount2 pivot_root open_tree mount_setattr move_mount openat2 prctl capget capset seccomp
     rename renameat renameat2 clone unshare setns fstatfs utimensat setfsuid setfsgid tgkill
+    sched_setattr
 """
 
 _MFD_CLOEXEC = 1
@@ -185,6 +188,13 @@ def set_file_ids(user: int, group: int) -> None:
     syscall("setfsgid", group)
     syscall("setfsuid", user)
     _call("capset", None, header, bytes(sets))
+
+
+def ask_for_short_slices() -> None:
+    """For this thread. From Linux 6.12 it then runs sooner after waking, and gets no more time."""
+    nice = os.getpriority(os.PRIO_PROCESS, 0)
+    attributes = struct.pack("=IIQiI3Q", 48, 0, _SCHED_KEEP_POLICY, nice, 0, _SHORTEST_SLICE, 0, 0)
+    syscall("sched_setattr", 0, attributes, 0)
 
 
 def file_system_type(fd: int) -> int:

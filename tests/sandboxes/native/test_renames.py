@@ -37,6 +37,11 @@ def fill(boxes, *folders):
         boxes.write(f"fixture/{folder}/inner/deep", "deep")
 
 
+def make_large(boxes):
+    """A small workspace is copied, and PID 1 has no part in its renames."""
+    boxes.write("fixture/large", "x" * 5 * 2**20)
+
+
 @pytest.fixture(scope="module")
 def box(tmp_path_factory, lab_authority):
     """Each test has folders of its own."""
@@ -81,6 +86,14 @@ def test_a_renamed_folder_is_as_it_was(box):
     assert python(box, code) == ["False", "kept+more"]
 
 
+def test_a_folder_of_the_hosts_is_given_up_at_its_first_file(box):
+    code = """
+        free = os.statvfs(".").f_ffree
+        print(renameat2("/usr/share", "/usr/other", 0), free - os.statvfs(".").f_ffree < 100)
+    """
+    assert python(box, code) == ["EXDEV", "True"]
+
+
 def test_writers_lose_nothing(box):
     code = """
         def write(path_of, written):
@@ -117,8 +130,11 @@ if AS_ROOT:
         assert output(box, "stat -c %u:%a closed/manual/inner") == "0:700\n"
 
 
-def test_diffs_snapshots_and_graders_follow_a_rename(boxes):
+@pytest.mark.parametrize("is_large", [False, True])
+def test_diffs_snapshots_and_graders_follow_a_rename(boxes, is_large):
     fill(boxes, "docs", "same")
+    if is_large:
+        make_large(boxes)
     setup = "setup: mkdir -p /opt/made/a; echo 1 > /opt/made/one; ln /opt/made/one /opt/made/a/two"
     renames = "import os; os.rename('docs', 'a'); os.rename('same', 'b')"
     grader = json.dumps(f'python3 -c "{renames}" && cat a/inner/deep b/file | grep -c deepsame')
@@ -130,9 +146,50 @@ def test_diffs_snapshots_and_graders_follow_a_rename(boxes):
         python(box, "os.rename('/opt/made', '/opt/moved')")
         assert output(box, "echo 2 >> /opt/moved/one; cat /opt/moved/a/two") == "1\n2\n"
         box.revert(box.snapshot())
-        assert output(box, "ls . /opt").split() == [".:", "manual", "same", "/opt:", "moved"]
+        assert output(box, "ls -I large . /opt").split() == [
+            ".:",
+            "manual",
+            "same",
+            "/opt:",
+            "moved",
+        ]
         python(box, "os.rename('manual', 'docs'); os.rename('/opt/moved', '/opt/again')")
         assert not any(path.startswith("/workspace") for path in changes(box))
+    assert box.score == 1
+
+
+UNDER_A_TIMER = """
+signal.signal(signal.SIGALRM, lambda *_: None)
+signal.setitimer(signal.ITIMER_REAL, 0.0002, 0.0002)
+for _ in range(5000):
+    os.replace("file", "file")
+signal.setitimer(signal.ITIMER_REAL, 0)
+"""
+
+
+def test_renames_in_a_small_workspace_are_the_kernels_own(boxes):
+    fill(boxes, "docs", "tests")
+    boxes.write("fixture/file", "")
+    check = 'assert os.getxattr("manual/file", "user.note") == b"1"; os.rename("tests", "checks")'
+    boxes.write("fixture/grade.py", PRELUDE + UNDER_A_TIMER + check)
+    with boxes.new(FIXTURE, "setup: mkdir made", "grader: python3 grade.py && echo 1") as box:
+        python(box, UNDER_A_TIMER + "os.rename('made', 'kept')")
+        code = """
+            libc.prctl(4, 0)  # No longer dumpable.
+            os.chdir("docs/inner")
+            os.rename("/workspace/docs", "/workspace/manual")
+            os.setxattr("../file", "user.note", b"1")
+            print(os.getcwd(), open("deep").read())
+        """
+        assert python(box, code) == ["/workspace/manual/inner", "deep"]
+    assert box.score == 1
+
+
+def test_a_grader_renames_folders_of_a_workspace_too_large_to_copy(boxes):
+    fill(boxes, "docs")
+    boxes.write("fixture/grade.py", "import os; os.rename('docs', 'manual')")
+    with boxes.new(FIXTURE, "grader: python3 grade.py && stat -f . | grep -c overlay") as box:
+        output(box, "truncate -s 65M hole")
     assert box.score == 1
 
 
@@ -140,6 +197,7 @@ def test_diffs_snapshots_and_graders_follow_a_rename(boxes):
 def test_a_full_disk_fails_the_rename_and_loses_nothing(boxes, room):
     for number in range(40):
         boxes.write(f"fixture/docs/{number}", "x" * (65536 if room == "bytes" else 0))
+    make_large(boxes)
     code = """
         before, made = describe("docs"), 0
         try:
@@ -152,7 +210,7 @@ def test_a_full_disk_fails_the_rename_and_loses_nothing(boxes, room):
         for _ in range(100):
             os.unlink(f"/tmp/{(made := made - 1)}")
             answers.add(answer := renameat2("docs", "manual", 0))
-            assert os.listdir() == [name := "manual" if answer == "ok" else "docs"]
+            assert set(os.listdir()) == {name := "manual" if answer == "ok" else "docs", "large"}
             assert describe(name) == before
             if answer == "ok":
                 break

@@ -38,7 +38,7 @@ def number_of(name):
 
 
 def test_the_tree_allows_the_listed_calls_and_no_other():
-    _, program, _ = seccomp.filter_programs(sole_user=False, host_writable=False)
+    _, _, program, _ = seccomp.filter_programs(sole_user=False, host_writable=False)
     listed = set(map(number_of, seccomp.ORDINARY_CALLS.split()))
     for number in range(1024):
         wanted = pyseccomp.ALLOW if number in listed else pyseccomp.ERRNO(errno.ENOSYS)
@@ -48,7 +48,7 @@ def test_the_tree_allows_the_listed_calls_and_no_other():
 
 
 def test_the_listener_is_asked_only_about_renames_and_namespaces():
-    asking, plain, _ = seccomp.filter_programs(sole_user=False, host_writable=False)
+    asking, _, plain, _ = seccomp.filter_programs(sole_user=False, host_writable=False)
     asked = {number for number in range(1024) if answer(asking, number) != answer(plain, number)}
     assert asked == {number_of(name) for name in ("setns", *RENAME_CALLS) if number_of(name) >= 0}
     for flag in (value for name, value in vars(os).items() if name.startswith("CLONE_NEW")):
