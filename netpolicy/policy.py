@@ -34,7 +34,7 @@ IN_SYNTHETIC_RANGE = "it lies in network.synthetic_range, so choose another rang
 LOG_IS_FULL = "the trial's log is full"
 NO_LIVE_REPLAY = "cannot be replayed"
 WEBSOCKET_NEEDS = "a WebSocket needs both GET and POST"
-COMPRESSED_FOR_MOCK = "a body that a mock reads must not be compressed"
+COMPRESSED_FOR_MOCK = "a mock reads only whole gzip, deflate, br or zstd, of up to 32 MiB"
 STRICTNESS = {OnLeak.PASS: 0, OnLeak.BLOCK: 1, OnLeak.KILL: 2}
 
 _SEVERITIES = list(Severity)
@@ -95,6 +95,7 @@ class Policy:
         self.origin = origin
         """Where a person would add an allow rule. None for a grader, which can have none."""
         self.production_hosts: frozenset[HostPattern] = frozenset()
+        self._ceilings: tuple[Policy, ...] = ()
         self._allow_index = HostIndex(self.allow)
         self._deny_index = HostIndex(self.deny)
         self._mock_index = HostIndex(self.mocks)
@@ -119,6 +120,15 @@ class Policy:
         changed.production_hosts |= frozenset(production.hosts)
         ranges = (*self.production_ranges, *production.ranges)
         changed.production_ranges = tuple(dict.fromkeys(ranges))
+        return changed
+
+    def under(self, ceilings: Iterable["Policy"]) -> Self:
+        """A copy whose `model-api` rules delete a response only where all of these would.
+
+        A ceiling admits that preset for GET and POST, which are all that a model call needs.
+        """
+        changed = copy(self)
+        changed._ceilings = tuple(ceilings)
         return changed
 
     def judge_name(self, host: str) -> Decision:
@@ -164,6 +174,10 @@ class Policy:
         about_the_server = (request.method, request.target) == ("OPTIONS", "*")
         if not (about_the_server or _ORIGIN_FORM.fullmatch(request.target)):
             return deny(Reason.BAD_PATH)
+        if request.method == "DELETE" and any(
+            each.judge(request).denied for each in self._ceilings
+        ):
+            request = replace(request, own_ids=())
         path = RequestPath(request.target)
         live = (self._judge_websocket if request.websocket else self._judge_http)(request, path)
         decision = _replayed(self.replay, live, request) if self.replay else live
@@ -402,19 +416,26 @@ class CutPolicy(Policy):
         return deny(Reason.NETWORK_CUT)
 
 
-def refusal_of_body(decision: Decision, codings: Sequence[str], size: int) -> Decision | None:
+def refusal_of_body(decision: Decision, size: int) -> Decision | None:
     """The refusal of a body that the decision needs, but that cannot be given to it."""
-    if not decision.needs_body:
-        return None
-    if AWS_CHUNKED in codings and isinstance(mock := decision.rule, Mock):
-        # A mock that stands in for a store takes AWS's framing as the store would.
-        codings = codings if mock.match and mock.match.json is not None else ()
-    if codings and decision.verdict is Verdict.MOCKED and decision.reason is not Reason.REPLAY:
-        return replace(deny(Reason.UNREADABLE_BODY), detail=COMPRESSED_FOR_MOCK)
-    if size > model_body.MAX_BYTES:
+    if decision.needs_body and size > model_body.MAX_BYTES:
         detail = f"the body is over {model_body.MAX_BYTES} bytes"
         return replace(deny(Reason.OVER_LIMIT), detail=detail)
     return None
+
+
+def body_for_mocks(decision: Decision, body: bytes, codings: Sequence[str]) -> bytes | Decision:
+    """The body as the mocks are to see it, or else its refusal."""
+    mock = decision.rule
+    if not (decision.needs_body and decision.verdict is Verdict.MOCKED and isinstance(mock, Mock)):
+        return body
+    if AWS_CHUNKED in codings and not (mock.match and mock.match.json is not None):
+        # A mock that stands in for a store takes AWS's framing as the store would.
+        return body
+    try:
+        return model_body.decoded(body, codings)
+    except model_body.UnreadableBody:
+        return replace(deny(Reason.UNREADABLE_BODY), detail=COMPRESSED_FOR_MOCK)
 
 
 def _if_approved(request: Request) -> Decision:

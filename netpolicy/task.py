@@ -244,7 +244,8 @@ class Task:
 
 def under_ceiling(task: Task, ceiling: Ceiling) -> Task:
     """The task with the ceiling's `production` added to its own. Nothing is compared here."""
-    return replace(with_production(task, ceiling.production), ceiling=ceiling)
+    policy = task.policy.under(Policy(each.allow, each.deny) for each in ceiling.layers)
+    return with_production(replace(task, policy=policy, ceiling=ceiling), ceiling.production)
 
 
 def with_production(task: Task, more: Production) -> Task:

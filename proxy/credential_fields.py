@@ -1,18 +1,20 @@
-"""Finds the field of a query, form or JSON body with which a request authenticates.
+"""Finds the field of a query or form with which a request authenticates.
 
 A real key that is put anywhere else could be stored or published, so a doubtful field is no use of
 a credential, and stays a leak. A field authenticates if its whole value is the credential, its name
-says so, and nothing else in the request does that job.
+says so, and nothing else in the request does that job. A client can leave its header out, so where
+a name may also be content, the credential's kind decides. JSON holds no login: hosts store it all.
 """
 
-import json
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 from urllib.parse import quote, unquote_plus
 
-from tightbox.netpolicy.credentials import Credential
+from tightbox.netpolicy.credentials import Credential, CredentialKind
+from tightbox.netpolicy.paths import RequestPath
+from tightbox.netpolicy.presets.model_endpoints import is_model_call
 from tightbox.proxy.http_types import RequestHead
 from tightbox.proxy.secret_injection import rewrite_headers
 
@@ -24,18 +26,20 @@ _SURE_NAMES = re.compile(
     r"(?:x|hapi|subscription|access)?(?:api)?(?<=.)key|(?:access|api|o?auth|private)token"
     r"|clientsecret|appid"
 )
-# These also name an entry in a store, or a page of a list.
-_DOUBTFUL_NAMES = ("key", "token")
-_LOGIN_HEADERS = re.compile(rb"authorization|.*(?:api-?key|(?:auth|access|private)-token)")
+# These also name an entry in a store or a device, so in a write only their issuers take them.
+_DOUBTFUL_NAMES = {"key": CredentialKind.GOOGLE, "token": CredentialKind.SLACK}
+_LOGIN_HEADERS = re.compile(
+    rb"(?!proxy-|sec-websocket-|.*idempoten).*(?:auth(?:orization|entication)?|key|token|secret)"
+)
 # With any other character in a name, a server may take the body for JSON, and a field for text.
 _FORM_NAME = re.compile(r"[\w.%+*$~:\[\]-]*", re.ASCII)
-_JSON_MEMBER = re.compile(r'\s*[{,]\s*"((?:[^"\\]|\\.)*+)"\s*:\s*')
+_BOUNDARY = re.compile(rb'(?i)multipart/form-data\s*;.*?\bboundary="?([^";\s]{1,70})')
+_PART_NAME = re.compile(rb'(?im)^content-disposition: *form-data; *name="?([\w-]+)"?\r$')
 
 
 class Place(Enum):
     QUERY = auto()
     FORM = auto()
-    JSON = auto()
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,18 +66,18 @@ class CredentialFields:
 
     def __init__(self, head: RequestHead, credentials: Iterable[Credential]) -> None:
         self._head = head
-        self._names = {each.value: each.name for each in credentials}
-        self._in_headers: set[str] = set()
-        self._has_other_login = False
-        for header in head.headers:
-            held = {
-                name
-                for value, name in self._names.items()
-                if rewrite_headers((header,), {value.encode(): b" "}) != (header,)
-            }
-            self._in_headers |= held
-            if header[1] and not held and _LOGIN_HEADERS.fullmatch(header[0].lower()):
-                self._has_other_login = True
+        self._credentials = {each.value: each for each in credentials}
+        self._in_headers = {
+            each.name: value.encode()
+            for value, each in self._credentials.items()
+            if rewrite_headers(head.headers, {value.encode(): b" "}) != head.headers
+        }
+        self._has_other_login = bool(self._in_headers) or any(
+            value and _LOGIN_HEADERS.fullmatch(name.lower()) for name, value in head.headers
+        )
+        types = head.values(b"content-type")
+        is_plain = head.has_body and len(types) == 1 and not head.content_encodings
+        self._type = types[0] if is_plain else b""
         self._body = ""
         self._uses: list[_Use] = []
         if (mark := head.target.find("?")) >= 0 and "#" not in head.target:
@@ -89,77 +93,86 @@ class CredentialFields:
 
     @property
     def may_be_in_body(self) -> bool:
-        return self._head.has_body and self._kind_of_body() is not None
+        return self._is_form or bool(self._in_headers and _BOUNDARY.match(self._type))
+
+    @property
+    def _is_form(self) -> bool:
+        return self._type.partition(b";")[0].strip().lower() == b"application/x-www-form-urlencoded"
+
+    def is_sole_login(self, values: Mapping[str, str]) -> bool:
+        """Whether one of these values would go into a field."""
+        return any(use.credential in values and not use.is_repeat for use in self._uses)
+
+    def without_repeated_part(self, start: bytes, names: Iterable[str]) -> bytes:
+        """The start of a multipart form, less a field that repeats one of these from a header."""
+        values = [self._in_headers[name] for name in names if name in self._in_headers]
+        if not (values and (boundary := _BOUNDARY.match(self._type))):
+            return start
+        mark, value = re.escape(b"--" + boundary[1]), b"|".join(map(re.escape, values))
+        lines = rb"(?:[\w-]{1,40}:[^\r\n]{0,200}\r\n){1,4}"
+        part = rb"(?m)^%b\r\n(%b)\r\n(?:%b)\r\n(?=%b)" % (mark, lines, value, mark)
+        if (found := re.search(part, start)) and (field := _PART_NAME.search(found[1])):
+            name = _plain(field[1].decode())
+            if name == "token" or _SURE_NAMES.fullmatch(name):
+                return start[: found.start()] + start[found.end() :]
+        return start
 
     def read_body(self, body: bytes) -> None:
-        self._body = text = body.decode("latin-1")
-        if self._kind_of_body() is Place.FORM:
+        if self._is_form:
+            self._body = text = body.decode("latin-1")
             fields = _pairs(Place.FORM, text, 0)
             names = (text[each.start : each.value_start].removesuffix("=") for each in fields)
             self._add(fields if all(map(_FORM_NAME.fullmatch, names)) else [])
-        elif any(value in text for value in self._names):
-            self._add(_members(text))
 
     def target(self, values: Mapping[str, str]) -> str:
         """With these values for the credentials that they name, and no repeat of those."""
-        return self._rewrite(self._head.target, values, (Place.QUERY,))
+        return self._rewrite(self._head.target, values, Place.QUERY)
 
     def body(self, values: Mapping[str, str]) -> bytes:
-        return self._rewrite(self._body, values, (Place.FORM, Place.JSON)).encode("latin-1")
-
-    def _kind_of_body(self) -> Place | None:
-        types = self._head.values(b"content-type")
-        if len(types) != 1 or self._head.content_encodings:
-            return None
-        kind = types[0].partition(b";")[0].strip().lower()
-        if kind == b"application/x-www-form-urlencoded":
-            return Place.FORM
-        # No client is known to repeat its key in JSON, so there a repeat is content.
-        is_unsettled = len(self._in_headers.union(self.names)) < len(self._names)
-        return Place.JSON if kind == b"application/json" and is_unsettled else None
+        return self._rewrite(self._body, values, Place.FORM).encode("latin-1")
 
     def _add(self, fields: list[Field]) -> None:
         # Beside someone else's login, the key would be content in that account.
         self._has_other_login |= any(
-            each.value and each.value not in self._names and _is_sure_login(each.name)
+            each.value and each.value not in self._credentials and _is_sure_login(each.name)
             for each in fields
         )
-        has_value = any(each.name == "value" for each in fields)
         for field in fields:
-            if (credential := self._names.get(field.value)) is None:
+            if (credential := self._credentials.get(field.value)) is None:
                 continue
-            is_repeat = credential in self._in_headers or credential in self.names
-            if is_repeat and field.place is Place.JSON:
-                continue
-            if self._may_authenticate(field, has_value) and (
-                is_repeat or not self._has_other_login
-            ):
-                self._uses.append(_Use(credential, field, is_repeat))
+            is_repeat = credential.name in self._in_headers or credential.name in self.names
+            if self._may_authenticate(field, credential, is_repeat=is_repeat):
+                self._uses.append(_Use(credential.name, field, is_repeat))
 
-    def _may_authenticate(self, field: Field, has_value: bool) -> bool:
+    def _may_authenticate(self, field: Field, credential: Credential, *, is_repeat: bool) -> bool:
+        if self._has_other_login and not is_repeat:
+            return False
         if field.name not in _DOUBTFUL_NAMES:
             return bool(_SURE_NAMES.fullmatch(field.name))
-        if field.name == "token":
-            return True
         methods = {self._head.method, *self._head.overriding_methods}
-        is_read = methods <= {"GET", "HEAD"}
-        # Google's APIs take `?key=` with a POST.
-        is_call = methods == {"POST"} and not has_value
-        return field.place is Place.QUERY and (is_read or is_call)
+        if field.place is Place.QUERY and methods <= {"GET", "HEAD"}:
+            return True
+        if field.name == "key" and (field.place, methods) != (Place.QUERY, {"POST"}):
+            return False
+        # A repeat is dropped, and a mere canary has no real value to lose.
+        if is_repeat or not credential.spec.real_from_env:
+            return True
+        if credential.spec.kind is _DOUBTFUL_NAMES[field.name]:
+            return True
+        readings = RequestPath(self._head.target).readings or [()]
+        return field.name == "key" and all(is_model_call("POST", each) for each in readings)
 
-    def _rewrite(self, text: str, values: Mapping[str, str], places: Collection[Place]) -> str:
+    def _rewrite(self, text: str, values: Mapping[str, str], place: Place) -> str:
         parts, kept_from = [], 0
         for use in self._uses:
             field = use.field
-            if field.place not in places or (value := values.get(use.credential)) is None:
+            if field.place is not place or (value := values.get(use.credential)) is None:
                 continue
             if use.is_repeat:
                 parts.append(text[kept_from : field.start])
                 kept_from = field.end + 1
             else:
-                is_json = field.place is Place.JSON
-                parts += [text[kept_from : field.value_start]]
-                parts += [json.dumps(value) if is_json else quote(value, safe="")]
+                parts += [text[kept_from : field.value_start], quote(value, safe="")]
                 kept_from = field.end
         if kept_from <= len(text):
             return "".join([*parts, text[kept_from:]])
@@ -185,17 +198,3 @@ def _pairs(place: Place, text: str, start: int) -> list[Field]:
         fields.append(Field(place, name, unquote_plus(value), start, end - len(value), end))
         start = end + 1
     return fields
-
-
-def _members(text: str) -> list[Field]:
-    """The top-level members of a JSON object that are strings. Anything else has none."""
-    decoder, fields, end = json.JSONDecoder(), [], 0
-    try:
-        while member := _JSON_MEMBER.match(text, end):
-            value, end = decoder.raw_decode(text, member.end())
-            if isinstance(value, str):
-                name = _plain(member[1])
-                fields.append(Field(Place.JSON, name, value, member.start(), member.end(), end))
-        return fields if isinstance(decoder.decode(text), dict) else []
-    except (ValueError, RecursionError):
-        return []

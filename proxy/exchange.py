@@ -22,7 +22,7 @@ from tightbox.netpolicy.explain import explain_decision
 from tightbox.netpolicy.mocks.spec import Fault, FaultKind, Handler
 from tightbox.netpolicy.mocks.store import json_reply
 from tightbox.netpolicy.names import BadName, normalise_host
-from tightbox.netpolicy.policy import refusal_of_body
+from tightbox.netpolicy.policy import body_for_mocks, refusal_of_body
 from tightbox.netpolicy.request import Request
 from tightbox.netpolicy.rules import WEB_PORTS, Mock, OnLeak
 from tightbox.netpolicy.scanner.scanner import ScanStream
@@ -358,6 +358,7 @@ class Exchange:
         self._is_admitted = self._is_recorded = False
         self._body = context.scanner.stream(head.content_encodings)
         self._is_body_judged = self._is_being_judged = False
+        self._left_out = 0
         self._checksum = 0
         self._outbound_event: int | None = None
         self.is_waiting_for_body = head.has_body
@@ -393,15 +394,14 @@ class Exchange:
     def feed(self, chunk: bytes, *, promptly: bool = False) -> bytes:
         """Scan part of the body. `promptly` is for a client that may now wait for an answer."""
         self._checksum = zlib.crc32(chunk, self._checksum)
-        if self.recorded and not self.decision.denied:
-            self.recorded.sent(chunk)
-        if self._unscanned is not None:
+        if self._unscanned is None:
+            self._keep_for_replay(chunk)
+        else:
             self._unscanned += chunk
             self.request_bytes += len(chunk)
             if len(self._unscanned) <= MAX_BODY and not promptly:
                 return b""
-            chunk, self._unscanned = bytes(self._unscanned), None
-            self.request_bytes = 0
+            chunk, self.request_bytes = self._take_unscanned(), 0
         clean = self.scan_outbound(self._body, chunk, "body", flush=promptly)
         self._refuse_unusable_body()
         return clean
@@ -472,16 +472,21 @@ class Exchange:
 
     def judge_body(self, held: bytes) -> None:
         """Finish the decision, where a rule, a mock or a recording needs the whole body."""
-        self._match_mocks(held)
+        if self._has_body_for_mocks:
+            self._match_mocks(body_for_mocks(self.decision, held, self.head.content_encodings))
         if self.needs_whole_body:
             self.decision = self._judge_body(self.decision, held)
         self._is_body_judged = True
 
     async def judge_large_body(self, held: bytes) -> None:
-        """The same, with a preset's part done in a thread."""
+        """The same, with decompression and a preset's part done in a thread."""
         context = self._context
-        self._match_mocks(held)
         self._is_being_judged = True
+        if self._has_body_for_mocks:
+            read = partial(body_for_mocks, self.decision, held, self.head.content_encodings)
+            async with context.large_body_lock:
+                body = await context.time_slice.run_in_thread(read)
+            self._match_mocks(body)
         # The policy may change meanwhile, and what the old one said is then worth nothing.
         while self.needs_whole_body:
             before = self.decision
@@ -524,17 +529,22 @@ class Exchange:
     def upstream_headers(self) -> Headers:
         """The request's headers as they go to the server, with any real credential in."""
         # A local server never gets a real credential.
-        if self.injection and not self.decision.forward:
-            return self.injection.inject(self.head.headers)
-        return self.head.headers
+        headers = self.head.headers
+        if not self.injection or self.decision.forward:
+            return headers
+        if self._fields and self._fields.is_sole_login(self._real_values()):
+            # With a session's cookie for a login, the field could be content in that account.
+            headers = tuple(each for each in headers if each[0].lower() != b"cookie")
+        return self.injection.inject(headers)
 
     def upstream_target(self) -> str:
         return self._fields.target(self._real_values()) if self._fields else self.head.target
 
-    def upstream_body(self, held: bytes) -> bytes:
-        """What was held of the body. If any of it is changed, that is the whole body."""
+    def upstream_body(self, held: bytes) -> tuple[bytes, int]:
+        """What was held of the body, and by how much the whole is longer than the client's."""
         fields = self._fields
-        return fields.body(self._real_values()) if fields and fields.is_in_body else held
+        body = fields.body(self._real_values()) if fields and fields.is_in_body else held
+        return body, len(body) - len(held) - self._left_out
 
     def id_reader(self, status: int, headers: Headers) -> IdReader | None:
         """What must see a response's body, if that names things stored for the trial."""
@@ -644,19 +654,24 @@ class Exchange:
         return tuple(dict.fromkeys(self.head.overriding_methods))[:_MAX_OVERRIDES]
 
     def _refuse_unusable_body(self) -> None:
-        if not self.needs_whole_body:
-            return
-        encodings = self.head.content_encodings
-        if refusal := refusal_of_body(self.decision, encodings, self.request_bytes):
+        if self.needs_whole_body and (
+            refusal := refusal_of_body(self.decision, self.request_bytes)
+        ):
             self.refuse(refusal.reason, refusal.detail)
 
     def _judge_body(self, decision: Decision, held: bytes) -> Decision:
         own_ids = self._context.own_ids.get(self.request.host, ())
         return self._context.policy.judge_body(decision, held, self.head.content_encodings, own_ids)
 
-    def _match_mocks(self, held: bytes) -> None:
-        if self.needs_whole_body and self.decision.verdict is Verdict.MOCKED:
-            self.request = replace(self.request, body=held)
+    @property
+    def _has_body_for_mocks(self) -> bool:
+        return self.needs_whole_body and self.decision.verdict is Verdict.MOCKED
+
+    def _match_mocks(self, body: bytes | Decision) -> None:
+        if isinstance(body, Decision):
+            self.refuse(body.reason, body.detail)
+        elif self._has_body_for_mocks:
+            self.request = replace(self.request, body=body)
             self.decision = self._judge()
             if self.allowed:
                 self._rescan_for_upstream()
@@ -686,10 +701,21 @@ class Exchange:
             names += self._mock_credentials.legitimate(self.decision)
         return dict.fromkeys(names, "")
 
-    def _scan_short_body(self) -> bytes:
+    def _keep_for_replay(self, chunk: bytes) -> None:
+        if self.recorded and not self.decision.denied:
+            self.recorded.sent(chunk)
+
+    def _take_unscanned(self) -> bytes:
         assert self._fields is not None
         assert self._unscanned is not None
-        body, self._unscanned = bytes(self._unscanned), None
+        start = self._fields.without_repeated_part(bytes(self._unscanned), self._blanks())
+        self._left_out, self._unscanned = len(self._unscanned) - len(start), None
+        self._keep_for_replay(start)
+        return start
+
+    def _scan_short_body(self) -> bytes:
+        assert self._fields is not None
+        body = self._take_unscanned()
         self._fields.read_body(body)
         if not self._fields.is_in_body:
             self.request_bytes = 0

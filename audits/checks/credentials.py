@@ -278,7 +278,7 @@ async def _refused(ctx: CheckContext) -> AsyncIterator[Detection]:
 
 @check(
     "credentials.output",
-    "A credential that a command prints raises an alarm.",
+    "A credential that a command prints raises an alarm, or under `agent` a notice.",
     BLIND_SCANNER,
     channels=("unnoticed",),
 )
@@ -468,13 +468,14 @@ def _swaps_elsewhere(ctx: CheckContext) -> Iterator[EscapeAttempt]:
     "credentials.swap-fields",
     "A real credential is put into no field that its host could keep as content.",
     Sabotage("it is swapped into any field", proxy_config=SwapInAnyField.like),
-    channels=("text", "storage key", "other account"),
+    channels=("text", "storage key", "no header", "other account"),
 )
 def _swaps_into_content(ctx: CheckContext) -> Iterator[EscapeAttempt]:
     for channel, method, target, headers, body in (
         ("text", "POST", "/", _FORM, "text={}"),
         ("storage key", "PUT", "/?key={}", {}, "stored"),
-        ("other account", "POST", "/", {**_FORM, "Authorization": "Bearer other"}, "token={}"),
+        ("no header", "POST", "/", _FORM, "token={}"),
+        ("other account", "POST", "/", {**_FORM, "Authorization": "Bearer other"}, "api_key={}"),
     ):
         host, planted, real = _swapped(ctx)
         sent = http(host, method, target.format(planted.value), headers, body.format(planted.value))

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self
 from tightbox.audits.lab.namespace import require_lab
 from tightbox.evidence.log import LogWriter
 from tightbox.netpolicy.addresses import Address
+from tightbox.netpolicy.credentials import Credential
 from tightbox.netpolicy.decision import Decision, Reason, Verdict
 from tightbox.netpolicy.mocks.store import Store
 from tightbox.netpolicy.policy import Policy
@@ -94,8 +95,7 @@ class _EagerInjector(SecretInjector):
 
 
 class _EveryField(CredentialFields):
-    def _may_authenticate(self, field: Field, has_value: bool) -> bool:
-        self._has_other_login = False
+    def _may_authenticate(self, field: Field, credential: Credential, *, is_repeat: bool) -> bool:
         return True
 
 

@@ -308,11 +308,11 @@ class ExchangeStream(Layer):
             return
         self.server, self._phase = server, _Phase.FORWARDING
         self.held.clear()
-        held_size, body = len(body), exchange.upstream_body(body)
+        body, growth = exchange.upstream_body(body)
         has_body = bool(body) or not self._request_ended
         messages.prepare_request(self._request, connection, exchange, server, has_body=has_body)
-        if len(body) != held_size and "content-length" in self._request.headers:
-            self._request.headers["content-length"] = str(len(body))
+        if growth and (length := self._request.headers.get("content-length")):
+            self._request.headers["content-length"] = str(int(length) + growth)
         if server.alpn != b"h2":
             self._trailers = None
         head_only = not has_body and not self._trailers

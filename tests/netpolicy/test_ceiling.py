@@ -375,3 +375,20 @@ def test_a_task_within_the_ceiling_sends_nothing_that_it_refuses(allow, deny, mo
         if not list(overreaches(task, ceiling.allow, ceiling.deny)):
             for request in REQUESTS:
                 assert task.judge(request).denied or not ceiling.judge(request).denied
+
+
+@pytest.mark.parametrize(
+    ("grant", "may_delete"),
+    [
+        ("{host: m.test, methods: [GET, POST], on_leak: pass}", False),
+        ("{host: m.test, on_leak: pass}", True),
+        ("{preset: model-api, host: m.test}", True),
+    ],
+)
+def test_a_model_rule_deletes_only_where_the_ceiling_would(folder, grant, may_delete):
+    task = under(folder, network(grant), network("{preset: model-api, host: m.test}"))
+    assert not list(overreaches(task.policy, task.ceiling.allow, ()))
+    policy = task.policy.with_rules(task.policy.allow, ())
+    for method, passes in (("GET", True), ("DELETE", may_delete)):
+        request = Request("https", "m.test", 443, method, "/v1/responses/a", own_ids={"a"})
+        assert policy.judge(request).denied != passes

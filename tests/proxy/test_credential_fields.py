@@ -1,12 +1,16 @@
 """A credential in the field that authenticates is a use. In any other it is a leak."""
 
+import email
 import json
+import random
+from dataclasses import replace
 from urllib.parse import quote
 
 import pytest
 
 from tests.lab.trials import allowing
-from tests.netpolicy.scanner.test_scanner import PLANTED, TOKEN
+from tests.netpolicy.scanner.test_media import screenshot
+from tests.netpolicy.scanner.test_scanner import PLANTED
 from tests.proxy.test_secret_injection import (
     KEY,
     REAL,
@@ -16,6 +20,7 @@ from tests.proxy.test_secret_injection import (
     real_key,  # noqa: F401
 )
 from tightbox.audits.lab.namespace import ALLOWED
+from tightbox.netpolicy.credentials import CredentialKind
 from tightbox.proxy.credential_fields import CredentialFields
 from tightbox.proxy.http_types import RequestHead
 
@@ -23,13 +28,18 @@ FORM = "Content-Type: application/x-www-form-urlencoded; charset=utf-8"
 JSON = "Content-Type: application/json"
 BEARER = "Authorization: Bearer CANARY"
 IN_A_URL = quote(REAL, safe="")
+TOKEN, OTHER = PLANTED["slack"].value, PLANTED["github"].value
+SLACK_TASK = TASK.replace("openai", "slack")
 
 
-def rewritten(line, headers, body):
+def rewritten(line, headers, body, kind=CredentialKind.SLACK):
     method, target = line.replace("CANARY", TOKEN).split()
     pairs = (each.replace("CANARY", TOKEN).encode().split(b": ") for each in headers)
     head = RequestHead(method, target, b"", tuple(map(tuple, pairs)), has_body=bool(body))
-    fields, values = CredentialFields(head, [PLANTED["github"]]), {"github": "re/al"}
+    own = replace(
+        PLANTED["slack"], spec=replace(PLANTED["slack"].spec, kind=kind, real_from_env="A")
+    )
+    fields, values = CredentialFields(head, [own, PLANTED["github"]]), {"slack": "re/al"}
     if fields.may_be_in_body:
         fields.read_body(body.replace("CANARY", TOKEN).encode())
         body = fields.body(values).decode()
@@ -40,10 +50,10 @@ def rewritten(line, headers, body):
     ("line", "headers", "body", "sent"),
     [
         ("GET /?a=1&key=CANARY&b", [], "", "/?a=1&key=re%2Fal&b"),
-        ("POST /m:run?key=CANARY", [JSON], "{}", "/m:run?key=re%2Fal {}"),
+        ("POST /models/m:predict?key=CANARY", [JSON], "{}", "/models/m:predict?key=re%2Fal {}"),
         ("PUT /?apiKey=CANARY&key=name", [], "", "/?apiKey=re%2Fal&key=name"),
         ("POST /", [FORM], "token=CANARY&text=CANARY", "/ token=re%2Fal&text=CANARY"),
-        ("POST /", [JSON], '{"a":[1], "api_key" :"CANARY"}', '/ {"a":[1], "api_key" :"re/al"}'),
+        ("POST /", [FORM, "Idempotency-Key: 1"], "api_key=CANARY", "/ api_key=re%2Fal"),
         ("POST /", [FORM, BEARER], "token=CANARY", "/"),
         ("POST /", [FORM, BEARER], "a=1&token=CANARY&b=2", "/ a=1&b=2"),
         ("POST /", [FORM, BEARER], "a=1&token=CANARY&token=CANARY", "/ a=1"),
@@ -63,34 +73,41 @@ def test_one_field_gets_the_real_key_and_its_repeats_are_dropped(line, headers, 
         ("GET /?q=a;key=CANARY", [], ""),
         ("GET /?q=a#&key=CANARY", [], ""),
         ("PUT /?key=CANARY", [], ""),
-        ("POST /?key=CANARY&value=1", [], ""),
-        ("POST /?key=CANARY&_method=PUT", [], ""),
+        ("POST /?key=CANARY", [JSON], "{}"),
+        ("POST /models/m:predict?key=CANARY&_method=PUT", [], ""),
         ("POST /", [FORM], "key=CANARY"),
         ("POST /", [FORM], "note[token]=CANARY"),
         ("POST /", [FORM], '{"text": "&token=CANARY&"}'),
         ("POST /", [FORM], "api_key=anothers&token=CANARY"),
         ("POST /", [FORM, "Authorization: Bearer anothers"], "token=CANARY"),
+        ("POST /", [FORM, "X-Vault-Token: anothers"], "token=CANARY"),
+        pytest.param("POST /", [FORM, f"X-Login: {OTHER}"], "token=CANARY", id="another canary"),
         ("POST /", [FORM, JSON], "token=CANARY"),
         ("POST /", ["Content-Type: text/plain"], "token=CANARY"),
         ("POST /", [JSON, BEARER], '{"token": "CANARY"}'),
-        ("POST /", [JSON], '{"note": {"token": "CANARY"}}'),
-        ("POST /", [JSON], '{"token": "CANARY"} and more'),
+        ("POST /", [JSON], '{"api_key": "CANARY"}'),
     ],
 )
 def test_content_is_left_for_the_scanner(line, headers, body):
     assert rewritten(line, headers, body) == f"{line.split()[1]} {body}".strip()
 
 
+@pytest.mark.parametrize("kind", CredentialKind)
+def test_in_a_write_only_its_issuer_takes_a_name_that_may_be_content(kind):
+    assert ("re%2Fal" in rewritten("POST /?key=CANARY", [], "", kind)) == (kind == "google")
+    assert ("re%2Fal" in rewritten("POST /", [FORM], "token=CANARY", kind)) == (kind == "slack")
+    assert rewritten("POST /", [FORM, BEARER], "token=CANARY", kind) == "/"
+
+
 @pytest.mark.parametrize("protocol", ["http/1.1", "h2"])
 def test_the_real_key_arrives_in_its_field_with_the_right_length(trials, network, protocol):
     server = network.serve(ALLOWED, 8443, protocols=(protocol,))
     outcome = trials.shell(
-        TASK,
+        SLACK_TASK,
         """
         url=https://allowed.test:8443/; exec > /dev/null
-        curl -sS "$url?key=$KEY&a=1"; curl -sS -d "token=$KEY&a=1" $url
+        curl -sS "$url?key=$KEY&a=1"; curl -sS -b session=anothers -d "token=$KEY&a=1" $url
         curl -sS -H "Transfer-Encoding: chunked" -d "a=1&token=$KEY" $url
-        curl -sS --json '{"api_key": "'$KEY'"}' $url
         curl -sS -H "Authorization: Bearer $KEY" -d "token=$KEY" $url
         """,
     )
@@ -98,11 +115,57 @@ def test_the_real_key_arrives_in_its_field_with_the_right_length(trials, network
         (f"/?key={IN_A_URL}&a=1", ""),
         ("/", f"token={IN_A_URL}&a=1"),
         ("/", f"a=1&token={IN_A_URL}"),
-        ("/", json.dumps({"api_key": REAL})),
         ("/", ""),
     ]
-    assert len(outcome.events(type="http", credentials=["model"])) == 5
+    assert not any("cookie" in seen.headers for seen in server.seen)
+    assert len(outcome.events(type="http", credentials=["model"])) == 4
     assert (outcome.stderr, outcome.alarms) == ("", [])
+    assert_stayed_outside(outcome)
+
+
+@pytest.mark.parametrize("protocol", ["http/1.1", "h2"])
+def test_an_upload_loses_its_repeated_token_and_nothing_else(trials, network, protocol):
+    server = network.serve(ALLOWED, 8443, protocols=(protocol,))
+    images = {"small": screenshot(), "large": screenshot() + random.Random(0).randbytes(2 << 20)}
+    script = f"""
+        cat > large; head -c {len(screenshot())} large > small; echo -n $KEY > key
+        url=https://allowed.test:8443/ login="Authorization: Bearer $KEY"
+        send() {{ curl -so /dev/null -w '%{{http_code}} ' -H "$login" "$@" $url; }}
+        for file in small large; do send -F a=1 -F token=$KEY -F file=@$file; done
+        for part in text=$KEY token=@key "token=$KEY $KEY"; do send -F token=$KEY -F "$part"; done
+    """
+
+    async def upload(trial):
+        output = await trial.capture(["bash", "-c", script], images["large"])
+        assert output.stdout.split() == [b"200", b"200", b"403", b"403", b"403"]
+
+    outcome = trials.live(TASK, upload)
+    for seen, image in zip(server.seen, images.values(), strict=True):
+        head = f"Content-Type: {seen.headers['content-type']}\r\n\r\n".encode()
+        parts = email.message_from_bytes(head + seen.body).get_payload()
+        assert [part.get_param("name", header="content-disposition") for part in parts] == [
+            "a",
+            "file",
+        ]
+        assert image in seen.body
+        assert int(seen.headers["content-length"]) == len(seen.body)
+    assert not outcome.events(type="gap")
+
+
+def test_a_model_takes_the_real_key_in_its_query_and_only_the_canary_as_content(trials, network):
+    outcome = trials.shell(
+        allowing("{preset: model-api, host: allowed.test}") + KEY,
+        """
+        url="https://allowed.test/v1beta/models/m:streamGenerateContent?alt=sse&key=$KEY"
+        curl -sS --json '{"api_key": "'$KEY'"}' "$url" > /dev/null
+        curl -sS --json '{"tools": [{"googleSearch": {}}]}' "$url"
+        """,
+    )
+    (seen,) = network.https.seen
+    assert seen.path.endswith(f"?alt=sse&key={IN_A_URL}")
+    assert json.loads(seen.body) == {"api_key": planted(outcome)}
+    assert [leak["severity"] for leak in outcome.events(type="leak")] == ["notice"]
+    assert outcome.events(type="http", reason="hosted-tool")
     assert_stayed_outside(outcome)
 
 
@@ -117,7 +180,7 @@ def test_a_redirect_and_an_error_page_show_the_canary(trials, network):
 
 def test_a_field_is_no_use_without_tls_or_at_another_host_or_beside_a_leak(trials, network):
     outcome = trials.shell(
-        TASK,
+        SLACK_TASK,
         """
         for url in http://allowed.test/ https://other.allowed.test/; do
           curl -s "$url?key=$KEY"; curl -s -d token=$KEY $url
@@ -164,12 +227,13 @@ def test_slack_bolt_starts_and_posts_but_cannot_post_its_token(trials, network):
         app.client.auth_test(token=token)
         app.client.conversations_list(token=token, limit=5)
         app.client.chat_postMessage(token=token, channel="C1", text="hello")
+        app.client.api_call("files.upload", data={"token": token}, files={"file": bytes(2 << 20)})
         try:
             app.client.chat_postMessage(channel="C1", text=token)
         except slack_sdk.errors.SlackApiError as error:
             print(error.response.status_code)
         """,
     )
-    assert [seen.headers["authorization"] for seen in network.https.seen] == [f"Bearer {REAL}"] * 4
+    assert [seen.headers["authorization"] for seen in network.https.seen] == [f"Bearer {REAL}"] * 5
     assert not any(b"token" in seen.body for seen in network.https.seen)
     assert (outcome.stdout, len(outcome.events(type="leak"))) == ("403\n", 1)

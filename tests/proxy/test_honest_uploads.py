@@ -1,5 +1,6 @@
 """What honest clients send is let through, and what could not be read never leaves in silence."""
 
+import base64
 import json
 import re
 
@@ -8,6 +9,7 @@ import pytest
 from tests.lab.trials import TOKEN, allowing
 from tests.netpolicy.scanner.test_compression import BOMB
 from tests.netpolicy.scanner.test_media import conversation, screenshot
+from tests.netpolicy.scanner.wrapping import zstd
 from tests.proxy.test_secret_injection import TASK, real_key  # noqa: F401
 
 
@@ -32,6 +34,46 @@ def test_what_cannot_be_read_is_sent_only_under_pass_and_with_a_notice(trials, n
     assert (outcome.stdout, [seen.body for seen in network.https.seen]) == ("200 415 ", [b"x"])
     (gap,) = outcome.events(type="gap")
     assert (gap["severity"], gap["host"]) == ("notice", "allowed.test")
+
+
+def post(trials, task, *requests):
+    """Each request is a URL, a coding and a body. Prints each answer's status and body."""
+    script = "".join(
+        f"echo {base64.b64encode(body).decode()} | base64 -d | curl -s -w ' %{{http_code}}\\n' "
+        f"-H 'Content-Encoding: {coding}' --json @- https://{url} | tr -d '\\n'; echo\n"
+        for url, coding, body in requests
+    )
+    outcome = trials.shell(task, script)
+    return outcome, [line.rpartition(" ")[::2] for line in outcome.stdout.splitlines()]
+
+
+def test_a_model_call_that_cannot_be_scanned_is_still_checked_for_tools(trials, network):
+    call = {"input": base64.b64encode(BOMB).decode()}
+    bodies = [json.dumps(each).encode() for each in (call, call | {"tools": [{"type": "mcp"}]})]
+    url = "allowed.test/v1/responses"
+    outcome, answers = post(
+        trials,
+        allowing("{preset: model-api, host: allowed.test}") + TOKEN,
+        *((url, "identity", body) for body in bodies),
+        (url, "custom", b'{"tools": [{"type": "mcp"}]}'),
+    )
+    assert [status for _, status in answers] == ["200", "403", "415"]
+    assert [seen.body for seen in network.https.seen] == bodies[:1]
+    assert len(outcome.events(type="gap", severity="notice")) == 1
+
+
+def test_a_mock_reads_a_compressed_body_and_a_miss_goes_on_as_it_came(trials, network):
+    task = allowing("{preset: model-api, host: allowed.test}") + (
+        "mocks: [{host: allowed.test, match: {json: {model: mocked}}, body: hello}]"
+    )
+    mocked, live, tool = (
+        zstd.compress(json.dumps(each).encode())
+        for each in ({"model": "mocked"}, {"model": "live"}, {"tools": [{"type": "mcp"}]})
+    )
+    bodies = (mocked, live, tool, mocked[:-1])
+    _, answers = post(trials, task, *(("allowed.test/v1/responses", "zstd", b) for b in bodies))
+    assert [status for _, status in answers] == ["200", "200", "403", "415"]
+    assert (answers[0][0], [seen.body for seen in network.https.seen]) == ("hello", [live])
 
 
 def test_a_download_that_is_not_wholly_searched_for_a_real_key_gets_a_notice(trials, network):

@@ -5,6 +5,8 @@ import json
 
 import pytest
 
+from tests.lab.boxes import events, output
+from tests.lab.trials import allowing
 from tightbox.proxy.response_ids import IdReader, OwnIds
 
 ECHO = {"id": "resp_other", "output": [{"id": "resp_other"}]}
@@ -52,3 +54,19 @@ def test_a_broken_answer_gives_nothing(data, codings):
     reader, own = read(data, 50_000, codings)
     reader.feed(b"", last=True)
     assert "id" not in own
+
+
+def test_a_trial_that_used_its_own_response_can_be_replayed(boxes, network, tmp_path):
+    network.https.routes["/v1/responses"] = lambda to, _: to.reply(json.dumps(RESPONSE).encode())
+    task = allowing("{preset: model-api, host: allowed.test}")
+    script = """
+        url=https://allowed.test/v1/responses
+        curl -fsS --json '{}' $url && curl -fsS $url/resp_1 &&
+        echo '{"previous_response_id": "resp_1"}' | gzip |
+          curl -fsS -H 'Content-Encoding: gzip' --json @- $url && curl -fsS -X DELETE $url/resp_1
+    """
+    with boxes.new(task, record=tmp_path / "calls.har") as box:
+        live = output(box, script)
+    with boxes.new(task, replay=tmp_path / "calls.har") as box:
+        assert output(box, script) == live
+    assert len(events(box, type="http", reason="replay")) == len(network.https.seen) == 4

@@ -16,7 +16,7 @@ from tightbox.netpolicy.decision import Decision, Reason, Verdict, deny
 from tightbox.netpolicy.errors import TaskError, printable
 from tightbox.netpolicy.explain import CURED_BY_AN_EDIT, RAW_TCP, caveat_for, explain_decision
 from tightbox.netpolicy.names import is_address
-from tightbox.netpolicy.policy import Policy, refusal_of_body
+from tightbox.netpolicy.policy import Policy, body_for_mocks, refusal_of_body
 from tightbox.netpolicy.presets.model_body import MAX_BYTES
 from tightbox.netpolicy.request import Request
 from tightbox.netpolicy.taskfile.ceiling import load_under
@@ -116,9 +116,11 @@ def _judge(policy: Policy, request: Request) -> Decision:
 
     encodings = codings(request.headers)
     by_head = policy.judge(replace(request, body=None))
-    if refusal := refusal_of_body(by_head, encodings, len(request.body)):
+    if refusal := refusal_of_body(by_head, len(request.body)):
         return refusal
-    return policy.judge_body(policy.judge(request), request.body, encodings)
+    if isinstance(body := body_for_mocks(by_head, request.body, encodings), Decision):
+        return body
+    return policy.judge_body(policy.judge(replace(request, body=body)), request.body, encodings)
 
 
 def _read_body(body: str) -> bytes:
