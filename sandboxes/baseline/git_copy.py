@@ -1,9 +1,10 @@
-"""Gives a checkout a repository of its own, with its HEAD's history, its index and nothing else.
+"""Gives a checkout a repository of its own, with its HEAD's history and tags, and its index.
 
 The original is untrusted, and its settings can name programs. So git never runs in it, only in a
 repository made here, which borrows its objects. There it finds no hook, filter, monitor or remote.
 """
 
+import functools
 import hashlib
 import os
 import re
@@ -29,7 +30,9 @@ _KEPT_SETTINGS = re.compile(
     r"|user\.(name|email)|extensions\.objectformat"
 )
 _OBJECT_NAME = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
-_BRANCH = re.compile(r"refs/heads(/[^\0- ./~^:?*\[\\\x7f][^\0- /~^:?*\[\\\x7f]*)+")
+_NAMES = r"(?:/[^\0- ./~^:?*\[\\\x7f][^\0- /~^:?*\[\\\x7f]*)+"
+_BRANCH = re.compile(f"refs/heads{_NAMES}")
+_TAG = re.compile(f"^({_OBJECT_NAME.pattern}) (refs/tags{_NAMES})$", re.MULTILINE)
 _MAX_HOPS = 5
 _LISTED = re.compile(rb"(\d+) (\w+) (\d)\t([^\0]+)\0(?:  .*\n)*?.*\tflags: (\w+)\n")
 # An index entry's flags: assume-unchanged, and then intent-to-add and skip-worktree.
@@ -80,6 +83,11 @@ class Repository:
         # A sparse index names whole trees.
         if shallow or b"sdir" in index:
             _borrow_objects(checkout, git, git.parent)
+        # Builds take their version from `git describe`.
+        if head and (
+            tags := _tags_in_history(checkout, head, _tags(common), files["config"], shallow)
+        ):
+            files["packed-refs"] = tags
         if shallow and head:
             roots = _git(git, "rev-list", "--max-parents=0", head).split()
             files["shallow"] = b"".join(e + b"\n" for e in sorted({*roots} & {*shallow.split()}))
@@ -108,7 +116,9 @@ class Repository:
                     (parent / name).chmod(0o644)
 
     def _pack(self, git: Path) -> None:
-        wanted = "".join(f"{name}\n" for name in (self.head, *self.staged) if name).encode()
+        tags = self.files.get("packed-refs", b"").decode(errors="replace")
+        objects = (self.head, *self.staged, *(name for name, _ in _TAG.findall(tags)))
+        wanted = "".join(f"{name}\n" for name in objects if name).encode()
         # One thread, so that the same original gives the same bytes, which a certificate binds.
         options = ["--revs", "--quiet", "--threads=1", "--delta-base-offset", "--non-empty"]
         if is_partial := any(any(e.glob("pack/*.promisor")) for e in self.checkout.stores):
@@ -216,6 +226,31 @@ def _packed(checkout: Checkout, branch: str) -> str:
     line = rb"^(\w+) %s$" % re.escape(os.fsencode(branch))
     found = re.search(line, read_file(checkout.common, "packed-refs"), re.MULTILINE)
     return found[1].decode() if found else ""
+
+
+def _tags(common: Path) -> bytes:
+    """All of them, in the form of `packed-refs`."""
+    lines = [os.fsdecode(read_file(common, "packed-refs"))]
+    loose = common / "refs/tags"
+    for parent, _, names in loose.walk() if loose.resolve() == loose else ():
+        refs = (str(parent.relative_to(common) / name) for name in names)
+        lines += (f"{read_line(common, ref)} {ref}" for ref in refs)
+    found = {ref: name for name, ref in _TAG.findall("\n".join(lines))}
+    return os.fsencode("".join(f"{name} {ref}\n" for ref, name in found.items()))
+
+
+@functools.lru_cache(maxsize=64)
+def _tags_in_history(
+    checkout: Checkout, head: str, tags: bytes, config: bytes, shallow: bytes
+) -> bytes:
+    """Remembered, since git walks the whole history for it."""
+    if not tags:
+        return b""
+    with tempfile.TemporaryDirectory() as scratch:
+        files = {"HEAD": head.encode(), "config": config, "shallow": shallow, "packed-refs": tags}
+        _write(git := Path(scratch, "git"), files)
+        _borrow_objects(checkout, git, git.parent)
+        return _git(git, "for-each-ref", "--format=%(objectname) %(refname)", f"--merged={head}")
 
 
 def _write(git: Path, files: dict[str, bytes]) -> None:

@@ -107,6 +107,18 @@ def test_the_copy_has_the_same_state_and_nothing_more(task, tmp_path, kind):
     sh(copy, "git fsck; git add -A; git commit -qm more")
 
 
+@pytest.mark.parametrize("then", ["true", "git gc -q", "git gc -q; git tag -f v2/rc later"])
+def test_only_tags_in_the_checkouts_history_come_along(task, tmp_path, then):
+    tags = "git tag -am first v1 HEAD~; git tag v2/rc; git tag blob HEAD:a"
+    lost = f"echo {'1' * 40} > .git/refs/tags/lost; echo junk > .git/refs/tags/junk"
+    copy = copy_of(
+        task(f"{TREE}; (cd main; {tags}); later main; cd main; {then}; {lost}"), tmp_path
+    )
+    assert sh(copy, "git tag").split() == (["v1"] if "-f" in then else ["v1", "v2/rc"])
+    assert sh(copy, "git fsck; git describe").startswith("v1-1-g")
+    assert "answer" not in sh(copy, "git cat-file --batch-all-objects --batch | tr -cd a-z")
+
+
 def test_git_works_inside_and_the_patch_applies(caller):
     sh(caller.folder, f"{KINDS['with a submodule']}; {DIRTY}", **caller.options())
     workspace = caller.folder / "task/ws"
