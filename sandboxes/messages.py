@@ -69,10 +69,10 @@ class CommandRequest(_Ticketed):
 class SandboxRequest(_Ticketed):
     """`clear` ends every process but PID 1. `settle` waits for a folder that is being renamed.
 
-    Only a container's PID 1 acts on `report_times`.
+    Only a container's PID 1 acts on `list_times`, and on `report_times`, which also kills.
     """
 
-    type: Literal["clear", "check_limits", "settle", "report_times"]
+    type: Literal["clear", "check_limits", "settle", "list_times", "report_times"]
 
 
 class Signal(_Ticketed):

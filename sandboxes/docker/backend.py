@@ -7,8 +7,8 @@ import os
 import platform
 import shutil
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -71,7 +71,8 @@ class ContainerSandbox(InitClient):
     ) -> None:
         super().__init__(channel, self._take_event)
         self._pass_on, self._reports_times = on_event, plan.guest.reports_times
-        self.times = file_times.Report(plan.guest.spec.limits.files)
+        self._max_files = plan.guest.spec.limits.files
+        self.times = self._listed = file_times.Report(self._max_files)
         self._engine, self._launched = engine, launched
         self.id, self.runtime = launched.container, plan.runtime
         self.scaffold: Layer = {path: Item(*fields) for path, fields in ready["scaffold"].items()}
@@ -144,9 +145,22 @@ class ContainerSandbox(InitClient):
             self._channel.close()
             await in_thread(self._launched.remains.close)
 
+    async def exact_times(self) -> Mapping[str, int]:
+        """Of the workspace's changed files. A frozen PID 1 cannot tell them."""
+        if self._is_frozen or self.is_gone:
+            return {}
+        await self.thawed()
+        self._listed = listed = file_times.Report(self._max_files)
+        try:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.request({"type": "list_times"}), _SECONDS_TO_LIST)
+        finally:
+            self._listed = self.times
+        return listed.times
+
     def _take_event(self, event: SandboxEvent) -> None:
         if event["type"] == "times":
-            self.times.add(event["times"])
+            self._listed.add(event["times"])
         else:
             self._pass_on(event)
 
@@ -239,6 +253,7 @@ class DockerBackend(Backend):
     def __init__(self, supervisor: Supervisor, clock: Clock, task: Task) -> None:
         super().__init__(supervisor, clock, task)
         self._held = ExitStack()
+        self._exact_times: Mapping[str, int] = {}
         self._own_volumes = self._held.enter_context(ExitStack())
 
     async def resolve_limits(self) -> ResolvedLimits:
@@ -265,6 +280,15 @@ class DockerBackend(Backend):
         own = dict.fromkeys(("output", "artifacts"), "tightbox")
         return replace(limits, mechanisms=own | mechanisms)
 
+    @asynccontextmanager
+    async def held_still(self) -> AsyncIterator[None]:
+        self._exact_times = {} if self.is_closed else await self.sandbox.exact_times()
+        try:
+            async with super().held_still():
+                yield
+        finally:
+            self._exact_times = {}
+
     async def run_file_job[T](self, job: FileJob[T], **more: int) -> T:
         with ExitStack() as held:
             fetched = await self._fetched(held)
@@ -283,9 +307,8 @@ class DockerBackend(Backend):
         if is_final := self.sandbox.is_gone:
             await self.sandbox.discard()
         folder = self._scratch(self._held if is_final else held)
-        await in_thread(
-            Fetch(self.engine, self.sandbox.id, self.layers, self._task.artifacts, folder).run
-        )
+        fetch = Fetch(self.engine, self.sandbox.id, self.layers, self._task.artifacts, folder)
+        await in_thread(partial(fetch.run, self._exact_times))
         self._final = folder if is_final else None
         return folder
 

@@ -55,6 +55,7 @@ from tightbox.system.paths import is_within
 _WEIGHT_OF_AN_ENTRY = 16 * 1024
 _KINDS = {stat.S_IFREG: FILE, stat.S_IFDIR: FOLDER, stat.S_IFLNK: LINK}
 _CHUNK = 1024 * 1024
+_SECOND = 10**9
 
 _DELETED = 2
 _WEIGHT_OF_A_REQUEST = 4 * MIB
@@ -152,7 +153,7 @@ class Member:
             info.gid,
             info.size if kind == FILE else 0,
             info.linkname if kind == LINK else "",
-            int(info.mtime) * 10**9,
+            int(info.mtime) * _SECOND,
         )
 
     def chunks(self) -> Iterator[bytes]:
@@ -222,11 +223,15 @@ class Fetch:
         self._deleted: set[str] = set()
         self._bytes_left, self._files_left = context.max_bytes, context.max_files
 
-    def run(self) -> None:
+    def run(self, exact_times: Mapping[str, int]) -> None:
         self._baseline = self._context.baseline
         (self._folder / OBJECTS).mkdir()
         with failing_as("the engine could not read them"):
             self._visit_all()
+        for path, time in exact_times.items():
+            # A file may have been written again since its time was listed.
+            if (item := self._found.get(path)) and item.time == time - time % _SECOND:
+                self._found[path] = item._replace(time=time)
         write_listing(self._folder / LISTING, dict(sorted(self._found.items())))
 
     def _visit_all(self) -> None:
@@ -333,9 +338,14 @@ class FetchedInventory(Inventory):
             for path, item in self._written.items()
             if not is_out_of_reach(path)
         )
-        # A file that was read with its folder, and has not changed, is no part of the layer.
+        # A file that was read with its folder, and has not changed, is no part of the layer. Only
+        # one that was touched has an exact time.
         self.layer = self._pruned(
-            {path: item for path, item in judged if item and (item.change or item.kind == FOLDER)}
+            {
+                path: item
+                for path, item in judged
+                if item and (item.change or item.kind == FOLDER or item.time % _SECOND)
+            }
         )
 
     def open(self, path: str) -> AbstractContextManager[int]:

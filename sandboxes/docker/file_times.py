@@ -2,7 +2,8 @@
 
 The engine's archives round a time down to the second, and a diff leaves out a file that was only
 touched. `make` would then take a file that was edited just after a build for one that was built.
-So the agent's PID 1 lists the times as it ends, and the grader's puts them back.
+So the agent's PID 1 lists the times as it ends, and the grader's puts them back. It also lists
+them for a snapshot.
 """
 
 import functools
@@ -47,17 +48,17 @@ class Report:
     """Gathers those messages in the supervisor. They are hostile, so only so much is kept."""
 
     def __init__(self, max_files: int) -> None:
-        self._times: dict[str, int] = {}
+        self.times: dict[str, int] = {}
         self._room = max_files * _CHARACTERS_FOR_EACH_FILE
 
     def add(self, times: object) -> None:
         for path, time in times.items() if isinstance(times, dict) else ():
             self._room -= len(path) + 64
             if self._room >= 0 and type(time) is int and abs(time) < 2**63:
-                self._times[path] = time
+                self.times[path] = time
 
     def write(self, folder: Path) -> None:
-        (folder / _NAME).write_text(json.dumps(self._times))
+        (folder / _NAME).write_text(json.dumps(self.times))
 
 
 def read(folder: Path) -> dict[str, int]:

@@ -8,9 +8,10 @@ import signal
 import sys
 import termios
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import BinaryIO
 
 from tightbox.sandboxes.cgroups.fs import Gauges
@@ -132,8 +133,8 @@ def main() -> None:
     for standard in (0, 1):
         os.dup2(null := os.open(os.devnull, os.O_RDWR), standard)
         os.close(null)
-    times = file_times.changed_since(began, answer["mounts"]) if config.reports_times else None
-    channel = _MuxChannel(mux, times)
+    times = partial(file_times.changed_since, began, answer["mounts"])
+    channel = _MuxChannel(mux, times, reports_times=config.reports_times)
     init = Init(channel, config.launcher(Gauges(dict(_gauges())), reports))
     # Python must never load code from the workload's files into this process.
     syscalls.look_up_calls()
@@ -186,9 +187,11 @@ def _gauges() -> Iterator[tuple[str, int]]:
 class _MuxChannel:
     """PID 1's end of the mux, in the shape of a native sandbox's channel."""
 
-    def __init__(self, mux: Mux, times: Iterator[dict[str, int]] | None) -> None:
+    def __init__(
+        self, mux: Mux, times: Callable[[], Iterator[dict[str, int]]], *, reports_times: bool
+    ) -> None:
         self._mux = mux
-        self._times = times
+        self._times, self._reports_times = times, reports_times
         self._pickles: list[int] = []
         self._is_clearing = False
 
@@ -211,6 +214,8 @@ class _MuxChannel:
                     termios.tcsetwinsize(pty, request["size"])
             if request["type"] == "report_times":
                 self._report_times()
+            elif request["type"] == "list_times":
+                self._list_times()
             pickles, self._pickles = self._pickles, []
             self._is_clearing = request["type"] == "clear"
             yield request, pickles
@@ -231,11 +236,15 @@ class _MuxChannel:
             self._carry(3 * message["key"], *fds)
 
     def _report_times(self) -> None:
-        """As the sandbox ends. Only now is the workspace listed, and only once."""
-        if self._times:
+        """As the sandbox ends. The workspace is listed for the grader only once."""
+        if self._reports_times:
+            self._reports_times = False
             monitor.signal_everything(signal.SIGKILL)
-            for times in self._times:
-                self.send({"type": "times", "times": times})
+            self._list_times()
+
+    def _list_times(self) -> None:
+        for times in self._times():
+            self.send({"type": "times", "times": times})
 
     def _carry(self, first: int, stdin: int, stdout: int, stderr: int) -> None:
         self._mux.add_sink(first, os.dup(stdin))
