@@ -8,12 +8,13 @@ they are.
 import json
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.layers.overlay import copy_attributes, is_out_of_reach, unless_vanished
+from tightbox.sandboxes.native.grader_landings import Landings
 from tightbox.sandboxes.spec import SandboxSpec
 from tightbox.system import paths, syscalls
 from tightbox.system.layout import GRADER_FOLDER, WORKSPACE
@@ -39,6 +40,8 @@ class GraderSpec(SandboxSpec):
     """The targets that the agent could write to."""
     agents_links: tuple[str, ...] | None = None
     """The links among the agent's changes, if all are known. The fixture then need not be read."""
+    agents_paths: tuple[str, ...] = ()
+    """With `agents_links`, all that it changed in the workspace, and the folders on the way."""
 
 
 class LinkSanitiser:
@@ -67,14 +70,40 @@ class LinkSanitiser:
             {"path": path, "destination": link_destination(path), "reason": found[path]}
             for path in worst_first[:_MAX_LISTED]
         ]
-        report = {"count": len(found), "links": listed, "read_only": sorted(read_only)}
-        with open(REPORT, "xb") as file:
-            file.write(json.dumps(report).encode())
         if found:
             self._make_blanks()
         for path in found:
             if not (os.path.islink(path) and _redirect(path)):
                 self._cover(path)
+        cleared = self._clear_landings(set(filter(os.path.isdir, self._folders)) - {*read_only})
+        report = {"count": len(found), "links": listed, "read_only": sorted(read_only)}
+        with open(REPORT, "xb") as file:
+            file.write(json.dumps(report | {"cleared": cleared[:_MAX_LISTED]}).encode())
+
+    def _clear_landings(self, tops: set[str]) -> list[str]:
+        if not (landings := Landings(tops, obeys_modes=self._spec.identity.id != 0)):
+            return []
+        found: dict[str, str | None] = {}
+        for top in tops:
+            paths = _in_time(self._agents_paths(top), top)
+            links = {
+                path for path in _in_time(self._candidates(top), top) if self._is_agents_link(path)
+            }
+            found |= landings.obstacles(paths, links)
+        for path in _in_time(sorted(found), "the grader's way"):
+            landings.clear(path, found[path])
+        return sorted(found)
+
+    def _agents_paths(self, top: str) -> Iterator[str]:
+        if top not in self._mounts and self._spec.agents_links is not None:
+            paths = self._spec.agents_paths
+            yield from (each for each in paths if not is_within(each, *self._mounts))
+            return
+        yield top
+        for parent, folders, files in os.walk(top):
+            names = {name for name in (*folders, *files) if f"{parent}/{name}" not in self._mounts}
+            folders[:] = names.intersection(folders)
+            yield from (f"{parent}/{name}" for name in names)
 
     def _make_blanks(self) -> None:
         os.mkdir(_BLANK_FOLDER)
@@ -91,10 +120,7 @@ class LinkSanitiser:
         return paths.link_destination_in(self._baseline, path.removeprefix(WORKSPACE))
 
     def _find(self, top: str) -> Iterator[tuple[str, str]]:
-        deadline = time.monotonic() + _MAX_SECONDS
-        for path in self._candidates(top):
-            if time.monotonic() > deadline:
-                raise SandboxError(f"checking the links in {top} took too long")
+        for path in _in_time(self._candidates(top), top):
             if _is_closed(path):
                 yield path, _UNCHECKED
             elif reason := self._reason_to_cover(path):
@@ -147,6 +173,14 @@ class LinkSanitiser:
             return False
         given = holder not in self._mounts and self._given_destination(path)
         return destination != given
+
+
+def _in_time(paths: Iterable[str], place: str) -> Iterator[str]:
+    deadline = time.monotonic() + _MAX_SECONDS
+    for path in paths:
+        if time.monotonic() > deadline:
+            raise SandboxError(f"checking the links in {place} took too long")
+        yield path
 
 
 def _is_closed(path: str) -> bool:

@@ -36,7 +36,6 @@ from tightbox.sandboxes.errors import CommandError, SandboxError, SnapshotError
 from tightbox.sandboxes.init.command import Command
 from tightbox.sandboxes.init_client import Process
 from tightbox.sandboxes.layers.helper import ListChanges
-from tightbox.sandboxes.layers.layer import LINK
 from tightbox.sandboxes.private_paths import own_folders
 from tightbox.sandboxes.snapshots import Snapshot
 from tightbox.sandboxes.supervisor import Supervisor
@@ -172,7 +171,7 @@ class Trial(BaseTrial):
         """For the commands of `start`, by key."""
         self.oversight = Oversight(self, options.on_question, options.on_progress)
         self._grader_files: Path | None = None
-        self._links: tuple[str, ...] | None = None
+        self._knows_all_changes = False
         self._mock_files: MockFiles | None = None
         labels = {name: self.telemetry.redactor.path(text) for name, text in options.labels.items()}
         self._facts |= {
@@ -465,8 +464,7 @@ class Trial(BaseTrial):
         self.final_changes = found["changes"]
         self._lists["changes"] = self.telemetry.changes(self.final_changes)
         self._lists["changes"].omitted += found["skipped"]
-        if not found["skipped"]:
-            self._links = tuple(each["path"] for each in found["changes"] if each["type"] == LINK)
+        self._knows_all_changes = not found["skipped"]
         self._lists |= await collect_artifacts(self)
 
     async def _conclude(self) -> None:
@@ -487,7 +485,8 @@ class Trial(BaseTrial):
         self._facts["grader"] = asdict(self.grade)
         if self.has_failed or self.cause_of_ending == "interrupt":
             return
-        self.grade = found = await grade(self, self.task.grader, self._grader_files, self._links)
+        changes = self.final_changes if self._knows_all_changes else None
+        self.grade = found = await grade(self, self.task.grader, self._grader_files, changes)
         self._facts |= {"score": found.score, "grader": asdict(found)}
         severity, detail = Severity.INFO, None
         if alarms := found.alarms:

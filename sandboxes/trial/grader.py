@@ -5,7 +5,9 @@ It has the agent's user and variables, and a throw-away view of all that the age
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -14,14 +16,18 @@ from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.folders import GRADER_NAME, LOG_NAME, MOCK_STATE_NAME
 from tightbox.evidence.log import GRADER_MARK
 from tightbox.netpolicy.policy import Policy
+from tightbox.netpolicy.scanner.scanner import Scanner
 from tightbox.netpolicy.severity import Severity
 from tightbox.netpolicy.task import Grader
 from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.layers.layer import FOLDER, LINK, with_parents
 from tightbox.sandboxes.native.grader_links import GRADER_FILES, TRIAL_FOLDER, GraderSpec
 from tightbox.sandboxes.spec import Bind, SandboxSpec, size_text
 from tightbox.sandboxes.trial.job import KEPT_TAIL, ExecResult, Job, command_for
 from tightbox.sandboxes.trial.lifecycle import BaseTrial, State
-from tightbox.system.layout import GRADER_FOLDER
+from tightbox.sandboxes.trial.output import OutputScan
+from tightbox.system.layout import GRADER_FOLDER, WORKSPACE
+from tightbox.system.paths import is_within
 
 _LOG_INSIDE = f"{TRIAL_FOLDER}/{LOG_NAME}"
 _MOCK_STATE_INSIDE = f"{TRIAL_FOLDER}/{MOCK_STATE_NAME}"
@@ -29,6 +35,11 @@ _MOCK_STATE_INSIDE = f"{TRIAL_FOLDER}/{MOCK_STATE_NAME}"
 _KEPT_OUTPUT = 8192
 _MAX_DETAILS = 8192
 _AT_LIMIT = "the grader hit its limit on {}. See grader.limits"
+_SHOWN_PLACES = 3
+# No program needs these again.
+_CACHES = re.compile(r"/(\.cache|__pycache__|_cacache|_logs|hsperfdata_\w+|var/log)/|_history$")
+
+type _Changes = Sequence[Mapping[str, Any]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,13 +64,13 @@ class Grade:
 
 
 async def grade(
-    agent: BaseTrial, grader: Grader, source: Path | None, links: tuple[str, ...] | None
+    agent: BaseTrial, grader: Grader, source: Path | None, changes: _Changes | None
 ) -> Grade:
     """The agent's processes have ended. `source` is a copy of the grader's files.
 
-    `links` are those among the agent's changes, or None if some changes could not be listed.
+    `changes` are the agent's, or None if some could not be listed.
     """
-    trial = _GraderTrial(agent, grader, source, links)
+    trial = _GraderTrial(agent, grader, source, changes)
     try:
         async with trial:
             found = await trial.run()
@@ -75,12 +86,34 @@ async def grade(
     alarms = sum(trial.summary["counts"]["alarms"].values())
     limits = trial.summary["limits_hit"] if found.problem is None else ()
     notes = [*trial.notes, *map(_AT_LIMIT.format, limits), *_refusals(trial.summary)]
+    if (found.score or 0) < 1:
+        notes += _left_behind(agent, changes or ())
     return replace(found, trial=trial.id, alarms=alarms, cut_links=trial.cut_links, notes=notes)
 
 
 def _refusals(summary: dict[str, Any]) -> Iterator[str]:
     for refused in summary["counts"]["refused"][:1]:
         yield f"the grader has no network, and was refused {refused['destination']}"
+
+
+def _left_behind(agent: BaseTrial, changes: _Changes) -> Iterator[str]:
+    outside = [
+        each["path"]
+        for each in changes
+        if each["type"] != FOLDER
+        and not is_within(each["path"], WORKSPACE)
+        and not _CACHES.search(each["path"])
+    ]
+    if outside:
+        places = Counter("/".join(path.split("/")[:4]) for path in outside)
+        redact = agent.telemetry.redactor.path
+        shown = ", ".join(redact(place) for place, _ in places.most_common(_SHOWN_PLACES))
+        yield (
+            f"the grader lacks what the agent changed outside {WORKSPACE}: {shown}"
+            + (", and more" if len(places) > _SHOWN_PLACES else "")
+        )
+    if agent.task.sandbox.services:
+        yield "sandbox.services do not run for the grader, so it must start any that it needs"
 
 
 def read_score(output: str) -> tuple[float | None, dict[str, Any] | None]:
@@ -102,7 +135,7 @@ def read_score(output: str) -> tuple[float | None, dict[str, Any] | None]:
 
 class _GraderTrial(BaseTrial):
     def __init__(
-        self, agent: BaseTrial, grader: Grader, source: Path | None, links: tuple[str, ...] | None
+        self, agent: BaseTrial, grader: Grader, source: Path | None, changes: _Changes | None
     ) -> None:
         task = agent.task
         config = replace(
@@ -123,7 +156,7 @@ class _GraderTrial(BaseTrial):
             agent=None,
         )
         super().__init__(own, agent.supervisor, agent.folder / GRADER_NAME, agent.on_alarm)
-        self._agent, self._grader, self._source, self._links = agent, grader, source, links
+        self._agent, self._grader, self._source, self._changes = agent, grader, source, changes
         # Code that reads a key as it loads must load here too. No real value stands behind these.
         self.credentials = agent.credentials
         self.delivery.is_wanted = agent.delivery.is_wanted
@@ -140,6 +173,10 @@ class _GraderTrial(BaseTrial):
 
     def environment(self) -> dict[str, str]:
         return self._agent.environment()
+
+    def output_scan(self, *, in_loop: bool = False) -> OutputScan:
+        """A test that dumps its environment is no leak: this output is kept only redacted."""
+        return OutputScan(Scanner(()), lambda _: None, lambda _: None)
 
     async def run(self) -> Grade:
         state = {"TIGHTBOX_MOCKS": _MOCK_STATE_INSIDE} if self._has_mock_state else {}
@@ -187,6 +224,11 @@ class _GraderTrial(BaseTrial):
                 count=report["count"],
                 detail=self.notes[-1],
             )
+        if cleared := report["cleared"]:
+            self.notes.append(
+                f"the agent's {redact(cleared[0])}{', and more,' * (len(cleared) > 1)} could have "
+                "misled a copy of the grader's files, and was made plain or removed"
+            )
         for target in report["read_only"]:
             self.notes.append(f"{target} could not be copied for the grader, and was read-only")
 
@@ -204,7 +246,12 @@ class _GraderTrial(BaseTrial):
             shown += [Bind(str(self._agent.folder.resolve() / MOCK_STATE_NAME), _MOCK_STATE_INSIDE)]
         shown += [Bind(str(self._source), GRADER_FOLDER)] if self._source else []
         written = tuple(each.target for each in self._agent.task.sandbox.mounts if each.writable)
-        own = GraderSpec(**vars(spec), agents_mounts=written, agents_links=self._links)
+        own = GraderSpec(**vars(spec), agents_mounts=written)
+        if self._changes is not None:
+            inside = [each for each in self._changes if is_within(each["path"], WORKSPACE)]
+            links = tuple(each["path"] for each in inside if each["type"] == LINK)
+            paths = with_parents(each["path"] for each in inside if self._source)
+            own = replace(own, agents_links=links, agents_paths=tuple(paths))
         return replace(own, binds=(*spec.binds, *shown))
 
     def _handles(self) -> Mapping[str, int]:

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.api.test_copies import OLD_KERNEL
-from tests.lab import likeness
+from tests.lab import landings, likeness
 from tests.lab.boxes import events, output
 from tests.lab.trials import TOKEN
 from tightbox import SnapshotError
@@ -280,3 +280,40 @@ def test_a_snapshot_that_holds_the_grader_is_refused(boxes):
             box.revert(exposed)
         box.revert(clean)
         assert output(box, "ls") == ""
+
+
+@pytest.mark.parametrize("kernel", ["", OLD_KERNEL], ids=["overlay", "copy"])
+def test_nothing_that_the_agent_left_misleads_the_graders_copies(caller, kernel):
+    landings.write_grader(caller.folder / "grader")
+    caller.mkdir("out")
+    mount = "{source: out, target: /out, writable: true}"
+    caller.task(f"sandbox: {{user: agent, mounts: [{mount}]}}", landings.TASK)
+    program = f"""
+with Sandbox("task.yaml") as box:
+    box.exec({landings.AGENT!r})
+    grade = box.grade()
+assert (grade.output, grade.stderr) == ({landings.SEEN!r}, ""), grade
+assert "misled a copy" in grade.notes[-1], grade
+"""
+    caller.python(kernel + program)
+    assert (caller.folder / "out/answer").is_symlink()
+
+
+def test_a_grader_that_prints_its_variables_raises_no_alarm(boxes):
+    with boxes.new(TOKEN, "grader: env; env | base64 >&2; echo 1") as box:
+        token = output(box, "printf $GITHUB_TOKEN")
+        grade = box.grade()
+    assert (grade.score, grade.alarms, "GITHUB_TOKEN=" in grade.output) == (1, 0, True)
+    assert not any(token[4:16] in path.read_text() for path in box.folder.rglob("*.json*"))
+
+
+@pytest.mark.parametrize("score", [0, 1])
+def test_a_low_score_names_what_the_grader_lacked(boxes, score):
+    with boxes.new("sandbox: {services: [sleep 60]}", f"grader: echo {score}") as box:
+        output(box, "mkdir -p ~/.local/lib ~/.cache; touch ~/.local/lib/a.py ~/.cache/b own")
+        notes = box.grade().notes
+    lacked = [
+        "the grader lacks what the agent changed outside /workspace: /root/.local/lib",
+        "sandbox.services do not run for the grader, so it must start any that it needs",
+    ]
+    assert notes == ([] if score else lacked)

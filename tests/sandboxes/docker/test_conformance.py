@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from tests.lab import likeness
+from tests.lab import landings, likeness
 from tests.lab.boxes import AS_ROOT, Boxes, changes, events, output
 from tests.lab.docker import BUSYBOX
 from tests.lab.limits import SHOW_LIMITS
@@ -241,6 +241,32 @@ def test_the_grader_works_in_a_throw_away_likeness_of_the_agents_world(backend):
         grade = box.grade()
     assert (grade.problem, grade.stderr, grade.output) == (None, "", seen + "1\n")
     likeness.check_untouched(backend.folder, box.folder)
+
+
+@OWN_SANDBOXES
+def test_a_snapshot_keeps_the_times_that_make_goes_by(backend):
+    backend.write("fixture/touched", "first\n")
+    times = "stat -c '%n %y' built touched"
+    with backend.box() as box:
+        before = output(box, f"echo 1 > built; touch touched; {times}")
+        first = box.snapshot()
+        box.revert(first)
+        assert output(box, times) == before
+        box.revert(box.snapshot())
+        assert output(box, times) == before
+    assert "/workspace/touched" not in changes(box)
+
+
+@OWN_SANDBOXES
+def test_nothing_misleads_the_graders_copies(backend):
+    landings.write_grader(backend.folder / "grader")
+    (backend.folder / "out").mkdir()
+    (backend.folder / "out").chmod(0o777)
+    mounts = [{"source": "out", "target": "/out", "writable": True}]
+    with backend.box(landings.TASK, mounts=mounts, user="agent") as box:
+        output(box, landings.AGENT)
+        grade = box.grade()
+    assert (grade.problem, grade.stderr, grade.output) == (None, "", landings.SEEN)
 
 
 @OWN_SANDBOXES
