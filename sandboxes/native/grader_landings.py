@@ -112,22 +112,24 @@ class Landings:
             own = self._files.get(os.path.basename(end), ())
             if own and os.path.isfile(end) and all(filecmp.cmp(e, end, False) for e in own):
                 return {}
-        if is_within(end, *self._tops):
-            can_copy = (os.path.isfile(end) or os.path.isdir(end)) and not is_within(link, end)
-            return {link: end if can_copy else None}
-        # A mount or a part of the system, from which no file can be the agent's.
-        return {} if os.path.isdir(end) else {link: end if _is_public(end) else None}
+        # No file in a read-only mount or in the system can be the agent's.
+        if os.path.isdir(end) and not is_within(end, *self._tops):
+            return {}
+        is_plain = (os.path.isfile(end) or os.path.isdir(end)) and not is_within(link, end)
+        return {link: end if is_plain and self._could_read(end, os.lstat(link).st_uid) else None}
+
+    def _could_read(self, path: str, user: int) -> bool:
+        """PID 1 can read more than the agent could."""
+        way = map(os.stat, resolution_steps(path))
+        return not self._obeys_modes or all(
+            each.st_uid == user
+            or each.st_mode & (stat.S_IXOTH if stat.S_ISDIR(each.st_mode) else stat.S_IROTH)
+            for each in way
+        )
 
 
 def _is_direct(path: str) -> bool:
     return os.path.realpath(folder := os.path.dirname(path)) == folder
-
-
-def _is_public(path: str) -> bool:
-    """PID 1 can read more than the agent could."""
-    return os.path.isfile(path) and all(
-        os.stat(each).st_mode & stat.S_IROTH for each in resolution_steps(path)
-    )
 
 
 def _is_writable(path: str) -> bool:

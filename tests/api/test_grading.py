@@ -6,7 +6,7 @@ import pytest
 
 from tests.api.test_copies import OLD_KERNEL
 from tests.lab import landings, likeness
-from tests.lab.boxes import events, output
+from tests.lab.boxes import AS_ROOT, events, output
 from tests.lab.trials import TOKEN
 from tightbox import SnapshotError
 from tightbox.evidence.verify import verify_trial
@@ -297,6 +297,15 @@ assert "misled a copy" in grade.notes[-1], grade
 """
     caller.python(kernel + program)
     assert (caller.folder / "out/answer").is_symlink()
+
+
+def test_a_link_in_the_graders_way_opens_no_file_that_was_closed(boxes, grader):
+    run = "cat expected || echo 0"
+    with boxes.new("sandbox: {user: agent}", f"grader: {{source: grader, run: {run}}}") as box:
+        # Only root's sandbox has a second user.
+        box.exec("umask 77; echo 1 > closed", user="root" if AS_ROOT else None)
+        seen = output(box, "ln -s closed expected; " + run)
+        assert box.grade().output == seen == ("0\n" if AS_ROOT else "1\n")
 
 
 def test_a_grader_that_prints_its_variables_raises_no_alarm(boxes):
