@@ -46,12 +46,15 @@ def replace_own_stores(stores: Iterable[tuple[str, str]]) -> list[str]:
 def _with_edits(file: File) -> bytes:
     """What an ancestor's agent added around a planted text is kept."""
     content = file.content.encode() if isinstance(file.content, str) else file.content
-    if file.is_merged and os.path.isfile(file.path):
+    # Through a link, this process would copy out a file that the workload may not read.
+    if os.path.islink(file.path) or not os.path.isfile(file.path):
+        return content
+    if file.is_merged:
         with open(file.path, "rb") as old, suppress(ValueError, RecursionError):
             return json.dumps(
                 _merged(json.loads(old.read(_MAX_EDITED)), json.loads(content))
             ).encode()
-    if file.supersedes and os.path.isfile(file.path):
+    if file.supersedes:
         with open(file.path, "rb") as old:
             edited = old.read(_MAX_EDITED + 1)
         for text in map(str.encode, file.supersedes):

@@ -144,6 +144,17 @@ def test_login_holds_the_key_of_each_trial_even_in_a_fork(boxes):
         assert fork.exec(f"{check} && grep -q edited /etc/codex/config.toml").exit_code == 0
 
 
+def test_file_that_is_added_to_is_not_read_through_a_link(boxes):
+    """PID 1 reads it as root, and would give the user a copy of whatever the link leads to."""
+    with boxes.new("agent: claude-code") as box:
+        script = """echo '{"answer": 42}' > ~/a; ln -sf a ~/.claude.json"""
+        assert box.exec(script).exit_code == 0
+        saved = box.snapshot()
+    with boxes.new("agent: claude-code", snapshot=saved) as fork:
+        settings = json.loads(fork.exec("cat ~/.claude.json").stdout)
+    assert settings["hasCompletedOnboarding"] and "answer" not in settings
+
+
 def test_task_from_init_runs_under_a_ceiling(me):
     assert tuple(AGENTS) == NAMES
     folder = me.mkdir("bin")
