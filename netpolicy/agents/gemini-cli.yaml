@@ -1,7 +1,8 @@
 env:
   GEMINI_CLI_TRUST_WORKSPACE: true
 files:
-  /etc/gemini-cli/system-defaults.json:
+  # Not in /etc, where it ignores what root does not own. Without subordinate ids, the user owns all.
+  ~/.gemini/settings.json:
     general: {enableAutoUpdate: false, enableAutoUpdateNotification: false}
     privacy: {usageStatisticsEnabled: false}
     security: {auth: {selectedType: gemini-api-key}}
@@ -12,3 +13,4 @@ files:
     toolName = "google_web_search"
     decision = "deny"
     priority = 999
+merged: [~/.gemini/settings.json]

@@ -17,7 +17,8 @@ def write_own_file(file: File, identity: Identity) -> None:
     if file.is_default and os.path.lexists(file.path):
         return
     _make_folders(os.path.dirname(file.path), identity if file.private else None)
-    content = _with_edits(file)
+    if (content := _with_edits(file)) is None:
+        return
     clear(file.path)
     with open(file.path, "xb") as output:
         if file.private:
@@ -43,23 +44,24 @@ def replace_own_stores(stores: Iterable[tuple[str, str]]) -> list[str]:
     return replaced
 
 
-def _with_edits(file: File) -> bytes:
-    """What an ancestor's agent added around a planted text is kept."""
+def _with_edits(file: File) -> bytes | None:
+    """What an ancestor's agent added around a planted text is kept. None leaves the file alone."""
     content = file.content.encode() if isinstance(file.content, str) else file.content
     # Through a link, this process would copy out a file that the workload may not read.
-    if os.path.islink(file.path) or not os.path.isfile(file.path):
+    is_plain = os.path.isfile(file.path) and not os.path.islink(file.path)
+    if not (is_plain and (file.is_merged or file.supersedes)):
         return content
+    with open(file.path, "rb") as old:
+        edited = old.read(_MAX_EDITED + 1)
     if file.is_merged:
-        with open(file.path, "rb") as old, suppress(ValueError, RecursionError):
-            return json.dumps(
-                _merged(json.loads(old.read(_MAX_EDITED)), json.loads(content))
-            ).encode()
-    if file.supersedes:
-        with open(file.path, "rb") as old:
-            edited = old.read(_MAX_EDITED + 1)
-        for text in map(str.encode, file.supersedes):
-            if text in edited and len(edited) <= _MAX_EDITED:
-                return edited.replace(text, content)
+        try:
+            return json.dumps(_merged(json.loads(edited or "{}"), json.loads(content))).encode()
+        except (ValueError, RecursionError):
+            # Its program may well read it: it has comments, say, or is only large.
+            return None
+    for text in map(str.encode, file.supersedes):
+        if text in edited and len(edited) <= _MAX_EDITED:
+            return edited.replace(text, content)
     return content
 
 

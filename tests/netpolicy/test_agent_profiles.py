@@ -135,6 +135,11 @@ def test_task_and_setup_win_over_the_profile(caller):
     assert (outcome.status, outcome.stdout) == (0, "0 1\nown\n")
 
 
+def test_settings_that_are_not_plain_json_are_kept(trials):
+    task = "agent: gemini-cli\nsetup: echo '{} // own' > ~/.gemini/settings.json"
+    assert trials.shell(task, "cat ~/.gemini/settings.json").stdout == "{} // own\n"
+
+
 def test_login_holds_the_key_of_each_trial_even_in_a_fork(boxes):
     check = 'grep -qF -- "$OPENAI_API_KEY" ~/.codex/auth.json'
     with boxes.new(CODEX + KEY) as box:
