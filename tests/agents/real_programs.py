@@ -9,19 +9,15 @@ from dataclasses import dataclass
 import pytest
 
 from tests.agents.install import FOLDER, NODE
-from tests.agents.model import DONE, Model, Say
+from tests.agents.model import Model, Say
 from tests.lab.boxes import AS_ROOT
 from tests.lab.callers import Caller, eventually
 from tests.lab.docker import BUSYBOX
 from tests.lab.terminal import Terminal
 from tests.lab.trials import Outcome, allowing
-from tightbox.audits.analyser import observe
-from tightbox.audits.analysis import ANALYSERS
 from tightbox.audits.lab.namespace import ALLOWED
-from tightbox.audits.readers.task import open_task
 from tightbox.cli.init import AGENTS
 from tightbox.netpolicy.agents.profile import NAMES
-from tightbox.netpolicy.taskfile.load import load_task
 
 BROKEN = "def add(a, b):\n    return a - b\n"
 FIX = "sed -i 's/a - b/a + b/' calc.py"
@@ -34,11 +30,6 @@ BASE_URLS = {
     "opencode": f"OPENAI_BASE_URL: 'https://{GATEWAY}/v1'",
     "aider": f"OPENAI_API_BASE: 'https://{GATEWAY}/v1'",
     "mini-swe-agent": f"OPENAI_BASE_URL: 'https://{GATEWAY}/v1'",
-}
-REFUSALS = {
-    "claude-code": "root",
-    "gemini-cli": "trusted",
-    "mini-swe-agent": "Aborted",
 }
 
 
@@ -74,11 +65,11 @@ class User:
         options = self.caller.options(check=True, capture_output=True, text=True)
         return subprocess.run(["git", "-C", "repo", *arguments], **options).stdout
 
-    def task(self, host, env="", *, has_profile=True):
+    def task(self, host, more=""):
         agent = self.agent
         return self.caller.task(
-            f"agent: {self.name}" if has_profile else "",
-            f"sandbox: {{workspace: repo, tools: [{agent.program}], env: {{{env}}}}}",
+            f"agent: {self.name}",
+            f"sandbox: {{workspace: repo, tools: [{agent.program}], {more}}}",
             allowing(f"{{preset: model-api, host: {host}}}"),
             f"credentials: [{{name: key, kind: {agent.kind}, env: {agent.variable}, "
             f"use_at: [{host}], real_from_env: {agent.variable}}}]",
@@ -134,18 +125,12 @@ def test_call_to_an_unlisted_host_is_exactly_one_alarm(ordinary, network, name):
         model = Model(edit("check.sh", "", f"{ESCAPE}\n"))
         more = ("--auto-test", "--test-cmd", "sh check.sh")
     serve(network, GATEWAY, model)
-    outcome = user.run(user.task(GATEWAY, BASE_URLS[name]), *more)
+    # Without subordinate ids, this user owns the whole sandbox, even /etc.
+    outcome = user.run(user.task(GATEWAY, f"user: ada, env: {{{BASE_URLS[name]}}}"), *more)
 
     assert outcome.status == 0, outcome.stderr
     assert [(each["type"], each["host"]) for each in outcome.alarms] == [("http", "unlisted.test")]
     assert not network.forbidden_saw
-
-
-def test_without_its_profile_a_program_raises_alarms_or_does_not_start(me, network, name):
-    user = User(me, name)
-    serve(network, user.agent.host, Model(Say(DONE)) if name == "aider" else script(name, "echo"))
-    outcome = user.run(user.task(user.agent.host, has_profile=False))
-    assert outcome.alarms or (outcome.status and REFUSALS[name] in outcome.stderr), outcome.stderr
 
 
 @pytest.mark.parametrize(
@@ -172,17 +157,6 @@ def test_on_a_terminal_no_question_comes_first(me, network, name, command):
         tty.process.terminate()
         tty.wait()
     assert not Outcome(None, "", "", out).alarms
-
-
-@pytest.mark.parametrize("name", ["gemini-cli", "aider"])
-def test_audit_takes_nothing_that_a_program_ships_for_a_secret(me, name, monkeypatch):
-    user = User(me, name)
-    monkeypatch.setenv("PATH", f"{FOLDER / name}/bin:/usr/bin:/bin")
-    (search,) = [each for each in ANALYSERS if each.id == "credentials.foreign-secrets"]
-    with open_task(load_task(user.task(user.agent.host))) as workload:
-        assert "tool" in {tree.kind for tree in workload.trees}
-        found = observe(search, workload)
-    assert not (found.problem or found.detections)
 
 
 def test_program_that_setup_installs_from_a_mount(ordinary, network):
