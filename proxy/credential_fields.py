@@ -16,7 +16,7 @@ from tightbox.netpolicy.credentials import Credential, CredentialKind
 from tightbox.netpolicy.paths import RequestPath
 from tightbox.netpolicy.presets.model_endpoints import is_model_call
 from tightbox.proxy.http_types import RequestHead
-from tightbox.proxy.secret_injection import rewrite_headers
+from tightbox.proxy.secret_injection import LOGIN_HEADER, rewrite_headers
 
 MAX_BODY = 256 * 1024
 _MAX_FIELDS = 4096
@@ -28,9 +28,6 @@ _SURE_NAMES = re.compile(
 )
 # These also name an entry in a store or a device, so in a write only their issuers take them.
 _DOUBTFUL_NAMES = {"key": CredentialKind.GOOGLE, "token": CredentialKind.SLACK}
-_LOGIN_HEADERS = re.compile(
-    rb"(?!proxy-|sec-websocket-|.*idempoten).*(?:auth(?:orization|entication)?|key|token|secret)"
-)
 # With any other character in a name, a server may take the body for JSON, and a field for text.
 _FORM_NAME = re.compile(r"[\w.%+*$~:\[\]-]*", re.ASCII)
 _BOUNDARY = re.compile(rb'(?i)multipart/form-data\s*;.*?\bboundary="?([^";\s]{1,70})')
@@ -73,7 +70,7 @@ class CredentialFields:
             if rewrite_headers(head.headers, {value.encode(): b" "}) != head.headers
         }
         self._has_other_login = bool(self._in_headers) or any(
-            value and _LOGIN_HEADERS.fullmatch(name.lower()) for name, value in head.headers
+            value and LOGIN_HEADER.fullmatch(name.lower()) for name, value in head.headers
         )
         types = head.values(b"content-type")
         is_plain = head.has_body and len(types) == 1 and not head.content_encodings

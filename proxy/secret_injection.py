@@ -21,6 +21,16 @@ from tightbox.proxy.http_types import Headers
 
 # A key has no space or line break, so an event stream's events never wait.
 _COULD_BEGIN_A_KEY = re.compile(rb"[!-~]*")
+# Both are for names in lower case.
+LOGIN_HEADER = re.compile(
+    rb"(?!proxy-|sec-websocket-|.*idempoten).*(?:auth(?:orization|entication)?|key|token|secret)"
+)
+# Hosts keep these with an object or in a log that others read, whatever else the name says.
+_CONTENT_HEADER = re.compile(
+    rb"user-agent|(?:http-)?referer|origin|from|slug|baggage|trace(?:parent|state)|cache-control"
+    rb"|(?:x-)?title|(?:content|accept)(?:-.*)?|.*(?:-meta|-tagg?s?(?:ing)?\b|idempoten).*"
+    rb"|.*(?:request|correlation)-id"
+)
 _HEAD = re.compile(rb"([A-Z]+ \S+ HTTP/1\.[01]\r\n)((?:[\w-]+:[^\r\n]*(?:\r\n)?)*+)(\r\n|\Z)")
 
 
@@ -206,13 +216,28 @@ def _random_part(real: str, planted: str) -> str | None:
 
 
 def rewrite_headers(headers: Headers, replacements: Mapping[bytes, bytes]) -> Headers:
+    """Only those that may authenticate. A real key in any other could be stored or shown."""
+
     def rewrite(value: bytes) -> bytes:
         login = _basic_login(value)
         if login and (changed := _replace_all(login, replacements)) != login:
             return b"Basic " + base64.b64encode(changed)
         return _replace_all(value, replacements)
 
-    return tuple((name, rewrite(value)) for name, value in headers)
+    rows = [(name, value, rewrite(value)) for name, value in headers]
+    if all(old == new for _, old, new in rows):
+        return headers
+    # An API may name its header anything. But beside someone else's login, an unknown header would
+    # be content in that account.
+    has_other_login = any(
+        old and old == new and LOGIN_HEADER.fullmatch(name.lower()) for name, old, new in rows
+    )
+
+    def is_content(name: bytes) -> bool:
+        is_unknown = not LOGIN_HEADER.fullmatch(name)
+        return bool(_CONTENT_HEADER.fullmatch(name)) or (is_unknown and has_other_login)
+
+    return tuple((name, old if is_content(name.lower()) else new) for name, old, new in rows)
 
 
 def _basic_login(value: bytes) -> bytes | None:
