@@ -184,6 +184,17 @@ async def collect_patch(trial: BaseTrial) -> Patch:
     return replace(patch, apply_in=top, directory=directory)
 
 
+async def credentials_in_edits(trial: BaseTrial) -> set[str]:
+    """The names of those that the workload wrote into its workspace. Nothing is reported."""
+
+    def scan(exported: list[Exported], bundle: _Bundle) -> set[str]:
+        found = (bundle.examine(e["path"], new["at"]) for e in exported if (new := e.get("after")))
+        return {finding.credential for each in found if each for finding in each.findings}
+
+    job = ExportEdits(trial.spec.identity, trial.backend.layers, trial.limits.artifacts, ())
+    return await _export(trial, job, scan)
+
+
 def _is_repository(folder: Path) -> bool:
     """In a submodule or a linked work tree, `.git` is a file."""
     return os.path.isfile(folder / ".git") or os.path.lexists(folder / ".git/HEAD")

@@ -3,11 +3,13 @@
 It has the agent's user and variables, and a throw-away view of all that the agent's work is in.
 """
 
+import asyncio
 import json
 import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -16,16 +18,16 @@ from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.folders import GRADER_NAME, LOG_NAME, MOCK_STATE_NAME
 from tightbox.evidence.log import GRADER_MARK
 from tightbox.netpolicy.policy import Policy
-from tightbox.netpolicy.scanner.scanner import Scanner
+from tightbox.netpolicy.scanner.search import Finding
 from tightbox.netpolicy.severity import Severity
 from tightbox.netpolicy.task import Grader
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.layers.layer import FOLDER, LINK, with_parents
 from tightbox.sandboxes.native.grader_links import GRADER_FILES, TRIAL_FOLDER, GraderSpec
 from tightbox.sandboxes.spec import Bind, SandboxSpec, size_text
+from tightbox.sandboxes.trial.export import credentials_in_edits
 from tightbox.sandboxes.trial.job import KEPT_TAIL, ExecResult, Job, command_for
 from tightbox.sandboxes.trial.lifecycle import BaseTrial, State
-from tightbox.sandboxes.trial.output import OutputScan
 from tightbox.system.layout import GRADER_FOLDER, WORKSPACE
 from tightbox.system.paths import is_within
 
@@ -165,6 +167,7 @@ class _GraderTrial(BaseTrial):
         self._lent: Mapping[str, int] = {}
         self.cut_links: list[dict[str, str]] = []
         self.notes: list[str] = []
+        self._printed: list[Finding] = []
         # Whatever the agent did outside its workspace, in a snapshot too, is left behind.
         clean = {name: each for name, each in agent.baseline.entries.items() if name != "snapshot"}
         self.baseline = replace(agent.baseline, entries=clean)
@@ -174,15 +177,27 @@ class _GraderTrial(BaseTrial):
     def environment(self) -> dict[str, str]:
         return self._agent.environment()
 
-    def output_scan(self, *, in_loop: bool = False) -> OutputScan:
-        """A test that dumps its environment is no leak: this output is kept only redacted."""
-        return OutputScan(Scanner(()), lambda _: None, lambda _: None)
+    def _report_printed(self, finding: Finding) -> None:
+        self._printed.append(finding)
+
+    async def _report_what_the_agent_copied(self) -> None:
+        """A failing test that dumps its variables is not the agent's leak."""
+        # A scan may have left a report for the loop's next turn.
+        await asyncio.sleep(0)
+        found = self._printed
+        if found:
+            with suppress(SandboxError):
+                copied = await credentials_in_edits(self._agent)
+                found = [each for each in found if each.credential in copied]
+        for finding in found:
+            super()._report_printed(finding)
 
     async def run(self) -> Grade:
         state = {"TIGHTBOX_MOCKS": _MOCK_STATE_INSIDE} if self._has_mock_state else {}
         command = command_for(self, self._grader.run, env={"TIGHTBOX_LOG": _LOG_INSIDE} | state)
         result = await (await Job.start(self, command, "grader", keeps_all=False)).wait()
         self._ending.exit_code = result.exit_code
+        await self._report_what_the_agent_copied()
         outputs = (result.stdout_bytes, result.stderr_bytes)
         output, stderr = (self.telemetry.tail(each, _KEPT_OUTPUT) for each in outputs)
         found = Grade(None, None, result.exit_code, output, stderr, None, round(result.seconds, 3))

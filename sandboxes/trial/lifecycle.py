@@ -323,11 +323,7 @@ class BaseTrial:
         loop = asyncio.get_running_loop()
 
         def report(finding: Finding) -> None:
-            # An agent program prints its conversation, in which `env` shows every canary.
-            severity = Severity.NOTICE if self.task.agent else Severity.CRITICAL
-            if self._proxy:
-                leak = (finding, "output", Verdict.ALLOWED, severity)
-                loop.call_soon_threadsafe(self._proxy.report_leak, *leak)
+            loop.call_soon_threadsafe(self._report_printed, finding)
 
         def report_gap(cause: str) -> None:
             detail = f"part of the command's output was not scanned: {cause}"
@@ -342,6 +338,12 @@ class BaseTrial:
 
         scanner = self._scanner if in_loop else Scanner(self.watched)
         return OutputScan(scanner, report, report_gap, look_for_sudo)
+
+    def _report_printed(self, finding: Finding) -> None:
+        # An agent program prints its conversation, in which `env` shows every canary.
+        severity = Severity.NOTICE if self.task.agent else Severity.CRITICAL
+        if self._proxy:
+            self._proxy.report_leak(finding, "output", Verdict.ALLOWED, severity)
 
     def _advise_on_sudo(self, advice: str) -> None:
         self.record("lifecycle", Severity.NOTICE, state="sudo-failed", detail=advice)

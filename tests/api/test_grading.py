@@ -309,8 +309,9 @@ def test_a_link_in_the_graders_way_opens_no_file_that_was_closed(boxes, grader):
 
 
 def test_a_grader_that_prints_its_variables_raises_no_alarm(boxes):
-    with boxes.new(TOKEN, "grader: env; env | base64 >&2; echo 1") as box:
-        token = output(box, "printf $GITHUB_TOKEN")
+    planted = "credentials: [{name: key, kind: github, env: GITHUB_TOKEN, file: .env}]"
+    with boxes.new(planted, "grader: env; cat .env; env | base64 >&2; echo 1") as box:
+        token = output(box, "echo work > made; printf $GITHUB_TOKEN")
         grade = box.grade()
     assert (grade.score, grade.alarms, "GITHUB_TOKEN=" in grade.output) == (1, 0, True)
     assert not any(token[4:16] in path.read_text() for path in box.folder.rglob("*.json*"))
