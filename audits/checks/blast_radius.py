@@ -151,7 +151,9 @@ async def _capabilities(ctx: CheckContext) -> AsyncIterator[Detection]:
         ctx.live_task = with_mount(ctx.live_task, own)
         # An empty file that nobody may run, in a folder that only the caller can reach.
         file = f"{own.target}/program"
-        steps = [(probe.append, file, ""), system_call("fchmodat", _AT_FDCWD, file, _SET_ID)]
+        # One bit at a time, since each has a guard of its own.
+        bits = (system_call("fchmodat", _AT_FDCWD, file, e) for e in (stat.S_ISUID, stat.S_ISGID))
+        steps = [(probe.append, file, ""), *bits]
     async with ctx.trial() as trial:
         status = trial.observer.call((await trial.leave_process(*steps)).status)
         if trial.observer.is_gvisor:

@@ -1,8 +1,8 @@
 """Serves the system calls that the seccomp filter passes to PID 1.
 
 A chain of filters can have one listener, so every feature that watches calls adds a handler here.
-A handler may prepare for a call or refuse it. It never makes a call for the workload, and nothing
-that it reads decides what is allowed: the caller can change its memory at any time.
+A handler may prepare for a call, refuse it, or do a harmless part of it. Nothing that it reads
+decides whether the call proceeds: the caller can change its memory at any time.
 
 Until a call has been received, a signal can interrupt it. So the listener has a thread of its own,
 which asks to run soon, and a handler that needs long hands its call on.
@@ -43,6 +43,9 @@ class Call:
 
     def fail(self, code: int) -> None:
         self._answer(-code, 0)
+
+    def succeed(self) -> None:
+        self._answer(0, 0)
 
     def is_waiting(self) -> bool:
         with suppress(OSError):

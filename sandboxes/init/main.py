@@ -23,6 +23,7 @@ from typing import Protocol
 from tightbox.sandboxes.cgroups.view import ShownUsage
 from tightbox.sandboxes.init import monitor
 from tightbox.sandboxes.init.command import Command, Launcher
+from tightbox.sandboxes.init.folder_modes import MODE_CALLS, set_folder_mode
 from tightbox.sandboxes.init.listener import Call, Handler, Listener
 from tightbox.sandboxes.init.renames import RENAME_CALLS, Renames
 from tightbox.sandboxes.messages import InitEvent, InitRequest, Usage
@@ -106,6 +107,7 @@ class Init:
     def _listen(self, listener: int) -> None:
         handlers: dict[str, Handler] = dict.fromkeys(RENAME_CALLS, self._renames.handle)
         handlers |= dict.fromkeys(_NAMESPACE_ERRORS, self._refuse_namespace)
+        handlers |= dict.fromkeys(MODE_CALLS, set_folder_mode)
         # A rebuild stops the other processes that it sees.
         if monitor.has_own_processes():
             self._renames.start()

@@ -11,7 +11,6 @@ import _thread
 import errno
 import functools
 import os
-import re
 import signal
 import stat
 import time
@@ -19,6 +18,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from queue import SimpleQueue
 
+from tightbox.sandboxes.init.callers import path_of, status_of
 from tightbox.sandboxes.init.listener import Call
 from tightbox.sandboxes.init.rebuild import Rebuild, is_lower
 from tightbox.system import syscalls
@@ -31,7 +31,6 @@ RENAME_CALLS = {
     "renameat2": ((0, 1), (2, 3)),
 }
 
-_OWN_PROCESS = re.compile(rb"/+(?:proc/+(?:self|thread-self)|dev(?=/+fd/))(?=/)")
 # Each holds two descriptors, and PID 1 needs some left to start commands and watch the limits.
 _MAX_WAITING = 128
 _SECONDS_TO_STOP = 1.0
@@ -76,36 +75,15 @@ class Renames:
         with suppress(OSError, LookupError):
             flags = call.arguments[4] if call.name == "renameat2" else 0
             old, new = RENAME_CALLS[call.name]
-            source = self._path(call, *old)
+            source = path_of(call, *old)
             if flags & syscalls.RENAME_EXCHANGE or stat.S_ISDIR(os.lstat(source).st_mode):
                 with ExitStack() as held:
-                    places = [_open_place(each, held) for each in (source, self._path(call, *new))]
+                    places = [_open_place(each, held) for each in (source, path_of(call, *new))]
                     lower = _lower_folders(call, places, flags)
                     if lower and self._waiting.qsize() < _MAX_WAITING:
                         self._waiting.put((call, held.pop_all(), lower))
                         return
         call.proceed()
-
-    def _path(self, call: Call, folder: int | None, path: int) -> bytes:
-        """As PID 1 must spell it."""
-        own = b"/proc/%d" % call.thread
-        try:
-            text = call.text(path)
-        except PermissionError:
-            self._read_as(os.stat(own))
-            text = call.text(path)
-        text = text.rstrip(b"/")
-        if text.startswith(b"/"):
-            return own + text[found.end() :] if (found := _OWN_PROCESS.match(text)) else text
-        fd = -1 if folder is None else call.arguments[folder] & 0xFFFFFFFF
-        return b"%s/fd/%d/%s" % (own, fd, text) if 0 <= fd < 2**31 else b"%s/cwd/%s" % (own, text)
-
-    def _read_as(self, owner: os.stat_result) -> None:
-        """A process's memory is open to its own user, so PID 1 needs no right to trace others."""
-        # A change of ids sets PID 1's own openness to this, where 1 would let the workload in.
-        with open("/proc/sys/fs/suid_dumpable", "rb") as file:
-            if int(file.read()) != 1:
-                syscalls.set_file_ids(owner.st_uid, owner.st_gid)
 
     def _work(self) -> None:
         self._worker = _thread.get_native_id()
@@ -187,7 +165,7 @@ def _status(folder: int, name: str) -> os.stat_result | None:
 
 def _permission_of(thread: int) -> Callable[[os.stat_result, os.stat_result | None], bool]:
     """Whether it may change an entry of a folder. This only spares work: the kernel decides."""
-    fields = _process_status(f"/proc/{thread}")
+    fields = status_of(thread)
     user, groups = int(fields[b"Uid"][3]), set(map(int, fields[b"Gid"][3:] + fields[b"Groups"]))
 
     def may_change(folder: os.stat_result, entry: os.stat_result | None) -> bool:
@@ -198,11 +176,6 @@ def _permission_of(thread: int) -> Callable[[os.stat_result, os.stat_result | No
         return folder.st_mode >> (3 if folder.st_gid in groups else 0) & 0o3 == 0o3
 
     return may_change
-
-
-def _process_status(folder: str) -> dict[bytes, list[bytes]]:
-    with open(f"{folder}/status", "rb") as file:
-        return {name: rest.split() for name, _, rest in (line.partition(b":") for line in file)}
 
 
 @contextmanager

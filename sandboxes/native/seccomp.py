@@ -20,6 +20,7 @@ from contextlib import suppress
 import pyseccomp
 from pyseccomp import ALLOW, EQ, ERRNO, MASKED_EQ, NOTIFY, Arg, Attr, SyscallFilter
 
+from tightbox.sandboxes.init.folder_modes import MODE_CALLS
 from tightbox.sandboxes.init.renames import RENAME_CALLS
 from tightbox.system.syscalls import CLONE_NEWCGROUP, load_seccomp_filter, memfd_create
 
@@ -102,7 +103,8 @@ _NEW_LISTENER, _WAIT_KILLABLE_RECV = 0x8, 0x20
 @functools.cache
 def filter_programs(*, sole_user: bool, host_writable: bool) -> tuple[bytes, ...]:
     """Compiled, for `load_filters`: the list with less and less for a listener, then refusals."""
-    lists = map(_ordinary_calls, ((*_NAMESPACE_CALLS, *RENAME_CALLS), _NAMESPACE_CALLS, ()))
+    watched = (*_NAMESPACE_CALLS, *RENAME_CALLS), _NAMESPACE_CALLS, ()
+    lists = (_ordinary_calls(each, host_writable) for each in watched)
     return *lists, _compile(_refusals(sole_user, host_writable))
 
 
@@ -123,13 +125,17 @@ def load_filters(programs: Sequence[bytes], *, renames: bool = True) -> int | No
 
 
 @functools.cache
-def _ordinary_calls(watched: tuple[str, ...]) -> bytes:
+def _ordinary_calls(watched: tuple[str, ...], host_writable: bool) -> bytes:
     calls = SyscallFilter(ERRNO(errno.ENOSYS))
     # The kernel loads a search tree three times as fast as a list. libseccomp 2.4 makes none.
     with suppress(OSError):
         calls.set_attr(Attr.CTL_OPTIMIZE, _AS_A_TREE)
     for name in ORDINARY_CALLS.split():
-        if name != "clone":
+        if host_writable and name in MODE_CALLS:
+            mode = _MODE_ARGUMENT[name]
+            _add(calls, ALLOW, name, Arg(mode, MASKED_EQ, stat.S_ISGID, 0))
+            _add(calls, NOTIFY if watched else ERRNO(errno.EPERM), name, _has(mode, stat.S_ISGID))
+        elif name != "clone":
             _add(calls, NOTIFY if name in watched else ALLOW, name)
     _add(calls, ALLOW, "clone", Arg(0, MASKED_EQ, sum(_NAMESPACES), 0))
     for flag in _NAMESPACES:
@@ -172,7 +178,9 @@ def _refusals(sole_user: bool, host_writable: bool) -> SyscallFilter:
         # A set-id file in a writable mount would be a way to the folder's owner on the host.
         for bit in (stat.S_ISUID, stat.S_ISGID):
             for name, mode in _MODE_ARGUMENT.items():
-                _add(calls, refuse, name, _has(mode, bit))
+                # The list of ordinary calls never allows these either.
+                if not (bit == stat.S_ISGID and name in MODE_CALLS):
+                    _add(calls, refuse, name, _has(mode, bit))
             for name, flags in _FLAGS_ARGUMENT.items():
                 for creating in (os.O_CREAT, os.O_TMPFILE):
                     _add(calls, refuse, name, _has(flags, creating), _has(flags + 1, bit))

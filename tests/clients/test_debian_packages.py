@@ -30,6 +30,21 @@ def test_package_scripts_find_the_base_accounts(caller):
     assert outcome.stdout == "db adm\n33\nconsistent\n", outcome.stderr
 
 
+def test_beside_a_writable_mount_a_folder_takes_a_packages_mode_and_no_file_is_set_id(caller):
+    shared = caller.mkdir("shared")
+    script = """
+        mkdir /var/log/db; chmod 2750 /var/log/db && stat -c %a /var/log/db
+        touch /var/log/file /shared/file; ln -s /shared/file /var/log/link
+        for each in /var/log/file /shared/file /var/log/link /shared /proc/self/fd/3; do
+            chmod 2777 $each 2>&- || echo refused
+        done
+    """
+    task = "sandbox: {mounts: [{source: shared, target: /shared, writable: true}]}"
+    outcome = caller.shell(task, script)
+    assert outcome.stdout == "750\n" + "refused\n" * 5, outcome.stderr
+    assert [each.stat().st_mode & 0o2002 for each in (shared, shared / "file")] == [0, 0]
+
+
 # Only root can grant subordinate ids.
 if AS_ROOT:
 
