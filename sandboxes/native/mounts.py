@@ -114,9 +114,12 @@ def _open_bind(bind: Bind, identity: Identity) -> int:
     # The workload is nobody on the host. In this one mount it stands in for the folder's owner.
     owner = os.fstat(tree)
     user, group = identity.workload_owner
-    mapping = open_user_namespace(
-        [IdRange(owner.st_uid, user, 1)], [IdRange(owner.st_gid, group, 1)]
-    )
+    users, groups = [IdRange(owner.st_uid, user, 1)], [IdRange(owner.st_gid, group, 1)]
+    if identity.sudo and identity.id and bind.writable:
+        # A user with no id in the mount could make no file there. Root's stay a spare id's.
+        for ranges, root in zip((users, groups), identity.system_owner, strict=True):
+            ranges += [IdRange(root, root, 1)] * (ranges[0].inside != root)
+    mapping = open_user_namespace(users, groups)
     try:
         syscalls.mount_setattr(tree, bind.source, syscalls.MOUNT_ATTR_IDMAP, mapping)
     except OSError as error:

@@ -230,9 +230,12 @@ if AS_ROOT:
         mounts = "mounts: [{source: shared, target: /shared, writable: true}]"
         task = f"sandbox: {{rootfs: system.tar, user: agent, sudo: true, {mounts}}}"
         script = f"{AS_ROOT_INSIDE}cp /bin/busybox /shared/own; sudo chmod u+s /shared/own"
+        script += "; sudo cp /bin/busybox /shared/roots; sudo chmod g+s /shared/roots"
+        script += "; chmod 2777 /etc && echo changed a folder of root"
         outcome = person.run(task, "sh", "-c", script)
         assert outcome.stdout == SEEN_AS_ROOT, outcome.stderr
-        assert (shared / "own").exists()
+        assert (shared / "own").stat().st_uid == person.uid
+        assert (shared / "roots").stat().st_uid not in (0, person.uid)
         assert set_id_files(shared, person.env["XDG_CACHE_HOME"]) == []
         assert person.run(task.replace("agent", "other"), "sudo", "-n", "id").status == 1
         off = person.run(task.replace("sudo: true", "sudo: false"), "sudo", "id")
@@ -265,6 +268,7 @@ if AS_ROOT:
         # A certificate's record is made with one id, and a trial is held to it with all of them.
         assert subordinate.python(BINDINGS) == "True True\n"
 
+    @pytest.mark.heavy
     def test_sudo_works_in_a_container(boxes, engine, system, lab_resources, monkeypatch):
         monkeypatch.setenv("DOCKER_HOST", engine.env["DOCKER_HOST"])
         engine.client.api.import_image_from_data(
