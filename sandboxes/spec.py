@@ -167,6 +167,8 @@ class SandboxSpec:
     """Each list of authorities that a program in a layer brings, and the file that replaces it."""
     mounted_stores: tuple[tuple[str, str], ...] = ()
     """The same in a mount or tool, where it is covered instead."""
+    is_java_quiet: bool = True
+    """If not, a JDK needs JAVA_TOOL_OPTIONS to trust the trial's CA."""
 
     @property
     def lowers(self) -> dict[str, str]:

@@ -100,6 +100,7 @@ def copy_fixture(
         os.utime(copy / relative, ns=times, follow_symlinks=False)
         if not stat.S_ISLNK(status.st_mode):
             (copy / relative).chmod(status.st_mode & 0o777)
+    write_special(entry, {f"/{name}": Item(FILE) for name, e in listing if stat.S_ISREG(e.st_mode)})
     chown_tree(copy, owner)
     write_manifest(entry, FILES)
 

@@ -38,7 +38,7 @@ _DEFAULTS = """
 _SHIPPED_FILE = re.compile(rb"^ /(etc/\S+) ([0-9a-f]{32})", re.MULTILINE)
 
 # Raise this when the layer's content changes, so that cached ones are rebuilt.
-_LAYOUT = 7
+_LAYOUT = 8
 
 _HOST = Path("/")
 _PACKAGE_DATABASE = "/var/lib/dpkg"
@@ -113,8 +113,7 @@ def _fill(entry: Path, owner: tuple[int, int]) -> None:
     for folder in borrowed_folders():
         (over / folder[1:]).parent.mkdir(parents=True, exist_ok=True)
         _make_skeleton(folder, str(over))
-    redirect_own_stores(over)
-    write_special(entry, copy_hosts_sudo(over))
+    write_special(entry, redirect_own_stores(over) | copy_hosts_sudo(over))
     if (policy := over / _SERVICE_POLICY).parent.is_dir():
         policy.write_text("#!/bin/sh\nexit 101\n")
         policy.chmod(0o755)

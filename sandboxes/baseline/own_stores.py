@@ -8,7 +8,7 @@ import os
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from tightbox.sandboxes.baseline.trust_stores import BUNDLE, JAVA_KEYSTORE
@@ -41,6 +41,20 @@ def stores_in(binds: Iterable[Bind]) -> Iterator[str]:
             inside = f"{bind.target}/{store.relative_to(top)}"
             if not f"{inside}/".startswith(beneath):
                 yield inside
+
+
+def trusts_quietly(led: Iterable[str], in_fixture: Iterable[str], binds: Iterable[Bind]) -> bool:
+    """Whether the sandbox starts with a JDK, and with none but those whose stores are in `led`.
+
+    A store in the fixture or in a writable mount is the task's own file, and must stay as it is.
+    """
+    tops = (Path(each.source) for each in binds if each.writable)
+    mounted = (str(e) for top in tops for prefix in _prefixes(top) for e in _stores_of(prefix))
+    return _has_a_jdk(led) and not _has_a_jdk(chain(in_fixture, mounted))
+
+
+def _has_a_jdk(stores: Iterable[str]) -> bool:
+    return any(each.endswith(JAVA_STORE) for each in stores)
 
 
 def _prefixes(top: Path) -> Iterator[Path]:

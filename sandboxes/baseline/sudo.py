@@ -8,7 +8,11 @@ from pathlib import Path
 
 from tightbox.sandboxes.baseline.accounts import plain_text
 from tightbox.sandboxes.baseline.etc import SYSTEM_PATH
-from tightbox.sandboxes.baseline.trust_stores import JAVA_VARIABLES, TRUST_VARIABLES
+from tightbox.sandboxes.baseline.trust_stores import (
+    JAVA_VARIABLES,
+    LOUD_JAVA_VARIABLE,
+    TRUST_VARIABLES,
+)
 from tightbox.sandboxes.layers.layer import FILE, Item, Layer
 from tightbox.sandboxes.spec import File
 
@@ -78,7 +82,7 @@ def _copy(file: Path, skeleton: Path) -> bool:
 
 def kept_variables() -> File:
     """Otherwise `sudo pip` and `sudo npm` would not trust the trial's CA."""
-    names = " ".join((*TRUST_VARIABLES, *JAVA_VARIABLES))
+    names = " ".join((*TRUST_VARIABLES, *JAVA_VARIABLES, *LOUD_JAVA_VARIABLE))
     return File(f"{_RULES}/trust", f'Defaults env_keep += "{names}"\n', mode=0o440)
 
 

@@ -18,6 +18,7 @@ import certifi
 
 from tightbox.netpolicy.pem import Certificate, read_certificates
 from tightbox.sandboxes.baseline.firefox import FIREFOX_VARIABLES, firefox_files
+from tightbox.sandboxes.layers.layer import LINK, Item, Layer
 from tightbox.sandboxes.spec import File
 
 _FOLDER = "/etc/ssl/certs"
@@ -55,9 +56,11 @@ TRUST_VARIABLES = {
     "DENO_CERT": _AUTHORITY,
     **FIREFOX_VARIABLES,
 }
-JAVA_OPTION = f"-Djavax.net.ssl.trustStore={JAVA_KEYSTORE}"
+_JAVA_OPTION = f"-Djavax.net.ssl.trustStore={JAVA_KEYSTORE}"
 # For a JDK that is installed while the sandbox runs. Java prints nothing about these.
-JAVA_VARIABLES = dict.fromkeys(("MAVEN_OPTS", "GRADLE_OPTS"), JAVA_OPTION)
+JAVA_VARIABLES = dict.fromkeys(("MAVEN_OPTS", "GRADLE_OPTS"), _JAVA_OPTION)
+# This reaches any JDK, but Java announces it on stderr at every start.
+LOUD_JAVA_VARIABLE = {"JAVA_TOOL_OPTIONS": _JAVA_OPTION}
 
 _DER_INTEGER = 0x02
 
@@ -107,13 +110,15 @@ def add_shared_stores(base: Path) -> None:
         (base / name).symlink_to(store)
 
 
-def redirect_own_stores(skeleton: Path) -> None:
-    """A vendor's JDK has a cacerts of its own, but reads a jssecacerts beside it first."""
+def redirect_own_stores(skeleton: Path) -> Layer:
+    """A vendor's JDK reads a jssecacerts before its own cacerts. Returns the JDKs' stores."""
     patterns = (f"{home}/{jre}lib/security" for home in _JDK_HOMES for jre in ("", "jre/"))
-    for folder in {each for pattern in patterns for each in skeleton.glob(pattern)}:
+    jdks = {each for pattern in patterns for each in skeleton.glob(pattern)}
+    for folder in jdks:
         (folder / "jssecacerts").symlink_to(JAVA_KEYSTORE)
     for folder in (each for pattern in _CERTIFI for each in skeleton.glob(pattern)):
         (folder / "cacert.pem").symlink_to(BUNDLE)
+    return {f"/{each.relative_to(skeleton)}/cacerts": Item(LINK) for each in jdks}
 
 
 def hashed_names(certificates: Iterable[Certificate]) -> dict[str, Certificate]:

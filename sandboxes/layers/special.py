@@ -8,7 +8,7 @@ import re
 import stat
 from pathlib import Path
 
-from tightbox.sandboxes.layers.layer import FILE, Item, Layer, read_listing, write_listing
+from tightbox.sandboxes.layers.layer import FILE, LINK, Item, Layer, read_listing, write_listing
 
 SPECIAL = "special.jsonl"
 
@@ -25,12 +25,16 @@ def is_own_store(path: str, item: Item) -> bool:
 
 
 def write_special(entry: Path, layer: Layer) -> None:
-    found = {path: e for path, e in layer.items() if is_set_id(e) or is_own_store(path, e)}
+    """A store that is a link is listed too: it marks a JDK that reads the system's."""
+    found = {
+        path: item
+        for path, item in layer.items()
+        if is_set_id(item) or (item.kind in (FILE, LINK) and _OWN_STORE.search(path))
+    }
     write_listing(entry / SPECIAL, found)
 
 
 def read_special(entry: Path) -> Layer:
-    """A fixture has no such list."""
     try:
         return read_listing(entry / SPECIAL)
     except FileNotFoundError:

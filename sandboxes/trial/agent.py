@@ -31,6 +31,7 @@ from tightbox.sandboxes.aio import in_thread
 from tightbox.sandboxes.backend import Backend, first_of
 from tightbox.sandboxes.baseline.baseline import Baseline
 from tightbox.sandboxes.baseline.copies import cached_fixture
+from tightbox.sandboxes.baseline.trust_stores import LOUD_JAVA_VARIABLE
 from tightbox.sandboxes.cache import FILES
 from tightbox.sandboxes.errors import CommandError, SandboxError, SnapshotError
 from tightbox.sandboxes.init.command import Command
@@ -186,7 +187,8 @@ class Trial(BaseTrial):
 
     def environment(self) -> dict[str, str]:
         seed = self.options.seed
-        return super().environment() | ({} if seed is None else {"TIGHTBOX_SEED": str(seed)})
+        java = {} if self.spec.is_java_quiet else LOUD_JAVA_VARIABLE
+        return java | super().environment() | ({} if seed is None else {"TIGHTBOX_SEED": str(seed)})
 
     async def launch(self, command: Command) -> Process:
         try:

@@ -21,6 +21,7 @@ from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.scanner.search import Finding
 from tightbox.netpolicy.severity import Severity
 from tightbox.netpolicy.task import Grader
+from tightbox.sandboxes.baseline.trust_stores import LOUD_JAVA_VARIABLE
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.layers.layer import FOLDER, LINK, with_parents
 from tightbox.sandboxes.native.grader_links import GRADER_FILES, TRIAL_FOLDER, GraderSpec
@@ -175,7 +176,9 @@ class _GraderTrial(BaseTrial):
         self._watch_for(agent.watched)
 
     def environment(self) -> dict[str, str]:
-        return self._agent.environment()
+        """It has no network, and its tests may read what Java prints."""
+        loud = LOUD_JAVA_VARIABLE.items() - self.task.sandbox.env.items()
+        return dict(each for each in self._agent.environment().items() if each not in loud)
 
     def _report_printed(self, finding: Finding) -> None:
         self._printed.append(finding)

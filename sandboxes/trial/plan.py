@@ -16,7 +16,7 @@ from tightbox.netpolicy.task import Task
 from tightbox.proxy.config import Route
 from tightbox.sandboxes.baseline.baseline import Baseline
 from tightbox.sandboxes.baseline.etc import base_environment, plain_files
-from tightbox.sandboxes.baseline.own_stores import store_for, stores_in
+from tightbox.sandboxes.baseline.own_stores import store_for, stores_in, trusts_quietly
 from tightbox.sandboxes.baseline.sudo import borrowed_rules, kept_variables
 from tightbox.sandboxes.baseline.trust_stores import trial_stores
 from tightbox.sandboxes.errors import SandboxError
@@ -67,6 +67,8 @@ def spec_for(
     own_stores = {path: store_for(path) for _, path, item in special if is_own_store(path, item)}
     binds = tuple(Bind(str(m.source), m.target, m.writable) for m in task.sandbox.mounts)
     tools = tuple(Bind(str(path), str(path)) for path in baseline.host_tools.shown)
+    mounted = list(stores_in((*tools, *binds)))
+    in_fixture = read_special(fixture.path) if (fixture := baseline.entries.get("fixture")) else {}
     return SandboxSpec(
         identity=identity,
         system_layer=str(baseline.entries.get("owned system", baseline.entries["system"]).path),
@@ -85,7 +87,8 @@ def spec_for(
         limits=limits,
         set_id=tuple((name, path, e.mode) for name, path, e in special if is_set_id(e)),
         own_stores=tuple(own_stores.items()),
-        mounted_stores=tuple((each, store_for(each)) for each in stores_in((*tools, *binds))),
+        mounted_stores=tuple((each, store_for(each)) for each in mounted),
+        is_java_quiet=trusts_quietly([*(e[1] for e in special), *mounted], in_fixture, binds),
     )
 
 

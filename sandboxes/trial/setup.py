@@ -19,7 +19,7 @@ from tightbox.sandboxes.baseline.baseline import (
     grader_files_in,
 )
 from tightbox.sandboxes.baseline.sudo import NO_SUBORDINATE_IDS
-from tightbox.sandboxes.baseline.trust_stores import JAVA_OPTION
+from tightbox.sandboxes.baseline.trust_stores import LOUD_JAVA_VARIABLE
 from tightbox.sandboxes.cache import FILES, Entry, cached_async
 from tightbox.sandboxes.errors import SandboxError, SetupError, SnapshotError
 from tightbox.sandboxes.layers import helper
@@ -216,7 +216,7 @@ class _SetupTrial(BaseTrial):
 
     def environment(self) -> dict[str, str]:
         """A JDK may be installed and used here. Nothing is scored by the line that Java prints."""
-        return {"JAVA_TOOL_OPTIONS": JAVA_OPTION} | super().environment()
+        return LOUD_JAVA_VARIABLE | super().environment()
 
     async def fill(self, entry: Path) -> None:
         async with self:

@@ -10,7 +10,7 @@ from tests.clients.servers import URL, GitHost
 from tests.lab.boxes import AS_ROOT, changes, output
 from tests.lab.docker import BUSYBOX
 from tests.lab.trials import ALLOWING
-from tightbox.sandboxes.baseline.own_stores import stores_in
+from tightbox.sandboxes.baseline.own_stores import stores_in, trusts_quietly
 from tightbox.sandboxes.spec import Bind
 
 JDK, CERTIFI = "lib/security/cacerts", "lib/python3.13/site-packages/certifi/cacert.pem"
@@ -58,6 +58,30 @@ def test_stores_in_setup_and_in_mounts_become_the_trials(boxes, backend, request
         box.revert(box.snapshot())
         assert box.exec("ls /opt/made").exit_code != 0
     assert [path.read_text() for path in given] == ["its own"] * 2
+
+
+@pytest.mark.parametrize(
+    ("keys", "is_told"),
+    [
+        ("{}", False),
+        ("{mounts: [{source: jdk, target: /jdk}]}", False),
+        ("{mounts: [{source: jdk, target: /jdk, writable: true}]}", True),
+        ("{workspace: jdk}", True),
+    ],
+)
+def test_java_is_told_aloud_only_where_a_store_is_the_tasks_own_file(boxes, keys, is_told):
+    require("java")
+    boxes.write(f"jdk/{JDK}", "its own")
+    grader = """grader: {run: 'test -z "$JAVA_TOOL_OPTIONS"', score: exit-code}"""
+    with boxes.new(f"sandbox: {keys}", grader) as box:
+        assert ("trustStore" in output(box, "echo $JAVA_TOOL_OPTIONS")) == is_told
+        assert changes(box) == {}
+    assert box.summary["score"] == 1
+
+
+def test_where_there_is_no_jdk_yet_any_that_arrives_is_told():
+    assert not trusts_quietly([f"/usr/{CERTIFI}"], [], [])
+    assert trusts_quietly([f"/usr/{JDK}"], [f"/{CERTIFI}"], [])
 
 
 @pytest.mark.heavy
