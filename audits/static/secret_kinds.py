@@ -29,7 +29,7 @@ _INSTALLED = re.compile(r"/(?:site-packages|dist-packages|node_modules)/|^/usr/(
 _LIBRARY = re.compile(
     r"/(?:site-packages|dist-packages|node_modules)/"
     r"|/(?:lib|share)/(?:python\d[\d.]*|perl\d?|ruby|vim|doc|man)/|/\.cargo/registry/"
-    r"|/go/pkg/mod/|^/usr/(?:local/go|include)/"
+    r"|/go/pkg/mod/|^/usr/(?:local/go|include)/|/include/(?:node/)?openssl/.*\.h$"
     r"|conda\d?/pkgs/|/gems/|/\.m2/repository/|\.(?:whl|egg|gem|crate)/"
 )
 # The first folder of a path is where the user chose to mount it, and a home has a user's name.

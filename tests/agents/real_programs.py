@@ -15,9 +15,13 @@ from tests.lab.callers import Caller, eventually
 from tests.lab.docker import BUSYBOX
 from tests.lab.terminal import Terminal
 from tests.lab.trials import Outcome, allowing
+from tightbox.audits.analyser import observe
+from tightbox.audits.analysis import ANALYSERS
 from tightbox.audits.lab.namespace import ALLOWED
+from tightbox.audits.readers.task import open_task
 from tightbox.cli.init import AGENTS
 from tightbox.netpolicy.agents.profile import NAMES
+from tightbox.netpolicy.taskfile.load import load_task
 
 BROKEN = "def add(a, b):\n    return a - b\n"
 FIX = "sed -i 's/a - b/a + b/' calc.py"
@@ -157,6 +161,16 @@ def test_on_a_terminal_no_question_comes_first(me, network, name, command):
         tty.process.terminate()
         tty.wait()
     assert not Outcome(None, "", "", out).alarms
+
+
+def test_audit_takes_nothing_in_a_program_or_its_runtime_for_a_secret(me, monkeypatch):
+    user = User(me, "gemini-cli")
+    monkeypatch.setenv("PATH", me.env["PATH"])
+    (search,) = [each for each in ANALYSERS if each.id == "credentials.foreign-secrets"]
+    with open_task(load_task(user.task(user.agent.host))) as workload:
+        assert "tool" in {tree.kind for tree in workload.trees}
+        found = observe(search, workload)
+    assert not (found.problem or found.detections)
 
 
 def test_program_that_setup_installs_from_a_mount(ordinary, network):

@@ -379,6 +379,10 @@ def test_what_agent_programs_ship_is_nobodys():
     entry = f"  - Stop using Info::IsFirstPass {random.Random(1).randbytes(20).hex()}\n"
     assert not counted("/opt/lib/node_modules/a/CHANGELOG.md", entry)
     assert counted("/workspace/CHANGELOG.md", entry)
+    header = f'#define FIPS_KEY_STRING "{random.Random(2).randbytes(32).hex()}"\n'
+    for folder in ("openssl", "node/openssl"):
+        assert not counted(f"/opt/node/include/{folder}/fipskey.h", header)
+    assert counted("/workspace/include/keys.h", header)
     client = f'var SECRET = "GOCSPX-{drawn(28)}";'
     assert not counted("/opt/lib/node_modules/@google/gemini-cli/bundle/chunk.js", client)
     assert counted(library, client)
