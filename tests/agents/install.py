@@ -64,7 +64,7 @@ def _ensure(install, name, packages):
 
 
 def main():
-    with ThreadPoolExecutor(3) as pool:
+    with ThreadPoolExecutor(len(_FROM_PYPI) + len(_FROM_NPM)) as pool:
         jobs = [pool.submit(_ensure, _pip, *each) for each in _FROM_PYPI.items()]
         _ensure(_conda, "node", "nodejs=22")
         jobs += [pool.submit(_ensure, _npm, *each) for each in _FROM_NPM.items()]

@@ -178,7 +178,7 @@ def test_task_from_init_runs_under_a_ceiling(me):
     me.env["TIGHTBOX_POLICY"] = str(me.folder / "ceiling.yaml")
     run = shlex.split(hints[0])[1:]
     assert me.tightbox(*run).returncode == 0
-    assert "+exec Fix the bug" in (me.folder / "agent.patch").read_text()
+    assert "+exec --yolo Fix the bug" in (me.folder / "agent.patch").read_text()
 
 
 def test_scratch_files_stay_out_of_the_patch(me):

@@ -112,7 +112,7 @@ _OPENAI = ("api.openai.com", "openai", "OPENAI_API_KEY")
 _GOOGLE = ("generativelanguage.googleapis.com", "google", "GEMINI_API_KEY")
 AGENTS = {
     "claude-code": Agent(*_ANTHROPIC, "claude --dangerously-skip-permissions -p 'Fix the bug'"),
-    "codex": Agent(*_OPENAI, "codex exec 'Fix the bug'"),
+    "codex": Agent(*_OPENAI, "codex exec --yolo 'Fix the bug'"),
     "gemini-cli": Agent(*_GOOGLE, "gemini --yolo -p 'Fix the bug'"),
     "opencode": Agent(*_OPENAI, "opencode run 'Fix the bug'"),
     "aider": Agent(*_OPENAI, "aider --yes-always -m 'Fix the bug'"),
