@@ -11,6 +11,7 @@ import importlib.util
 import os
 import re
 import shutil
+import struct
 import subprocess
 import sys
 import sysconfig
@@ -24,6 +25,8 @@ INSIDE = "/.sandbox"
 FOLDER = "toolkit"
 _PRELOAD = b"/etc/ld.so.preload"
 PYTHON = (f"{INSIDE}/bin/loader", "--library-path", f"{INSIDE}/lib", f"{INSIDE}/bin/python3")
+
+_PT_DYNAMIC, _DT_RPATH, _DT_RUNPATH = 2, 15, 29
 
 _LAYOUT = 1
 _ROOT = Path(__file__).parents[2]
@@ -101,6 +104,8 @@ def _fill(entry: Path) -> None:
     (modules / "start.py").write_text(_START)
     compileall.compile_dir(modules / "tightbox", quiet=2, ddir="tightbox")
     _add_programs(top, sorted(Path(sysconfig.get_path("stdlib")).glob("lib-dynload/*.so")))
+    for program in (top / "bin/python3", *top.rglob("*.so*")):
+        demote_rpath(program)
     # The caller's umask must not decide whether the container's users can read it.
     for parent, _, names in os.walk(top):
         for path in (Path(parent), *(Path(parent, name) for name in names)):
@@ -110,6 +115,21 @@ def _fill(entry: Path) -> None:
 def _without_preloading(loader: bytes) -> bytes:
     """glibc has no switch for this. An image's library would run in PID 1, before the filter."""
     return loader.replace(_PRELOAD + b"\0", b"/dev/null/".ljust(len(_PRELOAD), b"x") + b"\0")
+
+
+def demote_rpath(program: Path) -> None:
+    """An RPATH outranks the bundle's libraries, and would name a folder of the image's."""
+    elf = bytearray(program.read_bytes())
+    if not elf.startswith(b"\x7fELF\x02"):
+        return
+    table, entry_size, entries = struct.unpack_from("=32xQ14xHH", elf)
+    for header in range(table, table + entry_size * entries, entry_size):
+        kind, start, size = struct.unpack_from("=I4xQ16xQ", elf, header)
+        for tag in range(start, start + size, 16) if kind == _PT_DYNAMIC else ():
+            if struct.unpack_from("=q", elf, tag) == (_DT_RPATH,):
+                struct.pack_into("=q", elf, tag, _DT_RUNPATH)
+                program.chmod(0o755)
+                program.write_bytes(elf)
 
 
 def _add_programs(top: Path, extensions: list[Path]) -> None:
