@@ -23,6 +23,8 @@ from tightbox.evidence.verify import verify_trial
 from tightbox.system.syscalls import pidfd_open, pidfd_send_signal
 
 CALLER, FORK_SERVER, WORKER = "endurance.serving", "sandboxes.forkserver", "proxy.worker"
+# A program opens this once, after its first few trials. A second would be a leak.
+CACHE_WATCH = Counter([(CALLER, "anon_inode:inotify")])
 PATIENCE = 90
 
 _marks = itertools.count(1_000_003)
@@ -184,7 +186,8 @@ class Program:
                 (role, re.sub(r"\[\d+]|tightbox-\w{16}", "", target))
                 for role, pid in roles.items()
                 for target in census.fds(pid)
-            ),
+            )
+            - CACHE_WATCH,
             mounts=census.mounts([os.getpid(), *processes]),
             cgroups=census.cgroups_in(self.homes) - Counter(homes),
             disk=census.files(folders, _NOT_COUNTED.fullmatch),

@@ -7,7 +7,9 @@ import subprocess
 import sys
 import threading
 from contextlib import nullcontext
+from ipaddress import ip_network
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 from tightbox.proxy import listeners
 
@@ -47,7 +49,8 @@ def test_the_loop_runs_on_while_the_first_connection_loads_the_engine(monkeypatc
         servers = [socket.create_server(("127.0.0.1", 0)) for _ in range(4)]
         with socket.create_connection(servers[0].getsockname()):
             fds = [each.detach() for each in servers]
-            gateway = listeners.Listeners(SimpleNamespace(time_slice=time_slice), fds)
+            context = MagicMock(time_slice=time_slice, synthetic_range=ip_network("28.0.0.0/16"))
+            gateway = listeners.Listeners(context, fds)
             gateway.open()
             await asyncio.wait_for(served.wait(), 30)
             await gateway.close()

@@ -40,7 +40,7 @@ onload = () => {
   const used = {
     critical: choose(one, {severity: "critical"}),
     commands: choose(one, {type: "exec"}),
-    paste: choose(one, {severity: "high critical", type: "http", text: "PASTE.test post"}),
+    refused: choose(one, {severity: "high critical", type: "http", text: "EVIL.test get"}),
   };
   one.querySelector("#alarms a").click();
   used.linked = seen(one, ":target").map(row => row.dataset.type);
@@ -98,7 +98,7 @@ def test_real_trials_can_be_read_and_filtered_and_stay_text(trials, network, sit
     assert result["used"] == {
         "critical": ["leak"],
         "commands": ["exec"],
-        "paste": ["http"],
+        "refused": ["http"],
         "linked": ["leak"],
         "strip": "exec",
         "slash": "text",
