@@ -11,9 +11,10 @@ credentials: [{name: key, kind: github, env: API_KEY}, {name: own, kind: github,
 artifacts: [built]
 grader: {source: grader, run: sh /grader/run}
 """
+# A grader has no network, so Java need not be told of the CA there.
 _DESCRIBE = """
 id -u; umask
-env | grep -v '^TIGHTBOX_LOG=\\|^_=\\|^SHLVL=' | sort | md5sum; md5sum key
+env | grep -v '^TIGHTBOX_LOG=\\|^JAVA_TOOL_OPTIONS=\\|^_=\\|^SHLVL=' | sort | md5sum; md5sum key
 { find . -print; find /shared/sub /one; } | sort | xargs stat -c '%n %F %a %u %g %y'
 """
 AGENT = f"""
