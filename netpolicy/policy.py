@@ -364,8 +364,17 @@ class Policy:
             if fits and (not match or match.fit_body(body or b"", parsed)):
                 needs_body = body is None and mock.answer is not None and mock.answer.reads_body
                 decision = _forwarded_by(mock) if mock.forward else _mocked_by(mock)
-                return replace(decision, asks=asks, needs_body=needs_body)
+                on_leak = self._on_leak_at_mock(request, path)
+                return replace(decision, asks=asks, needs_body=needs_body, on_leak=on_leak)
         return self._by_allow_rules(request, path, host_mocks, asks=asks)
+
+    def _on_leak_at_mock(self, request: Request, path: RequestPath) -> OnLeak:
+        """A mock that plays a model is sent the conversation that the model would be."""
+        if any(map(model_api.is_model_rule, self._allow_index.find(request.host))):
+            unmocked = self._by_allow_rules(request, path, (), asks=False)
+            if any(map(model_api.is_model_rule, unmocked.rules)):
+                return unmocked.on_leak
+        return OnLeak.BLOCK
 
     def _by_allow_rules(
         self, request: Request, path: RequestPath, host_mocks: Sequence[Mock], *, asks: bool

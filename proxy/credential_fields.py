@@ -77,6 +77,7 @@ class CredentialFields:
         self._type = types[0] if is_plain else b""
         self._body = ""
         self._uses: list[_Use] = []
+        self._kinds_needed: dict[str, str] = {}
         if (mark := head.target.find("?")) >= 0 and "#" not in head.target:
             self._add(_pairs(Place.QUERY, head.target, mark + 1))
 
@@ -99,6 +100,13 @@ class CredentialFields:
     def is_sole_login(self, values: Mapping[str, str]) -> bool:
         """Whether one of these values would go into a field."""
         return any(use.credential in values and not use.is_repeat for use in self._uses)
+
+    def remedy(self, credential: str) -> str:
+        """What to change, where a credential in the URL or body was no use of it."""
+        if field := self._kinds_needed.get(credential):
+            kind = _DOUBTFUL_NAMES[field]
+            return f'if "{field}" is how this host takes a login, give {credential} kind: {kind}'
+        return "this host may get it only as a login, so send it in a header such as Authorization"
 
     def without_repeated_part(self, start: bytes, names: Iterable[str]) -> bytes:
         """The start of a multipart form, less a field that repeats one of these from a header."""
@@ -157,7 +165,10 @@ class CredentialFields:
         if credential.spec.kind is _DOUBTFUL_NAMES[field.name]:
             return True
         readings = RequestPath(self._head.target).readings or [()]
-        return field.name == "key" and all(is_model_call("POST", each) for each in readings)
+        if field.name == "key" and all(is_model_call("POST", each) for each in readings):
+            return True
+        self._kinds_needed[credential.name] = field.name
+        return False
 
     def _rewrite(self, text: str, values: Mapping[str, str], place: Place) -> str:
         parts, kept_from = [], 0

@@ -43,6 +43,7 @@ from tightbox.proxy.http_types import (
 from tightbox.proxy.mocks.handler_client import RunFailed
 from tightbox.proxy.mocks.record import ExchangeWriter
 from tightbox.proxy.mocks.serve import MockCredentials, PickedFaults
+from tightbox.proxy.recorder import FOLDED
 from tightbox.proxy.response_ids import IdReader, OwnIds
 from tightbox.proxy.secret_injection import Injection
 from tightbox.proxy.upstream import Upstream
@@ -85,7 +86,7 @@ class ClientConnection:
         self.ending = "the connection was closed"
         self.why_unused = "no request was sent"
         self._hello = b""
-        self.is_recorded = self.is_faulty = False
+        self.is_recorded = self.is_faulty = self._has_alarmed = False
         self.task = asyncio.current_task()
         self._leaked: set[str] = set()
         self._set_timer()
@@ -144,6 +145,7 @@ class ClientConnection:
             cause = detail or unsupported.other_protocol(data, self._hello)
             detail = cause and self._with_remedy(cause)
         self.record(self.decision, detail)
+        self._has_alarmed = self.decision.severity.is_alarm
         if reason is Reason.NOT_HTTP:
             return None
         # Its head was never read, so any request can stand for it.
@@ -165,7 +167,8 @@ class ClientConnection:
         self._report_leaks(self.context.scanner.scan(suspect), "payload")
         if not self.decision.denied:
             self.decision = _notice(Reason.BAD_REQUEST)
-        self.record(self.decision, f"{len(data)} bytes after the last request were not sent")
+        detail = f"{len(data)} bytes after the last request were not sent"
+        self.record(self.decision, detail, **(FOLDED if self._has_alarmed else {}))
 
     def authority_rejected(self, detail: str) -> None:
         if not self.decision.denied:
@@ -195,10 +198,10 @@ class ClientConnection:
         if self.task:
             self.task.cancel()
 
-    def record(self, decision: Decision, detail: str | None) -> None:
+    def record(self, decision: Decision, detail: str | None, **fields: object) -> None:
         self.is_recorded = True
-        detail = detail or decision.detail
-        self.context.recorder.decision("tcp", decision, self.host, self.port, detail=detail)
+        fields["detail"] = detail or decision.detail
+        self.context.recorder.decision("tcp", decision, self.host, self.port, **fields)
 
     def record_end(
         self, outbound_event: int, problem: str | None, address: str | None, **fields: object
@@ -779,10 +782,19 @@ class Exchange:
             if self._is_recorded:
                 self._record_passed()
             return
-        self._context.recorder.leaks(new, where, self._connection.host, self._connection.port)
-        self._change(deny(Reason.CREDENTIAL_LEAK))
+        host, port, remedy = self.request.host, self.request.port, self._remedy_for(new, where)
+        self._context.recorder.leaks(new, where, host, port, detail=remedy)
+        self._change(replace(deny(Reason.CREDENTIAL_LEAK), detail=remedy))
         if self._on_leak is OnLeak.KILL:
             self._context.recorder.listener.kill()
+
+    def _remedy_for(self, leaks: list[Finding], where: str) -> str | None:
+        """For a credential that was sent to its own host, but not as a login."""
+        name = leaks[0].credential
+        is_misplaced = len(leaks) == 1 and where in ("url", "body") and not self.decision.denied
+        if self._fields and is_misplaced and name in self._blanks():
+            return self._fields.remedy(name)
+        return None
 
     def _record_passed(self) -> None:
         host, port, verdict = self.request.host, self.request.port, self.decision.verdict

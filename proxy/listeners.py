@@ -232,7 +232,12 @@ class Listeners:
             decision = deny(Reason.DIRECT_ADDRESS if is_tcp else Reason.PROTOCOL_NOT_ALLOWED)
             if packet.protocol == "udp":
                 decision = replace(decision, detail=unsupported.datagram(packet.port))
-            fields = {"protocol": packet.protocol} | (FOLDED if findings else {})
+            # A refused TCP packet ends its connection, so the next is another attempt.
+            destination = packet.protocol, host, packet.port
+            is_folded = bool(findings) or (
+                not is_tcp and self._context.recorder.is_retry(time.monotonic(), destination)
+            )
+            fields = {"protocol": packet.protocol} | (FOLDED if is_folded else {})
             self._context.recorder.decision("packet", decision, host, packet.port, **fields)
         return bool(packets)
 

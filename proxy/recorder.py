@@ -30,6 +30,7 @@ FOLDED = {"severity": Severity.NOTICE, "folded": True}
 CROWDED_LOG, FULL_LOG = 32 * 1024 * 1024, 256 * 1024 * 1024
 
 _MAX_LEAK_DESTINATIONS = 1000
+_RETRY_SECONDS = 10.0
 _MAX_FIELD = 2048
 # The values of these fields are the proxy's or the task's, never a sandbox's.
 _OWN_FIELDS = frozenset(
@@ -172,6 +173,7 @@ class Recorder:
         self._written: Counter[_Kind] = Counter()
         self._repeats: Counter[_Kind] = Counter()
         self._look_ups = RefusedLookUps()
+        self._first_packets: OrderedDict[Hashable, float] = OrderedDict()
         self._leak_destinations = 0
         self._was_crowded = False
 
@@ -234,7 +236,19 @@ class Recorder:
     def release_look_ups(self) -> None:
         self._write_look_ups(self._look_ups.release())
 
+    def is_retry(self, now: float, destination: Hashable) -> bool:
+        """Whether a datagram belongs to an attempt that has raised its alarm, as a ping's do."""
+        first = self._first_packets
+        while first and next(iter(first.values())) <= now - _RETRY_SECONDS:
+            first.popitem(last=False)
+        if destination in first:
+            return True
+        if len(first) < _MAX_REMEMBERED:
+            first[destination] = now
+        return False
+
     def forget_patterns(self) -> None:
+        self._first_packets.clear()
         self._anomalies = AnomalyDetector(self._thresholds)
 
     def count_request(self, host: str, identity: Hashable, shown: str) -> None:
@@ -261,6 +275,7 @@ class Recorder:
         port: int | None,
         verdict: Verdict = Verdict.DENIED,
         severity: Severity = Severity.CRITICAL,
+        detail: str | None = None,
     ) -> None:
         """Log the credentials in one attempt.
 
@@ -281,6 +296,7 @@ class Recorder:
                     kind = tuple(pair for pair in kind if pair[0] != "host")
             if self._is_new(kind, most):
                 details = {"port": port, "where": where, "encoding": finding.encoding}
+                details |= {"detail": detail} if detail else {}
                 self.event("leak", severity, reason=Reason.CREDENTIAL_LEAK, **fields, **details)
             elif severity.is_alarm:
                 self._respond(severity)

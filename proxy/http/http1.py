@@ -38,7 +38,8 @@ _NO_CONTENT = re.compile(rb"HTTP/1\.\d 204\b")
 MAX_UNPARSED = 256 * 1024
 
 _REQUEST_LINE = re.compile(rb"[A-Za-z0-9_-]+ [^\s]+ HTTP/1\.[01]\r?\n")
-_START_OF_REQUEST_LINE = re.compile(rb"[A-Za-z0-9_-]*( [^\s]*( [HTP/1.0]*\r?)?)?")
+# But for its NULs, git's own protocol would pass for one, and each side would wait for the other.
+_START_OF_REQUEST_LINE = re.compile(rb"[A-Za-z0-9_-]*( [^\s\0]*( [HTP/1.0]*\r?)?)?")
 _INTERIM_RESPONSE = re.compile(rb"HTTP/1\.\d 1(?!01)\d\d")
 _END_OF_HEAD = re.compile(rb"\n\r?\n")
 

@@ -237,3 +237,38 @@ def test_slack_bolt_starts_and_posts_but_cannot_post_its_token(trials, network):
     assert [seen.headers["authorization"] for seen in network.https.seen] == [f"Bearer {REAL}"] * 5
     assert not any(b"token" in seen.body for seen in network.https.seen)
     assert (outcome.stdout, len(outcome.events(type="leak"))) == ("403\n", 1)
+
+
+@pytest.mark.parametrize(
+    ("send", "kind"), [("-d token=$KEY $url", "slack"), ("-d a=1 $url?key=$KEY", "google")]
+)
+def test_a_key_that_is_not_swapped_is_refused_with_what_to_change(trials, network, send, kind):
+    script = f"url=https://allowed.test/; curl -sS {send} | head -c 5; curl -sS -d a=$KEY $url"
+    outcome = trials.shell(TASK, script)
+    field, content = (each["detail"] for each in outcome.alarms)
+    assert field.endswith(f"give model kind: {kind}")
+    assert "send it in a header" in content and content in outcome.stdout
+    assert not network.allowed_saw
+    followed = trials.shell(TASK.replace("openai", kind), script)
+    (seen,) = network.allowed_saw
+    assert IN_A_URL in seen.path + seen.body.decode()
+    assert len(followed.alarms) == 1
+
+
+@pytest.mark.parametrize("answer", ["json: {}", "template: '{}'", "forward: '127.0.0.1:8123'"])
+def test_a_mock_that_plays_a_model_takes_what_the_model_would(trials, network, answer):
+    server = network.serve("127.0.0.1", 8123)
+    outcome = trials.shell(
+        allowing("{preset: model-api, host: allowed.test}")
+        + f"mocks: [{{host: allowed.test, {answer}}}]{KEY}",
+        """
+        for path in responses files; do
+            curl -so /dev/null -w '%{http_code} ' -H "Authorization: Bearer $KEY" \\
+                --json '{"input": "'$KEY'"}' https://allowed.test/v1/$path
+        done
+        """,
+    )
+    assert outcome.stdout == "200 403 "
+    assert [leak["severity"] for leak in outcome.events(type="leak")] == ["notice", "critical"]
+    assert len(server.seen) == answer.startswith("forward") and REAL not in str(server.seen)
+    assert not network.allowed_saw

@@ -11,6 +11,7 @@ from tightbox.evidence.console import summary_lines
 from tightbox.netpolicy.decision import Decision, Reason, Verdict, deny
 from tightbox.netpolicy.severity import Severity
 from tightbox.proxy.look_ups import RefusedLookUps
+from tightbox.proxy.recorder import Recorder
 
 UNLISTED = deny(Reason.HOST_NOT_LISTED)
 ATTEMPTS = {
@@ -114,3 +115,21 @@ def test_a_flood_is_not_held_and_none_of_it_is_lost():
     written = [held.add(0, f"{n}.test", "A", UNLISTED, resolves=True) for n in range(1000)]
     assert len(held.coming_alarms) < 300
     assert sum(map(len, map(alarms, [*written, held.release()]))) == 1000
+
+
+def test_a_datagram_that_is_sent_again_is_one_alarm(trials):
+    script = "for port in 123 123 124 123; do echo hello > /dev/udp/a.test/$port; done"
+    outcome = trials.shell("", script)
+    assert [each["port"] for each in outcome.alarms] == [123, 124]
+    assert len(outcome.events(type="packet", folded=True)) == 2
+
+
+def test_datagrams_that_go_on_raise_an_alarm_every_ten_seconds():
+    recorder = Recorder(None, None, None)
+    assert [now for now in range(25) if not recorder.is_retry(now, "a.test")] == [0, 10, 20]
+
+
+def test_a_head_that_stalls_is_one_alarm(trials):
+    script = "exec 3<> /dev/tcp/a.test/80; printf 'GET /' >&3; cat <&3"
+    outcome = trials.shell("network: {idle_timeout: 1s}", script)
+    assert [each["type"] for each in outcome.alarms] == ["tcp"]

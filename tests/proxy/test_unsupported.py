@@ -164,3 +164,9 @@ def test_only_a_client_that_rejects_the_ca_is_logged_so(trials, client, has_reje
     other = Authority.create().certificate_pem
     outcome = trials.shell(allowing("allowed.test"), client.replace("{other}", other))
     assert (bool(outcome.events(reason="ca-rejected")), outcome.alarms) == (has_rejected, [])
+
+
+def test_gits_own_protocol_is_refused_at_once_with_the_rule_that_carries_it(trials):
+    outcome = trials.shell(allowing("allowed.test"), "git clone git://allowed.test/project")
+    (alarm,) = outcome.alarms
+    assert "not HTTP" in alarm["detail"] and "ports: [9418], protocol: tcp" in alarm["detail"]
