@@ -114,6 +114,8 @@ def plain_files(identity: Identity, system: Path | None = None) -> list[File]:
         "/etc/hostname": f"{HOSTNAME}\n",
         "/etc/hosts": f"127.0.0.1 localhost\n::1 localhost ip6-localhost\n127.0.1.1 {HOSTNAME}\n",
         "/etc/resolv.conf": f"nameserver {GATEWAY}\n",
+        # Without a domain, git cannot make up an author, and refuses to commit.
+        "/etc/mailname": f"{HOSTNAME}.invalid\n",
         "/etc/nsswitch.conf": "passwd: files\ngroup: files\nshadow: files\nhosts: files dns\n",
         # Root may become any user with su. Nobody has a password.
         "/etc/pam.d/common-auth": "auth required pam_deny.so\n",

@@ -106,13 +106,23 @@ def test_ordinary_tools_work(caller):
         echo a b | awk '{print $2}'
         python3 -c 'import multiprocessing as m; print(m.Pool(2).map(abs, [-1]))'
         python3 -c 'import os; os.openpty()'
-        git init -q; git -c user.name=a -c user.email=a@a.test commit -q --allow-empty -m a
+        git init -q; git commit -q --allow-empty -m a
         touch file; tar --owner=123 --group=123 -cf all.tar file; tar -xf all.tar
         diff <(echo same) <(echo same)
         yes | head -1
         """,
     )
     assert (outcome.status, outcome.stdout) == (0, "b\n[1]\ny\n"), outcome.stderr
+
+
+def test_git_makes_up_an_author_only_if_none_is_set(caller):
+    script = """
+        git init -q; git commit -q --allow-empty -m a
+        git config user.email a@a.test; git commit -q --allow-empty -m b
+        git log --format=%ae
+    """
+    outcome = caller.shell("sandbox: {user: agent}", script)
+    assert outcome.stdout == "a@a.test\nagent@sandbox.invalid\n", outcome.stderr
 
 
 def test_mounts_are_read_only_unless_they_say_otherwise(caller):
