@@ -17,6 +17,7 @@ from contextlib import suppress
 
 from tightbox.sandboxes.init.files import clear
 from tightbox.sandboxes.layers.overlay import copy_attributes, copy_tree
+from tightbox.sandboxes.userns import Identity
 from tightbox.system.layout import GRADER_FOLDER
 from tightbox.system.paths import enclosing_mount, is_within, resolution_steps
 
@@ -25,9 +26,11 @@ _PACKAGES = frozenset(("node_modules", "site-packages", ".git"))
 
 
 class Landings:
-    def __init__(self, tops: Collection[str], *, obeys_modes: bool) -> None:
-        """`tops` are the folders that the agent could write to. Root does not obey modes."""
-        self._tops, self._obeys_modes = tops, obeys_modes
+    def __init__(self, tops: Collection[str], identity: Identity) -> None:
+        """`tops` are the folders that the agent could write to."""
+        self._tops, self._obeys_modes = tops, identity.id != 0
+        # With sudo, the agent can also lock a path by giving it to another user.
+        self._owner = identity.id if identity.sudo and self._obeys_modes else None
         self._files: defaultdict[str, list[str]] = defaultdict(list)
         self._folders: set[str] = set()
         for parent, folders, files in os.walk(GRADER_FOLDER):
@@ -58,7 +61,7 @@ class Landings:
         if not (os.path.lexists(path) and _is_direct(path)):
             return
         if source == path and os.path.isdir(path):
-            _make_writable(path)
+            self._unlock(path)
             return
         folder = os.path.dirname(path)
         before = os.lstat(folder)
@@ -75,10 +78,22 @@ class Landings:
             with suppress(OSError):
                 os.chown(spare, owner.st_uid, -1)
             os.rename(spare, path)
-            _make_writable(path)
+            self._unlock(path)
         copy_attributes(folder, before)
         if self._obeys_modes:
-            _make_writable(folder)
+            self._unlock(folder)
+
+    def _is_locked(self, path: str) -> bool:
+        return self._obeys_modes and (self._is_given_away(path) or not _is_writable(path))
+
+    def _is_given_away(self, path: str) -> bool:
+        return self._owner not in (None, os.lstat(path).st_uid)
+
+    def _unlock(self, path: str) -> None:
+        if self._owner is not None and self._is_given_away(path):
+            with suppress(OSError):
+                os.chown(path, self._owner, -1, follow_symlinks=False)
+        _make_writable(path)
 
     def _is_landing(self, path: str) -> bool:
         if os.path.basename(path) not in self._files and not self._is_folders_place(path):
@@ -90,9 +105,9 @@ class Landings:
 
     def _judge(self, path: str) -> dict[str, str | None]:
         status, name = os.lstat(path), os.path.basename(path)
-        is_locked = self._obeys_modes and not _is_writable(path)
+        is_locked = self._is_locked(path)
         if stat.S_ISREG(status.st_mode):
-            in_locked = self._obeys_modes and not _is_writable(os.path.dirname(path))
+            in_locked = self._is_locked(os.path.dirname(path))
             return {path: path} if is_locked or in_locked or status.st_nlink > 1 else {}
         if not stat.S_ISDIR(status.st_mode):
             return {}

@@ -81,7 +81,7 @@ class LinkSanitiser:
             file.write(json.dumps(report | {"cleared": cleared[:_MAX_LISTED]}).encode())
 
     def _clear_landings(self, tops: set[str]) -> list[str]:
-        if not (landings := Landings(tops, obeys_modes=self._spec.identity.id != 0)):
+        if not (landings := Landings(tops, self._spec.identity)):
             return []
         found: dict[str, str | None] = {}
         for top in tops:

@@ -242,6 +242,16 @@ if AS_ROOT:
         assert (off.status, "set sandbox.sudo: true" in off.stderr) == (1, True)
         assert len(off.events(type="lifecycle", state="sudo-failed", severity="notice")) == 1
 
+    def test_what_root_owns_does_not_block_a_graders_copy(boxes):
+        for name in ("expected", "tests/hidden"):
+            boxes.write(f"grader/{name}", "right\n")
+        run = "cp /grader/expected out; cp -r /grader/tests .; cat out/expected tests/hidden"
+        grader = f"grader: {{source: grader, run: '{run}; stat -c %u other'}}"
+        with boxes.new("sandbox: {user: agent, sudo: true}", grader) as box:
+            box.exec("mkdir out tests; echo own | tee out/expected other", user="root")
+            grade = box.grade()
+        assert (grade.output, grade.stderr) == ("right\nright\n0\n", "")
+
     @pytest.mark.heavy
     def test_the_hosts_own_sudo_works_on_the_borrowed_system(person, sudo_files):
         syscalls.mount("overlay", "/usr", "overlay", 0, f"lowerdir={sudo_files}/usr:/usr")
