@@ -25,7 +25,13 @@ _BYTES_FOR_EACH_FILE = 4096
 
 
 def writable_view(
-    tree: int, folder: str, most_copied: int, *, has_attributes: bool, copies_small: bool = False
+    tree: int,
+    folder: str,
+    most_copied: int,
+    *,
+    has_attributes: bool,
+    copies_small: bool = False,
+    honours_set_id: bool = False,
 ) -> int:
     """Takes and returns a detached mount. It stays read-only if it can have neither kind of view.
 
@@ -48,7 +54,10 @@ def writable_view(
         or _copy(folder, most_copied)
         or (can_overlay and not prefers_overlay and _overlay(folder, top))
     )
-    return syscalls.open_tree(view or lower)
+    opened = syscalls.open_tree(view or lower)
+    if view and honours_set_id:
+        syscalls.mount_setattr(opened, view, 0, cleared=syscalls.MOUNT_ATTR_NOSUID)
+    return opened
 
 
 def _overlay(folder: str, top: os.stat_result) -> str | None:

@@ -376,7 +376,9 @@ def _throw_away_views(spec: GraderSpec, sources: Sources, workspace: int) -> tup
         else (bind, tree)
         for number, (bind, tree) in enumerate(sources.binds)
     )
-    workspace = view(workspace, "copy/workspace", ANY_SIZE, copies_small=True)
+    workspace = view(
+        workspace, "copy/workspace", ANY_SIZE, copies_small=True, honours_set_id=spec.identity.sudo
+    )
     return replace(sources, binds=binds), workspace
 
 

@@ -242,6 +242,15 @@ if AS_ROOT:
         assert (off.status, "set sandbox.sudo: true" in off.stderr) == (1, True)
         assert len(off.events(type="lifecycle", state="sudo-failed", severity="notice")) == 1
 
+    # With a folder in it, the grader's workspace is a copy, and otherwise an overlay.
+    @pytest.mark.parametrize(("sudo_is", "folder"), [(True, "."), (True, "bin"), (False, "bin")])
+    def test_bits_in_the_workspace_count_for_the_grader_as_for_the_agent(boxes, sudo_is, folder):
+        run = f"{folder}/own-id -u"
+        task = f"sandbox: {{user: agent, sudo: {json.dumps(sudo_is)}}}\ngrader: {{run: {run}}}"
+        with boxes.new(task) as box:
+            box.exec(f"install -D -m 4755 /usr/bin/id {folder}/own-id", user="root")
+            assert output(box, run) == box.grade().output == ("0\n" if sudo_is else "1000\n")
+
     def test_what_root_owns_does_not_block_a_graders_copy(boxes):
         for name in ("expected", "tests/hidden"):
             boxes.write(f"grader/{name}", "right\n")

@@ -130,9 +130,11 @@ def open_tree(path: str, *, follow: bool = True) -> int:
     return _call("open_tree", path, _AT_FDCWD, path, flags | os.O_CLOEXEC)
 
 
-def mount_setattr(tree: int, path: str, attributes: int, user_namespace: int = 0) -> None:
+def mount_setattr(
+    tree: int, path: str, attributes: int, user_namespace: int = 0, *, cleared: int = 0
+) -> None:
     """Set attributes on a detached tree, and cut it off from the host's mount events."""
-    request = struct.pack("=4Q", attributes, 0, MS_PRIVATE, user_namespace)
+    request = struct.pack("=4Q", attributes, cleared, MS_PRIVATE, user_namespace)
     _call("mount_setattr", path, tree, "", _AT_EMPTY_PATH | _AT_RECURSIVE, request, len(request))
 
 
