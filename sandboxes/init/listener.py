@@ -19,6 +19,9 @@ from dataclasses import dataclass
 
 from tightbox.system import syscalls
 
+OWN_THREADS = (1, 2, 3)
+"""The ids of a native PID 1's threads: its loop, the one that rebuilds folders, and this one."""
+
 _NOTIFICATION = struct.Struct("=QIIiIQ6Q")
 _RESPONSE = struct.Struct("=QqiI")
 _RECEIVE, _SEND, _ID_VALID, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082102, 0x40082104

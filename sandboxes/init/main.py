@@ -5,6 +5,7 @@ workload controls, and handles no signal that could end it. In a native sandbox 
 outside the cgroup, so it answers while the workload is paused or at a limit.
 """
 
+import _thread
 import errno
 import json
 import math
@@ -24,7 +25,7 @@ from tightbox.sandboxes.cgroups.view import ShownUsage
 from tightbox.sandboxes.init import monitor
 from tightbox.sandboxes.init.command import Command, Launcher
 from tightbox.sandboxes.init.folder_modes import MODE_CALLS, set_folder_mode
-from tightbox.sandboxes.init.listener import Call, Handler, Listener
+from tightbox.sandboxes.init.listener import OWN_THREADS, Call, Handler, Listener
 from tightbox.sandboxes.init.renames import RENAME_CALLS, Renames
 from tightbox.sandboxes.messages import InitEvent, InitRequest, Usage
 from tightbox.system.ipc import ChannelClosed, close_all, unpack_pickle
@@ -80,6 +81,10 @@ class Init:
         signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
         if listener is not None:
             self._listen(listener)
+        else:
+            # No command may get an id whose limits the filter protects.
+            for _ in OWN_THREADS[1:]:
+                _thread.start_new_thread(int, ())
         selector = selectors.DefaultSelector()
         selector.register(woken, selectors.EVENT_READ)
         selector.register(self._channel, selectors.EVENT_READ)

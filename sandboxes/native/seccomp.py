@@ -18,9 +18,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 import pyseccomp
-from pyseccomp import ALLOW, EQ, ERRNO, MASKED_EQ, NOTIFY, Arg, Attr, SyscallFilter
+from pyseccomp import ALLOW, EQ, ERRNO, MASKED_EQ, NE, NOTIFY, Arg, Attr, SyscallFilter
 
 from tightbox.sandboxes.init.folder_modes import MODE_CALLS
+from tightbox.sandboxes.init.listener import OWN_THREADS
 from tightbox.sandboxes.init.renames import RENAME_CALLS
 from tightbox.system.syscalls import CLONE_NEWCGROUP, load_seccomp_filter, memfd_create
 
@@ -165,6 +166,9 @@ def _refusals(sole_user: bool, host_writable: bool) -> SyscallFilter:
         Arg(0, MASKED_EQ, _LOW_32_BITS, 1),
         _has(1, _NEW_LISTENER),
     )
+    # Whoever shares PID 1's user could otherwise starve it of descriptors or memory.
+    for thread in OWN_THREADS:
+        _add(calls, refuse, "prlimit64", Arg(0, MASKED_EQ, _LOW_32_BITS, thread), Arg(2, NE, 0))
     for request in (termios.TIOCSTI, termios.TIOCLINUX):
         _add(calls, refuse, "ioctl", Arg(1, MASKED_EQ, _LOW_32_BITS, request))
     # The audit protocol is refused the way that login tools (su, useradd) expect.

@@ -240,6 +240,14 @@ def test_the_workload_cannot_end_its_init(trials):
     assert trials.shell("", script).stdout == "alive\n"
 
 
+def test_the_workload_can_set_its_own_limits_and_none_of_its_inits(caller):
+    script = """
+        for id in $(ls /proc/1/task) $$; do prlimit --pid $id --nofile=64:64 && echo $id $$; done
+    """
+    changed, own = caller.shell("", script).stdout.split()
+    assert changed == own
+
+
 def test_orphans_are_reaped(trials):
     script = "(sleep 0.01 &) ; sleep 0.3; grep -l '^State:.Z' /proc/[0-9]*/status; echo checked"
     assert trials.shell("", script).stdout == "checked\n"
