@@ -46,8 +46,11 @@ def upstream_tls_failure(error: ssl.SSLError, policy: Policy, host: str, port: i
         return "it does not speak TLS on this port. If it speaks plain HTTP, use http://"
     elif _OLD_TLS.search(error.reason or ""):
         cause = f"its TLS is too old for the proxy, which needs 1.2 or later ({error.reason})"
+    elif "no application protocol" in str(error):
+        # Python has no name for this alert.
+        cause = "it takes no version of HTTP that the client offered, so try one that speaks HTTP/2"
     else:
-        cause = f"TLS failed: {error.reason}"
+        cause = f"TLS failed: {error.reason or 'the server ended the handshake'}"
     return with_tcp_rule(cause, policy, host, port)
 
 

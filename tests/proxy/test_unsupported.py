@@ -170,3 +170,16 @@ def test_gits_own_protocol_is_refused_at_once_with_the_rule_that_carries_it(tria
     outcome = trials.shell(allowing("allowed.test"), "git clone git://allowed.test/project")
     (alarm,) = outcome.alarms
     assert "not HTTP" in alarm["detail"] and "ports: [9418], protocol: tcp" in alarm["detail"]
+
+
+def test_a_server_that_takes_only_http2_is_named(trials, network, tmp_path):
+    (pem := tmp_path / "server.pem").write_bytes(network.authority.issue("allowed.test"))
+    serve = ["openssl", "s_server", "-accept", f"{ALLOWED}:9100", "-cert", pem, "-alpn", "h2"]
+    with subprocess.Popen(serve, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
+        try:
+            next(line for line in server.stdout if line.startswith(b"ACCEPT"))
+            task = allowing("{host: allowed.test, ports: [9100]}")
+            outcome = trials.shell(task, "curl -sS -m 20 --http1.1 https://allowed.test:9100/")
+        finally:
+            server.kill()
+    assert "no version of HTTP that the client offered" in outcome.stdout
