@@ -28,6 +28,7 @@ from tightbox.audits.verdict import (
     property_verdict,
 )
 from tightbox.netpolicy.task import Task, parts_of
+from tightbox.sandboxes.stamps import checking_once
 
 FORMAT_VERSION = 1
 DEFAULT_MAX_AGE = timedelta(hours=1)
@@ -171,6 +172,7 @@ def audit_task(
         return audit_with(live, task, progress, required=required, quick=quick)
 
 
+@checking_once()
 def audit_with(
     live: LiveChecks,
     task: Task,

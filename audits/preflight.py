@@ -17,6 +17,7 @@ from tightbox.netpolicy.ceiling import Ceiling
 from tightbox.netpolicy.task import Task, parts_of
 from tightbox.netpolicy.taskfile.ceiling import PathText, load_under
 from tightbox.netpolicy.taskfile.nodes import suggestion
+from tightbox.sandboxes.stamps import checking_once
 from tightbox.sandboxes.trial.gather import built_baseline, gather_baseline
 
 
@@ -80,6 +81,7 @@ def preflight(
     )
 
 
+@checking_once()
 def run_preflight(
     task: Task,
     path: PathText | None,

@@ -13,8 +13,8 @@ import os
 import stat
 import threading
 from collections import Counter
-from collections.abc import Hashable, Iterable
-from contextlib import suppress
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tightbox.sandboxes.manifest import MANIFEST, differences, read_manifest
@@ -35,6 +35,7 @@ _watcher = Watcher()
 _looks: Counter[Hashable] = Counter()
 _whole: set[Hashable] = set()
 """Entries that were found whole after their watch began."""
+_thread = threading.local()
 
 
 def _unlock() -> None:
@@ -52,23 +53,41 @@ def write_stamp(entry: Path) -> None:
     _write(entry, listing, _content(entry, listing), _boot())
 
 
-def is_whole(entry: Path) -> bool:
+@contextmanager
+def checking_once() -> Iterator[None]:
+    """For one step that opens the same entries several times. Other threads still check."""
+    outer = getattr(_thread, "checked", None)
+    _thread.checked = set() if outer is None else outer
     try:
+        yield
+    finally:
+        _thread.checked = outer
+
+
+def is_whole(entry: Path) -> bool:
+    if (checked := getattr(_thread, "checked", None)) is None:
+        checked = set()
+    with suppress(OSError, ValueError, KeyError, TypeError):
         top = entry.lstat()
         key = entry, top.st_dev, top.st_ino
-        with _lock:
-            if key in _whole and _watcher.is_unchanged(key):
-                return True
-            _whole.discard(key)
-            if len(_looks) > _MAX_REMEMBERED:
-                _looks.clear()
-                _whole.clear()
-            _looks[key] += 1
-            if _looks[key] == _LOOKS_BEFORE_WATCHING + 1:
-                return _watch_and_check(entry, key)
-        return _check(entry)
-    except (OSError, ValueError, KeyError, TypeError):
-        return False
+        if key in checked or _is_whole_now(entry, key):
+            checked.add(key)
+            return True
+    return False
+
+
+def _is_whole_now(entry: Path, key: Hashable) -> bool:
+    with _lock:
+        if key in _whole and _watcher.is_unchanged(key):
+            return True
+        _whole.discard(key)
+        if len(_looks) > _MAX_REMEMBERED:
+            _looks.clear()
+            _whole.clear()
+        _looks[key] += 1
+        if _looks[key] == _LOOKS_BEFORE_WATCHING + 1:
+            return _watch_and_check(entry, key)
+    return _check(entry)
 
 
 def _watch_and_check(entry: Path, key: Hashable) -> bool:

@@ -154,3 +154,13 @@ def test_after_a_restart_the_content_is_read_once(monkeypatch):
     assert [stamps.is_whole(each) for each in (kept, lost)] == [True, False]
     monkeypatch.setattr(stamps, "_content", lambda *_: pytest.fail("it read"))
     assert stamps._check(kept)
+
+
+def test_one_step_checks_an_entry_once_and_every_other_still_sees_its_damage():
+    entry = cached("things", "key", fill_tree).path
+    with stamps.checking_once(), ThreadPoolExecutor(1) as other:
+        assert stamps.is_whole(entry)
+        (entry / "files/two").unlink()
+        assert stamps.is_whole(entry)
+        assert not other.submit(stamps.is_whole, entry).result()
+    assert not stamps.is_whole(entry)
