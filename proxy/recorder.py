@@ -6,6 +6,7 @@ is counted, instead of written, once enough like it are in the log. The first of
 One attempt raises one alarm. Its other refusals are notices, marked `folded`.
 """
 
+import asyncio
 import re
 import time
 import traceback
@@ -201,6 +202,10 @@ class Recorder:
             if type != "containment":
                 self._respond(severity, fields.get("pattern"))
         return int(event["seq"])
+
+    async def written(self) -> None:
+        """Returns once all events so far are in the log. Nothing may leave before its event."""
+        await asyncio.sleep(0)
 
     def outbound(self, type: str, decision: Decision, host: str, port: int, **fields: Any) -> int:
         """Log a decision that lets bytes leave, or that ends one. It is always written."""
