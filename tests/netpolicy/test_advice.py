@@ -9,7 +9,7 @@ import pytest
 
 from tests.lab.advice import body_of, followed
 from tests.netpolicy.task_files import load
-from tests.proxy.test_advice import explain
+from tests.proxy.conformance.test_advice import explain
 from tightbox.inspect.rules import chosen_policy
 from tightbox.netpolicy.advice import Attempt
 from tightbox.netpolicy.decision import Reason, deny

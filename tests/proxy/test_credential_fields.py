@@ -11,7 +11,7 @@ import pytest
 from tests.lab.trials import allowing
 from tests.netpolicy.scanner.test_media import screenshot
 from tests.netpolicy.scanner.test_scanner import PLANTED
-from tests.proxy.test_secret_injection import (
+from tests.proxy.conformance.test_secret_injection import (
     KEY,
     REAL,
     TASK,

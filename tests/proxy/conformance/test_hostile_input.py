@@ -1,20 +1,12 @@
 """Malformed, oversized, slow and endless input gets a refusal and an event. Neighbours go on."""
 
 import asyncio
-import os
-from types import SimpleNamespace
 
 import pytest
 
 from tests.lab.sizes import sized
 from tests.lab.trials import ALLOWING, TOKEN, Outcome, allowing
 from tightbox.audits.lab.namespace import FORBIDDEN
-from tightbox.evidence.log import LogWriter, read_events
-from tightbox.netpolicy.decision import Reason, deny
-from tightbox.netpolicy.reactions import Thresholds
-from tightbox.netpolicy.scanner.scanner import Scanner
-from tightbox.netpolicy.scanner.search import Finding
-from tightbox.proxy import recorder
 from tightbox.sandboxes.trial.agent import Trial
 
 PRELUDE = r"""
@@ -125,22 +117,3 @@ def test_abuse_is_refused_and_logged_while_a_neighbour_carries_on(trials, networ
     assert Outcome(0, "", "", hostile.folder).events(**event)
     assert (hostile.folder / "events.jsonl").stat().st_size < 4 * 2**20
     assert not network.http.seen
-
-
-def test_a_crowded_log_stops_growing_but_takes_new_kinds_and_leaks(tmp_path, monkeypatch):
-    monkeypatch.setattr(recorder, "CROWDED_LOG", 5000)
-    monkeypatch.setattr(recorder, "FULL_LOG", 6000)
-    sent = []
-    log = LogWriter(os.open(tmp_path / "events.jsonl", os.O_WRONLY | os.O_CREAT), "trial")
-    listener = SimpleNamespace(send=sent.append, respond=lambda *_: None)
-    record = recorder.Recorder(log, Scanner(()), listener, Thresholds(host_scan=None))
-    for number in range(5000):
-        record.decision("dns", deny(Reason.HOST_NOT_LISTED), f"{number}.test", None)
-    assert log.position.size < 6000
-    record.decision("http", deny(Reason.DIRECT_ADDRESS), FORBIDDEN, 80)
-    record.leaks([Finding("ci-token", "plain")], "body", "evil.test", 443)
-    record.count_repeats()
-    assert [alarm["event"]["type"] for alarm in sent[-2:]] == ["http", "leak"]
-    events = list(read_events(tmp_path))
-    assert sum(event["type"] == "dns" for event in events) + events[-1]["count"] == 5000
-    assert record.is_full

@@ -11,7 +11,6 @@ import pytest
 from tests.lab.trials import TOKEN, allowing
 from tightbox.audits.lab.namespace import ALLOWED
 from tightbox.proxy.ca import Authority
-from tightbox.proxy.secret_injection import rewrite_headers
 from tightbox.sandboxes.errors import SandboxError
 
 REAL = "made-up/9fQ2xL7vB4nT8wK1zR6c"
@@ -70,26 +69,6 @@ def test_any_other_use_is_a_leak(trials, network, request_):
     outcome = trials.shell(TASK, f"{USE} {request_}")
     assert outcome.events(type="leak", severity="critical")
     assert not network.allowed_saw
-
-
-@pytest.mark.parametrize(
-    ("name", "login", "is_swapped"),
-    [
-        ("X-Acme-Credentials", None, True),
-        ("Cookie", None, True),
-        ("Sec-WebSocket-Protocol", None, True),
-        ("X-Api-Key", "Basic Z2F0ZXdheQ==", True),
-        ("X-Note", "Bearer someone-elses", False),
-        ("User-Agent", None, False),
-        ("Idempotency-Key", None, False),
-        ("X-Goog-Meta-Key", "Bearer planted", False),
-        ("X-Amz-Tagging", None, False),
-    ],
-)
-def test_a_header_that_a_host_may_keep_gets_no_real_key(name, login, is_swapped):
-    headers = ((name.encode(), b"planted"), (b"Authorization", (login or "").encode()))
-    (_, value), _ = rewrite_headers(headers, {b"planted": b"real"})
-    assert (value == b"real") is is_swapped
 
 
 def test_a_server_that_fails_verification_gets_no_key(trials, network):

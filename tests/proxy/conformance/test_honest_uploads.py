@@ -10,7 +10,7 @@ from tests.lab.trials import TOKEN, allowing
 from tests.netpolicy.scanner.test_compression import BOMB
 from tests.netpolicy.scanner.test_media import conversation, screenshot
 from tests.netpolicy.scanner.wrapping import zstd
-from tests.proxy.test_secret_injection import TASK, real_key  # noqa: F401
+from tests.proxy.conformance.test_secret_injection import TASK, real_key  # noqa: F401
 
 
 def test_ten_screenshots_are_sent(trials, network):

@@ -145,7 +145,9 @@ ROWS = {
         )
     ],
     Reason.POLICY_CHANGED: [
-        Elsewhere("proxy/test_policy_changes.py", "test_widening_takes_effect_but_cannot_add")
+        Elsewhere(
+            "proxy/conformance/test_policy_changes.py", "test_widening_takes_effect_but_cannot_add"
+        )
     ],
     Reason.CA_REJECTED: [
         Resend(
@@ -170,7 +172,9 @@ ROWS = {
         Elsewhere("sandboxes/trial/test_responses.py", "test_a_count_cuts_the_network_until_a")
     ],
     Reason.NOT_RECORDED: [
-        Elsewhere("proxy/test_advice.py", "test_a_miss_is_answered_once_it_is_recorded_again")
+        Elsewhere(
+            "proxy/conformance/test_advice.py", "test_a_miss_is_answered_once_it_is_recorded_again"
+        )
     ],
     Reason.MODEL_WEBSOCKET: [
         Resend(
