@@ -18,7 +18,8 @@ from tightbox.netpolicy.rules import WEB_PORTS
 from tightbox.proxy import unsupported
 from tightbox.proxy.context import NamePool, TrialContext
 from tightbox.proxy.exchange import ClientConnection
-from tightbox.proxy.http.driver import Driver, reset_on_close
+from tightbox.proxy.http.driver import Driver
+from tightbox.proxy.http.transport import reset_on_close
 from tightbox.proxy.relay import Relay
 from tightbox.proxy.tls import Session
 from tightbox.system.ipc import readable

@@ -5,15 +5,14 @@ import base64
 import os
 import re
 import socket
-import ssl
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 
 from tightbox.netpolicy.decision import Decision
 from tightbox.netpolicy.names import is_address, join_authority
-from tightbox.proxy import unsupported
 from tightbox.proxy.context import TrialContext
-from tightbox.proxy.tls import Session, answers_certificate_request, upstream_context
+from tightbox.proxy.tls import Session
+from tightbox.proxy.upstream_tls import UpstreamTls
 
 _MAX_ADDRESSES = 8
 _CONNECT_SECONDS = 30
@@ -21,7 +20,6 @@ _CONNECT_SECONDS = 30
 _FALLBACK_SECONDS = 3
 _LOOKUP_SECONDS = 30
 _MAX_PROXY_ANSWER = 16 * 1024
-_MAX_READ = 64 * 1024
 
 
 class UpstreamError(Exception):
@@ -52,7 +50,7 @@ class Upstream:
         self._checked: list[str] = [host] if self.is_delegated else []
         self.address: str | None = None
         """The address that was last dialled."""
-        self._was_asked_for_certificate = self._has_answered = False
+        self._tls = UpstreamTls(context, host, port)
 
     @property
     def is_resolved(self) -> bool:
@@ -126,33 +124,16 @@ class Upstream:
         sock = await self.connect(tunnel=tunnel)
         try:
             async with asyncio.timeout(_CONNECT_SECONDS):
-                tls = await self._secure(sock, tls_protocols) if tls_protocols else None
+                tls = await self._tls.secure(sock, tls_protocols) if tls_protocols else None
                 await hand_over(sock, tls)
         except OSError as error:
-            problem = self.missing_certificate()
-            if not problem and isinstance(error, ssl.SSLError):
-                problem = self._report(
-                    unsupported.upstream_tls_failure(
-                        error, self._context.policy, self._host, self._port
-                    )
-                )
-            raise UpstreamError(problem or _cause_of(error)) from error
+            raise UpstreamError(self._tls.diagnose(error) or _cause_of(error)) from error
 
     def note_answer(self, status: int) -> None:
-        if status in unsupported.STATUSES_WITHOUT_CERTIFICATE:
-            self.missing_certificate(f", and answered {status}")
-        self._has_answered = True
+        self._tls.note_answer(status)
 
     def missing_certificate(self, outcome: str = "") -> str | None:
-        """Why the server has failed, if that may be it. Many ask for one, and do without."""
-        if self._has_answered or not self._was_asked_for_certificate:
-            return None
-        cause = unsupported.CLIENT_CERTIFICATE + outcome
-        policy = self._context.policy
-        return self._report(unsupported.with_tcp_rule(cause, policy, self._host, self._port))
-
-    def _report(self, detail: str) -> str:
-        return self._context.report_unsupported(self._host, self._port, detail)
+        return self._tls.missing_certificate(outcome)
 
     async def dial_local(
         self, hand_over: Callable[[socket.socket, None], Awaitable[None]], address: str, port: int
@@ -162,32 +143,6 @@ class Upstream:
             await hand_over(await _connect_to(address, port, _CONNECT_SECONDS), None)
         except OSError as error:
             raise UpstreamError(f"its local server did not answer: {_cause_of(error)}") from error
-
-    async def _secure(self, sock: socket.socket, protocols: tuple[str, ...]) -> Session:
-        """Closes the socket if it fails. In a thread, the arithmetic can use another processor."""
-        loop, run_in_thread = asyncio.get_running_loop(), self._context.time_slice.run_in_thread
-
-        def send_hello() -> Session:
-            tls = Session(upstream_context(self._route.extra_ca, protocols), self._host)
-            tls.handshake()
-            return tls
-
-        try:
-            tls = await run_in_thread(send_hello)
-            is_over = False
-            while True:
-                flight = tls.outgoing.read()
-                self._was_asked_for_certificate |= answers_certificate_request(flight)
-                await loop.sock_sendall(sock, flight)
-                if is_over:
-                    return tls
-                if not (data := await loop.sock_recv(sock, _MAX_READ)):
-                    raise ConnectionResetError
-                tls.incoming.write(data)
-                is_over = await run_in_thread(tls.handshake)
-        except BaseException:
-            sock.close()
-            raise
 
     async def _look_up(self, host: str) -> list[str]:
         async with asyncio.timeout(_LOOKUP_SECONDS):

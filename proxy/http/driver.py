@@ -8,14 +8,10 @@ connection.
 from __future__ import annotations
 
 import asyncio
-import errno
 import socket
-import ssl
-import struct
 import time
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import filterfalse, groupby
@@ -30,13 +26,14 @@ from mitmproxy.proxy.context import Context
 
 from tightbox.netpolicy.decision import Reason
 from tightbox.netpolicy.scanner.bounds import SMALLEST_SHARE
-from tightbox.proxy.capacity import MAX_BUFFERED, MAX_READ, POLL_SECONDS, Buffers, Usage, Wake
+from tightbox.proxy.capacity import MAX_BUFFERED, POLL_SECONDS, Buffers, Usage, Wake
 from tightbox.proxy.exchange import ClientConnection
 from tightbox.proxy.http.http1 import ConnectionBroken
 from tightbox.proxy.http.http2 import SandboxHttp2, UpstreamHttp2
 from tightbox.proxy.http.messages import uses_proxy_without_tunnel
 from tightbox.proxy.http.router import Router
 from tightbox.proxy.http.stream import Await, Awaited, AwaitRoom, Halt, Reset, RoomMade
+from tightbox.proxy.http.transport import Transport
 from tightbox.proxy.http_types import Reply
 from tightbox.proxy.scheduler import TimeSlice
 from tightbox.proxy.tls import HTTP1, HTTP2, Session
@@ -44,7 +41,6 @@ from tightbox.proxy.upstream import upstream_error_of
 
 MAX_SLICE = 64 * 1024
 
-_MAX_RECORD = 16 * 1024
 _HIGH_WATER, _HIGH_WATER_IF_CROWDED = 512 * 1024, 32 * 1024
 _FIRST_SLICE, _SMALLEST_SLICE = 2048, 256
 # The work that the scanner may spend on one slice falls with its size, as far as this.
@@ -58,176 +54,23 @@ _OPTIONS = cast(
         validate_inbound_headers=True, normalize_outbound_headers=True, http2_ping_keepalive=0
     ),
 )
-# Shared, since what is read into it is copied out at once.
-_READ_BUFFER = memoryview(bytearray(MAX_READ))
 
 # Assertions on the Python types of its own fields, as slow as parsing. `-O` drops them too.
 MessageData.__post_init__ = lambda _: None  # type: ignore[method-assign]
 
 
-class Transport(asyncio.BufferedProtocol):
-    """Reads and writes one socket, with or without TLS.
-
-    TLS is done here, in memory. The event loop's own drops what it has buffered if the peer closes
-    while reading is paused, which would silently cut the end off a download.
-    """
-
-    _raw: asyncio.Transport
+class _Side(Transport):
+    """A transport, with the connection that mitmproxy knows it as."""
 
     def __init__(
         self, driver: Driver, time_slice: TimeSlice, connection: Connection, opening: events.Event
     ) -> None:
-        self._time_slice = time_slice
-        self._driver = driver
-        self._opening = opening
-        self._tls: Session | None = None
-        self._handshake: asyncio.Future[OSError | None] = asyncio.Future()
-        self._is_open = False
-        self._is_reading = True
-        self.connection = connection
-        self.congested = False
-
-    async def attach(self, sock: socket.socket, tls: Session | None) -> None:
-        """Own this socket from now on, and finish its handshake if that is still to do."""
-        self._tls = tls
-        transport, _ = await asyncio.get_running_loop().create_connection(lambda: self, sock=sock)
-        if not (self._is_reading or transport.is_closing()):
-            # uvloop starts to read after `connection_made`, even if that paused it.
-            transport.pause_reading()
-        try:
-            if error := await asyncio.shield(self._handshake):
-                raise error
-        except BaseException:
-            transport.abort()
-            raise
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._raw = cast(asyncio.Transport, transport)
-        if self._tls:
-            self._decrypt(self._tls)
-        else:
-            self._open()
-
-    def get_buffer(self, sizehint: int) -> memoryview:
-        return _READ_BUFFER[: self._driver.read_size]
-
-    def buffer_updated(self, nbytes: int) -> None:
-        if self._tls:
-            self._tls.incoming.write(_READ_BUFFER[:nbytes])
-            self._decrypt(self._tls)
-        else:
-            self._driver.received(self, bytes(_READ_BUFFER[:nbytes]))
-
-    def eof_received(self) -> bool:
-        # The event loop reports a reset that comes right behind data as an orderly end.
-        sock = self._raw.get_extra_info("socket")
-        error = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
-        # With EPIPE the peer had closed before our part of the handshake reached it.
-        if error == errno.ECONNRESET or (error == errno.EPIPE and not self._is_open):
-            return False
-        self._end_handshake(ConnectionAbortedError())
-        if self._is_open:
-            self._driver.ended(self)
-        # If it is open, the driver closes it, after what came before.
-        return self._is_open
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._end_handshake(ConnectionResetError())
-        if self._is_open:
-            self._driver.lost(self)
-
-    def pause_writing(self) -> None:
-        self.congested = True
-
-    def resume_writing(self) -> None:
-        self.congested = False
-        self._driver.drained()
-
-    def write(self, data: bytes) -> None:
-        if data and self._tls:
-            with suppress(ssl.SSLError):
-                self._tls.end.write(data)
-            data = self._tls.outgoing.read()
-        self._send(data)
-
-    def read(self, wanted: bool) -> None:
-        if wanted != self._is_reading and not self._raw.is_closing():
-            self._is_reading = wanted
-            (self._raw.resume_reading if wanted else self._raw.pause_reading)()
-
-    def close(self) -> None:
-        """Close once all that was written has gone."""
-        if self._tls:
-            # Our own goodbye is written before this complains that the peer's has not come.
-            with suppress(ssl.SSLError):
-                self._tls.end.unwrap()
-            self._send(self._tls.outgoing.read())
-        self._raw.close()
-
-    def abort(self) -> None:
-        # After an orderly close, a body of unstated length would pass for whole without its end.
-        if self._raw.get_write_buffer_size():
-            self.reset()
-        else:
-            self._raw.abort()
-
-    def reset(self) -> None:
-        """Abort so that the peer sees a TCP reset."""
-        if sock := self._raw.get_extra_info("socket"):
-            reset_on_close(sock)
-        self._raw.abort()
-
-    @property
-    def unsent(self) -> int:
-        return self._raw.get_write_buffer_size() if self.congested else 0
-
-    @property
-    def is_flushed(self) -> bool:
-        return not self._raw.get_write_buffer_size()
-
-    def _decrypt(self, tls: Session) -> None:
-        records, has_ended = [], True
-        try:
-            if not self._is_open:
-                with self._time_slice.metered():
-                    tls.end.do_handshake()
-                self.connection.alpn = (tls.end.selected_alpn_protocol() or "").encode()
-                self._open()
-            with self._time_slice.metered():
-                while record := tls.end.read(_MAX_RECORD):
-                    records.append(record)
-        except ssl.SSLWantReadError:
-            has_ended = False
-        except ssl.SSLError as error:
-            tls.error = error
-            self._end_handshake(error)
-        self._send(tls.outgoing.read())
-        if records:
-            self._driver.received(self, b"".join(records))
-        elif self._is_open and not has_ended:
-            self._driver.got_no_data(self)
-        if has_ended and self._is_open:
-            self._driver.ended(self)
-
-    def _open(self) -> None:
-        self._is_open = True
-        self._end_handshake(None)
-        self.connection.state = ConnectionState.OPEN
-        self._driver.opened(self, self._opening)
-
-    def _end_handshake(self, error: OSError | None) -> None:
-        if not self._handshake.done():
-            self._handshake.set_result(error)
-
-    def _send(self, data: bytes) -> None:
-        if data and not self._raw.is_closing():
-            self._raw.write(data)
+        super().__init__(driver, time_slice)
+        self.connection, self.opening = connection, opening
 
 
-def reset_on_close(sock: socket.socket) -> None:
-    """Make closing it an error to the client, which could take a plain end for success."""
-    with suppress(OSError):
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+def _connection_of(transport: Transport) -> Connection:
+    return cast(_Side, transport).connection
 
 
 @dataclass
@@ -374,7 +217,7 @@ class Driver:
 
     async def attach(self, sock: socket.socket, tls: Session | None) -> None:
         """Raises `OSError` if the TLS handshake fails."""
-        transport = Transport(self, self._context.time_slice, self._client, events.Start())
+        transport = _Side(self, self._context.time_slice, self._client, events.Start())
         await transport.attach(sock, tls)
 
     async def wait(self) -> None:
@@ -402,13 +245,16 @@ class Driver:
     def take_unread(self) -> bytes:
         return self._router.take_unread() if self._has_opened else b""
 
-    def opened(self, transport: Transport, opening: events.Event) -> None:
+    def opened(self, transport: Transport) -> None:
+        _connection_of(transport).state = ConnectionState.OPEN
+        if transport.alpn:
+            _connection_of(transport).alpn = transport.alpn
         if self._stopped:
             transport.abort()
             return
-        self._transports[transport.connection] = transport
+        self._transports[_connection_of(transport)] = transport
         self._unclosed.add(transport)
-        if transport.connection is self._client:
+        if _connection_of(transport) is self._client:
             self._connection.head_began = None
             self._router = Router(Context(self._client, _OPTIONS), self._connection)
             self._has_opened = True
@@ -421,16 +267,16 @@ class Driver:
                 (self._connection.host, self._connection.port),
             )
         elif not self._connection.tls:
-            transport.connection.alpn = self._client.alpn
-        self._dispatch(opening)
+            _connection_of(transport).alpn = self._client.alpn
+        self._dispatch(cast(_Side, transport).opening)
 
     def received(self, transport: Transport, data: bytes) -> None:
         self._connection.last_active = time.monotonic()
         self._connection.has_spoken = True
-        if transport.connection is self._client:
+        if _connection_of(transport) is self._client:
             self._later(partial(self._take_slice, data, 0))
         else:
-            self._dispatch(events.DataReceived(transport.connection, data))
+            self._dispatch(events.DataReceived(_connection_of(transport), data))
         if self._queue:
             transport.read(False)
 
@@ -441,13 +287,13 @@ class Driver:
             transport.read(False)
 
     def ended(self, transport: Transport) -> None:
-        self._later(partial(self._end, transport.connection))
+        self._later(partial(self._end, _connection_of(transport)))
 
     def lost(self, transport: Transport) -> None:
         self._unclosed.discard(transport)
         self._count_sockets(self._upstream_sockets - {transport})
-        self._later(partial(self._close, transport.connection, is_broken=True))
-        if transport.connection is self._client:
+        self._later(partial(self._close, _connection_of(transport), is_broken=True))
+        if _connection_of(transport) is self._client:
             self._later(self.stop)
 
     def drained(self) -> None:
@@ -614,7 +460,7 @@ class Driver:
         multiplexed = self._client.alpn == b"h2"
         protocols = (HTTP2, HTTP1) if multiplexed else (HTTP1,)
         opening = events.OpenConnectionCompleted(command, None)
-        transport = Transport(self, self._context.time_slice, command.connection, opening)
+        transport = _Side(self, self._context.time_slice, command.connection, opening)
         async with self._socket_queue:
             # To an HTTP/1 server, each stream needs a connection of its own.
             while multiplexed and self._upstream_sockets and not self._context.sockets.has_room:

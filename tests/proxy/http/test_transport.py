@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import pytest
 import uvloop
 
-from tightbox.proxy.http.driver import Transport
+from tightbox.proxy.http.transport import Transport
 from tightbox.proxy.scheduler import Scheduler, TimeSlice
 
 
@@ -23,11 +23,11 @@ def ends():
 
 def test_a_transport_that_is_paused_as_it_opens_reads_nothing_until_resumed(ends):
     own, peer = ends
-    listener = Mock(read_size=4096, opened=lambda transport, _: transport.read(False))
+    listener = Mock(read_size=4096, opened=lambda transport: transport.read(False))
 
     async def pause_and_resume():
         transport, arrived = (
-            Transport(listener, TimeSlice(Scheduler()), Mock(), Mock()),
+            Transport(listener, TimeSlice(Scheduler())),
             asyncio.Event(),
         )
         listener.received = lambda *_: arrived.set()
@@ -47,7 +47,7 @@ def test_a_transport_that_is_dropped_with_bytes_still_to_send_does_not_end_in_go
     own, peer = ends
 
     async def close_and_drop():
-        transport = Transport(Mock(), TimeSlice(Scheduler()), Mock(), Mock())
+        transport = Transport(Mock(), TimeSlice(Scheduler()))
         await transport.attach(own, None)
         transport.write(bytes(32 * 2**20))
         transport.close()
