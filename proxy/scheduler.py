@@ -1,7 +1,14 @@
-"""Shares a worker between its trials, by time and not by number of sockets.
+"""Shares a parser between its trials, by time and not by number of sockets.
 
-Time on the loop is taken from the clock, not from the processor: on a busy host the worker gets
-only part of one, and a quarter of a whole one could be all of that.
+A trial works at once until it has used up its turn. Each pass of the event loop then gives one new
+turn, to the trial that has lately used the least time.
+
+A request takes several steps, with short waits for the log and the server between them. So that
+it does not queue behind a flood at each step, heavy trials pause for a moment after a light one's
+step. That is the only time the loop idles with work in hand, and it is rationed.
+
+Time on the loop is taken from the clock, not from the processor: on a busy host the parser gets
+only part of one.
 """
 
 import asyncio
@@ -12,45 +19,94 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-_SLICE_SECONDS = 0.003
-# While a lighter one wants the worker, a trial that used its slice rests this many times as long.
-_REST_FACTOR = 3
-_CONTENTION_SECONDS = 2.0
+_TURN_SECONDS = 0.002
+# For this long after a light trial's step, heavy ones take short turns.
+_SHORT_TURN_SECONDS, _MAKING_ROOM_SECONDS = 0.00025, 0.05
+_MEMORY_SECONDS = 0.25
+# A light trial has under this part of the greatest load. A heavy one has more, and this part of
+# the whole loop.
+_LIGHT_PART, _HEAVY_PART = 0.25, 0.05
+# A pause is this many times the step that it follows, so a streamed token costs next to nothing.
+_PAUSE_FACTOR, _LONGEST_PAUSE = 8, 0.002
+# Pauses may add this part to the time worked, of which only so much can be saved up.
+_PAUSE_RATION, _MOST_SAVED = 0.2, 0.01
 # The event loop's timers count no finer.
-_SHORTEST_REST = 0.001
+_TICK_SECONDS = 0.001
 _THREADS = 2
 
 
 class _Load:
-    """The seconds that a trial has lately used. The older they are, the less they count."""
+    """The part of the loop's time lately used. The older the work, the less it counts."""
 
     def __init__(self) -> None:
-        self._seconds = 0.0
-        self.last_used = -math.inf
+        self._part = self._since = 0.0
 
     def at(self, now: float) -> float:
-        return self._seconds * math.exp((self.last_used - now) / _CONTENTION_SECONDS)
+        return self._part * math.exp((self._since - now) / _MEMORY_SECONDS)
 
-    def add(self, now: float, seconds: float) -> None:
-        self._seconds, self.last_used = self.at(now) + seconds, now
+    def set(self, now: float, part: float) -> None:
+        self._part, self._since = part, now
 
 
 class Scheduler:
-    """Knows the lightest of the trials that want the worker. The others make room for it."""
+    """Decides whose turn is next."""
 
     def __init__(self) -> None:
-        self._lightest = _Load()
+        self._contenders: set[TimeSlice] = set()
+        """Those with work waiting, and those that have worked since the last pass."""
+        self._greatest = _Load()
+        self._light_step_at = self._pause_ends_at = -math.inf
+        self._saved = 0.0
+        self._turn_is_due = self._is_ticking = False
 
-    def must_make_room(self, load: _Load, began: float, now: float) -> bool:
-        """For a trial that has just used the worker."""
-        is_gone = began - self._lightest.last_used > _CONTENTION_SECONDS
-        if is_gone or load.at(now) < self._lightest.at(now):
-            self._lightest = load
-        return load is not self._lightest
+    def weigh(self, trial: "TimeSlice", seconds: float) -> None:
+        """Account for a step that has just ended."""
+        now = time.monotonic()
+        load, greatest = trial.load.at(now) + seconds / _MEMORY_SECONDS, self._greatest.at(now)
+        trial.load.set(now, load)
+        if load > greatest:
+            self._greatest.set(now, load)
+        if is_light := load < greatest * _LIGHT_PART:
+            ends_at = max(self._pause_ends_at, now) + seconds * _PAUSE_FACTOR
+            self._light_step_at, self._pause_ends_at = now, min(ends_at, now + _LONGEST_PAUSE)
+        trial.is_heavy = not is_light and load > _HEAVY_PART
+        trial.is_making_room = trial.is_heavy and now - self._light_step_at < _MAKING_ROOM_SECONDS
+        self._saved = min(self._saved + seconds * _PAUSE_RATION, _MOST_SAVED)
+        self._contenders.add(trial)
 
-    def leave(self, load: _Load) -> None:
-        if load is self._lightest:
-            self._lightest = _Load()
+    def pauses(self, trial: "TimeSlice") -> bool:
+        left = self._pause_ends_at - time.monotonic()
+        return trial.is_heavy and self._saved > 0 and left > _TICK_SECONDS / 2
+
+    def ask_for_turn(self, trial: "TimeSlice") -> None:
+        self._contenders.add(trial)
+        self._plan_turn()
+
+    def _plan_turn(self) -> None:
+        if not self._turn_is_due:
+            self._turn_is_due = True
+            asyncio.get_running_loop().call_soon(self._give_turn)
+
+    def _give_turn(self) -> None:
+        self._turn_is_due = False
+        now, contenders = time.monotonic(), self._contenders
+        self._contenders = {trial for trial in contenders if trial.has_work}
+        if not self._contenders:
+            return
+        ready = [trial for trial in contenders if not self.pauses(trial)]
+        if ready:
+            # If it has no work just now the pass is still its own, for what its last step set off.
+            min(ready, key=lambda trial: trial.load.at(now)).take_turn()
+            if any(trial.has_work for trial in self._contenders):
+                self._plan_turn()
+        elif not self._is_ticking:
+            self._is_ticking = True
+            self._saved -= _TICK_SECONDS
+            asyncio.get_running_loop().call_later(_TICK_SECONDS, self._end_tick)
+
+    def _end_tick(self) -> None:
+        self._is_ticking = False
+        self._plan_turn()
 
 
 class TimeSlice:
@@ -60,25 +116,35 @@ class TimeSlice:
         self._scheduler = scheduler
         self._queue: deque[Callable[[], None]] = deque()
         self._threads = ThreadPoolExecutor(_THREADS)
-        self._load = _Load()
         self._spent = 0.0
-        self._rested_at = 0.0
-        """When it will have rested for all that it did while it had to make room."""
         self._working = False
-        self._turn_is_ending = False
+        self.load = _Load()
+        self.is_heavy = False
         self.is_making_room = False
-        """Whether a lighter trial has lately wanted the worker."""
+        """Whether its steps should be short, since a light trial has just wanted the loop."""
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._queue)
 
     def run(self, work: Callable[[], None]) -> None:
         """Do it now if this trial has time left, and otherwise in its next turn."""
         self._queue.append(work)
-        if not self._working:
+        if len(self._queue) == 1 and not self._working:
             self._work()
 
     async def wait(self) -> None:
         """Wait for a turn, for work that is then `metered`."""
+        if not self._queue and self._may_work():
+            return
         turn = asyncio.Event()
-        self.run(turn.set)
+
+        def hand_over() -> None:
+            # Its cost is not known yet, and all who wait would otherwise be let go at once.
+            self._spent = math.inf
+            turn.set()
+
+        self.run(hand_over)
         await turn.wait()
 
     @contextmanager
@@ -105,37 +171,29 @@ class TimeSlice:
         return await loop.run_in_executor(self._threads, do_and_charge)
 
     def charge(self, seconds: float) -> None:
-        now = time.monotonic()
         self._spent += seconds
-        self._load.add(now, seconds)
-        self.is_making_room = self._scheduler.must_make_room(self._load, now - seconds, now)
-        if self.is_making_room:
-            # Kept across turns, or a flood of small steps would never use up a slice.
-            self._rested_at = max(self._rested_at, now - seconds) + seconds * (1 + _REST_FACTOR)
-            if self._rested_at - now >= _SLICE_SECONDS * _REST_FACTOR:
-                self._spent = max(self._spent, _SLICE_SECONDS)
-        if not self._turn_is_ending:
-            self._turn_is_ending = True
-            asyncio.get_running_loop().call_soon(self._end_turn)
+        self._scheduler.weigh(self, seconds)
+
+    def take_turn(self) -> None:
+        """For the scheduler to call."""
+        self._spent = 0.0
+        self._work()
 
     def close(self) -> None:
-        self._scheduler.leave(self._load)
         self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def _may_work(self) -> bool:
+        turn = _SHORT_TURN_SECONDS if self.is_making_room else _TURN_SECONDS
+        return self._spent < turn and not self._scheduler.pauses(self)
 
     def _work(self) -> None:
         self._working = True
         try:
-            while self._queue and self._spent < _SLICE_SECONDS:
+            while self._queue and self._may_work():
                 began = time.monotonic()
                 self._queue.popleft()()
                 self.charge(time.monotonic() - began)
         finally:
             self._working = False
-
-    def _end_turn(self) -> None:
-        rest = self._rested_at - time.monotonic()
-        if self._spent >= _SLICE_SECONDS and rest > _SHORTEST_REST:
-            asyncio.get_running_loop().call_later(rest, self._end_turn)
-        else:
-            self._spent, self._turn_is_ending = 0.0, False
-            self._work()
+            if self._queue:
+                self._scheduler.ask_for_turn(self)

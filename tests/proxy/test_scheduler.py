@@ -1,15 +1,21 @@
-"""How trials share a worker, on a clock that moves only when a test says so."""
+"""How trials share a parser, on a clock that moves only when a test says so."""
 
 import asyncio
 import heapq
 import itertools
+import statistics
 import threading
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 
 from tightbox.proxy import scheduler
 from tightbox.proxy.scheduler import Scheduler, TimeSlice
+
+SECONDS = 4
+# It is read, logged, sent, answered and relayed.
+REQUEST = [(0.0002, 0), (0.0001, 0.0003), (0.0001, 0.001), (0.0001, 0), (0.0001, 0)]
 
 
 class Clock:
@@ -46,56 +52,116 @@ def clock(monkeypatch):
     return clock
 
 
-def share_of_the_worker(clock, trial, steps):
-    """Each step comes in a pass of the loop of its own, as reads from one connection do."""
-    left = list(steps)
+class Flood:
+    """Always has another step. Each comes in a pass of its own, as reads from a connection do."""
 
-    def step():
-        clock.compute(left.pop(0))
-        if left:
-            clock.call_later(1e-6, lambda: trial.run(step))
+    def __init__(self, clock, shared, step, connections=1, start=0.0):
+        self.trial, self.used, self.making_room = TimeSlice(shared), 0.0, 0.0
+        self._clock, self._step = clock, step
+        for _ in range(connections):
+            clock.call_later(start, self._ask)
 
-    trial.run(step)
+    def _ask(self):
+        self.trial.run(self._work)
+
+    def _work(self):
+        if self._clock.now < SECONDS:
+            self._clock.compute(self._step)
+            self.used += self._step
+            self.making_room += self._step * self.trial.is_making_room
+            self._clock.call_soon(self._ask)
+
+
+def requests(clock, shared, every, steps):
+    """Returns the list that will hold their latencies. A step is its work and the wait after it."""
+    trial, latencies = TimeSlice(shared), []
+
+    def step(began, left):
+        (work, wait), *rest = left
+        clock.compute(work)
+        if rest:
+            clock.call_later(wait, lambda: trial.run(lambda: step(began, rest)))
+        else:
+            latencies.append(clock.now - began)
+
+    for number in range(1, int(SECONDS / every)):
+        due = number * every
+        clock.call_later(due, partial(trial.run, partial(step, due, steps)))
+    return latencies
+
+
+@pytest.mark.parametrize("step", [0.0005, 0.005, 0.1])
+@pytest.mark.parametrize(
+    ("every", "steps", "least"),
+    [(SECONDS, [], 0.999), (1, REQUEST, 0.99), (0.02, [(0.00005, 0)], 0.97)],
+    ids=["alone", "a request a second", "a stream of tokens"],
+)
+def test_a_busy_trial_gets_the_time_that_others_leave(clock, step, every, steps, least):
+    shared = Scheduler()
+    busy = Flood(clock, shared, step)
+    requests(clock, shared, every, steps)
     clock.run()
-    assert not left
-    return clock.used / clock.now
+    assert busy.used / clock.now > least
 
 
-@pytest.mark.parametrize("steps", [[0.001] * 300, [0.1] * 3, [5.0]], ids=["small", "large", "huge"])
-def test_a_busy_trial_gets_a_quarter_of_a_worker_that_another_wants(clock, steps):
+def test_steps_are_short_only_just_after_a_light_trial_has_worked(clock):
     shared = Scheduler()
-    TimeSlice(shared).run(lambda: None)
-    assert share_of_the_worker(clock, TimeSlice(shared), steps) == pytest.approx(0.25, abs=0.01)
-
-
-def test_a_trial_that_is_alone_never_rests(clock):
-    shared = Scheduler()
-    ended = TimeSlice(shared)
-    ended.run(lambda: None)
-    ended.close()
-    assert share_of_the_worker(clock, TimeSlice(shared), [0.1] * 30) > 0.99
-
-
-def test_the_lightest_trial_never_rests(clock):
-    shared = Scheduler()
-    TimeSlice(shared).run(lambda: clock.compute(10))
-    assert share_of_the_worker(clock, TimeSlice(shared), [0.1] * 10) > 0.99
-
-
-def test_what_is_charged_during_a_rest_lengthens_it(clock):
-    shared, ran = Scheduler(), []
-    TimeSlice(shared).run(lambda: None)
-    busy = TimeSlice(shared)
-
-    def shake_hands():
-        with busy.metered():
-            clock.compute(0.1)
-
-    shake_hands()
-    clock.call_later(0.1, shake_hands)
-    busy.run(lambda: ran.append(clock.now))
+    busy = Flood(clock, shared, 0.001)
+    requests(clock, shared, 1, REQUEST)
     clock.run()
-    assert ran == [pytest.approx(0.8)]
+    assert 0 < busy.making_room / busy.used < 0.06
+
+
+def test_many_light_trials_cannot_keep_the_loop_idle(clock):
+    shared = Scheduler()
+    Flood(clock, shared, 0.001)
+    for number in range(10):
+        requests(clock, shared, 0.02 + number / 1000, [(0.0003, 0)])
+    clock.run()
+    assert clock.used / clock.now > 0.8
+
+
+@pytest.mark.parametrize("floods", [1, 3])
+@pytest.mark.parametrize("step", [0.0005, 0.01])
+def test_a_request_waits_for_a_flood_once_and_not_at_each_step(clock, floods, step):
+    shared = Scheduler()
+    for _ in range(floods):
+        Flood(clock, shared, step, connections=16)
+    latencies = requests(clock, shared, 0.025, REQUEST)
+    clock.run()
+    assert statistics.median(latencies) < sum(map(sum, REQUEST)) + step
+
+
+def test_heavy_trials_share_equally_whatever_their_steps_and_connections(clock):
+    shared = Scheduler()
+    kinds = (0.0005, 1), (0.0005, 50), (0.003, 4), (0.02, 1)
+    floods = [Flood(clock, shared, *kind) for kind in kinds]
+    clock.run()
+    assert [flood.used / clock.now for flood in floods] == pytest.approx([0.25] * 4, abs=0.02)
+
+
+def test_a_long_past_is_not_held_against_a_trial(clock):
+    shared = Scheduler()
+    Flood(clock, shared, 0.001)
+    late = Flood(clock, shared, 0.001, start=SECONDS / 2)
+    clock.run()
+    assert late.used / clock.now == pytest.approx(0.25, abs=0.04)
+
+
+def test_those_who_wait_go_on_in_order_and_one_in_each_pass():
+    trial, order = TimeSlice(Scheduler()), []
+
+    async def shake_hands(number):
+        await trial.wait()
+        order.append(number)
+        asyncio.get_running_loop().call_soon(order.append, "pass")
+
+    async def all_at_once():
+        trial.charge(1)
+        await asyncio.gather(*map(shake_hands, range(3)))
+
+    asyncio.run(all_at_once())
+    assert order == [0, "pass", 1, "pass", 2, "pass"]
 
 
 def test_work_aside_leaves_the_loop_free_and_is_charged():
