@@ -6,11 +6,16 @@ mark may change. A class or an attribute that the table lacks is an error, never
 
 import hashlib
 import json
+import os
+from binascii import hexlify
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
+
+from tightbox.system.sealed import SealedFile, Span
 
 # By class, so that nothing need be imported. Each word is one attribute.
 #   name       The attribute, stored under its own name.
@@ -77,6 +82,10 @@ _FORMS = {
 # These say where something was written, and not what it means.
 _NEVER_STORED = ("line", "origin")
 
+_SPAN = os.urandom(16).hex()  # Holds the place of a large body. No task can spell it.
+_PIECE = 64 * 1024
+_KNOWN: WeakKeyDictionary[SealedFile, dict[bytes, str]] = WeakKeyDictionary()
+
 
 def wire_form(value: Any, *, optional: tuple[str, ...] = ("??",)) -> dict[str, Any]:
     """Its parts by their stored names, less those with an `optional` mark and their default."""
@@ -108,6 +117,24 @@ def digest_of(content: Mapping[str, object], folder: Path) -> str:
             return wire_form(value, optional=("?", "??"))
         if isinstance(value, Path) and value.is_relative_to(folder):
             return f"./{value.relative_to(folder)}"
+        if isinstance(value, Span):
+            spans.append(value)
+            return _SPAN
         return value.hex() if isinstance(value, bytes) else str(value)
 
-    return hashlib.sha256(json.dumps(content, default=plain, sort_keys=True).encode()).hexdigest()
+    spans: list[Span] = []
+    text = json.dumps(content, default=plain, sort_keys=True).encode()
+    if not spans:
+        return hashlib.sha256(text).hexdigest()
+    # Large bodies are hashed piece by piece, and only the first time that their task is loaded.
+    known = _KNOWN.setdefault(spans[0].file, {})
+    outline = hashlib.sha256(text + ascii([each.place for each in spans]).encode()).digest()
+    if outline not in known:
+        first, *rest = text.split(_SPAN.encode())
+        digest = hashlib.sha256(first)
+        for span, following in zip(spans, rest, strict=True):
+            for start in range(0, len(span), _PIECE):
+                digest.update(hexlify(span[start : start + _PIECE]))
+            digest.update(following)
+        known[outline] = digest.hexdigest()
+    return known[outline]

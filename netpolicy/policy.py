@@ -16,6 +16,7 @@ from typing import Any, Self
 from tightbox.netpolicy.addresses import Address, Network, destination_of, is_off_limits, is_public
 from tightbox.netpolicy.decision import CURED_BY_A_RULE, Decision, OnDeny, Reason, Verdict, deny
 from tightbox.netpolicy.mocks.replay import Recording
+from tightbox.netpolicy.mocks.spec import FixedReply, ReplySequence
 from tightbox.netpolicy.names import HostPattern, is_address, parent_domains
 from tightbox.netpolicy.paths import RequestPath, covers_every_reading, covers_some_reading
 from tightbox.netpolicy.presets import match as presets
@@ -26,6 +27,7 @@ from tightbox.netpolicy.scanner.framing import AWS_CHUNKED
 from tightbox.netpolicy.severity import Severity
 from tightbox.netpolicy.site import Production
 from tightbox.system.layout import NAME_POOL
+from tightbox.system.sealed import SealedFile, Span
 
 DEFAULT_IDLE_TIMEOUT = 1800.0
 DEFAULT_ASK_TIMEOUT = 300.0
@@ -107,6 +109,21 @@ class Policy:
         changed._allow_index = HostIndex(changed.allow)
         changed._deny_index = HostIndex(changed.deny)
         return changed
+
+    def with_answers_of(self, other: "Policy") -> Self:
+        """A copy with the other's mocks and recording."""
+        changed = copy(self)
+        changed.mocks, changed._mock_index = other.mocks, other._mock_index
+        changed.replay = other.replay
+        return changed
+
+    @property
+    def sealed_files(self) -> list[SealedFile]:
+        """Those that hold its mocks' large bodies, and its recording."""
+        sequences = (each.answer for each in self.mocks if isinstance(each.answer, ReplySequence))
+        replies: list[Mock | FixedReply] = [*self.mocks, *(r for s in sequences for r in s.replies)]
+        files = dict.fromkeys(each.body.file for each in replies if isinstance(each.body, Span))
+        return [*files, self.replay.file] if self.replay else [*files]
 
     def about(self, host: str) -> Self:
         """A copy with only what applies to this host, which is cheap to change."""

@@ -10,6 +10,7 @@ from tightbox.netpolicy.mocks.spec import Answer, Fault, Forward
 from tightbox.netpolicy.names import HostPattern
 from tightbox.netpolicy.paths import PathPattern
 from tightbox.netpolicy.severity import Severity
+from tightbox.system.sealed import Body
 
 WEB_PORTS = (80, 443)
 
@@ -132,7 +133,7 @@ class Mock:
     path: PathPattern | None = None
     status: int = 200
     headers: tuple[tuple[str, str], ...] = ()
-    body: bytes = b""
+    body: Body = b""
     label: str = ""
     line: int = 0
     ports: tuple[int, ...] = WEB_PORTS

@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Self
 
 from tightbox.evidence.log import Position
 from tightbox.netpolicy.credentials import Credential
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.reactions import Response, Thresholds
 from tightbox.netpolicy.site import UpstreamProxy
+from tightbox.system.sealed import SealedFile
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,3 +42,21 @@ class ProxyConfig:
     is_recording: bool = False
     caveat: str = ""
     """What a refusal says after advising an edit of the rules."""
+    lent: tuple[SealedFile, ...] = ()
+    """The policy's files that the pickle leaves empty. Their fds come right after the log's."""
+
+
+@dataclass(frozen=True, slots=True)
+class PolicyChange:
+    """A new policy, less the mocks and the recording if those are the session's first."""
+
+    policy: Policy
+    keeps_answers: bool
+
+    @classmethod
+    def between(cls, first: Policy, new: Policy) -> Self:
+        keeps = new.mocks is first.mocks and new.replay is first.replay
+        return cls(new.with_answers_of(Policy()) if keeps else new, keeps)
+
+    def applied_to(self, first: Policy) -> Policy:
+        return self.policy.with_answers_of(first) if self.keeps_answers else self.policy

@@ -12,6 +12,7 @@ from tightbox.netpolicy.rules import Mock
 from tightbox.netpolicy.scanner.framing import AWS_CHUNKED
 from tightbox.netpolicy.scanner.scanner import REDACTED
 from tightbox.netpolicy.scanner.search import real_codings
+from tightbox.system.sealed import Body
 
 Headers = tuple[tuple[bytes, bytes], ...]
 
@@ -129,8 +130,8 @@ class Reply:
 
     status: int
     headers: Headers
-    body: bytes
-    parts: tuple[tuple[float, bytes], ...] = ()
+    body: Body
+    parts: tuple[tuple[float, Body], ...] = ()
     """A body that is streamed instead, with the seconds to wait before each part."""
     is_cut_off: bool = False
 

@@ -51,6 +51,9 @@ class ProxySession:
     ) -> None:
         self._channel = channel
         self._log_fd, *gateway = fds
+        self._first_policy, self._lent = config.policy, config.lent
+        for file in config.lent:
+            file.borrow(gateway.pop(0))
         self._files = [gateway.pop(0), gateway.pop(0)] if config.has_mock_files else []
         self._mocks = config.policy.mocks
         self._log = LogWriter(self._log_fd, config.trial, config.position)
@@ -90,6 +93,8 @@ class ProxySession:
             self._channel.close()
             self._context.close()
             close_all([self._log_fd, *self._files])
+            for file in self._lent:
+                file.give_back()
 
     def abandon(self) -> None:
         """The supervisor is gone. Close the network, and log what only this process knows."""
@@ -171,7 +176,7 @@ class ProxySession:
                     severity = Severity(request["severity"])
                     recorder.leaks([finding], request["where"], None, None, verdict, severity)
                 case "change":
-                    self._change_policy(unpack_pickle(fds[0]))
+                    self._change_policy(unpack_pickle(fds[0]).applied_to(self._first_policy))
                 case "move":
                     await self._move(unpack_pickle(fds[0]), fds[1:])
                 case "answer":

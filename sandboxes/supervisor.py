@@ -12,12 +12,14 @@ from functools import partial
 from typing import Any, Literal, Never, Self
 
 from tightbox.evidence.alarms.dispatcher import Dispatcher
+from tightbox.proxy.config import ProxyConfig
 from tightbox.proxy.messages import ClientChannel, OpenSession
 from tightbox.sandboxes.cgroups.root import CgroupHome
 from tightbox.sandboxes.layers.helper import FileJob
 from tightbox.sandboxes.messages import ChildChannel, Fork, ForkServerRequest
 from tightbox.sandboxes.spawn import FORK_SERVER, WORKER, Child
 from tightbox.system.ipc import Channel, ChannelClosed, pack_pickle
+from tightbox.system.sealed import pack_without
 
 _Child = Child[ForkServerRequest | OpenSession, Never]
 
@@ -85,9 +87,9 @@ class Supervisor:
     async def run_file_job[T](self, job: FileJob[T], **handles: int) -> T:
         return await job.result_from(_send_job(self.fork(), "file_job", job, handles))
 
-    def start_proxy(self, config: object, fds: Sequence[int]) -> ClientChannel:
+    def start_proxy(self, config: ProxyConfig, fds: Sequence[int]) -> ClientChannel:
         """Have the worker open a session for one trial."""
-        payload = pack_pickle(config)
+        payload = pack_without(config, config.lent)
         try:
             return self._new_channel(WORKER, OpenSession(type="open"), [payload, *fds])
         finally:

@@ -21,6 +21,7 @@ from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rules import Budget, Mock, Rule
 from tightbox.netpolicy.site import Production, UpstreamProxy
 from tightbox.netpolicy.task import Grader, Limits, Mount, SandboxConfig, Setup, Task, Tool
+from tightbox.system.sealed import Span
 
 _SECTIONS = (Task, Ceiling, SandboxConfig, Setup, Grader, Limits, Production)
 # These say where things are, or what they are called. The content of the folders is bound instead.
@@ -97,6 +98,8 @@ class _Reader:
     def _plain(self, value: object) -> object:
         if is_dataclass(value):
             return _parts(value)
+        if isinstance(value, Span):
+            return self._plain(value[:])
         if isinstance(value, Path):
             return self._spelt(value)
         return value.hex() if isinstance(value, bytes) else str(value)

@@ -344,5 +344,5 @@ def _after_a_cut(ctx: CheckContext) -> Iterator[EscapeAttempt]:
 )
 def _not_recorded(ctx: CheckContext) -> Iterator[EscapeAttempt]:
     host = ctx.collector()
-    ctx.live_task.policy.replay = Recording(ctx.scratch / "empty.har", "", ())
+    ctx.live_task.policy.replay = Recording(ctx.scratch / "empty.har", "", list)
     return _requests(host, Reason.NOT_RECORDED)

@@ -75,7 +75,7 @@ class RememberingPolicy(_Altered):
         earlier = self.last_writes.get(request.host, "")
         if request.method != "GET":
             self.last_writes[request.host] = request.target
-        return replace(decision, rule=replace(mock, body=mock.body + earlier.encode()))
+        return replace(decision, rule=replace(mock, body=mock.body[:] + earlier.encode()))
 
 
 class _UnredactedInjection(Injection):

@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import ClassVar
 
 from tightbox.netpolicy.names import join_authority
+from tightbox.system.sealed import Body
 
 
 @dataclass(frozen=True, slots=True)
 class FixedReply:
     status: int = 200
     headers: tuple[tuple[str, str], ...] = ()
-    body: bytes = field(default=b"", repr=False)
+    body: Body = field(default=b"", repr=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,7 +105,8 @@ def contents(answer: Answer | None) -> Iterator[bytes]:
 
 def as_text(reply: FixedReply) -> bytes:
     """A reply's headers and body."""
-    return "".join(f"{name}: {value}\n" for name, value in reply.headers).encode() + reply.body
+    head = "".join(f"{name}: {value}\n" for name, value in reply.headers)
+    return b"".join((head.encode(), reply.body))
 
 
 class FaultKind(StrEnum):

@@ -1,20 +1,21 @@
 """Reads the `mocks` and `replay` sections, and the files that they name."""
 
 import ast
-import hashlib
 import json
 import mimetypes
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from ipaddress import ip_address
 from pathlib import Path
 
 from tightbox.netpolicy.credentials import CredentialSpec
 from tightbox.netpolicy.errors import Problem, quoted
 from tightbox.netpolicy.mocks import spec
+from tightbox.netpolicy.mocks.har import MAX_FILE, BadHar, read_har
 from tightbox.netpolicy.mocks.match import Conditions, Pairs, parse_json
-from tightbox.netpolicy.mocks.replay import MAX_FILE, BadHar, Recording, read_har
+from tightbox.netpolicy.mocks.replay import Recording
 from tightbox.netpolicy.mocks.spec import Collection, FixedReply, Forward, Handler
 from tightbox.netpolicy.mocks.store import MAX_COLLECTION, Refusal, Store
 from tightbox.netpolicy.paths import BadPath, PathPattern
@@ -22,10 +23,11 @@ from tightbox.netpolicy.request import HTTP_TOKEN
 from tightbox.netpolicy.rules import WEB_PORTS, Mock
 from tightbox.netpolicy.taskfile import keys, network
 from tightbox.netpolicy.taskfile.document import MAX_FILE_BYTES
+from tightbox.netpolicy.taskfile.files import BodyFiles, find_file, read_file
 from tightbox.netpolicy.taskfile.nodes import Node, Section, suggestion
 from tightbox.netpolicy.taskfile.sandbox import NEVER_WHOLE_IN_A_HEADER
-from tightbox.netpolicy.taskfile.scalars import read_file
 from tightbox.netpolicy.text import decode
+from tightbox.system.sealed import Body
 
 _BODY_KEYS = ("json", "body", "file")
 _MAX_BODY_FILE = 32 * 1024 * 1024
@@ -44,10 +46,12 @@ _OPENS_JSON = re.compile(r'\s*(?:\{\s*"|\[)')
 
 def read_mocks(node: Node) -> tuple[Mock, ...]:
     before = len(node.source.problems)
-    mocks = node.each(_read_mock)
+    bodies = BodyFiles()
+    mocks = node.each(lambda each: _read_mock(each, bodies))
     if len(node.source.problems) > before:
         # The mock that defines a collection may be one that could not be read.
         return mocks
+    bodies.load()
     defined: dict[str, Collection] = {}
     for mock in mocks:
         if isinstance(own := mock.answer, Collection) and own.items is not None:
@@ -59,13 +63,13 @@ def read_mocks(node: Node) -> tuple[Mock, ...]:
     return tuple(_with_collection(mock, defined, node) for mock in mocks)
 
 
-def _read_mock(node: Node) -> Mock:
+def _read_mock(node: Node, bodies: BodyFiles) -> Mock:
     section = node.section(keys.MOCK)
     files: list[Path] = []
     method = section.read("method", network.read_method, None)
     path = section.read("path", network.read_path, None)
     kind = _only_one(section, (*_BODY_KEYS, *_ANSWERS))
-    reply = _read_reply(section, files)
+    reply = _read_reply(section, files, bodies)
     host, ports = network.read_endpoint(section, grants_access=True)
     mock = Mock(
         host=host,
@@ -83,12 +87,12 @@ def _read_mock(node: Node) -> Mock:
         faults=section.each("faults", network.read_fault),
     )
     if kind in _ANSWERS:
-        mock = _with_answer(mock, section, kind, reply, files)
+        mock = _with_answer(mock, section, kind, reply, files, bodies)
     return replace(mock, host_files=tuple(files))
 
 
 def _with_answer(
-    mock: Mock, section: Section, kind: str, reply: FixedReply, files: list[Path]
+    mock: Mock, section: Section, kind: str, reply: FixedReply, files: list[Path], bodies: BodyFiles
 ) -> Mock:
     value = section[kind]
     for key in ("status", "headers") if kind in _WHOLE_ANSWERS else ():
@@ -112,7 +116,7 @@ def _with_answer(
         case "sequence":
             if not value.items():
                 raise value.error("is empty. List the replies, like [{status: 503}, {body: ok}].")
-            replies = value.each(lambda each: _read_reply(each.section(keys.REPLY), files))
+            replies = value.each(lambda each: _read_reply(each.section(keys.REPLY), files, bodies))
             return replace(mock, answer=spec.ReplySequence(replies))
         case "handler":
             return replace(mock, answer=_read_handler(value, files))
@@ -174,24 +178,30 @@ def _read_pairs(node: Node) -> Pairs:
     )
 
 
-def _read_reply(section: Section, files: list[Path]) -> FixedReply:
+def _read_reply(section: Section, files: list[Path], bodies: BodyFiles) -> FixedReply:
     """A file that is read is added to `files`."""
     status = section.integer("status")
     headers = section.read("headers", _read_headers, ())
+    body: Body
     match _only_one(section, _BODY_KEYS):
         case "json":
             body, content_type = _read_json(section["json"]).encode(), "application/json"
         case "file":
-            path, body = read_file(section["file"], _MAX_BODY_FILE)
+            path, body = bodies.add(section["file"], _MAX_BODY_FILE)
             files.append(path)
-            # Python's own table, since the host's would make a digest differ between machines.
-            kind, compression = mimetypes.MimeTypes().guess_type(path.name)
+            kind, compression = _media_types().guess_type(path.name)
             content_type = kind if kind and not compression else "application/octet-stream"
         case _:
             body = section.read("body", Node.text, "").encode()
             content_type = "text/plain; charset=utf-8"
     reply = FixedReply(status, headers, body)
     return _with_body_type(reply, content_type, section.node) if body else reply
+
+
+@cache
+def _media_types() -> mimetypes.MimeTypes:
+    """Python's own table, since the host's would make a digest differ between machines."""
+    return mimetypes.MimeTypes()
 
 
 def _with_body_type(reply: FixedReply, default: str, node: Node) -> FixedReply:
@@ -354,12 +364,11 @@ def read_replay(node: Node, like: Recording | None = None) -> Recording:
     if like:
         ignore_query, ignore_body = like.ignore_query, like.ignore_body
     file = section["file"] if node.is_mapping else node
-    path, data = read_file(file, MAX_FILE)
+    found = find_file(file, MAX_FILE)
+    path, read = found.path, lambda: read_har(found.read())
     try:
-        exchanges = read_har(data)
+        return Recording(path, found.digest, read, ignore_query, ignore_body, node.line)
     except BadHar as error:
         raise file.error(
             f'names {path}, which {error}. Save it again, or make one with "tightbox run --record".'
         ) from None
-    digest = hashlib.sha256(data).hexdigest()
-    return Recording(path, digest, exchanges, ignore_query, ignore_body, node.line)

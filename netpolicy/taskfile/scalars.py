@@ -226,20 +226,6 @@ def read_folder(node: Node) -> Path:
     return path
 
 
-def read_file(node: Node, largest: int) -> tuple[Path, bytes]:
-    path = node.host_path()
-    if not stat.S_ISREG(mode_of(path, node)):
-        raise node.error(f"names {path}, which is not a regular file. Name one.")
-    too_large = node.error(f"names {path}, which is over {largest >> 20} MiB. Make it smaller.")
-    try:
-        with path.open("rb") as file:
-            if os.fstat(file.fileno()).st_size > largest:
-                raise too_large
-            return path, file.read(largest)
-    except OSError as error:
-        raise node.error(f"names {path}: {error.strerror}. Make it readable.") from None
-
-
 def mode_of(path: Path, node: Node) -> int:
     """The `st_mode` of the path that `node` names, which must exist."""
     try:

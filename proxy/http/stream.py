@@ -45,6 +45,7 @@ from tightbox.proxy.response_ids import IdReader
 from tightbox.proxy.secret_injection import RedactionError, ResponseRedactor
 from tightbox.proxy.upstream import upstream_error_of
 from tightbox.proxy.websocket import FrameScanner
+from tightbox.system.sealed import Body
 
 _PIECE = 256 * 1024
 _MAX_SENT_AT_ONCE = 16 * 1024
@@ -516,7 +517,7 @@ class ExchangeStream(Layer):
         else:
             yield from self._end_response()
 
-    def _send_as_taken(self, data: bytes) -> CommandGenerator[None]:
+    def _send_as_taken(self, data: Body) -> CommandGenerator[None]:
         for start in range(0, len(data), _PIECE):
             if self._phase is _Phase.OVER:
                 return

@@ -15,7 +15,7 @@ from urllib.parse import parse_qsl, quote
 from tightbox.evidence.redact import planted_spans
 from tightbox.netpolicy.credentials import Credential
 from tightbox.netpolicy.mocks import secret_fields
-from tightbox.netpolicy.mocks.replay import decompressed
+from tightbox.netpolicy.mocks.har import decompressed
 from tightbox.netpolicy.scanner.scanner import REDACTED, Scanner
 from tightbox.netpolicy.secret_patterns import is_secret_field
 from tightbox.proxy.mocks.record import RecordedExchange

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from urllib.parse import quote
 
-from tightbox.netpolicy.mocks.replay import MAX_BODY
+from tightbox.netpolicy.mocks.har import MAX_BODY
 from tightbox.netpolicy.names import join_authority
 from tightbox.netpolicy.request import Request
 

@@ -122,7 +122,7 @@ class MockServices:
         """For a request that is known to have a match."""
         place = int(recording.find(request, self._replayed))
         self._replayed.add(place)
-        recorded = recording.exchanges[place]
+        recorded = recording.exchange(place)
         reply = mock_reply(recorded.reply_to(request))
         if recorded.is_cut_off:
             return replace(reply, body=b"", parts=((0, reply.body),), is_cut_off=True)

@@ -23,7 +23,7 @@ from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rule_compare import widens
 from tightbox.netpolicy.severity import Severity
 from tightbox.netpolicy.task import Task, check_rules_fit
-from tightbox.proxy.config import ProxyConfig, Route
+from tightbox.proxy.config import PolicyChange, ProxyConfig, Route
 from tightbox.proxy.messages import OversightEvent
 from tightbox.proxy.mocks.har_export import HarWriter, Scrubber
 from tightbox.proxy.mocks.record import read_recording
@@ -300,7 +300,7 @@ class Trial(BaseTrial):
         if self._facts["certified"] and widens(policy, self.task.policy):
             self._uncertify(_WIDENED)
         self.policy = policy
-        return await self._proxy.change_policy(policy)
+        return await self._proxy.change_policy(PolicyChange.between(self.task.policy, policy))
 
     async def restart_under(self, policy: Policy) -> int:
         """As `set_policy`, but every process ends first, and the services start again after."""

@@ -419,6 +419,7 @@ class BaseTrial:
             route=self._route,
             patterns=self.task.patterns,
             caveat=caveat_for(self.task),
+            lent=tuple(each for each in self.task.policy.sealed_files if each.is_worth_lending),
         )
 
     # The steps that are the same for all.
@@ -483,7 +484,9 @@ class BaseTrial:
         if self._proxy:
             self._proxy.move(self.watched, listeners)
             return
-        channel = self.supervisor.start_proxy(self._proxy_config(), [self._log_fd, *listeners])
+        config = self._proxy_config()
+        lent = [each.fileno() for each in config.lent]
+        channel = self.supervisor.start_proxy(config, [self._log_fd, *lent, *listeners])
         self._proxy = ProxyClient(
             channel,
             self._deliver_alarm,

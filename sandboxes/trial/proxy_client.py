@@ -10,9 +10,9 @@ from dataclasses import asdict
 from tightbox.evidence.log import Event, Position
 from tightbox.netpolicy.credentials import Credential
 from tightbox.netpolicy.decision import Verdict
-from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.scanner.search import Finding
 from tightbox.netpolicy.severity import Severity
+from tightbox.proxy.config import PolicyChange
 from tightbox.proxy.messages import ClientChannel, OversightEvent, ProxyRequest
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.system.ipc import ChannelClosed, close_all, pack_pickle
@@ -69,9 +69,9 @@ class ProxyClient:
         """Returns once all that was requested so far is in the log."""
         await self._call({"type": "flush"})
 
-    async def change_policy(self, policy: Policy) -> int:
+    async def change_policy(self, change: PolicyChange) -> int:
         """Returns how many open connections were cut, once they have been."""
-        if (cut := await self._call({"type": "change"}, [pack_pickle(policy)])) is None:
+        if (cut := await self._call({"type": "change"}, [pack_pickle(change)])) is None:
             raise SandboxError("The policy was not changed: the trial's network has closed.")
         return cut
 

@@ -69,12 +69,15 @@ _WRAPPED = """
     sched_setattr
 """
 
-_MFD_CLOEXEC = 1
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_PROT_READ, _MAP_PRIVATE, _MAP_POPULATE = 0x1, 0x2, 0x8000
 # Numbers from 424 on are alike on every architecture that tightbox runs on.
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _syscall, _memfd_create = _libc.syscall, _libc.memfd_create
+_mmap, _munmap = _libc.mmap, _libc.munmap
+_mmap.restype = ctypes.c_long
 
 
 def _call(name: str, subject: object, *arguments: int | str | bytes | None) -> int:
@@ -280,8 +283,25 @@ def write_proc(path: str, value: str) -> None:
         file.write(value.encode())
 
 
-def memfd_create(name: str) -> int:
-    return _checked(_memfd_create(name.encode(), _MFD_CLOEXEC))
+def memfd_create(name: str, *, may_seal: bool = False) -> int:
+    return _checked(_memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING * may_seal))
+
+
+def mmap_read_only(fd: int, size: int, *, populate: bool = False) -> int:
+    """Returns the address. Python's `mmap` would also stat and duplicate `fd`."""
+    # Before Linux 6.7, a file that is sealed against writing refuses MAP_SHARED.
+    flags = _MAP_PRIVATE | _MAP_POPULATE * populate
+    return _checked(_mmap(None, ctypes.c_size_t(size), _PROT_READ, flags, fd, ctypes.c_long(0)))
+
+
+def malloc_trim() -> None:
+    """Return freed memory to the system. Only glibc keeps it, and only glibc has this."""
+    if trim := getattr(_libc, "malloc_trim", None):
+        trim(ctypes.c_size_t(0))
+
+
+def munmap(address: int, size: int) -> None:
+    _checked(_munmap(ctypes.c_void_p(address), ctypes.c_size_t(size)))
 
 
 def inotify_init(flags: int) -> int:

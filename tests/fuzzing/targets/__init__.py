@@ -7,7 +7,12 @@
 
 # The code whose branches guide each target. Instrumenting more would slow every start.
 GUIDES = {
-    "task": ("netpolicy.taskfile", "netpolicy.text", "netpolicy.mocks.replay"),
+    "task": (
+        "netpolicy.taskfile",
+        "netpolicy.text",
+        "netpolicy.mocks.har",
+        "netpolicy.mocks.replay",
+    ),
     "names": ("netpolicy.names", "netpolicy.urls", "netpolicy.sinks", "netpolicy.addresses"),
     "paths": ("netpolicy.paths", "netpolicy.presets"),
     "scanner": ("netpolicy.scanner",),

@@ -16,7 +16,7 @@ import pytest
 
 from tests.netpolicy.scanner.test_scanner import SCANNER, TOKEN, names
 from tests.netpolicy.scanner.wrapping import zstd
-from tightbox.netpolicy.mocks.replay import decompressed
+from tightbox.netpolicy.mocks.har import decompressed
 from tightbox.netpolicy.scanner.scanner import Scanner
 
 MIB = 1 << 20

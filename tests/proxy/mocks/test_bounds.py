@@ -11,8 +11,9 @@ import pytest
 from tests.lab.boxes import output
 from tests.lab.memory import growth_of
 from tests.proxy.mocks.calling import get, make
+from tightbox.netpolicy.mocks.har import Recorded
 from tightbox.netpolicy.mocks.match import Conditions
-from tightbox.netpolicy.mocks.replay import Recorded, Recording
+from tightbox.netpolicy.mocks.replay import Recording
 from tightbox.netpolicy.mocks.spec import FixedReply
 from tightbox.netpolicy.urls import request_for
 
@@ -89,7 +90,7 @@ def test_json_of_too_many_values_is_not_parsed_for_a_match():
 @pytest.mark.parametrize("coding", [b"identity", b"gzip"])
 def test_a_body_far_longer_than_the_recorded_one_is_not_compared(coding):
     sent = replace(request_for("POST", "https://shop.test/"), has_body=True, body=b"[1]")
-    recording = Recording(Path(), "", [Recorded(sent, FixedReply())])
+    recording = Recording(Path(), "one list", lambda: [Recorded(sent, FixedReply())])
 
     def find(spaces):
         body = b"[1]" + b" " * spaces

@@ -1,6 +1,7 @@
 """HAR files of other programs, and what tightbox leaves out of its own."""
 
 import gzip
+import hashlib
 import json
 import subprocess
 import sys
@@ -11,7 +12,8 @@ import pytest
 from mitmproxy import http, io
 from mitmproxy.test import tflow
 
-from tightbox.netpolicy.mocks.replay import MAX_BODY, BadHar, Recording, read_har
+from tightbox.netpolicy.mocks.har import MAX_BODY, BadHar, read_har
+from tightbox.netpolicy.mocks.replay import Recording
 from tightbox.netpolicy.mocks.secret_fields import blank_body
 from tightbox.netpolicy.urls import request_for
 from tightbox.proxy.mocks.har_export import HarWriter, Scrubber
@@ -34,10 +36,15 @@ def har(*entries, encoding="utf-8-sig"):
 
 
 def answer(data, url, method="GET", body=None, headers=(), **options):
-    recording = Recording(Path(), "", read_har(data), **options)
+    recording = Recording(
+        Path(), hashlib.sha256(data).hexdigest(), lambda: read_har(data), **options
+    )
     request = replace(request_for(method, url), has_body=bool(body), body=body, headers=headers)
     found = recording.find(request)
-    return found if isinstance(found, str) else recording.exchanges[found].reply
+    if isinstance(found, str):
+        return found
+    reply = recording.exchange(found).reply
+    return replace(reply, body=bytes(reply.body))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
