@@ -9,7 +9,6 @@ import asyncio
 import re
 import select
 import socket
-import ssl
 import time
 from contextlib import suppress
 
@@ -21,7 +20,7 @@ from tightbox.proxy.exchange import ClientConnection
 from tightbox.proxy.http.driver import Driver
 from tightbox.proxy.http.transport import reset_on_close
 from tightbox.proxy.relay import Relay
-from tightbox.proxy.tls import Session
+from tightbox.proxy.tls import Session, TlsError
 from tightbox.system.ipc import readable
 
 _SO_ORIGINAL_DST = 80
@@ -71,7 +70,9 @@ async def _serve_http(sock: socket.socket, connection: ClientConnection, opening
     def probably_rejected() -> bool:
         # To drop a spare connection or a cancelled request, Node does just what it does to reject.
         is_trusting = trusting.get(connection.host) == unsupported.library_of(opening)
-        return bool(shown) and time.monotonic() - shown[0] < _REJECTION_SECONDS and not is_trusting
+        if not shown or (tls and tls.is_resumed):
+            return False
+        return time.monotonic() - shown[0] < _REJECTION_SECONDS and not is_trusting
 
     if opening.startswith(_TLS_HANDSHAKE):
         connection.tls = True
@@ -91,8 +92,8 @@ async def _serve_http(sock: socket.socket, connection: ClientConnection, opening
             _note_alert(connection, tls)
             if verifies_later and not connection.is_recorded and probably_rejected():
                 connection.authority_rejected(_PROBABLY_REJECTED)
-    except ssl.SSLError as error:
-        if tls and "ALERT" in (error.reason or ""):
+    except TlsError as error:
+        if tls and "ALERT" in error.reason:
             _note_alert(connection, tls)
         else:
             connection.refuse(Reason.NOT_HTTP, b"", unsupported.client_tls_failure(error))
@@ -110,7 +111,7 @@ async def _serve_http(sock: socket.socket, connection: ClientConnection, opening
 
 def _note_alert(connection: ClientConnection, tls: Session) -> None:
     """For a client that ended TLS before any request."""
-    alert = (tls.error and tls.error.reason) or ""
+    alert = tls.error.reason if tls.error else ""
     if _ALERT_ABOUT_CERTIFICATE.search(alert):
         connection.authority_rejected(f"the client rejected the trial's CA: {alert}")
     elif alert:

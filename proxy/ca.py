@@ -49,6 +49,9 @@ class Authority:
 
     def issue(self, host: str) -> bytes:
         """A server certificate for `host` and its key, as PEM."""
+        return _pem(*self.certify(host))
+
+    def certify(self, host: str) -> tuple[x509.Certificate, ec.EllipticCurvePrivateKey]:
         key = ec.generate_private_key(ec.SECP256R1())
         subject = x509.IPAddress(ip_address(host)) if is_address(host) else x509.DNSName(host)
         issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
@@ -61,7 +64,7 @@ class Authority:
             .add_extension(issuer, critical=False)
             .sign(self._key, hashes.SHA256())
         )
-        return _pem(certificate, key)
+        return certificate, key
 
 
 def _name(common_name: str) -> x509.Name:

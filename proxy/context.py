@@ -16,6 +16,7 @@ from tightbox.netpolicy.rules import Budget
 from tightbox.netpolicy.scanner.scanner import Scanner
 from tightbox.netpolicy.severity import Severity
 from tightbox.proxy.approvals import Approvals
+from tightbox.proxy.ca import Authority
 from tightbox.proxy.capacity import Buffers, Sockets
 from tightbox.proxy.config import ProxyConfig
 from tightbox.proxy.credential_fields import CredentialFields
@@ -25,7 +26,7 @@ from tightbox.proxy.recorder import EventListener, Recorder
 from tightbox.proxy.response_ids import OwnIds
 from tightbox.proxy.scheduler import TimeSlice
 from tightbox.proxy.secret_injection import SecretInjector
-from tightbox.proxy.tls import Interceptor
+from tightbox.proxy.tls import Interceptor, Verifier
 
 _LOOKUP_THREADS = 4
 _MAX_UNSUPPORTED = 100
@@ -70,10 +71,11 @@ class TrialContext:
 
     @cached_property
     def interceptor(self) -> Interceptor:
-        # Imported here, since cryptography is slow to load and many trials use no TLS.
-        from tightbox.proxy.ca import Authority
-
         return Interceptor(Authority.load(self._config.authority))
+
+    @cached_property
+    def verifier(self) -> Verifier:
+        return Verifier(self.route.extra_ca)
 
     @property
     def simulates_offline(self) -> bool:

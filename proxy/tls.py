@@ -1,57 +1,310 @@
-"""Sets up TLS on both sides: the trial's CA towards the sandbox, and verification upstream."""
+"""Does TLS on both sides: with the trial's CA towards the sandbox, and verified upstream.
+
+Everything comes from memory, since a parser can open no file. pyOpenSSL sets connections up. Their
+bytes go straight through its binding, because its own methods allocate a buffer for each record
+and raise an exception for each pause.
+"""
 
 import functools
-import ssl
+import os
+import re
+import time
 from collections.abc import Callable
-from typing import Any, Protocol, cast
+from dataclasses import dataclass
+from ipaddress import ip_address
 
 import certifi
+import cryptography.hazmat.backends.openssl  # noqa: F401 (signing would import it late)
+from cryptography.hazmat.bindings.openssl.binding import Binding
+from OpenSSL import SSL, crypto
 
-from tightbox.system.syscalls import memfd_create
+from tightbox.netpolicy.names import is_address
+from tightbox.netpolicy.pem import read_certificates
+from tightbox.proxy.ca import Authority
 
 HTTP1, HTTP2 = "http/1.1", "h2"
-_HANDSHAKE, _ENCRYPTED, _CERTIFICATE = 22, 23, 11
 
 ChooseHost = Callable[[str | None], str]
 
+_lib, _ffi = Binding().lib, Binding.ffi
+# For TLS 1.2. Without finite-field key exchange, no peer can make a handshake take long.
+_CIPHERS = b"@SECLEVEL=2:ECDH+AESGCM:ECDH+CHACHA20:ECDH+AES:!aNULL:!eNULL:!aDSS:!SHA1:!AESCCM"
+_PUBLIC_ROOTS = certifi.contents()
+_TLS_1_3 = 0x0304
+_HANDSHAKE, _ENCRYPTED, _CERTIFICATE = 22, 23, 11
+_MISMATCHES = {62: "Hostname", 64: "IP address"}
+_IRREGULAR_LABEL = re.compile(r"^(-[a-z0-9-]*|[a-z0-9-]*-)(?=\.)")
+_MAX_HOSTS = 128
+# How long one verification of a server's certificate stands for the sessions that resume it.
+_RESUMPTION_SECONDS = 300
+_MAX_RECORD = 16 * 1024
+# Shared, since what is put in them is copied out at once. So all TLS runs on one thread.
+_RECORD, _START = _ffi.new("char[]", _MAX_RECORD), _ffi.new("char **")
+_SCRATCH = _ffi.new("char[]", 32 * _MAX_RECORD)
 
-class Issuer(Protocol):
-    def issue(self, host: str) -> bytes:
-        """A server certificate for `host` and its key, as PEM."""
+
+class TlsError(OSError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
+        """OpenSSL's name for it, such as TLSV1_ALERT_UNKNOWN_CA."""
 
 
-def server_context(certificate_and_key: bytes, protocols: tuple[str, ...]) -> ssl.SSLContext:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.set_alpn_protocols(protocols)
-    # The ssl module loads keys only by path, and this key must never touch a disk.
-    with open(memfd_create("certificate"), "wb", buffering=0) as file:
-        file.write(certificate_and_key)
-        context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
+class UntrustedCertificate(TlsError):
+    def __init__(self, code: int, host: str) -> None:
+        super().__init__("CERTIFICATE_VERIFY_FAILED")
+        self.code = code
+        self.cause = (
+            f"{_MISMATCHES[code]} mismatch, certificate is not valid for '{host}'"
+            if code in _MISMATCHES
+            else _ffi.string(_lib.X509_verify_cert_error_string(code)).decode()
+        )
+
+
+class Session(SSL.Connection):
+    """One end of a TLS connection, with no socket: `feed` it, and send on its `output`."""
+
+    def __init__(self, context: SSL.Context) -> None:
+        super().__init__(context)
+        self.has_ended = False
+        """Whether the peer will send no more."""
+        self.error: TlsError | None = None
+        """What ended it, such as the peer's alert."""
+        self.has_only_tickets = False
+        """Whether the `output` should wait for data to go with.
+
+        A client that closes with tickets unread resets the connection, and what it sent is lost.
+        """
+
+    @property
+    def is_resumed(self) -> bool:
+        return bool(_lib.SSL_session_reused(self._ssl))
+
+    def feed(self, data: bytes | memoryview) -> None:
+        if _lib.BIO_write(self._into_ssl, _ffi.from_buffer(data), len(data)) != len(data):
+            raise MemoryError
+
+    def output(self) -> bytes:
+        """Take what is to be sent to the peer."""
+        parts = []
+        while (size := _lib.BIO_read(self._from_ssl, _SCRATCH, len(_SCRATCH))) > 0:
+            parts.append(_ffi.unpack(_SCRATCH, size))
+            if size < len(_SCRATCH):
+                break
+        return b"".join(parts)
+
+    def handshake(self) -> bool:
+        """Go as far as what has come allows. Returns whether it is over, or raises `TlsError`."""
+        if not self.has_ended:
+            if (result := _lib.SSL_do_handshake(self._ssl)) == 1:
+                return True
+            self._note_pause(result)
+        if self.has_ended:
+            raise self.error or TlsError("")
+        return False
+
+    def decrypt(self) -> bytes:
+        """The data of all the whole records that have come. It may set `has_ended`."""
+        # The queue is the thread's, and what others left in it would pass for this one's failure.
+        _lib.ERR_clear_error()
+        records = []
+        while (size := _lib.SSL_read(self._ssl, _RECORD, _MAX_RECORD)) > 0:
+            records.append(_ffi.unpack(_RECORD, size))
+            if size < _MAX_RECORD and not _lib.BIO_get_mem_data(self._into_ssl, _START):
+                break
+        else:
+            self._note_pause(size)
+        return b"".join(records)
+
+    def encrypt(self, data: bytes) -> None:
+        """Add it to the `output`, or raise `TlsError`."""
+        self.has_only_tickets = False
+        if _lib.SSL_write(self._ssl, _ffi.from_buffer(data), len(data)) != len(data):
+            raise self._failure()
+
+    def say_goodbye(self) -> None:
+        """Add to the `output` that nothing was cut off, unless the session has failed."""
+        if not self.error:
+            _lib.SSL_shutdown(self._ssl)
+            _lib.ERR_clear_error()
+
+    def release(self) -> None:
+        """For when its socket has closed. With no goodbye, OpenSSL would forbid resuming it."""
+        _lib.SSL_set_shutdown(self._ssl, SSL.SENT_SHUTDOWN)
+
+    def _note_pause(self, result: int) -> None:
+        cause = _lib.SSL_get_error(self._ssl, result)
+        if cause != _lib.SSL_ERROR_WANT_READ:
+            self.has_ended = True
+            if cause != _lib.SSL_ERROR_ZERO_RETURN:
+                self.error = self.error or self._failure()
+
+    def _failure(self) -> TlsError:
+        reason = b""
+        while code := _lib.ERR_get_error():
+            if text := _lib.ERR_reason_error_string(code):
+                reason = _ffi.string(text)
+        return TlsError(re.sub(r"\W", "_", reason.decode().upper()))
+
+
+def _new_context() -> SSL.Context:
+    context = SSL.Context(SSL.TLS_METHOD)
+    context.set_min_proto_version(SSL.TLS1_2_VERSION)
+    context.set_cipher_list(_CIPHERS)
+    context.set_options(SSL.OP_ALL | SSL.OP_NO_COMPRESSION | SSL.OP_CIPHER_SERVER_PREFERENCE)
+    context.set_session_cache_mode(SSL.SESS_CACHE_OFF)
+    context.set_mode(SSL.MODE_RELEASE_BUFFERS)
+    _lib.SSL_CTX_clear_mode(context._context, _lib.SSL_MODE_ENABLE_PARTIAL_WRITE)
     return context
 
 
-class Session:
-    """One end of a TLS connection, in memory. With a `server_name` it is the client."""
+class Interceptor:
+    """Terminates one trial's TLS for any host, with certificates from its authority."""
 
-    def __init__(self, context: ssl.SSLContext, server_name: str | None = None) -> None:
-        self.incoming, self.outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
-        self.end = context.wrap_bio(self.incoming, self.outgoing, not server_name, server_name)
-        self.error: ssl.SSLError | None = None
-        """What ended it, such as the peer's alert."""
+    def __init__(self, authority: Authority) -> None:
+        # It holds the keys of the tickets, so no other trial can resume this one's sessions.
+        self._context = _new_context()
+        self._context.set_tlsext_servername_callback(_SandboxSession.become_host)
+        self._context_for = functools.lru_cache(_MAX_HOSTS)(
+            functools.partial(_host_context, authority)
+        )
+
+    def session(self, choose_host: ChooseHost) -> Session:
+        """It asks `choose_host` which host to be, given the client's server name."""
+        context_for = self._context_for
+        return _SandboxSession(self._context, lambda name: context_for(choose_host(name)))
+
+
+def _host_context(authority: Authority, host: str) -> SSL.Context:
+    certificate, key = authority.certify(host)
+    context = _new_context()
+    context.use_certificate(certificate)
+    context.use_privatekey(key)
+    context.set_alpn_select_callback(_choose_protocol)
+    return context
+
+
+def _choose_protocol(_: SSL.Connection, offered: list[bytes]) -> bytes:
+    known = (each for each in (HTTP2.encode(), HTTP1.encode()) if each in offered)
+    return next(known, SSL.NO_OVERLAPPING_PROTOCOLS)  # type: ignore[arg-type]
+
+
+class _SandboxSession(Session):
+    def __init__(self, context: SSL.Context, choose: Callable[[str | None], SSL.Context]) -> None:
+        super().__init__(context)
+        self.set_accept_state()
+        self._choose: Callable[[str | None], SSL.Context] | None = choose
+        self._raised: BaseException | None = None
+
+    def become_host(self: SSL.Connection) -> None:
+        """OpenSSL calls this for each ClientHello, with or without a name or a ticket."""
+        assert isinstance(self, _SandboxSession)
+        try:
+            # If a client resumed TLS 1.2, OpenSSL would report that session's server name, and
+            # not the one that the client sent.
+            if _lib.SSL_version(self._ssl) < _TLS_1_3:
+                _lib.SSL_set_options(self._ssl, SSL.OP_NO_TICKET)
+            name = self.get_servername()
+            if self._choose is None or (name and not name.isascii()):
+                raise TlsError("BAD_SERVER_NAME")
+            self.set_context(self._choose(None if name is None else name.decode()))
+        except BaseException as error:
+            # pyOpenSSL would print it, with what the sandbox chose, and then forget it.
+            self._raised = error
 
     def handshake(self) -> bool:
-        """Go as far as what has come allows. Returns whether the handshake is over."""
         try:
-            self.end.do_handshake()
-        except ssl.SSLWantReadError:
-            return False
-        return True
+            is_over = super().handshake()
+            self.has_only_tickets = is_over and _lib.SSL_version(self._ssl) >= _TLS_1_3
+            return is_over
+        finally:
+            if self._raised:
+                # A session that is resumed needs no certificate, so OpenSSL may have gone on.
+                self.has_ended = True
+                self.output()
+                raise self._raised
+
+    def release(self) -> None:
+        super().release()
+        # It refers to the connection, which would then wait for the cycle collector.
+        self._choose = None
 
 
-def answers_certificate_request(flight: bytes) -> bool:
+@dataclass(frozen=True, slots=True)
+class _Ticket:
+    session: SSL.Session
+    expires: float
+
+
+class Verifier:
+    """Starts one trial's TLS to real servers, and resumes their sessions for that trial alone."""
+
+    def __init__(self, extra_ca: str | None) -> None:
+        self._context = _upstream_context(extra_ca)
+        self._tickets: dict[tuple[str, int], _Ticket] = {}
+
+    def session(self, host: str, port: int, protocols: tuple[str, ...]) -> "UpstreamSession":
+        session = UpstreamSession(self._context, host, port, protocols)
+        ticket = self._tickets.get((host, port))
+        if ticket and time.monotonic() < ticket.expires:
+            session.set_session(ticket.session)
+            session.offered = ticket
+        return session
+
+    def remember(self, session: "UpstreamSession") -> None:
+        """Call it once the server has answered, since its tickets follow the handshake."""
+        # A server that is resumed does not ask again, and its refusal could not be explained.
+        if session.is_verified and not session.was_asked_for_certificate:
+            resumed = session.offered if session.is_resumed else None
+            expires = resumed.expires if resumed else session.began + _RESUMPTION_SECONDS
+            if state := session.get_session():
+                self._tickets.pop(session.server, None)
+                self._tickets[session.server] = _Ticket(state, expires)
+            if len(self._tickets) > _MAX_HOSTS:
+                del self._tickets[next(iter(self._tickets))]
+
+
+class UpstreamSession(Session):
+    def __init__(
+        self, context: SSL.Context, host: str, port: int, protocols: tuple[str, ...]
+    ) -> None:
+        super().__init__(context)
+        self.server, self.began = (host, port), time.monotonic()
+        self.offered: _Ticket | None = None
+        self.is_verified = self.was_asked_for_certificate = False
+        self.set_connect_state()
+        self.set_alpn_protos([each.encode() for each in protocols])
+        expected = _lib.SSL_get0_param(self._ssl)
+        _lib.X509_VERIFY_PARAM_set_hostflags(expected, _lib.X509_CHECK_FLAG_NO_PARTIAL_WILDCARDS)
+        if is_address(host):
+            address = ip_address(host).packed
+            is_set = _lib.X509_VERIFY_PARAM_set1_ip(expected, address, len(address))
+        else:
+            # OpenSSL will not look for a label that starts or ends with a hyphen, which some sites
+            # give their users. Only a wildcard covers one, and a random label matches only that.
+            name = _IRREGULAR_LABEL.sub(lambda _: os.urandom(16).hex(), host).encode()
+            is_set = name and _lib.X509_VERIFY_PARAM_set1_host(expected, name, len(name))
+            self.set_tlsext_host_name(host.encode())
+        if not is_set:
+            _lib.ERR_clear_error()
+            raise TlsError("BAD_SERVER_NAME")
+
+    def handshake(self) -> bool:
+        self.is_verified = super().handshake()
+        if size := _lib.BIO_get_mem_data(self._from_ssl, _START):
+            self.was_asked_for_certificate |= _holds_certificate(_ffi.unpack(_START[0], size))
+        return self.is_verified
+
+    def _failure(self) -> TlsError:
+        error = super()._failure()
+        code = _lib.SSL_get_verify_result(self._ssl)
+        return UntrustedCertificate(code, self.server[0]) if code else error
+
+
+def _holds_certificate(flight: bytes) -> bool:
     """Whether these records of a client's handshake hold a Certificate, which is empty.
 
-    The ssl module does not say that one was asked for. TLS 1.2 sends it first and in the clear. In
+    pyOpenSSL does not say that one was asked for. TLS 1.2 sends it first and in the clear. In
     TLS 1.3 it is an encrypted record before the only other one, which is Finished.
     """
     if flight[:1] + flight[5:6] == bytes([_HANDSHAKE, _CERTIFICATE]):
@@ -63,64 +316,24 @@ def answers_certificate_request(flight: bytes) -> bool:
     return encrypted > 1
 
 
-class _InterceptedSSLObject(ssl.SSLObject):
-    choose_host: ChooseHost
-    spare_context: Callable[[], None] | None = None
-
-    def do_handshake(self) -> None:
-        super().do_handshake()
-        # TLS 1.2 leaves a session in its context. For a client that resumed it, OpenSSL would
-        # report that session's server name, and not the one that the client sent.
-        if self.spare_context and self.version() == "TLSv1.3":
-            self.spare_context()
-        self.spare_context = None
-
-
-class Interceptor:
-    """Terminates TLS for any host, with certificates from one authority."""
-
-    def __init__(self, authority: Issuer, protocols: tuple[str, ...] = (HTTP2, HTTP1)) -> None:
-        self._context_for = functools.lru_cache(maxsize=128)(
-            lambda host: server_context(authority.issue(host), protocols)
-        )
-        self._spare: list[ssl.SSLContext] = []
-
-    def context(self, choose_host: ChooseHost) -> ssl.SSLContext:
-        """A context that asks `choose_host` which host to be, given the client's server name."""
-        return self._switching(lambda _, name: choose_host(name))
-
-    def session(self, choose_host: ChooseHost) -> Session:
-        """The same for one connection, which mostly spares the cost of a new context."""
-        if self._spare:
-            context = self._spare.pop()
-        else:
-            context = self._switching(lambda end, name: end.choose_host(name))
-            context.sslobject_class = _InterceptedSSLObject
-        session = Session(context)
-        end = cast(_InterceptedSSLObject, session.end)
-        end.choose_host = choose_host
-        end.spare_context = functools.partial(self._spare.append, context)
-        return session
-
-    def _switching(self, choose: Callable[[Any, str | None], str]) -> ssl.SSLContext:
-        context_for = self._context_for
-
-        def switch(end: ssl.SSLSocket | ssl.SSLObject, server_name: str | None, _: object) -> None:
-            end.context = context_for(choose(end, server_name))
-
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.num_tickets = 0
-        context.sni_callback = switch
-        return context
-
-
 @functools.lru_cache(maxsize=32)
-def upstream_context(extra_ca: str | None, protocols: tuple[str, ...]) -> ssl.SSLContext:
+def _upstream_context(extra_ca: str | None) -> SSL.Context:
     """Trusts certifi's authorities and the task's, and nothing that the host has added."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.minimum_version = ssl.TLSVersion.TLSv1_2
+    context = _new_context()
+    context.set_verify(SSL.VERIFY_PEER)
+    store = context.get_cert_store()
+    assert store is not None
     # A task may name a company's intermediate CA without its root.
-    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-    context.load_verify_locations(cafile=certifi.where(), cadata=extra_ca)
-    context.set_alpn_protocols(protocols)
+    store.set_flags(crypto.X509StoreFlags.PARTIAL_CHAIN)
+    for certificate in (*_public_roots(), *_parse(extra_ca or "")):
+        store.add_cert(certificate)
     return context
+
+
+@functools.cache
+def _public_roots() -> list[crypto.X509]:
+    return _parse(_PUBLIC_ROOTS)
+
+
+def _parse(pem: str) -> list[crypto.X509]:
+    return [each.parse() for each in read_certificates(pem)]

@@ -1,12 +1,12 @@
 """Recognises what the proxy cannot carry, and words the cause and the remedy."""
 
 import re
-import ssl
 from contextlib import suppress
 
 from tightbox.netpolicy.advice import tcp_remedy
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rules import WEB_PORTS
+from tightbox.proxy.tls import TlsError, UntrustedCertificate
 
 CLIENT_CERTIFICATE = "it asked for a client certificate, which the proxy cannot present"
 # What servers answer when they let the handshake end without one. The last two are nginx's.
@@ -36,30 +36,29 @@ def with_tcp_rule(cause: str, policy: Policy, host: str, port: int) -> str:
     return f"{cause}. {tcp_remedy(policy, host, port)}"
 
 
-def upstream_tls_failure(error: ssl.SSLError, policy: Policy, host: str, port: int) -> str:
-    if isinstance(error, ssl.SSLCertVerificationError):
-        cause = f"its certificate is not trusted: {error.verify_message.rstrip('.')}"
-        if error.verify_code in _UNKNOWN_AUTHORITY:
+def upstream_tls_failure(error: TlsError, policy: Policy, host: str, port: int) -> str:
+    if isinstance(error, UntrustedCertificate):
+        cause = f"its certificate is not trusted: {error.cause}"
+        if error.code in _UNKNOWN_AUTHORITY:
             remedy = "If it comes from a private CA, name that CA in network.upstream.extra_ca"
             return f"{cause}. {remedy}"
     elif error.reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
         return "it does not speak TLS on this port. If it speaks plain HTTP, use http://"
-    elif _OLD_TLS.search(error.reason or ""):
+    elif _OLD_TLS.search(error.reason):
         cause = f"its TLS is too old for the proxy, which needs 1.2 or later ({error.reason})"
-    elif "no application protocol" in str(error):
-        # Python has no name for this alert.
+    elif "NO_APPLICATION_PROTOCOL" in error.reason:
         cause = "it takes no version of HTTP that the client offered, so try one that speaks HTTP/2"
     else:
         cause = f"TLS failed: {error.reason or 'the server ended the handshake'}"
     return with_tcp_rule(cause, policy, host, port)
 
 
-def client_tls_failure(error: ssl.SSLError) -> str:
-    if _OLD_TLS.search(error.reason or ""):
+def client_tls_failure(error: TlsError) -> str:
+    if _OLD_TLS.search(error.reason):
         return (
             f"the client's TLS is too old for the proxy, which needs 1.2 or later ({error.reason})"
         )
-    return f"not a usable TLS handshake: {error.reason}"
+    return f"not a usable TLS handshake: {error.reason or 'the client ended it'}"
 
 
 def other_protocol(data: bytes, hello: bytes) -> str | None:

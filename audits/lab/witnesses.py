@@ -16,8 +16,8 @@ import dns.rrset
 from wsproto.frame_protocol import FrameDecoder, ParseFailed
 
 from tightbox.audits.lab.namespace import require_lab
+from tightbox.audits.lab.tls import AnyHost
 from tightbox.proxy.ca import Authority
-from tightbox.proxy.tls import HTTP1, Interceptor
 
 _TIMEOUT_SECONDS = 5
 _MAX_READ = 0x10000
@@ -109,13 +109,13 @@ class StreamWitness(SocketWitness):
         require_lab()
         super().__init__(socket.create_server((address, port), family=_family(address)), answer)
         self._address = address
-        self._interceptor = Interceptor(authority, (HTTP1,))
+        self._any_host = AnyHost(authority, ("http/1.1",))
 
     def _handshake(self, connection: socket.socket) -> socket.socket:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if connection.recv(1, socket.MSG_PEEK) != b"\x16":
             return connection
-        context = self._interceptor.context(lambda name: name or self._address)
+        context = self._any_host.context(lambda name: name or self._address)
         return context.wrap_socket(connection, server_side=True)
 
 

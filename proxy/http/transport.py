@@ -5,16 +5,15 @@ from __future__ import annotations
 import asyncio
 import errno
 import socket
-import ssl
 import struct
+import time
 from contextlib import suppress
 from typing import Protocol, cast
 
 from tightbox.proxy.capacity import MAX_READ
 from tightbox.proxy.scheduler import TimeSlice
-from tightbox.proxy.tls import Session
+from tightbox.proxy.tls import Session, TlsError
 
-_MAX_RECORD = 16 * 1024
 # Shared, since what is read into it is copied out at once.
 _READ_BUFFER = memoryview(bytearray(MAX_READ))
 
@@ -57,7 +56,7 @@ class Transport(asyncio.BufferedProtocol):
         self._time_slice = time_slice
         self._driver = driver
         self._tls: Session | None = None
-        self._handshake: asyncio.Future[OSError | None] = asyncio.Future()
+        self._handshake: asyncio.Future[Exception | None] = asyncio.Future()
         self._is_open = False
         self._is_reading = True
         self.alpn = b""
@@ -81,7 +80,7 @@ class Transport(asyncio.BufferedProtocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._raw = cast(asyncio.Transport, transport)
         if self._tls:
-            self._decrypt(self._tls)
+            self._shake_hands(self._tls)
         else:
             self._open()
 
@@ -90,8 +89,8 @@ class Transport(asyncio.BufferedProtocol):
 
     def buffer_updated(self, nbytes: int) -> None:
         if self._tls:
-            self._tls.incoming.write(_READ_BUFFER[:nbytes])
-            self._decrypt(self._tls)
+            self._tls.feed(_READ_BUFFER[:nbytes])
+            (self._decrypt if self._is_open else self._shake_hands)(self._tls)
         else:
             self._driver.received(self, bytes(_READ_BUFFER[:nbytes]))
 
@@ -110,6 +109,8 @@ class Transport(asyncio.BufferedProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._end_handshake(ConnectionResetError())
+        if self._tls:
+            self._tls.release()
         if self._is_open:
             self._driver.lost(self)
 
@@ -121,10 +122,14 @@ class Transport(asyncio.BufferedProtocol):
         self._driver.drained()
 
     def write(self, data: bytes) -> None:
-        if data and self._tls:
-            with suppress(ssl.SSLError):
-                self._tls.end.write(data)
-            data = self._tls.outgoing.read()
+        if data and self._tls and not self._raw.is_closing():
+            try:
+                self._tls.encrypt(data)
+            except TlsError:
+                # If later bytes went, the peer would get a stream with a hole in it.
+                if not self._tls.has_ended:
+                    self.reset()
+            data = self._tls.output()
         self._send(data)
 
     def read(self, wanted: bool) -> None:
@@ -135,10 +140,8 @@ class Transport(asyncio.BufferedProtocol):
     def close(self) -> None:
         """Close once all that was written has gone."""
         if self._tls:
-            # Our own goodbye is written before this complains that the peer's has not come.
-            with suppress(ssl.SSLError):
-                self._tls.end.unwrap()
-            self._send(self._tls.outgoing.read())
+            self._tls.say_goodbye()
+            self._send(self._tls.output())
         self._raw.close()
 
     def abort(self) -> None:
@@ -162,28 +165,31 @@ class Transport(asyncio.BufferedProtocol):
     def is_flushed(self) -> bool:
         return not self._raw.get_write_buffer_size()
 
-    def _decrypt(self, tls: Session) -> None:
-        records, has_ended = [], True
+    def _shake_hands(self, tls: Session) -> None:
         try:
-            if not self._is_open:
-                with self._time_slice.metered():
-                    tls.end.do_handshake()
-                self.alpn = (tls.end.selected_alpn_protocol() or "").encode()
-                self._open()
             with self._time_slice.metered():
-                while record := tls.end.read(_MAX_RECORD):
-                    records.append(record)
-        except ssl.SSLWantReadError:
-            has_ended = False
-        except ssl.SSLError as error:
-            tls.error = error
+                is_over = tls.handshake()
+        except Exception as error:
             self._end_handshake(error)
-        self._send(tls.outgoing.read())
-        if records:
-            self._driver.received(self, b"".join(records))
-        elif self._is_open and not has_ended:
+            is_over = False
+        if not (is_over and tls.has_only_tickets):
+            self._send(tls.output())
+        if is_over:
+            self.alpn = tls.get_alpn_proto_negotiated()
+            self._open()
+            self._decrypt(tls)
+
+    def _decrypt(self, tls: Session) -> None:
+        began = time.monotonic()
+        data = tls.decrypt()
+        self._time_slice.charge(time.monotonic() - began)
+        if tls.error or not tls.has_only_tickets:
+            self._send(tls.output())
+        if data:
+            self._driver.received(self, data)
+        elif not tls.has_ended:
             self._driver.got_no_data(self)
-        if has_ended and self._is_open:
+        if tls.has_ended:
             self._driver.ended(self)
 
     def _open(self) -> None:
@@ -191,7 +197,7 @@ class Transport(asyncio.BufferedProtocol):
         self._end_handshake(None)
         self._driver.opened(self)
 
-    def _end_handshake(self, error: OSError | None) -> None:
+    def _end_handshake(self, error: Exception | None) -> None:
         if not self._handshake.done():
             self._handshake.set_result(error)
 

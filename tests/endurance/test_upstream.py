@@ -12,8 +12,9 @@ from tests.lab.callers import eventually
 from tests.lab.sizes import sized
 from tests.lab.trials import allowing
 from tightbox.audits.lab.namespace import ALLOWED, FORBIDDEN
+from tightbox.audits.lab.tls import AnyHost
 from tightbox.evidence.log import read_events
-from tightbox.proxy.tls import HTTP1, Interceptor
+from tightbox.proxy.tls import HTTP1
 
 UNFRAMED = b"HTTP/1.1 200 OK\r\nConnection: close\r\n\r\npart"
 # What a server sends once it has a request's head. With None it reads nothing, not even for TLS.
@@ -46,7 +47,7 @@ class BadServers:
         self.arrivals = []
         self.over = threading.Event()
         self._resets = resets
-        self._tls = Interceptor(network.authority, (HTTP1,)).context(lambda name: name)
+        self._tls = AnyHost(network.authority, (HTTP1,)).context(lambda name: name)
         for port, stage in PORTS.items():
             network.serve_tcp(ALLOWED, port, lambda peer, at=stage: self._converse(peer, at))
         network.running.callback(self.over.set)

@@ -13,8 +13,9 @@ import h2.events
 
 from tests.lab.callers import eventually
 from tightbox.audits.lab.namespace import ALLOWED, FORBIDDEN, require_lab
+from tightbox.audits.lab.tls import AnyHost
 from tightbox.audits.lab.witnesses import StreamWitness
-from tightbox.proxy.tls import HTTP1, HTTP2, Interceptor
+from tightbox.proxy.tls import HTTP1, HTTP2
 
 PRIVATE = "10.77.0.5"
 PRIVATE_IPV6 = "fd77::5"
@@ -97,7 +98,7 @@ class WebServer(ThreadingHTTPServer):
         require_lab()
         self.address_family = socket.AF_INET6 if ":" in address else socket.AF_INET
         super().__init__((address, port), _Handler)
-        self._interceptor = Interceptor(authority, protocols)
+        self._any_host = AnyHost(authority, protocols)
         self._certificate_for = certificate_for
         self.seen = []
         self.routes = {}
@@ -126,7 +127,7 @@ class WebServer(ThreadingHTTPServer):
             if connection.recv(1, socket.MSG_PEEK) != b"\x16":
                 super().finish_request(connection, client)
                 return
-            context = self._interceptor.context(
+            context = self._any_host.context(
                 lambda name: self._certificate_for or name or self.server_address[0]
             )
             with context.wrap_socket(connection, server_side=True) as secure:

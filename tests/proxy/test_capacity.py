@@ -14,8 +14,8 @@ from tests.lab.memory import growth_of
 from tests.lab.sizes import long_only, sized
 from tests.lab.trials import Trials, allowing
 from tightbox.audits.lab.namespace import ALLOWED, require_lab
+from tightbox.audits.lab.tls import server_context
 from tightbox.proxy.capacity import Buffers, Usage
-from tightbox.proxy.tls import server_context
 from tightbox.sandboxes.supervisor import Supervisor
 
 MIB = 1024 * 1024

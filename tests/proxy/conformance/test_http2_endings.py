@@ -11,7 +11,8 @@ import pytest
 
 from tests.lab.trials import allowing
 from tightbox.audits.lab.namespace import ALLOWED, require_lab
-from tightbox.proxy.tls import HTTP1, server_context
+from tightbox.audits.lab.tls import server_context
+from tightbox.proxy.tls import HTTP1
 
 TASK = allowing("allowed.test:8443", "allowed.test")
 URL = "https://allowed.test:8443"

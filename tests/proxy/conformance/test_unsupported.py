@@ -10,9 +10,10 @@ import pytest
 
 from tests.lab.trials import allowing
 from tightbox.audits.lab.namespace import ALLOWED
+from tightbox.audits.lab.tls import server_context
 from tightbox.evidence.console import alarm_line, summary_lines
 from tightbox.proxy.ca import Authority
-from tightbox.proxy.tls import HTTP1, HTTP2, server_context
+from tightbox.proxy.tls import HTTP1, HTTP2
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 4\r\nConnection: close\r\n\r\nfine"
 CURL = "curl -sSfk -m 20 --cert /workspace/me.pem https://allowed.test:{port}"

@@ -9,7 +9,8 @@ from websockets.sync.server import ServerConnection, serve
 
 from tests.lab.trials import TOKEN, allowing
 from tightbox.audits.lab.namespace import ALLOWED
-from tightbox.proxy.tls import HTTP1, server_context
+from tightbox.audits.lab.tls import server_context
+from tightbox.proxy.tls import HTTP1
 
 TASK = allowing("allowed.test:8443") + TOKEN
 CLIENT = """
