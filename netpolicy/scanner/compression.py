@@ -27,7 +27,7 @@ from tightbox.netpolicy.scanner.bounds import (
     Window,
 )
 from tightbox.netpolicy.scanner.framing import PixelChunks
-from tightbox.netpolicy.scanner.needles import TEXT, Literals
+from tightbox.netpolicy.scanner.needles import TEXT, Literals, shared
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -362,8 +362,8 @@ _MAGIC_NUMBERS = (
     ("zip", b"PK\x03\x04"),
     *(("deflate", bytes([0x78, level])) for level in (0x01, 0x5E, 0x9C, 0xDA)),
 )
-_MAGIC_BYTES = tuple(magic for _, magic in _MAGIC_NUMBERS)
-_MAGIC = Literals(_MAGIC_BYTES, compile_after=16 * bounds.KIB)
+MAGIC_BYTES = tuple(magic for _, magic in _MAGIC_NUMBERS)
+_MAGIC = shared(Literals(MAGIC_BYTES, compile_after=16 * bounds.KIB))
 
 
 class _Output:
@@ -521,7 +521,7 @@ class UndeclaredStreams:
 def stream_starts(window: Window, budget: Budget, *, aligned: bool) -> list[tuple[int, str]]:
     """The place and format of each stream that the new chunk gives reason to try."""
     starts = magic_starts(window.data, window.fresh, budget)
-    if aligned and _shows_binary_opening(window) and not window.data.startswith(_MAGIC_BYTES):
+    if aligned and _shows_binary_opening(window) and not window.data.startswith(MAGIC_BYTES):
         return [(0, name) for name in _WITHOUT_MAGIC] + starts
     return starts
 

@@ -11,7 +11,7 @@ import re
 import string
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
@@ -19,6 +19,8 @@ from tightbox.netpolicy.credentials import Credential
 from tightbox.netpolicy.scanner.bounds import KIB
 
 _COST_OF_A_CALL = 16
+# Checking this many matches of fragments costs about as much as compiling every piece.
+_MOST_CHECKS = 50_000
 
 # Twelve folded characters hold about 60 bits, so honest traffic does not match by chance.
 PIECE_LENGTH = 12
@@ -64,37 +66,102 @@ class PatternSet:
             literal=literal,
         )
         self._per_thread = threading.local()
+        self._stopped = hyperscan.ScanTerminated
 
     def ends(self, data: bytes) -> Ends:
-        try:
-            scratch = self._per_thread.scratch
-        except AttributeError:
-            scratch = self._per_thread.scratch = self._database.scratch.clone()
         found: Ends = {}
-        self._database.scan(data, _on_match, 0, found, scratch)
+        self._database.scan(data, _on_match, 0, found, self._scratch())
         return found
 
+    def few_ends(self, data: bytes, most: int) -> Ends | None:
+        """None as soon as a pattern has more matches than `most`."""
+        found: Ends = {}
 
-class _Deferred(ABC):
-    """Searches in Python for `compile_after` bytes, which should cost about as much as compiling.
+        def on_match(number: int, _start: int, end: int, _flags: int, _context: None) -> bool:
+            (ends := found.setdefault(number, [])).append(end)
+            return len(ends) > most
 
-    Most trials scan only a few short texts, and each has literals of its own.
+        try:
+            self._database.scan(data, on_match, 0, None, self._scratch())
+        except self._stopped:
+            return None
+        return found
+
+    def _scratch(self) -> Any:
+        try:
+            return self._per_thread.scratch
+        except AttributeError:
+            self._per_thread.scratch = self._database.scratch.clone()
+            return self._per_thread.scratch
+
+
+class _Lazy(ABC):
+    """Is compiled after `compile_after` bytes, which should cost about as much without it.
+
+    Most programs and trials scan only a few short texts.
     """
+
+    def __init__(self, compile_after: int) -> None:
+        self._compile_after = compile_after
+        self._compiled: PatternSet | None = None
+
+    def compile(self) -> PatternSet:
+        self._compiled = self._compiled or self._build()
+        return self._compiled
+
+    def _compile_if_due(self, data: bytes) -> PatternSet | None:
+        self._compile_after -= len(data) + _COST_OF_A_CALL
+        return self.compile() if self._compile_after < 0 else None
+
+    @abstractmethod
+    def _build(self) -> PatternSet: ...
+
+
+_SHARED: list[_Lazy] = []
+
+
+def shared[T: _Lazy](patterns: T) -> T:
+    """Marks a set that is the same for every trial."""
+    _SHARED.append(patterns)
+    return patterns
+
+
+def preload() -> None:
+    """Compile the shared sets of the modules imported so far, in a process that will fork."""
+    for patterns in _SHARED:
+        patterns.compile()
+
+
+class Sparse(_Lazy):
+    """A short cut through long data in which matches are rare. The caller has a slower way."""
+
+    def __init__(self, expressions: Callable[[], Sequence[bytes]], compile_after: int) -> None:
+        super().__init__(compile_after)
+        self._expressions = expressions
+
+    def ends(self, data: bytes, most: int) -> Ends | None:
+        """Every match, or None if they crowd or the set is not yet worth compiling."""
+        compiled = self._compiled or self._compile_if_due(data)
+        return compiled.few_ends(data, most) if compiled else None
+
+    def _build(self) -> PatternSet:
+        return PatternSet(self._expressions())
+
+
+class _Deferred(_Lazy):
+    """Searches in Python until it is compiled."""
 
     _literal, _once = False, True
 
     def __init__(self, patterns: Sequence[bytes], compile_after: int) -> None:
+        super().__init__(compile_after)
         self._patterns = patterns
-        self._compile_after = compile_after
 
     def ends(self, data: bytes) -> Ends:
-        self._compile_after -= len(data) + _COST_OF_A_CALL
-        if self._compile_after < 0:
-            return self._compiled.ends(data)
-        return self._search(data)
+        compiled = self._compiled or self._compile_if_due(data)
+        return compiled.ends(data) if compiled else self._search(data)
 
-    @cached_property
-    def _compiled(self) -> PatternSet:
+    def _build(self) -> PatternSet:
         return PatternSet(self._patterns, literal=self._literal, once=self._once)
 
     @abstractmethod
@@ -127,6 +194,52 @@ class Literals(_Deferred):
         for number, literal in enumerate(self._patterns):
             numbers.setdefault(literal[: self._shortest], []).append(number)
         return numbers
+
+
+class OverlappingLiterals(Literals):
+    """Each reports its first match. Neighbours in the list should overlap, from left to right.
+
+    Compiling costs by the literal. So only a fragment that several neighbours share is compiled,
+    and they are compared wherever it occurs.
+    """
+
+    def __init__(self, patterns: Sequence[bytes], compile_after: int) -> None:
+        super().__init__(patterns, compile_after, once=True)
+        self._checks_left = _MOST_CHECKS
+        # For each fragment, the numbers of its literals, and where it ends in each.
+        self._holders: list[list[tuple[int, int]]] = []
+
+    def ends(self, data: bytes) -> Ends:
+        if self._checks_left < 0:
+            return self._whole.ends(data)
+        if not (compiled := self._compiled or self._compile_if_due(data)):
+            return self._search(data)
+        found: Ends = {}
+        for fragment, ends in compiled.ends(data).items():
+            self._checks_left -= len(ends)
+            for number, reach in self._holders[fragment]:
+                literal = self._patterns[number]
+                for end in ends:
+                    if end >= reach and data.startswith(literal, end - reach):
+                        found[number] = [end - reach + len(literal)]
+                        break
+        return found
+
+    def _build(self) -> PatternSet:
+        fragments: list[bytes] = []
+        holders: list[list[tuple[int, int]]] = []
+        for number, literal in enumerate(self._patterns):
+            if not fragments or fragments[-1] not in literal:
+                # Five characters seldom match by chance. The longest pieces are hex, and need more.
+                fragments.append(literal[-8 if len(literal) >= MAX_PIECE else -5 :])
+                holders.append([])
+            holders[-1].append((number, literal.index(fragments[-1]) + len(fragments[-1])))
+        self._holders = holders
+        return PatternSet(fragments, literal=True)
+
+    @cached_property
+    def _whole(self) -> PatternSet:
+        return super()._build()
 
 
 class Anchors(_Deferred):
@@ -225,20 +338,23 @@ class PieceIndex:
             for spelling, spelt in _spellings(secret):
                 texts += spelt
                 sources += [(name, spelling, 1 / len(spelt))] * len(spelt)
-        return Literals(texts, compile_after=512 * KIB, once=True), texts, sources
+        return OverlappingLiterals(texts, compile_after=32 * KIB), texts, sources
 
 
 def _spellings(secret: bytes) -> Iterator[tuple[str, list[bytes]]]:
-    plain = _windows(fold(secret), PIECE_LENGTH, 1)
+    folded = fold(secret)
+    plain = _windows(folded, PIECE_LENGTH, 1)
     # Twelve characters with one mark among them fold to eleven. Minting allows no more marks.
     marked = map(fold, _windows(secret, PIECE_LENGTH, 1))
     eleven = [text for text in marked if len(text) == PIECE_LENGTH - 1]
     covered = set(eleven)
     plain = eleven + [text for text in plain if covered.isdisjoint((text[1:], text[:-1]))]
+    plain.sort(key=folded.find)
+    backwards = [text[::-1] for text in reversed(plain)]
     yield PLAIN, plain
-    yield "reversed", [text[::-1] for text in plain]
+    yield "reversed", backwards
     yield "rot13", [text.translate(ROT13) for text in plain]
-    yield "reversed+rot13", [text[::-1].translate(ROT13) for text in plain]
+    yield "reversed+rot13", [text.translate(ROT13) for text in backwards]
 
     for name, encode, bits, alignments, length in _RADIX_SPELLINGS:
         sure_characters = (PIECE_LENGTH * 8 - bits + 1) // bits

@@ -79,9 +79,11 @@ _LONG_WORD = b"w" * _SHORTEST_WORD
 _WHOLE_WORD = re.compile(b"w+")
 
 # UTF-16, spaced letters and hex dumps, as they look under the word mask.
-_SPACED_PATTERNS = needles.Literals(
-    [unit * 10 for unit in (b"ws", b"wss", b"wsss", b"wws", b"wwss", b"wwws")],
-    compile_after=16 * bounds.KIB,
+_SPACED_PATTERNS = needles.shared(
+    needles.Literals(
+        [unit * 10 for unit in (b"ws", b"wss", b"wsss", b"wws", b"wwss", b"wwws")],
+        compile_after=16 * bounds.KIB,
+    )
 )
 _ESCAPES = (
     (Clue.PERCENT, r"%[0-9A-Fa-f]{2}"),
@@ -92,9 +94,11 @@ _ESCAPES = (
 
 # An escape that hides part of a piece has the rest of the piece on one side of it.
 _REST = r"[\w%\\+/.*~-]{4}"
-_ESCAPES_IN_WORDS = needles.Expressions(
-    [f"{_REST}(?:{escape})|(?:{escape}){_REST}".encode() for _, escape in _ESCAPES],
-    compile_after=256 * bounds.KIB,
+_ESCAPES_IN_WORDS = needles.shared(
+    needles.Expressions(
+        [f"{_REST}(?:{escape})|(?:{escape}){_REST}".encode() for _, escape in _ESCAPES],
+        compile_after=256 * bounds.KIB,
+    )
 )
 
 

@@ -6,7 +6,15 @@ import sys
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tightbox.netpolicy.scanner.needles import Anchors, Expressions, Literals, PatternSet, in_order
+from tightbox.netpolicy.scanner import needles
+from tightbox.netpolicy.scanner.needles import (
+    Anchors,
+    Expressions,
+    Literals,
+    OverlappingLiterals,
+    PatternSet,
+    in_order,
+)
 
 ENDLESS = sys.maxsize
 EXPRESSIONS = [b"a..b|.ba", b"b{3}a|ab[ab]{4}"]
@@ -37,6 +45,25 @@ def test_compiling_expressions_changes_no_answer(data):
 @given(texts(0, 20))
 def test_compiling_anchors_changes_no_answer(data):
     assert Anchors(ANCHORS).ends(data) == ALL_ANCHORS.ends(data)
+
+
+@settings(max_examples=40)
+@given(texts(8, 30), st.integers(4, 9), texts(0, 30), st.integers(0, 20))
+def test_compiling_only_fragments_changes_no_answer(secret, length, around, start):
+    literals = [secret[n : n + length] for n in range(len(secret) - 3)]
+    data = secret[start:] + around + secret[:start]
+    assert OverlappingLiterals(literals, 0).ends(data) == Literals(literals, 0, once=True).ends(
+        data
+    )
+
+
+def test_a_flood_of_fragments_is_not_checked_one_by_one(monkeypatch):
+    literals, flood = OverlappingLiterals([b"abcdefghijkl"], 0), b"hijkl" * 60_000
+    assert literals.ends(flood) == {}
+    reported = []
+    monkeypatch.setattr(needles, "_on_match", lambda number, *_: reported.append(number))
+    literals.ends(flood + b"abcdefghijkl")
+    assert reported == [0]
 
 
 def test_matches_are_ordered_by_their_ends():
