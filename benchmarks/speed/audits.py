@@ -6,11 +6,11 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from benchmarks.speed.rows import Row, in_turns, timed
+from benchmarks.speed.rows import Row, in_turns, sized, timed
 from benchmarks.speed.starting import DEMO, TIGHTBOX
 from tests.lab.docker import BUSYBOX, running_engine
 
-_FLEET = 200
+_FLEET = sized(200, 3)
 _XDG_KINDS = ("STATE", "CACHE", "DATA")
 _TASK = """\
 version: 1

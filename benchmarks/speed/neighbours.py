@@ -1,4 +1,4 @@
-"""A trial's latency while another on the same worker floods, drips, or sends too much."""
+"""A trial's latency while another on the same parser floods, drips, or sends too much."""
 
 import socket
 from collections.abc import Iterator
@@ -7,21 +7,23 @@ from pathlib import Path
 
 from benchmarks.speed import nuisances
 from benchmarks.speed.nuisances import HOST, MODEL_HOST, RAW_PORT
-from benchmarks.speed.rows import Row
+from benchmarks.speed.programs import in_new_program
+from benchmarks.speed.rows import Row, Samples, sized
 from tests.lab.network import Network
 from tightbox import Sandbox
 from tightbox.audits.lab.namespace import ALLOWED
 from tightbox.audits.lab.witnesses import ResolverWitness
 from tightbox.proxy.ca import Authority
 
+# By kind: how many times slower the neighbour may get, and the nuisances.
 KINDS = {
-    "a flood": ("requests", "handshakes", "packets"),
-    "slow input": ("heads", "bodies", "one-byte chunks", "one-byte frames"),
-    "huge input": ("uploads", "raw streams", "model calls"),
-    "compressed input": ("gzip", "gzip in gzip"),
+    "a flood": (1.35, ("requests", "handshakes", "packets")),
+    "slow input": (1.6, ("heads", "bodies", "one-byte chunks", "one-byte frames")),
+    "huge input": (2.0, ("uploads", "raw streams", "model calls")),
+    "compressed input": (1.75, ("gzip", "gzip in gzip")),
 }
 
-_SECONDS_ALONE, _SECONDS_BESIDE, _MAX_NUISANCE = 1, 4, 60
+_SECONDS_ALONE, _SECONDS_BESIDE, _MAX_NUISANCE = sized(1, 0.3), sized(3, 1), 60
 _TASK = f"""
 version: 1
 network:
@@ -39,16 +41,23 @@ def beside_nuisances(folder: Path) -> Iterator[Row]:
     network = Network(Authority.create())
     (folder / "ca.pem").write_text(network.authority.certificate_pem)
     (task := folder / "task.yaml").write_text(_TASK)
-    with network.running, ResolverWitness(network.addresses_of), Sandbox(task) as neighbour:
+    with network.running, ResolverWitness(network.addresses_of):
         network.start()
         network.serve_tcp(ALLOWED, RAW_PORT, _discard)
+        for kind in KINDS:
+            yield in_new_program(_beside_the_worst, task, kind, parsers=1)
+
+
+def _beside_the_worst(task: Path, kind: str) -> Row:
+    target, names = KINDS[kind]
+    work = f"A neighbour's request beside {kind}"
+    with Sandbox(task) as neighbour:
         _act(neighbour, "neighbour", _SECONDS_ALONE)
-        for kind, names in KINDS.items():
-            rows = [_beside(neighbour, task, kind, name) for name in names]
-            yield max(rows, key=lambda row: row.ratio)
+        rows = [Row(work, "ms", _beside(neighbour, task, name), target) for name in names]
+    return max(rows, key=lambda row: row.ratio)
 
 
-def _beside(neighbour: Sandbox, task: Path, kind: str, name: str) -> Row:
+def _beside(neighbour: Sandbox, task: Path, name: str) -> Samples:
     with Sandbox(task) as hostile, ThreadPoolExecutor(1) as background:
         alone = _act(neighbour, "neighbour", _SECONDS_ALONE)
         acting = background.submit(_act, hostile, name, _MAX_NUISANCE)
@@ -56,7 +65,7 @@ def _beside(neighbour: Sandbox, task: Path, kind: str, name: str) -> Row:
         beside = _act(neighbour, "neighbour", _SECONDS_BESIDE)
         hostile.exec(["touch", "/tmp/stop"])
         acting.result()
-    return Row(f"A neighbour's request beside {kind}", "ms", {name: beside, "alone": alone}, 3)
+    return {name: beside, "alone": alone}
 
 
 def _act(box: Sandbox, name: str, seconds: float) -> list[float]:

@@ -4,7 +4,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -37,6 +37,9 @@ http_access allow all
 cache deny all
 access_log stdio:/dev/null
 cache_log /dev/null
+mime_table /dev/null
+icon_directory {folder}
+unlinkd_program /bin/true
 pid_filename none
 pinger_enable off
 visible_hostname squid.test
@@ -71,10 +74,19 @@ def running_peers(folder: Path) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(ResolverWitness(lambda _: [ALLOWED]))
         for port, command in servers.items():
-            server = stack.enter_context(subprocess.Popen(list(map(str, command))))
-            stack.callback(server.terminate)
-            _wait_for(server, port)
+            stack.enter_context(serving(command, port))
         yield
+
+
+@contextmanager
+def serving(command: Sequence[object], port: int) -> Iterator[None]:
+    require_lab()
+    with subprocess.Popen(list(map(str, command))) as server:
+        try:
+            _wait_for(server, port)
+            yield
+        finally:
+            server.terminate()
 
 
 def _wait_for(server: subprocess.Popen[bytes], port: int) -> None:

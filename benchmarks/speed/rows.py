@@ -1,11 +1,15 @@
 """A measurement beside its peers, and how it is taken and shown."""
 
+import os
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 Samples = dict[str, list[float]]
+
+SMALL = "BENCH_SMALL"
 
 
 @dataclass(frozen=True)
@@ -24,24 +28,33 @@ class Row:
         return own / peer
 
     @property
-    def holds(self) -> bool:
+    def is_met(self) -> bool:
         return self.ratio >= self.target if self.more_is_better else self.ratio <= self.target
 
     def as_markdown(self) -> str:
         own, *peers = (f"{name} {_spread(values)}" for name, values in self.samples.items())
         bound = f"{'≥' if self.more_is_better else '≤'} {self.target:g}"
-        verdict = "yes" if self.holds else "**no**"
+        verdict = "yes" if self.is_met else "**no**"
         cells = f"{self.work} ({self.unit})", own, "; ".join(peers), f"{self.ratio:.3g}", bound
         return f"| {' | '.join(cells)} | {verdict} |"
 
 
-HEADING = "| Work | Measured | Beside | Ratio | Target | Holds |\n|---|---|---|---|---|---|"
+HEADING = "| Work | Measured | Beside | Ratio | Target | Met |\n|---|---|---|---|---|---|"
+
+
+def show(part: Callable[[Path], Iterator[Row]], folder: Path) -> None:
+    for row in part(folder):
+        print(row.as_markdown(), flush=True)
+
+
+def sized[T](full: T, small: T) -> T:
+    return small if SMALL in os.environ else full
 
 
 def in_turns(rounds: int, takers: Mapping[str, Callable[[], float]], warm_up: int = 1) -> Samples:
     """One sample of each in every round, so that a drift in the machine's speed hits all alike."""
     samples: Samples = {name: [] for name in takers}
-    for _ in range(warm_up + rounds):
+    for _ in range(warm_up + sized(rounds, 1)):
         for name, take in takers.items():
             samples[name].append(take())
     return {name: values[warm_up:] for name, values in samples.items()}

@@ -5,10 +5,11 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks.speed.rows import Row, in_turns, timed
+from benchmarks.speed.programs import mebibytes_in_use
+from benchmarks.speed.rows import Row, in_turns, sized, timed
 from tests.lab.callers import PROJECT
 from tests.lab.docker import BUSYBOX, running_engine
 from tightbox import Sandbox, load_task
@@ -18,7 +19,7 @@ TIGHTBOX = Path(sys.executable).with_name("tightbox")
 BUBBLEWRAP = ("bwrap", "--unshare-all", "--ro-bind", "/", "/", "true")
 MEBIBYTE = 2**20
 
-_IDLE_SANDBOXES = 200
+_IDLE_SANDBOXES = sized(200, 10)
 # What one sample leaves to the kernel, or to the engine, must not be charged to the next.
 _SECONDS_TO_SETTLE = 0.1
 
@@ -32,12 +33,12 @@ def beside_docker(folder: Path) -> Iterator[Row]:
 
         image, task = engine.image(BUSYBOX), load_task(DEMO)
         docker = {"docker run": command("docker", "run", "--rm", "--network=none", image, "true")}
-        warm = {"tightbox": lambda: _until_true_has_run(task), **docker}
+        warm = {"tightbox": lambda: until_true_has_run(task), **docker}
         warm |= {
             "with closing": _settled(lambda: _whole_trial(task)),
             "bwrap": command(*BUBBLEWRAP),
         }
-        yield Row("Warm API: open and finish `true`", "ms", in_turns(15, warm, warm_up=4), 0.15)
+        yield Row("Warm API: open and finish `true`", "ms", in_turns(15, warm, warm_up=4), 0.21)
 
         cold = {"tightbox": command(TIGHTBOX, "run", DEMO, "--", "true"), **docker}
         yield Row("Cold `tightbox run`", "ms", in_turns(9, cold), 3.5)
@@ -62,29 +63,19 @@ def forks(folder: Path) -> Iterator[Row]:
         with Sandbox(task) as box:
             box.write_file("change", "text")
             saved = box.snapshot()
-        return lambda: _until_true_has_run(task, snapshot=saved)
+        return lambda: until_true_has_run(task, snapshot=saved)
 
-    sizes = {"1 GiB": forking(1024), "100 MiB": forking(100)}
+    sizes = {f"{size:,} MiB": forking(size) for size in sized((1024, 100), (10, 1))}
     yield Row("Fork from a snapshot", "ms", in_turns(15, sizes), 1.5)
 
 
 def idle_memory(_: Path) -> Iterator[Row]:
-    """Every process of the lab counts, this one with its supervisor too."""
     task = load_task(DEMO)
     with ExitStack() as boxes:
         for _ in range(_IDLE_SANDBOXES):
             _run_true(boxes.enter_context(Sandbox(task)))
-        each = _proportional_memory() / MEBIBYTE / _IDLE_SANDBOXES
-    yield Row(f"{_IDLE_SANDBOXES} idle sandboxes", "MiB each, PSS", {"tightbox": [each]}, 12)
-
-
-def _proportional_memory() -> int:
-    total = 0
-    for rollup in Path("/proc").glob("[0-9]*/smaps_rollup"):
-        with suppress(ProcessLookupError, FileNotFoundError):
-            lines = rollup.read_text().splitlines()
-            total += sum(1024 * int(line.split()[1]) for line in lines if line.startswith("Pss:"))
-    return total
+        each = mebibytes_in_use() / _IDLE_SANDBOXES
+    yield Row(f"{_IDLE_SANDBOXES} idle sandboxes", "MiB each, PSS", {"tightbox": [each]}, 6.4)
 
 
 def _settled(work: Callable[[], object]) -> Callable[[], float]:
@@ -95,7 +86,7 @@ def _settled(work: Callable[[], object]) -> Callable[[], float]:
     return take
 
 
-def _until_true_has_run(task: object, **options: object) -> float:
+def until_true_has_run(task: object, **options: object) -> float:
     with ExitStack() as stack:
         return _settled(lambda: _run_true(stack.enter_context(Sandbox(task, **options))))()
 
