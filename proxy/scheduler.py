@@ -5,7 +5,8 @@ turn, to the trial that has lately used the least time.
 
 A request takes several steps, with short waits for the log and the server between them. So that
 it does not queue behind a flood at each step, heavy trials pause for a moment after a light one's
-step. That is the only time the loop idles with work in hand, and it is rationed.
+step, within a ration. One whose step was long pauses for longer, but only while light trials keep
+coming. The loop idles with work in hand at no other time.
 
 Time on the loop is taken from the clock, not from the processor: on a busy host the parser gets
 only part of one.
@@ -22,14 +23,16 @@ from contextlib import contextmanager
 _TURN_SECONDS = 0.002
 # For this long after a light trial's step, heavy ones take short turns.
 _SHORT_TURN_SECONDS, _MAKING_ROOM_SECONDS = 0.00025, 0.05
-_MEMORY_SECONDS = 0.25
+_MEMORY_SECONDS = 0.5
 # A light trial has under this part of the greatest load. A heavy one has more, and this part of
 # the whole loop.
-_LIGHT_PART, _HEAVY_PART = 0.25, 0.05
+_LIGHT_PART, _HEAVY_PART = 0.3, 0.05
 # A pause is this many times the step that it follows, so a streamed token costs next to nothing.
 _PAUSE_FACTOR, _LONGEST_PAUSE = 8, 0.002
 # Pauses may add this part to the time worked, of which only so much can be saved up.
 _PAUSE_RATION, _MOST_SAVED = 0.2, 0.01
+# What a step takes beyond this held others up, and is owed to them this many times over.
+_LONG_STEP_SECONDS, _OWED_FACTOR = 0.01, 2
 # The event loop's timers count no finer.
 _TICK_SECONDS = 0.001
 _THREADS = 2
@@ -69,14 +72,22 @@ class Scheduler:
         if is_light := load < greatest * _LIGHT_PART:
             ends_at = max(self._pause_ends_at, now) + seconds * _PAUSE_FACTOR
             self._light_step_at, self._pause_ends_at = now, min(ends_at, now + _LONGEST_PAUSE)
+        elif seconds > _LONG_STEP_SECONDS:
+            trial.owes_until = now + (seconds - _LONG_STEP_SECONDS) * _OWED_FACTOR
+            # One that was active when this step began has had no chance to show that it still is.
+            if now - seconds - self._light_step_at < _MAKING_ROOM_SECONDS:
+                self._light_step_at = now
         trial.is_heavy = not is_light and load > _HEAVY_PART
         trial.is_making_room = trial.is_heavy and now - self._light_step_at < _MAKING_ROOM_SECONDS
         self._saved = min(self._saved + seconds * _PAUSE_RATION, _MOST_SAVED)
         self._contenders.add(trial)
 
     def pauses(self, trial: "TimeSlice") -> bool:
-        left = self._pause_ends_at - time.monotonic()
-        return trial.is_heavy and self._saved > 0 and left > _TICK_SECONDS / 2
+        now = time.monotonic()
+        if not trial.is_heavy or now - self._light_step_at > _MAKING_ROOM_SECONDS:
+            return False
+        is_expected = self._saved > 0 and self._pause_ends_at - now > _TICK_SECONDS / 2
+        return is_expected or now < trial.owes_until
 
     def ask_for_turn(self, trial: "TimeSlice") -> None:
         self._contenders.add(trial)
@@ -101,7 +112,7 @@ class Scheduler:
                 self._plan_turn()
         elif not self._is_ticking:
             self._is_ticking = True
-            self._saved -= _TICK_SECONDS
+            self._saved = max(self._saved - _TICK_SECONDS, -_TICK_SECONDS)
             asyncio.get_running_loop().call_later(_TICK_SECONDS, self._end_tick)
 
     def _end_tick(self) -> None:
@@ -119,6 +130,7 @@ class TimeSlice:
         self._spent = 0.0
         self._working = False
         self.load = _Load()
+        self.owes_until = -math.inf
         self.is_heavy = False
         self.is_making_room = False
         """Whether its steps should be short, since a light trial has just wanted the loop."""

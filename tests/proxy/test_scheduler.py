@@ -90,7 +90,7 @@ def requests(clock, shared, every, steps):
     return latencies
 
 
-@pytest.mark.parametrize("step", [0.0005, 0.005, 0.1])
+@pytest.mark.parametrize("step", [0.0005, 0.005])
 @pytest.mark.parametrize(
     ("every", "steps", "least"),
     [(SECONDS, [], 0.999), (1, REQUEST, 0.99), (0.02, [(0.00005, 0)], 0.97)],
@@ -102,6 +102,25 @@ def test_a_busy_trial_gets_the_time_that_others_leave(clock, step, every, steps,
     requests(clock, shared, every, steps)
     clock.run()
     assert busy.used / clock.now > least
+
+
+@pytest.mark.parametrize("step", [0.05, 0.3])
+def test_long_steps_pause_only_while_a_light_trial_keeps_coming(clock, step):
+    shared = Scheduler()
+    busy = Flood(clock, shared, step)
+    requests(clock, shared, 1, REQUEST)
+    clock.run()
+    assert busy.used / clock.now > 0.9
+
+
+@pytest.mark.parametrize("step", [0.05, 0.3])
+def test_most_requests_do_not_wait_for_a_flood_of_long_steps(clock, step):
+    shared = Scheduler()
+    flood = Flood(clock, shared, step, connections=2)
+    latencies = requests(clock, shared, 0.025, REQUEST)
+    clock.run()
+    assert statistics.median(latencies) == pytest.approx(sum(map(sum, REQUEST)))
+    assert flood.used / clock.now > 0.3
 
 
 def test_steps_are_short_only_just_after_a_light_trial_has_worked(clock):
@@ -145,7 +164,7 @@ def test_a_long_past_is_not_held_against_a_trial(clock):
     Flood(clock, shared, 0.001)
     late = Flood(clock, shared, 0.001, start=SECONDS / 2)
     clock.run()
-    assert late.used / clock.now == pytest.approx(0.25, abs=0.04)
+    assert late.used / clock.now == pytest.approx(0.25, abs=0.05)
 
 
 def test_those_who_wait_go_on_in_order_and_one_in_each_pass():
