@@ -147,7 +147,7 @@ class TimeSlice:
 
     async def wait(self) -> None:
         """Wait for a turn, for work that is then `metered`."""
-        if not self._queue and self._may_work():
+        if not (self._queue or self.is_making_room) and self._may_work():
             return
         turn = asyncio.Event()
 
