@@ -16,7 +16,7 @@ from tightbox.netpolicy.decision import Reason
 from tightbox.netpolicy.rules import WEB_PORTS
 from tightbox.proxy import unsupported
 from tightbox.proxy.context import NamePool, TrialContext
-from tightbox.proxy.exchange import ClientConnection
+from tightbox.proxy.gate.connection import ClientConnection
 from tightbox.proxy.http.driver import Driver
 from tightbox.proxy.http.transport import reset_on_close
 from tightbox.proxy.relay import Relay

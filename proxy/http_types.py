@@ -1,13 +1,14 @@
 """A request's head, and the replies that the proxy gives itself, in no HTTP engine's terms."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from http import HTTPStatus
 from urllib.parse import parse_qsl
 
 from tightbox.netpolicy.decision import Reason
 from tightbox.netpolicy.mocks.spec import FixedReply
-from tightbox.netpolicy.names import BadName, split_authority
+from tightbox.netpolicy.names import BadName, join_authority, split_authority
 from tightbox.netpolicy.rules import Mock
 from tightbox.netpolicy.scanner.framing import AWS_CHUNKED
 from tightbox.netpolicy.scanner.scanner import REDACTED
@@ -20,9 +21,10 @@ Headers = tuple[tuple[bytes, bytes], ...]
 _HIDDEN_IN_PATH = re.compile(r"(?<=;)[^/]+|(?<=#).+|(?<=://)[^/]*(?=@)")
 # Padded base64 also has an equals sign, but no value after it.
 _PARAMETER_NAME = re.compile(r"[\w.\[\]%-]{1,32}=(?=[^=])")
-_LINE_BREAK = re.compile(rb"[\r\n\0]")
+_LINE_BREAKS = b"\r\n\0"
 # Many web frameworks act on these in place of the request's own method.
 _METHOD_OVERRIDES = (b"x-http-method-override", b"x-http-method", b"x-method-override")
+_CODINGS = frozenset((b"content-encoding", b"transfer-encoding", b"x-amz-content-sha256"))
 
 _PLAIN_TEXT = (b"content-type", b"text/plain; charset=utf-8")
 _STATUSES = {
@@ -35,7 +37,7 @@ _STATUSES = {
 }
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class RequestHead:
     """A request's line and headers, and the checks that leave a server one way to read them."""
 
@@ -47,17 +49,43 @@ class RequestHead:
     has_body: bool = False
     well_framed: bool = True
     """Whether the HTTP engine found the header names and the body's length unambiguous."""
+    size: int = field(init=False)
+    is_websocket: bool = field(init=False, default=False)
+    content_encodings: Sequence[str] = field(init=False, default=())
+    overriding_methods: list[str] = field(init=False)
+    ranges: list[bytes] = field(init=False)
+    _hosts: list[bytes] = field(init=False)
+
+    def __post_init__(self) -> None:
+        """Every request needs all of these, so they are found in one pass."""
+        size, has_codings = len(self.method) + len(self.target), False
+        self._hosts, self.ranges, overrides = [], [], []
+        for name, value in self.headers:
+            size += len(name) + len(value) + 4
+            name = name.lower()
+            if name == b"host":
+                self._hosts.append(value)
+            elif name == b"range":
+                self.ranges.append(value)
+            elif name == b"upgrade":
+                self.is_websocket |= b"websocket" in value.lower()
+            elif name in _CODINGS:
+                has_codings = True
+            # CGI-style servers read an underscore in a header's name as a hyphen.
+            elif name.replace(b"_", b"-") in _METHOD_OVERRIDES:
+                overrides.append(value.decode("latin-1"))
+        query = self.target.partition("?")[2]
+        if "_method" in query or "%" in query:
+            overrides += [value for name, value in parse_qsl(query) if name == "_method"]
+        self.size = size
+        self.overriding_methods = [method.strip().upper() for method in overrides]
+        if has_codings:
+            self.content_encodings = self._list_codings()
 
     def values(self, *names: bytes) -> list[bytes]:
         return [value for name, value in self.headers if name.lower() in names]
 
-    @property
-    def size(self) -> int:
-        fields = sum(len(name) + len(value) + 4 for name, value in self.headers)
-        return len(self.method) + len(self.target) + fields
-
-    @property
-    def content_encodings(self) -> list[str]:
+    def _list_codings(self) -> list[str]:
         listed = codings(self.headers)
         # Some of AWS's clients announce its framing only here.
         digest = b"".join(self.values(b"x-amz-content-sha256"))
@@ -65,26 +93,13 @@ class RequestHead:
         return [*listed, AWS_CHUNKED] if is_framed and AWS_CHUNKED not in listed else listed
 
     @property
-    def is_websocket(self) -> bool:
-        return any(b"websocket" in value.lower() for value in self.values(b"upgrade"))
-
-    @property
-    def overriding_methods(self) -> list[str]:
-        # CGI-style servers read an underscore in a header's name as a hyphen.
-        in_headers = [
-            value.decode("latin-1")
-            for name, value in self.headers
-            if name.lower().replace(b"_", b"-") in _METHOD_OVERRIDES
-        ]
-        query = self.target.partition("?")[2]
-        in_query = [value for name, value in parse_qsl(query) if name == "_method"]
-        return [method.strip().upper() for method in in_headers + in_query]
-
-    @property
     def loggable_path(self) -> str:
         """The target without the values of its parameters, which often hold tokens."""
         path, mark, query = self.target.partition("?")
-        path = _HIDDEN_IN_PATH.sub(REDACTED, path)
+        if ";" in path or "#" in path or "@" in path:
+            path = _HIDDEN_IN_PATH.sub(REDACTED, path)
+        if not mark:
+            return path
         keys = (
             f"{name[0]}{REDACTED}" if (name := _PARAMETER_NAME.match(pair)) else REDACTED
             for pair in query.split("&")
@@ -96,11 +111,14 @@ class RequestHead:
         """Why this request cannot be sent to that destination, if it cannot."""
         if self.method.upper() == "CONNECT":
             return Reason.TUNNEL
-        host_headers = self.values(b"host")
-        has_line_break = any(_LINE_BREAK.search(value) for _, value in self.headers)
-        if not self.well_framed or len(host_headers) > 1 or has_line_break:
+        values = b"".join([value for _, value in self.headers])
+        has_line_break = len(values.translate(None, _LINE_BREAKS)) < len(values)
+        if not self.well_framed or len(self._hosts) > 1 or has_line_break:
             return Reason.BAD_REQUEST
-        for claim in [*host_headers, self.authority] if self.authority else host_headers:
+        for claim in [*self._hosts, self.authority] if self.authority else self._hosts:
+            # The host is normalised, so these spellings of it need not be.
+            if claim == host.encode() or claim == join_authority(host, port).encode():
+                continue
             try:
                 named_host, named_port = split_authority(claim.decode("ascii"))
             except (BadName, UnicodeError):

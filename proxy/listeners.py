@@ -19,7 +19,7 @@ from tightbox.netpolicy.severity import Severity
 from tightbox.proxy import unsupported
 from tightbox.proxy.capacity import POLL_SECONDS, SOCKETS_OF_A_CONNECTION
 from tightbox.proxy.context import NamePool, TrialContext
-from tightbox.proxy.exchange import ClientConnection
+from tightbox.proxy.gate.connection import ClientConnection
 from tightbox.proxy.look_ups import WAIT_SECONDS
 from tightbox.proxy.recorder import FOLDED
 from tightbox.system.ipc import readable

@@ -8,71 +8,51 @@ import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 
-from tightbox.proxy.approvals import Subject
-from tightbox.proxy.exchange import ClientConnection
-from tightbox.proxy.upstream import UpstreamError
+from tightbox.proxy.gate.connection import ClientConnection
+from tightbox.proxy.gate.machine import Wait
+from tightbox.proxy.gate.tcp import TcpGate, TcpPermit
 from tightbox.system.ipc import close_all
 
 _CHUNK = 32 * 1024
 _PIPE_SIZE = 1024 * 1024
 
 
-class _Cut(Exception):
-    """A budget ran out."""
+class _Revoked(Exception):
+    """The permit no longer lets bytes go."""
 
 
 class Relay:
-    """Carries a connection under a `protocol: tcp` rule. Its bytes are counted, but not read."""
+    _permit: TcpPermit
 
     def __init__(self, connection: ClientConnection) -> None:
         self._connection = connection
         self._context = connection.context
-        self._sent = self._received = 0
+        self._gate = TcpGate(connection)
 
     async def carry(self, sandbox: socket.socket) -> bool:
         """Returns whether both sides ended it in good order."""
-        connection, context = self._connection, self._context
-        host, port, decision = connection.host, connection.port, connection.decision
-        if decision.asks:
-            timeout = context.policy.ask_timeout
-            decision = await context.approvals.settle(decision, Subject(host, port), timeout)
-        if not decision.denied:
-            decision = context.admit(decision, len(host))
-        problem = None
-        if not decision.denied:
-            try:
-                await connection.upstream.resolve()
-                decision = connection.upstream.guard(connection.decision)
-            except UpstreamError as error:
-                problem = str(error)
-        if decision.denied:
-            connection.record(decision, None)
+        while isinstance(step := self._gate.advance(), Wait):
+            await step.run()
+        if step is None:
             return False
-        connection.is_recorded = True
-        outbound_event = context.recorder.outbound(
-            "tcp", decision, host, port, inspected=False, **connection.upstream.caveats
-        )
-        try:
-            problem = problem or await self._connect_and_copy(sandbox)
-        except asyncio.CancelledError:
-            problem = connection.ending
-            raise
-        finally:
-            sizes = {"request_bytes": self._sent, "response_bytes": self._received}
-            connection.record_end(outbound_event, problem, connection.upstream.address, **sizes)
+        self._permit = step
+        problem = await self._connect_and_copy(sandbox)
+        self._gate.close(problem)
         return problem is None
 
     async def _connect_and_copy(self, sandbox: socket.socket) -> str | None:
+        if isinstance(server := await self._permit.connect(), str):
+            return server
         problem = None
         try:
-            with closing(await self._connection.upstream.connect()) as server:
+            with closing(server):
                 async with asyncio.TaskGroup() as copies:
                     sending = copies.create_task(self._copy(sandbox, server, outward=True))
                     copies.create_task(self._copy(server, sandbox, outward=False))
                     # The group would pass a cancellation on only after one more turn.
                     self._connection.hang_up = lambda _: sending.cancel()
-        except* (UpstreamError, _Cut) as errors:
-            problem = str(errors.exceptions[0])
+        except* _Revoked:
+            problem = self._connection.ending
         except* OSError:
             problem = "the connection was reset"
         return problem
@@ -96,16 +76,13 @@ class Relay:
         target.shutdown(socket.SHUT_WR)
 
     def _count_sent(self, size: int) -> None:
-        connection = self._connection
-        connection.last_active = time.monotonic()
-        if (outcome := self._context.spend(connection.decision, size)).denied:
-            connection.record(outcome, None)
-            raise _Cut(f"it was cut: {outcome.reason}")
-        self._sent += size
+        self._connection.last_active = time.monotonic()
+        if not self._permit.spend(size):
+            raise _Revoked
 
     def _count_received(self, size: int) -> None:
         self._connection.last_active = time.monotonic()
-        self._received += size
+        self._gate.response_bytes += size
 
 
 def _send(target: socket.socket, data: bytes) -> bytes:

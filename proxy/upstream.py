@@ -26,15 +26,6 @@ class UpstreamError(Exception):
     """The server was allowed, but could not be reached."""
 
 
-async def upstream_error_of(work: Awaitable[None]) -> str | None:
-    """The message of the `UpstreamError` that `work` raises, if it does."""
-    try:
-        await work
-    except UpstreamError as error:
-        return str(error)
-    return None
-
-
 class Upstream:
     """The server behind one `ClientConnection`. Call `resolve`, then `guard`, then `dial`."""
 

@@ -27,17 +27,15 @@ from mitmproxy.proxy.context import Context
 from tightbox.netpolicy.decision import Reason
 from tightbox.netpolicy.scanner.bounds import SMALLEST_SHARE
 from tightbox.proxy.capacity import MAX_BUFFERED, POLL_SECONDS, Buffers, Usage, Wake
-from tightbox.proxy.exchange import ClientConnection
+from tightbox.proxy.gate.connection import ClientConnection
 from tightbox.proxy.http.http1 import ConnectionBroken
 from tightbox.proxy.http.http2 import SandboxHttp2, UpstreamHttp2
-from tightbox.proxy.http.messages import uses_proxy_without_tunnel
-from tightbox.proxy.http.router import Router
+from tightbox.proxy.http.router import Dial, Router
 from tightbox.proxy.http.stream import Await, Awaited, AwaitRoom, Halt, Reset, RoomMade
 from tightbox.proxy.http.transport import Transport
 from tightbox.proxy.http_types import Reply
 from tightbox.proxy.scheduler import TimeSlice
-from tightbox.proxy.tls import HTTP1, HTTP2, Session
-from tightbox.proxy.upstream import upstream_error_of
+from tightbox.proxy.tls import Session
 
 MAX_SLICE = 64 * 1024
 
@@ -407,7 +405,7 @@ class Driver:
                         transport.write(command.data)
                 case commands.CloseConnection():
                     self._close(command.connection)
-                case commands.OpenConnection():
+                case Dial():
                     self._spawn(self._dial(command))
                 case Reset():
                     if transport := self._transports.get(self._client):
@@ -455,10 +453,8 @@ class Driver:
         self._queue.appendleft(partial(self._handle, Awaited(command, result)))
         self._ask_for_turn()
 
-    async def _dial(self, command: commands.OpenConnection) -> None:
-        # Offering no more than the sandbox's client speaks leaves one translation: 2 to 1.
+    async def _dial(self, command: Dial) -> None:
         multiplexed = self._client.alpn == b"h2"
-        protocols = (HTTP2, HTTP1) if multiplexed else (HTTP1,)
         opening = events.OpenConnectionCompleted(command, None)
         transport = _Side(self, self._context.time_slice, command.connection, opening)
         async with self._socket_queue:
@@ -466,16 +462,7 @@ class Driver:
             while multiplexed and self._upstream_sockets and not self._context.sockets.has_room:
                 await asyncio.sleep(POLL_SECONDS)
             self._count_sockets(self._upstream_sockets | {transport})
-        connection, address = self._connection, command.connection.address
-        if address and address != (connection.host, connection.port):
-            dialling = connection.upstream.dial_local(transport.attach, *address)
-        else:
-            dialling = connection.upstream.dial(
-                transport.attach,
-                protocols if connection.tls else None,
-                tunnel=not uses_proxy_without_tunnel(connection, multiplexed=multiplexed),
-            )
-        if problem := await upstream_error_of(dialling):
+        if problem := await command.permit.dial(transport.attach, multiplexed):
             self._count_sockets(self._upstream_sockets - {transport})
             self._dispatch(events.OpenConnectionCompleted(command, problem))
 

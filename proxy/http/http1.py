@@ -26,7 +26,7 @@ from mitmproxy.proxy.layers.http._events import (
 from mitmproxy.proxy.layers.http._http1 import Http1Client, Http1Connection, Http1Server
 
 from tightbox.netpolicy.decision import Reason
-from tightbox.proxy.exchange import ClientConnection
+from tightbox.proxy.gate.connection import ClientConnection
 
 # With any folded lines, so that such a value is never taken for a plain one.
 _FIELD = re.compile(rb"^(content-length|transfer-encoding):(.*\n(?:[ \t].*\n)*)", re.I | re.M)

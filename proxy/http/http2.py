@@ -34,7 +34,7 @@ from mitmproxy.proxy.layers.http._http2 import Http2Client, Http2Server
 from mitmproxy.proxy.layers.http._http_h2 import BufferedH2Connection
 
 from tightbox.netpolicy.decision import Reason
-from tightbox.proxy.exchange import ClientConnection
+from tightbox.proxy.gate.connection import ClientConnection
 
 # For a stream, and for the connection. The sandbox is near, so little need be on its way, and its
 # connection has room for all of its 100 streams: those that are held back must not stall the rest.

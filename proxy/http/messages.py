@@ -5,7 +5,8 @@ from mitmproxy.connection import Connection
 from mitmproxy.net.http.validate import validate_headers
 
 from tightbox.netpolicy.names import join_authority
-from tightbox.proxy.exchange import ClientConnection, Exchange
+from tightbox.proxy.gate.connection import ClientConnection
+from tightbox.proxy.gate.exchange import Exchange, RequestPermit
 from tightbox.proxy.http_types import Reply, RequestHead, codings
 from tightbox.proxy.secret_injection import Injection, ResponseRedactor
 
@@ -33,30 +34,27 @@ def read_head(request: http.Request, *, has_body: bool) -> RequestHead:
     )
 
 
-def uses_proxy_without_tunnel(connection: ClientConnection, *, multiplexed: bool) -> bool:
-    """Whether requests go to an upstream proxy as they are. Many tunnel only to port 443."""
-    return connection.upstream.is_delegated and not connection.tls and not multiplexed
-
-
 def prepare_request(
     request: http.Request,
     connection: ClientConnection,
     exchange: Exchange,
+    permit: RequestPermit,
     server: Connection,
     *,
     has_body: bool,
 ) -> None:
-    headers = request.headers = http.Headers(exchange.upstream_headers())
-    request.data.path = exchange.upstream_target().encode("latin-1")
+    head = permit.head()
+    assert head is not None
+    headers = request.headers = http.Headers(head[1])
+    request.data.path = head[0].encode("latin-1")
     authority = join_authority(connection.host, connection.port)
     request.data.scheme = b"https" if connection.tls else b"http"
     if not (request.data.authority and request.is_http2) and "host" not in headers:
         headers["host"] = authority
-    to_proxy = uses_proxy_without_tunnel(connection, multiplexed=request.is_http2)
-    if to_proxy and not exchange.decision.forward:
+    if (for_proxy := permit.proxy_headers(request.is_http2)) is not None:
         request.data.authority = authority.encode()
         headers.pop("proxy-authorization", None)
-        headers.fields += tuple(connection.upstream.proxy_headers)
+        headers.fields += for_proxy
     elif not request.is_http2:
         request.data.authority = b""
     headers.fields = tuple(each for each in headers.fields if each[0].lower() not in _NOT_SENT)
@@ -64,9 +62,6 @@ def prepare_request(
         headers["upgrade"], headers["connection"] = "websocket", "Upgrade"
     elif headers.pop("upgrade", None) is not None:
         headers.pop("connection", None)
-    if exchange.injection and exchange.injection.has_real_values:
-        # An echo of a real credential can be swapped back only in a plain body.
-        headers["accept-encoding"] = "identity"
     if request.is_http2 and server.alpn != b"h2" and has_body and "content-length" not in headers:
         # mitmproxy would send the body unframed, and the server read it as a second request.
         headers["transfer-encoding"] = "chunked"

@@ -15,23 +15,32 @@ from mitmproxy.proxy.layers.http import (
     RegisterHttpConnection,
 )
 
-from tightbox.proxy.exchange import ClientConnection
+from tightbox.proxy.gate.connection import ClientConnection
+from tightbox.proxy.gate.exchange import RequestPermit
 from tightbox.proxy.http.http1 import SandboxHttp1, UpstreamHttp1
 from tightbox.proxy.http.http2 import SandboxHttp2, UpstreamHttp2
-from tightbox.proxy.http.stream import ExchangeStream
+from tightbox.proxy.http.stream import ExchangeStream, GetPermitted
+
+
+class Dial(commands.OpenConnection):
+    def __init__(self, server: Server, permit: RequestPermit) -> None:
+        super().__init__(server)
+        self.permit = permit
 
 
 class _UpstreamHttp(Layer):
     """Opens a connection, then speaks whichever HTTP version it agreed on."""
 
     peer: Layer | None = None
+    permit: RequestPermit
 
     def _handle_event(self, event: events.Event) -> CommandGenerator[None]:
         if self.peer is not None:
             yield from self.peer.handle_event(event)
         elif isinstance(event, events.Start):
             server = self.context.server
-            problem = yield commands.OpenConnection(server)
+            problem = yield Dial(server, self.permit)
+            del self.permit
             if not problem:
                 self.peer = (UpstreamHttp2 if server.alpn == b"h2" else UpstreamHttp1)(self.context)
                 yield from self.peer.handle_event(event)
@@ -103,6 +112,7 @@ class Router(HttpLayer):
         context = self.context.fork()
         context.server = Server(address=event.address)
         upstream = self.connections[context.server] = _UpstreamHttp(context)
+        upstream.permit = cast(GetPermitted, event).permit
         self.waiting_for_establishment[context.server].append(event)
         yield from self.event_to_child(upstream, events.Start())
 

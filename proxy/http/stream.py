@@ -34,16 +34,14 @@ from mitmproxy.proxy.layers.http._events import (
 )
 
 from tightbox.netpolicy.decision import Reason
-from tightbox.netpolicy.mocks.spec import Collection, FaultKind
-from tightbox.netpolicy.rules import Mock
-from tightbox.proxy.exchange import ClientConnection, Exchange
+from tightbox.proxy.gate.connection import ClientConnection
+from tightbox.proxy.gate.exchange import Exchange, RequestPermit
+from tightbox.proxy.gate.machine import Wait, WaitsFor
 from tightbox.proxy.http import messages
 from tightbox.proxy.http.http2 import NotProcessed
-from tightbox.proxy.http_types import Reply, unreachable_reply
-from tightbox.proxy.mocks.serve import CutOff
+from tightbox.proxy.http_types import Reply
 from tightbox.proxy.response_ids import IdReader
 from tightbox.proxy.secret_injection import RedactionError, ResponseRedactor
-from tightbox.proxy.upstream import upstream_error_of
 from tightbox.proxy.websocket import FrameScanner
 from tightbox.system.sealed import Body
 
@@ -55,8 +53,6 @@ _PIPELINED_IN_ONE_TURN = 2 * 8
 MAX_HELD = 1024 * 1024
 # A refused body is still read, to see what it carries, but not for ever.
 _MAX_DISCARDED = 256 * 1024 * 1024
-# Judging can take a microsecond for each byte, which other trials must not wait for.
-_MAX_JUDGED_AT_ONCE = 16 * 1024
 # A body of unstated length may be waiting for the response before it goes on.
 _HOLD_SECONDS = 0.5
 _SIZE_OF_OBJECTS = 16 * 1024
@@ -65,6 +61,14 @@ _BROKEN_OFF = "the server broke off the response"
 
 class Reset(commands.Command):
     """End the sandbox's connection with a TCP reset."""
+
+
+class GetPermitted(GetHttpConnection):
+    """A connection to the place that a permit names, which only that permit can dial."""
+
+    def __init__(self, permit: RequestPermit) -> None:
+        super().__init__(permit.place, False, None)
+        self.permit = permit
 
 
 class Await(commands.Command):
@@ -113,6 +117,7 @@ class _Phase(Enum):
 class ExchangeStream(Layer):
     _request: http.Request
     _exchange: Exchange
+    _permit: RequestPermit
     _frames: FrameScanner
 
     def __init__(
@@ -126,10 +131,8 @@ class ExchangeStream(Layer):
         self._id = stream_id
         self._phase = _Phase.HOLDING
         self._request_ended = False
-        self._cut_off: CutOff | None = None
         self._is_between_parts = False
-        self._judged_size = self._queued_size = self.head_size = self.made_size = 0
-        self.held = bytearray()
+        self._queued_size = self.head_size = self.made_size = 0
         self.server: Connection | None = None
         self._connection = connection
         self._dropped_trailers = dropped_trailers
@@ -146,7 +149,7 @@ class ExchangeStream(Layer):
     @property
     def body_size(self) -> int:
         """Bytes of the request's body in memory. One that a mock judged stays until the end."""
-        return max(len(self.held), self._judged_size) + self._queued_size
+        return (self._exchange.held_size if self.head_size else 0) + self._queued_size
 
     @property
     def is_arriving(self) -> bool:
@@ -166,7 +169,7 @@ class ExchangeStream(Layer):
     @property
     def is_held(self) -> bool:
         """Whether it waits for a person."""
-        return self._paused is not None and self._exchange.decision.asks
+        return self._paused is not None and self._exchange.waits_for is WaitsFor.PERSON
 
     def handle_event(self, event: events.Event) -> CommandGenerator[None]:
         # A waiting stream queues its events, so it would see this only after it was sent.
@@ -178,9 +181,9 @@ class ExchangeStream(Layer):
             self._queued_size += len(event.data)
         return super().handle_event(event)
 
-    async def _seek_approval(self, body: bytes) -> None:
+    async def _seek_approval(self, wait: Wait) -> None:
         if not self._has_left:
-            self._asking = asyncio.create_task(self._exchange.seek_approval(body))
+            self._asking = asyncio.create_task(wait.run())
             try:
                 await asyncio.wait([self._asking])
             finally:
@@ -226,7 +229,7 @@ class ExchangeStream(Layer):
         self.head_size = head.size + _SIZE_OF_OBJECTS
         if request.data.method.upper() == b"CONNECT" or not head.well_framed:
             # What follows such a head cannot be told apart from the next request.
-            exchange.commit()
+            exchange.advance()
             yield from self._reply(exchange.local_reply(), then_close=True)
         elif not event.end_stream:
             if request.headers.get("expect", "").lower() == "100-continue":
@@ -241,31 +244,27 @@ class ExchangeStream(Layer):
     def _take_body(self, chunk: bytes) -> CommandGenerator[None]:
         exchange = self._exchange
         is_forwarding = self._phase is _Phase.FORWARDING
-        clean = exchange.feed(chunk, promptly=is_forwarding and self._is_open_ended)
+        exchange.feed(chunk, promptly=is_forwarding and self._is_open_ended)
         if is_forwarding:
-            yield from self._forward(clean)
-        elif self._phase is _Phase.HOLDING and exchange.has_use_for_body:
-            self.held += clean
+            yield from self._forward()
+        elif self._phase is _Phase.HOLDING and (exchange.allowed or exchange.decision.asks):
             if exchange.request_bytes > MAX_HELD and not exchange.needs_whole_body:
                 yield from self._decide()
-        elif exchange.decision.denied:
-            self.held.clear()
-            if exchange.request_bytes > _MAX_DISCARDED:
-                if self._phase is _Phase.HOLDING:
-                    yield from self._decide()
-                yield from self._cut()
+        elif exchange.decision.denied and exchange.request_bytes > _MAX_DISCARDED:
+            if self._phase is _Phase.HOLDING:
+                yield from self._decide()
+            yield from self._cut()
 
     def _end_request(self) -> CommandGenerator[None]:
         self._request_ended = True
         trailers = self._trailers.fields if self._trailers else ()
         if dropped := self._dropped_trailers():
             trailers = ((b"trailers", dropped),)
-        clean = self._exchange.finish(trailers)
+        self._exchange.finish(trailers)
         if self._phase is _Phase.HOLDING:
-            self.held += clean
             yield from self._decide()
         elif self._phase is _Phase.FORWARDING:
-            yield from self._forward(clean)
+            yield from self._forward()
         else:
             yield from self._finish()
 
@@ -275,59 +274,48 @@ class ExchangeStream(Layer):
             self._bytes_at_last_wakeup = exchange.request_bytes
             yield commands.RequestWakeup(_HOLD_SECONDS)
         else:
-            self.held += exchange.feed(b"", promptly=True)
+            exchange.feed(b"", promptly=True)
             yield from self._decide()
 
     def _decide(self) -> CommandGenerator[None]:
         exchange, connection = self._exchange, self._connection
-        body = bytes(self.held)
-        may_be_large = len(body) > _MAX_JUDGED_AT_ONCE or exchange.head.content_encodings
-        if exchange.needs_whole_body and may_be_large:
-            yield Halt(partial(exchange.judge_large_body, body))
-        exchange.judge_body(body)
-        self._judged_size = len(exchange.request.body or b"")
-        if exchange.decision.asks:
-            yield Await(partial(self._seek_approval, body))
-        exchange.admit()
-        if exchange.decision.faults:
-            yield from self._inject_faults()
-            if self._phase is not _Phase.HOLDING:
-                return
-        forward = exchange.decision.forward
-        if exchange.allowed and not (forward or connection.upstream.is_resolved):
-            problem = yield Await(lambda: upstream_error_of(connection.upstream.resolve()))
-            if problem:
-                yield from self._report_unreachable(problem)
-                return
-        if not exchange.commit():
+        while isinstance(step := exchange.advance(), Wait):
+            if step.waits_for is WaitsFor.PERSON:
+                yield Await(partial(self._seek_approval, step))
+                if self._has_left:
+                    exchange.cut()
+            else:
+                yield (Halt if step.waits_for is WaitsFor.BODY else Await)(step.run)
+        if step is None:
             yield from self._reply_locally()
             return
-        place = (forward.address, forward.port) if forward else (connection.host, connection.port)
-        server, problem = yield GetHttpConnection(place, connection.tls and not forward, None)
+        permit = self._permit = step
+        server, problem = yield GetPermitted(permit)
+        if not permit.is_valid:
+            yield from self._reply_locally()
+            return
         if server is None:
-            yield from self._report_unreachable(problem)
+            yield from self._reply(exchange.unreachable(problem))
             return
         self.server, self._phase = server, _Phase.FORWARDING
-        self.held.clear()
-        body, growth = exchange.upstream_body(body)
-        has_body = bool(body) or not self._request_ended
-        messages.prepare_request(self._request, connection, exchange, server, has_body=has_body)
-        if growth and (length := self._request.headers.get("content-length")):
-            self._request.headers["content-length"] = str(int(length) + growth)
+        has_body = bool(exchange.held_size) or not self._request_ended
+        messages.prepare_request(
+            self._request, connection, exchange, permit, server, has_body=has_body
+        )
         if server.alpn != b"h2":
             self._trailers = None
         head_only = not has_body and not self._trailers
         yield SendHttp(RequestHeaders(self._id, self._request, head_only), server)
-        yield from self._forward(body)
+        yield from self._forward()
 
-    def _forward(self, clean: bytes) -> CommandGenerator[None]:
+    def _forward(self) -> CommandGenerator[None]:
         assert self.server is not None
-        if not self._exchange.allowed:
+        if not self._permit.is_valid:
             yield from self._cancel_upstream()
             is_unanswered = self._exchange.status is None
             yield from self._reply(self._exchange.local_reply() if is_unanswered else None)
             return
-        if clean:
+        if clean := self._permit.take():
             yield SendHttp(RequestData(self._id, clean), self.server)
         if self._request_ended:
             if self._trailers and self.server.alpn == b"h2":
@@ -341,7 +329,7 @@ class ExchangeStream(Layer):
                 yield from self._begin_response(event)
             case ResponseData():
                 yield from self._relay_body(event.data)
-            case ResponseTrailers() | ResponseEndOfMessage() if self._cut_off:
+            case ResponseTrailers() | ResponseEndOfMessage() if exchange.simulation.will_cut:
                 yield from self._cut_for_fault()
             case ResponseTrailers() | ResponseEndOfMessage() if self._still_due:
                 yield from self._break_off(_BROKEN_OFF)
@@ -351,14 +339,14 @@ class ExchangeStream(Layer):
                     event.trailers = http.Headers(injection.redact_headers(event.trailers.fields))
                 yield self._to_sandbox(event)
             case ResponseEndOfMessage() if exchange.status == 101:
-                self._phase, self._frames = _Phase.WEBSOCKET, FrameScanner(exchange)
+                self._phase, self._frames = _Phase.WEBSOCKET, FrameScanner(self._permit)
                 yield self._to_sandbox(event)
             case ResponseEndOfMessage():
                 yield from self._end_relay()
             case ResponseProtocolError() if exchange.has_whole_response:
                 yield from self._end_relay()
-            case ResponseProtocolError() if cause := self._missing_certificate():
-                yield from self._report_unreachable(cause)
+            case ResponseProtocolError() if cause := self._permit.missing_certificate():
+                yield from self._reply(exchange.unreachable(cause))
             case NotProcessed() if exchange.status is None:
                 yield from self._finish("the server did not take the request")
                 yield self._to_sandbox(NotProcessed(self._id))
@@ -368,15 +356,9 @@ class ExchangeStream(Layer):
                 code = event.code if is_passed_on else ErrorCode.KILL
                 yield from self._break_off(_BROKEN_OFF, code)
 
-    def _missing_certificate(self) -> str | None:
-        """Under TLS 1.3 a server can object only after the handshake."""
-        is_local = self._exchange.decision.forward
-        return None if is_local else self._connection.upstream.missing_certificate()
-
     def _begin_response(self, event: ResponseHeaders) -> CommandGenerator[None]:
         exchange, response = self._exchange, event.response
-        if not exchange.decision.forward:
-            self._connection.upstream.note_answer(response.status_code)
+        self._permit.note_answer(response.status_code)
         may_switch = exchange.head.is_websocket and messages.is_plain_websocket(response)
         if response.status_code == 101 and not may_switch:
             yield from self._break_off("the server switched to a protocol that was not offered")
@@ -407,7 +389,7 @@ class ExchangeStream(Layer):
                 return
         if data:
             yield from self._relay_data(data)
-        if self._still_due == 0 and not self._cut_off:
+        if self._still_due == 0 and not self._exchange.simulation.will_cut:
             yield from self._relay_data(b"", last=True)
             self._exchange.has_whole_response = True
 
@@ -437,15 +419,10 @@ class ExchangeStream(Layer):
         if isinstance(event, RequestData):
             if frames := self._frames.feed(event.data):
                 yield SendHttp(RequestData(self._id, frames), self.server)
-            if self._exchange.allowed:
+            if self._permit.is_valid:
                 return
         yield from self._cancel_upstream()
         yield from self._cut()
-
-    def _report_unreachable(self, problem: str) -> CommandGenerator[None]:
-        self._exchange.close(problem)
-        self._cut_off = self._exchange.recorded = None
-        yield from self._reply(unreachable_reply(self._connection.host, problem))
 
     def _abandon(self, event: RequestProtocolError) -> CommandGenerator[None]:
         if event.message.startswith("HTTP/1 protocol error: illegal"):
@@ -455,47 +432,23 @@ class ExchangeStream(Layer):
         yield from self._cancel_upstream()
         yield from self._finish("the client went away")
 
-    def _inject_faults(self) -> CommandGenerator[None]:
-        """Before any look-up. A status or a reset ends the exchange, and nothing is sent."""
-        exchange = self._exchange
-        delay, failure = exchange.pick_faults()
-        if delay:
-            yield Await(partial(asyncio.sleep, delay))
-        if failure is None or exchange.decision.denied:
-            return
-        if failure.kind is FaultKind.CUT:
-            self._cut_off = CutOff(failure)
-            return
-        answer = exchange.inject_fault(failure)
-        exchange.close("a fault was injected, and nothing was sent")
-        if answer is None and not self._request.is_http2:
+    def _reply_locally(self) -> CommandGenerator[None]:
+        exchange, simulation = self._exchange, self._exchange.simulation
+        if simulation.is_large and self._request.is_http2:
+            # One write can open many streams, and each reply may be as large as the collection.
+            yield AwaitRoom(self._id, makes_reply=True)
+        answer = (yield Await(simulation.compute)) if simulation.is_computed else None
+        answer = answer or exchange.local_reply()
+        if answer and (simulation.is_large or simulation.is_computed):
+            self.made_size = len(answer.body)
+        if simulation.resets and not self._request.is_http2:
             yield Reset()
         yield from self._reply(answer)
 
-    def _reply_locally(self) -> CommandGenerator[None]:
-        exchange = self._exchange
-        mock = exchange.decision.rule if exchange.decision.reason is Reason.MOCK else None
-        source = mock.answer if isinstance(mock, Mock) else None
-        if source is None or not source.reads_body:
-            yield from self._reply(exchange.local_reply())
-            return
-        if not isinstance(source, Collection):
-            answer = yield Await(exchange.computed_reply)
-        else:
-            if self._request.is_http2:
-                # One write can open many streams, and each reply may be as large as the collection.
-                yield AwaitRoom(self._id, makes_reply=True)
-            answer = exchange.local_reply()
-        self.made_size = len(answer.body) if answer else 0
-        yield from self._reply(answer)
-
     def _reply(self, answer: Reply | None, *, then_close: bool = False) -> CommandGenerator[None]:
-        self.held.clear()
         if answer is None:
             yield from self._cut()
             return
-        if self._exchange.decision.denied:
-            self._cut_off = None
         is_last_of_turn = self._id % _PIPELINED_IN_ONE_TURN == _PIPELINED_IN_ONE_TURN - 1
         if is_last_of_turn and not self._request.is_http2:
             # The endpoint starts the next request from inside this call: let the stack unwind.
@@ -527,37 +480,28 @@ class ExchangeStream(Layer):
 
     def _send_head(self, event: ResponseHeaders) -> CommandGenerator[None]:
         response = event.response
-        if self._cut_off:
-            length = response.headers.get("content-length", "")
-            if length == "0" or not messages.has_body(response, self._request):
-                # The head would be the whole response.
-                yield from self._cut_for_fault()
-                return
-            if length.isdecimal():
-                self._cut_off.fit_to(int(length))
-        if recorded := self._exchange.recorded:
-            recorded.answered(
-                self._request.http_version, response.status_code, response.headers.fields
-            )
-        yield self._to_sandbox(event)
+        length = _stated_length(response, self._request) if response.status_code != 101 else 0
+        if self._exchange.simulation.pass_head(
+            self._request.http_version, response.status_code, response.headers.fields, length
+        ):
+            yield self._to_sandbox(event)
+        else:
+            yield from self._cut_for_fault()
 
     def _send_data(self, data: bytes) -> CommandGenerator[None]:
         if not data or self._phase is _Phase.OVER:
             return
-        if recorded := self._exchange.recorded:
-            recorded.received(data)
-        if data := self._cut_off.take(data) if self._cut_off else data:
+        if data := self._exchange.simulation.pass_data(data):
             yield self._to_sandbox(ResponseData(self._id, data))
-        if self._cut_off and self._cut_off.is_due:
+        if self._exchange.simulation.is_cut_due:
             yield from self._cut_for_fault()
 
     def _cut_for_fault(self) -> CommandGenerator[None]:
-        if self._cut_off and self._phase is not _Phase.OVER:
-            self._exchange.inject_fault(self._cut_off.fault)
-            yield from self._break_off("a fault cut the response")
+        if self._phase is not _Phase.OVER:
+            yield from self._break_off(self._exchange.simulation.cut())
 
     def _end_response(self) -> CommandGenerator[None]:
-        if self._cut_off:
+        if self._exchange.simulation.will_cut:
             yield from self._cut_for_fault()
             return
         self._phase = _Phase.ANSWERED

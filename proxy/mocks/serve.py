@@ -67,27 +67,6 @@ def _digest(*parts: object) -> bytes:
     return hashlib.sha256(ascii(parts).encode()).digest()[:12]
 
 
-class CutOff:
-    """Counts out the part of a body that a cut lets through."""
-
-    def __init__(self, fault: spec.Fault) -> None:
-        self.fault = fault
-        self._room = fault.after
-
-    def fit_to(self, length: int) -> None:
-        """A body of stated length always loses its end."""
-        self._room = length // 2 if self._room is None else min(self._room, length - 1)
-
-    def take(self, data: bytes) -> bytes:
-        room = len(data) // 2 if self._room is None else self._room
-        self._room = max(0, room - len(data))
-        return data[:room]
-
-    @property
-    def is_due(self) -> bool:
-        return self._room == 0
-
-
 class MockServices:
     """What a trial's mocks, recording and faults remember."""
 
