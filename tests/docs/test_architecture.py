@@ -16,7 +16,7 @@ MAX_MODULES = 30
 
 
 def test_each_place_exists():
-    assert "proxy/exchange.py:judge_request" in PLACES
+    assert "proxy/gate/exchange.py:judge_request" in PLACES
     for path, _, name in (each.partition(":") for each in PLACES):
         assert (PROJECT / path).exists(), path
         if name:
