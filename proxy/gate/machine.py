@@ -93,7 +93,7 @@ class Wait:
         self, gate: "Gate[Any]", waits_for: WaitsFor, work: Callable[[], Awaitable[State]]
     ) -> None:
         self._gate, self._state, self._work = gate, gate.state, work
-        self.waits_for = gate.waits_for = waits_for
+        self.waits_for = waits_for
 
     async def run(self) -> None:
         gate = self._gate
@@ -167,10 +167,15 @@ class Gate[P: Permit](ABC):
             while step := _STEPS.get(state := self.state):
                 if self.waits_for:
                     raise IllegalTransition(f"{state} has not finished")
-                if isinstance(outcome := step(self), Wait):
+                outcome = step(self)
+                # A step may refuse it, or log an alarm whose response cuts the network.
+                if self.state is not state:
+                    break
+                if isinstance(outcome, Wait):
+                    self.waits_for = outcome.waits_for
                     return outcome
-                if self.state is state:
-                    self._move(outcome)
+                self._move(outcome)
+            state = self.state
             if state is State.RECORDED or state is State.SENDING or state is State.FAILED:
                 # The table lets only the first through, so there is never a second permit.
                 self._move(State.SENDING)
