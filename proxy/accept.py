@@ -76,6 +76,8 @@ async def _serve_http(sock: socket.socket, connection: ClientConnection, opening
 
     if opening.startswith(_TLS_HANDSHAKE):
         connection.tls = True
+        # Or a whole batch of new connections would shake hands in one pass of the loop.
+        await connection.context.time_slice.wait()
         with connection.context.time_slice.metered():
             connection.scan_handshake(opening)
         connection.head_began = time.monotonic()
