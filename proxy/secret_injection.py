@@ -218,26 +218,28 @@ def _random_part(real: str, planted: str) -> str | None:
 def rewrite_headers(headers: Headers, replacements: Mapping[bytes, bytes]) -> Headers:
     """Only those that may authenticate. A real key in any other could be stored or shown."""
 
-    def rewrite(value: bytes) -> bytes:
-        login = _basic_login(value)
-        if login and (changed := _replace_all(login, replacements)) != login:
-            return b"Basic " + base64.b64encode(changed)
-        return _replace_all(value, replacements)
-
-    rows = [(name, value, rewrite(value)) for name, value in headers]
-    if all(old == new for _, old, new in rows):
+    changed = {}
+    for position, (_, value) in enumerate(headers):
+        login = value[:1] in b"Bb" and _basic_login(value)
+        if login and (new := _replace_all(login, replacements)) != login:
+            changed[position] = b"Basic " + base64.b64encode(new)
+        elif (new := _replace_all(value, replacements)) != value:
+            changed[position] = new
+    if not changed:
         return headers
+    names = {position: headers[position][0].lower() for position in changed}
+    unknown = {position for position, name in names.items() if not LOGIN_HEADER.fullmatch(name)}
     # An API may name its header anything. But beside someone else's login, an unknown header would
     # be content in that account.
-    has_other_login = any(
-        old and old == new and LOGIN_HEADER.fullmatch(name.lower()) for name, old, new in rows
+    has_other_login = bool(unknown) and any(
+        value and position not in changed and LOGIN_HEADER.fullmatch(name.lower())
+        for position, (name, value) in enumerate(headers)
     )
-
-    def is_content(name: bytes) -> bool:
-        is_unknown = not LOGIN_HEADER.fullmatch(name)
-        return bool(_CONTENT_HEADER.fullmatch(name)) or (is_unknown and has_other_login)
-
-    return tuple((name, old if is_content(name.lower()) else new) for name, old, new in rows)
+    rewritten = list(headers)
+    for position, name in names.items():
+        if not (_CONTENT_HEADER.fullmatch(name) or (has_other_login and position in unknown)):
+            rewritten[position] = headers[position][0], changed[position]
+    return tuple(rewritten)
 
 
 def _basic_login(value: bytes) -> bytes | None:

@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
+from io import BytesIO
 
 from tightbox.netpolicy.advice import Attempt
 from tightbox.netpolicy.decision import Decision, Reason, Verdict, deny
@@ -97,7 +98,7 @@ class Exchange(Gate["RequestPermit"]):
         self._scan = RequestScan(weakref.proxy(self), connection, head, self.simulation.record_sent)
         size = len(connection.host) + head.size
         super().__init__(context, connection.upstream, self._judge(), size)
-        self._held = bytearray()
+        self._held = BytesIO()  # Which gives its contents up without a copy.
         self._trailers: Headers = ()
         self._checksum = 0
         self._is_waiting_for_body = head.has_body
@@ -127,13 +128,14 @@ class Exchange(Gate["RequestPermit"]):
     @property
     def held_size(self) -> int:
         """Bytes of the body in memory. One that a mock judged stays until the end."""
-        return max(len(self._held), len(self.request.body or b""))
+        return max(self._held.tell(), len(self.request.body or b""))
 
     def feed(self, chunk: bytes, *, promptly: bool = False) -> None:
         """Scan part of the body. `promptly` is for a client that may now wait for an answer."""
         try:
             self._checksum = zlib.crc32(chunk, self._checksum)
-            self._hold(self._scan.feed(chunk, promptly=promptly))
+            # Once it is closed, nothing else would see to what the scan has put off.
+            self._hold(self._scan.feed(chunk, promptly=promptly or self.state is State.CLOSED))
             if self.needs_whole_body and (
                 refusal := refusal_of_body(self.decision, self.request_bytes)
             ):
@@ -163,7 +165,7 @@ class Exchange(Gate["RequestPermit"]):
 
     def revise(self, decision: Decision) -> None:
         if decision.denied:
-            self._held.clear()
+            self._held = BytesIO()
             self.simulation.stand_down()
         super().revise(decision)
 
@@ -209,7 +211,7 @@ class Exchange(Gate["RequestPermit"]):
     def _hold(self, clean: bytes) -> None:
         is_of_use = self.allowed or self.needs_whole_body or self.decision.asks
         if is_of_use and self.state is not State.CLOSED:
-            self._held += clean
+            self._held.write(clean)
 
     def _overrides(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(self.head.overriding_methods))[:_MAX_OVERRIDES]
@@ -231,7 +233,7 @@ class Exchange(Gate["RequestPermit"]):
         if self._is_waiting_for_body:
             self.refuse(Reason.UNREADABLE_BODY, "its body had not ended when it was judged")
             return None
-        held = bytes(self._held)
+        held = self._held.getvalue()
         if len(held) > _MAX_JUDGED_AT_ONCE or self.head.content_encodings:
             self._is_being_judged = True
             return self._judge_large_body
@@ -243,7 +245,7 @@ class Exchange(Gate["RequestPermit"]):
 
     async def _judge_large_body(self) -> None:
         """The same, with decompression and a preset's part done in a thread."""
-        context, held = self._context, bytes(self._held)
+        context, held = self._context, self._held.getvalue()
         if self._has_body_for_mocks:
             read = partial(body_for_mocks, self.decision, held, self.head.content_encodings)
             async with context.large_body_lock:
@@ -278,7 +280,7 @@ class Exchange(Gate["RequestPermit"]):
                 self._scan.scan_for_server()
 
     def _subject(self) -> Subject:
-        request, head, body = self.request, self.head, bytes(self._held)
+        request, head, body = self.request, self.head, self._held.getvalue()
         is_whole = not (self._is_waiting_for_body or head.is_websocket or head.overriding_methods)
         return Subject(
             request.host, request.port, head.method, head.target, head.loggable_path, body, is_whole
@@ -290,7 +292,7 @@ class Exchange(Gate["RequestPermit"]):
     def _divert(self) -> bool:
         if not self.simulation.divert(self.decision, self.request):
             return False
-        self._held.clear()
+        self._held = BytesIO()
         if self.simulation.has_failed:
             self.close("a fault was injected, and nothing was sent")
         return True
@@ -300,8 +302,9 @@ class Exchange(Gate["RequestPermit"]):
 
     def _wind_up(self) -> None:
         self._connection.open_exchanges.remove(self)
-        self._held.clear()
-        self._scan.wind_up()
+        self._held = BytesIO()
+        if self._is_waiting_for_body:
+            self._scan.wind_up()
         if self._is_being_judged:
             self.refuse(Reason.UNREADABLE_BODY, "it was cut before its body had been judged")
 
@@ -355,9 +358,11 @@ class RequestPermit(Permit):
             (forward.address, forward.port) if forward else (connection.host, connection.port)
         )
         """Requests on one `ClientConnection` may share a connection to the same place."""
-        self._target, self._headers, body = exchange._scan.with_real_values(exchange._held)
-        if body is not exchange._held:
-            exchange._held[:] = body
+        held = exchange._held.getvalue()
+        self._target, self._headers, body = exchange._scan.with_real_values(held)
+        if body is not held:
+            exchange._held = BytesIO()
+            exchange._held.write(body)
 
     async def dial(self, hand_over: HandOver, multiplexed: bool = False) -> str | None:
         """Connect, with verified TLS if the client used TLS. Returns the problem, if any."""
@@ -381,12 +386,10 @@ class RequestPermit(Permit):
 
     def take(self) -> bytes:
         """As much of the body as has been scanned and charged since the last call."""
-        held = self._gate._held
-        if not (held and self.is_valid):
+        if not self.is_valid:
             return b""
-        body = bytes(held)
-        held.clear()
-        return body
+        held, self._gate._held = self._gate._held, BytesIO()
+        return held.getvalue()
 
     def trailers(self) -> Headers:
         return self._gate._trailers if self.is_valid else ()

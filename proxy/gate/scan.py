@@ -121,8 +121,12 @@ class RequestScan:
             self._report_leaks(self._body.findings, "body")
 
     def wind_up(self) -> None:
+        """Search all that has come of an unfinished body. More of it may still follow."""
         if self._unscanned:
             self.abandon()
+        elif self._body:
+            self._body.flush()
+            self._report_leaks(self._body.findings, "body")
 
     def report_gap(self, cause: str) -> None:
         """Something passes that was not wholly scanned. That is logged once, if it does pass."""
@@ -151,10 +155,9 @@ class RequestScan:
             used += self._mock_credentials.legitimate(self._gate.decision)
         return used and list(dict.fromkeys(used))
 
-    def with_real_values(self, held: bytearray) -> tuple[str, Headers, bytes | bytearray]:
+    def with_real_values(self, held: bytes) -> tuple[str, Headers, bytes]:
         """The target, the headers and what was held of the body, as they go to the server."""
-        target, headers = self._head.target, self._head.headers
-        body: bytes | bytearray = held
+        target, headers, body = self._head.target, self._head.headers, held
         # A local server never gets a real credential.
         injection = None if self._gate.decision.forward else self.injection
         if fields := self._fields:
