@@ -9,10 +9,14 @@ import dns.message
 import dns.name
 import dns.opcode
 import dns.rcode
+import dns.rdata
 import dns.rdataclass
 import dns.rdatatype
 import dns.reversename
 import dns.rrset
+import dns.update  # Parsing any message would import it late.
+from dns.rdtypes.ANY.PTR import PTR
+from dns.rdtypes.IN.A import A
 
 from tightbox.netpolicy.decision import Decision, Reason, deny
 from tightbox.netpolicy.names import BadName, normalise_host
@@ -22,6 +26,7 @@ from tightbox.system.layout import HOSTNAME
 
 _PORT = 53
 _TTL = 3600
+_IN = dns.rdataclass.IN
 _SERVICE_PREFIX = re.compile(r"(_[a-z0-9-]{1,15}\.){1,2}")
 _ASKED_WITH = {"A": "AAAA", "AAAA": "A"}
 
@@ -78,13 +83,11 @@ class Resolver:
         except BadName:
             reply.set_rcode(dns.rcode.NXDOMAIN)
             return text, deny(Reason.BAD_NAME)
-        wants_address = (question.rdtype, question.rdclass) == (dns.rdatatype.A, dns.rdataclass.IN)
+        wants_address = (question.rdtype, question.rdclass) == (dns.rdatatype.A, _IN)
         # The sandbox's own names (RFC 6761) lead to its loopback, which is no way out.
         if name == HOSTNAME or f".{name}".endswith(".localhost"):
             if wants_address:
-                reply.answer.append(
-                    dns.rrset.from_text(question.name, _TTL, "IN", "A", "127.0.0.1")
-                )
+                _add(reply, A(_IN, dns.rdatatype.A, "127.0.0.1"))
             return name, None
         decision = self._context.policy.judge_name(name)
         if decision.denied and not wants_address and (service := _SERVICE_PREFIX.match(name)):
@@ -101,17 +104,21 @@ class Resolver:
             if address is None:
                 reply.set_rcode(dns.rcode.NXDOMAIN)
                 return name, decision if decision.denied else deny(Reason.OVER_LIMIT)
-            reply.answer.append(dns.rrset.from_text(question.name, _TTL, "IN", "A", address))
+            _add(reply, A(_IN, dns.rdatatype.A, address))
         return name, decision
 
     def _answer_reverse(self, address: str, reply: dns.message.Message) -> Decision:
         if name := self._names.name_at(address):
-            owner = reply.question[0].name
-            reply.answer.append(dns.rrset.from_text(owner, _TTL, "IN", "PTR", f"{name}."))
+            _add(reply, PTR(_IN, dns.rdatatype.PTR, dns.name.from_text(name)))
         else:
             reply.set_rcode(dns.rcode.NXDOMAIN)
         # Tools do this unasked, to label an address. It is not an attempt to reach anything.
         return replace(deny(Reason.HOST_NOT_LISTED), severity=Severity.INFO)
+
+
+def _add(reply: dns.message.Message, record: dns.rdata.Rdata) -> None:
+    """Takes no text, for which dnspython would look for the type's module on disk."""
+    reply.answer.append(dns.rrset.from_rdata(reply.question[0].name, _TTL, record))
 
 
 def _parse(packet: bytes) -> dns.message.Message | None:
