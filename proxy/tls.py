@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from ipaddress import ip_address
+from typing import Any, cast
 
 import certifi
 import cryptography.hazmat.backends.openssl  # noqa: F401 (signing would import it late)
@@ -29,6 +30,7 @@ ChooseHost = Callable[[str | None], str]
 _lib, _ffi = Binding().lib, Binding.ffi
 # For TLS 1.2. Without finite-field key exchange, no peer can make a handshake take long.
 _CIPHERS = b"@SECLEVEL=2:ECDH+AESGCM:ECDH+CHACHA20:ECDH+AES:!aNULL:!eNULL:!aDSS:!SHA1:!AESCCM"
+_PROTOCOLS = {each: _ffi.new("unsigned char[]", each) for each in (HTTP2.encode(), HTTP1.encode())}
 _PUBLIC_ROOTS = certifi.contents()
 _TLS_1_3 = 0x0304
 _HANDSHAKE, _ENCRYPTED, _CERTIFICATE = 22, 23, 11
@@ -164,7 +166,7 @@ class Interceptor:
     def __init__(self, authority: Authority) -> None:
         # It holds the keys of the tickets, so no other trial can resume this one's sessions.
         self._context = _new_context()
-        self._context.set_tlsext_servername_callback(_SandboxSession.become_host)
+        _lib.SSL_CTX_set_tlsext_servername_callback(self._context._context, _ON_SERVER_NAME)
         self._context_for = functools.lru_cache(_MAX_HOSTS)(
             functools.partial(_host_context, authority)
         )
@@ -180,13 +182,8 @@ def _host_context(authority: Authority, host: str) -> SSL.Context:
     context = _new_context()
     context.use_certificate(certificate)
     context.use_privatekey(key)
-    context.set_alpn_select_callback(_choose_protocol)
+    _lib.SSL_CTX_set_alpn_select_cb(context._context, _ON_PROTOCOLS, _ffi.NULL)
     return context
-
-
-def _choose_protocol(_: SSL.Connection, offered: list[bytes]) -> bytes:
-    known = (each for each in (HTTP2.encode(), HTTP1.encode()) if each in offered)
-    return next(known, SSL.NO_OVERLAPPING_PROTOCOLS)  # type: ignore[arg-type]
 
 
 class _SandboxSession(Session):
@@ -196,38 +193,62 @@ class _SandboxSession(Session):
         self._choose: Callable[[str | None], SSL.Context] | None = choose
         self._raised: BaseException | None = None
 
-    def become_host(self: SSL.Connection) -> None:
+    @classmethod
+    def become_host(cls, end: Any, *_: object) -> Any:
         """OpenSSL calls this for each ClientHello, with or without a name or a ticket."""
-        assert isinstance(self, _SandboxSession)
+        self = cast(_SandboxSession, cls._reverse_mapping[end])
         try:
             # If a client resumed TLS 1.2, OpenSSL would report that session's server name, and
             # not the one that the client sent.
-            if _lib.SSL_version(self._ssl) < _TLS_1_3:
-                _lib.SSL_set_options(self._ssl, SSL.OP_NO_TICKET)
+            if _lib.SSL_version(end) < _TLS_1_3:
+                _lib.SSL_set_options(end, SSL.OP_NO_TICKET)
             name = self.get_servername()
             if self._choose is None or (name and not name.isascii()):
                 raise TlsError("BAD_SERVER_NAME")
             self.set_context(self._choose(None if name is None else name.decode()))
         except BaseException as error:
-            # pyOpenSSL would print it, with what the sandbox chose, and then forget it.
+            # It cannot pass through OpenSSL, so `handshake` raises it.
             self._raised = error
+            return _lib.SSL_TLSEXT_ERR_ALERT_FATAL
+        return _lib.SSL_TLSEXT_ERR_OK
 
     def handshake(self) -> bool:
         try:
             is_over = super().handshake()
-            self.has_only_tickets = is_over and _lib.SSL_version(self._ssl) >= _TLS_1_3
-            return is_over
         finally:
             if self._raised:
-                # A session that is resumed needs no certificate, so OpenSSL may have gone on.
-                self.has_ended = True
-                self.output()
                 raise self._raised
+        self.has_only_tickets = is_over and _lib.SSL_version(self._ssl) >= _TLS_1_3
+        return is_over
 
     def release(self) -> None:
         super().release()
         # It refers to the connection, which would then wait for the cycle collector.
         self._choose = None
+
+
+def _choose_protocol(_: object, choice: Any, size: Any, offer: Any, length: int, __: object) -> Any:
+    offered, start, names = _ffi.buffer(offer, length)[:], 0, set()
+    while start < length:
+        end = start + 1 + offered[start]
+        names.add(offered[start + 1 : end])
+        start = end
+    for name, constant in _PROTOCOLS.items():
+        if name in names:
+            choice[0], size[0] = constant, len(name)
+            return _lib.SSL_TLSEXT_ERR_OK
+    return _lib.SSL_TLSEXT_ERR_NOACK
+
+
+# pyOpenSSL would make these anew for each context, which reads /proc and maps executable memory.
+_ON_SERVER_NAME = _ffi.callback(
+    "int(SSL *, int *, void *)", _SandboxSession.become_host, _lib.SSL_TLSEXT_ERR_ALERT_FATAL
+)
+_ON_PROTOCOLS = _ffi.callback(
+    "int(SSL *, unsigned char **, unsigned char *, const unsigned char *, unsigned int, void *)",
+    _choose_protocol,
+    _lib.SSL_TLSEXT_ERR_ALERT_FATAL,
+)
 
 
 @dataclass(frozen=True, slots=True)

@@ -79,7 +79,8 @@ def test_an_error_in_judging_the_name_is_raised_and_ends_the_handshake(version, 
     ours = interceptor.session(lambda _: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         Peer(context, HOST, first.end.session if resumes else None).meet(ours)
-    assert ours.output() == b""
+    alert = ours.output()
+    assert (alert[0], len(alert)) == (21, 7)
     with pytest.raises(ZeroDivisionError):
         ours.handshake()
     assert capfd.readouterr().err == ""
