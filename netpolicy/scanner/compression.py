@@ -59,7 +59,7 @@ _WITHOUT_MAGIC = ("deflate", "brotli")
 _OPENING = 32
 # False starts often give a few bytes, too few to be worth a layer.
 _SHORTEST_OUTPUT = 8
-_ZLIB_TRIAL = 13
+_ZLIB_TRIAL, _LONG_ZLIB_TRIAL = 13, 128
 # A whole number of pixels, whether each has 1, 2, 3, 4 or 6 bytes.
 _PIXELS = 12
 # Enough for `xz -9`.
@@ -541,15 +541,27 @@ def magic_starts(data: bytes, fresh: int, budget: Budget) -> list[tuple[int, str
 
 def _may_start(name: str, data: bytes, start: int) -> bool:
     """zlib's two bytes occur by chance, but noise mostly fails before it could hold a piece."""
-    if name == "deflate":
-        # The pixel may be among the first of its row, or the last.
-        if is_one_colour(data, start) or is_one_colour(data, start + 3 - 2 * _PIXELS):
-            return False
-        try:
-            zlib.decompressobj().decompress(data[start : start + _ZLIB_TRIAL])
-        except zlib.error:
-            return False
-    return True
+    if name != "deflate":
+        return True
+    # The pixel may be among the first of its row, or the last.
+    return not (
+        _fails_within(data, start, _ZLIB_TRIAL)
+        or is_one_colour(data, start)
+        or is_one_colour(data, start + 3 - 2 * _PIXELS)
+    )
+
+
+def fails_soon(name: str, data: bytes, start: int) -> bool:
+    """Whether it is a zlib stream that breaks off as early as nearly all false starts do."""
+    return name == "deflate" and _fails_within(data, start, _LONG_ZLIB_TRIAL)
+
+
+def _fails_within(data: bytes, start: int, length: int) -> bool:
+    try:
+        zlib.decompressobj().decompress(data[start : start + length])
+    except zlib.error:
+        return True
+    return False
 
 
 def is_one_colour(data: bytes, start: int) -> bool:

@@ -7,10 +7,11 @@ from functools import partial
 
 from tightbox.netpolicy.scanner import bounds, compression, repeats
 from tightbox.netpolicy.scanner.bounds import Budget, Route, Sink, Undecodable, Unreadable, Window
+from tightbox.netpolicy.scanner.clues import is_partly_text
 from tightbox.netpolicy.scanner.compression import DeclaredCoding, UndeclaredStreams
 from tightbox.netpolicy.scanner.framing import AWS_CHUNKED, AwsChunks
 from tightbox.netpolicy.scanner.needles import MAX_PIECE, PLAIN, Piece, PieceIndex, fold
-from tightbox.netpolicy.scanner.text_codecs import TextDecoding, is_partly_text
+from tightbox.netpolicy.scanner.text_codecs import TextDecoding
 
 # Bounds the copies that one pass can make.
 _SLICE = 64 * bounds.KIB

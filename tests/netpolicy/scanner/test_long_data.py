@@ -1,0 +1,127 @@
+"""The short cuts through long data hide nothing, and keep its cost low."""
+
+import argparse
+import base64
+import json
+import random
+import re
+import zlib
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.netpolicy.scanner.test_compression import sent
+from tests.netpolicy.scanner.test_scanner import PLANTED, names
+from tests.netpolicy.scanner.wrapping import WRAPPERS, choose, wrap_in
+from tightbox.netpolicy.credentials import Credential
+from tightbox.netpolicy.scanner import needles, search
+from tightbox.netpolicy.scanner.bounds import Budget, Window
+from tightbox.netpolicy.scanner.clues import Clue, find_clues
+from tightbox.netpolicy.scanner.scanner import Scanner
+
+SECRET = base64.b64encode(random.Random(0).randbytes(27), b"Qq")
+SCANNER = Scanner([Credential(PLANTED["aws"].spec, "", (SECRET.decode(),), {}, "")])
+SOURCE = Path(argparse.__file__).read_bytes()
+NOISE = random.Random(1).randbytes(1 << 18)
+
+
+def in_json(data):
+    return json.dumps(data.decode("latin-1")).encode()
+
+
+LONG = {
+    "source in JSON": in_json(SOURCE),
+    "base64 of noise": base64.b64encode(NOISE),
+    "base64 of text": base64.b64encode(SOURCE),
+    "lines of base64 in JSON": in_json(base64.encodebytes(NOISE)),
+}
+rot13 = WRAPPERS["rot13"].undo
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _compiled():
+    needles.preload()
+
+
+def part(rng, data, longest=6000):
+    start = rng.randrange(len(data) - longest)
+    return data[start : start + rng.randint(longest // 2, longest)]
+
+
+@pytest.mark.parametrize("kind", LONG)
+def test_long_data_around_a_wrapped_secret_does_not_hide_it(kind):
+    rng = random.Random(kind)
+    for _ in range(60):
+        layers = choose(rng)
+        if any(WRAPPERS[name].must_lead for name in layers):
+            continue
+        before, after = part(rng, LONG[kind]), part(rng, LONG[kind])
+        assert SCANNER.scan(before + after) == []
+        data = b'", "'.join((before, wrap_in(rng, SECRET, layers).data, after))
+        assert names(SCANNER.scan(data)) == ["aws"], layers
+
+
+@pytest.mark.parametrize(
+    "transform", [bytes, rot13, lambda text: text[::-1], lambda text: rot13(text)[::-1]]
+)
+@pytest.mark.parametrize("around", [NOISE, SOURCE], ids=["noise", "text"])
+def test_a_secret_inside_one_long_word_is_found_at_every_alignment(transform, around):
+    rng = random.Random(0)
+    is_deep = transform(b"ab") == b"on"
+    hidden = [SECRET]
+    if not is_deep:
+        hidden += [zlib.compress(SECRET * 2), zlib.compress(NOISE[:900] + SECRET * 2)]
+        hidden += [zlib.compress(SECRET * 2)[:-4], b"".join(b"%%%02x" % byte for byte in SECRET)]
+    for inner in hidden:
+        for shift in range(12):
+            before, after = (base64.b64encode(part(rng, around)).rstrip(b"=") for _ in range(2))
+            word = transform(base64.b64encode(NOISE[: shift % 3] + inner).rstrip(b"="))
+            data = before[: 4000 + shift // 3] + word + after
+            assert names(SCANNER.scan(data)) == ["aws"], (inner, shift)
+
+
+@pytest.mark.parametrize("line_end", [b"\n", b"\r", b"\r\n"])
+def test_reversed_json_is_read_where_it_looks_like_line_breaks(line_end):
+    # Backwards, an escape that follows an n reads as "\n".
+    secret = b"q7Zkn2xVwn9LmTn4rB8nYcH3n"
+    scanner = Scanner([Credential(PLANTED["aws"].spec, "", (secret.decode(),), {}, "")])
+    data = in_json(secret.replace(b"n", b"n" + line_end))[::-1]
+    assert names(scanner.scan(b"word " * 900 + data + b" word" * 900)) == ["aws"]
+
+
+SHAPES = st.sampled_from([b"aB3Cd", b"ABCDE", b" ", b"\x80", b"a ", b"ab  ", b"abc ", b"a\0\0"])
+
+
+@given(st.lists(st.tuples(SHAPES, st.integers(1, 11), st.integers(0, 4)), max_size=8))
+def test_packing_a_text_loses_no_word_and_no_spaced_letters(runs):
+    data = b"".join((unit * count)[cut:] for unit, count, cut in runs)
+    budget = Budget()
+    budget.allow_for(len(data))
+    clues = find_clues(Window(data, 0, 0), budget, in_words=True)
+    words = [
+        each for each in re.finditer(rb"\w{20,}", data) if len(re.findall(b"[A-Z]", each[0])) > 3
+    ]
+    assert clues[Clue.BASE64] == [word.span() for word in words]
+    for spaced in re.finditer(rb"(?:\w ){10}|(?:\w\w  ){10}|(?:\w{3} ){10}|(?:\w\0\0){10}", data):
+        assert any(
+            start <= spaced.start() and spaced.end() <= end for start, end in clues[Clue.SPACED]
+        )
+
+
+@pytest.mark.parametrize(
+    ("kind", "most"),
+    [("source in JSON", 2.4), ("base64 of noise", 3.5), ("base64 of text", 4.4)],
+)
+def test_honest_data_is_searched_for_clues_only_a_few_times(kind, most, monkeypatch):
+    searched, decompress = Counter(), search.Layer._decompress
+
+    def counted(layer, window):
+        searched[layer._route.names] += len(window.data)
+        decompress(layer, window)
+
+    monkeypatch.setattr(search.Layer, "_decompress", counted)
+    assert sent(LONG[kind], size=64 * 1024)[0] == LONG[kind]
+    assert 1 <= searched.total() / len(LONG[kind]) < most, searched
