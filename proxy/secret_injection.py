@@ -218,9 +218,11 @@ def _random_part(real: str, planted: str) -> str | None:
 def rewrite_headers(headers: Headers, replacements: Mapping[bytes, bytes]) -> Headers:
     """Only those that may authenticate. A real key in any other could be stored or shown."""
 
-    changed = {}
+    changed, shortest = {}, min(map(len, replacements), default=0)
     for position, (_, value) in enumerate(headers):
-        login = value[:1] in b"Bb" and _basic_login(value)
+        if len(value) < shortest:
+            continue
+        login = _basic_login(value)
         if login and (new := _replace_all(login, replacements)) != login:
             changed[position] = b"Basic " + base64.b64encode(new)
         elif (new := _replace_all(value, replacements)) != value:

@@ -29,6 +29,9 @@ class UpstreamError(Exception):
 class Upstream:
     """The server behind one `ClientConnection`. Call `resolve`, then `guard`, then `dial`."""
 
+    _last_passed: object = None
+    """All that the last addresses to pass were judged by. The next request is usually alike."""
+
     def __init__(self, context: TrialContext, host: str, port: int) -> None:
         self._context = context
         self._route = context.route
@@ -82,8 +85,13 @@ class Upstream:
         if forward := decision.forward:
             return self._context.policy.judge_address(decision, forward.address)
         pinned = () if self.is_delegated else self._checked
-        outcomes = (self._context.policy.judge_address(decision, address) for address in pinned)
-        return next((outcome for outcome in outcomes if outcome.denied), decision)
+        question = self._context.policy, decision.addresses, tuple(pinned)
+        if question != self._last_passed:
+            for address in pinned:
+                if (outcome := self._context.policy.judge_address(decision, address)).denied:
+                    return outcome
+            self._last_passed = question
+        return decision
 
     async def connect(self, *, tunnel: bool = True) -> socket.socket:
         """A connection to the server or, with no `tunnel`, to the upstream proxy itself."""

@@ -3,6 +3,7 @@
 import ast
 import gc
 import weakref
+from dataclasses import replace
 
 import pytest
 
@@ -10,6 +11,7 @@ from tests.lab.callers import PROJECT
 from tightbox.netpolicy.decision import Reason
 from tightbox.proxy.gate.machine import Wait, WaitsFor
 from tightbox.proxy.gate.tcp import TcpGate
+from tightbox.proxy.upstream import Upstream
 
 FILLER = b"some words " * 100
 
@@ -163,3 +165,20 @@ def test_no_adapter_goes_around_the_permit():
         and (node.attr in ("upstream", "inject", "outward") or node.attr.startswith("_"))
     ]
     assert found == []
+
+
+def test_addresses_are_judged_once_for_alike_requests_and_again_for_any_other(offline):
+    async def test(trial):
+        upstream, judged = Upstream(trial.context, "10.0.0.7", 443), []
+        policy = trial.context.policy
+        judge = policy.judge_address
+        policy.judge_address = lambda *both: judged.append(both) or judge(*both)
+        opened = policy.judge_connection("a.test", 443)
+        assert upstream.guard(opened) is opened
+        count = len(judged)
+        assert upstream.guard(opened) is opened and len(judged) == count
+        assert upstream.guard(replace(opened, addresses=())).denied
+        trial.change_policy(network(rest="deny: [10.0.0.7]"))
+        assert upstream.guard(opened).denied
+
+    offline(network(), test)
