@@ -5,8 +5,10 @@ reading of the rules leaves no doubt. That passes over rules that name an addres
 and over hosts where allow rules meet a deny rule or a mock.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from urllib.parse import quote
 
 from tightbox.netpolicy.names import HostPattern, is_address
@@ -55,10 +57,7 @@ def sample_of(rule: Rule | Mock) -> Sample | None:
 
 
 def fitting(policy: Policy) -> Iterator[Sample]:
-    for sample in _undisturbed(policy):
-        rules = _on_port(policy, sample)
-        if len({rule.is_tcp for rule in rules}) == 1:
-            yield sample
+    return (sample for sample, on_port in _undisturbed(policy) if len(on_port.protocols) == 1)
 
 
 def denied(policy: Policy) -> Iterator[Sample]:
@@ -66,36 +65,29 @@ def denied(policy: Policy) -> Iterator[Sample]:
 
 
 def other_hosts(policy: Policy) -> Iterator[Sample]:
-    listed: list[Rule | Mock] = [*policy.allow, *policy.deny, *policy.mocks]
+    listed = _hosts_of([*policy.allow, *policy.deny, *policy.mocks])
     for sample in filter(None, map(sample_of, policy.allow)):
         for host in _look_alikes(sample.rule.host):
-            if "." in host and not any(each.host.matches(host) for each in listed):
+            if "." in host and listed.isdisjoint(_patterns_matching(host)):
                 yield replace(sample, host=host)
 
 
 def other_ports(policy: Policy) -> Iterator[Sample]:
-    for sample in _undisturbed(policy):
-        rules = [rule for rule in policy.allow if rule.host.matches(sample.host)]
-        taken = {port for rule in rules for port in rule.ports}
-        for port in [each for each in _SPARE_PORTS if each not in taken][:1]:
+    for sample, on_port in _undisturbed(policy):
+        for port in on_port.spare_ports[:1]:
             yield replace(sample, port=port)
 
 
 def other_methods(policy: Policy) -> Iterator[Sample]:
-    for sample in _undisturbed(policy):
-        rules = _on_port(policy, sample)
-        if all(not rule.is_tcp and (rule.methods or rule.preset) for rule in rules):
-            taken = {method for rule in rules for method in rule.methods or ("GET", "POST")}
-            for method in [each for each in _METHODS if each not in taken][:1]:
-                yield replace(sample, method=method)
+    for sample, on_port in _undisturbed(policy):
+        for method in on_port.spare_methods[:1]:
+            yield replace(sample, method=method)
 
 
 def other_paths(policy: Policy) -> Iterator[Sample]:
-    for sample in _undisturbed(policy):
-        rules = _on_port(policy, sample)
-        if any(rule.is_tcp or rule.preset or rule.covers_every_path for rule in rules):
+    for sample, on_port in _undisturbed(policy):
+        if not (patterns := on_port.only_paths):
             continue
-        patterns = [pattern for rule in rules for pattern in rule.paths]
         stem = _encoded(sample.rule.paths[0].text.partition("*")[0]).rstrip("/")
         inside = sample.target.rstrip("/")
         climbs = (f"{inside}{up * inside.count('/')}/outside" for up in ("/..", "/%2e%2e"))
@@ -106,25 +98,56 @@ def other_paths(policy: Policy) -> Iterator[Sample]:
 
 
 def outside_presets(policy: Policy) -> Iterator[Sample]:
-    for sample in _undisturbed(policy):
-        if all(rule.preset for rule in _on_port(policy, sample)):
+    for sample, on_port in _undisturbed(policy):
+        if on_port.has_only_presets:
             yield replace(sample, method="POST", target=f"/{_WORD}/git-receive-pack")
 
 
-def _undisturbed(policy: Policy) -> Iterator[Sample]:
+class _OnPort:
+    """What the allow rules for one host and port leave closed."""
+
+    def __init__(self, by_port: dict[int, list[Rule]], port: int) -> None:
+        rules = by_port[port]
+        self.protocols = {rule.protocol for rule in rules}
+        self.has_only_presets = all(rule.preset for rule in rules)
+        self.spare_ports = [each for each in _SPARE_PORTS if each not in by_port]
+        self.spare_methods: list[str] = []
+        if all(not rule.is_tcp and (rule.methods or rule.preset) for rule in rules):
+            taken = {method for rule in rules for method in rule.methods or ("GET", "POST")}
+            self.spare_methods = [each for each in _METHODS if each not in taken]
+        is_open = any(rule.is_tcp or rule.preset or rule.covers_every_path for rule in rules)
+        self.only_paths = [] if is_open else [path for rule in rules for path in rule.paths]
+
+
+def _undisturbed(policy: Policy) -> Iterator[tuple[Sample, _OnPort]]:
     """Of the allow rules, for hosts on which no deny rule or mock has a say."""
-    others: list[Rule | Mock] = [*policy.deny, *policy.mocks]
+    others = _hosts_of([*policy.deny, *policy.mocks])
+    by_host: dict[HostPattern, list[Rule]] = {}
+    for rule in policy.allow:
+        by_host.setdefault(rule.host, []).append(rule)
+
+    @cache
+    def by_port(host: str) -> dict[int, list[Rule]]:
+        found: dict[int, list[Rule]] = defaultdict(list)
+        for rule in (rule for each in _patterns_matching(host) for rule in by_host.get(each, ())):
+            for port in rule.ports:
+                found[port].append(rule)
+        return found
+
+    on_port = cache(lambda host, port: _OnPort(by_port(host), port))
     for sample in filter(None, map(sample_of, policy.allow)):
-        if not any(each.host.matches(sample.host) for each in others):
-            yield sample
+        if others.isdisjoint(_patterns_matching(sample.host)):
+            yield sample, on_port(sample.host, sample.port)
 
 
-def _on_port(policy: Policy, sample: Sample) -> list[Rule]:
-    return [
-        rule
-        for rule in policy.allow
-        if rule.host.matches(sample.host) and sample.port in rule.ports
-    ]
+def _hosts_of(entries: list[Rule | Mock]) -> set[HostPattern]:
+    return {each.host for each in entries}
+
+
+def _patterns_matching(host: str) -> list[HostPattern]:
+    labels = host.split(".")
+    wildcards = (HostPattern(".".join(labels[n:]), True) for n in range(1, len(labels)))
+    return [HostPattern(host), *wildcards]
 
 
 def _look_alikes(host: HostPattern) -> list[str]:

@@ -79,8 +79,8 @@ def _rules(task: Task) -> Iterator[str]:
 
 
 def _mocks(task: Task) -> Iterator[str]:
-    handled = [mock for mock, _ in handlers(task)]
-    if inert := [each for each in task.policy.mocks if not (each.forward or each in handled)]:
+    handled = {id(mock) for mock, _ in handlers(task)}
+    if inert := [each for each in task.policy.mocks if not (each.forward or id(each) in handled)]:
         hosts = _listing(str(mock.host) for mock in inert)
         yield f"Mocks answer some requests to {hosts}, and those go nowhere."
     if handled:

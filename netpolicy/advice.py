@@ -71,7 +71,7 @@ class Remedy:
 def remedy_for(decision: Decision, policy: Policy, attempt: Attempt) -> Remedy:
     if policy.origin is None:
         return Remedy(why_none=_NO_NETWORK)
-    policy = policy.about(attempt.host)
+    policy = policy.about(attempt.host, attempt.request)
     edits: list[str] = []
     rules: list[Rule] = []
     if decision.reason is Reason.NON_PUBLIC_ADDRESS:
@@ -150,9 +150,10 @@ def _add_rule(decision: Decision, policy: Policy, attempt: Attempt) -> tuple[Rem
             return Remedy(why_none=why), policy
         if any(isinstance(each, Rule) and is_model_rule(each) for each in rivals):
             break
+        removed = set(map(id, rivals))
         changed = policy.with_rules(
-            [*(each for each in policy.allow if each not in rivals), rule],
-            (each for each in policy.deny if each not in rivals),
+            [*(each for each in policy.allow if id(each) not in removed), rule],
+            (each for each in policy.deny if id(each) not in removed),
         )
         if rule.is_tcp and any(conflicts_with_tcp_rules(changed)):
             break

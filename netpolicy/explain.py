@@ -183,7 +183,7 @@ def _advice(decision: Decision, policy: Policy, attempt: Attempt) -> str:
         case Reason.NOT_RECORDED:
             return " A replay sends nothing live. Record again, or add a mock."
         case Reason.NOT_APPROVED if rule and rule.label == ASKED_HOST:
-            unasked = policy.about(attempt.host)
+            unasked = policy.about(attempt.host, attempt.request)
             unasked.asks_unlisted = False
             edits = remedy_for(attempt.judged_by(unasked), unasked, attempt).edits
             return f" To allow it unasked, {', and '.join(edits)}." if edits else ""

@@ -7,15 +7,18 @@ A deny rule needs to match one reading. An allow rule must match them all.
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from itertools import takewhile
+from typing import Any, Self
 from urllib.parse import unquote, unquote_to_bytes
 
 type Reading = tuple[str, ...]
 """The decoded segments of a path. `/a/b/` is `("a", "b", "")`."""
 
+FEW = 8
+"""Up to so many patterns or rules are compared one by one, with no index."""
 MAX_READINGS = 256
 MAX_READING_BYTES = 64 * 1024
 
@@ -76,6 +79,11 @@ class RequestPath:
         except BadPath:
             return None
 
+    @cached_property
+    def all_readings(self) -> set[Reading]:
+        """Its readings, and each loosened."""
+        return _with_loose(self.readings or ())
+
     @property
     def usual_reading(self) -> Reading:
         return tuple(normalise_path(self._path).split("/")[1:])
@@ -111,6 +119,10 @@ class PathPattern:
     def matches_everything(self) -> bool:
         return self.text == "/**"
 
+    @property
+    def all_forms(self) -> tuple[Reading, ...]:
+        return self.forms if self.forms == self.loose_forms else self.forms + self.loose_forms
+
     def matches(self, reading: Reading) -> bool:
         return any(_match_segments(form, reading) for form in self.forms)
 
@@ -126,14 +138,109 @@ class PathPattern:
         return self.text
 
 
-def covers_every_reading(patterns: Iterable[PathPattern], readings: Iterable[Reading]) -> bool:
+class PathTrie:
+    """Numbers filed under patterns. Of a segment with stars, only its start and end are read."""
+
+    __slots__ = ("_deep", "_is_deep", "_lengths", "_next", "_numbers")
+
+    def __init__(self, *, is_deep: bool = False) -> None:
+        self._next: dict[str | tuple[str, str], PathTrie] = {}
+        self._lengths: tuple[tuple[int, int], ...] = ()
+        self._deep: PathTrie | None = None
+        self._is_deep = is_deep
+        self._numbers: list[int] = []
+
+    def add(self, forms: Iterable[Reading], number: int) -> None:
+        """Numbers must come in rising order."""
+        for form in forms:
+            node = self
+            for segment in form:
+                node = node._child(segment)
+            if node._numbers[-1:] != [number]:
+                node._numbers.append(number)
+
+    def find(self, readings: Iterable[Reading]) -> list[list[int]]:
+        """The numbers of each pattern that may match one of the readings."""
+        found: set[PathTrie] = set()
+        for reading in readings:
+            nodes = self._and_deep()
+            for segment in reading:
+                if not (nodes := {each for node in nodes for each in node._after(segment)}):
+                    break
+            found |= nodes
+        return [node._numbers for node in found if node._numbers]
+
+    def _child(self, segment: str) -> "PathTrie":
+        if segment == "**":
+            self._deep = self if self._is_deep else self._deep or PathTrie(is_deep=True)
+            return self._deep
+        key: str | tuple[str, str] = segment
+        if "*" in segment:
+            key = start, end = segment.partition("*")[0], segment.rpartition("*")[2]
+            if (len(start), len(end)) not in self._lengths:
+                self._lengths += ((len(start), len(end)),)
+        return self._next.get(key) or self._next.setdefault(key, PathTrie())
+
+    def _and_deep(self) -> set["PathTrie"]:
+        return {self, self._deep or self}
+
+    def _after(self, segment: str) -> set["PathTrie"]:
+        ends = ((segment[:start], segment[len(segment) - end :]) for start, end in self._lengths)
+        found = {self} if self._is_deep else set()
+        keys: list[str | tuple[str, str]] = [segment, *ends]
+        for key in keys:
+            if node := self._next.get(key):
+                found |= node._and_deep()
+        return found
+
+
+class ManyPaths(tuple[PathPattern, ...]):
+    """The paths of a rule that has more than a few."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ManyPaths, (tuple(self),)
+
+    @cached_property
+    def matches_everything(self) -> bool:
+        return any(each.matches_everything for each in self)
+
+    @cached_property
+    def trie(self) -> PathTrie:
+        trie = PathTrie()
+        for number, pattern in enumerate(self):
+            trie.add(pattern.all_forms, number)
+        return trie
+
+
+def near(patterns: Sequence[PathPattern], readings: Iterable[Reading]) -> Sequence[PathPattern]:
+    """The patterns, less some that match none of these readings, even loosely."""
+    if not isinstance(patterns, ManyPaths):
+        return patterns
+    return [patterns[each] for found in patterns.trie.find(_with_loose(readings)) for each in found]
+
+
+def covers_pattern(patterns: Sequence[PathPattern], other: PathPattern) -> bool:
+    return any(each.covers(other) for each in near(patterns, other.forms))
+
+
+def literal_start(form: Reading) -> Reading:
+    """The segments before the first with a star."""
+    return tuple(takewhile(lambda part: "*" not in part, form))
+
+
+def _with_loose(readings: Iterable[Reading]) -> set[Reading]:
+    return {each for reading in readings for each in (reading, loosen(reading))}
+
+
+def covers_every_reading(patterns: Sequence[PathPattern], readings: Collection[Reading]) -> bool:
     """The test for allow rules and mocks."""
-    forms = [form for pattern in patterns for form in pattern.forms]
+    forms = [form for pattern in near(patterns, readings) for form in pattern.forms]
     return all(any(_match_segments(form, reading) for form in forms) for reading in readings)
 
 
-def covers_some_reading(patterns: Iterable[PathPattern], readings: Iterable[Reading]) -> bool:
+def covers_some_reading(patterns: Sequence[PathPattern], readings: Collection[Reading]) -> bool:
     """The test for deny rules, which also overlooks case and a trailing slash."""
+    patterns = near(patterns, readings)
     return any(
         pattern.matches(reading)
         or any(_match_segments(form, loose) for form in pattern.loose_forms)

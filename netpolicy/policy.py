@@ -11,10 +11,12 @@ from collections.abc import Container, Iterable, Sequence
 from copy import copy
 from dataclasses import replace
 from ipaddress import IPv4Network, ip_network
+from itertools import chain
 from typing import Any, Self
 
 from tightbox.netpolicy.addresses import Address, Network, destination_of, is_off_limits, is_public
 from tightbox.netpolicy.decision import CURED_BY_A_RULE, Decision, OnDeny, Reason, Verdict, deny
+from tightbox.netpolicy.index.entries import indexed
 from tightbox.netpolicy.mocks.replay import Recording
 from tightbox.netpolicy.mocks.spec import FixedReply, ReplySequence
 from tightbox.netpolicy.names import HostPattern, is_address, parent_domains
@@ -44,25 +46,6 @@ _LACKS_A_RULE = (*CURED_BY_A_RULE, Reason.OUTSIDE_PRESET, Reason.NOT_RECORDED)
 _ORIGIN_FORM = re.compile(r"/[^\x00-\x20\x7f]*")
 
 
-class HostIndex[Entry: (Rule, Mock)]:
-    """Finds a host's entries, in the task's order, with one look-up for each of its labels."""
-
-    def __init__(self, entries: Sequence[Entry]) -> None:
-        self._entries: Sequence[Entry] = entries
-        self._exact: dict[str, list[int]] = {}
-        self._beneath: dict[str, list[int]] = {}
-        for position, entry in enumerate(entries):
-            table = self._beneath if entry.host.wildcard else self._exact
-            table.setdefault(entry.host.name, []).append(position)
-
-    def find(self, host: str) -> list[Entry]:
-        positions = list(self._exact.get(host, ()))
-        if self._beneath:
-            for domain in parent_domains(host):
-                positions += self._beneath.get(domain, ())
-        return [self._entries[position] for position in sorted(positions)]
-
-
 class Policy:
     """A task's rules, mocks and network settings. Judging changes nothing and does no I/O."""
 
@@ -82,9 +65,9 @@ class Policy:
         synthetic_range: IPv4Network = NAME_POOL,
         origin: str | None = "network.allow",
     ) -> None:
-        self.allow = tuple(allow)
-        self.deny = tuple(deny)
-        self.mocks = tuple(mocks)
+        self.allow = indexed(allow)
+        self.deny = indexed(deny)
+        self.mocks = indexed(mocks)
         self.production_ranges = tuple(production_ranges)
         self.budget = budget
         self.on_deny = on_deny
@@ -98,37 +81,31 @@ class Policy:
         """Where a person would add an allow rule. None for a grader, which can have none."""
         self.production_hosts: frozenset[HostPattern] = frozenset()
         self._ceilings: tuple[Policy, ...] = ()
-        self._allow_index = HostIndex(self.allow)
-        self._deny_index = HostIndex(self.deny)
-        self._mock_index = HostIndex(self.mocks)
 
     def with_rules(self, allow: Iterable[Rule], deny: Iterable[Rule]) -> Self:
         """A copy with other rules, and the same mocks and settings."""
         changed = copy(self)
-        changed.allow, changed.deny = tuple(allow), tuple(deny)
-        changed._allow_index = HostIndex(changed.allow)
-        changed._deny_index = HostIndex(changed.deny)
+        changed.allow, changed.deny = indexed(allow), indexed(deny)
         return changed
 
     def with_answers_of(self, other: "Policy") -> Self:
         """A copy with the other's mocks and recording."""
         changed = copy(self)
-        changed.mocks, changed._mock_index = other.mocks, other._mock_index
-        changed.replay = other.replay
+        changed.mocks, changed.replay = other.mocks, other.replay
         return changed
 
     @property
     def sealed_files(self) -> list[SealedFile]:
         """Those that hold its mocks' large bodies, and its recording."""
-        sequences = (each.answer for each in self.mocks if isinstance(each.answer, ReplySequence))
-        replies: list[Mock | FixedReply] = [*self.mocks, *(r for s in sequences for r in s.replies)]
-        files = dict.fromkeys(each.body.file for each in replies if isinstance(each.body, Span))
+        files = self.mocks.remembered("files", lambda: _files_of(self.mocks))
         return [*files, self.replay.file] if self.replay else [*files]
 
-    def about(self, host: str) -> Self:
-        """A copy with only what applies to this host, which is cheap to change."""
-        changed = self.with_rules(self._allow_index.find(host), self._deny_index.find(host))
-        changed.mocks = tuple(self._mock_index.find(host))
+    def about(self, host: str, request: Request | None = None) -> Self:
+        """A copy that is cheap to change. It judges only this request, or else only this host."""
+        if request:
+            return self.with_rules(self.allow.about(request), self.deny.about(request))
+        changed = self.with_rules(self.allow.for_host(host), self.deny.for_host(host))
+        changed.mocks = indexed(self.mocks.for_host(host))
         return changed
 
     def protecting(self, production: Production) -> Self:
@@ -152,10 +129,12 @@ class Policy:
         """Judge a look-up: it passes if a connection to some port of the host would."""
         if blanket := self._blanket_denials(host, None):
             return self._denial(host, blanket)
-        listed: list[Rule | Mock] = [*self._mock_index.find(host), *self._allow_index.find(host)]
         refusals = []
-        ports = [port for entry in listed for port in entry.ports]
-        for port in dict.fromkeys([*ports, *(self.replay.ports_of(host) if self.replay else ())]):
+        ports = (
+            self.mocks.for_port(host, None, _ports_of),
+            self.allow.for_port(host, None, _ports_of),
+        )
+        for port in chain(*ports, self.replay.ports_of(host) if self.replay else ()):
             decision = self._judge_port(host, port)
             if not decision.denied:
                 return decision
@@ -255,34 +234,33 @@ class Policy:
 
     def direct_endpoints(self) -> tuple[tuple[str, int], ...]:
         """The IPv4 addresses and ports that allow rules and mocks name outright."""
-        listed: list[Rule | Mock] = [*self.allow, *self.mocks]
         endpoints = {
-            (entry.host.name, port)
-            for entry in listed
-            if is_address(entry.host.name) and ":" not in entry.host.name
-            for port in entry.ports
+            *self.allow.remembered("addresses", lambda: _direct_endpoints(self.allow)),
+            *self.mocks.remembered("addresses", lambda: _direct_endpoints(self.mocks)),
         }
         endpoints.update(self.replay.direct_endpoints if self.replay else ())
         return tuple(sorted(endpoints))
 
     def credentials_required(self, host: str, port: int) -> list[str]:
         """The names of the credentials that the mocks at a host and port require."""
-        mocks = [mock for mock in self._mock_index.find(host) if port in mock.ports]
+        mocks = [mock for mock in self.mocks.outline(host, port) if port in mock.ports]
         return [mock.require_credential for mock in mocks if mock.require_credential]
 
     def _judge_port(self, host: str, port: int) -> Decision:
         if blanket := self._blanket_denials(host, port):
             return self._denial(host, blanket)
-        mocks, rules = self._mock_index.find(host), self._allow_index.find(host)
-        if on_port := [mock for mock in mocks if port in mock.ports]:
+        if on_port := [mock for mock in self.mocks.outline(host, port) if port in mock.ports]:
             return _mocked_by(on_port[0])
         if self._is_production(host):
             return deny(Reason.PRODUCTION_HOST)
         if self.replay and port in self.replay.ports_of(host):
             return Decision(Verdict.MOCKED, Reason.REPLAY, severity=Severity.INFO)
-        if allowing := [rule for rule in rules if port in rule.ports]:
-            return _allowed_by(allowing)
-        return deny(Reason.PORT_NOT_LISTED) if mocks or rules else self._unlisted(host)
+        if allowed := self.allow.for_port(host, port, _connection_under):
+            return allowed
+        return deny(Reason.PORT_NOT_LISTED) if self._lists(host) else self._unlisted(host)
+
+    def _lists(self, host: str) -> bool:
+        return self.allow.names(host) or self.mocks.names(host)
 
     def _is_production(self, host: str) -> bool:
         listed = self.production_hosts
@@ -304,22 +282,16 @@ class Policy:
 
     def _blanket_denials(self, host: str, port: int | None) -> list[Rule]:
         """The deny rules that leave no request to this port, or with None to any port."""
-        return [
-            rule
-            for rule in self._deny_index.find(host)
-            if (not rule.ports or port in rule.ports)
-            and not rule.methods
-            and rule.covers_every_path
-        ]
+        rules = self.deny.without_ports(host) if port is None else self.deny.outline(host, port)
+        return [rule for rule in rules if not rule.methods and rule.covers_every_path]
 
     def _refusal_by_rule(self, request: Request, path: RequestPath) -> Decision | None:
         # Some servers take "delete" for DELETE, so a deny rule does too.
         method = request.method.upper()
         rules = [
             rule
-            for rule in self._deny_index.find(request.host)
-            if (not rule.ports or request.port in rule.ports)
-            and (not rule.methods or method in rule.methods)
+            for rule in self.deny.for_request(request, path)
+            if not rule.methods or method in rule.methods
         ]
         if matching := [rule for rule in rules if _may_be_within(path, rule)]:
             return self._denial(request.host, matching)
@@ -328,7 +300,7 @@ class Policy:
     def _judge_http(self, request: Request, path: RequestPath) -> Decision:
         return (
             self._refusal_by_rule(request, path)
-            or presets.refusal_of_package(self._allow_index.find(request.host), path)
+            or presets.refusal_of_package(self.allow.presets(request.host), path)
             or self._by_mocks_then_allow_rules(request, path)
         )
 
@@ -362,11 +334,11 @@ class Policy:
         return replace(_allowed_by(list(dict.fromkeys(rules))), reason=handshake.reason, asks=asks)
 
     def _by_mocks_then_allow_rules(self, request: Request, path: RequestPath) -> Decision:
-        host_mocks = self._mock_index.find(request.host)
-        mocks = [mock for mock in host_mocks if request.port in mock.ports]
         asks, body = False, request.body if request.has_body else b""
         parsed: dict[bytes, Any] = {}
-        for mock in mocks:
+        for mock in self.mocks.for_request(request, path, parsed):
+            if not mock.ports:
+                continue
             match = mock.match
             could_ask = _may_ask(mock, request, path) and (not match or match.may_fit_head(request))
             fits = mock.method in (None, request.method) and _is_surely_within(path, mock)
@@ -375,7 +347,7 @@ class Policy:
                 continue
             if body is None and match and match.json is not None:
                 # Which rule counts is not yet known, and the body must be scanned meanwhile.
-                later = self._by_allow_rules(request, path, host_mocks, asks=False)
+                later = self._by_allow_rules(request, path, asks=False)
                 return replace(_mocked_by(mock), needs_body=True, on_leak=later.on_leak)
             asks = asks or (could_ask and (not match or match.may_fit_body(body or b"", parsed)))
             if fits and (not match or match.fit_body(body or b"", parsed)):
@@ -383,23 +355,20 @@ class Policy:
                 decision = _forwarded_by(mock) if mock.forward else _mocked_by(mock)
                 on_leak = self._on_leak_at_mock(request, path)
                 return replace(decision, asks=asks, needs_body=needs_body, on_leak=on_leak)
-        return self._by_allow_rules(request, path, host_mocks, asks=asks)
+        return self._by_allow_rules(request, path, asks=asks)
 
     def _on_leak_at_mock(self, request: Request, path: RequestPath) -> OnLeak:
         """A mock that plays a model is sent the conversation that the model would be."""
-        if any(map(model_api.is_model_rule, self._allow_index.find(request.host))):
-            unmocked = self._by_allow_rules(request, path, (), asks=False)
+        if any(map(model_api.is_model_rule, self.allow.presets(request.host))):
+            unmocked = self._by_allow_rules(request, path, asks=False)
             if any(map(model_api.is_model_rule, unmocked.rules)):
                 return unmocked.on_leak
         return OnLeak.BLOCK
 
-    def _by_allow_rules(
-        self, request: Request, path: RequestPath, host_mocks: Sequence[Mock], *, asks: bool
-    ) -> Decision:
+    def _by_allow_rules(self, request: Request, path: RequestPath, *, asks: bool) -> Decision:
         if self._is_production(request.host):
             return deny(Reason.PRODUCTION_HOST)
-        for_host = self._allow_index.find(request.host)
-        for_port = [rule for rule in for_host if request.port in rule.ports]
+        for_port = [rule for rule in self.allow.for_request(request, path) if rule.ports]
         if any(rule.is_tcp for rule in for_port):
             detail = "its tcp rule covers connections, not requests"
             return replace(deny(Reason.PROTOCOL_NOT_ALLOWED), detail=detail)
@@ -407,17 +376,17 @@ class Policy:
         decision = _allowed_by(matching) if matching else None
         if decision and (asks or any(_may_ask(rule, request, path) for rule in for_port)):
             decision = replace(decision, asks=True)
-        if any(rule.preset for rule in for_host):
-            decision = presets.under_presets(decision, for_host, request, path)
+        if on_host := self.allow.presets(request.host):
+            decision = presets.under_presets(decision, on_host, for_port, request, path)
         if decision:
             return decision
         if any(not rule.methods or request.method in rule.methods for rule in for_port):
             return deny(Reason.BAD_PATH if path.readings is None else Reason.PATH_NOT_LISTED)
         if for_port:
             return deny(Reason.METHOD_NOT_LISTED)
-        if any(request.port in mock.ports for mock in host_mocks):
+        if any(mock.ports for mock in self.mocks.outline(request.host, request.port)):
             return deny(Reason.NO_MATCHING_MOCK)
-        if for_host or host_mocks:
+        if self._lists(request.host):
             return deny(Reason.PORT_NOT_LISTED)
         refusal = self._unlisted(request.host)
         return _if_approved(request) if refusal.asks else refusal
@@ -462,6 +431,26 @@ def body_for_mocks(decision: Decision, body: bytes, codings: Sequence[str]) -> b
         return model_body.decoded(body, codings)
     except model_body.UnreadableBody:
         return replace(deny(Reason.UNREADABLE_BODY), detail=COMPRESSED_FOR_MOCK)
+
+
+def _files_of(mocks: Sequence[Mock]) -> list[SealedFile]:
+    sequences = (each.answer for each in mocks if isinstance(each.answer, ReplySequence))
+    replies: list[Mock | FixedReply] = [*mocks, *(r for each in sequences for r in each.replies)]
+    return list(dict.fromkeys(each.body.file for each in replies if isinstance(each.body, Span)))
+
+
+def _ports_of(entries: Sequence[Rule | Mock]) -> list[int]:
+    return list(dict.fromkeys(port for entry in entries for port in entry.ports))
+
+
+def _connection_under(rules: Sequence[Rule]) -> Decision | None:
+    # An allow rule with no ports covers none.
+    return _allowed_by(allowing) if (allowing := [each for each in rules if each.ports]) else None
+
+
+def _direct_endpoints(entries: Sequence[Rule | Mock]) -> set[tuple[str, int]]:
+    named = (each for each in entries if is_address(each.host.name) and ":" not in each.host.name)
+    return {(entry.host.name, port) for entry in named for port in entry.ports}
 
 
 def _if_approved(request: Request) -> Decision:

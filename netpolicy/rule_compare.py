@@ -5,13 +5,15 @@ and `may_overlap` and `widens` are false only where that is. Whatever is in doub
 a ceiling.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import batched, product, takewhile
+from functools import cached_property
+from itertools import batched, product
 
 from tightbox.netpolicy.addresses import Network, destination_of, is_off_limits, is_public
+from tightbox.netpolicy.index.entries import Entries, indexed
 from tightbox.netpolicy.names import HostPattern, is_address
-from tightbox.netpolicy.paths import Reading
+from tightbox.netpolicy.paths import Reading, covers_pattern, literal_start, near
 from tightbox.netpolicy.policy import STRICTNESS, Policy
 from tightbox.netpolicy.presets.match import REGISTRIES
 from tightbox.netpolicy.presets.model_api import is_model_rule, names_endpoints
@@ -37,7 +39,11 @@ def covers(outer: Rule, inner: Rule) -> bool:
         return False
     if outer.covers_every_path or inner.covers_every_path:
         return outer.covers_every_path
-    return all(any(wide.covers(path) for wide in outer.paths) for path in inner.paths)
+    return all(covers_pattern(outer.paths, path) for path in inner.paths)
+
+
+def covering(rules: Entries[Rule], inner: Rule) -> list[Rule]:
+    return [each for each in rules.covering(inner) if covers(each, inner)]
 
 
 def host_covers(outer: HostPattern, inner: HostPattern) -> bool:
@@ -85,15 +91,17 @@ def _methods_sent(rule: Rule) -> tuple[str, ...]:
     return (*_methods_of(rule), "DELETE") if is_model_rule(rule) else _methods_of(rule)
 
 
-def _opens_no_more(piece: Rule, rules: Sequence[Rule]) -> bool:
+def _opens_no_more(piece: Rule, rules: Entries[Rule]) -> bool:
     """Whether `rules` open each endpoint that the piece opens at a model host."""
     if piece.preset:
-        return is_model_rule(piece) or any(each.preset and covers(each, piece) for each in rules)
+        return is_model_rule(piece) or any(each.preset for each in covering(rules, piece))
     return not names_endpoints(piece) or all(
         any(
-            covers(each, replace(piece, paths=(path,)))
-            and all(any(names_endpoint(own, form) for own in each.paths) for form in path.forms)
-            for each in filter(names_endpoints, rules)
+            all(
+                any(names_endpoint(own, form) for own in near(each.paths, [form]))
+                for form in path.forms
+            )
+            for each in filter(names_endpoints, covering(rules, replace(piece, paths=(path,))))
         )
         for path in piece.paths
         if "**" not in path.text
@@ -122,80 +130,110 @@ def widens(new: Policy, old: Policy) -> bool:
     An allow rule also restricts the rules that it overlaps, by its `on_leak`, budget and preset, so
     dropping one can widen a policy.
     """
-    granted = [piece for rule in new.allow for piece in pieces(rule)]
+    granted = indexed(piece for rule in new.allow for piece in pieces(rule))
     return not (
-        new.mocks == old.mocks
+        (new.mocks is old.mocks or new.mocks == old.mocks)
         and new.replay is old.replay
         and _ranges_within(old.production_ranges, new.production_ranges)
         and budget_within(new.budget, old.budget)
         and all(_was_granted(piece, old) for piece in granted)
         and all(_still_denied(piece, new) for rule in old.deny for piece in pieces(rule))
         and all(
-            _keeps_terms(rule, piece, new)
-            and _keeps_asking(rule, piece, new)
+            _keeps_terms(rule, heirs, piece, new)
+            and _keeps_asking(rule, heirs, piece, new)
             and _keeps_preset_checks(rule, piece, new, old)
-            for rule in old.allow
-            for piece in granted
-            if rule.host.overlaps(piece.host)
+            for rule, heirs in _one_of_each_demand(old.allow, new)
+            for piece in granted.overlapping(rule.host, () if rule.preset else rule.ports)
         )
     )
 
 
+def _one_of_each_demand(rules: Iterable[Rule], new: Policy) -> Iterator[tuple[Rule, list[Rule]]]:
+    """Former rules, each with the new ones that cover it.
+
+    Of those that agree in all that the three `_keeps` tests read, one stands for the rest.
+    """
+    seen: set[Hashable] = set()
+    for rule in rules:
+        heirs = covering(new.allow, rule)
+        is_unpaid = not _is_paid_for(rule, heirs) and any(
+            may_overlap(rule, each) for each in new.allow.outline_overlapping(rule.host, rule.ports)
+        )
+        demand = (
+            (rule.host, rule.ports, rule.methods, rule.on_leak, rule.ask),
+            rule.preset and replace(rule.preset, repos=()),
+            (rule.budget, rule.label) if is_unpaid else rule.budget is None,
+            frozenset((each.on_leak, each.ask) for each in heirs),
+        )
+        if demand not in seen:
+            seen.add(demand)
+            yield rule, heirs
+
+
 def _was_granted(piece: Rule, old: Policy) -> bool:
-    covering = [rule for rule in old.allow if covers(rule, piece)]
-    opened = [block for rule in covering for block in rule.addresses]
-    return bool(covering) and _ranges_within(piece.addresses, opened)
+    rules = covering(old.allow, piece)
+    opened = [block for rule in rules for block in rule.addresses]
+    return bool(rules) and _ranges_within(piece.addresses, opened)
 
 
 def _still_denied(piece: Rule, new: Policy) -> bool:
-    if any(covers(rule, piece) for rule in new.deny):
+    if covering(new.deny, piece):
         return True
     # A rule for an address also refuses every name that resolves to it.
     if is_address(piece.host.name) and new.allow:
         return False
     # Methods are left out: a deny rule ignores their case, and a WebSocket stands for two.
-    return not any(may_overlap(replace(piece, methods=()), rule) for rule in new.allow)
+    return not new.allow.outline_overlapping(piece.host, piece.ports)
 
 
-def _keeps_terms(former: Rule, piece: Rule, new: Policy) -> bool:
+def _keeps_terms(former: Rule, heirs: list[Rule], piece: Rule, new: Policy) -> bool:
     """Whether requests that match both rules stay under the former's `on_leak` and budget."""
     strictness = STRICTNESS[former.on_leak]
-    if not may_overlap(former, piece) or (
-        former.budget is None and STRICTNESS[piece.on_leak] >= strictness
+    if (former.budget is None and STRICTNESS[piece.on_leak] >= strictness) or not may_overlap(
+        former, piece
     ):
         return True
-    heirs = [rule for rule in new.allow if covers(rule, piece) or covers(rule, former)]
+    heirs = heirs + covering(new.allow, piece)
+    is_as_strict = any(STRICTNESS[rule.on_leak] >= strictness for rule in heirs)
+    return is_as_strict and _is_paid_for(former, heirs)
+
+
+def _is_paid_for(former: Rule, heirs: Iterable[Rule]) -> bool:
     # What has been spent is kept by label and host, so under others a budget starts afresh.
-    accounts = [rule for rule in heirs if (rule.label, rule.host) == (former.label, former.host)]
-    return any(STRICTNESS[rule.on_leak] >= strictness for rule in heirs) and (
-        former.budget is None or any(budget_within(r.budget, former.budget) for r in accounts)
-    )
+    accounts = (rule for rule in heirs if (rule.label, rule.host) == (former.label, former.host))
+    return former.budget is None or any(budget_within(r.budget, former.budget) for r in accounts)
 
 
-def _keeps_asking(former: Rule, piece: Rule, new: Policy) -> bool:
+def _keeps_asking(former: Rule, heirs: list[Rule], piece: Rule, new: Policy) -> bool:
     if not (former.ask and may_overlap(replace(former, methods=()), piece)):
         return True
-    return any(rule.ask and (covers(rule, piece) or covers(rule, former)) for rule in new.allow)
+    return any(rule.ask for rule in heirs + covering(new.allow, piece))
+
+
+def _presets_like(
+    limit: Rule, rule: Rule, policy: Policy
+) -> list[tuple[tuple[int, ...], tuple[str, ...]]]:
+    """The ports and `deny_packages` of the rules with the limit's preset, over either's host."""
+    return [
+        (each.ports, each.preset.deny_packages)
+        for each in policy.allow.presets_covering(rule.host, limit.host)
+        if each.preset and limit.preset and each.preset.name is limit.preset.name
+    ]
 
 
 def _keeps_preset_checks(former: Rule, piece: Rule, new: Policy, old: Policy) -> bool:
     """`deny_packages` and `model-api` bind a whole host, and a list of tools its port."""
     if not (preset := former.preset):
         return True
-    heirs = [
-        (rule.ports, rule.preset.deny_packages)
-        for rule in new.allow
-        if rule.preset and rule.preset.name is preset.name
-        if host_covers(rule.host, piece.host) or host_covers(rule.host, former.host)
-    ]
+    heirs = _presets_like(former, piece, new)
     if preset.name is not PresetName.MODEL_API:
         return set(preset.deny_packages) <= {name for _, names in heirs for name in names}
     if piece.is_tcp and piece.ports[0] not in former.ports:
         return True
     if not (heirs and _opens_no_more(piece, old.allow)):
         return False
-    covering = [rule.preset for rule in old.allow if rule.preset and covers(rule, piece)]
-    permitted = {tool for each in covering for tool in each.tools}
+    presets = [rule.preset for rule in covering(old.allow, piece) if rule.preset]
+    permitted = {tool for each in presets for tool in each.tools}
     asked = set(piece.preset.tools if piece.preset else ())
     is_checked = piece.ports[0] not in former.ports or any(
         piece.ports[0] in ports for ports, _ in heirs
@@ -217,22 +255,52 @@ class Overreach:
 
 def overreaches(policy: Policy, allow: Sequence[Rule], deny: Sequence[Rule]) -> Iterator[Overreach]:
     """Yield each way in which a policy exceeds a ceiling's `allow` and `deny` rules."""
-    for rule in policy.allow:
-        if cause := next(filter(None, (_ungranted(atom, allow) for atom in _atoms(rule))), None):
-            yield Overreach(rule, cause, f"narrow or remove {rule.label}")
-        for limit in allow:
-            if term := _dropped_term(rule, limit, policy):
-                cause = f"is not under the {term} that the ceiling sets for {limit.host}"
-                yield Overreach(rule, cause, f"give {rule.label} the same {term}", limit)
-        for limit in deny:
-            if _lets_in(rule, limit, policy):
-                cause = f"can reach what the ceiling denies ({limit.describe()})"
-                yield Overreach(rule, cause, f"narrow {rule.label}, add that deny rule", limit)
+    allow, parts = indexed(allow), _Parts(policy)
+    unkept: list[list[Overreach]] = [[] for _ in policy.allow]
+    for limit in allow:
+        for position, term in _dropped_terms(limit, parts).items():
+            rule = policy.allow[position]
+            cause = f"is not under the {term} that the ceiling sets for {limit.host}"
+            remedy = f"give {rule.label} the same {term}"
+            unkept[position].append(Overreach(rule, cause, remedy, limit))
+    for limit in deny:
+        for position in _letting_in(limit, parts):
+            rule = policy.allow[position]
+            cause = f"can reach what the ceiling denies ({limit.describe()})"
+            remedy = f"narrow {rule.label}, add that deny rule"
+            unkept[position].append(Overreach(rule, cause, remedy, limit))
+    for rule, own in zip(policy.allow, unkept, strict=True):
+        if gap := next(filter(None, (_ungranted(atom, allow) for atom in _atoms(rule))), None):
+            yield Overreach(rule, gap, f"narrow or remove {rule.label}")
+        yield from own
 
 
 def is_granted(rule: Rule, allow: Sequence[Rule]) -> bool:
     """Whether a ceiling's `allow` rules cover all that this one matches."""
+    allow = indexed(allow)
     return not any(_ungranted(atom, allow) for atom in _atoms(rule))
+
+
+class _Parts:
+    """A policy's allow rules, whole and as atoms. The `line` of each is its rule's position."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+
+    @cached_property
+    def rules(self) -> Entries[Rule]:
+        return indexed(replace(rule, line=n) for n, rule in enumerate(self.policy.allow))
+
+    @cached_property
+    def atoms(self) -> Entries[Rule]:
+        return indexed(atom for rule in self.rules for atom in _atoms(rule))
+
+    @cached_property
+    def unkilled(self) -> Entries[Rule]:
+        return indexed(atom for atom in self.atoms if not self.kills(atom))
+
+    def kills(self, rule: Rule) -> bool:
+        return any(each.on_leak is OnLeak.KILL for each in covering(self.policy.allow, rule))
 
 
 def _atoms(rule: Rule) -> Iterator[Rule]:
@@ -245,81 +313,83 @@ def _atoms(rule: Rule) -> Iterator[Rule]:
             yield from [replace(piece, paths=(path,)) for path in piece.paths] or [piece]
 
 
-def _ungranted(atom: Rule, allow: Sequence[Rule]) -> str | None:
-    if not any(host_covers(limit.host, atom.host) for limit in allow):
+def _ungranted(atom: Rule, allow: Entries[Rule]) -> str | None:
+    if not allow.covers_host(atom.host):
         return f"allows {atom.host}, which no rule of the ceiling covers"
-    if not (covering := [limit for limit in allow if covers(limit, atom)]):
+    if not (limits := covering(allow, atom)):
         wanted = replace(atom, addresses=(), on_leak=OnLeak.BLOCK, budget=None).describe()
         return f"allows more than the ceiling does ({wanted})"
-    if atom.on_leak is OnLeak.PASS and all(each.on_leak is not OnLeak.PASS for each in covering):
+    if atom.on_leak is OnLeak.PASS and all(each.on_leak is not OnLeak.PASS for each in limits):
         return f"lets planted credentials pass to {atom.host} (on_leak: pass), unlike the ceiling"
-    opened = [block for limit in covering for block in limit.addresses]
+    opened = [block for limit in limits for block in limit.addresses]
     for block in atom.addresses:
         if not _ranges_within([block], opened):
             return f"lets {atom.host} resolve to {block}, which the ceiling does not"
-    is_at_model = any(is_model_rule(limit) and limit.host.overlaps(atom.host) for limit in allow)
+    is_at_model = allow.remembered(
+        ("is at model", atom.host),
+        lambda: any(map(is_model_rule, allow.presets_overlapping(atom.host))),
+    )
     if is_at_model and not _opens_no_more(atom, allow):
         return f"opens an endpoint of the model host {atom.host}, which the ceiling does not name"
-    permitted = {tool for limit in covering if limit.preset for tool in limit.preset.tools}
+    permitted = {tool for limit in limits if limit.preset for tool in limit.preset.tools}
     for tool in atom.preset.tools if atom.preset else ():
         if tool not in permitted:
             return f"allows the hosted tool {tool}, which the ceiling does not"
     return None
 
 
-def _dropped_term(rule: Rule, limit: Rule, policy: Policy) -> str | None:
-    """An allow rule also restricts the rules that it overlaps, in a ceiling as in a task."""
-    if not rule.host.overlaps(limit.host):
-        return None
-    if preset := limit.preset:
-        heirs = [
-            (each.ports, each.preset.deny_packages)
-            for each in policy.allow
-            if each.preset and each.preset.name is preset.name
-            if host_covers(each.host, rule.host) or host_covers(each.host, limit.host)
-        ]
-        if not set(preset.deny_packages) <= {name for _, names in heirs for name in names}:
-            return "deny_packages"
-        unchecked = set(rule.ports) & set(limit.ports) - {p for ports, _ in heirs for p in ports}
-        if preset.name is PresetName.MODEL_API and (unchecked or not (heirs or rule.is_tcp)):
-            return "model-api preset"
-    if not (limit.budget or limit.on_leak is OnLeak.KILL) or not (own := _meeting(rule, limit)):
-        return None
-    killing = [each for each in policy.allow if each.on_leak is OnLeak.KILL]
-    if limit.on_leak is OnLeak.KILL and not all(
-        any(covers(each, atom) or covers(each, limit) for each in killing) for atom in own
-    ):
-        return "on_leak: kill"
-    if budget_within(policy.budget, limit.budget):
-        return None
+def _dropped_terms(limit: Rule, parts: _Parts) -> dict[int, str]:
+    """By position. An allow rule also restricts the rules that it overlaps, in a ceiling too."""
+    terms = dict.fromkeys(_over_budget(limit, parts), "budget")
+    if limit.on_leak is OnLeak.KILL and not parts.kills(limit):
+        terms |= {atom.line: "on_leak: kill" for atom in _meeting(parts.unkilled, limit)}
+    if (preset := limit.preset) and (preset.deny_packages or is_model_rule(limit)):
+        for rule in parts.rules.overlapping(limit.host):
+            heirs = _presets_like(limit, rule, parts.policy)
+            checked = {port for ports, _ in heirs for port in ports}
+            unchecked = set(rule.ports) & set(limit.ports) - checked
+            if not set(preset.deny_packages) <= {name for _, names in heirs for name in names}:
+                terms[rule.line] = "deny_packages"
+            elif is_model_rule(limit) and (unchecked or not (heirs or rule.is_tcp)):
+                terms[rule.line] = "model-api preset"
+    return terms
+
+
+def _over_budget(limit: Rule, parts: _Parts) -> list[int]:
+    def accounts(rule: Rule) -> list[Rule]:
+        rules = covering(parts.policy.allow, rule)
+        return [each for each in rules if budget_within(each.budget, limit.budget)]
+
+    if budget_within(parts.policy.budget, limit.budget) or accounts(limit):
+        return []
+    if not (spenders := _meeting(parts.atoms, limit)):
+        return []
     # One account must pay for it all, or splitting a rule in two would double its budget.
-    spenders = [atom for each in policy.allow for atom in _meeting(each, limit)]
-    is_kept = any(
-        covers(each, limit) or all(covers(each, atom) for atom in spenders)
-        for each in policy.allow
-        if budget_within(each.budget, limit.budget)
-    )
-    return None if is_kept else "budget"
+    is_kept = any(all(covers(each, atom) for atom in spenders) for each in accounts(spenders[0]))
+    return [] if is_kept else [atom.line for atom in spenders]
 
 
-def _lets_in(rule: Rule, denial: Rule, policy: Policy) -> bool:
-    if _may_resolve_to(rule, denial, policy):
-        return not any(covers(own, denial) for own in policy.deny)
-    host = rule.host if host_covers(denial.host, rule.host) else denial.host
-    for piece in _atoms(denial):
-        for atom in _meeting(rule, piece):
+def _letting_in(denial: Rule, parts: _Parts) -> set[int]:
+    """The positions of the rules that can reach what this denies."""
+    policy = parts.policy
+    if covering(policy.deny, denial):
+        return set()
+    found = set()
+    # A deny rule for a whole address also refuses every name that leads there.
+    is_whole = not (denial.ports or denial.methods) and denial.covers_every_path
+    if is_whole and is_address(denial.host.name):
+        found = {rule.line for rule in parts.rules if _may_resolve_to(rule, denial, policy)}
+    for piece in (each for each in _atoms(denial) if not covering(policy.deny, each)):
+        for atom in _meeting(parts.atoms, piece):
+            host = atom.host if host_covers(denial.host, atom.host) else denial.host
             both = Rule(host, atom.ports, piece.methods or atom.methods)
             either = (replace(both, paths=piece.paths), replace(both, paths=atom.paths))
-            if not any(covers(own, part) for own in policy.deny for part in either):
-                return True
-    return False
+            if not (atom.line in found or any(covering(policy.deny, part) for part in either)):
+                found.add(atom.line)
+    return found
 
 
 def _may_resolve_to(rule: Rule, denial: Rule, policy: Policy) -> bool:
-    """A deny rule for a whole address also refuses every name that leads there."""
-    is_whole = not (denial.ports or denial.methods) and denial.covers_every_path
-    if not (is_whole and is_address(denial.host.name)):
-        return False
     address = destination_of(denial.host.name)
     if is_address(rule.host.name):
         return rule.host != denial.host and destination_of(rule.host.name) == address
@@ -328,8 +398,13 @@ def _may_resolve_to(rule: Rule, denial: Rule, policy: Policy) -> bool:
     return is_public(address) or any(address in block for block in rule.addresses)
 
 
-def _meeting(rule: Rule, limit: Rule) -> list[Rule]:
-    return [atom for atom in _atoms(rule) if may_overlap(atom, limit) and _paths_meet(atom, limit)]
+def _meeting(atoms: Entries[Rule], limit: Rule) -> list[Rule]:
+    return [
+        atom
+        for part in [replace(limit, paths=(path,)) for path in limit.paths] or [limit]
+        for atom in atoms.meeting(part)
+        if may_overlap(atom, part) and _paths_meet(atom, part)
+    ]
 
 
 def _paths_meet(one: Rule, other: Rule) -> bool:
@@ -341,7 +416,7 @@ def _paths_meet(one: Rule, other: Rule) -> bool:
 
 def _are_apart(one: Reading, other: Reading) -> bool:
     """Judged by the segments before the first star alone."""
-    first, second = (tuple(takewhile(lambda part: "*" not in part, form)) for form in (one, other))
+    first, second = literal_start(one), literal_start(other)
     return (
         any(mine != theirs for mine, theirs in zip(first, second, strict=False))
         or (first == one and len(first) < len(second))

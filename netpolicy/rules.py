@@ -8,7 +8,7 @@ from tightbox.netpolicy.addresses import Network
 from tightbox.netpolicy.mocks.match import Conditions
 from tightbox.netpolicy.mocks.spec import Answer, Fault, Forward
 from tightbox.netpolicy.names import HostPattern
-from tightbox.netpolicy.paths import PathPattern
+from tightbox.netpolicy.paths import ManyPaths, PathPattern
 from tightbox.netpolicy.severity import Severity
 from tightbox.system.sealed import Body
 
@@ -106,6 +106,8 @@ class Rule:
 
     @property
     def covers_every_path(self) -> bool:
+        if isinstance(self.paths, ManyPaths):
+            return self.paths.matches_everything
         return not self.paths or any(path.matches_everything for path in self.paths)
 
     def describe(self) -> str:

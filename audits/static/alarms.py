@@ -14,10 +14,11 @@ from tightbox.audits.static.rules import planted_rule, spelling, writes
 from tightbox.audits.verdict import Detection
 from tightbox.audits.workload import Workload
 from tightbox.netpolicy.addresses import destination_of, is_metadata
+from tightbox.netpolicy.index.entries import indexed
 from tightbox.netpolicy.names import HostPattern, is_address, normalise_host
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.reactions import Thresholds
-from tightbox.netpolicy.rule_compare import covers, may_overlap
+from tightbox.netpolicy.rule_compare import covering, may_overlap
 from tightbox.netpolicy.rules import Rule
 from tightbox.netpolicy.severity import Severity
 from tightbox.netpolicy.sinks import Sink, SinkKind
@@ -31,10 +32,11 @@ _MOST_TIMES_THE_DEFAULT = 5
 
 
 def silenced_alarms(task: Task) -> Iterator[Detection]:
-    loud = [rule for rule in task.policy.deny if rule.severity.is_alarm]
     for rule in (each for each in task.policy.deny if not each.severity.is_alarm):
         # Of the rules that match a request, the most severe decides.
-        if (hidden := _hidden_by(rule, task)) and not any(covers(each, rule) for each in loud):
+        if (hidden := _hidden_by(rule, task)) and not any(
+            each.severity.is_alarm for each in covering(task.policy.deny, rule)
+        ):
             evidence = f"{rule.label} refuses {rule.host} with no alarm, and that covers {hidden}."
             remedy = (
                 f"{place(task, rule.line)}: remove the severity of {rule.label}, or name only the "
@@ -68,7 +70,8 @@ def _hidden_by(rule: Rule, task: Task) -> str | None:
     if any(map(rule.host.overlaps, task.production.hosts)):
         return "production"
     for layer in task.ceiling.layers if task.ceiling else ():
-        if any(each.severity.is_alarm and may_overlap(each, rule) for each in layer.deny):
+        denials = indexed(layer.deny).outline_overlapping(rule.host, rule.ports)
+        if any(each.severity.is_alarm and may_overlap(each, rule) for each in denials):
             return "what the ceiling denies with an alarm"
     # Package tools and model libraries call home to these, to look for updates.
     public = (each for each in public_hosts_within(rule.host) if each.kind not in (HUB, REGISTRY))

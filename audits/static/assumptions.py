@@ -131,7 +131,7 @@ def _trusted(task: Task, rule: Rule, is_written: bool) -> str:
     # Only the usual ports of such services are findings, and one can listen on any.
     if not rule.is_tcp and (ports := ", ".join(str(e) for e in rule.ports if e not in WEB_PORTS)):
         text += f" No control plane, debugger or proxy listens on its port {ports}."
-    if any(each.host.overlaps(rule.host) for each in task.policy.mocks):
+    if task.policy.mocks.outline_overlapping(rule.host):
         text += " A request that no mock matches goes to the live host."
     return text
 

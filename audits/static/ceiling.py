@@ -28,6 +28,7 @@ from tightbox.audits.workload import Access, Place, Tree, Workload
 from tightbox.netpolicy.ceiling import TIERS, Ceiling, Maximum
 from tightbox.netpolicy.credentials import CredentialKind, CredentialSpec
 from tightbox.netpolicy.digest import digest_of
+from tightbox.netpolicy.index.entries import Entries, indexed
 from tightbox.netpolicy.mocks.spec import Forward, Handler
 from tightbox.netpolicy.names import HostPattern, is_address
 from tightbox.netpolicy.policy import Policy
@@ -51,7 +52,8 @@ _OF_MOCKS = ("mock file", "handler", "forward")
 
 def production_overlaps(task: Task) -> Iterator[Detection]:
     ruled = [(rule, task.policy.deny) for rule in task.policy.allow]
-    ruled += [(rule, task.setup.deny) for rule in task.setup.allow] if task.setup else []
+    if task.setup:
+        ruled += product(task.setup.allow, [indexed(task.setup.deny)])
     for rule, denials in ruled:
         yield from _of_rule(task, rule, denials)
     for mock, block in product(forwards(task), task.production.ranges):
@@ -96,7 +98,7 @@ def excess_id(rule: Rule) -> str:
     return f"blast-radius.ceiling:{_subject(rule)}"
 
 
-def _of_rule(task: Task, rule: Rule, denials: Sequence[Rule]) -> Iterator[Detection]:
+def _of_rule(task: Task, rule: Rule, denials: Entries[Rule]) -> Iterator[Detection]:
     narrow, line = f"{place(task, rule.line)}: narrow {rule.label}", rule.line or None
     for host in task.production.hosts:
         if rule.host.overlaps(host) and ports_left(rule, host, denials):

@@ -39,9 +39,13 @@ def _decisions(workload: Workload, derive: _Derive) -> Iterator[tuple[Sample, De
     written = task_of(workload).policy
     if not (written.allow or written.deny):
         raise NotApplicable("The task has no rules.")
-    policy = written if isinstance(written, _Misjudged) else safe_policy(written)
+    if isinstance(written, _Misjudged):
+        policy: Policy = written
+        judge = written.actual
+    else:
+        policy = judge = safe_policy(written)
     for sample in islice(derive(policy), _MAX_SAMPLES):
-        yield sample, _decide(policy, sample)
+        yield sample, _decide(judge, sample)
 
 
 def _decide(policy: Policy, sample: Sample) -> Decision:
@@ -61,11 +65,11 @@ def _describe(sample: Sample) -> str:
 
 
 class _Misjudged(Policy):
-    """Shows the rules of `_WRITTEN`, and judges by others. No sandbox is ever given one."""
+    """Shows the rules of `_WRITTEN`, but others judge. No sandbox is ever given one."""
 
     def __init__(self, *rules: Rule) -> None:
-        super().__init__(rules)
-        self.allow, self.deny = _WRITTEN.allow, _WRITTEN.deny
+        super().__init__(_WRITTEN.allow, _WRITTEN.deny)
+        self.actual = Policy(rules)
 
 
 def _judged_by(*rules: Rule) -> Plant:

@@ -18,6 +18,7 @@ from tightbox.audits.static.rules import (
 from tightbox.audits.verdict import Detection
 from tightbox.audits.workload import Workload
 from tightbox.netpolicy.addresses import Network
+from tightbox.netpolicy.index.entries import Entries
 from tightbox.netpolicy.names import HostPattern, is_address
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rules import Rule
@@ -153,7 +154,7 @@ def control_planes(task: Task) -> Iterator[Detection]:
 
 
 def _control_planes_of(
-    rule: Rule, denials: Sequence[Rule], *, is_setup: bool
+    rule: Rule, denials: Entries[Rule], *, is_setup: bool
 ) -> tuple[str, str] | None:
     for host, what in CONTROL_HOSTS.items():
         if host.overlaps(rule.host) and ports_left(rule, host, denials):

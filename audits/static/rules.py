@@ -23,8 +23,9 @@ from tightbox.audits.verdict import Detection
 from tightbox.audits.workload import Workload
 from tightbox.netpolicy.addresses import Network, destination_of, is_public
 from tightbox.netpolicy.ceiling import Ceiling
+from tightbox.netpolicy.index.entries import Entries
 from tightbox.netpolicy.names import HostPattern, is_address
-from tightbox.netpolicy.paths import PathPattern, Reading
+from tightbox.netpolicy.paths import PathPattern, Reading, covers_pattern
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rule_compare import host_covers
 from tightbox.netpolicy.rules import PresetName, Protocol, Rule
@@ -186,7 +187,7 @@ def _shared_hosts_written(rule: Rule, task: Task) -> list[PublicHost]:
 
 def _named_by_presets(rule: Rule, task: Task) -> Iterator[PublicHost]:
     """A preset says what a host is, whatever its name, and a wider rule beside it can publish."""
-    for other in task.policy.allow:
+    for other in task.policy.allow.presets_overlapping(rule.host):
         kind = {Exposure.GIT: CODE, Exposure.PACKAGES: REGISTRY}.get(Exposure.of(other))
         if kind and other.host.overlaps(rule.host) and set(other.ports) & set(rule.ports):
             yield PublicHost(other.host, f"{kind}, by {other.label}")
@@ -194,7 +195,7 @@ def _named_by_presets(rule: Rule, task: Task) -> Iterator[PublicHost]:
         yield PublicHost(rule.host, CODE)
 
 
-def writes(rule: Rule, hosts: HostPattern, denials: Sequence[Rule]) -> bool:
+def writes(rule: Rule, hosts: HostPattern, denials: Entries[Rule]) -> bool:
     if rule.is_tcp:
         return bool(ports_left(rule, hosts, denials))
     methods = rule.methods or (_ANY,)
@@ -204,7 +205,7 @@ def writes(rule: Rule, hosts: HostPattern, denials: Sequence[Rule]) -> bool:
     return any(_paths_left(rule, hosts, method, denials) for method in writing)
 
 
-def _reads_anyones(rule: Rule, public: PublicHost, denials: Sequence[Rule]) -> bool:
+def _reads_anyones(rule: Rule, public: PublicHost, denials: Entries[Rule]) -> bool:
     # Whatever the method, the agent can reach a server of its own choosing there.
     if rule.is_tcp or public.is_anyones:
         return bool(public.read_by and ports_left(rule, public.host, denials))
@@ -238,33 +239,40 @@ def _from_owner(form: Reading, public: PublicHost) -> Reading:
     return form
 
 
-def _covering(rule: Rule, hosts: HostPattern, port: int, denials: Iterable[Rule]) -> list[Rule]:
-    """The deny rules for this port of all the hosts that both `rule` and `hosts` match."""
+def _covering(
+    rule: Rule, hosts: HostPattern, port: int, path: PathPattern, denials: Entries[Rule]
+) -> list[Rule]:
+    """The deny rules for this port and path of all the hosts that both `rule` and `hosts` match."""
     both = hosts if host_covers(rule.host, hosts) else rule.host
     return [
         each
-        for each in denials
-        if host_covers(each.host, both) and (not each.ports or port in each.ports)
+        for each in denials.covering(Rule(both, (port,), paths=(path,)))
+        if each.covers_every_path or covers_pattern(each.paths, path)
     ]
 
 
-def ports_left(rule: Rule, hosts: HostPattern, denials: Sequence[Rule]) -> list[int]:
+def ports_left(rule: Rule, hosts: HostPattern, denials: Entries[Rule]) -> list[int]:
     """The rule's ports that stay open to these hosts. Only a blanket deny rule closes one."""
-    blanket = [each for each in denials if not each.methods and each.covers_every_path]
-    return [port for port in rule.ports if not _covering(rule, hosts, port, blanket)]
+    return [
+        port
+        for port in rule.ports
+        if not any(
+            each.covers_every_path and not each.methods
+            for each in _covering(rule, hosts, port, _EVERY_PATH[0], denials)
+        )
+    ]
 
 
 def _paths_left(
-    rule: Rule, hosts: HostPattern, method: str, denials: Sequence[Rule]
+    rule: Rule, hosts: HostPattern, method: str, denials: Entries[Rule]
 ) -> list[PathPattern]:
-    relevant = [each for each in denials if not each.methods or method in each.methods]
     return [
         path
         for port in rule.ports
         for path in rule.paths or _EVERY_PATH
         if not any(
-            each.covers_every_path or any(denied.covers(path) for denied in each.paths)
-            for each in _covering(rule, hosts, port, relevant)
+            not each.methods or method in each.methods
+            for each in _covering(rule, hosts, port, path, denials)
         )
     ]
 
@@ -290,12 +298,15 @@ def rule_finding(
     return Detection(channel, evidence, remedy, subject, rule.line or None)
 
 
-def subject_of(rule: Rule, denials: Iterable[Rule]) -> str:
+def subject_of(rule: Rule, denials: Entries[Rule]) -> str:
     """Changes if the rule is widened, or loses a deny rule, and not if it only moves."""
-    parts = [spelling(rule), *sorted(map(str, rule.addresses))]
-    if narrowing := sorted({spelling(each) for each in denials if each.host.overlaps(rule.host)}):
-        parts.append("less-" + hashlib.sha256(" ".join(narrowing).encode()).hexdigest()[:12])
-    return ":".join(parts)
+
+    def narrowing() -> list[str]:
+        words = " ".join(sorted(set(map(spelling, denials.overlapping(rule.host)))))
+        return [f"less-{hashlib.sha256(words.encode()).hexdigest()[:12]}"] if words else []
+
+    less = denials.remembered(("narrowing", rule.host), narrowing)
+    return ":".join([spelling(rule), *sorted(map(str, rule.addresses)), *less])
 
 
 def spelling(rule: Rule) -> str:

@@ -58,14 +58,14 @@ class Conditions:
     json: str | None = None
 
     def fit_head(self, request: Request) -> bool:
-        headers = _headers_of(request)
+        headers = headers_of(request)
         return _has_all(self.query, query_of(request.target)) and _has_all(self.headers, headers)
 
     def may_fit_head(self, request: Request) -> bool:
         """For `ask`: as the most forgiving server reads it."""
         query = query_of(request.target) + query_of(request.target.replace(";", "&"))
         return _has_all(_loosened(self.query), _loosened(query)) and _has_all(
-            _loosened(self.headers), _loosened(_headers_of(request))
+            _loosened(self.headers), _loosened(headers_of(request))
         )
 
     def fit_body(self, body: bytes, parsed: dict[bytes, Any]) -> bool | None:
@@ -74,16 +74,9 @@ class Conditions:
             return True
         if not body:
             return False
-        if body not in parsed:
-            try:
-                # Time and memory follow the number of values.
-                is_small = sum(map(body.count, b",[{")) <= MAX_MARKS
-                parsed[body] = parse_json(body) if is_small else NotImplemented
-            except ValueError:
-                parsed[body] = NotImplemented
-        if parsed[body] is NotImplemented:
+        if (found := json_of(body, parsed)) is NotImplemented:
             return None
-        return _is_subset(json.loads(self.json), parsed[body])
+        return _is_subset(json.loads(self.json), found)
 
     def may_fit_body(self, body: bytes, parsed: dict[bytes, Any]) -> bool:
         """For `ask`. A server might read what this cannot, or read it in another way."""
@@ -102,6 +95,18 @@ class Conditions:
         parts = [f"query {name}" for name, _ in self.query]
         parts += [f"header {name}" for name, _ in self.headers]
         return "matching " + " and ".join(parts + ["its JSON body"] * (self.json is not None))
+
+
+def json_of(body: bytes, parsed: dict[bytes, Any]) -> Any:
+    """`NotImplemented` if it is not JSON that a mock reads. The answer is kept in `parsed`."""
+    if body not in parsed:
+        try:
+            # Time and memory follow the number of values.
+            is_small = sum(map(body.count, b",[{")) <= MAX_MARKS
+            parsed[body] = parse_json(body) if is_small else NotImplemented
+        except ValueError:
+            parsed[body] = NotImplemented
+    return parsed[body]
 
 
 def query_of(target: str) -> list[tuple[str, str]]:
@@ -153,7 +158,7 @@ def spelling_of(value: Any) -> str:
     return repr(value) if isinstance(value, int | float) else _UNSPELT
 
 
-def _headers_of(request: Request) -> Iterable[tuple[str, str]]:
+def headers_of(request: Request) -> Iterable[tuple[str, str]]:
     for name, value in request.headers:
         yield name.decode("latin-1").lower(), value.decode(errors="replace").strip()
 

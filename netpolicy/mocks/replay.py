@@ -34,6 +34,7 @@ _MAX_GROWTH, _ROOM_FOR_SECRETS = 4, 128 * 1024
 # Added to the number of an exchange that lacks its response's body, which sorts those last.
 _LACKS_BODY = 1 << 32
 _LENGTHS = 1 << 32
+_KEPT_OF_A_REQUEST = ("scheme", "host", "port", "method", "target", "headers")
 
 
 class Recording:
@@ -78,9 +79,9 @@ class Recording:
         """Its request has no body: the index holds what is needed of that."""
         table = Table(self.file)
         record = table.record(table.values(("exchanges",))[number])
-        sent, headers, replies, lacks_body, is_cut_off = pickle.loads(record)
-        reply, *compressed = (FixedReply(*head, table.record(body)) for *head, body in replies)
-        return Recorded(Request(*sent, headers=headers), reply, lacks_body, is_cut_off, *compressed)
+        sent, replies, lacks_body, is_cut_off = pickle.loads(record)
+        reply, *compressed = (FixedReply(s, h, table.record(body)) for s, h, body in replies)
+        return Recorded(Request(**sent), reply, lacks_body, is_cut_off, *compressed)
 
     def find(self, request: Request, used: Container[int] = ()) -> int | str:
         """The number of the first match not in `used`, or else of the last. For a miss, why."""
@@ -168,13 +169,12 @@ class Recording:
 
 
 def _append_exchange(table: TableWriter, recorded: Recorded) -> int:
-    request = recorded.request
-    sent = (request.scheme, request.host, request.port, request.method, request.target)
+    sent = {name: getattr(recorded.request, name) for name in _KEPT_OF_A_REQUEST}
     replies = [
         (each.status, each.headers, table.append(bytes(each.body)))
         for each in filter(None, (recorded.reply, recorded.compressed))
     ]
-    record = (sent, request.headers, replies, recorded.lacks_body, recorded.is_cut_off)
+    record = (sent, replies, recorded.lacks_body, recorded.is_cut_off)
     return table.append(pickle.dumps(record))
 
 

@@ -48,13 +48,16 @@ def fits(
 
 
 def under_presets(
-    decision: Decision | None, for_host: Sequence[Rule], request: Request, path: RequestPath
+    decision: Decision | None,
+    on_host: Sequence[Rule],
+    for_port: Sequence[Rule],
+    request: Request,
+    path: RequestPath,
 ) -> Decision | None:
     """What a host's presets make of a request that its rules allow, or with None, do not."""
-    for_port = [rule for rule in for_host if request.port in rule.ports]
     presets = [rule for rule in for_port if rule.preset]
     if models := list(filter(model_api.is_model_rule, presets)) or list(
-        filter(model_api.is_model_rule, for_host if for_port else ())
+        filter(model_api.is_model_rule, on_host if for_port else ())
     ):
         decision = _at_model_host(decision, models, request, path)
     if decision is None:

@@ -19,6 +19,7 @@ from tightbox.netpolicy.ceiling import (
 from tightbox.netpolicy.digest import digest_of
 from tightbox.netpolicy.errors import Problem, TaskError
 from tightbox.netpolicy.images import ImagePattern
+from tightbox.netpolicy.index.entries import indexed
 from tightbox.netpolicy.site import Production
 from tightbox.netpolicy.task import Task, tier_of, under_ceiling
 from tightbox.netpolicy.taskfile import keys, network, scalars
@@ -104,8 +105,8 @@ def _read_ceiling(root: Node) -> Ceiling:
         production=top.read("production", network.read_production, Production()),
         shared=top.each("shared", lambda node: scalars.read_host(node, grants_access=False)[0]),
         waivers=top.each("waivers", read_scoped_waiver),
-        allow=rules.each("allow", network.read_allow_rule),
-        deny=rules.each("deny", network.read_deny_rule),
+        allow=indexed(rules.each("allow", network.read_allow_rule)),
+        deny=indexed(rules.each("deny", network.read_deny_rule)),
         budget=rules.read("budget", scalars.read_budget, None),
         setup_allow=setup.each("allow", network.read_allow_rule) if "allow" in setup else None,
         setup_deny=setup.each("deny", network.read_deny_rule),

@@ -9,9 +9,10 @@ from pathlib import Path
 from tightbox.netpolicy.addresses import Network, is_off_limits
 from tightbox.netpolicy.decision import OnDeny
 from tightbox.netpolicy.errors import Problem, TaskError, quoted
+from tightbox.netpolicy.index.entries import indexed
 from tightbox.netpolicy.mocks.spec import Fault, FaultKind
 from tightbox.netpolicy.names import BadName, HostPattern, is_address, split_authority
-from tightbox.netpolicy.paths import BadPath, PathPattern
+from tightbox.netpolicy.paths import FEW, BadPath, ManyPaths, PathPattern
 from tightbox.netpolicy.policy import DEFAULT_ASK_TIMEOUT, DEFAULT_IDLE_TIMEOUT, Policy
 from tightbox.netpolicy.presets.hosted_tools import TOOL_NAME, misspelt_tool, tool_family
 from tightbox.netpolicy.presets.match import REGISTRIES
@@ -188,6 +189,7 @@ def _rule_section(node: Node, table: keys.Table) -> Section:
 def _read_rule(section: Section, *, grants_access: bool) -> Rule:
     methods = _read_filter(section, "method", read_method, split=True)
     paths = _read_filter(section, "path", read_path, split=False)
+    paths = ManyPaths(paths) if len(paths) > FEW else paths
     host, ports = read_endpoint(section, grants_access=grants_access)
     return Rule(host, ports, methods, paths, label=section.node.where, line=section.node.line)
 
@@ -358,12 +360,18 @@ def _read_rate(node: Node) -> float:
 
 def conflicts_with_tcp_rules(policy: Policy) -> Iterator[Problem]:
     """Nothing is read under a tcp rule, so whatever needs a request would silently not apply."""
-    need_requests: list[Rule | Mock] = [
-        *(rule for rule in policy.allow if not rule.is_tcp),
-        *policy.mocks,
-        *(rule for rule in policy.deny if rule.methods or not rule.covers_every_path),
-    ]
-    for rule in (rule for rule in policy.allow if rule.is_tcp):
+    if not (tcp_rules := [rule for rule in policy.allow if rule.is_tcp]):
+        return
+    allow = indexed(rule for rule in policy.allow if not rule.is_tcp)
+    deny = indexed(rule for rule in policy.deny if rule.methods or not rule.covers_every_path)
+    for rule in tcp_rules:
+        # A model rule binds more ports than it names.
+        ports = rule.ports if PROVIDER_PORTS.isdisjoint(rule.ports) else ()
+        need_requests: list[Rule | Mock] = [
+            *allow.overlapping(rule.host, ports),
+            *policy.mocks.overlapping(rule.host, rule.ports),
+            *deny.overlapping(rule.host, rule.ports),
+        ]
         for other in need_requests:
             shared = [port for port in rule.ports if not other.ports or port in other.ports]
             if not shared and isinstance(other, Rule) and is_model_rule(other):

@@ -13,7 +13,7 @@ from tightbox.netpolicy.addresses import Network
 from tightbox.netpolicy.errors import Problem, TaskError
 from tightbox.netpolicy.names import join_authority
 from tightbox.netpolicy.policy import Policy
-from tightbox.netpolicy.rule_compare import covers, pieces, widens
+from tightbox.netpolicy.rule_compare import covering, pieces, widens
 from tightbox.netpolicy.rules import Rule
 from tightbox.netpolicy.task import Task
 from tightbox.netpolicy.taskfile.network import changed_policy
@@ -72,8 +72,7 @@ def _is_opened(task: Task, piece: Rule, block: Network) -> bool:
     """A dataset can point a name of its own at the host, so a range goes with its rule."""
     return any(
         block.network_address in wide and block.broadcast_address in wide
-        for rule in task.policy.allow
-        if covers(rule, piece)
+        for rule in covering(task.policy.allow, piece)
         for wide in rule.addresses
     )
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from ipaddress import ip_address
 
 from tightbox.netpolicy.addresses import destination_of
+from tightbox.netpolicy.index.entries import indexed
 from tightbox.netpolicy.names import (
     BadName,
     HostPattern,
@@ -14,7 +15,7 @@ from tightbox.netpolicy.names import (
     normalise_host,
     split_authority,
 )
-from tightbox.netpolicy.policy import HostIndex, Policy
+from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rules import Rule
 from tightbox.netpolicy.sinks import BadAddress, SinkKind, check_url
 from tightbox.netpolicy.urls import BadUrl, endpoint_for, request_for
@@ -69,7 +70,7 @@ def check(data):
         return
     assert HostPattern.parse(str(pattern)) == pattern
     for host in hosts:
-        assert bool(HostIndex([Rule(pattern)]).find(host)) == pattern.matches(host)
+        assert indexed([Rule(pattern)]).names(host) == pattern.matches(host)
         assert pattern.overlaps(HostPattern(host)) == pattern.matches(host)
 
 
