@@ -23,6 +23,7 @@ from tightbox.netpolicy.names import HostPattern, is_address, parent_domains
 from tightbox.netpolicy.paths import RequestPath, covers_every_reading, covers_some_reading
 from tightbox.netpolicy.presets import match as presets
 from tightbox.netpolicy.presets import model_api, model_body
+from tightbox.netpolicy.presets.model_history import ModelHistory
 from tightbox.netpolicy.request import HTTP_TOKEN, Request
 from tightbox.netpolicy.rules import Budget, Mock, OnLeak, Rule
 from tightbox.netpolicy.scanner.framing import AWS_CHUNKED
@@ -198,11 +199,12 @@ class Policy:
         body: bytes,
         codings: Sequence[str] = (),
         own_ids: Container[str] = (),
+        history: ModelHistory | None = None,
     ) -> Decision:
         """Finish a decision that `needs_body`, given the whole body as it was sent."""
         if not decision.needs_body:
             return decision
-        return model_api.judge_body(decision, body, codings, own_ids)
+        return model_api.judge_body(decision, body, codings, own_ids, history)
 
     def judge_address(self, decision: Decision, address: str | Address) -> Decision:
         """Judge an address that an allowed host resolved to. Returns `decision` if it is fine."""

@@ -12,6 +12,7 @@ from ipaddress import IPv4Network
 from tightbox.evidence.log import LogWriter
 from tightbox.netpolicy.decision import Decision, OnDeny, Reason, Verdict, deny
 from tightbox.netpolicy.policy import LOG_IS_FULL
+from tightbox.netpolicy.presets.model_history import ModelHistory
 from tightbox.netpolicy.rules import Budget
 from tightbox.netpolicy.scanner.scanner import Scanner
 from tightbox.netpolicy.severity import Severity
@@ -62,6 +63,7 @@ class TrialContext:
         self.recording: RecordingWriter | None = None
         self.own_ids: dict[str, OwnIds] = {}
         """By model host, what it has stored for this trial."""
+        self.model_history = ModelHistory()
         # The trial's own credentials come last, so they displace an ancestor's of the same name.
         required = {mock.require_credential for mock in self.policy.mocks}
         self.mock_credentials = {c.name: c for c in config.credentials if c.name in required}

@@ -111,7 +111,7 @@ _TEXT_KEYS = frozenset(
     | {"reasoning", "reasoningcontent", "guidedregex", "regex", "mockresponse"}
 )
 
-_CONVERSATION_KEYS = ("messages", "input", "contents", "system", "systeminstruction", "instances")
+CONVERSATION_KEYS = ("messages", "input", "contents", "system", "systeminstruction", "instances")
 _PART_KEYS = ("content", "parts", "output")
 # These record where the provider or the client has been, and nothing in them is fetched again.
 _RECORD_KEYS = ("citations", "annotations", "action", "actions", "providerspecificfields")
@@ -272,7 +272,7 @@ def _is_walked(key: str, value: Any) -> bool:
 def _place_under(key: str, place: _Place) -> _Place:
     if key in _RECORD_KEYS or (place is _Place.SETTINGS and key in _QUOTED_SETTINGS):
         return _Place.RECORD
-    if place is _Place.SETTINGS and (key in _CONVERSATION_KEYS or key in _PART_KEYS):
+    if place is _Place.SETTINGS and (key in CONVERSATION_KEYS or key in _PART_KEYS):
         return _Place.CONVERSATION
     return place
 

@@ -12,6 +12,7 @@ from tightbox.netpolicy.decision import Decision, Reason, Verdict
 from tightbox.netpolicy.paths import Reading, RequestPath, loosen
 from tightbox.netpolicy.presets import hosted_tools, model_body
 from tightbox.netpolicy.presets import model_endpoints as endpoints
+from tightbox.netpolicy.presets.model_history import SHORTEST_BODY, ModelHistory
 from tightbox.netpolicy.request import Request
 from tightbox.netpolicy.rules import PresetName, Rule
 from tightbox.netpolicy.severity import Severity
@@ -102,13 +103,21 @@ def with_checks(
 
 
 def judge_body(
-    decision: Decision, body: bytes, codings: Sequence[str], own_ids: Container[str]
+    decision: Decision,
+    body: bytes,
+    codings: Sequence[str],
+    own_ids: Container[str],
+    history: ModelHistory | None = None,
 ) -> Decision:
     """Refuse a model request that asks for a hosted tool which the task does not list."""
 
     def tools() -> Iterable[str]:
-        request = model_body.parse(model_body.decoded(body, codings))
-        yield from hosted_tools.hosted_tools_in(request, own_ids)
+        plain = model_body.decoded(body, codings)
+        if history and len(plain) >= SHORTEST_BODY:
+            asked = history.tools_in(plain, own_ids)
+            if asked is not None and asked <= hosted_tools.permitted_by(decision.hosted_tools):
+                return
+        yield from hosted_tools.hosted_tools_in(model_body.parse(plain), own_ids)
 
     return _judge_tools(replace(decision, needs_body=False), tools())
 

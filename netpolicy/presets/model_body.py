@@ -11,6 +11,7 @@ MAX_BYTES = 32 * 1024 * 1024
 # Parsed, a value takes far more memory and time than its two or three bytes.
 MAX_VALUES = 500_000
 
+_ALL_BUT_SEPARATORS = bytes(range(256)).translate(None, b",[{")
 _MAX_CODINGS = 2
 _MAX_MEMBERS = 64
 # A stream can be made of blocks that hold nothing.
@@ -66,7 +67,7 @@ def parse(body: bytes) -> Fields:
     if _has_too_many_values(body):
         raise UnreadableBody(f"it has over {MAX_VALUES:,} values: send fewer")
     try:
-        request = json.loads(body.decode(), object_pairs_hook=unique, parse_constant=_not_json)
+        request = DECODER.decode(body.decode())
     except UnreadableBody:
         raise
     except (ValueError, RecursionError):
@@ -84,18 +85,21 @@ def unique(pairs: list[tuple[str, Any]]) -> Fields:
 
 
 def _has_too_many_values(body: bytes) -> bool:
-    if len(body) <= MAX_VALUES or _separators(body) <= MAX_VALUES:
+    if len(body) <= MAX_VALUES or separators(body) <= MAX_VALUES:
         return False
     # Those inside strings cost nothing, and a conversation may quote a large table.
     bare = body.replace(b"\\\\", b"").replace(b'\\"', b"")
     if bare.count(b'"') > 4 * MAX_VALUES:
         return True
-    return _separators(b"".join(bare.split(b'"')[::2])) > MAX_VALUES
+    return separators(b"".join(bare.split(b'"')[::2])) > MAX_VALUES
 
 
-def _separators(text: bytes) -> int:
-    return sum(map(text.count, (b",", b"[", b"{")))
+def separators(text: bytes) -> int:
+    return len(text.translate(None, _ALL_BUT_SEPARATORS))
 
 
 def _not_json(constant: str) -> NoReturn:
     raise ValueError(constant)
+
+
+DECODER = json.JSONDecoder(object_pairs_hook=unique, parse_constant=_not_json)

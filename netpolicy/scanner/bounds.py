@@ -6,7 +6,8 @@ A `Window` bounds how much of a stream is in view, a `Route` how deep the decodi
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
 # How much of the earlier data stays in view.
@@ -104,6 +105,15 @@ class OpenStream(Protocol):
     owes_output: bool  # It has taken input that it cannot decode until more arrives.
 
 
+class Cost(NamedTuple):
+    work: int = 0
+    expansion: int = 0
+
+    def plus(self, other: Cost, *, minus: Cost) -> Cost:
+        work, expansion = other.work - minus.work, other.expansion - minus.expansion
+        return Cost(self.work + work, self.expansion + expansion)
+
+
 class Budget:
     def __init__(self) -> None:
         self.open_streams: set[OpenStream] = set()
@@ -116,7 +126,34 @@ class Budget:
     def allow_for(self, length: int) -> None:
         """Start on this much new input. Unused work is not saved up, which bounds each call."""
         self._most_decompressed += GREATEST_RATIO * length
+        self.allow_work_for(length)
+
+    def allow_work_for(self, length: int) -> None:
         self._work_left = WORK_PER_BYTE * max(length, SMALLEST_SHARE)
+
+    def reduce_work(self, allowed_for: int, length: int) -> None:
+        """Only `length` of the bytes that work was allowed for have been searched."""
+        self.spend(WORK_PER_BYTE * (max(allowed_for, SMALLEST_SHARE) - max(length, SMALLEST_SHARE)))
+
+    def used(self) -> Cost:
+        """A reading, of which only the change between two allowances has a meaning."""
+        return Cost(-self._work_left, self.decompressed - self._most_decompressed)
+
+    def charge(self, cost: Cost) -> None:
+        self.spend(cost.work)
+        if cost.expansion:
+            self.expand(cost.expansion)
+
+    @contextmanager
+    def prepaid(self, work: int) -> Iterator[None]:
+        """For searching again what was charged already."""
+        before = self._work_left, self.decompressed, self._most_decompressed
+        self._work_left = work
+        self._most_decompressed += GREATEST_RATIO * work
+        try:
+            yield
+        finally:
+            self._work_left, self.decompressed, self._most_decompressed = before
 
     def spend(self, work: int) -> None:
         self._work_left -= work

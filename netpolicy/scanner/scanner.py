@@ -5,10 +5,14 @@ A stream passes data on only once it has been scanned.
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
+from hashlib import sha256
 
 from tightbox.netpolicy.credentials import Credential
 from tightbox.netpolicy.scanner.bounds import MIB
 from tightbox.netpolicy.scanner.compression import DECOMPRESSORS
+from tightbox.netpolicy.scanner.heads import KnownHeads
+from tightbox.netpolicy.scanner.history import MAX_WAITING, History
+from tightbox.netpolicy.scanner.memo import Memo
 from tightbox.netpolicy.scanner.needles import LETTERS_AND_DIGITS, SHORTEST_SECRET, PieceIndex
 from tightbox.netpolicy.scanner.search import Finding, Search
 
@@ -25,16 +29,27 @@ MAX_LOCATED = 4096
 _IN_A_WORD = LETTERS_AND_DIGITS + b"_%+-"
 
 # A client repeats its names and headers, so short data that proved clean is remembered.
-_MAX_REMEMBERED_BYTES = 1024
-_MAX_REMEMBERED = 256
+_MAX_REMEMBERED_BYTES = 16 * 1024
+_MAX_REMEMBERED = 1024
+# Longer data is remembered by its digest.
+_MAX_KEY = 256
 
 
 class ScanStream:
     """Releases nothing more after a finding, or once it is unreadable, but goes on scanning."""
 
-    def __init__(self, index: PieceIndex, content_encodings: Sequence[str] = ()) -> None:
-        self._search = Search(index, content_encodings) if index else None
+    def __init__(
+        self,
+        index: PieceIndex,
+        content_encodings: Sequence[str] = (),
+        history: History | None = None,
+    ) -> None:
+        self._search = Search(index, content_encodings, history) if index else None
         self._held = bytearray()
+        # The input so far, and how much of it a search that lags has dealt with.
+        self._fed = self._searched = 0
+        # An earlier length of the input, and the length that it had been decoded to.
+        self._mark = (0, 0)
 
     @property
     def findings(self) -> list[Finding]:
@@ -56,10 +71,13 @@ class ScanStream:
             return chunk
         self._search.feed(chunk)
         self._held += chunk
-        return self._release_all_but(HELD_BACK)
+        self._fed += len(chunk)
+        return self._release_all_but(HELD_BACK + self._lag(self._search))
 
     def flush(self) -> bytes:
         """Release all that has been examined. The search carries on where it was."""
+        if self._search is not None:
+            self._search.flush()
         return self._release_all_but(0)
 
     def finish(self) -> bytes:
@@ -68,11 +86,25 @@ class ScanStream:
             self._search.close()
         return self._release_all_but(0)
 
+    def _lag(self, search: Search) -> int:
+        """How many of the last bytes fed may hold something that is not yet searched."""
+        if not (skipper := search.skipper):
+            return 0
+        if self._fed - self._searched > MAX_WAITING:
+            search.flush()
+        decoded = self._fed - (MAX_HELD_BACK if search.owes_output else 0)
+        if not skipper.unsearched:
+            self._searched = max(self._searched, decoded)
+        elif self._mark[1] <= skipper.taken - skipper.unsearched:
+            self._searched = max(self._searched, self._mark[0])
+            self._mark = decoded, skipper.taken
+        return self._fed - self._searched
+
     def _release_all_but(self, kept: int) -> bytes:
         if self._search is None or self._search.findings or self._search.unreadable:
             self._held.clear()
         elif self._search.owes_output:
-            kept = MAX_HELD_BACK
+            kept = max(kept, MAX_HELD_BACK)
         length = max(len(self._held) - kept, 0)
         released = bytes(memoryview(self._held)[:length])
         del self._held[:length]
@@ -82,7 +114,9 @@ class ScanStream:
 class Scanner:
     def __init__(self, credentials: Iterable[Credential]) -> None:
         self._index = PieceIndex(credentials)
-        self._clean: set[bytes] = set()
+        self._clean = Memo[bytes | tuple[bytes], bool](_MAX_REMEMBERED)
+        self._heads = KnownHeads()
+        self._history = History()
 
     def scan(self, data: bytes) -> list[Finding]:
         """One finding for each credential that `data` holds. For data that goes nowhere."""
@@ -111,9 +145,15 @@ class Scanner:
         # What reaches the log is checked, not trusted to the search for its place.
         return REDACTED if self._is_suspect(_one_byte_each(redacted)) else redacted
 
-    def stream(self, content_encodings: Sequence[str] = ()) -> ScanStream:
-        """`content_encodings` are the body's declared codings, in the order of their header."""
-        return ScanStream(self._index, content_encodings)
+    def stream(
+        self, content_encodings: Sequence[str] = (), *, may_repeat: bool = False
+    ) -> ScanStream:
+        """`content_encodings` are the body's declared codings, in the order of their header.
+
+        With `may_repeat`, what an earlier such stream held is not searched again. A finding may
+        then come only with a later chunk, or with `flush` or `finish`.
+        """
+        return ScanStream(self._index, content_encodings, self._history if may_repeat else None)
 
     def _is_suspect(self, data: bytes) -> bool:
         return self._search(data) is not None
@@ -123,19 +163,30 @@ class Scanner:
         if not self._index or len(data) < SHORTEST_SECRET:
             return None
         data = bytes(data)
-        short = len(data) <= _MAX_REMEMBERED_BYTES
-        if short and data in self._clean:
+        if len(data) > _MAX_REMEMBERED_BYTES:
+            search = self._search_whole(data)
+            return search if search.findings or search.unreadable else None
+        key = data if len(data) <= _MAX_KEY else (sha256(data).digest(),)
+        if self._clean.get(key):
             return None
+        if (excerpt := self._heads.excerpt(data)) is not None:
+            search = self._search_whole(excerpt)
+            if not (search.findings or search.unreadable or search.has_decoded):
+                self._clean.put(key, True)
+                return None
+        search = self._search_whole(data)
+        if search.findings or search.unreadable:
+            return search
+        self._clean.put(key, True)
+        if not search.has_decoded:
+            self._heads.add(data)
+        return None
+
+    def _search_whole(self, data: bytes) -> Search:
         search = Search(self._index)
         search.feed(data)
         search.close()
-        if search.findings or search.unreadable:
-            return search
-        if short:
-            if len(self._clean) >= _MAX_REMEMBERED:
-                self._clean.clear()
-            self._clean.add(data)
-        return None
+        return search
 
 
 def _one_byte_each(text: str) -> bytes:

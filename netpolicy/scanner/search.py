@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,6 +11,7 @@ from tightbox.netpolicy.scanner.bounds import Budget, Route, Sink, Undecodable, 
 from tightbox.netpolicy.scanner.clues import is_partly_text
 from tightbox.netpolicy.scanner.compression import DeclaredCoding, UndeclaredStreams
 from tightbox.netpolicy.scanner.framing import AWS_CHUNKED, AwsChunks
+from tightbox.netpolicy.scanner.history import History, Skipper
 from tightbox.netpolicy.scanner.needles import MAX_PIECE, PLAIN, Piece, PieceIndex, fold
 from tightbox.netpolicy.scanner.text_codecs import TextDecoding
 
@@ -111,7 +113,10 @@ class _ExpandedLayer(Layer):
         for start, end, distance in self._finder.find(data, given):
             given = self._decode(data, given, start + repeats.MARGIN)
             if self._finder.floor <= start - distance:
-                self._pass_over(data, given, given := end - repeats.MARGIN, distance)
+                stop = end - repeats.MARGIN
+                # Whole copies of an escape go, or the halves that met would spoil a padded piece.
+                stop -= (stop - given) % distance if distance <= 2 * repeats.MARGIN else 0
+                self._pass_over(data, given, given := stop, distance)
         self._decode(data, given, len(data))
         self._earlier = data[-repeats.REACH :]
         self._finder.floor = max(self._finder.floor - len(data) + len(self._earlier), 0)
@@ -146,7 +151,13 @@ class Finding:
 class _Matches:
     """Makes the layers of a search, and collects the pieces that they hold."""
 
-    def __init__(self, index: PieceIndex, budget: Budget) -> None:
+    def __init__(self, index: PieceIndex, budget: Budget, history: History | None) -> None:
+        self._history = history
+        self.skipper: Skipper | None = None
+        self.layers = 0
+        # The credentials matched since the skipper last asked, and those with a finding.
+        self.hits: set[str] = set()
+        self.reported: set[str] = set()
         self._index = index
         self._budget = budget
         self.seen: dict[tuple[str, tuple[str, ...]], set[Piece]] = {}
@@ -157,13 +168,19 @@ class _Matches:
             return AwsChunks(route, self.open_layer, self._budget)
         is_expanded = route.names and route.names[-1] in compression.DECOMPRESSORS
         kind = _ExpandedLayer if is_expanded and not route.declared else Layer
-        return kind(route, self, self._budget)
+        self.layers += 1
+        layer = kind(route, self, self._budget)
+        if self._history is None or route.depth or route.declared:
+            return layer
+        self.skipper = Skipper(self._history, layer, route, self, self._budget, self.reported)
+        return self.skipper
 
     def match(self, route: Route, folded: bytes) -> None:
         if pieces := self._index.find(folded):
             for piece in pieces:
                 names = route.names if piece.spelling == PLAIN else (*route.names, piece.spelling)
                 self.seen.setdefault((piece.credential, names), set()).add(piece)
+                self.hits.add(piece.credential)
             self._budget.spend(bounds.PIECE_COST * len(pieces))
 
     def take(self) -> list[Finding]:
@@ -179,14 +196,19 @@ class _Matches:
 
 
 class Search:
-    def __init__(self, index: PieceIndex, content_encodings: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        index: PieceIndex,
+        content_encodings: Sequence[str] = (),
+        history: History | None = None,
+    ) -> None:
         self.findings: list[Finding] = []
         self.unreadable: str | None = None
         self._budget = Budget()
-        self._matches = _Matches(index, self._budget)
         self._folded_tail = b""
         self._root: Sink | None = None
         declared, problem = _formats(content_encodings)
+        self._matches = _Matches(index, self._budget, None if AWS_CHUNKED in declared else history)
         if problem and AWS_CHUNKED not in declared:
             self.unreadable = problem
         else:
@@ -206,6 +228,24 @@ class Search:
     def decompressed(self) -> int:
         return self._budget.decompressed
 
+    @property
+    def has_decoded(self) -> bool:
+        return self._matches.layers > 1 or self._budget.stream_feeds > 0
+
+    @property
+    def skipper(self) -> Skipper | None:
+        """With a history, the search lags behind its input until `flush` or `close`."""
+        return self._matches.skipper
+
+    def flush(self) -> None:
+        if self._root and self.skipper:
+            self._budget.allow_for(0)
+            try:
+                self.skipper.flush()
+            except Unreadable as error:
+                self._give_up(error)
+            self._take_findings()
+
     def feed(self, data: bytes) -> None:
         for start in range(0, len(data), _SLICE):
             self._examine(data[start : start + _SLICE])
@@ -213,7 +253,7 @@ class Search:
     def close(self) -> None:
         if self._root:
             self._examine(b"")
-            self._root = None
+            self._root = self._matches.skipper = None
 
     def _examine(self, data: bytes) -> None:
         """Empty `data` marks the end."""
@@ -229,12 +269,24 @@ class Search:
                 self._folded_tail = folded[1 - MAX_PIECE :]
                 self._matches.match(Route(), folded)
         except Unreadable as error:
-            self.unreadable, self._root = str(error), None
-            self._budget.open_streams.clear()
+            self._give_up(error)
         if self._matches.seen:
-            for finding in self._matches.take():
-                if all(known.credential != finding.credential for known in self.findings):
-                    self.findings.append(finding)
+            self._take_findings()
+
+    def _give_up(self, error: Unreadable) -> None:
+        self.unreadable, self._root = str(error), None
+        if self.skipper:
+            self._budget.allow_for(0)
+            with suppress(Unreadable):
+                self.skipper.flush()
+            self._matches.skipper = None
+        self._budget.open_streams.clear()
+
+    def _take_findings(self) -> None:
+        for finding in self._matches.take():
+            if finding.credential not in self._matches.reported:
+                self._matches.reported.add(finding.credential)
+                self.findings.append(finding)
 
 
 def real_codings(content_encodings: Sequence[str]) -> list[str]:

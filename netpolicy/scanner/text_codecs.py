@@ -9,6 +9,7 @@ import codecs
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import cast
 
 from tightbox.netpolicy.scanner import bounds
 from tightbox.netpolicy.scanner.bounds import Budget, OpenLayer, OpenStream, Route, Sink, Window
@@ -110,6 +111,9 @@ class _Reverser:
         return ran_on
 
 
+_REST_OF_A_WORD = re.compile(rb"[\w+/-]{64}")
+
+
 class _Branch:
     """Gives a decoder each byte of a stream at most once, and in order, however spans overlap."""
 
@@ -118,6 +122,8 @@ class _Branch:
         # The compressed streams that are open somewhere beneath it.
         self.streams: set[OpenStream] = set()
         self.were_the_first = False
+        # After each of these many parts of the last call, the rest of a long word is left out.
+        self.breaks: list[int] = []
         self._given = -1
         # A span may reach past its window, into chunks still to come.
         self._wanted = -1
@@ -130,14 +136,19 @@ class _Branch:
         self.were_the_first = self._given < 0
         data, offset, _ = window
         given, wanted = self._given - offset, self._wanted - offset
-        first, parts = max(given, 0), []
+        first, parts, self.breaks = max(given, 0), [], []
         for start, end in spans:
             if start > wanted:
                 parts.append(data[first : max(wanted, 0)])
+                if wanted >= 0 and _REST_OF_A_WORD.match(data, wanted):
+                    self.breaks.append(len(parts))
                 first = start
             if end > wanted:
                 wanted = end
         parts.append(data[first : max(wanted, 0)])
+        # Nearer the end, a span of the next window may yet join it.
+        if 0 <= wanted < len(data) - bounds.CONTEXT and _REST_OF_A_WORD.match(data, wanted):
+            self.breaks.append(len(parts))
         self._given, self._wanted = offset + min(wanted, len(data)), offset + wanted
         return parts
 
@@ -174,16 +185,29 @@ class TextDecoding:
                 self._branches[clue] = _Branch(self._decoder(clue))
         for clue, branch in self._branches.items():
             parts = branch.take(window, sorted(clues.get(clue, ())))
-            if not any(parts):
+            if not any(parts) and not (branch.breaks and branch.streams):
                 continue
             if isinstance(branch.decoder, _Reverser):
                 promising = may_be_reversed or clue is Clue.REVERSED_BREAK
                 branch.decoder.feed_parts(parts, promising=promising)
             else:
-                elsewhere = self._budget.open_streams - branch.streams
-                # A space before the very first part would hide a stream that has no magic number.
-                branch.decoder.feed(b" ".join(parts[1:] if branch.were_the_first else parts))
-                branch.streams = self._budget.open_streams - elsewhere
+                self._feed(clue, branch, parts)
+
+    def _feed(self, clue: Clue, branch: _Branch, parts: list[bytes]) -> None:
+        assert not isinstance(branch.decoder, _Reverser)
+        elsewhere = self._budget.open_streams - branch.streams
+        # A space before the very first part would hide a stream that has no magic number.
+        first, gap = int(branch.were_the_first), []
+        for end in () if clue in _RADIXES else branch.breaks:
+            branch.decoder.feed(b" ".join(gap + parts[first:end]))
+            first, gap = end, [b""]
+            # An escape before an image leads into the image's start. That stream can never end.
+            if self._budget.open_streams - elsewhere:
+                branch.decoder.close()
+                branch.decoder = cast(Sink, self._decoder(clue))
+        if parts[first:]:
+            branch.decoder.feed(b" ".join(gap + parts[first:]))
+        branch.streams = self._budget.open_streams - elsewhere
 
     def close(self) -> None:
         for branch in self._branches.values():

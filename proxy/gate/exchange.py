@@ -263,8 +263,9 @@ class Exchange(Gate["RequestPermit"]):
         self._is_being_judged = self.state is State.CUT
 
     def _judge_by_preset(self, decision: Decision, held: bytes) -> Decision:
-        own_ids = self._context.own_ids.get(self.request.host, ())
-        return self._context.policy.judge_body(decision, held, self.head.content_encodings, own_ids)
+        context, codings = self._context, self.head.content_encodings
+        own_ids = context.own_ids.get(self.request.host, ())
+        return context.policy.judge_body(decision, held, codings, own_ids, context.model_history)
 
     @property
     def _has_body_for_mocks(self) -> bool:

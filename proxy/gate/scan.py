@@ -181,7 +181,8 @@ class RequestScan:
 
     def _body_stream(self) -> ScanStream:
         if self._body is None:
-            self._body = self._context.scanner.stream(self._head.content_encodings)
+            codings = self._head.content_encodings
+            self._body = self._context.scanner.stream(codings, may_repeat=True)
         return self._body
 
     def _scan_outbound(

@@ -1,0 +1,303 @@
+"""Leaves out of a search the parts of a JSON body that an earlier body of the trial held too.
+
+A body is cut into blocks at places that its content chooses, so an edit moves only the cuts near
+it. A cut is *quiet* if it lies outside any encoded word, no compressed stream is open there, and
+the *lead*, the text just before it, is long enough to hold the start of any piece that crosses it.
+The blocks from one quiet cut to the next are a *segment*. These rules keep the result the same:
+
+- A block is known by the SHA-256 of its segment's lead and of the segment up to the block's end.
+  So a piece that crosses a cut belongs to the block in which it ends.
+- Only a whole segment is left out, and only if each credential in it has been reported already.
+- After a gap the search is given the lead again, before anything new.
+- A block that is left out is charged to the budget as it was when it was searched.
+"""
+
+import re
+import zlib
+from collections.abc import Callable, Container
+from hashlib import sha256
+from typing import NamedTuple, Protocol
+from weakref import WeakSet
+
+from tightbox.netpolicy.scanner.bounds import (
+    KIB,
+    MIB,
+    Budget,
+    Cost,
+    OpenStream,
+    Route,
+    Sink,
+    Unreadable,
+)
+from tightbox.netpolicy.scanner.compression import DECOMPRESSORS
+from tightbox.netpolicy.scanner.memo import Memo
+from tightbox.netpolicy.scanner.needles import fold
+
+# A body's opening is searched as it arrives, so a small body pays for none of this.
+OPENING = 4 * KIB
+SHORTEST_BLOCK, USUAL_BLOCK, LONGEST_BLOCK = 4 * KIB, 24 * KIB, 64 * KIB
+# Three layers of escapes spread a piece over 2,600 bytes. Padding may call for a longer lead.
+LEADS = (4 * KIB, 16 * KIB, 64 * KIB)
+_LETTERS_IN_A_LEAD = 128
+_ESCAPE = re.compile(rb"\\+(?:[uU]00..|x..|.)|%(?:25)*..", re.DOTALL)
+
+# No encoded word holds one: the end of a JSON object, or else a space.
+_ANCHORS = (b'"}', b" ")
+_MAX_ANCHORS = 256
+# Keeps the text before a gap from forming a piece with the text after it.
+_GAP = b'"} the text that stood here is known to be clean {"'
+
+_MAX_BLOCKS = 16384
+# Twice the largest model call. Past it, hashing would be work that no budget counts.
+_MAX_BODY = 64 * MIB
+# A segment that differs near its end is searched all at once, and is in memory until then.
+_MAX_SEGMENT_WORK = 256 * MIB
+MAX_WAITING = 16 * MIB
+
+
+class Matches(Protocol):
+    hits: set[str]
+
+    def match(self, route: Route, folded: bytes) -> None: ...
+
+
+class _Block(NamedTuple):
+    cost: Cost
+    credentials: frozenset[str]
+    # The length of the lead, if the cut after the block is quiet.
+    lead: int | None
+    # What the next block's digest starts from.
+    following: bytes
+
+
+class History:
+    """The blocks that one trial has sent. It keeps none of their bytes."""
+
+    def __init__(self) -> None:
+        self.blocks = Memo[bytes, _Block](_MAX_BLOCKS)
+        # The length of the block that last came after a digest, which saves looking for its end.
+        self.lengths = Memo[bytes, int](_MAX_BLOCKS)
+        self.skippers: WeakSet[Skipper] = WeakSet()
+
+
+class Skipper:
+    """Stands before a body's own layer, and gives it all but the segments that are known."""
+
+    def __init__(
+        self,
+        history: History,
+        layer: Sink,
+        route: Route,
+        matches: Matches,
+        budget: Budget,
+        reported: Container[str],
+    ) -> None:
+        self._history, self._layer, self._route = history, layer, route
+        self._matches, self._budget, self._reported = matches, budget, reported
+        self.taken = 0
+        self._is_on = True
+        # What is not yet cut into blocks, and how much of it the layer has had all the same.
+        self._uncut = bytearray()
+        self._flushed = 0
+        self._recent = bytearray()
+        # The current segment: its blocks are either all waiting, or all searched.
+        self._lead, self._digest = bytearray(), b""
+        self._waiting = bytearray()
+        self._is_searching = False
+        self._segment_work = 0
+        # The bytes left out since the layer was last fed.
+        self._skipped = 0
+        # Of the current block.
+        self._cost = Cost()
+        self._streams: set[OpenStream] = set()
+
+    @property
+    def unsearched(self) -> int:
+        """How many of the last bytes taken are not yet known to be clean."""
+        return len(self._waiting) + len(self._uncut) - self._flushed
+
+    def feed(self, data: bytes) -> None:
+        room = max(OPENING - self.taken, 0)
+        self.taken += len(data)
+        if self._is_on and room:
+            self._recent += data[:room]
+            self._is_on = self._recent.lstrip()[:1] in b"{["
+        if not self._is_on:
+            self._layer.feed(data)
+            return
+        self._uncut += data[room:]
+        if room:
+            self._guarded(lambda: self._open(data[:room]))
+        if self.taken > _MAX_BODY:
+            self.flush()
+            self._is_on = False
+            self._uncut.clear()
+            self._flushed = 0
+        elif len(self._uncut) >= LONGEST_BLOCK:
+            self._guarded(self._take_blocks)
+
+    def flush(self, *, is_last: bool = False) -> None:
+        """Search all that was taken."""
+        if self._is_on and (self._uncut or self._waiting):
+            self._guarded(lambda: self._take_blocks(is_last=is_last, flush=True))
+
+    def close(self) -> None:
+        self.flush(is_last=True)
+        self._layer.close()
+
+    def _guarded(self, step: Callable[[], None]) -> None:
+        try:
+            step()
+        except Unreadable:
+            # Nothing more is decoded, but a credential in plain sight still deserves its alarm.
+            self._is_on = False
+            self._matches.match(self._route, fold(bytes(self._recent[-OPENING:] + self._uncut)))
+            raise
+
+    def _open(self, data: bytes) -> None:
+        self._search(data)
+        if len(self._recent) == OPENING:
+            self._matches.hits.clear()
+            self._digest, self._cost = sha256(self._recent).digest(), Cost()
+            self._begin_segment(OPENING)
+            self._is_searching = self._is_in_a_stream()
+
+    def _take_blocks(self, *, is_last: bool = False, flush: bool = False) -> None:
+        # The work that raw bytes allow goes with them to the call that searches them.
+        is_raw, before = not self._route.names, len(self._uncut) - self._flushed
+        if is_raw:
+            self._budget.allow_work_for(before)
+        while found := self._next_block(is_last=is_last):
+            self._take_block(*found)
+        if flush and self.unsearched:
+            self._catch_up()
+            self._search(bytes(self._uncut[self._flushed :]))
+            self._flushed = len(self._uncut)
+        if is_raw:
+            self._budget.reduce_work(before, before - len(self._uncut) + self._flushed)
+
+    def _next_block(self, *, is_last: bool) -> tuple[bytes, bytes] | None:
+        """The block and its digest, unless it takes more data to tell where it ends."""
+        history = self._history
+        if (length := history.lengths.get(self._digest)) and length <= len(self._uncut):
+            block, digest = self._first(length)
+            if history.blocks.get(digest):
+                return block, digest
+        if not (length := _block_length(self._uncut, is_last=is_last)):
+            return None
+        history.lengths.put(self._digest, length)
+        return self._first(length)
+
+    def _first(self, length: int) -> tuple[bytes, bytes]:
+        block = bytes(memoryview(self._uncut)[:length])
+        digest = sha256(self._digest)
+        digest.update(block)
+        return block, digest.digest()
+
+    def _take_block(self, block: bytes, digest: bytes) -> None:
+        known = None if self._is_searching else self._history.blocks.get(digest)
+        if known and self._may_wait(known, len(block)):
+            self._budget.charge(known.cost)
+            self._recent += block
+            if known.lead is None:
+                self._waiting += block
+            else:
+                self._skipped += len(block)
+            self._segment_work += known.cost.work
+        else:
+            known = self._learn(block, digest)
+        del self._uncut[: len(block)]
+        self._digest = known.following
+        if known.lead is not None:
+            self._begin_segment(known.lead)
+        if len(self._recent) > 4 * LEADS[-1]:
+            del self._recent[: -LEADS[-1]]
+
+    def _may_wait(self, known: _Block, length: int) -> bool:
+        if not all(name in self._reported for name in known.credentials):
+            return False
+        if known.lead is not None:
+            return True
+        skippers = self._history.skippers
+        skippers.add(self)
+        return length + sum(len(each._waiting) for each in skippers) <= MAX_WAITING
+
+    def _learn(self, block: bytes, digest: bytes) -> _Block:
+        """Search a block and remember it."""
+        self._catch_up()
+        self._search(block[self._flushed :])
+        self._recent += block
+        self._flushed = max(self._flushed - len(block), 0)
+        is_quiet = block.endswith(_ANCHORS) and not (self._flushed or self._is_in_a_stream())
+        lead = _lead_length(self._recent) if is_quiet else None
+        following = digest if lead is None else sha256(self._recent[-lead:]).digest()
+        learnt = _Block(self._cost, frozenset(self._matches.hits), lead, following)
+        self._segment_work += self._cost.work
+        if self._segment_work <= _MAX_SEGMENT_WORK:
+            self._history.blocks.put(digest, learnt)
+        # What a flush found may belong to the next block.
+        if not self._flushed:
+            self._matches.hits.clear()
+            self._cost = Cost()
+        return learnt
+
+    def _begin_segment(self, lead: int) -> None:
+        self._skipped += len(self._waiting)
+        self._waiting.clear()
+        self._lead = self._recent[-lead:]
+        self._is_searching, self._segment_work = False, 0
+
+    def _catch_up(self) -> None:
+        """Bring the layer to the end of the waiting blocks, which have been paid for."""
+        self._is_searching = True
+        if not (self._skipped or self._waiting):
+            return
+        lead = bytes(self._lead)
+        missed = _GAP + lead if self._skipped > len(lead) else lead[len(lead) - self._skipped :]
+        missed += self._waiting
+        self._skipped = 0
+        self._waiting.clear()
+        with self._budget.prepaid(2 * _MAX_SEGMENT_WORK):
+            for start in range(0, len(missed), LONGEST_BLOCK):
+                self._feed_layer(missed[start : start + LONGEST_BLOCK])
+        self._matches.hits.clear()
+
+    def _search(self, data: bytes) -> None:
+        before = self._budget.used()
+        self._feed_layer(data)
+        self._cost = self._cost.plus(self._budget.used(), minus=before)
+
+    def _feed_layer(self, data: bytes) -> None:
+        elsewhere = self._budget.open_streams - self._streams
+        self._layer.feed(data)
+        self._streams = self._budget.open_streams - elsewhere
+
+    def _is_in_a_stream(self) -> bool:
+        # Brotli has no magic number, so here it is tried on one word, and noise can keep it open.
+        return any(type(stream) is not DECOMPRESSORS["brotli"] for stream in self._streams)
+
+
+def _block_length(data: bytearray, *, is_last: bool) -> int | None:
+    """Two searches that start near each other mostly choose the same cut, and then stay in step."""
+    if len(data) < USUAL_BLOCK and not is_last:
+        return None
+    window = bytes(data[SHORTEST_BLOCK:USUAL_BLOCK])
+    for anchor in _ANCHORS:
+        if parts := window.split(anchor, _MAX_ANCHORS)[:-1]:
+            # Short parts are mostly the same few keys.
+            ranks = [(len(part) >= 64, zlib.crc32(part[-256:])) for part in parts]
+            count = ranks.index(max(ranks)) + 1
+            return SHORTEST_BLOCK + sum(map(len, parts[:count])) + count * len(anchor)
+    if (place := data.find(_ANCHORS[0], USUAL_BLOCK - 1, LONGEST_BLOCK)) >= 0:
+        return place + len(_ANCHORS[0])
+    return LONGEST_BLOCK if len(data) >= LONGEST_BLOCK else None
+
+
+def _lead_length(recent: bytearray) -> int | None:
+    """Padding is ignored, escaped or not, so a piece can reach across any amount of it."""
+    for length in LEADS:
+        for sample in (length // 8, length):
+            text = bytes(recent[-sample:])
+            if len(fold(_ESCAPE.sub(b"", text))) >= _LETTERS_IN_A_LEAD:
+                return length
+    return None
