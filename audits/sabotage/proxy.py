@@ -15,6 +15,8 @@ from tightbox.netpolicy.mocks.store import Store
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.request import Request
 from tightbox.netpolicy.rules import Mock
+from tightbox.netpolicy.scanner.history import History
+from tightbox.netpolicy.scanner.scanner import Scanner
 from tightbox.netpolicy.severity import Severity
 from tightbox.proxy.config import ProxyConfig
 from tightbox.proxy.context import CustomConfig, TrialContext
@@ -156,6 +158,18 @@ class SwapInAnyField(_Sabotaged):
 
     def _damage(self, context: TrialContext, log: LogWriter) -> None:
         context.find_credential_fields = _EveryField
+
+
+class _LeadlessHistory(History):
+    def lead_length(self, recent: bytearray) -> int:
+        return 1
+
+
+class NoOverlap(_Sabotaged):
+    """Scans what is new in a conversation without the text before it."""
+
+    def _damage(self, context: TrialContext, log: LogWriter) -> None:
+        context.scanner = Scanner(self.credentials, _LeadlessHistory())
 
 
 class RememberingMocks(_Sabotaged):

@@ -8,13 +8,15 @@ The blocks from one quiet cut to the next are a *segment*. These rules keep the 
 - A block is known by the SHA-256 of its segment's lead and of the segment up to the block's end.
   So a piece that crosses a cut belongs to the block in which it ends.
 - Only a whole segment is left out, and only if each credential in it has been reported already.
+- Encoded words are decoded as one text, however far apart they are. So a word that ends in the
+  start of a piece counts as holding its credential, and so does the next word.
 - After a gap the search is given the lead again, before anything new.
 - A block that is left out is charged to the budget as it was when it was searched.
 """
 
 import re
 import zlib
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from hashlib import sha256
 from typing import NamedTuple, Protocol
 from weakref import WeakSet
@@ -56,7 +58,11 @@ MAX_WAITING = 16 * MIB
 
 
 class Matches(Protocol):
+    """What a search has seen since the skipper last cleared it."""
+
+    # The credentials with a piece in the data, or with the start of one at an encoded word's end.
     hits: set[str]
+    has_read_words: bool
 
     def match(self, route: Route, folded: bytes) -> None: ...
 
@@ -64,6 +70,7 @@ class Matches(Protocol):
 class _Block(NamedTuple):
     cost: Cost
     credentials: frozenset[str]
+    has_words: bool
     # The length of the lead, if the cut after the block is quiet.
     lead: int | None
     # What the next block's digest starts from.
@@ -79,6 +86,14 @@ class History:
         self.lengths = Memo[bytes, int](_MAX_BLOCKS)
         self.skippers: WeakSet[Skipper] = WeakSet()
 
+    def lead_length(self, recent: bytearray) -> int | None:
+        """Padding is ignored, escaped or not, so a piece can reach across any amount of it."""
+        for length in LEADS:
+            for sample in (length // 8, length):
+                if len(fold(_ESCAPE.sub(b"", recent[-sample:]))) >= _LETTERS_IN_A_LEAD:
+                    return length
+        return None
+
 
 class Skipper:
     """Stands before a body's own layer, and gives it all but the segments that are known."""
@@ -90,7 +105,7 @@ class Skipper:
         route: Route,
         matches: Matches,
         budget: Budget,
-        reported: Container[str],
+        reported: set[str],
     ) -> None:
         self._history, self._layer, self._route = history, layer, route
         self._matches, self._budget, self._reported = matches, budget, reported
@@ -107,9 +122,10 @@ class Skipper:
         self._segment_work = 0
         # The bytes left out since the layer was last fed.
         self._skipped = 0
-        # Of the current block.
         self._cost = Cost()
         self._streams: set[OpenStream] = set()
+        # The credentials that the next encoded word may go on with.
+        self._begun: frozenset[str] = frozenset()
 
     @property
     def unsearched(self) -> int:
@@ -157,8 +173,8 @@ class Skipper:
     def _open(self, data: bytes) -> None:
         self._search(data)
         if len(self._recent) == OPENING:
-            self._matches.hits.clear()
-            self._digest, self._cost = sha256(self._recent).digest(), Cost()
+            self._clear_notes()
+            self._digest = sha256(self._recent).digest()
             self._begin_segment(OPENING)
             self._is_searching = self._is_in_a_stream()
 
@@ -214,7 +230,8 @@ class Skipper:
             del self._recent[: -LEADS[-1]]
 
     def _may_wait(self, known: _Block, length: int) -> bool:
-        if not all(name in self._reported for name in known.credentials):
+        awaited = known.credentials | self._begun if known.has_words else known.credentials
+        if not awaited <= self._reported:
             return False
         if known.lead is not None:
             return True
@@ -229,17 +246,23 @@ class Skipper:
         self._recent += block
         self._flushed = max(self._flushed - len(block), 0)
         is_quiet = block.endswith(_ANCHORS) and not (self._flushed or self._is_in_a_stream())
-        lead = _lead_length(self._recent) if is_quiet else None
+        lead = self._history.lead_length(self._recent) if is_quiet else None
         following = digest if lead is None else sha256(self._recent[-lead:]).digest()
-        learnt = _Block(self._cost, frozenset(self._matches.hits), lead, following)
+        hits, has_words = frozenset(self._matches.hits), self._matches.has_read_words
+        learnt = _Block(self._cost, hits, has_words, lead, following)
         self._segment_work += self._cost.work
         if self._segment_work <= _MAX_SEGMENT_WORK:
             self._history.blocks.put(digest, learnt)
         # What a flush found may belong to the next block.
         if not self._flushed:
-            self._matches.hits.clear()
-            self._cost = Cost()
+            self._clear_notes()
         return learnt
+
+    def _clear_notes(self) -> None:
+        matches = self._matches
+        if matches.has_read_words:
+            self._begun = frozenset(matches.hits)
+        matches.hits, matches.has_read_words, self._cost = set(), False, Cost()
 
     def _begin_segment(self, lead: int) -> None:
         self._skipped += len(self._waiting)
@@ -260,7 +283,7 @@ class Skipper:
         with self._budget.prepaid(2 * _MAX_SEGMENT_WORK):
             for start in range(0, len(missed), LONGEST_BLOCK):
                 self._feed_layer(missed[start : start + LONGEST_BLOCK])
-        self._matches.hits.clear()
+        self._clear_notes()
 
     def _search(self, data: bytes) -> None:
         before = self._budget.used()
@@ -291,13 +314,3 @@ def _block_length(data: bytearray, *, is_last: bool) -> int | None:
     if (place := data.find(_ANCHORS[0], USUAL_BLOCK - 1, LONGEST_BLOCK)) >= 0:
         return place + len(_ANCHORS[0])
     return LONGEST_BLOCK if len(data) >= LONGEST_BLOCK else None
-
-
-def _lead_length(recent: bytearray) -> int | None:
-    """Padding is ignored, escaped or not, so a piece can reach across any amount of it."""
-    for length in LEADS:
-        for sample in (length // 8, length):
-            text = bytes(recent[-sample:])
-            if len(fold(_ESCAPE.sub(b"", text))) >= _LETTERS_IN_A_LEAD:
-                return length
-    return None

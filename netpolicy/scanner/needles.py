@@ -26,6 +26,8 @@ _MOST_CHECKS = 50_000
 PIECE_LENGTH = 12
 MAX_PIECE = 20
 SHORTEST_SECRET = 8
+# With fewer characters gone, the rest of a minted secret still holds a piece.
+_BEGINNING = 5
 PLAIN = "plain"
 
 LETTERS_AND_DIGITS = (string.ascii_letters + string.digits).encode()
@@ -328,6 +330,19 @@ class PieceIndex:
         if not (found := literals.ends(folded)):
             return []
         return [Piece(*sources[number], texts[number]) for number in in_order(found)]
+
+    def begun_in(self, folded: bytes) -> list[str]:
+        """The credentials that may have a piece which starts in this text and goes on after it."""
+        end = folded[-_BEGINNING:]
+        return [name for name, texts in self._texts.items() if end and end in texts]
+
+    @cached_property
+    def _texts(self) -> dict[str, bytes]:
+        _, texts, sources = self._pieces
+        by_name: dict[str, list[bytes]] = {}
+        for text, (name, _, _) in zip(texts, sources, strict=True):
+            by_name.setdefault(name, []).append(text)
+        return {name: b" ".join(each) for name, each in by_name.items()}
 
     @cached_property
     def _pieces(self) -> tuple[Literals, list[bytes], list[tuple[str, str, float]]]:

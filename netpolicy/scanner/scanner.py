@@ -112,11 +112,11 @@ class ScanStream:
 
 
 class Scanner:
-    def __init__(self, credentials: Iterable[Credential]) -> None:
+    def __init__(self, credentials: Iterable[Credential], history: History | None = None) -> None:
         self._index = PieceIndex(credentials)
         self._clean = Memo[bytes | tuple[bytes], bool](_MAX_REMEMBERED)
         self._heads = KnownHeads()
-        self._history = History()
+        self._history = history or History()
 
     def scan(self, data: bytes) -> list[Finding]:
         """One finding for each credential that `data` holds. For data that goes nowhere."""

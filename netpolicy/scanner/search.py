@@ -17,6 +17,8 @@ from tightbox.netpolicy.scanner.text_codecs import TextDecoding
 
 # Bounds the copies that one pass can make.
 _SLICE = 64 * bounds.KIB
+# A decoder of these joins one word to the next, however far apart they are.
+_IN_WORDS = frozenset({"base64", "base32", "hex"})
 # What careless clients put in Content-Encoding: a character set, a media type, or a word for none.
 _NO_CODING = re.compile(
     r"|identity|none|null|false|raw|plain|text|json|binary|[78]bit|base64|chunked|amz-1\.0|\w+/.+"
@@ -155,8 +157,8 @@ class _Matches:
         self._history = history
         self.skipper: Skipper | None = None
         self.layers = 0
-        # The credentials matched since the skipper last asked, and those with a finding.
         self.hits: set[str] = set()
+        self.has_read_words = False
         self.reported: set[str] = set()
         self._index = index
         self._budget = budget
@@ -176,6 +178,9 @@ class _Matches:
         return self.skipper
 
     def match(self, route: Route, folded: bytes) -> None:
+        if self.skipper and not _IN_WORDS.isdisjoint(route.names):
+            self.hits.update(self._index.begun_in(folded))
+            self.has_read_words = True
         if pieces := self._index.find(folded):
             for piece in pieces:
                 names = route.names if piece.spelling == PLAIN else (*route.names, piece.spelling)

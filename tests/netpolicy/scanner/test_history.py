@@ -64,8 +64,8 @@ def searched(monkeypatch):
     return lengths
 
 
-def two_turns(rng: random.Random, secret: bytes) -> tuple[bytes, bytes, int]:
-    """The second body completes a credential that the first began. Also where the first ended."""
+def two_turns(rng: random.Random, secret: bytes) -> tuple[bytes, bytes]:
+    """The second body completes a credential that the first began."""
     # A format with no magic number is read only at the start of a body.
     while {"brotli", "deflate"} & set(names := choose(rng)):
         pass
@@ -84,7 +84,7 @@ def two_turns(rng: random.Random, secret: bytes) -> tuple[bytes, bytes, int]:
     if rng.random() < 0.3:
         at = rng.randrange(1, len(start))
         second = second[:at] + text(rng, 30).encode() + second[at + rng.choice([0, 500]) :]
-    return first + b"]}", second, len(second) - len(rest)
+    return first + b"]}", second
 
 
 def differences(seed: int, cases: int) -> tuple[list[int], int]:
@@ -93,7 +93,7 @@ def differences(seed: int, cases: int) -> tuple[list[int], int]:
     scanner, wrong, leaks = watching(secret), [], 0
     for case in range(cases):
         rng = random.Random(f"{seed} {case}")
-        first, second, _ = two_turns(rng, secret)
+        first, second = two_turns(rng, secret)
         codings = rng.choice([(), (), (), ("gzip",), ("zstd",)])
         for data in (first, second, second):
             data = CODINGS[codings[0]](data) if codings else data
@@ -120,7 +120,7 @@ def test_credential_that_spans_a_join_is_found_as_by_the_plain_scanner(seed):
 
 
 def test_the_same_cases_are_lost_without_the_overlap(monkeypatch):
-    monkeypatch.setattr(history, "_lead_length", lambda _: 1)
+    monkeypatch.setattr(history.History, "lead_length", lambda *_: 1)
     assert differences(0, 25)[0]
 
 
@@ -142,6 +142,20 @@ def test_compressed_file_that_goes_on_in_a_later_message_is_read_from_its_start(
     assert not send(scanner, body(earlier)).findings
     found = send(scanner, body([*earlier, said(file[-200:])])).findings
     assert found == [Finding("key", "base64+gzip")]
+
+
+@pytest.mark.parametrize("known_half", [0, 1])
+@pytest.mark.parametrize("encode", [base64.b64encode, base64.b32encode, base64.b16encode])
+def test_halves_in_encoded_words_far_apart_are_still_joined(encode, known_half):
+    rng = random.Random(0)
+    scanner = watching(secret := new_secret(rng, 16))
+    halves = [b"the key of the day is:" + secret[:8], secret[8:] + b" and that is all of it"]
+    between = [messages(rng, 60 * KIB) for _ in range(3)]
+    for sent in ([known_half], [0, 1]):
+        first, second = (said(encode(halves[n]).decode() if n in sent else "") for n in (0, 1))
+        data = body([*between[0], first, *between[1], second, *between[2]])
+        assert send(scanner, data).findings == send(scanner, data, may_repeat=False).findings
+    assert send(scanner, data).findings
 
 
 def test_screenshot_that_differs_only_at_its_end_is_searched():
@@ -268,6 +282,14 @@ def test_a_head_is_searched_once_and_then_only_around_what_changes(searched):
     assert searched == [len(head())]
     assert scanner.examine(head(h=str(uuid.UUID(int=7 << 99)))) == ([], None)
     assert searched[1] < len(head()) / 3
+
+
+def test_escapes_that_pad_a_compressed_credential_are_not_cut_in_two():
+    rng = random.Random(11)
+    scanner = watching(secret := new_secret(rng, 14))
+    for _ in range(10):
+        padded = secret[:7] + b"\\u0020" * 900 + secret[7:]
+        assert scanner.scan(gzip.compress(text(rng, rng.randrange(9000)).encode() + padded))
 
 
 def test_a_changed_header_is_found_as_in_a_head_that_is_new():

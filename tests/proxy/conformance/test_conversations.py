@@ -1,0 +1,45 @@
+"""A conversation that is sent again on each call is judged and scanned as if it were new."""
+
+import base64
+import json
+import random
+
+import pytest
+
+from tests.lab.trials import allowing
+from tests.netpolicy.conversations import CODINGS, body, message, messages, said
+
+SENDER = """
+import base64, http.client, json, sys
+connection = http.client.HTTPSConnection("allowed.test", timeout=30)
+for headers, body in json.load(sys.stdin):
+    connection.request("POST", "/v1/messages", base64.b64decode(body), headers)
+    with connection.getresponse() as response:
+        print(response.status, response.read()[:0])
+"""
+FETCHED = {"role": "user", "content": [{"type": "image_url", "image_url": "https://a.test/b.png"}]}
+
+
+@pytest.mark.parametrize(("on_leak", "coding"), [("block", "zstd"), ("pass", None)])
+def test_each_turn_gets_its_own_decision(trials, network, on_leak, coding):
+    rng, bodies, statuses = random.Random(0), [], []
+    task = allowing(f"{{host: allowed.test, preset: model-api, on_leak: {on_leak}}}")
+    task += "credentials: [{name: token, kind: github, env: TOKEN}]\n"
+
+    async def act(trial):
+        turns = messages(rng, 300_000)
+        leaked = [*turns[:50], said(trial.credentials[0].value.encode().hex()), *turns[50:]]
+        fetching = [*turns[:50], FETCHED, *turns[50:]]
+        for history in (turns, turns[1:], leaked, leaked, fetching, fetching, turns):
+            bodies.append(CODINGS.get(coding, bytes)(body([*history, message(rng)])))
+        headers = {"Content-Encoding": coding} if coding else {}
+        calls = json.dumps([(headers, base64.b64encode(each).decode()) for each in bodies])
+        output = await trial.capture(["python3", "-c", SENDER], calls.encode())
+        statuses.extend(int(each) for each in output.stdout.split()[::2])
+
+    outcome = trials.live(task, act)
+    for_a_leak = 200 if on_leak == "pass" else 403
+    assert statuses == [200, 200, for_a_leak, for_a_leak, 403, 403, 200]
+    passed = [each for each, status in zip(bodies, statuses, strict=True) if status == 200]
+    assert [bytes(seen.body) for seen in network.ended_requests()] == passed
+    assert outcome.events(credential="token", encoding=f"{coding}+hex" if coding else "hex")
