@@ -101,13 +101,14 @@ class Skipper:
     def __init__(
         self,
         history: History,
-        layer: Sink,
+        new_layer: Callable[[], Sink],
         route: Route,
         matches: Matches,
         budget: Budget,
         reported: set[str],
     ) -> None:
-        self._history, self._layer, self._route = history, layer, route
+        self._history, self._new_layer, self._route = history, new_layer, route
+        self._layer = new_layer()
         self._matches, self._budget, self._reported = matches, budget, reported
         self.taken = 0
         self._is_on = True
@@ -176,7 +177,6 @@ class Skipper:
             self._clear_notes()
             self._digest = sha256(self._recent).digest()
             self._begin_segment(OPENING)
-            self._is_searching = self._is_in_a_stream()
 
     def _take_blocks(self, *, is_last: bool = False, flush: bool = False) -> None:
         # The work that raw bytes allow goes with them to the call that searches them.
@@ -276,11 +276,16 @@ class Skipper:
         if not (self._skipped or self._waiting):
             return
         lead = bytes(self._lead)
-        missed = _GAP + lead if self._skipped > len(lead) else lead[len(lead) - self._skipped :]
+        has_gap = self._skipped > len(lead)
+        missed = _GAP + lead if has_gap else lead[len(lead) - self._skipped :]
         missed += self._waiting
         self._skipped = 0
         self._waiting.clear()
         with self._budget.prepaid(2 * _MAX_SEGMENT_WORK):
+            if has_gap and self._is_in_a_stream():
+                # It began in the body's opening, and ended in what was left out.
+                self._layer.close()
+                self._layer = self._new_layer()
             for start in range(0, len(missed), LONGEST_BLOCK):
                 self._feed_layer(missed[start : start + LONGEST_BLOCK])
         self._clear_notes()

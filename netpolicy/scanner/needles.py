@@ -333,8 +333,9 @@ class PieceIndex:
 
     def begun_in(self, folded: bytes) -> list[str]:
         """The credentials that may have a piece which starts in this text and goes on after it."""
-        end = folded[-_BEGINNING:]
-        return [name for name, texts in self._texts.items() if end and end in texts]
+        if len(end := folded[-_BEGINNING:]) < _BEGINNING:
+            return []
+        return [name for name, texts in self._texts.items() if end in texts]
 
     @cached_property
     def _texts(self) -> dict[str, bytes]:

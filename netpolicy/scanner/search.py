@@ -171,9 +171,9 @@ class _Matches:
         is_expanded = route.names and route.names[-1] in compression.DECOMPRESSORS
         kind = _ExpandedLayer if is_expanded and not route.declared else Layer
         self.layers += 1
-        layer = kind(route, self, self._budget)
         if self._history is None or route.depth or route.declared:
-            return layer
+            return kind(route, self, self._budget)
+        layer = partial(kind, route, self, self._budget)
         self.skipper = Skipper(self._history, layer, route, self, self._budget, self.reported)
         return self.skipper
 

@@ -203,7 +203,7 @@ def test_screenshots_among_escaped_text_are_searched_once(searched):
         searched.clear()
         turns += [said("then\nclick\nthere"), conversations.screenshot(rng, 30_000)]
         assert send(scanner, body(turns)).outcome == (False, None)
-    assert sum(searched) < 90 * KIB
+    assert sum(searched) < 60 * KIB
 
 
 def test_conversations_that_take_turns_do_not_displace_each_other(searched):

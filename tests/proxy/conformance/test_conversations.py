@@ -15,7 +15,8 @@ connection = http.client.HTTPSConnection("allowed.test", timeout=30)
 for headers, body in json.load(sys.stdin):
     connection.request("POST", "/v1/messages", base64.b64decode(body), headers)
     with connection.getresponse() as response:
-        print(response.status, response.read()[:0])
+        response.read()
+        print(response.status)
 """
 FETCHED = {"role": "user", "content": [{"type": "image_url", "image_url": "https://a.test/b.png"}]}
 
@@ -35,7 +36,7 @@ def test_each_turn_gets_its_own_decision(trials, network, on_leak, coding):
         headers = {"Content-Encoding": coding} if coding else {}
         calls = json.dumps([(headers, base64.b64encode(each).decode()) for each in bodies])
         output = await trial.capture(["python3", "-c", SENDER], calls.encode())
-        statuses.extend(int(each) for each in output.stdout.split()[::2])
+        statuses.extend(int(each) for each in output.stdout.split())
 
     outcome = trials.live(task, act)
     for_a_leak = 200 if on_leak == "pass" else 403
