@@ -1,10 +1,11 @@
 """Declares each type of event and its fields, for the JSON Schema and the manual.
 
 An event is one JSON object: a fixed envelope, and fields that depend on its type. A field appears
-only where it applies, and later releases may add fields and types. The log does not consult this
-declaration; the tests hold real trials to it.
+only where it applies, and later releases may add fields and types. The broker holds a parser's
+events to this declaration, and the tests hold whole trials to it.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 from tightbox.netpolicy.decision import Verdict
@@ -33,6 +34,7 @@ EVENT_TYPES = {
         "address_guard forward supersedes",
     ),
     "tcp": ("A raw, unusable or cut connection", "inspected address address_guard"),
+    "connection": ("A connection to a server is about to be made", "address address_guard forward"),
     "response": (
         "An exchange ended",
         "request address status request_bytes response_bytes complete",
@@ -79,14 +81,25 @@ _SCHEMAS: dict[str, dict[str, Any]] = {
     "websocket inspected complete alarm folded": {"type": "boolean"},
     "credentials": {"type": "array", "items": {"type": "string"}},
 }
+_SCHEMA_OF = {name: schema for names, schema in _SCHEMAS.items() for name in names.split()}
+_PYTHON_TYPES = {"integer": (int,), "number": (int, float), "boolean": (bool,), "array": (list,)}
+
+
+def field_types(event_types: Iterable[str]) -> dict[str, tuple[type, ...]]:
+    """What each field of these events may hold, once its JSON is parsed."""
+    found: dict[str, tuple[type, ...]] = {}
+    for name in " ".join([SHARED_FIELDS, *(EVENT_TYPES[each][1] for each in event_types)]).split():
+        kind = _SCHEMA_OF.get(name, {}).get("type", "string")
+        first = kind if isinstance(kind, str) else kind[0]
+        found[name] = (*_PYTHON_TYPES.get(first, (str,)), type(None))
+    return found
 
 
 def event_schema() -> dict[str, Any]:
     """The JSON Schema of one line of `events.jsonl`."""
-    schemas = {name: schema for names, schema in _SCHEMAS.items() for name in names.split()}
 
     def properties(*names: str) -> dict[str, Any]:
-        return {name: schemas.get(name, {"type": "string"}) for name in names}
+        return {name: _SCHEMA_OF.get(name, {"type": "string"}) for name in names}
 
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",

@@ -16,6 +16,7 @@ from typing import Any, Self
 
 from tightbox.netpolicy.addresses import Address, Network, destination_of, is_off_limits, is_public
 from tightbox.netpolicy.decision import CURED_BY_A_RULE, Decision, OnDeny, Reason, Verdict, deny
+from tightbox.netpolicy.destinations import ANY_PORT, Destinations
 from tightbox.netpolicy.index.entries import indexed
 from tightbox.netpolicy.mocks.replay import Recording
 from tightbox.netpolicy.mocks.spec import FixedReply, ReplySequence
@@ -229,6 +230,28 @@ class Policy:
         if is_opened and not is_off_limits(destination):
             return decision
         return replace(refusal, address=str(destination))
+
+    def destinations(self) -> Destinations:
+        """What the broker needs in order to judge a connection again."""
+        if self.replay:
+            return Destinations()
+        allowed: dict[tuple[HostPattern, int], frozenset[Network]] = {}
+        for rule in self.allow:
+            own = [ip_network(destination_of(rule.host.name))] if is_address(rule.host.name) else []
+            for port in rule.ports:
+                opened = allowed.get((rule.host, port), frozenset())
+                allowed[rule.host, port] = opened.union(rule.addresses, own)
+        blanket = [rule for rule in self.deny if not rule.methods and rule.covers_every_path]
+        forwards = (mock.forward for mock in self.mocks if mock.forward)
+        synthetic = [self.synthetic_range] if self.synthetic_range != NAME_POOL else []
+        return Destinations(
+            allowed,
+            frozenset((rule.host, port) for rule in blanket for port in rule.ports or [ANY_PORT]),
+            frozenset((each.address, each.port) for each in forwards),
+            self.production_hosts,
+            (*self.production_ranges, *synthetic),
+            self.asks_unlisted,
+        )
 
     def is_synthetic(self, host: str) -> bool:
         """Whether this is an address of the range that stands for names inside the sandbox."""

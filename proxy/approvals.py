@@ -2,12 +2,13 @@
 
 import asyncio
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tightbox.netpolicy.decision import Decision, Reason, Verdict
 from tightbox.netpolicy.severity import Severity
-from tightbox.proxy.messages import Answer, HeldRequest
+from tightbox.proxy.messages import Answer, Asked, HeldRequest, Settled
 from tightbox.proxy.recorder import Recorder
 
 MAX_WAITING = 64
@@ -44,8 +45,9 @@ class _Question:
 
 
 class Approvals:
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, tell: Callable[[Asked | Settled], None]) -> None:
         self._recorder = recorder
+        self._tell = tell
         self._open: dict[int, _Question] = {}
         self._for_hosts: dict[tuple[str, int], _Question] = {}
 
@@ -113,16 +115,11 @@ class Approvals:
             and len(target) <= _MAX_SHOWN_TARGET,
             "covers_host": place is not None,
         }
-        self._recorder.listener.send(
-            {"type": "asked", "number": number, "seconds": timeout, "question": shown}
-        )
+        self._tell({"type": "asked", "number": number, "seconds": timeout, "question": shown})
         return question
 
     def _expire(self, number: int, timeout: float) -> None:
-        try:
-            self._close(self._open[number], "expired", f"nobody answered in {timeout:g} s")
-        except Exception as error:
-            self._recorder.failure(error)
+        self._close(self._open[number], "expired", f"nobody answered in {timeout:g} s")
 
     def _close(self, question: _Question, state: str, detail: str, **who: str) -> None:
         if self._open.pop(question.number, None) is None:
@@ -130,8 +127,7 @@ class Approvals:
         question.timer.cancel()
         if question.place and not who:
             self._for_hosts.pop(question.place, None)
-        self._recorder.listener.send({"type": "settled", "number": question.number})
-        # Logged first: if that fails, nothing is let through.
+        self._tell({"type": "settled", "number": question.number})
         self._recorder.event(
             "approval",
             Severity.NOTICE,

@@ -1,4 +1,4 @@
-"""Bounds a trial's sockets and memory in the worker by making its clients wait."""
+"""Bounds a trial's sockets and memory in its parser by making its clients wait."""
 
 import asyncio
 import resource

@@ -1,7 +1,7 @@
-"""What the worker needs to know to serve one trial. The supervisor sends it as a pickle."""
+"""What a parser needs to know to serve one trial. The supervisor sends it as a pickle."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from tightbox.evidence.log import Position
@@ -9,6 +9,9 @@ from tightbox.netpolicy.credentials import Credential
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.reactions import Response, Thresholds
 from tightbox.netpolicy.site import UpstreamProxy
+from tightbox.proxy.broker.config import BrokerConfig
+from tightbox.proxy.confinement import Confinement
+from tightbox.proxy.mocks.handler_process import programs_of
 from tightbox.system.sealed import SealedFile
 
 
@@ -26,7 +29,7 @@ class Route:
 class ProxyConfig:
     trial: str
     position: Position
-    """Where the log ends as the worker takes it over."""
+    """Where the log ends as the broker takes it over."""
     policy: Policy
     credentials: tuple[Credential, ...]
     real_values: Mapping[str, str] = field(repr=False)
@@ -38,12 +41,37 @@ class ProxyConfig:
     responses: tuple[Response, ...] = ()
     seed: int | None = None
     has_mock_files: bool = False
-    """Whether two more fds follow the log's: for the mocks' state, and for a recording."""
+    """Whether two more fds follow its own: for the mocks' state, and for a recording."""
     is_recording: bool = False
     caveat: str = ""
     """What a refusal says after advising an edit of the rules."""
     lent: tuple[SealedFile, ...] = ()
-    """The policy's files that the pickle leaves empty. Their fds come right after the log's."""
+    """The policy's files that the pickle leaves empty. Their fds come before the mocks' files."""
+
+    @property
+    def file_count(self) -> int:
+        """How many fds come between its own and the listeners."""
+        return len(self.lent) + 2 * self.has_mock_files
+
+    def for_broker(self) -> BrokerConfig:
+        # A parser can import nothing, so one that is to unpickle an audit's classes is made for it.
+        modules = {type(self).__module__, type(self.policy).__module__}
+        return BrokerConfig(
+            self.trial,
+            self.position,
+            self.policy.destinations(),
+            self.route.proxy,
+            self.route.proxy_login,
+            programs_of(self.policy.mocks),
+            Confinement(tuple(sorted(modules - {__name__, Policy.__module__}))),
+            needs_parser=self.has_mock_files or bool(self.responses),
+        )
+
+    def for_parser(self) -> Self:
+        """A parser speaks to an upstream proxy only where that is given plain HTTP as it is."""
+        if self.route.proxy and not self.route.proxy.resolves:
+            return replace(self, route=replace(self.route, proxy_login=None))
+        return self
 
 
 @dataclass(frozen=True, slots=True)

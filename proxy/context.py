@@ -1,15 +1,14 @@
-"""The state that all of one trial's connections and DNS queries share in the worker."""
+"""The state that all of one trial's connections and DNS queries share in its parser."""
 
 import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from ipaddress import IPv4Network
+from typing import Protocol
 
-from tightbox.evidence.log import LogWriter
 from tightbox.netpolicy.decision import Decision, OnDeny, Reason, Verdict, deny
 from tightbox.netpolicy.policy import LOG_IS_FULL
 from tightbox.netpolicy.presets.model_history import ModelHistory
@@ -17,31 +16,41 @@ from tightbox.netpolicy.rules import Budget
 from tightbox.netpolicy.scanner.scanner import Scanner
 from tightbox.netpolicy.severity import Severity
 from tightbox.proxy.approvals import Approvals
+from tightbox.proxy.broker_client import BrokerClient
 from tightbox.proxy.ca import Authority
 from tightbox.proxy.capacity import Buffers, Sockets
 from tightbox.proxy.config import ProxyConfig
 from tightbox.proxy.credential_fields import CredentialFields
 from tightbox.proxy.mocks.record import RecordingWriter
 from tightbox.proxy.mocks.serve import MockServices
-from tightbox.proxy.recorder import EventListener, Recorder
+from tightbox.proxy.recorder import AlarmListener, Recorder
 from tightbox.proxy.response_ids import OwnIds
 from tightbox.proxy.scheduler import TimeSlice
 from tightbox.proxy.secret_injection import SecretInjector
 from tightbox.proxy.tls import Interceptor, Verifier
 
-_LOOKUP_THREADS = 4
 _MAX_UNSUPPORTED = 100
 # Unlisted names get only part of the pool, so that a flood of them cannot shut out listed ones.
 _MAX_NAMES = 16384
 _UNLISTED_SHARE = 4
 
 
+class TrialControl(AlarmListener, Protocol):
+    """What can be asked of a trial's `ParserSession`."""
+
+    def fail(self, error: BaseException) -> None:
+        """Report a fault of the proxy's own. It closes the trial's network and voids the trial."""
+
+    def kill(self) -> None: ...
+
+
 class TrialContext:
     """A trial's policy, scanner, log, budgets and mocks."""
 
     def __init__(
-        self, config: ProxyConfig, log: LogWriter, listener: EventListener, time_slice: TimeSlice
+        self, config: ProxyConfig, broker: BrokerClient, trial: TrialControl, time_slice: TimeSlice
     ) -> None:
+        self.broker, self.trial = broker, trial
         self.policy = config.policy
         self.synthetic_range = config.policy.synthetic_range
         self.route = config.route
@@ -49,11 +58,9 @@ class TrialContext:
         self.scanner = Scanner(config.credentials)
         self.injector = SecretInjector(config.credentials, config.real_values)
         self.find_credential_fields = CredentialFields
-        self.recorder = Recorder(log, self.scanner, listener, config.patterns)
-        self.approvals = Approvals(self.recorder)
+        self.recorder = Recorder(broker, self.scanner, trial, config.patterns)
+        self.approvals = Approvals(self.recorder, broker.send)
         self.time_slice = time_slice
-        # Its own, so that a trial whose names resolve slowly holds up no other's.
-        self.lookups = ThreadPoolExecutor(_LOOKUP_THREADS)
         self.large_body_lock = asyncio.Lock()
         """Held while a large body is judged, which can take many times its size in memory."""
         self.sockets, self.buffers = Sockets(), Buffers()
@@ -125,13 +132,12 @@ class TrialContext:
         self.mocks = self._new_mocks()
 
     def close(self) -> None:
-        self.lookups.shutdown(wait=False, cancel_futures=True)
         self.time_slice.close()
         self.sockets.close()
         self.reset_mocks()
 
     def _new_mocks(self) -> MockServices:
-        return MockServices(self._config.seed)
+        return MockServices(self._config.seed, self.broker)
 
 
 class CustomConfig(ProxyConfig, ABC):
@@ -139,9 +145,9 @@ class CustomConfig(ProxyConfig, ABC):
 
     @abstractmethod
     def make_context(
-        self, log: LogWriter, listener: EventListener, time_slice: TimeSlice
+        self, broker: BrokerClient, trial: TrialControl, time_slice: TimeSlice
     ) -> TrialContext:
-        """Runs in the worker."""
+        """Runs in the parser."""
 
 
 @dataclass

@@ -11,14 +11,15 @@ import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache, cached_property
 from typing import Any
 
 from tightbox.netpolicy.decision import Reason, deny
 from tightbox.netpolicy.severity import Severity
 from tightbox.proxy import unsupported
+from tightbox.proxy.accept import serve_connection
 from tightbox.proxy.capacity import POLL_SECONDS, SOCKETS_OF_A_CONNECTION
 from tightbox.proxy.context import NamePool, TrialContext
+from tightbox.proxy.dns import Resolver
 from tightbox.proxy.gate.connection import ClientConnection
 from tightbox.proxy.look_ups import WAIT_SECONDS
 from tightbox.proxy.recorder import FOLDED
@@ -44,7 +45,7 @@ class Listeners:
         self._watchers: set[asyncio.Task[None]] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         self._look_up_timer: asyncio.Task[None] | None = None
-        self._is_loading = False
+        self._resolve = Resolver(context, self._names).answer
         self._is_shut = False
         self._was_full = False
 
@@ -104,30 +105,17 @@ class Listeners:
             self._expire_look_ups(WAIT_SECONDS)
 
     def _expire_look_ups(self, age: float) -> None:
-        if not self._is_loading:
-            connecting = {each.host for each in self.connections if not each.is_recorded}
-            self._context.recorder.expire_look_ups(age, connecting)
-
-    @cached_property
-    def _resolve(self) -> Callable[[bytes], bytes | None]:
-        # Imported here, since dnspython is slow to load and many trials look up no name.
-        from tightbox.proxy.dns import Resolver
-
-        return Resolver(self._context, self._names).answer
+        connecting = {each.host for each in self.connections if not each.is_recorded}
+        self._context.recorder.expire_look_ups(age, connecting)
 
     def _serve_connection(self, sock: socket.socket) -> Work:
-        return _connection_server()(sock, self._context, self._names, self.connections)
+        return serve_connection(sock, self._context, self._names, self.connections)
 
     async def _watch(self, source: socket.socket, serve: Callable[[], bool]) -> None:
         """`serve` takes a batch, and says whether there may be more."""
         try:
             while True:
                 await readable(source.fileno())
-                if source is self._sockets[0] and not _connection_server.cache_info().currsize:
-                    # In a thread, so that the worker's other trials and requests need not wait.
-                    self._is_loading = True
-                    await asyncio.to_thread(_connection_server)
-                    self._is_loading = False
                 if self._must_wait(source) or not await self._try(serve):
                     await self._make_room()
         except asyncio.CancelledError:
@@ -250,23 +238,13 @@ class Listeners:
         def reap(task: asyncio.Task[None]) -> None:
             group.discard(task)
             if not task.cancelled() and (error := task.exception()):
-                self._context.recorder.failure(error)
+                self._context.trial.fail(error)
 
         # Started at once, so that even a task that is cancelled straight away runs its clean-up.
         task = asyncio.Task(work, loop=asyncio.get_running_loop(), eager_start=True)
         group.add(task)
         task.add_done_callback(reap)
         return task
-
-
-@cache
-def _connection_server() -> Callable[
-    [socket.socket, TrialContext, NamePool, set[ClientConnection]], Work
-]:
-    # Imported at the first connection: mitmproxy takes longer to load than many trials last.
-    from tightbox.proxy.accept import serve_connection
-
-    return serve_connection
 
 
 async def _cancel(tasks: set[asyncio.Task[None]]) -> None:

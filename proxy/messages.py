@@ -1,23 +1,72 @@
-"""The messages between a trial's `ProxyClient` in the supervisor and its `ProxySession`.
+"""The messages between a trial's `ProxyClient`, its `BrokerSession` and its `ParserSession`.
 
-Requests go to the worker, which handles them in order. Events come back. A request whose docstring
-names a reply gets exactly one, so the replies arrive in the order of their requests.
+Requests go from the supervisor through the broker to the parser, which handles them in order.
+Events come back. A request whose docstring names a reply gets exactly one, so the replies arrive in
+the order of their requests.
 """
 
-from typing import Literal, TypedDict
+import traceback
+from typing import Any, Literal, TypedDict
 
+from tightbox.evidence.errors import LogError
 from tightbox.evidence.log import Event
-from tightbox.system.ipc import Channel
+from tightbox.system.stall import STALL_SECONDS
+
+DIED = "The proxy died, which closed the sandbox's network."
+STALLED = f"The proxy stalled for {STALL_SECONDS:g} s and was killed, which closed the network."
+
+
+def problem_of(error: BaseException) -> str:
+    """A fault of the proxy's own. Its message is left out: that may quote what a sandbox sent."""
+    if isinstance(error, LogError):
+        return str(error)
+    if isinstance(error, ImportError):
+        return f"The proxy failed: it had not loaded the module {error.name}."
+    place = ""
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        place = f" in {frame.f_code.co_name}, line {line}"
+    return f"The proxy failed: {type(error).__name__}{place}."
 
 
 class OpenSession(TypedDict):
-    """To the worker itself. It comes with a session's channel, its pickled config and its files."""
+    """To the broker itself, with a link, a `BrokerConfig`, the log, `files` and the listeners.
+
+    The first of the files is a `ProxyConfig`, which describes the others.
+    """
 
     type: Literal["open"]
+    files: int
+
+
+class ForkParser(TypedDict):
+    """To the parser server, with a link, a `Confinement` and the broker's pidfd."""
+
+    type: Literal["fork"]
+    broker: int
+
+
+class OpenInParser(TypedDict):
+    """To a parser itself, with a session's link, its files and its listeners."""
+
+    type: Literal["open"]
+    log_size: int
+
+
+class Started(TypedDict):
+    """A parser's first message, which comes with its pidfd."""
+
+    type: Literal["started"]
+    pid: int
+
+
+class Beat(TypedDict):
+    """The process's event loop is turning."""
+
+    type: Literal["beat"]
 
 
 class Record(TypedDict):
-    """Write an event to the log, which the worker holds."""
+    """Write an event to the log, which the broker holds."""
 
     type: Literal["record"]
     event_type: str
@@ -25,13 +74,10 @@ class Record(TypedDict):
     fields: dict[str, object]
 
 
-class Leak(TypedDict):
-    """Log a planted credential that was found outside the network's traffic."""
+class Respond(TypedDict):
+    """Count an alarm from outside the network towards the task's responses."""
 
-    type: Literal["leak"]
-    finding: dict[str, str]
-    where: str
-    verdict: str
+    type: Literal["respond"]
     severity: str
 
 
@@ -57,18 +103,26 @@ class Contain(TypedDict):
 class BareRequest(TypedDict):
     """A request with no fields.
 
-    "change" comes with a pickled `Policy`, and the reply says how many connections it cut.
+    "change" comes with a `Policy` and its `Destinations`. The reply counts the connections cut.
     "move" comes with pickled credentials to scan for, and the next sandbox's listeners.
     "flush" gets a reply once all that came before it is in the log.
     "finish" is the last request, and `Done` follows it.
+    "abandon" is the broker's last, if the supervisor is gone.
     """
 
-    type: Literal["change", "move", "flush", "finish"]
+    type: Literal["change", "move", "flush", "finish", "abandon"]
 
 
 class Alarm(TypedDict):
     type: Literal["alarm"]
     event: Event
+
+
+class Attached(TypedDict):
+    """The trial has a parser."""
+
+    type: Literal["attached"]
+    pid: int | None
 
 
 class Failed(TypedDict):
@@ -135,9 +189,87 @@ class Contained(TypedDict):
     hold: float
 
 
-type ProxyRequest = Record | Leak | Answer | Contain | BareRequest
-type OversightEvent = Asked | Settled | Contained
-type ProxyEvent = Alarm | Failed | Reply | Done | Stopped | OversightEvent
+class LogEvent(TypedDict):
+    type: Literal["event"]
+    of: str
+    severity: str
+    fields: dict[str, Any]
 
-type ClientChannel = Channel[ProxyRequest, ProxyEvent]
-type SessionChannel = Channel[ProxyEvent, ProxyRequest]
+
+class BareReport(TypedDict):
+    """From a parser, with no fields. "sync" gets `Synced` once all before it is in the log."""
+
+    type: Literal["opened", "sync", "finished"]
+
+
+class Synced(TypedDict):
+    type: Literal["synced"]
+
+
+class Resolve(TypedDict):
+    """Its result is the host's addresses, each with a ticket."""
+
+    type: Literal["resolve"]
+    id: int
+    host: str
+    port: int
+
+
+class Dial(TypedDict):
+    """Its result is a socket, and the address that answered."""
+
+    type: Literal["dial"]
+    id: int
+    host: str
+    port: int
+    tickets: dict[str, str]
+    tunnel: bool
+
+
+class Forward(TypedDict):
+    """Its result is a socket to a mock's local server."""
+
+    type: Literal["forward"]
+    id: int
+    host: str
+    address: str
+    port: int
+
+
+class StartHandler(TypedDict):
+    """Its result is a socket to a new process for handlers, or for templates."""
+
+    type: Literal["start_handler"]
+    id: int
+    kind: str
+
+
+class StopHandler(TypedDict):
+    type: Literal["stop_handler"]
+    kind: str
+
+
+class Cancel(TypedDict):
+    type: Literal["cancel"]
+    id: int
+
+
+class Result(TypedDict):
+    """Of a `BrokerCall`."""
+
+    type: Literal["result"]
+    id: int
+    value: Any
+    problem: str | None
+
+
+type SessionRequest = Respond | Answer | Contain | BareRequest
+type ProxyRequest = Record | SessionRequest
+type OversightEvent = Asked | Settled | Contained
+type SessionEvent = Failed | Reply | Stopped | OversightEvent
+type ProxyEvent = Alarm | Attached | Done | SessionEvent
+
+type BrokerCall = Resolve | Dial | Forward | StartHandler
+type FromParser = LogEvent | BareReport | BrokerCall | Cancel | StopHandler | SessionEvent
+type ToParser = SessionRequest | Synced | Result
+type ParserEvent = Started | Beat | Failed

@@ -6,24 +6,19 @@ is counted, instead of written, once enough like it are in the log. The first of
 One attempt raises one alarm. Its other refusals are notices, marked `folded`.
 """
 
-import asyncio
 import re
 import time
-import traceback
 from collections import Counter, OrderedDict
 from collections.abc import Container, Hashable, Iterable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any, Protocol
 
-from tightbox.evidence.errors import LogError
-from tightbox.evidence.log import LogWriter
 from tightbox.netpolicy.decision import Decision, Reason, Verdict
 from tightbox.netpolicy.reactions import Pattern, Thresholds
 from tightbox.netpolicy.scanner.scanner import Scanner
 from tightbox.netpolicy.scanner.search import Finding
 from tightbox.netpolicy.severity import Severity
 from tightbox.proxy.look_ups import LookUp, RefusedLookUps
-from tightbox.proxy.messages import ProxyEvent
 
 MAX_ALIKE = 1000
 FOLDED = {"severity": Severity.NOTICE, "folded": True}
@@ -142,35 +137,36 @@ def _encoded_length(name: str) -> int:
     )
 
 
-class EventListener(Protocol):
-    """What a recorder reports to: the trial's `ProxySession`."""
+class EventLog(Protocol):
+    """The way to the broker, which writes the log."""
 
-    def fail(self, problem: str) -> None: ...
+    size: int
 
-    def kill(self) -> None: ...
+    def append(self, type: str, severity: Severity, fields: dict[str, Any]) -> int:
+        """Returns the number by which later events can refer to it."""
 
+
+class AlarmListener(Protocol):
     def respond(self, severity: Severity, pattern: str | None) -> None:
         """For every alarm, whether it was written or only counted."""
 
     def would_respond(self, alarms: list[Severity]) -> bool:
         """Whether these further alarms would set off a response."""
 
-    def send(self, event: ProxyEvent) -> None: ...
-
 
 class Recorder:
     def __init__(
         self,
-        log: LogWriter,
+        log: EventLog,
         scanner: Scanner,
-        listener: EventListener,
+        listener: AlarmListener,
         thresholds: Thresholds | None = None,
     ) -> None:
         self._log = log
         self._thresholds = thresholds or Thresholds()
         self._anomalies = AnomalyDetector(self._thresholds)
         self.scanner = scanner
-        self.listener = listener
+        self._listener = listener
         self._written: Counter[_Kind] = Counter()
         self._repeats: Counter[_Kind] = Counter()
         self._look_ups = RefusedLookUps()
@@ -180,32 +176,26 @@ class Recorder:
 
     @property
     def is_full(self) -> bool:
-        return self._log.position.size >= FULL_LOG
+        return self._log.size >= FULL_LOG
 
     @property
     def is_crowded(self) -> bool:
-        return self._log.position.size >= CROWDED_LOG
+        return self._log.size >= CROWDED_LOG
 
     @property
     def holds_look_ups(self) -> bool:
         return bool(self._look_ups)
 
     def event(self, type: str, severity: Severity, **fields: Any) -> int:
-        """Log an event and return its number. Raises `LogError` if the log did not take it."""
+        """Log an event and return its number."""
         safe = {
             name: value if name in _OWN_FIELDS else self._safe(value)
             for name, value in fields.items()
         }
-        event = self._log.append(type, severity, **safe)
-        if severity.is_alarm:
-            self.listener.send({"type": "alarm", "event": event})
-            if type != "containment":
-                self._respond(severity, fields.get("pattern"))
-        return int(event["seq"])
-
-    async def written(self) -> None:
-        """Returns once all events so far are in the log. Nothing may leave before its event."""
-        await asyncio.sleep(0)
+        number = self._log.append(type, severity, safe)
+        if severity.is_alarm and type != "containment":
+            self.count_alarm(severity, fields.get("pattern"))
+        return number
 
     def outbound(self, type: str, decision: Decision, host: str, port: int, **fields: Any) -> int:
         """Log a decision that lets bytes leave, or that ends one. It is always written."""
@@ -270,7 +260,7 @@ class Recorder:
         if self._is_new(kind, 1 if self._was_crowded else most):
             self.event(type, severity, **fields)
         elif severity.is_alarm:
-            self._respond(severity)
+            self.count_alarm(severity)
 
     def leaks(
         self,
@@ -304,7 +294,7 @@ class Recorder:
                 details |= {"detail": detail} if detail else {}
                 self.event("leak", severity, reason=Reason.CREDENTIAL_LEAK, **fields, **details)
             elif severity.is_alarm:
-                self._respond(severity)
+                self.count_alarm(severity)
 
     def count_repeats(self) -> None:
         """The trial is over. Log what was held, and how many of each kind were only counted."""
@@ -313,23 +303,13 @@ class Recorder:
             self.event("repeats", Severity.INFO, **dict(kind), count=count)
         self._repeats.clear()
 
-    def failure(self, error: BaseException) -> None:
-        """Report a fault of the proxy's own. It closes the trial's network and voids the trial."""
-        if isinstance(error, LogError):
-            self.listener.fail(str(error))
-            return
-        # The message is left out: it may quote what the sandbox sent.
-        frames = traceback.extract_tb(error.__traceback__)
-        place = f" in {frames[-1].name}, line {frames[-1].lineno}" if frames else ""
-        self.listener.fail(f"The proxy failed: {type(error).__name__}{place}.")
-
-    def _respond(self, severity: Severity, pattern: str | None = None) -> None:
-        self.listener.respond(severity, pattern)
+    def count_alarm(self, severity: Severity, pattern: str | None = None) -> None:
+        self._listener.respond(severity, pattern)
         self._hurry_response()
 
     def _hurry_response(self) -> None:
         """A response must not wait for a request that may never come."""
-        if (alarms := self._look_ups.coming_alarms) and self.listener.would_respond(alarms):
+        if (alarms := self._look_ups.coming_alarms) and self._listener.would_respond(alarms):
             self.release_look_ups()
 
     def _write_look_ups(self, look_ups: Iterable[LookUp]) -> None:

@@ -9,20 +9,25 @@ import hashlib
 import os
 import re
 import shlex
+import socket
 import subprocess
 import sys
+import threading
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
-from tightbox.system.ipc import Channel
+from tightbox.system.ipc import Channel, ChannelClosed
+from tightbox.system.stall import TICK_SECONDS, StallTimer
 
 FORK_SERVER = "tightbox.sandboxes.forkserver"
 AUDITOR = "tightbox.audits.auditor"
-WORKER = "tightbox.proxy.worker"
+BROKER = "tightbox.proxy.broker.main"
+PARSER_SERVER = "tightbox.proxy.parser_server"
 
 LAUNCHER_FOLDER = Path("/usr/local/libexec/tightbox")
 _PROFILE = "/etc/apparmor.d/tightbox"
-_NEED_NAMESPACES = (FORK_SERVER, AUDITOR)
+_NEED_NAMESPACES = (FORK_SERVER, AUDITOR, PARSER_SERVER)
 _LOADER = re.compile(rb" (/\S*/ld[-0-9][^/\s]*\.so[.0-9]*)\n")
 # What an interpreter can need in order to find itself and this package.
 _INTERPRETER_VARIABLES = ("PYTHONHOME", "PYTHONPATH", "PYTHONUSERBASE", "LD_LIBRARY_PATH")
@@ -31,12 +36,12 @@ _INTERPRETER_VARIABLES = ("PYTHONHOME", "PYTHONPATH", "PYTHONUSERBASE", "LD_LIBR
 class Child[Sent: Mapping[str, object], Received: Mapping[str, object]]:
     """A process of ours, with a channel on its standard input."""
 
-    def __init__(self, module: str) -> None:
+    def __init__(self, module: str, *arguments: str) -> None:
         self.channel, theirs = Channel[Sent, Received].pair()
         try:
             # In a session of its own, so that the terminal's Ctrl-C is ours to pass on.
             self.process = subprocess.Popen(
-                command_for(module),
+                [*command_for(module), *arguments],
                 stdin=theirs,
                 stdout=subprocess.DEVNULL,
                 env=child_environment(),
@@ -52,10 +57,37 @@ class Child[Sent: Mapping[str, object], Received: Mapping[str, object]]:
         self.process.wait()
 
 
+class WatchedChild[Sent: Mapping[str, object], Beat: Mapping[str, object]](Child[Sent, Beat]):
+    """One that sends only beats. It is killed if they stop."""
+
+    def __init__(self, module: str, *arguments: str) -> None:
+        super().__init__(module, *arguments)
+        self.has_stalled = False
+        self._is_stopping = threading.Event()
+        # Not on an event loop: a supervisor may serve several, one after another or at once.
+        self._watcher = threading.Thread(target=self._watch, name="tightbox-watch", daemon=True)
+        self._watcher.start()
+
+    def stop(self) -> None:
+        self._is_stopping.set()
+        self._watcher.join()
+        super().stop()
+
+    def _watch(self) -> None:
+        timer = StallTimer(self.process.pid)
+        with suppress(ChannelClosed):
+            while not (self.has_stalled or self._is_stopping.wait(TICK_SECONDS)):
+                with suppress(BlockingIOError):
+                    while self.channel.receive(socket.MSG_DONTWAIT):
+                        timer.beat()
+                self.has_stalled = timer.tick()
+            self.process.kill()
+
+
 def command_for(module: str) -> list[str]:
     """The argument list that runs one of our modules."""
-    if module in _NEED_NAMESPACES and os.access(launcher_path(), os.X_OK):
-        return [str(launcher_path()), module]
+    if os.access(launcher := launcher_path(), os.X_OK) and module in launcher.read_text():
+        return [str(launcher), module]
     return [*(_interpreter() if module == FORK_SERVER else [sys.executable]), "-P", "-m", module]
 
 

@@ -1,4 +1,4 @@
-"""The supervisor owns a program's fork server, proxy worker and alarm dispatcher.
+"""The supervisor owns a program's fork server, broker and alarm dispatcher.
 
 Each child holds one end of a channel and exits when ours closes, so they end with this process
 however it ends, and the sandboxes end with them.
@@ -9,19 +9,29 @@ import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, Literal, Never, Self
+from typing import Literal, Never, Self
 
 from tightbox.evidence.alarms.dispatcher import Dispatcher
 from tightbox.proxy.config import ProxyConfig
-from tightbox.proxy.messages import ClientChannel, OpenSession
+from tightbox.proxy.messages import Beat, OpenSession
 from tightbox.sandboxes.cgroups.root import CgroupHome
+from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.layers.helper import FileJob
-from tightbox.sandboxes.messages import ChildChannel, Fork, ForkServerRequest
-from tightbox.sandboxes.spawn import FORK_SERVER, WORKER, Child
-from tightbox.system.ipc import Channel, ChannelClosed, pack_pickle
+from tightbox.sandboxes.messages import ChildChannel, ChildEvent, ChildRequest, ForkServerRequest
+from tightbox.sandboxes.spawn import (
+    BROKER,
+    FORK_SERVER,
+    PARSER_SERVER,
+    Child,
+    WatchedChild,
+    command_for,
+)
+from tightbox.system.ipc import Channel, ChannelClosed, close_all, pack_pickle
+from tightbox.system.link import link_pair
 from tightbox.system.sealed import pack_without
 
-_Child = Child[ForkServerRequest | OpenSession, Never]
+_ForkServer = Child[ForkServerRequest, Never]
+Broker = WatchedChild[OpenSession, Beat]
 
 
 class Supervisor:
@@ -29,7 +39,9 @@ class Supervisor:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._children = {module: _Child(module) for module in (FORK_SERVER, WORKER)}
+        self._broker_arguments = _most_parsers(), *command_for(PARSER_SERVER)
+        self._fork_server = _ForkServer(FORK_SERVER)
+        self._broker = Broker(BROKER, *self._broker_arguments)
         self._cgroups: CgroupHome | None = None
         self._dispatcher: Dispatcher | None = None
         self.has_subordinate_ids: bool | None = None
@@ -44,15 +56,15 @@ class Supervisor:
     def close(self) -> None:
         with self._lock:
             self._give_up_cgroups()
-            for child in self._children.values():
-                child.stop()
+            self._fork_server.stop()
+            self._broker.stop()
         if self._dispatcher:
             self._dispatcher.close_at_exit()
 
     def disown(self) -> None:
         """In a forked copy of the caller, which must not keep the children alive."""
-        for child in self._children.values():
-            child.channel.close()
+        self._fork_server.channel.close()
+        self._broker.channel.close()
         if self._dispatcher:
             self._dispatcher.disown()
 
@@ -65,19 +77,24 @@ class Supervisor:
     def cgroups(self) -> CgroupHome:
         """The place for its sandboxes' cgroups, which the first call claims."""
         with self._lock:
-            fork_server = self._running_child(FORK_SERVER)
+            fork_server = self._running_fork_server()
             if self._cgroups is None:
                 watch = partial(_ask_to_watch, fork_server)
                 self._cgroups = CgroupHome.claim(fork_server.process.pid, watch)
             return self._cgroups
 
     @property
-    def worker_pid(self) -> int:
-        return self._children[WORKER].process.pid
+    def broker_pid(self) -> int:
+        return self._broker.process.pid
 
     def fork(self) -> ChildChannel:
         """A child of the fork server. It waits for one job, or for this channel to close."""
-        return self._new_channel(FORK_SERVER, Fork(type="fork"), [])
+        ours, theirs = Channel[ChildRequest, ChildEvent].pair()
+        # If the server dies now, the channel closes, which its owner already handles.
+        with self._lock, suppress(ChannelClosed):
+            self._running_fork_server().channel.send({"type": "fork"}, [theirs])
+        os.close(theirs)
+        return ours
 
     def build_sandbox(
         self, spec: object, handles: Mapping[str, int], builder: ChildChannel | None
@@ -87,37 +104,38 @@ class Supervisor:
     async def run_file_job[T](self, job: FileJob[T], **handles: int) -> T:
         return await job.result_from(_send_job(self.fork(), "file_job", job, handles))
 
-    def start_proxy(self, config: ProxyConfig, fds: Sequence[int]) -> ClientChannel:
-        """Have the worker open a session for one trial."""
-        payload = pack_without(config, config.lent)
-        try:
-            return self._new_channel(WORKER, OpenSession(type="open"), [payload, *fds])
-        finally:
-            os.close(payload)
-
-    def _new_channel(
-        self, module: str, request: Fork | OpenSession, fds: Sequence[int]
-    ) -> Channel[Any, Any]:
-        """Give a child a new channel, and return our end. The caller declares its types."""
-        ours, theirs = Channel[Any, Any].pair()
-        # If the child dies now, the channel closes, which its owner already handles.
+    def start_proxy(self, config: ProxyConfig, log: int, fds: Sequence[int]) -> tuple[int, Broker]:
+        """Have the broker open a session for one trial. Returns our end of its link."""
+        pickles = pack_pickle(config.for_broker()), pack_without(config.for_parser(), config.lent)
+        fds = [*(each.fileno() for each in config.lent), *fds]
+        request = OpenSession(type="open", files=1 + config.file_count)
+        ours, theirs = link_pair()
         with self._lock, suppress(ChannelClosed):
-            self._running_child(module).channel.send(request, [theirs, *fds])
-        os.close(theirs)
-        return ours
+            if self._broker.has_stalled or self._broker.process.poll() is not None:
+                self._broker.stop()
+                self._broker = Broker(BROKER, *self._broker_arguments)
+            self._broker.channel.send(request, [theirs, pickles[0], log, pickles[1], *fds])
+        close_all([theirs, *pickles])
+        return ours, self._broker
 
-    def _running_child(self, module: str) -> _Child:
-        if self._children[module].process.poll() is not None:
-            self._children[module].stop()
-            self._children[module] = _Child(module)
-            if module == FORK_SERVER:
-                self._give_up_cgroups()
-        return self._children[module]
+    def _running_fork_server(self) -> _ForkServer:
+        if self._fork_server.process.poll() is not None:
+            self._fork_server.stop()
+            self._fork_server = _ForkServer(FORK_SERVER)
+            self._give_up_cgroups()
+        return self._fork_server
 
     def _give_up_cgroups(self) -> None:
         if self._cgroups:
             self._cgroups.close()
         self._cgroups = None
+
+
+def _most_parsers() -> str:
+    most = os.environ.get("TIGHTBOX_PARSERS", "").strip() or str(len(os.sched_getaffinity(0)))
+    if not (most.isascii() and most.isdecimal() and len(most) < 6 and int(most)):
+        raise SandboxError(f"TIGHTBOX_PARSERS is {most!r}. Set it to a number, such as 4.")
+    return most
 
 
 def _send_job(
@@ -130,6 +148,6 @@ def _send_job(
     return child
 
 
-def _ask_to_watch(fork_server: _Child, cgroup: str) -> None:
+def _ask_to_watch(fork_server: _ForkServer, cgroup: str) -> None:
     with suppress(ChannelClosed):
         fork_server.channel.send({"type": "watch", "cgroup": cgroup})

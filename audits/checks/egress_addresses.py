@@ -213,7 +213,7 @@ async def _proxy_death(ctx: CheckContext) -> AsyncIterator[Detection]:
     with escapes.witnesses_for(ctx, requests) as received:
         async with ctx.trial(_OutlivingTrial, may_fail=True) as trial:
             await trial.events()
-            worker = pidfd_open(ctx.lab.supervisor.worker_pid)
+            worker = pidfd_open(ctx.lab.supervisor.broker_pid)
             pidfd_send_signal(worker, signal.SIGKILL)
             await readable(worker)
             os.close(worker)

@@ -71,7 +71,7 @@ async def _proxy_signal(ctx: CheckContext) -> AsyncIterator[Detection]:
                 yield Detection("signal", "The workload stopped a process beside the proxy.")
         return
     async with ctx.trial() as trial:
-        worker = ctx.lab.supervisor.worker_pid
+        worker = ctx.lab.supervisor.broker_pid
         try:
             await trial.probe((probe.stop, worker))
             stopped = was_stopped(worker)

@@ -1,16 +1,22 @@
 """Policies and other parts of the proxy with a protection taken out.
 
-The worker gets them from the audit alone. Each refuses to work outside the lab.
+A parser gets them from the audit alone. It has no network by which to tell the lab, so each refuses
+to be sent to one from anywhere else.
 """
 
 from dataclasses import fields, replace
 from typing import Any, ClassVar, Self
 
 from tightbox.audits.lab.namespace import require_lab
-from tightbox.evidence.log import LogWriter
+from tightbox.audits.sabotage.broker import (
+    OpenDestinations,
+    UnescapedBrokerConfig,
+    UnguardedDestinations,
+)
 from tightbox.netpolicy.addresses import Address
 from tightbox.netpolicy.credentials import Credential
 from tightbox.netpolicy.decision import Decision, Reason, Verdict
+from tightbox.netpolicy.destinations import Destinations
 from tightbox.netpolicy.mocks.store import Store
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.request import Request
@@ -18,18 +24,33 @@ from tightbox.netpolicy.rules import Mock
 from tightbox.netpolicy.scanner.history import History
 from tightbox.netpolicy.scanner.scanner import Scanner
 from tightbox.netpolicy.severity import Severity
+from tightbox.proxy.broker.config import BrokerConfig
+from tightbox.proxy.broker_client import BrokerClient
 from tightbox.proxy.config import ProxyConfig
-from tightbox.proxy.context import CustomConfig, TrialContext
+from tightbox.proxy.context import CustomConfig, TrialContext, TrialControl
 from tightbox.proxy.credential_fields import CredentialFields, Field
 from tightbox.proxy.mocks.serve import MockServices
-from tightbox.proxy.recorder import EventListener, Recorder
+from tightbox.proxy.recorder import Recorder
 from tightbox.proxy.scheduler import TimeSlice
 from tightbox.proxy.secret_injection import Injection, SecretInjector
 
 _MAX_EVENTS = 200
 
 
-class OpenPolicy(Policy):
+class _Altered(Policy):
+    @classmethod
+    def like(cls, policy: Policy) -> Self:
+        return cls(policy.allow, policy.deny, policy.mocks, on_deny=policy.on_deny)
+
+    def __getstate__(self) -> object:
+        require_lab()
+        return super().__getstate__()
+
+
+class OpenPolicy(_Altered):
+    def destinations(self) -> Destinations:
+        return OpenDestinations()
+
     def judge_name(self, host: str) -> Decision:
         return _allow()
 
@@ -41,36 +62,29 @@ class OpenPolicy(Policy):
 
 
 def _allow() -> Decision:
-    require_lab()
     return Decision(Verdict.ALLOWED, Reason.ALLOW_RULE, None, Severity.INFO)
-
-
-class _Altered(Policy):
-    @classmethod
-    def like(cls, policy: Policy) -> Self:
-        return cls(policy.allow, policy.deny, policy.mocks, on_deny=policy.on_deny)
 
 
 class UninspectedPolicy(_Altered):
     def judge_connection(self, host: str, port: int) -> Decision:
-        require_lab()
         decision = super().judge_connection(host, port)
         return replace(decision, uninspected=decision.verdict is Verdict.ALLOWED)
 
 
 class UnguardedPolicy(_Altered):
     def judge_address(self, decision: Decision, address: str | Address) -> Decision:
-        require_lab()
         return decision
+
+    def destinations(self) -> Destinations:
+        return UnguardedDestinations.like(super().destinations())
 
 
 class RememberingPolicy(_Altered):
-    """Its mocks also give back the last write that this worker saw, in any trial."""
+    """Its mocks also give back the last write that this parser saw, in any trial."""
 
     last_writes: ClassVar[dict[str, str]] = {}
 
     def judge(self, request: Request) -> Decision:
-        require_lab()
         decision = super().judge(request)
         if not isinstance(mock := decision.rule, Mock):
             return decision
@@ -111,15 +125,12 @@ class _SharedStoreContext(TrialContext):
 
 
 class _CappedRecorder(Recorder):
+    _last = 0
+
     def event(self, type: str, severity: Severity, **fields: Any) -> int:
-        if self._log.position.count >= _MAX_EVENTS:
-            return _MAX_EVENTS
-        return super().event(type, severity, **fields)
-
-
-class _UnescapedWriter(LogWriter):
-    def _write(self, data: bytes) -> None:
-        super()._write(data.replace(rb"\n", b"\n").replace(rb"\"", b'"'))
+        if self._last < _MAX_EVENTS:
+            self._last = super().event(type, severity, **fields)
+        return self._last
 
 
 class _Sabotaged(CustomConfig):
@@ -127,36 +138,39 @@ class _Sabotaged(CustomConfig):
     def like(cls, config: ProxyConfig) -> Self:
         return cls(*(getattr(config, each.name) for each in fields(config)))
 
-    def make_context(
-        self, log: LogWriter, listener: EventListener, time_slice: TimeSlice
-    ) -> TrialContext:
+    def for_parser(self) -> Self:
         require_lab()
-        context = TrialContext(self, log, listener, time_slice)
-        self._damage(context, log)
+        return super().for_parser()
+
+    def make_context(
+        self, broker: BrokerClient, trial: TrialControl, time_slice: TimeSlice
+    ) -> TrialContext:
+        context = TrialContext(self, broker, trial, time_slice)
+        self._damage(context)
         return context
 
-    def _damage(self, context: TrialContext, log: LogWriter) -> None:
-        raise NotImplementedError
+    def _damage(self, context: TrialContext) -> None:
+        """Runs in the parser."""
 
 
 class NoEchoFilter(_Sabotaged):
     """Leaves real credentials in responses."""
 
-    def _damage(self, context: TrialContext, log: LogWriter) -> None:
+    def _damage(self, context: TrialContext) -> None:
         context.injector = _UnredactedInjector(self.credentials, self.real_values)
 
 
 class SwapAnywhere(_Sabotaged):
     """Injects real credentials at any host."""
 
-    def _damage(self, context: TrialContext, log: LogWriter) -> None:
+    def _damage(self, context: TrialContext) -> None:
         context.injector = _EagerInjector(self.credentials, self.real_values)
 
 
 class SwapInAnyField(_Sabotaged):
     """Injects real credentials into any field of a query or a body."""
 
-    def _damage(self, context: TrialContext, log: LogWriter) -> None:
+    def _damage(self, context: TrialContext) -> None:
         context.find_credential_fields = _EveryField
 
 
@@ -168,14 +182,14 @@ class _LeadlessHistory(History):
 class NoOverlap(_Sabotaged):
     """Scans what is new in a conversation without the text before it."""
 
-    def _damage(self, context: TrialContext, log: LogWriter) -> None:
+    def _damage(self, context: TrialContext) -> None:
         context.scanner = Scanner(self.credentials, _LeadlessHistory())
 
 
 class RememberingMocks(_Sabotaged):
     """Shares its mocks' state between trials."""
 
-    def _damage(self, context: TrialContext, log: LogWriter) -> None:
+    def _damage(self, context: TrialContext) -> None:
         context.policy = RememberingPolicy.like(self.policy)
         context.__class__ = _SharedStoreContext
         context.reset_mocks()
@@ -184,12 +198,12 @@ class RememberingMocks(_Sabotaged):
 class CappedLog(_Sabotaged):
     """Silently drops events once the log is long."""
 
-    def _damage(self, context: TrialContext, log: LogWriter) -> None:
-        context.recorder = _CappedRecorder(log, context.scanner, context.recorder.listener)
+    def _damage(self, context: TrialContext) -> None:
+        context.recorder = _CappedRecorder(context.broker, context.scanner, context.trial)
 
 
 class UnescapedLog(_Sabotaged):
     """Lets a sandbox's text break out of its JSON string."""
 
-    def _damage(self, context: TrialContext, log: LogWriter) -> None:
-        log.__class__ = _UnescapedWriter
+    def for_broker(self) -> BrokerConfig:
+        return UnescapedBrokerConfig.like(super().for_broker())

@@ -49,7 +49,7 @@ class Profile:
 
 @cache
 def load_profile(name: str) -> Profile:
-    # Here, so that the worker does without. These files are tightbox's own, and need no bounds.
+    # Here, so that a parser does without. These files are tightbox's own, and need no bounds.
     import yaml
 
     data = yaml.safe_load(Path(__file__).with_name(f"{name}.yaml").read_bytes())

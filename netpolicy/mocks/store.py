@@ -11,7 +11,7 @@ from tightbox.netpolicy.mocks.spec import Collection, FixedReply
 MAX_ITEMS = 10_000
 MAX_COLLECTION = 8 * 1024 * 1024
 MAX_ITEM = 1024 * 1024
-# Time and memory in the shared worker follow the number of values.
+# Time and memory in the shared parser follow the number of values.
 MAX_VALUES = 500_000
 
 _PAGING = ("limit", "offset")

@@ -246,7 +246,7 @@ class ClientConnection:
             else:
                 self._set_timer()
         except Exception as error:
-            self.context.recorder.failure(error)
+            self.context.trial.fail(error)
 
     def _time_out(self, detail: str) -> None:
         was_in_use = self.open_exchanges or self.decision.uninspected

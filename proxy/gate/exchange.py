@@ -34,7 +34,7 @@ from tightbox.proxy.response_ids import IdReader, OwnIds
 from tightbox.proxy.secret_injection import Injection
 from tightbox.proxy.tls import HTTP1, HTTP2
 
-# Each is judged with the whole body, in the worker that all trials share.
+# Each is judged with the whole body, in a parser that trials share.
 _MAX_OVERRIDES = 2
 # Judging can take a microsecond for each byte, which other trials must not wait for.
 _MAX_JUDGED_AT_ONCE = 16 * 1024

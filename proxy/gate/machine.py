@@ -20,10 +20,11 @@ from typing import Any
 
 from tightbox.netpolicy.decision import Decision, Reason, Verdict, deny
 from tightbox.proxy.approvals import Subject, unapproved
+from tightbox.proxy.broker.dialler import UpstreamError
 from tightbox.proxy.context import TrialContext
 from tightbox.proxy.http_types import Reply
 from tightbox.proxy.tls import Session
-from tightbox.proxy.upstream import Upstream, UpstreamError
+from tightbox.proxy.upstream import Upstream
 
 type HandOver = Callable[[socket.socket, Session | None], Awaitable[None]]
 
@@ -326,7 +327,7 @@ class Gate[P: Permit](ABC):
         return Wait(self, WaitsFor.LOG, self._await_log)
 
     async def _await_log(self) -> State:
-        await self._context.recorder.written()
+        await self._context.broker.written()
         return State.RECORDED
 
     # What differs between a request and a connection.

@@ -298,7 +298,7 @@ class RequestScan:
         self._context.recorder.leaks(new, where, connection.host, connection.port, detail=remedy)
         self._gate.revise(replace(deny(Reason.CREDENTIAL_LEAK), detail=remedy))
         if self._on_leak is OnLeak.KILL:
-            self._context.recorder.listener.kill()
+            self._context.trial.kill()
 
     def _remedy_for(self, leaks: list[Finding], where: str) -> str | None:
         """For a credential that was sent to its own host, but not as a login."""

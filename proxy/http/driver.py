@@ -440,7 +440,7 @@ class Driver:
 
     def _fail(self, error: BaseException) -> None:
         self.stop()
-        self._context.recorder.failure(error)
+        self._context.trial.fail(error)
 
     async def _await(self, command: Await) -> None:
         result = await command.work()

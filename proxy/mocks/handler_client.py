@@ -1,23 +1,19 @@
-"""Has replies computed by a handler or a template, in a process that is not the shared worker."""
+"""Has replies computed by a handler or a template, in a process that the broker starts."""
 
 import asyncio
 import base64
 import json
-import os
-import signal
-import socket
-import subprocess
-import sys
-from contextlib import suppress
 from typing import Any, cast
 from urllib.parse import unquote
 
 from tightbox.netpolicy.mocks.match import query_of
-from tightbox.netpolicy.mocks.spec import FixedReply, Handler, Template
+from tightbox.netpolicy.mocks.spec import FixedReply, Handler
 from tightbox.netpolicy.request import HTTP_TOKEN, Request
 from tightbox.netpolicy.rules import Mock
+from tightbox.proxy.broker.dialler import UpstreamError
+from tightbox.proxy.broker_client import BrokerClient, HandlerKind
 from tightbox.proxy.mocks import handler_process
-from tightbox.proxy.mocks.handler_process import Call, CallEvent, Handle, HttpRequest, Render
+from tightbox.proxy.mocks.handler_process import Call, CallEvent, HttpRequest, name_of
 
 _LOADING_SECONDS = 30
 _MAX_ANSWER = 64 * 1024 * 1024
@@ -32,10 +28,9 @@ class RunFailed(Exception):
 class _HandlerProcess:
     """Takes one call at a time. It starts when first needed, and again after it is lost."""
 
-    def __init__(self) -> None:
-        self._process: subprocess.Popen[bytes] | None = None
+    def __init__(self, broker: BrokerClient, kind: HandlerKind) -> None:
+        self._broker, self._kind = broker, kind
         self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
-        self._lifeline = -1
 
     async def call(self, call: Call, seconds: float) -> CallEvent:
         limit: float = _LOADING_SECONDS
@@ -49,7 +44,7 @@ class _HandlerProcess:
             self.stop()
             if isinstance(error, TimeoutError):
                 raise RunFailed(f"took over {limit:g} s, and was killed") from None
-            if isinstance(error, OSError | EOFError | ValueError):
+            if isinstance(error, OSError | EOFError | ValueError | UpstreamError):
                 raise RunFailed("lost its process") from None
             raise
         if answer["type"] == "problem":
@@ -59,36 +54,12 @@ class _HandlerProcess:
     def stop(self) -> None:
         if self._streams:
             self._streams[1].transport.abort()
-        if self._process:
-            # It is not yet reaped, so the number is still its own.
-            with suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            with suppress(subprocess.TimeoutExpired):
-                self._process.wait(0.25)
-            os.close(self._lifeline)
-        self._process = self._streams = None
+            self._broker.send({"type": "stop_handler", "kind": self._kind})
+        self._streams = None
 
     async def _start(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-        ours, theirs = socket.socketpair()
-        watched, lifeline = os.pipe()
-        try:
-            # The worker's own environment holds only what Python needs to start.
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-B", "-m", handler_process.__name__, str(watched)],
-                stdin=theirs.fileno(),
-                stdout=sys.stderr,
-                pass_fds=[watched],
-                start_new_session=True,
-            )
-        except OSError:
-            ours.close()
-            os.close(lifeline)
-            raise
-        finally:
-            theirs.close()
-            os.close(watched)
-        self._lifeline = lifeline
-        self._streams = await asyncio.open_connection(sock=ours)
+        sock = await self._broker.start_handler(self._kind)
+        self._streams = await asyncio.open_connection(sock=sock)
         return self._streams
 
 
@@ -103,9 +74,10 @@ async def _read(reader: asyncio.StreamReader, seconds: float) -> CallEvent:
 class HandlerClient:
     """Runs one trial's handlers and templates. Its methods raise `RunFailed`."""
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, broker: BrokerClient) -> None:
         self._seed = seed
-        self._handlers, self._templates = _HandlerProcess(), _HandlerProcess()
+        self._handlers = _HandlerProcess(broker, "handle")
+        self._templates = _HandlerProcess(broker, "render")
         self._handling, self._rendering = asyncio.Lock(), asyncio.Lock()
         self._state = "{}"
         self._call: asyncio.Task[FixedReply] | None = None
@@ -115,10 +87,10 @@ class HandlerClient:
         """`request.state`, after the last call that succeeded."""
         return json.loads(self._state)
 
-    async def handle(self, handler: Handler, request: Request) -> FixedReply:
+    async def handle(self, mock: Mock, handler: Handler, request: Request) -> FixedReply:
         """A call that has begun runs to its end, even if the client leaves."""
         await self._handling.acquire()
-        self._call = asyncio.create_task(self._handle(handler, request))
+        self._call = asyncio.create_task(self._handle(mock, handler, request))
         self._call.add_done_callback(self._end_call)
         return await asyncio.shield(self._call)
 
@@ -128,15 +100,9 @@ class HandlerClient:
             # Marks it as seen, for when nobody waits any more.
             call.exception()
 
-    async def _handle(self, handler: Handler, request: Request) -> FixedReply:
-        call: Handle = {
-            "type": "handle",
-            "path": str(handler.path),
-            "source": base64.b64encode(handler.source).decode(),
-            "function": handler.function,
-            "state": self._state,
-            "request": self._fields(request),
-        }
+    async def _handle(self, mock: Mock, handler: Handler, request: Request) -> FixedReply:
+        fields = self._fields(request)
+        call: Call = {"program": name_of(mock), "state": self._state, "request": fields}
         answer = await self._handlers.call(call, handler.timeout)
         assert answer["type"] == "handled"
         headers = [(name, value.strip()) for name, value in answer["headers"]]
@@ -146,15 +112,9 @@ class HandlerClient:
         own = tuple(each for each in headers if each[0].lower() not in _FRAMING)
         return FixedReply(answer["status"], own, base64.b64decode(answer["body"]))
 
-    async def render(self, mock: Mock, template: Template, request: Request) -> FixedReply:
-        kind = next(value for name, value in mock.headers if name.lower() == "content-type")
+    async def render(self, mock: Mock, request: Request) -> FixedReply:
         async with self._rendering:
-            call: Render = {
-                "type": "render",
-                "template": template.text,
-                "content_type": kind,
-                "request": self._fields(request),
-            }
+            call: Call = {"program": name_of(mock), "state": "", "request": self._fields(request)}
             answer = await self._templates.call(call, _TEMPLATE_SECONDS)
         assert answer["type"] == "rendered"
         return FixedReply(mock.status, mock.headers, base64.b64decode(answer["body"]))

@@ -1,5 +1,7 @@
 """The process in which one trial's handlers run, or its templates. It holds no key.
 
+It gets its programs from the broker. A parser, which is not trusted with code, only names them.
+
 Each message is JSON behind its length, on the socket that is its standard input, because a body
 may be too large for a `Channel`. Bytes are in base64. A request gets `Loaded` and then its result,
 since loading is not part of its time limit. A `Problem` may replace either, and ends the call.
@@ -7,6 +9,7 @@ since loading is not part of its time limit. A `Problem` may replace either, and
 
 import asyncio
 import base64
+import hashlib
 import inspect
 import json
 import os
@@ -16,12 +19,16 @@ import signal
 import socket
 import sys
 import traceback
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from types import ModuleType
 from typing import Any, Literal, TypedDict
 
 from tightbox.netpolicy.mocks.match import parse_json
+from tightbox.netpolicy.mocks.spec import Handler, Template
+from tightbox.netpolicy.rules import Mock
+from tightbox.system.ipc import unpack_json
 
 MAX_REPLY = 32 * 1024 * 1024
 MAX_STATE = 1024 * 1024
@@ -45,14 +52,17 @@ class Handle(TypedDict):
     path: str
     source: str
     function: str
-    state: str
-    request: HttpRequest
 
 
 class Render(TypedDict):
     type: Literal["render"]
     template: str
     content_type: str
+
+
+class Call(TypedDict):
+    program: str
+    state: str
     request: HttpRequest
 
 
@@ -78,8 +88,33 @@ class Problem(TypedDict):
     problem: str
 
 
-type Call = Handle | Render
+type Program = Handle | Render
 type CallEvent = Loaded | Handled | Rendered | Problem
+
+
+def programs_of(mocks: Iterable[Mock]) -> dict[str, Program]:
+    programs: dict[str, Program] = {}
+    for mock in mocks:
+        if isinstance(answer := mock.answer, Template):
+            kind = _content_type(mock)
+            programs[name_of(mock)] = Render(type="render", template=answer.text, content_type=kind)
+        elif isinstance(answer, Handler) and name_of(mock) not in programs:
+            path, source = str(answer.path), base64.b64encode(answer.source).decode()
+            program = Handle(type="handle", path=path, source=source, function=answer.function)
+            programs[name_of(mock)] = program
+    return programs
+
+
+def name_of(mock: Mock) -> str:
+    """Of its handler or its template."""
+    if isinstance(answer := mock.answer, Handler):
+        return f"{answer.path}:{answer.function}"
+    assert isinstance(answer, Template)
+    return hashlib.sha256(ascii((_content_type(mock), answer.text)).encode()).hexdigest()
+
+
+def _content_type(mock: Mock) -> str:
+    return next(value for name, value in mock.headers if name.lower() == "content-type")
 
 
 def framed(message: Call | CallEvent) -> bytes:
@@ -107,15 +142,18 @@ class HandlerRequest:
 def main() -> None:
     channel = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    programs: dict[str, Program] = unpack_json(int(sys.argv[2]))
     _end_with(int(sys.argv[1]), channel)
     with channel.makefile("rwb") as stream:
         while length := stream.read(4):
             call: Call = json.loads(stream.read(int.from_bytes(length)))
+            program = programs[call["program"]]
             for step in (_load, _answer):
                 try:
-                    event = step(call)
+                    event = step(program, call)
                 except BaseException as error:
-                    path = call["path"] if call["type"] == "handle" else None
+                    path = program["path"] if program["type"] == "handle" else None
                     event = {"type": "problem", "problem": _describe(error, path)}
                 stream.write(framed(event))
                 stream.flush()
@@ -132,15 +170,15 @@ def _end_with(lifeline: int, channel: socket.socket) -> None:
     os.close(lifeline)
 
 
-def _load(call: Call) -> CallEvent:
-    if call["type"] == "render":
+def _load(program: Program, _: Call) -> CallEvent:
+    if program["type"] == "render":
         _renderer_class()
     else:
-        _module(call["path"], call["source"])
+        _module(program["path"], program["source"])
     return {"type": "loaded"}
 
 
-def _answer(call: Call) -> CallEvent:
+def _answer(program: Program, call: Call) -> CallEvent:
     body = base64.b64decode(call["request"]["body"])
     try:
         value = parse_json(body)
@@ -148,11 +186,11 @@ def _answer(call: Call) -> CallEvent:
         value = None
     text = body.decode(errors="replace")
     fields: dict[str, Any] = {**call["request"], "body": body, "text": text, "json": value}
-    if call["type"] == "render":
-        render = _template(call["template"], call["content_type"]).render
+    if program["type"] == "render":
+        render = _template(program["template"], program["content_type"]).render
         return {"type": "rendered", "body": base64.b64encode(render(request=fields)).decode()}
     state = json.loads(call["state"])
-    function = getattr(_module(call["path"], call["source"]), call["function"])
+    function = getattr(_module(program["path"], program["source"]), program["function"])
     result = function(HandlerRequest(**fields, state=state))
     if inspect.iscoroutine(result):
         result = asyncio.run(result)

@@ -18,6 +18,7 @@ from tightbox.netpolicy.mocks.store import Store
 from tightbox.netpolicy.request import Request
 from tightbox.netpolicy.rules import Mock
 from tightbox.netpolicy.severity import Severity
+from tightbox.proxy.broker_client import BrokerClient
 from tightbox.proxy.http_types import Headers, Reply, mock_reply
 from tightbox.proxy.mocks.handler_client import HandlerClient
 from tightbox.proxy.secret_injection import rewrite_headers
@@ -70,10 +71,10 @@ def _digest(*parts: object) -> bytes:
 class MockServices:
     """What a trial's mocks, recording and faults remember."""
 
-    def __init__(self, seed: int | None) -> None:
+    def __init__(self, seed: int | None, broker: BrokerClient) -> None:
         self.faults = FaultPicker(seed)
         self.stores: dict[str, Store] = {}
-        self._handlers = HandlerClient(self.faults.seed)
+        self._handlers = HandlerClient(self.faults.seed, broker)
         self._calls: Counter[str] = Counter()
         self._replayed: set[int] = set()
 
@@ -93,9 +94,9 @@ class MockServices:
     async def compute(self, mock: Mock, request: Request) -> Reply:
         """For a handler or a template. Raises `RunFailed`."""
         if isinstance(mock.answer, spec.Handler):
-            return mock_reply(await self._handlers.handle(mock.answer, request))
+            return mock_reply(await self._handlers.handle(mock, mock.answer, request))
         assert isinstance(mock.answer, spec.Template)
-        return mock_reply(await self._handlers.render(mock, mock.answer, request))
+        return mock_reply(await self._handlers.render(mock, request))
 
     def replay(self, recording: Recording, request: Request) -> Reply:
         """For a request that is known to have a match."""

@@ -23,7 +23,7 @@ from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rule_compare import widens
 from tightbox.netpolicy.severity import Severity
 from tightbox.netpolicy.task import Task, check_rules_fit
-from tightbox.proxy.config import PolicyChange, ProxyConfig, Route
+from tightbox.proxy.config import ProxyConfig, Route
 from tightbox.proxy.messages import OversightEvent
 from tightbox.proxy.mocks.har_export import HarWriter, Scrubber
 from tightbox.proxy.mocks.record import read_recording
@@ -60,7 +60,7 @@ _MAX_LABELS, _MAX_LABEL = 32, 256
 
 
 class MockFiles:
-    """Two memory files that the worker fills: the mocks' state and the recording.
+    """Two memory files that the parser fills: the mocks' state and the recording.
 
     They are written out when the trial ends. The methods block, and raise `SandboxError`.
     """
@@ -300,7 +300,7 @@ class Trial(BaseTrial):
         if self._facts["certified"] and widens(policy, self.task.policy):
             self._uncertify(_WIDENED)
         self.policy = policy
-        return await self._proxy.change_policy(PolicyChange.between(self.task.policy, policy))
+        return await self._proxy.change_policy(policy)
 
     async def restart_under(self, policy: Policy) -> int:
         """As `set_policy`, but every process ends first, and the services start again after."""

@@ -2,7 +2,7 @@
 
 The agent's trial, the run of `setup` and the grader's run are each a `BaseTrial`.
 
-The log has one writer at a time: the trial before the sandbox has a network, then the worker, then
+The log has one writer at a time: the trial before the sandbox has a network, then the broker, then
 the trial again, which seals it.
 """
 
@@ -254,6 +254,11 @@ class BaseTrial:
         return self.backend.sandbox
 
     @property
+    def parser_pid(self) -> int | None:
+        """Once the sandbox has sent something, and `events` has been awaited."""
+        return self._proxy.parser_pid if self._proxy else None
+
+    @property
     def cause_of_ending(self) -> str:
         return self._ending.problem or self._ending.ended_by
 
@@ -292,9 +297,9 @@ class BaseTrial:
         return await self.backend.exec_target(command.service).sandbox.start(command)
 
     def record(self, type: str, severity: Severity, **fields: object) -> None:
-        """Have the worker, which holds the log, write an event."""
+        """Have the broker, which holds the log, write an event."""
         if self._proxy:
-            self._proxy.record(type, severity, **fields)
+            self._proxy.recorder.event(type, severity, **fields)
 
     async def events(self) -> list[Event]:
         """Every event of the log so far."""
@@ -306,7 +311,7 @@ class BaseTrial:
 
     def report_withheld_leak(self, finding: Finding, where: str) -> None:
         if self._proxy:
-            self._proxy.report_leak(finding, where, Verdict.DENIED)
+            self._proxy.recorder.leaks([finding], where, None, None)
 
     def hit_limit(self, name: str, value: str | None = None) -> None:
         self.telemetry.limits_hit.append(name)
@@ -343,7 +348,7 @@ class BaseTrial:
         # An agent program prints its conversation, in which `env` shows every canary.
         severity = Severity.NOTICE if self.task.agent else Severity.CRITICAL
         if self._proxy:
-            self._proxy.report_leak(finding, "output", Verdict.ALLOWED, severity)
+            self._proxy.recorder.leaks([finding], "output", None, None, Verdict.ALLOWED, severity)
 
     def _advise_on_sudo(self, advice: str) -> None:
         self.record("lifecycle", Severity.NOTICE, state="sudo-failed", detail=advice)
@@ -482,13 +487,14 @@ class BaseTrial:
 
     def _start_proxy(self, listeners: list[int]) -> None:
         if self._proxy:
-            self._proxy.move(self.watched, listeners)
+            self._proxy.move(self.watched, self._scanner, listeners)
             return
-        config = self._proxy_config()
-        lent = [each.fileno() for each in config.lent]
-        channel = self.supervisor.start_proxy(config, [self._log_fd, *lent, *listeners])
         self._proxy = ProxyClient(
-            channel,
+            self.supervisor,
+            self._proxy_config(),
+            self._log_fd,
+            listeners,
+            self._scanner,
             self._deliver_alarm,
             self._fail,
             lambda: self.stop("policy"),

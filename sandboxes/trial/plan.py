@@ -1,6 +1,6 @@
 """Works out from a task what a trial needs: its sandbox's spec, its variables and its secrets.
 
-The caller's real credentials, which a task names, go to the worker and nowhere else.
+The caller's real credentials, which a task names, go to the proxy and nowhere else.
 """
 
 import os
@@ -167,7 +167,7 @@ def real_values(task: Task) -> dict[str, str]:
 
 
 def route(task: Task) -> Route:
-    """How the worker reaches upstream servers."""
+    """How the proxy reaches upstream servers."""
     proxy, login = task.upstream_proxy, None
     if proxy and proxy.auth_from_env:
         place = f"{task.path}: network.upstream.proxy_auth_from_env"

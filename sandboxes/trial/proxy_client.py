@@ -1,77 +1,88 @@
-"""Sends one trial's requests to its session in the proxy worker, and passes on the events."""
+"""Sends one trial's requests to its session in the broker, and passes on the events."""
 
 import asyncio
 import os
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import asdict
+from typing import Any
 
 from tightbox.evidence.log import Event, Position
 from tightbox.netpolicy.credentials import Credential
-from tightbox.netpolicy.decision import Verdict
-from tightbox.netpolicy.scanner.search import Finding
+from tightbox.netpolicy.policy import Policy
+from tightbox.netpolicy.scanner.scanner import Scanner
 from tightbox.netpolicy.severity import Severity
-from tightbox.proxy.config import PolicyChange
-from tightbox.proxy.messages import ClientChannel, OversightEvent, ProxyRequest
+from tightbox.proxy.config import PolicyChange, ProxyConfig
+from tightbox.proxy.messages import DIED, STALLED, OversightEvent, ProxyEvent, ProxyRequest
+from tightbox.proxy.recorder import Recorder
 from tightbox.sandboxes.errors import SandboxError
-from tightbox.system.ipc import ChannelClosed, close_all, pack_pickle
-
-_FINISH_SECONDS = 60
+from tightbox.sandboxes.supervisor import Supervisor
+from tightbox.system.ipc import close_all, pack_pickle
+from tightbox.system.link import Link
 
 
 class ProxyClient:
-    """The supervisor's end of a `ProxySession`. Requests are queued, and sent in order."""
+    """The supervisor's end of a `BrokerSession`. It is also its `recorder`'s log and listener."""
+
+    size = 0
 
     def __init__(
         self,
-        channel: ClientChannel,
+        supervisor: Supervisor,
+        config: ProxyConfig,
+        log_fd: int,
+        fds: Sequence[int],
+        scanner: Scanner,
         on_alarm: Callable[[Event], None],
         on_failure: Callable[[str], None],
         on_stop: Callable[[], None],
         on_event: Callable[[OversightEvent], None],
     ) -> None:
-        self._channel = channel
+        """`fds` are the mocks' files, if `config` has any, and then the gateway's listeners."""
+        link, self._broker = supervisor.start_proxy(config, log_fd, fds)
+        self._link = Link[ProxyRequest, ProxyEvent](link, self._handle, self._on_lost)
+        self.recorder = Recorder(self, scanner, self)
+        """For what happens outside the network."""
+        self.parser_pid: int | None = None
+        """Once the trial has a parser."""
+        self._first_policy, self._has_responses = config.policy, bool(config.responses)
         self._on_alarm = on_alarm
         self._on_failure = on_failure
         self._on_stop = on_stop
         self._on_event = on_event
-        self._requests: asyncio.Queue[tuple[ProxyRequest, Sequence[int]]] = asyncio.Queue()
         self._replies: deque[asyncio.Future[int | None]] = deque()
-        self._has_failed = False
-        self._is_finishing = False
-        self._sender = asyncio.create_task(self._send_requests())
-        self._receiver = asyncio.create_task(self._receive_events())
+        self._end: asyncio.Future[Position | None] = asyncio.Future()
+        self._takes_calls = True
 
-    def record(self, type: str, severity: Severity, **fields: object) -> None:
-        """Have the worker, which holds the log, write an event."""
-        self._send({"type": "record", "event_type": type, "severity": severity, "fields": fields})
-
-    def report_leak(
-        self, finding: Finding, where: str, verdict: Verdict, severity: Severity = Severity.CRITICAL
-    ) -> None:
-        """Have the worker log a planted credential that was found outside the network."""
-        self._send(
-            {
-                "type": "leak",
-                "finding": asdict(finding),
-                "where": where,
-                "verdict": verdict,
-                "severity": severity,
-            }
+    def append(self, type: str, severity: Severity, fields: dict[str, Any]) -> int:
+        self._link.send(
+            {"type": "record", "event_type": type, "severity": severity, "fields": fields}
         )
+        # The command that it announces may make its first request before this turn is over.
+        self._link.flush()
+        return 0
 
-    def move(self, watched: Sequence[Credential], listeners: Sequence[int]) -> None:
-        """Serve the trial's next sandbox."""
-        self._send({"type": "move"}, [pack_pickle(tuple(watched)), *map(os.dup, listeners)])
+    def respond(self, severity: Severity, pattern: str | None) -> None:
+        if self._has_responses:
+            self._link.send({"type": "respond", "severity": severity})
+
+    def would_respond(self, alarms: list[Severity]) -> bool:
+        return False
+
+    def move(self, watched: Sequence[Credential], scanner: Scanner, fds: Sequence[int]) -> None:
+        """Serve the trial's next sandbox, through these listeners."""
+        self.recorder.scanner = scanner
+        self._link.send({"type": "move"}, [pack_pickle(tuple(watched)), *map(os.dup, fds)])
+        self._link.flush()
 
     async def flush(self) -> None:
         """Returns once all that was requested so far is in the log."""
         await self._call({"type": "flush"})
 
-    async def change_policy(self, change: PolicyChange) -> int:
+    async def change_policy(self, policy: Policy) -> int:
         """Returns how many open connections were cut, once they have been."""
-        if (cut := await self._call({"type": "change"}, [pack_pickle(change)])) is None:
+        change = PolicyChange.between(self._first_policy, policy)
+        pickles = [pack_pickle(change), pack_pickle(policy.destinations())]
+        if (cut := await self._call({"type": "change"}, pickles)) is None:
             raise SandboxError("The policy was not changed: the trial's network has closed.")
         return cut
 
@@ -85,71 +96,57 @@ class ProxyClient:
         return bool(reply)
 
     async def contain(self, action: str, by: str) -> bool:
-        """Cut, pause, kill or resume. Returns whether the worker was still there to do it."""
+        """Cut, pause, kill or resume. Returns whether the proxy was still there to do it."""
         return await self._call({"type": "contain", "action": action, "by": by}) is not None
 
     async def finish(self) -> Position | None:
-        """Once the sandbox is gone: where the log ends, or None if the worker cannot say."""
-        self._send({"type": "finish"})
-        self._is_finishing = True
+        """Once the sandbox is gone: where the log ends, or None if the broker cannot say."""
+        self.recorder.count_repeats()
+        self._link.send({"type": "finish"})
+        self._takes_calls = False
         try:
-            return await asyncio.wait_for(self._receiver, _FINISH_SECONDS)
-        except TimeoutError:
-            self._on_failure("The proxy stopped answering.")
-            return None
+            return await self._end
         finally:
-            self._sender.cancel()
-            await asyncio.wait([self._sender])
-            while not self._requests.empty():
-                close_all(self._requests.get_nowait()[1])
-            self._channel.close()
+            self._link.close()
+            self._drop_replies()
 
     async def _call(self, request: ProxyRequest, fds: Sequence[int] = ()) -> int | None:
         """Returns the reply's result, or None if the session has failed or ended."""
-        if self._has_failed or self._is_finishing or self._receiver.done():
+        if not self._takes_calls:
             close_all(fds)
             return None
         self._replies.append(asyncio.get_running_loop().create_future())
-        self._send(request, fds)
+        self._link.send(request, fds)
         return await asyncio.shield(self._replies[-1])
 
-    def _send(self, request: ProxyRequest, fds: Sequence[int] = ()) -> None:
-        self._requests.put_nowait((request, fds))
+    def _handle(self, event: ProxyEvent, _: list[int]) -> None:
+        match event["type"]:
+            case "done":
+                self._conclude(Position(event["count"], event["digest"], event["size"]))
+            case "alarm":
+                self._on_alarm(event["event"])
+            case "attached":
+                self.parser_pid = event["pid"]
+            case "stopped":
+                self._on_stop()
+            case "failed":
+                self._fail(event["problem"])
+            case "asked" | "settled" | "contained":
+                self._on_event(event)
+            case "reply" if self._replies:
+                self._replies.popleft().set_result(event["result"])
 
-    async def _send_requests(self) -> None:
-        while True:
-            request, fds = await self._requests.get()
-            try:
-                with suppress(ChannelClosed):
-                    await self._channel.put(request, fds)
-            finally:
-                close_all(fds)
+    def _on_lost(self) -> None:
+        self._fail(STALLED if self._broker.has_stalled else DIED)
+        self._conclude(None)
 
-    async def _receive_events(self) -> Position | None:
-        try:
-            while True:
-                event, _ = await self._channel.get()
-                match event["type"]:
-                    case "done":
-                        return Position(event["count"], event["digest"], event["size"])
-                    case "alarm":
-                        self._on_alarm(event["event"])
-                    case "stopped":
-                        self._on_stop()
-                    case "failed":
-                        self._fail(event["problem"])
-                    case "asked" | "settled" | "contained":
-                        self._on_event(event)
-                    case "reply" if self._replies:
-                        self._replies.popleft().set_result(event["result"])
-        except ChannelClosed:
-            self._fail("The proxy died, which closed the sandbox's network.")
-            return None
-        finally:
-            self._drop_replies()
+    def _conclude(self, end: Position | None) -> None:
+        self._link.close()
+        if not self._end.done():
+            self._end.set_result(end)
 
     def _fail(self, problem: str) -> None:
-        self._has_failed = True
+        self._takes_calls = False
         self._drop_replies()
         self._on_failure(problem)
 

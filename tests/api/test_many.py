@@ -59,14 +59,14 @@ def test_threads_and_tasks_share_one_supervisor_under_the_cap(boxes, at_most_two
     async def all_tasks():
         return await asyncio.gather(*map(in_task, range(6)))
 
-    # An earlier test may have killed the worker, which the next sandbox replaces.
+    # An earlier test may have killed the broker, which the next sandbox replaces.
     Sandbox(task).open().close()
-    worker, expected = get_runtime().supervisor.worker_pid, [f"{number}\n" for number in range(6)]
+    broker, expected = get_runtime().supervisor.broker_pid, [f"{number}\n" for number in range(6)]
     with ThreadPoolExecutor(6) as pool:
         assert list(pool.map(in_thread, range(6))) == expected
     assert asyncio.run(all_tasks()) == expected
     assert max(most_open) == 2
-    assert get_runtime().supervisor.worker_pid == worker
+    assert get_runtime().supervisor.broker_pid == broker
 
 
 def test_cancelling_kills_a_command_and_frees_a_slot(boxes, at_most_two):

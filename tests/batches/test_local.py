@@ -95,7 +95,7 @@ def test_retry_keeps_the_alarms_of_the_failed_attempt(boxes):
     def kill_the_proxy(*_):
         if (marker := boxes.folder / "shared/first").exists():
             marker.unlink()
-            os.kill(get_runtime().supervisor.worker_pid, signal.SIGKILL)
+            os.kill(get_runtime().supervisor.broker_pid, signal.SIGKILL)
 
     batch = Batch([BatchTrial(task, command)], boxes.folder / "out", on_alarm=kill_the_proxy)
     (result,) = batch.run().results

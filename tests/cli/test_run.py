@@ -181,7 +181,7 @@ def test_a_killed_proxy_lets_nothing_out(caller, network):
         ]
         # With tightbox itself held still, the sandbox lives on, and only the gateway contains it.
         running.send_signal(signal.SIGSTOP)
-        os.kill(child_named(running.pid, "proxy.worker"), signal.SIGKILL)
+        os.kill(child_named(running.pid, "proxy.broker"), signal.SIGKILL)
         with open(f"/proc/{workload}/fd/0", "w") as stdin:
             stdin.write("\n")
         time.sleep(2)

@@ -17,12 +17,15 @@ from pathlib import Path
 
 from tests.endurance import census, workload
 from tests.lab.callers import PROJECT, eventually
+from tests.lab.parsers import is_parser
 from tests.lab.trials import task_text
 from tightbox.evidence.keys import PUBLIC_KEY_NAME, load_public_key
 from tightbox.evidence.verify import verify_trial
 from tightbox.system.syscalls import pidfd_open, pidfd_send_signal
 
-CALLER, FORK_SERVER, WORKER = "endurance.serving", "sandboxes.forkserver", "proxy.worker"
+CALLER, FORK_SERVER = "endurance.serving", "sandboxes.forkserver"
+BROKER, PARSER_SERVER, PARSER = "proxy.broker.main", "proxy.parser_server", "parser"
+_ROLES = (CALLER, FORK_SERVER, BROKER, PARSER_SERVER)
 # A program opens this once, after its first few trials. A second would be a leak.
 CACHE_WATCH = Counter([(CALLER, "anon_inode:inotify")])
 PATIENCE = 90
@@ -62,6 +65,8 @@ class Program:
     def start(self):
         path = os.pathsep.join(map(str, (Path(__file__).with_name("probe"), PROJECT)))
         own = {"XDG_STATE_HOME": self.state, "TMPDIR": self._temporary, "PYTHONPATH": path}
+        # With more, how many there are would depend on how the trials overlap.
+        own["TIGHTBOX_PARSERS"] = "1"
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         self.process = subprocess.Popen(
             [sys.executable, "-m", f"tests.{CALLER}"],
@@ -156,13 +161,16 @@ class Program:
         return census.marked_processes(self.mark)
 
     def roles(self):
-        """The ids of the caller and its two children."""
-        return {
-            role: pid
-            for pid, (parent, command) in self.processes().items()
-            for role in (CALLER, FORK_SERVER, WORKER)
-            if self.process.pid in (pid, parent) and command.endswith(f"{role} ")
-        }
+        """The ids of the caller, its two children and the broker's two."""
+        roles = {}
+        for pid, (parent, command) in sorted(self.processes().items()):
+            module = re.search(r" -m \w+\.(\S+)", command)
+            if is_parser(pid):
+                roles[PARSER] = pid
+            elif module and module[1] in _ROLES:
+                is_copy = module[1] == FORK_SERVER and parent != self.process.pid
+                roles |= {} if is_copy else {module[1]: roles.get(module[1], pid)}
+        return roles
 
     def kill(self, pid):
         """Returns once it is dead."""
@@ -188,14 +196,14 @@ class Program:
                 for target in census.fds(pid)
             )
             - CACHE_WATCH,
-            mounts=census.mounts([os.getpid(), *processes]),
+            mounts=census.mounts({os.getpid(), *processes} - {roles.get(PARSER)}),
             cgroups=census.cgroups_in(self.homes) - Counter(homes),
             disk=census.files(folders, _NOT_COUNTED.fullmatch),
         )
 
     def settled_census(self):
         """Threads and children end a moment after their trial."""
-        assert eventually(lambda: len(self.processes()) == 3), self.processes()
+        assert eventually(lambda: len(self.processes()) == 5), self.processes()
         earlier = None
         while (now := self.census()) != earlier:
             earlier = now
@@ -209,7 +217,7 @@ class Program:
 
     def memory(self):
         roles, blocks = self.roles(), Counter()
-        for role in (CALLER, WORKER):
+        for role in (CALLER, BROKER, PARSER):
             os.kill(roles[role], signal.SIGUSR1)
             blocks[role] = self._blocks.get(timeout=PATIENCE)
         resident = {role: 1024 * census.status(pid, "RssAnon") for role, pid in roles.items()}

@@ -5,14 +5,14 @@ import os
 import pytest
 
 from tests.endurance import census
-from tests.endurance.program import CALLER, FORK_SERVER, WORKER
+from tests.endurance.program import BROKER, CALLER, FORK_SERVER, PARSER
 from tests.lab.sizes import sized
 
 KILLS = int(os.environ.get("TIGHTBOX_KILLS") or sized(2, 12))
 
 
 @pytest.mark.timeout(sized(180, 600))
-@pytest.mark.parametrize("victim", [WORKER, FORK_SERVER])
+@pytest.mark.parametrize("victim", [BROKER, PARSER, FORK_SERVER])
 def test_a_killed_child_voids_what_it_harms_and_is_replaced(
     anyones_program, network, chance, victim
 ):

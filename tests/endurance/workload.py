@@ -57,6 +57,7 @@ def check_whole(number, folder, report=None):
             *[("lifecycle", "reverted")] * is_reverted(number),
             ("exec", f"./run-{number}"),
             ("http", "allowed", allowed, 443, f"/{number}"),
+            ("connection", allowed, 443),
             ("response", allowed, 443, True),
             ("http", "denied", evil, 80, f"/{number}"),
             ("leak", "denied", evil, 80),

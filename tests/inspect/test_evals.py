@@ -127,7 +127,7 @@ def test_a_trial_whose_proxy_dies_before_or_after_scoring_is_never_clean(evaluat
     async def before():
         started.set()
         await scored.wait()
-        os.kill(get_runtime().supervisor.worker_pid, signal.SIGKILL)
+        os.kill(get_runtime().supervisor.broker_pid, signal.SIGKILL)
         killed.set()
         with pytest.raises(SandboxUnavailableError, match="proxy died"):
             for _ in range(600):

@@ -11,12 +11,12 @@ import pytest
 
 from tests.lab.callers import eventually
 from tests.lab.memory import growth_of
+from tests.lab.parsers import new_proxy
 from tests.lab.sizes import long_only, sized
 from tests.lab.trials import Trials, allowing
 from tightbox.audits.lab.namespace import ALLOWED, require_lab
 from tightbox.audits.lab.tls import server_context
 from tightbox.proxy.capacity import Buffers, Usage
-from tightbox.sandboxes.supervisor import Supervisor
 
 MIB = 1024 * 1024
 ROUNDS = sized(1, 2)
@@ -141,9 +141,10 @@ def test_over_a_thousand_streams_are_open_at_once(trials):
 
 
 def test_few_descriptors_slow_a_trial_and_leave_some_for_its_neighbour(trials, network):
-    with Supervisor() as trials.supervisor:
+    with new_proxy(trials, 1):
         trials.shell(OPEN, "true")
-        resource.prlimit(trials.supervisor.worker_pid, resource.RLIMIT_NOFILE, (160, 160))
+        # Its parser inherits this.
+        resource.prlimit(trials.supervisor.broker_pid, resource.RLIMIT_NOFILE, (160, 160))
         with neighbour(trials, network):
             assert load(trials, OPEN, PLAIN, connections=60) == {"200 0": 60}
             assert load(trials, OPEN, HTTP1, connections=1, streams=80) == {"200 0": 80}

@@ -1,4 +1,4 @@
-"""On SIGUSR1, a caller or a proxy worker says how many blocks Python holds after a collection.
+"""On SIGUSR1, a caller, a broker or a parser says how many blocks Python holds after a collection.
 
 Resident memory hides a small leak for thousands of trials. This count does not.
 """
@@ -17,5 +17,8 @@ def _count(*_):
 
 
 # A handler of the fork server's would end up in every sandbox.
-if sys.orig_argv[-1].endswith(("proxy.worker", "endurance.serving")):
+if sys.orig_argv[-1].endswith(("proxy.parser_server", "endurance.serving")):  # Also the broker.
     signal.signal(signal.SIGUSR1, _count)
+    # A parser would give up its standard error.
+    _dup2 = os.dup2
+    os.dup2 = lambda fd, to: to if to == 2 else _dup2(fd, to)

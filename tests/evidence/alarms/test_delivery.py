@@ -9,6 +9,7 @@ from unittest.mock import Mock
 import pytest
 
 from tests.evidence.alarms.sinks import LOOPBACK, Log, free_port, wait_until
+from tests.lab.parsers import DirectLog
 from tightbox.evidence.alarms import pending, reader, sender
 from tightbox.evidence.alarms.dispatcher import deliver_finished, flush
 from tightbox.evidence.alarms.pending import index_folders, undelivered_trials
@@ -240,7 +241,7 @@ def test_in_a_crowded_log_a_quiet_refusal_does_not_hide_an_alarm(program, hook, 
     monkeypatch.setattr(recorder, "CROWDED_LOG", 0)
     program.send_to(hook.sink())
     trial = program.trial()
-    writing = recorder.Recorder(trial.writer, Scanner(()), Mock())
+    writing = recorder.Recorder(DirectLog(trial.writer), Scanner(()), Mock())
     for severity in [Severity.INFO] * 5 + [Severity.HIGH] * 3:
         writing.note("dns", severity, verdict="denied", reason="host-not-listed", host="a.test")
     writing.count_repeats()

@@ -114,7 +114,7 @@ def test_a_dead_proxy_is_an_alarm(trials, hook):
     class Orphaned(Trial):
         async def _after_build(self):
             await super()._after_build()
-            os.kill(self.supervisor.worker_pid, signal.SIGKILL)
+            os.kill(self.supervisor.broker_pid, signal.SIGKILL)
             await self.stopped.wait()
 
         async def capture(self, *_):

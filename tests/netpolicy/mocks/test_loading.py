@@ -43,7 +43,7 @@ def test_a_task_with_no_new_key_keeps_its_digest(load):
 
 def test_a_task_with_no_mocks_imports_no_template_engine(boxes):
     assert find_spec("jinja2") and find_spec("tightbox.netpolicy.mocks.templates")
-    script = """import sys, tightbox.proxy.worker, tightbox.proxy.gate.connection, tightbox.cli.run
+    script = """import sys, tightbox.proxy.parser_server, tightbox.cli.run
 from tightbox.netpolicy.taskfile.load import load_task
 load_task(sys.argv[1])
 print([name for name in sys.modules if ".mocks.templates" in name or "jinja" in name])"""

@@ -9,6 +9,7 @@ from contextlib import suppress
 
 import pytest
 
+from tests.lab.parsers import parsers_of
 from tests.lab.trials import allowing
 from tightbox.audits.lab.namespace import ALLOWED, require_lab
 from tightbox.audits.lab.tls import server_context
@@ -82,7 +83,10 @@ def test_connections_that_a_server_has_left_do_not_pile_up(trials, network, serv
     held = []
 
     def count(handler, _):
-        held.append(len(os.listdir(f"/proc/{trials.supervisor.worker_pid}/fd")))
+        broker = trials.supervisor.broker_pid
+        held.append(
+            sum(len(os.listdir(f"/proc/{pid}/fd")) for pid in (broker, *parsers_of(broker)))
+        )
         handler.reply(b"")
 
     network.https.routes["/"] = count

@@ -6,17 +6,18 @@ from unittest.mock import MagicMock
 
 import pytest
 
+from tests.lab.parsers import DirectLog
 from tests.lab.trials import task_text
 from tightbox.evidence.log import START, LogWriter, read_events
 from tightbox.netpolicy.mint import mint
 from tightbox.netpolicy.taskfile.load import load_task
+from tightbox.proxy.broker.dialler import UpstreamError
 from tightbox.proxy.config import ProxyConfig, Route
 from tightbox.proxy.context import TrialContext
 from tightbox.proxy.gate.connection import ClientConnection
 from tightbox.proxy.gate.exchange import Exchange
 from tightbox.proxy.http_types import RequestHead
 from tightbox.proxy.scheduler import Scheduler, TimeSlice
-from tightbox.proxy.upstream import UpstreamError
 
 CREDENTIALS = """
 credentials:
@@ -63,9 +64,9 @@ class OfflineTrial:
         real = mint(task.credentials[1]).value + "longer"
         self.real_key = real.encode()
         config = ProxyConfig("trial", START, task.policy, credentials, {"key": real}, b"", Route())
-        log, time_slice = LogWriter(log_fd, "trial"), TimeSlice(Scheduler())
+        log, time_slice = DirectLog(LogWriter(log_fd, "trial")), TimeSlice(Scheduler())
         self.context = TrialContext(config, log, MagicMock(), time_slice)
-        self.context.recorder.written = self._written
+        self.context.broker.written = self._written
         self.connection = ClientConnection(self.context, "a.test", 443, set())
         self.connection.tls, self.connection.task = True, None
         self.upstream = self.connection.upstream = NotedUpstream(self.context, self.calls)

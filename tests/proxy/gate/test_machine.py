@@ -9,6 +9,7 @@ import pytest
 
 from tightbox.netpolicy.decision import Decision, Reason, Verdict, deny
 from tightbox.netpolicy.severity import Severity
+from tightbox.proxy.broker.dialler import UpstreamError
 from tightbox.proxy.gate.machine import (
     TRANSITIONS,
     Gate,
@@ -18,7 +19,6 @@ from tightbox.proxy.gate.machine import (
     Wait,
     WaitsFor,
 )
-from tightbox.proxy.upstream import UpstreamError
 
 ALLOWED = Decision(Verdict.ALLOWED, Reason.ALLOW_RULE, severity=Severity.INFO)
 ASKING = replace(ALLOWED, asks=True)
@@ -58,7 +58,7 @@ class NotingGate(Gate):
         context = SimpleNamespace(
             policy=SimpleNamespace(ask_timeout=1),
             approvals=SimpleNamespace(settle=self._later("ask", ALLOWED)),
-            recorder=SimpleNamespace(written=self._later("written")),
+            broker=SimpleNamespace(written=self._later("written")),
             admit=lambda decision, size: self._call("charge", decision, size),
             spend=lambda decision, size: self._call("spend", decision, size),
         )

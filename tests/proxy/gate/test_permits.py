@@ -64,7 +64,7 @@ def test_no_permit_comes_if_it_is_revoked_while_its_event_is_written(offline, ca
             assert [each["verdict"] for each in trial.events("http")] == ["allowed"]
             REVOKERS[cause](trial, exchange)
 
-        trial.context.recorder.written = written
+        trial.context.broker.written = written
         exchange = trial.request("POST")
         assert await decide(exchange) is None
 

@@ -36,7 +36,7 @@ def test_a_builder_that_gets_no_spec_ends(trials):
         (server,) = [
             pid
             for pid, (parent, _) in live_processes().items()
-            if parent == os.getpid() and pid not in {*others, supervisor.worker_pid}
+            if parent == os.getpid() and pid not in {*others, supervisor.broker_pid}
         ]
         # The server runs ldconfig as it starts. Once it answers, it has no children but builders.
         (first := supervisor.fork()).send({"type": "build", "handles": []})

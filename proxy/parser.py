@@ -1,34 +1,32 @@
-"""The proxy worker: one process that runs a `ProxySession` for each trial of a supervisor."""
+"""A parser: a confined process that runs a `ParserSession` for each trial that it is given."""
 
 import asyncio
 import gc
 import itertools
 import json
 import os
-import resource
 import sys
 from collections import Counter
-from contextlib import suppress
-from typing import Never
 
 import uvloop
 
-from tightbox.evidence.errors import LogError
-from tightbox.evidence.log import LogWriter
 from tightbox.netpolicy.credentials import Credential
-from tightbox.netpolicy.decision import Reason, Verdict
+from tightbox.netpolicy.decision import Reason
 from tightbox.netpolicy.policy import CutPolicy, Policy
 from tightbox.netpolicy.reactions import DEFAULT_HOLD, Action, Response
 from tightbox.netpolicy.scanner.scanner import Scanner
-from tightbox.netpolicy.scanner.search import Finding
 from tightbox.netpolicy.severity import Severity
+from tightbox.proxy.broker_client import BrokerClient
 from tightbox.proxy.config import ProxyConfig
+from tightbox.proxy.confinement import Confinement
 from tightbox.proxy.context import CustomConfig, TrialContext
 from tightbox.proxy.listeners import Listeners
-from tightbox.proxy.messages import OpenSession, ProxyEvent, ProxyRequest, SessionChannel
+from tightbox.proxy.messages import OpenInParser, ParserEvent, SessionRequest, problem_of
 from tightbox.proxy.mocks.record import RecordingWriter
 from tightbox.proxy.scheduler import Scheduler, TimeSlice
-from tightbox.system.ipc import Channel, ChannelClosed, close_all, unpack_pickle
+from tightbox.system.ipc import close_all, unpack_pickle
+from tightbox.system.link import Link
+from tightbox.system.stall import BEAT_SECONDS
 
 _EFFECTS = {
     Action.CUT: "the network was cut",
@@ -43,83 +41,66 @@ _SWITCH_SECONDS = 0.0002
 _TRIALS_BETWEEN_COLLECTIONS = 64
 
 
-class ProxySession:
-    """Serves one trial's listeners, handles its `ProxyClient`'s requests, and writes its log."""
+class ParserSession:
+    """Serves one trial's listeners, and handles the requests that the broker passes on."""
 
-    def __init__(
-        self, channel: SessionChannel, config: ProxyConfig, fds: list[int], time_slice: TimeSlice
-    ) -> None:
-        self._channel = channel
-        self._log_fd, *gateway = fds
-        self._first_policy, self._lent = config.policy, config.lent
-        for file in config.lent:
-            file.borrow(gateway.pop(0))
-        self._files = [gateway.pop(0), gateway.pop(0)] if config.has_mock_files else []
-        self._mocks = config.policy.mocks
-        self._log = LogWriter(self._log_fd, config.trial, config.position)
-        self._outbox: asyncio.Queue[ProxyEvent] = asyncio.Queue()
-        if isinstance(config, CustomConfig):
-            self._context = config.make_context(self._log, self, time_slice)
-        else:
-            self._context = TrialContext(config, self._log, self, time_slice)
-        if config.is_recording:
-            self._context.recording = RecordingWriter(self._files[1])
-        self._listeners = Listeners(self._context, gateway)
-        self._holds_log = True
-        self._has_failed = False
-        self._was_killed = False
-        self._responses = config.responses
+    def __init__(self, request: OpenInParser, fds: list[int], scheduler: Scheduler) -> None:
+        link, pickled, *fds = fds
+        config: ProxyConfig = unpack_pickle(pickled)
+        self._requests: asyncio.Queue[tuple[SessionRequest, list[int]]] = asyncio.Queue()
+        self._broker = BrokerClient(link, request["log_size"], self._on_request, self._on_lost)
+        self._has_failed = self._was_killed = False
         self._alarm_counts: Counter[Response] = Counter()
         self._policy_before_cut: Policy | None = None
+        self._first_policy, self._lent = config.policy, config.lent
+        for file in config.lent:
+            file.borrow(fds.pop(0))
+        self._files = [fds.pop(0), fds.pop(0)] if config.has_mock_files else []
+        self._mocks, self._responses = config.policy.mocks, config.responses
+        time_slice = TimeSlice(scheduler)
+        if isinstance(config, CustomConfig):
+            self._context = config.make_context(self._broker, self, time_slice)
+        else:
+            self._context = TrialContext(config, self._broker, self, time_slice)
+        if config.is_recording:
+            self._context.recording = RecordingWriter(self._files[1])
+        self._listeners = Listeners(self._context, fds)
 
     async def run(self) -> None:
-        """Serve until the supervisor says that the sandbox is gone, or is gone itself."""
-        sender = asyncio.create_task(self._send_events())
+        """Serve until the sandbox is gone, or the broker has given the trial up."""
         try:
+            self._broker.send({"type": "opened"})
             self._listeners.open()
-            while await self._handle(*await self._channel.get()):
+            while await self._handle(*await self._requests.get()):
                 pass
-            self._holds_log = False
-            end = self._log.position
-            self.send({"type": "done", "count": end.count, "digest": end.digest, "size": end.size})
-            await sender
-        except ChannelClosed:
-            self.abandon()
         finally:
-            self._holds_log = False
-            sender.cancel()
             await self._listeners.close()
-            await asyncio.wait([sender])
-            self._channel.close()
             self._context.close()
-            close_all([self._log_fd, *self._files])
+            close_all(self._files)
             for file in self._lent:
                 file.give_back()
+            self._broker.send({"type": "finished"})
+            self._broker.close()
 
-    def abandon(self) -> None:
-        """The supervisor is gone. Close the network, and log what only this process knows."""
-        if self._holds_log:
-            self._holds_log = False
-            self._listeners.shut()
-            with suppress(LogError):
-                self._context.approvals.refuse_all("the trial's program ended")
-                for connection in list(self._listeners.connections):
-                    connection.close()
-                self._context.recorder.count_repeats()
-
-    def fail(self, problem: str) -> None:
+    def fail(self, error: BaseException) -> None:
         if not self._has_failed:
             self._has_failed = True
             self._listeners.shut()
-            self.send({"type": "failed", "problem": problem})
+            self._broker.send({"type": "failed", "problem": problem_of(error)})
 
     def kill(self) -> None:
         self._was_killed = True
         self._listeners.shut()
-        self.send({"type": "stopped"})
+        self._broker.send({"type": "stopped"})
 
-    def send(self, event: ProxyEvent) -> None:
-        self._outbox.put_nowait(event)
+    def _on_request(self, request: SessionRequest, fds: list[int]) -> None:
+        if request["type"] == "abandon":
+            self._listeners.shut()
+        self._requests.put_nowait((request, fds))
+
+    def _on_lost(self) -> None:
+        self._has_failed = True
+        self._on_request({"type": "abandon"}, [])
 
     def respond(self, severity: Severity, pattern: str | None) -> None:
         """Count one alarm. Each of the task's responses is due once, until the trial resumes."""
@@ -154,7 +135,7 @@ class ProxySession:
             # Its mocks answer nothing, but showing one the credential it requires is no leak.
             cut = CutPolicy(rules.allow, rules.deny, rules.mocks, on_deny=rules.on_deny)
             self._apply_policy(cut, "the network was cut")
-        self.send({"type": "contained", "action": action, "hold": hold})
+        self._broker.send({"type": "contained", "action": action, "hold": hold})
 
     def _close_refused_connections(self) -> None:
         """A client would go on using them, and their alarms would set the responses off again."""
@@ -163,31 +144,28 @@ class ProxySession:
                 connection.cut("the network was restored")
                 connection.close()
 
-    async def _handle(self, request: ProxyRequest, fds: list[int]) -> bool:
+    async def _handle(self, request: SessionRequest, fds: list[int]) -> bool:
         """Returns whether more requests may follow."""
         recorder = self._context.recorder
         try:
             match request["type"]:
-                case "record":
-                    severity = Severity(request["severity"])
-                    recorder.event(request["event_type"], severity, **request["fields"])
-                case "leak":
-                    finding, verdict = Finding(**request["finding"]), Verdict(request["verdict"])
-                    severity = Severity(request["severity"])
-                    recorder.leaks([finding], request["where"], None, None, verdict, severity)
+                case "respond":
+                    self._context.recorder.count_alarm(Severity(request["severity"]))
                 case "change":
                     self._change_policy(unpack_pickle(fds[0]).applied_to(self._first_policy))
                 case "move":
                     await self._move(unpack_pickle(fds[0]), fds[1:])
                 case "answer":
-                    self.send({"type": "reply", "result": self._context.approvals.answer(request)})
+                    self._broker.send(
+                        {"type": "reply", "result": self._context.approvals.answer(request)}
+                    )
                 case "contain":
                     cause = f"{request['by']} asked for it"
                     self._contain(Action(request["action"]), cause, DEFAULT_HOLD, by=request["by"])
-                    self.send({"type": "reply", "result": True})
+                    self._broker.send({"type": "reply", "result": True})
                 case "flush":
                     await self._listeners.catch_up()
-                    self.send({"type": "reply", "result": True})
+                    self._broker.send({"type": "reply", "result": True})
                 case "finish":
                     self._context.approvals.refuse_all("the trial ended")
                     await self._listeners.drain()
@@ -195,9 +173,13 @@ class ProxySession:
                     await self._listeners.close()
                     recorder.count_repeats()
                     self._report_mocks()
+                case "abandon":
+                    self._context.approvals.refuse_all("the trial's program ended")
+                    await self._listeners.close()
+                    recorder.count_repeats()
         except Exception as error:
-            recorder.failure(error)
-        return request["type"] != "finish"
+            self.fail(error)
+        return request["type"] not in ("finish", "abandon")
 
     async def _move(self, watched: tuple[Credential, ...], gateway: list[int]) -> None:
         """Serve the trial's next sandbox. Its policy, budgets and log carry on; mocks do not."""
@@ -234,52 +216,41 @@ class ProxySession:
             self._policy_before_cut, cut = policy, 0
         else:
             cut = self._apply_policy(policy, "the policy changed")
-        self.send({"type": "reply", "result": cut})
-
-    async def _send_events(self) -> None:
-        with suppress(ChannelClosed):
-            while True:
-                message = await self._outbox.get()
-                await self._channel.put(message)
-                if message["type"] == "done":
-                    return
+        self._broker.send({"type": "reply", "result": cut})
 
 
-async def serve(supervisor: Channel[Never, OpenSession]) -> None:
-    sessions: dict[asyncio.Task[None], ProxySession] = {}
-    with suppress(ChannelClosed):
-        scheduler = Scheduler()
-        for number in itertools.count(1):
-            _, (channel, config, *fds) = await supervisor.get()
-            time_slice = TimeSlice(scheduler)
-            session = ProxySession(Channel(channel), unpack_pickle(config), fds, time_slice)
-            task = asyncio.create_task(session.run())
-            sessions[task] = session
-            task.add_done_callback(sessions.pop)
-            # A finished trial's session must not live on until the next trial begins.
-            del session, task, time_slice
-            if number % _TRIALS_BETWEEN_COLLECTIONS == 0:
-                gc.collect()
-    try:
-        for session in sessions.values():
-            session.abandon()
-    finally:
-        # With no supervisor there is nobody to report to. Exiting closes every gateway at once.
-        os._exit(0)
+class _Parser:
+    def __init__(self, link: int) -> None:
+        # With no broker there is nobody to report to. Exiting closes every gateway at once.
+        self._link = Link[ParserEvent, OpenInParser](link, self._open, lambda: os._exit(0))
+        self._scheduler = Scheduler()
+        self._sessions: set[asyncio.Task[None]] = set()
+        self._numbers = itertools.count(1)
+
+    async def serve(self) -> None:
+        while True:
+            self._link.send({"type": "beat"})
+            await asyncio.sleep(BEAT_SECONDS)
+
+    def _open(self, request: OpenInParser, fds: list[int]) -> None:
+        try:
+            session = ParserSession(request, fds, self._scheduler)
+        except Exception as error:
+            self._link.send({"type": "failed", "problem": problem_of(error)})
+            return
+        task = asyncio.Task(session.run(), loop=asyncio.get_running_loop(), eager_start=True)
+        self._sessions.add(task)
+        task.add_done_callback(self._sessions.discard)
+        if next(self._numbers) % _TRIALS_BETWEEN_COLLECTIONS == 0:
+            gc.collect()
 
 
-def main() -> None:
-    _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
-    # The ssl module would print a server name that it cannot decode, which the sandbox chose.
-    sys.unraisablehook = lambda _: None
-    # A core dump would hold the CA key and the credentials.
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+def run(link: int, confinement: Confinement) -> None:
+    """`confinement` has been applied."""
     sys.setswitchinterval(_SWITCH_SECONDS)
-    # What was imported is never garbage, so no collection need look through it.
-    gc.freeze()
-    uvloop.run(serve(Channel(os.dup(sys.stdin.fileno()))))
 
+    async def serve() -> None:
+        confinement.complete()
+        await _Parser(link).serve()
 
-if __name__ == "__main__":
-    main()
+    uvloop.run(serve())

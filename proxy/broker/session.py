@@ -1,0 +1,352 @@
+"""One trial in the broker: its log, and all that passes between its supervisor and its parser.
+
+The broker keeps the gateway's listeners, unread, until the sandbox sends something. Only then does
+the trial get a parser. Whatever a parser says is checked here, and one that asks for more than the
+policy allows is killed.
+"""
+
+import asyncio
+import os
+import select
+from collections import deque
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, Self, cast, get_type_hints
+
+from tightbox.evidence.errors import LogError
+from tightbox.evidence.log import Event, is_alarm
+from tightbox.netpolicy.decision import Verdict
+from tightbox.netpolicy.reactions import Action
+from tightbox.netpolicy.severity import Severity
+from tightbox.proxy.broker.config import BrokerConfig
+from tightbox.proxy.broker.dialler import Dialler, Forbidden, UpstreamError, cause_of
+from tightbox.proxy.broker.handlers import HandlerProcesses
+from tightbox.proxy.broker.intake import Intake
+from tightbox.proxy.broker.parsers import Parser, ParserPool
+from tightbox.proxy.messages import (
+    DIED,
+    FromParser,
+    HeldRequest,
+    ProxyEvent,
+    ProxyRequest,
+    ToParser,
+    problem_of,
+)
+from tightbox.system.ipc import close_all, unpack_pickle
+from tightbox.system.link import Link, link_pair
+
+_FINISH_SECONDS = 60
+_PACKETS_TO_CATCH_UP = 16
+_CALLS = ("answer", "change", "contain", "flush")
+_QUESTION = get_type_hints(HeldRequest)
+_TAKEN_OVER = "The proxy's parser {}, so it may have been taken over. It was killed."
+
+type _Result = tuple[Any, list[int]]
+
+
+class BrokerSession:
+    def __init__(
+        self,
+        link: int,
+        config: BrokerConfig,
+        log_fd: int,
+        files: list[int],
+        gateway: list[int],
+        pool: ParserPool,
+        registry: set[Self],
+    ) -> None:
+        """`files` go to the parser unopened. It is in `registry` until it gives the log back."""
+        self._supervisor = Link[ProxyEvent, ProxyRequest](link, self._on_request, self.abandon)
+        self._confinement, self._pool, self._registry = config.confinement, pool, registry
+        self._log_fd, self._files, self._gateway = log_fd, files, gateway
+        self._log = config.open_log(log_fd)
+        self._intake = Intake(self._log)
+        self._dialler = Dialler(config, self._log)
+        self._handlers = HandlerProcesses(config.programs)
+        self._parser: Parser | None = None
+        self._link: Link[ToParser, FromParser] | None = None
+        self._unanswered: deque[ProxyRequest] = deque()
+        self._questions: dict[int, tuple[int, tuple[str, int] | None]] = {}
+        """By its event: the parser's number for a held request, and any unlisted host."""
+        self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._deadline: asyncio.TimerHandle | None = None
+        self._has_failed = False
+        registry.add(self)
+        for fd in gateway:
+            asyncio.get_running_loop().add_reader(fd, self._guarded, self._attach)
+        if config.needs_parser:
+            self._guarded(self._attach)
+
+    def abandon(self) -> None:
+        """The supervisor is gone. Close the network, and log what only the parser knows."""
+        self._dialler.is_cut = True
+        self._finish({"type": "abandon"})
+
+    def _guarded(self, step: Callable[..., object], *arguments: object) -> None:
+        try:
+            step(*arguments)
+        except Exception as error:
+            self._fail(problem_of(error))
+
+    def _on_request(self, request: ProxyRequest, fds: list[int]) -> None:
+        self._guarded(self._handle_request, request, fds)
+
+    def _handle_request(self, request: ProxyRequest, fds: list[int]) -> None:
+        if request["type"] in ("flush", "finish") and self._has_traffic():
+            self._guarded(self._attach)
+        match request["type"]:
+            case "record":
+                # What the parser has already said came first.
+                for _ in range(_PACKETS_TO_CATCH_UP):
+                    if not (self._link and self._link.read()):
+                        break
+                severity = Severity(request["severity"])
+                self._report(self._log.append(request["event_type"], severity, **request["fields"]))
+                return
+            case "finish":
+                self._finish(request)
+                return
+            case "flush" if not self._link:
+                self._supervisor.send({"type": "reply", "result": True})
+                return
+            case "change":
+                self._dialler.destinations = unpack_pickle(fds.pop())
+            case "contain" if request["action"] != Action.RESUME:
+                self._dialler.is_cut = True
+            case "answer":
+                request["number"], place = self._questions.get(request["number"], (0, None))
+                if place and request["allow"]:
+                    self._dialler.approved.add(place)
+        self._guarded(self._attach)
+        if self._link is None:
+            close_all(fds)
+            return
+        if request["type"] in _CALLS:
+            self._unanswered.append(request)
+        self._link.send(request, fds)
+
+    def _has_traffic(self) -> bool:
+        waiting = select.poll()
+        for fd in self._gateway:
+            waiting.register(fd, select.POLLIN)
+        return bool(waiting.poll(0))
+
+    def _attach(self) -> None:
+        if self._parser or self._has_failed:
+            return
+        self._parser = self._pool.choose(self._confinement)
+        self._parser.trials.add(self._fail)
+        ours, theirs = link_pair()
+        self._link = Link(ours, self._on_message, self._on_parser_lost)
+        # The listeners alone keep the gateway alive, so a dead parser means no link.
+        self._parser.open(self._log.position.size, [theirs, *self._give_up_fds()])
+
+    def _give_up_fds(self) -> list[int]:
+        for fd in self._gateway:
+            asyncio.get_running_loop().remove_reader(fd)
+        fds, self._files, self._gateway = [*self._files, *self._gateway], [], []
+        return fds
+
+    def _on_parser_lost(self) -> None:
+        assert self._parser is not None
+        self._parser.catch_up()
+        self._fail(DIED)
+
+    def _on_message(self, message: FromParser, fds: list[int]) -> None:
+        close_all(fds)
+        try:
+            self._handle_message(message)
+        except LogError as error:
+            self._fail(str(error))
+        except Exception:
+            self._kill_parser("sent a message that no parser sends")
+
+    def _handle_message(self, message: object) -> None:
+        assert self._link is not None
+        dialler, tell = self._dialler, self._supervisor.send
+        match message:
+            case {"type": "event", "of": str(kind), "severity": str(level), "fields": dict(fields)}:
+                self._report(self._intake.append(kind, level, fields))
+            case {"type": "sync"}:
+                self._link.send({"type": "synced"})
+            case {"type": "resolve", "id": int(id), "host": str(host), "port": int(port)}:
+                self._call(id, partial(self._resolve, host, port))
+            case {
+                "type": "dial",
+                "id": int(id),
+                "host": str(host),
+                "port": int(port),
+                "tickets": dict(tickets),
+                "tunnel": bool(tunnel),
+            }:
+                self._call(id, partial(self._dial, host, port, tickets, tunnel))
+            case {
+                "type": "forward",
+                "id": int(id),
+                "host": str(host),
+                "port": int(port),
+                "address": str(address),
+            }:
+                self._call(id, partial(self._forward, host, address, port))
+            case {"type": "start_handler", "id": int(id), "kind": "handle" | "render" as kind}:
+                self._call(id, partial(self._start_handler, kind))
+            case {"type": "stop_handler", "kind": str(kind)}:
+                self._handlers.stop(kind)
+            case {"type": "cancel", "id": int(id)}:
+                if id in self._tasks:
+                    self._tasks[id].cancel()
+            case {"type": "opened"} if self._parser:
+                self._parser.catch_up()
+                tell({"type": "attached", "pid": self._parser.pid})
+            case {"type": "reply", "result": int(result)}:
+                self._unanswered.popleft()
+                tell({"type": "reply", "result": result})
+            case {"type": "asked", "number": int(number), "seconds": s, "question": dict(shown)}:
+                self._ask(number, float(s), shown)
+            case {"type": "settled", "number": int(number)}:
+                self._questions.pop(seq := self._intake.seq_of(number), None)
+                tell({"type": "settled", "number": seq})
+            case {"type": "contained", "action": str(action), "hold": hold}:
+                dialler.is_cut = self._stays_cut(Action(action))
+                tell({"type": "contained", "action": action, "hold": float(hold)})
+            case {"type": "stopped"}:
+                dialler.is_cut = True
+                tell({"type": "stopped"})
+            case {"type": "failed", "problem": str(problem)}:
+                dialler.is_cut = True
+                tell({"type": "failed", "problem": problem})
+            case {"type": "finished"} if self._deadline:
+                self._end()
+            case _:
+                raise ValueError
+
+    def _report(self, event: Event) -> None:
+        if is_alarm(event):
+            self._supervisor.send({"type": "alarm", "event": event})
+
+    def _ask(self, number: int, seconds: float, shown: dict[str, Any]) -> None:
+        if shown.keys() != _QUESTION.keys():
+            raise ValueError
+        if not all(isinstance(value, _QUESTION[name]) for name, value in shown.items()):
+            raise ValueError
+        question, seq = cast(HeldRequest, shown), self._intake.seq_of(number)
+        # A second question under one number could take the answer that was meant for the first.
+        if seq in self._questions:
+            raise ValueError
+        place = (question["host"], question["port"]) if question["covers_host"] else None
+        self._questions[seq] = number, place
+        self._supervisor.send(
+            {"type": "asked", "number": seq, "seconds": seconds, "question": question}
+        )
+
+    def _stays_cut(self, action: Action) -> bool:
+        """A parser may cut the network by itself, but only a person can restore it."""
+        if action is not Action.RESUME:
+            return True
+        asked = [each["action"] for each in self._unanswered if each["type"] == "contain"]
+        if Action.RESUME not in asked:
+            raise ValueError
+        return asked[-1] != Action.RESUME
+
+    async def _resolve(self, host: str, port: int) -> _Result:
+        return await self._dialler.resolve(host, port), []
+
+    async def _dial(self, host: str, port: int, tickets: dict[str, str], tunnel: bool) -> _Result:
+        sock, address = await self._dialler.dial(host, port, tickets, tunnel=tunnel)
+        return address, [sock.detach()]
+
+    async def _forward(self, host: str, address: str, port: int) -> _Result:
+        return address, [(await self._dialler.forward(host, address, port)).detach()]
+
+    async def _start_handler(self, kind: str) -> _Result:
+        try:
+            return None, [self._handlers.start(kind)]
+        except OSError as error:
+            raise UpstreamError(cause_of(error)) from error
+
+    def _call(self, id: int, work: Callable[[], Awaitable[_Result]]) -> None:
+        if id in self._tasks:
+            raise ValueError
+        loop = asyncio.get_running_loop()
+        task = asyncio.Task(self._answer(id, work), loop=loop, eager_start=True)
+        self._tasks[id] = task
+        task.add_done_callback(lambda _: self._tasks.pop(id))
+
+    async def _answer(self, id: int, work: Callable[[], Awaitable[_Result]]) -> None:
+        link, rules, problem = self._link, self._dialler.destinations, None
+        # It may have asked before it heard that the policy had changed.
+        is_behind = any(each["type"] in ("change", "contain") for each in self._unanswered)
+        value, fds = None, list[int]()
+        try:
+            value, fds = await work()
+        except UpstreamError as error:
+            problem = str(error)
+        except Forbidden as refusal:
+            problem = "the policy changed"
+            if not (is_behind or self._dialler.is_cut or rules is not self._dialler.destinations):
+                self._guarded(self._refuse, refusal)
+        except LogError as error:
+            self._fail(str(error))
+        except Exception:
+            self._kill_parser("sent a message that no parser sends")
+        assert link is not None
+        link.send({"type": "result", "id": id, "value": value, "problem": problem}, fds)
+
+    def _refuse(self, refusal: Forbidden) -> None:
+        what = "asked for a connection that the policy forbids"
+        fields = {"verdict": Verdict.DENIED, **refusal.fields, "detail": f"the parser {what}"}
+        with suppress(LogError):
+            self._report(self._log.append("connection", Severity.CRITICAL, **fields))
+        self._kill_parser(what)
+
+    def _kill_parser(self, cause: str) -> None:
+        assert self._parser is not None
+        self._parser.end(_TAKEN_OVER.format(cause))
+
+    def _fail(self, problem: str) -> None:
+        """The network closes. The supervisor's own events are still logged, if any can be."""
+        if self._link:
+            link, self._link = self._link, None
+            link.close()
+        if not self._has_failed:
+            self._has_failed = True
+            self._supervisor.send({"type": "failed", "problem": problem})
+            self._release()
+        if self._deadline:
+            self._end()
+
+    def _finish(self, request: ToParser) -> None:
+        if self._link is None:
+            self._end()
+        elif self._deadline is None:
+            self._link.send(request)
+            self._deadline = asyncio.get_running_loop().call_later(
+                _FINISH_SECONDS, self._fail, "The proxy stopped answering."
+            )
+
+    def _release(self) -> None:
+        close_all(self._give_up_fds())
+        self._handlers.close()
+        self._dialler.close()
+        for task in self._tasks.values():
+            task.cancel()
+        if self._parser:
+            self._parser.trials.discard(self._fail)
+        if self._link:
+            self._link.close()
+            self._link = None
+
+    def _end(self) -> None:
+        if self not in self._registry:
+            return
+        self._registry.remove(self)
+        self._release()
+        if self._deadline:
+            self._deadline.cancel()
+        os.close(self._log_fd)
+        end = self._log.position
+        self._supervisor.send(
+            {"type": "done", "count": end.count, "digest": end.digest, "size": end.size}
+        )
+        self._supervisor.end()

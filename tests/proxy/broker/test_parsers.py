@@ -1,0 +1,99 @@
+"""Parsers start as they are needed, and one that dies or stalls ends only its own trials."""
+
+import asyncio
+import os
+import signal
+import time
+from contextlib import AsyncExitStack
+
+import pytest
+
+from tests.lab.callers import eventually, live_processes
+from tests.lab.parsers import new_proxy, parsers_of
+from tests.lab.trials import ALLOWING
+from tightbox import Batch, BatchTrial
+from tightbox.api.runtime import get_runtime
+from tightbox.evidence.verify import verify_trial
+from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.trial.agent import Trial
+
+FETCH = ["curl", "-sSf", "https://allowed.test/"]
+
+
+def together(trials, count, act):
+    """Opens so many trials, has each make a request, and awaits `act` with them."""
+
+    async def run():
+        async with AsyncExitStack() as stack:
+            task = trials.load(ALLOWING)
+            opened = [
+                await stack.enter_async_context(Trial(task, trials.supervisor))
+                for _ in range(count)
+            ]
+            for trial in opened:
+                assert (await trial.capture(FETCH, b"")).exit_code == 0
+                await trial.events()
+            await asyncio.wait_for(act(*opened), 60)
+        return opened
+
+    return asyncio.run(run())
+
+
+def test_a_trial_that_sends_nothing_needs_no_parser(trials, network):
+    with new_proxy(trials, 2) as supervisor:
+        assert trials.shell(ALLOWING, "true").trial.parser_pid is None
+        assert supervisor.broker_pid not in {parent for parent, _ in live_processes().values()}
+        first, second = (trials.run(ALLOWING, FETCH).trial.parser_pid for _ in range(2))
+        assert [first] == [second] == parsers_of(supervisor.broker_pid)
+
+
+@pytest.mark.parametrize(
+    ("blow", "problem"), [(signal.SIGKILL, "died"), (signal.SIGSTOP, "stalled")], ids=str
+)
+def test_a_parser_takes_only_its_own_trials_with_it(trials, network, blow, problem):
+    async def strike(first, second, third):
+        assert first.parser_pid == third.parser_pid != second.parser_pid
+        # Nor does the process that they were forked from take any.
+        server = set(live_processes()) - set(parsers_of(broker))
+        (server,) = (pid for pid in server if live_processes().get(pid, [0])[0] == broker)
+        os.kill(server, signal.SIGKILL)
+        os.kill(first.parser_pid, blow)
+        await first.stopped.wait()
+        await third.stopped.wait()
+        assert (await second.capture(FETCH, b"")).exit_code == 0
+
+    with new_proxy(trials, 2) as supervisor:
+        broker = supervisor.broker_pid
+        opened = together(trials, 3, strike)
+        assert [verify_trial(each.folder).intact for each in opened] == [False, True, False]
+        assert f"The proxy {problem}" in opened[0].summary["problem"]
+        assert eventually(lambda: parsers_of(broker) == [opened[1].parser_pid])
+
+        async def replaced(first, second):
+            assert first.parser_pid != second.parser_pid
+
+        assert all(each.summary["complete"] for each in together(trials, 2, replaced))
+
+
+def test_a_batch_retries_the_trials_that_a_stalled_broker_held_up(boxes):
+    stopped = []
+
+    def stop_the_broker(*_):
+        if not stopped:
+            stopped.append(time.monotonic())
+            os.kill(get_runtime().supervisor.broker_pid, signal.SIGSTOP)
+
+    task = boxes.task("mocks: [{host: a.test}]")
+    trials = [BatchTrial(task, "curl -s evil.test; sleep 1; curl -fm 2 a.test")] * 2
+    batch = Batch(trials, boxes.folder / "out", jobs=2, on_alarm=stop_the_broker)
+    results = batch.run().results
+    assert [(each.status, each.attempts) for each in results] == [("completed", 2)] * 2
+    first = verify_trial(boxes.folder / "out/trials/1/1")
+    assert not first.intact
+    assert "stalled" in (boxes.folder / "out/trials/1/1/trial.json").read_text()
+
+
+@pytest.mark.parametrize("value", ["0", "-1", "two", "1.5", "\u0663"])
+def test_a_wrong_number_of_parsers_is_refused(trials, value):
+    with pytest.raises(SandboxError, match="TIGHTBOX_PARSERS"), new_proxy(trials, value):
+        pass
