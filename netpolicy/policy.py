@@ -323,6 +323,11 @@ class Policy:
         return deny(Reason.BAD_PATH) if rules and path.readings is None else None
 
     def _judge_http(self, request: Request, path: RequestPath) -> Decision:
+        host = request.host
+        if (allowed := self.allow.for_port(host, None, _open_ports).get(request.port)) and not (
+            self.deny.names(host) or self.mocks.names(host) or self._is_production(host)
+        ):
+            return allowed
         return (
             self._refusal_by_rule(request, path)
             or presets.refusal_of_package(self.allow.presets(request.host), path)
@@ -471,6 +476,17 @@ def _ports_of(entries: Sequence[Rule | Mock]) -> list[int]:
 def _connection_under(rules: Sequence[Rule]) -> Decision | None:
     # An allow rule with no ports covers none.
     return _allowed_by(allowing) if (allowing := [each for each in rules if each.ports]) else None
+
+
+def _open_ports(rules: Sequence[Rule]) -> dict[int, Decision]:
+    """Most hosts are allowed whole, and then all requests to a port share one decision."""
+    by_port: dict[int, list[Rule]] = {}
+    for rule in rules:
+        if rule.methods or rule.preset or rule.ask or rule.is_tcp or not rule.covers_every_path:
+            return {}
+        for port in set(rule.ports):
+            by_port.setdefault(port, []).append(rule)
+    return {port: _allowed_by(allowing) for port, allowing in by_port.items()}
 
 
 def _direct_endpoints(entries: Sequence[Rule | Mock]) -> set[tuple[str, int]]:
