@@ -20,7 +20,7 @@ from tightbox.proxy.gate.connection import ClientConnection
 from tightbox.proxy.http.driver import Driver
 from tightbox.proxy.http.transport import reset_on_close
 from tightbox.proxy.relay import Relay
-from tightbox.proxy.tls import Session, TlsError
+from tightbox.proxy.tls import SandboxSession, Session, TlsError
 from tightbox.system.ipc import readable
 
 _SO_ORIGINAL_DST = 80
@@ -57,20 +57,19 @@ async def serve_connection(
 
 
 async def _serve_http(sock: socket.socket, connection: ClientConnection, opening: bytes) -> None:
-    tls = None
+    tls: SandboxSession | None = None
     shown: list[float] = []
     trusting = connection.context.trusting_clients
 
     def show_certificate(server_name: str | None) -> str:
         # A client that waited in the listener's queue may be gone by now.
-        if not _has_left(descriptor):
-            shown.append(time.monotonic())
+        shown[:] = [] if _has_left(descriptor) else [time.monotonic()]
         return connection.judge_server_name(server_name)
 
     def probably_rejected() -> bool:
         # To drop a spare connection or a cancelled request, Node does just what it does to reject.
         is_trusting = trusting.get(connection.host) == unsupported.library_of(opening)
-        if not shown or (tls and tls.is_resumed):
+        if not (shown and tls and tls.has_shown_certificate):
             return False
         return time.monotonic() - shown[0] < _REJECTION_SECONDS and not is_trusting
 

@@ -30,6 +30,13 @@ ChooseHost = Callable[[str | None], str]
 _lib, _ffi = Binding().lib, Binding.ffi
 # For TLS 1.2. Without finite-field key exchange, no peer can make a handshake take long.
 _CIPHERS = b"@SECLEVEL=2:ECDH+AESGCM:ECDH+CHACHA20:ECDH+AES:!aNULL:!eNULL:!aDSS:!SHA1:!AESCCM"
+_SUITES = b"TLS_AES_128_GCM_SHA256:TLS_AES_256_GCM_SHA384:TLS_CHACHA20_POLY1305_SHA256"
+# A client that opens with a group behind the slash is asked for one before it. Within one machine
+# that round trip costs less than the arithmetic.
+_SANDBOX_GROUPS = b"X25519:P-256:X25519MLKEM768/P-384:P-521:X448"
+# The starred ones are sent at once, so that nearly no server has to ask.
+_UPSTREAM_GROUPS = b"*X25519MLKEM768:*X25519:P-256:P-384:P-521:X448"
+_GROUPS_BEFORE_OPENSSL_3_5 = b"X25519:P-256:P-384:P-521:X448"
 _PROTOCOLS = {each: _ffi.new("unsigned char[]", each) for each in (HTTP2.encode(), HTTP1.encode())}
 _PUBLIC_ROOTS = certifi.contents()
 _TLS_1_3 = 0x0304
@@ -149,10 +156,14 @@ class Session(SSL.Connection):
         return TlsError(re.sub(r"\W", "_", reason.decode().upper()))
 
 
-def _new_context() -> SSL.Context:
+def _new_context(groups: bytes) -> SSL.Context:
     context = SSL.Context(SSL.TLS_METHOD)
     context.set_min_proto_version(SSL.TLS1_2_VERSION)
     context.set_cipher_list(_CIPHERS)
+    _lib.SSL_CTX_set_ciphersuites(context._context, _SUITES)
+    if not _lib.SSL_CTX_set1_curves_list(context._context, groups):
+        _lib.ERR_clear_error()
+        _lib.SSL_CTX_set1_curves_list(context._context, _GROUPS_BEFORE_OPENSSL_3_5)
     context.set_options(SSL.OP_ALL | SSL.OP_NO_COMPRESSION | SSL.OP_CIPHER_SERVER_PREFERENCE)
     context.set_session_cache_mode(SSL.SESS_CACHE_OFF)
     context.set_mode(SSL.MODE_RELEASE_BUFFERS)
@@ -165,38 +176,44 @@ class Interceptor:
 
     def __init__(self, authority: Authority) -> None:
         # It holds the keys of the tickets, so no other trial can resume this one's sessions.
-        self._context = _new_context()
+        self._context = _new_context(_SANDBOX_GROUPS)
         _lib.SSL_CTX_set_tlsext_servername_callback(self._context._context, _ON_SERVER_NAME)
         self._context_for = functools.lru_cache(_MAX_HOSTS)(
             functools.partial(_host_context, authority)
         )
 
-    def session(self, choose_host: ChooseHost) -> Session:
+    def session(self, choose_host: ChooseHost) -> "SandboxSession":
         """It asks `choose_host` which host to be, given the client's server name."""
         context_for = self._context_for
-        return _SandboxSession(self._context, lambda name: context_for(choose_host(name)))
+        return SandboxSession(self._context, lambda name: context_for(choose_host(name)))
 
 
 def _host_context(authority: Authority, host: str) -> SSL.Context:
     certificate, key = authority.certify(host)
-    context = _new_context()
+    context = _new_context(_SANDBOX_GROUPS)
     context.use_certificate(certificate)
     context.use_privatekey(key)
     _lib.SSL_CTX_set_alpn_select_cb(context._context, _ON_PROTOCOLS, _ffi.NULL)
     return context
 
 
-class _SandboxSession(Session):
+class SandboxSession(Session):
     def __init__(self, context: SSL.Context, choose: Callable[[str | None], SSL.Context]) -> None:
         super().__init__(context)
         self.set_accept_state()
         self._choose: Callable[[str | None], SSL.Context] | None = choose
         self._raised: BaseException | None = None
 
+    @property
+    def has_shown_certificate(self) -> bool:
+        """Once a host was chosen. It has not if it resumed, or only asked for another hello."""
+        is_old = _lib.SSL_version(self._ssl) < _TLS_1_3
+        return not self.is_resumed and (is_old or self.get_finished() is not None)
+
     @classmethod
     def become_host(cls, end: Any, *_: object) -> Any:
         """OpenSSL calls this for each ClientHello, with or without a name or a ticket."""
-        self = cast(_SandboxSession, cls._reverse_mapping[end])
+        self = cast(SandboxSession, cls._reverse_mapping[end])
         try:
             # If a client resumed TLS 1.2, OpenSSL would report that session's server name, and
             # not the one that the client sent.
@@ -242,7 +259,7 @@ def _choose_protocol(_: object, choice: Any, size: Any, offer: Any, length: int,
 
 # pyOpenSSL would make these anew for each context, which reads /proc and maps executable memory.
 _ON_SERVER_NAME = _ffi.callback(
-    "int(SSL *, int *, void *)", _SandboxSession.become_host, _lib.SSL_TLSEXT_ERR_ALERT_FATAL
+    "int(SSL *, int *, void *)", SandboxSession.become_host, _lib.SSL_TLSEXT_ERR_ALERT_FATAL
 )
 _ON_PROTOCOLS = _ffi.callback(
     "int(SSL *, unsigned char **, unsigned char *, const unsigned char *, unsigned int, void *)",
@@ -340,7 +357,7 @@ def _holds_certificate(flight: bytes) -> bool:
 @functools.lru_cache(maxsize=32)
 def _upstream_context(extra_ca: str | None) -> SSL.Context:
     """Trusts certifi's authorities and the task's, and nothing that the host has added."""
-    context = _new_context()
+    context = _new_context(_UPSTREAM_GROUPS)
     context.set_verify(SSL.VERIFY_PEER)
     store = context.get_cert_store()
     assert store is not None

@@ -60,8 +60,39 @@ def test_a_client_that_resumes_is_judged_by_the_name_that_it_sends_now(version):
 
     first = Peer(context, "allowed.test").meet(accept())
     second = Peer(context, "evil.test", first.end.session).meet(accept())
-    assert judged == ["allowed.test", "evil.test"]
+    assert list(dict.fromkeys(judged)) == ["allowed.test", "evil.test"]
     assert second.end.session_reused == (version == NEW)
+
+
+@pytest.mark.parametrize("version", [OLD, NEW])
+def test_a_certificate_counts_as_shown_only_if_it_was_sent(version):
+    interceptor, context = Interceptor(Authority.create()), client_of(version)
+    first = Peer(context, HOST).meet(full := interceptor.session(str))
+    Peer(context, HOST, first.end.session).meet(later := interceptor.session(str))
+    assert (full.has_shown_certificate, later.has_shown_certificate) == (True, version == OLD)
+
+
+def test_a_client_that_opens_with_a_slow_group_is_asked_again_and_judged_again():
+    authority, judged = Authority.create(), []
+    ours = Interceptor(authority).session(lambda name: judged.append(name) or name)
+    client = tls.UpstreamSession(tls._new_context(b"P-384:X25519"), HOST, 443, (HTTP1,))
+    shown = []
+    for _ in range(2):
+        client.handshake()
+        ours.feed(client.output())
+        ours.handshake()
+        client.feed(ours.output())
+        shown.append(ours.has_shown_certificate)
+    assert (shown, judged, client.handshake()) == ([False, True], [HOST] * 2, True)
+
+
+@pytest.mark.parametrize("version", [OLD, NEW])
+@pytest.mark.parametrize("group", ["X25519", "prime256v1", "secp384r1", "secp521r1"])
+def test_a_server_may_insist_on_any_common_group(group, version):
+    context = serving(GOOD)
+    context.maximum_version = version
+    context.set_ecdh_curve(group)
+    Peer(context).meet(Verifier(pem(ROOT).decode()).session(HOST, 443, (HTTP1,)))
 
 
 def test_one_trials_ticket_is_worth_nothing_in_another():
