@@ -17,6 +17,7 @@ from tests.fuzzing.mutating import mutate, mutate_blindly
 from tests.fuzzing.targets import GUIDES
 
 MAX_INPUT = 8192
+_PACKAGE = Path(importlib.util.find_spec("tightbox").origin).parent
 
 
 def main(name, *arguments):
@@ -44,7 +45,7 @@ def guided(name, flags, paths):
     import atheris
 
     # Never left, since many modules are imported only when an input needs them.
-    atheris.instrument_imports(include=[f"tightbox.{each}" for each in GUIDES[name]]).__enter__()
+    atheris.instrument_imports(include=["tightbox"], exclude=unguided(name)).__enter__()
     target = importlib.import_module(f"tests.fuzzing.targets.{name}")
     # A list, since a folder's order differs between runs.
     seeds = [Path(f"seed-{number}") for number, _ in enumerate(target.seeds())]
@@ -61,6 +62,18 @@ def guided(name, flags, paths):
 
     atheris.Setup([name, *defaults, *flags, *paths], target.check, custom_mutator=mutator)
     atheris.Fuzz()
+
+
+def unguided(name):
+    """atheris includes only whole top-level packages, and excludes only single modules."""
+    guides = tuple(f"tightbox.{each}." for each in GUIDES[name])
+    modules = (
+        ".".join(Path(folder, file).relative_to(_PACKAGE.parent).with_suffix("").parts)
+        for folder, _, files in os.walk(_PACKAGE, followlinks=True)
+        for file in files
+        if file.endswith(".py")
+    )
+    return [each.removesuffix(".__init__") for each in modules if not f"{each}.".startswith(guides)]
 
 
 def blind(name, flags, paths):
