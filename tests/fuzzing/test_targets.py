@@ -14,6 +14,8 @@ QUICK_RUNS = {
     "paths": 500,
     "scanner": 200,
     "packets": 2000,
+    "websocket": 300,
+    "dns": 500,
     "log": 400,
     "certificate": 800,
 }

@@ -17,6 +17,8 @@ GUIDES = {
     "paths": ("netpolicy.paths", "netpolicy.presets"),
     "scanner": ("netpolicy.scanner",),
     "packets": ("system.netlink",),
+    "websocket": ("proxy.websocket",),
+    "dns": ("proxy.dns",),
     "log": ("evidence",),
     "certificate": ("evidence.keys", "audits.certificates.certificate"),
 }
