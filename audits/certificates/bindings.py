@@ -69,7 +69,7 @@ _PACKAGE_NAMES = (
 
 # What parses, scans or confines on tightbox's behalf, or judges for the audit.
 _LIBRARIES = """
-    brotli cryptography detect_secrets dnspython dulwich h11 h2 hpack hyperscan idna mitmproxy
+    brotli cryptography detect_secrets dnspython dulwich h2 hpack httptools hyperscan idna mitmproxy
     publicsuffixlist pyopenssl pyroute2 pyseccomp uvloop wsproto
 """
 

@@ -1,6 +1,6 @@
-"""HTTP/1 and HTTP/2 framing, by mitmproxy's protocol layers. The only importer of mitmproxy.
+"""Carries HTTP between a sandbox and its servers.
 
-mitmproxy's own driver and flow logic forward a request unless a hook objects. Neither is used. Its
-parsers and connection pool are driven from here, and a request goes on only when its `Exchange`
-says so. These are private interfaces: tests/proxy holds the contract.
+An *endpoint* is the proxy's end of one connection. It turns bytes into the events of `events.py`
+and back, and does no I/O: `http1.py` with llhttp, and `http2.py` with mitmproxy's layers. A
+`Stream` carries one request between two endpoints, and the `Driver` does the I/O under them all.
 """

@@ -1,253 +1,297 @@
-"""Gives mitmproxy's HTTP/1 endpoints bounds, and makes them report what they reject.
+"""The HTTP/1 endpoints. They do no I/O.
 
-A response's framing is restated where a server was sloppy but every client would understand it,
-since mitmproxy refuses such a head. Only responses are mended: a server could read a mended request
-otherwise than the proxy judged it, whereas the client sees only what the proxy frames again.
+No peer's framing is passed on: each head is written afresh from its fields, and each body is framed
+by the fields that were written. After a fault an endpoint is closed, and does no more.
 """
 
-import re
-import time
-from typing import Any, cast
-
-import h11
-from h11._readers import ChunkedReader
-from mitmproxy.net.http.http1 import expected_http_body_size
-from mitmproxy.proxy import commands, events
-from mitmproxy.proxy.context import Context
-from mitmproxy.proxy.layer import CommandGenerator
-from mitmproxy.proxy.layers.http._base import HttpEvent, ReceiveHttp
-from mitmproxy.proxy.layers.http._events import (
-    ErrorCode,
-    RequestHeaders,
-    RequestProtocolError,
-    ResponseEndOfMessage,
-    ResponseProtocolError,
-)
-from mitmproxy.proxy.layers.http._http1 import Http1Client, Http1Connection, Http1Server
+from enum import Enum, auto
+from http import HTTPStatus
 
 from tightbox.netpolicy.decision import Reason
-from tightbox.proxy.gate.connection import ClientConnection
+from tightbox.proxy.http.events import (
+    Broken,
+    Cause,
+    Data,
+    End,
+    Event,
+    OutboundRequest,
+    Rejected,
+    Response,
+)
+from tightbox.proxy.http.framing import Framing, framing_of, has_body
+from tightbox.proxy.http.http1_parser import (
+    ParseError,
+    Reader,
+    may_be_request,
+    parse_request,
+    parse_response,
+    write_fields,
+)
+from tightbox.proxy.http_types import Headers
 
-# With any folded lines, so that such a value is never taken for a plain one.
-_FIELD = re.compile(rb"^(content-length|transfer-encoding):(.*\n(?:[ \t].*\n)*)", re.I | re.M)
-# RFC 9112, section 5.1: a proxy must take this out of a response.
-_SPACE_BEFORE_COLON = re.compile(rb"(\n[\w-]+)[ \t]+:")
-_NO_CONTENT = re.compile(rb"HTTP/1\.\d 204\b")
-
-# For a head, a chunk's size line, or requests that are pipelined behind an unanswered one.
-MAX_UNPARSED = 256 * 1024
-
-_REQUEST_LINE = re.compile(rb"[A-Za-z0-9_-]+ [^\s]+ HTTP/1\.[01]\r?\n")
-# But for its NULs, git's own protocol would pass for one, and each side would wait for the other.
-_START_OF_REQUEST_LINE = re.compile(rb"[A-Za-z0-9_-]*( [^\s\0]*( [HTP/1.0]*\r?)?)?")
-_INTERIM_RESPONSE = re.compile(rb"HTTP/1\.\d 1(?!01)\d\d")
-_END_OF_HEAD = re.compile(rb"\n\r?\n")
-
-
-class _TrailerCatcher:
-    """Wraps an h11 body reader to take trailers off, since mitmproxy raises on them."""
-
-    def __init__(self, reader: Any) -> None:
-        self._reader = reader
-        self.trailers = b""
-        self.read_eof = reader.read_eof
-
-    def __call__(self, buffer: Any) -> Any:
-        event = self._reader(buffer)
-        if isinstance(event, h11.EndOfMessage) and event.headers:
-            self.trailers = b"\n".join(b": ".join(field) for field in event.headers.raw_items())
-            return h11.EndOfMessage()
-        return event
+_PHRASES = {each.value: each.phrase.encode() for each in HTTPStatus}
+_LAST_CHUNK = b"0\r\n\r\n"
+# Another protocol shows itself within this many bytes, or is refused for its head's length.
+_SNIFFED = 4096
 
 
-class JoinedChunks:
-    """Wraps an h11 body reader to give all waiting chunks as one, since each scan has a cost."""
-
-    def __init__(self, reader: Any) -> None:
-        self._reader = reader
-        self._ending: Any = None
-        self.read_eof = reader.read_eof
-
-    def __call__(self, buffer: Any) -> Any:
-        parts = []
-        try:
-            while self._ending is None and (event := self._reader(buffer)) is not None:
-                if isinstance(event, h11.Data):
-                    parts.append(event.data)
-                else:
-                    self._ending = event
-        except h11.ProtocolError as error:
-            # What came before the fault must still be scanned.
-            self._ending = error
-        if parts:
-            return h11.Data(b"".join(parts))
-        if isinstance(self._ending, h11.ProtocolError):
-            raise self._ending
-        return self._ending
+class _Reading(Enum):
+    HEAD = auto()
+    BODY = auto()
+    NOTHING = auto()
+    """The peer's message has ended, and the other one is still to end."""
+    TUNNEL = auto()
 
 
-def plainly_framed(head: bytes) -> bytes:
-    """`head` ends with its blank line. One that is sound, or ambiguous, comes back as it is."""
-    head = _SPACE_BEFORE_COLON.sub(rb"\1:", head)
-    stated: dict[bytes, list[bytes]] = {b"content-length": [], b"transfer-encoding": []}
-    for name, value in _FIELD.findall(head):
-        stated[name.lower()] += (part.strip(b" \t\r\n").lower() for part in value.split(b","))
-    lengths, codings = stated.values()
-    if _NO_CONTENT.match(head) and (codings or lengths not in ([], [b"0"])):
-        return _restated(head, b"")
-    # RFC 9112, section 6.3: chunks overrule a length, which an intermediary must remove.
-    if set(codings) == {b"chunked"} and len(lengths + codings) > 1:
-        return _restated(head, b"Transfer-Encoding: chunked\r\n")
-    if set(codings) <= {b"identity", b""} and all(map(bytes.isdigit, lengths)):
-        numbers = list({each.lstrip(b"0") or b"0" for each in lengths})
-        if len(numbers) == 1 and numbers != lengths + codings:
-            return _restated(head, b"Content-Length: %s\r\n" % numbers[0])
-    return head
+class _Http1:
+    """What the two sides share: one request and its response at a time."""
+
+    def __init__(self) -> None:
+        self.is_closed = False
+        self._reader = Reader()
+        self._reading = _Reading.HEAD
+        self._output: list[bytes] = []
+        self._stream_id = 0
+        self._method = ""
+        self._writes_chunks = self._has_written_all = False
+        self._is_last = self._switches = False
+
+    def take_output(self) -> bytes:
+        data = b"".join(self._output)
+        self._output.clear()
+        return data
+
+    def _write_body(self, data: bytes) -> None:
+        if self._writes_chunks and data:
+            self._output += (b"%x\r\n" % len(data), data, b"\r\n")
+        else:
+            self._output.append(data)
+
+    def _write_end(self) -> None:
+        if self._writes_chunks:
+            self._output.append(_LAST_CHUNK)
+        self._writes_chunks, self._has_written_all = False, True
+        self._go_on_if_done()
+
+    def _read_body(self, events: list[Event], *, with_trailers: bool) -> None:
+        reader = self._reader
+        if reader.is_in_body and (data := reader.read_body()):
+            events.append(Data(self._stream_id, data))
+        if not reader.is_in_body:
+            events.append(End(self._stream_id, reader.trailers if with_trailers else ()))
+            self._reading = _Reading.NOTHING
+            self._go_on_if_done()
+
+    def _go_on_if_done(self) -> None:
+        if self._reading is not _Reading.NOTHING or not self._has_written_all:
+            return
+        self._has_written_all = False
+        if self._switches:
+            self._reading = _Reading.TUNNEL
+        elif self._is_last:
+            self.is_closed = True
+        else:
+            self._reading, self._method = _Reading.HEAD, ""
 
 
-def _restated(head: bytes, field: bytes) -> bytes:
-    return _FIELD.sub(b"", head).rstrip(b"\r\n") + b"\r\n" + field + b"\r\n"
-
-
-class ConnectionBroken(events.ConnectionClosed):
-    """It ended with a reset or an error, which never marks the end of a body."""
-
-
-def _catch_trailers(peer: Http1Connection) -> _TrailerCatcher:
-    reader: Any = peer.body_reader
-    catcher = reader if isinstance(reader, _TrailerCatcher) else _TrailerCatcher(reader)
-    peer.body_reader = cast(Any, catcher)
-    return catcher
-
-
-class SandboxHttp1(Http1Server):
-    def __init__(self, context: Context, connection: ClientConnection) -> None:
-        super().__init__(context)
-        self._connection = connection
-        self._has_refused = False
+class SandboxHttp1(_Http1):
+    def __init__(self) -> None:
+        super().__init__()
+        self.is_mid_head = False
+        self.is_mid_unframed_body = False
+        """Whether the client would take an orderly close for the end of its response."""
+        self._has_responded = False
 
     @property
-    def is_mid_unframed_body(self) -> bool:
-        """Whether the client would take an orderly close for the end of its response."""
-        if self.request is None or self.response is None or self.response_done:
-            return False
-        try:
-            return expected_http_body_size(self.request, self.response) == -1
-        except ValueError:
-            return True
+    def has_next(self) -> bool:
+        """Whether something was sent ahead of its turn, which `receive` would now take up."""
+        is_ready = self._reading in (_Reading.HEAD, _Reading.TUNNEL) and not self.is_mid_head
+        return bool(self._reader.unread) and is_ready and not self.is_closed
 
-    def dropped_trailers(self) -> bytes:
-        return _catch_trailers(self).trailers
+    @property
+    def owes_a_response(self) -> bool:
+        return (self._reading is _Reading.NOTHING and not self.is_closed) or self.has_next
+
+    @property
+    def can_take_final_reply(self) -> bool:
+        return not (self._method and self._has_responded)
+
+    @property
+    def carries_frames(self) -> bool:
+        return self._reading is _Reading.TUNNEL
 
     def take_unread(self) -> bytes:
-        return bytes(self.buf.maybe_extract_at_most(len(self.buf)) or b"")
+        return self._reader.take_unread()
 
-    def _handle_event(self, event: events.Event) -> CommandGenerator[None]:
-        if self._has_refused and isinstance(event, events.DataReceived):
-            return
-        yield from super()._handle_event(event)
-        if len(self.buf) > MAX_UNPARSED and self.state != self.done:
-            yield from self._refuse(Reason.OVER_LIMIT, bytes(self.buf))
-        is_mid_head = bool(self.buf) and self.state == self.read_headers
-        self._connection.head_began = (
-            (self._connection.head_began or time.monotonic()) if is_mid_head else None
-        )
+    def receive(self, data: bytes) -> list[Event]:
+        """Begins one request at most, and only once the one before has its response."""
+        reader = self._reader
+        reader.unread += data
+        if self.is_closed:
+            return []
+        events: list[Event] = []
+        if self._reading is _Reading.TUNNEL:
+            return [Data(self._stream_id, reader.take_unread())]
+        try:
+            if self._reading is _Reading.HEAD:
+                self._read_head(events, is_new=len(reader.unread) - len(data) < _SNIFFED)
+            if self._reading is _Reading.BODY:
+                # They are scanned, though no server gets them.
+                self._read_body(events, with_trailers=True)
+            if reader.is_malformed:
+                self.is_closed = True
+                events.append(Broken(self._stream_id, Cause.MALFORMED))
+            elif reader.is_over_limit and not (self.is_closed or self.has_next):
+                raise ParseError(Reason.OVER_LIMIT)
+        except ParseError as error:
+            events += self._reject(error.reason)
+        return events
 
-    def read_headers(self, event: events.ConnectionEvent) -> CommandGenerator[None]:
-        data = bytes(self.buf)
-        if data[:1] in (b"\r", b"\n"):
-            # Some clients end a body with a line break that its length leaves out.
-            self.buf.maybe_extract_at_most(len(data) - len(data.lstrip(b"\r\n")))
-            data = bytes(self.buf)
-        is_cut_short = data and isinstance(event, events.ConnectionClosed)
-        may_be_http = _REQUEST_LINE.match(data) or _START_OF_REQUEST_LINE.fullmatch(data)
-        if is_cut_short or not may_be_http:
-            yield from self._refuse(Reason.NOT_HTTP, data)
-        else:
-            yield from self._parse_head(event, data)
+    def receive_end(self, *, is_broken: bool) -> list[Event]:
+        events = self._reject(Reason.NOT_HTTP) if self.is_mid_head else []
+        self.is_closed = True
+        return events
 
-    def _parse_head(self, event: events.ConnectionEvent, data: bytes) -> CommandGenerator[None]:
-        parsing = super().read_headers(event)
-        for command in parsing:
-            if isinstance(command, commands.SendData):
-                # Its 400 page comes first when the head does not parse.
-                yield from self._refuse(Reason.BAD_REQUEST, data)
-                return
-            yield command
-            if isinstance(command, ReceiveHttp) and isinstance(command.event, RequestHeaders):
-                self._connection.head_began = None
-                break
-        yield from parsing
+    def send_continue(self, stream_id: int) -> None:
+        self._output.append(b"HTTP/1.1 100 Continue\r\n\r\n")
 
-    def read_body(self, event: events.Event) -> CommandGenerator[None]:
-        if isinstance(self.body_reader, ChunkedReader):
-            self.body_reader = cast(Any, JoinedChunks(self.body_reader))
-        _catch_trailers(self)
-        yield from super().read_body(event)
-
-    def send(self, event: HttpEvent) -> CommandGenerator[None]:
-        status = self.response.status_code if self.response else None
-        if isinstance(event, ResponseEndOfMessage) and status in (204, 304):
-            # mitmproxy would add a last chunk if the head says "chunked".
-            yield from self.mark_done(response=True)
-        else:
-            yield from super().send(event)
-
-    def make_pipe(self) -> CommandGenerator[None]:
+    def send_head(self, response: Response) -> None:
+        status, version = response.status, response.version
+        reason = _PHRASES.get(status, b"") if response.reason is None else response.reason
+        line = b"%b %d %b\r\n" % (version.encode(), status, reason)
+        self._output += (line, write_fields(response.headers))
+        framing = framing_of(response.headers, version, is_request=False)
+        if has_body(self._method, status):
+            self._writes_chunks = framing.is_chunked
+            self.is_mid_unframed_body = framing.length is None and not framing.is_chunked
+        self._is_last |= framing.closes or self.is_mid_unframed_body
         # A stream passes on status 101 only for a WebSocket, whose frames it then scans.
-        if self.response and self.response.status_code == 101:
-            yield from super().make_pipe()
-        else:
-            self.state = self.done
-            yield commands.CloseConnection(self.conn)
+        self._has_responded, self._switches = True, status == 101
 
-    def _refuse(self, reason: Reason, data: bytes) -> CommandGenerator[None]:
-        self.state = self.done
-        self._has_refused = True
-        self.take_unread()
-        if (reply := self._connection.refuse(reason, data)) and self.response is None:
-            yield commands.SendData(self.conn, reply.as_last_http1_response())
-        yield commands.CloseConnection(self.conn)
-        error = RequestProtocolError(self.stream_id, reason, ErrorCode.GENERIC_CLIENT_ERROR)
-        yield ReceiveHttp(error)
+    def send_data(self, stream_id: int, data: bytes) -> None:
+        self._write_body(data)
 
+    def send_end(self, stream_id: int, trailers: Headers = ()) -> None:
+        self.is_mid_unframed_body = False
+        self._write_end()
 
-class UpstreamHttp1(Http1Client):
-    def _handle_event(self, event: events.Event) -> CommandGenerator[None]:
-        if isinstance(event, ConnectionBroken) and self.stream_id and self.state == self.read_body:
-            self.state = self.done
-            yield ReceiveHttp(ResponseProtocolError(self.stream_id, "reset", ErrorCode.KILL))
+    def cut(self, stream_id: int, cause: Cause) -> None:
+        self.is_closed = True
+
+    def _read_head(self, events: list[Event], *, is_new: bool) -> None:
+        reader = self._reader
+        head = reader.find_head()
+        self.is_mid_head = head is None and bool(reader.unread)
+        if head is None:
+            if is_new and not may_be_request(reader.unread):
+                raise ParseError(Reason.NOT_HTTP)
             return
-        yield from super()._handle_event(event)
-        if len(self.buf) > MAX_UNPARSED and self.stream_id and self.state != self.done:
-            self.state = self.done
-            yield commands.CloseConnection(self.conn)
-            problem = "the response's head is too long"
-            code = ErrorCode.RESPONSE_TOO_LARGE
-            yield ReceiveHttp(ResponseProtocolError(self.stream_id, problem, code))
+        request, framing = parse_request(self._stream_id + 1, head)
+        events.append(request)
+        self._stream_id, self._method = request.stream_id, request.head.method
+        self._is_last, self._has_responded = framing.closes, False
+        if request.head.well_framed and self._method.upper() != "CONNECT":
+            reader.begin(head, request.length, framing.is_chunked)
+            self._reading = _Reading.BODY
+        else:
+            # What follows such a head cannot be told apart from the next request.
+            reader.begin(head, 0)
+            self._reading, self._is_last = _Reading.NOTHING, True
 
-    def read_headers(self, event: events.ConnectionEvent) -> CommandGenerator[None]:
-        # mitmproxy would take "103 Early Hints" for the response itself.
-        while _INTERIM_RESPONSE.match(bytes(self.buf)) and self.buf.maybe_extract_lines():
-            pass
-        self._mend_framing()
-        yield from super().read_headers(event)
+    def _reject(self, reason: Reason) -> list[Event]:
+        self.is_closed, self.is_mid_head = True, False
+        return [Rejected(reason, self.take_unread())]
 
-    def _mend_framing(self) -> None:
-        data = bytes(self.buf)
-        if end := _END_OF_HEAD.search(data):
-            head = data[: end.end()]
-            if (mended := plainly_framed(head)) != head:
-                self.buf.maybe_extract_at_most(len(data))
-                self.buf += mended + data[len(head) :]
 
-    def read_body(self, event: events.Event) -> CommandGenerator[None]:
-        _catch_trailers(self)
-        is_switching = self.response is not None and self.response.status_code == 101
-        reading = super().read_body(event)
-        for command in reading:
-            is_end = isinstance(getattr(command, "event", None), ResponseEndOfMessage)
-            if is_end and not is_switching:
-                # A pipelined request comes in as soon as this is reported, so be ready for it.
-                yield from reading
-            yield command
+class UpstreamHttp1(_Http1):
+    def __init__(self) -> None:
+        super().__init__()
+        self.responses = 0
+        """How many have begun on this connection."""
+        self._unwritten = 0
+        self._ends_at_close = False
+
+    @property
+    def has_room(self) -> bool:
+        return not (self._method or self.is_closed)
+
+    def receive(self, data: bytes) -> list[Event]:
+        reader = self._reader
+        events: list[Event] = []
+        if self.is_closed or not self._method:
+            self.is_closed = True
+            return events
+        reader.unread += data
+        try:
+            while self._reading is _Reading.HEAD and (head := reader.find_head()):
+                self._read_head(head, events)
+        except ParseError:
+            return self._break_off(Cause.MALFORMED)
+        if self._reading is _Reading.BODY:
+            self._read_body(events, with_trailers=False)
+        if self._reading is _Reading.TUNNEL:
+            events.append(Data(self._stream_id, reader.take_unread()))
+        elif reader.is_malformed or reader.is_over_limit:
+            events += self._break_off(Cause.FAILED)
+        elif reader.unread and not self._method:
+            # It would pass for the next response.
+            self.is_closed = True
+        return events
+
+    def receive_end(self, *, is_broken: bool) -> list[Event]:
+        """A reset or an error never marks the end of a body."""
+        if self._ends_at_close and not (is_broken or self.is_closed):
+            self.is_closed = True
+            return [End(self._stream_id)]
+        is_stale = self.responses and self._reading is _Reading.HEAD and not self._reader.unread
+        return self._break_off(Cause.STALE if is_stale else Cause.FAILED)
+
+    def send_head(self, head: OutboundRequest) -> None:
+        framing = framing_of(head.headers, head.version, is_request=True)
+        self._require(framing.is_sound and self.has_room)
+        origin = f"http://{head.authority.decode()}" if head.authority else ""
+        line = f"{head.method} {origin}{head.target} {head.version}\r\n"
+        self._output += (line.encode("latin-1"), write_fields(head.headers))
+        self._stream_id, self._method, self._is_last = head.stream_id, head.method, framing.closes
+        self._writes_chunks, self._unwritten = framing.is_chunked, framing.length or 0
+
+    def send_data(self, stream_id: int, data: bytes) -> None:
+        if not (self._writes_chunks or self._reading is _Reading.TUNNEL):
+            self._unwritten -= len(data)
+            self._require(self._unwritten >= 0)
+        self._write_body(data)
+
+    def send_end(self, stream_id: int, trailers: Headers = ()) -> None:
+        self._require(self._unwritten == 0)
+        self._write_end()
+
+    def release(self, stream_id: int) -> None:
+        """The stream is done with it. Only closing can cancel a request."""
+        self.is_closed |= bool(self._method)
+
+    def _read_head(self, head: bytes, events: list[Event]) -> None:
+        response, framing = parse_response(self._stream_id, head)
+        status = response.status
+        if status < 200 and status != 101:
+            self._reader.begin(head, 0)
+            return
+        if not has_body(self._method, status):
+            framing = Framing(0, closes=framing.closes)
+        self._reader.begin(head, framing.length, framing.is_chunked)
+        self._ends_at_close = framing.length is None and not framing.is_chunked
+        self._is_last |= framing.closes
+        self._reading, self._switches = _Reading.BODY, status == 101
+        self.responses += 1
+        response.is_whole = framing.length == 0
+        events.append(response)
+
+    def _break_off(self, cause: Cause) -> list[Event]:
+        was_in_use, self.is_closed = self._method and not self.is_closed, True
+        return [Broken(self._stream_id, cause)] if was_in_use else []
+
+    def _require(self, is_as_framed: bool) -> None:
+        """The last guard against a request that a server would read as two."""
+        if not is_as_framed:
+            self.is_closed = True
+            self._output.clear()
+            raise RuntimeError("a request does not match its own framing")

@@ -1,112 +1,112 @@
 """The changes that a message's head undergoes on its way through. There are no others."""
 
-from mitmproxy import http
-from mitmproxy.connection import Connection
-from mitmproxy.net.http.validate import validate_headers
+from dataclasses import replace
 
 from tightbox.netpolicy.names import join_authority
-from tightbox.proxy.gate.connection import ClientConnection
-from tightbox.proxy.gate.exchange import Exchange, RequestPermit
-from tightbox.proxy.http_types import Reply, RequestHead, codings
+from tightbox.proxy.http.events import HTTP_2, HTTP_11, OutboundRequest, Request, Response
+from tightbox.proxy.http.framing import NO_BODY_STATUSES, has_body
+from tightbox.proxy.http_types import Headers, Reply, codings
 from tightbox.proxy.secret_injection import Injection, ResponseRedactor
 
-NO_BODY_STATUSES = (101, 204, 304)
 # The proxy has answered the first itself. The second would compress frames out of sight.
-_NOT_SENT = (b"expect", b"sec-websocket-extensions", b"http2-settings")
+_NOT_SENT = frozenset([b"expect", b"sec-websocket-extensions", b"http2-settings"])
+_CHUNKED, _CLOSE = (b"transfer-encoding", b"chunked"), (b"connection", b"close")
 
 
-def is_well_framed(message: http.Message) -> bool:
-    try:
-        validate_headers(message)
-    except ValueError:
-        return False
-    return True
-
-
-def read_head(request: http.Request, *, has_body: bool) -> RequestHead:
-    return RequestHead(
-        request.data.method.decode("latin-1"),
-        request.data.path.decode("latin-1"),
-        request.data.authority,
-        request.headers.fields,
-        has_body=has_body and request.headers.get("content-length") != "0",
-        well_framed=is_well_framed(request),
+def outbound_request(
+    request: Request,
+    permitted: tuple[str, Headers],
+    destination: tuple[str, int],
+    proxy_headers: Headers | None,
+) -> OutboundRequest:
+    """From the target and the fields that a permit gave, in the sandbox's own version of HTTP."""
+    head, (target, headers) = request.head, permitted
+    names = {name.lower() for name, _ in headers}
+    authority = head.authority if request.version == HTTP_2 else b""
+    if not (authority or b"host" in names):
+        headers += ((b"host", join_authority(*destination).encode()),)
+    if proxy_headers is not None:
+        authority = join_authority(*destination).encode()
+        headers = _without(headers, b"proxy-authorization") + proxy_headers
+    if not names.isdisjoint(_NOT_SENT):
+        headers = _without(headers, *_NOT_SENT)
+    if b"upgrade" in names:
+        headers = _without(headers, b"upgrade", b"connection")
+        if head.is_websocket:
+            headers += ((b"Upgrade", b"websocket"), (b"Connection", b"Upgrade"))
+    return OutboundRequest(
+        request.stream_id, head.method, target, authority, headers, request.version
     )
 
 
-def prepare_request(
-    request: http.Request,
-    connection: ClientConnection,
-    exchange: Exchange,
-    permit: RequestPermit,
-    server: Connection,
-    *,
-    has_body: bool,
-) -> None:
-    head = permit.head()
-    assert head is not None
-    headers = request.headers = http.Headers(head[1])
-    request.data.path = head[0].encode("latin-1")
-    authority = join_authority(connection.host, connection.port)
-    request.data.scheme = b"https" if connection.tls else b"http"
-    if not (request.data.authority and request.is_http2) and "host" not in headers:
-        headers["host"] = authority
-    if (for_proxy := permit.proxy_headers(request.is_http2)) is not None:
-        request.data.authority = authority.encode()
-        headers.pop("proxy-authorization", None)
-        headers.fields += for_proxy
-    elif not request.is_http2:
-        request.data.authority = b""
-    headers.fields = tuple(each for each in headers.fields if each[0].lower() not in _NOT_SENT)
-    if exchange.head.is_websocket:
-        headers["upgrade"], headers["connection"] = "websocket", "Upgrade"
-    elif headers.pop("upgrade", None) is not None:
-        headers.pop("connection", None)
-    if request.is_http2 and server.alpn != b"h2" and has_body and "content-length" not in headers:
-        # mitmproxy would send the body unframed, and the server read it as a second request.
-        headers["transfer-encoding"] = "chunked"
+def as_http1(request: OutboundRequest) -> OutboundRequest:
+    """An HTTP/2 request, for a server that speaks only HTTP/1."""
+    headers = request.headers
+    if not _values(headers, b"host"):
+        headers = ((b"Host", request.authority), *headers)
+    if len(cookies := _values(headers, b"cookie")) > 1:
+        headers = (*_without(headers, b"cookie"), (b"cookie", b"; ".join(cookies)))
+    if not (request.is_whole or _values(headers, b"content-length")):
+        headers += (_CHUNKED,)
+    return replace(request, authority=b"", headers=headers, version=HTTP_11)
 
 
-def has_body(response: http.Response, request: http.Request) -> bool:
-    return request.data.method != b"HEAD" and response.status_code not in NO_BODY_STATUSES
-
-
-def local_response(answer: Reply, request: http.Request) -> http.Response:
-    response = http.Response.make(answer.status)
-    headers = response.headers = http.Headers(answer.headers)
-    if not answer.parts:
+def local_response(answer: Reply, request: Request) -> Response:
+    response = Response(request.stream_id, answer.status, answer.headers)
+    if answer.parts:
+        _frame_without_length(response, request)
+    elif stated := _values(answer.headers, b"content-length"):
         # Only a recorded answer to HEAD brings a length of its own.
-        length = 0 if answer.status in NO_BODY_STATUSES else len(answer.body)
-        headers.setdefault("content-length", str(length))
-    elif request.is_http11:
-        headers["transfer-encoding"] = "chunked"
-    elif not request.is_http2:
-        headers["connection"] = "close"
+        response.length = int(stated[0]) if stated[0].isdigit() else None
+    else:
+        response.length = 0 if answer.status in NO_BODY_STATUSES else len(answer.body)
+        response.headers += ((b"content-length", b"%d" % response.length),)
     return response
 
 
-def is_plain_websocket(response: http.Response) -> bool:
-    headers = response.headers
-    is_websocket = headers.get("upgrade", "").lower() == "websocket"
-    return is_websocket and "sec-websocket-extensions" not in headers
+def is_plain_websocket(response: Response) -> bool:
+    upgrades = [each.lower() for each in _values(response.headers, b"upgrade")]
+    return upgrades == [b"websocket"] and not _values(response.headers, b"sec-websocket-extensions")
 
 
-def prepare_response(
-    response: http.Response, request: http.Request, injection: Injection
-) -> ResponseRedactor:
+def redact_response(response: Response, request: Request, injection: Injection) -> ResponseRedactor:
     """Swap a response's head back, and return the filter for its body."""
-    *fields, (_, response.data.reason) = injection.redact_headers(
-        (*response.headers.fields, (b"reason", response.data.reason))
+    *fields, (_, response.reason) = injection.redact_headers(
+        (*response.headers, (b"reason", response.reason or b""))
     )
-    headers = response.headers = http.Headers(fields)
+    headers = response.headers = tuple(fields)
     # Inside frames of a stated length, a value of another length would corrupt the stream.
-    is_framed = response.status_code == 101 or "grpc" in headers.get("content-type", "")
-    redactor = injection.response_redactor(codings(headers.fields), rewritable=not is_framed)
-    is_sized = has_body(response, request) and headers.get("content-length", "0") != "0"
-    if redactor.changes_length and is_sized:
-        del headers["content-length"]
-        if request.is_http11 and response.is_http11:
-            headers["transfer-encoding"] = "chunked"
-        elif not request.is_http2:
-            headers["connection"] = "close"
+    is_framed = response.status == 101 or is_grpc(headers)
+    redactor = injection.response_redactor(codings(headers), rewritable=not is_framed)
+    if (
+        redactor.changes_length
+        and response.length
+        and has_body(request.head.method, response.status)
+    ):
+        _frame_without_length(response, request)
     return redactor
+
+
+def is_grpc(headers: Headers) -> bool:
+    return any(b"grpc" in each for each in _values(headers, b"content-type"))
+
+
+def expects_continue(headers: Headers) -> bool:
+    return [each.lower() for each in _values(headers, b"expect")] == [b"100-continue"]
+
+
+def _frame_without_length(response: Response, request: Request) -> None:
+    headers, response.length = _without(response.headers, b"content-length"), None
+    if request.version == response.version == HTTP_11:
+        headers = (*_without(headers, b"transfer-encoding"), _CHUNKED)
+    elif request.version != HTTP_2:
+        headers = (*_without(headers, b"connection"), _CLOSE)
+    response.headers = headers
+
+
+def _values(headers: Headers, wanted: bytes) -> list[bytes]:
+    return [value for name, value in headers if name.lower() == wanted]
+
+
+def _without(headers: Headers, *names: bytes) -> Headers:
+    return tuple(each for each in headers if each[0].lower() not in names)

@@ -13,6 +13,8 @@ QUICK_RUNS = {
     "names": 2000,
     "paths": 500,
     "scanner": 200,
+    "http1": 2000,
+    "http2": 300,
     "packets": 2000,
     "websocket": 300,
     "dns": 500,

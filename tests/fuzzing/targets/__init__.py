@@ -16,6 +16,8 @@ GUIDES = {
     "names": ("netpolicy.names", "netpolicy.urls", "netpolicy.sinks", "netpolicy.addresses"),
     "paths": ("netpolicy.paths", "netpolicy.presets"),
     "scanner": ("netpolicy.scanner",),
+    "http1": ("proxy.http",),
+    "http2": ("proxy.http",),
     "packets": ("system.netlink",),
     "websocket": ("proxy.websocket",),
     "dns": ("proxy.dns",),

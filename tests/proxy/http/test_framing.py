@@ -3,7 +3,7 @@
 import pytest
 
 from tests.lab.trials import ALLOWING
-from tightbox.proxy.http.http1 import plainly_framed
+from tightbox.proxy.http.http1_parser import parse_response
 
 CHUNKED, CHUNKS = "Transfer-Encoding: chunked", "2\r\nhi\r\n0\r\n\r\n"
 SLOPPY = [
@@ -54,14 +54,14 @@ def test_ambiguous_framing_is_dropped(trials, network):
 
 
 @pytest.mark.parametrize(
-    "fields",
-    [[], ["Content-Length: 0"], [CHUNKED], ["Transfer-Encoding: gzip, chunked"], *AMBIGUOUS],
+    "fields", [[], ["Content-Length: 0"], [CHUNKED], ["Transfer-Encoding: gzip, chunked"]]
 )
 def test_other_heads_are_left_alone(fields):
-    assert plainly_framed(head(200, fields)) == head(200, fields)
+    response, _ = parse_response(1, head(200, fields))
+    assert [b": ".join(each).decode() for each in response.headers] == fields
 
 
 def test_only_the_framing_is_restated():
-    sloppy = b"HTTP/1.1 200 OK\nContent-Length: 02\nX-Content-Length: 7\n\n"
-    mended = b"HTTP/1.1 200 OK\nX-Content-Length: 7\r\nContent-Length: 2\r\n\r\n"
-    assert plainly_framed(sloppy) == mended
+    sloppy = b"HTTP/1.1 200 OK\nContent-Length: 02\nX-Content-Length: 7\nA: b\n\tc\x01\n\n"
+    mended = (b"X-Content-Length", b"7"), (b"A", b"b c\x01"), (b"Content-Length", b"2")
+    assert parse_response(1, sloppy)[0].headers == mended

@@ -1,0 +1,110 @@
+"""The streams of one HTTP/2 connection share servers' connections, and never hold each other up."""
+
+import json
+import subprocess
+
+import pytest
+
+from tests.lab.memory import growth_of
+from tests.lab.trials import ALLOWING, allowing
+from tightbox.audits.lab.namespace import ALLOWED, require_lab
+
+MIB = 1024 * 1024
+UNREAD, SIZE = 24, 8 * MIB
+# Reads no upload and sends a large response at /stuck, and at /fine takes one and gives one.
+SERVER = """
+const [pem, address, size] = JSON.parse(process.argv[1]), zeros = Buffer.alloc(size);
+const server = require("http2").createSecureServer({key: pem, cert: pem, maxSessionMemory: 999});
+server.on("session", session => session.on("error", () => {}).setLocalWindowSize(2 ** 30));
+server.on("stream", (stream, head) => {
+  const answer = () => (stream.respond(), stream.end(zeros));
+  stream.on("error", () => {});
+  if (head[":path"] == "/fine") stream.resume().on("end", answer);
+  else if (head[":method"] == "GET") answer();
+}).listen(8443, address, () => console.log());
+"""
+# Each round trip of the stream that is read gives the others time to fill their windows.
+CLIENT = """
+const [method, unread, size] = JSON.parse(process.argv[1]), zeros = Buffer.alloc(size);
+const session = require("http2").connect("https://allowed.test:8443", {maxSessionMemory: 999});
+const open = (path, method) => {
+  const stream = session.request({":path": path, ":method": method});
+  return method == "PUT" ? stream.end(zeros) : stream;
+};
+const sizeOf = stream => new Promise(done => {
+  let length = 0;
+  stream.on("data", data => length += data.length).on("end", () => done(length));
+});
+session.on("connect", async () => {
+  session.setLocalWindowSize(2 ** 30);
+  const stuck = Array.from({length: unread}, () => open("/stuck", method));
+  for (const _ of [1, 2]) console.log(await sizeOf(open("/fine", method)));
+  if (method == "GET") console.log(await sizeOf(stuck[0]));
+  process.exit();
+});
+setTimeout(() => process.exit(1), 60000);
+"""
+# Sends the frames of a request whose body is not as long as it says, and then a second request.
+LYING = """
+import socket, ssl, h2.connection
+context = ssl.create_default_context()
+context.set_alpn_protocols(["h2"])
+def send(*requests):
+    secure = context.wrap_socket(socket.create_connection(("allowed.test", 443), 20),
+        server_hostname="allowed.test")
+    peer = h2.connection.H2Connection()
+    peer.initiate_connection()
+    for path, length, ending in requests:
+        stream = peer.get_next_available_stream_id()
+        head = [(":method", "PUT"), (":scheme", "https"), (":authority", "allowed.test")]
+        peer.send_headers(stream, [*head, (":path", path), ("content-length", length)], not ending)
+        if ending:
+            peer.send_headers(stream, [("sum", "1")], True)
+    secure.sendall(peer.data_to_send())
+    while data := secure.recv(65536):
+        if any(isinstance(each, h2.events.StreamEnded) for each in peer.receive_data(data)):
+            break
+send(("/control", "0", None))
+send(("/short", "9", None), ("/next", "0", None))
+send(("/short", "9", "trailers"), ("/next", "0", None))
+send(("/a HTTP/1.1", "0", None))
+"""
+
+
+@pytest.mark.parametrize("method", ["GET", "PUT"])
+def test_streams_that_nobody_reads_hold_up_no_other(trials, network, method):
+    require_lab()
+    given = json.dumps([network.authority.issue("allowed.test").decode(), ALLOWED, SIZE])
+    server = subprocess.Popen(["node", "-e", SERVER, given], stdout=subprocess.PIPE)
+    network.running.enter_context(server)
+    network.running.callback(server.kill)
+    assert server.stdout.readline()
+    client = ["node", "-e", CLIENT, json.dumps([method, UNREAD, SIZE])]
+    with growth_of(trials) as growth:
+        outcome = trials.run(allowing("allowed.test:8443"), client)
+    assert (outcome.status, set(outcome.stdout.split()), outcome.alarms) == (0, {str(SIZE)}, [])
+    assert growth.bytes < UNREAD * SIZE // 2
+
+
+@pytest.mark.parametrize("options", ["", "-d body"])
+def test_requests_to_an_http1_server_share_its_connection(trials, network, options):
+    outcome = trials.shell(ALLOWING, f"curl -sSf --http2 {options} 'https://allowed.test/[1-20]'")
+    assert outcome.stdout.split()[2::3] == [f"allowed.test/{n}" for n in range(1, 21)]
+    # A pause of a second ends one.
+    assert network.https.connections < 5
+
+
+def test_a_server_that_hangs_up_after_each_response_loses_no_request(trials, network):
+    def answer_and_hang_up(handler, _):
+        handler.reply(b"fine ")
+        handler.close_connection = True
+
+    network.https.routes["/"] = answer_and_hang_up
+    outcome = trials.shell(ALLOWING, "curl -sSf --http2" + " https://allowed.test/" * 6)
+    assert outcome.stdout == "fine " * 6
+
+
+def test_a_request_that_an_http1_server_could_misread_is_refused(trials, network):
+    outcome = trials.this_python(ALLOWING, LYING)
+    assert [seen.path for seen in network.allowed_saw] == ["/control"]
+    assert len(outcome.events(reason="bad-request")) == 3
