@@ -10,17 +10,28 @@ import shutil
 import stat
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from tightbox.evidence.folders import cache_folder
 from tightbox.sandboxes.stamps import is_whole, write_stamp
+from tightbox.system.progress import showing
 from tightbox.system.syscalls import closing_fd
 
 _KEPT_IDLE_ENTRIES = 4
 _RECENT_SECONDS = 600
+# What a user is told while an entry of this kind is built, here or by another process.
+_WORK = {
+    "systems": "preparing the host's system",
+    "own-systems": "copying the rootfs",
+    "owned-systems": "copying the system for its owners",
+    "images": "reading the image",
+    "furnishings": "adding the workspace to the image",
+    "setups": "running setup",
+    "snapshots": "unpacking the snapshot",
+}
 
 FILES = "files"
 """The folder of an entry that holds a layer or a workspace."""
@@ -59,12 +70,12 @@ def cached(kind: str, key: str, fill: Callable[[Path], None]) -> Entry:
     while not (entry := find(kind, key)):
         path = _entry_path(kind, key)
         try:
-            with _building(path, _lock_for_building(path)) as unfinished:
+            with _showing(kind), _building(path, _lock_for_building(path)) as unfinished:
                 if unfinished:
                     fill(unfinished)
                     write_stamp(unfinished)
         finally:
-            for folder in _retire(path.parent):
+            for folder in _retire(path):
                 with suppress(OSError):
                     remove_tree(folder)
     return entry
@@ -83,15 +94,20 @@ async def cached_async(
     while not (entry := await in_thread(partial(find, kind, key), undo=_release)):
         path = _entry_path(kind, key)
         try:
-            lock = await in_thread(partial(_lock_for_building, path), undo=os.close)
-            with _building(path, lock) as unfinished:
-                if unfinished:
-                    await fill(unfinished)
-                    await in_thread(partial(write_stamp, unfinished))
+            with _showing(kind):
+                lock = await in_thread(partial(_lock_for_building, path), undo=os.close)
+                with _building(path, lock) as unfinished:
+                    if unfinished:
+                        await fill(unfinished)
+                        await in_thread(partial(write_stamp, unfinished))
         finally:
-            if retired := _retire(path.parent):
+            if retired := _retire(path):
                 await remove(retired)
     return entry
+
+
+def _showing(kind: str) -> AbstractContextManager[object]:
+    return showing(_WORK[kind]) if kind in _WORK else nullcontext()
 
 
 def _release(entry: Entry | None) -> None:
@@ -130,15 +146,21 @@ def _building(path: Path, lock: int) -> Iterator[Path | None]:
         os.close(lock)
 
 
-def _retire(parent: Path) -> list[Path]:
-    """Set aside the entries that have long been idle, and return all that is due for removal."""
+def _last_used(parent: Path, prefix: str = "") -> dict[Path, float]:
     last_used = {}
-    for lock_file in parent.glob("*.lock"):
+    for lock_file in parent.glob(f"{prefix}*.lock"):
         with suppress(FileNotFoundError):
             last_used[lock_file.with_suffix("")] = lock_file.stat().st_mtime
+    return last_used
+
+
+def _retire(built: Path) -> list[Path]:
+    """Set aside the entries that have long been idle, and return all that is due for removal."""
+    last_used = _last_used(parent := built.parent)
     oldest_first = sorted(last_used, key=last_used.__getitem__)
     for path in oldest_first[:-_KEPT_IDLE_ENTRIES]:
-        if last_used[path] < time.time() - _RECENT_SECONDS:
+        # The one just built was last asked for before its build, which may have been long.
+        if path != built and last_used[path] < time.time() - _RECENT_SECONDS:
             discard(path)
     for damaged in parent.glob("*.damaged"):
         with _if_idle(damaged.with_suffix("").with_suffix("")) as is_idle:
@@ -159,11 +181,26 @@ def _if_idle(path: Path) -> Iterator[bool]:
             yield True
 
 
-def discard(path: Path) -> bool:
+def keys_like(kind: str, prefix: str) -> list[str]:
+    """Those of the entries that start so. The one that was used last comes first."""
+    last_used = _last_used(cache_folder() / kind, prefix)
+    newest_first = sorted(last_used, key=last_used.__getitem__, reverse=True)
+    return [path.name for path in newest_first if not path.suffix and path.exists()]
+
+
+def take(kind: str, key: str, destination: Path) -> bool:
+    """Move a whole entry out of the cache, to be built on, unless it is in use or pinned."""
+    discard(_entry_path(kind, key), destination)
+    return destination.exists()
+
+
+def discard(path: Path, destination: Path | None = None) -> bool:
     """Take an entry out of the cache, unless it is in use or pinned."""
     with _if_idle(path) as is_idle:
         pins = path.with_suffix(".pins")
         if is_idle and not any(pin.exists() for pin in pins.glob("*")):
+            if destination and is_whole(path):
+                path.rename(destination)
             _set_aside(path)
             _set_aside(pins)
             _lock_file(path).unlink()

@@ -10,7 +10,7 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from tightbox.system.trees import content_of
 
@@ -31,9 +31,21 @@ class Record(NamedTuple):
     changed: int
     second_name: str = ""
 
+    @classmethod
+    def of(cls, status: os.stat_result, content: str = "") -> Self:
+        return cls(status.st_mode, _size(status), content, status.st_ctime_ns)
+
 
 def write_manifest(entry: Path, *folders: str, has_subordinates: bool = False) -> None:
     """The last step in filling an entry, which nobody else uses yet."""
+    save_manifest(entry, records_of(entry, *folders, has_subordinates=has_subordinates))
+
+
+def save_manifest(entry: Path, records: dict[str, Record]) -> None:
+    (entry / MANIFEST).write_text(json.dumps(records))
+
+
+def records_of(entry: Path, *folders: str, has_subordinates: bool = False) -> dict[str, Record]:
     records: dict[str, Record] = {}
 
     def add(name: str, is_closed: bool) -> None:
@@ -59,8 +71,7 @@ def write_manifest(entry: Path, *folders: str, has_subordinates: bool = False) -
     times: dict[int, int] = {}
     for folder in folders:
         add(folder, False)
-    timed = {name: each._replace(changed=times[inodes[name]]) for name, each in records.items()}
-    (entry / MANIFEST).write_text(json.dumps(timed))
+    return {name: each._replace(changed=times[inodes[name]]) for name, each in records.items()}
 
 
 def read_manifest(entry: Path) -> dict[str, Record]:

@@ -4,6 +4,8 @@ An entry's stamp lists its paths, with two digests. The first is of their change
 program can set, and which for a folder move with every name that comes or goes. The second is of
 what they hold. It is consulted only if the times have moved, as in a cache that was restored from a
 copy, and once after the machine has restarted, since a power cut can lose data and keep the times.
+
+Where an entry has very many files, the version of their tree stands for their paths and times.
 """
 
 import functools
@@ -21,8 +23,13 @@ from tightbox.sandboxes.manifest import MANIFEST, differences, read_manifest
 from tightbox.system.inotify import Watcher
 from tightbox.system.syscalls import closing_fd
 from tightbox.system.trees import content_of
+from tightbox.system.versions import MANY, scanned_version, tree_version
 
 STAMP = "stamp"
+_FILES = "files"
+
+# With fewer, watching the folders would cost a program that never comes back too much.
+_FILES_FOR_EACH_FOLDER = 3
 
 # Watching costs more than a look, so it is for programs that come back.
 _LOOKS_BEFORE_WATCHING = 2
@@ -78,8 +85,10 @@ def is_whole(entry: Path) -> bool:
 
 def _is_whole_now(entry: Path, key: Hashable) -> bool:
     with _lock:
-        if key in _whole and _watcher.is_unchanged(key):
-            return True
+        is_known = key in _whole and _watcher.is_unchanged(key)
+    if is_known and _has_same_files(entry, _read(entry, is_head=True)[0]):
+        return True
+    with _lock:
         _whole.discard(key)
         if len(_looks) > _MAX_REMEMBERED:
             _looks.clear()
@@ -117,7 +126,7 @@ def _check(entry: Path) -> bool:
     if not (is_on_disk and stamp["boot"]):
         with suppress(OSError, ValueError), closing_fd(os.open(entry, os.O_PATH)) as top:
             statuses = (os.lstat(name, dir_fd=top) for name in names)
-            if _times(entry, statuses) == stamp["times"]:
+            if _times(entry, statuses) == stamp["times"] and _has_same_files(entry, stamp):
                 return True
     listing = _list(entry)
     if _content(entry, listing) != stamp["content"] or _differs_from_manifest(entry):
@@ -125,6 +134,10 @@ def _check(entry: Path) -> bool:
     with suppress(OSError):
         _write(entry, listing, stamp["content"], "" if is_on_disk else stamp["boot"])
     return True
+
+
+def _has_same_files(entry: Path, stamp: dict[str, str]) -> bool:
+    return _FILES not in stamp or stamp[_FILES] == tree_version(entry / _FILES, is_ours=True).digest
 
 
 def _adopt(entry: Path) -> bool:
@@ -145,13 +158,21 @@ def _differs_from_manifest(entry: Path) -> bool:
     return (entry / MANIFEST).exists() and any(differences(entry))
 
 
-def _read(entry: Path) -> tuple[dict[str, str], list[bytes]]:
-    header, _, names = (entry / STAMP).read_bytes().partition(b"\n")
+def _read(entry: Path, *, is_head: bool = False) -> tuple[dict[str, str], list[bytes]]:
+    with open(entry / STAMP, "rb") as file:
+        header, names = file.readline(), b"" if is_head else file.read()
     return json.loads(header), names.split(b"\0") if names else []
 
 
 def _write(entry: Path, listing: _Listing, content: str, boot: str) -> None:
-    stamp = {"times": _times(entry, listing.values()), "content": content, "boot": boot}
+    stamp = {"content": content, "boot": boot}
+    files = {name: each for name, each in listing.items() if name.startswith(b"files/")}
+    folders = [each for each in files.values() if stat.S_ISDIR(each.st_mode)]
+    is_large = len(files) > max(MANY, len(folders) * (_FILES_FOR_EACH_FOLDER + 1))
+    if is_large and all(map(_is_open, [listing[b"files"], *folders])):
+        stamp[_FILES] = scanned_version(entry / _FILES)
+        listing = {name: each for name, each in listing.items() if name not in files}
+    stamp["times"] = _times(entry, listing.values())
     draft = entry / f"{STAMP}.{os.urandom(8).hex()}"
     try:
         draft.write_bytes(json.dumps(stamp).encode() + b"\n" + b"\0".join(listing))

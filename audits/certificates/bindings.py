@@ -32,7 +32,7 @@ from tightbox.audits.certificates.inputs import Examiner
 from tightbox.audits.certificates.settings import Setting, Settings, settings_of
 from tightbox.netpolicy.task import Task
 from tightbox.sandboxes.baseline.baseline import SETUPS, Baseline
-from tightbox.sandboxes.baseline.copies import DIGEST
+from tightbox.sandboxes.baseline.fixture import DIGEST
 from tightbox.sandboxes.cache import cached, find
 from tightbox.sandboxes.cgroups.root import CgroupHome
 from tightbox.sandboxes.errors import SandboxError

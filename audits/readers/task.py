@@ -13,7 +13,7 @@ from tightbox.audits.workload import Access, Place, Text, Tree, Unknown, Workloa
 from tightbox.netpolicy.task import Task
 from tightbox.netpolicy.taskfile.document import line_of_key
 from tightbox.sandboxes.baseline.baseline import Baseline
-from tightbox.sandboxes.baseline.copies import repositories_in
+from tightbox.sandboxes.baseline.fixture import repositories_in
 from tightbox.sandboxes.cache import FILES
 from tightbox.sandboxes.errors import SandboxError, SetupError
 from tightbox.sandboxes.private_paths import hidden_from_agent

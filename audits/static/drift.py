@@ -12,7 +12,7 @@ from tightbox.audits.static.search.memo import Memo, key_of
 from tightbox.audits.static.search.trees import list_tree
 from tightbox.audits.verdict import Detection, NotApplicable
 from tightbox.audits.workload import Access, Tree, Workload
-from tightbox.sandboxes.baseline.copies import copy_fixture
+from tightbox.sandboxes.baseline.fixture import copy_fixture
 from tightbox.sandboxes.cache import FILES
 from tightbox.sandboxes.manifest import differences
 from tightbox.system.trees import list_files

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from tightbox.netpolicy.task import Task
-from tightbox.sandboxes.baseline.copies import BASE, DIGEST, ORIGIN
+from tightbox.sandboxes.baseline.copies import BASE
+from tightbox.sandboxes.baseline.fixture import DIGEST, ORIGIN
 from tightbox.sandboxes.baseline.host_system import borrowed_folders
 from tightbox.sandboxes.baseline.host_tools import HostTools
 from tightbox.sandboxes.cache import FILES, Entry

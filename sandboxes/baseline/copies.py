@@ -5,24 +5,22 @@ of another owner could not be changed.
 """
 
 import hashlib
-import json
 import lzma
 import os
 import posixpath
-import shutil
-import stat
 import tarfile
 import zlib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from types import MappingProxyType
 
 from tightbox.netpolicy.task import Task
 from tightbox.sandboxes.baseline.etc import add_client_settings
+from tightbox.sandboxes.baseline.fixture import DIGEST, ORIGIN, copy_fixture
 from tightbox.sandboxes.baseline.git_copy import Repository, digest_with, repositories_of, without
 from tightbox.sandboxes.baseline.trust_stores import add_shared_stores, public_bundle
-from tightbox.sandboxes.cache import FILES, Entry, cached, chown_tree
+from tightbox.sandboxes.cache import Entry, cached, chown_tree, find, keys_like, take
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.layers.helper import OWNERS, id_offset
 from tightbox.sandboxes.layers.layer import (
@@ -40,16 +38,16 @@ from tightbox.sandboxes.layers.overlay import is_out_of_reach
 from tightbox.sandboxes.layers.special import write_special
 from tightbox.sandboxes.manifest import write_manifest
 from tightbox.sandboxes.userns import Identity
+from tightbox.system.progress import showing
 from tightbox.system.syscalls import closing_fd
-from tightbox.system.trees import Listing, content_digest, list_files, version_of
+from tightbox.system.trees import list_files, version_of
+from tightbox.system.versions import Version, listed_version, tree_version
 
 BASE = "base"
-DIGEST = "digest"
-ORIGIN = "origin"
-"""A file in a cache's entry, which names the host's folder that it is a copy of."""
 
-_REPOSITORIES = "repositories"
-# Raise this when a system's entry gains a part, so that cached ones are rebuilt.
+_FIXTURES = "fixtures"
+# Raise these when a fixture's or a system's entry gains a part, so that cached ones are rebuilt.
+_FIXTURE_LAYOUT = 1
 _LAYOUT = 1
 _KERNEL_FOLDERS = ("/dev/", "/proc/", "/sys/")
 _NOBODY = 65534
@@ -64,51 +62,56 @@ def cached_fixture(
     Give the `task` whose workspace it is, so that its checkouts get their repositories.
     """
     try:
-        listing = list_files(source, left_out)
-        repositories = repositories_of(task, listing, left_out) if task else {}
-        listing = without(listing, repositories)
-        key = digest_with(version_of(source, owner, listing), repositories)
-        fill = partial(copy_fixture, source, listing, owner=owner, repositories=repositories)
-        return cached("fixtures", key, fill)
+        version = tree_version(source, left_out)
+        repositories = repositories_of(task, version.git_markers, left_out) if task else {}
+        found = find(_FIXTURES, "".join(_key(source, owner, version, repositories)))
+        return found or _build_fixture(source, owner, left_out, task)
     except OSError as error:
         raise SandboxError(
             f"The folder {source} could not be copied: {error.strerror}: {error.filename}"
         ) from error
 
 
-def copy_fixture(
-    source: Path,
-    listing: Listing,
-    entry: Path,
-    owner: tuple[int, int],
-    repositories: Mapping[str, Repository] = MappingProxyType({}),
-) -> None:
-    (copy := entry / FILES).mkdir()
-    (entry / ORIGIN).write_bytes(os.fsencode(source))
-    for relative, status in listing:
-        if stat.S_ISDIR(status.st_mode):
-            (copy / relative).mkdir()
-        else:
-            shutil.copyfile(source / relative, copy / relative, follow_symlinks=False)
-    for relative, repository in repositories.items():
-        repository.write(copy / relative)
-    (entry / _REPOSITORIES).write_text(json.dumps(list(repositories)))
-    (entry / DIGEST).write_text(digest_with(content_digest(copy, listing), repositories))
-    # Deepest first: filling a folder would move its time, and a read-only one takes no files.
-    for relative, status in reversed(listing):
-        times = status.st_atime_ns, status.st_mtime_ns
-        os.utime(copy / relative, ns=times, follow_symlinks=False)
-        if not stat.S_ISLNK(status.st_mode):
-            (copy / relative).chmod(status.st_mode & 0o777)
-    write_special(entry, {f"/{name}": Item(FILE) for name, e in listing if stat.S_ISREG(e.st_mode)})
-    chown_tree(copy, owner)
-    write_manifest(entry, FILES)
+def _key(
+    source: Path, owner: tuple[int, int], version: Version, repositories: Mapping[str, Repository]
+) -> tuple[str, str]:
+    """Two halves. The first names a series of versions, and no edit changes it."""
+    series = _FIXTURE_LAYOUT, str(source), owner, sorted(version.left_out), sorted(repositories)
+    state = digest_with(version.without(repositories), repositories)
+    return hashlib.sha256(ascii(series).encode()).hexdigest()[:16], state[:32]
 
 
-def repositories_in(entry: Path) -> list[str]:
-    """The paths in a cached fixture at which a repository stands in for the folder's own `.git`."""
-    path = entry / _REPOSITORIES
-    return list(json.loads(path.read_bytes())) if path.exists() else []
+def _build_fixture(
+    source: Path, owner: tuple[int, int], left_out: Collection[Path], task: Task | None
+) -> Entry:
+    with showing(f"copying {source}") as progress:
+        version, listing = listed_version(source, left_out)
+        repositories = repositories_of(task, version.git_markers, left_out) if task else {}
+        series, state = _key(source, owner, version, repositories)
+
+        def fill(entry: Path) -> None:
+            with _earlier(series, entry) as earlier:
+                files = without(listing, repositories)
+                copy_fixture(
+                    source, files, entry, owner, repositories, earlier=earlier, progress=progress
+                )
+
+        return cached(_FIXTURES, series + state, fill)
+
+
+@contextmanager
+def _earlier(series: str, entry: Path) -> Iterator[Path | None]:
+    """An earlier version. It is moved into `entry` unless a trial or a snapshot stands on it."""
+    keys, taken = keys_like(_FIXTURES, series), entry / "earlier"
+    if any(take(_FIXTURES, key, taken) for key in keys):
+        yield taken
+    elif lent := next(filter(None, (find(_FIXTURES, key) for key in keys)), None):
+        try:
+            yield lent.path
+        finally:
+            lent.release()
+    else:
+        yield None
 
 
 def cached_own_system(source: Path, identity: Identity, left_out: Collection[Path]) -> Entry:

@@ -12,7 +12,7 @@ import shutil
 import struct
 import subprocess
 import tempfile
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import product
@@ -136,11 +136,11 @@ class Repository:
 
 
 def repositories_of(
-    task: Task, listing: Listing, private: Collection[Path]
+    task: Task, markers: Iterable[str], private: Collection[Path]
 ) -> dict[str, Repository]:
     """Those that the task's workspace is given, by the path of the `.git` that each replaces."""
     found = {}
-    for name, checkout in find_checkouts(task, (name for name, _ in listing)).items():
+    for name, checkout in find_checkouts(task, markers).items():
         for source, hidden in product(checkout.sources, private):
             if source.is_relative_to(hidden):
                 raise SandboxError(

@@ -9,12 +9,14 @@ import os
 import re
 import stat
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from tightbox.netpolicy.task import Task
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.system.layout import WORKSPACE
+from tightbox.system.versions import tree_version
 
 GIT = ".git"
 _MAX_BYTES = 1024**3
@@ -66,7 +68,10 @@ def find_checkouts(task: Task, names: Iterable[str]) -> dict[str, Checkout]:
 
 
 def markers_in(workspace: Path, left_out: Collection[Path]) -> Iterator[str]:
-    """The `names` that matter, far sooner than a listing would give them."""
+    """The `names` that matter, even if a part of the workspace is unreadable or changing."""
+    with suppress(OSError):
+        yield from tree_version(workspace, left_out).git_markers
+        return
     for parent, folders, files in workspace.walk():
         if GIT in (*folders, *files) and not any(map((parent / GIT).is_relative_to, left_out)):
             yield str(parent.relative_to(workspace) / GIT)

@@ -27,7 +27,8 @@ from urllib3.exceptions import ProtocolError
 from tightbox.evidence.text import printable
 from tightbox.netpolicy.task import Recipe, Task
 from tightbox.sandboxes.baseline.baseline import SETUPS, Image
-from tightbox.sandboxes.baseline.copies import BASE, DIGEST
+from tightbox.sandboxes.baseline.copies import BASE
+from tightbox.sandboxes.baseline.fixture import DIGEST
 from tightbox.sandboxes.baseline.trust_stores import TRUST_VARIABLES
 from tightbox.sandboxes.cache import FILES, Entry, cached, discard, find
 from tightbox.sandboxes.docker.client import DockerClient, connect, failing_as

@@ -19,7 +19,8 @@ from tightbox.sandboxes.baseline.baseline import (
     Image,
     digest_parts,
 )
-from tightbox.sandboxes.baseline.copies import BASE, DIGEST, cached_fixture, cached_own_system
+from tightbox.sandboxes.baseline.copies import BASE, cached_fixture, cached_own_system
+from tightbox.sandboxes.baseline.fixture import DIGEST
 from tightbox.sandboxes.baseline.host_system import cached_system_layer
 from tightbox.sandboxes.baseline.host_tools import HostTools, find_tools
 from tightbox.sandboxes.cache import Entry, find

@@ -1,6 +1,7 @@
 """People who run the `tightbox` command: root, and an ordinary user."""
 
 import os
+import re
 import stat
 import subprocess
 import sys
@@ -71,7 +72,12 @@ class Caller:
 
     def tightbox(self, *arguments, stdin=""):
         options = self.options(input=stdin, capture_output=True, text=True, timeout=150)
-        return subprocess.run([self.program, *map(str, arguments)], check=False, **options)
+        done = subprocess.run([self.program, *map(str, arguments)], check=False, **options)
+        # On a busy machine any build may be long enough to report its progress.
+        done.stderr = re.sub(
+            r"(?m)^tightbox: .*: (at work for|.*% after|done in) \d+ s\n", "", done.stderr
+        )
+        return done
 
     def python(self, source):
         """Run a program that uses the API, and return what it prints."""

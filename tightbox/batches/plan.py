@@ -25,7 +25,8 @@ from tightbox.sandboxes.private_paths import check_privacy, hidden_from_agent, o
 from tightbox.sandboxes.snapshots import find_snapshot
 from tightbox.sandboxes.trial.agent import Options
 from tightbox.sandboxes.trial.gate import Gate, Inputs, command_text
-from tightbox.system.trees import content_digest, list_files, version_of
+from tightbox.system.trees import content_digest
+from tightbox.system.versions import listed_version, tree_version
 
 ID_LABEL = "batch_trial"
 
@@ -61,14 +62,16 @@ class InputFolders:
                 )
 
     def _digest_of(self, folder: Path) -> str:
-        listing = list_files(folder, self._left_out)
-        is_workspace = folder == self._task.sandbox.workspace
-        repositories = repositories_of(self._task, listing, self._left_out) if is_workspace else {}
-        listing = without(listing, repositories)
-        version = digest_with(version_of(folder, None, listing), repositories)
+        found, repositories = tree_version(folder, self._left_out), {}
+        if folder == self._task.sandbox.workspace:
+            repositories = repositories_of(self._task, found.git_markers, self._left_out)
+        version = digest_with(found.without(repositories), repositories)
         if (seen := self._seen.get(folder)) and seen[0] == version:
             return seen[1]
-        digest = digest_with(content_digest(folder, listing, stat.S_IXUSR), repositories)
+        found, listing = listed_version(folder, self._left_out)
+        version = digest_with(found.without(repositories), repositories)
+        files = without(listing, repositories)
+        digest = digest_with(content_digest(folder, files, stat.S_IXUSR), repositories)
         self._seen[folder] = version, digest
         return digest
 

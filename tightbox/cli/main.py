@@ -71,6 +71,10 @@ def _options(
     ] = False,
 ) -> None:
     """Run commands in a sandbox whose only route out is a policing proxy, and audit it."""
+    from tightbox.cli.output import say
+    from tightbox.system.progress import report_to
+
+    report_to(say)
 
 
 def main() -> None:

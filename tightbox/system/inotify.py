@@ -2,20 +2,44 @@
 
 import os
 import struct
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 
 from tightbox.system import syscalls
 
 # MODIFY, ATTRIB, CLOSE_WRITE, MOVED_FROM, MOVED_TO, CREATE, DELETE, DELETE_SELF and MOVE_SELF.
-_CHANGES = 0xFCE
-_DONT_FOLLOW = 0x2000000
+CHANGES = 0xFCE
+OPEN, MOVED, CREATE, DELETE = 0x20, 0xC0, 0x100, 0x200
+IS_FOLDER = 0x40000000
+DONT_FOLLOW = 0x2000000
 _IGNORED = 0x8000
 _EVENT = struct.Struct("=iIII")
 # ext4, XFS, Btrfs, tmpfs, F2FS, ZFS and overlay. On others, another machine may make a change.
 _LOCAL = (0xEF53, 0x58465342, 0x9123683E, 0x1021994, 0xF2F52010, 0x2FC12FC1, 0x794C7630)
 # The user's editors and sandboxes draw on the same number of watches.
 _SHARE = 4
+
+
+def is_local(path: bytes) -> bool:
+    with syscalls.closing_fd(os.open(path, os.O_PATH)) as fd:
+        return syscalls.file_system_type(fd) in _LOCAL
+
+
+def room() -> int:
+    """How many watches one use may take."""
+    with open("/proc/sys/fs/inotify/max_user_watches", "rb") as file:
+        return int(file.read()) // _SHARE
+
+
+def events(fd: int) -> Iterator[tuple[int, int]]:
+    """The watch and mask of each that is waiting. A negative watch says that some were lost."""
+    with suppress(BlockingIOError):
+        while found := os.read(fd, 65536):
+            place = 0
+            while place < len(found):
+                watch, mask, _, length = _EVENT.unpack_from(found, place)
+                place += _EVENT.size + length
+                yield watch, mask
 
 
 class Watcher:
@@ -34,17 +58,13 @@ class Watcher:
         """
         self._read_events()
         try:
-            with syscalls.closing_fd(os.open(folders[0], os.O_PATH)) as first:
-                is_local = syscalls.file_system_type(first) in _LOCAL
-            with open("/proc/sys/fs/inotify/max_user_watches", "rb") as file:
-                room = int(file.read()) // _SHARE
-            room -= sum(key not in keys for keys in self._keys.values())
-            if not is_local or len(folders) > room:
+            free = room() - sum(key not in keys for keys in self._keys.values())
+            if not is_local(folders[0]) or len(folders) > free:
                 return
             if self._fd is None:
                 self._fd = syscalls.inotify_init(os.O_NONBLOCK | os.O_CLOEXEC)
-            for path in (*folders, *(files if len(folders) + len(files) <= room else ())):
-                watch = syscalls.inotify_add_watch(self._fd, path, _CHANGES | _DONT_FOLLOW)
+            for path in (*folders, *(files if len(folders) + len(files) <= free else ())):
+                watch = syscalls.inotify_add_watch(self._fd, path, CHANGES | DONT_FOLLOW)
                 if key not in (keys := self._keys.get(watch, ())):
                     self._keys[watch] = (*keys, key)
             self._unchanged.add(key)
@@ -62,19 +82,13 @@ class Watcher:
             # The events are the parent's to read.
             self._process = os.getpid()
             self._close()
-        with suppress(BlockingIOError):
-            while self._fd is not None and (events := os.read(self._fd, 65536)):
-                place = 0
-                while place < len(events):
-                    watch, mask, _, length = _EVENT.unpack_from(events, place)
-                    place += _EVENT.size + length
-                    if watch < 0:
-                        # The queue overflowed.
-                        self._close()
-                        return
-                    self._unchanged.difference_update(self._keys.get(watch, ()))
-                    if mask & _IGNORED:
-                        self._keys.pop(watch, None)
+        for watch, mask in () if self._fd is None else events(self._fd):
+            if watch < 0:
+                self._close()
+                return
+            self._unchanged.difference_update(self._keys.get(watch, ()))
+            if mask & _IGNORED:
+                self._keys.pop(watch, None)
 
     def _close(self) -> None:
         if self._fd is not None:

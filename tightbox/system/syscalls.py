@@ -312,6 +312,18 @@ def inotify_add_watch(inotify: int, path: bytes, mask: int) -> int:
     return _checked(_libc.inotify_add_watch(inotify, path, mask))
 
 
+def fanotify_init(flags: int) -> int:
+    return _checked(_libc.fanotify_init(flags, os.O_RDONLY))
+
+
+def fanotify_mark(fanotify: int, flags: int, mask: int, path: bytes) -> None:
+    _checked(_libc.fanotify_mark(fanotify, flags, ctypes.c_uint64(mask), _AT_FDCWD, path))
+
+
+def open_by_handle_at(mount: int, handle: bytes, flags: int) -> int:
+    return _checked(_libc.open_by_handle_at(mount, handle, flags | os.O_CLOEXEC))
+
+
 def pidfd_open(pid: int) -> int:
     return _checked(_syscall(*map(ctypes.c_long, (_PIDFD_OPEN, pid, 0))))
 

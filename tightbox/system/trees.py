@@ -6,7 +6,7 @@ Certificates, snapshots and batches store these digests, so no encoding here may
 import hashlib
 import os
 import stat
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
 type Listing = list[tuple[str, os.stat_result]]
@@ -72,10 +72,18 @@ def version_of(source: Path, inputs: object, listing: Listing) -> str:
 
 def content_digest(folder: Path, listing: Listing, mode_bits: int = ~0) -> str:
     """The digest of each entry's name, content and the given bits of its mode."""
+    paths = (str(folder / name if name else folder.resolve()) for name, _ in listing)
+    return digest_of_contents(
+        (name, status.st_mode & mode_bits, content_of(path, status.st_mode))
+        for path, (name, status) in zip(paths, listing, strict=True)
+    )
+
+
+def digest_of_contents(entries: Iterable[tuple[str, int, str]]) -> str:
+    """Each is a name, a mode, and what `content_of` gives."""
     digest = hashlib.sha256()
-    for name, status in listing:
-        content = content_of(str(folder / name if name else folder.resolve()), status.st_mode)
-        digest.update(ascii((name, status.st_mode & mode_bits, content)).encode())
+    for each in entries:
+        digest.update(ascii(each).encode())
     return digest.hexdigest()
 
 

@@ -37,6 +37,7 @@ from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.private_paths import hidden_from_agent
 from tightbox.sandboxes.trial.gate import Gate
 from tightbox.system.trees import list_files
+from tightbox.system.versions import tree_version
 
 _PIECE_BYTES = 64 * 1024 * 1024
 
@@ -200,7 +201,7 @@ def _repositories(task: Task) -> dict[Path, Repository]:
     if not (workspace := task.sandbox.workspace):
         return {}
     hidden = hidden_from_agent(task, None).values()
-    found = repositories_of(task, list_files(workspace, hidden), hidden)
+    found = repositories_of(task, tree_version(workspace, hidden).git_markers, hidden)
     return {workspace / name: each for name, each in found.items()}
 
 
