@@ -4,21 +4,26 @@ A look-up only narrows the search. It returns every entry that could count, and 
 the task's order. The caller still compares each. Each part of the index is built when first used.
 """
 
+import hashlib
+import pickle
 from bisect import bisect_left
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
 from heapq import merge
 from itertools import groupby, takewhile
 from typing import Any, cast
+from weakref import WeakValueDictionary
 
 from tightbox.netpolicy.index.conditions import ConditionIndex
 from tightbox.netpolicy.names import HostPattern, parent_domains
 from tightbox.netpolicy.paths import FEW, PathTrie, Reading, RequestPath, literal_start
 from tightbox.netpolicy.request import Request
 from tightbox.netpolicy.rules import WEB_PORTS, Mock, Rule
+from tightbox.system.sealed import SealedFile, pickle_without
 
 # In place of a port: the entries that name none, all entries, and those with a preset.
 _NO_PORT, _ALL, _PRESETS = -1, -2, -3
+_WORTH_SHARING = 100
 
 type _Host = tuple[str, bool]
 type _Positions = Sequence[int]
@@ -131,6 +136,17 @@ class Entries[Entry: (Rule, Mock)](tuple[Entry, ...]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Entries, (tuple(self),)
+
+    def reduce_without(self, lent: Collection[SealedFile]) -> tuple[Any, ...]:
+        """Many are pickled once for all their trials, and a parser unpickles them once."""
+        if len(self) < _WORTH_SHARING:
+            return self.__reduce__()
+
+        def pickled() -> tuple[bytes, bytes]:
+            data = pickle_without(tuple(self), lent)
+            return hashlib.sha256(data).digest(), data
+
+        return _sharing, self.remembered(("pickle", *(each.key for each in lent)), pickled)
 
     def for_host(self, host: str, port: int | None = None) -> list[Entry]:
         """All that match the host. With a port, those that name it, or name none."""
@@ -280,6 +296,22 @@ class Entries[Entry: (Rule, Mock)](tuple[Entry, ...]):
     @cached_property
     def _memo(self) -> dict[Hashable, object]:
         return {}
+
+
+class _Shared(list[Any]):
+    """Unlike a tuple, it can be held weakly."""
+
+
+_shared: WeakValueDictionary[bytes, _Shared] = WeakValueDictionary()
+
+
+def _sharing(digest: bytes, pickled: bytes) -> Entries[Any]:
+    """The index stays each trial's own: which parts are built shows what a sandbox asked for."""
+    if (shared := _shared.get(digest)) is None:
+        shared = _shared[digest] = _Shared(pickle.loads(pickled))
+    entries = Entries(shared)
+    entries.remembered("source", lambda: shared)
+    return entries
 
 
 def indexed[Entry: (Rule, Mock)](entries: Iterable[Entry]) -> Entries[Entry]:

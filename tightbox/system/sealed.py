@@ -4,10 +4,10 @@ The owner lends a descriptor, and pickles the file by reference. The borrower ma
 system call, `mmap`. Any other pickle carries the content.
 """
 
-import copyreg
 import ctypes
 import fcntl
 import gc
+import io
 import os
 import pickle
 import threading
@@ -23,6 +23,7 @@ _SMALLEST_LENT = 256 * 1024
 _WORTH_A_COLLECTION = 64 * 1024 * 1024
 
 _by_key: "weakref.WeakValueDictionary[str, SealedFile]" = weakref.WeakValueDictionary()
+_borrowed: "weakref.WeakValueDictionary[str, SealedFile]" = weakref.WeakValueDictionary()
 _lock = threading.RLock()
 _made_since_collection = 0
 
@@ -41,6 +42,7 @@ class SealedFile:
     def __init__(self, key: str, size: int, content: Buffer = b"") -> None:
         self.key, self.size, self.view = key, size, memoryview(content)
         self._fd: int | None = None
+        self._borrowers = 0
 
     @staticmethod
     def shared(key: str, make: Callable[[], Iterable[Buffer]]) -> "SealedFile":
@@ -80,13 +82,17 @@ class SealedFile:
     def borrow(self, fd: int) -> None:
         """Give content to one that was pickled by reference. This closes `fd`."""
         try:
-            self.view = _mapped(fd, self.size)
+            if not self._borrowers:
+                self.view = _mapped(fd, self.size)
+            self._borrowers += 1
         finally:
             os.close(fd)
 
     def give_back(self) -> None:
-        """Unmap a borrowed file now, and not when the collector finds its last holder."""
-        self.view = memoryview(b"")
+        """The last borrower unmaps it now, and not when the collector finds its last holder."""
+        self._borrowers -= 1
+        if not self._borrowers:
+            self.view = memoryview(b"")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, (self.key, bytes(self.view))
@@ -104,17 +110,32 @@ def _mapped(fd: int, size: int, *, populate: bool = False) -> memoryview:
     return memoryview(memory).cast("B").toreadonly()
 
 
+def _referred_to(key: str, size: int) -> SealedFile:
+    return _borrowed.setdefault(key, SealedFile(key, size))
+
+
+def pickle_without(value: object, lent: Collection[SealedFile]) -> bytes:
+    """The `lent` files arrive empty, and the receiver must `borrow` each.
+
+    A class can shorten its own part with a method `reduce_without(lent)`.
+    """
+
+    class Pickler(pickle.Pickler):
+        def reducer_override(self, part: Any) -> Any:
+            if isinstance(part, SealedFile) and part in lent:
+                return _referred_to, (part.key, part.size)
+            reduce = getattr(type(part), "reduce_without", None)
+            return reduce(part, lent) if reduce else NotImplemented
+
+    Pickler(stream := io.BytesIO()).dump(value)
+    return stream.getvalue()
+
+
 def pack_without(value: object, lent: Collection[SealedFile]) -> int:
-    """As `pack_pickle`, but the `lent` files arrive empty, and the receiver must `borrow` each."""
-
-    def reduce(file: SealedFile) -> tuple[Any, ...]:
-        return (SealedFile, (file.key, file.size)) if file in lent else file.__reduce__()
-
+    """As `pack_pickle`, with `pickle_without`."""
     fd = memfd_create("pickle")
-    with open(fd, "wb", closefd=False) as stream:
-        pickler = pickle.Pickler(stream)
-        pickler.dispatch_table = {**copyreg.dispatch_table, SealedFile: reduce}
-        pickler.dump(value)
+    with open(fd, "wb", closefd=False) as file:
+        file.write(pickle_without(value, lent))
     return fd
 
 

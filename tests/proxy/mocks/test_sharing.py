@@ -19,7 +19,7 @@ from tightbox.netpolicy.request import Request
 from tightbox.netpolicy.taskfile import files, mocks
 from tightbox.netpolicy.taskfile.load import load_task
 from tightbox.proxy.config import PolicyChange
-from tightbox.system.sealed import Span
+from tightbox.system.sealed import Span, pickle_without
 
 TASK = "replay: calls.har", "mocks: [{host: files.test, file: large.txt}]"
 
@@ -131,3 +131,17 @@ def test_a_request_is_compared_only_with_entries_that_start_and_end_like_it(boxe
     assert find(replace(read, target="/?id=999&zone=x")) == "no entry has this method and URL"
     assert find(replace(post, body=b'{"n":999,"key":"k"}')) == "it was recorded with another body"
     assert len(compared) == 2
+
+
+def test_many_mocks_are_unpickled_once_and_outlast_the_first_borrower(boxes, bodies):
+    listed = (f"{{host: files.test, path: /{n}, file: large.txt}}" for n in range(100))
+    policy = load_task(boxes.task(f"mocks: [{', '.join(listed)}]")).policy
+    (lent,) = policy.sealed_files
+    first, second = (pickle.loads(pickle_without(policy, [lent])) for _ in range(2))
+    assert first.mocks[99] is second.mocks[99]
+    for each in (first, second):
+        each.sealed_files[0].borrow(os.dup(lent.fileno()))
+    first.sealed_files[0].give_back()
+    assert second.mocks[99].body == bodies[1].encode()
+    second.sealed_files[0].give_back()
+    assert not second.sealed_files[0].view
