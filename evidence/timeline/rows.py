@@ -326,7 +326,7 @@ def _lane_of(severity: str, type: str) -> str:
         return severity
     if type == "exec":
         return "commands"
-    return "network" if type in (*_TRAFFIC, "tls", "response") else "other"
+    return "network" if type in (*_TRAFFIC, "tls", "connection", "response") else "other"
 
 
 @dataclass(slots=True)
