@@ -188,13 +188,13 @@ class Recorder:
 
     def event(self, type: str, severity: Severity, **fields: Any) -> int:
         """Log an event and return its number."""
-        safe = {
-            name: value if name in _OWN_FIELDS else self._safe(value)
-            for name, value in fields.items()
-        }
-        number = self._log.append(type, severity, safe)
+        pattern = fields.get("pattern")
+        for name, value in fields.items():
+            if isinstance(value, str) and name not in _OWN_FIELDS:
+                fields[name] = self._safe(value)
+        number = self._log.append(type, severity, fields)
         if severity.is_alarm and type != "containment":
-            self.count_alarm(severity, fields.get("pattern"))
+            self.count_alarm(severity, pattern)
         return number
 
     def outbound(self, type: str, decision: Decision, host: str, port: int, **fields: Any) -> int:

@@ -155,14 +155,14 @@ def test_no_adapter_goes_around_the_permit():
     """import-linter keeps `Upstream` from them. These are the ways to an instance, or to a key."""
     adapters = [*(PROJECT / "proxy/http").rglob("*.py")]
     adapters += [PROJECT / f"proxy/{name}.py" for name in ("accept", "relay", "websocket")]
-    owners = {"connection", "exchange", "gate", "permit", "injection"}
+    owners = {"connection", "exchange", "gate", "permit", "injection", "context"}
     found = [
         f"{path.name}:{node.lineno}"
         for path in adapters
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Attribute)
         and ast.unparse(node.value).rpartition(".")[2].lstrip("_") in owners
-        and (node.attr in ("upstream", "inject", "outward") or node.attr.startswith("_"))
+        and (node.attr in ("upstream", "broker", "inject", "outward") or node.attr.startswith("_"))
     ]
     assert found == []
 
