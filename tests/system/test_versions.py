@@ -197,6 +197,8 @@ def test_the_listing_is_in_the_order_that_digests_need(tree):
     for number in range(300):
         (tree / f"c/{number}").touch()
     version, listing = listed_version(tree, [tree / "b"])
-    assert listing == list_files(tree, [tree / "b"])
+    walked = list_files(tree, [tree / "b"])
+    # Listing a folder may move its access time.
+    assert [(n, e[:7], e[8:]) for n, e in listing] == [(n, e[:7], e[8:]) for n, e in walked]
     assert version.git_markers == ["a/.git"]
     assert list(version.folders["c/"].inodes) == [e.st_ino for n, e in listing if n[:2] == "c/"]

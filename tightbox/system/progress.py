@@ -1,6 +1,6 @@
 """Says what a long build is doing. A short one says nothing.
 
-Lines go to the logger `tightbox.progress`, at level INFO, unless the command line has taken them.
+Lines go to this module's logger, at level INFO, unless the command line has taken them.
 """
 
 import threading
@@ -15,7 +15,7 @@ _LONGEST_PAUSE = 30.0
 def _log(line: str) -> None:
     import logging
 
-    logging.getLogger("tightbox.progress").info("%s", line)
+    logging.getLogger(__name__).info("%s", line)
 
 
 _show: Callable[[str], None] = _log

@@ -149,7 +149,7 @@ def test_no_file_is_read_within_the_tick_of_its_last_edit(source, monkeypatch):
 
 
 def test_only_a_long_build_shows_progress(source, monkeypatch, caplog):
-    caplog.set_level(logging.INFO, "tightbox.progress")
+    caplog.set_level(logging.INFO, "tightbox.system.progress")
     monkeypatch.setattr(progress, "_show", progress._log)
     monkeypatch.setattr(progress, "_QUIET_SECONDS", 60)
     copy_of(source)
