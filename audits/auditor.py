@@ -42,11 +42,15 @@ def _serve(caller: Channel[AuditorEvent, AuditorRequest]) -> None:
     with open_lab_resources(scratch) as lab, asyncio.Runner() as runner:
         caller.send({"type": "ready"})
         while True:
-            request, (job,) = caller.receive()
+            request, (job, *fds) = caller.receive()
             assert request["type"] == "run"
             name, task = request["check"], unpack_pickle(job)
+            for file, fd in zip(lent := task.policy.lent_files, fds, strict=True):
+                file.borrow(fd)
             work = _start(task, lab) if name == START else run_check(by_id[name], task, lab)
             result = pack_json(asdict(runner.run(work)))
+            for file in lent:
+                file.give_back()
             caller.send({"type": "result"}, [result])
             os.close(result)
 

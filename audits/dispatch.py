@@ -16,7 +16,8 @@ from tightbox.audits.verdict import Control, Outcome, Result
 from tightbox.netpolicy.task import Task
 from tightbox.sandboxes.cgroups.root import delegate
 from tightbox.sandboxes.spawn import AUDITOR, Child
-from tightbox.system.ipc import ChannelClosed, pack_pickle, unpack_json
+from tightbox.system.ipc import ChannelClosed, unpack_json
+from tightbox.system.sealed import SealedFile, pack_without
 
 START = "start"
 """In place of a check's id: only start the task's sandbox, and run a probe in it."""
@@ -38,7 +39,7 @@ class Open(TypedDict):
 
 
 class RunCheck(TypedDict):
-    """Comes with a pickle of the task."""
+    """Comes with a pickle of the task, and a descriptor for each of its policy's `lent_files`."""
 
     type: Literal["run"]
     check: str
@@ -93,7 +94,9 @@ class Labs:
         while unfinished and self._labs:
             while waiting and self._idle:
                 task, check = waiting.popleft()
-                _send(self._idle.pop(), {"type": "run", "check": check}, task)
+                _send(
+                    self._idle.pop(), {"type": "run", "check": check}, task, task.policy.lent_files
+                )
                 progress(check, len(jobs) - len(waiting), len(jobs))
             if not waiting and len(self._idle) == len(self._labs):
                 break
@@ -159,9 +162,11 @@ def _why_lost() -> str:
     return missing_library() or "The audit's process ended before this check did."
 
 
-def _send(lab: _Lab, request: AuditorRequest, payload: object) -> None:
+def _send(
+    lab: _Lab, request: AuditorRequest, payload: object, lent: Sequence[SealedFile] = ()
+) -> None:
     """A lab that has ended is noticed when it is next listened to."""
-    packed = pack_pickle(payload)
+    packed = pack_without(payload, lent)
     with suppress(ChannelClosed):
-        lab.channel.send(request, [packed])
+        lab.channel.send(request, [packed, *(each.fileno() for each in lent)])
     os.close(packed)

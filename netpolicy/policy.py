@@ -97,10 +97,11 @@ class Policy:
         return changed
 
     @property
-    def sealed_files(self) -> list[SealedFile]:
-        """Those that hold its mocks' large bodies, and its recording."""
+    def lent_files(self) -> tuple[SealedFile, ...]:
+        """Those that hold its mocks' bodies and its recording, if they are too large to pickle."""
         files = self.mocks.remembered("files", lambda: _files_of(self.mocks))
-        return [*files, self.replay.file] if self.replay else [*files]
+        files = [*files, self.replay.file] if self.replay else files
+        return tuple(each for each in files if each.is_worth_lending)
 
     def about(self, host: str, request: Request | None = None) -> Self:
         """A copy that is cheap to change. It judges only this request, or else only this host."""
@@ -235,19 +236,11 @@ class Policy:
         """What the broker needs in order to judge a connection again."""
         if self.replay:
             return Destinations()
-        allowed: dict[tuple[HostPattern, int], frozenset[Network]] = {}
-        for rule in self.allow:
-            own = [ip_network(destination_of(rule.host.name))] if is_address(rule.host.name) else []
-            for port in rule.ports:
-                opened = allowed.get((rule.host, port), frozenset())
-                allowed[rule.host, port] = opened.union(rule.addresses, own)
-        blanket = [rule for rule in self.deny if not rule.methods and rule.covers_every_path]
-        forwards = (mock.forward for mock in self.mocks if mock.forward)
         synthetic = [self.synthetic_range] if self.synthetic_range != NAME_POOL else []
         return Destinations(
-            allowed,
-            frozenset((rule.host, port) for rule in blanket for port in rule.ports or [ANY_PORT]),
-            frozenset((each.address, each.port) for each in forwards),
+            self.allow.remembered("destinations", lambda: _ranges_by_endpoint(self.allow)),
+            self.deny.remembered("destinations", lambda: _closed_endpoints(self.deny)),
+            self.mocks.remembered("destinations", lambda: _forwards(self.mocks)),
             self.production_hosts,
             (*self.production_ranges, *synthetic),
             self.asks_unlisted,
@@ -492,6 +485,24 @@ def _open_ports(rules: Sequence[Rule]) -> dict[int, Decision]:
 def _direct_endpoints(entries: Sequence[Rule | Mock]) -> set[tuple[str, int]]:
     named = (each for each in entries if is_address(each.host.name) and ":" not in each.host.name)
     return {(entry.host.name, port) for entry in named for port in entry.ports}
+
+
+def _ranges_by_endpoint(allow: Sequence[Rule]) -> dict[tuple[HostPattern, int], frozenset[Network]]:
+    opened: dict[tuple[HostPattern, int], set[Network]] = {}
+    for rule in allow:
+        own = [ip_network(destination_of(rule.host.name))] if is_address(rule.host.name) else []
+        for port in rule.ports:
+            opened.setdefault((rule.host, port), set()).update(rule.addresses, own)
+    return {endpoint: frozenset(blocks) for endpoint, blocks in opened.items()}
+
+
+def _closed_endpoints(rules: Sequence[Rule]) -> frozenset[tuple[HostPattern, int]]:
+    blanket = (rule for rule in rules if not rule.methods and rule.covers_every_path)
+    return frozenset((rule.host, port) for rule in blanket for port in rule.ports or [ANY_PORT])
+
+
+def _forwards(mocks: Sequence[Mock]) -> frozenset[tuple[str, int]]:
+    return frozenset((each.forward.address, each.forward.port) for each in mocks if each.forward)
 
 
 def _if_approved(request: Request) -> Decision:

@@ -424,7 +424,7 @@ class BaseTrial:
             route=self._route,
             patterns=self.task.patterns,
             caveat=caveat_for(self.task),
-            lent=tuple(each for each in self.task.policy.sealed_files if each.is_worth_lending),
+            lent=self.task.policy.lent_files,
         )
 
     # The steps that are the same for all.

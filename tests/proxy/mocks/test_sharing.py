@@ -54,14 +54,14 @@ def mappers_of(inodes):
     return found
 
 
-def test_trials_share_sealed_files_which_go_with_their_last_user(boxes, bodies):
+def test_trials_share_lent_files_which_go_with_their_last_user(boxes, bodies):
     with ExitStack() as stack:
         opened = [stack.enter_context(boxes.new(*TASK)) for _ in range(2)]
         opened[0].set_network(["other.test"], keep_processes=True)
         for box in opened:
             answers = make(box, get("https://api.test/"), get("https://files.test/"))
             assert [each.text for each in answers] == bodies
-        fds = [each.fileno() for each in load_task(boxes.task(*TASK)).policy.sealed_files]
+        fds = [each.fileno() for each in load_task(boxes.task(*TASK)).policy.lent_files]
         inodes = {os.fstat(fd).st_ino for fd in fds}
         assert {inode for pid, inode in mappers_of(inodes) if pid != os.getpid()} == inodes
         for change in (
@@ -84,7 +84,7 @@ def test_only_a_file_that_changed_is_read_again(boxes, bodies, monkeypatch):
         patched.setattr(files.hashlib, "file_digest", None)
         patched.setattr(mocks, "read_har", None)
         again = load_task(path)
-    assert (again.digest, again.policy.sealed_files) == (first.digest, first.policy.sealed_files)
+    assert (again.digest, again.policy.lent_files) == (first.digest, first.policy.lent_files)
     boxes.write("large.txt", "new" * 5000)
     changed = load_task(path)
     assert changed.digest != first.digest
@@ -136,12 +136,12 @@ def test_a_request_is_compared_only_with_entries_that_start_and_end_like_it(boxe
 def test_many_mocks_are_unpickled_once_and_outlast_the_first_borrower(boxes, bodies):
     listed = (f"{{host: files.test, path: /{n}, file: large.txt}}" for n in range(100))
     policy = load_task(boxes.task(f"mocks: [{', '.join(listed)}]")).policy
-    (lent,) = policy.sealed_files
+    (lent,) = policy.lent_files
     first, second = (pickle.loads(pickle_without(policy, [lent])) for _ in range(2))
     assert first.mocks[99] is second.mocks[99]
     for each in (first, second):
-        each.sealed_files[0].borrow(os.dup(lent.fileno()))
-    first.sealed_files[0].give_back()
+        each.lent_files[0].borrow(os.dup(lent.fileno()))
+    first.lent_files[0].give_back()
     assert second.mocks[99].body == bodies[1].encode()
-    second.sealed_files[0].give_back()
-    assert not second.sealed_files[0].view
+    second.lent_files[0].give_back()
+    assert not second.lent_files[0].view
