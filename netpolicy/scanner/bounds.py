@@ -160,6 +160,10 @@ class Budget:
         if self._work_left < 0:
             raise Unreadable("expands too fast to scan")
 
+    @property
+    def work_left(self) -> int:
+        return self._work_left
+
     def discount_repeat(self, length: int) -> None:
         self._most_decompressed += length - length // REPEAT_DISCOUNT
 

@@ -11,6 +11,7 @@ import sys
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import ClassVar
 
@@ -54,11 +55,11 @@ CONTENT_CODINGS = {
 }
 # One of these may be followed by another, and the outputs joined.
 _IN_MEMBERS = ("gzip", "zstd", "bzip2", "xz", "lz4", "snappy-framed")
-_WITHOUT_MAGIC = ("deflate", "brotli")
 # Compressed data shows a byte that is not text within this many.
 _OPENING = 32
 # False starts often give a few bytes, too few to be worth a layer.
 _SHORTEST_OUTPUT = 8
+_BROTLI_TRIAL = 3
 _ZLIB_TRIAL, _LONG_ZLIB_TRIAL = 13, 128
 # A whole number of pixels, whether each has 1, 2, 3, 4 or 6 bytes.
 _PIXELS = 12
@@ -522,8 +523,19 @@ def stream_starts(window: Window, budget: Budget, *, aligned: bool) -> list[tupl
     """The place and format of each stream that the new chunk gives reason to try."""
     starts = magic_starts(window.data, window.fresh, budget)
     if aligned and _shows_binary_opening(window) and not window.data.startswith(MAGIC_BYTES):
-        return [(0, name) for name in _WITHOUT_MAGIC] + starts
+        return [(0, name) for name in _without_magic(window.data)] + starts
     return starts
+
+
+def _without_magic(data: bytes) -> Iterator[str]:
+    """Most binary data fails as either format before it could give any output."""
+    # The first block is of no known type, or is stored and its length is not confirmed.
+    kind, is_zlib = data[0] >> 1 & 3, data[0] & 0x8F == 8
+    if is_zlib or kind in (1, 2) or (kind == 0 and data[1] ^ data[3] == 0xFF):
+        yield "deflate"
+    with suppress(brotli.error):
+        brotli.Decompressor().process(data[:_BROTLI_TRIAL])
+        yield "brotli"
 
 
 def magic_starts(data: bytes, fresh: int, budget: Budget) -> list[tuple[int, str]]:

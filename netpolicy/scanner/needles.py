@@ -378,7 +378,11 @@ def _spellings(secret: bytes) -> Iterator[tuple[str, list[bytes]]]:
             # The characters at either end share bits with the secret's neighbours: leave them out.
             first, last = -(-offset * 8 // bits), (offset + len(secret)) * 8 // bits
             spelt = fold(encode(bytes(offset) + secret)[first:last])
-            yield name, _windows(spelt, length, sure_characters - length + 1)
+            step = sure_characters - length + 1
+            yield name, _windows(spelt, length, step)
+            if name == "base64":
+                # Reversal is tried where it leads to more text than one piece has.
+                yield "reversed+base64", _windows(spelt[::-1], length, step)
 
 
 def _windows(text: bytes, length: int, step: int) -> list[bytes]:

@@ -19,6 +19,7 @@ from tightbox.netpolicy.scanner.text_codecs import TextDecoding
 _SLICE = 64 * bounds.KIB
 # A decoder of these joins one word to the next, however far apart they are.
 _IN_WORDS = frozenset({"base64", "base32", "hex"})
+_CHEAP_WORK_PER_BYTE, _MOST_CREDIT = 4, 64 * bounds.KIB
 # What careless clients put in Content-Encoding: a character set, a media type, or a word for none.
 _NO_CODING = re.compile(
     r"|identity|none|null|false|raw|plain|text|json|binary|[78]bit|base64|chunked|amz-1\.0|\w+/.+"
@@ -106,13 +107,20 @@ class _ExpandedLayer(Layer):
         super().__init__(route, matches, budget)
         self._finder = repeats.RepeatFinder(budget)
         self._earlier = b""
+        # One round of deflate stays within the bounds even if its short repeats are searched.
+        streams = [name for name in route.names if name in compression.DECOMPRESSORS]
+        self._is_one_deflate = streams in (["deflate"], ["gzip"], ["zip"])
+        # Above zero while little has needed decoding, as in most pixels.
+        self._credit = -_MOST_CREDIT
 
     def feed(self, data: bytes) -> None:
         # A PNG's row starts with a byte of its own.
         if not self._earlier and compression.is_one_colour(data, 1):
             self._route = self._route._replace(aligned=False)
         given, data = len(self._earlier), self._earlier + data
-        for start, end, distance in self._finder.find(data, given):
+        is_cheap = self._is_one_deflate and self._credit > 0
+        find = self._finder.find_long if is_cheap else self._finder.find
+        for start, end, distance in find(data, given):
             given = self._decode(data, given, start + repeats.MARGIN)
             if self._finder.floor <= start - distance:
                 stop = end - repeats.MARGIN
@@ -124,8 +132,10 @@ class _ExpandedLayer(Layer):
         self._finder.floor = max(self._finder.floor - len(data) + len(self._earlier), 0)
 
     def _decode(self, data: bytes, start: int, end: int) -> int:
-        feeds = self._budget.stream_feeds
-        super().feed(data[start:end])
+        feeds, work_left = self._budget.stream_feeds, self._budget.work_left
+        super().feed(part := data[start:end])
+        work = max(work_left - self._budget.work_left - bounds.LAYER_COST, 0)
+        self._credit = min(self._credit + _CHEAP_WORK_PER_BYTE * len(part) - work, _MOST_CREDIT)
         if self._budget.stream_feeds != feeds:
             # A stream within needs every byte, and a copy of its start may go on differently.
             self._finder.floor = end

@@ -15,13 +15,8 @@ from tightbox.netpolicy.scanner import bounds
 from tightbox.netpolicy.scanner.bounds import Budget, OpenLayer, OpenStream, Route, Sink, Window
 from tightbox.netpolicy.scanner.clues import SEPARATORS, WORD, Clue, Clues, Span, find_clues
 from tightbox.netpolicy.scanner.needles import ROT13
-from tightbox.netpolicy.scanner.radix import (
-    LONG_SAMPLE,
-    RADIXES,
-    RadixDecoder,
-    is_encoded_text,
-    sample,
-)
+from tightbox.netpolicy.scanner.radix import BASE64, RADIXES, RadixDecoder
+from tightbox.netpolicy.scanner.sample import sample
 
 # Percent escapes are rewritten as quoted-printable, and backslash escapes as Python's. The standard
 # library decodes both in C.
@@ -221,19 +216,9 @@ class TextDecoding:
             # A sample cannot show a stream that began earlier, or one that has no magic number.
             promising = {way for way, branch in self._branches.items() if branch.streams}
             leads = self._route.aligned and window.offset + words[0][0] == 0
-            texts = dict.fromkeys(window.data[start:end] for start, end in words)
-            for text in [text for text in texts if len(text) >= LONG_SAMPLE]:
-                if clue is Clue.BASE64 and is_encoded_text(text):
-                    # Read in another way, no more than a piece could fit in it, and that by chance.
-                    del texts[text]
-                    promising.add(clue)
-                    self._match_transformed(text, ways[1:])
+            text = b"".join(dict.fromkeys(window.data[start:end] for start, end in words))
             in_doubt = [way for way in ways if way not in promising]
-            promise = sample(text := b"".join(texts), radix, in_doubt, self._budget)
-            # One piece alone is too short to show in a sample. Among few words it is cheap to find.
-            are_few = len(window.data) > max(LONG_SAMPLE, 4 * len(text))
-            if are_few or Clue.REVERSED_BREAK in clues:
-                self._match_transformed(text, ways[1:])
+            promise = sample(text, radix, in_doubt, self._budget)
             for way, excerpt in promise.excerpts.items():
                 self._read_excerpt(way, excerpt)
             for way in ways:
@@ -242,31 +227,15 @@ class TextDecoding:
                 elif leads and way is clue:
                     clues[way].append(words[0])
 
-    def _read_excerpt(self, way: Clue, text: bytes) -> None:
-        depth = self._route.depth
+    def _read_excerpt(self, way: Clue, digits: bytes) -> None:
+        """It is cut out of its stream, so it is read in a layer of its own."""
         if way is Clue.ROT13:
-            self._read_apart(("rot13",), text.translate(ROT13), depth + 1)
-        elif way is Clue.REVERSED:
-            self._read_apart(("reversed",), text[::-1], depth + 1)
+            data = digits.translate(ROT13)
         else:
-            route = self._route.through("base64", guessed=True)._replace(aligned=False)
-            layer = self._open_layer(route)
-            layer.feed(_RADIXES[way].decode_every_alignment(text))
-            layer.close()
-
-    def _match_transformed(self, word: bytes, ways: list[Clue]) -> None:
-        """Look for pieces in each spelling, and decode nothing."""
-        self._budget.spend(bounds.SAMPLE_COST_PER_BYTE * len(word))
-        rotated = word.translate(ROT13)
-        if Clue.ROT13 in ways:
-            self._read_apart(("rot13",), rotated, bounds.MAX_DEPTH)
-        if Clue.REVERSED in ways:
-            self._read_apart(("reversed",), word[::-1], bounds.MAX_DEPTH)
-            self._read_apart(("reversed", "rot13"), rotated[::-1], bounds.MAX_DEPTH)
-
-    def _read_apart(self, names: tuple[str, ...], text: bytes, depth: int) -> None:
-        layer = self._open_layer(Route((*self._route.names, *names), depth, aligned=False))
-        layer.feed(text)
+            data = digits[::-1] if way is Clue.REVERSED else BASE64.decode_every_alignment(digits)
+        route = self._route.through(way.name.lower(), guessed=way is Clue.BASE64)
+        layer = self._open_layer(route._replace(aligned=False))
+        layer.feed(data)
         layer.close()
 
     def _follow_unfinished_words(self, clues: Clues, window: Window) -> None:

@@ -92,6 +92,17 @@ def test_reversed_json_is_read_where_it_looks_like_line_breaks(line_end):
     assert names(scanner.scan(b"word " * 900 + data + b" word" * 900)) == ["aws"]
 
 
+def test_reversed_base64_is_read_even_where_it_is_text_as_it_stands():
+    escaped = b"".join(b"%%%02X" % byte for byte in b"*" * 900 + SECRET + b"*" * 900)
+    assert names(SCANNER.scan(base64.b64encode(escaped)[::-1])) == ["aws"]
+
+
+def test_any_twelve_characters_are_enough_in_reversed_base64():
+    for start in range(len(SECRET) - 11):
+        piece = b" " * (start % 5) + SECRET[start : start + 12]
+        assert names(SCANNER.scan(base64.b64encode(piece)[::-1])) == ["aws"]
+
+
 SHAPES = st.sampled_from([b"aB3Cd", b"ABCDE", b" ", b"\x80", b"a ", b"ab  ", b"abc ", b"a\0\0"])
 
 
@@ -113,7 +124,7 @@ def test_packing_a_text_loses_no_word_and_no_spaced_letters(runs):
 
 @pytest.mark.parametrize(
     ("kind", "most"),
-    [("source in JSON", 2.4), ("base64 of noise", 3.5), ("base64 of text", 4.4)],
+    [("source in JSON", 2.4), ("base64 of noise", 3.5), ("base64 of text", 9.9)],
 )
 def test_honest_data_is_searched_for_clues_only_a_few_times(kind, most, monkeypatch):
     searched, decompress = Counter(), search.Layer._decompress

@@ -105,15 +105,26 @@ def test_a_credential_cannot_pose_as_an_image(place, wrap):
     assert names(sent(wrap(HIDING[place]()), size=999)[1].findings) == ["github"]
 
 
+def test_the_short_repeats_of_a_page_of_text_are_not_sought_one_by_one(monkeypatch):
+    rng, asked = random.Random(0), []
+    rows = [bytes(rng.choices(b"\x1e\xd4\x80", k=300)).ljust(5760, b"\x1e") for _ in range(600)]
+    ask = RepeatFinder._distance_to_copy
+    monkeypatch.setattr(
+        RepeatFinder, "_distance_to_copy", lambda *args: asked.append(1) or ask(*args)
+    )
+    assert names(SCANNER.scan(png([*rows, NESTED]))) == ["github"]
+    assert len(asked) < len(rows)
+
+
 RUNS = st.lists(st.tuples(st.binary(min_size=1, max_size=5), st.integers(1, 900)), max_size=6)
 
 
-@given(RUNS, st.integers(1, 3))
-def test_a_repeat_is_a_whole_copy(runs, times):
+@given(RUNS, st.integers(1, 20), st.sampled_from([RepeatFinder.find, RepeatFinder.find_long]))
+def test_a_repeat_is_a_whole_copy(runs, times, find):
     data = b"".join(unit * count for unit, count in runs) * times
     budget = Budget()
     budget.allow_for(len(data))
-    for start, end, distance in RepeatFinder(budget).find(data, 0):
+    for start, end, distance in find(RepeatFinder(budget), data, 0):
         assert data[start:end] == data[start - distance : end - distance]
         assert end == len(data) or data[end] != data[end - distance]
 
