@@ -19,7 +19,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from importlib import metadata
 from itertools import islice, zip_longest
 from os.path import basename
@@ -41,6 +41,7 @@ from tightbox.sandboxes.private_paths import exposures, hidden_from_agent
 from tightbox.sandboxes.trial.gather import gather_baseline
 from tightbox.system.code import code_digest
 from tightbox.system.trees import FileReplaced, Listing, content_of, version_of, walk
+from tightbox.system.versions import tree_version
 from tightbox.version import __version__
 
 if TYPE_CHECKING:
@@ -147,7 +148,8 @@ def baseline_trees(baseline: Baseline, caches: list[Bytecode]) -> Trees:
     """Read from the cache's copies, which are what a trial stands on. Adds to `caches`."""
     trees = {}
     if folder := baseline.files_of("fixture"):
-        trees[FIXTURE] = _without_bytecode(FIXTURE, Path(folder), caches)
+        trees[FIXTURE], found = _read_fixture(Path(folder))
+        caches += found
     if folder := baseline.readable_files_of("setup"):
         trees[SETUP_RESULT] = made = read_tree(Path(folder))
         # The cached files lack these bits.
@@ -159,6 +161,29 @@ def baseline_trees(baseline: Baseline, caches: list[Bytecode]) -> Trees:
     elif baseline.own_system:
         trees[ROOTFS] = {".": (baseline.entries["system"].path / DIGEST).read_text()}
     return trees
+
+
+class _KeptTree(dict[str, str]):
+    """Never changed, so that its digest is worked out once."""
+
+    @cached_property
+    def digest(self) -> str:
+        return digest_of_tree(dict(self))
+
+
+def _read_fixture(copy: Path) -> tuple[_KeptTree, list[Bytecode]]:
+    """Once for all of a program's trials, while nothing in the copy changes."""
+    try:
+        version: object = tree_version(copy, is_ours=True).digest
+    except OSError:
+        version = object()
+    return _fixture_at(copy, version)
+
+
+@lru_cache(maxsize=2)
+def _fixture_at(copy: Path, version: object) -> tuple[_KeptTree, list[Bytecode]]:
+    caches: list[Bytecode] = []
+    return _KeptTree(_without_bytecode(FIXTURE, copy, caches)), caches
 
 
 def _without_bytecode(tree: str, root: Path, caches: list[Bytecode]) -> dict[str, str]:
@@ -324,6 +349,8 @@ def summarise(entries: Mapping[str, str]) -> Tree:
 
 
 def digest_of_tree(entries: Mapping[str, str]) -> str:
+    if isinstance(entries, _KeptTree):
+        return entries.digest
     return hashlib.sha256(ascii(sorted(entries.items())).encode()).hexdigest()
 
 

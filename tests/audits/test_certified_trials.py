@@ -442,3 +442,15 @@ def test_a_batch_stops_when_its_certificate_fails_and_then_resumes(project, monk
     mend()
     resumed = batch_of(project, trials).run()
     assert ([each.is_final for each in resumed.results], resumed.problem) == ([True, True], None)
+
+
+def test_a_cached_fixture_is_read_again_only_if_it_changed(project, monkeypatch):
+    folder, table = project.root / "data", project.root / "data/table.csv"
+    (first, _), status = bindings._read_fixture(folder), table.stat()
+    assert bindings.digest_of_tree(first) == bindings.digest_of_tree(bindings.read_tree(folder))
+    with monkeypatch.context() as patch:
+        patch.setattr(bindings, "read_tree", None)
+        assert bindings._read_fixture(folder)[0] == first
+    while table.stat().st_ctime_ns == status.st_ctime_ns:
+        table.write_text("First")
+    assert bindings._read_fixture(folder)[0] != first
