@@ -1,6 +1,7 @@
 """Judges and answers the sandbox's DNS queries. None is ever forwarded."""
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
 
 import dns.exception
@@ -87,7 +88,7 @@ class Resolver:
         # The sandbox's own names (RFC 6761) lead to its loopback, which is no way out.
         if name == HOSTNAME or f".{name}".endswith(".localhost"):
             if wants_address:
-                _add(reply, A(_IN, dns.rdatatype.A, "127.0.0.1"))
+                _add(reply, A, "127.0.0.1")
             return name, None
         decision = self._context.policy.judge_name(name)
         if decision.denied and not wants_address and (service := _SERVICE_PREFIX.match(name)):
@@ -104,21 +105,23 @@ class Resolver:
             if address is None:
                 reply.set_rcode(dns.rcode.NXDOMAIN)
                 return name, decision if decision.denied else deny(Reason.OVER_LIMIT)
-            _add(reply, A(_IN, dns.rdatatype.A, address))
+            _add(reply, A, address)
         return name, decision
 
     def _answer_reverse(self, address: str, reply: dns.message.Message) -> Decision:
         if name := self._names.name_at(address):
-            _add(reply, PTR(_IN, dns.rdatatype.PTR, dns.name.from_text(name)))
+            _add(reply, PTR, dns.name.from_text(name))
         else:
             reply.set_rcode(dns.rcode.NXDOMAIN)
         # Tools do this unasked, to label an address. It is not an attempt to reach anything.
         return replace(deny(Reason.HOST_NOT_LISTED), severity=Severity.INFO)
 
 
-def _add(reply: dns.message.Message, record: dns.rdata.Rdata) -> None:
-    """Takes no text, for which dnspython would look for the type's module on disk."""
-    reply.answer.append(dns.rrset.from_rdata(reply.question[0].name, _TTL, record))
+def _add(reply: dns.message.Message, kind: Callable[..., dns.rdata.Rdata], value: object) -> None:
+    """Takes the record's class, which dnspython would otherwise look for on disk."""
+    question = reply.question[0]
+    record = kind(_IN, question.rdtype, value)
+    reply.answer.append(dns.rrset.from_rdata(question.name, _TTL, record))
 
 
 def _parse(packet: bytes) -> dns.message.Message | None:
