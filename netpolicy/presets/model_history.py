@@ -23,7 +23,7 @@ _AROUND = 512
 _FIRST_WINDOW = 4 * 1024
 _MAX_PARSED = 50_000
 # A run that names more tools or ids is not worth its memory.
-_MAX_NAMES = 16
+_MAX_NAMES, _MAX_NAMES_LENGTH = 8, 512
 _SPACE = re.compile(rb"[ \t\n\r]*+")
 
 
@@ -124,7 +124,8 @@ class _Reader:
 
     def _remember(self, key: str, messages: list[Any], start: int, separators: int) -> None:
         tools, ids = self._judge(key, messages)
-        if len(tools) + len(ids) <= _MAX_NAMES:
+        names = [*tools, *ids]
+        if len(names) <= _MAX_NAMES and sum(map(len, names)) <= _MAX_NAMES_LENGTH:
             digest = self._digest(key, start, self._place)
             run = _Run(self._place - start, digest, separators, tuple(tools), tuple(ids))
             self._runs.put(self._name(key, start), run)

@@ -43,12 +43,13 @@ LEADS = (4 * KIB, 16 * KIB, 64 * KIB)
 _LETTERS_IN_A_LEAD = 128
 _ESCAPE = re.compile(rb"\\+(?:[uU]00..|x..|.)|%(?:25)*..", re.DOTALL)
 
-# No encoded word holds one: the end of a JSON object, or else a space.
-_ANCHORS = (b'"}', b" ")
-_MAX_ANCHORS = 256
+# No encoded word holds one: the end of a JSON object, or else a space after a line or a word.
+_ANCHORS = (b'"}', b"\\n ", b". ", b" ")
+_MAX_ANCHORS = 512
 # Keeps the text before a gap from forming a piece with the text after it.
 _GAP = b'"} the text that stood here is known to be clean {"'
 
+_NEW_BEFORE_SLICES = 4
 _MAX_BLOCKS = 16384
 # Twice the largest model call. Past it, hashing would be work that no budget counts.
 _MAX_BODY = 64 * MIB
@@ -114,7 +115,7 @@ class Skipper:
         self._is_on = True
         # What is not yet cut into blocks, and how much of it the layer has had all the same.
         self._uncut = bytearray()
-        self._flushed = 0
+        self._ahead = 0
         self._recent = bytearray()
         # The current segment: its blocks are either all waiting, or all searched.
         self._lead, self._digest = bytearray(), b""
@@ -125,13 +126,15 @@ class Skipper:
         self._skipped = 0
         self._cost = Cost()
         self._streams: set[OpenStream] = set()
+        self._has_streamed = False
+        self._new_in_a_row = 0
         # The credentials that the next encoded word may go on with.
         self._begun: frozenset[str] = frozenset()
 
     @property
     def unsearched(self) -> int:
         """How many of the last bytes taken are not yet known to be clean."""
-        return len(self._waiting) + len(self._uncut) - self._flushed
+        return len(self._waiting) + len(self._uncut) - self._ahead
 
     def feed(self, data: bytes) -> None:
         room = max(OPENING - self.taken, 0)
@@ -149,7 +152,7 @@ class Skipper:
             self.flush()
             self._is_on = False
             self._uncut.clear()
-            self._flushed = 0
+            self._ahead = 0
         elif len(self._uncut) >= LONGEST_BLOCK:
             self._guarded(self._take_blocks)
 
@@ -180,17 +183,16 @@ class Skipper:
 
     def _take_blocks(self, *, is_last: bool = False, flush: bool = False) -> None:
         # The work that raw bytes allow goes with them to the call that searches them.
-        is_raw, before = not self._route.names, len(self._uncut) - self._flushed
+        is_raw, before = not self._route.names, len(self._uncut) - self._ahead
         if is_raw:
             self._budget.allow_work_for(before)
         while found := self._next_block(is_last=is_last):
             self._take_block(*found)
         if flush and self.unsearched:
             self._catch_up()
-            self._search(bytes(self._uncut[self._flushed :]))
-            self._flushed = len(self._uncut)
+            self._search_up_to(len(self._uncut))
         if is_raw:
-            self._budget.reduce_work(before, before - len(self._uncut) + self._flushed)
+            self._budget.reduce_work(before, before - len(self._uncut) + self._ahead)
 
     def _next_block(self, *, is_last: bool) -> tuple[bytes, bytes] | None:
         """The block and its digest, unless it takes more data to tell where it ends."""
@@ -211,8 +213,9 @@ class Skipper:
         return block, digest.digest()
 
     def _take_block(self, block: bytes, digest: bytes) -> None:
-        known = None if self._is_searching else self._history.blocks.get(digest)
-        if known and self._may_wait(known, len(block)):
+        known = self._history.blocks.get(digest)
+        self._new_in_a_row = 0 if known else self._new_in_a_row + 1
+        if known and not (self._is_searching or self._ahead) and self._may_wait(known, len(block)):
             self._budget.charge(known.cost)
             self._recent += block
             if known.lead is None:
@@ -242,19 +245,28 @@ class Skipper:
     def _learn(self, block: bytes, digest: bytes) -> _Block:
         """Search a block and remember it."""
         self._catch_up()
-        self._search(block[self._flushed :])
+        matches = self._matches
+        if self._ahead < len(block):
+            # Large slices are searched faster, but do not tell in which block anything was seen.
+            has_seen = self._has_streamed or matches.hits or matches.has_read_words
+            is_slice = self._new_in_a_row > _NEW_BEFORE_SLICES and len(block) <= USUAL_BLOCK
+            end = min(len(self._uncut), LONGEST_BLOCK) if is_slice and not has_seen else len(block)
+            self._search_up_to(end)
         self._recent += block
-        self._flushed = max(self._flushed - len(block), 0)
-        is_quiet = block.endswith(_ANCHORS) and not (self._flushed or self._is_in_a_stream())
+        self._ahead -= len(block)
+        may_be_in_a_stream = self._has_streamed if self._ahead else self._is_in_a_stream()
+        is_quiet = block.endswith(_ANCHORS) and not may_be_in_a_stream
         lead = self._history.lead_length(self._recent) if is_quiet else None
         following = digest if lead is None else sha256(self._recent[-lead:]).digest()
-        hits, has_words = frozenset(self._matches.hits), self._matches.has_read_words
-        learnt = _Block(self._cost, hits, has_words, lead, following)
+        learnt = _Block(
+            self._cost, frozenset(matches.hits), matches.has_read_words, lead, following
+        )
         self._segment_work += self._cost.work
+        self._cost = Cost()
         if self._segment_work <= _MAX_SEGMENT_WORK:
             self._history.blocks.put(digest, learnt)
-        # What a flush found may belong to the next block.
-        if not self._flushed:
+        # What was seen further on may belong to the next block.
+        if not self._ahead:
             self._clear_notes()
         return learnt
 
@@ -263,6 +275,7 @@ class Skipper:
         if matches.has_read_words:
             self._begun = frozenset(matches.hits)
         matches.hits, matches.has_read_words, self._cost = set(), False, Cost()
+        self._has_streamed = self._is_in_a_stream()
 
     def _begin_segment(self, lead: int) -> None:
         self._skipped += len(self._waiting)
@@ -290,9 +303,14 @@ class Skipper:
                 self._feed_layer(missed[start : start + LONGEST_BLOCK])
         self._clear_notes()
 
+    def _search_up_to(self, end: int) -> None:
+        self._search(bytes(memoryview(self._uncut)[self._ahead : end]))
+        self._ahead = end
+
     def _search(self, data: bytes) -> None:
-        before = self._budget.used()
+        before, feeds = self._budget.used(), self._budget.stream_feeds
         self._feed_layer(data)
+        self._has_streamed |= self._budget.stream_feeds != feeds
         self._cost = self._cost.plus(self._budget.used(), minus=before)
 
     def _feed_layer(self, data: bytes) -> None:
@@ -313,9 +331,9 @@ def _block_length(data: bytearray, *, is_last: bool) -> int | None:
     for anchor in _ANCHORS:
         if parts := window.split(anchor, _MAX_ANCHORS)[:-1]:
             # Short parts are mostly the same few keys.
-            ranks = [(len(part) >= 64, zlib.crc32(part[-256:])) for part in parts]
-            count = ranks.index(max(ranks)) + 1
-            return SHORTEST_BLOCK + sum(map(len, parts[:count])) + count * len(anchor)
+            ends = [part[-256:] for part in parts if len(part) >= 48] or parts
+            end = max(ends, key=zlib.crc32) + anchor
+            return SHORTEST_BLOCK + window.find(end) + len(end)
     if (place := data.find(_ANCHORS[0], USUAL_BLOCK - 1, LONGEST_BLOCK)) >= 0:
         return place + len(_ANCHORS[0])
     return LONGEST_BLOCK if len(data) >= LONGEST_BLOCK else None

@@ -192,7 +192,8 @@ class TextDecoding:
         assert not isinstance(branch.decoder, _Reverser)
         elsewhere = self._budget.open_streams - branch.streams
         # A space before the very first part would hide a stream that has no magic number.
-        first, gap = int(branch.were_the_first), []
+        first = int(branch.were_the_first)
+        gap: list[bytes] = []
         for end in () if clue in _RADIXES else branch.breaks:
             branch.decoder.feed(b" ".join(gap + parts[first:end]))
             first, gap = end, [b""]

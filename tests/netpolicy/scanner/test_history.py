@@ -76,7 +76,7 @@ def two_turns(rng: random.Random, secret: bytes) -> tuple[bytes, bytes]:
     padding = rng.choice(
         [b"", b"", b"", b" " * 6000, b".-" * 9000, b"\\u0020" * 900, b"%20" * 1900]
     )
-    start = body(messages(rng, rng.choice([0, 12 * KIB])))[:-14]
+    start = body(messages(rng, rng.choice([0, 0, 12 * KIB, 120 * KIB])))[:-14]
     start += b'{"text":"' + text(rng, rng.randint(9, 20) * KIB).encode().replace(b'"', b"'") + b" "
     first = start + data[:cut] + padding + rng.choice([b'"}', b'"}', b""])
     rest = data[cut:] + b' "},' + body(messages(rng, rng.choice([0, 30 * KIB])))
@@ -239,11 +239,11 @@ def test_trials_share_nothing(searched):
 
 
 def test_what_is_left_out_still_counts_towards_the_bounds(monkeypatch):
-    monkeypatch.setattr(bounds, "FREE_EXPANSION", 1024 * KIB)
-    monkeypatch.setattr(bounds, "GREATEST_RATIO", 1)
+    monkeypatch.setattr(bounds, "FREE_EXPANSION", 150 * KIB)
+    monkeypatch.setattr(bounds, "GREATEST_RATIO", 0.01)
     rng = random.Random(6)
     scanner = watching(new_secret(rng))
-    file = base64.b64encode(gzip.compress(bytes(rng.choices(b"\x80\x81", k=300 * KIB)))).decode()
+    file = base64.b64encode(gzip.compress(rng.randbytes(40 * KIB).translate(bytes(128) + b"\x80" * 128))).decode()
     turn = [said(text(rng, 30 * KIB)), said(file)]
     causes = [send(scanner, body(turn * count)).unreadable for count in (1, 2, 12, 12)]
     assert causes == [None, None, "expands too far to scan", "expands too far to scan"]
