@@ -243,7 +243,9 @@ def test_what_is_left_out_still_counts_towards_the_bounds(monkeypatch):
     monkeypatch.setattr(bounds, "GREATEST_RATIO", 0.01)
     rng = random.Random(6)
     scanner = watching(new_secret(rng))
-    file = base64.b64encode(gzip.compress(rng.randbytes(40 * KIB).translate(bytes(128) + b"\x80" * 128))).decode()
+    file = base64.b64encode(
+        gzip.compress(rng.randbytes(40 * KIB).translate(bytes(128) + b"\x80" * 128))
+    ).decode()
     turn = [said(text(rng, 30 * KIB)), said(file)]
     causes = [send(scanner, body(turn * count)).unreadable for count in (1, 2, 12, 12)]
     assert causes == [None, None, "expands too far to scan", "expands too far to scan"]
