@@ -1,14 +1,18 @@
 """One transport on the worker's event loop, with a listener that only takes notes."""
 
 import asyncio
+import select
 import socket
+import ssl
 from unittest.mock import Mock
 
 import pytest
 import uvloop
 
+from tightbox.proxy.ca import Authority
 from tightbox.proxy.http.transport import Transport
 from tightbox.proxy.scheduler import Scheduler, TimeSlice
+from tightbox.proxy.tls import Interceptor
 
 
 @pytest.fixture
@@ -57,3 +61,28 @@ def test_a_transport_that_is_dropped_with_bytes_still_to_send_does_not_end_in_go
     uvloop.run(close_and_drop())
     with pytest.raises(ConnectionResetError), peer.makefile("rb") as body:
         body.read()
+
+
+def test_tickets_wait_for_data_so_that_a_client_that_only_sends_does_not_reset(ends):
+    own, peer = ends
+    authority, listener = Authority.create(), Mock(read_size=4096)
+    context = ssl.create_default_context(cadata=authority.certificate_pem)
+
+    async def watch():
+        transport = Transport(listener, TimeSlice(Scheduler()))
+        _, secure = await asyncio.gather(
+            transport.attach(own, Interceptor(authority).session(str)),
+            asyncio.to_thread(context.wrap_socket, peer, server_hostname="a.test"),
+        )
+        with secure:
+            secure.sendall(b"a request")
+            async with asyncio.timeout(10):
+                while not listener.received.called:
+                    await asyncio.sleep(0.01)
+            assert not select.select([secure], [], [], 0)[0]
+            transport.write(b"an answer")
+            assert await asyncio.to_thread(secure.recv) == b"an answer"
+            assert secure.session.has_ticket
+        transport.abort()
+
+    uvloop.run(watch())
