@@ -146,7 +146,7 @@ def read_bindings(task: Task, salt: str, supervisor: Supervisor | None = None) -
 
 def baseline_trees(baseline: Baseline, caches: list[Bytecode]) -> Trees:
     """Read from the cache's copies, which are what a trial stands on. Adds to `caches`."""
-    trees = {}
+    trees: Trees = {}
     if folder := baseline.files_of("fixture"):
         trees[FIXTURE], found = _read_fixture(Path(folder))
         caches += found
