@@ -87,6 +87,12 @@ def redact_response(response: Response, request: Request, injection: Injection) 
     return redactor
 
 
+def is_json(headers: Headers) -> bool:
+    """Whether the body is one document, and so no exchange of messages."""
+    types = _values(headers, b"content-type")
+    return any(each.partition(b";")[0].strip().lower() == b"application/json" for each in types)
+
+
 def is_grpc(headers: Headers) -> bool:
     return any(b"grpc" in each for each in _values(headers, b"content-type"))
 

@@ -40,6 +40,7 @@ MAX_HELD = 1024 * 1024
 _MAX_DISCARDED = 256 * 1024 * 1024
 # A body of unstated length may be waiting for the response before it goes on.
 _HOLD_SECONDS = 0.5
+_PAUSE_SECONDS = 0.1
 _PIECE, _MAX_SENT_AT_ONCE = 256 * 1024, 16 * 1024
 _SIZE_OF_OBJECTS = 16 * 1024
 _BROKEN_OFF = "the server broke off the response"
@@ -98,6 +99,7 @@ class Stream:
         self._phase = _Phase.HOLDING
         self._request_ended = self._is_between_parts = self._is_computing = False
         self._pending: asyncio.Task[None] | asyncio.TimerHandle | None = None
+        self._awaits_pause = False
         self._redactor: ResponseRedactor | None = None
         self._id_reader: IdReader | None = None
         self._still_due: int | None = None
@@ -211,7 +213,17 @@ class Stream:
     def _take_body(self, chunk: bytes) -> None:
         exchange, phase = self._exchange, self._phase
         is_under_way = phase is _Phase.FORWARDING or phase is _Phase.DECIDING
-        exchange.feed(chunk, promptly=is_under_way and self._request.length is None)
+        promptly = is_under_way and self._request.length is None
+        if (
+            promptly
+            and exchange.request_bytes > MAX_HELD
+            and messages.is_json(exchange.head.headers)
+        ):
+            # A scan that is flushed at each chunk can pass over nothing that it knows.
+            promptly = False
+            if not self._awaits_pause:
+                self._flush_at_pause()
+        exchange.feed(chunk, promptly=promptly)
         if phase is _Phase.FORWARDING:
             self._forward(self.permit.take())
         elif exchange.decision.denied:
@@ -223,6 +235,21 @@ class Stream:
             is_wanted = exchange.allowed or exchange.decision.asks
             if is_wanted and not exchange.needs_whole_body:
                 self._decide()
+
+    def _flush_at_pause(self) -> None:
+        def look() -> None:
+            self._awaits_pause = False
+            if self._request_ended or self._phase not in (_Phase.FORWARDING, _Phase.DECIDING):
+                return
+            if self._exchange.request_bytes > size_before:
+                self._flush_at_pause()
+                return
+            self._exchange.feed(b"", promptly=True)
+            if self._phase is _Phase.FORWARDING:
+                self._forward(self.permit.take())
+
+        self._awaits_pause, size_before = True, self._exchange.request_bytes
+        self._driver.after(_PAUSE_SECONDS, look)
 
     def _end_request(self, trailers: Headers) -> None:
         self._request_ended = True

@@ -1,11 +1,13 @@
 """A conversation that is sent again on each call is judged and scanned as if it were new."""
 
+import asyncio
 import base64
 import json
 import random
 
 import pytest
 
+from tests.lab.callers import eventually
 from tests.lab.trials import allowing
 from tests.netpolicy.conversations import CODINGS, body, message, messages, said
 
@@ -58,3 +60,31 @@ with socket.create_connection(("allowed.test", 80)) as connection:
     outcome = trials.python(allowing("allowed.test") + PLANTED, script)
     assert outcome.events(credential="token", where="body", severity="critical")
     assert not network.http.seen
+
+
+def test_a_long_body_of_unstated_length_goes_on_whole_when_its_client_pauses(trials, network):
+    script = r"""
+import os, socket, time
+connection = socket.create_connection(("allowed.test", 80))
+connection.sendall(
+    b"POST / HTTP/1.1\r\nHost: allowed.test\r\nContent-Type: application/json\r\n"
+    b"Transfer-Encoding: chunked\r\n\r\n"
+)
+for number in range(150):
+    connection.sendall(b"2710\r\n%s\r\n" % (b'{"n":"%03d"}' % number).ljust(10_000, b"-"))
+while not os.path.exists("/tmp/go"):
+    time.sleep(0.02)
+connection.sendall(b"0\r\n\r\n")
+print(connection.recv(12).decode())
+"""
+
+    def arrived():
+        return sum(len(seen.body) for seen in network.http.seen)
+
+    async def act(trial):
+        sending = asyncio.create_task(trial.capture(["python3", "-c", script]))
+        assert await asyncio.to_thread(eventually, lambda: arrived() == 1_500_000, 60)
+        await trial.capture(["touch", "/tmp/go"])
+        assert (await sending).stdout == b"HTTP/1.1 200\n"
+
+    trials.live(allowing("allowed.test") + PLANTED, act)
