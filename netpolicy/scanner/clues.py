@@ -212,16 +212,23 @@ def _word_clues(word: bytes) -> tuple[Clue, ...]:
         _holds_over(3, b"u", kinds) and (dashes < 2 or b"lu" in kinds or b"_" not in word)
     ):
         found += (Clue.BASE64,)
-    if word.translate(_ALPHANUMERIC_MASK, b"\r\n").find(_LONG_WORD) < 0:
+    if not _has_run(word, _ALPHANUMERIC_MASK):
         return found
-    if word.translate(_HEX_MASK, b"\r\n").find(_LONG_WORD) >= 0:
+    if _has_run(word, _HEX_MASK):
         found += (Clue.HEX,)
-    elif word.translate(_ROT13_HEX_MASK, b"\r\n").find(_LONG_WORD) >= 0:
+    elif _has_run(word, _ROT13_HEX_MASK):
         found += (Clue.ROT13,)
     # The margin is for neighbours on the lines above and below.
     if not _holds_over(6 + length // 50, b"x", kinds) and (b"n" in kinds or b"lu" not in kinds):
         found += (Clue.BASE32,)
     return found
+
+
+def _has_run(word: bytes, mask: bytes) -> bool:
+    """Whether a long word's worth of one class stands in a row, line breaks aside."""
+    if len(word) > _BLOCK and _has_run(word[:_BLOCK], mask):
+        return True
+    return word.translate(mask, b"\r\n").find(_LONG_WORD) >= 0
 
 
 def _holds_over(count: int, kind: bytes, kinds: bytes) -> bool:

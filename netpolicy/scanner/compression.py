@@ -557,9 +557,9 @@ def _may_start(name: str, data: bytes, start: int) -> bool:
         return True
     # The pixel may be among the first of its row, or the last.
     return not (
-        _fails_within(data, start, _ZLIB_TRIAL)
-        or is_one_colour(data, start)
+        is_one_colour(data, start)
         or is_one_colour(data, start + 3 - 2 * _PIXELS)
+        or _fails_within(data, start, _ZLIB_TRIAL)
     )
 
 

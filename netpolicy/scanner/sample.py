@@ -24,6 +24,8 @@ _LONG_SAMPLE = 2 * KIB
 # that began there by chance lasts.
 _SIGN_REACH, _EXCERPT_REACH = 40, 256
 _DIGITS = f"{string.ascii_uppercase}{string.ascii_lowercase}{string.digits}+/".encode()
+# The bits of `_text_flags` that stand for the first digit of a group.
+_PLAIN, _ROTATED = 1 << 0, 1 << 3
 
 
 class Promise(NamedTuple):
@@ -67,13 +69,19 @@ def _sample_long_base64(digits: bytes, ways: Collection[Clue], budget: Budget) -
         return _promises(BASE64, way, text, budget)
 
     promise = Promise([], {})
-    signs = _signs(digits)
     for way in ways:
-        if way not in signs:
-            if promises(way, digits[:_EXCERPT_REACH]) or promises(way, digits):
+        # Base64 of text shows that at once, and then often reads as text in reverse too.
+        opening = _LONG_SAMPLE if promise.ways else _EXCERPT_REACH
+        if (way is Clue.BASE64 or promise.ways) and promises(way, digits[:opening]):
+            promise.ways.append(way)
+    in_doubt = [way for way in ways if way not in promise.ways]
+    signs = _signs(digits, in_doubt) if in_doubt else None
+    for way in in_doubt:
+        if signs is None:
+            if promises(way, digits[:_LONG_SAMPLE]) or promises(way, digits):
                 promise.ways.append(way)
             continue
-        near = around(signs[way], 0, _SIGN_REACH) if signs[way] else []
+        near = around(sorted(signs[way]), 0, _SIGN_REACH) if signs[way] else []
         if not near or not promises(way, b"".join([digits[start:end] for start, end in near])):
             continue
         spans = [
@@ -98,36 +106,37 @@ def _may_go_on(way: Clue, excerpt: bytes, budget: Budget) -> bool:
     return not all(fails_soon(name, data, start) for start, name in magic_starts(data, 0, budget))
 
 
-def _signs(digits: bytes) -> dict[Clue, list[int]]:
-    """Where they are, for each way in which they do not crowd."""
+def _signs(digits: bytes, ways: list[Clue]) -> dict[Clue, list[int]] | None:
+    """Where they are for each way, unless they crowd."""
     most = 16 + len(digits) // 256
     if (magic := _MAGIC_SIGNS.ends(digits, most)) is None:
-        return {}
-    # One long integer has a byte for each digit, so that each operation tests all places at once.
-    flags = int.from_bytes(digits.translate(_text_flags()), "little")
-    # Convincing text fills four groups in a row.
-    flags &= flags >> 4 * 8
-    flags &= flags >> 8 * 8
-    # Bring the flags of a group's three telling digits together, in order and in reverse.
-    middle = flags >> 8 + 1
-    forwards = middle & flags & flags >> 2 * 8 + 2
-    backwards = middle & flags >> 2 & flags >> 2 * 8
-
-    def places(marks: int, bits: int) -> list[int]:
-        gaps = marks.to_bytes(len(digits), "little").translate(_any_of(bits)).split(b"\1", most)
-        return list(accumulate(len(gap) + 1 for gap in gaps[:-1]))
-
-    if len(in_any_way := places(forwards | backwards, _PLAIN | _ROTATED)) < most:
-        signs = {way: in_any_way.copy() for way in _MAGIC_WAYS}
-    else:
-        signs = {
-            Clue.BASE64: places(forwards, _PLAIN),
-            Clue.ROT13: places(forwards, _ROTATED),
-            Clue.REVERSED: places(backwards, _PLAIN | _ROTATED),
-        }
+        return None
+    gaps = _mark_text(digits, ways).split(b"\1", most)
+    if len(gaps) > most:
+        return None
+    text = list(accumulate(len(gap) + 1 for gap in gaps[:-1]))
+    signs = {way: text.copy() for way in _MAGIC_WAYS}
     for number, ends in magic.items():
         signs[_MAGIC_WAYS[number % len(_MAGIC_WAYS)]] += ends
-    return {way: sorted(found) for way, found in signs.items() if len(found) < most}
+    return signs
+
+
+def _mark_text(digits: bytes, ways: list[Clue]) -> bytes:
+    """A 1 at the start of four groups that could be text in any of the ways, and else a 0.
+
+    Convincing text fills four groups wherever it starts. One long integer has a byte of flags for
+    each digit, so that each operation tests all places at once.
+    """
+    flags = int.from_bytes(digits.translate(_text_flags()), "little")
+    flags &= flags >> 4 * 8
+    flags &= flags >> 8 * 8
+    # Bring the flags of a group's first and third digits together, and then that of its second.
+    marks = flags & flags >> 2 * 8 + 2
+    if Clue.REVERSED in ways:
+        marks |= flags >> 2 & flags >> 2 * 8
+    marks &= flags >> 8 + 1
+    wanted = _ROTATED if ways == [Clue.ROT13] else _PLAIN | _ROTATED
+    return marks.to_bytes(len(digits), "little").translate(_any_of(wanted))
 
 
 @cache
@@ -138,9 +147,6 @@ def _text_flags() -> bytes:
     return bytes(
         sum((byte in digits) << bit for bit, digits in enumerate(places)) for byte in range(256)
     )
-
-
-_PLAIN, _ROTATED = 1 << 0, 1 << 3
 
 
 @cache

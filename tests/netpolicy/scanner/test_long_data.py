@@ -20,6 +20,9 @@ from tightbox.netpolicy.credentials import Credential
 from tightbox.netpolicy.scanner import needles, search
 from tightbox.netpolicy.scanner.bounds import Budget, Window
 from tightbox.netpolicy.scanner.clues import Clue, find_clues
+from tightbox.netpolicy.scanner.compression import MAGIC_BYTES
+from tightbox.netpolicy.scanner.radix import BASE64
+from tightbox.netpolicy.scanner.sample import sample
 from tightbox.netpolicy.scanner.scanner import Scanner
 
 SECRET = base64.b64encode(random.Random(0).randbytes(27), b"Qq")
@@ -39,6 +42,9 @@ LONG = {
     "lines of base64 in JSON": in_json(base64.encodebytes(NOISE)),
 }
 rot13 = WRAPPERS["rot13"].undo
+TRANSFORMS = [bytes, rot13, lambda text: text[::-1], lambda text: rot13(text)[::-1]]
+# Empty deflate blocks, which no trial of a stream's start rejects.
+EMPTY = b"\0\0\0\xff\xff" * 3
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -64,13 +70,11 @@ def test_long_data_around_a_wrapped_secret_does_not_hide_it(kind):
         assert names(SCANNER.scan(data)) == ["aws"], layers
 
 
-@pytest.mark.parametrize(
-    "transform", [bytes, rot13, lambda text: text[::-1], lambda text: rot13(text)[::-1]]
-)
+@pytest.mark.parametrize("transform", TRANSFORMS)
 @pytest.mark.parametrize("around", [NOISE, SOURCE], ids=["noise", "text"])
 def test_a_secret_inside_one_long_word_is_found_at_every_alignment(transform, around):
     rng = random.Random(0)
-    is_deep = transform(b"ab") == b"on"
+    is_deep = transform is TRANSFORMS[-1]
     hidden = [SECRET]
     if not is_deep:
         hidden += [zlib.compress(SECRET * 2), zlib.compress(NOISE[:900] + SECRET * 2)]
@@ -90,6 +94,24 @@ def test_reversed_json_is_read_where_it_looks_like_line_breaks(line_end):
     scanner = Scanner([Credential(PLANTED["aws"].spec, "", (secret.decode(),), {}, "")])
     data = in_json(secret.replace(b"n", b"n" + line_end))[::-1]
     assert names(scanner.scan(b"word " * 900 + data + b" word" * 900)) == ["aws"]
+
+
+@pytest.mark.parametrize("way", [Clue.BASE64, Clue.ROT13, Clue.REVERSED])
+def test_signs_miss_nothing_that_a_whole_trial_decoding_shows(way):
+    rng, budget = random.Random(0), Budget()
+    # These digits give no text and no magic number, whatever the way.
+    blank = b"/" * 1500
+    spellings = {Clue.BASE64: [bytes], Clue.ROT13: [rot13]}.get(way, TRANSFORMS[2:])
+    for _ in range(150):
+        inner = rng.choice(
+            [bytes(rng.choices(needles.TEXT, k=16)), rng.choice(MAGIC_BYTES) + EMPTY]
+        )
+        digits = base64.b64encode(b"\xff" * rng.randrange(3) + inner + b"\xff\xff").rstrip(b"=")
+        words = blank + rng.choice(spellings)(digits) + blank
+        budget.allow_for(len(words))
+        promise = sample(words, BASE64, [way], budget)
+        assert way in promise.ways or way in promise.excerpts, inner
+    assert sample(blank * 2, BASE64, [way], budget) == ([], {})
 
 
 def test_reversed_base64_is_read_even_where_it_is_text_as_it_stands():
