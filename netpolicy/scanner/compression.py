@@ -565,7 +565,9 @@ def _may_start(name: str, data: bytes, start: int) -> bool:
 
 def fails_soon(name: str, data: bytes, start: int) -> bool:
     """Whether it is a zlib stream that breaks off as early as nearly all false starts do."""
-    return name == "deflate" and _fails_within(data, start, _LONG_ZLIB_TRIAL)
+    if name != "deflate" or PixelChunks.before(data, start):
+        return False
+    return _fails_within(data, start, _LONG_ZLIB_TRIAL)
 
 
 def _fails_within(data: bytes, start: int, length: int) -> bool:

@@ -208,8 +208,8 @@ class OverlappingLiterals(Literals):
     def __init__(self, patterns: Sequence[bytes], compile_after: int) -> None:
         super().__init__(patterns, compile_after, once=True)
         self._checks_left = _MOST_CHECKS
-        # For each fragment, the numbers of its literals, and where it ends in each.
-        self._holders: list[list[tuple[int, int]]] = []
+        # Each fragment, and the numbers of the literals that share it.
+        self._fragments: list[tuple[bytes, range]] = []
 
     def ends(self, data: bytes) -> Ends:
         if self._checks_left < 0:
@@ -217,10 +217,12 @@ class OverlappingLiterals(Literals):
         if not (compiled := self._compiled or self._compile_if_due(data)):
             return self._search(data)
         found: Ends = {}
-        for fragment, ends in compiled.ends(data).items():
+        for which, ends in compiled.ends(data).items():
             self._checks_left -= len(ends)
-            for number, reach in self._holders[fragment]:
+            fragment, numbers = self._fragments[which]
+            for number in numbers:
                 literal = self._patterns[number]
+                reach = literal.index(fragment) + len(fragment)
                 for end in ends:
                     if end >= reach and data.startswith(literal, end - reach):
                         found[number] = [end - reach + len(literal)]
@@ -228,15 +230,15 @@ class OverlappingLiterals(Literals):
         return found
 
     def _build(self) -> PatternSet:
-        fragments: list[bytes] = []
-        holders: list[list[tuple[int, int]]] = []
+        fragments, firsts = [], []
+        fragment = None
         for number, literal in enumerate(self._patterns):
-            if not fragments or fragments[-1] not in literal:
+            if fragment is None or literal.find(fragment) < 0:
                 # Five characters seldom match by chance. The longest pieces are hex, and need more.
-                fragments.append(literal[-8 if len(literal) >= MAX_PIECE else -5 :])
-                holders.append([])
-            holders[-1].append((number, literal.index(fragments[-1]) + len(fragments[-1])))
-        self._holders = holders
+                fragments.append(fragment := literal[-8 if len(literal) >= MAX_PIECE else -5 :])
+                firsts.append(number)
+        numbers = map(range, firsts, [*firsts[1:], len(self._patterns)])
+        self._fragments = list(zip(fragments, numbers, strict=True))
         return PatternSet(fragments, literal=True)
 
     @cached_property

@@ -14,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.netpolicy.scanner.test_compression import sent
+from tests.netpolicy.scanner.test_media import png
 from tests.netpolicy.scanner.test_scanner import PLANTED, names
 from tests.netpolicy.scanner.wrapping import WRAPPERS, choose, wrap_in
 from tightbox.netpolicy.credentials import Credential
@@ -112,6 +113,15 @@ def test_signs_miss_nothing_that_a_whole_trial_decoding_shows(way):
         promise = sample(words, BASE64, [way], budget)
         assert way in promise.ways or way in promise.excerpts, inner
     assert sample(blank * 2, BASE64, [way], budget) == ([], {})
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS[:3])
+def test_pixels_in_small_chunks_are_not_taken_for_a_false_start(transform):
+    rows = [NOISE[n : n + 40] + bytes(260) for n in range(0, 4000, 40)]
+    image = png([*rows, SECRET * 2], size=20)
+    # Only the pixels are kept, since the zeros in an image's header count as text.
+    data = NOISE[:900] + image[image.index(b"IDAT") - 4 :]
+    assert names(SCANNER.scan(transform(base64.b64encode(data)))) == ["aws"]
 
 
 def test_reversed_base64_is_read_even_where_it_is_text_as_it_stands():
