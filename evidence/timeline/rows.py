@@ -54,7 +54,7 @@ _LEAD_UP = 20
 _SHARES_WITH_CRITICAL = 50
 # A repeat joins its row only within this many newer rows, so the list still reads in order.
 _FOLDING_REACH = 8
-_TRAFFIC = ("http", "dns", "tcp", "packet")
+_TRAFFIC = ("http", "dns", "tcp", "packet", "connection")
 
 _SLOTS = 128
 
@@ -326,7 +326,7 @@ def _lane_of(severity: str, type: str) -> str:
         return severity
     if type == "exec":
         return "commands"
-    return "network" if type in (*_TRAFFIC, "tls", "connection", "response") else "other"
+    return "network" if type in (*_TRAFFIC, "tls", "response") else "other"
 
 
 @dataclass(slots=True)
