@@ -58,7 +58,7 @@ class Sockets:
         Sockets._of_all_trials -= _KEPT_FOR_A_TRIAL
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Usage:
     """The bytes that one connection has in memory."""
 
@@ -71,8 +71,10 @@ class Usage:
 
     @property
     def total(self) -> int:
-        return sum(self.arriving.values()) + self.leaving + self.other
+        return self.leaving + self.other + (sum(self.arriving.values()) if self.arriving else 0)
 
+
+_UNUSED = Usage()
 
 Wake = Callable[[], None]
 """Tells a connection to ask again what is held back. It also stands for that connection."""
@@ -118,12 +120,14 @@ class Buffers:
 
     def update(self, connection: Wake, now: Usage) -> int:
         """Returns by how much the connection has grown."""
-        before = self._usage.pop(connection, None) or Usage()
+        before = self._usage.pop(connection, _UNUSED)
         if total := now.total:
             self._usage[connection] = now
         growth = total - before.total
-        arrived = sum(now.arriving.values()) - sum(before.arriving.values())
         self.total += growth
+        if not (now.arriving or now.leaving or before.arriving or before.leaving):
+            return growth
+        arrived = sum(now.arriving.values()) - sum(before.arriving.values())
         self._arriving += arrived
         self._leaving += now.leaving - before.leaving
         if before.leaving or now.leaving:

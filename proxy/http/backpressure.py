@@ -40,7 +40,7 @@ class Backpressure:
             transport.read(not must_wait)
         for server in self._servers.values():
             endpoint, keys = server.endpoint, server.stream_ids
-            may_stop = bool(keys)
+            may_stop = bool(keys) and (transport.congested or isinstance(sandbox, SandboxHttp2))
             if isinstance(endpoint, UpstreamHttp2):
                 is_crowded = self._buffers.is_crowded
                 endpoint.reopen_windows(self._response_is_backed_up, may_grow=not is_crowded)

@@ -33,6 +33,7 @@ _FIRST_SLICE, _SMALLEST_SLICE = 2048, 256
 # The work that the scanner may spend on one slice falls with its size, as far as this.
 _CAUTIOUS_SLICE = SMALLEST_SHARE
 _STEP_SECONDS = 0.005
+_SMALL_READ = 4096
 
 
 class Slices:
@@ -143,7 +144,8 @@ class Driver:
             self.later(partial(self._take_slice, data, 0))
         else:
             self.later(partial(self._take_response, transport, data))
-        if self._queue:
+        # To pause and resume costs system calls, so one small message may wait without that.
+        if len(self._queue) > (len(data) <= _SMALL_READ):
             transport.read(False)
 
     def got_no_data(self, transport: Transport) -> None:

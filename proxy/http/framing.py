@@ -14,8 +14,8 @@ from tightbox.proxy.http_types import Headers
 TOKEN = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 NO_BODY_STATUSES = (101, 204, 304)
 
-_LENGTH, _CODING = b"content-length", b"transfer-encoding"
-_FRAMING_NAMES = frozenset([_LENGTH, _CODING, b"connection"])
+_LENGTH, _CODING, _CONNECTION = b"content-length", b"transfer-encoding", b"connection"
+_SIZES_OF_NAMES = frozenset(map(len, (_LENGTH, _CODING, _CONNECTION)))
 _NUMBER = re.compile(rb"0|[1-9][0-9]{0,17}")
 _CHUNKED = re.compile(rb"((compress|deflate|gzip)[ \t]*,[ \t]*)?chunked", re.I)
 _ENDED_BY_CLOSE = (b"compress", b"deflate", b"gzip", b"identity")
@@ -32,24 +32,24 @@ class Framing:
 
 
 def framing_of(headers: Headers, version: str, *, is_request: bool) -> Framing:
-    framing, times_stated, options = Framing(), 0, []
+    length, is_chunked, is_sound, times_stated, options = None, False, True, 0, []
     for name, value in headers:
-        if (name := name.lower()) not in _FRAMING_NAMES:
+        # Most names are ruled out by their length, which is quicker.
+        if len(name) not in _SIZES_OF_NAMES:
             continue
-        if name == _LENGTH:
+        if (name := name.lower()) == _LENGTH:
             times_stated += 1
-            framing.length = int(value) if _NUMBER.fullmatch(value) else None
-            framing.is_sound &= framing.length is not None
+            length = int(value) if _NUMBER.fullmatch(value) else None
+            is_sound = length is not None
         elif name == _CODING:
             times_stated += 1
-            framing.is_chunked = bool(_CHUNKED.fullmatch(value))
-            is_known = framing.is_chunked or (not is_request and value.lower() in _ENDED_BY_CLOSE)
-            framing.is_sound &= is_known and version == HTTP_11
-        else:
-            options += _listed(value)
-    framing.is_sound &= times_stated < 2
-    framing.closes = b"close" in options or (version == HTTP_10 and b"keep-alive" not in options)
-    return framing
+            is_chunked = bool(_CHUNKED.fullmatch(value))
+            is_known = is_chunked or (not is_request and value.lower() in _ENDED_BY_CLOSE)
+            is_sound = is_known and version == HTTP_11
+        elif name == _CONNECTION:
+            options += _listed(value) if b"," in value else (value.lower(),)
+    closes = b"close" in options or (version == HTTP_10 and b"keep-alive" not in options)
+    return Framing(length, is_chunked, closes, is_sound and times_stated < 2)
 
 
 def plainly_framed(status: int, headers: Headers) -> Headers:

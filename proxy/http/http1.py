@@ -57,6 +57,8 @@ class _Http1:
         self._is_last = self._switches = False
 
     def take_output(self) -> bytes:
+        if not self._output:
+            return b""
         data = b"".join(self._output)
         self._output.clear()
         return data
@@ -105,8 +107,9 @@ class SandboxHttp1(_Http1):
     @property
     def has_next(self) -> bool:
         """Whether something was sent ahead of its turn, which `receive` would now take up."""
-        is_ready = self._reading in (_Reading.HEAD, _Reading.TUNNEL) and not self.is_mid_head
-        return bool(self._reader.unread) and is_ready and not self.is_closed
+        if not self._reader.unread or self.is_mid_head or self.is_closed:
+            return False
+        return self._reading in (_Reading.HEAD, _Reading.TUNNEL)
 
     @property
     def owes_a_response(self) -> bool:

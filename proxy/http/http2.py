@@ -11,7 +11,8 @@ on, and the client is told which it may send again.
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from itertools import groupby
+from typing import Any, cast
 
 import h2.events
 from h2.config import H2Configuration
@@ -173,6 +174,17 @@ def _new_context() -> Context:
     return Context(Client(peername=("", 0), sockname=("", 0)), _OPTIONS)
 
 
+def _with_data_joined(received: list[Event]) -> list[Event]:
+    """A stream's adjacent frames as one piece, since each scan has a cost."""
+    joined: list[Event] = []
+    for stream_id, run in groupby(received, lambda each: isinstance(each, Data) and each.stream_id):
+        if stream_id:
+            joined.append(Data(stream_id, b"".join(cast(Data, each).data for each in run)))
+        else:
+            joined += run
+    return joined
+
+
 def _has_sound_names(headers: Headers) -> bool:
     return all(TOKEN.fullmatch(name) for name, _ in headers)
 
@@ -202,7 +214,7 @@ class _Http2[Layer: (_ServerLayer, _ClientLayer)]:
         self._handle(events.DataReceived(self._layer.conn, data))
         self._h2.reopen_connection_window()
         received, self._events = self._events, []
-        return received
+        return _with_data_joined(received) if len(received) > 1 else received
 
     def receive_end(self, *, is_broken: bool) -> list[Event]:
         self._handle(events.ConnectionClosed(self._layer.conn))
