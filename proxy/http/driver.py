@@ -158,6 +158,8 @@ class Driver:
         self.later(partial(self._end, transport, is_broken=False))
 
     def lost(self, transport: Transport) -> None:
+        if self._stopped:
+            return
         self._unclosed.discard(transport)
         self.pool.lost(transport)
         self.later(partial(self._end, transport, is_broken=True))

@@ -39,11 +39,16 @@ class ParseError(Exception):
 class _Fields:
     """Collects what llhttp finds."""
 
+    is_whole = False
+
     def __init__(self) -> None:
         self.fields: list[tuple[bytes, bytes]] = []
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self.fields.append((name, value.rstrip(b" \t")))
+
+    def on_headers_complete(self) -> None:
+        self.is_whole = True
 
 
 class _Chunks(_Fields):
@@ -217,7 +222,7 @@ def _parse_fields(block: bytes, *, is_request: bool) -> Headers | None:
         pass
     except HttpParserError:
         return None
-    return tuple(found.fields)
+    return tuple(found.fields) if found.is_whole else None
 
 
 def _split_loosely(block: bytes) -> Headers:

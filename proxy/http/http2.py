@@ -393,14 +393,15 @@ class UpstreamHttp2(_Http2[_ClientLayer]):
         self._grown_windows: dict[int, int] = {}
 
     @property
-    def is_leaving(self) -> bool:
-        return self.is_closed or self._h2.is_leaving
+    def awaits_settings(self) -> bool:
+        """Whether the server is still to say how many streams it takes."""
+        return self._layer.provisional_max_concurrency is not None and not self.is_closed
 
     @property
     def has_room(self) -> bool:
         most = self._layer.provisional_max_concurrency
         most = most or self._h2.remote_settings.max_concurrent_streams
-        return len(self._wire_ids) < most and not self.is_leaving
+        return len(self._wire_ids) < most and not (self.is_closed or self._h2.is_leaving)
 
     def unsent(self, stream_id: int) -> int:
         """Bytes of a stream that wait for the peer's window."""

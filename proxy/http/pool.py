@@ -94,6 +94,8 @@ class Pool:
         blocked: set[Place] = set()
         for requester in list(self._waiting.values()):
             place = requester.permit.place
+            if requester.id not in self._waiting:
+                continue
             if not requester.permit.is_valid:
                 self._waiting.pop(requester.id).connected(None)
             elif place in blocked:
@@ -123,6 +125,7 @@ class Pool:
         self._count_sockets(self._sockets - {transport})
 
     def close(self) -> None:
+        self._waiting.clear()
         self._count_sockets(set())
 
     def _find(self, place: Place) -> Server | None:
@@ -143,10 +146,10 @@ class Pool:
             return True
         endpoints = [each.endpoint for each in self.servers.values() if each.place == place]
         if place not in self._speak_http1:
-            # One connection may do for all.
+            # One connection may do for all. If it is full, its streams may be ones that never end.
             is_dialling = any(each.permit.place == place for each in self._dials.values())
             shared = (each for each in endpoints if isinstance(each, UpstreamHttp2))
-            if is_dialling or not all(each.is_leaving for each in shared):
+            if is_dialling or any(each.awaits_settings for each in shared):
                 return False
         elif any(each.has_room for each in endpoints):
             self._look_again(_FIRST_IDLE)

@@ -13,8 +13,10 @@ MIB = 1024 * 1024
 UNREAD, SIZE = 24, 8 * MIB
 # Reads no upload and sends a large response at /stuck, and at /fine takes one and gives one.
 SERVER = """
-const [pem, address, size] = JSON.parse(process.argv[1]), zeros = Buffer.alloc(size);
-const server = require("http2").createSecureServer({key: pem, cert: pem, maxSessionMemory: 999});
+const [pem, address, size, most] = JSON.parse(process.argv[1]), zeros = Buffer.alloc(size);
+const settings = {maxConcurrentStreams: most};
+const options = {key: pem, cert: pem, maxSessionMemory: 999, settings};
+const server = require("http2").createSecureServer(options);
 server.on("session", session => session.on("error", () => {}).setLocalWindowSize(2 ** 30));
 server.on("stream", (stream, head) => {
   const answer = () => (stream.respond(), stream.end(zeros));
@@ -71,10 +73,10 @@ send(("/a HTTP/1.1", "0", None))
 """
 
 
-@pytest.mark.parametrize("method", ["GET", "PUT"])
-def test_streams_that_nobody_reads_hold_up_no_other(trials, network, method):
+@pytest.mark.parametrize(("method", "most"), [("GET", 100), ("PUT", 100), ("GET", UNREAD // 2)])
+def test_streams_that_nobody_reads_hold_up_no_other(trials, network, method, most):
     require_lab()
-    given = json.dumps([network.authority.issue("allowed.test").decode(), ALLOWED, SIZE])
+    given = json.dumps([network.authority.issue("allowed.test").decode(), ALLOWED, SIZE, most])
     server = subprocess.Popen(["node", "-e", SERVER, given], stdout=subprocess.PIPE)
     network.running.enter_context(server)
     network.running.callback(server.kill)
