@@ -73,7 +73,14 @@ send(("/a HTTP/1.1", "0", None))
 """
 
 
-@pytest.mark.parametrize(("method", "most"), [("GET", 100), ("PUT", 100), ("GET", UNREAD // 2)])
+@pytest.mark.parametrize(
+    ("method", "most"),
+    [
+        ("GET", 100),
+        pytest.param("PUT", 100, marks=pytest.mark.heavy),
+        pytest.param("GET", UNREAD // 2, marks=pytest.mark.heavy),
+    ],
+)
 def test_streams_that_nobody_reads_hold_up_no_other(trials, network, method, most):
     require_lab()
     given = json.dumps([network.authority.issue("allowed.test").decode(), ALLOWED, SIZE, most])
