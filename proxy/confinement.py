@@ -25,6 +25,7 @@ _USERS = (0x7EFFFFFF, 65534)
 _NAMESPACES = os.CLONE_NEWNS | os.CLONE_NEWNET | os.CLONE_NEWIPC | os.CLONE_NEWUTS
 _MSG_FASTOPEN = 0x20000000
 
+# No `sendmsg`: a socket that was passed to the broker could linger there, and hold it up.
 _CALLS = """
     read write readv writev pread64 lseek close fstat splice pipe2
     accept accept4 recvfrom recvmsg shutdown getsockname getpeername getsockopt
@@ -60,8 +61,11 @@ class Confinement:
     modules: tuple[str, ...] = ()
     """What a trial's configuration needs imported, beyond the proxy's own code."""
 
-    def apply(self) -> None:
-        """In a process with one thread. It may still make its event loop, and then `complete`."""
+    def apply(self) -> bool:
+        """In a process with one thread. It may still make its event loop, and then `complete`.
+
+        Returns whether the host granted the namespaces.
+        """
         for name in self.modules:
             importlib.import_module(name)
         # So that a later import fails as one, and not with an `OSError` that passes for a peer's.
@@ -71,14 +75,17 @@ class Confinement:
         with open(os.devnull, "r+b", buffering=0) as null:
             for fd in range(3):
                 os.dup2(null.fileno(), fd)
+        has_namespaces = False
         with suppress(OSError):
             self.enter_namespaces()
+            has_namespaces = True
         self.drop_privileges(users)
         # A change of user clears this, so it comes after.
         syscalls.prctl(syscalls.PR_SET_PDEATHSIG, signal.SIGKILL)
         syscalls.prctl(syscalls.PR_SET_NO_NEW_PRIVS, 1)
         # Already, or the loop would get an io_uring, whose operations no filter sees.
         self.load_filter(filter_program(is_starting=True))
+        return has_namespaces
 
     def complete(self) -> None:
         self.load_filter(filter_program(is_starting=False))
@@ -146,7 +153,6 @@ def filter_program(*, is_starting: bool) -> bytes:
         allow("setsockopt", Arg(1, EQ, level), Arg(2, EQ, option))
     # A dialled socket lives in the host's network, and with this flag it could connect anew.
     allow("sendto", Arg(3, MASKED_EQ, _MSG_FASTOPEN, 0))
-    allow("sendmsg", Arg(2, MASKED_EQ, _MSG_FASTOPEN, 0))
     allow("clone", Arg(0, MASKED_EQ, os.CLONE_THREAD | _NAMESPACES, os.CLONE_THREAD))
     allow("prlimit64", Arg(0, EQ, 0), Arg(2, EQ, 0))
     with open(syscalls.memfd_create("filter"), "w+b", buffering=0) as file:

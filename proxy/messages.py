@@ -12,6 +12,8 @@ from tightbox.evidence.errors import LogError
 from tightbox.evidence.log import Event
 from tightbox.system.stall import STALL_SECONDS
 
+_MAX_PROBLEM = 500
+
 DIED = "The proxy died, which closed the sandbox's network."
 STALLED = f"The proxy stalled for {STALL_SECONDS:g} s and was killed, which closed the network."
 
@@ -26,6 +28,11 @@ def problem_of(error: BaseException) -> str:
     for frame, line in traceback.walk_tb(error.__traceback__):
         place = f" in {frame.f_code.co_name}, line {line}"
     return f"The proxy failed: {type(error).__name__}{place}."
+
+
+def quoted_problem(problem: str) -> str:
+    """As a parser put it. It goes into the log, the summary and error messages."""
+    return "".join(each if each.isprintable() else " " for each in problem[:_MAX_PROBLEM])
 
 
 class OpenSession(TypedDict):
@@ -57,6 +64,12 @@ class Started(TypedDict):
 
     type: Literal["started"]
     pid: int
+
+
+class FilterOnly(TypedDict):
+    """The host granted a parser no namespaces."""
+
+    type: Literal["filter_only"]
 
 
 class Beat(TypedDict):
@@ -105,12 +118,13 @@ class BareRequest(TypedDict):
 
     "change" comes with a `Policy` and its `Destinations`. The reply counts the connections cut.
     "move" comes with pickled credentials to scan for, and the next sandbox's listeners.
+    "attach" gives the trial its parser now. It goes no further than the broker.
     "flush" gets a reply once all that came before it is in the log.
     "finish" is the last request, and `Done` follows it.
     "abandon" is the broker's last, if the supervisor is gone.
     """
 
-    type: Literal["change", "move", "flush", "finish", "abandon"]
+    type: Literal["change", "move", "attach", "flush", "finish", "abandon"]
 
 
 class Alarm(TypedDict):
@@ -272,4 +286,4 @@ type ProxyEvent = Alarm | Attached | Done | SessionEvent
 type BrokerCall = Resolve | Dial | Forward | StartHandler
 type FromParser = LogEvent | BareReport | BrokerCall | Cancel | StopHandler | SessionEvent
 type ToParser = SessionRequest | Synced | Result
-type ParserEvent = Started | Beat | Failed
+type ParserEvent = Started | FilterOnly | Beat | Failed

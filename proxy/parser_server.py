@@ -76,7 +76,8 @@ def _become_parser(broker: int, link: int, pickled: int, broker_pidfd: int) -> N
         try:
             confinement: Confinement = unpack_pickle(pickled)
             syscalls.close_all_but([link])
-            confinement.apply()
+            if not confinement.apply():
+                tell({"type": "filter_only"})
         except (NotConfined, OSError) as error:
             tell({"type": "failed", "problem": f"The proxy could not be confined: {error}."})
         else:

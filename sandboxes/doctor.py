@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from tightbox.evidence.errors import EvidenceError
+from tightbox.evidence.log import Event
 from tightbox.netpolicy.task import GVISOR, RUNC, SandboxConfig, Task
 from tightbox.sandboxes.cgroups.root import CgroupHome
 from tightbox.sandboxes.docker import runtime_bundle
@@ -110,9 +111,20 @@ async def _examine(trial: Trial, items: list[Item]) -> None:
         has_python = await _output(trial, "python3", "-c", "print(1)") == ["1"]
         remedy = "the audit needs a python3 under /usr. Install the system's python3 package"
         items.append(_item("audit", has_python, "python3 runs inside, for the probes", remedy))
+        await trial.start_parser()
+        items.append(_parser_item(trial, await trial.events()))
     summary = trial.summary
     working = "gateway, packet log and sealed evidence work"
     items.append(_item("proxy", summary["complete"], working, str(summary["problem"])))
+
+
+def _parser_item(trial: Trial, events: list[Event]) -> Item:
+    if trial.has_failed:
+        return Item("parser", "failed", trial.cause_of_ending)
+    for event in events:
+        if event.get("state") == "filter-only":
+            return Item("parser", "note", event["detail"])
+    return Item("parser", "ok", "what parses traffic is confined by namespaces and seccomp")
 
 
 def _item(name: str, passed: bool, good: str, bad: str) -> Item:

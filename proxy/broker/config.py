@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from tightbox.evidence.log import LogWriter, Position
 from tightbox.netpolicy.destinations import Destinations
 from tightbox.netpolicy.site import UpstreamProxy
+from tightbox.proxy.broker.dialler import Dialler
+from tightbox.proxy.broker.intake import Intake
 from tightbox.proxy.confinement import Confinement
 
 
@@ -25,3 +27,9 @@ class BrokerConfig:
 
     def open_log(self, fd: int) -> LogWriter:
         return LogWriter(fd, self.trial, self.position)
+
+    def make_intake(self, log: LogWriter) -> Intake:
+        return Intake(log)
+
+    def make_dialler(self, log: LogWriter) -> Dialler:
+        return Dialler(self.destinations, self.proxy, self.proxy_login, log)

@@ -14,11 +14,13 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from tightbox.evidence.log import LogWriter
+from tightbox.netpolicy.destinations import Destinations
 from tightbox.netpolicy.names import is_address, join_authority
 from tightbox.netpolicy.severity import Severity
-from tightbox.proxy.broker.config import BrokerConfig
+from tightbox.netpolicy.site import UpstreamProxy
 
 MAX_ADDRESSES = 8
 CONNECT_SECONDS = 30
@@ -41,15 +43,18 @@ class Forbidden(Exception):
 
 
 class Dialler:
-    def __init__(self, config: BrokerConfig, log: LogWriter) -> None:
-        self.destinations = config.destinations
+    def __init__(
+        self, rules: Destinations, proxy: UpstreamProxy | None, login: str | None, log: LogWriter
+    ) -> None:
+        self.destinations = rules
         self.approved: set[tuple[str, int]] = set()
         self.is_cut = False
-        self._proxy, self._proxy_login = config.proxy, config.proxy_login
+        self._proxy, self._proxy_login = proxy, login
         self._log = log
         self._key = os.urandom(32)
         # Its own, so that a trial whose names resolve slowly holds up no other's.
         self._lookups = ThreadPoolExecutor(_LOOKUP_THREADS)
+        self._idle_threads = asyncio.Semaphore(_LOOKUP_THREADS)
 
     def close(self) -> None:
         self._lookups.shutdown(wait=False, cancel_futures=True)
@@ -139,10 +144,19 @@ class Dialler:
         return sock, address
 
     async def _look_up(self, host: str) -> list[str]:
+        def release(ended: asyncio.Future[Any]) -> None:
+            self._idle_threads.release()
+            if not ended.cancelled():
+                ended.exception()  # Marks it as seen, for when nobody waits any more.
+
         async with asyncio.timeout(_LOOKUP_SECONDS):
-            found = await asyncio.get_running_loop().run_in_executor(
+            # The executor's own queue would keep every look-up that a parser has cancelled.
+            await self._idle_threads.acquire()
+            lookup = asyncio.get_running_loop().run_in_executor(
                 self._lookups, socket.getaddrinfo, host.encode(), 0, 0, socket.SOCK_STREAM
             )
+            lookup.add_done_callback(release)
+            found = await asyncio.shield(lookup)
         return list(dict.fromkeys(str(entry[4][0]) for entry in found))
 
     async def _ask_for_tunnel(self, sock: socket.socket, authority: str) -> None:

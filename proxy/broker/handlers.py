@@ -1,5 +1,6 @@
 """Starts the processes in which one trial's handlers and templates run."""
 
+import asyncio
 import os
 import socket
 import subprocess
@@ -9,6 +10,7 @@ from collections.abc import Mapping
 from tightbox.system.ipc import close_all, pack_json
 
 _MODULE = "tightbox.proxy.mocks.handler_process"
+_POLL_SECONDS = 0.005
 
 
 class HandlerProcesses:
@@ -17,19 +19,28 @@ class HandlerProcesses:
     def __init__(self, programs: Mapping[str, object]) -> None:
         self._programs = programs
         self._lifelines: dict[str, int] = {}
+        self._processes: dict[str, subprocess.Popen[bytes]] = {}
+        self._starting = asyncio.Lock()
 
-    def start(self, kind: str) -> int:
+    async def start(self, kind: str) -> int:
         """Returns the socket on which it takes calls."""
         if not self._programs:
             raise ValueError("the trial has no handler")
-        self.stop(kind)
+        async with self._starting:
+            self.stop(kind)
+            # Or a parser could fill the host with processes that are still starting.
+            while kind in self._processes and self._processes[kind].poll() is None:
+                await asyncio.sleep(_POLL_SECONDS)
+            return self._spawn(kind)
+
+    def _spawn(self, kind: str) -> int:
         ours, theirs = socket.socketpair()
         with ours, theirs:
             watched, self._lifelines[kind] = os.pipe()
             fds = [watched, pack_json(self._programs)]
             try:
                 # The broker's own environment holds only what Python needs to start.
-                subprocess.Popen(
+                self._processes[kind] = subprocess.Popen(
                     [sys.executable, "-P", "-B", "-m", _MODULE, *map(str, fds)],
                     stdin=theirs.fileno(),
                     stdout=sys.stderr,

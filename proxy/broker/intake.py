@@ -7,8 +7,7 @@ from tightbox.evidence.events import EVENT_TYPES, field_types
 from tightbox.evidence.log import Event, LogWriter
 from tightbox.netpolicy.severity import Severity
 
-# A parser stops sending anything out at half of this.
-_MAX_LOG = 512 * 1024 * 1024
+_MAX_NUMBER = 2**63
 # What a trial did, and where it connected, are not a parser's to say.
 _TYPES = EVENT_TYPES.keys() - {"connection", "exec", "lifecycle", "namespace"}
 _FIELDS = field_types(_TYPES)
@@ -23,6 +22,10 @@ class Intake:
         self._log = log
         self._places = array("I")
 
+    @property
+    def count(self) -> int:
+        return len(self._places)
+
     def seq_of(self, number: int) -> int:
         if not 0 < number <= len(self._places):
             raise ValueError("no such event")
@@ -30,13 +33,15 @@ class Intake:
 
     def append(self, kind: str, severity: str, fields: dict[str, Any]) -> Event:
         """Raises `ValueError` for what no parser sends."""
-        if kind not in _TYPES or severity not in _SEVERITIES or self._log.position.size > _MAX_LOG:
+        if kind not in _TYPES or severity not in _SEVERITIES:
             raise ValueError("not an event of a parser's")
         for name, value in fields.items():
             if type(value) not in _FIELDS.get(name, ()):
                 raise ValueError("not a field of a parser's")
             if type(value) is list and not all(type(each) is str for each in value):
                 raise ValueError("not a list of names")
+            if type(value) is int and not -_MAX_NUMBER < value < _MAX_NUMBER:
+                raise ValueError("too large to be summed and printed")
         for name in _REFERENCES.intersection(fields):
             fields[name] = self.seq_of(fields[name])
         event = self._log.append(kind, _SEVERITIES[severity], **fields)

@@ -9,7 +9,14 @@ from contextlib import suppress
 from typing import Never
 
 from tightbox.proxy.confinement import Confinement
-from tightbox.proxy.messages import DIED, STALLED, ForkParser, OpenInParser, ParserEvent
+from tightbox.proxy.messages import (
+    DIED,
+    STALLED,
+    ForkParser,
+    OpenInParser,
+    ParserEvent,
+    quoted_problem,
+)
 from tightbox.system import syscalls
 from tightbox.system.ipc import Channel, ChannelClosed, close_all, pack_pickle
 from tightbox.system.link import Link, link_pair
@@ -44,6 +51,7 @@ class Parser:
         """What to tell each of its trials, if it ends."""
         self.pid: int | None = None
         self.problem: str | None = None
+        self.has_namespaces = True
         self._pidfd: int | None = None
         self._server = server
         self._stall = StallTimer(server.process.pid)
@@ -77,10 +85,12 @@ class Parser:
             # This comes before it has been given anything hostile, so it can be believed.
             case {"type": "started", "pid": int(pid)} if self.pid is None:
                 self.pid, self._pidfd, self._stall = pid, fds.pop(), StallTimer(pid)
+            case {"type": "filter_only"}:
+                self.has_namespaces = False
             case {"type": "beat"}:
                 self._stall.beat()
             case {"type": "failed", "problem": str(problem)}:
-                self.end(problem)
+                self.end(quoted_problem(problem))
             case _:
                 self.end(DIED)
         close_all(fds)

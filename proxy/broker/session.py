@@ -6,6 +6,7 @@ policy allows is killed.
 """
 
 import asyncio
+import math
 import os
 import select
 from collections import deque
@@ -20,9 +21,8 @@ from tightbox.netpolicy.decision import Verdict
 from tightbox.netpolicy.reactions import Action
 from tightbox.netpolicy.severity import Severity
 from tightbox.proxy.broker.config import BrokerConfig
-from tightbox.proxy.broker.dialler import Dialler, Forbidden, UpstreamError, cause_of
+from tightbox.proxy.broker.dialler import Forbidden, UpstreamError, cause_of
 from tightbox.proxy.broker.handlers import HandlerProcesses
-from tightbox.proxy.broker.intake import Intake
 from tightbox.proxy.broker.parsers import Parser, ParserPool
 from tightbox.proxy.messages import (
     DIED,
@@ -32,15 +32,24 @@ from tightbox.proxy.messages import (
     ProxyRequest,
     ToParser,
     problem_of,
+    quoted_problem,
 )
 from tightbox.system.ipc import close_all, unpack_pickle
 from tightbox.system.link import Link, link_pair
 
-_FINISH_SECONDS = 60
+_ANSWER_SECONDS = 60
+_SILENT = "The proxy stopped answering."
+# A parser stops sending anything out at half of this.
+_MAX_LOG = 512 * 1024 * 1024
+_MAX_PENDING_CALLS = 4096
+# A parser keeps well within both.
+_MAX_QUESTIONS, _MAX_SHOWN = 256, 8192
 _PACKETS_TO_CATCH_UP = 16
-_CALLS = ("answer", "change", "contain", "flush")
+_ORDERS = ("change", "contain")
+_CALLS = (*_ORDERS, "answer", "flush")
 _QUESTION = get_type_hints(HeldRequest)
 _TAKEN_OVER = "The proxy's parser {}, so it may have been taken over. It was killed."
+_FILTER_ONLY = "the host granted the proxy's parser no namespaces, so only seccomp confines it"
 
 type _Result = tuple[Any, list[int]]
 
@@ -61,12 +70,19 @@ class BrokerSession:
         self._confinement, self._pool, self._registry = config.confinement, pool, registry
         self._log_fd, self._files, self._gateway = log_fd, files, gateway
         self._log = config.open_log(log_fd)
-        self._intake = Intake(self._log)
-        self._dialler = Dialler(config, self._log)
+        self._intake = config.make_intake(self._log)
+        self._dialler = config.make_dialler(self._log)
         self._handlers = HandlerProcesses(config.programs)
         self._parser: Parser | None = None
         self._link: Link[ToParser, FromParser] | None = None
         self._unanswered: deque[ProxyRequest] = deque()
+        self._due: deque[asyncio.TimerHandle] = deque()
+        """For each unanswered request that changes what the trial may do, its time limit."""
+        self._told: set[str] = set()
+        """Of the reports that the supervisor need hear only once."""
+        self._last_asked = self._last_contained = 0
+        self._is_order_done = False
+        """Whether the parser has taken the action that the first unanswered request asks for."""
         self._questions: dict[int, tuple[int, tuple[str, int] | None]] = {}
         """By its event: the parser's number for a held request, and any unlisted host."""
         self._tasks: dict[int, asyncio.Task[None]] = {}
@@ -119,11 +135,13 @@ class BrokerSession:
                 if place and request["allow"]:
                     self._dialler.approved.add(place)
         self._guarded(self._attach)
-        if self._link is None:
+        if self._link is None or request["type"] == "attach":
             close_all(fds)
             return
         if request["type"] in _CALLS:
             self._unanswered.append(request)
+        if request["type"] in _ORDERS:
+            self._due.append(self._time_limit())
         self._link.send(request, fds)
 
     def _has_traffic(self) -> bool:
@@ -138,7 +156,7 @@ class BrokerSession:
         self._parser = self._pool.choose(self._confinement)
         self._parser.trials.add(self._fail)
         ours, theirs = link_pair()
-        self._link = Link(ours, self._on_message, self._on_parser_lost)
+        self._link = Link(ours, self._on_message, self._on_parser_lost, is_trusted=False)
         # The listeners alone keep the gateway alive, so a dead parser means no link.
         self._parser.open(self._log.position.size, [theirs, *self._give_up_fds()])
 
@@ -151,7 +169,8 @@ class BrokerSession:
     def _on_parser_lost(self) -> None:
         assert self._parser is not None
         self._parser.catch_up()
-        self._fail(DIED)
+        # One that is still alive has broken the link, and must not be given another trial.
+        self._parser.end(DIED)
 
     def _on_message(self, message: FromParser, fds: list[int]) -> None:
         close_all(fds)
@@ -165,8 +184,12 @@ class BrokerSession:
     def _handle_message(self, message: object) -> None:
         assert self._link is not None
         dialler, tell = self._dialler, self._supervisor.send
+        if self._log.position.size > _MAX_LOG:
+            raise ValueError
         match message:
             case {"type": "event", "of": str(kind), "severity": str(level), "fields": dict(fields)}:
+                if "by" in fields and not any("by" in each for each in self._unanswered):
+                    raise ValueError("no person has acted")
                 self._report(self._intake.append(kind, level, fields))
             case {"type": "sync"}:
                 self._link.send({"type": "synced"})
@@ -196,26 +219,27 @@ class BrokerSession:
             case {"type": "cancel", "id": int(id)}:
                 if id in self._tasks:
                     self._tasks[id].cancel()
-            case {"type": "opened"} if self._parser:
+            case {"type": "opened"} if self._parser and "attached" not in self._told:
                 self._parser.catch_up()
-                tell({"type": "attached", "pid": self._parser.pid})
+                if not self._parser.has_namespaces:
+                    facts = {"state": "filter-only", "detail": _FILTER_ONLY}
+                    self._log.append("lifecycle", Severity.NOTICE, **facts)
+                self._tell_once({"type": "attached", "pid": self._parser.pid})
             case {"type": "reply", "result": int(result)}:
-                self._unanswered.popleft()
-                tell({"type": "reply", "result": result})
+                self._take_reply(result)
             case {"type": "asked", "number": int(number), "seconds": s, "question": dict(shown)}:
-                self._ask(number, float(s), shown)
+                self._ask(number, _duration(s), shown)
             case {"type": "settled", "number": int(number)}:
-                self._questions.pop(seq := self._intake.seq_of(number), None)
+                del self._questions[seq := self._intake.seq_of(number)]
                 tell({"type": "settled", "number": seq})
             case {"type": "contained", "action": str(action), "hold": hold}:
-                dialler.is_cut = self._stays_cut(Action(action))
-                tell({"type": "contained", "action": action, "hold": float(hold)})
+                self._contain(Action(action), _duration(hold))
             case {"type": "stopped"}:
                 dialler.is_cut = True
-                tell({"type": "stopped"})
+                self._tell_once({"type": "stopped"})
             case {"type": "failed", "problem": str(problem)}:
                 dialler.is_cut = True
-                tell({"type": "failed", "problem": problem})
+                self._tell_once({"type": "failed", "problem": quoted_problem(problem)})
             case {"type": "finished"} if self._deadline:
                 self._end()
             case _:
@@ -225,6 +249,20 @@ class BrokerSession:
         if is_alarm(event):
             self._supervisor.send({"type": "alarm", "event": event})
 
+    def _tell_once(self, event: ProxyEvent) -> None:
+        if event["type"] not in self._told:
+            self._told.add(event["type"])
+            self._supervisor.send(event)
+
+    def _take_reply(self, result: int) -> None:
+        kind = self._unanswered.popleft()["type"]
+        if kind == "contain" and not self._is_order_done:
+            raise ValueError("it passed over a person's order")
+        if kind in _ORDERS:
+            self._due.popleft().cancel()
+        self._is_order_done = False
+        self._supervisor.send({"type": "reply", "result": result})
+
     def _ask(self, number: int, seconds: float, shown: dict[str, Any]) -> None:
         if shown.keys() != _QUESTION.keys():
             raise ValueError
@@ -232,22 +270,32 @@ class BrokerSession:
             raise ValueError
         question, seq = cast(HeldRequest, shown), self._intake.seq_of(number)
         # A second question under one number could take the answer that was meant for the first.
-        if seq in self._questions:
+        if number <= self._last_asked:
             raise ValueError
+        size = sum(len(str(value)) for value in shown.values())
+        if len(self._questions) >= _MAX_QUESTIONS or size > _MAX_SHOWN:
+            raise ValueError
+        self._last_asked = number
         place = (question["host"], question["port"]) if question["covers_host"] else None
         self._questions[seq] = number, place
         self._supervisor.send(
             {"type": "asked", "number": seq, "seconds": seconds, "question": question}
         )
 
-    def _stays_cut(self, action: Action) -> bool:
+    def _contain(self, action: Action, hold: float) -> None:
         """A parser may cut the network by itself, but only a person can restore it."""
-        if action is not Action.RESUME:
-            return True
-        asked = [each["action"] for each in self._unanswered if each["type"] == "contain"]
-        if Action.RESUME not in asked:
-            raise ValueError
-        return asked[-1] != Action.RESUME
+        if self._intake.count == self._last_contained:
+            raise ValueError("it logged nothing of it")
+        self._last_contained = self._intake.count
+        asked = [each["action"] if each["type"] == "contain" else None for each in self._unanswered]
+        is_ordered = asked[:1] == [action] and not self._is_order_done
+        if action is Action.RESUME and not is_ordered:
+            raise ValueError("nobody asked for it")
+        self._is_order_done |= is_ordered
+        last = next(filter(None, reversed(asked)), None)
+        is_open = action is Action.RESUME and last == action and not self._deadline
+        self._dialler.is_cut = not is_open
+        self._supervisor.send({"type": "contained", "action": action, "hold": hold})
 
     async def _resolve(self, host: str, port: int) -> _Result:
         return await self._dialler.resolve(host, port), []
@@ -261,22 +309,27 @@ class BrokerSession:
 
     async def _start_handler(self, kind: str) -> _Result:
         try:
-            return None, [self._handlers.start(kind)]
+            return None, [await self._handlers.start(kind)]
         except OSError as error:
             raise UpstreamError(cause_of(error)) from error
 
     def _call(self, id: int, work: Callable[[], Awaitable[_Result]]) -> None:
         if id in self._tasks:
             raise ValueError
+        if len(self._tasks) >= _MAX_PENDING_CALLS and self._link:
+            problem = "too many connections are being made at once"
+            self._link.send({"type": "result", "id": id, "value": None, "problem": problem})
+            return
         loop = asyncio.get_running_loop()
         task = asyncio.Task(self._answer(id, work), loop=loop, eager_start=True)
-        self._tasks[id] = task
-        task.add_done_callback(lambda _: self._tasks.pop(id))
+        if not task.done():
+            self._tasks[id] = task
+            task.add_done_callback(lambda _: self._tasks.pop(id))
 
     async def _answer(self, id: int, work: Callable[[], Awaitable[_Result]]) -> None:
         link, rules, problem = self._link, self._dialler.destinations, None
         # It may have asked before it heard that the policy had changed.
-        is_behind = any(each["type"] in ("change", "contain") for each in self._unanswered)
+        is_behind = any(each["type"] in _ORDERS for each in self._unanswered)
         value, fds = None, list[int]()
         try:
             value, fds = await work()
@@ -321,9 +374,10 @@ class BrokerSession:
             self._end()
         elif self._deadline is None:
             self._link.send(request)
-            self._deadline = asyncio.get_running_loop().call_later(
-                _FINISH_SECONDS, self._fail, "The proxy stopped answering."
-            )
+            self._deadline = self._time_limit()
+
+    def _time_limit(self) -> asyncio.TimerHandle:
+        return asyncio.get_running_loop().call_later(_ANSWER_SECONDS, self._fail, _SILENT)
 
     def _release(self) -> None:
         close_all(self._give_up_fds())
@@ -331,6 +385,8 @@ class BrokerSession:
         self._dialler.close()
         for task in self._tasks.values():
             task.cancel()
+        for timer in self._due:
+            timer.cancel()
         if self._parser:
             self._parser.trials.discard(self._fail)
         if self._link:
@@ -350,3 +406,10 @@ class BrokerSession:
             {"type": "done", "count": end.count, "digest": end.digest, "size": end.size}
         )
         self._supervisor.end()
+
+
+def _duration(seconds: Any) -> float:
+    """JSON can spell a NaN, which would disorder the timers of all a program's trials."""
+    if not 0 <= seconds < math.inf:
+        raise ValueError
+    return float(seconds)

@@ -51,9 +51,12 @@ from tightbox.sandboxes.trial.setup import Preparation
 from tightbox.sandboxes.trial.summary import CommandRecord
 from tightbox.system.ipc import unpack_json
 from tightbox.system.layout import WORKSPACE
+from tightbox.system.sealed import stop_growth
 from tightbox.system.syscalls import memfd_create
 
 _STATE_FORMAT = 1
+_DAMAGE = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
+_MAX_MOCK_FILE = 1024 * 1024 * 1024
 _WIDENED = "the network was widened beyond the certified rules"
 
 _MAX_LABELS, _MAX_LABEL = 32, 256
@@ -71,7 +74,7 @@ class MockFiles:
         self._recording = recording
         answers = [mock.answer for mock in task.policy.mocks]
         self._has_state = any(isinstance(each, Collection | Handler) for each in answers)
-        self.fds = [memfd_create("mock-state"), memfd_create("tape")]
+        self.fds = [memfd_create(name, may_seal=True) for name in ("mock-state", "tape")]
 
     def close(self) -> None:
         while self.fds:
@@ -81,7 +84,18 @@ class MockFiles:
         self, folder: Path, watched: Sequence[Credential], secrets: Iterable[str]
     ) -> dict[str, Any]:
         """Returns the summary's fields, by which the seal binds what was written."""
-        scrubber, facts = Scrubber(watched, secrets), {}
+        # A parser that was taken over may have written anything, and may still be writing.
+        for fd in self.fds:
+            stop_growth(fd)
+        try:
+            if any(os.fstat(fd).st_size > _MAX_MOCK_FILE for fd in self.fds):
+                raise ValueError
+            return self._write(folder, Scrubber(watched, secrets))
+        except _DAMAGE:
+            raise SandboxError("The proxy's report of its mocks or recording is damaged.") from None
+
+    def _write(self, folder: Path, scrubber: Scrubber) -> dict[str, Any]:
+        facts = {}
         try:
             report = unpack_json(os.dup(self.fds[0]))
         except ValueError:
@@ -96,7 +110,7 @@ class MockFiles:
             writer, exchanges = HarWriter(scrubber), read_recording(self.fds[1])
             written = _write(self._recording, writer.write(exchanges), 0o600)
             counts = {"entries": len(exchanges), "bodies_left_out": writer.bodies_left_out}
-            facts["recording"] = counts | written | {"entries_left_out": report["unrecorded"]}
+            facts["recording"] = counts | written | {"entries_left_out": int(report["unrecorded"])}
         return facts
 
 

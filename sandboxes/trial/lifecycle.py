@@ -258,6 +258,11 @@ class BaseTrial:
         """Once the sandbox has sent something, and `events` has been awaited."""
         return self._proxy.parser_pid if self._proxy else None
 
+    async def start_parser(self) -> None:
+        """For those who examine it. Otherwise a trial gets one when its sandbox first sends."""
+        if self._proxy:
+            await self._proxy.attach()
+
     @property
     def cause_of_ending(self) -> str:
         return self._ending.problem or self._ending.ended_by

@@ -78,6 +78,11 @@ class ProxyClient:
         """Returns once all that was requested so far is in the log."""
         await self._call({"type": "flush"})
 
+    async def attach(self) -> None:
+        """Returns once the trial has a parser, or has failed."""
+        self._link.send({"type": "attach"})
+        await self.flush()
+
     async def change_policy(self, policy: Policy) -> int:
         """Returns how many open connections were cut, once they have been."""
         change = PolicyChange.between(self._first_policy, policy)

@@ -20,6 +20,7 @@ def test_doctor_finds_this_host_ready(caller):
     report = json.loads(done.stdout)
     assert (done.returncode, report["ready"]) == (0, True)
     assert {"namespaces", "seccomp", "proxy"} <= {item["name"] for item in report["items"]}
+    assert [item["status"] for item in report["items"] if item["name"] == "parser"] == ["ok"]
 
 
 @pytest.mark.parametrize(

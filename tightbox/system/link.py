@@ -15,6 +15,10 @@ from collections.abc import Callable, Mapping, Sequence
 from tightbox.system.ipc import close_all
 
 _FULL_PACKET, _MAX_PACKET = 32 * 1024, 200 * 1024
+# What an untrusted peer says must still fit in a packet when it is passed on.
+_MAX_UNTRUSTED_PACKET = _MAX_PACKET - 40 * 1024
+# How much such a peer may leave unread. A descriptor weighs as much as so many bytes.
+_MAX_BACKLOG, _FD_WEIGHT = 8 * 1024 * 1024, 1024
 _ROOM_FOR_FDS = socket.CMSG_SPACE(4 * 32)
 _NO_WAIT = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL | socket.MSG_CMSG_CLOEXEC)
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -28,7 +32,8 @@ def link_pair() -> tuple[int, int]:
 def send_alone(fd: int, message: Mapping[str, object], fds: Sequence[int] = ()) -> None:
     """For a process that has no event loop yet. The descriptors stay the caller's."""
     with socket.socket(fileno=os.dup(fd)) as link:
-        socket.send_fds(link, [_encode([message]).encode()], fds)
+        packet = _encode([message]).encode()
+        socket.send_fds(link, [packet], fds) if fds else link.send(packet)
 
 
 class Link[Sent: Mapping[str, object], Received: Mapping[str, object]]:
@@ -39,14 +44,20 @@ class Link[Sent: Mapping[str, object], Received: Mapping[str, object]]:
         fd: int,
         on_message: Callable[[Received, list[int]], None],
         on_lost: Callable[[], None],
+        *,
+        is_trusted: bool = True,
     ) -> None:
-        """`on_message` owns the descriptors. `on_lost` is for a peer that left or sent no JSON."""
+        """`on_message` owns the descriptors. `on_lost` is for a peer that left or sent no JSON.
+
+        A peer that is not trusted is also lost once it has left too much unread.
+        """
+        self._is_trusted = is_trusted
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET, 0, fd)
         self._on_message: Callable[[Received, list[int]], None] | None = on_message
         self._on_lost: Callable[[], None] | None = on_lost
         self._loop = asyncio.get_running_loop()
         self._gathered: list[str] = []
-        self._gathered_size = 0
+        self._gathered_size = self._backlog = 0
         self._packets: deque[tuple[bytes, Sequence[int]]] = deque()
         self._is_flush_due = self._is_blocked = self._is_ending = False
         self._loop.add_reader(fd, self.read)
@@ -74,17 +85,23 @@ class Link[Sent: Mapping[str, object], Received: Mapping[str, object]]:
         while self._packets:
             packet, fds = self._packets[0]
             rights = b"".join(fd.to_bytes(4, sys.byteorder) for fd in fds)
-            control = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)] if fds else []
             try:
-                self._socket.sendmsg([packet], control, _NO_WAIT)
+                if fds:
+                    control = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)]
+                    self._socket.sendmsg([packet], control, _NO_WAIT)
+                else:
+                    self._socket.send(packet, _NO_WAIT)  # A parser has no `sendmsg`.
             except BlockingIOError:
                 self._set_blocked(True)
+                if self._backlog > _MAX_BACKLOG and not self._is_trusted:
+                    self._lose()
                 return
             except ConnectionError:
                 pass  # What the peer said before it left is still to be read.
             except OSError:
                 self._lose()
                 return
+            self._backlog -= len(packet) + _FD_WEIGHT * len(fds)
             close_all(self._packets.popleft()[1])
         if self._is_blocked:
             self._set_blocked(False)
@@ -96,15 +113,17 @@ class Link[Sent: Mapping[str, object], Received: Mapping[str, object]]:
         """Handle one packet. Returns whether one was waiting."""
         if self._on_message is None:
             return False
+        most = _MAX_PACKET if self._is_trusted else _MAX_UNTRUSTED_PACKET
         try:
-            packet, control, _, _ = self._socket.recvmsg(_MAX_PACKET, _ROOM_FOR_FDS, _NO_WAIT)
+            packet, control, _, _ = self._socket.recvmsg(most, _ROOM_FOR_FDS, _NO_WAIT)
         except BlockingIOError:
             return False
         except ConnectionResetError:
             return self.read()
         fds = [fd for _, _, rights in control for fd in memoryview(rights).cast("i")]
         try:
-            *messages, last = json.loads(packet)
+            # A link escapes these, and they would grow sixfold when passed on.
+            *messages, last = json.loads(packet.replace(b"\x7f", b"\0").decode("ascii"))
         except (ValueError, TypeError, RecursionError):
             close_all(fds)
             self._lose()
@@ -137,7 +156,8 @@ class Link[Sent: Mapping[str, object], Received: Mapping[str, object]]:
             self._on_message(message, fds)
 
     def _pack(self, fds: Sequence[int]) -> None:
-        self._packets.append((f"[{','.join(self._gathered)}]".encode(), fds))
+        self._packets.append((packet := f"[{','.join(self._gathered)}]".encode(), fds))
+        self._backlog += len(packet) + _FD_WEIGHT * len(fds)
         self._gathered, self._gathered_size = [], 0
 
     def _set_blocked(self, is_blocked: bool) -> None:

@@ -18,7 +18,7 @@ from typing import Any
 from tightbox.system.syscalls import malloc_trim, memfd_create, mmap_read_only, munmap
 
 # Linux's values, since not every build of Python names them.
-_F_ADD_SEALS, _EVERY_SEAL = 1033, 0xF
+_F_ADD_SEALS, _SEAL_GROW, _EVERY_SEAL = 1033, 0x4, 0xF
 _SMALLEST_LENT = 256 * 1024
 _WORTH_A_COLLECTION = 64 * 1024 * 1024
 
@@ -96,6 +96,11 @@ class SealedFile:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, (self.key, bytes(self.view))
+
+
+def stop_growth(fd: int) -> None:
+    """Of a memory file that another process can write to."""
+    fcntl.fcntl(fd, _F_ADD_SEALS, _SEAL_GROW)
 
 
 def _unpickled(key: str, content: bytes) -> SealedFile:
