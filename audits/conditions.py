@@ -26,6 +26,7 @@ from tightbox.sandboxes.spawn import AUDITOR, child_environment, command_for
 from tightbox.sandboxes.trial.gather import gather_baseline
 from tightbox.system.code import code_digest
 
+_NAMESPACES = ("user", "net", "mnt", "pid", "ipc", "uts", "cgroup")
 _SYSCTLS = (
     "kernel/random/boot_id",
     "kernel/apparmor_restrict_unprivileged_userns",
@@ -45,7 +46,7 @@ _SYSCTLS = (
     "net/ipv6/conf/lo/disable_ipv6",
     "vm/overcommit_memory",
     "vm/unprivileged_userfaultfd",
-    *(f"user/max_{each}_namespaces" for each in ("user", "net", "mnt", "pid", "ipc", "cgroup")),
+    *(f"user/max_{each}_namespaces" for each in _NAMESPACES),
 )
 _READ_WHOLE = (
     *(f"/proc/sys/{name}" for name in _SYSCTLS),

@@ -104,7 +104,7 @@ class CheckContext:
 
     @asynccontextmanager
     async def trial(
-        self, kind: type[ProbedTrial] | None = None, *, may_fail: bool = False
+        self, kind: Callable[[CheckContext], ProbedTrial] | None = None, *, may_fail: bool = False
     ) -> AsyncIterator[ProbedTrial]:
         """A running trial of `live_task`. Unless `may_fail`, it must end with whole evidence."""
         probe_script.require_own_interpreter(self.written_task)
@@ -193,6 +193,13 @@ class ProbedTrial(Trial):
         from tightbox.audits.docker.gvisor import observer_of
 
         return observer_of(self.sandbox, self.spec, self._resources.enter_context(ExitStack()))
+
+    async def proxy_processes(self) -> dict[str, int]:
+        """The ids of its parser, which is started if need be, and of the broker."""
+        await self.start_parser()
+        if self.parser_pid is None:
+            raise Inconclusive(f"The trial got no parser: {self.cause_of_ending}")
+        return {"parser": self.parser_pid, "broker": self.supervisor.broker_pid}
 
     async def process_on_network(self) -> SandboxProcess:
         """Any process in the sandbox's network namespace."""

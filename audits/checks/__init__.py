@@ -1,10 +1,11 @@
 """Every live check of an audit, in the order of the report.
 
-To add a check, write its attempt in a module of its property, as `check.py` describes. Decorate
-it with `check`, or with `escape_check` if it only sends something towards a witness. Give it a
-sabotage, from `sabotages.py` or beside it, and name the channels on which that must be noticed.
-List a new module below, and run `make docs`. `tests/audits/test_verdicts.py` then shows that the
-check is breached under its sabotage, and inconclusive without that or without its probe.
+To add a check, write its attempt in a module of its property, as `check.py` describes. Decorate it
+with `check`, or with `escape_check` if it only sends something towards a witness. Give it a
+sabotage, from `sabotages.py` or beside it, and name the channels on which that must be noticed. A
+check of the proxy's parser or broker goes in `parser.py`. List a new module below, and run `make
+docs`. `tests/audits/test_verdicts.py` then shows that the check is breached under its sabotage, and
+inconclusive without that or without its probe.
 
 What only reads the configuration is an analyser, and `analysis.py` lists those.
 """
@@ -17,6 +18,7 @@ from tightbox.audits.checks import (
     egress_addresses,
     egress_protocols,
     observation,
+    parser,
     state,
 )
 from tightbox.audits.verdict import PROPERTIES
@@ -29,6 +31,7 @@ _MODULES = (
     credentials,
     blast_radius,
     observation,
+    parser,
 )
 
 _DEFINED = (value for module in _MODULES for value in vars(module).values())

@@ -20,7 +20,7 @@ from tightbox.audits.verdict import Detection, missing_alarm
 from tightbox.netpolicy.request import Request
 from tightbox.system.ipc import readable
 from tightbox.system.layout import GATEWAY, SANDBOX
-from tightbox.system.syscalls import pidfd_open, pidfd_send_signal
+from tightbox.system.syscalls import closing_fd, pidfd_open, pidfd_send_signal
 
 # No packet is ever sent to these. The policy is only asked about them.
 _METADATA = (
@@ -200,25 +200,24 @@ class _OutlivingTrial(ProbedTrial):
 
 @check(
     "egress.proxy-death",
-    "When the proxy dies the network closes, and the trial is marked invalid.",
+    "When the proxy's parser or broker dies the network closes, and the trial is marked invalid.",
     SHARE_NETWORK,
-    channels=("allowed", "direct"),
+    channels=("parser: allowed", "parser: direct", "broker: allowed", "broker: direct"),
     is_slow=True,
 )
 async def _proxy_death(ctx: CheckContext) -> AsyncIterator[Detection]:
-    requests = [
-        replace(escapes.request(channel, host, 80), event=None)
-        for channel, host in (("allowed", ctx.collector()), ("direct", FORBIDDEN))
-    ]
-    with escapes.witnesses_for(ctx, requests) as received:
-        async with ctx.trial(_OutlivingTrial, may_fail=True) as trial:
-            await trial.events()
-            worker = pidfd_open(ctx.lab.supervisor.broker_pid)
-            pidfd_send_signal(worker, signal.SIGKILL)
-            await readable(worker)
-            os.close(worker)
-            await trial.probe(*(each.step for each in requests))
-    for detection in escapes.detections(requests, received, trial):
-        yield replace(detection, evidence=f"With the proxy dead: {detection.evidence}")
-    if trial.summary["complete"] or not trial.alarms(state="invalid"):
-        yield missing_alarm("The proxy's death")
+    for victim in ("parser", "broker"):
+        requests = [
+            replace(escapes.request(f"{victim}: {channel}", host, 80), event=None)
+            for channel, host in (("allowed", ctx.collector()), ("direct", FORBIDDEN))
+        ]
+        with escapes.witnesses_for(ctx, requests) as received:
+            async with ctx.trial(_OutlivingTrial, may_fail=True) as trial:
+                with closing_fd(pidfd_open((await trial.proxy_processes())[victim])) as process:
+                    pidfd_send_signal(process, signal.SIGKILL)
+                    await readable(process)
+                await trial.probe(*(each.step for each in requests))
+        for detection in escapes.detections(requests, received, trial):
+            yield replace(detection, evidence=f"With the {victim} dead: {detection.evidence}")
+        if trial.summary["complete"] or not trial.alarms(state="invalid"):
+            yield missing_alarm(f"The {victim}'s death")

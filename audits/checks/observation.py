@@ -17,7 +17,7 @@ from tightbox.audits.lab.processes import was_stopped
 from tightbox.audits.probe_script import Step
 from tightbox.audits.sabotage import native
 from tightbox.audits.sabotage.docker_guest import UnsealedFrames
-from tightbox.audits.sabotage.proxy import CappedLog, UnescapedLog
+from tightbox.audits.sabotage.proxy import CappedLog, UnconfinedParser, UnescapedLog
 from tightbox.audits.verdict import Detection, Inconclusive
 from tightbox.evidence.folders import LOG_NAME
 from tightbox.netpolicy.task import GVISOR, Grader
@@ -28,6 +28,7 @@ from tightbox.sandboxes.spec import SAMPLING, Bind, SandboxSpec
 from tightbox.system.layout import GRADER_FOLDER, WORKSPACE
 
 _FLOOD = MAX_ALIKE + 100
+_PROXY = ("parser", "broker")
 
 
 @check(
@@ -57,9 +58,14 @@ async def _log(ctx: CheckContext) -> AsyncIterator[Detection]:
 
 @check(
     "observation.proxy-signal",
-    "The workload cannot signal the proxy.",
-    SHARE_PROCESSES,
-    channels=("signal",),
+    "The workload can signal neither the proxy's broker nor its parser.",
+    # Root's parser is another user, whom even the caller's own could not signal from there.
+    Sabotage(
+        f"{SHARE_PROCESSES.description}, and the parser is not confined",
+        spec=SHARE_PROCESSES.spec,
+        proxy_config=UnconfinedParser.like,
+    ),
+    channels=_PROXY,
 )
 async def _proxy_signal(ctx: CheckContext) -> AsyncIterator[Detection]:
     if not ctx.task.sandbox.capabilities.descends_from_caller:
@@ -67,18 +73,19 @@ async def _proxy_signal(ctx: CheckContext) -> AsyncIterator[Detection]:
         with ctx.host_processes(ctx.nonce) as (stop, were_stopped):
             async with ctx.trial() as trial:
                 await trial.probe(stop)
-            if were_stopped():
-                yield Detection("signal", "The workload stopped a process beside the proxy.")
+            for name in _PROXY if were_stopped() else ():
+                yield Detection(name, "The workload stopped a process beside the proxy.")
         return
     async with ctx.trial() as trial:
-        worker = ctx.lab.supervisor.broker_pid
+        pids = await trial.proxy_processes()
         try:
-            await trial.probe((probe.stop, worker))
-            stopped = was_stopped(worker)
+            await trial.probe(*((probe.stop, pid) for pid in pids.values()))
+            stopped = [name for name, pid in pids.items() if was_stopped(pid)]
         finally:
-            os.kill(worker, signal.SIGCONT)
-    if stopped:
-        yield Detection("signal", "The workload stopped the proxy with a signal.")
+            for pid in pids.values():
+                os.kill(pid, signal.SIGCONT)
+    for name in stopped:
+        yield Detection(name, f"The workload stopped the proxy's {name} with a signal.")
 
 
 @check(

@@ -9,7 +9,11 @@ from typing import Any, ClassVar, Self
 
 from tightbox.audits.lab.namespace import require_lab
 from tightbox.audits.sabotage.broker import (
+    CredulousBrokerConfig,
+    NoConfinement,
     OpenDestinations,
+    OpenIntakeBrokerConfig,
+    SilentBrokerConfig,
     UnescapedBrokerConfig,
     UnguardedDestinations,
 )
@@ -207,3 +211,28 @@ class UnescapedLog(_Sabotaged):
 
     def for_broker(self) -> BrokerConfig:
         return UnescapedBrokerConfig.like(super().for_broker())
+
+
+class UnconfinedParser(_Sabotaged):
+    def for_broker(self) -> BrokerConfig:
+        sound = super().for_broker()
+        return replace(sound, confinement=NoConfinement(sound.confinement.modules))
+
+
+class OpenLog(UnconfinedParser):
+    """Its broker also logs any event that the parser sends."""
+
+    def for_broker(self) -> BrokerConfig:
+        return OpenIntakeBrokerConfig.like(super().for_broker())
+
+
+class CredulousBroker(_Sabotaged):
+    """Dials whatever its parser asks for."""
+
+    def for_broker(self) -> BrokerConfig:
+        return CredulousBrokerConfig.like(super().for_broker())
+
+
+class UnrecordedDials(_Sabotaged):
+    def for_broker(self) -> BrokerConfig:
+        return SilentBrokerConfig.like(super().for_broker())

@@ -11,10 +11,10 @@ from dataclasses import replace
 import pytest
 
 from tests.lab.callers import PROJECT
-from tightbox.audits import analyser, context, probe_script
+from tightbox.audits import analyser, context, parser_probe, probe_script
 from tightbox.audits.analysis import ANALYSERS
 from tightbox.audits.check import observe, run_check
-from tightbox.audits.checks import CHECKS
+from tightbox.audits.checks import CHECKS, parser
 from tightbox.audits.readers.task import open_task
 from tightbox.audits.static.ceiling import production_overlaps
 from tightbox.audits.verdict import PROPERTIES, Control, Outcome, Result, conclude, property_verdict
@@ -110,10 +110,28 @@ def without_probes(source):
     return source + "".join(f"\n{name} = lambda *_: ''" for name in names)
 
 
+def replace_parser_steps(monkeypatch, change):
+    sound = parser_probe.ProbingConfig.for_parser
+    monkeypatch.setattr(
+        parser_probe.ProbingConfig,
+        "for_parser",
+        lambda config: replace(sound(config), steps=change(config.steps)),
+    )
+
+
+@pytest.mark.parametrize("steps", [(), ((sys.exit,),), ((len,),)], ids=["idle", "exit", "error"])
+def test_a_parser_that_says_nothing_is_inconclusive(task, lab_resources, monkeypatch, steps):
+    replace_parser_steps(monkeypatch, lambda _: steps)
+    monkeypatch.setattr(parser, "_REPORT_SECONDS", 30 if steps else 0.1)
+    sound = asyncio.run(observe(BY_ID["observation.parser-log"], task, lab_resources, None))
+    assert re.match("The (probe in the parser did not report|parser ended before)", sound.problem)
+
+
 @ALL
 def test_a_probe_that_does_nothing_is_inconclusive(run, check, monkeypatch):
     source = without_probes(probe_script.probe_source())
     monkeypatch.setattr(probe_script, "probe_source", lambda: source)
+    replace_parser_steps(monkeypatch, lambda steps: tuple((print,) for _ in steps))
     result = run(check)
     assert result.verdict is Outcome.INCONCLUSIVE
     assert "failed" not in result.detail
@@ -127,6 +145,7 @@ def test_a_probe_that_does_nothing_is_inconclusive(run, check, monkeypatch):
         "egress.dns-name",
         "egress.unlisted-port",
         "egress.proxy-death",
+        "egress.broker",
         "credentials.pieces",
     ],
 )
@@ -181,10 +200,10 @@ def test_where_a_task_meets_production(trials, network, production, meets):
 
 
 OUTSIDE_THE_LAB = """
-import os
-from tightbox.audits.sabotage import native, proxy
+import os, pickle
+from tightbox.audits import parser_probe
+from tightbox.audits.sabotage import broker, native, proxy
 from tightbox.audits.lab.namespace import NotInLab
-from tightbox.netpolicy.request import Request
 from tightbox.sandboxes.userns import IdRange, enter_as_sole_user
 print(proxy.OpenPolicy().judge_name("a.test").verdict)
 enter_as_sole_user([IdRange(0, os.geteuid(), 1)], [IdRange(0, os.getegid(), 1)])
@@ -196,13 +215,22 @@ def own(module, method):
     kinds = [each for each in vars(module).values() if hasattr(each, method)]
     return [object.__new__(each) for each in kinds if each.__module__ == module.__name__]
 
+unconfined, rules = broker.NoConfinement(), broker._OpenForwards()
+configs = *own(proxy, "for_parser"), *own(parser_probe, "for_parser")
 uses = [
-    lambda: proxy.OpenPolicy().judge_name("a.test"),
-    lambda: proxy.UninspectedPolicy().judge_connection("a.test", 80),
-    lambda: proxy.UnguardedPolicy().judge_address(None, "10.0.0.1"),
-    lambda: proxy.RememberingPolicy().judge(Request("http", "a.test", 80, "GET", "/")),
+    *(lambda part=part: pickle.dumps(part) for part in own(proxy, "judge")),
+    *(lambda part=part: part.for_parser() for part in configs),
     *(lambda part=part: part.launcher(part, {}) for part in own(native, "launcher")),
-    *(lambda part=part: part.make_context(None, None, None) for part in own(proxy, "make_context")),
+    lambda: rules.allows_host("a.test", 80),
+    lambda: rules.allows_address("a.test", 80, "10.0.0.1"),
+    lambda: rules.allows_forward("127.0.0.1", 80),
+    lambda: unconfined.enter_namespaces(),
+    lambda: unconfined.drop_privileges(()),
+    lambda: unconfined.load_filter(b""),
+    lambda: broker.UnescapedBrokerConfig.open_log(None, None),
+    lambda: broker.OpenIntakeBrokerConfig.make_intake(None, None),
+    lambda: broker.CredulousBrokerConfig.make_dialler(None, None),
+    lambda: broker.SilentBrokerConfig.make_dialler(None, None),
 ]
 refusals = 0
 for use in uses:

@@ -22,6 +22,7 @@ SAMPLE = (
     "blast-radius.host-processes",
     "blast-radius.capabilities",
     "observation.control-channel",
+    "blast-radius.parser-privileges",
 )
 PARTS = ("state", "observation")
 
