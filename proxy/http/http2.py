@@ -350,7 +350,6 @@ class SandboxHttp2(_Http2[_ServerLayer]):
                 self._reject_length()
                 return
         elif isinstance(event, layers.RequestEndOfMessage):
-            del self._uploads[stream_id]
             # After an early answer curl ends its upload short, even at the head of an error.
             if upload.is_answered:
                 self._layer.streams.pop(stream_id, None)
@@ -362,6 +361,7 @@ class SandboxHttp2(_Http2[_ServerLayer]):
             elif upload.still_due:
                 self._reject_length()
                 return
+            del self._uploads[stream_id]
         super()._translate(event)
 
     def _begin(self, event: layers.RequestHeaders) -> None:
@@ -381,8 +381,10 @@ class SandboxHttp2(_Http2[_ServerLayer]):
         self._events.append(Request(event.stream_id, head, HTTP_2, length))
 
     def _reject_length(self) -> None:
-        self._uploads.clear()
         self._obey(self._layer.protocol_error("a body does not have its stated length"))
+        # mitmproxy has read ahead, and forgotten the streams that it saw end.
+        self._events += map(Broken, self._uploads)
+        self._uploads.clear()
 
 
 class UpstreamHttp2(_Http2[_ClientLayer]):

@@ -43,6 +43,7 @@ def seeds():
         b"1 4 1\n%bPUT\ncontent-length 3\n\n0 0 1\nab\n\n0 1 1\nc" % head,
         b"1 4 1\n%bPOST\ncookie a\ncookie b\n\n0 0 1\nab\n\n1 5 1\nsum 1" % head,
         b"1 4 1\n%bPUT\n\n4 0 0\n\0\x04\0\0\0\0\n\n0 1 1\nab\n\n8 0 1\n\0\0\0\x09" % head,
+        b"1 4 1\n%bPUT\ncontent-length 6\n\n1 5 1\nsum 1\n\n0 1 1\nlate" % head,
         b"1 4 1\n:status 200\ncontent-length 2\n\n0 1 1\nhi\n\n7 0 0\n\0\0\0\x01\0\0\0\0",
         b"1 4 3\n:status 103\n\n1 4 3\n:status 200\n\n1 5 3\nsum 1\n\n3 0 1\n\0\0\0\x08",
     ]
@@ -97,7 +98,7 @@ def _as_sandbox(pieces):
         sandbox.reopen_windows(lambda _: False)
     for event in sandbox.receive_end(is_broken=False):
         unended.pop(event.stream_id, None)
-    assert not unended
+    assert not unended, pieces
 
 
 def _check_translation(request, body):
