@@ -32,7 +32,8 @@ class Framing:
 
 
 def framing_of(headers: Headers, version: str, *, is_request: bool) -> Framing:
-    length, is_chunked, is_sound, times_stated, options = None, False, True, 0, []
+    length, is_chunked, is_sound, times_stated = None, False, True, 0
+    options: list[bytes] = []
     for name, value in headers:
         # Most names are ruled out by their length, which is quicker.
         if len(name) not in _SIZES_OF_NAMES:
