@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from tests.lab.boxes import events, output
-from tests.lab.callers import eventually
+from tests.lab.callers import eventually, next_message
 from tests.lab.terminal import Terminal
 from tests.lab.trials import TOKEN, allowing
 
@@ -104,7 +104,7 @@ def test_different_steps_of_a_trials_life_are_not_repeats(watcher, boxes):
 
 def test_approve_does_not_take_a_suspended_run_for_one_that_holds_nothing(me):
     with me.start(ASKING, "curl", "-s", "https://allowed.test/") as running:
-        assert "tightbox approve" in running.stderr.readline()
+        assert "tightbox approve" in next_message(running.stderr)
         running.send_signal(signal.SIGSTOP)
         listed = me.tightbox("approve")
         running.kill()

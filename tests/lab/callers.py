@@ -17,6 +17,8 @@ PROJECT = Path(__file__).resolve().parents[2]
 CALLER_KINDS = ("root", "ordinary") if os.geteuid() == 0 else ("ordinary",)
 # An id with no account: the suite adds none.
 ORDINARY_ID = 54321
+# On a busy machine any build may be long enough to report its progress.
+_PROGRESS = re.compile(r"(?m)^tightbox: .*: (at work for|.*% after|done in) \d+ s\n")
 
 
 def open_interpreter_to_other_users():
@@ -73,10 +75,7 @@ class Caller:
     def tightbox(self, *arguments, stdin=""):
         options = self.options(input=stdin, capture_output=True, text=True, timeout=150)
         done = subprocess.run([self.program, *map(str, arguments)], check=False, **options)
-        # On a busy machine any build may be long enough to report its progress.
-        done.stderr = re.sub(
-            r"(?m)^tightbox: .*: (at work for|.*% after|done in) \d+ s\n", "", done.stderr
-        )
+        done.stderr = _PROGRESS.sub("", done.stderr)
         return done
 
     def python(self, source):
@@ -110,6 +109,10 @@ class Caller:
     def new_out(self):
         self._trials += 1
         return self.folder / f"trial-{self._trials}"
+
+
+def next_message(stderr):
+    return next((line for line in stderr if not _PROGRESS.match(line)), "")
 
 
 def live_processes():

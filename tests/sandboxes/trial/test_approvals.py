@@ -6,7 +6,7 @@ import json
 import pytest
 
 from tests.lab.boxes import events, output
-from tests.lab.callers import eventually
+from tests.lab.callers import eventually, next_message
 from tests.lab.sizes import one_caller
 from tests.lab.trials import TOKEN, Outcome, allowing
 from tests.netpolicy.task_files import complaint, load
@@ -190,7 +190,7 @@ def test_one_run_with_ask_and_a_draft_give_a_policy(caller, network):
     task = caller.task("network: {upstream: {extra_ca: ca.pem}, on_deny: refuse}")
     with caller.spawn("run", task, "--ask", "--out", "out", "--", "sh", "-c", script) as running:
         first = next_held()
-        assert f"tightbox approve {first}" in running.stderr.readline()
+        assert f"tightbox approve {first}" in next_message(running.stderr)
         assert caller.tightbox("approve", first).stdout == "allowed: GET allowed.test:443/a\n"
         assert caller.tightbox("approve", next_held(), "--refuse").returncode == 0
         assert running.communicate(timeout=30)[0].count("hello") == 2
