@@ -6,7 +6,6 @@ and raise an exception for each pause.
 """
 
 import functools
-import os
 import re
 import time
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from typing import Any, cast
 
 import certifi
 import cryptography.hazmat.backends.openssl  # noqa: F401 (signing would import it late)
+from cryptography import x509
 from cryptography.hazmat.bindings.openssl.binding import Binding
 from OpenSSL import SSL, crypto
 
@@ -28,6 +28,8 @@ HTTP1, HTTP2 = "http/1.1", "h2"
 ChooseHost = Callable[[str | None], str]
 
 _lib, _ffi = Binding().lib, Binding.ffi
+# Found now, since in a callback its absence would look like a client's fault.
+_CONNECTIONS = SSL.Connection._reverse_mapping
 # For TLS 1.2. Without finite-field key exchange, no peer can make a handshake take long.
 _CIPHERS = b"@SECLEVEL=2:ECDH+AESGCM:ECDH+CHACHA20:ECDH+AES:!aNULL:!eNULL:!aDSS:!SHA1:!AESCCM"
 _SUITES = b"TLS_AES_128_GCM_SHA256:TLS_AES_256_GCM_SHA384:TLS_CHACHA20_POLY1305_SHA256"
@@ -41,8 +43,10 @@ _PROTOCOLS = {each: _ffi.new("unsigned char[]", each) for each in (HTTP2.encode(
 _PUBLIC_ROOTS = certifi.contents()
 _TLS_1_3 = 0x0304
 _HANDSHAKE, _ENCRYPTED, _CERTIFICATE = 22, 23, 11
-_MISMATCHES = {62: "Hostname", 64: "IP address"}
-_IRREGULAR_LABEL = re.compile(r"^(-[a-z0-9-]*|[a-z0-9-]*-)(?=\.)")
+_WRONG_NAME, _WRONG_ADDRESS = 62, 64
+_MISMATCHES = {_WRONG_NAME: "Hostname", _WRONG_ADDRESS: "IP address"}
+# As in OpenSSL, a wildcard stands for one label before two or more regular ones.
+_BELOW_WILDCARD = re.compile(r"[a-z0-9-]+((?:\.(?!-)[a-z0-9-]+(?<!-)){2,})")
 _MAX_HOSTS = 128
 # How long one verification of a server's certificate stands for the sessions that resume it.
 _RESUMPTION_SECONDS = 300
@@ -210,10 +214,10 @@ class SandboxSession(Session):
         is_old = _lib.SSL_version(self._ssl) < _TLS_1_3
         return not self.is_resumed and (is_old or self.get_finished() is not None)
 
-    @classmethod
-    def become_host(cls, end: Any, *_: object) -> Any:
+    @staticmethod
+    def become_host(end: Any, *_: object) -> Any:
         """OpenSSL calls this for each ClientHello, with or without a name or a ticket."""
-        self = cast(SandboxSession, cls._reverse_mapping[end])
+        self = cast(SandboxSession, _CONNECTIONS[end])
         try:
             # If a client resumed TLS 1.2, OpenSSL would report that session's server name, and
             # not the one that the client sent.
@@ -289,6 +293,10 @@ class Verifier:
             session.offered = ticket
         return session
 
+    def forget(self, host: str, port: int) -> None:
+        """After a failure, since some servers hang up on a ticket that they cannot use."""
+        self._tickets.pop((host, port), None)
+
     def remember(self, session: "UpstreamSession") -> None:
         """Call it once the server has answered, since its tickets follow the handshake."""
         # A server that is resumed does not ask again, and its refusal could not be explained.
@@ -318,17 +326,22 @@ class UpstreamSession(Session):
             address = ip_address(host).packed
             is_set = _lib.X509_VERIFY_PARAM_set1_ip(expected, address, len(address))
         else:
-            # OpenSSL will not look for a label that starts or ends with a hyphen, which some sites
-            # give their users. Only a wildcard covers one, and a random label matches only that.
-            name = _IRREGULAR_LABEL.sub(lambda _: os.urandom(16).hex(), host).encode()
+            self.set_tlsext_host_name(name := host.encode())
             is_set = name and _lib.X509_VERIFY_PARAM_set1_host(expected, name, len(name))
-            self.set_tlsext_host_name(host.encode())
-        if not is_set:
+        # OpenSSL 4 will not look for a name of one letter, or one with a hyphen at a label's end,
+        # which some sites give their users. It still checks the chain.
+        self._must_match_name = not is_set
+        if self._must_match_name:
             _lib.ERR_clear_error()
-            raise TlsError("BAD_SERVER_NAME")
+            # That could bring another certificate, whose name nothing would check.
+            _lib.SSL_set_options(self._ssl, SSL.OP_NO_RENEGOTIATION)
 
     def handshake(self) -> bool:
-        self.is_verified = super().handshake()
+        is_over, host = super().handshake(), self.server[0]
+        if is_over and self._must_match_name and not _names(self.get_peer_certificate(), host):
+            self.has_ended, self.error = True, UntrustedCertificate(_WRONG_NAME, host)
+            raise self.error
+        self.is_verified = is_over
         if size := _lib.BIO_get_mem_data(self._from_ssl, _START):
             self.was_asked_for_certificate |= _holds_certificate(_ffi.unpack(_START[0], size))
         return self.is_verified
@@ -337,6 +350,23 @@ class UpstreamSession(Session):
         error = super()._failure()
         code = _lib.SSL_get_verify_result(self._ssl)
         return UntrustedCertificate(code, self.server[0]) if code else error
+
+
+def _names(certificate: crypto.X509 | None, host: str) -> bool:
+    """Whether it is for this host, by the rules that OpenSSL has for other names."""
+    try:
+        assert certificate is not None
+        parsed = certificate.to_cryptography()
+        names: list[str | bytes] = [
+            name
+            for each in parsed.extensions
+            if isinstance(each.value, x509.SubjectAlternativeName)
+            for name in each.value.get_values_for_type(x509.DNSName)
+        ] or [each.value for each in parsed.subject.get_attributes_for_oid(x509.OID_COMMON_NAME)]
+    except Exception:  # Its parser's errors have no common base.
+        return False
+    wanted = {host, "*" + below[1]} if (below := _BELOW_WILDCARD.fullmatch(host)) else {host}
+    return any(each.isascii() and each.lower() in wanted for each in names)
 
 
 def _holds_certificate(flight: bytes) -> bool:

@@ -31,6 +31,8 @@ class UpstreamTls:
 
     def diagnose(self, error: OSError) -> str | None:
         """Why the connection failed, if TLS is the cause."""
+        if self._latest and self._latest.offered:
+            self._context.verifier.forget(self._host, self._port)
         problem = self.missing_certificate()
         if not problem and isinstance(error, TlsError):
             policy = self._context.policy

@@ -1,5 +1,6 @@
 """Handshakes in memory, between the proxy's ends and the standard library's."""
 
+import asyncio
 import os
 import ssl
 import subprocess
@@ -7,6 +8,7 @@ import sys
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from ipaddress import ip_address
+from unittest.mock import AsyncMock, MagicMock
 
 import pytest
 from cryptography import x509
@@ -18,6 +20,7 @@ from tightbox.audits.lab.tls import server_context
 from tightbox.proxy import tls
 from tightbox.proxy.ca import Authority
 from tightbox.proxy.tls import HTTP1, Interceptor, TlsError, UntrustedCertificate, Verifier
+from tightbox.proxy.upstream_tls import UpstreamTls
 
 OLD, NEW = ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3
 HOST = "api.shop.test"
@@ -200,6 +203,9 @@ CHAINS = {
     "wildcard": (HOST, leaf(named("*.shop.test")), ROOT, None),
     "underscore": ("a_b.shop.test", leaf(named("a_b.shop.test")), ROOT, None),
     "hyphen": ("a-.shop.test", leaf(named("*.shop.test")), ROOT, None),
+    "hyphen, by name": ("a.-b.test", leaf(named("A.-B.test")), ROOT, None),
+    "hyphen, by common name": ("a-.shop.test", leaf(name="a-.shop.test"), ROOT, None),
+    "one letter": ("a", leaf(named("a")), ROOT, None),
     "one label": ("db", leaf(named("db")), ROOT, None),
     "common name": (HOST, leaf(name=HOST), ROOT, None),
     "intermediate": (HOST, below(MIDDLE), ROOT, None),
@@ -208,6 +214,10 @@ CHAINS = {
     "ipv6": ("2001:db8::1", leaf(at("2001:db8::1")), ROOT, None),
     "other name": (HOST, leaf(named("other.test"), name=HOST), ROOT, "Hostname mismatch"),
     "trimmed": ("a-.shop.test", leaf(named("a.shop.test")), ROOT, "Hostname mismatch"),
+    "hyphen, other name": ("a-.test", leaf(named("b.test"), name="a-.test"), ROOT, "mismatch"),
+    "hyphen, wide wildcard": ("a-.test", leaf(named("*.test")), ROOT, "mismatch"),
+    "hyphen, deep wildcard": ("a.b-.shop.test", leaf(named("*.shop.test")), ROOT, "mismatch"),
+    "hyphen, unknown": ("a-.test", leaf(named("a-.test")), None, "issuer"),
     "deep wildcard": (f"a.{HOST}", leaf(named("*.shop.test")), ROOT, "Hostname mismatch"),
     "partial wildcard": (HOST, leaf(named("a*.shop.test")), ROOT, "Hostname mismatch"),
     "other address": ("192.0.2.1", leaf(at("192.0.2.2")), ROOT, "IP address mismatch"),
@@ -268,6 +278,17 @@ def test_resuming_does_not_put_off_the_next_verification(monkeypatch):
     assert found == [False, True, False, True]
 
 
+def test_a_ticket_is_not_offered_again_after_a_failure():
+    context, verifier = serving(GOOD), Verifier(pem(ROOT).decode())
+    resumes(verifier, context)
+    upstream = UpstreamTls(
+        MagicMock(verifier=verifier, **{"time_slice.wait": AsyncMock()}), HOST, 443
+    )
+    assert asyncio.run(upstream.secure(None, (HTTP1,))).offered
+    upstream.diagnose(ConnectionResetError())
+    assert [resumes(verifier, context) for _ in range(2)] == [False, True]
+
+
 def test_a_server_that_asks_for_a_certificate_is_not_resumed():
     context, verifier = serving(GOOD), Verifier(pem(ROOT).decode())
     context.verify_mode = ssl.CERT_OPTIONAL
@@ -284,7 +305,7 @@ def refuse(event, arguments):
 dumped = sys.stdin.buffer.read()
 sys.addaudithook(refuse)
 authority = tls.Authority.load(dumped)
-for host in ("shop.test", "192.0.2.1"):
+for host in ("shop.test", "a-.shop.test", "192.0.2.1"):
     server = tls.Interceptor(authority).session(lambda _: host)
     client = tls.Verifier(authority.certificate_pem).session(host, 443, (tls.HTTP2,))
     for one, other in [(client, server), (server, client)] * 2:
@@ -297,4 +318,4 @@ for host in ("shop.test", "192.0.2.1"):
 def test_the_first_handshakes_open_no_file_and_import_nothing():
     command = [sys.executable, "-c", BOTH_SIDES]
     done = subprocess.run(command, input=Authority.create().dump(), capture_output=True)
-    assert done.stdout == b"True b'h2'\n" * 2, done.stderr.decode()
+    assert done.stdout == b"True b'h2'\n" * 3, done.stderr.decode()
