@@ -58,6 +58,7 @@ async def serve_connection(
 
 async def _serve_http(sock: socket.socket, connection: ClientConnection, opening: bytes) -> None:
     tls: SandboxSession | None = None
+    library = frozenset[int]()
     shown: list[float] = []
     trusting = connection.context.trusting_clients
 
@@ -68,7 +69,7 @@ async def _serve_http(sock: socket.socket, connection: ClientConnection, opening
 
     def probably_rejected() -> bool:
         # To drop a spare connection or a cancelled request, Node does just what it does to reject.
-        is_trusting = trusting.get(connection.host) == unsupported.library_of(opening)
+        is_trusting = trusting.get(connection.host) == hash(library)
         if not (shown and tls and tls.has_shown_certificate):
             return False
         return time.monotonic() - shown[0] < _REJECTION_SECONDS and not is_trusting
@@ -79,15 +80,16 @@ async def _serve_http(sock: socket.socket, connection: ClientConnection, opening
         await connection.context.time_slice.wait()
         with connection.context.time_slice.metered():
             connection.scan_handshake(opening)
+            library = unsupported.library_of(opening)
         connection.head_began = time.monotonic()
         tls = connection.context.interceptor.session(show_certificate)
     driver = Driver(connection, multiplexed=opening.startswith(_HTTP2_PREFACE))
     descriptor = sock.detach()
     try:
         await driver.attach(socket.socket(fileno=descriptor), tls)
-        verifies_later = tls and unsupported.verifies_after_handshake(opening)
+        verifies_later = tls and unsupported.verifies_after_handshake(library)
         if tls and not (verifies_later or connection.decision.denied):
-            trusting[connection.host] = unsupported.library_of(opening)
+            trusting[connection.host] = hash(library)
         await driver.wait()
         if tls and not connection.has_spoken:
             _note_alert(connection, tls)

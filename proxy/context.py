@@ -67,6 +67,8 @@ class TrialContext:
         self._unsupported: set[tuple[str, int, str]] = set()
         self.trusting_clients: dict[str, int] = {}
         """By host, the TLS library that last accepted the trial's certificate for it."""
+        self.recent_answers: dict[str, tuple[float, dict[str, str]]] = {}
+        """By a host that was just reached: until when its addresses are reused, and those."""
         self.recording: RecordingWriter | None = None
         self.own_ids: dict[str, OwnIds] = {}
         """By model host, what it has stored for this trial."""

@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property
 from urllib.parse import quote, unquote_plus
 
 from tightbox.netpolicy.credentials import Credential, CredentialKind
@@ -64,14 +65,6 @@ class CredentialFields:
     def __init__(self, head: RequestHead, credentials: Iterable[Credential]) -> None:
         self._head = head
         self._credentials = {each.value: each for each in credentials}
-        self._in_headers = {
-            each.name: value.encode()
-            for value, each in self._credentials.items()
-            if rewrite_headers(head.headers, {value.encode(): b" "}) != head.headers
-        }
-        self._has_other_login = bool(self._in_headers) or any(
-            value and LOGIN_HEADER.fullmatch(name.lower()) for name, value in head.headers
-        )
         types = head.values(b"content-type")
         is_plain = head.has_body and len(types) == 1 and not head.content_encodings
         self._type = types[0] if is_plain else b""
@@ -80,6 +73,23 @@ class CredentialFields:
         self._kinds_needed: dict[str, str] = {}
         if (mark := head.target.find("?")) >= 0 and "#" not in head.target:
             self._add(_pairs(Place.QUERY, head.target, mark + 1))
+
+    # Most requests have no field that could be a login, and never need these two.
+
+    @cached_property
+    def _in_headers(self) -> dict[str, bytes]:
+        headers = self._head.headers
+        return {
+            each.name: value.encode()
+            for value, each in self._credentials.items()
+            if rewrite_headers(headers, {value.encode(): b" "}) != headers
+        }
+
+    @cached_property
+    def _has_other_login(self) -> bool:
+        return bool(self._in_headers) or any(
+            value and LOGIN_HEADER.fullmatch(name.lower()) for name, value in self._head.headers
+        )
 
     @property
     def names(self) -> list[str]:
@@ -91,7 +101,7 @@ class CredentialFields:
 
     @property
     def may_be_in_body(self) -> bool:
-        return self._is_form or bool(self._in_headers and _BOUNDARY.match(self._type))
+        return self._is_form or bool(_BOUNDARY.match(self._type) and self._in_headers)
 
     @property
     def _is_form(self) -> bool:
@@ -171,6 +181,8 @@ class CredentialFields:
         return False
 
     def _rewrite(self, text: str, values: Mapping[str, str], place: Place) -> str:
+        if not self._uses:
+            return text
         parts, kept_from = [], 0
         for use in self._uses:
             field = use.field

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
+from typing import Self
 from urllib.parse import quote_from_bytes
 
 from tightbox.netpolicy.credentials import Credential
@@ -124,6 +125,12 @@ class Injection:
             self._redact_headers.update(zip(_spellings(real), _spellings(planted), strict=True))
         self.used: list[str] = []
 
+    def unused_copy(self) -> Self:
+        """For another exchange. What the two share is never changed in place."""
+        fresh = object.__new__(type(self))
+        fresh.__dict__ = self.__dict__ | {"used": []}
+        return fresh
+
     @property
     def has_real_values(self) -> bool:
         return bool(self._real)
@@ -159,7 +166,7 @@ class Injection:
         swapped = rewrite_headers(headers, self._outward)
         for (_, planted), (_, real) in zip(headers, swapped, strict=True):
             if planted != real and _basic_login(planted):
-                self._redact_headers[real.split()[1]] = planted.split()[1]
+                self._redact_headers = self._redact_headers | {real.split()[1]: planted.split()[1]}
         return swapped
 
     def redact_headers(self, headers: Headers) -> Headers:
@@ -194,11 +201,15 @@ class SecretInjector:
             if (real := real_values.get(each.name)) and (secret := _random_part(real, each.value))
         )
         self._guard = _ResponseGuard(Scanner(watched))
+        self._prepared: dict[tuple[bool | str, ...], Injection] = {}
 
     def at(self, host: str, *, may_use: bool) -> Injection | None:
         """None if no credential is for this host. `may_use` is whether one may be sent now."""
-        usable = self.usable_at(host)
-        return Injection(usable, self._real, self._guard, may_use) if usable else None
+        if not (usable := self.usable_at(host)):
+            return None
+        if (key := (may_use, *[each.name for each in usable])) not in self._prepared:
+            self._prepared[key] = Injection(usable, self._real, self._guard, may_use)
+        return self._prepared[key].unused_copy()
 
     def usable_at(self, host: str) -> list[Credential]:
         return [

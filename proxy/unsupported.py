@@ -80,14 +80,14 @@ def offers_http(hello: bytes) -> bool:
     return any(each == b"h2" or each.startswith(b"http/1.") for each in _offered(hello))
 
 
-def verifies_after_handshake(hello: bytes) -> bool:
+def verifies_after_handshake(library: frozenset[int]) -> bool:
     """As git and wget do on GnuTLS, which alone of the common libraries offers both of these."""
-    return {_ENCRYPT_THEN_MAC, _RECORD_SIZE_LIMIT} <= _extensions(hello).keys()
+    return {_ENCRYPT_THEN_MAC, _RECORD_SIZE_LIMIT} <= library
 
 
-def library_of(hello: bytes) -> int:
+def library_of(hello: bytes) -> frozenset[int]:
     """Much the same for all of one program's handshakes, whether or not they resume a session."""
-    return hash(frozenset(_extensions(hello).keys() - {_PADDING, _PRE_SHARED_KEY}))
+    return frozenset(_extensions(hello).keys() - {_PADDING, _PRE_SHARED_KEY})
 
 
 def patience_at(port: int) -> float:

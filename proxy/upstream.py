@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import time
 from collections.abc import Awaitable, Callable
 
 from tightbox.netpolicy.decision import Decision
@@ -10,6 +11,9 @@ from tightbox.proxy.broker.dialler import CONNECT_SECONDS, UpstreamError, cause_
 from tightbox.proxy.context import TrialContext
 from tightbox.proxy.tls import Session
 from tightbox.proxy.upstream_tls import UpstreamTls
+
+# Connections that come in a burst share one look-up. Each still judges the name and the addresses.
+_ANSWER_SECONDS, _MAX_ANSWERS = 1.0, 128
 
 
 class Upstream:
@@ -28,6 +32,7 @@ class Upstream:
         """Whether the task leaves the look-up, and so the address guard, to an upstream proxy."""
         self._resolved = {host: ""} if is_address(host) or self.is_delegated else {}
         """Its addresses, each with the broker's ticket."""
+        self._shared_until = 0.0
         self._checked: list[str] = [host] if self.is_delegated else []
         self.address: str | None = None
         """The address that was last dialled."""
@@ -47,9 +52,15 @@ class Upstream:
 
     async def resolve(self) -> None:
         """Only for a host that has just been allowed."""
-        if not self._resolved:
+        if self._resolved:
+            return
+        now = time.monotonic()
+        until, found = self._context.recent_answers.get(self._host, (now, {}))
+        if until <= now:
+            until = now + _ANSWER_SECONDS
             found = await self._context.broker.resolve(self._host, self._port)
-            self._resolved = self._resolved or found
+        if not self._resolved:
+            self._shared_until, self._resolved = until, found
 
     def guard(self, decision: Decision) -> Decision:
         """Apply the address guard to an allowed request."""
@@ -58,6 +69,7 @@ class Upstream:
             self._checked = [each for each in resolved if not judge(decision, each).denied]
             if not self._checked:
                 return judge(decision, resolved[0])
+            self._last_passed = self._context.policy, decision.addresses, tuple(self._checked)
         return self.recheck(decision)
 
     def recheck(self, decision: Decision) -> Decision:
@@ -76,8 +88,17 @@ class Upstream:
     async def connect(self, *, tunnel: bool = True) -> socket.socket:
         """A connection to the server or, with no `tunnel`, to the upstream proxy itself."""
         tickets = {address: self._resolved[address] for address in self._checked}
-        broker = self._context.broker
-        sock, self.address = await broker.dial(self._host, self._port, tickets, tunnel=tunnel)
+        broker, answers = self._context.broker, self._context.recent_answers
+        try:
+            sock, self.address = await broker.dial(self._host, self._port, tickets, tunnel=tunnel)
+        except UpstreamError:
+            # The server may have moved.
+            answers.pop(self._host, None)
+            raise
+        if time.monotonic() < self._shared_until:
+            if len(answers) >= _MAX_ANSWERS:
+                answers.clear()
+            answers[self._host] = self._shared_until, self._resolved
         return sock
 
     async def dial(
