@@ -225,7 +225,9 @@ class Gate[P: Permit](ABC):
         now = self._judge()
         if now.verdict is Verdict.ALLOWED:
             now = self._upstream.recheck(now)
-        if now.verdict is not self.decision.verdict or now.asks or not self._can_follow(now):
+        # Its credentials were judged, and perhaps its event logged, for where it was going.
+        is_alike = (now.verdict, now.forward) == (self.decision.verdict, self.decision.forward)
+        if not is_alike or now.asks or not self._can_follow(now):
             self.cut()
             return False
         self.decision = now

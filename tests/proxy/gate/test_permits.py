@@ -1,14 +1,19 @@
 """What the permits of a request and of a tcp connection give out, and when they stop."""
 
 import ast
+import base64
 import gc
 import weakref
+from contextlib import suppress
 from dataclasses import replace
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
 from tests.lab.callers import PROJECT
 from tightbox.netpolicy.decision import Reason
+from tightbox.proxy import upstream as upstream_module
+from tightbox.proxy.broker.dialler import UpstreamError
 from tightbox.proxy.gate.machine import Wait, WaitsFor
 from tightbox.proxy.gate.tcp import TcpGate
 from tightbox.proxy.upstream import Upstream
@@ -180,5 +185,60 @@ def test_addresses_are_judged_once_for_alike_requests_and_again_for_any_other(of
         assert upstream.guard(replace(opened, addresses=())).denied
         trial.change_policy(network(rest="deny: [10.0.0.7]"))
         assert upstream.guard(opened).denied
+
+    offline(network(), test)
+
+
+def test_connections_share_an_answer_only_while_it_is_new_and_leads_to_a_server(
+    offline, monkeypatch
+):
+    monkeypatch.setattr(upstream_module, "time", clock := Mock())
+
+    async def test(trial):
+        broker = trial.context.broker
+        broker.resolve = AsyncMock(return_value={"10.0.0.7": "ticket"})
+        broker.dial = AsyncMock(return_value=(None, "10.0.0.7"))
+
+        async def connect(now, host="a.test"):
+            """Whether it looked the name up, and whether it was refused."""
+            clock.monotonic.return_value, before = now, broker.resolve.await_count
+            await (upstream := Upstream(trial.context, host, 443)).resolve()
+            outcome = upstream.guard(trial.context.policy.judge_connection("a.test", 443))
+            if not outcome.denied:
+                with suppress(UpstreamError):
+                    await upstream.connect()
+            return broker.resolve.await_count > before, outcome.denied
+
+        assert [(await connect(now))[0] for now in (1, 1.5, 1.9, 2.1)] == [True, False, False, True]
+        assert await connect(2.2, "b.test") == (True, False)
+        broker.dial.side_effect = UpstreamError
+        assert [(await connect(now))[0] for now in (2.3, 2.4, 2.5)] == [False, True, True]
+        broker.dial.side_effect = None
+        await connect(2.6)
+        trial.change_policy(network(rest="deny: [10.0.0.7]"))
+        assert await connect(2.7) == (False, True)
+
+    offline(network(), test)
+
+
+def test_a_request_that_was_judged_for_a_local_server_cannot_turn_to_a_real_one(offline):
+    async def test(trial):
+        trial.connection.tls = False
+        exchange = trial.request("POST", "/", (b"Authorization", b"Bearer " + trial.key))
+        assert exchange.decision.forward and not trial.change_policy(network())
+        assert await decide(exchange) is None
+
+    offline(network() + '\nmocks: [{host: a.test, path: /, forward: "127.0.0.1:8000"}]', test)
+
+
+def test_one_requests_login_leaves_no_trace_in_the_next(offline):
+    async def test(trial):
+        login = b"Basic " + base64.b64encode(b"me:" + trial.key)
+        first = trial.request("GET", "/", (b"Authorization", login))
+        before = dict(first.injection._redact_headers)
+        await decide(first)
+        second = trial.request().injection
+        assert (first.injection.used, second.used) == (["key"], [])
+        assert first.injection._redact_headers != second._redact_headers == before
 
     offline(network(), test)
