@@ -201,7 +201,7 @@ class SecretInjector:
             if (real := real_values.get(each.name)) and (secret := _random_part(real, each.value))
         )
         self._guard = _ResponseGuard(Scanner(watched))
-        self._prepared: dict[tuple[bool | str, ...], Injection] = {}
+        self._prepared: dict[tuple[object, ...], Injection] = {}
 
     def at(self, host: str, *, may_use: bool) -> Injection | None:
         """None if no credential is for this host. `may_use` is whether one may be sent now."""
