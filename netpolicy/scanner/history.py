@@ -7,7 +7,9 @@ The blocks from one quiet cut to the next are a *segment*. These rules keep the 
 
 - A block is known by the SHA-256 of its segment's lead and of the segment up to the block's end.
   So a piece that crosses a cut belongs to the block in which it ends.
-- Only a whole segment is left out, and only if each credential in it has been reported already.
+- Only a whole segment is left out, and only if each credential in it has been found already.
+- The search does not decode a repeat of what it has read. So a block counts as holding every
+  credential that was found before its end.
 - Encoded words are decoded as one text, however far apart they are. So a word that ends in the
   start of a piece counts as holding its credential, and so does the next word.
 - After a gap the search is given the lead again, before anything new.
@@ -23,6 +25,7 @@ from weakref import WeakSet
 
 from tightbox.netpolicy.scanner.bounds import (
     KIB,
+    MAX_CLUE,
     MIB,
     Budget,
     Cost,
@@ -33,7 +36,7 @@ from tightbox.netpolicy.scanner.bounds import (
 )
 from tightbox.netpolicy.scanner.compression import DECOMPRESSORS
 from tightbox.netpolicy.scanner.memo import Memo
-from tightbox.netpolicy.scanner.needles import fold
+from tightbox.netpolicy.scanner.needles import TEXT, fold
 
 # A body's opening is searched as it arrives, so a small body pays for none of this.
 OPENING = 4 * KIB
@@ -45,7 +48,8 @@ _ESCAPE = re.compile(rb"\\+(?:[uU]00..|x..|.)|%(?:25)*..", re.DOTALL)
 
 # No encoded word holds one: the end of a JSON object, or else a space after a line or a word.
 _ANCHORS = (b'"}', b"\\n ", b". ", b" ")
-_MAX_ANCHORS = 512
+_MAX_ANCHORS, _MAX_TRIES = 512, 8
+_LONG_WORD = re.compile(rb"[\w+/%\\-]{20}")
 # Keeps the text before a gap from forming a piece with the text after it.
 _GAP = b'"} the text that stood here is known to be clean {"'
 
@@ -59,10 +63,11 @@ MAX_WAITING = 16 * MIB
 
 
 class Matches(Protocol):
-    """What a search has seen since the skipper last cleared it."""
+    """What a search has seen. The skipper clears all but `found` between blocks."""
 
-    # The credentials with a piece in the data, or with the start of one at an encoded word's end.
-    hits: set[str]
+    found: set[str]
+    # The credentials with the start of a piece at an encoded word's end.
+    begun: set[str]
     has_read_words: bool
 
     def match(self, route: Route, folded: bytes) -> None: ...
@@ -106,11 +111,10 @@ class Skipper:
         route: Route,
         matches: Matches,
         budget: Budget,
-        reported: set[str],
     ) -> None:
         self._history, self._new_layer, self._route = history, new_layer, route
         self._layer = new_layer()
-        self._matches, self._budget, self._reported = matches, budget, reported
+        self._matches, self._budget = matches, budget
         self.taken = 0
         self._is_on = True
         # What is not yet cut into blocks, and how much of it the layer has had all the same.
@@ -141,7 +145,7 @@ class Skipper:
         self.taken += len(data)
         if self._is_on and room:
             self._recent += data[:room]
-            self._is_on = self._recent.lstrip()[:1] in b"{["
+            self._is_on = _opens_like_json(self._recent)
         if not self._is_on:
             self._layer.feed(data)
             return
@@ -178,7 +182,8 @@ class Skipper:
         self._search(data)
         if len(self._recent) == OPENING:
             self._clear_notes()
-            self._digest = sha256(self._recent).digest()
+            # Some formats are tried only at the start, so it is unlike the same text elsewhere.
+            self._digest = b"opening" + sha256(self._recent).digest()
             self._begin_segment(OPENING)
 
     def _take_blocks(self, *, is_last: bool = False, flush: bool = False) -> None:
@@ -234,7 +239,7 @@ class Skipper:
 
     def _may_wait(self, known: _Block, length: int) -> bool:
         awaited = known.credentials | self._begun if known.has_words else known.credentials
-        if not awaited <= self._reported:
+        if not awaited <= self._matches.found:
             return False
         if known.lead is not None:
             return True
@@ -248,19 +253,18 @@ class Skipper:
         matches = self._matches
         if self._ahead < len(block):
             # Large slices are searched faster, but do not tell in which block anything was seen.
-            has_seen = self._has_streamed or matches.hits or matches.has_read_words
+            has_seen = self._has_streamed or matches.found or matches.has_read_words
             is_slice = self._new_in_a_row > _NEW_BEFORE_SLICES and len(block) <= USUAL_BLOCK
             end = min(len(self._uncut), LONGEST_BLOCK) if is_slice and not has_seen else len(block)
             self._search_up_to(end)
         self._recent += block
         self._ahead -= len(block)
         may_be_in_a_stream = self._has_streamed if self._ahead else self._is_in_a_stream()
-        is_quiet = block.endswith(_ANCHORS) and not may_be_in_a_stream
+        is_quiet = _is_between_words(block, len(block)) and not may_be_in_a_stream
         lead = self._history.lead_length(self._recent) if is_quiet else None
         following = digest if lead is None else sha256(self._recent[-lead:]).digest()
-        learnt = _Block(
-            self._cost, frozenset(matches.hits), matches.has_read_words, lead, following
-        )
+        credentials = frozenset(matches.found | matches.begun)
+        learnt = _Block(self._cost, credentials, matches.has_read_words, lead, following)
         self._segment_work += self._cost.work
         self._cost = Cost()
         if self._segment_work <= _MAX_SEGMENT_WORK:
@@ -273,8 +277,8 @@ class Skipper:
     def _clear_notes(self) -> None:
         matches = self._matches
         if matches.has_read_words:
-            self._begun = frozenset(matches.hits)
-        matches.hits, matches.has_read_words, self._cost = set(), False, Cost()
+            self._begun = frozenset(matches.begun)
+        matches.begun, matches.has_read_words, self._cost = set(), False, Cost()
         self._has_streamed = self._is_in_a_stream()
 
     def _begin_segment(self, lead: int) -> None:
@@ -323,6 +327,20 @@ class Skipper:
         return any(type(stream) is not DECOMPRESSORS["brotli"] for stream in self._streams)
 
 
+def _opens_like_json(opening: bytearray) -> bool:
+    """Much brotli starts with a bracket too, and must be read whole. None starts with a brace."""
+    is_text = not opening[:MAX_CLUE].translate(None, TEXT)
+    return opening.startswith(b"{") or (is_text and opening.lstrip()[:1] in b"{[")
+
+
+def _is_between_words(data: bytes | bytearray, cut: int) -> bool:
+    """A space after a long word may only wrap it, and reversed text is read back from its end."""
+    before = data[cut - 512 : cut]
+    if before.endswith(b" "):
+        return not _LONG_WORD.search(before.rstrip()[-MAX_CLUE:])
+    return before.endswith(_ANCHORS)
+
+
 def _block_length(data: bytearray, *, is_last: bool) -> int | None:
     """Two searches that start near each other mostly choose the same cut, and then stay in step."""
     if len(data) < USUAL_BLOCK and not is_last:
@@ -332,8 +350,10 @@ def _block_length(data: bytearray, *, is_last: bool) -> int | None:
         if parts := window.split(anchor, _MAX_ANCHORS)[:-1]:
             # Short parts are mostly the same few keys.
             ends = [part[-256:] for part in parts if len(part) >= 48] or parts
-            end = max(ends, key=zlib.crc32) + anchor
-            return SHORTEST_BLOCK + window.find(end) + len(end)
+            for end in sorted(ends, key=zlib.crc32, reverse=True)[:_MAX_TRIES]:
+                length = SHORTEST_BLOCK + window.find(end + anchor) + len(end + anchor)
+                if _is_between_words(data, length):
+                    return length
     if (place := data.find(_ANCHORS[0], USUAL_BLOCK - 1, LONGEST_BLOCK)) >= 0:
         return place + len(_ANCHORS[0])
     return LONGEST_BLOCK if len(data) >= LONGEST_BLOCK else None

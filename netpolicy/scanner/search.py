@@ -167,9 +167,9 @@ class _Matches:
         self._history = history
         self.skipper: Skipper | None = None
         self.layers = 0
-        self.hits: set[str] = set()
+        self.found: set[str] = set()
+        self.begun: set[str] = set()
         self.has_read_words = False
-        self.reported: set[str] = set()
         self._index = index
         self._budget = budget
         self.seen: dict[tuple[str, tuple[str, ...]], set[Piece]] = {}
@@ -184,18 +184,18 @@ class _Matches:
         if self._history is None or route.depth or route.declared:
             return kind(route, self, self._budget)
         layer = partial(kind, route, self, self._budget)
-        self.skipper = Skipper(self._history, layer, route, self, self._budget, self.reported)
+        self.skipper = Skipper(self._history, layer, route, self, self._budget)
         return self.skipper
 
     def match(self, route: Route, folded: bytes) -> None:
         if self.skipper and not _IN_WORDS.isdisjoint(route.names):
-            self.hits.update(self._index.begun_in(folded))
+            self.begun.update(self._index.begun_in(folded))
             self.has_read_words = True
         if pieces := self._index.find(folded):
             for piece in pieces:
                 names = route.names if piece.spelling == PLAIN else (*route.names, piece.spelling)
                 self.seen.setdefault((piece.credential, names), set()).add(piece)
-                self.hits.add(piece.credential)
+                self.found.add(piece.credential)
             self._budget.spend(bounds.PIECE_COST * len(pieces))
 
     def take(self) -> list[Finding]:
@@ -299,8 +299,7 @@ class Search:
 
     def _take_findings(self) -> None:
         for finding in self._matches.take():
-            if finding.credential not in self._matches.reported:
-                self._matches.reported.add(finding.credential)
+            if all(finding.credential != each.credential for each in self.findings):
                 self.findings.append(finding)
 
 

@@ -7,6 +7,7 @@ import random
 import uuid
 from dataclasses import dataclass
 
+import brotli
 import pytest
 
 from tests.netpolicy import conversations
@@ -156,6 +157,44 @@ def test_halves_in_encoded_words_far_apart_are_still_joined(encode, known_half):
         data = body([*between[0], first, *between[1], second, *between[2]])
         assert send(scanner, data).findings == send(scanner, data, may_repeat=False).findings
     assert send(scanner, data).findings
+
+
+@pytest.mark.parametrize("coding", CODINGS)
+def test_copy_that_a_compressed_body_repeated_is_not_taken_for_clean(coding):
+    """The middle of a repeat is not decoded, since what it copies was."""
+    for seed in range(6):
+        rng = random.Random(seed)
+        scanner = watching(secret := new_secret(rng))
+        hidden = base64.b64encode(secret.hex().encode()).decode()
+        shown = said(f"{text(rng, 9 * KIB)} {hidden} {text(rng, 900)}")
+        before, between, after = (messages(rng, size * KIB) for size in (20, 14, 30))
+        twice = CODINGS[coding](body([*before, shown, *between, shown, *after]))
+        assert send(scanner, twice, codings=[coding]).findings
+        assert send(scanner, body([*before, *between, shown, *after])).findings
+
+
+def test_undeclared_brotli_that_opens_like_json_is_read_from_its_start():
+    rng = random.Random(0)
+    scanner = watching(secret := new_secret(rng))
+    data = brotli.compress(text(rng, 200 * KIB).encode() + secret, quality=5)
+    assert data.startswith(b"[")
+    assert not send(scanner, data[:-300]).findings
+    for _ in range(2):
+        assert send(scanner, data).findings == [Finding("key", "brotli")]
+
+
+@pytest.mark.parametrize("wrap", [b" ", b"\n    "])
+def test_reversed_file_in_indented_lines_is_not_cut(wrap):
+    for seed in range(4):
+        rng = random.Random(seed)
+        scanner = watching(secret := new_secret(rng))
+        file = base64.b64encode(gzip.compress(text(rng, 50 * KIB).encode() + secret))
+        lines = wrap.join(file[at : at + 76] for at in range(0, len(file), 76))
+        data = b'{"text":"%s %s "}' % (text(rng, 5 * KIB).encode(), lines[::-1])
+        assert send(scanner, data, may_repeat=False).findings
+        assert not send(scanner, data[:-200]).findings
+        assert send(scanner, data).findings
+        assert send(scanner, data).findings
 
 
 def test_screenshot_that_differs_only_at_its_end_is_searched():
