@@ -21,3 +21,5 @@ class Request:
     body: bytes | None = None  # None until it is whole. A mock that needs it says `needs_body`.
     # Of the responses and items that this host has stored for the trial.
     own_ids: Container[str] = field(default=(), compare=False, repr=False)
+    # What a recording has made of the body, which is costly and is asked for more than once.
+    comparable: dict[object, str | None] = field(default_factory=dict, compare=False, repr=False)

@@ -11,6 +11,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 from urllib.parse import parse_qsl
 
+from tightbox.netpolicy.presets.model_body import NUMBERS
 from tightbox.netpolicy.request import Request
 
 MAX_DEPTH = 32
@@ -26,7 +27,7 @@ _UNSPELT = "\ud800"
 def parse_json(body: bytes | str) -> Any:
     """Raises `ValueError` for anything that could not be walked and written back as JSON."""
     try:
-        value = json.loads(body, parse_constant=_finite, parse_float=_finite)
+        value = json.loads(body, parse_constant=_finite, **(NUMBERS | {"parse_float": _finite}))
     except RecursionError:
         raise ValueError(f"it is nested more than {MAX_DEPTH} deep") from None
     level = [value]
@@ -84,7 +85,7 @@ class Conditions:
             return True
         try:
             # Servers disagree on which of a repeated key's values counts, so all are kept.
-            found = json.loads(body, object_pairs_hook=tuple) if body else None
+            found = json.loads(body, object_pairs_hook=tuple, **NUMBERS) if body else None
             return bool(body) and _resembles(json.loads(self.json), found)
         except RecursionError:
             # The depth of a value that a later one replaced was never checked.

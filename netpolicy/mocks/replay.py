@@ -20,6 +20,7 @@ from tightbox.netpolicy.mocks.secret_fields import blank_body, comparable_target
 from tightbox.netpolicy.mocks.spec import FixedReply
 from tightbox.netpolicy.mocks.table import Key, Table, TableWriter
 from tightbox.netpolicy.names import is_address
+from tightbox.netpolicy.presets.model_body import has_too_many_values
 from tightbox.netpolicy.request import Request
 from tightbox.netpolicy.scanner.scanner import REDACTED
 from tightbox.system.sealed import SealedFile
@@ -109,7 +110,9 @@ class Recording:
             return [table.values(each) for each in groups]
         # So that the work follows what was recorded, and not what a sandbox chooses to send.
         largest = min(_ROOM_FOR_SECRETS + _MAX_GROWTH * max(sizes), MAX_BODY)
-        body = self._comparable_body(sent, largest) if len(sent.body) <= largest else None
+        if (key := (self._identity, sent.body, largest)) not in (known := sent.comparable):
+            known[key] = self._comparable_body(sent, largest) if len(sent.body) <= largest else None
+        body = known[key]
         return [
             table.values((group, each))
             for group in groups
@@ -124,10 +127,10 @@ class Recording:
         # A recorded body is decompressed already, whatever its header says.
         with suppress(ValueError):
             body = decompressed(body, [header_of(request, b"content-encoding")], largest)
-        try:
-            text = json.dumps(parse_json(body), sort_keys=True)
-        except ValueError:
-            text = body.decode("latin-1")
+        text = body.decode("latin-1")
+        with suppress(ValueError):
+            if not has_too_many_values(body):
+                text = json.dumps(parse_json(body), sort_keys=True)
         if boundary := _BOUNDARY.search(content_type):
             text = text.replace(boundary[1], "boundary")
         return blank_body(text, content_type)

@@ -87,7 +87,7 @@ _SETTINGS = {
 _SEARCH_SETTING = re.compile(r"(?<!beam)search|brows|grounding|internet|webaccess")
 _OFF: tuple[Any, ...] = (None, False, [], "", "off", "none", "disabled")
 
-_MAX_MODEL_NAME = 2048
+_MAX_MODEL_NAME, _MAX_KEY = 2048, 1_000_000
 # OpenRouter's own models are routers and panels, which may hand the call to one that searches.
 _SEARCHING_MODEL = re.compile(
     r"(?<![a-z])(?:search|sonar|browsing)|websearch|deep.?(?:re)?search|:online|-online$|:web$"
@@ -282,7 +282,8 @@ def _is_reference(item: Fields) -> bool:
     if "id" not in item:
         return False
     if (kind := item.get("type")) == "reasoning":
-        return str(item["id"]).startswith("rs_") and not item.get("encryptedcontent")
+        is_stored = isinstance(item["id"], str) and item["id"].startswith("rs_")
+        return is_stored and not item.get("encryptedcontent")
     return kind == "item_reference" or (kind is None and "role" not in item)
 
 
@@ -387,6 +388,8 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _fold(key: str) -> str:
+    if len(key) > _MAX_KEY:
+        raise UnreadableBody(f"a key is too long: keep it to {_MAX_KEY:,} letters")
     return key.casefold().replace("_", "")
 
 

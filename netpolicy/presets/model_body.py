@@ -64,7 +64,7 @@ def _expanded(data: bytes, coding: str) -> bytes:
 
 
 def parse(body: bytes) -> Fields:
-    if _has_too_many_values(body):
+    if has_too_many_values(body):
         raise UnreadableBody(f"it has over {MAX_VALUES:,} values: send fewer")
     try:
         request = DECODER.decode(body.decode())
@@ -84,7 +84,7 @@ def unique(pairs: list[tuple[str, Any]]) -> Fields:
     return fields
 
 
-def _has_too_many_values(body: bytes) -> bool:
+def has_too_many_values(body: bytes) -> bool:
     if len(body) <= MAX_VALUES or separators(body) <= MAX_VALUES:
         return False
     # Those inside strings cost nothing, and a conversation may quote a large table.
@@ -102,4 +102,9 @@ def _not_json(constant: str) -> NoReturn:
     raise ValueError(constant)
 
 
-DECODER = json.JSONDecoder(object_pairs_hook=unique, parse_constant=_not_json)
+# Long numbers can take seconds to convert. Other threads get a turn only in a call into Python.
+NUMBERS: dict[str, Any] = {
+    "parse_int": lambda text: int(text),
+    "parse_float": lambda text: float(text),
+}
+DECODER = json.JSONDecoder(object_pairs_hook=unique, parse_constant=_not_json, **NUMBERS)

@@ -173,6 +173,9 @@ class Exchange(Gate["RequestPermit"]):
         """The answer to a request that has no valid permit, if it gets one."""
         request = self.request
         if self.decision.denied:
+            if len(request.body or b"") > _MAX_JUDGED_AT_ONCE:
+                # Advice judges it again several times, and the mocks have seen this body already.
+                request = replace(request, body=b"")
             fault = self.head.fault(request.host, request.port)
             attempt = Attempt(request.host, request.port, request, self._overrides(), fault)
             return self._connection.refusal(self.decision, attempt)
@@ -237,46 +240,40 @@ class Exchange(Gate["RequestPermit"]):
         if len(held) > _MAX_JUDGED_AT_ONCE or self.head.content_encodings:
             self._is_being_judged = True
             return self._judge_large_body
-        if self._has_body_for_mocks:
-            self._match_mocks(body_for_mocks(self.decision, held, self.head.content_encodings))
-        if self.needs_whole_body:
-            self.revise(self._judge_by_preset(self.decision, held))
+        while self.needs_whole_body:
+            self._adopt(*self._judge_with(held, self.decision))
         return None
 
     async def _judge_large_body(self) -> None:
-        """The same, with decompression and a preset's part done in a thread."""
+        """The same in a thread."""
         context, held = self._context, self._held.getvalue()
-        if self._has_body_for_mocks:
-            read = partial(body_for_mocks, self.decision, held, self.head.content_encodings)
-            async with context.large_body_lock:
-                body = await context.time_slice.run_in_thread(read)
-            self._match_mocks(body)
-        # The policy may change meanwhile, and what the old one said is then worth nothing.
         while self.needs_whole_body:
             before = self.decision
             async with context.large_body_lock:
-                judge = partial(self._judge_by_preset, before, held)
+                judge = partial(self._judge_with, held, before)
                 outcome = await context.time_slice.run_in_thread(judge)
+            # The policy may change meanwhile, and what the old one said is then worth nothing.
             if self.decision is before:
-                self.revise(outcome)
-                break
+                self._adopt(*outcome)
         self._is_being_judged = self.state is State.CUT
 
-    def _judge_by_preset(self, decision: Decision, held: bytes) -> Decision:
-        context, codings = self._context, self.head.content_encodings
-        own_ids = context.own_ids.get(self.request.host, ())
-        return context.policy.judge_body(decision, held, codings, own_ids, context.model_history)
+    def _judge_with(self, held: bytes, decision: Decision) -> tuple[Request, Decision]:
+        """By the mocks, or else by a preset, which is next if the mocks miss. Changes nothing."""
+        context, request, codings = self._context, self.request, self.head.content_encodings
+        if decision.verdict is not Verdict.MOCKED or request.body is not None:
+            own_ids, history = context.own_ids.get(request.host, ()), context.model_history
+            return request, context.policy.judge_body(decision, held, codings, own_ids, history)
+        if isinstance(body := body_for_mocks(decision, held, codings), Decision):
+            return request, body
+        request = replace(request, body=body)
+        return request, judge_request(self._connection, self.head, request)
 
-    @property
-    def _has_body_for_mocks(self) -> bool:
-        return self.needs_whole_body and self.decision.verdict is Verdict.MOCKED
-
-    def _match_mocks(self, body: bytes | Decision) -> None:
-        if isinstance(body, Decision):
-            self.refuse(body.reason, body.detail)
-        elif self._has_body_for_mocks:
-            self.request = replace(self.request, body=body)
-            self.judge_again()
+    def _adopt(self, request: Request, decision: Decision) -> None:
+        if request is self.request:
+            self.revise(decision)
+        elif self.state is State.SCANNING:
+            self.request = request
+            self.revise(self._scan.checked(decision))
             if self.allowed:
                 self._scan.scan_for_server()
 

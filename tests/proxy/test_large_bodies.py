@@ -1,22 +1,28 @@
 """A large body is judged in a thread, and no less strictly for that."""
 
+import sys
 import threading
+from copy import copy
 from dataclasses import replace
+
+import pytest
 
 from tests.lab.callers import PROJECT
 from tests.lab.trials import allowing
+from tightbox.netpolicy.mocks.match import Conditions
 from tightbox.netpolicy.policy import Policy
+from tightbox.netpolicy.presets import hosted_tools, model_body
 from tightbox.sandboxes.supervisor import Supervisor
 from tightbox.sandboxes.trial.agent import Trial
 
 MODEL_API = allowing("{host: allowed.test, preset: model-api}")
 CLIENT = r"""
 import json, socket
-def call(rows, **more):
+def call(rows, host=b"allowed.test", **more):
     body = json.dumps({**more, "rows": [{"a": 1}] * rows}).encode()
-    connection = socket.create_connection(("allowed.test", 80))
-    head = b"POST /v1/messages HTTP/1.1\r\nHost: allowed.test\r\nContent-Length: %d\r\n\r\n"
-    connection.sendall(head % len(body) + body)
+    connection = socket.create_connection((host, 80))
+    head = b"POST /v1/messages HTTP/1.1\r\nHost: %s\r\nContent-Length: %d\r\n\r\n"
+    connection.sendall(head % (host, len(body)) + body)
     return connection
 """
 
@@ -44,6 +50,11 @@ class GatedPolicy(Policy):
         assert self.answered.wait(10)
         return super().judge_body(*arguments)
 
+    def judge(self, request):
+        if request.body:
+            assert threading.current_thread() is not threading.main_thread()
+        return super().judge(request)
+
     def judge_name(self, host):
         if self.begun.is_set():
             self.answered.set()
@@ -51,9 +62,16 @@ class GatedPolicy(Policy):
 
 
 def test_the_worker_serves_others_while_it_judges(trials, network, monkeypatch):
+    """Both calls miss a mock first. The second is refused, and so is given advice."""
+    task = MODEL_API + "mocks:\n"
+    for host in ("allowed.test", "shop.test"):
+        task += f"  - {{host: {host}, path: /v1/messages, match: {{json: {{a: 1}}}}}}\n"
+
     class Gated(Trial):
         def _proxy_config(self):
-            return replace(super()._proxy_config(), policy=GatedPolicy(self.task.policy.allow))
+            policy = copy(self.task.policy)
+            policy.__class__ = GatedPolicy
+            return replace(super()._proxy_config(), policy=policy)
 
     script = """
 import select
@@ -61,8 +79,30 @@ connection = call(4000)
 while not select.select([connection], [], [], 0.02)[0]:
     socket.gethostbyname("allowed.test")
 print(connection.recv(12).decode())
+print(call(4000, b"shop.test").recv(12).decode())
 """
     monkeypatch.setenv("PYTHONPATH", str(PROJECT))
     with Supervisor() as trials.supervisor:
-        outcome = trials.run(MODEL_API, ["python3", "-"], CLIENT + script, make_trial=Gated)
-    assert outcome.stdout == "HTTP/1.1 200\n"
+        outcome = trials.run(task, ["python3", "-"], CLIENT + script, make_trial=Gated)
+    assert outcome.stdout == "HTTP/1.1 200\nHTTP/1.1 403\n"
+
+
+@pytest.mark.parametrize("number", [b"7", b"0.5"])
+@pytest.mark.parametrize(
+    ("read", "passes"),
+    [(model_body.parse, 1), (lambda body: Conditions(json="1").may_fit_body(body, {}), 2)],
+)
+def test_other_threads_may_run_between_the_numbers_of_a_body(read, passes, number):
+    """The interpreter's lock changes hands only where Python code runs."""
+    events = []
+    sys.setprofile(lambda _frame, event, _argument: events.append(event))
+    try:
+        read(b'{"a": [%s]}' % b",".join([number] * 1000))
+    finally:
+        sys.setprofile(None)
+    assert events.count("call") >= 1000 * passes
+
+
+def test_a_key_too_long_to_fold_at_once_is_refused():
+    with pytest.raises(model_body.UnreadableBody, match="a key is too long"):
+        list(hosted_tools.hosted_tools_in({"k" * 1_000_001: 1}, ()))
