@@ -14,6 +14,9 @@ from tightbox.proxy.ca import Authority
 
 HOST = "allowed.test"
 PLAIN_PORT, MITMDUMP_PORT, STREAMING_PORT, SQUID_PORT = 8080, 8443, 8444, 8445
+STOCK_SQUID_PORT = 8446
+STOCK_OPENSSL = ("env", "OPENSSL_CONF=/dev/null")
+"""A host's configuration may prefer a slow key exchange, which tightbox's own TLS ignores."""
 
 _NGINX = """
 daemon off; master_process off; user root; pid {folder}/nginx.pid; error_log stderr;
@@ -56,7 +59,8 @@ def running_peers(folder: Path) -> Iterator[None]:
     (folder / "server.pem").write_bytes(authority.issue(HOST))
     place = {"folder": folder, "address": ALLOWED, "host": HOST}
     (folder / "nginx.conf").write_text(_NGINX.format(plain=PLAIN_PORT, **place))
-    (folder / "squid.conf").write_text(_SQUID.format(port=SQUID_PORT, **place))
+    for name, port in (("squid", SQUID_PORT), ("stock", STOCK_SQUID_PORT)):
+        (folder / f"{name}.conf").write_text(_SQUID.format(port=port, **place))
     mitmdump = [
         *(Path(sys.executable).with_name("mitmdump"), "--quiet", "--certs", folder / "server.pem"),
         *("--mode", f"reverse:https://{HOST}", "--listen-host", ALLOWED),
@@ -68,6 +72,7 @@ def running_peers(folder: Path) -> Iterator[None]:
     servers = {
         443: ["nginx", "-e", "stderr", "-c", folder / "nginx.conf"],
         SQUID_PORT: ["squid", "-N", "-n", "bench", "-f", folder / "squid.conf"],
+        STOCK_SQUID_PORT: [*STOCK_OPENSSL, "squid", "-Nn", "stock", "-f", folder / "stock.conf"],
         MITMDUMP_PORT: [*mitmdump, "-p", MITMDUMP_PORT],
         STREAMING_PORT: [*mitmdump, "-p", STREAMING_PORT, "--set", "stream_large_bodies=1m"],
     }

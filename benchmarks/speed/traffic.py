@@ -61,11 +61,17 @@ def through_proxies(folder: Path) -> Iterator[Row]:
     proxies = {"Squid": peers.SQUID_PORT, "mitmdump": peers.MITMDUMP_PORT, "direct": 443}
     streaming = {"mitmdump": peers.STREAMING_PORT, "direct": 443}
     closing = partial(_load, options=("-H", "Connection: close"))
+
+    def closing_on_stock(run: Run, base: str) -> float:
+        return closing(lambda argv: run([*peers.STOCK_OPENSSL, *argv]), base)
+
+    stock = {"Squid": peers.STOCK_SQUID_PORT}
     plain = peers.PLAIN_PORT
     with peers.running_peers(folder), Sandbox(folder / "task.yaml") as box:
         for work, unit, measure, port, others, target in (
             ("HTTPS, keep-alive, 1 KiB", "requests/s", _load, 443, proxies, 0.35),
             ("New HTTPS connections", "a second", closing, 443, proxies, 0.6),
+            ("The same, with OpenSSL's defaults", "a second", closing_on_stock, 443, stock, 0.6),
             (f"{_MEBIBYTES} MiB download", "MiB/s", download, 443, streaming, 1.0),
             (f"{_MEBIBYTES} MiB upload, 8 credentials", "MiB/s", upload, 443, streaming, 0.6),
             (
