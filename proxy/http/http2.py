@@ -102,6 +102,11 @@ class _MeteredConnection(BufferedH2Connection):
         self.is_leaving = False
         self.used_windows: set[int] = set()
 
+    def _receive_frame(self, frame: Any) -> list[h2.events.Event]:
+        # h2 writes each payload out in hex, for a log that is off.
+        frame._body_repr = str
+        return super()._receive_frame(frame)
+
     def _receive_goaway_frame(self, frame: Any) -> tuple[list[Any], list[h2.events.Event]]:
         # h2 would close at once, though the streams that have begun go on.
         if frame.error_code != ErrorCodes.NO_ERROR:
