@@ -29,6 +29,7 @@ MAX_LINE = 1024 * 1024
 _MAX_TEXT = 8192
 
 _ALARM_SEVERITIES = tuple(severity for severity in Severity if severity.is_alarm)
+_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
 def timestamp() -> str:
@@ -109,8 +110,8 @@ class LogWriter:
     def append(self, type: str, severity: Severity, **fields: Any) -> Event:
         if self._failure is not None:
             raise LogError(self._failure)
-        if reserved := sorted(ENVELOPE.keys() & fields.keys()):
-            raise ValueError(f"only the log may set {', '.join(reserved)}")
+        if reserved := ENVELOPE.keys() & fields.keys():
+            raise ValueError(f"only the log may set {', '.join(sorted(reserved))}")
         event: Event = {
             "v": FORMAT_VERSION,
             "seq": self.position.count + 1,
@@ -119,9 +120,12 @@ class LogWriter:
             "type": type,
             "severity": str(severity),
             "prev": self.position.digest,
-            **{name: _clipped(value) for name, value in fields.items()},
+            **fields,
         }
-        line = json.dumps(event, separators=(",", ":"), allow_nan=False).encode() + b"\n"
+        if len(text := _encode(event)) > _MAX_TEXT:
+            event |= {name: _clipped(value) for name, value in fields.items()}
+            text = _encode(event)
+        line = f"{text}\n".encode()
         self._write(line)
         self.position = self.position.after(line)
         return event

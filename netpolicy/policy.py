@@ -475,11 +475,12 @@ def _open_ports(rules: Sequence[Rule]) -> dict[int, Decision]:
     """Most hosts are allowed whole, and then all requests to a port share one decision."""
     by_port: dict[int, list[Rule]] = {}
     for rule in rules:
-        if rule.methods or rule.preset or rule.ask or rule.is_tcp or not rule.covers_every_path:
+        if rule.methods or rule.preset or rule.ask or not rule.covers_every_path:
             return {}
         for port in set(rule.ports):
             by_port.setdefault(port, []).append(rule)
-    return {port: _allowed_by(allowing) for port, allowing in by_port.items()}
+    relayed = {port for rule in rules if rule.is_tcp for port in rule.ports}
+    return {port: _allowed_by(by_port[port]) for port in by_port.keys() - relayed}
 
 
 def _direct_endpoints(entries: Sequence[Rule | Mock]) -> set[tuple[str, int]]:

@@ -39,13 +39,18 @@ class BrokerClient:
         self._loop = asyncio.get_running_loop()
         self._ids = itertools.count()
         self._calls: dict[int, asyncio.Future[tuple[Any, list[int]]]] = {}
-        self._syncing: deque[asyncio.Future[None]] = deque()
+        self._syncing: deque[list[Callable[[], None]]] = deque()
+        """For each unanswered `sync`, those who wait for it."""
+        self._waiting: list[Callable[[], None]] | None = None
+        """Those who wait for the `sync` that will end this pass of the loop."""
 
     def send(self, message: FromParser) -> None:
         self._link.send(message)
 
     def append(self, type: str, severity: Severity, fields: dict[str, Any]) -> int:
         """Have an event logged. Returns the number by which later ones can refer to it."""
+        # Ahead of the link's own flush, so that a `sync` travels in the same packet.
+        self._plan_sync()
         size = self._link.send(
             {"type": "event", "of": type, "severity": severity, "fields": fields}
         )
@@ -56,11 +61,13 @@ class BrokerClient:
             self._link.flush()
         return self._count
 
-    def written(self) -> asyncio.Future[None]:
-        """Done once all events so far are in the log. If they cannot be, the session ends."""
-        self._link.send({"type": "sync"})
-        self._syncing.append(future := self._loop.create_future())
-        return future
+    def when_written(self, then: Callable[[], None]) -> None:
+        """Call it once all events so far are in the log. If they cannot be, the session ends."""
+        self._plan_sync().append(then)
+
+    async def written(self) -> None:
+        self.when_written((done := asyncio.Event()).set)
+        await done.wait()
 
     async def resolve(self, host: str, port: int) -> dict[str, str]:
         """The host's addresses, each with the ticket that `dial` needs."""
@@ -97,6 +104,18 @@ class BrokerClient:
     def close(self) -> None:
         self._link.end()
 
+    def _plan_sync(self) -> list[Callable[[], None]]:
+        if self._waiting is None:
+            self._waiting = []
+            self._loop.call_soon(self._sync)
+        return self._waiting
+
+    def _sync(self) -> None:
+        waiting, self._waiting = self._waiting, None
+        if waiting:
+            self._syncing.append(waiting)
+            self._link.send({"type": "sync"})
+
     async def _call(self, call: BrokerCall) -> tuple[Any, list[int]]:
         future: asyncio.Future[tuple[Any, list[int]]] = self._loop.create_future()
         self._calls[call["id"]] = future
@@ -114,8 +133,8 @@ class BrokerClient:
 
     def _on_message(self, message: ToParser, fds: list[int]) -> None:
         if message["type"] == "synced":
-            if not (waiting := self._syncing.popleft()).done():
-                waiting.set_result(None)
+            for then in self._syncing.popleft():
+                then()
         elif message["type"] != "result":
             self._on_request(message, fds)
         elif (future := self._calls.get(message["id"])) is None or future.done():

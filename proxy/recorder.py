@@ -188,18 +188,12 @@ class Recorder:
 
     def event(self, type: str, severity: Severity, **fields: Any) -> int:
         """Log an event and return its number."""
-        pattern = fields.get("pattern")
-        for name, value in fields.items():
-            if isinstance(value, str) and name not in _OWN_FIELDS:
-                fields[name] = self._safe(value)
-        number = self._log.append(type, severity, fields)
-        if severity.is_alarm and type != "containment":
-            self.count_alarm(severity, pattern)
-        return number
+        return self._append(type, severity, fields)
 
     def outbound(self, type: str, decision: Decision, host: str, port: int, **fields: Any) -> int:
         """Log a decision that lets bytes leave, or that ends one. It is always written."""
-        return self.event(type, **_describe(decision, host, port) | fields)
+        fields = _describe(decision, host, port) | fields
+        return self._append(type, fields.pop("severity"), fields)
 
     def decision(
         self, type: str, decision: Decision, host: str | None, port: int | None, **fields: Any
@@ -306,6 +300,16 @@ class Recorder:
     def count_alarm(self, severity: Severity, pattern: str | None = None) -> None:
         self._listener.respond(severity, pattern)
         self._hurry_response()
+
+    def _append(self, type: str, severity: Severity, fields: dict[str, Any]) -> int:
+        pattern = fields.get("pattern")
+        for name, value in fields.items():
+            if name not in _OWN_FIELDS and isinstance(value, str):
+                fields[name] = self._safe(value)
+        number = self._log.append(type, severity, fields)
+        if severity.is_alarm and type != "containment":
+            self.count_alarm(severity, pattern)
+        return number
 
     def _hurry_response(self) -> None:
         """A response must not wait for a request that may never come."""

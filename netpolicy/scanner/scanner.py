@@ -114,7 +114,8 @@ class ScanStream:
 class Scanner:
     def __init__(self, credentials: Iterable[Credential], history: History | None = None) -> None:
         self._index = PieceIndex(credentials)
-        self._clean = Memo[bytes | tuple[bytes], bool](_MAX_REMEMBERED)
+        self._clean = Memo[bytes | tuple[bytes] | str, bool](_MAX_REMEMBERED)
+        """A string is text that is also clean as a name."""
         self._heads = KnownHeads()
         self._history = history or History()
 
@@ -133,12 +134,18 @@ class Scanner:
 
     def redact(self, text: str) -> str:
         """`text` with every credential that a scan would find cut out."""
+        if len(text) < SHORTEST_SECRET or self._clean.get(text):
+            return text
         data = _one_byte_each(text)
         search = self._search(data)
         if search is None:
             # As a name, it may hold what `scan_name` finds.
             may_be_a_name = b"." in data and b"/" not in data and b" " not in data
-            return REDACTED if may_be_a_name and self.scan_name(text) else text
+            if may_be_a_name and self.scan_name(text):
+                return REDACTED
+            if may_be_a_name and len(text) <= _MAX_KEY:
+                self._clean.put(text, True)
+            return text
         if not _can_be_located(search, data):
             return REDACTED
         redacted = _cut_out(text, data, self._is_suspect)

@@ -114,6 +114,24 @@ class Wait:
             gate.waits_for = None
 
 
+class LogWait(Wait):
+    """Every request meets this one, so an adapter may do without a task for it."""
+
+    __slots__ = ()
+
+    def call_at_end(self, then: Callable[[], None]) -> None:
+        """In place of `run`."""
+        gate = self._gate
+
+        def end() -> None:
+            gate.waits_for = None
+            if gate.state is State.RECORDING:
+                gate._move(State.RECORDED)
+            then()
+
+        gate._context.broker.when_written(end)
+
+
 class Permit:
     """The right to reach a server. Once it is revoked it stays so."""
 
@@ -326,7 +344,7 @@ class Gate[P: Permit](ABC):
 
     def _record_step(self) -> Wait:
         self._record_once()
-        return Wait(self, WaitsFor.LOG, self._await_log)
+        return LogWait(self, WaitsFor.LOG, self._await_log)
 
     async def _await_log(self) -> State:
         await self._context.broker.written()

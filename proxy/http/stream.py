@@ -14,7 +14,7 @@ from typing import Protocol
 from tightbox.netpolicy.decision import Reason
 from tightbox.proxy.gate.connection import ClientConnection
 from tightbox.proxy.gate.exchange import Exchange, RequestPermit
-from tightbox.proxy.gate.machine import Wait, WaitsFor
+from tightbox.proxy.gate.machine import LogWait, Wait, WaitsFor
 from tightbox.proxy.http import messages
 from tightbox.proxy.http.events import (
     HTTP_2,
@@ -58,6 +58,8 @@ class StreamDriver(Protocol):
         self, work: Callable[[], Awaitable[T]], then: Callable[[T], None], *, halts: bool = False
     ) -> asyncio.Task[None] | None:
         """`halts` holds the whole connection, so that the client cannot get past by leaving."""
+
+    def later(self, work: Callable[[], None]) -> None: ...
 
     def after(self, seconds: float, work: Callable[[], None]) -> asyncio.TimerHandle: ...
 
@@ -287,13 +289,19 @@ class Stream:
     def _decide(self, _: object = None) -> None:
         self._phase = _Phase.DECIDING
         step = self._exchange.advance()
-        if isinstance(step, Wait):
+        if isinstance(step, LogWait):
+            step.call_at_end(partial(self._driver.later, self._go_on_deciding))
+        elif isinstance(step, Wait):
             self._wait(step.run, self._decide, halts=step.waits_for is WaitsFor.BODY)
         elif step is None:
             self._answer()
         else:
             self.permit = step
             self._driver.pool.connect(self)
+
+    def _go_on_deciding(self) -> None:
+        if self._phase is not _Phase.OVER:
+            self._decide()
 
     def _wait[T](
         self, work: Callable[[], Awaitable[T]], then: Callable[[T], None], *, halts: bool = False
