@@ -17,6 +17,7 @@ MAX_VALUES = 500_000
 _PAGING = ("limit", "offset")
 _MAX_FILTERS = 32
 _MAX_ID = 256
+_AS_JSON = ("Content-Type", "application/json")
 
 Item = dict[str, Any]
 
@@ -33,7 +34,8 @@ class Store:
     def __init__(self, collection: Collection) -> None:
         self._name, self._id_field = collection.name, collection.id_field
         self._items: dict[str, Item] = {}
-        self._sizes: dict[str, tuple[int, int]] = {}
+        # Each item as JSON, since to write them all at once is slow, and its number of values.
+        self._texts: dict[str, tuple[str, int]] = {}
         self._size = self._values = 0
         seed = json.loads(collection.items or "[]")
         ids = [item[self._id_field] for item in seed if self._id_field in item]
@@ -73,12 +75,13 @@ class Store:
         if len(filters) > _MAX_FILTERS:
             raise Refusal(400, f"there are over {_MAX_FILTERS} filters")
         found = [
-            item
-            for item in self._items.values()
+            self._texts[key][0]
+            for key, item in self._items.items()
             if all(name in item and _is_among(item[name], each) for name, each in filters.items())
         ]
         start, limit = _count(query, "offset", 0), _count(query, "limit", MAX_ITEMS)
-        return json_reply(200, found[start : start + limit], ("X-Total-Count", str(len(found))))
+        page = f"[{', '.join(found[start : start + limit])}]"
+        return FixedReply(200, (_AS_JSON, ("X-Total-Count", str(len(found)))), page.encode())
 
     def _on_item(self, method: str, key: str, body: bytes) -> FixedReply:
         if method not in ("GET", "HEAD", "PUT", "PATCH", "DELETE"):
@@ -87,8 +90,8 @@ class Store:
             raise Refusal(404, f"{self._name} has no such item")
         if method == "DELETE":
             del self._items[key]
-            size, values = self._sizes.pop(key)
-            self._size, self._values = self._size - size, self._values - values
+            text, values = self._texts.pop(key)
+            self._size, self._values = self._size - len(text), self._values - values
             return FixedReply(204)
         if method in ("PUT", "PATCH"):
             sent, own = _object_in(body), {self._id_field: item[self._id_field]}
@@ -121,20 +124,19 @@ class Store:
 
     def _keep(self, key: str, item: Item) -> Item:
         size, values = len(text := json.dumps(item)), sum(map(text.count, ",[{"))
-        old_size, old_values = self._sizes.get(key, (0, 0))
-        total, all_values = self._size - old_size + size, self._values - old_values + values
+        old_text, old_values = self._texts.get(key, ("", 0))
+        total, all_values = self._size - len(old_text) + size, self._values - old_values + values
         if all_values > MAX_VALUES:
             raise Refusal(507, f"{self._name} cannot hold over {MAX_VALUES} values")
         if total > MAX_COLLECTION:
             raise Refusal(507, f"{self._name} cannot hold over {MAX_COLLECTION >> 20} MiB")
-        self._items[key], self._sizes[key] = item, (size, values)
+        self._items[key], self._texts[key] = item, (text, values)
         self._size, self._values = total, all_values
         return item
 
 
 def json_reply(status: int, value: object, *headers: tuple[str, str]) -> FixedReply:
-    content_type = ("Content-Type", "application/json")
-    return FixedReply(status, (content_type, *headers), json.dumps(value).encode())
+    return FixedReply(status, (_AS_JSON, *headers), json.dumps(value).encode())
 
 
 def _not_allowed(methods: str) -> FixedReply:
