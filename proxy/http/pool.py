@@ -66,7 +66,7 @@ class Pool:
         self._sockets: set[Transport] = set()
         self._speak_http1: set[Place] = set()
         self._keep_alive: set[Place] = set()
-        self._timers: set[float] = set()
+        self._timers: dict[float, asyncio.TimerHandle] = {}
 
     def connect(self, requester: Requester) -> None:
         if not self._waiting and (server := self._find(requester.permit.place)):
@@ -127,6 +127,9 @@ class Pool:
     def close(self) -> None:
         self._waiting.clear()
         self._count_sockets(set())
+        # A timer would keep the whole trial in memory, with its keys, after it has ended.
+        for timer in self._timers.values():
+            timer.cancel()
 
     def _find(self, place: Place) -> Server | None:
         for server in self.servers.values():
@@ -169,8 +172,10 @@ class Pool:
 
     def _look_again(self, seconds: float) -> None:
         if seconds not in self._timers:
-            self._timers.add(seconds)
-            self._driver.after(seconds, partial(self._timers.discard, seconds))
+            self._timers[seconds] = self._driver.after(seconds, partial(self._forget, seconds))
+
+    def _forget(self, seconds: float) -> None:
+        del self._timers[seconds]
 
     def _dial(self, requester: Requester) -> None:
         transport = Transport(self._driver, self._connection.context.time_slice)
