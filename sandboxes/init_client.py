@@ -169,6 +169,7 @@ class InitClient(ABC):
                 answer.set_result(None)
             for exit_ in self._exits.values():
                 exit_.set_result(None)
+            self._on_event = lambda _: None  # It leads back to the trial, which owns this.
 
 
 def _not_started(command: Command, step: str, code: int) -> Exception:

@@ -486,7 +486,7 @@ class BaseTrial:
         )
 
     def _forget_file_contents(self) -> None:
-        """The trust stores are large, and an ended trial is kept until a full collection."""
+        """The trust stores are large, and a caller may keep an ended trial."""
         files = tuple(replace(each, content=b"") for each in self.spec.files)
         self.spec = replace(self.spec, files=files)
 

@@ -154,6 +154,7 @@ class Outputs:
             os.close(pipe)
             if not self._pipes:
                 self.closed.set()
+                self._on_excess = lambda: None  # It leads back to the job, which owns this.
         self.changed.set_result(None)
         self.changed = self._loop.create_future()
         return bool(chunk)

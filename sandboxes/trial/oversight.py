@@ -8,6 +8,7 @@ import os
 import socket
 import struct
 import time
+import weakref
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import asdict, dataclass
@@ -75,7 +76,9 @@ class Oversight:
         on_question: Callable[[Question], None],
         on_progress: Callable[[str], None],
     ) -> None:
-        self._trial, self._on_question, self._on_progress = trial, on_question, on_progress
+        # The trial owns this. A cycle would keep its task's recording until a full collection.
+        self._owner = weakref.ref(trial)
+        self._on_question, self._on_progress = on_question, on_progress
         self._questions: dict[int, Question] = {}
         self._expiry: asyncio.TimerHandle | None = None
         self._settling: asyncio.Task[None] | None = None
@@ -86,6 +89,10 @@ class Oversight:
         """Held by whatever changes the sandbox as a whole."""
         self.actions: list[str] = []
         self.kept_snapshot: str | None = None
+
+    @property
+    def _trial(self) -> BaseTrial:
+        return cast(BaseTrial, self._owner())
 
     @property
     def questions(self) -> list[Question]:

@@ -114,6 +114,9 @@ class ProxyClient:
         finally:
             self._link.close()
             self._drop_replies()
+            # These lead back to the trial, which is to be freed as soon as its owner drops it.
+            self._on_alarm = self._on_failure = self._on_stop = self._on_event = _ignore
+            self._first_policy = Policy()
 
     async def _call(self, request: ProxyRequest, fds: Sequence[int] = ()) -> int | None:
         """Returns the reply's result, or None if the session has failed or ended."""
@@ -158,3 +161,7 @@ class ProxyClient:
     def _drop_replies(self) -> None:
         while self._replies:
             self._replies.popleft().set_result(None)
+
+
+def _ignore(*_: object) -> None:
+    pass

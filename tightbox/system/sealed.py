@@ -51,7 +51,7 @@ class SealedFile:
         with _lock:
             if (file := _by_key.get(key)) is None:
                 if _made_since_collection > _WORTH_A_COLLECTION:
-                    # Ended trials hold theirs in cycles, whose weight the collector cannot see.
+                    # A failed trial holds its own in cycles, whose weight the collector cannot see.
                     gc.collect()
                     _made_since_collection = 0
                 content = b"".join(make())
@@ -119,20 +119,24 @@ def _referred_to(key: str, size: int) -> SealedFile:
     return _borrowed.setdefault(key, SealedFile(key, size))
 
 
+class _Pickler(pickle.Pickler):
+    lent: Collection[SealedFile]
+
+    def reducer_override(self, part: Any) -> Any:
+        if isinstance(part, SealedFile) and part in self.lent:
+            return _referred_to, (part.key, part.size)
+        reduce = getattr(type(part), "reduce_without", None)
+        return reduce(part, self.lent) if reduce else NotImplemented
+
+
 def pickle_without(value: object, lent: Collection[SealedFile]) -> bytes:
     """The `lent` files arrive empty, and the receiver must `borrow` each.
 
     A class can shorten its own part with a method `reduce_without(lent)`.
     """
-
-    class Pickler(pickle.Pickler):
-        def reducer_override(self, part: Any) -> Any:
-            if isinstance(part, SealedFile) and part in lent:
-                return _referred_to, (part.key, part.size)
-            reduce = getattr(type(part), "reduce_without", None)
-            return reduce(part, lent) if reduce else NotImplemented
-
-    Pickler(stream := io.BytesIO()).dump(value)
+    pickler = _Pickler(stream := io.BytesIO())
+    pickler.lent = lent
+    pickler.dump(value)
     return stream.getvalue()
 
 

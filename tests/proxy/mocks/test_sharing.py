@@ -54,7 +54,14 @@ def mappers_of(inodes):
     return found
 
 
-def test_trials_share_lent_files_which_go_with_their_last_user(boxes, bodies):
+@pytest.fixture
+def no_collector():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def test_trials_share_lent_files_which_go_with_their_last_user(boxes, bodies, no_collector):
     with ExitStack() as stack:
         opened = [stack.enter_context(boxes.new(*TASK)) for _ in range(2)]
         opened[0].set_network(["other.test"], keep_processes=True)
@@ -74,7 +81,7 @@ def test_trials_share_lent_files_which_go_with_their_last_user(boxes, bodies):
                     change(fd)
     assert eventually(lambda: {pid for pid, _ in mappers_of(inodes)} == {os.getpid()})
     del opened, box
-    assert eventually(lambda: gc.collect() >= 0 and not mappers_of(inodes))
+    assert eventually(lambda: not mappers_of(inodes))
 
 
 def test_only_a_file_that_changed_is_read_again(boxes, bodies, monkeypatch):
