@@ -5,12 +5,15 @@ A confined parser can open no file, so all that it will ever import or read is l
 
 import gc
 import importlib
+import itertools
 import os
 import signal
 import sys
 import time
 from contextlib import suppress
 from typing import Never, NoReturn
+
+from cryptography.hazmat.primitives import ciphers, hashes
 
 from tightbox.netpolicy import names
 from tightbox.netpolicy.scanner import needles
@@ -40,7 +43,9 @@ def preload() -> None:
     for name in PRELOADED:
         importlib.import_module(name)
     names.is_icann_suffix("example.com")
-    needles.preload()
+    # The first use of each kind has OpenSSL build its tables, of 3 MiB. These draw no random bytes.
+    hashes.Hash(hashes.SHA256())
+    ciphers.Cipher(ciphers.algorithms.AES(bytes(16)), ciphers.modes.GCM(bytes(12))).encryptor()
     filter_program(is_starting=True)
     filter_program(is_starting=False)
     syscalls.look_up_calls()
@@ -53,8 +58,12 @@ def main() -> None:
     # A collection in a parser would touch, and so copy, every page that it shares with us.
     gc.freeze()
     with suppress(ChannelClosed):
-        while True:
+        for forks in itertools.count():
             request, fds = broker.receive()
+            if forks == 1:
+                # A program's first request does not wait for these. Its parser compiles on demand.
+                needles.preload()
+                gc.freeze()
             if os.fork() == 0:
                 broker.close()
                 _become_parser(request["broker"], *fds)
