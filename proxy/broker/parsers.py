@@ -20,7 +20,12 @@ from tightbox.proxy.messages import (
 from tightbox.system import syscalls
 from tightbox.system.ipc import Channel, ChannelClosed, close_all, pack_pickle
 from tightbox.system.link import Link, link_pair
-from tightbox.system.stall import TICK_SECONDS, StallTimer
+from tightbox.system.stall import TICK_SECONDS, StallTimer, seconds_used
+
+# Each parser costs some 13 MiB, and most trials need a small part of a processor. So past the
+# first few, another is started only if each is busy or has its share of trials.
+_STARTED_AT_ONCE, _SHARE_OF_TRIALS = 4, 3
+_BUSY_SECONDS = TICK_SECONDS / 4
 
 
 class _ParserServer:
@@ -52,6 +57,8 @@ class Parser:
         self.pid: int | None = None
         self.problem: str | None = None
         self.has_namespaces = True
+        self.is_busy = False
+        self._used = 0.0
         self._pidfd: int | None = None
         self._server = server
         self._stall = StallTimer(server.process.pid)
@@ -98,6 +105,9 @@ class Parser:
     def _tick(self) -> None:
         # A timer may run before the messages that came while this process was busy.
         self.catch_up()
+        if self.pid is not None:
+            before, self._used = self._used, seconds_used(self.pid)
+            self.is_busy = self._used - before > _BUSY_SECONDS
         if self._stall.tick():
             if self.pid is None:
                 self._server.stop()
@@ -114,14 +124,13 @@ class ParserPool:
         self._parsers: list[Parser] = []
 
     def choose(self, confinement: Confinement) -> Parser:
-        """The parser with the fewest trials, or a new one. A trial stays with it to its end."""
+        """The least loaded parser, or a new one. A trial stays with it to its end."""
         for each in self._parsers:
             each.catch_up()
         self._parsers = [each for each in self._parsers if each.problem is None]
         alike = [each for each in self._parsers if each.confinement == confinement]
-        best = min(alike, key=lambda each: len(each.trials), default=None)
         most = self._most if confinement == Confinement() else 1
-        if best and (not best.trials or len(alike) >= most):
+        if best := least_loaded(alike, most):
             return best
         if self._server and not self._server.is_running:
             self._server.stop()
@@ -129,6 +138,14 @@ class ParserPool:
         self._server = self._server or _ParserServer(self._command)
         self._parsers.append(Parser(self._server, confinement))
         return self._parsers[-1]
+
+
+def least_loaded(parsers: Sequence[Parser], most: int) -> Parser | None:
+    """None if another should be started."""
+    if len(parsers) < most:
+        share = _SHARE_OF_TRIALS if len(parsers) >= _STARTED_AT_ONCE else 1
+        parsers = [e for e in parsers if not e.trials or (len(e.trials) < share and not e.is_busy)]
+    return min(parsers, key=lambda each: len(each.trials), default=None)
 
 
 def _kill(pidfd: int | None) -> None:

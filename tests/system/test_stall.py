@@ -9,7 +9,7 @@ from tightbox.system.stall import BEAT_SECONDS, TICK_SECONDS, StallTimer
 @pytest.fixture
 def process(monkeypatch):
     seconds = {"used": 0.0, "queued": 0.0}
-    monkeypatch.setattr(stall, "_seconds_used", lambda _: seconds["used"])
+    monkeypatch.setattr(stall, "seconds_used", lambda _: seconds["used"])
     monkeypatch.setattr(stall, "_seconds_queued", lambda _: seconds["queued"])
     return seconds
 
@@ -43,5 +43,5 @@ def test_a_start_may_be_slow_but_must_go_on(process):
 
 
 def test_the_kernel_counts_a_process_s_time():
-    assert stall._seconds_used(os.getpid()) > 0
+    assert stall.seconds_used(os.getpid()) > 0
     assert stall._seconds_queued(os.getpid()) > 0

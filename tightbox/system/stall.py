@@ -25,7 +25,7 @@ class StallTimer:
         """Call it every `TICK_SECONDS`. Returns whether the process has stalled."""
         if not self._has_begun:
             # Until its first beat it is importing, for as long as that takes.
-            before, self._used = self._used, _seconds_used(self._pid)
+            before, self._used = self._used, seconds_used(self._pid)
             self._has_beaten = self._used != before
         if self._has_beaten:
             self._has_beaten, self._silence = False, 0.0
@@ -37,7 +37,7 @@ class StallTimer:
         return self._silence - max(queued - self._queued, 0) >= STALL_SECONDS
 
 
-def _seconds_used(pid: int) -> float:
+def seconds_used(pid: int) -> float:
     with suppress(OSError):
         return time.clock_gettime(~pid << 3 | 2)  # As clock_getcpuclockid(3) numbers it.
     return 0.0

@@ -5,6 +5,7 @@ import os
 import signal
 import time
 from contextlib import AsyncExitStack
+from types import SimpleNamespace
 
 import pytest
 
@@ -14,6 +15,7 @@ from tests.lab.trials import ALLOWING
 from tightbox import Batch, BatchTrial
 from tightbox.api.runtime import get_runtime
 from tightbox.evidence.verify import verify_trial
+from tightbox.proxy.broker.parsers import least_loaded
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.trial.agent import Trial
 
@@ -37,6 +39,27 @@ def together(trials, count, act):
         return opened
 
     return asyncio.run(run())
+
+
+@pytest.mark.parametrize(
+    ("loads", "most", "chosen"),
+    [
+        ("", 1, None),
+        ("1 0", 8, 1),
+        ("1 0!", 8, 1),
+        ("1 1 1", 8, None),
+        ("2 1 1", 3, 1),
+        ("2 1 2 2", 8, 1),
+        ("2 1! 3 3", 8, 0),
+        ("3 3 3 3", 8, None),
+        ("1! 1! 1! 1!", 8, None),
+        ("4 3! 4 4", 4, 1),
+    ],
+)
+def test_past_four_parsers_another_starts_only_if_each_is_busy_or_full(loads, most, chosen):
+    """A load is a parser's number of trials, with a mark if it is busy."""
+    parsers = [SimpleNamespace(trials=range(int(e[0])), is_busy="!" in e) for e in loads.split()]
+    assert least_loaded(parsers, most) is (None if chosen is None else parsers[chosen])
 
 
 def test_a_trial_that_sends_nothing_needs_no_parser(trials, network):
