@@ -181,16 +181,16 @@ def _if_idle(path: Path) -> Iterator[bool]:
             yield True
 
 
-def keys_like(kind: str, prefix: str) -> list[str]:
-    """Those of the entries that start so. The one that was used last comes first."""
+def entries_like(kind: str, prefix: str) -> list[Path]:
+    """Those whose keys start so, unchecked. The one that was used last comes first."""
     last_used = _last_used(cache_folder() / kind, prefix)
     newest_first = sorted(last_used, key=last_used.__getitem__, reverse=True)
-    return [path.name for path in newest_first if not path.suffix and path.exists()]
+    return [path for path in newest_first if not path.suffix and path.exists()]
 
 
-def take(kind: str, key: str, destination: Path) -> bool:
+def take(path: Path, destination: Path) -> bool:
     """Move a whole entry out of the cache, to be built on, unless it is in use or pinned."""
-    discard(_entry_path(kind, key), destination)
+    discard(path, destination)
     return destination.exists()
 
 

@@ -27,6 +27,10 @@ from tightbox.system.versions import MANY, scanned_version, tree_version
 
 STAMP = "stamp"
 _FILES = "files"
+_FOLDERS = f"{STAMP}-folders"
+
+# Scanning so many takes longer than starting a process.
+_VERY_MANY = 20_000
 
 # With fewer, watching the folders would cost a program that never comes back too much.
 _FILES_FOR_EACH_FOLDER = 3
@@ -58,6 +62,13 @@ def write_stamp(entry: Path) -> None:
     """The last step in building an entry."""
     listing = _list(entry)
     _write(entry, listing, _content(entry, listing), _boot())
+
+
+def folders_to_scan(entry: Path) -> list[str]:
+    """Those of its files, if a check takes long. Only a hint."""
+    with suppress(OSError, ValueError, TypeError):
+        return list(map(str, json.loads((entry / _FOLDERS).read_bytes())))
+    return []
 
 
 @contextmanager
@@ -170,7 +181,10 @@ def _write(entry: Path, listing: _Listing, content: str, boot: str) -> None:
     folders = [each for each in files.values() if stat.S_ISDIR(each.st_mode)]
     is_large = len(files) > max(MANY, len(folders) * (_FILES_FOR_EACH_FOLDER + 1))
     if is_large and all(map(_is_open, [listing[b"files"], *folders])):
-        stamp[_FILES] = scanned_version(entry / _FILES)
+        version = scanned_version(entry / _FILES)
+        stamp[_FILES] = version.digest
+        if len(files) > _VERY_MANY:
+            (entry / _FOLDERS).write_text(json.dumps(list(version.folders)))
         listing = {name: each for name, each in listing.items() if name not in files}
     stamp["times"] = _times(entry, listing.values())
     draft = entry / f"{STAMP}.{os.urandom(8).hex()}"

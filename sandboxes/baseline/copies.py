@@ -11,7 +11,7 @@ import posixpath
 import tarfile
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 
@@ -20,7 +20,7 @@ from tightbox.sandboxes.baseline.etc import add_client_settings
 from tightbox.sandboxes.baseline.fixture import DIGEST, ORIGIN, copy_fixture
 from tightbox.sandboxes.baseline.git_copy import Repository, digest_with, repositories_of, without
 from tightbox.sandboxes.baseline.trust_stores import add_shared_stores, public_bundle
-from tightbox.sandboxes.cache import Entry, cached, chown_tree, find, keys_like, take
+from tightbox.sandboxes.cache import FILES, Entry, cached, chown_tree, entries_like, find, take
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.layers.helper import OWNERS, id_offset
 from tightbox.sandboxes.layers.layer import (
@@ -37,10 +37,11 @@ from tightbox.sandboxes.layers.layer import (
 from tightbox.sandboxes.layers.overlay import is_out_of_reach
 from tightbox.sandboxes.layers.special import write_special
 from tightbox.sandboxes.manifest import write_manifest
+from tightbox.sandboxes.stamps import folders_to_scan
 from tightbox.sandboxes.userns import Identity
 from tightbox.system.progress import showing
 from tightbox.system.syscalls import closing_fd
-from tightbox.system.trees import list_files, version_of
+from tightbox.system.trees import FileReplaced, list_files, version_of
 from tightbox.system.versions import Version, listed_version, tree_version
 
 BASE = "base"
@@ -51,6 +52,7 @@ _FIXTURE_LAYOUT = 1
 _LAYOUT = 1
 _KERNEL_FOLDERS = ("/dev/", "/proc/", "/sys/")
 _NOBODY = 65534
+_RETRIES = 2
 _CHUNK = 1024 * 1024
 
 
@@ -61,24 +63,47 @@ def cached_fixture(
 
     Give the `task` whose workspace it is, so that its checkouts get their repositories.
     """
+
+    def attempt() -> Entry:
+        with _checking_last_copy(source, owner):
+            version = tree_version(source, left_out)
+            repositories = repositories_of(task, version.git_markers, left_out) if task else {}
+            found = find(_FIXTURES, "".join(_key(source, owner, version, repositories)))
+            return found or _build_fixture(source, owner, left_out, task)
+
     try:
-        version = tree_version(source, left_out)
-        repositories = repositories_of(task, version.git_markers, left_out) if task else {}
-        found = find(_FIXTURES, "".join(_key(source, owner, version, repositories)))
-        return found or _build_fixture(source, owner, left_out, task)
+        # An editor's files come and go as it saves.
+        for _ in range(_RETRIES):
+            with suppress(FileNotFoundError, FileReplaced):
+                return attempt()
+        return attempt()
     except OSError as error:
         raise SandboxError(
             f"The folder {source} could not be copied: {error.strerror}: {error.filename}"
         ) from error
 
 
+def _checking_last_copy(source: Path, owner: tuple[int, int]) -> AbstractContextManager[None]:
+    """Most likely it is the one to use, or the one to update."""
+    for last in entries_like(_FIXTURES, _short(str(source), owner))[:1]:
+        if folders := folders_to_scan(last):
+            from tightbox.sandboxes.baseline.ahead import scanning_ahead
+
+            return scanning_ahead(last / FILES, folders)
+    return nullcontext()
+
+
+def _short(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:12]
+
+
 def _key(
     source: Path, owner: tuple[int, int], version: Version, repositories: Mapping[str, Repository]
 ) -> tuple[str, str]:
     """Two halves. The first names a series of versions, and no edit changes it."""
-    series = _FIXTURE_LAYOUT, str(source), owner, sorted(version.left_out), sorted(repositories)
+    shown = _short(_FIXTURE_LAYOUT, sorted(version.left_out), sorted(repositories))
     state = digest_with(version.without(repositories), repositories)
-    return hashlib.sha256(ascii(series).encode()).hexdigest()[:16], state[:32]
+    return _short(str(source), owner) + shown, state[:32]
 
 
 def _build_fixture(
@@ -102,10 +127,10 @@ def _build_fixture(
 @contextmanager
 def _earlier(series: str, entry: Path) -> Iterator[Path | None]:
     """An earlier version. It is moved into `entry` unless a trial or a snapshot stands on it."""
-    keys, taken = keys_like(_FIXTURES, series), entry / "earlier"
-    if any(take(_FIXTURES, key, taken) for key in keys):
+    paths, taken = entries_like(_FIXTURES, series), entry / "earlier"
+    if any(take(path, taken) for path in paths):
         yield taken
-    elif lent := next(filter(None, (find(_FIXTURES, key) for key in keys)), None):
+    elif lent := next(filter(None, (find(_FIXTURES, path.name) for path in paths)), None):
         try:
             yield lent.path
         finally:

@@ -93,6 +93,7 @@ class _Writer:
         """Of what has not changed, in an earlier entry that has to stay."""
         self._lender = entry
         self._is_anothers = owner != (os.geteuid(), os.getegid())
+        self._folders = {"": os.stat(source).st_ino}
         self._buffer = memoryview(bytearray(_CHUNK))
 
     def start_from(self, earlier: Path, versions: Mapping[str, str]) -> None:
@@ -124,6 +125,7 @@ class _Writer:
         copy = f"{self._entry}/{FILES}"
         missing = [each for each in listing if f"{FILES}/{each[0]}" not in self.records]
         self._progress.total = sum(each.st_size + _FILE_COST for _, each in missing)
+        self._folders |= {name: e.st_ino for name, e in listing if stat.S_ISDIR(e.st_mode)}
         _wait_for_tick(missing)
         for name, status in missing:
             if stat.S_ISDIR(status.st_mode):
@@ -132,6 +134,7 @@ class _Writer:
                 self._copy_file(name, status)
             else:
                 os.symlink(destination := os.readlink(f"{self._source}/{name}"), f"{copy}/{name}")
+                self._check_place(name, status, os.lstat(f"{self._source}/{name}"))
                 self._finish(name, status, destination)
             self._progress.done += _FILE_COST
         for name, repository in repositories.items():
@@ -154,7 +157,7 @@ class _Writer:
             closing_fd(os.open(path, _READ)) as original,
             closing_fd(os.open(f"{self._entry}/{inner}", _CREATE, 0o600)) as copy,
         ):
-            if not stat.S_ISREG(os.fstat(original).st_mode):
+            if not stat.S_ISREG((found := os.fstat(original)).st_mode):
                 raise FileReplaced(0, "it changed while it was read", path)
             if lent:
                 # Where the file system can, the two then share their blocks.
@@ -162,9 +165,17 @@ class _Writer:
                     while count := os.copy_file_range(original, copy, _CHUNK):
                         self._progress.done += count
             else:
+                self._check_place(name, status, found)
                 date_next_write(original)
             digest = self._copy_rest(original, copy)
             self._finish(name, status, lent.content if lent else digest, copy)
+
+    def _check_place(self, name: str, listed: os.stat_result, found: os.stat_result) -> None:
+        """An edited file never has its listed version again. One whose folder was moved may."""
+        if found.st_ctime_ns != listed.st_ctime_ns:
+            path = f"{self._source}/{(folder := os.path.dirname(name))}"
+            if os.stat(path).st_ino != self._folders[folder]:
+                raise FileReplaced(0, "it changed while it was read", path)
 
     def _copy_rest(self, original: int, copy: int) -> str:
         """Returns the digest of what it copied."""

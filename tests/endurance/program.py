@@ -26,8 +26,8 @@ from tightbox.system.syscalls import pidfd_open, pidfd_send_signal
 CALLER, FORK_SERVER = "endurance.serving", "sandboxes.forkserver"
 BROKER, PARSER_SERVER, PARSER = "proxy.broker.main", "proxy.parser_server", "parser"
 _ROLES = (CALLER, FORK_SERVER, BROKER, PARSER_SERVER)
-# A program opens this once, after its first few trials. A second would be a leak.
-CACHE_WATCH = Counter([(CALLER, "anon_inode:inotify")])
+# A program opens these once, after its first few trials. A second would be a leak.
+CACHE_WATCH = Counter([(CALLER, "anon_inode:inotify"), (CALLER, "/watches")])
 PATIENCE = 90
 
 _marks = itertools.count(1_000_003)
@@ -35,6 +35,7 @@ _NOT_COUNTED = re.compile(
     r"""
     .*/state/evidence
     | .*/running/\w+/[^/]+\.json  # A card stays for a minute, and a later trial removes it.
+    | .*/tightbox/watches
     | .*/cache/\w+/tightbox(/[^/]+){4}  # Deep in a cache's entry, which has thousands of folders.
     """,
     re.VERBOSE,
@@ -191,7 +192,7 @@ class Program:
             processes=Counter(named.get(pid, name) for pid, (_, name) in processes.items()),
             threads=Counter({role: census.status(pid, "Threads") for role, pid in roles.items()}),
             fds=Counter(
-                (role, re.sub(r"\[\d+]|tightbox-\w{16}", "", target))
+                (role, re.sub(r"\[\d+]|tightbox-\w{16}|.*(?=/watches$)", "", target))
                 for role, pid in roles.items()
                 for target in census.fds(pid)
             )

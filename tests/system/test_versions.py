@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 
@@ -15,20 +15,26 @@ from tightbox.system import inotify, statx, versions, writers
 from tightbox.system.trees import list_files
 from tightbox.system.versions import listed_version, tree_version
 
+NO_LINKS = writers, "watch_links", lambda _: None
+NO_MARKS = writers, "mark_files", lambda *_: None
 WAYS = {
-    "as the caller can": lambda patch: None,
-    "without fanotify": lambda patch: patch.setattr(writers, "watch_links", lambda _: None),
-    "with room for folders only": lambda patch: (
-        patch.setattr(writers, "watch_links", lambda _: None),
-        patch.setattr(inotify, "room", lambda: 12),
-    ),
-    "with no room": lambda patch: patch.setattr(inotify, "room", lambda: 2),
+    "as the caller can": [],
+    "with a mark on each file": [NO_LINKS],
+    "without fanotify": [NO_LINKS, NO_MARKS],
+    "with room for folders only": [NO_LINKS, NO_MARKS, (inotify, "room", lambda: 12)],
+    "with no room": [(inotify, "room", lambda: 2)],
 }
+
+
+def watch_in(way, monkeypatch):
+    for each in WAYS[way]:
+        monkeypatch.setattr(*each)
 
 
 @pytest.fixture
 def tree(tmp_path, monkeypatch):
     monkeypatch.setattr(versions, "MANY", 5)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     for folder in "abcdef":
         (tmp_path / "up/tree" / folder).mkdir(parents=True)
         for name in ("one", "two"):
@@ -107,7 +113,7 @@ EDITS = {
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("edit", EDITS)
 def test_no_edit_is_missed(tree, monkeypatch, edit, way, looks):
-    WAYS[way](monkeypatch)
+    watch_in(way, monkeypatch)
     (before,) = {tree_version(tree).digest for _ in range(looks)}
     with ExitStack() as held:
         EDITS[edit](tree, held)
@@ -116,7 +122,7 @@ def test_no_edit_is_missed(tree, monkeypatch, edit, way, looks):
 
 @pytest.mark.parametrize("way", WAYS)
 def test_a_mapping_that_is_older_than_the_watch_is_not_missed(tree, monkeypatch, way):
-    WAYS[way](monkeypatch)
+    watch_in(way, monkeypatch)
     with ExitStack() as held:
         memory = mapped(tree / "b/one", held)
         (before,) = {tree_version(tree).digest for _ in range(3)}
@@ -157,14 +163,38 @@ def examined(monkeypatch):
     return lambda tree: (seen.clear(), tree_version(tree), len(seen))[2]
 
 
-@pytest.mark.parametrize("way", list(WAYS)[:2])
+@pytest.mark.parametrize("way", list(WAYS)[:3])
 def test_an_unchanged_tree_is_not_looked_at_again(tree, monkeypatch, examined, way):
-    WAYS[way](monkeypatch)
+    watch_in(way, monkeypatch)
     assert examined(tree) >= 20
     # Other programs may overflow fanotify's queue.
     assert eventually(lambda: examined(tree) == 0)
     (tree / "b/one").read_bytes()
     assert eventually(lambda: examined(tree) <= 2)
+
+
+def test_an_ordinary_user_needs_no_watch_for_each_file(tree, monkeypatch, examined):
+    watch_in("with a mark on each file", monkeypatch)
+    monkeypatch.setattr(inotify, "room", lambda: 12)
+    assert [examined(tree) for _ in range(4)][2:] == [0, 0]
+
+
+def test_looking_at_many_folders_does_not_overflow_the_queue(tree, monkeypatch, examined):
+    watch_in("with a mark on each file", monkeypatch)
+    with open("/proc/sys/fs/inotify/max_queued_events") as file:
+        for number in range(min(int(file.read()), 16384) // 2):
+            os.mkdir(f"{tree}/a/{number}")
+    assert [examined(tree) for _ in range(3)][2] == 0
+
+
+def test_all_programs_together_keep_to_their_room(tree, monkeypatch, examined):
+    monkeypatch.setattr(inotify, "room", lambda: 640)
+    with closing(inotify.Instance()) as one, closing(inotify.Instance()) as two:
+        assert one.reserve(400)
+        assert not two.reserve(250)
+        assert one.reserve(630)
+        assert min(examined(tree) for _ in range(3)) == 20
+    assert eventually(lambda: examined(tree) == 0)
 
 
 def test_a_file_system_that_others_may_change_is_always_scanned(tree, monkeypatch, examined):

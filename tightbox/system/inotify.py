@@ -1,23 +1,27 @@
 """Tells whether anything among a set of paths has changed, without looking at them again."""
 
+import errno
+import fcntl
 import os
 import struct
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 
 from tightbox.system import syscalls
+from tightbox.system.xdg import xdg_folder
 
 # MODIFY, ATTRIB, CLOSE_WRITE, MOVED_FROM, MOVED_TO, CREATE, DELETE, DELETE_SELF and MOVE_SELF.
 CHANGES = 0xFCE
 OPEN, MOVED, CREATE, DELETE = 0x20, 0xC0, 0x100, 0x200
 IS_FOLDER = 0x40000000
-DONT_FOLLOW = 0x2000000
+_DONT_FOLLOW = 0x2000000
 _IGNORED = 0x8000
 _EVENT = struct.Struct("=iIII")
 # ext4, XFS, Btrfs, tmpfs, F2FS, ZFS and overlay. On others, another machine may make a change.
 _LOCAL = (0xEF53, 0x58465342, 0x9123683E, 0x1021994, 0xF2F52010, 0x2FC12FC1, 0x794C7630)
-# The user's editors and sandboxes draw on the same number of watches.
-_SHARE = 4
+# The user's editors and sandboxes draw on the same watches, and on 128 instances by default.
+_FRACTION, _SHARES = 4, 64
+_FLOCK = struct.Struct("hhqqi4x")
 
 
 def is_local(path: bytes) -> bool:
@@ -26,27 +30,67 @@ def is_local(path: bytes) -> bool:
 
 
 def room() -> int:
-    """How many watches one use may take."""
+    """How many watches all of the user's programs may take together."""
     with open("/proc/sys/fs/inotify/max_user_watches", "rb") as file:
-        return int(file.read()) // _SHARE
+        return int(file.read()) // _FRACTION
 
 
-def events(fd: int) -> Iterator[tuple[int, int]]:
-    """The watch and mask of each that is waiting. A negative watch says that some were lost."""
-    with suppress(BlockingIOError):
-        while found := os.read(fd, 65536):
-            place = 0
-            while place < len(found):
-                watch, mask, _, length = _EVENT.unpack_from(found, place)
-                place += _EVENT.size + length
-                yield watch, mask
+class Instance:
+    """Holds at least one share of `room`. A share is a lock on one byte of a file in the cache."""
+
+    def __init__(self) -> None:
+        self._room, self._shares = room(), set[int]()
+        (cache := xdg_folder("XDG_CACHE_HOME", ".cache")).mkdir(parents=True, exist_ok=True)
+        self._ledger = os.open(cache / "watches", os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            if not self.reserve(1):
+                raise OSError(errno.ENOSPC, "other programs hold every share")
+            self._fd = syscalls.inotify_init(os.O_NONBLOCK | os.O_CLOEXEC)
+        except OSError:
+            os.close(self._ledger)
+            raise
+
+    def reserve(self, watches: int) -> bool:
+        """Whether it may have so many in all. If not, it holds no more than before."""
+        taken, missing = set[int](), -(-watches * _SHARES // self._room) - len(self._shares)
+        for share in range(_SHARES) if 0 < missing <= _SHARES else ():
+            if len(taken) < missing and share not in self._shares:
+                with suppress(BlockingIOError):
+                    self._lock(share, fcntl.F_WRLCK)
+                    taken.add(share)
+        if len(taken) < missing:
+            for share in taken:
+                self._lock(share, fcntl.F_UNLCK)
+            return False
+        self._shares |= taken
+        return True
+
+    def _lock(self, share: int, kind: int) -> None:
+        fcntl.fcntl(self._ledger, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, share, 1, 0))
+
+    def add(self, path: bytes, mask: int) -> int:
+        return syscalls.inotify_add_watch(self._fd, path, mask | _DONT_FOLLOW)
+
+    def events(self) -> Iterator[tuple[int, int]]:
+        """The watch and mask of each that is waiting. A negative watch says that some were lost."""
+        with suppress(BlockingIOError):
+            while found := os.read(self._fd, 65536):
+                place = 0
+                while place < len(found):
+                    watch, mask, _, length = _EVENT.unpack_from(found, place)
+                    place += _EVENT.size + length
+                    yield watch, mask
+
+    def close(self) -> None:
+        os.close(self._fd)
+        os.close(self._ledger)
 
 
 class Watcher:
     """For one thread at a time. Where it cannot watch, it calls nothing unchanged."""
 
     def __init__(self) -> None:
-        self._fd: int | None = None
+        self._instance: Instance | None = None
         self._process = os.getpid()
         self._keys: dict[int, tuple[Hashable, ...]] = {}
         self._unchanged: set[Hashable] = set()
@@ -58,13 +102,14 @@ class Watcher:
         """
         self._read_events()
         try:
-            free = room() - sum(key not in keys for keys in self._keys.values())
-            if not is_local(folders[0]) or len(folders) > free:
+            if not is_local(folders[0]):
                 return
-            if self._fd is None:
-                self._fd = syscalls.inotify_init(os.O_NONBLOCK | os.O_CLOEXEC)
-            for path in (*folders, *(files if len(folders) + len(files) <= free else ())):
-                watch = syscalls.inotify_add_watch(self._fd, path, CHANGES | DONT_FOLLOW)
+            instance = self._instance = self._instance or Instance()
+            needed = sum(key not in keys for keys in self._keys.values()) + len(folders)
+            if not instance.reserve(needed):
+                return
+            for path in (*folders, *(files if instance.reserve(needed + len(files)) else ())):
+                watch = instance.add(path, CHANGES)
                 if key not in (keys := self._keys.get(watch, ())):
                     self._keys[watch] = (*keys, key)
             self._unchanged.add(key)
@@ -82,7 +127,7 @@ class Watcher:
             # The events are the parent's to read.
             self._process = os.getpid()
             self._close()
-        for watch, mask in () if self._fd is None else events(self._fd):
+        for watch, mask in self._instance.events() if self._instance else ():
             if watch < 0:
                 self._close()
                 return
@@ -91,6 +136,6 @@ class Watcher:
                 self._keys.pop(watch, None)
 
     def _close(self) -> None:
-        if self._fd is not None:
-            os.close(self._fd)
-        self._fd, self._keys, self._unchanged = None, {}, set()
+        if self._instance:
+            self._instance.close()
+        self._instance, self._keys, self._unchanged = None, {}, set()

@@ -6,6 +6,8 @@ from array import array
 from itertools import compress, repeat
 from typing import NamedTuple
 
+from tightbox.system.trees import FileReplaced
+
 _BATCH = 256
 _SIZE = 256
 # AT_SYMLINK_NOFOLLOW and AT_NO_AUTOMOUNT, as in lstat.
@@ -46,7 +48,7 @@ class StatusReader:
             if any(map(_libc.statx, *arguments)):
                 for name in batch:
                     os.lstat(name, dir_fd=folder)
-                raise OSError(0, "it changed while it was read", "")
+                raise FileReplaced(0, "it changed while it was read", "")
             filled = ctypes.string_at(self._buffer, len(batch) * _SIZE)
             views = {kind: array(kind, filled) for kind in "HIQq"}
             for column, (kind, offset) in zip(found, _FIELDS, strict=True):

@@ -316,8 +316,8 @@ def fanotify_init(flags: int) -> int:
     return _checked(_libc.fanotify_init(flags, os.O_RDONLY))
 
 
-def fanotify_mark(fanotify: int, flags: int, mask: int, path: bytes) -> None:
-    _checked(_libc.fanotify_mark(fanotify, flags, ctypes.c_uint64(mask), _AT_FDCWD, path))
+def fanotify_mark(fanotify: int, flags: int, mask: int, path: bytes, at: int = _AT_FDCWD) -> None:
+    _checked(_libc.fanotify_mark(fanotify, flags, ctypes.c_uint64(mask), at, path))
 
 
 def open_by_handle_at(mount: int, handle: bytes, flags: int) -> int:

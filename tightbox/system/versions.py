@@ -9,8 +9,8 @@ import hashlib
 import os
 import stat
 import threading
-from collections.abc import Collection, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
@@ -24,8 +24,10 @@ MANY = 2000
 """A tree of fewer entries is not worth watching."""
 
 _MAX_WATCHED_TREES = 8
-# The scan's own opening of folders is reported, and must not overflow the queue.
+# Our own opening of folders is reported, and must not overflow the queue.
 _FOLDERS_BETWEEN_READS = 256
+# The cache's copy of a tree must leave most of the user's marks to the original.
+_WEIGHT_OF_OURS = 4
 _COPIED = (stat.S_IFREG, stat.S_IFLNK)
 _NEW_OR_GONE = inotify.MOVED | inotify.CREATE | inotify.DELETE
 
@@ -38,6 +40,10 @@ class _Folder(NamedTuple):
     subfolders: list[str]
     noted: list[str]
     """Its `.git`, and what was left out."""
+
+
+type _Key = tuple[Path, frozenset[str], bool]
+type _Scan = Callable[[], Version | None]
 
 
 class Version(NamedTuple):
@@ -68,21 +74,41 @@ def tree_version(root: Path, left_out: Collection[Path] = (), *, is_ours: bool =
     if not tree:
         if small := _Scanner(*key).scan(limit=MANY):
             return small
-        with _lock:
-            tree = _trees.setdefault(key, _WatchedTree(_Scanner(*key)))
-            # What is gone, and what was asked about longest ago.
-            unwanted = {e for e in _trees if not os.path.exists(e[0])}
-            dropped = [_trees.pop(e) for e in {*unwanted, *list(_trees)[:-_MAX_WATCHED_TREES]}]
-        for each in dropped:
-            each.close()
+        tree = _keep(key, _WatchedTree(_Scanner(*key)))
     return tree.version()
 
 
-def scanned_version(root: Path) -> str:
-    """The digest that `tree_version` gives a tree of ours, for one that is not worth watching."""
+def _keep(key: _Key, tree: "_WatchedTree") -> "_WatchedTree":
+    """Returns another thread's, if that came first."""
+    with _lock:
+        tree = _trees.setdefault(key, tree)
+        # What is gone, and what was asked about longest ago.
+        unwanted = {e for e in _trees if not os.path.exists(e[0])}
+        dropped = [_trees.pop(e) for e in {*unwanted, *list(_trees)[:-_MAX_WATCHED_TREES]}]
+    for each in dropped:
+        each.close()
+    return tree
+
+
+def scanned_version(root: Path) -> Version:
+    """What `tree_version` gives for a tree of ours, without watching it."""
     version = _Scanner(root, frozenset(), True).scan()
     assert version
-    return version.digest
+    return version
+
+
+@contextmanager
+def watching_ahead(root: Path, folders: Sequence[str], scan: _Scan) -> Iterator[bool]:
+    """Whether this tree of ours was new to the program, and so a scan of it should start now.
+
+    If this thread asks about it within the block, `scan` then gives the result.
+    """
+    key = root, frozenset[str](), True
+    tree = _WatchedTree(_Scanner(*key))
+    try:
+        yield _keep(key, tree) is tree and tree.expect(folders, scan)
+    finally:
+        tree.expected = None
 
 
 def listed_version(root: Path, left_out: Collection[Path]) -> tuple[Version, Listing]:
@@ -185,75 +211,101 @@ class _Watch:
         self._mask = inotify.CHANGES | (0 if scanner.is_ours else inotify.OPEN)
         self._place = _place_of(scanner.root)
         self._folders: dict[int, tuple[str, ...]] = {}
-        self._room = inotify.room() - sum(len(e.watch or ()) for e in list(_trees.values()))
         self._reported: set[str] = set()
         self._blind: set[str] | None = None
-        self._fd = syscalls.inotify_init(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._inotify = inotify.Instance()
         self._links = writers.watch_links(scanner.path(""))
-        self._is_lost = False
-
-    def __len__(self) -> int:
-        return len(self._folders)
+        self._marks: int | None = None
+        self._is_lost = self._is_in_doubt = False
 
     def __bool__(self) -> bool:
         return not self._is_lost
 
     def close(self) -> None:
-        for fd in () if self._is_lost else (self._fd, self._links):
-            if fd is not None:
-                os.close(fd)
-        self._is_lost = True
+        if not self._is_lost:
+            self._is_lost = True
+            self._inotify.close()
+            for fd in (self._links, self._marks):
+                if fd is not None:
+                    os.close(fd)
 
     def add_folder(self, name: str) -> None:
         try:
             self._add(self._scanner.path(name), name)
-            if not len(self) % _FOLDERS_BETWEEN_READS:
+            if not len(self._folders) % _FOLDERS_BETWEEN_READS:
                 self._read_events()
         except OSError:
             self.close()
 
-    def suspects(self, folders: dict[str, _Folder]) -> set[str]:
+    def suspects(self, folders: dict[str, _Folder]) -> Iterator[str]:
         if _place_of(self._scanner.root) != self._place:
             raise OSError("the path leads elsewhere")
-        inodes, once = set(), set()
-        if self._blind is None:
-            # Only now, since most programs never ask again.
-            once = {n for n, e in folders.items() if e.has_hard_links or self._links is None}
-            self._blind = self._watch_files(once, folders)
-            inodes = set() if self._scanner.is_ours else writers.writable_inodes()
-        if self._links is not None:
-            inodes |= writers.relinked_inodes(self._links, self._scanner.path(""))
-        if inodes:
-            self._reported.update(n for n, e in folders.items() if not inodes.isdisjoint(e.inodes))
         self._read_events()
         if _count(self._reported, folders) > _count(folders, folders) / 2:
             raise OSError("a new watch is cheaper")
-        return self._reported | self._blind | once
+        yield from self._paced(self._reported | (self._blind or set()))
+        inodes, newly_watched = set(), set()
+        if self._blind is None:
+            # Only now, since most programs never ask again, and an edit would waste it.
+            newly_watched = self._watch_files(folders)
+            inodes = set() if self._scanner.is_ours else writers.writable_inodes()
+        if self._marks is not None:
+            with suppress(BlockingIOError):
+                os.read(self._marks, 4096)
+                raise OSError("a file has changed")
+        if self._links is not None:
+            inodes |= writers.relinked_inodes(self._links, self._scanner.path(""))
+        touched = {n for n, e in folders.items() if inodes and not inodes.isdisjoint(e.inodes)}
+        self._reported |= touched
+        yield from self._paced(touched | newly_watched)
 
-    def _watch_files(self, names: set[str], folders: dict[str, _Folder]) -> set[str]:
-        """A file's own watch sees its other links. Returns the folders that have to do without."""
-        if len(self) + _count(names, folders) > self._room:
+    def _watch_files(self, folders: dict[str, _Folder]) -> set[str]:
+        """Only a file's own watch sees its other links. Returns the folders to look at again."""
+        is_ours, self._blind = self._scanner.is_ours, set()
+        needy = {name for name, each in folders.items() if each.has_hard_links}
+        watched = set()
+        if self._links is None:
+            weight = _count(folders, folders) * (_WEIGHT_OF_OURS if is_ours else 1)
+            self._marks = writers.mark_files(map(self._scanner.path, self._paced(folders)), weight)
+            # An error in reading events would have been taken for one in marking.
+            self._read_events()
+            if self._marks is None:
+                needy = set(folders)
+            else:
+                watched = set(folders)
+        if self._inotify.reserve(len(self._folders) + _count(needy, folders)):
+            for name in self._paced(needy):
+                with os.scandir(self._scanner.path(name)) as entries:
+                    for each in entries:
+                        if not each.is_dir(follow_symlinks=False):
+                            self._add(each.path, name)
+        elif is_ours:
             # Nobody links to the cache by accident, and so that alone is no reason to look at it.
-            return set() if self._scanner.is_ours else names
-        for name in names:
-            with os.scandir(self._scanner.path(name)) as entries:
-                for each in entries:
-                    if not each.is_dir(follow_symlinks=False):
-                        self._add(each.path, name)
-        return set()
+            return watched
+        else:
+            self._blind = needy
+        return watched | needy
+
+    def _paced(self, names: Iterable[str]) -> Iterator[str]:
+        for count, name in enumerate(names, 1):
+            yield name
+            if not count % _FOLDERS_BETWEEN_READS:
+                self._read_events()
 
     def _add(self, path: bytes, folder: str) -> None:
-        if self._is_lost or len(self) >= self._room:
+        if self._is_lost or not self._inotify.reserve(len(self._folders) + 1):
             raise OSError("there is no room")
-        watch = syscalls.inotify_add_watch(self._fd, path, self._mask | inotify.DONT_FOLLOW)
+        watch = self._inotify.add(path, self._mask)
         self._folders[watch] = (*self._folders.get(watch, ()), folder)
 
     def _read_events(self) -> None:
-        for watch, mask in inotify.events(self._fd):
+        for watch, mask in self._inotify.events():
             if watch < 0 or (mask & inotify.IS_FOLDER and mask & _NEW_OR_GONE):
-                raise OSError("the queue overflowed, or the folders are others")
-            if mask != inotify.OPEN | inotify.IS_FOLDER:
+                self._is_in_doubt = True
+            elif mask != inotify.OPEN | inotify.IS_FOLDER:
                 self._reported.update(self._folders.get(watch, ()))
+        if self._is_in_doubt:
+            raise OSError("the queue overflowed, or the folders are others")
 
 
 def _count(names: Iterable[str], folders: dict[str, _Folder]) -> int:
@@ -276,6 +328,18 @@ class _WatchedTree:
         self._version: Version | None = None
         self._is_closed = False
         self.watch: _Watch | None = None
+        self.expected: tuple[int, Sequence[str], _Scan] | None = None
+
+    def expect(self, folders: Sequence[str], scan: _Scan) -> bool:
+        with self._lock:
+            if self._version:
+                return False
+            self._start_watching()
+            for name in folders:
+                if self.watch:
+                    self.watch.add_folder(name)
+            self.expected = threading.get_ident(), folders, scan
+            return True
 
     def version(self) -> Version:
         with self._lock:
@@ -300,17 +364,26 @@ class _WatchedTree:
                 return all(self._scanner.read(e) == known.folders[e] for e in suspects)
         return False
 
-    def _scan(self) -> Version:
+    def _start_watching(self) -> None:
         self.stop_watching()
         with suppress(OSError):
             self.watch = None if self._is_closed else _Watch(self._scanner)
+
+    def _scan(self) -> Version:
+        expected, self.expected = self.expected, None
+        # Another thread's question may be newer than that scan.
+        if expected and expected[0] == threading.get_ident():
+            _, folders, scan = expected
+            if (version := scan()) and version.folders.keys() == set(folders):
+                return version
+        self._start_watching()
         version = self._scanner.scan(self.watch)
         assert version
         return version
 
 
 _lock = threading.Lock()
-_trees: dict[tuple[Path, frozenset[str], bool], _WatchedTree] = {}
+_trees: dict[_Key, _WatchedTree] = {}
 """The one that was asked about last is last."""
 
 

@@ -10,14 +10,16 @@ import re
 import signal
 import stat
 import struct
+from collections.abc import Iterable
 from contextlib import suppress
 
 from tightbox.system import syscalls
 from tightbox.system.syscalls import closing_fd, suppress_errno
 
-# FAN_CLOEXEC, FAN_NONBLOCK and FAN_REPORT_FID; then FAN_MARK_ADD and FAN_MARK_FILESYSTEM.
-_INIT_FLAGS, _MARK_FLAGS = 0x203, 0x101
-_ATTRIB, _OVERFLOW = 0x4, 0x4000
+# FAN_CLOEXEC, FAN_NONBLOCK and FAN_REPORT_FID; then FAN_MARK_ADD, with FAN_MARK_FILESYSTEM or
+# FAN_MARK_DONT_FOLLOW.
+_INIT_FLAGS, _MARK_FILE_SYSTEM, _MARK_FILE = 0x203, 0x101, 0x5
+_MODIFY, _ATTRIB, _OVERFLOW = 0x2, 0x4, 0x4000
 _EVENT = struct.Struct("=I4xQ")
 # After an event's metadata, the header of its record, and the file system's id.
 _HANDLE_OFFSET = 36
@@ -29,7 +31,27 @@ _INODE = re.compile(rb"^ino:\s*(\d+)", re.MULTILINE)
 def watch_links(folder: bytes) -> int | None:
     """Reports each new link on the folder's whole file system. It takes the host's root."""
     with suppress(OSError), closing_fd(syscalls.fanotify_init(_INIT_FLAGS)) as watch:
-        syscalls.fanotify_mark(watch, _MARK_FLAGS, _ATTRIB, folder)
+        syscalls.fanotify_mark(watch, _MARK_FILE_SYSTEM, _ATTRIB, folder)
+        return os.dup(watch)
+    return None
+
+
+def mark_files(folders: Iterable[bytes], count: int) -> int | None:
+    """Becomes readable once a file in these folders is written, or gets another link.
+
+    It takes no privilege since Linux 5.13, and marks have a limit apart from inotify's watches.
+    None if `count` is over that limit.
+    """
+    mask = _MODIFY | _ATTRIB
+    with suppress(OSError), closing_fd(syscalls.fanotify_init(_INIT_FLAGS)) as watch:
+        with open("/proc/sys/fs/fanotify/max_user_marks", "rb") as limit:
+            if count > int(limit.read()):
+                return None
+        for path in folders:
+            with closing_fd(os.open(path, os.O_PATH)) as folder, os.scandir(path) as entries:
+                for each in entries:
+                    if not each.is_dir(follow_symlinks=False):
+                        syscalls.fanotify_mark(watch, _MARK_FILE, mask, each.name, folder)
         return os.dup(watch)
     return None
 

@@ -11,7 +11,7 @@ import pytest
 
 from tests.lab.callers import eventually
 from tightbox.sandboxes import stamps
-from tightbox.sandboxes.baseline import fixture
+from tightbox.sandboxes.baseline import ahead, fixture
 from tightbox.sandboxes.baseline.copies import cached_fixture
 from tightbox.sandboxes.cache import cached, remove_tree
 from tightbox.sandboxes.manifest import differences
@@ -129,6 +129,56 @@ def test_any_series_of_edits_gives_what_a_first_copy_gives(source):
         assert state(entry / "files") == state(source)
         assert (entry / "digest").read_text() == content_digest(source, list_files(source))
         assert not list(differences(entry))
+
+
+def while_copying(monkeypatch, edit):
+    edits = [edit]
+    monkeypatch.setattr(fixture, "_wait_for_tick", lambda _: edits and edits.pop()())
+
+
+@pytest.mark.parametrize("name", ["", "data"])
+def test_a_folder_that_stood_in_during_a_copy_does_not_come_back(source, monkeypatch, name):
+    folder, aside = source / name, source.with_name("aside")
+    time.sleep(0.02)
+    other = shutil.copytree(folder, source.with_name("other"))
+    next(other.rglob("big")).write_text("other")
+    while_copying(monkeypatch, lambda: (folder.rename(aside), other.rename(folder)))
+    copy_of(source)
+    folder.rename(other)
+    aside.rename(folder)
+    assert state(copy_of(source) / "files") == state(source)
+
+
+def test_a_file_may_go_during_a_copy(source, monkeypatch):
+    while_copying(monkeypatch, (source / "note").unlink)
+    assert state(copy_of(source) / "files") == state(source)
+
+
+@pytest.mark.parametrize("source", ["large"], indirect=True)
+@pytest.mark.parametrize("mishap", [None, "file", "folder", "hint", "process"])
+def test_a_new_program_has_the_copy_scanned_meanwhile(source, monkeypatch, mishap):
+    monkeypatch.setattr(stamps, "_VERY_MANY", 3)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
+    entry = copy_of(source)
+    versions._forget()
+    time.sleep(0.02)
+    match mishap:
+        case "file":
+            (entry / "files/data/big").write_text("DATA/BIG")
+        case "folder":
+            (entry / "files/data/new").mkdir()
+        case "hint":
+            (entry / "stamp-folders").write_text('[""]')
+        case "process":
+            monkeypatch.setattr(ahead, "_MODULE", "missing")
+    roots, scan = [], versions._Scanner.scan
+    monkeypatch.setattr(
+        versions._Scanner, "scan", lambda s, *a, **k: roots.append(s.root) or scan(s, *a, **k)
+    )
+    assert state(copy_of(source) / "files") == state(source)
+    assert (f"{entry}/files/" in roots) == bool(mishap)
+    (entry / "files/data/big").write_text("DATA/BIG")
+    assert state(copy_of(source) / "files") == state(source)
 
 
 def test_a_second_write_to_a_mapped_page_is_seen(source):
