@@ -26,8 +26,9 @@ _UNSPELT = "\ud800"
 
 def parse_json(body: bytes | str) -> Any:
     """Raises `ValueError` for anything that could not be walked and written back as JSON."""
+    hooks: dict[str, Any] = NUMBERS | {"parse_float": _finite, "parse_constant": _finite}
     try:
-        value = json.loads(body, parse_constant=_finite, **(NUMBERS | {"parse_float": _finite}))
+        value = json.loads(body, **hooks)
     except RecursionError:
         raise ValueError(f"it is nested more than {MAX_DEPTH} deep") from None
     level = [value]
