@@ -111,6 +111,9 @@ class Buffers:
         bodies = ((connection, key) for key in self._usage[connection].arriving)
         return {each[1] for each in bodies if each in self._queue and each not in self._going}
 
+    def counts(self, connection: Wake) -> bool:
+        return connection in self._usage
+
     def has_turn(self, connection: Wake, stream_id: int) -> bool:
         return (connection, stream_id) in self._going
 

@@ -139,6 +139,11 @@ class TimeSlice:
     def has_work(self) -> bool:
         return bool(self._queue)
 
+    @property
+    def has_turn(self) -> bool:
+        """Whether work that is then `metered` may be done at once."""
+        return not (self._queue or self.is_making_room) and self._may_work()
+
     def run(self, work: Callable[[], None]) -> None:
         """Do it now if this trial has time left, and otherwise in its next turn."""
         self._queue.append(work)
@@ -147,7 +152,7 @@ class TimeSlice:
 
     async def wait(self) -> None:
         """Wait for a turn, for work that is then `metered`."""
-        if not (self._queue or self.is_making_room) and self._may_work():
+        if self.has_turn:
             return
         turn = asyncio.Event()
 
@@ -183,8 +188,10 @@ class TimeSlice:
         return await loop.run_in_executor(self._threads, do_and_charge)
 
     def charge(self, seconds: float) -> None:
-        self._spent += seconds
-        self._scheduler.weigh(self, seconds)
+        """What is done within a piece of work is charged with that piece."""
+        if not self._working:
+            self._spent += seconds
+            self._scheduler.weigh(self, seconds)
 
     def take_turn(self) -> None:
         """For the scheduler to call."""
@@ -195,17 +202,22 @@ class TimeSlice:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     def _may_work(self) -> bool:
-        turn = _SHORT_TURN_SECONDS if self.is_making_room else _TURN_SECONDS
-        return self._spent < turn and not self._scheduler.pauses(self)
+        return self._spent < self._turn and not self._scheduler.pauses(self)
+
+    @property
+    def _turn(self) -> float:
+        return _SHORT_TURN_SECONDS if self.is_making_room else _TURN_SECONDS
 
     def _work(self) -> None:
-        self._working = True
-        try:
-            while self._queue and self._may_work():
-                began = time.monotonic()
-                self._queue.popleft()()
-                self.charge(time.monotonic() - began)
-        finally:
-            self._working = False
-            if self._queue:
-                self._scheduler.ask_for_turn(self)
+        if self._queue and self._may_work():
+            self._working, turn = True, self._turn
+            now = began = time.monotonic()
+            try:
+                while self._queue and now - began < turn - self._spent:
+                    self._queue.popleft()()
+                    now = time.monotonic()
+            finally:
+                self._working = False
+                self.charge(now - began)
+        if self._queue:
+            self._scheduler.ask_for_turn(self)

@@ -26,6 +26,18 @@ class Backpressure:
     held_back: set[int] = field(default_factory=set)
     """The streams whose bodies wait for their turn in the trial's memory."""
 
+    def is_needed(self) -> bool:
+        """It is not for a small HTTP/1 request with no body, whose peers both keep up.
+
+        There is one such at most on a connection, so the bound on sockets bounds their memory.
+        """
+        if isinstance(self._sandbox, SandboxHttp2) or self._buffers.counts(self._wake):
+            return True
+        for transport in (self._transport, *self._servers):
+            if transport.congested or not transport.is_reading:
+                return True
+        return not all(each.is_slight for each in self._streams.values())
+
     def regulate(self) -> None:
         """An HTTP/2 side is read while it has a backlog, which drains only on its peer's frames."""
         sandbox, transport = self._sandbox, self._transport

@@ -249,7 +249,8 @@ class Driver:
         except Exception as error:
             self._fail(error)
         self._awaits_turn = False
-        self._ask_for_turn()
+        if self._queue:
+            self._ask_for_turn()
 
     def _end_step(self) -> None:
         if not (self._queue or self._halts):
@@ -259,7 +260,7 @@ class Driver:
             self._queue.appendleft(partial(self._take, b""))
         elif self._halts:
             self._account()
-        elif not self._queue:
+        elif not self._queue and self._backpressure.is_needed():
             self._settle()
 
     def _take_slice(self, data: bytes, start: int) -> None:

@@ -130,6 +130,13 @@ class Stream:
         return not (self._request_ended and is_watched)
 
     @property
+    def is_slight(self) -> bool:
+        """Whether it is small, has no body, and waits only for the log or a server's response."""
+        if self._request.head.has_body or self.other_size > 2 * _SIZE_OF_OBJECTS:
+            return False
+        return self._phase is _Phase.FORWARDING or self._exchange.waits_for is WaitsFor.LOG
+
+    @property
     def is_held(self) -> bool:
         return self._exchange.waits_for is WaitsFor.PERSON
 

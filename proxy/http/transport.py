@@ -8,6 +8,7 @@ import socket
 import struct
 import time
 from contextlib import suppress
+from functools import partial
 from typing import Protocol, cast
 
 from tightbox.proxy.capacity import MAX_READ
@@ -58,7 +59,7 @@ class Transport(asyncio.BufferedProtocol):
         self._tls: Session | None = None
         self._handshake: asyncio.Future[Exception | None] = asyncio.Future()
         self._is_open = False
-        self._is_reading = True
+        self.is_reading = True
         self.alpn = b""
         """The protocol that the TLS handshake chose, if any."""
         self.congested = False
@@ -67,7 +68,7 @@ class Transport(asyncio.BufferedProtocol):
         """Own this socket from now on, and finish its handshake if that is still to do."""
         self._tls = tls
         transport, _ = await asyncio.get_running_loop().create_connection(lambda: self, sock=sock)
-        if not (self._is_reading or transport.is_closing()):
+        if not (self.is_reading or transport.is_closing()):
             # uvloop starts to read after `connection_made`, even if that paused it.
             transport.pause_reading()
         try:
@@ -88,11 +89,18 @@ class Transport(asyncio.BufferedProtocol):
         return _READ_BUFFER[: self._driver.read_size]
 
     def buffer_updated(self, nbytes: int) -> None:
-        if self._tls:
-            self._tls.feed(_READ_BUFFER[:nbytes])
-            (self._decrypt if self._is_open else self._shake_hands)(self._tls)
-        else:
+        if not (tls := self._tls):
             self._driver.received(self, bytes(_READ_BUFFER[:nbytes]))
+            return
+        tls.feed(_READ_BUFFER[:nbytes])
+        if self._is_open:
+            self._decrypt(tls)
+        elif self._time_slice.has_turn:
+            self._shake_hands(tls)
+        else:
+            # Nothing, not even the peer's end, may overtake what has just been read.
+            self.read(False)
+            self._time_slice.run(partial(self._resume_handshake, tls))
 
     def eof_received(self) -> bool:
         # The event loop reports a reset that comes right behind data as an orderly end.
@@ -133,8 +141,8 @@ class Transport(asyncio.BufferedProtocol):
         self._send(data)
 
     def read(self, wanted: bool) -> None:
-        if wanted != self._is_reading and not self._raw.is_closing():
-            self._is_reading = wanted
+        if wanted != self.is_reading and not self._raw.is_closing():
+            self.is_reading = wanted
             (self._raw.resume_reading if wanted else self._raw.pause_reading)()
 
     def close(self) -> None:
@@ -164,6 +172,11 @@ class Transport(asyncio.BufferedProtocol):
     @property
     def is_flushed(self) -> bool:
         return not self._raw.get_write_buffer_size()
+
+    def _resume_handshake(self, tls: Session) -> None:
+        if not self._raw.is_closing():
+            self.read(True)
+            self._shake_hands(tls)
 
     def _shake_hands(self, tls: Session) -> None:
         try:

@@ -305,3 +305,15 @@ def test_bytes_are_charged_with_the_request_and_then_as_they_go():
 def test_a_new_policy_must_allow_it_as_far_as_the_old_one(results, stands):
     permit = drive(gate := NotingGate(**results))
     assert gate.follow_new_policy() is permit.is_valid is stands
+
+
+@pytest.mark.parametrize("stop", [None, State.REFUSED, State.CUT, State.CLOSED])
+def test_with_no_task_a_permit_still_needs_the_log_and_a_gate_that_has_not_stopped(stop):
+    wait, callbacks, outcomes = drive(gate := NotingGate(), until=WaitsFor.LOG), [], []
+    gate._context.broker.when_written = callbacks.append
+    wait.call_at_end(lambda: outcomes.append(gate.advance()))
+    assert (gate.state, outcomes) == (State.RECORDING, [])
+    if stop:
+        STOPS[stop](gate)
+    callbacks.pop()()
+    assert [isinstance(each, Permit) for each in outcomes] == [stop is None]

@@ -4,7 +4,7 @@ import asyncio
 import select
 import socket
 import ssl
-from unittest.mock import Mock
+from unittest.mock import MagicMock, Mock
 
 import pytest
 import uvloop
@@ -86,3 +86,29 @@ def test_tickets_wait_for_data_so_that_a_client_that_only_sends_does_not_reset(e
         transport.abort()
 
     uvloop.run(watch())
+
+
+def test_a_handshake_waits_for_its_trials_turn_and_the_peers_end_does_not_overtake_it(ends):
+    own, peer = ends
+    hello = ssl.MemoryBIO()
+    client = ssl.create_default_context().wrap_bio(ssl.MemoryBIO(), hello, server_hostname="a.test")
+    with pytest.raises(ssl.SSLWantReadError):
+        client.do_handshake()
+    peer.sendall(hello.read())
+    peer.shutdown(socket.SHUT_WR)
+
+    async def hold_and_release():
+        turns, names = asyncio.Queue(), []
+        time_slice = MagicMock(has_turn=False, run=turns.put_nowait)
+        session = Interceptor(Authority.create()).session(lambda name: names.append(name) or name)
+        transport = Transport(Mock(read_size=4096), time_slice)
+        attaching = asyncio.create_task(transport.attach(own, session))
+        step = await asyncio.wait_for(turns.get(), 10)
+        await asyncio.sleep(0.02)
+        assert not names and not attaching.done()
+        step()
+        assert names == ["a.test"]
+        with pytest.raises(ConnectionAbortedError):
+            await asyncio.wait_for(attaching, 10)
+
+    uvloop.run(hold_and_release())
