@@ -29,8 +29,8 @@ _MEMORY_SECONDS = 0.5
 _LIGHT_PART, _HEAVY_PART = 0.3, 0.05
 # A pause is this many times the step that it follows, so a streamed token costs next to nothing.
 _PAUSE_FACTOR, _LONGEST_PAUSE = 8, 0.002
-# Pauses may add this part to the time worked, of which only so much can be saved up.
-_PAUSE_RATION, _MOST_SAVED = 0.2, 0.01
+# Pauses may take this part of the time, of which only so much can be saved up.
+_PAUSE_RATION, _MOST_SAVED = 0.18, 0.01
 # What a step takes beyond this held others up, and is owed to them this many times over.
 _LONG_STEP_SECONDS, _OWED_FACTOR = 0.01, 2
 # The event loop's timers count no finer.
@@ -59,7 +59,7 @@ class Scheduler:
         """Those with work waiting, and those that have worked since the last pass."""
         self._greatest = _Load()
         self._light_step_at = self._pause_ends_at = -math.inf
-        self._saved = 0.0
+        self._saved = self._saved_at = 0.0
         self._turn_is_due = self._is_ticking = False
 
     def weigh(self, trial: "TimeSlice", seconds: float) -> None:
@@ -79,7 +79,8 @@ class Scheduler:
                 self._light_step_at = now
         trial.is_heavy = not is_light and load > _HEAVY_PART
         trial.is_making_room = trial.is_heavy and now - self._light_step_at < _MAKING_ROOM_SECONDS
-        self._saved = min(self._saved + seconds * _PAUSE_RATION, _MOST_SAVED)
+        self._saved = min(self._saved + (now - self._saved_at) * _PAUSE_RATION, _MOST_SAVED)
+        self._saved_at = now
         self._contenders.add(trial)
 
     def pauses(self, trial: "TimeSlice") -> bool:

@@ -32,7 +32,7 @@ MAX_SLICE = 64 * 1024
 _FIRST_SLICE, _SMALLEST_SLICE = 2048, 256
 # The work that the scanner may spend on one slice falls with its size, as far as this.
 _CAUTIOUS_SLICE = SMALLEST_SHARE
-_STEP_SECONDS = 0.005
+_STEP_SECONDS, _SHORT_STEP_SECONDS = 0.005, 0.001
 _SMALL_READ = 4096
 
 
@@ -42,10 +42,10 @@ class Slices:
     def __init__(self, first: int = _FIRST_SLICE) -> None:
         self.size = first
 
-    def took(self, size: int, seconds: float) -> None:
+    def took(self, size: int, seconds: float, aim: float = _STEP_SECONDS) -> None:
         """Fit the next slice to the cost of this one. It grows only as far as has been tried."""
-        fitting = int(size * _STEP_SECONDS / seconds) if seconds else MAX_SLICE
-        if seconds > _STEP_SECONDS:
+        fitting = int(size * aim / seconds) if seconds else MAX_SLICE
+        if seconds > aim:
             self.size = max(fitting, _SMALLEST_SLICE)
         else:
             self.size = max(self.size, min(fitting, 2 * size, MAX_SLICE))
@@ -268,13 +268,15 @@ class Driver:
             self._take(data)
             return
         slices = self._framed if self.sandbox.carries_frames else self._unframed
-        most = _CAUTIOUS_SLICE if self._context.time_slice.is_making_room else MAX_SLICE
+        most, aim = MAX_SLICE, _STEP_SECONDS
+        if self._context.time_slice.is_making_room:
+            most, aim = _CAUTIOUS_SLICE, _SHORT_STEP_SECONDS
         end = min(start + min(slices.size, most), len(data))
         if end < len(data):
             self._queue.appendleft(partial(self._take_slice, data, end))
         began = time.thread_time()
         self._take(data[start:end])
-        slices.took(end - start, time.thread_time() - began)
+        slices.took(end - start, time.thread_time() - began, aim)
 
     def _take(self, data: bytes) -> None:
         events, connection = self.sandbox.receive(data), self.connection
