@@ -39,7 +39,7 @@ class Instance:
     """Holds at least one share of `room`. A share is a lock on one byte of a file in the cache."""
 
     def __init__(self) -> None:
-        self._room, self._shares = room(), set[int]()
+        self._room, self._shares = max(room(), 1), set[int]()
         (cache := xdg_folder("XDG_CACHE_HOME", ".cache")).mkdir(parents=True, exist_ok=True)
         self._ledger = os.open(cache / "watches", os.O_RDWR | os.O_CREAT, 0o600)
         try:
@@ -52,8 +52,10 @@ class Instance:
 
     def reserve(self, watches: int) -> bool:
         """Whether it may have so many in all. If not, it holds no more than before."""
-        taken, missing = set[int](), -(-watches * _SHARES // self._room) - len(self._shares)
-        for share in range(_SHARES) if 0 < missing <= _SHARES else ():
+        if (missing := -(-watches * _SHARES // self._room) - len(self._shares)) <= 0:
+            return True
+        taken: set[int] = set()
+        for share in range(_SHARES) if missing <= _SHARES else ():
             if len(taken) < missing and share not in self._shares:
                 with suppress(BlockingIOError):
                     self._lock(share, fcntl.F_WRLCK)

@@ -9,12 +9,11 @@ from typing import NamedTuple
 from tightbox.system.trees import FileReplaced
 
 _BATCH = 256
-_SIZE = 256
+_WORDS = 64
+"""The size of `struct statx`, in words of 32 bits."""
 # AT_SYMLINK_NOFOLLOW and AT_NO_AUTOMOUNT, as in lstat.
 _FLAGS = 0x900
 _BASIC_STATS = 0x7FF
-# The type and offset of each field of `Statuses` in `struct statx`, on every architecture.
-_FIELDS = (("H", 28), ("I", 16), ("Q", 32), ("Q", 40), ("q", 96), ("I", 104))
 
 _libc = ctypes.CDLL(None)
 
@@ -37,20 +36,28 @@ class StatusReader:
     """For one thread at a time."""
 
     def __init__(self) -> None:
-        self._buffer = ctypes.create_string_buffer(_BATCH * _SIZE)
-        self._places = [ctypes.byref(self._buffer, _SIZE * each) for each in range(_BATCH)]
+        self._words = array("I", [0]) * (_BATCH * _WORDS)
+        first = ctypes.c_char.from_buffer(self._words)
+        self._places = [ctypes.byref(first, 4 * _WORDS * each) for each in range(_BATCH)]
 
     def read(self, folder: int, names: list[bytes]) -> Statuses:
-        found = Statuses._make(array(kind) for kind, _ in _FIELDS)
-        for start in range(0, len(names), _BATCH):
-            batch = names[start : start + _BATCH]
-            arguments = repeat(folder), batch, repeat(_FLAGS), repeat(_BASIC_STATS), self._places
-            if any(map(_libc.statx, *arguments)):
-                for name in batch:
-                    os.lstat(name, dir_fd=folder)
-                raise FileReplaced(0, "it changed while it was read", "")
-            filled = ctypes.string_at(self._buffer, len(batch) * _SIZE)
-            views = {kind: array(kind, filled) for kind in "HIQq"}
-            for column, (kind, offset) in zip(found, _FIELDS, strict=True):
-                column += views[kind][offset // column.itemsize :: _SIZE // column.itemsize]
+        found = self._read(folder, names[:_BATCH])
+        for start in range(_BATCH, len(names), _BATCH):
+            more = self._read(folder, names[start : start + _BATCH])
+            for column, rest in zip(found, more, strict=True):
+                column.extend(rest)
         return found
+
+    def _read(self, folder: int, names: list[bytes]) -> Statuses:
+        arguments = repeat(folder), names, repeat(_FLAGS), repeat(_BASIC_STATS), self._places
+        if any(map(_libc.statx, *arguments)):
+            for name in names:
+                os.lstat(name, dir_fd=folder)
+            raise FileReplaced(0, "it changed while it was read", "")
+        words = self._words[: len(names) * _WORDS]
+        filled = words.tobytes()
+        halves, longs = array("H", filled), array("Q", filled)
+        # The layout is the same on every architecture.
+        return Statuses(
+            halves[14::128], words[4::64], longs[4::32], longs[5::32], longs[12::32], words[26::64]
+        )

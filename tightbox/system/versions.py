@@ -17,7 +17,6 @@ from typing import NamedTuple
 
 from tightbox.system import inotify, syscalls, writers
 from tightbox.system.statx import StatusReader
-from tightbox.system.syscalls import closing_fd
 from tightbox.system.trees import Listing
 
 MANY = 2000
@@ -28,7 +27,7 @@ _MAX_WATCHED_TREES = 8
 _FOLDERS_BETWEEN_READS = 256
 # The cache's copy of a tree must leave most of the user's marks to the original.
 _WEIGHT_OF_OURS = 4
-_COPIED = (stat.S_IFREG, stat.S_IFLNK)
+_COPIED = frozenset((stat.S_IFREG, stat.S_IFLNK))
 _NEW_OR_GONE = inotify.MOVED | inotify.CREATE | inotify.DELETE
 
 
@@ -166,12 +165,14 @@ class _Scanner:
     def read(self, name: str, limit: float = float("inf")) -> _Folder:
         # Without its slash, so that a folder which has just become a link is not followed.
         path = (self.root + name)[:-1] if name else self.root
-        with closing_fd(os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)) as fd:
-            try:
-                return self._read(name, fd, os.listdir(fd), limit)
-            except OSError as error:
-                error.filename = self.root + name + os.fsdecode(error.filename or "")
-                raise
+        fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        try:
+            return self._read(name, fd, os.listdir(fd), limit)
+        except OSError as error:
+            error.filename = self.root + name + os.fsdecode(error.filename or "")
+            raise
+        finally:
+            os.close(fd)
 
     def _read(self, name: str, fd: int, names: list[str], limit: float) -> _Folder:
         if len(names) > limit:
@@ -185,7 +186,7 @@ class _Scanner:
         joined = os.fsencode("/".join(names))
         found = self._statuses.read(fd, joined.split(b"/") if names else [])
         files, subfolders = found, {}
-        if any(stat.S_IFMT(mode) not in _COPIED for mode in set(found.modes)):
+        if not _COPIED.issuperset(map(stat.S_IFMT, set(found.modes))):
             is_file = [stat.S_IFMT(mode) in _COPIED for mode in found.modes]
             pairs = zip(names, found.modes, strict=True)
             subfolders = {each: mode for each, mode in pairs if stat.S_ISDIR(mode)}
