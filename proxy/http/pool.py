@@ -14,10 +14,8 @@ from tightbox.proxy.http.http1 import UpstreamHttp1
 from tightbox.proxy.http.http2 import UpstreamHttp2
 from tightbox.proxy.http.transport import Transport, TransportDriver
 
-# A server may close an idle connection just as a request sets out on it. An HTTP/1 client expects
-# that, but an HTTP/2 client does not. So for the latter a connection is reused only well within
-# servers' time-outs, and at first only once a close right behind the response would have come.
-_LONGEST_IDLE, _FIRST_IDLE = 1.0, 0.02
+# For the HTTP/1 connections that an HTTP/2 client's streams leave behind, which may be many.
+_LONGEST_IDLE = 1.0
 
 Place = tuple[str, int]
 """Besides the connection's own host, mocks may forward some paths to local servers."""
@@ -37,6 +35,9 @@ class Requester(Protocol):
 
     id: int
     permit: RequestPermit
+
+    @property
+    def may_be_resent(self) -> bool: ...
 
     def connected(self, server: Server | None) -> None:
         """None if its permit has lapsed."""
@@ -65,11 +66,10 @@ class Pool:
         self._dials: dict[Transport, Requester] = {}
         self._sockets: set[Transport] = set()
         self._speak_http1: set[Place] = set()
-        self._keep_alive: set[Place] = set()
         self._timers: dict[float, asyncio.TimerHandle] = {}
 
     def connect(self, requester: Requester) -> None:
-        if not self._waiting and (server := self._find(requester.permit.place)):
+        if not self._waiting and (server := self._find(requester)):
             requester.connected(server)
         else:
             self._waiting[requester.id] = requester
@@ -79,10 +79,7 @@ class Pool:
         if server:
             server.stream_ids.discard(stream_id)
             server.endpoint.release(stream_id)
-            if self._multiplexed and isinstance(server.endpoint, UpstreamHttp1):
-                server.last_used = time.monotonic()
-                if server.endpoint.responses > 1:
-                    self._keep_alive.add(server.place)
+            server.last_used = time.monotonic()
 
     def serve(self) -> None:
         """Give each stream that waits a connection or a dial, in the order in which they came."""
@@ -100,7 +97,7 @@ class Pool:
                 self._waiting.pop(requester.id).connected(None)
             elif place in blocked:
                 continue
-            elif server := self._find(place):
+            elif server := self._find(requester):
                 self._waiting.pop(requester.id).connected(server)
             elif self._may_dial(place):
                 self._dial(self._waiting.pop(requester.id))
@@ -131,32 +128,32 @@ class Pool:
         for timer in self._timers.values():
             timer.cancel()
 
-    def _find(self, place: Place) -> Server | None:
-        for server in self.servers.values():
-            is_free = server.place == place and server.endpoint.has_room
-            if is_free and not (self._multiplexed and self._may_be_closing(server)):
-                return server
-        return None
+    def _find(self, requester: Requester) -> Server | None:
+        """An HTTP/1 server may close an idle connection just as a request sets out on it.
 
-    def _may_be_closing(self, server: Server) -> bool:
-        if not isinstance(server.endpoint, UpstreamHttp1):
-            return False
-        idle = time.monotonic() - server.last_used
-        return idle > _LONGEST_IDLE or (idle < _FIRST_IDLE and server.place not in self._keep_alive)
+        An HTTP/1 client expects that, but an HTTP/2 client does not. So the latter's request
+        reuses such a connection only if the proxy could send it again, and otherwise replaces it.
+        """
+        for server in self.servers.values():
+            endpoint = server.endpoint
+            if server.place == requester.permit.place and endpoint.has_room:
+                is_at_risk = self._multiplexed and isinstance(endpoint, UpstreamHttp1)
+                if not is_at_risk or requester.may_be_resent:
+                    return server
+                endpoint.is_closed = True
+                break
+        return None
 
     def _may_dial(self, place: Place) -> bool:
         if not self._multiplexed:
             return True
-        endpoints = [each.endpoint for each in self.servers.values() if each.place == place]
         if place not in self._speak_http1:
             # One connection may do for all. If it is full, its streams may be ones that never end.
             is_dialling = any(each.permit.place == place for each in self._dials.values())
+            endpoints = (each.endpoint for each in self.servers.values() if each.place == place)
             shared = (each for each in endpoints if isinstance(each, UpstreamHttp2))
             if is_dialling or any(each.awaits_settings for each in shared):
                 return False
-        elif any(each.has_room for each in endpoints):
-            self._look_again(_FIRST_IDLE)
-            return False
         if self._sockets and not self._connection.context.sockets.has_room:
             self.awaits_socket = True
             self._look_again(POLL_SECONDS)

@@ -44,8 +44,7 @@ _PAUSE_SECONDS = 0.1
 _PIECE, _MAX_SENT_AT_ONCE = 256 * 1024, 16 * 1024
 _SIZE_OF_OBJECTS = 16 * 1024
 _BROKEN_OFF = "the server broke off the response"
-# RFC 9110, section 9.2.2.
-_IDEMPOTENT = ("GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE")
+_SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
 _WATCHED = (WaitsFor.PERSON, WaitsFor.LOG)
 
 
@@ -101,7 +100,7 @@ class Stream:
         self._phase = _Phase.HOLDING
         self._request_ended = self._is_between_parts = self._is_computing = False
         self._pending: asyncio.Task[None] | asyncio.TimerHandle | None = None
-        self._awaits_pause = False
+        self._awaits_pause = self._was_resent = False
         self._redactor: ResponseRedactor | None = None
         self._id_reader: IdReader | None = None
         self._still_due: int | None = None
@@ -139,6 +138,13 @@ class Stream:
     @property
     def is_held(self) -> bool:
         return self._exchange.waits_for is WaitsFor.PERSON
+
+    @property
+    def may_be_resent(self) -> bool:
+        """Whether its head is all of it, and a server that got it twice would come to no harm."""
+        head = self._request.head
+        is_safe = head.method in _SAFE_METHODS and not (head.has_body or head.overriding_methods)
+        return is_safe and self._request.version == HTTP_2 and not self._was_resent
 
     def begin(self) -> None:
         head, exchange = self._request.head, self._exchange
@@ -414,17 +420,18 @@ class Stream:
 
     def _lose_server(self, cause: Cause) -> None:
         exchange = self._exchange
-        may_be_repeated = cause is Cause.NOT_PROCESSED or (
-            cause is Cause.STALE
-            and self._request.version == HTTP_2
-            and exchange.head.method in _IDEMPOTENT
-        )
+        is_unanswered = exchange.status is None and cause in (Cause.NOT_PROCESSED, Cause.STALE)
         if exchange.has_whole_response:
             self._end_of_response()
         elif problem := self.permit.missing_certificate():
             self.unreachable(problem)
-        elif exchange.status is None and may_be_repeated:
-            self._break_off("the server did not take the request", Cause.NOT_PROCESSED)
+        elif is_unanswered and self.may_be_resent:
+            self._release_server()
+            self._phase, self._was_resent = _Phase.DECIDING, True
+            # Not at once, or what the old connection has yet to report would pass for the new's.
+            self._driver.after(0, partial(self._driver.pool.connect, self))
+        elif is_unanswered and cause is Cause.NOT_PROCESSED:
+            self._break_off("the server did not take the request", cause)
         elif cause is Cause.MALFORMED:
             self._break_off("the response is not well-formed")
         else:

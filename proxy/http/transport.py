@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import errno
+import os
 import socket
 import struct
 import time
@@ -117,6 +118,8 @@ class Transport(asyncio.BufferedProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._end_handshake(ConnectionResetError())
+        if isinstance(exc, ConnectionError) and self._is_open:
+            self._read_last_words()
         if self._tls:
             self._tls.release()
         if self._is_open:
@@ -177,6 +180,15 @@ class Transport(asyncio.BufferedProtocol):
         if not self._raw.is_closing():
             self.read(True)
             self._shake_hands(tls)
+
+    def _read_last_words(self) -> None:
+        """A server that turns an upload down and closes makes a write fail before that is read."""
+        try:
+            size = os.readv(self._raw.get_extra_info("socket").fileno(), [self.get_buffer(-1)])
+        except OSError:
+            return
+        if size:
+            self.buffer_updated(size)
 
     def _shake_hands(self, tls: Session) -> None:
         try:

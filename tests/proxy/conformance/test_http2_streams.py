@@ -95,9 +95,8 @@ def test_streams_that_nobody_reads_hold_up_no_other(trials, network, method, mos
     assert growth.bytes < UNREAD * SIZE // 2
 
 
-@pytest.mark.parametrize("options", ["", "-d body"])
-def test_requests_to_an_http1_server_share_its_connection(trials, network, options):
-    outcome = trials.shell(ALLOWING, f"curl -sSf --http2 {options} 'https://allowed.test/[1-20]'")
+def test_requests_to_an_http1_server_share_its_connection(trials, network):
+    outcome = trials.shell(ALLOWING, "curl -sSf --http2 'https://allowed.test/[1-20]'")
     assert outcome.stdout.split()[2::3] == [f"allowed.test/{n}" for n in range(1, 21)]
     # A pause of a second ends one.
     assert network.https.connections < 5
@@ -111,6 +110,26 @@ def test_a_server_that_hangs_up_after_each_response_loses_no_request(trials, net
     network.https.routes["/"] = answer_and_hang_up
     outcome = trials.shell(ALLOWING, "curl -sSf --http2" + " https://allowed.test/" * 6)
     assert outcome.stdout == "fine " * 6
+
+
+@pytest.mark.parametrize(("method", "body"), [("GET", ""), ("GET", "a"), ("POST", "")])
+def test_a_server_that_hangs_up_as_a_request_comes_loses_none(trials, network, method, body):
+    def answer_only_the_first(handler, _):
+        handler.close_connection = hasattr(handler, "has_answered")
+        if not handler.close_connection:
+            handler.has_answered = True
+            handler.reply(b"fine")
+
+    network.https.routes["/"] = answer_only_the_first
+    script = f"""
+        import httpx
+        with httpx.Client(http2=True, timeout=30) as client:
+            for _ in range(4):
+                print(client.request("{method}", "https://allowed.test/", content="{body}").text)
+    """
+    assert trials.this_python(ALLOWING, script).stdout == "fine\n" * 4
+    if body or method == "POST":
+        assert len(network.allowed_saw) == 4
 
 
 def test_a_request_that_an_http1_server_could_misread_is_refused(trials, network):

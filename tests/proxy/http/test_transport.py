@@ -10,7 +10,7 @@ import pytest
 import uvloop
 
 from tightbox.proxy.ca import Authority
-from tightbox.proxy.http.transport import Transport
+from tightbox.proxy.http.transport import Transport, reset_on_close
 from tightbox.proxy.scheduler import Scheduler, TimeSlice
 from tightbox.proxy.tls import Interceptor
 
@@ -61,6 +61,27 @@ def test_a_transport_that_is_dropped_with_bytes_still_to_send_does_not_end_in_go
     uvloop.run(close_and_drop())
     with pytest.raises(ConnectionResetError), peer.makefile("rb") as body:
         body.read()
+
+
+def test_an_answer_that_came_before_a_write_failed_is_still_read(ends):
+    own, peer = ends
+    listener = Mock(read_size=4096)
+
+    async def upload():
+        transport, lost = Transport(listener, TimeSlice(Scheduler())), asyncio.Event()
+        listener.lost = lambda _: lost.set()
+        await transport.attach(own, None)
+        transport.read(False)
+        peer.sendall(b"too large")
+        reset_on_close(peer)
+        peer.close()
+        async with asyncio.timeout(10):
+            while not lost.is_set():
+                transport.write(b"more")
+                await asyncio.sleep(0.01)
+        listener.received.assert_called_once_with(transport, b"too large")
+
+    uvloop.run(upload())
 
 
 def test_tickets_wait_for_data_so_that_a_client_that_only_sends_does_not_reset(ends):
