@@ -50,6 +50,9 @@ def framing_of(headers: Headers, version: str, *, is_request: bool) -> Framing:
         elif name == _CONNECTION:
             options += _listed(value) if b"," in value else (value.lower(),)
     closes = b"close" in options or (version == HTTP_10 and b"keep-alive" not in options)
+    if is_request and (_LENGTH in options or _CODING in options):
+        # A proxy further on would take that field out, and could pass the body on as a request.
+        is_sound = False
     return Framing(length, is_chunked, closes, is_sound and times_stated < 2)
 
 

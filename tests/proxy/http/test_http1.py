@@ -65,6 +65,8 @@ def test_an_unusual_request_ends_where_it_should(data, method, target, body, ste
         PUT + b"Content-Length: 1\r\nContent-Length: 1\r\n",
         PUT + b"Content-Length: 1\r\n" + CHUNKED,
         PUT + CHUNKED * 2,
+        PUT + b"Content-Length: 1\r\nConnection: Content-Length\r\n",
+        PUT + CHUNKED + b"Connection: keep-alive, transfer-encoding\r\n",
         *(
             PUT + b"Content-Length: %b\r\n" % each
             for each in (b"01", b"+1", b"1, 1", b"", b"9" * 20)
