@@ -3,6 +3,7 @@
 An input that breaks a property is saved in the working folder.
 """
 
+import hashlib
 import importlib
 import importlib.util
 import os
@@ -60,8 +61,21 @@ def guided(name, flags, paths):
 
         return mutate(random.Random(seed), data, target.WORDS, by_bytes)[:longest]
 
-    atheris.Setup([name, *defaults, *flags, *paths], target.check, custom_mutator=mutator)
+    check = partial(check_or_save, target, flags)
+    atheris.Setup([name, *defaults, *flags, *paths], check, custom_mutator=mutator)
     atheris.Fuzz()
+
+
+def check_or_save(target, flags, data):
+    """libFuzzer would save it at exit, but this process ends with no clean-up."""
+    try:
+        target.check(data)
+    except Exception:
+        prefix = dict(flag.split("=", 1) for flag in flags)["-artifact_prefix"]
+        path = Path(f"{prefix}crash-{hashlib.sha1(data).hexdigest()}")
+        path.write_bytes(data)
+        print(f"The input is saved as {path}", file=sys.stderr)
+        raise
 
 
 def unguided(name):
@@ -86,11 +100,7 @@ def blind(name, flags, paths):
         data = seeds[number % len(seeds)]
         for _ in range(rng.randint(1, 4) if number >= len(seeds) else 0):
             data = mutate(rng, data, target.WORDS, partial(mutate_blindly, rng))[:MAX_INPUT]
-        try:
-            target.check(data)
-        except Exception:
-            Path(f"{options['-artifact_prefix']}crash").write_bytes(data)
-            raise
+        check_or_save(target, flags, data)
     print(f"Done {runs} runs without atheris", file=sys.stderr)
 
 

@@ -39,3 +39,16 @@ def test_no_input_breaks_a_property(target, tmp_path):
     found = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
     assert run.returncode == 0, f"{run.stdout[-6000:]}\n{found}"
     assert int(re.search(r"Done (\d+) runs", run.stdout)[1]) >= sized(QUICK_RUNS[target], 1)
+
+
+def test_an_input_that_breaks_a_property_is_saved(tmp_path):
+    script = """if True:
+        from tests.fuzzing.__main__ import main
+        from tests.fuzzing.targets import names
+        names.seeds, names.check = lambda: [b"1", b"not a number"], lambda data: int(data or 0)
+        raise SystemExit(main("names", "-runs=3"))
+    """
+    environment = os.environ | {"PYTHONPATH": str(PROJECT)}
+    run = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment)
+    saved = [path.read_bytes() for path in tmp_path.glob("names-crash-*")]
+    assert (run.returncode, saved) == (1, [b"not a number"])
