@@ -351,7 +351,8 @@ class Driver:
                 closed.append(transport)
         for transport in closed:
             del self.pool.servers[transport]
-            transport.close()
+            # What a server has not taken by now is of no use, and would stay in memory uncounted.
+            (transport.close if transport.is_flushed else transport.abort)()
         if self._has_closed:
             return
         if data := self.sandbox.take_output():

@@ -194,6 +194,11 @@ def _has_sound_names(headers: Headers) -> bool:
     return all(TOKEN.fullmatch(name) for name, _ in headers)
 
 
+def _may_be_trailer(name: bytes) -> bool:
+    """A server that merges trailers into the head must find no other length or host there."""
+    return bool(TOKEN.fullmatch(name)) and name not in (b"content-length", b"host")
+
+
 class _Http2[Layer: (_ServerLayer, _ClientLayer)]:
     """What the two sides share. A `wire_id` is a stream's number on this connection."""
 
@@ -450,8 +455,8 @@ class UpstreamHttp2(_Http2[_ClientLayer]):
         self._handle(layers.RequestData(stream_id, data))
 
     def send_end(self, stream_id: int, trailers: Headers = ()) -> None:
-        if trailers:
-            self._handle(layers.RequestTrailers(stream_id, http.Headers(trailers)))
+        if kept := [each for each in trailers if _may_be_trailer(each[0])]:
+            self._handle(layers.RequestTrailers(stream_id, http.Headers(kept)))
         self._handle(layers.RequestEndOfMessage(stream_id))
 
     def release(self, stream_id: int) -> None:

@@ -1,13 +1,21 @@
 """The streams of one HTTP/2 connection share servers' connections, and never hold each other up."""
 
+import asyncio
 import json
+import select
+import socket
 import subprocess
 
 import pytest
+from h2.config import H2Configuration
+from h2.connection import H2Connection
 
 from tests.lab.memory import growth_of
 from tests.lab.trials import ALLOWING, allowing
 from tightbox.audits.lab.namespace import ALLOWED, require_lab
+from tightbox.audits.lab.tls import server_context
+from tightbox.proxy.http.events import HTTP_2, OutboundRequest
+from tightbox.proxy.http.http2 import UpstreamHttp2
 
 MIB = 1024 * 1024
 UNREAD, SIZE = 24, 8 * MIB
@@ -130,6 +138,47 @@ def test_a_server_that_hangs_up_as_a_request_comes_loses_none(trials, network, m
     assert trials.this_python(ALLOWING, script).stdout == "fine\n" * 4
     if body or method == "POST":
         assert len(network.allowed_saw) == 4
+
+
+def test_a_cancelled_upload_does_not_wait_on_for_its_server(trials, network):
+    context = server_context(network.authority.issue("allowed.test"), ("http/1.1",))
+    client = """
+        const session = require("http2").connect("https://allowed.test:8443");
+        const stream = session.request({":method": "PUT"}).end(Buffer.alloc(1e6));
+        process.on("SIGUSR2", () => stream.close(8));
+    """
+
+    async def act(trial):
+        command = ["sh", "-c", 'echo $$ > pid; exec node -e "$0"', client]
+        running = asyncio.create_task(trial.capture(command, b""))
+        with await asyncio.to_thread(accept) as secure:
+            await trial.capture(["sh", "-c", "kill -USR2 $(cat pid)"], b"")
+            watch = select.poll()
+            watch.register(secure, select.POLLRDHUP)
+            assert await asyncio.to_thread(watch.poll, 20_000)
+            assert not running.done()
+        await trial.capture(["sh", "-c", "kill $(cat pid)"], b"")
+        await running
+
+    def accept():
+        secure = context.wrap_socket(listener.accept()[0], server_side=True)
+        assert secure.recv(3) == b"PUT"
+        return secure
+
+    with socket.create_server((ALLOWED, 8443)) as listener:
+        # With the loopback's large segments, the kernel would take the whole body.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 1400)
+        listener.settimeout(60)
+        trials.live(allowing("allowed.test:8443"), act)
+
+
+def test_trailers_cannot_restate_a_length_or_a_host():
+    endpoint, server = UpstreamHttp2(is_secure=True), H2Connection(H2Configuration(False))
+    endpoint.send_head(OutboundRequest(1, "PUT", "/", b"a.test", (), HTTP_2))
+    names = b"content-length", b"host", b"no(token", b"sum"
+    endpoint.send_end(1, tuple((name, b"1") for name in names))
+    *_, trailers, _ = server.receive_data(endpoint.take_output())
+    assert trailers.headers == [(b"sum", b"1")]
 
 
 def test_a_request_that_an_http1_server_could_misread_is_refused(trials, network):
