@@ -33,6 +33,7 @@ PRELOADED = (
     "encodings.punycode",
     "hyperscan",
     "idna.uts46data",
+    "numpy",
     "tightbox.netpolicy.scanner.compression",
     "tightbox.netpolicy.taskfile.network",
     "tightbox.netpolicy.taskfile.nodes",
@@ -40,6 +41,8 @@ PRELOADED = (
 
 
 def preload() -> None:
+    # Or numpy would start a thread for each processor, for algebra that we never use.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
     for name in PRELOADED:
         importlib.import_module(name)
     names.is_icann_suffix("example.com")

@@ -529,9 +529,8 @@ def stream_starts(window: Window, budget: Budget, *, aligned: bool) -> list[tupl
 
 def _without_magic(data: bytes) -> Iterator[str]:
     """Most binary data fails as either format before it could give any output."""
-    # The first block is of no known type, or is stored and its length is not confirmed.
-    kind, is_zlib = data[0] >> 1 & 3, data[0] & 0x8F == 8
-    if is_zlib or kind in (1, 2) or (kind == 0 and data[1] ^ data[3] == 0xFF):
+    is_zlib = data[0] & 0x8F == 8
+    if is_zlib or _may_be_a_block(data):
         yield "deflate"
     with suppress(brotli.error):
         brotli.Decompressor().process(data[:_BROTLI_TRIAL])
@@ -559,8 +558,21 @@ def _may_start(name: str, data: bytes, start: int) -> bool:
     return not (
         is_one_colour(data, start)
         or is_one_colour(data, start + 3 - 2 * _PIXELS)
-        or _fails_within(data, start, _ZLIB_TRIAL)
+        or fails_at_once(data, start)
     )
+
+
+def fails_at_once(data: bytes, start: int) -> bool:
+    """Whether a zlib stream that starts there breaks off before it could hold a piece."""
+    if len(block := data[start + 2 : start + 6]) == 4 and not _may_be_a_block(block):
+        return True
+    return _fails_within(data, start, _ZLIB_TRIAL)
+
+
+def _may_be_a_block(data: bytes) -> bool:
+    """Not if it is of no known type, or is stored and its length is not confirmed."""
+    kind = data[0] >> 1 & 3
+    return kind in (1, 2) or (kind == 0 and data[1] ^ data[3] == 0xFF)
 
 
 def fails_soon(name: str, data: bytes, start: int) -> bool:

@@ -16,11 +16,12 @@ from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from tightbox.netpolicy.credentials import Credential
-from tightbox.netpolicy.scanner.bounds import KIB
+from tightbox.netpolicy.scanner import arrays
+from tightbox.netpolicy.scanner.bounds import MIB
 
 _COST_OF_A_CALL = 16
-# Checking this many matches of fragments costs about as much as compiling every piece.
-_MOST_CHECKS = 50_000
+# Looking up each place in Python costs as much as numpy's calls on data of this length.
+_WORTH_GRAMS = 384
 
 # Twelve folded characters hold about 60 bits, so honest traffic does not match by chance.
 PIECE_LENGTH = 12
@@ -129,7 +130,8 @@ def shared[T: _Lazy](patterns: T) -> T:
 
 
 def preload() -> None:
-    """Compile the shared sets of the modules imported so far, in a process that will fork."""
+    """Load numpy and compile the shared sets imported so far, in a process that will fork."""
+    arrays.load()
     for patterns in _SHARED:
         patterns.compile()
 
@@ -180,9 +182,12 @@ class Literals(_Deferred):
         self._openings = {literal[: self._shortest] for literal in patterns}
 
     def _search(self, data: bytes) -> Ends:
+        return self._search_at(data, range(len(data) - self._shortest + 1))
+
+    def _search_at(self, data: bytes, starts: Iterable[int]) -> Ends:
         found: Ends = {}
         shortest, openings = self._shortest, self._openings
-        for start in range(len(data) - shortest + 1):
+        for start in starts:
             if (opening := data[start : start + shortest]) in openings:
                 for number in self._numbers_by_opening[opening]:
                     literal = self._patterns[number]
@@ -198,52 +203,31 @@ class Literals(_Deferred):
         return numbers
 
 
-class OverlappingLiterals(Literals):
-    """Each reports its first match. Neighbours in the list should overlap, from left to right.
+class ManyLiterals(Literals):
+    """Each reports its first match. Compiling thousands is slow, so grams show where to look.
 
-    Compiling costs by the literal. So only a fragment that several neighbours share is compiled,
-    and they are compared wherever it occurs.
+    They are compiled only once Python has looked in `compile_after` places.
     """
 
     def __init__(self, patterns: Sequence[bytes], compile_after: int) -> None:
         super().__init__(patterns, compile_after, once=True)
-        self._checks_left = _MOST_CHECKS
-        # Each fragment, and the numbers of the literals that share it.
-        self._fragments: list[tuple[bytes, range]] = []
 
     def ends(self, data: bytes) -> Ends:
-        if self._checks_left < 0:
-            return self._whole.ends(data)
-        if not (compiled := self._compiled or self._compile_if_due(data)):
-            return self._search(data)
-        found: Ends = {}
-        for which, ends in compiled.ends(data).items():
-            self._checks_left -= len(ends)
-            fragment, numbers = self._fragments[which]
-            for number in numbers:
-                literal = self._patterns[number]
-                reach = literal.index(fragment) + len(fragment)
-                for end in ends:
-                    if end >= reach and data.startswith(literal, end - reach):
-                        found[number] = [end - reach + len(literal)]
-                        break
-        return found
-
-    def _build(self) -> PatternSet:
-        fragments, firsts = [], []
-        fragment = None
-        for number, literal in enumerate(self._patterns):
-            if fragment is None or literal.find(fragment) < 0:
-                # Five characters seldom match by chance. The longest pieces are hex, and need more.
-                fragments.append(fragment := literal[-8 if len(literal) >= MAX_PIECE else -5 :])
-                firsts.append(number)
-        numbers = map(range, firsts, [*firsts[1:], len(self._patterns)])
-        self._fragments = list(zip(fragments, numbers, strict=True))
-        return PatternSet(fragments, literal=True)
+        if self._compiled:
+            return self._compiled.ends(data)
+        starts: Sequence[int] = range(len(data) - self._shortest + 1)
+        if arrays.suit(data, _WORTH_GRAMS):
+            stride = self._grams.stride
+            near = self._grams.places(data)
+            starts = [at for place in near for at in range(max(place - stride + 1, 0), place + 1)]
+        self._compile_after -= len(starts)
+        if self._compile_after < 0:
+            return self.compile().ends(data)
+        return self._search_at(data, starts)
 
     @cached_property
-    def _whole(self) -> PatternSet:
-        return super()._build()
+    def _grams(self) -> arrays.Grams:
+        return arrays.Grams(b"".join(self._openings), self._shortest)
 
 
 class Anchors(_Deferred):
@@ -300,7 +284,7 @@ def _on_match(number: int, _start: int, end: int, _flags: int, found: Ends) -> N
 
 def fold(data: bytes) -> bytes:
     """Only the letters and digits, in lower case."""
-    return data.translate(_LOWER_CASE, _IGNORED)
+    return arrays.fold(data) if arrays.suit(data) else data.translate(_LOWER_CASE, _IGNORED)
 
 
 class Piece(NamedTuple):
@@ -356,7 +340,7 @@ class PieceIndex:
             for spelling, spelt in _spellings(secret):
                 texts += spelt
                 sources += [(name, spelling, 1 / len(spelt))] * len(spelt)
-        return OverlappingLiterals(texts, compile_after=32 * KIB), texts, sources
+        return ManyLiterals(texts, compile_after=MIB), texts, sources
 
 
 def _spellings(secret: bytes) -> Iterator[tuple[str, list[bytes]]]:
@@ -367,8 +351,7 @@ def _spellings(secret: bytes) -> Iterator[tuple[str, list[bytes]]]:
     eleven = [text for text in marked if len(text) == PIECE_LENGTH - 1]
     covered = set(eleven)
     plain = eleven + [text for text in plain if covered.isdisjoint((text[1:], text[:-1]))]
-    plain.sort(key=folded.find)
-    backwards = [text[::-1] for text in reversed(plain)]
+    backwards = [text[::-1] for text in plain]
     yield PLAIN, plain
     yield "reversed", backwards
     yield "rot13", [text.translate(ROT13) for text in plain]

@@ -7,13 +7,17 @@ only noise.
 import string
 from collections.abc import Collection, Iterator, Sequence
 from functools import cache
-from itertools import accumulate
 from typing import NamedTuple
 
-from tightbox.netpolicy.scanner import bounds
+from tightbox.netpolicy.scanner import arrays, bounds
 from tightbox.netpolicy.scanner.bounds import KIB, Budget
 from tightbox.netpolicy.scanner.clues import Clue, around, is_partly_text
-from tightbox.netpolicy.scanner.compression import MAGIC_BYTES, fails_soon, magic_starts
+from tightbox.netpolicy.scanner.compression import (
+    MAGIC_BYTES,
+    fails_at_once,
+    fails_soon,
+    magic_starts,
+)
 from tightbox.netpolicy.scanner.needles import ROT13, TEXT, Sparse, shared
 from tightbox.netpolicy.scanner.radix import BASE64, Radix
 
@@ -24,8 +28,8 @@ _LONG_SAMPLE = 2 * KIB
 # that began there by chance lasts.
 _SIGN_REACH, _EXCERPT_REACH = 40, 256
 _DIGITS = f"{string.ascii_uppercase}{string.ascii_lowercase}{string.digits}+/".encode()
-# The bits of `_text_flags` that stand for the first digit of a group.
-_PLAIN, _ROTATED = 1 << 0, 1 << 3
+# The bits of `_text_flags` that stand for the third digit of a group.
+_PLAIN, _ROTATED = 1 << 2, 1 << 5
 
 
 class Promise(NamedTuple):
@@ -75,13 +79,14 @@ def _sample_long_base64(digits: bytes, ways: Collection[Clue], budget: Budget) -
         if (way is Clue.BASE64 or promise.ways) and promises(way, digits[:opening]):
             promise.ways.append(way)
     in_doubt = [way for way in ways if way not in promise.ways]
-    signs = _signs(digits, in_doubt) if in_doubt else None
+    text = _text_signs(digits, in_doubt) if in_doubt else None
+    magic = None if text is None else _magic_starts(digits, budget)
     for way in in_doubt:
-        if signs is None:
+        if text is None or magic is None:
             if promises(way, digits[:_LONG_SAMPLE]) or promises(way, digits):
                 promise.ways.append(way)
             continue
-        near = around(sorted(signs[way]), 0, _SIGN_REACH) if signs[way] else []
+        near = around(sorted(signs), 0, _SIGN_REACH) if (signs := magic[way] + text) else []
         if not near or not promises(way, b"".join([digits[start:end] for start, end in near])):
             continue
         spans = [
@@ -106,37 +111,42 @@ def _may_go_on(way: Clue, excerpt: bytes, budget: Budget) -> bool:
     return not all(fails_soon(name, data, start) for start, name in magic_starts(data, 0, budget))
 
 
-def _signs(digits: bytes, ways: list[Clue]) -> dict[Clue, list[int]] | None:
-    """Where they are for each way, unless they crowd."""
-    most = 16 + len(digits) // 256
-    if (magic := _MAGIC_SIGNS.ends(digits, most)) is None:
+def _magic_starts(digits: bytes, budget: Budget) -> dict[Clue, list[int]] | None:
+    """Where a compressed stream may start in each way, unless such places crowd."""
+    if (found := _MAGIC_SIGNS.ends(digits, 16 + len(digits) // 256)) is None:
         return None
-    gaps = _mark_text(digits, ways).split(b"\1", most)
-    if len(gaps) > most:
-        return None
-    text = list(accumulate(len(gap) + 1 for gap in gaps[:-1]))
-    signs = {way: text.copy() for way in _MAGIC_WAYS}
-    for number, ends in magic.items():
-        signs[_MAGIC_WAYS[number % len(_MAGIC_WAYS)]] += ends
-    return signs
+    starts: dict[Clue, list[int]] = {way: [] for way in _MAGIC_WAYS}
+    for number, ends in found.items():
+        budget.spend(bounds.WORD_COST * len(ends))
+        spelling, turn = divmod(number, len(_MAGIC_WAYS))
+        magic, skipped = MAGIC_BYTES[spelling // 3], spelling % 3
+        way = _MAGIC_WAYS[turn]
+        for end in ends:
+            # Noise has zlib's two bytes every few thousand digits. A sign tells how to read them.
+            if len(magic) == 2:
+                if way is Clue.REVERSED:
+                    text = digits[max(end - _SIGN_REACH, 0) : end][::-1]
+                else:
+                    start = end - (4 if skipped == 2 else 3)
+                    text = digits[start : start + _SIGN_REACH]
+                text = BASE64.zero * skipped + (text.translate(ROT13) if turn % 2 else text)
+                if fails_at_once(BASE64.decode(text[: len(text) // 4 * 4]), skipped):
+                    continue
+            starts[way].append(end)
+    return starts
 
 
-def _mark_text(digits: bytes, ways: list[Clue]) -> bytes:
-    """A 1 at the start of four groups that could be text in any of the ways, and else a 0.
+def _text_signs(digits: bytes, ways: list[Clue]) -> list[int] | None:
+    """Where four groups could be text in any of the ways, unless such places crowd.
 
-    Convincing text fills four groups wherever it starts. One long integer has a byte of flags for
-    each digit, so that each operation tests all places at once.
+    Convincing text fills four groups wherever it starts.
     """
-    flags = int.from_bytes(digits.translate(_text_flags()), "little")
-    flags &= flags >> 4 * 8
-    flags &= flags >> 8 * 8
-    # Bring the flags of a group's first and third digits together, and then that of its second.
-    marks = flags & flags >> 2 * 8 + 2
-    if Clue.REVERSED in ways:
-        marks |= flags >> 2 & flags >> 2 * 8
-    marks &= flags >> 8 + 1
+    if not arrays.suit(digits, 0):
+        return None
     wanted = _ROTATED if ways == [Clue.ROT13] else _PLAIN | _ROTATED
-    return marks.to_bytes(len(digits), "little").translate(_any_of(wanted))
+    flags = digits.translate(_text_flags())
+    signs = arrays.text_groups(flags, wanted, backwards=Clue.REVERSED in ways)
+    return signs if len(signs) < 16 + len(digits) // 256 else None
 
 
 @cache
@@ -147,11 +157,6 @@ def _text_flags() -> bytes:
     return bytes(
         sum((byte in digits) << bit for bit, digits in enumerate(places)) for byte in range(256)
     )
-
-
-@cache
-def _any_of(bits: int) -> bytes:
-    return bytes(bool(byte & bits) for byte in range(256))
 
 
 def _magic_signs() -> list[bytes]:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import cast
 
-from tightbox.netpolicy.scanner import bounds
+from tightbox.netpolicy.scanner import arrays, bounds
 from tightbox.netpolicy.scanner.bounds import Budget, OpenLayer, OpenStream, Route, Sink, Window
 from tightbox.netpolicy.scanner.clues import SEPARATORS, WORD, Clue, Clues, Span, find_clues
 from tightbox.netpolicy.scanner.needles import ROT13
@@ -29,6 +29,7 @@ _UNLIKE_PYTHON = re.compile(
 )
 # The last is for a backslash that starts no escape.
 _AS_PYTHON = {b"\\": rb"\\", b"/": b"/", b"u00": rb"\x", b"U00": rb"\x", None: rb"\\"}
+_LONGEST_ESCAPE = 6
 
 # The header of reversed compressed data arrives last, so this much is kept for it.
 _MAX_REVERSED = 32 * bounds.KIB
@@ -53,6 +54,18 @@ def _undo_backslashes(data: bytes) -> tuple[bytes, bytes]:
     parts[1::2] = map(_AS_PYTHON.__getitem__, parts[1::2])
     decoded: bytes = codecs.escape_decode(b"".join(parts))[0]
     return decoded, unfinished
+
+
+def _undo_for_matching(data: bytes) -> tuple[bytes, bytes]:
+    """Gets only the letters and digits right."""
+    if arrays.suit(data):
+        # Only the last few bytes may hold an unfinished escape.
+        last = data.find(b"\\", -_LONGEST_ESCAPE)
+        cut = len(data[:last].rstrip(b"\\")) if last >= 0 else len(data)
+        if (blanked := arrays.blank_escapes(data[:cut])) is not None:
+            rest, unfinished = _undo_backslashes(data[cut:])
+            return blanked + rest, unfinished
+    return _undo_backslashes(data)
 
 
 @dataclass(slots=True)
@@ -163,6 +176,9 @@ class TextDecoding:
         clues = find_clues(window, self._budget, in_words=in_words)
         if not clues and not self._branches:
             return
+        if Clue.BREAK in clues and (json := self._branches.get(Clue.BACKSLASH)) and json.streams:
+            # A compressed stream needs every byte.
+            clues[Clue.BACKSLASH] += clues[Clue.BREAK]
         if Clue.ROT13 in clues:
             clues[Clue.REVERSED] += clues[Clue.ROT13]
         words = [span for clue in _RADIXES for span in clues.get(clue, ())]
@@ -170,7 +186,8 @@ class TextDecoding:
         may_be_reversed = Clue.REVERSED in clues
         if words:
             # What shows that a word is reversed may come only at its end.
-            clues[Clue.REVERSED] += words
+            last = max(words)
+            clues[Clue.REVERSED] += [last, *(word for word in words if word[0] <= window.fresh)]
         for clue in self._pointless:
             clues.pop(clue, None)
         self._follow_unfinished_words(clues, window)
@@ -217,7 +234,8 @@ class TextDecoding:
             # A sample cannot show a stream that began earlier, or one that has no magic number.
             promising = {way for way, branch in self._branches.items() if branch.streams}
             leads = self._route.aligned and window.offset + words[0][0] == 0
-            text = b"".join(dict.fromkeys(window.data[start:end] for start, end in words))
+            texts = [window.data[start:end] for start, end in words]
+            text = b"".join(dict.fromkeys(texts)) if len(texts) > 1 else texts[0]
             in_doubt = [way for way in ways if way not in promising]
             promise = sample(text, radix, in_doubt, self._budget)
             for way, excerpt in promise.excerpts.items():
@@ -247,8 +265,10 @@ class TextDecoding:
             if is_cut and (rest := WORD.match(window.data, window.fresh)):
                 clues[clue].append(rest.span())
 
-    def _open_unescaped(self, route: Route) -> Sink:
-        return _Unescaper(_undo_backslashes, self._open_layer(route.through("json")), self._budget)
+    def _open_for_pieces(self, route: Route) -> Sink:
+        """Undoes backslash escapes into a layer that is matched, and not decoded further."""
+        last = route.through("json")._replace(depth=bounds.MAX_DEPTH)
+        return _Unescaper(_undo_for_matching, self._open_layer(last), self._budget)
 
     def _decoder(self, clue: Clue) -> Sink | _Reverser:
         def layer(name: str) -> Sink:
@@ -258,7 +278,12 @@ class TextDecoding:
             case Clue.PERCENT:
                 return _Unescaper(_undo_percent, layer("percent"), self._budget)
             case Clue.BACKSLASH:
-                return self._open_unescaped(self._route)
+                return _Unescaper(_undo_backslashes, layer("json"), self._budget)
+            case Clue.BREAK:
+                return self._open_for_pieces(self._route)
+            case Clue.DOUBLED:
+                inner = self._open_for_pieces(self._route.through("json"))
+                return _Unescaper(_undo_backslashes, inner, self._budget)
             case Clue.SPACED | Clue.DASHED:
                 return _Translator(None, SEPARATORS[clue], layer("separated"))
             case Clue.ROT13:
@@ -266,7 +291,7 @@ class TextDecoding:
             case Clue.REVERSED:
                 return _Reverser(self._route, self._open_layer, self._budget)
             case Clue.REVERSED_BREAK:
-                return _Reverser(self._route, self._open_unescaped, self._budget)
+                return _Reverser(self._route, self._open_for_pieces, self._budget)
         radix = _RADIXES[clue]
         aligned = self._route.through(clue.name.lower(), guessed=True)
         routes = [aligned, *[aligned._replace(aligned=False)] * (radix.group - 1)]
@@ -276,7 +301,9 @@ class TextDecoding:
 def _pointless_transforms(route: Route) -> tuple[Clue, ...]:
     # The pieces' spellings stand in for an innermost reversal or rot13. The two also commute and
     # undo themselves, so one order is enough.
-    if route.depth == bounds.MAX_DEPTH - 1 or route.names[-1:] == ("rot13",):
+    if route.depth == bounds.MAX_DEPTH - 1:
+        return (*_REVERSALS, Clue.ROT13, Clue.DOUBLED)
+    if route.names[-1:] == ("rot13",):
         return (*_REVERSALS, Clue.ROT13)
     return _REVERSALS if route.names[-1:] == ("reversed",) else ()
 

@@ -36,5 +36,5 @@ def test_the_broker_loads_no_parser_and_the_parser_server_loads_all_of_one():
     assert not for_traffic & broker.keys()
     ours = [Path(file) for name, file in parser.items() if name.startswith("tightbox.")]
     late = {name for file in ours for name in late_imports(file)}
-    assert "hyperscan" in late
+    assert {"hyperscan", "numpy"} <= late - broker.keys()
     assert late - parser.keys() <= NOT_IN_A_PARSER

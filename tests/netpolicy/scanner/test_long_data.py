@@ -8,6 +8,7 @@ import re
 import zlib
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -18,7 +19,7 @@ from tests.netpolicy.scanner.test_media import png
 from tests.netpolicy.scanner.test_scanner import PLANTED, names
 from tests.netpolicy.scanner.wrapping import WRAPPERS, choose, wrap_in
 from tightbox.netpolicy.credentials import Credential
-from tightbox.netpolicy.scanner import needles, search
+from tightbox.netpolicy.scanner import arrays, clues, needles, search, text_codecs
 from tightbox.netpolicy.scanner.bounds import Budget, Window
 from tightbox.netpolicy.scanner.clues import Clue, find_clues
 from tightbox.netpolicy.scanner.compression import MAGIC_BYTES
@@ -139,24 +140,63 @@ SHAPES = st.sampled_from([b"aB3Cd", b"ABCDE", b" ", b"\x80", b"a ", b"ab  ", b"a
 
 
 @given(st.lists(st.tuples(SHAPES, st.integers(1, 11), st.integers(0, 4)), max_size=8))
-def test_packing_a_text_loses_no_word_and_no_spaced_letters(runs):
+def test_every_long_word_and_all_spaced_letters_are_clues(runs):
     data = b"".join((unit * count)[cut:] for unit, count, cut in runs)
     budget = Budget()
     budget.allow_for(len(data))
-    clues = find_clues(Window(data, 0, 0), budget, in_words=True)
+    found = find_clues(Window(data, 0, 0), budget, in_words=True)
     words = [
         each for each in re.finditer(rb"\w{20,}", data) if len(re.findall(b"[A-Z]", each[0])) > 3
     ]
-    assert clues[Clue.BASE64] == [word.span() for word in words]
+    assert found[Clue.BASE64] == [word.span() for word in words]
     for spaced in re.finditer(rb"(?:\w ){10}|(?:\w\w  ){10}|(?:\w{3} ){10}|(?:\w\0\0){10}", data):
         assert any(
-            start <= spaced.start() and spaced.end() <= end for start, end in clues[Clue.SPACED]
+            start <= spaced.start() and spaced.end() <= end for start, end in found[Clue.SPACED]
         )
+
+
+ESCAPES = st.sampled_from([*b"\\ \\\\ \\n \\t \\u00 \\u20 \\x n 41 \xc1\x10 Zz@[`{/:".split()])
+
+
+@given(st.lists(st.tuples(SHAPES | ESCAPES, st.integers(1, 11), st.integers(0, 4)), max_size=8))
+def test_numpy_changes_no_answer(runs):
+    data = b"".join((unit * count)[cut:] for unit, count, cut in runs)
+
+    def answers(*, with_numpy):
+        with mock.patch.object(arrays, "suit", lambda *_: with_numpy):
+            undone, unfinished = text_codecs._undo_for_matching(data)
+            folded = needles.fold(data), needles.fold(undone), unfinished
+            padded = b"\x80" * 600 + data
+            return folded, clues._words_and_spaces(data), clues.is_partly_text(padded)
+
+    assert answers(with_numpy=True) == answers(with_numpy=False)
+
+
+@pytest.mark.parametrize("line_end", [b"\n", b"\r\n", b"\t", b"\n\t", b"\n  ", b"\r\n  "])
+def test_lines_in_json_are_joined_amid_source_code(line_end):
+    rng = random.Random(0)
+
+    def lines(text, width):
+        return in_json(line_end.join(text[n : n + width] for n in range(0, len(text), width)))
+
+    spaced = b",".join(bytes([byte]) for byte in SECRET)
+    hidden = [lines(SECRET, 5), in_json(lines(SECRET, 5)), lines(spaced, 6), lines(spaced, 6)[::-1]]
+    hidden += [lines(base64.b64encode(zlib.compress(SECRET * 2)), width) for width in (20, 44)]
+    for data in hidden:
+        before, after = (part(rng, LONG["source in JSON"]) for _ in range(2))
+        assert names(SCANNER.scan(before + data + after)) == ["aws"], data
+
+
+def test_a_new_trial_compiles_nothing(monkeypatch):
+    monkeypatch.delattr(needles, "PatternSet")
+    scanner = Scanner(PLANTED.values())
+    for data in LONG.values():
+        assert names(scanner.scan(data + PLANTED["github"].value.encode())) == ["github"]
 
 
 @pytest.mark.parametrize(
     ("kind", "most"),
-    [("source in JSON", 2.4), ("base64 of noise", 3.5), ("base64 of text", 9.9)],
+    [("source in JSON", 1.3), ("base64 of noise", 3.5), ("base64 of text", 9.9)],
 )
 def test_honest_data_is_searched_for_clues_only_a_few_times(kind, most, monkeypatch):
     searched, decompress = Counter(), search.Layer._decompress

@@ -6,12 +6,12 @@ import sys
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tightbox.netpolicy.scanner import needles
+from tightbox.netpolicy.scanner import arrays
 from tightbox.netpolicy.scanner.needles import (
     Anchors,
     Expressions,
     Literals,
-    OverlappingLiterals,
+    ManyLiterals,
     PatternSet,
     in_order,
 )
@@ -48,22 +48,20 @@ def test_compiling_anchors_changes_no_answer(data):
 
 
 @settings(max_examples=40)
-@given(texts(8, 30), st.integers(4, 9), texts(0, 30), st.integers(0, 20))
-def test_compiling_only_fragments_changes_no_answer(secret, length, around, start):
-    literals = [secret[n : n + length] for n in range(len(secret) - 3)]
-    data = secret[start:] + around + secret[:start]
-    assert OverlappingLiterals(literals, 0).ends(data) == Literals(literals, 0, once=True).ends(
-        data
-    )
+@given(texts(16, 30), st.integers(6, 13), st.integers(0, 8), st.integers(0, 20))
+def test_looking_only_where_grams_are_changes_no_answer(secret, length, shift, start):
+    arrays.load()
+    literals = [secret[n : n + length + n % 2] for n in range(len(secret) - length)]
+    data = secret[start:] + b"c" * (400 + shift) + secret[:start]
+    expected = Literals(literals, ENDLESS, once=True).ends(data)
+    assert ManyLiterals(literals, ENDLESS).ends(data) == expected
 
 
-def test_a_flood_of_fragments_is_not_checked_one_by_one(monkeypatch):
-    literals, flood = OverlappingLiterals([b"abcdefghijkl"], 0), b"hijkl" * 60_000
-    assert literals.ends(flood) == {}
-    reported = []
-    monkeypatch.setattr(needles, "_on_match", lambda number, *_: reported.append(number))
-    literals.ends(flood + b"abcdefghijkl")
-    assert reported == [0]
+def test_a_flood_of_grams_is_not_checked_one_by_one(monkeypatch):
+    literals = ManyLiterals([b"abcdefghijkl"], 1000)
+    arrays.load()
+    monkeypatch.delattr(Literals, "_search_at")
+    assert literals.ends(b"abcdefgh" * 5000 + b"ijkl") == {0: [40_004]}
 
 
 def test_matches_are_ordered_by_their_ends():
@@ -79,7 +77,7 @@ from tightbox.netpolicy.scanner.scanner import Scanner
 
 token = mint(CredentialSpec("token", CredentialKind("github")))
 print(Scanner([token]).redact("/a%20long/path?key=" + token.value))
-print("hyperscan" in sys.modules)
+print("hyperscan" in sys.modules or "numpy" in sys.modules)
 """
     output = subprocess.check_output([sys.executable, "-c", program], text=True)
     assert output == "/a%20long/path?key=[redacted]\nFalse\n"
