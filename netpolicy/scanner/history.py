@@ -187,17 +187,20 @@ class Skipper:
             self._begin_segment(OPENING)
 
     def _take_blocks(self, *, is_last: bool = False, flush: bool = False) -> None:
-        # The work that raw bytes allow goes with them to the call that searches them.
+        # The work that raw bytes allow goes with them to the call that searches them. No more is
+        # allowed at once than a search without a history gets, since others wait meanwhile.
         is_raw, before = not self._route.names, len(self._uncut) - self._ahead
+        allowed_for = min(before, LONGEST_BLOCK)
         if is_raw:
-            self._budget.allow_work_for(before)
+            self._budget.allow_work_for(allowed_for)
         while found := self._next_block(is_last=is_last):
             self._take_block(*found)
         if flush and self.unsearched:
             self._catch_up()
             self._search_up_to(len(self._uncut))
         if is_raw:
-            self._budget.reduce_work(before, before - len(self._uncut) + self._ahead)
+            searched = before - len(self._uncut) + self._ahead
+            self._budget.reduce_work(allowed_for, min(searched, allowed_for))
 
     def _next_block(self, *, is_last: bool) -> tuple[bytes, bytes] | None:
         """The block and its digest, unless it takes more data to tell where it ends."""

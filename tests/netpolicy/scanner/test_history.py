@@ -291,6 +291,20 @@ def test_what_is_left_out_still_counts_towards_the_bounds(monkeypatch):
     assert send(scanner, body(turn * 12), may_repeat=False).unreadable == causes[-1]
 
 
+def test_putting_a_search_off_does_not_lengthen_its_longest_step(monkeypatch):
+    allowances, allow = [], bounds.Budget.allow_work_for
+
+    def noting(budget, length):
+        allowances.append(length)
+        allow(budget, length)
+
+    monkeypatch.setattr(bounds.Budget, "allow_work_for", noting)
+    rng = random.Random(6)
+    data = body(messages(rng, 200 * KIB))
+    assert send(watching(new_secret(rng)), data, sizes=(60 * KIB,)).released == data
+    assert max(allowances) <= 64 * KIB
+
+
 @pytest.mark.parametrize("damage", [lambda data: data[:-30], lambda data: data + b"rubbish" * 9])
 def test_damaged_body_is_unreadable_and_its_leak_is_still_found(damage):
     rng = random.Random(7)
