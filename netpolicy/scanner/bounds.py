@@ -122,6 +122,7 @@ class Budget:
         self.stream_feeds = 0
         self._most_decompressed = FREE_EXPANSION
         self._work_left = 0
+        self.work_per_byte = WORK_PER_BYTE
 
     def allow_for(self, length: int) -> None:
         """Start on this much new input. Unused work is not saved up, which bounds each call."""
@@ -129,11 +130,12 @@ class Budget:
         self.allow_work_for(length)
 
     def allow_work_for(self, length: int) -> None:
-        self._work_left = WORK_PER_BYTE * max(length, SMALLEST_SHARE)
+        self._work_left = self.work_per_byte * max(length, SMALLEST_SHARE)
 
     def reduce_work(self, allowed_for: int, length: int) -> None:
         """Only `length` of the bytes that work was allowed for have been searched."""
-        self.spend(WORK_PER_BYTE * (max(allowed_for, SMALLEST_SHARE) - max(length, SMALLEST_SHARE)))
+        excess = max(allowed_for, SMALLEST_SHARE) - max(length, SMALLEST_SHARE)
+        self.spend(self.work_per_byte * excess)
 
     def used(self) -> Cost:
         """A reading, of which only the change between two allowances has a meaning."""

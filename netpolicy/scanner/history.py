@@ -60,6 +60,8 @@ _MAX_BODY = 64 * MIB
 # A segment that differs near its end is searched all at once, and is in memory until then.
 _MAX_SEGMENT_WORK = 256 * MIB
 MAX_WAITING = 16 * MIB
+# All that a trial has put off may have to be searched in one step, when its connections are cut.
+MAX_LAGGING = 16
 
 
 class Matches(Protocol):
@@ -90,7 +92,7 @@ class History:
         self.blocks = Memo[bytes, _Block](_MAX_BLOCKS)
         # The length of the block that last came after a digest, which saves looking for its end.
         self.lengths = Memo[bytes, int](_MAX_BLOCKS)
-        self.skippers: WeakSet[Skipper] = WeakSet()
+        self.lagging: WeakSet[Skipper] = WeakSet()
 
     def lead_length(self, recent: bytearray) -> int | None:
         """Padding is ignored, escaped or not, so a piece can reach across any amount of it."""
@@ -157,6 +159,8 @@ class Skipper:
             self._is_on = False
             self._uncut.clear()
             self._ahead = 0
+        elif self.unsearched and not self._may_lag():
+            self.flush()
         elif len(self._uncut) >= LONGEST_BLOCK:
             self._guarded(self._take_blocks)
 
@@ -164,10 +168,17 @@ class Skipper:
         """Search all that was taken."""
         if self._is_on and (self._uncut or self._waiting):
             self._guarded(lambda: self._take_blocks(is_last=is_last, flush=True))
+        self._history.lagging.discard(self)
 
     def close(self) -> None:
         self.flush(is_last=True)
         self._layer.close()
+
+    def _may_lag(self) -> bool:
+        lagging = self._history.lagging
+        if len(lagging) < MAX_LAGGING:
+            lagging.add(self)
+        return self in lagging
 
     def _guarded(self, step: Callable[[], None]) -> None:
         try:
@@ -175,6 +186,7 @@ class Skipper:
         except Unreadable:
             # Nothing more is decoded, but a credential in plain sight still deserves its alarm.
             self._is_on = False
+            self._history.lagging.discard(self)
             self._matches.match(self._route, fold(bytes(self._recent[-OPENING:] + self._uncut)))
             raise
 
@@ -246,9 +258,11 @@ class Skipper:
             return False
         if known.lead is not None:
             return True
-        skippers = self._history.skippers
-        skippers.add(self)
-        return length + sum(len(each._waiting) for each in skippers) <= MAX_WAITING
+        waiting = [each for each in {self, *self._history.lagging} if each._waiting]
+        return (
+            length + sum(len(each._waiting) for each in waiting) <= MAX_WAITING
+            and known.cost.work + sum(each._segment_work for each in waiting) <= _MAX_SEGMENT_WORK
+        )
 
     def _learn(self, block: bytes, digest: bytes) -> _Block:
         """Search a block and remember it."""

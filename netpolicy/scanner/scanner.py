@@ -74,10 +74,13 @@ class ScanStream:
         self._fed += len(chunk)
         return self._release_all_but(HELD_BACK + self._lag(self._search))
 
-    def flush(self) -> bytes:
-        """Release all that has been examined. The search carries on where it was."""
+    def flush(self, *, in_haste: bool = False) -> bytes:
+        """Release all that has been examined. The search carries on where it was.
+
+        `in_haste`, all of a trial's streams together get the work that one usually does.
+        """
         if self._search is not None:
-            self._search.flush()
+            self._search.flush(in_haste=in_haste)
         return self._release_all_but(0)
 
     def finish(self) -> bytes:

@@ -11,7 +11,7 @@ from tightbox.netpolicy.scanner.bounds import Budget, Route, Sink, Undecodable, 
 from tightbox.netpolicy.scanner.clues import is_partly_text
 from tightbox.netpolicy.scanner.compression import DeclaredCoding, UndeclaredStreams
 from tightbox.netpolicy.scanner.framing import AWS_CHUNKED, AwsChunks
-from tightbox.netpolicy.scanner.history import History, Skipper
+from tightbox.netpolicy.scanner.history import MAX_LAGGING, History, Skipper
 from tightbox.netpolicy.scanner.needles import MAX_PIECE, PLAIN, Piece, PieceIndex, fold
 from tightbox.netpolicy.scanner.text_codecs import TextDecoding
 
@@ -252,13 +252,15 @@ class Search:
         """With a history, the search lags behind its input until `flush` or `close`."""
         return self._matches.skipper
 
-    def flush(self) -> None:
+    def flush(self, *, in_haste: bool = False) -> None:
         if self._root and self.skipper:
+            self._budget.work_per_byte //= MAX_LAGGING if in_haste else 1
             self._budget.allow_for(0)
             try:
                 self.skipper.flush()
             except Unreadable as error:
                 self._give_up(error)
+            self._budget.work_per_byte = bounds.WORK_PER_BYTE
             self._take_findings()
 
     def feed(self, data: bytes) -> None:

@@ -125,8 +125,11 @@ class RequestScan:
         if self._unscanned:
             self.abandon()
         elif self._body:
-            self._body.flush()
+            # Many requests may be cut in one step.
+            self._body.flush(in_haste=True)
             self._report_leaks(self._body.findings, "body")
+            if self._body.unreadable and self._on_leak is OnLeak.PASS:
+                self.report_gap(self._body.unreadable)
 
     def report_gap(self, cause: str) -> None:
         """Something passes that was not wholly scanned. That is logged once, if it does pass."""

@@ -305,6 +305,32 @@ def test_putting_a_search_off_does_not_lengthen_its_longest_step(monkeypatch):
     assert max(allowances) <= 64 * KIB
 
 
+def test_only_a_few_bodies_of_a_trial_put_their_search_off():
+    rng = random.Random(6)
+    scanner = watching(secret := new_secret(rng))
+    data = body([*messages(rng, 12 * KIB), said(secret.hex())])
+    streams = [scanner.stream(may_repeat=True) for _ in range(history.MAX_LAGGING + 2)]
+    for stream in streams:
+        stream.feed(data)
+    assert [bool(each.findings) for each in streams] == [False] * history.MAX_LAGGING + [True] * 2
+    for stream in streams:
+        stream.flush(in_haste=True)
+        assert stream.findings
+    (later := scanner.stream(may_repeat=True)).feed(data)
+    assert not later.findings
+
+
+@pytest.mark.parametrize("in_haste", [False, True])
+def test_a_body_that_is_cut_gets_only_a_share_of_the_work(in_haste):
+    rng = random.Random(6)
+    stream = watching(secret := new_secret(rng)).stream(may_repeat=True)
+    file = base64.b64encode(CODINGS["zstd"](text(rng, 40 * KIB).encode() * 100))
+    stream.feed(body([said(text(rng, 5 * KIB)), said(file.decode()), said(secret.decode())]))
+    stream.flush(in_haste=in_haste)
+    assert stream.findings
+    assert stream.unreadable == ("expands too fast to scan" if in_haste else None)
+
+
 @pytest.mark.parametrize("damage", [lambda data: data[:-30], lambda data: data + b"rubbish" * 9])
 def test_damaged_body_is_unreadable_and_its_leak_is_still_found(damage):
     rng = random.Random(7)
