@@ -33,6 +33,7 @@ _FIRST_SLICE, _SMALLEST_SLICE = 2048, 256
 # The work that the scanner may spend on one slice falls with its size, as far as this.
 _CAUTIOUS_SLICE = SMALLEST_SHARE
 _STEP_SECONDS, _SHORT_STEP_SECONDS = 0.005, 0.001
+_LONG_STEP_SECONDS = 0.1
 _SMALL_READ = 4096
 
 
@@ -67,6 +68,7 @@ class Driver:
         self._streams: dict[int, Stream] = {}
         self._unclosed: set[Transport] = set()
         self._queue: deque[Callable[[], None]] = deque()
+        self._unhandled: deque[Event] = deque()
         self._tasks: set[asyncio.Task[None]] = set()
         self._framed, self._unframed = Slices(), Slices(_CAUTIOUS_SLICE)
         self._halts = 0
@@ -285,13 +287,14 @@ class Driver:
         self._from_sandbox(events)
 
     def _from_sandbox(self, events: list[Event]) -> None:
-        for index, event in enumerate(events):
-            if self._stopped:
+        self._unhandled += events
+        # A few bytes for each of many streams can each set off a long search.
+        deadline = time.monotonic() + _LONG_STEP_SECONDS
+        while self._unhandled and not self._stopped:
+            if self._halts or time.monotonic() > deadline:
+                self._queue.appendleft(partial(self._from_sandbox, []))
                 return
-            if self._halts:
-                self._queue.appendleft(partial(self._from_sandbox, events[index:]))
-                return
-            if isinstance(event, Request):
+            if isinstance(event := self._unhandled.popleft(), Request):
                 self._streams[event.stream_id] = Stream(self, event)
                 self._streams[event.stream_id].begin()
             elif isinstance(event, Rejected):
