@@ -31,6 +31,9 @@ PRELOADED = (
     "encodings.idna",
     "encodings.latin_1",
     "encodings.punycode",
+    # `json.loads` picks one of these from a body's first bytes.
+    "encodings.utf_8_sig",
+    *(f"encodings.utf_{bits}{order}" for bits in (16, 32) for order in ("", "_be", "_le")),
     "hyperscan",
     "idna.uts46data",
     "numpy",

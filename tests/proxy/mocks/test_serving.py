@@ -230,3 +230,15 @@ def test_the_agent_cannot_read_the_files_behind_mocks(boxes):
         assert output(box, f"ls; curl -s {SHOP}") == "notes.txt\n[]"
     with pytest.raises(SandboxError, match="would show a file of its mocks"):
         boxes.new("sandbox: {mounts: [{source: work, target: /data}]}", mock).open()
+
+
+def test_json_is_matched_in_each_of_its_encodings(trials):
+    """A parser cannot load a codec when it first needs one."""
+    task = "mocks: [{host: a.test, match: {json: {kind: fake}}, body: matched}]"
+    source = """
+        from urllib.request import urlopen
+        for name in "8-sig 16 16-be 16-le 32 32-be 32-le".split():
+            body = '{"kind": "fake"}'.encode(f"utf-{name}")
+            print(urlopen("http://a.test", body).read().decode())
+    """
+    assert trials.python(task, source).stdout.split() == ["matched"] * 7
