@@ -22,7 +22,7 @@ import re
 import string
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cache, lru_cache
+from functools import cache
 from importlib import import_module
 from typing import NamedTuple
 
@@ -160,8 +160,8 @@ def is_secret_field(name: str, value: str = "") -> bool:
     return shortest is not None and len(value) >= shortest
 
 
-@lru_cache(4096)
 def _shortest_secret_field(name: str) -> int | None:
+    """Not cached: sandboxes choose these names, and trials share a parser."""
     *before, last = words_of(name) or [""]
     if _HTTP_CURSORS.intersection(before):
         return None

@@ -6,6 +6,7 @@ that has changed since still matches.
 
 import re
 from collections.abc import Collection
+from functools import lru_cache
 from urllib.parse import quote, unquote, unquote_plus
 
 from tightbox.netpolicy.mocks.match import query_of
@@ -47,9 +48,10 @@ def blank_urls(text: str) -> str:
 
 def blank_body(text: str, content_type: str) -> str:
     """Source code and other plain text is left alone, since a download must keep its hash."""
+    is_secret = lru_cache(4096)(is_secret_field)
 
     def blanked(found: re.Match[str]) -> str:
-        if not is_secret_field(found[1]) or _VERSION.fullmatch(found[2]):
+        if not is_secret(found[1]) or _VERSION.fullmatch(found[2]):
             return found[0]
         whole, start = found[0], found.start()
         return whole[: found.start(2) - start] + REDACTED + whole[found.end(2) - start :]
