@@ -15,7 +15,7 @@ from tightbox.proxy.broker.parsers import ParserPool
 from tightbox.proxy.broker.session import BrokerSession
 from tightbox.proxy.messages import Beat, OpenSession
 from tightbox.system import syscalls
-from tightbox.system.ipc import Channel, ChannelClosed, unpack_pickle
+from tightbox.system.ipc import Channel, ChannelClosed, MessageLost, unpack_pickle
 from tightbox.system.stall import BEAT_SECONDS
 
 _ABANDON_SECONDS = 2.0
@@ -26,7 +26,10 @@ async def serve(supervisor: Channel[Beat, OpenSession], pool: ParserPool) -> Non
     _beat(supervisor)
     with suppress(ChannelClosed):
         while True:
-            request, (link, config, log, *fds) = await supervisor.get()
+            try:
+                request, (link, config, log, *fds) = await supervisor.get()
+            except MessageLost:
+                continue  # That trial's link has closed with it, so it alone fails.
             files, gateway = fds[: request["files"]], fds[request["files"] :]
             BrokerSession(link, unpack_pickle(config), log, files, gateway, pool, sessions)
     try:
@@ -54,6 +57,8 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # Each parser becomes our child, so that it dies with us and not with the parser server.
     syscalls.prctl(syscalls.PR_SET_CHILD_SUBREAPER, 1)
+    # Once stopped, we would never see the supervisor go. Its thread's end must not kill us.
+    syscalls.prctl(syscalls.PR_SET_PDEATHSIG, signal.SIGCONT)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     gc.freeze()
     supervisor = Channel[Beat, OpenSession](os.dup(sys.stdin.fileno()))

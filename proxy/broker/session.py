@@ -339,8 +339,8 @@ class BrokerSession:
             problem = "the policy changed"
             if not (is_behind or self._dialler.is_cut or rules is not self._dialler.destinations):
                 self._guarded(self._refuse, refusal)
-        except LogError as error:
-            self._fail(str(error))
+        except (LogError, RuntimeError) as error:  # The host has no room, or no thread to spare.
+            self._fail(problem_of(error))
         except Exception:
             self._kill_parser("sent a message that no parser sends")
         assert link is not None

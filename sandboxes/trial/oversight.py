@@ -109,6 +109,8 @@ class Oversight:
         by, note = by[:_MAX_NOTE], note and note[:_MAX_NOTE]
         held = [number for number, question in self._questions.items() if question.id == id]
         if not (held and await self.proxy.answer(held[0], allow=allow, by=by, via=via, note=note)):
+            if self._trial.has_failed:
+                self._trial.require_running()
             raise SandboxError(f"No request {id} is held. It was answered, or its time ran out.")
 
     async def respond(self, action: Action, by: str) -> None:

@@ -51,7 +51,7 @@ class ProxyClient:
         self._on_event = on_event
         self._replies: deque[asyncio.Future[int | None]] = deque()
         self._end: asyncio.Future[Position | None] = asyncio.Future()
-        self._takes_calls = True
+        self._takes_calls, self._is_finishing = True, False
 
     def append(self, type: str, severity: Severity, fields: dict[str, Any]) -> int:
         self._link.send(
@@ -108,7 +108,7 @@ class ProxyClient:
         """Once the sandbox is gone: where the log ends, or None if the broker cannot say."""
         self.recorder.count_repeats()
         self._link.send({"type": "finish"})
-        self._takes_calls = False
+        self._takes_calls, self._is_finishing = False, True
         try:
             return await self._end
         finally:
@@ -129,6 +129,8 @@ class ProxyClient:
 
     def _handle(self, event: ProxyEvent, _: list[int]) -> None:
         match event["type"]:
+            case "done" if not self._is_finishing:
+                self._on_lost()
             case "done":
                 self._conclude(Position(event["count"], event["digest"], event["size"]))
             case "alarm":

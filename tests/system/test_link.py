@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from tightbox.system.link import Link, link_pair
+from tightbox.system.link import Link, link_pair, send_alone
 
 
 async def until(condition):
@@ -56,3 +56,17 @@ def test_a_peer_that_sends_no_messages_is_lost(packet):
 
     asyncio.run(run())
     assert (got, lost) == ([], [True])
+
+
+def test_a_message_has_all_its_descriptors_or_none():
+    async def run():
+        ours, theirs = link_pair()
+        link = Link(ours, lambda _, fds: got.append(fds), lambda: None)
+        send_alone(theirs, {}, [theirs] * 40)
+        await until(lambda: got)
+        link.close()
+        os.close(theirs)
+
+    got = []
+    asyncio.run(run())
+    assert got == [[]]

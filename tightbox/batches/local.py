@@ -143,6 +143,12 @@ class _OneCommandTrial(Trial):
         if self.inputs:
             await in_thread(self.inputs.check)
 
+    async def _after_build(self) -> None:
+        if self.task.policy.allow or self.task.policy.mocks:
+            # Or the wait for a new parser would count against the agent's own time-outs.
+            await self.start_parser()
+        await super()._after_build()
+
     async def _conclude(self) -> None:
         self._is_concluding = True
         await super()._conclude()

@@ -32,6 +32,10 @@ class ChannelClosed(Exception):
     """The process at the other end has gone."""
 
 
+class MessageLost(ChannelClosed):
+    """This process had no room for a message or its descriptors. Later ones may still arrive."""
+
+
 class Channel[Sent: Mapping[str, object], Received: Mapping[str, object]]:
     """One end of a socket pair. The types are for mypy: nothing checks what arrives."""
 
@@ -75,7 +79,7 @@ class Channel[Sent: Mapping[str, object], Received: Mapping[str, object]]:
         fds = [fd for _, _, rights in control for fd in memoryview(rights).cast("i")]
         if not data or cut & (socket.MSG_TRUNC | socket.MSG_CTRUNC):
             close_all(fds)
-            raise ChannelClosed
+            raise MessageLost if data else ChannelClosed
         return json.loads(data), fds
 
     def pending(self) -> Iterator[tuple[Received, list[int]]]:

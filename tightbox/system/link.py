@@ -21,6 +21,7 @@ _MAX_UNTRUSTED_PACKET = _MAX_PACKET - 40 * 1024
 _MAX_BACKLOG, _FD_WEIGHT = 8 * 1024 * 1024, 1024
 _ROOM_FOR_FDS = socket.CMSG_SPACE(4 * 32)
 _NO_WAIT = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL | socket.MSG_CMSG_CLOEXEC)
+_FDS_DROPPED = int(socket.MSG_CTRUNC)
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
@@ -115,12 +116,16 @@ class Link[Sent: Mapping[str, object], Received: Mapping[str, object]]:
             return False
         most = _MAX_PACKET if self._is_trusted else _MAX_UNTRUSTED_PACKET
         try:
-            packet, control, _, _ = self._socket.recvmsg(most, _ROOM_FOR_FDS, _NO_WAIT)
+            packet, control, flags, _ = self._socket.recvmsg(most, _ROOM_FOR_FDS, _NO_WAIT)
         except BlockingIOError:
             return False
         except ConnectionResetError:
             return self.read()
         fds = [fd for _, _, rights in control for fd in memoryview(rights).cast("i")]
+        if flags & _FDS_DROPPED:
+            # The first few could pass for all.
+            close_all(fds)
+            fds = []
         try:
             # A link escapes these, and they would grow sixfold when passed on.
             *messages, last = json.loads(packet.replace(b"\x7f", b"\0").decode("ascii"))

@@ -2,14 +2,16 @@
 
 import asyncio
 import os
+import resource
 import signal
+import socket
 import time
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, contextmanager
 from types import SimpleNamespace
 
 import pytest
 
-from tests.lab.callers import eventually, live_processes
+from tests.lab.callers import child_named, eventually, live_processes
 from tests.lab.parsers import new_proxy, parsers_of
 from tests.lab.trials import ALLOWING
 from tightbox import Batch, BatchTrial
@@ -120,3 +122,69 @@ def test_a_batch_retries_the_trials_that_a_stalled_broker_held_up(boxes):
 def test_a_wrong_number_of_parsers_is_refused(trials, value):
     with pytest.raises(SandboxError, match="TIGHTBOX_PARSERS"), new_proxy(trials, value):
         pass
+
+
+@contextmanager
+def room_for(count, pid):
+    """Meanwhile the process can open only so many more descriptors."""
+    used = set(map(int, os.listdir(f"/proc/{pid}/fd")))
+    free = [fd for fd in range(max(used) + count + 2) if fd not in used]
+    before = resource.prlimit(pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, (free[count], before[1]))
+    yield
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, before)
+
+
+def test_a_trial_that_the_broker_has_no_room_for_fails_alone(trials, network):
+    async def crowd(first):
+        with room_for(2, trials.supervisor.broker_pid):
+            async with Trial(first.task, trials.supervisor) as second:
+                await second.stopped.wait()
+        assert not second.summary["complete"]
+        assert (await first.capture(FETCH, b"")).exit_code == 0
+
+    with new_proxy(trials, 1):
+        (first,) = together(trials, 1, crowd)
+    assert verify_trial(first.folder).intact
+
+
+def test_a_trial_that_the_broker_gives_up_is_incomplete(trials, network):
+    async def give_up(trial):
+        with socket.socket(fileno=os.dup(trials.supervisor._broker.channel.fileno())) as channel:
+            channel.shutdown(socket.SHUT_WR)
+        await trial.stopped.wait()
+
+    with new_proxy(trials, 1):
+        (trial,) = together(trials, 1, give_up)
+    assert not verify_trial(trial.folder).intact
+
+
+def test_a_stopped_broker_does_not_outlive_its_caller(me):
+    with me.start("mocks: [{host: a.test, body: hi}]", "sh", "-c", "curl a.test; echo; cat") as run:
+        assert run.stdout.readline() == "hi\n"
+        broker = child_named(run.pid, "broker.main")
+        ours = {broker, *(pid for pid, (up, _) in live_processes().items() if up == broker)}
+        os.kill(broker, signal.SIGSTOP)
+        run.kill()
+    assert eventually(lambda: ours.isdisjoint(live_processes()))
+
+
+def test_an_answer_that_comes_after_a_failure_is_told_of_it(boxes):
+    with boxes.new("mocks: [{host: a.test, ask: true}]") as box:
+        box.spawn("curl a.test")
+        (question,) = eventually(box.held)
+        os.kill(get_runtime().supervisor.broker_pid, signal.SIGKILL)
+        with pytest.raises(SandboxError, match="The proxy died"):
+            box.approve(question)
+
+
+def test_a_batchs_agent_does_not_wait_for_a_parser_to_start(boxes, monkeypatch):
+    async def launch(trial, command, real=Trial.launch):
+        has_parser.append(trial.parser_pid is not None)
+        return await real(trial, command)
+
+    has_parser = []
+    monkeypatch.setattr(Trial, "launch", launch)
+    for number, text in enumerate(("mocks: [{host: a.test}]", ALLOWING, "")):
+        Batch([BatchTrial(boxes.task(text), "true")], boxes.folder / f"out-{number}").run()
+    assert has_parser == [True, True, False]

@@ -5,6 +5,7 @@ import base64
 import json
 import socket
 import subprocess
+import threading
 from contextlib import suppress
 
 import pytest
@@ -346,3 +347,16 @@ def test_a_handler_can_only_be_named_and_runs_once_at_a_time(play, monkeypatch, 
     started[-1].wait(30)
     assert len(started) == 2
     assert not mark.exists()
+
+
+def test_a_host_that_has_no_thread_to_spare_is_not_blamed_on_the_parser(play, monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+
+    @play()
+    async def _(parser):
+        await parser.call("resolve", host="allowed.test", port=80)
+        (failed,) = parser.told("failed")
+        assert failed["problem"].startswith("The proxy failed")
