@@ -11,11 +11,15 @@ from fnmatch import fnmatchcase
 from typing import Any
 from urllib.parse import parse_qsl
 
-from tightbox.netpolicy.presets.model_body import NUMBERS
 from tightbox.netpolicy.request import Request
 
 MAX_DEPTH = 32
 MAX_MARKS = 250_000
+# Long numbers can take seconds to convert. Other threads get a turn only in a call into Python.
+NUMBERS: dict[str, Any] = {
+    "parse_int": lambda text: int(text),
+    "parse_float": lambda text: float(text),
+}
 
 Pairs = tuple[tuple[str, str], ...]
 

@@ -5,6 +5,8 @@ import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from tightbox.netpolicy.mocks.match import NUMBERS
+
 type Fields = dict[str, Any]
 
 MAX_BYTES = 32 * 1024 * 1024
@@ -102,9 +104,4 @@ def _not_json(constant: str) -> NoReturn:
     raise ValueError(constant)
 
 
-# Long numbers can take seconds to convert. Other threads get a turn only in a call into Python.
-NUMBERS: dict[str, Any] = {
-    "parse_int": lambda text: int(text),
-    "parse_float": lambda text: float(text),
-}
 DECODER = json.JSONDecoder(object_pairs_hook=unique, parse_constant=_not_json, **NUMBERS)
