@@ -14,7 +14,7 @@ from tightbox.netpolicy.scanner.heads import KnownHeads
 from tightbox.netpolicy.scanner.history import MAX_WAITING, History
 from tightbox.netpolicy.scanner.memo import Memo
 from tightbox.netpolicy.scanner.needles import LETTERS_AND_DIGITS, SHORTEST_SECRET, PieceIndex
-from tightbox.netpolicy.scanner.search import Finding, Search
+from tightbox.netpolicy.scanner.search import Finding, Search, is_plainly_clean
 
 # Room for a credential's prefix and first piece with every character escaped. Padding can push
 # their start out of this tail, but the chunk that completes a piece is never released.
@@ -178,6 +178,9 @@ class Scanner:
             return search if search.findings or search.unreadable else None
         key = data if len(data) <= _MAX_KEY else (sha256(data).digest(),)
         if self._clean.get(key):
+            return None
+        if is_plainly_clean(self._index, data):
+            self._clean.put(key, True)
             return None
         if (excerpt := self._heads.excerpt(data)) is not None:
             search = self._search_whole(excerpt)

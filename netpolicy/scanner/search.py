@@ -8,7 +8,7 @@ from functools import partial
 
 from tightbox.netpolicy.scanner import bounds, compression, repeats
 from tightbox.netpolicy.scanner.bounds import Budget, Route, Sink, Undecodable, Unreadable, Window
-from tightbox.netpolicy.scanner.clues import is_partly_text
+from tightbox.netpolicy.scanner.clues import find_clues, is_partly_text
 from tightbox.netpolicy.scanner.compression import DeclaredCoding, UndeclaredStreams
 from tightbox.netpolicy.scanner.framing import AWS_CHUNKED, AwsChunks
 from tightbox.netpolicy.scanner.history import MAX_LAGGING, History, Skipper
@@ -98,6 +98,23 @@ class Layer:
             self._undeclared = UndeclaredStreams(self._route, self._open_layer, self._budget)
         if self._undeclared:
             self._undeclared.examine(window, starts)
+
+
+def is_plainly_clean(index: PieceIndex, data: bytes) -> bool:
+    """Whether the first `Layer` of a search would find no piece, and nothing to decode.
+
+    For short data, setting a search up costs more than these steps of it.
+    """
+    window, budget = Window(data, 0, 0), Budget()
+    budget.allow_for(len(data))
+    try:
+        return not (
+            index.find(fold(data))
+            or compression.stream_starts(window, budget, aligned=True)
+            or (is_partly_text(data) and find_clues(window, budget, in_words=True))
+        )
+    except Unreadable:
+        return False
 
 
 class _ExpandedLayer(Layer):
