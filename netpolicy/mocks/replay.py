@@ -20,7 +20,6 @@ from tightbox.netpolicy.mocks.secret_fields import blank_body, comparable_target
 from tightbox.netpolicy.mocks.spec import FixedReply
 from tightbox.netpolicy.mocks.table import Key, Table, TableWriter
 from tightbox.netpolicy.names import is_address
-from tightbox.netpolicy.presets.model_body import has_too_many_values
 from tightbox.netpolicy.request import Request
 from tightbox.netpolicy.scanner.scanner import REDACTED
 from tightbox.system.sealed import SealedFile
@@ -31,6 +30,8 @@ _CONDITIONAL = (b"if-none-match", b"if-modified-since")
 _IN_PLACE_OF_A_SECRET = re.compile(r'[^"&]{0,8192}')
 # How much longer than its recorded form a body may be, with other spacing and its secrets in.
 _MAX_GROWTH, _ROOM_FOR_SECRETS = 4, 128 * 1024
+# Reading and writing JSON keep the interpreter's lock, for a time that follows the values.
+_MAX_MARKS = 500_000
 
 # Added to the number of an exchange that lacks its response's body, which sorts those last.
 _LACKS_BODY = 1 << 32
@@ -129,7 +130,7 @@ class Recording:
             body = decompressed(body, [header_of(request, b"content-encoding")], largest)
         text = body.decode("latin-1")
         with suppress(ValueError):
-            if not has_too_many_values(body):
+            if sum(map(body.count, b",[{")) <= _MAX_MARKS:
                 text = json.dumps(parse_json(body), sort_keys=True)
         if boundary := _BOUNDARY.search(content_type):
             text = text.replace(boundary[1], "boundary")

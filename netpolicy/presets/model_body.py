@@ -66,7 +66,7 @@ def _expanded(data: bytes, coding: str) -> bytes:
 
 
 def parse(body: bytes) -> Fields:
-    if has_too_many_values(body):
+    if _has_too_many_values(body):
         raise UnreadableBody(f"it has over {MAX_VALUES:,} values: send fewer")
     try:
         request = DECODER.decode(body.decode())
@@ -86,7 +86,7 @@ def unique(pairs: list[tuple[str, Any]]) -> Fields:
     return fields
 
 
-def has_too_many_values(body: bytes) -> bool:
+def _has_too_many_values(body: bytes) -> bool:
     if len(body) <= MAX_VALUES or separators(body) <= MAX_VALUES:
         return False
     # Those inside strings cost nothing, and a conversation may quote a large table.
