@@ -198,6 +198,9 @@ class Driver:
         self._halts += halts
         return self.spawn(self._wait_for(work, then, halts))
 
+    def put_back(self, event: Event) -> None:
+        self._unhandled.appendleft(event)
+
     def drop(self, stream_id: int) -> None:
         self._streams.pop(stream_id, None)
 

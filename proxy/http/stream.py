@@ -41,6 +41,8 @@ _MAX_DISCARDED = 256 * 1024 * 1024
 # A body of unstated length may be waiting for the response before it goes on.
 _HOLD_SECONDS = 0.5
 _PAUSE_SECONDS = 0.1
+# One read can hold hundreds of compressed messages, each with a search of its own.
+_FRAMES_SECONDS = 0.02
 _PIECE, _MAX_SENT_AT_ONCE = 256 * 1024, 16 * 1024
 _SIZE_OF_OBJECTS = 16 * 1024
 _BROKEN_OFF = "the server broke off the response"
@@ -61,6 +63,9 @@ class StreamDriver(Protocol):
     def later(self, work: Callable[[], None]) -> None: ...
 
     def after(self, seconds: float, work: Callable[[], None]) -> asyncio.TimerHandle: ...
+
+    def put_back(self, event: StreamEvent) -> None:
+        """Have it handled before whatever else the sandbox has sent, perhaps in a later turn."""
 
     def drop(self, stream_id: int) -> None: ...
 
@@ -342,9 +347,11 @@ class Stream:
     def _carry_frames(self, event: StreamEvent) -> None:
         assert self.server is not None
         if isinstance(event, Data):
-            if frames := self._frames.feed(event.data):
+            if frames := self._frames.feed(event.data, _FRAMES_SECONDS):
                 self.server.endpoint.send_data(self.id, frames)
             if self.permit.is_valid:
+                if self._frames.is_behind:
+                    self._driver.put_back(Data(self.id, b""))
                 return
         self._cut()
 

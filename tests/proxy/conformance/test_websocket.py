@@ -110,3 +110,15 @@ def test_bytes_that_are_no_frames_are_refused(trials, frames):
     outcome = trials.this_python(TASK, CLIENT.format(script))
     assert outcome.events(type="http", reason="bad-request")
     assert not any(frames)
+
+
+def test_a_burst_of_costly_messages_arrives_whole(trials, frames):
+    script = (
+        "from websockets.frames import Frame, Opcode; "
+        "text = b' '.join(os.urandom(30).hex().encode() for _ in range(3)); "
+        "costly = zlib.compress(zlib.compress(b''.join(text + b'%d' % n for n in range(900)))); "
+        "socket.send(os.urandom(200_000)); socket.recv(20); "
+        "socket.socket.sendall(Frame(Opcode.BINARY, costly).serialize(mask=True) * 12); "
+        "print(all(socket.recv(60) == costly for _ in range(12)))"
+    )
+    assert trials.this_python(TASK, CLIENT.format(script)).stdout.split()[1] == "True"
