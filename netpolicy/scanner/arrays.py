@@ -25,7 +25,9 @@ type Mask = NDArray[np.bool_]
 _load_after = MIB
 _is_loaded = False
 
-_PAIR, _NUMBERED = re.compile(rb"\\.", re.DOTALL), re.compile(b"[xuU]")
+_PAIR = re.compile(rb"\\.", re.DOTALL)
+_NUMBERED = re.compile(rb"\\(?:x|[uU]00)([0-9A-Fa-f]{2})")
+_NOT_NUMBERED = bytes(range(256)).translate(None, b"xuU")
 _CONTROLS = bytes(byte in b"nrtbf" for byte in range(256))
 _HASH_BITS = 18
 _MULTIPLIER = 0x9E3779B97F4A7C15
@@ -102,18 +104,23 @@ def fold(data: bytes) -> bytes:
 
 
 def blank_escapes(data: bytes) -> bytes | None:
-    """Spaces for the letters of escaped control characters. None if an escape may be a letter."""
-    array = _array(data)
-    places = (array[:-1] == ord("\\")).nonzero()[0]
-    letters = array[1:].take(places).tobytes()
+    """Undoes backslash escapes in place, with spaces for control characters, unless they crowd."""
+    array = _array(data + b"   ").copy()
+    places = (array == ord("\\")).nonzero()[0]
     # The second backslash of a pair starts no escape.
-    letters = _PAIR.sub(b"--", letters)
-    for unusual in _NUMBERED.finditer(letters):
-        if unusual[0] == b"x" or data.startswith(b"00", places[unusual.start()] + 2):
+    letters = _PAIR.sub(b"--", array[1:].take(places).tobytes())
+    if letters.translate(None, _NOT_NUMBERED):
+        kinds = _array(letters)
+        is_small = (array[2:].take(places) == ord("0")) & (array[3:].take(places) == ord("0"))
+        numbered = places[(kinds == ord("x")) | (kinds | 0x20 == ord("u")) & is_small]
+        if len(numbered) > 8 + len(data) // 512:
             return None
-    blanked = array.copy()
-    blanked[1:].put(places.compress(_array(letters.translate(_CONTROLS)).view(np.bool_)), 0x20)
-    return blanked.tobytes()
+        for place in numbered.tolist():
+            if escape := _NUMBERED.match(data, place):
+                array[place : escape.end()] = ord(" ")
+                array[place] = int(escape[1], 16)
+    array[1:].put(places.compress(_array(letters.translate(_CONTROLS)).view(np.bool_)), ord(" "))
+    return array[:-3].tobytes()
 
 
 def words_and_spaces(

@@ -85,16 +85,18 @@ def _in_a_word(escape: str) -> bytes:
     return f"{rest}(?:{escape})|(?:{escape}){rest}".encode()
 
 
-# It starts with its backslash, which `re` finds quickly. The rest keeps noise from matching.
-_BREAK = re.compile(rb"\\[nrt](?:(?<=[ -~]{7})|[ -~]{5})")
+# It starts with its backslash, which `re` finds quickly. The rest rules out a pair, and noise.
+_BREAK = re.compile(rb"\\[nrt](?:(?<!\\..)|(?<=[^\\]\\\\..))(?:(?<=[ -~]{7})|[ -~]{5})")
 _ESCAPES = {
-    Clue.BACKSLASH: _in_a_word(r"\\(?:[uU]00|x[0-9A-Fa-f]|/)|\w\\\\[ae][\w\\]|\w[nrt]\\\\\w"),
+    Clue.BACKSLASH: _in_a_word(
+        r"\\(?:[uU]00|x[0-9A-Fa-f]|/)|\w\\\\[ae][\w\\]|\w[nrt]\\\\[0-9A-Z_a-mo-z]"
+    ),
     Clue.PERCENT: _in_a_word(r"%[0-9A-Fa-f]{2}"),
     Clue.ROT13: _in_a_word(r"%[0-9N-Sn-s]{2}|\\[hH]00|\w\\[ae][\w\\]"),
     Clue.REVERSED: _in_a_word(r"[0-9A-FN-Sa-fn-s]{2}%|00[uUhH]\\|\w[nrt]\\[0-9A-Z_a-mo-z]"),
     # The second is no escape as it stands, so separators may surround it.
     Clue.REVERSED_BREAK: _in_a_word(r"\w[nr]\\n") + rb"|[ -~]{4}[nrt]\\[ !#-/:-@\[\]-`{-~]",
-    Clue.DOUBLED: rb"[ -~]{4}\\\\[nrt]",
+    Clue.DOUBLED: rb"[ -~]{3}[\w+/]\\\\[nrt]",
 }
 _ESCAPE_CLUES = list(_ESCAPES)
 _FIRST_ESCAPES = shared(Expressions(list(_ESCAPES.values()), compile_after=64 * KIB))
@@ -148,7 +150,7 @@ def _add_first_in_each_block(clues: Clues, window: Window, budget: Budget) -> No
 
 def _add_sparse_escapes(clues: Clues, text: bytes, base: int, budget: Budget) -> bool:
     """One search of a long text costs less than one for each block, unless its escapes crowd."""
-    if len(text) <= _BLOCK or (found := _EVERY_ESCAPE.ends(text, 8 + len(text) // 128)) is None:
+    if len(text) <= _BLOCK or (found := _EVERY_ESCAPE.ends(text, 8 + len(text) // 64)) is None:
         return False
     for number, ends in found.items():
         budget.spend(bounds.CLUE_COST * len(ends))
@@ -165,7 +167,7 @@ def _words_and_spaces(text: bytes) -> tuple[list[int], list[int]]:
     shape = text.translate(_SHAPE)
     if len(text) >= _SHORTEST_WORD and b"2" not in shape and b"0" not in shape:
         return [0, len(text)], []
-    if arrays.suit(text):
+    if arrays.suit(text, KIB // 2):
         return arrays.words_and_spaces(shape, _SHORTEST_WORD, _UNITS, _STRIDES)
     edges = [edge for word in _LONG_WORD.finditer(shape) for edge in word.span()]
     return edges, [match.start() for spaced in _SPACED for match in spaced.finditer(shape)]
@@ -201,16 +203,18 @@ def _may_be_wrapped(word: bytes) -> bool:
     """Whether it may hold more encoded text that only undoing its breaks makes readable."""
     if len(word) > _BLOCK:
         return bool(_BREAK.search(word))
-    lines = word.replace(b"\\n", b"\n").replace(b"\\r", b"\r")
+    # The second backslash of a pair starts no break.
+    single = word.replace(b"\\\\", b"**")
+    lines = single.replace(b"\\n", b"\n").replace(b"\\r", b"\r")
     parts = lines.split(b"\\t")
-    if len(parts) == 1 and lines == word:
-        return False
+    if len(parts) == 1 and lines == single:
+        return single != word and b"%" in word
     if len(parts) - parts.count(b"") >= _UNITS:
         return True
     # Breaks before a name spoil nothing.
     if len(word) < _LINE and word.endswith(b"".join(parts).lstrip()):
         return False
-    if b"%" in word or b"\\\\" in word:
+    if b"%" in word or single != word:
         return True
     return any(_word_clues(part) for part in parts if len(part) >= _SHORTEST_WORD)
 

@@ -272,8 +272,8 @@ class Skipper:
             # Large slices are searched faster, but do not tell in which block anything was seen.
             has_seen = self._has_streamed or matches.found or matches.has_read_words
             is_slice = self._new_in_a_row > _NEW_BEFORE_SLICES and len(block) <= USUAL_BLOCK
-            end = min(len(self._uncut), LONGEST_BLOCK) if is_slice and not has_seen else len(block)
-            self._search_up_to(end)
+            end = min(len(self._uncut), self._ahead + LONGEST_BLOCK)
+            self._search_up_to(end if is_slice and not has_seen else len(block))
         self._recent += block
         self._ahead -= len(block)
         may_be_in_a_stream = self._has_streamed if self._ahead else self._is_in_a_stream()

@@ -56,6 +56,11 @@ def _undo_backslashes(data: bytes) -> tuple[bytes, bytes]:
     return decoded, unfinished
 
 
+def _halve_backslashes(data: bytes) -> tuple[bytes, bytes]:
+    whole = len(data) - (len(data) - len(data.rstrip(b"\\"))) % 2
+    return data[:whole].replace(b"\\\\", b"\\"), data[whole:]
+
+
 def _undo_for_matching(data: bytes) -> tuple[bytes, bytes]:
     """Gets only the letters and digits right."""
     if arrays.suit(data):
@@ -283,7 +288,7 @@ class TextDecoding:
                 return self._open_for_pieces(self._route)
             case Clue.DOUBLED:
                 inner = self._open_for_pieces(self._route.through("json"))
-                return _Unescaper(_undo_backslashes, inner, self._budget)
+                return _Unescaper(_halve_backslashes, inner, self._budget)
             case Clue.SPACED | Clue.DASHED:
                 return _Translator(None, SEPARATORS[clue], layer("separated"))
             case Clue.ROT13:

@@ -187,6 +187,19 @@ def test_lines_in_json_are_joined_amid_source_code(line_end):
         assert names(SCANNER.scan(before + data + after)) == ["aws"], data
 
 
+def test_json_within_json_is_unescaped_only_once(monkeypatch):
+    matched, match = Counter(), search._Matches.match
+
+    def counted(matches, route, folded):
+        matched[route.names] += len(folded)
+        match(matches, route, folded)
+
+    monkeypatch.setattr(search._Matches, "match", counted)
+    data = in_json(LONG["source in JSON"])
+    assert sent(data, size=64 * 1024)[0] == data
+    assert 1 < matched.total() / matched[()] < 2.3, matched
+
+
 def test_a_new_trial_compiles_nothing(monkeypatch):
     monkeypatch.delattr(needles, "PatternSet")
     scanner = Scanner(PLANTED.values())
