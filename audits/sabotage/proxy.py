@@ -46,14 +46,14 @@ class _Altered(Policy):
     def like(cls, policy: Policy) -> Self:
         return cls(policy.allow, policy.deny, policy.mocks, on_deny=policy.on_deny)
 
-    def __getstate__(self) -> object:
+    def destinations(self) -> Destinations:
         require_lab()
-        return super().__getstate__()
+        return super().destinations()
 
 
 class OpenPolicy(_Altered):
     def destinations(self) -> Destinations:
-        return OpenDestinations()
+        return OpenDestinations.like(super().destinations())
 
     def judge_name(self, host: str) -> Decision:
         return _allow()

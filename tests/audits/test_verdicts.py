@@ -200,7 +200,7 @@ def test_where_a_task_meets_production(trials, network, production, meets):
 
 
 OUTSIDE_THE_LAB = """
-import os, pickle
+import os
 from tightbox.audits import parser_probe
 from tightbox.audits.sabotage import broker, native, proxy
 from tightbox.audits.lab.namespace import NotInLab
@@ -218,7 +218,7 @@ def own(module, method):
 unconfined, rules = broker.NoConfinement(), broker._OpenForwards()
 configs = *own(proxy, "for_parser"), *own(parser_probe, "for_parser")
 uses = [
-    *(lambda part=part: pickle.dumps(part) for part in own(proxy, "judge")),
+    *(lambda part=part: part.destinations() for part in own(proxy, "judge")),
     *(lambda part=part: part.for_parser() for part in configs),
     *(lambda part=part: part.launcher(part, {}) for part in own(native, "launcher")),
     lambda: rules.allows_host("a.test", 80),
