@@ -162,7 +162,8 @@ class Listeners:
 
     def _accept(self, listener: socket.socket, serve: Callable[[socket.socket], Work]) -> bool:
         sockets = self._context.sockets
-        for _ in range(_BATCH):
+        # Each sets off work that takes no turn, which a light trial would have to wait behind.
+        for _ in range(1 if self._context.time_slice.is_making_room else _BATCH):
             if not sockets.has_room:
                 break
             try:
