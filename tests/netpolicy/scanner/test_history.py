@@ -352,8 +352,8 @@ def test_memory_is_bounded(monkeypatch):
 
 def head(**changed: str) -> bytes:
     fields = {f"x-{name}": f"the same {name} on each request" for name in "abcdefghijklmnop"}
-    # With nothing to decode, a head would need no search at all.
-    fields["x-a"] = "a%20path%2Fwith%3Descapes"
+    # With no word that might be encoded, a head would need no search at all.
+    fields["x-a"] = "Bearer Qx7Lp2Vz9Kd4Wm8Rt3Yb6Nc1Hf5Gj0SaE2uI7oZk"
     fields |= {f"x-{name}": value for name, value in changed.items()}
     return "\n".join(f"{name}: {value}" for name, value in fields.items()).encode()
 
