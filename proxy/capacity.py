@@ -96,6 +96,7 @@ class Buffers:
         self._queue: OrderedDict[tuple[Wake, int], None] = OrderedDict()
         self._turns = 1
         self._going: set[tuple[Wake, int]] = set()
+        self._widened: Wake | None = None
         self._progress = 0
         self._stall_timer: asyncio.TimerHandle | None = None
         """Runs for as long as bodies take turns."""
@@ -114,6 +115,12 @@ class Buffers:
     def counts(self, connection: Wake) -> bool:
         return connection in self._usage
 
+    def claim_wide_window(self, connection: Wake) -> bool:
+        """One connection at a time may have it, since a window cannot be taken back."""
+        if self._widened is None and connection in self._usage and not self.is_crowded:
+            self._widened = connection
+        return self._widened == connection
+
     def has_turn(self, connection: Wake, stream_id: int) -> bool:
         return (connection, stream_id) in self._going
 
@@ -126,6 +133,8 @@ class Buffers:
         before = self._usage.pop(connection, _UNUSED)
         if total := now.total:
             self._usage[connection] = now
+        elif self._widened == connection:
+            self._widened = None
         growth = total - before.total
         self.total += growth
         if not (now.arriving or now.leaving or before.arriving or before.leaving):

@@ -61,18 +61,20 @@ def two_parsers(folder: Path) -> Iterator[Row]:
     (files / "first").write_bytes(_base64(2 * _MEGABYTE))
     (files / "large").write_bytes(_base64(sized(32, 2) * _MEGABYTE))
     (task := folder / "task.yaml").write_text(_TASK)
-    takers = {
-        name: partial(in_new_program, _upload_from_two_trials, task, parsers=count)
-        for name, count in {"two parsers": 2, "one": 1}.items()
-    }
     with running_model(folder):
-        samples = in_turns(3, takers, warm_up=0)
-    yield Row("Two trials uploading base64", "MB/s", samples, 1.5, more_is_better=True)
+        for version in ("1.1", "2"):
+            takers = {
+                name: partial(in_new_program, _upload_from_two_trials, task, version, parsers=count)
+                for name, count in {"two parsers": 2, "one": 1}.items()
+            }
+            work = f"Two trials uploading base64 over HTTP/{version}"
+            yield Row(work, "MB/s", in_turns(3, takers, warm_up=0), 1.5, more_is_better=True)
 
 
-def _upload_from_two_trials(task: Path) -> float:
+def _upload_from_two_trials(task: Path, version: str) -> float:
     def upload(name: str, box: Sandbox) -> int:
-        command = ["curl", "-sSf", "-H", "Expect:", "-T", f"/files/{name}", f"https://{HOST}/"]
+        options = (f"--http{version}", "-H", "Expect:", "-T", f"/files/{name}")
+        command = ["curl", "-sSf", *options, f"https://{HOST}/"]
         return json.loads(output_of(box, command, timeout=120).removeprefix("data:"))["received"]
 
     with Sandbox(task) as one, Sandbox(task) as other, ThreadPoolExecutor(2) as pool:

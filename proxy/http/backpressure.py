@@ -42,7 +42,7 @@ class Backpressure:
         """An HTTP/2 side is read while it has a backlog, which drains only on its peer's frames."""
         sandbox, transport = self._sandbox, self._transport
         if isinstance(sandbox, SandboxHttp2):
-            sandbox.reopen_windows(self._request_is_backed_up)
+            sandbox.reopen_windows(self._request_is_backed_up, is_wide=self._may_widen())
             transport.read(not self.held_back or self._has_more_to_do(sandbox))
         else:
             # A client that does not read the proxy's own replies gets no more of them.
@@ -85,6 +85,14 @@ class Backpressure:
             if not (is_tight and any(each.has_made_reply for each in streams)):
                 return stream
         return None
+
+    def _may_widen(self) -> bool:
+        """For an upload that has its connection to itself, and is on its way to a server."""
+        if len(self._streams) != 1:
+            return False
+        (stream,) = self._streams.values()
+        is_going = stream.is_streaming and stream.server is not None
+        return is_going and self._buffers.claim_wide_window(self._wake)
 
     def _has_more_to_do(self, sandbox: SandboxHttp2) -> bool:
         """Whether it must be read though bodies are held back, at the cost of a window for each."""

@@ -46,9 +46,10 @@ from tightbox.proxy.http_types import Headers, RequestHead
 
 _KIB, _MIB = 1024, 1024 * 1024
 _CONNECTION_WINDOW, _FIRST_WINDOW = 32 * _MIB, 256 * _KIB
-# A server may be far away, so the window of a response that is being read grows. The sandbox is
-# near, and needs none of that.
+# A server may be far away, so the window of a response that is being read grows.
 _LARGEST_WINDOW, _GROWTH_OF_ALL_WINDOWS = 2 * _MIB, 16 * _MIB
+# More than a socket holds. curl 7 sleeps on a full socket, but spins on a closed window.
+_WIDE_WINDOW = 16 * _MIB
 _MAX_REQUEST_HEAD, _MAX_RESPONSE_HEAD = 64 * _KIB, 256 * _KIB
 # All that a request line to an HTTP/1 server can carry.
 _TARGET = re.compile(rb"\*|/[^\0-\x20\x7f]*")
@@ -311,10 +312,11 @@ class SandboxHttp2(_Http2[_ServerLayer]):
     def all_unsent(self) -> int:
         return sum(map(self._unsent, self._h2.stream_buffers))
 
-    def reopen_windows(self, is_backed_up: Callable[[int], bool]) -> None:
-        for stream_id in self._half_used_windows(lambda _: _FIRST_WINDOW):
+    def reopen_windows(self, is_backed_up: Callable[[int], bool], *, is_wide: bool) -> None:
+        size = _WIDE_WINDOW if is_wide else _FIRST_WINDOW
+        for stream_id in self._half_used_windows(lambda _: size):
             if not is_backed_up(stream_id):
-                self._reopen(stream_id, _FIRST_WINDOW)
+                self._reopen(stream_id, size)
 
     def send_continue(self, stream_id: int) -> None:
         self.send_head(Response(stream_id, 100, ()))

@@ -250,3 +250,12 @@ def test_a_client_that_finishes_nothing_is_cut_at_the_last_bound(trials):
         outcome = trials.python(MODEL_API, script)
     assert outcome.stdout == "cut\n" and outcome.events(reason="over-limit")
     assert growth.bytes < 500 * MIB
+
+
+def test_one_connection_at_a_time_has_the_wide_window():
+    buffers, (first, second) = Buffers(), (lambda: None, lambda: None)
+    for connection in (first, second):
+        buffers.update(connection, Usage(other=1))
+    assert [buffers.claim_wide_window(each) for each in (first, second, first)] == [1, 0, 1]
+    buffers.update(first, Usage())
+    assert [buffers.claim_wide_window(each) for each in (first, second)] == [0, 1]

@@ -95,7 +95,7 @@ def _as_sandbox(pieces):
                     unended.pop(event.stream_id, None)
                 case Rejected():
                     assert sandbox.is_closed
-        sandbox.reopen_windows(lambda _: False)
+        sandbox.reopen_windows(lambda _: False, is_wide=False)
     for event in sandbox.receive_end(is_broken=False):
         unended.pop(event.stream_id, None)
     assert not unended, pieces
