@@ -71,7 +71,7 @@ _PACKAGE_NAMES = (
 # What parses, scans or confines on tightbox's behalf, or judges for the audit.
 _LIBRARIES = """
     brotli cryptography detect_secrets dnspython dulwich h2 hpack httptools hyperscan idna mitmproxy
-    publicsuffixlist pyopenssl pyroute2 pyseccomp uvloop wsproto
+    numpy publicsuffixlist pybase64 pyopenssl pyroute2 pyseccomp uvloop wsproto
 """
 
 type Trees = dict[str, dict[str, str]]
