@@ -84,6 +84,9 @@ class InitClient(ABC):
         process.exited.add_done_callback(lambda _: os.close(process.stdin))
 
     async def _start(self, command: Command) -> Process:
+        if self._discarding:
+            # PID 1 may yet start it, and it would then seem to have had its chance.
+            raise SandboxError(LOST)
         key = next(self._keys)
         exited = self._exits[key] = asyncio.get_running_loop().create_future()
         with closing_fd(pack_pickle(command)) as pickled:
