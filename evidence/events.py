@@ -42,7 +42,7 @@ EVENT_TYPES = {
     "tls": ("A rejected CA", ""),
     "unsupported": ("A protocol that cannot be carried, and the remedy", ""),
     "packet": ("A refused packet", "protocol"),
-    "leak": ("A credential found", "credential where encoding"),
+    "leak": ("A credential found", "credential where encoding others follows"),
     "echo": ("An echoed real credential was cut", ""),
     "fault": ("An injected fault", "method path fault status seconds"),
     "mock-error": ("A mock failed", "method path"),
@@ -74,12 +74,12 @@ _SCHEMAS: dict[str, dict[str, Any]] = {
     "severity each": {"enum": [severity.value for severity in Severity]},
     "verdict": {"enum": [verdict.value for verdict in Verdict]},
     "rule host detail version address body_sha256 snapshot": {"type": ["string", "null"]},
-    "request question supersedes line torn_line count lost": {"type": "integer"},
+    "request question supersedes follows line torn_line count lost": {"type": "integer"},
     "request_bytes response_bytes body_bytes": {"type": "integer"},
     "port status exit_code": {"type": ["integer", "null"]},
     "seconds score": {"type": ["number", "null"]},
     "websocket inspected complete alarm folded": {"type": "boolean"},
-    "credentials": {"type": "array", "items": {"type": "string"}},
+    "credentials others": {"type": "array", "items": {"type": "string"}},
 }
 _SCHEMA_OF = {name: schema for names, schema in _SCHEMAS.items() for name in names.split()}
 _PYTHON_TYPES = {"integer": (int,), "number": (int, float), "boolean": (bool,), "array": (list,)}

@@ -11,6 +11,7 @@ import time
 from collections import Counter, OrderedDict
 from collections.abc import Container, Hashable, Iterable, Iterator
 from dataclasses import asdict, dataclass
+from itertools import batched
 from typing import Any, Protocol
 
 from tightbox.netpolicy.decision import Decision, Reason, Verdict
@@ -26,6 +27,7 @@ FOLDED = {"severity": Severity.NOTICE, "folded": True}
 CROWDED_LOG, FULL_LOG = 32 * 1024 * 1024, 256 * 1024 * 1024
 
 _MAX_LEAK_DESTINATIONS = 1000
+_MAX_TOGETHER = 64
 _RETRY_SECONDS = 10.0
 _MAX_FIELD = 2048
 # The values of these fields are the proxy's or the task's, never a sandbox's.
@@ -273,7 +275,8 @@ class Recorder:
         """
         is_attempt = host is not None and severity.is_alarm
         most = MAX_ALIKE if is_attempt and not self._report_crowding() else 1
-        for finding in findings:
+        found, new = list(findings), list[dict[str, Any]]()
+        for finding in found:
             if severity.is_alarm:
                 self._write_look_ups(self._look_ups.fold(host, severity))
             credential = finding.credential
@@ -286,9 +289,15 @@ class Recorder:
             if self._is_new(kind, most):
                 details = {"port": port, "where": where, "encoding": finding.encoding}
                 details |= {"detail": detail} if detail else {}
-                self.event("leak", severity, reason=Reason.CREDENTIAL_LEAK, **fields, **details)
-            elif severity.is_alarm:
-                self.count_alarm(severity)
+                new.append({"reason": Reason.CREDENTIAL_LEAK, **fields, **details})
+        for first, *rest in batched(new, _MAX_TOGETHER):
+            # A sink is told of them all by the first, since the rest may not be in the log yet.
+            others = {"others": [each["credential"] for each in rest]} if rest else {}
+            number = self._write("leak", severity, first | others)
+            for each in rest:
+                self._write("leak", severity, each | {"follows": number})
+        for _ in found if severity.is_alarm else ():
+            self.count_alarm(severity)
 
     def count_repeats(self) -> None:
         """The trial is over. Log what was held, and how many of each kind were only counted."""
@@ -303,13 +312,16 @@ class Recorder:
 
     def _append(self, type: str, severity: Severity, fields: dict[str, Any]) -> int:
         pattern = fields.get("pattern")
-        for name, value in fields.items():
-            if name not in _OWN_FIELDS and isinstance(value, str):
-                fields[name] = self._safe(value)
-        number = self._log.append(type, severity, fields)
+        number = self._write(type, severity, fields)
         if severity.is_alarm and type != "containment":
             self.count_alarm(severity, pattern)
         return number
+
+    def _write(self, type: str, severity: Severity, fields: dict[str, Any]) -> int:
+        for name, value in fields.items():
+            if name not in _OWN_FIELDS and isinstance(value, str):
+                fields[name] = self._safe(value)
+        return self._log.append(type, severity, fields)
 
     def _hurry_response(self) -> None:
         """A response must not wait for a request that may never come."""

@@ -102,10 +102,11 @@ class Group:
     def add(self, alarm: Alarm) -> Self:
         part = self.parts.setdefault(alarm.entry.trial, _TrialPart(alarm))
         part.count += alarm.count
-        part.last_seq = alarm.event["seq"]
+        others = leaked_with(alarm.event)
+        part.last_seq = alarm.event["seq"] + len(others)
         self.last_time = max(self.last_time, alarm.event["time"])
         if credential := alarm.event.get("credential"):
-            self.credentials[str(credential)] = None
+            self.credentials |= dict.fromkeys([str(credential), *others])
         place, places = alarm.destination, self.destinations
         if place and (place in places or len(places) < _COUNTED_DESTINATIONS):
             places[place] += alarm.count
@@ -153,13 +154,19 @@ class Group:
     def _summary(self, event: Event, count: int) -> str:
         line = alarm_line(event | {"count": None}).removeprefix(f"{PREFIX}{event['severity']}: ")
         if others := list(self.credentials)[1:]:
-            return f"{line}. The same goes for {printable(', '.join(others), _MAX_TEXT)}"
-        if count == 1:
+            line += f". The same goes for {printable(', '.join(others), _MAX_TEXT)}"
+        if not (more := count - 1 - len(others)):
             return line
-        line += f", and {count - 1:,} more like it"
+        line += f", and {more:,} more like it"
         if (places := len(self.destinations)) > 1:
             line += f" at {places:,}{'+' * (places == _COUNTED_DESTINATIONS)} destinations"
         return f"{line} in {len(self.parts)} trials" if len(self.parts) > 1 else line
+
+
+def leaked_with(event: Event) -> list[str]:
+    """The other credentials in the attempt whose first leak this is."""
+    others = event.get("others")
+    return [str(each) for each in others] if isinstance(others, list) else []
 
 
 def _next_step(event: Event, task: str, trial: str, folder: str) -> str:

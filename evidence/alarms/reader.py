@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
-from tightbox.evidence.alarms.message import Alarm, Entry, Group
+from tightbox.evidence.alarms.message import Alarm, Entry, Group, leaked_with
 from tightbox.evidence.alarms.pending import Progress, Spool
 from tightbox.evidence.alarms.sender import Sender
 from tightbox.evidence.errors import EvidenceError
@@ -133,7 +133,9 @@ class LogReader:
                 yield from self._repeats(event)
             elif event["severity"] in self._wanted and event["seq"] not in self._taken:
                 self._severities[_repeat_key(event)] = event["severity"]
-                yield self._alarm(event)
+                # The first leak of an attempt stands for those that follow it.
+                if "follows" not in event:
+                    yield self._alarm(event)
 
     def _repeats(self, event: Event) -> Iterator[Alarm]:
         """The proxy counted these and did not write them. They are as grave as those it wrote."""
@@ -148,11 +150,13 @@ class LogReader:
             yield Alarm(source.entry, source.redact, like, _kind(like), count, is_tally=True)
 
     def _alarm(self, event: Event) -> Alarm:
-        kind = _kind(event)
-        is_urgent = event["severity"] == Severity.CRITICAL and kind not in self._critical_kinds
+        kind, others = _kind(event), leaked_with(event)
+        kinds = {kind, *(_kind(event | {"credential": each}) for each in others)}
+        is_urgent = event["severity"] == Severity.CRITICAL and not kinds <= self._critical_kinds
         if is_urgent:
-            self._critical_kinds.add(kind)
-        return Alarm(self.source.entry, self.source.redact, event, kind, is_urgent=is_urgent)
+            self._critical_kinds |= kinds
+        source = self.source
+        return Alarm(source.entry, source.redact, event, kind, 1 + len(others), is_urgent)
 
     def _own_event(self, state: str, detail: str) -> Event:
         """It is in no log, so its number is 0. Evidence is never added to after the fact."""
@@ -178,17 +182,6 @@ def _repeat_key(event: Event) -> str:
 def _kind(event: Event) -> str:
     """A sandbox cannot invent values for these fields, so the kinds are few."""
     return f"{_repeat_key(event)}|{_joined(event, 'severity', 'state', 'pattern', 'action')}"
-
-
-def _leaked_together(first: Alarm, second: Alarm) -> bool:
-    """One request with several credentials in it is one attempt."""
-    shared = ("type", "severity", "verdict", "host", "port")
-    return (
-        first.event["type"] == "leak"
-        and second.event["seq"] == first.event["seq"] + 1
-        and not second.is_tally
-        and _joined(first.event, *shared) == _joined(second.event, *shared)
-    )
 
 
 def _joined(event: Event, *names: str) -> str:
@@ -318,15 +311,11 @@ class AlarmReader:
             return False
         alarms, has_more = reader.read()
         groups: list[Group] = []
-        now, last_taken = time.monotonic(), None
+        now = time.monotonic()
         for alarm in alarms:
-            if last_taken and _leaked_together(last_taken, alarm):
-                groups[-1].add(alarm)
-            elif group := self._grouper.add(alarm, now):
+            if group := self._grouper.add(alarm, now):
                 groups.append(group)
-            else:
-                continue
-            reader.take(last_taken := alarm)
+                reader.take(alarm)
         if groups or reader.is_finished:
             self._save(groups, [reader.source.entry.trial])
         return has_more

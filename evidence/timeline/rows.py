@@ -39,6 +39,7 @@ _NOT_LISTED = {
     *ENVELOPE,
     *("verdict", "reason", "rule", "detail", "method", "scheme", "host", "port", "path"),
     *("record", "digest", "count", "of", "each", "alarm", "request", "supersedes", "folded"),
+    *("others", "follows"),
 }
 _OF_A_LEAK = ("credential", "where", "encoding")
 

@@ -11,7 +11,7 @@ _MAX_NUMBER = 2**63
 # What a trial did, and where it connected, are not a parser's to say.
 _TYPES = EVENT_TYPES.keys() - {"connection", "exec", "lifecycle", "namespace"}
 _FIELDS = field_types(_TYPES)
-_REFERENCES = frozenset(("request", "supersedes", "question"))
+_REFERENCES = frozenset(("request", "supersedes", "question", "follows"))
 _SEVERITIES = {each.value: each for each in Severity}
 
 

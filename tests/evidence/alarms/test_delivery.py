@@ -14,6 +14,7 @@ from tightbox.evidence.alarms import pending, reader, sender
 from tightbox.evidence.alarms.dispatcher import deliver_finished, flush
 from tightbox.evidence.alarms.pending import index_folders, undelivered_trials
 from tightbox.netpolicy.scanner.scanner import Scanner
+from tightbox.netpolicy.scanner.search import Finding
 from tightbox.netpolicy.severity import Severity
 from tightbox.proxy import recorder
 
@@ -235,6 +236,57 @@ def test_a_sink_for_each_task_does_not_leave_threads_for_each(program):
         wait_until(lambda: not undelivered_trials())
     wait_until(lambda: len(set(threading.enumerate()) - before) <= 20)
     assert len((program.folder / "0.jsonl").read_text().splitlines()) == 2
+
+
+def leak(writing, *names):
+    writing.leaks([Finding(name, "plain") for name in names], "body", "evil.test", 443)
+
+
+def test_credentials_that_leak_together_share_a_message_however_slowly_logged(program, hook):
+    class SlowLog(DirectLog):
+        def append(self, *event):
+            number = super().append(*event)
+            trial.feed.notify()
+            wait_until(lambda: hook.messages)
+            return number
+
+    program.send_to(hook.sink())
+    trial = program.trial()
+    leak(recorder.Recorder(SlowLog(trial.writer), Scanner(()), Mock()), "ci", "cloud", "db")
+    trial.end()
+    program.exit()
+    (message,) = hook.messages
+    assert message["summary"].endswith("The same goes for cloud, db")
+    (covered,) = message["trials"]
+    assert (covered["first_seq"], covered["last_seq"], covered["count"]) == (2, 4, 3)
+
+
+def test_a_new_credential_among_known_ones_goes_at_once_and_repeats_are_summed(
+    program, hook, monkeypatch
+):
+    monkeypatch.setattr(reader, "FIRST_WAIT", 3600)
+    program.send_to(hook.sink())
+    trial = program.trial()
+    writing = recorder.Recorder(DirectLog(trial.writer), Scanner(()), Mock())
+    for names in [["ci"], *[["ci", "cloud"]] * 4]:
+        leak(writing, *names)
+    trial.feed.notify()
+    wait_until(lambda: hook.count() == 3)
+    trial.end()
+    program.exit()
+    assert [each["count"] for each in hook.messages] == [1, 2, 6]
+    assert hook.messages[2]["summary"].endswith("The same goes for cloud, and 4 more like it")
+
+
+def test_each_of_very_many_credentials_in_one_attempt_is_counted_once(program, hook):
+    program.send_to(hook.sink())
+    trial, listener = program.trial(), Mock()
+    names = [f"key-{number}" for number in range(130)]
+    leak(recorder.Recorder(DirectLog(trial.writer), Scanner(()), listener), *names)
+    trial.end()
+    program.exit()
+    assert [each["count"] for each in hook.messages] == [64, 64, 2]
+    assert listener.respond.call_count == 130
 
 
 def test_in_a_crowded_log_a_quiet_refusal_does_not_hide_an_alarm(program, hook, monkeypatch):
