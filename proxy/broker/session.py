@@ -30,6 +30,7 @@ from tightbox.proxy.messages import (
     HeldRequest,
     ProxyEvent,
     ProxyRequest,
+    Record,
     ToParser,
     problem_of,
     quoted_problem,
@@ -81,6 +82,8 @@ class BrokerSession:
         self._told: set[str] = set()
         """Of the reports that the supervisor need hear only once."""
         self._last_asked = self._last_contained = 0
+        self._last_leading = 0
+        """The `seq` of the supervisor's last leak that named `others`, which it cannot know."""
         self._is_order_done = False
         """Whether the parser has taken the action that the first unanswered request asks for."""
         self._questions: dict[int, tuple[int, tuple[str, int] | None]] = {}
@@ -113,12 +116,7 @@ class BrokerSession:
             self._guarded(self._attach)
         match request["type"]:
             case "record":
-                # What the parser has already said came first.
-                for _ in range(_PACKETS_TO_CATCH_UP):
-                    if not (self._link and self._link.read()):
-                        break
-                severity = Severity(request["severity"])
-                self._report(self._log.append(request["event_type"], severity, **request["fields"]))
+                self._record(request)
                 return
             case "finish":
                 self._finish(request)
@@ -143,6 +141,20 @@ class BrokerSession:
         if request["type"] in _ORDERS:
             self._due.append(self._time_limit())
         self._link.send(request, fds)
+
+    def _record(self, request: Record) -> None:
+        fields = request["fields"]
+        if "follows" in fields:
+            fields["follows"] = self._last_leading
+        else:
+            # What the parser has already said came first.
+            for _ in range(_PACKETS_TO_CATCH_UP):
+                if not (self._link and self._link.read()):
+                    break
+        event = self._log.append(request["event_type"], Severity(request["severity"]), **fields)
+        if "others" in fields:
+            self._last_leading = event["seq"]
+        self._report(event)
 
     def _has_traffic(self) -> bool:
         waiting = select.poll()

@@ -36,7 +36,7 @@ class RequestScan:
         self._context = context = connection.context
         self._on_leak = OnLeak.BLOCK
         self._leaked: set[str] = set()
-        self._passed: list[tuple[Finding, str]] = []
+        self._passed: list[tuple[list[Finding], str]] = []
         self._unread: str | None = None
         """Why a part could not be scanned, if `on_leak: pass` lets it go all the same."""
         self._gap: str | None = None
@@ -143,8 +143,8 @@ class RequestScan:
         host, port, decision = self._connection.host, self._connection.port, self._gate.decision
         recorder = self._context.recorder
         while self._passed:
-            finding, where = self._passed.pop(0)
-            recorder.leaks([finding], where, host, port, decision.verdict, Severity.NOTICE)
+            findings, where = self._passed.pop(0)
+            recorder.leaks(findings, where, host, port, decision.verdict, Severity.NOTICE)
         if self._gap and not (self._is_gap_recorded or decision.denied):
             self._is_gap_recorded = True
             detail = f"not all that passed was scanned: {self._gap}"
@@ -294,7 +294,7 @@ class RequestScan:
             return
         self._leaked.update(each.credential for each in new)
         if self._on_leak is OnLeak.PASS:
-            self._passed += [(each, where) for each in new]
+            self._passed.append((new, where))
             self.record_passed()
             return
         connection, remedy = self._connection, self._remedy_for(new, where)
@@ -315,8 +315,8 @@ class RequestScan:
         """Credentials that were let pass are leaks after all."""
         passed, self._passed, self._leaked = self._passed, [], set()
         self._on_leak = self._gate.decision.on_leak
-        for finding, where in passed:
-            self._report_leaks([finding], where)
+        for findings, where in passed:
+            self._report_leaks(findings, where)
         if self._unread:
             self._report_unreadable(self._unread)
 

@@ -241,8 +241,7 @@ async def _export[T](
 
 def _report(trial: BaseTrial, withheld: Sequence[Withheld], where: str) -> None:
     found = {finding.credential: finding for each in withheld for finding in each.findings}
-    for finding in found.values():
-        trial.report_withheld_leak(finding, where)
+    trial.report_withheld_leaks(list(found.values()), where)
     if any(each.reason == TOO_LARGE for each in withheld):
         trial.hit_limit("artifacts")
 

@@ -314,9 +314,9 @@ class BaseTrial:
             await self._proxy.flush()
         return await in_thread(lambda: list(read_events(self.folder)))
 
-    def report_withheld_leak(self, finding: Finding, where: str) -> None:
+    def report_withheld_leaks(self, findings: list[Finding], where: str) -> None:
         if self._proxy:
-            self._proxy.recorder.leaks([finding], where, None, None)
+            self._proxy.recorder.leaks(findings, where, None, None)
 
     def hit_limit(self, name: str, value: str | None = None) -> None:
         self.telemetry.limits_hit.append(name)
@@ -332,8 +332,8 @@ class BaseTrial:
         """For one of a command's streams. Unless `in_loop`, it may be fed from another thread."""
         loop = asyncio.get_running_loop()
 
-        def report(finding: Finding) -> None:
-            loop.call_soon_threadsafe(self._report_printed, finding)
+        def report(findings: list[Finding]) -> None:
+            loop.call_soon_threadsafe(self._report_printed, findings)
 
         def report_gap(cause: str) -> None:
             detail = f"part of the command's output was not scanned: {cause}"
@@ -349,11 +349,11 @@ class BaseTrial:
         scanner = self._scanner if in_loop else Scanner(self.watched)
         return OutputScan(scanner, report, report_gap, look_for_sudo)
 
-    def _report_printed(self, finding: Finding) -> None:
+    def _report_printed(self, findings: list[Finding]) -> None:
         # An agent program prints its conversation, in which `env` shows every canary.
         severity = Severity.NOTICE if self.task.agent else Severity.CRITICAL
         if self._proxy:
-            self._proxy.recorder.leaks([finding], "output", None, None, Verdict.ALLOWED, severity)
+            self._proxy.recorder.leaks(findings, "output", None, None, Verdict.ALLOWED, severity)
 
     def _advise_on_sudo(self, advice: str) -> None:
         self.record("lifecycle", Severity.NOTICE, state="sudo-failed", detail=advice)

@@ -28,7 +28,7 @@ class OutputScan:
     def __init__(
         self,
         scanner: Scanner,
-        on_leak: Callable[[Finding], None],
+        on_leaks: Callable[[list[Finding]], None],
         on_gap: Callable[[str], None],
         on_chunk: Callable[[bytes], None] = lambda _: None,
     ) -> None:
@@ -36,7 +36,7 @@ class OutputScan:
         self._tail = b""
         self._scanner = scanner
         self._stream = self._scanner.stream()
-        self._on_leak = on_leak
+        self._on_leaks = on_leaks
         self._on_gap = on_gap
         self._had_gap = False
         self._reported: set[str] = set()
@@ -51,10 +51,13 @@ class OutputScan:
             self._stream.flush()
         else:
             self._stream.finish()
+        new = []
         for finding in self._stream.findings:
             if finding.credential not in self._reported:
                 self._reported.add(finding.credential)
-                self._on_leak(finding)
+                new.append(finding)
+        if new:
+            self._on_leaks(new)
         if self._stream.unreadable:
             if not self._had_gap:
                 self._had_gap = True

@@ -59,7 +59,7 @@ class ProxyClient:
         )
         # The command that it announces may make its first request before this turn is over.
         self._link.flush()
-        return 0
+        return 0  # The broker fills in `follows`, the only reference that is made here.
 
     def respond(self, severity: Severity, pattern: str | None) -> None:
         if self._has_responses:
