@@ -47,7 +47,9 @@ class BrokerClient:
     def send(self, message: FromParser) -> None:
         self._link.send(message)
 
-    def append(self, type: str, severity: Severity, fields: dict[str, Any]) -> int:
+    def append(
+        self, type: str, severity: Severity, fields: dict[str, Any], more_follow: bool = False
+    ) -> int:
         """Have an event logged. Returns the number by which later ones can refer to it."""
         # Ahead of the link's own flush, so that a `sync` travels in the same packet.
         self._plan_sync()
@@ -56,7 +58,7 @@ class BrokerClient:
         )
         self.size += size + _ENVELOPE_SIZE
         self._count += 1
-        if severity is not Severity.INFO:
+        if severity is not Severity.INFO and not more_follow:
             # Before the client has its refusal, so that the log has what follows in its order.
             self._link.flush()
         return self._count

@@ -144,8 +144,13 @@ class EventLog(Protocol):
 
     size: int
 
-    def append(self, type: str, severity: Severity, fields: dict[str, Any]) -> int:
-        """Returns the number by which later events can refer to it."""
+    def append(
+        self, type: str, severity: Severity, fields: dict[str, Any], more_follow: bool = False
+    ) -> int:
+        """Returns the number by which later events can refer to it.
+
+        With `more_follow` it travels with the next, so that no other event comes between them.
+        """
 
 
 class AlarmListener(Protocol):
@@ -293,9 +298,10 @@ class Recorder:
         for first, *rest in batched(new, _MAX_TOGETHER):
             # A sink is told of them all by the first, since the rest may not be in the log yet.
             others = {"others": [each["credential"] for each in rest]} if rest else {}
-            number = self._write("leak", severity, first | others)
+            number = self._write("leak", severity, first | others, more_follow=bool(rest))
             for each in rest:
-                self._write("leak", severity, each | {"follows": number})
+                fields = each | {"follows": number}
+                self._write("leak", severity, fields, more_follow=each is not rest[-1])
         for _ in found if severity.is_alarm else ():
             self.count_alarm(severity)
 
@@ -317,11 +323,13 @@ class Recorder:
             self.count_alarm(severity, pattern)
         return number
 
-    def _write(self, type: str, severity: Severity, fields: dict[str, Any]) -> int:
+    def _write(
+        self, type: str, severity: Severity, fields: dict[str, Any], *, more_follow: bool = False
+    ) -> int:
         for name, value in fields.items():
             if name not in _OWN_FIELDS and isinstance(value, str):
                 fields[name] = self._safe(value)
-        return self._log.append(type, severity, fields)
+        return self._log.append(type, severity, fields, more_follow)
 
     def _hurry_response(self) -> None:
         """A response must not wait for a request that may never come."""

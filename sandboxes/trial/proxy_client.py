@@ -53,12 +53,15 @@ class ProxyClient:
         self._end: asyncio.Future[Position | None] = asyncio.Future()
         self._takes_calls, self._is_finishing = True, False
 
-    def append(self, type: str, severity: Severity, fields: dict[str, Any]) -> int:
+    def append(
+        self, type: str, severity: Severity, fields: dict[str, Any], more_follow: bool = False
+    ) -> int:
         self._link.send(
             {"type": "record", "event_type": type, "severity": severity, "fields": fields}
         )
-        # The command that it announces may make its first request before this turn is over.
-        self._link.flush()
+        if not more_follow:
+            # The command that it announces may make its first request before this turn is over.
+            self._link.flush()
         return 0  # The broker fills in `follows`, the only reference that is made here.
 
     def respond(self, severity: Severity, pattern: str | None) -> None:

@@ -46,7 +46,7 @@ class DirectLog:
     def size(self):
         return self._writer.position.size
 
-    def append(self, type, severity, fields):
+    def append(self, type, severity, fields, more_follow=False):
         return self._writer.append(type, severity, **fields)["seq"]
 
     def send(self, message):
