@@ -131,9 +131,11 @@ class _SharedStoreContext(TrialContext):
 class _CappedRecorder(Recorder):
     _last = 0
 
-    def event(self, type: str, severity: Severity, **fields: Any) -> int:
+    def _write(
+        self, type: str, severity: Severity, fields: dict[str, Any], *, more_follow: bool = False
+    ) -> int:
         if self._last < _MAX_EVENTS:
-            self._last = super().event(type, severity, **fields)
+            self._last = super()._write(type, severity, fields, more_follow=more_follow)
         return self._last
 
 
