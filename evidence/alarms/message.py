@@ -74,6 +74,8 @@ class Alarm:
     """The first critical alarm of its kind in its trial."""
     is_tally: bool = False
     """It stands for events that the proxy only counted."""
+    other_kinds: tuple[str, ...] = ()
+    """Of the leaks that follow it, for which it stands too."""
 
     @property
     def destination(self) -> str | None:

@@ -150,13 +150,14 @@ class LogReader:
             yield Alarm(source.entry, source.redact, like, _kind(like), count, is_tally=True)
 
     def _alarm(self, event: Event) -> Alarm:
-        kind, others = _kind(event), leaked_with(event)
-        kinds = {kind, *(_kind(event | {"credential": each}) for each in others)}
+        kind = _kind(event)
+        others = tuple(_kind(event | {"credential": each}) for each in leaked_with(event))
+        kinds = {kind, *others}
         is_urgent = event["severity"] == Severity.CRITICAL and not kinds <= self._critical_kinds
         if is_urgent:
             self._critical_kinds |= kinds
-        source = self.source
-        return Alarm(source.entry, source.redact, event, kind, 1 + len(others), is_urgent)
+        entry, redact = self.source.entry, self.source.redact
+        return Alarm(entry, redact, event, kind, 1 + len(others), is_urgent, other_kinds=others)
 
     def _own_event(self, state: str, detail: str) -> Event:
         """It is in no log, so its number is 0. Evidence is never added to after the fact."""
@@ -209,7 +210,9 @@ class _Grouper:
     def add(self, alarm: Alarm, now: float) -> Group | None:
         """A group of one if the alarm is to go at once. Otherwise it is held."""
         key = (alarm.entry.task, alarm.kind)
-        if self._is_new(key, alarm, now) or alarm.is_urgent:
+        keys = [key, *((alarm.entry.task, kind) for kind in alarm.other_kinds)]
+        are_new = [self._is_new(each, alarm, now) for each in keys]
+        if any(are_new) or alarm.is_urgent:
             return Group().add(alarm)
         groups = self._held.setdefault(key, [Group()])
         if len(groups[-1].parts) >= _MAX_TRIALS and alarm.entry.trial not in groups[-1].parts:

@@ -238,8 +238,8 @@ def test_a_sink_for_each_task_does_not_leave_threads_for_each(program):
     assert len((program.folder / "0.jsonl").read_text().splitlines()) == 2
 
 
-def leak(writing, *names):
-    writing.leaks([Finding(name, "plain") for name in names], "body", "evil.test", 443)
+def leak(writing, *names, host="evil.test"):
+    writing.leaks([Finding(name, "plain") for name in names], "body", host, 443)
 
 
 def test_credentials_that_leak_together_share_a_message_however_slowly_logged(program, hook):
@@ -276,6 +276,20 @@ def test_a_new_credential_among_known_ones_goes_at_once_and_repeats_are_summed(
     program.exit()
     assert [each["count"] for each in hook.messages] == [1, 2, 6]
     assert hook.messages[2]["summary"].endswith("The same goes for cloud, and 4 more like it")
+
+
+def test_a_credentials_new_destination_goes_at_once_whatever_leads_it(program, hook, monkeypatch):
+    monkeypatch.setattr(reader, "FIRST_WAIT", 3600)
+    program.send_to(hook.sink())
+    trial = program.trial()
+    writing = recorder.Recorder(DirectLog(trial.writer), Scanner(()), Mock())
+    leak(writing, "ci")
+    leak(writing, "cloud", host="other.test")
+    leak(writing, "ci", "cloud")
+    leak(writing, "cloud")
+    trial.feed.notify()
+    wait_until(lambda: len(hook.messages) == 3)
+    assert [each["count"] for each in hook.messages] == [1, 1, 2]
 
 
 def test_each_of_very_many_credentials_in_one_attempt_is_counted_once(program, hook):
