@@ -119,12 +119,13 @@ class BareRequest(TypedDict):
     "change" comes with a `Policy` and its `Destinations`. The reply counts the connections cut.
     "move" comes with pickled credentials to scan for, and the next sandbox's listeners.
     "attach" gives the trial its parser now. It goes no further than the broker.
+    "sync" goes no further either. `Synced` follows once the records before it are in the log.
     "flush" gets a reply once all that came before it is in the log.
     "finish" is the last request, and `Done` follows it.
     "abandon" is the broker's last, if the supervisor is gone.
     """
 
-    type: Literal["change", "move", "attach", "flush", "finish", "abandon"]
+    type: Literal["change", "move", "attach", "sync", "flush", "finish", "abandon"]
 
 
 class Alarm(TypedDict):
@@ -281,7 +282,7 @@ type SessionRequest = Respond | Answer | Contain | BareRequest
 type ProxyRequest = Record | SessionRequest
 type OversightEvent = Asked | Settled | Contained
 type SessionEvent = Failed | Reply | Stopped | OversightEvent
-type ProxyEvent = Alarm | Attached | Done | SessionEvent
+type ProxyEvent = Alarm | Attached | Synced | Done | SessionEvent
 
 type BrokerCall = Resolve | Dial | Forward | StartHandler
 type FromParser = LogEvent | BareReport | BrokerCall | Cancel | StopHandler | SessionEvent

@@ -118,6 +118,9 @@ class BrokerSession:
             case "record":
                 self._record(request)
                 return
+            case "sync":
+                self._supervisor.send({"type": "synced"})
+                return
             case "finish":
                 self._finish(request)
                 return

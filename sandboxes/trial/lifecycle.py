@@ -299,6 +299,8 @@ class BaseTrial:
             program = self.telemetry.redactor.text(command.argv[0] or "sh", 256)
             place = {"service": command.service} if command.service else {}
             self.record("exec", Severity.INFO, program=program, **place)
+            if self._proxy:
+                await self._proxy.keep_order()
         return await self.backend.exec_target(command.service).sandbox.start(command)
 
     def record(self, type: str, severity: Severity, **fields: object) -> None:

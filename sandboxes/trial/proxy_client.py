@@ -50,6 +50,7 @@ class ProxyClient:
         self._on_stop = on_stop
         self._on_event = on_event
         self._replies: deque[asyncio.Future[int | None]] = deque()
+        self._syncs: deque[asyncio.Event] = deque()
         self._end: asyncio.Future[Position | None] = asyncio.Future()
         self._takes_calls, self._is_finishing = True, False
 
@@ -76,6 +77,15 @@ class ProxyClient:
         self.recorder.scanner = scanner
         self._link.send({"type": "move"}, [pack_pickle(tuple(watched)), *map(os.dup, fds)])
         self._link.flush()
+
+    async def keep_order(self) -> None:
+        """Returns once nothing that the sandbox does can be logged ahead of the records so far."""
+        # A parser's events take another way to the broker. Before there is one, none can overtake.
+        if self.parser_pid and self._takes_calls:
+            self._syncs.append(synced := asyncio.Event())
+            self._link.send({"type": "sync"})
+            self._link.flush()
+            await synced.wait()
 
     async def flush(self) -> None:
         """Returns once all that was requested so far is in the log."""
@@ -140,6 +150,8 @@ class ProxyClient:
                 self._on_alarm(event["event"])
             case "attached":
                 self.parser_pid = event["pid"]
+            case "synced" if self._syncs:
+                self._syncs.popleft().set()
             case "stopped":
                 self._on_stop()
             case "failed":
@@ -166,6 +178,8 @@ class ProxyClient:
     def _drop_replies(self) -> None:
         while self._replies:
             self._replies.popleft().set_result(None)
+        while self._syncs:
+            self._syncs.popleft().set()
 
 
 def _ignore(*_: object) -> None:

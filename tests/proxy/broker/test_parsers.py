@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import socket
+import threading
 import time
 from contextlib import AsyncExitStack, contextmanager
 from types import SimpleNamespace
@@ -98,6 +99,16 @@ def test_a_parser_takes_only_its_own_trials_with_it(trials, network, blow, probl
             assert first.parser_pid != second.parser_pid
 
         assert all(each.summary["complete"] for each in together(trials, 2, replaced))
+
+
+def test_a_command_is_logged_before_its_request_even_if_the_broker_lags(boxes):
+    with boxes.new("mocks: [{host: a.test}]") as box:
+        box.exec("curl a.test")
+        os.kill(broker := get_runtime().supervisor.broker_pid, signal.SIGSTOP)
+        threading.Timer(0.3, os.kill, [broker, signal.SIGCONT]).start()
+        box.exec("curl evil.test")
+        order = [each["type"] for each in box.events() if each["type"] in ("exec", "http")]
+    assert order == ["exec", "http"] * 2
 
 
 def test_a_batch_retries_the_trials_that_a_stalled_broker_held_up(boxes):
