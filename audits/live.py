@@ -70,7 +70,7 @@ class LiveChecks:
         self, task: Task, properties: Collection[str], quick: bool, progress: Progress
     ) -> LiveResults:
         """Every check of these properties gets a result: all, or with `quick` the pre-flight's."""
-        if task.sandbox.capabilities.runs_image and barring_findings(task):
+        if task.sandbox.has_image and barring_findings(task):
             # Fetching or building it could use the very thing that is forbidden.
             return _not_run([f"{name}.all" for name in properties], _BARRED)
         own, platform, problem = self._subjects(task)

@@ -122,11 +122,11 @@ def prepare(task: Task, may_use_network: bool, build: Callable[[Task], object]) 
 
     Returns whether it ran.
     """
-    runs_image = task.sandbox.capabilities.runs_image
+    has_image = task.sandbox.has_image
     # Otherwise a task could use what its ceiling forbids while it is being judged.
-    if not (runs_image or task.setup) or barring_findings(task):
+    if not (has_image or task.setup) or barring_findings(task):
         return False
-    if runs_image:
+    if has_image:
         # A missing engine or image is then said once, and not by every check.
         for part in parts_of(task).values():
             gather_baseline(part).release()

@@ -68,10 +68,14 @@ def is_task_check(check: str, task: Task) -> bool:
 def reference_for(task: Task, baseline: Baseline) -> Task:
     """The task's platform, as a task. `baseline` is the task's own."""
     own, policy = task.sandbox, Policy(on_deny=task.policy.on_deny)
-    if own.rootfs and not _host_can_run_probes():
+    if (
+        (own.rootfs or own.has_image)
+        and not own.capabilities.uses_engine
+        and not _host_can_run_probes()
+    ):
         return replace(task, policy=policy, credentials=(), ceiling=None, agent=None)
     image = None
-    if own.capabilities.runs_image:
+    if own.capabilities.needs_image:
         # The Docker SDK is heavy.
         from tightbox.sandboxes.docker.client import connect, failing_as
         from tightbox.sandboxes.docker.images import empty_image

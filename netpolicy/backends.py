@@ -7,8 +7,8 @@ from dataclasses import dataclass
 class Capabilities:
     """What differs between backends. No field has a default: a new backend must answer each."""
 
-    runs_image: bool
-    """Its operating system is an image that the task names or builds."""
+    needs_image: bool
+    """It has no operating system but an image that the task names or builds."""
     uses_engine: bool
     """A container engine makes its sandboxes, holds their files and enforces their limits."""
     has_user_namespace: bool
@@ -27,7 +27,7 @@ class Capabilities:
 
 BACKENDS = {
     "native": Capabilities(
-        runs_image=False,
+        needs_image=False,
         uses_engine=False,
         has_user_namespace=True,
         descends_from_caller=True,
@@ -37,7 +37,7 @@ BACKENDS = {
         limits_disk=True,
     ),
     "docker": Capabilities(
-        runs_image=True,
+        needs_image=True,
         uses_engine=True,
         has_user_namespace=False,
         descends_from_caller=False,

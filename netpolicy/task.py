@@ -117,8 +117,12 @@ class SandboxConfig:
         return tier_of(self.runtime)
 
     @property
+    def has_image(self) -> bool:
+        return bool(self.image or self.build or self.capabilities.needs_image)
+
+    @property
     def borrows_system(self) -> bool:
-        return not (self.rootfs or self.capabilities.runs_image)
+        return not (self.rootfs or self.has_image)
 
     @property
     def home(self) -> str:

@@ -28,6 +28,8 @@ _WORK = {
     "own-systems": "copying the rootfs",
     "owned-systems": "copying the system for its owners",
     "images": "reading the image",
+    "layer-lists": "checking a layer of the image",
+    "layers": "unpacking a layer of the image",
     "furnishings": "adding the workspace to the image",
     "setups": "running setup",
     "snapshots": "unpacking the snapshot",

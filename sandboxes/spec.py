@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.userns import Identity
-from tightbox.system.layout import NAME_POOL
+from tightbox.system.layout import NAME_POOL, WORKSPACE
 
 if TYPE_CHECKING:
     # The fork server uses this module, and must not load the policy.
@@ -17,6 +17,9 @@ MIB = 1024 * 1024
 GIB = 1024 * MIB
 # For output that is passed on or dropped, and so never held in memory.
 _STREAMED_OUTPUT = 4 * GIB
+
+IMAGE_LAYER = "layer-"
+"""With its number, the name of an image's layer in a baseline and on the stage."""
 
 _NEED_CGROUPS = ("cpus", "memory", "processes")
 _SIZES = ("memory", "disk", "output", "artifacts")
@@ -145,6 +148,10 @@ class SandboxSpec:
     borrowed: tuple[str, ...]
     """The host's system folders."""
     time_limit: float
+    workspace: str = WORKSPACE
+    """Where the agent works, and where any fixture appears."""
+    image_layers: tuple[str, ...] = ()
+    """Cached folders that lie over `system_layer`, the lowest first."""
     fixture: str | None = None
     binds: tuple[Bind, ...] = ()
     files: tuple[File, ...] = ()
@@ -174,6 +181,7 @@ class SandboxSpec:
     def lowers(self) -> dict[str, str]:
         """The cached folders that the sandbox stands on, by their names in its stage."""
         folders = {
+            **{f"{IMAGE_LAYER}{number}": each for number, each in enumerate(self.image_layers)},
             "system": self.system_layer,
             "fixture": self.fixture,
             "setup": self.setup_layer,

@@ -4,12 +4,14 @@ Each child holds one end of a channel and exits when ours closes, so they end wi
 however it ends, and the sandboxes end with them.
 """
 
+import asyncio
 import os
 import threading
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Literal, Never, Self
+from typing import Any, Literal, Never, Self
 
 from tightbox.evidence.alarms.dispatcher import Dispatcher
 from tightbox.proxy.config import ProxyConfig
@@ -89,12 +91,8 @@ class Supervisor:
 
     def fork(self) -> ChildChannel:
         """A child of the fork server. It waits for one job, or for this channel to close."""
-        ours, theirs = Channel[ChildRequest, ChildEvent].pair()
-        # If the server dies now, the channel closes, which its owner already handles.
-        with self._lock, suppress(ChannelClosed):
-            self._running_fork_server().channel.send({"type": "fork"}, [theirs])
-        os.close(theirs)
-        return ours
+        with self._lock:
+            return _fork(self._running_fork_server())
 
     def build_sandbox(
         self, spec: object, handles: Mapping[str, int], builder: ChildChannel | None
@@ -129,6 +127,33 @@ class Supervisor:
         if self._cgroups:
             self._cgroups.close()
         self._cgroups = None
+
+
+@contextmanager
+def lone_file_helper() -> Iterator[Callable[[FileJob[Any]], Any]]:
+    """Runs file jobs for a thread that has no supervisor. The first job starts a fork server."""
+    servers: list[_ForkServer] = []
+
+    def run(job: FileJob[Any]) -> Any:
+        servers[:] = servers or [_ForkServer(FORK_SERVER)]
+        return asyncio.run(job.result_from(_send_job(_fork(servers[0]), "file_job", job, {})))
+
+    # The caller's own thread may have a running loop.
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            yield lambda job: pool.submit(run, job).result()
+        finally:
+            for server in servers:
+                server.stop()
+
+
+def _fork(server: _ForkServer) -> ChildChannel:
+    ours, theirs = Channel[ChildRequest, ChildEvent].pair()
+    # If the server dies now, the channel closes, which its owner already handles.
+    with suppress(ChannelClosed):
+        server.channel.send({"type": "fork"}, [theirs])
+    os.close(theirs)
+    return ours
 
 
 def _most_parsers() -> str:

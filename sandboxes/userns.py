@@ -48,11 +48,13 @@ class Identity:
     """If so no namespace maps these ids, and every copy on the host is the caller's own."""
     sudo: bool = False
     """Whether set-id programs work, and so the workload may become any user inside."""
+    has_image: bool = False
 
     @property
     def needs_owned_system(self) -> bool:
-        """An ordinary caller's copies are the workload's, and `sudo` trusts only root's files."""
-        return self.sudo and not (self.privileged or self.caller_owns_files or self.is_sole_user)
+        """An ordinary caller's copies are the workload's, but `sudo` and images need root's."""
+        is_needed = self.sudo or (self.has_image and self.id != 0)
+        return is_needed and not (self.privileged or self.caller_owns_files or self.is_sole_user)
 
     @property
     def is_sole_user(self) -> bool:

@@ -151,7 +151,7 @@ def blind_spots(task: Task) -> list[str]:
         )
     if task.sandbox.rootfs or task.setup:
         gaps.append("The python3 that ran the probes: the task's rootfs or setup could alter it.")
-    if task.sandbox.capabilities.runs_image:
+    if task.sandbox.has_image:
         gaps.append("The image's programs: they could alter the probes.")
     if shown_paths(task):
         gaps.append(

@@ -27,7 +27,7 @@ from tightbox.netpolicy.taskfile.nodes import Entry, Node, Section
 from tightbox.system.layout import WORKSPACE
 
 _REFERENCE = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:/@-]{0,511}")
-_NATIVE_ONLY = {
+_WITHOUT_IMAGE = {
     "rootfs": "The image is the operating system. Remove it.",
     "tools": "Install the tools in the image, or with setup.",
 }
@@ -75,12 +75,12 @@ def _with_container_keys(spec: SandboxConfig, section: Section) -> SandboxConfig
         if key in section:
             section.node.source.problems.append(section[key].error(cause).problem)
 
-    if not spec.capabilities.runs_image:
-        for key in ("image", "build", "runtime"):
-            refuse(key, 'is for containers. Add "backend: docker", or remove it.')
+    if not (uses_engine := spec.capabilities.uses_engine):
+        refuse("runtime", 'is for containers. Add "backend: docker", or remove it.')
+    if not (spec.capabilities.needs_image or "image" in section or "build" in section):
         return spec
-    for key, remedy in _NATIVE_ONLY.items():
-        refuse(key, f"is for the native backend. {remedy}")
+    for key, remedy in _WITHOUT_IMAGE.items():
+        refuse(key, f"is for a sandbox with no image. {remedy}")
     if "image" in section:
         refuse("build", 'cannot stand beside "image". Keep one of the two.')
     elif "build" not in section:
@@ -91,7 +91,7 @@ def _with_container_keys(spec: SandboxConfig, section: Section) -> SandboxConfig
         spec,
         image=section.read("image", read_image, None),
         build=section.read("build", _read_build, None),
-        runtime=section.choice("runtime"),
+        runtime=section.choice("runtime") if uses_engine else None,
     )
 
 

@@ -14,7 +14,9 @@ from tightbox.sandboxes.baseline.fixture import DIGEST, ORIGIN
 from tightbox.sandboxes.baseline.host_system import borrowed_folders
 from tightbox.sandboxes.baseline.host_tools import HostTools
 from tightbox.sandboxes.cache import FILES, Entry
+from tightbox.sandboxes.images.image import StoredImage
 from tightbox.sandboxes.layers.helper import READABLE
+from tightbox.sandboxes.spec import IMAGE_LAYER
 from tightbox.sandboxes.userns import Identity
 
 SETUPS = "setups"
@@ -24,14 +26,21 @@ _LAYOUT = 1
 
 @dataclass(frozen=True, slots=True)
 class Image:
-    """A baseline's image in the container engine."""
+    """A baseline's image."""
 
     id: str
-    """The engine's digest of the task's image."""
+    """The digest by which an engine knows the task's image."""
     with_workspace: str
-    """The digest of the image that has the workspace added."""
+    """In an engine, the digest of the image that has the workspace added. Otherwise empty."""
     variables: Mapping[str, str]
     volumes: tuple[str, ...]
+    stored: StoredImage | None = None
+    """Set unless an engine holds it."""
+
+    @property
+    def digest(self) -> str:
+        """What a trial records."""
+        return self.stored.digest if self.stored else self.id
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,19 +49,24 @@ class Baseline:
 
     identity: Identity
     entries: Mapping[str, Entry]
-    """The `system`, and any `owned system`, `fixture`, `setup` and `snapshot`. Release them."""
+    """The `system`, and any image's layers, `owned system`, `fixture`, `setup` and `snapshot`."""
     host_tools: HostTools
     inputs: str
     """A digest of what the task gives: fixture, own operating system, user and `setup`."""
     digest: str
     """The same, with what is borrowed from this host."""
     image: Image | None = None
-    """Set if the backend runs an image."""
+    """Set if the task names or builds one."""
 
     @property
     def own_system(self) -> Path | None:
         system = self.entries["system"].path
         return system.resolve() / BASE if (system / DIGEST).exists() else None
+
+    @property
+    def layers(self) -> dict[str, Entry]:
+        """An image's, the lowest first, once they are unpacked."""
+        return {name: each for name, each in self.entries.items() if name.startswith(IMAGE_LAYER)}
 
     @property
     def borrowed(self) -> tuple[str, ...]:
@@ -61,7 +75,7 @@ class Baseline:
     @property
     def setup_key(self) -> str:
         # A container's result of `setup` lies in one engine, on top of this very image.
-        engines = [self.image.with_workspace] if self.image else []
+        engines = [self.image.with_workspace] if self.image and not self.image.stored else []
         return digest_parts(_LAYOUT, self.digest, self.identity.system_owner, *engines)[:32]
 
     def files_of(self, name: str) -> str | None:

@@ -7,7 +7,6 @@ of another owner could not be changed.
 import hashlib
 import lzma
 import os
-import posixpath
 import tarfile
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -31,6 +30,7 @@ from tightbox.sandboxes.layers.layer import (
     Layer,
     TreeWriter,
     chunks_of,
+    inside_path,
     item_of,
     write_listing,
 )
@@ -44,7 +44,7 @@ from tightbox.system.syscalls import closing_fd
 from tightbox.system.trees import FileReplaced, list_files, version_of
 from tightbox.system.versions import Version, listed_version, tree_version
 
-BASE = "base"
+BASE, UNDER = "base", "under"
 
 _FIXTURES = "fixtures"
 # Raise these when a fixture's or a system's entry gains a part, so that cached ones are rebuilt.
@@ -172,16 +172,20 @@ def _copy_system(source: Path, names: list[str], identity: Identity, entry: Path
     (entry / ORIGIN).write_bytes(os.fsencode(source))
     write_special(entry, copy.items)
     write_listing(entry / OWNERS, {p: e for p, e in copy.items.items() if e.user or e.group})
-    # Beneath the system's own files, so each applies only where it has none.
-    (under := entry / "under").mkdir()
+    add_defaults(entry, identity.system_owner)
+    write_manifest(entry, BASE, UNDER)
+
+
+def add_defaults(entry: Path, owner: tuple[int, int]) -> None:
+    """They lie beneath the system's own files, so each applies only where it has none."""
+    (under := entry / UNDER).mkdir()
     add_client_settings(entry / "no-host", under)
     (under / "etc/ca-certificates.conf").unlink()
     add_shared_stores(under)
     for parent, _, _ in os.walk(under):
         os.chmod(parent, 0o755)
-    chown_tree(under, identity.system_owner)
+    chown_tree(under, owner)
     entry.chmod(0o755)
-    write_manifest(entry, BASE, under.name)
 
 
 class _Copy:
@@ -231,7 +235,7 @@ def _copy_folder(source: Path, names: list[str], copy: _Copy) -> None:
 def _copy_tar(source: Path, copy: _Copy) -> None:
     with tarfile.open(source) as archive:
         for member in archive:
-            path = _path_of(member.name)
+            path = inside_path(member.name)
             owner = max(member.uid, 0), max(member.gid, 0)
             item = Item(FOLDER, member.mode & 0o7777, *owner, time=int(member.mtime) * 10**9)
             if member.isdir():
@@ -239,15 +243,10 @@ def _copy_tar(source: Path, copy: _Copy) -> None:
             elif member.issym():
                 copy.add(path, item._replace(kind=LINK, mode=0o777, content=member.linkname))
             elif member.islnk():
-                copy.add_name(path, _path_of(member.linkname))
+                copy.add_name(path, inside_path(member.linkname))
             elif member.isfile() and (file := archive.extractfile(member)):
                 chunks = iter(partial(file.read, _CHUNK), b"")
                 copy.add(path, item._replace(kind=FILE, size=member.size), chunks)
-
-
-def _path_of(name: str) -> str:
-    """`..` stops at the root, as it would inside."""
-    return posixpath.normpath("/" + name.lstrip("/")).rstrip("/")
 
 
 def _check_is_a_system(source: Path, paths: Collection[str]) -> None:
@@ -256,5 +255,7 @@ def _check_is_a_system(source: Path, paths: Collection[str]) -> None:
         return
     remedy = "Its top level must be the system's /."
     if tops & {"manifest.json", "oci-layout"}:
-        remedy = "It is an image in layers. Flatten it with docker create, then docker export."
+        remedy = (
+            "It is an image in layers. Name it in sandbox.image, after docker-archive:."
+        )
     raise SandboxError(f"sandbox.rootfs: {source} has no bin or usr folder. {remedy}")

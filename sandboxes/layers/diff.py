@@ -56,7 +56,7 @@ class Inventory:
         self._context = context
         self.stage = Stage(stage, context.areas, context.id_offset)
         self.skipped, self.unread = self.stage.skipped, self.stage.unread
-        self.baseline: Lower = self.underlay("system", "fixture", "setup")
+        self.baseline: Lower = self.underlay(*context.lowers.keys() - {"snapshot"})
         self._start = self.underlay(*context.lowers)
         snapshot = context.lowers.get("snapshot")
         self._inherited = (

@@ -8,6 +8,7 @@ import errno
 import hashlib
 import json
 import os
+import posixpath
 import stat
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -20,10 +21,10 @@ FILE, FOLDER, LINK, PIPE, GONE = "file", "folder", "link", "pipe", "gone"
 LISTING = "files.jsonl"
 
 _KINDS = {stat.S_IFREG: FILE, stat.S_IFDIR: FOLDER, stat.S_IFLNK: LINK, stat.S_IFIFO: PIPE}
-_CHUNK = 1024 * 1024
+CHUNK = 1024 * 1024
 _OVERFLOW_ID = 65534
 _SET_ID = stat.S_ISUID | stat.S_ISGID
-_ZEROS = bytes(_CHUNK)
+ZEROS = bytes(CHUNK)
 
 
 class Item(NamedTuple):
@@ -78,6 +79,11 @@ def parent_of(path: str) -> str:
     return path.rpartition("/")[0]
 
 
+def inside_path(name: str) -> str:
+    """An archive's name as a layer's path. `..` stops at the root, as it would inside."""
+    return posixpath.normpath("/" + name.lstrip("/")).rstrip("/")
+
+
 def with_parents(paths: Iterable[str]) -> set[str]:
     found: set[str] = set()
     for path in paths:
@@ -90,7 +96,7 @@ def with_parents(paths: Iterable[str]) -> set[str]:
 def chunks_of(file: int, size: int) -> Iterator[bytes]:
     """No more than `size` bytes, however the file grows."""
     place = 0
-    while place < size and (chunk := os.pread(file, min(_CHUNK, size - place), place)):
+    while place < size and (chunk := os.pread(file, min(CHUNK, size - place), place)):
         place += len(chunk)
         yield chunk
 
@@ -189,7 +195,7 @@ def write_file(folder: int | None, name: str, content: Iterable[bytes]) -> str:
     with open(fd, "wb") as file:
         for chunk in content:
             digest.update(chunk)
-            if chunk == _ZEROS:
+            if chunk == ZEROS:
                 file.seek(len(chunk), os.SEEK_CUR)
             else:
                 file.write(chunk)

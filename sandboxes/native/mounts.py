@@ -15,6 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import takewhile
 
 from tightbox.sandboxes.cgroups.view import CGROUP_FOLDER, ShownUsage
 from tightbox.sandboxes.errors import SandboxError
@@ -35,10 +36,9 @@ from tightbox.sandboxes.layers.overlay import (
 from tightbox.sandboxes.native.cgroup_mounts import mount_cgroups
 from tightbox.sandboxes.native.grader_links import GraderSpec, LinkSanitiser
 from tightbox.sandboxes.native.grader_mounts import ANY_SIZE, writable_view
-from tightbox.sandboxes.spec import Bind, SandboxSpec
+from tightbox.sandboxes.spec import IMAGE_LAYER, Bind, SandboxSpec
 from tightbox.sandboxes.userns import Identity, IdRange, open_user_namespace
 from tightbox.system import syscalls
-from tightbox.system.layout import WORKSPACE
 from tightbox.system.paths import enclosing_mount, link_destination_in, resolution_steps
 from tightbox.system.syscalls import MS_BIND, MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_RDONLY, MS_REC
 
@@ -149,17 +149,19 @@ def stage_root(
         syscalls.move_mount(tree, name)
 
     areas: list[Area] = []
-    _overlay(areas, "", _folders("system/base", "system/under"))
+    image = [name for name in reversed(spec.lowers) if name.startswith(IMAGE_LAYER)]
+    _overlay(areas, "", [*image, *_folders("system/base", "system/under")])
     for folder in spec.borrowed:
         _borrow(areas, folder, host_mounts)
     for folder in _HOST_SETTINGS if spec.borrowed else ():
         if _is_folder(folder):
             _empty_folder(areas, folder, 0o755)
-    fixture = _folders("fixture", f"system/base{WORKSPACE}")[:1]
-    _overlay(areas, WORKSPACE, fixture, owner=spec.identity.id)
+    fixture = _folders("fixture", f"system/base{spec.workspace}")[:1]
+    _overlay(areas, spec.workspace, fixture, image, owner=spec.identity.id)
     # Not on an overlay unless it must be: there, renaming a folder or opening a nameless file can
     # fail.
-    _empty_folder(areas, "/tmp", 0o1777)
+    if spec.workspace != "/tmp":
+        _empty_folder(areas, "/tmp", 0o1777, image)
     _limit_stage(spec, *_copy_areas(areas, spec))
 
     mount_proc(_PROC)
@@ -192,12 +194,12 @@ def _copy_areas(areas: list[Area], spec: SandboxSpec) -> tuple[int, int]:
     """Returns the bytes and files that the copies take."""
     before = os.statvfs(".")
     wanted = [] if holds_attributes("work") else ["/tmp", spec.identity.home]
-    workspace = _ROOT + WORKSPACE
+    workspace = _ROOT + spec.workspace
     # A grader's own workspace is covered by the agent's.
     if not isinstance(spec, GraderSpec) and (
         wanted or (subfolders(workspace) and is_small(workspace, *_SMALL))
     ):
-        wanted.append(WORKSPACE)
+        wanted.append(spec.workspace)
     for number, area in enumerate(areas):
         if area.target in wanted and area.lowers:
             copy_tree(_ROOT + area.target, copy := f"copy/{number}")
@@ -228,7 +230,7 @@ def has_lower_folders(spec: SandboxSpec, areas: Sequence[Area]) -> bool:
 
 def views_have_lower_folders(spec: GraderSpec) -> bool:
     """Whether a folder of the agent's is on an overlay. Asked inside the grader's root."""
-    for view in filter(subfolders, (WORKSPACE, *spec.agents_mounts)):
+    for view in filter(subfolders, (spec.workspace, *spec.agents_mounts)):
         with syscalls.closing_fd(os.open(view, os.O_PATH)) as top:
             if syscalls.file_system_type(top) == syscalls.OVERLAYFS_SUPER_MAGIC:
                 return True
@@ -255,20 +257,28 @@ def _borrow(areas: list[Area], folder: str, host_mounts: list[str]) -> None:
 
 
 def _overlay(
-    areas: list[Area], target: str, base: list[str], *, mode: int = 0o755, owner: int = -1
+    areas: list[Area],
+    target: str,
+    base: list[str],
+    image: Sequence[str] = (),
+    *,
+    mode: int = 0o755,
+    owner: int = -1,
 ) -> None:
+    """Any folders that the `image`'s layers have at `target` lie beneath `base`."""
     changes = _folders(*(layer + target for layer in _CHANGES))
+    own = _shown_folders(image, target)
     upper, work = f"upper/{len(areas)}", f"work/{len(areas)}"
     os.mkdir(upper)
     os.mkdir(work)
     group = owner
     # An overlay's top folder takes nothing from the layers beneath.
-    if changes and target:
-        status = os.stat(changes[0])
+    if target and (tops := changes or (own if not base else ())):
+        status = os.stat(tops[0])
         mode, owner, group = stat.S_IMODE(status.st_mode), status.st_uid, status.st_gid
     os.chown(upper, owner, group)
     os.chmod(upper, mode)
-    lowers = [*changes, *base] or ["empty"]
+    lowers = [*changes, *base, *own] or ["empty"]
     options = f"lowerdir={':'.join(map(_escape, lowers))},upperdir={upper},workdir={work},userxattr"
     # Set-id bits count as they do on the stage.
     flags = MS_NODEV | MS_NOSUID * bool(os.statvfs(".").f_flag & os.ST_NOSUID)
@@ -276,9 +286,20 @@ def _overlay(
     areas.append(Area(target, upper, lowers))
 
 
-def _empty_folder(areas: list[Area], target: str, mode: int) -> None:
-    if _folders(*(layer + target for layer in _CHANGES)):
-        _overlay(areas, target, [], mode=mode)
+def _shown_folders(layers: Sequence[str], target: str) -> list[str]:
+    """What an overlay would merge there. A whiteout or a file on the way hides the rest."""
+    path = ""
+    for name in target.split("/")[1:]:
+        path = f"{path}/{name}"
+        present = (each for each in layers if os.path.lexists(each + path))
+        layers = list(takewhile(lambda each: _is_folder(each + path), present))  # noqa: B023
+    return [each + target for each in layers]
+
+
+def _empty_folder(areas: list[Area], target: str, mode: int, image: Sequence[str] = ()) -> None:
+    is_filled = any(map(os.listdir, _shown_folders(image, target)))
+    if is_filled or _folders(*(layer + target for layer in _CHANGES)):
+        _overlay(areas, target, [], image, mode=mode)
         return
     areas.append(Area(target, f"upper/{len(areas)}", ()))
     _bind_new_folder(areas[-1].upper, target, mode)
@@ -318,7 +339,7 @@ def _escape(path: str) -> str:
 def enter_root(spec: SandboxSpec, sources: Sources, workspace: int | None) -> int:
     """Returns a read-only view of the workspace. `workspace` is such a view, of another sandbox."""
     proc = syscalls.open_tree(_PROC)
-    own_workspace = _open_layer(_ROOT + WORKSPACE)
+    own_workspace = _open_layer(_ROOT + spec.workspace)
     if isinstance(spec, GraderSpec) and workspace is not None:
         sources, workspace = _throw_away_views(spec, sources, workspace)
     os.chdir(_ROOT)
@@ -329,7 +350,7 @@ def enter_root(spec: SandboxSpec, sources: Sources, workspace: int | None) -> in
     # mounts, so that none is written to the host.
     if "snapshot" in sources.layers:
         _unlink_inherited(spec, sources.layers["snapshot"])
-    if spec.identity.sudo and not spec.identity.is_sole_user:
+    if spec.image_layers or (spec.identity.sudo and not spec.identity.is_sole_user):
         _restore_set_id(spec, sources.layers)
     make_home(spec.identity)
     for file in spec.files:
@@ -341,9 +362,9 @@ def enter_root(spec: SandboxSpec, sources: Sources, workspace: int | None) -> in
         clear(path)
         os.symlink(destination, path)
     if workspace is not None:
-        syscalls.move_mount(workspace, WORKSPACE)
+        syscalls.move_mount(workspace, spec.workspace)
     links = LinkSanitiser(spec, own_workspace) if isinstance(spec, GraderSpec) else None
-    _mount_binds(sources.binds, links)
+    _mount_binds(sources.binds, spec.workspace, links)
     # A grader has no network, and its mounts may hold what the agent wrote.
     for path, store in () if links else spec.mounted_stores:
         with suppress(PermissionError):
@@ -392,10 +413,12 @@ def _unlink_inherited(spec: SandboxSpec, snapshot: int) -> None:
                 os.unlink(place)
 
 
-def _mount_binds(binds: Sequence[tuple[Bind, int]], links: LinkSanitiser | None) -> None:
+def _mount_binds(
+    binds: Sequence[tuple[Bind, int]], workspace: str, links: LinkSanitiser | None
+) -> None:
     targets = [bind.target for bind, _ in binds]
-    if links is None and WORKSPACE not in targets:
-        _pin_parents(WORKSPACE, targets)
+    if links is None and workspace not in targets:
+        _pin_parents(workspace, targets)
     for bind, tree in binds:
         if links:
             links.check_way_to(bind.target)

@@ -270,7 +270,7 @@ async def take_snapshot(trial: BaseTrial) -> snapshots.Snapshot:
             "baseline": baseline.as_record(),
             **trial.telemetry.activity(traffic, {"changes": changes}),
         }
-        for entry in baseline.kept_entries().values():
+        for entry in (baseline.kept_entries() | baseline.layers).values():
             entry.pin(draft.with_name(made["id"]))
         known = [snapshots.as_ancestor(each) for each in trial.watched]
         saved = await in_thread(lambda: snapshots.publish(draft, description, trial.id, known))

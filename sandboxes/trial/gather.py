@@ -1,11 +1,11 @@
 """Gathers the parts of a task's baseline. These functions block, and need no supervisor.
 
-`images` is imported where it is used, so that a native trial does not load the Docker SDK.
+What images need is imported where it is used, so that other trials start without it.
 """
 
 import os
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from tightbox.sandboxes.baseline.fixture import DIGEST
 from tightbox.sandboxes.baseline.host_system import cached_system_layer
 from tightbox.sandboxes.baseline.host_tools import HostTools, find_tools
 from tightbox.sandboxes.cache import Entry, find
+from tightbox.sandboxes.images.image import ImageError
 from tightbox.sandboxes.private_paths import check_tool_privacy, hidden_from_agent
 from tightbox.sandboxes.userns import (
     Identity,
@@ -81,7 +82,7 @@ def built_baseline(task: Task) -> Baseline | None:
         baseline = gather_baseline(task)
         held.callback(baseline.release)
         if task.setup:
-            if baseline.image:
+            if task.sandbox.capabilities.uses_engine:
                 from tightbox.sandboxes.docker.images import forget_lost_setup
 
                 forget_lost_setup(baseline.setup_key)
@@ -119,25 +120,46 @@ def recall_baseline(
 
 def _cached_system(task: Task, left_out: list[Path]) -> Entry:
     config = task.sandbox
-    if config.capabilities.runs_image:
+    if config.capabilities.uses_engine:
         from tightbox.sandboxes.docker import images
 
         return images.cached_image(task, left_out)
     identity = identity_for(config.user)
+    if config.has_image:
+        from tightbox.sandboxes.baseline.image_system import cached_image_system
+        from tightbox.sandboxes.images.sources import get_image
+
+        image = get_image(str(config.image))
+        with naming_image(task):
+            return cached_image_system(image, identity.system_owner)
     if config.rootfs:
         return cached_own_system(config.rootfs, identity, left_out)
     return cached_system_layer(identity.system_owner)
 
 
+@contextmanager
+def naming_image(task: Task) -> Iterator[None]:
+    """Around work on its layers, whose errors do not say which image they belong to."""
+    name = task.sandbox.image or f"of {task.sandbox.build}"
+    try:
+        yield
+    except ImageError as error:
+        raise type(error)(f"The image {name} cannot be used. {error}") from error
+
+
 def _identity(task: Task, user: str, number: int | None) -> Identity:
     is_mapped = task.sandbox.capabilities.has_user_namespace
     identity = identity_for(user, number) if is_mapped else unmapped_identity(user, number)
-    return replace(identity, sudo=task.sandbox.sudo)
+    return replace(identity, sudo=task.sandbox.sudo, has_image=task.sandbox.has_image)
 
 
 def _image(task: Task, identity: Identity, entries: Mapping[str, Entry]) -> Image | None:
-    if not task.sandbox.capabilities.uses_engine:
+    if not task.sandbox.has_image:
         return None
+    if not task.sandbox.capabilities.uses_engine:
+        from tightbox.sandboxes.baseline.image_system import image_in
+
+        return image_in(entries["system"].path)
     from tightbox.sandboxes.docker import images
 
     return images.with_workspace(task, identity, entries)

@@ -580,7 +580,7 @@ class BaseTrial:
             "tightbox": __version__,
             "backend": self.task.sandbox.backend,
             "tier": self.task.sandbox.tier,
-            "image": image.id if image else None,
+            "image": image.digest if image else None,
             "kernel": platform.release(),
             "exit_code": ending.exit_code,
             "ended_by": ending.ended_by,

@@ -19,6 +19,7 @@ from tightbox.sandboxes.baseline.etc import base_environment, plain_files
 from tightbox.sandboxes.baseline.own_stores import store_for, stores_in, trusts_quietly
 from tightbox.sandboxes.baseline.sudo import borrowed_rules, kept_variables
 from tightbox.sandboxes.baseline.trust_stores import trial_stores
+from tightbox.sandboxes.cache import FILES
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.layers.special import is_own_store, is_set_id, read_special
 from tightbox.sandboxes.spec import Bind, File, ResolvedLimits, SandboxSpec
@@ -74,6 +75,7 @@ def spec_for(
         system_layer=str(baseline.entries.get("owned system", baseline.entries["system"]).path),
         borrowed=baseline.borrowed,
         time_limit=task.sandbox.time_limit + sum(each.timeout for each in task.sandbox.services),
+        image_layers=tuple(str(each.path / FILES) for each in baseline.layers.values()),
         fixture=baseline.files_of("fixture"),
         binds=binds,
         files=(*plain, *trial_stores(identity.home, authority_pem), *settings, *planted),

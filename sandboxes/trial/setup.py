@@ -24,8 +24,14 @@ from tightbox.sandboxes.cache import FILES, Entry, cached_async
 from tightbox.sandboxes.errors import SandboxError, SetupError, SnapshotError
 from tightbox.sandboxes.layers import helper
 from tightbox.sandboxes.snapshots import Snapshot, lock_store
+from tightbox.sandboxes.spec import IMAGE_LAYER
 from tightbox.sandboxes.supervisor import Supervisor
-from tightbox.sandboxes.trial.gather import NOT_BUILT, gather_baseline, recall_baseline
+from tightbox.sandboxes.trial.gather import (
+    NOT_BUILT,
+    gather_baseline,
+    naming_image,
+    recall_baseline,
+)
 from tightbox.sandboxes.trial.job import Job, command_for, describe_output
 from tightbox.sandboxes.trial.lifecycle import BaseTrial
 from tightbox.sandboxes.userns import (
@@ -71,10 +77,10 @@ class Preparation:
                 f"Snapshot {snapshot} holds the files of the user {record['user']}, and "
                 f"{self.task.path} runs as {self.task.sandbox.user}. Use the task that made it."
             )
-        if ("image" in record) != self.task.sandbox.capabilities.runs_image:
+        if ("image" in record) != self.task.sandbox.has_image:
             raise SnapshotError(
-                f"Snapshot {snapshot} was made on another backend than {self.task.path} names. "
-                "Use the task that made it."
+                f"Snapshot {snapshot} was made on another kind of system than {self.task.path} "
+                "names. Use the task that made it."
             )
         recalled = await self._gather(partial(recall_baseline, record), held)
         if recalled and (source := grader_files_in(recalled, self.task)):
@@ -106,7 +112,28 @@ class Preparation:
         identity = await self._widest(baseline.identity)
         if identity.sudo and identity.is_sole_user and self.may_run_setup:
             raise SandboxError(f"{self.task.path}: {NO_SUBORDINATE_IDS}")
-        return await self._with_owners(replace(baseline, identity=identity), held)
+        owned = await self._with_owners(replace(baseline, identity=identity), held)
+        return await self._with_layers(owned, held)
+
+    async def _with_layers(self, baseline: Baseline, held: ExitStack) -> Baseline:
+        if not (image := baseline.image and baseline.image.stored):
+            return baseline
+        from tightbox.sandboxes.images.files import LAYERS, reading, unpacked_keys, unpacking
+
+        identity = baseline.identity
+
+        async def unpack(count: int, entry: Path) -> None:
+            job = await in_thread(partial(unpacking, image.layers[:count], identity, entry))
+            with reading(*(layer for _, layer in job.blobs.values())):
+                await self.supervisor.run_file_job(job)
+            await self.supervisor.run_file_job(helper.WriteManifest(identity, entry, FILES))
+
+        for number, key in enumerate(unpacked_keys(image.layers, identity)):
+            with naming_image(self.task):
+                layer = await self._cached(identity, LAYERS, key, partial(unpack, number + 1))
+            held.callback(layer.release)
+            baseline = baseline.with_entry(f"{IMAGE_LAYER}{number}", layer)
+        return baseline
 
     async def _with_owners(self, baseline: Baseline, held: ExitStack) -> Baseline:
         identity, system = baseline.identity, baseline.entries["system"].path
@@ -141,7 +168,7 @@ class Preparation:
                 raise SetupError(NOT_BUILT)
             await _SetupTrial(self, setup, baseline).fill(entry)
 
-        if baseline.image:
+        if self.task.sandbox.capabilities.uses_engine:
             from tightbox.sandboxes.docker.images import forget_lost_setup
 
             await in_thread(lambda: forget_lost_setup(baseline.setup_key))

@@ -106,7 +106,7 @@ def build_layout(settings: Settings, cancelled: Future[None] | None = None) -> L
         task = replace(task, sandbox=as_built(task.sandbox, task.ceiling))
         return Layout(task, config.get("WorkingDir") or "/", config.get("User") or None)
     spec = task.sandbox
-    if not spec.capabilities.runs_image or spec.workspace:
+    if not spec.has_image or spec.workspace:
         return Layout(task)
     # A task that goes beyond its ceiling has nothing made for it. The pre-flight says why.
     if task.ceiling and unwaived_findings(task):

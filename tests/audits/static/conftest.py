@@ -19,7 +19,7 @@ def detections(name, task):
     (analyser,) = (each for each in ANALYSERS if each.id == name)
     config, found = task.sandbox, []
     try:
-        is_built = task.setup or config.rootfs or config.tools or config.capabilities.runs_image
+        is_built = task.setup or config.rootfs or config.tools or config.has_image
         if is_built or (config.workspace and find_checkouts(task, [GIT])):
             with open_task(task) as workload:
                 assert not workload.unknowns

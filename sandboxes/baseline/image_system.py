@@ -1,0 +1,55 @@
+"""Makes a stored image the operating system of a native sandbox.
+
+The entry holds what a start must know of the image, and tightbox's defaults. The image's own files
+are in its layers' entries, which lie above it.
+"""
+
+import hashlib
+from functools import partial
+from pathlib import Path
+
+from tightbox.sandboxes.baseline.baseline import Image, digest_parts
+from tightbox.sandboxes.baseline.copies import BASE, UNDER, add_defaults
+from tightbox.sandboxes.baseline.fixture import DIGEST
+from tightbox.sandboxes.baseline.trust_stores import TRUST_VARIABLES, public_bundle
+from tightbox.sandboxes.cache import Entry, cached, chown_tree
+from tightbox.sandboxes.images.files import tree_of
+from tightbox.sandboxes.images.image import ImageError, StoredImage
+from tightbox.sandboxes.images.store import read_blob
+from tightbox.sandboxes.layers.special import write_special
+from tightbox.sandboxes.manifest import write_manifest
+
+# Raise this when the entry gains a part, so that cached ones are rebuilt.
+_LAYOUT = 1
+_MANIFEST, _CONFIG = "image-manifest.json", "image-config.json"
+
+
+def cached_image_system(image: StoredImage, owner: tuple[int, int]) -> Entry:
+    roots = hashlib.sha256(public_bundle().encode()).hexdigest()
+    key = digest_parts(_LAYOUT, image.digest, owner, roots)[:32]
+    return cached("image-systems", key, partial(_fill, image, owner))
+
+
+def image_in(system: Path) -> Image | None:
+    """None for a system of another kind."""
+    if not (system / _MANIFEST).exists():
+        return None
+    stored = StoredImage.parse(*((system / name).read_bytes() for name in (_MANIFEST, _CONFIG)))
+    return Image(stored.id, "", {**stored.settings.env, **TRUST_VARIABLES}, (), stored)
+
+
+def _fill(image: StoredImage, owner: tuple[int, int], entry: Path) -> None:
+    tree = tree_of(image.layers)
+    (etc := entry / BASE / "etc").mkdir(parents=True)
+    for name in ("passwd", "group"):
+        if (node := tree.resolve(f"/etc/{name}")[1]) and node.text:
+            (etc / name).write_text(node.text)
+    for name, digest in ((_MANIFEST, image.digest), (_CONFIG, image.id)):
+        if (data := read_blob(digest)) is None:
+            raise ImageError(f"{digest} has left the cache. Run again.")
+        (entry / name).write_bytes(data)
+    (entry / DIGEST).write_text(image.id)
+    write_special(entry, {path: node.item for path, node in tree.walk()})
+    chown_tree(entry / BASE, owner)
+    add_defaults(entry, owner)
+    write_manifest(entry, BASE, UNDER, _MANIFEST, _CONFIG, DIGEST)

@@ -1,0 +1,1 @@
+"""Container images: where they come from, how they are kept, and how their layers are unpacked."""
