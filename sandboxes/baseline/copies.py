@@ -255,7 +255,5 @@ def _check_is_a_system(source: Path, paths: Collection[str]) -> None:
         return
     remedy = "Its top level must be the system's /."
     if tops & {"manifest.json", "oci-layout"}:
-        remedy = (
-            "It is an image in layers. Name it in sandbox.image, after docker-archive:."
-        )
+        remedy = "It is an image in layers. Name it in sandbox.image, after docker-archive:."
     raise SandboxError(f"sandbox.rootfs: {source} has no bin or usr folder. {remedy}")
