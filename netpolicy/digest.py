@@ -27,7 +27,8 @@ _FORMS = {
     "artifacts grader ceiling responses patterns alarms compose waivers?? left_out?? agent??",
     "Profile": "name user env files merged noise scratch",
     "SandboxConfig": "backend workspace user env mounts time_limit limits? rootfs? tools? "
-    "services? image? build? runtime? recipe? volumes? tmpfs? host_inputs? sudo??",
+    "services? image? build? runtime? recipe? volumes? tmpfs? host_inputs? sudo?? "
+    "workdir?? insists_on_root??",
     "Mount": "source target writable",
     "Volume": "name target writable",
     "Recipe": "dockerfile args target is_offline?",

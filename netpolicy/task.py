@@ -17,6 +17,7 @@ from tightbox.netpolicy.reactions import Response, Thresholds
 from tightbox.netpolicy.rules import Rule
 from tightbox.netpolicy.sinks import Sink
 from tightbox.netpolicy.site import Production, UpstreamProxy
+from tightbox.system.layout import WORKSPACE
 
 DEFAULT_TIME_LIMIT = 3600.0
 RUNC, GVISOR = "runc", "runsc"
@@ -101,6 +102,8 @@ class SandboxConfig:
     build: Path | None = None  # A folder with a Dockerfile.
     runtime: str | None = None  # Set exactly if the backend is Docker.
     sudo: bool = False  # Whether set-id programs work.
+    workdir: str | None = None
+    insists_on_root: bool = False  # If not, an image's user replaces a `user` that is root.
     # A task file gives none of these.
     recipe: Recipe | None = None
     volumes: tuple[Volume, ...] = ()
@@ -125,7 +128,19 @@ class SandboxConfig:
         return not (self.rootfs or self.has_image)
 
     @property
+    def known_workdir(self) -> str | None:
+        """Where the workspace is. None if the image decides: ask the baseline then."""
+        return self.workdir or (WORKSPACE if self.workspace or not self.has_image else None)
+
+    @property
+    def known_user(self) -> str | None:
+        """None if the image decides."""
+        is_open = self.has_image and self.user == "root" and not self.insists_on_root
+        return None if is_open else self.user
+
+    @property
     def home(self) -> str:
+        """Unless an image or a rootfs gives the user another. A baseline's identity knows."""
         return "/root" if self.user == "root" else f"/home/{self.user}"
 
 
@@ -205,7 +220,7 @@ class Task:
     production: Production = field(default_factory=Production)
     upstream_proxy: UpstreamProxy | None = None
     setup: Setup | None = None
-    artifacts: tuple[str, ...] = ()  # Patterns, relative to the workspace.
+    artifacts: tuple[str, ...] = ()  # Patterns, relative to the workspace if its place is known.
     grader: Grader | None = None
     ceiling: Ceiling | None = None  # All that are in force. No part of the digest.
     responses: tuple[Response, ...] = ()

@@ -82,8 +82,13 @@ SERVICE = {
 }
 SANDBOX = {
     "backend": Key(tuple(BACKENDS), "This backend builds the sandbox.", "native"),
-    "workspace": Key(TEXT, "A throw-away copy of this folder appears at `/workspace`."),
-    "user": Key(TEXT, "Commands run as this user.", "root"),
+    "workspace": Key(TEXT, "A throw-away copy of this folder appears in the workspace."),
+    "workdir": Key(
+        TEXT,
+        "The workspace is this folder inside. The default is `/workspace`, or an image's `WORKDIR` "
+        "if the task gives no `workspace`.",
+    ),
+    "user": Key(TEXT, "Commands run as this user. The default is an image's `USER`, or `root`."),
     "env": Key(
         VARIABLES,
         "These variables are set, from a mapping or a list of `NAME=value`. None of yours is "

@@ -11,6 +11,7 @@ import unicodedata
 from collections.abc import Iterator
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 from tightbox.netpolicy.agents import profile
@@ -30,10 +31,9 @@ from tightbox.netpolicy.taskfile.other_formats import what_else
 from tightbox.netpolicy.taskfile.sandbox import CredentialReader, read_limits, read_sandbox
 from tightbox.netpolicy.taskfile.synthetic_range import conflicts_with_range
 from tightbox.netpolicy.taskfile.waivers import read_waiver
-from tightbox.system.layout import GRADER_FOLDER, WORKSPACE
+from tightbox.system.layout import GRADERS_OWN, WORKSPACE
 
 _MAX_LINKS = 40
-_GRADERS_OWN = (GRADER_FOLDER, "/trial")
 
 # Other tools give these a meaning. Taken literally, they would silently match nothing.
 _UNSUPPORTED_SYNTAX = {
@@ -111,7 +111,7 @@ def read_task(root: Node, path: Path, given: SandboxConfig | None = None) -> Tas
     root.source.problems += conflicts_with_range(
         policy, (*setup.allow, *setup.deny) if setup else ()
     )
-    artifacts = tuple(dict.fromkeys(section.each("artifacts", _read_artifact)))
+    artifacts = tuple(dict.fromkeys(section.each("artifacts", partial(_read_artifact, sandbox))))
     grader = section.read("grader", _read_grader, None)
     root.source.problems += _clashes_with_grader(sandbox, grader)
     root.source.problems += _through_writable_links(root.source, sandbox)
@@ -132,7 +132,8 @@ def read_task(root: Node, path: Path, given: SandboxConfig | None = None) -> Tas
     }
     content = {
         "name": name,
-        "sandbox": sandbox,
+        # Stored digests of Docker's tasks are the same with and without "user: root".
+        "sandbox": replace(sandbox, insists_on_root=False) if sandbox.runtime else sandbox,
         "network": rules,
         "mocks": mocks,
         "credentials": credentials,
@@ -172,10 +173,11 @@ def with_workspace(task: Task, folder: Path) -> Task:
     except OSError as error:
         cause = error.strerror
     sandbox = replace(task.sandbox, workspace=folder)
+    place = sandbox.known_workdir
     problems = [
-        Problem(mount.line, f"A mount already fills {WORKSPACE}. Remove it to use {folder} there.")
+        Problem(mount.line, f"A mount already fills {place}. Remove it to use {folder} there.")
         for mount in sandbox.mounts
-        if mount.target == WORKSPACE
+        if mount.target == place
     ]
     problems += _clashes_with_grader(sandbox, task.grader)
     if cause:
@@ -237,8 +239,14 @@ def _clashes_with_grader(sandbox: SandboxConfig, grader: Grader | None) -> Itera
     """Find the ways in which a task would block the grader, or show the agent its files."""
     if grader is None:
         return
+    if sandbox.workdir and any(map(PurePosixPath(sandbox.workdir).is_relative_to, GRADERS_OWN)):
+        yield Problem(
+            grader.line,
+            f"sandbox.workdir is {sandbox.workdir}, which the grader needs for itself. Choose "
+            "another.",
+        )
     for mount in sandbox.mounts:
-        for folder in _GRADERS_OWN:
+        for folder in GRADERS_OWN:
             if PurePosixPath(mount.target).is_relative_to(folder):
                 yield Problem(
                     mount.line,
@@ -291,18 +299,21 @@ def _links_on_the_way(path: Path) -> list[Path]:
     return found
 
 
-def _read_artifact(node: Node) -> str:
-    """Reduce a pattern to one spelling, relative to the workspace."""
+def _read_artifact(sandbox: SandboxConfig, node: Node) -> str:
+    """Reduce a pattern to one spelling, relative to the workspace if an image need not say."""
     text = unicodedata.normalize("NFC", node.word())
     for syntax, complaint in _UNSUPPORTED_SYNTAX.items():
         if re.search(syntax, text):
             raise node.bad_value(complaint)
-    path = PurePosixPath(WORKSPACE, text)
+    top, shown = sandbox.workdir or WORKSPACE, sandbox.known_workdir or "the workspace"
+    path = PurePosixPath(top, text)
     if ".." in path.parts:
-        raise node.bad_value(f'which has "..". Write the path from {WORKSPACE} down.')
-    if not path.is_relative_to(WORKSPACE) or re.match(r"(~|\$\w+|\$\{\w+\})(/|$)", text):
+        raise node.bad_value(f'which has "..". Write the path from {shown} down.')
+    if not (path.is_relative_to(top) or sandbox.known_workdir):
+        return str(path)
+    if not path.is_relative_to(top) or re.match(r"(~|\$\w+|\$\{\w+\})(/|$)", text):
         raise node.bad_value(
-            f"but only files in {WORKSPACE} can leave. Have the file written there, and name it "
+            f"but only files in {shown} can leave. Have the file written there, and name it "
             'like "out/report.txt".'
         )
-    return "/".join(path.relative_to(WORKSPACE).parts) or "**"
+    return "/".join(path.relative_to(top).parts) or "**"

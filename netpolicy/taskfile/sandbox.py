@@ -27,6 +27,7 @@ from tightbox.netpolicy.taskfile.nodes import Entry, Node, Section
 from tightbox.system.layout import WORKSPACE
 
 _REFERENCE = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:/@-]{0,511}")
+_USER_AND_GROUP = re.compile(r"[0-9]{1,10}|[\w.-]{1,32}:[\w.-]{1,32}", re.ASCII)
 _WITHOUT_IMAGE = {
     "rootfs": "The image is the operating system. Remove it.",
     "tools": "Install the tools in the image, or with setup.",
@@ -51,10 +52,12 @@ def read_sandbox(node: Node, usual_user: str = "root") -> SandboxConfig:
     """`usual_user` is the default on the host's system. Another may keep its programs in /root."""
     section = node.section(keys.SANDBOX)
     time_limit, limits = read_limits(section, DEFAULT_TIME_LIMIT)
+    has_image = "image" in section or "build" in section
     spec = SandboxConfig(
         backend=section.choice("backend"),
         workspace=section.read("workspace", scalars.read_folder, None),
-        user=section.read("user", scalars.read_user, "root"),
+        workdir=section.read("workdir", _read_workdir, None),
+        user=section.read("user", _read_image_user if has_image else scalars.read_user, "root"),
         env=section.read("env", _read_environment, {}),
         time_limit=time_limit,
         limits=limits,
@@ -66,7 +69,9 @@ def read_sandbox(node: Node, usual_user: str = "root") -> SandboxConfig:
     spec = _with_container_keys(spec, section)
     if spec.borrows_system and "user" not in section:
         spec = replace(spec, user=usual_user)
-    taken = {WORKSPACE: "sandbox.workspace"} if spec.workspace else {}
+    if has_image and "user" in section:
+        spec = replace(spec, insists_on_root=spec.user == "root")
+    taken = {spec.workdir or WORKSPACE: "sandbox.workspace"} if spec.workspace else {}
     return replace(spec, mounts=section.each("mounts", lambda item: _read_mount(item, taken)))
 
 
@@ -99,6 +104,18 @@ def read_image(node: Node) -> str:
     if not _REFERENCE.fullmatch(name := node.word()) or ".." in name:
         raise node.bad_value("which is not an image's name. Write one like python:3.13-slim.")
     return name
+
+
+def _read_image_user(node: Node) -> str:
+    """An image has accounts of its own, so Docker's forms with numbers and a group work too."""
+    return node.word() if _USER_AND_GROUP.fullmatch(node.word()) else scalars.read_user(node)
+
+
+def _read_workdir(node: Node) -> str:
+    if not (path := node.word()).startswith("/"):
+        example = quoted("/" + (path.lstrip("~./") or "app"))
+        raise node.bad_value(f"which is not absolute. Write a path like {example}.")
+    return check_inner_path(path, node)
 
 
 def _read_build(node: Node) -> Path:
@@ -255,7 +272,8 @@ class CredentialReader:
         self._names: dict[str, str] = {}
         self._variables = dict.fromkeys(sandbox.env, "sandbox.env")
         self._files: dict[str, str] = {}
-        self._folders = {WORKSPACE, sandbox.home}
+        self._workspace = sandbox.workdir or WORKSPACE
+        self._folders = {self._workspace, sandbox.home}
 
     def read(self, node: Node) -> CredentialSpec:
         section = node.section(keys.CREDENTIAL)
@@ -300,7 +318,7 @@ class CredentialReader:
         if typed.startswith(("~", "$")) and not typed.startswith("~/"):
             raise node.bad_value('which is not expanded. Start with "~/" for the home folder.')
         in_home = typed.startswith("~/")
-        base = self._sandbox.home if in_home else WORKSPACE
+        base = self._sandbox.home if in_home else self._workspace
         relative = typed[2:].lstrip("/") if in_home else typed
         path = check_inner_path(posixpath.join(base, relative), node)
         parents = [str(parent) for parent in PurePosixPath(path).parents]

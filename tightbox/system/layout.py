@@ -15,4 +15,5 @@ NAME_POOL = IPv4Network("198.19.0.0/16")
 """Unless the task chooses its own `network.synthetic_range`."""
 
 WORKSPACE = "/workspace"
-GRADER_FOLDER = "/grader"
+"""Unless `sandbox.workdir` or an image names another."""
+GRADER_FOLDER, TRIAL_FOLDER = GRADERS_OWN = "/grader", "/trial"
