@@ -21,6 +21,7 @@ from tightbox.system.layout import WORKSPACE
 
 DEFAULT_TIME_LIMIT = 3600.0
 RUNC, GVISOR = "runc", "runsc"
+DISK, MEMORY = "disk", "memory"
 
 
 def tier_of(runtime: str | None) -> str:
@@ -102,6 +103,7 @@ class SandboxConfig:
     build: Path | None = None  # A folder with a Dockerfile.
     runtime: str | None = None  # Set exactly if the backend is Docker.
     sudo: bool = False  # Whether set-id programs work.
+    storage: str | None = None  # DISK or MEMORY. None leaves the choice to the backend.
     workdir: str | None = None
     insists_on_root: bool = False  # If not, an image's user replaces a `user` that is root.
     # A task file gives none of these.

@@ -96,6 +96,11 @@ SANDBOX = {
     ),
     "mounts": Key([MOUNT], "These host paths appear inside."),
     "limits": Key(SANDBOX_LIMITS, "These limits bound the trial's resources."),
+    "storage": Key(
+        ("disk", "memory"),
+        "What the workload writes is kept here. The default is `disk` with an image or a large "
+        "`limits.disk`, and otherwise `memory`.",
+    ),
     "sudo": Key(FLAG, "If true, set-id programs such as `sudo` work inside.", False),
     "rootfs": Key(TEXT, "This folder or tar file replaces the host's system (native only)."),
     "tools": Key([TEXT], "These programs on your `PATH` appear inside (native only)."),

@@ -65,6 +65,7 @@ def read_sandbox(node: Node, usual_user: str = "root") -> SandboxConfig:
         tools=section.read("tools", read_tools, ()),
         services=section.each("services", _read_service),
         sudo=section.flag("sudo"),
+        storage=section.choice("storage") or None,
     )
     spec = _with_container_keys(spec, section)
     if spec.borrows_system and "user" not in section:
