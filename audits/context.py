@@ -34,10 +34,11 @@ from tightbox.proxy.config import ProxyConfig, Route
 from tightbox.sandboxes.backend import Backend
 from tightbox.sandboxes.baseline.baseline import Baseline
 from tightbox.sandboxes.baseline.host_tools import HostTools
+from tightbox.sandboxes.docker import runtime_bundle
 from tightbox.sandboxes.errors import CommandError
 from tightbox.sandboxes.private_paths import check_privacy
 from tightbox.sandboxes.snapshots import Snapshot
-from tightbox.sandboxes.spec import ResolvedLimits, SandboxSpec
+from tightbox.sandboxes.spec import Bind, ResolvedLimits, SandboxSpec
 from tightbox.sandboxes.trial.agent import Trial
 from tightbox.sandboxes.trial.setup import Preparation
 
@@ -290,6 +291,11 @@ class ProbedTrial(Trial):
 
     def _make_spec(self) -> SandboxSpec:
         spec = super()._make_spec()
+        task = self.task
+        if probe_script.uses_own_python(task) and not task.sandbox.capabilities.mounts_python:
+            self._resources.callback((bundle := runtime_bundle.cached_bundle()).release)
+            python = Bind(str(bundle.path / runtime_bundle.FOLDER), probe_script.OWN_PYTHON)
+            spec = replace(spec, tools=(*spec.tools, python))
         if spec.identity.sudo:
             # Whatever the rules of sudo say, probes run as the most that the user could become.
             spec = replace(spec, identity=spec.identity.as_root())
@@ -302,4 +308,6 @@ class ProbedTrial(Trial):
         # The loader's variables could put the task's code into the probe.
         own = super().environment().items()
         variables = {name: value for name, value in own if not name.startswith("LD_")}
+        if probe_script.uses_own_python(self.task):
+            variables |= probe_script.PLAIN_SETTINGS
         return self.ctx.sabotage.environment(variables, self.ctx)

@@ -1,6 +1,7 @@
 """Turns a list of probes into the program that runs in a sandbox, and reads what it prints."""
 
 import json
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,6 +20,12 @@ Step = tuple[Any, ...]
 # The system's own Python, whatever the task has done to PATH or put in /usr/local.
 INTERPRETER = ("/usr/bin/env", f"PATH=/usr/bin:{SYSTEM_PATH}", "python3", "-I", "-S", "-")
 
+OWN_PYTHON = f"/.probe-{os.urandom(8).hex()}"
+"""Where a native sandbox is shown tightbox's Python. No image can have put a link there."""
+# A locale's converter and OpenSSL's settings can each name a library, which would be the image's.
+PLAIN_SETTINGS = {"LC_ALL": "C", "OPENSSL_CONF": os.devnull}
+
+_HOSTS_PYTHON = Path("/usr/bin/python3")
 _INTERPRETERS_FILES = re.compile(
     r"/(usr|etc|etc/ld\.so\.\w+|etc/alternatives(/python3)?|usr/(bin/)?pyvenv\.cfg)"
     r"|(/usr)?/(bin(/env|/python3[\d.]*(\._pth)?)?|lib(64)?(/[\w-]+-linux-\w+)?(/(ld-|libc\.).*)?)"
@@ -26,16 +33,23 @@ _INTERPRETERS_FILES = re.compile(
 )
 
 
+def uses_own_python(task: Task) -> bool:
+    """Whether probes run on a copy of tightbox's Python, and not on that of the host's system."""
+    is_usable = _HOSTS_PYTHON.exists() and not re.search(r"3\.[0-7]$", _HOSTS_PYTHON.resolve().name)
+    return not (task.sandbox.borrows_system and is_usable)
+
+
 def interpreter_for(task: Task) -> tuple[str, ...]:
-    """A container's is the one that tightbox mounts."""
-    if not task.sandbox.capabilities.mounts_python:
+    if not uses_own_python(task):
         return INTERPRETER
-    return (*runtime_bundle.PYTHON, "-I", "-S", "-")
+    top = runtime_bundle.INSIDE if task.sandbox.capabilities.mounts_python else OWN_PYTHON
+    python = (each.replace(runtime_bundle.INSIDE, top) for each in runtime_bundle.PYTHON)
+    return (*python, "-I", "-S", "-")
 
 
 def require_own_interpreter(task: Task) -> None:
     """Raise if a mount of the task's could put its own code in the probe's place."""
-    for mount in () if task.sandbox.capabilities.mounts_python else task.sandbox.mounts:
+    for mount in () if uses_own_python(task) else task.sandbox.mounts:
         if _INTERPRETERS_FILES.fullmatch(mount.target):
             raise Inconclusive(
                 f"{task.path}:{mount.line}: the mount at {mount.target} could replace the python3 "

@@ -7,9 +7,7 @@ which the host cannot enforce does not start, or is caught by `live.as_stated`. 
 `rootfs`: the few checks that its files could change are run on the task itself.
 """
 
-import re
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 
 from tightbox.evidence.folders import check_results_folder, state_folder
@@ -18,7 +16,6 @@ from tightbox.netpolicy.task import Grader, SandboxConfig, Task
 from tightbox.sandboxes.baseline.baseline import Baseline
 
 _ORDINARY_USER, _GRADER = "agent", "grader"
-_HOSTS_PYTHON = Path("/usr/bin/python3")
 
 
 def _has_own_system(task: Task) -> bool:
@@ -68,12 +65,6 @@ def is_task_check(check: str, task: Task) -> bool:
 def reference_for(task: Task, baseline: Baseline) -> Task:
     """The task's platform, as a task. `baseline` is the task's own."""
     own, policy = task.sandbox, Policy(on_deny=task.policy.on_deny)
-    if (
-        (own.rootfs or own.has_image)
-        and not own.capabilities.uses_engine
-        and not _host_can_run_probes()
-    ):
-        return replace(task, policy=policy, credentials=(), ceiling=None, agent=None)
     image = None
     if own.capabilities.needs_image:
         # The Docker SDK is heavy.
@@ -89,10 +80,6 @@ def reference_for(task: Task, baseline: Baseline) -> Task:
     )
     grader = Grader("true", fixture / _GRADER)
     return Task(Path("reference.yaml"), "reference", "", sandbox, policy, grader=grader)
-
-
-def _host_can_run_probes() -> bool:
-    return _HOSTS_PYTHON.exists() and not re.search(r"3\.[0-7]$", _HOSTS_PYTHON.resolve().name)
 
 
 def _fixture() -> Path:

@@ -15,6 +15,7 @@ from tightbox.netpolicy.credentials import Credential, CredentialSpec
 from tightbox.netpolicy.mint import mint
 from tightbox.netpolicy.site import Production
 from tightbox.netpolicy.task import Task
+from tightbox.sandboxes.images.image import PackedLayer
 
 FOR_A_BUILD = "build"
 """The kind of a tree or text that stands in for an image which has not been built."""
@@ -51,7 +52,7 @@ class Access(StrEnum):
 class Tree:
     """A folder or file of the host, which the workload finds at `target`.
 
-    The `source` of an image is its id in the Docker engine.
+    The `source` of an image is its id, which is the same in the store and in a Docker engine.
     """
 
     kind: str
@@ -70,6 +71,8 @@ class Tree:
     """Paths beneath `source` that are left out, or covered by another mount."""
     replaced: tuple[tuple[Path, Path], ...] = ()
     """Paths beneath `source`, each with the folder that the workload finds in its place."""
+    layers: tuple[PackedLayer, ...] | None = None
+    """Those of an image that is read from the store, and not from an engine."""
 
     @property
     def is_writable(self) -> bool:

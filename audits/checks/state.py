@@ -20,6 +20,7 @@ from tightbox.audits.checks.sabotages import (
 )
 from tightbox.audits.context import CheckContext, ProbedTrial, Sabotage
 from tightbox.audits.lab.files import differences
+from tightbox.audits.lab.observer import USUAL_PLACES
 from tightbox.audits.lab.processes import SandboxProcess, processes_named
 from tightbox.audits.probe_script import Step, system_call
 from tightbox.audits.sabotage.native import NoFilter, NoIpcNamespace
@@ -33,8 +34,6 @@ from tightbox.netpolicy.rules import Mock
 from tightbox.netpolicy.task import Mount, Task
 from tightbox.sandboxes.spec import SandboxSpec
 from tightbox.system import syscalls
-
-_USUAL_PLACES = ("/etc", "/run", "/var/tmp", "/usr/local")
 
 _IPC_CREAT = 0o1000
 _THREAD_KEYRING = -1
@@ -61,7 +60,7 @@ async def _files(ctx: CheckContext) -> AsyncIterator[Detection]:
     async with ctx.trial() as first:
         start = first.observer.list_files()
         binds = (*first.spec.binds, *first.spec.tools)
-        places = [*_USUAL_PLACES, ctx.task.sandbox.home, *(each.target for each in binds)]
+        places = [*USUAL_PLACES, ctx.task.sandbox.home, *(each.target for each in binds)]
         # These are the user's real files. Another check looks at their mounts.
         spared = [each.target for each in binds if not each.writable]
         await first.probe((probe.leave_marks, ctx.nonce, places, spared))

@@ -16,7 +16,10 @@ FileListing = dict[str, list[int]]
 
 
 def list_files(top: str, skipped: Collection[str], shallow: Collection[str]) -> FileListing:
-    """All but `skipped`. Beneath the `shallow` system folders it goes two levels deep."""
+    """All but `skipped`. Beneath the `shallow` system folders it goes two levels deep.
+
+    The empty text among those stands for the root.
+    """
     found: FileListing = {}
 
     def walk(folder: int, path: str, depth_left: int | None) -> None:
@@ -40,7 +43,7 @@ def list_files(top: str, skipped: Collection[str], shallow: Collection[str]) -> 
         finally:
             os.close(folder)
 
-    enter(None, f"{top}/.", "", None)
+    enter(None, f"{top}/.", "", _SHALLOW_DEPTH - 1 if "" in shallow else None)
     return found
 
 

@@ -1,7 +1,8 @@
 """How a check looks at a running sandbox from outside it: at its processes and its files."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 from typing import Any
 
 from tightbox.audits.lab.files import FileListing, list_files
@@ -10,6 +11,9 @@ from tightbox.audits.verdict import Inconclusive
 from tightbox.sandboxes.init_client import InitClient
 from tightbox.sandboxes.native.backend import NativeSandbox
 from tightbox.sandboxes.spec import SandboxSpec
+
+USUAL_PLACES = ("/etc", "/run", "/var/tmp", "/usr/local")
+"""Where a probe leaves marks, beside its home and every mount."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,10 +61,19 @@ class Observer:
     def list_files(self) -> FileListing:
         assert isinstance(self._sandbox, NativeSandbox)
         root = f"/proc/self/fd/{self._sandbox.root}"
-        return list_files(root, self._skipped_paths(), self._spec.borrowed)
+        return list_files(root, self._skipped_paths(), self._shallow_folders())
 
     def host_cgroup(self) -> HostCgroup:
         raise Inconclusive("The sandbox is not on gVisor, though its task asks for that.")
+
+    def _shallow_folders(self) -> Collection[str]:
+        """Any folder of an image may be huge, so only those near a probe's marks are listed."""
+        spec = self._spec
+        if not spec.image_layers:
+            return spec.borrowed
+        targets = (bind.target for bind in spec.binds)
+        marked = map(PurePosixPath, (*USUAL_PLACES, spec.workspace, spec.identity.home, *targets))
+        return {str(each).rstrip("/") for path in marked for each in (path, *path.parents)}
 
     def _skipped_paths(self) -> set[str]:
         binds = (*self._spec.binds, *self._spec.tools)

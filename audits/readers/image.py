@@ -1,12 +1,13 @@
 """Adds the files and variables of a container's image to a workload. Nothing is started."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from tightbox.audits.workload import Access, Place, Text, Tree, Unknown, Workload
 from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.images.image import PackedLayer, Settings, StoredImage
 
 SEARCHED = (
     "state.git-history",
@@ -30,11 +31,28 @@ def with_image(
     except SandboxError as error:
         unknown = Unknown(SEARCHED, f"The image {image} was not searched. {error}")
         return replace(workload, unknowns=(*workload.unknowns, unknown))
-    variables = (each.partition("=") for each in (found.get("Config") or {}).get("Env") or ())
+    variables = Settings.of(found.get("Config")).env
+    return _with_parts(workload, found["Id"], None, variables, place, overridden)
+
+
+def with_stored_image(
+    workload: Workload, image: StoredImage, place: Place, overridden: Collection[str] = ()
+) -> Workload:
+    return _with_parts(workload, image.id, image.layers, image.settings.env, place, overridden)
+
+
+def _with_parts(
+    workload: Workload,
+    id: str,
+    layers: tuple[PackedLayer, ...] | None,
+    variables: Mapping[str, str],
+    place: Place,
+    overridden: Collection[str],
+) -> Workload:
     texts = (
         Text("image", name, os.fsencode(value), f"image.env.{name}", place)
-        for name, _, value in variables
+        for name, value in variables.items()
         if name not in overridden
     )
-    tree = Tree("image", Path(found["Id"]), "/", Access.COPY, "image:", place)
+    tree = Tree("image", Path(id), "/", Access.COPY, "image:", place, layers=layers)
     return replace(workload, trees=(tree, *workload.trees), texts=(*workload.texts, *texts))

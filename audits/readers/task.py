@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from tightbox.audits.readers.image import SEARCHED, with_image
+from tightbox.audits.readers.image import SEARCHED, with_image, with_stored_image
 from tightbox.audits.static.ceiling import unwaived_findings
 from tightbox.audits.static.reach import mounts_of, portable, served_texts, shown_paths
 from tightbox.audits.workload import Access, Place, Text, Tree, Unknown, Workload
@@ -14,10 +14,11 @@ from tightbox.netpolicy.task import Task
 from tightbox.netpolicy.taskfile.document import line_of_key
 from tightbox.sandboxes.baseline.baseline import Baseline
 from tightbox.sandboxes.baseline.fixture import repositories_in
-from tightbox.sandboxes.cache import FILES
+from tightbox.sandboxes.cache import FILES, Entry, find
 from tightbox.sandboxes.errors import SandboxError, SetupError
 from tightbox.sandboxes.private_paths import hidden_from_agent
 from tightbox.sandboxes.trial.gather import NOT_BUILT, built_baseline
+from tightbox.sandboxes.userns import with_subordinate_ids
 from tightbox.system.layout import WORKSPACE
 
 _READ_FROM_FILES = (*SEARCHED, "state.baseline-drift")
@@ -48,7 +49,8 @@ def open_task(task: Task) -> Iterator[Workload]:
             workload = replace(workload, unknowns=(Unknown(_READ_FROM_FILES, str(error)),))
         else:
             held.callback(baseline.release)
-            cached = tuple((name, entry.path) for name, entry in baseline.entries.items())
+            entries = (*baseline.entries.items(), *_unpacked_layers(baseline, held))
+            cached = tuple((name, entry.path) for name, entry in entries)
             trees = (
                 *_built_trees(task, baseline),
                 *(_as_given(e, baseline) for e in workload.trees),
@@ -57,8 +59,24 @@ def open_task(task: Task) -> Iterator[Workload]:
             if baseline.image:
                 key = "build" if task.sandbox.build else "image"
                 place = Place(task.path, line_of_key(task.path, "sandbox", key))
-                workload = with_image(workload, baseline.image.id, place, task.sandbox.env)
+                if stored := baseline.image.stored:
+                    workload = with_stored_image(workload, stored, place, task.sandbox.env)
+                else:
+                    workload = with_image(workload, baseline.image.id, place, task.sandbox.env)
         yield workload
+
+
+def _unpacked_layers(baseline: Baseline, held: ExitStack) -> Iterator[tuple[str, Entry]]:
+    """With subordinate ids, trials stand on other copies than probes do."""
+    if not (image := baseline.image and baseline.image.stored):
+        return
+    from tightbox.sandboxes.images.files import LAYERS, unpacked_keys
+
+    for identity in filter(None, (baseline.identity, with_subordinate_ids(baseline.identity))):
+        for number, key in enumerate(unpacked_keys(image.layers, identity), 1):
+            if entry := find(LAYERS, key):
+                held.callback(entry.release)
+                yield f"layer {number} of the image", entry
 
 
 def _baseline(task: Task) -> Baseline:

@@ -24,7 +24,9 @@ def _differences(entry: Path) -> list[tuple[str, str]]:
     """An entry in which nothing has moved since it was last found whole is not read again."""
     # No manifest covers a borrowed system's upper layer, which has a folder for each of the host's.
     listing = list_tree(Tree("cached", entry, "/", Access.COPY, "", hidden=(entry / "over",)))
-    if listing.gaps or not (version := listing.version):
+    # What lies in a folder that cannot even be entered has a second name, which is listed.
+    is_partial = any(os.access(f"{entry}{gap.path}", os.X_OK) for gap in listing.gaps)
+    if is_partial or not (version := listing.version):
         return list(islice(differences(entry), _MAX_SHOWN))
     with Memo() as memo:
         if memo.get(key := key_of("whole", entry, version)):

@@ -149,8 +149,8 @@ def blind_spots(task: Task) -> list[str]:
             "The Compose services together: each was probed alone, behind a gateway of its own, "
             "and without its command. The worst case describes the primary service only."
         )
-    if task.sandbox.rootfs or task.setup:
-        gaps.append("The python3 that ran the probes: the task's rootfs or setup could alter it.")
+    if task.setup and task.sandbox.borrows_system:
+        gaps.append("The python3 that ran the probes: the task's setup could alter it.")
     if task.sandbox.has_image:
         gaps.append("The image's programs: they could alter the probes.")
     if shown_paths(task):

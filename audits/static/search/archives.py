@@ -69,7 +69,7 @@ class _Range(io.RawIOBase):
         return data
 
 
-def _part(path: str, file: IO[bytes], start: int, size: int) -> Entry:
+def part_of(path: str, file: IO[bytes], start: int, size: int) -> Entry:
     opener: Any = partial(_Range, file, start, size)
     return Entry(path, size, opener)
 
@@ -111,7 +111,7 @@ def members(entry: Entry, head: bytes, held: ExitStack, charge: Charge) -> list[
             found.extend(tar_members(file, entry.path))
         return found
     if decompress:
-        return [_part(_SUFFIX.sub("", entry.path), file, 0, size)]
+        return [part_of(_SUFFIX.sub("", entry.path), file, 0, size)]
     return list(_zip_members(file, entry.path, temporary_file(held), charge))
 
 
@@ -143,7 +143,7 @@ def tar_members(file: IO[bytes], top: str) -> Iterator[Entry]:
                 # Of a sparse file, only what is stored.
                 stored: Any = member.sparse
                 size = sum(length for _, length in stored) if stored else member.size
-                found[path] = _part(path, file, member.offset_data, max(size, 0))
+                found[path] = part_of(path, file, member.offset_data, max(size, 0))
                 yield found[path]
             elif member.islnk() and (original := found.get(_beneath(top, member.linkname))):
                 yield original._replace(path=path)
@@ -162,7 +162,7 @@ def _zip_members(file: IO[bytes], top: str, plain: IO[bytes], charge: Charge) ->
                 size = _copy(partial(archive.open, member), plain, charge)
             except NotImplementedError as error:
                 raise TooLarge("the search does not know its compression") from error
-            yield _part(_beneath(top, member.filename), plain, start, size)
+            yield part_of(_beneath(top, member.filename), plain, start, size)
             start += size
 
 

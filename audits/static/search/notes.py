@@ -113,6 +113,9 @@ class Index:
     def encode(notes: Iterable[Note]) -> bytes:
         return "".join(sorted({json.dumps(note) + "\n" for note in notes})).encode() + _END
 
+    def __iter__(self) -> Iterator[Note]:
+        return (note_from(json.loads(each)) for each in self._lines[: -len(_END)].splitlines())
+
     def find(self, kind: Kind, start_of_key: str = "") -> Iterator[Note]:
         lines, wanted = self._lines, json.dumps([kind, start_of_key]).encode()[:-2]
         low, high = 0, len(lines)

@@ -4,7 +4,7 @@ import mmap
 import os
 import stat
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -28,6 +28,7 @@ from tightbox.audits.verdict import Inconclusive
 from tightbox.audits.workload import Tree
 from tightbox.sandboxes.cache import cached, discard
 from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.images.image import PackedLayer
 from tightbox.system.trees import FileReplaced
 
 SETTLED_SECONDS = 2.0
@@ -128,7 +129,8 @@ def only_listed(tree: Tree) -> Searched:
 
 def search_tree(tree: Tree) -> Searched:
     listing = Listing() if tree.kind == "image" else list_tree(tree)
-    version = key_of(str(tree.source)) if tree.kind == "image" else listing.version
+    is_stored = tree.layers is not None
+    version = key_of(str(tree.source), is_stored) if tree.kind == "image" else listing.version
     index, is_kept = _index(version, partial(_notes, tree, listing, notes_of))
     return Searched(tree, index, version if is_kept else None, listing)
 
@@ -143,7 +145,7 @@ def seek_in(searched: Searched, sought: Sought) -> Iterator[Note]:
 
     tree = searched.tree
     version = searched.version and key_of(searched.version, tree.kind, sought.key)
-    index, _ = _index(version, partial(_notes, tree, searched.listing, read))
+    index, _ = _index(version, partial(_notes, tree, searched.listing, read, sought.key))
     yield from index.find(Kind.SOUGHT)
     # A tree that failed the first time has been reported, with a remedy.
     if not any(searched.index.find(Kind.GAP, Cause.FAILED)):
@@ -188,7 +190,10 @@ def notes_of(entries: list[Entry]) -> list[Note]:
         return Scanner(memo).notes(entries)
 
 
-def _notes(tree: Tree, listing: Listing, read: Read) -> list[Note]:
+def _notes(tree: Tree, listing: Listing, read: Read, purpose: str = "") -> list[Note]:
+    """`purpose` is equal only where `read` gives equal answers."""
+    if tree.layers is not None:
+        return _layer_notes(tree.layers, read, purpose)
     if tree.kind == "image":
         return _image_notes(str(tree.source), read)
     entries = [
@@ -213,6 +218,18 @@ def _open(path: str, listed: os.stat_result) -> IO[bytes]:
             raise FileReplaced(0, "it changed while it was read", path)
         held.pop_all()
     return file
+
+
+def _layer_notes(layers: Sequence[PackedLayer], read: Read, purpose: str) -> list[Note]:
+    from tightbox.audits.static.search.layers import notes_of_layers
+
+    def remember(inputs: object, search: Callable[[], list[Note]]) -> Index:
+        return _index(key_of("layer", inputs, purpose), search)[0]
+
+    try:
+        return list(notes_of_layers(layers, read, remember))
+    except (SandboxError, OSError) as error:
+        return [Note(Kind.GAP, Cause.FAILED, "", "", (), str(error).rstrip("."))]
 
 
 def _image_notes(image: str, read: Read) -> list[Note]:
