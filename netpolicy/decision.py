@@ -107,6 +107,7 @@ class Decision:
     # On a refused request: the agent's profile expects it. On a name: such a request may follow.
     is_noise: bool = False
     address: str | None = None  # The one that was refused for not being public.
+    is_open: bool = False  # Allowed because the network is open. `rule` only stands for that.
 
     @property
     def denied(self) -> bool:

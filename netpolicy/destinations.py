@@ -12,6 +12,7 @@ from tightbox.netpolicy.names import (
     BadName,
     HostPattern,
     is_address,
+    is_public_name,
     normalise_host,
     parent_domains,
 )
@@ -31,6 +32,8 @@ class Destinations:
     production_hosts: frozenset[HostPattern] = frozenset()
     closed_ranges: tuple[Network, ...] = ()
     asks_unlisted: bool = False
+    open_except: frozenset[HostPattern] | None = None
+    """Of an open network, the hosts that rules or mocks name, which keep to those."""
 
     def allows_host(self, host: str, port: int, *, is_approved: bool = False) -> bool:
         """`is_approved` if a person has allowed this host and port."""
@@ -44,8 +47,13 @@ class Destinations:
             return False
         if not self.production_hosts.isdisjoint(patterns):
             return False
-        is_listed = any((each, port) in self.allowed for each in patterns)
+        is_listed = any((each, port) in self.allowed for each in patterns) or self.opens(host)
         return is_listed or (is_approved and self.asks_unlisted and not is_address(host))
+
+    def opens(self, host: str) -> bool:
+        """Whether the network is open, and that is all that allows this host."""
+        named = self.open_except
+        return named is not None and is_public_host(host) and named.isdisjoint(_patterns_for(host))
 
     def allows_address(self, host: str, port: int, address: str) -> bool:
         """For an address that an allowed host resolved to."""
@@ -65,6 +73,10 @@ class Destinations:
             or (HostPattern(str(destination)), ANY_PORT) in self.denied
             or any(destination in block for block in self.closed_ranges)
         )
+
+
+def is_public_host(host: str) -> bool:
+    return is_public(host) if is_address(host) else is_public_name(host)
 
 
 def _patterns_for(host: str) -> list[HostPattern]:

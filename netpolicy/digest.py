@@ -36,17 +36,17 @@ _FORMS = {
     "Limits": "cpus memory disk processes output artifacts",
     "Tool": "name",
     "Service": "run ready user timeout",
-    "Setup": "run allow deny user time_limit limits?",
-    "Grader": "run source score time_limit limits?",
+    "Setup": "run allow deny user time_limit limits? open??",
+    "Grader": "run source score time_limit limits? sees??",
     "Production": "hosts ranges paths",
     "CredentialSpec": "name kind env file use_at? real_from_env?",
     "Response": "action severity count pattern hold label",
     "Thresholds": "host_scan port_scan dns_data loop",
     "Sink": "kind url url_from_env path secret_from_env extra_ca format min_severity heartbeat",
     "NetworkSection": "allow deny extra_ca upstream_proxy? budget? on_deny? idle_timeout? "
-    "ask_timeout? synthetic_range??",
+    "ask_timeout? synthetic_range?? open??",
     "Policy": "allow deny mocks production_ranges budget on_deny idle_timeout ask_timeout "
-    "asks_unlisted replay production_hosts?? noise?? synthetic_range??",
+    "asks_unlisted replay production_hosts?? noise?? synthetic_range?? open??",
     "UpstreamProxy": "host port auth_from_env resolves",
     "Rule": "host ports methods paths addresses severity label protocol? on_leak? preset? budget? "
     "ask?? faults??",

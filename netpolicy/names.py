@@ -19,6 +19,12 @@ _STRAY_CHARACTER = re.compile(r"[^a-z0-9_.-]")
 # Resolvers read a name that ends in such a label as an IPv4 address: 0x7f.1, 2130706433.
 _NUMBER = re.compile(r"[0-9]+|0x[0-9a-f]*")
 _PORT = re.compile(r"[0-9]{1,5}")
+# Domains that mean something only inside one network: reserved ones (RFC 6761, 6762, 7686, 9476),
+# those that companies and clusters use by habit, and clouds' names for their metadata services.
+_NOT_PUBLIC = re.compile(
+    r"\.(localhost|localdomain|local|internal|intranet|private|corp|home|lan|svc|consul|arpa"
+    r"|invalid|onion|alt|metadata\.(goog|tencentyun\.com|cloud\.ibm\.com))$"
+)
 
 
 class BadName(ValueError):
@@ -76,6 +82,11 @@ def join_authority(host: str, port: int) -> str:
 def is_address(host: str) -> bool:
     """Whether a normalised host is an IP address. No normalised name ends in a number."""
     return ":" in host or host.rpartition(".")[2].isdigit()
+
+
+def is_public_name(name: str) -> bool:
+    """Whether a normalised name could be one of the internet's. Its addresses may still not be."""
+    return "." in name and not _NOT_PUBLIC.search(f".{name}")
 
 
 def parent_domains(host: str) -> Iterator[str]:

@@ -16,7 +16,7 @@ from typing import Any, Self
 
 from tightbox.netpolicy.addresses import Address, Network, destination_of, is_off_limits, is_public
 from tightbox.netpolicy.decision import CURED_BY_A_RULE, Decision, OnDeny, Reason, Verdict, deny
-from tightbox.netpolicy.destinations import ANY_PORT, Destinations
+from tightbox.netpolicy.destinations import ANY_PORT, Destinations, is_public_host
 from tightbox.netpolicy.index.entries import indexed
 from tightbox.netpolicy.mocks.replay import Recording
 from tightbox.netpolicy.mocks.spec import FixedReply, ReplySequence
@@ -26,7 +26,7 @@ from tightbox.netpolicy.presets import match as presets
 from tightbox.netpolicy.presets import model_api, model_body
 from tightbox.netpolicy.presets.model_history import ModelHistory
 from tightbox.netpolicy.request import HTTP_TOKEN, Request
-from tightbox.netpolicy.rules import Budget, Mock, OnLeak, Rule
+from tightbox.netpolicy.rules import WEB_PORTS, Budget, Mock, OnLeak, Rule
 from tightbox.netpolicy.scanner.framing import AWS_CHUNKED
 from tightbox.netpolicy.severity import Severity
 from tightbox.netpolicy.site import Production
@@ -66,6 +66,7 @@ class Policy:
         noise: Iterable[Rule] = (),
         synthetic_range: IPv4Network = NAME_POOL,
         origin: str | None = "network.allow",
+        open: bool = False,
     ) -> None:
         self.allow = indexed(allow)
         self.deny = indexed(deny)
@@ -81,8 +82,15 @@ class Policy:
         self.synthetic_range = synthetic_range
         self.origin = origin
         """Where a person would add an allow rule. None for a grader, which can have none."""
+        self.open = open
+        """Whether every public host is allowed that no allow rule or mock names."""
         self.production_hosts: frozenset[HostPattern] = frozenset()
         self._ceilings: tuple[Policy, ...] = ()
+
+    @property
+    def open_label(self) -> str:
+        """What events give as the rule of a request that only `open` allows."""
+        return f"{(self.origin or 'network').removesuffix('.allow')}.open"
 
     def with_rules(self, allow: Iterable[Rule], deny: Iterable[Rule]) -> Self:
         """A copy with other rules, and the same mocks and settings."""
@@ -146,6 +154,8 @@ class Policy:
             return max(refusals, key=_severity_rank)
         if self._is_production(host):
             return deny(Reason.PRODUCTION_HOST)
+        if opened := self._opened(host, WEB_PORTS[-1]):
+            return opened
         refusal = self._unlisted(host)
         if any(rule.host.matches(host) for rule in self.noise):
             refusal = replace(refusal, is_noise=True)
@@ -244,6 +254,7 @@ class Policy:
             self.production_hosts,
             (*self.production_ranges, *synthetic),
             self.asks_unlisted,
+            frozenset(each.host for each in (*self.allow, *self.mocks)) if self.open else None,
         )
 
     def is_synthetic(self, host: str) -> bool:
@@ -275,7 +286,16 @@ class Policy:
             return Decision(Verdict.MOCKED, Reason.REPLAY, severity=Severity.INFO)
         if allowed := self.allow.for_port(host, port, _connection_under):
             return allowed
-        return deny(Reason.PORT_NOT_LISTED) if self._lists(host) else self._unlisted(host)
+        if self._lists(host):
+            return deny(Reason.PORT_NOT_LISTED)
+        return self._opened(host, port) or self._unlisted(host)
+
+    def _opened(self, host: str, port: int) -> Decision | None:
+        """For a host that nothing lists. Under a recording, no host is reached."""
+        if not self.open or self.replay or not is_public_host(host) or self.is_synthetic(host):
+            return None
+        rule = Rule(HostPattern(host), (port,), label=self.open_label)
+        return replace(_allowed_by([rule]), is_open=True)
 
     def _lists(self, host: str) -> bool:
         return self.allow.names(host) or self.mocks.names(host)
@@ -354,7 +374,8 @@ class Policy:
             asks |= decision.asks
         if handshake.forward:
             return replace(handshake, asks=asks)
-        return replace(_allowed_by(list(dict.fromkeys(rules))), reason=handshake.reason, asks=asks)
+        both = _allowed_by(list(dict.fromkeys(rules)))
+        return replace(both, reason=handshake.reason, asks=asks, is_open=handshake.is_open)
 
     def _by_mocks_then_allow_rules(self, request: Request, path: RequestPath) -> Decision:
         asks, body = False, request.body if request.has_body else b""
@@ -411,6 +432,8 @@ class Policy:
             return deny(Reason.NO_MATCHING_MOCK)
         if self._lists(request.host):
             return deny(Reason.PORT_NOT_LISTED)
+        if opened := self._opened(request.host, request.port):
+            return opened
         refusal = self._unlisted(request.host)
         return _if_approved(request) if refusal.asks else refusal
 

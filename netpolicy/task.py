@@ -157,6 +157,7 @@ class Setup:
     time_limit: float = DEFAULT_TIME_LIMIT
     limits: Limits = Limits()
     line: int = 0
+    open: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -167,6 +168,7 @@ class Grader:
     time_limit: float = 600.0
     limits: Limits = Limits()
     line: int = 0
+    sees: str = "workspace"  # Or "machine".
 
 
 class Condition(StrEnum):
@@ -293,7 +295,7 @@ def why_no_hosts(name: str) -> str:
 def check_rules_fit(task: Task, policy: Policy) -> None:
     """Raise `TaskError` if `policy`, in place of the task's, would open a cut-off service."""
     cut_off = [each for each in task.compose if each.is_cut_off]
-    if cut_off and policy.allow:
+    if cut_off and (policy.allow or policy.open):
         raise TaskError(
             task.path, (Problem(each.line, why_no_hosts(each.name)) for each in cut_off)
         )

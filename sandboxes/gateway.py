@@ -16,6 +16,9 @@ from tightbox.system.layout import GATEWAY, SANDBOX
 from tightbox.system.netlink import payload_equals
 from tightbox.system.syscalls import write_proc
 
+EVERY_PORT = 0
+"""Among `direct_ports`, it stands for them all."""
+
 # Neither is a port that it stands in for: a redirect that changes nothing is not marked as one.
 _PROXY_PORT = 61080
 _DNS_PORT = 61053
@@ -58,7 +61,7 @@ def attach_gateway(
     _turn_off_ipv6_on_new_links()
     to_proxy = [
         _destination(IPv4Network(synthetic_range)),
-        *map(_port, direct_ports),
+        *(b"" if port == EVERY_PORT else _port(port) for port in direct_ports),
         *(_destination(IPv4Network(host)) + _port(port) for host, port in direct_endpoints),
     ]
     sockets = _set_up_gateway(sandbox, to_proxy)

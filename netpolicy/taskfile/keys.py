@@ -167,6 +167,7 @@ UPSTREAM = {
 NETWORK = {
     "allow": Key([ALLOW_RULE], "Only what these rules match may leave."),
     "deny": Key([DENY_RULE], "What these rules match never leaves."),
+    "open": Key(FLAG, "If true, every public host that no rule or mock names is allowed.", False),
     "on_deny": Key(tuple(OnDeny), "Refusals get a 403, or look like no network.", "explain"),
     "upstream": Key(UPSTREAM, "These settings say how the proxy reaches servers."),
     "budget": Key(BUDGET, "This budget bounds the whole trial."),
@@ -289,7 +290,7 @@ SINK = DESTINATIONS | {
 VERSIONS = ("1", "1.0")
 SETUP = {
     "run": Key([TEXT], "These commands build the baseline, once.", required=True, short=True),
-    **pick(NETWORK, "allow", "deny"),
+    **pick(NETWORK, "allow", "deny", "open"),
     "user": Key(TEXT, "This user replaces `sandbox.user`."),
     "limits": Key(LIMITS, "These limits are its own, and inherit nothing."),
 }
@@ -300,6 +301,11 @@ GRADER = {
         ("printed", "exit-code"),
         "The score is taken from what the grader prints, or from its exit code.",
         "printed",
+    ),
+    "sees": Key(
+        ("workspace", "machine"),
+        "The grader gets a copy of the agent's workspace, or of all its files.",
+        "workspace",
     ),
     "limits": Key(GRADER_LIMITS, "These limits are its own, and inherit nothing."),
 }

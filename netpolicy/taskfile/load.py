@@ -102,6 +102,7 @@ def read_task(root: Node, path: Path, given: SandboxConfig | None = None) -> Tas
         noise=agent.noise if agent else (),
         origin=f"{root.where}.network.allow".lstrip("."),
         synthetic_range=rules.synthetic_range,
+        open=rules.open,
     ).protecting(production)
     root.source.problems += network.conflicts_with_tcp_rules(policy)
     credentials = section.each("credentials", CredentialReader(sandbox, policy).read)
@@ -209,9 +210,8 @@ def _read_setup(node: Node) -> Setup | None:
     time_limit, limits = read_limits(section, DEFAULT_TIME_LIMIT)
     if not section["run"].items():
         raise section["run"].error('has no command. Give it one, or remove "setup".')
-    return Setup(
-        section.each("run", scalars.read_command), allow, deny, user, time_limit, limits, node.line
-    )
+    run = section.each("run", scalars.read_command)
+    return Setup(run, allow, deny, user, time_limit, limits, node.line, section.flag("open"))
 
 
 def _read_unattended_rule(node: Node) -> Rule:
@@ -230,9 +230,8 @@ def _read_grader(node: Node) -> Grader | None:
     source = section.read("source", scalars.read_folder, None)
     score = section.choice("score")
     time_limit, limits = read_limits(section, Grader("").time_limit)
-    return Grader(
-        scalars.read_command(section["run"]), source, score, time_limit, limits, node.line
-    )
+    run = scalars.read_command(section["run"])
+    return Grader(run, source, score, time_limit, limits, node.line, section.choice("sees"))
 
 
 def _clashes_with_grader(sandbox: SandboxConfig, grader: Grader | None) -> Iterator[Problem]:

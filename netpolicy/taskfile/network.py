@@ -64,6 +64,7 @@ class NetworkSection:
     idle_timeout: float = DEFAULT_IDLE_TIMEOUT
     ask_timeout: float = DEFAULT_ASK_TIMEOUT
     synthetic_range: IPv4Network = NAME_POOL
+    open: bool = False
 
 
 def read_network(node: Node) -> NetworkSection:
@@ -80,6 +81,7 @@ def read_network(node: Node) -> NetworkSection:
         idle_timeout=section.read("idle_timeout", scalars.read_duration, DEFAULT_IDLE_TIMEOUT),
         ask_timeout=section.read("ask_timeout", scalars.read_duration, DEFAULT_ASK_TIMEOUT),
         synthetic_range=section.read("synthetic_range", read_synthetic_range, NAME_POOL),
+        open=section.flag("open"),
     )
 
 

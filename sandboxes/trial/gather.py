@@ -181,6 +181,7 @@ def _setup_inputs(task: Task) -> str | None:
         "user": setup.user,
         "allow": setup.allow,
         "deny": setup.deny,
+        **({"open": True} if setup.open else {}),
         "env": dict(config.env),
         "tools": [tool.name for tool in config.tools],
         "mounts": [mount.target for mount in config.mounts if not mount.writable],

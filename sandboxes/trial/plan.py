@@ -11,6 +11,7 @@ from pathlib import Path
 
 from tightbox.netpolicy.credentials import Credential
 from tightbox.netpolicy.decision import OnDeny
+from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rules import WEB_PORTS
 from tightbox.netpolicy.task import Task
 from tightbox.proxy.config import Route
@@ -21,6 +22,7 @@ from tightbox.sandboxes.baseline.sudo import borrowed_rules, kept_variables
 from tightbox.sandboxes.baseline.trust_stores import trial_stores
 from tightbox.sandboxes.cache import FILES
 from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.gateway import EVERY_PORT
 from tightbox.sandboxes.layers.special import is_own_store, is_set_id, read_special
 from tightbox.sandboxes.spec import Bind, File, ResolvedLimits, SandboxSpec
 from tightbox.sandboxes.userns import Identity
@@ -80,7 +82,7 @@ def spec_for(
         binds=binds,
         files=(*plain, *trial_stores(identity.home, authority_pem), *settings, *planted),
         direct_endpoints=task.policy.direct_endpoints(),
-        direct_ports=WEB_PORTS if task.policy.on_deny is OnDeny.EXPLAIN else (),
+        direct_ports=_direct_ports(task.policy),
         synthetic_range=str(task.policy.synthetic_range),
         setup_layer=baseline.files_of("setup"),
         snapshot_layer=baseline.files_of("snapshot"),
@@ -92,6 +94,12 @@ def spec_for(
         mounted_stores=tuple((each, store_for(each)) for each in mounted),
         is_java_quiet=trusts_quietly([*(e[1] for e in special), *mounted], in_fixture, binds),
     )
+
+
+def _direct_ports(policy: Policy) -> tuple[int, ...]:
+    if policy.open:
+        return (EVERY_PORT,)
+    return WEB_PORTS if policy.on_deny is OnDeny.EXPLAIN else ()
 
 
 def _sudo_files(baseline: Baseline) -> list[File]:

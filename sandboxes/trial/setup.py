@@ -222,6 +222,7 @@ class _SetupTrial(BaseTrial):
             setup.allow,
             setup.deny,
             origin="setup.allow",
+            open=setup.open,
             synthetic_range=task.policy.synthetic_range,
         )
         policy = policy.protecting(task.production)
