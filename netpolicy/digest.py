@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from tightbox.netpolicy.images import LocalImage
 from tightbox.system.sealed import SealedFile, Span
 
 # By class, so that nothing need be imported. Each word is one attribute.
@@ -116,7 +117,10 @@ def digest_of(content: Mapping[str, object], folder: Path) -> str:
 
     def plain(value: object) -> object:
         if is_dataclass(value):
-            return wire_form(value, optional=("?", "??"))
+            form = wire_form(value, optional=("?", "??"))
+            if local := LocalImage.parse(form.get("image") or ""):
+                form["image"] = str(local.seen_from(folder))
+            return form
         if isinstance(value, Path) and value.is_relative_to(folder):
             return f"./{value.relative_to(folder)}"
         if isinstance(value, Span):

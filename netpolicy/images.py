@@ -1,11 +1,41 @@
-"""Matches the name of an image against a ceiling's pattern, as an engine would read that name."""
+"""Reads the name of an image as an engine would, and matches it against a ceiling's pattern."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Self
 
 _DEFAULT_REGISTRY = "docker.io"
 _IMAGE_ID = re.compile(r"(?:sha256:)?([0-9a-f]{64})")
+_LOCAL = re.compile(r"(oci|oci-archive|docker-archive):([^:]*):?(.*)", re.DOTALL)
+
+
+@dataclass(frozen=True, slots=True)
+class LocalImage:
+    """An image in the host's files, written `KIND:PATH[:NAME]` as for skopeo and podman."""
+
+    kind: str
+    path: str
+    name: str = ""
+    """Which one, if the folder or the archive holds several."""
+
+    @classmethod
+    def parse(cls, text: str) -> Self | None:
+        if not (found := _LOCAL.fullmatch(text)):
+            return None
+        return cls(found[1], found[2].replace("%3A", ":").replace("%25", "%"), found[3])
+
+    def seen_from(self, folder: Path) -> Self:
+        """With a relative path, if it lies in that folder."""
+        if not Path(self.path).is_relative_to(folder):
+            return self
+        return replace(self, path=f"./{Path(self.path).relative_to(folder)}")
+
+    def __str__(self) -> str:
+        # The folder that a task lies in may have a colon in its name.
+        path = re.sub("%(?=3A|25)", "%25", self.path).replace(":", "%3A")
+        return ":".join([self.kind, path, self.name]).removesuffix(":")
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,6 +45,9 @@ class ImagePattern:
     text: str
 
     def matches(self, image: str) -> bool:
+        if LocalImage.parse(image):
+            # Its path says nothing of its content, and may be made to look like any name.
+            return self.text == "**"
         if digest := _IMAGE_ID.fullmatch(self.text):
             return image.rpartition("@")[2].removeprefix("sha256:") == digest[1]
         if image.startswith("sha256:") or _IMAGE_ID.fullmatch(image):
@@ -28,6 +61,12 @@ class ImagePattern:
 
     def __str__(self) -> str:
         return self.text
+
+
+def same_image(one: str, other: str) -> bool:
+    """Whether two names differ only in what they leave out."""
+    (parts, version), (other_parts, other_version) = _split(one), _split(other)
+    return parts == other_parts and (version or ":latest") == (other_version or ":latest")
 
 
 def _split(reference: str) -> tuple[list[str], str]:

@@ -11,6 +11,7 @@ from pathlib import Path, PurePosixPath
 
 from tightbox.netpolicy.credentials import CredentialKind, CredentialSpec
 from tightbox.netpolicy.errors import quoted
+from tightbox.netpolicy.images import LocalImage
 from tightbox.netpolicy.names import HostPattern
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.task import (
@@ -102,6 +103,15 @@ def _with_container_keys(spec: SandboxConfig, section: Section) -> SandboxConfig
 
 
 def read_image(node: Node) -> str:
+    if local := LocalImage.parse(node.word()):
+        if not local.path:
+            raise node.bad_value(f"which has no path. Write one like {local.kind}:./image.")
+        path = replace(node, value=local.path).host_path()
+        if stat.S_ISDIR(scalars.mode_of(path, node)) != (local.kind == "oci"):
+            raise node.bad_value(
+                "but a layout's folder goes after oci:, and a file after docker-archive:."
+            )
+        return str(replace(local, path=str(path)))
     if not _REFERENCE.fullmatch(name := node.word()) or ".." in name:
         raise node.bad_value("which is not an image's name. Write one like python:3.13-slim.")
     return name

@@ -27,7 +27,7 @@ _NOBODY = 65534
 _LATEST = 2**33
 _ATTRIBUTE = "SCHILY.xattr."
 _KINDS = {tarfile.DIRTYPE: FOLDER, tarfile.SYMTYPE: LINK, tarfile.FIFOTYPE: PIPE}
-_MALFORMED = (
+MALFORMED = (
     *(tarfile.TarError, gzip.BadGzipFile, zlib.error, zstd.ZstdError),
     *(ArithmeticError, EOFError, IndexError, RecursionError, ValueError),
 )
@@ -49,7 +49,7 @@ class Member(NamedTuple):
 def members_of(blob: io.BufferedReader, layer: PackedLayer) -> Iterator[Member]:
     """Whoever reads to the end has also checked the layer's digest."""
     with _as_image_error(layer):
-        stream = _Forward(_decompressed(blob))
+        stream = _Forward(decompressed(blob))
         with tarfile.open(fileobj=cast(IO[bytes], stream), mode="r:", encoding="utf-8") as archive:
             size = 0
             for number, info in enumerate(iter(archive.next, None)):
@@ -76,13 +76,13 @@ def _as_image_error(layer: PackedLayer) -> Iterator[None]:
         raise ImageError(f"{refused}: {error}.") from None
     except MemoryError:
         raise ImageError(f"{refused}: its headers are too large.") from None
-    except _MALFORMED as error:
+    except MALFORMED as error:
         raise ImageError(
             f"{refused}: it is not a whole tar file, plain or compressed with gzip or zstd."
         ) from error
 
 
-def _decompressed(blob: io.BufferedReader) -> io.BufferedIOBase:
+def decompressed(blob: io.BufferedReader) -> io.BufferedIOBase:
     """By its first bytes, as engines do: `docker save` states no type, and registries err."""
     start = blob.peek(4)[:4]
     if start.startswith(b"\x1f\x8b"):

@@ -3,13 +3,16 @@
 A blob gets its name only once it is whole, and every reader checks its digest again.
 """
 
+import errno
+import fcntl
 import hashlib
 import json
 import os
-import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+import shutil
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from tightbox.evidence.folders import cache_folder
 from tightbox.sandboxes.images.image import (
@@ -19,27 +22,131 @@ from tightbox.sandboxes.images.image import (
     checked_digest,
     digest_of,
 )
+from tightbox.sandboxes.spec import GIB, MIB, size_text
 
 _MEDIA = "application/vnd.oci.image"
+_DRAFT = ".draft"
+
+
+def folder() -> Path:
+    (blobs := cache_folder() / "blobs").mkdir(mode=0o700, parents=True, exist_ok=True)
+    return blobs
 
 
 def blob_path(digest: str) -> Path:
-    return _folder() / checked_digest(digest).partition(":")[2]
+    return folder() / checked_digest(digest).partition(":")[2]
+
+
+def has_blob(digest: str) -> bool:
+    return blob_path(digest).exists()
+
+
+class Draft:
+    """A blob that is being written. It starts with what an interrupted writer left."""
+
+    def __init__(self, file: IO[bytes], limit: int | None = None) -> None:
+        self._file, self._limit = file, limit
+        self._hash = hashlib.sha256()
+        self.size = 0
+        while chunk := file.read(MIB):
+            self._hash.update(chunk)
+            self.size += len(chunk)
+
+    @property
+    def digest(self) -> str:
+        return f"sha256:{self._hash.hexdigest()}"
+
+    def write(self, chunk: bytes) -> None:
+        if self._limit is not None and self.size + len(chunk) > self._limit:
+            raise ImageError(
+                f"A layer has more than the {self._limit} bytes that its manifest states, so it "
+                "cannot match its digest."
+            )
+        self._file.write(chunk)
+        self._file.flush()
+        self._hash.update(chunk)
+        self.size += len(chunk)
+
+    def restart(self) -> None:
+        self._file.truncate(self._file.seek(0))
+        self._hash, self.size = hashlib.sha256(), 0
 
 
 def add_blob(chunks: Iterable[bytes], expected: str | None = None) -> tuple[str, int]:
     """Returns its digest and size."""
-    hashed = hashlib.sha256()
-    with tempfile.NamedTemporaryFile(dir=_folder(), prefix=".", delete_on_close=False) as draft:
-        for chunk in chunks:
-            hashed.update(chunk)
-            draft.write(chunk)
-        digest, size = f"sha256:{hashed.hexdigest()}", draft.tell()
-        if expected not in (None, digest):
-            raise ImageError(f"The content of {expected} has another digest, {digest}.")
-        draft.close()
-        os.replace(draft.name, blob_path(digest))
-    return digest, size
+    with _locked(path := folder() / f"{os.urandom(8).hex()}{_DRAFT}") as file:
+        try:
+            draft = Draft(file)
+            for chunk in chunks:
+                draft.write(chunk)
+            check_digest(draft.digest, expected)
+            path.replace(blob_path(draft.digest))
+        finally:
+            path.unlink(missing_ok=True)
+    return draft.digest, draft.size
+
+
+@contextmanager
+def draft_of(digest: str, size: int) -> Iterator[Draft | None]:
+    """Waits for any other writer of this blob, and gives None if that one finished it."""
+    blob = blob_path(digest)
+    with _locked(path := blob.with_suffix(_DRAFT)) as file:
+        if blob.exists():
+            path.unlink()
+            yield None
+            return
+        try:
+            yield (draft := Draft(file, size))
+            check_digest(draft.digest, digest)
+            if draft.size != size:
+                raise ImageError(f"{digest} has {draft.size} bytes, and not {size} as stated.")
+        except Interrupted:
+            raise
+        except Exception:
+            path.unlink()
+            raise
+        path.replace(blob)
+
+
+class Interrupted(ImageError):
+    """What has been written so far is worth going on from."""
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[IO[bytes]]:
+    while True:
+        with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            # Whoever held it before may have renamed or removed it.
+            try:
+                is_current = os.path.samestat(os.fstat(file.fileno()), path.stat())
+            except FileNotFoundError:
+                continue
+            if is_current:
+                yield file
+                return
+
+
+def check_digest(found: str, expected: str | None) -> None:
+    if expected not in (None, found):
+        raise ImageError(
+            f"What should have the digest {expected} has the digest {found}. It was damaged or "
+            "altered at its source, and nothing of it is kept."
+        )
+
+
+def check_room(size: int) -> None:
+    """Before a byte is written, and with some left for the host's other programs."""
+    disk = shutil.disk_usage(folder())
+    if (needed := size + min(disk.total // 50, GIB)) > disk.free:
+        raise full_disk(f"needs {size_text(needed)} free, and has {size_text(disk.free)}")
+
+
+def full_disk(state: str = "is full") -> ImageError:
+    return ImageError(
+        f"{os.strerror(errno.ENOSPC)}: the disk of {cache_folder()} {state}. Free some with "
+        "tightbox prune, or set XDG_CACHE_HOME to a larger disk."
+    )
 
 
 def read_blob(digest: str) -> bytes | None:
@@ -55,18 +162,25 @@ def add_image(config: Mapping[str, Any], layers: Sequence[PackedLayer]) -> Store
     """A new image from plain tar files in the store, or from another image's layers."""
     rootfs = {"type": "layers", "diff_ids": [each.diff_id for each in layers]}
     text = json.dumps({**config, "rootfs": rootfs}).encode()
-    digest, size = add_blob([text])
+    manifest = manifest_of(text, [(each.digest, each.size) for each in layers])
+    for data in (text, manifest):
+        add_blob([data])
+    return StoredImage.parse(manifest, text)
+
+
+def manifest_of(config: bytes, layers: Sequence[tuple[str, int]]) -> bytes:
+    """Each layer is a digest and a size."""
+
+    def described(kind: str, digest: str, size: int) -> dict[str, Any]:
+        return {"mediaType": f"{_MEDIA}.{kind}", "digest": digest, "size": size}
+
     manifest = {
         "schemaVersion": 2,
         "mediaType": f"{_MEDIA}.manifest.v1+json",
-        "config": {"mediaType": f"{_MEDIA}.config.v1+json", "digest": digest, "size": size},
-        "layers": [
-            {"mediaType": f"{_MEDIA}.layer.v1.tar", "digest": each.digest, "size": each.size}
-            for each in layers
-        ],
+        "config": described("config.v1+json", digest_of(config), len(config)),
+        "layers": [described("layer.v1.tar", *each) for each in layers],
     }
-    add_blob([data := json.dumps(manifest).encode()])
-    return StoredImage.parse(data, text)
+    return json.dumps(manifest).encode()
 
 
 def stored_image(digest: str) -> StoredImage | None:
@@ -75,9 +189,4 @@ def stored_image(digest: str) -> StoredImage | None:
     if not (manifest and (config := read_blob(json.loads(manifest)["config"]["digest"]))):
         return None
     image = StoredImage.parse(manifest, config)
-    return image if all(blob_path(each.digest).exists() for each in image.layers) else None
-
-
-def _folder() -> Path:
-    (folder := cache_folder() / "blobs").mkdir(mode=0o700, parents=True, exist_ok=True)
-    return folder
+    return image if all(has_blob(each.digest) for each in image.layers) else None
