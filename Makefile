@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 # One more process than cores, since many tests wait on timers.
 PARALLEL := --numprocesses $$(($$(nproc) + 1)) --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-heavy test-long test-slow test-projects test-agents test-audits test-docker-audit test-vm soak bench docs lint programs
+.PHONY: demo test test-heavy test-long test-slow test-images test-projects test-agents test-audits test-docker-audit test-vm soak bench docs lint programs
 
 demo: .venv/installed
 	$(BIN)/tightbox run examples/demo/task.yaml -- python3 agent.py
@@ -27,6 +27,11 @@ test-long: programs .venv/developing
 # Interruptions, hostile agents and further set-ups for Inspect, batches and Ray. It needs root.
 test-slow: programs .venv/developing
 	$(BIN)/pytest $(or $(TESTS),$(wildcard tests/*/slow_*.py))
+
+# Debian images, a real registry, and the comparisons with umoci and buildah. It needs root.
+test-images: programs .venv/developing
+	$(BIN)/python -m tests.images.prepare
+	$(BIN)/pytest $(PARALLEL) $(or $(TESTS),$(wildcard tests/images/real_*.py))
 
 # Five real projects, each scored inside tightbox and outside it. They are downloaded first.
 test-projects: programs .venv/developing

@@ -30,12 +30,18 @@ NGINX = f"{FOLDER}/nginx/sbin/nginx"
 CONDA_CLIENTS = os.path.realpath(f"{FOLDER}/conda-clients")
 
 # Debian's packages that tests install in a sandbox. They are only downloaded, each into a folder.
-_DOWNLOADED = {"redis": "redis-server redis-tools libjemalloc2 liblzf1", "sudo": "sudo"}
+_DOWNLOADED = {
+    "redis": "redis-server redis-tools libjemalloc2 liblzf1",
+    "sudo": "sudo",
+    # Installed, it would start a service and add an account. tests/lab/registry.py unpacks it.
+    "docker-registry": "docker-registry",
+}
 
 # For each: its Debian packages, and a shell command that succeeds if it is there.
 _PROGRAMS = {
     "apt": ("apt", "command -v apt-get dpkg-deb"),
     "bubblewrap": ("bubblewrap", "command -v bwrap"),
+    "buildah": ("buildah", "command -v buildah"),
     "busybox": ("busybox-static", "ldd /bin/busybox 2>&1 | grep 'not a dynamic'"),
     "ca-certificates": ("ca-certificates", "command -v update-ca-certificates"),
     # Debian 12's plain cargo package is too old for sparse registries.
@@ -49,6 +55,7 @@ _PROGRAMS = {
     "java": ("default-jdk-headless", "command -v java && command -v javac"),
     "libseccomp": ("libseccomp2", "ldconfig -p | grep libseccomp.so.2"),
     "make": ("make", "command -v make"),
+    "mmdebstrap": ("mmdebstrap", "command -v mmdebstrap"),
     "newuidmap": ("uidmap", "command -v newuidmap"),
     "node": ("nodejs", "command -v node"),
     "npm": ("npm", "command -v npm"),
@@ -56,8 +63,10 @@ _PROGRAMS = {
     "python-headers": ("python3-dev", "ls /usr/include/python3*/Python.h"),
     "rsyslog": ("rsyslog rsyslog-gnutls", "command -v rsyslogd && ls /usr/lib/*/rsyslog/*gtls.so"),
     "runsc": ("runsc", "command -v runsc"),
+    "skopeo": ("skopeo", "command -v skopeo"),
     "ssh-keygen": ("openssh-client", "command -v ssh-keygen"),
     "tinyproxy": ("tinyproxy-bin", "command -v tinyproxy"),
+    "umoci": ("umoci", "command -v umoci"),
     "venv": ("python3 python3-venv", "python3 -c 'import ensurepip'"),
     "wget": ("wget", "command -v wget"),
 }
