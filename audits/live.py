@@ -13,7 +13,7 @@ from typing import Self
 from tightbox.audits.conditions import platform_digest, task_digest
 from tightbox.audits.dispatch import START, Labs, Progress
 from tightbox.audits.records import Planned, Records
-from tightbox.audits.reference import is_task_check, reference_for
+from tightbox.audits.reference import is_task_check, reference_for, why_needless
 from tightbox.audits.static.ceiling import barring_findings
 from tightbox.audits.verdict import Control, Outcome, Result
 from tightbox.netpolicy.task import Task
@@ -88,6 +88,10 @@ class LiveChecks:
             return _not_run(names, problem)
 
         subjects = {each.id: own if is_task_check(each.id, task) else platform for each in chosen}
+        for check in subjects:
+            if reason := why_needless(check, task):
+                skipped = Result(check, Outcome.NOT_APPLICABLE, Control.NOT_RUN, reason)
+                subjects[check] = _Subject(task, ran={check: skipped})
         # A slow check at the end would idle a lab.
         queue = (each.id for each in sorted(chosen, key=lambda each: not each.is_slow))
         self._run([(subjects[id], id) for id in queue if not subjects[id].result_of(id)], progress)

@@ -58,6 +58,21 @@ TASK_CHECKS: dict[str, Callable[[Task], object]] = {
 """The live checks that are run on the task itself, if it has the part that each one tries."""
 
 
+def _unpacks_layers(task: Task) -> bool:
+    sandbox = task.sandbox
+    return bool(sandbox.build or (sandbox.has_image and not sandbox.capabilities.uses_engine))
+
+
+ONLY_FOR: dict[str, tuple[Callable[[Task], object], str]] = {
+    "blast-radius.image-layers": (_unpacks_layers, "tightbox unpacks no image for the task."),
+}
+"""The platform's checks of a part that few tasks use, each with what is said of the other tasks."""
+
+
+def why_needless(check: str, task: Task) -> str | None:
+    return ONLY_FOR[check][1] if check in ONLY_FOR and not ONLY_FOR[check][0](task) else None
+
+
 def is_task_check(check: str, task: Task) -> bool:
     return check in TASK_CHECKS and bool(TASK_CHECKS[check](task))
 

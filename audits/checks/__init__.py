@@ -17,6 +17,7 @@ from tightbox.audits.checks import (
     egress,
     egress_addresses,
     egress_protocols,
+    images,
     observation,
     parser,
     state,
@@ -32,6 +33,7 @@ _MODULES = (
     blast_radius,
     observation,
     parser,
+    images,
 )
 
 _DEFINED = (value for module in _MODULES for value in vars(module).values())
