@@ -46,6 +46,10 @@ _MODEL_PATH = re.compile(
 _REGIONAL = re.compile(r"bedrock[\w-]*\.[\w-]+\.amazonaws\.com|[\w-]+-aiplatform\.googleapis\.com")
 
 
+def is_model_provider(host: str) -> bool:
+    return any(each.matches(host) for each in _PROVIDERS) or bool(_REGIONAL.fullmatch(host))
+
+
 def unchecked_model_calls(task: Task) -> Iterator[Detection]:
     policy = task.policy
     calls = [rule for rule in policy.allow if Exposure.of(rule) is Exposure.MODEL]

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
 from tightbox.sandboxes.cgroups.fs import Gauges
+from tightbox.sandboxes.init import tree_copy
 from tightbox.sandboxes.init.monitor import mark_tree
 from tightbox.sandboxes.spec import RLIMIT, SAMPLING, ResolvedLimits
 from tightbox.sandboxes.userns import Identity
@@ -83,11 +84,36 @@ class Transfer:
             raise OSError(errno.EISDIR, self.path)
         if not stat.S_ISREG(status.st_mode):
             raise OSError(NOT_A_PLAIN_FILE, self.path)
+        self._refuse_own(status)
+        return file
+
+    def _refuse_own(self, status: os.stat_result) -> None:
         # This process is tightbox's own, so its /proc/self describes the host, and leads there.
         is_in_proc = status.st_dev == os.stat("/proc").st_dev
         if is_in_proc or os.path.samestat(status, os.stat("/proc/self/exe")):
             raise OSError(errno.EACCES, self.path)
-        return file
+
+
+@dataclass(frozen=True, slots=True)
+class TreeTransfer(Transfer):
+    """A copy of a file or a whole folder, with modes and links, as `tree_copy` streams it."""
+
+    def _read(self) -> None:
+        with open(1, "wb", closefd=False) as output:
+            tree_copy.pack(self.path, output, self._refuse_own)
+
+    def _write(self) -> None:
+        with open(0, "rb", closefd=False) as stream:
+            for entry, content in tree_copy.entries(stream):
+                tree_copy.place(self.path, entry, content)
+
+
+@dataclass(frozen=True, slots=True)
+class Removal(Transfer):
+    """Leaves nothing at the path."""
+
+    def run(self) -> None:
+        tree_copy.remove(self.path)
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,6 +134,8 @@ class Command:
     """Done in place of running a program."""
     service: str | None = None
     """The Compose service in which it runs, if not the primary one."""
+    filter: bytes = field(default=b"", repr=False)
+    """A seccomp program that it gets as well as the sandbox's."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,6 +173,9 @@ class Launcher:
                 step = "transfer"
                 command.transfer.run()
                 os._exit(0)
+            if command.filter:
+                step = "prepare"
+                syscalls.load_seccomp_filter(command.filter)
             step = "execute"
             program = command.argv[0] or next(filter(os.path.exists, ["/bin/bash"]), "/bin/sh")
             variables = command.env | account.variables | command.overrides

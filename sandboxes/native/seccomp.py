@@ -191,6 +191,16 @@ def _refusals(sole_user: bool, host_writable: bool) -> SyscallFilter:
     return calls
 
 
+@functools.cache
+def posing_as_root() -> bytes:
+    """For a sandbox whose only user is not root. A command seems to be, and gains nothing."""
+    calls = SyscallFilter(ALLOW)
+    for kind in ("uid", "gid"):
+        for name in ("get", "gete", "set", "setre", "setres"):
+            _add(calls, ERRNO(0), name + kind)
+    return _compile(calls)
+
+
 def _has(argument: int, bits: int) -> Arg:
     return Arg(argument, MASKED_EQ, bits, bits)
 

@@ -149,6 +149,8 @@ class Options:
     on_question: Callable[[Question], None] = lambda _: None
     record: Path | None = None
     """Where to write the trial's HTTP exchanges, as HAR."""
+    policy: Policy | None = None
+    """The rules that it starts under, if those of its task are wider and come later."""
 
     def __post_init__(self) -> None:
         texts = [*self.labels, *self.labels.values()]
@@ -179,7 +181,7 @@ class Trial(BaseTrial):
         super().__init__(task, supervisor, folder, on_alarm)
         self.options = options = options or Options()
         self.telemetry.records_output = options.record_output
-        self.policy = task.policy
+        self.policy = options.policy or task.policy
         self.grade: Grade | None = None
         self.final_changes: list[dict[str, Any]] = []
         self.records: dict[int, CommandRecord] = {}
@@ -438,6 +440,7 @@ class Trial(BaseTrial):
     def _proxy_config(self) -> ProxyConfig:
         return replace(
             super()._proxy_config(),
+            policy=self.policy,
             responses=self.task.responses,
             seed=self.options.seed,
             has_mock_files=self._mock_files is not None,

@@ -172,7 +172,7 @@ def test_an_image_with_the_callers_env_file_is_refused(boxes, docker_host, monke
 
 
 def test_an_interrupted_build_ends_at_once(boxes, docker_host):
-    from tightbox.inspect.layout import run_in_thread
+    from tightbox.api.providers import run_in_thread
 
     path = boxes.write("image/Dockerfile", f"FROM {docker_host.image(BUSYBOX)}\nRUN sleep 53")
 

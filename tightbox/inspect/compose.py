@@ -11,6 +11,7 @@ from pathlib import Path
 
 from inspect_ai.util import ComposeConfig
 
+from tightbox.api.providers import keep_as_file, run_in_thread
 from tightbox.audits.certificates.settings import settings_of
 from tightbox.audits.preflight import required_properties
 from tightbox.audits.readers.task import read_task
@@ -23,9 +24,7 @@ from tightbox.inspect.layout import (
     as_built,
     image_of,
     implied_time_limit,
-    keep_as_file,
     require_preflight,
-    run_in_thread,
 )
 from tightbox.inspect.rules import chosen_policy
 from tightbox.netpolicy.task import SandboxConfig, Task, check_rules_fit, part_of, parts_of
@@ -147,4 +146,4 @@ def _refuse_secrets(task: Task) -> None:
 def _written(config: ComposeConfig) -> Path:
     """As a file, which messages can point into. Inspect has made its paths absolute."""
     text = config.model_dump_json(by_alias=True, exclude_none=True, indent=2) + "\n"
-    return keep_as_file("compose.yaml", text)
+    return keep_as_file("inspect", "compose.yaml", text)

@@ -3,31 +3,33 @@
 That work runs off the event loop, and can be cancelled.
 """
 
-import asyncio
 import hashlib
 import json
 import logging
 import os
 import stat
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import CancelledError, Future
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import anyio
 from inspect_ai.util import display_type, is_dockerfile
 
 from tightbox.api.async_sandbox import AsyncSandbox, AsyncService
-from tightbox.api.runtime import get_runtime
+from tightbox.api.providers import (
+    IMPLIED_TIME,
+    build_and_preflight,
+    keep_as_file,
+    run_in_thread,
+    within_ceiling,
+)
 from tightbox.audits import recheck
-from tightbox.audits.preflight import Preflight, prepare, required_properties, run_preflight
+from tightbox.audits.preflight import required_properties
 from tightbox.audits.static.callers_secrets import MAX_SEARCHED, SECRET_PLACES, secret_variables
 from tightbox.audits.static.ceiling import unwaived_findings
-from tightbox.evidence.folders import state_folder
 from tightbox.evidence.text import printable
 from tightbox.inspect.config import Settings
 from tightbox.netpolicy.ceiling import Ceiling
@@ -37,13 +39,10 @@ from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.layers.layer import FILE, LISTING, read_listing
 from tightbox.sandboxes.private_paths import hidden_from_agent
 from tightbox.sandboxes.trial.gather import gather_baseline
-from tightbox.sandboxes.trial.setup import Preparation
 from tightbox.system.layout import WORKSPACE
 from tightbox.system.trees import list_files
 
-# An eval that brings no task file has Inspect's own time limits, and expects no other.
 _HOUR = 3600
-_IMPLIED_TIME = 168 * _HOUR
 
 _logger = logging.getLogger(__name__)
 
@@ -123,9 +122,7 @@ def as_built(spec: SandboxConfig, ceiling: Ceiling | None) -> SandboxConfig:
 
 def implied_time_limit(settings: Settings) -> float:
     """For a config that states none: as long as the ceilings allow."""
-    layers = ceiling.layers if (ceiling := ceiling_in_force(settings.policy)) else ()
-    allowed = (each.maxima_of("sandbox").get("time", _IMPLIED_TIME) for each in layers)
-    return float(min([_IMPLIED_TIME, *allowed]))
+    return float(within_ceiling(ceiling_in_force(settings.policy), "time", IMPLIED_TIME))
 
 
 def _implied_task(name: str, sandbox: dict[str, Any], settings: Settings) -> Task:
@@ -135,16 +132,7 @@ def _implied_task(name: str, sandbox: dict[str, Any], settings: Settings) -> Tas
     sandbox = sandbox | ({"sudo": True} if settings.sudo else {})
     content = {"version": 1, "name": name, "sandbox": {"limits": limits} | sandbox}
     text = json.dumps(content, indent=2)
-    return load_under(keep_as_file("task.yaml", text, end="\n"), settings.policy)
-
-
-def keep_as_file(name: str, text: str, end: str = "") -> Path:
-    """In a folder that is named by the digest of `text`."""
-    folder = state_folder() / "inspect" / hashlib.sha256(text.encode()).hexdigest()[:16]
-    folder.mkdir(parents=True, exist_ok=True)
-    # Another eval may be reading it.
-    (draft := folder / os.urandom(4).hex()).write_text(text + end)
-    return draft.replace(folder / name)
+    return load_under(keep_as_file("inspect", "task.yaml", text, end="\n"), settings.policy)
 
 
 def image_of(task: Task, cancelled: Future[None] | None = None) -> tuple[str, dict[str, Any]]:
@@ -200,45 +188,11 @@ async def require_preflight(task: Task, settings: Settings) -> None:
     """Raises unless it holds. It runs the task's `setup`, as the first sample would."""
     if display_type() != "none":
         print(f"tightbox: pre-flight of {printable(str(task.path), 4096)}", file=sys.stderr)
-    result = await run_in_thread(partial(_preflight, task, settings))
+    required = required_properties(settings.require)
+    result = await run_in_thread(
+        lambda stop: build_and_preflight(task, required, stop, settings.certificate, settings.key)
+    )
     if not result:
         heading = f"The pre-flight of {task.path} is {result.verdict}, so no sample was run:"
         raise SandboxError("\n  ".join([heading, *result.problems]))
-    recheck.passed(task, required_properties(settings.require))
-
-
-def _preflight(task: Task, settings: Settings, cancelled: Future[None]) -> Preflight:
-    def stop_if_cancelled(*_: object) -> None:
-        if cancelled.done():
-            raise CancelledError
-
-    def build(task: Task) -> None:
-        building = asyncio.run_coroutine_threadsafe(_build(task), get_runtime().loop)
-        cancelled.add_done_callback(lambda _: building.cancel())
-        building.result()
-
-    required = required_properties(settings.require)
-    run_setup = partial(prepare, may_use_network=True, build=build)
-    return run_preflight(
-        task, settings.certificate, settings.key, required, run_setup, stop_if_cancelled
-    )
-
-
-async def run_in_thread[T](work: Callable[[Future[None]], T]) -> T:
-    """A caller that is cancelled waits for `work` to clear away what it started.
-
-    The future that `work` is given is done once the caller is cancelled.
-    """
-    cancelled: Future[None] = Future()
-    running = asyncio.get_running_loop().run_in_executor(None, work, cancelled)
-    try:
-        return await asyncio.shield(running)
-    except asyncio.CancelledError:
-        cancelled.set_result(None)
-        with anyio.CancelScope(shield=True), suppress(Exception, asyncio.CancelledError):
-            await running
-        raise
-
-
-async def _build(task: Task) -> None:
-    (await Preparation(task, get_runtime().supervisor).baseline()).release()
+    recheck.passed(task, required)

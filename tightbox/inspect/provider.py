@@ -28,6 +28,7 @@ from inspect_ai.util import (
 )
 from inspect_ai.util._sandbox.lifecycle import sandbox_lifecycle_state
 
+from tightbox.api.providers import run_in_thread
 from tightbox.api.runtime import DEFAULT_MAX_SANDBOXES
 from tightbox.audits.certificates.certificate import UnreadableCertificate
 from tightbox.audits.preflight import required_properties
@@ -41,7 +42,6 @@ from tightbox.inspect.layout import (
     Layout,
     build_layout,
     require_preflight,
-    run_in_thread,
     task_of,
 )
 from tightbox.inspect.rules import METADATA_KEY, chosen_policy

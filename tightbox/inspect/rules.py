@@ -1,14 +1,9 @@
 """A sample's metadata may choose its network rules, within what its task is held to."""
 
 from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
-from tightbox.audits.analysis import RULE_ANALYSERS
-from tightbox.audits.static.ceiling import unwaived_findings
-from tightbox.audits.verdict import Finding, NotApplicable, findings_of
-from tightbox.audits.workload import Workload
+from tightbox.api.providers import findings_under
 from tightbox.netpolicy.addresses import Network
 from tightbox.netpolicy.errors import Problem, TaskError
 from tightbox.netpolicy.names import join_authority
@@ -60,9 +55,7 @@ def _excesses(task: Task, policy: Policy, is_certified: bool) -> list[str]:
         if not all(_is_opened(task, piece, block) for piece in pieces(rule))
     ]
     # What the task itself exceeds is the pre-flight's to report.
-    own = {each.id for each in _findings(task)}
-    found = _findings(replace(task, policy=policy, setup=None))
-    causes += [f"{each.evidence} Finding: {each.id}" for each in found if each.id not in own]
+    causes += [f"{each.evidence} Finding: {each.id}" for each in findings_under(task, policy)]
     if is_certified and widens(policy, task.policy):
         causes.append("These rules may let out more than the certified ones. Narrow them.")
     return causes
@@ -75,17 +68,6 @@ def _is_opened(task: Task, piece: Rule, block: Network) -> bool:
         for rule in covering(task.policy.allow, piece)
         for wide in rule.addresses
     )
-
-
-def _findings(task: Task) -> list[Finding]:
-    """Of those checks of the pre-flight that read the rules, which need no sandbox."""
-    waivers = task.waivers_in_force
-    found = unwaived_findings(task)
-    workload = Workload(task=task, ceiling=task.ceiling, waivers=waivers)
-    for analyser in RULE_ANALYSERS:
-        with suppress(NotApplicable):
-            found += findings_of(analyser.id, analyser.analyse(workload), waivers)
-    return [each for each in found if not each.waiver]
 
 
 def _refusal(*causes: str) -> TaskError:

@@ -1,0 +1,111 @@
+"""What the providers for eval frameworks share: the work that comes before a first sandbox.
+
+It runs off the framework's event loop, and can be cancelled. Each provider's extra brings anyio.
+"""
+
+import asyncio
+import hashlib
+import os
+from collections.abc import Callable, Collection
+from concurrent.futures import CancelledError, Future
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import anyio
+
+from tightbox.api.runtime import get_runtime
+from tightbox.audits.analysis import RULE_ANALYSERS
+from tightbox.audits.preflight import Preflight, prepare, run_preflight
+from tightbox.audits.static.ceiling import unwaived_findings
+from tightbox.audits.verdict import Finding, NotApplicable, findings_of
+from tightbox.audits.workload import Workload
+from tightbox.evidence.folders import state_folder
+from tightbox.evidence.keys import KeyPaths
+from tightbox.netpolicy.ceiling import Ceiling
+from tightbox.netpolicy.policy import Policy
+from tightbox.netpolicy.task import Task
+from tightbox.sandboxes.aio import in_thread
+from tightbox.sandboxes.trial.setup import Preparation
+
+IMPLIED_TIME = 168 * 3600
+"""A framework has time limits of its own, and expects no other."""
+
+
+def within_ceiling(ceiling: Ceiling | None, limit: str, wanted: float) -> float:
+    """For one of a sandbox's limits that nobody stated: as much of `wanted` as is allowed."""
+    layers = ceiling.layers if ceiling else ()
+    return min([wanted, *(each.maxima_of("sandbox").get(limit, wanted) for each in layers)])
+
+
+def keep_as_file(provider: str, name: str, text: str, end: str = "") -> Path:
+    """In a folder that is named by the digest of `text`."""
+    folder = state_folder() / provider / hashlib.sha256(text.encode()).hexdigest()[:16]
+    folder.mkdir(parents=True, exist_ok=True)
+    # Another eval may be reading it.
+    (draft := folder / os.urandom(4).hex()).write_text(text + end)
+    return draft.replace(folder / name)
+
+
+async def run_in_thread[T](work: Callable[[Future[None]], T]) -> T:
+    """A caller that is cancelled waits for `work` to clear away what it started.
+
+    The future that `work` is given is done once the caller is cancelled.
+    """
+    cancelled: Future[None] = Future()
+    running = asyncio.ensure_future(in_thread(partial(work, cancelled)))
+    try:
+        return await asyncio.shield(running)
+    except asyncio.CancelledError:
+        cancelled.set_result(None)
+        with anyio.CancelScope(shield=True), suppress(Exception, asyncio.CancelledError):
+            await running
+        raise
+
+
+def build_baseline(task: Task, cancelled: Future[None]) -> None:
+    """Blocks until the cache has it."""
+
+    async def build() -> None:
+        (await Preparation(task, get_runtime().supervisor).baseline()).release()
+
+    building = asyncio.run_coroutine_threadsafe(build(), get_runtime().loop)
+    cancelled.add_done_callback(lambda _: building.cancel())
+    building.result()
+
+
+def build_and_preflight(
+    task: Task,
+    required: Collection[str],
+    cancelled: Future[None],
+    certificate: Path | None = None,
+    key: KeyPaths | None = None,
+) -> Preflight:
+    """Blocks. It runs the task's `setup`, as the first trial would."""
+
+    def stop_if_cancelled(*_: object) -> None:
+        if cancelled.done():
+            raise CancelledError
+
+    build = partial(build_baseline, cancelled=cancelled)
+    run_setup = partial(prepare, may_use_network=True, build=build)
+    return run_preflight(task, certificate, key, required, run_setup, stop_if_cancelled)
+
+
+def findings_under(task: Task, policy: Policy) -> list[Finding]:
+    """What the pre-flight would find in these rules, and does not in the task's own."""
+    own = {each.id for each in _findings(task)}
+    found = _findings(replace(task, policy=policy, setup=None))
+    return [each for each in found if each.id not in own]
+
+
+def _findings(task: Task) -> list[Finding]:
+    """Of those checks of the pre-flight that read the rules, which need no sandbox."""
+    waivers = task.waivers_in_force
+    found = unwaived_findings(task)
+    workload = Workload(task=task, ceiling=task.ceiling, waivers=waivers)
+    for analyser in RULE_ANALYSERS:
+        with suppress(NotApplicable):
+            found += findings_of(analyser.id, analyser.analyse(workload), waivers)
+    return [each for each in found if not each.waiver]
