@@ -7,8 +7,56 @@ from pathlib import Path
 from typing import Self
 
 _DEFAULT_REGISTRY = "docker.io"
+# Its older name, under which Docker still keeps its login, and the host that serves it.
+_DEFAULT_INDEX, _DEFAULT_SERVER = f"index.{_DEFAULT_REGISTRY}", f"registry-1.{_DEFAULT_REGISTRY}"
+_PART = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
+_REFERENCE = re.compile(
+    rf"((?:[a-zA-Z0-9][a-zA-Z0-9.-]*|\[[0-9a-f:]+\])(?::[0-9]{{1,5}})?)/({_PART}(?:/{_PART})*)"
+    r"(?::(\w[\w.-]{0,127})|@(sha256:[0-9a-f]{64}))",
+    re.ASCII,
+)
 _IMAGE_ID = re.compile(r"(?:sha256:)?([0-9a-f]{64})")
 _LOCAL = re.compile(r"(oci|oci-archive|docker-archive):([^:]*):?(.*)", re.DOTALL)
+
+
+@dataclass(frozen=True, slots=True)
+class Reference:
+    """An image in a registry. It has either a tag or a digest."""
+
+    registry: str
+    repository: str
+    tag: str = ""
+    digest: str = ""
+
+    @classmethod
+    def parse(cls, text: str) -> Self | None:
+        parts, version = _split(text)
+        if not (found := _REFERENCE.fullmatch("/".join(parts) + (version or ":latest"))):
+            return None
+        return cls(found[1].lower(), found[2], found[3] or "", found[4] or "")
+
+    @property
+    def authority(self) -> str:
+        return _DEFAULT_SERVER if self.registry == _DEFAULT_REGISTRY else self.registry
+
+    @property
+    def login_key(self) -> str:
+        """By which a credential helper knows the registry."""
+        is_default = self.registry == _DEFAULT_REGISTRY
+        return f"https://{_DEFAULT_INDEX}/v1/" if is_default else self.registry
+
+    def at(self, digest: str) -> Self:
+        return replace(self, tag="", digest=digest)
+
+    def __str__(self) -> str:
+        version = f"@{self.digest}" if self.digest else f":{self.tag}"
+        return f"{self.registry}/{self.repository}{version}"
+
+
+def registry_of(login_key: str) -> str:
+    """A key of Docker's settings is a host or a URL."""
+    host = re.sub(r"^https?://([^/]*).*", r"\1", login_key.lower()).removesuffix("/")
+    return _DEFAULT_REGISTRY if host in (_DEFAULT_INDEX, _DEFAULT_SERVER) else host
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,19 +111,13 @@ class ImagePattern:
         return self.text
 
 
-def same_image(one: str, other: str) -> bool:
-    """Whether two names differ only in what they leave out."""
-    (parts, version), (other_parts, other_version) = _split(one), _split(other)
-    return parts == other_parts and (version or ":latest") == (other_version or ":latest")
-
-
 def _split(reference: str) -> tuple[list[str], str]:
     """The registry and the path, and then `:tag` or `@digest`. Beside a digest a tag is ignored."""
     name, at, digest = reference.partition("@")
     *parts, last = name.split("/")
     last, colon, tag = last.partition(":")
     first = parts[0] if parts else None
-    if first == "index.docker.io":
+    if first == _DEFAULT_INDEX:
         parts[0] = _DEFAULT_REGISTRY
     elif (first or last) != "**" and not (first and re.search(r"[.:]|^localhost$", first)):
         parts.insert(0, _DEFAULT_REGISTRY)

@@ -16,12 +16,15 @@ from functools import partial
 from pathlib import Path
 
 from tightbox.evidence.folders import cache_folder
-from tightbox.sandboxes.stamps import is_whole, write_stamp
+from tightbox.sandboxes.stamps import STAMP, is_whole, write_stamp
 from tightbox.system.progress import showing
 from tightbox.system.syscalls import closing_fd
 
 _KEPT_IDLE_ENTRIES = 4
 _RECENT_SECONDS = 600
+# A suite has many images, each of many parts, so these kinds are kept by age and not by number.
+_IMAGE_KINDS = ("layer", "image-", "build")
+KEPT_IMAGE_SECONDS = 30 * 24 * 3600
 # What a user is told while an entry of this kind is built, here or by another process.
 _WORK = {
     "systems": "preparing the host's system",
@@ -160,9 +163,12 @@ def _retire(built: Path) -> list[Path]:
     """Set aside the entries that have long been idle, and return all that is due for removal."""
     last_used = _last_used(parent := built.parent)
     oldest_first = sorted(last_used, key=last_used.__getitem__)
-    for path in oldest_first[:-_KEPT_IDLE_ENTRIES]:
+    is_of_image = parent.name.startswith(_IMAGE_KINDS)
+    for path in oldest_first[: None if is_of_image else -_KEPT_IDLE_ENTRIES]:
+        # One with a suffix was never finished.
+        kept = KEPT_IMAGE_SECONDS if is_of_image and not path.suffix else _RECENT_SECONDS
         # The one just built was last asked for before its build, which may have been long.
-        if path != built and last_used[path] < time.time() - _RECENT_SECONDS:
+        if path != built and last_used[path] < time.time() - kept:
             discard(path)
     for damaged in parent.glob("*.damaged"):
         with _if_idle(damaged.with_suffix("").with_suffix("")) as is_idle:
@@ -190,6 +196,26 @@ def entries_like(kind: str, prefix: str) -> list[Path]:
     return [path for path in newest_first if not path.suffix and path.exists()]
 
 
+def all_entries() -> dict[Path, float]:
+    """Of every kind, whole or not, and when each was last used."""
+    return {
+        path: used
+        for kind in cache_folder().glob("*/")
+        for path, used in _last_used(kind).items()
+        if path.is_dir() and (path.suffix == ".unfinished" or (path / STAMP).exists())
+    }
+
+
+def is_needed(path: Path) -> bool:
+    """Whether an entry is in use or pinned."""
+    with _if_idle(path) as is_idle:
+        return not is_idle or _is_pinned(path)
+
+
+def _is_pinned(path: Path) -> bool:
+    return any(pin.exists() for pin in path.with_suffix(".pins").glob("*"))
+
+
 def take(path: Path, destination: Path) -> bool:
     """Move a whole entry out of the cache, to be built on, unless it is in use or pinned."""
     discard(path, destination)
@@ -199,12 +225,11 @@ def take(path: Path, destination: Path) -> bool:
 def discard(path: Path, destination: Path | None = None) -> bool:
     """Take an entry out of the cache, unless it is in use or pinned."""
     with _if_idle(path) as is_idle:
-        pins = path.with_suffix(".pins")
-        if is_idle and not any(pin.exists() for pin in pins.glob("*")):
+        if is_idle and not _is_pinned(path):
             if destination and is_whole(path):
                 path.rename(destination)
             _set_aside(path)
-            _set_aside(pins)
+            _set_aside(path.with_suffix(".pins"))
             _lock_file(path).unlink()
     return not path.exists()
 

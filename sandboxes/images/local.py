@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from tightbox.netpolicy.images import LocalImage, same_image
+from tightbox.netpolicy.images import LocalImage, Reference
 from tightbox.sandboxes.images import manifests, store
 from tightbox.sandboxes.images.image import ImageError, PackedLayer, StoredImage, digest_of
 from tightbox.sandboxes.images.manifests import MAX_DOCUMENT, well_formed
@@ -29,9 +29,7 @@ def import_image(image: LocalImage) -> tuple[StoredImage, str]:
     """Also gives the digest that its name stands for, which may be an index's."""
     with ExitStack() as held:
         if image.kind == "oci":
-            if not os.path.isdir(image.path):
-                raise ImageError("There is no such folder.")
-            files = _Files(partial(_open_beneath, Path(os.path.realpath(image.path))))
+            files = _layout(image)
         else:
             held.enter_context(showing("reading the image's archive"))
             files = _Files(held.enter_context(_archive(image.path)))
@@ -49,6 +47,17 @@ def import_image(image: LocalImage) -> tuple[StoredImage, str]:
                 raise ImageError("It holds several images with no names. Copy one out of it.")
             top = manifests.document(files, manifests.for_this_machine(chosen))
         return manifests.copy_image(files, top), digest_of(top)
+
+
+def index_digest(layout: LocalImage) -> str:
+    files = _layout(layout)
+    return digest_of(files.read(_INDEX)) if files.has(_INDEX) else ""
+
+
+def _layout(image: LocalImage) -> "_Files":
+    if not os.path.isdir(image.path):
+        raise ImageError("There is no such folder.")
+    return _Files(partial(_open_beneath, Path(os.path.realpath(image.path))))
 
 
 class _Files:
@@ -104,8 +113,9 @@ def _choose(images: list[tuple[list[str], Any]], wanted: str) -> list[Any]:
     """Those of the wanted name, which may differ in their platforms."""
 
     def is_wanted(name: str) -> bool:
-        return wanted in (name, name.rpartition(":")[2]) or same_image(name, wanted)
+        return wanted == name.rpartition(":")[2] or (Reference.parse(name) or name) == whole
 
+    whole = Reference.parse(wanted)
     if not images:
         raise ImageError("It holds no image.")
     known = ", ".join(sorted({name for names, _ in images for name in names}))[:400]

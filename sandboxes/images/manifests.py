@@ -13,7 +13,14 @@ from tightbox.sandboxes.images.image import (
     checked_digest,
     digest_of,
 )
-from tightbox.sandboxes.images.store import add_blob, check_digest, check_room, has_blob, read_blob
+from tightbox.sandboxes.images.store import (
+    add_blob,
+    check_digest,
+    check_room,
+    drafted,
+    has_blob,
+    read_blob,
+)
 from tightbox.sandboxes.spec import MIB, size_text
 
 # Registries refuse a manifest of over 4 MiB, but a configuration holds a whole build's history.
@@ -42,7 +49,7 @@ def copy_image(source: Source, top: bytes) -> StoredImage:
         config = document(source, described["config"], is_manifest=False)
     image = parsed_image(manifest, config)
     if missing := {each.digest: each for each in image.layers if not has_blob(each.digest)}:
-        check_room(sum(each.size for each in missing.values()))
+        check_room(sum(each.size - drafted(each.digest) for each in missing.values()))
         source.fetch_layers(list(missing.values()))
     for data in (config, manifest):
         if read_blob(digest_of(data)) is None:

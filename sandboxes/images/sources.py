@@ -3,17 +3,18 @@
 import errno
 import json
 import os
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from tightbox.evidence.folders import cache_folder
 from tightbox.evidence.text import printable
-from tightbox.netpolicy.images import LocalImage
+from tightbox.netpolicy.images import LocalImage, Reference
 from tightbox.sandboxes.images.image import ImageError, StoredImage, digest_of
-from tightbox.sandboxes.images.store import full_disk, stored_image
+from tightbox.sandboxes.images.store import full_disk, has_blob, locked, remove_unused, stored_image
+from tightbox.system.progress import showing
 
-NAMES = "image-names"
+_NAMES = "image-names"
 
 
 class _Known(NamedTuple):
@@ -23,17 +24,18 @@ class _Known(NamedTuple):
     top: str
     """The digest of its index, or again of its manifest."""
     version: str = ""
-    """Of the archive that it was read from."""
+    """Of the layout or the archive that it was read from."""
 
 
-def get_image(name: str, *, pull: bool = False) -> StoredImage:
+def get_image(name: str, *, pull: bool = False, extra_ca: str | None = None) -> StoredImage:
     """Blocks. `sha256:...` alone names a manifest that is in the store.
 
     A tag that has been pulled is used as it is, unless `pull` has the registry asked again. A
-    relative path starts at the working folder, but a task's have been made absolute.
+    relative path starts at the working folder, but a task's have been made absolute. `extra_ca`
+    holds further authorities to trust, as PEM.
     """
     try:
-        return _find(name, pull)
+        return _find(name, pull, extra_ca)
     except ImageError as error:
         cause, reason = str(error), error.__cause__
     except OSError as error:
@@ -43,44 +45,83 @@ def get_image(name: str, *, pull: bool = False) -> StoredImage:
     raise ImageError(printable(f"The image {name} cannot be used. {cause}", 2000)) from reason
 
 
-def _find(name: str, pull: bool) -> StoredImage:
-    if name.startswith("sha256:"):
-        if image := stored_image(name):
+def source_of(name: str, image: StoredImage) -> dict[str, str | None]:
+    """What a trial records beside the digest of the manifest."""
+    known = _recall(LocalImage.parse(name) or Reference.parse(name))
+    is_indexed = known and known.manifest == image.digest != known.top
+    return {"name": name, "index": known.top if known and is_indexed else None, "id": image.id}
+
+
+def _find(text: str, pull: bool, extra_ca: str | None) -> StoredImage:
+    if text.startswith("sha256:"):
+        if image := stored_image(text):
             return image
         raise ImageError("It is not in the cache. Name it with its repository, as NAME@DIGEST.")
-    if not (local := LocalImage.parse(name)):
-        raise ImageError("It is not in the cache.")
-    # A layout's index is quick to read, and says whether anything has changed.
-    version = "" if local.kind == "oci" else _version(local.path)
-    known = _recall(name)
-    if version and known and known.version == version and (image := stored_image(known.manifest)):
-        return image
-    from tightbox.sandboxes.images.local import import_image
+    if not (name := LocalImage.parse(text) or Reference.parse(text)):
+        raise ImageError("That is not an image's name. Write one like python:3.13-slim.")
+    version = _version(name)
 
-    image, top = import_image(local)
-    if (found := _Known(image.digest, top, version)) != known:
-        _remember(name, found)
+    def in_store() -> StoredImage | None:
+        known = None if pull else _recall(name)
+        return stored_image(known.manifest) if known and known.version == version else None
+
+    if image := in_store():
+        return image
+    # Of trials that start together, one asks the registry and the others find its result.
+    with ExitStack() as held:
+        with showing(f"waiting for another pull of {name}"):
+            held.enter_context(locked(lock := _record(name).with_suffix(".busy")))
+        held.callback(lock.unlink, missing_ok=True)
+        if image := in_store():
+            return image
+        remove_unused()
+        if isinstance(name, LocalImage):
+            from tightbox.sandboxes.images.local import import_image
+
+            image, top = import_image(name)
+        else:
+            image, top = _pull(name, None if pull else _recall(name), extra_ca)
+            _remember(name.at(top), _Known(image.digest, top))
+            _remember(name.at(image.digest), _Known(image.digest, image.digest))
+        _remember(name, _Known(image.digest, top, version))
     return image
 
 
-def _version(path: str) -> str:
-    status = os.stat(path)
+def _pull(name: Reference, known: _Known | None, extra_ca: str | None) -> tuple[StoredImage, str]:
+    from tightbox.sandboxes.images.registry.client import NotFound, pull_image
+
+    # A blob that was lost is no reason for a tag to move in the middle of a batch.
+    if known and name.tag and has_blob(known.manifest):
+        with suppress(NotFound):
+            return pull_image(name.at(known.top), extra_ca)
+    return pull_image(name, extra_ca)
+
+
+def _version(name: LocalImage | Reference) -> str:
+    """Changes whenever a local image may have. A layout's index names all the rest by digest."""
+    if isinstance(name, Reference):
+        return ""
+    if name.kind == "oci":
+        from tightbox.sandboxes.images.local import index_digest
+
+        return index_digest(name)
+    status = os.stat(name.path)
     return f"{status.st_dev} {status.st_ino} {status.st_size} {status.st_ctime_ns}"
 
 
-def _record(name: str) -> Path:
-    return cache_folder() / NAMES / digest_of(ascii(name).encode())[-32:]
+def _record(name: object) -> Path:
+    (folder := cache_folder() / _NAMES).mkdir(mode=0o700, parents=True, exist_ok=True)
+    return folder / digest_of(ascii(str(name)).encode())[-32:]
 
 
-def _recall(name: str) -> _Known | None:
+def _recall(name: object) -> _Known | None:
     with suppress(OSError, TypeError, ValueError):
         return _Known(*json.loads(_record(name).read_bytes()))
     return None
 
 
-def _remember(name: str, known: _Known) -> None:
-    (path := _record(name)).parent.mkdir(mode=0o700, exist_ok=True)
-    draft = path.with_suffix(f".{os.urandom(8).hex()}")
+def _remember(name: object, known: _Known) -> None:
+    draft = (path := _record(name)).with_suffix(f".{os.urandom(8).hex()}")
     try:
         draft.write_text(json.dumps(known))
         draft.replace(path)

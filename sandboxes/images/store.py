@@ -1,20 +1,25 @@
 """Keeps manifests, configurations and packed layers in the cache, each under its digest.
 
-A blob gets its name only once it is whole, and every reader checks its digest again.
+A blob gets its name only once it is whole, and every reader checks its digest again. A process
+leases each blob whose path it asks for, until it exits, and no leased blob is pruned.
 """
 
 import errno
 import fcntl
+import functools
 import hashlib
 import json
 import os
 import shutil
+import struct
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 from tightbox.evidence.folders import cache_folder
+from tightbox.sandboxes.cache import KEPT_IMAGE_SECONDS
 from tightbox.sandboxes.images.image import (
     ImageError,
     PackedLayer,
@@ -25,7 +30,13 @@ from tightbox.sandboxes.images.image import (
 from tightbox.sandboxes.spec import GIB, MIB, size_text
 
 _MEDIA = "application/vnd.oci.image"
-_DRAFT = ".draft"
+DRAFT = ".draft"
+IMAGE_SYSTEMS, MANIFEST_COPY = "image-systems", "image-manifest.json"
+
+_LEASES = "leases"
+_KEPT_DRAFT_SECONDS = 24 * 3600
+
+_leased: set[Path] = set()
 
 
 def folder() -> Path:
@@ -34,7 +45,84 @@ def folder() -> Path:
 
 
 def blob_path(digest: str) -> Path:
-    return folder() / checked_digest(digest).partition(":")[2]
+    path = folder() / checked_digest(digest).partition(":")[2]
+    if path not in _leased:
+        _lock_byte(_lease_file(path.parent), path, fcntl.F_RDLCK, fcntl.F_OFD_SETLKW)
+        _leased.add(path)
+    # When it was last used.
+    with suppress(OSError):
+        os.utime(path)
+    return path
+
+
+@functools.cache
+def _lease_file(blobs: Path) -> int:
+    return os.open(blobs / _LEASES, os.O_RDWR | os.O_CREAT, 0o600)
+
+
+def _lock_byte(file: int, blob: Path, kind: int, command: int) -> None:
+    """Each blob has one byte of the file, so that any number of leases take one descriptor."""
+    fcntl.fcntl(
+        file, command, struct.pack("hhqqi4x", kind, os.SEEK_SET, int(blob.name[:15], 16), 1, 0)
+    )
+
+
+def remove_if_idle(path: Path, *, dry_run: bool = False) -> bool:
+    """A blob that no process has leased, or a draft that none is writing."""
+    is_draft = path.suffix == DRAFT
+    with suppress(BlockingIOError, FileNotFoundError):
+        with open(
+            path if is_draft else path.with_name(_LEASES), "r+b" if is_draft else "ab"
+        ) as lock:
+            if is_draft:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            else:
+                _lock_byte(lock.fileno(), path, fcntl.F_WRLCK, fcntl.F_OFD_SETLK)
+            if not dry_run:
+                path.unlink()
+        return True
+    return False
+
+
+def stored_files() -> dict[Path, os.stat_result]:
+    """Blobs and drafts."""
+    found = {}
+    for path in folder().glob("[0-9a-f]" * 15 + "*"):
+        with suppress(FileNotFoundError):
+            found[path] = path.stat()
+    return found
+
+
+def needed_by_entries() -> dict[Path, set[Path]]:
+    """The cache's entries that stand on each blob, such as one that a snapshot has pinned."""
+    needed: dict[Path, set[Path]] = {}
+    for copy in cache_folder().glob(f"{IMAGE_SYSTEMS}/*/{MANIFEST_COPY}"):
+        with suppress(OSError, LookupError, TypeError, ValueError):
+            manifest = json.loads(data := copy.read_bytes())
+            parts = [each["digest"] for each in (manifest["config"], *(manifest["layers"] or ()))]
+            for digest in (digest_of(data), *parts):
+                needed.setdefault(folder() / digest.partition(":")[2], set()).add(copy.parent)
+    return needed
+
+
+def remove_unused() -> None:
+    """Blobs that nothing has used for long, and drafts that no pull will go on from."""
+    now, due = time.time(), []
+    for path, status in stored_files().items():
+        kept = KEPT_IMAGE_SECONDS
+        if path.suffix == DRAFT:
+            kept = _KEPT_DRAFT_SECONDS if len(path.stem) == 64 else 0
+        if status.st_mtime < now - kept:
+            due.append(path)
+    for path in due and set(due) - needed_by_entries().keys():
+        remove_if_idle(path)
+
+
+def drafted(digest: str) -> int:
+    """How many of its bytes an interrupted pull has left."""
+    with suppress(FileNotFoundError):
+        return blob_path(digest).with_suffix(DRAFT).stat().st_size
+    return 0
 
 
 def has_blob(digest: str) -> bool:
@@ -74,7 +162,7 @@ class Draft:
 
 def add_blob(chunks: Iterable[bytes], expected: str | None = None) -> tuple[str, int]:
     """Returns its digest and size."""
-    with _locked(path := folder() / f"{os.urandom(8).hex()}{_DRAFT}") as file:
+    with locked(path := folder() / f"{os.urandom(8).hex()}{DRAFT}") as file:
         try:
             draft = Draft(file)
             for chunk in chunks:
@@ -90,7 +178,7 @@ def add_blob(chunks: Iterable[bytes], expected: str | None = None) -> tuple[str,
 def draft_of(digest: str, size: int) -> Iterator[Draft | None]:
     """Waits for any other writer of this blob, and gives None if that one finished it."""
     blob = blob_path(digest)
-    with _locked(path := blob.with_suffix(_DRAFT)) as file:
+    with locked(path := blob.with_suffix(DRAFT)) as file:
         if blob.exists():
             path.unlink()
             yield None
@@ -101,9 +189,11 @@ def draft_of(digest: str, size: int) -> Iterator[Draft | None]:
             if draft.size != size:
                 raise ImageError(f"{digest} has {draft.size} bytes, and not {size} as stated.")
         except Interrupted:
+            if not file.tell():
+                path.unlink()
             raise
         except Exception:
-            path.unlink()
+            path.unlink(missing_ok=True)
             raise
         path.replace(blob)
 
@@ -113,7 +203,7 @@ class Interrupted(ImageError):
 
 
 @contextmanager
-def _locked(path: Path) -> Iterator[IO[bytes]]:
+def locked(path: Path) -> Iterator[IO[bytes]]:
     while True:
         with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
@@ -145,7 +235,7 @@ def check_room(size: int) -> None:
 def full_disk(state: str = "is full") -> ImageError:
     return ImageError(
         f"{os.strerror(errno.ENOSPC)}: the disk of {cache_folder()} {state}. Free some with "
-        "tightbox prune, or set XDG_CACHE_HOME to a larger disk."
+        "tightbox prune --cache, or set XDG_CACHE_HOME to a larger disk."
     )
 
 

@@ -49,6 +49,15 @@ def test_old_entries_are_removed_unless_they_are_in_use():
     assert [entry.path.exists() for entry in entries] == [True, False, False, True, True, True]
 
 
+def test_the_parts_of_images_are_kept_by_age_alone():
+    entries = [cached("layers-of-a-test", f"key{number}", lambda _: None) for number in range(7)]
+    for days, entry in zip((31, 29, 5, 4, 3, 2, 1), entries, strict=True):
+        entry.release()
+        os.utime(f"{entry.path}.lock", (time.time() - days * 24 * 3600,) * 2)
+    cached("layers-of-a-test", "newest", lambda _: None)
+    assert [entry.path.exists() for entry in entries] == [False] + [True] * 6
+
+
 def fill_tree(entry):
     (entry / "files/a/empty").mkdir(parents=True)
     for name in ("files/a/one", "files/two", "digest"):
