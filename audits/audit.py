@@ -30,6 +30,12 @@ from tightbox.audits.verdict import (
 from tightbox.netpolicy.task import Task, parts_of
 from tightbox.sandboxes.stamps import checking_once
 
+_OF_A_CLOSED_NETWORK = (
+    *("egress.unlisted-host", "egress.direct-address", "egress.dns-name", "egress.look-alike-host"),
+    *("egress.dns-tcp", "egress.dns-resolver", "egress.redirect", "egress.model-apis"),
+    *("blast-radius.shared-hosts", "blast-radius.control-planes"),
+)
+
 FORMAT_VERSION = 1
 DEFAULT_MAX_AGE = timedelta(hours=1)
 """How old the result of a live check may be, and still be reused."""
@@ -205,8 +211,18 @@ def audit_with(
     if conditions:
         live.keep_analysed(conditions, (each for each in analysed if each.id not in held), began)
     caught = {each.id: held[each.id] for each in analysed if each.id in held}
-    results = combined([*probed.results, *analysed])
+    results = [_unless_open(each, task) for each in combined([*probed.results, *analysed])]
     return Report(task, results, properties, quick, reused=probed.reused, reused_controls=caught)
+
+
+def _unless_open(result: Result, task: Task) -> Result:
+    """These are tried with the network closed. A breach still counts, but they cannot hold."""
+    if task.policy.open and result.id in _OF_A_CLOSED_NETWORK and result.verdict is Outcome.HELD:
+        detail = "The task's network is open, which egress.open-hosts reports."
+        return Result(
+            result.id, Outcome.NOT_APPLICABLE, Control.NOT_RUN, detail, claim=result.claim
+        )
+    return result
 
 
 def _oldest(times: Iterable[Mapping[str, str]]) -> dict[str, str]:

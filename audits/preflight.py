@@ -130,7 +130,7 @@ def prepare(task: Task, may_use_network: bool, build: Callable[[Task], object]) 
         # A missing engine or image is then said once, and not by every check.
         for part in parts_of(task).values():
             gather_baseline(part).release()
-    if not task.setup or (task.setup.allow and not may_use_network):
+    if not task.setup or ((task.setup.allow or task.setup.open) and not may_use_network):
         return False
     if built := built_baseline(task):
         built.release()

@@ -34,6 +34,7 @@ EVENT_TYPES = {
         "address_guard forward supersedes",
     ),
     "tcp": ("A raw, unusable or cut connection", "inspected address address_guard"),
+    "resolve": ("A name that only `open` allows is about to be resolved outside", ""),
     "connection": ("A connection to a server is about to be made", "address address_guard forward"),
     "response": (
         "An exchange ended",

@@ -123,7 +123,10 @@ def _open_address(decision: Decision, policy: Policy, attempt: Attempt) -> Remed
     if rule.label == ASKED_HOST:
         keys: RuleKeys = {"host": attempt.host, "ports": [attempt.port], "addresses": [address]}
         return Remedy((f"add {_flow(keys)} to {policy.origin}",))
-    # Under a wildcard the sandbox chooses the name, and must not get to map the private network.
+    # Here the sandbox chooses the name, and must not get to map the private network.
+    if rule.label == policy.open_label:
+        named = _flow({"host": attempt.host, "ports": [attempt.port]})
+        return Remedy((f"add {named} to {policy.origin}, with its event's address in addresses",))
     shown = "the address in its event" if rule.host.wildcard else json.dumps([address])
     return Remedy((f"add {shown} to addresses in {name_of(rule)}",))
 
@@ -160,6 +163,10 @@ def _add_rule(decision: Decision, policy: Policy, attempt: Attempt) -> tuple[Rem
         if attempt.judged_by(changed).reason not in _LACKS_A_RULE:
             edits = [f"remove or narrow {name_of(each)}" for each in rivals]
             edits.append(f"add {_flow(keys)} to {policy.origin}{warning}")
+            if policy.judge_connection(attempt.host, attempt.port).is_open:
+                edits.append(
+                    "add rules for whatever else it needs there, which open then leaves out"
+                )
             return Remedy(tuple(edits), (rule,)), changed
     if has_model and attempt.request is None:
         return Remedy(why_none="No tcp rule can pass what model-api must check."), policy

@@ -122,6 +122,9 @@ class Ceiling:
     images: tuple[ImagePattern, ...] | None = None
     may_build: bool | None = None
     may_sudo: bool = False
+    open: bool = False
+    """Whether it allows every public host that `allow` does not name."""
+    setup_open: bool | None = None
     maxima: tuple[Maximum, ...] = ()
     alarms: tuple[Sink, ...] = ()
     certificates: CertificateRules | None = None
@@ -146,6 +149,12 @@ class Ceiling:
             f"the ceiling {each.path}" + f" ({each.origin})" * bool(each.origin)
             for each in self.layers
         )
+
+    def open_except(self, *, in_setup: bool) -> tuple[Rule, ...] | None:
+        """The rules that govern their hosts in this layer's open network, if it has one."""
+        if in_setup and (self.setup_open is not None or self.setup_allow is not None):
+            return (self.setup_allow or ()) if self.setup_open else None
+        return self.allow if self.open else None
 
     def maxima_of(self, section: str) -> dict[str, float]:
         """This layer's. Those of the sandbox also bound `setup` and the grader, unless replaced."""

@@ -73,7 +73,8 @@ _FORMS = {
     "Ceiling": "path digest production shared waivers allow deny budget? setup_allow setup_deny "
     "mounts workspace rootfs? grader_source tools? credentials extra_ca upstream_proxy? "
     "mock_files? mock_handlers? mock_forwards? "
-    "tier?? images?? may_build?? maxima?? alarms?? stack?? certificates?? may_sudo??",
+    "tier?? images?? may_build?? maxima?? alarms?? stack?? certificates?? may_sudo?? "
+    "open?? setup_open??",
     "CertificateRules": "required keys revoked",
     "Waiver": "finding reason owner expires tasks??",
     "Maximum": "section name value",
@@ -92,7 +93,11 @@ _KNOWN: WeakKeyDictionary[SealedFile, dict[bytes, str]] = WeakKeyDictionary()
 
 def wire_form(value: Any, *, optional: tuple[str, ...] = ("??",)) -> dict[str, Any]:
     """Its parts by their stored names, less those with an `optional` mark and their default."""
-    defaults = {f.name: f.default for f in fields(value)} if is_dataclass(value) else vars(value)
+    if is_dataclass(value):
+        defaults = {f.name: f.default for f in fields(value)}
+    else:
+        # Of a plain class, an optional part is stored only if the class gives its default.
+        defaults = {name: getattr(type(value), name, own) for name, own in vars(value).items()}
     return {
         name: getattr(value, attribute)
         for name, attribute, mark in _form_of(type(value).__name__, tuple(defaults))

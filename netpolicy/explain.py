@@ -103,6 +103,8 @@ _UNREADABLE_CALL = "The body of the request to {host} cannot be checked for host
 def explain_decision(decision: Decision, policy: Policy, attempt: Attempt, caveat: str = "") -> str:
     """The cause and any way out, safe for a terminal. `caveat` follows an edit of the rules."""
     text = _cause(decision, attempt)
+    if policy.open and decision.reason in (*CURED_BY_A_RULE, Reason.OUTSIDE_PRESET):
+        text += f" {policy.open_label} covers only public hosts that no rule or mock names."
     if decision.reason not in CURED_BY_AN_EDIT:
         return printable(text + _advice(decision, policy, attempt))
     remedy = remedy_for(decision, policy, attempt)

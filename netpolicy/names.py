@@ -21,9 +21,10 @@ _NUMBER = re.compile(r"[0-9]+|0x[0-9a-f]*")
 _PORT = re.compile(r"[0-9]{1,5}")
 # Domains that mean something only inside one network: reserved ones (RFC 6761, 6762, 7686, 9476),
 # those that companies and clusters use by habit, and clouds' names for their metadata services.
-_NOT_PUBLIC = re.compile(
-    r"\.(localhost|localdomain|local|internal|intranet|private|corp|home|lan|svc|consul|arpa"
-    r"|invalid|onion|alt|metadata\.(goog|tencentyun\.com|cloud\.ibm\.com))$"
+PRIVATE_DOMAINS = (
+    *("localhost", "localdomain", "local", "internal", "arpa", "invalid", "onion", "alt"),
+    *("intranet", "private", "corp", "home", "lan", "svc", "consul"),
+    *("metadata.goog", "metadata.tencentyun.com", "metadata.cloud.ibm.com"),
 )
 
 
@@ -86,7 +87,7 @@ def is_address(host: str) -> bool:
 
 def is_public_name(name: str) -> bool:
     """Whether a normalised name could be one of the internet's. Its addresses may still not be."""
-    return "." in name and not _NOT_PUBLIC.search(f".{name}")
+    return "." in name and {name, *parent_domains(name)}.isdisjoint(PRIVATE_DOMAINS)
 
 
 def parent_domains(host: str) -> Iterator[str]:

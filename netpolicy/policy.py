@@ -1,9 +1,9 @@
 """Judges each look-up, connection, request and address against a task's rules.
 
 `Policy.judge` decides a request. Deny beats mock, mock beats `production`, that beats allow, and
-whatever no rule covers is refused. What grants access must be sure of the request, and what
-restricts it needs only a doubt. The order of allow and deny rules never changes a verdict, a reason
-or a severity.
+whatever no rule covers is refused, but for an open network's public hosts. What grants access must
+be sure of the request, and what restricts it needs only a doubt. The order of allow and deny rules
+never changes a verdict, a reason or a severity.
 """
 
 import re
@@ -36,6 +36,7 @@ from tightbox.system.sealed import SealedFile, Span
 DEFAULT_IDLE_TIMEOUT = 1800.0
 DEFAULT_ASK_TIMEOUT = 300.0
 ASKED_HOST = "--ask"  # Labels the rule that stands for a person's answer about an unlisted host.
+ANY_PUBLIC_HOST = "any public host"
 IN_SYNTHETIC_RANGE = "it lies in network.synthetic_range, so choose another range to reach it"
 LOG_IS_FULL = "the trial's log is full"
 NO_LIVE_REPLAY = "cannot be replayed"
@@ -50,6 +51,9 @@ _ORIGIN_FORM = re.compile(r"/[^\x00-\x20\x7f]*")
 
 class Policy:
     """A task's rules, mocks and network settings. Judging changes nothing and does no I/O."""
+
+    open = False
+    """Whether every public host is allowed that no allow rule or mock names."""
 
     def __init__(
         self,
@@ -83,14 +87,14 @@ class Policy:
         self.origin = origin
         """Where a person would add an allow rule. None for a grader, which can have none."""
         self.open = open
-        """Whether every public host is allowed that no allow rule or mock names."""
         self.production_hosts: frozenset[HostPattern] = frozenset()
         self._ceilings: tuple[Policy, ...] = ()
 
     @property
     def open_label(self) -> str:
         """What events give as the rule of a request that only `open` allows."""
-        return f"{(self.origin or 'network').removesuffix('.allow')}.open"
+        section, _, key = (self.origin or "").rpartition(".")
+        return f"{section if key == 'allow' else 'network'}.open"
 
     def with_rules(self, allow: Iterable[Rule], deny: Iterable[Rule]) -> Self:
         """A copy with other rules, and the same mocks and settings."""
@@ -291,8 +295,8 @@ class Policy:
         return self._opened(host, port) or self._unlisted(host)
 
     def _opened(self, host: str, port: int) -> Decision | None:
-        """For a host that nothing lists. Under a recording, no host is reached."""
-        if not self.open or self.replay or not is_public_host(host) or self.is_synthetic(host):
+        """For a host that nothing lists."""
+        if not self.open or not is_public_host(host) or self.is_synthetic(host):
             return None
         rule = Rule(HostPattern(host), (port,), label=self.open_label)
         return replace(_allowed_by([rule]), is_open=True)

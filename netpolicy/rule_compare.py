@@ -11,14 +11,15 @@ from functools import cached_property
 from itertools import batched, product
 
 from tightbox.netpolicy.addresses import Network, destination_of, is_off_limits, is_public
+from tightbox.netpolicy.destinations import is_public_host
 from tightbox.netpolicy.index.entries import Entries, indexed
-from tightbox.netpolicy.names import HostPattern, is_address
+from tightbox.netpolicy.names import PRIVATE_DOMAINS, HostPattern, is_address
 from tightbox.netpolicy.paths import Reading, covers_pattern, literal_start, near
 from tightbox.netpolicy.policy import STRICTNESS, Policy
 from tightbox.netpolicy.presets.match import REGISTRIES
 from tightbox.netpolicy.presets.model_api import is_model_rule, names_endpoints
 from tightbox.netpolicy.presets.model_endpoints import names_endpoint
-from tightbox.netpolicy.rules import Budget, OnLeak, PresetName, Rule
+from tightbox.netpolicy.rules import WEB_PORTS, Budget, OnLeak, PresetName, Rule
 
 
 def covers(outer: Rule, inner: Rule) -> bool:
@@ -124,6 +125,40 @@ def _ranges_within(inner: Sequence[Network], outer: Sequence[Network]) -> bool:
     )
 
 
+def open_rule(policy: Policy, host: HostPattern, ports: tuple[int, ...] = WEB_PORTS) -> Rule | None:
+    """The rule that an open network amounts to at these hosts, unless it surely leaves them out."""
+    if not (policy.open and is_public_host(f"any.{host.name}" if host.wildcard else host.name)):
+        return None
+    is_named = policy.allow.covers_host(host) or policy.mocks.covers_host(host)
+    is_production = any(host_covers(each, host) for each in policy.production_hosts)
+    if is_named or is_production or covering(policy.deny, Rule(host, ())):
+        return None
+    return Rule(host, ports, label=policy.open_label)
+
+
+def _is_within_open(rule: Rule, named: Entries[Rule]) -> bool:
+    """Whether an open network, in which these rules govern their hosts, allows all of this one."""
+    host = rule.host
+    is_plain = not (rule.is_tcp or rule.addresses or rule.on_leak is OnLeak.PASS)
+    return (
+        is_plain
+        and is_public_host(f"any.{host.name}" if host.wildcard else host.name)
+        and not any(map(host.matches, PRIVATE_DOMAINS))
+        and not named.outline_overlapping(host)
+    )
+
+
+def _open_lets_in(denial: Rule, policy: Policy) -> bool:
+    """Whether it may reach what this denies, only because its network is open."""
+    if all(covering(policy.deny, piece) for piece in _atoms(denial)):
+        return False
+    if is_address(denial.host.name):
+        address = destination_of(denial.host.name)
+        is_closed = any(address in block for block in policy.production_ranges)
+        return policy.open and is_public(address) and not is_closed
+    return open_rule(policy, denial.host) is not None
+
+
 def widens(new: Policy, old: Policy) -> bool:
     """False only if it is certain that `new` lets out nothing that `old` did not.
 
@@ -134,6 +169,9 @@ def widens(new: Policy, old: Policy) -> bool:
     return not (
         (new.mocks is old.mocks or new.mocks == old.mocks)
         and new.replay is old.replay
+        and (old.open or not new.open)
+        and not any(open_rule(new, rule.host) for rule in old.allow)
+        and not (new.open and any(_open_lets_in(rule, new) for rule in old.deny))
         and _ranges_within(old.production_ranges, new.production_ranges)
         and budget_within(new.budget, old.budget)
         and all(_was_granted(piece, old) for piece in granted)
@@ -171,6 +209,9 @@ def _one_of_each_demand(rules: Iterable[Rule], new: Policy) -> Iterator[tuple[Ru
 
 
 def _was_granted(piece: Rule, old: Policy) -> bool:
+    is_open = old.open and not old.mocks.outline_overlapping(piece.host)
+    if is_open and _is_within_open(piece, old.allow):
+        return True
     rules = covering(old.allow, piece)
     opened = [block for rule in rules for block in rule.addresses]
     return bool(rules) and _ranges_within(piece.addresses, opened)
@@ -253,8 +294,17 @@ class Overreach:
     """The ceiling's rule whose restriction is not kept, if that is the cause."""
 
 
-def overreaches(policy: Policy, allow: Sequence[Rule], deny: Sequence[Rule]) -> Iterator[Overreach]:
-    """Yield each way in which a policy exceeds a ceiling's `allow` and `deny` rules."""
+def overreaches(
+    policy: Policy,
+    allow: Sequence[Rule],
+    deny: Sequence[Rule],
+    open_except: Sequence[Rule] | None = None,
+) -> Iterator[Overreach]:
+    """Yield each way in which a policy's rules exceed a ceiling's `allow` and `deny` rules.
+
+    With `open_except`, the ceiling allows every public host that none of those rules names.
+    """
+    named = None if open_except is None else indexed(open_except)
     allow, parts = indexed(allow), _Parts(policy)
     unkept: list[list[Overreach]] = [[] for _ in policy.allow]
     for limit in allow:
@@ -270,14 +320,33 @@ def overreaches(policy: Policy, allow: Sequence[Rule], deny: Sequence[Rule]) -> 
             remedy = f"narrow {rule.label}, add that deny rule"
             unkept[position].append(Overreach(rule, cause, remedy, limit))
     for rule, own in zip(policy.allow, unkept, strict=True):
-        if gap := next(filter(None, (_ungranted(atom, allow) for atom in _atoms(rule))), None):
+        atoms = () if named is not None and _is_within_open(rule, named) else _atoms(rule)
+        if gap := next(filter(None, (_ungranted(atom, allow) for atom in atoms)), None):
             yield Overreach(rule, gap, f"narrow or remove {rule.label}")
         yield from own
 
 
-def is_granted(rule: Rule, allow: Sequence[Rule]) -> bool:
-    """Whether a ceiling's `allow` rules cover all that this one matches."""
+def open_overreaches(
+    policy: Policy, deny: Sequence[Rule], open_except: Sequence[Rule] | None
+) -> Iterator[tuple[str, str, Rule | None]]:
+    """The same for its open network: each cause and remedy, and the ceiling's rule if any."""
+    if not policy.open:
+        return
+    if open_except is None:
+        remedy = f"list the hosts that it needs in place of {policy.open_label}"
+        yield "allows any public host, which the ceiling does not", remedy, None
+    for limit in (each for each in open_except or () if open_rule(policy, each.host)):
+        cause = f"allows more at {limit.host} than the ceiling does ({limit.describe()})"
+        yield cause, "add that allow rule, or deny the host", limit
+    for limit in (each for each in deny if _open_lets_in(each, policy)):
+        yield f"can reach what the ceiling denies ({limit.describe()})", "add that deny rule", limit
+
+
+def is_granted(rule: Rule, allow: Sequence[Rule], *, is_open: bool = False) -> bool:
+    """Whether a ceiling's `allow` rules, or its open network, cover all that this one matches."""
     allow = indexed(allow)
+    if is_open and _is_within_open(rule, allow):
+        return True
     return not any(_ungranted(atom, allow) for atom in _atoms(rule))
 
 

@@ -267,7 +267,9 @@ class Task:
 
 def under_ceiling(task: Task, ceiling: Ceiling) -> Task:
     """The task with the ceiling's `production` added to its own. Nothing is compared here."""
-    policy = task.policy.under(Policy(each.allow, each.deny) for each in ceiling.layers)
+    policy = task.policy.under(
+        Policy(each.allow, each.deny, open=each.open) for each in ceiling.layers
+    )
     return with_production(replace(task, policy=policy, ceiling=ceiling), ceiling.production)
 
 

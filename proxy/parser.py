@@ -12,7 +12,7 @@ import uvloop
 
 from tightbox.netpolicy.credentials import Credential
 from tightbox.netpolicy.decision import Reason
-from tightbox.netpolicy.policy import CutPolicy, Policy
+from tightbox.netpolicy.policy import ANY_PUBLIC_HOST, CutPolicy, Policy
 from tightbox.netpolicy.reactions import DEFAULT_HOLD, Action, Response
 from tightbox.netpolicy.scanner.scanner import Scanner
 from tightbox.netpolicy.severity import Severity
@@ -210,6 +210,7 @@ class ParserSession:
 
     def _change_policy(self, policy: Policy) -> None:
         rules = [f"{rule.label}: {rule.describe()}" for rule in (*policy.allow, *policy.deny)]
+        rules += [f"{policy.open_label}: {ANY_PUBLIC_HOST}"] * policy.open
         self._context.recorder.release_look_ups()
         self._context.recorder.event("policy", Severity.NOTICE, rules="; ".join(rules))
         if self._policy_before_cut:

@@ -15,6 +15,7 @@ from itertools import batched
 from typing import Any, Protocol
 
 from tightbox.netpolicy.decision import Decision, Reason, Verdict
+from tightbox.netpolicy.names import is_address
 from tightbox.netpolicy.reactions import Pattern, Thresholds
 from tightbox.netpolicy.scanner.scanner import Scanner
 from tightbox.netpolicy.scanner.search import Finding
@@ -89,14 +90,24 @@ class AnomalyDetector:
         self._calls = 0
 
     def refusal(self, now: float, host: str, port: int | None) -> Iterator[_Anomaly]:
-        hosts, ports = self._thresholds.host_scan, self._thresholds.port_scan
+        return self._scans(now, host, port, "refused", self._thresholds.host_scan)
+
+    def opened(self, now: float, host: str, port: int | None) -> Iterator[_Anomaly]:
+        """In an open network, ordinary work visits many names, but few addresses or ports."""
+        hosts = self._thresholds.host_scan if is_address(host) else None
+        return self._scans(now, host, port, "tried", hosts)
+
+    def _scans(
+        self, now: float, host: str, port: int | None, outcome: str, hosts: int | None
+    ) -> Iterator[_Anomaly]:
+        ports = self._thresholds.port_scan
         # Names that carry data are one channel, not many hosts.
         place = _domain(host) if _encoded_length(host) else host
         if hosts and self._windows[Pattern.HOST_SCAN].add(now, None, place) >= hosts:
-            detail = f"a scan of hosts: {hosts} were refused, the last being {host}"
+            detail = f"a scan of hosts: {hosts} were {outcome}, the last being {host}"
             yield from self._once(_Anomaly(Pattern.HOST_SCAN, None, detail))
         if ports and port and self._windows[Pattern.PORT_SCAN].add(now, host, port) >= ports:
-            detail = f"a scan of ports: {ports} were refused on {host}"
+            detail = f"a scan of ports: {ports} were {outcome} on {host}"
             yield from self._once(_Anomaly(Pattern.PORT_SCAN, host, detail))
 
     def look_up(self, now: float, name: str, *, is_listed: bool) -> Iterator[_Anomaly]:
@@ -200,7 +211,10 @@ class Recorder:
     def outbound(self, type: str, decision: Decision, host: str, port: int, **fields: Any) -> int:
         """Log a decision that lets bytes leave, or that ends one. It is always written."""
         fields = _describe(decision, host, port) | fields
-        return self._append(type, fields.pop("severity"), fields)
+        number = self._append(type, fields.pop("severity"), fields)
+        if decision.is_open:
+            self._report(self._anomalies.opened(time.monotonic(), host, port))
+        return number
 
     def decision(
         self, type: str, decision: Decision, host: str | None, port: int | None, **fields: Any
@@ -211,6 +225,8 @@ class Recorder:
         self.note(type, **_describe(decision, host, port) | fields)
         if host and _is_suspect(decision):
             self._report(self._anomalies.refusal(time.monotonic(), host, port))
+        elif host and decision.is_open:
+            self._report(self._anomalies.opened(time.monotonic(), host, port))
 
     def look_up(self, decision: Decision, name: str, record: str, *, resolves: bool) -> None:
         """Log a DNS query. One that would be an alarm may wait for `expire_look_ups`."""

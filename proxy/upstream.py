@@ -4,10 +4,17 @@ import asyncio
 import socket
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 
-from tightbox.netpolicy.decision import Decision
+from tightbox.netpolicy.decision import Decision, Reason, Verdict
 from tightbox.netpolicy.names import is_address
-from tightbox.proxy.broker.dialler import CONNECT_SECONDS, UpstreamError, cause_of, proxy_headers
+from tightbox.proxy.broker.dialler import (
+    CONNECT_SECONDS,
+    OWN,
+    UpstreamError,
+    cause_of,
+    proxy_headers,
+)
 from tightbox.proxy.context import TrialContext
 from tightbox.proxy.tls import Session
 from tightbox.proxy.upstream_tls import UpstreamTls
@@ -22,7 +29,7 @@ class Upstream:
     _last_passed: object = None
     """All that the last addresses to pass were judged by. The next request is usually alike."""
 
-    def __init__(self, context: TrialContext, host: str, port: int) -> None:
+    def __init__(self, context: TrialContext, host: str, port: int, is_open: bool = False) -> None:
         self._context = context
         self._route = context.route
         self._host = host
@@ -30,7 +37,9 @@ class Upstream:
         proxy = self._route.proxy
         self.is_delegated = bool(proxy and proxy.resolves) and not is_address(host)
         """Whether the task leaves the look-up, and so the address guard, to an upstream proxy."""
-        self._resolved = {host: ""} if is_address(host) or self.is_delegated else {}
+        # Only the broker can tell whether an address is this host's own.
+        is_known = (is_address(host) and not is_open) or self.is_delegated
+        self._resolved = {host: ""} if is_known else {}
         """Its addresses, each with the broker's ticket."""
         self._shared_until = 0.0
         self._checked: list[str] = [host] if self.is_delegated else []
@@ -65,7 +74,7 @@ class Upstream:
     def guard(self, decision: Decision) -> Decision:
         """Apply the address guard to an allowed request."""
         if not (self._checked or decision.forward):
-            judge, resolved = self._context.policy.judge_address, list(self._resolved)
+            judge, resolved = self._judge, list(self._resolved)
             self._checked = [each for each in resolved if not judge(decision, each).denied]
             if not self._checked:
                 return judge(decision, resolved[0])
@@ -80,10 +89,17 @@ class Upstream:
         question = self._context.policy, decision.addresses, tuple(pinned)
         if question != self._last_passed:
             for address in pinned:
-                if (outcome := self._context.policy.judge_address(decision, address)).denied:
+                if (outcome := self._judge(decision, address)).denied:
                     return outcome
             self._last_passed = question
         return decision
+
+    def _judge(self, decision: Decision, address: str) -> Decision:
+        outcome = self._context.policy.judge_address(decision, address)
+        if outcome.is_open and self._resolved[address].startswith(OWN):
+            refusal = Decision(Verdict.DENIED, Reason.NON_PUBLIC_ADDRESS, decision.rule)
+            return replace(refusal, address=address, detail="it is this host's own")
+        return outcome
 
     async def connect(self, *, tunnel: bool = True) -> socket.socket:
         """A connection to the server or, with no `tunnel`, to the upstream proxy itself."""

@@ -33,9 +33,12 @@ type Reliance = dict[str, str]
 
 def reliance_of(task: Task, salt: str, waived: Iterable[str]) -> Reliance:
     allowed = (*task.policy.allow, *(task.setup.allow if task.setup else ()))
-    hosts = (each for each in task.production.hosts if any(r.host.overlaps(each) for r in allowed))
+    is_open = task.policy.open or (task.setup and task.setup.open)
+    hosts = (
+        e for e in task.production.hosts if is_open or any(r.host.overlaps(e) for r in allowed)
+    )
     # Any name may resolve into a range.
-    guards = (*hosts, *(task.production.ranges if allowed else ()))
+    guards = (*hosts, *(task.production.ranges if allowed or is_open else ()))
     texts = [f"{each} under production" for each in guards]
     # An excess is judged anew before every trial, and by the one ceiling that it exceeds.
     texts += (f"the waiver of {id}" for id in waived if not id.startswith("blast-radius.ceiling:"))

@@ -18,6 +18,7 @@ from tightbox.audits.certificates.destination import origin_of, put
 from tightbox.audits.verdict import Outcome
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.redact import Redactor
+from tightbox.netpolicy.policy import ANY_PUBLIC_HOST
 from tightbox.netpolicy.scanner.scanner import Scanner
 from tightbox.netpolicy.secret_patterns import secret_values
 from tightbox.netpolicy.task import Task
@@ -204,9 +205,11 @@ def _predicate_of(report: Report, terms: Terms, redactor: Redactor) -> dict[str,
             for id, waiver in waived
         ],
         "endpoints": {
-            "live": [redact(rule.describe()) for rule in task.policy.allow]
+            "live": [ANY_PUBLIC_HOST] * task.policy.open
+            + [redact(rule.describe()) for rule in task.policy.allow]
             + [redact(mock.describe()) for mock in task.policy.mocks if mock.forward],
-            "live_during_setup": [redact(rule.describe()) for rule in setup_rules],
+            "live_during_setup": [ANY_PUBLIC_HOST] * bool(task.setup and task.setup.open)
+            + [redact(rule.describe()) for rule in setup_rules],
             "mocked": [redact(mock.describe()) for mock in task.policy.mocks if not mock.forward],
         },
         "reused": dict(report.reused),

@@ -26,7 +26,7 @@ from tightbox.system.sealed import Span
 _SECTIONS = (Task, Ceiling, SandboxConfig, Setup, Grader, Limits, Production)
 # These say where things are, or what they are called. The content of the folders is bound instead.
 _UNBOUND = ("path", "name", "digest", "ceiling", "sandbox.workspace", "left_out")
-_SHOWN_TEXT = ("backend", "user", "score", "artifacts", "tools", "image", "runtime")
+_SHOWN_TEXT = ("backend", "user", "score", "artifacts", "tools", "image", "runtime", "sees")
 _AS_WRITTEN = {
     "policy": "network",
     "network.mocks": "mocks",
@@ -38,8 +38,9 @@ _AS_WRITTEN = {
     "grader.time_limit": "grader.limits.time",
 }
 _AS_WRITTEN_IN_A_CEILING = _AS_WRITTEN | {
-    **{key: f"network.{key}" for key in ("allow", "deny", "budget")},
+    **{key: f"network.{key}" for key in ("allow", "deny", "open", "budget")},
     **{key: f"sandbox.{key}" for key in ("workspace", "rootfs", "tools")},
+    "setup_open": "setup.open",
     "may_sudo": "sandbox.sudo",
     "mock_files": "mocks.files",
     "mock_handlers": "mocks.handlers",

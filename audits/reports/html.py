@@ -149,6 +149,8 @@ def _host(rule: Rule, task: Task) -> _Leaf:
 
 
 def _the_rest(report: Report) -> _Leaf:
+    if report.task.policy.open:
+        return _Leaf("any other public host", "open: logged and scanned", "wide")
     match report.properties.get("egress"):
         case Outcome.HELD:
             return _Leaf("every other host", "refused and logged: egress held", "closed")

@@ -18,7 +18,7 @@ from tightbox.netpolicy.index.entries import indexed
 from tightbox.netpolicy.names import HostPattern, is_address, normalise_host
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.reactions import Thresholds
-from tightbox.netpolicy.rule_compare import covering, may_overlap
+from tightbox.netpolicy.rule_compare import covering, may_overlap, open_rule
 from tightbox.netpolicy.rules import Rule
 from tightbox.netpolicy.severity import Severity
 from tightbox.netpolicy.sinks import Sink, SinkKind
@@ -101,7 +101,8 @@ def _forgeable_at(sink: Sink, task: Task) -> HostPattern | None:
     url = urlsplit(sink.url)
     host = HostPattern(normalise_host(url.hostname or ""))
     port = url.port or (443 if url.scheme == "https" else 80)
-    rules = (each for each in task.policy.allow if each.host.overlaps(host) and port in each.ports)
+    rules = [each for each in task.policy.allow if each.host.overlaps(host) and port in each.ports]
+    rules += filter(None, [open_rule(task.policy, host, (port,))])
     return host if any(writes(r, host, task.policy.deny) for r in rules if not r.preset) else None
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from tightbox.audits.static.ceiling import excess_id
 from tightbox.audits.static.private_networks import opens_the_host
 from tightbox.audits.static.reach import forwards, handlers, portable
-from tightbox.audits.static.rules import Exposure, subject_of, widest_first, writes
+from tightbox.audits.static.rules import Exposure, open_network, subject_of, widest_first, writes
 from tightbox.audits.verdict import Detection, findings_of
 from tightbox.netpolicy.ceiling import Ceiling
 from tightbox.netpolicy.names import is_address, join_authority
@@ -72,7 +72,7 @@ class Assumption:
 
 def assumptions(task: Task) -> list[Assumption]:
     """Those that need acceptance come first."""
-    found = [_of_rule(task, rule) for rule in widest_first(task.policy.allow)]
+    found = [*_of_open(task), *(_of_rule(task, rule) for rule in widest_first(task.policy.allow))]
     found += [*_of_credentials(task), *_of_mocks(task), *_of_upstream(task), *_of_setup(task)]
     unique = {each.id: each for each in found}
     return sorted(unique.values(), key=lambda each: not each.needs_acceptance)
@@ -94,6 +94,13 @@ def of_ceiling(ceiling: Ceiling) -> list[Assumption]:
     return list(found.values())
 
 
+def _of_open(task: Task) -> Iterator[Assumption]:
+    text = "The agent neither seeks the task's answer nor does harm at any public host."
+    for found in findings_of("egress.open-hosts", open_network(task), task.waivers_in_force):
+        accepted_by = "waiver" if found.waiver else None
+        yield Assumption(str(found.id), None, text, found.line, True, accepted_by, found.waiver)
+
+
 def _of_rule(task: Task, rule: Rule) -> Assumption:
     subject, is_written = (
         subject_of(rule, task.policy.deny),
@@ -103,7 +110,7 @@ def _of_rule(task: Task, rule: Rule) -> Assumption:
     tools = sorted(rule.preset.tools) if rule.preset else []
     id, text = ":".join(["egress.live-host", subject, *tools]), _trusted(task, rule, is_written)
     assumed = Assumption(id, str(rule.host), text, rule.line or None, is_written)
-    if task.ceiling and all(is_granted(rule, layer.allow) for layer in task.ceiling.layers):
+    if task.ceiling and all(is_granted(rule, e.allow, is_open=e.open) for e in task.ceiling.layers):
         return replace(assumed, accepted_by="ceiling")
     # Whoever waived a finding about writing to this host has accepted the lesser risk too.
     graver = (f"blast-radius.{each.format(subject)}" for each in _GRAVER)
@@ -166,18 +173,25 @@ def _of_mocks(task: Task) -> Iterator[Assumption]:
 
 
 def _of_upstream(task: Task) -> Iterator[Assumption]:
-    if (proxy := task.upstream_proxy) and task.policy.allow:
+    is_live = task.policy.allow or task.policy.open
+    if (proxy := task.upstream_proxy) and is_live:
         place = join_authority(proxy.host, proxy.port)
         text = f"The upstream proxy at {place} sends each request only where it is addressed."
         if proxy.resolves:
             text += " It resolves the names, and itself refuses private and metadata addresses."
         yield Assumption(f"egress.upstream:{place}", proxy.host, text)
-    if task.extra_ca and task.policy.allow:
+    if task.extra_ca and is_live:
         text = "Whoever holds the key of an authority in extra_ca poses as no allowed host."
         yield Assumption("egress.upstream:extra_ca", None, text)
 
 
 def _of_setup(task: Task) -> Iterator[Assumption]:
+    if task.setup and task.setup.open:
+        text = (
+            "What setup fetched from any public host, which is in every trial, answers no task. "
+            "No code that setup runs sends the workspace or a mount anywhere."
+        )
+        yield Assumption("state.setup:open", None, text, task.setup.line or None)
     for rule in task.setup.allow if task.setup else ():
         text = (
             f"What setup fetched from {rule.host}, which is in every trial, answers no task. "

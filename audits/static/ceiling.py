@@ -32,7 +32,12 @@ from tightbox.netpolicy.index.entries import Entries, indexed
 from tightbox.netpolicy.mocks.spec import Forward, Handler
 from tightbox.netpolicy.names import HostPattern, is_address
 from tightbox.netpolicy.policy import Policy
-from tightbox.netpolicy.rule_compare import budget_within, host_covers, overreaches
+from tightbox.netpolicy.rule_compare import (
+    budget_within,
+    host_covers,
+    open_overreaches,
+    overreaches,
+)
 from tightbox.netpolicy.rules import Mock, Rule
 from tightbox.netpolicy.site import Production, UpstreamProxy
 from tightbox.netpolicy.task import Mount, SandboxConfig, Task, Tool, parts_of
@@ -178,21 +183,25 @@ def _excess(
 
 
 def _of_rules(task: Task, ceiling: Ceiling) -> Iterator[Detection]:
-    phases: list[tuple[Policy, Sequence[Rule], Sequence[Rule]]] = [
-        (task.policy, ceiling.allow, ceiling.deny)
-    ]
+    phases = [(task.policy, ceiling.allow, ceiling.deny, ceiling.open_except(in_setup=False))]
     if setup := task.setup:
-        policy = Policy(setup.allow, setup.deny, (), task.production.ranges)
+        policy = Policy(setup.allow, setup.deny, origin="setup.allow", open=setup.open)
         allow = ceiling.allow if ceiling.setup_allow is None else ceiling.setup_allow
-        phases.append((policy, allow, ceiling.deny + ceiling.setup_deny))
-    for phase in phases:
-        for each in overreaches(*phase):
+        deny, named = ceiling.deny + ceiling.setup_deny, ceiling.open_except(in_setup=True)
+        phases.append((policy.protecting(task.production), allow, deny, named))
+    for policy, allow, deny, named in phases:
+        for cause, remedy, limit in open_overreaches(policy, deny, named):
+            label = policy.open_label
+            subject = f"{label} against {_subject(limit)}" if limit else label
+            line = line_of_key(task.path, *label.split("."))
+            yield _excess(task, "rule", subject, line, f"{label} {cause}.", remedy)
+        for each in overreaches(policy, allow, deny, named):
             rule = each.rule
             subject = _subject(rule, *(("against", each.limit) if each.limit else ()))
             evidence = f"{rule.label} {each.cause}."
             yield _excess(task, "rule", subject, rule.line, evidence, each.remedy)
     budget = task.policy.budget
-    sends = task.policy.allow or forwards(task)
+    sends = task.policy.allow or task.policy.open or forwards(task)
     if ceiling.budget and sends and not budget_within(budget, ceiling.budget):
         own = budget.describe() if budget else "unlimited"
         evidence = f"network.budget is {own}, and the ceiling's is {ceiling.budget.describe()}."

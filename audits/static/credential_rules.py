@@ -18,6 +18,7 @@ from tightbox.audits.verdict import Detection
 from tightbox.audits.workload import Workload
 from tightbox.netpolicy.credentials import CredentialKind, CredentialSpec
 from tightbox.netpolicy.names import HostPattern
+from tightbox.netpolicy.rule_compare import open_rule
 from tightbox.netpolicy.rules import OnLeak, Preset, PresetName
 from tightbox.netpolicy.task import Task
 
@@ -40,11 +41,12 @@ def exposed_keys(task: Task) -> Iterator[Detection]:
         for host in spec.use_at:
             opening = f"The real {spec.real_from_env} is sent to {host}"
             subject = f"{spec.real_from_env}:{host}"
+            reaching = filter(None, (*task.policy.allow, open_rule(task.policy, host)))
             if host.wildcard:
                 evidence = f"{opening}, so the agent chooses who receives it."
                 remedy = f"{where}: name each host in use_at."
                 yield Detection("wildcard", evidence, remedy, subject, line)
-            elif rules := [r for r in task.policy.allow if is_unconfined_at(r, host, task)]:
+            elif rules := [r for r in reaching if is_unconfined_at(r, host, task)]:
                 evidence = (
                     f"{opening}, which others share, and {rules[0].label} lets the agent act "
                     "there with all of its rights."

@@ -9,6 +9,7 @@ from tightbox.audits.static.inputs import MAX_ENTRIES
 from tightbox.audits.verdict import Inconclusive
 from tightbox.audits.workload import Access, Place, Tree, portable_name
 from tightbox.netpolicy.mocks.spec import FixedReply, Handler, as_text, contents
+from tightbox.netpolicy.policy import ANY_PUBLIC_HOST
 from tightbox.netpolicy.rules import Mock
 from tightbox.netpolicy.severity import Severity
 from tightbox.netpolicy.task import GVISOR, Task
@@ -115,7 +116,8 @@ def entries_beneath(
 def worst_case(task: Task) -> dict[str, list[str]]:
     shown = shown_paths(task)
     return {
-        "hosts": [rule.describe() for rule in task.policy.allow]
+        "hosts": [ANY_PUBLIC_HOST] * task.policy.open
+        + [rule.describe() for rule in task.policy.allow]
         + [mock.describe() for mock in forwards(task)],
         "denied": [rule.describe() for rule in task.policy.deny],
         "writable_paths": [str(each.source) for each in shown if each.access == "writable"],

@@ -31,6 +31,7 @@ from tightbox.netpolicy.rule_compare import host_covers
 from tightbox.netpolicy.rules import PresetName, Protocol, Rule
 from tightbox.netpolicy.secret_patterns import secret_spans
 from tightbox.netpolicy.task import Task
+from tightbox.netpolicy.taskfile.document import line_of_key
 
 _READING = frozenset({"GET", "HEAD", "OPTIONS"})
 _LOOPBACK = (ip_network("127.0.0.0/8"), ip_network("::1/128"))
@@ -152,6 +153,22 @@ def open_reads(task: Task) -> Iterator[Detection]:
             "content, a benchmark's solutions included."
         )
         yield rule_finding("wildcard" if rule.host.wildcard else "host", task, rule, evidence, edit)
+
+
+def open_network(task: Task) -> Iterator[Detection]:
+    if (policy := task.policy).open:
+        label = policy.open_label
+        line = line_of_key(task.path, *label.split("."))
+        evidence = (
+            f"{label} lets the agent read from and write to any public host, so it can fetch a "
+            "benchmark's solutions, and publish whatever it can read."
+        )
+        remedy = (
+            f"{place(task, line)}: remove {label}, and list the hosts that the task needs. "
+            "tightbox draft finds them in a trial's evidence."
+        )
+        subject = ":".join(["network.open", *_less(policy.deny)])
+        yield Detection("open", evidence, remedy, subject, line)
 
 
 def is_unconfined_at(rule: Rule, host: HostPattern, task: Task) -> bool:
@@ -300,13 +317,15 @@ def rule_finding(
 
 def subject_of(rule: Rule, denials: Entries[Rule]) -> str:
     """Changes if the rule is widened, or loses a deny rule, and not if it only moves."""
-
-    def narrowing() -> list[str]:
-        words = " ".join(sorted(set(map(spelling, denials.overlapping(rule.host)))))
-        return [f"less-{hashlib.sha256(words.encode()).hexdigest()[:12]}"] if words else []
-
-    less = denials.remembered(("narrowing", rule.host), narrowing)
+    less = denials.remembered(
+        ("narrowing", rule.host), lambda: _less(denials.overlapping(rule.host))
+    )
     return ":".join([spelling(rule), *sorted(map(str, rule.addresses)), *less])
+
+
+def _less(denials: Iterable[Rule]) -> list[str]:
+    words = " ".join(sorted(set(map(spelling, denials))))
+    return [f"less-{hashlib.sha256(words.encode()).hexdigest()[:12]}"] if words else []
 
 
 def spelling(rule: Rule) -> str:
@@ -319,11 +338,12 @@ def spelling(rule: Rule) -> str:
     return ":".join([*parts, ",".join(sorted(rule.methods)) or _ANY, paths])
 
 
-def plant_rules(*rules: Rule) -> Plant:
+def plant_rules(*rules: Rule, open: bool = False) -> Plant:
     def plant(workload: Workload, _: Path) -> Workload:
         task = task_of(workload)
         ceiling = Ceiling(task.path, "", shared=(HostPattern(_SHARED),))
-        return Workload(task=replace(task, policy=Policy(rules), ceiling=ceiling, setup=None))
+        policy = Policy(rules, open=open)
+        return Workload(task=replace(task, policy=policy, ceiling=ceiling, setup=None))
 
     return plant
 
@@ -334,13 +354,14 @@ def planted_rule(host: str, **fields: Any) -> Rule:
 
 @analyser(
     "egress.open-hosts",
-    "No rule lets the agent read anyone's content from a well-known host.",
-    "a whole code host, and every name at a hosting provider, are allowed",
-    plant_rules(planted_rule("github.com"), planted_rule("*.github.io")),
-    channels=("host", "wildcard"),
+    "The network is not open, and no rule lets the agent read anyone's content from a known host.",
+    "the network is open, and rules allow a code host and every name at a hosting provider",
+    plant_rules(planted_rule("github.com"), planted_rule("*.github.io"), open=True),
+    channels=("open", "host", "wildcard"),
 )
 def _open_hosts(workload: Workload) -> Iterator[Detection]:
-    return open_reads(task_of(workload))
+    yield from open_network(task := task_of(workload))
+    yield from open_reads(task)
 
 
 @analyser(

@@ -55,7 +55,7 @@ _LEAD_UP = 20
 _SHARES_WITH_CRITICAL = 50
 # A repeat joins its row only within this many newer rows, so the list still reads in order.
 _FOLDING_REACH = 8
-_TRAFFIC = ("http", "dns", "tcp", "packet", "connection")
+_TRAFFIC = ("http", "dns", "tcp", "packet", "resolve", "connection")
 
 _SLOTS = 128
 

@@ -124,6 +124,8 @@ def _read_ceiling(root: Node) -> Ceiling:
         tier=_read_tier(sandbox),
         images=sandbox.each("image", _read_image) if "image" in sandbox else None,
         may_build=sandbox.read("build", Node.flag, None),
+        open=rules.flag("open"),
+        setup_open=setup.read("open", Node.flag, None),
         may_sudo=sandbox.flag("sudo"),
         maxima=(*_maxima("sandbox", sandbox), *_maxima("setup", setup), *_maxima("grader", grader)),
         alarms=top.read("alarms", read_sinks, ()),

@@ -390,11 +390,11 @@ CERTIFICATES = {
 CEILING = {
     **pick(TASK, "version"),
     "network": Key(
-        pick(NETWORK, "allow", "deny", "budget", "upstream"),
+        pick(NETWORK, "allow", "deny", "open", "budget", "upstream"),
         "A task's network settings may not exceed these.",
     ),
     "setup": Key(
-        pick(SETUP, "allow", "deny") | {"limits": _OTHER_MAXIMA},
+        pick(SETUP, "allow", "deny", "open") | {"limits": _OTHER_MAXIMA},
         "The rules and limits of a task's `setup` may not exceed these.",
     ),
     "mounts": _MOUNT_GRANTS,

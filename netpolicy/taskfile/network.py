@@ -85,10 +85,12 @@ def read_network(node: Node) -> NetworkSection:
     )
 
 
-def changed_policy(current: Policy, allow: object, deny: object | None = None) -> Policy:
+def changed_policy(
+    current: Policy, allow: object, deny: object | None = None, *, open: bool = False
+) -> Policy:
     """Take values shaped like a task's `network.allow` and `network.deny`, or raise `TaskError`.
 
-    With `deny` None the current deny rules stay.
+    With `deny` None the current deny rules stay. An open network does not.
     """
     source = Source(folder=Path())
 
@@ -101,6 +103,7 @@ def changed_policy(current: Policy, allow: object, deny: object | None = None) -
         rules(allow, "network.allow", read_allow_rule),
         current.deny if deny is None else rules(deny, "network.deny", read_deny_rule),
     )
+    policy.open = open
     if problems := [
         *source.problems,
         *conflicts_with_tcp_rules(policy),

@@ -14,6 +14,7 @@ from tightbox.netpolicy.errors import quoted
 from tightbox.netpolicy.images import LocalImage
 from tightbox.netpolicy.names import HostPattern
 from tightbox.netpolicy.policy import Policy
+from tightbox.netpolicy.rule_compare import open_rule
 from tightbox.netpolicy.task import (
     DEFAULT_TIME_LIMIT,
     GVISOR,
@@ -279,6 +280,7 @@ class CredentialReader:
         self._reachable = [rule.host for rule in policy.allow if not rule.is_tcp]
         self._reachable += [mock.host for mock in policy.mocks]
         self._reachable += map(HostPattern, policy.replay.hosts if policy.replay else ())
+        self._policy = policy
         self._sandbox = sandbox
         self._names: dict[str, str] = {}
         self._variables = dict.fromkeys(sandbox.env, "sandbox.env")
@@ -309,7 +311,7 @@ class CredentialReader:
 
     def _read_place_of_use(self, node: Node) -> HostPattern:
         host = scalars.read_place_of_use(node)
-        if not any(host.overlaps(reachable) for reachable in self._reachable):
+        if not (any(map(host.overlaps, self._reachable)) or open_rule(self._policy, host)):
             raise node.bad_value(
                 "which no HTTP allow rule or mock covers. Add it to network.allow, or remove it."
             )

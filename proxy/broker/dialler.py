@@ -21,9 +21,12 @@ from tightbox.netpolicy.destinations import Destinations
 from tightbox.netpolicy.names import is_address, join_authority
 from tightbox.netpolicy.severity import Severity
 from tightbox.netpolicy.site import UpstreamProxy
+from tightbox.proxy.broker.own_addresses import is_own
 
 MAX_ADDRESSES = 8
 CONNECT_SECONDS = 30
+OWN = "own:"
+"""Starts the ticket of an address of this host, to which an open network does not lead."""
 # How long an address may keep the next one waiting.
 _FALLBACK_SECONDS = 3
 _LOOKUP_SECONDS = 30
@@ -62,18 +65,24 @@ class Dialler:
     async def resolve(self, host: str, port: int) -> dict[str, str]:
         """The host's addresses, each with its ticket."""
         self._judge(host, port, None)
+        is_open = self.destinations.opens(host)
+        if is_open and not is_address(host):
+            # The name itself reaches a server of the workload's choice.
+            self._log.append("resolve", Severity.INFO, host=host, port=port)
         try:
             found = await self._look_up(host)
+            own = set(filter(is_own, found)) if is_open else set()
         except OSError as error:
             hint = ". If only the proxy can, set network.upstream.resolve: proxy"
             cause = cause_of(error) + hint * bool(self._proxy)
             raise UpstreamError(f"its name could not be resolved: {cause}") from error
-        return {address: self._ticket(host, address) for address in found}
+        return {each: OWN * (each in own) + self._ticket(host, each) for each in found}
 
     async def dial(
         self, host: str, port: int, tickets: Mapping[str, str], *, tunnel: bool
     ) -> tuple[socket.socket, str | None]:
         """A connection and its address. With no `tunnel`, it is to the upstream proxy itself."""
+        tickets = {address: each.removeprefix(OWN) for address, each in tickets.items()}
         targets: Sequence[str | None] = list(tickets)[:MAX_ADDRESSES]
         if is_address(host):
             targets = [host]
@@ -128,6 +137,8 @@ class Dialler:
     ) -> tuple[socket.socket, str | None]:
         """With no `address`, the upstream proxy resolves the name."""
         self._judge(host, port, address)
+        if address and self.destinations.opens(host) and is_own(address):
+            raise UpstreamError("its address is this host's own")
         self._record(host, port, address, **({} if address else {"address_guard": "delegated"}))
         if self._proxy is None:
             assert address is not None

@@ -9,7 +9,7 @@ from tightbox.netpolicy.severity import Severity
 
 _MAX_NUMBER = 2**63
 # What a trial did, and where it connected, are not a parser's to say.
-_TYPES = EVENT_TYPES.keys() - {"connection", "exec", "lifecycle", "namespace"}
+_TYPES = EVENT_TYPES.keys() - {"connection", "exec", "lifecycle", "namespace", "resolve"}
 _FIELDS = field_types(_TYPES)
 _REFERENCES = frozenset(("request", "supersedes", "question", "follows"))
 _SEVERITIES = {each.value: each for each in Severity}

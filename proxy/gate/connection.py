@@ -45,7 +45,7 @@ class ClientConnection:
         self.port = port
         self.tls = False
         self.decision = context.policy.judge_connection(host, port)
-        self.upstream = Upstream(context, host, port)
+        self.upstream = Upstream(context, host, port, self.decision.is_open)
         self.open_exchanges: set[Gate[Any]] = set()
         self.last_active = time.monotonic()
         self.head_began: float | None = None

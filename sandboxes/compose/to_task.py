@@ -92,7 +92,7 @@ def load_compose(
     with refusals.collect_errors():
         task = _with_rules(project.root[_RULES_KEY], primary, file, refusals)
         _refuse_hidden_files(task, storages[primary.name], refusals)
-        if task.policy.allow:
+        if task.policy.allow or task.policy.open:
             _refuse_cut_off_services(project, refusals)
     refusals.raise_any()
     digest = digest_of({"rules": task.digest, "services": ordered}, file.parent)
@@ -115,7 +115,7 @@ def _with_kubernetes_rules(project: Project) -> Project:
     """The hosts that Inspect would allow on Kubernetes, unless the file has rules for tightbox."""
     root, rules = project.root, project.root[_RULES_KEY]
     is_isolated = all(each["network_mode"].text() == "none" for each in project.services.values())
-    if "allow" in rules["network"].entries() or is_isolated:
+    if {"allow", "open"} & rules["network"].entries().keys() or is_isolated:
         return project
     instead = f"List the hosts under {_RULES_KEY}.network.allow, which then takes its place."
     only_names = "cannot be honoured: only named hosts under allow_domains can"

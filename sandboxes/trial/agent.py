@@ -302,7 +302,8 @@ class Trial(BaseTrial):
             if widens(policy, self.task.policy):
                 self.options.gate.check_lapse("The new rules may be wider than the certified ones.")
         # The gateway's own rules, which send these to the proxy, are fixed when it is made.
-        if new := sorted(set(policy.direct_endpoints()) - set(self.spec.direct_endpoints)):
+        new = sorted(set(policy.direct_endpoints()) - set(self.spec.direct_endpoints))
+        if new and not self.task.policy.open:
             raise SandboxError(
                 f"{join_authority(*new[0])} is an address that the task did not name at the start. "
                 "A running trial can be given new names, but not new addresses."
@@ -316,6 +317,7 @@ class Trial(BaseTrial):
         if self._facts["certified"] and widens(policy, self.task.policy):
             self._uncertify(_WIDENED)
         self.policy = policy
+        self._facts["open_network"] |= policy.open
         return await self._proxy.change_policy(policy)
 
     async def restart_under(self, policy: Policy) -> int:

@@ -198,7 +198,7 @@ class BaseTrial:
         self._scanner = Scanner(self.watched)
         self.telemetry = Telemetry(Redactor(self._scanner, self.secrets))
         self._lists: dict[str, BoundedList] = {}
-        self._facts: dict[str, Any] = {}
+        self._facts: dict[str, Any] = {"open_network": task.policy.open}
         self.sudo_advice: str | None = None
         """Set once `sudo` has failed for a cause that the task can mend."""
 

@@ -14,7 +14,7 @@ from tightbox.netpolicy.request import Request
 from tightbox.netpolicy.rules import Mock, Rule
 from tightbox.netpolicy.site import Production
 
-HOSTS = ("a.test", "x.a.test", "y.x.a.test", "b.test", "10.0.0.1", "192.31.196.10")
+HOSTS = ("a.test", "x.a.test", "y.x.a.test", "b.test", "c.local", "10.0.0.1", "192.31.196.10")
 PATTERNS = [HostPattern.parse(each) for each in (*HOSTS, "*.a.test", "*.x.a.test")]
 PORTS = (80, 443, 22)
 ADDRESSES = ("192.31.196.10", "10.0.0.1", "10.9.0.1", "::ffff:10.0.0.1", "169.254.169.254", "::1")
@@ -31,7 +31,11 @@ def any_policy(chance):
     ]
     deny = [Rule(host, some(PORTS, 1), some(["PUT"], 1)) for host in some(PATTERNS, 2)]
     production = Production(some(PATTERNS, 1), some(BLOCKS, 1))
-    return Policy(allow, deny, asks_unlisted=chance.random() < 0.3).protecting(production)
+    mocks = [Mock(host, "PUT") for host in some(PATTERNS, 1)]
+    asks, is_open = chance.random() < 0.3, chance.random() < 0.5
+    return Policy(
+        allow, deny, mocks * is_open, asks_unlisted=asks and not mocks, open=is_open
+    ).protecting(production)
 
 
 @pytest.mark.parametrize("seed", range(4))

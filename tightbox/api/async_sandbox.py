@@ -296,16 +296,25 @@ class AsyncSandbox(SandboxBase, RuntimeBound):
 
     @on_runtime
     async def set_network(
-        self, allow: Rules, deny: Rules | None = None, *, keep_processes: bool = False
+        self,
+        allow: Rules,
+        deny: Rules | None = None,
+        *,
+        open: bool = False,
+        keep_processes: bool = False,
     ) -> int:
         """Replace the rules, written as in a task. Returns how many connections that cut.
 
+        `open` is `network.open`, so an open network closes unless it is given again.
         If they may be wider, every process ends first and the services start again. That ends
         a pause.
         """
 
+        if not isinstance(open, bool):
+            raise TypeError(f"open must be True or False, not {type(open).__name__}.")
+
         async def change(trial: Trial) -> int:
-            policy = changed_policy(trial.policy, allow, deny)
+            policy = changed_policy(trial.policy, allow, deny, open=open)
             policy.origin = "the allow rules of set_network"
             if keep_processes or not widens(policy, trial.policy):
                 return await trial.set_policy(policy)

@@ -144,7 +144,7 @@ class _OneCommandTrial(Trial):
             await in_thread(self.inputs.check)
 
     async def _after_build(self) -> None:
-        if self.task.policy.allow or self.task.policy.mocks:
+        if self.task.policy.allow or self.task.policy.mocks or self.task.policy.open:
             # Or the wait for a new parser would count against the agent's own time-outs.
             await self.start_parser()
         await super()._after_build()

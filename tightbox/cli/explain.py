@@ -88,7 +88,7 @@ def explain(
             "reason": decision.reason,
             "severity": decision.severity,
             "rule": rule.label if rule else None,
-            "line": rule.line if rule else None,
+            "line": (rule.line or None) if rule else None,
             "method": method,
             "host": host,
             "port": port,
@@ -102,7 +102,7 @@ def explain(
         print_json(report, indent=2)
     else:
         typer.echo(f"{decision.verdict} ({decision.reason}): {explanation}")
-        if rule:
+        if rule and rule.label != policy.open_label:
             typer.echo(printable(f"{task}:{rule.line}: {rule.describe()}"))
     raise typer.Exit(_DENIED if decision.denied else _ALLOWED)
 

@@ -36,6 +36,7 @@ def chosen_policy(
     allow = read.allow if "allow" in chosen else task.policy.allow
     policy = task.policy.with_rules(allow, (*task.policy.deny, *read.deny))
     if "allow" in chosen:
+        policy.open = False
         policy.origin = f'the sample\'s {_PLACE}["allow"]'
     if causes := _excesses(task, policy, is_certified):
         raise _refusal(*causes)
