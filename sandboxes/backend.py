@@ -123,7 +123,7 @@ class Backend(ABC):
         """Where a command for this Compose service runs or, with None, any other."""
         if service is not None:
             raise ValueError(f"There is no service {service!r}: the task is not a Compose file.")
-        return ExecTarget(self.sandbox)
+        return ExecTarget(self.sandbox, self._workspace)
 
     def prefork(self) -> None:  # noqa: B027
         """Start any process that `build` will need, before the spec is known."""
@@ -140,6 +140,7 @@ class Backend(ABC):
             await self.sandbox.release()
             self._used.append(self.sandbox.usage)
             self.is_built = False
+        self._workspace = build.spec.workspace
         await self._make(build)
         self.is_built = True
         if self.is_closed:

@@ -16,7 +16,6 @@ from tightbox.sandboxes.errors import CommandError, SandboxError
 from tightbox.sandboxes.init.command import NOT_A_PLAIN_FILE, Command
 from tightbox.sandboxes.messages import Exited, InitEvent, InitRequest, SandboxEvent
 from tightbox.system.ipc import ChannelClosed, close_all, pack_pickle
-from tightbox.system.layout import WORKSPACE
 from tightbox.system.syscalls import closing_fd
 
 LOST = "The sandbox ended unexpectedly."
@@ -202,7 +201,7 @@ class ExecTarget:
     """Where a command runs: the trial's sandbox, or one of its Compose services."""
 
     sandbox: InitClient
-    folder: str = WORKSPACE
+    folder: str
     user: str | None = None
     variables: Mapping[str, str] | None = field(default=None, repr=False)
     """In place of the trial's own."""

@@ -150,6 +150,8 @@ class SandboxSpec:
     time_limit: float
     workspace: str = WORKSPACE
     """Where the agent works, and where any fixture appears."""
+    artifacts: tuple[str, ...] = ()
+    """The task's patterns, relative to the workspace."""
     image_layers: tuple[str, ...] = ()
     """Cached folders that lie over `system_layer`, the lowest first."""
     fixture: str | None = None

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
+from tightbox.sandboxes.account import Account, new_account
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.system.syscalls import idle_child, write_proc
 
@@ -17,7 +18,8 @@ from tightbox.system.syscalls import idle_child, write_proc
 # container range in common use, and below 2**31, so it belongs to no account.
 _SPARE_BASE = 0x7F000000
 _SPARE_COUNT = 65536
-_FIRST_USER = 1000
+LARGE_ID = _SPARE_COUNT - 1
+"""No account has this id. So in the spare range its place goes to a workload's larger one."""
 _HELPER_PATH = "/usr/bin:/bin:/usr/local/bin:/run/wrappers/bin"
 
 
@@ -37,9 +39,7 @@ class IdRange:
 class Identity:
     """The workload's user, and the host's ids that the sandbox's ids map to."""
 
-    name: str
-    id: int
-    """The workload's user and group id inside."""
+    account: Account
     users: tuple[IdRange, ...]
     groups: tuple[IdRange, ...]
     privileged: bool
@@ -49,6 +49,23 @@ class Identity:
     sudo: bool = False
     """Whether set-id programs work, and so the workload may become any user inside."""
     has_image: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.account.name
+
+    @property
+    def id(self) -> int:
+        return self.account.id
+
+    @property
+    def owner(self) -> tuple[int, int]:
+        """The workload's user and group inside."""
+        return self.account.id, self.account.group
+
+    @property
+    def home(self) -> str:
+        return self.account.home
 
     @property
     def needs_owned_system(self) -> bool:
@@ -61,10 +78,6 @@ class Identity:
         return sum(each.count for each in self.users) == 1
 
     @property
-    def home(self) -> str:
-        return "/root" if self.name == "root" else f"/home/{self.name}"
-
-    @property
     def system_owner(self) -> tuple[int, int]:
         """The host's user and group that own the sandbox's system files."""
         if self.caller_owns_files:
@@ -74,41 +87,49 @@ class Identity:
     @property
     def workload_owner(self) -> tuple[int, int]:
         """The host's user and group that the workload runs as."""
-        if self.caller_owns_files:
+        if not self.privileged:
             return self.system_owner
-        offset = self.id - self.users[0].inside
-        return self.users[0].outside + offset, self.groups[0].outside + offset
+        user, group = (_SPARE_BASE + min(each, LARGE_ID) for each in self.owner)
+        return user, group
 
     def as_root(self) -> Self:
         """The same workload with the id 0. The host's ids stay the same."""
+        root = replace(self, account=replace(self.account, id=0, group=0))
         if not self.is_sole_user:
-            return replace(self, id=0)
+            return root
         users, groups = ((replace(each[0], inside=0),) for each in (self.users, self.groups))
-        return replace(self, id=0, users=users, groups=groups)
+        return replace(root, users=users, groups=groups)
 
 
-def identity_for(name: str, number: int | None = None) -> Identity:
-    """`number` is the user's id, where the operating system already has the account."""
-    inside = number if number is not None else 0 if name == "root" else _FIRST_USER
+def identity_for(user: Account | str) -> Identity:
+    account = new_account(user) if isinstance(user, str) else user
     if os.geteuid() == 0:
         own_map = parse_id_map(Path("/proc/self/uid_map").read_text())
         if has_spare_range(own_map):
-            spare = (IdRange(0, _SPARE_BASE, _SPARE_COUNT),)
-            return Identity(name, inside, spare, spare, privileged=True)
+            return Identity(account, _spare(account.id), _spare(account.group), privileged=True)
         if any(entry.inside == entry.outside == 0 for entry in own_map):
             raise SandboxError(
                 "This process is the host's root, in a user namespace with no spare ids, so the "
                 "workload would be the host's root too. Run tightbox as an ordinary user."
             )
-    users, groups = (IdRange(inside, os.geteuid(), 1),), (IdRange(inside, os.getegid(), 1),)
-    return Identity(name, inside, users, groups, privileged=False)
+    users, groups = IdRange(account.id, os.geteuid(), 1), IdRange(account.group, os.getegid(), 1)
+    return Identity(account, (users,), (groups,), privileged=False)
 
 
-def unmapped_identity(name: str, number: int | None) -> Identity:
+def _spare(own: int) -> tuple[IdRange, ...]:
+    if own <= LARGE_ID:
+        return (IdRange(0, _SPARE_BASE, _SPARE_COUNT),)
+    return IdRange(0, _SPARE_BASE, LARGE_ID), IdRange(own, _SPARE_BASE + LARGE_ID, 1)
+
+
+def is_mapped(number: int, ranges: Sequence[IdRange]) -> bool:
+    return any(0 <= number - each.inside < each.count for each in ranges)
+
+
+def unmapped_identity(account: Account) -> Identity:
     """For a sandbox that has no user namespace of its own."""
-    inside = number if number is not None else 0 if name == "root" else _FIRST_USER
-    every = (IdRange(0, 0, _SPARE_COUNT),)
-    return Identity(name, inside, every, every, privileged=False, caller_owns_files=True)
+    every = (IdRange(0, 0, 2**32 - 1),)
+    return Identity(account, every, every, privileged=False, caller_owns_files=True)
 
 
 def with_subordinate_ids(identity: Identity) -> Identity | None:
@@ -123,9 +144,9 @@ def with_subordinate_ids(identity: Identity) -> Identity | None:
         return None
 
     def around(own: IdRange, start: int) -> tuple[IdRange, ...]:
-        below = IdRange(0, start, own.inside)
+        below = IdRange(0, start, min(own.inside, LARGE_ID))
         above = IdRange(own.inside + 1, start + own.inside, _SPARE_COUNT - 1 - own.inside)
-        return own, *(each for each in (below, above) if each.count)
+        return own, *(each for each in (below, above) if each.count > 0)
 
     mapped = around(identity.users[0], users), around(identity.groups[0], groups)
     return replace(identity, users=mapped[0], groups=mapped[1])

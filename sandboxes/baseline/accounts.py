@@ -4,10 +4,18 @@ The base accounts come from the lists that the distribution ships, never from th
 """
 
 import functools
+from dataclasses import replace
 from pathlib import Path
 
+from tightbox.netpolicy.task import Task
+from tightbox.sandboxes.account import ROOT, Account, find_account, new_account
+from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.images.image import Settings
+from tightbox.sandboxes.layers.layer import inside_path
 from tightbox.sandboxes.spec import File
 from tightbox.sandboxes.userns import Identity
+from tightbox.system.layout import KERNEL_FOLDERS
+from tightbox.system.paths import is_within
 
 _SHIPPED = Path("/usr/share/base-passwd")
 _HIGHEST_ID = 65534
@@ -20,10 +28,10 @@ type _Rows = dict[str, list[str]]
 def account_files(identity: Identity, system: Path | None) -> list[File]:
     """An operating system at `system` keeps its own, and gains only the workload's user."""
     users, groups = dict(_shipped("passwd", 7)), dict(_shipped("group", 4))
-    own = {"root": (0, "/root"), "nobody": (_HIGHEST_ID, "/nonexistent")}
-    for name, (number, home) in (own | {identity.name: (identity.id, identity.home)}).items():
-        users[name] = [str(number), str(number), name, home, "/bin/sh"]
-        groups[name] = [str(number), ""]
+    own = ROOT, Account("nobody", _HIGHEST_ID, _HIGHEST_ID, "/nonexistent")
+    for each in (*own, identity.account):
+        users[each.name] = [str(each.id), str(each.group), each.name, each.home, "/bin/sh"]
+        groups[each.name] = [str(each.group), ""]
     tables = {_PASSWD: users, _GROUP: groups}
     if system is None:
         # Nobody has a password.
@@ -32,24 +40,42 @@ def account_files(identity: Identity, system: Path | None) -> list[File]:
             File("/etc/shadow", "".join(f"{name}:*:::::::\n" for name in users), mode=0o600),
             File("/etc/gshadow", "".join(f"{name}:*::\n" for name in groups), mode=0o600),
         ]
-    files = []
+    files, name = [], identity.name
+    is_images = identity.has_image and (name.isdecimal() or _has(plain_text(system, _PASSWD), name))
+    names = [*(each.name for each in own), *[name] * (not is_images)]
     for path, rows in tables.items():
-        table, name = plain_text(system, path), identity.name
-        if not table:
-            files.append(File(path, _text({each: rows[each] for each in (*own, name)})))
-        elif not any(row.startswith(f"{name}:") for row in table.splitlines()):
+        if not (table := plain_text(system, path)):
+            files.append(File(path, _text({each: rows[each] for each in names})))
+        elif not (is_images or _has(table, name)):
             # First, so that it wins over another account with the same number.
             files.append(File(path, _text({name: rows[name]}) + table))
     return files
 
 
-def account_number(system: Path, name: str) -> int | None:
-    """A user's id in the operating system at `system`."""
-    for row in plain_text(system, _PASSWD).splitlines():
-        user, _, number = [*row.split(":"), "", ""][:3]
-        if user == name and number.isdecimal() and int(number) <= _HIGHEST_ID:
-            return int(number)
-    return None
+def _has(table: str, name: str) -> bool:
+    return any(row.lstrip().startswith(f"{name}:") for row in table.splitlines())
+
+
+def account_for(user: str, task: Task, system: Path, settings: Settings | None) -> Account:
+    """`settings` are an image's, whose tables are at `system`, as are those of a rootfs."""
+    usual = new_account(user.partition(":")[0])
+    if task.sandbox.borrows_system:
+        return usual
+    tables = plain_text(system, _PASSWD), plain_text(system, _GROUP)
+    if settings is None:
+        number = find_account(user, *tables, usual).id
+        return new_account(user, number if number <= _HIGHEST_ID else None)
+    try:
+        account = find_account(user, *tables, None if user == settings.user else usual)
+    except FileNotFoundError as error:
+        raise SandboxError(
+            f"{task.path}: commands cannot run as {user}: the image has {error.strerror}. "
+            "Add it to the image, or name another user in sandbox.user."
+        ) from None
+    # Programs look for their files in $HOME, whatever the tables say.
+    home = (account is not usual and settings.env.get("HOME")) or account.home
+    home = inside_path(home) if home.startswith("/") else ""
+    return replace(account, home=home if home and not is_within(home, *KERNEL_FOLDERS) else "/")
 
 
 def plain_text(layer: Path, path: str) -> str:

@@ -18,6 +18,7 @@ from tightbox.sandboxes.images.image import StoredImage
 from tightbox.sandboxes.layers.helper import READABLE
 from tightbox.sandboxes.spec import IMAGE_LAYER
 from tightbox.sandboxes.userns import Identity
+from tightbox.system.layout import WORKSPACE
 
 SETUPS = "setups"
 # Raise this when the entry of a `setup` gains a part, so that cached ones are rebuilt.
@@ -57,6 +58,10 @@ class Baseline:
     """The same, with what is borrowed from this host."""
     image: Image | None = None
     """Set if the task names or builds one."""
+    workspace: str = WORKSPACE
+    """Its place inside, which is reached through no link."""
+    user: str = "root"
+    """As the task or the image names it."""
 
     @property
     def own_system(self) -> Path | None:
@@ -112,7 +117,8 @@ class Baseline:
         return {
             "inputs": self.inputs,
             "digest": self.digest,
-            "user": self.identity.name,
+            "workdir": self.workspace,
+            "user": self.user,
             "user_id": self.identity.id,
             "entries": places,
         } | ({"image": self.image.id} if self.image else {})

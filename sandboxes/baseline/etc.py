@@ -98,10 +98,8 @@ _JAVA_SECURITY = {
 
 def base_environment(identity: Identity) -> dict[str, str]:
     return {
-        "HOME": identity.home,
+        **identity.account.variables,
         "PATH": SYSTEM_PATH,
-        "USER": identity.name,
-        "LOGNAME": identity.name,
         "LANG": "C.UTF-8",
         **TRUST_VARIABLES,
         **JAVA_VARIABLES,

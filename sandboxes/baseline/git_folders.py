@@ -146,8 +146,9 @@ def _leads_to_the_host(marker: Path, task: Task) -> bool:
         written = os.readlink(marker) if marker.is_symlink() else _destination(marker)
     except (OSError, ValueError):
         return False
-    inside = Path(os.path.normpath(os.path.join(WORKSPACE, written)))
-    targets = (WORKSPACE, *(each.target for each in task.sandbox.mounts))
+    workspace = task.sandbox.workdir or WORKSPACE
+    inside = Path(os.path.normpath(os.path.join(workspace, written)))
+    targets = (workspace, *(each.target for each in task.sandbox.mounts))
     return not any(map(inside.is_relative_to, targets))
 
 

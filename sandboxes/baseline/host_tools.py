@@ -22,7 +22,7 @@ from tightbox.netpolicy.errors import printable, shortened
 from tightbox.netpolicy.task import Task
 from tightbox.sandboxes.baseline.etc import SYSTEM_PATH
 from tightbox.sandboxes.errors import SandboxError
-from tightbox.system.layout import WORKSPACE
+from tightbox.system.layout import KERNEL_FOLDERS, WORKSPACE
 
 _MAX_LINKS = 40  # The kernel's own limit.
 _HEAD_BYTES = 8192
@@ -36,7 +36,6 @@ WHICH_TIMEOUT = 10.0
 _MAX_INTERPRETERS = 8
 
 _SYSTEM = re.compile(r"/(usr|s?bin|lib(32|64|x32|exec)?|etc/alternatives)(/|$)")
-_SANDBOXS_OWN = (WORKSPACE, "/proc", "/sys", "/dev")
 _IN_ANY_ROOTFS = ("sh", "bash", "dash", "env")
 # Settings, which may hold registry tokens, are in etc or at the top: npmrc, pip.conf, .condarc.
 _PREFIX_PARTS = ("bin", "lib", "lib64", "libexec", "include", "share", "pyvenv.cfg")
@@ -85,6 +84,7 @@ def find_tools(task: Task, environment: Mapping[str, str]) -> HostTools:
 class _Search:
     def __init__(self, task: Task, environment: Mapping[str, str]) -> None:
         self._environment = environment
+        self._workspace = task.sandbox.workdir or WORKSPACE
         self._has_rootfs = task.sandbox.rootfs is not None
         self._grader = task.grader.source if task.grader else None
         self._home = Path(os.path.realpath(environment.get("HOME") or os.path.expanduser("~")))
@@ -279,7 +279,8 @@ class _Search:
             raise _Unusable(
                 f"needs all of {real}, which holds other things too. Give it a folder of its own."
             )
-        if taken := next((top for top in _SANDBOXS_OWN if real.is_relative_to(top)), None):
+        own = self._workspace, *KERNEL_FOLDERS
+        if taken := next((top for top in own if real.is_relative_to(top)), None):
             raise _Unusable(f"needs {real}, but a sandbox has its own {taken}. Move the tool.")
         if self._grader and (real.is_relative_to(self._grader) or real in self._grader.parents):
             raise _Unusable(

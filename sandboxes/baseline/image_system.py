@@ -11,7 +11,8 @@ from pathlib import Path
 from tightbox.sandboxes.baseline.baseline import Image, digest_parts
 from tightbox.sandboxes.baseline.copies import BASE, UNDER, add_defaults
 from tightbox.sandboxes.baseline.fixture import DIGEST
-from tightbox.sandboxes.baseline.trust_stores import TRUST_VARIABLES, public_bundle
+from tightbox.sandboxes.baseline.trust_stores import public_bundle, trusting
+from tightbox.sandboxes.baseline.workspace import PLACE, find_place, write_place
 from tightbox.sandboxes.cache import Entry, cached, chown_tree
 from tightbox.sandboxes.images.files import tree_of
 from tightbox.sandboxes.images.image import ImageError, StoredImage
@@ -24,10 +25,13 @@ _LAYOUT = 1
 _MANIFEST, _CONFIG = "image-manifest.json", "image-config.json"
 
 
-def cached_image_system(image: StoredImage, owner: tuple[int, int]) -> Entry:
+def cached_image_system(
+    image: StoredImage, owner: tuple[int, int], workdir: str | None = None
+) -> Entry:
+    """`workdir` is where the workspace is, unless the image is to say."""
     roots = hashlib.sha256(public_bundle().encode()).hexdigest()
-    key = digest_parts(_LAYOUT, image.digest, owner, roots)[:32]
-    return cached("image-systems", key, partial(_fill, image, owner))
+    key = digest_parts(_LAYOUT, image.digest, owner, roots, workdir)[:32]
+    return cached("image-systems", key, partial(_fill, image, owner, workdir))
 
 
 def image_in(system: Path) -> Image | None:
@@ -35,10 +39,10 @@ def image_in(system: Path) -> Image | None:
     if not (system / _MANIFEST).exists():
         return None
     stored = StoredImage.parse(*((system / name).read_bytes() for name in (_MANIFEST, _CONFIG)))
-    return Image(stored.id, "", {**stored.settings.env, **TRUST_VARIABLES}, (), stored)
+    return Image(stored.id, "", trusting(stored.settings.env), (), stored)
 
 
-def _fill(image: StoredImage, owner: tuple[int, int], entry: Path) -> None:
+def _fill(image: StoredImage, owner: tuple[int, int], workdir: str | None, entry: Path) -> None:
     tree = tree_of(image.layers)
     (etc := entry / BASE / "etc").mkdir(parents=True)
     for name in ("passwd", "group"):
@@ -49,7 +53,14 @@ def _fill(image: StoredImage, owner: tuple[int, int], entry: Path) -> None:
             raise ImageError(f"{digest} has left the cache. Run again.")
         (entry / name).write_bytes(data)
     (entry / DIGEST).write_text(image.id)
+    place = find_place(
+        workdir,
+        image.settings.workdir,
+        lambda path: found.item if (found := tree.resolve(path, follows=False)[1]) else None,
+        lambda path: any(tree.walk(path)),
+    )
+    write_place(entry, place)
     write_special(entry, {path: node.item for path, node in tree.walk()})
     chown_tree(entry / BASE, owner)
     add_defaults(entry, owner)
-    write_manifest(entry, BASE, UNDER, _MANIFEST, _CONFIG, DIGEST)
+    write_manifest(entry, BASE, UNDER, _MANIFEST, _CONFIG, DIGEST, PLACE)

@@ -9,7 +9,7 @@ import hashlib
 import sqlite3
 import struct
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import closing
 from enum import IntEnum
 from pathlib import Path
@@ -56,6 +56,12 @@ TRUST_VARIABLES = {
     "DENO_CERT": _AUTHORITY,
     **FIREFOX_VARIABLES,
 }
+# These would win over the ones above. They are set only where an image sets them.
+_OVERRIDING = """
+    PIP_CERT CONDA_SSL_VERIFY MAMBA_SSL_VERIFY NPM_CONFIG_CAFILE YARN_CAFILE YARN_CA_FILE_PATH
+    YARN_HTTPS_CA_FILE_PATH BUNDLE_SSL_CA_CERT COMPOSER_CAFILE HEX_CACERTS_PATH PERL_LWP_SSL_CA_FILE
+    HTTPS_CA_FILE CLOUDSDK_CORE_CUSTOM_CA_CERTS_FILE
+"""
 _JAVA_OPTION = f"-Djavax.net.ssl.trustStore={JAVA_KEYSTORE}"
 # For a JDK that is installed while the sandbox runs. Java prints nothing about these.
 JAVA_VARIABLES = dict.fromkeys(("MAVEN_OPTS", "GRADLE_OPTS"), _JAVA_OPTION)
@@ -78,6 +84,13 @@ def public_roots() -> tuple[Certificate, ...]:
     return read_certificates(Path(certifi.where()).read_text(encoding="utf-8"))
 
 
+def trusting(variables: Mapping[str, str]) -> dict[str, str]:
+    """An image's variables, with every list of authorities that they name replaced."""
+    named = (name for name, text in variables.items() if text.startswith("/"))
+    own = {name: BUNDLE for name in named if name.upper() in _OVERRIDING.split()}
+    return {**variables, **own, **TRUST_VARIABLES}
+
+
 def trial_stores(home: str, authority_pem: str) -> list[File]:
     """The files that hold the trial's CA."""
     (authority,) = read_certificates(authority_pem)
@@ -88,7 +101,7 @@ def trial_stores(home: str, authority_pem: str) -> list[File]:
         File(_LOCAL_ADDITION, authority.pem),
         File(BUNDLE, authority.pem + public_bundle()),
         File(JAVA_KEYSTORE, _java_keystore(authority)),
-        File(f"{home}/.pki/nssdb/cert9.db", _nss_database(authority), private=True),
+        File(str(Path(home, ".pki/nssdb/cert9.db")), _nss_database(authority), private=True),
         *firefox_files(_AUTHORITY),
     ]
 

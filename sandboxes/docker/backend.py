@@ -38,7 +38,7 @@ from tightbox.sandboxes.docker.spec import Plan, Volumes, check_sources, check_t
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.gateway import attach_gateway
 from tightbox.sandboxes.init_client import InitClient
-from tightbox.sandboxes.layers.export import ExportArtifacts, ExportEdits
+from tightbox.sandboxes.layers.export import Export
 from tightbox.sandboxes.layers.helper import OBJECTS, FileJob
 from tightbox.sandboxes.layers.layer import FILE, LISTING, Item, Layer, read_listing
 from tightbox.sandboxes.layers.overlay import Area
@@ -48,7 +48,6 @@ from tightbox.sandboxes.native.seccomp import filter_programs
 from tightbox.sandboxes.spec import Bind, ResolvedLimits, SandboxSpec
 from tightbox.sandboxes.supervisor import Supervisor
 from tightbox.system.ipc import ChannelClosed, close_all
-from tightbox.system.layout import WORKSPACE
 from tightbox.system.paths import is_within
 
 _KERNEL_FOLDERS = ("/dev", "/proc", "/sys")
@@ -293,10 +292,11 @@ class DockerBackend(Backend):
         with ExitStack() as held:
             fetched = await self._fetched(held)
             folders = {FETCHED: fetched}
-            if isinstance(job, ExportArtifacts | ExportEdits):
+            if isinstance(job, Export):
                 root = self._scratch(held) / "root"
-                await self._supervisor.run_file_job(UnpackWorkspace(job.identity, fetched, root))
-                folders |= {"root": root, "workspace": root / WORKSPACE[1:]}
+                unpack = UnpackWorkspace(job.identity, job.workspace, fetched, root)
+                await self._supervisor.run_file_job(unpack)
+                folders |= {"root": root, "workspace": root / job.workspace[1:]}
             handles = {name: _open_folder(folder, held) for name, folder in folders.items()}
             return await self._supervisor.run_file_job(job, **handles, **more)
 
@@ -307,7 +307,7 @@ class DockerBackend(Backend):
         if is_final := self.sandbox.is_gone:
             await self.sandbox.discard()
         folder = self._scratch(self._held if is_final else held)
-        fetch = Fetch(self.engine, self.sandbox.id, self.layers, self._task.artifacts, folder)
+        fetch = Fetch(self.engine, self.sandbox.id, self.layers, folder)
         await in_thread(partial(fetch.run, self._exact_times))
         self._final = folder if is_final else None
         return folder
@@ -368,6 +368,8 @@ class DockerBackend(Backend):
             spec.limits.apparent_disk,
             frozenset(file.path for file in plain_files(spec.identity, baseline.own_system)),
             identity=spec.identity,
+            workspace=spec.workspace,
+            artifacts=spec.artifacts,
             image=image,
             mounts=mounts,
             volumes=baseline.image.volumes,
@@ -377,7 +379,7 @@ class DockerBackend(Backend):
         if isinstance(spec, GraderSpec):
             fetched, copies = diff.folder_of(build.lent[FETCHED]), self._scratch(self._held)
             graded = await in_thread(
-                lambda: diff.FetchedInventory(context, fetched, WORKSPACE).layer
+                lambda: diff.FetchedInventory(context, fetched, spec.workspace).layer
             )
             guest = replace(guest, layer=graded, times=file_times.read(fetched))
             plan = await in_thread(partial(with_graders_mounts, replace(plan, guest=guest), copies))
@@ -451,9 +453,9 @@ class DockerBackend(Backend):
 
 def _areas(spec: SandboxSpec) -> tuple[Area, ...]:
     """Where on the host the workspace's first files are."""
-    own = f"system/{BASE}{WORKSPACE}"
-    has_own = Path(spec.system_layer, BASE, WORKSPACE[1:]).is_dir()
-    return Area("", "", ()), Area(WORKSPACE, "", ["fixture", *[own] * has_own])
+    own = f"system/{BASE}{spec.workspace}"
+    has_own = Path(spec.system_layer, BASE, spec.workspace[1:]).is_dir()
+    return Area("", "", ()), Area(spec.workspace, "", ["fixture", *[own] * has_own])
 
 
 def _open_folder(folder: Path, held: ExitStack) -> int:

@@ -13,7 +13,7 @@ import posixpath
 import stat
 import tarfile
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -40,6 +40,7 @@ from tightbox.sandboxes.layers.layer import (
     open_to_owner,
     parent_of,
     read_listing,
+    with_parents,
     write_file,
     write_layer,
     write_listing,
@@ -48,7 +49,6 @@ from tightbox.sandboxes.layers.overlay import is_out_of_reach
 from tightbox.sandboxes.manifest import read_manifest
 from tightbox.sandboxes.spec import MIB, size_text
 from tightbox.sandboxes.userns import Identity
-from tightbox.system.layout import WORKSPACE
 from tightbox.system.paths import is_within
 
 # What the engine spends on an entry of an archive, as if it were so many bytes.
@@ -102,25 +102,38 @@ class Listed:
 
 @functools.lru_cache(maxsize=2)
 def listed(
-    system: Path, fixture: Path | None, setup: Path | None, identity: Identity, image: str
+    system: Path,
+    fixture: Path | None,
+    setup: Path | None,
+    identity: Identity,
+    workspace: str,
+    image: str,
 ) -> Listed:
     """From entries of the cache. `image` tells apart two runs of the same `setup`."""
-    layers = [_image_listing(system), own_additions(system, identity)]
+    layers = [
+        _image_listing(system),
+        own_additions(system, identity, workspace, has_fixture=bool(fixture)),
+    ]
     if fixture:
         files: Layer = {}
         for name, each in read_manifest(fixture).items():
             if name != FILES:
                 kind, mode = _KINDS[stat.S_IFMT(each.mode)], stat.S_IMODE(each.mode)
-                item = Item(kind, mode, identity.id, identity.id, each.size, each.content)
-                files[WORKSPACE + name.removeprefix(FILES)] = item
+                item = Item(kind, mode, *identity.owner, each.size, each.content)
+                files[workspace + name.removeprefix(FILES)] = item
         layers.append(files)
     return Listed([*layers, *([read_listing(setup / LISTING)] if setup else [])])
 
 
-def own_additions(system: Path, identity: Identity) -> Layer:
-    """The folders that every image is given."""
-    own = _image_listing(system)
-    added = {WORKSPACE: Item(FOLDER, 0o755, identity.id, identity.id)}
+def own_additions(system: Path, identity: Identity, workspace: str, *, has_fixture: bool) -> Layer:
+    """The folders that an image is given. One that it has stays as it is, but under a fixture."""
+    own, users = _image_listing(system), Item(FOLDER, 0o755, *identity.owner)
+    added = {
+        path: users if path in (workspace, identity.home) else Item(FOLDER, 0o755)
+        for path in sorted(with_parents([workspace]) - own.keys())
+    }
+    if has_fixture and workspace in own:
+        added[workspace] = users._replace(mode=own[workspace].mode)
     if own.get("/tmp", Item(FOLDER)).kind == FOLDER:
         # gVisor would cover an empty /tmp with a file system that the engine cannot see.
         added |= dict.fromkeys(("/tmp", "/tmp/.X11-unix"), Item(FOLDER, 0o1777))
@@ -185,6 +198,8 @@ def _path_of(folder: str, name: str) -> str:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ContainerLayerContext(LayerContext):
     identity: Identity
+    workspace: str
+    artifacts: tuple[str, ...]
     image: str
     mounts: tuple[str, ...]
     volumes: tuple[str, ...]
@@ -197,7 +212,8 @@ class ContainerLayerContext(LayerContext):
             Path(self.lowers[name]).parent if name in self.lowers else None
             for name in ("fixture", "setup")
         )
-        return listed(Path(self.lowers["system"]), fixture, setup, self.identity, self.image)
+        system = Path(self.lowers["system"])
+        return listed(system, fixture, setup, self.identity, self.workspace, self.image)
 
     def inventory(self, handles: Mapping[str, int], beneath: str = "") -> Inventory:
         return FetchedInventory(self, folder_of(handles[FETCHED]), beneath)
@@ -211,13 +227,12 @@ class Fetch:
         engine: DockerClient,
         container: str,
         context: ContainerLayerContext,
-        artifacts: Sequence[str],
         folder: Path,
     ) -> None:
         self._api, self._container, self._context = engine.api, container, context
-        self._artifacts, self._folder = ArtifactPatterns(artifacts), folder
+        self._artifacts, self._folder = ArtifactPatterns(context.artifacts), folder
         volumes = (each for each in context.volumes if not is_within(each, *context.mounts))
-        self._always_whole = WORKSPACE, *volumes
+        self._always_whole = context.workspace, *volumes
         self._found: Layer = {}
         self._changed: defaultdict[str, set[str]] = defaultdict(set)
         self._deleted: set[str] = set()
@@ -297,7 +312,8 @@ class Fetch:
         self._found[path] = item
 
     def _is_artifact(self, path: str) -> bool:
-        return is_within(path, WORKSPACE) and self._artifacts.matches(path[len(WORKSPACE) + 1 :])
+        top = self._context.workspace
+        return is_within(path, top) and self._artifacts.matches(path[len(top) + 1 :])
 
     def _note_removals(self, top: str) -> None:
         waiting = [top]
@@ -359,6 +375,7 @@ class FetchedInventory(Inventory):
 class UnpackWorkspace(FileJob[None]):
     """Lays the fetched workspace out beneath `root`, for the jobs that walk one."""
 
+    workspace: str
     fetched: Path
     root: Path
 
@@ -366,12 +383,12 @@ class UnpackWorkspace(FileJob[None]):
         layer: Layer = {
             path: item._replace(is_shared=False)
             for path, item in read_listing(self.fetched / LISTING).items()
-            if is_within(path, WORKSPACE) and item.kind != GONE and not is_out_of_reach(path)
+            if is_within(path, self.workspace) and item.kind != GONE and not is_out_of_reach(path)
         }
         write_layer(
             self.root,
             # Even if the workload has put a link in its place.
-            open_to_owner(layer | {WORKSPACE: Item(FOLDER)}),
+            open_to_owner(layer | {self.workspace: Item(FOLDER)}),
             None,
             lambda path: _opened(self.fetched / OBJECTS / layer[path].content),
         )

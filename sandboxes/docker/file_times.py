@@ -15,7 +15,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from tightbox.sandboxes.layers.overlay import is_out_of_reach
-from tightbox.system.layout import WORKSPACE
 from tightbox.system.paths import is_within
 
 _NAME = "times.json"
@@ -25,10 +24,10 @@ _SLACK_SECONDS = 1
 _CHARACTERS_FOR_EACH_FILE = 256
 
 
-def changed_since(start: float, mounts: Sequence[str]) -> Iterator[dict[str, int]]:
+def changed_since(start: float, workspace: str, mounts: Sequence[str]) -> Iterator[dict[str, int]]:
     """In the agent's PID 1. All other files have the image's times, in both containers."""
     times: dict[str, int] = {}
-    waiting = [WORKSPACE]
+    waiting = [workspace]
     while waiting:
         if (path := waiting.pop()) in mounts or is_out_of_reach(path):
             continue
@@ -66,12 +65,12 @@ def read(folder: Path) -> dict[str, int]:
     return times
 
 
-def restore(times: Mapping[str, int], mounts: Sequence[str]) -> None:
+def restore(times: Mapping[str, int], workspace: str, mounts: Sequence[str]) -> None:
     """In the grader's PID 1. Nothing is reached through a link, or outside the workspace."""
     real_path = functools.cache(os.path.realpath)
     for path, time in times.items():
         folder, name = os.path.split(path)
         with suppress(OSError, ValueError):
             is_direct = name != ".." and real_path(folder) == folder
-            if is_direct and is_within(path, WORKSPACE) and not is_within(path, *mounts):
+            if is_direct and is_within(path, workspace) and not is_within(path, *mounts):
                 os.utime(path, ns=(time, time), follow_symlinks=False)

@@ -11,8 +11,9 @@ from pathlib import Path
 
 from tightbox.sandboxes.docker.spec import Plan
 from tightbox.sandboxes.layers.overlay import copy_attributes
-from tightbox.sandboxes.native.grader_links import BLANK_FILE, TRIAL_FOLDER, GraderSpec
+from tightbox.sandboxes.native.grader_links import BLANK_FILE, GraderSpec
 from tightbox.sandboxes.spec import Bind
+from tightbox.system.layout import TRIAL_FOLDER
 from tightbox.system.paths import is_within
 
 _ORIGINALS = f"{TRIAL_FOLDER}/.mounts"

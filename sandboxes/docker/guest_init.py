@@ -50,7 +50,6 @@ from tightbox.sandboxes.native.seccomp import load_filters
 from tightbox.sandboxes.spec import MIB, SandboxSpec
 from tightbox.system import syscalls
 from tightbox.system.ipc import ChannelClosed
-from tightbox.system.layout import WORKSPACE
 from tightbox.system.paths import is_within, resolution_steps
 from tightbox.system.syscalls import memfd_create
 
@@ -133,7 +132,7 @@ def main() -> None:
     for standard in (0, 1):
         os.dup2(null := os.open(os.devnull, os.O_RDWR), standard)
         os.close(null)
-    times = partial(file_times.changed_since, began, answer["mounts"])
+    times = partial(file_times.changed_since, began, config.spec.workspace, answer["mounts"])
     channel = _MuxChannel(mux, times, reports_times=config.reports_times)
     init = Init(channel, config.launcher(Gauges(dict(_gauges())), reports))
     # Python must never load code from the workload's files into this process.
@@ -153,11 +152,11 @@ def _place_files(config: GuestConfig, stream: BinaryIO) -> ContainerReady:
     spec, report = config.spec, None
     # The engine follows the image's links to a mount's place.
     mounts = sorted({*config.mounts, *map(os.path.realpath, config.mounts)})
-    _free_workspace_folders(mounts)
+    _free_workspace_folders(spec.workspace, mounts)
     _place_layer(config.layer, stream, mounts)
     scaffold = _place_own_files(spec, config.layer, mounts)
     if isinstance(spec, GraderSpec):
-        file_times.restore(config.times, mounts)
+        file_times.restore(config.times, spec.workspace, mounts)
         for volume, original in config.copies.items():
             copy_tree(original, volume, left_out=mounts)
         _CopySanitiser(spec, config.layer).sanitise()
@@ -167,12 +166,12 @@ def _place_files(config: GuestConfig, stream: BinaryIO) -> ContainerReady:
     return ContainerReady(type="ready", scaffold=scaffold, mounts=mounts, cut=report, kernel=kernel)
 
 
-def _free_workspace_folders(mounts: Sequence[str]) -> None:
+def _free_workspace_folders(path: str, mounts: Sequence[str]) -> None:
     """gVisor has no listener for renames, and passes on the EXDEV of the engine's overlay."""
-    if not is_within(WORKSPACE, *mounts):
-        with syscalls.closing_fd(os.open(WORKSPACE, os.O_RDONLY)) as workspace:
+    if not is_within(path, *mounts):
+        with syscalls.closing_fd(os.open(path, os.O_RDONLY)) as workspace:
             is_gvisors = syscalls.file_system_type(workspace) == _V9FS_MAGIC
-            if is_gvisors and is_small(WORKSPACE, _MAX_REBUILT_FILES, _MAX_REBUILT_BYTES):
+            if is_gvisors and is_small(path, _MAX_REBUILT_FILES, _MAX_REBUILT_BYTES):
                 rebuild_beneath(workspace)
 
 

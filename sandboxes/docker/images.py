@@ -14,7 +14,7 @@ import re
 import stat
 import tarfile
 import tempfile
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from concurrent.futures import CancelledError, Future
 from contextlib import closing, suppress
 from functools import partial
@@ -26,20 +26,21 @@ from urllib3.exceptions import ProtocolError
 
 from tightbox.evidence.text import printable
 from tightbox.netpolicy.task import Recipe, Task
-from tightbox.sandboxes.baseline.baseline import SETUPS, Image
+from tightbox.sandboxes.baseline.baseline import SETUPS, Image, digest_parts
 from tightbox.sandboxes.baseline.copies import BASE
 from tightbox.sandboxes.baseline.fixture import DIGEST
-from tightbox.sandboxes.baseline.trust_stores import TRUST_VARIABLES
+from tightbox.sandboxes.baseline.trust_stores import trusting
+from tightbox.sandboxes.baseline.workspace import PLACE, find_place, write_place
 from tightbox.sandboxes.cache import FILES, Entry, cached, discard, find
 from tightbox.sandboxes.docker.client import DockerClient, connect, failing_as
-from tightbox.sandboxes.docker.diff import archive_of, own_additions
+from tightbox.sandboxes.docker.diff import Member, archive_of, own_additions
 from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.images.image import Settings
 from tightbox.sandboxes.layers import layer
 from tightbox.sandboxes.layers.layer import FILE, FOLDER, GONE, LISTING, Layer, TreeWriter
 from tightbox.sandboxes.layers.special import write_special
 from tightbox.sandboxes.manifest import write_manifest
 from tightbox.sandboxes.userns import Identity
-from tightbox.system.layout import WORKSPACE
 from tightbox.system.paths import is_within
 from tightbox.system.trees import list_files, version_of
 
@@ -48,10 +49,10 @@ SETUP_IMAGE = "image"
 
 REPOSITORY = "tightbox-baseline"
 
-_LAYOUT = 2
+_LAYOUT = 3
 _SETTINGS = "settings.json"
 _EMPTY = "tightbox-empty:1"
-_KEPT = ("/etc/passwd", "/etc/group", WORKSPACE)
+_TABLES = ("/etc/passwd", "/etc/group")
 
 _FLAGS = re.IGNORECASE | re.MULTILINE
 _FROM = re.compile(r"^\s*FROM\s+(?:--\S+\s+)*(\S+)(?:\s+AS\s+(\S+))?", _FLAGS)
@@ -69,28 +70,31 @@ _ELSEWHERE = "run docker build yourself and name the image."
 def cached_image(task: Task, left_out: Collection[Path]) -> Entry:
     engine, found = connect(), image_for(task, left_out)
     name = task.sandbox.image or f"of {task.sandbox.build}"
-    key = f"{_LAYOUT}-{found['Id'].partition(':')[2][:32]}"
+    workdir = task.sandbox.known_workdir
+    key = digest_parts(_LAYOUT, found["Id"], workdir)[:32]
     with failing_as(f"The image {name} could not be read"):
-        return cached("images", key, partial(_fill, engine, found))
+        return cached("images", key, partial(_fill, engine, found, workdir))
 
 
-def with_workspace(task: Task, identity: Identity, entries: Mapping[str, Entry]) -> Image:
+def with_workspace(
+    task: Task, identity: Identity, entries: Mapping[str, Entry], workspace: str
+) -> Image:
     """The task's image with the workspace and any fixture added, which is made once."""
     engine, system, fixture = connect(), entries["system"].path, entries.get("fixture")
-    own, settings = (system / DIGEST).read_text(), json.loads((system / _SETTINGS).read_text())
-    volumes = tuple(sorted(f"/{each.strip('/')}" for each in settings["volumes"]))
-    _check_fit(task, system / BASE / WORKSPACE[1:], volumes, has_fixture=fixture is not None)
+    own, settings = (system / DIGEST).read_text(), settings_in(system)
+    added = own_additions(system, identity, workspace, has_fixture=fixture is not None)
+    _check_volumes(task, settings.volumes, workspace, added)
     content = fixture and (fixture.path / DIGEST).read_text()
-    tag = hashlib.sha256(ascii((_LAYOUT, own, content, identity.id)).encode()).hexdigest()[:32]
+    tag = digest_parts(_LAYOUT, own, content, identity.owner, workspace, added)[:32]
+    add = partial(_add_workspace, engine, own, tag, added, workspace, fixture, identity)
     # Built under the cache's lock, so that parallel trials agree on one image.
     while not (found := engine.find_image(f"{REPOSITORY}:{tag}")):
         place = "furnishings", f"{tag}-{engine.owner.name}"
         with failing_as("The workspace could not be added to the image"):
-            cached(*place, lambda _: _add_workspace(engine, own, tag, identity, entries)).release()
+            cached(*place, lambda _: add()).release()
         if not engine.find_image(f"{REPOSITORY}:{tag}"):
             _forget(*place)
-    variables = dict(each.partition("=")[::2] for each in settings["env"])
-    return Image(own, found["Id"], variables | TRUST_VARIABLES, volumes)
+    return Image(own, found["Id"], trusting(settings.env), settings.volumes)
 
 
 def has_images(entries: Mapping[str, Entry]) -> bool:
@@ -128,47 +132,60 @@ def _forget(kind: str, key: str) -> None:
             )
 
 
-def _fill(engine: DockerClient, found: dict[str, Any], entry: Path) -> None:
-    listing: Layer = {}
-    with (
-        engine.idle_container(found["Id"]) as container,
-        archive_of(engine.api, container, "") as members,
-        TreeWriter(entry / BASE, None) as writer,
-    ):
-        for member in members:
-            path, item, is_kept = member.path, member.item, is_within(member.path, *_KEPT)
-            if member.original:
-                item = listing[member.original]
-                if is_kept and is_within(member.original, *_KEPT):
-                    writer.add_name(path, member.original)
-            elif is_kept and item.kind != GONE:
-                digest = writer.add(path, layer.open_to_owner({path: item})[path], member.chunks())
-                item = item._replace(content=digest or item.content)
-            elif item.kind == FILE:
-                hashed = hashlib.sha256()
-                for chunk in member.chunks():
-                    hashed.update(chunk)
-                item = item._replace(content=hashed.hexdigest())
-            if path and item.kind != GONE:
-                listing[path] = item
-    config = found.get("Config") or {}
-    settings = {"env": config.get("Env") or [], "volumes": list(config.get("Volumes") or ())}
+def _fill(engine: DockerClient, found: dict[str, Any], workdir: str | None, entry: Path) -> None:
+    settings = Settings.of(found.get("Config"))
+    with engine.idle_container(found["Id"]) as container, TreeWriter(entry / BASE, None) as writer:
+        archive = partial(archive_of, engine.api, container)
+        with archive("") as members:
+            listing = _listing_of(members)
+        folders = set(map(layer.parent_of, listing))
+        place = find_place(workdir, settings.workdir, listing.get, folders.__contains__)
+        tables = (each for each in _TABLES if not is_within(each, place.path))
+        for path in (*tables, *[place.path] * place.has_files):
+            if path in listing:
+                with archive(path) as members:
+                    _keep(members, writer)
     layer.write_listing(entry / LISTING, listing)
     write_special(entry, listing)
-    (entry / _SETTINGS).write_text(json.dumps(settings))
+    write_place(entry, place)
+    (entry / _SETTINGS).write_text(json.dumps(found.get("Config")))
     (entry / DIGEST).write_text(found["Id"])
-    write_manifest(entry, BASE, LISTING, _SETTINGS, DIGEST)
+    write_manifest(entry, BASE, LISTING, _SETTINGS, DIGEST, PLACE)
 
 
-def _check_fit(task: Task, workspace: Path, volumes: Collection[str], *, has_fixture: bool) -> None:
-    if workspace.is_symlink() or workspace.is_file():
-        raise SandboxError(f"The image's {WORKSPACE} is not a folder. Remove it from the image.")
-    if has_fixture and workspace.is_dir() and any(workspace.iterdir()):
-        raise SandboxError(
-            f"The image has files in {WORKSPACE}, and so has sandbox.workspace. Keep only one."
-        )
+def _listing_of(members: Iterable[Member]) -> Layer:
+    listing: Layer = {}
+    for member in members:
+        item = listing[member.original] if member.original else member.item
+        if member.item.kind == FILE:
+            hashed = hashlib.sha256()
+            for chunk in member.chunks():
+                hashed.update(chunk)
+            item = item._replace(content=hashed.hexdigest())
+        if member.path and item.kind != GONE:
+            listing[member.path] = item
+    return listing
+
+
+def _keep(members: Iterable[Member], writer: TreeWriter) -> None:
+    for member in members:
+        if member.original:
+            writer.add_name(member.path, member.original)
+        elif member.item.kind != GONE:
+            (readable,) = layer.open_to_owner({member.path: member.item}).values()
+            writer.add(member.path, readable, member.chunks())
+
+
+def settings_in(system: Path) -> Settings:
+    config = json.loads((system / _SETTINGS).read_text()) or {}
+    # An entry that an older snapshot stands on has only "env" and "volumes".
+    return Settings.of({name[0].upper() + name[1:]: each for name, each in config.items()})
+
+
+def _check_volumes(task: Task, volumes: Collection[str], workspace: str, added: Layer) -> None:
     for volume in volumes:
-        if task.setup or is_within(volume, WORKSPACE):
+        loses_fixture = task.sandbox.workspace and is_within(volume, workspace)
+        if task.setup or loses_fixture or (workspace in added and is_within(workspace, volume)):
             raise SandboxError(
                 f"The image declares the volume {volume}, where the engine would drop what "
                 f"{'setup' if task.setup else 'the workspace'} puts. Use an image without it."
@@ -176,22 +193,29 @@ def _check_fit(task: Task, workspace: Path, volumes: Collection[str], *, has_fix
 
 
 def _add_workspace(
-    engine: DockerClient, image: str, tag: str, identity: Identity, entries: Mapping[str, Entry]
+    engine: DockerClient,
+    image: str,
+    tag: str,
+    added: Layer,
+    workspace: str,
+    fixture: Entry | None,
+    identity: Identity,
 ) -> None:
     def owned(info: tarfile.TarInfo) -> tarfile.TarInfo:
-        owner: dict[str, Any] = {"uid": identity.id, "gid": identity.id, "uname": "", "gname": ""}
+        user, group = identity.owner
+        owner: dict[str, Any] = {"uid": user, "gid": group, "uname": "", "gname": ""}
         return info.replace(mode=stat.S_IMODE(info.mode), deep=False, **owner)
 
     with tempfile.TemporaryFile(dir=engine.owner.folder) as file:
         with tarfile.open(fileobj=file, mode="w") as archive:
-            for path, item in own_additions(entries["system"].path, identity).items():
+            for path, item in added.items():
                 assert item.kind == FOLDER
                 info = tarfile.TarInfo(path[1:])
                 info.type, info.mode = tarfile.DIRTYPE, item.mode
                 info.uid, info.gid = item.user, item.group
                 archive.addfile(info)
-            for name in (entries["fixture"].path / FILES).iterdir() if "fixture" in entries else ():
-                archive.add(name, f"{WORKSPACE[1:]}/{name.name}", filter=owned)
+            for name in (fixture.path / FILES).iterdir() if fixture else ():
+                archive.add(name, f"{workspace[1:]}/{name.name}", filter=owned)
         file.seek(0)
         with engine.idle_container(image) as container:
             engine.api.put_archive(container, "/", file)

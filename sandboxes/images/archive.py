@@ -23,7 +23,7 @@ else:
 MAX_BYTES = 64 * GIB
 MAX_MEMBERS = 2_000_000
 
-_NOBODY = 65534
+NOBODY = 65534
 _LATEST = 2**33
 _ATTRIBUTE = "SCHILY.xattr."
 _KINDS = {tarfile.DIRTYPE: FOLDER, tarfile.SYMTYPE: LINK, tarfile.FIFOTYPE: PIPE}
@@ -102,7 +102,7 @@ def _member(archive: tarfile.TarFile, info: tarfile.TarInfo, layer: PackedLayer)
     if "\0" in info.name + info.linkname or (info.issym() and not info.linkname):
         raise ImageError("a name in it is empty or holds a zero byte")
     kind = FILE if info.isfile() else _KINDS.get(info.type, GONE)
-    user, group = (each if 0 <= each <= _NOBODY else _NOBODY for each in (info.uid, info.gid))
+    user, group = (each if 0 <= each < 2**32 - 1 else NOBODY for each in (info.uid, info.gid))
     item = Item(
         kind,
         0o777 if kind == LINK else info.mode & 0o7777,

@@ -31,7 +31,7 @@ from tightbox.sandboxes.userns import Identity, identity_for
 LAYERS, LISTS = "layers", "layer-lists"
 
 # Raise this when what is listed or unpacked changes.
-_LAYOUT = 1
+_LAYOUT = 2
 _MEMBERS = "members.json"
 _BLOCK = 4096
 _REMEMBERED = 4

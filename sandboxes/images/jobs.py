@@ -17,14 +17,14 @@ from typing import Any
 
 from pyseccomp import ALLOW, ERRNO, SyscallFilter
 
-from tightbox.sandboxes.images.archive import Member, members_of
+from tightbox.sandboxes.images.archive import NOBODY, Member, members_of
 from tightbox.sandboxes.images.image import ImageError, PackedLayer
 from tightbox.sandboxes.images.tree import Listed, Origin
 from tightbox.sandboxes.init.command import KEPT_CAPABILITIES
 from tightbox.sandboxes.layers.helper import FileJob
 from tightbox.sandboxes.layers.layer import FILE, FOLDER, ZEROS, Item, TreeWriter
 from tightbox.sandboxes.spec import GIB, MIB, size_text
-from tightbox.sandboxes.userns import Identity, enter_user_namespace
+from tightbox.sandboxes.userns import Identity, enter_user_namespace, is_mapped
 from tightbox.system import syscalls
 
 _MAX_MEMORY = 4 * GIB
@@ -93,13 +93,22 @@ class UnpackLayer(FileJob[None]):
             writer = held.enter_context(TreeWriter(self.top, 0))
             confine(self.identity, self.top)
             waiting: dict[Origin | None, list[tuple[str, Item]]] = {}
-            for path, item, origin in self.items:
+            for path, listed, origin in self.items:
+                item = self._with_mapped_owner(listed)
                 if item.kind != FILE:
                     writer.add(path, item)
                 waiting.setdefault(origin, []).append((path, item))
             for layer, blob in blobs.items():
                 for number, member in enumerate(members_of(blob, self.blobs[layer][1])):
                     _write(writer, member, waiting.get(Origin(layer, number), ()))
+
+    def _with_mapped_owner(self, item: Item) -> Item:
+        if max(item.user, item.group) <= NOBODY:
+            return item
+        return item._replace(
+            user=item.user if is_mapped(item.user, self.identity.users) else NOBODY,
+            group=item.group if is_mapped(item.group, self.identity.groups) else NOBODY,
+        )
 
 
 def _write(writer: TreeWriter, member: Member, names: Iterable[tuple[str, Item]]) -> None:

@@ -12,13 +12,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
+from tightbox.sandboxes.account import Account, find_account
 from tightbox.sandboxes.cgroups.fs import Gauges
 from tightbox.sandboxes.init import tree_copy
 from tightbox.sandboxes.init.monitor import mark_tree
 from tightbox.sandboxes.spec import RLIMIT, SAMPLING, ResolvedLimits
-from tightbox.sandboxes.userns import Identity
+from tightbox.sandboxes.userns import Identity, is_mapped
 from tightbox.system import syscalls
-from tightbox.system.layout import WORKSPACE
 
 _MAX_TABLE = 1024 * 1024
 _CHUNK = 1024 * 1024
@@ -134,16 +134,9 @@ class Command:
     """Done in place of running a program."""
     service: str | None = None
     """The Compose service in which it runs, if not the primary one."""
+    starts_in_workspace: bool = False
     filter: bytes = field(default=b"", repr=False)
     """A seccomp program that it gets as well as the sandbox's."""
-
-
-@dataclass(frozen=True, slots=True)
-class Account:
-    user: int
-    group: int
-    groups: tuple[int, ...] = ()
-    variables: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -163,10 +156,10 @@ class Launcher:
             syscalls.close_all_but([report])
             step = "folder"
             # With PID 1's rights, or an agent that closed its workspace would keep the grader out.
-            os.chdir(WORKSPACE if command.cwd == WORKSPACE else "/")
+            os.chdir(command.cwd if command.starts_in_workspace else "/")
             step = "user"
             account = self._switch_user(command)
-            if command.cwd != WORKSPACE:
+            if not command.starts_in_workspace:
                 step = "folder"
                 os.chdir(command.cwd)
             if command.transfer:
@@ -178,7 +171,8 @@ class Launcher:
                 syscalls.load_seccomp_filter(command.filter)
             step = "execute"
             program = command.argv[0] or next(filter(os.path.exists, ["/bin/bash"]), "/bin/sh")
-            variables = command.env | account.variables | command.overrides
+            described = account.variables if self._is_for_another(command) else {}
+            variables = command.env | described | command.overrides
             _execute((program, *command.argv[1:]), variables)
         except BaseException as error:
             os.write(report, json.dumps([step, getattr(error, "errno", None) or 0]).encode())
@@ -198,26 +192,32 @@ class Launcher:
             most = min(most, self.limits.processes) if most >= 0 else self.limits.processes
             resource.setrlimit(resource.RLIMIT_NPROC, (most, most))
 
+    def _is_for_another(self, command: Command) -> bool:
+        return command.user not in (None, self.identity.name)
+
     def _switch_user(self, command: Command) -> Account:
-        account = Account(self.identity.id, self.identity.id)
-        if command.user not in (None, self.identity.name):
+        account = self.identity.account
+        if self._is_for_another(command):
             account = _find_account(str(command.user))
+            if command.user == account.name == str(account.id) and not self.identity.has_image:
+                # A number with no account gets root's group only where Docker would give it that.
+                account = replace(account, group=account.id)
         elif self.identity.sudo:
             # The rule that allows it often names one of its groups.
             with suppress(OSError):
-                own = _account_of(self.identity.name)
-                account = replace(account, groups=(own.group, *own.groups))
+                own = _find_account(self.identity.name)
+                account = replace(account, groups=(account.group, *own.groups))
         for stream in range(3):
             # Opening /dev/stdout checks the owner. gVisor lets nobody change a pipe's.
             with suppress(PermissionError):
-                os.fchown(stream, account.user, account.group)
+                os.fchown(stream, account.id, account.group)
         if not self.identity.is_sole_user:
-            os.setgroups(account.groups)
+            os.setgroups([each for each in account.groups if is_mapped(each, self.identity.groups)])
         os.setresgid(account.group, account.group, account.group)
-        os.setresuid(account.user, account.user, account.user)
+        os.setresuid(account.id, account.id, account.id)
         # A change of user resets this to the host's setting.
         syscalls.prctl(syscalls.PR_SET_DUMPABLE, 0)
-        if account.user:
+        if account.id:
             syscalls.capset(())
         return account
 
@@ -244,38 +244,11 @@ def _reset_process(command: Command, streams: list[int]) -> None:
 
 
 def _find_account(user: str) -> Account:
-    """`user` is a name or a number, and perhaps a colon and the one group that it is to have.
-
-    It is looked up in the sandbox's own files, since the C library would load modules to do it.
-    """
-    user, _, group = user.partition(":")
-    account = _account_of(user)
-    return replace(account, group=_group_number(group), groups=()) if group else account
+    return find_account(user, _read_table("/etc/passwd"), _read_table("/etc/group"))
 
 
-def _group_number(group: str) -> int:
-    if group.isdecimal():
-        return int(group)
-    for name, _, number, _ in _read_table("/etc/group", 4):
-        if name == group:
-            return int(number)
-    raise OSError(errno.ENOENT, group)
-
-
-def _account_of(user: str) -> Account:
-    for name, _, number, group, _, home, _ in _read_table("/etc/passwd", 7):
-        if user in (name, number):
-            groups = (row[2] for row in _read_table("/etc/group", 4) if name in row[3].split(","))
-            variables = {"HOME": home, "USER": name, "LOGNAME": name}
-            return Account(int(number), int(group), tuple(map(int, groups)), variables)
-    if user.isdecimal():
-        return Account(int(user), int(user), (), {"HOME": "/", "USER": user, "LOGNAME": user})
-    raise OSError(errno.ENOENT, user)
-
-
-def _read_table(path: str, columns: int) -> list[list[str]]:
+def _read_table(path: str) -> str:
     if not os.path.isfile(path):
-        return []
+        return ""
     with open(path, "rb") as file:
-        rows = [os.fsdecode(line).split(":") for line in file.read(_MAX_TABLE).splitlines()]
-    return [row for row in rows if len(row) == columns and row[2].isdecimal()]
+        return os.fsdecode(file.read(_MAX_TABLE))

@@ -23,7 +23,7 @@ def write_own_file(file: File, identity: Identity) -> None:
     with open(file.path, "xb") as output:
         if file.private:
             os.fchmod(output.fileno(), 0o600)
-            os.fchown(output.fileno(), identity.id, identity.id)
+            os.fchown(output.fileno(), *identity.owner)
         elif file.mode != 0o644:
             os.fchmod(output.fileno(), file.mode)
         output.write(content)
@@ -92,7 +92,7 @@ def _make_folders(path: str, owner: Identity | None) -> None:
     clear(path)
     os.mkdir(path, 0o700 if owner else 0o755)
     if owner:
-        os.chown(path, owner.id, owner.id)
+        os.chown(path, *owner.owner)
 
 
 def make_reachable(path: str) -> None:

@@ -19,7 +19,6 @@ from tightbox.sandboxes.layers.diff import Inventory, LayerContext
 from tightbox.sandboxes.layers.helper import FileJob
 from tightbox.sandboxes.layers.layer import FILE, FOLDER, LINK, Item, chunks_of
 from tightbox.sandboxes.layers.overlay import MAX_PATH, Underlay, is_out_of_reach
-from tightbox.system.layout import WORKSPACE
 from tightbox.system.syscalls import open_beneath
 
 if TYPE_CHECKING:
@@ -69,16 +68,31 @@ class _Bundle:
 
 
 @dataclass(frozen=True)
-class ExportArtifacts(FileJob[list[Exported]]):
+class Export(FileJob[list[Exported]]):
+    workspace: str
+    own_files: frozenset[str]
+    """tightbox's, which never leave. They lie in a workspace that holds the home folder, say."""
+    max_bytes: int
+
+
+@dataclass(frozen=True)
+class ExportArtifacts(Export):
     """Each workspace file that the task's `artifacts` name, or why it is left out."""
 
     patterns: tuple[str, ...]
-    max_bytes: int
 
     def run(self, handles: Mapping[str, int]) -> list[Exported]:
-        workspace = open_beneath(handles["root"], WORKSPACE[1:], os.O_PATH | os.O_DIRECTORY)
+        workspace = None
+        # The workload may have renamed a folder above it.
+        with overlay.unless_vanished():
+            workspace = open_beneath(
+                handles["root"], self.workspace[1:], os.O_PATH | os.O_DIRECTORY
+            )
+        if workspace is None:
+            return []
         bundle = _Bundle(handles["bundle"], self.max_bytes)
-        listed = _listed(workspace, ArtifactPatterns(self.patterns))
+        matches = _listed(workspace, ArtifactPatterns(self.patterns))
+        listed = (each for each in matches if f"{self.workspace}/{each[0]}" not in self.own_files)
         # Smallest first, so that one huge file does not keep the others in.
         by_size = sorted(listed, key=lambda found: (found[1].size, found[0]))
         exported: list[Exported] = []
@@ -114,23 +128,23 @@ def _listed(workspace: int, patterns: ArtifactPatterns) -> Iterator[tuple[str, I
 
 
 @dataclass(frozen=True)
-class ExportEdits(FileJob[list[Exported]]):
-    """Each workspace file that the agent changed: as the fixture has it, and as it is now."""
+class ExportEdits(Export):
+    """Each workspace file that the agent changed: as the task gave it, and as it is now."""
 
     layers: LayerContext
-    max_bytes: int
     excluded: tuple[str, ...] = ()  # Patterns, as in git's core.excludesFile.
 
     def run(self, handles: Mapping[str, int]) -> list[Exported]:
-        inventory = self.layers.inventory(handles, WORKSPACE)
-        fixture = inventory.underlay("system", "fixture")
+        inventory = self.layers.inventory(handles, top := self.workspace)
+        fixture = inventory.underlay(*self.layers.lowers.keys() - {"setup", "snapshot"})
         bundle = _Bundle(handles["bundle"], self.max_bytes)
-        paths = {change["path"] for change in inventory.changes()} - {WORKSPACE}
-        asked = [path.removeprefix(f"{WORKSPACE}/") for path in paths]
-        rules = _IgnoreRules(handles["workspace"], fixture, asked, self.excluded)
+        paths = {change["path"] for change in inventory.changes()} - {top, *self.own_files}
+        asked = [path.removeprefix(f"{top}/") for path in paths]
+        index = _read(fixture.open(f"{top}/.git/index"), _MAX_INDEX)
+        rules = _IgnoreRules(handles["workspace"], index, asked, self.excluded)
         exported: list[Exported] = []
         for path in sorted(paths | set(inventory.skipped)):
-            relative = path.removeprefix(f"{WORKSPACE}/")
+            relative = path.removeprefix(f"{top}/")
             before, after = map(_if_git_holds, (fixture.item(path), inventory.layer.get(path)))
             if rules.leave_out(relative, is_in_fixture=before is not None):
                 continue
@@ -165,15 +179,15 @@ class _IgnoreRules:
     """
 
     def __init__(
-        self, workspace: int, fixture: Underlay, paths: Collection[str], excluded: Collection[str]
+        self, workspace: int, index: bytes, paths: Collection[str], excluded: Collection[str]
     ) -> None:
-        """`paths` are all that it will be asked about."""
+        """`index` is the one that the task gave. `paths` are all that it will be asked about."""
         self._workspace, self._excluded = workspace, excluded
         self._rules: dict[str, GitIgnoreSpec] = {}
         self._folders: dict[str, bool] = {"": False}
         self._environments: dict[str, bool] = {"": False}
         self._staged = _tracked_among(paths, workspace)
-        self._index = _read(fixture.open(f"{WORKSPACE}/.git/index"), _MAX_INDEX)
+        self._index = index
 
     def leave_out(self, path: str, *, is_in_fixture: bool) -> bool:
         if ".git" in path.split("/"):

@@ -17,11 +17,12 @@ from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.init_client import InitClient
 from tightbox.sandboxes.layers.diff import LayerContext
 from tightbox.sandboxes.layers.helper import FileJob, id_offset
-from tightbox.sandboxes.layers.layer import Item
+from tightbox.sandboxes.layers.layer import Item, Layer
 from tightbox.sandboxes.layers.overlay import Area, open_file
 from tightbox.sandboxes.messages import ChildChannel, InitEvent, InitRequest, SandboxEvent
 from tightbox.sandboxes.native.grader_links import REPORT
 from tightbox.sandboxes.spec import SAMPLING, ResolvedLimits
+from tightbox.sandboxes.userns import LARGE_ID, Identity
 from tightbox.system.ipc import Channel, ChannelClosed, close_all, readable, unpack_json
 from tightbox.system.syscalls import LIBSECCOMP, pidfd_send_signal
 
@@ -162,7 +163,7 @@ class NativeBackend(Backend):
         self.sandbox = await NativeSandbox.when_ready(channel, build.on_network, build.on_event)
         self.layers = LayerContext(
             self.sandbox.areas,
-            self.sandbox.scaffold,
+            _as_the_helper_sees(self.sandbox.scaffold, spec.identity),
             spec.lowers,
             id_offset(spec.identity),
             limits.apparent_disk,
@@ -187,6 +188,16 @@ class NativeBackend(Backend):
 
     def _cpu_seconds(self) -> float | None:
         return self._cgroup.cpu_seconds() if self._cgroup else None
+
+
+def _as_the_helper_sees(layer: Layer, identity: Identity) -> Layer:
+    """Root's file helper counts ids from the start of the spare range."""
+    if not identity.privileged or max(identity.owner) <= LARGE_ID:
+        return layer
+    return {
+        path: item._replace(user=min(item.user, LARGE_ID), group=min(item.group, LARGE_ID))
+        for path, item in layer.items()
+    }
 
 
 def missing_library() -> str | None:

@@ -17,10 +17,9 @@ from tightbox.sandboxes.layers.overlay import copy_attributes, is_out_of_reach, 
 from tightbox.sandboxes.native.grader_landings import Landings
 from tightbox.sandboxes.spec import SandboxSpec
 from tightbox.system import paths, syscalls
-from tightbox.system.layout import GRADER_FOLDER, WORKSPACE
+from tightbox.system.layout import GRADER_FOLDER, TRIAL_FOLDER
 from tightbox.system.paths import enclosing_mount, is_within, link_destination, resolution_steps
 
-TRIAL_FOLDER = "/trial"
 REPORT = f"{TRIAL_FOLDER}/cut-links.json"
 GRADER_FILES, _OUTSIDE, _UNCHECKED = "grader-files", "outside", "unchecked"
 
@@ -48,7 +47,8 @@ class LinkSanitiser:
     def __init__(self, spec: GraderSpec, baseline: int) -> None:
         """`baseline` is the workspace as the task gave it."""
         self._mounts = {bind.target for bind in spec.binds}
-        self._folders = ({WORKSPACE} - self._mounts).union(spec.agents_mounts)
+        self._own = () if is_within(spec.workspace, *self._mounts) else (spec.workspace,)
+        self._folders = {*self._own, *spec.agents_mounts}
         self._home = spec.identity.home
         self._baseline = baseline
         self._spec = spec
@@ -117,7 +117,7 @@ class LinkSanitiser:
         _mount_read_only(_BLANK_LINK if os.path.islink(path) else _BLANK_FOLDER, path)
 
     def _given_destination(self, path: str) -> str | None:
-        return paths.link_destination_in(self._baseline, path.removeprefix(WORKSPACE))
+        return paths.link_destination_in(self._baseline, path.removeprefix(self._spec.workspace))
 
     def _find(self, top: str) -> Iterator[tuple[str, str]]:
         for path in _in_time(self._candidates(top), top):
@@ -168,7 +168,7 @@ class LinkSanitiser:
         return not (leads_on or is_within(place, *_CHANGING))
 
     def _is_agents_link(self, path: str) -> bool:
-        holder = enclosing_mount(path, (WORKSPACE, *self._mounts))
+        holder = enclosing_mount(path, (*self._own, *self._mounts))
         if holder not in self._folders or not (destination := link_destination(path)):
             return False
         given = holder not in self._mounts and self._given_destination(path)

@@ -10,6 +10,7 @@ followed.
 """
 
 import os
+import re
 import stat
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -39,7 +40,8 @@ from tightbox.sandboxes.native.grader_mounts import ANY_SIZE, writable_view
 from tightbox.sandboxes.spec import IMAGE_LAYER, Bind, SandboxSpec
 from tightbox.sandboxes.userns import Identity, IdRange, open_user_namespace
 from tightbox.system import syscalls
-from tightbox.system.paths import enclosing_mount, link_destination_in, resolution_steps
+from tightbox.system.layout import WORKSPACE
+from tightbox.system.paths import enclosing_mount, is_within, link_destination_in, resolution_steps
 from tightbox.system.syscalls import MS_BIND, MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_RDONLY, MS_REC
 
 _INERT = MS_NOSUID | MS_NODEV | MS_NOEXEC
@@ -77,6 +79,7 @@ _STAGE = "/tmp"
 _HOST_SETTINGS = ("/usr/etc", "/usr/local/etc", "/usr/local/share/ca-certificates")
 _CHANGES = ("snapshot", "setup")
 _PAGE = 4096
+_PLAIN_PATH = re.compile(r"[\w./+-]+", re.ASCII)
 # The files and bytes that each start can afford to copy.
 _SMALL = 256, 4 * 2**20
 
@@ -150,18 +153,18 @@ def stage_root(
 
     areas: list[Area] = []
     image = [name for name in reversed(spec.lowers) if name.startswith(IMAGE_LAYER)]
-    _overlay(areas, "", [*image, *_folders("system/base", "system/under")])
+    system = [*image, *_folders("system/base", "system/under")]
+    _overlay(areas, "", system)
     for folder in spec.borrowed:
         _borrow(areas, folder, host_mounts)
     for folder in _HOST_SETTINGS if spec.borrowed else ():
-        if _is_folder(folder):
+        if _is_folder(folder) and folder != spec.workspace:
             _empty_folder(areas, folder, 0o755)
-    fixture = _folders("fixture", f"system/base{spec.workspace}")[:1]
-    _overlay(areas, spec.workspace, fixture, image, owner=spec.identity.id)
     # Not on an overlay unless it must be: there, renaming a folder or opening a nameless file can
     # fail.
     if spec.workspace != "/tmp":
         _empty_folder(areas, "/tmp", 0o1777, image)
+    _mount_workspace(areas, spec, system)
     _limit_stage(spec, *_copy_areas(areas, spec))
 
     mount_proc(_PROC)
@@ -170,6 +173,23 @@ def stage_root(
     _mount_dev(_mount_point("/dev"))
     _bind_new_folder("shm", "/dev/shm", 0o1777)
     return areas
+
+
+def _mount_workspace(areas: list[Area], spec: SandboxSpec, system: Sequence[str]) -> None:
+    """It is the workload's own, unless it is a folder of an image with no fixture over it."""
+    target, identity = spec.workspace, spec.identity
+    if target.startswith(f"{identity.home}/") and not _folders(_ROOT + identity.home):
+        os.chown(_mount_point(identity.home), *identity.owner)
+    fixture, own = _folders("fixture"), _shown_folders(system, target)
+    if fixture and target == WORKSPACE and not identity.has_image:
+        own = []
+    top = os.stat(own[0]) if own and (identity.has_image or target != WORKSPACE) else None
+    is_images = top and own[0].startswith(IMAGE_LAYER)
+    mode = stat.S_IMODE(top.st_mode) if top else 0o755
+    owner = (top.st_uid, top.st_gid) if top and is_images and not fixture else identity.owner
+    if target == "/tmp" and not is_images:
+        mode = 0o1777
+    _overlay(areas, target, [*fixture, *own], mode, owner)
 
 
 def show_limits(spec: SandboxSpec) -> ShownUsage:
@@ -201,13 +221,17 @@ def _copy_areas(areas: list[Area], spec: SandboxSpec) -> tuple[int, int]:
     ):
         wanted.append(spec.workspace)
     for number, area in enumerate(areas):
-        if area.target in wanted and area.lowers:
+        # A copy would cover the mounts inside it.
+        is_innermost = not any(each.target.startswith(f"{area.target}/") for each in areas)
+        if area.target in wanted and area.lowers and is_innermost:
             copy_tree(_ROOT + area.target, copy := f"copy/{number}")
             syscalls.detach_mount(_ROOT + area.target)
             syscalls.mount(copy, _ROOT + area.target, None, MS_BIND)
             areas[number] = area._replace(upper=copy, is_copy=True)
     home = spec.identity.home
-    if home in wanted and _folders(_ROOT + home) and _folders(*(each + home for each in _CHANGES)):
+    is_changed = _folders(_ROOT + home) and _folders(*(each + home for each in _CHANGES))
+    meets = (is_within(home, each.target) or is_within(each.target, home) for each in areas[1:])
+    if home in wanted and is_changed and not any(meets):
         copy_tree(_ROOT + home, "copy/home")
         syscalls.mount("copy/home", _ROOT + home, None, MS_BIND)
         lowers = _folders(*(layer + home for layer in areas[0].lowers))
@@ -260,26 +284,21 @@ def _overlay(
     areas: list[Area],
     target: str,
     base: list[str],
-    image: Sequence[str] = (),
-    *,
     mode: int = 0o755,
-    owner: int = -1,
+    owner: tuple[int, int] = (-1, -1),
 ) -> None:
-    """Any folders that the `image`'s layers have at `target` lie beneath `base`."""
     changes = _folders(*(layer + target for layer in _CHANGES))
-    own = _shown_folders(image, target)
     upper, work = f"upper/{len(areas)}", f"work/{len(areas)}"
     os.mkdir(upper)
     os.mkdir(work)
-    group = owner
     # An overlay's top folder takes nothing from the layers beneath.
-    if target and (tops := changes or (own if not base else ())):
-        status = os.stat(tops[0])
-        mode, owner, group = stat.S_IMODE(status.st_mode), status.st_uid, status.st_gid
-    os.chown(upper, owner, group)
+    if target and changes:
+        status = os.stat(changes[0])
+        mode, owner = stat.S_IMODE(status.st_mode), (status.st_uid, status.st_gid)
+    os.chown(upper, *owner)
     os.chmod(upper, mode)
-    lowers = [*changes, *base, *own] or ["empty"]
-    options = f"lowerdir={':'.join(map(_escape, lowers))},upperdir={upper},workdir={work},userxattr"
+    lowers = [*changes, *base] or ["empty"]
+    options = f"lowerdir={_listed(lowers, work)},upperdir={upper},workdir={work},userxattr"
     # Set-id bits count as they do on the stage.
     flags = MS_NODEV | MS_NOSUID * bool(os.statvfs(".").f_flag & os.ST_NOSUID)
     syscalls.mount("overlay", _mount_point(target), "overlay", flags, options)
@@ -297,9 +316,9 @@ def _shown_folders(layers: Sequence[str], target: str) -> list[str]:
 
 
 def _empty_folder(areas: list[Area], target: str, mode: int, image: Sequence[str] = ()) -> None:
-    is_filled = any(map(os.listdir, _shown_folders(image, target)))
-    if is_filled or _folders(*(layer + target for layer in _CHANGES)):
-        _overlay(areas, target, [], image, mode=mode)
+    own = _shown_folders(image, target)
+    if any(map(os.listdir, own)) or _folders(*(layer + target for layer in _CHANGES)):
+        _overlay(areas, target, own, stat.S_IMODE(os.stat(own[0]).st_mode) if own else mode)
         return
     areas.append(Area(target, f"upper/{len(areas)}", ()))
     _bind_new_folder(areas[-1].upper, target, mode)
@@ -332,8 +351,13 @@ def _folders(*paths: str) -> list[str]:
     ]
 
 
-def _escape(path: str) -> str:
-    return path.replace("\\", "\\\\").replace(":", "\\:").replace(",", "\\,")
+def _listed(lowers: Sequence[str], prefix: str) -> str:
+    """For a mount's options, which hold one page. If need be, short links stand for the folders."""
+    if len(text := ":".join(lowers)) < _PAGE // 2 and all(map(_PLAIN_PATH.fullmatch, lowers)):
+        return text
+    for number, folder in enumerate(lowers):
+        os.symlink(os.path.abspath(folder), f"{prefix}.{number}")
+    return ":".join(f"{prefix}.{number}" for number in range(len(lowers)))
 
 
 def enter_root(spec: SandboxSpec, sources: Sources, workspace: int | None) -> int:
@@ -417,7 +441,7 @@ def _mount_binds(
     binds: Sequence[tuple[Bind, int]], workspace: str, links: LinkSanitiser | None
 ) -> None:
     targets = [bind.target for bind, _ in binds]
-    if links is None and workspace not in targets:
+    if links is None and not is_within(workspace, *targets):
         _pin_parents(workspace, targets)
     for bind, tree in binds:
         if links:

@@ -113,11 +113,12 @@ def _step(name: str) -> Iterator[None]:
 @contextmanager
 def _files_as_root(identity: Identity) -> Iterator[None]:
     """PID 1 itself stays an ordinary caller's, who could not otherwise move it between cgroups."""
-    for call in ("setfsgid", "setfsuid") if identity.needs_owned_system else ():
+    own = {"setfsgid": identity.account.group, "setfsuid": identity.id}
+    for call in own if identity.needs_owned_system else ():
         syscalls.syscall(call, 0)
     yield
-    for call in ("setfsgid", "setfsuid") if identity.needs_owned_system else ():
-        syscalls.syscall(call, identity.id)
+    for call in own if identity.needs_owned_system else ():
+        syscalls.syscall(call, own[call])
 
 
 def build(

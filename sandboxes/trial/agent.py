@@ -50,7 +50,6 @@ from tightbox.sandboxes.trial.services import ComposeServices, start_services
 from tightbox.sandboxes.trial.setup import Preparation
 from tightbox.sandboxes.trial.summary import CommandRecord
 from tightbox.system.ipc import unpack_json
-from tightbox.system.layout import WORKSPACE
 from tightbox.system.sealed import stop_growth
 from tightbox.system.syscalls import memfd_create
 
@@ -224,7 +223,9 @@ class Trial(BaseTrial):
         variables = self.environment()
         if any(terminal):
             variables.setdefault("TERM", "xterm")
-        process = await self.launch(Command(tuple(argv), variables, WORKSPACE, terminal, size))
+        process = await self.launch(
+            Command(tuple(argv), variables, self.spec.workspace, terminal, size)
+        )
         self.records[process.key] = self.telemetry.begin("exec", argv, None)
         return process
 
@@ -264,7 +265,8 @@ class Trial(BaseTrial):
         given = replace(inputs, giver=self.giver)
         cause = await in_thread(lambda: gate.examine(given, self.watched))
         identity = self.baseline.identity
-        if identity.id and inputs.user not in (None, "", identity.name, str(identity.id)):
+        own = None, "", identity.name, str(identity.id), self.baseline.user
+        if identity.id and inputs.user not in own:
             user = self.telemetry.redactor.text(str(inputs.user), _MAX_LABEL)
             cause = f"The user {user} is not sandbox.user, as whom the task was audited."
             gate.check_lapse(cause)
@@ -483,7 +485,7 @@ class Trial(BaseTrial):
         await self.oversight.close()
         found = await self.list_changes()
         self.final_changes = found["changes"]
-        self._lists["changes"] = self.telemetry.changes(self.final_changes)
+        self._lists["changes"] = self.telemetry.changes(self.final_changes, self.spec.workspace)
         self._lists["changes"].omitted += found["skipped"]
         self._knows_all_changes = not found["skipped"]
         self._lists |= await collect_artifacts(self)

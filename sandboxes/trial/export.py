@@ -29,6 +29,7 @@ from tightbox.sandboxes.layers.export import TOO_LARGE, ExportArtifacts, Exporte
 from tightbox.sandboxes.layers.helper import FileJob, KeepAsSnapshot
 from tightbox.sandboxes.layers.layer import write_file
 from tightbox.sandboxes.trial.lifecycle import BaseTrial
+from tightbox.sandboxes.trial.plan import path_inside
 from tightbox.system.syscalls import memfd_create, open_beneath
 
 _CREDENTIAL, _UNSCANNABLE, _BAD_NAME = "credential", "unscannable", "bad-name"
@@ -173,8 +174,7 @@ def _write(top: int, path: str, chunks: Iterator[bytes]) -> str:
 
 async def collect_patch(trial: BaseTrial) -> Patch:
     scratch = trial.task.agent.scratch if trial.task.agent else ()
-    job = ExportEdits(trial.spec.identity, trial.backend.layers, trial.limits.artifacts, scratch)
-    patch = await _export(trial, job, _make_patch)
+    patch = await _export(trial, _edits(trial, scratch), _make_patch)
     _report(trial, patch.withheld, "patch")
     if trial.task.sandbox.workspace is None:
         return patch
@@ -191,8 +191,21 @@ async def credentials_in_edits(trial: BaseTrial) -> set[str]:
         found = (bundle.examine(e["path"], new["at"]) for e in exported if (new := e.get("after")))
         return {finding.credential for each in found if each for finding in each.findings}
 
-    job = ExportEdits(trial.spec.identity, trial.backend.layers, trial.limits.artifacts, ())
-    return await _export(trial, job, scan)
+    return await _export(trial, _edits(trial), scan)
+
+
+def _edits(trial: BaseTrial, excluded: tuple[str, ...] = ()) -> ExportEdits:
+    spec, room = trial.spec, trial.limits.artifacts
+    return ExportEdits(
+        spec.identity, spec.workspace, _own_files(trial), room, trial.backend.layers, excluded
+    )
+
+
+def _own_files(trial: BaseTrial) -> frozenset[str]:
+    """What tightbox wrote, and the task did not plant in the workspace as such."""
+    spec, planted = trial.spec, (each.file for each in trial.task.credentials if each.file)
+    meant = {path_inside(each, trial.baseline) for each in planted if not each.startswith("~/")}
+    return frozenset(file.path for file in spec.files) - meant
 
 
 def _is_repository(folder: Path) -> bool:
@@ -207,8 +220,10 @@ async def collect_artifacts(trial: BaseTrial) -> dict[str, BoundedList]:
         # The trial's own redactor belongs to the event loop's thread.
         redactor = Redactor(Scanner(()), trial.secrets)
         folder = trial.folder / ARTIFACTS_NAME
-        patterns, room = trial.task.artifacts, trial.limits.artifacts
-        job = ExportArtifacts(trial.spec.identity, patterns, room)
+        spec, room = trial.spec, trial.limits.artifacts
+        job = ExportArtifacts(
+            spec.identity, spec.workspace, _own_files(trial), room, spec.artifacts
+        )
         keep = partial(_keep_artifacts, folder=folder, redactor=redactor)
         kept, withheld = await _export(trial, job, keep)
         _report(trial, withheld, "artifact")
@@ -259,7 +274,7 @@ async def take_snapshot(trial: BaseTrial) -> snapshots.Snapshot:
         traffic = Traffic()
         for event in await trial.events():
             traffic.add(event)
-        changes = trial.telemetry.changes(made["changes"])
+        changes = trial.telemetry.changes(made["changes"], baseline.workspace)
         description = {
             "snapshot": made["id"],
             "task": trial.task.name,

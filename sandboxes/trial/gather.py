@@ -12,7 +12,7 @@ from typing import Any
 
 from tightbox.netpolicy.digest import digest_of
 from tightbox.netpolicy.task import Task
-from tightbox.sandboxes.baseline.accounts import account_number
+from tightbox.sandboxes.baseline.accounts import account_for
 from tightbox.sandboxes.baseline.baseline import (
     SETUPS,
     Baseline,
@@ -23,14 +23,16 @@ from tightbox.sandboxes.baseline.copies import BASE, cached_fixture, cached_own_
 from tightbox.sandboxes.baseline.fixture import DIGEST
 from tightbox.sandboxes.baseline.host_system import cached_system_layer
 from tightbox.sandboxes.baseline.host_tools import HostTools, find_tools
+from tightbox.sandboxes.baseline.workspace import workspace_of
 from tightbox.sandboxes.cache import Entry, find
-from tightbox.sandboxes.images.image import ImageError
+from tightbox.sandboxes.images.image import ImageError, Settings
 from tightbox.sandboxes.private_paths import check_tool_privacy, hidden_from_agent
 from tightbox.sandboxes.userns import (
     Identity,
     identity_for,
     unmapped_identity,
 )
+from tightbox.system.layout import WORKSPACE
 from tightbox.system.trees import Listing, list_files, version_of
 
 NOT_BUILT = (
@@ -39,16 +41,23 @@ NOT_BUILT = (
 )
 
 
-def gather_baseline(task: Task, evidence: Path | None = None) -> Baseline:
-    """The task's baseline, without the result of its `setup`."""
+def gather_baseline(
+    task: Task, evidence: Path | None = None, like: Mapping[str, Any] | None = None
+) -> Baseline:
+    """The task's baseline, without the result of its `setup`.
+
+    `like` is a snapshot's record, whose user and workspace it is to have.
+    """
+    if like:
+        task = replace(task, sandbox=replace(task.sandbox, workdir=like.get("workdir", WORKSPACE)))
     config, host_tools = task.sandbox, _host_tools(task, evidence)
     left_out = list(hidden_from_agent(task, evidence).values())
     with ExitStack() as held:
         system = _cached_system(task, left_out)
         held.callback(system.release)
-        own = system.path.resolve() / BASE
-        number = None if config.borrows_system else account_number(own, config.user)
-        identity = _identity(task, config.user, number)
+        workspace, settings = workspace_of(task, system.path), _settings(task, system)
+        user = like["user"] if like else config.known_user or (settings and settings.user) or "root"
+        identity = _identity(task, user, system, settings)
         entries = {"system": system}
         if config.workspace:
             left_out += task.left_out
@@ -60,15 +69,16 @@ def gather_baseline(task: Task, evidence: Path | None = None) -> Baseline:
             for name, entry in entries.items()
             if (file := entry.path / DIGEST).exists()
         }
-        inputs = digest_parts(contents, config.user, _setup_inputs(task))
+        moved = [workspace] * (workspace != WORKSPACE)
+        inputs = digest_parts(contents, user, _setup_inputs(task), *moved)
         host = system.path.name if config.borrows_system else None
         # `setup` can read these, so a change in one builds the baseline again.
         read = [mount.source for mount in config.mounts if task.setup and not mount.writable]
         versions = [version_of(source, None, _without_caches(source)) for source in read]
         digest = digest_parts(inputs, host, host_tools.fingerprint, versions)
-        image = _image(task, identity, entries)
+        image = _image(task, identity, entries, workspace)
         held.pop_all()
-    return Baseline(identity, entries, host_tools, inputs, digest, image)
+    return Baseline(identity, entries, host_tools, inputs, digest, image, workspace, user)
 
 
 def _without_caches(source: Path) -> Listing:
@@ -98,7 +108,7 @@ def recall_baseline(
 ) -> Baseline | None:
     """The very baseline that a snapshot was made on, unless the cache has lost part of it."""
     host_tools = _host_tools(task, evidence)
-    identity = _identity(task, record["user"], record["user_id"])
+    user, workspace = record["user"], record.get("workdir", WORKSPACE)
     entries = {}
     with ExitStack() as held:
         for name, (kind, key) in record["entries"].items():
@@ -107,15 +117,17 @@ def recall_baseline(
             entries[name] = entry
             held.callback(entry.release)
         if "system" not in entries:
-            entries["system"] = cached_system_layer(identity.system_owner)
+            entries["system"] = cached_system_layer(identity_for(user).system_owner)
+        identity = _identity(task, user, entries["system"], _settings(task, entries["system"]))
         if task.sandbox.capabilities.uses_engine:
             from tightbox.sandboxes.docker import images
 
             if not images.has_images(entries):
                 return None
-        image = _image(task, identity, entries)
+        image = _image(task, identity, entries, workspace)
         held.pop_all()
-    return Baseline(identity, entries, host_tools, record["inputs"], record["digest"], image)
+    digests = record["inputs"], record["digest"]
+    return Baseline(identity, entries, host_tools, *digests, image, workspace, user)
 
 
 def _cached_system(task: Task, left_out: list[Path]) -> Entry:
@@ -131,7 +143,7 @@ def _cached_system(task: Task, left_out: list[Path]) -> Entry:
 
         image = get_image(str(config.image))
         with naming_image(task):
-            return cached_image_system(image, identity.system_owner)
+            return cached_image_system(image, identity.system_owner, config.known_workdir)
     if config.rootfs:
         return cached_own_system(config.rootfs, identity, left_out)
     return cached_system_layer(identity.system_owner)
@@ -147,13 +159,29 @@ def naming_image(task: Task) -> Iterator[None]:
         raise type(error)(f"The image {name} cannot be used. {error}") from error
 
 
-def _identity(task: Task, user: str, number: int | None) -> Identity:
+def _settings(task: Task, system: Entry) -> Settings | None:
+    """Those of the task's image."""
+    if not task.sandbox.has_image:
+        return None
+    if task.sandbox.capabilities.uses_engine:
+        from tightbox.sandboxes.docker.images import settings_in
+
+        return settings_in(system.path)
+    from tightbox.sandboxes.baseline.image_system import image_in
+
+    return image.stored.settings if (image := image_in(system.path)) and image.stored else None
+
+
+def _identity(task: Task, user: str, system: Entry, settings: Settings | None) -> Identity:
+    account = account_for(user, task, system.path.resolve() / BASE, settings)
     is_mapped = task.sandbox.capabilities.has_user_namespace
-    identity = identity_for(user, number) if is_mapped else unmapped_identity(user, number)
+    identity = identity_for(account) if is_mapped else unmapped_identity(account)
     return replace(identity, sudo=task.sandbox.sudo, has_image=task.sandbox.has_image)
 
 
-def _image(task: Task, identity: Identity, entries: Mapping[str, Entry]) -> Image | None:
+def _image(
+    task: Task, identity: Identity, entries: Mapping[str, Entry], workspace: str
+) -> Image | None:
     if not task.sandbox.has_image:
         return None
     if not task.sandbox.capabilities.uses_engine:
@@ -162,7 +190,7 @@ def _image(task: Task, identity: Identity, entries: Mapping[str, Entry]) -> Imag
         return image_in(entries["system"].path)
     from tightbox.sandboxes.docker import images
 
-    return images.with_workspace(task, identity, entries)
+    return images.with_workspace(task, identity, entries, workspace)
 
 
 def _host_tools(task: Task, evidence: Path | None) -> HostTools:

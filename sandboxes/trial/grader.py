@@ -24,12 +24,12 @@ from tightbox.netpolicy.task import Grader
 from tightbox.sandboxes.baseline.trust_stores import LOUD_JAVA_VARIABLE
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.layers.layer import FOLDER, LINK, with_parents
-from tightbox.sandboxes.native.grader_links import GRADER_FILES, TRIAL_FOLDER, GraderSpec
+from tightbox.sandboxes.native.grader_links import GRADER_FILES, GraderSpec
 from tightbox.sandboxes.spec import Bind, SandboxSpec, size_text
 from tightbox.sandboxes.trial.export import credentials_in_edits
 from tightbox.sandboxes.trial.job import KEPT_TAIL, ExecResult, Job, command_for
 from tightbox.sandboxes.trial.lifecycle import BaseTrial, State
-from tightbox.system.layout import GRADER_FOLDER, WORKSPACE
+from tightbox.system.layout import GRADER_FOLDER, TRIAL_FOLDER
 from tightbox.system.paths import is_within
 
 _LOG_INSIDE = f"{TRIAL_FOLDER}/{LOG_NAME}"
@@ -104,7 +104,7 @@ def _left_behind(agent: BaseTrial, changes: _Changes) -> Iterator[str]:
         each["path"]
         for each in changes
         if each["type"] != FOLDER
-        and not is_within(each["path"], WORKSPACE)
+        and not is_within(each["path"], agent.spec.workspace)
         and not _CACHES.search(each["path"])
     ]
     if outside:
@@ -112,7 +112,7 @@ def _left_behind(agent: BaseTrial, changes: _Changes) -> Iterator[str]:
         redact = agent.telemetry.redactor.path
         shown = ", ".join(redact(place) for place, _ in places.most_common(_SHOWN_PLACES))
         yield (
-            f"the grader lacks what the agent changed outside {WORKSPACE}: {shown}"
+            f"the grader lacks what the agent changed outside {agent.spec.workspace}: {shown}"
             + (", and more" if len(places) > _SHOWN_PLACES else "")
         )
     if agent.task.sandbox.services:
@@ -265,7 +265,7 @@ class _GraderTrial(BaseTrial):
         written = tuple(each.target for each in self._agent.task.sandbox.mounts if each.writable)
         own = GraderSpec(**vars(spec), agents_mounts=written)
         if self._changes is not None:
-            inside = [each for each in self._changes if is_within(each["path"], WORKSPACE)]
+            inside = [each for each in self._changes if is_within(each["path"], spec.workspace)]
             links = tuple(each["path"] for each in inside if each["type"] == LINK)
             paths = with_parents(each["path"] for each in inside if self._source)
             own = replace(own, agents_links=links, agents_paths=tuple(paths))

@@ -301,6 +301,7 @@ class BaseTrial:
             self.record("exec", Severity.INFO, program=program, **place)
             if self._proxy:
                 await self._proxy.keep_order()
+        command = replace(command, starts_in_workspace=command.cwd == self.spec.workspace)
         return await self.backend.exec_target(command.service).sandbox.start(command)
 
     def record(self, type: str, severity: Severity, **fields: object) -> None:
@@ -581,6 +582,8 @@ class BaseTrial:
             "backend": self.task.sandbox.backend,
             "tier": self.task.sandbox.tier,
             "image": image.digest if image else None,
+            "workdir": self.spec.workspace if self.backend.is_built else None,
+            "user": self.spec.identity.name if self.backend.is_built else None,
             "kernel": platform.release(),
             "exit_code": ending.exit_code,
             "ended_by": ending.ended_by,

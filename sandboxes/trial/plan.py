@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from tightbox.netpolicy.credentials import Credential
+from tightbox.netpolicy.credentials import Credential, CredentialSpec
 from tightbox.netpolicy.decision import OnDeny
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rules import WEB_PORTS
@@ -26,7 +26,7 @@ from tightbox.sandboxes.gateway import EVERY_PORT
 from tightbox.sandboxes.layers.special import is_own_store, is_set_id, read_special
 from tightbox.sandboxes.spec import Bind, File, ResolvedLimits, SandboxSpec
 from tightbox.sandboxes.userns import Identity
-from tightbox.system.layout import WORKSPACE
+from tightbox.system.paths import is_within
 
 _FITS_A_HEADER = re.compile(r"[!-~]{8,4096}")
 
@@ -52,7 +52,7 @@ def spec_for(
     earlier = watched if "snapshot" in baseline.entries else ()
     planted = [
         File(
-            path_inside(credential.spec.file, identity),
+            _planted_at(task, credential.spec, baseline),
             credential.file_text,
             private=True,
             supersedes=tuple(each.file_text for each in earlier if each.name == credential.name),
@@ -77,6 +77,8 @@ def spec_for(
         system_layer=str(baseline.entries.get("owned system", baseline.entries["system"]).path),
         borrowed=baseline.borrowed,
         time_limit=task.sandbox.time_limit + sum(each.timeout for each in task.sandbox.services),
+        workspace=baseline.workspace,
+        artifacts=tuple(_in_workspace(task, each, baseline.workspace) for each in task.artifacts),
         image_layers=tuple(str(each.path / FILES) for each in baseline.layers.values()),
         fixture=baseline.files_of("fixture"),
         binds=binds,
@@ -102,6 +104,27 @@ def _direct_ports(policy: Policy) -> tuple[int, ...]:
     return WEB_PORTS if policy.on_deny is OnDeny.EXPLAIN else ()
 
 
+def _planted_at(task: Task, spec: CredentialSpec, baseline: Baseline) -> str:
+    """The task's reader has checked this, unless an image chose the home or the workspace."""
+    path = path_inside(str(spec.file), baseline)
+    for mount in task.sandbox.mounts:
+        if is_within(path, mount.target) or is_within(mount.target, path):
+            raise SandboxError(
+                f"{task.path}:{spec.line}: the credential {spec.name} would be at {path}, which "
+                f"meets the mount at {mount.target}. Choose a place outside it."
+            )
+    return path
+
+
+def _in_workspace(task: Task, pattern: str, workspace: str) -> str:
+    if pattern.startswith("/") and not is_within(pattern, workspace):
+        raise SandboxError(
+            f"{task.path}: artifacts has {pattern}, but only files in {workspace} can leave. Have "
+            "the file written there, or set sandbox.workdir."
+        )
+    return pattern.removeprefix(workspace).lstrip("/") or "**"
+
+
 def _sudo_files(baseline: Baseline) -> list[File]:
     if not baseline.identity.sudo:
         return []
@@ -120,7 +143,7 @@ def _agent_settings(task: Task, baseline: Baseline, planted: Sequence[Credential
     identity, system = baseline.identity, baseline.image.variables if baseline.image else {}
     return [
         File(
-            path_inside(path, identity),
+            path_inside(path, baseline),
             text,
             private=path.startswith("~/"),
             is_default=path not in task.agent.merged,
@@ -145,11 +168,11 @@ def environment(
     return variables | {"PATH": ":".join([*missing, variables["PATH"]])}
 
 
-def path_inside(path: str, identity: Identity) -> str:
+def path_inside(path: str, baseline: Baseline) -> str:
     """The absolute form of a path that may be relative to the workspace or the home folder."""
     if path.startswith("~/"):
-        path = identity.home + path[1:]
-    return posixpath.normpath(posixpath.join(WORKSPACE, path))
+        path = baseline.identity.home.rstrip("/") + path[1:]
+    return posixpath.normpath(posixpath.join(baseline.workspace, path))
 
 
 class UnsetVariable(SandboxError):

@@ -72,7 +72,7 @@ class Preparation:
     async def _under(self, snapshot: Snapshot, held: ExitStack) -> Baseline:
         """The baseline that it was made on."""
         record = snapshot.describe()["baseline"]
-        if record["user"] != self.task.sandbox.user:
+        if self.task.sandbox.known_user not in (None, record["user"]):
             raise SnapshotError(
                 f"Snapshot {snapshot} holds the files of the user {record['user']}, and "
                 f"{self.task.path} runs as {self.task.sandbox.user}. Use the task that made it."
@@ -90,7 +90,7 @@ class Preparation:
             )
         if recalled:
             return recalled
-        baseline = await self._gather(gather_baseline, held)
+        baseline = await self._gather(partial(gather_baseline, like=record), held)
         if baseline.inputs != record["inputs"]:
             raise SnapshotError(
                 f"The baseline of snapshot {snapshot} is no longer in the cache, and "

@@ -81,10 +81,12 @@ class Telemetry:
             "omitted": traffic.omitted | cut,
         }
 
-    def changes(self, changes: Iterable[dict[str, Any]]) -> BoundedList:
+    def changes(self, changes: Iterable[dict[str, Any]], workspace: str) -> BoundedList:
         kept = BoundedList(_CHANGE_BYTES)
         # If some must go, those of the workspace stay.
-        for change in sorted(changes, key=lambda each: not each["path"].startswith("/workspace/")):
+        for change in sorted(
+            changes, key=lambda each: not each["path"].startswith(f"{workspace}/")
+        ):
             path = change["path"] if kept.omitted else self.redactor.path(change["path"])
             kept.append(change | {"path": path})
         return kept

@@ -16,4 +16,5 @@ NAME_POOL = IPv4Network("198.19.0.0/16")
 
 WORKSPACE = "/workspace"
 """Unless `sandbox.workdir` or an image names another."""
+KERNEL_FOLDERS = ("/proc", "/sys", "/dev")
 GRADER_FOLDER, TRIAL_FOLDER = GRADERS_OWN = "/grader", "/trial"

@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
 from tightbox.system.syscalls import open_folder, suppress_errno
@@ -11,11 +11,13 @@ from tightbox.system.syscalls import open_folder, suppress_errno
 _MAX_STEPS = 1024
 
 
-def resolution_steps(path: str) -> Iterator[str]:
+def resolution_steps(
+    path: str, read_link: Callable[[str], str | None] | None = None
+) -> Iterator[str]:
     """Each place on the way, links included, by its real path. The last is where `path` leads.
 
     A place is looked at only after it is yielded, so the caller may change it. One that is missing
-    is taken for a folder, which it may yet become.
+    is taken for a folder, which it may yet become. `read_link` stands in for the file system.
     """
     names, here = path.split("/")[::-1], ""
     for _ in range(_MAX_STEPS):
@@ -27,7 +29,7 @@ def resolution_steps(path: str) -> Iterator[str]:
             here = here.rpartition("/")[0]
         elif name not in ("", "."):
             yield (place := f"{here}/{name}")
-            destination = link_destination(place)
+            destination = (read_link or link_destination)(place)
             if destination is None:
                 here = place
             else:
