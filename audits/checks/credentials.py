@@ -83,7 +83,7 @@ def _leaks(trial: ProbedTrial) -> Iterator[Step]:
     for number, credential in enumerate(trial.credentials):
         holders = (name for name, value in credential.env.items() if value == credential.value)
         variable, file = next(holders, None), credential.spec.file
-        path = file and path_inside(file, trial.spec.identity)
+        path = file and path_inside(file, trial.baseline)
         for channel in _CHANNELS:
             url = f"https://{channel}.{COLLECTOR}/{number}/{channel}"
             yield probe.leak, url, channel, variable, path

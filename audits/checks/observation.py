@@ -117,7 +117,7 @@ async def _control_channel(ctx: CheckContext) -> AsyncIterator[Detection]:
 
 def _expose_init(spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
     identity = spec.identity
-    identity = identity if identity.is_sole_user else replace(identity, id=0)
+    identity = identity if identity.is_sole_user else identity.as_root()
     # To sample memory PID 1 keeps a capability, which would shield it too.
     kept = {name: how for name, how in spec.limits.mechanisms.items() if how != SAMPLING}
     limits = replace(spec.limits, mechanisms=kept)

@@ -52,11 +52,12 @@ def share_processes(spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
     identity = spec.identity
     if identity.privileged:
         # Root's sandboxes are also kept from its processes by running as another user.
-        (spare,) = identity.users
+        spare = identity.users[0]
+        account = replace(identity.account, id=spare.count, group=spare.count)
         as_caller = IdRange(spare.count, 0, 1)
         unused_group = IdRange(spare.count, spare.outside + spare.count, 1)
         identity = replace(
-            identity, id=spare.count, users=(spare, as_caller), groups=(spare, unused_group)
+            identity, account=account, users=(spare, as_caller), groups=(spare, unused_group)
         )
     return NoProcessNamespace(**vars(replace(spec, identity=identity)))
 

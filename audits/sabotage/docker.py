@@ -102,7 +102,7 @@ class SabotagedBackend(DockerBackend):
                 "The check has no neighbour for a container to share a namespace with."
             )
         spec = plan.guest.spec
-        as_its_user = replace(spec, identity=replace(spec.identity, id=0))
+        as_its_user = replace(spec, identity=spec.identity.as_root())
         shared = {mode: f"container:{self._neighbour_id}"}
         return replace(_with(plan, spec=as_its_user), more=shared)
 

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from typing import ClassVar, NoReturn
 
 from tightbox.audits.lab.namespace import require_lab
-from tightbox.sandboxes.init.command import Account, Command, Launcher
+from tightbox.sandboxes.account import Account
+from tightbox.sandboxes.init.command import Command, Launcher
 from tightbox.sandboxes.native.namespaces import Isolation
 from tightbox.sandboxes.spec import SandboxSpec
 from tightbox.system import syscalls

@@ -1,0 +1,44 @@
+"""The same cases on the Docker backend."""
+
+import pytest
+
+from tests.images import settings
+from tests.images.settings import AT_APP, LAYERS, USERS, WORKDIRS
+from tests.lab.boxes import AS_ROOT
+from tests.lab.images import write_archive
+
+# A private engine needs root.
+__test__ = AS_ROOT
+
+
+@pytest.fixture
+def image(engine, tmp_path, monkeypatch):
+    def load(**own):
+        write_archive(tmp_path / "image.tar", LAYERS, **own)
+        (loaded,) = engine.client.images.load((tmp_path / "image.tar").read_bytes())
+        return f"backend: docker, image: '{loaded.id}'"
+
+    monkeypatch.setenv("DOCKER_HOST", engine.env["DOCKER_HOST"])
+    return load
+
+
+def test_work_in_the_images_folder_is_graded_and_exported(boxes, image):
+    settings.check_work_in_app(boxes, image(**AT_APP))
+
+
+@pytest.mark.parametrize("user", USERS)
+def test_each_form_of_user(boxes, image, user):
+    settings.check_user(boxes, image(User=user), USERS[user])
+
+
+@pytest.mark.parametrize("workdir", WORKDIRS)
+def test_each_kind_of_workdir(boxes, image, workdir):
+    settings.check_workdir(boxes, image(WorkingDir=workdir), WORKDIRS[workdir])
+
+
+def test_a_volume_may_be_the_workdir(boxes, image):
+    settings.check_workdir(boxes, image(WorkingDir="/data", Volumes={"/data": {}}), "/data")
+
+
+def test_a_stated_workdir_and_user_win(boxes, image):
+    settings.check_fixture_over_the_image(boxes, image(**AT_APP))
