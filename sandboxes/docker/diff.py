@@ -170,7 +170,7 @@ class Member:
         )
 
     def chunks(self) -> Iterator[bytes]:
-        file = self._archive.extractfile(self._info)
+        file = self._archive.extractfile(self._info) if self.item.kind == FILE else None
         return iter(partial(file.read, _CHUNK), b"") if file else iter(())
 
 

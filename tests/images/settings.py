@@ -20,6 +20,7 @@ LAYERS = [
             "home/large": folder(uid=1000680000, gid=70000, mode=0o700),
             "app": folder(**APP, mode=0o750),
             "app/main.txt": file("broken\n", **APP),
+            "app/link": symlink("main.txt", **APP),
             "app/lib": folder(**APP),
             "app/lib/a": file("a\n", **APP),
             "app/old": folder(**APP),
