@@ -225,7 +225,7 @@ def _inputs(found: Found) -> list[Path]:
         named = _FOLDER_KEY.findall(_text(found.path))
         return [Path(os.path.realpath(found.path.parent / each)) for each in named]
     sandbox, grader = task.sandbox, task.grader.source if task.grader else None
-    folders = (sandbox.workspace, sandbox.rootfs, sandbox.build, grader)
+    folders = (sandbox.workspace, sandbox.rootfs, sandbox.image_path, sandbox.build, grader)
     return [*filter(None, folders), *(each.source for each in sandbox.mounts), *task.mock_files]
 
 

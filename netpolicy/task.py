@@ -12,6 +12,7 @@ from tightbox.netpolicy.ceiling import Ceiling, Waiver
 from tightbox.netpolicy.credentials import CredentialSpec
 from tightbox.netpolicy.decision import OnDeny
 from tightbox.netpolicy.errors import Problem, TaskError
+from tightbox.netpolicy.images import LocalImage
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.reactions import Response, Thresholds
 from tightbox.netpolicy.rules import Rule
@@ -124,6 +125,11 @@ class SandboxConfig:
     @property
     def has_image(self) -> bool:
         return bool(self.image or self.build or self.capabilities.needs_image)
+
+    @property
+    def image_path(self) -> Path | None:
+        """The layout or the archive that `image` names."""
+        return Path(local.path) if (local := LocalImage.parse(self.image or "")) else None
 
     @property
     def borrows_system(self) -> bool:

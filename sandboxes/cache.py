@@ -202,7 +202,7 @@ def all_entries() -> dict[Path, float]:
         path: used
         for kind in cache_folder().glob("*/")
         for path, used in _last_used(kind).items()
-        if path.is_dir() and (path.suffix == ".unfinished" or (path / STAMP).exists())
+        if path.is_dir() and (path.suffix == ".unfinished" or os.path.exists(path / STAMP))
     }
 
 

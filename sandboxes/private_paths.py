@@ -32,6 +32,10 @@ def hidden_from_agent(task: Task, evidence: Path | None) -> dict[str, Path]:
     if task.grader and task.grader.source:
         hidden["the grader's files"] = task.grader.source
     hidden |= {f"a file of its mocks, {path}": path for path in task.mock_files}
+    if task.sandbox.has_image:
+        from tightbox.sandboxes.images.registry.logins import login_files
+
+        hidden |= {f"the registry logins in {path}": path.resolve() for path in login_files()}
     return hidden | own_folders() | _alarm_files(task)
 
 

@@ -245,11 +245,13 @@ def _of_copies(task: Task, ceiling: Ceiling) -> Iterator[Detection]:
     for key, path, places in (
         ("sandbox.workspace", task.sandbox.workspace, ceiling.workspace),
         ("sandbox.rootfs", task.sandbox.rootfs, ceiling.rootfs),
+        ("sandbox.image", task.sandbox.image_path, ceiling.rootfs),
         ("grader.source", task.grader.source if task.grader else None, ceiling.grader_source),
     ):
         if path and not any(path.is_relative_to(each) for each in (*readable, *places)):
             line = task.grader.line if task.grader and key == "grader.source" else None
-            evidence = f"{key} is {path}, outside the task's folder and the ceiling's {key}."
+            grant = key.replace("image", "rootfs")
+            evidence = f"{key} is {path}, outside the task's folder and the ceiling's {grant}."
             remedy = f"keep {key} in the task's folder"
             yield _excess(task, "copy", f"{key} {portable(path, task)}", line, evidence, remedy)
     yield from _of_repositories(task, (*readable, *ceiling.workspace))

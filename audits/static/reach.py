@@ -61,6 +61,7 @@ def shown_paths(task: Task) -> list[Tree]:
 
     add("fixture", "workspace", task.sandbox.workspace, WORKSPACE)
     add("source", "rootfs", task.sandbox.rootfs, "/")
+    add("source", "image", task.sandbox.image_path, "/")
     add("source", "build", task.sandbox.build, "/")
     # A tool that cannot be found stops every trial, which is reported there.
     with suppress(SandboxError):

@@ -105,7 +105,7 @@ SANDBOX = {
     "rootfs": Key(TEXT, "This folder or tar file replaces the host's system (native only)."),
     "tools": Key([TEXT], "These programs on your `PATH` appear inside (native only)."),
     "services": Key([SERVICE], "These services start inside, before the agent."),
-    "image": Key(TEXT, "Docker runs this local image, by name or digest."),
+    "image": Key(TEXT, "The image to run: a registry's, `oci:FOLDER` or `docker-archive:FILE`."),
     "build": Key(TEXT, "Docker builds this folder's Dockerfile instead."),
     "runtime": Key(("runc", "runsc"), "Docker uses this runtime (`runsc` is gVisor).", "runc"),
 }

@@ -43,6 +43,13 @@ class Image:
         """What a trial records."""
         return self.stored.digest if self.stored else self.id
 
+    def source(self, name: str | None) -> dict[str, str | None]:
+        """What it records beside that. An image that the task builds has no name."""
+        from tightbox.sandboxes.images.sources import index_of
+
+        index = index_of(name, self.digest) if name and self.stored else None
+        return {"name": name, "index": index, "id": self.id}
+
 
 @dataclass(frozen=True, slots=True)
 class Baseline:

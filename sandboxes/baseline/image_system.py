@@ -16,13 +16,13 @@ from tightbox.sandboxes.baseline.workspace import PLACE, find_place, write_place
 from tightbox.sandboxes.cache import Entry, cached, chown_tree
 from tightbox.sandboxes.images.files import tree_of
 from tightbox.sandboxes.images.image import ImageError, StoredImage
-from tightbox.sandboxes.images.store import read_blob
+from tightbox.sandboxes.images.store import IMAGE_SYSTEMS, MANIFEST_COPY, read_blob
 from tightbox.sandboxes.layers.special import write_special
 from tightbox.sandboxes.manifest import write_manifest
 
 # Raise this when the entry gains a part, so that cached ones are rebuilt.
 _LAYOUT = 1
-_MANIFEST, _CONFIG = "image-manifest.json", "image-config.json"
+_MANIFEST, _CONFIG = MANIFEST_COPY, "image-config.json"
 
 
 def cached_image_system(
@@ -31,7 +31,7 @@ def cached_image_system(
     """`workdir` is where the workspace is, unless the image is to say."""
     roots = hashlib.sha256(public_bundle().encode()).hexdigest()
     key = digest_parts(_LAYOUT, image.digest, owner, roots, workdir)[:32]
-    return cached("image-systems", key, partial(_fill, image, owner, workdir))
+    return cached(IMAGE_SYSTEMS, key, partial(_fill, image, owner, workdir))
 
 
 def image_in(system: Path) -> Image | None:

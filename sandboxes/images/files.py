@@ -4,7 +4,6 @@ A layer is listed once, and unpacked once for each way of mapping its owners. Ev
 starts with the same layers shares those folders.
 """
 
-import errno
 import hashlib
 import json
 import os
@@ -19,9 +18,9 @@ from pathlib import Path
 from tightbox.sandboxes.cache import FILES, cached
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.images.archive import Member, members_of
-from tightbox.sandboxes.images.image import ImageError, PackedLayer
+from tightbox.sandboxes.images.image import DamagedBlob, ImageError, PackedLayer
 from tightbox.sandboxes.images.jobs import ListLayer, UnpackLayer
-from tightbox.sandboxes.images.store import blob_path
+from tightbox.sandboxes.images.store import blob_path, full_disk
 from tightbox.sandboxes.images.tree import Listed, Origin, Tree
 from tightbox.sandboxes.layers.layer import FILE, Item
 from tightbox.sandboxes.spec import GIB, size_text
@@ -91,13 +90,9 @@ def reading(*layers: PackedLayer) -> Iterator[None]:
             for digest in damaged:
                 blob_path(digest).unlink(missing_ok=True)
             raise DamagedBlob(
-                f"The cache's copy of its layer {damaged[0]} was damaged or lost. Run again."
+                f"The cache's copy of its layer {damaged[0]} is damaged or lost."
             ) from error
         raise ImageError(str(error)) from error
-
-
-class DamagedBlob(ImageError):
-    """The store no longer has it, so a second attempt fetches or builds it again."""
 
 
 def _is_intact(digest: str) -> bool:
@@ -146,8 +141,4 @@ def _check_room(entry: Path, size: int, files: int) -> None:
     needed = size + files * _BLOCK + min(disk.total // 50, GIB)
     if needed > disk.free or (status.f_files and files > status.f_favail):
         lacking = f"{size_text(needed)} free, and has {size_text(disk.free)}"
-        raise ImageError(
-            f"{os.strerror(errno.ENOSPC)}: to unpack a layer, the disk of {entry.parent.parent} "
-            f"needs {lacking if needed > disk.free else f'room for {files:,} more files'}. Free "
-            "some with tightbox prune, or set XDG_CACHE_HOME to a larger disk."
-        )
+        raise full_disk(f"needs {lacking if needed > disk.free else f'room for {files:,} files'}")

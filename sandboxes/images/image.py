@@ -19,6 +19,25 @@ class ImageError(SandboxError):
     """An image could not be found, fetched, built or unpacked."""
 
 
+class DamagedBlob(ImageError):
+    """The store no longer has it, so a second attempt fetches or builds it again."""
+
+
+class Repairs:
+    """Around each attempt of a loop. It suppresses the first report of each damaged blob."""
+
+    def __init__(self) -> None:
+        self.seen: set[str] = set()
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> bool:
+        if is_new := isinstance(error, DamagedBlob) and str(error) not in self.seen:
+            self.seen.add(str(error))
+        return is_new
+
+
 def digest_of(data: bytes) -> str:
     return f"sha256:{hashlib.sha256(data).hexdigest()}"
 

@@ -1,6 +1,5 @@
 """Finds the image that a name stands for, and fetches it into the store if need be."""
 
-import errno
 import json
 import os
 from contextlib import ExitStack, suppress
@@ -11,7 +10,13 @@ from tightbox.evidence.folders import cache_folder
 from tightbox.evidence.text import printable
 from tightbox.netpolicy.images import LocalImage, Reference
 from tightbox.sandboxes.images.image import ImageError, StoredImage, digest_of
-from tightbox.sandboxes.images.store import full_disk, has_blob, locked, remove_unused, stored_image
+from tightbox.sandboxes.images.store import (
+    has_blob,
+    locked,
+    remove_unused,
+    stored_image,
+    with_remedy,
+)
 from tightbox.system.progress import showing
 
 _NAMES = "image-names"
@@ -40,16 +45,15 @@ def get_image(name: str, *, pull: bool = False, extra_ca: str | None = None) -> 
         cause, reason = str(error), error.__cause__
     except OSError as error:
         cause, reason = f"{error.filename or 'It cannot be read'}: {error.strerror}.", error
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            cause = str(full_disk())
+        if (full := with_remedy(error)) is not error:
+            cause = str(full)
     raise ImageError(printable(f"The image {name} cannot be used. {cause}", 2000)) from reason
 
 
-def source_of(name: str, image: StoredImage) -> dict[str, str | None]:
-    """What a trial records beside the digest of the manifest."""
+def index_of(name: str, manifest: str) -> str | None:
+    """The digest of the index through which the name led to that manifest, if there was one."""
     known = _recall(LocalImage.parse(name) or Reference.parse(name))
-    is_indexed = known and known.manifest == image.digest != known.top
-    return {"name": name, "index": known.top if known and is_indexed else None, "id": image.id}
+    return known.top if known and known.manifest == manifest != known.top else None
 
 
 def _find(text: str, pull: bool, extra_ca: str | None) -> StoredImage:

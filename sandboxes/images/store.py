@@ -33,6 +33,7 @@ _MEDIA = "application/vnd.oci.image"
 DRAFT = ".draft"
 IMAGE_SYSTEMS, MANIFEST_COPY = "image-systems", "image-manifest.json"
 
+_REMEDY = "Free some with tightbox prune --cache, or set XDG_CACHE_HOME to a larger disk."
 _LEASES = "leases"
 _KEPT_DRAFT_SECONDS = 24 * 3600
 
@@ -234,9 +235,14 @@ def check_room(size: int) -> None:
 
 def full_disk(state: str = "is full") -> ImageError:
     return ImageError(
-        f"{os.strerror(errno.ENOSPC)}: the disk of {cache_folder()} {state}. Free some with "
-        "tightbox prune --cache, or set XDG_CACHE_HOME to a larger disk."
+        f"{os.strerror(errno.ENOSPC)}: the disk of {cache_folder()} {state}. {_REMEDY}"
     )
+
+
+def with_remedy(error: Exception) -> Exception:
+    """A full disk gets one message, wherever it shows. A helper's error arrives as text alone."""
+    is_full = any(os.strerror(each) in str(error) for each in (errno.ENOSPC, errno.EDQUOT))
+    return full_disk() if is_full and _REMEDY not in str(error) else error
 
 
 def read_blob(digest: str) -> bytes | None:

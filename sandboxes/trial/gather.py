@@ -25,7 +25,8 @@ from tightbox.sandboxes.baseline.host_system import cached_system_layer
 from tightbox.sandboxes.baseline.host_tools import HostTools, find_tools
 from tightbox.sandboxes.baseline.workspace import workspace_of
 from tightbox.sandboxes.cache import Entry, find
-from tightbox.sandboxes.images.image import ImageError, Settings
+from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.images.image import ImageError, Repairs, Settings
 from tightbox.sandboxes.private_paths import check_tool_privacy, hidden_from_agent
 from tightbox.sandboxes.userns import (
     Identity,
@@ -141,9 +142,11 @@ def _cached_system(task: Task, left_out: list[Path]) -> Entry:
         from tightbox.sandboxes.baseline.image_system import cached_image_system
         from tightbox.sandboxes.images.sources import get_image
 
-        image = get_image(str(config.image))
-        with naming_image(task):
-            return cached_image_system(image, identity.system_owner, config.known_workdir)
+        repairs = Repairs()
+        while True:
+            image = get_image(str(config.image), extra_ca=task.extra_ca)
+            with repairs, naming_image(task):
+                return cached_image_system(image, identity.system_owner, config.known_workdir)
     if config.rootfs:
         return cached_own_system(config.rootfs, identity, left_out)
     return cached_system_layer(identity.system_owner)
@@ -155,8 +158,12 @@ def naming_image(task: Task) -> Iterator[None]:
     name = task.sandbox.image or f"of {task.sandbox.build}"
     try:
         yield
-    except ImageError as error:
-        raise type(error)(f"The image {name} cannot be used. {error}") from error
+    except (OSError, SandboxError) as error:
+        from tightbox.sandboxes.images.store import with_remedy
+
+        if not isinstance(cause := with_remedy(error), ImageError):
+            raise
+        raise type(cause)(f"The image {name} cannot be used. {cause}") from error
 
 
 def _settings(task: Task, system: Entry) -> Settings | None:

@@ -582,6 +582,7 @@ class BaseTrial:
             "backend": self.task.sandbox.backend,
             "tier": self.task.sandbox.tier,
             "image": image.digest if image else None,
+            "image_source": image.source(self.task.sandbox.image) if image else None,
             "workdir": self.spec.workspace if self.backend.is_built else None,
             "user": self.spec.identity.name if self.backend.is_built else None,
             "kernel": platform.release(),

@@ -22,6 +22,7 @@ from tightbox.sandboxes.baseline.sudo import NO_SUBORDINATE_IDS
 from tightbox.sandboxes.baseline.trust_stores import LOUD_JAVA_VARIABLE
 from tightbox.sandboxes.cache import FILES, Entry, cached_async
 from tightbox.sandboxes.errors import SandboxError, SetupError, SnapshotError
+from tightbox.sandboxes.images.image import Repairs
 from tightbox.sandboxes.layers import helper
 from tightbox.sandboxes.snapshots import Snapshot, lock_store
 from tightbox.sandboxes.spec import IMAGE_LAYER
@@ -61,13 +62,18 @@ class Preparation:
 
     async def baseline(self, snapshot: Snapshot | None = None) -> Baseline:
         """A snapshot comes on the baseline that it was made on, whatever the task gives by now."""
-        with ExitStack() as held:
-            if snapshot:
-                found = await self._with_snapshot(await self._under(snapshot, held), snapshot)
-            else:
-                found = await self._with_setup(await self._gather(gather_baseline, held), held)
-            held.pop_all()
-        return found
+        repairs = Repairs()
+        while True:
+            with repairs, ExitStack() as held:
+                if snapshot and repairs.seen:
+                    # Recalling a baseline fetches nothing.
+                    await in_thread(lambda: gather_baseline(self.task, self.evidence).release())
+                if snapshot:
+                    found = await self._with_snapshot(await self._under(snapshot, held), snapshot)
+                else:
+                    found = await self._with_setup(await self._gather(gather_baseline, held), held)
+                held.pop_all()
+                return found
 
     async def _under(self, snapshot: Snapshot, held: ExitStack) -> Baseline:
         """The baseline that it was made on."""

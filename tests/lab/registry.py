@@ -32,8 +32,8 @@ def write_login(folder, registry, password, **more):
 
 
 class Registry:
-    def __init__(self, folder, port, authority):
-        self.folder, self.port, self.name = folder, port, f"{HOST}:{port}"
+    def __init__(self, folder, port, authority, login):
+        self.folder, self.login, self.name = folder, login, f"{HOST}:{port}"
         self.password = os.urandom(12).hex()
         self._authority = authority
 
@@ -74,7 +74,7 @@ def _encoded(data):
 def running_registry(folder, network, login="basic", port=5000):
     """`login` is basic or token. Its certificate is from the lab's authority."""
     require_lab()
-    registry = Registry(folder, port, network.authority)
+    registry = Registry(folder, port, network.authority, login)
     (folder / "trust").mkdir(parents=True)
     (ca := folder / "trust/ca.crt").write_text(network.authority.certificate_pem)
     (own := folder / "server.pem").write_bytes(network.authority.issue(HOST))

@@ -1,7 +1,8 @@
-"""`tightbox prune` removes old trial folders."""
+"""`tightbox prune` removes old trial folders, or what the cache holds."""
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,12 +15,13 @@ from tightbox.cli import options
 from tightbox.cli.output import exit_on, print_json, safe, say
 from tightbox.evidence import prune as pruning
 from tightbox.evidence.errors import EvidenceError
-from tightbox.evidence.folders import trials_folder
+from tightbox.evidence.folders import cache_folder, trials_folder
 from tightbox.evidence.prune import PruneResult, StoredTrial, trials_in
 from tightbox.evidence.seal import read_unverified
 from tightbox.evidence.text import table
 from tightbox.netpolicy.taskfile.nodes import ConfigError, Node, Source
 from tightbox.netpolicy.taskfile.scalars import read_duration, read_size
+from tightbox.sandboxes.errors import SandboxError
 
 _REASONS = {
     "running": "it is running",
@@ -40,14 +42,25 @@ def prune(
         str | None,
         typer.Option(metavar="SIZE", help="Remove the oldest until the rest fit, like 5GiB."),
     ] = None,
+    cache: Annotated[
+        bool, typer.Option("--cache", help="Prune cached images and baselines, and no trial.")
+    ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
     as_json: options.AsJson = False,
 ) -> None:
     """Remove old trial folders. Never one that is running or has undelivered alarms.
 
+    With --cache, remove cached images and baselines instead: all that nothing uses, unless
+    --older-than or --max-size says less.
+
     Exits 0; 1 if a folder could not be removed; 2 for bad input.
     """
-    with exit_on(ConfigError, EvidenceError, as_json=as_json):
+    with exit_on(ConfigError, EvidenceError, SandboxError, as_json=as_json):
+        if cache:
+            if folder:
+                raise ConfigError(None, "--cache takes no DIR. XDG_CACHE_HOME says where it is.")
+            bounds = (older_than, max_size) != (None, None) and _bounds(older_than, max_size)
+            raise typer.Exit(_prune_cache(*(bounds or (None, None)), dry_run, as_json))
         seconds, size = _bounds(older_than, max_size)
         if folder is None and not trials_folder().exists():
             stored = []
@@ -65,6 +78,27 @@ def prune(
     else:
         _show(result, "Would remove" if dry_run else "Removed")
     raise typer.Exit(1 if result.problems else 0)
+
+
+def _prune_cache(seconds: float | None, size: int | None, dry_run: bool, as_json: bool) -> int:
+    from tightbox.sandboxes.prune import prune_cache
+
+    try:
+        result = prune_cache(seconds, size, dry_run=dry_run)
+    except OSError as error:
+        raise SandboxError(f"The cache cannot be pruned: {error}") from error
+    for problem in result.problems:
+        say(problem)
+    if as_json:
+        print_json(asdict(result) | {"dry_run": dry_run})
+    else:
+        for kind in sorted(result.removed | result.left):
+            removed, left = (decimal(each.get(kind, 0)) for each in (result.removed, result.left))
+            typer.echo(f"{safe(kind):<16}{removed:>10} to go{left:>12} to stay")
+        removed, left = (decimal(sum(each.values())) for each in (result.removed, result.left))
+        verb = "Would remove" if dry_run else "Removed"
+        typer.echo(f"{verb} {removed} from {safe(cache_folder())}, leaving {left}.")
+    return 1 if result.problems else 0
 
 
 def _stored_in(parent: Path) -> Iterator[StoredTrial]:

@@ -20,7 +20,7 @@ from tightbox.sandboxes.images.image import ImageError
 from tightbox.sandboxes.images.registry import client
 from tightbox.sandboxes.images.registry.logins import find_login
 from tightbox.sandboxes.images.registry.transport import nearness
-from tightbox.sandboxes.images.sources import get_image, source_of
+from tightbox.sandboxes.images.sources import get_image, index_of
 
 NAME = f"{HOST}/team/app"
 DIGEST = f"sha256:{'a' * 64}"
@@ -101,8 +101,7 @@ def test_a_tag_is_asked_for_once_and_again_only_on_request(registry):
 def test_an_indexs_digest_is_recorded(registry):
     index = images.add_index(registry.layout, [images.add_manifest(registry.layout, [])])
     images.add_tag(registry.layout, index)
-    image = get_image(NAME)
-    assert source_of(NAME, image) == {"name": NAME, "index": index["digest"], "id": image.id}
+    assert index_of(NAME, get_image(NAME).digest) == index["digest"]
 
 
 def test_content_must_match_the_digest_that_names_it(registry):

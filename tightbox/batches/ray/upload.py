@@ -28,6 +28,7 @@ from tightbox.evidence.folders import cache_folder
 from tightbox.evidence.keys import public_pem
 from tightbox.netpolicy.ceiling import Ceiling, CertificateRules, stacked
 from tightbox.netpolicy.errors import TaskError
+from tightbox.netpolicy.images import LocalImage
 from tightbox.netpolicy.site import Production
 from tightbox.netpolicy.task import Task, under_ceiling, with_production
 from tightbox.netpolicy.taskfile.ceiling import ceiling_in_force
@@ -111,7 +112,7 @@ class Packer:
         private = frozenset(hidden_from_agent(task, None).values()) - needed
         spec = task.sandbox
         sources = {spec.workspace, spec.rootfs, spec.build, *(each.source for each in spec.mounts)}
-        paths = {each for each in sources | needed if each}
+        paths = {each for each in (*sources, *needed, spec.image_path) if each}
         outermost = sorted(
             each for each in paths if paths.isdisjoint(each.parents) or private & {*each.parents}
         )
@@ -245,6 +246,9 @@ def _unpickled(folder: Path, root: Path) -> Task:
 
     with open(folder / _TASK, "rb") as file:
         task: Task = Placing(file).load()
+    if local := LocalImage.parse(task.sandbox.image or ""):
+        moved = replace(local, path=str(root / local.path.lstrip("/")))
+        task = replace(task, sandbox=replace(task.sandbox, image=str(moved)))
     return task
 
 
