@@ -100,7 +100,16 @@ class Resize(_Ticketed):
     size: tuple[int, int]
 
 
-type InitRequest = CommandRequest | SandboxRequest | Signal | Broadcast | SetClock | Resize
+class LimitFileSize(_Ticketed):
+    """Only a container's PID 1 acts on it. It is how writes fail there once the disk is full."""
+
+    type: Literal["limit_file_size"]
+    size: int | None
+
+
+type InitRequest = (
+    CommandRequest | SandboxRequest | Signal | Broadcast | SetClock | Resize | LimitFileSize
+)
 
 
 class Usage(TypedDict):

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Literal, TypedDict
 
 from tightbox.audits.lab.processes import PassedFd
-from tightbox.sandboxes.docker.netns_holder import connect_to_supervisor
+from tightbox.sandboxes.docker.holder import connect_to_supervisor
 from tightbox.system.ipc import Channel, ChannelClosed, pack_json, unpack_pickle
 from tightbox.system.syscalls import pidfd_open
 

@@ -26,6 +26,7 @@ from tightbox.sandboxes.docker.client import DockerClient, connect, failing_as
 from tightbox.sandboxes.docker.diff import FETCHED, ContainerLayerContext, Fetch, UnpackWorkspace
 from tightbox.sandboxes.docker.grader_mounts import with_graders_mounts
 from tightbox.sandboxes.docker.guest_init import ENGINE_FILES, GuestConfig
+from tightbox.sandboxes.docker.holder_client import DiskReports
 from tightbox.sandboxes.docker.images import REPOSITORY, SETUP_IMAGE
 from tightbox.sandboxes.docker.launch import (
     SECONDS_TO_START,
@@ -37,14 +38,15 @@ from tightbox.sandboxes.docker.launch import (
 from tightbox.sandboxes.docker.spec import Plan, Volumes, check_sources, check_targets
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.gateway import attach_gateway
-from tightbox.sandboxes.init_client import InitClient
+from tightbox.sandboxes.init.command import Command
+from tightbox.sandboxes.init_client import InitClient, Process
 from tightbox.sandboxes.layers.export import Export
 from tightbox.sandboxes.layers.helper import OBJECTS, FileJob
 from tightbox.sandboxes.layers.layer import FILE, LISTING, Item, Layer, read_listing
 from tightbox.sandboxes.layers.overlay import Area
 from tightbox.sandboxes.messages import ContainerReady, InitRequest, SandboxEvent
 from tightbox.sandboxes.native.grader_links import GraderSpec
-from tightbox.sandboxes.native.seccomp import filter_programs
+from tightbox.sandboxes.native.seccomp import filter_programs, reserving_at_most
 from tightbox.sandboxes.spec import Bind, ResolvedLimits, SandboxSpec
 from tightbox.sandboxes.supervisor import Supervisor
 from tightbox.system.ipc import ChannelClosed, close_all
@@ -80,6 +82,11 @@ class ContainerSandbox(InitClient):
         self._is_frozen = False
         self._thawing: asyncio.Task[None] | None = None
         self._is_released = False
+        self._is_full = self._has_reported_disk = False
+        self._disk: DiskReports | None = None
+        if "disk" in plan.guest.spec.limits.mechanisms:
+            self._disk = DiskReports(launched.holder, self._limit_file_size, self._lose_watcher)
+            channel.before_exit = self._check_disk
 
     @classmethod
     async def started(
@@ -100,6 +107,9 @@ class ContainerSandbox(InitClient):
                 close_all(launched.listeners)
             ready = await _ready(channel)
             await in_thread(lambda: _finish_starting(engine, launched.container, plan, ready))
+            if "disk" in plan.guest.spec.limits.mechanisms:
+                with failing_as("The limit on disk could not be set"):
+                    await in_thread(lambda: launched.holder.watch_disk(launched.container, plan))
         except BaseException:
             channel.close()
             await in_thread(launched.remains.close)
@@ -108,12 +118,19 @@ class ContainerSandbox(InitClient):
 
     async def request(self, request: InitRequest) -> None:
         """A frozen PID 1 acts when it is thawed, so only its clearing is waited for."""
+        if request["type"] == "check_limits":
+            await self._check_disk(0)
+            self._has_reported_disk = False
         if not self._is_frozen or request["type"] == "clear":
             await super().request(request)
         # The clock is set again after the thaw, or it would count the pause.
         elif request["type"] != "clock":
             with suppress(ChannelClosed):
                 await self._channel.put(request)
+
+    async def start(self, command: Command) -> Process:
+        self._has_reported_disk = False
+        return await super().start(command)
 
     async def freeze(self) -> None:
         await self.thawed()
@@ -142,6 +159,8 @@ class ContainerSandbox(InitClient):
         if not self._is_released:
             self._is_released = True
             self._channel.close()
+            if self._disk:
+                await self._disk.close()
             await in_thread(self._launched.remains.close)
 
     async def exact_times(self) -> Mapping[str, int]:
@@ -156,6 +175,30 @@ class ContainerSandbox(InitClient):
         finally:
             self._listed = self.times
         return listed.times
+
+    async def _check_disk(self, code: int) -> None:
+        """A limit is reported before the exit that it caused."""
+        if self._disk:
+            await self._disk.check()
+        if code and self._is_full:
+            self._report_disk()
+
+    def _limit_file_size(self, size: int | None) -> None:
+        self._is_full = size is not None
+        self.send({"type": "limit_file_size", "size": size})
+        if self._is_full:
+            self._report_disk()
+
+    def _report_disk(self) -> None:
+        # Once for each command that is started, so a workload cannot fill the log.
+        if not self._has_reported_disk:
+            self._has_reported_disk = True
+            self._on_event({"type": "limit", "limit": "disk"})
+
+    def _lose_watcher(self) -> None:
+        if not self.is_gone:
+            self._on_event({"type": "lost"})
+            self.begin_discarding()
 
     def _take_event(self, event: SandboxEvent) -> None:
         if event["type"] == "times":
@@ -259,10 +302,10 @@ class DockerBackend(Backend):
         self.engine = engine = await in_thread(connect)
         config, path = self._task.sandbox, self._task.path
         engine.require_runtime(str(config.runtime))
-        if config.limits.disk is not None:
+        if config.limits.disk is not None and "disk" not in engine.mechanisms:
             raise SandboxError(
-                f"{path}:{config.limits.line}: the Docker backend cannot enforce the limit on "
-                "disk. Remove it, or use the native backend."
+                f"{path}:{config.limits.line}: the limit on disk cannot be enforced on the "
+                f"engine's storage driver, {engine.info.get('Driver')}. Use overlay2."
             )
         for mount in config.mounts:
             if is_within(mount.target, runtime_bundle.INSIDE, *ENGINE_FILES):
@@ -352,6 +395,8 @@ class DockerBackend(Backend):
         mounts = (runtime_bundle.INSIDE, *ENGINE_FILES, *_KERNEL_FOLDERS, *targets, *scratch)
         is_writable = any(bind.writable for bind in spec.binds)
         filters = filter_programs(sole_user=False, host_writable=is_writable)
+        if "disk" in spec.limits.mechanisms:
+            filters = (*filters, reserving_at_most(spec.limits.disk))
         gateway = partial(
             attach_gateway, spec.direct_endpoints, spec.direct_ports, spec.synthetic_range
         )

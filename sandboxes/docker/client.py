@@ -20,6 +20,10 @@ from tightbox.sandboxes.errors import SandboxError
 
 DEFAULT_ADDRESS = "unix:///var/run/docker.sock"
 
+WATCHED = "watcher"
+
+# The engine's own driver, and the containerd store's.
+_OVERLAYS = ("overlay2", "overlayfs")
 _OLDEST_API = (1, 41)
 _SECONDS_TO_ANSWER = 600
 _MAX_CONNECTIONS = 64
@@ -52,7 +56,8 @@ class DockerClient:
     def mechanisms(self) -> dict[str, str]:
         """What enforces each limit that the engine can."""
         limits = [name for name, feature in _LIMITS.items() if self.info.get(feature)]
-        return dict.fromkeys([*limits, "pause"], "docker")
+        disk = {"disk": WATCHED} if self.info.get("Driver") in _OVERLAYS else {}
+        return dict.fromkeys([*limits, "pause"], "docker") | disk
 
     def new_client(self) -> Any:
         """For its caller to change, and to close."""

@@ -217,6 +217,10 @@ class ComposeBackend(DockerBackend):
             time_limit=spec.time_limit + SECONDS_TO_COME_UP,
         )
 
+    def _adjusted(self, plan: Plan) -> Plan:
+        # A service's user is any that it names.
+        return replace(plan, owns_mounts=False)
+
     async def _freeze(self) -> None:
         freezing = (each.freeze() for each in (self.sandbox, *self._others))
         for failure in await asyncio.gather(*freezing, return_exceptions=True):
@@ -278,4 +282,4 @@ class _SecondaryBackend(DockerBackend):
 
     def _adjusted(self, plan: Plan) -> Plan:
         binds = (*plan.own_binds, *self._network_files)
-        return replace(plan, joins=self._leader.sandbox.id, own_binds=binds)
+        return replace(plan, joins=self._leader.sandbox.id, own_binds=binds, owns_mounts=False)

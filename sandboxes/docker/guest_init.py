@@ -16,6 +16,7 @@ from typing import BinaryIO
 
 from tightbox.sandboxes.cgroups.fs import Gauges
 from tightbox.sandboxes.docker import file_times
+from tightbox.sandboxes.docker.disk_limit import limit_file_size
 from tightbox.sandboxes.docker.mux import MESSAGE, PICKLE, Frames, Mux
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.init import monitor
@@ -77,6 +78,8 @@ _GAUGES = {
 class ContainerLauncher(Launcher):
     def _apply_limits(self, command: Command, key: int) -> None:
         Launcher._apply_limits(self, command, key)
+        if _MuxChannel.max_file_size is not None:
+            limit_file_size([0], _MuxChannel.max_file_size)
         # PID 1 shares the cgroup, and must be the last that the kernel kills for memory.
         with suppress(OSError):
             syscalls.write_proc("self/oom_score_adj", "1000")
@@ -186,6 +189,9 @@ def _gauges() -> Iterator[tuple[str, int]]:
 class _MuxChannel:
     """PID 1's end of the mux, in the shape of a native sandbox's channel."""
 
+    max_file_size: int | None = None
+    """For each new command, while the disk is full."""
+
     def __init__(
         self, mux: Mux, times: Callable[[], Iterator[dict[str, int]]], *, reports_times: bool
     ) -> None:
@@ -215,6 +221,12 @@ class _MuxChannel:
                 self._report_times()
             elif request["type"] == "list_times":
                 self._list_times()
+            elif request["type"] == "limit_file_size":
+                _MuxChannel.max_file_size = request["size"]
+                # Twice, for what was forked meanwhile.
+                for _ in range(2):
+                    names = filter(str.isdigit, os.listdir("/proc"))
+                    limit_file_size(set(map(int, names)) - {os.getpid()}, request["size"])
             pickles, self._pickles = self._pickles, []
             self._is_clearing = request["type"] == "clear"
             yield request, pickles

@@ -11,7 +11,7 @@ import pickle
 import socket
 import struct
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from copy import copy
 from dataclasses import dataclass
@@ -24,12 +24,13 @@ from tightbox.sandboxes.docker.client import DockerClient, failing_as
 from tightbox.sandboxes.docker.guest_init import LENGTH_BYTES, GuestConfig
 from tightbox.sandboxes.docker.images import empty_image
 from tightbox.sandboxes.docker.mux import MESSAGE, PICKLE, Mux
-from tightbox.sandboxes.docker.netns_holder import SOCKET, MakeNetwork
+from tightbox.sandboxes.docker.holder import SOCKET
+from tightbox.sandboxes.docker.holder_client import Holder
 from tightbox.sandboxes.docker.spec import Plan, Settings, holder_settings
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.layers.layer import FILE, Layer, chunks_of
-from tightbox.sandboxes.messages import ChildEvent, ContainerReady, InitEvent, InitRequest
-from tightbox.system.ipc import Channel, ChannelClosed, close_all, pack_pickle
+from tightbox.sandboxes.messages import ContainerReady, InitEvent, InitRequest
+from tightbox.system.ipc import Channel, ChannelClosed, close_all
 
 SECONDS_TO_START = 120
 
@@ -104,6 +105,7 @@ class Launched:
     attached: int
     """The engine's socket for its standard streams. The caller takes it and the listeners over."""
     listeners: list[int]
+    holder: Holder
     remains: ExitStack
     """Closing this removes both containers."""
 
@@ -118,20 +120,16 @@ def launch(engine: DockerClient, plan: Plan, contents: Iterable[bytes]) -> Launc
         remains = undo.enter_context(ExitStack())
         rendezvous = remains.enter_context(RendezvousSocket(engine))
         settings = holder_settings(rendezvous.image, rendezvous.bundle, rendezvous.folder)
-        holder = plan.joins or rendezvous.start(settings)
-        container = engine.create(plan.workload(rendezvous.bundle, holder))
+        own = rendezvous.start(settings)
+        remains.callback((holder := Holder(engine, rendezvous.accept())).close)
+        undo.callback(close_all, listeners := [] if plan.joins else holder.make_network(plan))
+        mapped = holder.map_mounts(plan)
+        container = engine.create(plan.workload(rendezvous.bundle, plan.joins or own, mapped))
         remains.callback(engine.remove, container)
-        listeners = []
-        # The holder ends when this closes. Its namespace then lives on with the workload.
-        with ExitStack() as holding:
-            if not plan.joins:
-                holding.callback((channel := rendezvous.accept()).close)
-                listeners = _make_network(channel, plan)
-                undo.callback(close_all, listeners)
-            stream = undo.enter_context(_attach(engine, container))
-            engine.api.start(container)
+        stream = undo.enter_context(_attach(engine, container))
+        engine.api.start(container)
         _send_config(stream, plan, contents)
-        launched = Launched(container, stream.detach(), listeners, remains.pop_all())
+        launched = Launched(container, stream.detach(), listeners, holder, remains.pop_all())
         undo.pop_all()
         return launched
 
@@ -144,20 +142,6 @@ def contents_of(layer: Layer, place_of: Callable[[str], Path]) -> Iterator[bytes
                 if os.fstat(file.fileno()).st_size != item.size:
                     raise SandboxError(f"The kept copy of {path} is damaged.")
                 yield from chunks_of(file.fileno(), item.size)
-
-
-def _make_network(holder: Channel[MakeNetwork, ChildEvent], plan: Plan) -> list[int]:
-    payload = pack_pickle(plan.make_network)
-    try:
-        holder.send({"type": "make_network"}, [payload, *plan.lent])
-        answer, listeners = holder.receive()
-    except ChannelClosed:
-        raise SandboxError("The container that makes the gateway ended early.") from None
-    finally:
-        os.close(payload)
-    if answer["type"] == "failed":
-        raise SandboxError(f"The container's gateway could not be made: {answer['problem']}")
-    return listeners
 
 
 def _attach(engine: DockerClient, container: str) -> socket.socket:
@@ -192,6 +176,8 @@ class MuxClient:
             attached, os.dup(attached), copy(config.reports), copy(config.requests), self._unwrap
         )
         self._wrapped = bytearray()
+        self.before_exit: Callable[[int], Awaitable[None]] | None = None
+        """Is given a command's status, before its exit is passed on."""
         self.errors = b""
         """The end of PID 1's standard error."""
         self._streams: dict[int, list[int]] = {}
@@ -214,6 +200,8 @@ class MuxClient:
             raise ChannelClosed
         if message["type"] == "started":
             return message, self._streams.pop(message["key"])
+        if message["type"] == "exited" and self.before_exit:
+            await self.before_exit(message["code"])
         if message["type"] == "refused":
             close_all(self._streams.pop(message["key"]))
         return message, []

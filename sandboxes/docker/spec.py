@@ -9,7 +9,7 @@ import posixpath
 import stat
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from tightbox.sandboxes.docker import runtime_bundle
 from tightbox.sandboxes.docker.client import DockerClient, failing_as
 from tightbox.sandboxes.docker.guest_init import GuestConfig
 from tightbox.sandboxes.docker.images import empty_image
-from tightbox.sandboxes.docker.netns_holder import RENDEZVOUS_FOLDER
+from tightbox.sandboxes.docker.holder import RENDEZVOUS_FOLDER
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.layers.layer import LINK, LISTING, read_listing
 from tightbox.sandboxes.spec import MIB, Bind
@@ -26,6 +26,13 @@ from tightbox.system.layout import HOSTNAME
 from tightbox.system.paths import is_within
 
 CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "SETGID", "SETUID")
+_HOLDERS_CAPABILITIES = (
+    *("NET_ADMIN", "SYS_ADMIN"),
+    # To enter the engine's mount namespace, and to write maps of ids.
+    *("SYS_CHROOT", "SETUID", "SETGID", "SETFCAP"),
+    # To see the workload's open files, and to end it.
+    *("SYS_PTRACE", "KILL"),
+)
 _PERIOD = 100_000
 # What shares the cgroup with the workload: PID 1, and gVisor's kernel with its threads.
 OWN_MEMORY = {RUNC: 24 * MIB, GVISOR: 128 * MIB}
@@ -71,19 +78,30 @@ class Plan:
     own_binds: Sequence[Bind] = ()
     binds: Sequence[Bind] | None = None
     """In place of the spec's."""
+    owns_mounts: bool = True
+    """Whether an ordinary caller's files in a mount are the workload's, or keep their owner."""
+
+    @property
+    def is_gvisor(self) -> bool:
+        return self.runtime == GVISOR
+
+    @property
+    def all_binds(self) -> list[Bind]:
+        spec = self.guest.spec
+        return [*spec.tools, *(spec.binds if self.binds is None else self.binds), *self.own_binds]
 
     @property
     def capabilities(self) -> list[str]:
         """Without no_new_privs, PID 1 needs one more to load its filter, and one to drop both."""
         return [*CAPABILITIES, *["SYS_ADMIN", "SETPCAP"] * self.guest.spec.identity.sudo]
 
-    def workload(self, bundle: Path, holder: str) -> Settings:
+    def workload(self, bundle: Path, holder: str, mapped: Mapping[str, str]) -> Settings:
+        """`mapped` has the paths to bind in place of some sources."""
         spec = self.guest.spec
-        given = spec.binds if self.binds is None else self.binds
-        binds = [Bind(str(bundle), runtime_bundle.INSIDE), *spec.tools, *given]
+        binds = [replace(e, source=mapped.get(e.source, e.source)) for e in self.all_binds]
         # Under gVisor PID 1 needs this to read the marks of commands, which do not inherit it.
         added = [*self.capabilities, *["SYS_RESOURCE"] * (self.runtime == GVISOR)]
-        host: Settings = _host([*binds, *self.own_binds]) | {
+        host: Settings = _host([Bind(str(bundle), runtime_bundle.INSIDE), *binds]) | {
             "NetworkMode": f"container:{holder}",
             "Tmpfs": dict(self.tmpfs),
             "Runtime": self.runtime,
@@ -127,17 +145,17 @@ def helper_settings(image: str, bundle: Path, rendezvous: Path) -> Settings:
         "CapAdd": ["DAC_OVERRIDE"],
         "SecurityOpt": ["no-new-privileges", "label=disable"],
     }
-    return _container(image, "netns_holder") | {"HostConfig": _host(binds) | own}
+    return _container(image, "holder") | {"HostConfig": _host(binds) | own}
 
 
 def holder_settings(image: str, bundle: Path, rendezvous: Path) -> Settings:
-    """For the container that makes the gateway, and holds the network namespace."""
+    """For the container that makes the gateway, maps the mounts and watches the disk."""
     settings = helper_settings(image, bundle, rendezvous)
     host = settings["HostConfig"]
-    host["CapAdd"] += ["NET_ADMIN", "SYS_ADMIN"]
-    # It sets the kernel's options for the two networks, in /proc/sys.
-    host["SecurityOpt"] += ["apparmor=unconfined"]
-    host |= {"ReadonlyPaths": []}
+    host["CapAdd"] += _HOLDERS_CAPABILITIES
+    # It sets the kernel's options for the two networks, in /proc/sys, and makes mounts.
+    host["SecurityOpt"] += ["apparmor=unconfined", "seccomp=unconfined"]
+    host |= {"ReadonlyPaths": [], "PidMode": "host"}
     return settings | {"Hostname": HOSTNAME}
 
 

@@ -18,7 +18,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 import pyseccomp
-from pyseccomp import ALLOW, EQ, ERRNO, MASKED_EQ, NE, NOTIFY, Arg, Attr, SyscallFilter
+from pyseccomp import ALLOW, EQ, ERRNO, GT, MASKED_EQ, NE, NOTIFY, Arg, Attr, SyscallFilter
 
 from tightbox.sandboxes.init.folder_modes import MODE_CALLS
 from tightbox.sandboxes.init.listener import OWN_THREADS
@@ -97,6 +97,9 @@ _MODE_ARGUMENT = {
 _FLAGS_ARGUMENT = {"open": 1, "openat": 2}
 _LOW_32_BITS = 0xFFFFFFFF
 _AS_A_TREE = 2
+_PUNCH_HOLE = 0x2
+# FS_IOC_RESVSP, FS_IOC_RESVSP64 and FS_IOC_ZERO_RANGE.
+_RESERVING_IOCTLS = (0x40305828, 0x4030582A, 0x40305839)
 _CLONE_NEWTIME = 0x80
 _NEW_LISTENER, _WAIT_KILLABLE_RECV = 0x8, 0x20
 
@@ -113,7 +116,7 @@ def load_filters(programs: Sequence[bytes], *, renames: bool = True) -> int | No
     """Returns the listener, if there can be one. The strictest answer among the filters wins."""
     if not programs:
         return None
-    with_renames, with_namespaces, without, refusals = programs
+    with_renames, with_namespaces, without, *refusals = programs
     with_listener = with_renames if renames else with_namespaces
     try:
         listener = load_seccomp_filter(with_listener, _NEW_LISTENER | _WAIT_KILLABLE_RECV)
@@ -121,8 +124,21 @@ def load_filters(programs: Sequence[bytes], *, renames: bool = True) -> int | No
         # Linux before 5.19, gVisor, or a container whose own filter has the chain's one listener.
         listener = None
         load_seccomp_filter(without)
-    load_seccomp_filter(refusals)
+    for program in refusals:
+        load_seccomp_filter(program)
     return listener
+
+
+@functools.lru_cache(maxsize=16)
+def reserving_at_most(size: int) -> bytes:
+    """One more refusal, for a disk that is only watched: `fallocate` takes any size at once."""
+    calls = SyscallFilter(ALLOW)
+    is_no_hole = Arg(1, MASKED_EQ, _PUNCH_HOLE, 0)
+    _add(calls, ERRNO(errno.ENOSPC), "fallocate", is_no_hole, Arg(3, GT, size))
+    # These do the same, with a size that a filter cannot read.
+    for request in _RESERVING_IOCTLS:
+        _add(calls, ERRNO(errno.ENOTTY), "ioctl", Arg(1, MASKED_EQ, _LOW_32_BITS, request))
+    return _compile(calls)
 
 
 @functools.cache

@@ -127,9 +127,9 @@ def pivot_root(new_root: str, put_old: str) -> None:
     _call("pivot_root", new_root, new_root, put_old)
 
 
-def open_tree(path: str, *, follow: bool = True) -> int:
+def open_tree(path: str, *, follow: bool = True, recursive: bool = True) -> int:
     """A detached copy of the mounts at and beneath `path`."""
-    flags = _OPEN_TREE_CLONE | _AT_RECURSIVE | (0 if follow else _AT_SYMLINK_NOFOLLOW)
+    flags = _OPEN_TREE_CLONE | _AT_RECURSIVE * recursive | (0 if follow else _AT_SYMLINK_NOFOLLOW)
     return _call("open_tree", path, _AT_FDCWD, path, flags | os.O_CLOEXEC)
 
 

@@ -6,7 +6,7 @@ from tests.lab.boxes import AS_ROOT
 from tests.lab.callers import Caller
 from tests.lab.docker import BUSYBOX
 
-collect_ignore = [] if AS_ROOT else ["test_docker.py", "test_compose.py"]
+collect_ignore = [] if AS_ROOT else ["test_docker.py", "test_compose.py", "test_confinement.py"]
 
 
 @pytest.fixture(scope="module")

@@ -137,7 +137,6 @@ def test_a_missing_engine_image_or_permission_gives_one_clear_message(member, en
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"limits": {"disk": "1GiB"}}, "cannot enforce the limit on disk"),
         ({"limits": {"processes": 9}, "runtime": "runsc"}, "cannot enforce the limit on processes"),
         ({"mounts": [{"source": ".", "target": "/etc/hosts"}]}, "tightbox's own"),
         ({"tools": ["git"]}, "is for the native backend"),

@@ -20,7 +20,7 @@ print(*{name.partition(".")[0] for name in set(sys.modules) - before})
     "module",
     [
         "tightbox.sandboxes.docker.guest_init",
-        "tightbox.sandboxes.docker.netns_holder",
+        "tightbox.sandboxes.docker.holder",
         "tightbox.sandboxes.gateway",
         "tightbox.audits.sabotage.docker_guest",
         "tightbox.audits.docker.sidecar_main",

@@ -1,0 +1,120 @@
+"""The limit on disk and a caller's rights in mounts, against a real engine."""
+
+import os
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from tests.lab.boxes import output
+from tests.lab.callers import eventually
+from tests.lab.docker import BUSYBOX, PYTHON
+from tests.sandboxes.docker.test_docker import on_docker
+from tightbox import SandboxError
+
+pytestmark = pytest.mark.usefixtures("docker_host")
+
+RUNTIMES = pytest.mark.parametrize("runtime", ["runc", "runsc"])
+SMALL = {"disk": "8MiB"}
+# Slow enough for a watcher that stalls, and bounded.
+KEEP_WRITING = "for n in $(seq 400); do head -c 262144 /dev/zero || exit 7; sleep 0.02; done"
+
+
+@RUNTIMES
+def test_writes_fail_at_the_limit_on_disk_until_room_is_made(boxes, engine, runtime):
+    with boxes.new(on_docker(engine.image(BUSYBOX), runtime=runtime, limits=SMALL)) as box:
+        assert box.exec("fallocate -l 4194304 fits && rm fits").limit is None
+        assert "No space left" in box.exec("fallocate -l 1073741824 big").stderr
+        for opening in ("exec > /tmp/big", "exec > gone; rm gone", "exec >> /etc/hosts"):
+            result = box.exec(f"{opening}; head -c 7340032 /dev/zero; {KEEP_WRITING}")
+            assert (result.exit_code, result.limit) == (7, "disk"), opening
+            output(box, "rm -f /tmp/big; : > /etc/hosts")
+            assert box.exec("head -c 4194304 /dev/zero > small && rm small").exit_code == 0
+    assert box.summary["complete"]
+    assert box.summary["limits"]["disk"]["enforced_by"] == "watcher"
+
+
+HIDER = """
+import os, socket, time
+ours, theirs = socket.socketpair()
+for _ in range(400):
+    fd = os.open("/tmp/hidden", os.O_RDWR | os.O_CREAT)
+    os.unlink("/tmp/hidden")
+    os.write(fd, bytes(2 << 20))
+    os.write(fd, b"x")
+    socket.send_fds(ours, [b"x"], [fd])
+    os.close(fd)
+    time.sleep(0.05)
+"""
+DEFIER = """
+import os, resource, time
+fd = os.open("big", os.O_WRONLY | os.O_CREAT)
+for _ in range(80):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1))
+    try:
+        os.write(fd, bytes(8 << 20))
+    except OSError:
+        pass
+    time.sleep(0.02)
+time.sleep(20)
+"""
+
+
+def test_a_workload_can_neither_hide_its_files_nor_lift_the_limit(boxes, engine):
+    with boxes.new(on_docker(engine.image(PYTHON), limits=SMALL)) as box:
+        hidden = box.exec(["python3", "-c", HIDER])
+        assert (hidden.limit, "File too large" in hidden.stderr) == ("disk", True)
+        with pytest.raises(SandboxError, match="ended unexpectedly"):
+            box.exec(["python3", "-c", DEFIER])
+    assert not box.summary["complete"]
+
+
+@RUNTIMES
+def test_a_mount_gives_root_inside_only_the_callers_rights(member, engine, runtime):
+    shared = member.write("shared/own", "own\n").parent
+    (shared / "own").chmod(0o600)
+    (shared / "closed").mkdir(0o700)
+    for name, mode in (("closed/file", 0o644), ("secret", 0o640), ("public", 0o644)):
+        (shared / name).write_text(f"{name}\n")
+        (shared / name).chmod(mode)
+    os.chown(shared, member.uid, member.uid)
+    script = (
+        "cd /shared; touch made; until [ -e later ]; do sleep 0.05; done; "
+        "chmod 666 secret public; chown 0 secret; echo changed >> public; "
+        "cat own public secret closed/file later /read/secret /read/later"
+    )
+
+    def add_later():
+        assert eventually((shared / "made").exists, 60)
+        (shared / "draft").touch(0o600)
+        (shared / "draft").write_text("later\n")
+        (shared / "draft").rename(shared / "later")
+
+    mounts = [
+        {"source": "shared", "target": "/shared", "writable": True},
+        {"source": "shared", "target": "/read"},
+    ]
+    with ThreadPoolExecutor() as pool:
+        adding = pool.submit(add_later)
+        outcome = member.run(on_docker(runtime=runtime, mounts=mounts), "sh", "-c", script)
+    assert outcome.stdout == "own\npublic\n", outcome.stderr
+    adding.result()
+    assert (shared / "made").stat().st_uid == member.uid
+    assert (shared / "secret").stat().st_mode & 0o777 == 0o640
+    assert not any(Path(f"/proc/{engine.process.pid}/root/run/tightbox-mounts").iterdir())
+    # The control: a plain bind shows them all.
+    plain = {"volumes": [f"{shared}:/a:ro"], "network_mode": "none", "remove": True}
+    shown = engine.client.containers.run(BUSYBOX, "cat /a/secret /a/closed/file /a/later", **plain)
+    assert shown == b"secret\nclosed/file\nlater\n"
+
+
+def test_a_mount_does_not_uncover_what_another_hides(member, engine):
+    covered = member.write("shared/inner/covered", "").parent
+    mounting = ["nsenter", f"--mount=/proc/{engine.process.pid}/ns/mnt"]
+    subprocess.run([*mounting, "mount", "-t", "tmpfs", "tmpfs", covered], check=True)
+    try:
+        outcome = member.run(on_docker(mounts=[{"source": "shared", "target": "/a"}]), "true")
+    finally:
+        subprocess.run([*mounting, "umount", covered], check=True)
+    assert (outcome.status, "covers files that you cannot see" in outcome.stderr) == (125, True)
