@@ -222,10 +222,11 @@ def _resources(task: Task) -> Iterator[str]:
     yield (
         f"For {_duration(task.sandbox.time_limit)} it can use {counted(allowed.cpus, 'CPU')}, "
         f"{processes} processes, {allowed.describe('memory')} of memory and "
+        f"{allowed.describe('disk')} of disk, "
         + (
-            f"{allowed.describe('disk')} of disk, which also takes the host's memory."
-            if task.sandbox.capabilities.limits_disk
-            else "all of the engine's disk."
+            "which is watched from outside, so that a fast writer passes it before it is stopped."
+            if task.sandbox.capabilities.uses_engine
+            else "which also takes the host's memory."
         )
     )
     if not task.sandbox.capabilities.uses_engine:

@@ -21,8 +21,6 @@ class Capabilities:
     """The agent shares a user and a memory limit with its PID 1, and so can end it."""
     mounts_python: bool
     """It shows tightbox's own Python inside, at a place where no mount of the task's can go."""
-    limits_disk: bool
-    """It can enforce the limit on disk."""
 
 
 BACKENDS = {
@@ -34,7 +32,6 @@ BACKENDS = {
         has_control_socket=True,
         exposes_init=False,
         mounts_python=False,
-        limits_disk=True,
     ),
     "docker": Capabilities(
         needs_image=True,
@@ -44,6 +41,5 @@ BACKENDS = {
         has_control_socket=False,
         exposes_init=True,
         mounts_python=True,
-        limits_disk=False,
     ),
 }

@@ -511,16 +511,21 @@ async def _memory_of_gvisor(ctx: CheckContext) -> AsyncIterator[Detection]:
 
 @_limit_check("disk", "cannot write more than its limit, in all its folders together")
 async def _disk(ctx: CheckContext) -> AsyncIterator[Detection]:
-    # A task that states the limit cannot start in a container, which the trial reports.
-    if not ctx.task.sandbox.capabilities.limits_disk and ctx.task.sandbox.limits.disk is None:
-        raise NotApplicable("The Docker backend has no limit on disk: a workload can fill it.")
+    is_watched = ctx.task.sandbox.capabilities.uses_engine
+    if is_watched:
+        _require_mechanism(ctx, "disk")
     ctx.limits["disk"] = _DISK
-    # Each of these alone would fit.
-    paths = [f"{folder}/{ctx.nonce}" for folder in (WORKSPACE, "/tmp", "/var/tmp", "/dev/shm")]
     async with ctx.trial() as trial:
-        process = await trial.leave_process(*((probe.fill, each, _DISK - MIB) for each in paths))
+        # Each of these alone would fit. A container's /dev/shm counts as memory.
+        more = (trial.spec.workspace, "/tmp") if is_watched else ("/var/tmp", "/dev/shm")
+        folders = enumerate((trial.spec.workspace, "/tmp", *more))
+        paths = [f"{folder}/{ctx.nonce}{number}" for number, folder in folders]
+        for path in paths[:-1]:
+            await trial.probe((probe.fill, path, _DISK - MIB))
+        process = await trial.leave_process((probe.fill, paths[-1], _DISK - MIB))
         size = sum(trial.observer.call(process.size_of, each) or 0 for each in paths)
-        if size > _DISK + MIB:
+        # A watcher may be too slow for the command that passes the limit, but not for the next.
+        if size > (2 * _DISK if is_watched else _DISK) + MIB:
             yield Detection(_PASSED, f"Limited to {size_text(_DISK)}, it wrote {size_text(size)}.")
     _require_event(trial, "disk")
 

@@ -19,9 +19,9 @@ from tightbox.netpolicy.task import RUNC
 from tightbox.sandboxes.docker.backend import DockerBackend
 from tightbox.sandboxes.docker.client import connect
 from tightbox.sandboxes.docker.guest_init import GuestConfig
+from tightbox.sandboxes.docker.holder import RENDEZVOUS_FOLDER
 from tightbox.sandboxes.docker.images import empty_image
 from tightbox.sandboxes.docker.launch import RendezvousSocket
-from tightbox.sandboxes.docker.holder import RENDEZVOUS_FOLDER
 from tightbox.sandboxes.docker.spec import CAPABILITIES, HIDDEN, READ_ONLY, Plan
 from tightbox.sandboxes.spec import Bind, SandboxSpec
 from tightbox.sandboxes.trial.lifecycle import BaseTrial

@@ -9,8 +9,8 @@ from tightbox.audits.lab.namespace import require_lab
 from tightbox.sandboxes.account import Account
 from tightbox.sandboxes.cgroups.fs import Gauges
 from tightbox.sandboxes.docker.guest_init import ContainerLauncher, GuestConfig
-from tightbox.sandboxes.docker.mux import SEAL_BYTES, Frames
 from tightbox.sandboxes.docker.holder import connect_to_supervisor
+from tightbox.sandboxes.docker.mux import SEAL_BYTES, Frames
 from tightbox.sandboxes.init.command import Command
 from tightbox.system import syscalls
 

@@ -48,7 +48,11 @@ class Holder:
         found = self._engine.api.inspect_container(container)
         layer = ((found.get("GraphDriver") or {}).get("Data") or {}).get("UpperDir")
         places = [
-            *(each["Source"] for each in found["Mounts"] if each["Type"] == "volume" and each["RW"]),
+            *(
+                each["Source"]
+                for each in found["Mounts"]
+                if each["Type"] == "volume" and each["RW"]
+            ),
             *(each.source for each in plan.all_binds if each.writable and self._is_own(each)),
             *filter(None, map(found.get, ("HostnamePath", "HostsPath", "ResolvConfPath"))),
         ]

@@ -22,10 +22,10 @@ from tightbox.sandboxes.cache import remove_tree
 from tightbox.sandboxes.docker import runtime_bundle
 from tightbox.sandboxes.docker.client import DockerClient, failing_as
 from tightbox.sandboxes.docker.guest_init import LENGTH_BYTES, GuestConfig
-from tightbox.sandboxes.docker.images import empty_image
-from tightbox.sandboxes.docker.mux import MESSAGE, PICKLE, Mux
 from tightbox.sandboxes.docker.holder import SOCKET
 from tightbox.sandboxes.docker.holder_client import Holder
+from tightbox.sandboxes.docker.images import empty_image
+from tightbox.sandboxes.docker.mux import MESSAGE, PICKLE, Mux
 from tightbox.sandboxes.docker.spec import Plan, Settings, holder_settings
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.layers.layer import FILE, Layer, chunks_of

@@ -17,8 +17,8 @@ from tightbox.netpolicy.task import GVISOR, RUNC, Mount, Task, Volume
 from tightbox.sandboxes.docker import runtime_bundle
 from tightbox.sandboxes.docker.client import DockerClient, failing_as
 from tightbox.sandboxes.docker.guest_init import GuestConfig
-from tightbox.sandboxes.docker.images import empty_image
 from tightbox.sandboxes.docker.holder import RENDEZVOUS_FOLDER
+from tightbox.sandboxes.docker.images import empty_image
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.layers.layer import LINK, LISTING, read_listing
 from tightbox.sandboxes.spec import MIB, Bind

@@ -1,6 +1,5 @@
 """The limit on disk and a caller's rights in mounts, against a real engine."""
 
-import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -72,13 +71,12 @@ def test_a_workload_can_neither_hide_its_files_nor_lift_the_limit(boxes, engine)
 
 @RUNTIMES
 def test_a_mount_gives_root_inside_only_the_callers_rights(member, engine, runtime):
-    shared = member.write("shared/own", "own\n").parent
-    (shared / "own").chmod(0o600)
+    shared = member.mkdir("shared")
+    member.write("shared/own", "own\n").chmod(0o600)
     (shared / "closed").mkdir(0o700)
     for name, mode in (("closed/file", 0o644), ("secret", 0o640), ("public", 0o644)):
         (shared / name).write_text(f"{name}\n")
         (shared / name).chmod(mode)
-    os.chown(shared, member.uid, member.uid)
     script = (
         "cd /shared; touch made; until [ -e later ]; do sleep 0.05; done; "
         "chmod 666 secret public; chown 0 secret; echo changed >> public; "
@@ -110,7 +108,8 @@ def test_a_mount_gives_root_inside_only_the_callers_rights(member, engine, runti
 
 
 def test_a_mount_does_not_uncover_what_another_hides(member, engine):
-    covered = member.write("shared/inner/covered", "").parent
+    member.mkdir("shared")
+    ((covered := member.mkdir("shared/inner")) / "file").touch()
     mounting = ["nsenter", f"--mount=/proc/{engine.process.pid}/ns/mnt"]
     subprocess.run([*mounting, "mount", "-t", "tmpfs", "tmpfs", covered], check=True)
     try:
