@@ -18,9 +18,10 @@ from tightbox.sandboxes.cgroups.fs import Gauges
 from tightbox.sandboxes.docker import file_times
 from tightbox.sandboxes.docker.disk_limit import limit_file_size
 from tightbox.sandboxes.docker.mux import MESSAGE, PICKLE, Frames, Mux
+from tightbox.sandboxes.docker.owners import CAP_CHOWN, OWNER_CALLS, change_owner
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.init import monitor
-from tightbox.sandboxes.init.command import KEPT_CAPABILITIES, Command, Launcher
+from tightbox.sandboxes.init.command import KEPT_CAPABILITIES, Account, Command, Launcher
 from tightbox.sandboxes.init.files import (
     clear,
     make_home,
@@ -76,6 +77,14 @@ _GAUGES = {
 
 @dataclass(frozen=True, slots=True)
 class ContainerLauncher(Launcher):
+    may_chown: bool = field(default=True, kw_only=True)
+
+    def _switch_user(self, command: Command) -> Account:
+        account = Launcher._switch_user(self, command)
+        if not (self.may_chown or account.user):
+            syscalls.capset(set(KEPT_CAPABILITIES) - {CAP_CHOWN})
+        return account
+
     def _apply_limits(self, command: Command, key: int) -> None:
         Launcher._apply_limits(self, command, key)
         if _MuxChannel.max_file_size is not None:
@@ -105,16 +114,22 @@ class GuestConfig:
     """For a grader: empty volumes, and the folder that each is to be a copy of."""
     reports_times: bool = False
     """If so, it sends the times of the workspace's changed files before it ends."""
+    guarded: tuple[str, ...] = ()
+    """An ordinary caller's writable mounts. If there are any, only PID 1 may change owners."""
     requests: Frames = field(default_factory=Frames, repr=False)
     reports: Frames = field(default_factory=Frames, repr=False)
 
     def launcher(self, gauges: Gauges, reports: int) -> ContainerLauncher:
         """`reports` is PID 1's way to the supervisor, which no command may be left."""
-        return ContainerLauncher(self.spec.identity, self.spec.limits, gauges)
+        return ContainerLauncher(
+            self.spec.identity, self.spec.limits, gauges, may_chown=not self.guarded
+        )
 
     def drop_capabilities(self) -> None:
         """Those that the engine gave PID 1 for loading its filter."""
         if self.spec.identity.sudo:
+            if self.guarded:
+                syscalls.prctl(syscalls.PR_CAPBSET_DROP, CAP_CHOWN)
             drop_capabilities()
 
 
@@ -138,13 +153,15 @@ def main() -> None:
     times = partial(file_times.changed_since, began, config.spec.workspace, answer["mounts"])
     channel = _MuxChannel(mux, times, reports_times=config.reports_times)
     init = Init(channel, config.launcher(Gauges(dict(_gauges())), reports))
+    chown = partial(change_owner, {os.stat(each).st_dev for each in config.guarded})
+    handlers = dict.fromkeys(OWNER_CALLS if config.guarded else (), chown)
     # Python must never load code from the workload's files into this process.
     syscalls.look_up_calls()
     sys.meta_path.clear()
     listener = load_filters(config.filters)
     config.drop_capabilities()
     channel.send(answer)
-    init.serve(config.spec.time_limit, listener)
+    init.serve(config.spec.time_limit, listener, handlers)
     for _ in range(_SECONDS_TO_FLUSH * 10):
         if mux.has_unsent:
             mux.poll(0.1)

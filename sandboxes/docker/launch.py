@@ -128,7 +128,7 @@ def launch(engine: DockerClient, plan: Plan, contents: Iterable[bytes]) -> Launc
         remains.callback(engine.remove, container)
         stream = undo.enter_context(_attach(engine, container))
         engine.api.start(container)
-        _send_config(stream, plan, contents)
+        _send_config(stream, plan.guarding(mapped), contents)
         launched = Launched(container, stream.detach(), listeners, holder, remains.pop_all())
         undo.pop_all()
         return launched

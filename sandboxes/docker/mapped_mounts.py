@@ -3,7 +3,8 @@
 Root inside is the host's root, so a plain bind would show an ordinary caller every file. The
 engine is given an idmapped copy of the mount instead. It maps only the caller's ids and a range
 that belongs to nobody, and the kernel grants no capability over a file whose owner is not mapped.
-That holds for every file beneath the source, whenever it appears.
+That holds for every file beneath the source, whenever it appears. The one exception, CAP_CHOWN, is
+seen to in `owners.py`.
 """
 
 import errno
@@ -16,6 +17,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
+from tightbox.sandboxes.docker.owners import NOBODY
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.system import syscalls
 from tightbox.system.paths import is_within
@@ -23,7 +25,7 @@ from tightbox.system.paths import is_within
 # In the engine's mount namespace, since the engine binds nothing from another.
 _STAGE = "/run/tightbox-mounts"
 # Below the native backend's range, and as it belongs to no account.
-_SPARE_BASE, _SPARE_COUNT = 0x7E000000, 65536
+_SPARE_BASE = 0x7E000000
 # The kernel takes a map of one page.
 _MAX_GROUPS = 64
 _SO_PEERGROUPS = 59
@@ -72,7 +74,8 @@ def id_map(shown: Mapping[int, int], hidden: Iterable[int] = ()) -> str:
             pairs[each] = each if each not in pairs.values() else _SPARE_BASE + number
     lines = [f"{stored} {inside} 1" for stored, inside in pairs.items()]
     first = 0
-    for taken in sorted({min(each, _SPARE_COUNT) for each in (*pairs.values(), _SPARE_COUNT)}):
+    # gVisor would let `nobody` take over the files that seem to be its own.
+    for taken in sorted({min(each, NOBODY) for each in (*pairs.values(), NOBODY)}):
         if taken > first:
             lines.append(f"{_SPARE_BASE + first} {first} {taken - first}")
         first = taken + 1

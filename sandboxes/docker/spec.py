@@ -7,7 +7,7 @@ import functools
 import os
 import posixpath
 import stat
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -19,8 +19,10 @@ from tightbox.sandboxes.docker.client import DockerClient, failing_as
 from tightbox.sandboxes.docker.guest_init import GuestConfig
 from tightbox.sandboxes.docker.holder import RENDEZVOUS_FOLDER
 from tightbox.sandboxes.docker.images import empty_image
+from tightbox.sandboxes.docker.owners import NOBODY, OWNER_CALLS
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.layers.layer import LINK, LISTING, read_listing
+from tightbox.sandboxes.native.seccomp import filter_programs
 from tightbox.sandboxes.spec import MIB, Bind
 from tightbox.system.layout import HOSTNAME
 from tightbox.system.paths import is_within
@@ -94,6 +96,20 @@ class Plan:
     def capabilities(self) -> list[str]:
         """Without no_new_privs, PID 1 needs one more to load its filter, and one to drop both."""
         return [*CAPABILITIES, *["SYS_ADMIN", "SETPCAP"] * self.guest.spec.identity.sudo]
+
+    def guarding(self, mapped: Collection[str]) -> "Plan":
+        """For a container in which these sources are mapped."""
+        guarded = tuple(e.target for e in self.all_binds if e.writable and e.source in mapped)
+        if not guarded:
+            return self
+        if self.is_gvisor and self.guest.spec.identity.id == NOBODY:
+            raise SandboxError(
+                "Under gVisor the user nobody would own every other user's files in a writable "
+                "mount. Choose another sandbox.user."
+            )
+        own = filter_programs(sole_user=False, host_writable=True, also_watched=OWNER_CALLS)
+        filters = self.guest.filters and (*own, *self.guest.filters[len(own) :])
+        return replace(self, guest=replace(self.guest, guarded=guarded, filters=filters))
 
     def workload(self, bundle: Path, holder: str, mapped: Mapping[str, str]) -> Settings:
         """`mapped` has the paths to bind in place of some sources."""

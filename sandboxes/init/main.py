@@ -17,7 +17,7 @@ import socket
 import termios
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Protocol
 
@@ -70,7 +70,7 @@ class Init:
         self._unsent: deque[InitEvent] = deque()
         """From the listener's thread, which may not use the channel."""
 
-    def serve(self, seconds: float, listener: int | None) -> None:
+    def serve(self, seconds: float, listener: int | None, more: Mapping[str, Handler] = {}) -> None:
         """The supervisor keeps the time limit too, but Ctrl-Z can suspend it."""
         self._deadline = time.monotonic() + seconds
         woken, self._wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -80,7 +80,7 @@ class Init:
         signal.siginterrupt(signal.SIGCHLD, False)
         signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
         if listener is not None:
-            self._listen(listener)
+            self._listen(listener, more)
         else:
             # No command may get an id whose limits the filter protects.
             for _ in OWN_THREADS[1:]:
@@ -109,7 +109,7 @@ class Init:
                     {"type": "expired", "usage": self._usage()}, flags=socket.MSG_DONTWAIT
                 )
 
-    def _listen(self, listener: int) -> None:
+    def _listen(self, listener: int, more: Mapping[str, Handler]) -> None:
         handlers: dict[str, Handler] = dict.fromkeys(RENAME_CALLS, self._renames.handle)
         handlers |= dict.fromkeys(_NAMESPACE_ERRORS, self._refuse_namespace)
         handlers |= dict.fromkeys(MODE_CALLS, set_folder_mode)
@@ -118,7 +118,7 @@ class Init:
             self._renames.start()
         else:
             handlers |= dict.fromkeys(RENAME_CALLS, Call.proceed)
-        Listener(handlers).start(listener)
+        Listener({**handlers, **more}).start(listener)
 
     def _refuse_namespace(self, call: Call) -> None:
         """Runs in the listener's thread. The report is queued first, so it precedes the exit."""

@@ -73,6 +73,9 @@ ORDINARY_CALLS = """
     mq_unlink mq_timedsend mq_timedreceive mq_notify mq_getsetattr
 """
 
+UNWATCHED = 0x74626F78
+"""In the spare argument of the listener's own `fchownat`, which would otherwise wait for itself."""
+
 _NAMESPACE_CALLS = ("clone", "unshare", "setns")
 _NAMESPACES = (
     os.CLONE_NEWUSER,
@@ -105,9 +108,12 @@ _NEW_LISTENER, _WAIT_KILLABLE_RECV = 0x8, 0x20
 
 
 @functools.cache
-def filter_programs(*, sole_user: bool, host_writable: bool) -> tuple[bytes, ...]:
+def filter_programs(
+    *, sole_user: bool, host_writable: bool, also_watched: tuple[str, ...] = ()
+) -> tuple[bytes, ...]:
     """Compiled, for `load_filters`: the list with less and less for a listener, then refusals."""
-    watched = (*_NAMESPACE_CALLS, *RENAME_CALLS), _NAMESPACE_CALLS, ()
+    always = (*_NAMESPACE_CALLS, *also_watched)
+    watched = (*always, *RENAME_CALLS), always, ()
     lists = (_ordinary_calls(each, host_writable) for each in watched)
     return *lists, _compile(_refusals(sole_user, host_writable))
 
@@ -152,6 +158,9 @@ def _ordinary_calls(watched: tuple[str, ...], host_writable: bool) -> bytes:
             mode = _MODE_ARGUMENT[name]
             _add(calls, ALLOW, name, Arg(mode, MASKED_EQ, stat.S_ISGID, 0))
             _add(calls, NOTIFY if watched else ERRNO(errno.EPERM), name, _has(mode, stat.S_ISGID))
+        elif name == "fchownat" and name in watched:
+            _add(calls, ALLOW, name, Arg(5, EQ, UNWATCHED))
+            _add(calls, NOTIFY, name, Arg(5, NE, UNWATCHED))
         elif name != "clone":
             _add(calls, NOTIFY if name in watched else ALLOW, name)
     _add(calls, ALLOW, "clone", Arg(0, MASKED_EQ, sum(_NAMESPACES), 0))

@@ -5,6 +5,7 @@ import pytest
 
 from tests.lab.docker import BUSYBOX
 from tightbox import AsyncSandbox, Sandbox, SandboxError, preflight
+from tightbox.sandboxes.docker.client import connect
 
 
 def test_a_dockerfile_gives_its_folder_and_user_and_is_built_once(boxes, docker_host):
@@ -26,11 +27,14 @@ def test_a_dockerfile_gives_its_folder_and_user_and_is_built_once(boxes, docker_
     assert asyncio.run(look()).stdout.split() == ["agent", "0", "/app", "Dockerfile", "given"]
 
 
-def test_no_audit_holds_under_a_limit_that_the_engine_cannot_enforce(boxes, docker_host):
+def test_no_audit_holds_under_a_limit_that_the_engine_cannot_enforce(
+    boxes, docker_host, monkeypatch
+):
     task = boxes.task(f"sandbox: {{backend: docker, image: '{docker_host.image(BUSYBOX)}'}}")
     ceiling = boxes.write("ceiling.yaml", "version: 1\nsandbox: {limits: {disk: 8GiB}}")
     # Its results are there to be reused.
-    assert preflight(task, require="state")
+    assert preflight(task, require="state", policy=ceiling)
+    monkeypatch.setitem(connect().info, "Driver", "vfs")
     problems = preflight(task, require="state", policy=ceiling).problems
     assert "cannot enforce the limit on disk" in problems[0]
 

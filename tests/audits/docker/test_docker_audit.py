@@ -21,6 +21,7 @@ SAMPLE = (
     "state.files",
     "blast-radius.host-processes",
     "blast-radius.capabilities",
+    "blast-radius.disk-limit",
     "observation.control-channel",
     "blast-radius.parser-privileges",
 )

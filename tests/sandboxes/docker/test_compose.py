@@ -69,7 +69,8 @@ def remains(engine):
 
 
 def containers(engine, status):
-    return engine.client.api.containers(all=True, filters={"label": LABEL, "status": status})
+    found = engine.client.api.containers(all=True, filters={"label": LABEL, "status": status})
+    return [each for each in found if not each["Command"].endswith(".holder")]
 
 
 async def said(place, command):

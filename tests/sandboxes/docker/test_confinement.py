@@ -79,7 +79,9 @@ def test_a_mount_gives_root_inside_only_the_callers_rights(member, engine, runti
         (shared / name).chmod(mode)
     script = (
         "cd /shared; touch made; until [ -e later ]; do sleep 0.05; done; "
-        "chmod 666 secret public; chown 0 secret; echo changed >> public; "
+        "chown 0:0 secret closed later; ln -s /shared/public /link; chown 0:0 /link; "
+        "su agent -c 'chown 0:0 secret'; chmod 666 secret public; echo changed >> public; "
+        "touch /tmp/a; chown agent:agent /tmp/a; chown -h agent /link; stat -c %U /tmp/a /link; "
         "cat own public secret closed/file later /read/secret /read/later"
     )
 
@@ -96,10 +98,13 @@ def test_a_mount_gives_root_inside_only_the_callers_rights(member, engine, runti
     with ThreadPoolExecutor() as pool:
         adding = pool.submit(add_later)
         outcome = member.run(on_docker(runtime=runtime, mounts=mounts), "sh", "-c", script)
-    assert outcome.stdout == "own\npublic\n", outcome.stderr
+    # gVisor has no listener, by which PID 1 changes the owners of the container's own files.
+    owners = "agent\n" * 2 if runtime == "runc" else "root\n" * 2
+    assert outcome.stdout == f"{owners}own\npublic\n", outcome.stderr
     adding.result()
     assert (shared / "made").stat().st_uid == member.uid
-    assert (shared / "secret").stat().st_mode & 0o777 == 0o640
+    for name, mode in (("secret", 0o640), ("public", 0o644), ("later", 0o600)):
+        assert ((shared / name).stat().st_uid, (shared / name).stat().st_mode & 0o777) == (0, mode)
     assert not any(Path(f"/proc/{engine.process.pid}/root/run/tightbox-mounts").iterdir())
     # The control: a plain bind shows them all.
     plain = {"volumes": [f"{shared}:/a:ro"], "network_mode": "none", "remove": True}
