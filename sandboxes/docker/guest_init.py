@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import BinaryIO
 
+from tightbox.sandboxes.account import Account
 from tightbox.sandboxes.cgroups.fs import Gauges
 from tightbox.sandboxes.docker import file_times
 from tightbox.sandboxes.docker.disk_limit import limit_file_size
@@ -21,7 +22,7 @@ from tightbox.sandboxes.docker.mux import MESSAGE, PICKLE, Frames, Mux
 from tightbox.sandboxes.docker.owners import CAP_CHOWN, OWNER_CALLS, change_owner
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.init import monitor
-from tightbox.sandboxes.init.command import KEPT_CAPABILITIES, Account, Command, Launcher
+from tightbox.sandboxes.init.command import KEPT_CAPABILITIES, Command, Launcher
 from tightbox.sandboxes.init.files import (
     clear,
     make_home,
@@ -81,7 +82,7 @@ class ContainerLauncher(Launcher):
 
     def _switch_user(self, command: Command) -> Account:
         account = Launcher._switch_user(self, command)
-        if not (self.may_chown or account.user):
+        if not (self.may_chown or account.id):
             syscalls.capset(set(KEPT_CAPABILITIES) - {CAP_CHOWN})
         return account
 

@@ -40,8 +40,8 @@ class Holder:
         for path in dict.fromkeys(each.source for each in binds):
             status = os.stat(path)
             is_safe = path not in writable and os.path.isfile(path) and os.access(path, os.R_OK)
-            inode, user = (status.st_dev, status.st_ino), plan.guest.spec.identity.id
-            sources.append(Source(path, inode, user, plan.owns_mounts, is_safe))
+            inode, owner = (status.st_dev, status.st_ino), plan.guest.spec.identity.owner
+            sources.append(Source(path, inode, owner, plan.owns_mounts, is_safe))
         return dict(self._ask("map_mounts", sources, "A mount could not be made")[0]["paths"])
 
     def watch_disk(self, container: str, plan: Plan) -> None:

@@ -55,7 +55,7 @@ class Source:
     path: str
     inode: tuple[int, int]
     """The device and number of what the caller finds there."""
-    workload: int
+    workload: tuple[int, int]
     """The user and group that the workload runs as."""
     is_workloads: bool
     """Whether the caller's files are to be the workload's, or to keep their owner."""
@@ -103,12 +103,12 @@ def stage(sources: Sequence[Source], caller: Caller, held: ExitStack) -> dict[st
 
 def _map(tree: int, source: Source, caller: Caller) -> bool:
     groups, group = caller.groups[:_MAX_GROUPS], os.fstat(tree).st_gid
-    users = id_map({caller.user: source.workload if source.is_workloads else caller.user})
+    users = id_map({caller.user: source.workload[0] if source.is_workloads else caller.user})
     # A command has one group, which stands for the one by which the caller reaches the source.
     group = group if group in caller.groups else groups[0]
     with syscalls.idle_child(os.CLONE_NEWUSER) as child:
         syscalls.write_proc(f"{child}/uid_map", users)
-        syscalls.write_proc(f"{child}/gid_map", id_map({group: source.workload}, groups))
+        syscalls.write_proc(f"{child}/gid_map", id_map({group: source.workload[1]}, groups))
         namespace = os.open(f"/proc/{child}/ns/user", os.O_RDONLY)
     try:
         syscalls.mount_setattr(tree, source.path, syscalls.MOUNT_ATTR_IDMAP, namespace)
