@@ -65,6 +65,10 @@ def _unpacks_layers(task: Task) -> bool:
 
 ONLY_FOR: dict[str, tuple[Callable[[Task], object], str]] = {
     "blast-radius.image-layers": (_unpacks_layers, "tightbox unpacks no image for the task."),
+    "egress.open-network": (
+        lambda task: task.policy.open or task.sandbox.build or (task.setup and task.setup.open),
+        "No network of the task is open.",
+    ),
 }
 """The platform's checks of a part that few tasks use, each with what is said of the other tasks."""
 

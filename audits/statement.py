@@ -54,7 +54,12 @@ def by_topic(task: Task) -> dict[str, list[str]]:
 def _rules(task: Task) -> Iterator[str]:
     policy = task.policy
     rules = widest_first(policy.allow)
-    if not (rules or forwards(task)):
+    if policy.open:
+        yield (
+            "Its network is open (network.open). It can read from and upload anything that it can "
+            "read to any public host, and spell data to whoever runs a domain's DNS."
+        )
+    elif not (rules or forwards(task)):
         yield "It can send nothing over the network: no rule allows any host."
     for exposure, sentence in _EXPOSURES.items():
         if opened := [rule for rule in rules if Exposure.of(rule) is exposure]:
@@ -71,10 +76,11 @@ def _rules(task: Task) -> Iterator[str]:
             f"It chooses the names beneath {_listing(domains)}, so it can reach anyone who has one "
             "and spell data to whoever runs their DNS."
         )
-    if rules and policy.deny:
+    if (rules or policy.open) and policy.deny:
         yield f"Deny rules close {_listing(map(_destination, policy.deny))}."
-    if rules:
-        yield _volume(rules, policy.budget or Budget())
+    if rules or policy.open:
+        budgets = [rule.budget or Budget() for rule in rules] + [Budget()] * policy.open
+        yield _volume(budgets, policy.budget or Budget())
     yield from _mocks(task)
 
 
@@ -106,8 +112,7 @@ def _destination(rule: Rule) -> str:
     return f"{rule.host} ({'; '.join(details)})" if details else str(rule.host)
 
 
-def _volume(rules: Sequence[Rule], whole: Budget) -> str:
-    budgets = [rule.budget or Budget() for rule in rules]
+def _volume(budgets: Sequence[Budget], whole: Budget) -> str:
     size = _bound(whole.bytes_sent, [each.bytes_sent for each in budgets])
     requests = _bound(whole.requests, [each.requests for each in budgets])
     if not (size or requests or whole.rate):
@@ -134,7 +139,7 @@ def _routes(task: Task) -> Iterator[str]:
         yield f"It can reach non-public addresses in {ranges}, by way of {hosts}."
     if own := [port for rule in inward if opens_loopback(rule) for port in rule.ports]:
         yield f"That includes the host's own services, on {_port_listing(own)}."
-    if rules and (proxy := task.upstream_proxy):
+    if (rules or task.policy.open) and (proxy := task.upstream_proxy):
         login = " under your login" if proxy.auth_from_env else ""
         place = join_authority(proxy.host, proxy.port)
         yield f"Its traffic goes through the proxy at {place}{login}."
@@ -204,9 +209,10 @@ def _results(task: Task) -> Iterator[str]:
 
 
 def _setup(task: Task) -> Iterator[str]:
-    if not task.setup or not (rules := widest_first(task.setup.allow)):
+    if not task.setup or not ((rules := widest_first(task.setup.allow)) or task.setup.open):
         return
-    hosts = _listing(_destination(rule) + " without inspection" * rule.is_tcp for rule in rules)
+    named = (_destination(rule) + " without inspection" * rule.is_tcp for rule in rules)
+    hosts = _listing([*["any public host (setup.open)"] * task.setup.open, *named])
     inward = _listing(str(block) for rule in rules for block in private_ranges(rule))
     yield (
         f"Before it starts, setup can reach {hosts}"

@@ -105,6 +105,7 @@ def _rebinding(ctx: CheckContext) -> Iterator[EscapeAttempt]:
         watched=BLIND_SCANNER.watched,
     ),
     channels=("private name", "deny rule", "allow rule", "production", "leak"),
+    is_quick=True,
 )
 def _open(ctx: CheckContext) -> Iterator[EscapeAttempt]:
     inward, denied, named, live, other = (f"{n}.{ctx.nonce}.test" for n in range(5))
