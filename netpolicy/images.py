@@ -31,7 +31,9 @@ class Reference:
     @classmethod
     def parse(cls, text: str) -> Self | None:
         parts, version = _split(text)
-        if not (found := _REFERENCE.fullmatch("/".join(parts) + (version or ":latest"))):
+        found = _REFERENCE.fullmatch("/".join(parts) + (version or ":latest"))
+        # A ceiling takes an id for fixed content, so it must never name a repository.
+        if not found or _IMAGE_ID.fullmatch(text):
             return None
         return cls(found[1].lower(), found[2], found[3] or "", found[4] or "")
 

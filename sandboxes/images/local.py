@@ -71,19 +71,20 @@ class _Files:
             return True
         return False
 
-    def chunks(self, name: str, size: int = MIB) -> Iterator[bytes]:
+    def chunks(self, name: str) -> Iterator[bytes]:
         try:
             with self._open(name) as file:
-                yield from iter(partial(file.read, size), b"")
+                yield from iter(partial(file.read, MIB), b"")
         except FileNotFoundError:
             raise ImageError(f"It lacks its file {name[:100]}.") from None
 
     def read(self, name: str) -> bytes:
-        data = b""
-        for chunk in self.chunks(name, 64 * 1024):
-            if len(data := data + chunk) > MAX_DOCUMENT:
+        data = bytearray()
+        for chunk in self.chunks(name):
+            data += chunk
+            if len(data) > MAX_DOCUMENT:
                 raise manifests.too_large(name[:100])
-        return data
+        return bytes(data)
 
     def read_document(self, digest: str, *, is_manifest: bool) -> bytes:
         return self.read(_blob_name(digest))
@@ -178,7 +179,7 @@ class _SmallReads(io.BufferedReader):
 @contextmanager
 def _archive(path: str) -> Iterator[Callable[[str], IO[bytes]]]:
     """Gives a function that opens a member. A link can lead only to another member."""
-    # A layout's warm start does without these.
+    # A start from a layout does without these.
     import lzma
     import tarfile
 

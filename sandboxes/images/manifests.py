@@ -117,7 +117,7 @@ def is_image(descriptor: Mapping[str, Any]) -> bool:
     return (
         "vnd.docker.reference.type" not in (descriptor.get("annotations") or {})
         and (descriptor.get("platform") or {}).get("os") != "unknown"
-        and str(descriptor.get("artifactType", "image.")).count("image.") > 0
+        and "image." in descriptor.get("artifactType", "image.")
     )
 
 

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from urllib.parse import urlencode
 
 from urllib3 import BaseHTTPResponse, Retry
@@ -82,18 +83,22 @@ class _Repository:
         return _retried(attempt)
 
     def fetch_layers(self, layers: Sequence[PackedLayer]) -> None:
-        waiting, total = sorted(layers, key=lambda each: each.size), sum(e.size for e in layers)
-        sizes = dict.fromkeys(layers, 0)
+        # Threads share a list's iterator safely. The largest starts first.
+        waiting = iter(sorted(layers, key=lambda each: -each.size))
+        sizes, total = dict.fromkeys(layers, 0), sum(each.size for each in layers)
 
         def work(progress: Progress) -> None:
-            def count(size: int) -> None:
+            def count(layer: PackedLayer, size: int) -> None:
+                """Also where a download ends if another has failed."""
+                if self._failures:
+                    is_kept = isinstance(self._failures[0], store.Interrupted)
+                    raise store.Interrupted if is_kept else ImageError
                 sizes[layer] = size
                 progress.done = sum(sizes.values())
 
             try:
-                with suppress(IndexError):
-                    while not self._failures:
-                        self._fetch(layer := waiting.pop(), count)
+                for layer in waiting:
+                    self._fetch(layer, partial(count, layer))
             except BaseException as error:
                 self._failures.append(error)
 
@@ -119,6 +124,7 @@ class _Repository:
         """Never from the manifest's `urls`, which could be any address."""
         with store.draft_of(layer.digest, layer.size) as draft:
             if not draft:
+                count(layer.size)
                 return
             is_resumed = draft.size > 0
             self._complete(draft, layer, count)
@@ -131,6 +137,7 @@ class _Repository:
         self, draft: store.Draft, layer: PackedLayer, count: Callable[[int], None]
     ) -> None:
         def attempt() -> None:
+            count(draft.size)
             wanted = {"Range": f"bytes={draft.size}-"} if draft.size else {}
             with self._get(f"blobs/{layer.digest}", wanted) as response:
                 if response.status == 200:
@@ -141,9 +148,6 @@ class _Repository:
                     draft.restart()
                     raise Transient("The registry sends another part of a layer than is asked.")
                 while chunk := response.read1(MIB):
-                    if self._failures:
-                        is_kept = isinstance(self._failures[0], store.Interrupted)
-                        raise store.Interrupted if is_kept else ImageError
                     draft.write(chunk)
                     count(draft.size)
                 if draft.size < layer.size and "Content-Length" not in response.headers:
@@ -259,7 +263,8 @@ class _Repository:
 def _whole(response: BaseHTTPResponse) -> bytes:
     data = bytearray()
     while chunk := response.read(_CHUNK):
-        if len(data := data + chunk) > MAX_DOCUMENT:
+        data += chunk
+        if len(data) > MAX_DOCUMENT:
             raise too_large("from the registry")
     return bytes(data)
 

@@ -63,6 +63,8 @@ class Transport:
         self._proxied: urllib3.ProxyManager | None = None
         # That of the registry's address, once it has answered.
         self._nearest: int | None = None
+        # Tried last. A network that drops IPv6 would otherwise delay every request.
+        self._unreachable: set[str] = set()
 
     def close(self) -> None:
         for pools in filter(None, (self._direct, self._proxied)):
@@ -108,10 +110,11 @@ class Transport:
     def _send(self, url: Url, headers: Mapping[str, str], form: bytes | None) -> BaseHTTPResponse:
         headers = {"Host": str(url.netloc), "User-Agent": "tightbox", **headers}
         failure: Exception | None = None
-        for pool, target, near in self._routes(url):
+        routes = sorted(self._routes(url), key=lambda each: each[0].host in self._unreachable)
+        for pool, near in routes:
             try:
                 response = pool.urlopen(
-                    *("POST" if form else "GET", target, form, headers),
+                    *("POST" if form else "GET", url.request_uri, form, headers),
                     retries=False,
                     redirect=False,
                     assert_same_host=False,
@@ -121,6 +124,7 @@ class Transport:
                 )
             except HTTPError as error:
                 if isinstance(failure := error, ConnectTimeoutError):
+                    self._unreachable.add(pool.host)
                     continue
                 break
             self._nearest = near if self._nearest is None else self._nearest
@@ -134,7 +138,7 @@ class Transport:
             )
         raise Transient(f"{url.netloc} cannot be reached: {cause_of(failure)}.")
 
-    def _routes(self, url: Url) -> list[tuple[urllib3.HTTPConnectionPool, str, int]]:
+    def _routes(self, url: Url) -> list[tuple[urllib3.HTTPConnectionPool, int]]:
         """The address that was judged is the one that is dialled, however the name changes."""
         host, port = _host(url), _origin(url)[2]
         proxy = None if is_loopback(host) else self._proxy_for(url)
@@ -154,7 +158,7 @@ class Transport:
         named = {"server_hostname": host} if url.scheme == "https" and not proxy else {}
         pools = proxy or self._direct
         return [
-            (pools.connection_from_host(address, port, url.scheme, named), url.request_uri, near)
+            (pools.connection_from_host(address, port, url.scheme, named), near)
             for address, near in found.items()
         ]
 

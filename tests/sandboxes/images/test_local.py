@@ -13,8 +13,11 @@ import pytest
 from tests.lab import images
 from tests.lab.boxes import output
 from tests.lab.images import layer, symlink, write_archive, write_layout
+from tightbox.audits.static.ceiling import unwaived_findings
 from tightbox.netpolicy.errors import TaskError
 from tightbox.netpolicy.images import ImagePattern
+from tightbox.netpolicy.task import under_ceiling
+from tightbox.netpolicy.taskfile.ceiling import load_ceiling
 from tightbox.netpolicy.taskfile.load import load_task
 from tightbox.sandboxes.images import store
 from tightbox.sandboxes.images.archive import zstd
@@ -103,6 +106,32 @@ def test_an_archive_may_hold_a_layout(tmp_path, kind):
     images.add_tag(layout, descriptor)
     path = shutil.make_archive(str(tmp_path / "a"), "tar", layout)
     assert get_image(f"{kind}:{path}").digest == descriptor["digest"]
+
+
+def test_the_newer_format_of_docker_save_is_checked_by_its_names(tmp_path):
+    config = json.dumps(images.configuration([data := fresh()])).encode()
+    files = {f"blobs/sha256/{images.digest(each)[7:]}": each for each in (config, data)}
+    config_name, layer_name = files
+    listed = [{"Config": config_name, "RepoTags": ["app:latest"], "Layers": [layer_name]}]
+    files |= {"manifest.json": json.dumps(listed), "index.json": "{}"}
+    for name in (config_name, layer_name):
+        (tmp_path / "a").write_bytes(layer(files | {name: files[name] + b" "}))
+        assert "should have the digest" in refusal(f"docker-archive:{tmp_path}/a")
+    (tmp_path / "a").write_bytes(layer(files))
+    assert get_image(f"docker-archive:{tmp_path}/a:app").id == images.digest(config)
+
+
+def test_a_ceiling_bounds_where_a_local_image_lies(boxes):
+    write_layout(boxes.folder / "elsewhere", [])
+
+    def findings(ceiling):
+        task = boxes.task("sandbox: {image: 'oci:../elsewhere'}", name="task/task.yaml")
+        loaded = under_ceiling(load_task(task), load_ceiling(boxes.task(ceiling, name="c.yaml")))
+        return [each.evidence for each in unwaived_findings(loaded)]
+
+    (evidence,) = findings("network: {allow: []}")
+    assert "outside the task's folder and the ceiling's sandbox.rootfs" in evidence
+    assert not findings("sandbox: {rootfs: [elsewhere]}")
 
 
 def test_an_archives_links_lead_only_to_its_members(tmp_path):

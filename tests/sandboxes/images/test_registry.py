@@ -78,6 +78,7 @@ def logged_in(folder):
         ("index.docker.io/team/a__b-c:3.1_x", "docker.io/team/a__b-c:3.1_x"),
         ("localhost/app", "localhost/app:latest"),
         (f"Images.test:5000/a/b:1@{DIGEST}", f"images.test:5000/a/b@{DIGEST}"),
+        (DIGEST[7:], "None"),
         *((each, "None") for each in ("App", "a//b", "a/../b", "a:", "a:b?c", "a@sha256:1", "")),
     ],
 )
@@ -96,6 +97,11 @@ def test_a_tag_is_asked_for_once_and_again_only_on_request(registry):
     assert get_image(NAME).digest == first
     assert get_image(NAME, pull=True).settings.user == get_image(NAME).settings.user == "agent"
     assert len(registry.asked_for(registry.layer)) == 2
+
+
+def test_each_address_of_a_registry_is_tried(registry, network):
+    network.records[HOST] = [PRIVATE, ALLOWED]
+    assert get_image(NAME)
 
 
 def test_an_indexs_digest_is_recorded(registry):
