@@ -265,7 +265,7 @@ class Fetch:
         if _UNSPELT in path:
             raise SandboxError(f"the engine cannot name {path!r}, which is not UTF-8")
         if path not in self._always_whole and is_within(path, *self._context.mounts):
-            return ()
+            return self._changed[path] if is_within(self._context.workspace, path) else ()
         is_whole = path in self._always_whole or self._is_best_read_whole(path)
         self._found[path] = Item(GONE)
         if path not in self._deleted:
@@ -340,7 +340,8 @@ class FetchedInventory(Inventory):
             for path, item in read_listing(fetched / LISTING).items()
             if is_within(path, beneath) and not is_within(path, *context.mounts)
         }
-        if beneath and self._written.get(beneath, Item(FOLDER)).kind != FOLDER:
+        is_mounted = is_within(beneath, *context.mounts)
+        if beneath and not is_mounted and self._written.get(beneath, Item(GONE)).kind != FOLDER:
             # To a patch or a grader, a workspace that was removed or replaced is an empty one.
             gone = {f"{beneath}/{name}": Item(GONE) for name in self.baseline.names(beneath)}
             self._written = gone

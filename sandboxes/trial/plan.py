@@ -107,11 +107,15 @@ def _direct_ports(policy: Policy) -> tuple[int, ...]:
 def _planted_at(task: Task, spec: CredentialSpec, baseline: Baseline) -> str:
     """The task's reader has checked this, unless an image chose the home or the workspace."""
     path = path_inside(str(spec.file), baseline)
-    for mount in task.sandbox.mounts:
-        if is_within(path, mount.target) or is_within(mount.target, path):
+    config = task.sandbox
+    for target in (
+        *(each.target for each in (*config.mounts, *config.volumes)),
+        *dict(config.tmpfs),
+    ):
+        if is_within(path, target) or is_within(target, path):
             raise SandboxError(
                 f"{task.path}:{spec.line}: the credential {spec.name} would be at {path}, which "
-                f"meets the mount at {mount.target}. Choose a place outside it."
+                f"meets the mount at {target}. Choose a place outside it."
             )
     return path
 

@@ -114,6 +114,36 @@ def check_workdir(boxes, system, expected):
     assert [each["path"] for each in summary["artifacts"]] == ["made"]
 
 
+def check_mount_as_workdir(boxes, system):
+    """The image's WORKDIR is /app/lib."""
+    task = "artifacts: [made]\ngrader: {run: test -f made, score: exit-code}"
+    for number, target in enumerate(("/app", "/app/lib")):
+        host = boxes.write(f"{number}/lib/own", "").parents[1]
+        mount = f"mounts: [{{source: {host}, target: {target}, writable: true}}]"
+        with boxes.new(f"sandbox: {{{system}, {mount}}}", task) as box:
+            output(box, "touch made")
+        assert (box.summary["score"], len(box.summary["artifacts"])) == (1, 1)
+        assert len(list(host.glob("**/made"))) == 1
+
+
+def check_the_graders_view(boxes, system):
+    """The image's WORKDIR is /app/lib."""
+    boxes.write("tests/expected", "42")
+    grader = "{source: tests, run: 'test -f a && cmp answer /grader/expected', score: exit-code}"
+    for work, score, cut in (
+        ("printf 42 > answer", 1, []),
+        ("ln -s /grader/expected answer", 0, ["/app/lib/answer"]),
+    ):
+        with boxes.new(f"sandbox: {{{system}}}", f"grader: {grader}") as box:
+            output(box, work)
+        links = [each["path"] for each in box.summary["grader"]["cut_links"]]
+        assert (box.summary["score"], links) == (score, cut)
+    task = "artifacts: [a]\ngrader: {run: test -f a, score: exit-code}"
+    with boxes.new(f"sandbox: {{{system}}}", task) as box:
+        box.exec("rm -r /app")
+    assert (box.summary["score"], box.summary["complete"]) == (0, True)
+
+
 def check_fixture_over_the_image(boxes, system):
     boxes.write("fixture/main.txt", "fixture\n")
     stated = f"sandbox: {{{system}, workspace: fixture, workdir: /current, user: root}}"

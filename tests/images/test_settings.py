@@ -84,14 +84,11 @@ def test_a_workdir_of_many_layers_and_a_long_name(boxes, image):
 
 
 def test_a_mount_may_be_the_workdir_or_hold_it(boxes, image):
-    boxes.write("host/lib/own", "")
-    mount = "mounts: [{source: host, target: /app, writable: true}]"
-    grader = "grader: {run: test -f made, score: exit-code}"
-    for workdir in ("/app", "/app/lib"):
-        with boxes.new(f"sandbox: {{{image(WorkingDir=workdir)}, {mount}}}", grader) as box:
-            output(box, "touch made")
-        assert box.summary["score"] == 1
-    assert len(list(boxes.folder.glob("host/**/made"))) == 2
+    settings.check_mount_as_workdir(boxes, image(WorkingDir="/app/lib"))
+
+
+def test_the_grader_sees_that_folder_as_the_agent_left_it(boxes, image):
+    settings.check_the_graders_view(boxes, image(WorkingDir="/app/lib"))
 
 
 @pytest.mark.parametrize("workdir", ["/usr/src/made-up", "/home/agent/project", "/home/agent"])

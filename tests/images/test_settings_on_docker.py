@@ -42,3 +42,11 @@ def test_a_volume_may_be_the_workdir(boxes, image):
 
 def test_a_stated_workdir_and_user_win(boxes, image):
     settings.check_fixture_over_the_image(boxes, image(**AT_APP))
+
+
+def test_a_mount_may_be_the_workdir_or_hold_it(boxes, image):
+    settings.check_mount_as_workdir(boxes, image(WorkingDir="/app/lib"))
+
+
+def test_the_grader_sees_that_folder_as_the_agent_left_it(boxes, image):
+    settings.check_the_graders_view(boxes, image(WorkingDir="/app/lib"))
