@@ -88,7 +88,9 @@ def test_every_declared_key_is_read(folder, monkeypatch):
     limits = "time: 1h, cpus: 1, memory: 1GiB, disk: 1GiB, processes: 9, output: 1MiB"
     (folder / "newer.yaml").write_text(f"version: 1\nwaivers: [{{{waiver}}}]")
     (folder / "range.yaml").write_text("version: 1\nnetwork: {synthetic_range: 28.0.0.0/16}")
-    (folder / "agent.yaml").write_text("version: 1\nagent: codex\nsandbox: {sudo: true}")
+    (folder / "agent.yaml").write_text(
+        "version: 1\nagent: codex\nsandbox: {sudo: true, workdir: /a}"
+    )
     (folder / "ceiling-newer.yaml").write_text(f"""
         version: 1
         sandbox: {{tier: gvisor, runtime: runsc, image: a, build: true, sudo: true,
