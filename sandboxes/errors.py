@@ -25,5 +25,9 @@ class SetupError(SandboxError):
     """The task's `setup` or one of its services failed."""
 
 
+class NotBuilt(SetupError):
+    """A step of the task's build has still to run."""
+
+
 class SnapshotError(SandboxError):
     """A snapshot could not be made, found or used."""

@@ -289,7 +289,11 @@ SINK = DESTINATIONS | {
 
 VERSIONS = ("1", "1.0")
 SETUP = {
-    "run": Key([TEXT], "These commands build the baseline, once.", required=True, short=True),
+    "run": Key(
+        [TEXT],
+        "These commands build the baseline, once. A task that builds may leave them out.",
+        short=True,
+    ),
     **pick(NETWORK, "allow", "deny", "open"),
     "user": Key(TEXT, "This user replaces `sandbox.user`."),
     "limits": Key(LIMITS, "These limits are its own, and inherit nothing."),

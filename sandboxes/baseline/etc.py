@@ -15,7 +15,11 @@ from tightbox.system.layout import GATEWAY, HOSTNAME
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
-_NETWORK_FILES = ("/etc/hostname", "/etc/hosts", "/etc/resolv.conf")
+_NETWORK_FILES = {
+    "/etc/hostname": f"{HOSTNAME}\n",
+    "/etc/hosts": f"127.0.0.1 localhost\n::1 localhost ip6-localhost\n127.0.1.1 {HOSTNAME}\n",
+    "/etc/resolv.conf": f"nameserver {GATEWAY}\n",
+}
 
 _APT = """\
 // There may be no second user to download as.
@@ -109,9 +113,7 @@ def base_environment(identity: Identity) -> dict[str, str]:
 def plain_files(identity: Identity, system: Path | None = None) -> list[File]:
     """The files that are alike in every trial. An operating system at `system` keeps its own."""
     texts = {
-        "/etc/hostname": f"{HOSTNAME}\n",
-        "/etc/hosts": f"127.0.0.1 localhost\n::1 localhost ip6-localhost\n127.0.1.1 {HOSTNAME}\n",
-        "/etc/resolv.conf": f"nameserver {GATEWAY}\n",
+        **_NETWORK_FILES,
         # Without a domain, git cannot make up an author, and refuses to commit.
         "/etc/mailname": f"{HOSTNAME}.invalid\n",
         "/etc/nsswitch.conf": "passwd: files\ngroup: files\nshadow: files\nhosts: files dns\n",
@@ -124,6 +126,10 @@ def plain_files(identity: Identity, system: Path | None = None) -> list[File]:
     }
     own = [File(path, text) for path, text in texts.items() if not system or path in _NETWORK_FILES]
     return [*account_files(identity, system), *own]
+
+
+def network_files() -> list[File]:
+    return [File(path, text) for path, text in _NETWORK_FILES.items()]
 
 
 def _settings(host: Path) -> dict[str, str]:

@@ -135,6 +135,8 @@ class Command:
     service: str | None = None
     """The Compose service in which it runs, if not the primary one."""
     starts_in_workspace: bool = False
+    describes_user: bool = True
+    """Whether `user` also sets HOME, USER and LOGNAME."""
     filter: bytes = field(default=b"", repr=False)
     """A seccomp program that it gets as well as the sandbox's."""
 
@@ -171,7 +173,8 @@ class Launcher:
                 syscalls.load_seccomp_filter(command.filter)
             step = "execute"
             program = command.argv[0] or next(filter(os.path.exists, ["/bin/bash"]), "/bin/sh")
-            described = account.variables if self._is_for_another(command) else {}
+            is_described = command.describes_user and self._is_for_another(command)
+            described = account.variables if is_described else {}
             variables = command.env | described | command.overrides
             _execute((program, *command.argv[1:]), variables)
         except BaseException as error:

@@ -123,7 +123,7 @@ class KeepAsLayer(FileJob[None]):
     entry: Path
 
     def run(self, handles: Mapping[str, int]) -> None:
-        inventory = _whole_inventory(self.layers, handles)
+        inventory = whole_inventory(self.layers, handles)
         _write(self.identity, self.entry, inventory.layer, inventory.open)
         if self.identity.needs_owned_system:
             readable = layer.open_to_owner(inventory.layer)
@@ -161,7 +161,7 @@ class KeepAsSnapshot(FileJob[SnapshotMade]):
     draft: Path
 
     def run(self, handles: Mapping[str, int]) -> SnapshotMade:
-        inventory = _whole_inventory(self.layers, handles)
+        inventory = whole_inventory(self.layers, handles)
         items = inventory.layer
         content = [(path, item.essence) for path, item in items.items() if item.change]
         name = hashlib.sha256(ascii((self.baseline_digest, content)).encode()).hexdigest()[:32]
@@ -243,7 +243,7 @@ def _write(identity: Identity, entry: Path, items: layer.Layer, open_file: layer
         layer.write_layer(entry / FILES, items, id_offset(identity), open_file)
 
 
-def _whole_inventory(layers: LayerContext, handles: Mapping[str, int]) -> Inventory:
+def whole_inventory(layers: LayerContext, handles: Mapping[str, int]) -> Inventory:
     inventory = layers.inventory(handles)
     if skipped := inventory.skipped:
         raise SandboxError(

@@ -226,6 +226,15 @@ def posing_as_root() -> bytes:
     return _compile(calls)
 
 
+@functools.cache
+def pretending_filter() -> bytes:
+    """For a build with one user: a change of user succeeds, and changes nothing."""
+    calls = SyscallFilter(ALLOW)
+    for kind in ("uid", "gid", "reuid", "regid", "resuid", "resgid", "groups"):
+        _add(calls, ERRNO(0), f"set{kind}")
+    return _compile(calls)
+
+
 def _has(argument: int, bits: int) -> Arg:
     return Arg(argument, MASKED_EQ, bits, bits)
 

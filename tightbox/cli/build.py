@@ -25,12 +25,13 @@ def build(
     task: options.TaskFile,
     workspace: options.Workspace = None,
     again: Annotated[
-        bool, typer.Option("--again", help="Run setup even if its result is cached.")
+        bool,
+        typer.Option("--again", help="Run the build's steps and setup even if they are cached."),
     ] = False,
     policy: options.Policy = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Copy the fixture and run the task's setup, unless the result is already cached.
+    """Get or build the image, copy the fixture and run setup, unless they are already cached.
 
     Exits 0 if the baseline is ready, 1 if it could not be built, 2 for bad input.
     """
@@ -49,18 +50,19 @@ def build(
     if as_json:
         print_json(report)
         return
-    how = "built" if report["ran_setup"] else "ready"
+    how = "built" if report["ran_setup"] or report["build_steps_run"] else "ready"
     typer.echo(f"{printable(loaded.name)}: baseline {report['baseline_digest'][:16]} is {how}")
 
 
 def build_baseline(task: Task, *, again: bool = False) -> dict[str, Any]:
-    """Shows the output of `setup` on stderr, and returns what `--json` prints."""
+    """Shows the output of a build and of `setup` on stderr, and returns what `--json` prints."""
     with Supervisor() as supervisor:
         return asyncio.run(_build(task, supervisor, again))
 
 
 async def _build(task: Task, supervisor: Supervisor, again: bool) -> dict[str, Any]:
-    lines, steps = _SetupOutput(), []
+    lines = _SetupOutput()
+    steps: list[str] = []
 
     def announce(step: str) -> None:
         steps.append(step)
@@ -70,10 +72,14 @@ async def _build(task: Task, supervisor: Supervisor, again: bool) -> dict[str, A
     preparation = Preparation(
         task, supervisor, on_alarm=AlarmFeed(_write).show, on_progress=announce, on_output=lines.add
     )
+    if again and task.sandbox.build:
+        from tightbox.sandboxes.dockerfile.build import forget_steps
+
+        forget_steps(task)
     try:
         baseline = await preparation.baseline()
         baseline.release()
-        if again and not steps and "setup" in baseline.entries:
+        if again and not _of_setup(steps) and "setup" in baseline.entries:
             if not discard(baseline.entries["setup"].path):
                 raise SandboxError(
                     "The cached baseline is in use by a trial or a snapshot. Close the trial, or "
@@ -87,9 +93,14 @@ async def _build(task: Task, supervisor: Supervisor, again: bool) -> dict[str, A
     return {
         "task": task.name,
         "baseline_digest": baseline.digest,
-        "ran_setup": bool(steps),
+        "build_steps_run": len(steps) - _of_setup(steps),
+        "ran_setup": bool(_of_setup(steps)),
         "setup_evidence": (setup.path / SETUP_EVIDENCE).read_text() if setup else None,
     }
+
+
+def _of_setup(steps: list[str]) -> int:
+    return sum(each.startswith("setup: ") for each in steps)
 
 
 class _SetupOutput:
