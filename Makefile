@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 # One more process than cores, since many tests wait on timers.
 PARALLEL := --numprocesses $$(($$(nproc) + 1)) --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-heavy test-long test-slow test-images test-projects test-agents test-audits test-docker-audit test-vm soak bench docs lint programs
+.PHONY: demo test test-heavy test-long test-slow test-images test-harbor test-projects test-agents test-audits test-docker-audit test-vm soak bench docs lint programs
 
 demo: .venv/installed
 	$(BIN)/tightbox run examples/demo/task.yaml -- python3 agent.py
@@ -32,6 +32,12 @@ test-slow: programs .venv/developing
 test-images: programs .venv/developing
 	$(BIN)/python -m tests.images.prepare
 	$(BIN)/pytest $(PARALLEL) $(or $(TESTS),$(wildcard tests/images/real_*.py))
+
+# Harbor, in an environment of its own, on the Debian images. It needs root.
+test-harbor: programs .venv/developing
+	$(BIN)/python -m tests.images.prepare
+	$(BIN)/python -m tests.harbor.install
+	.programs/harbor/bin/pytest $(PARALLEL) $(or $(TESTS),$(wildcard tests/harbor/real_*.py))
 
 # Five real projects, each scored inside tightbox and outside it. They are downloaded first.
 test-projects: programs .venv/developing
@@ -75,6 +81,7 @@ docs: .venv/installed
 lint: .venv/tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/python -m tests.harbor.install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

@@ -1,0 +1,49 @@
+"""`harbor run` scores ten tasks for an ordinary user with no engine."""
+
+import json
+
+import pytest
+
+from tests.harbor.jobs import harbor_run, run_program
+from tests.harbor.tasks import TEN
+from tests.images.bases import base_image, serve_packages
+from tests.lab.callers import Caller
+from tests.lab.images import write_layout
+from tests.lab.registry import running_registry, write_login
+
+
+@pytest.fixture(params=["sole", "subordinate"])
+def person(request, scratch):
+    if request.param == "subordinate":
+        return request.getfixturevalue("subordinate")
+    return Caller("ordinary", scratch)
+
+
+@pytest.mark.timeout(600)
+def test_the_oracle_scores_one_and_the_idle_agent_nothing(person, network, tmp_path):
+    serve_packages(network)
+    person.write("ca.pem", network.authority.certificate_pem)
+    person.task("network: {upstream: {extra_ca: ca.pem}}")
+    agents = person.write("job.json", json.dumps({"agents": [{"name": "oracle"}, {"name": "nop"}]}))
+    with running_registry(tmp_path / "registry", network) as registry:
+        prebuilt = registry.push(write_layout(tmp_path / "small"), "small:1")
+        login = write_login(person.folder / "docker", registry.name, registry.password)
+        person.env["DOCKER_CONFIG"] = str(login)
+        for name, task in TEN.items():
+            task.write(
+                person.folder / "tasks" / name, PYTHON=base_image("python"), REGISTRY=prebuilt
+            )
+        options = ("--ek", "task=task.yaml", "--ek", "network=open", "--n-concurrent", 8)
+        done, trials = harbor_run(person, "tasks", "--config", agents, *options)
+    assert len(trials) == 2 * len(TEN), done.stdout + done.stderr
+    wrong = [
+        each
+        for each in trials
+        if each.error or each.reward != (each.stored["agent_info"]["name"] == "oracle")
+    ]
+    assert not wrong, "\n".join(map(repr, wrong))
+    folders = [folder for each in trials for folder in each.folder.glob("tightbox*")]
+    assert len(folders) == len(trials) + 2
+    assert all(json.loads((each / "trial.json").read_text())["complete"] for each in folders)
+    checked = run_program(person, "-m", "tightbox", "verify", folders[0])
+    assert checked.returncode == 0, checked.stdout + checked.stderr

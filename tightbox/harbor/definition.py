@@ -1,0 +1,113 @@
+"""Makes one tightbox task of what Harbor asks for and what the operator's file adds."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tightbox.api.providers import IMPLIED_TIME, within_ceiling
+from tightbox.harbor.compose import load_services
+from tightbox.harbor.operator_file import OperatorFile
+from tightbox.netpolicy.digest import digest_of
+from tightbox.netpolicy.errors import Problem, TaskError
+from tightbox.netpolicy.policy import Policy
+from tightbox.netpolicy.task import GVISOR, Limits, Mount, Recipe, SandboxConfig, Task
+from tightbox.sandboxes.spec import ResolvedLimits
+
+
+@dataclass(frozen=True, slots=True)
+class Definition:
+    """One of Harbor's environments, in tightbox's terms."""
+
+    name: str
+    folder: Path
+    image: str | None
+    """None if the folder is to be built."""
+    compose_files: Sequence[Path]
+    compose_variables: Mapping[str, str]
+    env: Mapping[str, str]
+    workdir: str | None
+    limits: Limits
+    mounts: Sequence[Mount]
+
+
+def task_for(wanted: Definition, operator: OperatorFile) -> Task:
+    """It still has the operator's rules and the image's user. Nothing is started."""
+    task = replace(operator.task, name=wanted.name)
+    if wanted.compose_files:
+        task = _with_services(task, wanted, operator)
+    else:
+        source = replace(task.sandbox, image=wanted.image)
+        if not wanted.image:
+            source = replace(source, build=wanted.folder, recipe=Recipe())
+        task = replace(task, sandbox=source)
+    own, planted = task.sandbox, {each.env for each in task.credentials}
+    env = {name: value for name, value in wanted.env.items() if name not in planted}
+    sandbox = replace(
+        own,
+        env={**own.env, **env, **operator.task.sandbox.env},
+        workdir=wanted.workdir if wanted.workdir not in (None, "/") else own.workdir,
+        mounts=(*own.mounts, *wanted.mounts),
+        limits=_limits(task, wanted.limits, operator.task.sandbox.limits),
+        time_limit=operator.task.sandbox.time_limit,
+    )
+    if "sandbox.limits.time" not in operator.stated:
+        sandbox = replace(sandbox, time_limit=within_ceiling(task.ceiling, "time", IMPLIED_TIME))
+    return replace(task, sandbox=sandbox)
+
+
+def under_rules(task: Task, policy: Policy) -> Task:
+    """The last step, which also gives it a digest of its own."""
+    content = {
+        "operator": task.digest,
+        "sandbox": task.sandbox,
+        "services": task.compose,
+        "network": {"allow": tuple(policy.allow), "open": policy.open},
+        "waivers": [each.finding for each in task.waivers],
+    }
+    return replace(task, policy=policy, digest=digest_of(content, task.path.parent))
+
+
+def _with_services(task: Task, wanted: Definition, operator: OperatorFile) -> Task:
+    if task.setup and task.setup.run:
+        cause = f"setup.run cannot apply to {wanted.name}, a Compose task. Put it in the image."
+        raise TaskError(task.path, [Problem(task.setup.line, cause)])
+    read = load_services(
+        wanted.folder, wanted.compose_files, wanted.image, wanted.compose_variables
+    )
+    asked = task.sandbox
+
+    def adjusted(own: SandboxConfig) -> SandboxConfig:
+        if asked.capabilities.uses_engine:
+            runtime = GVISOR if GVISOR in (own.runtime, asked.runtime) else asked.runtime
+            own = replace(own, backend=asked.backend, runtime=runtime)
+        return replace(own, storage=asked.storage)
+
+    primary = replace(
+        adjusted(read.sandbox),
+        mounts=(*read.sandbox.mounts, *asked.mounts),
+        services=(*read.sandbox.services, *asked.services),
+        sudo=asked.sudo,
+    )
+    services = (replace(e, sandbox=e.sandbox and adjusted(e.sandbox)) for e in read.compose)
+    return replace(task, sandbox=primary, compose=tuple(services))
+
+
+def _limits(task: Task, harbors: Limits, operators: Limits) -> Limits:
+    """A Compose service's own replace Harbor's. Against the operator's, the lower one holds."""
+
+    def chosen(name: str) -> float | None:
+        own = getattr(task.sandbox.limits, name) if task.compose else None
+        stated = (own or getattr(harbors, name), getattr(operators, name))
+        return min(filter(None, stated), default=None)
+
+    sizes = {name: int(e) for name in ("memory", "disk", "processes") if (e := chosen(name))}
+    # A separate verifier gets the agent's work as artifacts, so whatever fits the disk may leave.
+    most = within_ceiling(task.ceiling, "artifacts", sizes.get("disk", ResolvedLimits().disk))
+    return replace(
+        operators, cpus=chosen("cpus"), artifacts=operators.artifacts or int(most), **sizes
+    )
+
+
+def real_path(path: str | Path) -> Path:
+    return Path(os.path.realpath(os.path.expanduser(path)))
