@@ -8,6 +8,7 @@ these keys, each optional:
     files    Default files, by a path that is absolute or under `~/`. A mapping is written as JSON.
              `${A}` is the trial's variable A, `${A|B}` the first that is set, and `${A:20}` A's
              last 20 characters. A line whose variables are all unset is left out.
+             The string "/workspace" stands for the workspace, wherever that is.
     merged   Those files whose JSON is added to a file that is there already.
     noise    URLs, with `*` for a segment, that the program fetches whatever its settings say.
     scratch  Its own files in the workspace, as patterns of a `.gitignore`. No patch holds them.
@@ -24,6 +25,7 @@ from tightbox.netpolicy.names import HostPattern
 from tightbox.netpolicy.paths import PathPattern
 from tightbox.netpolicy.rules import Rule
 from tightbox.netpolicy.severity import Severity
+from tightbox.system.layout import WORKSPACE
 
 NAMES = ("claude-code", "codex", "gemini-cli", "opencode", "aider", "mini-swe-agent")
 
@@ -40,11 +42,16 @@ class Profile:
     noise: tuple[Rule, ...] = ()
     scratch: tuple[str, ...] = ()
 
-    def files_for(self, variables: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    def files_for(
+        self, variables: Mapping[str, str], workspace: str = WORKSPACE
+    ) -> Iterator[tuple[str, str]]:
         """Each path and its text, in a trial that has these variables."""
         for path, template in self.files:
             if text := "".join(_filled(line, variables) for line in template.splitlines(True)):
-                yield path, text
+                yield (
+                    path,
+                    text.replace(f'"{WORKSPACE}"', json.dumps(workspace, ensure_ascii=False)),
+                )
 
 
 @cache

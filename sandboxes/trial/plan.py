@@ -145,6 +145,7 @@ def _agent_settings(task: Task, baseline: Baseline, planted: Sequence[Credential
     if not task.agent:
         return []
     identity, system = baseline.identity, baseline.image.variables if baseline.image else {}
+    variables = environment(task, identity, planted, (), system)
     return [
         File(
             path_inside(path, baseline),
@@ -153,7 +154,7 @@ def _agent_settings(task: Task, baseline: Baseline, planted: Sequence[Credential
             is_default=path not in task.agent.merged,
             is_merged=path in task.agent.merged,
         )
-        for path, text in task.agent.files_for(environment(task, identity, planted, (), system))
+        for path, text in task.agent.files_for(variables, baseline.workspace)
     ]
 
 

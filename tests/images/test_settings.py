@@ -1,6 +1,7 @@
 """An image's ENV, USER and WORKDIR, and `sandbox.workdir`, on the native backend."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -8,7 +9,7 @@ from tests.images import settings
 from tests.images.settings import AT_APP, GRADED, GROUP, LAYERS, PASSWD, USERS, WORK, WORKDIRS
 from tests.lab.boxes import AS_ROOT, changes, output
 from tests.lab.callers import Caller
-from tests.lab.images import layer, write_layout
+from tests.lab.images import file, layer, write_layout
 from tightbox import SandboxError, TaskError
 from tightbox.sandboxes.account import Account, find_account
 
@@ -66,6 +67,19 @@ def test_an_ordinary_user_scores_in_the_images_folder(person, request, scratch):
     assert (done.status, json.loads((done.folder / "trial.json").read_text())["score"]) == (0, 1), (
         done.stderr
     )
+
+
+def test_an_agents_settings_follow_the_images_user_and_workdir(boxes, image):
+    with boxes.new(f"agent: claude-code\nsandbox: {{{image(**AT_APP)}}}") as box:
+        assert output(box, "id -un") == "app\n"
+        assert list(json.loads(box.read_file("/srv/app-home/.claude.json"))["projects"]) == ["/app"]
+
+
+def test_an_image_with_no_shell_and_no_accounts_runs_a_list(boxes, image):
+    bare = [layer({"id": file(Path("/bin/busybox").read_bytes(), mode=0o755)})]
+    with boxes.new(f"sandbox: {{{image(bare, User='65532:65532', WorkingDir='/w')}}}") as box:
+        assert output(box, ["/id"]).startswith("uid=65532 gid=65532")
+        assert "sh: command not found" in box.exec("true").stderr
 
 
 def test_setup_and_services_work_there_as_the_images_user(boxes, image):
