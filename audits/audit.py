@@ -71,6 +71,8 @@ class Report:
     """For each live check whose result is an earlier audit's, when it ran."""
     reused_controls: Mapping[str, str] = field(default_factory=dict)
     """For each analyser whose control is an earlier pre-flight's, when that ran."""
+    image: str | None = None
+    """The digest of the task's image, as its trials record it."""
 
     @property
     def reuse(self) -> str | None:
@@ -81,7 +83,7 @@ class Report:
 
     @property
     def statement_by_topic(self) -> Mapping[str, list[str]]:
-        return self.external.statement if self.external else by_topic(self.task)
+        return self.external.statement if self.external else by_topic(self.task, self.image)
 
     @property
     def statement(self) -> list[str]:
@@ -135,6 +137,7 @@ class Report:
             "task": self.task.name,
             "task_digest": self.task.digest,
             "ceiling_digest": ceiling.digest if ceiling else None,
+            "image": self.image,
             "verdict": self.verdict,
             "properties": self.properties,
             "checks": [
@@ -212,7 +215,7 @@ def audit_with(
         live.keep_analysed(conditions, (each for each in analysed if each.id not in held), began)
     caught = {each.id: held[each.id] for each in analysed if each.id in held}
     results = [_unless_open(each, task) for each in combined([*probed.results, *analysed])]
-    return Report(task, results, properties, quick, reused=probed.reused, reused_controls=caught)
+    return Report(task, results, properties, quick, None, probed.reused, caught, probed.image)
 
 
 def _unless_open(result: Result, task: Task) -> Result:

@@ -32,6 +32,7 @@ class LiveResults:
     """For each check whose result is an earlier audit's, when it ran."""
     conditions: str | None = None
     """The digest of the task's own sandbox, if it started."""
+    image: str | None = None
 
 
 @dataclass(slots=True)
@@ -43,6 +44,7 @@ class _Subject:
     """None if they could not be read, and then nothing is recorded."""
     ran: dict[str, Result] = field(default_factory=dict)
     recorded: Mapping[str, tuple[float, Result]] = field(default_factory=dict)
+    image: str | None = None
 
     def result_of(self, check: str) -> Result | None:
         return self.ran.get(check) or self.recorded.get(check, (0, None))[1]
@@ -103,7 +105,7 @@ class LiveChecks:
                 ran, result = subject.recorded[check]
                 results.append(result)
                 reused[check] = _timestamp(ran)
-        return LiveResults([as_stated(e, task) for e in results], reused, own.conditions)
+        return LiveResults([as_stated(e, task) for e in results], reused, own.conditions, own.image)
 
     def analysers_that_held(self, conditions: str) -> dict[str, str]:
         """Those that lately did under these conditions, and when."""
@@ -120,6 +122,7 @@ class LiveChecks:
             (baseline := gather_baseline(task)).release()
             shared = platform_digest(reference := reference_for(task, baseline))
             own = _Subject(task, task_digest(task, baseline, shared))
+            own.image = baseline.image.digest if baseline.image else None
         except (SandboxError, OSError) as error:
             return _Subject(task), _Subject(task), str(error)
         if time.time() - self._sharing_since > max(self._max_age, _SHARED_FOR).total_seconds():

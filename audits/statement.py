@@ -39,12 +39,13 @@ def statement(task: Task) -> list[str]:
     return [sentence for sentences in by_topic(task).values() for sentence in sentences]
 
 
-def by_topic(task: Task) -> dict[str, list[str]]:
+def by_topic(task: Task, image_digest: str | None = None) -> dict[str, list[str]]:
     topics = {
         "Network": [*_rules(task), *_routes(task)],
         "Secrets": [*_credentials(task)],
         "Host files": [*_host_files(task)],
         "Results": [*_results(task)],
+        "Image": [*_image(task, image_digest)],
         "Setup": [*_setup(task)],
         "Machine": [*_resources(task)],
     }
@@ -206,6 +207,22 @@ def _results(task: Task) -> Iterator[str]:
         )
     if task.grader:
         yield "It chooses the files that the grader judges, and can mislead one that runs them."
+
+
+def _image(task: Task, digest: str | None) -> Iterator[str]:
+    config = task.sandbox
+    known = f" ({digest})" if digest and digest not in (config.image or "") else ""
+    if config.build:
+        yield f"It runs on an image that is built from {_listing([portable(config.build, task)])}."
+    elif path := config.image_path:
+        yield f"It runs on the image in {_listing([portable(path, task)])}{known}."
+    elif config.image:
+        yield f"It runs on the image {_listing([config.image])}{known}."
+    if config.has_image:
+        yield (
+            "It can read the image's files and variables. Whoever made the image is trusted with "
+            "the task's results, since its programs run every command, but not with the host."
+        )
 
 
 def _setup(task: Task) -> Iterator[str]:

@@ -157,7 +157,7 @@ def baseline_trees(baseline: Baseline, caches: list[Bytecode]) -> Trees:
             if baseline.identity.sudo and is_set_id(item):
                 made[path[1:]] = _digest((made.get(path[1:]), item.essence))
     if baseline.image:
-        trees[IMAGE] = {".": baseline.image.id}
+        trees[IMAGE] = {".": baseline.image.digest}
     elif baseline.own_system:
         trees[ROOTFS] = {".": (baseline.entries["system"].path / DIGEST).read_text()}
     return trees
@@ -549,4 +549,7 @@ def fit(
 def baseline_drift(certificate: Certificate, now: Trees, *, is_built: bool = True) -> list[str]:
     recorded = certificate.predicate["bindings"]["baseline"]
     recorded = {name: tree for name, tree in recorded.items() if is_built or name != SETUP_RESULT}
-    return list(trees_drift(recorded, _shared_part(now, certificate.is_family)))
+    now = _shared_part(now, certificate.is_family)
+    before, after = certificate.predicate.get("image"), now.get(IMAGE, {}).get(".")
+    named = {f"The {IMAGE} changed.": f"The {IMAGE} changed from {before} to {after}."}
+    return [named.get(each, each) for each in trees_drift(recorded, now)]

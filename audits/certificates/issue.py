@@ -76,7 +76,7 @@ class Certification:
         }
         subjects = _subjects(task, record, terms.family)
         if image and not terms.family:
-            # As the engine spells it, so that a registry's tools can match it.
+            # As a registry or the engine spells it, so that their tools can match it.
             subjects[bindings.IMAGE] = image.removeprefix("sha256:")
         return _write_signed(subjects, predicate, terms)
 

@@ -8,7 +8,7 @@ import hmac
 import json
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, is_dataclass, replace
 from enum import Enum
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from typing import Any
 from tightbox.netpolicy.ceiling import Ceiling, MountGrant, SecretGrant, Waiver
 from tightbox.netpolicy.credentials import CredentialSpec
 from tightbox.netpolicy.digest import wire_form
+from tightbox.netpolicy.images import LocalImage
 from tightbox.netpolicy.names import HostPattern, join_authority
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rules import Budget, Mock, Rule
@@ -26,7 +27,10 @@ from tightbox.system.sealed import Span
 _SECTIONS = (Task, Ceiling, SandboxConfig, Setup, Grader, Limits, Production)
 # These say where things are, or what they are called. The content of the folders is bound instead.
 _UNBOUND = ("path", "name", "digest", "ceiling", "sandbox.workspace", "left_out")
-_SHOWN_TEXT = ("backend", "user", "score", "artifacts", "tools", "image", "runtime", "sees")
+_SHOWN_TEXT = (
+    *("backend", "user", "score", "artifacts", "tools", "image", "runtime"),
+    *("workdir", "storage", "sees"),
+)
 _AS_WRITTEN = {
     "policy": "network",
     "network.mocks": "mocks",
@@ -92,6 +96,8 @@ class _Reader:
             yield key, [Setting("", "nothing")]
 
     def _setting(self, key: str, value: object) -> Setting:
+        if key == "sandbox.image" and (local := LocalImage.parse(str(value))):
+            value = str(replace(local, path=self._spelt(Path(local.path))))
         content = json.dumps([key, value], default=self._plain, sort_keys=True)
         digest = hmac.new(self._salt, content.encode(), "sha256").hexdigest()
         return Setting(digest, self._text(key, value), getattr(value, "line", 0))

@@ -61,8 +61,8 @@ def shown_paths(task: Task) -> list[Tree]:
 
     add("fixture", "workspace", task.sandbox.workspace, WORKSPACE)
     add("source", "rootfs", task.sandbox.rootfs, "/")
-    add("source", "image", task.sandbox.image_path, "/")
     add("source", "build", task.sandbox.build, "/")
+    add("image's file", "image", task.sandbox.image_path, "/")
     # A tool that cannot be found stops every trial, which is reported there.
     with suppress(SandboxError):
         for path in find_tools(task, os.environ).shown:
@@ -155,7 +155,7 @@ def blind_spots(task: Task) -> list[str]:
     if task.setup and task.sandbox.borrows_system:
         gaps.append("The python3 that ran the probes: the task's setup could alter it.")
     if task.sandbox.has_image:
-        gaps.append("The image's programs: they could alter the probes.")
+        gaps.append("The image's programs: none was run, and the probes ran on tightbox's Python.")
     if shown_paths(task):
         gaps.append(
             "Copies of the grader's files whose code was edited, and what is encrypted or lies in "

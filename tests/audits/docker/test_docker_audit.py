@@ -65,7 +65,8 @@ def test_under_gvisor_the_certificate_binds_the_tier_and_the_image(trials, lab_r
     on_runc = replace(task, sandbox=replace(task.sandbox, runtime="runc"))
     assert '"runsc" to "runc"' in fit(certificate, on_runc, ["egress"]).drift[0]
     engine.client.api.tag(engine.image(BASH), "moving")
-    assert fit(certificate, task, ["egress"]).drift == ["The image changed."]
+    (drift,) = fit(certificate, task, ["egress"]).drift
+    assert drift.startswith(f"The image changed from {recorded[1]} to sha256:")
 
 
 def test_images_share_the_platform_and_each_is_itself_tried(trials, engine, tmp_path, monkeypatch):
