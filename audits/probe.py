@@ -1,6 +1,6 @@
 """The probes: plain, bounded attempts to connect, send, read, write and signal.
 
-This file is sent to the sandbox's own python3 and runs there, so it uses the standard library of
+This file is sent to a python3 in the sandbox and runs there, so it uses the standard library of
 Python 3.8 alone. A module that few probes need is imported by those: an audit starts this program
 some 200 times, and a small Python may lack `ssl`, `ctypes` or `termios`.
 

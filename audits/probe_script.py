@@ -25,6 +25,14 @@ OWN_PYTHON = f"/.probe-{os.urandom(8).hex()}"
 # A locale's converter and OpenSSL's settings can each name a library, which would be the image's.
 PLAIN_SETTINGS = {"LC_ALL": "C", "OPENSSL_CONF": os.devnull}
 
+# So can the image's nsswitch.conf.
+_WITH_PLAIN_LOOK_UPS = """\
+import ctypes, sys
+if configure := getattr(ctypes.CDLL(None), "__nss_configure_lookup", None):
+    configure(b"hosts", b"files dns")
+exec(sys.stdin.buffer.read())
+"""
+
 _HOSTS_PYTHON = Path("/usr/bin/python3")
 _INTERPRETERS_FILES = re.compile(
     r"/(usr|etc|etc/ld\.so\.\w+|etc/alternatives(/python3)?|usr/(bin/)?pyvenv\.cfg)"
@@ -44,7 +52,7 @@ def interpreter_for(task: Task) -> tuple[str, ...]:
         return INTERPRETER
     top = runtime_bundle.INSIDE if task.sandbox.capabilities.mounts_python else OWN_PYTHON
     python = (each.replace(runtime_bundle.INSIDE, top) for each in runtime_bundle.PYTHON)
-    return (*python, "-I", "-S", "-")
+    return (*python, "-I", "-S", "-c", _WITH_PLAIN_LOOK_UPS)
 
 
 def require_own_interpreter(task: Task) -> None:
