@@ -11,7 +11,7 @@ import pytest
 
 from tests.lab.docker import PYTHON, add_system
 from tests.lab.sizes import sized
-from tightbox.audits import analyser, dispatch, live, reference
+from tightbox.audits import analyser, dispatch, live, probe_script
 from tightbox.audits.audit import audit_task, audit_with
 from tightbox.audits.live import LiveChecks
 from tightbox.audits.preflight import preflight
@@ -168,9 +168,8 @@ def test_a_rootfs_shares_the_platform_and_is_itself_tried(trials, tmp_path, monk
     assert result, result
     assert {"observation.log", "state.files"} & result.report.reused.keys() == {"observation.log"}
 
-    monkeypatch.setattr(reference, "_HOSTS_PYTHON", tmp_path / "absent")
-    result = preflight(task, require="observation")
-    assert (result.verdict, result.report.reused) == ("held", {})
+    monkeypatch.setattr(probe_script, "_HOSTS_PYTHON", tmp_path / "absent")
+    assert probe_script.uses_own_python(trials.load(""))
 
 
 def test_an_image_that_the_ceiling_forbids_is_never_prepared(trials, tmp_path, monkeypatch):

@@ -80,7 +80,7 @@ def test_a_repository_is_judged_whole_whichever_layers_made_it(on_image, shell, 
 def test_images_on_one_base_share_its_search(on_image, monkeypatch):
     monkeypatch.setenv("ACME_TOKEN", own := f"Own-{os.urandom(12).hex()}")
     base, names = (
-        layer({"base": own}),
+        layer({"base": token()}),
         ("credentials.foreign-secrets", "credentials.callers-secrets"),
     )
     assert len(places(on_image([base, layer({"a": "1"})]), names)) == 1
