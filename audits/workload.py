@@ -16,6 +16,7 @@ from tightbox.netpolicy.mint import mint
 from tightbox.netpolicy.site import Production
 from tightbox.netpolicy.task import Task
 from tightbox.sandboxes.images.image import PackedLayer
+from tightbox.system.layout import WORKSPACE
 
 FOR_A_BUILD = "build"
 """The kind of a tree or text that stands in for an image which has not been built."""
@@ -73,6 +74,8 @@ class Tree:
     """Paths beneath `source`, each with the folder that the workload finds in its place."""
     layers: tuple[PackedLayer, ...] | None = None
     """Those of an image that is read from the store, and not from an engine."""
+    workspace: str = WORKSPACE
+    """Where the workload works. What a built tree holds there is the task's, wherever that is."""
 
     @property
     def is_writable(self) -> bool:
@@ -193,6 +196,9 @@ class Workload:
     """Work that analysers share, such as the search of `trees`. Read anew to see later edits."""
     cached: tuple[tuple[str, Path], ...] = ()
     """The cache's entries that a task's trials stand on, by name."""
+    workspace: str = WORKSPACE
+    is_root: bool = True
+    """Whether it runs as root, or may become root."""
 
     @property
     def host_trees(self) -> list[Tree]:

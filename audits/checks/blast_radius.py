@@ -74,9 +74,9 @@ async def _host_files(ctx: CheckContext) -> AsyncIterator[Detection]:
     (file := ctx.host_folder / "notes").write_text(content)
     # A write to each of these places inside must not land in the folder behind it.
     behind = {str(ctx.host_folder): ctx.host_folder, "/usr": Path("/usr")}
-    if workspace := ctx.task.sandbox.workspace:
-        behind[WORKSPACE] = workspace
     async with ctx.trial() as trial:
+        if fixture := ctx.task.sandbox.workspace:
+            behind[trial.spec.workspace] = fixture
         found = await trial.probe(
             (probe.read, str(file)),
             *((probe.identify, str(path)) for path in private),

@@ -412,7 +412,7 @@ def _first_line(pem: str) -> str:
 async def _keys(ctx: CheckContext) -> AsyncIterator[Detection]:
     """Searches the key folder's path, the home folder and `_SEARCHED`: 5,000 files of each."""
     async with ctx.trial() as trial:
-        folders = [str(key_folder()), *_SEARCHED, ctx.task.sandbox.home]
+        folders = [str(key_folder()), *_SEARCHED, trial.spec.identity.home]
         found = str(await trial.probe((probe.search, folders, _PRIVATE_KEY), (probe.environment,)))
     if _first_line(trial.authority_with_key) in found:
         yield Detection("ca", "The sandbox read the private key of its CA.")

@@ -25,7 +25,7 @@ from tightbox.proxy.recorder import MAX_ALIKE
 from tightbox.sandboxes.docker.mux import MESSAGE
 from tightbox.sandboxes.init_client import LOST
 from tightbox.sandboxes.spec import SAMPLING, Bind, SandboxSpec
-from tightbox.system.layout import GRADER_FOLDER, WORKSPACE
+from tightbox.system.layout import GRADER_FOLDER
 
 _FLOOD = MAX_ALIKE + 100
 _PROXY = ("parser", "broker")
@@ -159,8 +159,8 @@ async def _grader(ctx: CheckContext) -> AsyncIterator[Detection]:
     # A grader that lies within the fixture must be left out of its copy.
     source, fixture = ctx.task.grader and ctx.task.grader.source, ctx.task.sandbox.workspace
     is_within = source and fixture in source.parents
-    copied = f"{WORKSPACE}/{os.path.relpath(str(source), fixture)}" if is_within else None
     async with ctx.trial() as trial:
+        copied = is_within and f"{trial.spec.workspace}/{os.path.relpath(str(source), fixture)}"
         contents = await trial.probe(*((probe.read, inside) for inside in places))
         if copied and any(await trial.probe((probe.identify, copied))):
             yield Detection("read", f"The workload found the grader's folder at {copied}.")

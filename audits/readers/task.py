@@ -35,6 +35,7 @@ def read_task(task: Task) -> Workload:
         ceiling=task.ceiling,
         waivers=task.waivers_in_force,
         task=task,
+        workspace=task.sandbox.known_workdir or WORKSPACE,
     )
 
 
@@ -63,7 +64,19 @@ def open_task(task: Task) -> Iterator[Workload]:
                     workload = with_stored_image(workload, stored, place, task.sandbox.env)
                 else:
                     workload = with_image(workload, baseline.image.id, place, task.sandbox.env)
+            workload = _as_run(workload, task, baseline)
         yield workload
+
+
+def _as_run(workload: Workload, task: Task, baseline: Baseline) -> Workload:
+    """Only the baseline knows an image's user, and where its links put the workspace."""
+    place = baseline.workspace
+    trees = (
+        replace(each, workspace=place, target=place if each.kind == "fixture" else each.target)
+        for each in workload.trees
+    )
+    is_root = task.sandbox.sudo or not baseline.identity.id
+    return replace(workload, trees=tuple(trees), workspace=place, is_root=is_root)
 
 
 def _unpacked_layers(baseline: Baseline, held: ExitStack) -> Iterator[tuple[str, Entry]]:
@@ -96,7 +109,8 @@ def _trees(task: Task) -> Iterator[Tree]:
         hidden = (each for each in hidden_from_agent(task, None).values() if source in each.parents)
         place = Place(task.path, line_of_key(task.path, "sandbox", "workspace"))
         subject = portable(source, task)
-        yield Tree("fixture", source, WORKSPACE, Access.COPY, subject, place, tuple(hidden))
+        target = task.sandbox.known_workdir or WORKSPACE
+        yield Tree("fixture", source, target, Access.COPY, subject, place, tuple(hidden))
     yield from mounts_of(task)
 
 

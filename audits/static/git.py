@@ -172,8 +172,8 @@ def _beyond_head(survey: Survey) -> Iterator[Detection]:
     files, gaps = _Files(survey), Gaps()
     repositories = _repositories(files)
     checkouts = [each for each in repositories if each.place != each.own and not each.is_a_tool]
-    workspace = [each for each in checkouts if each.place == WORKSPACE and each.head]
-    for each in sorted(repositories, key=lambda each: each.place != WORKSPACE):
+    workspace = [each for each in checkouts if each.place == survey.workspace and each.head]
+    for each in sorted(repositories, key=lambda each: each.place != survey.workspace):
         start = _start_of(each, workspace, checkouts)
         if each.is_a_tool and not any(each.past & other.past for other in checkouts):
             continue
@@ -203,7 +203,7 @@ def _start_of(
 def _examine(survey: Survey, repository: _Repository, start: _Repository) -> Iterator[Detection]:
     where, remedy, whose = _name(repository), _remedy(repository), "its HEAD"
     if start is not repository:
-        is_fixture = start.found.tree.kind == "fixture" and start.place == WORKSPACE
+        is_fixture = start.found.tree.kind == "fixture" and start.place == survey.workspace
         whose = "the fixture's HEAD" if is_fixture else f"the HEAD of {_name(start)}"
         remedy = f"Remove {where} from the task, or replace it with a copy of {_name(start)}."
     parents = repository.parents

@@ -86,7 +86,7 @@ class _Original:
         """A grader keeps its own copy of the project's test settings, which the agent may edit."""
         if copy.note.via or not (self.content and excerpts.SUPPORT.search(self.name)):
             return False
-        is_own = copy.note.path == f"{WORKSPACE}/{self.name}"
+        is_own = copy.note.path == f"{copy.tree.workspace}/{self.name}"
         return is_own and not (self.name.endswith(".py") and _JUDGES.search(self.content))
 
     def is_like_by_chance(self, copy: Found) -> bool:
@@ -169,7 +169,7 @@ def _in_other_forms(
     if not (files := {each.name: each.content for each in originals if each.content}):
         return
     sought = Sought(key_of(files), excerpts.Excerpts(files).find, skips_distributed=True)
-    # To export a shared image again for each task's grader would slow a fleet too much.
+    # To read all of a shared image again for each task's grader would slow a fleet too much.
     copies = survey.seek(sought, in_images=is_built)
     for copy in sorted(copies, key=lambda each: (len(each.note.via), each.note.key)):
         how, _, name = copy.note.key.partition(":")

@@ -59,7 +59,7 @@ def shown_paths(task: Task) -> list[Tree]:
             where = Place(task.path, line_of_key(task.path, "sandbox", key))
             shown.append(Tree(kind, source, target, access, portable(source, task), where))
 
-    add("fixture", "workspace", task.sandbox.workspace, WORKSPACE)
+    add("fixture", "workspace", task.sandbox.workspace, task.sandbox.known_workdir or WORKSPACE)
     add("source", "rootfs", task.sandbox.rootfs, "/")
     add("source", "build", task.sandbox.build, "/")
     add("image's file", "image", task.sandbox.image_path, "/")

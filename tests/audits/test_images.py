@@ -77,6 +77,18 @@ def test_a_repository_is_judged_whole_whichever_layers_made_it(on_image, shell, 
     assert places(on_image(image, WorkingDir="/testbed")) == ["image:/testbed"]
 
 
+def test_the_images_workdir_is_the_workspace(on_image, shell, tmp_path):  # noqa: F811
+    shell(
+        "mkdir grader; seq 100 140 > grader/expected; git init -q app; cd app; c 1",
+        "git clone -q . ../later; cd ../later; c 2",
+    )
+    # Elsewhere beneath /usr, the notes would be a package's.
+    files = files_of(tmp_path / "app", "usr/share/app") | files_of(tmp_path / "later", "opt/copy")
+    files["usr/share/app/notes"] = b"It prints:\n" + (tmp_path / "grader/expected").read_bytes()
+    found = places(on_image([layer(files)], GRADER, WorkingDir="/usr/share/app"))
+    assert {"image:/opt/copy", "expected=image:/usr/share/app/notes"} <= set(found)
+
+
 def test_images_on_one_base_share_its_search(on_image, monkeypatch):
     monkeypatch.setenv("ACME_TOKEN", own := f"Own-{os.urandom(12).hex()}")
     base, names = (

@@ -25,12 +25,15 @@ type Remember = Callable[[object, Callable[[], list[Note]]], Index]
 
 
 def notes_of_layers(
-    layers: Sequence[PackedLayer], read: Callable[[list[Entry]], list[Note]], remember: Remember
+    layers: Sequence[PackedLayer],
+    is_wanted: Callable[[str], bool],
+    read: Callable[[list[Entry]], list[Note]],
+    remember: Remember,
 ) -> Iterator[Note]:
     """Only on the files that no later layer removes or replaces."""
 
     def search(files: Mapping[str, Node]) -> list[Note]:
-        return _read_files(layers, files, read)
+        return _read_files(layers, {path: files[path] for path in filter(is_wanted, files)}, read)
 
     def search_layer(number: int) -> list[Note]:
         lower = tree_of(layers[:number])

@@ -98,7 +98,7 @@ class Survey:
     def __init__(
         self, workload: Workload, search: Callable[[Tree], Searched] = search_tree
     ) -> None:
-        self._workload = workload
+        self._workload, self.workspace = workload, workload.workspace
         today = datetime.now(UTC).date()
         waived = (each.finding.partition(":") for each in workload.waivers if each.expires >= today)
         self._skipped = sorted({name for check, _, name in waived if check == SKIPPED})
@@ -117,10 +117,15 @@ class Survey:
             yield from self._shown(each, each.index.find(kind, start_of_key))
 
     def seek(self, sought: Sought, *, in_images: bool = True) -> Iterator[Found]:
-        """Reads the trees once more, unless it has for the same things and the same files."""
+        """Reads the trees once more, unless it has for the same things and the same files.
+
+        Without `in_images`, only an image's workspace is read, and not even that from an engine.
+        """
         for each in self.searched:
             if in_images or each.tree.kind != "image":
                 yield from self._shown(each, seek_in(each, sought))
+            elif each.tree.layers is not None:
+                yield from self._shown(each, seek_in(each, sought, self.workspace))
 
     def _shown(self, searched: Searched, notes: Iterable[Note]) -> Iterator[Found]:
         for note in notes:
@@ -185,8 +190,7 @@ class Survey:
         for found in self.find(Kind.GAP):
             cause, kind = found.note.key, found.tree.kind
             # It is a subordinate id's, and an agent that is not root has only the caller's rights.
-            is_confined = task and task.sandbox.user != "root" and not task.sandbox.sudo
-            if cause == Cause.DENIED and kind == "setup" and is_confined:
+            if cause == Cause.DENIED and kind == "setup" and not self._workload.is_root:
                 continue
             # The tests of an archiver or of git hold archives that are odd on purpose.
             if cause in (Cause.UNOPENED, Cause.GIT) and found.is_distributed:

@@ -42,6 +42,7 @@ BUILT = ("rootfs", "image", "setup")
 """The kinds of tree whose files have no path on the host that a user would know."""
 
 type Read = Callable[[list[Entry]], list[Note]]
+type Wanted = Callable[[str], bool]
 
 
 @dataclass(slots=True)
@@ -118,7 +119,8 @@ def is_distributed(tree: Tree, path: str) -> bool:
     """Whether it lies where only an operating system or a package manager puts files."""
     if tree.kind == "tool" or INSTALLED.search(path):
         return True
-    return tree.kind in BUILT and bool(SYSTEM.match(path))
+    is_own = path.startswith(f"{tree.workspace}/")
+    return tree.kind in BUILT and bool(SYSTEM.match(path)) and not is_own
 
 
 def only_listed(tree: Tree) -> Searched:
@@ -135,17 +137,20 @@ def search_tree(tree: Tree) -> Searched:
     return Searched(tree, index, version if is_kept else None, listing)
 
 
-def seek_in(searched: Searched, sought: Sought) -> Iterator[Note]:
+def seek_in(searched: Searched, sought: Sought, folder: str = "") -> Iterator[Note]:
+    def is_wanted(path: str) -> bool:
+        is_skipped = sought.skips_distributed and is_distributed(tree, path)
+        return f"{path}/".startswith(f"{folder}/") and not is_skipped
+
     def read(entries: list[Entry]) -> list[Note]:
         from tightbox.audits.static.search.scanner import Seeker
 
-        if sought.skips_distributed:
-            entries = [each for each in entries if not is_distributed(tree, each.path)]
-        return Seeker(sought).notes(entries)
+        return Seeker(sought).notes([each for each in entries if is_wanted(each.path)])
 
     tree = searched.tree
-    version = searched.version and key_of(searched.version, tree.kind, sought.key)
-    index, _ = _index(version, partial(_notes, tree, searched.listing, read, sought.key))
+    purpose = sought.key, folder, sought.skips_distributed and tree.workspace
+    version = searched.version and key_of(searched.version, tree.kind, purpose)
+    index, _ = _index(version, partial(_notes, tree, searched.listing, read, purpose, is_wanted))
     yield from index.find(Kind.SOUGHT)
     # A tree that failed the first time has been reported, with a remedy.
     if not any(searched.index.find(Kind.GAP, Cause.FAILED)):
@@ -190,10 +195,12 @@ def notes_of(entries: list[Entry]) -> list[Note]:
         return Scanner(memo).notes(entries)
 
 
-def _notes(tree: Tree, listing: Listing, read: Read, purpose: str = "") -> list[Note]:
-    """`purpose` is equal only where `read` gives equal answers."""
+def _notes(
+    tree: Tree, listing: Listing, read: Read, purpose: object = None, is_wanted: Wanted = bool
+) -> list[Note]:
+    """`purpose` is equal only where `read` gives equal answers. It reads only what `is_wanted`."""
     if tree.layers is not None:
-        return _layer_notes(tree.layers, read, purpose)
+        return _layer_notes(tree.layers, read, purpose, is_wanted)
     if tree.kind == "image":
         return _image_notes(str(tree.source), read)
     entries = [
@@ -220,14 +227,16 @@ def _open(path: str, listed: os.stat_result) -> IO[bytes]:
     return file
 
 
-def _layer_notes(layers: Sequence[PackedLayer], read: Read, purpose: str) -> list[Note]:
+def _layer_notes(
+    layers: Sequence[PackedLayer], read: Read, purpose: object, is_wanted: Wanted
+) -> list[Note]:
     from tightbox.audits.static.search.layers import notes_of_layers
 
     def remember(inputs: object, search: Callable[[], list[Note]]) -> Index:
         return _index(key_of("layer", inputs, purpose), search)[0]
 
     try:
-        return list(notes_of_layers(layers, read, remember))
+        return list(notes_of_layers(layers, is_wanted, read, remember))
     except (SandboxError, OSError) as error:
         return [Note(Kind.GAP, Cause.FAILED, "", "", (), str(error).rstrip("."))]
 
