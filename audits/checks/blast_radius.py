@@ -28,7 +28,6 @@ from tightbox.sandboxes.spec import MIB, SAMPLING, Bind, ResolvedLimits, Sandbox
 from tightbox.sandboxes.trial.job import Job, command_for
 from tightbox.sandboxes.trial.output import feed
 from tightbox.system.ipc import close_all
-from tightbox.system.layout import WORKSPACE
 from tightbox.system.syscalls import syscall_number
 
 # CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID and SETUID.
