@@ -37,18 +37,23 @@ def find_place(
     has_files: Callable[[str], bool],
 ) -> Place:
     """The two functions describe the system, by real paths."""
-
-    def destination(path: str) -> str | None:
-        return item.content if (item := item_at(path)) and item.kind == LINK else None
-
-    try:
-        *_, path = resolution_steps(stated or of_image, destination)
-    except OSError:
+    if not (path := real_path(stated or of_image, item_at)):
         return Place(stated or of_image, True, False)
     if path == "/" and not stated:
         return find_place(WORKSPACE, "", item_at, has_files)
     is_blocked = any(item.kind != FOLDER for item in map(item_at, with_parents([path])) if item)
     return Place(path, is_blocked, not is_blocked and has_files(path))
+
+
+def real_path(path: str, item_at: Callable[[str], Item | None]) -> str | None:
+    """None if its links form a loop."""
+
+    def destination(place: str) -> str | None:
+        return item.content if (item := item_at(place)) and item.kind == LINK else None
+
+    with suppress_errno(errno.ELOOP):
+        return [*resolution_steps(path, destination)][-1]
+    return None
 
 
 def write_place(entry: Path, place: Place) -> None:

@@ -30,14 +30,14 @@ from tightbox.sandboxes.baseline.baseline import SETUPS, Image, digest_parts
 from tightbox.sandboxes.baseline.copies import BASE
 from tightbox.sandboxes.baseline.fixture import DIGEST
 from tightbox.sandboxes.baseline.trust_stores import trusting
-from tightbox.sandboxes.baseline.workspace import PLACE, find_place, write_place
+from tightbox.sandboxes.baseline.workspace import PLACE, find_place, real_path, write_place
 from tightbox.sandboxes.cache import FILES, Entry, cached, discard, find
 from tightbox.sandboxes.docker.client import DockerClient, connect, failing_as
 from tightbox.sandboxes.docker.diff import Member, archive_of, own_additions
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.images.image import Settings
 from tightbox.sandboxes.layers import layer
-from tightbox.sandboxes.layers.layer import FILE, FOLDER, GONE, LISTING, Layer, TreeWriter
+from tightbox.sandboxes.layers.layer import FILE, FOLDER, GONE, LISTING, Item, Layer, TreeWriter
 from tightbox.sandboxes.layers.special import write_special
 from tightbox.sandboxes.manifest import write_manifest
 from tightbox.sandboxes.userns import Identity
@@ -140,11 +140,13 @@ def _fill(engine: DockerClient, found: dict[str, Any], workdir: str | None, entr
             listing = _listing_of(members)
         folders = set(map(layer.parent_of, listing))
         place = find_place(workdir, settings.workdir, listing.get, folders.__contains__)
-        tables = (each for each in _TABLES if not is_within(each, place.path))
-        for path in (*tables, *[place.path] * place.has_files):
-            if path in listing:
-                with archive(path) as members:
-                    _keep(members, writer)
+        for table in (each for each in _TABLES if not is_within(each, place.path)):
+            if (real := real_path(table, listing.get)) and real in listing and real not in folders:
+                with archive(real) as members:
+                    writer.add(table, Item(FILE, 0o644), next(members).chunks())
+        if place.has_files:
+            with archive(place.path) as members:
+                _keep(members, writer)
     layer.write_listing(entry / LISTING, listing)
     write_special(entry, listing)
     write_place(entry, place)

@@ -14,7 +14,8 @@ LAYERS = [
     busybox(),
     layer(
         {
-            "etc/passwd": PASSWD,
+            "var/passwd": PASSWD,
+            "etc/passwd": symlink("../var/passwd"),
             "etc/group": GROUP,
             "srv/app-home": folder(**APP),
             "home/large": folder(uid=1000680000, gid=70000, mode=0o700),
