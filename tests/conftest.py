@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.clients.needs import require
 from tests.lab.boxes import Boxes
+from tests.lab.builds import Builds
 from tests.lab.callers import CALLER_KINDS, ORDINARY_ID, PROJECT, Caller
 from tests.lab.docker import running_engine
 from tests.lab.network import Network
@@ -111,6 +112,12 @@ def trials(supervisor, lab_authority, tmp_path):
 def boxes(lab_authority, tmp_path):
     (tmp_path / "ca.pem").write_text(lab_authority.certificate_pem)
     return Boxes(tmp_path)
+
+
+@pytest.fixture
+def builds(supervisor, lab_authority, tmp_path):
+    (tmp_path / "ca.pem").write_text(lab_authority.certificate_pem)
+    return Builds(supervisor, tmp_path)
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,7 @@
 import asyncio
 import codecs
 import sys
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -17,6 +18,7 @@ from tightbox.netpolicy.task import Task
 from tightbox.netpolicy.taskfile.ceiling import load_under
 from tightbox.sandboxes.cache import discard
 from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.private_paths import hidden_from_agent
 from tightbox.sandboxes.supervisor import Supervisor
 from tightbox.sandboxes.trial.setup import SETUP_EVIDENCE, Preparation
 
@@ -27,6 +29,9 @@ def build(
     again: Annotated[
         bool,
         typer.Option("--again", help="Run the build's steps and setup even if they are cached."),
+    ] = False,
+    pull: Annotated[
+        bool, typer.Option("--pull", help="Ask the registries again what each image's tag names.")
     ] = False,
     policy: options.Policy = None,
     as_json: options.AsJson = False,
@@ -42,6 +47,8 @@ def build(
             from tightbox.audits.static.ceiling import refuse_if_barred
 
             refuse_if_barred(loaded)
+        if pull:
+            _pull(loaded)
         report = build_baseline(loaded, again=again)
     except (TaskError, SandboxError, EvidenceError) as error:
         status = BAD_INPUT if isinstance(error, TaskError) else 1
@@ -52,6 +59,18 @@ def build(
         return
     how = "built" if report["ran_setup"] or report["build_steps_run"] else "ready"
     typer.echo(f"{printable(loaded.name)}: baseline {report['baseline_digest'][:16]} is {how}")
+
+
+def _pull(task: Task) -> None:
+    from tightbox.sandboxes.dockerfile.build import Builder
+    from tightbox.sandboxes.images.sources import get_image
+
+    pull = partial(get_image, pull=True, extra_ca=task.extra_ca)
+    if task.sandbox.build:
+        # Its plan asks for each base.
+        Builder(task, list(hidden_from_agent(task, None).values()), pull)
+    elif task.sandbox.image:
+        pull(task.sandbox.image)
 
 
 def build_baseline(task: Task, *, again: bool = False) -> dict[str, Any]:
