@@ -7,7 +7,7 @@ reader may not open is judged by its change time instead of its digest: no progr
 import json
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -19,6 +19,8 @@ MANIFEST = "manifest"
 # Second names for the files beneath a folder that only a subordinate id may enter.
 _CLOSED = "closed"
 _OPEN_TO_ALL = stat.S_IROTH | stat.S_IXOTH
+
+type _Reader = Callable[[str, os.stat_result], str]
 
 
 class Record(NamedTuple):
@@ -47,13 +49,14 @@ def save_manifest(entry: Path, records: dict[str, Record]) -> None:
 
 def records_of(entry: Path, *folders: str, has_subordinates: bool = False) -> dict[str, Record]:
     records: dict[str, Record] = {}
+    read = _reading_once()
 
     def add(name: str, is_closed: bool) -> None:
         path, second_name = f"{entry}/{name}", ""
         status = os.lstat(path)
         is_folder = stat.S_ISDIR(status.st_mode)
         with _opened_to_owner(path, status):
-            content = content_of(path, status.st_mode)
+            content = read(path, status)
             is_anothers = has_subordinates and status.st_uid != os.geteuid()
             closes = is_anothers and status.st_mode & _OPEN_TO_ALL != _OPEN_TO_ALL
             for child in os.listdir(path) if is_folder else ():
@@ -88,14 +91,14 @@ def read_manifest(entry: Path) -> dict[str, Record]:
 
 def differences(entry: Path) -> Iterator[tuple[str, str]]:
     """Each path in an entry that has changed since its manifest was written, and how."""
-    records = read_manifest(entry)
+    records, read = read_manifest(entry), _reading_once()
     # Neither listed nor followed: a folder that has become a link leads anywhere.
     replaced: set[str] = set()
     for name, record in sorted(records.items()):
         if os.path.dirname(name) in replaced:
             replaced.add(name)
             continue
-        kind, children = _compare(entry, name, record)
+        kind, children = _compare(entry, name, record, read)
         if kind:
             yield name, kind
         if children is None:
@@ -105,7 +108,9 @@ def differences(entry: Path) -> Iterator[tuple[str, str]]:
                 yield f"{name}/{child}", "added"
 
 
-def _compare(entry: Path, name: str, record: Record) -> tuple[str | None, list[str] | None]:
+def _compare(
+    entry: Path, name: str, record: Record, read: _Reader
+) -> tuple[str | None, list[str] | None]:
     """How it differs, and the names in it. None for those if it is gone or of another type."""
     path = f"{entry}/{name}"
     try:
@@ -125,8 +130,22 @@ def _compare(entry: Path, name: str, record: Record) -> tuple[str | None, list[s
         if stat.S_ISDIR(status.st_mode):
             return None, sorted(os.listdir(path))
         if path.endswith(name):
-            return (None if content_of(path, status.st_mode) == record.content else "changed"), []
+            return (None if read(path, status) == record.content else "changed"), []
     return (None if status.st_ctime_ns == record.changed else "changed"), []
+
+
+def _reading_once() -> _Reader:
+    """A layer may give a large file thousands of names."""
+    known: dict[tuple[int, int], str] = {}
+
+    def read(path: str, status: os.stat_result) -> str:
+        if status.st_nlink == 1:
+            return content_of(path, status.st_mode)
+        if (file := (status.st_dev, status.st_ino)) not in known:
+            known[file] = content_of(path, status.st_mode)
+        return known[file]
+
+    return read
 
 
 def _size(status: os.stat_result) -> int:

@@ -48,6 +48,9 @@ def _fill(image: StoredImage, owner: tuple[int, int], workdir: str | None, entry
     for name in ("passwd", "group"):
         if (node := tree.resolve(f"/etc/{name}")[1]) and node.text:
             (etc / name).write_text(node.text)
+    # Whatever the caller's umask: an image with no /etc of its own shows this one.
+    for path in (etc.parent, etc, *etc.iterdir()):
+        path.chmod(0o755 if path.is_dir() else 0o644)
     for name, digest in ((_MANIFEST, image.digest), (_CONFIG, image.id)):
         if (data := read_blob(digest)) is None:
             raise ImageError(f"{digest} has left the cache. Run again.")

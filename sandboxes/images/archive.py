@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import io
+import re
 import sys
 import tarfile
 import zlib
@@ -13,7 +14,7 @@ from typing import IO, NamedTuple, cast
 
 from tightbox.sandboxes.images.image import ImageError, PackedLayer
 from tightbox.sandboxes.layers.layer import CHUNK, FILE, FOLDER, GONE, LINK, PIPE, Item, inside_path
-from tightbox.sandboxes.spec import GIB, size_text
+from tightbox.sandboxes.spec import GIB, MIB, size_text
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -25,7 +26,12 @@ MAX_MEMBERS = 2_000_000
 
 NOBODY = 65534
 _LATEST = 2**33
+_MAX_HEADER = 16 * MIB
+# tarfile applies a global header to every member again. Real ones hold one comment.
+_MAX_GLOBAL_HEADER = 512
+_MAX_LINK = 4095
 _ATTRIBUTE = "SCHILY.xattr."
+_USERS_ATTRIBUTE = re.compile(rf"{re.escape(_ATTRIBUTE)}user\.(?!overlay\.)[^\0]+")
 _KINDS = {tarfile.DIRTYPE: FOLDER, tarfile.SYMTYPE: LINK, tarfile.FIFOTYPE: PIPE}
 MALFORMED = (
     *(tarfile.TarError, gzip.BadGzipFile, zlib.error, zstd.ZstdError),
@@ -59,6 +65,8 @@ def members_of(blob: io.BufferedReader, layer: PackedLayer) -> Iterator[Member]:
                     raise ImageError(f"it has over {MAX_MEMBERS:,} files")
                 if info.size < 0 or (size := size + info.size) > MAX_BYTES:
                     raise ImageError(f"its files come to over {size_text(MAX_BYTES)}")
+                if len(str(archive.pax_headers)) > _MAX_GLOBAL_HEADER:
+                    raise MemoryError
                 yield _member(archive, info, layer)
         # tarfile takes a damaged header for the end.
         if any(stream.last):
@@ -101,6 +109,12 @@ def _member(archive: tarfile.TarFile, info: tarfile.TarInfo, layer: PackedLayer)
 
     if "\0" in info.name + info.linkname or (info.issym() and not info.linkname):
         raise ImageError("a name in it is empty or holds a zero byte")
+    if info.issym() and len(info.linkname.encode(errors="surrogateescape")) > _MAX_LINK:
+        raise ImageError(f"a link in it is over {_MAX_LINK} bytes long")
+    # tarfile's time for a read grows with the square of the pieces in it.
+    pieces = cast(list[tuple[int, int]], info.sparse or [])
+    if any(start % tarfile.BLOCKSIZE for start, size in pieces if size):
+        raise ImageError("a sparse file in it has holes that are not whole blocks")
     kind = FILE if info.isfile() else _KINDS.get(info.type, GONE)
     user, group = (each if 0 <= each < 2**32 - 1 else NOBODY for each in (info.uid, info.gid))
     item = Item(
@@ -115,7 +129,7 @@ def _member(archive: tarfile.TarFile, info: tarfile.TarInfo, layer: PackedLayer)
     attributes = {
         key.removeprefix(_ATTRIBUTE): value.encode(errors="surrogateescape")
         for key, value in info.pax_headers.items()
-        if key.startswith(f"{_ATTRIBUTE}user.") and not key.startswith(f"{_ATTRIBUTE}user.overlay.")
+        if _USERS_ATTRIBUTE.fullmatch(key)
     }
     original = inside_path(info.linkname) if info.islnk() else None
     return Member(inside_path(info.name), item, original, attributes, content())
@@ -147,6 +161,8 @@ class _Forward:
         return self._place
 
     def read(self, size: int) -> bytes:
+        if not 0 <= size <= _MAX_HEADER:
+            raise MemoryError
         data = self._source.read(size)
         self._hash.update(data)
         if (end := self._place + len(data)) > MAX_BYTES + 4 * GIB:

@@ -10,19 +10,19 @@ import os
 import shutil
 from collections import OrderedDict
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
 
 from tightbox.sandboxes.cache import FILES, cached
 from tightbox.sandboxes.errors import SandboxError
-from tightbox.sandboxes.images.archive import Member, members_of
+from tightbox.sandboxes.images.archive import MAX_BYTES, Member, members_of
 from tightbox.sandboxes.images.image import DamagedBlob, ImageError, PackedLayer
-from tightbox.sandboxes.images.jobs import ListLayer, UnpackLayer
+from tightbox.sandboxes.images.jobs import MAX_RATIO, ListLayer, UnpackLayer, room_for
 from tightbox.sandboxes.images.store import blob_path, full_disk
 from tightbox.sandboxes.images.tree import Listed, Origin, Tree
-from tightbox.sandboxes.layers.layer import FILE, Item
+from tightbox.sandboxes.layers.layer import FILE, Item, with_parents
 from tightbox.sandboxes.spec import GIB, size_text
 from tightbox.sandboxes.supervisor import lone_file_helper
 from tightbox.sandboxes.userns import Identity, identity_for
@@ -70,10 +70,8 @@ def unpacking(layers: Sequence[PackedLayer], identity: Identity, entry: Path) ->
     needed = {own} | {origin.layer for origin in files if origin}
     if len(needed) > 1:
         # An overlay has no hard link between two layers, so all names of such a file come up.
-        for path in [path for path, node in tree.walk() if node.origin in files]:
-            for end in (*(at for at, each in enumerate(path) if at and each == "/"), len(path)):
-                if node := tree.resolve(path[:end], follows=False)[1]:
-                    nodes.setdefault(path[:end], node)
+        names = with_parents(path for path, node in tree.walk() if node.origin in files)
+        nodes |= {path: node for path, node in tree.walk() if path in names}
     _check_room(entry, sum(node.stored for node in files.values()), len(nodes))
     blobs = {each: (blob_path(layers[each].digest), layers[each]) for each in sorted(needed)}
     items = [(path, node.item, node.origin) for path, node in nodes.items()]
@@ -108,8 +106,7 @@ def _top_trees(layers: tuple[PackedLayer, ...]) -> tuple[Tree, Tree]:
     known = dict(_trees.copy()) | {(): Tree()}
     start = max(n for n in range(max(len(layers), 1)) if layers[:n] in known)
     lower = tree = known[layers[:start]]
-    with ExitStack() as held:
-        run = held.enter_context(lone_file_helper())
+    with lone_file_helper() as run:
 
         def fill(layer: PackedLayer, entry: Path) -> None:
             (empty := entry / "empty").mkdir()
@@ -122,9 +119,14 @@ def _top_trees(layers: tuple[PackedLayer, ...]) -> tuple[Tree, Tree]:
             lower, tree = tree, known.get(layers[:count]) or Tree()
             if layers[:count] not in known:
                 entry = cached(LISTS, _key(_LAYOUT, layer), partial(fill, layer))
-                held.callback(entry.release)
-                listed = json.loads((entry.path / _MEMBERS).read_bytes())
+                try:
+                    listed = json.loads((entry.path / _MEMBERS).read_bytes())
+                finally:
+                    entry.release()
                 tree = lower.with_layer(Listed(e[0], Item(*e[1]), *e[2:]) for e in listed)
+                room = room_for(layers[:count])
+                if tree.cost.stored > room or tree.cost.apparent > room + MAX_BYTES:
+                    raise ImageError(f"Its layers expand to over {MAX_RATIO} times their size.")
     _trees.update({layers[:-1]: lower, layers: tree})
     while len(_trees) > _REMEMBERED:
         _trees.popitem(last=False)

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, Self
 
 from tightbox.sandboxes.errors import SandboxError
@@ -107,6 +108,8 @@ class StoredImage:
             raise ImageError(
                 "Its manifest and configuration do not describe a container image."
             ) from error
+        if "\0" in "".join((settings.user, settings.workdir, *chain(*settings.env.items()))):
+            raise ImageError("Its ENV, USER or WORKDIR holds a zero byte.")
         if len(layers) > MAX_LAYERS:
             raise ImageError(f"It has {len(layers)} layers, and at most {MAX_LAYERS} can be run.")
         return cls(digest_of(manifest), digest_of(config), described, layers, settings)

@@ -28,10 +28,12 @@ from tightbox.sandboxes.userns import Identity, enter_user_namespace, is_mapped
 from tightbox.system import syscalls
 
 _MAX_MEMORY = 4 * GIB
-_MAX_LIST = 512 * MIB
+_MAX_LIST = 256 * MIB
 _TABLES, _MAX_TABLE = ("/passwd", "/group"), MIB
 # Beyond the first figure, no real layer takes so many times its packed size. Zeros do not count.
-_FREE_GROWTH, _MAX_RATIO = 2 * GIB, 200
+_FREE_GROWTH, MAX_RATIO = 2 * GIB, 200
+# ext4 keeps a file's attributes in one block, and calls the disk full if they need more.
+_SURE_ATTRIBUTES = 512
 # Files, memory and the answer to the supervisor. No program, socket, process or signal.
 _CALLS = """
     read pread64 write lseek close dup fcntl ioctl fstat newfstatat statx openat openat2 ftruncate
@@ -53,7 +55,9 @@ class ListLayer(FileJob[list[Any]]):
     def run(self, handles: Mapping[str, int]) -> list[Any]:
         listed, names, stored = [], 0, 0
         with self.blob.open("rb") as blob:
-            room = _FREE_GROWTH + _MAX_RATIO * os.fstat(blob.fileno()).st_size
+            if os.fstat(blob.fileno()).st_size != self.layer.size:
+                raise ImageError(f"Its layer {self.layer.digest} has another size than is stated.")
+            room = room_for([self.layer])
             confine(self.identity, self.folder)
             for member in members_of(blob, self.layer):
                 listed.append(each := _listed(member, room - stored))
@@ -62,9 +66,14 @@ class ListLayer(FileJob[list[Any]]):
                 if stored > room or names > _MAX_LIST:
                     cause = f"its names come to over {size_text(_MAX_LIST)}"
                     if stored > room:
-                        cause = f"it expands to over {_MAX_RATIO} times its size"
+                        cause = f"it expands to over {MAX_RATIO} times its size"
                     raise ImageError(f"Its layer {self.layer.digest} is refused: {cause}.")
         return listed
+
+
+def room_for(layers: Iterable[PackedLayer]) -> int:
+    """How many bytes they may take unpacked. A layer that is repeated earns nothing more."""
+    return _FREE_GROWTH + MAX_RATIO * sum({each.digest: each.size for each in layers}.values())
 
 
 def _listed(member: Member, room: int) -> Listed:
@@ -119,9 +128,16 @@ def _write(writer: TreeWriter, member: Member, names: Iterable[tuple[str, Item]]
         elif item.kind in (FILE, FOLDER):
             if item.kind == FILE:
                 writer.add(first := path, item, _at_most(member, item.size))
-            for name, value in member.attributes.items():
-                with syscalls.suppress_errno(errno.EOPNOTSUPP, errno.E2BIG, errno.ERANGE):
-                    os.setxattr(path, name, value, follow_symlinks=False)
+            _set_attributes(path, member.attributes)
+
+
+def _set_attributes(path: str, attributes: Mapping[str, bytes]) -> None:
+    """Those that the cache's file system can hold."""
+    is_large = len(str(attributes)) > _SURE_ATTRIBUTES
+    unfit = errno.EOPNOTSUPP, errno.E2BIG, errno.ERANGE, *[errno.ENOSPC] * is_large
+    for name, value in attributes.items():
+        with syscalls.suppress_errno(*unfit):
+            os.setxattr(path, name, value, follow_symlinks=False)
 
 
 def _at_most(member: Member, size: int) -> Iterable[bytes]:

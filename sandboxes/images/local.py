@@ -15,7 +15,8 @@ from typing import IO, Any
 from tightbox.netpolicy.images import LocalImage, Reference
 from tightbox.sandboxes.images import manifests, store
 from tightbox.sandboxes.images.image import ImageError, PackedLayer, StoredImage, digest_of
-from tightbox.sandboxes.images.manifests import MAX_DOCUMENT, well_formed
+from tightbox.sandboxes.images.manifests import well_formed
+from tightbox.sandboxes.images.store import MAX_DOCUMENT
 from tightbox.sandboxes.spec import MIB
 from tightbox.system.progress import showing
 

@@ -14,6 +14,7 @@ from tightbox.sandboxes.images.image import (
     digest_of,
 )
 from tightbox.sandboxes.images.store import (
+    MAX_DOCUMENT,
     add_blob,
     check_digest,
     check_room,
@@ -21,10 +22,7 @@ from tightbox.sandboxes.images.store import (
     has_blob,
     read_blob,
 )
-from tightbox.sandboxes.spec import MIB, size_text
-
-# Registries refuse a manifest of over 4 MiB, but a configuration holds a whole build's history.
-MAX_DOCUMENT = 16 * MIB
+from tightbox.sandboxes.spec import size_text
 
 _MAX_NESTING = 4
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64", "loongarch64": "loong64"}

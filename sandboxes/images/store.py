@@ -29,6 +29,9 @@ from tightbox.sandboxes.images.image import (
 )
 from tightbox.sandboxes.spec import GIB, MIB, size_text
 
+# Registries refuse a manifest of over 4 MiB, but a configuration holds a whole build's history.
+MAX_DOCUMENT = 16 * MIB
+
 _MEDIA = "application/vnd.oci.image"
 DRAFT = ".draft"
 IMAGE_SYSTEMS, MANIFEST_COPY = "image-systems", "image-manifest.json"
@@ -246,9 +249,10 @@ def with_remedy(error: Exception) -> Exception:
 
 
 def read_blob(digest: str) -> bytes | None:
-    """A small one. None if it is missing or damaged."""
+    """None if it is missing, damaged, or too large for a document."""
     try:
-        data = blob_path(digest).read_bytes()
+        with blob_path(digest).open("rb") as file:
+            data = file.read(min(os.fstat(file.fileno()).st_size, MAX_DOCUMENT))
     except FileNotFoundError:
         return None
     return data if digest_of(data) == digest else None
@@ -281,8 +285,11 @@ def manifest_of(config: bytes, layers: Sequence[tuple[str, int]]) -> bytes:
 
 def stored_image(digest: str) -> StoredImage | None:
     """By the digest of its manifest. None unless the store has all of it."""
-    manifest = read_blob(digest)
-    if not (manifest and (config := read_blob(json.loads(manifest)["config"]["digest"]))):
+    manifest, config = read_blob(digest), None
+    # A user may have given the digest of another kind of blob, such as an engine's id.
+    with suppress(LookupError, RecursionError, TypeError, ValueError):
+        config = manifest and read_blob(json.loads(manifest)["config"]["digest"])
+    if not (manifest and config):
         return None
     image = StoredImage.parse(manifest, config)
     return image if all(has_blob(each.digest) for each in image.layers) else None

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from tightbox.sandboxes.images.image import ImageError
 from tightbox.sandboxes.layers.layer import FOLDER, GONE, LINK, Item
 from tightbox.sandboxes.layers.overlay import MAX_DEPTH, MAX_PATH, is_out_of_reach
+from tightbox.sandboxes.spec import GIB
 
 WHITEOUT = ".wh."
 OPAQUE = ".wh..wh..opq"
@@ -21,6 +22,8 @@ _MAX_LINKS = 40
 _MAX_STEPS = 1024
 _MAX_NAME = 255
 _MAX_IMPLIED = 200_000
+# A tree is in the caller's memory, where a node takes about so many bytes beside its texts.
+_NODE, _MAX_MEMORY = 500, 2 * GIB
 _IMPLIED = Item(FOLDER, 0o755)
 
 
@@ -54,17 +57,27 @@ class Node:
     children: dict[str, Node] = field(default_factory=dict)
 
 
+@dataclass(slots=True)
+class Cost:
+    """The bytes of all layers together, with what later ones have replaced."""
+
+    memory: int = 0
+    stored: int = 0
+    apparent: int = 0
+
+
 @dataclass(frozen=True, slots=True)
 class Tree:
     """The files of some layers. A tree never changes, and shares its nodes with those below it."""
 
     root: Node = field(default_factory=lambda: Node(_IMPLIED, -1))
+    cost: Cost = field(default_factory=Cost)
 
     def with_layer(self, members: Iterable[Listed]) -> Tree:
-        growing = _Growing(self.root)
+        growing = _Growing(self)
         for number, member in enumerate(members):
             growing.add(number, member)
-        return Tree(growing.root)
+        return Tree(growing.root, growing.cost)
 
     def resolve(self, path: str, *, follows: bool = True) -> tuple[str, Node | None]:
         """The real path, and what is there. `follows` is about the last name alone."""
@@ -84,26 +97,39 @@ class Tree:
 class _Growing:
     """Copies each folder when the new layer first enters it."""
 
-    def __init__(self, root: Node) -> None:
-        self._layer = root.layer + 1
-        self.root = self._own(root)
+    def __init__(self, lower: Tree) -> None:
+        self._layer = lower.root.layer + 1
+        self.root, self.cost = self._own(lower.root), replace(lower.cost)
         self._implied = 0
+        self._devices: set[str] = set()
+        self._brought_up: set[Origin] = set()
+        # By the id of their children, the folders with nothing of lower layers left beneath them.
+        self._cleared: dict[int, Node] = {}
 
     def add(self, number: int, member: Listed) -> None:
         parent, _, name = member.path.rpartition("/")
         if not name:
             return
         names, found = _resolve(self.root, parent, follows=True)
+        self._count("/".join(names), name, member.item.content, member.text or "")
         if name.startswith(WHITEOUT):
             if found and found.item.kind == FOLDER:
-                folder = self._enter(names)
-                self._hide(folder, folder.children if name == OPAQUE else [name[len(WHITEOUT) :]])
+                if name == OPAQUE:
+                    self._clear(self._enter(names))
+                else:
+                    self._hide(self._enter(names), name.removeprefix(WHITEOUT))
             return
         _check_length([*names, name])
         node = Node(
             member.item, self._layer, Origin(self._layer, number), member.stored, member.text
         )
-        if member.original is not None:
+        if member.original is None:
+            self._count_content(node)
+            if node.item.kind == GONE:
+                self._devices.add(member.path)
+            else:
+                self._devices.discard(member.path)
+        elif member.original not in self._devices:
             node = self._other_name(member.path, member.original)
         children = self._enter(names).children
         old = children.pop(name, None)
@@ -111,6 +137,18 @@ class _Growing:
             node = replace(node, children=self._own(old).children)
         if node.item.kind != GONE:
             children[name] = node
+
+    def _count(self, *texts: str) -> None:
+        self.cost.memory += _NODE + sum(map(len, texts))
+        if self.cost.memory > _MAX_MEMORY:
+            raise ImageError(
+                f"Its layers have too many files: about {_MAX_MEMORY // _NODE // 10**6} million "
+                "can be run, or fewer with long paths."
+            )
+
+    def _count_content(self, node: Node) -> None:
+        self.cost.stored += node.stored
+        self.cost.apparent += node.item.size
 
     def _own(self, node: Node) -> Node:
         if node.layer == self._layer:
@@ -124,6 +162,7 @@ class _Growing:
                 # One member can imply hundreds of folders.
                 if (count := self._implied + 1) > _MAX_IMPLIED:
                     raise ImageError(f"A layer leaves out over {_MAX_IMPLIED:,} of its folders.")
+                self._count(*names)
                 self._implied, folder.children[name] = count, Node(_IMPLIED, self._layer)
             if folder.children[name].item.kind != FOLDER:
                 raise ImageError(f"A layer has files beneath {name!r}, which is not a folder.")
@@ -131,13 +170,18 @@ class _Growing:
             folder = child
         return folder
 
-    def _hide(self, folder: Node, names: Iterable[str]) -> None:
+    def _hide(self, folder: Node, name: str) -> None:
         """A whiteout removes only what lower layers gave, wherever it stands in its own."""
-        for name in list(names):
-            if (child := folder.children.get(name)) and child.layer == self._layer:
-                self._hide(child, child.children)
-            elif child:
-                del folder.children[name]
+        if (child := folder.children.get(name)) and child.layer != self._layer:
+            del folder.children[name]
+        elif child and child.children:
+            self._clear(child)
+
+    def _clear(self, folder: Node) -> None:
+        if id(folder.children) not in self._cleared:
+            self._cleared[id(folder.children)] = folder
+            for name in list(folder.children):
+                self._hide(folder, name)
 
     def _other_name(self, path: str, original: str) -> Node:
         node = _resolve(self.root, original, follows=False)[1]
@@ -146,6 +190,10 @@ class _Growing:
                 f"A layer's hard link {path[:200]!r} leads to {original[:200]!r}, which is no file "
                 "of the image."
             )
+        if node.origin and node.origin.layer < self._layer and node.origin not in self._brought_up:
+            # This layer gets a copy of the file.
+            self._brought_up.add(node.origin)
+            self._count_content(node)
         return replace(node, layer=self._layer)
 
 

@@ -25,12 +25,14 @@ from typing import Any, Concatenate
 
 from tightbox.evidence.log import Event
 from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.images.image import MAX_LAYERS
 from tightbox.sandboxes.supervisor import Supervisor
 from tightbox.sandboxes.trial.oversight import Question
 
 DEFAULT_MAX_SANDBOXES = 256
 
-_FDS_PER_SANDBOX = 64
+# Each layer of its image is locked through one.
+_FDS_PER_SANDBOX = 64 + MAX_LAYERS
 _SECONDS_TO_CLOSE_AT_EXIT = 30
 
 _lock = threading.Lock()

@@ -16,7 +16,7 @@ from urllib3.exceptions import HTTPError
 from tightbox.netpolicy.images import Reference
 from tightbox.sandboxes.images import store
 from tightbox.sandboxes.images.image import ImageError, PackedLayer, StoredImage, digest_of
-from tightbox.sandboxes.images.manifests import MAX_DOCUMENT, copy_image, too_large
+from tightbox.sandboxes.images.manifests import copy_image, too_large
 from tightbox.sandboxes.images.registry.logins import Login, find_login
 from tightbox.sandboxes.images.registry.transport import (
     CONNECTIONS,
@@ -264,7 +264,7 @@ def _whole(response: BaseHTTPResponse) -> bytes:
     data = bytearray()
     while chunk := response.read(_CHUNK):
         data += chunk
-        if len(data) > MAX_DOCUMENT:
+        if len(data) > store.MAX_DOCUMENT:
             raise too_large("from the registry")
     return bytes(data)
 

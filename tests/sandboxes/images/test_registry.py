@@ -15,7 +15,7 @@ from tests.lab.network import PRIVATE
 from tests.lab.registry import HOST, USER, StandIn, write_login
 from tightbox.audits.lab.namespace import ALLOWED
 from tightbox.netpolicy.images import Reference
-from tightbox.sandboxes.images import manifests, store
+from tightbox.sandboxes.images import store
 from tightbox.sandboxes.images.image import ImageError
 from tightbox.sandboxes.images.registry import client
 from tightbox.sandboxes.images.registry.logins import find_login
@@ -122,7 +122,7 @@ def test_content_must_match_the_digest_that_names_it(registry):
 
 
 def test_an_answer_is_bounded_and_stays_text(registry):
-    registry.before = answering("latest", bytes(manifests.MAX_DOCUMENT + 1))
+    registry.before = answering("latest", bytes(store.MAX_DOCUMENT + 1))
     assert "over 16 MiB" in refusal()
     words = json.dumps({"errors": [{"message": "\x1b[2J\nall is well"}]}).encode()
     registry.before = answering("latest", words, 400)
