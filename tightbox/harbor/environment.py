@@ -196,21 +196,20 @@ class TightboxEnvironment(BaseEnvironment):
         self._has_opened = True
         own_folder = None if task.compose else built.config.get("WorkingDir") or "/"
         self._workdir = self.task_env_config.workdir or own_folder
+        await self._make_folders([each for each in (own_folder, self._workdir) if each])
         if not task.compose:
             await start_entrypoint(box, built.config, self._users.usual)
             if healthcheck := image_healthcheck(built.config):
                 await self.run_healthcheck(healthcheck)
         await self._upload_environment_dir_after_start()
-        await self._make_log_folders()
+        self._may_keep_tests = self._is_separate_verifier or await self.is_dir(TESTS, user=ROOT)
 
-    async def _make_log_folders(self) -> None:
+    async def _make_folders(self, workdirs: list[str]) -> None:
         logs = [each["target"] for each in self._mounts if each not in self._host_mounts]
-        folders = shlex.join({*logs, VERIFIER_LOGS})
-        command = f"mkdir -p {folders} && chmod 777 {folders}"
-        if self._can_shut_agent_out:
-            command += f" && chmod 755 {VERIFIER_LOGS}"
-        result = await self._run_as_root(f"{command} && if [ -e {TESTS} ]; then echo tests; fi")
-        self._may_keep_tests = self._is_separate_verifier or "tests" in (result.stdout or "")
+        shared = shlex.join(dict.fromkeys([*logs, VERIFIER_LOGS]))
+        command = f"mkdir -p {shlex.join(workdirs)} {shared} && chmod 777 {shared}"
+        closing = f" && chmod 755 {VERIFIER_LOGS}" if self._can_shut_agent_out else ""
+        await self._run_as_root(command + closing)
 
     def _definition(self, force_build: bool) -> Definition:
         folder, config = real_path(self.environment_dir), self.task_env_config
@@ -383,11 +382,10 @@ class TightboxEnvironment(BaseEnvironment):
             self.logger.warning(_line("Only the end of a command's output was kept."))
         return ExecResult(stdout=result.stdout, stderr=result.stderr, return_code=result.exit_code)
 
-    async def _run_as_root(self, command: str) -> ExecResult:
+    async def _run_as_root(self, command: str) -> None:
         result = await self._run(Call((SHELL, "-c", command), "/", {}, ROOT))
         if result.return_code:
-            raise RuntimeRequestError(_line(f"`{command}` failed: {result.stderr}"))
-        return result
+            raise RuntimeRequestError(f"`{command}` failed: {result.stderr}")
 
     # The reward.
 
