@@ -13,6 +13,7 @@ from harbor.models.trial.paths import TrialPaths
 from tests.lab.trials import TOKEN, Outcome
 from tightbox.harbor import TightboxEnvironment
 from tightbox.harbor.downloads import Download, excluding
+from tightbox.harbor.errors import PermissionDeniedError
 from tightbox.harbor.sandbox import MAX_KEPT_OUTPUT
 from tightbox.sandboxes.init.tree_copy import FOLDER, Entry
 
@@ -75,6 +76,20 @@ def test_commands(using):
         with environment.scoped_output_callback(show):
             await environment.exec("echo a; until [ -e /seen ]; do sleep 0.05; done; echo b")
         assert "".join(shown) == "a\nb\n"
+
+    using(work)
+
+
+def test_a_host_that_harbor_adds_late_is_judged_too(using):
+    async def work(environment):
+        def allow(host):
+            late = NetworkPolicy(network_mode="allowlist", allowed_hosts=[host])
+            return environment.set_network_policy(late)
+
+        # It would be a finding, but for the preset. Nothing is sent.
+        await allow("api.anthropic.com")
+        with pytest.raises(PermissionDeniedError, match=r"egress\.open-hosts"):
+            await allow("github.com")
 
     using(work)
 

@@ -2,9 +2,12 @@
 
 import json
 import os
+import re
 import signal
 import threading
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -89,6 +92,15 @@ def test_a_breach_stops_the_trial_with_its_finding(task, operator_file):
     result = run_trial(made)
     assert result.reward is None and not result.evidence.folder.exists()
     assert "The pre-flight of" in result.error and "egress.open-hosts" in result.error
+
+
+def test_a_task_cannot_take_a_secret_of_the_callers(task, operator_file, monkeypatch):
+    monkeypatch.setenv("GITHUB_TOKEN", secret := os.urandom(20).hex())
+    keys = OFFLINE + 'env = {GITHUB_TOKEN = "${GITHUB_TOKEN}"}'
+    made = task("true", "echo $GITHUB_TOKEN | grep ^gh", keys)
+    assert "credentials.callers-secrets" in (error := run_trial(made).error)
+    assert secret not in error
+    assert run_trial(made, task=operator_file(TOKEN)).reward == 1
 
 
 def test_an_open_network_waives_nothing_under_a_ceiling(task, tmp_path):
@@ -177,7 +189,8 @@ def while_it_sleeps(act):
 
         pid = eventually(sleeper, 120)
         act()
-        os.kill(pid, signal.SIGKILL)
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
 
     threading.Thread(target=wait_and_act, daemon=True).start()
 
@@ -192,6 +205,19 @@ def test_a_trial_whose_evidence_cannot_be_sealed_has_no_reward(task, tmp_path, m
     result = run_trial(task("sleep 322", config=f'[verifier]\nenvironment_mode = "{mode}"'))
     assert result.reward is None and result.error
     assert not (result.folder / "verifier/reward.txt").exists()
+
+
+def test_a_trial_whose_sandbox_died_has_no_reward(task):
+    def end_init():
+        processes = live_processes()
+        pid = next(pid for pid, (_, name) in processes.items() if name == "sleep 322 ")
+        while not re.search(r"NSpid:.*\t1\n", Path(f"/proc/{pid}/status").read_text()):
+            pid = processes[pid][0]
+        os.kill(pid, signal.SIGKILL)
+
+    while_it_sleeps(end_init)
+    result = run_trial(task("sleep 322"))
+    assert result.reward is None and result.error.startswith("RuntimeRequestError")
 
 
 # The sandbox.
@@ -246,6 +272,7 @@ def test_a_build_is_open_unless_the_operator_gives_rules(task, network, operator
 
     run("open")
     run("ruled", task=operator_file("setup: {allow: [a.allowed.test]}"))
+    run("closed", task=operator_file("setup: {allow: []}"))
     assert paths_seen(network) == ["/open-a", "/open-b", "/ruled-a"]
 
 

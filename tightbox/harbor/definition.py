@@ -1,7 +1,7 @@
 """Makes one tightbox task of what Harbor asks for and what the operator's file adds."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -43,11 +43,18 @@ def task_for(wanted: Definition, operator: OperatorFile) -> Task:
         if not wanted.image:
             source = replace(source, build=wanted.folder, recipe=Recipe())
         task = replace(task, sandbox=source)
-    own, planted = task.sandbox, {each.env for each in task.credentials}
-    env = {name: value for name, value in wanted.env.items() if name not in planted}
+    setup = task.setup
+    if (
+        setup
+        and operator.stated & {"setup.allow", "setup.open"}
+        and not (setup.allow or setup.open)
+    ):
+        # Empty rules are rules too.
+        task = _with_each_sandbox(task, _built_offline)
+    own = task.sandbox
     sandbox = replace(
         own,
-        env={**own.env, **env, **operator.task.sandbox.env},
+        env={**operator.task.sandbox.env, **own.env, **wanted.env},
         workdir=_workspace(task, wanted),
         mounts=(*own.mounts, *wanted.mounts),
         limits=_limits(task, wanted.limits, operator.task.sandbox.limits),
@@ -86,13 +93,23 @@ def _with_services(task: Task, wanted: Definition, operator: OperatorFile) -> Ta
         return replace(own, storage=asked.storage)
 
     primary = replace(
-        adjusted(read.sandbox),
+        read.sandbox,
         mounts=(*read.sandbox.mounts, *asked.mounts),
         services=(*read.sandbox.services, *asked.services),
         sudo=asked.sudo,
     )
-    services = (replace(e, sandbox=e.sandbox and adjusted(e.sandbox)) for e in read.compose)
-    return replace(task, sandbox=primary, compose=tuple(services))
+    return _with_each_sandbox(replace(task, sandbox=primary, compose=read.compose), adjusted)
+
+
+def _with_each_sandbox(task: Task, change: Callable[[SandboxConfig], SandboxConfig]) -> Task:
+    services = (
+        replace(each, sandbox=each.sandbox and change(each.sandbox)) for each in task.compose
+    )
+    return replace(task, sandbox=change(task.sandbox), compose=tuple(services))
+
+
+def _built_offline(own: SandboxConfig) -> SandboxConfig:
+    return replace(own, recipe=own.recipe and replace(own.recipe, is_offline=True))
 
 
 def _workspace(task: Task, wanted: Definition) -> str | None:

@@ -157,7 +157,12 @@ class TightboxEnvironment(BaseEnvironment):
             agents.require_sound()
         file, caveats = self._task_file(), {}
         operator = await asyncio.to_thread(self.options.operator_file, file)
-        task = await asyncio.to_thread(task_for, self._definition(force_build), operator)
+        # A planted credential takes the place of a variable that the task would have from the host.
+        planted = {each.env for each in operator.task.credentials}
+        env = self._persistent_env = {
+            name: value for name, value in self._startup_env().items() if name not in planted
+        }
+        task = await asyncio.to_thread(task_for, self._definition(force_build, env), operator)
         if "sandbox.limits.cpus" not in operator.stated and await self._must_drop_cpus(task):
             caveats["cpus"] = "this host cannot enforce the task's limit on CPUs"
             limits = replace(task.sandbox.limits, cpus=None)
@@ -211,7 +216,7 @@ class TightboxEnvironment(BaseEnvironment):
         closing = f" && chmod 755 {VERIFIER_LOGS}" if self._can_shut_agent_out else ""
         await self._run_as_root(command + closing)
 
-    def _definition(self, force_build: bool) -> Definition:
+    def _definition(self, force_build: bool, env: dict[str, str]) -> Definition:
         folder, config = real_path(self.environment_dir), self.task_env_config
         is_prebuilt = should_use_prebuilt_docker_image(
             folder, docker_image=config.docker_image, force_build=force_build
@@ -225,7 +230,6 @@ class TightboxEnvironment(BaseEnvironment):
             "CPUS": self._effective_cpus,
             "MEMORY": memory and f"{memory}M",
         }
-        env = self._startup_env()
         return Definition(
             self.environment_name,
             folder,

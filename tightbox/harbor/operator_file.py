@@ -22,7 +22,7 @@ class OperatorFile:
     task: Task
     """With a stand-in for the image."""
     stated: frozenset[str]
-    """The keys that it has under `sandbox`, such as `sandbox.limits.time`."""
+    """The keys that it has under `sandbox` and `setup`, such as `sandbox.limits.time`."""
 
 
 def load_operator_file(path: Path) -> OperatorFile:
@@ -52,7 +52,7 @@ def _read(root: Node, path: Path) -> OperatorFile:
     if task.setup and "run" not in setup:
         task = replace(task, setup=replace(task.setup, run=()))
     stated = _keys("sandbox", sandbox) | _keys("sandbox.limits", sandbox.section("limits"))
-    return OperatorFile(task, frozenset(stated))
+    return OperatorFile(task, frozenset(stated | _keys("setup", setup)))
 
 
 def _keys(name: str, section: Section) -> set[str]:
