@@ -186,7 +186,7 @@ CREDENTIAL = {
     "file": Key(
         TEXT,
         "It is planted in this file, whose path is absolute, under `~/`, or relative to "
-        "`/workspace`.",
+        "the workspace.",
     ),
     "use_at": Key([TEXT], "These hosts may receive the credential as a login."),
     "real_from_env": Key(
