@@ -108,10 +108,8 @@ def _planted_at(task: Task, spec: CredentialSpec, baseline: Baseline) -> str:
     """The task's reader has checked this, unless an image chose the home or the workspace."""
     path = path_inside(str(spec.file), baseline)
     config = task.sandbox
-    for target in (
-        *(each.target for each in (*config.mounts, *config.volumes)),
-        *dict(config.tmpfs),
-    ):
+    targets = [each.target for each in config.mounts] + [each.target for each in config.volumes]
+    for target in (*targets, *dict(config.tmpfs)):
         if is_within(path, target) or is_within(target, path):
             raise SandboxError(
                 f"{task.path}:{spec.line}: the credential {spec.name} would be at {path}, which "
