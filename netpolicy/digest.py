@@ -29,7 +29,7 @@ _FORMS = {
     "Profile": "name user env files merged noise scratch",
     "SandboxConfig": "backend workspace user env mounts time_limit limits? rootfs? tools? "
     "services? image? build? runtime? recipe? volumes? tmpfs? host_inputs? sudo?? "
-    "storage?? "
+    "storage?? lookup?? "
     "workdir?? insists_on_root??",
     "Mount": "source target writable",
     "Volume": "name target writable",

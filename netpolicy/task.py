@@ -22,6 +22,7 @@ from tightbox.system.layout import WORKSPACE
 
 DEFAULT_TIME_LIMIT = 3600.0
 RUNC, GVISOR = "runc", "runsc"
+ENGINE_FIRST, LOCAL = "engine-first", "local"
 DISK, MEMORY = "disk", "memory"
 
 
@@ -53,7 +54,7 @@ class Recipe:
     dockerfile: str = "Dockerfile"  # Relative to the folder.
     args: tuple[tuple[str, str], ...] = ()
     target: str | None = None
-    is_offline: bool = False  # If not, its steps have the engine's default network.
+    is_offline: bool = False  # If not, its steps have setup's rules, or else any public host.
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,6 +110,7 @@ class SandboxConfig:
     insists_on_root: bool = False  # If not, an image's user replaces a `user` that is root.
     # A task file gives none of these.
     recipe: Recipe | None = None
+    lookup: str | None = None  # Whether an image's name is the engine's: ENGINE_FIRST or LOCAL.
     volumes: tuple[Volume, ...] = ()
     tmpfs: tuple[tuple[str, str], ...] = ()  # Each target, and its options.
     host_inputs: tuple[str, ...] = ()  # The caller's variables, and files from outside its folder.

@@ -120,6 +120,14 @@ def connect() -> DockerClient:
         return _clients[key]
 
 
+def answering_engine() -> DockerClient | None:
+    """For what can do without one."""
+    try:
+        return connect()
+    except SandboxError:
+        return None
+
+
 def unambiguous(image: str) -> str:
     """The engine would take a name such as `db` for any image whose id happens to start so."""
     return f"{image}:latest" if re.fullmatch("[0-9a-f]{1,11}", image) else image

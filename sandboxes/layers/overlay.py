@@ -287,7 +287,9 @@ def is_small(top: str, most_files: int, most_bytes: int) -> bool:
     return True
 
 
-def copy_tree(source: str, copy: str, left_out: Container[str] = ()) -> None:
+def copy_tree(
+    source: str, copy: str, left_out: Container[str] = (), *, only_readable: bool = False
+) -> None:
     """With owners, modes, times, extended attributes, holes and hard links.
 
     `left_out` holds paths in the copy. What is too deep for any layer is left out too.
@@ -298,7 +300,7 @@ def copy_tree(source: str, copy: str, left_out: Container[str] = ()) -> None:
     while waiting:
         old, new = waiting.pop()
         # Another trial may be at work in a mount.
-        with suppress(FileNotFoundError):
+        with suppress(FileNotFoundError, *[PermissionError] * only_readable):
             status = os.lstat(old)
             inode = status.st_dev, status.st_ino
             if stat.S_ISDIR(status.st_mode):

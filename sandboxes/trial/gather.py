@@ -4,9 +4,10 @@ What images need is imported where it is used, so that other trials start withou
 """
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ from tightbox.sandboxes.baseline.host_tools import HostTools, find_tools
 from tightbox.sandboxes.baseline.workspace import workspace_of
 from tightbox.sandboxes.cache import Entry, find
 from tightbox.sandboxes.errors import SandboxError
-from tightbox.sandboxes.images.image import ImageError, Repairs, Settings
+from tightbox.sandboxes.images.image import ImageError, Repairs, Settings, StoredImage
 from tightbox.sandboxes.private_paths import check_tool_privacy, hidden_from_agent
 from tightbox.sandboxes.userns import (
     Identity,
@@ -198,6 +199,17 @@ def _image(
     from tightbox.sandboxes.docker import images
 
     return images.with_workspace(task, identity, entries, workspace)
+
+
+def image_finder(task: Task) -> Callable[[str], StoredImage]:
+    """For the task's image and its bases. In Docker's formats, a name may be the engine's."""
+    if task.sandbox.lookup or task.sandbox.recipe or task.sandbox.capabilities.uses_engine:
+        from tightbox.sandboxes.docker.transfer import find_stored
+
+        return partial(find_stored, task)
+    from tightbox.sandboxes.images.sources import get_image
+
+    return partial(get_image, extra_ca=task.extra_ca)
 
 
 def _host_tools(task: Task, evidence: Path | None) -> HostTools:
