@@ -403,6 +403,7 @@ def enter_root(spec: SandboxSpec, sources: Sources, workspace: int | None) -> in
 def _restore_set_id(spec: SandboxSpec, layers: Mapping[str, int]) -> None:
     """Each file is thereby copied up to the stage, so the cache's copy stays as it is."""
     names = list(spec.lowers)
+    first_names: dict[tuple[int, int], str] = {}
     for name, path, mode in spec.set_id:
         above = (layers[each] for each in names[names.index(name) + 1 :])
         is_covered = any(
@@ -410,6 +411,11 @@ def _restore_set_id(spec: SandboxSpec, layers: Mapping[str, int]) -> None:
             for each in above
         )
         if not is_covered and os.path.isfile(path) and os.path.realpath(path) == path:
+            status = os.stat(path)
+            # Copying up would part the names of one file.
+            if (first := first_names.setdefault((status.st_dev, status.st_ino), path)) != path:
+                os.unlink(path)
+                os.link(first, path)
             os.chmod(path, mode)
 
 
