@@ -188,6 +188,20 @@ def with_workspace(task: Task, folder: Path) -> Task:
     return replace(task, sandbox=sandbox)
 
 
+def with_image(task: Task, image: str, workdir: str | None = None) -> Task:
+    """The task on another image, relative to the working folder. Its digest stays."""
+    source, own = Source(folder=Path.cwd()), task.sandbox
+    with source.collect_errors():
+        given = {"image": image} | ({"workdir": workdir} if workdir and not own.workdir else {})
+        if own.rootfs or own.tools or task.compose:
+            raise ConfigError(None, "sandbox.rootfs and tools cannot stand beside an image.")
+        new = read_sandbox(node_of(given, source, "sandbox"))
+        if not source.problems:
+            place = own.workdir or new.workdir
+            return replace(task, sandbox=replace(own, image=new.image, build=None, workdir=place))
+    raise TaskError(task.path, [Problem(None, each.message) for each in source.problems])
+
+
 def with_replay(task: Task, file: Path) -> Task:
     """The task answered from this HAR file, relative to the working folder. Its digest stays."""
     source = Source(folder=Path.cwd())
