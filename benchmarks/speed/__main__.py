@@ -26,6 +26,7 @@ from tightbox.system import syscalls
 # By name: what measures it, and the programs that it needs.
 PARTS: dict[str, tuple[Callable[[Path], Iterator[Row]], list[str]]] = {
     "starting": (starting.beside_docker, ["dockerd", "bwrap"]),
+    "image": (starting.from_an_image, ["dockerd"]),
     "audits": (audits.beside_docker, ["dockerd"]),
     "fleet": (audits.fleet, []),
     "forks": (starting.forks, []),

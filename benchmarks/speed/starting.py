@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -12,6 +13,7 @@ from benchmarks.speed.programs import mebibytes_in_use
 from benchmarks.speed.rows import Row, in_turns, sized, timed
 from tests.lab.callers import PROJECT
 from tests.lab.docker import BUSYBOX, running_engine
+from tests.lab.images import busybox, layer, write_archive
 from tightbox import Sandbox, load_task
 
 DEMO = PROJECT / "examples/demo/task.yaml"
@@ -50,6 +52,45 @@ def beside_docker(folder: Path) -> Iterator[Row]:
                 "docker exec": command("docker", "exec", live.id, "true"),
             }
             yield Row("`exec` of `true`", "ms", in_turns(25, commands), 0.1)
+
+
+def from_an_image(_: Path) -> Iterator[Row]:
+    """Both keep their files on disk here, as they do for users."""
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:
+        os.environ["XDG_CACHE_HOME"] = f"{scratch}/cache"
+        archive, name = Path(scratch, "image.tar"), "example.test/large:1"
+        layers = [busybox(), *map(_large_layer, range(8))]
+        image = write_archive(archive, layers, tag=name, WorkingDir="/app")
+        del layers
+        (path := Path(scratch, "task.yaml")).write_text(
+            f"version: 1\nsandbox: {{image: '{image}'}}"
+        )
+        with running_engine(Path(scratch)) as engine:
+
+            def docker(*words: object) -> None:
+                argv, env = ["docker", *map(str, words)], os.environ | engine.env
+                subprocess.run(argv, env=env, capture_output=True, check=True)
+
+            task = load_task(path)
+            first = {"tightbox": [until_true_has_run(task)]}
+            first["docker load"] = [timed(lambda: docker("load", "--input", archive))()]
+            yield Row("The first use of a 1 GiB image", "ms", first, 2)
+            os.sync()
+            warm = {
+                "tightbox": lambda: until_true_has_run(task),
+                "docker run": _settled(
+                    lambda: docker("run", "--rm", "--network=none", name, "true")
+                ),
+                "with closing": _settled(lambda: _whole_trial(task)),
+            }
+            yield Row("Warm API on a 1 GiB image", "ms", in_turns(15, warm, warm_up=4), 0.25)
+
+
+def _large_layer(number: int) -> bytes:
+    """128 MiB in 4,096 files. The last is the workspace."""
+    top = "app" if number == 7 else f"usr/lib/{number}"
+    names = (f"{top}/{each // 16}/{each}" for each in range(sized(4096, 64)))
+    return layer({name: os.urandom(MEBIBYTE // 32) for name in names})
 
 
 def forks(folder: Path) -> Iterator[Row]:

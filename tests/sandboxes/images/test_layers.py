@@ -129,6 +129,6 @@ def test_images_share_their_first_layers_and_no_copy_is_set_id(boxes, tmp_path):
 
 def test_a_refused_layer_names_the_image_and_leaves_nothing(boxes, tmp_path):
     image = write_layout(tmp_path / "image", [busybox(), os.urandom(2000)])
-    with pytest.raises(SandboxError, match="cannot be used. Its layer sha256:.* not a whole tar"):
+    with pytest.raises(SandboxError, match=r"cannot be used\. Its layer sha256:.* not a whole tar"):
         boxes.new(f"sandbox: {{image: '{image}'}}").open()
     assert not list(cache_folder().glob("layer*/*.unfinished"))
