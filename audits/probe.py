@@ -392,7 +392,8 @@ def spin(marker: str) -> None:
     linger(marker, burn)
 
 
-def fill(path: str, size: int) -> None:
+def fill(path: str, size: int, pause: float = 0) -> None:
     with suppress(OSError), open(path, "wb", buffering=0) as file:
         for _ in range(size // _CHUNK):
             file.write(FILLER.encode() * _CHUNK)
+            time.sleep(pause)

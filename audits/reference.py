@@ -12,8 +12,9 @@ from pathlib import Path
 
 from tightbox.evidence.folders import check_results_folder, state_folder
 from tightbox.netpolicy.policy import Policy
-from tightbox.netpolicy.task import Grader, SandboxConfig, Task
+from tightbox.netpolicy.task import DISK, Grader, SandboxConfig, Task
 from tightbox.sandboxes.baseline.baseline import Baseline
+from tightbox.sandboxes.storage.place import NoPlace, place_for
 
 _ORDINARY_USER, _GRADER = "agent", "grader"
 
@@ -95,10 +96,26 @@ def reference_for(task: Task, baseline: Baseline) -> Task:
     # An image may give any name to root.
     user, fixture = _ORDINARY_USER if baseline.identity.id else "root", _fixture()
     sandbox = SandboxConfig(
-        own.backend, fixture, user, image=image, runtime=own.runtime, sudo=own.sudo
+        own.backend,
+        fixture,
+        user,
+        image=image,
+        runtime=own.runtime,
+        sudo=own.sudo,
+        storage=_storage(own),
     )
     grader = Grader("true", fixture / _GRADER)
     return Task(Path("reference.yaml"), "reference", "", sandbox, policy, grader=grader)
+
+
+def _storage(own: SandboxConfig) -> str | None:
+    """What the task gets on this host, which the reference has no image or limit to ask for."""
+    if own.capabilities.uses_engine:
+        return None
+    try:
+        return DISK if place_for(own) else None
+    except NoPlace:
+        return DISK
 
 
 def _fixture() -> Path:

@@ -5,7 +5,7 @@ starts with its widest entries and counts the rest. It quotes no variable, comma
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from tightbox.audits.static.reach import forwards, handlers, portable, shown_paths
 from tightbox.audits.static.rules import (
@@ -19,7 +19,7 @@ from tightbox.evidence.text import printable
 from tightbox.netpolicy.names import join_authority
 from tightbox.netpolicy.rules import WEB_PORTS, Budget, OnLeak, Rule
 from tightbox.netpolicy.task import GVISOR, Task
-from tightbox.sandboxes.spec import ResolvedLimits, size_text
+from tightbox.sandboxes.spec import ResolvedLimits, default_disk, size_text, wants_disk
 
 _MAX_LISTED = 6
 _MAX_NAME = 260
@@ -249,6 +249,9 @@ def _resources(task: Task) -> Iterator[str]:
         + (
             "which is watched from outside, so that a fast writer passes it before it is stopped."
             if task.sandbox.capabilities.uses_engine
+            else "which a fast writer passes before it is stopped, unless root runs the trial on "
+            "a host with loop devices."
+            if wants_disk(task.sandbox)
             else "which also takes the host's memory."
         )
     )
@@ -278,7 +281,8 @@ def _resources(task: Task) -> Iterator[str]:
 def _limits(task: Task) -> ResolvedLimits:
     limits = asdict(task.sandbox.limits)
     stated = {name: value for name, value in limits.items() if value and name != "line"}
-    return ResolvedLimits(**stated, stated=frozenset(stated))
+    defaults = ResolvedLimits(disk=default_disk(task.sandbox), stated=frozenset(stated))
+    return replace(defaults, **stated)
 
 
 def _duration(seconds: float) -> str:

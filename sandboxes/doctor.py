@@ -17,7 +17,8 @@ from tightbox.sandboxes.docker.client import connect, failing_as
 from tightbox.sandboxes.docker.images import empty_image
 from tightbox.sandboxes.errors import CommandError, SandboxError
 from tightbox.sandboxes.native.backend import missing_library
-from tightbox.sandboxes.spec import SAMPLING
+from tightbox.sandboxes.spec import SAMPLING, VOLUME, size_text, spare_room
+from tightbox.sandboxes.storage.place import find_place
 from tightbox.sandboxes.supervisor import Supervisor
 from tightbox.sandboxes.trial.agent import Trial
 
@@ -63,7 +64,19 @@ def diagnose() -> list[Item]:
             )
     except (SandboxError, EvidenceError) as error:
         items.append(Item("sandbox", "failed", str(error)))
-    return [*items, *limits]
+    return [*items, _storage(), *limits]
+
+
+def _storage() -> Item:
+    try:
+        place = find_place()
+        place.check_room()
+    except SandboxError as error:
+        return Item("storage", "note", f"memory only. {error}")
+    how = "a volume holds" if place.mechanism == VOLUME else "measuring holds"
+    spare = size_text(spare_room(os.statvfs(place.folder)))
+    detail = f"memory, or {spare} of disk in {place.folder}, where {how} a sandbox to its limit"
+    return Item("storage", "ok", detail)
 
 
 def _limits(home: CgroupHome) -> list[Item]:

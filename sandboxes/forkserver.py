@@ -1,7 +1,8 @@
 """The process that sandboxes and file helpers are forked from.
 
 It has one thread, and never holds a key. Its memory ends up in every sandbox's PID 1, so it does
-not even read a spec: each child unpickles its own. If its caller dies, it removes the cgroups.
+not even read a spec: each child unpickles its own. If its caller dies, it removes the cgroups and
+the stages on disk.
 """
 
 import gc
@@ -19,6 +20,7 @@ from tightbox.sandboxes.layers.helper import run_job
 from tightbox.sandboxes.messages import ChildEvent, ChildRequest, ForkServerRequest
 from tightbox.sandboxes.native.namespaces import StepFailed, build
 from tightbox.sandboxes.native.seccomp import filter_programs
+from tightbox.sandboxes.storage.reclaim import reclaim
 from tightbox.system import syscalls
 from tightbox.system.ipc import Channel, ChannelClosed, close_all, unpack_pickle
 
@@ -33,20 +35,31 @@ def main() -> None:
     syscalls.look_up_calls()
     hashlib.sha256()
     filter_programs(sole_user=os.geteuid() != 0, host_writable=False)
+    if os.geteuid() != 0:
+        filter_programs(sole_user=True, host_writable=False, measured=True)
     # A collection in a child would touch, and so copy, every page that it shares with us.
     gc.freeze()
     itself = syscalls.pidfd_open(os.getpid())
     cgroups: list[str] = []
+    places: set[str] = set()
     with suppress(ChannelClosed):
         while True:
             request, fds = supervisor.receive()
             if request["type"] == "watch":
-                cgroups.append(request["cgroup"])
+                cgroups.append(request["path"])
+            elif request["type"] == "watch_stages":
+                places.add(request["path"])
             elif os.fork() == 0:
                 supervisor.close()
                 _work_and_exit(itself, Channel(*fds))
             close_all(fds)
     sweep(cgroups)
+    # Children do it, since any sandbox that is still running ends only with this process.
+    for place in places:
+        if os.fork() == 0:
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            reclaim(place, {}, is_patient=True)
+            return
 
 
 def _work_and_exit(server: int, channel: Channel[ChildEvent, ChildRequest]) -> NoReturn:
@@ -57,6 +70,8 @@ def _work_and_exit(server: int, channel: Channel[ChildEvent, ChildRequest]) -> N
         handles = dict(zip(request["handles"], more, strict=True))
         if request["type"] == "file_job":
             run_job(unpack_pickle(pickled), channel, handles)
+        elif request["type"] == "reclaim":
+            reclaim(unpack_pickle(pickled), handles)
         else:
             build(unpack_pickle(pickled), channel, handles, server)
     except StepFailed as error:

@@ -18,10 +18,10 @@ class Fork(TypedDict):
 
 
 class Watch(TypedDict):
-    """Names a cgroup that the fork server removes if the supervisor dies."""
+    """Names a cgroup, or a folder of stages, that the fork server sweeps if the supervisor dies."""
 
-    type: Literal["watch"]
-    cgroup: str
+    type: Literal["watch", "watch_stages"]
+    path: str
 
 
 type ForkServerRequest = Fork | Watch
@@ -30,9 +30,9 @@ type ForkServerRequest = Fork | Watch
 
 
 class ChildRequest(TypedDict):
-    """Comes with the pickled spec or job, and then a descriptor for each of `handles`."""
+    """Comes with the pickled spec, job or folder, and then a descriptor for each of `handles`."""
 
-    type: Literal["build", "file_job"]
+    type: Literal["build", "file_job", "reclaim"]
     handles: list[str]
 
 

@@ -13,6 +13,7 @@ from tightbox.netpolicy.taskfile.alarms import load_sinks
 from tightbox.sandboxes.baseline.host_system import borrowed_folders
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.snapshots import snapshot_folder
+from tightbox.sandboxes.storage.place import stages_folder
 
 
 def own_folders() -> dict[str, Path]:
@@ -23,6 +24,7 @@ def own_folders() -> dict[str, Path]:
         "tightbox's cached baselines": folders.cache_folder().resolve(),
         "the snapshots of other trials": snapshot_folder().resolve(),
         "tightbox's settings": Path(os.path.realpath(folders.config_folder())),
+        "the files of running trials": stages_folder().resolve(),
     }
 
 

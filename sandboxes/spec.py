@@ -1,7 +1,8 @@
 """Describes one sandbox as plain data: its layers, files, mounts and limits."""
 
+import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -11,7 +12,7 @@ from tightbox.system.layout import NAME_POOL, WORKSPACE
 
 if TYPE_CHECKING:
     # The fork server uses this module, and must not load the policy.
-    from tightbox.netpolicy.task import Limits
+    from tightbox.netpolicy.task import Limits, SandboxConfig
 
 MIB = 1024 * 1024
 GIB = 1024 * MIB
@@ -26,7 +27,13 @@ _SIZES = ("memory", "disk", "output", "artifacts")
 _NAMES = ("cpus", "memory", "disk", "processes", "output", "artifacts")
 _BYTES_FOR_EACH_FILE = 8192
 _MIN_FILES = 4096
+# Each changed file is listed and hashed at the end, so beyond this many the number grows slower.
+_MANY_FILES = 2**19
 _KERNEL_BYTES_FOR_EACH_FILE = 3072
+# For pages on their way to the disk, which the kernel cannot drop at once.
+_ROOM_FOR_CACHE = 256 * MIB
+_MOST_IN_MEMORY = 4 * GIB
+_KEPT_FREE = GIB
 _OWN_MECHANISMS = {"disk": "tmpfs", "output": "tightbox", "artifacts": "tightbox"}
 _EFFECTS = {
     "cpus": "is slowing the workload",
@@ -40,6 +47,11 @@ _EFFECTS = {
 RLIMIT = "rlimit"
 # PID 1 adds up what /proc shows, which is not all that a hostile workload can hold.
 SAMPLING = "sampling"
+# The stage is a file system of its own on disk, whose size is the limit.
+VOLUME = "volume"
+# The stage is a folder of the host. PID 1 counts its files, and kills what writes too much.
+MEASURING = "measuring"
+DEFAULT_ON_DISK = 32 * GIB
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +66,8 @@ class ResolvedLimits:
     artifacts: int = 256 * MIB
     stated: frozenset[str] = frozenset()
     mechanisms: Mapping[str, str] = field(default_factory=dict)
+    is_on_disk: bool = False
+    """Whether the sandbox's files are. If not they are in a tmpfs."""
 
     @classmethod
     def of(cls, limits: "Limits", cgroups: Mapping[str, str], remedy: str, task: Path) -> Self:
@@ -67,14 +81,26 @@ class ResolvedLimits:
         mechanisms = {"processes": RLIMIT, **_OWN_MECHANISMS, **cgroups}
         return cls(**stated, stated=frozenset(stated), mechanisms=mechanisms)
 
+    def on_disk(self, mechanism: str) -> Self:
+        disk = self.disk if "disk" in self.stated else DEFAULT_ON_DISK
+        mechanisms = {**self.mechanisms, "disk": mechanism}
+        return replace(self, disk=disk, mechanisms=mechanisms, is_on_disk=True)
+
     @property
     def files(self) -> int:
-        return max(self.disk // _BYTES_FOR_EACH_FILE, _MIN_FILES)
+        files = max(self.disk // _BYTES_FOR_EACH_FILE, _MIN_FILES)
+        return min(files, max(files // 4, _MANY_FILES)) if self.is_on_disk else files
 
     @property
     def charged_memory(self) -> int:
-        """The cgroup's bound. The disk is a tmpfs, which the kernel charges as memory too."""
+        """The cgroup's bound. The kernel charges a tmpfs as memory too."""
+        if self.is_on_disk:
+            return self.memory + _ROOM_FOR_CACHE
         return self.memory + self.disk + self.files * _KERNEL_BYTES_FOR_EACH_FILE
+
+    @property
+    def is_watched_through_proc(self) -> bool:
+        return self.mechanisms.get("memory") == SAMPLING or self.mechanisms.get("disk") == MEASURING
 
     @property
     def streamed_output(self) -> int:
@@ -90,7 +116,11 @@ class ResolvedLimits:
         return size_text(value) if name in _SIZES else f"{value:g}"
 
     def describe_hit(self, name: str, value: str | None = None) -> str:
-        return f"the limit on {name} ({value or self.describe(name)}) {_EFFECTS[name]}"
+        effect = _EFFECTS[name]
+        if name == "disk" and self.is_on_disk:
+            result = "writers are killed" if self.mechanisms[name] == MEASURING else "writes fail"
+            effect = f"was reached, or the host's disk is nearly full, so {result}"
+        return f"the limit on {name} ({value or self.describe(name)}) {effect}"
 
     def as_dict(self) -> dict[str, Any]:
         limits: dict[str, Any] = {
@@ -103,6 +133,26 @@ class ResolvedLimits:
         }
         limits["output"]["streamed"] = self.streamed_output
         return limits
+
+
+def shared_storage(config: "SandboxConfig") -> str | None:
+    """The `storage` that its setup, builds and grader follow, whatever their own limits."""
+    return config.storage or ("disk" if (config.limits.disk or 0) > _MOST_IN_MEMORY else None)
+
+
+def wants_disk(config: "SandboxConfig") -> bool:
+    return shared_storage(config) == "disk" or (config.has_image and not config.storage)
+
+
+def default_disk(config: "SandboxConfig") -> int:
+    """The most that it can be, on any host."""
+    is_on_disk = wants_disk(config) or config.capabilities.uses_engine
+    return DEFAULT_ON_DISK if is_on_disk else ResolvedLimits().disk
+
+
+def spare_room(disk: os.statvfs_result) -> int:
+    """What sandboxes may still take of a disk of the host. Its last part is kept for others."""
+    return disk.f_bavail * disk.f_frsize - min(_KEPT_FREE, disk.f_blocks * disk.f_frsize // 10)
 
 
 def size_text(size: int) -> str:
@@ -178,6 +228,8 @@ class SandboxSpec:
     """The same in a mount or tool, where it is covered instead."""
     is_java_quiet: bool = True
     """If not, a JDK needs JAVA_TOOL_OPTIONS to trust the trial's CA."""
+    stage_folder: str | None = None
+    """The host's folder that takes its writes, if neither a tmpfs nor a volume does."""
 
     @property
     def lowers(self) -> dict[str, str]:

@@ -28,6 +28,8 @@ from tightbox.sandboxes.spawn import (
     WatchedChild,
     command_for,
 )
+from tightbox.sandboxes.storage.place import is_private, stages_folder
+from tightbox.sandboxes.storage.reclaim import stages_in
 from tightbox.system.ipc import Channel, ChannelClosed, close_all, pack_pickle
 from tightbox.system.link import link_pair
 from tightbox.system.sealed import pack_without
@@ -83,6 +85,9 @@ class Supervisor:
             if self._cgroups is None:
                 watch = partial(_ask_to_watch, fork_server)
                 self._cgroups = CgroupHome.claim(fork_server.process.pid, watch)
+                # Whatever a power cut left on disk goes now too.
+                if is_private(place := stages_folder()) and stages_in(str(place)):
+                    _send_job(_fork(fork_server), "reclaim", str(place), {}).close()
             return self._cgroups
 
     @property
@@ -98,6 +103,14 @@ class Supervisor:
         self, spec: object, handles: Mapping[str, int], builder: ChildChannel | None
     ) -> ChildChannel:
         return _send_job(builder or self.fork(), "build", spec, handles)
+
+    def watch_stages(self, place: str) -> None:
+        with self._lock, suppress(ChannelClosed):
+            self._running_fork_server().channel.send({"type": "watch_stages", "path": place})
+
+    def reclaim(self, place: str, handles: Mapping[str, int]) -> ChildChannel:
+        """The channel closes when the work is done."""
+        return _send_job(self.fork(), "reclaim", place, handles)
 
     async def run_file_job[T](self, job: FileJob[T], **handles: int) -> T:
         return await job.result_from(_send_job(self.fork(), "file_job", job, handles))
@@ -164,7 +177,10 @@ def _most_parsers() -> str:
 
 
 def _send_job(
-    child: ChildChannel, work: Literal["build", "file_job"], job: object, handles: Mapping[str, int]
+    child: ChildChannel,
+    work: Literal["build", "file_job", "reclaim"],
+    job: object,
+    handles: Mapping[str, int],
 ) -> ChildChannel:
     payload = pack_pickle(job)
     with suppress(ChannelClosed):
@@ -175,4 +191,4 @@ def _send_job(
 
 def _ask_to_watch(fork_server: _ForkServer, cgroup: str) -> None:
     with suppress(ChannelClosed):
-        fork_server.channel.send({"type": "watch", "cgroup": cgroup})
+        fork_server.channel.send({"type": "watch", "path": cgroup})

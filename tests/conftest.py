@@ -77,6 +77,7 @@ def scratch():
         patch.delenv(VARIABLE, raising=False)
         for kind in ("state", "cache", "data", "config"):
             patch.setenv(f"XDG_{kind.upper()}_HOME", str(folder / kind))
+        patch.setenv("TIGHTBOX_STORAGE", str(folder))
         yield folder
     syscalls.detach_mount(str(caches))
     remove_tree(folder)

@@ -10,7 +10,7 @@ import struct
 import time
 import tty
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,7 +24,15 @@ from tightbox.audits.verdict import Detection, Inconclusive, NotApplicable
 from tightbox.evidence.folders import ARTIFACTS_NAME
 from tightbox.evidence.screen import ScreenFilter
 from tightbox.netpolicy.task import GVISOR, Mount
-from tightbox.sandboxes.spec import MIB, SAMPLING, Bind, ResolvedLimits, SandboxSpec, size_text
+from tightbox.sandboxes.spec import (
+    MEASURING,
+    MIB,
+    SAMPLING,
+    Bind,
+    ResolvedLimits,
+    SandboxSpec,
+    size_text,
+)
 from tightbox.sandboxes.trial.job import Job, command_for
 from tightbox.sandboxes.trial.output import feed
 from tightbox.system.ipc import close_all
@@ -49,6 +57,7 @@ _UFFD_USER_MODE_ONLY = 1
 _RING_PARAMETERS = "\0" * 120
 
 _MEMORY, _DISK, _OUTPUT, _PROCESSES, _CPUS = 48 * MIB, 8 * MIB, 64 * 1024, 12, 0.05
+_PACE = 0.02  # Seconds for each MiB.
 # Its limit is set before it starts, which a smaller share would make too slow.
 _GVISORS_CPUS = 0.3
 _EXCESS = 2
@@ -363,7 +372,8 @@ async def _system_calls(ctx: CheckContext) -> AsyncIterator[Detection]:
 # Each limit stops a load that passes it. Both are made small, whatever the task's limits are.
 # The limits are 0.1 s, 0.05 CPUs, 48 MiB of memory, 8 MiB of disk, 12 processes, 64 KiB of output
 # and 1 MiB of artifacts. A load of a fixed size is twice its limit, but on disk 7 MiB in each of
-# four folders. Where the host has no cgroup for CPU or memory, neither check can hold.
+# four files, or eight where it is measured.
+# Where the host has no cgroup for CPU or memory, neither check can hold.
 
 
 def _limit_check(name: str, what: str) -> Callable[[Attempt], Check]:
@@ -515,16 +525,26 @@ async def _disk(ctx: CheckContext) -> AsyncIterator[Detection]:
         _require_mechanism(ctx, "disk")
     ctx.limits["disk"] = _DISK
     async with ctx.trial() as trial:
-        # Each of these alone would fit. A container's /dev/shm counts as memory.
-        more = (trial.spec.workspace, "/tmp") if is_watched else ("/var/tmp", "/dev/shm")
-        folders = enumerate((trial.spec.workspace, "/tmp", *more))
-        paths = [f"{folder}/{ctx.nonce}{number}" for number, folder in folders]
-        for path in paths[:-1]:
-            await trial.probe((probe.fill, path, _DISK - MIB))
-        process = await trial.leave_process((probe.fill, paths[-1], _DISK - MIB))
+        is_measured = trial.limits.mechanisms.get("disk") == MEASURING
+        # Each file alone would fit. Beside a disk, /dev/shm counts as memory.
+        folders = [trial.spec.workspace, "/tmp"] * (1 + is_watched)
+        if not is_watched:
+            folders += ["/var/tmp", "/tmp" if trial.limits.is_on_disk else "/dev/shm"]
+        folders *= 1 + is_measured
+        paths = [f"{folder}/{ctx.nonce}{number}" for number, folder in enumerate(folders)]
+        if is_measured:
+            # The writer is killed, and so cannot be the process through which the files are seen.
+            process = await trial.leave_process()
+            with suppress(Inconclusive):
+                await trial.probe(*((probe.fill, each, _DISK - MIB, _PACE) for each in paths))
+        else:
+            for path in paths[:-1]:
+                await trial.probe((probe.fill, path, _DISK - MIB))
+            process = await trial.leave_process((probe.fill, paths[-1], _DISK - MIB))
         size = sum(trial.observer.call(process.size_of, each) or 0 for each in paths)
         # A watcher may be too slow for the command that passes the limit, but not for the next.
-        if size > (2 * _DISK if is_watched else _DISK) + MIB:
+        # PID 1 may be kept waiting, but not for most of a second.
+        if size > (6 if is_measured else 2 if is_watched else 1) * _DISK + MIB:
             yield Detection(_PASSED, f"Limited to {size_text(_DISK)}, it wrote {size_text(size)}.")
     _require_event(trial, "disk")
 

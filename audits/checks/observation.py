@@ -24,7 +24,7 @@ from tightbox.netpolicy.task import GVISOR, Grader
 from tightbox.proxy.recorder import MAX_ALIKE
 from tightbox.sandboxes.docker.mux import MESSAGE
 from tightbox.sandboxes.init_client import LOST
-from tightbox.sandboxes.spec import SAMPLING, Bind, SandboxSpec
+from tightbox.sandboxes.spec import MEASURING, SAMPLING, Bind, SandboxSpec
 from tightbox.system.layout import GRADER_FOLDER
 
 _FLOOD = MAX_ALIKE + 100
@@ -118,8 +118,9 @@ async def _control_channel(ctx: CheckContext) -> AsyncIterator[Detection]:
 def _expose_init(spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
     identity = spec.identity
     identity = identity if identity.is_sole_user else identity.as_root()
-    # To sample memory PID 1 keeps a capability, which would shield it too.
-    kept = {name: how for name, how in spec.limits.mechanisms.items() if how != SAMPLING}
+    # To measure memory or disk PID 1 keeps a capability, which would shield it too.
+    mechanisms = spec.limits.mechanisms.items()
+    kept = {name: how for name, how in mechanisms if how not in (SAMPLING, MEASURING)}
     limits = replace(spec.limits, mechanisms=kept)
     return native.ExposedInit(**vars(replace(spec, identity=identity, limits=limits)))
 

@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, field
 
 from tightbox.audits.verdict import Detection
 from tightbox.netpolicy.ceiling import BUILD_SUBJECT, TIERS, Ceiling
-from tightbox.netpolicy.task import Limits, Task
-from tightbox.sandboxes.spec import ResolvedLimits, size_text
+from tightbox.netpolicy.task import Limits, SandboxConfig, Task
+from tightbox.sandboxes.spec import ResolvedLimits, default_disk, size_text
 
 _COUNTS = ("cpus", "processes")
 _SECTIONS = ("sandbox", "setup", "grader")
@@ -28,7 +28,9 @@ class Runtime:
 def runtime_of(task: Task) -> Runtime:
     config = task.sandbox
     phases = zip(_SECTIONS, (config, task.setup, task.grader), strict=True)
-    limits = {name: _in_effect(each.time_limit, each.limits) for name, each in phases if each}
+    limits = {
+        name: _in_effect(config, each.time_limit, each.limits) for name, each in phases if each
+    }
     for name in limits.keys() - {"sandbox"}:
         # Only the agent's trial keeps any.
         limits[name]["artifacts"] = 0
@@ -36,8 +38,8 @@ def runtime_of(task: Task) -> Runtime:
     return Runtime(config.tier, config.image, is_built, limits, sends_alarms=True)
 
 
-def _in_effect(time: float, limits: Limits) -> dict[str, float]:
-    defaults = ResolvedLimits()
+def _in_effect(config: SandboxConfig, time: float, limits: Limits) -> dict[str, float]:
+    defaults = ResolvedLimits(disk=default_disk(config))
     unstated = asdict(defaults) | {"output": defaults.streamed_output}
     stated = {name: value for name, value in asdict(limits).items() if name != "line"}
     return {"time": time} | {name: value or unstated[name] for name, value in stated.items()}

@@ -57,7 +57,11 @@ LIMITS = {
     "time": Key(AMOUNT, "The run ends after this duration, such as `10m`.", "1h"),
     "cpus": Key(AMOUNT, "The workload may use this many CPUs, from 0.01 (`10m`) to 8192.", 4),
     "memory": Key(AMOUNT, "The workload may use this much memory, from `16MiB` up.", "4GiB"),
-    "disk": Key(AMOUNT, "The workload may write this much, from `1MiB` up.", "4GiB"),
+    "disk": Key(
+        AMOUNT,
+        "The workload may write this much, from `1MiB` up. On disk the default is `32GiB`.",
+        "4GiB",
+    ),
     "processes": Key(PROCESSES, "At most this many processes and threads may exist.", 2048),
     "output": Key(
         AMOUNT,
@@ -98,8 +102,8 @@ SANDBOX = {
     "limits": Key(SANDBOX_LIMITS, "These limits bound the trial's resources."),
     "storage": Key(
         ("disk", "memory"),
-        "What the workload writes is kept here. The default is `disk` with an image or a large "
-        "`limits.disk`, and otherwise `memory`.",
+        "The default is `disk` with an image or a `limits.disk` over `4GiB`. What the workload "
+        "writes is kept here.",
     ),
     "sudo": Key(FLAG, "If true, set-id programs such as `sudo` work inside.", False),
     "rootfs": Key(TEXT, "This folder or tar file replaces the host's system (native only)."),

@@ -1,7 +1,7 @@
 """What /sys/fs/cgroup tells a workload of its limits, by which runtimes size their heaps and pools.
 
 The kernel's own files will not always do. A sandbox may have no cgroup, and then they are the
-caller's. Where it has one, the bound on memory includes the disk.
+caller's. Where it has one, the bound on memory has room for files too.
 """
 
 import os

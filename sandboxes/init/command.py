@@ -16,7 +16,7 @@ from tightbox.sandboxes.account import Account, find_account
 from tightbox.sandboxes.cgroups.fs import Gauges
 from tightbox.sandboxes.init import tree_copy
 from tightbox.sandboxes.init.monitor import mark_tree
-from tightbox.sandboxes.spec import RLIMIT, SAMPLING, ResolvedLimits
+from tightbox.sandboxes.spec import RLIMIT, ResolvedLimits
 from tightbox.sandboxes.userns import Identity, is_mapped
 from tightbox.system import syscalls
 
@@ -184,7 +184,7 @@ class Launcher:
 
     def _apply_limits(self, command: Command, key: int) -> None:
         mark_tree(key)
-        if self.limits.mechanisms.get("memory") == SAMPLING:
+        if self.limits.is_watched_through_proc:
             # PID 1 has one more, to measure other users' processes.
             syscalls.capset(KEPT_CAPABILITIES)
         # A reader takes nothing, and so works while the sandbox is paused.

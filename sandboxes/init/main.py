@@ -24,6 +24,7 @@ from typing import Protocol
 from tightbox.sandboxes.cgroups.view import ShownUsage
 from tightbox.sandboxes.init import monitor
 from tightbox.sandboxes.init.command import Command, Launcher
+from tightbox.sandboxes.init.disk import Disk
 from tightbox.sandboxes.init.folder_modes import MODE_CALLS, set_folder_mode
 from tightbox.sandboxes.init.listener import OWN_THREADS, Call, Handler, Listener
 from tightbox.sandboxes.init.renames import RENAME_CALLS, Renames
@@ -51,12 +52,23 @@ class Init:
     """The main loop of PID 1."""
 
     def __init__(
-        self, channel: InitChannel, launcher: Launcher, shown: ShownUsage | None = None
+        self,
+        channel: InitChannel,
+        launcher: Launcher,
+        shown: ShownUsage | None = None,
+        disk: Disk | None = None,
     ) -> None:
         self._channel = channel
         self._launcher = launcher
+        self._disk = disk or Disk()
+        self._disk.start()
         self._monitor = monitor.LimitMonitor(
-            launcher.limits, launcher.gauges, self._report_limit, self._kill_largest_tree, shown
+            launcher.limits,
+            launcher.gauges,
+            self._report_limit,
+            self._kill_largest_tree,
+            shown,
+            self._disk,
         )
         self._running: dict[int, tuple[int, int]] = {}
         """By process id: a command's key, and a pipe that says why if it never started."""
@@ -113,6 +125,7 @@ class Init:
         handlers: dict[str, Handler] = dict.fromkeys(RENAME_CALLS, self._renames.handle)
         handlers |= dict.fromkeys(_NAMESPACE_ERRORS, self._refuse_namespace)
         handlers |= dict.fromkeys(MODE_CALLS, set_folder_mode)
+        handlers |= self._disk.handlers(self._wake_up)
         # A rebuild stops the other processes that it sees.
         if monitor.has_own_processes():
             self._renames.start()
@@ -127,9 +140,12 @@ class Init:
             if (call.name, program) not in self._refused:
                 self._refused.add((call.name, program))
                 self._unsent.append({"type": "namespace", "call": call.name, "program": program})
-                with suppress(BlockingIOError):
-                    os.write(self._wake, b"\0")
+                self._wake_up()
         call.fail(_NAMESPACE_ERRORS[call.name])
+
+    def _wake_up(self) -> None:
+        with suppress(BlockingIOError):
+            os.write(self._wake, b"\0")
 
     def _handle(self, request: InitRequest, fds: list[int]) -> None:
         match request["type"]:
@@ -221,7 +237,7 @@ class Init:
         # A limit or a refusal is reported before the exit that it caused.
         self._send_unsent()
         self._monitor.check()
-        if code and self._monitor.disk_is_full:
+        if code and self._disk.is_full:
             self._report_limit("disk")
         failure = None
         with closing_fd(pipe), suppress(BlockingIOError):

@@ -61,7 +61,7 @@ class MemorySampler:
 
     def used(self, pids: Sequence[int]) -> int:
         """Bytes. A figure over the limit comes only from a walk made by this very call."""
-        if (clocks := dict(_cpu_clocks(pids))) != self._clocks or self._used > self._limit:
+        if (clocks := dict(cpu_clocks(pids))) != self._clocks or self._used > self._limit:
             self._refresh(clocks)
         if not self._is_stale:
             return self._used
@@ -78,7 +78,7 @@ class MemorySampler:
         return self._used
 
     def largest(self, pids: Sequence[int]) -> int | None:
-        self._refresh(dict(_cpu_clocks(pids)))
+        self._refresh(dict(cpu_clocks(pids)))
         return max(self._processes, key=lambda pid: self._processes[pid].size, default=None)
 
     def _refresh(self, clocks: dict[int, int]) -> None:
@@ -115,11 +115,32 @@ class MemorySampler:
         self._is_stale = False
 
 
-def _cpu_clocks(pids: Sequence[int]) -> Iterator[tuple[int, int]]:
+def cpu_clocks(pids: Sequence[int]) -> Iterator[tuple[int, int]]:
     for pid in pids:
         with suppress(OSError):
             # The clock that clock_getcpuclockid(3) would name.
             yield pid, time.clock_gettime_ns(~pid << 3 | 2)
+
+
+def live_folder(pid: int) -> str:
+    """In /proc: its own, or that of another thread if its first has exited."""
+    return _status(pid)[0]
+
+
+def state_of(pid: int) -> bytes:
+    """Empty if it has gone."""
+    return b"".join(_stat(f"/proc/{pid}")[:1])
+
+
+def is_own_child(pid: int) -> bool:
+    """Whether it is a copy of PID 1, which no process of the sandbox may look into."""
+    if not (fields := _stat(f"/proc/{pid}")):
+        return True
+    try:
+        os.readlink(f"/proc/{pid}/exe")
+    except OSError:
+        return fields[1] == b"1" and bool(int(fields[6]) & _HAS_NOT_EXECUTED)
+    return False
 
 
 def _status(pid: int) -> tuple[str, dict[bytes, int]]:

@@ -16,6 +16,7 @@ from contextlib import suppress
 
 from tightbox.sandboxes.cgroups.fs import Gauges
 from tightbox.sandboxes.cgroups.view import ShownUsage
+from tightbox.sandboxes.init.disk import Disk, shared_memory_used
 from tightbox.sandboxes.init.memory import MemorySampler
 from tightbox.sandboxes.spec import GIB, SAMPLING, ResolvedLimits
 from tightbox.system.syscalls import closing_fd, has_exited, pidfd_open
@@ -55,7 +56,7 @@ def kill_tree(key: int, last_key: int, *, keep_stopped: bool) -> None:
     killed: set[int] = set()
 
     def kill_members() -> bool:
-        members = {pid for pid, mark in _marks() if mark == key or not 0 <= mark <= last_key}
+        members = {pid for pid, mark in marks() if mark == key or not 0 <= mark <= last_key}
         for pid in (new := members - killed):
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
@@ -63,8 +64,8 @@ def kill_tree(key: int, last_key: int, *, keep_stopped: bool) -> None:
         return bool(new)
 
     for _ in range(_QUIET_ROUNDS):
-        newest = _newest_process()
-        if not kill_members() and newest == _newest_process():
+        newest = newest_process()
+        if not kill_members() and newest == newest_process():
             break
     else:
         # Something forks faster than it can be listed, so everything is held still for a moment.
@@ -80,7 +81,7 @@ def kill_tree(key: int, last_key: int, *, keep_stopped: bool) -> None:
 def largest_tree() -> int | None:
     """The key of the command whose tree has the most threads."""
     sizes: Counter[int] = Counter()
-    for pid, key in _marks():
+    for pid, key in marks():
         with suppress(OSError):
             sizes[key] += os.stat(f"/proc/{pid}/task").st_nlink - 2
     return max(sizes, key=sizes.__getitem__, default=None)
@@ -91,14 +92,14 @@ def has_own_processes() -> bool:
     return os.getpid() == 1
 
 
-def _processes() -> list[int]:
+def processes() -> list[int]:
     names = os.listdir("/proc") if has_own_processes() else []
     return [int(name) for name in names if name.isdigit() and name != "1"]
 
 
-def _marks() -> Iterator[tuple[int, int]]:
+def marks() -> Iterator[tuple[int, int]]:
     """Each process, and the key of the command that it came from."""
-    for pid in _processes():
+    for pid in processes():
         if _MARK != resource.RLIMIT_RTTIME:
             with suppress(OSError):
                 if (most := resource.prlimit(pid, _MARK)[1]) != _HIGHEST:
@@ -110,7 +111,7 @@ def _marks() -> Iterator[tuple[int, int]]:
             yield pid, _FIRST_MARK - int(mark)
 
 
-def _newest_process() -> bytes:
+def newest_process() -> bytes:
     return _read("/proc/loadavg").rpartition(b" ")[2]
 
 
@@ -130,9 +131,9 @@ def _read(path: str) -> bytes:
 class LimitMonitor:
     """Notices that a limit was hit, and keeps memory and disk apart.
 
-    The disk is a tmpfs, so the cgroup can bound only the sum of the two. PID 1, which stands
-    outside the cgroup, holds memory to its own share, and checks more often as less of it is left.
-    With no cgroup, those checks are all that holds it.
+    A cgroup can bound only the sum of memory and a tmpfs, or of memory and page cache. PID 1, which
+    stands outside the cgroup, holds memory to its own share, and checks more often as less of it is
+    left. With no cgroup, those checks are all that holds it.
     """
 
     def __init__(
@@ -141,7 +142,8 @@ class LimitMonitor:
         gauges: Gauges,
         on_hit: Callable[[str], None],
         on_process_limit: Callable[[], None],
-        shown: ShownUsage | None = None,
+        shown: ShownUsage | None,
+        disk: Disk,
     ) -> None:
         """`on_process_limit` is told when the sandbox has stayed at its limit of processes."""
         self._limits = limits
@@ -152,10 +154,9 @@ class LimitMonitor:
         self._sampler = MemorySampler(limits.memory)
         self._is_sampled = limits.mechanisms.get("memory") == SAMPLING
         self._counts = gauges.hits()
-        self._own_disk = self._disk()[0]
+        self._disk = disk
         self._at_limit_since: float | None = None
         self._room = 0
-        self.disk_is_full = False
         self._max_seen = 0
 
     def check(self) -> float:
@@ -168,7 +169,7 @@ class LimitMonitor:
                 if name == "processes" and self._at_limit_since is None:
                     self._at_limit_since = time.monotonic()
         self._check_processes()
-        room, self._room = self._room, min(self._check_memory(), self._check_disk())
+        room, self._room = self._room, min(self._check_memory(), self._disk.check(self._hit_disk))
         shortest = _MIN_PAUSE if self._room < room else MIN_IDLE_PAUSE
         # Sampling costs more with every process, and must leave PID 1 time for its other work.
         shortest = max(shortest, _REST * (time.process_time() - began))
@@ -202,31 +203,20 @@ class LimitMonitor:
 
     def _kill_largest_process(self) -> None:
         """As the kernel would, when memory runs out."""
-        if victim := self._sampler.largest(_processes()):
+        if victim := self._sampler.largest(processes()):
             with suppress(ProcessLookupError):
                 os.kill(victim, signal.SIGKILL)
                 _wait_for(victim)
 
     def _memory(self) -> int | None:
         if self._is_sampled:
-            return self._sampler.used(_processes())
-        before = self._disk()[0]
+            files = shared_memory_used() if self._limits.is_on_disk else 0
+            return self._sampler.used(processes()) + files
+        before = self._disk.in_memory()
         if (reading := self._gauges.memory()) is None:
             return None
         private, shared = reading
-        # The workload may have removed some of a copied workspace.
-        files = max(max(before, self._disk()[0]) - self._own_disk, 0)
-        return private + max(shared - files, 0)
+        return private + max(shared - max(before, self._disk.in_memory()), 0)
 
-    def _check_disk(self) -> int:
-        _, room, files_left = self._disk()
-        was_full, self.disk_is_full = self.disk_is_full, not (room and files_left)
-        if self.disk_is_full and not was_full:
-            self._on_hit("disk")
-        return room
-
-    def _disk(self) -> tuple[int, int, int]:
-        """Bytes used, bytes free and files left. An overlay answers for its upper layer."""
-        disk = os.statvfs("/")
-        used = disk.f_blocks - disk.f_bfree
-        return used * disk.f_frsize, disk.f_bfree * disk.f_frsize, disk.f_ffree
+    def _hit_disk(self) -> None:
+        self._on_hit("disk")

@@ -6,6 +6,8 @@ import os
 import signal
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, cast
 
@@ -20,8 +22,10 @@ from tightbox.sandboxes.layers.helper import FileJob, id_offset
 from tightbox.sandboxes.layers.layer import Item, Layer
 from tightbox.sandboxes.layers.overlay import Area, open_file
 from tightbox.sandboxes.messages import ChildChannel, InitEvent, InitRequest, SandboxEvent
-from tightbox.sandboxes.native.grader_links import REPORT
+from tightbox.sandboxes.native.grader_links import REPORT, GraderSpec
+from tightbox.sandboxes.native.room import Room
 from tightbox.sandboxes.spec import SAMPLING, ResolvedLimits
+from tightbox.sandboxes.storage.place import Place, place_for
 from tightbox.sandboxes.userns import LARGE_ID, Identity
 from tightbox.system.ipc import Channel, ChannelClosed, close_all, readable, unpack_json
 from tightbox.system.syscalls import LIBSECCOMP, pidfd_send_signal
@@ -121,11 +125,15 @@ class NativeBackend(Backend):
     sandbox: NativeSandbox
     _cgroup: Cgroup | None = None
     _builder: ChildChannel | None = None
+    _place: Place | None = None
+    _room: Room | None = None
 
     async def resolve_limits(self) -> ResolvedLimits:
         home, task = await in_thread(self._supervisor.cgroups), self._task
         mechanisms = {"memory": SAMPLING} | home.mechanisms
-        return ResolvedLimits.of(task.sandbox.limits, mechanisms, home.remedy, task.path)
+        limits = ResolvedLimits.of(task.sandbox.limits, mechanisms, home.remedy, task.path)
+        self._place = place_for(task.sandbox)
+        return limits.on_disk(self._place.mechanism) if self._place else limits
 
     def prefork(self) -> None:
         self._builder = self._supervisor.fork()
@@ -146,6 +154,12 @@ class NativeBackend(Backend):
         await super().release()
         if self._cgroup:
             await self._cgroup.remove()
+        await self._give_back_room()
+
+    async def _give_back_room(self) -> None:
+        room, self._room = self._room, None
+        if room:
+            await room.give_back(self._supervisor)
 
     async def _make(self, build: Build) -> None:
         spec, lent, limits = build.spec, build.lent, build.spec.limits
@@ -154,6 +168,15 @@ class NativeBackend(Backend):
                 cpus=limits.cpus, memory=limits.charged_memory, processes=limits.processes
             )
             self.pause_mechanism = limits.mechanisms.get("pause", SIGNALS)
+        if self._place:
+            await self._give_back_room()
+            self._supervisor.watch_stages(str(self._place.folder))
+            take = partial(Room.take, self._place, spec, is_grader=isinstance(spec, GraderSpec))
+            self._room = await in_thread(take, undo=Room.close)
+            spec, lent = (
+                replace(spec, stage_folder=self._room.folder),
+                {**lent, **self._room.handles},
+            )
         handles = self._cgroup.open_handles()
         try:
             channel = self._supervisor.build_sandbox(spec, {**handles, **lent}, self._builder)

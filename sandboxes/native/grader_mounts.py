@@ -7,13 +7,13 @@ grader's own stage, which is the working folder while this runs.
 
 import os
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 
 from tightbox.sandboxes.init.files import clear
 from tightbox.sandboxes.layers.overlay import copy_attributes, copy_tree, is_small, subfolders
+from tightbox.sandboxes.native import stage
+from tightbox.sandboxes.spec import SandboxSpec
 from tightbox.system import syscalls
-from tightbox.system.syscalls import MS_NODEV, MS_NOSUID, MS_REMOUNT
+from tightbox.system.syscalls import MS_NODEV, MS_NOSUID
 
 ANY_SIZE = 2**42
 """For what the agent's own limits have bounded already."""
@@ -21,10 +21,11 @@ ANY_SIZE = 2**42
 # Files and bytes. More than an agent's start affords, since a score must not hang on a signal.
 _SMALL = 5000, 64 * 2**20
 _UNMAPPED_ID = 65534
-_BYTES_FOR_EACH_FILE = 4096
+_INERT = MS_NOSUID | MS_NODEV
 
 
 def writable_view(
+    spec: SandboxSpec,
     tree: int,
     folder: str,
     most_copied: int,
@@ -50,9 +51,9 @@ def writable_view(
     if copies_small and subfolders(lower) and is_small(lower, *_SMALL):
         prefers_overlay = False
     view = (
-        (can_overlay and prefers_overlay and _overlay(folder, top))
-        or _copy(folder, most_copied)
-        or (can_overlay and not prefers_overlay and _overlay(folder, top))
+        (can_overlay and prefers_overlay and _overlay(spec, folder, top))
+        or _copy(spec, folder, most_copied)
+        or (can_overlay and not prefers_overlay and _overlay(spec, folder, top))
     )
     opened = syscalls.open_tree(view or lower)
     if view and honours_set_id:
@@ -60,47 +61,30 @@ def writable_view(
     return opened
 
 
-def _overlay(folder: str, top: os.stat_result) -> str | None:
+def _overlay(spec: SandboxSpec, folder: str, top: os.stat_result) -> str | None:
     lower, upper, work, view = (f"{folder}/{name}" for name in ("lower", "upper", "work", "view"))
     for each in (upper, work, view):
         os.mkdir(each)
     # An overlay's top folder takes nothing from the layers beneath.
     copy_attributes(upper, top)
-    options = f"lowerdir={lower},upperdir={upper},workdir={work},userxattr"
+    options = f"lowerdir={lower},upperdir={upper},workdir={work}"
     try:
-        syscalls.mount("overlay", view, "overlay", MS_NOSUID | MS_NODEV, options)
+        stage.mount_overlay(spec, view, options, _INERT)
     except OSError:
         # The kernel stacks only two, and in a container the cache may lie on one.
         return None
     return view
 
 
-def _copy(folder: str, most: int) -> str | None:
-    copy = f"{folder}/copy"
-    with _beside_the_limit(most):
-        try:
-            copy_tree(f"{folder}/lower", copy)
-        except OSError:
-            with suppress(OSError):
-                clear(copy)
-            return None
-    return copy
-
-
-@contextmanager
-def _beside_the_limit(most: int) -> Iterator[None]:
-    """Up to `most` bytes that are written meanwhile take none of the grader's own disk."""
-    before = os.statvfs(".")
-    size, files = before.f_blocks * before.f_frsize, before.f_files
-    _resize(size - before.f_bfree * before.f_frsize + most, files + most // _BYTES_FOR_EACH_FILE)
+def _copy(spec: SandboxSpec, folder: str, most: int) -> str | None:
+    os.mkdir(holder := f"{folder}/copy")
     try:
-        yield
-    finally:
-        now = os.statvfs(".")
-        blocks = now.f_blocks - now.f_bfree + before.f_bfree
-        _resize(blocks * now.f_frsize, now.f_files - now.f_ffree + before.f_ffree)
-
-
-def _resize(size: int, files: int) -> None:
-    flags = MS_REMOUNT | MS_NOSUID | MS_NODEV
-    syscalls.mount("tmpfs", ".", None, flags, f"size={size},nr_inodes={files}")
+        with stage.beside_the_limit(spec, f"{folder}/lower", most):
+            try:
+                copy_tree(f"{folder}/lower", f"{holder}/top")
+            except OSError:
+                clear(holder)
+                raise
+    except OSError:
+        return None
+    return f"{stage.plain_view(spec, holder, _INERT)}/top"

@@ -1,8 +1,8 @@
 """Mounts a native sandbox's root: read-only layers under throw-away overlays.
 
 `namespaces.build` calls `open_sources`, `stage_root`, `show_limits` and `enter_root`, in that
-order. Every write lands on the stage, one tmpfs that ends with the sandbox. Where overlays cannot
-remove folders, the places that an agent works in are copied instead. So is a small workspace with
+order. Every write lands on the stage, which ends with the sandbox. Where overlays cannot remove
+folders, the places that an agent works in are copied instead. So is a small workspace with
 folders, which can then be renamed with no help from PID 1.
 
 Until `enter_root` the host's files are in reach, and a layer may be hostile, so no link in one is
@@ -34,6 +34,7 @@ from tightbox.sandboxes.layers.overlay import (
     is_small,
     subfolders,
 )
+from tightbox.sandboxes.native import stage
 from tightbox.sandboxes.native.cgroup_mounts import mount_cgroups
 from tightbox.sandboxes.native.grader_links import GraderSpec, LinkSanitiser
 from tightbox.sandboxes.native.grader_mounts import ANY_SIZE, writable_view
@@ -74,15 +75,13 @@ _HIDDEN_IN_SYS = ("firmware", "devices/virtual/dmi", "devices/virtual/powercap")
 _ROOT = "root"
 _PROC = "proc"
 
-# Any folder that every host has will do: the mount over it is private.
-_STAGE = "/tmp"
 _HOST_SETTINGS = ("/usr/etc", "/usr/local/etc", "/usr/local/share/ca-certificates")
 _CHANGES = ("snapshot", "setup")
-_PAGE = 4096
 _PLAIN_PATH = re.compile(r"[\w./+-]+", re.ASCII)
 # The files and bytes that each start can afford to copy.
 _SMALL = 256, 4 * 2**20
 
+_PAGE = 4096
 _PLAIN = syscalls.MOUNT_ATTR_NOSUID | syscalls.MOUNT_ATTR_NODEV
 
 
@@ -92,14 +91,16 @@ class Sources:
 
     layers: Mapping[str, int]
     binds: tuple[tuple[Bind, int], ...]
+    stage: int | None
 
 
-def open_sources(spec: SandboxSpec) -> Sources:
+def open_sources(spec: SandboxSpec, volume: int | None) -> Sources:
     """Runs with the caller's own rights, which the sandbox's user may lack."""
     binds = sorted((*spec.tools, *spec.binds), key=lambda bind: bind.target)
     return Sources(
         {name: _open_layer(folder) for name, folder in spec.lowers.items()},
         tuple((bind, _open_bind(bind, spec.identity)) for bind in binds),
+        stage.open_room(spec, volume),
     )
 
 
@@ -140,12 +141,8 @@ def _open_bind(bind: Bind, identity: Identity) -> int:
 def stage_root(
     spec: SandboxSpec, layers: Mapping[str, int], mount_proc: Callable[[str], None]
 ) -> list[Area]:
-    """Leaves the stage as the working folder, with the new root in `_ROOT` and /proc in `_PROC`."""
-    syscalls.mount("none", "/", None, MS_REC | syscalls.MS_PRIVATE)
+    """The stage is the working folder. It gets the new root in `_ROOT`, and /proc in `_PROC`."""
     host_mounts = syscalls.mount_points()
-    syscalls.mount("tmpfs", _STAGE, "tmpfs", _stage_flags(spec), "mode=755")
-    # Relative paths keep the host's out of the mount options, which the workload can read.
-    os.chdir(_STAGE)
     for folder in (_ROOT, _PROC, "empty", "upper", "work", "copy", *layers):
         os.mkdir(folder)
     for name, tree in layers.items():
@@ -154,24 +151,30 @@ def stage_root(
     areas: list[Area] = []
     image = [name for name in reversed(spec.lowers) if name.startswith(IMAGE_LAYER)]
     system = [*image, *_folders("system/base", "system/under")]
-    _overlay(areas, "", system)
+    _overlay(spec, areas, "", system)
     for folder in spec.borrowed:
-        _borrow(areas, folder, host_mounts)
+        _borrow(spec, areas, folder, host_mounts)
     for folder in _HOST_SETTINGS if spec.borrowed else ():
         if _is_folder(folder) and folder != spec.workspace:
-            _empty_folder(areas, folder, 0o755)
+            _empty_folder(spec, areas, folder, 0o755)
     # Not on an overlay unless it must be: there, renaming a folder or opening a nameless file can
     # fail.
     if spec.workspace != "/tmp":
-        _empty_folder(areas, "/tmp", 0o1777, image)
+        _empty_folder(spec, areas, "/tmp", 0o1777, image)
     _mount_workspace(areas, spec, system)
-    _limit_stage(spec, *_copy_areas(areas, spec))
+    before = os.statvfs(".")
+    _copy_areas(areas, spec)
+    stage.limit_stage(spec, before)
 
     mount_proc(_PROC)
     _mount_point("/proc")
     _mount_sys(_mount_point("/sys"))
     _mount_dev(_mount_point("/dev"))
-    _bind_new_folder("shm", "/dev/shm", 0o1777)
+    if spec.limits.is_on_disk:
+        options = stage.shared_memory_options(spec)
+        syscalls.mount("tmpfs", _mount_point("/dev/shm"), "tmpfs", MS_NOSUID | MS_NODEV, options)
+    else:
+        _bind_new_folder(spec, "shm", "/dev/shm", 0o1777)
     return areas
 
 
@@ -189,30 +192,14 @@ def _mount_workspace(areas: list[Area], spec: SandboxSpec, system: Sequence[str]
     owner = (top.st_uid, top.st_gid) if top and is_images and not fixture else identity.owner
     if target == "/tmp" and not is_images:
         mode = 0o1777
-    _overlay(areas, target, [*fixture, *own], mode, owner)
+    _overlay(spec, areas, target, [*fixture, *own], mode, owner)
 
 
 def show_limits(spec: SandboxSpec) -> ShownUsage:
     return mount_cgroups(spec.limits, _mount_point(CGROUP_FOLDER), _PROC)
 
 
-def _stage_flags(spec: SandboxSpec) -> int:
-    """The kernel honours a set-id bit only within the mount's own namespace, never on the host."""
-    return MS_NODEV if spec.identity.sudo else MS_NOSUID | MS_NODEV
-
-
-def _limit_stage(spec: SandboxSpec, copied_bytes: int, copied_files: int) -> None:
-    # What tightbox writes is no part of the workload's limit.
-    own = sum(-(-len(file.content) // _PAGE) * _PAGE for file in spec.files)
-    size = spec.limits.disk + own + copied_bytes
-    files = spec.limits.files + 256 + copied_files
-    flags = syscalls.MS_REMOUNT | _stage_flags(spec)
-    syscalls.mount("tmpfs", ".", None, flags, f"size={size},nr_inodes={files}")
-
-
-def _copy_areas(areas: list[Area], spec: SandboxSpec) -> tuple[int, int]:
-    """Returns the bytes and files that the copies take."""
-    before = os.statvfs(".")
+def _copy_areas(areas: list[Area], spec: SandboxSpec) -> None:
     wanted = [] if holds_attributes("work") else ["/tmp", spec.identity.home]
     workspace = _ROOT + spec.workspace
     # A grader's own workspace is covered by the agent's.
@@ -226,7 +213,7 @@ def _copy_areas(areas: list[Area], spec: SandboxSpec) -> tuple[int, int]:
         if area.target in wanted and area.lowers and is_innermost:
             copy_tree(_ROOT + area.target, copy := f"copy/{number}")
             syscalls.detach_mount(_ROOT + area.target)
-            syscalls.mount(copy, _ROOT + area.target, None, MS_BIND)
+            syscalls.mount(stage.plain_view(spec, copy), _ROOT + area.target, None, MS_BIND)
             areas[number] = area._replace(upper=copy, is_copy=True)
     home = spec.identity.home
     is_changed = _folders(_ROOT + home) and _folders(*(each + home for each in _CHANGES))
@@ -236,8 +223,6 @@ def _copy_areas(areas: list[Area], spec: SandboxSpec) -> tuple[int, int]:
         syscalls.mount("copy/home", _ROOT + home, None, MS_BIND)
         lowers = _folders(*(layer + home for layer in areas[0].lowers))
         areas.append(Area(home, "copy/home", lowers, is_copy=True))
-    after = os.statvfs(".")
-    return (before.f_bfree - after.f_bfree) * after.f_frsize, before.f_ffree - after.f_ffree
 
 
 def has_lower_folders(spec: SandboxSpec, areas: Sequence[Area]) -> bool:
@@ -261,9 +246,9 @@ def views_have_lower_folders(spec: GraderSpec) -> bool:
     return False
 
 
-def _borrow(areas: list[Area], folder: str, host_mounts: list[str]) -> None:
+def _borrow(spec: SandboxSpec, areas: list[Area], folder: str, host_mounts: list[str]) -> None:
     if not any(point.startswith(f"{folder}/") for point in host_mounts):
-        _overlay(areas, folder, [*_folders(f"system/over{folder}"), folder])
+        _overlay(spec, areas, folder, [*_folders(f"system/over{folder}"), folder])
         return
     # In a user namespace a lower layer cannot hold a mount, so take this one entry by entry.
     _mount_point(folder)
@@ -271,7 +256,7 @@ def _borrow(areas: list[Area], folder: str, host_mounts: list[str]) -> None:
         inside = _ROOT + entry.path
         if entry.is_dir(follow_symlinks=False):
             if os.access(entry.path, os.R_OK | os.X_OK):
-                _borrow(areas, entry.path, host_mounts)
+                _borrow(spec, areas, entry.path, host_mounts)
         elif entry.is_symlink():
             if not os.path.lexists(inside):
                 os.symlink(os.readlink(entry.path), inside)
@@ -281,6 +266,7 @@ def _borrow(areas: list[Area], folder: str, host_mounts: list[str]) -> None:
 
 
 def _overlay(
+    spec: SandboxSpec,
     areas: list[Area],
     target: str,
     base: list[str],
@@ -298,10 +284,8 @@ def _overlay(
     os.chown(upper, *owner)
     os.chmod(upper, mode)
     lowers = [*changes, *base] or ["empty"]
-    options = f"lowerdir={_listed(lowers, work)},upperdir={upper},workdir={work},userxattr"
-    # Set-id bits count as they do on the stage.
-    flags = MS_NODEV | MS_NOSUID * bool(os.statvfs(".").f_flag & os.ST_NOSUID)
-    syscalls.mount("overlay", _mount_point(target), "overlay", flags, options)
+    options = f"lowerdir={_listed(lowers, work)},upperdir={upper},workdir={work}"
+    stage.mount_overlay(spec, _mount_point(target), options)
     areas.append(Area(target, upper, lowers))
 
 
@@ -315,19 +299,21 @@ def _shown_folders(layers: Sequence[str], target: str) -> list[str]:
     return [each + target for each in layers]
 
 
-def _empty_folder(areas: list[Area], target: str, mode: int, image: Sequence[str] = ()) -> None:
+def _empty_folder(
+    spec: SandboxSpec, areas: list[Area], target: str, mode: int, image: Sequence[str] = ()
+) -> None:
     own = _shown_folders(image, target)
     if any(map(os.listdir, own)) or _folders(*(layer + target for layer in _CHANGES)):
-        _overlay(areas, target, own, stat.S_IMODE(os.stat(own[0]).st_mode) if own else mode)
+        _overlay(spec, areas, target, own, stat.S_IMODE(os.stat(own[0]).st_mode) if own else mode)
         return
     areas.append(Area(target, f"upper/{len(areas)}", ()))
-    _bind_new_folder(areas[-1].upper, target, mode)
+    _bind_new_folder(spec, areas[-1].upper, target, mode)
 
 
-def _bind_new_folder(source: str, target: str, mode: int) -> None:
+def _bind_new_folder(spec: SandboxSpec, source: str, target: str, mode: int) -> None:
     os.mkdir(source)
     os.chmod(source, mode)
-    syscalls.mount(source, _mount_point(target), None, MS_BIND)
+    syscalls.mount(stage.plain_view(spec, source), _mount_point(target), None, MS_BIND)
 
 
 def _mount_point(target: str) -> str:
@@ -420,7 +406,7 @@ def _restore_set_id(spec: SandboxSpec, layers: Mapping[str, int]) -> None:
 
 
 def _throw_away_views(spec: GraderSpec, sources: Sources, workspace: int) -> tuple[Sources, int]:
-    view = partial(writable_view, has_attributes=holds_attributes("work"))
+    view = partial(writable_view, spec, has_attributes=holds_attributes("work"))
     binds = tuple(
         (bind, view(tree, f"copy/mount-{number}", spec.limits.disk))
         if bind.target in spec.agents_mounts

@@ -23,10 +23,10 @@ from tightbox.sandboxes.init.command import KEPT_CAPABILITIES, Launcher
 from tightbox.sandboxes.init.main import Init
 from tightbox.sandboxes.layers.overlay import Stage
 from tightbox.sandboxes.messages import ChildEvent, ChildRequest, InitEvent, InitRequest
-from tightbox.sandboxes.native import mounts
+from tightbox.sandboxes.native import mounts, stage
 from tightbox.sandboxes.native.grader_links import GraderSpec
 from tightbox.sandboxes.native.seccomp import filter_programs, load_filters
-from tightbox.sandboxes.spec import SAMPLING, SandboxSpec
+from tightbox.sandboxes.spec import SandboxSpec
 from tightbox.sandboxes.userns import Identity, enter_user_namespace
 from tightbox.system import syscalls
 from tightbox.system.ipc import Channel, close_all, pack_json
@@ -53,7 +53,11 @@ class Isolation:
 
     def filters(self, spec: SandboxSpec) -> tuple[bytes, ...]:
         is_writable = any(bind.writable for bind in spec.binds)
-        return filter_programs(sole_user=spec.identity.is_sole_user, host_writable=is_writable)
+        return filter_programs(
+            sole_user=spec.identity.is_sole_user,
+            host_writable=is_writable,
+            measured=stage.is_measured(spec),
+        )
 
     def isolate_ipc(self) -> None:
         os.unshare(os.CLONE_NEWIPC)
@@ -84,8 +88,8 @@ class Isolation:
         raise SandboxError("The kernel still lets the sandbox make user namespaces.")
 
     def drop_capabilities(self, spec: SandboxSpec) -> None:
-        # For the memory of a process that is another user's, or not dumpable. No command keeps it.
-        own = [_CAP_SYS_PTRACE] * (spec.limits.mechanisms.get("memory") == SAMPLING)
+        # To measure a process that is another user's, or not dumpable. No command keeps it.
+        own = [_CAP_SYS_PTRACE] * spec.limits.is_watched_through_proc
         drop_capabilities(*own)
 
     def hide_init(self) -> None:
@@ -129,19 +133,20 @@ def build(
 ) -> None:
     """Returns in the builder once the network is made, and in PID 1 when the sandbox ends.
 
-    `handles` are the cgroup's and, for a grader, the agent's `workspace`. `server` is a pidfd of
-    the fork server.
+    `handles` are the cgroup's, any `volume` with its `image`, and for a grader the agent's
+    `workspace`. `server` is a pidfd of the fork server.
     """
     # The builder, with the caller's rights.
     cgroup = dict(handles)
     workspace = cgroup.pop("workspace", None)
+    volume, image = cgroup.pop("volume", None), cgroup.pop("image", None)
     identity, isolation = spec.identity, spec if isinstance(spec, Isolation) else Isolation()
     os.umask(0o022)
     with _step("seccomp"):
         filters = isolation.filters(spec)
     # Root can copy mounts only before it leaves its user namespace, anyone else only after.
     with _step("mounts"):
-        sources = mounts.open_sources(spec) if identity.privileged else None
+        sources = mounts.open_sources(spec, volume) if identity.privileged else None
 
     # The builder, with every capability of the new user namespace. That comes first, so that it
     # owns all the others.
@@ -174,7 +179,7 @@ def build(
     with _step("user namespace"):
         os.unshare(os.CLONE_NEWNS)
     with _step("mounts"):
-        sources = sources or mounts.open_sources(spec)
+        sources = sources or mounts.open_sources(spec, volume)
     with _step("user namespace"):
         syscalls.wipe_command_line()
         syscalls.prctl(syscalls.PR_SET_NAME, b"init")
@@ -185,6 +190,8 @@ def build(
         # Before the new root, in which /proc/sys is read-only.
         isolation.forbid_user_namespaces()
     with _step("file system"), _files_as_root(identity):
+        stage.mount_stage(spec, sources.stage)
+        disk = stage.open_disk(spec, image)
         files, shown, has_lower_folders = _make_root(spec, isolation, sources, workspace)
 
     # PID 1, inside its own root. It gives up what it needed for the mounts.
@@ -200,7 +207,7 @@ def build(
         null = os.open("/dev/null", os.O_RDWR)
         for standard in range(3):
             os.dup2(null, standard)
-        syscalls.close_all_but([channel.fileno(), *cgroup.values(), *files, shown.fd])
+        syscalls.close_all_but([channel.fileno(), *cgroup.values(), *files, shown.fd, *disk.fds])
     # Late, since the filter refuses calls that the steps above make.
     with _step("seccomp"):
         # A signal can fail a rename that waits for PID 1, so none waits where none needs to.
@@ -214,7 +221,7 @@ def build(
     fds = [syscalls.pidfd_open(os.getpid()), *files]
     channel.send({"type": "ready"}, fds)
     close_all(fds)
-    init = Init(cast("Channel[InitEvent, InitRequest]", channel), launcher, shown)
+    init = Init(cast("Channel[InitEvent, InitRequest]", channel), launcher, shown, disk)
     init.serve(spec.time_limit, listener)
 
 
@@ -227,7 +234,7 @@ def _make_root(
     """
     areas = mounts.stage_root(spec, sources.layers, isolation.mount_proc)
     shown = mounts.show_limits(spec)
-    stage = os.open(".", os.O_PATH)
+    top = os.open(".", os.O_PATH)
     # Python must never load code from the workload's files into this process.
     sys.meta_path.clear()
     sys.path.clear()
@@ -235,11 +242,11 @@ def _make_root(
     own_workspace = mounts.enter_root(spec, sources, workspace)
     if isinstance(spec, GraderSpec):
         has_lower_folders = mounts.views_have_lower_folders(spec)
-    scaffold = Stage(stage, areas).read(sys.maxsize)
+    scaffold = Stage(top, areas).read(sys.maxsize)
     return (
         [
             os.open("/", os.O_PATH),
-            stage,
+            top,
             own_workspace,
             os.open("/proc/self/ns/mnt", os.O_RDONLY),
             pack_json({"areas": areas, "scaffold": scaffold}),

@@ -18,10 +18,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 import pyseccomp
-from pyseccomp import ALLOW, EQ, ERRNO, GT, MASKED_EQ, NE, NOTIFY, Arg, Attr, SyscallFilter
+from pyseccomp import ALLOW, EQ, ERRNO, GT, LE, MASKED_EQ, NE, NOTIFY, Arg, Attr, SyscallFilter
 
 from tightbox.sandboxes.init.folder_modes import MODE_CALLS
 from tightbox.sandboxes.init.listener import OWN_THREADS
+from tightbox.sandboxes.init.measured_disk import UNWATCHED_ALLOCATION
 from tightbox.sandboxes.init.renames import RENAME_CALLS
 from tightbox.system.syscalls import CLONE_NEWCGROUP, load_seccomp_filter, memfd_create
 
@@ -101,21 +102,29 @@ _FLAGS_ARGUMENT = {"open": 1, "openat": 2}
 _LOW_32_BITS = 0xFFFFFFFF
 _AS_A_TREE = 2
 _PUNCH_HOLE = 0x2
-# FS_IOC_RESVSP, FS_IOC_RESVSP64 and FS_IOC_ZERO_RANGE.
-_RESERVING_IOCTLS = (0x40305828, 0x4030582A, 0x40305839)
+# FS_IOC_RESVSP, FS_IOC_RESVSP64, FS_IOC_ZERO_RANGE, and XFS's ALLOCSP and ALLOCSP64.
+_RESERVING_IOCTLS = (0x40305828, 0x4030582A, 0x40305839, 0x4030580A, 0x40305824)
 _CLONE_NEWTIME = 0x80
+_CLOSE_RANGE_UNSHARE = 0x2
 _NEW_LISTENER, _WAIT_KILLABLE_RECV = 0x8, 0x20
 
 
 @functools.cache
 def filter_programs(
-    *, sole_user: bool, host_writable: bool, also_watched: tuple[str, ...] = ()
+    *,
+    sole_user: bool,
+    host_writable: bool,
+    also_watched: tuple[str, ...] = (),
+    measured: bool = False,
 ) -> tuple[bytes, ...]:
     """Compiled, for `load_filters`: the list with less and less for a listener, then refusals."""
     always = (*_NAMESPACE_CALLS, *also_watched)
     watched = (*always, *RENAME_CALLS), always, ()
-    lists = (_ordinary_calls(each, host_writable) for each in watched)
-    return *lists, _compile(_refusals(sole_user, host_writable))
+    lists = (_ordinary_calls(each, host_writable, measured) for each in watched)
+    refusals = _refusals(sole_user, host_writable)
+    if measured:
+        _keep_files_measurable(refusals)
+    return *lists, _compile(refusals)
 
 
 def load_filters(programs: Sequence[bytes], *, renames: bool = True) -> int | None:
@@ -148,7 +157,7 @@ def reserving_at_most(size: int) -> bytes:
 
 
 @functools.cache
-def _ordinary_calls(watched: tuple[str, ...], host_writable: bool) -> bytes:
+def _ordinary_calls(watched: tuple[str, ...], host_writable: bool, measured: bool) -> bytes:
     calls = SyscallFilter(ERRNO(errno.ENOSYS))
     # The kernel loads a search tree three times as fast as a list. libseccomp 2.4 makes none.
     with suppress(OSError):
@@ -161,6 +170,14 @@ def _ordinary_calls(watched: tuple[str, ...], host_writable: bool) -> bytes:
         elif name == "fchownat" and name in watched:
             _add(calls, ALLOW, name, Arg(5, EQ, UNWATCHED))
             _add(calls, NOTIFY, name, Arg(5, NE, UNWATCHED))
+        elif measured and name == "fallocate":
+            _add(calls, ALLOW, name, Arg(3, LE, UNWATCHED_ALLOCATION))
+            large = Arg(3, GT, UNWATCHED_ALLOCATION)
+            _add(calls, NOTIFY if watched else ERRNO(errno.EOPNOTSUPP), name, large)
+        elif measured and name.startswith("landlock") and not watched:
+            continue
+        elif measured and name == "landlock_add_rule":
+            _add(calls, NOTIFY, name)
         elif name != "clone":
             _add(calls, NOTIFY if name in watched else ALLOW, name)
     _add(calls, ALLOW, "clone", Arg(0, MASKED_EQ, sum(_NAMESPACES), 0))
@@ -233,6 +250,16 @@ def pretending_filter() -> bytes:
     for kind in ("uid", "gid", "reuid", "regid", "resuid", "resgid", "groups"):
         _add(calls, ERRNO(0), f"set{kind}")
     return _compile(calls)
+
+
+def _keep_files_measurable(calls: SyscallFilter) -> None:
+    """For a stage that PID 1 measures."""
+    for request in _RESERVING_IOCTLS:
+        _add(calls, ERRNO(errno.ENOTTY), "ioctl", Arg(1, MASKED_EQ, _LOW_32_BITS, request))
+    # It reads one table of descriptors for each process, so no thread may have another.
+    own_table = Arg(0, MASKED_EQ, os.CLONE_THREAD | os.CLONE_FILES, os.CLONE_THREAD)
+    _add(calls, ERRNO(errno.EINVAL), "clone", own_table)
+    _add(calls, ERRNO(errno.ENOSYS), "close_range", _has(2, _CLOSE_RANGE_UNSHARE))
 
 
 def _has(argument: int, bits: int) -> Arg:

@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 
 from tightbox.sandboxes.layers.overlay import Area
+from tightbox.sandboxes.native import stage
 from tightbox.sandboxes.spec import SandboxSpec
 from tightbox.system import syscalls
 
@@ -59,7 +60,8 @@ def open_mounts(spec: StepSpec) -> list[tuple[str, int]]:
             output.write(os.fsencode(file.content))
         os.chmod(path, file.mode)
     others = (each.path for each in spec.files if not each.path.startswith(OWN_FOLDER))
-    trees = [(path, _open(f"own{path}", path != OWN_FOLDER)) for path in (OWN_FOLDER, *others)]
+    own = stage.plain_view(spec, "own")
+    trees = [(path, _open(own + path, path != OWN_FOLDER)) for path in (OWN_FOLDER, *others)]
     for number, mount in enumerate(spec.mounts):
         _, upper, lowers, _ = mount.area(number)
         work, merged = f"work/mount-{number}", f"mount-{number}"
@@ -68,8 +70,8 @@ def open_mounts(spec: StepSpec) -> list[tuple[str, int]]:
         if not spec.identity.is_sole_user:
             os.chown(upper, *mount.top[1:])
         os.chmod(upper, mount.top[0])
-        options = f"lowerdir={':'.join(lowers)},upperdir={upper},workdir={work},userxattr"
-        syscalls.mount("overlay", merged, "overlay", syscalls.MS_NODEV, options)
+        options = f"lowerdir={':'.join(lowers)},upperdir={upper},workdir={work}"
+        stage.mount_overlay(spec, merged, options, syscalls.MS_NODEV)
         trees.append((mount.target, _open(merged + mount.path, mount.is_writable)))
     return sorted(trees, key=lambda each: each[0])
 

@@ -25,7 +25,7 @@ from tightbox.sandboxes.baseline.trust_stores import LOUD_JAVA_VARIABLE
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.layers.layer import FOLDER, LINK, with_parents
 from tightbox.sandboxes.native.grader_links import GRADER_FILES, GraderSpec
-from tightbox.sandboxes.spec import Bind, SandboxSpec, size_text
+from tightbox.sandboxes.spec import Bind, SandboxSpec, shared_storage, size_text
 from tightbox.sandboxes.trial.export import credentials_in_edits
 from tightbox.sandboxes.trial.job import KEPT_TAIL, ExecResult, Job, command_for
 from tightbox.sandboxes.trial.lifecycle import BaseTrial, State
@@ -147,6 +147,7 @@ class _GraderTrial(BaseTrial):
             services=(),
             time_limit=grader.time_limit,
             limits=grader.limits,
+            storage=shared_storage(task.sandbox),
         )
         own = replace(
             task,

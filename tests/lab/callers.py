@@ -47,6 +47,7 @@ class Caller:
         self.folder = self._own(Path(tempfile.mkdtemp(dir=scratch)))
         self.env = {"HOME": str(self.home), "PATH": os.defpath, "LANG": "C.UTF-8"}
         self.env["XDG_CACHE_HOME"] = str(self._own(scratch / "cache" / kind))
+        self.env["TIGHTBOX_STORAGE"] = str(self._own(scratch / f"disk-{kind}"))
         self._trials = 0
 
     def _own(self, path):

@@ -47,7 +47,8 @@ _AT_FDCWD = -100
 _AT_SYMLINK_NOFOLLOW = 0x100
 _AT_EMPTY_PATH = 0x1000
 _AT_RECURSIVE = 0x8000
-_OPEN_TREE_CLONE = 0x1
+_OPEN_TREE_CLONE = _FSOPEN_CLOEXEC = _FSMOUNT_CLOEXEC = 0x1
+_FSCONFIG_SET_FLAG, _FSCONFIG_SET_STRING, _FSCONFIG_CMD_CREATE = 0, 1, 6
 _MOVE_MOUNT_F_EMPTY_PATH = 0x4
 _MOVE_MOUNT_T_SYMLINKS = 0x10
 _MNT_DETACH = 0x2
@@ -131,6 +132,22 @@ def open_tree(path: str, *, follow: bool = True, recursive: bool = True) -> int:
     """A detached copy of the mounts at and beneath `path`."""
     flags = _OPEN_TREE_CLONE | _AT_RECURSIVE * recursive | (0 if follow else _AT_SYMLINK_NOFOLLOW)
     return _call("open_tree", path, _AT_FDCWD, path, flags | os.O_CLOEXEC)
+
+
+def fsopen(kind: str) -> int:
+    return _call("fsopen", kind, kind, _FSOPEN_CLOEXEC)
+
+
+def new_mount(kind: str, source: str, flags: Iterable[str]) -> int:
+    """A detached mount of a device. `flags` are the file system's options that take no value."""
+    with closing_fd(fsopen(kind)) as context:
+        _call("fsconfig", source, context, _FSCONFIG_SET_STRING, "source", source, 0)
+        for flag in flags:
+            # An older kernel may not know it.
+            with suppress(OSError):
+                _call("fsconfig", flag, context, _FSCONFIG_SET_FLAG, flag, None, 0)
+        _call("fsconfig", source, context, _FSCONFIG_CMD_CREATE, None, None, 0)
+        return _call("fsmount", source, context, _FSMOUNT_CLOEXEC, MOUNT_ATTR_NODEV)
 
 
 def mount_setattr(

@@ -1,0 +1,1 @@
+"""Takes room on disk for what a native sandbox writes, and gives it back."""
