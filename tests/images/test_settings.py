@@ -90,6 +90,16 @@ def test_setup_and_services_work_there_as_the_images_user(boxes, image):
         assert changes(box) == {"/app/served": "added"}
 
 
+@pytest.mark.parametrize("workdir", ["/new/folder/work", "/app/lib/work", "/tmp/new/work"])
+def test_the_folders_above_the_workspace_stay_in_place(boxes, image, workdir):
+    with boxes.new(f"sandbox: {{{image(WorkingDir=workdir)}}}") as box:
+        above = workdir.removesuffix("/work")
+        output(box, "touch made ../beside")
+        assert "busy" in box.exec(f"mv {above} {above}2").stderr
+        box.revert(box.snapshot())
+        assert changes(box).keys() == {f"{workdir}/made", f"{above}/beside"}
+
+
 def test_a_workdir_of_many_layers_and_a_long_name(boxes, image):
     top = "long" * 40
     layers = [*LAYERS, *(layer({f"{top}/{number}": ""}) for number in range(26))]
