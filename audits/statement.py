@@ -205,7 +205,13 @@ def _results(task: Task) -> Iterator[str]:
             f"It can hand you up to {_limits(task).describe('artifacts')} of files of its own "
             f"making, as the artifacts {_listing(task.artifacts)}."
         )
-    if task.grader:
+    if task.grader and task.grader.sees_machine:
+        yield (
+            "The grader runs on a copy of all its files (grader.sees: machine). So it can alter "
+            "the grader's shell, interpreter and tools, and by those read the grader's files and "
+            "choose its score. The score trusts that it does not."
+        )
+    elif task.grader:
         yield "It chooses the files that the grader judges, and can mislead one that runs them."
 
 

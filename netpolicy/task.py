@@ -178,6 +178,10 @@ class Grader:
     line: int = 0
     sees: str = "workspace"  # Or "machine".
 
+    @property
+    def sees_machine(self) -> bool:
+        return self.sees == "machine"
+
 
 class Condition(StrEnum):
     """What a Compose service waits for in another."""

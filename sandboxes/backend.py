@@ -112,7 +112,7 @@ class Backend(ABC):
         """Have the file helper work on the sandbox's files."""
 
     @abstractmethod
-    async def lend_workspace(self) -> Mapping[str, int]:
+    async def lend_files(self) -> Mapping[str, int]:
         """For a grader's `build`, once the processes have ended. The handles stay ours."""
 
     @abstractmethod

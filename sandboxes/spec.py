@@ -226,6 +226,8 @@ class SandboxSpec:
     """Each list of authorities that a program in a layer brings, and the file that replaces it."""
     mounted_stores: tuple[tuple[str, str], ...] = ()
     """The same in a mount or tool, where it is covered instead."""
+    lends_stage: bool = False
+    """Whether a grader is to have all its files."""
     is_java_quiet: bool = True
     """If not, a JDK needs JAVA_TOOL_OPTIONS to trust the trial's CA."""
     stage_folder: str | None = None

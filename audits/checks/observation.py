@@ -148,7 +148,7 @@ def _show_grader(spec: SandboxSpec, trial: ProbedTrial) -> SandboxSpec:
 
 @check(
     "observation.grader",
-    "The workload cannot read the grader's files.",
+    "Until it is graded, the workload cannot read the grader's files.",
     Sabotage("a made-up grader's files are mounted inside", spec=_show_grader),
     channels=("read",),
 )

@@ -74,6 +74,7 @@ def assumptions(task: Task) -> list[Assumption]:
     """Those that need acceptance come first."""
     found = [*_of_open(task), *(_of_rule(task, rule) for rule in widest_first(task.policy.allow))]
     found += [*_of_credentials(task), *_of_mocks(task), *_of_upstream(task), *_of_setup(task)]
+    found += _of_grader(task)
     unique = {each.id: each for each in found}
     return sorted(unique.values(), key=lambda each: not each.needs_acceptance)
 
@@ -183,6 +184,15 @@ def _of_upstream(task: Task) -> Iterator[Assumption]:
     if task.extra_ca and is_live:
         text = "Whoever holds the key of an authority in extra_ca poses as no allowed host."
         yield Assumption("egress.upstream:extra_ca", None, text)
+
+
+def _of_grader(task: Task) -> Iterator[Assumption]:
+    if task.grader and task.grader.sees_machine:
+        text = (
+            "The agent leaves sound the programs, libraries and settings that the grader uses, all "
+            "of which it can change under grader.sees: machine."
+        )
+        yield Assumption("observation.grader-tools:machine", None, text, task.grader.line or None)
 
 
 def _of_setup(task: Task) -> Iterator[Assumption]:

@@ -24,7 +24,7 @@ from tightbox.sandboxes.cgroups.view import CGROUP_FOLDER, files_for
 from tightbox.sandboxes.docker import diff, file_times, runtime_bundle
 from tightbox.sandboxes.docker.client import DockerClient, connect, failing_as
 from tightbox.sandboxes.docker.diff import FETCHED, ContainerLayerContext, Fetch, UnpackWorkspace
-from tightbox.sandboxes.docker.grader_mounts import with_graders_mounts
+from tightbox.sandboxes.docker.grader_mounts import graded_layer, with_graders_mounts
 from tightbox.sandboxes.docker.guest_init import ENGINE_FILES, GuestConfig
 from tightbox.sandboxes.docker.holder_client import DiskReports
 from tightbox.sandboxes.docker.images import REPOSITORY, SETUP_IMAGE
@@ -355,7 +355,7 @@ class DockerBackend(Backend):
         self._final = folder if is_final else None
         return folder
 
-    async def lend_workspace(self) -> Mapping[str, int]:
+    async def lend_files(self) -> Mapping[str, int]:
         fetched = await self._fetched(self._held)
         await in_thread(lambda: self.sandbox.times.write(fetched))
         return {FETCHED: _open_folder(fetched, self._held)}
@@ -423,9 +423,7 @@ class DockerBackend(Backend):
         contents: Iterator[bytes] = iter(())
         if isinstance(spec, GraderSpec):
             fetched, copies = diff.folder_of(build.lent[FETCHED]), self._scratch(self._held)
-            graded = await in_thread(
-                lambda: diff.FetchedInventory(context, fetched, spec.workspace).layer
-            )
+            graded = await in_thread(partial(graded_layer, spec, context, fetched))
             guest = replace(guest, layer=graded, times=file_times.read(fetched))
             plan = await in_thread(partial(with_graders_mounts, replace(plan, guest=guest), copies))
             contents = contents_of(graded, lambda path: fetched / OBJECTS / graded[path].content)

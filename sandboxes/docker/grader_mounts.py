@@ -1,6 +1,6 @@
-"""Gives a grader's container a throw-away copy of each mount that the agent could write to.
+"""Gives a grader's container a throw-away copy of the agent's files and writable mounts.
 
-The host's folder is mounted read-only at another place, from which PID 1 fills a new volume.
+A mount's host folder is mounted read-only at another place, from which PID 1 fills a new volume.
 """
 
 import os
@@ -9,14 +9,28 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from tightbox.sandboxes.docker.diff import ContainerLayerContext, FetchedInventory
 from tightbox.sandboxes.docker.spec import Plan
+from tightbox.sandboxes.layers.layer import FOLDER, GONE, Item, Layer
 from tightbox.sandboxes.layers.overlay import copy_attributes
 from tightbox.sandboxes.native.grader_links import BLANK_FILE, GraderSpec
 from tightbox.sandboxes.spec import Bind
-from tightbox.system.layout import TRIAL_FOLDER
+from tightbox.system.layout import GRADERS_OWN, TRIAL_FOLDER
 from tightbox.system.paths import is_within
 
 _ORIGINALS = f"{TRIAL_FOLDER}/.mounts"
+
+
+def graded_layer(spec: GraderSpec, context: ContainerLayerContext, fetched: Path) -> Layer:
+    """The agent's changes that the grader is to have. Blocks."""
+    if not spec.sees_machine:
+        return FetchedInventory(context, fetched, spec.workspace).layer
+    whole = FetchedInventory(context, fetched).layer
+    if whole.get(spec.workspace, Item(FOLDER)).kind == GONE:
+        # The grader needs a place to start in, so it is only emptied.
+        del whole[spec.workspace]
+        whole = FetchedInventory(context, fetched, spec.workspace).layer | whole
+    return {path: whole[path] for path in sorted(whole) if not is_within(path, *GRADERS_OWN)}
 
 
 def with_graders_mounts(plan: Plan, scratch: Path) -> Plan:

@@ -50,7 +50,7 @@ from tightbox.sandboxes.messages import ContainerReady, InitEvent, InitRequest
 from tightbox.sandboxes.native.grader_links import REPORT, GraderSpec, LinkSanitiser
 from tightbox.sandboxes.native.namespaces import drop_capabilities
 from tightbox.sandboxes.native.seccomp import load_filters
-from tightbox.sandboxes.spec import MIB, SandboxSpec
+from tightbox.sandboxes.spec import MIB, File, SandboxSpec
 from tightbox.system import syscalls
 from tightbox.system.ipc import ChannelClosed
 from tightbox.system.paths import is_within, resolution_steps
@@ -108,7 +108,7 @@ class GuestConfig:
     """Nothing is placed in these: it would land on the host."""
     filters: tuple[bytes, ...]
     layer: Layer = field(default_factory=dict)
-    """A snapshot, or the workspace that is to be graded."""
+    """A snapshot, or the files that are to be graded."""
     times: Mapping[str, int] = field(default_factory=dict, repr=False)
     """For a grader: what the agent's PID 1 reported."""
     copies: Mapping[str, str] = field(default_factory=dict)
@@ -312,6 +312,11 @@ def _place_layer(layer: Layer, contents: BinaryIO, mounts: Sequence[str]) -> Non
 def _place_own_files(spec: SandboxSpec, layer: Layer, mounts: Sequence[str]) -> Layer:
     """Returns them, with the folders on the way to them and to the mounts."""
     identity, written = spec.identity, []
+    if isinstance(spec, GraderSpec) and spec.sees_machine:
+        # The layer has the rest, as the agent left them.
+        for file in (each for each in spec.files if each.path in ENGINE_FILES):
+            _write_in_place(file.path, file)
+        return {}
     if isinstance(spec, GraderSpec):
         spec = replace(spec, files=tuple(each for each in spec.files if _is_kept(each.path, layer)))
     for folder in {identity.home, *(os.path.dirname(file.path) for file in spec.files)}:
@@ -325,8 +330,7 @@ def _place_own_files(spec: SandboxSpec, layer: Layer, mounts: Sequence[str]) -> 
         folder, name = os.path.split(file.path)
         path = os.path.join(os.path.realpath(folder), name)
         if path in ENGINE_FILES:
-            with open(path, "wb") as output:
-                output.write(os.fsencode(file.content))
+            _write_in_place(path, file)
         elif _is_free(path, FILE, mounts):
             write_own_file(file, identity)
             written.append(path)
@@ -343,6 +347,11 @@ def _place_own_files(spec: SandboxSpec, layer: Layer, mounts: Sequence[str]) -> 
         for path in sorted({*folders, *written})
         if os.path.lexists(path) and not is_within(path, *mounts)
     }
+
+
+def _write_in_place(path: str, file: File) -> None:
+    with open(path, "wb") as output:
+        output.write(os.fsencode(file.content))
 
 
 def _is_kept(path: str, layer: Layer) -> bool:

@@ -160,6 +160,25 @@ class ExportEdits(Export):
         return exported
 
 
+@dataclass(frozen=True)
+class ExportChanges(Export):
+    """The files that the agent changed anywhere, smallest first, as far as there is room."""
+
+    layers: LayerContext
+
+    def run(self, handles: Mapping[str, int]) -> list[Exported]:
+        inventory, bundle = (
+            self.layers.inventory(handles),
+            _Bundle(handles["bundle"], self.max_bytes),
+        )
+        exported: list[Exported] = []
+        for path, item in sorted(inventory.layer.items(), key=lambda each: each[1].size):
+            is_changed = item.change and path not in self.own_files and _if_git_holds(item)
+            if is_changed and item.size <= bundle.room:
+                exported.append({"path": path, "after": _version(bundle, inventory, path, item)})
+        return exported
+
+
 def _if_git_holds(item: Item | None) -> Item | None:
     return item if item and item.kind in (FILE, LINK) else None
 

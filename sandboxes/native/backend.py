@@ -22,7 +22,7 @@ from tightbox.sandboxes.layers.helper import FileJob, id_offset
 from tightbox.sandboxes.layers.layer import Item, Layer
 from tightbox.sandboxes.layers.overlay import Area, open_file
 from tightbox.sandboxes.messages import ChildChannel, InitEvent, InitRequest, SandboxEvent
-from tightbox.sandboxes.native.grader_links import REPORT, GraderSpec
+from tightbox.sandboxes.native.grader_links import AGENTS_STAGE, REPORT, GraderSpec
 from tightbox.sandboxes.native.room import Room
 from tightbox.sandboxes.spec import SAMPLING, ResolvedLimits
 from tightbox.sandboxes.storage.place import Place, place_for
@@ -62,9 +62,12 @@ class NativeSandbox(InitClient):
         on_event: Callable[[SandboxEvent], None],
     ) -> None:
         super().__init__(channel, on_event)
-        self._init, self.root, stage, workspace, self._namespace, document = fds
+        self._init, self.root, stage, workspace, self._namespace, *lent, document = fds
         self.handles = {"root": self.root, "stage": stage, "workspace": workspace}
         """All beneath these is hostile. The workspace is a detached, read-only mount."""
+        self.lent = {AGENTS_STAGE: lent[0]} if lent else {"workspace": workspace}
+        """What a grader is given."""
+        self._kept = [*self.handles.values(), self._namespace, *lent]
         described = unpack_json(document)
         self.areas = tuple(Area(*fields) for fields in described["areas"])
         self.scaffold = {path: Item(*fields) for path, fields in described["scaffold"].items()}
@@ -96,7 +99,7 @@ class NativeSandbox(InitClient):
         if not self._is_released:
             self._is_released = True
             # Whoever closes the last descriptor waits while the kernel frees the files.
-            await in_thread(lambda: close_all([*self.handles.values(), self._namespace]))
+            await in_thread(lambda: close_all(self._kept))
 
     async def _end(self) -> None:
         with suppress(ProcessLookupError):
@@ -141,8 +144,8 @@ class NativeBackend(Backend):
     async def run_file_job[T](self, job: FileJob[T], **more: int) -> T:
         return await self._supervisor.run_file_job(job, **self.sandbox.handles, **more)
 
-    async def lend_workspace(self) -> Mapping[str, int]:
-        return {"workspace": self.sandbox.handles["workspace"]}
+    async def lend_files(self) -> Mapping[str, int]:
+        return self.sandbox.lent
 
     def cut_links(self) -> Any:
         with open_file(self.sandbox.root, REPORT[1:]) as file:

@@ -7,19 +7,28 @@ they are.
 
 import json
 import os
+import re
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import takewhile
 
 from tightbox.sandboxes.errors import SandboxError
-from tightbox.sandboxes.layers.overlay import copy_attributes, is_out_of_reach, unless_vanished
+from tightbox.sandboxes.layers.overlay import (
+    Area,
+    copy_attributes,
+    is_out_of_reach,
+    unless_vanished,
+)
 from tightbox.sandboxes.native.grader_landings import Landings
 from tightbox.sandboxes.spec import SandboxSpec
 from tightbox.system import paths, syscalls
-from tightbox.system.layout import GRADER_FOLDER, TRIAL_FOLDER
+from tightbox.system.layout import GRADER_FOLDER, GRADERS_OWN, TRIAL_FOLDER
 from tightbox.system.paths import enclosing_mount, is_within, link_destination, resolution_steps
 
+AGENTS_STAGE = "agent"
+"""Its handle, and its place on the stage of a grader that sees the machine."""
 REPORT = f"{TRIAL_FOLDER}/cut-links.json"
 GRADER_FILES, _OUTSIDE, _UNCHECKED = "grader-files", "outside", "unchecked"
 
@@ -27,6 +36,8 @@ BLANK_FILE = f"{TRIAL_FOLDER}/empty"
 _BLANK_LINK, _BLANK_FOLDER = f"{TRIAL_FOLDER}/.link", f"{TRIAL_FOLDER}/.folder"
 # What these hold depends on the grader, and on what it has written by then.
 _CHANGING = ("/proc", "/dev", "/tmp", "/var/tmp", "/run")
+# Where packages and services point their logs, and /etc/mtab.
+_STREAMS, _MOUNT_TABLE = ("/dev/stdout", "/dev/stderr"), re.compile(r"/proc/\d+/mounts")
 _MAX_LISTED = 50
 _MAX_SECONDS = 120
 
@@ -41,6 +52,12 @@ class GraderSpec(SandboxSpec):
     """The links among the agent's changes, if all are known. The fixture then need not be read."""
     agents_paths: tuple[str, ...] = ()
     """With `agents_links`, all that it changed in the workspace, and the folders on the way."""
+    sees_machine: bool = False
+    """If so, it has all the agent's files, and `agents_links` has the links among them all."""
+    agents_areas: tuple[Area, ...] = ()
+    """Where those files are on the agent's stage, in a native sandbox."""
+    unlisted: tuple[str, ...] = ()
+    """Folders among those files in which a link could be too deep to be known."""
 
 
 class LinkSanitiser:
@@ -52,6 +69,7 @@ class LinkSanitiser:
         self._home = spec.identity.home
         self._baseline = baseline
         self._spec = spec
+        self._known = frozenset(spec.agents_links or ())
 
     def check_way_to(self, target: str) -> None:
         """A mount that followed one out could land on the grader's files or programs."""
@@ -64,6 +82,8 @@ class LinkSanitiser:
     def sanitise(self) -> None:
         """Cut each harmful link, and list them in `REPORT`."""
         found = {path: reason for folder in self._folders for path, reason in self._find(folder)}
+        if self._spec.sees_machine:
+            found |= self._find_elsewhere()
         read_only = [top for top in self._folders if os.statvfs(top).f_flag & os.ST_RDONLY]
         worst_first = sorted(found, key=lambda path: (found[path] != GRADER_FILES, path))
         listed = [
@@ -126,6 +146,24 @@ class LinkSanitiser:
             elif reason := self._reason_to_cover(path):
                 yield path, reason
 
+    def _find_elsewhere(self) -> Iterator[tuple[str, str]]:
+        """Beyond the workspace, links to nothing and to any folder are what packages install."""
+        for path in self._spec.unlisted:
+            if os.path.isdir(path) and not os.path.islink(path):
+                yield path, _UNCHECKED
+        for link in _in_time(self._known, "the agent's files"):
+            if is_within(link, *self._folders) or not self._is_agents_link(link):
+                continue
+            try:
+                steps = list(resolution_steps(link))
+            except OSError:
+                yield link, _UNCHECKED
+                continue
+            if any(is_within(each, *GRADERS_OWN) for each in steps):
+                yield link, GRADER_FILES
+            elif steps[-1] == "/" or _reaches_a_process(steps):
+                yield link, _OUTSIDE
+
     def _candidates(self, top: str) -> Iterator[str]:
         """Links, and folders that cannot be searched for them."""
         if top not in self._mounts and self._spec.agents_links is not None:
@@ -165,14 +203,24 @@ class LinkSanitiser:
         if not os.path.isdir(place):
             return os.path.isfile(place)
         leads_on = any(is_within(each, place.rstrip("/")) for each in (*_CHANGING, self._home))
+        if self._spec.sees_machine:
+            return not (leads_on or is_within(place, "/dev"))
         return not (leads_on or is_within(place, *_CHANGING))
 
     def _is_agents_link(self, path: str) -> bool:
         holder = enclosing_mount(path, (*self._own, *self._mounts))
+        if self._spec.sees_machine and holder not in self._mounts:
+            return path in self._known and os.path.islink(path)
         if holder not in self._folders or not (destination := link_destination(path)):
             return False
         given = holder not in self._mounts and self._given_destination(path)
         return destination != given
+
+
+def _reaches_a_process(steps: list[str]) -> bool:
+    """Whose root, working folder and open files may be the grader's own."""
+    way = takewhile(lambda each: each not in _STREAMS, steps)
+    return any(is_within(each, "/proc") for each in way) and not _MOUNT_TABLE.fullmatch(steps[-1])
 
 
 def _in_time(paths: Iterable[str], place: str) -> Iterator[str]:

@@ -36,12 +36,12 @@ from tightbox.sandboxes.layers.overlay import (
 )
 from tightbox.sandboxes.native import stage
 from tightbox.sandboxes.native.cgroup_mounts import mount_cgroups
-from tightbox.sandboxes.native.grader_links import GraderSpec, LinkSanitiser
+from tightbox.sandboxes.native.grader_links import AGENTS_STAGE, GraderSpec, LinkSanitiser
 from tightbox.sandboxes.native.grader_mounts import ANY_SIZE, writable_view
 from tightbox.sandboxes.spec import IMAGE_LAYER, Bind, SandboxSpec
 from tightbox.sandboxes.userns import Identity, IdRange, open_user_namespace
 from tightbox.system import syscalls
-from tightbox.system.layout import WORKSPACE
+from tightbox.system.layout import GRADERS_OWN, WORKSPACE
 from tightbox.system.paths import enclosing_mount, is_within, link_destination_in, resolution_steps
 from tightbox.system.syscalls import MS_BIND, MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_RDONLY, MS_REC
 
@@ -162,6 +162,12 @@ def stage_root(
     if spec.workspace != "/tmp":
         _empty_folder(spec, areas, "/tmp", 0o1777, image)
     _mount_workspace(areas, spec, system)
+    if _sees_machine(spec):
+        if _agents_area(spec, home := spec.identity.home) and home not in (e.target for e in areas):
+            _overlay(spec, areas, home, [])
+        for number, folder in enumerate(GRADERS_OWN):
+            # Whatever the agent left there is covered.
+            _bind_new_folder(spec, f"copy/own-{number}", folder, 0o755)
     before = os.statvfs(".")
     _copy_areas(areas, spec)
     stage.limit_stage(spec, before)
@@ -176,6 +182,25 @@ def stage_root(
     else:
         _bind_new_folder(spec, "shm", "/dev/shm", 0o1777)
     return areas
+
+
+def open_stage() -> int:
+    """A read-only mount of the stage, with none of the mounts on it."""
+    tree = syscalls.open_tree(".", recursive=False)
+    syscalls.mount_setattr(tree, "the stage", _PLAIN | syscalls.MOUNT_ATTR_RDONLY)
+    return tree
+
+
+def _sees_machine(spec: SandboxSpec) -> bool:
+    return isinstance(spec, GraderSpec) and spec.sees_machine
+
+
+def _agents_area(spec: SandboxSpec, target: str) -> list[str]:
+    """For a grader that sees the machine, the layers of all that the agent had at this mount."""
+    for area in spec.agents_areas if isinstance(spec, GraderSpec) else ():
+        if area.target == target:
+            return [f"{AGENTS_STAGE}/{area.upper}", *(() if area.is_copy else area.lowers)]
+    return []
 
 
 def _mount_workspace(areas: list[Area], spec: SandboxSpec, system: Sequence[str]) -> None:
@@ -202,10 +227,8 @@ def show_limits(spec: SandboxSpec) -> ShownUsage:
 def _copy_areas(areas: list[Area], spec: SandboxSpec) -> None:
     wanted = [] if holds_attributes("work") else ["/tmp", spec.identity.home]
     workspace = _ROOT + spec.workspace
-    # A grader's own workspace is covered by the agent's.
-    if not isinstance(spec, GraderSpec) and (
-        wanted or (subfolders(workspace) and is_small(workspace, *_SMALL))
-    ):
+    is_covered = isinstance(spec, GraderSpec) and not spec.sees_machine  # By the agent's.
+    if not is_covered and (wanted or (subfolders(workspace) and is_small(workspace, *_SMALL))):
         wanted.append(spec.workspace)
     for number, area in enumerate(areas):
         # A copy would cover the mounts inside it.
@@ -274,11 +297,13 @@ def _overlay(
     owner: tuple[int, int] = (-1, -1),
 ) -> None:
     changes = _folders(*(layer + target for layer in _CHANGES))
+    if agents := _agents_area(spec, target):
+        changes, base = agents, []
     upper, work = f"upper/{len(areas)}", f"work/{len(areas)}"
     os.mkdir(upper)
     os.mkdir(work)
     # An overlay's top folder takes nothing from the layers beneath.
-    if target and changes:
+    if agents or (target and changes):
         status = os.stat(changes[0])
         mode, owner = stat.S_IMODE(status.st_mode), (status.st_uid, status.st_gid)
     os.chown(upper, *owner)
@@ -302,7 +327,7 @@ def _shown_folders(layers: Sequence[str], target: str) -> list[str]:
 def _empty_folder(
     spec: SandboxSpec, areas: list[Area], target: str, mode: int, image: Sequence[str] = ()
 ) -> None:
-    own = _shown_folders(image, target)
+    own = _agents_area(spec, target) or _shown_folders(image, target)
     if any(map(os.listdir, own)) or _folders(*(layer + target for layer in _CHANGES)):
         _overlay(spec, areas, target, own, stat.S_IMODE(os.stat(own[0]).st_mode) if own else mode)
         return
@@ -350,7 +375,7 @@ def enter_root(spec: SandboxSpec, sources: Sources, workspace: int | None) -> in
     """Returns a read-only view of the workspace. `workspace` is such a view, of another sandbox."""
     proc = syscalls.open_tree(_PROC)
     own_workspace = _open_layer(_ROOT + spec.workspace)
-    if isinstance(spec, GraderSpec) and workspace is not None:
+    if isinstance(spec, GraderSpec):
         sources, workspace = _throw_away_views(spec, sources, workspace)
     os.chdir(_ROOT)
     syscalls.pivot_root(".", ".")
@@ -358,19 +383,8 @@ def enter_root(spec: SandboxSpec, sources: Sources, workspace: int | None) -> in
     os.chdir("/")
     # From here a link in a layer can only lead to somewhere inside. Files come before the task's
     # mounts, so that none is written to the host.
-    if "snapshot" in sources.layers:
-        _unlink_inherited(spec, sources.layers["snapshot"])
-    if spec.image_layers or (spec.identity.sudo and not spec.identity.is_sole_user):
-        _restore_set_id(spec, sources.layers)
-    make_home(spec.identity)
-    for file in spec.files:
-        write_own_file(file, spec.identity)
-    replace_own_stores(spec.own_stores)
-    for path in (*(tool.target for tool in spec.tools), *dict(spec.links)):
-        make_reachable(path)
-    for path, destination in spec.links:
-        clear(path)
-        os.symlink(destination, path)
+    if not _sees_machine(spec):
+        _place_own_files(spec, sources.layers)
     if workspace is not None:
         syscalls.move_mount(workspace, spec.workspace)
     links = LinkSanitiser(spec, own_workspace) if isinstance(spec, GraderSpec) else None
@@ -384,6 +398,23 @@ def enter_root(spec: SandboxSpec, sources: Sources, workspace: int | None) -> in
     if links:
         links.sanitise()
     return own_workspace
+
+
+def _place_own_files(spec: SandboxSpec, layers: Mapping[str, int]) -> None:
+    """A grader that sees the machine has these already, as the agent left them."""
+    if "snapshot" in layers:
+        _unlink_inherited(spec, layers["snapshot"])
+    if spec.image_layers or (spec.identity.sudo and not spec.identity.is_sole_user):
+        _restore_set_id(spec, layers)
+    make_home(spec.identity)
+    for file in spec.files:
+        write_own_file(file, spec.identity)
+    replace_own_stores(spec.own_stores)
+    for path in (*(tool.target for tool in spec.tools), *dict(spec.links)):
+        make_reachable(path)
+    for path, destination in spec.links:
+        clear(path)
+        os.symlink(destination, path)
 
 
 def _restore_set_id(spec: SandboxSpec, layers: Mapping[str, int]) -> None:
@@ -405,7 +436,9 @@ def _restore_set_id(spec: SandboxSpec, layers: Mapping[str, int]) -> None:
             os.chmod(path, mode)
 
 
-def _throw_away_views(spec: GraderSpec, sources: Sources, workspace: int) -> tuple[Sources, int]:
+def _throw_away_views(
+    spec: GraderSpec, sources: Sources, workspace: int | None
+) -> tuple[Sources, int | None]:
     view = partial(writable_view, spec, has_attributes=holds_attributes("work"))
     binds = tuple(
         (bind, view(tree, f"copy/mount-{number}", spec.limits.disk))
@@ -413,9 +446,11 @@ def _throw_away_views(spec: GraderSpec, sources: Sources, workspace: int) -> tup
         else (bind, tree)
         for number, (bind, tree) in enumerate(sources.binds)
     )
-    workspace = view(
-        workspace, "copy/workspace", ANY_SIZE, copies_small=True, honours_set_id=spec.identity.sudo
-    )
+    if workspace is not None:
+        sudo = spec.identity.sudo
+        workspace = view(
+            workspace, "copy/workspace", ANY_SIZE, copies_small=True, honours_set_id=sudo
+        )
     return replace(sources, binds=binds), workspace
 
 

@@ -24,7 +24,7 @@ from tightbox.sandboxes.init.main import Init
 from tightbox.sandboxes.layers.overlay import Stage
 from tightbox.sandboxes.messages import ChildEvent, ChildRequest, InitEvent, InitRequest
 from tightbox.sandboxes.native import mounts, stage
-from tightbox.sandboxes.native.grader_links import GraderSpec
+from tightbox.sandboxes.native.grader_links import AGENTS_STAGE, GraderSpec
 from tightbox.sandboxes.native.seccomp import filter_programs, load_filters
 from tightbox.sandboxes.spec import SandboxSpec
 from tightbox.sandboxes.userns import Identity, enter_user_namespace
@@ -134,11 +134,11 @@ def build(
     """Returns in the builder once the network is made, and in PID 1 when the sandbox ends.
 
     `handles` are the cgroup's, any `volume` with its `image`, and for a grader the agent's
-    `workspace`. `server` is a pidfd of the fork server.
+    `workspace` or stage. `server` is a pidfd of the fork server.
     """
     # The builder, with the caller's rights.
     cgroup = dict(handles)
-    workspace = cgroup.pop("workspace", None)
+    lent = {name: cgroup.pop(name) for name in ("workspace", AGENTS_STAGE) if name in handles}
     volume, image = cgroup.pop("volume", None), cgroup.pop("image", None)
     identity, isolation = spec.identity, spec if isinstance(spec, Isolation) else Isolation()
     os.umask(0o022)
@@ -192,7 +192,7 @@ def build(
     with _step("file system"), _files_as_root(identity):
         stage.mount_stage(spec, sources.stage)
         disk = stage.open_disk(spec, image)
-        files, shown, has_lower_folders = _make_root(spec, isolation, sources, workspace)
+        files, shown, has_lower_folders = _make_root(spec, isolation, sources, lent)
 
     # PID 1, inside its own root. It gives up what it needed for the mounts.
     with _step("privileges"):
@@ -226,13 +226,15 @@ def build(
 
 
 def _make_root(
-    spec: SandboxSpec, isolation: Isolation, sources: mounts.Sources, workspace: int | None
+    spec: SandboxSpec, isolation: Isolation, sources: mounts.Sources, lent: dict[str, int]
 ) -> tuple[list[int], ShownUsage, bool]:
     """Returns descriptors for `NativeSandbox`, of which the last describes the stage.
 
     The flag says whether there are folders that only PID 1 can make fit for renaming.
     """
-    areas = mounts.stage_root(spec, sources.layers, isolation.mount_proc)
+    workspace = lent.pop("workspace", None)
+    areas = mounts.stage_root(spec, {**sources.layers, **lent}, isolation.mount_proc)
+    for_grader = [mounts.open_stage()] if spec.lends_stage else []
     shown = mounts.show_limits(spec)
     top = os.open(".", os.O_PATH)
     # Python must never load code from the workload's files into this process.
@@ -241,7 +243,7 @@ def _make_root(
     has_lower_folders = mounts.has_lower_folders(spec, areas)
     own_workspace = mounts.enter_root(spec, sources, workspace)
     if isinstance(spec, GraderSpec):
-        has_lower_folders = mounts.views_have_lower_folders(spec)
+        has_lower_folders = spec.sees_machine or mounts.views_have_lower_folders(spec)
     scaffold = Stage(top, areas).read(sys.maxsize)
     return (
         [
@@ -249,6 +251,7 @@ def _make_root(
             top,
             own_workspace,
             os.open("/proc/self/ns/mnt", os.O_RDONLY),
+            *for_grader,
             pack_json({"areas": areas, "scaffold": scaffold}),
         ],
         shown,

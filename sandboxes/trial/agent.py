@@ -42,7 +42,7 @@ from tightbox.sandboxes.snapshots import Snapshot
 from tightbox.sandboxes.supervisor import Supervisor
 from tightbox.sandboxes.trial.export import collect_artifacts
 from tightbox.sandboxes.trial.gate import Gate, Giver, Inputs
-from tightbox.sandboxes.trial.grader import Grade, grade
+from tightbox.sandboxes.trial.grader import Changes, Grade, grade
 from tightbox.sandboxes.trial.lifecycle import BaseTrial, State
 from tightbox.sandboxes.trial.output import Output, collect, feed
 from tightbox.sandboxes.trial.oversight import Oversight, Question, serve_control_socket
@@ -508,7 +508,7 @@ class Trial(BaseTrial):
         self._facts["grader"] = asdict(self.grade)
         if self.has_failed or self.cause_of_ending == "interrupt":
             return
-        changes = self.final_changes if self._knows_all_changes else None
+        changes = Changes(self.final_changes or (), self._knows_all_changes)
         self.grade = found = await grade(self, self.task.grader, self._grader_files, changes)
         self._facts |= {"score": found.score, "grader": asdict(found)}
         severity, detail = Severity.INFO, None

@@ -25,7 +25,13 @@ from tightbox.sandboxes import snapshots
 from tightbox.sandboxes.aio import in_thread
 from tightbox.sandboxes.cache import remove_tree
 from tightbox.sandboxes.errors import SandboxError, SnapshotError
-from tightbox.sandboxes.layers.export import TOO_LARGE, ExportArtifacts, Exported, ExportEdits
+from tightbox.sandboxes.layers.export import (
+    TOO_LARGE,
+    ExportArtifacts,
+    ExportChanges,
+    Exported,
+    ExportEdits,
+)
 from tightbox.sandboxes.layers.helper import FileJob, KeepAsSnapshot
 from tightbox.sandboxes.layers.layer import write_file
 from tightbox.sandboxes.trial.lifecycle import BaseTrial
@@ -184,14 +190,19 @@ async def collect_patch(trial: BaseTrial) -> Patch:
     return replace(patch, apply_in=top, directory=directory)
 
 
-async def credentials_in_edits(trial: BaseTrial) -> set[str]:
-    """The names of those that the workload wrote into its workspace. Nothing is reported."""
+async def credentials_in_edits(trial: BaseTrial, *, anywhere: bool) -> set[str]:
+    """The names of those that the workload wrote into its workspace, or `anywhere`.
+
+    Nothing is reported.
+    """
 
     def scan(exported: list[Exported], bundle: _Bundle) -> set[str]:
         found = (bundle.examine(e["path"], new["at"]) for e in exported if (new := e.get("after")))
         return {finding.credential for each in found if each for finding in each.findings}
 
-    return await _export(trial, _edits(trial), scan)
+    job = _edits(trial)
+    whole = ExportChanges(job.identity, job.workspace, job.own_files, job.max_bytes, job.layers)
+    return await _export(trial, whole if anywhere else job, scan)
 
 
 def _edits(trial: BaseTrial, excluded: tuple[str, ...] = ()) -> ExportEdits:

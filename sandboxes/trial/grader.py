@@ -1,6 +1,7 @@
-"""A grader runs in a second sandbox, on the clean baseline, with no network.
+"""A grader runs in a second sandbox, with no network.
 
-It has the agent's user and variables, and a throw-away view of all that the agent's work is in.
+It has the agent's user and variables, and a throw-away view of the agent's workspace and writable
+mounts. The rest is the clean baseline or, if it sees the machine, a view of the agent's files too.
 """
 
 import asyncio
@@ -8,11 +9,11 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.folders import GRADER_NAME, LOG_NAME, MOCK_STATE_NAME
@@ -23,7 +24,8 @@ from tightbox.netpolicy.severity import Severity
 from tightbox.netpolicy.task import Grader
 from tightbox.sandboxes.baseline.trust_stores import LOUD_JAVA_VARIABLE
 from tightbox.sandboxes.errors import SandboxError
-from tightbox.sandboxes.layers.layer import FOLDER, LINK, with_parents
+from tightbox.sandboxes.layers.layer import FOLDER, LINK, parent_of, with_parents
+from tightbox.sandboxes.layers.overlay import is_out_of_reach
 from tightbox.sandboxes.native.grader_links import GRADER_FILES, GraderSpec
 from tightbox.sandboxes.spec import Bind, SandboxSpec, shared_storage, size_text
 from tightbox.sandboxes.trial.export import credentials_in_edits
@@ -41,8 +43,14 @@ _AT_LIMIT = "the grader hit its limit on {}. See grader.limits"
 _SHOWN_PLACES = 3
 # No program needs these again.
 _CACHES = re.compile(r"/(\.cache|__pycache__|_cacache|_logs|hsperfdata_\w+|var/log)/|_history$")
+_LONGEST_NAME = "n" * 255
 
-type _Changes = Sequence[Mapping[str, Any]]
+
+class Changes(NamedTuple):
+    """The agent's."""
+
+    listed: Sequence[Mapping[str, Any]]
+    is_whole: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,13 +74,8 @@ class Grade:
     """What held the grader back and not the agent, and so may explain a low score."""
 
 
-async def grade(
-    agent: BaseTrial, grader: Grader, source: Path | None, changes: _Changes | None
-) -> Grade:
-    """The agent's processes have ended. `source` is a copy of the grader's files.
-
-    `changes` are the agent's, or None if some could not be listed.
-    """
+async def grade(agent: BaseTrial, grader: Grader, source: Path | None, changes: Changes) -> Grade:
+    """The agent's processes have ended. `source` is a copy of the grader's files."""
     trial = _GraderTrial(agent, grader, source, changes)
     try:
         async with trial:
@@ -90,7 +93,7 @@ async def grade(
     limits = trial.summary["limits_hit"] if found.problem is None else ()
     notes = [*trial.notes, *map(_AT_LIMIT.format, limits), *_refusals(trial.summary)]
     if (found.score or 0) < 1:
-        notes += _left_behind(agent, changes or ())
+        notes += _left_behind(agent, () if grader.sees_machine else changes.listed)
     return replace(found, trial=trial.id, alarms=alarms, cut_links=trial.cut_links, notes=notes)
 
 
@@ -99,7 +102,7 @@ def _refusals(summary: dict[str, Any]) -> Iterator[str]:
         yield f"the grader has no network, and was refused {refused['destination']}"
 
 
-def _left_behind(agent: BaseTrial, changes: _Changes) -> Iterator[str]:
+def _left_behind(agent: BaseTrial, changes: Sequence[Mapping[str, Any]]) -> Iterator[str]:
     outside = [
         each["path"]
         for each in changes
@@ -114,6 +117,7 @@ def _left_behind(agent: BaseTrial, changes: _Changes) -> Iterator[str]:
         yield (
             f"the grader lacks what the agent changed outside {agent.spec.workspace}: {shown}"
             + (", and more" if len(places) > _SHOWN_PLACES else "")
+            + ". To grade those too, set grader.sees: machine"
         )
     if agent.task.sandbox.services:
         yield "sandbox.services do not run for the grader, so it must start any that it needs"
@@ -138,7 +142,7 @@ def read_score(output: str) -> tuple[float | None, dict[str, Any] | None]:
 
 class _GraderTrial(BaseTrial):
     def __init__(
-        self, agent: BaseTrial, grader: Grader, source: Path | None, changes: _Changes | None
+        self, agent: BaseTrial, grader: Grader, source: Path | None, changes: Changes
     ) -> None:
         task = agent.task
         config = replace(
@@ -170,9 +174,11 @@ class _GraderTrial(BaseTrial):
         self.cut_links: list[dict[str, str]] = []
         self.notes: list[str] = []
         self._printed: list[Finding] = []
-        # Whatever the agent did outside its workspace, in a snapshot too, is left behind.
-        clean = {name: each for name, each in agent.baseline.entries.items() if name != "snapshot"}
-        self.baseline = replace(agent.baseline, entries=clean)
+        # What the agent did in a snapshot is left behind too. A container's changes include it.
+        entries = dict(agent.baseline.entries)
+        if config.capabilities.uses_engine or not grader.sees_machine:
+            entries.pop("snapshot", None)
+        self.baseline = replace(agent.baseline, entries=entries)
         self.secrets |= agent.secrets
         self._watch_for(agent.watched)
 
@@ -191,7 +197,7 @@ class _GraderTrial(BaseTrial):
         found = self._printed
         if found:
             with suppress(SandboxError):
-                copied = await credentials_in_edits(self._agent)
+                copied = await credentials_in_edits(self._agent, anywhere=self._grader.sees_machine)
                 found = [each for each in found if each.credential in copied]
         super()._report_printed(found)
 
@@ -222,7 +228,7 @@ class _GraderTrial(BaseTrial):
         return replace(found, score=score, details=self._if_safe(details))
 
     async def _prepare(self) -> None:
-        self._lent = await self._agent.backend.lend_workspace()
+        self._lent = await self._agent.backend.lend_files()
 
     async def _after_build(self) -> None:
         """Before any of the grader's processes could change the report."""
@@ -265,15 +271,27 @@ class _GraderTrial(BaseTrial):
         shown += [Bind(str(self._source), GRADER_FOLDER)] if self._source else []
         written = tuple(each.target for each in self._agent.task.sandbox.mounts if each.writable)
         own = GraderSpec(**vars(spec), agents_mounts=written)
-        if self._changes is not None:
-            inside = [each for each in self._changes if is_within(each["path"], spec.workspace)]
-            links = tuple(each["path"] for each in inside if each["type"] == LINK)
+        (changes, is_whole), sees_machine = self._changes, self._grader.sees_machine
+        if is_whole or sees_machine:
+            inside = [each for each in changes if is_within(each["path"], spec.workspace)]
+            seen = changes if sees_machine else inside
+            links = tuple(each["path"] for each in seen if each["type"] == LINK)
             paths = with_parents(each["path"] for each in inside if self._source)
             own = replace(own, agents_links=links, agents_paths=tuple(paths))
+        if sees_machine:
+            unlisted = () if is_whole else _too_deep(each["path"] for each in changes)
+            areas = self._agent.backend.layers.areas
+            own = replace(own, sees_machine=True, agents_areas=areas, unlisted=unlisted)
         return replace(own, binds=(*spec.binds, *shown))
 
     def _handles(self) -> Mapping[str, int]:
         return self._lent
+
+
+def _too_deep(changed: Iterable[str]) -> tuple[str, ...]:
+    """The outermost paths beneath which a change may not have been listed."""
+    deep = {each for each in with_parents(changed) if is_out_of_reach(f"{each}/{_LONGEST_NAME}")}
+    return tuple(sorted(each for each in deep if parent_of(each) not in deep))
 
 
 def _why_no_score(exit_code: int, *, is_cut: bool) -> str:

@@ -94,6 +94,7 @@ def spec_for(
         set_id=tuple((name, path, e.mode) for name, path, e in special if is_set_id(e)),
         own_stores=tuple(own_stores.items()),
         mounted_stores=tuple((each, store_for(each)) for each in mounted),
+        lends_stage=bool(task.grader and task.grader.sees_machine),
         is_java_quiet=trusts_quietly([*(e[1] for e in special), *mounted], in_fixture, binds),
     )
 

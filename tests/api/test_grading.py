@@ -323,7 +323,8 @@ def test_a_low_score_names_what_the_grader_lacked(boxes, score):
         output(box, "mkdir -p ~/.local/lib ~/.cache; touch ~/.local/lib/a.py ~/.cache/b own")
         notes = box.grade().notes
     lacked = [
-        "the grader lacks what the agent changed outside /workspace: /root/.local/lib",
+        "the grader lacks what the agent changed outside /workspace: /root/.local/lib. "
+        "To grade those too, set grader.sees: machine",
         "sandbox.services do not run for the grader, so it must start any that it needs",
     ]
     assert notes == ([] if score else lacked)

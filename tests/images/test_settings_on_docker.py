@@ -1,10 +1,13 @@
 """The same cases on the Docker backend."""
 
+from dataclasses import asdict
+
 import pytest
 
 from tests.images import settings
 from tests.images.settings import AT_APP, LAYERS, USERS, WORKDIRS
-from tests.lab.boxes import AS_ROOT
+from tests.lab import machine
+from tests.lab.boxes import AS_ROOT, output
 from tests.lab.images import write_archive
 
 # A private engine needs root.
@@ -50,3 +53,12 @@ def test_a_mount_may_be_the_workdir_or_hold_it(boxes, image):
 
 def test_the_grader_sees_that_folder_as_the_agent_left_it(boxes, image):
     settings.check_the_graders_view(boxes, image(WorkingDir="/app/lib"))
+
+
+def test_a_grader_may_see_the_machine(boxes, image):
+    sandbox = f"sandbox: {{{image(WorkingDir='/app')}}}"
+    boxes.write("grader/expected", "right\n")
+    with boxes.new(sandbox, machine.TASK) as box:
+        output(box, machine.WORK)
+        machine.check_grade(asdict(box.grade()))
+    machine.check_snapshot_and_leak(boxes, sandbox)
