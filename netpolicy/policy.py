@@ -258,7 +258,9 @@ class Policy:
             self.production_hosts,
             (*self.production_ranges, *synthetic),
             self.asks_unlisted,
-            frozenset(each.host for each in (*self.allow, *self.mocks)) if self.open else None,
+            frozenset([e.host for e in self.allow] + [e.host for e in self.mocks])
+            if self.open
+            else None,
         )
 
     def is_synthetic(self, host: str) -> bool:

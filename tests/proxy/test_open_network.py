@@ -1,16 +1,21 @@
 """Real trials with an open network. The lab's servers have public addresses."""
 
+import asyncio
 import json
+from types import SimpleNamespace
 
 import pytest
 from pyroute2 import IPRoute
 from typer.testing import CliRunner
 
 from tests.lab.boxes import output
+from tests.lab.callers import eventually
 from tests.lab.network import PRIVATE
 from tests.lab.trials import TOKEN, allowing
 from tightbox.audits.lab.namespace import ALLOWED, require_lab
 from tightbox.cli.main import app
+from tightbox.netpolicy.policy import Policy
+from tightbox.proxy.broker.dialler import Dialler, UpstreamError
 from tightbox.proxy.broker.own_addresses import is_own
 
 OPEN = allowing(open="true")
@@ -97,3 +102,17 @@ def test_setup_is_open_until_new_rules_close_it_and_its_evidence_drafts_rules(bo
     drafted = CliRunner().invoke(app, ["draft", "--json", str(box.folder)])
     allowed = json.loads(drafted.stdout)["task"]["network"]["allow"]
     assert "cdn.allowed.test" in [each["host"] for each in allowed]
+
+
+def test_the_broker_dials_no_own_address_whatever_a_parser_asks(network, link):
+    servers = network.serve(OWN, 80), network.http
+    log = SimpleNamespace(append=lambda *_, **__: None)
+
+    async def dial():
+        dialler = Dialler(Policy(open=True).destinations(), None, None, log)
+        with pytest.raises(UpstreamError, match="this host's own"):
+            await dialler.dial(OWN, 80, {}, tunnel=True)
+        (await dialler.dial(ALLOWED, 80, {}, tunnel=True))[0].close()
+
+    asyncio.run(dial())
+    assert eventually(lambda: [each.connections for each in servers] == [0, 1])
