@@ -87,6 +87,13 @@ def test_every_declared_key_is_read(folder, monkeypatch):
     waiver = "finding: 'a.b:c', reason: r, owner: o, expires: 2030-01-31"
     limits = "time: 1h, cpus: 1, memory: 1GiB, disk: 1GiB, processes: 9, output: 1MiB"
     (folder / "newer.yaml").write_text(f"version: 1\nwaivers: [{{{waiver}}}]")
+    (folder / "open.yaml").write_text(
+        "version: 1\nnetwork: {open: true}\nsetup: {run: a, open: true}\n"
+        "grader: {run: a, sees: machine}\nsandbox: {storage: disk}"
+    )
+    (folder / "ceiling-open.yaml").write_text(
+        "version: 1\nnetwork: {open: true}\nsetup: {open: true}"
+    )
     (folder / "range.yaml").write_text("version: 1\nnetwork: {synthetic_range: 28.0.0.0/16}")
     (folder / "agent.yaml").write_text(
         "version: 1\nagent: codex\nsandbox: {sudo: true, workdir: /a}"
