@@ -1,6 +1,6 @@
 """Reads both sides of a sandbox's overlays: what it wrote, and the layers beneath.
 
-The stage is the tmpfs that takes all of a sandbox's writes, with a folder for each mount.
+The stage is the folder that takes all of a sandbox's writes, with a folder for each mount.
 Everything on it is hostile, and may change while it is read. No link is ever followed.
 
 An overlay marks a folder that it has removed or made anew with a `user.*` attribute, which a tmpfs
@@ -22,6 +22,8 @@ from tightbox.system.syscalls import closing_fd, open_beneath, open_folder, supp
 # Room is left for the folder that a layer is written to.
 MAX_PATH = 3072
 MAX_DEPTH = 256
+# Holes cost a workload nothing, and take as long to hash as data.
+_MAX_HOLES = 8 * 1024**3
 
 
 class Area(NamedTuple):
@@ -88,13 +90,15 @@ class Stage:
 
     def _add_digests(self, found: Layer, max_bytes: int) -> None:
         known: dict[int, str] = {}
+        max_holes = _MAX_HOLES
         files = [(item.size, path) for path, item in found.items() if item.kind == FILE]
         # Smallest first, so that one huge sparse file leaves only itself unread.
         for size, path in sorted(files):
             with unless_vanished(), self.open(path) as file:
-                inode = os.fstat(file).st_ino
-                if inode not in known and size <= max_bytes:
-                    max_bytes -= size
+                status = os.fstat(file)
+                inode, holes = status.st_ino, max(size - status.st_blocks * 512, 0)
+                if inode not in known and size <= max_bytes and holes <= max_holes:
+                    max_bytes, max_holes = max_bytes - size, max_holes - holes
                     known[inode] = layer.digest_of(file, size)
                 found[path] = found[path]._replace(content=known.get(inode, ""))
             if not found[path].content:
