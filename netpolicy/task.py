@@ -248,6 +248,11 @@ class Task:
     agent: Profile | None = None
 
     @property
+    def runs_setup(self) -> bool:
+        """If not, any `setup` only gives a build its rules and limits."""
+        return bool(self.setup and self.setup.run)
+
+    @property
     def waivers_in_force(self) -> tuple[Waiver, ...]:
         return self.ceiling.waivers_for([self.path]) if self.ceiling else self.waivers
 

@@ -108,7 +108,7 @@ def read_task(root: Node, path: Path, given: SandboxConfig | None = None) -> Tas
     credentials = section.each("credentials", CredentialReader(sandbox, policy).read)
     if not root.source.problems:
         root.source.problems += unknown_credentials(mocks, credentials)
-    setup = section.read("setup", _read_setup, None)
+    setup = section.read("setup", partial(_read_setup, sandbox), None)
     root.source.problems += conflicts_with_range(
         policy, (*setup.allow, *setup.deny) if setup else ()
     )
@@ -213,7 +213,7 @@ def with_replay(task: Task, file: Path) -> Task:
     raise TaskError(task.path, [Problem(None, message) for message in messages])
 
 
-def _read_setup(node: Node) -> Setup | None:
+def _read_setup(sandbox: SandboxConfig, node: Node) -> Setup | None:
     if node.is_null:
         return None
     section = node.section(keys.SETUP)
@@ -222,7 +222,7 @@ def _read_setup(node: Node) -> Setup | None:
     node.source.problems += network.conflicts_with_tcp_rules(Policy(allow, deny))
     user = section.read("user", scalars.read_user, None)
     time_limit, limits = read_limits(section, DEFAULT_TIME_LIMIT)
-    if not section["run"].items():
+    if not (sandbox.build or section["run"].items()):
         raise section["run"].error('has no command. Give it one, or remove "setup".')
     run = section.each("run", scalars.read_command)
     return Setup(run, allow, deny, user, time_limit, limits, node.line, section.flag("open"))

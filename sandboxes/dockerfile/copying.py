@@ -4,6 +4,7 @@ import posixpath
 import re
 import stat
 import time
+from collections import Counter
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
@@ -104,7 +105,7 @@ class Placing:
     def __init__(self, step: Copy, lower: ImageFiles, found: list[Match]) -> None:
         self._step, self._lower = step, lower
         self._items: dict[str, Item] = {}
-        self._files: dict[str, tuple[Source, str]] = {}
+        self._files: dict[str, tuple[Match, str]] = {}
         self._owner = self._owner_of(step.owner) if step.owner else None
         target = real_path(self._item, step.target)
         there = self._item(target)
@@ -112,24 +113,31 @@ class Placing:
             self._make_folder(target)
         elif found and found[0].is_file:
             self._make_folder(parent_of(target))
-            self._put(target, found[0].source, found[0].picked[0])
+            self._put(target, found[0], found[0].picked[0])
             return
         for match in found:
             self._make_folder(target)
             folders = {"": target}
             for each in match.picked:
                 parent, _, name = each.name.rpartition("/")
-                folders[each.name] = self._put(f"{folders[parent]}/{name}", match.source, each)
+                folders[each.name] = self._put(f"{folders[parent]}/{name}", match, each)
 
     def members(self) -> Iterator[Member]:
         # An engine would give a folder that the layer leaves out a mode and an owner of its own.
         for path in sorted(with_parents(self._items) - self._files.keys()):
             yield member(path, self._item(path) or Item(FOLDER, 0o755))
-        names: dict[Source, dict[Hashable, list[str]]] = {}
-        for path, (source, origin) in self._files.items():
-            names.setdefault(source, {}).setdefault(source.inode(origin), []).append(path)
-        for source, files in names.items():
-            wanted = {self._files[paths[0]][1]: paths for paths in files.values()}
+        # Names share a file only if they came with one match: a link that was followed is a copy.
+        names: dict[tuple[int, Hashable], list[str]] = {}
+        for path, (match, origin) in self._files.items():
+            names.setdefault((id(match), match.source.inode(origin)), []).append(path)
+        # A source reads each file once in a pass, so a second copy of one takes another.
+        passes: dict[tuple[Source, int], dict[str, list[str]]] = {}
+        copies: Counter[tuple[Source, Hashable]] = Counter()
+        for (_, inode), paths in names.items():
+            match, origin = self._files[paths[0]]
+            copies[match.source, inode] += 1
+            passes.setdefault((match.source, copies[match.source, inode]), {})[origin] = paths
+        for (source, _), wanted in passes.items():
             for origin, content in source.contents(wanted):
                 first, *others = wanted[origin]
                 yield member(first, self._items[first], content)
@@ -150,7 +158,7 @@ class Placing:
         elif there.kind != FOLDER:
             raise Refused(f"{path} is not a folder in the image.")
 
-    def _put(self, path: str, source: Source, picked: Picked) -> str:
+    def _put(self, path: str, match: Match, picked: Picked) -> str:
         item, there = picked.item, self._item(path)
         if self._owner:
             item = item._replace(user=self._owner[0], group=self._owner[1])
@@ -160,14 +168,14 @@ class Placing:
             raise Refused(f"{path} is a folder in the image, which a file cannot replace.")
         if there and item.kind == FOLDER:
             # As /bin is on most systems, or a folder that an archive only implies.
-            if there.kind == LINK or source.inode(picked.path) is None:
+            if there.kind == LINK or match.source.inode(picked.path) is None:
                 self._make_folder(path := real_path(self._item, path))
                 return path
             self._make_folder(path)
         self._items[path] = item
         self._files.pop(path, None)
         if item.kind == FILE:
-            self._files[path] = source, picked.path
+            self._files[path] = match, picked.path
         return path
 
 

@@ -38,6 +38,7 @@ from tightbox.sandboxes.native import stage
 from tightbox.sandboxes.native.cgroup_mounts import mount_cgroups
 from tightbox.sandboxes.native.grader_links import AGENTS_STAGE, GraderSpec, LinkSanitiser
 from tightbox.sandboxes.native.grader_mounts import ANY_SIZE, writable_view
+from tightbox.sandboxes.native.step_mounts import StepSpec, attach_mounts, open_mounts
 from tightbox.sandboxes.spec import IMAGE_LAYER, Bind, SandboxSpec
 from tightbox.sandboxes.userns import Identity, IdRange, open_user_namespace
 from tightbox.system import syscalls
@@ -159,9 +160,11 @@ def stage_root(
             _empty_folder(spec, areas, folder, 0o755)
     # Not on an overlay unless it must be: there, renaming a folder or opening a nameless file can
     # fail.
-    if spec.workspace != "/tmp":
+    is_step = isinstance(spec, StepSpec)
+    if spec.workspace != "/tmp" and not is_step:
         _empty_folder(spec, areas, "/tmp", 0o1777, image)
-    _mount_workspace(areas, spec, system)
+    if not is_step:
+        _mount_workspace(areas, spec, system)
     if _sees_machine(spec):
         if _agents_area(spec, home := spec.identity.home) and home not in (e.target for e in areas):
             _overlay(spec, areas, home, [])
@@ -169,7 +172,8 @@ def stage_root(
             # Whatever the agent left there is covered.
             _bind_new_folder(spec, f"copy/own-{number}", folder, 0o755)
     before = os.statvfs(".")
-    _copy_areas(areas, spec)
+    if not is_step:
+        _copy_areas(areas, spec)
     stage.limit_stage(spec, before)
 
     mount_proc(_PROC)
@@ -377,13 +381,17 @@ def enter_root(spec: SandboxSpec, sources: Sources, workspace: int | None) -> in
     own_workspace = _open_layer(_ROOT + spec.workspace)
     if isinstance(spec, GraderSpec):
         sources, workspace = _throw_away_views(spec, sources, workspace)
+    mounted = open_mounts(spec) if isinstance(spec, StepSpec) else []
     os.chdir(_ROOT)
     syscalls.pivot_root(".", ".")
     syscalls.detach_mount(".")
     os.chdir("/")
     # From here a link in a layer can only lead to somewhere inside. Files come before the task's
     # mounts, so that none is written to the host.
-    if not _sees_machine(spec):
+    if isinstance(spec, StepSpec):
+        _restore_set_id(spec, sources.layers)
+        attach_mounts(spec, mounted)
+    elif not _sees_machine(spec):
         _place_own_files(spec, sources.layers)
     if workspace is not None:
         syscalls.move_mount(workspace, spec.workspace)

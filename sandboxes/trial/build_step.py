@@ -36,7 +36,7 @@ from tightbox.sandboxes.layers.layer import CHUNK
 from tightbox.sandboxes.layers.special import is_own_store, is_set_id
 from tightbox.sandboxes.native.seccomp import pretending_filter
 from tightbox.sandboxes.native.step_mounts import OWN_FOLDER, StepMount, StepSpec
-from tightbox.sandboxes.spec import File
+from tightbox.sandboxes.spec import File, shared_storage
 from tightbox.sandboxes.supervisor import Supervisor
 from tightbox.sandboxes.trial.unattended import UnattendedTrial
 from tightbox.sandboxes.userns import Identity, identity_for
@@ -135,7 +135,9 @@ class StepTrial(UnattendedTrial):
         task, setup = due.task, build_setup(due.task)
         if due.run.is_offline:
             setup = replace(setup, allow=(), open=False)
-        config = SandboxConfig(build=task.sandbox.build, sudo=True, storage=task.sandbox.storage)
+        config = SandboxConfig(
+            build=task.sandbox.build, sudo=True, storage=shared_storage(task.sandbox)
+        )
         own = replace(task, compose=(), agent=None)
         super().__init__(own, config, setup, runner.supervisor, runner.on_alarm)
         self.baseline = Baseline(ground.identity, {}, HostTools(), due.key, due.key)
