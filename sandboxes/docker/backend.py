@@ -47,7 +47,7 @@ from tightbox.sandboxes.layers.overlay import Area
 from tightbox.sandboxes.messages import ContainerReady, InitRequest, SandboxEvent
 from tightbox.sandboxes.native.grader_links import GraderSpec
 from tightbox.sandboxes.native.seccomp import filter_programs, reserving_at_most
-from tightbox.sandboxes.spec import Bind, ResolvedLimits, SandboxSpec
+from tightbox.sandboxes.spec import Bind, ResolvedLimits, SandboxSpec, default_disk
 from tightbox.sandboxes.supervisor import Supervisor
 from tightbox.system.ipc import ChannelClosed, close_all
 from tightbox.system.paths import is_within
@@ -320,7 +320,8 @@ class DockerBackend(Backend):
         self.pause_mechanism = mechanisms["pause"]
         limits = ResolvedLimits.of(config.limits, mechanisms, remedy, path)
         own = dict.fromkeys(("output", "artifacts"), "tightbox")
-        return replace(limits, mechanisms=own | mechanisms)
+        disk = config.limits.disk or default_disk(config)
+        return replace(limits, disk=disk, mechanisms=own | mechanisms)
 
     @asynccontextmanager
     async def held_still(self) -> AsyncIterator[None]:
