@@ -27,6 +27,7 @@ from tightbox.sandboxes.init.files import (
     replace_own_stores,
     write_own_file,
 )
+from tightbox.sandboxes.layers.layer import parent_of, with_parents
 from tightbox.sandboxes.layers.overlay import (
     Area,
     copy_tree,
@@ -221,7 +222,21 @@ def _mount_workspace(areas: list[Area], spec: SandboxSpec, system: Sequence[str]
     owner = (top.st_uid, top.st_gid) if top and is_images and not fixture else identity.owner
     if target == "/tmp" and not is_images:
         mode = 0o1777
+    _pin_way_to(target)
     _overlay(spec, areas, target, [*fixture, *own], mode, owner)
+
+
+def _pin_way_to(target: str) -> None:
+    """A folder above the workspace must stay in place, or a snapshot would hold it twice.
+
+    A mount point cannot be renamed, whichever view of it has the mount. These views are stacked at
+    `target`, where the workspace will cover them.
+    """
+    place = _mount_point(target)
+    for folder in sorted(with_parents([parent_of(target)])):
+        above, name = os.path.split(_ROOT + folder)
+        syscalls.mount(above, place, None, MS_BIND)
+        syscalls.mount("empty", f"{place}/{name}", None, MS_BIND)
 
 
 def show_limits(spec: SandboxSpec) -> ShownUsage:
