@@ -9,6 +9,7 @@ import os
 import shutil
 import stat
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -40,6 +41,8 @@ _WORK = {
 
 FILES = "files"
 """The folder of an entry that holds a layer or a workspace."""
+SERIES = "series"
+"""A file in an entry that was costly to build. Only entries of its own series displace it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -162,11 +165,19 @@ def _last_used(parent: Path, prefix: str = "") -> dict[Path, float]:
 def _retire(built: Path) -> list[Path]:
     """Set aside the entries that have long been idle, and return all that is due for removal."""
     last_used = _last_used(parent := built.parent)
-    oldest_first = sorted(last_used, key=last_used.__getitem__)
-    is_of_image = parent.name.startswith(_IMAGE_KINDS)
-    for path in oldest_first[: None if is_of_image else -_KEPT_IDLE_ENTRIES]:
+    is_of_image, disk = parent.name.startswith(_IMAGE_KINDS), shutil.disk_usage(parent)
+    has_series = not is_of_image and disk.free > disk.total // 10
+    newer = Counter[bytes]()
+    for path in sorted(last_used, key=last_used.__getitem__, reverse=True):
+        series = _series_of(path) if has_series else b""
+        newer[series] += 1
         # One with a suffix was never finished.
-        kept = KEPT_IMAGE_SECONDS if is_of_image and not path.suffix else _RECENT_SECONDS
+        if path.suffix or (newer[series] > _KEPT_IDLE_ENTRIES and not is_of_image):
+            kept = _RECENT_SECONDS
+        elif is_of_image or series:
+            kept = KEPT_IMAGE_SECONDS
+        else:
+            continue
         # The one just built was last asked for before its build, which may have been long.
         if path != built and last_used[path] < time.time() - kept:
             discard(path)
@@ -175,6 +186,12 @@ def _retire(built: Path) -> list[Path]:
             if is_idle:
                 _set_aside(damaged)
     return list(parent.glob("*.removed"))
+
+
+def _series_of(entry: Path) -> bytes:
+    with suppress(OSError):
+        return (entry / SERIES).read_bytes()
+    return b""
 
 
 @contextmanager

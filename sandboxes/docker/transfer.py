@@ -40,7 +40,7 @@ def find_stored(task: Task, name: str) -> StoredImage:
             f"The image {name} is to be a local one, and no Docker engine here has it. Build it, "
             "or name an archive of it: docker-archive:./FILE.tar"
         )
-    return get_image(name, extra_ca=task.extra_ca)
+    return get_image(name, task)
 
 
 def loaded(engine: DockerClient, image: StoredImage) -> dict[str, Any]:

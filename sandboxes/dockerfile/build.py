@@ -137,7 +137,7 @@ class Builder:
         assert task.sandbox.build
         check_may_build(task)
         self._task, self._folder = task, task.sandbox.build
-        self._find_base = find_base or partial(get_image, extra_ca=task.extra_ca)
+        self._find_base = find_base or partial(get_image, task=task)
         self._hidden = [*left_out, *task.left_out]
         recipe = task.sandbox.recipe or Recipe()
         self._file = file = self._folder / recipe.dockerfile

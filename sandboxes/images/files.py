@@ -35,13 +35,15 @@ _MEMBERS = "members.json"
 _BLOCK = 4096
 _REMEMBERED = 4
 
+type Trees = dict[tuple[PackedLayer, ...], Tree]
+
 # A build asks for each tree, and then for the one above it.
 _trees: OrderedDict[tuple[PackedLayer, ...], Tree] = OrderedDict()
 
 
 def tree_of(layers: Sequence[PackedLayer]) -> Tree:
     """Blocks. A layer that is new here is first checked against its digest and the limits."""
-    return _top_trees(tuple(layers))[1]
+    return _top_trees(tuple(layers), {})[1]
 
 
 def contents_of(
@@ -62,9 +64,16 @@ def unpacked_keys(layers: Sequence[PackedLayer], identity: Identity) -> list[str
     return list(chains)[1:]
 
 
-def unpacking(layers: Sequence[PackedLayer], identity: Identity, entry: Path) -> UnpackLayer:
-    """Blocks. The job that writes the last of `layers` into a cache entry."""
-    lower, tree = _top_trees(tuple(layers))
+def unpacking(
+    layers: Sequence[PackedLayer], identity: Identity, entry: Path, last: Trees
+) -> UnpackLayer:
+    """Blocks. The job that writes the last of `layers` into a cache entry.
+
+    `last` carries the tree to the next layer's call, however many other images come between.
+    """
+    lower, tree = _top_trees(tuple(layers), last)
+    last.clear()
+    last[tuple(layers)] = tree
     nodes, own = dict(tree.changes_from(lower)), len(layers) - 1
     files = {node.origin: node for node in nodes.values() if node.item.kind == FILE}
     needed = {own} | {origin.layer for origin in files if origin}
@@ -101,9 +110,9 @@ def _is_intact(digest: str) -> bool:
         return False
 
 
-def _top_trees(layers: tuple[PackedLayer, ...]) -> tuple[Tree, Tree]:
+def _top_trees(layers: tuple[PackedLayer, ...], given: Trees) -> tuple[Tree, Tree]:
     """Without the last layer, and with it."""
-    known = dict(_trees.copy()) | {(): Tree()}
+    known = given | _trees.copy() | {(): Tree()}
     start = max(n for n in range(max(len(layers), 1)) if layers[:n] in known)
     lower = tree = known[layers[:start]]
     with lone_file_helper() as run:

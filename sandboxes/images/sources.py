@@ -9,7 +9,8 @@ from typing import NamedTuple
 from tightbox.evidence.folders import cache_folder
 from tightbox.evidence.text import printable
 from tightbox.netpolicy.images import LocalImage, Reference
-from tightbox.sandboxes.images.image import ImageError, StoredImage, digest_of
+from tightbox.netpolicy.task import Task
+from tightbox.sandboxes.images.image import ImageError, StoredImage, checked_digest, digest_of
 from tightbox.sandboxes.images.store import (
     has_blob,
     locked,
@@ -32,15 +33,15 @@ class _Known(NamedTuple):
     """Of the layout or the archive that it was read from."""
 
 
-def get_image(name: str, *, pull: bool = False, extra_ca: str | None = None) -> StoredImage:
+def get_image(name: str, task: Task | None = None, *, pull: bool = False) -> StoredImage:
     """Blocks. `sha256:...` alone names a manifest that is in the store.
 
     A tag that has been pulled is used as it is, unless `pull` has the registry asked again. A
-    relative path starts at the working folder, but a task's have been made absolute. `extra_ca`
-    holds further authorities to trust, as PEM.
+    relative path starts at the working folder, but a task's have been made absolute. A pull
+    follows the task's `network.upstream`, and keeps out of its `production`.
     """
     try:
-        return _find(name, pull, extra_ca)
+        return _find(name, pull, task)
     except ImageError as error:
         cause, reason = str(error), error.__cause__
     except OSError as error:
@@ -56,7 +57,7 @@ def index_of(name: str, manifest: str) -> str | None:
     return known.top if known and known.manifest == manifest != known.top else None
 
 
-def _find(text: str, pull: bool, extra_ca: str | None) -> StoredImage:
+def _find(text: str, pull: bool, task: Task | None) -> StoredImage:
     if text.startswith("sha256:"):
         if image := stored_image(text):
             return image
@@ -84,21 +85,21 @@ def _find(text: str, pull: bool, extra_ca: str | None) -> StoredImage:
 
             image, top = import_image(name)
         else:
-            image, top = _pull(name, None if pull else _recall(name), extra_ca)
+            image, top = _pull(name, None if pull else _recall(name), task)
             _remember(name.at(top), _Known(image.digest, top))
             _remember(name.at(image.digest), _Known(image.digest, image.digest))
         _remember(name, _Known(image.digest, top, version))
     return image
 
 
-def _pull(name: Reference, known: _Known | None, extra_ca: str | None) -> tuple[StoredImage, str]:
+def _pull(name: Reference, known: _Known | None, task: Task | None) -> tuple[StoredImage, str]:
     from tightbox.sandboxes.images.registry.client import NotFound, pull_image
 
     # A blob that was lost is no reason for a tag to move in the middle of a batch.
     if known and name.tag and has_blob(known.manifest):
         with suppress(NotFound):
-            return pull_image(name.at(known.top), extra_ca)
-    return pull_image(name, extra_ca)
+            return pull_image(name.at(known.top), task)
+    return pull_image(name, task)
 
 
 def _version(name: LocalImage | Reference) -> str:
@@ -119,8 +120,9 @@ def _record(name: object) -> Path:
 
 
 def _recall(name: object) -> _Known | None:
-    with suppress(OSError, TypeError, ValueError):
-        return _Known(*json.loads(_record(name).read_bytes()))
+    with suppress(ImageError, OSError, TypeError, ValueError):
+        manifest, top, version = json.loads(_record(name).read_bytes())
+        return _Known(checked_digest(manifest), checked_digest(top), version)
     return None
 
 

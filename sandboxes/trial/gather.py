@@ -145,7 +145,7 @@ def _cached_system(task: Task, left_out: list[Path]) -> Entry:
 
         repairs = Repairs()
         while True:
-            image = get_image(str(config.image), extra_ca=task.extra_ca)
+            image = get_image(str(config.image), task)
             with repairs, naming_image(task):
                 return cached_image_system(image, identity.system_owner, config.known_workdir)
     if config.rootfs:
@@ -209,7 +209,7 @@ def image_finder(task: Task) -> Callable[[str], StoredImage]:
         return partial(find_stored, task)
     from tightbox.sandboxes.images.sources import get_image
 
-    return partial(get_image, extra_ca=task.extra_ca)
+    return partial(get_image, task=task)
 
 
 def _host_tools(task: Task, evidence: Path | None) -> HostTools:

@@ -20,7 +20,7 @@ from tightbox.sandboxes.baseline.baseline import (
 )
 from tightbox.sandboxes.baseline.sudo import NO_SUBORDINATE_IDS
 from tightbox.sandboxes.baseline.trust_stores import LOUD_JAVA_VARIABLE
-from tightbox.sandboxes.cache import FILES, Entry, cached_async
+from tightbox.sandboxes.cache import FILES, SERIES, Entry, cached_async
 from tightbox.sandboxes.errors import SandboxError, SetupError, SnapshotError
 from tightbox.sandboxes.images.image import Repairs
 from tightbox.sandboxes.layers import helper
@@ -124,12 +124,13 @@ class Preparation:
     async def _with_layers(self, baseline: Baseline, held: ExitStack) -> Baseline:
         if not (image := baseline.image and baseline.image.stored):
             return baseline
-        from tightbox.sandboxes.images.files import LAYERS, reading, unpacked_keys, unpacking
+        from tightbox.sandboxes.images.files import LAYERS, Trees, reading, unpacked_keys, unpacking
 
         identity = baseline.identity
+        last: Trees = {}
 
         async def unpack(count: int, entry: Path) -> None:
-            job = await in_thread(partial(unpacking, image.layers[:count], identity, entry))
+            job = await in_thread(partial(unpacking, image.layers[:count], identity, entry, last))
             with reading(*(layer for _, layer in job.blobs.values())):
                 await self.supervisor.run_file_job(job)
             await self.supervisor.run_file_job(helper.WriteManifest(identity, entry, FILES))
@@ -173,6 +174,7 @@ class Preparation:
             if not self.may_run_setup:
                 raise SetupError(NOT_BUILT)
             await _SetupTrial(self, setup, baseline).fill(entry)
+            (entry / SERIES).write_bytes(bytes(self.task.path))
 
         if self.task.sandbox.capabilities.uses_engine:
             from tightbox.sandboxes.docker.images import forget_lost_setup

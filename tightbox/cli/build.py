@@ -65,7 +65,7 @@ def _pull(task: Task) -> None:
     from tightbox.sandboxes.dockerfile.build import Builder
     from tightbox.sandboxes.images.sources import get_image
 
-    pull = partial(get_image, pull=True, extra_ca=task.extra_ca)
+    pull = partial(get_image, task=task, pull=True)
     if task.sandbox.build:
         # Its plan asks for each base.
         Builder(task, list(hidden_from_agent(task, None).values()), pull)

@@ -14,6 +14,7 @@ from urllib3 import BaseHTTPResponse, Retry
 from urllib3.exceptions import HTTPError
 
 from tightbox.netpolicy.images import Reference
+from tightbox.netpolicy.task import Task
 from tightbox.sandboxes.images import store
 from tightbox.sandboxes.images.image import ImageError, PackedLayer, StoredImage, digest_of
 from tightbox.sandboxes.images.manifests import copy_image, too_large
@@ -44,9 +45,9 @@ class NotFound(ImageError):
     pass
 
 
-def pull_image(name: Reference, extra_ca: str | None) -> tuple[StoredImage, str]:
+def pull_image(name: Reference, task: Task | None) -> tuple[StoredImage, str]:
     """Also gives the digest that the name stands for, which may be an index's."""
-    with closing(Transport(name.authority, extra_ca)) as transport:
+    with closing(Transport(name.authority, task)) as transport:
         repository = _Repository(name, transport)
         with showing(f"looking up the image {name}"):
             top = repository.read_top()

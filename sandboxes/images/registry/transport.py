@@ -1,14 +1,14 @@
 """Sends one pull's requests, to the registry and to wherever the registry points.
 
 A registry may point only to addresses that are no nearer to this host than its own, and never from
-HTTPS to HTTP. A login goes only to the origin that it was meant for.
+HTTPS to HTTP. A login goes only to the origin that it was meant for, and nothing to `production`.
 """
 
 import os
 import socket
 import ssl
 import urllib.request
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote, urljoin
@@ -20,6 +20,9 @@ from urllib3.exceptions import ConnectTimeoutError, HTTPError, LocationParseErro
 from urllib3.util import Url, parse_url
 
 from tightbox.netpolicy.addresses import destination_of, is_off_limits, is_public
+from tightbox.netpolicy.names import BadName, join_authority, normalise_host
+from tightbox.netpolicy.site import Production
+from tightbox.netpolicy.task import Task
 from tightbox.sandboxes.images.image import ImageError
 
 CONNECTIONS = 4
@@ -47,6 +50,16 @@ def nearness(address: str) -> int:
     return _LOCAL if destination.is_loopback or destination.is_link_local else _PRIVATE
 
 
+def is_in(production: Production, host: str) -> bool:
+    with suppress(BadName):
+        host = normalise_host(host)
+    with suppress(ValueError):
+        host = str(address := destination_of(host))
+        if any(address in block for block in production.ranges):
+            return True
+    return any(each.matches(host.removesuffix(".")) for each in production.hosts)
+
+
 def is_loopback(host: str) -> bool:
     with suppress(ValueError):
         return destination_of(host).is_loopback
@@ -54,12 +67,17 @@ def is_loopback(host: str) -> bool:
 
 
 class Transport:
-    def __init__(self, authority: str, extra_ca: str | None) -> None:
+    def __init__(self, authority: str, task: Task | None) -> None:
         self.base = f"https://{authority}"
         self._authority = authority
-        self._tls = _tls_context(authority, extra_ca)
+        self._tls = _tls_context(authority, task.extra_ca if task else None)
+        self._production = task.production if task else Production()
+        self._upstream = task.upstream_proxy if task else None
+        # Nobody has promised that the environment's proxy keeps out of production.
+        self._proxy_resolves = (
+            self._upstream.resolves if self._upstream else not self._production.ranges
+        )
         self._direct = urllib3.PoolManager(maxsize=CONNECTIONS, ssl_context=self._tls)
-        self._proxies = urllib.request.getproxies_environment()
         self._proxied: urllib3.ProxyManager | None = None
         # That of the registry's address, once it has answered.
         self._nearest: int | None = None
@@ -142,28 +160,40 @@ class Transport:
         """The address that was judged is the one that is dialled, however the name changes."""
         host, port = _host(url), _origin(url)[2]
         proxy = None if is_loopback(host) else self._proxy_for(url)
-        if proxy:
+        self._refuse_production(url, [host])
+        if is_delegated := proxy and self._proxy_resolves:
             # A name is the proxy's to resolve and to judge.
             found = {host: _PUBLIC}
             with suppress(ValueError):
                 found = {host: nearness(host)}
         else:
-            found = {address: nearness(address) for address in _addresses(host, port)}
+            hint = " If only the proxy can, set network.upstream.resolve: proxy." * bool(proxy)
+            found = {address: nearness(address) for address in _addresses(host, port, hint)}
+            self._refuse_production(url, found)
         nearest = _LOCAL if self._nearest is None else self._nearest
         if not (found := {address: near for address, near in found.items() if near <= nearest}):
             raise ImageError(
                 f"The registry points to {url.netloc}, an address of this host or its networks, "
                 "which is not asked."
             )
-        named = {"server_hostname": host} if url.scheme == "https" and not proxy else {}
+        named = {"server_hostname": host} if url.scheme == "https" and not is_delegated else {}
         pools = proxy or self._direct
         return [
             (pools.connection_from_host(address, port, url.scheme, named), near)
             for address, near in found.items()
         ]
 
+    def _refuse_production(self, url: Url, hosts: Iterable[str]) -> None:
+        if any(is_in(self._production, each) for each in hosts):
+            raise ImageError(
+                f"Its pull would reach {url.netloc}, which is in production. Copy the image to "
+                "another registry, or to a layout."
+            )
+
     def _proxy_for(self, url: Url) -> urllib3.ProxyManager | None:
-        text = self._proxies.get("https")
+        text = urllib.request.getproxies_environment().get("https")
+        if upstream := self._upstream:
+            text = join_authority(upstream.host, upstream.port)
         if not text or urllib.request.proxy_bypass(str(url.netloc)):
             return None
         if self._proxied is None:
@@ -171,9 +201,7 @@ class Transport:
                 proxy = parse_url(text if "://" in text else f"http://{text}")
                 self._proxied = urllib3.ProxyManager(
                     proxy._replace(auth=None).url,
-                    proxy_headers=urllib3.make_headers(
-                        proxy_basic_auth=proxy.auth and unquote(proxy.auth)
-                    ),
+                    proxy_headers=urllib3.make_headers(proxy_basic_auth=self._proxy_login(proxy)),
                     proxy_ssl_context=self._tls,
                     ssl_context=self._tls,
                     maxsize=CONNECTIONS,
@@ -181,6 +209,13 @@ class Transport:
             except ValueError:
                 raise ImageError("HTTPS_PROXY is not the URL of an HTTP proxy.") from None
         return self._proxied
+
+    def _proxy_login(self, proxy: Url) -> str | None:
+        if not (variable := self._upstream and self._upstream.auth_from_env):
+            return proxy.auth and unquote(proxy.auth)
+        if ":" not in (login := os.environ.get(variable, "").strip()):
+            raise ImageError(f"{variable} must hold the upstream proxy's user:password.")
+        return login
 
 
 def cause_of(error: BaseException | None) -> str:
@@ -191,12 +226,12 @@ def cause_of(error: BaseException | None) -> str:
     return cause_of(inner) if inner else str(error)[:200]
 
 
-def _addresses(host: str, port: int) -> list[str]:
+def _addresses(host: str, port: int, hint: str) -> list[str]:
     try:
         return [str(each[4][0]) for each in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)]
     except (OSError, UnicodeError) as error:
         kind = Transient if getattr(error, "errno", 0) == socket.EAI_AGAIN else ImageError
-        raise kind(f"The name {host} cannot be resolved: {cause_of(error)}.") from None
+        raise kind(f"The name {host} cannot be resolved: {cause_of(error)}.{hint}") from None
 
 
 def _parsed(text: str, base: Url | None = None) -> Url:

@@ -2,9 +2,11 @@
 
 import json
 import os
+import shutil
 import tempfile
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -15,7 +17,7 @@ from tests.lab.registry import write_login
 from tightbox.batches.plan import Requirements
 from tightbox.batches.ray.upload import Packer, received
 from tightbox.netpolicy.taskfile.load import load_task
-from tightbox.sandboxes.cache import cached
+from tightbox.sandboxes.cache import SERIES, cached
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.images import store
 from tightbox.sandboxes.images.sources import get_image
@@ -108,6 +110,23 @@ def test_a_new_image_clears_away_what_has_long_been_unused(stock, tmp_path):
     assert [each.exists() for each in files] == [False, False, True, True]
 
 
+@pytest.mark.parametrize(("free", "kept"), [(50, "abcdeuvwx"), (5, "uvwx")])
+def test_a_suite_keeps_its_setups_while_the_disk_has_room(stock, monkeypatch, free, kept):
+    def build(key, task, days):
+        entry = cached("setups", key, lambda at: (at / SERIES).write_text(task))
+        entry.release()
+        os.utime(f"{entry.path}.lock", (time.time() - days * DAY,) * 2)
+        return entry.path.parent
+
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=100, free=free))
+    build("z", "forgotten", 31)
+    for key in "abcde":
+        build(key, key, 20)
+    for days, key in zip(range(6, 0, -1), "stuvwx", strict=True):
+        folder = build(key, "often edited", days)
+    assert "".join(sorted(each.name for each in folder.glob("?"))) == kept
+
+
 def test_a_damaged_blob_is_fetched_again_in_the_same_run(boxes):
     layers = [images.layer({name: os.urandom(8).hex()}) for name in "ab"]
     name = images.write_layout(boxes.folder / "image", [images.busybox(), *layers])
@@ -115,6 +134,13 @@ def test_a_damaged_blob_is_fetched_again_in_the_same_run(boxes):
         store.blob_path(each.digest).write_bytes(images.layer({"c": ""}))
     with boxes.new(TASK) as box:
         assert output(box, "ls /a /b") == "/a\n/b\n"
+
+
+def test_a_damaged_record_of_a_name_is_made_again(stock, tmp_path):
+    image = get_image(name := images.write_layout(tmp_path / "image", []))
+    (record,) = tmp_path.glob("tightbox/image-names/*")
+    record.write_text(record.read_text().replace("sha256:", "sha256;", 1))
+    assert get_image(name) == image
 
 
 def test_no_sandbox_sees_the_logins(boxes, monkeypatch):

@@ -15,6 +15,7 @@ from tests.lab.network import PRIVATE
 from tests.lab.registry import HOST, USER, StandIn, write_login
 from tightbox.audits.lab.namespace import ALLOWED
 from tightbox.netpolicy.images import Reference
+from tightbox.netpolicy.taskfile.load import load_task
 from tightbox.sandboxes.images import store
 from tightbox.sandboxes.images.image import ImageError
 from tightbox.sandboxes.images.registry import client
@@ -47,10 +48,14 @@ def registry(network, tmp_path):
     return stand_in
 
 
-def refusal(name=NAME):
+def refusal(name=NAME, task=None):
     with pytest.raises(ImageError) as raised:
-        get_image(name)
+        get_image(name, task)
     return str(raised.value)
+
+
+def task_with(boxes, text):
+    return load_task(boxes.write("task.yaml", f"version: 1\n{text}"))
 
 
 def answering(part, *reply):
@@ -237,16 +242,18 @@ def test_only_a_registry_on_this_host_may_do_without_tls(registry, network):
     assert get_image("localhost:5000/app")
 
 
-def test_the_users_authorities_are_trusted(registry, monkeypatch, tmp_path, lab_authority):
+def test_the_users_authorities_are_trusted(registry, monkeypatch, tmp_path, boxes):
     monkeypatch.delenv("SSL_CERT_FILE")
     assert f"The certificate of {HOST} is not trusted" in refusal()
-    assert get_image(NAME, extra_ca=lab_authority.certificate_pem)
+    assert get_image(NAME, task_with(boxes, "network: {upstream: {extra_ca: ca.pem}}"))
     (folder := tmp_path / ".config/docker/certs.d" / HOST).mkdir(parents=True)
     (tmp_path / "ca.pem").rename(folder / "ca.crt")
     assert get_image(NAME, pull=True)
 
 
-def test_the_users_proxy_is_used(registry, network, monkeypatch):
+@pytest.fixture
+def heads(registry, network):
+    """What a proxy is asked. It leads every tunnel to the registry."""
     heads = []
 
     def tunnel(connection):
@@ -256,6 +263,43 @@ def test_the_users_proxy_is_used(registry, network, monkeypatch):
         registry.server.finish_request(connection, ("", 0))
 
     network.serve_tcp(PRIVATE, 3128, tunnel)
+    return heads
+
+
+@pytest.mark.parametrize(("resolve", "target"), [("local", ALLOWED), ("proxy", HOST)])
+def test_the_tasks_proxy_is_used(heads, boxes, monkeypatch, resolve, target):
+    upstream = f"proxy: '{PRIVATE}:3128', proxy_auth_from_env: LOGIN, resolve: {resolve}"
+    task = task_with(boxes, f"network: {{upstream: {{{upstream}}}}}")
+    monkeypatch.delenv("LOGIN", raising=False)
+    assert "LOGIN must hold" in refusal(NAME, task)
+    monkeypatch.setenv("LOGIN", login := f"a:%41{os.urandom(8).hex()}")
+    assert get_image(NAME, task)
+    assert heads[0].startswith(f"CONNECT {target}:443 ")
+    assert base64.b64encode(login.encode()).decode() in heads[0]
+
+
+@pytest.mark.parametrize("has_proxy", [False, True])
+@pytest.mark.parametrize("listed", ["*.inner.test", f"{PRIVATE}/32"])
+def test_no_pull_reaches_production(
+    registry, network, heads, boxes, monkeypatch, listed, has_proxy
+):
+    inner, place = StandIn(network.serve(PRIVATE, 8443), registry.layout), "DB.inner.test:8443"
+    network.records["db.inner.test"] = [PRIVATE]
+    task = task_with(boxes, f"production: ['{listed}']")
+    if has_proxy:
+        monkeypatch.setenv("HTTPS_PROXY", f"{PRIVATE}:3128")
+    assert "is in production" in refusal(f"{place}/app", task)
+    registry.before = answering("latest", b"", 302, [("Location", f"https://{place}/v2/latest")])
+    assert "is in production" in refusal(NAME, task)
+    registry.before = demanding("never", f'Bearer realm="https://{place}/token"')
+    assert "is in production" in refusal(NAME, task)
+    assert not inner.server.connections
+    assert not any("8443" in each for each in heads)
+    registry.before = lambda *_: False
+    assert get_image(f"{place}/app")
+
+
+def test_the_users_proxy_is_used(heads, monkeypatch):
     monkeypatch.setenv("HTTPS_PROXY", f"http://a:b%40@{PRIVATE}:3128")
     assert get_image("far.test/app")
     assert heads[0].startswith("CONNECT far.test:443 ")
