@@ -9,6 +9,7 @@ import pytest
 
 from tests.harbor.jobs import run_program
 from tests.images.bases import base_tar
+from tests.lab.callers import Caller
 from tests.lab.images import layer, write_layout
 from tests.lab.trials import Outcome
 
@@ -18,6 +19,11 @@ REPOSITORY = {
     "testbed/calc.sh": "echo $(($1 - $2))\n",
     "root/.bashrc": "export ACTIVE=testbed\n",
 }
+
+
+@pytest.fixture
+def ordinary(scratch):
+    return Caller("ordinary", scratch)
 
 
 def image(person, name, files=REPOSITORY):
