@@ -11,7 +11,6 @@ from tests.harbor.jobs import run_program
 from tests.images.bases import base_tar
 from tests.lab.callers import Caller
 from tests.lab.images import layer, write_layout
-from tests.lab.trials import Outcome
 
 CLASS = "tightbox.mini_swe_agent.TightboxEnvironment"
 SUBMIT = "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
@@ -60,7 +59,7 @@ def test_swe_bench_instances_run_from_their_images(ordinary):
         ordinary,
         "pwd; echo $ACTIVE >&2; echo $PAGER; exit 3",
         "echo early; sleep 600",
-        "getent hosts elsewhere.test; sed -i 's/ - / + /' calc.sh",
+        "getent hosts elsewhere.test >/dev/null; sed -i 's/ - / + /' calc.sh",
         f"{SUBMIT}; cat calc.sh",
         timeout=4,
     )
@@ -78,8 +77,8 @@ def test_swe_bench_instances_run_from_their_images(ordinary):
     trajectory = json.loads((out / "sound/sound.traj.json").read_text())
     assert observations(trajectory) == [(3, "/testbed\ntestbed\ncat\n"), (-1, "early\n"), (0, "")]
     folder = ordinary.folder / trajectory["info"]["tightbox"]["evidence"]
-    assert ordinary.tightbox("verify", folder).returncode == 0
-    summary = Outcome(None, "", "", folder).summary
+    assert run_program(ordinary, "-m", "tightbox", "verify", folder).returncode == 0
+    summary = json.loads((folder / "trial.json").read_text())
     assert (summary["complete"], summary["labels"]) == (True, {"instance": "sound"})
     assert [each["path"] for each in summary["changes"]] == ["/testbed/calc.sh"]
     assert "elsewhere.test" in (folder / "events.jsonl").read_text()
@@ -101,4 +100,4 @@ def test_mini_runs_a_task_file_which_is_graded_when_it_exits(ordinary):
     mini = Path(sys.executable).with_name("mini")
     done = run_program(ordinary, mini, *options, "-c", "mini.yaml", "-c", settings)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert Outcome(None, "", "", ordinary.folder / "trial").summary["score"] == 1
+    assert json.loads((ordinary.folder / "trial/trial.json").read_text())["score"] == 1
