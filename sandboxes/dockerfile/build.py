@@ -9,8 +9,7 @@ import os
 import posixpath
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -87,14 +86,10 @@ def sole_user_keys(key: str) -> list[str]:
 _begun: ContextVar[dict[str, "Builder"] | None] = ContextVar("begun", default=None)
 
 
-@contextmanager
-def resuming(begun: dict[str, "Builder"]) -> Iterator[None]:
-    """Builds go on from where they stopped. Or one whose folder keeps changing would never end."""
-    token = _begun.set(begun)
-    try:
-        yield
-    finally:
-        _begun.reset(token)
+def resumable[T](work: Callable[[], T]) -> Callable[[], T]:
+    """Each call takes up the last one's builds. Otherwise a folder that changes would loop."""
+    (context := copy_context()).run(_begun.set, {})
+    return partial(context.run, work)
 
 
 def built_image(

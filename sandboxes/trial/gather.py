@@ -75,7 +75,7 @@ def gather_baseline(
         inputs = digest_parts(contents, user, _setup_inputs(task), *moved)
         host = system.path.name if config.borrows_system else None
         # `setup` can read these, so a change in one builds the baseline again.
-        read = [mount.source for mount in config.mounts if task.setup and not mount.writable]
+        read = [mount.source for mount in config.mounts if task.runs_setup and not mount.writable]
         versions = [version_of(source, None, _without_caches(source)) for source in read]
         digest = digest_parts(inputs, host, host_tools.fingerprint, versions)
         image = _image(task, identity, entries, workspace)
@@ -93,7 +93,7 @@ def built_baseline(task: Task) -> Baseline | None:
     with ExitStack() as held:
         baseline = gather_baseline(task)
         held.callback(baseline.release)
-        if task.setup:
+        if task.runs_setup:
             if task.sandbox.capabilities.uses_engine:
                 from tightbox.sandboxes.docker.images import forget_lost_setup
 
@@ -141,16 +141,24 @@ def _cached_system(task: Task, left_out: list[Path]) -> Entry:
     identity = identity_for(config.user)
     if config.has_image:
         from tightbox.sandboxes.baseline.image_system import cached_image_system
-        from tightbox.sandboxes.images.sources import get_image
 
         repairs = Repairs()
         while True:
-            image = get_image(str(config.image), task)
-            with repairs, naming_image(task):
-                return cached_image_system(image, identity.system_owner, config.known_workdir)
+            with repairs:
+                image = _stored_image(task, left_out)
+                with naming_image(task):
+                    return cached_image_system(image, identity.system_owner, config.known_workdir)
     if config.rootfs:
         return cached_own_system(config.rootfs, identity, left_out)
     return cached_system_layer(identity.system_owner)
+
+
+def _stored_image(task: Task, left_out: list[Path]) -> StoredImage:
+    if task.sandbox.build:
+        from tightbox.sandboxes.dockerfile.build import built_image
+
+        return built_image(task, left_out, image_finder(task))
+    return image_finder(task)(str(task.sandbox.image))
 
 
 @contextmanager
@@ -219,7 +227,7 @@ def _host_tools(task: Task, evidence: Path | None) -> HostTools:
 
 
 def _setup_inputs(task: Task) -> str | None:
-    if task.setup is None:
+    if not (task.setup and task.runs_setup):
         return None
     setup, config = task.setup, task.sandbox
     content = {

@@ -1,6 +1,5 @@
 """A trial gets its baseline from the cache, by running `setup`, or from a snapshot."""
 
-import asyncio
 import os
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
@@ -8,8 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from tightbox.evidence.log import SETUP_MARK, Event
-from tightbox.netpolicy.policy import Policy
+from tightbox.evidence.log import Event
 from tightbox.netpolicy.task import Setup, Task
 from tightbox.sandboxes.aio import in_thread
 from tightbox.sandboxes.baseline.baseline import (
@@ -22,10 +20,10 @@ from tightbox.sandboxes.baseline.sudo import NO_SUBORDINATE_IDS
 from tightbox.sandboxes.baseline.trust_stores import LOUD_JAVA_VARIABLE
 from tightbox.sandboxes.cache import FILES, SERIES, Entry, cached_async
 from tightbox.sandboxes.errors import SandboxError, SetupError, SnapshotError
-from tightbox.sandboxes.images.image import Repairs
+from tightbox.sandboxes.images.image import PackedLayer, Repairs
 from tightbox.sandboxes.layers import helper
 from tightbox.sandboxes.snapshots import Snapshot, lock_store
-from tightbox.sandboxes.spec import IMAGE_LAYER
+from tightbox.sandboxes.spec import IMAGE_LAYER, shared_storage
 from tightbox.sandboxes.supervisor import Supervisor
 from tightbox.sandboxes.trial.gather import (
     NOT_BUILT,
@@ -33,10 +31,11 @@ from tightbox.sandboxes.trial.gather import (
     naming_image,
     recall_baseline,
 )
-from tightbox.sandboxes.trial.job import Job, command_for, describe_output
-from tightbox.sandboxes.trial.lifecycle import BaseTrial
+from tightbox.sandboxes.trial.job import command_for
+from tightbox.sandboxes.trial.unattended import UnattendedTrial
 from tightbox.sandboxes.userns import (
     Identity,
+    identity_for,
     with_subordinate_ids,
 )
 
@@ -75,6 +74,28 @@ class Preparation:
                 held.pop_all()
                 return found
 
+    async def building[T](
+        self, work: Callable[[], T], undo: Callable[[T], object] | None = None
+    ) -> T:
+        """Does blocking work in a thread, and runs each step of a build that it finds due."""
+        if not self.task.sandbox.build:
+            return await in_thread(work, undo)
+        from tightbox.sandboxes.dockerfile.build import StepDue, resumable
+
+        work = resumable(work)
+        while True:
+            try:
+                return await in_thread(work, undo)
+            except StepDue as found:
+                if not self.may_run_setup:
+                    raise
+                due = found
+            from tightbox.sandboxes.trial.build_step import StepRunner
+
+            root = await self._widest(identity_for("root"))
+            listeners = self.on_alarm, self.on_progress, self.on_output
+            await StepRunner(self.supervisor, root, self._unpacked, *listeners).run(due)
+
     async def _under(self, snapshot: Snapshot, held: ExitStack) -> Baseline:
         """The baseline that it was made on."""
         record = snapshot.describe()["baseline"]
@@ -109,7 +130,7 @@ class Preparation:
     ) -> B | Baseline:
         work = partial(gather, self.task, self.evidence)
         try:
-            baseline = await in_thread(work, undo=_release)
+            baseline = await self.building(work, undo=_release)
         except OSError as error:
             raise SandboxError(f"The sandbox's files could not be prepared: {error}") from error
         if baseline is None:
@@ -124,23 +145,29 @@ class Preparation:
     async def _with_layers(self, baseline: Baseline, held: ExitStack) -> Baseline:
         if not (image := baseline.image and baseline.image.stored):
             return baseline
+        for number, layer in enumerate(await self._unpacked(image.layers, baseline.identity, held)):
+            baseline = baseline.with_entry(f"{IMAGE_LAYER}{number}", layer)
+        return baseline
+
+    async def _unpacked(
+        self, layers: tuple[PackedLayer, ...], identity: Identity, held: ExitStack
+    ) -> list[Entry]:
         from tightbox.sandboxes.images.files import LAYERS, Trees, reading, unpacked_keys, unpacking
 
-        identity = baseline.identity
         last: Trees = {}
 
         async def unpack(count: int, entry: Path) -> None:
-            job = await in_thread(partial(unpacking, image.layers[:count], identity, entry, last))
+            job = await in_thread(partial(unpacking, layers[:count], identity, entry, last))
             with reading(*(layer for _, layer in job.blobs.values())):
                 await self.supervisor.run_file_job(job)
             await self.supervisor.run_file_job(helper.WriteManifest(identity, entry, FILES))
 
-        for number, key in enumerate(unpacked_keys(image.layers, identity)):
+        entries = []
+        for count, key in enumerate(unpacked_keys(layers, identity), 1):
             with naming_image(self.task):
-                layer = await self._cached(identity, LAYERS, key, partial(unpack, number + 1))
-            held.callback(layer.release)
-            baseline = baseline.with_entry(f"{IMAGE_LAYER}{number}", layer)
-        return baseline
+                entries.append(await self._cached(identity, LAYERS, key, partial(unpack, count)))
+            held.callback(entries[-1].release)
+        return entries
 
     async def _with_owners(self, baseline: Baseline, held: ExitStack) -> Baseline:
         identity, system = baseline.identity, baseline.entries["system"].path
@@ -167,7 +194,7 @@ class Preparation:
         return wide if wide and self.supervisor.has_subordinate_ids else identity
 
     async def _with_setup(self, baseline: Baseline, held: ExitStack) -> Baseline:
-        if (setup := self.task.setup) is None:
+        if not ((setup := self.task.setup) and setup.run):
             return baseline
 
         async def run_setup(entry: Path) -> None:
@@ -214,8 +241,8 @@ class Preparation:
             raise SandboxError(f"The cache cannot be written: {error}") from error
 
 
-class _SetupTrial(BaseTrial):
-    """It has no credentials and no writable mounts: what it does must all be in its files."""
+class _SetupTrial(UnattendedTrial):
+    """It has no writable mounts: what it does must all be in its files."""
 
     def __init__(self, preparation: Preparation, setup: Setup, baseline: Baseline) -> None:
         task = preparation.task
@@ -223,32 +250,12 @@ class _SetupTrial(BaseTrial):
             task.sandbox,
             mounts=tuple(mount for mount in task.sandbox.mounts if not mount.writable),
             services=(),
-            time_limit=setup.time_limit,
-            limits=setup.limits,
+            storage=shared_storage(task.sandbox),
         )
-        policy = Policy(
-            setup.allow,
-            setup.deny,
-            origin="setup.allow",
-            open=setup.open,
-            synthetic_range=task.policy.synthetic_range,
-        )
-        policy = policy.protecting(task.production)
-        own = replace(
-            task, name=task.name + SETUP_MARK, sandbox=config, policy=policy, credentials=()
-        )
-        super().__init__(own, preparation.supervisor, None, preparation.on_alarm)
+        super().__init__(task, config, setup, preparation.supervisor, preparation.on_alarm)
         self.baseline = baseline
         self._preparation = preparation
         self._setup = setup
-
-    async def __aexit__(self, kind: object, error: BaseException | None, *_: object) -> None:
-        # An interruption now would leave its evidence unsealed.
-        sealing = asyncio.ensure_future(super().__aexit__(kind, error))
-        try:
-            await asyncio.shield(sealing)
-        finally:
-            await asyncio.wait([sealing])
 
     def environment(self) -> dict[str, str]:
         """A JDK may be installed and used here. Nothing is scored by the line that Java prints."""
@@ -271,20 +278,12 @@ class _SetupTrial(BaseTrial):
             shown = self.telemetry.redactor.command(step, 200)
             self._preparation.on_progress(f"setup: {shown}")
             command = command_for(self, step, user=self._setup.user)
-            job = await Job.start(self, command, "setup", keeps_all=False)
-            job.outputs.listener = self._preparation.on_output
             try:
-                result = await job.wait()
+                failure = await self.failure_of(command, self._preparation.on_output)
             except ValueError as error:
                 return f"setup cannot start. {error}"
-            self._ending.exit_code = result.exit_code
-            if result.exit_code:
-                cause = f"exited with status {result.exit_code}"
-                if result.limit:
-                    cause += f" at its limit on {result.limit} (see setup.limits)"
-                words = describe_output(self, result.stdout_bytes, result.stderr_bytes)
-                advice = f"\n{self.sudo_advice}." if self.sudo_advice else ""
-                return f"setup failed: `{shown}` {cause}.{words}{advice}"
+            if failure:
+                return f"setup failed: `{shown}` {failure}"
         return None
 
     async def _keep(self, entry: Path) -> None:
