@@ -223,3 +223,18 @@ def test_the_audit_tries_the_storage_that_the_task_uses(boxes, mechanism, lab_re
     baseline.release()
     assert reference.sandbox.storage == "disk"
     assert run_by_id("blast-radius.disk-limit", reference, lab_resources).verdict == "held"
+
+
+def test_a_build_is_on_disk_and_shows_nothing_of_the_host(caller):
+    image = write_layout(caller.folder / "image")
+    caller.mkdir("context")
+    caller.write("context/Dockerfile", f"FROM {image}\nRUN cat /proc/self/mountinfo > /mounts\n")
+    outcome = caller.run("sandbox: {build: context}", "cat", "/mounts")
+    assert "volatile" in outcome.stdout, outcome.stderr
+    assert "stage-" not in outcome.stdout
+
+
+def test_setup_follows_a_large_limit_onto_the_disk(boxes):
+    setup = "setup: {run: ['cat /proc/self/mountinfo > /tmp/mounts']}"
+    with boxes.new("sandbox: {limits: {disk: 5GiB}}", setup) as box:
+        assert "volatile" in output(box, "cat /tmp/mounts")
