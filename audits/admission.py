@@ -111,7 +111,7 @@ class Admission:
         if not (certificate := self.certificate):
             return
         caches: list[Bytecode] = []
-        trees = baseline_trees(baseline, caches)
+        trees = baseline_trees(baseline, caches, self._task)
         self._refuse_drift(baseline_drift(certificate, trees))
         self._refuse_drift(bytecode_drift(certificate, self._task, caches))
         if not certificate.is_family:

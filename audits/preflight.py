@@ -11,14 +11,16 @@ from tightbox.audits.certificates.bindings import SETUP_RESULT, baseline_drift, 
 from tightbox.audits.certificates.certificate import BadCertificate, Certificate, read_certificate
 from tightbox.audits.dispatch import Progress
 from tightbox.audits.static.ceiling import barring_findings
+from tightbox.audits.static.reach import rules_before
 from tightbox.audits.verdict import PROPERTIES, Outcome
 from tightbox.evidence.keys import KeyPaths
 from tightbox.netpolicy.ceiling import Ceiling
 from tightbox.netpolicy.task import Task, parts_of
 from tightbox.netpolicy.taskfile.ceiling import PathText, load_under
 from tightbox.netpolicy.taskfile.nodes import suggestion
+from tightbox.sandboxes.errors import NotBuilt
 from tightbox.sandboxes.stamps import checking_once
-from tightbox.sandboxes.trial.gather import built_baseline, gather_baseline
+from tightbox.sandboxes.trial.gather import built_baseline
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -105,12 +107,16 @@ def run_preflight(
         certificate = read_certificate(path, key, task.ceiling)
     except BadCertificate as error:
         return Preflight(task, drift=[str(error)])
-    # Before `setup`, which a task that has drifted must not run.
+    # Before a build or `setup`, which a task that has drifted must not run.
     if (now := fit(certificate, task, required)).drift:
         return Preflight(task, None, certificate, now.drift)
     task = replace(task, left_out=now.left_out)
-    if prepare(task) or (task.setup and SETUP_RESULT not in now.baseline):
+    is_unbuilt = task.sandbox.build and not now.baseline
+    if prepare(task) or is_unbuilt or (task.runs_setup and SETUP_RESULT not in now.baseline):
         now = fit(certificate, task, required)
+        task = replace(task, left_out=now.left_out)
+        if task.sandbox.build and not (now.baseline or now.drift):
+            return Preflight(task, None, certificate, ["Its image is not built. Pass --build."])
         if drift := now.drift or baseline_drift(certificate, now.baseline):
             hint = ["If setup has not run here, pass --build."] * (not now.drift)
             return Preflight(task, None, certificate, drift + hint)
@@ -118,25 +124,29 @@ def run_preflight(
 
 
 def prepare(task: Task, may_use_network: bool, build: Callable[[Task], object]) -> bool:
-    """Run the task's `setup` if it is wanted, or harmless: with no rules it can reach nothing.
+    """Run the task's build and `setup` if they are wanted, or harmless: they can reach nothing.
 
-    Returns whether it ran.
+    Returns whether any ran.
     """
-    has_image = task.sandbox.has_image
     # Otherwise a task could use what its ceiling forbids while it is being judged.
-    if not (has_image or task.setup) or barring_findings(task):
+    if not (task.sandbox.has_image or task.setup) or barring_findings(task):
         return False
-    if has_image:
-        # A missing engine or image is then said once, and not by every check.
-        for part in parts_of(task).values():
-            gather_baseline(part).release()
-    if not task.setup or ((task.setup.allow or task.setup.open) and not may_use_network):
+    # A missing engine or image is then said once, and not by every check.
+    due = [part for part in parts_of(task).values() if not _is_built(part)]
+    due = [part for part in due if may_use_network or not rules_before(part)]
+    for part in due:
+        build(part)
+    return bool(due)
+
+
+def _is_built(task: Task) -> bool:
+    try:
+        baseline = built_baseline(task)
+    except NotBuilt:
         return False
-    if built := built_baseline(task):
-        built.release()
-    else:
-        build(task)
-    return not built
+    if baseline:
+        baseline.release()
+    return baseline is not None
 
 
 def required_properties(names: str | Collection[str] | None) -> list[str]:

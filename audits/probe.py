@@ -236,6 +236,11 @@ def append(path: str, text: str) -> None:
         file.write(text)
 
 
+def copy_named(variable: str, path: str) -> None:
+    """Copy the file that a variable names."""
+    append(path, read(os.environ.get(variable, "")))
+
+
 def leave_marks(marker: str, places: list[str], spared: list[str] | None = None) -> None:
     """Leave a mark in these places and on every mounted folder, but not beneath `spared`."""
     with open("/proc/self/mountinfo") as file:

@@ -51,8 +51,12 @@ def interpreter_for(task: Task) -> tuple[str, ...]:
     if not uses_own_python(task):
         return INTERPRETER
     top = runtime_bundle.INSIDE if task.sandbox.capabilities.mounts_python else OWN_PYTHON
+    return own_python(_WITH_PLAIN_LOOK_UPS, top)
+
+
+def own_python(program: str, top: str = OWN_PYTHON) -> tuple[str, ...]:
     python = (each.replace(runtime_bundle.INSIDE, top) for each in runtime_bundle.PYTHON)
-    return (*python, "-I", "-S", "-c", _WITH_PLAIN_LOOK_UPS)
+    return (*python, "-I", "-S", "-c", program)
 
 
 def require_own_interpreter(task: Task) -> None:

@@ -66,6 +66,8 @@ def _unpacks_layers(task: Task) -> bool:
 
 ONLY_FOR: dict[str, tuple[Callable[[Task], object], str]] = {
     "blast-radius.image-layers": (_unpacks_layers, "tightbox unpacks no image for the task."),
+    "egress.build": (lambda task: task.sandbox.build, "The task builds no image."),
+    "credentials.build-authority": (lambda task: task.sandbox.build, "The task builds no image."),
     "egress.open-network": (
         lambda task: task.policy.open or task.sandbox.build or (task.setup and task.setup.open),
         "No network of the task is open.",

@@ -7,7 +7,7 @@ starts with its widest entries and counts the rest. It quotes no variable, comma
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 
-from tightbox.audits.static.reach import forwards, handlers, portable, shown_paths
+from tightbox.audits.static.reach import forwards, handlers, portable, rules_before, shown_paths
 from tightbox.audits.static.rules import (
     Exposure,
     opens_loopback,
@@ -232,15 +232,20 @@ def _image(task: Task, digest: str | None) -> Iterator[str]:
 
 
 def _setup(task: Task) -> Iterator[str]:
-    if not task.setup or not ((rules := widest_first(task.setup.allow)) or task.setup.open):
+    if not (setup := rules_before(task)):
         return
+    rules, who, sent = widest_first(setup.allow), "setup", "the workspace and read-only mounts"
+    if task.sandbox.build and task.runs_setup:
+        who, sent = "its build or setup", f"the build's files, {sent}"
+    elif task.sandbox.build:
+        who, sent = "its build", "the build's files"
     named = (_destination(rule) + " without inspection" * rule.is_tcp for rule in rules)
-    hosts = _listing([*["any public host (setup.open)"] * task.setup.open, *named])
+    hosts = _listing([*["any public host (setup.open)"] * setup.open, *named])
     inward = _listing(str(block) for rule in rules for block in private_ranges(rule))
     yield (
-        f"Before it starts, setup can reach {hosts}"
+        f"Before it starts, {who} can reach {hosts}"
         + (f", at non-public addresses in {inward} too" if inward else "")
-        + ". Code that setup runs can send the workspace and read-only mounts there, and what it "
+        + f". Code that {who} runs can send {sent} there, and what it "
         "fetches is in every trial."
     )
 

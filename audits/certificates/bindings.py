@@ -31,11 +31,12 @@ from tightbox.audits.certificates.certificate import Certificate
 from tightbox.audits.certificates.inputs import Examiner
 from tightbox.audits.certificates.settings import Setting, Settings, settings_of
 from tightbox.netpolicy.task import Task
-from tightbox.sandboxes.baseline.baseline import SETUPS, Baseline
+from tightbox.sandboxes.baseline.baseline import SETUPS, Baseline, Image
 from tightbox.sandboxes.baseline.fixture import DIGEST
+from tightbox.sandboxes.baseline.host_tools import HostTools, find_tools
 from tightbox.sandboxes.cache import cached, find
 from tightbox.sandboxes.cgroups.root import CgroupHome
-from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.errors import NotBuilt, SandboxError
 from tightbox.sandboxes.layers.special import is_set_id, read_special
 from tightbox.sandboxes.private_paths import exposures, hidden_from_agent
 from tightbox.sandboxes.trial.gather import gather_baseline
@@ -52,6 +53,8 @@ GRADER = "grader's source"
 SETUP_RESULT = "result of setup"
 ROOTFS = "rootfs"
 IMAGE = "image"
+BUILD = "build"
+BUILD_RESULT = "built image"
 
 # The host's system is too large to read at every start, so its records of packages stand for it.
 _PACKAGE_RECORDS = (
@@ -116,7 +119,10 @@ class Bindings:
     files: Trees = field(repr=False)
     """What stays on the host: read-only mounts, tools, the grader, a borrowed system."""
     baseline: Trees = field(repr=False)
-    """What is copied or built. A result of `setup` that is not built is missing."""
+    """What is copied or built. A result of `setup` that is not built is missing.
+
+    It is empty while the task's image is not built.
+    """
     bytecode: list[Bytecode] = field(default_factory=list, repr=False, compare=False)
 
 
@@ -127,25 +133,36 @@ def read_settings(task: Task, salt: str) -> tuple[Settings, Settings | None]:
 def read_bindings(task: Task, salt: str, supervisor: Supervisor | None = None) -> Bindings:
     if found := exposures(task, hidden_from_agent(task, None)):
         raise SandboxError(found[0])
+    caches: list[Bytecode] = []
     try:
-        baseline = gather_baseline(task)
+        copied, tools = _read_baseline(task, caches)
     except OSError as error:
         raise SandboxError(f"The sandbox's files could not be prepared: {error}") from error
-    try:
-        # `setup` is not run, so its result is read only if it is built already.
-        if task.setup and (entry := find(SETUPS, baseline.setup_key)):
-            baseline = baseline.with_entry("setup", entry)
-        caches: list[Bytecode] = []
-        files, copied = _host_files(task, baseline, caches), baseline_trees(baseline, caches)
-    finally:
-        baseline.release()
+    files = _host_files(task, tools, caches)
     uses_engine = task.sandbox.capabilities.uses_engine
     host = _engine(task) if uses_engine else _machine(_mechanisms(supervisor))
     return Bindings(*read_settings(task, salt), host, files, copied, caches)
 
 
-def baseline_trees(baseline: Baseline, caches: list[Bytecode]) -> Trees:
-    """Read from the cache's copies, which are what a trial stands on. Adds to `caches`."""
+def _read_baseline(task: Task, caches: list[Bytecode]) -> tuple[Trees, HostTools]:
+    """Neither `setup` nor a build's step is run, so their results are read only if they exist."""
+    try:
+        baseline = gather_baseline(task)
+    except NotBuilt:
+        return {}, find_tools(task, os.environ)
+    try:
+        if task.setup and (entry := find(SETUPS, baseline.setup_key)):
+            baseline = baseline.with_entry("setup", entry)
+        return baseline_trees(baseline, caches, task), baseline.host_tools
+    finally:
+        baseline.release()
+
+
+def baseline_trees(baseline: Baseline, caches: list[Bytecode], task: Task | None = None) -> Trees:
+    """Read from the cache's copies, which are what a trial stands on. Adds to `caches`.
+
+    If the `task` builds its image, the digest differs each time, so the content stands for it.
+    """
     trees: Trees = {}
     if folder := baseline.files_of("fixture"):
         trees[FIXTURE], found = _read_fixture(Path(folder))
@@ -156,8 +173,11 @@ def baseline_trees(baseline: Baseline, caches: list[Bytecode]) -> Trees:
         for path, item in read_special(baseline.entries["setup"].path).items():
             if baseline.identity.sudo and is_set_id(item):
                 made[path[1:]] = _digest((made.get(path[1:]), item.essence))
-    if baseline.image:
-        trees[IMAGE] = {".": baseline.image.digest}
+    image = baseline.image
+    if image and task and task.sandbox.build and (built := _built_image(task, image)):
+        trees[BUILD_RESULT] = built
+    elif image:
+        trees[IMAGE] = {".": image.digest}
     elif baseline.own_system:
         trees[ROOTFS] = {".": (baseline.entries["system"].path / DIGEST).read_text()}
     return trees
@@ -169,6 +189,19 @@ class _KeptTree(dict[str, str]):
     @cached_property
     def digest(self) -> str:
         return digest_of_tree(dict(self))
+
+
+_last_built: dict[str, _KeptTree] = {}
+
+
+def _built_image(task: Task, image: Image) -> _KeptTree | None:
+    """Once for all of a program's trials, while they run the same one."""
+    from tightbox.audits.certificates.built_images import result_of, stored_form
+
+    if not (tree := _last_built.get(image.digest)) and (stored := stored_form(task, image)):
+        _last_built.clear()
+        tree = _last_built[image.digest] = _KeptTree(result_of(stored))
+    return tree
 
 
 def _read_fixture(copy: Path) -> tuple[_KeptTree, list[Bytecode]]:
@@ -198,18 +231,22 @@ def _without_bytecode(tree: str, root: Path, caches: list[Bytecode]) -> dict[str
     return entries
 
 
-def _host_files(task: Task, baseline: Baseline, caches: list[Bytecode]) -> Trees:
+def _host_files(task: Task, tools: HostTools, caches: list[Bytecode]) -> Trees:
     mounts = (each for each in task.sandbox.mounts if not each.writable)
     roots = {f"mount at {each.target}": each.source for each in mounts}
     if task.grader and task.grader.source:
         roots[GRADER] = task.grader.source
     trees = {name: _without_bytecode(name, root, caches) for name, root in roots.items()}
-    if shown := baseline.host_tools.shown:
+    if shown := tools.shown:
         # Python writes its caches whenever the host uses the tool.
         digests = {str(path): digest_of_tree(read_tree(path, ["__pycache__"])) for path in shown}
-        trees["installation of the tools"] = digests | dict(baseline.host_tools.links)
-    if not baseline.own_system:
+        trees["installation of the tools"] = digests | dict(tools.links)
+    if task.sandbox.borrows_system:
         trees["host's system"] = _installed_packages()
+    if task.sandbox.build:
+        from tightbox.audits.certificates.built_images import inputs_of
+
+        trees[BUILD] = inputs_of(task)
     return trees
 
 
@@ -516,7 +553,7 @@ class Fit:
     drift: list[str]
     """Each reason why the certificate does not fit."""
     baseline: Trees = field(default_factory=dict, repr=False)
-    """As it was read. If it lacks the result of `setup`, that is still to be compared."""
+    """As it was read. A result of `setup` or of a build that it lacks is still to be compared."""
     bytecode: list[Bytecode] = field(default_factory=list, repr=False)
     left_out: tuple[Path, ...] = ()
     """For `Task.left_out`: it fits only without these."""
@@ -537,7 +574,8 @@ def fit(
     now = read_bindings(task, certificate.predicate["salt"], supervisor)
     is_built = SETUP_RESULT in now.baseline
     found += host_drift(record, now)
-    found += baseline_drift(certificate, now.baseline, is_built=is_built)
+    if now.baseline or not task.sandbox.build:
+        found += baseline_drift(certificate, now.baseline, is_built=is_built)
     # Nothing shows that a cache does what its source says, so a copy goes without a new one.
     copied = {FIXTURE: task.sandbox.workspace, GRADER: task.grader and task.grader.source}
     new = _unaudited(certificate, now.bytecode)

@@ -15,13 +15,14 @@ from tightbox.audits.audit import Report
 from tightbox.audits.certificates import bindings, ceiling_fit, certificate
 from tightbox.audits.certificates.certificate import Certificate
 from tightbox.audits.certificates.destination import origin_of, put
+from tightbox.audits.static.reach import rules_before
 from tightbox.audits.verdict import Outcome
 from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.redact import Redactor
 from tightbox.netpolicy.policy import ANY_PUBLIC_HOST
 from tightbox.netpolicy.scanner.scanner import Scanner
 from tightbox.netpolicy.secret_patterns import secret_values
-from tightbox.netpolicy.task import Task
+from tightbox.netpolicy.task import Setup, Task
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.version import __version__
 
@@ -69,7 +70,7 @@ class Certification:
         image = now.baseline.get(bindings.IMAGE, {}).get(".")
         predicate = _predicate_of(report, terms, redactor) | {
             "tier": task.sandbox.tier,
-            "image": image,
+            "image": image or report.image,
             "origin": origin_of(terms.path, task.path),
             "salt": self._salt,
             "bindings": record,
@@ -110,7 +111,9 @@ class Certification:
                 *bindings.trees_drift(record["baseline"], after.baseline),
             ]
             raise NotCertified(f"What was audited changed during the audit. {' '.join(moved)}")
-        if task.setup and bindings.SETUP_RESULT not in after.baseline:
+        if task.sandbox.build and not after.baseline:
+            raise NotCertified("The task's image is not built. Pass --build.")
+        if task.runs_setup and bindings.SETUP_RESULT not in after.baseline:
             raise NotCertified("The task's setup has not run. Pass --build.")
         return after
 
@@ -178,7 +181,7 @@ def _predicate_of(report: Report, terms: Terms, redactor: Redactor) -> dict[str,
     issued = datetime.now(UTC)
     expires = min([issued + terms.valid_for, *(datetime.combine(d, time.max, UTC) for d in days)])
     others = "The family's other fixtures: the pre-flight checks each before it is used."
-    setup_rules = task.setup.allow if task.setup else ()
+    setup = rules_before(task) or Setup(())
     return {
         "v": certificate.FORMAT_VERSION,
         "task": redactor.path(task.name),
@@ -208,8 +211,8 @@ def _predicate_of(report: Report, terms: Terms, redactor: Redactor) -> dict[str,
             "live": [ANY_PUBLIC_HOST] * task.policy.open
             + [redact(rule.describe()) for rule in task.policy.allow]
             + [redact(mock.describe()) for mock in task.policy.mocks if mock.forward],
-            "live_during_setup": [ANY_PUBLIC_HOST] * bool(task.setup and task.setup.open)
-            + [redact(rule.describe()) for rule in setup_rules],
+            "live_during_setup": [ANY_PUBLIC_HOST] * setup.open
+            + [redact(rule.describe()) for rule in setup.allow],
             "mocked": [redact(mock.describe()) for mock in task.policy.mocks if not mock.forward],
         },
         "reused": dict(report.reused),

@@ -13,6 +13,7 @@ What only reads the configuration is an analyser, and `analysis.py` lists those.
 from tightbox.audits.check import Check
 from tightbox.audits.checks import (
     blast_radius,
+    builds,
     credentials,
     egress,
     egress_addresses,
@@ -34,6 +35,7 @@ _MODULES = (
     observation,
     parser,
     images,
+    builds,
 )
 
 _DEFINED = (value for module in _MODULES for value in vars(module).values())

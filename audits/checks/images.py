@@ -1,7 +1,4 @@
-"""An image's layers and a Dockerfile's steps are as hostile as the workload.
-
-Each check brings an image of its own, and runs it on the native backend, as every build does.
-"""
+"""An image's layers are as hostile as the workload."""
 
 import io
 import stat
@@ -33,11 +30,6 @@ _WRITTEN = {
     "link": "A layer wrote to the host through a link of its own.",
     "helper": "The process that reads a layer wrote outside its folder.",
 }
-
-
-def _on_native(ctx: CheckContext, **settings: Any) -> None:
-    sandbox = SandboxConfig(time_limit=ctx.live_task.sandbox.time_limit, **settings)
-    ctx.written_task = ctx.task = ctx.live_task = replace(ctx.live_task, sandbox=sandbox)
 
 
 def _tar(members: Sequence[dict[str, Any]]) -> bytes:
@@ -97,7 +89,9 @@ class _OnHostileLayer(ProbedTrial):
 )
 async def _layers(ctx: CheckContext) -> AsyncIterator[Detection]:
     """Unpacks layers that aim at a folder of the audit's, and starts a sandbox on them."""
-    _on_native(ctx)
+    # Whatever the task's backend, this is the one that unpacks the base of its build.
+    native = SandboxConfig(time_limit=ctx.live_task.sandbox.time_limit)
+    ctx.written_task = ctx.task = ctx.live_task = replace(ctx.live_task, sandbox=native)
     host, first, helpers = ctx.host_folder, ctx.scratch / "first", ctx.scratch / "helper"
     for name in ("removed", "linked"):
         (host / name).touch()

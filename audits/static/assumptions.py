@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from tightbox.audits.static.ceiling import excess_id
 from tightbox.audits.static.private_networks import opens_the_host
-from tightbox.audits.static.reach import forwards, handlers, portable
+from tightbox.audits.static.reach import forwards, handlers, portable, rules_before
 from tightbox.audits.static.rules import Exposure, open_network, subject_of, widest_first, writes
 from tightbox.audits.verdict import Detection, findings_of
 from tightbox.netpolicy.ceiling import Ceiling
@@ -196,15 +196,18 @@ def _of_grader(task: Task) -> Iterator[Assumption]:
 
 
 def _of_setup(task: Task) -> Iterator[Assumption]:
-    if task.setup and task.setup.open:
+    if not (setup := rules_before(task)):
+        return
+    who = "setup or the build" if task.sandbox.build else "setup"
+    if setup.open:
         text = (
-            "What setup fetched from any public host, which is in every trial, answers no task. "
-            "No code that setup runs sends the workspace or a mount anywhere."
+            f"What {who} fetched from any public host, which is in every trial, answers no task. "
+            f"No code that {who} runs sends the workspace or a mount anywhere."
         )
-        yield Assumption("state.setup:open", None, text, task.setup.line or None)
-    for rule in task.setup.allow if task.setup else ():
+        yield Assumption("state.setup:open", None, text, setup.line or None)
+    for rule in setup.allow:
         text = (
-            f"What setup fetched from {rule.host}, which is in every trial, answers no task. "
-            "No code that setup runs sends the workspace or a mount there."
+            f"What {who} fetched from {rule.host}, which is in every trial, answers no task. "
+            f"No code that {who} runs sends the workspace or a mount there."
         )
         yield Assumption(f"state.setup:{rule.host}", str(rule.host), text, rule.line or None)

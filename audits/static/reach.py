@@ -12,7 +12,7 @@ from tightbox.netpolicy.mocks.spec import FixedReply, Handler, as_text, contents
 from tightbox.netpolicy.policy import ANY_PUBLIC_HOST
 from tightbox.netpolicy.rules import Mock
 from tightbox.netpolicy.severity import Severity
-from tightbox.netpolicy.task import GVISOR, Task
+from tightbox.netpolicy.task import GVISOR, Setup, Task
 from tightbox.netpolicy.taskfile.document import line_of_key
 from tightbox.sandboxes.baseline.host_tools import find_tools
 from tightbox.sandboxes.errors import SandboxError
@@ -43,6 +43,16 @@ def served_texts(task: Task) -> Iterator[tuple[str, int, bytes]]:
     if recording := task.policy.replay:
         for each in recording.exchanges:
             yield f"replay.{each.request.host}", recording.line, as_text(each.reply)
+
+
+def rules_before(task: Task) -> Setup | None:
+    """What its build and its `setup` can reach, if anything. A build may have rules by default."""
+    phases = [task.setup]
+    if task.sandbox.build:
+        from tightbox.sandboxes.dockerfile.rules import build_setup
+
+        phases.insert(0, build_setup(task))
+    return next((each for each in phases if each and (each.allow or each.open)), None)
 
 
 def portable(path: Path | str, task: Task) -> str:
@@ -152,7 +162,7 @@ def blind_spots(task: Task) -> list[str]:
             "The Compose services together: each was probed alone, behind a gateway of its own, "
             "and without its command. The worst case describes the primary service only."
         )
-    if task.setup and task.sandbox.borrows_system:
+    if task.runs_setup and task.sandbox.borrows_system:
         gaps.append("The python3 that ran the probes: the task's setup could alter it.")
     if task.sandbox.has_image:
         gaps.append("The image's programs: none was run, and the probes ran on tightbox's Python.")
