@@ -110,7 +110,7 @@ SANDBOX = {
     "tools": Key([TEXT], "These programs on your `PATH` appear inside (native only)."),
     "services": Key([SERVICE], "These services start inside, before the agent."),
     "image": Key(TEXT, "The image to run: a registry's, `oci:FOLDER` or `docker-archive:FILE`."),
-    "build": Key(TEXT, "Docker builds this folder's Dockerfile instead."),
+    "build": Key(TEXT, "This folder's Dockerfile is built instead, under the rules of `setup`."),
     "runtime": Key(("runc", "runsc"), "Docker uses this runtime (`runsc` is gVisor).", "runc"),
 }
 

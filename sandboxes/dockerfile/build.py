@@ -30,6 +30,7 @@ from tightbox.sandboxes.dockerfile.records import Layers
 from tightbox.sandboxes.dockerfile.rules import build_setup, check_base, check_may_build
 from tightbox.sandboxes.dockerfile.steps import Copy, Download, Inline, Mount, Run, Stage
 from tightbox.sandboxes.dockerfile.tar import member, packed
+from tightbox.sandboxes.dockerfile.words import Refused
 from tightbox.sandboxes.errors import NotBuilt
 from tightbox.sandboxes.images.image import StoredImage
 from tightbox.sandboxes.images.sources import get_image
@@ -166,10 +167,13 @@ class Builder:
         bases = {f"base {name}": image.id for name, image in self._plan.bases.items()}
         return {"dockerfile": digest_parts(self._text), "context": digest_parts(copied), **bases}
 
+    def _visible(self, path: Path) -> Path:
+        if any(path.resolve().is_relative_to(each) for each in self._hidden):
+            raise Refused(f"{path} is one of the files that no sandbox may see. Move it.")
+        return path.resolve()
+
     def _read(self, file: Path) -> str:
-        if any(file.resolve().is_relative_to(each) for each in self._hidden):
-            raise BuildError(f"{file} is one of the files that no sandbox may see. Move it.")
-        if not file.is_file():
+        if not self._visible(file).is_file():
             raise BuildError(f"{file} is missing, or is not a plain file.")
         if file.stat().st_size > _MAX_TEXT:
             raise BuildError(f"{file} is over 4 MiB long.")
@@ -180,7 +184,7 @@ class Builder:
     def _base(self, name: str) -> StoredImage:
         check_base(self._task, name)
         if local := LocalImage.parse(name):
-            name = str(replace(local, path=str((self._folder / local.path).resolve())))
+            name = str(replace(local, path=str(self._visible(self._folder / local.path))))
         return self._find_base(name)
 
     def _layers(self, stage: Stage) -> Layers:

@@ -55,9 +55,9 @@ def select(source: Source, written: str, step: Copy) -> Iterator[Match]:
         if not (item := source.item(real)):
             if not is_literal:
                 continue
-            is_context = isinstance(source, Context)
-            why = source.why_missing(real) if is_context else "is not among that stage's files"
-            raise Refused(f"{written} {why}.")
+            if isinstance(source, Context):
+                raise Refused(f"{written} {source.why_missing(real)}.")
+            raise Refused(f"{written} is not among that stage's files.")
         picked = []
         if step.keeps_parents:
             parts, name = path.split("/")[1:], ""
@@ -90,7 +90,7 @@ def _glob(source: Source, path: str, names: list[str], step: Copy) -> Iterator[s
 
 
 def _beneath(source: Source, top: str, name: str, below: str, excluded: Patterns) -> list[Picked]:
-    picked = []
+    picked: list[Picked] = []
     for path in (f"{below}/{each}" for each in source.names(top + below)):
         if item := source.item(top + path):
             inner = _beneath(source, top, name, path, excluded) if item.kind == FOLDER else []

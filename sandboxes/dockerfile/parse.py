@@ -85,7 +85,8 @@ def parse(text: str, file: str) -> list[Instruction]:
     lines = [each.removesuffix("\r") for each in text.removeprefix("\ufeff").split("\n")]
     escape, number, found = _escape(lines, file), 0, []
     while number < len(lines):
-        start, parts = number + 1, []
+        start = number + 1
+        parts: list[str] = []
         while number < len(lines):
             line, number = lines[number], number + 1
             if line.lstrip()[:1] in ("", "#"):

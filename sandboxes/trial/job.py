@@ -119,6 +119,7 @@ class Job:
         stdin: bytes | None = b"",
         timeout: float | None = None,
         keeps_all: bool = True,
+        on_output: Callable[[bytes], None] | None = None,
     ) -> Self:
         """With no `kind` it is not recorded. With `stdin` None its input is open until it ends."""
 
@@ -129,6 +130,7 @@ class Job:
             room = trial.limits.output if keeps_all else trial.limits.streamed_output
             job = cls(trial, process, record, room)
             job.outputs.max_kept = None if keeps_all else KEPT_TAIL
+            job.outputs.listener = on_output
             job.finished = job._spawn(job._follow(timeout))
             if stdin is None:
                 job.finished.add_done_callback(lambda _: os.close(process.stdin))

@@ -50,11 +50,7 @@ class UnattendedTrial(BaseTrial):
         self, command: Command, on_output: Callable[[bytes], None] | None
     ) -> str | None:
         """Runs it. Unless it succeeds, returns how it ended and what it printed last."""
-        job = await Job.start(self, command, "setup", keeps_all=False)
-        job.outputs.listener = on_output
-        if on_output:
-            # What a quick command printed before anyone listened.
-            on_output(b"".join(job.outputs.kept.values()))
+        job = await Job.start(self, command, "setup", keeps_all=False, on_output=on_output)
         result = await job.wait()
         self._ending.exit_code = result.exit_code
         if not result.exit_code:
