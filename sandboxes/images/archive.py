@@ -26,7 +26,8 @@ MAX_MEMBERS = 2_000_000
 
 NOBODY = 65534
 _LATEST = 2**33
-_MAX_HEADER = 16 * MIB
+# Headers are slow to parse. The second figure also bounds all that they take beyond the first.
+_USUAL_HEADER, _MAX_HEADER = 8192, 16 * MIB
 # tarfile applies a global header to every member again. Real ones hold one comment.
 _MAX_GLOBAL_HEADER = 512
 _MAX_LINK = 4095
@@ -57,7 +58,7 @@ def members_of(blob: io.BufferedReader, layer: PackedLayer) -> Iterator[Member]:
     with _as_image_error(layer):
         stream = _Forward(decompressed(blob))
         with tarfile.open(fileobj=cast(IO[bytes], stream), mode="r:", encoding="utf-8") as archive:
-            size = 0
+            size = headers = start = 0
             for number, info in enumerate(iter(archive.next, None)):
                 # Otherwise it remembers every header.
                 archive.members.clear()  # type: ignore[attr-defined]
@@ -65,7 +66,8 @@ def members_of(blob: io.BufferedReader, layer: PackedLayer) -> Iterator[Member]:
                     raise ImageError(f"it has over {MAX_MEMBERS:,} files")
                 if info.size < 0 or (size := size + info.size) > MAX_BYTES:
                     raise ImageError(f"its files come to over {size_text(MAX_BYTES)}")
-                if len(str(archive.pax_headers)) > _MAX_GLOBAL_HEADER:
+                headers, start = headers + stream.tell() - start - _USUAL_HEADER, archive.offset
+                if headers > _MAX_HEADER or len(str(archive.pax_headers)) > _MAX_GLOBAL_HEADER:
                     raise MemoryError
                 yield _member(archive, info, layer)
         # tarfile takes a damaged header for the end.

@@ -40,6 +40,7 @@ def test_headers_that_would_cost_too_much_are_refused():
     causes = {
         with_global_header({f"key{number}": "v" for number in range(100)}): "headers are too large",
         large.tobuf(): "headers are too large",
+        layer(dict.fromkeys("abc", file(pax_headers={"a": "b" * 6 * 2**20}))): "too large",
         layer({"a": file("xx", pax_headers=holes)}): "not whole blocks",
         layer({"a": symlink("b" * 4096)}): "over 4095 bytes",
     }
