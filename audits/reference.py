@@ -34,7 +34,7 @@ def _has_own_files(task: Task) -> bool:
 def _has_more_layers(task: Task) -> bool:
     sandbox = task.sandbox
     is_writable = any(mount.writable for mount in sandbox.mounts)
-    return _has_own_system(task) or any((task.setup, is_writable, sandbox.tools))
+    return _has_own_system(task) or any((task.runs_setup, is_writable, sandbox.tools))
 
 
 def _has_grader_in_fixture(task: Task) -> bool:

@@ -49,7 +49,7 @@ def _hostile_layers(host: Path, marker: str) -> list[bytes]:
         {"name": name, "type": tarfile.SYMTYPE, "linkname": str(host)}
         for name in ("out", *_MOUNT_POINTS)
     ]
-    files = [
+    files: list[dict[str, Any]] = [
         {"name": f"../{host.name}/path"},
         {"name": "out/link"},
         {"name": f"out/{WHITEOUT}removed"},

@@ -26,7 +26,6 @@ from tightbox.sandboxes.docker.spec import CAPABILITIES, HIDDEN, READ_ONLY, Plan
 from tightbox.sandboxes.spec import Bind, SandboxSpec
 from tightbox.sandboxes.trial.lifecycle import BaseTrial
 from tightbox.system.ipc import Channel
-from tightbox.system.layout import WORKSPACE
 
 _SHOWN_ON_GVISOR = (native.NoGateway, native.NestedNamespaces, native.MadeUpDisk)
 
@@ -137,6 +136,6 @@ def _with(plan: Plan, kind: type[GuestConfig] | None = None, **fields: Any) -> P
 
 
 def _loosened(plan: Plan, **settings: Any) -> Plan:
-    has_workspace = WORKSPACE in plan.guest.mounts
-    volumes = [] if has_workspace else [{"Type": "tmpfs", "Target": WORKSPACE}]
+    workspace = plan.guest.spec.workspace
+    volumes = [] if workspace in plan.guest.mounts else [{"Type": "tmpfs", "Target": workspace}]
     return replace(plan, image=empty_image(connect()), volumes=volumes, more=settings)
