@@ -219,7 +219,7 @@ class SandboxSpec:
     """Each link's path, and where it leads."""
     limits: ResolvedLimits = field(default_factory=ResolvedLimits)
     folders: tuple[str, ...] = ()
-    """Made in a container whose image lacks them."""
+    """Made if the image lacks them."""
     set_id: tuple[tuple[str, str, int], ...] = ()
     """The set-id files of `lowers`, whose copies lack those bits: layer, path inside and mode."""
     own_stores: tuple[tuple[str, str], ...] = ()

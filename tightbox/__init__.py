@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from tightbox.api.async_sandbox import AsyncService as AsyncService
     from tightbox.api.async_sandbox import Change as Change
     from tightbox.api.async_sandbox import Chunk as Chunk
+    from tightbox.api.compose import load_compose as load_compose
     from tightbox.api.runtime import configure as configure
     from tightbox.api.sync_sandbox import Job as Job
     from tightbox.api.sync_sandbox import Sandbox as Sandbox
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
     from tightbox.netpolicy.errors import TaskError as TaskError
     from tightbox.netpolicy.taskfile.ceiling import load_ceiling as load_ceiling
     from tightbox.netpolicy.taskfile.load import load_task as load_task
-    from tightbox.sandboxes.compose.to_task import load_compose as load_compose
     from tightbox.sandboxes.errors import SandboxError as SandboxError
     from tightbox.sandboxes.errors import SetupError as SetupError
     from tightbox.sandboxes.errors import SnapshotError as SnapshotError
@@ -45,6 +45,7 @@ else:
         "api.async_sandbox": "AsyncJob AsyncSandbox AsyncService Change Chunk",
         "api.runtime": "configure",
         "api.sync_sandbox": "Job Sandbox",
+        "api.compose": "load_compose",
         "audits.preflight": "Preflight preflight",
         "batches.batch": "Batch",
         "batches.results": "BatchSummary TrialResult",
@@ -53,7 +54,6 @@ else:
         "netpolicy.errors": "TaskError",
         "netpolicy.taskfile.ceiling": "load_ceiling",
         "netpolicy.taskfile.load": "load_task",
-        "sandboxes.compose.to_task": "load_compose",
         "sandboxes.errors": "SandboxError SetupError SnapshotError TrialEnded",
         "sandboxes.trial.job": "ExecResult",
         "sandboxes.snapshots": "Snapshot find_snapshot list_snapshots remove_snapshot",

@@ -14,12 +14,12 @@ _OFF = ("false", "no", "off")
 _READ = """
     build cap_drop command container_name cpus depends_on deploy entrypoint env_file environment
     expose extra_hosts healthcheck hostname image links mem_limit network_mode networks pids_limit
-    platform profiles restart runtime scale security_opt stdin_open tmpfs tty user volumes
-    working_dir
+    platform profiles pull_policy restart runtime scale security_opt stdin_open tmpfs tty user
+    volumes working_dir
 """
 # What these ask for is so already, or concerns only Compose's own commands.
 _NEEDLESS = """
-    annotations attach develop init labels logging mem_reservation memswap_limit pull_policy
+    annotations attach develop init labels logging mem_reservation memswap_limit
     shm_size stop_grace_period stop_signal
 """
 _PRIVATE_BY_DEFAULT = ("cgroup", "ipc")

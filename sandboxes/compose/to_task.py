@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
 from itertools import combinations
@@ -13,7 +13,9 @@ from tightbox.netpolicy.errors import TaskError
 from tightbox.netpolicy.secret_patterns import secret_values
 from tightbox.netpolicy.task import (
     DEFAULT_TIME_LIMIT,
+    ENGINE_FIRST,
     GVISOR,
+    LOCAL,
     ComposeService,
     SandboxConfig,
     Task,
@@ -26,7 +28,7 @@ from tightbox.sandboxes.compose.project import Project, load_project
 from tightbox.sandboxes.compose.reader import Value
 from tightbox.sandboxes.compose.refusals import Refusals, as_node, refuse_keys
 from tightbox.sandboxes.compose.services import Storage, sandbox_of, service_of
-from tightbox.system.layout import WORKSPACE
+from tightbox.system.layout import KERNEL_FOLDERS, WORKSPACE
 from tightbox.system.paths import is_within
 
 _RULES_KEY = "x-tightbox"
@@ -43,9 +45,9 @@ _NETWORK_CAUSES = {
     "ipam": _FIXED_ADDRESS,
 }
 _NOT_FOR_COMPOSE = {
-    "setup": "is for a task file. Put its steps in the image.",
     "grader": "is for a task file. Use a scorer.",
 }
+_NOT_FOR_BUILDS = {"run": "is for a task file. Put its steps in the image."}
 
 type _Services = Mapping[str, ComposeService]
 
@@ -56,11 +58,12 @@ def load_compose(
     *,
     time_limit: float = DEFAULT_TIME_LIMIT,
     sudo: bool = False,
+    suits_host: Callable[[SandboxConfig], bool] = lambda _: False,
 ) -> Task:
     """Return the task, or raise `TaskError` with every problem that was found.
 
     `variables` are filled in beside the caller's own. `time_limit` and `sudo` hold unless the file
-    has its own.
+    has its own. A service that needs no engine runs natively, if it `suits_host`.
     """
     given = dict(variables or {})
     whole = _load(Path(path), {**os.environ, **given})
@@ -90,14 +93,45 @@ def load_compose(
     services[primary.name] = replace(primary, sandbox=None)
     ordered = _in_starting_order(project, services, refusals)
     with refusals.collect_errors():
-        task = _with_rules(project.root[_RULES_KEY], primary, file, refusals)
-        _refuse_hidden_files(task, storages[primary.name], refusals)
+        task = _with_rules(project, primary, file, refusals)
+        _refuse_hidden_files(task, primary, storages[primary.name], refusals)
         if task.policy.allow or task.policy.open:
             _refuse_cut_off_services(project, refusals)
+    local = [name for name, each in project.services.items() if refusals.read(each, _is_local, 0)]
     refusals.raise_any()
     digest = digest_of({"rules": task.digest, "services": ordered}, file.parent)
-    sandbox = replace(task.sandbox, host_inputs=_host_inputs(whole, given))
+    # These follow from the file, so they are no part of its digest.
+    sandbox = replace(
+        _as_its_service(task.sandbox, primary), host_inputs=_host_inputs(whole, given)
+    )
+    if not _needs_engine(project, sandbox) and suits_host(sandbox):
+        sandbox = replace(sandbox, backend="native", runtime=None, lookup=ENGINE_FIRST)
+    if primary.name in local:
+        sandbox = replace(sandbox, lookup=LOCAL)
+    ordered = tuple(
+        replace(e, sandbox=replace(e.sandbox, lookup=LOCAL)) if e.sandbox and e.name in local else e
+        for e in ordered
+    )
     return replace(task, sandbox=sandbox, compose=ordered, digest=digest)
+
+
+def _as_its_service(sandbox: SandboxConfig, service: ComposeService) -> SandboxConfig:
+    """The service's user owns the planted files, and its folder is the workspace."""
+    if service.user:
+        sandbox = replace(sandbox, user=service.user, insists_on_root=service.user == "root")
+    if (folder := service.working_dir or "/") != "/" and not is_within(folder, *KERNEL_FOLDERS):
+        sandbox = replace(sandbox, workdir=folder)
+    return sandbox
+
+
+def _needs_engine(project: Project, sandbox: SandboxConfig) -> bool:
+    first, *others = project.services.values()
+    return bool(others or first["runtime"] or sandbox.volumes or sandbox.tmpfs)
+
+
+def _is_local(service: Value) -> bool:
+    """Such a name must never be taken for a registry's image."""
+    return service["x-local"].flag() or service["pull_policy"].text() == "never"
 
 
 def _load(path: Path, environment: Mapping[str, str]) -> Project:
@@ -240,8 +274,9 @@ def _allow_sudo(
             services[name] = replace(service, sandbox=replace(service.sandbox, sudo=True))
 
 
-def _with_rules(rules: Value, primary: ComposeService, file: Path, refusals: Refusals) -> Task:
+def _with_rules(project: Project, primary: ComposeService, file: Path, refusals: Refusals) -> Task:
     assert primary.sandbox
+    rules = project.root[_RULES_KEY]
     entries = dict(rules.entries())
     for key in _NOT_FOR_COMPOSE.keys() & entries.keys():
         refusals.add(entries.pop(key), f"{_RULES_KEY}.{key} {_NOT_FOR_COMPOSE[key]}")
@@ -251,8 +286,17 @@ def _with_rules(rules: Value, primary: ComposeService, file: Path, refusals: Ref
     # Planted files are for their owner alone.
     if "credentials" in entries and re.fullmatch(r"[a-z_][a-z0-9_.-]*", primary.user or ""):
         sandbox = replace(sandbox, user=str(primary.user))
+    build = sandbox.build
+    if setup := entries.get("setup"):
+        where = f"{_RULES_KEY}.setup"
+        refusals.only(setup, where, ("allow", "deny", "open", "limits"), _NOT_FOR_BUILDS)
+        if not (setup["run"] or any(each["build"] for each in project.services.values())):
+            refusals.add(setup, f"{where} has the rules of builds, and no service has one.")
+        # They may be for another service's.
+        sandbox = replace(sandbox, build=build or file.parent)
     with as_node(rules.holding({"version": rules.holding("1")} | entries), _RULES_KEY) as node:
-        return read_task(node, file, sandbox)
+        task = read_task(node, file, sandbox)
+    return replace(task, sandbox=replace(task.sandbox, build=build))
 
 
 def _with_limits(sandbox: SandboxConfig, value: Value) -> SandboxConfig:
@@ -267,9 +311,12 @@ def _with_limits(sandbox: SandboxConfig, value: Value) -> SandboxConfig:
     return replace(sandbox, time_limit=seconds, limits=limits)
 
 
-def _refuse_hidden_files(task: Task, storage: Storage, refusals: Refusals) -> None:
+def _refuse_hidden_files(
+    task: Task, primary: ComposeService, storage: Storage, refusals: Refusals
+) -> None:
     for spec in task.credentials:
-        path = os.path.join(WORKSPACE, re.sub("^~", task.sandbox.home, spec.file or "/"))
+        file = re.sub("^~", task.sandbox.home, spec.file or "/")
+        path = os.path.join(primary.working_dir or WORKSPACE, file)
         for target, place in storage.places.items():
             if is_within(path, target):
                 cause = f"The credential {spec.name} cannot be planted in {target}. Move one."

@@ -59,10 +59,6 @@ class DockerClient:
         disk = {"disk": WATCHED} if self.info.get("Driver") in _OVERLAYS else {}
         return dict.fromkeys([*limits, "pause"], "docker") | disk
 
-    def new_client(self) -> Any:
-        """For its caller to change, and to close."""
-        return docker.APIClient(self.address, self.api.api_version, _SECONDS_TO_ANSWER)
-
     def require_runtime(self, name: str) -> None:
         if name not in self.info["Runtimes"]:
             raise SandboxError(

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.spec import MIB
-from tightbox.system.syscalls import closing_fd, file_system_type, unescape_mount_path
+from tightbox.system.syscalls import closing_fd, file_system_type, syscall, unescape_mount_path
 
 SMALL_FILE = MIB
 
@@ -22,6 +22,9 @@ _XFS_MAGIC = 0x58465342
 # XFS sets aside up to twice a growing file's size beyond its end, and takes that back later.
 _XFS_EXCESS = 3
 _GONE = (FileNotFoundError, NotADirectoryError, ProcessLookupError)
+_KCMP_FILES = 2
+# Its start and end, then its file's device and inode.
+_DELETED_AREA = re.compile(rb"^(\w+)-(\w+) \S+ \w+ (\S+ \d+) .* \(deleted\)$", re.MULTILINE)
 _IN_FLIGHT = re.compile(rb"^scm_fds:\s*[1-9]", re.MULTILINE)
 
 
@@ -120,19 +123,34 @@ class DiskMeter:
 
     def _held_by(self, pid: int) -> Iterator[os.stat_result]:
         # A thread can have descriptors of its own, and outlive the first.
-        has_memory = False
-        for thread in _names(f"/proc/{pid}/task"):
-            folder = f"/proc/{thread}"
+        last, areas = 0, None
+        for thread in map(int, _names(f"/proc/{pid}/task")):
+            if last and _share_descriptors(last, thread):
+                continue
+            last, folder = thread, f"/proc/{thread}"
             for fd in _names(f"{folder}/fd"):
                 with suppress(OSError):
                     yield (status := os.stat(f"{folder}/fd/{fd}"))
                     if stat.S_ISSOCK(status.st_mode) and not self._has_in_flight:
                         with open(f"{folder}/fdinfo/{fd}", "rb") as file:
                             self._has_in_flight = bool(_IN_FLIGHT.search(file.read()))
-            for area in () if has_memory else _names(f"{folder}/map_files"):
-                has_memory = True
-                with suppress(OSError):
-                    yield os.stat(f"{folder}/map_files/{area}")
+            if areas is None and (maps := _maps(folder)):
+                areas = {file: area for *area, file in _DELETED_AREA.findall(maps)}
+                for start, end in areas.values():
+                    with suppress(OSError):
+                        yield os.stat(f"{folder}/map_files/{int(start, 16):x}-{int(end, 16):x}")
+
+
+def _share_descriptors(first: int, second: int) -> bool:
+    with suppress(OSError):
+        return syscall("kcmp", first, second, _KCMP_FILES, 0, 0) == 0
+    return False
+
+
+def _maps(folder: str) -> bytes:
+    with suppress(OSError), open(f"{folder}/maps", "rb") as file:
+        return file.read()
+    return b""
 
 
 def _names(folder: str) -> list[str]:

@@ -88,11 +88,12 @@ class ContainerLauncher(Launcher):
 
     def _apply_limits(self, command: Command, key: int) -> None:
         Launcher._apply_limits(self, command, key)
-        if _MuxChannel.max_file_size is not None:
-            limit_file_size([0], _MuxChannel.max_file_size)
         # PID 1 shares the cgroup, and must be the last that the kernel kills for memory.
         with suppress(OSError):
             syscalls.write_proc("self/oom_score_adj", "1000")
+        # After that, which gVisor would count as a write to a file.
+        if _MuxChannel.max_file_size is not None:
+            limit_file_size([0], _MuxChannel.max_file_size)
         self._drop_capabilities()
 
     def _drop_capabilities(self) -> None:
@@ -179,7 +180,7 @@ def _place_files(config: GuestConfig, stream: BinaryIO) -> ContainerReady:
     if isinstance(spec, GraderSpec):
         file_times.restore(config.times, spec.workspace, mounts)
         for volume, original in config.copies.items():
-            copy_tree(original, volume, left_out=mounts)
+            copy_tree(original, volume, left_out=mounts, only_readable=True)
         _CopySanitiser(spec, config.layer).sanitise()
         with open(REPORT, "rb") as file:
             report = json.load(file)

@@ -1,7 +1,4 @@
-"""Finds or builds a task's image, keeps it in the baselines' cache, and adds the workspace to it.
-
-A build is its author's code, and no proxy sees it. A task file's has no network. One with a recipe
-comes from Docker's own formats, and has the network that `docker build` would give it.
+"""Finds a task's image in the engine, keeps it in the baselines' cache, and adds the workspace.
 
 The cache's entry for an image holds its listing, its settings, and in `BASE` its accounts and any
 workspace of its own.
@@ -10,22 +7,15 @@ workspace of its own.
 import hashlib
 import io
 import json
-import re
 import stat
 import tarfile
 import tempfile
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from concurrent.futures import CancelledError, Future
-from contextlib import closing, suppress
+from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from docker.types import CancellableStream
-from urllib3.exceptions import ProtocolError
-
-from tightbox.evidence.text import printable
-from tightbox.netpolicy.task import Recipe, Task
+from tightbox.netpolicy.task import Task
 from tightbox.sandboxes.baseline.baseline import SETUPS, Image, digest_parts
 from tightbox.sandboxes.baseline.copies import BASE
 from tightbox.sandboxes.baseline.fixture import DIGEST
@@ -35,14 +25,13 @@ from tightbox.sandboxes.cache import FILES, Entry, cached, discard, find
 from tightbox.sandboxes.docker.client import DockerClient, connect, failing_as
 from tightbox.sandboxes.docker.diff import Member, archive_of, own_additions
 from tightbox.sandboxes.errors import SandboxError
-from tightbox.sandboxes.images.image import Settings
+from tightbox.sandboxes.images.image import Repairs, Settings
 from tightbox.sandboxes.layers import layer
 from tightbox.sandboxes.layers.layer import FILE, FOLDER, GONE, LISTING, Item, Layer, TreeWriter
 from tightbox.sandboxes.layers.special import write_special
 from tightbox.sandboxes.manifest import write_manifest
 from tightbox.sandboxes.userns import Identity
 from tightbox.system.paths import is_within
-from tightbox.system.trees import list_files, version_of
 
 SETUP_IMAGE = "image"
 """A file in the cached result of `setup`, with the id of the image that it made."""
@@ -53,18 +42,6 @@ _LAYOUT = 3
 _SETTINGS = "settings.json"
 _EMPTY = "tightbox-empty:1"
 _TABLES = ("/etc/passwd", "/etc/group")
-
-_FLAGS = re.IGNORECASE | re.MULTILINE
-_FROM = re.compile(r"^\s*FROM\s+(?:--\S+\s+)*(\S+)(?:\s+AS\s+(\S+))?", _FLAGS)
-_ARG = re.compile(r"^\s*ARG\s+(\w+)(?:=(\S*))?", _FLAGS)
-_VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::-([^${}]*))?\})")
-_BUILDKIT = re.compile(
-    r"^\s*(?:RUN\s+--|(?:RUN|COPY)\s+<<|(?:COPY|ADD)(?:\s+--\S+)*?\s+--(?:chmod|link)"
-    # Further along a line, << is a heredoc only if a later line ends it.
-    r"|RUN\s.*?<<-?[\"']?(\w+)[\"']?(?=(?s:.*)^\s*\1$))",
-    _FLAGS,
-)
-_ELSEWHERE = "run docker build yourself and name the image."
 
 
 def cached_image(task: Task, left_out: Collection[Path]) -> Entry:
@@ -224,112 +201,16 @@ def _add_workspace(
             engine.commit(container, REPOSITORY, tag)
 
 
-def image_for(
-    task: Task, left_out: Collection[Path], given_up: Future[None] | None = None
-) -> dict[str, Any]:
-    """As the engine describes it. Blocks. A build is broken off once `given_up` is done."""
+def image_for(task: Task, left_out: Collection[Path]) -> dict[str, Any]:
+    """As the engine describes it. Blocks. A name that the engine has means the engine's image."""
     engine, config = connect(), task.sandbox
-    if not config.build:
-        return _require(engine, str(config.image))[0]
-    if task.ceiling and not task.ceiling.allows_build([task.path]):
-        raise SandboxError(
-            f"{task.path}: a Dockerfile can make the engine fetch from anywhere, so under a "
-            "ceiling sandbox.build is refused. Build the image, and name it in sandbox.image, or "
-            f"have {task.ceiling.describe()} say sandbox.build: true."
-        )
-    if shown := next((each for each in left_out if each.is_relative_to(config.build)), None):
-        raise SandboxError(f"sandbox.build holds {shown}, which no sandbox may see. Move one.")
-    return _require(engine, _built(engine, config.build, config.recipe, given_up or Future()))[0]
+    if not (config.build or config.image_path) and (found := engine.find_image(str(config.image))):
+        return found
+    from tightbox.sandboxes.docker.transfer import find_stored, loaded
+    from tightbox.sandboxes.dockerfile.build import built_image
 
-
-def bases_of(instructions: str, recipe: Recipe | None) -> Iterator[str]:
-    """The images that `FROM` names. With no recipe, not those that depend on a variable."""
-    first, given = _FROM.search(instructions), dict(recipe.args if recipe else ())
-    values: dict[str, str] = {}
-
-    def filled(text: str) -> str:
-        return _VARIABLE.sub(lambda use: values.get(use[1] or use[2]) or use[3] or use[0], text)
-
-    for name, default in _ARG.findall(instructions[: first.start() if first else 0]):
-        values[name] = given.get(name, filled(default.strip("\"'")))
-    stages = {"scratch"}
-    for written, stage in _FROM.findall(instructions):
-        base = filled(written).strip("\"'") if recipe else written
-        if base.lower() not in stages and "$" not in base:
-            yield base
-        stages.add(stage.lower())
-        if recipe and recipe.target and recipe.target.lower() in stages:
-            return
-
-
-def _require(engine: DockerClient, *names: str) -> list[dict[str, Any]]:
-    found = {name: engine.find_image(name) or {} for name in names}
-    if missing := [name for name, image in found.items() if not image]:
-        raise SandboxError(
-            f"The Docker engine has no image {', '.join(missing)}, and tightbox pulls none. Run: "
-            + " && ".join(f"docker pull {name}" for name in missing)
-        )
-    return [found[name] for name in names]
-
-
-def _built(engine: DockerClient, folder: Path, own: Recipe | None, given_up: Future[None]) -> str:
-    recipe = own or Recipe(is_offline=True)
-    text = (folder / recipe.dockerfile).read_text("utf-8-sig", errors="replace")
-    instructions = re.sub(r"\\[ \t]*\n\s*", " ", re.sub(r"(?m)^\s*#.*\n", "", text))
-    failure = f"{folder / recipe.dockerfile} could not be built"
-    # Before the bases are read: a heredoc may hold Python's "from".
-    if found := _BUILDKIT.search(instructions):
-        words = printable(found[0].strip())
-        raise SandboxError(f'{failure}: "{words}" needs BuildKit. Rewrite it, or {_ELSEWHERE}')
-    bases = [each["Id"] for each in _require(engine, *bases_of(instructions, own))]
-    bases += [repr(own)] * bool(own)
-    name = f"tightbox-build:{version_of(folder, bases, list_files(folder))}"
-    if engine.find_image(name):
-        return name
-    with failing_as(failure):
-        steps = _steps(engine, folder, recipe, name, given_up)
-    if given_up.done():
-        raise CancelledError
-    if errors := [step["error"] for step in steps if "error" in step]:
-        printed = " ".join("".join(step.get("stream", "") for step in steps).split())
-        may_be_offline = not own and "non-zero code" in errors[0]
-        hint = f" Its steps have no network: fetch in setup, or {_ELSEWHERE}" * may_be_offline
-        ending = printable(printed[-400:], 800)
-        raise SandboxError(f"{failure}: {errors[0].strip()}. It ended with: {ending}.{hint}")
-    return name
-
-
-def _steps(
-    engine: DockerClient, folder: Path, recipe: Recipe, name: str, given_up: Future[None]
-) -> list[dict[str, Any]]:
-    # The engine ends a build, and removes its container, when the client hangs up. The client
-    # shows the connection only to a hook, so the build has a client of its own.
-    with closing(engine.new_client()) as api:
-        responses: list[object] = []
-        api.hooks["response"].append(lambda response, **_: responses.append(response))
-        steps = api.build(
-            str(folder),
-            name,
-            forcerm=True,
-            rm=True,
-            decode=True,
-            network_mode="none" if recipe.is_offline else None,
-            dockerfile=recipe.dockerfile,
-            buildargs=dict(recipe.args),
-            target=recipe.target,
-        )
-        stream = CancellableStream(steps, responses[-1])
-
-        def hang_up(_: object) -> None:
-            # The build may be ending by itself.
-            with suppress(OSError, AttributeError):
-                stream.close()
-
-        given_up.add_done_callback(hang_up)
-        try:
-            # Not through `stream`, which would take the engine's refusal for the end.
-            return list(steps)
-        except (OSError, ProtocolError):
-            if given_up.done():
-                return []
-            raise
+    find, repairs = partial(find_stored, task), Repairs()
+    while True:
+        image = built_image(task, left_out, find) if config.build else find(str(config.image))
+        with repairs:
+            return loaded(engine, image)

@@ -435,6 +435,9 @@ def _place_own_files(spec: SandboxSpec, layers: Mapping[str, int]) -> None:
     replace_own_stores(spec.own_stores)
     for path in (*(tool.target for tool in spec.tools), *dict(spec.links)):
         make_reachable(path)
+    for folder in spec.folders:
+        if not os.path.lexists(folder):
+            os.makedirs(folder)
     for path, destination in spec.links:
         clear(path)
         os.symlink(destination, path)

@@ -8,20 +8,18 @@ from __future__ import annotations
 import asyncio
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from tightbox.netpolicy.severity import Severity
 from tightbox.netpolicy.task import ComposeService, Condition, Service
 from tightbox.sandboxes.backend import SECONDS_TO_COME_UP
 from tightbox.sandboxes.errors import SandboxError, SetupError
+from tightbox.sandboxes.native.backend import NativeBackend
 from tightbox.sandboxes.private_paths import check_privacy
+from tightbox.sandboxes.programs import ServiceBackend
 from tightbox.sandboxes.trial.job import ExecResult, Job, command_for, describe_output
 from tightbox.sandboxes.trial.lifecycle import BaseTrial
 from tightbox.sandboxes.trial.plan import environment, spec_for
 from tightbox.sandboxes.trial.setup import Preparation
-
-if TYPE_CHECKING:
-    from tightbox.sandboxes.docker.compose import ComposeBackend
 
 _FIRST_PAUSE, _MAX_PAUSE = 0.02, 0.5
 _FIRST_COMPOSE_PAUSE, _MAX_COMPOSE_PAUSE = 0.05, 1.0
@@ -74,20 +72,29 @@ async def _is_ready(trial: BaseTrial, service: Service, seconds: float) -> bool:
     return (await job.wait()).exit_code == 0
 
 
+class _NativeService(ServiceBackend, NativeBackend):
+    """The only service of its Compose file."""
+
+
 class ComposeServices:
     """The services of a trial whose task is a Compose file."""
 
     def __init__(self, trial: BaseTrial) -> None:
-        # Imported here so that a native trial does not load the Docker SDK.
-        from tightbox.sandboxes.docker.compose import ComposeBackend
+        self._trial, parts = trial, (trial.supervisor, trial.clock, trial.task)
+        self.backend: ServiceBackend
+        if trial.task.sandbox.capabilities.uses_engine:
+            # Imported here so that a native trial does not load the Docker SDK.
+            from tightbox.sandboxes.docker.compose import ComposeBackend
 
-        self._trial = trial
-        self.backend = ComposeBackend(trial.supervisor, trial.clock, trial.task)
+            self.backend = leader = ComposeBackend(*parts)
+            self._secondaries = list(leader.secondaries.values())
+        else:
+            self.backend, self._secondaries = _NativeService(*parts), []
 
     async def prepare(self, authority_pem: str) -> dict[str, str]:
         """Find or build every service's image, before any container starts. Returns their ids."""
         trial = self._trial
-        for other in self.backend.secondaries.values():
+        for other in self._secondaries:
             task = other.task
             check_privacy(task, trial.folder)
             limits = await other.resolve_limits()
@@ -122,7 +129,7 @@ class ComposeServices:
 class _ServiceRun:
     """One service's command, until the sandbox's processes are next ended."""
 
-    def __init__(self, trial: BaseTrial, backend: ComposeBackend, service: ComposeService) -> None:
+    def __init__(self, trial: BaseTrial, backend: ServiceBackend, service: ComposeService) -> None:
         self.service = service
         self._trial, self._backend = trial, backend
         self._program = backend.programs[service.name]

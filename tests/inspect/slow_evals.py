@@ -12,11 +12,11 @@ import pytest
 
 from tests.inspect.interrupting import INSPECT, interrupt
 from tests.inspect.logs import by_id, only, outcome, without_errors
-from tests.inspect.test_building import layout
+from tests.inspect.test_building import base, built
 from tests.lab.boxes import changes, output
 from tests.lab.callers import eventually, live_processes
 from tests.lab.docker import BUSYBOX, PYTHON
-from tightbox import AsyncSandbox, Sandbox, SandboxError, load_compose
+from tightbox import AsyncSandbox, Sandbox, load_compose
 from tightbox.sandboxes.spawn import AUDITOR
 
 pytestmark = pytest.mark.timeout(600)
@@ -160,27 +160,16 @@ def test_an_ordinary_user_can_retry_an_eval_and_score_it_later(member):
     assert len(list(member.folder.glob("evidence/*/*/trial.json"))) == 2
 
 
-def test_an_image_with_the_callers_env_file_is_refused(boxes, docker_host, monkeypatch):
-    monkeypatch.setenv("LAB_API_KEY", key := "Zx81Kq04Lm72Rt95Vb36Nc48")
-    boxes.write("image/.env", f"LAB_API_KEY={key}")
-    path = boxes.write("image/Dockerfile", "FROM scratch\nCOPY . /app")
-    with pytest.raises(SandboxError, match=r"/app/\.env in the image .* your LAB_API_KEY") as error:
-        layout(path)
-    assert key not in str(error.value)
-    boxes.write("image/.dockerignore", ".env")
-    assert layout(path).task.sandbox.image
-
-
-def test_an_interrupted_build_ends_at_once(boxes, docker_host):
+def test_an_interrupted_build_ends_at_once(boxes):
     from tightbox.api.providers import run_in_thread
 
-    path = boxes.write("image/Dockerfile", f"FROM {docker_host.image(BUSYBOX)}\nRUN sleep 53")
+    path = boxes.write("image/Dockerfile", f"FROM {base(boxes)}\nRUN sleep 53")
 
     def is_building():
         return any("sleep 53" in name for _, name in live_processes().values())
 
     async def interrupt():
-        building = asyncio.create_task(run_in_thread(lambda cancelled: layout(path, cancelled)))
+        building = asyncio.create_task(run_in_thread(lambda cancelled: built(path, cancelled)))
         assert await asyncio.to_thread(eventually, is_building, 30)
         building.cancel()
         await asyncio.wait([building], timeout=20)
@@ -188,7 +177,6 @@ def test_an_interrupted_build_ends_at_once(boxes, docker_host):
 
     assert asyncio.run(interrupt())
     assert eventually(lambda: not is_building())
-    assert eventually(lambda: "sleep 53" not in str(docker_host.client.api.containers(all=True)))
 
 
 def test_a_trial_that_cannot_be_sealed_is_not_clean(evaluate):

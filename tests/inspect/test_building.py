@@ -1,110 +1,137 @@
-"""Dockerfiles that are built as Docker would build them."""
+"""Dockerfiles and Compose files with one service, which need no engine."""
 
-import subprocess
-from contextlib import contextmanager
+import asyncio
+from unittest.mock import Mock
 
 import pytest
 
-from tests.lab.boxes import AS_ROOT
-from tests.lab.docker import BUSYBOX
-from tightbox import SandboxError, TaskError, load_compose
-from tightbox.netpolicy.task import Recipe
-from tightbox.netpolicy.taskfile.load import load_task
-from tightbox.sandboxes.docker.images import bases_of, image_for
-
-pytestmark = pytest.mark.skipif(not AS_ROOT, reason="A private engine needs root.")
+from tests.lab.boxes import output
+from tests.lab.images import PATH, busybox, write_layout
+from tightbox import AsyncSandbox, Sandbox, SandboxError, TaskError, load_compose
 
 
-def layout(path, cancelled=None):
+@pytest.fixture(autouse=True)
+def no_engine(monkeypatch, tmp_path):
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}.no-engine/socket")
+
+
+def base(boxes, **settings):
+    return write_layout(boxes.folder / "base", [busybox()], Env=[PATH], **settings)
+
+
+def built(path, cancelled=None, **config):
+    from tightbox.inspect import TightboxConfig
     from tightbox.inspect.config import settings_of
-    from tightbox.inspect.layout import build_layout
+    from tightbox.inspect.layout import built_task
 
-    return build_layout(settings_of(str(path)), cancelled)
-
-
-def composed(boxes, keys):
-    text = f"services: {{default: {{build: {{context: image, {keys}}}}}}}"
-    return load_compose(boxes.write("compose.yaml", text))
+    return built_task(settings_of(TightboxConfig(task=path, **config)), cancelled)
 
 
-@contextmanager
-def serving(engine, folder):
-    """On the engine's own bridge, inside the lab. Yields the address."""
-    rows = subprocess.check_output([*engine.on_its_host, "busybox", "ip", "-4", "-o", "address"])
-    (row,) = [each.split() for each in rows.decode().splitlines() if "docker0" in each]
-    address = f"{row[3].partition('/')[0]}:8642"
-    server = subprocess.Popen(
-        [*engine.on_its_host, "busybox", "httpd", "-f", "-p", address, "-h", folder]
-    )
-    try:
-        yield address
-    finally:
-        server.kill()
-        server.wait()
+def composed(boxes, keys, more=""):
+    return load_compose(boxes.write("compose.yaml", f"services: {{default: {{{keys}}}}}\n{more}"))
 
 
-def test_only_dockers_own_formats_are_built_with_a_network(boxes, docker_host):
-    boxes.write("site/package", "fetched")
-    with serving(docker_host, boxes.folder / "site") as address:
-        fetch = f"RUN wget -qO- {address}/package | grep fetched"
-        path = boxes.write("image/Dockerfile", f"FROM {docker_host.image(BUSYBOX)}\n{fetch}")
-        # These come first: the engine would reuse a step that had once succeeded.
-        own = load_task(boxes.task("sandbox: {backend: docker, build: image}"))
-        for task in (own, composed(boxes, "network: none")):
-            with pytest.raises(SandboxError, match="Network is unreachable"):
-                image_for(task, ())
-        assert image_for(composed(boxes, ""), ())
-        named = boxes.write("image/app.Dockerfile", path.read_text() + " # again")
-        assert image_for(layout(named).task, ())
+def test_a_dockerfile_gives_its_folder_and_user_and_is_built_once(boxes):
+    from tightbox.inspect.provider import TightboxEnvironment
+
+    steps = "COPY --chown=agent . /app\nWORKDIR /app\nUSER agent"
+    task = built(boxes.write("image/Dockerfile", f"FROM {base(boxes)}\n{steps}"))
+    boxes.write("image/later.log", "")
+
+    async def look():
+        async with AsyncSandbox(task) as box:
+            environment = TightboxEnvironment(box, trial=Mock())
+            await environment.write_file("given", "")
+            return await environment.exec(["sh", "-c", "whoami; pwd; ls"])
+
+    assert task.sandbox.backend == "native"
+    assert asyncio.run(look()).stdout.split() == ["agent", "/app", "Dockerfile", "given"]
+
+
+def test_a_build_is_open_unless_it_is_offline_or_has_rules(boxes):
+    from tightbox.inspect import TightboxConfig
+    from tightbox.inspect.config import settings_of
+    from tightbox.inspect.layout import task_of
+    from tightbox.sandboxes.dockerfile.rules import build_setup
+
+    def reach(task):
+        rules = build_setup(task)
+        return rules.open, [str(each.host) for each in rules.allow]
+
+    path, rules = boxes.write("Dockerfile", "FROM scratch"), {"allow": ["allowed.test"]}
+    assert reach(task_of(settings_of(str(path)))) == reach(composed(boxes, "build: ."))
+    assert reach(composed(boxes, "build: .")) == (True, [])
+    ruled = f"x-tightbox: {{setup: {rules}}}"
+    assert reach(composed(boxes, "build: .", ruled)) == (False, ["allowed.test"])
+    config = TightboxConfig(task=path, setup=rules)
+    assert reach(task_of(settings_of(config))) == (False, ["allowed.test"])
+    for more in ("", ruled):
+        assert reach(composed(boxes, "build: {context: ., network: none}", more)) == (False, [])
     with pytest.raises(TaskError, match="default or none"):
-        composed(boxes, "network: host")
+        composed(boxes, "build: {context: ., network: host}")
+    with pytest.raises(TaskError, match="no service has one"):
+        composed(boxes, "image: a.test/b", ruled)
 
 
-def test_what_cannot_be_built_gives_the_remedy(boxes, docker_host, monkeypatch):
-    for text, words in (
-        ("ARG V=1\nFROM a:$V AS x\nFROM x\nFROM b", "Run: docker pull a:1 && docker pull b$"),
-        ("FROM a\nRUN <<END python3\nfrom os import sep\nEND", "needs BuildKit"),
-    ):
-        with pytest.raises(SandboxError, match=words):
-            layout(boxes.write("image/Dockerfile", text))
-    monkeypatch.setenv("TIGHTBOX_POLICY", str(boxes.write("ceiling.yaml", "version: 1")))
-    with pytest.raises(SandboxError, match="under a ceiling"):
-        layout(boxes.write("image/Dockerfile", "FROM scratch"))
+def test_a_ceiling_that_lists_images_admits_the_builds_that_it_allows(boxes, monkeypatch):
+    path = boxes.write("image/Dockerfile", f"FROM {base(boxes)}")
+
+    def run(demands):
+        ceiling = boxes.write("ceiling.yaml", f"version: 1\nsandbox: {{{demands}}}")
+        monkeypatch.setenv("TIGHTBOX_POLICY", str(ceiling))
+        with Sandbox(built(path, setup={"deny": ["a.test"]})) as box:
+            return box.exec("true").exit_code
+
+    assert run("image: [other], build: true") == 0
+    with pytest.raises(SandboxError, match=r"sandbox\.build"):
+        run("image: [other]")
+
+
+def test_an_image_with_the_callers_env_file_is_refused(boxes, monkeypatch):
+    monkeypatch.setenv("LAB_API_KEY", key := "Zx81Kq04Lm72Rt95Vb36Nc48")
+    boxes.write("image/.env", f"LAB_API_KEY={key}")
+    path = boxes.write("image/Dockerfile", "FROM scratch\nCOPY . /app")
+    with pytest.raises(SandboxError, match=r"/app/\.env in the image .* your LAB_API_KEY") as error:
+        built(path)
+    assert key not in str(error.value)
+    boxes.write("image/.dockerignore", ".env")
+    assert built(path).sandbox.image
 
 
 @pytest.mark.parametrize(
-    ("text", "words"),
+    ("keys", "backend"),
     [
-        ("FROM {}\nRUNN echo a", "line 2: unknown instruction: RUNN$"),
-        ("", "could not be built: .*empty"),
-        ("FROM {}\nRUN python3 - <<'END'\nfrom os import sep\nEND", "needs BuildKit"),
-        ("FROM {}\nCOPY missing /", "COPY failed(?!.*no network)"),
-        ("FROM {}\nRUN exit $((1<<2))", "code: 4.*no network"),
+        ("init: true, volumes: ['.:/a:ro', /data], cpus: 1", "native"),
+        ("runtime: runc", "docker"),
+        ("runtime: runsc", "docker"),
+        ("tmpfs: /run", "docker"),
+        ("volumes: ['.:/a:ro', /a/inner]", "docker"),
+        ("}, web: {image: a.test/c", "docker"),
     ],
 )
-def test_a_wrong_dockerfile_gets_its_own_cause(boxes, docker_host, text, words):
-    boxes.write("image/Dockerfile", text.format(docker_host.image(BUSYBOX)))
-    with pytest.raises(SandboxError, match=words):
-        image_for(load_task(boxes.task("sandbox: {backend: docker, build: image}")), ())
+def test_a_compose_file_gets_the_backend_that_it_needs(boxes, keys, backend):
+    assert composed(boxes, f"image: a.test/b, {keys}").sandbox.backend == backend
 
 
-def test_a_name_is_not_taken_for_the_start_of_an_id(boxes, docker_host):
-    image = docker_host.client.images.get(docker_host.image(BUSYBOX))
+def test_a_single_service_means_natively_what_it_means_on_docker(boxes):
+    boxes.write("site/index.html", "page\n")
+    image = base(boxes, Entrypoint=["sh", "-c"], Cmd=["exit 9"], WorkingDir="/tmp")
+    keys = f"""image: '{image}', command: ['sleep 0.2; httpd -f -p 8000 -h /site'], user: agent,
+        working_dir: /work, environment: {{COLOUR: blue}}, hostname: shop,
+        healthcheck: {{test: 'wget -qO- localhost:8000'}}, extra_hosts: ['db.test=192.0.2.1'],
+        volumes: ['./site:/site:ro', /var/data]"""
+    script = "wget -qO- shop:8000; whoami; pwd; echo $COLOUR; ls -d /var/data; grep db.t /etc/hosts"
+    expected = ["page", "agent", "/work", "blue", "/var/data", "192.0.2.1", "db.test"]
+    task = composed(boxes, keys)
+    with Sandbox(task) as box:
+        assert output(box, script).split() == expected
+        box.revert(box.snapshot())
+        assert output(box, script).split() == expected
+    assert (box.summary["backend"], box.summary["complete"]) == ("native", True)
+    with pytest.raises(SandboxError, match="default exited with status 9"):
+        Sandbox(composed(boxes, f"image: '{image}', healthcheck: {{test: 'false'}}")).open()
 
-    def found(name):
-        task = load_task(boxes.task(f"sandbox: {{backend: docker, image: '{name}'}}"))
-        return image_for(task, ())["Id"]
 
-    digits = image.id.removeprefix("sha256:")
-    assert found(digits[:12]) == found(image.id) == image.id
-    with pytest.raises(SandboxError, match=f"has no image {digits[:3]},"):
-        found(digits[:3])
-    image.tag("decade")
-    assert found("decade") == image.id
-    docker_host.client.images.remove("decade")
-
-
-def test_a_recipe_chooses_the_bases():
-    text = "ARG V=1\nARG W\nFROM a:${V} AS x\nFROM b:${W:-2} AS y\nFROM c\nFROM d:$UNKNOWN"
-    assert list(bases_of(text, Recipe(args=(("V", "3"),), target="y"))) == ["a:3", "b:2"]
-    assert list(bases_of(text, None)) == ["c"]
+def test_a_local_image_is_never_pulled(boxes):
+    with pytest.raises(SandboxError, match="is to be a local one"):
+        Sandbox(composed(boxes, "image: a.test/b, x-local: true")).open()

@@ -8,7 +8,6 @@ from tightbox import AsyncSandbox
 
 
 def test_inspects_self_check_passes_on_both_backends(boxes, docker_host):
-    from tightbox.inspect.layout import ExecContext
     from tightbox.inspect.provider import TightboxEnvironment
 
     backends = {"native": "", "docker": f", backend: docker, image: {docker_host.image(ACCOUNTS)}"}
@@ -16,7 +15,7 @@ def test_inspects_self_check_passes_on_both_backends(boxes, docker_host):
     async def check(backend, user):
         text = f"sandbox: {{user: {user}{backends[backend]}}}"
         async with AsyncSandbox(boxes.task(text, name=f"{backend}-{user}.yaml")) as box:
-            return await failures_in(TightboxEnvironment(ExecContext(box), trial=Mock()))
+            return await failures_in(TightboxEnvironment(box, trial=Mock()))
 
     async def check_all():
         return await asyncio.gather(*(check(*case) for case in cases))

@@ -76,6 +76,6 @@ def test_no_sample_gets_a_service_that_was_not_audited(audited):
     assert audited == [["default", "web"], ["web"]]
     token = "ghp_" + "Zx81Kq04Lm72Rt95Vb36Nc48Hd20Jf57Wp13"
     with pytest.raises(SandboxError, match="In the service web"):
-        asyncio.run(samples.layout_for({"image": "a", "key": token}))
+        asyncio.run(samples.task_for({"image": "a", "key": token}))
     with pytest.raises(TaskError, match="no way out"):
         samples.expect({"image": "a", "tightbox": {"allow": ["allowed.test"]}})

@@ -6,12 +6,13 @@ It runs off the framework's event loop, and can be cancelled. Each provider's ex
 import asyncio
 import hashlib
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Coroutine
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import anyio
 
@@ -25,8 +26,11 @@ from tightbox.evidence.folders import state_folder
 from tightbox.evidence.keys import KeyPaths
 from tightbox.netpolicy.ceiling import Ceiling
 from tightbox.netpolicy.policy import Policy
-from tightbox.netpolicy.task import Task
+from tightbox.netpolicy.task import Recipe, SandboxConfig, Task
 from tightbox.sandboxes.aio import in_thread
+from tightbox.sandboxes.images.image import StoredImage
+from tightbox.sandboxes.private_paths import hidden_from_agent
+from tightbox.sandboxes.trial.gather import image_finder
 from tightbox.sandboxes.trial.setup import Preparation
 
 IMPLIED_TIME = 168 * 3600
@@ -70,9 +74,29 @@ def build_baseline(task: Task, cancelled: Future[None]) -> None:
     async def build() -> None:
         (await Preparation(task, get_runtime().supervisor).baseline()).release()
 
-    building = asyncio.run_coroutine_threadsafe(build(), get_runtime().loop)
-    cancelled.add_done_callback(lambda _: building.cancel())
-    building.result()
+    _on_runtime(build(), cancelled)
+
+
+def build_image(task: Task, cancelled: Future[None]) -> StoredImage:
+    """The image that the task builds. Blocks. The build is broken off once `cancelled` is done."""
+    from tightbox.sandboxes.dockerfile.build import built_image
+
+    left_out = list(hidden_from_agent(task, None).values())
+    build = partial(built_image, task, left_out, image_finder(task))
+    return _on_runtime(Preparation(task, get_runtime().supervisor).building(build), cancelled)
+
+
+def as_built(config: SandboxConfig, image: StoredImage, ceiling: Ceiling | None) -> SandboxConfig:
+    """It names the image by digest. A recipe keeps a ceiling from looking for that name."""
+    lists_images = ceiling and any(each.images is not None for each in ceiling.layers)
+    recipe = (config.recipe or Recipe()) if lists_images else None
+    return replace(config, image=image.digest, build=None, recipe=recipe, lookup=None)
+
+
+def _on_runtime[T](work: Coroutine[Any, Any, T], cancelled: Future[None]) -> T:
+    running = asyncio.run_coroutine_threadsafe(work, get_runtime().loop)
+    cancelled.add_done_callback(lambda _: running.cancel())
+    return running.result()
 
 
 def build_and_preflight(

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from inspect_ai.util import ComposeConfig
 
-from tightbox.api.providers import keep_as_file, run_in_thread
+from tightbox.api.compose import load_compose
+from tightbox.api.providers import as_built, keep_as_file, run_in_thread
 from tightbox.audits.certificates.settings import settings_of
 from tightbox.audits.preflight import required_properties
 from tightbox.audits.readers.task import read_task
@@ -20,8 +21,6 @@ from tightbox.audits.static.secrets import in_texts
 from tightbox.audits.verdict import findings_of
 from tightbox.inspect.config import Settings
 from tightbox.inspect.layout import (
-    Layout,
-    as_built,
     image_of,
     implied_time_limit,
     require_preflight,
@@ -30,8 +29,8 @@ from tightbox.inspect.rules import chosen_policy
 from tightbox.netpolicy.task import SandboxConfig, Task, check_rules_fit, part_of, parts_of
 from tightbox.netpolicy.taskfile.ceiling import load_under
 from tightbox.sandboxes.compose.reader import text_of
-from tightbox.sandboxes.compose.to_task import load_compose
 from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.images.image import StoredImage
 
 type _Variables = frozenset[tuple[str, str]]
 
@@ -46,7 +45,7 @@ class ComposeSamples:
         self._text = text_of(self._path)
         self._read: dict[_Variables, Task] = {}
         self._admitted: dict[_Variables, Task] = {}
-        self._images: dict[object, str] = {}
+        self._images: dict[object, StoredImage] = {}
         self._audited: dict[str, Task] = {}
         """For each shape of a service, the task whose pre-flight it passed in."""
         self._lock = asyncio.Lock()
@@ -55,16 +54,16 @@ class ComposeSamples:
         """Raises if this sample's file or rules are refused. Nothing is started."""
         self._under_rules(self._task(self._variables(metadata)), metadata)
 
-    async def admit_expected(self) -> Layout:
-        """Returns one of their layouts."""
+    async def admit_expected(self) -> Task:
+        """Returns one of their tasks."""
         tasks = [await self._admit(each) for each in list(self._read) or [frozenset()]]
-        return Layout(tasks[0])
+        return tasks[0]
 
-    async def layout_for(self, metadata: Mapping[str, object]) -> Layout:
-        return Layout(self._under_rules(await self._admit(self._variables(metadata)), metadata))
+    async def task_for(self, metadata: Mapping[str, object]) -> Task:
+        return self._under_rules(await self._admit(self._variables(metadata)), metadata)
 
     def audited_for(self, metadata: Mapping[str, object]) -> list[Task]:
-        """Those whose pre-flights this sample's layout relies on."""
+        """Those whose pre-flights this sample's task relies on."""
         task = self._admitted[self._variables(metadata)]
         return [self._audited[_shape(part_of(task, each))] for each in task.compose]
 
@@ -80,6 +79,8 @@ class ComposeSamples:
             task = load_compose(
                 self._path, dict(variables), time_limit=time_limit, sudo=self._settings.sudo
             )
+            if self._settings.setup and any(e.sandbox.build for e in parts_of(task).values()):
+                task = replace(task, setup=self._settings.setup)
             self._read[variables] = load_under(task, self._settings.policy)
         return self._read[variables]
 
@@ -107,12 +108,12 @@ class ComposeSamples:
         def built(spec: SandboxConfig) -> SandboxConfig:
             if not spec.build:
                 return spec
-            if (key := (spec.build, spec.recipe)) not in self._images:
-                self._images[key] = image_of(replace(task, sandbox=spec), cancelled)[0]
-            return as_built(replace(spec, image=self._images[key]), task.ceiling)
+            if (key := (spec.build, spec.recipe, repr(task.setup))) not in self._images:
+                self._images[key] = image_of(replace(task, sandbox=spec), cancelled)
+            return as_built(spec, self._images[key], task.ceiling)
 
         services = (replace(e, sandbox=e.sandbox and built(e.sandbox)) for e in task.compose)
-        return replace(task, sandbox=built(task.sandbox), compose=tuple(services))
+        return replace(task, sandbox=built(task.sandbox), compose=tuple(services), setup=None)
 
     async def _audit(self, task: Task) -> None:
         shapes = {each.name: _shape(part_of(task, each)) for each in task.compose}

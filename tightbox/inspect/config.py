@@ -10,7 +10,11 @@ from pydantic import BaseModel, field_validator
 
 from tightbox.audits.preflight import required_properties
 from tightbox.evidence.keys import paths_of
+from tightbox.netpolicy.errors import TaskError
+from tightbox.netpolicy.policy import Policy
+from tightbox.netpolicy.task import Setup
 from tightbox.netpolicy.taskfile.imposed import VARIABLE
+from tightbox.netpolicy.taskfile.network import changed_policy
 from tightbox.sandboxes.compose.reader import has_services
 
 _PATHS = ("policy", "certificate", "evidence")
@@ -22,6 +26,21 @@ CONFIG_FILES = (
     "docker-compose.yml",
     "Dockerfile",
 )
+
+
+class BuildRules(BaseModel, frozen=True, extra="forbid"):
+    """What a build's steps may reach, as in a task's `setup`. Each rule is in its short form."""
+
+    allow: tuple[str, ...] = ()
+    deny: tuple[str, ...] = ()
+    open: bool = False
+
+    def as_setup(self) -> Setup:
+        try:
+            rules = changed_policy(Policy(), list(self.allow), list(self.deny))
+        except TaskError as error:
+            raise TaskError(Path("TightboxConfig.setup"), error.problems) from None
+        return Setup((), rules.allow, rules.deny, open=self.open)
 
 
 class TightboxConfig(BaseModel, frozen=True, extra="forbid"):
@@ -41,6 +60,8 @@ class TightboxConfig(BaseModel, frozen=True, extra="forbid"):
     evidence: str | Path | None = None
     sudo: bool | None = None
     """As `sandbox.sudo`, for whatever is not a task file."""
+    setup: BuildRules | None = None
+    """For a Dockerfile's or a Compose file's builds, which otherwise reach any public host."""
 
     @field_validator("task", *_PATHS)
     @classmethod
@@ -72,6 +93,7 @@ class Settings:
     evidence: Path | None = None
     require: str | None = None
     sudo: bool = False
+    setup: Setup | None = None
 
 
 def settings_of(config: BaseModel | str | None) -> Settings:
@@ -97,6 +119,7 @@ def settings_of(config: BaseModel | str | None) -> Settings:
         evidence=_path(chosen.evidence),
         require=None if chosen.require is None else str(chosen.require),
         sudo=bool(chosen.sudo),
+        setup=chosen.setup.as_setup() if chosen.setup else None,
     )
 
 

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,9 @@ from inspect_ai.util import display_type, is_dockerfile
 from tightbox.api.async_sandbox import AsyncSandbox, AsyncService
 from tightbox.api.providers import (
     IMPLIED_TIME,
+    as_built,
     build_and_preflight,
+    build_image,
     keep_as_file,
     run_in_thread,
     within_ceiling,
@@ -29,17 +31,14 @@ from tightbox.api.providers import (
 from tightbox.audits import recheck
 from tightbox.audits.preflight import required_properties
 from tightbox.audits.static.callers_secrets import MAX_SEARCHED, SECRET_PLACES, secret_variables
-from tightbox.audits.static.ceiling import unwaived_findings
 from tightbox.evidence.text import printable
 from tightbox.inspect.config import Settings
-from tightbox.netpolicy.ceiling import Ceiling
-from tightbox.netpolicy.task import Recipe, SandboxConfig, Task, parts_of
+from tightbox.netpolicy.task import Recipe, Task, parts_of
 from tightbox.netpolicy.taskfile.ceiling import ceiling_in_force, load_under
 from tightbox.sandboxes.errors import SandboxError
-from tightbox.sandboxes.layers.layer import FILE, LISTING, read_listing
-from tightbox.sandboxes.private_paths import hidden_from_agent
-from tightbox.sandboxes.trial.gather import gather_baseline
-from tightbox.system.layout import WORKSPACE
+from tightbox.sandboxes.images.files import contents_of, tree_of
+from tightbox.sandboxes.images.image import StoredImage
+from tightbox.sandboxes.layers.layer import FILE
 from tightbox.system.trees import list_files
 
 _HOUR = 3600
@@ -47,29 +46,14 @@ _HOUR = 3600
 _logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, slots=True)
-class ExecContext:
-    """Where a sample's commands run, and as whom, unless a call says otherwise."""
-
-    box: AsyncSandbox | AsyncService
-    folder: str = WORKSPACE
-    user: str | None = None
+type Place = AsyncSandbox | AsyncService
 
 
-@dataclass(frozen=True, slots=True)
-class Layout:
-    """What each sample gets: one trial of `task`."""
-
-    task: Task
-    folder: str = WORKSPACE
-    user: str | None = None
-
-    def contexts(self, box: AsyncSandbox) -> dict[str, ExecContext]:
-        """By name, the default first."""
-        if not self.task.compose:
-            return {"default": ExecContext(box, self.folder, self.user)}
-        services = (AsyncService(box, name) for name in parts_of(self.task))
-        return {each.name: ExecContext(each, each.folder, each.user) for each in services}
+def places_in(box: AsyncSandbox) -> dict[str, Place]:
+    """Where a sample's commands can run, by name. The default is the first."""
+    if not box.task.compose:
+        return {"default": box}
+    return {name: AsyncService(box, name) for name in parts_of(box.task)}
 
 
 def task_of(settings: Settings) -> Task:
@@ -82,42 +66,30 @@ def task_of(settings: Settings) -> Task:
             f"A {type(source).__name__} is no config for tightbox. Give a path or a TightboxConfig."
         )
     if not is_dockerfile(str(source)):
+        if settings.setup:
+            raise SandboxError(f"{source} is a task file. Give it a setup of its own instead.")
         return load_under(source, settings.policy)
     if not source.is_file():
         raise SandboxError(f"{source} does not exist.")
     # No task file can say this, so the one that is kept has a stand-in for the image.
-    task = _implied_task("dockerfile", {"backend": "docker", "image": "unbuilt"}, settings)
+    task = _implied_task("dockerfile", {"image": "unbuilt"}, settings)
     folder, recipe = source.parent.resolve(), Recipe(source.name)
     spec = replace(task.sandbox, image=None, build=folder, recipe=recipe)
-    return replace(task, path=source, sandbox=spec)
+    return replace(task, path=source, sandbox=spec, setup=settings.setup)
 
 
-def build_layout(settings: Settings, cancelled: Future[None] | None = None) -> Layout:
-    """As `task_of`, but it builds the image, and so may block."""
+def built_task(settings: Settings, cancelled: Future[None] | None = None) -> Task:
+    """As `task_of`, but it builds a Dockerfile, and so may block."""
     task = task_of(settings)
-    if is_dockerfile(str(settings.source)):
-        # The image is named by its digest from here on. Inspect often writes its logs into the
-        # folder, which would otherwise be built again for each sample.
-        image, config = image_of(task, cancelled)
-        if config.get("Entrypoint"):
-            _logger.warning("tightbox does not run the ENTRYPOINT of %s.", settings.source)
-        task = _implied_task("dockerfile", {"backend": "docker", "image": image}, settings)
-        task = replace(task, sandbox=as_built(task.sandbox, task.ceiling))
-        return Layout(task, config.get("WorkingDir") or "/", config.get("User") or None)
-    spec = task.sandbox
-    if not spec.has_image or spec.workspace:
-        return Layout(task)
-    # A task that goes beyond its ceiling has nothing made for it. The pre-flight says why.
-    if task.ceiling and unwaived_findings(task):
-        return Layout(task)
-    return Layout(task, image_of(task, cancelled)[1].get("WorkingDir") or WORKSPACE)
-
-
-def as_built(spec: SandboxConfig, ceiling: Ceiling | None) -> SandboxConfig:
-    """For an image that was just built. A recipe keeps a ceiling from looking for its name."""
-    lists_images = ceiling and any(each.images is not None for each in ceiling.layers)
-    recipe = (spec.recipe or Recipe("Dockerfile")) if lists_images else None
-    return replace(spec, build=None, recipe=recipe)
+    if not is_dockerfile(str(settings.source)):
+        return task
+    # The image is named by its digest from here on. Inspect often writes its logs into the folder,
+    # which would otherwise be built again for each sample.
+    image = image_of(task, cancelled or Future())
+    if (image.config.get("config") or {}).get("Entrypoint"):
+        _logger.warning("tightbox does not run the ENTRYPOINT of %s.", settings.source)
+    task = _implied_task("dockerfile", {"image": image.digest}, settings)
+    return replace(task, sandbox=as_built(task.sandbox, image, task.ceiling))
 
 
 def implied_time_limit(settings: Settings) -> float:
@@ -135,33 +107,27 @@ def _implied_task(name: str, sandbox: dict[str, Any], settings: Settings) -> Tas
     return load_under(keep_as_file("inspect", "task.yaml", text, end="\n"), settings.policy)
 
 
-def image_of(task: Task, cancelled: Future[None] | None = None) -> tuple[str, dict[str, Any]]:
-    """Its digest and its settings. Blocks. A build is broken off once `cancelled` is done."""
-    # Imported here so that native evals start without the engine's client.
-    from tightbox.sandboxes.docker.images import image_for
-
-    spec = task.sandbox
-    found = image_for(task, list(hidden_from_agent(task, None).values()), cancelled)
-    baseline = gather_baseline(replace(task, sandbox=replace(spec, image=found["Id"], build=None)))
-    try:
-        if spec.build and spec.recipe:
-            _refuse_copied_secrets(task, spec.build, baseline.entries["system"].path / LISTING)
-    finally:
-        baseline.release()
-    return found["Id"], found.get("Config") or {}
+def image_of(task: Task, cancelled: Future[None]) -> StoredImage:
+    """The image that it builds. Blocks."""
+    assert task.sandbox.build
+    _refuse_copied_secrets(task, task.sandbox.build, image := build_image(task, cancelled))
+    return image
 
 
-def _refuse_copied_secrets(task: Task, folder: Path, listing: Path) -> None:
+def _refuse_copied_secrets(task: Task, folder: Path, image: StoredImage) -> None:
     """The pre-flight gets only the image, whose files it does not search.
 
     Nor can it be given the folder: Inspect's `.env` lies there, whether or not it is copied.
     """
     if not (secret := dict(_secret_files(folder, secret_variables(os.environ, task)))):
         return
+    sizes = {size for size, _ in secret}
+    nodes = (each for each in tree_of(image.layers).walk() if each[1].item.size in sizes)
+    paths = {node.origin: path for path, node in nodes if node.item.kind == FILE and node.origin}
     copies = [
-        f"{path} in the image is a copy of {secret[item.content]}."
-        for path, item in read_listing(listing).items()
-        if item.kind == FILE and item.content in secret
+        f"{paths[origin]} in the image is a copy of {source}."
+        for origin, member in contents_of(image.layers, paths)
+        if (source := secret.get(_fingerprint(b"".join(member.content))))
     ]
     if copies:
         heading = f"The image built from {folder} has a secret of yours, so no sample was run:"
@@ -169,19 +135,25 @@ def _refuse_copied_secrets(task: Task, folder: Path, listing: Path) -> None:
         raise SandboxError("\n  ".join([heading, *copies, remedy]))
 
 
-def _secret_files(folder: Path, variables: Mapping[str, str]) -> Iterator[tuple[str, str]]:
-    """The digest of each, and what it is."""
+def _fingerprint(content: bytes) -> tuple[int, str]:
+    return len(content), hashlib.sha256(content).hexdigest()
+
+
+def _secret_files(
+    folder: Path, variables: Mapping[str, str]
+) -> Iterator[tuple[tuple[int, str], str]]:
+    """The fingerprint of each, and what it is."""
     places = [os.path.realpath(Path.home() / each) for each in SECRET_PLACES]
     for name, status in list_files(folder):
         if not (stat.S_ISREG(status.st_mode) and 0 < status.st_size <= MAX_SEARCHED):
             continue
-        # What the caller cannot read was not sent to the engine.
+        # What the caller cannot read was not copied.
         with suppress(OSError):
             content = (path := folder / name).read_bytes()
             held = [each for each, value in variables.items() if os.fsencode(value) in content]
             if held or any(f"{path}/".startswith(f"{place}/") for place in places):
                 what = f"{path}, which holds your {', '.join(held)}" if held else str(path)
-                yield hashlib.sha256(content).hexdigest(), what
+                yield _fingerprint(content), what
 
 
 async def require_preflight(task: Task, settings: Settings) -> None:

@@ -6,7 +6,6 @@ Commands and file calls raise the errors that Inspect expects.
 import asyncio
 import errno
 import os
-import posixpath
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -38,9 +37,8 @@ from tightbox.evidence.text import printable
 from tightbox.inspect.compose import ComposeSamples
 from tightbox.inspect.config import CONFIG_FILES, Settings, TightboxConfig, is_compose, settings_of
 from tightbox.inspect.layout import (
-    ExecContext,
-    Layout,
-    build_layout,
+    Place,
+    built_task,
     require_preflight,
     task_of,
 )
@@ -74,9 +72,9 @@ class _Admitted:
     """A config whose pre-flight held, until the end of Inspect's run."""
 
     settings: Settings
-    layout: Layout
+    task: Task
     compose: ComposeSamples | None = None
-    """If there is one, it gives each sample its layout."""
+    """If there is one, it gives each sample its task."""
     trials: set[SampleTrial] = field(default_factory=set)
     """Those that Inspect has not cleaned up."""
     keeping: set[asyncio.Task[None]] = field(default_factory=set)
@@ -84,7 +82,7 @@ class _Admitted:
     @property
     def subject(self) -> tuple[object, ...]:
         """All that its pre-flight depends on."""
-        task, chosen = self.layout.task, self.settings
+        task, chosen = self.task, self.settings
         ceiling = task.ceiling and task.ceiling.digest
         return task.path, task.digest, ceiling, chosen.certificate, chosen.key, chosen.require
 
@@ -112,9 +110,9 @@ _admitted: dict[Config, _Admitted] = {}
 class TightboxEnvironment(SandboxEnvironment):
     """The `tightbox` sandbox provider. An instance is one service of an open trial."""
 
-    def __init__(self, context: ExecContext, trial: SampleTrial) -> None:
+    def __init__(self, place: Place, trial: SampleTrial) -> None:
         super().__init__()
-        self.context = context
+        self.place = place
         self.trial = trial
 
     @classmethod
@@ -148,7 +146,7 @@ class TightboxEnvironment(SandboxEnvironment):
                 _Expected.of_this_run()[config] = samples
                 # For a later task with the same config, Inspect does not call `task_init`.
                 if config in _admitted:
-                    await samples.layout_for(metadata)
+                    await samples.task_for(metadata)
             elif metadata.get(METADATA_KEY) is not None:
                 await run_in_thread(check_rules)
         return {}
@@ -159,16 +157,16 @@ class TightboxEnvironment(SandboxEnvironment):
         _require_asyncio()
         with _as_refusal():
             if samples := _compose_samples(config):
-                layout = await samples.admit_expected()
-                _admitted.setdefault(config, _Admitted(settings_of(config), layout, samples))
+                task = await samples.admit_expected()
+                _admitted.setdefault(config, _Admitted(settings_of(config), task, samples))
             # Inspect asks again for a task in another folder.
             if config in _admitted:
                 return
             settings = settings_of(config)
-            layout = await run_in_thread(lambda stop: build_layout(settings, stop))
-            admitted = _Admitted(settings, layout)
+            task = await run_in_thread(lambda stop: built_task(settings, stop))
+            admitted = _Admitted(settings, task)
             if all(admitted.subject != each.subject for each in _admitted.values()):
-                await require_preflight(layout.task, settings)
+                await require_preflight(task, settings)
         _admitted[config] = admitted
 
     @classmethod
@@ -179,20 +177,20 @@ class TightboxEnvironment(SandboxEnvironment):
             raise SandboxError("This config has had no pre-flight. Call task_init first.")
         with _as_refusal():
             samples = admitted.compose
-            layout = await samples.layout_for(metadata) if samples else admitted.layout
+            task = await samples.task_for(metadata) if samples else admitted.task
             # Under a certificate, the trial's admission does this.
             if admitted.settings.certificate is None:
                 required = required_properties(admitted.settings.require)
-                tasks = samples.audited_for(metadata) if samples else [layout.task]
+                tasks = samples.audited_for(metadata) if samples else [task]
                 await run_in_thread(partial(_recheck_all, tasks, required))
-            trial = SampleTrial(layout, admitted.settings, task_name, metadata)
-            contexts = await trial.open()
+            trial = SampleTrial(task, admitted.settings, task_name, metadata)
+            places = await trial.open()
         admitted.trials.add(trial)
         # Under --no-sandbox-cleanup Inspect says nothing when a sample ends. Left open, the
         # sandboxes of a long eval would fill the machine.
         if sample_active() and (sample := asyncio.current_task()):
             sample.add_done_callback(lambda _: admitted.keep_if_left_open(trial))
-        return {name: cls(context, trial) for name, context in contexts.items()}
+        return {name: cls(place, trial) for name, place in places.items()}
 
     @classmethod
     async def sample_cleanup(
@@ -244,12 +242,12 @@ class TightboxEnvironment(SandboxEnvironment):
         concurrency: bool = True,
     ) -> ExecResult[str]:
         with self._calling(*cmd, cwd or "", *(env or {}).values()):
-            result = await self.context.box.exec(
+            result = await self.place.exec(
                 cmd,
                 input=input or b"",
-                cwd=self._absolute(cwd) if cwd else self.context.folder,
+                cwd=cwd or None,
                 env=env,
-                user=user or self.context.user,
+                user=user or None,
                 timeout=timeout or None,
             )
         stdout, stderr = _tail(result.stdout_bytes), _tail(result.stderr_bytes)
@@ -269,9 +267,7 @@ class TightboxEnvironment(SandboxEnvironment):
         self, file: str, contents: str | bytes, *, user: str | None = None
     ) -> None:
         with self._calling(file):
-            await self.context.box.write_file(
-                self._absolute(file), contents, user=self._file_user(user)
-            )
+            await self.place.write_file(file, contents, user=self._file_user(user))
 
     @overload
     async def read_file(
@@ -289,8 +285,8 @@ class TightboxEnvironment(SandboxEnvironment):
         limits = SandboxEnvironmentLimits
         try:
             with self._calling(file):
-                content = await self.context.box.read_file(
-                    self._absolute(file),
+                content = await self.place.read_file(
+                    file,
                     user=self._file_user(user),
                     max_bytes=limits.MAX_READ_FILE_SIZE,
                 )
@@ -300,13 +296,10 @@ class TightboxEnvironment(SandboxEnvironment):
             raise
         return content.decode() if text else content
 
-    def _absolute(self, path: str) -> str:
-        return posixpath.join(self.context.folder, path)
-
     def _file_user(self, user: str | None) -> str | None:
         if user == "":
             raise SandboxUserUnsupportedError("The user's name is empty.")
-        return user or self.context.user
+        return user
 
     @contextmanager
     def _calling(self, *texts: str) -> Iterator[None]:

@@ -22,10 +22,11 @@ from tightbox.api.runtime import on_runtime
 from tightbox.evidence.console import PREFIX, alarm_identity, alarm_line
 from tightbox.evidence.log import Event
 from tightbox.inspect.config import Settings
-from tightbox.inspect.layout import ExecContext, Layout
+from tightbox.inspect.layout import Place, places_in
 from tightbox.inspect.rules import chosen_policy
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rule_compare import widens
+from tightbox.netpolicy.task import Task
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.trial.agent import Trial
 from tightbox.sandboxes.trial.gate import Giver
@@ -130,11 +131,10 @@ class SampleTrial:
     """One sample's trial, from its opening to its seal. Make it in the sample's context."""
 
     def __init__(
-        self, layout: Layout, settings: Settings, task_name: str, metadata: Mapping[str, object]
+        self, task: Task, settings: Settings, task_name: str, metadata: Mapping[str, object]
     ) -> None:
         is_certified = settings.certificate is not None
-        self._layout = layout
-        self._policy = chosen_policy(layout.task, metadata, is_certified=is_certified)
+        self._policy = chosen_policy(task, metadata, is_certified=is_certified)
         self._store = store()
         self._closing: asyncio.Task[None] | None = None
         self.labels = _labels(task_name, metadata)
@@ -143,7 +143,7 @@ class SampleTrial:
         self.kept: str | None = None
         """The snapshot of its files, or why there is none, if they were to be kept."""
         self.box = SampleSandbox(
-            layout.task,
+            task,
             out=settings.evidence and _folder_in(settings.evidence, self.labels),
             labels=self.labels,
             on_alarm=self.writer.on_alarm,
@@ -152,13 +152,13 @@ class SampleTrial:
             require=settings.require if is_certified else None,
         )
 
-    async def open(self) -> dict[str, ExecContext]:
+    async def open(self) -> dict[str, Place]:
         try:
             await self.box.open()
             self._link_evidence("started")
             if self._policy is not None:
                 await self.box.set_policy(self._policy)
-            return self._layout.contexts(self.box)
+            return places_in(self.box)
         except BaseException:
             await self.close(interrupted=True)
             raise

@@ -6,7 +6,8 @@ from tests.lab.boxes import AS_ROOT
 from tests.lab.callers import Caller
 from tests.lab.docker import BUSYBOX
 
-collect_ignore = [] if AS_ROOT else ["test_docker.py", "test_compose.py", "test_confinement.py"]
+_WITH_AN_ENGINE = ["test_docker.py", "test_compose.py", "test_confinement.py", "test_transfer.py"]
+collect_ignore = [] if AS_ROOT else _WITH_AN_ENGINE
 
 
 @pytest.fixture(scope="module")

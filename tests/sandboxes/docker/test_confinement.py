@@ -1,5 +1,6 @@
 """The limit on disk and a caller's rights in mounts, against a real engine."""
 
+import json
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -46,6 +47,18 @@ for _ in range(400):
     os.close(fd)
     time.sleep(0.05)
 """
+MAPPER = """
+import ctypes, os, time
+libc = ctypes.CDLL(None)
+for _ in range(400):
+    fd = os.open("/tmp/hidden", os.O_RDWR | os.O_CREAT)
+    os.unlink("/tmp/hidden")
+    os.write(fd, bytes(2 << 20))
+    os.write(fd, b"x")
+    libc.mmap(None, ctypes.c_size_t(4096), 1, 1, fd, ctypes.c_long(0))
+    os.close(fd)
+    time.sleep(0.05)
+"""
 DEFIER = """
 import os, resource, time
 fd = os.open("big", os.O_WRONLY | os.O_CREAT)
@@ -62,8 +75,9 @@ time.sleep(20)
 
 def test_a_workload_can_neither_hide_its_files_nor_lift_the_limit(boxes, engine):
     with boxes.new(on_docker(engine.image(PYTHON), limits=SMALL)) as box:
-        hidden = box.exec(["python3", "-c", HIDER])
-        assert (hidden.limit, "File too large" in hidden.stderr) == ("disk", True)
+        for script in (HIDER, MAPPER):
+            hidden = box.exec(["python3", "-c", script])
+            assert (hidden.limit, "File too large" in hidden.stderr) == ("disk", True)
         with pytest.raises(SandboxError, match="ended unexpectedly"):
             box.exec(["python3", "-c", DEFIER])
     assert not box.summary["complete"]
@@ -95,13 +109,15 @@ def test_a_mount_gives_root_inside_only_the_callers_rights(member, engine, runti
         {"source": "shared", "target": "/shared", "writable": True},
         {"source": "shared", "target": "/read"},
     ]
+    grader = "grader: {run: 'cd /shared; cat own made && ! grep . secret', score: exit-code}"
     with ThreadPoolExecutor() as pool:
         adding = pool.submit(add_later)
-        outcome = member.run(on_docker(runtime=runtime, mounts=mounts), "sh", "-c", script)
+        outcome = member.run(on_docker(runtime=runtime, mounts=mounts) + grader, "sh", "-c", script)
     # gVisor has no listener, by which PID 1 changes the owners of the container's own files.
     owners = "agent\n" * 2 if runtime == "runc" else "root\n" * 2
     assert outcome.stdout == f"{owners}own\npublic\n", outcome.stderr
     adding.result()
+    assert json.loads((outcome.folder / "trial.json").read_text())["score"] == 1
     assert (shared / "made").stat().st_uid == member.uid
     for name, mode in (("secret", 0o640), ("public", 0o644), ("later", 0o600)):
         assert ((shared / name).stat().st_uid, (shared / name).stat().st_mode & 0o777) == (0, mode)

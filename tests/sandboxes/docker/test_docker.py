@@ -111,7 +111,7 @@ def test_containers_end_with_their_program_and_only_our_orphans_are_reclaimed(me
     watched, own = paused()
     assert not orphans & containers(engine)
     # This start reclaims too, and then finds no image.
-    assert member.run(on_docker("absent"), "true").status == 125
+    assert member.run(on_docker("sha256:" + "0" * 64), "true").status == 125
     assert own & containers(engine, status="paused")
     with watched:
         watched.kill()
@@ -128,7 +128,7 @@ def test_a_missing_engine_image_or_permission_gives_one_clear_message(member, en
         assert (done.returncode, len(done.stderr.splitlines())) == (125, 1), done.stderr
         return done.stderr
 
-    assert "docker pull absent:1" in complaint(on_docker("absent:1"))
+    assert "absent.test/a:1 cannot be used" in complaint(on_docker("absent.test/a:1"))
     assert "Join the group" in complaint(on_docker(), group=member.uid + 1)
     member.env["DOCKER_HOST"] = f"unix://{member.folder}/no.sock"
     assert "No Docker engine is running" in complaint(on_docker())
