@@ -22,7 +22,7 @@ from tightbox.sandboxes.baseline.etc import plain_files
 from tightbox.sandboxes.cache import remove_tree
 from tightbox.sandboxes.cgroups.view import CGROUP_FOLDER, files_for
 from tightbox.sandboxes.docker import diff, file_times, runtime_bundle
-from tightbox.sandboxes.docker.client import DockerClient, connect, failing_as
+from tightbox.sandboxes.docker.client import WATCHED, DockerClient, connect, failing_as
 from tightbox.sandboxes.docker.diff import FETCHED, ContainerLayerContext, Fetch, UnpackWorkspace
 from tightbox.sandboxes.docker.grader_mounts import graded_layer, with_graders_mounts
 from tightbox.sandboxes.docker.guest_init import ENGINE_FILES, GuestConfig
@@ -47,7 +47,7 @@ from tightbox.sandboxes.layers.overlay import Area
 from tightbox.sandboxes.messages import ContainerReady, InitRequest, SandboxEvent
 from tightbox.sandboxes.native.grader_links import GraderSpec
 from tightbox.sandboxes.native.seccomp import filter_programs, reserving_at_most
-from tightbox.sandboxes.spec import Bind, ResolvedLimits, SandboxSpec, default_disk
+from tightbox.sandboxes.spec import Bind, ResolvedLimits, SandboxSpec
 from tightbox.sandboxes.supervisor import Supervisor
 from tightbox.system.ipc import ChannelClosed, close_all
 from tightbox.system.paths import is_within
@@ -307,6 +307,11 @@ class DockerBackend(Backend):
                 f"{path}:{config.limits.line}: the limit on disk cannot be enforced on the "
                 f"engine's storage driver, {engine.info.get('Driver')}. Use overlay2."
             )
+        if config.storage == "memory":
+            raise SandboxError(
+                f"{path}: a container's files are on the engine's disk. Remove storage: memory, or "
+                "use the native backend."
+            )
         for mount in config.mounts:
             if is_within(mount.target, runtime_bundle.INSIDE, *ENGINE_FILES):
                 raise SandboxError(
@@ -320,8 +325,7 @@ class DockerBackend(Backend):
         self.pause_mechanism = mechanisms["pause"]
         limits = ResolvedLimits.of(config.limits, mechanisms, remedy, path)
         own = dict.fromkeys(("output", "artifacts"), "tightbox")
-        disk = config.limits.disk or default_disk(config)
-        return replace(limits, disk=disk, mechanisms=own | mechanisms)
+        return replace(limits.on_disk(WATCHED), mechanisms=own | mechanisms)
 
     @asynccontextmanager
     async def held_still(self) -> AsyncIterator[None]:

@@ -30,6 +30,7 @@ GRACE = 256 * MIB
 """What a container may add once its writes should fail, before it is killed."""
 
 _SMALL_GRACE = 4 * MIB
+_LEAST_ROOM = 16 * MIB
 # Over twice the limit. It catches one that hides its files from most counts.
 _MAX_EXCESS = 4 * GIB
 # Bytes a second.
@@ -102,8 +103,8 @@ class DiskWatch:
         with open("/proc/self/mountinfo", "rb") as file:
             root, upper = root_overlay(os.fsdecode(file.read()), (container.id, container.layer))
         self._meter = DiskMeter(root, (upper, *container.places), self._members)
-        self._limit = container.limit + self._meter.count().total
-        self._free, self._room = self._meter.free(), container.limit
+        self._baseline = self._meter.count().total
+        self._free, self._room = self._meter.free(), self._limit(self._baseline) - self._baseline
         self._due, self._has_moved = 0.0, False
         self._at_limit: Usage | None = None
         self._max_file_size: int | None = None
@@ -143,20 +144,26 @@ class DiskWatch:
             # Room that was made must be there for the next command.
             self._judge(self._meter.count())
 
+    def _limit(self, used: int) -> int:
+        """It is lower while the engine's disk is nearly full, but a small writer is spared."""
+        on_this_disk = max(used + self._meter.spare(), self._baseline + _LEAST_ROOM)
+        return min(self._baseline + self._container.limit, on_this_disk)
+
     def _judge(self, usage: Usage) -> None:
-        if usage.total > self._limit and not self._at_limit:
+        limit = self._limit(usage.total)
+        if usage.total > limit and not self._at_limit:
             self._set(SMALL_FILE)
             # It went on writing during the count.
             self._at_limit = usage = self._meter.count()
-        if usage.total <= self._limit or not self._at_limit:
-            self._at_limit, self._room = None, self._limit - usage.total
+        if usage.total <= limit or not self._at_limit:
+            self._at_limit, self._room = None, limit - usage.total
             self._set(None)
             return
         first = self._at_limit = Usage(*map(min, self._at_limit, usage))
         self._room = _SMALL_GRACE
         # Small files are spared at first: a shell dies of a failed write, even just after `rm`.
         self._set(0 if usage.small > first.small + _SMALL_GRACE else SMALL_FILE)
-        most = min(first.total + GRACE, self._limit + self._container.limit + _MAX_EXCESS)
+        most = min(first.total + GRACE, self._baseline + 2 * self._container.limit + _MAX_EXCESS)
         if usage.total > most:
             self._kill()
 

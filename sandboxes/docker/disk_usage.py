@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from tightbox.sandboxes.errors import SandboxError
-from tightbox.sandboxes.spec import MIB
+from tightbox.sandboxes.spec import MIB, spare_room
 from tightbox.system.syscalls import closing_fd, file_system_type, syscall, unescape_mount_path
 
 SMALL_FILE = MIB
@@ -82,6 +82,9 @@ class DiskMeter:
         """Cheap. It falls by at least what the container adds, unless others free as much."""
         systems = map(os.fstatvfs, self._systems.values())
         return sum(each.f_bfree * each.f_frsize + each.f_ffree * _LEAST_COST for each in systems)
+
+    def spare(self) -> int:
+        return min(spare_room(os.fstatvfs(each)) for each in self._systems.values())
 
     def count(self) -> Usage:
         self._has_in_flight = False

@@ -140,6 +140,7 @@ def test_a_missing_engine_image_or_permission_gives_one_clear_message(member, en
         ({"limits": {"processes": 9}, "runtime": "runsc"}, "cannot enforce the limit on processes"),
         ({"mounts": [{"source": ".", "target": "/etc/hosts"}]}, "tightbox's own"),
         ({"tools": ["git"]}, "is for a sandbox with no image"),
+        ({"storage": "memory"}, "on the engine's disk"),
         ({"runtime": "kata"}, "is not known"),
         ({"build": "."}, 'beside "image"'),
     ],
