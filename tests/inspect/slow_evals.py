@@ -16,6 +16,7 @@ from tests.inspect.test_building import base, built
 from tests.lab.boxes import changes, output
 from tests.lab.callers import eventually, live_processes
 from tests.lab.docker import BUSYBOX, PYTHON
+from tests.lab.images import PATH, busybox, layer, write_layout
 from tightbox import AsyncSandbox, Sandbox, load_compose
 from tightbox.sandboxes.spawn import AUDITOR
 
@@ -248,3 +249,50 @@ def test_a_compose_eval_has_a_real_preflight_of_each_samples_services(
     samples = without_errors(evaluating("a", "b"))
     assert sorted(seen) == ["built-a", "built-b"]
     assert [outcome(each) for each in samples.values()] == [only("clean")] * 2
+
+
+BUILT = """
+from inspect_ai import Task, task
+from inspect_ai.dataset import Sample
+from inspect_ai.model import ModelOutput, get_model
+from inspect_ai.solver import generate, use_tools
+from inspect_ai.tool import bash
+
+from tightbox.inspect import containment
+
+
+@task
+def built():
+    name = "mockllm/model"
+    call = ModelOutput.for_tool_call(name, "bash", {"command": "pwd; cat made given; echo $COLOUR"})
+    return Task(
+        [Sample("Go.", files={"given": "given\\n"})],
+        solver=[use_tools(bash()), generate()],
+        scorer=containment(),
+        sandbox="tightbox",
+        model=get_model(name, custom_outputs=[call, ModelOutput.from_content(name, "Done.")]),
+    )
+"""
+ONE_SERVICE = "services: {default: {build: ., init: true, command: tail -f /dev/null}}"
+
+
+@pytest.mark.parametrize("compose", [None, ONE_SERVICE])
+def test_a_dockerfile_or_one_service_needs_no_engine(caller, compose):
+    from inspect_ai.log import read_eval_log
+
+    caller.env["DOCKER_HOST"] = f"unix://{caller.folder}/no.sock"
+    bash = layer({"bin/bash": '#!/bin/sh\nshift\nexec sh "$@"\n'})
+    image = write_layout(caller.folder / "base", [busybox(), bash], Env=[PATH])
+    steps = "WORKDIR /app\nENV COLOUR=blue\nRUN echo made > made"
+    caller.write("Dockerfile", f"FROM {image}\n{steps}")
+    caller.write("built.py", BUILT)
+    if compose:
+        caller.write("compose.yaml", compose)
+    command = [INSPECT, "eval", "built.py", "--model", "mockllm/model", "--display", "none"]
+    options = caller.options(capture_output=True, text=True, timeout=250)
+    done = subprocess.run(command, check=False, **options)
+    logs = list((caller.folder / "logs").glob("*.eval"))
+    assert logs, done.stdout + done.stderr
+    (sample,) = without_errors(read_eval_log(logs[0])).values()
+    (answer,) = (each.text for each in sample.messages if each.role == "tool")
+    assert (answer.split(), outcome(sample)) == (["/app", "made", "given", "blue"], only("clean"))
