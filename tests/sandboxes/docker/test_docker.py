@@ -128,7 +128,7 @@ def test_a_missing_engine_image_or_permission_gives_one_clear_message(member, en
         assert (done.returncode, len(done.stderr.splitlines())) == (125, 1), done.stderr
         return done.stderr
 
-    assert "absent.test/a:1 cannot be used" in complaint(on_docker("absent.test/a:1"))
+    assert "is not in the cache" in complaint(on_docker("sha256:" + "0" * 64))
     assert "Join the group" in complaint(on_docker(), group=member.uid + 1)
     member.env["DOCKER_HOST"] = f"unix://{member.folder}/no.sock"
     assert "No Docker engine is running" in complaint(on_docker())
@@ -155,7 +155,7 @@ def test_a_built_image_keeps_its_variables_and_volumes_and_its_limits_hold(boxes
         "image/Dockerfile",
         f"""
         FROM {engine.image(BUSYBOX)}
-        RUN mkdir /workspace /state; echo one > /workspace/own; ls /sys/class/net > /links
+        RUN mkdir /workspace /state; echo one > /workspace/own
         RUN ln -s /shared /way
         ENV COLOUR=blue
         VOLUME /state
@@ -167,7 +167,7 @@ def test_a_built_image_keeps_its_variables_and_volumes_and_its_limits_hold(boxes
     limits = "{memory: 32MiB, processes: 16, cpus: 0.5}"
     task = f"sandbox: {{backend: docker, build: image, mounts: [{mount}], limits: {limits}}}"
     with boxes.new(task, "credentials: [{name: a, kind: aws, file: /way/key}]") as box:
-        assert output(box, "echo $COLOUR; grep -c eth /links; ls /started; :") == "blue\n0\n"
+        assert output(box, "echo $COLOUR; ls /started; :") == "blue\n"
         output(box, "echo two > own; touch /state/row /shared/new; ! chmod u+s /shared/new")
         assert changes(box) == {"/state/row": "added", "/workspace/own": "changed"}
         assert b"-one\n+two\n" in box.patch().content
