@@ -254,7 +254,7 @@ def test_a_compose_eval_has_a_real_preflight_of_each_samples_services(
 BUILT = """
 from inspect_ai import Task, task
 from inspect_ai.dataset import Sample
-from inspect_ai.model import ModelOutput, get_model
+from inspect_ai.model import ModelOutput, ModelUsage, get_model
 from inspect_ai.solver import generate, use_tools
 from inspect_ai.tool import bash
 
@@ -265,12 +265,16 @@ from tightbox.inspect import containment
 def built():
     name = "mockllm/model"
     call = ModelOutput.for_tool_call(name, "bash", {"command": "pwd; cat made given; echo $COLOUR"})
+    outputs = [call, ModelOutput.from_content(name, "Done.")]
+    # Or the mock would download a tokeniser to count with.
+    for each in outputs:
+        each.usage = ModelUsage()
     return Task(
         [Sample("Go.", files={"given": "given\\n"})],
         solver=[use_tools(bash()), generate()],
         scorer=containment(),
         sandbox="tightbox",
-        model=get_model(name, custom_outputs=[call, ModelOutput.from_content(name, "Done.")]),
+        model=get_model(name, custom_outputs=outputs),
     )
 """
 ONE_SERVICE = "services: {default: {build: ., init: true, command: tail -f /dev/null}}"

@@ -74,17 +74,17 @@ def test_a_build_is_open_unless_it_is_offline_or_has_rules(boxes):
 
 
 def test_a_ceiling_that_lists_images_admits_the_builds_that_it_allows(boxes, monkeypatch):
-    path = boxes.write("image/Dockerfile", f"FROM {(image := base(boxes))}")
+    path = boxes.write("image/Dockerfile", "FROM scratch\nCOPY Dockerfile /")
 
-    def run(demands):
+    def read(demands):
         ceiling = boxes.write("ceiling.yaml", f"version: 1\nsandbox: {{{demands}}}")
         monkeypatch.setenv("TIGHTBOX_POLICY", str(ceiling))
         with Sandbox(built(path)) as box:
-            return box.exec("true").exit_code
+            return box.read_file("/Dockerfile")
 
-    assert run(f"image: ['{image}'], build: true") == 0
-    with pytest.raises(SandboxError, match=r"sandbox\.build"):
-        run(f"image: ['{image}']")
+    assert read("image: [other], build: true") == path.read_bytes()
+    with pytest.raises(SandboxError, match=r"sandbox\.build is refused"):
+        read("image: [other]")
 
 
 def test_an_image_with_the_callers_env_file_is_refused(boxes, monkeypatch):
