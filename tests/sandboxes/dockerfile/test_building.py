@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.lab.builds import OPEN, files_of
-from tests.lab.callers import eventually
+from tests.lab.callers import Caller, eventually
 from tests.lab.images import write_layout
 from tightbox import SandboxError
 from tightbox.evidence.log import read_events
@@ -225,3 +225,33 @@ def test_subordinate_ids_give_true_owners(subordinate, base):
     assert _check_the_command(subordinate, base) == ["Dockerfile", "1000", "1000"]
     again = subordinate.tightbox("build", "task.yaml", "--again", "--pull", "--json")
     assert json.loads(again.stdout)["build_steps_run"] == 3
+
+
+def test_a_sole_user_keeps_lower_owners_and_gives_an_engine_nothing(scratch, base):
+    person = Caller("ordinary", scratch)
+    person.write("Dockerfile", base + OWNERS)
+    person.task("sandbox: {build: .}")
+    printed = person.python("""
+        import asyncio, dataclasses, pathlib
+        from tightbox.netpolicy.taskfile.load import load_task
+        from tightbox.sandboxes.dockerfile.build import built_image
+        from tightbox.sandboxes.dockerfile.context import ImageFiles
+        from tightbox.sandboxes.supervisor import Supervisor
+        from tightbox.sandboxes.trial.setup import Preparation
+
+        def build(task):
+            work = Preparation(task, supervisor).building(lambda: built_image(task, []))
+            return asyncio.run(work)
+
+        task = load_task(pathlib.Path("task.yaml"))
+        with Supervisor() as supervisor:
+            files = ImageFiles(build(task).layers)
+            print(*(files.item(each).user for each in ("/home/agent", "/home/agent/id", "/home")))
+            try:
+                on_docker = dataclasses.replace(task.sandbox, backend="docker")
+                build(dataclasses.replace(task, sandbox=on_docker))
+            except SandboxError as error:
+                print(error)
+    """)
+    assert printed.startswith("1000 1000 0\n")
+    assert "Dockerfile:4: With one user, a RUN would lose the owners" in printed
