@@ -37,7 +37,7 @@ test-images: programs .venv/developing
 test-harbor: programs .venv/developing
 	$(BIN)/python -m tests.images.prepare
 	$(BIN)/python -m tests.harbor.install
-	.programs/harbor/bin/pytest $(PARALLEL) $(or $(TESTS),$(wildcard tests/harbor/real_*.py))
+	PYTHONDONTWRITEBYTECODE= .programs/harbor/bin/pytest $(PARALLEL) $(or $(TESTS),$(wildcard tests/harbor/real_*.py))
 
 # Five real projects, each scored inside tightbox and outside it. They are downloaded first.
 test-projects: programs .venv/developing

@@ -1,4 +1,5 @@
 import os
+from importlib import import_module
 
 import pytest
 
@@ -8,6 +9,13 @@ from tests.lab.trials import task_text
 
 # Before Harbor is imported.
 os.environ.update(QUIET)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compiled():
+    """The ordinary user cannot write bytecode, and would compile these at every start."""
+    for name in ("harbor.cli.main", "tightbox.harbor", "tightbox.proxy.parser"):
+        import_module(name)
 
 
 @pytest.fixture(scope="session")

@@ -13,7 +13,11 @@ from tests.lab.trials import Outcome
 from tightbox.audits.lab.namespace import require_lab
 
 ENVIRONMENT = "tightbox.harbor:TightboxEnvironment"
-QUIET = {"HARBOR_TELEMETRY": "0", "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
+QUIET = {
+    "HARBOR_TELEMETRY": "0",
+    "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+    "DOCKER_HOST": "unix:///nonexistent/docker.sock",
+}
 
 
 @dataclass

@@ -276,6 +276,14 @@ def test_a_build_is_open_unless_the_operator_gives_rules(task, network, operator
     assert paths_seen(network) == ["/open-a", "/open-b", "/ruled-a"]
 
 
+def test_a_lone_compose_service_needs_no_engine(task, operator_file):
+    compose = "services: {main: {user: agent, working_dir: /tmp, environment: {PLACE: compose}}}"
+    files = {"environment/docker-compose.yaml": compose}
+    made = task("echo $PLACE $(whoami) > said", "grep 'compose agent' /tmp/said", **files)
+    result = run_trial(made, task=operator_file("setup: {allow: [allowed.test]}"))
+    assert result.reward == 1, result
+
+
 def test_compose_services_run_on_docker(task, engine, monkeypatch, small_image):
     from tests.lab.docker import BUSYBOX
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from harbor.constants import MAIN_SERVICE_NAME
 
+from tightbox.api.compose import load_compose
 from tightbox.api.providers import keep_as_file
 from tightbox.netpolicy.task import Task
-from tightbox.sandboxes.compose.to_task import load_compose
 
 KEEP_ALIVE = ("sh", "-c", "sleep infinity")
 

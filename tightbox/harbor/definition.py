@@ -11,7 +11,7 @@ from tightbox.harbor.operator_file import OperatorFile
 from tightbox.netpolicy.digest import digest_of
 from tightbox.netpolicy.errors import Problem, TaskError
 from tightbox.netpolicy.policy import Policy
-from tightbox.netpolicy.task import GVISOR, Limits, Mount, Recipe, SandboxConfig, Task
+from tightbox.netpolicy.task import ENGINE_FIRST, GVISOR, Limits, Mount, Recipe, SandboxConfig, Task
 from tightbox.sandboxes.spec import ResolvedLimits
 
 ARTIFACTS = "/logs/artifacts"
@@ -39,7 +39,8 @@ def task_for(wanted: Definition, operator: OperatorFile) -> Task:
     if wanted.compose_files:
         task = _with_services(task, wanted, operator)
     else:
-        source = replace(task.sandbox, image=wanted.image)
+        # A task may rely on an image that was built in the engine, if this host has one.
+        source = replace(task.sandbox, image=wanted.image, lookup=ENGINE_FIRST)
         if not wanted.image:
             source = replace(source, build=wanted.folder, recipe=Recipe())
         task = replace(task, sandbox=source)
@@ -78,7 +79,7 @@ def under_rules(task: Task, policy: Policy) -> Task:
 
 
 def _with_services(task: Task, wanted: Definition, operator: OperatorFile) -> Task:
-    if task.setup and task.setup.run:
+    if task.setup and task.runs_setup:
         cause = f"setup.run cannot apply to {wanted.name}, a Compose task. Put it in the image."
         raise TaskError(task.path, [Problem(task.setup.line, cause)])
     read = load_services(
@@ -119,7 +120,7 @@ def _workspace(task: Task, wanted: Definition) -> str | None:
     """
     files = (each.file for each in task.credentials if each.file)
     has_files = any(not each.startswith(("/", "~")) for each in files)
-    has_commands = task.compose or task.sandbox.services or (task.setup and task.setup.run)
+    has_commands = task.compose or task.sandbox.services or task.runs_setup
     if not (has_files or has_commands or task.agent):
         return ARTIFACTS
     return wanted.workdir if wanted.workdir not in (None, "/") else task.sandbox.workdir
