@@ -94,8 +94,9 @@ def test_dotted_names_import(page):
     for name in (
         set(re.findall(r"(?<![\w./-])tightbox(?:\.[\w-]+)+", page.read_text())) - NOT_PYTHON
     ):
-        # It imports only beside Harbor, where its own tests load it by this name.
-        assert find_spec(name) if name == "tightbox.harbor" else pkgutil.resolve_name(name)
+        # These import only beside their extras, where their own tests load them by name.
+        extra = re.match(r"tightbox\.(harbor|mini_swe_agent)\b", name)
+        assert find_spec(extra[0]) if extra else pkgutil.resolve_name(name)
 
 
 @pytest.mark.parametrize("block", blocks_in("python"), ids=str)
