@@ -26,7 +26,7 @@ from tightbox.sandboxes.baseline.host_system import cached_system_layer
 from tightbox.sandboxes.baseline.host_tools import HostTools, find_tools
 from tightbox.sandboxes.baseline.workspace import workspace_of
 from tightbox.sandboxes.cache import Entry, find
-from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.errors import SandboxError, SnapshotError
 from tightbox.sandboxes.images.image import ImageError, Repairs, Settings, StoredImage
 from tightbox.sandboxes.private_paths import check_tool_privacy, hidden_from_agent
 from tightbox.sandboxes.userns import (
@@ -58,7 +58,7 @@ def gather_baseline(
         system = _cached_system(task, left_out)
         held.callback(system.release)
         workspace, settings = workspace_of(task, system.path), _settings(task, system)
-        user = like["user"] if like else config.known_user or (settings and settings.user) or "root"
+        user = _user(task, settings, like)
         identity = _identity(task, user, system, settings)
         entries = {"system": system}
         if config.workspace:
@@ -110,8 +110,7 @@ def recall_baseline(
 ) -> Baseline | None:
     """The very baseline that a snapshot was made on, unless the cache has lost part of it."""
     host_tools = _host_tools(task, evidence)
-    user, workspace = record["user"], record.get("workdir", WORKSPACE)
-    entries = {}
+    workspace, entries = record.get("workdir", WORKSPACE), {}
     with ExitStack() as held:
         for name, (kind, key) in record["entries"].items():
             if not (entry := find(kind, key)):
@@ -119,8 +118,10 @@ def recall_baseline(
             entries[name] = entry
             held.callback(entry.release)
         if "system" not in entries:
-            entries["system"] = cached_system_layer(identity_for(user).system_owner)
-        identity = _identity(task, user, entries["system"], _settings(task, entries["system"]))
+            entries["system"] = cached_system_layer(identity_for("root").system_owner)
+        settings = _settings(task, entries["system"])
+        user = _user(task, settings, record)
+        identity = _identity(task, user, entries["system"], settings)
         if task.sandbox.capabilities.uses_engine:
             from tightbox.sandboxes.docker import images
 
@@ -186,6 +187,19 @@ def _settings(task: Task, system: Entry) -> Settings | None:
     from tightbox.sandboxes.baseline.image_system import image_in
 
     return image.stored.settings if (image := image_in(system.path)) and image.stored else None
+
+
+def _user(task: Task, settings: Settings | None, record: Mapping[str, Any] | None) -> str:
+    """`record` is a snapshot's. One with no workdir is from before an image's user applied."""
+    stated = task.sandbox.known_user
+    is_honoured = not record or "workdir" in record
+    user = stated or (is_honoured and settings and settings.user) or "root"
+    if record and record["user"] != user:
+        raise SnapshotError(
+            f"The snapshot holds the files of the user {record['user']}, and {task.path} runs as "
+            f"{user}. Use the task that made it."
+        )
+    return user
 
 
 def _identity(task: Task, user: str, system: Entry, settings: Settings | None) -> Identity:

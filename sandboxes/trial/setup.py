@@ -99,11 +99,6 @@ class Preparation:
     async def _under(self, snapshot: Snapshot, held: ExitStack) -> Baseline:
         """The baseline that it was made on."""
         record = snapshot.describe()["baseline"]
-        if self.task.sandbox.known_user not in (None, record["user"]):
-            raise SnapshotError(
-                f"Snapshot {snapshot} holds the files of the user {record['user']}, and "
-                f"{self.task.path} runs as {self.task.sandbox.user}. Use the task that made it."
-            )
         if ("image" in record) != self.task.sandbox.has_image:
             raise SnapshotError(
                 f"Snapshot {snapshot} was made on another kind of system than {self.task.path} "

@@ -10,7 +10,7 @@ from tests.images.settings import AT_APP, GRADED, GROUP, LAYERS, PASSWD, USERS, 
 from tests.lab.boxes import AS_ROOT, changes, output
 from tests.lab.callers import Caller
 from tests.lab.images import file, layer, write_layout
-from tightbox import SandboxError, TaskError
+from tightbox import SandboxError, SnapshotError, TaskError
 from tightbox.sandboxes.account import Account, find_account
 
 
@@ -80,6 +80,13 @@ def test_an_image_with_no_shell_and_no_accounts_runs_a_list(boxes, image):
     with boxes.new(f"sandbox: {{{image(bare, User='65532:65532', WorkingDir='/w')}}}") as box:
         assert output(box, ["/id"]).startswith("uid=65532 gid=65532")
         assert "sh: command not found" in box.exec("true").stderr
+
+
+def test_a_snapshot_does_not_change_the_tasks_user(boxes, image):
+    with boxes.new(f"sandbox: {{{image(**AT_APP)}, user: root}}") as box:
+        snapshot = box.snapshot()
+    with pytest.raises(SnapshotError, match=r"user root, and .* runs as app"):
+        boxes.new(f"sandbox: {{{image(**AT_APP)}}}", snapshot=snapshot).open()
 
 
 def test_setup_and_services_work_there_as_the_images_user(boxes, image):
