@@ -164,7 +164,7 @@ class ContainerSandbox(InitClient):
             await in_thread(self._launched.remains.close)
 
     async def exact_times(self) -> Mapping[str, int]:
-        """Of the workspace's changed files. A frozen PID 1 cannot tell them."""
+        """Of the changed files that are graded. A frozen PID 1 cannot tell them."""
         if self._is_frozen or self.is_gone:
             return {}
         await self.thawed()
@@ -273,6 +273,9 @@ def _finish_starting(
         return
     if ready["kernel"] == platform.release():
         raise SandboxError("The engine's runtime runsc is not gVisor: it shows the host's kernel.")
+    if isinstance(plan.guest.spec, GraderSpec):
+        # None of its files are kept, and it may have been given none of the trial's own.
+        return
     with failing_as("The container's files could not be examined"):
         seen = {change["Path"] for change in api.diff(container) or ()}
     if not seen & {path for path, fields in ready["scaffold"].items() if fields[0] == FILE}:

@@ -1,4 +1,4 @@
-"""Carries the exact times of a workspace's files from the agent's container to the grader's.
+"""Carries the exact times of the graded files from the agent's container to the grader's.
 
 The engine's archives round a time down to the second, and a diff leaves out a file that was only
 touched. `make` would then take a file that was edited just after a build for one that was built.
@@ -12,9 +12,11 @@ import os
 import stat
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 from tightbox.sandboxes.layers.overlay import is_out_of_reach
+from tightbox.sandboxes.spec import SandboxSpec
 from tightbox.system.paths import is_within
 
 _NAME = "times.json"
@@ -24,23 +26,33 @@ _SLACK_SECONDS = 1
 _CHARACTERS_FOR_EACH_FILE = 256
 
 
-def changed_since(start: float, workspace: str, mounts: Sequence[str]) -> Iterator[dict[str, int]]:
+def changed_since(
+    start: float, spec: SandboxSpec, mounts: Sequence[str]
+) -> Iterator[dict[str, int]]:
     """In the agent's PID 1. All other files have the image's times, in both containers."""
     times: dict[str, int] = {}
-    waiting = [workspace]
-    while waiting:
-        if (path := waiting.pop()) in mounts or is_out_of_reach(path):
-            continue
-        with suppress(OSError):
-            status = os.lstat(path)
-            if status.st_ctime >= start - _SLACK_SECONDS:
-                times[path] = status.st_mtime_ns
-            if stat.S_ISDIR(status.st_mode):
-                waiting += (f"{path}/{name}" for name in os.listdir(path))
+    found = _walk(spec.workspace, mounts)
+    if spec.lends_stage:
+        # Second, since the supervisor waits only so long.
+        found = chain(found, _walk("/", (*mounts, spec.workspace)))
+    for path, status in found:
+        if status.st_ctime >= start - _SLACK_SECONDS:
+            times[path] = status.st_mtime_ns
         if len(times) == _IN_ONE_MESSAGE:
             yield times
             times = {}
     yield times
+
+
+def _walk(top: str, left_out: Sequence[str]) -> Iterator[tuple[str, os.stat_result]]:
+    waiting = [top]
+    while waiting:
+        if (path := waiting.pop()) in left_out or is_out_of_reach(path):
+            continue
+        with suppress(OSError):
+            yield path, (status := os.lstat(path))
+            if stat.S_ISDIR(status.st_mode):
+                waiting += (os.path.join(path, name) for name in os.listdir(path))
 
 
 class Report:
@@ -65,12 +77,12 @@ def read(folder: Path) -> dict[str, int]:
     return times
 
 
-def restore(times: Mapping[str, int], workspace: str, mounts: Sequence[str]) -> None:
-    """In the grader's PID 1. Nothing is reached through a link, or outside the workspace."""
+def restore(times: Mapping[str, int], top: str, mounts: Sequence[str]) -> None:
+    """In the grader's PID 1. Nothing is reached through a link, or outside `top`."""
     real_path = functools.cache(os.path.realpath)
     for path, time in times.items():
         folder, name = os.path.split(path)
         with suppress(OSError, ValueError):
             is_direct = name != ".." and real_path(folder) == folder
-            if is_direct and is_within(path, workspace) and not is_within(path, *mounts):
+            if is_direct and is_within(path, top) and not is_within(path, *mounts):
                 os.utime(path, ns=(time, time), follow_symlinks=False)

@@ -152,7 +152,7 @@ def main() -> None:
     for standard in (0, 1):
         os.dup2(null := os.open(os.devnull, os.O_RDWR), standard)
         os.close(null)
-    times = partial(file_times.changed_since, began, config.spec.workspace, answer["mounts"])
+    times = partial(file_times.changed_since, began, config.spec, answer["mounts"])
     channel = _MuxChannel(mux, times, reports_times=config.reports_times)
     init = Init(channel, config.launcher(Gauges(dict(_gauges())), reports))
     chown = partial(change_owner, {os.stat(each).st_dev for each in config.guarded})
@@ -178,7 +178,7 @@ def _place_files(config: GuestConfig, stream: BinaryIO) -> ContainerReady:
     _place_layer(config.layer, stream, mounts)
     scaffold = _place_own_files(spec, config.layer, mounts)
     if isinstance(spec, GraderSpec):
-        file_times.restore(config.times, spec.workspace, mounts)
+        file_times.restore(config.times, "" if spec.sees_machine else spec.workspace, mounts)
         for volume, original in config.copies.items():
             copy_tree(original, volume, left_out=mounts, only_readable=True)
         _CopySanitiser(spec, config.layer).sanitise()

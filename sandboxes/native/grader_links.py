@@ -147,22 +147,12 @@ class LinkSanitiser:
                 yield path, reason
 
     def _find_elsewhere(self) -> Iterator[tuple[str, str]]:
-        """Beyond the workspace, links to nothing and to any folder are what packages install."""
         for path in self._spec.unlisted:
             if os.path.isdir(path) and not os.path.islink(path):
                 yield path, _UNCHECKED
         for link in _in_time(self._known, "the agent's files"):
-            if is_within(link, *self._folders) or not self._is_agents_link(link):
-                continue
-            try:
-                steps = list(resolution_steps(link))
-            except OSError:
-                yield link, _UNCHECKED
-                continue
-            if any(is_within(each, *GRADERS_OWN) for each in steps):
-                yield link, GRADER_FILES
-            elif steps[-1] == "/" or _reaches_a_process(steps):
-                yield link, _OUTSIDE
+            if not is_within(link, *self._folders) and (reason := self._reason_to_cover(link)):
+                yield link, reason
 
     def _candidates(self, top: str) -> Iterator[str]:
         """Links, and folders that cannot be searched for them."""
@@ -185,6 +175,8 @@ class LinkSanitiser:
     def _reason_to_cover(self, link: str) -> str | None:
         if not self._is_agents_link(link):
             return None
+        if self._spec.sees_machine:
+            return _reason_on_machine(link)
         reason, end = None, link
         try:
             for end in resolution_steps(link):
@@ -203,8 +195,6 @@ class LinkSanitiser:
         if not os.path.isdir(place):
             return os.path.isfile(place)
         leads_on = any(is_within(each, place.rstrip("/")) for each in (*_CHANGING, self._home))
-        if self._spec.sees_machine:
-            return not (leads_on or is_within(place, "/dev"))
         return not (leads_on or is_within(place, *_CHANGING))
 
     def _is_agents_link(self, path: str) -> bool:
@@ -215,6 +205,17 @@ class LinkSanitiser:
             return False
         given = holder not in self._mounts and self._given_destination(path)
         return destination != given
+
+
+def _reason_on_machine(link: str) -> str | None:
+    """Links to nothing and to any folder are what packages install, and what tasks ask for."""
+    try:
+        steps = list(resolution_steps(link))
+    except OSError:
+        return _UNCHECKED
+    if any(is_within(each, *GRADERS_OWN) for each in steps):
+        return GRADER_FILES
+    return _OUTSIDE if steps[-1] == "/" or _reaches_a_process(steps) else None
 
 
 def _reaches_a_process(steps: list[str]) -> bool:

@@ -259,7 +259,7 @@ def test_a_tar_cannot_write_outside_its_copy(boxes):
 
 
 @pytest.mark.parametrize(
-    ("content", "message"), [("notes", "not a whole tar"), ("manifest.json", "docker export")]
+    ("content", "message"), [("notes", "not a whole tar"), ("manifest.json", "sandbox.image")]
 )
 def test_a_rootfs_that_is_no_system_is_refused(boxes, content, message):
     source = boxes.write(f"image/{content}", "text")

@@ -62,3 +62,10 @@ def test_a_grader_may_see_the_machine(boxes, image):
         output(box, machine.WORK)
         machine.check_grade(asdict(box.grade()))
     machine.check_snapshot_and_leak(boxes, sandbox)
+
+
+def test_so_may_one_under_gvisor(boxes, image):
+    sandbox = f"sandbox: {{{image(**AT_APP)}, runtime: runsc}}"
+    with boxes.new(sandbox, machine.grading("cat ~/note")) as box:
+        output(box, "echo 1 > ~/note")
+    assert box.summary["score"] == 1, box.summary["grader"]

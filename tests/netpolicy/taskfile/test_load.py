@@ -207,7 +207,7 @@ def credentials(*places):
         ("network: {}\nNetwork: {}", 3, "repeated from line 2"),
         ("network:\n\tallow: []", 3, "Indent with spaces"),
         ("network: {on_deny: allow}", 2, "explain, refuse"),
-        ("sandbox: {image: debian}", 2, "backend: docker"),
+        ("sandbox: {runtime: runsc}", 2, "backend: docker"),
         ("sandbox: {backend: docker}", 2, "image"),
         ("sandbox: {limits: {time: 1:30}}", 2, "1h30m"),
         ("sandbox: {limits: {time: 0}}", 2, "out of range"),
