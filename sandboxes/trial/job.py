@@ -17,10 +17,12 @@ from typing import Any, Self
 
 from tightbox.netpolicy.scanner.scanner import Scanner
 from tightbox.netpolicy.secret_patterns import secret_values
+from tightbox.sandboxes.account import ROOT
 from tightbox.sandboxes.aio import in_task
 from tightbox.sandboxes.errors import CommandError, SandboxError
 from tightbox.sandboxes.init.command import SHELL, Command, Transfer
 from tightbox.sandboxes.init_client import Process
+from tightbox.sandboxes.native.seccomp import posing_as_root
 from tightbox.sandboxes.spec import size_text
 from tightbox.sandboxes.trial import output
 from tightbox.sandboxes.trial.lifecycle import BaseTrial
@@ -89,6 +91,27 @@ def command_for(
         overrides={**target.overrides, **(env or {})},
         service=service,
     )
+
+
+def command_posing(
+    trial: BaseTrial,
+    program: Sequence[str] | str,
+    cwd: str | None = None,
+    env: Mapping[str, str] | None = None,
+    user: str | None = None,
+    service: str | None = None,
+) -> Command:
+    """As `command_for`, but an image's only user, who owns every file, may stand in for root."""
+    identity = trial.spec.identity
+    if not (identity.has_image and identity.is_sole_user and identity.id and is_root(user)):
+        return command_for(trial, program, cwd, env, user, service)
+    # Git lets root use the repositories of SUDO_UID.
+    roots = {**ROOT.variables, "SUDO_UID": str(identity.id), **(env or {})}
+    return replace(command_for(trial, program, cwd, roots), filter=posing_as_root())
+
+
+def is_root(user: str | None) -> bool:
+    return (user or "").partition(":")[0] in (ROOT.name, "0")
 
 
 class Job:

@@ -31,7 +31,7 @@ from tightbox.sandboxes.trial.gather import (
     naming_image,
     recall_baseline,
 )
-from tightbox.sandboxes.trial.job import command_for
+from tightbox.sandboxes.trial.job import command_posing
 from tightbox.sandboxes.trial.unattended import UnattendedTrial
 from tightbox.sandboxes.userns import (
     Identity,
@@ -272,7 +272,7 @@ class _SetupTrial(UnattendedTrial):
         for step in self._setup.run:
             shown = self.telemetry.redactor.command(step, 200)
             self._preparation.on_progress(f"setup: {shown}")
-            command = command_for(self, step, user=self._setup.user)
+            command = command_posing(self, step, user=self._setup.user)
             try:
                 failure = await self.failure_of(command, self._preparation.on_output)
             except ValueError as error:

@@ -19,3 +19,13 @@ def test_an_image_with_its_own_authorities_trusts_the_trial(network, me):
     script = "pip download -q iniconfig && pwd && ls"
     outcome = me.run(f"sandbox: {{image: '{image}'}}{ALLOWING}", "bash", "-lc", script)
     assert outcome.stdout.startswith("/app\niniconfig-"), outcome.stderr
+
+
+def test_setup_installs_as_root_in_an_image_with_another_user(network, caller):
+    serve_packages(network)
+    image = write_layout(caller.folder / "image", [base_tar().read_bytes()], User="www-data")
+    steps = "[apt-get update, apt-get install -y tree, 'echo $HOME > /home/was']"
+    setup = f"setup: {{user: root, allow: ['http://allowed.test'], run: {steps}}}"
+    script = "id -un; cat /home/was; tree --version"
+    outcome = caller.shell(f"sandbox: {{image: '{image}'}}\n{setup}", script)
+    assert outcome.stdout.startswith("www-data\n/root\ntree v"), outcome.stderr

@@ -42,7 +42,7 @@ from tightbox.harbor.errors import PermissionDeniedError, RuntimeRequestError
 from tightbox.harbor.network import is_public, policy_for
 from tightbox.harbor.options import TightboxOptions
 from tightbox.harbor.preparation import Built, Users, build, require_preflight, with_users
-from tightbox.harbor.sandbox import MAX_KEPT_OUTPUT, ROOT, Call, HarborSandbox, is_root
+from tightbox.harbor.sandbox import MAX_KEPT_OUTPUT, ROOT, Call, HarborSandbox
 from tightbox.netpolicy.errors import TaskError
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.task import Limits, Mount, Task
@@ -50,6 +50,7 @@ from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.init.command import SHELL
 from tightbox.sandboxes.init.tree_copy import FILE, FOLDER, Entry
 from tightbox.sandboxes.spec import MIB
+from tightbox.sandboxes.trial.job import is_root
 
 EVIDENCE = "tightbox"
 VERIFIER_LOGS, TESTS = "/logs/verifier", "/tests"

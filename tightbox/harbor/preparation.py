@@ -15,11 +15,12 @@ from tightbox.api.runtime import get_runtime, hand_over
 from tightbox.audits.static.ceiling import barring_findings, refuse_findings
 from tightbox.audits.verdict import Outcome
 from tightbox.harbor.errors import PermissionDeniedError
-from tightbox.harbor.sandbox import ROOT, is_root
+from tightbox.harbor.sandbox import ROOT
 from tightbox.netpolicy.task import GVISOR, Task, parts_of
 from tightbox.sandboxes.aio import in_thread
 from tightbox.sandboxes.baseline.baseline import Image
 from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.trial.job import is_root
 from tightbox.sandboxes.trial.setup import Preparation
 
 _POLL_SECONDS = 0.1

@@ -18,9 +18,8 @@ from tightbox.sandboxes.aio import in_thread
 from tightbox.sandboxes.errors import SandboxError, TrialEnded
 from tightbox.sandboxes.init import tree_copy
 from tightbox.sandboxes.init.command import Command, Removal, Transfer, TreeTransfer
-from tightbox.sandboxes.native.seccomp import posing_as_root
 from tightbox.sandboxes.trial.agent import Trial
-from tightbox.sandboxes.trial.job import Job, command_for
+from tightbox.sandboxes.trial.job import Job, command_posing
 from tightbox.sandboxes.trial.plan import real_values
 
 ROOT = "root"
@@ -40,10 +39,6 @@ class Call:
     timeout: float | None = None
     secrets: Sequence[str] = ()
     """To be kept out of the evidence."""
-
-
-def is_root(user: str | None) -> bool:
-    return (user or "").partition(":")[0] in (ROOT, "0")
 
 
 class HarborSandbox(AsyncSandbox):
@@ -181,9 +176,4 @@ def _command(trial: Trial, call: Call) -> Command:
 
     argv = [swapped(options.text_of(each, "The command")) for each in call.argv]
     env = {name: swapped(value) for name, value in options.variables_of(call.env).items()}
-    identity, user = trial.spec.identity, call.user
-    if not (identity.is_sole_user and identity.id and is_root(user)):
-        return command_for(trial, argv, call.cwd, env, user, call.service)
-    # That user owns every file. Git lets root use the repositories of SUDO_UID.
-    roots = {"HOME": "/root", "USER": ROOT, "LOGNAME": ROOT, "SUDO_UID": str(identity.id)}
-    return replace(command_for(trial, argv, call.cwd, roots | env), filter=posing_as_root())
+    return command_posing(trial, argv, call.cwd, env, call.user, call.service)
