@@ -23,7 +23,8 @@ ln -s /opt/made /grader
 GRADER = """
 tool; cat ~/.config/note built/note note /opt/answer; ls /grader; ls /opt/made
 ls /bin/yes /usr/bin/yes ~/.planted 2>/dev/null; grep -c -m1 '"seq"' /trial/events.jsonl
-readlink socket; readlink log; cat copied; date -r /etc/passwd +%Y; stat -c %y /opt/made | cmp - /opt/time
+readlink socket; readlink log; cat copied
+date -r /etc/passwd +%Y; stat -c %y /opt/made | cmp - /opt/time
 mv /opt/made /opt/moved && rm -r /opt/moved /tmp/built && echo changed > note && echo 1
 """
 FOUND = "installed\nhome\ntmp\nwork\nexpected\nold\n1\n/run/app.sock\n/dev/stderr\n2001\n1\n"
