@@ -12,7 +12,6 @@ from pathlib import Path
 from tightbox.evidence.log import Event
 from tightbox.evidence.text import printable
 from tightbox.netpolicy.decision import Verdict
-from tightbox.netpolicy.rules import WEB_PORTS
 from tightbox.netpolicy.task import SandboxConfig
 from tightbox.sandboxes.aio import in_thread
 from tightbox.sandboxes.baseline.baseline import Baseline
@@ -38,6 +37,7 @@ from tightbox.sandboxes.native.seccomp import pretending_filter
 from tightbox.sandboxes.native.step_mounts import OWN_FOLDER, StepMount, StepSpec
 from tightbox.sandboxes.spec import File, shared_storage
 from tightbox.sandboxes.supervisor import Supervisor
+from tightbox.sandboxes.trial.plan import direct_ports
 from tightbox.sandboxes.trial.unattended import UnattendedTrial
 from tightbox.sandboxes.userns import Identity, identity_for
 
@@ -207,7 +207,7 @@ class StepTrial(UnattendedTrial):
             image_layers=ground.folders[self._due.lower.layers],
             files=(*network_files(), *files, File(_SCRIPT, os.fsencode(run.script), mode=0o755)),
             direct_endpoints=policy.direct_endpoints(),
-            direct_ports=WEB_PORTS,
+            direct_ports=direct_ports(policy),
             synthetic_range=str(policy.synthetic_range),
             limits=self.limits,
             folders=(run.folder,),

@@ -84,7 +84,7 @@ def spec_for(
         binds=binds,
         files=(*plain, *trial_stores(identity.home, authority_pem), *settings, *planted),
         direct_endpoints=task.policy.direct_endpoints(),
-        direct_ports=_direct_ports(task.policy),
+        direct_ports=direct_ports(task.policy),
         synthetic_range=str(task.policy.synthetic_range),
         setup_layer=baseline.files_of("setup"),
         snapshot_layer=baseline.files_of("snapshot"),
@@ -99,7 +99,7 @@ def spec_for(
     )
 
 
-def _direct_ports(policy: Policy) -> tuple[int, ...]:
+def direct_ports(policy: Policy) -> tuple[int, ...]:
     if policy.open:
         return (EVERY_PORT,)
     return WEB_PORTS if policy.on_deny is OnDeny.EXPLAIN else ()

@@ -12,6 +12,7 @@ from tests.lab.builds import OPEN, files_of
 from tests.lab.callers import Caller, eventually
 from tests.lab.images import write_layout
 from tightbox import SandboxError
+from tightbox.audits.lab.namespace import ALLOWED
 from tightbox.evidence.log import read_events
 from tightbox.evidence.verify import verify_trial
 from tightbox.netpolicy.task import Recipe
@@ -68,6 +69,12 @@ def test_only_a_build_of_dockers_formats_is_open_by_default(builds, base, networ
             builds.build(offline, OPEN, recipe=recipe)
     assert network.allowed_saw == []
     assert builds.read(builds.build(text, recipe=Recipe()), "/got").startswith("hello")
+
+
+def test_an_open_build_reaches_an_address_on_any_port(builds, base, network):
+    network.serve(ALLOWED, 8080)
+    image = builds.build(base + f"RUN wget -qO /got http://{ALLOWED}:8080/a", "setup: {open: true}")
+    assert builds.read(image, "/got").startswith("hello")
 
 
 def test_a_url_is_fetched_through_the_proxy_with_no_program(builds, network):
