@@ -108,6 +108,8 @@ class Decision:
     is_noise: bool = False
     address: str | None = None  # The one that was refused for not being public.
     is_open: bool = False  # Allowed because the network is open. `rule` only stands for that.
+    # With `is_open`: the deny rules that would refuse it if its name led to their address.
+    address_denials: tuple[Rule, ...] = ()
 
     @property
     def denied(self) -> bool:

@@ -60,6 +60,8 @@ class Destinations:
         if self._is_closed(address):
             return False
         destination = destination_of(address)
+        if (HostPattern(str(destination)), port) in self.denied and self.opens(host):
+            return False
         opened = (self.allowed.get((each, port), ()) for each in _patterns_for(host))
         return is_public(destination) or any(destination in b for each in opened for b in each)
 

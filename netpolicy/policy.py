@@ -17,7 +17,7 @@ from typing import Any, Self
 from tightbox.netpolicy.addresses import Address, Network, destination_of, is_off_limits, is_public
 from tightbox.netpolicy.decision import CURED_BY_A_RULE, Decision, OnDeny, Reason, Verdict, deny
 from tightbox.netpolicy.destinations import ANY_PORT, Destinations, is_public_host
-from tightbox.netpolicy.index.entries import indexed
+from tightbox.netpolicy.index.entries import Entries, indexed
 from tightbox.netpolicy.mocks.replay import Recording
 from tightbox.netpolicy.mocks.spec import FixedReply, ReplySequence
 from tightbox.netpolicy.names import HostPattern, is_address, parent_domains
@@ -231,8 +231,10 @@ class Policy:
             destination = destination_of(address)
         except ValueError:
             return refusal
-        if blanket := self._blanket_denials(str(destination), None):
-            return _denied_by(blanket)
+        named = str(destination)
+        denials = [rule for rule in decision.address_denials if rule.host.name == named]
+        if denials := [*self._blanket_denials(named, None), *denials]:
+            return _denied_by(denials)
         # An audit looks up no names, so only here can one be found to lead into production.
         if any(destination in block for block in self.production_ranges):
             return Decision(Verdict.DENIED, Reason.PRODUCTION_ADDRESS, decision.rule)
@@ -303,6 +305,16 @@ class Policy:
         rule = Rule(HostPattern(host), (port,), label=self.open_label)
         return replace(_allowed_by([rule]), is_open=True)
 
+    def _address_denials(self, request: Request, path: RequestPath) -> tuple[Rule, ...]:
+        """In an open network, anyone can give an address a name that no rule knows."""
+        return tuple(
+            rule
+            for rule in partial_address_rules(self.deny)
+            if (not rule.ports or request.port in rule.ports)
+            and (not rule.methods or request.method.upper() in rule.methods)
+            and (path.readings is None or _may_be_within(path, rule))
+        )
+
     def _lists(self, host: str) -> bool:
         return self.allow.names(host) or self.mocks.names(host)
 
@@ -364,7 +376,7 @@ class Policy:
             return replace(handshake, detail=WEBSOCKET_NEEDS)
         if handshake.verdict is not Verdict.ALLOWED:
             return handshake
-        rules, asks = list(handshake.rules), handshake.asks
+        rules, asks, denials = list(handshake.rules), handshake.asks, handshake.address_denials
         # Frames go both ways, so a rule that allows only reading must not let one open.
         for method in ("GET", "POST"):
             decision = self._judge_http(replace(request, method=method), path)
@@ -377,10 +389,11 @@ class Policy:
             if decision.needs_body:
                 return model_api.refusal_of_websocket(decision.model_rule)
             rules += decision.rules
+            denials += decision.address_denials
             asks |= decision.asks
         if handshake.forward:
             return replace(handshake, asks=asks)
-        both = _allowed_by(list(dict.fromkeys(rules)))
+        both = replace(_allowed_by(list(dict.fromkeys(rules))), address_denials=denials)
         return replace(both, reason=handshake.reason, asks=asks, is_open=handshake.is_open)
 
     def _by_mocks_then_allow_rules(self, request: Request, path: RequestPath) -> Decision:
@@ -439,7 +452,7 @@ class Policy:
         if self._lists(request.host):
             return deny(Reason.PORT_NOT_LISTED)
         if opened := self._opened(request.host, request.port):
-            return opened
+            return replace(opened, address_denials=self._address_denials(request, path))
         refusal = self._unlisted(request.host)
         return _if_approved(request) if refusal.asks else refusal
 
@@ -529,6 +542,12 @@ def _ranges_by_endpoint(allow: Sequence[Rule]) -> dict[tuple[HostPattern, int], 
 def _closed_endpoints(rules: Sequence[Rule]) -> frozenset[tuple[HostPattern, int]]:
     blanket = (rule for rule in rules if not rule.methods and rule.covers_every_path)
     return frozenset((rule.host, port) for rule in blanket for port in rule.ports or [ANY_PORT])
+
+
+def partial_address_rules(denials: Entries[Rule]) -> list[Rule]:
+    """Those that close only some ports, methods or paths of an address."""
+    partial = (each for each in denials if each.ports or each.methods or not each.covers_every_path)
+    return denials.remembered("partial", lambda: [e for e in partial if is_address(e.host.name)])
 
 
 def _forwards(mocks: Sequence[Mock]) -> frozenset[tuple[str, int]]:

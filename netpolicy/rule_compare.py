@@ -15,7 +15,7 @@ from tightbox.netpolicy.destinations import is_public_host
 from tightbox.netpolicy.index.entries import Entries, indexed
 from tightbox.netpolicy.names import PRIVATE_DOMAINS, HostPattern, is_address
 from tightbox.netpolicy.paths import Reading, covers_pattern, literal_start, near
-from tightbox.netpolicy.policy import STRICTNESS, Policy
+from tightbox.netpolicy.policy import STRICTNESS, Policy, partial_address_rules
 from tightbox.netpolicy.presets.match import REGISTRIES
 from tightbox.netpolicy.presets.model_api import is_model_rule, names_endpoints
 from tightbox.netpolicy.presets.model_endpoints import names_endpoint
@@ -148,6 +148,14 @@ def _is_within_open(rule: Rule, named: Entries[Rule]) -> bool:
     )
 
 
+def _gets_around(rule: Rule, denials: Entries[Rule], policy: Policy) -> bool:
+    """A deny rule for part of an address binds the names that are open, but no listed one."""
+    return not is_address(rule.host.name) and any(
+        _meet(rule.ports, each.ports) and not covering(policy.deny, Rule(each.host, ()))
+        for each in partial_address_rules(denials)
+    )
+
+
 def _open_lets_in(denial: Rule, policy: Policy) -> bool:
     """Whether it may reach what this denies, only because its network is open."""
     if all(covering(policy.deny, piece) for piece in _atoms(denial)):
@@ -174,7 +182,7 @@ def widens(new: Policy, old: Policy) -> bool:
         and not (new.open and any(_open_lets_in(rule, new) for rule in old.deny))
         and _ranges_within(old.production_ranges, new.production_ranges)
         and budget_within(new.budget, old.budget)
-        and all(_was_granted(piece, old) for piece in granted)
+        and all(_was_granted(piece, new, old) for piece in granted)
         and all(_still_denied(piece, new) for rule in old.deny for piece in pieces(rule))
         and all(
             _keeps_terms(rule, heirs, piece, new)
@@ -208,9 +216,9 @@ def _one_of_each_demand(rules: Iterable[Rule], new: Policy) -> Iterator[tuple[Ru
             yield rule, heirs
 
 
-def _was_granted(piece: Rule, old: Policy) -> bool:
+def _was_granted(piece: Rule, new: Policy, old: Policy) -> bool:
     is_open = old.open and not old.mocks.outline_overlapping(piece.host)
-    if is_open and _is_within_open(piece, old.allow):
+    if is_open and _is_within_open(piece, old.allow) and not _gets_around(piece, old.deny, new):
         return True
     rules = covering(old.allow, piece)
     opened = [block for rule in rules for block in rule.addresses]
@@ -305,7 +313,7 @@ def overreaches(
     With `open_except`, the ceiling allows every public host that none of those rules names.
     """
     named = None if open_except is None else indexed(open_except)
-    allow, parts = indexed(allow), _Parts(policy)
+    allow, deny, parts = indexed(allow), indexed(deny), _Parts(policy)
     unkept: list[list[Overreach]] = [[] for _ in policy.allow]
     for limit in allow:
         for position, term in _dropped_terms(limit, parts).items():
@@ -320,7 +328,8 @@ def overreaches(
             remedy = f"narrow {rule.label}, add that deny rule"
             unkept[position].append(Overreach(rule, cause, remedy, limit))
     for rule, own in zip(policy.allow, unkept, strict=True):
-        atoms = () if named is not None and _is_within_open(rule, named) else _atoms(rule)
+        is_open = named is not None and _is_within_open(rule, named)
+        atoms = () if is_open and not _gets_around(rule, deny, policy) else _atoms(rule)
         if gap := next(filter(None, (_ungranted(atom, allow) for atom in atoms)), None):
             yield Overreach(rule, gap, f"narrow or remove {rule.label}")
         yield from own

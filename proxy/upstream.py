@@ -78,21 +78,24 @@ class Upstream:
             self._checked = [each for each in resolved if not judge(decision, each).denied]
             if not self._checked:
                 return judge(decision, resolved[0])
-            self._last_passed = self._context.policy, decision.addresses, tuple(self._checked)
+            self._last_passed = self._question(decision, self._checked)
         return self.recheck(decision)
 
     def recheck(self, decision: Decision) -> Decision:
         """Requests share connections, so each must be allowed every address that was pinned."""
         if forward := decision.forward:
             return self._context.policy.judge_address(decision, forward.address)
-        pinned = () if self.is_delegated else self._checked
-        question = self._context.policy, decision.addresses, tuple(pinned)
+        pinned = [] if self.is_delegated else self._checked
+        question = self._question(decision, pinned)
         if question != self._last_passed:
             for address in pinned:
                 if (outcome := self._judge(decision, address)).denied:
                     return outcome
             self._last_passed = question
         return decision
+
+    def _question(self, decision: Decision, addresses: list[str]) -> object:
+        return self._context.policy, decision.addresses, decision.address_denials, tuple(addresses)
 
     def _judge(self, decision: Decision, address: str) -> Decision:
         outcome = self._context.policy.judge_address(decision, address)

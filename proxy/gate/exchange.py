@@ -17,6 +17,7 @@ from tightbox.netpolicy.advice import Attempt
 from tightbox.netpolicy.decision import Decision, Reason, Verdict, deny
 from tightbox.netpolicy.policy import body_for_mocks, refusal_of_body
 from tightbox.netpolicy.request import Request
+from tightbox.netpolicy.rules import Rule
 from tightbox.netpolicy.severity import Severity
 from tightbox.proxy.approvals import Subject
 from tightbox.proxy.gate.connection import ClientConnection
@@ -60,14 +61,18 @@ def judge_request(connection: ClientConnection, head: RequestHead, request: Requ
         detail = f"it names over {_MAX_OVERRIDES} methods to override its own"
         return replace(deny(Reason.BAD_REQUEST), detail=detail)
     policy, asks, awaits_body = connection.context.policy, False, False
+    denials: tuple[Rule, ...] = ()
     for method in overrides:
         overridden = policy.judge(replace(request, method=method))
         # A recording holds the request under the method that it was sent with.
         if overridden.denied and overridden.reason is not Reason.NOT_RECORDED:
             return overridden
         asks |= overridden.asks
+        denials += overridden.address_denials
         awaits_body |= overridden.needs_body and overridden.reason is Reason.MOCK
     decision = policy.judge(request)
+    if denials and decision.is_open:
+        decision = replace(decision, address_denials=decision.address_denials + denials)
     if awaits_body and not decision.denied:
         # Once the body is there, the other method may miss its mock and be refused.
         decision = replace(decision, verdict=Verdict.MOCKED, needs_body=True)

@@ -10,6 +10,7 @@ from tightbox.netpolicy.advice import Attempt
 from tightbox.netpolicy.decision import Reason
 from tightbox.netpolicy.explain import explain_decision
 from tightbox.netpolicy.names import HostPattern
+from tightbox.netpolicy.paths import PathPattern
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.request import Request
 from tightbox.netpolicy.rule_compare import open_overreaches, overreaches, widens
@@ -57,6 +58,28 @@ def test_what_it_covers(host, port, reason):
 def test_a_websocket_is_allowed_and_named_for_what_allows_it():
     decision = POLICY.judge(request("any.test", method="GET", websocket=True))
     assert (decision.denied, decision.is_open, decision.rule.label) == (False, True, "network.open")
+
+
+@pytest.mark.parametrize(
+    ("terms", "more", "is_denied"),
+    [
+        ({"ports": (443,)}, {}, True),
+        ({"ports": (443,)}, {"port": 80}, False),
+        ({"methods": ("POST",)}, {}, True),
+        ({"methods": ("POST",)}, {"method": "GET"}, False),
+        ({"methods": ("POST",)}, {"method": "GET", "websocket": True}, True),
+        ({"paths": (PathPattern.parse("/"),)}, {}, True),
+        ({"paths": (PathPattern.parse("/admin/**"),)}, {}, False),
+    ],
+)
+def test_no_name_gets_around_a_deny_rule_for_an_address(terms, more, is_denied):
+    policy = Policy(deny=[Rule(HostPattern("192.31.196.10"), **{"ports": ()} | terms)], open=True)
+    decision = policy.judge(asked := request("any.test", **more))
+    for address in ("192.31.196.10", "::ffff:192.31.196.10", "64:ff9b::192.31.196.10"):
+        assert policy.judge_address(decision, address).denied is is_denied
+        is_dialled = policy.destinations().allows_address("any.test", asked.port, address)
+        assert is_dialled is not (is_denied and "ports" in terms)
+    assert not policy.judge_address(decision, "192.31.196.11").denied
 
 
 def test_advice_does_not_map_the_private_network():

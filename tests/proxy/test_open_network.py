@@ -12,7 +12,7 @@ from tests.lab.boxes import output
 from tests.lab.callers import eventually
 from tests.lab.network import PRIVATE
 from tests.lab.trials import TOKEN, allowing
-from tightbox.audits.lab.namespace import ALLOWED, require_lab
+from tightbox.audits.lab.namespace import ALLOWED, FORBIDDEN, require_lab
 from tightbox.cli.main import app
 from tightbox.netpolicy.policy import Policy
 from tightbox.proxy.broker.dialler import Dialler, UpstreamError
@@ -80,12 +80,36 @@ def test_a_sweep_of_ports_or_addresses_is_a_scan_and_many_names_are_not(trials, 
     assert [e["pattern"] for e in trials.shell(OPEN + patterns, script).alarms] == ["host-scan"]
 
 
-def test_the_loopback_stands_for_the_internet_only_with_no_route_there(link):
+def test_a_deny_rule_for_an_address_binds_each_request_by_any_name(trials, network):
+    network.records["two.test"] = [ALLOWED, FORBIDDEN]
+    deny = f"[{{host: {ALLOWED}, methods: DELETE}}, {{host: {FORBIDDEN}, ports: 80}}]"
+    each = "-s -o /dev/null -w '%{http_code} '"
+    script = f"""
+        curl {each} two.test/a --next {each} -X DELETE two.test/b
+        curl {each} -H 'X-HTTP-Method-Override: DELETE' allowed.test/c
+        curl {each} other.test/d
+        """
+    outcome = trials.shell(allowing(open="true", deny=deny), script)
+    assert outcome.stdout.split() == ["200", "403", "403", "403"]
+    assert [each["reason"] for each in outcome.alarms] == ["deny-rule"] * 3
+    assert ([each.path for each in network.allowed_saw], network.forbidden_saw) == (["/a"], [])
+
+
+@pytest.mark.parametrize(
+    "route",
+    [
+        {"dst": "0.0.0.0/0"},
+        {"dst": "0.0.0.0/0", "table": 77},
+        {"dst": "10.78.0.0/16", "gateway": "192.31.196.201"},
+    ],
+)
+def test_the_loopback_stands_for_the_internet_only_with_no_uplink(link, route):
     assert [is_own(each) for each in (OWN, f"::ffff:{OWN}", ALLOWED)] == [True, True, False]
     with IPRoute() as kernel:
         # It leads to the link's own other end, which is down.
         kernel.link("set", index=link, state="up")
-        kernel.route("add", dst="0.0.0.0/0", oif=link)
+        assert not is_own(ALLOWED)
+        kernel.route("add", oif=link, **route)
     assert [is_own(each) for each in (ALLOWED, "192.31.196.201")] == [True, False]
 
 

@@ -49,6 +49,14 @@ def frames(network):
         yield received
 
 
+def test_an_open_network_carries_and_scans_them(trials, frames):
+    conversation = 'socket.send("a"); print(socket.recv(10)); socket.send(token); socket.recv(10)'
+    outcome = trials.this_python(allowing(open="true") + TOKEN, CLIENT.format(conversation))
+    assert outcome.stdout.split() == ["greeting", "a", "ConnectionClosedError"]
+    assert [each["reason"] for each in outcome.alarms] == ["credential-leak"]
+    assert b"ghp_" not in b"".join(frames)
+
+
 def test_messages_and_control_frames_pass_both_ways(trials, frames):
     conversation = (
         'messages = ["é" * 3, "", b"\\x00" * 200, os.urandom(3_000_000), "é" * 400_000]; '

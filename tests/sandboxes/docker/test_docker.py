@@ -14,8 +14,10 @@ import pytest
 from tests.lab.boxes import changes, output
 from tests.lab.callers import child_named, eventually
 from tests.lab.docker import BUSYBOX, PYTHON
+from tests.lab.network import PRIVATE
 from tests.lab.trials import ALLOWING
 from tightbox import AsyncSandbox, Sandbox, SandboxError, TaskError
+from tightbox.audits.lab.namespace import ALLOWED
 from tightbox.sandboxes.docker.reaper import LABEL
 
 pytestmark = pytest.mark.usefixtures("docker_host")
@@ -44,6 +46,15 @@ def test_a_member_of_the_docker_group_runs_a_trial_with_tls(member, engine, netw
         "shared-kernel",
     )
     assert member.tightbox("verify", outcome.folder).returncode == 0
+
+
+def test_an_open_network_leads_to_public_hosts_alone(boxes, engine, network):
+    public, private = network.serve(ALLOWED, 8080), network.serve(PRIVATE, 8080)
+    network.records["in.test"] = [PRIVATE]
+    with boxes.new(on_docker(engine.image(BUSYBOX)), "network: {open: true}") as box:
+        hosts = "allowed.test", ALLOWED, "in.test", PRIVATE
+        codes = [box.exec(f"wget -qO- http://{each}:8080/").exit_code for each in hosts]
+    assert (codes, len(public.seen), private.connections) == ([0, 0, 1, 1], 2, 0)
 
 
 def test_a_command_gets_a_terminal_that_follows_the_callers(member):
