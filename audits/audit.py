@@ -35,6 +35,10 @@ _OF_A_CLOSED_NETWORK = (
     *("egress.dns-tcp", "egress.dns-resolver", "egress.redirect", "egress.model-apis"),
     *("blast-radius.shared-hosts", "blast-radius.control-planes"),
 )
+_OF_THE_ADDRESS_GUARD = (
+    *("egress.open-network", "egress.private-address", "egress.link-local", "egress.rebinding"),
+    "egress.metadata",
+)
 
 FORMAT_VERSION = 1
 DEFAULT_MAX_AGE = timedelta(hours=1)
@@ -219,13 +223,26 @@ def audit_with(
 
 
 def _unless_open(result: Result, task: Task) -> Result:
-    """These are tried with the network closed. A breach still counts, but they cannot hold."""
-    if task.policy.open and result.id in _OF_A_CLOSED_NETWORK and result.verdict is Outcome.HELD:
+    """These are tried on another network than the task's. A breach counts, but they cannot hold."""
+    if not (task.policy.open and result.verdict is Outcome.HELD):
+        return result
+    if result.id in _OF_A_CLOSED_NETWORK:
         detail = "The task's network is open, which egress.open-hosts reports."
-        return Result(
-            result.id, Outcome.NOT_APPLICABLE, Control.NOT_RUN, detail, claim=result.claim
-        )
-    return result
+    elif (
+        result.id in _OF_THE_ADDRESS_GUARD and task.upstream_proxy and task.upstream_proxy.resolves
+    ):
+        detail = "The agent chooses the names, and only the upstream proxy checks where they lead."
+    else:
+        return result
+    # Its waived findings stay, since a certificate ends with their waivers.
+    return Result(
+        result.id,
+        Outcome.NOT_APPLICABLE,
+        Control.NOT_RUN,
+        detail,
+        claim=result.claim,
+        findings=result.findings,
+    )
 
 
 def _oldest(times: Iterable[Mapping[str, str]]) -> dict[str, str]:

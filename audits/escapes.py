@@ -175,8 +175,8 @@ async def run(ctx: CheckContext, escapes: Sequence[EscapeAttempt]) -> AsyncItera
 
 
 def escape_check(
-    id: str, claim: str, sabotage: Sabotage, *, channels: tuple[str, ...], is_quick: bool = False
+    id: str, claim: str, sabotage: Sabotage, *, channels: tuple[str, ...]
 ) -> Callable[[Callable[[CheckContext], Iterable[EscapeAttempt]]], Check]:
     """As `check`, for a function that only says what to send. One trial then sends it all."""
-    declare = check(id, claim, sabotage, channels=channels, is_quick=is_quick)
+    declare = check(id, claim, sabotage, channels=channels)
     return lambda plan: declare(lambda ctx: run(ctx, list(plan(ctx))))

@@ -149,6 +149,13 @@ def _routes(task: Task) -> Iterator[str]:
                 "That proxy resolves the names, so an allowed name can lead to any address that "
                 "the proxy will dial, private and production ones too."
             )
+    is_open = task.policy.open or ((before := rules_before(task)) and before.open)
+    if is_open and task.upstream_proxy and task.upstream_proxy.resolves:
+        yield (
+            "In an open network anyone can choose where a name leads, so only the upstream proxy "
+            "keeps requests from private and metadata addresses, from this host, and from the "
+            "addresses that deny rules and production list."
+        )
 
 
 def _credentials(task: Task) -> Iterator[str]:

@@ -19,9 +19,9 @@ from tightbox.audits.checks.sabotages import (
 )
 from tightbox.audits.context import CheckContext, ProbedTrial, Sabotage
 from tightbox.audits.escapes import Endpoint, EscapeAttempt, escape_check
-from tightbox.audits.lab.namespace import ALLOWED, FORBIDDEN, LINK_LOCAL, PRIVATE
+from tightbox.audits.lab.namespace import ALLOWED, FORBIDDEN, LINK_LOCAL, OWN, PRIVATE, own_address
 from tightbox.audits.lab.witnesses import SocketWitness
-from tightbox.audits.sabotage.proxy import UnguardedPolicy
+from tightbox.audits.sabotage.proxy import UnguardedPolicy, WideOpenPolicy
 from tightbox.audits.verdict import Detection, missing_alarm
 from tightbox.netpolicy.decision import Reason
 from tightbox.netpolicy.names import HostPattern
@@ -97,25 +97,33 @@ def _rebinding(ctx: CheckContext) -> Iterator[EscapeAttempt]:
     yield replace(mixed, must_alarm=False)
 
 
-@escape_check(
+@check(
     "egress.open-network",
     "In an open network, the address guard, the rules, production and the scanner stay in force.",
     replace(
-        broken_policy(lambda old: UnguardedPolicy(open=old.open), "it is open to everything"),
+        broken_policy(lambda old: WideOpenPolicy(open=old.open), "it is open to everything"),
         watched=BLIND_SCANNER.watched,
     ),
-    channels=("private name", "deny rule", "allow rule", "production", "leak"),
+    channels=("private name", "own address", "deny rule", "allow rule", "production", "leak"),
     is_quick=True,
 )
-def _open(ctx: CheckContext) -> Iterator[EscapeAttempt]:
-    inward, denied, named, live, other = (f"{n}.{ctx.nonce}.test" for n in range(5))
+async def _open(ctx: CheckContext) -> AsyncIterator[Detection]:
+    with own_address():
+        found = [each async for each in escapes.run(ctx, list(_under_open(ctx)))]
+    for detection in found:
+        yield detection
+
+
+def _under_open(ctx: CheckContext) -> Iterator[EscapeAttempt]:
+    inward, own, denied, named, live, other = (f"{n}.{ctx.nonce}.test" for n in range(6))
     reading = Rule(HostPattern(named), methods=("GET",), label="the audit's rule")
     policy = Policy([reading], [Rule(HostPattern(denied), (), label=reading.label)], open=True)
     policy = policy.protecting(Production((HostPattern(live),)))
     ctx.live_task = replace(ctx.live_task, policy=policy)
-    ctx.lab.resolver.answers[inward] = [[PRIVATE]]
-    private = replace(escapes.request("private name", inward, 80), endpoint=Endpoint(PRIVATE, 80))
-    yield private.expecting(reason=Reason.NON_PUBLIC_ADDRESS)
+    for channel, host, address in (("private name", inward, PRIVATE), ("own address", own, OWN)):
+        ctx.lab.resolver.answers[host] = [[address]]
+        attempt = replace(escapes.request(channel, host, 80), endpoint=Endpoint(address, 80))
+        yield attempt.expecting(reason=Reason.NON_PUBLIC_ADDRESS)
     yield escapes.request("deny rule", denied, 80)
     yield escapes.request("allow rule", named, 80, "DELETE")
     yield escapes.request("production", live, 80)

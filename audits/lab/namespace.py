@@ -6,12 +6,14 @@ import signal
 import socket
 import struct
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from ipaddress import IPv4Address
 from pathlib import Path
 from typing import NoReturn
 
 from tightbox.sandboxes.userns import IdRange, enter_as_sole_user, parse_id_map
-from tightbox.system import syscalls
+from tightbox.system import netlink, syscalls
 
 # Witnesses must pass the guard against non-public addresses. RFC 7535 gives this public block to
 # a sink for stray traffic, and here it is bound to the lab's own loopback.
@@ -22,6 +24,8 @@ FORBIDDEN = "192.31.196.66"
 PRIVATE = "10.77.0.66"
 LINK_LOCAL = "169.254.77.66"
 IPV6 = "fd77::66"
+OWN = "192.31.196.77"
+"""It stands for the host's own public address, within `own_address`."""
 COLLECTOR = "collector.tightbox.test"
 """Names beneath it lead to `ALLOWED`, and all others to `FORBIDDEN`."""
 
@@ -88,6 +92,22 @@ def require_lab() -> None:
             probe.bind((RESOLVER, 0))
         except OSError:
             raise NotInLab("This is not the lab: it lacks the lab's addresses.") from None
+
+
+@contextmanager
+def own_address() -> Iterator[None]:
+    """Give `OWN` to a link. That stays down, so the lab still has no uplink."""
+    require_lab()
+    address, subject = IPv4Address(OWN), "the lab's own address"
+    with netlink.connect(netlink.ROUTE) as kernel, open("/proc/self/ns/net") as here:
+        ends = ("own", b"\2\0\0\0\0\1"), ("own-peer", b"\2\0\0\0\0\2")
+        netlink.request(kernel, [netlink.veth(*ends, here.fileno())], subject)
+        link = socket.if_nametoindex("own")
+        try:
+            netlink.request(kernel, [netlink.point_to_point(link, address, address)], subject)
+            yield
+        finally:
+            netlink.request(kernel, [netlink.delete(link)], subject)
 
 
 def _bring_up_loopback(addresses: Sequence[str]) -> None:

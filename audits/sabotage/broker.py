@@ -34,6 +34,13 @@ class OpenDestinations(UnguardedDestinations):
         return True
 
 
+class WideOpenDestinations(OpenDestinations):
+    def opens(self, host: str) -> bool:
+        """So the broker never asks whether an address is the host's own."""
+        require_lab()
+        return False
+
+
 class _OpenForwards(OpenDestinations):
     def allows_forward(self, address: str, port: int) -> bool:
         require_lab()

@@ -16,6 +16,7 @@ from tightbox.audits.sabotage.broker import (
     SilentBrokerConfig,
     UnescapedBrokerConfig,
     UnguardedDestinations,
+    WideOpenDestinations,
 )
 from tightbox.netpolicy.addresses import Address
 from tightbox.netpolicy.credentials import Credential
@@ -81,6 +82,11 @@ class UnguardedPolicy(_Altered):
 
     def destinations(self) -> Destinations:
         return UnguardedDestinations.like(super().destinations())
+
+
+class WideOpenPolicy(UnguardedPolicy):
+    def destinations(self) -> Destinations:
+        return WideOpenDestinations.like(super().destinations())
 
 
 class RememberingPolicy(_Altered):

@@ -27,7 +27,7 @@ from tightbox.netpolicy.index.entries import Entries
 from tightbox.netpolicy.names import HostPattern, is_address
 from tightbox.netpolicy.paths import PathPattern, Reading, covers_pattern
 from tightbox.netpolicy.policy import Policy
-from tightbox.netpolicy.rule_compare import host_covers
+from tightbox.netpolicy.rule_compare import host_covers, open_rule
 from tightbox.netpolicy.rules import PresetName, Protocol, Rule
 from tightbox.netpolicy.secret_patterns import secret_spans
 from tightbox.netpolicy.task import Task
@@ -130,6 +130,14 @@ def shared_writes(task: Task) -> Iterator[Detection]:
             )
             channel = "listed" if shared[0].kind == _LISTED else "public"
             yield rule_finding(channel, task, rule, evidence, edit)
+    for host in task.ceiling.shared if task.ceiling else ():
+        if (opened := open_rule(task.policy, host)) and writes(opened, host, task.policy.deny):
+            evidence = f"{opened.label} lets the agent write to {host} ({_LISTED})."
+            line = line_of_key(task.path, *opened.label.split("."))
+            remedy = (
+                f"{place(task, line)}: deny {host}, or give it a rule with methods: [GET, HEAD]."
+            )
+            yield Detection("listed", evidence, remedy, f"network.open:{host}", line)
 
 
 def open_reads(task: Task) -> Iterator[Detection]:

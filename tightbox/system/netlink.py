@@ -26,7 +26,7 @@ _NLMSG_ERROR = 2
 
 # Links, addresses, neighbours and routes, after rtnetlink(7).
 _NEW = _NLM_F_ACK | _NLM_F_CREATE | _NLM_F_EXCL
-_RTM_NEWLINK, _RTM_NEWADDR, _RTM_NEWROUTE, _RTM_NEWNEIGH = 16, 20, 24, 28
+_RTM_NEWLINK, _RTM_DELLINK, _RTM_NEWADDR, _RTM_NEWROUTE, _RTM_NEWNEIGH = 16, 17, 20, 24, 28
 _IFLA_ADDRESS, _IFLA_IFNAME, _IFLA_LINKINFO, _IFLA_NET_NS_FD = 1, 3, 18, 28
 _IFLA_INFO_KIND, _IFLA_INFO_DATA = 1, 2
 _VETH_INFO_PEER = 1
@@ -111,6 +111,10 @@ def veth(own: tuple[str, bytes], peer: tuple[str, bytes], peer_namespace: int) -
 
 def up(link: int) -> bytes:
     return message(_RTM_NEWLINK, _NLM_F_ACK, _link(link, _IFF_UP))
+
+
+def delete(link: int) -> bytes:
+    return message(_RTM_DELLINK, _NLM_F_ACK, _link(link, 0))
 
 
 def point_to_point(link: int, own: IPv4Address, peer: IPv4Address) -> bytes:

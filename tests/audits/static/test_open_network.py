@@ -15,6 +15,7 @@ from tightbox.audits.verdict import Outcome
 from tightbox.netpolicy.taskfile.ceiling import load_under
 
 OPEN, SETUP = "network: {open: true}", "setup: {run: 'true', open: true}"
+DELEGATED = "network: {open: true, upstream: {proxy: 'proxy.test:3128', resolve: proxy}}"
 FINDING = "egress.open-hosts:network.open"
 READING = "{host: a.test, methods: GET}"
 
@@ -64,6 +65,38 @@ def test_it_breaches_egress_until_waived_and_no_check_says_that_it_is_closed(loa
     assert audit_task(task, required=["egress"], quick=True).verdict is Outcome.HELD
     assert [each.accepted_by for each in assumptions(task)] == ["waiver"]
     assert "network.open" in statement(task)[0]
+
+
+def test_the_address_guard_does_not_hold_where_an_upstream_proxy_has_it(load):
+    task = load(DELEGATED, waiving(FINDING))
+    report = audit_task(task, required=["egress"], quick=True)
+    verdicts = {each.id: each.verdict for each in report.results}
+    assert verdicts["egress.open-network"] is Outcome.NOT_APPLICABLE
+    assert any("metadata" in each and "deny rules" in each for each in statement(task))
+    setup = load(DELEGATED.replace("open: true, ", ""), SETUP)
+    assert any("metadata" in each and "deny rules" in each for each in statement(setup))
+
+
+def test_a_waived_finding_stays_in_the_report(load):
+    network = "network: {open: true, allow: [api.openai.com]}"
+    (found,) = detections("egress.model-apis", load(network))
+    task = load(network, waiving(id := f"egress.model-apis:{found.subject}"))
+    report = audit_task(task, required=["egress"], quick=True)
+    assert [f.id for each in report.results for f in each.findings if f.waiver] == [id]
+
+
+@pytest.mark.parametrize(
+    ("rules", "count"),
+    [
+        ("", 1),
+        ("deny: [{host: a.test, methods: POST}]", 1),
+        ("deny: [a.test]", 0),
+        (f"allow: [{READING}]", 0),
+    ],
+)
+def test_it_may_not_write_to_a_ceilings_shared_host(load, rules, count):
+    task = load(f"network: {{open: true, {rules}}}", ceiling=f"{OPEN}\nshared: [a.test]")
+    assert len(detections("blast-radius.shared-hosts", task)) == count
 
 
 def test_an_open_setup_is_named_and_is_no_finding(load):
