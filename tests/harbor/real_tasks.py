@@ -1,11 +1,11 @@
-"""`harbor run` scores ten tasks for an ordinary user with no engine."""
+"""`harbor run` scores ten tasks on Debian for an ordinary user with no engine."""
 
 import json
 
 import pytest
 
-from tests.harbor.jobs import harbor_run, run_program
-from tests.harbor.tasks import TEN
+from tests.harbor.jobs import harbor_run, run_program, run_trial
+from tests.harbor.tasks import TEN, HarborTask
 from tests.images.bases import base_image, serve_packages
 from tests.lab.callers import Caller
 from tests.lab.images import write_layout
@@ -47,3 +47,16 @@ def test_the_oracle_scores_one_and_the_idle_agent_nothing(person, network, tmp_p
     assert all(json.loads((each / "trial.json").read_text())["complete"] for each in folders)
     checked = run_program(person, "-m", "tightbox", "verify", folders[0])
     assert checked.returncode == 0, checked.stdout + checked.stderr
+
+
+def test_an_agent_may_use_the_sudo_that_its_image_grants(network, tmp_path):
+    serve_packages(network)
+    dockerfile = f"""
+    FROM {base_image()}
+    RUN apt-get update && apt-get install -y sudo && useradd -m dev \\
+        && echo 'dev ALL=(ALL) NOPASSWD:ALL' > /etc/sudoers.d/dev
+    USER dev
+    """
+    task = HarborTask(dockerfile, "sudo touch /done", "ls /done", 'network_mode = "no-network"')
+    result = run_trial(task.write(tmp_path / "task"))
+    assert result.reward == 1, result
