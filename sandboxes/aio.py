@@ -23,8 +23,7 @@ async def in_task[T](work: Coroutine[Any, Any, T], undo: Callable[[T], object]) 
         raise
 
 
-async def in_thread[T](work: Callable[[], T], undo: Callable[[T], object] | None = None) -> T:
-    """If the wait is cancelled, the work goes on, and `undo` is given its result."""
+def start_thread[T](work: Callable[[], T]) -> Future[T]:
     outcome: Future[T] = Future()
     outcome.set_running_or_notify_cancel()
 
@@ -39,6 +38,12 @@ async def in_thread[T](work: Callable[[], T], undo: Callable[[T], object] | None
     except RuntimeError:
         # The interpreter is shutting down.
         run()
+    return outcome
+
+
+async def in_thread[T](work: Callable[[], T], undo: Callable[[T], object] | None = None) -> T:
+    """If the wait is cancelled, the work goes on, and `undo` is given its result."""
+    outcome = start_thread(work)
     try:
         return await asyncio.wrap_future(outcome)
     except asyncio.CancelledError:

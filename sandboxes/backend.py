@@ -125,8 +125,8 @@ class Backend(ABC):
             raise ValueError(f"There is no service {service!r}: the task is not a Compose file.")
         return ExecTarget(self.sandbox, self._workspace)
 
-    def prefork(self) -> None:  # noqa: B027
-        """Start any process that `build` will need, before the spec is known."""
+    def prefork(self, *, is_grader: bool) -> None:  # noqa: B027
+        """Start on whatever `build` will need that can be made before the spec is known."""
 
     async def keep_system(self, entry: Path) -> None:  # noqa: B027
         """Add to the cached result of `setup` whatever this backend needs beside its layer."""

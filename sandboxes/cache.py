@@ -10,7 +10,7 @@ import shutil
 import stat
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -71,6 +71,22 @@ def find(kind: str, key: str) -> Entry | None:
         return Entry(path, lock)
     os.close(lock)
     return None
+
+
+def find_leading(kind: str, keys: Iterable[str]) -> list[Entry]:
+    """Those before the first that is missing, damaged or out of reach."""
+    found = []
+    with suppress(OSError):
+        for key in keys:
+            if not (entry := find(kind, key)):
+                break
+            found.append(entry)
+    return found
+
+
+def release_all(entries: Iterable[Entry]) -> None:
+    for entry in entries:
+        entry.release()
 
 
 def cached(kind: str, key: str, fill: Callable[[Path], None]) -> Entry:

@@ -34,9 +34,7 @@ def main() -> None:
     # What is slow only the first time is done here, and not in every child.
     syscalls.look_up_calls()
     hashlib.sha256()
-    filter_programs(sole_user=os.geteuid() != 0, host_writable=False)
-    if os.geteuid() != 0:
-        filter_programs(sole_user=True, host_writable=False, measured=True)
+    filter_programs(sole_user=os.geteuid() != 0, host_writable=False, measured=False)
     # A collection in a child would touch, and so copy, every page that it shares with us.
     gc.freeze()
     itself = syscalls.pidfd_open(os.getpid())
@@ -49,6 +47,8 @@ def main() -> None:
                 cgroups.append(request["path"])
             elif request["type"] == "watch_stages":
                 places.add(request["path"])
+                for is_sole in (True, False) if request["is_measured"] else ():
+                    filter_programs(sole_user=is_sole, host_writable=False, measured=True)
             elif os.fork() == 0:
                 supervisor.close()
                 _work_and_exit(itself, Channel(*fds))

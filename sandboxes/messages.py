@@ -18,13 +18,21 @@ class Fork(TypedDict):
 
 
 class Watch(TypedDict):
-    """Names a cgroup, or a folder of stages, that the fork server sweeps if the supervisor dies."""
+    """Names a cgroup that the fork server sweeps if the supervisor dies."""
 
-    type: Literal["watch", "watch_stages"]
+    type: Literal["watch"]
     path: str
 
 
-type ForkServerRequest = Fork | Watch
+class WatchStages(TypedDict):
+    """The same for a folder of stages."""
+
+    type: Literal["watch_stages"]
+    path: str
+    is_measured: bool
+
+
+type ForkServerRequest = Fork | Watch | WatchStages
 
 # A child of the fork server, which builds a sandbox or runs a file job.
 

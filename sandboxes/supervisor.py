@@ -104,9 +104,10 @@ class Supervisor:
     ) -> ChildChannel:
         return _send_job(builder or self.fork(), "build", spec, handles)
 
-    def watch_stages(self, place: str) -> None:
+    def watch_stages(self, place: str, *, is_measured: bool) -> None:
         with self._lock, suppress(ChannelClosed):
-            self._running_fork_server().channel.send({"type": "watch_stages", "path": place})
+            channel = self._running_fork_server().channel
+            channel.send({"type": "watch_stages", "path": place, "is_measured": is_measured})
 
     def reclaim(self, place: str, handles: Mapping[str, int]) -> ChildChannel:
         """The channel closes when the work is done."""

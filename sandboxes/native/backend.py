@@ -1,17 +1,19 @@
 """Runs a trial in a native sandbox, which the fork server makes in a cgroup of its own."""
 
+import asyncio
 import ctypes
 import json
 import os
 import signal
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self, cast
 
-from tightbox.sandboxes.aio import in_thread
+from tightbox.sandboxes.aio import in_thread, start_thread
 from tightbox.sandboxes.backend import SIGNALS, Backend, Build
 from tightbox.sandboxes.baseline.etc import plain_files
 from tightbox.sandboxes.cgroups.cgroup import Cgroup
@@ -23,8 +25,8 @@ from tightbox.sandboxes.layers.layer import Item, Layer
 from tightbox.sandboxes.layers.overlay import Area, open_file
 from tightbox.sandboxes.messages import ChildChannel, InitEvent, InitRequest, SandboxEvent
 from tightbox.sandboxes.native.grader_links import AGENTS_STAGE, REPORT, GraderSpec
-from tightbox.sandboxes.native.room import Room
-from tightbox.sandboxes.spec import SAMPLING, ResolvedLimits
+from tightbox.sandboxes.native.room import Room, Shape, shape_for
+from tightbox.sandboxes.spec import MEASURING, SAMPLING, ResolvedLimits, SandboxSpec
 from tightbox.sandboxes.storage.place import Place, place_for
 from tightbox.sandboxes.userns import LARGE_ID, Identity
 from tightbox.system.ipc import Channel, ChannelClosed, close_all, readable, unpack_json
@@ -126,20 +128,36 @@ async def _expect(channel: ChildChannel, expected: str) -> list[int]:
 
 class NativeBackend(Backend):
     sandbox: NativeSandbox
+    _limits: ResolvedLimits
     _cgroup: Cgroup | None = None
     _builder: ChildChannel | None = None
     _place: Place | None = None
     _room: Room | None = None
+    _early: tuple[Shape, Future[Room]] | None = None
+    """A room that is being made while the baseline is gathered."""
 
     async def resolve_limits(self) -> ResolvedLimits:
         home, task = await in_thread(self._supervisor.cgroups), self._task
         mechanisms = {"memory": SAMPLING} | home.mechanisms
         limits = ResolvedLimits.of(task.sandbox.limits, mechanisms, home.remedy, task.path)
         self._place = place_for(task.sandbox)
-        return limits.on_disk(self._place.mechanism) if self._place else limits
+        self._limits = limits.on_disk(self._place.mechanism) if self._place else limits
+        return self._limits
 
-    def prefork(self) -> None:
+    def prefork(self, *, is_grader: bool) -> None:
         self._builder = self._supervisor.fork()
+        if self._place:
+            self._start_room(self._place, shape_for(self._limits, is_grader=is_grader))
+
+    def _start_room(self, place: Place, shape: Shape) -> None:
+        self._supervisor.watch_stages(str(place.folder), is_measured=place.mechanism == MEASURING)
+        self._early = shape, start_thread(partial(Room.take, place, shape))
+
+    async def _await_room(self) -> None:
+        """If the wait is cancelled, `release` still finds the room."""
+        if self._early:
+            self._room = await asyncio.shield(asyncio.wrap_future(self._early[1]))
+            self._early = None
 
     async def run_file_job[T](self, job: FileJob[T], **more: int) -> T:
         return await self._supervisor.run_file_job(job, **self.sandbox.handles, **more)
@@ -159,8 +177,21 @@ class NativeBackend(Backend):
             await self._cgroup.remove()
         await self._give_back_room()
 
+    async def _room_for(self, place: Place, spec: SandboxSpec) -> Room:
+        shape = shape_for(spec.limits, spec.files, is_grader=isinstance(spec, GraderSpec))
+        if not (self._early and self._early[0] == shape):
+            await self._give_back_room()
+            self._start_room(place, shape)
+        place.check_room()
+        await self._await_room()
+        assert self._room
+        self._room.give_to(spec.identity)
+        return self._room
+
     async def _give_back_room(self) -> None:
-        room, self._room = self._room, None
+        with suppress(SandboxError):
+            await self._await_room()
+        room, self._room, self._early = self._room, None, None
         if room:
             await room.give_back(self._supervisor)
 
@@ -172,14 +203,8 @@ class NativeBackend(Backend):
             )
             self.pause_mechanism = limits.mechanisms.get("pause", SIGNALS)
         if self._place:
-            await self._give_back_room()
-            self._supervisor.watch_stages(str(self._place.folder))
-            take = partial(Room.take, self._place, spec, is_grader=isinstance(spec, GraderSpec))
-            self._room = await in_thread(take, undo=Room.close)
-            spec, lent = (
-                replace(spec, stage_folder=self._room.folder),
-                {**lent, **self._room.handles},
-            )
+            room = await self._room_for(self._place, spec)
+            spec, lent = replace(spec, stage_folder=room.folder), {**lent, **room.handles}
         handles = self._cgroup.open_handles()
         try:
             channel = self._supervisor.build_sandbox(spec, {**handles, **lent}, self._builder)

@@ -4,17 +4,19 @@ import asyncio
 import errno
 import fcntl
 import os
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 from tightbox.sandboxes.errors import SandboxError
-from tightbox.sandboxes.spec import GIB, MIB, VOLUME, SandboxSpec
+from tightbox.sandboxes.spec import GIB, MIB, VOLUME, File, ResolvedLimits
 from tightbox.sandboxes.storage.place import Place
 from tightbox.sandboxes.storage.reclaim import new_name
 from tightbox.sandboxes.storage.volume import make_volume
 from tightbox.sandboxes.supervisor import Supervisor
+from tightbox.sandboxes.userns import Identity
 from tightbox.system.ipc import close_all, readable
 from tightbox.system.syscalls import suppress_errno
 
@@ -22,6 +24,16 @@ from tightbox.system.syscalls import suppress_errno
 _OWN_SHARE = 32 * MIB, 1024
 _GRADERS_SHARE = GIB, 16384
 _SECONDS_TO_RECLAIM = 0.5
+
+type Shape = tuple[int, int]
+"""The bytes and files that a volume must hold."""
+
+
+def shape_for(limits: ResolvedLimits, files: Iterable[File] = (), *, is_grader: bool) -> Shape:
+    """tightbox's own `files` seldom change it, so a volume can be made before they are known."""
+    size, count = _GRADERS_SHARE if is_grader else _OWN_SHARE
+    size = max(size, 2 * sum(len(file.content) for file in files))
+    return size + limits.disk, count + limits.files
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,30 +46,17 @@ class Room:
     """While it is held, no sweep removes the folder."""
 
     @classmethod
-    def take(cls, place: Place, spec: SandboxSpec, *, is_grader: bool) -> Self:
-        owner = spec.identity.system_owner if spec.identity.privileged else (-1, os.getegid())
-        try:
-            place.check_room()
+    def take(cls, place: Place, shape: Shape) -> Self:
+        with _explained(place.folder):
             if place.mechanism != VOLUME:
-                folder, lock = _locked_folder(place.folder)
-                room = cls(place.folder, {}, folder, lock)
-            else:
-                size, files = _GRADERS_SHARE if is_grader else _OWN_SHARE
-                size += spec.limits.disk + sum(len(file.content) for file in spec.files)
-                volume, image = make_volume(place.folder, size, files + spec.limits.files)
-                room = cls(place.folder, {"volume": volume, "image": image})
-                folder = f"/proc/self/fd/{volume}"
-            try:
-                _make_plain(folder, owner)
-            except OSError:
-                room.close()
-                raise
-        except OSError as error:
-            raise SandboxError(
-                f"No room for the sandbox could be made in {place.folder}: {error.strerror}. "
-                'Check that disk, or give the task "storage: memory".'
-            ) from error
-        return room
+                return cls(place.folder, {}, *_locked_folder(place.folder))
+            volume, image = make_volume(place.folder, *shape)
+            return cls(place.folder, {"volume": volume, "image": image})
+
+    def give_to(self, identity: Identity) -> None:
+        owner = identity.system_owner if identity.privileged else (-1, os.getegid())
+        with _explained(self.place):
+            _make_plain(self.folder or f"/proc/self/fd/{self.handles['volume']}", owner)
 
     def close(self) -> None:
         close_all([*self.handles.values(), *([] if self._lock is None else [self._lock])])
@@ -78,6 +77,17 @@ class Room:
                     await asyncio.wait_for(readable(child.fileno()), _SECONDS_TO_RECLAIM)
         finally:
             child.close()
+
+
+@contextmanager
+def _explained(place: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SandboxError(
+            f"No room for the sandbox could be made in {place}: {error.strerror}. "
+            'Check that disk, or give the task "storage: memory".'
+        ) from error
 
 
 def _locked_folder(place: Path) -> tuple[str, int]:

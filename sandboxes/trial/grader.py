@@ -141,6 +141,8 @@ def read_score(output: str) -> tuple[float | None, dict[str, Any] | None]:
 
 
 class _GraderTrial(BaseTrial):
+    is_grader = True
+
     def __init__(
         self, agent: BaseTrial, grader: Grader, source: Path | None, changes: Changes
     ) -> None:

@@ -165,6 +165,7 @@ class BaseTrial:
     limits: ResolvedLimits
     summary: dict[str, Any]
     """What `trial.json` holds, once the state is `SEALED`."""
+    is_grader = False
     is_self_test = False
     """True for tightbox's own tests of a sandbox, whose alarms are for nobody."""
 
@@ -214,7 +215,7 @@ class BaseTrial:
             name, digest = self.task.name, self.task.digest
             self._log.append("lifecycle", Severity.INFO, state="started", task=name, digest=digest)
             self.delivery.begin(self.id, self.folder, self._facts.get("labels"), self.secrets)
-            self.backend.prefork()
+            self.backend.prefork(is_grader=self.is_grader)
             await self._prepare()
             await self._build()
             await self._after_build()

@@ -18,7 +18,7 @@ from tightbox.sandboxes.baseline.baseline import (
 )
 from tightbox.sandboxes.baseline.sudo import NO_SUBORDINATE_IDS
 from tightbox.sandboxes.baseline.trust_stores import LOUD_JAVA_VARIABLE
-from tightbox.sandboxes.cache import FILES, SERIES, Entry, cached_async
+from tightbox.sandboxes.cache import FILES, SERIES, Entry, cached_async, find_leading, release_all
 from tightbox.sandboxes.errors import SandboxError, SetupError, SnapshotError
 from tightbox.sandboxes.images.image import PackedLayer, Repairs
 from tightbox.sandboxes.layers import helper
@@ -157,8 +157,10 @@ class Preparation:
                 await self.supervisor.run_file_job(job)
             await self.supervisor.run_file_job(helper.WriteManifest(identity, entry, FILES))
 
-        entries = []
-        for count, key in enumerate(unpacked_keys(layers, identity), 1):
+        keys = unpacked_keys(layers, identity)
+        entries = await in_thread(partial(find_leading, LAYERS, keys), undo=release_all)
+        held.callback(release_all, tuple(entries))
+        for count, key in list(enumerate(keys, 1))[len(entries) :]:
             with naming_image(self.task):
                 entries.append(await self._cached(identity, LAYERS, key, partial(unpack, count)))
             held.callback(entries[-1].release)

@@ -361,5 +361,15 @@ def mount_points() -> list[str]:
         return [unescape_mount_path(os.fsdecode(line.split(b" ")[4])) for line in file]
 
 
+def has_mount_beneath(folder: str) -> bool:
+    """`folder` ends in a slash."""
+    with open("/proc/self/mountinfo", "rb") as file:
+        table = file.read()
+    # Most of the time its name is nowhere in the table, which then need not be parsed.
+    if re.sub(rb"[ \t\n\\].*", b"", os.fsencode(folder), flags=re.DOTALL) not in table:
+        return False
+    return any(each.startswith(folder) for each in mount_points())
+
+
 def unescape_mount_path(field: str) -> str:
     return re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), field)

@@ -22,7 +22,8 @@ from tightbox.system.trees import Listing
 MANY = 2000
 """A tree of fewer entries is not worth watching."""
 
-_MAX_WATCHED_TREES = 8
+# An image can have many large layers, and each start asks about all of them in turn.
+_MAX_WATCHED_TREES = 32
 # Our own opening of folders is reported, and must not overflow the queue.
 _FOLDERS_BETWEEN_READS = 256
 # The cache's copy of a tree must leave most of the user's marks to the original.
@@ -242,7 +243,7 @@ class _Watch:
         if _place_of(self._scanner.root) != self._place:
             raise OSError("the path leads elsewhere")
         self._read_events()
-        if _count(self._reported, folders) > _count(folders, folders) / 2:
+        if self._reported and _count(self._reported, folders) > _count(folders, folders) / 2:
             raise OSError("a new watch is cheaper")
         yield from self._paced(self._reported | (self._blind or set()))
         inodes, newly_watched = set(), set()
@@ -256,7 +257,9 @@ class _Watch:
                 raise OSError("a file has changed")
         if self._links is not None:
             inodes |= writers.relinked_inodes(self._links, self._scanner.path(""))
-        touched = {n for n, e in folders.items() if inodes and not inodes.isdisjoint(e.inodes)}
+        touched = set()
+        if inodes:
+            touched = {n for n, e in folders.items() if not inodes.isdisjoint(e.inodes)}
         self._reported |= touched
         yield from self._paced(touched | newly_watched)
 
@@ -316,8 +319,7 @@ def _count(names: Iterable[str], folders: dict[str, _Folder]) -> int:
 def _place_of(root: str) -> tuple[int, int]:
     """Raises OSError unless the whole tree is on one file system, which only this host changes."""
     real = os.path.join(os.path.realpath(root), "")
-    is_split = any(each.startswith(real) for each in syscalls.mount_points())
-    if is_split or not inotify.is_local(os.fsencode(root)):
+    if syscalls.has_mount_beneath(real) or not inotify.is_local(os.fsencode(root)):
         raise OSError("it cannot be watched")
     status = os.stat(root)
     return status.st_dev, status.st_ino

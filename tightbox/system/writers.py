@@ -27,6 +27,9 @@ _HANDLE_OFFSET = 36
 _SHARED_MAPPING = re.compile(rb"s \w+ \w+:\w+ (\d+)")
 _INODE = re.compile(rb"^ino:\s*(\d+)", re.MULTILINE)
 
+_MAX_HANDLES = 4096
+_inodes: dict[tuple[int, bytes], int] = {}
+
 
 def watch_links(folder: bytes) -> int | None:
     """Reports each new link on the folder's whole file system. It takes the host's root."""
@@ -58,7 +61,7 @@ def mark_files(folders: Iterable[bytes], count: int) -> int | None:
 
 def relinked_inodes(watch: int, folder: bytes) -> set[int]:
     """Those whose links or attributes changed since the last call. Raises if it lost count."""
-    handles, inodes = set(), set()
+    handles = set()
     with suppress(BlockingIOError):
         while events := os.read(watch, 65536):
             place = 0
@@ -68,14 +71,26 @@ def relinked_inodes(watch: int, folder: bytes) -> set[int]:
                     raise OSError(errno.EOVERFLOW, "the queue overflowed")
                 handles.add(events[place + _HANDLE_OFFSET : place + length])
                 place += length
+    if not handles:
+        return set()
+    if len(_inodes) > _MAX_HANDLES:
+        _inodes.clear()
     with closing_fd(os.open(folder, os.O_RDONLY | os.O_DIRECTORY)) as mount:
-        for handle in handles:
-            with (
-                suppress_errno(errno.ESTALE),
-                closing_fd(syscalls.open_by_handle_at(mount, handle, os.O_PATH)) as file,
-            ):
-                inodes.add(os.fstat(file).st_ino)
-    return inodes
+        device = os.fstat(mount).st_dev
+        return {_inode_of(mount, device, handle) for handle in handles} - {0}
+
+
+def _inode_of(mount: int, device: int, handle: bytes) -> int:
+    """Zero for a file that has gone. The watch of each tree on a file system asks the same."""
+    if (inode := _inodes.get((device, handle))) is None:
+        inode = 0
+        with (
+            suppress_errno(errno.ESTALE),
+            closing_fd(syscalls.open_by_handle_at(mount, handle, os.O_PATH)) as file,
+        ):
+            inode = os.fstat(file).st_ino
+        _inodes[device, handle] = inode
+    return inode
 
 
 def writable_inodes() -> set[int]:
