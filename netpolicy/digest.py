@@ -33,7 +33,7 @@ _FORMS = {
     "workdir?? insists_on_root??",
     "Mount": "source target writable",
     "Volume": "name target writable",
-    "Recipe": "dockerfile args target is_offline?",
+    "Recipe": "dockerfile args target is_offline? task_folder??",
     "Limits": "cpus memory disk processes output artifacts",
     "Tool": "name",
     "Service": "run ready user timeout",

@@ -55,6 +55,7 @@ class Recipe:
     args: tuple[tuple[str, str], ...] = ()
     target: str | None = None
     is_offline: bool = False  # If not, its steps have setup's rules, or else any public host.
+    task_folder: Path | None = None  # If the task's file is an operator's, which lies elsewhere.
 
 
 @dataclass(frozen=True, slots=True)
@@ -328,6 +329,13 @@ def part_of(task: Task, service: ComposeService) -> Task:
     sandbox = replace(service.sandbox or task.sandbox, services=(own,))
     part = replace(task, compose=(), sandbox=sandbox)
     return replace(part, credentials=(), artifacts=()) if service.sandbox else part
+
+
+def readable_under(task: Task, ceiling: Ceiling) -> list[Path]:
+    """Where it may copy from with no further grant: what it may mount anywhere, it may copy."""
+    recipe = task.sandbox.recipe
+    own = (task.path.parent, task.path.parent.resolve(), recipe and recipe.task_folder)
+    return [*filter(None, own), *(each.source for each in ceiling.mounts if not each.target)]
 
 
 def parts_of(task: Task) -> dict[str, Task]:

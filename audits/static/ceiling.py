@@ -40,7 +40,7 @@ from tightbox.netpolicy.rule_compare import (
 )
 from tightbox.netpolicy.rules import Mock, Rule
 from tightbox.netpolicy.site import Production, UpstreamProxy
-from tightbox.netpolicy.task import Mount, SandboxConfig, Task, Tool, parts_of
+from tightbox.netpolicy.task import Mount, SandboxConfig, Task, Tool, parts_of, readable_under
 from tightbox.netpolicy.taskfile.document import line_of_key
 from tightbox.sandboxes.baseline.git_folders import find_checkouts, markers_in
 from tightbox.sandboxes.baseline.host_system import borrowed_folders
@@ -212,11 +212,6 @@ def _of_mounts(task: Task, ceiling: Ceiling) -> Iterator[Detection]:
     return beyond_ceiling(mounts_of(task), ceiling, task)
 
 
-def _readable(task: Task, ceiling: Ceiling) -> list[Path]:
-    # What a task may mount anywhere, it may also copy.
-    return [task.path.parent, *(each.source for each in ceiling.mounts if not each.target)]
-
-
 def _of_repositories(task: Task, places: Sequence[Path]) -> Iterator[Detection]:
     """A checkout's history is copied too, from wherever its `.git` leads."""
     workspace = task.sandbox.workspace
@@ -241,16 +236,17 @@ def _of_repositories(task: Task, places: Sequence[Path]) -> Iterator[Detection]:
 
 
 def _of_copies(task: Task, ceiling: Ceiling) -> Iterator[Detection]:
-    readable = _readable(task, ceiling)
+    readable = readable_under(task, ceiling)
     for key, path, places in (
         ("sandbox.workspace", task.sandbox.workspace, ceiling.workspace),
+        ("sandbox.build", task.sandbox.build, ceiling.workspace),
         ("sandbox.rootfs", task.sandbox.rootfs, ceiling.rootfs),
         ("sandbox.image", task.sandbox.image_path, ceiling.rootfs),
         ("grader.source", task.grader.source if task.grader else None, ceiling.grader_source),
     ):
         if path and not any(path.is_relative_to(each) for each in (*readable, *places)):
             line = task.grader.line if task.grader and key == "grader.source" else None
-            grant = key.replace("image", "rootfs")
+            grant = key.replace("image", "rootfs").replace("build", "workspace")
             evidence = f"{key} is {path}, outside the task's folder and the ceiling's {grant}."
             remedy = f"keep {key} in the task's folder"
             yield _excess(task, "copy", f"{key} {portable(path, task)}", line, evidence, remedy)
@@ -267,7 +263,7 @@ def _of_copies(task: Task, ceiling: Ceiling) -> Iterator[Detection]:
 
 def _of_mocks(task: Task, ceiling: Ceiling) -> Iterator[Detection]:
     for key, path, line in served_files(task):
-        if not any(map(path.is_relative_to, (*_readable(task, ceiling), *ceiling.mock_files))):
+        if not any(map(path.is_relative_to, (*readable_under(task, ceiling), *ceiling.mock_files))):
             evidence = (
                 f"{key} serves {path}, outside the task's folder and the ceiling's mocks.files."
             )

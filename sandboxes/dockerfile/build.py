@@ -27,7 +27,12 @@ from tightbox.sandboxes.dockerfile.parse import BuildError, at
 from tightbox.sandboxes.dockerfile.patterns import Patterns
 from tightbox.sandboxes.dockerfile.plan import Plan
 from tightbox.sandboxes.dockerfile.records import Layers
-from tightbox.sandboxes.dockerfile.rules import build_setup, check_base, check_may_build
+from tightbox.sandboxes.dockerfile.rules import (
+    build_setup,
+    check_base,
+    check_may_build,
+    check_outside,
+)
 from tightbox.sandboxes.dockerfile.steps import Copy, Download, Inline, Mount, Run, Stage
 from tightbox.sandboxes.dockerfile.tar import member, packed
 from tightbox.sandboxes.dockerfile.words import Refused
@@ -170,6 +175,8 @@ class Builder:
     def _visible(self, path: Path) -> Path:
         if any(path.resolve().is_relative_to(each) for each in self._hidden):
             raise Refused(f"{path} is one of the files that no sandbox may see. Move it.")
+        if not path.resolve().is_relative_to(self._folder.resolve()):
+            check_outside(self._task, path.resolve())
         return path.resolve()
 
     def _read(self, file: Path) -> str:

@@ -1,12 +1,13 @@
-"""What a build may reach, and which images it may start from."""
+"""What a build may reach, and which images and files it may start from."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from tightbox.netpolicy.ceiling import Ceiling
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rule_compare import overreaches
-from tightbox.netpolicy.task import Setup, Task
+from tightbox.netpolicy.task import Setup, Task, readable_under
 from tightbox.sandboxes.dockerfile.words import Refused
 from tightbox.sandboxes.errors import SandboxError
 
@@ -64,3 +65,15 @@ def check_base(task: Task, name: str) -> None:
         if layer.images is not None and not any(each.matches(name) for each in layer.images):
             listed = " ".join(map(str, layer.images)) or "none"
             raise Refused(f"The image {name} is not among those of {layer.describe()}: {listed}.")
+
+
+def check_outside(task: Task, path: Path) -> None:
+    """Of a real path outside the build's folder, to which a link or a base's name leads."""
+    for each in map(Path.resolve, task.production.paths):
+        if path.is_relative_to(each) or each.is_relative_to(path):
+            raise Refused(f"{path} meets {each}, which is listed under production.")
+    for layer in task.ceiling.layers if task.ceiling else ():
+        if not any(map(path.is_relative_to, (*readable_under(task, layer), *layer.rootfs))):
+            raise Refused(
+                f"{path} is outside the task's folder and the sandbox.rootfs of {layer.describe()}."
+            )

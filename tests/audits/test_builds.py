@@ -11,9 +11,10 @@ from tightbox import SandboxError, load_task
 from tightbox.audits.certificates.issue import NotCertified
 from tightbox.audits.preflight import prepare, run_setup
 from tightbox.audits.statement import by_topic
+from tightbox.audits.static.ceiling import unwaived_findings
 from tightbox.netpolicy.task import Recipe
 from tightbox.netpolicy.taskfile.ceiling import load_under
-from tightbox.sandboxes.dockerfile.build import forget_steps
+from tightbox.sandboxes.dockerfile.build import build_inputs, forget_steps
 
 DOCKERFILE = "FROM oci:../base\nCOPY notes /app/\nRUN cat /app/notes > /app/copy\n"
 
@@ -73,3 +74,48 @@ def test_a_build_with_another_result_is_refused(builds):
     refusal = "The built image changed: id was changed"
     with pytest.raises(SandboxError, match=refusal), builds.sandbox():
         pass
+
+
+@pytest.mark.parametrize(
+    ("folder", "grants", "is_beyond"),
+    [
+        ("image", "", False),
+        ("../data", "", True),
+        ("link", "", True),
+        ("../data", ", workspace: [./data]", False),
+    ],
+)
+def test_a_ceiling_bounds_the_builds_folder(builds, folder, grants, is_beyond):
+    builds.write("data/Dockerfile", "FROM scratch\nCOPY . /")
+    (builds.root / "one/link").symlink_to("../data")
+    builds.write("one/task.yaml", f"version: 1\nsandbox: {{build: {folder}}}")
+    builds.write("ceiling.yaml", f"version: 1\nsandbox: {{build: true{grants}}}")
+    task = load_under(builds.task, builds.ceiling)
+    found = [each.id for each in unwaived_findings(task)]
+    assert found == [f"blast-radius.ceiling:sandbox.build {builds.root}/data"] * is_beyond
+    harbors = replace(task.sandbox, recipe=Recipe(task_folder=builds.root))
+    assert not unwaived_findings(replace(task, sandbox=harbors))
+
+
+@pytest.mark.parametrize("text", ["FROM oci:../../far", "FROM scratch\nCOPY --from=oci:link . /"])
+def test_a_dockerfile_reaches_no_image_beyond_the_ceiling_or_in_production(builds, text):
+    def inputs(ceiling):
+        builds.write("ceiling.yaml", f"version: 1\n{ceiling}")
+        return build_inputs(load_under(builds.task, builds.ceiling), [])
+
+    write_layout(builds.root / "far", [layer({"a": ""})])
+    (builds.root / "one/image/link").symlink_to("../../far")
+    builds.write("one/image/Dockerfile", text)
+    with pytest.raises(SandboxError, match="far is outside the task's folder"):
+        inputs("sandbox: {build: true}")
+    granting = "sandbox: {build: true, rootfs: [./far]}"
+    assert inputs(granting)
+    with pytest.raises(SandboxError, match="listed under production"):
+        inputs(granting + "\nproduction: [./far]")
+
+
+def test_a_dockerfile_is_no_link_to_a_file_beyond_the_ceiling(builds):
+    (file := builds.root / "one/image/Dockerfile").unlink()
+    file.symlink_to(builds.ceiling)
+    with pytest.raises(SandboxError, match="outside the task's folder"):
+        build_inputs(load_under(builds.task, builds.ceiling), [])

@@ -87,6 +87,14 @@ def test_a_ceiling_that_lists_images_admits_the_builds_that_it_allows(boxes, mon
         read("image: [other]")
 
 
+def test_a_dockerfiles_rules_are_held_to_the_ceiling_before_it_is_built(boxes, monkeypatch):
+    path = boxes.write("image/Dockerfile", "FROM scratch\nCOPY Dockerfile /")
+    ceiling = boxes.write("ceiling.yaml", "version: 1\nsandbox: {build: true}")
+    monkeypatch.setenv("TIGHTBOX_POLICY", str(ceiling))
+    with pytest.raises(SandboxError, match=r"(?s)goes beyond.*allows allowed\.test"):
+        built(path, setup={"allow": ["allowed.test"]})
+
+
 def test_an_image_with_the_callers_env_file_is_refused(boxes, monkeypatch):
     monkeypatch.setenv("LAB_API_KEY", key := "Zx81Kq04Lm72Rt95Vb36Nc48")
     boxes.write("image/.env", f"LAB_API_KEY={key}")

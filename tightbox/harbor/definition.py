@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from tightbox.api.providers import IMPLIED_TIME, within_ceiling
 from tightbox.harbor.compose import load_services
@@ -22,7 +23,9 @@ class Definition:
     """One of Harbor's environments, in tightbox's terms."""
 
     name: str
+    task_folder: Path
     folder: Path
+    """The environment's, in the task's."""
     image: str | None
     """None if the folder is to be built."""
     compose_files: Sequence[Path]
@@ -44,6 +47,7 @@ def task_for(wanted: Definition, operator: OperatorFile) -> Task:
         if not wanted.image:
             source = replace(source, build=wanted.folder, recipe=Recipe())
         task = replace(task, sandbox=source)
+    task = _with_each_recipe(task, task_folder=wanted.task_folder)
     setup = task.setup
     if (
         setup
@@ -51,7 +55,7 @@ def task_for(wanted: Definition, operator: OperatorFile) -> Task:
         and not (setup.allow or setup.open)
     ):
         # Empty rules are rules too.
-        task = _with_each_sandbox(task, _built_offline)
+        task = _with_each_recipe(task, is_offline=True)
     own = task.sandbox
     sandbox = replace(
         own,
@@ -109,8 +113,10 @@ def _with_each_sandbox(task: Task, change: Callable[[SandboxConfig], SandboxConf
     return replace(task, sandbox=change(task.sandbox), compose=tuple(services))
 
 
-def _built_offline(own: SandboxConfig) -> SandboxConfig:
-    return replace(own, recipe=own.recipe and replace(own.recipe, is_offline=True))
+def _with_each_recipe(task: Task, **changes: Any) -> Task:
+    return _with_each_sandbox(
+        task, lambda own: replace(own, recipe=own.recipe and replace(own.recipe, **changes))
+    )
 
 
 def _workspace(task: Task, wanted: Definition) -> str | None:

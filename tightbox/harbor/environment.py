@@ -233,6 +233,7 @@ class TightboxEnvironment(BaseEnvironment):
         }
         return Definition(
             self.environment_name,
+            real_path(self.environment_dir.parent),
             folder,
             image,
             [*own, *self.extra_docker_compose_paths],

@@ -31,10 +31,12 @@ from tightbox.api.providers import (
 from tightbox.audits import recheck
 from tightbox.audits.preflight import required_properties
 from tightbox.audits.static.callers_secrets import MAX_SEARCHED, SECRET_PLACES, secret_variables
+from tightbox.audits.static.ceiling import refuse_if_barred
 from tightbox.evidence.text import printable
 from tightbox.inspect.config import Settings
 from tightbox.netpolicy.task import Recipe, Task, parts_of
 from tightbox.netpolicy.taskfile.ceiling import ceiling_in_force, load_under
+from tightbox.sandboxes.dockerfile.rules import check_may_build
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.images.files import contents_of, tree_of
 from tightbox.sandboxes.images.image import StoredImage
@@ -83,6 +85,9 @@ def built_task(settings: Settings, cancelled: Future[None] | None = None) -> Tas
     task = task_of(settings)
     if not is_dockerfile(str(settings.source)):
         return task
+    # The pre-flight will see neither the folder nor the rules of the build.
+    check_may_build(task)
+    refuse_if_barred(task)
     # The image is named by its digest from here on. Inspect often writes its logs into the folder,
     # which would otherwise be built again for each sample.
     image = image_of(task, cancelled or Future())
