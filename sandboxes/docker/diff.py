@@ -350,18 +350,19 @@ class FetchedInventory(Inventory):
             is_in_sight = self._written.get(parent_of(path), Item(GONE)).kind == FOLDER
             if is_in_sight and self.baseline.item(path) is None:
                 self._written.setdefault(path, Item(GONE))
-        judged = (
-            (path, self._judge(path, item))
+        judged = {
+            path: found
             for path, item in self._written.items()
-            if not is_out_of_reach(path)
-        )
-        # A file that was read with its folder, and has not changed, is no part of the layer. Only
-        # one that was touched has an exact time.
+            if not is_out_of_reach(path) and (found := self._judge(path, item))
+        }
+        linked = {e._replace(change="") for e in judged.values() if e.change and e.is_shared}
+        # A file that was read with its folder, and has not changed, is no part of the layer, unless
+        # it has gained a name. Only one that was touched has an exact time.
         self.layer = self._pruned(
             {
                 path: item
-                for path, item in judged
-                if item and (item.change or item.kind == FOLDER or item.time % _SECOND)
+                for path, item in judged.items()
+                if item.change or item.kind == FOLDER or item.time % _SECOND or item in linked
             }
         )
 

@@ -69,3 +69,10 @@ def test_so_may_one_under_gvisor(boxes, image):
     with boxes.new(sandbox, machine.grading("cat ~/note")) as box:
         output(box, "echo 1 > ~/note")
     assert box.summary["score"] == 1, box.summary["grader"]
+
+
+def test_a_new_name_for_an_images_file_is_the_same_file_for_the_grader(boxes, image):
+    grader = "grader: {run: test main.txt -ef second, score: exit-code}"
+    with boxes.new(f"sandbox: {{{image(**AT_APP)}}}", grader) as box:
+        output(box, "ln main.txt second")
+    assert box.summary["score"] == 1
