@@ -169,7 +169,6 @@ def _in_other_forms(
     if not (files := {each.name: each.content for each in originals if each.content}):
         return
     sought = Sought(key_of(files), excerpts.Excerpts(files).find, skips_distributed=True)
-    # To read all of a shared image again for each task's grader would slow a fleet too much.
     copies = survey.seek(sought, in_images=is_built)
     for copy in sorted(copies, key=lambda each: (len(each.note.via), each.note.key)):
         how, _, name = copy.note.key.partition(":")

@@ -3,6 +3,7 @@
 A detection names the variable or the file. It never holds the value.
 """
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -20,6 +21,11 @@ from tightbox.netpolicy.mint import mint
 from tightbox.netpolicy.secret_patterns import fingerprint
 
 _INSTEAD = "revoke it if it is real, and plant one under credentials if the task needs one"
+# Installing a server makes these anew, so they open nothing outside the sandbox.
+_MADE_BY_A_PACKAGE = re.compile(
+    r"/etc/ssh/ssh_host_\w+_key|/etc/ssl/private/ssl-cert-snakeoil\.key|/etc/mysql/debian\.cnf"
+    r"|/var/lib/mysql/(?:(?:ca|client|server)-key|private_key)\.pem"
+)
 
 
 def in_texts(workload: Workload) -> Iterator[Detection]:
@@ -46,10 +52,16 @@ def in_files(survey: Survey) -> Iterator[Detection]:
     def order(found: Found) -> tuple[object, ...]:
         return is_derived(found), found.note.path, found.note.detail[1]
 
+    def is_made_there(found: Found) -> bool:
+        # A rootfs may be a copy of a real server.
+        is_built = found.tree.kind in ("image", "setup") and not found.note.via
+        is_in_place = is_built and _MADE_BY_A_PACKAGE.fullmatch(found.note.path)
+        return bool(is_in_place) and not any(survey.sources.find(Kind.SECRET, found.note.key))
+
     seen = set()
     for found in sorted(survey.find(Kind.SECRET), key=order):
         # Commits, archives and compiled Python repeat a file, under names that come and go.
-        if found.note.key in seen and is_derived(found):
+        if (found.note.key in seen and is_derived(found)) or is_made_there(found):
             continue
         seen.add(found.note.key)
         kind, line = found.note.detail

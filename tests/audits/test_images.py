@@ -1,7 +1,9 @@
 """Audits and certificates of tasks that run an image on the native backend."""
 
+import io
 import os
 import shutil
+import zipfile
 
 import pytest
 
@@ -14,8 +16,10 @@ from tightbox.audits.readers.image import SEARCHED
 from tightbox.audits.reference import ONLY_FOR, why_needless
 from tightbox.audits.statement import by_topic
 from tightbox.audits.static.ceiling import unwaived_findings
-from tightbox.audits.static.search import layers
+from tightbox.audits.static.search import layers, trees
 from tightbox.audits.verdict import NotApplicable, Outcome
+from tightbox.netpolicy.credentials import CredentialKind, CredentialSpec
+from tightbox.netpolicy.mint import mint
 from tightbox.netpolicy.taskfile.ceiling import load_under
 from tightbox.sandboxes.images.sources import get_image
 
@@ -87,6 +91,52 @@ def test_the_images_workdir_is_the_workspace(on_image, shell, tmp_path):  # noqa
     files["usr/share/app/notes"] = b"It prints:\n" + (tmp_path / "grader/expected").read_bytes()
     found = places(on_image([layer(files)], GRADER, WorkingDir="/usr/share/app"))
     assert {"image:/opt/copy", "expected=image:/usr/share/app/notes"} <= set(found)
+
+
+@pytest.mark.parametrize("large", [trees.LARGE, 0])
+def test_parts_of_a_graders_file_are_sought_in_small_layers(on_image, monkeypatch, tmp_path, large):
+    monkeypatch.setattr(trees, "LARGE", large)
+    (tmp_path / "grader").mkdir()
+    (tmp_path / "grader/expected").write_text(answer := os.urandom(40).hex())
+    image = [layer(dict.fromkeys(["app/notes", "opt/notes"], f"It prints:\n{answer}\n"))]
+    found = places(on_image(image, GRADER, WorkingDir="/app"))
+    assert sorted(found) == [
+        f"expected=image:/{e}/notes" for e in ("app", "opt")[: 1 + bool(large)]
+    ]
+
+
+def private_key():
+    return mint(CredentialSpec("", CredentialKind.SSH_KEY)).file_text
+
+
+def test_what_installing_packages_leaves_is_nobodys_secret(on_image):
+    wheel = io.BytesIO()
+    with zipfile.ZipFile(wheel, "w") as archive:
+        archive.writestr("library/certs.py", private_key())
+    stock = {
+        "etc/ssh/ssh_host_ed25519_key": private_key(),
+        "etc/ssl/private/ssl-cert-snakeoil.key": private_key(),
+        "root/.cache/pip/http-v2/a/b/0123.body": wheel.getvalue(),
+        "root/.cache/uv/archive-v0/Ab12/library/certs.py": private_key(),
+        "opt/miniconda3/lib/python3.11/test/sample.7z": b"7z\xbc\xaf\x27\x1c",
+    }
+    assert not places(on_image([layer(stock)]))
+    planted = {
+        "etc/ssh/id_ed25519": private_key(),
+        "etc/ssl/private/site.key": private_key(),
+        "root/.cache/pip/http-v2/a/b/c": token(),
+        "srv/etc/ssh/ssh_host_ed25519_key": private_key(),
+    }
+    found = places(on_image([layer(stock), layer(planted)]))
+    assert [each.split(":")[1] for each in found] == [f"/{each}" for each in planted]
+
+
+def test_a_host_key_that_a_build_copies_in_is_somebodys(trials, tmp_path):
+    (tmp_path / "image").mkdir()
+    (tmp_path / "image/key").write_text(private_key())
+    (tmp_path / "image/Dockerfile").write_text("FROM scratch\nCOPY key /etc/ssh/ssh_host_rsa_key")
+    (found,) = places(trials.load("sandbox: {build: image}"))
+    assert found.startswith("image:/etc/ssh/ssh_host_rsa_key:private-key")
 
 
 def test_images_on_one_base_share_its_search(on_image, monkeypatch):

@@ -26,14 +26,18 @@ type Remember = Callable[[object, Callable[[], list[Note]]], Index]
 
 def notes_of_layers(
     layers: Sequence[PackedLayer],
-    is_wanted: Callable[[str], bool],
+    choose: Callable[[Mapping[str, int]], Iterator[str]],
     read: Callable[[list[Entry]], list[Note]],
     remember: Remember,
 ) -> Iterator[Note]:
-    """Only on the files that no later layer removes or replaces."""
+    """Only on the files that no later layer removes or replaces.
+
+    `choose` is given the size of each file of a layer or a repository, and names those to read.
+    """
 
     def search(files: Mapping[str, Node]) -> list[Note]:
-        return _read_files(layers, {path: files[path] for path in filter(is_wanted, files)}, read)
+        chosen = choose({path: node.item.size for path, node in files.items()})
+        return _read_files(layers, {path: files[path] for path in chosen}, read)
 
     def search_layer(number: int) -> list[Note]:
         lower = tree_of(layers[:number])

@@ -112,6 +112,12 @@ class Survey:
             survey = workload.memo[cls] = cls(workload)
         return survey
 
+    @cached_property
+    def sources(self) -> "Survey":
+        """Of the folders that its image or rootfs is made from, which the agent does not see."""
+        folders = tuple(each for each in self._workload.unsearched if each.kind == "source")
+        return Survey(replace(self._workload, trees=folders))
+
     def find(self, kind: Kind, start_of_key: str = "") -> Iterator[Found]:
         for each in self.searched:
             yield from self._shown(each, each.index.find(kind, start_of_key))
@@ -119,13 +125,11 @@ class Survey:
     def seek(self, sought: Sought, *, in_images: bool = True) -> Iterator[Found]:
         """Reads the trees once more, unless it has for the same things and the same files.
 
-        Without `in_images`, only an image's workspace is read, and not even that from an engine.
+        Without `in_images`, only the workspace is read of an image's large parts.
         """
         for each in self.searched:
-            if in_images or each.tree.kind != "image":
-                yield from self._shown(each, seek_in(each, sought))
-            elif each.tree.layers is not None:
-                yield from self._shown(each, seek_in(each, sought, self.workspace))
+            is_whole = in_images or each.tree.kind != "image"
+            yield from self._shown(each, seek_in(each, sought, "" if is_whole else self.workspace))
 
     def _shown(self, searched: Searched, notes: Iterable[Note]) -> Iterator[Found]:
         for note in notes:

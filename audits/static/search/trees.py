@@ -4,7 +4,7 @@ import mmap
 import os
 import stat
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -33,6 +33,9 @@ from tightbox.system.trees import FileReplaced
 
 SETTLED_SECONDS = 2.0
 """A file's change time may not move for an edit that follows another by less than this."""
+
+LARGE = 128 * 1024 * 1024
+"""To read more of a shared image again for each task would slow a fleet too much."""
 
 _INDEX = "index"
 _WORTH_A_MEMO = 64 * 1024
@@ -138,9 +141,10 @@ def search_tree(tree: Tree) -> Searched:
 
 
 def seek_in(searched: Searched, sought: Sought, folder: str = "") -> Iterator[Note]:
+    """Of a large layer, or a large image in an engine, it reads only the `folder`."""
+
     def is_wanted(path: str) -> bool:
-        is_skipped = sought.skips_distributed and is_distributed(tree, path)
-        return f"{path}/".startswith(f"{folder}/") and not is_skipped
+        return not (sought.skips_distributed and is_distributed(tree, path))
 
     def read(entries: list[Entry]) -> list[Note]:
         from tightbox.audits.static.search.scanner import Seeker
@@ -150,7 +154,8 @@ def seek_in(searched: Searched, sought: Sought, folder: str = "") -> Iterator[No
     tree = searched.tree
     purpose = sought.key, folder, sought.skips_distributed and tree.workspace
     version = searched.version and key_of(searched.version, tree.kind, purpose)
-    index, _ = _index(version, partial(_notes, tree, searched.listing, read, purpose, is_wanted))
+    search = partial(_notes, tree, searched.listing, read, purpose, is_wanted, folder)
+    index, _ = _index(version, search)
     yield from index.find(Kind.SOUGHT)
     # A tree that failed the first time has been reported, with a remedy.
     if not any(searched.index.find(Kind.GAP, Cause.FAILED)):
@@ -196,13 +201,18 @@ def notes_of(entries: list[Entry]) -> list[Note]:
 
 
 def _notes(
-    tree: Tree, listing: Listing, read: Read, purpose: object = None, is_wanted: Wanted = bool
+    tree: Tree,
+    listing: Listing,
+    read: Read,
+    purpose: object = None,
+    is_wanted: Wanted = bool,
+    folder: str = "",
 ) -> list[Note]:
     """`purpose` is equal only where `read` gives equal answers. It reads only what `is_wanted`."""
     if tree.layers is not None:
-        return _layer_notes(tree.layers, read, purpose, is_wanted)
+        return _layer_notes(tree.layers, read, purpose, is_wanted, folder)
     if tree.kind == "image":
-        return _image_notes(str(tree.source), read)
+        return _image_notes(str(tree.source), read, folder)
     entries = [
         Entry(
             inside,
@@ -228,20 +238,26 @@ def _open(path: str, listed: os.stat_result) -> IO[bytes]:
 
 
 def _layer_notes(
-    layers: Sequence[PackedLayer], read: Read, purpose: object, is_wanted: Wanted
+    layers: Sequence[PackedLayer], read: Read, purpose: object, is_wanted: Wanted, folder: str
 ) -> list[Note]:
     from tightbox.audits.static.search.layers import notes_of_layers
 
     def remember(inputs: object, search: Callable[[], list[Note]]) -> Index:
         return _index(key_of("layer", inputs, purpose), search)[0]
 
+    def choose(sizes: Mapping[str, int]) -> Iterator[str]:
+        top = folder if sum(sizes.values()) > LARGE else ""
+        return (path for path in sizes if path.startswith(f"{top}/") and is_wanted(path))
+
     try:
-        return list(notes_of_layers(layers, is_wanted, read, remember))
+        return list(notes_of_layers(layers, choose, read, remember))
     except (SandboxError, OSError) as error:
         return [Note(Kind.GAP, Cause.FAILED, "", "", (), str(error).rstrip("."))]
 
 
-def _image_notes(image: str, read: Read) -> list[Note]:
+def _image_notes(image: str, read: Read, folder: str) -> list[Note]:
+    from docker.errors import NotFound
+
     from tightbox.audits.static.search import archives
     from tightbox.sandboxes.docker.client import connect, failing_as
 
@@ -249,8 +265,14 @@ def _image_notes(image: str, read: Read) -> list[Note]:
         with ExitStack() as held:
             engine, file = connect(), archives.temporary_file(held)
             with failing_as("the engine could not export it"), engine.idle_container(image) as idle:
-                for chunk in engine.api.export(idle):
+                if not folder or engine.api.inspect_image(image)["Size"] <= LARGE:
+                    top, chunks = "", engine.api.export(idle)
+                else:
+                    top, chunks = folder.rpartition("/")[0], ()
+                    with suppress(NotFound):
+                        chunks, _ = engine.api.get_archive(idle, folder)
+                for chunk in chunks:
                     file.write(chunk)
-            return read(list(archives.tar_members(file, "")))
+            return read(list(archives.tar_members(file, top)) if file.tell() else [])
     except (SandboxError, TooLarge, *archives.DAMAGE) as error:
         return [Note(Kind.GAP, Cause.FAILED, "", "", (), str(error).rstrip("."))]

@@ -7,6 +7,7 @@ import pytest
 from tests.audits.static.conftest import built, detections, shell  # noqa: F401
 from tests.audits.static.test_search import token
 from tests.lab.docker import BUSYBOX, PYTHON
+from tests.lab.images import layer, write_layout
 from tightbox.audits.readers.image import SEARCHED, with_image
 from tightbox.audits.static.search import trees
 from tightbox.audits.workload import Place, Workload
@@ -19,6 +20,7 @@ def test_an_ordinary_image_holds_and_is_searched_once(trials, engine, shell, mon
     shell("mkdir grader; echo 42 > grader/expected")
     task = trials.load(f"{GRADER}sandbox: {{backend: docker, image: {engine.image(PYTHON)}}}")
     assert not detections("credentials.foreign-secrets", task)
+    assert not detections("observation.grader", task)
     monkeypatch.setattr(trees, "_image_notes", pytest.fail)
     assert not detections("observation.grader", task)
     assert not detections("state.other-trials", task)
@@ -66,6 +68,21 @@ def test_a_built_image_is_sought_in(trials, engine, shell, built, tmp_path, monk
     (value,) = detections("credentials.callers-secrets", task)
     assert copy.subject == "expected=image:/log"
     assert value.subject.startswith("image:/own:ACME_TOKEN:")
+
+
+@pytest.mark.parametrize(
+    ("large", "workdir", "folders"),
+    [(trees.LARGE, "/app", ["opt", "srv/app"]), (0, "/srv/app", ["srv/app"]), (0, "/new", [])],
+)
+def test_a_pulled_image_is_sought_in(trials, tmp_path, monkeypatch, large, workdir, folders):
+    monkeypatch.setattr(trees, "LARGE", large)
+    (tmp_path / "grader").mkdir()
+    (tmp_path / "grader/expected").write_text(answer := os.urandom(40).hex())
+    files = dict.fromkeys(["srv/app/notes", "opt/notes"], f"It prints:\n{answer}\n")
+    name = write_layout(tmp_path / "image", [layer(files)], WorkingDir=workdir)
+    task = trials.load(f"{GRADER}sandbox: {{backend: docker, image: '{name}'}}")
+    found = sorted(each.subject for each in detections("observation.grader", task))
+    assert found == [f"expected=image:/{each}/notes" for each in folders]
 
 
 def test_a_missing_image_is_unknown():
