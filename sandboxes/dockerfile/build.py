@@ -208,7 +208,7 @@ class Builder:
         return layers
 
     def _from_context(self, step: Copy) -> tuple[dict[str, list[Match]], str]:
-        """What each source matches, and a digest of that which leaves out the files' times."""
+        """What each source matches, and a digest of that without times or what a umask changes."""
         paths = [each for each in step.sources if isinstance(each, str) and not step.origin]
         if not paths:
             return {}, ""
@@ -220,7 +220,8 @@ class Builder:
 
         def read() -> str:
             digests = [_digest("sha256", content) for _, content in context.contents(files)]
-            return digest_parts(shape, [(each.name, each.item.essence) for each in picked], digests)
+            items = [(e.name, e.item._replace(mode=e.item.mode & ~0o077).essence) for e in picked]
+            return digest_parts(shape, items, digests)
 
         return found, records.note(_key(shape, picked, files), read)
 
@@ -248,7 +249,8 @@ class Builder:
 
         files = ImageFiles(origin)
         sources = bool(step.origin), _ids(origin), digest, list(map(_ids, fetched.values()))
-        return records.recall_or_make(_key(_ids(lower), step, sources), make)
+        modes = [e.item.mode for each in in_context.values() for m in each for e in m.picked]
+        return records.recall_or_make(_key(_ids(lower), step, sources, modes), make)
 
     def _fetch(self, step: Copy, source: Download) -> Layers:
         # With the checksum in the key, a new one fetches the file again.

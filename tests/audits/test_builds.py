@@ -51,9 +51,10 @@ def test_a_certificate_binds_a_builds_inputs_and_result_but_not_its_times(builds
 
     other = type(builds)(shutil.copytree(builds.root, tmp_path / "other"), builds.supervisor)
     forget_steps(load_task(other.task))
+    (other.root / "one/image/notes").chmod(0o664)
     assert not other.drift()
     with other.sandbox() as box:
-        assert box.exec("cat /app/copy").stdout == "first"
+        assert box.exec("cat /app/copy; stat -c %a /app/notes").stdout == "first664\n"
     assert box.summary["certified"]
 
     other.write("one/image/notes", "second")
