@@ -43,7 +43,7 @@ _trees: OrderedDict[tuple[PackedLayer, ...], Tree] = OrderedDict()
 
 def tree_of(layers: Sequence[PackedLayer]) -> Tree:
     """Blocks. A layer that is new here is first checked against its digest and the limits."""
-    return _top_trees(tuple(layers), {})[1]
+    return _trees.get(tuple(layers)) or _top_trees(tuple(layers), {})[1]
 
 
 def contents_of(

@@ -17,6 +17,7 @@ from tightbox.audits.reference import ONLY_FOR, why_needless
 from tightbox.audits.statement import by_topic
 from tightbox.audits.static.ceiling import unwaived_findings
 from tightbox.audits.static.search import layers, trees
+from tightbox.audits.static.search.scanner import Scanner
 from tightbox.audits.verdict import NotApplicable, Outcome
 from tightbox.netpolicy.credentials import CredentialKind, CredentialSpec
 from tightbox.netpolicy.mint import mint
@@ -151,6 +152,21 @@ def test_images_on_one_base_share_its_search(on_image, monkeypatch):
     found = places(on_image([base, layer({"b": token(), "c": own})]), names)
     assert [each.partition(":ACME")[0] for each in found] == ["image:/b", "image:/base", "image:/c"]
     assert set(read) == {"/b", "/c"}
+
+
+def test_clones_share_the_search_of_their_history(on_image, shell, tmp_path, monkeypatch):  # noqa: F811
+    def found():
+        image = [layer(files_of(tmp_path / "app/.git", "testbed/.git"))]
+        return places(on_image(image, WorkingDir="/testbed"), ["credentials.foreign-secrets"])
+
+    monkeypatch.setattr(trees, "_WORTH_A_MEMO", 0)
+    shell(f"git init -q app; cd app; echo {token().decode()} > old; git add old; c 1; git gc -q")
+    assert found() == ["image:/testbed/old"]
+    shell(f"cd app; echo {token().decode()} > new; git add new; c 2; git gc -q")
+    read, sound = [], Scanner._of_file
+    monkeypatch.setattr(Scanner, "_of_file", lambda *a: read.append(a[1].path) or sound(*a))
+    assert found() == ["image:/testbed/new", "image:/testbed/old"]
+    assert {"/testbed/new", "/testbed/old"}.intersection(read) == {"/testbed/new"}
 
 
 def test_probes_need_nothing_of_the_image_and_take_nothing_from_it(on_image, lab_resources):

@@ -232,6 +232,29 @@ class Scanner:
             self._fingerprints[value] = fingerprint(value)
         return self._fingerprints[value]
 
+    def _of_version(self, entry: Entry, nearby: Nearby) -> Iterator[Note]:
+        """Remembered one by one: clones of a project share their files' versions, but no pack."""
+        if not self._memo or self._depth > 1:
+            yield from self._of_file(entry, nearby)
+            return
+        if (
+            kept := self._memo.get(key := key_of("version", entry.path, entry.digest()))
+        ) is not None:
+            yield from map(note_from, kept)
+            return
+        notes, is_kept = [], True
+
+        def watched() -> Iterable[bytes]:
+            nonlocal is_kept
+            is_kept = False
+            return nearby()
+
+        for note in self._of_file(entry, watched):
+            notes.append(note)
+            yield note
+        if is_kept and all(each.kind != Kind.GAP for each in notes):
+            self._memo.put(key, notes)
+
     def _of_git(
         self, store: str, files: Sequence[Entry], indexes: dict[str, Entry | None]
     ) -> Iterator[Note]:
@@ -262,7 +285,7 @@ class Scanner:
                 for path, name in chain(versions, objects.messages()):
                     file = objects.file_of(name)
                     entry = Entry.of(f"{top}/{path}", objects.content(name))
-                    notes = self._of_file(entry, partial(nearby, path))
+                    notes = self._of_version(entry, partial(nearby, path))
                     for note in self._wrapped("git", file, notes):
                         if note.kind == Kind.CONTENT and note.via == ("git",):
                             yield Note(Kind.VERSION, path, file, entry.path, note.via, note.key)
