@@ -334,7 +334,7 @@ def part_of(task: Task, service: ComposeService) -> Task:
 def readable_under(task: Task, ceiling: Ceiling) -> list[Path]:
     """Where it may copy from with no further grant: what it may mount anywhere, it may copy."""
     recipe = task.sandbox.recipe
-    own = (task.path.parent, task.path.parent.resolve(), recipe and recipe.task_folder)
+    own = (task.path.parent, task.path.parent.resolve(), recipe.task_folder if recipe else None)
     return [*filter(None, own), *(each.source for each in ceiling.mounts if not each.target)]
 
 
