@@ -48,6 +48,25 @@ def test_a_dockerfile_gives_its_folder_and_user_and_is_built_once(boxes):
     assert asyncio.run(look()).stdout.split() == ["agent", "/app", "Dockerfile", "given"]
 
 
+def test_a_dockerfile_with_no_workdir_works_at_the_top(boxes):
+    from tightbox.inspect.config import Settings
+    from tightbox.inspect.layout import own_folder
+    from tightbox.inspect.provider import TightboxEnvironment
+
+    task = built(path := boxes.write("image/Dockerfile", f"FROM {base(boxes)}\nCOPY . ."))
+
+    async def look():
+        async with AsyncSandbox(task) as box:
+            environment = TightboxEnvironment(box, Mock(), own_folder(Settings(path), task))
+            await environment.write_file("given", await environment.read_file("Dockerfile"))
+            results = [await environment.exec(["pwd"], cwd=each) for each in (None, "tmp")]
+            return [each.stdout for each in results], await box.read_file("/given")
+
+    assert asyncio.run(look()) == (["/\n", "/tmp\n"], path.read_bytes())
+    path.write_text(f"FROM {base(boxes)}\nWORKDIR /app")
+    assert own_folder(Settings(path), built(path)) == ""
+
+
 def test_a_build_is_open_unless_it_is_offline_or_has_rules(boxes):
     from tightbox.inspect import TightboxConfig
     from tightbox.inspect.config import settings_of

@@ -19,6 +19,7 @@ from typing import Any
 from inspect_ai.util import display_type, is_dockerfile
 
 from tightbox.api.async_sandbox import AsyncSandbox, AsyncService
+from tightbox.api.compose import suits_host
 from tightbox.api.providers import (
     IMPLIED_TIME,
     as_built,
@@ -34,12 +35,13 @@ from tightbox.audits.static.callers_secrets import MAX_SEARCHED, SECRET_PLACES, 
 from tightbox.audits.static.ceiling import refuse_if_barred
 from tightbox.evidence.text import printable
 from tightbox.inspect.config import Settings
-from tightbox.netpolicy.task import Recipe, Task, parts_of
+from tightbox.netpolicy.task import Recipe, SandboxConfig, Task, parts_of
 from tightbox.netpolicy.taskfile.ceiling import ceiling_in_force, load_under
 from tightbox.sandboxes.dockerfile.rules import check_may_build
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.images.files import contents_of, tree_of
 from tightbox.sandboxes.images.image import StoredImage
+from tightbox.sandboxes.images.store import stored_image
 from tightbox.sandboxes.layers.layer import FILE
 from tightbox.system.trees import list_files
 
@@ -74,7 +76,8 @@ def task_of(settings: Settings) -> Task:
     if not source.is_file():
         raise SandboxError(f"{source} does not exist.")
     # No task file can say this, so the one that is kept has a stand-in for the image.
-    task = _implied_task("dockerfile", {"image": "unbuilt"}, settings)
+    backend = {} if suits_host(SandboxConfig()) else {"backend": "docker"}
+    task = _implied_task("dockerfile", backend | {"image": "unbuilt"}, settings)
     folder, recipe = source.parent.resolve(), Recipe(source.name)
     spec = replace(task.sandbox, image=None, build=folder, recipe=recipe)
     return replace(task, path=source, sandbox=spec, setup=settings.setup)
@@ -93,8 +96,15 @@ def built_task(settings: Settings, cancelled: Future[None] | None = None) -> Tas
     image = image_of(task, cancelled or Future())
     if (image.config.get("config") or {}).get("Entrypoint"):
         _logger.warning("tightbox does not run the ENTRYPOINT of %s.", settings.source)
-    task = _implied_task("dockerfile", {"image": image.digest}, settings)
+    backend = {"backend": "docker"} if task.sandbox.capabilities.uses_engine else {}
+    task = _implied_task("dockerfile", backend | {"image": image.digest}, settings)
     return replace(task, sandbox=as_built(task.sandbox, image, task.ceiling))
+
+
+def own_folder(settings: Settings, task: Task) -> str:
+    """As under Docker, a Dockerfile with no WORKDIR works in /, which no workspace can be."""
+    image = is_dockerfile(str(settings.source)) and stored_image(str(task.sandbox.image))
+    return "/" if image and not image.settings.workdir else ""
 
 
 def implied_time_limit(settings: Settings) -> float:

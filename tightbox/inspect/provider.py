@@ -6,6 +6,7 @@ Commands and file calls raise the errors that Inspect expects.
 import asyncio
 import errno
 import os
+import posixpath
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -39,6 +40,7 @@ from tightbox.inspect.config import CONFIG_FILES, Settings, TightboxConfig, is_c
 from tightbox.inspect.layout import (
     Place,
     built_task,
+    own_folder,
     require_preflight,
     task_of,
 )
@@ -75,6 +77,7 @@ class _Admitted:
     task: Task
     compose: ComposeSamples | None = None
     """If there is one, it gives each sample its task."""
+    folder: str = ""
     trials: set[SampleTrial] = field(default_factory=set)
     """Those that Inspect has not cleaned up."""
     keeping: set[asyncio.Task[None]] = field(default_factory=set)
@@ -110,10 +113,12 @@ _admitted: dict[Config, _Admitted] = {}
 class TightboxEnvironment(SandboxEnvironment):
     """The `tightbox` sandbox provider. An instance is one service of an open trial."""
 
-    def __init__(self, place: Place, trial: SampleTrial) -> None:
+    def __init__(self, place: Place, trial: SampleTrial, folder: str = "") -> None:
+        """`folder` is the working folder, where that is not the place's own."""
         super().__init__()
         self.place = place
         self.trial = trial
+        self._folder = folder
 
     @classmethod
     def config_files(cls) -> list[str]:
@@ -164,7 +169,7 @@ class TightboxEnvironment(SandboxEnvironment):
                 return
             settings = settings_of(config)
             task = await run_in_thread(lambda stop: built_task(settings, stop))
-            admitted = _Admitted(settings, task)
+            admitted = _Admitted(settings, task, folder=own_folder(settings, task))
             if all(admitted.subject != each.subject for each in _admitted.values()):
                 await require_preflight(task, settings)
         _admitted[config] = admitted
@@ -190,7 +195,7 @@ class TightboxEnvironment(SandboxEnvironment):
         # sandboxes of a long eval would fill the machine.
         if sample_active() and (sample := asyncio.current_task()):
             sample.add_done_callback(lambda _: admitted.keep_if_left_open(trial))
-        return {name: cls(place, trial) for name, place in places.items()}
+        return {name: cls(place, trial, admitted.folder) for name, place in places.items()}
 
     @classmethod
     async def sample_cleanup(
@@ -245,7 +250,7 @@ class TightboxEnvironment(SandboxEnvironment):
             result = await self.place.exec(
                 cmd,
                 input=input or b"",
-                cwd=cwd or None,
+                cwd=self._path(cwd or "") or None,
                 env=env,
                 user=user or None,
                 timeout=timeout or None,
@@ -267,7 +272,7 @@ class TightboxEnvironment(SandboxEnvironment):
         self, file: str, contents: str | bytes, *, user: str | None = None
     ) -> None:
         with self._calling(file):
-            await self.place.write_file(file, contents, user=self._file_user(user))
+            await self.place.write_file(self._path(file), contents, user=self._file_user(user))
 
     @overload
     async def read_file(
@@ -286,7 +291,7 @@ class TightboxEnvironment(SandboxEnvironment):
         try:
             with self._calling(file):
                 content = await self.place.read_file(
-                    file,
+                    self._path(file),
                     user=self._file_user(user),
                     max_bytes=limits.MAX_READ_FILE_SIZE,
                 )
@@ -295,6 +300,9 @@ class TightboxEnvironment(SandboxEnvironment):
                 raise OutputLimitExceededError(limits.MAX_READ_FILE_SIZE_STR, None) from None
             raise
         return content.decode() if text else content
+
+    def _path(self, path: str) -> str:
+        return posixpath.join(self._folder, path)
 
     def _file_user(self, user: str | None) -> str | None:
         if user == "":
