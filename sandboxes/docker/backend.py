@@ -404,7 +404,8 @@ class DockerBackend(Backend):
         is_writable = any(bind.writable for bind in spec.binds)
         filters = filter_programs(sole_user=False, host_writable=is_writable)
         if "disk" in spec.limits.mechanisms:
-            filters = (*filters, reserving_at_most(spec.limits.disk))
+            is_default = self._task.sandbox.limits.disk is None
+            filters = (*filters, reserving_at_most(spec.limits.disk, landlock=is_default))
         gateway = partial(
             attach_gateway, spec.direct_endpoints, spec.direct_ports, spec.synthetic_range
         )

@@ -10,7 +10,7 @@ import resource
 import select
 import signal
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal, TypedDict
@@ -37,6 +37,8 @@ _MAX_EXCESS = 4 * GIB
 _MAX_FILL_RATE = 8 * GIB
 _MIN_PAUSE, _MAX_PAUSE = 0.004, 0.025
 _SECONDS_BETWEEN_COUNTS, _REST = 1.0, 20
+# In seconds of processor time. It takes some hundred thousand files.
+_SLOW_COUNT = 2.0
 
 
 class DiskCheck(TypedDict):
@@ -74,6 +76,25 @@ def _take_real_ids(pid: int) -> None:
         for line in file:
             if setter := {b"Uid:": os.setresuid, b"Gid:": os.setresgid}.get(line[:4]):
                 setter(int(line.split()[1]), -1, -1)
+
+
+def guarded_count(meter: DiskMeter, most: int, kill: Callable[[], None]) -> Usage:
+    """A workload can make a count last as long as it likes, and must not fill the disk meanwhile.
+
+    Others write there too, so this waits until the disk has lost `most`, or the last of its room.
+    """
+    free = meter.free()
+
+    def look(*_: object) -> None:
+        if (lost := free - meter.free()) > most or (lost > GRACE and meter.spare() <= 0):
+            kill()
+
+    signal.signal(signal.SIGPROF, look)
+    signal.setitimer(signal.ITIMER_PROF, _SLOW_COUNT, _MAX_PAUSE)
+    try:
+        return meter.count()
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
 
 
 @dataclass(frozen=True)
@@ -136,13 +157,16 @@ class DiskWatch:
         self._has_moved |= free != self._free
         if self._room < 0 or (self._has_moved and time.monotonic() > self._due):
             began = time.process_time()
-            self._judge(self._meter.count())
+            self._judge(self._count())
             cost = time.process_time() - began
             rest = cost if self._at_limit else max(_REST * cost, _SECONDS_BETWEEN_COUNTS)
             self._due, self._has_moved = time.monotonic() + rest, False
         elif self._at_limit and self._free > free:
             # Room that was made must be there for the next command.
-            self._judge(self._meter.count())
+            self._judge(self._count())
+
+    def _count(self) -> Usage:
+        return guarded_count(self._meter, self._container.limit + _MAX_EXCESS, self._kill)
 
     def _limit(self, used: int) -> int:
         """It is lower while the engine's disk is nearly full, but a small writer is spared."""
@@ -154,7 +178,7 @@ class DiskWatch:
         if usage.total > limit and not self._at_limit:
             self._set(SMALL_FILE)
             # It went on writing during the count.
-            self._at_limit = usage = self._meter.count()
+            self._at_limit = usage = self._count()
         if usage.total <= limit or not self._at_limit:
             self._at_limit, self._room = None, limit - usage.total
             self._set(None)

@@ -24,7 +24,7 @@ _XFS_EXCESS = 3
 _GONE = (FileNotFoundError, NotADirectoryError, ProcessLookupError)
 _KCMP_FILES = 2
 # Its start and end, then its file's device and inode.
-_DELETED_AREA = re.compile(rb"^(\w+)-(\w+) \S+ \w+ (\S+ \d+) .* \(deleted\)$", re.MULTILINE)
+_DELETED_AREA = re.compile(rb"^(\w+)-(\w+) \S+ \w+ (\S+ \d+) .* \(deleted\)$")
 _IN_FLIGHT = re.compile(rb"^scm_fds:\s*[1-9]", re.MULTILINE)
 
 
@@ -39,7 +39,11 @@ def root_overlay(mountinfo: str, names: Sequence[str]) -> tuple[str, str]:
     for line in mountinfo.split("\n"):
         upper = re.search(r" - overlay .*,upperdir=([^,]+)", line)
         if upper and set(names) & set((point := line.split(" ")[4]).split("/")):
-            return unescape_mount_path(point), unescape_mount_path(upper[1])
+            point = unescape_mount_path(point)
+            # With some 70 layers the engine shortens the paths, to start in its driver's folder.
+            return point, os.path.normpath(
+                os.path.join(point, "../..", unescape_mount_path(upper[1]))
+            )
     raise SandboxError("the engine's host does not show the container's overlay")
 
 
@@ -126,7 +130,7 @@ class DiskMeter:
 
     def _held_by(self, pid: int) -> Iterator[os.stat_result]:
         # A thread can have descriptors of its own, and outlive the first.
-        last, areas = 0, None
+        last, areas = 0, dict[bytes, str]()
         for thread in map(int, _names(f"/proc/{pid}/task")):
             if last and _share_descriptors(last, thread):
                 continue
@@ -137,11 +141,10 @@ class DiskMeter:
                     if stat.S_ISSOCK(status.st_mode) and not self._has_in_flight:
                         with open(f"{folder}/fdinfo/{fd}", "rb") as file:
                             self._has_in_flight = bool(_IN_FLIGHT.search(file.read()))
-            if areas is None and (maps := _maps(folder)):
-                areas = {file: area for *area, file in _DELETED_AREA.findall(maps)}
-                for start, end in areas.values():
-                    with suppress(OSError):
-                        yield os.stat(f"{folder}/map_files/{int(start, 16):x}-{int(end, 16):x}")
+            areas = areas or dict(_deleted_areas(folder))
+            for path in (f"{folder}/exe", *areas.values()):
+                with suppress(OSError):
+                    yield os.stat(path)
 
 
 def _share_descriptors(first: int, second: int) -> bool:
@@ -150,10 +153,11 @@ def _share_descriptors(first: int, second: int) -> bool:
     return False
 
 
-def _maps(folder: str) -> bytes:
+def _deleted_areas(folder: str) -> Iterator[tuple[bytes, str]]:
+    """Each mapped file, and a way to it. By line, since long paths can add up to gigabytes."""
     with suppress(OSError), open(f"{folder}/maps", "rb") as file:
-        return file.read()
-    return b""
+        for found in filter(None, map(_DELETED_AREA.match, file)):
+            yield found[3], f"{folder}/map_files/{int(found[1], 16):x}-{int(found[2], 16):x}"
 
 
 def _names(folder: str) -> list[str]:

@@ -19,7 +19,7 @@ from tightbox.sandboxes.cgroups.fs import Gauges
 from tightbox.sandboxes.docker import file_times
 from tightbox.sandboxes.docker.disk_limit import limit_file_size
 from tightbox.sandboxes.docker.mux import MESSAGE, PICKLE, Frames, Mux
-from tightbox.sandboxes.docker.owners import CAP_CHOWN, OWNER_CALLS, change_owner
+from tightbox.sandboxes.docker.owners import CAP_CHOWN, OWNER_CALLS, change_owner, mount_of
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.init import monitor
 from tightbox.sandboxes.init.command import KEPT_CAPABILITIES, Command, Launcher
@@ -155,12 +155,16 @@ def main() -> None:
     times = partial(file_times.changed_since, began, config.spec, answer["mounts"])
     channel = _MuxChannel(mux, times, reports_times=config.reports_times)
     init = Init(channel, config.launcher(Gauges(dict(_gauges())), reports))
-    chown = partial(change_owner, {os.stat(each).st_dev for each in config.guarded})
-    handlers = dict.fromkeys(OWNER_CALLS if config.guarded else (), chown)
+    guarded = set[int]()
+    handlers = dict.fromkeys(OWNER_CALLS if config.guarded else (), partial(change_owner, guarded))
     # Python must never load code from the workload's files into this process.
     syscalls.look_up_calls()
     sys.meta_path.clear()
     listener = load_filters(config.filters)
+    # gVisor has neither a listener nor ids for mounts.
+    for target in config.guarded if listener is not None else ():
+        with syscalls.closing_fd(os.open(target, os.O_PATH)) as mount:
+            guarded.add(mount_of(mount))
     config.drop_capabilities()
     channel.send(answer)
     init.serve(config.spec.time_limit, listener, handlers)

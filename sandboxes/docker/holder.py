@@ -2,6 +2,7 @@
 
 It has the rights that a member of the docker group lacks, and runs nothing of the task's. So it
 also maps the mounts, and stays to watch the disk, where the workload can neither see nor signal it.
+Before it reads any of the workload's files, it gives up what that does not need.
 """
 
 import os
@@ -12,11 +13,15 @@ from typing import Any, Literal, TypedDict
 
 from tightbox.sandboxes.docker import mapped_mounts
 from tightbox.sandboxes.docker.disk_limit import DiskWatch, Watched
+from tightbox.system import syscalls
 from tightbox.system.ipc import Channel, ChannelClosed, close_all, unpack_pickle
-from tightbox.system.syscalls import closing_fd
 
 RENDEZVOUS_FOLDER = "/meeting"
 SOCKET = "socket"
+
+# DAC_OVERRIDE and SYS_PTRACE to look, KILL, SETGID and SETUID to enforce, and SYS_ADMIN to follow
+# a mapped file and to unmount. The filter leaves them few other uses.
+_TO_WATCH = (1, 19, 5, 6, 7, 21)
 
 
 class HolderRequest(TypedDict):
@@ -37,7 +42,7 @@ def connect_to_supervisor() -> Channel[Any, Any]:
 
 def main() -> None:
     # From another network namespace, or the workload would find the socket listed in its own.
-    with closing_fd(os.open("/proc/self/ns/net", os.O_RDONLY)) as network:
+    with syscalls.closing_fd(os.open("/proc/self/ns/net", os.O_RDONLY)) as network:
         os.unshare(os.CLONE_NEWNET)
         supervisor: Channel[Any, HolderRequest] = connect_to_supervisor()
         os.setns(network, os.CLONE_NEWNET)
@@ -52,7 +57,7 @@ def main() -> None:
                 elif request["type"] == "map_mounts":
                     supervisor.send({"type": "done", "paths": _mapped(given, supervisor, held)})
                 else:
-                    _watch(given, supervisor)
+                    _watch(*given, supervisor=supervisor)
             except ChannelClosed:
                 return
             except Exception as error:
@@ -63,11 +68,14 @@ def _mapped(
     sources: Sequence[mapped_mounts.Source], supervisor: Channel[Any, Any], held: ExitStack
 ) -> dict[str, str]:
     # Its parent is the engine's shim. From here on nothing can be imported.
+    syscalls.look_up_calls()
     os.setns(os.open(f"/proc/{os.getppid()}/ns/mnt", os.O_RDONLY), os.CLONE_NEWNS)
     return mapped_mounts.stage(sources, mapped_mounts.Caller.at(supervisor.fileno()), held)
 
 
-def _watch(container: Watched, supervisor: Channel[Any, Any]) -> None:
+def _watch(container: Watched, calls: bytes, *, supervisor: Channel[Any, Any]) -> None:
+    syscalls.capset(_TO_WATCH)
+    syscalls.load_seccomp_filter(calls)
     watch = DiskWatch(container, supervisor)
     supervisor.send({"type": "done"})
     watch.run()

@@ -15,6 +15,7 @@ from tightbox.sandboxes.docker.disk_limit import Watched
 from tightbox.sandboxes.docker.mapped_mounts import Source
 from tightbox.sandboxes.docker.spec import Plan
 from tightbox.sandboxes.errors import SandboxError
+from tightbox.sandboxes.native.seccomp import watchers_filter
 from tightbox.sandboxes.spec import Bind
 from tightbox.system.ipc import Channel, ChannelClosed, pack_pickle
 from tightbox.system.syscalls import closing_fd
@@ -58,7 +59,7 @@ class Holder:
         ]
         name, limit = Path(layer).parent.name if layer else container, plan.guest.spec.limits.disk
         watched = Watched(container, found["State"]["Pid"], name, places, limit, plan.is_gvisor)
-        self._ask("watch_disk", watched, "The limit on disk could not be set")
+        self._ask("watch_disk", (watched, watchers_filter()), "The limit on disk could not be set")
 
     def close(self) -> None:
         """It is given time to take its mounts down."""

@@ -37,6 +37,10 @@ SECONDS_TO_START = 120
 _ENGINE_HEADER = struct.Struct("!B3xI")
 _STDOUT = 1
 _KEPT_ERRORS = 2000
+_NO_HOLDER = (
+    "The engine did not start tightbox's own container, which needs SYS_ADMIN, no AppArmor or "
+    "seccomp profile, and the host's PID namespace. Allow those, or use the native backend"
+)
 
 
 class RendezvousSocket:
@@ -120,7 +124,8 @@ def launch(engine: DockerClient, plan: Plan, contents: Iterable[bytes]) -> Launc
         remains = undo.enter_context(ExitStack())
         rendezvous = remains.enter_context(RendezvousSocket(engine))
         settings = holder_settings(rendezvous.image, rendezvous.bundle, rendezvous.folder)
-        own = rendezvous.start(settings)
+        with failing_as(_NO_HOLDER):
+            own = rendezvous.start(settings)
         remains.callback((holder := Holder(engine, rendezvous.accept())).close)
         undo.callback(close_all, listeners := [] if plan.joins else holder.make_network(plan))
         mapped = holder.map_mounts(plan)

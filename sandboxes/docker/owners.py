@@ -23,14 +23,19 @@ _NO_FOLLOW, _EMPTY_PATH = 0x100, 0x1000
 _LOW_32_BITS = 0xFFFFFFFF
 
 
-def change_owner(devices: Collection[int], call: Call) -> None:
-    """Runs in the listener's thread. `devices` are those of the writable mounts."""
+def mount_of(fd: int) -> int:
+    """A device's number would not do: each Btrfs subvolume in a mount has its own."""
+    with open(f"/proc/self/fdinfo/{fd}", "rb") as file:
+        return int(file.read().partition(b"mnt_id:")[2].split()[0])
+
+
+def change_owner(guarded: Collection[int], call: Call) -> None:
+    """Runs in the listener's thread. `guarded` are the ids of the writable mounts."""
     with suppress(OSError, LookupError):
         if int(status_of(call.thread)[b"Uid"][3]) == 0:
             place, flags, ids = _target(call)
             with syscalls.closing_fd(os.open(place, os.O_PATH | flags)) as found:
-                status = os.fstat(found)
-                is_foreign = status.st_dev in devices and status.st_uid == NOBODY
+                is_foreign = os.fstat(found).st_uid == NOBODY and mount_of(found) in guarded
                 if not is_foreign and call.is_waiting():
                     syscalls.syscall("fchownat", found, "", *ids, _EMPTY_PATH, UNWATCHED)
                     call.succeed()

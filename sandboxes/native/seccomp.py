@@ -74,6 +74,15 @@ ORDINARY_CALLS = """
     mq_unlink mq_timedsend mq_timedreceive mq_notify mq_getsetattr
 """
 
+# The last line is for taking its own mounts down.
+_WATCHERS_CALLS = """
+    read lseek close dup fcntl fstat stat lstat newfstatat statx fstatfs getdents64
+    poll ppoll recvmsg sendmsg kcmp pidfd_open pidfd_send_signal prlimit64 setresuid setresgid
+    brk mmap munmap mremap madvise futex clock_gettime setitimer getpid gettid
+    rt_sigaction rt_sigprocmask rt_sigreturn restart_syscall exit exit_group
+    umount2 rmdir unlink unlinkat
+"""
+
 UNWATCHED = 0x74626F78
 """In the spare argument of the listener's own `fchownat`, which would otherwise wait for itself."""
 
@@ -145,14 +154,29 @@ def load_filters(programs: Sequence[bytes], *, renames: bool = True) -> int | No
 
 
 @functools.lru_cache(maxsize=16)
-def reserving_at_most(size: int) -> bytes:
+def reserving_at_most(size: int, *, landlock: bool) -> bytes:
     """One more refusal, for a disk that is only watched: `fallocate` takes any size at once."""
     calls = SyscallFilter(ALLOW)
+    if not landlock:
+        # A rule keeps a deleted file on disk, and nothing in /proc shows it.
+        _add(calls, ERRNO(errno.ENOSYS), "landlock_create_ruleset")
     is_no_hole = Arg(1, MASKED_EQ, _PUNCH_HOLE, 0)
     _add(calls, ERRNO(errno.ENOSPC), "fallocate", is_no_hole, Arg(3, GT, size))
     # These do the same, with a size that a filter cannot read.
     for request in _RESERVING_IOCTLS:
         _add(calls, ERRNO(errno.ENOTTY), "ioctl", Arg(1, MASKED_EQ, _LOW_32_BITS, request))
+    return _compile(calls)
+
+
+@functools.cache
+def watchers_filter() -> bytes:
+    """For a container's holder, which is root on the host. It can write no file and run nothing."""
+    calls = SyscallFilter(ERRNO(errno.ENOSYS))
+    for name in _WATCHERS_CALLS.split():
+        _add(calls, ALLOW, name)
+    changing = os.O_ACCMODE | os.O_CREAT | os.O_TRUNC
+    for name, flags in _FLAGS_ARGUMENT.items():
+        _add(calls, ALLOW, name, Arg(flags, MASKED_EQ, changing, 0))
     return _compile(calls)
 
 

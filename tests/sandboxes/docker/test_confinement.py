@@ -1,6 +1,8 @@
 """The limit on disk and a caller's rights in mounts, against a real engine."""
 
 import json
+import os
+import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,9 +11,10 @@ import pytest
 
 from tests.lab.boxes import output
 from tests.lab.callers import eventually
-from tests.lab.docker import BUSYBOX, PYTHON
-from tests.sandboxes.docker.test_docker import on_docker
+from tests.lab.docker import BUSYBOX
+from tests.sandboxes.docker.test_docker import containers, on_docker
 from tightbox import SandboxError
+from tightbox.sandboxes.docker.runtime_bundle import PYTHON
 
 pytestmark = pytest.mark.usefixtures("docker_host")
 
@@ -59,6 +62,11 @@ for _ in range(400):
     os.close(fd)
     time.sleep(0.05)
 """
+LANDLOCK = """
+import ctypes, errno
+libc = ctypes.CDLL(None, use_errno=True)
+print(libc.syscall(444, None, 0, 1), errno.errorcode[ctypes.get_errno()])
+"""
 DEFIER = """
 import os, resource, time
 fd = os.open("big", os.O_WRONLY | os.O_CREAT)
@@ -74,13 +82,43 @@ time.sleep(20)
 
 
 def test_a_workload_can_neither_hide_its_files_nor_lift_the_limit(boxes, engine):
-    with boxes.new(on_docker(engine.image(PYTHON), limits=SMALL)) as box:
+    # PID 1's own, since an image with Python takes seconds to read.
+    python = [*PYTHON, "-I", "-S", "-B", "-c"]
+    with boxes.new(on_docker(engine.image(BUSYBOX), limits=SMALL)) as box:
+        assert box.exec([*python, LANDLOCK]).stdout == "-1 ENOSYS\n"
         for script in (HIDER, MAPPER):
-            hidden = box.exec(["python3", "-c", script])
+            hidden = box.exec([*python, script])
             assert (hidden.limit, "File too large" in hidden.stderr) == ("disk", True)
         with pytest.raises(SandboxError, match="ended unexpectedly"):
-            box.exec(["python3", "-c", DEFIER])
+            box.exec([*python, DEFIER])
     assert not box.summary["complete"]
+
+
+def test_the_holder_is_confined_and_unseen_and_no_trial_outlives_it(boxes, engine):
+    before = containers(engine)
+    with boxes.new(on_docker(engine.image(BUSYBOX))) as box:
+        found = [*map(engine.client.api.inspect_container, containers(engine) - before)]
+        (holder,) = (e["State"]["Pid"] for e in found if e["HostConfig"]["PidMode"] == "host")
+        status = Path(f"/proc/{holder}/status").read_text()
+        assert "Seccomp:\t2" in status
+        assert "CapPrm:\t00000000002800e2" in status
+        assert "docker.holder" not in output(box, "ps; cat /proc/net/unix")
+        job = box.spawn("sleep 100")
+        os.kill(holder, signal.SIGKILL)
+        with pytest.raises(SandboxError):
+            job.wait()
+    assert not box.summary["complete"]
+    assert containers(engine) == before
+
+
+def test_one_service_stays_on_docker_for_a_caller_with_one_id(member):
+    """Natively its agent would own the files that the image keeps for root."""
+    member.write("compose.yaml", f"services: {{default: {{image: {BUSYBOX}, user: agent}}}}")
+    program = """
+        with Sandbox(load_compose("compose.yaml")) as box:
+            print(box.exec("ls /root").exit_code, box.task.sandbox.backend)
+    """
+    assert member.python(program) == "1 docker\n"
 
 
 @RUNTIMES
