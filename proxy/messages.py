@@ -94,6 +94,13 @@ class Respond(TypedDict):
     severity: str
 
 
+class Hide(TypedDict):
+    """Keep a secret that the sandbox was given out of the log."""
+
+    type: Literal["hide"]
+    secret: str
+
+
 class Answer(TypedDict):
     """A person's decision on a held request. The reply says whether it was still held."""
 
@@ -278,7 +285,7 @@ class Result(TypedDict):
     problem: str | None
 
 
-type SessionRequest = Respond | Answer | Contain | BareRequest
+type SessionRequest = Respond | Hide | Answer | Contain | BareRequest
 type ProxyRequest = Record | SessionRequest
 type OversightEvent = Asked | Settled | Contained
 type SessionEvent = Failed | Reply | Stopped | OversightEvent

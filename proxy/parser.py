@@ -149,6 +149,8 @@ class ParserSession:
         recorder = self._context.recorder
         try:
             match request["type"]:
+                case "hide":
+                    recorder.secrets.add(request["secret"])
                 case "respond":
                     self._context.recorder.count_alarm(Severity(request["severity"]))
                 case "change":

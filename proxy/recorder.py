@@ -17,7 +17,7 @@ from typing import Any, Protocol
 from tightbox.netpolicy.decision import Decision, Reason, Verdict
 from tightbox.netpolicy.names import is_address
 from tightbox.netpolicy.reactions import Pattern, Thresholds
-from tightbox.netpolicy.scanner.scanner import Scanner
+from tightbox.netpolicy.scanner.scanner import REDACTED, Scanner
 from tightbox.netpolicy.scanner.search import Finding
 from tightbox.netpolicy.severity import Severity
 from tightbox.proxy.look_ups import LookUp, RefusedLookUps
@@ -184,6 +184,8 @@ class Recorder:
         self._thresholds = thresholds or Thresholds()
         self._anomalies = AnomalyDetector(self._thresholds)
         self.scanner = scanner
+        self.secrets: set[str] = set()
+        """Real ones that the sandbox has. None hides a host, which may equal one by chance."""
         self._listener = listener
         self._written: Counter[_Kind] = Counter()
         self._repeats: Counter[_Kind] = Counter()
@@ -344,6 +346,8 @@ class Recorder:
     ) -> int:
         for name, value in fields.items():
             if name not in _OWN_FIELDS and isinstance(value, str):
+                for secret in self.secrets if name != "host" else ():
+                    value = value.replace(secret, REDACTED)
                 fields[name] = self._safe(value)
         return self._log.append(type, severity, fields, more_follow)
 

@@ -332,6 +332,11 @@ class BaseTrial:
         self.secrets.add(value)
         self.telemetry.redactor.add(value)
 
+    async def keep_out_of_log(self, value: str) -> None:
+        """For a secret that a command is about to be given, and might put in a URL."""
+        if self._proxy:
+            await self._proxy.hide(value)
+
     def output_scan(self, *, in_loop: bool = False) -> OutputScan:
         """For one of a command's streams. Unless `in_loop`, it may be fed from another thread."""
         loop = asyncio.get_running_loop()

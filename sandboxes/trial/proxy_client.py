@@ -96,6 +96,13 @@ class ProxyClient:
         self._link.send({"type": "attach"})
         await self.flush()
 
+    async def hide(self, secret: str) -> None:
+        """Returns once no later event can hold it."""
+        if secret not in self.recorder.secrets:
+            self.recorder.secrets.add(secret)
+            self._link.send({"type": "hide", "secret": secret})
+        await self.flush()
+
     async def change_policy(self, policy: Policy) -> int:
         """Returns how many open connections were cut, once they have been."""
         change = PolicyChange.between(self._first_policy, policy)
