@@ -13,7 +13,7 @@ from harbor.models.trial.paths import TrialPaths
 from tests.lab.trials import TOKEN, Outcome
 from tightbox.harbor import TightboxEnvironment
 from tightbox.harbor.downloads import Download, excluding
-from tightbox.harbor.errors import PermissionDeniedError
+from tightbox.harbor.errors import PermissionDeniedError, RuntimeRequestError
 from tightbox.harbor.sandbox import MAX_KEPT_OUTPUT
 from tightbox.sandboxes.init.tree_copy import FOLDER, Entry
 
@@ -88,6 +88,10 @@ def test_a_host_that_harbor_adds_late_is_judged_too(using):
 
         # It would be a finding, but for the preset. Nothing is sent.
         await allow("api.anthropic.com")
+        # So would this, if it could be published to.
+        await allow("example.pkg.dev")
+        with pytest.raises(RuntimeRequestError, match="wider than /24"):
+            await allow("192.0.2.0/23")
         with pytest.raises(PermissionDeniedError, match=r"egress\.open-hosts"):
             await allow("github.com")
 

@@ -36,6 +36,7 @@ CALLED = {
     "force_build",
     "utils.env:is_bool_env_value": "value",
     "utils.env:is_sensitive_env_key": "key",
+    "trial.trial:scrub_file_text": "path text secrets",
     "utils.path_filter:filter_paths_by_patterns": "paths include exclude",
 }
 INHERITED = {
@@ -125,7 +126,7 @@ def test_no_capability_has_been_left_to_its_default_unseen():
     given = TightboxEnvironment.capabilities.fget(None).model_fields_set
     assert set(EnvironmentCapabilities.model_fields) - given == {
         *("stream", "gpus", "tpus", "windows", "mounted"),
-        *(f"network_allowlist_{each}" for each in ("ipv6_addresses", "ipv4_cidrs", "ipv6_cidrs")),
+        *(f"network_allowlist_{each}" for each in ("ipv6_addresses", "ipv6_cidrs")),
     }
     given = TightboxEnvironment.resource_capabilities().model_fields_set
     assert set(EnvironmentResourceCapabilities.model_fields) - given == {
@@ -139,7 +140,7 @@ def test_no_capability_has_been_left_to_its_default_unseen():
     [
         ("gpus = 1", "GPU"),
         ('os = "windows"', "Windows"),
-        ('network_mode = "allowlist"\nallowed_hosts = ["192.0.2.0/24"]', "CIDR"),
+        ('network_mode = "allowlist"\nallowed_hosts = ["2001:db8::/120"]', "CIDR"),
     ],
 )
 def test_what_cannot_be_given_is_refused(tmp_path, keys, complaint):

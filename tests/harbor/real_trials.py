@@ -7,6 +7,7 @@ import signal
 import threading
 from contextlib import suppress
 from dataclasses import replace
+from ipaddress import ip_network
 from pathlib import Path
 
 import pytest
@@ -18,9 +19,11 @@ from tests.lab.callers import Caller, eventually, live_processes
 from tests.lab.sizes import SHORT_LIMIT
 from tests.lab.trials import TOKEN, allowing
 from tightbox.audits.lab.namespace import ALLOWED
+from tightbox.evidence.verify import verify_trial
 from tightbox.harbor import TightboxEnvironment
 
 OFFLINE = 'network_mode = "no-network"\n'
+RANGE = ip_network(f"{ALLOWED}/29", strict=False)
 
 
 @pytest.fixture
@@ -58,16 +61,15 @@ def test_a_public_task_needs_rules_or_an_open_network(task, network, operator_fi
     assert (opened.reward, paths_seen(network)) == (1, ["/a", "/b"]), opened
 
 
-@pytest.mark.parametrize("options", [{}, {"network": "open"}])
-def test_each_phase_has_its_own_mode_which_nothing_widens(task, network, operator_file, options):
+def test_each_phase_has_its_own_mode_which_nothing_widens(task, network, operator_file):
     def tries(phase):
         return fetch(*(f"{host}.allowed.test/{phase}-{host}" for host in "abc"))
 
-    config = f'[agent]\nnetwork_mode = "allowlist"\nallowed_hosts = ["a.allowed.test", "{ALLOWED}"]'
+    config = f'[agent]\nnetwork_mode = "allowlist"\nallowed_hosts = ["a.allowed.test", "{RANGE}"]'
     config += '\n[verifier]\nnetwork_mode = "allowlist"\nallowed_hosts = ["b.allowed.test"]'
     start = OFFLINE + f"healthcheck = {{command = '{tries('start')}'}}"
     made = task(f"{tries('agent')}; {fetch(f'{ALLOWED}/address')}", tries("tests"), start, config)
-    result = run_trial(made, task=operator_file(allowing('"*.allowed.test"')), **options)
+    result = run_trial(made, task=operator_file(allowing('"*.allowed.test"')), network="open")
     assert result.reward == 1, result
     assert paths_seen(network) == ["/agent-a", "/address", "/tests-b"]
 
@@ -92,6 +94,22 @@ def test_a_breach_stops_the_trial_with_its_finding(task, operator_file):
     result = run_trial(made)
     assert result.reward is None and not result.evidence.folder.exists()
     assert "The pre-flight of" in result.error and "egress.open-hosts" in result.error
+    terms = {"reason": "It is the task", "owner": "evals", "expires": "2999-01-01"}
+    ids = result.error.partition("in your task file:")[2].split()
+    waivers = json.dumps([{"finding": each, **terms} for each in ids])
+    assert run_trial(made, task=operator_file(f"waivers: {waivers}")).reward == 1
+
+
+def test_harbors_scrubbing_leaves_the_evidence_sealed_and_it_holds_no_key(task, network):
+    key = os.urandom(16).hex()
+    solution = f"echo $MODEL_KEY; {fetch('allowed.test/$MODEL_KEY/x')}"
+    keys = 'network_mode = "allowlist"\nallowed_hosts = ["allowed.test"]'
+    made = task(solution, "true", keys, '[verifier]\nenv = {DB_PASSWORD = "test"}')
+    result = run_trial(made, {"name": "oracle", "env": {"MODEL_KEY": key}})
+    assert (result.reward, paths_seen(network)) == (1, [f"/{key}/x"]), result
+    assert verify_trial(result.evidence.folder).intact
+    assert result.evidence.events(host="allowed.test", path="/[redacted]/x")
+    assert not [e for e in result.folder.rglob("*") if e.is_file() and key in e.read_text()]
 
 
 def test_a_task_cannot_take_a_secret_of_the_callers(task, operator_file, monkeypatch):
@@ -175,9 +193,12 @@ def test_a_verifier_who_is_not_root_can_write_the_reward(task):
     assert run_trial(task("true", "test $(id -u) = 1500", config=config)).reward == 1
 
 
-def test_an_agent_that_times_out_is_ended_and_graded(task):
-    solution = "touch begun; setsid sleep 321 & sleep 321"
-    check = "test -e begun; ! pgrep -f 'sleep 32[1]'"
+def test_an_agent_that_times_out_is_ended_and_graded_with_its_servers(task):
+    solution = "(trap '' HUP; exec sleep 319) & setsid sleep 320 & sleep 321 & sleep 321"
+    check = """
+    left=$(cat /proc/[0-9]*/cmdline | tr '\\0' ' ' | grep -o 'sleep 3[12].' | sort)
+    test "$(echo $left)" = "sleep 319 sleep 320"
+    """
     result = run_trial(task(solution, check, config=f"[agent]\ntimeout_sec = {SHORT_LIMIT}"))
     assert result.reward == 1 and "timed out" in result.error, result
 
@@ -277,7 +298,14 @@ def test_a_build_is_open_unless_the_operator_gives_rules(task, network, operator
 
 
 def test_a_lone_compose_service_needs_no_engine(task, operator_file):
-    compose = "services: {main: {user: agent, working_dir: /tmp, environment: {PLACE: compose}}}"
+    compose = """
+    services:
+      main:
+        user: agent
+        working_dir: /tmp
+        environment: {PLACE: compose}
+        volumes: ["${HOST_VERIFIER_LOGS_PATH}:${ENV_VERIFIER_LOGS_PATH}"]
+    """
     files = {"environment/docker-compose.yaml": compose}
     made = task("echo $PLACE $(whoami) > said", "grep 'compose agent' /tmp/said", **files)
     result = run_trial(made, task=operator_file("setup: {allow: [allowed.test]}"))

@@ -6,6 +6,7 @@ It runs off the framework's event loop, and can be cancelled. Each provider's ex
 import asyncio
 import hashlib
 import os
+import threading
 from collections.abc import Callable, Collection, Coroutine
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
@@ -20,7 +21,7 @@ from tightbox.api.runtime import get_runtime
 from tightbox.audits.analysis import RULE_ANALYSERS
 from tightbox.audits.preflight import Preflight, prepare, run_preflight
 from tightbox.audits.static.ceiling import unwaived_findings
-from tightbox.audits.verdict import Finding, NotApplicable, findings_of
+from tightbox.audits.verdict import Finding, NotApplicable, Outcome, findings_of
 from tightbox.audits.workload import Workload
 from tightbox.evidence.folders import state_folder
 from tightbox.evidence.keys import KeyPaths
@@ -28,6 +29,7 @@ from tightbox.netpolicy.ceiling import Ceiling
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.task import Recipe, SandboxConfig, Task
 from tightbox.sandboxes.aio import in_thread
+from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.images.image import StoredImage
 from tightbox.sandboxes.private_paths import hidden_from_agent
 from tightbox.sandboxes.trial.gather import image_finder
@@ -35,6 +37,13 @@ from tightbox.sandboxes.trial.setup import Preparation
 
 IMPLIED_TIME = 168 * 3600
 """A framework has time limits of its own, and expects no other."""
+
+_POLL_SECONDS = 0.1
+_MAX_SHOWN_IDS = 50
+
+# The first pre-flight runs alone, since the others reuse its live checks. Each adds a turn.
+_turns = threading.Semaphore()
+_more_turns = iter(range(len(os.sched_getaffinity(0)) // 2 - 1))
 
 
 def within_ceiling(ceiling: Ceiling | None, limit: str, wanted: float) -> float:
@@ -115,6 +124,33 @@ def build_and_preflight(
     build = partial(build_baseline, cancelled=cancelled)
     run_setup = partial(prepare, may_use_network=True, build=build)
     return run_preflight(task, certificate, key, required, run_setup, stop_if_cancelled)
+
+
+def require_preflight(task: Task, required: Collection[str], cancelled: Future[None]) -> None:
+    """For one of many tasks that start at once. Blocks, and raises unless it holds."""
+    while not _turns.acquire(timeout=_POLL_SECONDS):
+        if cancelled.done():
+            raise CancelledError
+    try:
+        result = build_and_preflight(task, required, cancelled)
+        if result.verdict is Outcome.INCONCLUSIVE:
+            # The other trials may have starved a check.
+            result = build_and_preflight(task, required, cancelled)
+    finally:
+        _turns.release(1 if next(_more_turns, None) is None else 2)
+    if not result:
+        heading = f"The pre-flight of {task.name} is {result.verdict}, so its trial did not start:"
+        raise SandboxError("\n  ".join([heading, *result.problems, *_how_to_waive(result)]))
+
+
+def _how_to_waive(result: Preflight) -> list[str]:
+    """A task may be about the very key that was found, and has no file for `tightbox audit`."""
+    checks = result.report.results if result.report else ()
+    found = (each for check in checks for each in check.findings)
+    if not (ids := [each.id for each in found if each.id and not each.waiver]):
+        return []
+    place = "the ceiling" if result.task.ceiling else "your task file"
+    return [f"If the task needs these, list them under waivers in {place}:", *ids[:_MAX_SHOWN_IDS]]
 
 
 def findings_under(task: Task, policy: Policy) -> list[Finding]:

@@ -12,6 +12,11 @@ from tightbox.netpolicy.task import Task
 
 KEEP_ALIVE = ("sh", "-c", "sleep infinity")
 
+# Older tasks mount Harbor's folders for logs themselves. Here those are downloaded, so volumes do.
+_LOGS = {"VERIFIER_LOGS": "verifier", "AGENT_LOGS": "agent", "ARTIFACTS": "artifacts"}
+_VOLUMES = {f"HOST_{key}_PATH": f"harbor-{name}" for key, name in _LOGS.items()}
+_TARGETS = {f"ENV_{key}_PATH": f"/logs/{name}" for key, name in _LOGS.items()}
+
 
 def load_services(
     folder: Path, files: Sequence[Path], image: str | None, variables: Mapping[str, str]
@@ -19,10 +24,12 @@ def load_services(
     """Unless the files say otherwise, `main` runs `image`, or with none it builds `folder`."""
     source = {"image": image} if image else {"build": {"context": "${CONTEXT_DIR}"}}
     main = {**source, "command": KEEP_ALIVE, "x-default": True}
-    defaults = _kept("main.json", {"services": {MAIN_SERVICE_NAME: main}})
+    volumes = dict.fromkeys(_VOLUMES.values())
+    defaults = _kept("main.json", {"services": {MAIN_SERVICE_NAME: main}, "volumes": volumes})
     paths = [_literal(each) for each in (defaults, *files)]
     project = {"include": [{"path": paths, "project_directory": _literal(folder)}]}
-    return load_compose(_kept("compose.json", project), {**variables, "CONTEXT_DIR": str(folder)})
+    given = {**variables, **_VOLUMES, **_TARGETS, "CONTEXT_DIR": str(folder)}
+    return load_compose(_kept("compose.json", project), given)
 
 
 def _kept(name: str, content: object) -> Path:

@@ -74,6 +74,7 @@ def under_rules(task: Task, policy: Policy) -> Task:
     """The last step, which also gives it a digest of its own."""
     content = {
         "operator": task.digest,
+        "extra_ca": task.extra_ca,
         "sandbox": task.sandbox,
         "services": task.compose,
         "network": {"allow": tuple(policy.allow), "open": policy.open},

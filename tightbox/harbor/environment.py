@@ -28,7 +28,7 @@ from harbor.models.trial.config import ResourceMode
 from harbor.utils.env import is_bool_env_value, is_sensitive_env_key
 from harbor.utils.path_filter import filter_paths_by_patterns
 
-from tightbox.api.providers import findings_under, run_in_thread
+from tightbox.api.providers import findings_under, require_preflight, run_in_thread
 from tightbox.api.runtime import get_runtime
 from tightbox.audits.preflight import required_properties
 from tightbox.evidence.console import alarm_line
@@ -41,8 +41,9 @@ from tightbox.harbor.entrypoint import image_healthcheck, start_entrypoint
 from tightbox.harbor.errors import PermissionDeniedError, RuntimeRequestError
 from tightbox.harbor.network import is_public, policy_for
 from tightbox.harbor.options import TightboxOptions
-from tightbox.harbor.preparation import Built, Users, build, require_preflight, with_users
-from tightbox.harbor.sandbox import MAX_KEPT_OUTPUT, ROOT, Call, HarborSandbox
+from tightbox.harbor.preparation import Built, Users, build, with_users
+from tightbox.harbor.sandbox import MAX_KEPT_OUTPUT, ROOT, Call, HarborSandbox, hang_up
+from tightbox.harbor.scrubbing import spare
 from tightbox.netpolicy.errors import TaskError
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.task import Limits, Mount, Task
@@ -95,6 +96,7 @@ class TightboxEnvironment(BaseEnvironment):
             network_allowlist_hostnames=True,
             network_allowlist_wildcard_hostnames=True,
             network_allowlist_ipv4_addresses=True,
+            network_allowlist_ipv4_cidrs=True,
             dynamic_network_policy=True,
             docker_compose=True,
         )
@@ -189,6 +191,7 @@ class TightboxEnvironment(BaseEnvironment):
         if self._is_separate_verifier:
             role = self.session_id.removeprefix(self._trial_folder.name)
             name += "-" + "-".join(re.findall(r"[A-Za-z0-9]+(?:[_.-][A-Za-z0-9]+)*", role))
+        spare(self._trial_folder / name)
         self._box = box = HarborSandbox(
             task,
             out=self._trial_folder / name,
@@ -355,7 +358,7 @@ class TightboxEnvironment(BaseEnvironment):
             await self._sandbox.end_processes(self._sidecar(service))
 
     async def _run(self, call: Call) -> ExecResult:
-        # Harbor would blank these in the trial's folder, which would break the seal.
+        # Harbor blanks these in the trial's folder, but not in the evidence.
         secrets = [
             value
             for name, value in call.env.items()
@@ -372,7 +375,7 @@ class TightboxEnvironment(BaseEnvironment):
         show = self._output_callback()
         with self._calling():
             job = await self._sandbox.begin(replace(call, secrets=secrets), show and listen)
-            running = asyncio.ensure_future(job._run_to_end())
+            running = asyncio.ensure_future(job.wait())
             running.add_done_callback(lambda _: chunks.put_nowait(None))
             try:
                 decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -380,8 +383,10 @@ class TightboxEnvironment(BaseEnvironment):
                     await show(decoder.decode(chunk), "stdout")
                 result = await running
             finally:
-                if running.cancel():
-                    await asyncio.wait([running])
+                if not job.done:
+                    running.cancel()
+                    with suppress(SandboxError):
+                        await hang_up(job)
         if result.timed_out:
             raise RuntimeError(f"Command timed out after {call.timeout} seconds")
         if MAX_KEPT_OUTPUT in (len(result.stdout_bytes), len(result.stderr_bytes)):

@@ -1,5 +1,7 @@
 """What `--ek` takes."""
 
+import os
+from contextlib import suppress
 from dataclasses import replace
 from datetime import date
 from pathlib import Path
@@ -11,7 +13,10 @@ from pydantic import Field
 from tightbox.audits.static.rules import open_network
 from tightbox.harbor.operator_file import OperatorFile, load_operator_file, no_operator_file
 from tightbox.netpolicy.ceiling import Waiver
+from tightbox.netpolicy.errors import TaskError
 from tightbox.netpolicy.taskfile.ceiling import load_under
+from tightbox.netpolicy.taskfile.nodes import Source, node_of
+from tightbox.netpolicy.taskfile.scalars import read_authorities
 
 OPEN_HOSTS = "egress.open-hosts"
 
@@ -37,4 +42,14 @@ class TightboxOptions(EnvironmentOptions):
                 for each in open_network(task)
             )
             task = replace(task, waivers=(*task.waivers, *waivers))
-        return replace(file, task=load_under(task, self.policy and self.policy.expanduser()))
+        task = load_under(task, self.policy and self.policy.expanduser())
+        if not (task.extra_ca or task.ceiling):
+            task = replace(task, extra_ca=_callers_authorities())
+        return replace(file, task=task)
+
+
+def _callers_authorities() -> str | None:
+    """Harbor's own requests and pulls trust them, and a job may have no task file to name them."""
+    with suppress(KeyError, TaskError):
+        return read_authorities(node_of(os.environ["SSL_CERT_FILE"], Source(Path.cwd()), ""))
+    return None

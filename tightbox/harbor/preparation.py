@@ -1,19 +1,14 @@
 """What comes before a sandbox: its image is built, its users are chosen, and it is audited."""
 
-import os
-import threading
-from collections.abc import Collection, Mapping
-from concurrent.futures import CancelledError, Future
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from harbor.environments.base import SandboxBuildFailedError
 
-from tightbox.api.providers import build_and_preflight
 from tightbox.api.runtime import get_runtime, hand_over
 from tightbox.audits.static.ceiling import barring_findings, refuse_findings
-from tightbox.audits.verdict import Outcome
 from tightbox.harbor.errors import PermissionDeniedError
 from tightbox.harbor.sandbox import ROOT
 from tightbox.netpolicy.task import GVISOR, Task, parts_of
@@ -22,12 +17,6 @@ from tightbox.sandboxes.baseline.baseline import Image
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.trial.job import is_root
 from tightbox.sandboxes.trial.setup import Preparation
-
-_POLL_SECONDS = 0.1
-
-# The first pre-flight runs alone, since the others reuse its live checks. Each adds a turn.
-_turns = threading.Semaphore()
-_more_turns = iter(range(len(os.sched_getaffinity(0)) // 2 - 1))
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,20 +81,3 @@ def with_users(task: Task, users: Users, built: Built, *, is_sudo_stated: bool) 
         sandbox = replace(sandbox, sudo=can_work and all(each.may_sudo for each in layers))
     services = (each if each.sandbox else replace(each, user=users.usual) for each in task.compose)
     return replace(task, sandbox=sandbox, compose=tuple(services))
-
-
-def require_preflight(task: Task, required: Collection[str], cancelled: Future[None]) -> None:
-    """Blocks, and raises unless it holds."""
-    while not _turns.acquire(timeout=_POLL_SECONDS):
-        if cancelled.done():
-            raise CancelledError
-    try:
-        result = build_and_preflight(task, required, cancelled)
-        if result.verdict is Outcome.INCONCLUSIVE:
-            # The job's other trials may have starved a check.
-            result = build_and_preflight(task, required, cancelled)
-    finally:
-        _turns.release(1 if next(_more_turns, None) is None else 2)
-    if not result:
-        heading = f"The pre-flight of {task.name} is {result.verdict}, so its trial did not start:"
-        raise PermissionDeniedError("\n  ".join([heading, *result.problems]))

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -27,6 +28,9 @@ MAX_KEPT_OUTPUT = 64 * 1024 * 1024
 
 # The workload can stop the process that copies. Harbor gives its own copies as long.
 _SECONDS_TO_COPY = 600
+_SECONDS_TO_HANG_UP = 2
+# Anything shorter, such as `test`, would be cut out of requests that hold it by chance.
+_SHORTEST_KEY = 12
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +79,8 @@ class HarborSandbox(AsyncSandbox):
         async def start(trial: Trial) -> AsyncJob:
             for secret in call.secrets:
                 trial.keep_secret(secret)
+                if len(secret) >= _SHORTEST_KEY:
+                    await trial.keep_out_of_log(secret)
             command, timeout = _command(trial, call), options.seconds_of(call.timeout)
             job = await Job.start(trial, command, "exec", timeout=timeout, keeps_all=False)
             job.outputs.max_kept, job.outputs.listener = MAX_KEPT_OUTPUT, listener
@@ -162,6 +168,18 @@ class HarborSandbox(AsyncSandbox):
         await copying
         if code:
             raise SandboxError(f"{transfer.path} was not copied: the copying process was killed.")
+
+
+async def hang_up(job: AsyncJob) -> None:
+    """Ends a command as a closed terminal would, so that a server under nohup or setsid goes on.
+
+    Harbor grades an agent whose time ran out, and under Docker the tests find its servers.
+    """
+    await job.signal(signal.SIGHUP)
+    try:
+        await job.wait(_SECONDS_TO_HANG_UP)
+    except TimeoutError:
+        await job.kill()
 
 
 def _command(trial: Trial, call: Call) -> Command:

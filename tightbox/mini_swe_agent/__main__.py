@@ -10,8 +10,10 @@ from typing import Any
 
 from minisweagent.run.benchmarks import swebench
 
+from tightbox.evidence.errors import EvidenceError
 from tightbox.evidence.folders import new_trial_id
 from tightbox.mini_swe_agent import TightboxEnvironment
+from tightbox.sandboxes.errors import SandboxError
 
 _CLASS = f"{__package__}.{TightboxEnvironment.__name__}"
 
@@ -39,11 +41,18 @@ def process_instance(
     try:
         _process_instance(instance, output, config | {"environment": given | own}, progress)
     finally:
-        environment = _worker.environment
-        if problem := environment.cleanup()["problem"] if environment else "it did not start":
+        if problem := _close(_worker.environment):
             # An empty patch would be scored as the agent's. The next run takes the instance again.
             swebench.remove_from_preds_file(output / "preds.json", name)
             swebench.logger.error(f"{name} has no prediction, as its trial failed: {problem}")
+
+
+def _close(environment: TightboxEnvironment | None) -> str | None:
+    """Returns what went wrong with its trial."""
+    try:
+        return environment.cleanup()["problem"] if environment else "it did not start"
+    except (SandboxError, EvidenceError) as error:
+        return str(error)
 
 
 if __name__ == "__main__":

@@ -8,15 +8,22 @@ import threading
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from minisweagent.exceptions import Submitted
 from pydantic import BaseModel, ConfigDict
 
-from tightbox.api.providers import IMPLIED_TIME, build_and_preflight, keep_as_file, within_ceiling
+from tightbox.api.providers import (
+    IMPLIED_TIME,
+    build_baseline,
+    keep_as_file,
+    require_preflight,
+    within_ceiling,
+)
 from tightbox.api.sync_sandbox import Sandbox
-from tightbox.audits.preflight import required_properties
+from tightbox.audits.preflight import prepare, required_properties
 from tightbox.netpolicy.task import Task
 from tightbox.netpolicy.taskfile.ceiling import ceiling_in_force, load_under
 from tightbox.netpolicy.taskfile.load import with_image
@@ -51,10 +58,10 @@ class TightboxEnvironment:
     def __init__(self, **options: Any) -> None:
         self.config = config = Config(**options)
         task = _task_of(config)
-        result = build_and_preflight(task, required_properties(config.require), Future())
-        if not result:
-            heading = f"The pre-flight of {task.sandbox.image or task.path} is {result.verdict}:"
-            raise SandboxError("\n  ".join([heading, *result.problems]))
+        required = required_properties(config.require)
+        # Pre-flights take turns, and a pull need not wait for one.
+        prepare(task, True, partial(build_baseline, cancelled=Future()))
+        require_preflight(task, required, Future())
         self.sandbox = Sandbox(task, out=config.out, labels=config.labels).open()
         atexit.register(self.sandbox.close)
 
