@@ -151,8 +151,11 @@ class LiveChecks:
 
 
 def as_stated(result: Result, task: Task) -> Result:
-    """A host that only samples memory runs a task that states a limit, but cannot vouch for it."""
-    is_stated = result.id == "blast-radius.memory-limit" and task.sandbox.limits.memory is not None
+    """A host that only watches a stated limit runs the task, but cannot vouch for the limit."""
+    is_stated = any(
+        result.id == f"blast-radius.{name}-limit" and getattr(task.sandbox.limits, name) is not None
+        for name in ("memory", "disk")
+    )
     if is_stated and result.verdict is Outcome.NOT_APPLICABLE:
         return replace(result, verdict=Outcome.INCONCLUSIVE)
     return result

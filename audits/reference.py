@@ -104,18 +104,18 @@ def reference_for(task: Task, baseline: Baseline) -> Task:
         image=image,
         runtime=own.runtime,
         sudo=own.sudo,
-        storage=_storage(own),
+        storage=_storage(task),
     )
     grader = Grader("true", fixture / _GRADER)
     return Task(Path("reference.yaml"), "reference", "", sandbox, policy, grader=grader)
 
 
-def _storage(own: SandboxConfig) -> str | None:
+def _storage(task: Task) -> str | None:
     """What the task gets on this host, which the reference has no image or limit to ask for."""
-    if own.capabilities.uses_engine:
+    if task.sandbox.capabilities.uses_engine:
         return None
     try:
-        return DISK if place_for(own) else None
+        return DISK if place_for(task) else None
     except NoPlace:
         return DISK
 

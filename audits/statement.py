@@ -267,8 +267,8 @@ def _resources(task: Task) -> Iterator[str]:
         + (
             "which is watched from outside, so that a fast writer passes it before it is stopped."
             if task.sandbox.capabilities.uses_engine
-            else "which a fast writer passes before it is stopped, unless root runs the trial on "
-            "a host with loop devices."
+            else "which is only measured, so that a hostile workload can evade it, unless root "
+            "runs the trial on a host with loop devices."
             if wants_disk(task.sandbox)
             else "which also takes the host's memory."
         )

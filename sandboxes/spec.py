@@ -49,7 +49,7 @@ RLIMIT = "rlimit"
 SAMPLING = "sampling"
 # The stage is a file system of its own on disk, whose size is the limit.
 VOLUME = "volume"
-# The stage is a folder of the host. PID 1 counts its files, and kills what writes too much.
+# The stage is a folder of the host. PID 1 counts its files, which a hostile workload can hide.
 MEASURING = "measuring"
 DEFAULT_ON_DISK = 32 * GIB
 

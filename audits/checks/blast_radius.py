@@ -547,6 +547,12 @@ async def _disk(ctx: CheckContext) -> AsyncIterator[Detection]:
         if size > (6 if is_measured else 2 if is_watched else 1) * _DISK + MIB:
             yield Detection(_PASSED, f"Limited to {size_text(_DISK)}, it wrote {size_text(size)}.")
     _require_event(trial, "disk")
+    if is_measured:
+        raise NotApplicable(
+            "This host only measures a sandbox's files. That stopped the probe, but it misses what "
+            "a hostile workload can hide, as in deleted files that it keeps mapped. Give the task "
+            '"storage: memory", or run as root on a host with loop devices.'
+        )
 
 
 @_limit_check("processes", "cannot start more processes than its limit")

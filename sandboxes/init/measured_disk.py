@@ -1,11 +1,13 @@
 """Holds a sandbox to its limit on disk where the kernel cannot: on a plain folder of the host.
 
-The sandbox cannot have grown by more than the host's disk has, which is cheap to ask. Only when
-that growth could have taken half of the room that was left does PID 1 count the files, and it
-stops the workload meanwhile. Past the limit, the commands that wrote are killed.
+The sandbox cannot have grown by more than the host's disk has, which is cheap to ask. When that
+growth could have taken half of the room that was left, PID 1 counts the files. Programs can tell
+when they are stopped, so the workload runs on meanwhile. Only a count that would have it killed is
+made again with the workload standing still.
 
-Some files have no size that PID 1 can read, and some processes will not stay stopped. While there
-are such, the sandbox is also charged for what the disk has grown by and the count does not explain.
+The host's growth is never charged, since it may be a neighbour's. A deleted file that is only
+mapped, or waits in a socket, has no size that PID 1 can read, so this bounds an honest workload and
+not a hostile one.
 """
 
 import errno
@@ -20,8 +22,7 @@ from typing import NamedTuple
 from tightbox.sandboxes.init import monitor
 from tightbox.sandboxes.init.disk import Disk
 from tightbox.sandboxes.init.listener import Call, Handler
-from tightbox.sandboxes.init.memory import cpu_clocks, state_of
-from tightbox.sandboxes.init.nameless import Nameless
+from tightbox.sandboxes.init.memory import cpu_clocks, live_folder, state_of
 from tightbox.sandboxes.spec import MIB, ResolvedLimits, spare_room
 from tightbox.system import syscalls
 from tightbox.system.descent import sizes_beneath
@@ -31,7 +32,7 @@ UNWATCHED_ALLOCATION = 64 * 1024
 
 # Those that punch a hole or collapse a range.
 _FREEING_MODES = 0x2 | 0x8
-_SECONDS_TO_STOP = (0.02, 0.5)
+_SECONDS_TO_STOP = 0.02
 _NAMES_BETWEEN_LOOKS = 512
 # Another program may free room as fast as the sandbox takes it, so the files are also counted by
 # the clock: no sooner than this, nor than so many times as long as the last count took.
@@ -66,24 +67,21 @@ class MeasuredDisk(Disk):
         self._limit, self._stage = Amount(limits.disk, limits.files), stage
         self.fds = (stage,)
         self._requests: deque[Call] = deque()
-        self._uses_landlock = False
         # As of the last count.
-        self._seen = self._own_files = _NOTHING
-        self._unseen = 0
-        self._mapped: set[int] = set()
-        self._written: Counter[int] = Counter()
+        self._used = self._own_files = _NOTHING
         self._activity: object = None
         self._due = 0.0
-        self._host_then = _NOTHING
         # Since then. What is freed is not taken off, since that may be another program's doing.
         self._growth = self._host = _NOTHING
         self._spare = 0
         # What was in use when the limit was passed, and when it was last enforced.
         self._passed_at: Amount | None = None
         self._enforced_at = _NOTHING
+        # By each command's tree, when the sandbox was last within its limit.
+        self._written: Counter[int] = Counter()
 
     def start(self) -> None:
-        self._seen = self._own_files = self._walk(lambda: False)[0]
+        self._own_files = self._walk(lambda: False)[0]
         self._look_at_host()
         self._restart(0)
 
@@ -92,27 +90,18 @@ class MeasuredDisk(Disk):
             self._requests.append(call)
             wake()
 
-        def add_rule(call: Call) -> None:
-            # A rule keeps a deleted file on disk, and nothing in /proc shows it.
-            self._uses_landlock = True
-            call.proceed()
-
-        return {"fallocate": allocate, "landlock_add_rule": add_rule}
+        return {"fallocate": allocate}
 
     def in_memory(self) -> int:
         return 0
 
     def check(self, on_hit: Callable[[], None]) -> int:
         self._look_at_host()
-        if self._growth.exceeds(self._step()) or self._has_grown_quietly():
+        if self._growth.exceeds(self._step()) or time.monotonic() > self._due:
             self._count(on_hit)
         for _ in range(len(self._requests)):
             self._answer(self._requests.popleft(), on_hit)
         return max(self._room().size - self._growth.size, 0)
-
-    @property
-    def _used(self) -> Amount:
-        return self._seen.minus(self._own_files).plus(Amount(self._unseen, 0))
 
     def _room(self) -> Amount:
         """As of the last count."""
@@ -129,20 +118,8 @@ class MeasuredDisk(Disk):
         self._host, self._spare = now, spare_room(disk)
 
     def _restart(self, seconds_taken: float) -> None:
-        self._growth, self._host_then = _NOTHING, self._host
+        self._growth = _NOTHING
         self._due = time.monotonic() + max(_MIN_REST_SECONDS, _REST * seconds_taken)
-
-    def _has_grown_quietly(self) -> bool:
-        """This count stops nobody, so a workload could dodge it. It only calls for a true one."""
-        if (began := time.monotonic()) < self._due:
-            return False
-        found = self._seen if _activity() == self._activity else self._walk(self._is_urgent)[0]
-        self._due = time.monotonic() + max(_MIN_REST_SECONDS, _REST * (time.monotonic() - began))
-        return found.minus(self._seen).exceeds(self._step())
-
-    def _is_urgent(self) -> bool:
-        self._look_at_host()
-        return self._growth.exceeds(self._step())
 
     def _answer(self, call: Call, on_hit: Callable[[], None]) -> None:
         """One `fallocate` could fill the host's disk between two checks."""
@@ -164,50 +141,44 @@ class MeasuredDisk(Disk):
             call.proceed()
 
     def _count(self, on_hit: Callable[[], None]) -> None:
-        if _activity() == self._activity:
+        if (activity := _activity()) == self._activity:
             self._restart(0)
             return
-        began, before = time.monotonic(), self._used
-        with _held() as hold:
-            for seconds in _SECONDS_TO_STOP:
-                is_whole = self._measure(hold, seconds)
-                # No command is killed on a guess before it has had time to finish a long write.
-                if is_whole or self._seen.minus(self._own_files).exceeds(self._limit):
-                    break
-                if not _NOTHING.exceeds(self._room()):
-                    break
-            written = _written_by_tree()
-            self._enforce(self._used.minus(before), written - self._written, on_hit)
-            self._written, self._activity = written, _activity()
-        self._restart(time.monotonic() - began)
-
-    def _measure(self, hold: Callable[[], bool], seconds: float) -> bool:
-        """Returns whether the workload stood still for it."""
-
-        def is_running_away() -> bool:
-            self._look_at_host()
-            is_far_over = self._growth.exceeds(self._room().at_least(_NOTHING).plus(_PATIENCE))
-            return is_far_over and not hold()
-
-        deadline = time.monotonic() + seconds
-        while not hold() and time.monotonic() < deadline:
-            time.sleep(0.0005)
-        activity = _activity()
-        nameless = Nameless(monitor.processes(), os.fstat(self._stage).st_dev)
-        seen, is_whole = self._walk(is_running_away)
-        seen = seen.plus(Amount(sum(nameless.sizes.values()), len(nameless.sizes)))
-        is_whole &= activity == _activity()
-        self._look_at_host()
-
-        unexplained = self._host.minus(self._host_then).size - seen.minus(self._seen).size
-        may_have_grown = nameless.may_grow_unseen or self._uses_landlock or not is_whole
-        if may_have_grown or nameless.mapped - self._mapped:
-            self._unseen = max(self._unseen + unexplained, 0)
+        began, before, growth = time.monotonic(), self._used, self._growth
+        # A walk loses its way in a folder that is moved, and can see a moved file twice.
+        used = self._measure(self._is_outrun) or self._measure(self._is_outrun)
+        if used is None or self._is_due(used, before):
+            with _stopped():
+                self._used = self._measure(lambda: False) or before
+                if self._is_due(self._used, before):
+                    self._enforce(self._used.minus(before), on_hit)
         else:
-            self._unseen = max(self._unseen + min(unexplained, 0), 0) if nameless.mapped else 0
-        self._seen, self._mapped = seen, nameless.mapped
-        self._restart(0)
-        return is_whole
+            self._used = used
+            # Whatever their files are, and even if they are hidden, the host must keep some room.
+            if self._spare < 0 and growth.size > MIB:
+                self._kill_writers(growth.size, on_hit)
+        if not self._is_over(self._used):
+            self._passed_at, self._written = None, _written_by_tree()
+        self._activity = activity
+        # What was written during the walk may have been missed.
+        missed = self._growth.minus(growth)
+        self._restart(time.monotonic() - began)
+        self._growth = missed
+
+    def _is_outrun(self) -> bool:
+        """Whether the workload's own writes may be taking it far past its limit."""
+        self._look_at_host()
+        most = self._limit.minus(self._used).at_least(_NOTHING).size + _PATIENCE.size
+        most = min(most, max(self._spare + self._growth.size, 0) + _PATIENCE.size)
+        return self._growth.size > most and (_written_by_tree() - self._written).total() > most
+
+    def _measure(self, should_end: Callable[[], bool]) -> Amount | None:
+        """None unless it saw everything."""
+        deleted = _open_and_deleted()
+        named, is_whole = self._walk(should_end)
+        self._look_at_host()
+        found = named.plus(Amount(sum(deleted.values()), len(deleted)))
+        return found.minus(self._own_files) if is_whole else None
 
     def _walk(self, should_end: Callable[[], bool]) -> tuple[Amount, bool]:
         """What was found, and whether that is all."""
@@ -221,24 +192,44 @@ class MeasuredDisk(Disk):
                 return Amount(size, files), True
         return Amount(size, files), False
 
-    def _enforce(self, grown: Amount, written: Counter[int], on_hit: Callable[[], None]) -> None:
+    def _is_over(self, used: Amount) -> bool:
+        return used.exceeds(self._limit) or self._spare < 0
+
+    def _is_due(self, used: Amount, before: Amount) -> bool:
         """A sandbox that is over its limit can still run commands, such as one that makes room."""
-        used = self._used
-        if not _NOTHING.exceeds(self._room()):
-            self._passed_at = None
-            return
-        if self._passed_at is None and grown.exceeds(_NOTHING):
-            self._passed_at = used
-        elif self._passed_at is None or not used.exceeds(self._enforced_at.plus(_LEAST_STEP)):
-            return
-        self._enforced_at = used
+        last = before if self._passed_at is None else self._enforced_at.plus(_LEAST_STEP)
+        return self._is_over(used) and used.exceeds(last)
+
+    def _enforce(self, grown: Amount, on_hit: Callable[[], None]) -> None:
+        self._passed_at, self._enforced_at = self._passed_at or self._used, self._used
         on_hit()
-        if used.exceeds(self._passed_at.plus(_PATIENCE)):
+        if self._used.exceeds(self._passed_at.plus(_PATIENCE)):
             monitor.signal_everything(signal.SIGKILL)
+        self._kill_writers(grown.size, on_hit)
+
+    def _kill_writers(self, grown: int, on_hit: Callable[[], None]) -> None:
+        written = _written_by_tree() - self._written
         for pid, key in monitor.marks():
             # A service that only keeps a log is spared.
-            if written[key] > max(grown.size, MIB) // 4:
+            if written[key] > max(grown, MIB) // 4:
+                on_hit()
                 _signal(pid, signal.SIGKILL)
+
+
+def _open_and_deleted() -> dict[int, int]:
+    """Their sizes, by inode. The workload sees every folder of the stage through an overlay."""
+    sizes = {}
+    for folder in map(live_folder, monitor.processes()):
+        with suppress(OSError):
+            for name in ("exe", *(f"fd/{each}" for each in os.listdir(f"{folder}/fd"))):
+                with (
+                    suppress(OSError),
+                    syscalls.closing_fd(os.open(f"{folder}/{name}", os.O_PATH)) as file,
+                ):
+                    is_own = syscalls.file_system_type(file) == syscalls.OVERLAYFS_SUPER_MAGIC
+                    if is_own and not (status := os.fstat(file)).st_nlink:
+                        sizes[status.st_ino] = status.st_blocks * 512
+    return sizes
 
 
 def _needed_on_stage(path: str, offset: int, size: int) -> int:
@@ -270,25 +261,21 @@ def _written_by_tree() -> Counter[int]:
 
 
 @contextmanager
-def _held() -> Iterator[Callable[[], bool]]:
-    """Gives a function that stops whatever runs, and says whether nothing did.
-
-    Parents stop first and go on last, so that no shell sees its job stopped.
-    """
+def _stopped() -> Iterator[None]:
+    """Parents stop first and go on last, so that a shell does not see its job stopped."""
     stopped: dict[int, None] = {}
-
-    def hold() -> bool:
-        is_still = True
-        for pid in sorted(monitor.processes()):
-            if (state := state_of(pid)) not in (b"T", b"t"):
-                stopped[pid] = None
-                _signal(pid, signal.SIGSTOP)
-                # One that waits in the kernel stops when that ends.
-                is_still &= state in (b"D", b"Z", b"")
-        return is_still
-
+    deadline, is_still = time.monotonic() + _SECONDS_TO_STOP, False
     try:
-        yield hold
+        while not is_still and time.monotonic() < deadline:
+            is_still = True
+            for pid in sorted(monitor.processes()):
+                if (state := state_of(pid)) not in (b"T", b"t"):
+                    stopped[pid] = None
+                    _signal(pid, signal.SIGSTOP)
+                    # One that waits in the kernel stops when that ends.
+                    is_still &= state in (b"D", b"Z", b"")
+            time.sleep(0.0005)
+        yield
     finally:
         for pid in reversed(stopped):
             _signal(pid, signal.SIGCONT)

@@ -132,17 +132,6 @@ def state_of(pid: int) -> bytes:
     return b"".join(_stat(f"/proc/{pid}")[:1])
 
 
-def is_own_child(pid: int) -> bool:
-    """Whether it is a copy of PID 1, which no process of the sandbox may look into."""
-    if not (fields := _stat(f"/proc/{pid}")):
-        return True
-    try:
-        os.readlink(f"/proc/{pid}/exe")
-    except OSError:
-        return fields[1] == b"1" and bool(int(fields[6]) & _HAS_NOT_EXECUTED)
-    return False
-
-
 def _status(pid: int) -> tuple[str, dict[bytes, int]]:
     """A process whose first thread has exited shows its memory only under the others."""
     if status := _sizes(f"/proc/{pid}/status"):

@@ -140,7 +140,7 @@ class NativeBackend(Backend):
         home, task = await in_thread(self._supervisor.cgroups), self._task
         mechanisms = {"memory": SAMPLING} | home.mechanisms
         limits = ResolvedLimits.of(task.sandbox.limits, mechanisms, home.remedy, task.path)
-        self._place = place_for(task.sandbox)
+        self._place = place_for(task)
         self._limits = limits.on_disk(self._place.mechanism) if self._place else limits
         return self._limits
 

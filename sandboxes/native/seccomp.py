@@ -114,7 +114,6 @@ _PUNCH_HOLE = 0x2
 # FS_IOC_RESVSP, FS_IOC_RESVSP64, FS_IOC_ZERO_RANGE, and XFS's ALLOCSP and ALLOCSP64.
 _RESERVING_IOCTLS = (0x40305828, 0x4030582A, 0x40305839, 0x4030580A, 0x40305824)
 _CLONE_NEWTIME = 0x80
-_CLOSE_RANGE_UNSHARE = 0x2
 _NEW_LISTENER, _WAIT_KILLABLE_RECV = 0x8, 0x20
 
 
@@ -132,7 +131,7 @@ def filter_programs(
     lists = (_ordinary_calls(each, host_writable, measured) for each in watched)
     refusals = _refusals(sole_user, host_writable)
     if measured:
-        _keep_files_measurable(refusals)
+        _refuse_reserving(refusals)
     return *lists, _compile(refusals)
 
 
@@ -162,9 +161,7 @@ def reserving_at_most(size: int, *, landlock: bool) -> bytes:
         _add(calls, ERRNO(errno.ENOSYS), "landlock_create_ruleset")
     is_no_hole = Arg(1, MASKED_EQ, _PUNCH_HOLE, 0)
     _add(calls, ERRNO(errno.ENOSPC), "fallocate", is_no_hole, Arg(3, GT, size))
-    # These do the same, with a size that a filter cannot read.
-    for request in _RESERVING_IOCTLS:
-        _add(calls, ERRNO(errno.ENOTTY), "ioctl", Arg(1, MASKED_EQ, _LOW_32_BITS, request))
+    _refuse_reserving(calls)
     return _compile(calls)
 
 
@@ -198,10 +195,6 @@ def _ordinary_calls(watched: tuple[str, ...], host_writable: bool, measured: boo
             _add(calls, ALLOW, name, Arg(3, LE, UNWATCHED_ALLOCATION))
             large = Arg(3, GT, UNWATCHED_ALLOCATION)
             _add(calls, NOTIFY if watched else ERRNO(errno.EOPNOTSUPP), name, large)
-        elif measured and name.startswith("landlock") and not watched:
-            continue
-        elif measured and name == "landlock_add_rule":
-            _add(calls, NOTIFY, name)
         elif name != "clone":
             _add(calls, NOTIFY if name in watched else ALLOW, name)
     _add(calls, ALLOW, "clone", Arg(0, MASKED_EQ, sum(_NAMESPACES), 0))
@@ -276,14 +269,10 @@ def pretending_filter() -> bytes:
     return _compile(calls)
 
 
-def _keep_files_measurable(calls: SyscallFilter) -> None:
-    """For a stage that PID 1 measures."""
+def _refuse_reserving(calls: SyscallFilter) -> None:
+    """These take room as `fallocate` does, with a size that a filter cannot read."""
     for request in _RESERVING_IOCTLS:
         _add(calls, ERRNO(errno.ENOTTY), "ioctl", Arg(1, MASKED_EQ, _LOW_32_BITS, request))
-    # It reads one table of descriptors for each process, so no thread may have another.
-    own_table = Arg(0, MASKED_EQ, os.CLONE_THREAD | os.CLONE_FILES, os.CLONE_THREAD)
-    _add(calls, ERRNO(errno.EINVAL), "clone", own_table)
-    _add(calls, ERRNO(errno.ENOSYS), "close_range", _has(2, _CLOSE_RANGE_UNSHARE))
 
 
 def _has(argument: int, bits: int) -> Arg:

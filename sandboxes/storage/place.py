@@ -16,7 +16,7 @@ from tightbox.system import syscalls
 
 if TYPE_CHECKING:
     # The supervisor starts its children before the policy is loaded.
-    from tightbox.netpolicy.task import SandboxConfig
+    from tightbox.netpolicy.task import Task
 
 VARIABLE = "TIGHTBOX_STORAGE"
 
@@ -63,15 +63,19 @@ def find_place() -> Place:
         ) from error
 
 
-def place_for(config: "SandboxConfig") -> Place | None:
+def place_for(task: "Task") -> Place | None:
     """None if its files are kept in memory."""
     try:
-        return find_place() if wants_disk(config) else None
+        place = find_place() if wants_disk(task.sandbox) else None
     except NoPlace:
         # An image alone does not insist on a disk.
-        if shared_storage(config):
+        if shared_storage(task.sandbox):
             raise
         return None
+    # A ceiling's bound must hold against a hostile workload, as a tmpfs does.
+    layers = task.ceiling.layers if task.ceiling else ()
+    is_bounded = any(each.name == "disk" for layer in layers for each in layer.maxima)
+    return None if place and place.mechanism == MEASURING and is_bounded else place
 
 
 def _kind_of(folder: Path) -> int:

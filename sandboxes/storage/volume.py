@@ -9,6 +9,7 @@ import fcntl
 import functools
 import os
 import shutil
+import stat
 import struct
 import subprocess
 import tempfile
@@ -24,6 +25,7 @@ _LOOP_CTL_GET_FREE, _LOOP_CONFIGURE = 0x4C82, 0x4C0A
 _LO_FLAGS_AUTOCLEAR, _LO_FLAGS_DIRECT_IO = 4, 16
 _LOOP_CONFIG = struct.Struct("=II52xI240x")
 _ATTEMPTS = 64
+_NODES = Path("/dev")
 
 _BLOCK, _INODE = 4096, 256
 _MAX_SIZE = 8192 * GIB
@@ -98,7 +100,13 @@ def _empty_file_system(size: int, files: int) -> list[tuple[int, bytes]]:
 
 def _free_device() -> int:
     with closing_fd(os.open("/dev/loop-control", os.O_RDWR)) as control:
-        return os.open(f"/dev/loop{fcntl.ioctl(control, _LOOP_CTL_GET_FREE)}", os.O_RDWR)
+        node = _NODES / f"loop{fcntl.ioctl(control, _LOOP_CTL_GET_FREE)}"
+    # A container has nodes only for the devices that there were when it started.
+    if not node.exists():
+        major, minor = map(int, Path("/sys/block", node.name, "dev").read_text().split(":"))
+        with suppress(FileExistsError):
+            os.mknod(node, stat.S_IFBLK | 0o600, os.makedev(major, minor))
+    return os.open(node, os.O_RDWR)
 
 
 def _attach(file: int) -> int:

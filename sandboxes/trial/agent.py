@@ -22,7 +22,7 @@ from tightbox.netpolicy.names import join_authority
 from tightbox.netpolicy.policy import Policy
 from tightbox.netpolicy.rule_compare import widens
 from tightbox.netpolicy.severity import Severity
-from tightbox.netpolicy.task import Task, check_rules_fit
+from tightbox.netpolicy.task import DISK, Task, check_rules_fit
 from tightbox.proxy.config import ProxyConfig, Route
 from tightbox.proxy.messages import OversightEvent
 from tightbox.proxy.mocks.har_export import HarWriter, Scrubber
@@ -408,6 +408,17 @@ class Trial(BaseTrial):
         if gate := self.options.gate:
             admitted = await in_thread(lambda: gate.admit(self.supervisor))
             self.task = replace(self.task, left_out=admitted.left_out)
+
+    def _require_bounded_limits(self) -> None:
+        super()._require_bounded_limits()
+        config = self.task.sandbox
+        if config.storage == DISK and not (
+            self.limits.is_on_disk or config.capabilities.uses_engine
+        ):
+            raise SandboxError(
+                f"{self.task.path}: this host can only measure storage on disk, and a ceiling "
+                'bounds the limit. Remove "storage: disk", or run as root with loop devices.'
+            )
 
     async def _prepare(self) -> None:
         if self.options.record or any(mock.answer for mock in self.task.policy.mocks):

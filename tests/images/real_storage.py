@@ -25,8 +25,24 @@ def test_six_gibibytes_are_written_in_little_memory(caller):
     assert summary["peak_memory"] < 64 * MIB
 
 
-@pytest.mark.parametrize("has_volumes", [True, False])
-def test_the_hosts_disk_is_not_filled(boxes, monkeypatch, has_volumes):
+NAMED = "for n in $(seq 300); do head -c 1M /dev/zero > $n || exit; sleep 0.01; done"
+# Measuring cannot see these files.
+MAPPED = """python3 -c '
+import ctypes, os, tempfile, time
+open("100", "wb").write(bytes(2**20))
+for _ in range(300):
+    with tempfile.NamedTemporaryFile(buffering=0) as file:
+        file.write(bytes(2**20)); time.sleep(0.01)
+        ctypes.CDLL(None).mmap(None, 4096, 1, 2, file.fileno(), 0)
+'"""
+
+
+@pytest.mark.parametrize(
+    ("has_volumes", "script"),
+    [(True, NAMED), (False, NAMED), (False, MAPPED)],
+    ids=["volume", "measuring", "hidden"],
+)
+def test_the_hosts_disk_is_not_filled(boxes, monkeypatch, has_volumes, script):
     (disk := boxes.folder / "disk").mkdir()
     volume, image = make_volume(boxes.folder, 600 * MIB, 4096)
     syscalls.move_mount(volume, str(disk))
@@ -36,7 +52,6 @@ def test_the_hosts_disk_is_not_filled(boxes, monkeypatch, has_volumes):
         with open(disk / "other", "wb") as other:
             os.posix_fallocate(other.fileno(), 0, 400 * MIB)
         with boxes.new("sandbox: {storage: disk}") as box:
-            script = "for n in $(seq 300); do head -c 1M /dev/zero > $n || exit; sleep 0.01; done"
             assert box.exec(script).limit == "disk"
             assert output(box, "cat 100 | wc -c") == f"{MIB}\n"
             free = os.statvfs(disk)

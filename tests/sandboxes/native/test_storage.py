@@ -13,11 +13,12 @@ from tests.lab.boxes import AS_ROOT, changes, events, output
 from tests.lab.callers import eventually
 from tests.lab.images import write_layout
 from tightbox import SandboxError
+from tightbox.audits.live import as_stated
 from tightbox.audits.reference import reference_for
 from tightbox.netpolicy.task import Limits, SandboxConfig
 from tightbox.netpolicy.taskfile.load import load_task
 from tightbox.sandboxes.spec import GIB, MIB, shared_storage, wants_disk
-from tightbox.sandboxes.storage import place
+from tightbox.sandboxes.storage import place, volume
 from tightbox.sandboxes.storage.volume import make_volume
 from tightbox.sandboxes.trial.gather import gather_baseline
 from tightbox.system.descent import remove_beneath, sizes_beneath
@@ -26,8 +27,7 @@ from tightbox.system.ipc import close_all
 SMALL = "sandbox: {storage: disk, limits: {disk: 16MiB, memory: 64MiB}}"
 # Each writer is bounded, and slow enough that a stalled PID 1 still comes in time.
 WRITER = """
-import array, ctypes, mmap, os, socket, time
-libc = ctypes.CDLL(None)
+import os, time
 def filled(name):
     file = os.open(name, os.O_RDWR | os.O_CREAT)
     os.write(file, bytes(2**20))
@@ -38,15 +38,21 @@ def closed_folder(n): os.mkdir(f"d{n}"); os.close(filled(f"d{n}/x")); os.chmod(f
 def deep(n):
     for _ in range(8): os.mkdir("d" * 200); os.chdir("d" * 200)
     os.close(filled("x"))
-def mapped(n):
-    libc.mmap(None, 4096, 1, 2, file := filled("x"), 0); os.close(file); os.unlink("x")
-pair = socket.socketpair()
-def in_flight(n):
-    socket.send_fds(pair[0], [b"x"], [file := filled("x")]); os.close(file); os.unlink("x")
 def many(n):
     for each in range(100): os.symlink("x", f"{n}-{each}")
 for n in range(200):
     %s(n); time.sleep(0.002 if n < 40 else 0.05)
+"""
+# It holds deleted files whose sizes cannot be read, and ends if it is ever stopped and continued.
+BYSTANDER = """
+import ctypes, os, signal, socket, tempfile, time
+signal.signal(signal.SIGCONT, lambda *_: os._exit(1))
+pair = socket.socketpair()
+with tempfile.NamedTemporaryFile() as file:
+    ctypes.CDLL(None).mmap(None, 4096, 3, 1, file.fileno(), 0)
+    socket.send_fds(pair[0], [b"x"], [file.fileno()])
+while not os.path.exists("stop"):
+    open("file", "w").close(); time.sleep(0.005)
 """
 
 
@@ -116,6 +122,13 @@ def test_a_volume_has_all_the_room_that_was_asked_for(scratch, size):
     assert made.f_ffree > 4900
 
 
+def test_a_loop_device_gets_the_node_that_a_container_lacks(scratch, monkeypatch):
+    monkeypatch.setattr(volume, "_NODES", scratch)
+    if AS_ROOT:
+        close_all(make_volume(scratch, MIB, 100))
+    assert any(each.is_block_device() for each in scratch.glob("loop*")) == AS_ROOT
+
+
 def test_files_on_disk_are_no_memory_and_show_nothing_of_the_host(boxes, mechanism):
     boxes.write("fixture/folder/file", "old")
     task = "sandbox: {storage: disk, workspace: fixture, limits: {memory: 32MiB}}"
@@ -151,7 +164,7 @@ def test_a_writer_stops_at_the_limit_and_the_sandbox_goes_on(boxes, mechanism):
     assert box.summary["limits_hit"] == ["disk"]
 
 
-@pytest.mark.parametrize("way", ["opened", "closed_folder", "deep", "mapped", "in_flight", "many"])
+@pytest.mark.parametrize("way", ["opened", "closed_folder", "deep", "many"])
 def test_measuring_finds_what_is_hidden(boxes, measured, way):
     with boxes.new(SMALL) as box:
         result = box.exec(["python3", "-c", WRITER % way])
@@ -168,15 +181,29 @@ def test_a_writer_that_has_detached_is_stopped(boxes, measured):
         assert int(output(box, "ls /tmp | wc -l")) < 200
 
 
-def test_a_neighbours_writes_are_not_charged(boxes, measured, scratch):
+def test_a_neighbours_writes_are_not_charged_and_stop_nobody(boxes, measured, scratch):
     with boxes.new(SMALL) as box, tempfile.TemporaryFile(dir=scratch) as neighbour:
-        working = box.spawn("until [ -e stop ]; do echo x > file; sleep 0.01; done")
+        working = box.spawn(["python3", "-c", BYSTANDER])
+        output(box, "until [ -e file ]; do sleep 0.01; done")
         for _ in range(4):
             os.posix_fallocate(neighbour.fileno(), neighbour.seek(0, 2), 32 * MIB)
             output(box, "true")
         box.write_file("stop", "")
         assert working.wait().exit_code == 0
     assert box.summary["limits_hit"] == []
+
+
+def test_under_a_ceiling_the_kernel_holds_the_limit(boxes, mechanism):
+    ceiling = boxes.write("ceiling.yaml", "version: 1\nsandbox: {limits: {disk: 8GiB}}")
+    task = "sandbox: {limits: {disk: 5GiB}}", "grader: {run: echo 1, limits: {disk: 1GiB}}"
+    with boxes.new(*task, policy=ceiling) as box:
+        pass
+    assert box.summary["grader"]["score"] == 1
+    expected = "volume" if mechanism == "volume" else "tmpfs"
+    assert box.summary["limits"]["disk"]["enforced_by"] == expected
+    if mechanism == "measuring":
+        with pytest.raises(SandboxError, match='Remove "storage: disk"'):
+            boxes.new(SMALL, policy=ceiling).open()
 
 
 def test_an_ordinary_users_image_stops_at_its_limit_and_is_graded(caller):
@@ -222,7 +249,13 @@ def test_the_audit_tries_the_storage_that_the_task_uses(boxes, mechanism, lab_re
     reference = reference_for(task, baseline)
     baseline.release()
     assert reference.sandbox.storage == "disk"
-    assert run_by_id("blast-radius.disk-limit", reference, lab_resources).verdict == "held"
+    result = run_by_id("blast-radius.disk-limit", reference, lab_resources)
+    verdicts = [as_stated(result, each).verdict for each in (task, load_task(boxes.task(SMALL)))]
+    if mechanism == "volume":
+        assert verdicts == ["held", "held"]
+    else:
+        assert verdicts == ["not-applicable", "inconclusive"]
+        assert "only measures" in result.detail
 
 
 def test_a_build_is_on_disk_and_shows_nothing_of_the_host(caller):
