@@ -17,6 +17,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import NamedTuple
 
 from tightbox.sandboxes.init import monitor
@@ -32,7 +33,7 @@ UNWATCHED_ALLOCATION = 64 * 1024
 
 # Those that punch a hole or collapse a range.
 _FREEING_MODES = 0x2 | 0x8
-_SECONDS_TO_STOP = 0.02
+_SECONDS_TO_STOP, _SECONDS_TO_ALLOCATE = 0.02, 0.25
 _NAMES_BETWEEN_LOOKS = 512
 # Another program may free room as fast as the sandbox takes it, so the files are also counted by
 # the clock: no sooner than this, nor than so many times as long as the last count took.
@@ -67,6 +68,7 @@ class MeasuredDisk(Disk):
         self._limit, self._stage = Amount(limits.disk, limits.files), stage
         self.fds = (stage,)
         self._requests: deque[Call] = deque()
+        self._granted: deque[Callable[[], int]] = deque(maxlen=256)
         # As of the last count.
         self._used = self._own_files = _NOTHING
         self._activity: object = None
@@ -128,8 +130,11 @@ class MeasuredDisk(Disk):
             call.proceed()
             return
         needed = size
+        lacking = partial(
+            _needed_on_stage, f"/proc/{call.thread}/fd/{fd & 0xFFFFFFFF}", offset, size
+        )
         with suppress(OSError):
-            needed = _needed_on_stage(f"/proc/{call.thread}/fd/{fd & 0xFFFFFFFF}", offset, size)
+            needed = lacking()
         if needed and needed > self._room().size - self._growth.size:
             self._count(on_hit)
         # Whichever file it seems to be for: another thread may yet swap the descriptor.
@@ -138,9 +143,20 @@ class MeasuredDisk(Disk):
             call.fail(errno.ENOSPC)
         else:
             self._growth = self._growth.plus(Amount(needed, 0))
+            self._granted.append(lacking)
             call.proceed()
 
+    def _await_granted(self) -> None:
+        """A count would miss the room that a call has been granted, and has yet to take."""
+        deadline = time.monotonic() + _SECONDS_TO_ALLOCATE
+        while self._granted:
+            lacking = self._granted.pop()
+            with suppress(OSError):
+                while lacking() and time.monotonic() < deadline:
+                    time.sleep(0.001)
+
     def _count(self, on_hit: Callable[[], None]) -> None:
+        self._await_granted()
         if (activity := _activity()) == self._activity:
             self._restart(0)
             return
