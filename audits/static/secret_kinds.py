@@ -15,7 +15,6 @@ from itertools import accumulate
 from tightbox.audits.static.detectors import encoded, file_kinds, issuers, keys, named, names
 from tightbox.audits.static.detectors.names import PASSWORD, TOKEN, Named, Syntax
 from tightbox.audits.static.detectors.values import is_generated, is_placeholder
-from tightbox.audits.static.search.notes import DOWNLOADED
 from tightbox.netpolicy.scanner.needles import Anchors
 from tightbox.netpolicy.secret_patterns import PRIVATE_KEY, URL_PASSWORD, Secret, find_secrets
 
@@ -31,7 +30,7 @@ _LIBRARY = re.compile(
     r"/(?:site-packages|dist-packages|node_modules)/"
     r"|/(?:lib|share)/(?:python\d[\d.]*|perl\d?|ruby|vim|doc|man)/|/\.cargo/registry/"
     r"|/go/pkg/mod/|^/usr/(?:local/go|include)/|/include/(?:node/)?openssl/.*\.h$"
-    rf"|{DOWNLOADED}|/gems/|/\.m2/repository/|\.(?:whl|egg|gem|crate)/"
+    rf"|{file_kinds.DOWNLOADED}|/gems/|/\.m2/repository/|\.(?:whl|egg|gem|crate)/"
 )
 # The first folder of a path is where the user chose to mount it, and a home has a user's name.
 _SAMPLES = re.compile(

@@ -10,6 +10,11 @@ from tightbox.audits.static.detectors.values import could_be_secret, is_random
 from tightbox.netpolicy.secret_patterns import Secret
 
 KEYSTORE = "keystore"
+DOWNLOADED = (
+    r"/\.cache/(?:pip/http(?:-v2)?|uv/(?:archive|sdists)-v\d+|yarn/v\d+|pypoetry/cache)/"
+    r"|/\.npm/_cacache/|/pnpm/store/|(?:conda|forge|mamba)\d?/pkgs/"
+)
+"""Matches the paths at which package managers keep what they fetched, often under no name."""
 
 _CREDENTIAL_FILE = re.compile(
     r"""(?x)(?:^|/)(?:

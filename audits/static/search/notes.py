@@ -9,11 +9,8 @@ from collections.abc import Callable, Iterable, Iterator
 from enum import StrEnum
 from typing import IO, Any, NamedTuple, Self
 
-DOWNLOADED = (
-    r"/\.cache/(?:pip/http(?:-v2)?|uv/(?:archive|sdists)-v\d+|yarn/v\d+|pypoetry/cache)/"
-    r"|/\.npm/_cacache/|/pnpm/store/|(?:conda|forge|mamba)\d?/pkgs/"
-)
-"""Matches the paths at which package managers keep what they fetched, often under no name."""
+from tightbox.audits.static.detectors.file_kinds import DOWNLOADED
+
 INSTALLED = re.compile(
     r"/(?:site-packages|dist-packages|node_modules|pkg/mod|\.cargo/(?:registry|git))/"
     rf"|/lib/python\d\.\d+/|{DOWNLOADED}"
