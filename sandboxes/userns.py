@@ -49,6 +49,8 @@ class Identity:
     sudo: bool = False
     """Whether set-id programs work, and so the workload may become any user inside."""
     has_image: bool = False
+    may_setcap: bool = False
+    """Set for a build's step, whose packages give files capabilities. None of those is kept."""
 
     @property
     def name(self) -> str:

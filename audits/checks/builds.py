@@ -7,7 +7,7 @@ import os
 from collections.abc import AsyncIterator
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from tightbox.audits import escapes, probe, probe_script
 from tightbox.audits.check import check
@@ -58,7 +58,7 @@ class _ProbedStep(StepTrial):
         self._resources.callback((bundle := runtime_bundle.cached_bundle()).release)
         folder = str(bundle.path / runtime_bundle.FOLDER)
         python = StepMount(probe_script.OWN_PYTHON, (folder,), "", False, (0o755, 0, 0))
-        spec = replace(super()._make_spec(), mounts=(python,))
+        spec = replace(cast(StepSpec, super()._make_spec()), mounts=(python,))
         if self.ctx.sabotage is not SHARE_NETWORK:
             return spec
         files = [each for each in spec.files if each.path != _RESOLVER_FILE.path]
@@ -89,7 +89,9 @@ async def _run_step(ctx: CheckContext, host: str, *steps: Step) -> _ProbedStep:
         ctx.lab.supervisor, identity_for("root"), _no_layers, lambda _: None, lambda _: None, None
     )
     with ExitStack() as held:
-        step = _ProbedStep(runner, due, await runner._ground(due, held), trusts_everywhere=False)
+        step = _ProbedStep(
+            runner, due, await runner._ground(due, runner.identity, held), trusts_everywhere=False
+        )
         step.ctx, step.folder = ctx, ctx.scratch / f"trial-{os.urandom(4).hex()}"
         if not await step.fill(ctx.scratch):
             raise Inconclusive("The step refused its proxy's certificate.")

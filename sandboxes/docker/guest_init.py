@@ -132,7 +132,7 @@ class GuestConfig:
         if self.spec.identity.sudo:
             if self.guarded:
                 syscalls.prctl(syscalls.PR_CAPBSET_DROP, CAP_CHOWN)
-            drop_capabilities()
+            drop_capabilities(self.spec.identity)
 
 
 def main() -> None:

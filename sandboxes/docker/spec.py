@@ -95,7 +95,9 @@ class Plan:
     @property
     def capabilities(self) -> list[str]:
         """Without no_new_privs, PID 1 needs one more to load its filter, and one to drop both."""
-        return [*CAPABILITIES, *["SYS_ADMIN", "SETPCAP"] * self.guest.spec.identity.sudo]
+        identity = self.guest.spec.identity
+        more = ["SYS_ADMIN", "SETPCAP"] * identity.sudo + ["SETFCAP"] * identity.may_setcap
+        return [*CAPABILITIES, *more]
 
     def guarding(self, mapped: Collection[str]) -> "Plan":
         """For a container in which these sources are mapped."""

@@ -27,10 +27,15 @@ _DAMAGE = (EOFError, OSError, lzma.LZMAError, zlib.error, zstd.ZstdError)
 _FREE_GROWTH, _MAX_RATIO = 2 * GIB, 200
 
 
+def opener_for(start: bytes) -> Callable[[IO[bytes]], Any] | None:
+    """What decompresses a file that starts so."""
+    return next((each for magic, each in _OPENERS.items() if start.startswith(magic)), None)
+
+
 def as_layer(name: str, content: Iterator[bytes]) -> Layers | None:
     """None for any other file. Like Docker, it goes by the content and not by the name."""
     start = next(content, b"")
-    opener = next((each for magic, each in _OPENERS.items() if start.startswith(magic)), None)
+    opener = opener_for(start)
     if opener is None and not _is_tar(io.BytesIO(start)):
         return None
     with tempfile.TemporaryFile(dir=store.folder()) as file:

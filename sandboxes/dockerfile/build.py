@@ -48,7 +48,7 @@ DOWNLOADED = "/download"
 """The one file in the layer of a step that fetches a URL."""
 
 # Raise this when a step's layer changes, so that cached ones are built again.
-_LAYOUT = 1
+_LAYOUT = 2
 _MAX_TEXT = 4 * MIB
 
 type FindBase = Callable[[str], StoredImage]
@@ -63,6 +63,7 @@ class View(NamedTuple):
     """Within those layers."""
     key: str = ""
     """Set for a cache, whose changes are kept."""
+    is_file: bool = False
 
 
 @dataclass(eq=False)
@@ -90,6 +91,7 @@ def sole_user_keys(key: str) -> list[str]:
 
 
 _begun: ContextVar[dict[str, "Builder"] | None] = ContextVar("begun", default=None)
+_last_steps: dict[str, list[tuple[str, str]]] = {}
 
 
 def resumable[T](work: Callable[[], T]) -> Callable[[], T]:
@@ -106,7 +108,9 @@ def built_image(
         begun = {}
     if (scope := _scope(task)) not in begun:
         begun[scope] = Builder(task, left_out, find_base)
-    return begun[scope].image()
+    image = (builder := begun[scope]).image()
+    _last_steps[scope] = list(builder.ran)
+    return image
 
 
 def build_inputs(
@@ -114,6 +118,12 @@ def build_inputs(
 ) -> dict[str, str]:
     """A digest of the Dockerfile, of the files that it copies, and of each base. Nothing is run."""
     return Builder(task, left_out, find_base).inputs()
+
+
+def build_evidence(task: Task) -> list[tuple[str, str]]:
+    """Of the image that this process last got: each RUN's or download's place, and its trial."""
+    steps = _last_steps.get(_scope(task), ())
+    return [(place, folder) for place, key in steps for folder in records.evidence_of(key)]
 
 
 def forget_steps(task: Task) -> None:
@@ -150,6 +160,8 @@ class Builder:
         self._done: dict[tuple[Stage, int], Layers] = {}
         self._bound: dict[tuple[Run, Mount], View] = {}
         self._is_checked = False
+        self.ran: dict[tuple[str, str], None] = {}
+        """In order, the place and the record's key of each step that a trial ran."""
 
     def image(self) -> StoredImage:
         try:
@@ -275,10 +287,9 @@ class Builder:
         shown = [(_ids(each.layers), each.path, each.key) for each in views]
         key = _key(_ids(lower), run, shown, run.is_offline or self._network, self._round)
         needs_owners = self._task.sandbox.capabilities.uses_engine
-        if (found := records.recall(key)) is not None:
-            return found
-        for each in () if needs_owners else sole_user_keys(key):
+        for each in [key] if needs_owners else [key, *sole_user_keys(key)]:
             if (found := records.recall(each)) is not None:
+                self.ran[run.place, each] = None
                 return found
         raise StepDue(self._task, run, ImageFiles(lower), tuple(views), key)
 

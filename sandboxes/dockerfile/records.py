@@ -13,7 +13,7 @@ from tightbox.sandboxes.images.store import has_blob
 
 STEPS = "build-steps"
 _NOTES = "build-notes"
-_LAYERS, _NOTE = "layers.json", "note"
+_LAYERS, _EVIDENCE, _NOTE = "layers.json", "evidence.json", "note"
 
 type Layers = tuple[PackedLayer, ...]
 
@@ -25,6 +25,24 @@ def layers_of(digest: str, size: int) -> Layers:
 
 def write_layers(entry: Path, layers: Sequence[PackedLayer]) -> None:
     (entry / _LAYERS).write_text(json.dumps(list(map(astuple, layers))))
+
+
+def add_evidence(entry: Path, folder: Path) -> None:
+    """The folder of a trial that ran the step."""
+    (entry / _EVIDENCE).write_text(json.dumps([*_evidence_in(entry), str(folder)]))
+
+
+def evidence_of(key: str) -> list[str]:
+    if not (entry := find(STEPS, key)):
+        return []
+    try:
+        return _evidence_in(entry.path)
+    finally:
+        entry.release()
+
+
+def _evidence_in(entry: Path) -> list[str]:
+    return json.loads(file.read_bytes()) if (file := entry / _EVIDENCE).exists() else []
 
 
 def recall(key: str) -> Layers | None:

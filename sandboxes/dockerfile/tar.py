@@ -39,7 +39,7 @@ def packed(members: Iterable[Member]) -> Iterator[bytes]:
 
 def _header(each: Member) -> tarfile.TarInfo:
     item, (parent, _, name) = each.item, each.path.rpartition("/")
-    if name.startswith(WHITEOUT):
+    if name.startswith(WHITEOUT) and item.kind != GONE:
         raise Refused(f"An image cannot hold {each.path!r}: that name marks a removed file.")
     info = tarfile.TarInfo(f"{parent}/{WHITEOUT * (item.kind == GONE)}{name}"[1:])
     info.mode, info.uid, info.gid = item.mode, item.user, item.group

@@ -26,6 +26,7 @@ _CHUNK = 1024 * 1024
 # CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID and SETUID: what package tools need of root.
 # They count only towards ids that the sandbox's user namespace maps.
 KEPT_CAPABILITIES = (0, 1, 3, 4, 5, 6, 7)
+_CAP_SETFCAP = 31
 
 NOT_A_PLAIN_FILE = errno.ENXIO
 SHELL = ""
@@ -37,6 +38,10 @@ _UNUSUAL_SIGNALS = {
     for each in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
     if signal.getsignal(each) != signal.SIG_DFL
 }
+
+
+def kept_capabilities(identity: Identity) -> tuple[int, ...]:
+    return *KEPT_CAPABILITIES, *[_CAP_SETFCAP] * identity.may_setcap
 
 
 @dataclass(frozen=True, slots=True)
@@ -186,7 +191,7 @@ class Launcher:
         mark_tree(key)
         if self.limits.is_watched_through_proc:
             # PID 1 has one more, to measure other users' processes.
-            syscalls.capset(KEPT_CAPABILITIES)
+            syscalls.capset(kept_capabilities(self.identity))
         # A reader takes nothing, and so works while the sandbox is paused.
         if command.transfer is None or command.transfer.writes:
             self.gauges.join()

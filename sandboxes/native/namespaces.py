@@ -19,7 +19,7 @@ from tightbox.sandboxes.cgroups.fs import Gauges, enter_namespace
 from tightbox.sandboxes.cgroups.view import ShownUsage
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.gateway import attach_gateway
-from tightbox.sandboxes.init.command import KEPT_CAPABILITIES, Launcher
+from tightbox.sandboxes.init.command import Launcher, kept_capabilities
 from tightbox.sandboxes.init.main import Init
 from tightbox.sandboxes.layers.overlay import Stage
 from tightbox.sandboxes.messages import ChildEvent, ChildRequest, InitEvent, InitRequest
@@ -35,14 +35,15 @@ from tightbox.system.layout import HOSTNAME
 _CAP_SYS_PTRACE = 19
 
 
-def drop_capabilities(*own: int) -> None:
+def drop_capabilities(identity: Identity, *own: int) -> None:
     """From the bounding set too, so that no set-id program brings one back. PID 1 keeps `own`."""
     with open("/proc/sys/kernel/cap_last_cap", "rb") as file:
         last = int(file.read())
+    kept = kept_capabilities(identity)
     for capability in range(last + 1):
-        if capability not in KEPT_CAPABILITIES:
+        if capability not in kept:
             syscalls.prctl(syscalls.PR_CAPBSET_DROP, capability)
-    syscalls.capset([*KEPT_CAPABILITIES, *own])
+    syscalls.capset([*kept, *own])
 
 
 class Isolation:
@@ -90,7 +91,7 @@ class Isolation:
     def drop_capabilities(self, spec: SandboxSpec) -> None:
         # To measure a process that is another user's, or not dumpable. No command keeps it.
         own = [_CAP_SYS_PTRACE] * spec.limits.is_watched_through_proc
-        drop_capabilities(*own)
+        drop_capabilities(spec.identity, *own)
 
     def hide_init(self) -> None:
         """It was forked, not executed: keep its memory and descriptors out of /proc."""

@@ -1,7 +1,8 @@
-"""Runs one step of a build as a trial on the native backend, and keeps what it changed."""
+"""Runs one step of a build as a trial, and keeps what it changed."""
 
 import asyncio
 import os
+import re
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
@@ -31,21 +32,19 @@ from tightbox.sandboxes.dockerfile.words import Refused
 from tightbox.sandboxes.errors import SandboxError
 from tightbox.sandboxes.images.store import add_blob
 from tightbox.sandboxes.init.command import Command
-from tightbox.sandboxes.layers.layer import CHUNK
+from tightbox.sandboxes.layers.layer import CHUNK, FILE
 from tightbox.sandboxes.layers.special import is_own_store, is_set_id
 from tightbox.sandboxes.native.seccomp import pretending_filter
 from tightbox.sandboxes.native.step_mounts import OWN_FOLDER, StepMount, StepSpec
-from tightbox.sandboxes.spec import File, shared_storage
+from tightbox.sandboxes.spec import File, SandboxSpec, shared_storage
 from tightbox.sandboxes.supervisor import Supervisor
 from tightbox.sandboxes.trial.plan import direct_ports
 from tightbox.sandboxes.trial.unattended import UnattendedTrial
-from tightbox.sandboxes.userns import Identity, identity_for
-
-STEP_EVIDENCE = "evidence"
-"""A file in the step's entry, which names the folder of the trial that ran it."""
+from tightbox.sandboxes.userns import Identity, identity_for, unmapped_identity
 
 _SCRIPT = f"{OWN_FOLDER}/script"
 _MORE_USERS = "run tightbox as root, or with newuidmap and a range in /etc/subuid and /etc/subgid"
+_SUDO = re.compile(r"\bsudo\b")
 # Beyond this many layers, a cache mount starts empty again.
 _MAX_CACHE_LAYERS = 32
 
@@ -62,30 +61,31 @@ class StepRunner:
     on_progress: Callable[[str], None]
     on_output: Callable[[bytes], None] | None
 
-    async def run(self, due: StepDue, trial_class: "type[StepTrial] | None" = None) -> None:
+    async def run(self, due: StepDue) -> None:
         """Unless another process does so first."""
-        key = due.key
-        if self.identity.is_sole_user and not due.run.url:
+        key, kind, root = due.key, StepTrial, self.identity
+        if root.is_sole_user and not due.run.url:
             if due.task.sandbox.capabilities.uses_engine:
-                raise BuildError(
-                    f"{due.run.place}: With one user, a RUN would lose the owners of its files, "
-                    f"which an engine enforces. Use the native backend, or {_MORE_USERS}."
-                )
-            key = sole_user_keys(key)[0]
+                from tightbox.sandboxes.trial.engine_step import EngineStepTrial
+
+                kind, root = EngineStepTrial, unmapped_identity(replace(root.account, home="/"))
+            else:
+                key = sole_user_keys(key)[0]
 
         async def fill(entry: Path) -> None:
             with ExitStack() as held, at(due.run.place):
-                ground = await self._ground(due, held)
-                make = partial(trial_class or StepTrial, self, due, ground)
+                make = partial(kind, self, due, await self._ground(due, root, held))
                 if not await make(trusts_everywhere=False).fill(entry):
                     await make(trusts_everywhere=True).fill(entry)
 
         await records.make_async(key, fill)
 
-    async def _ground(self, due: StepDue, held: ExitStack) -> "_Ground":
-        ground = await in_thread(partial(_Ground, due, self.identity))
+    async def _ground(self, due: StepDue, root: Identity, held: ExitStack) -> "_Ground":
+        ground = await in_thread(partial(_Ground, due, root))
         held.callback((empty := cached("build-systems", "empty", lambda _: None)).release)
         ground.system = empty
+        if root.caller_owns_files:
+            return ground
         for layers in (due.lower.layers, *(each.layers for each in ground.views)):
             entries = await self.unpack(layers, ground.identity, held)
             ground.folders[layers] = tuple(str(each.path / FILES) for each in entries)
@@ -100,9 +100,10 @@ class _Ground:
     def __init__(self, due: StepDue, root: Identity) -> None:
         lower = due.lower
         self.account = account = lower.account(due.run.user)
-        # Set-id programs work, and a sole user is whoever the step runs as.
-        own = identity_for(account) if root.is_sole_user else root
-        self.identity = replace(own, sudo=not root.is_sole_user, has_image=True)
+        # Set-id programs work. A sole user is whoever the step runs as, but sudo insists on root.
+        calls_sudo = any(map(_SUDO.search, due.run.argv))
+        own = identity_for(account) if root.is_sole_user and not calls_sudo else root
+        self.identity = replace(own, sudo=not root.is_sole_user, has_image=True, may_setcap=True)
         self.items = {path: node.item for path, node in lower.tree.walk()}
         path, node = lower.tree.resolve("/etc/wgetrc")
         found = lower.contents([path]) if node and 0 < node.item.size < CHUNK else ()
@@ -114,7 +115,9 @@ class _Ground:
         path, node = ImageFiles(view.layers).tree.resolve(view.path)
         if node is None and view.mount.origin:
             raise Refused(f"{view.mount.source} is not among that stage's files.")
-        view = view._replace(path=path if node else "")
+        view = view._replace(
+            path=path if node else "", is_file=bool(node and node.item.kind == FILE)
+        )
         if not view.key:
             return view
         key = f"{view.key}-{int(self.identity.is_sole_user)}"
@@ -126,8 +129,6 @@ class _Ground:
 class StepTrial(UnattendedTrial):
     """It has the image's variables and files, and nothing of the task's sandbox."""
 
-    spec: StepSpec
-
     def __init__(
         self, runner: StepRunner, due: StepDue, ground: _Ground, *, trusts_everywhere: bool
     ) -> None:
@@ -135,13 +136,10 @@ class StepTrial(UnattendedTrial):
         task, setup = due.task, build_setup(due.task)
         if due.run.is_offline:
             setup = replace(setup, allow=(), open=False)
-        config = SandboxConfig(
-            build=task.sandbox.build, sudo=True, storage=shared_storage(task.sandbox)
-        )
-        own = replace(task, compose=(), agent=None)
-        super().__init__(own, config, setup, runner.supervisor, runner.on_alarm)
-        self.baseline = Baseline(ground.identity, {}, HostTools(), due.key, due.key)
         self._runner, self._due, self._ground = runner, due, ground
+        own = replace(task, compose=(), agent=None)
+        super().__init__(own, self._config(), setup, runner.supervisor, runner.on_alarm)
+        self.baseline = Baseline(ground.identity, {}, HostTools(), due.key, due.key)
         self._has_network = bool(setup.allow or setup.open)
         self._trusts_everywhere = trusts_everywhere
         self._is_sole_user = ground.identity.is_sole_user
@@ -153,6 +151,7 @@ class StepTrial(UnattendedTrial):
         shown = self.telemetry.redactor.command(run.shown, 200)
         again = " (again, with the CA in the image's own bundles)" * self._trusts_everywhere
         self._runner.on_progress(f"{Path(run.place).name}: {shown}{again}")
+        records.add_evidence(entry, self.folder)
         async with self:
             failure = await self.failure_of(self._command(), self._runner.on_output)
             await self.discard()
@@ -164,7 +163,6 @@ class StepTrial(UnattendedTrial):
         # Its evidence must be whole too, or the layer's origin would be unknown.
         if problem := problem or self.summary["problem"]:
             raise BuildError(f"{run.place}: {problem}\nThe step's evidence is in {self.folder}")
-        (entry / STEP_EVIDENCE).write_text(str(self.folder))
         return True
 
     def environment(self) -> dict[str, str]:
@@ -172,6 +170,10 @@ class StepTrial(UnattendedTrial):
         return trust.step_variables(
             own, has_network=self._has_network, is_sole_user=self._is_sole_user
         )
+
+    def _config(self) -> SandboxConfig:
+        own = self._due.task.sandbox
+        return SandboxConfig(build=own.build, sudo=True, storage=shared_storage(own))
 
     def _fetch(self) -> Fetch | None:
         run, pem = self._due.run, self._authority.certificate_pem
@@ -190,35 +192,49 @@ class StepTrial(UnattendedTrial):
             filter=pretending_filter() if self._is_sole_user else b"",
         )
 
-    def _make_spec(self) -> StepSpec:
+    def _bundles(self) -> list[str]:
+        """The image's own, to which the CA is added."""
+        bundles = trust.named_bundles(self._own_variables) if self._has_network else []
+        if self._trusts_everywhere:
+            stores = (path for path, e in self._ground.items.items() if is_own_store(path, e))
+            bundles += *trust.SYSTEM_BUNDLES, *(each for each in stores if each.endswith(".pem"))
+        return bundles
+
+    def _plain_spec(self) -> SandboxSpec:
         run, ground, policy = self._due.run, self._ground, self.task.policy
         pem = self._authority.certificate_pem
         files = trust.step_files(pem, ground.wgetrc, is_sole_user=self._is_sole_user)
-        bundles = trust.named_bundles(self._own_variables) if self._has_network else []
-        if self._trusts_everywhere:
-            stores = (path for path, item in ground.items.items() if is_own_store(path, item))
-            bundles += *trust.SYSTEM_BUNDLES, *(each for each in stores if each.endswith(".pem"))
-        return StepSpec(
+        return SandboxSpec(
             identity=ground.identity,
             system_layer=str(ground.system.path),
             borrowed=(),
             time_limit=self.task.sandbox.time_limit,
             workspace="",
-            image_layers=ground.folders[self._due.lower.layers],
+            image_layers=ground.folders.get(self._due.lower.layers, ()),
             files=(*network_files(), *files, File(_SCRIPT, os.fsencode(run.script), mode=0o755)),
             direct_endpoints=policy.direct_endpoints(),
             direct_ports=direct_ports(policy),
             synthetic_range=str(policy.synthetic_range),
             limits=self.limits,
             folders=(run.folder,),
-            set_id=tuple(("system", k, e.mode) for k, e in ground.items.items() if is_set_id(e)),
-            mounts=tuple(
-                StepMount(e.target, ground.folders[layers], path, e.is_writable, (e.mode, *e.owner))
-                for e, layers, path, _ in ground.views
-            ),
-            bundles=tuple(bundles),
-            authority_pem=pem,
+        )
+
+    def _make_spec(self) -> SandboxSpec:
+        ground = self._ground
+        set_id = tuple(("system", k, e.mode) for k, e in ground.items.items() if is_set_id(e))
+        return StepSpec(
+            **vars(replace(self._plain_spec(), set_id=set_id)),
+            mounts=self._mounts(),
+            bundles=tuple(self._bundles()),
+            authority_pem=self._authority.certificate_pem,
             preloaded=self._fetch(),
+        )
+
+    def _mounts(self) -> tuple[StepMount, ...]:
+        folders = self._ground.folders
+        return tuple(
+            StepMount(e.target, folders[layers], path, e.is_writable, (e.mode, *e.owner))
+            for e, layers, path, *_ in self._ground.views
         )
 
     def _advice(self, events: Sequence[Event]) -> str:
@@ -237,22 +253,24 @@ class StepTrial(UnattendedTrial):
         return Scrubber(self._authority.certificate_pem, added) if is_needed else None
 
     async def _keep(self, entry: Path) -> str | None:
-        whole, identity, owners = self.backend.layers, self.spec.identity, None
-        if self._is_sole_user:
-            owners = {k: e[2:4] for k, e in self._ground.items.items() if e.user or e.group}
         try:
-            job = PackChanges(identity, whole, self._scrubber(), owners)
-            records.write_layers(entry, await self._pack(job))
-            for number, view in enumerate(self._ground.views):
-                if view.key:
-                    own = replace(
-                        whole, areas=(self.spec.mounts[number].area(number),), scaffold={}
-                    )
-                    added = await self._pack(replace(job, layers=own, owners=None))
-                    await in_thread(partial(records.replace_layers, view.key, view.layers + added))
+            records.write_layers(entry, await self._changes())
         except (OSError, SandboxError) as error:
             return f"The step's files could not be kept. {error}"
         return None
+
+    async def _changes(self) -> Layers:
+        """Those of the cache mounts are kept on the way."""
+        whole, identity, owners = self.backend.layers, self.spec.identity, None
+        if self._is_sole_user:
+            owners = {k: e[2:4] for k, e in self._ground.items.items() if e.user or e.group}
+        made = await self._pack(job := PackChanges(identity, whole, self._scrubber(), owners))
+        for number, view in enumerate(self._ground.views):
+            if view.key:
+                own = replace(whole, areas=(self._mounts()[number].area(number),), scaffold={})
+                added = await self._pack(replace(job, layers=own, owners=None))
+                await in_thread(partial(records.replace_layers, view.key, view.layers + added))
+        return made
 
     async def _pack(self, job: PackChanges) -> Layers:
         """The helper cannot reach the store, so its tar file comes through a pipe."""

@@ -274,6 +274,77 @@ CASES = {
         RUN chmod 750 /parents/src/pkg && cd /without && rm -r x.log pkg up out
         """,
     ),
+    "scopes": Case(r"""
+        ARG V=1.2
+        ARG IMG=BUSYBOX
+        FROM ${IMG} as base
+        ARG V
+        ENV V=${V:-0}
+        ARG V=3
+        ARG A=a
+        ENV A=env
+        ARG B=$A-b
+        RUN echo $V $A $B > /v
+        FROM base AS next
+        ARG C
+        RUN echo "$V|$A|${C-unset}" > /w
+        ENV P="a \"q\" b" \
+            # comment
+
+            Q='single $V' \
+            R=${NOPE:+x}y
+        LABEL org.x.y="multi \
+        line"
+        """),
+    "forms": Case(r"""
+        FROM BUSYBOX
+        RUN ["/bin/sh", "-c", "echo \"$HOME\" \\$x > /e"]
+        RUN [ -d /tmp ] && echo yes > /y
+        RUN echo 'a # b' > /h # trailing
+        RUN echo "x << y" > /s; echo $((1<<4)) > /n; echo $(( 1 << 3 )) >> /n
+        ENTRYPOINT exec top -b
+        CMD ['single']
+        """),
+    "copy-all": Case("""
+        FROM BUSYBOX
+        WORKDIR /app
+        COPY . .
+        COPY ./ /again
+        COPY src/up /one-link
+        COPY src/. /dot/
+        COPY ./src/ ../up
+        ADD src /added
+        """),
+    "made-again": Case("""
+        FROM BUSYBOX
+        COPY src /app
+        RUN rm -rf /app && mkdir -p /app/pkg && echo 1 > /app/pkg/mod.py
+        RUN ls -R /app > /seen
+        COPY src /b
+        RUN mv /b/pkg /b/p2 && mkdir /b/pkg && mv /b /c && ln -s c /b
+        RUN ls -R /c > /seen2; rm -rf /tmp && mkdir -m 1777 /tmp
+        """),
+    "set-id-links": Case("""
+        FROM BUSYBOX
+        RUN echo x > /s && chmod 4755 /s && echo y > /g && chgrp 5 /g && chmod 2755 /g
+        RUN ln /s /s2 && stat -c '%a %h' /s /s2 /g > /seen
+        RUN mv /g /g2 && cp -a /s /s3
+        """),
+    "engine-files": Case("""
+        FROM BUSYBOX
+        RUN echo '1.2.3.4 a' >> /etc/hosts && (sed -i s/a/b/ /etc/hosts || echo busy > /busy)
+        RUN : > /etc/resolv.conf; echo hi > /dev/stderr; echo x > /dev/shm/x
+        """),
+    "owned-stages": Case("""
+        FROM BUSYBOX AS b
+        RUN mkdir -p /o/lib && echo 1 > /o/lib/l.so.1 && ln -s l.so.1 /o/lib/l.so
+        RUN chown -R 5:6 /o && chmod 700 /o
+        FROM BUSYBOX
+        COPY --from=b /o /o
+        COPY --from=b /o/lib/l.so.* /usr/lib/
+        COPY --from=b --chown=agent /o/lib /home/agent/lib
+        COPY --from=b o/lib/l.so.1 rel
+        """),
     "apt": Case("""
         FROM DEBIAN
         RUN apt-get update && apt-get install -y jq sudo && rm -r /var/lib/apt/lists/* /var/log/*

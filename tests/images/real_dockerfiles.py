@@ -153,10 +153,11 @@ def test_programs_reach_https_and_no_authority_stays(builds, network):
         assert not any(word in text for word in ("CERT", "JAVA", "APT", "tightbox"))
 
 
-def test_apt_and_su_work_for_an_ordinary_user(network, scratch, lab_authority):
+def test_apt_su_and_sudo_work_for_an_ordinary_user(network, scratch, lab_authority):
     serve_packages(network)
     person = Caller("ordinary", scratch)
     person.write("ca.pem", lab_authority.certificate_pem)
-    steps = "apt-get update && apt-get install -y jq && useradd -m dev && su dev -c 'jq -n 7' > /n"
+    steps = "apt-get update && apt-get install -y jq sudo && useradd -m dev"
+    steps += " && su dev -c 'jq -n 7' > /n\nUSER dev\nRUN sudo cp /n /m && cp /m ~"
     person.write("Dockerfile", f"FROM {base_image()}\nRUN {steps}\n")
-    assert person.shell(f"sandbox: {{build: .}}\n{OPEN}", "cat /n").stdout == "7\n"
+    assert person.shell(f"sandbox: {{build: .}}\n{OPEN}", "cat /home/dev/m").stdout == "7\n"

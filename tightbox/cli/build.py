@@ -4,6 +4,7 @@ import asyncio
 import codecs
 import sys
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -57,6 +58,8 @@ def build(
     if as_json:
         print_json(report)
         return
+    for each in report["build_evidence"]:
+        say(f"{Path(each['step']).name}: its evidence is in {each['folder']}")
     how = "built" if report["ran_setup"] or report["build_steps_run"] else "ready"
     typer.echo(f"{printable(loaded.name)}: baseline {report['baseline_digest'][:16]} is {how}")
 
@@ -113,9 +116,16 @@ async def _build(task: Task, supervisor: Supervisor, again: bool) -> dict[str, A
         "task": task.name,
         "baseline_digest": baseline.digest,
         "build_steps_run": len(steps) - _of_setup(steps),
+        "build_evidence": _build_evidence(task) if task.sandbox.build else [],
         "ran_setup": bool(_of_setup(steps)),
         "setup_evidence": (setup.path / SETUP_EVIDENCE).read_text() if setup else None,
     }
+
+
+def _build_evidence(task: Task) -> list[dict[str, str]]:
+    from tightbox.sandboxes.dockerfile.build import build_evidence
+
+    return [{"step": place, "folder": folder} for place, folder in build_evidence(task)]
 
 
 def _of_setup(steps: list[str]) -> int:

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import json
 import os
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,7 @@ from tightbox.netpolicy.task import Recipe
 from tightbox.sandboxes.dockerfile.build import built_image, forget_steps
 from tightbox.sandboxes.dockerfile.parse import BuildError
 from tightbox.sandboxes.dockerfile.rules import build_setup
+from tightbox.sandboxes.dockerfile.scrub import Scrubber
 from tightbox.sandboxes.errors import NotBuilt
 from tightbox.sandboxes.images.store import blob_path
 
@@ -104,6 +106,19 @@ def test_nothing_of_the_trial_stays(builds, base):
     ]
     with pytest.raises(BuildError, match="'/der' holds the CA"):
         builds.build(base + "RUN grep -v ^- $NODE_EXTRA_CA_CERTS | base64 -d > /der", OPEN)
+    with pytest.raises(BuildError, match="'/packed' holds the CA"):
+        builds.build(base + "RUN gzip < $SSL_CERT_FILE > /packed", OPEN)
+
+
+def test_a_zip_file_is_searched_for_the_authority(tmp_path, lab_authority):
+    pem = os.fsdecode(lab_authority.certificate_pem)
+    for text in ("another", pem):
+        with zipfile.ZipFile(path := tmp_path / "a.whl", "w", zipfile.ZIP_DEFLATED) as archive:
+            archive.writestr("first", "1" * 10_000)
+            archive.writestr("cacert.pem", text)
+        with path.open("rb") as file:
+            found = Scrubber(pem, []).holds_packed_authority(file.fileno(), path.stat().st_size)
+        assert found == (text == pem)
 
 
 def test_a_step_runs_again_only_if_what_it_stands_on_changed(builds, base):
@@ -218,6 +233,10 @@ def _check_the_command(person, base):
     assert "Dockerfile:7: RUN echo printed\nprinted\n" in done.stderr
     report = json.loads(done.stdout)
     assert (report["build_steps_run"], report["ran_setup"]) == (3, False)
+    cached = json.loads(person.tightbox("build", task, "--json").stdout)
+    assert (cached["build_steps_run"], cached["build_evidence"]) == (0, report["build_evidence"])
+    assert [each["step"][-2:] for each in cached["build_evidence"]] == [":4", ":6", ":7"]
+    assert person.tightbox("verify", cached["build_evidence"][0]["folder"]).returncode == 0
     outcome = person.run(text, "sh", "-c", "ls; cat /home/agent/id; stat -c %u /tmp/own")
     assert "RUN" not in outcome.stderr
     return outcome.stdout.split()
@@ -234,31 +253,22 @@ def test_subordinate_ids_give_true_owners(subordinate, base):
     assert json.loads(again.stdout)["build_steps_run"] == 3
 
 
-def test_a_sole_user_keeps_lower_owners_and_gives_an_engine_nothing(scratch, base):
+def test_a_sole_user_keeps_lower_owners(scratch, base):
     person = Caller("ordinary", scratch)
     person.write("Dockerfile", base + OWNERS)
     person.task("sandbox: {build: .}")
     printed = person.python("""
-        import asyncio, dataclasses, pathlib
+        import asyncio, pathlib
         from tightbox.netpolicy.taskfile.load import load_task
         from tightbox.sandboxes.dockerfile.build import built_image
         from tightbox.sandboxes.dockerfile.context import ImageFiles
         from tightbox.sandboxes.supervisor import Supervisor
         from tightbox.sandboxes.trial.setup import Preparation
 
-        def build(task):
-            work = Preparation(task, supervisor).building(lambda: built_image(task, []))
-            return asyncio.run(work)
-
         task = load_task(pathlib.Path("task.yaml"))
         with Supervisor() as supervisor:
-            files = ImageFiles(build(task).layers)
-            print(*(files.item(each).user for each in ("/home/agent", "/home/agent/id", "/home")))
-            try:
-                on_docker = dataclasses.replace(task.sandbox, backend="docker")
-                build(dataclasses.replace(task, sandbox=on_docker))
-            except SandboxError as error:
-                print(error)
+            work = Preparation(task, supervisor).building(lambda: built_image(task, []))
+            files = ImageFiles(asyncio.run(work).layers)
+        print(*(files.item(each).user for each in ("/home/agent", "/home/agent/id", "/home")))
     """)
-    assert printed.startswith("1000 1000 0\n")
-    assert "Dockerfile:4: With one user, a RUN would lose the owners" in printed
+    assert printed == "1000 1000 0\n"
