@@ -3,7 +3,7 @@
 import asyncio
 import os
 import re
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -156,14 +156,17 @@ class StepTrial(UnattendedTrial):
             failure = await self.failure_of(self._command(), self._runner.on_output)
             await self.discard()
             events = await self.events()
-            if not self._trusts_everywhere and any(each["type"] == "tls" for each in events):
-                return False
-            problem = failure and f"`{shown}` {failure}{self._advice(events)}"
-            problem = problem or await self._keep(entry)
+            # A step that was stopped, as for a leak, gets no second chance.
+            may_repeat = not (self._trusts_everywhere or self.stopped.is_set())
+            is_due_again = may_repeat and any(each["type"] == "tls" for each in events)
+            problem = None
+            if not is_due_again:
+                problem = failure and f"`{shown}` {failure}{self._advice(events)}"
+                problem = problem or await self._keep(entry)
         # Its evidence must be whole too, or the layer's origin would be unknown.
         if problem := problem or self.summary["problem"]:
             raise BuildError(f"{run.place}: {problem}\nThe step's evidence is in {self.folder}")
-        return True
+        return not is_due_again
 
     def environment(self) -> dict[str, str]:
         own = {"HOME": self._ground.account.home, **self._own_variables}
@@ -238,9 +241,18 @@ class StepTrial(UnattendedTrial):
         )
 
     def _advice(self, events: Sequence[Event]) -> str:
-        denied = (each.get("host") for each in events if each.get("verdict") == Verdict.DENIED)
-        hosts = [printable(str(each), 256) for each in dict.fromkeys(denied) if each]
-        lines = [f"The proxy refused {', '.join(hosts[:10])}."] * bool(hosts)
+        def named(found: Iterable[Event]) -> list[str]:
+            hosts = dict.fromkeys(each["host"] for each in found if each.get("host"))
+            return [printable(str(each), 256) for each in hosts][:10]
+
+        denied = [each for each in events if each.get("verdict") == Verdict.DENIED]
+        hosts = named(each for each in denied if each["type"] != "tls")
+        lines = [f"The proxy refused {', '.join(hosts)}."] * bool(hosts)
+        if distrusted := named(each for each in events if each["type"] == "tls"):
+            lines.append(
+                f"A program refused the proxy's CA for {', '.join(distrusted)}. Have it read "
+                "$SSL_CERT_FILE."
+            )
         if hosts and not self._has_network and not self._due.run.is_offline:
             lines.append("A build reaches only what setup.allow lists, or setup.open allows.")
         if self._is_sole_user and not (hosts or self._due.run.url):

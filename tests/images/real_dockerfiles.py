@@ -16,6 +16,7 @@ from tests.lab.builds import OPEN, files_of
 from tests.lab.callers import Caller
 from tests.lab.images import write_layout
 from tightbox.netpolicy.task import Recipe
+from tightbox.sandboxes.dockerfile.parse import BuildError
 from tightbox.system import syscalls
 
 # They hold the time, or numbers that the file system chose.
@@ -151,6 +152,10 @@ def test_programs_reach_https_and_no_authority_stays(builds, network):
     for path in ("/env", "/exported"):
         assert "PATH=" in (text := builds.read(image, path))
         assert not any(word in text for word in ("CERT", "JAVA", "APT", "tightbox"))
+    own = "ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)"
+    fetch = f"import ssl, urllib.request as u; u.urlopen('https://allowed.test', context={own})"
+    with pytest.raises(BuildError, match=r"A program refused the proxy's CA for allowed\.test"):
+        builds.build(f'FROM {base_image("python")}\nRUN python -c "{fetch}"', OPEN)
 
 
 def test_apt_su_and_sudo_work_for_an_ordinary_user(network, scratch, lab_authority):
