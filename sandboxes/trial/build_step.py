@@ -61,16 +61,13 @@ class StepRunner:
     on_progress: Callable[[str], None]
     on_output: Callable[[bytes], None] | None
 
-    async def run(self, due: StepDue) -> None:
+    async def run(self, due: StepDue, kind: "type[StepTrial]") -> None:
         """Unless another process does so first."""
-        key, kind, root = due.key, StepTrial, self.identity
-        if root.is_sole_user and not due.run.url:
-            if due.task.sandbox.capabilities.uses_engine:
-                from tightbox.sandboxes.trial.engine_step import EngineStepTrial
-
-                kind, root = EngineStepTrial, unmapped_identity(replace(root.account, home="/"))
-            else:
-                key = sole_user_keys(key)[0]
+        key, root = due.key, self.identity
+        if kind.uses_engine:
+            root = unmapped_identity(replace(root.account, home="/"))
+        elif root.is_sole_user and not due.run.url:
+            key = sole_user_keys(key)[0]
 
         async def fill(entry: Path) -> None:
             with ExitStack() as held, at(due.run.place):
@@ -128,6 +125,8 @@ class _Ground:
 
 class StepTrial(UnattendedTrial):
     """It has the image's variables and files, and nothing of the task's sandbox."""
+
+    uses_engine = False
 
     def __init__(
         self, runner: StepRunner, due: StepDue, ground: _Ground, *, trusts_everywhere: bool

@@ -30,6 +30,7 @@ class EngineStepTrial(StepTrial):
     """A mount is a volume that the engine fills from the image. So a cache always starts empty."""
 
     backend: DockerBackend
+    uses_engine = True
 
     def _config(self) -> SandboxConfig:
         mounts = zip(self._targets(), self._ground.views, strict=True)

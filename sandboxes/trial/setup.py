@@ -90,11 +90,15 @@ class Preparation:
                 if not self.may_run_setup:
                     raise
                 due = found
-            from tightbox.sandboxes.trial.build_step import StepRunner
+            from tightbox.sandboxes.trial.build_step import StepRunner, StepTrial
 
-            root = await self._widest(identity_for("root"))
+            kind, root = StepTrial, await self._widest(identity_for("root"))
+            if root.is_sole_user and self.task.sandbox.capabilities.uses_engine and not due.run.url:
+                from tightbox.sandboxes.trial.engine_step import EngineStepTrial
+
+                kind = EngineStepTrial
             listeners = self.on_alarm, self.on_progress, self.on_output
-            await StepRunner(self.supervisor, root, self._unpacked, *listeners).run(due)
+            await StepRunner(self.supervisor, root, self._unpacked, *listeners).run(due, kind)
 
     async def _under(self, snapshot: Snapshot, held: ExitStack) -> Baseline:
         """The baseline that it was made on."""
