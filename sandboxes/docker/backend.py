@@ -347,7 +347,7 @@ class DockerBackend(Backend):
                 root = self._scratch(held) / "root"
                 unpack = UnpackWorkspace(job.identity, job.workspace, fetched, root)
                 await self._supervisor.run_file_job(unpack)
-                folders |= {"root": root, "workspace": root / job.workspace[1:]}
+                folders |= {"root": root}
             handles = {name: _open_folder(folder, held) for name, folder in folders.items()}
             return await self._supervisor.run_file_job(job, **handles, **more)
 

@@ -166,7 +166,8 @@ class Launcher:
             os.chdir(command.cwd if command.starts_in_workspace else "/")
             step = "user"
             account = self._switch_user(command)
-            if not command.starts_in_workspace:
+            # A link in the workspace's place is followed only with the user's rights.
+            if not command.starts_in_workspace or os.getcwd() != command.cwd:
                 step = "folder"
                 os.chdir(command.cwd)
             if command.transfer:

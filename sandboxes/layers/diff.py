@@ -112,7 +112,7 @@ class Inventory:
             parent = parent_of(path)
             if path not in self.stage.areas and (parent in replaced or parent in lost):
                 lost.add(path)
-            elif f"{path}/".startswith(self._beneath):
+            elif self._meets(path):
                 merged[path] = item
         for path, item in {**self._vanished(replaced), **self._written}.items():
             if changed := self._judge(path, item):
@@ -141,8 +141,13 @@ class Inventory:
         paths = [
             f"{path}/{name}" for path in replaced & folders for name in self.baseline.names(path)
         ]
-        paths += (path for path in self._scaffold if parent_of(path) in folders)
-        return {path: Item(GONE) for path in paths if path.startswith(self._beneath)}
+        own = (path for path in self._scaffold if path.startswith(self._beneath))
+        paths += (path for path in own if parent_of(path) in folders)
+        return {path: Item(GONE) for path in paths if self._meets(path)}
+
+    def _meets(self, path: str) -> bool:
+        """Whether it lies in the folder that was asked for, or on the way there."""
+        return f"{path}/".startswith(self._beneath) or self._beneath.startswith(f"{path}/")
 
     def _judge(self, path: str, item: Item) -> Item | None:
         """The item with its change named, or None if the layer has no need of it."""

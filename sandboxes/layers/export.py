@@ -74,6 +74,12 @@ class Export(FileJob[list[Exported]]):
     """tightbox's, which never leave. They lie in a workspace that holds the home folder, say."""
     max_bytes: int
 
+    def open_workspace(self, handles: Mapping[str, int]) -> int | None:
+        """None if the workload has removed it, or put something else in its place."""
+        with overlay.unless_vanished():
+            return open_beneath(handles["root"], self.workspace[1:], os.O_PATH | os.O_DIRECTORY)
+        return None
+
 
 @dataclass(frozen=True)
 class ExportArtifacts(Export):
@@ -82,13 +88,7 @@ class ExportArtifacts(Export):
     patterns: tuple[str, ...]
 
     def run(self, handles: Mapping[str, int]) -> list[Exported]:
-        workspace = None
-        # The workload may have renamed a folder above it.
-        with overlay.unless_vanished():
-            workspace = open_beneath(
-                handles["root"], self.workspace[1:], os.O_PATH | os.O_DIRECTORY
-            )
-        if workspace is None:
+        if (workspace := self.open_workspace(handles)) is None:
             return []
         bundle = _Bundle(handles["bundle"], self.max_bytes)
         matches = _listed(workspace, ArtifactPatterns(self.patterns))
@@ -138,10 +138,11 @@ class ExportEdits(Export):
         inventory = self.layers.inventory(handles, top := self.workspace)
         fixture = inventory.underlay(*self.layers.lowers.keys() - {"setup", "snapshot"})
         bundle = _Bundle(handles["bundle"], self.max_bytes)
-        paths = {change["path"] for change in inventory.changes()} - {top, *self.own_files}
+        changed = {change["path"] for change in inventory.changes()} - self.own_files
+        paths = {path for path in changed if path.startswith(f"{top}/")}
         asked = [path.removeprefix(f"{top}/") for path in paths]
         index = _read(fixture.open(f"{top}/.git/index"), _MAX_INDEX)
-        rules = _IgnoreRules(handles["workspace"], index, asked, self.excluded)
+        rules = _IgnoreRules(self.open_workspace(handles), index, asked, self.excluded)
         exported: list[Exported] = []
         for path in sorted(paths | set(inventory.skipped)):
             relative = path.removeprefix(f"{top}/")
@@ -198,14 +199,14 @@ class _IgnoreRules:
     """
 
     def __init__(
-        self, workspace: int, index: bytes, paths: Collection[str], excluded: Collection[str]
+        self, workspace: int | None, index: bytes, paths: Collection[str], excluded: Collection[str]
     ) -> None:
         """`index` is the one that the task gave. `paths` are all that it will be asked about."""
         self._workspace, self._excluded = workspace, excluded
         self._rules: dict[str, GitIgnoreSpec] = {}
         self._folders: dict[str, bool] = {"": False}
         self._environments: dict[str, bool] = {"": False}
-        self._staged = _tracked_among(paths, workspace)
+        self._staged = set() if workspace is None else _tracked_among(paths, workspace)
         self._index = index
 
     def leave_out(self, path: str, *, is_in_fixture: bool) -> bool:
@@ -259,6 +260,8 @@ class _IgnoreRules:
         return self._rules[folder]
 
     def _text(self, path: str) -> str:
+        if self._workspace is None:
+            return ""
         data = _read(overlay.open_file(self._workspace, path), _MAX_RULES)
         return data.decode("utf-8-sig", "surrogateescape")
 

@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from tightbox.sandboxes.layers import layer
 from tightbox.sandboxes.layers.layer import FILE, FOLDER, GONE, Item, Layer, item_of, parent_of
+from tightbox.system.paths import is_within
 from tightbox.system.syscalls import closing_fd, open_beneath, open_folder, suppress_errno
 
 # Room is left for the folder that a layer is written to.
@@ -53,9 +54,9 @@ class Stage:
     def read(self, max_bytes: int, beneath: str = "") -> Layer:
         found: Layer = {}
         for target, area in self.areas.items():
-            if f"{target}/".startswith(f"{beneath}/"):
+            if is_within(target, beneath) or target == _area_of(beneath, self.areas):
                 found[target] = item_of(self._fd, area.upper, self._id_offset)
-                self._walk(area, found)
+                self._walk(area, found, beneath)
         found.pop("", None)
         self._add_digests(found, max_bytes)
         return dict(sorted(found.items()))
@@ -64,12 +65,14 @@ class Stage:
         area = self.areas[_area_of(path, self.areas)]
         return open_file(self._fd, area.upper + path.removeprefix(area.target))
 
-    def _walk(self, area: Area, found: Layer) -> None:
+    def _walk(self, area: Area, found: Layer, beneath: str) -> None:
         waiting = [area.target]
         while waiting:
             path = waiting.pop()
             with unless_vanished():
                 children = self._list(area, path)
+                if not is_within(path, beneath):
+                    children = {p: item for p, item in children.items() if is_within(beneath, p)}
                 found.update(children)
                 waiting += (child for child, item in children.items() if item.kind == FOLDER)
 

@@ -24,7 +24,7 @@ from tightbox.sandboxes.layers.helper import FileJob, id_offset
 from tightbox.sandboxes.layers.layer import Item, Layer
 from tightbox.sandboxes.layers.overlay import Area, open_file
 from tightbox.sandboxes.messages import ChildChannel, InitEvent, InitRequest, SandboxEvent
-from tightbox.sandboxes.native.grader_links import AGENTS_STAGE, REPORT, GraderSpec
+from tightbox.sandboxes.native.grader_links import AGENTS_ROOT, AGENTS_STAGE, REPORT, GraderSpec
 from tightbox.sandboxes.native.room import Room, Shape, shape_for
 from tightbox.sandboxes.spec import MEASURING, SAMPLING, ResolvedLimits, SandboxSpec
 from tightbox.sandboxes.storage.place import Place, place_for
@@ -65,11 +65,10 @@ class NativeSandbox(InitClient):
     ) -> None:
         super().__init__(channel, on_event)
         self._init, self.root, stage, workspace, self._namespace, *lent, document = fds
-        self.handles = {"root": self.root, "stage": stage, "workspace": workspace}
-        """All beneath these is hostile. The workspace is a detached, read-only mount."""
-        self.lent = {AGENTS_STAGE: lent[0]} if lent else {"workspace": workspace}
-        """What a grader is given."""
-        self._kept = [*self.handles.values(), self._namespace, *lent]
+        self.handles = {"root": self.root, "stage": stage}
+        """All beneath these is hostile."""
+        self._views = workspace, *lent
+        self._kept = [*self.handles.values(), self._namespace, *self._views]
         described = unpack_json(document)
         self.areas = tuple(Area(*fields) for fields in described["areas"])
         self.scaffold = {path: Item(*fields) for path, fields in described["scaffold"].items()}
@@ -95,6 +94,14 @@ class NativeSandbox(InitClient):
             raise
         # PID 1 has taken over the builder's channel.
         return cls(cast("Channel[InitRequest, InitEvent]", channel), fds, on_event)
+
+    def for_grader(self, workspace: str) -> dict[str, int]:
+        """A detached, read-only mount."""
+        view, *stage = self._views
+        if stage:
+            return {AGENTS_STAGE: stage[0]}
+        is_a_mount = any(each.target == workspace for each in self.areas)
+        return {"workspace" if is_a_mount else AGENTS_ROOT: view}
 
     async def release(self) -> None:
         await self.discard()
@@ -163,7 +170,7 @@ class NativeBackend(Backend):
         return await self._supervisor.run_file_job(job, **self.sandbox.handles, **more)
 
     async def lend_files(self) -> Mapping[str, int]:
-        return self.sandbox.lent
+        return self.sandbox.for_grader(self._workspace)
 
     def cut_links(self) -> Any:
         with open_file(self.sandbox.root, REPORT[1:]) as file:
@@ -205,6 +212,7 @@ class NativeBackend(Backend):
         if self._place:
             room = await self._room_for(self._place, spec)
             spec, lent = replace(spec, stage_folder=room.folder), {**lent, **room.handles}
+        self._workspace = spec.workspace
         handles = self._cgroup.open_handles()
         try:
             channel = self._supervisor.build_sandbox(spec, {**handles, **lent}, self._builder)

@@ -29,6 +29,8 @@ from tightbox.system.paths import enclosing_mount, is_within, link_destination, 
 
 AGENTS_STAGE = "agent"
 """Its handle, and its place on the stage of a grader that sees the machine."""
+AGENTS_ROOT = "agents-root"
+"""The same for the agent's root, which any other grader gets if the workspace is no mount."""
 REPORT = f"{TRIAL_FOLDER}/cut-links.json"
 GRADER_FILES, _OUTSIDE, _UNCHECKED = "grader-files", "outside", "unchecked"
 

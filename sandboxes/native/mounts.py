@@ -37,7 +37,12 @@ from tightbox.sandboxes.layers.overlay import (
 )
 from tightbox.sandboxes.native import stage
 from tightbox.sandboxes.native.cgroup_mounts import mount_cgroups
-from tightbox.sandboxes.native.grader_links import AGENTS_STAGE, GraderSpec, LinkSanitiser
+from tightbox.sandboxes.native.grader_links import (
+    AGENTS_ROOT,
+    AGENTS_STAGE,
+    GraderSpec,
+    LinkSanitiser,
+)
 from tightbox.sandboxes.native.grader_mounts import ANY_SIZE, writable_view
 from tightbox.sandboxes.native.step_mounts import StepSpec, attach_mounts, open_mounts
 from tightbox.sandboxes.spec import IMAGE_LAYER, Bind, SandboxSpec
@@ -107,8 +112,11 @@ def open_sources(spec: SandboxSpec, volume: int | None) -> Sources:
 
 
 def _open_layer(path: str) -> int:
-    tree = syscalls.open_tree(path)
-    syscalls.mount_setattr(tree, path, _PLAIN | syscalls.MOUNT_ATTR_RDONLY)
+    return _read_only(syscalls.open_tree(path), path)
+
+
+def _read_only(tree: int, name: str) -> int:
+    syscalls.mount_setattr(tree, name, _PLAIN | syscalls.MOUNT_ATTR_RDONLY)
     return tree
 
 
@@ -159,12 +167,14 @@ def stage_root(
     for folder in _HOST_SETTINGS if spec.borrowed else ():
         if _is_folder(folder) and folder != spec.workspace:
             _empty_folder(spec, areas, folder, 0o755)
-    # Not on an overlay unless it must be: there, renaming a folder or opening a nameless file can
-    # fail.
     is_step = isinstance(spec, StepSpec)
-    if spec.workspace != "/tmp" and not is_step:
-        _empty_folder(spec, areas, "/tmp", 0o1777, image)
-    if not is_step:
+    if _is_one_mount(spec) and not is_step:
+        _make_work_folders(spec)
+    elif not is_step:
+        # Not on an overlay unless it must be: there, renaming a folder or opening a nameless file
+        # can fail.
+        if spec.workspace != "/tmp":
+            _empty_folder(spec, areas, "/tmp", 0o1777, image)
         _mount_workspace(areas, spec, system)
     if _sees_machine(spec):
         if _agents_area(spec, home := spec.identity.home) and home not in (e.target for e in areas):
@@ -191,9 +201,7 @@ def stage_root(
 
 def open_stage() -> int:
     """A read-only mount of the stage, with none of the mounts on it."""
-    tree = syscalls.open_tree(".", recursive=False)
-    syscalls.mount_setattr(tree, "the stage", _PLAIN | syscalls.MOUNT_ATTR_RDONLY)
-    return tree
+    return _read_only(syscalls.open_tree(".", recursive=False), "the stage")
 
 
 def _sees_machine(spec: SandboxSpec) -> bool:
@@ -206,6 +214,27 @@ def _agents_area(spec: SandboxSpec, target: str) -> list[str]:
         if area.target == target:
             return [f"{AGENTS_STAGE}/{area.upper}", *(() if area.is_copy else area.lowers)]
     return []
+
+
+def _is_one_mount(spec: SandboxSpec) -> bool:
+    """As in a container, files can then be renamed or linked into the workspace, and it can go."""
+    if isinstance(spec, GraderSpec):
+        return spec.sees_machine and all(
+            each.target != spec.workspace for each in spec.agents_areas
+        )
+    targets = (bind.target for bind in spec.binds)
+    meets = (is_within(each, spec.workspace) or is_within(spec.workspace, each) for each in targets)
+    return bool(spec.image_layers) and not (spec.fixture or any(meets)) and holds_attributes("work")
+
+
+def _make_work_folders(spec: SandboxSpec) -> None:
+    """Those that the image lacks."""
+    if not _folders(f"{_ROOT}/tmp"):
+        os.chmod(_mount_point("/tmp"), 0o1777)
+    home, workspace = spec.identity.home, spec.workspace
+    for folder in (*[home] * workspace.startswith(f"{home}/"), workspace):
+        if not _folders(_ROOT + folder):
+            os.chown(_mount_point(folder), *spec.identity.owner)
 
 
 def _mount_workspace(areas: list[Area], spec: SandboxSpec, system: Sequence[str]) -> None:
@@ -391,10 +420,19 @@ def _listed(lowers: Sequence[str], prefix: str) -> str:
 
 
 def enter_root(spec: SandboxSpec, sources: Sources, workspace: int | None) -> int:
-    """Returns a read-only view of the workspace. `workspace` is such a view, of another sandbox."""
+    """Returns a read-only view of the workspace, or of the root if that is the workspace's mount.
+
+    `workspace` is a view of another sandbox's.
+    """
     proc = syscalls.open_tree(_PROC)
-    own_workspace = _open_layer(_ROOT + spec.workspace)
+    if _is_one_mount(spec) and not isinstance(spec, GraderSpec):
+        own_workspace = _read_only(syscalls.open_tree(_ROOT, recursive=False), "the root")
+    else:
+        own_workspace = _open_layer(_ROOT + spec.workspace)
     if isinstance(spec, GraderSpec):
+        if os.path.isdir(AGENTS_ROOT):
+            # The agent may have removed its workspace, or left a link in its place.
+            workspace = _open_layer(*_folders(AGENTS_ROOT + spec.workspace) or ["empty"])
         sources, workspace = _throw_away_views(spec, sources, workspace)
     mounted = open_mounts(spec) if isinstance(spec, StepSpec) else []
     os.chdir(_ROOT)

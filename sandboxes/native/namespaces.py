@@ -24,7 +24,7 @@ from tightbox.sandboxes.init.main import Init
 from tightbox.sandboxes.layers.overlay import Stage
 from tightbox.sandboxes.messages import ChildEvent, ChildRequest, InitEvent, InitRequest
 from tightbox.sandboxes.native import mounts, stage
-from tightbox.sandboxes.native.grader_links import AGENTS_STAGE, GraderSpec
+from tightbox.sandboxes.native.grader_links import AGENTS_ROOT, AGENTS_STAGE, GraderSpec
 from tightbox.sandboxes.native.seccomp import filter_programs, load_filters
 from tightbox.sandboxes.spec import SandboxSpec
 from tightbox.sandboxes.userns import Identity, enter_user_namespace
@@ -135,11 +135,11 @@ def build(
     """Returns in the builder once the network is made, and in PID 1 when the sandbox ends.
 
     `handles` are the cgroup's, any `volume` with its `image`, and for a grader the agent's
-    `workspace` or stage. `server` is a pidfd of the fork server.
+    `workspace`, root or stage. `server` is a pidfd of the fork server.
     """
     # The builder, with the caller's rights.
     cgroup = dict(handles)
-    lent = {name: cgroup.pop(name) for name in ("workspace", AGENTS_STAGE) if name in handles}
+    lent = {e: cgroup.pop(e) for e in ("workspace", AGENTS_ROOT, AGENTS_STAGE) if e in handles}
     volume, image = cgroup.pop("volume", None), cgroup.pop("image", None)
     identity, isolation = spec.identity, spec if isinstance(spec, Isolation) else Isolation()
     os.umask(0o022)

@@ -98,8 +98,9 @@ def test_setup_and_services_work_there_as_the_images_user(boxes, image):
 
 
 @pytest.mark.parametrize("workdir", ["/new/folder/work", "/app/lib/work", "/tmp/new/work"])
-def test_the_folders_above_the_workspace_stay_in_place(boxes, image, workdir):
-    with boxes.new(f"sandbox: {{{image(WorkingDir=workdir)}}}") as box:
+def test_the_folders_above_a_fixture_stay_in_place(boxes, image, workdir):
+    boxes.write("fixture/given", "")
+    with boxes.new(f"sandbox: {{{image()}, workdir: {workdir}, workspace: fixture}}") as box:
         above = workdir.removesuffix("/work")
         output(box, "touch made ../beside")
         assert "busy" in box.exec(f"mv {above} {above}2").stderr
