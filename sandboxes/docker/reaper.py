@@ -67,7 +67,11 @@ class Owner:
 
 def reclaim_orphans(api: Any, address: str) -> None:
     """Remove the containers of programs that died together with their reapers."""
-    for folder in _owners_folder(address).glob("[!.]*"):
+    _reclaim_unlocked(api, _owners_folder(address))
+
+
+def _reclaim_unlocked(api: Any, owners: Path) -> None:
+    for folder in owners.glob("[!.]*"):
         with suppress(BlockingIOError, FileNotFoundError):
             lock = os.open(folder, os.O_RDONLY)
             try:
@@ -107,7 +111,9 @@ def main() -> None:
     with suppress(ChannelClosed):
         caller.receive()
     time.sleep(_SECONDS_TO_SETTLE)
-    _reclaim(APIClient(request["engine"], "auto"), Path(request["folder"]))
+    _reclaim(api := APIClient(request["engine"], "auto"), folder := Path(request["folder"]))
+    # An audit's lab that had to be killed took its own reaper with it.
+    _reclaim_unlocked(api, folder.parent)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,9 @@ import pty
 import signal
 import subprocess
 import sys
+import tempfile
 import termios
+from pathlib import Path
 
 import pytest
 
@@ -30,6 +32,10 @@ def on_docker(image=BUSYBOX, **keys):
 def containers(engine, **filters):
     found = engine.client.api.containers(all=True, filters={"label": LABEL, **filters})
     return {each["Id"] for each in found}
+
+
+def owner_of(engine, ids):
+    return engine.client.containers.get(min(ids)).labels[LABEL]
 
 
 def test_a_member_of_the_docker_group_runs_a_trial_with_tls(member, engine, network):
@@ -124,6 +130,10 @@ def test_containers_end_with_their_program_and_only_our_orphans_are_reclaimed(me
     # This start reclaims too, and then finds no image.
     assert member.run(on_docker("sha256:" + "0" * 64), "true").status == 125
     assert own & containers(engine, status="paused")
+    # As an audit's lab leaves one, which is killed after its caller's start.
+    (owners,) = Path(member.env["XDG_CACHE_HOME"]).glob(f"*/*/*/{owner_of(engine, own)}/..")
+    os.chown(late := Path(tempfile.mkdtemp(dir=owners)), member.uid, member.uid)
+    own.add(engine.client.containers.create(BUSYBOX, labels={LABEL: late.name}).id)
     with watched:
         watched.kill()
     assert eventually(lambda: not own & containers(engine), 60)
