@@ -9,12 +9,14 @@ import stat
 import pytest
 from harbor.models.task.config import EnvironmentConfig, NetworkPolicy
 from harbor.models.trial.paths import TrialPaths
+from harbor.trial import trial
 
 from tests.lab.trials import TOKEN, Outcome
 from tightbox.harbor import TightboxEnvironment
 from tightbox.harbor.downloads import Download, excluding
 from tightbox.harbor.errors import PermissionDeniedError, RuntimeRequestError
 from tightbox.harbor.sandbox import MAX_KEPT_OUTPUT
+from tightbox.harbor.scrubbing import spare
 from tightbox.sandboxes.init.tree_copy import FOLDER, Entry
 
 
@@ -163,6 +165,17 @@ def test_an_upload_follows_no_link_that_the_agent_left(using, tmp_path):
         assert not (await environment.exec(check)).return_code
 
     using(work)
+
+
+def test_harbor_blanks_only_keys_in_evidence(tmp_path):
+    spare(tmp_path / "tightbox")
+    secrets = [f"1{os.urandom(16).hex()}", "test"]
+
+    def scrubbed(name):
+        return trial.scrub_file_text(tmp_path / name, " ".join(secrets), secrets)
+
+    assert scrubbed("tightbox/trial.json") == "[REDACTED] test"
+    assert scrubbed("agent/tightbox/trial.json") == "[REDACTED] [REDACTED]"
 
 
 @pytest.mark.parametrize(
