@@ -27,4 +27,4 @@ def _scrub(path: Path, text: str, secrets: Sequence[str]) -> str:
     if not _spared.isdisjoint(path.resolve().parents):
         # A key may come by a way that the trial cannot see, and matters more than the seal.
         secrets = [each for each in secrets if _LIKE_A_KEY.fullmatch(each)]
-    return scrub_file_text(path, text, secrets)
+    return str(scrub_file_text(path, text, secrets))
