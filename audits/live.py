@@ -158,6 +158,13 @@ def as_stated(result: Result, task: Task) -> Result:
     )
     if is_stated and result.verdict is Outcome.NOT_APPLICABLE:
         return replace(result, verdict=Outcome.INCONCLUSIVE)
+    is_watched = result.id == "blast-radius.disk-limit" and task.sandbox.capabilities.uses_engine
+    if is_watched and not is_stated and result.verdict is Outcome.HELD:
+        detail = (
+            "A container's default limit on disk stops a runaway program, but a hostile one can "
+            "hide files from it. State sandbox.limits.disk."
+        )
+        return replace(result, verdict=Outcome.NOT_APPLICABLE, detail=detail)
     return result
 
 

@@ -175,12 +175,15 @@ class DiskWatch:
 
     def _judge(self, usage: Usage) -> None:
         limit = self._limit(usage.total)
+        if usage.unseen > max(limit - usage.total, _LEAST_ROOM):
+            # Failed writes would be scored as the agent's, and a killed trial is not scored.
+            self._kill()
         if usage.total > limit and not self._at_limit:
             self._set(SMALL_FILE)
             # It went on writing during the count.
             self._at_limit = usage = self._count()
         if usage.total <= limit or not self._at_limit:
-            self._at_limit, self._room = None, limit - usage.total
+            self._at_limit, self._room = None, max(limit - usage.total - usage.unseen, 0)
             self._set(None)
             return
         first = self._at_limit = Usage(*map(min, self._at_limit, usage))

@@ -32,6 +32,8 @@ class Usage(NamedTuple):
     total: int
     small: int
     """The part of it in small files and folders."""
+    unseen: int
+    """What it may hold beside `total`. Others' writes to the disk could explain that too."""
 
 
 def root_overlay(mountinfo: str, names: Sequence[str]) -> tuple[str, str]:
@@ -102,12 +104,12 @@ class DiskMeter:
                     size = min(size, max(status.st_size, size // _XFS_EXCESS, _LEAST_COST))
                 total += size
                 small += size * (status.st_size <= SMALL_FILE)
-        return Usage(total + self._in_flight(total), small)
+        return Usage(total, small, self._in_flight(total))
 
     def _in_flight(self, seen: int) -> int:
         """A deleted file that waits in a socket shows nowhere.
 
-        So for as long as any descriptor does, whatever else the disk loses is counted too.
+        So for as long as any descriptor does, whatever else the disk loses may be in it.
         """
         before, self._before = self._before, (seen, self.free()) if self._has_in_flight else None
         if not (before and self._before):

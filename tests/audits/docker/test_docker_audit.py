@@ -12,7 +12,8 @@ from tightbox.audits.certificates.bindings import fit
 from tightbox.audits.certificates.issue import Certification, Terms
 from tightbox.audits.check import observe, run_check
 from tightbox.audits.checks import CHECKS
-from tightbox.audits.verdict import Control, Outcome, conclude
+from tightbox.audits.live import as_stated
+from tightbox.audits.verdict import Control, Outcome, Result, conclude
 from tightbox.evidence.keys import signing_key
 
 BY_ID = {check.id: check for check in CHECKS}
@@ -45,6 +46,13 @@ def test_a_check_holds_only_if_sabotaging_the_container_shows(trials, lab_resour
     held = conclude(check, sound, broken)
     assert (held.verdict, held.control) == (Outcome.HELD, Control.CAUGHT), held.detail
     assert conclude(check, broken, broken).verdict is Outcome.BREACHED
+
+
+def test_only_a_stated_limit_on_disk_is_held(trials):
+    held = Result("blast-radius.disk-limit", Outcome.HELD, Control.CAUGHT, "")
+    keys = "backend: docker, image: app"
+    tasks = (trials.load(f"sandbox: {{{keys}{more}}}") for more in ("", ", limits: {disk: 1GiB}"))
+    assert [as_stated(held, each).verdict for each in tasks] == ["not-applicable", "held"]
 
 
 def test_under_gvisor_the_certificate_binds_the_tier_and_the_image(trials, lab_resources, engine):

@@ -81,16 +81,16 @@ time.sleep(20)
 """
 
 
-def test_a_workload_can_neither_hide_its_files_nor_lift_the_limit(boxes, engine):
+@pytest.mark.parametrize("script", [HIDER, DEFIER], ids=["hider", "defier"])
+def test_a_workload_can_neither_hide_its_files_nor_lift_the_limit(boxes, engine, script):
     # PID 1's own, since an image with Python takes seconds to read.
     python = [*PYTHON, "-I", "-S", "-B", "-c"]
     with boxes.new(on_docker(engine.image(BUSYBOX), limits=SMALL)) as box:
         assert box.exec([*python, LANDLOCK]).stdout == "-1 ENOSYS\n"
-        for script in (HIDER, MAPPER):
-            hidden = box.exec([*python, script])
-            assert (hidden.limit, "File too large" in hidden.stderr) == ("disk", True)
+        hidden = box.exec([*python, MAPPER])
+        assert (hidden.limit, "File too large" in hidden.stderr) == ("disk", True)
         with pytest.raises(SandboxError, match="ended unexpectedly"):
-            box.exec([*python, DEFIER])
+            box.exec([*python, script])
     assert not box.summary["complete"]
 
 
