@@ -121,7 +121,7 @@ def _with_each_recipe(task: Task, **changes: Any) -> Task:
 
 
 def _workspace(task: Task, wanted: Definition) -> str | None:
-    """It is a mount point, which no solution could rename or remove, and Harbor needs none.
+    """Harbor needs none, and an image with no WORKDIR would gain a folder.
 
     So it is out of the way, unless something in the operator's file starts or lies there.
     """
