@@ -13,7 +13,7 @@ from docker.errors import DockerException
 from tightbox.sandboxes.docker.client import DockerClient, failing_as
 from tightbox.sandboxes.dockerfile.build import View
 from tightbox.sandboxes.dockerfile.context import ImageFiles
-from tightbox.sandboxes.dockerfile.copying import Placing, select
+from tightbox.sandboxes.dockerfile.copy_sources import Placing, select
 from tightbox.sandboxes.dockerfile.keep import without_traces
 from tightbox.sandboxes.dockerfile.records import Layers, layers_of
 from tightbox.sandboxes.dockerfile.scrub import Scrubber

@@ -22,7 +22,7 @@ from tightbox.netpolicy.task import Recipe, Task
 from tightbox.sandboxes.baseline.baseline import digest_parts
 from tightbox.sandboxes.dockerfile import records
 from tightbox.sandboxes.dockerfile.context import Context, ImageFiles
-from tightbox.sandboxes.dockerfile.copying import Match, Picked, Placing, select
+from tightbox.sandboxes.dockerfile.copy_sources import Match, Picked, Placing, select
 from tightbox.sandboxes.dockerfile.parse import BuildError, at
 from tightbox.sandboxes.dockerfile.patterns import Patterns
 from tightbox.sandboxes.dockerfile.plan import Plan
