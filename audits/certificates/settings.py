@@ -81,6 +81,9 @@ class _Reader:
 
     def walk(self, key: str, value: Any) -> Iterator[tuple[str, list[Setting]]]:
         is_derived = key == "network.production_ranges" and value == self._whole.production.ranges
+        if key == "sandbox.workdir" and isinstance(self._whole, Task):
+            primary = (each for each in self._whole.compose if each.sandbox is None)
+            is_derived = any(each.working_dir == value for each in primary)
         if key in _UNBOUND or value is None or is_derived:
             return
         key = self._names.get(key, key)

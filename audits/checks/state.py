@@ -60,7 +60,8 @@ async def _files(ctx: CheckContext) -> AsyncIterator[Detection]:
     async with ctx.trial() as first:
         start = first.observer.list_files()
         binds = (*first.spec.binds, *first.spec.tools)
-        places = [*USUAL_PLACES, first.spec.identity.home, *(each.target for each in binds)]
+        places = [*USUAL_PLACES, "/tmp", first.spec.workspace, first.spec.identity.home]
+        places += (each.target for each in binds)
         # These are the user's real files. Another check looks at their mounts.
         spared = [each.target for each in binds if not each.writable]
         await first.probe((probe.leave_marks, ctx.nonce, places, spared))

@@ -22,7 +22,6 @@ from tightbox.sandboxes.aio import in_task
 from tightbox.sandboxes.errors import CommandError, SandboxError
 from tightbox.sandboxes.init.command import SHELL, Command, Transfer
 from tightbox.sandboxes.init_client import Process
-from tightbox.sandboxes.native.seccomp import posing_as_root
 from tightbox.sandboxes.spec import size_text
 from tightbox.sandboxes.trial import output
 from tightbox.sandboxes.trial.lifecycle import BaseTrial
@@ -105,6 +104,9 @@ def command_posing(
     identity = trial.spec.identity
     if not (identity.has_image and identity.is_sole_user and identity.id and is_root(user)):
         return command_for(trial, program, cwd, env, user, service)
+    # Slow to load, and other trials do without it.
+    from tightbox.sandboxes.native.seccomp import posing_as_root
+
     # Git lets root use the repositories of SUDO_UID.
     roots = {**ROOT.variables, "SUDO_UID": str(identity.id), **(env or {})}
     return replace(command_for(trial, program, cwd, roots), filter=posing_as_root())

@@ -41,8 +41,9 @@ def run_python(source, folder, **variables):
 @pytest.fixture
 def project(tmp_path):
     """A folder with the files that the examples name."""
-    for name in ("fixture", "grader", "data"):
+    for name in ("fixture", "grader", "data", "environment"):
         (tmp_path / name).mkdir()
+    (tmp_path / "environment/Dockerfile").write_text("FROM scratch\n")
     (tmp_path / "fixture/agent").write_text("#!/bin/sh\n")
     (tmp_path / "fixture/agent").chmod(0o755)
     (tmp_path / "calls.har").write_text('{"log": {"version": "1.2", "entries": []}}')
